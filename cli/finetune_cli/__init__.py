@@ -1,0 +1,1 @@
+"""The `finetune` command, also installed as a kubectl plugin."""

@@ -1,0 +1,62 @@
+"""What rank 0 reports while it trains."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from finetune_api.base import ApiModel
+
+Name = Annotated[str, Field(max_length=64)]
+Note = Annotated[str, Field(max_length=300)]
+
+
+class RuntimeReport(ApiModel):
+    """What really ran, after the start-up checks."""
+
+    attention: Name
+    """The attention kernel in use."""
+    patches: list[Name] = Field(default=[], max_length=16)
+    """The patches applied."""
+    packing: bool = True
+    """Whether examples are laid end to end."""
+    context_parallel: int = Field(default=1, ge=1)
+    """The number of ranks that share each example."""
+    shared_prefixes: bool = False
+    """Whether a prefix that examples have in common is computed once."""
+    notes: list[Note] = Field(default=[], max_length=5)
+    """Each step down from the plan, and its cause."""
+
+
+class StepProgress(ApiModel):
+    """The latest step."""
+
+    step: int = Field(ge=0)
+    """Steps done."""
+    total_steps: int = Field(ge=1)
+    """Steps in the whole run."""
+    loss: float | None = None
+    """The loss of the latest step."""
+    eval_loss: float | None = None
+    """The latest loss on held-out rows."""
+    tokens_per_second: float | None = None
+    """Throughput over all ranks."""
+    seconds_left: int | None = Field(default=None, ge=0)
+    """The estimated time to the last step."""
+
+
+class CheckpointReport(ApiModel):
+    """The latest complete checkpoint."""
+
+    step: int = Field(ge=0)
+    """The step that it holds."""
+    path: str = Field(max_length=128)
+    """Its folder, relative to the output."""
+
+
+class Progress(ApiModel):
+    """The body of rank 0's /progress. Each part becomes the status field of the same name."""
+
+    runtime: RuntimeReport | None = None
+    progress: StepProgress | None = None
+    checkpoint: CheckpointReport | None = None
+    resumed_from_step: int | None = Field(default=None, ge=0)

@@ -1,0 +1,72 @@
+"""Every named cause for which a job waits, restarts or fails."""
+
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    # The manifest and what it points to
+    INVALID_SPEC = "InvalidSpec"
+    FORBIDDEN = "Forbidden"
+    DATASET_NOT_FOUND = "DatasetNotFound"
+    DATASET_INVALID = "DatasetInvalid"
+    MODEL_NOT_FOUND = "ModelNotFound"
+    MODEL_UNSUPPORTED = "ModelUnsupported"
+    ACCESS_DENIED = "AccessDenied"
+    OUTPUT_CONFLICT = "OutputConflict"
+    OUTPUT_NOT_WRITABLE = "OutputNotWritable"
+
+    # Placement
+    NO_MATCHING_NODES = "NoMatchingNodes"
+    DOES_NOT_FIT = "DoesNotFit"
+    ATTENTION_UNSUPPORTED = "AttentionUnsupported"
+    CLAIM_NOT_FOUND = "ClaimNotFound"
+    STORAGE_NOT_SHARED = "StorageNotShared"
+
+    # The cluster
+    SECRET_NOT_FOUND = "SecretNotFound"
+    IMAGE_PULL_FAILED = "ImagePullFailed"
+    UNSCHEDULABLE = "Unschedulable"
+    ADMISSION_REFUSED = "AdmissionRefused"
+    DISRUPTED = "Disrupted"
+    DEADLINE_EXCEEDED = "DeadlineExceeded"
+
+    # Training
+    GPU_NOT_FOUND = "GpuNotFound"
+    KERNEL_CHECK_FAILED = "KernelCheckFailed"
+    GPU_OUT_OF_MEMORY = "GpuOutOfMemory"
+    HOST_OUT_OF_MEMORY = "HostOutOfMemory"
+    DISK_FULL = "DiskFull"
+    STORAGE_UNAVAILABLE = "StorageUnavailable"
+    NON_FINITE_LOSS = "NonFiniteLoss"
+    PEER_LOST = "PeerLost"
+    STALLED = "Stalled"
+    CRASHED = "Crashed"
+
+
+BAD_INPUT = frozenset(
+    {
+        Reason.INVALID_SPEC,
+        Reason.FORBIDDEN,
+        Reason.DATASET_NOT_FOUND,
+        Reason.DATASET_INVALID,
+        Reason.MODEL_NOT_FOUND,
+        Reason.MODEL_UNSUPPORTED,
+        Reason.ACCESS_DENIED,
+        Reason.OUTPUT_CONFLICT,
+        Reason.OUTPUT_NOT_WRITABLE,
+        Reason.NO_MATCHING_NODES,
+        Reason.DOES_NOT_FIT,
+        Reason.ATTENTION_UNSUPPORTED,
+        Reason.CLAIM_NOT_FOUND,
+        Reason.STORAGE_NOT_SHARED,
+    }
+)
+"""What the user has to change before the job can run. The CLI exits 2 on these."""
+
+WOULD_REPEAT = BAD_INPUT | {
+    Reason.GPU_NOT_FOUND,
+    Reason.KERNEL_CHECK_FAILED,
+    Reason.DISK_FULL,
+    Reason.NON_FINITE_LOSS,
+}
+"""Failures that a restart cannot mend."""

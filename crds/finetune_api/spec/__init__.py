@@ -1,0 +1,1 @@
+"""The spec of a FineTuneJob, one file a subject."""

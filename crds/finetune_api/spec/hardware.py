@@ -1,0 +1,45 @@
+"""What the job runs on, and how. None of this changes the result beyond rounding."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from finetune_api.base import ApiModel
+
+Attention = Literal["flash_attention_4", "flash_attention_3", "flash_attention_2", "sdpa", "eager"]
+Precision = Literal["bf16", "fp16", "fp32"]
+Switch = Literal["auto", "always", "never"]
+PatchName = Literal["nemotron-h-flash-attention", "rocm-sdpa-no-flash"]
+ShortName = Annotated[str, Field(min_length=1, max_length=128)]
+
+
+class ResourcesSpec(ApiModel):
+    """Limits on the hardware that the operator may choose."""
+
+    gpus: Literal["auto"] | Annotated[int, Field(ge=0, le=65_536)] = "auto"
+    """GPUs in total. auto takes the fewest that fit; 0 trains on CPU."""
+    vendor: Literal["any", "nvidia", "amd"] = "any"
+    """The GPU vendor."""
+    gpu_models: list[ShortName] | None = Field(default=None, max_length=32)
+    """Acceptable GPU models, such as H100 or MI300X, in order of preference."""
+    nodes: int | None = Field(default=None, ge=1, le=8192)
+    """The number of nodes. By default the fewest."""
+
+
+class RuntimeSpec(ApiModel):
+    """Overrides for choices that the operator otherwise makes."""
+
+    attention: Literal["auto", Attention] = "auto"
+    """The attention kernel. auto takes the fastest that passes the start-up check; a named one runs or fails."""
+    precision: Literal["auto", Precision] = "auto"
+    """The type to compute in. Trained weights and optimizer state are always fp32."""
+    packing: Switch = "auto"
+    """Lay examples end to end. auto does so where it is exact; always fails where it is not."""
+    context_parallel: Literal["auto"] | Annotated[int, Field(ge=1, le=1024)] = "auto"
+    """The number of ranks that share each example. auto uses more than one only where the longest does not fit."""
+    activation_checkpointing: Switch = "auto"
+    """Recompute activations in the backward pass to save memory."""
+    fsdp_wrap: list[ShortName] = Field(default=[], max_length=32)
+    """The classes to shard one by one. Found from the model when empty."""
+    disabled_patches: list[PatchName] = Field(default=[], max_length=32)
+    """Model patches not to apply."""

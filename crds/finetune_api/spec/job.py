@@ -1,0 +1,30 @@
+"""The FineTuneJob spec as a whole."""
+
+from pydantic import Field
+
+from finetune_api.base import ApiModel
+from finetune_api.spec.hardware import ResourcesSpec, RuntimeSpec
+from finetune_api.spec.output import CheckpointSpec, OutputSpec
+from finetune_api.spec.pod import PodSpec
+from finetune_api.spec.sources import DatasetSpec, ModelSpec
+from finetune_api.spec.training import LoraSpec, TrainingSpec
+
+
+class FineTuneJobSpec(ApiModel):
+    """What to fine-tune, on which data, and where the result goes."""
+
+    model: ModelSpec
+    dataset: DatasetSpec
+    output: OutputSpec
+    lora: LoraSpec | None = None
+    training: TrainingSpec = TrainingSpec()
+    resources: ResourcesSpec = ResourcesSpec()
+    runtime: RuntimeSpec = RuntimeSpec()
+    checkpoint: CheckpointSpec = CheckpointSpec()
+    suspend: bool = False
+    """Save a checkpoint and free the GPUs. Set it back to resume."""
+    max_restarts: int = Field(default=3, ge=0, le=1000)
+    """How many crashes are retried. Evictions and lost nodes are not counted."""
+    ttl_seconds_after_finished: int | None = Field(default=None, ge=0)
+    """Delete the job this long after it ends. Its output stays."""
+    pod: PodSpec = PodSpec()

@@ -1,0 +1,85 @@
+"""The settings that decide what the model learns."""
+
+from typing import Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from finetune_api.base import ApiModel, cel_rules
+
+DEFAULT_EPOCHS = 1
+DEFAULT_BATCH_SIZE = 32
+DEFAULT_MAX_LENGTH = 4096
+DEFAULT_FULL_LEARNING_RATE = 2e-5
+DEFAULT_LORA_LEARNING_RATE = 2e-4
+
+_ONE_DURATION = "set epochs or maxSteps, not both"
+_ONE_STEP_SIZE = "set batchSize or tokensPerStep, not both"
+
+Objective = Literal["causal-lm", "masked-lm"]
+
+
+class LoraSpec(ApiModel):
+    """Train low-rank adapters on all linear layers but the head, instead of all weights."""
+
+    rank: int = Field(default=16, ge=1, le=4096)
+    """The rank of each adapter."""
+    alpha: float = Field(default=32, gt=0)
+    """Adapters are scaled by alpha / rank."""
+
+
+class TrainingSpec(ApiModel):
+    """Objective, duration, batch and optimizer. The result depends on these, and never on the hardware layout."""
+
+    model_config = ConfigDict(
+        json_schema_extra=cel_rules(
+            ("!(has(self.epochs) && has(self.maxSteps))", _ONE_DURATION),
+            ("!(has(self.batchSize) && has(self.tokensPerStep))", _ONE_STEP_SIZE),
+        )
+    )
+
+    objective: Objective = "causal-lm"
+    """causal-lm predicts the next token; masked-lm fills in hidden tokens, for encoders such as ESM."""
+    epochs: int | None = Field(default=None, ge=1, le=10_000)
+    """Passes over the data. 1 unless maxSteps is set."""
+    max_steps: int | None = Field(default=None, ge=1, le=100_000_000)
+    """Optimizer steps, over as many epochs as they take."""
+    batch_size: int | None = Field(default=None, ge=1, le=1_000_000)
+    """Examples in a step, over all ranks. 32 unless tokensPerStep is set."""
+    tokens_per_step: int | None = Field(default=None, ge=1, le=1_000_000_000)
+    """Fill each step with whole examples up to this many tokens, over all ranks."""
+    max_length: int | None = Field(default=None, ge=2, le=16_777_216)
+    """Longer examples are cut on the right, and plain text is split. By default 4096, or the model's context if less."""
+    learning_rate: float | None = Field(default=None, gt=0)
+    """The peak learning rate. By default 2e-5, or 2e-4 with LoRA."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate moves after warm-up."""
+    warmup_ratio: float = Field(default=0.03, ge=0, le=1)
+    """The share of steps over which the learning rate rises from zero."""
+    weight_decay: float = Field(default=0, ge=0)
+    """AdamW's decay, on parameters of two or more dimensions."""
+    max_grad_norm: float = Field(default=1.0, ge=0)
+    """Gradients are scaled down to this norm. 0 turns clipping off."""
+    shuffle: bool = True
+    """Draw a new order in each epoch. false keeps the order of the files."""
+    seed: int = Field(default=0, ge=0, le=2**32 - 1)
+    """Decides the order of examples, the held-out rows, LoRA's initial values and dropout."""
+
+    @model_validator(mode="after")
+    def _no_contradiction(self) -> Self:
+        if self.epochs is not None and self.max_steps is not None:
+            raise ValueError(_ONE_DURATION)
+        if self.batch_size is not None and self.tokens_per_step is not None:
+            raise ValueError(_ONE_STEP_SIZE)
+        return self
+
+    def resolved(self, *, lora: bool, context_length: int | None) -> Self:
+        """A copy with the defaults that the schema cannot hold, because they depend on other fields."""
+        defaults: dict[str, float] = {
+            "max_length": min(DEFAULT_MAX_LENGTH, context_length or DEFAULT_MAX_LENGTH),
+            "learning_rate": DEFAULT_LORA_LEARNING_RATE if lora else DEFAULT_FULL_LEARNING_RATE,
+        }
+        if self.max_steps is None:
+            defaults["epochs"] = DEFAULT_EPOCHS
+        if self.tokens_per_step is None:
+            defaults["batch_size"] = DEFAULT_BATCH_SIZE
+        return self.model_copy(update=defaults | self.model_dump(exclude_none=True, by_alias=False))

@@ -1,0 +1,1 @@
+"""The code that runs in prepare and trainer pods."""
