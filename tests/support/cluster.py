@@ -1,0 +1,160 @@
+"""The cluster under test, reached through kubectl and helm and never through the user's own kubeconfig."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+REPO = Path(__file__).parents[2]
+CHART = REPO / "charts" / "finetune-operator"
+RELEASE = "finetune-operator"
+OPERATOR_NAMESPACE = "finetune-system"
+
+
+def setting(name):
+    """Reads FINETUNE_E2E_<name>. Without it the test is skipped, or fails where FINETUNE_E2E_REQUIRED is set."""
+    variable = f"FINETUNE_E2E_{name}"
+    if variable not in os.environ:
+        stop = pytest.fail if os.environ.get("FINETUNE_E2E_REQUIRED") else pytest.skip
+        stop(f"{variable} is not set: run this under `hack/cluster.sh run`")
+    return os.environ[variable]
+
+
+def wait_for(probe, what, timeout=300):
+    """Returns the first true value that `probe` gives."""
+    deadline = time.monotonic() + timeout
+    while not (value := probe()):
+        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
+        time.sleep(1)
+    return value
+
+
+class Cluster:
+    """Commands raise AssertionError with the program's own message, unless `check=False`."""
+
+    def __init__(self):
+        self.kubeconfig = setting("KUBECONFIG")
+
+    def run(self, *command, stdin=None, check=True):
+        environment = os.environ | {"KUBECONFIG": self.kubeconfig}
+        words = [str(word) for word in command]
+        result = subprocess.run(words, input=stdin, env=environment, capture_output=True, text=True, timeout=900)
+        assert not check or result.returncode == 0, f"{' '.join(words)}\n{result.stdout}{result.stderr}"
+        return result
+
+    def kubectl(self, *arguments, **options):
+        return self.run("kubectl", *arguments, **options)
+
+    def get(self, *arguments):
+        """One object, or None if it is absent."""
+        text = self.kubectl("get", *arguments, "--ignore-not-found", "-o", "json").stdout
+        return json.loads(text) if text else None
+
+    def list(self, *arguments):
+        return json.loads(self.kubectl("get", *arguments, "-o", "json").stdout)["items"]
+
+    def apply(self, *objects):
+        self.kubectl("apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
+
+    def patch(self, *arguments, changes):
+        self.kubectl("patch", *arguments, "--type", "merge", "-p", json.dumps(changes))
+
+    def nodes(self):
+        """The names of the nodes that take ordinary pods."""
+        workers = self.list("nodes", "-l", "!node-role.kubernetes.io/control-plane")
+        return sorted(node["metadata"]["name"] for node in workers)
+
+    def install(self, *settings, chart=CHART):
+        """Installs or upgrades the operator. Each setting is a `--set` argument; those of earlier calls are dropped."""
+        trainer = setting("TRAINER_IMAGE")
+        values = [f"images.operator={setting('OPERATOR_IMAGE')}", f"images.cpu={trainer}", "trainer.memoryLimits=false"]
+        self.restricted_namespace(OPERATOR_NAMESPACE)
+        flags = [f"--set={value}" for value in (*values, *settings)]
+        self.run("helm", "upgrade", "--install", RELEASE, chart, "-n", OPERATOR_NAMESPACE, "--reset-values", *flags)
+        self.kubectl("rollout", "status", "deployment", "-n", OPERATOR_NAMESPACE, "--timeout=600s")
+        self.kubectl("wait", "--for=condition=Established", "crd/finetunejobs.finetune.dev")
+
+    @contextmanager
+    def configured(self, *settings):
+        """Runs the operator with other chart values for a while."""
+        try:
+            self.install(*settings)
+            yield
+        finally:
+            self.install()
+
+    def restricted_namespace(self, name):
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
+
+    @contextmanager
+    def gpus(self, node, labels, capacity):
+        """Makes a node look like a GPU node, as a labeller and a device plugin would."""
+        try:
+            self.patch("node", node, changes={"metadata": {"labels": labels}})
+            self._advertise(node, {name: str(count) for name, count in capacity.items()})
+            yield
+        finally:
+            self._advertise(node, dict.fromkeys(capacity))
+            self.patch("node", node, changes={"metadata": {"labels": dict.fromkeys(labels)}})
+
+    def _advertise(self, node, resources):
+        status = {"capacity": resources, "allocatable": resources}
+        self.patch("node", node, "--subresource=status", changes={"status": status})
+
+    @contextmanager
+    def node_killed(self, node):
+        """The node and its pods die at once. Afterwards it boots again."""
+        with self._fault("kill-node", "start-node", node):
+            yield
+
+    @contextmanager
+    def node_frozen(self, node):
+        """The node falls silent. Afterwards its pods go on from where they were."""
+        with self._fault("freeze-node", "thaw-node", node):
+            yield
+
+    @contextmanager
+    def api_down(self):
+        with self._fault("kill-api", "start-api"):
+            yield
+
+    @contextmanager
+    def _fault(self, cause, cure, *arguments):
+        self.run(setting("CONTROL"), cause, *arguments)
+        try:
+            yield
+        finally:
+            self.run(setting("CONTROL"), cure, *arguments)
+            self.kubectl("wait", "--for=condition=Ready", "nodes", "--all", "--timeout=300s")
+
+    @contextmanager
+    def pod_frozen(self, pod):
+        """The pod's processes stop while its node stays healthy."""
+        self.signal_pod(pod, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.signal_pod(pod, signal.SIGCONT)
+
+    def signal_pod(self, pod, number):
+        for pid in self.processes(pod):
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def processes(self, pod):
+        """This machine's ids for the processes of a pod object's containers, found by cgroup."""
+        setting("CONTROL")  # only a cluster from hack/ runs on this machine
+        statuses = pod["status"]["containerStatuses"]
+        containers = [status["containerID"].partition("://")[2] for status in statuses]
+        pids = []
+        for cgroups in Path("/proc").glob("[0-9]*/cgroup"):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                if any(container in cgroups.read_text() for container in containers):
+                    pids.append(int(cgroups.parent.name))
+        return pids

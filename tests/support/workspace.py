@@ -1,0 +1,122 @@
+"""One test's namespace, with a shared claim whose files the test can read and write."""
+
+import json
+import random
+import shutil
+import uuid
+from pathlib import Path
+
+from support.cluster import OPERATOR_NAMESPACE, setting, wait_for
+
+CLAIM = "work"
+FINAL_PHASES = ("Succeeded", "Failed")
+
+
+def token_rows(count, lengths=(8, 48)):
+    """Pre-tokenized rows that count upwards, which a tiny model learns within a few steps."""
+    generator = random.Random(0)
+    starts = [generator.randrange(10, 20) for _ in range(count)]
+    return [{"input_ids": list(range(start, start + generator.randint(*lengths)))} for start in starts]
+
+
+class Workspace:
+    """`pvc://work/x` is `self.path / "x"`. The namespace enforces the restricted Pod Security level."""
+
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.namespace = f"e2e-{uuid.uuid4().hex[:8]}"
+        self.path = Path(setting("VOLUMES")) / self.namespace
+        self.path.mkdir()
+        self.path.chmod(0o777)
+        cluster.restricted_namespace(self.namespace)
+        self.add_claim(CLAIM)
+
+    def add_claim(self, claim):
+        """Makes a claim on `self.path`."""
+        volume = f"{self.namespace}-{claim}"
+        size = {"storage": "1Gi"}
+        shared = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+        self.cluster.apply(
+            {
+                "apiVersion": "v1",
+                "kind": "PersistentVolume",
+                "metadata": {"name": volume, "labels": {"workspace": self.namespace}},
+                "spec": shared | {"capacity": size, "hostPath": {"path": str(self.path)}},
+            },
+            {
+                "apiVersion": "v1",
+                "kind": "PersistentVolumeClaim",
+                "metadata": {"name": claim, "namespace": self.namespace},
+                "spec": shared | {"resources": {"requests": size}, "volumeName": volume},
+            },
+        )
+
+    def add_folder(self, name, source):
+        shutil.copytree(source, self.path / name)
+        for file in (self.path / name).rglob("*"):
+            file.chmod(0o755)  # pods run as another user, and safetensors writes private files
+
+    def add_rows(self, name, rows):
+        (self.path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def kubectl(self, *arguments, **options):
+        return self.cluster.kubectl("-n", self.namespace, *arguments, **options)
+
+    def list(self, *arguments):
+        return self.cluster.list("-n", self.namespace, *arguments)
+
+    def submit(self, name, **sections):
+        """Applies a short CPU job on the tiny model that writes to `self.path / name`. Sections replace its own."""
+        spec = {
+            "model": {"uri": f"pvc://{CLAIM}/model"},
+            "dataset": {"uri": f"pvc://{CLAIM}/rows.jsonl"},
+            "output": {"uri": f"pvc://{CLAIM}/{name}"},
+            "training": {"maxSteps": 4, "batchSize": 8, "learningRate": 1e-2},
+            "resources": {"gpus": 0},
+        }
+        metadata = {"name": name, "namespace": self.namespace}
+        job = {"apiVersion": "finetune.dev/v1alpha1", "kind": "FineTuneJob", "metadata": metadata}
+        self.cluster.apply(job | {"spec": spec | sections})
+
+    def edit(self, name, **spec):
+        self.cluster.patch("-n", self.namespace, "ftj", name, changes={"spec": spec})
+
+    def status(self, name):
+        return self.cluster.get("-n", self.namespace, "ftj", name).get("status", {})
+
+    def wait(self, name, holds, what, timeout=600):
+        """Returns the first status for which `holds` is true, and gives up at once if the job ends otherwise."""
+
+        def probe():
+            status = self.status(name)
+            if status and holds(status):
+                return status
+            assert status.get("phase") not in FINAL_PHASES, f"{name} ended before {what}: {status}"
+            return None
+
+        return wait_for(probe, f"{name}: {what}", timeout)
+
+    def wait_phase(self, name, phase):
+        return self.wait(name, lambda status: status.get("phase") == phase, f"phase {phase}")
+
+    def metrics(self, name):
+        return [json.loads(line) for line in (self.path / name / "metrics.jsonl").read_text().splitlines()]
+
+    def diagnosis(self):
+        """What someone would look at first after a failure."""
+        commands = [("get", "ftj", "-o", "yaml"), ("get", "jobs,pods", "-o", "wide"), ("events",)]
+        commands += [("logs", pod, "--tail=60") for pod in self.kubectl("get", "pods", "-o", "name").stdout.split()]
+        commands += [("-n", OPERATOR_NAMESPACE, "logs", "-l", "app.kubernetes.io/name=finetune-operator", "--tail=60")]
+        outputs = [self.kubectl(*command, check=False) for command in commands]
+        return "\n".join(f"$ {' '.join(output.args)}\n{output.stdout}{output.stderr}" for output in outputs)
+
+    def remove(self):
+        """Leaves the files: they go with the cluster."""
+        self.kubectl("delete", "ftj", "--all", "--wait=false")
+        self.cluster.kubectl("delete", "namespace", self.namespace, "--wait=false")
+        self.cluster.kubectl("delete", "pv", "-l", f"workspace={self.namespace}", "--wait=false")
+
+
+def condition(status, kind):
+    """The named condition of a status, or an empty dict."""
+    return next((entry for entry in status.get("conditions", []) if entry["type"] == kind), {})
