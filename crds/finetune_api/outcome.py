@@ -1,8 +1,11 @@
 """How a pod ended, as written to its termination message."""
 
+import math
+from collections.abc import Iterable
 from typing import Literal
 
 from finetune_api.base import ApiModel
+from finetune_api.errors import JobError
 from finetune_api.facts import Facts
 from finetune_api.progress import Progress
 from finetune_api.reasons import Reason
@@ -19,6 +22,10 @@ class Failure(ApiModel):
     unix_time: float | None = None
     """Orders the failures of several pods, so that the first real one is reported."""
 
+    def to_error(self) -> JobError:
+        where = "" if self.rank is None else f"rank {self.rank}: "
+        return JobError(self.reason, where + self.message, self.field)
+
 
 class Outcome(ApiModel):
     """`exported` is the only sign of success: it says that the export is committed."""
@@ -27,3 +34,29 @@ class Outcome(ApiModel):
     facts: Facts | None = None
     progress: Progress | None = None
     failure: Failure | None = None
+
+    def to_message(self) -> bytes:
+        """JSON that fits a termination message. Notes on the runtime go first, then the end of the failure's text."""
+        outcome = self
+        while len(message := outcome.model_dump_json(exclude_none=True).encode()) > MAX_OUTCOME_BYTES:
+            outcome = outcome._shortened()
+        return message
+
+    def _shortened(self) -> "Outcome":
+        progress, failure = self.progress, self.failure
+        if progress and progress.runtime and progress.runtime.notes:
+            runtime = progress.runtime.model_copy(update={"notes": progress.runtime.notes[:-1]})
+            return self.model_copy(update={"progress": progress.model_copy(update={"runtime": runtime})})
+        if failure and len(failure.message) > 100:
+            message = failure.message[: len(failure.message) * 3 // 4] + "..."
+            return self.model_copy(update={"failure": failure.model_copy(update={"message": message})})
+        return Outcome(result=self.result, failure=failure and Failure(reason=failure.reason, message=failure.message))
+
+
+def first_cause(failures: Iterable[Failure]) -> Failure | None:
+    """The earliest failure that is not merely the loss of a peer, or else the earliest of all."""
+    return min(
+        failures,
+        key=lambda failure: (failure.reason == Reason.PEER_LOST, failure.unix_time or math.inf),
+        default=None,
+    )

@@ -1,9 +1,13 @@
-"""Where results and checkpoints go."""
+"""Where results, checkpoints and measurements go."""
+
+from typing import Literal
 
 from pydantic import Field, field_validator
 
 from finetune_api.base import ApiModel
 from finetune_api.uris import MAX_URI_LENGTH, parse_uri
+
+TrackerName = Literal["tensorboard", "mlflow", "wandb"]
 
 
 class OutputSpec(ApiModel):
@@ -11,6 +15,8 @@ class OutputSpec(ApiModel):
 
     uri: str = Field(min_length=1, max_length=MAX_URI_LENGTH)
     """pvc://claim/path, s3://bucket/key or a path on a lasting volume."""
+    merged: bool = False
+    """With LoRA, also write merged/: the base model with the adapter folded in."""
 
     @field_validator("uri")
     @classmethod
@@ -28,3 +34,12 @@ class CheckpointSpec(ApiModel):
     """Minutes between checkpoints."""
     keep: int = Field(default=2, ge=1)
     """How many complete checkpoints to keep."""
+
+
+class MonitoringSpec(ApiModel):
+    """What is measured during training, and where else it is sent."""
+
+    eval_every_steps: int | None = Field(default=None, ge=1)
+    """Steps between measurements of the held-out loss. By default a quarter of the run."""
+    trackers: list[TrackerName] = Field(default=[], max_length=3)
+    """Experiment trackers, each set up by its own environment variables. One that is down never fails the job."""
