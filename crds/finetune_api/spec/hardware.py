@@ -1,10 +1,10 @@
 """What the job runs on, and how. None of this changes the result beyond rounding."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import ConfigDict, Field, model_validator
 
-from finetune_api.base import ApiModel
+from finetune_api.base import ApiModel, cel_rules
 
 Attention = Literal["flash_attention_4", "flash_attention_3", "flash_attention_2", "sdpa", "eager"]
 Precision = Literal["bf16", "fp16", "fp32"]
@@ -12,11 +12,26 @@ Switch = Literal["auto", "always", "never"]
 PatchName = Literal["nemotron-h-flash-attention", "rocm-sdpa-no-flash"]
 ShortName = Annotated[str, Field(min_length=1, max_length=128)]
 
+_EVEN_NODES = "gpus is a total, and must be a multiple of nodes"
+_CPU_HAS_NO_GPU = "gpus: 0 trains on CPU, so leave vendor and gpuModels out"
+_FLASH_IS_16_BIT = "flash attention needs precision bf16 or fp16"
+
 
 class ResourcesSpec(ApiModel):
     """Limits on the hardware that the operator may choose."""
 
-    gpus: Literal["auto"] | Annotated[int, Field(ge=0, le=65_536)] = "auto"
+    model_config = ConfigDict(
+        json_schema_extra=cel_rules(
+            ("type(self.gpus) == string || !has(self.nodes) || self.gpus % self.nodes == 0", _EVEN_NODES),
+            (
+                "type(self.gpus) == string || self.gpus > 0"
+                " || self.vendor == 'any' && (!has(self.gpuModels) || size(self.gpuModels) == 0)",
+                _CPU_HAS_NO_GPU,
+            ),
+        )
+    )
+
+    gpus: Literal["auto"] | Annotated[int, Field(strict=True, ge=0, le=65_536)] = "auto"
     """GPUs in total. auto takes the fewest that fit; 0 trains on CPU."""
     vendor: Literal["any", "nvidia", "amd"] = "any"
     """The GPU vendor."""
@@ -25,9 +40,23 @@ class ResourcesSpec(ApiModel):
     nodes: int | None = Field(default=None, ge=1, le=8192)
     """The number of nodes. By default the fewest."""
 
+    @model_validator(mode="after")
+    def _no_contradiction(self) -> Self:
+        if self.gpus != "auto" and self.nodes and self.gpus % self.nodes:
+            raise ValueError(_EVEN_NODES)
+        if self.gpus == 0 and (self.vendor != "any" or self.gpu_models):
+            raise ValueError(_CPU_HAS_NO_GPU)
+        return self
+
 
 class RuntimeSpec(ApiModel):
     """Overrides for choices that the operator otherwise makes."""
+
+    model_config = ConfigDict(
+        json_schema_extra=cel_rules(
+            ("self.precision != 'fp32' || !self.attention.startsWith('flash')", _FLASH_IS_16_BIT)
+        )
+    )
 
     attention: Literal["auto", Attention] = "auto"
     """The attention kernel. auto takes the fastest that passes the start-up check; a named one runs or fails."""
@@ -35,7 +64,7 @@ class RuntimeSpec(ApiModel):
     """The type to compute in. Trained weights and optimizer state are always fp32."""
     packing: Switch = "auto"
     """Lay examples end to end. auto does so where it is exact; always fails where it is not."""
-    context_parallel: Literal["auto"] | Annotated[int, Field(ge=1, le=1024)] = "auto"
+    context_parallel: Literal["auto"] | Annotated[int, Field(strict=True, ge=1, le=1024)] = "auto"
     """The number of ranks that share each example. auto uses more than one only where the longest does not fit."""
     activation_checkpointing: Switch = "auto"
     """Recompute activations in the backward pass to save memory."""
@@ -43,3 +72,9 @@ class RuntimeSpec(ApiModel):
     """The classes to shard one by one. Found from the model when empty."""
     disabled_patches: list[PatchName] = Field(default=[], max_length=32)
     """Model patches not to apply."""
+
+    @model_validator(mode="after")
+    def _no_contradiction(self) -> Self:
+        if self.precision == "fp32" and self.attention.startswith("flash"):
+            raise ValueError(_FLASH_IS_16_BIT)
+        return self

@@ -1,0 +1,49 @@
+"""Printing results and failures. Text from users and pods is printed as text, never as markup or terminal codes."""
+
+import json
+import re
+import sys
+from collections.abc import Mapping, Sequence
+
+from finetune_api.errors import JobError
+from finetune_cli.options import Format
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class RunFailed(Exception):
+    """A run that started and then failed: exit code 1, where bad input is 2."""
+
+    def __init__(self, error: JobError) -> None:
+        super().__init__(error)
+        self.error = error
+
+
+def printable(text: object) -> str:
+    return _CONTROL_CHARACTERS.sub("?", str(text))
+
+
+def emit(data: object, output: Format) -> None:
+    if output == Format.YAML:
+        import yaml
+
+        print(yaml.safe_dump(data, sort_keys=False, width=120), end="")
+    else:
+        print(json.dumps(data, indent=2))
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    print_table([(f"{label}:", value) for label, value in fields.items() if value is not None])
+
+
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    """Columns as kubectl aligns them."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_error(error: JobError | str) -> None:
+    text = f"{error.reason}: {error}" if isinstance(error, JobError) else error
+    print(f"error: {printable(text)}", file=sys.stderr)

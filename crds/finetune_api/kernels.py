@@ -1,0 +1,142 @@
+"""What each attention kernel supports: the one table behind the plan and the trainer's fallbacks.
+
+An architecture is "sm_90", "gfx942" and so on, CPU, or None for a GPU that could not be identified.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from finetune_api.facts import ModelFacts
+from finetune_api.spec.hardware import Attention, Precision
+
+CPU = "cpu"
+ROCM_FLASH_ARCHITECTURES = frozenset(
+    {"gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200", "gfx1201"}
+)
+_MAX_FLASH_HEAD_SIZE = 256
+
+
+@dataclass(frozen=True)
+class AttentionNeeds:
+    """What a model asks of a kernel."""
+
+    precision: Precision
+    head_size: int
+    dropout: bool = False
+    softcap: bool = False
+    sinks: bool = False
+
+    @classmethod
+    def of(cls, model: ModelFacts, precision: Precision) -> Self:
+        return cls(precision, model.head_size, model.attention_dropout, model.softcap, model.sinks)
+
+
+def cuda_capability(architecture: str | None) -> int:
+    """90 for sm_90, and 0 for anything but NVIDIA's: MI300 reports capability 9 too, but is no Hopper."""
+    return int(architecture[3:]) if architecture and architecture.startswith("sm_") else 0
+
+
+def has_bf16(architecture: str) -> bool:
+    if architecture.startswith("gfx"):
+        return architecture == "gfx908" or architecture in ROCM_FLASH_ARCHITECTURES
+    return architecture == CPU or cuda_capability(architecture) >= 80
+
+
+def _runs_flash_2(architecture: str) -> bool:
+    return cuda_capability(architecture) >= 80 or architecture in ROCM_FLASH_ARCHITECTURES
+
+
+def _flash_2_lacks(architecture: str | None, needs: AttentionNeeds) -> str | None:
+    if needs.softcap and architecture in ROCM_FLASH_ARCHITECTURES:
+        return "softcap on ROCm"  # The CK back end takes the argument and ignores it.
+    if needs.softcap and needs.dropout:
+        return "softcap together with attention dropout"
+    if needs.dropout and needs.head_size > 192 and cuda_capability(architecture) in (86, 89, 120):
+        return f"attention dropout at head size {needs.head_size} on {architecture}"
+    return None
+
+
+def _flash_4_lacks(architecture: str | None, needs: AttentionNeeds) -> str | None:
+    generation = cuda_capability(architecture) // 10
+    if needs.sinks and generation == 12:
+        return f"attention sinks on {architecture}"
+    if needs.head_size > 128 and generation >= 10:
+        if needs.head_size != 256 or generation == 12:
+            return f"head size {needs.head_size} on {architecture}"
+        if needs.softcap or needs.sinks:
+            return f"softcap or sinks at head size 256 on {architecture}"
+    return None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    hardware: str
+    runs_on: Callable[[str], bool]
+    flash: bool = True
+    """Takes 16-bit inputs only, and heads up to 256."""
+    head_multiple: int = 1
+    dropout: bool = False
+    softcap: bool = False
+    sinks: bool = False
+    also_lacks: Callable[[str | None, AttentionNeeds], str | None] = lambda *_: None
+
+
+KERNELS: dict[str, Kernel] = {
+    "flash_attention_4": Kernel(
+        "an NVIDIA Hopper or Blackwell GPU",
+        lambda architecture: 90 <= cuda_capability(architecture) < 130,
+        head_multiple=8,
+        softcap=True,
+        sinks=True,
+        also_lacks=_flash_4_lacks,
+    ),
+    "flash_attention_3": Kernel(
+        "an NVIDIA Hopper GPU", lambda architecture: cuda_capability(architecture) == 90, head_multiple=8, softcap=True
+    ),
+    "flash_attention_2": Kernel(
+        "an NVIDIA Ampere, AMD MI200 or RDNA 3 GPU, or newer",
+        _runs_flash_2,
+        dropout=True,
+        softcap=True,
+        also_lacks=_flash_2_lacks,
+    ),
+    # torch's own varlen kernel is no choice in the spec: the trainer may use it where the plan says sdpa.
+    "torch_varlen": Kernel("an NVIDIA Ampere, AMD MI200 or RDNA 3 GPU, or newer", _runs_flash_2, head_multiple=8),
+    "sdpa": Kernel("any device", lambda _: True, flash=False, dropout=True),
+    "eager": Kernel("any device", lambda _: True, flash=False, dropout=True, softcap=True, sinks=True),
+}
+
+
+def obstacle(name: str, architecture: str | None, needs: AttentionNeeds) -> str | None:
+    """Why the kernel cannot serve, as a clause that follows its name. An unidentified GPU rules nothing out."""
+    kernel = KERNELS[name]
+    if architecture is not None and not kernel.runs_on(architecture):
+        return f"needs {kernel.hardware}"
+    if kernel.flash and needs.precision == "fp32":
+        return "needs bf16 or fp16"
+    if kernel.flash and (needs.head_size > _MAX_FLASH_HEAD_SIZE or needs.head_size % kernel.head_multiple):
+        return f"does not support head size {needs.head_size}"
+    features = (
+        ("attention dropout", needs.dropout, kernel.dropout),
+        ("softcap", needs.softcap, kernel.softcap),
+        ("attention sinks", needs.sinks, kernel.sinks),
+    )
+    lacking = next((feature for feature, needed, present in features if needed and not present), None)
+    lacking = lacking or kernel.also_lacks(architecture, needs)
+    return f"does not support {lacking}" if lacking else None
+
+
+def ranking(architecture: str | None) -> list[Attention]:
+    """The kernels for this hardware in the order that `auto` tries them, whatever the model."""
+    if architecture is None:
+        return ["sdpa", "eager"]
+    order: list[Attention] = ["flash_attention_3", "flash_attention_2", "flash_attention_4", "sdpa", "eager"]
+    if cuda_capability(architecture) // 10 in (10, 11):
+        order = ["flash_attention_4", "flash_attention_2", "sdpa", "eager"]
+    return [name for name in order if KERNELS[name].runs_on(architecture)]
+
+
+def candidates(architecture: str | None, needs: AttentionNeeds) -> list[Attention]:
+    """The kernels that can serve, best first. Never empty, since eager always can."""
+    return [name for name in ranking(architecture) if obstacle(name, architecture, needs) is None]

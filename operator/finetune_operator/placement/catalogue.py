@@ -1,0 +1,71 @@
+"""The known GPU models, and finding one by name, PCI id or instance type."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Annotated, Literal
+
+import yaml
+from pydantic import Field
+
+from finetune_api.base import ApiModel
+from finetune_operator.placement.quantities import GIB
+
+GpuVendor = Literal["nvidia", "amd"]
+Architecture = Annotated[str, Field(pattern=r"^(sm_\d{2,3}|gfx[0-9a-f]{3,4})$")]
+
+
+class GpuModel(ApiModel):
+    """One entry of the catalogue; catalogue.yaml explains the fields."""
+
+    name: str = Field(pattern=r"^[A-Za-z0-9][-\w. ]{0,62}$")
+    architecture: Architecture
+    memory_gib: float = Field(gt=0, alias="memoryGiB")
+    tflops: float | None = Field(default=None, gt=0)
+    cpu: Literal["amd64", "arm64"] = "amd64"
+    aliases: tuple[str, ...] = ()
+    device_ids: tuple[str, ...] = ()
+    compute_units: int | None = Field(default=None, ge=1)
+    instance_families: tuple[str, ...] = ()
+
+    @property
+    def vendor(self) -> GpuVendor:
+        return "nvidia" if self.architecture.startswith("sm_") else "amd"
+
+    @property
+    def memory(self) -> int:
+        return int(self.memory_gib * GIB)
+
+
+def words(name: str) -> frozenset[str]:
+    """Names are compared by whole words, so that A10 is not A100 and H200 is not GH200."""
+    return frozenset(re.findall(r"[A-Z0-9]+", name.upper()))
+
+
+@cache
+def _built_in() -> tuple[GpuModel, ...]:
+    entries = yaml.safe_load(files(__package__).joinpath("catalogue.yaml").read_text())
+    return tuple(GpuModel.model_validate(entry) for entry in entries)
+
+
+class Catalogue:
+    def __init__(self, additions: Sequence[GpuModel] = ()) -> None:
+        self._models = (*additions, *_built_in())
+        aliases = [(words(alias), model) for model in self._models for alias in model.aliases or (model.name,)]
+        # The sort is stable, so an addition wins over a built-in alias of the same length.
+        self._aliases = sorted((pair for pair in aliases if pair[0]), key=lambda pair: -len(pair[0]))
+
+    def by_name(self, product: str, vendor: GpuVendor | None = None) -> GpuModel | None:
+        present = words(product)
+        matches = (model for alias, model in self._aliases if alias <= present)
+        return next((model for model in matches if vendor in (None, model.vendor)), None)
+
+    def by_device_id(self, device_id: str) -> GpuModel | None:
+        return next((model for model in self._models if device_id.lower() in model.device_ids), None)
+
+    def by_instance_type(self, instance_type: str, vendor: GpuVendor) -> GpuModel | None:
+        family, dot, _ = instance_type.partition(".")
+        if not dot:
+            return self.by_name(instance_type, vendor)
+        return next((m for m in self._models if family in m.instance_families and m.vendor == vendor), None)

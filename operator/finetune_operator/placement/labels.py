@@ -1,0 +1,93 @@
+"""What the readers of each vendor's labels share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from finetune_operator.placement.catalogue import Catalogue, GpuModel, GpuVendor
+from finetune_operator.placement.quantities import MIB, gib
+from finetune_operator.placement.selectors import Requirement
+
+UNKNOWN = "unknown"
+
+_CLOUD_NAMES = (
+    "gpu.nvidia.com/model",
+    "gpu.nvidia.com/class",
+    "cloud.google.com/gke-accelerator",
+    "karpenter.k8s.aws/instance-gpu-name",
+    "eks.amazonaws.com/instance-gpu-name",
+    "karpenter.azure.com/sku-gpu-name",
+)
+_CLOUD_MEMORY = {
+    "karpenter.k8s.aws/instance-gpu-memory": MIB,
+    "eks.amazonaws.com/instance-gpu-memory": MIB,
+    "gpu.nvidia.com/vram": 1000 * MIB,  # CoreWeave writes 81 for 81,559 MiB.
+}
+_CLOUD_COUNTS = (
+    "gpu.nvidia.com/count",
+    "karpenter.k8s.aws/instance-gpu-count",
+    "eks.amazonaws.com/instance-gpu-count",
+    "karpenter.azure.com/sku-gpu-count",
+)
+_INSTANCE_TYPES = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What one unit of a GPU resource stands for. None is what the labels did not tell."""
+
+    vendor: GpuVendor
+    name: str
+    architecture: str | None = None
+    memory: int | None = None
+    tflops: float | None = None
+    sharing: str | None = None
+    """Why a job may take one unit only: "MIG slice", "time-sliced" and so on. None for whole GPUs of one model."""
+
+    def __str__(self) -> str:
+        details = (self.architecture, gib(self.memory) if self.memory else None, self.sharing)
+        name = f"unknown {self.vendor} GPU" if self.name == UNKNOWN else self.name
+        return f"{name} ({', '.join(filter(None, details))})" if any(details) else name
+
+
+class LabelReader:
+    """Remembers the labels that identified a GPU, since the same ones pin pods to it."""
+
+    def __init__(self, labels: Mapping[str, str]) -> None:
+        self.labels = labels
+        self.pins: dict[str, Requirement] = {}
+
+    def text(self, *keys: str) -> str | None:
+        """The first of these labels that is present and not empty."""
+        key = next((key for key in keys if self.labels.get(key)), None)
+        if key is None:
+            return None
+        self.pins[key] = Requirement(key, "In", (self.labels[key],))
+        return self.labels[key]
+
+    def number(self, *keys: str) -> int | None:
+        text = self.text(*keys)
+        return int(text) if text and text.isdecimal() else None
+
+    def unpinned_number(self, *keys: str) -> int | None:
+        """For what may differ between the nodes of a pool."""
+        return LabelReader(self.labels).number(*keys)
+
+
+def read_cloud_model(reader: LabelReader, catalogue: Catalogue, vendor: GpuVendor) -> tuple[GpuModel | None, str]:
+    """The model and its name according to the cloud, for nodes without the vendor's own labeller."""
+    if name := reader.text(*_CLOUD_NAMES):
+        model = catalogue.by_name(name, vendor)
+        return model, model.name if model else name
+    instance_type = LabelReader(reader.labels).text(*_INSTANCE_TYPES)
+    if instance_type and (model := catalogue.by_instance_type(instance_type, vendor)):
+        reader.text(*_INSTANCE_TYPES)
+        return model, model.name
+    return None, UNKNOWN
+
+
+def read_cloud_memory(reader: LabelReader) -> int | None:
+    return next((size * unit for key, unit in _CLOUD_MEMORY.items() if (size := reader.number(key))), None)
+
+
+def read_cloud_count(reader: LabelReader) -> int | None:
+    return reader.unpinned_number(*_CLOUD_COUNTS)

@@ -1,0 +1,61 @@
+"""The plan for this machine, for `finetune run`."""
+
+from dataclasses import dataclass
+
+from finetune_api.errors import JobError
+from finetune_api.facts import Facts
+from finetune_api.plan import Plan
+from finetune_api.reasons import Reason
+from finetune_api.spec.hardware import ResourcesSpec
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_operator.placement.catalogue import Catalogue, GpuVendor
+from finetune_operator.placement.fitting import Demand, fit
+from finetune_operator.placement.labels import Gpu
+from finetune_operator.placement.quantities import count
+from finetune_operator.placement.shapes import cpu_budget, gpu_budget
+from finetune_operator.placement.sizing import Shape
+
+
+@dataclass(frozen=True)
+class LocalGpu:
+    vendor: GpuVendor
+    name: str
+    architecture: str
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class LocalMachine:
+    gpus: tuple[LocalGpu, ...] = ()
+    memory_bytes: int = 0
+    """Host memory, which limits training on CPU. 0 sets no limit."""
+
+
+def plan_local(spec: FineTuneJobSpec, facts: Facts, machine: LocalMachine, processes: int | None = None) -> Plan:
+    """One process a GPU, or one on CPU, by default. Of `resources`, only `gpus: 0` counts."""
+    gpus = () if spec.resources.gpus == 0 else machine.gpus
+    degree = 1 if spec.runtime.context_parallel == "auto" else spec.runtime.context_parallel
+    processes = processes or len(gpus) or degree
+    if gpus and processes > len(gpus):
+        message = f"--processes {processes} asks for more than this machine's {count(len(gpus), 'GPU')}"
+        raise JobError(Reason.INVALID_SPEC, message)
+    if processes % degree:
+        message = f"{degree} does not divide {count(processes, 'rank')}; pass a multiple of it as --processes"
+        raise JobError(Reason.INVALID_SPEC, message, "spec.runtime.contextParallel")
+    gpu = _one_model(gpus[:processes]) if gpus else None
+    budget = gpu_budget(gpu) if gpu else cpu_budget(machine.memory_bytes, processes)
+    demand = Demand.of(spec.model_copy(update={"resources": ResourcesSpec(gpus="auto" if gpu else 0)}), facts)
+    fitted = fit(demand, gpu, (Shape(1, processes, budget),))
+    return fitted.plan(f"{count(processes, 'rank')} on this machine's {gpu or 'CPU'}")
+
+
+def _one_model(gpus: tuple[LocalGpu, ...]) -> Gpu:
+    first = gpus[0]
+    if len({gpu.architecture for gpu in gpus}) > 1:
+        names = ", ".join(sorted({gpu.name for gpu in gpus}))
+        message = f"this machine has GPUs of different architectures ({names}); choose with CUDA_VISIBLE_DEVICES"
+        raise JobError(Reason.INVALID_SPEC, message)
+    model = Catalogue().by_name(first.name, first.vendor)
+    memory = min(gpu.memory_bytes for gpu in gpus)
+    name, tflops = (model.name, model.tflops) if model else (first.name, None)
+    return Gpu(first.vendor, name, first.architecture.partition(":")[0], memory, tflops)

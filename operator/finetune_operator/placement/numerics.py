@@ -1,0 +1,71 @@
+"""Choosing the precision and the attention kernel for one kind of device."""
+
+from dataclasses import dataclass
+
+from finetune_api import kernels
+from finetune_api.errors import JobError
+from finetune_api.facts import ModelFacts
+from finetune_api.kernels import AttentionNeeds
+from finetune_api.reasons import Reason
+from finetune_api.spec.hardware import Attention, Precision, RuntimeSpec
+from finetune_operator.placement.labels import Gpu
+
+_NVIDIA_ONLY = ("flash_attention_3", "flash_attention_4")
+
+
+@dataclass(frozen=True)
+class Numerics:
+    attention: Attention
+    precision: Precision
+    reasons: tuple[str, ...]
+
+
+def choose_numerics(runtime: RuntimeSpec, model: ModelFacts | None, gpu: Gpu | None) -> Numerics:
+    """Without `model`, only the hardware counts. Raises JobError for an explicit choice that cannot run."""
+    architecture = gpu.architecture if gpu else kernels.CPU
+    precision, why_precision = _precision(runtime, architecture)
+    needs = AttentionNeeds.of(model, precision) if model else AttentionNeeds(precision, head_size=128)
+    best = kernels.candidates(architecture, needs)[0]
+    if runtime.attention == "auto":
+        return Numerics(best, precision, (_why_best(best, architecture, needs), why_precision))
+    obstacle = kernels.obstacle(runtime.attention, architecture, needs)
+    if gpu and gpu.vendor == "amd" and runtime.attention in _NVIDIA_ONLY:
+        obstacle = f"needs {kernels.KERNELS[runtime.attention].hardware}"
+    if obstacle:
+        message = f"{runtime.attention} {obstacle}; use {best} or auto"
+        raise JobError(Reason.ATTENTION_UNSUPPORTED, message, "spec.runtime.attention")
+    hint = f"; {best} is usually faster on {architecture}" if architecture and best != runtime.attention else ""
+    return Numerics(runtime.attention, precision, (f"{runtime.attention}: as asked{hint}", why_precision))
+
+
+def refuse_impossible_attention(runtime: RuntimeSpec, model: ModelFacts | None, vendor: str) -> None:
+    """Raises for a kernel that no node could ever make possible."""
+    if vendor == "cpu":
+        choose_numerics(runtime, model, None)
+    elif runtime.attention != "auto":
+        choose_numerics(runtime, model, Gpu("amd", "", "gfx942") if vendor == "amd" else Gpu("nvidia", "", "sm_90"))
+
+
+def _precision(runtime: RuntimeSpec, architecture: str | None) -> tuple[Precision, str]:
+    if runtime.precision == "bf16" and architecture and not kernels.has_bf16(architecture):
+        raise JobError(Reason.INVALID_SPEC, f"{architecture} has no bf16; use fp16 or auto", "spec.runtime.precision")
+    if runtime.precision != "auto":
+        return runtime.precision, f"{runtime.precision}: as asked"
+    if architecture == kernels.CPU:
+        return "fp32", "fp32: 16-bit arithmetic is slower on most CPUs"
+    if architecture is None and runtime.attention.startswith("flash"):
+        return "bf16", f"bf16: every GPU that runs {runtime.attention} has it"
+    if architecture is None:
+        return "fp32", "fp32: safe on an unidentified GPU; set runtime.precision to bf16 if it has that"
+    if kernels.has_bf16(architecture):
+        return "bf16", f"bf16: {architecture} supports it"
+    return "fp16", f"fp16 with loss scaling: {architecture} has no bf16"
+
+
+def _why_best(best: Attention, architecture: str | None, needs: AttentionNeeds) -> str:
+    usual = kernels.ranking(architecture)[0]
+    if best != usual:
+        return f"{best}: {usual} {kernels.obstacle(usual, architecture, needs)}"
+    if architecture is None:
+        return f"{best}: runs on any GPU"
+    return f"{best}: the fastest kernel for {architecture}"

@@ -1,0 +1,82 @@
+"""Identifying NVIDIA GPUs, from GPU Feature Discovery's labels or a cloud's."""
+
+import re
+from dataclasses import replace
+
+from finetune_operator.placement.catalogue import Catalogue, words
+from finetune_operator.placement.labels import Gpu, LabelReader, read_cloud_count, read_cloud_memory, read_cloud_model
+from finetune_operator.placement.quantities import MIB
+
+WHOLE = "nvidia.com/gpu"
+DRIVER_LABELS = ("nvidia.com/cuda.driver-version.major", "nvidia.com/cuda.driver.major")
+
+_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-[\w.+-]+?)(\.shared)?")
+_PROFILE_GIGABYTES = re.compile(r"\.(\d+)gb")
+_MIG_ONLY_LABELS = (f"{WHOLE}.slices.gi", f"{WHOLE}.multiprocessors", f"{WHOLE}.engines.decoder")
+# "blackwell" is left out: it stands for both sm_100 and sm_120.
+_FAMILIES = {"volta": "sm_70", "turing": "sm_75", "ampere": "sm_80", "ada-lovelace": "sm_89", "hopper": "sm_90"}
+_MIG = "MIG slice"
+
+
+def is_nvidia_resource(resource: str) -> bool:
+    return _RESOURCE.fullmatch(resource) is not None
+
+
+def read_nvidia(reader: LabelReader, resource: str, units: int, catalogue: Catalogue) -> Gpu:
+    gpu = _read_model(reader, catalogue)
+    if resource.startswith("nvidia.com/mig-"):
+        labelled = reader.number(f"{resource.removesuffix('.shared')}.memory")
+        return _slice(gpu, labelled * MIB if labelled else _profile_memory(resource))
+    if profile := reader.text("cloud.google.com/gke-gpu-partition-size"):
+        return _slice(gpu, _profile_memory(profile))
+    product = reader.labels.get(f"{WHOLE}.product", "")
+    if "MIG" in words(product) or any(key in reader.labels for key in _MIG_ONLY_LABELS):
+        labelled = reader.number(f"{WHOLE}.memory")
+        return _slice(gpu, labelled * MIB if labelled else _profile_memory(product))
+    return _with_sharing(gpu, reader, units, shared=resource != WHOLE or "SHARED" in words(product))
+
+
+def _read_model(reader: LabelReader, catalogue: Catalogue) -> Gpu:
+    if product := reader.text(f"{WHOLE}.product"):
+        model = catalogue.by_name(product, "nvidia")
+        name = model.name if model else product
+    else:
+        model, name = read_cloud_model(reader, catalogue, "nvidia")
+    major, minor = reader.number(f"{WHOLE}.compute.major"), reader.number(f"{WHOLE}.compute.minor")
+    architecture = f"sm_{major}{minor or 0}" if major else None
+    if model and architecture and model.architecture != architecture:
+        model, name = None, product or architecture
+    architecture = architecture or (
+        model.architecture if model else _FAMILIES.get(reader.text(f"{WHOLE}.family") or "")
+    )
+    mebibytes = reader.number(f"{WHOLE}.memory")
+    memory = mebibytes * MIB if mebibytes else read_cloud_memory(reader) or (model.memory if model else None)
+    return Gpu("nvidia", name, architecture, memory, model.tflops if model else None)
+
+
+def _slice(gpu: Gpu, memory: int | None) -> Gpu:
+    return replace(gpu, memory=memory, tflops=None, sharing=_MIG)
+
+
+def _profile_memory(profile: str) -> int | None:
+    """A profile's name rounds up: 1g.5gb has 4,864 MiB."""
+    match = _PROFILE_GIGABYTES.search(profile)
+    return int(match[1]) * 950 * MIB if match else None
+
+
+def _with_sharing(gpu: Gpu, reader: LabelReader, units: int, *, shared: bool) -> Gpu:
+    strategy_labels = (f"{WHOLE}.sharing-strategy", "cloud.google.com/gke-gpu-sharing-strategy")
+    strategy = next(
+        (reader.text(key) for key in strategy_labels if reader.labels.get(key, "") not in ("", "none")), None
+    )
+    # Discovery that is configured apart from the device plugin reports one replica, so compare the counts too.
+    physical = reader.unpinned_number(f"{WHOLE}.count") or read_cloud_count(reader) or units
+    replicas = max(
+        reader.unpinned_number(f"{WHOLE}.replicas", "cloud.google.com/gke-max-shared-clients-per-gpu") or 1,
+        -(-units // physical),
+    )
+    if strategy == "mps":
+        return replace(gpu, memory=gpu.memory and gpu.memory // replicas, tflops=None, sharing="MPS share")
+    if shared or strategy or replicas > 1:
+        return replace(gpu, tflops=None, sharing="time-sliced")
+    return gpu

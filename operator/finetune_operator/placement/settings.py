@@ -1,0 +1,103 @@
+"""The chart values that steer placement."""
+
+from functools import cached_property
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from finetune_api.base import ApiModel
+from finetune_api.kernels import ROCM_FLASH_ARCHITECTURES
+from finetune_api.plan import GpuToleration
+from finetune_operator.placement.catalogue import Architecture, Catalogue, GpuModel, GpuVendor
+
+ImageKey = Literal["cpu", "nvidia", "nvidiaCuda13", "amd"]
+
+
+class Images(ApiModel):
+    """Full references. The defaults are the chart's, for plans made without a cluster."""
+
+    cpu: str = "finetune-trainer:0.1.0-cpu"
+    nvidia: str = "finetune-trainer:0.1.0-cuda12"
+    nvidia_cuda13: str = "finetune-trainer:0.1.0-cuda13"
+    amd: str = "finetune-trainer:0.1.0-rocm"
+
+    def reference(self, key: ImageKey) -> str:
+        return {"cpu": self.cpu, "nvidia": self.nvidia, "nvidiaCuda13": self.nvidia_cuda13, "amd": self.amd}[key]
+
+
+class ImageSupport(ApiModel):
+    """What an image was built for."""
+
+    architectures: tuple[Architecture, ...] = ()
+    min_driver: int = Field(default=0, ge=0)
+    """The oldest major version of NVIDIA's driver."""
+    cpus: tuple[str, ...] = ("amd64", "arm64")
+
+
+_TURING_TO_HOPPER = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90")
+_IMAGE_SUPPORT: dict[ImageKey, ImageSupport] = {
+    "cpu": ImageSupport(),
+    "nvidia": ImageSupport(architectures=("sm_70", *_TURING_TO_HOPPER), min_driver=525),
+    "nvidiaCuda13": ImageSupport(architectures=(*_TURING_TO_HOPPER, "sm_100", "sm_103", "sm_120"), min_driver=580),
+    "amd": ImageSupport(architectures=("gfx908", *sorted(ROCM_FLASH_ARCHITECTURES)), cpus=("amd64",)),
+}
+
+
+class VendorSettings(ApiModel):
+    runtime_class_name: str | None = None
+    tolerations: tuple[GpuToleration, ...] = ()
+    """Added to those for the usual GPU taints."""
+
+
+class DeclaredTaint(ApiModel):
+    key: str
+    value: str = ""
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] = "NoSchedule"
+
+
+class DeclaredPool(ApiModel):
+    """A pool that an autoscaler can bring up from zero nodes."""
+
+    name: str = Field(min_length=1, max_length=63)
+    gpu: str
+    """A name that the catalogue knows, such as H100 or A100-80GB."""
+    gpus_per_node: int = Field(ge=1, le=64)
+    max_nodes: int = Field(default=1, ge=1, le=1024)
+    labels: dict[str, str] = Field(min_length=1)
+    """Labels that the autoscaler knows its nodes will have. Pods are pinned by all of them."""
+    taints: tuple[DeclaredTaint, ...] = ()
+    cpu: str | int | None = None
+    memory: str | int | None = None
+
+
+class GpuSettings(ApiModel):
+    nvidia: VendorSettings = VendorSettings()
+    amd: VendorSettings = VendorSettings()
+    catalogue: tuple[GpuModel, ...] = ()
+    pools: tuple[DeclaredPool, ...] = ()
+    image_support: dict[ImageKey, ImageSupport] = {}
+    """Fields given here replace those of the images that this project builds."""
+
+
+class Settings(ApiModel):
+    images: Images = Images()
+    gpus: GpuSettings = GpuSettings()
+
+    @model_validator(mode="after")
+    def _declared_gpus_are_known(self) -> Self:
+        for pool in self.gpus.pools:
+            if self.catalogue.by_name(pool.gpu) is None:
+                raise ValueError(f"gpus.pools: {pool.name} has the unknown GPU {pool.gpu}; add it to gpus.catalogue")
+        return self
+
+    @cached_property
+    def catalogue(self) -> Catalogue:
+        return Catalogue(self.gpus.catalogue)
+
+    @cached_property
+    def image_support(self) -> dict[ImageKey, ImageSupport]:
+        changes = {key: s.model_dump(exclude_unset=True, by_alias=False) for key, s in self.gpus.image_support.items()}
+        return {key: support.model_copy(update=changes.get(key)) for key, support in _IMAGE_SUPPORT.items()}
+
+    def vendor(self, vendor: GpuVendor) -> VendorSettings:
+        return self.gpus.nvidia if vendor == "nvidia" else self.gpus.amd

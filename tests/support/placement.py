@@ -1,0 +1,109 @@
+"""Builders of nodes, specs and model facts for tests of planning."""
+
+from finetune_api.facts import DataFacts, Facts, ModelFacts
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_operator.placement import Fleet, Settings
+
+
+def prefixed(prefix, pairs):
+    return {prefix + key: value for key, _, value in (pair.partition("=") for pair in pairs.split())}
+
+
+def nvidia_labels(product, capability, mebibytes, driver=580):
+    major, minor = capability.split(".")
+    return prefixed(
+        "nvidia.com/",
+        f"gpu.product={product} gpu.compute.major={major} gpu.compute.minor={minor} gpu.memory={mebibytes} "
+        f"cuda.driver-version.major={driver}",
+    )
+
+
+LABELS = {
+    "V100": nvidia_labels("Tesla-V100-SXM2-32GB", "7.0", 32768),
+    "T4": nvidia_labels("Tesla-T4", "7.5", 15360),
+    "A100": nvidia_labels("NVIDIA-A100-SXM4-80GB", "8.0", 81920),
+    "L4": nvidia_labels("NVIDIA-L4", "8.9", 23034),
+    "H100": nvidia_labels("NVIDIA-H100-80GB-HBM3", "9.0", 81559),
+    "B200": nvidia_labels("NVIDIA-B200", "10.0", 183359),
+    "B300": nvidia_labels("NVIDIA-B300-SXM6-AC", "10.3", 275040),
+    "RTX-5090": nvidia_labels("NVIDIA-GeForce-RTX-5090", "12.0", 32607),
+    "MI100": prefixed("amd.com/gpu.", "device-id=738c vram=32G"),
+    "MI210": prefixed("amd.com/gpu.", "device-id=740f vram=64G"),
+    "MI300X": prefixed("amd.com/gpu.", "device-id=74a1 vram=192G cu-count=304"),
+    "MI355X": prefixed("amd.com/gpu.", "device-id=75a3 vram=288G"),
+    "RX-7900": prefixed("amd.com/gpu.", "device-id=744c vram=24G"),
+    "RX-9070": prefixed("amd.com/gpu.", "device-id=7550 vram=16G"),
+}
+
+
+def node(name, labels=None, allocatable=None, *, taints=(), ready=True, cordoned=False):
+    return {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name, **(labels or {})}},
+        "spec": {"taints": list(taints), "unschedulable": cordoned},
+        "status": {
+            "allocatable": {"cpu": "96", "memory": "1000Gi"} | {k: str(v) for k, v in (allocatable or {}).items()},
+            "conditions": [{"type": "Ready", "status": str(ready)}],
+        },
+    }
+
+
+def gpu_nodes(model, nodes=1, gpus=8, *, labels=None, name=None, **state):
+    resource = "amd.com/gpu" if "amd.com/gpu.device-id" in LABELS[model] else "nvidia.com/gpu"
+    return [
+        node(f"{name or model.lower()}-{index}", LABELS[model] | (labels or {}), {resource: gpus}, **state)
+        for index in range(nodes)
+    ]
+
+
+def gpu_pod(uid, node_name, gpus, resource="nvidia.com/gpu", phase="Running"):
+    containers = [{"resources": {"limits": {resource: str(gpus)}}}]
+    return {
+        "metadata": {"uid": uid},
+        "spec": {"nodeName": node_name, "containers": containers},
+        "status": {"phase": phase},
+    }
+
+
+def fleet_of(*node_lists, settings=None):
+    fleet = Fleet(Settings.model_validate(settings or {}))
+    for nodes in node_lists:
+        for raw in nodes:
+            fleet.put_node(raw)
+    return fleet
+
+
+def job_spec(**fields):
+    uris = {"model": {"uri": "hf://a/b"}, "dataset": {"uri": "pvc://data/rows"}, "output": {"uri": "pvc://out/job"}}
+    return FineTuneJobSpec.model_validate(uris | fields)
+
+
+def llama(layers, hidden, intermediate, heads, key_value_heads, vocabulary=128_256, tied=False, **more):
+    head_size = hidden // heads
+    block = 2 * hidden * (hidden + key_value_heads * head_size) + 3 * hidden * intermediate + 2 * hidden
+    return ModelFacts(
+        model_type="llama",
+        parameters=layers * block + hidden + vocabulary * hidden * (1 if tied else 2),
+        layers=layers,
+        hidden_size=hidden,
+        intermediate_size=intermediate,
+        attention_heads=heads,
+        key_value_heads=key_value_heads,
+        head_size=head_size,
+        vocabulary_size=vocabulary,
+        tied_embeddings=tied,
+        context_length=131_072,
+        **more,
+    )
+
+
+SMALL = llama(30, 576, 1536, 9, 3, vocabulary=49_152, tied=True)
+LLAMA_1B = llama(16, 2048, 8192, 32, 8, tied=True)
+LLAMA_8B = llama(32, 4096, 14_336, 32, 8)
+LLAMA_70B = llama(80, 8192, 28_672, 64, 8)
+
+
+def with_data(model, longest):
+    counts = {"rows": 1000, "examples": 1000, "tokens": 1000 * longest, "trained_tokens": 500 * longest}
+    return Facts(model=model, data=DataFacts(format="messages", dropped=0, truncated=0, longest=longest, **counts))
