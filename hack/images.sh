@@ -21,14 +21,14 @@ build_base() {
   container=$(buildah from scratch)
   buildah add --quiet "$container" "$archive" /
   buildah config --env PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "$container"
-  buildah commit --quiet --rm "$container" "$BASE"
+  buildah commit --quiet --rm "$container" "$BASE" >/dev/null
   rm "$archive"
 }
 
 fetch_wheels() {
   local platforms=(--platform manylinux2014_x86_64) glibc
   for glibc in {17..36}; do platforms+=(--platform "manylinux_2_${glibc}_x86_64"); done
-  local download=(download --quiet --dest "$FINETUNE_CACHE/wheels" --no-deps --only-binary :all:
+  local download=(download -qq --dest "$FINETUNE_CACHE/wheels" --no-deps --only-binary :all:
     --python-version "$PYTHON" "${platforms[@]}")
   say "Fetching the wheels of $1"
   pip "${download[@]}" --requirement "$REPO/$1"
