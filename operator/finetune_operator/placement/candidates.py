@@ -10,6 +10,7 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.hardware import ResourcesSpec
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_operator.placement.catalogue import words
+from finetune_operator.placement.fitting import ways_to_fit
 from finetune_operator.placement.fleet import Fleet
 from finetune_operator.placement.labels import Gpu
 from finetune_operator.placement.numerics import choose_numerics, refuse_impossible_attention
@@ -37,7 +38,7 @@ class Candidate:
 
 @dataclass
 class Survey:
-    resources: ResourcesSpec
+    spec: FineTuneJobSpec
     candidates: list[Candidate] = field(default_factory=list)
     refusals: list[tuple[Pool, JobError]] = field(default_factory=list)
 
@@ -47,8 +48,10 @@ class Survey:
         found = [f"{pool}: {error.message}." for pool, error in refusals[:_MAX_POOLS_NAMED]]
         if len(refusals) > _MAX_POOLS_NAMED:
             found.append(f"And {count(len(refusals) - _MAX_POOLS_NAMED, 'other pool')}.")
-        nothing = "no nodes." if self.resources.gpus == 0 else "no GPUs; set resources.gpus to 0 to train on CPU."
-        message = f"Asked for {_asked(self.resources)}. The cluster has {' '.join(found) or nothing}"
+        if any(error.reason == Reason.DOES_NOT_FIT for _, error in refusals):
+            found.append(f"To make it fit, {ways_to_fit(self.spec)}.")
+        nothing = "no nodes." if self.spec.resources.gpus == 0 else "no GPUs; set resources.gpus to 0 to train on CPU."
+        message = f"Asked for {_asked(self.spec.resources)}. The cluster has {' '.join(found) or nothing}"
         return JobError(Reason.NO_MATCHING_NODES, message, refusals[0][1].field if refusals else "spec.resources.gpus")
 
 
@@ -59,7 +62,7 @@ def survey(spec: FineTuneJobSpec, model: ModelFacts | None, fleet: Fleet, volume
         message = f"{degree} does not divide resources.gpus ({resources.gpus})"
         raise JobError(Reason.INVALID_SPEC, message, "spec.runtime.contextParallel")
     refuse_impossible_attention(spec.runtime, model, "cpu" if resources.gpus == 0 else resources.vendor)
-    result = Survey(resources)
+    result = Survey(spec)
     for pool in fleet.pools:
         if (pool.kind.gpu is None) == (resources.gpus == 0):
             try:

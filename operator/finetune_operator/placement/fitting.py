@@ -62,7 +62,7 @@ class Fit:
 
 
 def fit(demand: Demand, gpu: Gpu | None, shapes: tuple[Shape, ...]) -> Fit:
-    """Raises JobError with the numbers and what to change."""
+    """Raises JobError with the numbers."""
     spec = demand.spec
     numerics = choose_numerics(spec.runtime, demand.model, gpu)
     workload = Workload(
@@ -79,7 +79,7 @@ def fit(demand: Demand, gpu: Gpu | None, shapes: tuple[Shape, ...]) -> Fit:
     freedom = Freedom(degree, spec.runtime.activation_checkpointing, on_cpu=gpu is None)
     sizing = size(workload, freedom, shapes, demand.out_of_memory)
     if sizing is None and demand.out_of_memory and size(workload, freedom, shapes):
-        raise JobError(Reason.GPU_OUT_OF_MEMORY, f"no leaner plan is left; {_advice(demand)}", "spec.resources.gpus")
+        raise JobError(Reason.GPU_OUT_OF_MEMORY, f"no leaner plan is left; {ways_to_fit(spec)}", "spec.resources.gpus")
     if sizing is None:
         sizing = leanest(workload, freedom, shapes[-8:])
         # An assumed memory size is no ground for refusing a count that the user chose.
@@ -105,12 +105,11 @@ def _too_large(demand: Demand, gpu: Gpu | None, sizing: Sizing) -> str:
     ranks = count(sizing.shape.ranks, "GPU" if gpu else "CPU rank")
     return (
         f"with {ranks} and examples of {demand.longest:,} tokens, each needs {_breakdown(sizing)} "
-        f"but has {gib(sizing.shape.budget)} to use; {_advice(demand)}"
+        f"but has {gib(sizing.shape.budget)} to use"
     )
 
 
-def _advice(demand: Demand) -> str:
-    spec = demand.spec
+def ways_to_fit(spec: FineTuneJobSpec) -> str:
     options = {
         "raise resources.gpus or set it to auto": spec.resources.gpus not in ("auto", 0),
         "use more or larger GPUs": spec.resources.gpus in ("auto", 0),

@@ -9,7 +9,7 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.hardware import ResourcesSpec
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_operator.placement.catalogue import Catalogue, GpuVendor
-from finetune_operator.placement.fitting import Demand, fit
+from finetune_operator.placement.fitting import Demand, fit, ways_to_fit
 from finetune_operator.placement.labels import Gpu
 from finetune_operator.placement.quantities import count
 from finetune_operator.placement.shapes import cpu_budget, gpu_budget
@@ -44,8 +44,13 @@ def plan_local(spec: FineTuneJobSpec, facts: Facts, machine: LocalMachine, proce
         raise JobError(Reason.INVALID_SPEC, message, "spec.runtime.contextParallel")
     gpu = _one_model(gpus[:processes]) if gpus else None
     budget = gpu_budget(gpu) if gpu else cpu_budget(machine.memory_bytes, processes)
-    demand = Demand.of(spec.model_copy(update={"resources": ResourcesSpec(gpus="auto" if gpu else 0)}), facts)
-    fitted = fit(demand, gpu, (Shape(1, processes, budget),))
+    spec = spec.model_copy(update={"resources": ResourcesSpec(gpus="auto" if gpu else 0)})
+    try:
+        fitted = fit(Demand.of(spec, facts), gpu, (Shape(1, processes, budget),))
+    except JobError as error:
+        if error.reason != Reason.DOES_NOT_FIT:
+            raise
+        raise JobError(error.reason, f"{error.message}; {ways_to_fit(spec)}", "spec.training.maxLength") from None
     return fitted.plan(f"{count(processes, 'rank')} on this machine's {gpu or 'CPU'}")
 
 

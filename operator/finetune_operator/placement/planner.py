@@ -78,9 +78,9 @@ def prepare_placement(
         raise found.no_match()
 
     def rank(candidate: Candidate) -> tuple[float, ...]:
-        # The model's size is not known yet, so the pool with the most memory for each rank is the safest.
-        shape = candidate.shapes[0]
-        return _room(candidate, shape, fleet), candidate.preference, -shape.budget
+        # The model's size is not known yet, and the volume stays where it binds: the largest pool is the safest.
+        largest = candidate.shapes[-1]
+        return candidate.preference, -largest.ranks * largest.budget, _room(candidate, candidate.shapes[0], fleet)
 
     return pinned_to(min(found.candidates, key=rank).pool, fleet)
 

@@ -8,7 +8,7 @@ from finetune_operator.placement.nodes import Kind
 from finetune_operator.placement.pools import NodeSize, Pool, Selection
 from finetune_operator.placement.quantities import GIB, MIB, gib
 from finetune_operator.placement.settings import Settings
-from finetune_operator.placement.shapes import PROCESS_MEMORY
+from finetune_operator.placement.shapes import PROCESS_MEMORY, cpu_budget
 
 _GPU_TAINTS = {
     vendor: (
@@ -22,6 +22,8 @@ _MAX_CPU_SHARE = 0.4
 """Only a request: a trainer uses idle cores too, and a modest one does not keep it off a busy node."""
 _MAX_MEMORY_SHARE = 0.85
 _GPU_PROCESS_MEMORY = 3 * GIB
+_EXPORT_MEMORY = 5 * GIB
+"""Rank 0 gathers the export one file at a time."""
 
 
 def gpu_tolerations(kind: Kind, settings: Settings) -> tuple[GpuToleration, ...]:
@@ -39,10 +41,10 @@ def pinned_to(pool: Pool, fleet: Fleet) -> PodPlacement:
 def trainer_placement(pool: Pool, selection: Selection, fitted: Fit, fleet: Fleet) -> tuple[PodPlacement, list[str]]:
     """The placement, and a warning if the nodes have less host memory than the job is likely to use."""
     ranks = fitted.sizing.shape.per_node
-    wanted = ranks * _host_memory(fitted)
-    sizes = [size for size, _ in selection.sizes if _can_host(size, fitted, wanted)]
+    wanted = ranks * _host_memory(fitted) + min(_EXPORT_MEMORY, 4 * fitted.workload.model.parameters)
+    sizes = [size for size, _ in selection.sizes if _can_host(size, fitted)]
     cores = [size.cpu * _MAX_CPU_SHARE * _share(size, fitted) for size in sizes if size.cpu]
-    memory = min([wanted, *(size.memory * _MAX_MEMORY_SHARE for size in sizes if size.memory and fitted.gpu)])
+    memory = min([wanted, *(size.memory * _MAX_MEMORY_SHARE for size in sizes if size.memory)])
     runtime_class = fleet.settings.vendor(fitted.gpu.vendor).runtime_class_name if fitted.gpu else None
     placement = pinned_to(pool, fleet).model_copy(
         update={
@@ -55,8 +57,9 @@ def trainer_placement(pool: Pool, selection: Selection, fitted: Fit, fleet: Flee
     return placement, [short] if memory < wanted else []
 
 
-def _can_host(size: NodeSize, fitted: Fit, memory: int) -> bool:
-    return size.gpus >= fitted.sizing.shape.per_node if fitted.gpu else not 0 < size.memory < memory
+def _can_host(size: NodeSize, fitted: Fit) -> bool:
+    shape = fitted.sizing.shape
+    return size.gpus >= shape.per_node if fitted.gpu else cpu_budget(size.memory, shape.per_node) >= shape.budget
 
 
 def _share(size: NodeSize, fitted: Fit) -> float:
@@ -69,4 +72,4 @@ def _host_memory(fitted: Fit) -> int:
     staged = 12 * trainable_parameters(workload.model, workload.lora_rank) // sizing.layout.shard_size
     if fitted.gpu:
         return _GPU_PROCESS_MEMORY + staged
-    return PROCESS_MEMORY + min(sizing.estimate.total + staged, int(min(sizing.shape.budget, 2**62)))
+    return PROCESS_MEMORY + sizing.estimate.total + staged

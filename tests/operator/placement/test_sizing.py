@@ -1,0 +1,150 @@
+"""How many GPUs a job gets, and how it is laid over them."""
+
+import pytest
+from pydantic import ValidationError
+from support.placement import LLAMA_1B, LLAMA_8B, LLAMA_70B, SMALL, fleet_of, gpu_nodes, job_spec, node, with_data
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_operator.placement import LocalGpu, LocalMachine, plan_job, plan_local
+from finetune_operator.placement.quantities import GIB, parse_quantity
+
+H100S = fleet_of(gpu_nodes("H100", 64))
+LOCAL_H100 = LocalGpu("nvidia", "NVIDIA H100 PCIe", "sm_90", 80 * GIB)
+
+
+def plan(model, **spec):
+    return plan_job(job_spec(**spec), model, H100S)
+
+
+@pytest.mark.parametrize(("model", "spec"), [(LLAMA_8B, {}), (LLAMA_70B, {"lora": {}})])
+def test_auto_takes_the_fewest_gpus_that_fit(model, spec):
+    fewest = plan(model, **spec).ranks
+    with pytest.raises(JobError, match=r"each needs .* GiB \(weights .* but has 68.4 GiB to use"):
+        plan(model, resources={"gpus": fewest - 1}, **spec)
+
+
+def test_lora_on_8b_takes_one_gpu_and_full_70b_several_nodes():
+    assert plan(LLAMA_8B, lora={}).ranks == 1
+    full = plan(LLAMA_70B)
+    assert full.nodes >= 3
+    assert full.shard_size == full.ranks
+
+
+def test_a_refusal_says_what_to_change():
+    with pytest.raises(JobError, match=r"raise resources\.gpus or set it to auto, set lora, or lower training\.max"):
+        plan(LLAMA_70B, resources={"gpus": 8})
+
+
+@pytest.mark.parametrize(
+    ("resources", "nodes", "per_node"),
+    [({"gpus": 16}, 2, 8), ({"gpus": 12}, 2, 6), ({"gpus": 8, "nodes": 4}, 4, 2), ({"nodes": 2}, 2, 1)],
+)
+def test_gpus_is_a_total_over_the_fewest_nodes(resources, nodes, per_node):
+    planned = plan(SMALL, resources=resources)
+    assert (planned.nodes, planned.processes_per_node) == (nodes, per_node)
+
+
+def test_one_wide_node_does_not_stand_for_its_narrow_neighbours():
+    fleet = fleet_of(gpu_nodes("H100", name="wide"), gpu_nodes("H100", 3, gpus=4))
+    planned = plan_job(job_spec(resources={"gpus": 16}), SMALL, fleet)
+    assert (planned.nodes, planned.processes_per_node) == (4, 4)
+
+
+@pytest.mark.parametrize("resources", [{"gpus": 3, "nodes": 2}, {"gpus": 0, "vendor": "amd"}, {"gpus": True}])
+def test_contradictory_resources_are_refused(resources):
+    with pytest.raises(ValidationError):
+        job_spec(resources=resources)
+
+
+def test_weights_are_sharded_inside_a_node_and_copied_across_nodes_where_they_fit():
+    assert plan(LLAMA_8B, resources={"gpus": 32}).shard_size == 8
+    assert 8 < plan(LLAMA_70B, resources={"gpus": 512}).shard_size < 512
+
+
+def test_activations_are_recomputed_only_when_they_do_not_fit():
+    assert not plan(LLAMA_1B).activation_checkpointing
+    assert plan(LLAMA_8B, lora={}, training={"maxLength": 32_768}).activation_checkpointing
+    assert plan(LLAMA_1B, runtime={"activationCheckpointing": "always"}).activation_checkpointing
+
+
+def test_context_parallelism_comes_in_for_examples_too_long_for_one_gpu():
+    assert plan(LLAMA_8B, resources={"gpus": 8}).context_parallel == 1
+    long = plan(LLAMA_8B, training={"maxLength": 524_288})
+    assert long.context_parallel >= 4
+    assert any("exceed the model's context of 131,072" in reason for reason in long.reasons)
+
+
+def test_sizing_uses_the_longest_real_example_once_it_is_known():
+    spec = job_spec(lora={}, training={"maxLength": 524_288})
+    assert plan_job(spec, with_data(LLAMA_8B, longest=900), H100S).ranks == 1
+
+
+def test_an_explicit_degree_sets_the_multiple_of_ranks():
+    assert plan(SMALL, runtime={"contextParallel": 4}).ranks == 4
+    on_cpu = plan(SMALL, resources={"gpus": 0, "nodes": 2}, runtime={"contextParallel": 4})
+    assert (on_cpu.nodes, on_cpu.processes_per_node, on_cpu.context_parallel) == (2, 2, 4)
+
+
+def test_each_out_of_memory_failure_gives_a_leaner_plan_until_none_is_left():
+    spec, sizes = job_spec(resources={"gpus": 1}), []
+    with pytest.raises(JobError) as raised:  # noqa: PT012
+        for failures in range(30):
+            sizes.append(plan_job(spec, LLAMA_1B, H100S, out_of_memory=failures).estimated_memory_bytes)
+    assert raised.value.reason == Reason.GPU_OUT_OF_MEMORY
+    assert len(sizes) >= 3
+    assert sizes == sorted(set(sizes), reverse=True)
+
+
+def test_out_of_memory_adds_gpus_under_auto():
+    assert plan_job(job_spec(), LLAMA_70B, H100S, out_of_memory=1).ranks > plan(LLAMA_70B).ranks
+
+
+def test_an_assumed_memory_size_does_not_refuse_a_chosen_count():
+    fleet = fleet_of([node("bare", {}, {"nvidia.com/gpu": 8})])
+    assert plan_job(job_spec(resources={"gpus": 4}), LLAMA_8B, fleet).activation_checkpointing
+
+
+def test_host_requests_stay_within_the_node():
+    (raw,) = gpu_nodes("A100", gpus=4)
+    raw["status"]["allocatable"] |= {"cpu": "8", "memory": "64Gi"}
+    planned = plan_job(job_spec(resources={"gpus": 4}), LLAMA_8B, fleet_of([raw]))
+    assert 0 < parse_quantity(planned.pod.cpu) < 8
+    assert 32 * GIB < parse_quantity(planned.pod.memory) < 64 * GIB
+    assert any(reason.startswith("host memory") for reason in planned.reasons)
+
+
+def test_a_cpu_job_is_sized_by_host_memory():
+    fleet = fleet_of([node(f"cpu-{index}", {}, {"memory": "16Gi"}) for index in range(4)])
+    facts = with_data(LLAMA_1B, longest=256)
+    assert plan_job(job_spec(resources={"gpus": 0}), facts, fleet).nodes > 1
+
+
+@pytest.mark.parametrize(
+    ("gpus", "spec", "processes", "expected"),
+    [
+        (0, {}, None, ("cpu", 1, "sdpa")),
+        (0, {"resources": {"gpus": 16, "vendor": "amd"}}, 3, ("cpu", 3, "sdpa")),
+        (4, {}, None, ("nvidia", 4, "flash_attention_3")),
+        (4, {}, 2, ("nvidia", 2, "flash_attention_3")),
+        (4, {"resources": {"gpus": 0}}, None, ("cpu", 1, "sdpa")),
+    ],
+)
+def test_a_local_plan_uses_this_machine(gpus, spec, processes, expected):
+    local = plan_local(job_spec(**spec), with_data(SMALL, 300), LocalMachine((LOCAL_H100,) * gpus), processes)
+    assert (local.vendor, local.ranks, local.attention) == expected
+
+
+@pytest.mark.parametrize(
+    ("machine", "spec", "processes", "said"),
+    [
+        (LocalMachine((LOCAL_H100,)), {}, 2, "more than this machine's 1 GPU"),
+        (LocalMachine(), {"runtime": {"contextParallel": 2}}, 3, "2 does not divide 3 ranks"),
+        (LocalMachine(), {"runtime": {"attention": "flash_attention_2"}}, 1, "use sdpa"),
+        (LocalMachine(memory_bytes=2 * GIB), {}, 1, "set lora"),
+        (LocalMachine((LOCAL_H100, LocalGpu("nvidia", "T4", "sm_75", GIB))), {}, None, "CUDA_VISIBLE_DEVICES"),
+    ],
+)
+def test_a_local_plan_refuses_what_cannot_run(machine, spec, processes, said):
+    with pytest.raises(JobError, match=said):
+        plan_local(job_spec(**spec), with_data(SMALL, 300), machine, processes)
