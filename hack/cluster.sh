@@ -25,7 +25,7 @@ export KUBECONFIG=$STATE/kubeconfig KUBECACHEDIR=$STATE/kubectl-cache
 
 if [[ -f $STATE/driver ]]; then
   driver=$(<"$STATE/driver")
-elif have kind && docker_answers; then
+elif docker_answers; then
   driver=kind
 else
   driver=namespaces
@@ -69,7 +69,10 @@ load() {
   local operator trainer
   operator=$("$REPO/hack/images.sh" "$BUILDER" operator)
   trainer=$("$REPO/hack/images.sh" "$BUILDER" trainer-cpu)
-  driver_load "$operator" "$trainer"
+  # The same CPU image stands in for each vendor's, under a name of its own.
+  "$REPO/hack/images.sh" "$BUILDER" tag "$trainer" "$trainer-nvidia"
+  "$REPO/hack/images.sh" "$BUILDER" tag "$trainer" "$trainer-amd"
+  driver_load "$operator" "$trainer"{,-nvidia,-amd}
   printf 'FINETUNE_E2E_OPERATOR_IMAGE=%s\nFINETUNE_E2E_TRAINER_IMAGE=%s\n' "$operator" "$trainer" >"$STATE/images.env"
 }
 

@@ -2,6 +2,7 @@
 # Builds one image for the test cluster and prints its name. The tag follows the content.
 #   images.sh docker|buildah operator|trainer-cpu
 #   images.sh buildah pause
+#   images.sh docker|buildah tag IMAGE NAME
 #   images.sh buildah push IMAGE       into the cluster's own registry
 # The buildah route needs no registry: it makes its base from Debian's packages and installs
 # wheels that the host's pip has fetched.
@@ -62,13 +63,15 @@ build() {
 }
 
 builder=${1:?usage: images.sh docker|buildah IMAGE}
-if [[ $2 == push ]]; then
-  buildah push --quiet --tls-verify=false --compression-format gzip --compression-level 1 "$3" >&2
-  exit
-fi
-id_file=$(mktemp)
-trap 'rm -f "$id_file"' EXIT
-build "$2" >&2
-id=$(cut -d: -f2 "$id_file")
-"$builder" tag "$id" "$REGISTRY/finetune-$2:${id:0:12}"
-echo "$REGISTRY/finetune-$2:${id:0:12}"
+case $2 in
+  push) buildah push --quiet --tls-verify=false --compression-format gzip --compression-level 1 "$3" ;;
+  tag) "$builder" tag "$3" "$4" ;;
+  *)
+    id_file=$(mktemp)
+    trap 'rm -f "$id_file"' EXIT
+    build "$2" >&2
+    id=$(cut -d: -f2 "$id_file")
+    "$builder" tag "$id" "$REGISTRY/finetune-$2:${id:0:12}"
+    echo "$REGISTRY/finetune-$2:${id:0:12}"
+    ;;
+esac

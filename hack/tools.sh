@@ -1,12 +1,14 @@
 #!/usr/bin/env bash
 # Installs programs into the cache folder.
-#   tools.sh clients   kubectl, helm and the linters, from conda-forge
-#   tools.sh cluster   also Kubernetes itself, a container runtime, a registry and buildah (root, Debian or Ubuntu)
+#   tools.sh clients      kubectl, helm and the linters, from conda-forge
+#   tools.sh kind         also kind
+#   tools.sh namespaces   also Kubernetes itself, a container runtime, a registry and buildah (root, Debian or Ubuntu)
 source "$(dirname "$0")/common.sh"
 
 KUBERNETES=1.34.3
 CLIENTS=("kubernetes-client=$KUBERNETES" kubernetes-helm=4.2 actionlint=1.7 shellcheck=0.11)
 SERVERS=("kubernetes-server=$KUBERNETES" "kubernetes-node=$KUBERNETES" etcd=3.4 coredns=1.8 cni-plugins=1.3 runc=1.4)
+KIND=kubernetes-kind=0.31
 UNPACKED=(containerd docker-registry busybox-static)
 declare -A INSTALLED=([buildah]=buildah [mmdebstrap]=mmdebstrap [ip]=iproute2 [openssl]=openssl [pgrep]=procps [unpigz]=pigz)
 
@@ -41,7 +43,12 @@ unpack_debian() {
 
 clients() { once "$FINETUNE_CACHE/clients.stamp" "${CLIENTS[*]}" conda_install "${CLIENTS[@]}"; }
 
-cluster() {
+kind() {
+  clients
+  once "$FINETUNE_CACHE/kind.stamp" "$KIND" conda_install "$KIND"
+}
+
+namespaces() {
   clients
   once "$FINETUNE_CACHE/servers.stamp" "${SERVERS[*]}" conda_install "${SERVERS[@]}"
   once "$FINETUNE_CACHE/debian.stamp" "${UNPACKED[*]}" unpack_debian "${UNPACKED[@]}"
@@ -52,6 +59,6 @@ cluster() {
 
 mkdir -p "$FINETUNE_CACHE"
 case ${1:-} in
-  clients | cluster) "$1" ;;
-  *) die "usage: hack/tools.sh clients|cluster" ;;
+  clients | kind | namespaces) "$1" ;;
+  *) die "usage: hack/tools.sh clients|kind|namespaces" ;;
 esac

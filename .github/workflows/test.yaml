@@ -22,8 +22,5 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-      - uses: helm/kind-action@v1
-        with:
-          install_only: true
       # As root, because the fault tests signal the processes of pods.
       - run: sudo env "PATH=$PATH" .ci/run

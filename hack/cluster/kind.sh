@@ -6,7 +6,7 @@ BUILDER=docker
 NAME=finetune-$FINETUNE_CLUSTER
 API_MANIFEST=/etc/kubernetes/manifests/kube-apiserver.yaml
 
-driver_check() { "$REPO/hack/tools.sh" clients; }
+driver_check() { "$REPO/hack/tools.sh" kind; }
 
 driver_running() { kind get clusters 2>/dev/null | grep -qxF "$NAME"; }
 

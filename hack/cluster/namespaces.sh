@@ -11,7 +11,7 @@ driver_check() {
   [[ $(uname -sm) == "Linux x86_64" ]] || die "without Docker and kind, a cluster needs Linux on x86-64"
   ((EUID == 0)) || die "without Docker and kind, a cluster needs root"
   unshare --net --mount --pid --fork true || die "this machine does not allow new namespaces"
-  "$REPO/hack/tools.sh" cluster
+  "$REPO/hack/tools.sh" namespaces
 }
 
 # The host's id for the namespace's first process. Its command line guards against a reused id.

@@ -2,15 +2,17 @@
 
 import pytest
 
-from support.cluster import Cluster
+from support.cluster import CHART, Cluster
 from support.workspace import Workspace, token_rows
 
 
 @pytest.fixture(scope="session")
-def cluster():
-    """A cluster with nodes, on which the operator runs as a pod from the chart."""
+def cluster(tmp_path_factory):
+    """A cluster with nodes, on which the operator runs as a pod from the packaged chart."""
     cluster = Cluster()
-    cluster.install()
+    folder = tmp_path_factory.mktemp("chart")
+    cluster.run("helm", "package", CHART, "--destination", folder)
+    cluster.install(chart=next(folder.glob("*.tgz")))
     return cluster
 
 

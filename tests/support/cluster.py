@@ -75,7 +75,8 @@ class Cluster:
         values = [f"images.operator={setting('OPERATOR_IMAGE')}", f"images.cpu={trainer}", "trainer.memoryLimits=false"]
         self.restricted_namespace(OPERATOR_NAMESPACE)
         flags = [f"--set={value}" for value in (*values, *settings)]
-        self.run("helm", "upgrade", "--install", RELEASE, chart, "-n", OPERATOR_NAMESPACE, "--reset-values", *flags)
+        flags += ["--reset-values", "--take-ownership", "--force-conflicts"]  # a test may have applied the bare CRD
+        self.run("helm", "upgrade", "--install", RELEASE, chart, "-n", OPERATOR_NAMESPACE, *flags)
         self.kubectl("rollout", "status", "deployment", "-n", OPERATOR_NAMESPACE, "--timeout=600s")
         self.kubectl("wait", "--for=condition=Established", "crd/finetunejobs.finetune.dev")
 

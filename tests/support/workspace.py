@@ -65,6 +65,9 @@ class Workspace:
     def list(self, *arguments):
         return self.cluster.list("-n", self.namespace, *arguments)
 
+    def trainer_pods(self):
+        return [pod for pod in self.list("pods") if "train" in pod["spec"]["containers"][0].get("args", [])]
+
     def submit(self, name, **sections):
         """Applies a short CPU job on the tiny model that writes to `self.path / name`. Sections replace its own."""
         spec = {

@@ -1,0 +1,16 @@
+# Waits in a Kueue LocalQueue of the job's namespace, which admits all of its pods together.
+apiVersion: finetune.dev/v1alpha1
+kind: FineTuneJob
+metadata:
+  name: kueue
+spec:
+  model:
+    uri: hf://Qwen/Qwen3-32B
+  dataset:
+    uri: pvc://data/support.jsonl
+  output:
+    uri: pvc://models/support-32b
+  resources: {gpus: 16}
+  pod:
+    labels:
+      kueue.x-k8s.io/queue-name: research
