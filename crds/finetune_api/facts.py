@@ -1,8 +1,14 @@
 """What preparation learns about the model and the data. The plan is made from these."""
 
+from typing import Annotated
+
 from pydantic import Field
 
 from finetune_api.base import ApiModel
+
+# Facts travel in a termination message of 3 KB.
+MAX_WARNINGS = 5
+MAX_WARNING_LENGTH = 280
 
 
 class ModelFacts(ApiModel):
@@ -14,6 +20,10 @@ class ModelFacts(ApiModel):
     """The commit of a hub model."""
     parameters: int = Field(ge=1)
     """All parameters, tied ones counted once."""
+    largest_block_parameters: int = Field(default=0, ge=0)
+    """Parameters of the largest block."""
+    lora_width: int = Field(default=0, ge=0)
+    """Inputs plus outputs, summed over the blocks' linear layers. LoRA trains this many parameters for each rank."""
     layers: int = Field(ge=1)
     """The number of blocks."""
     hidden_size: int = Field(ge=1)
@@ -61,6 +71,12 @@ class DataFacts(ApiModel):
     """Tokens that carry a loss."""
     longest: int = Field(ge=0)
     """Tokens in the longest example, held-out ones included."""
+    median_length: int = Field(default=0, ge=0)
+    """Tokens in the median example."""
+    eval_examples: int = Field(default=0, ge=0)
+    """Examples held out for evaluation."""
+    warnings: list[Annotated[str, Field(max_length=MAX_WARNING_LENGTH)]] = Field(default=[], max_length=MAX_WARNINGS)
+    """What was skipped, changed or left out, most important first. `finetune check` lists all of it."""
 
 
 class Facts(ApiModel):

@@ -17,11 +17,22 @@ class ModelSpec(ApiModel):
     """The branch, tag or commit of an hf:// model. The commit it resolves to is recorded and kept."""
     trust_remote_code: bool = False
     """Run the Python code that ships with the model instead of transformers' own class."""
+    cache_uri: str | None = Field(default=None, min_length=1, max_length=MAX_URI_LENGTH)
+    """A pvc:// or s3:// folder that jobs share, so that an hf:// model is downloaded once for all of them."""
+    chat_template: str | None = Field(default=None, min_length=1, max_length=49_152)
+    """The text of a Jinja chat template to train and export with, instead of the model's own."""
 
     @field_validator("uri")
     @classmethod
     def _readable(cls, uri: str) -> str:
         parse_uri(uri, ("hf", "pvc", "s3", "path"))
+        return uri
+
+    @field_validator("cache_uri")
+    @classmethod
+    def _writable(cls, uri: str | None) -> str | None:
+        if uri is not None:
+            parse_uri(uri, ("pvc", "s3", "path"))
         return uri
 
 
@@ -62,7 +73,7 @@ class DatasetSpec(ApiModel):
     model_config = ConfigDict(
         json_schema_extra=cel_rules(
             (
-                "!(has(self.evalUri) && has(self.evalFraction))",
+                "!(has(self.evalUri) && has(self.evalFraction) && self.evalFraction > 0.0)",
                 "set evalFraction or evalUri, not both",
             )
         )
@@ -88,6 +99,6 @@ class DatasetSpec(ApiModel):
 
     @model_validator(mode="after")
     def _one_evaluation_source(self) -> Self:
-        if self.eval_uri is not None and self.eval_fraction is not None:
+        if self.eval_uri is not None and self.eval_fraction:
             raise ValueError("set evalFraction or evalUri, not both")
         return self

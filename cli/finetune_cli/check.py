@@ -1,0 +1,71 @@
+"""`finetune check`: what a job would train on."""
+
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from finetune_cli.options import Format, ManifestFile, Mounts, OutputFormat, parse_mounts
+from finetune_cli.output import emit, print_fields, printable
+
+if TYPE_CHECKING:
+    from finetune_trainer.data.check import DataReport, Stretch
+
+Samples = Annotated[int, typer.Option(min=0, help="How many examples to show.")]
+
+_OPEN, _CLOSE = "\u27e6", "\u27e7"
+_SHOWN_CHARACTERS = 600
+
+
+def check(file: ManifestFile, mount: Mounts = None, output: OutputFormat = Format.TEXT, samples: Samples = 3) -> None:
+    """Read the data as training would, with no weights, and show what is trained."""
+    import logging
+
+    from finetune_api.assignment import Assignment
+    from finetune_api.manifest import load_manifest
+    from finetune_trainer.data.check import check_data
+
+    manifest = load_manifest(file)
+    logging.basicConfig(format="%(message)s", stream=sys.stderr)
+    logging.getLogger("finetune_trainer").setLevel(logging.INFO)
+    report = check_data(Assignment(name=manifest.name, spec=manifest.spec, claims=parse_mounts(mount)), samples)
+    if output == Format.TEXT:
+        _print(report)
+        return
+    details = {
+        "warnings": report.warnings,
+        "lengths": report.lengths,
+        "dataHash": report.data_hash,
+        "samples": [[asdict(stretch) for stretch in sample] for sample in report.samples],
+    }
+    emit(report.facts.to_wire() | details, output)
+
+
+def _print(report: "DataReport") -> None:
+    facts = report.facts
+    held_out = f", and {facts.eval_examples:,} held out" if facts.eval_examples else ""
+    print_fields(
+        {
+            "Format": facts.format,
+            "Rows": f"{facts.rows:,} read, {facts.dropped:,} dropped",
+            "Examples": f"{facts.examples:,} ({facts.truncated:,} truncated){held_out}",
+            "Tokens": f"{facts.tokens:,}, of which {facts.trained_tokens:,} trained "
+            f"({facts.trained_tokens / facts.tokens:.1%})",
+            "Lengths": ", ".join(f"{name} {length:,}" for name, length in report.lengths.items()),
+        }
+    )
+    for number, sample in enumerate(report.samples, start=1):
+        print(f"\nExample {number}, with trained text in {_OPEN} {_CLOSE}:")
+        typer.echo("".join(map(_marked, sample)).rstrip("\n"))
+    if report.warnings:
+        print()
+    for warning in report.warnings:
+        print(f"warning: {printable(warning)}")
+
+
+def _marked(stretch: "Stretch") -> str:
+    text, half = printable(stretch.text), _SHOWN_CHARACTERS // 2
+    if len(text) > _SHOWN_CHARACTERS + 100:
+        text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
+    return typer.style(f"{_OPEN}{text}{_CLOSE}", fg="green") if stretch.trained else text

@@ -1,0 +1,1 @@
+"""File formats, read row by row with no value retyped."""

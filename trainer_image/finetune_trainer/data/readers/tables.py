@@ -1,0 +1,134 @@
+"""CSV and TSV as spreadsheets save them. Every cell stays text."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import TextIO
+
+from finetune_trainer.data.readers.decoding import lines, undecodable
+from finetune_trainer.data.readers.rows import MAX_ROW_CHARACTERS, BadFile, BadRow, Remark, Row, normal_name
+
+IsHeader = Callable[[list[str]], bool]
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_LINES = 200
+_MAX_TITLE_LINES = 20
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_QUOTING_ADVICE = 'put a cell that holds quotes in quotes, and double each " inside it'
+
+
+@dataclass(frozen=True)
+class _Layout:
+    delimiter: str
+    header_line: int
+    """Counted from 0."""
+    quoted: bool = True
+    spaced: bool = False
+
+    def records(self, source: Iterable[str]) -> Iterator[list[str]]:
+        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        return csv.reader(source, delimiter=self.delimiter, quoting=quoting, skipinitialspace=self.spaced, strict=True)
+
+
+def read_table(text: TextIO, is_header: IsHeader) -> Iterator[Row | Remark]:
+    """`is_header` says whether names are the ones sought, which finds both the delimiter and the header's line."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    sample = list(islice(_Lines(text), _SAMPLE_LINES))
+    if not any(line.strip() for line in sample):
+        return
+    layout = _find_layout(sample, is_header)
+    if layout.delimiter == "\t" and _quotes_are_text(text, layout):
+        layout = replace(layout, quoted=False)
+    titles = [line for line in sample[: layout.header_line] if line.strip(f'{_DELIMITERS}" \n')]
+    if any(not _EXCEL_HINT.fullmatch(line) for line in titles):
+        yield Remark(f"the header is on line {layout.header_line + 1}; the lines above it are not read")
+    text.seek(0)
+    yield from _rows(_Lines(text), layout)
+
+
+class _Lines(Iterator[str]):
+    def __init__(self, text: TextIO) -> None:
+        self._lines = lines(text)
+        self.read = 0
+
+    def __next__(self) -> str:
+        line = next(self._lines)
+        self.read += 1
+        if isinstance(line, BadRow):
+            raise BadFile(str(line), self.read)
+        return line
+
+
+def _find_layout(sample: list[str], is_header: IsHeader) -> _Layout:
+    hint = _EXCEL_HINT.fullmatch(sample[0])
+    best: tuple[tuple[bool, bool, int], _Layout] | None = None
+    for number, line in enumerate(sample[:_MAX_TITLE_LINES]):
+        for delimiter in hint.group(1) if hint else _DELIMITERS:
+            spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
+            records = csv.reader(sample[number:], delimiter=delimiter, skipinitialspace=spaced)
+            names = next(records)
+            widths = Counter(len(cells) for cells in records if any(cells))
+            fits = not widths or widths.most_common(1)[0][0] == len(names)
+            rank = (is_header(names), fits, sum(bool(name.strip()) for name in names))
+            if best is None or rank > best[0]:
+                best = rank, _Layout(delimiter, number, spaced=spaced)
+        # Further down, a row of data could pass for a better header.
+        if best and best[0][:2] == (True, True) and (best[0][2] > 1 or not set(line) & set(_DELIMITERS)):
+            break
+    assert best is not None
+    return best[1]
+
+
+def _quotes_are_text(text: TextIO, layout: _Layout) -> bool:
+    """Many programs write TSV with no quoting, so a cell may open with a quote and never close it."""
+    text.seek(0)
+    if len({line.count("\t") for line in islice(_Lines(text), layout.header_line, None) if line.strip()}) > 1:
+        return False
+    text.seek(0)
+    source = _Lines(text)
+    try:
+        for number, _ in enumerate(layout.records(islice(source, layout.header_line, None)), layout.header_line + 1):
+            if source.read != number:
+                return True
+    except csv.Error:
+        return True
+    return False
+
+
+def _rows(source: _Lines, layout: _Layout) -> Iterator[Row | Remark]:
+    records = layout.records(islice(source, layout.header_line, None))
+    header: list[str] | None = None
+    while True:
+        line = max(source.read, layout.header_line) + 1
+        try:
+            cells = next(records, None)
+        except csv.Error as error:
+            if header is None or source.read > line:
+                raise BadFile(f"a quote opens here and is not closed properly; {_QUOTING_ADVICE}", line) from error
+            yield Row(line, BadRow(f"a quote is out of place; {_QUOTING_ADVICE}"))
+            continue
+        if cells is None:
+            return
+        if header is None:
+            header = _checked_header(cells, line)
+        elif len(cells) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
+            yield Remark("the header is repeated further down, and skipped there")
+        elif content := "".join(cells).strip():
+            yield Row(line, undecodable(content) or _fields(header, cells))
+
+
+def _checked_header(names: list[str], line: int) -> list[str]:
+    counts = Counter(normal_name(name) for name in names if name.strip())
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise BadFile(f"the header names the column {repeated[0]!r:.60} twice; rename one", line)
+    return names
+
+
+def _fields(header: list[str], cells: list[str]) -> dict[str, str | None] | BadRow:
+    named = max((index + 1 for index, name in enumerate(header) if name.strip()), default=0)
+    if any(cell.strip() for cell in cells[named:]):
+        return BadRow(f"it has {len(cells)} cells but the header has {named}; put cells with a delimiter in quotes")
+    return {name: cells[index] if index < len(cells) else None for index, name in enumerate(header) if name.strip()}

@@ -1,0 +1,22 @@
+"""The description that lies beside a set of prepared examples."""
+
+from typing import Literal
+
+from finetune_api.base import ApiModel
+from finetune_api.facts import DataFacts
+
+RECORD_FILE = "examples.json"
+TOKENIZER_FOLDER = "tokenizer"
+FORMAT_VERSION: Literal[1] = 1
+
+
+class DataRecord(ApiModel):
+    format_version: Literal[1] = FORMAT_VERSION
+    facts: DataFacts
+    data_hash: str
+    warnings: list[str]
+    """All of them, whole. The facts have room for a few."""
+    stop_token_ids: list[int]
+    """The tokens that end the trained turns."""
+    template_token_ids: list[int]
+    """The added tokens that the chat template writes."""

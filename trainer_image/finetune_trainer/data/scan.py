@@ -1,0 +1,128 @@
+"""Reads files into batches of rows, and settles each file's shape from its first rows."""
+
+import difflib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_api.spec.sources import Columns
+from finetune_trainer.data.readers.formats import format_of, read_rows
+from finetune_trainer.data.readers.rows import BadFile, BadRow, Remark, Row, normal_name
+from finetune_trainer.data.shapes.detect import Shape, detect_shape, mapped_shape, refuse_other_tasks
+from finetune_trainer.data.shapes.fields import Fields, Refused, fields_of
+from finetune_trainer.sources.dataset import DataFile
+from finetune_trainer.storage.failures import named_storage_errors
+
+_BATCH_ROWS = 500
+_BATCH_CHARACTERS = 2**19
+_ROWS_TO_FIND_A_SHAPE = 100
+_COLUMNS_FIELD = "spec.dataset.columns"
+_BOOKKEEPING = frozenset({"id", "idx", "index", "uuid", "source", "unnamed:_0", "parallel_tool_calls"})
+
+
+@dataclass(frozen=True)
+class Batch:
+    file: str
+    field: str
+    shape: Shape
+    rows: list[Row]
+
+    def place(self, row: Row) -> str:
+        return _place(self.file, row.line)
+
+    def refusal(self, row: Row, problem: str) -> JobError:
+        return JobError(Reason.DATASET_INVALID, f"{self.place(row)}: {problem}", self.field)
+
+
+@dataclass(frozen=True)
+class Scanner:
+    columns: Columns | None
+    text_by_line: bool
+
+    def batches(self, file: DataFile, remark: Callable[[str], object]) -> Iterator[Batch]:
+        rows = self._rows(file, remark)
+        first = next(rows, None)
+        if first is None:
+            remark(f"{file.name}: it has no rows")
+            return
+        shape, seen = self._find_shape(file, chain([first], rows), remark)
+        batch: list[Row] = []
+        size = 0
+        for row in chain(seen, rows):
+            batch.append(row)
+            size += _size(row)
+            # A row that cannot be read may end the job, and should not wait for others.
+            if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS or isinstance(row.value, BadRow):
+                yield Batch(file.name, file.field, shape, batch)
+                batch, size = [], 0
+        if batch:
+            yield Batch(file.name, file.field, shape, batch)
+
+    def _rows(self, file: DataFile, remark: Callable[[str], object]) -> Iterator[Row]:
+        def is_header(names: list[str]) -> bool:
+            return detect_shape([normal_name(name) for name in names], self.columns) is not None
+
+        try:
+            with named_storage_errors(file.field):
+                for item in read_rows(file.path, is_header, text_by_line=self.text_by_line):
+                    if isinstance(item, Remark):
+                        remark(f"{file.name}: {item.text}")
+                    else:
+                        yield item
+        except BadFile as error:
+            raise JobError(Reason.DATASET_INVALID, f"{_place(file.name, error.line)}: {error}", file.field) from error
+
+    def _find_shape(
+        self, file: DataFile, rows: Iterator[Row], remark: Callable[[str], object]
+    ) -> tuple[Shape, list[Row]]:
+        seen: list[Row] = []
+        names: Fields = {}
+        problem = None
+        for row in islice(rows, _ROWS_TO_FIND_A_SHAPE):
+            seen.append(row)
+            try:
+                fields = fields_of(row)
+                if self.columns is None:
+                    refuse_other_tasks(fields)
+            except BadRow as error:
+                problem = problem or f"{_place(file.name, row.line)}: {error}"
+                continue
+            except Refused as error:
+                raise JobError(Reason.DATASET_INVALID, f"{file.name}: {error}", file.field) from error
+            names |= dict.fromkeys(fields)
+            if shape := detect_shape(fields, self.columns):
+                unused = [name for name in fields if name not in (*shape.columns, *shape.extras, *_BOOKKEEPING)]
+                if unused and self.columns is None:
+                    remark(
+                        f"{file.name}: trains on {' and '.join(shape.columns)}, and does not use "
+                        f"{_listed(unused)}; to choose otherwise, set {_COLUMNS_FIELD}"
+                    )
+                return shape, seen
+        if problem and not names:
+            raise JobError(Reason.DATASET_INVALID, problem, file.field)
+        raise JobError(Reason.DATASET_INVALID, f"{file.name}: {self._no_shape(list(names))}", _COLUMNS_FIELD)
+
+    def _no_shape(self, names: list[str]) -> str:
+        found = f"its columns are {_listed(names) or 'unnamed'}"
+        if self.columns is None:
+            return f"{found}, which fit no known shape; name them, as in {{prompt: COLUMN, completion: COLUMN}}"
+        wanted = mapped_shape(self.columns).columns
+        missing = next((name for name in wanted if name not in names), wanted[0])
+        nearest = difflib.get_close_matches(missing, names, n=1)
+        return f"it has no column {missing}; {found}" + (f". Did you mean {nearest[0]}?" if nearest else "")
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(f"{name:.40}" for name in names[:12]) + (" and more" if len(names) > 12 else "")
+
+
+def _size(row: Row) -> int:
+    if isinstance(row.value, dict):
+        return sum(len(value) for value in row.value.values() if isinstance(value, str | list))
+    return len(row.value) if isinstance(row.value, str) else 0
+
+
+def _place(file: str, line: int | None) -> str:
+    return file if line is None else f"{file}, {'row' if format_of(file) == 'parquet' else 'line'} {line}"

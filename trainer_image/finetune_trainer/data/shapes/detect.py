@@ -1,0 +1,78 @@
+"""Works out from a file's column names which shape its rows have."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from finetune_api.spec.sources import Columns
+from finetune_trainer.data.readers.rows import normal_name
+from finetune_trainer.data.shapes.fields import Fields, Refused
+
+ShapeName = Literal["messages", "sharegpt", "alpaca", "prompt-completion", "text", "pre-tokenized"]
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: ShapeName
+    columns: tuple[str, ...]
+    """The columns that every row needs."""
+    extras: tuple[str, ...] = ()
+    """Those that are read where a row has them."""
+
+
+_CHAT_EXTRAS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs")
+_PAIRS = (
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("prompt", "answer"),
+    ("prompt", "output"),
+    ("question", "answer"),
+    ("question", "response"),
+    ("query", "response"),
+    ("query", "answer"),
+    ("problem", "solution"),
+    ("input", "output"),
+    ("user", "assistant"),
+)
+_KNOWN = (
+    Shape("pre-tokenized", ("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks")),
+    Shape("messages", ("messages",), _CHAT_EXTRAS),
+    Shape("messages", ("conversation",), _CHAT_EXTRAS),
+    Shape("sharegpt", ("conversations",), _CHAT_EXTRAS),
+    Shape("alpaca", ("instruction", "output"), ("input", "context", "history", *_CHAT_EXTRAS)),
+    Shape("alpaca", ("instruction", "response"), ("input", "context", "history", *_CHAT_EXTRAS)),
+    *(Shape("prompt-completion", pair, _CHAT_EXTRAS) for pair in _PAIRS),
+    *(Shape("text", (name,)) for name in ("text", "sequence")),
+)
+_PREFERENCES = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"), ("response_j", "response_k"))
+_MEDIA = frozenset({"image", "images", "image_url", "audio", "audios", "video", "videos"})
+
+MEDIA_REFUSAL = "images, audio and video are not supported; only text is trained"
+
+
+def detect_shape(names: Collection[str], columns: Columns | None) -> Shape | None:
+    """`names` are normal names. None when they fit no shape, or not the one that `columns` asks for."""
+    candidates = _KNOWN if columns is None else (mapped_shape(columns),)
+    return next((shape for shape in candidates if all(column in names for column in shape.columns)), None)
+
+
+def mapped_shape(columns: Columns) -> Shape:
+    names = tuple(normal_name(n) for n in (columns.prompt, columns.completion, columns.messages, columns.text) if n)
+    if columns.text:
+        return Shape("text", names)
+    extras = tuple(extra for extra in _CHAT_EXTRAS if extra not in names)
+    return Shape("messages" if columns.messages else "prompt-completion", names, extras)
+
+
+def refuse_other_tasks(fields: Fields) -> None:
+    """For rows without `columns`, which would be the user's word that the other fields do not matter."""
+    for better, worse in _PREFERENCES:
+        if better in fields and worse in fields:
+            raise Refused(
+                f"these are preference pairs ({better}, {worse}), which need a method such as DPO; "
+                f"to fine-tune on {better} alone, name it in spec.dataset.columns"
+            )
+    if isinstance(fields.get("label"), bool) and "completion" in fields:
+        raise Refused("these are preference labels, which need a method such as KTO; keep the good rows, without label")
+    if media := [name for name in _MEDIA.intersection(fields) if fields[name]]:
+        raise Refused(f"field {media[0]}: {MEDIA_REFUSAL}")

@@ -1,0 +1,81 @@
+"""Values of a row's fields, as the text or list that a shape needs."""
+
+from functools import lru_cache
+from typing import Any
+
+from finetune_trainer.data.readers.json_values import Number, parse_json
+from finetune_trainer.data.readers.rows import BadRow, Row, normal_name
+
+Fields = dict[str, Any]
+
+
+class Refused(Exception):
+    """The data is of a kind that supervised fine-tuning on text cannot use."""
+
+
+def fields_of(row: Row) -> Fields:
+    """Keyed by normal names."""
+    if isinstance(row.value, BadRow):
+        raise row.value
+    value = parse_json(row.value) if isinstance(row.value, str) else row.value
+    if isinstance(value, list) and value and isinstance(value[0], dict) and value[0].keys() & {"role", "from"}:
+        return {"messages": value}
+    if not isinstance(value, dict):
+        raise BadRow(f"a row must be an object with named fields, not {kind_of(value)}")
+    return with_normal_names(value)
+
+
+def with_normal_names(value: dict[str, Any]) -> Fields:
+    return dict(zip(_normal_names(tuple(value)), value.values(), strict=True))
+
+
+@lru_cache(maxsize=256)
+def _normal_names(names: tuple[str, ...]) -> list[str]:
+    normal = [normal_name(name) for name in names]
+    if len(set(normal)) < len(normal):
+        raise BadRow(f"two fields differ only in case or spacing, among {', '.join(names):.120}")
+    return normal
+
+
+def as_text(value: Any, field: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Number):
+        return value.text
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int | float):
+        return str(value)
+    if value is None:
+        raise BadRow(f"field {field} is missing or null")
+    raise BadRow(f"field {field} must be text, not {kind_of(value)}")
+
+
+def optional_text(value: Any, field: str) -> str:
+    return "" if value is None else as_text(value, field)
+
+
+def as_list(value: Any, field: str) -> list[Any]:
+    """A table's cell holds a list as JSON."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        try:
+            value = parse_json(value)
+        except BadRow as error:
+            raise BadRow(f"field {field}: {error}") from error
+    if value is None:
+        raise BadRow(f"field {field} is missing or null")
+    if not isinstance(value, list):
+        raise BadRow(f"field {field} must be a list, not {kind_of(value)}")
+    return value
+
+
+def kind_of(value: Any) -> str:
+    kinds = {
+        dict: "an object",
+        list: "a list",
+        str: "text",
+        bytes: "binary data",
+        type(None): "null",
+        bool: "a boolean",
+    }
+    return kinds.get(type(value), "a number")

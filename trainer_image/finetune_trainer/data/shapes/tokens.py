@@ -1,0 +1,42 @@
+"""Rows that are tokenized already."""
+
+import numpy as np
+
+from finetune_trainer.data.examples import IGNORED, Example, Tokens
+from finetune_trainer.data.readers.rows import BadRow
+from finetune_trainer.data.shapes.fields import Fields, as_list
+
+
+def read_tokens(fields: Fields, vocabulary_size: int) -> Example:
+    ids = _integers(fields, "input_ids")
+    given = {
+        name: _integers(fields, name)
+        for name in ("labels", "attention_mask", "completion_mask", "assistant_masks")
+        if fields.get(name) not in (None, "")
+    }
+    for name, values in given.items():
+        if len(values) != len(ids):
+            raise BadRow(f"field {name} has {len(values)} values, but input_ids has {len(ids)}")
+    labels = given.get("labels", ids)
+    for name, values in (("input_ids", ids), ("labels", labels[labels != IGNORED])):
+        if len(outside := values[(values < 0) | (values >= vocabulary_size)]):
+            raise BadRow(
+                f"field {name} holds {outside[0]}, outside the model's vocabulary of {vocabulary_size:,}; "
+                "tokenize with this model's tokenizer"
+            )
+    for name in ("completion_mask", "assistant_masks"):
+        if name in given:
+            labels = np.where(given[name] == 0, IGNORED, labels)
+    # Examples are laid end to end, so padding has no place.
+    real = given["attention_mask"] != 0 if "attention_mask" in given else slice(None)
+    return Example(ids[real], labels[real])
+
+
+def _integers(fields: Fields, name: str) -> Tokens:
+    values = as_list(fields.get(name), name)
+    if not set(map(type, values)) <= {int}:
+        raise BadRow(f"field {name} must be a flat list of whole numbers")
+    try:
+        return np.array(values, np.int64)
+    except OverflowError as error:
+        raise BadRow(f"field {name} holds a number that is no token") from error

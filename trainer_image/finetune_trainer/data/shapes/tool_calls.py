@@ -1,0 +1,43 @@
+"""Tools and calls to them, in OpenAI's form whichever way they were written."""
+
+from typing import Any
+
+from finetune_trainer.data.readers.json_values import parse_json
+from finetune_trainer.data.readers.rows import BadRow
+from finetune_trainer.data.shapes.fields import as_list, as_text
+
+
+def read_tools(value: Any) -> list[dict[str, Any]] | None:
+    """None rather than an empty list, for which some templates write their instructions on tools."""
+    tools = []
+    for index, tool in enumerate([] if value is None else as_list(value, "tools")):
+        function = _function(tool, f"tools[{index}]")
+        tools.append(tool if "function" in tool else {"type": "function", "function": function})
+    return tools or None
+
+
+def read_tool_calls(value: Any, field: str) -> list[dict[str, Any]]:
+    """Arguments stay a string or an object, as given; the template decides which it gets."""
+    calls = []
+    for index, call in enumerate([value] if isinstance(value, dict) else as_list(value, field)):
+        function = _function(call, f"{field}[{index}]")
+        arguments = function.get("arguments") or function.get("parameters") or {}
+        if not isinstance(_parsed(arguments, f"{field}[{index}]"), dict):
+            raise BadRow(f"field {field}[{index}].arguments must be a JSON object")
+        identity = {"id": call["id"]} if call.get("id") else {}
+        calls.append({**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
+    return calls
+
+
+def _function(item: Any, field: str) -> dict[str, Any]:
+    function = item.get("function", item) if isinstance(item, dict) else None
+    if not isinstance(function, dict):
+        raise BadRow(f"field {field} must be an object that names a function")
+    return function | {"name": as_text(function.get("name"), f"{field}.name")}
+
+
+def _parsed(arguments: Any, field: str) -> Any:
+    try:
+        return parse_json(arguments) if isinstance(arguments, str) else arguments
+    except BadRow as error:
+        raise BadRow(f"field {field}.arguments: {error}") from error

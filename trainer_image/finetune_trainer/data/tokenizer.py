@@ -1,0 +1,110 @@
+"""The model's tokenizer, with the template that it will be trained and exported with."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from functools import cached_property
+from importlib.resources import files
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from upath import UPath
+
+from finetune_api.spec.sources import ModelSpec
+from finetune_trainer.sources.model_config import ModelConfig
+from finetune_trainer.sources.model_files import read_json, unsupported
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, spec: ModelSpec) -> None:
+        self.stock = _load(folder, spec.trust_remote_code)
+        if spec.chat_template:
+            self.stock.chat_template = spec.chat_template
+        self.added: dict[str, int] = {
+            token.content: index
+            for index, token in self.stock.added_tokens_decoder.items()
+            if not token.content.isspace()
+        }
+        self._added_pattern = re.compile("|".join(map(re.escape, sorted(self.added, key=len, reverse=True))) or "(?!)")
+        stop_ids = {self.stock.eos_token_id, *_declared_stop_ids(UPath(folder))}
+        self.known_stops = [token for token, index in self.added.items() if index in stop_ids]
+        self._backend = self.stock.backend_tokenizer if self.stock.is_fast else None
+        if self._backend:
+            # tokenizer.json can carry the padding and truncation of whoever saved it.
+            self._backend.no_padding()
+            self._backend.no_truncation()
+
+    def use_default_template(self) -> None:
+        if not self.stock.eos_token:
+            raise unsupported("its tokenizer has neither a chat template nor an eos_token to end an answer with")
+        template = files("finetune_trainer.data.chat").joinpath("default_template.jinja").read_text()
+        self.stock.chat_template = template.replace("{{- leading_tokens -}}", "{{- bos_token -}}" * self.adds_bos)
+
+    @property
+    def adds_bos(self) -> bool:
+        return self.frame[0][:1] == [self.stock.bos_token_id]
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before and after plain text."""
+        bare, framed = self.encode("A"), self.stock.encode("A")
+        start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
+        return framed[:start], framed[start + len(bare) :]
+
+    @cached_property
+    def special_ids(self) -> list[int]:
+        return list(self.stock.all_special_ids)
+
+    def added_in(self, text: str) -> list[str]:
+        return self._added_pattern.findall(text)
+
+    def encode(self, text: str) -> list[int]:
+        """Adds no special tokens."""
+        if self._backend:
+            return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return list(self.stock.encode(text, add_special_tokens=False, verbose=False))
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.stock.decode(ids, clean_up_tokenization_spaces=False))
+
+    def encode_spans(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids of the whole text, and for each span of characters the range of tokens that overlap it."""
+        if not self._backend:
+            ids = self.encode(text)
+            # Tokenizers written in Python give no offsets.
+            places = [shared_length(self.encode(text[:place]), ids) for span in spans for place in span]
+            return ids, list(zip(places[::2], places[1::2], strict=True))
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        ids, offsets = encoding.ids, encoding.offsets
+        ranges = []
+        for start, end in spans:
+            first = bisect_right(offsets, start, key=itemgetter(1))
+            # A header token that swallows the white space after it, as in Phi-3, is still the header.
+            first += text[offsets[first][0] : start].strip() in self.added
+            ranges.append((first, bisect_left(offsets, end, key=itemgetter(0))))
+        return ids, ranges
+
+
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """How far two texts, or lists of tokens, agree from the start."""
+    differences = (index for index, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs)
+    return next(differences, min(len(one), len(other)))
+
+
+def _load(folder: Path, trust_code: bool) -> Any:
+    # Importing transformers takes seconds, which a cached preparation need not spend.
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code, local_files_only=True)
+    except Exception as error:  # tokenizers raises bare Exception
+        needs_code = "trust_remote_code" in str(error)
+        problem = "it is custom code; read it, then set spec.model.trustRemoteCode" if needs_code else f"{error!s:.300}"
+        raise unsupported(f"cannot load its tokenizer: {problem}") from error
+
+
+def _declared_stop_ids(folder: UPath) -> list[int]:
+    generation = folder / "generation_config.json"
+    declared = (read_json(generation) if generation.exists() else ModelConfig(folder).values).get("eos_token_id")
+    return declared if isinstance(declared, list) else [declared] if declared is not None else []

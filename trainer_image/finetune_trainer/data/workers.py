@@ -1,0 +1,78 @@
+"""Spreads batches over the cores that this container may use, in order and with few of them in memory."""
+
+import math
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+
+# One process reads the files, and keeps about this many others busy.
+_MAX_WORKERS = 32
+_BATCHES_BEFORE_FORKING = 4
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_work: Callable[[Any], Any]
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
+    return min(cores, _MAX_WORKERS, cores if quota == "max" else math.ceil(int(quota) / int(period)))
+
+
+def map_in_order(work: Callable[[Item], Result], items: Iterator[Item]) -> Iterator[Result]:
+    """The first batches run here, so that small files and early errors never wait for a pool."""
+    yield from map(work, islice(items, _BATCHES_BEFORE_FORKING))
+    following = list(islice(items, 1))
+    workers = usable_cores()
+    if workers == 1 or not following:
+        yield from map(work, chain(following, items))
+        return
+    # Forked workers share the loaded tokenizer, which spawned ones would each import and load again.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in chain(following, items):
+            pending.append(pool.submit(_run, item))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenProcessPool as error:
+        message = "a tokenizing process was killed, most likely for lack of memory; allow more memory or fewer cores"
+        raise JobError(Reason.HOST_OUT_OF_MEMORY, message, "spec.pod.resources") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(work: Callable[[Any], Any]) -> None:
+    global _work
+    _work = work
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _run(item: Any) -> Any:
+    return _work(item)

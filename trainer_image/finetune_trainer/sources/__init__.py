@@ -1,0 +1,1 @@
+"""Fetching the model and finding the data files."""

@@ -1,0 +1,110 @@
+"""Which of a model's files are needed, and what its weight files hold."""
+
+import json
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from upath import UPath
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+
+MODEL_FIELD = "spec.model.uri"
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+WEIGHT_INDEX = "model.safetensors.index.json"
+TEMPLATE_FOLDER = "additional_chat_templates"
+
+_MAX_HEADER_BYTES = 100_000_000
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "vocab.*", "tekken.json", "*.model", "*.tiktoken")
+_SETTINGS = (
+    CONFIG,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.*",
+)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    file: UPath
+    dtype: str
+    shape: list[int]
+    start: int
+    end: int
+
+
+def small_files(files: Collection[str], *, code: bool) -> list[str]:
+    """Config, tokenizer and templates, and with `code` the model's Python files."""
+    if CONFIG not in files:
+        if "adapter_config.json" in files:
+            raise unsupported("this is a LoRA adapter; name its base model, or merge it into that first")
+        if any(name.endswith(".gguf") for name in files):
+            raise unsupported("GGUF files cannot be trained; name the model that they were made from")
+        raise JobError(Reason.MODEL_NOT_FOUND, f"found no {CONFIG}; name a folder saved by transformers", MODEL_FIELD)
+    patterns = (*_SETTINGS, *_VOCABULARIES, *(["*.py"] if code else []))
+    return sorted(
+        name
+        for name in files
+        if name.startswith(f"{TEMPLATE_FOLDER}/") or ("/" not in name and any(fnmatchcase(name, p) for p in patterns))
+    )
+
+
+def has_tokenizer(files: Collection[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for name in files for pattern in (*_VOCABULARIES, "tokenizer_config.json"))
+
+
+def weight_files(files: Collection[str], get: Callable[[str], UPath]) -> list[str]:
+    """The files that transformers would load, without other copies of the same weights."""
+    if WEIGHTS in files:
+        return [WEIGHTS]
+    if WEIGHT_INDEX not in files:
+        if any(name.startswith("pytorch_model") for name in files):
+            raise unsupported("its weights are pickles; load it and call save_pretrained to get safetensors")
+        raise JobError(Reason.MODEL_NOT_FOUND, f"found neither {WEIGHTS} nor {WEIGHT_INDEX}", MODEL_FIELD)
+    shards = sorted(set(read_json(get(WEIGHT_INDEX)).get("weight_map", {}).values()))
+    if missing := [name for name in shards if name not in files]:
+        message = f"{len(missing)} of {len(shards)} weight files are missing: {', '.join(missing[:3])}"
+        raise JobError(Reason.MODEL_NOT_FOUND, message, MODEL_FIELD)
+    return shards
+
+
+def read_json(file: UPath) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise damaged(file.name, f"is not JSON ({error})") from error
+    if not isinstance(content, dict):
+        raise damaged(file.name, "is not a JSON object")
+    return content
+
+
+def read_tensors(file: UPath) -> dict[str, Tensor]:
+    """The header of a safetensors file."""
+    size = int.from_bytes(read_range(file, 0, 8), "little")
+    try:
+        header = json.loads(read_range(file, 8, 8 + size) if size <= _MAX_HEADER_BYTES else b"")
+    except ValueError as error:
+        raise damaged(file.name, "is not a safetensors file; it may be a Git LFS pointer") from error
+    header.pop("__metadata__", None)
+    return {
+        name: Tensor(file, tensor["dtype"], tensor["shape"], *(8 + size + at for at in tensor["data_offsets"]))
+        for name, tensor in header.items()
+    }
+
+
+def read_range(file: UPath, start: int, end: int) -> bytes:
+    return bytes(file.fs.cat_file(file.path, start=start, end=end))
+
+
+def unsupported(message: str) -> JobError:
+    return JobError(Reason.MODEL_UNSUPPORTED, message, MODEL_FIELD)
+
+
+def damaged(name: str, problem: str) -> JobError:
+    return JobError(Reason.MODEL_NOT_FOUND, f"{name} {problem}; copy the model again", MODEL_FIELD)

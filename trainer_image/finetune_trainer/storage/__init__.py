@@ -1,0 +1,1 @@
+"""Addresses turned into folders, on volumes and on S3."""

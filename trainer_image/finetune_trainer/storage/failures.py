@@ -1,0 +1,51 @@
+"""Errors of disks and of S3, turned into named failures."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+
+_S3_KEYS = "give AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY from a Secret in spec.pod.envFrom"
+_CANNOT_WRITE = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError)
+
+
+@contextmanager
+def named_storage_errors(field: str, *, writing: bool = False) -> Iterator[None]:
+    """`field` is the address in the spec that the block reads or, with `writing`, writes to."""
+    try:
+        yield
+    except Exception as error:
+        if named := _name(error, writing):
+            raise JobError(*named, field) from error
+        raise
+
+
+def _name(error: Exception, writing: bool) -> tuple[Reason, str] | None:
+    if s3_error := next((e for e in (error, error.__cause__) if type(e).__module__.startswith("botocore")), None):
+        return _name_s3(s3_error, writing)
+    if not isinstance(error, OSError):
+        return None
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Reason.DISK_FULL, f"{error}; free some space or use a larger volume"
+    if writing and (isinstance(error, _CANNOT_WRITE) or error.errno == errno.EROFS):
+        return Reason.OUTPUT_NOT_WRITABLE, f"{error}; name a folder that this user may write to"
+    if isinstance(error, PermissionError):
+        return Reason.ACCESS_DENIED, f"{error}; make it readable for this user"
+    return None
+
+
+def _name_s3(error: BaseException, writing: bool) -> tuple[Reason, str]:
+    """Only the error's code is quoted: a server's reply can repeat the access key."""
+    kind = type(error).__name__
+    code = (getattr(error, "response", None) or {}).get("Error", {}).get("Code", kind)
+    if "Credentials" in kind:
+        return Reason.ACCESS_DENIED, f"found no S3 credentials; {_S3_KEYS}"
+    if code in ("401", "403", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"):
+        return Reason.ACCESS_DENIED, f"S3 refused the credentials ({code}); check the keys and the bucket's policy"
+    if code == "NoSuchBucket" and writing:
+        return Reason.OUTPUT_NOT_WRITABLE, "the bucket does not exist; create it first"
+    if kind == "SSLError" or "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return Reason.ACCESS_DENIED, "the S3 server's certificate is not trusted; set AWS_CA_BUNDLE to its CA's file"
+    return Reason.STORAGE_UNAVAILABLE, f"S3 failed ({code}); check AWS_ENDPOINT_URL and the network"

@@ -1,0 +1,45 @@
+"""An address from the spec as a path that can be read and written."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from upath import UPath
+
+from finetune_api.assignment import Assignment
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_api.uris import parse_uri
+
+WORK_FOLDER = ".work"
+
+
+def resolve(uri: str, assignment: Assignment) -> UPath:
+    """For every scheme but hf://, whose files `sources.hub` fetches."""
+    return resolve_mounted(uri, assignment.claims, assignment.config_maps)
+
+
+def resolve_mounted(uri: str, claims: Mapping[str, str], config_maps: Mapping[str, str]) -> UPath:
+    address = parse_uri(uri, ("pvc", "s3", "configmap", "path"))
+    if address.scheme == "path":
+        return UPath(Path(uri).absolute())
+    if address.scheme == "s3":
+        # Other pods write to the same bucket, so a remembered listing would be stale.
+        return UPath(f"s3://{address.root}/{address.path}", use_listings_cache=False, endpoint_url=_s3_endpoint())
+    mounts = claims if address.scheme == "pvc" else {**claims, **config_maps}
+    if address.root not in mounts:
+        reason = Reason.CLAIM_NOT_FOUND if address.scheme == "pvc" else Reason.DATASET_NOT_FOUND
+        raise JobError(reason, f"{uri} is not mounted here; pass --mount {address.root}=FOLDER")
+    return UPath(Path(mounts[address.root], address.path).absolute())
+
+
+def work_folder(assignment: Assignment) -> UPath:
+    return resolve(assignment.spec.output.uri, assignment) / WORK_FOLDER
+
+
+def is_local(path: UPath) -> bool:
+    return path.protocol != "s3"
+
+
+def _s3_endpoint() -> str | None:
+    return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or None
