@@ -27,7 +27,14 @@ class Reason(StrEnum):
     IMAGE_PULL_FAILED = "ImagePullFailed"
     UNSCHEDULABLE = "Unschedulable"
     ADMISSION_REFUSED = "AdmissionRefused"
+    WAITING_FOR_QUEUE = "WaitingForQueue"
+    VOLUME_NOT_MOUNTED = "VolumeNotMounted"
+    CONTAINER_NOT_STARTED = "ContainerNotStarted"
     DISRUPTED = "Disrupted"
+    NODE_LOST = "NodeLost"
+    INTERRUPTED = "Interrupted"
+    RELEASED = "Released"
+    SUSPENDED = "Suspended"
     DEADLINE_EXCEEDED = "DeadlineExceeded"
 
     # Training

@@ -4,10 +4,12 @@ from pydantic import Field
 
 from finetune_api.base import ApiModel
 from finetune_api.spec.hardware import ResourcesSpec, RuntimeSpec
-from finetune_api.spec.output import CheckpointSpec, OutputSpec
+from finetune_api.spec.output import CheckpointSpec, MonitoringSpec, OutputSpec
 from finetune_api.spec.pod import PodSpec
 from finetune_api.spec.sources import DatasetSpec, ModelSpec
 from finetune_api.spec.training import LoraSpec, TrainingSpec
+
+MAX_SECONDS = 2**31 - 1
 
 
 class FineTuneJobSpec(ApiModel):
@@ -21,10 +23,13 @@ class FineTuneJobSpec(ApiModel):
     resources: ResourcesSpec = ResourcesSpec()
     runtime: RuntimeSpec = RuntimeSpec()
     checkpoint: CheckpointSpec = CheckpointSpec()
+    monitoring: MonitoringSpec = MonitoringSpec()
     suspend: bool = False
     """Save a checkpoint and free the GPUs. Set it back to resume."""
     max_restarts: int = Field(default=3, ge=0, le=1000)
     """How many crashes are retried. Evictions and lost nodes are not counted."""
-    ttl_seconds_after_finished: int | None = Field(default=None, ge=0)
+    active_deadline_seconds: int | None = Field(default=None, ge=1, le=MAX_SECONDS)
+    """Save and fail this long after the job was created or last resumed."""
+    ttl_seconds_after_finished: int | None = Field(default=None, ge=0, le=MAX_SECONDS)
     """Delete the job this long after it ends. Its output stays."""
     pod: PodSpec = PodSpec()

@@ -1,7 +1,225 @@
-"""The closed list of pod settings that a job may give."""
+"""The closed list of pod settings that a job may give. Each has the shape that it has in a Pod."""
 
-from finetune_api.base import ApiModel
+from typing import Annotated, Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from finetune_api.base import ApiModel, cel_rules
+
+ObjectName = Annotated[str, Field(min_length=1, max_length=253)]
+VolumeName = Annotated[str, Field(max_length=63, pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")]
+FilePath = Annotated[str, Field(min_length=1, max_length=1024)]
+LabelValue = Annotated[str, Field(max_length=63)]
+Text = Annotated[str, Field(max_length=32_768)]
+Quantity = int | Annotated[str, Field(max_length=32, pattern=r"^[0-9]+(\.[0-9]+)?(m|k|[MGTPE]|[KMGTPE]i)?$")]
+
+_VOLUME_SOURCES = ("persistentVolumeClaim", "configMap", "secret", "emptyDir", "csi", "hostPath")
+_ONE_VOLUME_SOURCE = f"give exactly one of {', '.join(_VOLUME_SOURCES)}"
+
+
+class Reference(ApiModel):
+    """An object in the job's namespace."""
+
+    name: ObjectName
+    """Its name."""
+
+
+class OptionalReference(Reference):
+    """An object in the job's namespace."""
+
+    optional: bool | None = None
+    """Start even if it does not exist."""
+
+
+class KeyReference(OptionalReference):
+    """One key of an object in the job's namespace."""
+
+    key: ObjectName
+    """The key."""
+
+
+class FieldReference(ApiModel):
+    """A field of the pod."""
+
+    field_path: FilePath
+    """Its path, such as spec.nodeName."""
+
+
+class VariableSource(ApiModel):
+    """Where the value comes from: a Secret, a ConfigMap or the pod."""
+
+    secret_key_ref: KeyReference | None = None
+    config_map_key_ref: KeyReference | None = None
+    field_ref: FieldReference | None = None
+
+
+class Variable(ApiModel):
+    name: ObjectName
+    """The variable's name."""
+    value: Text | None = None
+    """Its value, taken literally: $(NAME) is not expanded."""
+    value_from: VariableSource | None = None
+
+
+class VariableSet(ApiModel):
+    prefix: ObjectName | None = None
+    """Put before each name."""
+    secret_ref: OptionalReference | None = None
+    config_map_ref: OptionalReference | None = None
+
+
+class Toleration(ApiModel):
+    key: Annotated[str, Field(max_length=317)] | None = None
+    """The taint's key. Empty, with Exists, matches all taints."""
+    operator: Literal["Equal", "Exists"] | None = None
+    """Equal by default."""
+    value: LabelValue | None = None
+    """The taint's value."""
+    effect: Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    """The taint's effect. Empty matches all."""
+    toleration_seconds: int | None = None
+    """How long a NoExecute taint is borne."""
+
+
+class KeyFile(ApiModel):
+    key: ObjectName
+    """The key."""
+    path: FilePath
+    """The file to put it in."""
+
+
+class ClaimSource(ApiModel):
+    """A PersistentVolumeClaim."""
+
+    claim_name: ObjectName
+    """Its name."""
+    read_only: bool | None = None
+    """Attach it read-only."""
+
+
+class KeyFiles(ApiModel):
+    items: list[KeyFile] | None = Field(default=None, max_length=64)
+    """The keys to show. All by default."""
+    default_mode: int | None = Field(default=None, ge=0, le=0o777)
+    """The files' permission bits."""
+    optional: bool | None = None
+    """Start even if it does not exist."""
+
+
+class ConfigMapSource(KeyFiles):
+    """A ConfigMap's keys as files."""
+
+    name: ObjectName
+    """Its name."""
+
+
+class SecretSource(KeyFiles):
+    """A Secret's keys as files."""
+
+    secret_name: ObjectName
+    """Its name."""
+
+
+class EmptyDirSource(ApiModel):
+    """A folder that lasts as long as the pod."""
+
+    medium: Literal["", "Memory"] | None = None
+    """Memory, or empty for the node's disk."""
+    size_limit: Quantity | None = None
+    """The most that it may hold."""
+
+
+class CsiSource(ApiModel):
+    """An inline volume of a CSI driver, such as a mounted bucket."""
+
+    driver: ObjectName
+    """The driver's name."""
+    read_only: bool | None = None
+    """Attach it read-only."""
+    volume_attributes: dict[str, FilePath] | None = Field(default=None, max_length=32)
+    """The driver's own settings."""
+    node_publish_secret_ref: Reference | None = None
+
+
+class HostPathSource(ApiModel):
+    """A folder of the node. Refused unless the chart's security.allowedHostPaths covers it."""
+
+    path: FilePath
+    """Its path."""
+    type: LabelValue | None = None
+    """What must be there, such as Directory."""
+
+
+class Volume(ApiModel):
+    model_config = ConfigDict(
+        json_schema_extra=cel_rules(
+            (f"[{', '.join(f'has(self.{name})' for name in _VOLUME_SOURCES)}].exists_one(x, x)", _ONE_VOLUME_SOURCE)
+        )
+    )
+
+    name: VolumeName
+    """The name that volumeMounts uses."""
+    persistent_volume_claim: ClaimSource | None = None
+    config_map: ConfigMapSource | None = None
+    secret: SecretSource | None = None
+    empty_dir: EmptyDirSource | None = None
+    csi: CsiSource | None = None
+    host_path: HostPathSource | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if len(self.to_wire().keys() & _VOLUME_SOURCES) != 1:
+            raise ValueError(_ONE_VOLUME_SOURCE)
+        return self
+
+
+class VolumeMount(ApiModel):
+    name: VolumeName
+    """One of volumes."""
+    mount_path: FilePath
+    """Where it appears."""
+    sub_path: FilePath | None = None
+    """Show only this folder or file of it."""
+    read_only: bool | None = None
+    """Mount it read-only."""
+
+
+class PodResources(ApiModel):
+    """Host resources of each trainer pod, in place of the planned ones. GPUs belong in spec.resources."""
+
+    requests: dict[str, Quantity] = Field(default={}, max_length=16)
+    """What the scheduler reserves."""
+    limits: dict[str, Quantity] = Field(default={}, max_length=16)
+    """What the pod may not exceed."""
 
 
 class PodSpec(ApiModel):
     """Settings for the prepare and trainer pods."""
+
+    labels: dict[str, LabelValue] = Field(default={}, max_length=64)
+    """Labels for the pods. Those of Kueue go on the Job."""
+    annotations: dict[str, Text] = Field(default={}, max_length=64)
+    """Annotations for the pods."""
+    env: list[Variable] = Field(default=[], max_length=128)
+    """Environment variables, such as HF_TOKEN from a Secret."""
+    env_from: list[VariableSet] = Field(default=[], max_length=32)
+    """Secrets and ConfigMaps whose keys all become variables."""
+    node_selector: dict[str, LabelValue] = Field(default={}, max_length=64)
+    """Labels that the nodes must have."""
+    tolerations: list[Toleration] = Field(default=[], max_length=64)
+    """Taints to bear, besides the usual ones of GPU nodes."""
+    volumes: list[Volume] = Field(default=[], max_length=32)
+    """More volumes. Those that a pvc:// or configmap:// address names are mounted without this."""
+    volume_mounts: list[VolumeMount] = Field(default=[], max_length=32)
+    """Where those volumes appear."""
+    resources: PodResources = PodResources()
+    image: Annotated[str, Field(min_length=1, max_length=512)] | None = None
+    """An image built on a trainer image, in place of the planned one."""
+    image_pull_secrets: list[Reference] = Field(default=[], max_length=16)
+    """Secrets for pulling the image."""
+    priority_class_name: ObjectName | None = None
+    """The pods' PriorityClass."""
+    scheduler_name: ObjectName | None = None
+    """The trainer pods' scheduler. volcano schedules them as one gang."""
+    service_account_name: ObjectName | None = None
+    """For cloud identity. Refused unless the chart's security.allowedServiceAccounts names it."""

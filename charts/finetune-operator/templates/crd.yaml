@@ -1,0 +1,1394 @@
+# Generated from crds/finetune_api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: finetunejobs.finetune.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: finetune.dev
+  scope: Namespaced
+  names:
+    kind: FineTuneJob
+    plural: finetunejobs
+    singular: finetunejob
+    shortNames:
+    - ftj
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+      priority: 0
+    - name: GPUs
+      type: string
+      jsonPath: .status.summary.gpus
+      priority: 0
+    - name: Step
+      type: string
+      jsonPath: .status.summary.step
+      priority: 0
+    - name: Loss
+      type: string
+      jsonPath: .status.summary.loss
+      priority: 0
+    - name: Left
+      type: string
+      jsonPath: .status.summary.timeLeft
+      priority: 0
+    - name: Reason
+      type: string
+      jsonPath: .status.reason
+      priority: 0
+    - name: Attention
+      type: string
+      jsonPath: .status.runtime.attention
+      priority: 1
+    - name: Tokens/s
+      type: string
+      jsonPath: .status.summary.tokensPerSecond
+      priority: 1
+    - name: Restarts
+      type: integer
+      jsonPath: .status.restarts
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+      priority: 0
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: Fine-tunes one model on one dataset, on hardware that the operator chooses.
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: What to fine-tune, on which data, and where the result goes.
+            properties:
+              model:
+                description: The model to start from.
+                properties:
+                  uri:
+                    description: hf://owner/name, pvc://claim/path, s3://bucket/key or a path.
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                  revision:
+                    default: main
+                    description: The branch, tag or commit of an hf:// model. The commit it resolves to is recorded and kept.
+                    maxLength: 256
+                    minLength: 1
+                    type: string
+                  trustRemoteCode:
+                    default: false
+                    description: Run the Python code that ships with the model instead of transformers' own class.
+                    type: boolean
+                  cacheUri:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: A pvc:// or s3:// folder that jobs share, so that an hf:// model is downloaded once for all
+                      of them.
+                  chatTemplate:
+                    maxLength: 49152
+                    minLength: 1
+                    type: string
+                    description: The text of a Jinja chat template to train and export with, instead of the model's own.
+                required:
+                - uri
+                type: object
+              dataset:
+                description: The examples to train on.
+                properties:
+                  uri:
+                    description: 'A file, folder or glob: pvc://claim/path, s3://bucket/key, configmap://name/key, hf://datasets/...
+                      or a path.'
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                  columns:
+                    description: Which columns hold the examples. Detected when absent.
+                    properties:
+                      prompt:
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                        description: The column that becomes the user's turn.
+                      completion:
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                        description: The column that becomes the assistant's turn.
+                      messages:
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                        description: The column that holds a list of chat messages.
+                      text:
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                        description: The column that holds plain text, all of which is trained.
+                    type: object
+                    x-kubernetes-validations:
+                    - message: prompt and completion go together
+                      rule: has(self.prompt) == has(self.completion)
+                    - message: name either prompt and completion, or messages, or text
+                      rule: '[has(self.prompt), has(self.messages), has(self.text)].exists_one(x, x)'
+                  evalFraction:
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: number
+                    description: The share of rows held out for evaluation. None by default.
+                    maximum: 1
+                  evalUri:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: Separate rows for evaluation, in the same shape.
+                  maxBadRows:
+                    default: 0
+                    description: How many unreadable rows are counted and skipped before the job fails.
+                    minimum: 0
+                    type: integer
+                required:
+                - uri
+                type: object
+                x-kubernetes-validations:
+                - message: set evalFraction or evalUri, not both
+                  rule: '!(has(self.evalUri) && has(self.evalFraction) && self.evalFraction > 0.0)'
+              output:
+                description: The folder for the tuned model, its checkpoints and its metrics. Deleting the job never deletes
+                  it.
+                properties:
+                  uri:
+                    description: pvc://claim/path, s3://bucket/key or a path on a lasting volume.
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                  merged:
+                    default: false
+                    description: 'With LoRA, also write merged/: the base model with the adapter folded in.'
+                    type: boolean
+                required:
+                - uri
+                type: object
+              lora:
+                description: Train low-rank adapters on all linear layers but the head, instead of all weights.
+                properties:
+                  rank:
+                    default: 16
+                    description: The rank of each adapter.
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                  alpha:
+                    default: 32
+                    description: Adapters are scaled by alpha / rank.
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                type: object
+              training:
+                description: Objective, duration, batch and optimizer. The result depends on these, and never on the hardware
+                  layout.
+                properties:
+                  objective:
+                    default: causal-lm
+                    description: causal-lm predicts the next token; masked-lm fills in hidden tokens, for encoders such as
+                      ESM.
+                    enum:
+                    - causal-lm
+                    - masked-lm
+                    type: string
+                  epochs:
+                    maximum: 10000
+                    minimum: 1
+                    type: integer
+                    description: Passes over the data. 1 unless maxSteps is set.
+                  maxSteps:
+                    maximum: 100000000
+                    minimum: 1
+                    type: integer
+                    description: Optimizer steps, over as many epochs as they take.
+                  batchSize:
+                    maximum: 1000000
+                    minimum: 1
+                    type: integer
+                    description: Examples in a step, over all ranks. 32 unless tokensPerStep is set.
+                  tokensPerStep:
+                    maximum: 1000000000
+                    minimum: 1
+                    type: integer
+                    description: Fill each step with whole examples up to this many tokens, over all ranks.
+                  maxLength:
+                    maximum: 16777216
+                    minimum: 2
+                    type: integer
+                    description: Longer examples are cut on the right, and plain text is split. By default 4096, or the model's
+                      context if less.
+                  learningRate:
+                    exclusiveMinimum: true
+                    type: number
+                    description: The peak learning rate. By default 2e-5, or 2e-4 with LoRA.
+                    minimum: 0
+                  schedule:
+                    default: cosine
+                    description: How the learning rate moves after warm-up.
+                    enum:
+                    - cosine
+                    - linear
+                    - constant
+                    type: string
+                  warmupRatio:
+                    default: 0.03
+                    description: The share of steps over which the learning rate rises from zero.
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                  weightDecay:
+                    default: 0
+                    description: AdamW's decay, on parameters of two or more dimensions.
+                    minimum: 0
+                    type: number
+                  maxGradNorm:
+                    default: 1.0
+                    description: Gradients are scaled down to this norm. 0 turns clipping off.
+                    minimum: 0
+                    type: number
+                  shuffle:
+                    default: true
+                    description: Draw a new order in each epoch. false keeps the order of the files.
+                    type: boolean
+                  seed:
+                    default: 0
+                    description: Decides the order of examples, the held-out rows, LoRA's initial values and dropout.
+                    maximum: 4294967295
+                    minimum: 0
+                    type: integer
+                type: object
+                x-kubernetes-validations:
+                - message: set epochs or maxSteps, not both
+                  rule: '!(has(self.epochs) && has(self.maxSteps))'
+                - message: set batchSize or tokensPerStep, not both
+                  rule: '!(has(self.batchSize) && has(self.tokensPerStep))'
+                default: {}
+              resources:
+                description: Limits on the hardware that the operator may choose.
+                properties:
+                  gpus:
+                    x-kubernetes-int-or-string: true
+                    maximum: 65536
+                    minimum: 0
+                    x-kubernetes-validations:
+                    - rule: type(self) == int || self == 'auto'
+                      message: must be auto or an integer
+                    default: auto
+                    description: GPUs in total. auto takes the fewest that fit; 0 trains on CPU.
+                  vendor:
+                    default: any
+                    description: The GPU vendor.
+                    enum:
+                    - any
+                    - nvidia
+                    - amd
+                    type: string
+                  gpuModels:
+                    items:
+                      maxLength: 128
+                      minLength: 1
+                      type: string
+                    maxItems: 32
+                    type: array
+                    description: Acceptable GPU models, such as H100 or MI300X, in order of preference.
+                  nodes:
+                    maximum: 8192
+                    minimum: 1
+                    type: integer
+                    description: The number of nodes. By default the fewest.
+                type: object
+                x-kubernetes-validations:
+                - message: gpus is a total, and must be a multiple of nodes
+                  rule: type(self.gpus) == string || !has(self.nodes) || self.gpus % self.nodes == 0
+                - message: 'gpus: 0 trains on CPU, so leave vendor and gpuModels out'
+                  rule: type(self.gpus) == string || self.gpus > 0 || self.vendor == 'any' && (!has(self.gpuModels) || size(self.gpuModels)
+                    == 0)
+                default: {}
+              runtime:
+                description: Overrides for choices that the operator otherwise makes.
+                properties:
+                  attention:
+                    default: auto
+                    description: The attention kernel. auto takes the fastest that passes the start-up check; a named one
+                      runs or fails.
+                    enum:
+                    - auto
+                    - flash_attention_4
+                    - flash_attention_3
+                    - flash_attention_2
+                    - sdpa
+                    - eager
+                    type: string
+                  precision:
+                    default: auto
+                    description: The type to compute in. Trained weights and optimizer state are always fp32.
+                    enum:
+                    - auto
+                    - bf16
+                    - fp16
+                    - fp32
+                    type: string
+                  packing:
+                    default: auto
+                    description: Lay examples end to end. auto does so where it is exact; always fails where it is not.
+                    enum:
+                    - auto
+                    - always
+                    - never
+                    type: string
+                  contextParallel:
+                    x-kubernetes-int-or-string: true
+                    maximum: 1024
+                    minimum: 1
+                    x-kubernetes-validations:
+                    - rule: type(self) == int || self == 'auto'
+                      message: must be auto or an integer
+                    default: auto
+                    description: The number of ranks that share each example. auto uses more than one only where the longest
+                      does not fit.
+                  activationCheckpointing:
+                    default: auto
+                    description: Recompute activations in the backward pass to save memory.
+                    enum:
+                    - auto
+                    - always
+                    - never
+                    type: string
+                  fsdpWrap:
+                    default: []
+                    description: The classes to shard one by one. Found from the model when empty.
+                    items:
+                      maxLength: 128
+                      minLength: 1
+                      type: string
+                    maxItems: 32
+                    type: array
+                  disabledPatches:
+                    default: []
+                    description: Model patches not to apply.
+                    items:
+                      enum:
+                      - nemotron-h-flash-attention
+                      - rocm-sdpa-no-flash
+                      - recurrent-state-per-document
+                      - esm-token-dropout-per-document
+                      - rope-length-per-document
+                      type: string
+                    maxItems: 32
+                    type: array
+                type: object
+                x-kubernetes-validations:
+                - message: flash attention needs precision bf16 or fp16
+                  rule: self.precision != 'fp32' || !self.attention.startsWith('flash')
+                default: {}
+              checkpoint:
+                description: 'When to save: by steps or by time, whichever comes first.'
+                properties:
+                  everySteps:
+                    default: 500
+                    description: Steps between checkpoints.
+                    minimum: 1
+                    type: integer
+                  everyMinutes:
+                    default: 30
+                    description: Minutes between checkpoints.
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                  keep:
+                    default: 2
+                    description: How many complete checkpoints to keep.
+                    minimum: 1
+                    type: integer
+                type: object
+                default: {}
+              monitoring:
+                description: What is measured during training, and where else it is sent.
+                properties:
+                  evalEverySteps:
+                    minimum: 1
+                    type: integer
+                    description: Steps between measurements of the held-out loss. By default a quarter of the run.
+                  trackers:
+                    default: []
+                    description: Experiment trackers, each set up by its own environment variables. One that is down never
+                      fails the job.
+                    items:
+                      enum:
+                      - tensorboard
+                      - mlflow
+                      - wandb
+                      type: string
+                    maxItems: 3
+                    type: array
+                type: object
+                default: {}
+              suspend:
+                default: false
+                description: Save a checkpoint and free the GPUs. Set it back to resume.
+                type: boolean
+              maxRestarts:
+                default: 3
+                description: How many crashes are retried. Evictions and lost nodes are not counted.
+                maximum: 1000
+                minimum: 0
+                type: integer
+              activeDeadlineSeconds:
+                maximum: 2147483647
+                minimum: 1
+                type: integer
+                description: Save and fail this long after the job was created or last resumed.
+              ttlSecondsAfterFinished:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: Delete the job this long after it ends. Its output stays.
+              pod:
+                description: Settings for the prepare and trainer pods.
+                properties:
+                  labels:
+                    additionalProperties:
+                      maxLength: 63
+                      type: string
+                    default: {}
+                    description: Labels for the pods. Those of Kueue go on the Job.
+                    maxProperties: 64
+                    type: object
+                  annotations:
+                    additionalProperties:
+                      maxLength: 32768
+                      type: string
+                    default: {}
+                    description: Annotations for the pods.
+                    maxProperties: 64
+                    type: object
+                  env:
+                    default: []
+                    description: Environment variables, such as HF_TOKEN from a Secret.
+                    items:
+                      properties:
+                        name:
+                          description: The variable's name.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        value:
+                          maxLength: 32768
+                          type: string
+                          description: 'Its value, taken literally: $(NAME) is not expanded.'
+                        valueFrom:
+                          description: 'Where the value comes from: a Secret, a ConfigMap or the pod.'
+                          properties:
+                            secretKeyRef:
+                              description: One key of an object in the job's namespace.
+                              properties:
+                                name:
+                                  description: Its name.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                                optional:
+                                  type: boolean
+                                  description: Start even if it does not exist.
+                                key:
+                                  description: The key.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                              required:
+                              - name
+                              - key
+                              type: object
+                            configMapKeyRef:
+                              description: One key of an object in the job's namespace.
+                              properties:
+                                name:
+                                  description: Its name.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                                optional:
+                                  type: boolean
+                                  description: Start even if it does not exist.
+                                key:
+                                  description: The key.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                              required:
+                              - name
+                              - key
+                              type: object
+                            fieldRef:
+                              description: A field of the pod.
+                              properties:
+                                fieldPath:
+                                  description: Its path, such as spec.nodeName.
+                                  maxLength: 1024
+                                  minLength: 1
+                                  type: string
+                              required:
+                              - fieldPath
+                              type: object
+                          type: object
+                      required:
+                      - name
+                      type: object
+                    maxItems: 128
+                    type: array
+                  envFrom:
+                    default: []
+                    description: Secrets and ConfigMaps whose keys all become variables.
+                    items:
+                      properties:
+                        prefix:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: Put before each name.
+                        secretRef:
+                          description: An object in the job's namespace.
+                          properties:
+                            name:
+                              description: Its name.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                            optional:
+                              type: boolean
+                              description: Start even if it does not exist.
+                          required:
+                          - name
+                          type: object
+                        configMapRef:
+                          description: An object in the job's namespace.
+                          properties:
+                            name:
+                              description: Its name.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                            optional:
+                              type: boolean
+                              description: Start even if it does not exist.
+                          required:
+                          - name
+                          type: object
+                      type: object
+                    maxItems: 32
+                    type: array
+                  nodeSelector:
+                    additionalProperties:
+                      maxLength: 63
+                      type: string
+                    default: {}
+                    description: Labels that the nodes must have.
+                    maxProperties: 64
+                    type: object
+                  tolerations:
+                    default: []
+                    description: Taints to bear, besides the usual ones of GPU nodes.
+                    items:
+                      properties:
+                        key:
+                          maxLength: 317
+                          type: string
+                          description: The taint's key. Empty, with Exists, matches all taints.
+                        operator:
+                          enum:
+                          - Equal
+                          - Exists
+                          type: string
+                          description: Equal by default.
+                        value:
+                          maxLength: 63
+                          type: string
+                          description: The taint's value.
+                        effect:
+                          enum:
+                          - ''
+                          - NoSchedule
+                          - PreferNoSchedule
+                          - NoExecute
+                          type: string
+                          description: The taint's effect. Empty matches all.
+                        tolerationSeconds:
+                          type: integer
+                          description: How long a NoExecute taint is borne.
+                      type: object
+                    maxItems: 64
+                    type: array
+                  volumes:
+                    default: []
+                    description: More volumes. Those that a pvc:// or configmap:// address names are mounted without this.
+                    items:
+                      properties:
+                        name:
+                          description: The name that volumeMounts uses.
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        persistentVolumeClaim:
+                          description: A PersistentVolumeClaim.
+                          properties:
+                            claimName:
+                              description: Its name.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                            readOnly:
+                              type: boolean
+                              description: Attach it read-only.
+                          required:
+                          - claimName
+                          type: object
+                        configMap:
+                          description: A ConfigMap's keys as files.
+                          properties:
+                            items:
+                              items:
+                                properties:
+                                  key:
+                                    description: The key.
+                                    maxLength: 253
+                                    minLength: 1
+                                    type: string
+                                  path:
+                                    description: The file to put it in.
+                                    maxLength: 1024
+                                    minLength: 1
+                                    type: string
+                                required:
+                                - key
+                                - path
+                                type: object
+                              maxItems: 64
+                              type: array
+                              description: The keys to show. All by default.
+                            defaultMode:
+                              maximum: 511
+                              minimum: 0
+                              type: integer
+                              description: The files' permission bits.
+                            optional:
+                              type: boolean
+                              description: Start even if it does not exist.
+                            name:
+                              description: Its name.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        secret:
+                          description: A Secret's keys as files.
+                          properties:
+                            items:
+                              items:
+                                properties:
+                                  key:
+                                    description: The key.
+                                    maxLength: 253
+                                    minLength: 1
+                                    type: string
+                                  path:
+                                    description: The file to put it in.
+                                    maxLength: 1024
+                                    minLength: 1
+                                    type: string
+                                required:
+                                - key
+                                - path
+                                type: object
+                              maxItems: 64
+                              type: array
+                              description: The keys to show. All by default.
+                            defaultMode:
+                              maximum: 511
+                              minimum: 0
+                              type: integer
+                              description: The files' permission bits.
+                            optional:
+                              type: boolean
+                              description: Start even if it does not exist.
+                            secretName:
+                              description: Its name.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                          required:
+                          - secretName
+                          type: object
+                        emptyDir:
+                          description: A folder that lasts as long as the pod.
+                          properties:
+                            medium:
+                              enum:
+                              - ''
+                              - Memory
+                              type: string
+                              description: Memory, or empty for the node's disk.
+                            sizeLimit:
+                              x-kubernetes-int-or-string: true
+                              maxLength: 32
+                              pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTPE]|[KMGTPE]i)?$
+                              description: The most that it may hold.
+                          type: object
+                        csi:
+                          description: An inline volume of a CSI driver, such as a mounted bucket.
+                          properties:
+                            driver:
+                              description: The driver's name.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                            readOnly:
+                              type: boolean
+                              description: Attach it read-only.
+                            volumeAttributes:
+                              additionalProperties:
+                                maxLength: 1024
+                                minLength: 1
+                                type: string
+                              maxProperties: 32
+                              type: object
+                              description: The driver's own settings.
+                            nodePublishSecretRef:
+                              description: An object in the job's namespace.
+                              properties:
+                                name:
+                                  description: Its name.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                          required:
+                          - driver
+                          type: object
+                        hostPath:
+                          description: A folder of the node. Refused unless the chart's security.allowedHostPaths covers it.
+                          properties:
+                            path:
+                              description: Its path.
+                              maxLength: 1024
+                              minLength: 1
+                              type: string
+                            type:
+                              maxLength: 63
+                              type: string
+                              description: What must be there, such as Directory.
+                          required:
+                          - path
+                          type: object
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: give exactly one of persistentVolumeClaim, configMap, secret, emptyDir, csi, hostPath
+                        rule: '[has(self.persistentVolumeClaim), has(self.configMap), has(self.secret), has(self.emptyDir),
+                          has(self.csi), has(self.hostPath)].exists_one(x, x)'
+                    maxItems: 32
+                    type: array
+                  volumeMounts:
+                    default: []
+                    description: Where those volumes appear.
+                    items:
+                      properties:
+                        name:
+                          description: One of volumes.
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        mountPath:
+                          description: Where it appears.
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        subPath:
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                          description: Show only this folder or file of it.
+                        readOnly:
+                          type: boolean
+                          description: Mount it read-only.
+                      required:
+                      - name
+                      - mountPath
+                      type: object
+                    maxItems: 32
+                    type: array
+                  resources:
+                    description: Host resources of each trainer pod, in place of the planned ones. GPUs belong in spec.resources.
+                    properties:
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                          maxLength: 32
+                          pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTPE]|[KMGTPE]i)?$
+                        default: {}
+                        description: What the scheduler reserves.
+                        maxProperties: 16
+                        type: object
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                          maxLength: 32
+                          pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTPE]|[KMGTPE]i)?$
+                        default: {}
+                        description: What the pod may not exceed.
+                        maxProperties: 16
+                        type: object
+                    type: object
+                    default: {}
+                  image:
+                    maxLength: 512
+                    minLength: 1
+                    type: string
+                    description: An image built on a trainer image, in place of the planned one.
+                  imagePullSecrets:
+                    default: []
+                    description: Secrets for pulling the image.
+                    items:
+                      description: An object in the job's namespace.
+                      properties:
+                        name:
+                          description: Its name.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    maxItems: 16
+                    type: array
+                  priorityClassName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: The pods' PriorityClass.
+                  schedulerName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: The trainer pods' scheduler. volcano schedules them as one gang.
+                  serviceAccountName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: For cloud identity. Refused unless the chart's security.allowedServiceAccounts names it.
+                type: object
+                default: {}
+            required:
+            - model
+            - dataset
+            - output
+            type: object
+          status:
+            description: What the job is doing, and why.
+            properties:
+              phase:
+                type: string
+                description: Pending, Preparing, Queued, Running, Restarting, Suspended, Succeeded or Failed. The last two
+                  are final.
+              reason:
+                type: string
+                description: Why the job waits, restarts or has failed.
+              message:
+                description: The present state in a sentence.
+                type: string
+              field:
+                type: string
+                description: The field to change.
+              conditions:
+                description: Standard conditions, for kubectl wait.
+                items:
+                  properties:
+                    type:
+                      description: Prepared, Planned, Running, Suspended, Succeeded or Failed.
+                      type: string
+                    status:
+                      description: True or False.
+                      type: string
+                    reason:
+                      description: The cause, in one word.
+                      type: string
+                    message:
+                      description: The cause, in a sentence.
+                      type: string
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that it refers to.
+                      type: integer
+                  type: object
+                  required:
+                  - type
+                type: array
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              observedGeneration:
+                description: The generation of the spec that this status refers to.
+                type: integer
+              startTime:
+                format: date-time
+                type: string
+                description: When the job was first seen or last resumed. The deadline counts from here.
+              completionTime:
+                format: date-time
+                type: string
+                description: When the job ended.
+              restarts:
+                description: Restarts charged to maxRestarts.
+                type: integer
+              disruptions:
+                description: 'Restarts that were not charged: evictions, lost nodes and released attempts.'
+                type: integer
+              setbacks:
+                description: Attempts in a row that ended without a new checkpoint. The pause before a restart grows with
+                  it.
+                type: integer
+              leanerPlans:
+                description: How often the job was planned again after running out of GPU memory.
+                type: integer
+              facts:
+                description: What preparation found.
+                properties:
+                  model:
+                    description: The model's shape, from its config and the headers of its weight files.
+                    properties:
+                      modelType:
+                        description: The `model_type` of its config.
+                        type: string
+                      commit:
+                        type: string
+                        description: The commit of a hub model.
+                      parameters:
+                        description: All parameters, tied ones counted once.
+                        type: integer
+                      largestBlockParameters:
+                        description: Parameters of the largest block.
+                        type: integer
+                      loraWidth:
+                        description: Inputs plus outputs, summed over the blocks' linear layers. LoRA trains this many parameters
+                          for each rank.
+                        type: integer
+                      layers:
+                        description: The number of blocks.
+                        type: integer
+                      hiddenSize:
+                        description: The width of the residual stream.
+                        type: integer
+                      intermediateSize:
+                        description: The feed-forward width that one token passes through, summed over its active experts.
+                        type: integer
+                      attentionHeads:
+                        description: Query heads; 0 for a model without attention.
+                        type: integer
+                      keyValueHeads:
+                        description: Key and value heads.
+                        type: integer
+                      headSize:
+                        description: The size of one head.
+                        type: integer
+                      vocabularySize:
+                        description: Rows of the embedding.
+                        type: integer
+                      tiedEmbeddings:
+                        description: Whether the head shares the embedding's weights.
+                        type: boolean
+                      contextLength:
+                        type: integer
+                        description: The longest sequence that the model was built for.
+                      attentionDropout:
+                        description: Whether attention weights are dropped in training.
+                        type: boolean
+                      softcap:
+                        description: Whether attention scores are capped.
+                        type: boolean
+                      sinks:
+                        description: Whether attention has learned sinks.
+                        type: boolean
+                      remoteCode:
+                        description: Whether the model's own code will run.
+                        type: boolean
+                    type: object
+                  data:
+                    description: Counts of the training data.
+                    properties:
+                      format:
+                        description: The shape of the rows.
+                        type: string
+                      rows:
+                        description: Rows read.
+                        type: integer
+                      examples:
+                        description: Examples to train on.
+                        type: integer
+                      dropped:
+                        description: Rows that gave no example.
+                        type: integer
+                      truncated:
+                        description: Examples cut at maxLength.
+                        type: integer
+                      tokens:
+                        description: Tokens in the examples.
+                        type: integer
+                      trainedTokens:
+                        description: Tokens that carry a loss.
+                        type: integer
+                      longest:
+                        description: Tokens in the longest example, held-out ones included.
+                        type: integer
+                      medianLength:
+                        description: Tokens in the median example.
+                        type: integer
+                      evalExamples:
+                        description: Examples held out for evaluation.
+                        type: integer
+                      warnings:
+                        description: What was skipped, changed or left out, most important first. `finetune check` lists all
+                          of it.
+                        items:
+                          type: string
+                        type: array
+                    type: object
+                type: object
+              plan:
+                description: The hardware and layout chosen for the job, and why.
+                properties:
+                  vendor:
+                    description: Whose GPUs the job runs on, or cpu.
+                    type: string
+                  gpu:
+                    type: string
+                    description: The GPU model, such as H100.
+                  architecture:
+                    type: string
+                    description: The GPU's architecture, such as sm_90 or gfx942.
+                  resourceName:
+                    type: string
+                    description: The extended resource that the pods ask for.
+                  image:
+                    type: string
+                    description: The trainer image.
+                  attention:
+                    description: The attention kernel to try first.
+                    type: string
+                  precision:
+                    description: The type to compute in.
+                    type: string
+                  nodes:
+                    description: The number of pods, one on each node.
+                    type: integer
+                  processesPerNode:
+                    description: Ranks in each pod, one for each GPU.
+                    type: integer
+                  contextParallel:
+                    description: The number of ranks that share each example.
+                    type: integer
+                  shardSize:
+                    description: The number of ranks that share one copy of the weights and optimizer state.
+                    type: integer
+                  microBatchTokens:
+                    description: The tokens that a rank takes through the model at once. A longer example goes alone.
+                    type: integer
+                  activationCheckpointing:
+                    description: Whether activations are recomputed in the backward pass.
+                    type: boolean
+                  keepGathered:
+                    description: Whether each rank keeps whole weights and gradients through a step, so that shards communicate
+                      once a step.
+                    type: boolean
+                  estimatedMemoryBytes:
+                    type: integer
+                    description: The expected peak of one rank's tensors.
+                  peakTflops:
+                    type: number
+                    description: One GPU's dense 16-bit peak, where it is known.
+                  pool:
+                    type: string
+                    description: Identifies the group of alike nodes that was chosen.
+                  pod:
+                    description: What pins a pod to the chosen pool, and what it asks of its node.
+                    properties:
+                      matchExpressions:
+                        description: One term of required node affinity.
+                        items:
+                          description: A condition on a node's labels, as in node affinity.
+                          properties:
+                            key:
+                              description: The label.
+                              type: string
+                            operator:
+                              description: How the label relates to the values.
+                              type: string
+                            values:
+                              items:
+                                type: string
+                              type: array
+                              description: The values to compare with.
+                          type: object
+                        type: array
+                      tolerations:
+                        description: Added to the job's own.
+                        items:
+                          description: A taint of GPU nodes that the pods tolerate.
+                          properties:
+                            key:
+                              description: The taint's key.
+                              type: string
+                            operator:
+                              description: Whether the taint's value has to match.
+                              type: string
+                            value:
+                              type: string
+                              description: The taint's value.
+                            effect:
+                              type: string
+                              description: The taint's effect; any when absent.
+                          type: object
+                        type: array
+                      runtimeClassName:
+                        type: string
+                        description: The vendor's runtime class, where the chart names one.
+                      cpu:
+                        type: string
+                        description: The CPU request.
+                      memory:
+                        type: string
+                        description: The host memory request.
+                    type: object
+                  reasons:
+                    description: Why each choice was made.
+                    items:
+                      type: string
+                    type: array
+                type: object
+              attempt:
+                description: The latest start of the prepare pod or of the trainer pods.
+                properties:
+                  stage:
+                    description: prepare or train.
+                    type: string
+                  number:
+                    description: Counts from 1 in each stage.
+                    type: integer
+                  name:
+                    description: The name of the prepare pod, or of the trainer pods' Job.
+                    type: string
+                  uid:
+                    description: That object's UID.
+                    type: string
+                  createdAt:
+                    description: When it was created.
+                    format: date-time
+                    type: string
+                  checkpointStep:
+                    description: The step of the latest checkpoint at that time.
+                    type: integer
+                  resumedFromStep:
+                    type: integer
+                    description: The step that it resumed from.
+                  blockedSince:
+                    format: date-time
+                    type: string
+                    description: Since when the present obstacle has kept its pods from starting.
+                  runningSince:
+                    format: date-time
+                    type: string
+                    description: When all its pods ran.
+                  stoppingSince:
+                    format: date-time
+                    type: string
+                    description: When the first pod stopped.
+                  cause:
+                    description: Why it stopped. Absent after a success.
+                    properties:
+                      reason:
+                        type: string
+                        description: The cause, in one word.
+                      message:
+                        description: What happened, and what to do.
+                        type: string
+                      field:
+                        type: string
+                        description: The field to change.
+                      rank:
+                        type: integer
+                        description: The rank that failed first.
+                      pod:
+                        type: string
+                        description: The pod concerned.
+                      unixTime:
+                        type: number
+                        description: When it happened.
+                    type: object
+                  endedAt:
+                    format: date-time
+                    type: string
+                    description: When the cause was settled.
+                  retryAt:
+                    format: date-time
+                    type: string
+                    description: The earliest start of the next attempt.
+                type: object
+              runtime:
+                description: What really ran, after the start-up checks.
+                properties:
+                  attention:
+                    description: The attention kernel in use.
+                    type: string
+                  patches:
+                    description: The patches applied.
+                    items:
+                      type: string
+                    type: array
+                  packing:
+                    description: Whether examples are laid end to end.
+                    type: boolean
+                  contextParallel:
+                    description: The number of ranks that share each example.
+                    type: integer
+                  sharedPrefixes:
+                    description: Whether a prefix that examples have in common is computed once.
+                    type: boolean
+                  notes:
+                    description: Each step down from the plan, and its cause.
+                    items:
+                      type: string
+                    type: array
+                type: object
+              progress:
+                description: The latest step.
+                properties:
+                  step:
+                    description: Steps done.
+                    type: integer
+                  totalSteps:
+                    description: Steps in the whole run.
+                    type: integer
+                  loss:
+                    type: number
+                    description: The loss of the latest step.
+                  evalLoss:
+                    type: number
+                    description: The latest loss on held-out rows.
+                  tokensPerSecond:
+                    type: number
+                    description: Throughput over all ranks.
+                  secondsLeft:
+                    type: integer
+                    description: The estimated time to the last step.
+                type: object
+              checkpoint:
+                description: The latest complete checkpoint.
+                properties:
+                  step:
+                    description: The step that it holds.
+                    type: integer
+                  path:
+                    description: Its folder, relative to the output.
+                    type: string
+                type: object
+              failure:
+                description: The first real error of the latest attempt that failed. It outlives the pods.
+                properties:
+                  reason:
+                    type: string
+                    description: The cause, in one word.
+                  message:
+                    description: What happened, and what to do.
+                    type: string
+                  field:
+                    type: string
+                    description: The field to change.
+                  rank:
+                    type: integer
+                    description: The rank that failed first.
+                  pod:
+                    type: string
+                    description: The pod concerned.
+                  unixTime:
+                    type: number
+                    description: When it happened.
+                type: object
+              modelUri:
+                type: string
+                description: Where the tuned model is, once the job has succeeded.
+              summary:
+                description: Short texts for the columns of kubectl get.
+                properties:
+                  gpus:
+                    type: string
+                    description: Such as 16xH100.
+                  step:
+                    type: string
+                    description: Such as 120/500.
+                  loss:
+                    type: string
+                    description: The latest loss, rounded.
+                  timeLeft:
+                    type: string
+                    description: Such as 1h05m.
+                  tokensPerSecond:
+                    type: string
+                    description: Throughput, rounded.
+                type: object
+            type: object
+        x-kubernetes-validations:
+        - rule: 'has(self.spec.model) ? has(oldSelf.spec.model) && self.spec.model == oldSelf.spec.model : !has(oldSelf.spec.model)'
+          message: model cannot change; create a new job with its own output
+          fieldPath: .spec.model
+        - rule: 'has(self.spec.dataset) ? has(oldSelf.spec.dataset) && self.spec.dataset == oldSelf.spec.dataset : !has(oldSelf.spec.dataset)'
+          message: dataset cannot change; create a new job with its own output
+          fieldPath: .spec.dataset
+        - rule: 'has(self.spec.output) ? has(oldSelf.spec.output) && self.spec.output == oldSelf.spec.output : !has(oldSelf.spec.output)'
+          message: output cannot change; create a new job with its own output
+          fieldPath: .spec.output
+        - rule: 'has(self.spec.lora) ? has(oldSelf.spec.lora) && self.spec.lora == oldSelf.spec.lora : !has(oldSelf.spec.lora)'
+          message: lora cannot change; create a new job with its own output
+          fieldPath: .spec.lora
+        - rule: 'has(self.spec.training) ? has(oldSelf.spec.training) && self.spec.training == oldSelf.spec.training : !has(oldSelf.spec.training)'
+          message: training cannot change; create a new job with its own output
+          fieldPath: .spec.training
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase in [''Pending'', ''Suspended'']
+            || self.spec.resources == oldSelf.spec.resources'
+          message: resources can change only while the job is Pending or Suspended; set spec.suspend first
+          fieldPath: .spec.resources
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase in [''Pending'', ''Suspended'']
+            || self.spec.runtime == oldSelf.spec.runtime'
+          message: runtime can change only while the job is Pending or Suspended; set spec.suspend first
+          fieldPath: .spec.runtime
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase in [''Pending'', ''Suspended'']
+            || self.spec.pod == oldSelf.spec.pod'
+          message: pod can change only while the job is Pending or Suspended; set spec.suspend first
+          fieldPath: .spec.pod

@@ -1,0 +1,80 @@
+images:
+  # Moves every image below to this registry, such as registry.example.com/ml. Only the last part of each name is kept.
+  registry: ""
+  operator: finetune-operator:0.1.0
+  # Also runs the prepare pod of every job.
+  cpu: finetune-trainer:0.1.0-cpu
+  nvidia: finetune-trainer:0.1.0-cuda12
+  # For Blackwell.
+  nvidiaCuda13: finetune-trainer:0.1.0-cuda13
+  amd: finetune-trainer:0.1.0-rocm
+  pullPolicy: IfNotPresent
+  # Such as [{name: my-registry}]. They must exist in this namespace and in those of the jobs.
+  pullSecrets: []
+
+# The namespaces to serve. Empty: all.
+namespaces: []
+
+# Runtime classes, tolerations, more GPU models and pools scaled to zero: see docs/gpus.md.
+gpus: {}
+
+operator:
+  # One replica leads; more take over within seconds.
+  replicas: 1
+  logLevel: info
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 1Gi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+
+trainer:
+  # On OpenShift, which assigns its own, set this to null.
+  podSecurityContext:
+    fsGroup: 65532
+    fsGroupChangePolicy: OnRootMismatch
+  prepareResources:
+    requests: {cpu: 250m, memory: 1Gi}
+
+# What a job may ask for: see docs/security.md.
+security:
+  allowRemoteCode: true
+  allowCustomImages: true
+  allowedServiceAccounts: []
+  # Folders, each with all that is below it.
+  allowedHostPaths: []
+
+# In seconds.
+timing:
+  # From SIGTERM to SIGKILL. The last checkpoint must fit into it.
+  gracePeriod: 120
+  # How long a node is NotReady before its pod counts as lost.
+  nodeLoss: 10
+  # How long to wait for the other pods, or for the node controller, to say why one pod has stopped.
+  settle: 70
+  # The pause after the first crash. It doubles with each, up to five minutes.
+  backoff: 10
+  # How long pods stay unschedulable before another pool is considered.
+  replan: 30
+  # How long an attempt without a queue may hold some of its nodes while it lacks the rest.
+  partlyScheduled: 120
+  # How long a missing image, Secret or volume may keep a container from starting before the job fails.
+  containerStart: 600
+  # Between polls of a job's progress.
+  progress: 5
+
+networkPolicy:
+  # Closes the ranks' ports to all but trainer pods, in the namespaces served or, if all are, in this one.
+  enabled: true
+  extraNamespaces: []
+
+monitors:
+  # PodMonitors of the Prometheus Operator, for the operator and for each job's rank 0.
+  enabled: false
+  labels: {}
+
+testing:
+  # Runs a GPU plan on CPU, to test placement on nodes that only claim to have GPUs.
+  trainOnCpu: false

@@ -1,0 +1,147 @@
+"""The status of a FineTuneJob. It is all that the operator remembers about a job."""
+
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import AwareDatetime
+
+from finetune_api.base import ApiModel
+from finetune_api.facts import Facts
+from finetune_api.plan import Plan
+from finetune_api.progress import CheckpointReport, RuntimeReport, StepProgress
+from finetune_api.reasons import Reason
+
+Stage = Literal["prepare", "train"]
+
+
+class Phase(StrEnum):
+    PENDING = "Pending"
+    PREPARING = "Preparing"
+    QUEUED = "Queued"
+    RUNNING = "Running"
+    RESTARTING = "Restarting"
+    SUSPENDED = "Suspended"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+    @property
+    def final(self) -> bool:
+        return self in (Phase.SUCCEEDED, Phase.FAILED)
+
+
+class Condition(ApiModel):
+    type: str
+    """Prepared, Planned, Running, Suspended, Succeeded or Failed."""
+    status: Literal["True", "False"]
+    """True or False."""
+    reason: str
+    """The cause, in one word."""
+    message: str
+    """The cause, in a sentence."""
+    last_transition_time: AwareDatetime
+    """When the status last changed."""
+    observed_generation: int
+    """The generation of the spec that it refers to."""
+
+
+class Cause(ApiModel):
+    """Why a job waits, restarts or fails."""
+
+    reason: Reason
+    """The cause, in one word."""
+    message: str
+    """What happened, and what to do."""
+    field: str | None = None
+    """The field to change."""
+    rank: int | None = None
+    """The rank that failed first."""
+    pod: str | None = None
+    """The pod concerned."""
+    unix_time: float | None = None
+    """When it happened."""
+
+
+class Attempt(ApiModel):
+    """The latest start of the prepare pod or of the trainer pods."""
+
+    stage: Stage
+    """prepare or train."""
+    number: int
+    """Counts from 1 in each stage."""
+    name: str
+    """The name of the prepare pod, or of the trainer pods' Job."""
+    uid: str
+    """That object's UID."""
+    created_at: AwareDatetime
+    """When it was created."""
+    checkpoint_step: int = 0
+    """The step of the latest checkpoint at that time."""
+    resumed_from_step: int | None = None
+    """The step that it resumed from."""
+    blocked_since: AwareDatetime | None = None
+    """Since when the present obstacle has kept its pods from starting."""
+    running_since: AwareDatetime | None = None
+    """When all its pods ran."""
+    stopping_since: AwareDatetime | None = None
+    """When the first pod stopped."""
+    cause: Cause | None = None
+    """Why it stopped. Absent after a success."""
+    ended_at: AwareDatetime | None = None
+    """When the cause was settled."""
+    retry_at: AwareDatetime | None = None
+    """The earliest start of the next attempt."""
+
+
+class Summary(ApiModel):
+    """Short texts for the columns of kubectl get."""
+
+    gpus: str | None = None
+    """Such as 16xH100."""
+    step: str | None = None
+    """Such as 120/500."""
+    loss: str | None = None
+    """The latest loss, rounded."""
+    time_left: str | None = None
+    """Such as 1h05m."""
+    tokens_per_second: str | None = None
+    """Throughput, rounded."""
+
+
+class FineTuneJobStatus(ApiModel):
+    """What the job is doing, and why."""
+
+    phase: Phase = Phase.PENDING
+    """Pending, Preparing, Queued, Running, Restarting, Suspended, Succeeded or Failed. The last two are final."""
+    reason: Reason | None = None
+    """Why the job waits, restarts or has failed."""
+    message: str = ""
+    """The present state in a sentence."""
+    field: str | None = None
+    """The field to change."""
+    conditions: list[Condition] = []
+    """Standard conditions, for kubectl wait."""
+    observed_generation: int = 0
+    """The generation of the spec that this status refers to."""
+    start_time: AwareDatetime | None = None
+    """When the job was first seen or last resumed. The deadline counts from here."""
+    completion_time: AwareDatetime | None = None
+    """When the job ended."""
+    restarts: int = 0
+    """Restarts charged to maxRestarts."""
+    disruptions: int = 0
+    """Restarts that were not charged: evictions, lost nodes and released attempts."""
+    setbacks: int = 0
+    """Attempts in a row that ended without a new checkpoint. The pause before a restart grows with it."""
+    leaner_plans: int = 0
+    """How often the job was planned again after running out of GPU memory."""
+    facts: Facts | None = None
+    plan: Plan | None = None
+    attempt: Attempt | None = None
+    runtime: RuntimeReport | None = None
+    progress: StepProgress | None = None
+    checkpoint: CheckpointReport | None = None
+    failure: Cause | None = None
+    """The first real error of the latest attempt that failed. It outlives the pods."""
+    model_uri: str | None = None
+    """Where the tuned model is, once the job has succeeded."""
+    summary: Summary = Summary()

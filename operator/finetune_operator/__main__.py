@@ -1,0 +1,68 @@
+"""Starts the operator."""
+
+import argparse
+import asyncio
+import socket
+from pathlib import Path
+
+from finetune_operator import monitoring
+from finetune_operator.cluster.api import Api
+from finetune_operator.cluster.census import Census
+from finetune_operator.cluster.lease import Lease
+from finetune_operator.cluster.view import View
+from finetune_operator.cluster.watches import until_served, watch
+from finetune_operator.placement import Fleet
+from finetune_operator.polling import Poller
+from finetune_operator.reconcile import Reconciler
+from finetune_operator.settings import Settings
+from finetune_operator.work_queue import WorkQueue
+
+_WORKERS = 32
+
+
+async def run(options: argparse.Namespace) -> None:
+    settings = Settings.model_validate_json(options.settings.read_bytes())
+    monitoring.log_as_json(settings.log_level)
+    api, queue = await Api.connect(), WorkQueue()
+    view = View(Fleet(settings.placement), settings, queue.add)
+    census = Census(api, view, settings.namespaces)
+    lease = Lease(api, options.lease_namespace, options.lease, options.identity)
+    poller = Poller(view, settings.timing.progress, lease.held, queue.add)
+    reconciler = Reconciler(api, view, queue, poller)
+
+    async def lead() -> None:
+        await census.complete.wait()
+        await lease.run()
+
+    duties = [
+        monitoring.serve(options.port, view, queue, lease.held, census.complete.is_set),
+        census.run(),
+        lead(),
+        poller.run(),
+        *(reconciler.work(lease.held) for _ in range(_WORKERS)),
+    ]
+    try:
+        # A failure in any task ends the process, and Kubernetes starts it again.
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(duty) for duty in duties]
+            await until_served(api)
+            await watch(api, view, settings.namespaces, census.notice_relist)
+            for task in tasks:
+                task.cancel()
+    finally:
+        await lease.release()
+        await api.client.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m finetune_operator", description="The FineTuneJob operator.")
+    parser.add_argument("--settings", type=Path, required=True, help="the JSON file that the chart writes")
+    parser.add_argument("--lease-namespace", required=True, help="where the replicas keep their Lease")
+    parser.add_argument("--lease", default="finetune-operator", help="the Lease's name")
+    parser.add_argument("--identity", default=socket.gethostname(), help="this replica's name in the Lease")
+    parser.add_argument("--port", type=int, default=8080, help="for /healthz, /readyz and /metrics")
+    asyncio.run(run(parser.parse_args()))
+
+
+if __name__ == "__main__":
+    main()

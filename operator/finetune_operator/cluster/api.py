@@ -1,0 +1,115 @@
+"""Plain JSON calls through the official client. Its typed models would cost several times the CPU."""
+
+import json
+import os
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Self
+from urllib.parse import urlencode
+
+import aiohttp
+from kubernetes.aio import config
+from kubernetes.aio.client.api_client import ApiClient
+from kubernetes.aio.client.configuration import Configuration
+
+from finetune_api import API_VERSION, KIND, PLURAL, labels
+from finetune_operator.records import Body
+
+PAGE_SIZE = 250
+_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
+_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+
+
+@dataclass(frozen=True)
+class Kind:
+    api_version: str
+    name: str
+    plural: str
+    namespaced: bool = True
+    selector: str | None = None
+
+    def path(self, namespace: str | None = None, name: str | None = None) -> str:
+        root = "apis" if "/" in self.api_version else "api"
+        parts = (root, self.api_version, namespace and f"namespaces/{namespace}", self.plural, name)
+        return "/" + "/".join(filter(None, parts))
+
+
+FINETUNE_JOBS = Kind(API_VERSION, KIND, PLURAL)
+JOBS = Kind("batch/v1", "Job", "jobs", selector=labels.JOB_UID)
+PODS = Kind("v1", "Pod", "pods")
+SERVICES = Kind("v1", "Service", "services")
+EVENTS = Kind("v1", "Event", "events")
+CLAIMS = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
+VOLUMES = Kind("v1", "PersistentVolume", "persistentvolumes", namespaced=False)
+NODES = Kind("v1", "Node", "nodes", namespaced=False)
+LEASES = Kind("coordination.k8s.io/v1", "Lease", "leases")
+
+
+class ApiError(Exception):
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(f"{code}: {message}")
+        self.code = code
+        self.message = message
+
+
+UNAVAILABLE = (ApiError, aiohttp.ClientError, TimeoutError)
+"""All the ways in which a call fails."""
+
+
+class Api:
+    def __init__(self, configuration: Configuration) -> None:
+        self.configuration = configuration
+        self.client = ApiClient(configuration)
+
+    @classmethod
+    async def connect(cls) -> Self:
+        """To the pod's own cluster, or to the one that KUBECONFIG names. Never to whatever ~/.kube/config holds."""
+        configuration = Configuration()
+        if kubeconfig := os.environ.get("KUBECONFIG"):
+            await config.load_kube_config(kubeconfig, client_configuration=configuration, persist_config=False)
+        else:
+            config.load_incluster_config(configuration)
+        return cls(configuration)
+
+    async def authorization(self) -> str | None:
+        """The header's value. The client reads a rotated token again."""
+        settings = await self.configuration.auth_settings()
+        return str(settings["BearerToken"]["value"]).strip() if settings else None
+
+    async def call(self, method: str, path: str, body: object = None, **headers: str) -> Body:
+        headers = {"Accept": "application/json", "User-Agent": "finetune-operator"} | headers
+        if authorization := await self.authorization():
+            headers["Authorization"] = authorization
+        url = self.configuration.host + path
+        response = await self.client.call_api(method, url, headers, body, _request_timeout=_TIMEOUT)
+        data = await response.read()
+        if response.status >= 400:
+            is_json = response.headers.get("Content-Type") == "application/json"
+            raise ApiError(response.status, json.loads(data).get("message", "") if is_json else repr(data[:200]))
+        answer: Body = json.loads(data)
+        return answer
+
+    async def create(self, kind: Kind, body: Body) -> Body:
+        return await self.call("POST", kind.path(body["metadata"].get("namespace")), body)
+
+    async def patch(self, path: str, operations: list[Body]) -> Body:
+        return await self.call("PATCH", path, operations, **{"Content-Type": "application/json-patch+json"})
+
+    async def delete(self, kind: Kind, namespace: str, name: str, uid: str, grace: int | None = None) -> Body | None:
+        """Deletes that very object and never a namesake. None if it was gone already."""
+        options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background", "gracePeriodSeconds": grace}
+        try:
+            return await self.call("DELETE", kind.path(namespace, name), options)
+        except ApiError as error:
+            if error.code in (404, 409):
+                return None
+            raise
+
+    async def metadata_pages(self, kind: Kind, namespace: str | None) -> AsyncIterator[Body]:
+        query = {"limit": str(2 * PAGE_SIZE), "labelSelector": kind.selector or ""}
+        while True:
+            page = await self.call("GET", f"{kind.path(namespace)}?{urlencode(query)}", Accept=_METADATA_ONLY)
+            yield page
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token

@@ -1,0 +1,76 @@
+"""Compares the view with lists of names.
+
+kopf's `on.event` says neither when a list is complete nor what was deleted during a gap in a watch.
+"""
+
+import asyncio
+import contextlib
+import logging
+
+from finetune_operator.cluster.api import UNAVAILABLE, Api, Kind
+from finetune_operator.cluster.mirror import Key, key_of
+from finetune_operator.cluster.view import View
+
+_PERIOD_SECONDS = 300
+_PAUSE_SECONDS = 2
+
+logger = logging.getLogger(__name__)
+
+
+class Census:
+    def __init__(self, api: Api, view: View, namespaces: list[str]) -> None:
+        self.complete = asyncio.Event()
+        """Set once the view holds all that existed at the start. Deciding earlier would take absence for deletion."""
+        self._api = api
+        self._view = view
+        self._namespaces: list[str | None] = [*namespaces] or [None]
+        self._due = asyncio.Event()
+
+    def notice_relist(self) -> None:
+        if self.complete.is_set():
+            self._due.set()
+
+    async def run(self) -> None:
+        for kind in self._view.mirrors:
+            await self._until_seen(kind)
+        self.complete.set()
+        logger.info("The caches are filled", extra={"jobs": len(self._view.jobs), "nodes": len(self._view.fleet.nodes)})
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._due.wait(), _PERIOD_SECONDS)
+            await asyncio.sleep(_PAUSE_SECONDS)  # One gap makes every watch list again.
+            self._due.clear()
+            for kind in self._view.mirrors:
+                await self._count(kind)
+            self._view.forget_the_past()
+
+    async def _until_seen(self, kind: Kind) -> None:
+        """Counts again when nothing more arrives, since what is awaited may have been deleted meanwhile."""
+        mirror = self._view.mirrors[kind]
+        awaited, idle_turns = await self._count(kind), 0
+        while awaited:
+            await asyncio.sleep(_PAUSE_SECONDS / 20)
+            unseen = {key: uid for key, uid in awaited.items() if not mirror.has_seen(key, uid)}
+            awaited, idle_turns = unseen, idle_turns + 1 if len(unseen) == len(awaited) else 0
+            if idle_turns == 50:
+                awaited, idle_turns = await self._count(kind), 0
+
+    async def _count(self, kind: Kind) -> dict[Key, str]:
+        while True:
+            try:
+                listed: dict[Key, str] = {}
+                for namespace in self._namespaces if kind.namespaced else [None]:
+                    listed |= await self._count_in(kind, namespace)
+                return listed
+            except UNAVAILABLE as error:
+                logger.warning("Cannot list %s: %r", kind.plural, error)
+                await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def _count_in(self, kind: Kind, namespace: str | None) -> dict[Key, str]:
+        listed: dict[Key, str] = {}
+        version = 0
+        async for page in self._api.metadata_pages(kind, namespace):
+            listed |= {key_of(item): item["metadata"]["uid"] for item in page.get("items") or ()}
+            version = int(page["metadata"]["resourceVersion"])
+        self._view.mirrors[kind].drop_missing(namespace, listed, version)
+        return listed

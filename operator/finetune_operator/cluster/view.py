@@ -1,0 +1,174 @@
+"""The operator's picture of the cluster. It wakes the jobs that each change concerns."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+from finetune_api import labels
+from finetune_api.reasons import Reason
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_operator.cluster.api import CLAIMS, FINETUNE_JOBS, JOBS, NODES, PODS, VOLUMES
+from finetune_operator.cluster.mirror import Key, Mirror, key_of
+from finetune_operator.decisions.observed import Observed
+from finetune_operator.manifests.volumes import all_claims
+from finetune_operator.placement import Fleet
+from finetune_operator.records import Body, Child, Claim, JobRecord, PodRecord, controller_uid
+from finetune_operator.settings import Settings
+
+Family = tuple[str | None, str]
+"""A namespace and the UID of a FineTuneJob. With the namespace, a label elsewhere cannot pose as a job's child."""
+
+_MEMORY_SECONDS = 600
+_GATHER_SECONDS = 1.0  # Nodes and pods change in bursts, and each change would wake every waiting job.
+
+
+class View:
+    def __init__(self, fleet: Fleet, settings: Settings, wake: Callable[[str, float], None]) -> None:
+        self.fleet = fleet
+        self.jobs: dict[str, JobRecord] = {}
+        self.mirrors = {
+            FINETUNE_JOBS: Mirror(self._put_job, self._drop_job),
+            JOBS: Mirror(self._put_child, self._drop_child),
+            PODS: Mirror(self._put_pod, self._drop_pod),
+            NODES: Mirror(self._put_node, self._drop_node),
+            CLAIMS: Mirror(self._put_claim, self._drop_claim),
+            VOLUMES: Mirror(self._put_volume, self._drop_volume),
+        }
+        self._settings = settings
+        self._wake = wake
+        self._children: dict[Family, dict[str, Child]] = {}
+        self._pods: dict[Family, dict[str, PodRecord]] = {}
+        self._child_family: dict[str, Family] = {}
+        self._pod_family: dict[str, Family] = {}
+        self._claims: dict[Key, Claim] = {}
+        self._volume_terms: dict[str, list[Body]] = {}
+        self._down_since: dict[str, datetime] = {}
+        self._waiting: dict[Reason, set[str]] = {
+            reason: set() for reason in (Reason.NO_MATCHING_NODES, Reason.CLAIM_NOT_FOUND, Reason.UNSCHEDULABLE)
+        }
+
+    def observe(self, job: JobRecord, now: datetime) -> Observed:
+        names = all_claims(job.spec) if isinstance(job.spec, FineTuneJobSpec) else {}
+        claims = filter(None, (self._claims.get((job.namespace, name)) for name in names))
+        return Observed(
+            job=job,
+            now=now,
+            fleet=self.fleet,
+            settings=self._settings,
+            children=list(self._children.get((job.namespace, job.uid), {}).values()),
+            pods=self.pods_of(job),
+            claims={c.name: replace(c, node_terms=self._volume_terms.get(c.volume or "")) for c in claims},
+            nodes_down_since=self._down_since,
+        )
+
+    def pods_of(self, job: JobRecord) -> list[PodRecord]:
+        return list(self._pods.get((job.namespace, job.uid), {}).values())
+
+    def forget_the_past(self) -> None:
+        for kind, mirror in self.mirrors.items():
+            for uid in mirror.forget_dropped(_MEMORY_SECONDS):
+                if kind == PODS and (family := self._pod_family.pop(uid, None)):
+                    del self._pods[family][uid]
+        self._pods = {family: pods for family, pods in self._pods.items() if pods}
+        self._children = {family: children for family, children in self._children.items() if children}
+        long_ago = datetime.now(UTC) - timedelta(seconds=_MEMORY_SECONDS)
+        for name in [n for n, since in self._down_since.items() if n not in self.fleet.nodes and since < long_ago]:
+            del self._down_since[name]
+
+    def _wake_waiting(self, *reasons: Reason) -> None:
+        for reason in reasons:
+            for uid in self._waiting[reason]:
+                self._wake(uid, _GATHER_SECONDS)
+
+    def _put_job(self, body: Body) -> None:
+        job = self.jobs[body["metadata"]["uid"]] = JobRecord.read(body)
+        for reason, waiting in self._waiting.items():
+            (waiting.add if job.status.reason == reason else waiting.discard)(job.uid)
+        self._wake(job.uid, 0)
+
+    def _drop_job(self, key: Key, uid: str) -> None:
+        self.jobs.pop(uid, None)
+        self.fleet.forget(uid)
+        for waiting in self._waiting.values():
+            waiting.discard(uid)
+        self._wake(uid, 0)
+
+    def _put_child(self, body: Body) -> None:
+        if (owner := controller_uid(body)) is None:
+            return self._drop_child(key_of(body), body["metadata"]["uid"])
+        child, family = Child.read(body), (body["metadata"]["namespace"], owner)
+        self._child_family[child.uid] = family
+        children = self._children.setdefault(family, {})
+        if children.get(child.uid) != child:
+            children[child.uid] = child
+            self._wake(owner, 0)
+        return None
+
+    def _drop_child(self, key: Key, uid: str) -> None:
+        if family := self._child_family.pop(uid, None):
+            del self._children[family][uid]
+            self._wake(family[1], 0)
+
+    def _put_pod(self, body: Body) -> None:
+        holders = len(self.fleet.pod_uids)
+        self.fleet.put_pod(body)
+        if len(self.fleet.pod_uids) < holders:
+            self._wake_waiting(Reason.UNSCHEDULABLE)
+        pod_labels = body["metadata"].get("labels", {})
+        if labels.JOB_UID not in pod_labels:
+            return
+        pod = PodRecord.read(body)
+        family = self._pod_family.setdefault(pod.uid, (body["metadata"]["namespace"], pod_labels[labels.JOB_UID]))
+        pods = self._pods.setdefault(family, {})
+        if (known := pods.get(pod.uid)) and known.deleted_at:  # Each further delete moves the pod's own timestamp.
+            pod = replace(pod, deleted_at=known.deleted_at)
+        if pod != known:
+            pods[pod.uid] = pod
+            self._wake(family[1], 0)
+        if pod_labels.get(labels.STAGE) == "prepare":
+            self._put_child(body)
+
+    def _drop_pod(self, key: Key, uid: str) -> None:
+        if uid in self.fleet.pod_uids:
+            self.fleet.drop_pod(uid)
+            self._wake_waiting(Reason.UNSCHEDULABLE)
+        if family := self._pod_family.get(uid):
+            self._pods[family][uid] = replace(self._pods[family][uid], gone=True)
+            self._wake(family[1], 0)
+        self._drop_child(key, uid)
+
+    def _put_node(self, body: Body) -> None:
+        name = body["metadata"]["name"]
+        if self.fleet.put_node(body):
+            self._node_changed(name, ready=self.fleet.nodes[name].ready)
+
+    def _drop_node(self, key: Key, uid: str) -> None:
+        self.fleet.drop_node(key[1])
+        self._node_changed(key[1], ready=False)
+
+    def _node_changed(self, name: str, *, ready: bool) -> None:
+        self._wake_waiting(Reason.NO_MATCHING_NODES, Reason.UNSCHEDULABLE)
+        if ready:
+            self._down_since.pop(name, None)
+        elif name not in self._down_since:
+            self._down_since[name] = datetime.now(UTC).replace(microsecond=0)
+            for (_, uid), pods in self._pods.items():
+                if any(pod.node == name for pod in pods.values()):
+                    self._wake(uid, 0)
+
+    def _put_claim(self, body: Body) -> None:
+        if "deletionTimestamp" in body["metadata"]:  # No new pod can mount it.
+            self._claims.pop(key_of(body), None)
+        elif (claim := Claim.read(body)) != self._claims.get(key_of(body)):
+            self._claims[key_of(body)] = claim
+            self._wake_waiting(Reason.CLAIM_NOT_FOUND, Reason.NO_MATCHING_NODES)
+
+    def _drop_claim(self, key: Key, uid: str) -> None:
+        self._claims.pop(key, None)
+
+    def _put_volume(self, body: Body) -> None:
+        if terms := body["spec"].get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms"):
+            self._volume_terms[body["metadata"]["name"]] = terms
+
+    def _drop_volume(self, key: Key, uid: str) -> None:
+        self._volume_terms.pop(key[1], None)

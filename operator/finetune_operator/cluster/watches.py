@@ -1,0 +1,92 @@
+"""Runs kopf, whose only job is to feed watch events to the view."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import kopf
+
+from finetune_api import API_VERSION
+from finetune_operator.cluster.api import PAGE_SIZE, UNAVAILABLE, Api, Kind
+from finetune_operator.cluster.mirror import Mirror, key_of
+from finetune_operator.cluster.view import View
+
+logger = logging.getLogger(__name__)
+
+
+class _NoDiffBase(kopf.AnnotationsDiffBaseStorage):
+    """kopf copies every object to find what changed, even when no handler asks."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+
+async def watch(api: Api, view: View, namespaces: list[str], on_list: Callable[[], None]) -> None:
+    """Returns when the process is told to stop."""
+    registry, settings = kopf.OperatorRegistry(), _settings()
+    for kind, mirror in view.mirrors.items():
+        _subscribe(registry, kind, mirror, on_list)
+        if kind.selector:
+            settings.watching.label_selectors[kind.api_version, kind.plural] = kind.selector
+
+    @kopf.on.login(registry=registry)
+    async def login(**_: Any) -> kopf.ConnectionInfo:
+        client = api.configuration
+        scheme, _space, token = (await api.authorization() or "").partition(" ")
+        return kopf.ConnectionInfo(
+            server=client.host,
+            ca_path=client.ssl_ca_cert,
+            insecure=not client.verify_ssl,
+            certificate_path=client.cert_file,
+            private_key_path=client.key_file,
+            scheme=scheme or None,
+            token=token or None,
+        )
+
+    await kopf.operator(
+        registry=registry, settings=settings, standalone=True, clusterwide=not namespaces, namespaces=namespaces
+    )
+
+
+def _subscribe(registry: kopf.OperatorRegistry, kind: Kind, mirror: Mirror, on_list: Callable[[], None]) -> None:
+    @kopf.on.event(kind.api_version, kind.plural, id=kind.plural, registry=registry)
+    async def handle(event: Any, **_: Any) -> None:
+        body = event["object"]
+        mirror.put(body)
+        if event["type"] == "DELETED":
+            mirror.drop(key_of(body), body["metadata"]["uid"])
+        elif event["type"] is None:
+            on_list()
+
+
+def _settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.scanning.disabled = True  # It would need the right to watch all CRDs and namespaces.
+    settings.posting.enabled = False
+    settings.persistence.diffbase_storage = _NoDiffBase()
+    settings.queueing.idle_timeout = 0.01  # An idle worker keeps its last object in memory.
+    settings.watching.chunk_size = PAGE_SIZE
+    settings.watching.server_timeout = 210
+    settings.watching.client_timeout = 240
+    settings.watching.connect_timeout = 10
+    settings.networking.request_timeout = 60
+    settings.networking.error_backoffs = itertools.repeat(2)  # However long the API server is away.
+    return settings
+
+
+async def until_served(api: Api) -> None:
+    """kopf looks for the CRD once, and Helm creates it at the same moment as this pod."""
+    while True:
+        try:
+            groups = (await api.call("GET", "/apis"))["groups"]
+            await api.call("GET", f"/apis/{API_VERSION}")
+            if any(version["groupVersion"] == API_VERSION for group in groups for version in group["versions"]):
+                return
+        except UNAVAILABLE as error:
+            logger.warning("Waiting for the API server to serve %s: %r", API_VERSION, error)
+        await asyncio.sleep(1)

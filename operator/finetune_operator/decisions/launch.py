@@ -1,0 +1,70 @@
+"""What happens between attempts: suspension, waiting, and the start of the next."""
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase, Stage
+from finetune_operator.decisions.endings import failed
+from finetune_operator.decisions.observed import Decision, Observed, cause_of, changed, showing
+from finetune_operator.decisions.planning import check_claims, make_plan, place_prepare
+from finetune_operator.decisions.policy import check_policy
+from finetune_operator.manifests.children import prepare_pod, service, training_job
+from finetune_operator.records import Child
+
+WORTH_WAITING = (Reason.NO_MATCHING_NODES, Reason.CLAIM_NOT_FOUND)
+PREPARING = "Fetching the model and preparing the data."
+STARTING = "Waiting for the trainer pods to start."
+
+
+def between_attempts(observed: Observed, status: FineTuneJobStatus) -> Decision:
+    attempt = status.attempt
+    if attempt and (remaining := observed.still_working(attempt)):
+        return Decision(status, wake_at=[observed.lost_at(pod) for pod in remaining])
+    if observed.spec.suspend:
+        saved = f" at the checkpoint of step {status.checkpoint.step}" if status.checkpoint else ""
+        message = f"Suspended{saved}. Set spec.suspend to false to go on."
+        return Decision(showing(changed(status, start_time=None), Phase.SUSPENDED, message))
+    if attempt and attempt.retry_at and observed.now < attempt.retry_at and status.phase != Phase.SUSPENDED:
+        return Decision(status, wake_at=[attempt.retry_at])
+    try:
+        return _next_attempt(observed, status)
+    except JobError as error:
+        if error.reason in WORTH_WAITING:
+            return Decision(pending(status, cause_of(error)))
+        return Decision(failed(observed, status, cause_of(error)))
+
+
+def pending(status: FineTuneJobStatus, cause: Cause) -> FineTuneJobStatus:
+    return showing(changed(status, plan=None), Phase.PENDING, cause)
+
+
+def _next_attempt(observed: Observed, status: FineTuneJobStatus) -> Decision:
+    job, spec, settings = observed.job, observed.spec, observed.settings
+    check_policy(spec, settings.security)
+    check_claims(observed)
+    stage: Stage = "train" if status.facts else "prepare"
+    number = status.attempt.number + 1 if status.attempt and status.attempt.stage == stage else 1
+    if stage == "prepare":
+        image = settings.placement.images.cpu
+        return Decision(status, create=[prepare_pod(job, spec, number, image, place_prepare(observed), settings)])
+    plan = make_plan(observed, status)
+    return Decision(changed(status, plan=plan), create=[service(job), training_job(job, spec, number, plan, settings)])
+
+
+def begun(status: FineTuneJobStatus, child: Child) -> FineTuneJobStatus:
+    """The status once the object behind a new attempt exists."""
+    attempt = Attempt(
+        stage=child.stage,
+        number=child.number,
+        name=child.name,
+        uid=child.uid,
+        created_at=child.created_at,
+        checkpoint_step=status.checkpoint.step if status.checkpoint else 0,
+    )
+    status = changed(status, attempt=attempt, plan=child.plan)
+    if child.stage == "prepare":
+        return showing(status, Phase.PREPARING, PREPARING)
+    return showing(status, Phase.QUEUED, STARTING)
+
+
+def order(attempt: Attempt | Child | None) -> tuple[bool, int]:
+    return (attempt.stage == "train", attempt.number) if attempt else (False, 0)

@@ -1,0 +1,62 @@
+"""What to delete. It follows from the stored status alone, so evidence is always saved before its pod goes."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.status import Attempt
+from finetune_operator.decisions.observed import Observed, after
+from finetune_operator.records import Child, PodRecord
+
+SHORT_GRACE_SECONDS = 15
+_WIND_DOWN_SECONDS = 60
+
+
+@dataclass
+class Leftovers:
+    children: list[Child] = field(default_factory=list)
+    hurried_pods: list[PodRecord] = field(default_factory=list)
+    """Pods whose grace period is cut short."""
+    job_expired: bool = False
+    wake_at: list[datetime] = field(default_factory=list)
+
+
+def find_leftovers(observed: Observed) -> Leftovers:
+    status, spec, leftovers = observed.job.status, observed.job.spec, Leftovers()
+    if status.completion_time and isinstance(spec, FineTuneJobSpec) and spec.ttl_seconds_after_finished is not None:
+        expiry = after(status.completion_time, spec.ttl_seconds_after_finished)
+        leftovers.job_expired = observed.now >= expiry
+        leftovers.wake_at.append(expiry)
+    if (attempt := status.attempt) is None:
+        return leftovers
+    leftovers.children = [c for c in observed.children if c.stage == attempt.stage and c.number < attempt.number]
+    if attempt.ended_at:
+        wound_down_at = after(attempt.ended_at, _WIND_DOWN_SECONDS)
+        leftovers.wake_at.append(wound_down_at)
+        leftovers.hurried_pods = _unable_to_save(observed, attempt)
+        child = observed.child_of(attempt)
+        if child and not _kept_for_logs(observed, attempt, child, wound_down_at):
+            leftovers.children.append(child)
+    leftovers.children = [child for child in leftovers.children if not child.deleting]
+    return leftovers
+
+
+def _kept_for_logs(observed: Observed, attempt: Attempt, child: Child, wound_down_at: datetime) -> bool:
+    """An attempt that ended by itself stays until the next one starts, provided that it holds nothing."""
+    pods = [pod for pod in observed.pods_of(attempt) if not pod.gone and pod.deleted_at is None]
+    holds_nothing = not any(pod.alive for pod in pods) or observed.now < wound_down_at
+    return not child.suspended and any(pod.ended for pod in pods) and holds_nothing
+
+
+def _unable_to_save(observed: Observed, attempt: Attempt) -> list[PodRecord]:
+    """A checkpoint takes all ranks. Once one is dead, the rest would sit out their grace period in a collective."""
+    pods = observed.pods_of(attempt)
+
+    def is_dead(pod: PodRecord) -> bool:
+        if pod.alive:
+            return observed.is_lost(pod)
+        return pod.outcome is None or pod.outcome.result == "failed"
+
+    if attempt.cause is None or not any(map(is_dead, pods)):
+        return []
+    return [pod for pod in pods if pod.alive and (pod.grace_seconds is None or pod.grace_seconds > SHORT_GRACE_SECONDS)]

@@ -1,0 +1,99 @@
+"""The input and the output of a decision."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from finetune_api.errors import JobError
+from finetune_api.progress import Progress
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase
+from finetune_operator.placement import Fleet
+from finetune_operator.records import Body, Child, Claim, JobRecord, Notice, PodRecord
+from finetune_operator.settings import Settings
+from finetune_operator.untrusted import one_line
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Observed:
+    """One job and its surroundings at one moment."""
+
+    job: JobRecord
+    now: datetime
+    fleet: Fleet
+    settings: Settings
+    children: Sequence[Child] = ()
+    pods: Sequence[PodRecord] = ()
+    claims: Mapping[str, Claim] = field(default_factory=dict)
+    nodes_down_since: Mapping[str, datetime] = field(default_factory=dict)
+    progress: Progress | None = None
+    """The latest answer of the present attempt's rank 0."""
+    warning: Notice | None = None
+    """The latest warning Event about an attempt that does not start."""
+
+    @property
+    def spec(self) -> FineTuneJobSpec:
+        assert isinstance(self.job.spec, FineTuneJobSpec), "a job with an invalid spec fails before anything reads it"
+        return self.job.spec
+
+    def child_of(self, attempt: Attempt) -> Child | None:
+        return next((child for child in self.children if child.uid == attempt.uid), None)
+
+    def pods_of(self, attempt: Attempt) -> list[PodRecord]:
+        return sorted((pod for pod in self.pods if pod.attempt_uid == attempt.uid), key=lambda pod: pod.index)
+
+    def lost_at(self, pod: PodRecord) -> datetime | None:
+        """When the pod's node counts as lost, if it stays down."""
+        since = self.nodes_down_since.get(pod.node or "")
+        return since and after(since, self.settings.timing.node_loss)
+
+    def is_lost(self, pod: PodRecord) -> bool:
+        lost_at = self.lost_at(pod)
+        return lost_at is not None and lost_at <= self.now
+
+    def still_working(self, attempt: Attempt) -> list[PodRecord]:
+        """The pods worth waiting for. Those on a lost node may never report their end."""
+        return [pod for pod in self.pods_of(attempt) if pod.alive and not self.is_lost(pod)]
+
+    def jitter(self, attempt: Attempt) -> float:
+        """From 0 to 1. It differs between jobs and attempts, and survives a restart of the operator."""
+        return hashlib.sha256(f"{self.job.uid}/{attempt.number}".encode()).digest()[0] / 255
+
+
+@dataclass(frozen=True)
+class Decision:
+    status: FineTuneJobStatus
+    create: Sequence[Body] = ()
+    """The last of these is the object behind a new attempt."""
+    wake_at: Sequence[datetime | None] = ()
+    """Moments at which to decide again even if nothing changes."""
+
+
+def after(moment: datetime, seconds: float) -> datetime:
+    return moment + timedelta(seconds=round(seconds))
+
+
+def changed(model: Model, **fields: Any) -> Model:
+    return model.model_copy(update=fields)
+
+
+def cause_of(error: JobError) -> Cause:
+    return Cause(reason=error.reason, message=error.message, field=error.field)
+
+
+def describe(cause: Cause) -> str:
+    where = [f"rank {cause.rank}"] * (cause.rank is not None) + [f"pod {cause.pod}"] * (cause.pod is not None)
+    return f"{', '.join(where)}: {cause.message}" if where else cause.message
+
+
+def showing(status: FineTuneJobStatus, phase: Phase, state: Cause | str) -> FineTuneJobStatus:
+    """The status in another phase, with a cause or just a sentence."""
+    if isinstance(state, str):
+        return changed(status, phase=phase, reason=None, message=state, field=None)
+    return changed(status, phase=phase, reason=state.reason, message=one_line(describe(state)), field=state.field)

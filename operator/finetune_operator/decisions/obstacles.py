@@ -1,0 +1,93 @@
+"""Why an attempt's pods have not all started, and when to give up on them."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from finetune_api.reasons import Reason
+from finetune_api.status import Attempt, Cause, FineTuneJobStatus
+from finetune_operator.decisions.observed import Observed, after
+from finetune_operator.decisions.planning import plan_elsewhere
+from finetune_operator.manifests.children import VOLCANO
+from finetune_operator.records import Notice, PodRecord
+
+# A container that cannot start keeps its pod's GPUs, and those of its peers.
+HOLDS_GPUS = (
+    Reason.IMAGE_PULL_FAILED,
+    Reason.SECRET_NOT_FOUND,
+    Reason.CONTAINER_NOT_STARTED,
+    Reason.VOLUME_NOT_MOUNTED,
+)
+
+_PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "RegistryUnavailable")
+_ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+
+
+def find_obstacle(observed: Observed, attempt: Attempt, expected_pods: int) -> Cause | None:
+    child, pods, warning = observed.child_of(attempt), observed.pods_of(attempt), observed.warning
+    if child and child.suspended:
+        message = f"The queue has not admitted the Job {child.name} yet. `kubectl get workloads` tells why."
+        return Cause(reason=Reason.WAITING_FOR_QUEUE, message=message)
+    if len(pods) < expected_pods and warning and warning.reason == "FailedCreate":
+        return Cause(reason=Reason.ADMISSION_REFUSED, message=warning.message, field="spec.pod")
+    found = [obstacle for pod in pods if (obstacle := _of_pod(pod, attempt, warning))]
+    return min(found, key=lambda cause: cause.reason not in HOLDS_GPUS, default=None)
+
+
+def _of_pod(pod: PodRecord, attempt: Attempt, warning: Notice | None) -> Cause | None:
+    def cause(reason: Reason, notice: Notice, field: str | None) -> Cause:
+        return Cause(reason=reason, message=notice.message or notice.reason, field=field, pod=pod.name)
+
+    if pod.unscheduled and pod.unscheduled.reason == "SchedulingGated":
+        return cause(Reason.WAITING_FOR_QUEUE, pod.unscheduled, None)
+    if pod.unscheduled:
+        return cause(
+            Reason.UNSCHEDULABLE, pod.unscheduled, "spec.resources" if attempt.stage == "train" else "spec.pod"
+        )
+    if pod.waiting is None:
+        return None
+    if pod.waiting.reason in _PULL_ERRORS:
+        return cause(Reason.IMAGE_PULL_FAILED, pod.waiting, "spec.pod.image")
+    if pod.waiting.reason not in _ORDINARY_WAITS:
+        if "secret" in pod.waiting.message.lower():
+            return cause(Reason.SECRET_NOT_FOUND, pod.waiting, "spec.pod.env")
+        return cause(Reason.CONTAINER_NOT_STARTED, pod.waiting, "spec.pod")
+    if warning is None or warning.reason == "FailedCreate":
+        return None
+    if warning.reason == "FailedCreatePodSandBox":
+        return cause(Reason.CONTAINER_NOT_STARTED, warning, None)
+    missing_secret = 'secret "' in warning.message and "not found" in warning.message
+    return cause(Reason.SECRET_NOT_FOUND if missing_secret else Reason.VOLUME_NOT_MOUNTED, warning, "spec.pod.volumes")
+
+
+def is_creating(pod: PodRecord) -> bool:
+    """In this state only Events say what is wrong, if anything."""
+    return pod.alive and pod.waiting is not None and pod.waiting.reason in _ORDINARY_WAITS
+
+
+def late_pods(pods: Sequence[PodRecord]) -> str | None:
+    late = [pod for pod in pods if not pod.running]
+    if not late or len(late) == len(pods):
+        return None
+    more = f" and {len(late) - 1} more" if len(late) > 1 else ""
+    return f"Waiting for pod {late[0].name} on node {late[0].node or '(none yet)'}{more}."
+
+
+def release(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> Cause | list[datetime]:
+    """Why to let go of a training attempt that the scheduler does not place, or else when to look again."""
+    child, timing = observed.child_of(attempt), observed.settings.timing
+    if not (status.plan and attempt.blocked_since and child) or child.queued:
+        return []
+    replan_at = after(attempt.blocked_since, timing.replan)
+    overdue = status.reason == Reason.UNSCHEDULABLE and observed.now >= replan_at
+    if overdue and (plan := plan_elsewhere(observed, status, status.plan)):
+        message = f"The pods stayed unschedulable while {plan.gpu or 'other'} nodes have room."
+        return Cause(reason=Reason.RELEASED, message=message)
+    placed = sum(pod.node is not None for pod in observed.pods_of(attempt))
+    if not 0 < placed < status.plan.nodes or observed.spec.pod.scheduler_name == VOLCANO:
+        return [replan_at]
+    # Two jobs that hold half a pool each must not let go, and come back, at the same moment.
+    release_at = after(attempt.blocked_since, timing.partly_scheduled * (1 + observed.jitter(attempt) / 2))
+    if observed.now < release_at:
+        return [replan_at, release_at]
+    message = f"Only {placed} of {status.plan.nodes} pods were placed, so their nodes were given back. {status.message}"
+    return Cause(reason=Reason.RELEASED, message=message)

@@ -1,0 +1,78 @@
+"""Refuses what a job may not ask for, and what would lose its output."""
+
+from pathlib import PurePosixPath
+from posixpath import normpath
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.spec.pod import PodSpec
+from finetune_api.uris import parse_uri
+from finetune_operator.settings import Security
+
+_CONFINEMENT_ANNOTATIONS = (
+    "container.apparmor.security.beta.kubernetes.io/",
+    "container.seccomp.security.alpha.kubernetes.io/",
+    "seccomp.security.alpha.kubernetes.io/",
+)
+_GPU_RESOURCES = ("nvidia.com/gpu", "nvidia.com/mig-", "amd.com/")
+_DEVICE_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "AMD_VISIBLE_DEVICES")
+
+
+def check_policy(spec: FineTuneJobSpec, security: Security) -> None:
+    if spec.model.trust_remote_code and not security.allow_remote_code:
+        raise _not_allowed("a model's own code", "allowRemoteCode", "spec.model.trustRemoteCode")
+    _check_allowances(spec.pod, security)
+    _check_privileges(spec.pod)
+    _check_output_lasts(spec)
+
+
+def _not_allowed(what: str, value: str, field: str) -> JobError:
+    message = f"This cluster does not allow {what}. Remove it, or ask for the chart value security.{value}."
+    return JobError(Reason.FORBIDDEN, message, field)
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return PurePosixPath(normpath(path)).is_relative_to(normpath(folder))
+
+
+def _check_allowances(pod: PodSpec, security: Security) -> None:
+    if pod.image and not security.allow_custom_images:
+        raise _not_allowed("an image of the job's choice", "allowCustomImages", "spec.pod.image")
+    if (account := pod.service_account_name) not in (None, "default", *security.allowed_service_accounts):
+        raise _not_allowed(f"the service account {account}", "allowedServiceAccounts", "spec.pod.serviceAccountName")
+    for path in (volume.host_path.path for volume in pod.volumes if volume.host_path):
+        if not any(_is_within(path, folder) for folder in security.allowed_host_paths):
+            raise _not_allowed(f"the host path {path}", "allowedHostPaths", "spec.pod.volumes")
+
+
+def _check_privileges(pod: PodSpec) -> None:
+    for key in pod.annotations:
+        if key.startswith(_CONFINEMENT_ANNOTATIONS):
+            raise JobError(Reason.FORBIDDEN, f"{key} changes the pod's confinement. Remove it.", "spec.pod.annotations")
+    if (pod.priority_class_name or "").startswith("system-"):
+        message = f"{pod.priority_class_name} is for the cluster's own pods. Name another class."
+        raise JobError(Reason.FORBIDDEN, message, "spec.pod.priorityClassName")
+    for variable in pod.env:
+        if variable.name in _DEVICE_VARIABLES:
+            message = f"{variable.name} reaches GPUs that the pod was not given. Set spec.resources.gpus instead."
+            raise JobError(Reason.FORBIDDEN, message, "spec.pod.env")
+    for name in pod.resources.requests | pod.resources.limits:
+        if name.startswith(_GPU_RESOURCES):
+            message = f"The plan sets {name}. Ask for GPUs with spec.resources.gpus."
+            raise JobError(Reason.INVALID_SPEC, message, "spec.pod.resources")
+
+
+def _check_output_lasts(spec: FineTuneJobSpec) -> None:
+    output = parse_uri(spec.output.uri)
+    if output.scheme != "path":
+        return
+    lasting = {v.name for v in spec.pod.volumes if v.persistent_volume_claim or v.csi or v.host_path}
+    around = [mount for mount in spec.pod.volume_mounts if _is_within(output.path, mount.mount_path)]
+    innermost = max(around, key=lambda mount: len(normpath(mount.mount_path)), default=None)
+    if innermost is None or innermost.name not in lasting or innermost.read_only:
+        message = (
+            f"{output.path} would go with the pod. Use pvc:// or s3://, "
+            "or mount a lasting, writable volume there with spec.pod.volumes and volumeMounts."
+        )
+        raise JobError(Reason.INVALID_SPEC, message, "spec.output.uri")

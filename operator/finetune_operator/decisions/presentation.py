@@ -1,0 +1,64 @@
+"""The parts of the status that follow from the rest: conditions and the columns of kubectl get."""
+
+from datetime import datetime
+
+from finetune_api.plan import Plan
+from finetune_api.status import Condition, FineTuneJobStatus, Phase, Summary
+from finetune_operator.decisions.observed import changed
+
+
+def presented(status: FineTuneJobStatus, generation: int, now: datetime) -> FineTuneJobStatus:
+    conditions = _conditions(status, generation, now)
+    return changed(status, observed_generation=generation, conditions=conditions, summary=_summary(status))
+
+
+def hardware(plan: Plan) -> str:
+    return "cpu" if plan.vendor == "cpu" else f"{plan.ranks}x{plan.gpu or plan.vendor}"
+
+
+def _conditions(status: FineTuneJobStatus, generation: int, now: datetime) -> list[Condition]:
+    previous = {(old.type, old.status == "True"): old.last_transition_time for old in status.conditions}
+    present = (status.reason or status.phase).value, status.message
+
+    def condition(kind: str, *, holds: bool, because: tuple[str, str]) -> Condition:
+        return Condition(
+            type=kind,
+            status="True" if holds else "False",
+            reason=because[0],
+            message=because[1],
+            last_transition_time=previous.get((kind, holds), now),
+            observed_generation=generation,
+        )
+
+    milestones = [
+        condition(kind, holds=reached, because=(kind, "") if reached else present)
+        for kind, reached in (("Prepared", status.facts is not None), ("Planned", status.plan is not None))
+    ]
+    phases = [
+        condition(kind, holds=status.phase == kind, because=present if status.phase == kind else (status.phase, ""))
+        for kind in (Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED)
+    ]
+    return milestones + phases
+
+
+def _summary(status: FineTuneJobStatus) -> Summary:
+    gpus = hardware(status.plan) if status.plan and status.phase != Phase.SUSPENDED else None
+    if (progress := status.progress) is None:
+        return Summary(gpus=gpus)
+    seconds_left = progress.seconds_left if status.phase == Phase.RUNNING else None
+    return Summary(
+        gpus=gpus,
+        step=f"{progress.step}/{progress.total_steps}",
+        loss=None if progress.loss is None else f"{progress.loss:.4g}",
+        time_left=None if seconds_left is None else _duration(seconds_left),
+        tokens_per_second=None if progress.tokens_per_second is None else f"{progress.tokens_per_second:.0f}",
+    )
+
+
+def _duration(seconds: int) -> str:
+    minutes, hours = seconds // 60, seconds // 3600
+    if hours >= 48:
+        return f"{hours // 24}d{hours % 24:02}h"
+    if hours:
+        return f"{hours}h{minutes % 60:02}m"
+    return f"{minutes}m{seconds % 60:02}s" if minutes else f"{seconds}s"

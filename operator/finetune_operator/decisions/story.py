@@ -1,0 +1,60 @@
+"""The Events that a change of status is worth."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from finetune_api.reasons import Reason
+from finetune_api.status import FineTuneJobStatus, Phase
+from finetune_operator.decisions.presentation import hardware
+
+_ROUTINE = (None, Reason.WAITING_FOR_QUEUE, Reason.SUSPENDED)
+
+
+@dataclass(frozen=True)
+class Event:
+    reason: str
+    message: str
+    warning: bool = False
+
+
+def events(old: FineTuneJobStatus, new: FineTuneJobStatus) -> list[Event]:
+    return [*_milestones(old, new), *_training(old, new), *_state(old, new)]
+
+
+def _milestones(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]:
+    if old.phase == Phase.SUSPENDED and new.phase != Phase.SUSPENDED:
+        yield Event("Resumed", "spec.suspend is false again.")
+    if new.facts and not old.facts:
+        data = new.facts.data
+        counts = f"{data.examples} examples with {data.tokens} tokens from {data.rows} rows ({data.format})"
+        yield Event("Prepared", f"{counts}; {data.dropped} rows dropped, {data.truncated} examples cut.")
+        yield from (Event("DataWarning", warning, warning=True) for warning in data.warnings)
+    if (attempt := new.attempt) and attempt.uid != (old.attempt and old.attempt.uid):
+        if (plan := new.plan) is None:
+            yield Event("Preparing", f"Created the pod {attempt.name}.")
+        else:
+            layout = f"{hardware(plan)} on {plan.nodes} node(s), {plan.attention}, {plan.precision}"
+            yield Event("Planned", f"Created the Job {attempt.name}: {layout}. {' '.join(plan.reasons)}")
+
+
+def _training(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]:
+    if new.runtime and new.runtime != old.runtime:
+        patches = ", ".join(new.runtime.patches) or "none"
+        yield Event("Verified", f"The start-up checks passed. Attention: {new.runtime.attention}. Patches: {patches}.")
+        yield from (Event("Fallback", note, warning=True) for note in new.runtime.notes)
+    if new.attempt and old.attempt and new.attempt.resumed_from_step and not old.attempt.resumed_from_step:
+        yield Event("Restored", f"Attempt {new.attempt.number} resumed from step {new.attempt.resumed_from_step}.")
+    # Later checkpoints show in the status only: an Event for each would bury the rest.
+    if new.checkpoint and not old.checkpoint:
+        yield Event("Checkpointed", f"The first checkpoint holds step {new.checkpoint.step}.")
+
+
+def _state(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]:
+    if (new.phase, new.reason) == (old.phase, old.reason):
+        return
+    message = f"{new.message} Field: {new.field}." if new.field else new.message
+    if new.phase == Phase.RESTARTING and new.reason not in _ROUTINE:
+        price = f"Restart {new.restarts} of the budget." if new.restarts > old.restarts else "No restart is charged."
+        message = f"{message} {price}"
+    if new.reason or new.phase in (Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED):
+        yield Event((new.reason or new.phase).value, message, warning=new.reason not in _ROUTINE)

@@ -1,0 +1,74 @@
+"""Follows an attempt from its creation until its end is settled."""
+
+from finetune_api.reasons import WOULD_REPEAT, Reason
+from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase
+from finetune_operator.decisions.causes import diagnose, is_conclusive
+from finetune_operator.decisions.endings import closed, conclude, failed
+from finetune_operator.decisions.launch import PREPARING, STARTING
+from finetune_operator.decisions.observed import Decision, Observed, after, changed, showing
+from finetune_operator.decisions.obstacles import HOLDS_GPUS, find_obstacle, late_pods, release
+
+_SUSPENDING = Cause(reason=Reason.SUSPENDED, message="Stopping the pods, which save a checkpoint first.")
+
+
+def expected_pods(status: FineTuneJobStatus) -> int:
+    return status.plan.nodes if status.plan else 1
+
+
+def supervise(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> Decision:
+    pods = observed.pods_of(attempt)
+    outcome = pods[0].outcome if attempt.stage == "prepare" and pods else None
+    if outcome and outcome.result == "prepared" and outcome.facts:
+        return Decision(changed(closed(observed, status, None), facts=outcome.facts, setbacks=0))
+    cause = diagnose(observed, attempt, expected_pods(status))
+    if observed.spec.suspend and not (cause and cause.reason in WOULD_REPEAT):
+        return Decision(showing(closed(observed, status, _SUSPENDING), status.phase, _SUSPENDING))
+    if cause:
+        decision = _stopping(observed, status, attempt, cause)
+    elif attempt.running_since or sum(pod.running for pod in pods) >= expected_pods(status):
+        decision = Decision(_running(observed, status, attempt))
+    else:
+        decision = _starting(observed, status, attempt)
+    return Decision(decision.status, wake_at=[*decision.wake_at, *map(observed.lost_at, pods)])
+
+
+def _stopping(observed: Observed, status: FineTuneJobStatus, attempt: Attempt, cause: Cause) -> Decision:
+    """The first pod to exit often only saw a peer go. The others, or the node controller, may know why."""
+    since = attempt.stopping_since or observed.now
+    settled_at = after(since, observed.settings.timing.settle)
+    if not is_conclusive(cause) and observed.still_working(attempt) and observed.now < settled_at:
+        status = changed(status, attempt=changed(attempt, cause=cause, stopping_since=since))
+        return Decision(
+            showing(status, status.phase, "A pod has stopped. Waiting for the others."), wake_at=[settled_at]
+        )
+    if cause.reason == Reason.PEER_LOST and attempt.running_since is None:
+        cause = changed(cause, reason=Reason.RELEASED)  # The peer never started, which is no fault of the job's.
+    return Decision(conclude(observed, status, attempt, cause))
+
+
+def _running(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> FineTuneJobStatus:
+    attempt = changed(attempt, running_since=attempt.running_since or observed.now, blocked_since=None)
+    status = changed(status, attempt=attempt)
+    if attempt.stage == "prepare":
+        return showing(status, Phase.PREPARING, PREPARING)
+    return showing(status, Phase.RUNNING, "Training." if status.progress else "Loading and checking the model.")
+
+
+def _starting(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> Decision:
+    phase, waiting = (Phase.PREPARING, PREPARING) if attempt.stage == "prepare" else (Phase.QUEUED, STARTING)
+    obstacle = find_obstacle(observed, attempt, expected_pods(status))
+    if obstacle is None:
+        status = changed(status, attempt=changed(attempt, blocked_since=None))
+        return Decision(showing(status, phase, late_pods(observed.pods_of(attempt)) or waiting))
+    since = (attempt.blocked_since if obstacle.reason == status.reason else None) or observed.now
+    attempt = changed(attempt, blocked_since=since)
+    status = showing(changed(status, attempt=attempt), phase, obstacle)
+    if obstacle.reason in HOLDS_GPUS:
+        give_up_at = after(since, observed.settings.timing.container_start)
+        if observed.now >= give_up_at:
+            return Decision(failed(observed, status, obstacle))
+        return Decision(status, wake_at=[give_up_at])
+    verdict = release(observed, status, attempt)
+    if isinstance(verdict, Cause):
+        return Decision(conclude(observed, status, attempt, verdict))
+    return Decision(status, wake_at=verdict)

@@ -1,0 +1,116 @@
+"""The pod that prepare and training share."""
+
+from finetune_api import labels
+from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
+from finetune_api.plan import Plan, PodPlacement
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.spec.pod import PodResources, PodSpec
+from finetune_api.status import Stage
+from finetune_operator.manifests.volumes import SCRATCH, volumes_and_mounts
+from finetune_operator.placement.quantities import parse_quantity
+from finetune_operator.records import KUEUE_PREFIX, Body
+from finetune_operator.settings import Settings
+
+PROGRESS_PORT = 9400
+
+_HOST_RESOURCES = ("cpu", "memory", "ephemeral-storage")
+# Any UID must work, with no entry in /etc/passwd and a read-only root.
+_ENVIRONMENT = {
+    "HOME": SCRATCH,
+    "USER": "finetune",
+    "XDG_CACHE_HOME": f"{SCRATCH}/cache",
+    "HF_HOME": f"{SCRATCH}/cache/huggingface",
+    "TRITON_CACHE_DIR": f"{SCRATCH}/cache/triton",
+    "TORCHINDUCTOR_CACHE_DIR": f"{SCRATCH}/cache/inductor",
+    "MIOPEN_USER_DB_PATH": f"{SCRATCH}/cache/miopen",
+    "MIOPEN_CUSTOM_CACHE_DIR": f"{SCRATCH}/cache/miopen",
+}
+
+
+def pod_metadata(pod: PodSpec, own_labels: dict[str, str]) -> Body:
+    theirs = {key: value for key, value in pod.labels.items() if not key.startswith(KUEUE_PREFIX)}
+    # An injected proxy breaks the ranks' traffic, and keeps a finished pod alive.
+    inject = {"sidecar.istio.io/inject": pod.annotations.get("sidecar.istio.io/inject", "false")}
+    return {"labels": inject | theirs | own_labels, "annotations": dict(pod.annotations)}
+
+
+def pod_spec(
+    spec: FineTuneJobSpec, assignment: Assignment, image: str, placement: PodPlacement, settings: Settings
+) -> Body:
+    pod, plan = spec.pod, assignment.plan
+    stage: Stage = "train" if plan else "prepare"
+    volumes, mounts = volumes_and_mounts(spec)
+    container = {
+        "name": labels.CONTAINER,
+        "image": pod.image or image,
+        "imagePullPolicy": settings.trainer.image_pull_policy,
+        "command": ["python", "-m", "finetune_trainer", stage],
+        "env": _variables(pod, assignment),
+        "envFrom": [source.to_wire() for source in pod.env_from],
+        "ports": [{"name": "progress", "containerPort": PROGRESS_PORT}] if plan else [],
+        "resources": _train_resources(pod.resources, plan) if plan else _prepare_resources(pod.resources, settings),
+        "volumeMounts": mounts,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+    restricted = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    body = {
+        "containers": [container],
+        "volumes": volumes,
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": assignment.grace_seconds,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": restricted | settings.trainer.pod_security_context,
+        "serviceAccountName": pod.service_account_name,
+        "priorityClassName": pod.priority_class_name,
+        "imagePullSecrets": [s.to_wire() for s in (*settings.trainer.image_pull_secrets, *pod.image_pull_secrets)],
+        "nodeSelector": pod.node_selector,
+    }
+    return {key: value for key, value in (body | _placement(pod, placement)).items() if value is not None}
+
+
+def _placement(pod: PodSpec, placement: PodPlacement) -> Body:
+    planned = placement.to_wire()
+    terms = {"nodeSelectorTerms": [{"matchExpressions": planned["matchExpressions"]}]}
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}
+    return {
+        "affinity": affinity if placement.match_expressions else {},
+        "tolerations": planned["tolerations"] + [toleration.to_wire() for toleration in pod.tolerations],
+        "runtimeClassName": placement.runtime_class_name,
+    }
+
+
+def _variables(pod: PodSpec, assignment: Assignment) -> list[Body]:
+    defaults = dict(_ENVIRONMENT)
+    if not (assignment.plan and assignment.plan.resource_name):
+        defaults["NVIDIA_VISIBLE_DEVICES"] = "void"  # A CUDA image that asks for no GPU would otherwise see them all.
+    variables = {name: {"name": name, "value": value} for name, value in defaults.items()}
+    for variable in pod.env:
+        literal = {"value": variable.value.replace("$", "$$")} if variable.value else {}
+        variables[variable.name] = variable.to_wire() | literal
+    variables[ASSIGNMENT_VARIABLE] = {"name": ASSIGNMENT_VARIABLE, "value": assignment.to_variable()}
+    return list(variables.values())
+
+
+def _train_resources(asked: PodResources, plan: Plan) -> Body:
+    # Where only a limit is given, Kubernetes makes it the request; a larger planned request would be invalid.
+    planned = {"cpu": plan.pod.cpu, "memory": plan.pod.memory}
+    requests = {name: amount for name, amount in planned.items() if amount and name not in asked.limits}
+    gpus = {plan.resource_name: plan.processes_per_node} if plan.resource_name else {}
+    return {"requests": requests | asked.requests, "limits": asked.limits | gpus}
+
+
+def _prepare_resources(asked: PodResources, settings: Settings) -> Body:
+    """The chart's small requests, under the job's limits where it sets any."""
+    chart = settings.trainer.prepare_resources
+    limits = chart.limits | {name: asked.limits[name] for name in _HOST_RESOURCES if name in asked.limits}
+    requests = {
+        name: min(amount, limits.get(name, amount), asked.requests.get(name, amount), key=parse_quantity)
+        for name, amount in chart.requests.items()
+    }
+    return {"requests": requests, "limits": limits}

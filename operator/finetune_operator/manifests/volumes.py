@@ -1,0 +1,74 @@
+"""The volumes that a job's addresses name, and where they are mounted."""
+
+from dataclasses import dataclass
+
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.uris import Scheme, parse_uri
+from finetune_operator.records import Body
+
+SCRATCH = "/tmp"
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    field: str
+    written: bool = False
+
+
+def _sources(spec: FineTuneJobSpec, scheme: Scheme) -> dict[str, Source]:
+    addresses = (
+        ("spec.output.uri", spec.output.uri, True),
+        ("spec.model.cacheUri", spec.model.cache_uri, True),
+        ("spec.model.uri", spec.model.uri, False),
+        ("spec.dataset.uri", spec.dataset.uri, False),
+        ("spec.dataset.evalUri", spec.dataset.eval_uri, False),
+    )
+    sources: dict[str, Source] = {}
+    for field, address, written in addresses:  # The written ones come first, so that they win.
+        if address and (uri := parse_uri(address)).scheme == scheme:
+            sources.setdefault(uri.root, Source(uri.root, field, written))
+    return sources
+
+
+def _pod_claims(spec: FineTuneJobSpec) -> dict[str, str]:
+    return {v.persistent_volume_claim.claim_name: v.name for v in spec.pod.volumes if v.persistent_volume_claim}
+
+
+def all_claims(spec: FineTuneJobSpec) -> dict[str, Source]:
+    return {name: Source(name, "spec.pod.volumes") for name in _pod_claims(spec)} | _sources(spec, "pvc")
+
+
+def claim_folders(spec: FineTuneJobSpec) -> dict[str, str]:
+    return {name: f"/mnt/finetune/claims/{name}" for name in _sources(spec, "pvc")}
+
+
+def config_map_folders(spec: FineTuneJobSpec) -> dict[str, str]:
+    return {name: f"/mnt/finetune/configmaps/{name}" for name in _sources(spec, "configmap")}
+
+
+def volumes_and_mounts(spec: FineTuneJobSpec) -> tuple[list[Body], list[Body]]:
+    volumes = [volume.to_wire() for volume in spec.pod.volumes]
+    mounts = [mount.to_wire() for mount in spec.pod.volume_mounts]
+
+    def add(name: str, source: Body | None, path: str, *, written: bool) -> None:
+        if source is not None:
+            volumes.append({"name": name} | source)
+        mounts.append({"name": name, "mountPath": path, "readOnly": not written})
+
+    taken = {mount.mount_path.rstrip("/") for mount in spec.pod.volume_mounts}
+    for name, path, medium in (("finetune-scratch", SCRATCH, ""), ("finetune-shm", "/dev/shm", "Memory")):
+        if path not in taken:
+            add(name, {"emptyDir": {"medium": medium}}, path, written=True)
+
+    folders, declared = claim_folders(spec), _pod_claims(spec)
+    for index, claim in enumerate(_sources(spec, "pvc").values()):
+        # The kubelet never starts a pod that lists one claim as two volumes.
+        source = {"persistentVolumeClaim": {"claimName": claim.name, "readOnly": not claim.written}}
+        name = declared.get(claim.name, f"finetune-claim-{index}")
+        add(name, None if claim.name in declared else source, folders[claim.name], written=claim.written)
+
+    for index, (name, folder) in enumerate(config_map_folders(spec).items()):
+        # Optional, so that prepare reports a missing one as a missing dataset and does not hang.
+        add(f"finetune-configmap-{index}", {"configMap": {"name": name, "optional": True}}, folder, written=False)
+    return volumes, mounts

@@ -1,0 +1,73 @@
+"""The operator's logs, probes and Prometheus metrics."""
+
+import asyncio
+import logging
+from collections import Counter as Tally
+from collections.abc import Callable
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, Counter, Gauge, Histogram, generate_latest
+from pythonjsonlogger.json import JsonFormatter
+
+from finetune_api.status import FineTuneJobStatus, Phase
+from finetune_operator.cluster.view import View
+from finetune_operator.work_queue import WorkQueue
+
+RECONCILE_SECONDS = Histogram("finetune_operator_reconcile_seconds", "Time for one pass over one job")
+RECONCILE_ERRORS = Counter("finetune_operator_reconcile_errors", "Passes that must be repeated", ["kind"])
+_ATTEMPTS_ENDED = Counter("finetune_operator_attempts_ended", "Attempts that ended, by cause", ["stage", "reason"])
+_JOBS = Gauge("finetune_operator_jobs", "Jobs in each phase", ["phase"])
+_GPUS = Gauge("finetune_operator_gpus", "GPUs of running jobs", ["gpu"])
+_QUEUE_DEPTH = Gauge("finetune_operator_queue_depth", "Jobs that wait for a pass")
+_LEADER = Gauge("finetune_operator_leader", "1 on the replica that holds the Lease")
+
+
+def log_as_json(level: str) -> None:
+    handler = logging.StreamHandler()
+    names = {"levelname": "level", "name": "logger"}
+    handler.setFormatter(JsonFormatter(["levelname", "name", "message"], rename_fields=names, timestamp=True))
+    logging.basicConfig(level=level.upper(), handlers=[handler])
+    logging.getLogger("kopf").setLevel(logging.WARNING)  # It reports every handled event.
+
+
+def count_transition(old: FineTuneJobStatus, new: FineTuneJobStatus) -> None:
+    if new.attempt and new.attempt.ended_at and not (old.attempt and old.attempt.ended_at):
+        _ATTEMPTS_ENDED.labels(new.attempt.stage, new.attempt.cause.reason if new.attempt.cause else "Done").inc()
+
+
+def _measure(view: View, queue: WorkQueue, *, leading: bool) -> None:
+    """Only the leader counts jobs, so that a sum over replicas is right."""
+    statuses = [job.status for job in view.jobs.values()] if leading else []
+    phases = Tally(status.phase for status in statuses)
+    for phase in Phase:
+        _JOBS.labels(phase).set(phases[phase])
+    _GPUS.clear()
+    for status in statuses:
+        if status.phase == Phase.RUNNING and status.plan and status.plan.resource_name:
+            _GPUS.labels(status.plan.gpu or "unknown").inc(status.plan.ranks)
+    _QUEUE_DEPTH.set(len(queue) if leading else 0)
+    _LEADER.set(leading)
+
+
+async def serve(port: int, view: View, queue: WorkQueue, leading: asyncio.Event, ready: Callable[[], bool]) -> None:
+    """The process ends when any of its tasks does, so an answer from the event loop is proof of life."""
+
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(text="ok")
+
+    async def readyz(_: web.Request) -> web.Response:
+        return web.Response(text="ok") if ready() else web.Response(status=503, text="filling the caches")
+
+    async def metrics(_: web.Request) -> web.Response:
+        _measure(view, queue, leading=leading.is_set())
+        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    application = web.Application()
+    application.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])
+    runner = web.AppRunner(application, access_log=None)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, port=port).start()
+        await asyncio.Future()
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,86 @@
+"""Asks each running job's rank 0 for its progress."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import aiohttp
+from yarl import URL
+
+from finetune_api.progress import Progress
+from finetune_api.status import Phase
+from finetune_operator.cluster.view import View
+from finetune_operator.manifests.pod import PROGRESS_PORT
+from finetune_operator.records import JobRecord
+from finetune_operator.untrusted import read_report
+
+_POLLS_PER_SECOND = 10
+"""Over all jobs. Each poll causes at most one status write, so this limits those too."""
+_LARGEST_ANSWER = 16_384
+_TIMEOUT = aiohttp.ClientTimeout(total=3)
+
+logger = logging.getLogger(__name__)
+
+
+async def fetch_progress(session: aiohttp.ClientSession, url: URL) -> Progress | None:
+    """None for anything but a short, valid answer. An unreachable port never harms a job."""
+    try:
+        async with session.get(url, allow_redirects=False, auto_decompress=False, timeout=_TIMEOUT) as response:
+            body = b""
+            async for chunk in response.content.iter_any():
+                body += chunk
+                if len(body) > _LARGEST_ANSWER:
+                    return None
+            return read_report(Progress, body) if response.status == 200 else None
+    except (aiohttp.ClientError, TimeoutError) as error:
+        logger.debug("No progress from %s: %r", url, error)
+        return None
+
+
+@dataclass(frozen=True)
+class _Answer:
+    attempt_uid: str
+    progress: Progress
+
+
+class Poller:
+    def __init__(self, view: View, period: float, leading: asyncio.Event, wake: Callable[[str], None]) -> None:
+        self._view = view
+        self._period = period
+        self._leading = leading
+        self._wake = wake
+        self._answers: dict[str, _Answer] = {}
+
+    def latest(self, job: JobRecord) -> Progress | None:
+        answer, attempt = self._answers.get(job.uid), job.status.attempt
+        return answer.progress if answer and attempt and answer.attempt_uid == attempt.uid else None
+
+    async def run(self) -> None:
+        connector = aiohttp.TCPConnector(force_close=True)
+        async with aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as session:
+            while True:
+                await self._leading.wait()
+                started = time.monotonic()
+                await self._round(session)
+                await asyncio.sleep(started + self._period - time.monotonic())
+
+    async def _round(self, session: aiohttp.ClientSession) -> None:
+        running = [uid for uid, job in self._view.jobs.items() if job.status.phase == Phase.RUNNING]
+        self._answers = {uid: self._answers[uid] for uid in running if uid in self._answers}
+        async with asyncio.TaskGroup() as polls:
+            for uid in running:
+                polls.create_task(self._poll(session, uid))
+                await asyncio.sleep(1 / _POLLS_PER_SECOND)
+
+    async def _poll(self, session: aiohttp.ClientSession, uid: str) -> None:
+        job = self._view.jobs.get(uid)
+        if job is None or (attempt := job.status.attempt) is None:
+            return
+        for pod in self._view.pods_of(job):
+            if pod.attempt_uid == attempt.uid and pod.index == 0 and pod.alive and pod.address:
+                url = URL.build(scheme="http", host=pod.address, port=PROGRESS_PORT, path="/progress")
+                if (progress := await fetch_progress(session, url)) and progress != self.latest(job):
+                    self._answers[uid] = _Answer(attempt.uid, progress)
+                    self._wake(uid)

@@ -1,0 +1,157 @@
+"""One pass over one job: observe, clean up, decide, create, and write the status once."""
+
+import asyncio
+import logging
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from finetune_api.reasons import Reason
+from finetune_api.status import Cause, FineTuneJobStatus
+from finetune_operator import monitoring
+from finetune_operator.cluster.api import FINETUNE_JOBS, JOBS, PODS, SERVICES, UNAVAILABLE, Api, ApiError
+from finetune_operator.cluster.events import Lookup, look_for_warning, post_event
+from finetune_operator.cluster.view import View
+from finetune_operator.decisions.decide import decide
+from finetune_operator.decisions.launch import begun, pending
+from finetune_operator.decisions.leftovers import SHORT_GRACE_SECONDS, Leftovers, find_leftovers
+from finetune_operator.decisions.observed import Decision, Observed
+from finetune_operator.decisions.presentation import presented
+from finetune_operator.decisions.story import events
+from finetune_operator.polling import Poller
+from finetune_operator.records import Body, Child, JobRecord, controller_uid
+from finetune_operator.work_queue import WorkQueue
+
+_KINDS = {kind.name: kind for kind in (PODS, JOBS, SERVICES)}
+
+logger = logging.getLogger(__name__)
+
+
+class RefusedError(Exception):
+    """The cluster will not have an object. Quota may free up or the spec may be edited, so it is tried again."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        self.cause = Cause(reason=reason, message=message, field="spec.pod")
+
+
+class Reconciler:
+    def __init__(self, api: Api, view: View, queue: WorkQueue, poller: Poller) -> None:
+        self._api = api
+        self._view = view
+        self._queue = queue
+        self._poller = poller
+        self._lookups: dict[str, Lookup] = {}
+
+    async def work(self, leading: asyncio.Event) -> None:
+        while True:
+            uid = await self._queue.take()
+            await leading.wait()
+            self._queue.done(uid, retry=not await self._try(uid))
+
+    async def _try(self, uid: str) -> bool:
+        job = self._view.jobs.get(uid)
+        if job is None or job.deleting:
+            self._lookups.pop(uid, None)
+            return True
+        about = {"namespace": job.namespace, "job": job.name}
+        try:
+            with monitoring.RECONCILE_SECONDS.time():
+                return await self.reconcile(job)
+        except UNAVAILABLE as error:
+            # A conflict or a missing object only means that the view is behind.
+            behind = isinstance(error, ApiError) and error.code in (404, 409)
+            logger.log(logging.DEBUG if behind else logging.WARNING, "Will retry: %r", error, extra=about)
+            monitoring.RECONCILE_ERRORS.labels("conflict" if behind else "api").inc()
+        except Exception:  # One job must never stop the others.
+            logger.exception("Cannot reconcile", extra=about)
+            monitoring.RECONCILE_ERRORS.labels("internal").inc()
+        return False
+
+    async def reconcile(self, job: JobRecord) -> bool:
+        """False if it should be repeated after a pause."""
+        observed = self._view.observe(job, datetime.now(UTC).replace(microsecond=0))
+        observed = replace(observed, progress=self._poller.latest(job))
+        leftovers = find_leftovers(observed)
+        await self._remove(job, leftovers)
+        if leftovers.job_expired:
+            return True
+        if lookup := await look_for_warning(self._api, observed, self._lookups.pop(job.uid, None)):
+            self._lookups[job.uid] = lookup
+            observed = replace(observed, warning=lookup.warning)
+
+        decision = decide(observed)
+        status, accepted = decision.status, True
+        if decision.create:
+            try:
+                status = begun(status, await self._launch(job, decision))
+            except RefusedError as refusal:
+                status, accepted = pending(status, refusal.cause), False
+        self._count_unplaced_pods(observed, status)
+        await self._write(job, presented(status, job.generation, observed.now))
+
+        moments = [*decision.wake_at, *leftovers.wake_at, lookup and lookup.next_at]
+        if wake_at := min((moment for moment in moments if moment and moment > observed.now), default=None):
+            self._queue.add(job.uid, (wake_at - datetime.now(UTC)).total_seconds() + 0.01)
+        return accepted
+
+    async def _remove(self, job: JobRecord, leftovers: Leftovers) -> None:
+        if leftovers.job_expired:
+            await self._api.delete(FINETUNE_JOBS, job.namespace, job.name, job.uid)
+        for child in leftovers.children:
+            if child.stage == "prepare":
+                await self._delete_pod(job, child.name, child.uid, None)
+            else:
+                await self._api.delete(JOBS, job.namespace, child.name, child.uid)
+                self._view.mirrors[JOBS].drop((job.namespace, child.name), child.uid)
+        await asyncio.gather(
+            *(self._delete_pod(job, p.name, p.uid, SHORT_GRACE_SECONDS) for p in leftovers.hurried_pods)
+        )
+
+    async def _delete_pod(self, job: JobRecord, name: str, uid: str, grace: int | None) -> None:
+        if (pod := await self._api.delete(PODS, job.namespace, name, uid, grace)) and pod["kind"] == PODS.name:
+            self._view.mirrors[PODS].put(pod)
+
+    async def _launch(self, job: JobRecord, decision: Decision) -> Child:
+        # Before the first await, so that a job planned in the meantime sees these GPUs as spoken for.
+        if plan := decision.status.plan:
+            self._view.fleet.expect(job.uid, plan, plan.nodes)
+        created = [await self._create(job, manifest) for manifest in decision.create][-1]
+        self._view.mirrors[_KINDS[created["kind"]]].put(created)
+        return Child.read(created)
+
+    async def _create(self, job: JobRecord, manifest: Body) -> Body:
+        kind, name = _KINDS[manifest["kind"]], manifest["metadata"]["name"]
+        try:
+            return await self._api.create(kind, manifest)
+        except ApiError as error:
+            if error.code in (400, 403, 413, 422):
+                reason = Reason.INVALID_SPEC if error.code == 422 else Reason.ADMISSION_REFUSED
+                raise RefusedError(reason, error.message) from error
+            if error.code != 409:
+                raise
+        existing = await self._api.call("GET", kind.path(job.namespace, name))
+        if controller_uid(existing) != job.uid:
+            raise RefusedError(Reason.ADMISSION_REFUSED, f"A {kind.name} named {name} exists and is not this job's.")
+        return existing
+
+    def _count_unplaced_pods(self, observed: Observed, status: FineTuneJobStatus) -> None:
+        uid, attempt, unplaced = observed.job.uid, status.attempt, 0
+        if status.plan and attempt and attempt.ended_at is None and uid in self._view.jobs:
+            unplaced = status.plan.nodes - sum(pod.node is not None for pod in observed.pods_of(attempt))
+        if status.plan and unplaced > 0:
+            self._view.fleet.expect(uid, status.plan, unplaced)
+        else:
+            self._view.fleet.forget(uid)
+
+    async def _write(self, job: JobRecord, status: FineTuneJobStatus) -> None:
+        if status == job.status:
+            return
+        operations: list[Body] = [
+            # Refused if the job has changed since it was read, so nothing is ever decided twice.
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": job.resource_version},
+            {"op": "add", "path": "/status", "value": status.to_wire()},
+        ]
+        stored = await self._api.patch(f"{FINETUNE_JOBS.path(job.namespace, job.name)}/status", operations)
+        self._view.mirrors[FINETUNE_JOBS].put(stored)
+        monitoring.count_transition(job.status, status)
+        for event in events(job.status, status):
+            await post_event(self._api, job, event)

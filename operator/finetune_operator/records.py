@@ -1,0 +1,205 @@
+"""Compact records of API objects, with only what decisions need."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from finetune_api import GROUP, labels
+from finetune_api.outcome import Outcome
+from finetune_api.plan import Plan
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.status import FineTuneJobStatus, Stage
+from finetune_operator.untrusted import read_report
+
+Body = dict[str, Any]
+
+PLAN_ANNOTATION = f"{GROUP}/plan"
+KUEUE_PREFIX = "kueue.x-k8s.io/"
+KUEUE_QUEUE = f"{KUEUE_PREFIX}queue-name"
+
+
+def controller_uid(body: Body) -> str | None:
+    owners = body["metadata"].get("ownerReferences", ())
+    return next((owner["uid"] for owner in owners if owner.get("controller")), None)
+
+
+def _conditions(body: Body, value: str) -> dict[str, Body]:
+    listed = body.get("status", {}).get("conditions") or ()
+    return {condition["type"]: condition for condition in listed if condition["status"] == value}
+
+
+@dataclass(frozen=True, slots=True)
+class JobRecord:
+    """A FineTuneJob."""
+
+    namespace: str
+    name: str
+    uid: str
+    resource_version: str
+    generation: int
+    deleting: bool
+    queue_labels: dict[str, str]
+    spec: FineTuneJobSpec | ValidationError
+    status: FineTuneJobStatus
+
+    @classmethod
+    def read(cls, body: Body) -> Self:
+        metadata = body["metadata"]
+        spec: FineTuneJobSpec | ValidationError
+        try:
+            spec = FineTuneJobSpec.model_validate(body["spec"])
+        except ValidationError as error:
+            spec = error
+        return cls(
+            namespace=metadata["namespace"],
+            name=metadata["name"],
+            uid=metadata["uid"],
+            resource_version=metadata["resourceVersion"],
+            generation=metadata["generation"],
+            deleting="deletionTimestamp" in metadata,
+            queue_labels={k: v for k, v in metadata.get("labels", {}).items() if k.startswith(KUEUE_PREFIX)},
+            spec=spec,
+            status=FineTuneJobStatus.model_validate(body.get("status", {}), extra="ignore"),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Child:
+    """The object behind an attempt: the prepare pod, or the trainer pods' Job."""
+
+    stage: Stage
+    number: int
+    name: str
+    uid: str
+    created_at: datetime
+    plan_json: str | None = None
+    deleting: bool = False
+    queued: bool = False
+    suspended: bool = False
+    finishing: bool = False
+
+    @classmethod
+    def read(cls, body: Body) -> Self:
+        metadata = body["metadata"]
+        return cls(
+            stage="train" if body["kind"] == "Job" else "prepare",
+            number=int(metadata["labels"][labels.ATTEMPT]),
+            name=metadata["name"],
+            uid=metadata["uid"],
+            created_at=datetime.fromisoformat(metadata["creationTimestamp"]),
+            plan_json=metadata.get("annotations", {}).get(PLAN_ANNOTATION) if body["kind"] == "Job" else None,
+            deleting="deletionTimestamp" in metadata,
+            queued=KUEUE_QUEUE in metadata["labels"],
+            suspended=body["spec"].get("suspend", False),
+            finishing=bool(_conditions(body, "True").keys() & {"FailureTarget", "Failed", "Complete"}),
+        )
+
+    @property
+    def plan(self) -> Plan | None:
+        return Plan.model_validate_json(self.plan_json, extra="ignore") if self.plan_json else None
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """A reason and a message, in Kubernetes' own words."""
+
+    reason: str
+    message: str
+
+    @classmethod
+    def read(cls, source: Body | None) -> Self | None:
+        return cls(source.get("reason") or "", source.get("message") or "") if source else None
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    code: int
+    notice: Notice
+    finished_at: datetime | None
+    outcome: Outcome | None
+
+    @classmethod
+    def read(cls, state: Body) -> Self:
+        message, finished = state.get("message", ""), state.get("finishedAt")
+        return cls(
+            code=state["exitCode"],
+            notice=Notice(state.get("reason", ""), message),
+            finished_at=datetime.fromisoformat(finished) if finished else None,
+            outcome=read_report(Outcome, message),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class PodRecord:
+    """A prepare or trainer pod."""
+
+    name: str
+    uid: str
+    attempt_uid: str | None
+    index: int = 0
+    node: str | None = None
+    address: str | None = None
+    running: bool = False
+    ended: bool = False
+    exit: Exit | None = None
+    waiting: Notice | None = None
+    unscheduled: Notice | None = None
+    disruption: Notice | None = None
+    deleted_at: datetime | None = None
+    grace_seconds: int | None = None
+    gone: bool = False
+    """It no longer exists. The record is kept a while, since a deleted pod takes its evidence with it."""
+
+    @classmethod
+    def read(cls, body: Body) -> Self:
+        metadata, status = body["metadata"], body.get("status", {})
+        states = {entry["name"]: entry.get("state", {}) for entry in status.get("containerStatuses", ())}
+        state = states.get(labels.CONTAINER, {})
+        # The kubelet names itself in the pod's own reason when it evicts or rejects a pod.
+        by_kubelet = status if status.get("phase") == "Failed" and status.get("reason") else None
+        deadline, grace = metadata.get("deletionTimestamp"), metadata.get("deletionGracePeriodSeconds")
+        return cls(
+            name=metadata["name"],
+            uid=metadata["uid"],
+            attempt_uid=metadata["uid"] if metadata["labels"].get(labels.STAGE) == "prepare" else controller_uid(body),
+            index=int(metadata.get("annotations", {}).get(labels.POD_INDEX, 0)),
+            node=body["spec"].get("nodeName"),
+            address=status.get("podIP"),
+            running="running" in state,
+            ended="terminated" in state or status.get("phase") in ("Succeeded", "Failed"),
+            exit=Exit.read(state["terminated"]) if "terminated" in state else None,
+            waiting=Notice.read(state.get("waiting")),
+            unscheduled=Notice.read(_conditions(body, "False").get("PodScheduled")),
+            disruption=Notice.read(by_kubelet or _conditions(body, "True").get("DisruptionTarget")),
+            deleted_at=datetime.fromisoformat(deadline) - timedelta(seconds=grace or 0) if deadline else None,
+            grace_seconds=grace,
+        )
+
+    @property
+    def alive(self) -> bool:
+        return not self.ended and not self.gone
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self.exit.outcome if self.exit else None
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    name: str
+    shared: bool
+    """Whether several nodes can attach it."""
+    volume: str | None
+    node_terms: list[Body] | None = None
+    """The node affinity of its volume."""
+
+    @classmethod
+    def read(cls, body: Body) -> Self:
+        modes = body.get("status", {}).get("accessModes") or body["spec"].get("accessModes", ())
+        return cls(
+            name=body["metadata"]["name"],
+            shared=bool({"ReadWriteMany", "ReadOnlyMany"}.intersection(modes)),
+            volume=body["spec"].get("volumeName") or None,
+        )

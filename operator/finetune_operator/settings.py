@@ -1,0 +1,46 @@
+"""What the chart configures. Its values.yaml describes each setting."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from finetune_api.base import ApiModel
+from finetune_api.spec.pod import PodResources, Reference
+from finetune_operator.placement import Settings as Placement
+
+
+class Security(ApiModel):
+    allow_remote_code: bool = True
+    allow_custom_images: bool = True
+    allowed_service_accounts: list[str] = []
+    allowed_host_paths: list[str] = []
+
+
+class Trainer(ApiModel):
+    image_pull_policy: str = "IfNotPresent"
+    image_pull_secrets: list[Reference] = []
+    pod_security_context: dict[str, Any] = {}
+    prepare_resources: PodResources = PodResources()
+    train_on_cpu: bool = False
+
+
+class Timing(ApiModel):
+    """In seconds."""
+
+    grace_period: int = Field(default=120, ge=1)
+    node_loss: int = Field(default=10, ge=0)
+    settle: int = Field(default=70, ge=0)
+    backoff: int = Field(default=10, ge=0)
+    replan: int = Field(default=30, ge=1)
+    partly_scheduled: int = Field(default=120, ge=1)
+    container_start: int = Field(default=600, ge=1)
+    progress: int = Field(default=5, ge=1)
+
+
+class Settings(ApiModel):
+    namespaces: list[str] = []
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    security: Security = Security()
+    trainer: Trainer = Trainer()
+    timing: Timing = Timing()
+    placement: Placement = Placement()
