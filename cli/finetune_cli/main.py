@@ -3,19 +3,41 @@
 Commands import pydantic, the Kubernetes client and the trainer inside their bodies, so that --help answers at once.
 """
 
-import importlib
-import importlib.util
 import sys
+from pathlib import Path
 
 import typer
 
 from finetune_api.errors import JobError
+from finetune_cli.check import check
+from finetune_cli.cluster.api import ClusterError
+from finetune_cli.cluster.logs import logs
+from finetune_cli.cluster.nodes import nodes
+from finetune_cli.cluster.options import CONNECTION_FLAGS
+from finetune_cli.cluster.submit import submit
+from finetune_cli.cluster.suspension import resume, suspend
+from finetune_cli.cluster.watch import watch
+from finetune_cli.init import init
 from finetune_cli.output import RunFailed, print_error
+from finetune_cli.plan import plan
+from finetune_cli.report import report
+from finetune_cli.run import run
 
 BAD_INPUT_EXIT = 2
 FAILED_EXIT = 1
 _TRAINER_MODULES = frozenset(
-    {"accelerate", "jinja2", "numpy", "peft", "prometheus_client", "pyarrow", "s3fs", "safetensors", "tokenizers"}
+    {
+        "accelerate",
+        "jinja2",
+        "numpy",
+        "peft",
+        "prometheus_client",
+        "psutil",
+        "pyarrow",
+        "s3fs",
+        "safetensors",
+        "tokenizers",
+    }
     | {"torch", "transformers"}
 )
 
@@ -28,19 +50,25 @@ app = typer.Typer(
 )
 
 
-@app.callback()
-def _common() -> None:
-    pass
+for command in (init, check, plan, submit, watch, logs, suspend, resume, nodes, run, report):
+    app.command()(command)
 
 
-for _name in ("check", "run", "report"):
-    if importlib.util.find_spec(f"finetune_cli.{_name}"):
-        app.command()(getattr(importlib.import_module(f"finetune_cli.{_name}"), _name))
+def _command_first(arguments: list[str]) -> list[str]:
+    """kubectl takes -n and its kin before the command too."""
+    taken = 0
+    while taken < len(arguments) and arguments[taken].partition("=")[0] in CONNECTION_FLAGS:
+        taken += 1 if "=" in arguments[taken] else 2
+    return [*arguments[taken : taken + 1], *arguments[:taken], *arguments[taken + 1 :]]
 
 
 def main(arguments: list[str] | None = None) -> None:
+    name = "kubectl finetune" if Path(sys.argv[0]).stem == "kubectl-finetune" else "finetune"
     try:
-        app(arguments)
+        app(_command_first(sys.argv[1:] if arguments is None else arguments), prog_name=name)
+    except ClusterError as error:
+        print_error(str(error))
+        sys.exit(FAILED_EXIT if error.passing else BAD_INPUT_EXIT)
     except JobError as error:
         print_error(error)
         sys.exit(BAD_INPUT_EXIT)

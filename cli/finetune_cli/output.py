@@ -4,7 +4,9 @@ import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+from finetune_api import GROUP, KIND
 from finetune_api.errors import JobError
 from finetune_cli.options import Format
 
@@ -47,3 +49,14 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
 def print_error(error: JobError | str) -> None:
     text = f"{error.reason}: {error}" if isinstance(error, JobError) else error
     print(f"error: {printable(text)}", file=sys.stderr)
+
+
+def print_warning(text: str) -> None:
+    print(f"warning: {printable(text)}", file=sys.stderr)
+
+
+def print_change(job: Mapping[str, Any], change: str, output: Format) -> None:
+    if output == Format.TEXT:
+        print(f"{KIND.lower()}.{GROUP}/{job['metadata']['name']} {change}", flush=True)
+    else:
+        emit(job, output)

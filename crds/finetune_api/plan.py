@@ -78,6 +78,8 @@ class Plan(ApiModel):
     """The tokens that a rank takes through the model at once. A longer example goes alone."""
     activation_checkpointing: bool
     """Whether activations are recomputed in the backward pass."""
+    keep_gathered: bool = False
+    """Whether each rank keeps whole weights and gradients through a step, so that shards communicate once a step."""
     estimated_memory_bytes: int | None = Field(default=None, ge=0)
     """The expected peak of one rank's tensors."""
     peak_tflops: float | None = Field(default=None, gt=0)

@@ -9,7 +9,13 @@ from finetune_api.base import ApiModel, cel_rules
 Attention = Literal["flash_attention_4", "flash_attention_3", "flash_attention_2", "sdpa", "eager"]
 Precision = Literal["bf16", "fp16", "fp32"]
 Switch = Literal["auto", "always", "never"]
-PatchName = Literal["nemotron-h-flash-attention", "rocm-sdpa-no-flash"]
+PatchName = Literal[
+    "nemotron-h-flash-attention",
+    "rocm-sdpa-no-flash",
+    "recurrent-state-per-document",
+    "esm-token-dropout-per-document",
+    "rope-length-per-document",
+]
 ShortName = Annotated[str, Field(min_length=1, max_length=128)]
 
 _EVEN_NODES = "gpus is a total, and must be a multiple of nodes"

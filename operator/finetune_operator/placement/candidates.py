@@ -9,6 +9,7 @@ from finetune_api.facts import ModelFacts
 from finetune_api.reasons import Reason
 from finetune_api.spec.hardware import ResourcesSpec
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.spec.pod import PodSpec
 from finetune_operator.placement.catalogue import words
 from finetune_operator.placement.fitting import ways_to_fit
 from finetune_operator.placement.fleet import Fleet
@@ -80,7 +81,7 @@ def _candidate(pool: Pool, spec: FineTuneJobSpec, fleet: Fleet, volumes: Volumes
     # The planner cannot know what a job's own image was built for.
     if pool.kind.unsuitable and not spec.pod.image:
         raise _refusal(pool.kind.unsuitable, "spec.pod.image")
-    selection = pool.select(_constraints(pool, spec, fleet, volumes))
+    selection = pool.select(constraints_of(pool, spec.pod, fleet, volumes))
     if not selection.names:
         raise _refusal(selection.exclusions(), "spec.pod")
     choose_numerics(spec.runtime, None, gpu)
@@ -112,10 +113,10 @@ def _preference(gpu: Gpu, wanted: list[str], fleet: Fleet) -> int:
     raise _refusal("not in resources.gpuModels", "spec.resources.gpuModels")
 
 
-def _constraints(pool: Pool, spec: FineTuneJobSpec, fleet: Fleet, volumes: Volumes) -> Constraints:
-    tolerations = (*(spec.pod.tolerations or ()), *gpu_tolerations(pool.kind, fleet.settings))
+def constraints_of(pool: Pool, pod: PodSpec, fleet: Fleet, volumes: Volumes = ()) -> Constraints:
+    tolerations = (*pod.tolerations, *gpu_tolerations(pool.kind, fleet.settings))
     return Constraints(
-        selector=tuple(Requirement(key, "In", (value,)) for key, value in (spec.pod.node_selector or {}).items()),
+        selector=tuple(Requirement(key, "In", (value,)) for key, value in pod.node_selector.items()),
         tolerations=tuple(Toleration.parse(toleration.to_wire()) for toleration in tolerations),
         volumes=tuple(tuple(map(parse_term, terms)) for terms in volumes),
     )

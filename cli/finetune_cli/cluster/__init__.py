@@ -1,0 +1,1 @@
+"""The commands that talk to a cluster, and what they share."""

@@ -1,0 +1,97 @@
+"""Showing a job's progress: a live panel on a terminal, one line for each change in a pipe."""
+
+from collections.abc import Sequence
+from typing import Any, TextIO
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from finetune_cli.cluster.api import Object
+from finetune_cli.output import printable
+
+_BARS = "▁▂▃▄▅▆▇█"
+_WIDTH = 40
+_PHASE_STYLES = {"Running": "cyan", "Succeeded": "green", "Failed": "red", "Restarting": "yellow"}
+
+
+def sparkline(values: Sequence[float], width: int = _WIDTH) -> str:
+    """A long series is averaged down to `width` bars."""
+    bars = min(width, len(values))
+    buckets = [values[bar * len(values) // bars : (bar + 1) * len(values) // bars] for bar in range(bars)]
+    means = [sum(bucket) / len(bucket) for bucket in buckets]
+    low, high = min(means, default=0), max(means, default=0)
+    return "".join(_BARS[round((mean - low) / (high - low or 1) * (len(_BARS) - 1))] for mean in means)
+
+
+class Display:
+    def __init__(self, stream: TextIO) -> None:
+        self._console = Console(file=stream, highlight=False)
+        self._live = Live(console=self._console, auto_refresh=False) if self._console.is_interactive else None
+        self._losses: dict[int, float] = {}
+        self._last_line = ""
+
+    def __enter__(self) -> "Display":
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def note(self, text: str, *, warning: bool = False) -> None:
+        self._console.print(Text(printable(text), style="yellow" if warning else "dim"), soft_wrap=True)
+
+    def show(self, job: Object) -> None:
+        status = job.get("status", {})
+        progress = status.get("progress", {})
+        if "loss" in progress:
+            # After a restart the steps since the checkpoint are trained again.
+            self._losses = {step: loss for step, loss in self._losses.items() if step < progress["step"]}
+            self._losses[progress["step"]] = progress["loss"]
+        if self._live:
+            self._live.update(self._panel(job["metadata"]["name"], status), refresh=True)
+        elif (line := _line(status)) != self._last_line:
+            self._console.print(Text(line), soft_wrap=True)
+            self._last_line = line
+
+    def _panel(self, name: str, status: Object) -> RenderableType:
+        phase, progress, summary = status.get("phase", "Pending"), status.get("progress"), status.get("summary", {})
+        details = (summary.get("gpus"), status.get("runtime", {}).get("attention"), _restarts(status))
+        title = Text.assemble((name, "bold"), "  ", (phase, _PHASE_STYLES.get(phase, "")), "  ", _join(*details))
+        rows = Table.grid(padding=(0, 2))
+        if progress:
+            bar = ProgressBar(progress["totalSteps"], progress["step"], width=_WIDTH)
+            rows.add_row("step", bar, Text(_join(summary.get("step"), *_pace(summary))))
+        if self._losses:
+            rows.add_row("loss", sparkline(list(self._losses.values())), Text(_join(*_losses(status))))
+        return Group(title, rows, Text(printable(status.get("message", ""))))
+
+
+def _join(*parts: Any) -> str:
+    return printable("  ".join(str(part) for part in parts if part))
+
+
+def _restarts(status: Object) -> str | None:
+    restarts = status.get("restarts", 0) + status.get("disruptions", 0)
+    return f"restarts {restarts}" if restarts else None
+
+
+def _pace(summary: Object) -> list[str]:
+    forms = {"tokensPerSecond": "{} tokens/s", "timeLeft": "{} left"}
+    return [form.format(summary[key]) for key, form in forms.items() if summary.get(key)]
+
+
+def _losses(status: Object) -> list[str]:
+    progress, forms = status.get("progress", {}), {"loss": "{:.4f}", "evalLoss": "held-out {:.4f}"}
+    return [form.format(progress[key]) for key, form in forms.items() if key in progress]
+
+
+def _line(status: Object) -> str:
+    phase, summary, losses = status.get("phase", "Pending"), status.get("summary", {}), _join(*_losses(status))
+    if phase not in ("Running", "Succeeded") or not summary.get("step"):
+        return _join(phase, status.get("message"))
+    return _join(phase, f"step {summary['step']}", losses and f"loss {losses}", *_pace(summary), _restarts(status))

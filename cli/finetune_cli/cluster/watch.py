@@ -1,0 +1,100 @@
+"""`finetune watch`: follow a job to its end."""
+
+import sys
+import time
+from typing import TYPE_CHECKING
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import BAD_INPUT, Reason
+from finetune_cli.cluster.api import Api, ClusterError, Object
+from finetune_cli.cluster.options import Context, JobName, Kubeconfig, Namespace
+from finetune_cli.options import Format, OutputFormat
+from finetune_cli.output import RunFailed, emit, print_fields
+
+if TYPE_CHECKING:
+    from finetune_cli.cluster.display import Display
+
+POLL_SECONDS = 1.0
+"""Polling needs no resource versions, so an API server that restarts costs nothing but a pause."""
+
+
+def watch(
+    name: JobName,
+    output: OutputFormat = Format.TEXT,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Show progress, loss and Events until the job ends. The exit code follows the job.
+
+    Ctrl-C stops watching and leaves the job running.
+    """
+    api = Api(kubeconfig, context, namespace)
+    follow(api, api.get(api.job_path(name)), output)
+
+
+def follow(api: Api, job: Object, output: Format) -> None:
+    from finetune_cli.cluster.display import Display
+
+    with Display(sys.stdout if output == Format.TEXT else sys.stderr) as display:
+        job = _until_final(api, job, display)
+    status = job["status"]
+    if output != Format.TEXT:
+        emit(job, output)
+    elif status["phase"] == "Succeeded":
+        print_fields({"Model": status.get("modelUri")})
+    if status["phase"] == "Failed":
+        # A newer operator may know more reasons than this program.
+        reason = Reason(status["reason"]) if status.get("reason") in list(Reason) else Reason.CRASHED
+        error = JobError(reason, status.get("message", ""), status.get("field"))
+        raise error if reason in BAD_INPUT else RunFailed(error)
+
+
+def _until_final(api: Api, job: Object, display: "Display") -> Object:
+    name, uid = job["metadata"]["name"], job["metadata"]["uid"]
+    events = _Events(api, uid)
+    reachable = True
+    while True:
+        try:
+            job = api.get(api.job_path(name))
+            if job["metadata"]["uid"] != uid:
+                raise ClusterError("replaced", 404)
+            events.show_new(display)
+            reachable = True
+        except ClusterError as error:
+            if error.status == 404:
+                raise RunFailed(JobError(Reason.DISRUPTED, f"{name} was deleted; its output is kept")) from error
+            if not error.passing:
+                raise
+            if reachable:
+                display.note(f"{error}; trying again", warning=True)
+            reachable = False
+        display.show(job)
+        if job.get("status", {}).get("phase") in ("Succeeded", "Failed"):
+            return job
+        time.sleep(POLL_SECONDS)
+
+
+class _Events:
+    def __init__(self, api: Api, uid: str) -> None:
+        self._api = api
+        self._selector = f"involvedObject.uid={uid}"
+        self._seen: set[str] = set()
+        self._allowed = True
+
+    def show_new(self, display: "Display") -> None:
+        if not self._allowed:
+            return
+        try:
+            events = list(self._api.items(self._api.core_path("events"), fieldSelector=self._selector))
+        except ClusterError as error:
+            if error.status != 403:
+                raise
+            self._allowed = False
+            display.note("you may not list Events, so none are shown", warning=True)
+            return
+        for event in sorted(events, key=lambda event: event.get("eventTime") or event["metadata"]["creationTimestamp"]):
+            if event["metadata"]["uid"] not in self._seen:
+                self._seen.add(event["metadata"]["uid"])
+                text = f"Event {event.get('reason')}: {event.get('message')}"
+                display.note(text, warning=event.get("type") == "Warning")

@@ -1,0 +1,43 @@
+"""`finetune init`: a commented manifest to start from."""
+
+import json
+import re
+import sys
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from typing import Annotated
+
+import typer
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+
+_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
+
+
+def init(
+    name: Annotated[str, typer.Argument(help="The job's name.")] = "my-job",
+    model: Annotated[str, typer.Option(metavar="URI")] = "hf://HuggingFaceTB/SmolLM2-135M-Instruct",
+    dataset: Annotated[str, typer.Option(metavar="URI")] = "pvc://data/train.jsonl",
+    output_uri: Annotated[str | None, typer.Option(metavar="URI", help="By default pvc://models/NAME.")] = None,
+    file: Annotated[
+        Path | None, typer.Option("--filename", "-f", help="Write this new file instead of standard output.")
+    ] = None,
+) -> None:
+    """Write a commented manifest to start from."""
+    if not _NAME.fullmatch(name):
+        raise typer.BadParameter("use lower-case letters, digits, '-' and '.'", param_hint="NAME")
+    values = {"name": name, "model": model, "dataset": dataset, "output": output_uri or f"pvc://models/{name}"}
+    template = Template(files("finetune_cli").joinpath("template.yaml").read_text())
+    # A JSON string is a YAML string too, whatever it holds.
+    text = template.substitute({key: json.dumps(value, ensure_ascii=False) for key, value in values.items()})
+    if file is None:
+        print(text, end="")
+        return
+    try:
+        with file.open("x", encoding="utf-8") as stream:
+            stream.write(text)
+    except OSError as error:
+        raise JobError(Reason.INVALID_SPEC, f"cannot create {file}: {error.strerror}") from error
+    print(f"Wrote {file}", file=sys.stderr)
