@@ -1,0 +1,61 @@
+"""Builders for what a run leaves in its output, for tests that train nothing."""
+
+from datetime import UTC, datetime
+
+from finetune_api.facts import DataFacts, Facts, ModelFacts
+from finetune_api.progress import RuntimeReport
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_trainer.output.metrics import StepMetrics
+from finetune_trainer.output.record import RunRecord, Start, resolved_spec
+
+_FACTS = Facts(
+    model=ModelFacts(
+        model_type="llama",
+        parameters=1000,
+        layers=2,
+        hidden_size=8,
+        intermediate_size=16,
+        attention_heads=2,
+        key_value_heads=1,
+        head_size=4,
+        vocabulary_size=32,
+        tied_embeddings=True,
+    ),
+    data=DataFacts(format="chat", rows=9, examples=8, dropped=1, truncated=0, tokens=80, trained_tokens=40, longest=12),
+)
+
+
+def job_spec(**sections):
+    uris = {"model": {"uri": "hf://owner/base"}, "dataset": {"uri": "pvc://data/rows.jsonl"}, "output": {"uri": "out"}}
+    return FineTuneJobSpec.model_validate(uris | sections)
+
+
+def step_metrics(step, **fields):
+    defaults = {"loss": 3 / step, "grad_norm": 1.0, "learning_rate": 1e-4, "tokens": 100, "trained_tokens": 50}
+    return StepMetrics(step=step, tokens_per_second=1000.0, **defaults | fields)
+
+
+def run_record(spec=None, **fields):
+    defaults = {
+        "name": "job",
+        "spec": resolved_spec(spec or job_spec(), None),
+        "model_commit": None,
+        "model_hash": "weights",
+        "data_hash": "rows",
+        "facts": _FACTS,
+        "versions": {"torch": "2.13.0"},
+        "plan": {"vendor": "cpu", "reasons": ["no GPU was asked for"]},
+        "runtime": RuntimeReport(attention="sdpa"),
+        "patches": [],
+        "total_steps": 4,
+        "eval_loss_before": None,
+        "starts": [Start(attempt=1, time=datetime(2026, 1, 1, tzinfo=UTC), from_step=0, hardware="1 x CPU")],
+    }
+    return RunRecord(**defaults | fields)
+
+
+def write_run(output, record, history):
+    output.mkdir(parents=True, exist_ok=True)
+    (output / "run.json").write_bytes(record.to_bytes())
+    (output / "metrics.jsonl").write_bytes(b"".join(step.to_line() for step in history))
+    return output

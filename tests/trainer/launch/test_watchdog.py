@@ -1,0 +1,75 @@
+import pytest
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_trainer.launch.mailbox import Lifeline, Mailbox
+from finetune_trainer.launch.watchdog import STALL_VARIABLE, Watchdog
+
+
+@pytest.fixture
+def mailbox(tmp_path):
+    return Mailbox(tmp_path)
+
+
+@pytest.fixture
+def watchdog(mailbox, monkeypatch):
+    monkeypatch.delenv(STALL_VARIABLE, raising=False)
+    return Watchdog(mailbox, grace_seconds=120)
+
+
+def work(watchdog, lifelines, phase, step, seconds):
+    for lifeline in lifelines:
+        lifeline.begin(phase, step)
+    watchdog.tick(0)
+    watchdog.tick(seconds)
+
+
+@pytest.mark.parametrize(("first_step", "limit"), [(1, 600), (500, 5000)])
+def test_a_step_may_take_ten_minutes_or_ten_times_the_longest(mailbox, watchdog, first_step, limit):
+    ranks = [Lifeline(mailbox, 0)]
+    work(watchdog, ranks, "stepping", 1, first_step)
+    work(watchdog, ranks, "stepping", 2, limit - 1)
+    assert not watchdog.ended_ranks
+    watchdog.tick(2)
+    assert watchdog.failure.reason == Reason.STALLED
+    assert "stepping at step 2" in watchdog.failure.message
+
+
+@pytest.mark.parametrize("phase", ["loading", "stepping", "saving"])
+def test_work_of_unknown_length_gets_an_hour(mailbox, watchdog, phase):
+    work(watchdog, [Lifeline(mailbox, 0)], phase, 1, 3599)
+    assert not watchdog.ended_ranks
+    watchdog.tick(2)
+    assert watchdog.ended_ranks
+
+
+@pytest.mark.parametrize(("moving", "blamed"), [([0, 2], 1), ([0, 1, 2], None)])
+def test_a_rank_is_blamed_only_when_it_is_behind(mailbox, watchdog, moving, blamed):
+    ranks = [Lifeline(mailbox, rank) for rank in range(3)]
+    work(watchdog, ranks, "stepping", 1, 1)
+    work(watchdog, [ranks[rank] for rank in moving], "stepping", 2, 601)
+    assert watchdog.failure.rank == blamed
+
+
+def test_a_stop_gets_nearly_the_whole_grace_period(mailbox, watchdog):
+    ranks = [Lifeline(mailbox, 0)]
+    mailbox.ask_to_stop()
+    work(watchdog, ranks, "saving", 1, 110)
+    assert not watchdog.ended_ranks
+    watchdog.tick(6)
+    assert watchdog.ended_ranks
+    assert watchdog.failure is None
+
+
+def test_a_stop_while_loading_does_not_wait(mailbox, watchdog):
+    Lifeline(mailbox, 0)
+    mailbox.ask_to_stop()
+    watchdog.tick(0)
+    assert watchdog.ended_ranks
+
+
+@pytest.mark.parametrize("value", ["soon", "0", "nan"])
+def test_a_bad_limit_is_refused(mailbox, monkeypatch, value):
+    monkeypatch.setenv(STALL_VARIABLE, value)
+    with pytest.raises(JobError, match=STALL_VARIABLE):
+        Watchdog(mailbox, 120)

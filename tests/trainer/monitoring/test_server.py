@@ -1,0 +1,51 @@
+import socket
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from finetune_api.progress import CheckpointReport, Progress, RuntimeReport
+from finetune_trainer.monitoring.board import Board
+from finetune_trainer.monitoring.server import serve
+from support.records import step_metrics
+
+
+@pytest.fixture
+def served():
+    board = Board()
+    server = serve(board, 0)
+    port = server.socket.getsockname()[1]
+    yield board, lambda path: build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}{path}").read().decode()
+    server.shutdown()
+    server.server_close()
+
+
+def test_progress_is_empty_while_loading_and_then_follows_the_run(served):
+    board, get = served
+    assert get("/progress") == "{}"
+    board.start(RuntimeReport(attention="sdpa"), 10, [step_metrics(1, eval_loss=2.5), step_metrics(2)])
+    board.start_clock()
+    board.show_step(step_metrics(3, loss=1.25))
+    board.show_checkpoint(CheckpointReport(step=2, path="checkpoints/x"))
+
+    shown = Progress.model_validate_json(get("/progress"))
+    assert (shown.progress.step, shown.progress.total_steps, shown.progress.loss) == (3, 10, 1.25)
+    assert (shown.progress.eval_loss, shown.resumed_from_step, shown.checkpoint.step) == (2.5, 2, 2)
+    assert shown.progress.seconds_left is not None
+
+    samples = {s.name: s.value for family in text_string_to_metric_families(get("/metrics")) for s in family.samples}
+    assert samples["finetune_trainer_loss"] == 1.25
+    assert samples["finetune_trainer_tokens_total"] == 300
+    assert samples["finetune_trainer_checkpoint_step"] == 2
+
+
+def test_other_paths_are_not_found(served):
+    with pytest.raises(HTTPError, match="404"):
+        served[1]("/run.json")
+
+
+def test_a_taken_port_only_warns(caplog):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert serve(Board(), taken.getsockname()[1]) is None
+    assert "progress is not served" in caplog.text

@@ -1,0 +1,41 @@
+"""What a pod runs: `python -m finetune_trainer prepare` or `... train`."""
+
+import argparse
+import logging
+import os
+import sys
+from pathlib import Path
+
+from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
+from finetune_trainer.launch.stages import prepare_stage, train_stage
+from finetune_trainer.monitoring.logs import configure_logs
+
+log = logging.getLogger("finetune_trainer")
+
+# An interrupted pod must not exit 0, or its Job would count as complete.
+_EXIT_CODES = {"prepared": 0, "exported": 0, "failed": 1, "interrupted": 143}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m finetune_trainer", description=__doc__)
+    parser.add_argument("stage", choices=("prepare", "train"))
+    stage = parser.parse_args().stage
+    if ASSIGNMENT_VARIABLE not in os.environ:
+        parser.error(f"{ASSIGNMENT_VARIABLE} is not set; outside a cluster, use `finetune run`")
+    configure_logs()
+    assignment = Assignment.from_environment()
+    if stage == "prepare":
+        from finetune_trainer.prepare import hide_torch
+
+        hide_torch(assignment)
+        outcome = prepare_stage(assignment)
+    else:
+        outcome = train_stage(assignment, node=int(os.environ.get("JOB_COMPLETION_INDEX", "0")))
+    if outcome.failure:
+        log.error("%s: %s", outcome.failure.reason, outcome.failure.to_error())
+    Path(assignment.outcome_path).write_bytes(outcome.to_message())
+    return _EXIT_CODES[outcome.result]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

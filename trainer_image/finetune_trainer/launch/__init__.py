@@ -1,0 +1,1 @@
+"""Starting ranks, watching them, and naming how they ended."""

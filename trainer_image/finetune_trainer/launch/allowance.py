@@ -1,0 +1,33 @@
+"""The CPU and memory that this container may use, which is not what the host has."""
+
+import math
+import os
+from pathlib import Path
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def threads_per_rank(ranks: int, cgroup: Path = _CGROUP) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _words(cgroup / "cpu.max") or [
+        *_words(cgroup / "cpu/cpu.cfs_quota_us"),
+        *_words(cgroup / "cpu/cpu.cfs_period_us"),
+    ]
+    if len(quota) == 2 and quota[0].isdigit():
+        cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    return max(1, cores // ranks)
+
+
+def memory_limit(cgroup: Path = _CGROUP) -> int | None:
+    words = _words(cgroup / "memory.max") or _words(cgroup / "memory/memory.limit_in_bytes")
+    # cgroup v1 writes "no limit" as a number near 2**63.
+    return int(words[0]) if words and words[0].isdigit() and int(words[0]) < 2**60 else None
+
+
+def out_of_memory_kills(cgroup: Path = _CGROUP) -> int:
+    words = _words(cgroup / "memory.events") or _words(cgroup / "memory/memory.oom_control")
+    return int(words[words.index("oom_kill") + 1]) if "oom_kill" in words else 0
+
+
+def _words(path: Path) -> list[str]:
+    return path.read_text().split() if os.access(path, os.R_OK) else []

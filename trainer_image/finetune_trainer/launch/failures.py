@@ -1,0 +1,89 @@
+"""From an exception or a dead process to a reason, a message and a field to change."""
+
+import errno
+import re
+import signal
+import time
+from collections.abc import Iterator
+
+from finetune_api.errors import JobError
+from finetune_api.outcome import Failure
+from finetune_api.reasons import Reason
+from finetune_trainer.launch.allowance import memory_limit
+
+_GPU_MEMORY = re.compile(r"(CUDA|HIP)( error:)? out of memory|(CUBLAS|HIPBLAS|CUDNN)_STATUS_ALLOC_FAILED")
+_HOST_MEMORY = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc")
+_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded|XMinioStorageFull")
+_PEER_LOST = re.compile(
+    r"Connection (closed|reset) by peer|gloo/transport|connectFullMesh|ncclRemoteError|remote process exited"
+    r"|NCCL communicator was aborted|collective operation timeout"
+)
+_PEER_ERRORS = ("DistNetworkError", "DistStoreError", "RendezvousConnectionError", "RendezvousTimeoutError")
+_STORAGE_ERRNOS = (errno.EIO, errno.ESTALE, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN)
+_STORAGE_LIBRARIES = ("botocore", "aiobotocore", "s3fs", "fsspec")
+
+
+def describe(error: BaseException, doing: str, rank: int | None = None) -> Failure:
+    """`doing` completes "while ...". Libraries wrap errors, so the whole chain of causes is read."""
+    named = next((found for cause in _chain(error) if (found := _name(cause, doing))), None)
+    named = named or JobError(Reason.CRASHED, f"{_summary(error)} (while {doing}; the log has the traceback)")
+    return Failure(reason=named.reason, message=named.message, field=named.field, rank=rank, unix_time=time.time())
+
+
+def describe_death(rank: int, exit_code: int, unix_time: float, *, out_of_memory: bool) -> Failure:
+    """For a rank that ended without a word."""
+    if out_of_memory and exit_code == -signal.SIGKILL:
+        named = _host_memory("training")
+    elif exit_code == -signal.SIGBUS:
+        message = "the process died of SIGBUS: /dev/shm is full, or a file that it had mapped was cut short"
+        named = JobError(Reason.CRASHED, message)
+    elif exit_code < 0:
+        named = JobError(
+            Reason.CRASHED, f"the process was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})"
+        )
+    else:
+        named = JobError(Reason.CRASHED, f"the process exited with code {exit_code}; see its log")
+    return Failure(reason=named.reason, message=named.message, field=named.field, rank=rank, unix_time=unix_time)
+
+
+def _name(error: BaseException, doing: str) -> JobError | None:
+    if isinstance(error, JobError):
+        return error
+    text, summary = str(error), _summary(error)
+    number = error.errno if isinstance(error, OSError) else None
+    if _GPU_MEMORY.search(text):
+        message = f"the GPU ran out of memory while {doing}; use more GPUs, LoRA or a lower maxLength. {summary}"
+        return JobError(Reason.GPU_OUT_OF_MEMORY, message, "spec.resources.gpus")
+    if isinstance(error, MemoryError) or number == errno.ENOMEM or _HOST_MEMORY.search(text):
+        return _host_memory(doing)
+    if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or _DISK_FULL.search(text):
+        message = f"the disk filled up while {doing}; enlarge the volume, or lower checkpoint.keep. {summary}"
+        return JobError(Reason.DISK_FULL, message, "spec.output.uri")
+    if isinstance(error, PermissionError) or number == errno.EROFS:
+        message = f"storage refused access while {doing}; check its permissions or credentials. {summary}"
+        return JobError(Reason.OUTPUT_NOT_WRITABLE, message, "spec.output.uri")
+    if type(error).__name__ in _PEER_ERRORS or (isinstance(error, RuntimeError) and _PEER_LOST.search(text)):
+        return JobError(Reason.PEER_LOST, f"lost contact with another rank while {doing}. {summary}")
+    if number in _STORAGE_ERRNOS or type(error).__module__.partition(".")[0] in _STORAGE_LIBRARIES:
+        return JobError(Reason.STORAGE_UNAVAILABLE, f"storage failed while {doing}. {summary}", "spec.output.uri")
+    return None
+
+
+def _host_memory(doing: str) -> JobError:
+    limit = memory_limit()
+    which = f"the limit of {limit / 2**30:.1f} GiB" if limit else "the machine's memory"
+    message = f"host memory ran out while {doing}, at {which}; give the pod more, or use more nodes"
+    return JobError(Reason.HOST_OUT_OF_MEMORY, message, "spec.pod.resources")
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    seen: set[int] = set()
+    cause: BaseException | None = error
+    while cause is not None and id(cause) not in seen:
+        seen.add(id(cause))
+        yield cause
+        cause = cause.__cause__ or cause.__context__
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

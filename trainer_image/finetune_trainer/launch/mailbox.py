@@ -1,0 +1,70 @@
+"""A private folder through which a launcher and its ranks talk. It works even when a rank is stuck in a collective."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from finetune_api.base import ApiModel
+from finetune_api.outcome import Outcome
+
+Phase = Literal["loading", "evaluating", "stepping", "saving", "exporting"]
+
+
+class Pulse(ApiModel):
+    """A rank sends one whenever it begins a piece of work."""
+
+    pid: int
+    count: int
+    phase: Phase
+    step: int
+
+
+@dataclass(frozen=True)
+class Mailbox:
+    folder: Path
+
+    def ask_to_stop(self) -> None:
+        (self.folder / "stop").touch()
+
+    def stop_requested(self) -> bool:
+        return (self.folder / "stop").exists()
+
+    def send_pulse(self, rank: int, pulse: Pulse) -> None:
+        self._put(f"{rank}.pulse", pulse)
+
+    def pulses(self) -> dict[int, Pulse]:
+        return {int(path.stem): Pulse.model_validate_json(path.read_bytes()) for path in self.folder.glob("*.pulse")}
+
+    def send_outcome(self, rank: int, outcome: Outcome) -> None:
+        self._put(f"{rank}.outcome", outcome)
+
+    def outcomes(self) -> dict[int, Outcome]:
+        paths = self.folder.glob("*.outcome")
+        return {int(path.stem): Outcome.model_validate_json(path.read_bytes()) for path in paths}
+
+    def _put(self, name: str, message: ApiModel) -> None:
+        draft = self.folder / f"{name}.draft"
+        draft.write_text(message.model_dump_json())
+        draft.replace(self.folder / name)
+
+
+class Lifeline:
+    """A rank's end of the mailbox."""
+
+    def __init__(self, mailbox: Mailbox, rank: int) -> None:
+        self._mailbox = mailbox
+        self._rank = rank
+        self._signalled = False
+        self.pulse = Pulse(pid=os.getpid(), count=0, phase="loading", step=0)
+        mailbox.send_pulse(rank, self.pulse)
+
+    def begin(self, phase: Phase, step: int) -> None:
+        self.pulse = Pulse(pid=self.pulse.pid, count=self.pulse.count + 1, phase=phase, step=step)
+        self._mailbox.send_pulse(self._rank, self.pulse)
+
+    def request_stop(self) -> None:
+        self._signalled = True
+
+    def stop_requested(self) -> bool:
+        return self._signalled or self._mailbox.stop_requested()

@@ -1,0 +1,75 @@
+"""One rank's process, as torchrun starts it."""
+
+import ctypes
+import faulthandler
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+
+from finetune_api.assignment import Assignment
+from finetune_api.outcome import Outcome
+from finetune_api.reasons import Reason
+from finetune_trainer.launch.failures import describe
+from finetune_trainer.launch.mailbox import Lifeline, Mailbox
+from finetune_trainer.monitoring.board import Board
+from finetune_trainer.monitoring.logs import configure_logs
+from finetune_trainer.monitoring.server import serve
+from finetune_trainer.output.attempts import Attempt
+from finetune_trainer.storage.locations import resolve
+
+log = logging.getLogger("finetune_trainer.launch.rank")
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(mailbox: Mailbox, attempt_number: int, launcher: int) -> None:
+    _die_with(launcher)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    rank = int(os.environ["RANK"])
+    configure_logs(rank)
+    lifeline = Lifeline(mailbox, rank)
+    signal.signal(signal.SIGTERM, lambda *_: _stop(lifeline))
+    outcome = _train(Assignment.from_environment(), attempt_number, rank, lifeline)
+    mailbox.send_outcome(rank, outcome)
+    logging.shutdown()
+    # An orderly exit would wait for threads and collectives whose peers may be gone.
+    os._exit(0 if outcome.result == "exported" else 1)
+
+
+def _train(assignment: Assignment, attempt_number: int, rank: int, lifeline: Lifeline) -> Outcome:
+    board = Board()
+    if rank == 0 and assignment.progress_port is not None:
+        serve(board, assignment.progress_port)
+    try:
+        from finetune_trainer.loop import train  # Takes seconds, during which the launcher should hear from us.
+
+        attempt = Attempt(resolve(assignment.spec.output.uri, assignment), attempt_number)
+        return Outcome(result=train(assignment, attempt, lifeline, board), progress=board.progress)
+    except Exception as error:
+        pulse = lifeline.pulse
+        failure = describe(error, f"{pulse.phase} at step {pulse.step}" if pulse.step else pulse.phase, rank)
+        if failure.reason in (Reason.CRASHED, Reason.GPU_OUT_OF_MEMORY, Reason.HOST_OUT_OF_MEMORY):
+            log.exception("failed while %s", pulse.phase)
+        return Outcome(result="failed", progress=board.progress, failure=failure)
+
+
+def _stop(lifeline: Lifeline) -> None:
+    if lifeline.pulse.phase == "loading":  # There is nothing to save yet.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+    lifeline.request_stop()
+
+
+def _die_with(launcher: int) -> None:
+    """torchrun puts each rank in a session of its own, where it would outlive a killed launcher and go on writing."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != launcher:
+        sys.exit("the launcher has ended")
+
+
+if __name__ == "__main__":
+    main(Mailbox(Path(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3]))

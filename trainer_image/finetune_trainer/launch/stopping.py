@@ -1,0 +1,33 @@
+"""What SIGTERM and Ctrl-C do to a launcher."""
+
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+class Interrupted(BaseException):
+    """Raised by a stop signal while there is nothing to save."""
+
+
+def interrupt(_: int) -> None:
+    raise Interrupted
+
+
+@contextmanager
+def on_stop_signal(action: Callable[[int], None]) -> Iterator[None]:
+    """A handler is needed even to exit at once: process 1 of a container ignores signals that it does not handle."""
+
+    def handle(number: int, _: FrameType | None) -> None:
+        action(number)
+
+    # Under nohup, SIGHUP stays ignored.
+    handled = [s for s in _SIGNALS if not (s == signal.SIGHUP and signal.getsignal(s) == signal.SIG_IGN)]
+    previous = {number: signal.signal(number, handle) for number in handled}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

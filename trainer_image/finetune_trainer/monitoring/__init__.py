@@ -1,0 +1,1 @@
+"""What a running job shows: progress, metrics, logs and trackers."""

@@ -1,0 +1,72 @@
+"""Numbered attempts on one output. Only the highest number may change what is shared.
+
+An attempt stages a file in its own folder, checks that it has no successor, and moves the file into place. A successor
+first takes its number and then removes the older folders. So however long the old attempt is frozen between those
+steps, either its check or its move fails.
+"""
+
+import re
+from dataclasses import dataclass
+
+from upath import UPath
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_trainer.output.files import list_names, move, remove_folder, write_durably
+
+ATTEMPTS_FOLDER = ".attempts"
+_CLAIM_NAME = re.compile(r"(\d+)\.json")
+
+
+def superseded() -> JobError:
+    return JobError(Reason.DISRUPTED, "a newer attempt has taken over the output, so this one stopped")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    output: UPath
+    number: int
+
+    @classmethod
+    def latest(cls, output: UPath) -> "Attempt | None":
+        numbers = [int(m[1]) for name in list_names(output / ATTEMPTS_FOLDER) if (m := _CLAIM_NAME.fullmatch(name))]
+        return cls(output, max(numbers)) if numbers else None
+
+    @property
+    def claim_path(self) -> UPath:
+        return self.output / ATTEMPTS_FOLDER / f"{self.number}.json"
+
+    @property
+    def heartbeat_path(self) -> UPath:
+        return self.output / ATTEMPTS_FOLDER / f"{self.number}.heartbeat"
+
+    @property
+    def staging(self) -> UPath:
+        return self.output / ATTEMPTS_FOLDER / str(self.number)
+
+    def is_current(self) -> bool:
+        # A listing, because NFS clients remember for up to a minute that a name did not exist.
+        return Attempt.latest(self.output) == self
+
+    def ensure_current(self) -> None:
+        if not self.is_current():
+            raise superseded()
+
+    def promote(self, staged: UPath, target: UPath) -> None:
+        """Move something from this attempt's staging folder into place."""
+        self.ensure_current()
+        try:
+            move(staged, target)
+        except FileNotFoundError:
+            self.ensure_current()
+            raise
+
+    def publish(self, target: UPath, content: bytes) -> None:
+        staged = self.staging / target.name
+        write_durably(staged, content)
+        self.promote(staged, target)
+
+    def fence_predecessors(self) -> None:
+        for name in list_names(self.output / ATTEMPTS_FOLDER):
+            if name.isdigit() and int(name) < self.number:
+                remove_folder(self.output / ATTEMPTS_FOLDER / name)

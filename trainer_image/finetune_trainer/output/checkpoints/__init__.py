@@ -1,0 +1,1 @@
+"""Sharded checkpoints that count only once their manifest is written."""

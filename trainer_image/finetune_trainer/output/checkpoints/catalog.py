@@ -1,0 +1,88 @@
+"""The checkpoints in an output: their names, their manifests, and which to prune."""
+
+import json
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+from upath import UPath
+
+from finetune_api.base import ApiModel
+from finetune_api.errors import JobError
+from finetune_api.progress import CheckpointReport
+from finetune_api.reasons import Reason
+from finetune_trainer.output.attempts import Attempt
+from finetune_trainer.output.files import Digest, list_names, read_if_present, remove_folder
+
+FORMAT_VERSION = 1
+MANIFEST_NAME = "manifest.json"
+_FOLDER = "checkpoints"
+_NAME = re.compile(r"step-(\d{8,})-attempt-([1-9]\d*)")
+
+
+class Manifest(ApiModel):
+    format_version: int = FORMAT_VERSION
+    step: int
+    scaler: dict[str, float | int]
+    files: dict[str, Digest]
+
+
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    """Ordered by attempt first: a later attempt began from the best that it could read."""
+
+    attempt: int
+    step: int
+
+    @property
+    def path(self) -> str:
+        return f"{_FOLDER}/step-{self.step:08d}-attempt-{self.attempt}"
+
+    def report(self) -> CheckpointReport:
+        return CheckpointReport(step=self.step, path=self.path)
+
+
+def list_checkpoints(output: UPath) -> list[Checkpoint]:
+    """Newest first, complete or not."""
+    names = (_NAME.fullmatch(name) for name in list_names(output / _FOLDER))
+    return sorted((Checkpoint(attempt=int(m[2]), step=int(m[1])) for m in names if m), reverse=True)
+
+
+def read_manifest(output: UPath, checkpoint: Checkpoint) -> Manifest | None:
+    """None when it is missing or torn."""
+    try:
+        fields: Any = json.loads(read_if_present(output / checkpoint.path / MANIFEST_NAME) or b"")
+    except ValueError:
+        return None
+    version = fields.get("formatVersion") if isinstance(fields, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        message = (
+            f"{checkpoint.path} has format {version}, and this trainer reads format {FORMAT_VERSION}; "
+            "use the trainer that wrote it, or another output"
+        )
+        raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
+    try:
+        manifest = Manifest.model_validate(fields)
+    except ValidationError:
+        return None
+    return manifest if manifest.step == checkpoint.step else None
+
+
+def commit(attempt: Attempt, checkpoint: Checkpoint, manifest: Manifest) -> None:
+    attempt.publish(attempt.output / checkpoint.path / MANIFEST_NAME, manifest.model_dump_json(indent=1).encode())
+
+
+def prune(attempt: Attempt, keep: int, corrupt: Collection[Checkpoint]) -> None:
+    """Keep the newest complete checkpoints. Call it only after a commit, when none of this attempt's is unfinished."""
+    kept = 0
+    for checkpoint in list_checkpoints(attempt.output):
+        if checkpoint.attempt > attempt.number:
+            return  # The successor prunes, and may be reading one of the older ones.
+        folder = attempt.output / checkpoint.path
+        if kept < keep and checkpoint not in corrupt and read_manifest(attempt.output, checkpoint):
+            kept += 1
+        else:
+            (folder / MANIFEST_NAME).unlink(missing_ok=True)
+            remove_folder(folder)

@@ -1,0 +1,144 @@
+"""Saving in the background, and resuming from the newest checkpoint that is whole."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from finetune_api.errors import JobError
+from finetune_api.progress import CheckpointReport
+from finetune_api.reasons import Reason
+from finetune_api.spec.output import CheckpointSpec
+from finetune_trainer.launch.peers import Peers
+from finetune_trainer.output.attempts import Attempt, superseded
+from finetune_trainer.output.checkpoints import catalog
+from finetune_trainer.output.checkpoints.catalog import Checkpoint, Manifest
+from finetune_trainer.output.checkpoints.shards import read_shards, stored_names, write_shards
+from finetune_trainer.output.checkpoints.state import TrainingState
+from finetune_trainer.output.files import matches, remove_folder, write_durably
+from finetune_trainer.output.metrics import METRICS_NAME, StepMetrics, parse_metrics
+
+log = logging.getLogger(__name__)
+
+
+class Checkpointer:
+    """Every rank builds one and makes the same calls, but for `is_due` and `raise_if_failed`."""
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        spec: CheckpointSpec,
+        state: TrainingState,
+        scaler: torch.amp.GradScaler,
+        on_commit: Callable[[CheckpointReport], None],
+    ) -> None:
+        self._attempt = attempt
+        self._spec = spec
+        self._state = state
+        self._scaler = scaler
+        self._on_commit = on_commit
+        self._peers = Peers()  # A group of its own: collectives of two threads on one group would interleave.
+        self._writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="checkpoint")
+        self._writing: Future[None] | None = None
+        self._corrupt: set[Checkpoint] = set()
+        self._saved_step = 0
+        self._saved_at = time.monotonic()
+
+    def restore(self) -> list[StepMetrics]:
+        """Load the newest whole checkpoint, and return the metrics of the steps that it holds."""
+        output = self._attempt.output
+        for checkpoint in self._peers.from_first(lambda: catalog.list_checkpoints(output)):
+            manifest = self._verified_manifest(checkpoint)
+            if manifest is None:
+                self._corrupt.add(checkpoint)
+                continue
+            self._load(checkpoint, manifest)
+            return parse_metrics((output / checkpoint.path / METRICS_NAME).read_bytes())
+        return []
+
+    def is_due(self, step: int) -> bool:
+        overdue = time.monotonic() - self._saved_at >= self._spec.every_minutes * 60
+        return overdue or step % self._spec.every_steps == 0
+
+    def save_in_background(self, step: int, metrics: bytes) -> None:
+        """Blocks for a copy in memory, and for the save before this one if that is still being written."""
+        self.wait()
+        self._saved_step, self._saved_at = step, time.monotonic()
+        self._writing = self._writer.submit(
+            self._write, step, self._state.snapshot(), self._scaler.state_dict(), metrics
+        )
+
+    def save_now(self, step: int, metrics: bytes) -> None:
+        """For the last save of an attempt, which needs no copy."""
+        self.wait()
+        if step != self._saved_step:
+            self._saved_step = step
+            self._write(step, self._state.tensors(), self._scaler.state_dict(), metrics)
+
+    def raise_if_failed(self) -> None:
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _write(self, step: int, tensors: dict[str, Tensor], scaler: dict[str, float], metrics: bytes) -> None:
+        if not self._peers.from_first(self._attempt.is_current):
+            raise superseded()
+        checkpoint = Checkpoint(self._attempt.number, step)
+        folder = self._attempt.output / checkpoint.path
+        try:
+            written = self._peers.to_first(write_shards(folder, tensors, self._peers.group))
+            if self._peers.is_first:
+                files = {name: digest for of_rank in written for name, digest in of_rank.items()}
+                files[METRICS_NAME] = write_durably(folder / METRICS_NAME, metrics)
+                catalog.commit(self._attempt, checkpoint, Manifest(step=step, scaler=scaler, files=files))
+        except (OSError, JobError):
+            if self._peers.is_first and not catalog.read_manifest(self._attempt.output, checkpoint):
+                remove_folder(folder)  # Gives the room back on a full disk.
+            raise
+        if self._peers.is_first:
+            log.info("saved %s", checkpoint.path)
+            self._on_commit(checkpoint.report())
+            catalog.prune(self._attempt, self._spec.keep, self._corrupt)
+        self._peers.barrier()
+
+    def _verified_manifest(self, checkpoint: Checkpoint) -> Manifest | None:
+        """The ranks share the reading. torch itself would load zeroed or mixed-up shards without a word."""
+        output, peers = self._attempt.output, self._peers
+        manifest = peers.from_first(lambda: catalog.read_manifest(output, checkpoint))
+        if manifest is None:
+            problem = "it was never finished"
+        else:
+            share = sorted(manifest.files.items())[peers.rank :: peers.size]
+            damaged = [name for name, digest in share if not matches(output / checkpoint.path / name, digest)]
+            damaged = [name for of_rank in peers.to_all(damaged) for name in of_rank]
+            if not damaged:
+                return manifest
+            problem = f"{damaged[0]} is missing or corrupt"
+        if peers.is_first:
+            log.warning("passing over %s: %s", checkpoint.path, problem)
+        return None
+
+    def _load(self, checkpoint: Checkpoint, manifest: Manifest) -> None:
+        folder = self._attempt.output / checkpoint.path
+        stored = stored_names(folder)
+        tensors = self._state.make_room(stored)
+        if difference := stored ^ tensors.keys():
+            message = (
+                f"{checkpoint.path} does not fit this model, starting with {min(difference)}; "
+                "use the trainer image that wrote it, or another output"
+            )
+            raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
+        read_shards(folder, tensors, self._peers.group)
+        if manifest.scaler:  # Empty unless it was written in fp16.
+            self._scaler.load_state_dict(manifest.scaler)
+        self._saved_step, self._saved_at = checkpoint.step, time.monotonic()
+        self._on_commit(checkpoint.report())
+        if self._peers.is_first:
+            log.info("resumed from %s", checkpoint.path)

@@ -1,0 +1,86 @@
+"""torch.distributed.checkpoint on any output folder, with a digest of each file that it writes."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.filesystem import FileSystem
+from upath import UPath
+
+from finetune_trainer.output.files import Digest, move, open_durably
+
+Name = str | os.PathLike[str]
+
+
+class _FolderFileSystem(FileSystem):
+    """Takes only the last part of each path, because a checkpoint is one flat folder."""
+
+    def __init__(self, folder: UPath) -> None:
+        self._folder = folder
+        self.written: dict[str, Digest] = {}
+
+    def _at(self, path: Name) -> UPath:
+        return self._folder / os.fspath(path).rpartition("/")[2]
+
+    @contextmanager
+    def create_stream(self, path: Name, mode: str) -> Iterator[io.IOBase]:  # type: ignore[override]
+        file = self._at(path)
+        if mode == "rb":
+            with file.open("rb") as stream:
+                yield cast(io.IOBase, stream)
+        else:
+            with open_durably(file) as writer:
+                yield writer
+            self.written[file.name] = writer.digest()
+
+    def rename(self, path: Name, new_path: Name) -> None:
+        source, target = self._at(path), self._at(new_path)
+        move(source, target)
+        self.written[target.name] = self.written.pop(source.name)
+
+    def mkdir(self, path: Name) -> None:
+        """Folders are made as files are opened."""
+
+    def exists(self, path: Name) -> bool:
+        """Each save has a new folder."""
+        return False
+
+
+def write_shards(folder: UPath, tensors: dict[str, Tensor], group: dist.ProcessGroup) -> dict[str, Digest]:
+    """Collective. Returns the files that this rank wrote."""
+    writer = dcp.FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
+    writer.fs = files = _FolderFileSystem(folder)
+    with _first_cause():
+        dcp.save(tensors, storage_writer=writer, process_group=group)
+    return files.written
+
+
+def stored_names(folder: UPath) -> set[str]:
+    return set(_reader(folder).read_metadata().state_dict_metadata)
+
+
+def read_shards(folder: UPath, tensors: dict[str, Tensor], group: dist.ProcessGroup) -> None:
+    """Collective. Fills the tensors in place, however they were sharded when they were written."""
+    with _first_cause():
+        dcp.load(tensors, storage_reader=_reader(folder), process_group=group)
+
+
+def _reader(folder: UPath) -> dcp.FileSystemReader:
+    reader = dcp.FileSystemReader(".")
+    reader.fs = _FolderFileSystem(folder)
+    return reader
+
+
+@contextmanager
+def _first_cause() -> Iterator[None]:
+    """CheckpointException is not an Exception, and hides what went wrong on each rank."""
+    try:
+        yield
+    except dcp.CheckpointException as wrapper:
+        cause, _ = wrapper.failures[min(wrapper.failures)]
+        raise cause from wrapper

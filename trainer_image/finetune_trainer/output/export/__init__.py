@@ -1,0 +1,1 @@
+"""The tuned model, in the form that stock transformers and PEFT load."""

@@ -1,0 +1,62 @@
+"""The model card: README.md beside the weights."""
+
+import re
+from collections.abc import Sequence
+
+import yaml
+
+from finetune_trainer.output.metrics import StepMetrics
+from finetune_trainer.output.record import RunRecord
+
+
+def model_card(record: RunRecord, history: Sequence[StepMetrics], *, adapter: bool) -> bytes:
+    spec, data = record.spec, record.facts.data
+    training, lora = spec["training"], spec.get("lora")
+    masked = training["objective"] == "masked-lm"
+    header: dict[str, object] = {
+        "library_name": "peft" if adapter else "transformers",
+        "pipeline_tag": "fill-mask" if masked else "text-generation",
+        "tags": ["finetune-operator", *(["lora"] if lora else [])],
+    }
+    if spec["model"]["uri"].startswith("hf://"):
+        header["base_model"] = spec["model"]["uri"].removeprefix("hf://")
+    facts = {
+        "Base model": _code(spec["model"]["uri"])
+        + (f" at {_code(record.model_commit)}" if record.model_commit else ""),
+        "Method": f"LoRA, rank {lora['rank']}, alpha {lora['alpha']:g}" if lora else "full fine-tuning",
+        "Data": f"{_code(spec['dataset']['uri'])}: {data.examples:,} examples, {data.tokens:,} tokens",
+        "Data hash": _code(record.data_hash),
+        "Training": f"{record.total_steps:,} steps, peak learning rate {training['learningRate']:g}, "
+        f"{training['schedule']} schedule, seed {training['seed']}",
+        "Training loss": f"{history[0].loss:.4f} at the first step, {history[-1].loss:.4f} at the last",
+    }
+    if record.eval_loss_before is not None and history[-1].eval_loss is not None:
+        facts["Held-out loss"] = f"{record.eval_loss_before:.4f} before, {history[-1].eval_loss:.4f} after"
+    facts["Software"] = ", ".join(f"{name} {version}" for name, version in record.versions.items())
+    lines = [
+        f"---\n{yaml.safe_dump(header)}---\n",
+        f"# {_code(record.name)}\n",
+        *(f"- **{label}:** {value}" for label, value in facts.items()),
+        "\nThe licences of the base model and of the data apply.\n",
+        f"```python\n{_usage(adapter, masked, record.facts.model.remote_code)}\n```\n",
+    ]
+    return "\n".join(lines).encode()
+
+
+def _usage(adapter: bool, masked: bool, remote_code: bool) -> str:
+    auto = "AutoModelForMaskedLM" if masked else "AutoModelForCausalLM"
+    trust = ", trust_remote_code=True" if remote_code else ""
+    if not adapter:
+        return f'from transformers import {auto}\n\nmodel = {auto}.from_pretrained("path/to/this/folder"{trust})'
+    return (
+        f"from peft import PeftModel\nfrom transformers import {auto}\n\n"
+        f'base = {auto}.from_pretrained("path/to/the/base/model"{trust})\n'
+        'model = PeftModel.from_pretrained(base, "path/to/this/folder")'
+    )
+
+
+def _code(text: str) -> str:
+    """A code span that the text cannot break out of."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    padding = " " if "`" in text else ""
+    return f"{fence}{padding}{' '.join(text.split())}{padding}{fence}"

@@ -1,0 +1,130 @@
+"""File operations that mean the same on a volume and in an object store."""
+
+import hashlib
+import io
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from typing_extensions import Buffer
+from upath import UPath
+
+from finetune_api.base import ApiModel
+from finetune_trainer.storage.locations import is_local
+
+_BLOCK_BYTES = 16 * 2**20
+
+
+class Digest(ApiModel):
+    size: int
+    sha256: str
+
+
+class HashingWriter(io.RawIOBase):
+    """Hashes what passes through it, so that a manifest needs no second read."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._hash = hashlib.sha256()
+        self._size = 0
+        self.error: OSError | None = None
+
+    def write(self, data: Buffer, /) -> int:
+        view = memoryview(data)
+        try:
+            self._stream.write(view)
+        except OSError as error:
+            self.error = error
+            raise
+        self._hash.update(view)
+        self._size += view.nbytes
+        return view.nbytes
+
+    def tell(self) -> int:
+        return self._size
+
+    def writable(self) -> bool:
+        return True
+
+    def digest(self) -> Digest:
+        return Digest(size=self._size, sha256=self._hash.hexdigest())
+
+
+def make_folder(path: UPath) -> None:
+    # An object store has no folders, and s3fs would try to create the bucket.
+    if is_local(path):
+        path.mkdir(parents=True, exist_ok=True)
+
+
+@contextmanager
+def open_durably(path: UPath) -> Iterator[HashingWriter]:
+    """The bytes are on lasting storage when the block ends."""
+    make_folder(path.parent)
+    with path.open("wb") as stream:
+        writer = HashingWriter(stream)
+        try:
+            yield writer
+        except RuntimeError:
+            # torch.save hides a full disk behind "unexpected pos".
+            if writer.error:
+                raise writer.error from None
+            raise
+        if is_local(path):
+            stream.flush()
+            os.fsync(stream.fileno())
+
+
+def write_durably(path: UPath, content: bytes) -> Digest:
+    with open_durably(path) as writer:
+        writer.write(content)
+    return writer.digest()
+
+
+def read_if_present(path: UPath) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def matches(path: UPath, digest: Digest) -> bool:
+    found = hashlib.sha256()
+    try:
+        with path.open("rb") as stream:
+            while block := stream.read(_BLOCK_BYTES):
+                found.update(block)
+    except FileNotFoundError:
+        return False
+    return found.hexdigest() == digest.sha256
+
+
+def list_names(folder: UPath) -> list[str]:
+    """What is there now, whoever wrote it."""
+    folder.fs.invalidate_cache()
+    try:
+        entries = folder.fs.ls(folder.path, detail=False)
+    except FileNotFoundError:
+        return []
+    finally:
+        folder.fs.invalidate_cache()
+    return sorted(entry.rpartition("/")[2] for entry in entries if entry.rstrip("/") != folder.path.rstrip("/"))
+
+
+def move(source: UPath, target: UPath) -> None:
+    """Replace the target in one step. Only a volume can move a folder."""
+    if is_local(source):
+        os.replace(source.path, target.path)  # noqa: PTH105
+    else:
+        source.fs.cp_file(source.path, target.path)
+        source.fs.rm_file(source.path)
+
+
+def remove_folder(folder: UPath) -> None:
+    """Another attempt may be removing it too, or still writing in it; what is left goes at the next try."""
+    if is_local(folder):
+        shutil.rmtree(folder.path, ignore_errors=True)
+    elif files := folder.fs.find(folder.path + "/"):
+        with suppress(FileNotFoundError):
+            folder.fs.rm(files, expand=False)

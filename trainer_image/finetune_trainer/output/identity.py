@@ -1,0 +1,59 @@
+"""Whether what an output already holds is this job's own work."""
+
+from upath import UPath
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_trainer.output.files import list_names, read_if_present
+from finetune_trainer.output.record import RunRecord, read_record, resolved_spec
+from finetune_trainer.prepared import Receipt
+
+_RESULT_FOLDERS = ("model", "merged", "checkpoints")
+
+
+def own_record(output: UPath, spec: FineTuneJobSpec, prepared: Receipt | None = None) -> RunRecord | None:
+    """The record of this job's earlier work, or None for an unused output. Any other work there is refused.
+
+    Without `prepared`, only the settings are compared.
+    """
+    record = read_record(output)
+    results = _results_in(output)
+    if not results:
+        return None  # A run that never finished a step has left nothing to protect.
+    if record is None:
+        raise _conflict(f"holds {results[0]}, but no run.json that says whose it is")
+    if prepared and prepared.model_hash != record.model_hash:
+        raise _conflict(f"belongs to a run of {record.name!r} on another model ({record.spec['model']['uri']})")
+    if difference := _changed_setting(record, spec):
+        raise _conflict(f"belongs to a run of {record.name!r} with {difference}")
+    if prepared and prepared.data_hash != record.data_hash:
+        raise _conflict(f"belongs to a run of {record.name!r} on other data")
+    return record
+
+
+def is_finished(output: UPath, record: RunRecord) -> bool:
+    """An export that someone has removed is written again, from the last checkpoint."""
+    return record.export is not None and bool(list_names(output / "model"))
+
+
+def _results_in(output: UPath) -> list[str]:
+    folders = [f"{name}/" for name in _RESULT_FOLDERS if list_names(output / name)]
+    return folders or (["metrics.jsonl"] if read_if_present(output / "metrics.jsonl") else [])
+
+
+def _changed_setting(record: RunRecord, spec: FineTuneJobSpec) -> str | None:
+    wanted = resolved_spec(spec, record.facts.model.context_length)
+    if ("lora" in wanted) != ("lora" in record.spec):
+        return "LoRA" if "lora" in record.spec else "full fine-tuning"
+    for section in ("lora", "training"):
+        old, new = record.spec.get(section, {}), wanted.get(section, {})
+        for key, value in old.items():
+            if new.get(key) != value:
+                return f"{section}.{key} {value}, not {new.get(key, 'unset')}"
+    return None
+
+
+def _conflict(problem: str) -> JobError:
+    message = f"the output {problem}; choose another output, or delete that one first"
+    return JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")

@@ -1,0 +1,79 @@
+"""run.json: what an output was trained from, how, and whether it is finished."""
+
+import json
+from datetime import datetime
+from importlib import metadata
+from typing import Any
+
+from pydantic import ConfigDict, ValidationError
+from upath import UPath
+
+from finetune_api.base import ApiModel
+from finetune_api.errors import JobError
+from finetune_api.facts import Facts
+from finetune_api.progress import Progress, RuntimeReport
+from finetune_api.reasons import Reason
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_trainer.output.files import Digest, read_if_present
+
+RECORD_NAME = "run.json"
+FORMAT_VERSION = 1
+_LIBRARIES = ("finetune-operator", "torch", "transformers", "peft", "accelerate")
+
+
+class Start(ApiModel):
+    """One attempt that reached training."""
+
+    attempt: int
+    time: datetime
+    from_step: int
+    hardware: str
+
+
+class RunRecord(ApiModel):
+    model_config = ConfigDict(extra="ignore")
+
+    format_version: int = FORMAT_VERSION
+    name: str
+    spec: dict[str, Any]
+    """With every default filled in."""
+    model_commit: str | None
+    model_hash: str
+    data_hash: str
+    facts: Facts
+    versions: dict[str, str]
+    plan: dict[str, Any]
+    runtime: RuntimeReport
+    patches: list[str]
+    total_steps: int
+    eval_loss_before: float | None
+    starts: list[Start]
+    final: Progress | None = None
+    export: dict[str, Digest] | None = None
+    """Every exported file. Its presence commits the export."""
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(indent=2).encode() + b"\n"
+
+
+def read_record(output: UPath) -> RunRecord | None:
+    content = read_if_present(output / RECORD_NAME)
+    if content is None:
+        return None
+    try:
+        record = RunRecord.model_validate(json.loads(content))
+    except (ValidationError, ValueError):
+        record = None
+    if record is None or record.format_version != FORMAT_VERSION:
+        message = f"{output / RECORD_NAME} is damaged, or is not in format {FORMAT_VERSION}; choose another output"
+        raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
+    return record
+
+
+def resolved_spec(spec: FineTuneJobSpec, context_length: int | None) -> dict[str, Any]:
+    training = spec.training.resolved(lora=spec.lora is not None, context_length=context_length)
+    return spec.model_copy(update={"training": training}).model_dump(mode="json", exclude={"pod"}, exclude_none=True)
+
+
+def library_versions() -> dict[str, str]:
+    return {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
