@@ -37,6 +37,7 @@ lint: venv clients ## Style, types, import layers, scripts and workflows
 	actionlint .github/workflows/*.yaml
 
 bench: venv clients ## Every benchmark, one after another
+	$(BIN)/pip install -qq --constraint constraints.txt --editable '.[bench]'
 	@set -e; for benchmark in $$(grep -l __main__ benchmarks/*.py); do echo "==> $$benchmark"; $(BIN)/python $$benchmark; done
 
 generate: venv ## The CRD, the JSON Schema and the API reference, from the pydantic models

@@ -37,7 +37,7 @@ train_in_cluster() {
   local volume=$FINETUNE_E2E_VOLUMES/demo
   say "helm install"
   helm install finetune-operator "$REPO/charts/finetune-operator" --namespace finetune-system --create-namespace --wait \
-    --set "images.operator=$FINETUNE_E2E_OPERATOR_IMAGE,images.cpu=$FINETUNE_E2E_TRAINER_IMAGE,trainer.memoryLimits=false"
+    --set "images.operator=$FINETUNE_E2E_OPERATOR_IMAGE,images.cpu=$FINETUNE_E2E_TRAINER_IMAGE"
   create_claim "$volume"
   say "kubectl apply -f examples/demo/job.yaml"
   kubectl apply -f "$JOB"

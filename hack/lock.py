@@ -43,7 +43,7 @@ def main() -> None:
     settings = tomllib.loads((REPO / "pyproject.toml").read_text())
     extras = settings["project"]["optional-dependencies"]
     base = settings["project"]["dependencies"] + settings["build-system"]["requires"]
-    write("constraints.txt", pins(base + extras["operator"] + extras["trainer"] + extras["dev"]))
+    write("constraints.txt", pins(base + extras["operator"] + extras["trainer"] + extras["dev"] + extras["bench"]))
     write("operator/requirements.txt", pins(base + extras["operator"]))
     trainer = pins(base + extras["trainer"])
     del trainer["torch"]

@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Installs programs into the cache folder.
-#   tools.sh clients      kubectl, helm and the linters, from conda-forge
+#   tools.sh clients      kubectl, helm, the linters and an S3 server for the tests, from conda-forge
 #   tools.sh kind         also kind
 #   tools.sh namespaces   also Kubernetes itself, a container runtime, a registry and buildah (root, Debian or Ubuntu)
 source "$(dirname "$0")/common.sh"
 
 KUBERNETES=1.34.3
-CLIENTS=("kubernetes-client=$KUBERNETES" kubernetes-helm=4.2 actionlint=1.7 shellcheck=0.11)
+CLIENTS=("kubernetes-client=$KUBERNETES" kubernetes-helm=4.2 actionlint=1.7 shellcheck=0.11 seaweedfs=4.18)
 SERVERS=("kubernetes-server=$KUBERNETES" "kubernetes-node=$KUBERNETES" etcd=3.4 coredns=1.8 cni-plugins=1.3 runc=1.4)
 KIND=kubernetes-kind=0.31
 UNPACKED=(containerd docker-registry busybox-static)
