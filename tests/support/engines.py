@@ -1,0 +1,121 @@
+"""Engines on prepared rows, with no files but the model's."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from finetune_api.assignment import Assignment
+from finetune_api.facts import DataFacts, Facts, ModelFacts
+from finetune_api.plan import Plan
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_trainer.engine import Engine
+from finetune_trainer.prepared import Examples, Prepared
+from support.models import VOCABULARY
+from support.ranks import run_ranks
+
+# The engine reads these only to balance packs and count operations.
+_FACTS = Facts(
+    model=ModelFacts(
+        model_type="tiny",
+        parameters=60_000,
+        layers=2,
+        hidden_size=48,
+        intermediate_size=64,
+        attention_heads=3,
+        key_value_heads=1,
+        head_size=16,
+        vocabulary_size=VOCABULARY,
+        tied_embeddings=True,
+    ),
+    data=DataFacts(format="tokens", rows=0, examples=0, dropped=0, truncated=0, tokens=0, trained_tokens=0, longest=0),
+)
+
+
+@dataclass
+class Case:
+    """`spec` and `plan` are laid over a job that takes all rows in one unclipped step, in file order."""
+
+    model_dir: Path
+    rows: list
+    spec: dict = field(default_factory=dict)
+    plan: dict = field(default_factory=dict)
+    eval_rows: list | None = None
+    new_token_ids: list = field(default_factory=list)
+
+    def engine(self):
+        """Call on a rank."""
+        ranks = dist.get_world_size()
+        training = {"shuffle": False, "maxGradNorm": 0, "warmupRatio": 0, "learningRate": 1e-2}
+        sections = {
+            "model": {"uri": "model"},
+            "dataset": {"uri": "rows"},
+            "output": {"uri": "out"},
+            "training": training,
+        }
+        spec = self.spec | {name: section | self.spec.get(name, {}) for name, section in sections.items()}
+        plan = {"vendor": "cpu", "attention": "sdpa", "precision": "fp32", "nodes": 1, "processesPerNode": ranks}
+        plan |= {"contextParallel": 1, "shardSize": ranks, "microBatchTokens": 64, "activationCheckpointing": False}
+        assignment = Assignment(
+            name="case", spec=FineTuneJobSpec.model_validate(spec), plan=Plan.model_validate(plan | self.plan)
+        )
+        prepared = Prepared(
+            model_dir=self.model_dir,
+            tokenizer_dir=None,
+            stop_token_ids=[],
+            new_token_ids=self.new_token_ids,
+            facts=_FACTS,
+            data_hash="",
+            model_hash="",
+            model_commit=None,
+            train=_examples(self.rows),
+            eval=self.eval_rows and _examples(self.eval_rows),
+        )
+        return Engine(assignment, prepared)
+
+    def train(self, ranks=1, **options):
+        return run_ranks(ranks, self.record, **options)[0]
+
+    def record(self):
+        """Run every step on this rank, and keep the whole weights and gradients that each one saw."""
+        engine = self.engine()
+        record = Record(engine.runtime)
+
+        def keep(*_):
+            trainable = [(name, weight) for name, weight in engine.model.named_parameters() if weight.requires_grad]
+            record.weights.append({name: whole(weight) for name, weight in trainable})
+            record.gradients.append(
+                {name: whole(torch.zeros_like(w) if w.grad is None else w.grad) for name, w in trainable}
+            )
+
+        engine.optimizer.register_step_pre_hook(keep)
+        for step in range(1, engine.total_steps + 1):
+            if self.eval_rows:
+                record.eval_losses.append(engine.evaluate())
+            record.steps.append(engine.step(step))
+        record.final = {name: whole(weight) for name, weight in engine.model.named_parameters()}
+        return record
+
+
+@dataclass
+class Record:
+    runtime: object
+    steps: list = field(default_factory=list)
+    weights: list = field(default_factory=list)
+    gradients: list = field(default_factory=list)
+    eval_losses: list = field(default_factory=list)
+    """Before each step."""
+    final: dict = field(default_factory=dict)
+
+    def result(self, step=1):
+        return self.steps[step - 1].loss, self.gradients[step - 1]
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().to("cpu", copy=True)
+
+
+def _examples(rows):
+    return Examples.from_lists([ids for ids, _ in rows], labels=[labels for _, labels in rows])

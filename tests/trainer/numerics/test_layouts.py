@@ -1,0 +1,157 @@
+"""Loss and every gradient match stock transformers, however the work is laid out."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from support.engines import Case
+from support.models import save_tiny_model, tiny_model
+from support.stock import assert_matches_stock, random_rows, stock_loss, stock_step
+
+LENGTHS = [2, 97, 5, 31, 3, 60, 17]
+ONE_TOKEN_ANSWER = (list(range(5, 45)), [-100] * 39 + [44])
+ROWS = [*random_rows(LENGTHS), ONE_TOKEN_ANSWER]
+LORA = {"lora": {"rank": 4, "alpha": 8}, "training": {"epochs": 2}}
+
+
+def slow(*values, id=None):
+    return pytest.param(*values, marks=pytest.mark.slow, id=id)
+
+
+@pytest.fixture
+def llama(tmp_path):
+    return save_tiny_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "plan"),
+    [
+        (1, {}),
+        (2, {}),
+        (1, {"activationCheckpointing": True, "attention": "eager"}),
+        slow(2, {"keepGathered": True}),
+        slow(2, {"shardSize": 1}),
+        slow(2, {"shardSize": 1, "keepGathered": True}),
+        slow(4, {"shardSize": 2}),
+        slow(3, {"activationCheckpointing": True}),
+        slow(2, {"contextParallel": 2, "activationCheckpointing": True}),
+        slow(4, {"contextParallel": 4, "shardSize": 2, "keepGathered": True}),
+    ],
+    ids=str,
+)
+def test_very_unequal_lengths(llama, ranks, plan):
+    record = Case(llama, ROWS, plan=plan, eval_rows=ROWS[:3]).train(ranks)
+
+    assert record.runtime.packing
+    assert_matches_stock(record.result(), stock_step(tiny_model(), ROWS))
+    assert record.eval_losses[0] == pytest.approx(stock_loss(tiny_model(), ROWS[:3]).item(), rel=1e-5)
+    assert record.steps[0].tokens == sum(len(ids) for ids, _ in ROWS)
+    assert record.steps[0].trained_tokens == sum(label != -100 for _, labels in ROWS for label in labels[1:])
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_short_last_step_with_fewer_examples_than_ranks(llama, ranks):
+    record = Case(llama, ROWS, {"training": {"batchSize": 7}}).train(ranks)
+
+    model = tiny_model()
+    model.load_state_dict(record.weights[1], strict=False)
+    assert len(record.steps) == 2
+    assert_matches_stock(record.result(2), stock_step(model, ROWS[7:]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "context"), [(2, 2), (3, 3), (4, 4), (4, 2)], ids=["cp2", "cp3", "cp4", "dp2xcp2"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "mixtral", "nemotron_h"])
+def test_context_parallelism(tmp_path, family, ranks, context):
+    plan = {"contextParallel": context, "microBatchTokens": 32}
+    record = Case(save_tiny_model(tmp_path, family), ROWS, plan=plan).train(ranks)
+
+    assert record.runtime.packing
+    assert_matches_stock(record.result(), stock_step(tiny_model(family), ROWS))
+
+
+def test_a_rank_whose_shard_has_no_trained_token(llama):
+    record = Case(llama, [ONE_TOKEN_ANSWER], plan={"contextParallel": 2}).train(2)
+
+    assert_matches_stock(record.result(), stock_step(tiny_model(), [ONE_TOKEN_ANSWER]))
+
+
+@pytest.mark.parametrize(("ranks", "plan"), [(1, {}), slow(2, {"contextParallel": 2})], ids=str)
+def test_packing_can_be_switched_off(llama, ranks, plan):
+    record = Case(llama, ROWS, {"runtime": {"packing": "never"}}, plan).train(ranks)
+
+    assert not record.runtime.packing
+    assert_matches_stock(record.result(), stock_step(tiny_model(), ROWS))
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "plan"),
+    [
+        ("llama", 1, {}),
+        ("llama", 2, {}),
+        slow("llama", 2, {"contextParallel": 2, "activationCheckpointing": True}),
+        slow("gpt2", 2, {}),
+        slow("mixtral", 2, {}),
+    ],
+    ids=str,
+)
+def test_lora(tmp_path, family, ranks, plan):
+    record = Case(save_tiny_model(tmp_path, family), ROWS, LORA, plan).train(ranks)
+
+    targets = "all-linear" if family != "mixtral" else ["q_proj", "k_proj", "v_proj", "o_proj"]
+    config = LoraConfig(r=4, lora_alpha=8, target_modules=targets, fan_in_fan_out=family == "gpt2")
+    model = get_peft_model(tiny_model(family), config)
+    # The second step, because half the gradients are zero while B is.
+    model.load_state_dict(record.weights[1], strict=False)
+    assert_matches_stock(record.result(2), stock_step(model, ROWS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_lora_also_trains_the_rows_of_new_tokens(tmp_path, ranks, tied):
+    folder = save_tiny_model(tmp_path, tie_word_embeddings=tied)
+    record = Case(folder, ROWS, LORA, new_token_ids=[7, 44]).train(ranks)
+
+    tables = {table: [7, 44] for table in (["embed_tokens"] if tied else ["embed_tokens", "lm_head"])}
+    config = LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", trainable_token_indices=tables)
+    model = get_peft_model(tiny_model(tie_word_embeddings=tied), config)
+    assert record.steps[0].loss == pytest.approx(stock_loss(model, ROWS).item(), rel=1e-5)
+    model.load_state_dict(record.weights[1], strict=False)
+    assert_matches_stock(record.result(2), stock_step(model, ROWS))
+
+
+@pytest.mark.slow
+def test_lora_starts_from_the_same_values_in_every_layout(llama):
+    one, three = (Case(llama, ROWS, LORA).train(ranks).weights[0] for ranks in (1, 3))
+
+    torch.testing.assert_close(one, three, rtol=0, atol=0)
+    assert all(value.any() == ("lora_A" in name) for name, value in one.items())
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "plan"),
+    [
+        ("llama", 1, {}),
+        slow("llama", 2, {"activationCheckpointing": True}),
+        slow("mistral", 1, {}),
+        slow("gemma2", 1, {}),
+    ],
+    ids=str,
+)
+def test_shared_prefixes(tmp_path, family, ranks, plan):
+    (first, _), (second, _) = random_rows([30, 24], seed=1)
+    rows = [(prefix + ids, [-100] * len(prefix) + labels) for prefix in (first, second) for ids, labels in ROWS[2:6]]
+    # A duplicate, a row that is another's prefix, and prefixes that carry a loss themselves.
+    rows += [rows[0], (first, first), (first + [9], first + [9]), (first[:12] + second, first[:12] + second)]
+    shared, apart = (
+        Case(
+            save_tiny_model(tmp_path, family), rows, {"runtime": {"packing": packing}}, plan | {"microBatchTokens": 128}
+        )
+        for packing in ("auto", "never")
+    )
+    record = shared.train(ranks)
+
+    assert record.runtime.shared_prefixes
+    assert record.steps[0].flops < 0.8 * apart.train().steps[0].flops
+    assert_matches_stock(record.result(), stock_step(tiny_model(family), rows))

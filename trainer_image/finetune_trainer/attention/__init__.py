@@ -1,0 +1,1 @@
+"""The one attention function, and the description of who sees whom that it takes."""

@@ -1,0 +1,1 @@
+"""Small adapters from segments to each attention kernel."""

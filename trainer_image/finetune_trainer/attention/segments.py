@@ -1,0 +1,69 @@
+"""The description that every kernel takes: runs of queries, and the keys that each run may see."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import Self
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Segments:
+    """A segment's keys start at the beginning of its document. If causal, its last query sits on its last key."""
+
+    query_lengths: tuple[int, ...]
+    key_lengths: tuple[int, ...]
+    query_bounds: torch.Tensor
+    """cu_seqlens_q."""
+    key_bounds: torch.Tensor
+    """cu_seqlens_k."""
+    key_rows: torch.Tensor | None
+    """The row of each key, segment after segment. None when each segment sees just its own rows."""
+    group: dist.ProcessGroup | None
+    """The ranks whose rows `key_rows` counts through."""
+
+    @classmethod
+    def of(
+        cls,
+        query_lengths: Sequence[int],
+        key_lengths: Sequence[int],
+        key_rows: NDArray[np.int64] | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> Self:
+        rows = None if key_rows is None else torch.from_numpy(key_rows)
+        return cls(tuple(query_lengths), tuple(key_lengths), _bounds(query_lengths), _bounds(key_lengths), rows, group)
+
+    def to(self, device: torch.device, non_blocking: bool = True) -> Self:
+        return replace(
+            self,
+            query_bounds=self.query_bounds.to(device, non_blocking=non_blocking),
+            key_bounds=self.key_bounds.to(device, non_blocking=non_blocking),
+            key_rows=None if self.key_rows is None else self.key_rows.to(device, non_blocking=non_blocking),
+        )
+
+    def pairs(self) -> float:
+        """How many keys all queries see together under plain causal attention."""
+        return sum(q * (k - (q - 1) / 2) for q, k in zip(self.query_lengths, self.key_lengths, strict=True))
+
+    def within_chunks(self, size: int) -> Self:
+        """Cut causal segments at every multiple of `size` in their document, so that no query looks across one."""
+        query_lengths: list[int] = []
+        kept: list[NDArray[np.int64]] = []
+        first_key = 0
+        for queries, keys in zip(self.query_lengths, self.key_lengths, strict=True):
+            first_query = keys - queries
+            for start, end in pairwise([first_query, *range(first_query // size * size + size, keys, size), keys]):
+                query_lengths.append(end - start)
+                kept.append(first_key + np.arange(start // size * size, end))
+            first_key += keys
+        cut = self.of(query_lengths, [len(seen) for seen in kept], np.concatenate(kept), self.group)
+        cut = cut.to(self.query_bounds.device)
+        return replace(cut, key_rows=None if self.key_rows is None else self.key_rows[cut.key_rows])
+
+
+def _bounds(lengths: Sequence[int]) -> torch.Tensor:
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)

@@ -1,0 +1,1 @@
+"""Start-up checks of the fast path against a plain reference."""

@@ -1,0 +1,149 @@
+"""A tiny model of the same architecture, whose windows and thresholds are short enough for a short probe to cross.
+
+Config fields are known by their names, which transformers' models share widely. Head sizes stay as they are.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from finetune_trainer.modeling.architecture import Architecture
+
+Fields = dict[str, Any]
+
+_HEADS, _EXPERTS, _WIDTH = 4, 4, 32
+_HIDDEN = ("hidden_size", "d_model", "n_embd", "emb_dim")
+_QUERY_HEADS = ("num_attention_heads", "decoder_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads")
+_DEPTH = ("num_hidden_layers", "decoder_layers", "n_layer", "n_layers", "num_layers", "num_blocks")
+_LIKE_HIDDEN = re.compile(r"hidden_size|embedding_(size|dim)|embed_(proj_)?dim|lru_width")
+_KEY_HEADS = re.compile(r"key_value_heads|kv_(n_)?heads|query_groups|linear_num_key_heads")
+_LIMITS = (
+    (r"intermediate|ffn_(dim|hidden)|[dn]_inner|^dff$|dim_ff|feed_forward_size|(?<!dt)_rank$|lowrank", _WIDTH),
+    (r"(?<!shared_)(?<!null_)experts$|zero_expert_num", _EXPERTS),
+    (r"experts_per_tok|moe_(k|top_?k)$|top_k_experts|^n_groups?$|^o_groups$|expert_group$", 2),
+    (r"topk_group", 1),
+    (r"(d_state|state_size)$", 16),
+    (r"^linear_(\w+_)?head_dim$", 16),
+    (r"heads$|^n_head$", _HEADS),
+    (r"^chunk_size$|mamba_chunk_size", 8),
+)
+_THRESHOLD = re.compile(
+    r"window(_size|_len)?$|^local_attention$|attention_chunk_size|floor(_scale)?$|rel_extent"
+    r"|^index(er)?_(topk|budget|block_size|num_local|num_sink|pool_size)"
+)
+_RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|jitter|noise|drop_path")
+
+
+@dataclass(frozen=True)
+class Scale:
+    vocabulary: int
+    threshold: int
+    """Windows, chunks and the like are cut to this."""
+    rope_length: int
+    """Where length-dependent RoPE switches."""
+
+
+def miniature(architecture: Architecture, scale: Scale) -> Architecture:
+    """With as few layers as still hold every kind of module that the real model has."""
+    kinds = _module_kinds(architecture)
+    failure: Exception = ValueError("shrinking its config loses some of its layers")
+    for depth in (2, 4, 8, 16, None):
+        try:
+            fields = _shrink(architecture.config.to_dict(), scale, depth)
+            small = replace(architecture, config=type(architecture.config).from_dict(fields))
+            if _module_kinds(small) >= kinds:
+                return small
+        except Exception as error:  # A config can refer to layers that were cut; the next try has more.
+            failure = error
+    raise failure
+
+
+def _module_kinds(architecture: Architecture) -> set[type]:
+    with torch.device("meta"):
+        return {type(module) for module in architecture.build("eager").modules()}
+
+
+def _shrink(real: Fields, scale: Scale, depth: int | None) -> Fields:
+    small = {name: _shrink_field(name, value, real, scale, depth) for name, value in real.items()}
+    _narrow_hidden(small, real)
+    _fit_mamba_heads(small)
+    if depth is not None:
+        _cut_layers(small, depth)
+    if "'dynamic'" in str(real.get("rope_parameters")):
+        small["max_position_embeddings"] = scale.rope_length
+    return small
+
+
+def _shrink_field(name: str, value: Any, real: Fields, scale: Scale, depth: int | None) -> Any:
+    if isinstance(value, dict) and name not in ("id2label", "label2id"):
+        return _shrink(value, scale, depth)
+    if isinstance(value, list):
+        return [_shrink_field(name, item, real, scale, depth) for item in value]
+    if not isinstance(name, str) or isinstance(value, bool) or not isinstance(value, int | float):
+        return value
+    if _RANDOMNESS.search(name):
+        return type(value)(0)
+    if re.search(r"attn.*soft_?cap", name):
+        return min(value, 2.0)
+    return _shrink_count(name, value, real, scale) if isinstance(value, int) else value
+
+
+def _shrink_count(name: str, value: int, real: Fields, scale: Scale) -> int:
+    if name.endswith(("token_id", "token_index")):
+        return value if value < scale.vocabulary else value % (scale.vocabulary // 2)
+    if "vocab" in name and "divisible" not in name:
+        # Some models cut their logits to a smaller, unpadded vocabulary.
+        return min(value, scale.vocabulary - 8 * (value < (real.get("vocab_size") or 0)))
+    if name == "original_max_position_embeddings":
+        return min(value, scale.rope_length)
+    if _THRESHOLD.search(name):
+        return min(value, scale.threshold)
+    if _KEY_HEADS.search(name):
+        return min(value, _HEADS if value == _first(real, _QUERY_HEADS) else _HEADS // 2)
+    if "num_attention_heads" in name:
+        return _HEADS
+    return next((min(value, limit) for pattern, limit in _LIMITS if re.search(pattern, name)), value)
+
+
+def _narrow_hidden(small: Fields, real: Fields) -> None:
+    if not (hidden := _first(real, _HIDDEN)):
+        return
+    heads = _first(real, _QUERY_HEADS)
+    narrow = hidden // heads * _first(small, _QUERY_HEADS) if heads else min(hidden, 2 * _WIDTH)
+    for name, value in real.items():
+        if (name in _HIDDEN or _LIKE_HIDDEN.search(name)) and "ffn" not in name and value in (hidden, 2 * hidden):
+            small[name] = narrow * value // hidden
+
+
+def _fit_mamba_heads(small: Fields) -> None:
+    """Mamba 2 needs heads x head size = expansion x hidden size."""
+    inner = _first(small, ("mamba_expand", "expand")) * _first(small, _HIDDEN)
+    heads = _first(small, ("mamba_n_heads", "n_mamba_heads", "num_heads"))
+    if not (inner and heads):
+        return
+    if small.get("mamba_d_ssm"):
+        small["mamba_d_ssm"] = inner
+    head_size = next((name for name in ("mamba_d_head", "mamba_headdim", "head_dim") if name in small), None)
+    if head_size:
+        small[head_size] = inner // heads
+
+
+def _cut_layers(small: Fields, depth: int) -> None:
+    """Keep the first layers, as far as the last one that brings something new."""
+    layers = _first(small, _DEPTH) or len(small.get("layers_block_type") or ())
+    per_layer = {name: value for name, value in small.items() if isinstance(value, list) and len(value) == layers}
+    indices = {name for name, value in per_layer.items() if value == list(range(layers))}
+    kinds = [str([value[layer] for name, value in per_layer.items() if name not in indices]) for layer in range(layers)]
+    depth = max([depth, *(kinds.index(kind) + 1 for kind in kinds)])
+    if depth >= layers or small.get("num_kv_shared_layers"):
+        return
+    small.update({name: value[:depth] for name, value in per_layer.items()})
+    small.update({name: depth for name in _DEPTH if small.get(name) == layers})
+    if overrides := small.get("per_layer_config"):
+        small["per_layer_config"] = {layer: value for layer, value in overrides.items() if int(layer) < depth}
+
+
+def _first(fields: Fields, names: tuple[str, ...]) -> int:
+    return next((fields[name] for name in names if isinstance(fields.get(name), int)), 0)

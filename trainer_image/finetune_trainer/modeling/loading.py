@@ -1,0 +1,86 @@
+"""Reading this rank's share of the weights through transformers' own loader, which converts their names and shapes."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from transformers.distributed import DistributedConfig
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_trainer.modeling.architecture import Architecture
+
+Slot = tuple[nn.Module, str]
+"""A parameter's module and name, which stay the same when LoRA wraps that module."""
+
+
+def load_weights(
+    architecture: Architecture,
+    directory: Path,
+    attention: str,
+    dtype: torch.dtype,
+    device: torch.device,
+    mesh: DeviceMesh | None,
+) -> tuple[Any, dict[Slot, torch.Tensor]]:
+    """The model with empty parameters, ready for LoRA and FSDP, and the values to put back afterwards.
+
+    transformers reads only the local slice for a parameter that is a DTensor. Its own sharding would fix the FSDP
+    units before LoRA exists, so its hook for that is replaced by one that only marks the parameters as sharded.
+    """
+
+    def mark_as_sharded(model: nn.Module, *_: object) -> nn.Module:
+        replace_parameters(model, lambda _, parameter: own_share(parameter.detach(), mesh))
+        return model
+
+    with mock.patch.object(architecture.model_class, "maybe_distribute_model", mark_as_sharded):
+        model, report = architecture.model_class.from_pretrained(
+            directory,
+            config=architecture.config,
+            attn_implementation=attention,
+            dtype=dtype,
+            device_map=device,
+            distributed_config=DistributedConfig(),
+            local_files_only=True,
+            use_kernels=False,  # Hub kernels would be downloaded, and were not part of the start-up check.
+            output_loading_info=True,
+        )
+    del model.config.distributed_config
+    if missing := sorted(report["missing_keys"]):
+        message = (
+            f"Its files lack {len(missing)} of {type(model).__name__}'s weights, such as {', '.join(missing[:3])}, "
+            "which would start at random. Name a complete checkpoint of a language model."
+        )
+        raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.model.uri")
+
+    values: dict[Slot, torch.Tensor] = {slot: getattr(*slot) for slot in slots(model)}
+    replace_parameters(model, lambda _, value: torch.empty(value.shape, dtype=value.dtype, device="meta"))
+    return model, values
+
+
+def own_share(whole: torch.Tensor, mesh: DeviceMesh | None) -> torch.Tensor:
+    """The slice that FSDP gives this rank, of a tensor that every rank has."""
+    if mesh is None:
+        return whole
+    placements = [Replicate()] * (mesh.ndim - 1) + [Shard(0)]
+    return distribute_tensor(whole, mesh, placements, src_data_rank=None)
+
+
+def slots(model: nn.Module) -> list[Slot]:
+    return [
+        (module, name) for module in model.modules() for name, value in module._parameters.items() if value is not None
+    ]
+
+
+def replace_parameters(model: nn.Module, value_for: Callable[[Slot, nn.Parameter], torch.Tensor]) -> None:
+    """Tied parameters stay tied."""
+    replaced: dict[nn.Parameter, nn.Parameter] = {}
+    for slot in slots(model):
+        old = getattr(*slot)
+        if old not in replaced:
+            replaced[old] = nn.Parameter(value_for(slot, old).detach(), requires_grad=old.requires_grad)
+        setattr(*slot, replaced[old])

@@ -1,0 +1,18 @@
+"""SDPA's flash back end has returned garbage on ROCm with several GPUs, so it is switched off there.
+
+See https://github.com/huggingface/transformers/pull/30850. transformers has dropped its workaround. This one stays,
+because it costs speed only where flash-attn itself is not in use.
+"""
+
+import torch
+
+NAME = "rocm-sdpa-no-flash"
+
+
+def applies(ranks: int) -> bool:
+    return torch.version.hip is not None and ranks > 1
+
+
+def apply() -> None:
+    """The caller also passes over torch's varlen kernel, which is the same back end."""
+    torch.backends.cuda.enable_flash_sdp(False)
