@@ -7,6 +7,7 @@ import numpy as np
 
 from finetune_trainer.data.chat.spans import render_chat
 from finetune_trainer.data.chat.template import ChatTemplate
+from finetune_trainer.data.chat.token_spans import encode_with_spans
 from finetune_trainer.data.examples import IGNORED, STORED, Example
 from finetune_trainer.data.notes import Note, Notes
 from finetune_trainer.data.readers.rows import BadRow, Row
@@ -109,7 +110,7 @@ class Encoder:
         rendered = render_chat(read_chat(fields, shape), self.template)
         examples = []
         for passage in rendered.passages:
-            tokens, ranges = tokenizer.encode_spans(_whole_characters(passage.text), passage.spans)
+            tokens, ranges = encode_with_spans(_whole_characters(passage.text), passage.spans, tokenizer)
             ids = np.array(tokens, STORED)
             labels = np.full_like(ids, IGNORED)
             for first, end in ranges:

@@ -1,11 +1,8 @@
 """The model's tokenizer, with the template that it will be trained and exported with."""
 
 import re
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
 from functools import cached_property
 from importlib.resources import files
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +26,11 @@ class Tokenizer:
         self._added_pattern = re.compile("|".join(map(re.escape, sorted(self.added, key=len, reverse=True))) or "(?!)")
         stop_ids = {self.stock.eos_token_id, *_declared_stop_ids(UPath(folder))}
         self.known_stops = [token for token, index in self.added.items() if index in stop_ids]
-        self._backend = self.stock.backend_tokenizer if self.stock.is_fast else None
-        if self._backend:
+        self.backend = self.stock.backend_tokenizer if self.stock.is_fast else None
+        if self.backend:
             # tokenizer.json can carry the padding and truncation of whoever saved it.
-            self._backend.no_padding()
-            self._backend.no_truncation()
+            self.backend.no_padding()
+            self.backend.no_truncation()
 
     def use_default_template(self) -> None:
         if not self.stock.eos_token:
@@ -61,35 +58,12 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Adds no special tokens."""
-        if self._backend:
-            return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        if self.backend:
+            return list(self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         return list(self.stock.encode(text, add_special_tokens=False, verbose=False))
 
     def decode(self, ids: list[int]) -> str:
         return str(self.stock.decode(ids, clean_up_tokenization_spaces=False))
-
-    def encode_spans(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids of the whole text, and for each span of characters the range of tokens that overlap it."""
-        if not self._backend:
-            ids = self.encode(text)
-            # Tokenizers written in Python give no offsets.
-            places = [shared_length(self.encode(text[:place]), ids) for span in spans for place in span]
-            return ids, list(zip(places[::2], places[1::2], strict=True))
-        encoding = self._backend.encode(text, add_special_tokens=False)
-        ids, offsets = encoding.ids, encoding.offsets
-        ranges = []
-        for start, end in spans:
-            first = bisect_right(offsets, start, key=itemgetter(1))
-            # A header token that swallows the white space after it, as in Phi-3, is still the header.
-            first += text[offsets[first][0] : start].strip() in self.added
-            ranges.append((first, bisect_left(offsets, end, key=itemgetter(0))))
-        return ids, ranges
-
-
-def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    """How far two texts, or lists of tokens, agree from the start."""
-    differences = (index for index, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs)
-    return next(differences, min(len(one), len(other)))
 
 
 def _load(folder: Path, trust_code: bool) -> Any:

@@ -18,7 +18,7 @@ from finetune_api.reasons import Reason
 
 # One process reads the files, and keeps about this many others busy.
 _MAX_WORKERS = 32
-_BATCHES_BEFORE_FORKING = 4
+_BATCHES_BEFORE_FORKING = 2
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -1,24 +1,20 @@
 """Checks that what a row supplies is still there after the template has rendered it."""
 
-import re
 from typing import Any
 
 from finetune_trainer.data.notes import Note
 from finetune_trainer.data.readers.json_values import to_json
-from finetune_trainer.data.shapes.chats import Message
+from finetune_trainer.data.shapes.chats import Message, split_reasoning
 
-_THINKING = re.compile(r"(?:\s*<think>)?(.*)</think>", re.DOTALL)
 _CONTEXT = {"system": Note.SYSTEM_LOST, "user": Note.TEXT_LOST, "tool": Note.TOOL_RESULTS_LOST}
 
 
 def in_answer(message: Message, rendered: str) -> set[Note]:
     lost = set()
-    answer, reasoning = message["content"] or "", message.get("reasoning_content", "")
-    if "</think>" in answer and (thinking := _THINKING.match(answer)):
-        answer, reasoning = answer[thinking.end() :], thinking.group(1)
+    reasoning, answer = split_reasoning(message["content"] or "")
     if not _survives(answer, rendered):
         lost.add(Note.TEXT_LOST)
-    if not _survives(reasoning, rendered):
+    if not _survives(message.get("reasoning_content", reasoning), rendered):
         lost.add(Note.REASONING_LOST)
     if any(call["function"]["name"] not in rendered for call in message.get("tool_calls", ())):
         lost.add(Note.TOOL_CALLS_LOST)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from finetune_trainer.data.chat import lost_content
 from finetune_trainer.data.chat.repairs import REPAIRS
 from finetune_trainer.data.chat.template import MARK, ChatTemplate, TemplateRefusal
+from finetune_trainer.data.chat.token_spans import shared_length
 from finetune_trainer.data.notes import Note
 from finetune_trainer.data.shapes.chats import Chat, Message
-from finetune_trainer.data.tokenizer import shared_length
 
 
 @dataclass(slots=True)
@@ -61,7 +61,7 @@ def _render(messages: list[Message], chat: Chat, template: ChatTemplate) -> Rend
         result.notes |= lost
         if Note.TOOL_CALLS_LOST in lost and not (message["content"] or "").strip():
             continue
-        text, end, token = _close(text, start, template, result.notes)
+        text, end, token = _close(text, start, "tool_calls" in message, template, result.notes)
         result.end_tokens.add(token)
         _add_turn(result.passages, text, start, end)
         last = index
@@ -98,7 +98,7 @@ def _turn(messages: list[Message], chat: Chat, template: ChatTemplate, notes: se
     return prompt + text[start:], len(prompt)
 
 
-def _close(text: str, start: int, template: ChatTemplate, notes: set[Note]) -> tuple[str, int, str]:
+def _close(text: str, start: int, calls: bool, template: ChatTemplate, notes: set[Note]) -> tuple[str, int, str]:
     """The text with an end token for certain, where that token ends, and the token."""
     turn_end = template.turn_end
     if turn_end.after is not None:
@@ -111,9 +111,10 @@ def _close(text: str, start: int, template: ChatTemplate, notes: set[Note]) -> t
         for token in template.tokenizer.added_in(text[start:])[-1:]:
             if text.rstrip().endswith(token):
                 return text, text.rindex(token) + len(token), token
-    if turn_end.token == template.tokenizer.stock.eos_token:
+    token = template.call_end_token if calls else turn_end.token
+    if token == template.tokenizer.stock.eos_token:
         notes.add(Note.END_TOKEN_ADDED)
-    return text + turn_end.token, len(text) + len(turn_end.token), turn_end.token
+    return text + token, len(text) + len(token), token
 
 
 def _add_turn(passages: list[Passage], text: str, start: int, end: int) -> None:

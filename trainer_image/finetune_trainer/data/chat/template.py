@@ -1,22 +1,32 @@
 """A chat template, run unmodified, and what trial renderings show about how it ends turns and takes tool calls."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import product
 from typing import Any
 
+from jinja2 import Template
+
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
+from finetune_trainer.data.chat.token_spans import shared_length
 from finetune_trainer.data.readers.json_values import parse_json, to_json
 from finetune_trainer.data.readers.rows import BadRow
-from finetune_trainer.data.shapes.chats import Chat, Message
-from finetune_trainer.data.tokenizer import Tokenizer, shared_length
+from finetune_trainer.data.shapes.chats import Chat, Message, split_reasoning
+from finetune_trainer.data.tokenizer import Tokenizer
 
 MARK = "Zq7marker"
 """Text that no template writes itself, and that no filter changes."""
 
 _QUESTION: Message = {"role": "user", "content": "Question"}
 _MARKED_ANSWER: Message = {"role": "assistant", "content": MARK}
+_MARKED_CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {"city": MARK}}}],
+}
+_PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}
+_TOOL = {"type": "function", "function": {"name": "look", "description": "Look", "parameters": _PARAMETERS}}
 
 
 class TemplateRefusal(BadRow):
@@ -33,70 +43,101 @@ class TurnEnd:
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        # Not at the top: transformers looks for torch when it is imported, and `hide_torch` must come first.
-        from transformers.utils.chat_template_utils import render_jinja_template
-
         self.tokenizer = tokenizer
-        self._render = render_jinja_template
-        self._variables = dict(tokenizer.stock.special_tokens_map)
+        self._variables = {**tokenizer.stock.special_tokens_map, "documents": None}
         self.turn_end = self._find_turn_end()
 
     def render(self, messages: list[Message], chat: Chat, *, prompt: bool = False) -> str:
         """`chat` gives the tools and options. With `prompt`, as a server renders it to ask for the next turn."""
+        variables = {"messages": messages, "tools": chat.tools, "add_generation_prompt": prompt}
         try:
-            rendered, _ = self._render(
-                [messages],
-                tools=chat.tools,
-                chat_template=self.tokenizer.stock.get_chat_template(tools=chat.tools),
-                add_generation_prompt=prompt,
-                **self._variables | chat.options,
-            )
+            compiled = _compile(self.tokenizer.stock.get_chat_template(tools=chat.tools))
+            return compiled.render(self._variables | chat.options | variables)
         except Exception as error:  # A template is a program, and fails in any way that Python can.
-            raise TemplateRefusal(f"the chat template refuses it: {error!s:.200}") from error
-        return str(rendered[0])
+            advice = "; for tools it may need another, in spec.model.chatTemplate" if chat.tools else ""
+            raise TemplateRefusal(f"the chat template refuses it: {error!s:.200}{advice}") from error
 
     def adapt(self, message: Message) -> Message:
-        """A message with tool calls in the form that this template reads."""
+        """A message with its reasoning and tool calls in the form that this template reads."""
+        if message["role"] != "assistant":
+            return message
+        reasoning, answer = split_reasoning(message["content"])
+        if reasoning and "reasoning_content" not in message and self._writes_think_tags:
+            message = message | {"reasoning_content": reasoning, "content": answer}
+        if "reasoning_content" in message:
+            message = _with_reasoning(message, message["reasoning_content"])
         return _with_call_form(message, *self._call_form) if "tool_calls" in message else message
+
+    @cached_property
+    def call_end_token(self) -> str:
+        """What to add after a tool call that the template leaves open: in GLM, the start of the tool's turn."""
+        call = _with_call_form(_MARKED_CALL, *self._call_form)
+        alone = self._trial([_QUESTION, call], [_TOOL]) or ""
+        answered = self._trial([_QUESTION, call, {"role": "tool", "content": "Result"}], [_TOOL]) or ""
+        return self._opening_stop(answered[shared_length(alone, answered) :]) or self.turn_end.token
+
+    def _trial(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str | None:
+        try:
+            return self.render(messages, Chat(messages, tools, {}))
+        except TemplateRefusal:
+            return None
 
     def _find_turn_end(self) -> TurnEnd:
         chat = Chat([_QUESTION, _MARKED_ANSWER], None, {})
         try:
-            _, mark, tail = self.render(chat.messages, chat).rpartition(MARK)
+            text = self.render(chat.messages, chat)
         except TemplateRefusal as error:
             raise _unusable(f"fails on a plain question and answer ({error.__cause__!s:.200})") from error
+        _, mark, tail = text.rpartition(MARK)
         if not mark:
             raise _unusable("does not write the assistant's text, so there is nothing to train")
-        try:
-            between = self.render([*chat.messages, _QUESTION], chat).rpartition(MARK)[2]
-        except TemplateRefusal:
-            between = tail
+        between = (self._trial([*chat.messages, _QUESTION]) or text).rpartition(MARK)[2]
         # Some templates close the whole text with a token of its own, which is not the end of a turn.
-        written = self.tokenizer.added_in(tail[: shared_length(tail, between)]) or self.tokenizer.added_in(tail)
-        if written:
-            token = next((token for token in written if token in self.tokenizer.known_stops), written[-1])
+        shared = tail[: shared_length(tail, between)]
+        if written := self.tokenizer.added_in(shared) or self.tokenizer.added_in(tail):
+            # A tail that names a role has gone on to the next turn's header.
+            guess = written[0] if "assistant" in tail else written[-1]
+            token = next((token for token in written if token in self.tokenizer.known_stops), guess)
             return TurnEnd(token, tail.partition(token)[2])
         # GLM has no end token: the model stops by opening the user's turn.
-        opening = [token for token in self.tokenizer.known_stops if between.lstrip().startswith(token)]
-        if not opening and not self.tokenizer.stock.eos_token:
-            raise _unusable("ends the assistant's turn with no token, and the tokenizer has no eos_token")
-        return TurnEnd(opening[0] if opening else self.tokenizer.stock.eos_token, None)
+        if token := self._opening_stop(between) or self.tokenizer.stock.eos_token:
+            return TurnEnd(token, None)
+        raise _unusable("ends the assistant's turn with no token, and the tokenizer has no eos_token")
+
+    def _opening_stop(self, text: str) -> str | None:
+        return next((token for token in self.tokenizer.known_stops if text.lstrip().startswith(token)), None)
+
+    @cached_property
+    def _writes_think_tags(self) -> bool:
+        """Such a template would put its own empty tags before an answer that brings its reasoning in tags."""
+        reasoned = self._trial([_QUESTION, _with_reasoning({"role": "assistant", "content": "Answer"}, MARK)])
+        return MARK in (reasoned or "") and "</think>" in (self._trial([_QUESTION, _MARKED_ANSWER]) or "")
 
     @cached_property
     def _call_form(self) -> tuple[bool, str | None]:
         """Whether arguments must be a string, and what stands for no content."""
-        parameters = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}
-        tool = {"type": "function", "function": {"name": "look", "description": "Look", "parameters": parameters}}
-        call = {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {"city": MARK}}}
-        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
         for form in product((False, True), ("", None)):
-            try:
-                text = self.render([_QUESTION, _with_call_form(answer, *form)], Chat([], [tool], {}))
-            except TemplateRefusal:
-                continue
+            text = self._trial([_QUESTION, _with_call_form(_MARKED_CALL, *form)], [_TOOL]) or ""
             if MARK in text and "{'city'" not in text and '\\"city' not in text:
                 return form
         return False, ""
+
+
+@cache
+def _compile(text: str) -> Template:
+    """In transformers' own sandbox. `apply_chat_template` would copy every message twice on each call."""
+    # Not at the top: transformers looks for torch when it is imported, and `hide_torch` must come first.
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    compiled: Template = _compile_jinja_template(text)
+    # Jinja copies these for every rendering, and a plain dict copies several times faster than its ChainMap.
+    compiled.globals = dict(compiled.globals)
+    return compiled
+
+
+def _with_reasoning(message: Message, reasoning: str) -> Message:
+    """Under both names that templates read, as transformers passes it."""
+    return message | {"reasoning_content": reasoning, "thinking": reasoning}
 
 
 def _with_call_form(message: Message, as_string: bool, no_content: str | None) -> Message:

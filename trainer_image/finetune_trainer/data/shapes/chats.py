@@ -29,7 +29,6 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_TEMPLATE_ARGUMENTS = frozenset({"messages", "conversations", "tools", "chat_template", "add_generation_prompt"})
 
 
 @dataclass(slots=True)
@@ -52,9 +51,15 @@ def read_chat(fields: Fields, shape: Shape) -> Chat:
     if len(messages) > MAX_MESSAGES:
         raise BadRow(f"the chat has more than {MAX_MESSAGES} messages; split it")
     options = extras.get("chat_template_kwargs", {})
-    if not isinstance(options, dict) or _TEMPLATE_ARGUMENTS.intersection(options):
+    if not isinstance(options, dict):
         raise BadRow("field chat_template_kwargs must be an object of the template's own variables")
     return Chat(messages, read_tools(extras.get("tools", extras.get("functions"))), options)
+
+
+def split_reasoning(content: str) -> tuple[str, str]:
+    """The text that an answer brings in <think> tags, and the answer itself."""
+    reasoning, tag, answer = content.partition("</think>")
+    return (reasoning.lstrip().removeprefix("<think>").strip("\n"), answer.lstrip("\n")) if tag else ("", content)
 
 
 def _exchange(fields: Fields, shape: Shape, extras: Fields) -> list[Message]:
@@ -97,8 +102,7 @@ def _message(turn: Any, field: str) -> Message:
     speaker = as_text(turn.get("role", turn.get("from")), f"{field}.role").strip().lower()
     content = turn.get("content", turn.get("value"))
     if speaker == "function_call":
-        speaker, content = "assistant", None
-        turn["tool_calls"] = parse_json(as_text(turn.get("value", turn.get("content")), f"{field}.value"))
+        speaker, turn, content = "assistant", {"tool_calls": parse_json(as_text(content, f"{field}.value"))}, None
     if speaker not in _ROLES:
         raise BadRow(f"field {field}.role is {speaker!r:.40}; use system, user, assistant or tool")
     message: Message = {"role": _ROLES[speaker]}

@@ -26,12 +26,14 @@ def fields_of(row: Row) -> Fields:
 
 
 def with_normal_names(value: dict[str, Any]) -> Fields:
-    return dict(zip(_normal_names(tuple(value)), value.values(), strict=True))
+    names = tuple(value)
+    normal = _normal_names(names)
+    return value if normal == names else dict(zip(normal, value.values(), strict=True))
 
 
 @lru_cache(maxsize=256)
-def _normal_names(names: tuple[str, ...]) -> list[str]:
-    normal = [normal_name(name) for name in names]
+def _normal_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    normal = tuple(map(normal_name, names))
     if len(set(normal)) < len(normal):
         raise BadRow(f"two fields differ only in case or spacing, among {', '.join(names):.120}")
     return normal
