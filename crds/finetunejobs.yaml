@@ -284,7 +284,14 @@ spec:
                   rule: '!(has(self.epochs) && has(self.maxSteps))'
                 - message: set batchSize or tokensPerStep, not both
                   rule: '!(has(self.batchSize) && has(self.tokensPerStep))'
-                default: {}
+                default:
+                  objective: causal-lm
+                  schedule: cosine
+                  warmupRatio: 0.03
+                  weightDecay: 0.0
+                  maxGradNorm: 1.0
+                  shuffle: true
+                  seed: 0
               resources:
                 description: Limits on the hardware that the operator may choose.
                 properties:
@@ -325,7 +332,9 @@ spec:
                 - message: 'gpus: 0 trains on CPU, so leave vendor and gpuModels out'
                   rule: type(self.gpus) == string || self.gpus > 0 || self.vendor == 'any' && (!has(self.gpuModels) || size(self.gpuModels)
                     == 0)
-                default: {}
+                default:
+                  gpus: auto
+                  vendor: any
               runtime:
                 description: Overrides for choices that the operator otherwise makes.
                 properties:
@@ -402,7 +411,14 @@ spec:
                 x-kubernetes-validations:
                 - message: flash attention needs precision bf16 or fp16
                   rule: self.precision != 'fp32' || !self.attention.startsWith('flash')
-                default: {}
+                default:
+                  attention: auto
+                  precision: auto
+                  packing: auto
+                  contextParallel: auto
+                  activationCheckpointing: auto
+                  fsdpWrap: []
+                  disabledPatches: []
               checkpoint:
                 description: 'When to save: by steps or by time, whichever comes first.'
                 properties:
@@ -423,7 +439,10 @@ spec:
                     minimum: 1
                     type: integer
                 type: object
-                default: {}
+                default:
+                  everySteps: 500
+                  everyMinutes: 30.0
+                  keep: 2
               monitoring:
                 description: What is measured during training, and where else it is sent.
                 properties:
@@ -444,7 +463,8 @@ spec:
                     maxItems: 3
                     type: array
                 type: object
-                default: {}
+                default:
+                  trackers: []
               suspend:
                 default: false
                 description: Save a checkpoint and free the GPUs. Set it back to resume.
@@ -865,7 +885,9 @@ spec:
                         maxProperties: 16
                         type: object
                     type: object
-                    default: {}
+                    default:
+                      requests: {}
+                      limits: {}
                   image:
                     maxLength: 512
                     minLength: 1
@@ -903,12 +925,30 @@ spec:
                     type: string
                     description: For cloud identity. Refused unless the chart's security.allowedServiceAccounts names it.
                 type: object
-                default: {}
+                default:
+                  labels: {}
+                  annotations: {}
+                  env: []
+                  envFrom: []
+                  nodeSelector: {}
+                  tolerations: []
+                  volumes: []
+                  volumeMounts: []
+                  resources:
+                    limits: {}
+                    requests: {}
+                  imagePullSecrets: []
             required:
             - model
             - dataset
             - output
             type: object
+            x-kubernetes-validations:
+            - message: resources.gpus must be a multiple of runtime.contextParallel
+              rule: type(self.resources.gpus) == string || type(self.runtime.contextParallel) == string || self.runtime.contextParallel
+                < 1 || self.resources.gpus % self.runtime.contextParallel == 0
+            - message: flash attention needs a GPU; with resources.gpus 0 set runtime.attention to auto or sdpa
+              rule: type(self.resources.gpus) == string || self.resources.gpus > 0 || !self.runtime.attention.startsWith('flash')
           status:
             description: What the job is doing, and why.
             properties:

@@ -32,7 +32,7 @@ def _type(node: Schema) -> str:
 
 def _rows(node: Schema, prefix: str, *, nested: bool, defaults: bool) -> Iterator[str]:
     for name, child in node.get("properties", {}).items():
-        default = f"`{json.dumps(child['default'])}`" if child.get("default", {}) not in ({}, []) else ""
+        default = f"`{json.dumps(child['default'])}`" if not isinstance(child.get("default", {}), dict | list) else ""
         default = "required" if name in node.get("required", ()) else default
         cells = [f"`{prefix}{name}`", _type(child), *[default] * defaults, child.get("description", "")]
         yield f"| {' | '.join(cell.replace('|', '&#124;') for cell in cells)} |"

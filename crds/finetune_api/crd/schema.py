@@ -25,8 +25,8 @@ def _flatten(node: Schema, definitions: Schema) -> Schema:
         return (choices[0] if len(choices) == 1 else {"anyOf": choices}) | _flatten(node, definitions)
     if "$ref" in node:
         target = definitions[node.pop("$ref").rpartition("/")[2]]
-        if "default" in node and isinstance(node["default"], dict):
-            node["default"] = {}  # The API server then fills in each field's own default.
+        if isinstance(node.get("default"), dict):
+            node["default"] = {key: value for key, value in node["default"].items() if value is not None}
         return _flatten(target | node, definitions)
     if "const" in node:
         node["enum"] = [node.pop("const")]

@@ -1,8 +1,8 @@
 """The FineTuneJob spec as a whole."""
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
-from finetune_api.base import ApiModel
+from finetune_api.base import ApiModel, cel_rules
 from finetune_api.spec.hardware import ResourcesSpec, RuntimeSpec
 from finetune_api.spec.output import CheckpointSpec, MonitoringSpec, OutputSpec
 from finetune_api.spec.pod import PodSpec
@@ -14,6 +14,22 @@ MAX_SECONDS = 2**31 - 1
 
 class FineTuneJobSpec(ApiModel):
     """What to fine-tune, on which data, and where the result goes."""
+
+    # The planner refuses these too, for manifests that never meet an API server.
+    model_config = ConfigDict(
+        json_schema_extra=cel_rules(
+            (
+                "type(self.resources.gpus) == string || type(self.runtime.contextParallel) == string"
+                " || self.runtime.contextParallel < 1 || self.resources.gpus % self.runtime.contextParallel == 0",
+                "resources.gpus must be a multiple of runtime.contextParallel",
+            ),
+            (
+                "type(self.resources.gpus) == string || self.resources.gpus > 0"
+                " || !self.runtime.attention.startsWith('flash')",
+                "flash attention needs a GPU; with resources.gpus 0 set runtime.attention to auto or sdpa",
+            ),
+        )
+    )
 
     model: ModelSpec
     dataset: DatasetSpec
