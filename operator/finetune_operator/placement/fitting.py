@@ -22,6 +22,7 @@ class Demand:
     spec: FineTuneJobSpec
     model: ModelFacts
     longest: int
+    typical: int
     step_tokens: int
     out_of_memory: int
 
@@ -32,7 +33,8 @@ class Demand:
         training = spec.training.resolved(lora=spec.lora is not None, context_length=model.context_length)
         longest = max(1, facts.data.longest if isinstance(facts, Facts) else training.max_length or 0)
         step_tokens = training.tokens_per_step or (training.batch_size or 0) * longest
-        return cls(spec, model, longest, step_tokens, out_of_memory)
+        typical = facts.data.tokens // max(1, facts.data.examples) if isinstance(facts, Facts) else longest
+        return cls(spec, model, longest, typical, step_tokens, out_of_memory)
 
 
 @dataclass(frozen=True)
@@ -70,13 +72,9 @@ def fit(demand: Demand, gpu: Gpu | None, shapes: tuple[Shape, ...]) -> Fit:
         lora_rank=spec.lora.rank if spec.lora else None,
         compute_bytes=4 if numerics.precision == "fp32" else 2,
         longest=demand.longest,
-        step_tokens=demand.step_tokens,
-        dense_attention=numerics.attention == "eager",
+        eager=numerics.attention == "eager",
     )
-    degree = spec.runtime.context_parallel
-    if degree == "auto" and not _may_share_examples(demand):
-        degree = 1
-    freedom = Freedom(degree, spec.runtime.activation_checkpointing, on_cpu=gpu is None)
+    freedom = _freedom(demand, on_cpu=gpu is None)
     sizing = size(workload, freedom, shapes, demand.out_of_memory)
     if sizing is None and demand.out_of_memory and size(workload, freedom, shapes):
         raise JobError(Reason.GPU_OUT_OF_MEMORY, f"no leaner plan is left; {ways_to_fit(spec)}", "spec.resources.gpus")
@@ -88,9 +86,13 @@ def fit(demand: Demand, gpu: Gpu | None, shapes: tuple[Shape, ...]) -> Fit:
     return Fit(demand, gpu, numerics, workload, sizing)
 
 
-def _may_share_examples(demand: Demand) -> bool:
-    spec = demand.spec
-    return spec.training.objective == "causal-lm" and spec.runtime.packing != "never" and not demand.model.remote_code
+def _freedom(demand: Demand, *, on_cpu: bool) -> Freedom:
+    runtime = demand.spec.runtime
+    # A model's own code may bypass the attention function that context parallelism needs.
+    degree = 1 if runtime.context_parallel == "auto" and demand.model.remote_code else runtime.context_parallel
+    # On CPU small micro-batches stay in the caches, but a shared prefix pays only over several examples.
+    fastest, busy = (min(max(3 * demand.typical, 512), 4096), 0) if on_cpu else (16_384, 2048)
+    return Freedom(degree, runtime.activation_checkpointing, demand.step_tokens, fastest, busy)
 
 
 def _breakdown(sizing: Sizing) -> str:
@@ -134,6 +136,8 @@ def _layout_reasons(fitted: Fit) -> list[str]:
         reasons.append("activation checkpointing: the activations do not fit without it")
     if layout.context_parallel > 1 and runtime.context_parallel == "auto":
         reasons.append(f"context parallelism {layout.context_parallel}: the longest example does not fit otherwise")
+    if layout.keep_gathered:
+        reasons.append("whole weights and gradients fit on each rank, so shards communicate once a step")
     if layout.shard_size < shape.ranks:
         copies = shape.ranks // layout.shard_size
         reasons.append(f"{copies} copies of the weights, each over {count(layout.shard_size, 'rank')}: less traffic")

@@ -1,4 +1,8 @@
-"""The peak memory of one rank's tensors in a training step."""
+"""The peak memory of one rank's tensors in a training step.
+
+A step has a few moments at which memory can peak, and each is added up from what the trainer holds then.
+benchmarks/memory_estimate.py compares the result with torch's own tracking of the real step.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,7 +10,8 @@ from typing import NamedTuple
 from finetune_api.facts import ModelFacts
 
 _FP32 = 4
-_LOSS_CHUNK_TOKENS = 1024
+_LOSS_CHUNK_LOGITS = 2**27
+_EAGER_QUERY_BLOCK = 512
 
 
 @dataclass(frozen=True)
@@ -19,10 +24,17 @@ class Workload:
     """The size of a number in the compute precision."""
     longest: int
     """Tokens in the longest example."""
-    step_tokens: int
-    """The most tokens that a step can hold."""
-    dense_attention: bool = False
-    """Whether the kernel keeps every pair's score."""
+    eager: bool = False
+    """Whether attention builds its scores, a block of queries at a time."""
+
+    @property
+    def trainable(self) -> int:
+        model = self.model
+        if self.lora_rank is None:
+            return model.parameters
+        projections = 2 * (model.attention_heads + model.key_value_heads) * model.head_size
+        llama_like = model.layers * (7 * model.hidden_size + projections + 3 * model.intermediate_size)
+        return self.lora_rank * (model.lora_width or llama_like)
 
 
 class Layout(NamedTuple):
@@ -30,10 +42,11 @@ class Layout(NamedTuple):
     context_parallel: int
     micro_batch_tokens: int
     activation_checkpointing: bool
+    keep_gathered: bool = False
 
 
 class Estimate(NamedTuple):
-    """Bytes on one rank."""
+    """Bytes on one rank, at the peak."""
 
     weights: int
     optimizer: int
@@ -47,39 +60,67 @@ class Estimate(NamedTuple):
         return sum(self)
 
 
-def estimate(workload: Workload, layout: Layout) -> Estimate:
-    model, width = workload.model, workload.compute_bytes
-    trainable = trainable_parameters(model, workload.lora_rank)
-    frozen = model.parameters if workload.lora_rank else 0
+def estimate(workload: Workload, layout: Layout, ranks: int) -> Estimate:
+    trainable, shards = workload.trainable, layout.shard_size
+    frozen = workload.model.parameters if workload.lora_rank else 0
     tokens = max(layout.micro_batch_tokens, -(-workload.longest // layout.context_parallel))
-    embedding = model.vocabulary_size * model.hidden_size
-    outer = embedding * (1 if model.tied_embeddings else 2)
-    block = max(0, model.parameters - outer) // model.layers
-    buffers = (outer + 2 * block) * width + min(tokens, _LOSS_CHUNK_TOKENS) * model.vocabulary_size * 2 * _FP32
-    if not workload.lora_rank:
-        buffers += embedding * _FP32 + block * (width + _FP32)
-    one_block = _block_activations(workload, tokens, layout.context_parallel)
-    kept = tokens * model.hidden_size * width if layout.activation_checkpointing else one_block
+    in_loss, in_block = _activations(workload, layout, tokens)
+    at_edges, beside_loss, beside_block = _buffers(workload, layout, tokens, ranks)
+    activations, buffers = max((0, at_edges), (in_loss, beside_loss), (in_block, beside_block), key=sum)
+    gradients = trainable * _FP32 // (1 if layout.keep_gathered else shards)
     return Estimate(
-        weights=(trainable * _FP32 + frozen * width) // layout.shard_size,
-        optimizer=trainable * 3 * _FP32 // layout.shard_size,
-        activations=model.layers * kept + one_block,
+        weights=(trainable * _FP32 + frozen * workload.compute_bytes) // shards,
+        optimizer=gradients + trainable * 2 * _FP32 // shards,
+        activations=activations,
         buffers=buffers,
     )
 
 
-def trainable_parameters(model: ModelFacts, lora_rank: int | None) -> int:
-    if lora_rank is None:
-        return model.parameters
-    queries, keys = model.attention_heads * model.head_size, model.key_value_heads * model.head_size
-    return lora_rank * model.layers * (7 * model.hidden_size + 2 * queries + 2 * keys + 3 * model.intermediate_size)
+def _activations(workload: Workload, layout: Layout, tokens: int) -> tuple[int, int]:
+    """While the loss is formed, and in the backward pass of the last block."""
+    model, width, hidden = workload.model, workload.compute_bytes, workload.model.hidden_size
+    # A norm keeps its input in fp32 and its output, and one more copy if its weight is trained.
+    norm = hidden * (_FP32 + width * (1 if workload.lora_rank else 2))
+    key_and_value = 2 * model.key_value_heads * model.head_size
+    attention = norm + (2 * model.attention_heads * model.head_size + key_and_value) * width
+    feed_forward = norm + 4 * model.intermediate_size * width
+    block = attention + feed_forward
+    earlier_blocks = (model.layers - 1) * (hidden * width if layout.activation_checkpointing else block)
+
+    # The last norm's backward pass makes four fp32 temporaries, which is more than the loss itself holds.
+    in_loss = (hidden * width if layout.activation_checkpointing else block) + norm + 4 * hidden * _FP32
+    collected = key_and_value * layout.context_parallel if layout.context_parallel > 1 else 0
+    in_feed_forward = block + 2 * (model.intermediate_size + hidden) * width
+    if layout.activation_checkpointing:
+        in_feed_forward += collected * width
+    # The gradient of the collected keys and values is summed in fp32, from an fp32 copy.
+    in_attention = tokens * (attention + collected * (width + 2 * _FP32))
+    if workload.eager:
+        in_attention += 4 * _FP32 * model.attention_heads * min(_EAGER_QUERY_BLOCK, workload.longest) * workload.longest
+    return tokens * (earlier_blocks + in_loss), tokens * earlier_blocks + max(tokens * in_feed_forward, in_attention)
 
 
-def _block_activations(workload: Workload, tokens: int, context_parallel: int) -> int:
-    model, width = workload.model, workload.compute_bytes
-    queries, keys = model.attention_heads * model.head_size, model.key_value_heads * model.head_size
-    each_token = (4 * model.hidden_size + 2 * queries + 2 * keys + 4 * model.intermediate_size) * width
-    each_token += 2 * model.hidden_size * _FP32
-    if workload.dense_attention:
-        each_token += model.attention_heads * workload.longest * (_FP32 + width)
-    return tokens * each_token
+def _buffers(workload: Workload, layout: Layout, tokens: int, ranks: int) -> tuple[int, int, int]:
+    """At the start or end of a micro-batch, beside the loss, and beside a block's backward pass."""
+    model, width, shards = workload.model, workload.compute_bytes, layout.shard_size
+    head = model.vocabulary_size * model.hidden_size
+    root = head * (1 if model.tied_embeddings else 2)
+    block = model.largest_block_parameters or max(0, model.parameters - root) // model.layers
+    # Shards are gathered into a buffer and copied out. One rank in fp32 uses the weights as they are.
+    copies = 2 if shards > 1 else 1 if ranks > 1 or width < _FP32 else 0
+    whole = model.parameters * width if layout.keep_gathered else root * width * min(copies, 1)
+
+    rows = max(1, _LOSS_CHUNK_LOGITS // model.vocabulary_size)
+    half = width if width < _FP32 else 0
+    # A chunk's logits and their gradient are still there while the next chunk's are made.
+    logits = min(tokens, 2 * rows) * model.vocabulary_size * (_FP32 + half)
+    at_edges = copies * (root + block) * width
+    beside_loss = whole + logits
+    beside_block = whole + (0 if layout.keep_gathered else copies * block * width)
+    if workload.lora_rank is None:
+        reduced = root * max(width + _FP32, _FP32 + _FP32 // shards) if copies else 0
+        summed = whole + (3 * head if model.tied_embeddings else root) * width
+        at_edges = max(at_edges, reduced, summed)
+        beside_loss += head * (_FP32 + half)
+        beside_block += head * width + block * (width + _FP32 * min(copies, 1))
+    return at_edges, beside_loss, beside_block

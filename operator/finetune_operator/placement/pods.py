@@ -3,7 +3,6 @@
 from finetune_api.plan import GpuToleration, NodeRequirement, PodPlacement
 from finetune_operator.placement.fitting import Fit
 from finetune_operator.placement.fleet import Fleet
-from finetune_operator.placement.memory import trainable_parameters
 from finetune_operator.placement.nodes import Kind
 from finetune_operator.placement.pools import NodeSize, Pool, Selection
 from finetune_operator.placement.quantities import GIB, MIB, gib
@@ -69,7 +68,7 @@ def _share(size: NodeSize, fitted: Fit) -> float:
 def _host_memory(fitted: Fit) -> int:
     """A checkpoint is written from a host copy of the rank's trained weights and AdamW moments."""
     workload, sizing = fitted.workload, fitted.sizing
-    staged = 12 * trainable_parameters(workload.model, workload.lora_rank) // sizing.layout.shard_size
+    staged = 12 * workload.trainable // sizing.layout.shard_size
     if fitted.gpu:
         return _GPU_PROCESS_MEMORY + staged
     return PROCESS_MEMORY + sizing.estimate.total + staged

@@ -4,16 +4,14 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import count, product, takewhile
 from typing import Literal, NamedTuple
 
 from finetune_api.spec.hardware import Switch
 from finetune_operator.placement.memory import Estimate, Layout, Workload, estimate
 
 MAX_AUTO_RANKS = 1024
-_GPU_MICRO_BATCHES = (16384, 8192, 4096, 2048, 1024, 512, 256)
-_CPU_MICRO_BATCHES = (1024, 512, 256)
-_BUSY_GPU_TOKENS = 2048
-"""With smaller micro-batches a GPU loses more than recomputing activations costs."""
+_SMALLEST_MICRO_BATCH = 256
 _LEANER = 0.8
 
 
@@ -30,11 +28,16 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Freedom:
-    """What the spec leaves open."""
+    """What the spec leaves open, and what is worth choosing."""
 
     context_parallel: Literal["auto"] | int
     checkpointing: Switch
-    on_cpu: bool
+    step_tokens: int
+    """The most tokens that a step can hold."""
+    fastest_tokens: int
+    """The size of micro-batch beyond which nothing is gained."""
+    busy_tokens: int
+    """The size below which a device loses more than recomputing activations costs."""
 
 
 class Sizing(NamedTuple):
@@ -60,10 +63,10 @@ def size(workload: Workload, freedom: Freedom, shapes: tuple[Shape, ...], out_of
 def leanest(workload: Workload, freedom: Freedom, shapes: Iterable[Shape]) -> Sizing:
     """The least memory that any of the shapes allows, whether or not it fits."""
     sizings = (
-        Sizing(shape, layout, estimate(workload, layout))
+        Sizing(shape, layout, estimate(workload, layout, shape.ranks))
         for shape in shapes
         for degree in _degrees(freedom, shape)
-        for layout in (_leanest_layout(workload, freedom, shape, degree),)
+        for layout in (_leanest_layout(freedom, shape, degree),)
     )
     return min(sizings, key=lambda sizing: sizing.estimate.total)
 
@@ -72,10 +75,10 @@ def _first_fit(workload: Workload, freedom: Freedom, shapes: Iterable[Shape], ce
     for shape in shapes:
         budget = min(shape.budget, ceiling)
         for degree in _degrees(freedom, shape):
-            if estimate(workload, _leanest_layout(workload, freedom, shape, degree)).total > budget:
+            if estimate(workload, _leanest_layout(freedom, shape, degree), shape.ranks).total > budget:
                 continue
-            for layout in _layouts(workload, freedom, shape, degree):
-                if (expected := estimate(workload, layout)).total <= budget:
+            for layout in _layouts(freedom, shape, degree):
+                if (expected := estimate(workload, layout, shape.ranks)).total <= budget:
                     return Sizing(shape, layout, expected)
     return None
 
@@ -87,29 +90,29 @@ def _degrees(freedom: Freedom, shape: Shape) -> list[int]:
     return [*divisors(shape.per_node), *(shape.per_node * nodes for nodes in divisors(shape.nodes)[1:])]
 
 
-def _leanest_layout(workload: Workload, freedom: Freedom, shape: Shape, degree: int) -> Layout:
-    return Layout(shape.ranks, degree, _micro_batches(workload, freedom, shape)[-1], freedom.checkpointing != "never")
+def _leanest_layout(freedom: Freedom, shape: Shape, degree: int) -> Layout:
+    return Layout(shape.ranks, degree, _SMALLEST_MICRO_BATCH, freedom.checkpointing != "never")
 
 
-def _layouts(workload: Workload, freedom: Freedom, shape: Shape, degree: int) -> Iterator[Layout]:
-    """Fastest first: no recomputation, then weights sharded over the fewest nodes, then the largest micro-batch."""
-    sizes = _micro_batches(workload, freedom, shape)
-    busy = [tokens for tokens in sizes if tokens >= min(_BUSY_GPU_TOKENS, sizes[0]) or freedom.on_cpu]
+def _layouts(freedom: Freedom, shape: Shape, degree: int) -> Iterator[Layout]:
+    """Fastest first: no recomputation, shards on the fewest nodes, least traffic, and the largest micro-batch."""
+    sizes = _micro_batches(freedom, shape)
+    busy = [tokens for tokens in sizes if tokens >= min(freedom.busy_tokens, sizes[0])]
     rounds = {
         "auto": [(False, busy), (True, busy), (True, sizes)],
         "always": [(True, busy), (True, sizes)],
         "never": [(False, busy), (False, sizes)],
     }
     for checkpointing, micro_batches in rounds[freedom.checkpointing]:
-        for nodes in divisors(shape.nodes):
-            for tokens in micro_batches:
-                yield Layout(nodes * shape.per_node, degree, tokens, checkpointing)
+        for nodes, keep_gathered, tokens in product(divisors(shape.nodes), (True, False), micro_batches):
+            if nodes * shape.per_node > 1 or not keep_gathered:
+                yield Layout(nodes * shape.per_node, degree, tokens, checkpointing, keep_gathered)
 
 
-def _micro_batches(workload: Workload, freedom: Freedom, shape: Shape) -> list[int]:
-    """Leaves out sizes that a rank's share of a step could never fill by half."""
-    sizes = _CPU_MICRO_BATCHES if freedom.on_cpu else _GPU_MICRO_BATCHES
-    return [tokens for tokens in sizes if tokens < 2 * workload.step_tokens / shape.ranks] or [sizes[-1]]
+def _micro_batches(freedom: Freedom, shape: Shape) -> list[int]:
+    """Halves from the fastest size, leaving out those that a rank's share of a step could never fill by half."""
+    halves = takewhile(lambda tokens: tokens > _SMALLEST_MICRO_BATCH, (freedom.fastest_tokens >> n for n in count()))
+    return [*(tokens for tokens in halves if tokens < 2 * freedom.step_tokens / shape.ranks), _SMALLEST_MICRO_BATCH]
 
 
 @lru_cache(maxsize=1024)

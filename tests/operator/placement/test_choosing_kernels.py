@@ -2,11 +2,11 @@
 
 import pytest
 from pydantic import ValidationError
-from support.placement import SMALL, fleet_of, gpu_nodes, job_spec, node
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_operator.placement import plan_job
+from support.placement import SMALL, fleet_of, gpu_nodes, job_spec, node
 
 
 def plan_on(gpu, model=SMALL, **spec):

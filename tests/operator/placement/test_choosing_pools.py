@@ -2,12 +2,12 @@
 
 import pytest
 from pydantic import ValidationError
-from support.placement import LABELS, LLAMA_8B, LLAMA_70B, SMALL, fleet_of, gpu_nodes, gpu_pod, job_spec, node
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_operator.placement import Settings, better_plan, plan_job, prepare_placement
 from finetune_operator.placement.pools import Constraints
+from support.placement import LABELS, LLAMA_8B, LLAMA_70B, SMALL, fleet_of, gpu_nodes, gpu_pod, job_spec, node
 
 ZONE = "topology.kubernetes.io/zone"
 DECLARED = {"name": "big", "gpu": "H200", "gpusPerNode": 8, "maxNodes": 4, "labels": {"pool": "big"}}

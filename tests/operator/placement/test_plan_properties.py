@@ -2,12 +2,11 @@
 
 import random
 
-from support.placement import LABELS, LLAMA_1B, LLAMA_8B, LLAMA_70B, SMALL, fleet_of, gpu_nodes, job_spec
-
 from finetune_api.errors import JobError
 from finetune_operator.placement import plan_job
 from finetune_operator.placement.quantities import parse_quantity
 from finetune_operator.placement.selectors import parse_term, satisfies
+from support.placement import LABELS, LLAMA_1B, LLAMA_8B, LLAMA_70B, SMALL, fleet_of, gpu_nodes, job_spec
 
 # Written apart from finetune_api.kernels, so that a slip there shows here.
 HOPPER_AND_LATER = {"H100", "B200", "B300", "RTX-5090"}

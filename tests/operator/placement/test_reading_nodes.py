@@ -1,11 +1,11 @@
 """Label sets seen on real clusters, from public bug reports. Allocatable counts are made up where none was shown."""
 
 import pytest
-from support.placement import LABELS, node, nvidia_labels, prefixed
 
 from finetune_operator.placement import Settings
 from finetune_operator.placement.nodes import read_node
 from finetune_operator.placement.quantities import GIB, parse_quantity
+from support.placement import LABELS, node, nvidia_labels, prefixed
 
 NVIDIA, AMD = "nvidia.com/gpu", "amd.com/gpu"
 INSTANCE = "node.kubernetes.io/instance-type"

@@ -2,12 +2,12 @@
 
 import pytest
 from pydantic import ValidationError
-from support.placement import LLAMA_1B, LLAMA_8B, LLAMA_70B, SMALL, fleet_of, gpu_nodes, job_spec, node, with_data
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_operator.placement import LocalGpu, LocalMachine, plan_job, plan_local
 from finetune_operator.placement.quantities import GIB, parse_quantity
+from support.placement import LLAMA_1B, LLAMA_8B, LLAMA_70B, SMALL, fleet_of, gpu_nodes, job_spec, node, with_data
 
 H100S = fleet_of(gpu_nodes("H100", 64))
 LOCAL_H100 = LocalGpu("nvidia", "NVIDIA H100 PCIe", "sm_90", 80 * GIB)

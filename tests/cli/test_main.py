@@ -1,0 +1,85 @@
+"""What all commands share: start-up, completion and how progress is shown."""
+
+import io
+import os
+import subprocess
+import sys
+
+import pytest
+
+from finetune_cli import completion
+from finetune_cli.cluster.display import Display, sparkline
+from support.commands import finetune
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def running(step, loss, message=""):
+    progress = {"step": step, "totalSteps": 10, "loss": loss}
+    summary = {"gpus": "2xH100", "step": f"{step}/10", "timeLeft": "5s"}
+    status = {"phase": "Running", "message": message, "progress": progress, "summary": summary}
+    return {"metadata": {"name": "job"}, "status": status}
+
+
+def test_help_imports_no_heavy_package():
+    command = [sys.executable, "-X", "importtime", "-m", "finetune_cli", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"pydantic", "kubernetes", "torch", "huggingface_hub", "numpy"}
+
+
+@pytest.mark.parametrize("flags", [("--kubeconfig", "absent"), ("-n", "team", "--kubeconfig=absent")])
+def test_connection_flags_may_come_before_the_command(flags):
+    result = finetune(*flags, "suspend", "job")
+    assert (result.code, result.err) == (2, "error: no cluster is configured: absent does not exist\n")
+
+
+@pytest.mark.parametrize("content", ["", "just text", "a: [", "contexts: []\ncurrent-context: gone"])
+def test_a_broken_kubeconfig_is_a_message(tmp_path, content):
+    (tmp_path / "config").write_text(content)
+    result = finetune("watch", "job", "--kubeconfig", tmp_path / "config")
+    assert result.code == 2
+    assert "cannot use the kubeconfig" in result.err
+
+
+@pytest.mark.parametrize(
+    ("words", "answer"),
+    [(["su"], "submit suspend :4"), (["plan", "--no"], "--nodes :4"), (["plan", "-f", ""], ":0")],
+)
+def test_kubectl_gets_completions(words, answer, capsys, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    completion.main(words)
+    assert capsys.readouterr().out.split() == answer.split()
+
+
+@pytest.mark.parametrize(("values", "bars"), [([], ""), ([2.0], "▁"), ([7, 0, 3], "█▁▄"), ([7, 7, 2, 4, 0, 0], "█▄▁")])
+def test_a_sparkline_spans_the_range_of_its_values(values, bars):
+    assert sparkline(values, width=3) == bars
+
+
+def test_a_pipe_gets_one_plain_line_for_each_change():
+    pipe = io.StringIO()
+    with Display(pipe) as display:
+        for job in (running(1, 2.0), running(1, 2.0), running(2, 1.5)):
+            display.show(job)
+        display.note("[red]from a pod\x1b[2J")
+    assert pipe.getvalue().splitlines() == [
+        "Running  step 1/10  loss 2.0000  5s left",
+        "Running  step 2/10  loss 1.5000  5s left",
+        "[red]from a pod?[2J",
+    ]
+
+
+def test_a_terminal_gets_a_bar_and_a_sparkline(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    terminal = Terminal()
+    with Display(terminal) as display:
+        for step, loss in enumerate((3.0, 1.0), start=1):
+            display.show(running(step, loss, message="[bold]as written"))
+    for shown in ("━", "█▁", "2/10", "2xH100", "[bold]as written"):
+        assert shown in terminal.getvalue()

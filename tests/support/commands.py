@@ -1,0 +1,22 @@
+"""Running the `finetune` command in this process."""
+
+import io
+from contextlib import redirect_stderr, redirect_stdout
+from typing import NamedTuple
+
+import pytest
+
+from finetune_cli.main import main
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+def finetune(*arguments):
+    out, err = (io.TextIOWrapper(io.BytesIO(), encoding="utf-8", write_through=True) for _ in range(2))
+    with redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as exited:
+        main([str(argument) for argument in arguments])
+    return Result(exited.value.code or 0, out.buffer.getvalue().decode(), err.buffer.getvalue().decode())
