@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
+from finetune_api.labels import CONTAINER, POD_INDEX
 from finetune_cli.cluster.api import Api, ClusterError, Object
 from finetune_cli.cluster.options import Context, JobName, Kubeconfig, Namespace
 from finetune_cli.output import printable
 
 _JOB_NAME = "batch.kubernetes.io/job-name"
-_INDEX = "batch.kubernetes.io/job-completion-index"
 
 
 def logs(
@@ -26,7 +26,7 @@ def logs(
     api = Api(kubeconfig, context, namespace)
     status = api.get(api.job_path(name)).get("status", {})
     pod = _choose_pod(api, status, rank)
-    query = {"container": "trainer", "follow": str(follow).lower()} | ({"tailLines": str(tail)} if tail >= 0 else {})
+    query = {"container": CONTAINER, "follow": str(follow).lower()} | ({"tailLines": str(tail)} if tail >= 0 else {})
     try:
         if pod is None:
             raise ClusterError("no pod", 404)
@@ -55,5 +55,5 @@ def _choose_pod(api: Api, status: Object, rank: int | None) -> str | None:
         raise typer.BadParameter(
             f"the last rank is {plan['nodes'] * plan['processesPerNode'] - 1}", param_hint="--rank"
         )
-    pods = api.items(api.core_path("pods"), labelSelector=f"{_JOB_NAME}={attempt['name']},{_INDEX}={index}")
+    pods = api.items(api.core_path("pods"), labelSelector=f"{_JOB_NAME}={attempt['name']},{POD_INDEX}={index}")
     return next((pod["metadata"]["name"] for pod in pods), None)

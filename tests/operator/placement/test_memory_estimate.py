@@ -7,10 +7,10 @@ from support.placement import llama
 
 pytestmark = pytest.mark.slow
 
-# Two blocks of each width, since a fake step costs by the block and not by its size.
-WIDE_1B = llama(2, 2048, 8192, 32, 8, tied=True)
-WIDE_8B = llama(2, 4096, 14_336, 32, 8)
-WIDE_70B = llama(2, 8192, 28_672, 64, 8)
+# A first, a middle and a last block of each width, since a fake step costs by the block and not by its size.
+WIDE_1B = llama(3, 2048, 8192, 32, 8, tied=True)
+WIDE_8B = llama(3, 4096, 14_336, 32, 8)
+WIDE_70B = llama(3, 8192, 28_672, 64, 8)
 CASES = {
     "one rank in fp32": (Workload(WIDE_1B, None, 4, 256), Layout(1, 1, 1024, False), 1),
     "lora without recomputation": (Workload(WIDE_8B, 16, 2, 4096), Layout(1, 1, 16_384, False), 1),
