@@ -85,6 +85,11 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
+                    x-kubernetes-validations:
+                    - rule: '!self.contains(''://'') || self.matches(''^(hf|pvc|s3)://[^/]'')'
+                      message: use hf://, pvc://, s3:// or a plain path
+                    - rule: '!self.contains(''://'') || !self.matches(''/[.][.](/|$)'')'
+                      message: must not contain '..'
                   revision:
                     default: main
                     description: The branch, tag or commit of an hf:// model. The commit it resolves to is recorded and kept.
@@ -101,6 +106,11 @@ spec:
                     type: string
                     description: A pvc:// or s3:// folder that jobs share, so that an hf:// model is downloaded once for all
                       of them.
+                    x-kubernetes-validations:
+                    - rule: '!self.contains(''://'') || self.matches(''^(pvc|s3)://[^/]'')'
+                      message: use pvc://, s3:// or a plain path
+                    - rule: '!self.contains(''://'') || !self.matches(''/[.][.](/|$)'')'
+                      message: must not contain '..'
                   chatTemplate:
                     maxLength: 49152
                     minLength: 1
@@ -118,6 +128,11 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
+                    x-kubernetes-validations:
+                    - rule: '!self.contains(''://'') || self.matches(''^(hf|pvc|s3|configmap)://[^/]'')'
+                      message: use hf://, pvc://, s3://, configmap:// or a plain path
+                    - rule: '!self.contains(''://'') || !self.matches(''/[.][.](/|$)'')'
+                      message: must not contain '..'
                   columns:
                     description: Which columns hold the examples. Detected when absent.
                     properties:
@@ -158,6 +173,11 @@ spec:
                     minLength: 1
                     type: string
                     description: Separate rows for evaluation, in the same shape.
+                    x-kubernetes-validations:
+                    - rule: '!self.contains(''://'') || self.matches(''^(hf|pvc|s3|configmap)://[^/]'')'
+                      message: use hf://, pvc://, s3://, configmap:// or a plain path
+                    - rule: '!self.contains(''://'') || !self.matches(''/[.][.](/|$)'')'
+                      message: must not contain '..'
                   maxBadRows:
                     default: 0
                     description: How many unreadable rows are counted and skipped before the job fails.
@@ -178,6 +198,11 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
+                    x-kubernetes-validations:
+                    - rule: '!self.contains(''://'') || self.matches(''^(pvc|s3)://[^/]'')'
+                      message: use pvc://, s3:// or a plain path
+                    - rule: '!self.contains(''://'') || !self.matches(''/[.][.](/|$)'')'
+                      message: must not contain '..'
                   merged:
                     default: false
                     description: 'With LoRA, also write merged/: the base model with the adapter folded in.'

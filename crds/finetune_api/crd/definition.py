@@ -8,6 +8,14 @@ from finetune_api.status import FineTuneJobStatus
 FIXED = ("model", "dataset", "output", "lora", "training")
 FIXED_WHILE_ACTIVE = ("resources", "runtime", "pod")
 
+SCHEMES = {
+    ("model", "uri"): ("hf", "pvc", "s3"),
+    ("model", "cacheUri"): ("pvc", "s3"),
+    ("dataset", "uri"): ("hf", "pvc", "s3", "configmap"),
+    ("dataset", "evalUri"): ("hf", "pvc", "s3", "configmap"),
+    ("output", "uri"): ("pvc", "s3"),
+}
+
 _DESCRIPTION = "Fine-tunes one model on one dataset, on hardware that the operator chooses."
 _WIDE = 1
 _COLUMNS = (
@@ -47,7 +55,22 @@ def _edit_rules() -> list[Schema]:
     return fixed + fixed_while_active
 
 
+def _address_rules(schemes: tuple[str, ...]) -> list[Schema]:
+    """An address cannot be edited, so a slip is best refused at apply."""
+    forms = ", ".join(f"{scheme}://" for scheme in schemes)
+    return [
+        {
+            "rule": f"!self.contains('://') || self.matches('^({'|'.join(schemes)})://[^/]')",
+            "message": f"use {forms} or a plain path",
+        },
+        {"rule": "!self.contains('://') || !self.matches('/[.][.](/|$)')", "message": "must not contain '..'"},
+    ]
+
+
 def object_schema() -> Schema:
+    spec = structural(plain_schema(FineTuneJobSpec))
+    for (section, field), schemes in SCHEMES.items():
+        spec["properties"][section]["properties"][field][RULES] = _address_rules(schemes)
     status = shape_only(structural(plain_schema(FineTuneJobStatus)))
     conditions = status["properties"]["conditions"]
     conditions |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
@@ -60,7 +83,7 @@ def object_schema() -> Schema:
             "apiVersion": {"type": "string"},
             "kind": {"type": "string"},
             "metadata": {"type": "object"},
-            "spec": structural(plain_schema(FineTuneJobSpec)),
+            "spec": spec,
             "status": status,
         },
         RULES: _edit_rules(),

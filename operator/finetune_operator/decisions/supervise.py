@@ -8,6 +8,7 @@ from finetune_operator.decisions.launch import PREPARING, STARTING
 from finetune_operator.decisions.observed import Decision, Observed, after, changed, showing
 from finetune_operator.decisions.obstacles import HOLDS_GPUS, find_obstacle, late_pods, release
 
+_USUAL_SCHEDULING_SECONDS = 5  # A new claim binds, or a finished pod leaves its node.
 _SUSPENDING = Cause(reason=Reason.SUSPENDED, message="Stopping the pods, which save a checkpoint first.")
 
 
@@ -57,9 +58,11 @@ def _running(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) ->
 def _starting(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> Decision:
     phase, waiting = (Phase.PREPARING, PREPARING) if attempt.stage == "prepare" else (Phase.QUEUED, STARTING)
     obstacle = find_obstacle(observed, attempt, expected_pods(status))
-    if obstacle is None:
+    worth_telling_at = after(attempt.created_at, _USUAL_SCHEDULING_SECONDS)
+    if obstacle is None or (obstacle.reason == Reason.UNSCHEDULABLE and observed.now < worth_telling_at):
         status = changed(status, attempt=changed(attempt, blocked_since=None))
-        return Decision(showing(status, phase, late_pods(observed.pods_of(attempt)) or waiting))
+        state = late_pods(observed.pods_of(attempt)) or waiting
+        return Decision(showing(status, phase, state), wake_at=[obstacle and worth_telling_at])
     since = (attempt.blocked_since if obstacle.reason == status.reason else None) or observed.now
     attempt = changed(attempt, blocked_since=since)
     status = showing(changed(status, attempt=attempt), phase, obstacle)

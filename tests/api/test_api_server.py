@@ -1,0 +1,118 @@
+"""What the API server itself defaults and refuses. The CRD goes into a group of its own, which no operator serves."""
+
+import json
+import uuid
+
+import pytest
+
+from finetune_api.crd.definition import definition
+from finetune_api.spec.job import FineTuneJobSpec
+from support.cluster import Cluster
+
+pytestmark = pytest.mark.e2e
+
+GROUP = "schema-test.example.com"
+RESOURCE = f"trials.{GROUP}"
+URIS = {"model": {"uri": "hf://a/b"}, "dataset": {"uri": "pvc://data/rows"}, "output": {"uri": "pvc://out/job"}}
+FIXED = {
+    "model": {"revision": "other"},
+    "dataset": {"uri": "pvc://data/other"},
+    "output": {"uri": "pvc://out/other"},
+    "lora": {"rank": 8},
+    "training": {"learningRate": 1e-3},
+}
+FIXED_WHILE_ACTIVE = {
+    "resources": {"gpus": 2},
+    "runtime": {"attention": "sdpa"},
+    "pod": {"env": [{"name": "A", "value": "b"}]},
+}
+FREE = {"suspend": True, "maxRestarts": 9, "checkpoint": {"keep": 5}, "ttlSecondsAfterFinished": 1}
+
+
+@pytest.fixture(scope="module")
+def api():
+    cluster, crd = Cluster(), definition()
+    crd["metadata"]["name"] = RESOURCE
+    crd["spec"] |= {"group": GROUP, "names": {"kind": "Trial", "plural": "trials"}}
+    cluster.kubectl("apply", "--server-side", "-f", "-", stdin=json.dumps(crd))
+    cluster.kubectl("wait", "--for=condition=Established", f"crd/{RESOURCE}", "--timeout=120s")
+    yield cluster
+    cluster.kubectl("delete", "crd", RESOURCE, "--wait=false")
+
+
+def create(api, spec, *flags, **options):
+    job = {"apiVersion": f"{GROUP}/v1alpha1", "kind": "Trial", "metadata": {"name": uuid.uuid4().hex}}
+    return api.kubectl("create", "-f", "-", "-o", "json", *flags, stdin=json.dumps(job | {"spec": spec}), **options)
+
+
+def job_in(api, phase, **spec):
+    name = json.loads(create(api, URIS | spec).stdout)["metadata"]["name"]
+    if phase:
+        api.patch(RESOURCE, name, "--subresource=status", changes={"status": {"phase": phase}})
+    return name
+
+
+def refusal(api, name, change):
+    patch = json.dumps({"spec": change})
+    return api.kubectl("patch", RESOURCE, name, "--type=merge", "--dry-run=server", "-p", patch, check=False).stderr
+
+
+def test_the_server_fills_in_the_same_defaults_as_the_models(api):
+    stored = json.loads(create(api, URIS | {"lora": {}}, "--dry-run=server").stdout)["spec"]
+
+    assert stored == FineTuneJobSpec.model_validate(URIS | {"lora": {}}).to_wire()
+    assert not stored["training"].keys() & {"epochs", "maxSteps", "batchSize", "tokensPerStep"}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"output": None}, "spec.output: Required"),
+        ({"training": {"epoch": 1}}, "unknown field"),
+        ({"training": {"epochs": 1, "maxSteps": 1}}, "not both"),
+        ({"training": {"batchSize": 1, "tokensPerStep": 1}}, "not both"),
+        ({"training": {"learningRate": 0}}, "greater than 0"),
+        ({"training": {"schedule": "sine"}}, "Unsupported value"),
+        ({"dataset": {"uri": "a", "evalFraction": 1}}, "less than 1"),
+        ({"dataset": {"uri": "a", "evalFraction": 0.1, "evalUri": "b"}}, "not both"),
+        ({"dataset": {"uri": "a", "columns": {"prompt": "q"}}}, "go together"),
+        ({"dataset": {"uri": "gs://a/b"}}, "configmap://"),
+        ({"dataset": {"uri": "pvc://a/../b"}}, "'..'"),
+        ({"model": {"uri": "configmap://a/b"}}, "hf://"),
+        ({"output": {"uri": "hf://a/b"}}, "s3://"),
+        ({"resources": {"gpus": "many"}}, "must be auto or an integer"),
+        ({"resources": {"gpus": -1}}, "greater than or equal to 0"),
+        ({"resources": {"gpus": 3, "nodes": 2}}, "nodes"),
+        ({"resources": {"gpus": 0, "vendor": "amd"}}, "vendor"),
+        ({"resources": {"gpus": 3}, "runtime": {"contextParallel": 2}}, "multiple"),
+        ({"resources": {"gpus": 0}, "runtime": {"attention": "flash_attention_2"}}, "needs a GPU"),
+        ({"runtime": {"contextParallel": 0}}, "greater than or equal to 1"),
+        ({"pod": {"hostNetwork": True}}, "unknown field"),
+        ({"pod": {"securityContext": {"privileged": True}}}, "unknown field"),
+        ({"pod": {"volumes": [{"name": "v"}]}}, "exactly one"),
+        ({"pod": {"resources": {"limits": {"memory": "8 GB"}}}}, "should match"),
+    ],
+)
+def test_a_contradictory_or_out_of_range_spec_is_refused(api, change, words):
+    spec = {key: value for key, value in (URIS | change).items() if value is not None}
+
+    assert words in create(api, spec, "--dry-run=server", check=False).stderr
+
+
+@pytest.mark.parametrize("phase", [None, "Pending", "Suspended", "Running"])
+def test_only_the_edits_that_the_phase_allows_are_accepted(api, phase):
+    name = job_in(api, phase)
+    idle = phase in (None, "Pending", "Suspended")
+
+    assert refusal(api, name, FREE) == ""
+    answer = refusal(api, name, FIXED | FIXED_WHILE_ACTIVE)
+    assert all(f"{section} cannot change" in answer for section in FIXED)
+    assert [f"{section} can change only while" not in answer for section in FIXED_WHILE_ACTIVE] == [idle] * 3
+
+
+def test_lora_cannot_be_removed_and_applying_the_same_values_again_is_no_edit(api):
+    same = {"lora": {"alpha": 32.0}, "pod": {"resources": {"limits": {"cpu": 2, "memory": "1Gi"}}}}
+    name = job_in(api, "Running", **same)
+
+    assert refusal(api, name, same | FREE) == ""
+    assert "lora cannot change" in refusal(api, name, {"lora": None})

@@ -1,0 +1,46 @@
+"""What is generated from the models is up to date and complete."""
+
+from pathlib import Path
+
+import pytest
+from pydantic import ValidationError
+
+from finetune_api.crd.definition import SCHEMES, object_schema
+from finetune_api.crd.files import generated_files
+from support.placement import job_spec
+
+REPO = Path(__file__).parents[2]
+
+
+def undescribed(schema, path):
+    for name, child in schema.get("items", schema).get("properties", {}).items():
+        if not child.get("description"):
+            yield f"{path}.{name}"
+        yield from undescribed(child, f"{path}.{name}")
+
+
+def test_no_generated_file_is_stale():
+    stale = [name for name, text in generated_files().items() if (REPO / name).read_text(encoding="utf-8") != text]
+
+    assert not stale, "run `make generate`"
+
+
+def test_kubectl_explain_describes_every_field():
+    parts = object_schema()["properties"]
+
+    assert [*undescribed(parts["spec"], "spec"), *undescribed(parts["status"], "status")] == []
+
+
+@pytest.mark.parametrize(("section", "field"), SCHEMES)
+def test_the_crd_takes_the_same_schemes_as_the_models(section, field):
+    def is_taken(scheme):
+        try:
+            return bool(job_spec(**{section: {"uri": "s3://a/b", field: f"{scheme}://a/b"}}))
+        except ValidationError:
+            return False
+
+    assert tuple(filter(is_taken, ("hf", "pvc", "s3", "configmap", "gs"))) == SCHEMES[section, field]
+
+
+def test_helm_finds_nothing_to_expand_in_the_crd():
+    assert "{{" not in generated_files()["charts/finetune-operator/templates/crd.yaml"]

@@ -1,0 +1,104 @@
+"""Manifests as people type and save them."""
+
+import json
+
+import pytest
+import yaml
+
+from finetune_api.errors import JobError
+from finetune_api.manifest import load_manifest
+
+MANIFEST = """\
+apiVersion: finetune.dev/v1alpha1
+kind: FineTuneJob
+metadata: {name: bot}  # café
+spec:
+  model: {uri: "hf://acme/tiny"}
+  dataset: {uri: data/rows.jsonl, evalUri: /held/out.jsonl}
+  output: {uri: "pvc://models/bot"}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def loaded(content):
+        (tmp_path / "job.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_manifest(tmp_path / "job.yaml")
+
+    return loaded
+
+
+@pytest.mark.parametrize("written", ["2e-5", "2E-05", "2.0e-5", "0.00002", ".2e-4"])
+def test_a_learning_rate_is_a_number_in_any_spelling(load, written):
+    manifest = load(f"{MANIFEST}  training: {{learningRate: {written}}}\n")
+
+    assert manifest.spec.training.learning_rate == manifest.document["spec"]["training"]["learningRate"] == 2e-5
+
+
+def test_plain_paths_start_at_the_manifest_and_the_document_stays_as_written(load, tmp_path):
+    manifest = load(MANIFEST)
+
+    assert (manifest.spec.dataset.uri, manifest.spec.dataset.eval_uri) == (
+        f"{tmp_path}/data/rows.jsonl",
+        "/held/out.jsonl",
+    )
+    assert (manifest.name, manifest.spec.model.uri) == ("bot", "hf://acme/tiny")
+    assert manifest.document == yaml.safe_load(MANIFEST)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        MANIFEST.encode("utf-8-sig"),
+        MANIFEST.encode("utf-16"),
+        MANIFEST.encode("cp1252"),
+        MANIFEST.replace("\n", "\r\n"),
+        f"---\nkind: ConfigMap\n---\n{MANIFEST}---\n",
+        f"{MANIFEST}  training:\n",
+        json.dumps(yaml.safe_load(MANIFEST), indent="\t"),
+    ],
+    ids=["bom", "utf-16", "windows-1252", "crlf", "among other objects", "empty section", "json"],
+)
+def test_other_ways_to_save_it_give_the_same_spec(load, content):
+    assert load(content).spec == load(MANIFEST).spec
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("training: {learningRte: 1}", "spec.training.learningRte: unknown field; did you mean learningRate?"),
+        ("training: {max_steps: 1}", "spec.training.max_steps: unknown field; did you mean maxSteps?"),
+        ("trainig: {}", "spec.trainig: unknown field; did you mean training?"),
+        ("epochs: 3", "spec.epochs: unknown field; did you mean spec.training.epochs?"),
+        ("lora: {r: 8}", "spec.lora.r: unknown field; the fields here are rank, alpha"),
+        ("lora: true", "spec.lora: must be a mapping with fields such as rank, alpha"),
+        ("lora:", "spec.lora: is empty; write lora: {} for the defaults, or remove the line"),
+        ("training: {epochs: 0}", "spec.training.epochs: must be greater than or equal to 1, not 0"),
+        ("training: {epochs: yes}", "spec.training.epochs: must be a valid integer, not True"),
+        ("training: {epochs: 1, maxSteps: 1}", "spec.training: set epochs or maxSteps, not both"),
+        ("resources: {gpus: many}", "spec.resources.gpus: must be"),
+        ("output: {uri: twice}", "line 8: output is given twice"),
+        ("training:\n\tepochs: 1", "indent with spaces"),
+    ],
+)
+def test_a_mistake_names_its_field_and_the_fix(load, line, message):
+    with pytest.raises(JobError) as raised:
+        load(f"{MANIFEST}  {line}\n")
+
+    assert message in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "holds no object"),
+        (f"{MANIFEST}---\n{MANIFEST}", "holds 2 FineTuneJob objects"),
+        (MANIFEST.replace("v1alpha1", "v1"), "must be finetune.dev/v1alpha1"),
+        (MANIFEST.replace("spec:", "specs:"), "did you mean spec"),
+        (MANIFEST.replace("dataset:", "datset:"), "did you mean dataset"),
+        (b"\x00\x01", "is not YAML"),
+    ],
+)
+def test_a_file_that_is_not_one_job_is_refused(load, content, message):
+    with pytest.raises(JobError, match=message):
+        load(content)

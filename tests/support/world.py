@@ -1,0 +1,189 @@
+"""One job, fed through the operator's view and decisions with a hand-moved clock and no API server."""
+
+import copy
+import itertools
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+from finetune_api.labels import CONTAINER, POD_INDEX
+from finetune_api.outcome import Failure, Outcome
+from finetune_operator.cluster.api import CLAIMS, FINETUNE_JOBS, JOBS, NODES, PODS, VOLUMES
+from finetune_operator.cluster.mirror import key_of
+from finetune_operator.cluster.view import View
+from finetune_operator.decisions.decide import decide
+from finetune_operator.decisions.launch import begun
+from finetune_operator.decisions.leftovers import find_leftovers
+from finetune_operator.decisions.presentation import presented
+from finetune_operator.decisions.story import events
+from finetune_operator.placement import Fleet
+from finetune_operator.records import Child
+from finetune_operator.settings import Settings
+from support.placement import SMALL, gpu_nodes, with_data
+
+FACTS = with_data(SMALL, 512)
+TWO_NODES = {"gpus": 16, "nodes": 2}
+_KINDS = {kind.name: kind for kind in (CLAIMS, FINETUNE_JOBS, JOBS, NODES, PODS, VOLUMES)}
+
+
+def failure(reason, **details):
+    return Outcome(result="failed", failure=Failure(reason=reason, **{"message": f"{reason} happened."} | details))
+
+
+class World:
+    """`settle()` does what the reconciler does. The other methods play the cluster."""
+
+    def __init__(self, *, name="job", nodes=None, settings=None, labels=None, claim=True, **spec):
+        self.now = datetime.now(UTC).replace(microsecond=0)
+        self.settings = Settings.model_validate(settings or {})
+        self.objects, self.events, self.created, self.hurried, self.woken = {}, [], [], set(), []
+        self.progress = self.warning = self.wake_at = None
+        self._versions = itertools.count(1)
+        self.restart_operator()
+        for node in gpu_nodes("H100", 2) if nodes is None else nodes:
+            self.put(node)
+        if claim:
+            self.add_claim("work")
+        uris = {
+            "model": {"uri": "hf://a/b"},
+            "dataset": {"uri": "pvc://work/rows"},
+            "output": {"uri": "pvc://work/out"},
+        }
+        metadata = {"namespace": "ml", "name": name, "generation": 1, "labels": labels or {}}
+        self.job = self.put({"kind": "FineTuneJob", "metadata": metadata, "spec": uris | spec})
+
+    def restart_operator(self):
+        self.view = View(Fleet(self.settings.placement), self.settings, lambda uid, _: self.woken.append(uid))
+        for body in self.objects.values():
+            self.view.mirrors[_KINDS[body["kind"]]].put(body)
+
+    def put(self, body):
+        version = next(self._versions)
+        body["metadata"].setdefault("uid", f"uid-{version}")
+        body["metadata"].setdefault("creationTimestamp", self.now.isoformat())
+        body["metadata"]["resourceVersion"] = str(version)
+        self.objects[body["kind"], body["metadata"]["name"]] = body
+        self.view.mirrors[_KINDS[body["kind"]]].put(body)
+        return body
+
+    def remove(self, body):
+        del self.objects[body["kind"], body["metadata"]["name"]]
+        self.view.mirrors[_KINDS[body["kind"]]].drop(key_of(body), body["metadata"]["uid"])
+
+    def all(self, kind):
+        return [body for body in self.objects.values() if body["kind"] == kind]
+
+    @property
+    def status(self):
+        return self.view.jobs[self.job["metadata"]["uid"]].status
+
+    @property
+    def state(self):
+        return self.status.phase, self.status.reason
+
+    @property
+    def child(self):
+        return self.objects["Job" if self.status.attempt.stage == "train" else "Pod", self.status.attempt.name]
+
+    def observe(self):
+        observed = self.view.observe(self.view.jobs[self.job["metadata"]["uid"]], self.now)
+        return replace(observed, progress=self.progress, warning=self.warning)
+
+    def settle(self):
+        for _ in range(10):
+            observed = self.observe()
+            self.leftovers = find_leftovers(observed)
+            self.hurried |= {pod.name for pod in self.leftovers.hurried_pods}
+            for child in self.leftovers.children:
+                self.remove(self.objects["Job" if child.stage == "train" else "Pod", child.name])
+            decision = decide(observed)
+            status = decision.status
+            if decision.create:
+                self.created += decision.create
+                status = begun(status, Child.read(self.put(decision.create[-1])))
+            status = presented(status, self.job["metadata"]["generation"], self.now)
+            moments = [*decision.wake_at, *self.leftovers.wake_at]
+            self.wake_at = min((moment for moment in moments if moment and moment > self.now), default=None)
+            if status == observed.job.status:
+                return self
+            self.events += events(observed.job.status, status)
+            self.job["status"] = status.to_wire()
+            self.put(self.job)
+        raise AssertionError(f"the status never comes to rest: {status}")
+
+    def wait(self, seconds):
+        """Decides again only at the moments that the operator asked for."""
+        end = self.now + timedelta(seconds=seconds)
+        self.settle()
+        while self.wake_at and self.wake_at <= end:
+            self.now = self.wake_at
+            self.settle()
+        self.now = end
+        return self
+
+    def edit(self, **spec):
+        self.job["spec"] |= spec
+        self.job["metadata"]["generation"] += 1
+        self.put(self.job)
+        return self.settle()
+
+    def add_claim(self, name, mode="ReadWriteMany", volume="volume"):
+        spec = {"accessModes": [mode], "volumeName": volume}
+        self.put({"kind": "PersistentVolumeClaim", "metadata": {"namespace": "ml", "name": name}, "spec": spec})
+
+    def prepared(self, facts=FACTS):
+        self.exit(self.settle().child, Outcome(result="prepared", facts=facts), code=0)
+        return self.settle()
+
+    def add_pods(self):
+        """As the Job controller would. They have no node yet."""
+        job, template = self.child, self.child["spec"]["template"]
+        self.pods = []
+        for index in range(job["spec"]["completions"]):
+            metadata = {
+                "namespace": "ml",
+                "name": f"{job['metadata']['name']}-{index}",
+                "labels": template["metadata"]["labels"],
+                "annotations": {POD_INDEX: str(index)},
+                "ownerReferences": [{"uid": job["metadata"]["uid"], "controller": True}],
+            }
+            self.pods.append(self.put({"kind": "Pod", "metadata": metadata, "spec": copy.deepcopy(template["spec"])}))
+        return self.pods
+
+    def running(self):
+        if self.status.facts is None:
+            self.prepared()
+        for pod, node in zip(self.add_pods(), self.all("Node"), strict=False):
+            pod["spec"]["nodeName"] = node["metadata"]["name"]
+            self.container(pod, running={})
+        return self.settle()
+
+    def container(self, pod, **state):
+        pod.setdefault("status", {})["containerStatuses"] = [{"name": CONTAINER, "state": state}]
+        self.put(pod)
+
+    def condition(self, body, kind, value, reason="", message=""):
+        condition = {"type": kind, "status": value, "reason": reason, "message": message}
+        body.setdefault("status", {})["conditions"] = [condition]
+        self.put(body)
+
+    def exit(self, pod, outcome=None, *, code=1, reason="Error"):
+        message = outcome.to_message().decode() if isinstance(outcome, Outcome) else outcome or ""
+        ended = {"exitCode": code, "reason": reason, "message": message, "finishedAt": self.now.isoformat()}
+        self.container(pod, terminated=ended)
+
+    def delete(self, pod):
+        deadline = self.now + timedelta(seconds=120)
+        pod["metadata"] |= {"deletionTimestamp": deadline.isoformat(), "deletionGracePeriodSeconds": 120}
+        self.put(pod)
+
+    def stop(self, *pods, outcome=None):
+        """The pods obey a deletion."""
+        for pod in pods:
+            self.delete(pod)
+            self.exit(pod, outcome or Outcome(result="interrupted"), code=143)
+            self.remove(pod)
+        return self.settle()
+
+    def lose_node(self, name):
+        self.condition(self.objects["Node", name], "Ready", "Unknown")
+        self.observe().nodes_down_since[name] = self.now  # the view took the real clock's time
