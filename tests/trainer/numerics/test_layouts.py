@@ -14,8 +14,8 @@ ROWS = [*random_rows(LENGTHS), ONE_TOKEN_ANSWER]
 LORA = {"lora": {"rank": 4, "alpha": 8}, "training": {"epochs": 2}}
 
 
-def slow(*values, id=None):
-    return pytest.param(*values, marks=pytest.mark.slow, id=id)
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture
@@ -143,7 +143,7 @@ def test_shared_prefixes(tmp_path, family, ranks, plan):
     (first, _), (second, _) = random_rows([30, 24], seed=1)
     rows = [(prefix + ids, [-100] * len(prefix) + labels) for prefix in (first, second) for ids, labels in ROWS[2:6]]
     # A duplicate, a row that is another's prefix, and prefixes that carry a loss themselves.
-    rows += [rows[0], (first, first), (first + [9], first + [9]), (first[:12] + second, first[:12] + second)]
+    rows += [rows[0], (first, first), ([*first, 9], [*first, 9]), (first[:12] + second, first[:12] + second)]
     shared, apart = (
         Case(
             save_tiny_model(tmp_path, family), rows, {"runtime": {"packing": packing}}, plan | {"microBatchTokens": 128}

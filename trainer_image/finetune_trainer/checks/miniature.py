@@ -137,7 +137,10 @@ def _cut_layers(small: Fields, depth: int) -> None:
     indices = {name for name, value in per_layer.items() if value == list(range(layers))}
     kinds = [str([value[layer] for name, value in per_layer.items() if name not in indices]) for layer in range(layers)]
     depth = max([depth, *(kinds.index(kind) + 1 for kind in kinds)])
-    if depth >= layers or small.get("num_kv_shared_layers"):
+    if small.get("num_kv_shared_layers"):  # Each kind of layer once to make keys, and once to borrow them.
+        small["num_kv_shared_layers"] = min(small["num_kv_shared_layers"], depth)
+        depth *= 2
+    if depth >= layers:
         return
     small.update({name: value[:depth] for name, value in per_layer.items()})
     small.update({name: depth for name in _DEPTH if small.get(name) == layers})

@@ -8,13 +8,15 @@ import torch.distributed as dist
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.hardware import RuntimeSpec
-from finetune_trainer.attention.function import PACKED_ATTENTION
+from finetune_trainer.attention.function import PACKED_ATTENTION, Pattern
 from finetune_trainer.batching.layout import Layout
 from finetune_trainer.checks.comparison import objection_to
 from finetune_trainer.checks.kernel import Use
 from finetune_trainer.checks.probe import Probe
 from finetune_trainer.modeling.architecture import Architecture
 from finetune_trainer.optimization.loss import LogitTransform
+
+_OWN_ATTENTION = "it does not leave attention and its mask to transformers' attention interface"
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,18 @@ def find_route(
         if architecture.causal and objection_to(lambda: "sees ahead" if probe.sees_ahead() else None):
             message = "Its tokens see the tokens after them, so it cannot learn to predict those. Use masked-lm."
             raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.training.objective")
-        return _probed_route(probe, wanted, runtime, prefixes_pay=prefixes_pay and architecture.causal)
+        route = _probed_route(probe, wanted, runtime, prefixes_pay=prefixes_pay and architecture.causal)
+    if route.transform is None and architecture.causal:
+        note = "The chunked loss cannot follow this model's head, so whole logits are built, which takes more memory."
+        return replace(route, notes=[*route.notes, note])
+    return route
 
 
 def _probed_route(probe: Probe, wanted: Layout, runtime: RuntimeSpec, *, prefixes_pay: bool) -> Route:
     def objection(layout: Layout) -> str | None:
-        return objection_to(lambda: probe.fault(PACKED_ATTENTION, layout))
+        fault = objection_to(lambda: probe.fault(PACKED_ATTENTION, layout))
+        stumbled = fault and (Pattern.__name__ in fault or PACKED_ATTENTION in fault)
+        return _OWN_ATTENTION if stumbled else fault
 
     # One rank's trials come first: a model that cannot take them could leave its peers waiting in a collective.
     layout, notes = replace(wanted, context_group=None), []
@@ -56,7 +64,7 @@ def _probed_route(probe: Probe, wanted: Layout, runtime: RuntimeSpec, *, prefixe
         layout, notes = replace(layout, packing=False), [f"Training one example at a time: in a pack, {fault}."]
         fault = objection(layout)
     if fault or not (probe.uses or probe.patches):
-        return _stock_route(probe, fault or "it does not use transformers' attention interface", wanted, runtime)
+        return _stock_route(probe, fault or _OWN_ATTENTION, wanted, runtime)
 
     if wanted.context_group is not None:
         layout = replace(layout, context_group=wanted.context_group)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import torch
 import torch.distributed as dist
 from transformers.utils import is_flash_attn_2_available
 
@@ -46,7 +45,8 @@ def verify(
         choice = choose_kernel(plan.attention, demands, explicit=explicit, torch_flash=torch_flash)
         verified = Verified(route, choice.name, choice.kernel, patches, route.notes + choice.notes)
     else:
-        attention = _stock_attention(architecture, route, runtime, plan, mesh.device)
+        half_on_gpu = mesh.device.type != "cpu" and plan.precision != "fp32"
+        attention = stock_attention(architecture, route, runtime.attention, half_on_gpu=half_on_gpu)
         verified = Verified(replace(route, attention=attention), attention, ADAPTERS["eager"], patches, route.notes)
 
     if avoid_torch_flash and verified.attention == "sdpa":
@@ -55,18 +55,14 @@ def verify(
     return verified
 
 
-def _stock_attention(
-    architecture: Architecture, route: Route, runtime: RuntimeSpec, plan: Plan, device: torch.device
-) -> str:
+def stock_attention(architecture: Architecture, route: Route, asked: str, *, half_on_gpu: bool) -> str:
+    """Which of transformers' own implementations serves a model that cannot take the packed attention function."""
     usable = ["eager"] if architecture.remote else [route.attention, "eager"]
     declares_flash = architecture.remote and architecture.model_class._supports_flash_attn
-    if declares_flash and device.type != "cpu" and plan.precision != "fp32" and is_flash_attn_2_available():
+    if declares_flash and half_on_gpu and is_flash_attn_2_available():
         usable.insert(0, "flash_attention_2")
-    if runtime.attention == "auto":
-        return usable[0]
-    if runtime.attention not in usable:
-        message = (
-            f"This model runs its own attention, here only as {' or '.join(dict.fromkeys(usable))}. Set it to auto."
-        )
+    if asked not in ("auto", *usable):
+        choices = " or ".join(dict.fromkeys(usable))
+        message = f"This model runs its own attention, here only as {choices}. Set it to auto."
         raise JobError(Reason.ATTENTION_UNSUPPORTED, message, "spec.runtime.attention")
-    return runtime.attention
+    return usable[0] if asked == "auto" else asked

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from transformers.distributed import DistributedConfig
 
 from finetune_api.errors import JobError
@@ -33,8 +33,11 @@ def load_weights(
     units before LoRA exists, so its hook for that is replaced by one that only marks the parameters as sharded.
     """
 
+    set_aside: dict[Slot, torch.Tensor] = {}
+
     def mark_as_sharded(model: nn.Module, *_: object) -> nn.Module:
         replace_parameters(model, lambda _, parameter: own_share(parameter.detach(), mesh))
+        set_aside.update(_take_out_empty_experts(model))
         return model
 
     with mock.patch.object(architecture.model_class, "maybe_distribute_model", mark_as_sharded):
@@ -50,6 +53,8 @@ def load_weights(
             output_loading_info=True,
         )
     del model.config.distributed_config
+    for slot, parameter in set_aside.items():
+        setattr(*slot, nn.Parameter(torch.empty_like(parameter, device=device)))
     if missing := sorted(report["missing_keys"]):
         message = (
             f"Its files lack {len(missing)} of {type(model).__name__}'s weights, such as {', '.join(missing[:3])}, "
@@ -60,6 +65,18 @@ def load_weights(
     values: dict[Slot, torch.Tensor] = {slot: getattr(*slot) for slot in slots(model)}
     replace_parameters(model, lambda _, value: torch.empty(value.shape, dtype=value.dtype, device="meta"))
     return model, values
+
+
+def _take_out_empty_experts(model: nn.Module) -> dict[Slot, torch.Tensor]:
+    """With more ranks than experts some ranks hold none, and transformers fails when it stacks their zero tensors."""
+    taken: dict[Slot, torch.Tensor] = {}
+    for module, name in slots(model):
+        parameter = getattr(module, name)
+        if "Experts" in type(module).__name__ and isinstance(parameter, DTensor) and not parameter.to_local().numel():
+            taken[module, name] = parameter
+            setattr(module, name, None)
+            setattr(module, "_is_hf_initialized", True)  # noqa: B010 (nn.Module's types allow no flags)
+    return taken
 
 
 def own_share(whole: torch.Tensor, mesh: DeviceMesh | None) -> torch.Tensor:

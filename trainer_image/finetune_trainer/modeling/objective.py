@@ -41,7 +41,7 @@ class Objective(nn.Module):
 def logits_of(model: Any, tokens: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
     """[T, vocabulary] for tokens [1, T]."""
     parameters = inspect.signature(model.forward).parameters
-    options: dict[str, Any] = {"use_cache": False} if "use_cache" in parameters else {}
+    options: dict[str, Any] = {"use_cache": False} if {"use_cache", "kwargs"} & parameters.keys() else {}
     if "attention_mask" in parameters:
         # With no mask, transformers searches the positions for documents, which waits for the device.
         options["attention_mask"] = torch.ones_like(tokens)

@@ -1,0 +1,142 @@
+"""Train every causal-LM architecture of the installed transformers at a tiny size, and compare each with stock.
+
+The trainer runs as in a job, start-up check included. Its loss and gradients are then compared on other documents,
+longer than its probe's, in a model whose windows and thresholds differ from its miniature's.
+"""
+
+import argparse
+import collections
+import json
+import os
+import re
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+os.environ.update(OMP_NUM_THREADS="1", USE_HUB_KERNELS="0", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+ROOT = Path(__file__).parent.parent
+sys.path.insert(0, str(ROOT / "tests"))
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from finetune_api.errors import JobError
+from finetune_trainer.checks.comparison import randomize
+from finetune_trainer.checks.miniature import Scale, miniature
+from finetune_trainer.modeling.architecture import find_architecture
+from support.engines import Case
+from support.ranks import run_ranks
+from support.stock import differences, random_rows, stock_step
+
+TABLE = ROOT / "docs" / "models.md"
+SCALE = Scale(vocabulary=256, threshold=32, rope_length=48)
+ROWS = random_rows([3, 70, 45, 2, 26], vocabulary=64)
+SECONDS_EACH = 300
+# What the default configs leave out, or make too deep to compare in fp32.
+SETTINGS = {
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dory": {"num_hidden_layers": 3, "n_input_layers": 1, "n_output_layers": 1},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+    "hrm_text": {"num_hidden_layers": 2},
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128},
+    "lfm2_moe": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
+    "ministral": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 8},
+}
+VERDICTS = {
+    "cp": "Packed, with context parallelism",
+    "packed": "Packed, without context parallelism",
+    "single": "One document at a time",
+    "refused": "Refused",
+    "unbuildable": "Not buildable at a tiny size, so not compared",
+    "crashed": "Fails with an error",
+    "wrong": "Silently wrong",
+}
+
+
+def build(model_type, folder):
+    """Saves the tiny model, and returns stock's result for it as loaded from those files."""
+    signal.alarm(SECONDS_EACH)
+    config = transformers.AutoConfig.for_model(model_type, **SETTINGS.get(model_type, {}))
+    if hasattr(config, "is_decoder"):
+        config.is_decoder = True
+    config.save_pretrained(folder)
+    architecture = miniature(find_architecture(folder, "causal-lm", trust_remote_code=False), SCALE)
+    model = architecture.build("eager")
+    randomize(model)
+    model.save_pretrained(folder)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+    return stock_step(stock.train(), ROWS)
+
+
+def judge(model_type):
+    getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])  # Imported once, before the ranks are forked.
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        try:
+            (reference,) = run_ranks(1, build, model_type, folder)
+        except Exception as error:
+            return "unbuildable", summary(error)
+        try:
+            record, verdict = train(folder)
+        except JobError as error:
+            return "refused", error.message
+        except Exception as error:
+            return "crashed", summary(error)
+    if wrong := differences(record.result(), reference):
+        return "wrong", f"{verdict}: {wrong[0]}"
+    return verdict, " ".join(record.runtime.notes)
+
+
+def train(folder):
+    """Two ranks with context parallelism where the trainer accepts that, and otherwise two without."""
+    try:
+        record = Case(folder, ROWS, {"runtime": {"packing": "always"}}, {"contextParallel": 2}).train(2)
+    except JobError as error:
+        if error.field not in ("spec.runtime.contextParallel", "spec.runtime.packing"):
+            raise
+        record = Case(folder, ROWS, plan={"microBatchTokens": 128}).train(2)
+        return record, "packed" if record.runtime.packing else "single"
+    return record, "cp"
+
+
+def summary(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:150]}"
+
+
+def write_table(verdicts):
+    by_verdict = collections.defaultdict(list)
+    for model_type, (verdict, _) in sorted(verdicts.items()):
+        by_verdict[verdict].append(f"`{model_type}`")
+    rows = [f"| {title} | {len(by_verdict[key])} | {', '.join(by_verdict[key])} |" for key, title in VERDICTS.items()]
+    table = "\n".join([f"| transformers {transformers.__version__} | Count | Model types |", "|---|---|---|", *rows])
+    TABLE.write_text(re.sub(r"(?s)(<!-- sweep -->\n).*(<!-- /sweep -->)", rf"\1{table}\n\2", TABLE.read_text()))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model_types", nargs="*", help="only these; the table is written when all have a verdict")
+    parser.add_argument("--results", type=Path, help="keep verdicts in this JSON file, and take up from it")
+    arguments = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    verdicts = json.loads(arguments.results.read_text()) if arguments.results and arguments.results.exists() else {}
+    for model_type in arguments.model_types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - verdicts.keys()):
+        verdicts[model_type] = judge(model_type)
+        print(model_type, *verdicts[model_type], sep="\t", flush=True)
+        if arguments.results:
+            arguments.results.write_text(json.dumps(verdicts))
+    counts = collections.Counter(verdict for verdict, _ in verdicts.values())
+    print(dict(counts))
+    if verdicts.keys() >= MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys():
+        write_table(verdicts)
+    sys.exit(1 if counts["wrong"] else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+"""Collected keys are not kept for the backward pass."""
+
+import numpy as np
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from finetune_trainer.attention.kernels import segmentwise
+from finetune_trainer.attention.kernels.interface import Scoring
+from finetune_trainer.attention.rows import collected_briefly
+from finetune_trainer.attention.segments import Segments
+from finetune_trainer.checks.kernel import plain_attention
+
+
+@pytest.mark.parametrize("kernel", [segmentwise.sdpa, segmentwise.eager])
+def test_collected_keys_are_freed_after_the_forward_pass_and_gradients_are_right(kernel):
+    torch.manual_seed(0)
+    q, own = torch.randn(10, 2, 8, requires_grad=True), torch.randn(10, 1, 16, requires_grad=True)
+    segments = Segments.of([6, 4], [6, 7], np.array([0, 1, 2, 3, 4, 5, 0, 1, 2, 6, 7, 8, 9]))
+
+    with collected_briefly(own, segments.key_rows, None) as collected:
+        output = kernel(q, *collected.split(8, dim=-1), segments, Scoring(0.3))
+    memory = StorageWeakRef(collected.untyped_storage())
+    del collected
+
+    assert memory.expired()
+    expected = plain_attention(q, *own[segments.key_rows].split(8, dim=-1), segments, Scoring(0.3))
+    torch.testing.assert_close(*(torch.autograd.grad(result.square().sum(), (q, own)) for result in (output, expected)))

@@ -1,0 +1,77 @@
+"""Each rank reads only its share, and gets the weights that the files hold."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import core_model_loading
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from support.engines import Case, whole
+from support.models import save_tiny_model, tiny_model
+from support.ranks import run_ranks
+from support.stock import assert_matches_stock, random_rows, stock_step
+
+ROWS = random_rows([9, 14])
+
+
+def edit_weights(folder, edit):
+    weights = load_file(folder / "model.safetensors")
+    edit(weights)
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def test_no_rank_reads_the_whole_model_even_where_names_are_converted(tmp_path, monkeypatch):
+    case, read = Case(save_tiny_model(tmp_path, "mixtral"), ROWS), []
+    shard_tensor = core_model_loading.DtensorShardOperation.shard_tensor
+
+    def counted(*args, **kwargs):
+        piece = shard_tensor(*args, **kwargs)
+        read.append(0 if piece is None else piece.numel())
+        return piece
+
+    def load():
+        weights = {name: whole(weight) for name, weight in case.engine().model.named_parameters()}
+        return weights, sum(read)
+
+    monkeypatch.setattr(core_model_loading.DtensorShardOperation, "shard_tensor", counted)
+    model = tiny_model("mixtral")
+    for weights, values_read in run_ranks(2, load):
+        assert values_read == model.num_parameters() / 2
+        torch.testing.assert_close(weights, dict(model.named_parameters()), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_tie_survives_files_that_hold_both_copies(tmp_path):
+    def add_head(weights):
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+
+    record = Case(edit_weights(save_tiny_model(tmp_path), add_head), ROWS).train(2)
+
+    assert "lm_head.weight" not in record.final
+    assert_matches_stock(record.result(), stock_step(tiny_model(), ROWS))
+
+
+@pytest.mark.slow
+def test_nested_blocks_can_be_sharded_and_checkpointed(tmp_path):
+    spec = {"runtime": {"fsdpWrap": ["LlamaMLP", "LlamaDecoderLayer"]}}
+    record = Case(save_tiny_model(tmp_path), ROWS, spec, {"activationCheckpointing": True}).train(2)
+
+    assert_matches_stock(record.result(), stock_step(tiny_model(), ROWS))
+
+
+def test_a_weight_that_the_files_lack_is_named_instead_of_starting_at_random(tmp_path):
+    folder = edit_weights(save_tiny_model(tmp_path), lambda weights: weights.pop("model.norm.weight"))
+
+    with pytest.raises(JobError, match=r"model\.norm\.weight"):
+        Case(folder, ROWS).train()
+
+
+def test_a_rank_planned_for_gpus_that_finds_none_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+    with pytest.raises(JobError) as raised:
+        Case(tmp_path, ROWS, plan={"vendor": "nvidia"}).train()
+
+    assert raised.value.reason == Reason.GPU_NOT_FOUND
