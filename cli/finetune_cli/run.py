@@ -1,5 +1,6 @@
 """`finetune run`: the pods' own prepare and train code, on this machine."""
 
+import importlib.util
 import os
 import socket
 import sys
@@ -13,9 +14,11 @@ from finetune_cli.output import RunFailed, print_fields
 if TYPE_CHECKING:
     from finetune_api.assignment import Assignment
     from finetune_api.outcome import Outcome
-    from finetune_operator.placement import LocalMachine
+    from finetune_operator.placement import LocalGpu
 
 INTERRUPTED_EXIT = 143
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
+"""NVIDIA, AMD, either under WSL, and Jetson."""
 _GRACE_SECONDS = 24 * 3600
 """No kubelet follows SIGTERM with SIGKILL here, so the last step and its checkpoint may take their time."""
 
@@ -61,39 +64,42 @@ def _assignment(file: ManifestFile, mount: Mounts, port: int | None) -> "Assignm
 
 
 def _prepare_and_train(assignment: "Assignment", processes: int | None) -> "Outcome":
-    from finetune_operator.placement import plan_local
+    from finetune_operator.placement import LocalMachine, plan_local
+    from finetune_trainer.launch.allowance import usable_memory
     from finetune_trainer.launch.stages import prepare_stage, train_stage
     from finetune_trainer.monitoring.logs import FORMAT_VARIABLE, configure_logs
 
-    machine = _this_machine(use_gpus=assignment.spec.resources.gpus != 0)
+    if importlib.util.find_spec("torch") is None:
+        raise ModuleNotFoundError(name="torch")
     os.environ.setdefault(FORMAT_VARIABLE, "text")
     configure_logs()
     outcome = prepare_stage(assignment)
     if outcome.result != "prepared":
         return outcome
     assert outcome.facts is not None
-    plan = plan_local(assignment.spec, outcome.facts, machine, processes)
+    gpus = () if assignment.spec.resources.gpus == 0 else _local_gpus()
+    plan = plan_local(assignment.spec, outcome.facts, LocalMachine(gpus, usable_memory()), processes)
     return train_stage(assignment.model_copy(update={"plan": plan, "master_port": _free_port()}), node=0)
 
 
-def _this_machine(*, use_gpus: bool) -> "LocalMachine":
-    import psutil
+def _local_gpus() -> tuple["LocalGpu", ...]:
+    if sys.platform == "linux" and not any(map(os.path.exists, _GPU_DEVICES)):
+        return ()  # Saves importing torch.
     import torch
 
-    from finetune_operator.placement import LocalGpu, LocalMachine
-    from finetune_trainer.launch.allowance import memory_limit
+    from finetune_operator.placement import LocalGpu
 
-    count = torch.cuda.device_count() if use_gpus and torch.cuda.is_available() else 0
-    gpus = tuple(
+    return tuple(
         LocalGpu(
             vendor="amd" if torch.version.hip else "nvidia",
             name=gpu.name,
             architecture=gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}",
             memory_bytes=gpu.total_memory,
         )
-        for gpu in map(torch.cuda.get_device_properties, range(count))
+        for gpu in map(
+            torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+        )
     )
-    return LocalMachine(gpus=gpus, memory_bytes=memory_limit() or psutil.virtual_memory().total)
 
 
 def _free_port() -> int:

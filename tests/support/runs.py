@@ -3,6 +3,7 @@
 import json
 import random
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -108,12 +109,12 @@ class TinyJob:
         plan = plan_local(manifest.spec, prepare(assignment), LocalMachine(), ranks)
         return assignment.model_copy(update={"plan": plan})
 
-    def train(self, ranks=1, before=lambda phase, step, lifeline: None, after=lambda: None):
+    def train(self, ranks=1, before=lambda phase, step, lifeline: None, after=lambda: None, **fields):
         """Runs the loop in forked ranks, which call `before` ahead of each piece of work and `after` at the end.
 
         Returns rank 0's result, its progress and what `after` gave.
         """
-        assignment = self.planned(ranks)
+        assignment = self.planned(ranks, **fields)
         attempt = claim_output(resolve(assignment.spec.output.uri, assignment), assignment)
         try:
             with tempfile.TemporaryDirectory() as folder:
@@ -174,3 +175,14 @@ class Processes:
             process.send_signal(signal.SIGKILL)
             process.wait()
             print(process.log())
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def contents(folder):
+    """Every result in an output. `.work` is a cache, and `.attempts` is each attempt's own."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in files if not {".work", ".attempts"} & set(path.parts)}

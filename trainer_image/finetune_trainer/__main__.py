@@ -25,9 +25,6 @@ def main() -> int:
     configure_logs()
     assignment = Assignment.from_environment()
     if stage == "prepare":
-        from finetune_trainer.prepare import hide_torch
-
-        hide_torch(assignment)
         outcome = prepare_stage(assignment)
     else:
         outcome = train_stage(assignment, node=int(os.environ.get("JOB_COMPLETION_INDEX", "0")))

@@ -9,8 +9,8 @@ from finetune_api.errors import JobError
 from finetune_api.outcome import MAX_OUTCOME_BYTES, Failure, Outcome
 from finetune_api.progress import Progress, RuntimeReport
 from finetune_api.reasons import Reason
-from finetune_trainer.launch.failures import describe, describe_death
-from finetune_trainer.launch.torchrun import combine
+from finetune_trainer.launch.failures import Death, describe, describe_death
+from finetune_trainer.launch.node import combine
 
 
 def caused_by(cause):
@@ -57,8 +57,8 @@ def test_a_real_failed_allocation_is_host_memory():
 
 
 def test_sigkill_means_host_memory_only_when_the_kernel_counted_a_kill():
-    assert describe_death(1, -signal.SIGKILL, 0, out_of_memory=True).reason == Reason.HOST_OUT_OF_MEMORY
-    assert describe_death(1, -signal.SIGKILL, 0, out_of_memory=False).reason == Reason.CRASHED
+    assert describe_death(Death(1, -signal.SIGKILL, 0), out_of_memory=True).reason == Reason.HOST_OUT_OF_MEMORY
+    assert describe_death(Death(1, -signal.SIGKILL, 0), out_of_memory=False).reason == Reason.CRASHED
 
 
 def failure(reason, rank, time):

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from finetune_api.errors import JobError
@@ -17,18 +19,26 @@ def watchdog(mailbox, monkeypatch):
     return Watchdog(mailbox, grace_seconds=120)
 
 
-def work(watchdog, lifelines, phase, step, seconds):
-    for lifeline in lifelines:
-        lifeline.begin(phase, step)
-    watchdog.tick(0)
-    watchdog.tick(seconds)
+@pytest.fixture
+def work(watchdog, monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("finetune_trainer.launch.mailbox.time", clock)
+
+    def begin_and_wait(lifelines, phase, step, seconds):
+        for lifeline in lifelines:
+            lifeline.begin(phase, step)
+        watchdog.tick(0)
+        clock.now += seconds
+        watchdog.tick(seconds)
+
+    return begin_and_wait
 
 
 @pytest.mark.parametrize(("first_step", "limit"), [(1, 600), (500, 5000)])
-def test_a_step_may_take_ten_minutes_or_ten_times_the_longest(mailbox, watchdog, first_step, limit):
+def test_a_step_may_take_ten_minutes_or_ten_times_the_longest(mailbox, watchdog, work, first_step, limit):
     ranks = [Lifeline(mailbox, 0)]
-    work(watchdog, ranks, "stepping", 1, first_step)
-    work(watchdog, ranks, "stepping", 2, limit - 1)
+    work(ranks, "stepping", 1, first_step)
+    work(ranks, "stepping", 2, limit - 1)
     assert not watchdog.ended_ranks
     watchdog.tick(2)
     assert watchdog.failure.reason == Reason.STALLED
@@ -36,25 +46,26 @@ def test_a_step_may_take_ten_minutes_or_ten_times_the_longest(mailbox, watchdog,
 
 
 @pytest.mark.parametrize("phase", ["loading", "stepping", "saving"])
-def test_work_of_unknown_length_gets_an_hour(mailbox, watchdog, phase):
-    work(watchdog, [Lifeline(mailbox, 0)], phase, 1, 3599)
+def test_work_of_unknown_length_gets_an_hour(mailbox, watchdog, work, phase):
+    work([Lifeline(mailbox, 0)], phase, 1, 3599)
     assert not watchdog.ended_ranks
     watchdog.tick(2)
     assert watchdog.ended_ranks
 
 
 @pytest.mark.parametrize(("moving", "blamed"), [([0, 2], 1), ([0, 1, 2], None)])
-def test_a_rank_is_blamed_only_when_it_is_behind(mailbox, watchdog, moving, blamed):
+def test_a_rank_is_blamed_only_when_it_is_behind(mailbox, watchdog, work, moving, blamed):
     ranks = [Lifeline(mailbox, rank) for rank in range(3)]
-    work(watchdog, ranks, "stepping", 1, 1)
-    work(watchdog, [ranks[rank] for rank in moving], "stepping", 2, 601)
+    work(ranks, "stepping", 1, 1)
+    work(ranks, "stepping", 2, 1)
+    work([ranks[rank] for rank in moving], "stepping", 3, 601)
     assert watchdog.failure.rank == blamed
 
 
-def test_a_stop_gets_nearly_the_whole_grace_period(mailbox, watchdog):
+def test_a_stop_gets_nearly_the_whole_grace_period(mailbox, watchdog, work):
     ranks = [Lifeline(mailbox, 0)]
     mailbox.ask_to_stop()
-    work(watchdog, ranks, "saving", 1, 110)
+    work(ranks, "saving", 1, 110)
     assert not watchdog.ended_ranks
     watchdog.tick(6)
     assert watchdog.ended_ranks

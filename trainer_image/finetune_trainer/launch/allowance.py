@@ -4,6 +4,8 @@ import math
 import os
 from pathlib import Path
 
+import psutil
+
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -22,6 +24,10 @@ def memory_limit(cgroup: Path = _CGROUP) -> int | None:
     words = _words(cgroup / "memory.max") or _words(cgroup / "memory/memory.limit_in_bytes")
     # cgroup v1 writes "no limit" as a number near 2**63.
     return int(words[0]) if words and words[0].isdigit() and int(words[0]) < 2**60 else None
+
+
+def usable_memory() -> int:
+    return memory_limit() or psutil.virtual_memory().total
 
 
 def out_of_memory_kills(cgroup: Path = _CGROUP) -> int:

@@ -5,6 +5,7 @@ import re
 import signal
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from finetune_api.errors import JobError
 from finetune_api.outcome import Failure
@@ -23,6 +24,12 @@ _STORAGE_ERRNOS = (errno.EIO, errno.ESTALE, errno.EBUSY, errno.ETIMEDOUT, errno.
 _STORAGE_LIBRARIES = ("botocore", "aiobotocore", "s3fs", "fsspec")
 
 
+class Death(NamedTuple):
+    rank: int
+    exit_code: int
+    unix_time: float
+
+
 def describe(error: BaseException, doing: str, rank: int | None = None) -> Failure:
     """`doing` completes "while ...". Libraries wrap errors, so the whole chain of causes is read."""
     named = next((found for cause in _chain(error) if (found := _name(cause, doing))), None)
@@ -30,8 +37,9 @@ def describe(error: BaseException, doing: str, rank: int | None = None) -> Failu
     return Failure(reason=named.reason, message=named.message, field=named.field, rank=rank, unix_time=time.time())
 
 
-def describe_death(rank: int, exit_code: int, unix_time: float, *, out_of_memory: bool) -> Failure:
+def describe_death(death: Death, *, out_of_memory: bool) -> Failure:
     """For a rank that ended without a word."""
+    rank, exit_code, unix_time = death
     if out_of_memory and exit_code == -signal.SIGKILL:
         named = _host_memory("training")
     elif exit_code == -signal.SIGBUS:

@@ -1,6 +1,7 @@
 """A private folder through which a launcher and its ranks talk. It works even when a rank is stuck in a collective."""
 
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -18,6 +19,8 @@ class Pulse(ApiModel):
     count: int
     phase: Phase
     step: int
+    longest_seconds: float | None = None
+    """The longest that such work has taken before."""
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,17 @@ class Lifeline:
         self._mailbox = mailbox
         self._rank = rank
         self._signalled = False
+        self._began = time.monotonic()
+        self._longest: dict[Phase, float] = {}
         self.pulse = Pulse(pid=os.getpid(), count=0, phase="loading", step=0)
         mailbox.send_pulse(rank, self.pulse)
 
     def begin(self, phase: Phase, step: int) -> None:
-        self.pulse = Pulse(pid=self.pulse.pid, count=self.pulse.count + 1, phase=phase, step=step)
+        last, now = self.pulse, time.monotonic()
+        self._longest[last.phase] = max(self._longest.get(last.phase, 0.0), now - self._began)
+        self._began = now
+        longest = self._longest.get(phase)
+        self.pulse = Pulse(pid=last.pid, count=last.count + 1, phase=phase, step=step, longest_seconds=longest)
         self._mailbox.send_pulse(self._rank, self.pulse)
 
     def request_stop(self) -> None:

@@ -34,10 +34,6 @@ class Meeting:
             address, port, is_master=node == 0, timeout=timedelta(seconds=60), wait_for_workers=False, multi_tenant=True
         )
 
-    def announce(self, attempt: Attempt) -> None:
-        claim = read_claim(attempt)
-        self._store.set("finetune/attempt", f"{attempt.number} {claim.token if claim else ''}")
-
     def join_attempt(self, output: UPath) -> Attempt:
         """The attempt that node 0 announced, once this node has seen its claim in the same folder."""
         self._wait(lambda: None if self._store.check(["finetune/attempt"]) else "node 0 to claim the output")
@@ -54,7 +50,10 @@ class Meeting:
             time.sleep(_POLL_SECONDS)
         return attempt
 
-    def await_everyone(self) -> None:
+    def await_everyone(self, attempt: Attempt) -> None:
+        if self._node == 0:
+            claim = read_claim(attempt)
+            self._store.set("finetune/attempt", f"{attempt.number} {claim.token if claim else ''}")
         self._store.set(f"finetune/node/{self._node}", "here")
         everyone = [f"finetune/node/{node}" for node in range(self._nodes)]
 

@@ -1,6 +1,7 @@
 """The two things that a pod, or `finetune run`, does. Each ends in an Outcome, whatever happens."""
 
 import logging
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,9 +15,11 @@ from finetune_api.outcome import Outcome
 from finetune_api.reasons import Reason
 from finetune_trainer.launch.failures import describe
 from finetune_trainer.launch.mailbox import Mailbox
+from finetune_trainer.launch.node import run_ranks
 from finetune_trainer.launch.stopping import Interrupted, interrupt, on_stop_signal
 from finetune_trainer.launch.watchdog import Watchdog
-from finetune_trainer.output.attempts import superseded
+from finetune_trainer.output.attempts import Attempt, superseded
+from finetune_trainer.output.checkpoints.catalog import remove_unfinished
 from finetune_trainer.output.identity import is_finished, own_record
 from finetune_trainer.output.ownership import await_turn, claim_output, holding
 from finetune_trainer.prepared import read_receipt
@@ -34,7 +37,7 @@ def train_stage(assignment: Assignment, node: int) -> Outcome:
 
 
 def _prepare(assignment: Assignment) -> Outcome:
-    from finetune_trainer.prepare import prepare  # Trainer pods need not import the tokenizers.
+    from finetune_trainer.prepare import hide_torch, prepare  # Trainer pods need not import the tokenizers.
 
     output = resolve(assignment.spec.output.uri, assignment)
     if is_local(output) and any(path.is_file() for path in (output, *output.parents)):
@@ -42,14 +45,16 @@ def _prepare(assignment: Assignment) -> Outcome:
     record = own_record(output, assignment.spec)
     if not (record and is_finished(output, record)):
         await_turn(output, assignment)
-    facts = prepare(assignment)
+    hide_torch(assignment)
+    try:
+        facts = prepare(assignment)
+    finally:
+        if sys.modules.get("torch", True) is None:  # `finetune run` goes on to torchrun in this process.
+            del sys.modules["torch"]
     return _finished(output, assignment) or Outcome(result="prepared", facts=facts)
 
 
 def _train(assignment: Assignment, node: int) -> Outcome:
-    from finetune_trainer.launch.meeting import Meeting  # Prepare pods need not import torch.
-    from finetune_trainer.launch.torchrun import run_ranks
-
     plan = assignment.plan
     assert plan is not None
     output = resolve(assignment.spec.output.uri, assignment)
@@ -58,22 +63,37 @@ def _train(assignment: Assignment, node: int) -> Outcome:
     with ExitStack() as stack:
         mailbox = Mailbox(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="finetune-"))))
         watchdog = Watchdog(mailbox, assignment.grace_seconds)
-        meeting = Meeting(assignment.master_address, assignment.master_port, node, plan.nodes)
-        if node == 0:
+        meeting = None
+        if plan.nodes > 1:
+            from finetune_trainer.launch.meeting import Meeting  # It imports torch.
+
+            meeting = Meeting(assignment.master_address, assignment.master_port, node, plan.nodes)
+        if meeting and node > 0:
+            attempt = meeting.join_attempt(output)
+        else:
             attempt = claim_output(output, assignment)
             give_way = describe(superseded(), "training")
             stack.enter_context(holding(attempt, mailbox.stop_requested, lambda: watchdog.end_ranks(give_way)))
             if finished := _finished(output, assignment):  # The last owner may have got there before the claim.
                 return finished
-            meeting.announce(attempt)
-        else:
-            attempt = meeting.join_attempt(output)
-        meeting.await_everyone()
-        outcome = run_ranks(assignment, plan, attempt, node, mailbox, watchdog)
-        if outcome.result == "failed" and not attempt.is_current():
-            # Whatever broke, the cause is that the successor removed this attempt's files.
-            raise superseded()
+        if meeting:
+            meeting.await_everyone(attempt)
+        return _settled(run_ranks(assignment, plan, attempt, node, mailbox, watchdog), attempt, node)
+
+
+def _settled(outcome: Outcome, attempt: Attempt, node: int) -> Outcome:
+    if outcome.result == "exported":
         return outcome
+    try:
+        if node == 0:
+            remove_unfinished(attempt)
+        current = attempt.is_current()
+    except Exception as error:  # The ranks' own account matters more.
+        log.warning("could not tidy the output: %s", error)
+        return outcome
+    if not current:
+        raise superseded()  # Whatever broke, the cause is that the successor removed this attempt's files.
+    return outcome
 
 
 def _finished(output: UPath, assignment: Assignment) -> Outcome | None:

@@ -43,7 +43,6 @@ class Watchdog:
         self._time_to_stop = max(grace_seconds - _EXIT_SECONDS, grace_seconds / 2)
         self._pulses: dict[int, Pulse] = {}
         self._silence = 0.0
-        self._longest: dict[Phase, float] = {}
         self.ended_ranks = False
         self.failure: Failure | None = None
 
@@ -81,15 +80,8 @@ class Watchdog:
 
     def _listen(self, seconds: float) -> None:
         pulses = self._mailbox.pulses()
-        if pulses == self._pulses:
-            self._silence += seconds
-            return
-        for rank, old in self._pulses.items():
-            if pulses[rank].count > old.count:
-                self._longest[old.phase] = max(self._longest.get(old.phase, 0.0), self._silence)
-            if pulses[rank].step > old.step + 1 and old.phase != "loading":
-                self._longest.setdefault("stepping", 0.0)  # Whole steps went by between two ticks.
-        self._pulses, self._silence = pulses, 0.0
+        self._silence = self._silence + seconds if pulses == self._pulses else 0.0
+        self._pulses = pulses
 
     def _nothing_to_wait_for(self, seconds: float) -> bool:
         self._time_to_stop -= seconds
@@ -98,10 +90,7 @@ class Watchdog:
         return self._time_to_stop <= 0 or all(pulse.phase == "loading" for pulse in self._pulses.values())
 
     def _limit(self) -> float:
-        phases = {pulse.phase for pulse in self._pulses.values()}
-        if not phases <= self._longest.keys() & _REGULAR:
-            return max(self._floor, _OPEN_ENDED_SECONDS)
-        return max(self._floor, _SLOWDOWN * max(self._longest[phase] for phase in phases))
+        return max(self._floor, *map(_time_allowed, self._pulses.values()))
 
     def _stall(self) -> Failure:
         """A rank is blamed only on evidence, because those that wait for it look just as stuck."""
@@ -122,6 +111,12 @@ class Watchdog:
             if child.pid in pids:
                 with suppress(psutil.NoSuchProcess):
                     child.send_signal(number)
+
+
+def _time_allowed(pulse: Pulse) -> float:
+    if pulse.phase in _REGULAR and pulse.longest_seconds is not None:
+        return _SLOWDOWN * pulse.longest_seconds
+    return _OPEN_ENDED_SECONDS
 
 
 def _is_frozen(pid: int) -> bool:

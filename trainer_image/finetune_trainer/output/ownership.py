@@ -71,8 +71,6 @@ def await_turn(output: UPath, assignment: Assignment) -> Attempt | None:
     claim = read_claim(latest)
     if claim is None or claim.owner != assignment.owner or claim.owner == _ANY_LOCAL_RUN:
         _await_departure(latest, claim)
-    elif assignment.plan is not None and claim.attempt > assignment.attempt:
-        raise superseded()
     return latest
 
 
@@ -88,6 +86,9 @@ def claim_output(output: UPath, assignment: Assignment) -> Attempt:
     )
     while True:
         latest = await_turn(output, assignment)
+        earlier = read_claim(latest) if latest else None
+        if earlier and earlier.owner == claim.owner and earlier.attempt > claim.attempt:
+            raise superseded()
         attempt = Attempt(output, latest.number + 1 if latest else 1)
         make_folder(attempt.claim_path.parent)
         try:
@@ -117,7 +118,7 @@ def holding(attempt: Attempt, is_stopping: Callable[[], bool], on_superseded: Ca
         while not ended.wait(HEARTBEAT_SECONDS):
             beat("stopping" if is_stopping() else "running")
 
-    beat("running")
+    beat("stopping" if is_stopping() else "running")
     thread = threading.Thread(target=keep_beating, name="heartbeat", daemon=True)
     thread.start()
     try:

@@ -86,3 +86,10 @@ def prune(attempt: Attempt, keep: int, corrupt: Collection[Checkpoint]) -> None:
         else:
             (folder / MANIFEST_NAME).unlink(missing_ok=True)
             remove_folder(folder)
+
+
+def remove_unfinished(attempt: Attempt) -> None:
+    """What a save that was cut short has left. On a full disk, this gives the room back."""
+    for checkpoint in list_checkpoints(attempt.output):
+        if checkpoint.attempt == attempt.number and not read_manifest(attempt.output, checkpoint):
+            remove_folder(attempt.output / checkpoint.path)

@@ -18,7 +18,7 @@ from finetune_trainer.output.checkpoints import catalog
 from finetune_trainer.output.checkpoints.catalog import Checkpoint, Manifest
 from finetune_trainer.output.checkpoints.shards import read_shards, stored_names, write_shards
 from finetune_trainer.output.checkpoints.state import TrainingState
-from finetune_trainer.output.files import matches, remove_folder, write_durably
+from finetune_trainer.output.files import matches, write_durably
 from finetune_trainer.output.metrics import METRICS_NAME, StepMetrics, parse_metrics
 
 log = logging.getLogger(__name__)
@@ -92,17 +92,11 @@ class Checkpointer:
             raise superseded()
         checkpoint = Checkpoint(self._attempt.number, step)
         folder = self._attempt.output / checkpoint.path
-        try:
-            written = self._peers.to_first(write_shards(folder, tensors, self._peers.group))
-            if self._peers.is_first:
-                files = {name: digest for of_rank in written for name, digest in of_rank.items()}
-                files[METRICS_NAME] = write_durably(folder / METRICS_NAME, metrics)
-                catalog.commit(self._attempt, checkpoint, Manifest(step=step, scaler=scaler, files=files))
-        except (OSError, JobError):
-            if self._peers.is_first and not catalog.read_manifest(self._attempt.output, checkpoint):
-                remove_folder(folder)  # Gives the room back on a full disk.
-            raise
+        written = self._peers.to_first(write_shards(folder, tensors, self._peers.group))
         if self._peers.is_first:
+            files = {name: digest for of_rank in written for name, digest in of_rank.items()}
+            files[METRICS_NAME] = write_durably(folder / METRICS_NAME, metrics)
+            catalog.commit(self._attempt, checkpoint, Manifest(step=step, scaler=scaler, files=files))
             log.info("saved %s", checkpoint.path)
             self._on_commit(checkpoint.report())
             catalog.prune(self._attempt, self._spec.keep, self._corrupt)

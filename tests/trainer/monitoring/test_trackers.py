@@ -1,0 +1,83 @@
+import sys
+import threading
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from upath import UPath
+
+from finetune_trainer.monitoring import trackers
+from finetune_trainer.monitoring.trackers import Trackers
+from finetune_trainer.output.attempts import Attempt
+from support.records import job_spec, run_record
+from support.runs import TinyJob, wait_until
+
+
+@pytest.mark.slow
+def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
+    sections = {"monitoring": {"trackers": ["tensorboard"]}, "checkpoint": {"everySteps": 2}}
+    job = TinyJob.create(tmp_path, training={"epochs": 2}, dataset={"evalFraction": 0.1}, **sections)
+    job.train(1, lambda phase, step, lifeline: step == 5 and lifeline.request_stop())
+    (job.output / "checkpoints/step-00000005-attempt-1/manifest.json").unlink()
+    # TensorBoard reads files in the order of their names, which begin with the second in which they were made.
+    (first,) = (job.output / "tensorboard").iterdir()
+    first.rename(first.with_name("events.out.tfevents.0"))
+    job.train()
+    events = EventAccumulator(str(job.output / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("loss")] == [
+        (line["step"], pytest.approx(line["loss"])) for line in job.metrics()
+    ]
+    assert [event.step for event in events.Scalars("evalLoss")] == [0, 2, 4, 6, 8]
+
+
+class Service:
+    """Stands in for a tracker's library."""
+
+    def __init__(self, before_log):
+        self.before_log, self.steps = before_log, []
+
+    def log(self, values, step):
+        self.before_log()
+        self.steps.append(step)
+
+    def finish(self):
+        pass
+
+
+def trackers_on(service, tmp_path, monkeypatch):
+    monkeypatch.setattr(Trackers, "_start", lambda *_: service)
+    return Trackers(Attempt(UPath(tmp_path), 1), run_record(job_spec(monitoring={"trackers": ["mlflow"]})))
+
+
+def test_a_tracker_that_comes_back_gets_the_steps_that_it_missed(tmp_path, monkeypatch, caplog):
+    outages = [ConnectionError("refused")] * 2
+
+    def fail_twice():
+        if outages:
+            raise outages.pop()
+
+    monkeypatch.setattr(trackers, "RETRY_SECONDS", 0)
+    service = Service(fail_twice)
+    feeds = trackers_on(service, tmp_path, monkeypatch)
+    for step in (1, 2, 3):
+        feeds.log(step, {"loss": 1.0})
+    wait_until(lambda: service.steps == [1, 2, 3], "the backlog")
+    feeds.close()
+    assert "the mlflow tracker is down" in caplog.text
+
+
+def test_a_tracker_that_hangs_holds_up_neither_steps_nor_the_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(trackers, "CLOSE_SECONDS", 0)
+    released = threading.Event()
+    service = Service(released.wait)
+    feeds = trackers_on(service, tmp_path, monkeypatch)
+    for step in range(20_000):
+        feeds.log(step, {"loss": 1.0})
+    feeds.close()
+    assert service.steps == []
+    released.set()
+
+
+def test_a_missing_library_is_named(tmp_path, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    Trackers(Attempt(UPath(tmp_path), 1), run_record(job_spec(monitoring={"trackers": ["wandb"]}))).close()
+    assert "install wandb" in caplog.text
