@@ -153,8 +153,8 @@ def kill_at(step, phase="stepping"):
 class Processes:
     """Starts commands, and ends those that a failed test leaves."""
 
-    def __init__(self, folder):
-        self._folder, self._started = folder, []
+    def __init__(self, folder, print_logs=True):
+        self._folder, self._print_logs, self._started = folder, print_logs, []
 
     def start(self, command, **options):
         log = self._folder / f"process-{len(self._started)}.log"
@@ -174,7 +174,8 @@ class Processes:
         for process in self._started:
             process.send_signal(signal.SIGKILL)
             process.wait()
-            print(process.log())
+            if self._print_logs:
+                print(process.log())
 
 
 def free_port():

@@ -21,7 +21,7 @@ def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
     # TensorBoard reads files in the order of their names, which begin with the second in which they were made.
     (first,) = (job.output / "tensorboard").iterdir()
     first.rename(first.with_name("events.out.tfevents.0"))
-    job.train()
+    job.train(ranks=2)
     events = EventAccumulator(str(job.output / "tensorboard")).Reload()
     assert [(event.step, event.value) for event in events.Scalars("loss")] == [
         (line["step"], pytest.approx(line["loss"])) for line in job.metrics()

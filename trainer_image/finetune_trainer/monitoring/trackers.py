@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from accelerate import PartialState
 from accelerate.tracking import GeneralTracker, MLflowTracker, TensorBoardTracker, WandBTracker
 
 from finetune_api.spec.output import TrackerName
@@ -37,6 +38,8 @@ class Trackers:
         names: list[TrackerName] = list(dict.fromkeys(record.spec["monitoring"]["trackers"]))
         if "tensorboard" in names and not is_local(self._output):
             self._scratch = Path(tempfile.mkdtemp(prefix="finetune-tensorboard-"))
+        if names:
+            PartialState()  # The trackers need it. It adopts the process group that exists.
         self._feeds = [_Feed(name, self._start) for name in names]
 
     def log(self, step: int, values: dict[str, float]) -> None:
@@ -65,7 +68,6 @@ class Trackers:
             tracker = MLflowTracker(_PROJECT, run_name=record.name)
         else:
             tracker = WandBTracker(os.environ.get("WANDB_PROJECT", _PROJECT), name=record.name, group=record.name)
-        tracker.main_process_only = False  # Only rank 0 gets here, and asking accelerate would start a process group.
         tracker.start()
         if name != "tensorboard":  # There it would appear as a second, empty run.
             lora = {f"lora.{key}": value for key, value in record.spec.get("lora", {}).items()}
