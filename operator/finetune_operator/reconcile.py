@@ -9,7 +9,7 @@ from finetune_api.reasons import Reason
 from finetune_api.status import Cause, FineTuneJobStatus
 from finetune_operator import monitoring
 from finetune_operator.cluster.api import FINETUNE_JOBS, JOBS, PODS, SERVICES, UNAVAILABLE, Api, ApiError
-from finetune_operator.cluster.events import Lookup, look_for_warning, post_event
+from finetune_operator.cluster.events import post_event
 from finetune_operator.cluster.view import View
 from finetune_operator.decisions.decide import decide
 from finetune_operator.decisions.launch import begun, pending
@@ -39,7 +39,6 @@ class Reconciler:
         self._view = view
         self._queue = queue
         self._poller = poller
-        self._lookups: dict[str, Lookup] = {}
 
     async def work(self, leading: asyncio.Event) -> None:
         while True:
@@ -50,7 +49,6 @@ class Reconciler:
     async def _try(self, uid: str) -> bool:
         job = self._view.jobs.get(uid)
         if job is None or job.deleting:
-            self._lookups.pop(uid, None)
             return True
         about = {"namespace": job.namespace, "job": job.name}
         try:
@@ -74,9 +72,6 @@ class Reconciler:
         await self._remove(job, leftovers)
         if leftovers.job_expired:
             return True
-        if lookup := await look_for_warning(self._api, observed, self._lookups.pop(job.uid, None)):
-            self._lookups[job.uid] = lookup
-            observed = replace(observed, warning=lookup.warning)
 
         decision = decide(observed)
         status, accepted = decision.status, True
@@ -88,7 +83,7 @@ class Reconciler:
         self._count_unplaced_pods(observed, status)
         await self._write(job, presented(status, job.generation, observed.now))
 
-        moments = [*decision.wake_at, *leftovers.wake_at, lookup and lookup.next_at]
+        moments = [*decision.wake_at, *leftovers.wake_at]
         if wake_at := min((moment for moment in moments if moment and moment > observed.now), default=None):
             self._queue.add(job.uid, (wake_at - datetime.now(UTC)).total_seconds() + 0.01)
         return accepted

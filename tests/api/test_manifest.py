@@ -35,6 +35,10 @@ def test_a_learning_rate_is_a_number_in_any_spelling(load, written):
     assert manifest.spec.training.learning_rate == manifest.document["spec"]["training"]["learningRate"] == 2e-5
 
 
+def test_a_count_may_have_an_exponent(load):
+    assert load(f"{MANIFEST}  training: {{tokensPerStep: 1e6}}\n").spec.training.tokens_per_step == 1_000_000
+
+
 def test_plain_paths_start_at_the_manifest_and_the_document_stays_as_written(load, tmp_path):
     manifest = load(MANIFEST)
 

@@ -2,7 +2,6 @@
 
 import pytest
 
-from finetune_operator.records import Notice
 from support.placement import gpu_nodes, gpu_pod
 from support.world import TWO_NODES, World, failure
 
@@ -38,12 +37,23 @@ def half_placed(**options):
 def test_a_container_that_cannot_start_is_named_and_does_not_hold_gpus_for_ever(waiting, warning, reason, field):
     world = World().prepared()
     world.container(world.add_pods()[0], waiting={"reason": waiting[0], "message": waiting[1]})
-    world.warning = warning and Notice(*warning)
+    for _ in range(5):
+        if warning:
+            world.warn(world.pods[0], *warning)
+        world.wait(119)
 
-    assert (*world.wait(599).state, world.status.field) == ("Queued", reason, field)
+    assert (*world.wait(4).state, world.status.field) == ("Queued", reason, field)
     assert (warning or waiting)[1] in world.status.message
     assert world.wait(1).state == ("Failed", reason)
     assert not world.all("Job")
+
+
+def test_a_warning_that_is_not_repeated_does_not_fail_a_slow_start():
+    world = World().prepared()
+    world.container(world.add_pods()[0], waiting={"reason": "ContainerCreating"})
+    world.warn(world.pods[0], "FailedMount", "timed out once")
+
+    assert world.wait(3600).state == ("Queued", None)
 
 
 def test_a_slow_image_pull_is_waited_for_and_its_node_is_named():

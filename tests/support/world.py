@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 from finetune_api.labels import CONTAINER, POD_INDEX
 from finetune_api.outcome import Failure, Outcome
-from finetune_operator.cluster.api import CLAIMS, FINETUNE_JOBS, JOBS, NODES, PODS, VOLUMES
+from finetune_operator.cluster.api import CLAIMS, EVENTS, FINETUNE_JOBS, JOBS, NODES, PODS, VOLUMES
 from finetune_operator.cluster.mirror import key_of
 from finetune_operator.cluster.view import View
 from finetune_operator.decisions.decide import decide
@@ -22,7 +22,7 @@ from support.placement import SMALL, gpu_nodes, with_data
 
 FACTS = with_data(SMALL, 512)
 TWO_NODES = {"gpus": 16, "nodes": 2}
-_KINDS = {kind.name: kind for kind in (CLAIMS, FINETUNE_JOBS, JOBS, NODES, PODS, VOLUMES)}
+_KINDS = {kind.name: kind for kind in (CLAIMS, EVENTS, FINETUNE_JOBS, JOBS, NODES, PODS, VOLUMES)}
 
 
 def failure(reason, **details):
@@ -36,7 +36,7 @@ class World:
         self.now = datetime.now(UTC).replace(microsecond=0)
         self.settings = Settings.model_validate(settings or {})
         self.objects, self.events, self.created, self.hurried, self.woken = {}, [], [], set(), []
-        self.progress = self.warning = self.wake_at = None
+        self.progress = self.wake_at = None
         self._versions = itertools.count(1)
         self.restart_operator()
         for node in gpu_nodes("H100", 2) if nodes is None else nodes:
@@ -86,7 +86,7 @@ class World:
 
     def observe(self):
         observed = self.view.observe(self.view.jobs[self.job["metadata"]["uid"]], self.now)
-        return replace(observed, progress=self.progress, warning=self.warning)
+        return replace(observed, progress=self.progress)
 
     def settle(self):
         for _ in range(10):
@@ -165,6 +165,11 @@ class World:
         condition = {"type": kind, "status": value, "reason": reason, "message": message}
         body.setdefault("status", {})["conditions"] = [condition]
         self.put(body)
+
+    def warn(self, body, reason, message):
+        subject = {"involvedObject": {"uid": body["metadata"]["uid"]}, "lastTimestamp": self.now.isoformat()}
+        metadata = {"namespace": "ml", "name": reason, "uid": reason}
+        self.put({"kind": "Event", "metadata": metadata, "reason": reason, "message": message} | subject)
 
     def exit(self, pod, outcome=None, *, code=1, reason="Error"):
         message = outcome.to_message().decode() if isinstance(outcome, Outcome) else outcome or ""

@@ -37,7 +37,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, delete]}
   - {apiGroups: [""], resources: [services], verbs: [get, create]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [events], verbs: [list, create]}
+  - {apiGroups: [""], resources: [events], verbs: [list, watch, create]}
 {{- range .Values.namespaces | default (list "") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -11,6 +11,7 @@ import aiohttp
 from kubernetes.aio import config
 from kubernetes.aio.client.api_client import ApiClient
 from kubernetes.aio.client.configuration import Configuration
+from prometheus_client import Counter
 
 from finetune_api import API_VERSION, KIND, PLURAL, labels
 from finetune_operator.records import Body
@@ -18,6 +19,7 @@ from finetune_operator.records import Body
 PAGE_SIZE = 250
 _TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+_WRITES = Counter("finetune_operator_writes", "Writes to the API server, apart from those to the Lease", ["method"])
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,9 @@ class Kind:
     name: str
     plural: str
     namespaced: bool = True
-    selector: str | None = None
+    labels: str = ""
+    fields: str = ""
+    """With `labels`, the selector for lists and watches."""
 
     def path(self, namespace: str | None = None, name: str | None = None) -> str:
         root = "apis" if "/" in self.api_version else "api"
@@ -35,10 +39,10 @@ class Kind:
 
 
 FINETUNE_JOBS = Kind(API_VERSION, KIND, PLURAL)
-JOBS = Kind("batch/v1", "Job", "jobs", selector=labels.JOB_UID)
+JOBS = Kind("batch/v1", "Job", "jobs", labels=labels.JOB_UID)
 PODS = Kind("v1", "Pod", "pods")
 SERVICES = Kind("v1", "Service", "services")
-EVENTS = Kind("v1", "Event", "events")
+EVENTS = Kind("v1", "Event", "events", fields="type=Warning")
 CLAIMS = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 VOLUMES = Kind("v1", "PersistentVolume", "persistentvolumes", namespaced=False)
 NODES = Kind("v1", "Node", "nodes", namespaced=False)
@@ -80,6 +84,8 @@ class Api:
         headers = {"Accept": "application/json", "User-Agent": "finetune-operator"} | headers
         if authorization := await self.authorization():
             headers["Authorization"] = authorization
+        if method != "GET" and not path.startswith(f"/apis/{LEASES.api_version}"):
+            _WRITES.labels(method).inc()
         url = self.configuration.host + path
         response = await self.client.call_api(method, url, headers, body, _request_timeout=_TIMEOUT)
         data = await response.read()
@@ -106,7 +112,7 @@ class Api:
             raise
 
     async def metadata_pages(self, kind: Kind, namespace: str | None) -> AsyncIterator[Body]:
-        query = {"limit": str(2 * PAGE_SIZE), "labelSelector": kind.selector or ""}
+        query = {"limit": str(2 * PAGE_SIZE), "labelSelector": kind.labels, "fieldSelector": kind.fields}
         while True:
             page = await self.call("GET", f"{kind.path(namespace)}?{urlencode(query)}", Accept=_METADATA_ONLY)
             yield page

@@ -7,18 +7,20 @@ from datetime import UTC, datetime, timedelta
 from finetune_api import labels
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_operator.cluster.api import CLAIMS, FINETUNE_JOBS, JOBS, NODES, PODS, VOLUMES
+from finetune_operator.cluster.api import CLAIMS, EVENTS, FINETUNE_JOBS, JOBS, NODES, PODS, VOLUMES
 from finetune_operator.cluster.mirror import Key, Mirror, key_of
 from finetune_operator.decisions.observed import Observed
 from finetune_operator.manifests.volumes import all_claims
 from finetune_operator.placement import Fleet
-from finetune_operator.records import Body, Child, Claim, JobRecord, PodRecord, controller_uid
+from finetune_operator.records import Body, Child, Claim, JobRecord, Notice, PodRecord, controller_uid
 from finetune_operator.settings import Settings
 
 Family = tuple[str | None, str]
 """A namespace and the UID of a FineTuneJob. With the namespace, a label elsewhere cannot pose as a job's child."""
 
 _MEMORY_SECONDS = 600
+_TELLING_WARNINGS = ("FailedCreate", "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
+_WARNING_LIFETIME = timedelta(minutes=6)  # One that still holds is repeated at least every five minutes.
 _GATHER_SECONDS = 1.0  # Nodes and pods change in bursts, and each change would wake every waiting job.
 
 
@@ -33,6 +35,7 @@ class View:
             NODES: Mirror(self._put_node, self._drop_node),
             CLAIMS: Mirror(self._put_claim, self._drop_claim),
             VOLUMES: Mirror(self._put_volume, self._drop_volume),
+            EVENTS: Mirror(self._put_warning, lambda key, uid: None),
         }
         self._settings = settings
         self._wake = wake
@@ -42,6 +45,7 @@ class View:
         self._pod_family: dict[str, Family] = {}
         self._claims: dict[Key, Claim] = {}
         self._volume_terms: dict[str, list[Body]] = {}
+        self._warnings: dict[Key, tuple[datetime, Notice]] = {}
         self._down_since: dict[str, datetime] = {}
         self._waiting: dict[Reason, set[str]] = {
             reason: set() for reason in (Reason.NO_MATCHING_NODES, Reason.CLAIM_NOT_FOUND, Reason.UNSCHEDULABLE)
@@ -50,13 +54,16 @@ class View:
     def observe(self, job: JobRecord, now: datetime) -> Observed:
         names = all_claims(job.spec) if isinstance(job.spec, FineTuneJobSpec) else {}
         claims = filter(None, (self._claims.get((job.namespace, name)) for name in names))
+        children, pods = self._children.get((job.namespace, job.uid), {}), self._pods.get((job.namespace, job.uid), {})
+        warned = {uid: found for uid in (*children, *pods) if (found := self._warnings.get((job.namespace, uid)))}
         return Observed(
             job=job,
             now=now,
             fleet=self.fleet,
             settings=self._settings,
-            children=list(self._children.get((job.namespace, job.uid), {}).values()),
-            pods=self.pods_of(job),
+            children=list(children.values()),
+            pods=list(pods.values()),
+            warnings={uid: notice for uid, (at, notice) in warned.items() if now - at < _WARNING_LIFETIME},
             claims={c.name: replace(c, node_terms=self._volume_terms.get(c.volume or "")) for c in claims},
             nodes_down_since=self._down_since,
         )
@@ -72,6 +79,7 @@ class View:
         self._pods = {family: pods for family, pods in self._pods.items() if pods}
         self._children = {family: children for family, children in self._children.items() if children}
         long_ago = datetime.now(UTC) - timedelta(seconds=_MEMORY_SECONDS)
+        self._warnings = {key: warning for key, warning in self._warnings.items() if warning[0] > long_ago}
         for name in [n for n, since in self._down_since.items() if n not in self.fleet.nodes and since < long_ago]:
             del self._down_since[name]
 
@@ -155,6 +163,17 @@ class View:
             for (_, uid), pods in self._pods.items():
                 if any(pod.node == name for pod in pods.values()):
                     self._wake(uid, 0)
+
+    def _put_warning(self, body: Body) -> None:
+        """Only Events say why a Job gets no pods, or why a container is still being created."""
+        if body.get("reason") not in _TELLING_WARNINGS or not body.get("lastTimestamp"):
+            return
+        subject, at = body["involvedObject"].get("uid", ""), datetime.fromisoformat(body["lastTimestamp"])
+        key = body["metadata"]["namespace"], subject
+        if key not in self._warnings or self._warnings[key][0] <= at:
+            self._warnings[key] = at, Notice(body["reason"], body.get("message", ""))
+            if family := self._child_family.get(subject) or self._pod_family.get(subject):
+                self._wake(family[1], 0)
 
     def _put_claim(self, body: Body) -> None:
         if "deletionTimestamp" in body["metadata"]:  # No new pod can mount it.

@@ -9,7 +9,7 @@ from typing import Any
 import kopf
 
 from finetune_api import API_VERSION
-from finetune_operator.cluster.api import PAGE_SIZE, UNAVAILABLE, Api, Kind
+from finetune_operator.cluster.api import EVENTS, PAGE_SIZE, UNAVAILABLE, Api, Kind
 from finetune_operator.cluster.mirror import Mirror, key_of
 from finetune_operator.cluster.view import View
 
@@ -31,8 +31,8 @@ async def watch(api: Api, view: View, namespaces: list[str], on_list: Callable[[
     registry, settings = kopf.OperatorRegistry(), _settings()
     for kind, mirror in view.mirrors.items():
         _subscribe(registry, kind, mirror, on_list)
-        if kind.selector:
-            settings.watching.label_selectors[kind.api_version, kind.plural] = kind.selector
+        settings.watching.label_selectors[kind.api_version, kind.plural] = kind.labels
+        settings.watching.field_selectors[kind.api_version, kind.plural] = kind.fields
 
     @kopf.on.login(registry=registry)
     async def login(**_: Any) -> kopf.ConnectionInfo:
@@ -60,7 +60,7 @@ def _subscribe(registry: kopf.OperatorRegistry, kind: Kind, mirror: Mirror, on_l
         mirror.put(body)
         if event["type"] == "DELETED":
             mirror.drop(key_of(body), body["metadata"]["uid"])
-        elif event["type"] is None:
+        elif event["type"] is None and kind != EVENTS:  # A quiet watch on Events expires every few minutes.
             on_list()
 
 

@@ -34,8 +34,8 @@ class Observed:
     nodes_down_since: Mapping[str, datetime] = field(default_factory=dict)
     progress: Progress | None = None
     """The latest answer of the present attempt's rank 0."""
-    warning: Notice | None = None
-    """The latest warning Event about an attempt that does not start."""
+    warnings: Mapping[str, Notice] = field(default_factory=dict)
+    """The latest warning Event about each child or pod, by UID."""
 
     @property
     def spec(self) -> FineTuneJobSpec:

@@ -23,13 +23,13 @@ _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 
 
 def find_obstacle(observed: Observed, attempt: Attempt, expected_pods: int) -> Cause | None:
-    child, pods, warning = observed.child_of(attempt), observed.pods_of(attempt), observed.warning
+    child, pods = observed.child_of(attempt), observed.pods_of(attempt)
     if child and child.suspended:
         message = f"The queue has not admitted the Job {child.name} yet. `kubectl get workloads` tells why."
         return Cause(reason=Reason.WAITING_FOR_QUEUE, message=message)
-    if len(pods) < expected_pods and warning and warning.reason == "FailedCreate":
+    if len(pods) < expected_pods and attempt.stage == "train" and (warning := observed.warnings.get(attempt.uid)):
         return Cause(reason=Reason.ADMISSION_REFUSED, message=warning.message, field="spec.pod")
-    found = [obstacle for pod in pods if (obstacle := _of_pod(pod, attempt, warning))]
+    found = [obstacle for pod in pods if (obstacle := _of_pod(pod, attempt, observed.warnings.get(pod.uid)))]
     return min(found, key=lambda cause: cause.reason not in HOLDS_GPUS, default=None)
 
 
@@ -51,17 +51,12 @@ def _of_pod(pod: PodRecord, attempt: Attempt, warning: Notice | None) -> Cause |
         if "secret" in pod.waiting.message.lower():
             return cause(Reason.SECRET_NOT_FOUND, pod.waiting, "spec.pod.env")
         return cause(Reason.CONTAINER_NOT_STARTED, pod.waiting, "spec.pod")
-    if warning is None or warning.reason == "FailedCreate":
+    if warning is None:
         return None
     if warning.reason == "FailedCreatePodSandBox":
         return cause(Reason.CONTAINER_NOT_STARTED, warning, None)
     missing_secret = 'secret "' in warning.message and "not found" in warning.message
     return cause(Reason.SECRET_NOT_FOUND if missing_secret else Reason.VOLUME_NOT_MOUNTED, warning, "spec.pod.volumes")
-
-
-def is_creating(pod: PodRecord) -> bool:
-    """In this state only Events say what is wrong, if anything."""
-    return pod.alive and pod.waiting is not None and pod.waiting.reason in _ORDINARY_WAITS
 
 
 def late_pods(pods: Sequence[PodRecord]) -> str | None:
