@@ -9,7 +9,8 @@
 source "$(dirname "$0")/common.sh"
 
 REGISTRY=localhost:5000
-BASE=localhost/finetune-base:bookworm
+BASE_PACKAGES=python3-venv,ca-certificates,libstdc++6
+BASE=localhost/finetune-base:bookworm-$(digest <<<"$BASE_PACKAGES")
 PYTHON=3.11 # the base's
 
 buildah() { command buildah --root "$FINETUNE_CACHE/images" --runroot "$FINETUNE_CACHE/images-run" --storage-driver overlay "$@"; }
@@ -17,7 +18,7 @@ buildah() { command buildah --root "$FINETUNE_CACHE/images" --runroot "$FINETUNE
 build_base() {
   local archive=$FINETUNE_CACHE/base.tar container
   say "Making the base image"
-  mmdebstrap --quiet --variant=essential --include=python3-venv,ca-certificates \
+  mmdebstrap --quiet --variant=essential --include="$BASE_PACKAGES" \
     --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' bookworm "$archive"
   container=$(buildah from scratch)
   buildah add --quiet "$container" "$archive" /

@@ -72,13 +72,18 @@ class Cluster:
     def install(self, *settings, chart=CHART):
         """Installs or upgrades the operator. Each setting is a `--set` argument; those of earlier calls are dropped."""
         trainer = setting("TRAINER_IMAGE")
-        values = [f"images.operator={setting('OPERATOR_IMAGE')}", f"images.cpu={trainer}", "trainer.memoryLimits=false"]
+        values = [f"images.operator={setting('OPERATOR_IMAGE')}", f"images.cpu={trainer}"]
         self.restricted_namespace(OPERATOR_NAMESPACE)
         flags = [f"--set={value}" for value in (*values, *settings)]
         flags += ["--reset-values", "--take-ownership", "--force-conflicts"]  # a test may have applied the bare CRD
         self.run("helm", "upgrade", "--install", RELEASE, chart, "-n", OPERATOR_NAMESPACE, *flags)
-        self.kubectl("rollout", "status", "deployment", "-n", OPERATOR_NAMESPACE, "--timeout=600s")
+        rollout = self.kubectl("rollout", "status", "deploy", "-n", OPERATOR_NAMESPACE, "--timeout=240s", check=False)
+        assert rollout.returncode == 0, f"the operator did not start:\n{rollout.stderr}{self.operator_log()}"
         self.kubectl("wait", "--for=condition=Established", "crd/finetunejobs.finetune.dev")
+
+    def operator_log(self):
+        selector = "app.kubernetes.io/name=finetune-operator"
+        return self.kubectl("logs", "-n", OPERATOR_NAMESPACE, "-l", selector, "--tail=60", check=False).stdout
 
     @contextmanager
     def configured(self, *settings):

@@ -6,7 +6,7 @@ import shutil
 import uuid
 from pathlib import Path
 
-from support.cluster import OPERATOR_NAMESPACE, setting, wait_for
+from support.cluster import setting, wait_for
 
 CLAIM = "work"
 FINAL_PHASES = ("Succeeded", "Failed")
@@ -109,9 +109,9 @@ class Workspace:
         """What someone would look at first after a failure."""
         commands = [("get", "ftj", "-o", "yaml"), ("get", "jobs,pods", "-o", "wide"), ("events",)]
         commands += [("logs", pod, "--tail=60") for pod in self.kubectl("get", "pods", "-o", "name").stdout.split()]
-        commands += [("-n", OPERATOR_NAMESPACE, "logs", "-l", "app.kubernetes.io/name=finetune-operator", "--tail=60")]
         outputs = [self.kubectl(*command, check=False) for command in commands]
-        return "\n".join(f"$ {' '.join(output.args)}\n{output.stdout}{output.stderr}" for output in outputs)
+        sections = [f"$ {' '.join(output.args)}\n{output.stdout}{output.stderr}" for output in outputs]
+        return "\n".join([*sections, "The operator's log:", self.cluster.operator_log()])
 
     def remove(self):
         """Leaves the files: they go with the cluster."""
