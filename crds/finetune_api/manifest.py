@@ -1,6 +1,7 @@
 """A FineTuneJob manifest file, read for the command line."""
 
 import difflib
+import json
 import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -51,6 +52,11 @@ def load_manifest(path: Path) -> Manifest:
 class _Loader(yaml.SafeLoader):
     """Reads scalars as kubectl does, and refuses a key that is given twice."""
 
+    def construct_number(self, node: yaml.ScalarNode) -> float:
+        """1e6 will do for a count."""
+        number = self.construct_yaml_float(node)
+        return int(number) if number.is_integer() else number
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen: set[str] = set()
         for key, _ in node.value:
@@ -65,7 +71,8 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
 
 
 def _documents(path: Path) -> list[Any]:
@@ -77,7 +84,9 @@ def _documents(path: Path) -> list[Any]:
     if len(content) > MAX_MANIFEST_BYTES:
         raise _invalid(f"{path} is larger than {MAX_MANIFEST_BYTES >> 20} MiB, so it is not a manifest")
     try:
-        return list(yaml.load_all(_decode(content), _Loader))
+        text = _decode(content)
+        # JSON may be indented with tabs, and has none inside its strings.
+        return list(yaml.load_all(text.replace("\t", " ") if text.lstrip().startswith("{") else text, _Loader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         advice = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
@@ -108,6 +117,9 @@ def _without_nulls(spec: Any) -> Any:
     """The API server treats a field with no value as absent."""
     if not isinstance(spec, dict):
         return spec
+    # Dropping this one would quietly train all weights.
+    if spec.get("lora", {}) is None:
+        raise _invalid("is empty; write lora: {} for the defaults, or remove the line", "spec.lora")
     return {
         name: {k: v for k, v in section.items() if v is not None} if isinstance(section, dict) else section
         for name, section in spec.items()
@@ -117,7 +129,8 @@ def _without_nulls(spec: Any) -> Any:
 
 def _validated(spec: Any) -> FineTuneJobSpec:
     try:
-        return FineTuneJobSpec.model_validate(spec, by_name=False)
+        # Strict, as the API server is: `epochs: yes` is not 1.
+        return FineTuneJobSpec.model_validate_json(json.dumps(spec, default=str), strict=True, by_name=False)
     except ValidationError as error:
         # A misspelt field also shows as a missing one, and is the better clue.
         first, *_ = problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")

@@ -138,7 +138,7 @@ def _hold_out(opens_group: NDArray[np.bool_], fraction: float, seed: int) -> NDA
         raise JobError(Reason.DATASET_INVALID, message, "spec.dataset.evalFraction")
     count = min(max(round(fraction * groups), 1), groups - 1)
     # RandomState's stream is frozen across numpy versions; the newer Generator's is not.
-    return (np.random.RandomState(seed).permutation(groups) < count)[group]
+    return np.isin(group, np.flatnonzero(np.random.RandomState(seed).permutation(groups) < count))
 
 
 def _template_token_ids(encoder: Encoder, stop_token_ids: set[int]) -> list[int]:

@@ -19,6 +19,7 @@ class Note(Enum):
     TRUNCATED = "cut at maxLength, so the end is not trained; raise spec.training.maxLength"
     NOTHING_TO_TRAIN = "dropped, with no token to train on"
     EMPTY_ANSWER = "an empty answer is not trained"
+    EMPTY_PROMPT = "the user's turn is empty"
     UNKNOWN_TOKENS = "the tokenizer does not know some of the text, and writes its unknown token"
     END_TOKEN_IN_ANSWER = "an answer holds the end token, which the template adds itself; remove it from the data"
     END_TOKEN_ADDED = "the chat template ends an answer with no token, so eos_token is added and trained"

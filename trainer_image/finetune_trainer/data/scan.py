@@ -3,7 +3,6 @@
 import difflib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
@@ -11,7 +10,7 @@ from finetune_api.spec.sources import Columns
 from finetune_trainer.data.readers.formats import format_of, read_rows
 from finetune_trainer.data.readers.rows import BadFile, BadRow, Remark, Row, normal_name
 from finetune_trainer.data.shapes.detect import Shape, detect_shape, mapped_shape, refuse_other_tasks
-from finetune_trainer.data.shapes.fields import Fields, Refused, fields_of
+from finetune_trainer.data.shapes.fields import Refused, fields_of
 from finetune_trainer.sources.dataset import DataFile
 from finetune_trainer.storage.failures import named_storage_errors
 
@@ -42,23 +41,12 @@ class Scanner:
     text_by_line: bool
 
     def batches(self, file: DataFile, remark: Callable[[str], object]) -> Iterator[Batch]:
-        rows = self._rows(file, remark)
-        first = next(rows, None)
-        if first is None:
+        shape = None
+        for rows in _grouped(self._rows(file, remark)):
+            shape = shape or self._find_shape(file, rows[:_ROWS_TO_FIND_A_SHAPE], remark)
+            yield Batch(file.name, file.field, shape, rows)
+        if shape is None:
             remark(f"{file.name}: it has no rows")
-            return
-        shape, seen = self._find_shape(file, chain([first], rows), remark)
-        batch: list[Row] = []
-        size = 0
-        for row in chain(seen, rows):
-            batch.append(row)
-            size += _size(row)
-            # A row that cannot be read may end the job, and should not wait for others.
-            if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS or isinstance(row.value, BadRow):
-                yield Batch(file.name, file.field, shape, batch)
-                batch, size = [], 0
-        if batch:
-            yield Batch(file.name, file.field, shape, batch)
 
     def _rows(self, file: DataFile, remark: Callable[[str], object]) -> Iterator[Row]:
         def is_header(names: list[str]) -> bool:
@@ -74,35 +62,29 @@ class Scanner:
         except BadFile as error:
             raise JobError(Reason.DATASET_INVALID, f"{_place(file.name, error.line)}: {error}", file.field) from error
 
-    def _find_shape(
-        self, file: DataFile, rows: Iterator[Row], remark: Callable[[str], object]
-    ) -> tuple[Shape, list[Row]]:
-        seen: list[Row] = []
-        names: Fields = {}
+    def _find_shape(self, file: DataFile, rows: list[Row], remark: Callable[[str], object]) -> Shape:
+        """From the fields of all these rows, so that a gap in the first does not decide for the file."""
+        names: dict[str, None] = {}
         problem = None
-        for row in islice(rows, _ROWS_TO_FIND_A_SHAPE):
-            seen.append(row)
+        for row in rows:
             try:
                 fields = fields_of(row)
                 if self.columns is None:
                     refuse_other_tasks(fields)
+                names |= dict.fromkeys(fields)
             except BadRow as error:
                 problem = problem or f"{_place(file.name, row.line)}: {error}"
-                continue
             except Refused as error:
                 raise JobError(Reason.DATASET_INVALID, f"{file.name}: {error}", file.field) from error
-            names |= dict.fromkeys(fields)
-            if shape := detect_shape(fields, self.columns):
-                unused = [name for name in fields if name not in (*shape.columns, *shape.extras, *_BOOKKEEPING)]
-                if unused and self.columns is None:
-                    remark(
-                        f"{file.name}: trains on {' and '.join(shape.columns)}, and does not use "
-                        f"{_listed(unused)}; to choose otherwise, set {_COLUMNS_FIELD}"
-                    )
-                return shape, seen
         if problem and not names:
             raise JobError(Reason.DATASET_INVALID, problem, file.field)
-        raise JobError(Reason.DATASET_INVALID, f"{file.name}: {self._no_shape(list(names))}", _COLUMNS_FIELD)
+        if (shape := detect_shape(names, self.columns)) is None:
+            raise JobError(Reason.DATASET_INVALID, f"{file.name}: {self._no_shape(list(names))}", _COLUMNS_FIELD)
+        unused = [name for name in names if name not in (*shape.columns, *shape.extras, *_BOOKKEEPING)]
+        if unused and self.columns is None:
+            choice = f"trains on {' and '.join(shape.columns)}, and does not use {_listed(unused)}"
+            remark(f"{file.name}: {choice}; to choose otherwise, set {_COLUMNS_FIELD}")
+        return shape
 
     def _no_shape(self, names: list[str]) -> str:
         found = f"its columns are {_listed(names) or 'unnamed'}"
@@ -112,6 +94,19 @@ class Scanner:
         missing = next((name for name in wanted if name not in names), wanted[0])
         nearest = difflib.get_close_matches(missing, names, n=1)
         return f"it has no column {missing}; {found}" + (f". Did you mean {nearest[0]}?" if nearest else "")
+
+
+def _grouped(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    group: list[Row] = []
+    size = 0
+    for row in rows:
+        group.append(row)
+        size += _size(row)
+        if len(group) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
 def _listed(names: list[str]) -> str:

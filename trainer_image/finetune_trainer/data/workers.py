@@ -1,6 +1,5 @@
 """Spreads batches over the cores that this container may use, in order and with few of them in memory."""
 
-import math
 import multiprocessing
 import os
 import signal
@@ -10,11 +9,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any, TypeVar
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
+from finetune_trainer.launch.allowance import threads_per_rank
 
 # One process reads the files, and keeps about this many others busy.
 _MAX_WORKERS = 32
@@ -26,18 +25,11 @@ Result = TypeVar("Result")
 _work: Callable[[Any], Any]
 
 
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
-    return min(cores, _MAX_WORKERS, cores if quota == "max" else math.ceil(int(quota) / int(period)))
-
-
 def map_in_order(work: Callable[[Item], Result], items: Iterator[Item]) -> Iterator[Result]:
     """The first batches run here, so that small files and early errors never wait for a pool."""
     yield from map(work, islice(items, _BATCHES_BEFORE_FORKING))
     following = list(islice(items, 1))
-    workers = usable_cores()
+    workers = min(threads_per_rank(1), _MAX_WORKERS)
     if workers == 1 or not following:
         yield from map(work, chain(following, items))
         return

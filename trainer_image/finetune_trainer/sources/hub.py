@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 import httpx2
-from huggingface_hub import HfApi, errors, get_token
+from huggingface_hub import DatasetInfo, HfApi, ModelInfo, errors, get_token
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 RETRY_SECONDS: tuple[float, ...] = (1, 2, 4, 8)
 _PARALLEL_FILES = 8
 _TOKEN_ADVICE = "set HF_TOKEN, in a cluster from a Secret in spec.pod.env"
+# These are about the local cache, and wrap the reply that matters.
+_WRAPPERS = (errors.LocalEntryNotFoundError, errors.RevisionResolutionError)
 
 T = TypeVar("T")
 
@@ -63,8 +65,13 @@ class Repository:
     """The field of the spec that names it."""
 
     def snapshot(self, revision: str) -> Snapshot:
-        info = self.ask(lambda: HfApi().repo_info(self.name, repo_type=self.kind, revision=revision))
+        describe = HfApi().model_info if self.kind == "model" else HfApi().dataset_info
+        info: ModelInfo | DatasetInfo = self.ask(lambda: describe(self.name, revision=revision))
         return Snapshot(self, str(info.sha), [file.rfilename for file in info.siblings or []])
+
+    def remember(self, revision: str) -> None:
+        """Note a branch's commit in the user's hub cache, so that the branch can be found there offline."""
+        self.ask(lambda: HfApi().resolve_revision(self.name, repo_type=self.kind, revision=revision))
 
     def ask(self, request: Callable[[], T]) -> T:
         """Repeat a request while the hub is unwell, and never when it has given an answer."""
@@ -72,17 +79,14 @@ class Repository:
         while True:
             try:
                 return request()
-            except (httpx2.HTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
-                # A download wraps the hub's reply in an error about its own cache.
-                cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+            except (httpx2.HTTPError, errors.HFValidationError, errors.OfflineModeIsEnabled, *_WRAPPERS) as error:
+                cause = error.__cause__ if isinstance(error, _WRAPPERS) else error
                 if refusal := self._refusal(cause):
                     raise refusal from error
                 if isinstance(cause, errors.OfflineModeIsEnabled) or (wait := next(waits, None)) is None:
                     raise self._unreachable(cause or error) from error
                 logger.warning("The hub failed (%s); trying again in %s s", _summary(cause or error), wait)
                 time.sleep(wait)
-            except errors.OfflineModeIsEnabled as error:
-                raise self._unreachable(error) from error
 
     def _refusal(self, error: BaseException | None) -> JobError | None:
         missing = Reason.MODEL_NOT_FOUND if self.kind == "model" else Reason.DATASET_NOT_FOUND

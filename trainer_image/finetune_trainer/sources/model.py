@@ -129,7 +129,10 @@ def in_user_cache(repository: Repository, revision: str, *, trust_code: bool, we
             logger.warning("The hub cannot be reached; using the cached commit %s", cached.commit)
             return cached
         raise
-    return ModelFolder(UPath(_download(snapshot, None, code=trust_code, weights=weights)), trust_code, snapshot.commit)
+    folder = _download(snapshot, None, code=trust_code, weights=weights)
+    if weights:
+        repository.remember(revision)
+    return ModelFolder(UPath(folder), trust_code, snapshot.commit)
 
 
 def cached_model(repository: Repository, revision: str, trust_code: bool) -> ModelFolder | None:

@@ -67,6 +67,8 @@ def _render(messages: list[Message], chat: Chat, template: ChatTemplate) -> Rend
         last = index
     if last is not None:
         result.notes |= lost_content.in_context(messages[:last], chat.tools, result.passages[-1].text)
+        if any(message["role"] == "user" and not message["content"].strip() for message in messages[:last]):
+            result.notes.add(Note.EMPTY_PROMPT)
         if messages[-1]["role"] != "assistant":
             result.notes.add(Note.TRAILING_TURNS)
         if len(result.passages) > 1:

@@ -21,7 +21,7 @@ def read_document(text: TextIO) -> Iterator[Row]:
         content = piece.lstrip("\n") if line == 1 else piece
         more = bool(following.strip())
         if content.strip():
-            yield Row(line, {"text": content if more else content.rstrip("\n")}, continues=more)
+            yield Row(line, {"text": content if more else content.rstrip()}, continues=more)
         line += piece.count("\n")
         piece = following
 

@@ -2,11 +2,11 @@
 
 import csv
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TextIO
+from typing import Literal, TextIO
 
 from finetune_trainer.data.readers.decoding import lines, undecodable
 from finetune_trainer.data.readers.rows import MAX_ROW_CHARACTERS, BadFile, BadRow, Remark, Row, normal_name
@@ -29,7 +29,7 @@ class _Layout:
     spaced: bool = False
 
     def records(self, source: Iterable[str]) -> Iterator[list[str]]:
-        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
         return csv.reader(source, delimiter=self.delimiter, quoting=quoting, skipinitialspace=self.spaced, strict=True)
 
 
@@ -76,7 +76,7 @@ def _find_layout(sample: list[str], is_header: IsHeader) -> _Layout:
             if best is None or rank > best[0]:
                 best = rank, _Layout(delimiter, number, spaced=spaced)
         # Further down, a row of data could pass for a better header.
-        if best and best[0][:2] == (True, True) and (best[0][2] > 1 or not set(line) & set(_DELIMITERS)):
+        if best and best[0][:2] == (True, True) and best[0][2] > 1:
             break
     assert best is not None
     return best[1]
@@ -90,11 +90,14 @@ def _quotes_are_text(text: TextIO, layout: _Layout) -> bool:
     text.seek(0)
     source = _Lines(text)
     try:
-        for number, _ in enumerate(layout.records(islice(source, layout.header_line, None)), layout.header_line + 1):
-            if source.read != number:
-                return True
+        records = enumerate(layout.records(islice(source, layout.header_line, None)), layout.header_line + 1)
+        spanning = next((number for number, _ in records if source.read != number), None)
+        deque(records, maxlen=0)
     except csv.Error:
         return True
+    if spanning:
+        problem = "a quote opens here and closes in a later line that also reads as a row of its own"
+        raise BadFile(f"{problem}, which is ambiguous; save the table as CSV or JSON Lines", spanning)
     return False
 
 

@@ -1,0 +1,70 @@
+"""Which files an address stands for."""
+
+import gzip
+
+import pytest
+from upath import UPath
+
+from finetune_api.reasons import Reason
+from finetune_trainer.sources.dataset import find_data_files
+from support.data import jsonl, pairs
+
+NAMES = ["b.jsonl", "a.csv", "more/c.jsonl.gz", "odd[1].jsonl", "README.md", ".hidden.jsonl", "_SUCCESS", "cat.png"]
+
+
+def write(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        ("set", ["a.csv", "b.jsonl", "more/c.jsonl.gz", "odd[1].jsonl"]),
+        ("set/*.jsonl", ["b.jsonl", "odd[1].jsonl"]),
+        ("set/**/*.gz", ["more/c.jsonl.gz"]),
+        ("s?t/more/*", ["set/more/c.jsonl.gz"]),
+        ("set/odd[1].jsonl", ["odd[1].jsonl"]),
+        ("set/README.md", ["README.md"]),
+    ],
+)
+def test_a_file_folder_or_glob_gives_the_data_files_in_order(job, path, expected):
+    write(job.folder / "set", NAMES)
+    files = find_data_files(f"pvc://data/{path}", "uri", job.assignment(), UPath(job.folder))
+
+    assert [file.name for file in files] == expected
+
+
+def test_files_of_several_formats_are_read_as_one_dataset(job):
+    job.assignment("prompt,completion\nA,B\n", "set/a.csv")
+    job.assignment(gzip.compress(jsonl(pairs(2)).encode()), "set/b.jsonl.gz")
+
+    assert job.prepare(name="set").facts.data.rows == 3
+
+
+def test_a_config_map_is_read_once_through_its_links(job):
+    job.assignment(pairs(2), "map/..2026_01_01/rows.jsonl")
+    (job.folder / "map/..data").symlink_to("..2026_01_01")
+    (job.folder / "map/rows.jsonl").symlink_to("..data/rows.jsonl")
+    assignment = job.assignment().model_copy(update={"config_maps": {"rows": str(job.folder / "map")}})
+
+    for uri in ("configmap://rows/rows.jsonl", "configmap://rows"):
+        assert [file.name for file in find_data_files(uri, "uri", assignment, UPath(job.folder))] == ["rows.jsonl"]
+
+
+def test_a_folder_with_a_test_split_is_not_trained_on_whole(job):
+    write(job.folder / "set", ["data/train-00000.parquet", "data/test-00000.parquet"])
+
+    assert job.refusal(dataset={"uri": "pvc://data/set"}).message.endswith("as in pvc://data/set/data/train*")
+
+
+@pytest.mark.parametrize("path", ["absent.jsonl", "absent/*.jsonl", "*.parquet"])
+def test_a_missing_dataset_is_named(job, path):
+    error = job.refusal(dataset={"uri": f"pvc://data/{path}"})
+
+    assert (error.reason, error.field, path in error.message) == (Reason.DATASET_NOT_FOUND, "spec.dataset.uri", True)
+
+
+def test_a_claim_that_is_not_mounted_names_the_option(job):
+    assert "--mount other=FOLDER" in job.refusal(dataset={"uri": "pvc://other/rows.jsonl"}).message

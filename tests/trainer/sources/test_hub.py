@@ -1,0 +1,132 @@
+"""Models and datasets from the hub, against a mock on loopback."""
+
+import pytest
+
+from finetune_api.reasons import Reason
+from finetune_api.spec.sources import ModelSpec
+from finetune_trainer.data.check import check_data
+from finetune_trainer.sources.model_facts import read_model_facts
+from support.data import jsonl, pairs
+from support.hub import TOKEN, TOKEN_WITHOUT_ACCESS, files_of
+
+MODEL = {"uri": "hf://acme/tiny"}
+NEEDED = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+CLUTTER = ["README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "modeling_tiny.py"]
+
+
+@pytest.fixture
+def commit(job, hub):
+    job.assignment(pairs(2))
+    return hub.push("acme/tiny", files_of(job.model) | dict.fromkeys(CLUTTER, b"unused"))
+
+
+def test_only_the_needed_files_are_fetched_and_only_once(job, hub, commit):
+    prepared = job.prepare(model=MODEL)
+    asked = len(hub.requests)
+    job.prepare(model=MODEL)
+
+    assert sorted(hub.downloads) == NEEDED
+    assert len(hub.requests) == asked
+    assert (prepared.model_commit, job.output / ".work" in prepared.model_dir.parents) == (commit, True)
+
+
+def test_code_is_fetched_when_it_is_trusted(job, commit):
+    assert (job.prepare(model=MODEL | {"trustRemoteCode": True}).model_dir / "modeling_tiny.py").exists()
+
+
+@pytest.mark.parametrize("owner", ["local", "job-uid"])
+def test_an_output_keeps_its_commit_when_the_branch_moves(job, hub, commit, owner):
+    job.prepare(model=MODEL, owner=owner)
+    newer = hub.push("acme/tiny", files_of(job.model))
+
+    assert job.prepare(model=MODEL, owner=owner).model_commit == commit
+    assert job.prepare(model=MODEL, owner=owner, output={"uri": "pvc://data/other"}).model_commit == newer
+
+
+def test_jobs_that_share_a_cache_download_once(job, hub, commit):
+    for output in ("one", "two"):
+        prepared = job.prepare(model=MODEL | {"cacheUri": "pvc://data/cache"}, output={"uri": f"pvc://data/{output}"})
+
+    assert sorted(hub.downloads) == NEEDED
+    assert job.folder / "cache" in prepared.model_dir.parents
+
+
+def test_check_and_plan_download_no_weights(job, hub, commit):
+    facts = read_model_facts(ModelSpec(**MODEL), {})
+    report = check_data(job.assignment(model=MODEL), samples=0)
+
+    assert (facts.commit, facts.parameters, report.facts.examples) == (commit, (512 + 32) * 16, 2)
+    assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("token", "words"),
+    [(None, "is gated; set HF_TOKEN"), ("hf_expired", "rejected HF_TOKEN"), (TOKEN_WITHOUT_ACCESS, "accept its terms")],
+)
+def test_a_gated_model_says_what_is_missing_without_retries_or_the_token(job, hub, commit, monkeypatch, token, words):
+    hub.gated.add("acme/tiny")
+    if token:
+        monkeypatch.setenv("HF_TOKEN", token)
+    error = job.refusal(model=MODEL)
+
+    assert (error.reason, words in error.message, "hf_" in error.message) == (Reason.ACCESS_DENIED, True, False)
+    assert len(hub.requests) == len(set(hub.requests))
+
+
+def test_a_token_opens_a_gated_model_and_is_written_nowhere(job, hub, commit, monkeypatch, caplog):
+    hub.gated.add("acme/tiny")
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    caplog.set_level("INFO")
+
+    assert job.prepare(model=MODEL).model_commit == commit
+    assert TOKEN not in caplog.text
+    assert not [file for file in job.folder.rglob("*") if file.is_file() and TOKEN.encode() in file.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("model", "field"),
+    [
+        ({"uri": "hf://acme/absent"}, "spec.model.uri"),
+        ({"uri": "hf://acme/tiny/tree/main"}, "spec.model.uri"),
+        (MODEL | {"revision": "v9"}, "spec.model.revision"),
+    ],
+)
+def test_a_missing_model_names_the_field(job, commit, model, field):
+    error = job.refusal(model=model)
+
+    assert (error.reason, error.field) == (Reason.MODEL_NOT_FOUND, field)
+
+
+def test_a_flaky_hub_is_asked_again(job, hub, commit):
+    hub.failures += [503, 429, 500]
+
+    assert job.prepare(model=MODEL).model_commit == commit
+
+
+def test_a_hub_that_stays_down_is_a_failure_worth_retrying(job, hub, commit):
+    hub.failures += [503] * 9
+
+    assert job.refusal(model=MODEL).reason == Reason.STORAGE_UNAVAILABLE
+
+
+def test_a_local_run_uses_its_cached_model_while_the_hub_is_down(job, hub, commit):
+    job.prepare(model=MODEL, owner="local")
+    hub.failures += [503] * 99
+
+    assert job.prepare(model=MODEL, owner="local", output={"uri": "pvc://data/other"}).model_commit == commit
+    assert read_model_facts(ModelSpec(**MODEL), {}).commit == commit
+
+
+def test_a_hub_dataset_is_fetched_by_file_folder_glob_or_revision(job, hub):
+    files = {f"data/{name}.jsonl": jsonl(pairs(2)).encode() for name in ("train-0", "train-1", "test-0")}
+    old = hub.push("datasets/acme/rows", {"rows.jsonl": jsonl(pairs(7)).encode(), "README.md": b"About"})
+    hub.push("datasets/acme/rows", files)
+
+    def rows(address):
+        return job.prepare(dataset={"uri": f"hf://datasets/acme/rows{address}"}).facts.data.rows
+
+    assert (rows("/data/train*"), rows("/data/train*"), rows(f"@{old}")) == (4, 4, 7)
+    assert sorted(hub.downloads) == ["data/train-0.jsonl", "data/train-1.jsonl", "rows.jsonl"]
+    assert rows("/data/test-0.jsonl") == 2
+    assert "several splits" in job.refusal(dataset={"uri": "hf://datasets/acme/rows"}).message
+    assert job.refusal(dataset={"uri": "hf://datasets/acme/absent"}).reason == Reason.DATASET_NOT_FOUND

@@ -1,0 +1,127 @@
+"""Models on a volume: their facts, and what is wrong with broken ones."""
+
+import json
+import shutil
+import socket
+
+import pytest
+from torch import nn
+
+from finetune_api.reasons import Reason
+from finetune_api.spec.sources import ModelSpec
+from finetune_trainer.sources.model_facts import read_model_facts
+from support.data import pairs, save_model_stub
+from support.models import save_tiny_model, tiny_model
+
+
+def facts_of(folder):
+    return read_model_facts(ModelSpec(uri=str(folder)), {})
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "mixtral", "nemotron_h", "bloom"])
+def test_facts_from_headers_agree_with_the_loaded_model(tmp_path, family):
+    model = tiny_model(family)
+    model.save_pretrained(tmp_path, max_shard_size="60KB")
+    facts = facts_of(tmp_path)
+
+    buffers = sum(tensor.numel() for name, tensor in model.named_buffers() if name in model.state_dict())
+    assert facts.parameters == model.num_parameters() + buffers
+    assert (facts.layers, facts.hidden_size, facts.attention_heads) == (model.config.num_hidden_layers, 48, 3)
+    assert facts.tied_embeddings == (model.get_input_embeddings().weight is model.get_output_embeddings().weight)
+    assert facts.softcap == (family == "gemma2")
+
+
+def test_block_and_lora_sizes_are_those_of_the_layers(tmp_path):
+    facts = facts_of(save_tiny_model(tmp_path))
+
+    layers = tiny_model().model.layers
+    assert facts.largest_block_parameters == sum(parameter.numel() for parameter in layers[0].parameters())
+    assert facts.lora_width == sum(m.in_features + m.out_features for m in layers.modules() if isinstance(m, nn.Linear))
+
+
+def test_esms_context_leaves_out_the_positions_it_skips(tmp_path):
+    save_model_stub(tmp_path, model_type="esm", max_position_embeddings=1026, pad_token_id=1)
+
+    assert facts_of(tmp_path).context_length == 1024
+
+
+def omit_a_shard(model):
+    (model / "model.safetensors").rename(model / "one.safetensors")
+    index = {"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}
+    (model / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def cut_short(model):
+    (model / "model.safetensors").write_bytes((model / "model.safetensors").read_bytes()[:-9])
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason", "words"),
+    [
+        (shutil.rmtree, Reason.MODEL_NOT_FOUND, "is not a folder"),
+        (omit_a_shard, Reason.MODEL_NOT_FOUND, "missing: two.safetensors"),
+        (cut_short, Reason.MODEL_NOT_FOUND, "model.safetensors has"),
+        (lambda m: (m / "model.safetensors").write_text("version https://"), Reason.MODEL_NOT_FOUND, "LFS pointer"),
+        (lambda m: (m / "config.json").write_text("{"), Reason.MODEL_NOT_FOUND, "config.json is not JSON"),
+        (lambda m: (m / "config.json").rename(m / "adapter_config.json"), Reason.MODEL_UNSUPPORTED, "LoRA adapter"),
+        (lambda m: (m / "model.safetensors").rename(m / "pytorch_model.bin"), Reason.MODEL_UNSUPPORTED, "pickles"),
+        (lambda m: (m / "tokenizer.json").write_text("{}"), Reason.MODEL_UNSUPPORTED, "cannot load its tokenizer"),
+        (lambda m: save_model_stub(m, vocab_size=100), Reason.MODEL_UNSUPPORTED, "it has 100 embeddings"),
+    ],
+)
+def test_a_broken_model_is_refused_with_its_cause(job, damage, reason, words):
+    damage(job.model)
+    error = job.refusal(pairs(1))
+
+    assert (error.reason, error.field) == (reason, "spec.model.uri")
+    assert words in error.message
+
+
+def test_the_model_hash_follows_the_weights_and_not_the_folder(job):
+    original = job.prepare(pairs(1)).model_hash
+    copy = shutil.copytree(job.model, job.folder / "copy")
+    assert job.prepare(model={"uri": str(copy)}).model_hash == original
+
+    (copy / "model.safetensors").write_bytes((copy / "model.safetensors").read_bytes()[:-4] + bytes(4))
+    assert job.prepare(model={"uri": str(copy)}).model_hash != original
+
+
+def test_local_sources_open_no_connection(job, monkeypatch):
+    attempts = []
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *address, **_: attempts.append(address))
+    monkeypatch.setattr(socket.socket, "connect", lambda _, address: attempts.append(address))
+
+    assert len(job.prepare(pairs(2)).train) == 2
+    assert attempts == []
+
+
+PYTHON_TOKENIZER = """
+from transformers import PreTrainedTokenizer
+
+class Letters(PreTrainedTokenizer):
+    vocab_size = 128
+    def get_vocab(self): return {chr(code): code for code in range(128)}
+    def _tokenize(self, text): return list(text)
+    def _convert_token_to_id(self, token): return ord(token)
+    def _convert_id_to_token(self, index): return chr(index)
+    def save_vocabulary(self, *args, **kwargs): return ()
+"""
+
+
+def test_a_models_own_tokenizer_code_runs_only_when_trusted(job, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(job.folder / "modules"))
+    monkeypatch.syspath_prepend(job.folder / "modules")
+    save_model_stub(job.model, model_type="letters")
+    (job.model / "tokenizer.json").unlink()
+    (job.model / "letters.py").write_text(PYTHON_TOKENIZER)
+    settings = {
+        "tokenizer_class": "Letters",
+        "auto_map": {"AutoTokenizer": ["letters.Letters", None]},
+        "eos_token": "<e>",
+    }
+    (job.model / "tokenizer_config.json").write_text(json.dumps(settings))
+    rows = [{"prompt": "A", "completion": "Hi"}]
+
+    assert "trustRemoteCode" in job.refusal(rows).message
+    labels = job.prepare(rows, model={"trustRemoteCode": True}).train[0].labels
+    assert labels[labels != -100].tolist() == [ord("H"), ord("i"), 128]
