@@ -62,7 +62,8 @@ def _describe(pool: "Pool", fleet: "Fleet") -> dict[str, Any]:
     assert gpu is not None
     selection = pool.select(constraints_of(pool, PodSpec(), fleet))
     numerics = choose_numerics(RuntimeSpec(), None, gpu)
-    notes = (kind.declared and f"declared pool {kind.declared}", gpu.sharing, kind.unsuitable, selection.exclusions())
+    problem = kind.unusable or kind.unsuitable
+    notes = (kind.declared and f"declared pool {kind.declared}", gpu.sharing, problem, selection.exclusions())
     return {
         "pool": pool.id,
         "vendor": gpu.vendor,
@@ -75,6 +76,6 @@ def _describe(pool: "Pool", fleet: "Fleet") -> dict[str, Any]:
         "resourceName": kind.resource,
         "attention": numerics.attention,
         "precision": numerics.precision,
-        "image": None if kind.unsuitable else fleet.settings.images.reference(kind.image),
+        "image": None if problem else fleet.settings.images.reference(kind.image),
         "notes": [note for note in notes if note],
     }

@@ -78,6 +78,8 @@ def _candidate(pool: Pool, spec: FineTuneJobSpec, fleet: Fleet, volumes: Volumes
     if gpu and resources.vendor not in ("any", gpu.vendor):
         raise _refusal(f"not {resources.vendor}", "spec.resources.vendor")
     preference = _preference(gpu, resources.gpu_models, fleet) if gpu and resources.gpu_models else 0
+    if pool.kind.unusable:
+        raise _refusal(pool.kind.unusable, "spec.resources")
     # The planner cannot know what a job's own image was built for.
     if pool.kind.unsuitable and not spec.pod.image:
         raise _refusal(pool.kind.unsuitable, "spec.pod.image")

@@ -36,6 +36,15 @@ class Workload:
         llama_like = model.layers * (7 * model.hidden_size + projections + 3 * model.intermediate_size)
         return self.lora_rank * (model.lora_width or llama_like)
 
+    @property
+    def weight_bytes(self) -> int:
+        return self.trainable * _FP32 + (self.model.parameters * self.compute_bytes if self.lora_rank else 0)
+
+    @property
+    def state_bytes(self) -> int:
+        """Weights, gradients and moments: what all ranks together hold in any layout."""
+        return self.weight_bytes + 3 * _FP32 * self.trainable
+
 
 class Layout(NamedTuple):
     shard_size: int
@@ -62,14 +71,13 @@ class Estimate(NamedTuple):
 
 def estimate(workload: Workload, layout: Layout, ranks: int) -> Estimate:
     trainable, shards = workload.trainable, layout.shard_size
-    frozen = workload.model.parameters if workload.lora_rank else 0
     tokens = max(layout.micro_batch_tokens, -(-workload.longest // layout.context_parallel))
     in_loss, in_block = _activations(workload, layout, tokens)
     at_edges, beside_loss, beside_block = _buffers(workload, layout, tokens, ranks)
     activations, buffers = max((0, at_edges), (in_loss, beside_loss), (in_block, beside_block), key=sum)
     gradients = trainable * _FP32 // (1 if layout.keep_gathered else shards)
     return Estimate(
-        weights=(trainable * _FP32 + frozen * workload.compute_bytes) // shards,
+        weights=workload.weight_bytes // shards,
         optimizer=gradients + trainable * 2 * _FP32 // shards,
         activations=activations,
         buffers=buffers,

@@ -26,7 +26,9 @@ class Kind:
     image: ImageKey
     pins: Term
     unsuitable: str | None = None
-    """Why no job can run here."""
+    """Why no trainer image of the chart can run here."""
+    unusable: str | None = None
+    """Why no image at all can."""
     declared: str | None = None
     """The pool's name, if it comes from the chart."""
 
@@ -85,11 +87,12 @@ def _kind(labels: Mapping[str, str], resource: str | None, units: int, cpu: str,
         key = next(key for key in nvidia.DRIVER_LABELS if labels.get(key))
         reader.pins[key] = Requirement(key, "Gt", (str(oldest - 1),))
     reader.text(_ARCHITECTURE)
+    unusable = None
     if (system := reader.text(_OPERATING_SYSTEM)) not in (None, "linux"):
-        unsuitable = f"runs {system}"
+        unusable = f"runs {system}"
     elif gpu and "-MIG-INVALID" in labels.get(f"{nvidia.WHOLE}.product", ""):
-        unsuitable = "its MIG configuration is invalid"
-    return Kind(gpu, resource, image, tuple(reader.pins.values()), unsuitable)
+        unusable = "its MIG configuration is invalid"
+    return Kind(gpu, resource, image, tuple(reader.pins.values()), unsuitable, unusable)
 
 
 def declared_nodes(pool: DeclaredPool, settings: Settings) -> Iterator[Node]:

@@ -148,6 +148,8 @@ def _plan(option: Option, rivals: list[Option], fleet: Fleet) -> Plan:
     pool, spec = option.candidate.pool, option.fit.demand.spec
     pod, warnings = trainer_placement(pool, option.candidate.selection, option.fit, fleet)
     why_image = "from pod.image" if spec.pod.image else f"images.{pool.kind.image} suits these nodes"
+    if spec.pod.image and pool.kind.gpu and spec.resources.vendor == "any" and not spec.resources.gpu_models:
+        why_image += "; set resources.vendor to the one it was built for, or a restart may move the job to the other"
     plan = option.fit.plan(*_choice_reasons(option, rivals), f"image: {why_image}")
     return plan.model_copy(
         update={

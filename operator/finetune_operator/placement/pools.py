@@ -2,12 +2,13 @@
 
 import hashlib
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from finetune_operator.placement.nodes import Kind, Node
 from finetune_operator.placement.quantities import count
-from finetune_operator.placement.selectors import Term, Toleration, satisfies
+from finetune_operator.placement.selectors import NAME_FIELD, Term, Toleration, satisfies
 
 _MAX_CACHED_SELECTIONS = 32
 
@@ -22,18 +23,14 @@ class Constraints:
     """For each volume, the terms of which a node has to satisfy one."""
 
     def exclusion(self, node: Node) -> str | None:
+        """For a node whose labels are right."""
         if not node.ready:
             return "not ready"
         if node.cordoned:
             return "cordoned"
-        if not satisfies(node.name, node.labels, self.selector):
-            return "outside pod.nodeSelector"
         for taint in node.taints:
             if taint.effect != "PreferNoSchedule" and not any(t.tolerates(taint) for t in self.tolerations):
                 return f"with the untolerated taint {taint}"
-        for terms in self.volumes:
-            if not any(term and satisfies(node.name, node.labels, term) for term in terms):
-                return "out of reach of the job's volumes"
         return None
 
 
@@ -66,6 +63,7 @@ class Pool:
         self._widths: Counter[int] = Counter()
         self._names_by_free_gpus: defaultdict[int, set[str]] = defaultdict(set)
         self._selections: dict[Constraints, Selection] = {}
+        self._names_by_label: dict[str, defaultdict[str | None, list[str]]] = {}
 
     def add(self, node: Node, used: int) -> None:
         self.nodes[node.name] = node
@@ -73,12 +71,14 @@ class Pool:
         self._widths[self._gpus[node.name]] += 1
         self.set_used(node.name, used)
         self._selections.clear()
+        self._names_by_label.clear()
 
     def remove(self, name: str) -> None:
         del self.nodes[name]
         self._widths -= {self._gpus.pop(name): 1}
         self._forget_free_gpus(name)
         self._selections.clear()
+        self._names_by_label.clear()
 
     def set_used(self, name: str, used: int) -> None:
         self._forget_free_gpus(name)
@@ -96,10 +96,32 @@ class Pool:
         return self._selections[constraints]
 
     def _select(self, constraints: Constraints) -> Selection:
-        verdicts = {name: constraints.exclusion(node) for name, node in self.nodes.items()}
+        selected = reachable = self._satisfying(constraints.selector)
+        for terms in constraints.volumes:
+            reachable = reachable & set().union(*(self._satisfying(term) for term in terms if term))
+        verdicts = {name: constraints.exclusion(self.nodes[name]) for name in reachable}
+        excluded = Counter(filter(None, verdicts.values()))
+        excluded["outside pod.nodeSelector"] = len(self.nodes) - len(selected)
+        excluded["out of reach of the job's volumes"] = len(selected) - len(reachable)
         names = frozenset(name for name, why in verdicts.items() if why is None)
         sizes = Counter(NodeSize(self._gpus[name], self.nodes[name].memory, self.nodes[name].cpu) for name in names)
-        return Selection(names, tuple(sorted(sizes.items(), reverse=True)), Counter(filter(None, verdicts.values())))
+        return Selection(names, tuple(sorted(sizes.items(), reverse=True)), +excluded)
+
+    def _satisfying(self, term: Term) -> Set[str]:
+        """Through an index, since each job with a node-local volume brings a term of its own."""
+        if not term:
+            return self.nodes.keys()
+        names: Iterable[str] = self.nodes
+        if listed := next((requirement for requirement in term if requirement.operator == "In"), None):
+            names = (name for value in listed.values for name in self._index(listed.key).get(value, ()))
+        return {name for name in names if satisfies(name, self.nodes[name].labels, term)}
+
+    def _index(self, key: str) -> Mapping[str | None, list[str]]:
+        if key not in self._names_by_label:
+            index = self._names_by_label[key] = defaultdict(list)
+            for name, node in self.nodes.items():
+                index[name if key == NAME_FIELD else node.labels.get(key)].append(name)
+        return self._names_by_label[key]
 
     def free_gpus(self, selection: Selection) -> dict[int, int]:
         """For each number of free GPUs, how many of the selected nodes have that many."""

@@ -74,6 +74,8 @@ def leanest(workload: Workload, freedom: Freedom, shapes: Iterable[Shape]) -> Si
 def _first_fit(workload: Workload, freedom: Freedom, shapes: Iterable[Shape], ceiling: float) -> Sizing | None:
     for shape in shapes:
         budget = min(shape.budget, ceiling)
+        if workload.state_bytes > budget * shape.ranks:
+            continue
         for degree in _degrees(freedom, shape):
             if estimate(workload, _leanest_layout(freedom, shape, degree), shape.ranks).total > budget:
                 continue

@@ -1,6 +1,9 @@
 """Which nodes a job goes to, and what it is told when there are none."""
 
+from pathlib import Path
+
 import pytest
+import yaml
 from pydantic import ValidationError
 
 from finetune_api.errors import JobError
@@ -9,6 +12,7 @@ from finetune_operator.placement import Settings, better_plan, plan_job, prepare
 from finetune_operator.placement.pools import Constraints
 from support.placement import LABELS, LLAMA_8B, LLAMA_70B, SMALL, fleet_of, gpu_nodes, gpu_pod, job_spec, node
 
+HOSTNAME = "kubernetes.io/hostname"
 ZONE = "topology.kubernetes.io/zone"
 DECLARED = {"name": "big", "gpu": "H200", "gpusPerNode": 8, "maxNodes": 4, "labels": {"pool": "big"}}
 
@@ -163,6 +167,11 @@ def test_a_jobs_own_image_is_trusted_to_suit_the_node():
     assert plan_job(job_spec(pod={"image": "mine"}), SMALL, fleet).image == "mine"
 
 
+def test_no_image_makes_a_windows_node_usable():
+    fleet = fleet_of([node("windows", {"kubernetes.io/os": "windows"})])
+    assert "runs windows" in waits(fleet, resources={"gpus": 0}, pod={"image": "mine"})
+
+
 def test_a_declared_pool_is_planned_with_no_nodes_and_after_pools_with_room():
     fleet = fleet_of(gpu_nodes("L4"), settings={"gpus": {"pools": [DECLARED]}})
     assert plan_job(job_spec(), SMALL, fleet).gpu == "L4"
@@ -201,3 +210,13 @@ def test_many_jobs_share_one_pass_over_the_nodes(monkeypatch):
         fleet.expect(str(job), plan_job(job_spec(), LLAMA_8B, fleet), 1)
         fleet.put_pod(gpu_pod(str(job), f"h100-{job}", 2))
     assert len(visits) == 200
+    for job in range(50):
+        on_its_node = [{"matchExpressions": [{"key": HOSTNAME, "operator": "In", "values": [f"h100-{job}"]}]}]
+        plan_job(job_spec(), SMALL, fleet, [on_its_node])
+    assert len(visits) == 250
+
+
+def test_the_chart_values_in_the_docs_are_valid():
+    page = (Path(__file__).parents[3] / "docs" / "gpus.md").read_text()
+    values = yaml.safe_load(page.partition("```yaml")[2].partition("```")[0])
+    assert plan_job(job_spec(), SMALL, fleet_of(settings=values)).pod.runtime_class_name == "nvidia"

@@ -268,7 +268,7 @@ def test_chart_values_add_a_model_and_overrule_a_built_in_one():
 def test_the_image_suits_driver_architecture_and_cpu(labels, resource, image, problem):
     (kind,) = kinds(labels, {resource: 1})
     assert kind.image == image
-    assert problem in kind.unsuitable if problem else kind.unsuitable is None
+    assert problem in (kind.unsuitable or kind.unusable) if problem else kind.unsuitable is kind.unusable is None
 
 
 def test_chart_values_say_what_a_custom_image_supports():
