@@ -52,9 +52,9 @@ class Workspace:
         )
 
     def add_folder(self, name, source):
-        shutil.copytree(source, self.path / name)
-        for file in (self.path / name).rglob("*"):
-            file.chmod(0o755)  # pods run as another user, and safetensors writes private files
+        folder = shutil.copytree(source, self.path / name)
+        for path in (folder, *folder.rglob("*")):
+            path.chmod(0o755)  # pods run as another user
 
     def add_rows(self, name, rows):
         (self.path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
