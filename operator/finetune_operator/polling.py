@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from finetune_api.progress import Progress
@@ -34,7 +35,7 @@ async def fetch_progress(session: aiohttp.ClientSession, url: URL) -> Progress |
                 if len(body) > _LARGEST_ANSWER:
                     return None
             return read_report(Progress, body) if response.status == 200 else None
-    except (aiohttp.ClientError, TimeoutError) as error:
+    except (aiohttp.ClientError, HttpProcessingError, ValueError, TimeoutError) as error:
         logger.debug("No progress from %s: %r", url, error)
         return None
 

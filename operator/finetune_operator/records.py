@@ -140,6 +140,7 @@ class PodRecord:
     attempt_uid: str | None
     index: int = 0
     node: str | None = None
+    placed_at: datetime | None = None
     address: str | None = None
     running: bool = False
     ended: bool = False
@@ -159,6 +160,7 @@ class PodRecord:
         state = states.get(labels.CONTAINER, {})
         # The kubelet names itself in the pod's own reason when it evicts or rejects a pod.
         by_kubelet = status if status.get("phase") == "Failed" and status.get("reason") else None
+        placed = _conditions(body, "True").get("PodScheduled", {}).get("lastTransitionTime")
         deadline, grace = metadata.get("deletionTimestamp"), metadata.get("deletionGracePeriodSeconds")
         return cls(
             name=metadata["name"],
@@ -166,6 +168,7 @@ class PodRecord:
             attempt_uid=metadata["uid"] if metadata["labels"].get(labels.STAGE) == "prepare" else controller_uid(body),
             index=int(metadata.get("annotations", {}).get(labels.POD_INDEX, 0)),
             node=body["spec"].get("nodeName"),
+            placed_at=datetime.fromisoformat(placed) if placed else None,
             address=status.get("podIP"),
             running="running" in state,
             ended="terminated" in state or status.get("phase") in ("Succeeded", "Failed"),

@@ -41,7 +41,6 @@ def test_each_obstacle_has_its_own_reason_and_the_clusters_own_words(workspace):
 
     workspace.edit("image", activeDeadlineSeconds=1)
     assert workspace.wait_phase("image", "Failed")["reason"] == "DeadlineExceeded"
-    wait_for(lambda: not workspace.list("pods", "-l", "finetune.dev/job=image"), "its pod to go")
     workspace.edit("image", ttlSecondsAfterFinished=0)
     wait_for(lambda: not workspace.list("ftj", "--field-selector=metadata.name=image"), "the job to expire")
 

@@ -197,6 +197,14 @@ def test_a_lying_prepare_pod_only_fails_its_own_job(lie):
     assert world.status.message.isprintable()
 
 
+@pytest.mark.parametrize("size", [1, 2**53])
+def test_absurd_facts_end_in_a_verdict(size):
+    shape = {name: size for name, value in dict(FACTS.model).items() if type(value) is int}
+    world = World().prepared(with_data(FACTS.model.model_copy(update=shape), 1 if size == 1 else 2**40))
+
+    assert world.status.phase in ("Queued", "Pending", "Failed")
+
+
 def test_a_pod_that_only_bears_the_jobs_labels_is_not_believed(world):
     metadata = world.pods[0]["metadata"] | {"name": "stranger", "uid": "stranger", "ownerReferences": []}
     world.exit({"kind": "Pod", "metadata": metadata, "spec": {}}, Outcome(result="exported"), code=0)

@@ -29,6 +29,18 @@ def test_a_job_passes_through_each_phase_and_tells_its_story():
     assert world.status.summary.to_wire() == {"gpus": "16xH100", "step": "9/9", "loss": "0.5"}
 
 
+@pytest.mark.parametrize("hangs", [False, True])
+def test_success_waits_a_while_for_the_first_pods_final_figures(hangs):
+    world = World(resources=TWO_NODES).running()
+    world.exit(world.pods[1], Outcome(result="exported"), code=0)
+    assert world.wait(5).status.phase == "Running"
+
+    if not hangs:
+        world.exit(world.pods[0], EXPORTED, code=0)
+    status = world.wait(65 if hangs else 0).status
+    assert (status.phase, status.summary.step) == ("Succeeded", None if hangs else "9/9")
+
+
 def test_a_finished_output_needs_no_trainer():
     world = World().settle()
     world.exit(world.child, EXPORTED, code=0)

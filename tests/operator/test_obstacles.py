@@ -45,6 +45,7 @@ def test_a_container_that_cannot_start_is_named_and_does_not_hold_gpus_for_ever(
     assert (*world.wait(4).state, world.status.field) == ("Queued", reason, field)
     assert (warning or waiting)[1] in world.status.message
     assert world.wait(1).state == ("Failed", reason)
+    assert world.hurried == {world.pods[0]["metadata"]["name"]}
     assert not world.all("Job")
 
 
@@ -81,6 +82,15 @@ def test_half_an_attempt_is_released_for_free_at_a_moment_of_its_own():
         moments.add((world.status.attempt.ended_at - start, world.status.attempt.retry_at - start))
 
     assert len(moments) == 4
+
+
+def test_nodes_that_arrive_one_by_one_after_a_long_wait_are_not_given_back():
+    world = World(resources=TWO_NODES).prepared()
+    unschedulable(world, *world.add_pods()).wait(600)
+    world.pods[0]["spec"]["nodeName"] = "h100-0"
+    world.condition(world.pods[0], "PodScheduled", "True")
+
+    assert world.wait(100).state == ("Queued", "Unschedulable")
 
 
 @pytest.mark.parametrize("options", [{"labels": KUEUE}, {"pod": {"schedulerName": "volcano"}}])

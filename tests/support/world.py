@@ -163,6 +163,7 @@ class World:
 
     def condition(self, body, kind, value, reason="", message=""):
         condition = {"type": kind, "status": value, "reason": reason, "message": message}
+        condition["lastTransitionTime"] = self.now.isoformat()
         body.setdefault("status", {})["conditions"] = [condition]
         self.put(body)
 

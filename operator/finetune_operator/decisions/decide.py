@@ -19,8 +19,8 @@ def decide(observed: Observed) -> Decision:
     newest = max(observed.children, key=order, default=None)
     if newest and order(newest) > order(status.attempt):  # It was created, but the status was not written.
         return Decision(begun(status, newest))
-    if _exported(observed, status):
-        return Decision(succeeded(observed, status))
+    if decision := _after_export(observed, status):
+        return decision
 
     spec, start = observed.spec, status.start_time or observed.now
     status = changed(status, start_time=start)
@@ -44,10 +44,17 @@ def _invalid(error: ValidationError) -> Cause:
     return Cause(reason=Reason.INVALID_SPEC, message=first["msg"].removeprefix("Value error, "), field=field)
 
 
-def _exported(observed: Observed, status: FineTuneJobStatus) -> bool:
+def _after_export(observed: Observed, status: FineTuneJobStatus) -> Decision | None:
     """Only an outcome that says so is success. Pods that were all evicted can still make a complete Job."""
-    pods = observed.pods_of(status.attempt) if status.attempt else []
-    return any(pod.outcome and pod.outcome.result == "exported" for pod in pods)
+    attempt = status.attempt
+    if not attempt or not any(pod.outcome and pod.outcome.result == "exported" for pod in observed.pods_of(attempt)):
+        return None
+    # The first pod brings the final figures, which whoever waits for Succeeded expects to find.
+    since = attempt.stopping_since or observed.now
+    latest = after(since, observed.settings.timing.settle)
+    if observed.now < latest and any(pod.index == 0 for pod in observed.still_working(attempt)):
+        return Decision(changed(status, attempt=changed(attempt, stopping_since=since)), wake_at=[latest])
+    return Decision(succeeded(observed, status))
 
 
 def _with_reports(observed: Observed, status: FineTuneJobStatus) -> FineTuneJobStatus:

@@ -49,7 +49,7 @@ def _kept_for_logs(observed: Observed, attempt: Attempt, child: Child, wound_dow
 
 
 def _unable_to_save(observed: Observed, attempt: Attempt) -> list[PodRecord]:
-    """A checkpoint takes all ranks. Once one is dead, the rest would sit out their grace period in a collective."""
+    """A checkpoint takes all ranks. Without one of them, the rest would only sit out their grace period."""
     pods = observed.pods_of(attempt)
 
     def is_dead(pod: PodRecord) -> bool:
@@ -57,6 +57,7 @@ def _unable_to_save(observed: Observed, attempt: Attempt) -> list[PodRecord]:
             return observed.is_lost(pod)
         return pod.outcome is None or pod.outcome.result == "failed"
 
-    if attempt.cause is None or not any(map(is_dead, pods)):
+    never_whole = attempt.running_since is None and any(pod.alive and not pod.running for pod in pods)
+    if attempt.cause is None or not (never_whole or any(map(is_dead, pods))):
         return []
     return [pod for pod in pods if pod.alive and (pod.grace_seconds is None or pod.grace_seconds > SHORT_GRACE_SECONDS)]

@@ -77,11 +77,13 @@ def release(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> 
     if overdue and (plan := plan_elsewhere(observed, status, status.plan)):
         message = f"The pods stayed unschedulable while {plan.gpu or 'other'} nodes have room."
         return Cause(reason=Reason.RELEASED, message=message)
-    placed = sum(pod.node is not None for pod in observed.pods_of(attempt))
+    pods = observed.pods_of(attempt)
+    placed = sum(pod.node is not None for pod in pods)
     if not 0 < placed < status.plan.nodes or observed.spec.pod.scheduler_name == VOLCANO:
         return [replan_at]
     # Two jobs that hold half a pool each must not let go, and come back, at the same moment.
-    release_at = after(attempt.blocked_since, timing.partly_scheduled * (1 + observed.jitter(attempt) / 2))
+    since = max([attempt.blocked_since, *(pod.placed_at for pod in pods if pod.placed_at)])
+    release_at = after(since, timing.partly_scheduled * (1 + observed.jitter(attempt) / 2))
     if observed.now < release_at:
         return [replan_at, release_at]
     message = f"Only {placed} of {status.plan.nodes} pods were placed, so their nodes were given back. {status.message}"

@@ -1,0 +1,60 @@
+"""What the chart renders."""
+
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+from finetune_operator.settings import Settings
+from support.cluster import CHART
+
+pytestmark = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm, which `make test-fast` provides")
+
+
+def helm_template(*settings):
+    command = ["helm", "template", "ft", CHART, "--namespace=system", "--kube-version=1.34.0"]
+    return subprocess.run([*command, *(f"--set={value}" for value in settings)], capture_output=True, text=True)
+
+
+def render(*settings):
+    result = helm_template(*settings)
+    assert result.returncode == 0, result.stderr
+    objects = {}
+    for body in filter(None, yaml.load_all(result.stdout, getattr(yaml, "CSafeLoader", yaml.SafeLoader))):
+        objects.setdefault(body["kind"], []).append(body)
+    return objects
+
+
+def settings_in(objects):
+    return Settings.model_validate_json(objects["ConfigMap"][0]["data"]["settings.json"])
+
+
+def test_the_charts_defaults_are_the_operators():
+    objects = render()
+
+    assert settings_in(objects).model_dump(exclude={"trainer"}) == Settings().model_dump(exclude={"trainer"})
+    assert "PodMonitor" not in objects
+
+
+def test_one_value_moves_every_image():
+    objects = render("images.registry=mirror.example.com/ml/", "images.amd=other.example.com/team/rocm@sha256:ab")
+    images = settings_in(objects).placement.images.to_wire()
+    images["operator"] = objects["Deployment"][0]["spec"]["template"]["spec"]["containers"][0]["image"]
+
+    assert [image.rpartition("/")[0] for image in images.values()] == ["mirror.example.com/ml"] * 5
+    assert images["amd"].endswith("/rocm@sha256:ab")
+
+
+def test_naming_namespaces_keeps_rights_policies_and_monitors_to_them():
+    objects = render("namespaces={a,b}", "monitors.enabled=true", "trainer.podSecurityContext=null")
+
+    assert [binding["roleRef"]["name"] for binding in objects["ClusterRoleBinding"]] == ["ft-finetune-operator-nodes"]
+    assert {binding["metadata"]["namespace"] for binding in objects["RoleBinding"]} == {"a", "b", "system"}
+    assert {policy["metadata"]["namespace"] for policy in objects["NetworkPolicy"]} == {"a", "b"}
+    assert objects["PodMonitor"][1]["spec"]["namespaceSelector"] == {"matchNames": ["a", "b"]}
+    assert (settings_in(objects).namespaces, settings_in(objects).trainer.pod_security_context) == (["a", "b"], {})
+
+
+def test_a_misspelt_value_is_refused():
+    assert "allowRemotecode" in helm_template("security.allowRemotecode=false").stderr

@@ -1,0 +1,28 @@
+"""The manual keeps up with the code."""
+
+import re
+from pathlib import Path
+
+from prometheus_client import REGISTRY
+
+import finetune_operator.reconcile  # noqa: F401  # registers the metrics
+from finetune_api.reasons import WOULD_REPEAT, Reason
+from finetune_operator.decisions.endings import FREE
+from finetune_operator.decisions.launch import WORTH_WAITING
+
+MANUAL = (Path(__file__).parents[2] / "docs" / "operations.md").read_text(encoding="utf-8")
+
+
+def test_the_table_of_reasons_is_complete_and_says_what_the_operator_does():
+    table = dict(re.findall(r"^\| `([A-Z]\w+)` \| ([^|]+) \|", MANUAL, re.MULTILINE))
+
+    assert table.keys() == set(Reason)
+    assert {reason for reason, effect in table.items() if effect == "restarts, free"} == set(FREE)
+    assert all(table[reason].startswith("waits" if reason in WORTH_WAITING else "fails") for reason in WOULD_REPEAT)
+
+
+def test_every_metric_is_listed():
+    names = [metric.name for metric in REGISTRY.collect() if metric.name.startswith("finetune_operator_")]
+
+    assert names
+    assert [name for name in names if f"| `{name.removeprefix('finetune_operator_')}" not in MANUAL] == []
