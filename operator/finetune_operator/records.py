@@ -49,7 +49,8 @@ class JobRecord:
         metadata = body["metadata"]
         spec: FineTuneJobSpec | ValidationError
         try:
-            spec = FineTuneJobSpec.model_validate(body["spec"])
+            # During an upgrade the CRD is newer than this code, and fills in defaults for fields that it lacks.
+            spec = FineTuneJobSpec.model_validate(body["spec"], extra="ignore")
         except ValidationError as error:
             spec = error
         return cls(

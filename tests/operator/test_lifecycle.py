@@ -189,3 +189,7 @@ def test_a_spec_that_the_schema_let_through_fails_with_its_field():
     world = World(dataset={"uri": "pvc://Not_A_Name/rows"}).settle()
 
     assert (*world.state, world.status.field) == ("Failed", "InvalidSpec", "spec.dataset.uri")
+
+
+def test_defaults_from_a_newer_crd_do_not_fail_a_running_job():
+    assert World().running().edit(checkpoint={"addedLater": True}).state == ("Running", None)
