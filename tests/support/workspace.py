@@ -76,6 +76,8 @@ class Workspace:
             "output": {"uri": f"pvc://{CLAIM}/{name}"},
             "training": {"maxSteps": 4, "batchSize": 8, "learningRate": 1e-2},
             "resources": {"gpus": 0},
+            # The nodes may share one machine's cores, where idle threads would spin against each other.
+            "pod": {"env": [{"name": "OMP_NUM_THREADS", "value": "1"}]},
         }
         metadata = {"name": name, "namespace": self.namespace}
         job = {"apiVersion": "finetune.dev/v1alpha1", "kind": "FineTuneJob", "metadata": metadata}
