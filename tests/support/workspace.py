@@ -66,7 +66,7 @@ class Workspace:
         return self.cluster.list("-n", self.namespace, *arguments)
 
     def trainer_pods(self):
-        return [pod for pod in self.list("pods") if "train" in pod["spec"]["containers"][0].get("args", [])]
+        return self.list("pods", "-l", "batch.kubernetes.io/job-name")  # the prepare pod belongs to no Job
 
     def submit(self, name, **sections):
         """Applies a short CPU job on the tiny model that writes to `self.path / name`. Sections replace its own."""
