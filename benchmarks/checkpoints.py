@@ -50,6 +50,8 @@ def measure(output: UPath, state: TrainingState, rounds: int) -> dict[str, list[
     write_durably(attempt.claim_path, b"")
     scaler = torch.amp.GradScaler("cpu", enabled=False)
     checkpoints = Checkpointer(attempt, CheckpointSpec(keep=1), state, scaler, lambda _: None)
+    checkpoints.reserve_memory(total_steps=10_000)
+    checkpoints.wait()
     first = seconds(checkpoints.save_in_background, 1, b"")
     checkpoints.wait()
     plain, hashed, blocked = [], [], []

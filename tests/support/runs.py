@@ -21,6 +21,7 @@ from finetune_operator.placement import LocalMachine, plan_local
 from finetune_trainer.launch.mailbox import Lifeline, Mailbox
 from finetune_trainer.loop import train
 from finetune_trainer.monitoring.board import Board
+from finetune_trainer.output.files import list_names
 from finetune_trainer.output.ownership import claim_output, holding
 from finetune_trainer.prepare import prepare
 from finetune_trainer.storage.locations import resolve, resolve_mounted
@@ -100,7 +101,7 @@ class TinyJob:
         return {name: tensor for file in files for name, tensor in load(file.read_bytes()).items()}
 
     def checkpoints(self):
-        return sorted(folder.name for folder in (self.output / "checkpoints").iterdir())
+        return list_names(self.output / "checkpoints")
 
     def planned(self, ranks=1, **fields):
         """A prepared assignment with its plan."""

@@ -2,6 +2,7 @@
 
 import math
 import time
+from functools import partial
 from typing import Literal
 
 from finetune_api.assignment import Assignment
@@ -98,6 +99,7 @@ class _Loop:
             if saving and step < total and not stopping:
                 self.lifeline.begin("saving", step)
                 self.checkpoints.save_in_background(step, self._metrics_so_far())
+            self.checkpoints.reserve_memory(total)
         return step
 
     def save(self, step: int) -> None:
@@ -109,13 +111,15 @@ class _Loop:
             self.journal.close()
 
     def export(self) -> None:
+        pulse = partial(self.lifeline.begin, "exporting", self.engine.total_steps)
+        pulse()
         files = export(
             self.engine.model,
             self.assignment.spec,
             self.prepared,
             self.plan.precision if self.engine.device.type != "cpu" else "fp32",
             writer=(self.attempt, self.journal.card) if self.journal else None,
-            on_progress=lambda: self.lifeline.begin("exporting", self.engine.total_steps),
+            on_progress=pulse,
         )
         if self.journal:
             self.journal.commit(files, self.board.progress)

@@ -6,7 +6,6 @@ import time
 
 import psutil
 import pytest
-from upath import UPath
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
@@ -19,12 +18,13 @@ from finetune_trainer.output.export.folder import ExportFolder
 from finetune_trainer.output.files import list_names, write_durably
 from finetune_trainer.output.metrics import MetricsFile, parse_metrics
 from finetune_trainer.output.ownership import Heartbeat, claim_output, holding, read_claim
+from finetune_trainer.storage.locations import resolve_mounted
 from support.records import job_spec, step_metrics
 
 
-@pytest.fixture
-def output(tmp_path):
-    return UPath(tmp_path / "out")
+@pytest.fixture(params=["volume", pytest.param("s3", marks=pytest.mark.slow)])
+def output(request, tmp_path):
+    return resolve_mounted(request.getfixturevalue("s3") if request.param == "s3" else str(tmp_path / "out"), {}, {})
 
 
 @pytest.fixture(autouse=True)

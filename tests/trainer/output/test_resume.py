@@ -6,6 +6,8 @@ import torch
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.output.checkpoints import checkpointer
+from finetune_trainer.output.checkpoints.shards import stored_names
+from finetune_trainer.output.files import list_names
 from support.runs import Killed, TinyJob, kill_at
 
 pytestmark = pytest.mark.slow
@@ -79,7 +81,7 @@ def test_dropout_and_the_held_out_loss_resume_exactly(tmp_path):
     assert [start["fromStep"] for start in job.record()["starts"]] == [0, 6]
 
 
-def zero_some_bytes(folder):
+def flip_some_bytes(folder):
     content = bytearray((folder / "__0_0.distcp").read_bytes())
     content[5000:5100] = bytes(byte ^ 0xFF for byte in content[5000:5100])
     (folder / "__0_0.distcp").write_bytes(content)
@@ -90,7 +92,7 @@ def mix_in_an_older_shard(folder):
 
 
 DAMAGE = [
-    zero_some_bytes,
+    flip_some_bytes,
     mix_in_an_older_shard,
     lambda folder: (folder / ".metadata").unlink(),
     lambda folder: (folder / "manifest.json").unlink(),
@@ -136,8 +138,16 @@ def test_a_kill_during_the_export_leaves_no_model_and_costs_no_step(on_one_rank)
     assert_identical(job, on_one_rank)
 
 
-def test_a_lora_checkpoint_holds_only_the_adapter(uninterrupted):
-    from finetune_trainer.output.checkpoints.shards import stored_names
+@pytest.mark.parametrize("uninterrupted", ["full"], indirect=True)
+def test_a_run_on_s3_resumes_and_exports_like_one_on_a_volume(uninterrupted, s3):
+    killed_in_epoch_two(uninterrupted.variant("s3", output={"uri": s3}))
+    job = uninterrupted.variant("s3", output={"uri": s3}, monitoring={"trackers": ["tensorboard"]})
+    assert job.train(ranks=2)[1].resumed_from_step == 6
+    assert_identical(job, uninterrupted)
+    assert job.checkpoints() == ["step-00000009-attempt-2", "step-00000012-attempt-2"]
+    assert list_names(job.output / "tensorboard")
 
+
+def test_a_lora_checkpoint_holds_only_the_adapter(uninterrupted):
     names = stored_names(uninterrupted.output / "checkpoints" / uninterrupted.checkpoints()[-1])
     assert {"lora_" in name for name in names} == {"lora" in uninterrupted.record()["spec"]}

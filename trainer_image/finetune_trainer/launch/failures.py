@@ -11,17 +11,17 @@ from finetune_api.errors import JobError
 from finetune_api.outcome import Failure
 from finetune_api.reasons import Reason
 from finetune_trainer.launch.allowance import memory_limit
+from finetune_trainer.storage.failures import named_storage_errors
 
 _GPU_MEMORY = re.compile(r"(CUDA|HIP)( error:)? out of memory|(CUBLAS|HIPBLAS|CUDNN)_STATUS_ALLOC_FAILED")
 _HOST_MEMORY = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc")
-_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded|XMinioStorageFull")
+_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 _PEER_LOST = re.compile(
     r"Connection (closed|reset) by peer|gloo/transport|connectFullMesh|ncclRemoteError|remote process exited"
     r"|NCCL communicator was aborted|collective operation timeout"
 )
 _PEER_ERRORS = ("DistNetworkError", "DistStoreError", "RendezvousConnectionError", "RendezvousTimeoutError")
 _STORAGE_ERRNOS = (errno.EIO, errno.ESTALE, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN)
-_STORAGE_LIBRARIES = ("botocore", "aiobotocore", "s3fs", "fsspec")
 
 
 class Death(NamedTuple):
@@ -57,6 +57,8 @@ def describe_death(death: Death, *, out_of_memory: bool) -> Failure:
 def _name(error: BaseException, doing: str) -> JobError | None:
     if isinstance(error, JobError):
         return error
+    if any(type(link).__module__.startswith("botocore") for link in (error, error.__cause__)):
+        return _s3_failure(error)
     text, summary = str(error), _summary(error)
     number = error.errno if isinstance(error, OSError) else None
     if _GPU_MEMORY.search(text):
@@ -68,13 +70,21 @@ def _name(error: BaseException, doing: str) -> JobError | None:
         message = f"the disk filled up while {doing}; enlarge the volume, or lower checkpoint.keep. {summary}"
         return JobError(Reason.DISK_FULL, message, "spec.output.uri")
     if isinstance(error, PermissionError) or number == errno.EROFS:
-        message = f"storage refused access while {doing}; check its permissions or credentials. {summary}"
+        message = f"storage refused access while {doing}; check its permissions. {summary}"
         return JobError(Reason.OUTPUT_NOT_WRITABLE, message, "spec.output.uri")
     if type(error).__name__ in _PEER_ERRORS or (isinstance(error, RuntimeError) and _PEER_LOST.search(text)):
         return JobError(Reason.PEER_LOST, f"lost contact with another rank while {doing}. {summary}")
-    if number in _STORAGE_ERRNOS or type(error).__module__.partition(".")[0] in _STORAGE_LIBRARIES:
+    if number in _STORAGE_ERRNOS:
         return JobError(Reason.STORAGE_UNAVAILABLE, f"storage failed while {doing}. {summary}", "spec.output.uri")
     return None
+
+
+def _s3_failure(error: BaseException) -> JobError:
+    try:
+        with named_storage_errors("spec.output.uri", writing=True):
+            raise error
+    except JobError as named:
+        return named
 
 
 def _host_memory(doing: str) -> JobError:

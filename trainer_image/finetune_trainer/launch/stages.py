@@ -43,7 +43,7 @@ def _prepare(assignment: Assignment) -> Outcome:
     if is_local(output) and any(path.is_file() for path in (output, *output.parents)):
         raise JobError(Reason.OUTPUT_NOT_WRITABLE, f"{output} is a file, or lies under one", "spec.output.uri")
     record = own_record(output, assignment.spec)
-    if not (record and is_finished(output, record)):
+    if not (record and is_finished(output, record, assignment.spec)):
         await_turn(output, assignment)
     hide_torch(assignment)
     try:
@@ -98,7 +98,7 @@ def _settled(outcome: Outcome, attempt: Attempt, node: int) -> Outcome:
 
 def _finished(output: UPath, assignment: Assignment) -> Outcome | None:
     record = own_record(output, assignment.spec, read_receipt(assignment))
-    if record is None or not is_finished(output, record):
+    if record is None or not is_finished(output, record, assignment.spec):
         return None
     log.info("the output is already finished, so nothing is trained")
     return Outcome(result="exported", facts=record.facts, progress=record.final)

@@ -84,7 +84,8 @@ def write_durably(path: UPath, content: bytes) -> Digest:
 
 def read_if_present(path: UPath) -> bytes | None:
     try:
-        return path.read_bytes()
+        # One request: s3fs fails a read through `open` if the file is replaced meanwhile.
+        return bytes(path.fs.cat_file(path.path))
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -101,15 +102,12 @@ def matches(path: UPath, digest: Digest) -> bool:
 
 
 def list_names(folder: UPath) -> list[str]:
-    """What is there now, whoever wrote it."""
-    folder.fs.invalidate_cache()
-    try:
-        entries = folder.fs.ls(folder.path, detail=False)
-    except FileNotFoundError:
-        return []
-    finally:
-        folder.fs.invalidate_cache()
-    return sorted(entry.rpartition("/")[2] for entry in entries if entry.rstrip("/") != folder.path.rstrip("/"))
+    if is_local(folder):
+        return sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
+    # From the files, because some S3 servers go on listing a folder that has been emptied.
+    prefix = folder.path.rstrip("/") + "/"
+    keys = (key.removeprefix(prefix) for key in folder.fs.find(prefix) if key.startswith(prefix))
+    return sorted({key.partition("/")[0] for key in keys if key and not key.endswith("/")})
 
 
 def move(source: UPath, target: UPath) -> None:

@@ -5,6 +5,7 @@ from upath import UPath
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_trainer.output.checkpoints.catalog import list_checkpoints
 from finetune_trainer.output.files import list_names, read_if_present
 from finetune_trainer.output.record import RunRecord, read_record, resolved_spec
 from finetune_trainer.prepared import Receipt
@@ -32,9 +33,15 @@ def own_record(output: UPath, spec: FineTuneJobSpec, prepared: Receipt | None = 
     return record
 
 
-def is_finished(output: UPath, record: RunRecord) -> bool:
-    """An export that someone has removed is written again, from the last checkpoint."""
-    return record.export is not None and bool(list_names(output / "model"))
+def is_finished(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> bool:
+    """An export that was removed, or is newly asked for, is made from the last checkpoint, never by training again."""
+    if record.export is None:
+        return False
+    lacks_merged = spec.lora and spec.output.merged and not any(name.startswith("merged/") for name in record.export)
+    missing = "merged/" if lacks_merged else None if list_names(output / "model") else "model/"
+    if missing and not any(checkpoint.step == record.total_steps for checkpoint in list_checkpoints(output)):
+        raise _conflict(f"is finished, but has neither {missing} nor the last checkpoint to make that from")
+    return missing is None
 
 
 def _results_in(output: UPath) -> list[str]:

@@ -93,8 +93,11 @@ def claim_output(output: UPath, assignment: Assignment) -> Attempt:
         make_folder(attempt.claim_path.parent)
         try:
             output.fs.pipe_file(attempt.claim_path.path, claim.model_dump_json().encode(), mode="create")
-        except FileExistsError:
-            continue
+        except OSError:  # S3 servers have several errors for a name that is taken.
+            if not attempt.claim_path.exists():
+                raise
+            if read_claim(attempt) != claim:  # Equal if the request was retried after it had worked.
+                continue
         attempt.fence_predecessors()
         return attempt
 

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Checkpointer:
-    """Every rank builds one and makes the same calls, but for `is_due` and `raise_if_failed`."""
+    """Every rank builds one and makes the same calls, of which the saves and `restore` are collective."""
 
     def __init__(
         self,
@@ -42,7 +42,8 @@ class Checkpointer:
         self._on_commit = on_commit
         self._peers = Peers()  # A group of its own: collectives of two threads on one group would interleave.
         self._writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="checkpoint")
-        self._writing: Future[None] | None = None
+        self._writing: Future[object] | None = None
+        self._reserved = False
         self._corrupt: set[Checkpoint] = set()
         self._saved_step = 0
         self._saved_at = time.monotonic()
@@ -63,10 +64,17 @@ class Checkpointer:
         overdue = time.monotonic() - self._saved_at >= self._spec.every_minutes * 60
         return overdue or step % self._spec.every_steps == 0
 
+    def reserve_memory(self, total_steps: int) -> None:
+        """Once a background save is in sight, touch its buffers ahead of it, off the training thread."""
+        half_due = time.monotonic() - self._saved_at >= self._spec.every_minutes * 30
+        if not self._reserved and (half_due or self._spec.every_steps < total_steps):
+            self._reserved = True
+            self._writing = self._writer.submit(self._state.snapshot)
+
     def save_in_background(self, step: int, metrics: bytes) -> None:
         """Blocks for a copy in memory, and for the save before this one if that is still being written."""
         self.wait()
-        self._saved_step, self._saved_at = step, time.monotonic()
+        self._saved_step, self._saved_at, self._reserved = step, time.monotonic(), True
         self._writing = self._writer.submit(
             self._write, step, self._state.snapshot(), self._scaler.state_dict(), metrics
         )
