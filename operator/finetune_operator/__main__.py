@@ -32,7 +32,7 @@ async def run(options: argparse.Namespace) -> None:
 
     async def lead() -> None:
         await census.complete.wait()
-        await lease.run()
+        await lease.run(view.notice_outage)
 
     duties = [
         monitoring.serve(options.port, view, queue, lease.held, census.complete.is_set),

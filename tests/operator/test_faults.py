@@ -118,6 +118,14 @@ def test_a_node_that_only_flickers_costs_nothing(world):
     assert (world.wait(600).status.attempt.number, world.status.phase) == (1, "Running")
 
 
+def test_nodes_get_time_to_report_again_after_an_outage_of_the_api_server(world):
+    world.view.notice_outage()
+    world.condition(world.objects["Node", "h100-1"], "Ready", "Unknown")
+
+    assert world.wait(90).status.phase == "Running"
+    assert world.wait(3600).state == ("Restarting", "NodeLost")
+
+
 def test_a_deleted_job_is_followed_by_a_new_attempt_and_never_by_the_same(world):
     world.remove(world.child)
 

@@ -6,6 +6,7 @@ The official client's election cannot create a Lease in version 37, and ends at 
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 
 from finetune_operator.cluster.api import LEASES, UNAVAILABLE, Api, ApiError
@@ -26,7 +27,7 @@ class Lease:
         self._seen_version = ""
         self._seen_at = 0.0
 
-    async def run(self) -> None:
+    async def run(self, on_outage: Callable[[], None]) -> None:
         loop, expiry = asyncio.get_running_loop(), None
         while True:
             asked_at = loop.time()
@@ -40,6 +41,8 @@ class Lease:
                         self.held.set()
             except UNAVAILABLE as error:
                 logger.warning("Cannot take or renew the Lease: %r", error)
+                if not isinstance(error, ApiError) or error.code >= 500:
+                    on_outage()
             await asyncio.sleep(_RETRY)
 
     async def _acquire_or_renew(self) -> bool:

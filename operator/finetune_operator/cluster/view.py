@@ -21,6 +21,7 @@ Family = tuple[str | None, str]
 _MEMORY_SECONDS = 600
 _TELLING_WARNINGS = ("FailedCreate", "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
 _WARNING_LIFETIME = timedelta(minutes=6)  # One that still holds is repeated at least every five minutes.
+_AFTER_OUTAGE = timedelta(seconds=90)
 _GATHER_SECONDS = 1.0  # Nodes and pods change in bursts, and each change would wake every waiting job.
 
 
@@ -46,6 +47,7 @@ class View:
         self._claims: dict[Key, Claim] = {}
         self._volume_terms: dict[str, list[Body]] = {}
         self._warnings: dict[Key, tuple[datetime, Notice]] = {}
+        self._nodes_excused_until = datetime.now(UTC)
         self._down_since: dict[str, datetime] = {}
         self._waiting: dict[Reason, set[str]] = {
             reason: set() for reason in (Reason.NO_MATCHING_NODES, Reason.CLAIM_NOT_FOUND, Reason.UNSCHEDULABLE)
@@ -70,6 +72,10 @@ class View:
 
     def pods_of(self, job: JobRecord) -> list[PodRecord]:
         return list(self._pods.get((job.namespace, job.uid), {}).values())
+
+    def notice_outage(self) -> None:
+        """While the API server is away no kubelet can report, so healthy nodes may be marked NotReady just after."""
+        self._nodes_excused_until = datetime.now(UTC) + _AFTER_OUTAGE
 
     def forget_the_past(self) -> None:
         for kind, mirror in self.mirrors.items():
@@ -159,7 +165,7 @@ class View:
         if ready:
             self._down_since.pop(name, None)
         elif name not in self._down_since:
-            self._down_since[name] = datetime.now(UTC).replace(microsecond=0)
+            self._down_since[name] = max(datetime.now(UTC), self._nodes_excused_until).replace(microsecond=0)
             for (_, uid), pods in self._pods.items():
                 if any(pod.node == name for pod in pods.values()):
                     self._wake(uid, 0)

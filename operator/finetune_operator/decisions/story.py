@@ -34,7 +34,7 @@ def _milestones(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Even
             yield Event("Preparing", f"Created the pod {attempt.name}.")
         else:
             layout = f"{hardware(plan)} on {plan.nodes} node(s), {plan.attention}, {plan.precision}"
-            yield Event("Planned", f"Created the Job {attempt.name}: {layout}. {' '.join(plan.reasons)}")
+            yield Event("Planned", f"Created the Job {attempt.name}: {layout}. {'; '.join(plan.reasons)}")
 
 
 def _training(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]:

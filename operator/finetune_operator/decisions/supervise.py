@@ -9,6 +9,7 @@ from finetune_operator.decisions.observed import Decision, Observed, after, chan
 from finetune_operator.decisions.obstacles import HOLDS_GPUS, find_obstacle, late_pods, release
 
 _USUAL_SCHEDULING_SECONDS = 5  # A new claim binds, or a finished pod leaves its node.
+_TRAINING = "Training."
 _SUSPENDING = Cause(reason=Reason.SUSPENDED, message="Stopping the pods, which save a checkpoint first.")
 
 
@@ -52,7 +53,8 @@ def _running(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) ->
     status = changed(status, attempt=attempt)
     if attempt.stage == "prepare":
         return showing(status, Phase.PREPARING, PREPARING)
-    return showing(status, Phase.RUNNING, "Training." if status.progress else "Loading and checking the model.")
+    stepping = status.message == _TRAINING or (observed.progress and observed.progress.progress)
+    return showing(status, Phase.RUNNING, _TRAINING if stepping else "Loading and checking the model.")
 
 
 def _starting(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> Decision:
