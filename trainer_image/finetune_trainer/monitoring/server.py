@@ -22,21 +22,21 @@ class _BoardCollector(Collector):
         self._board = board
 
     def collect(self) -> Iterator[Metric]:
-        board, latest, steps = self._board, self._board.latest, self._board.progress.progress
-        gauges = {
-            "step": ("Steps done", steps and steps.step),
-            "steps": ("Steps in the whole run", board.total_steps),
-            "remaining_seconds": ("Estimated time to the last step", steps and steps.seconds_left),
-            "loss": ("Loss of the latest step", latest and latest.loss),
-            "eval_loss": ("Latest loss on held-out rows", board.eval_loss),
-            "grad_norm": ("Gradient norm before clipping", latest and latest.grad_norm),
-            "learning_rate": ("Learning rate of the latest step", latest and latest.learning_rate),
-            "tokens_per_second": ("Throughput over all ranks", latest and latest.tokens_per_second),
-            "mfu_ratio": ("Model FLOPs over the hardware's peak", latest and latest.mfu),
-            "checkpoint_step": ("Step of the latest complete checkpoint", board.checkpoint and board.checkpoint.step),
-        }
-        for name, (description, value) in gauges.items():
-            if value is not None:
+        board = self._board
+        steps, latest = board.progress.progress, board.latest
+        for name, source, attribute, description in (
+            ("step", steps, "step", "Steps done"),
+            ("steps", steps, "total_steps", "Steps in the whole run"),
+            ("remaining_seconds", steps, "seconds_left", "Estimated time to the last step"),
+            ("eval_loss", steps, "eval_loss", "Latest loss on held-out rows"),
+            ("loss", latest, "loss", "Loss of the latest step"),
+            ("grad_norm", latest, "grad_norm", "Gradient norm before clipping"),
+            ("learning_rate", latest, "learning_rate", "Learning rate of the latest step"),
+            ("tokens_per_second", latest, "tokens_per_second", "Throughput over all ranks"),
+            ("mfu_ratio", latest, "mfu", "Model FLOPs over the hardware's peak"),
+            ("checkpoint_step", board.checkpoint, "step", "Step of the latest complete checkpoint"),
+        ):
+            if source is not None and (value := getattr(source, attribute)) is not None:
                 yield GaugeMetricFamily(f"finetune_trainer_{name}", description, value=value)
         yield CounterMetricFamily("finetune_trainer_tokens", "Tokens in the steps done", value=board.tokens)
 

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from typing import cast
 
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 from upath import UPath
 
 from finetune_trainer.output.files import Digest, move, open_durably
@@ -28,7 +30,7 @@ class _FolderFileSystem(FileSystem):
         return self._folder / os.fspath(path).rpartition("/")[2]
 
     @contextmanager
-    def create_stream(self, path: Name, mode: str) -> Iterator[io.IOBase]:  # type: ignore[override]
+    def create_stream(self, path: Name, mode: str) -> Iterator[io.IOBase]:
         file = self._at(path)
         if mode == "rb":
             with file.open("rb") as stream:
@@ -53,10 +55,10 @@ class _FolderFileSystem(FileSystem):
 
 def write_shards(folder: UPath, tensors: dict[str, Tensor], group: dist.ProcessGroup) -> dict[str, Digest]:
     """Collective. Returns the files that this rank wrote."""
-    writer = dcp.FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
+    writer = FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
     writer.fs = files = _FolderFileSystem(folder)
     with _first_cause():
-        dcp.save(tensors, storage_writer=writer, process_group=group)
+        save(tensors, storage_writer=writer, process_group=group)
     return files.written
 
 
@@ -67,11 +69,11 @@ def stored_names(folder: UPath) -> set[str]:
 def read_shards(folder: UPath, tensors: dict[str, Tensor], group: dist.ProcessGroup) -> None:
     """Collective. Fills the tensors in place, however they were sharded when they were written."""
     with _first_cause():
-        dcp.load(tensors, storage_reader=_reader(folder), process_group=group)
+        load(tensors, storage_reader=_reader(folder), process_group=group)
 
 
-def _reader(folder: UPath) -> dcp.FileSystemReader:
-    reader = dcp.FileSystemReader(".")
+def _reader(folder: UPath) -> FileSystemReader:
+    reader = FileSystemReader(".")
     reader.fs = _FolderFileSystem(folder)
     return reader
 
@@ -81,6 +83,6 @@ def _first_cause() -> Iterator[None]:
     """CheckpointException is not an Exception, and hides what went wrong on each rank."""
     try:
         yield
-    except dcp.CheckpointException as wrapper:
+    except CheckpointException as wrapper:
         cause, _ = wrapper.failures[min(wrapper.failures)]
         raise cause from wrapper
