@@ -75,11 +75,15 @@ class Cluster:
         values = [f"images.operator={setting('OPERATOR_IMAGE')}", f"images.cpu={trainer}"]
         self.restricted_namespace(OPERATOR_NAMESPACE)
         flags = [f"--set={value}" for value in (*values, *settings)]
-        flags += ["--reset-values", "--take-ownership", "--force-conflicts"]  # a test may have applied the bare CRD
+        flags += ["--reset-values", "--force-conflicts"]  # a test may have scaled the operator
         self.run("helm", "upgrade", "--install", RELEASE, chart, "-n", OPERATOR_NAMESPACE, *flags)
         rollout = self.kubectl("rollout", "status", "deploy", "-n", OPERATOR_NAMESPACE, "--timeout=240s", check=False)
         assert rollout.returncode == 0, f"the operator did not start:\n{rollout.stderr}{self.operator_log()}"
+        wait_for(lambda: not self._leaving_operators(), "the operator with the old values to stop")
         self.kubectl("wait", "--for=condition=Established", "crd/finetunejobs.finetune.dev")
+
+    def _leaving_operators(self):
+        return [pod for pod in self.list("pods", "-n", OPERATOR_NAMESPACE) if "deletionTimestamp" in pod["metadata"]]
 
     def operator_log(self):
         selector = "app.kubernetes.io/name=finetune-operator"
