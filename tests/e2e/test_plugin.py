@@ -1,0 +1,124 @@
+"""`kubectl finetune` against the real operator."""
+
+import json
+import subprocess
+
+import pytest
+
+from support.cluster import setting, wait_for
+from support.commands import finetune
+from support.placement import LABELS
+
+pytestmark = pytest.mark.e2e
+
+
+@pytest.fixture
+def connection(cluster, workspace):
+    return "--kubeconfig", cluster.kubeconfig, "-n", workspace.namespace
+
+
+def write_manifest(workspace, name, **sections):
+    spec = {
+        "model": {"uri": "pvc://work/model"},
+        "dataset": {"uri": "pvc://work/rows.jsonl"},
+        "output": {"uri": f"pvc://work/{name}"},
+        "training": {"maxSteps": 4, "batchSize": 8},
+        "resources": {"gpus": 0},
+    }
+    job = {"apiVersion": "finetune.dev/v1alpha1", "kind": "FineTuneJob", "metadata": {"name": name}}
+    path = workspace.path / f"{name}.json"
+    path.write_text(json.dumps(job | {"spec": spec | sections}))
+    return path
+
+
+def test_a_job_is_submitted_resumed_watched_and_read(cluster, workspace, connection):
+    manifest = write_manifest(workspace, "tuned", suspend=True)
+    assert finetune("submit", "-f", manifest, "--dry-run", *connection).out.endswith("created (dry run)\n")
+    as_plugin = cluster.kubectl("finetune", "submit", "-f", manifest, "-n", workspace.namespace)
+    assert as_plugin.stdout == "finetunejob.finetune.dev/tuned created\n"
+    assert finetune("submit", "-f", manifest, *connection).out.endswith("unchanged\n")
+    workspace.wait_phase("tuned", "Suspended")
+    assert "It is Suspended" in finetune("logs", "tuned", *connection).err
+    assert finetune("suspend", "tuned", *connection).out.endswith("unchanged\n")
+    completions = cluster.kubectl("__complete", "finetune", "watch", "-n", workspace.namespace, "tu")
+    assert completions.stdout.split()[0] == "tuned"
+
+    assert finetune("resume", "ftj/tuned", *connection).out.endswith("resumed\n")
+    watched = finetune("watch", "tuned", *connection)
+    assert watched.code == 0
+    for shown in ("Event ", "Succeeded  step 4/4  loss ", "pvc://work/tuned/model"):
+        assert shown in watched.out
+    assert "\x1b" not in watched.out
+
+    (pod,) = workspace.trainer_pods()
+    assert finetune("logs", "tuned", *connection).out == workspace.kubectl("logs", pod["metadata"]["name"]).stdout != ""
+    assert "the last rank is 0" in finetune("logs", "tuned", "--rank", 1, *connection).err
+    assert "which is final" in finetune("suspend", "tuned", *connection).err
+
+    changed = finetune("submit", "-f", write_manifest(workspace, "tuned", training={"epochs": 2}), *connection)
+    assert changed.code == 2
+    assert "training" in changed.err
+
+
+def test_the_exit_code_follows_a_job_that_fails(workspace, connection):
+    manifest = write_manifest(workspace, "lost", dataset={"uri": "pvc://work/absent.jsonl"})
+    result = finetune("submit", "-f", manifest, "--watch", "-o", "json", *connection)
+    assert (result.code, json.loads(result.out)["status"]["phase"]) == (2, "Failed")
+    assert "error: DatasetNotFound: spec.dataset.uri" in result.err
+    assert "absent.jsonl" in finetune("logs", "lost", *connection).out
+
+
+def test_a_waiting_job_can_be_suspended_and_its_deletion_ends_the_watch(workspace, connection):
+    workspace.submit("waiting", resources={"gpus": 8})
+    output = workspace.path / "watch.txt"
+    with output.open("w") as file:
+        watcher = subprocess.Popen(["finetune", "watch", "waiting", *connection], stdout=file, stderr=file)
+
+    def shown(text):
+        assert watcher.poll() is None, output.read_text()
+        return text in output.read_text()
+
+    try:
+        wait_for(lambda: shown("Pending  Asked for 8 GPUs"), "the reason for waiting")
+        assert finetune("suspend", "waiting", *connection).out.endswith("suspended\n")
+        wait_for(lambda: shown("\nSuspended  "), "the watch to show the suspension")
+        workspace.kubectl("delete", "ftj", "waiting")
+        assert watcher.wait(timeout=120) == 1
+    finally:
+        watcher.kill()
+    assert "waiting was deleted" in output.read_text()
+    missing = finetune("watch", "waiting", *connection)
+    assert (missing.code, missing.err) == (2, 'error: finetunejobs.finetune.dev "waiting" not found\n')
+
+
+def test_plan_and_nodes_see_the_cluster_and_the_operators_settings(cluster, workspace, connection):
+    def plan(**resources):
+        manifest = write_manifest(workspace, "planned", resources=resources)
+        return finetune("plan", "-f", manifest, "--mount", f"work={workspace.path}", "-o", "json", *connection)
+
+    assert json.loads(plan(gpus=0).out)["image"] == setting("TRAINER_IMAGE")
+    with cluster.gpus(cluster.nodes()[0], LABELS["H100"], {"nvidia.com/gpu": 2}):
+        pools = json.loads(finetune("nodes", "-o", "json", *connection).out)["pools"]
+        assert [(pool["gpu"], pool["free"]) for pool in pools] == [("H100", 2)]
+        assert json.loads(plan(gpus=2).out)["attention"] == "flash_attention_3"
+        assert plan(gpus=4).code == 2
+
+
+def test_a_user_who_may_only_list_nodes_still_gets_an_answer(cluster, workspace, tmp_path):
+    name = workspace.namespace
+    workspace.kubectl("create", "serviceaccount", "reader")
+    cluster.kubectl("create", "clusterrole", name, "--verb=list", "--resource=nodes")
+    cluster.kubectl("create", "clusterrolebinding", name, f"--clusterrole={name}", f"--serviceaccount={name}:reader")
+    config = json.loads(cluster.kubectl("config", "view", "--flatten", "--minify", "-o", "json").stdout)
+    config["users"][0]["user"] = {"token": workspace.kubectl("create", "token", "reader").stdout.strip()}
+    limited = {"name": "limited", "context": config["contexts"][0]["context"] | {"namespace": name}}
+    (tmp_path / "config").write_text(json.dumps(config | {"contexts": [*config["contexts"], limited]}))
+    flags = "--kubeconfig", tmp_path / "config", "--context", "limited"
+    try:
+        wait_for(lambda: finetune("nodes", *flags).code == 0, "the role to take effect", timeout=60)
+        assert "warning: you may not list all pods" in finetune("nodes", *flags).err
+        refused = finetune("suspend", "job", *flags)
+        assert refused.code == 2
+        assert f'in the namespace "{name}"' in refused.err
+    finally:
+        cluster.kubectl("delete", "clusterrole,clusterrolebinding", name)
