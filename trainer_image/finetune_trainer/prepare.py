@@ -26,7 +26,7 @@ def prepare(assignment: Assignment) -> Facts:
     """Writes only under <output>/.work and the model cache, and reuses what is there."""
     spec = assignment.spec
     work = work_folder(assignment)
-    dataset = open_dataset(assignment, work / "downloads")
+    dataset = open_dataset(assignment)
     model = fetch_model(assignment)
     with named_storage_errors(MODEL_FIELD):
         model_facts = facts_of(model)
@@ -62,7 +62,7 @@ def _examples_key(dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec) -
         (FORMAT_VERSION, version("finetune-operator"), version("transformers")),
         [[(file.name, fingerprint(file.path)) for file in files] for files in (dataset.train, dataset.eval)],
         [(name, fingerprint(model.path / name)) for name in model.small_files],
-        spec.model.chat_template,
+        (spec.model.chat_template, spec.model.trust_remote_code, dataset.remarks),
         spec.dataset.model_dump(mode="json", exclude={"uri", "eval_uri"}),
         (spec.training.objective, spec.training.max_length, spec.dataset.eval_fraction and spec.training.seed),
     )

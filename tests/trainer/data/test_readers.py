@@ -64,6 +64,7 @@ LAYOUTS = {
     "lines.txt": jsonl(ROWS),
     "no-ending": jsonl(ROWS).rstrip(),
     "pretty.jsonl": "\n".join(json.dumps(row, indent=2, ensure_ascii=False) for row in ROWS),
+    "wrapped-lines.jsonl": jsonl(ROWS).replace('"prompt": ', '"prompt":\n  '),
     "array.json": json.dumps(ROWS, ensure_ascii=False),
     "pretty.json": "\n" + json.dumps(ROWS, indent=2, ensure_ascii=False),
     "wrapped.json": json.dumps({"data": ROWS}, indent=2, ensure_ascii=False),
@@ -129,6 +130,7 @@ def test_spaces_after_commas_belong_to_the_layout(read):
     [
         ("a.csv", 'prompt,completion\n"A\nB",C\nD,E,F\n', "line 4: it has 3 cells but the header has 2"),
         ("a.csv", 'prompt,completion\nA,B\n"C "D" E",F\n', "line 3: a quote is out of place"),
+        ("a.csv", "prompt,completion,note\nA,B,\nC,D,\nHi, there,E,\n", "line 4: it has 4 cells"),
         ("a.jsonl", jsonl(ROWS).encode() + b'{"prompt": "\xe9"}', "line 4: byte 0xE9"),
         ("a.json", '[\n{"text": "A"},\n\n 7]', "line 4: a row must be an object"),
     ],

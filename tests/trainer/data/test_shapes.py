@@ -3,7 +3,7 @@
 import pytest
 
 from finetune_api.reasons import Reason
-from support.data import DataJob, chat, marked, pairs, warned
+from support.data import DataJob, chat, marked, pairs, save_model_stub, warned
 
 EXCHANGE = "<|im_start|>user\nSay\n\nhi<|im_end|>\n<|im_start|>assistant\n«Hi<|im_end|>»\n"
 USER, ASSISTANT = {"role": "user", "content": "Say\n\nhi"}, {"role": "assistant", "content": "Hi"}
@@ -152,6 +152,7 @@ def test_text_is_split_into_windows_with_one_bos_each_and_one_eos(tmp_path, adds
 
 def test_masked_lm_reads_a_sequence_a_line_and_never_masks_special_tokens(tmp_path):
     job = DataJob(tmp_path, adds_bos=True)
+    save_model_stub(job.model, model_type="esm")
     lines = job.prepare("MKVLA\n\nMK\n", "proteins.txt", training=MASKED | {"maxLength": 4})
     fasta = job.prepare(">one\nMKV\nla*\n>two\nMK\n", "proteins.fasta", training=MASKED | {"maxLength": 4})
 

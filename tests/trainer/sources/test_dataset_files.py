@@ -3,7 +3,6 @@
 import gzip
 
 import pytest
-from upath import UPath
 
 from finetune_api.reasons import Reason
 from finetune_trainer.sources.dataset import find_data_files
@@ -31,7 +30,7 @@ def write(folder, names):
 )
 def test_a_file_folder_or_glob_gives_the_data_files_in_order(job, path, expected):
     write(job.folder / "set", NAMES)
-    files = find_data_files(f"pvc://data/{path}", "uri", job.assignment(), UPath(job.folder))
+    files = find_data_files(f"pvc://data/{path}", "uri", job.assignment(), print)
 
     assert [file.name for file in files] == expected
 
@@ -39,8 +38,19 @@ def test_a_file_folder_or_glob_gives_the_data_files_in_order(job, path, expected
 def test_files_of_several_formats_are_read_as_one_dataset(job):
     job.assignment("prompt,completion\nA,B\n", "set/a.csv")
     job.assignment(gzip.compress(jsonl(pairs(2)).encode()), "set/b.jsonl.gz")
+    job.assignment(b"", "set/c.jsonl.zst")
+    facts = job.prepare(name="set").facts.data
 
-    assert job.prepare(name="set").facts.data.rows == 3
+    assert (facts.rows, facts.warnings) == (3, ["files of unknown format are not read: 1, such as c.jsonl.zst"])
+
+
+def test_linked_files_and_folders_are_read(job):
+    write(job.folder, ["elsewhere/a.jsonl", "set/c.jsonl"])
+    (job.folder / "set/b.jsonl").symlink_to("../elsewhere/a.jsonl")
+    (job.folder / "set/shards").symlink_to("../elsewhere")
+    files = find_data_files("pvc://data/set", "uri", job.assignment(), print)
+
+    assert [file.name for file in files] == ["b.jsonl", "c.jsonl", "shards/a.jsonl"]
 
 
 def test_a_config_map_is_read_once_through_its_links(job):
@@ -50,7 +60,7 @@ def test_a_config_map_is_read_once_through_its_links(job):
     assignment = job.assignment().model_copy(update={"config_maps": {"rows": str(job.folder / "map")}})
 
     for uri in ("configmap://rows/rows.jsonl", "configmap://rows"):
-        assert [file.name for file in find_data_files(uri, "uri", assignment, UPath(job.folder))] == ["rows.jsonl"]
+        assert [file.name for file in find_data_files(uri, "uri", assignment, print)] == ["rows.jsonl"]
 
 
 def test_a_folder_with_a_test_split_is_not_trained_on_whole(job):

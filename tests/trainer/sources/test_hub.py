@@ -117,13 +117,14 @@ def test_a_local_run_uses_its_cached_model_while_the_hub_is_down(job, hub, commi
     assert read_model_facts(ModelSpec(**MODEL), {}).commit == commit
 
 
-def test_a_hub_dataset_is_fetched_by_file_folder_glob_or_revision(job, hub):
-    files = {f"data/{name}.jsonl": jsonl(pairs(2)).encode() for name in ("train-0", "train-1", "test-0")}
+@pytest.mark.parametrize("owner", ["local", "job-uid"])
+def test_a_hub_dataset_is_fetched_by_file_folder_glob_or_revision(job, hub, owner):
+    files = {f"data/{name}.jsonl": jsonl([{"text": name}] * 2).encode() for name in ("train-0", "train-1", "test-0")}
     old = hub.push("datasets/acme/rows", {"rows.jsonl": jsonl(pairs(7)).encode(), "README.md": b"About"})
     hub.push("datasets/acme/rows", files)
 
     def rows(address):
-        return job.prepare(dataset={"uri": f"hf://datasets/acme/rows{address}"}).facts.data.rows
+        return job.prepare(owner=owner, dataset={"uri": f"hf://datasets/acme/rows{address}"}).facts.data.rows
 
     assert (rows("/data/train*"), rows("/data/train*"), rows(f"@{old}")) == (4, 4, 7)
     assert sorted(hub.downloads) == ["data/train-0.jsonl", "data/train-1.jsonl", "rows.jsonl"]

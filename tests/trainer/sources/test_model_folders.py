@@ -67,6 +67,8 @@ def cut_short(model):
         (lambda m: (m / "model.safetensors").rename(m / "pytorch_model.bin"), Reason.MODEL_UNSUPPORTED, "pickles"),
         (lambda m: (m / "tokenizer.json").write_text("{}"), Reason.MODEL_UNSUPPORTED, "cannot load its tokenizer"),
         (lambda m: save_model_stub(m, vocab_size=100), Reason.MODEL_UNSUPPORTED, "it has 100 embeddings"),
+        (lambda m: save_model_stub(m, quantization_config={"bits": 4}), Reason.MODEL_UNSUPPORTED, "quantized"),
+        (lambda m: save_model_stub(m, model_type="t5"), Reason.MODEL_UNSUPPORTED, "neither a causal nor a masked"),
     ],
 )
 def test_a_broken_model_is_refused_with_its_cause(job, damage, reason, words):
@@ -75,6 +77,13 @@ def test_a_broken_model_is_refused_with_its_cause(job, damage, reason, words):
 
     assert (error.reason, error.field) == (reason, "spec.model.uri")
     assert words in error.message
+
+
+def test_an_encoder_without_its_objective_is_refused_before_training(job):
+    save_model_stub(job.model, model_type="esm")
+    error = job.refusal([{"text": "MKV"}])
+
+    assert (error.field, error.message.endswith("use masked-lm")) == ("spec.training.objective", True)
 
 
 def test_the_model_hash_follows_the_weights_and_not_the_folder(job):
@@ -111,7 +120,7 @@ class Letters(PreTrainedTokenizer):
 def test_a_models_own_tokenizer_code_runs_only_when_trusted(job, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(job.folder / "modules"))
     monkeypatch.syspath_prepend(job.folder / "modules")
-    save_model_stub(job.model, model_type="letters")
+    save_model_stub(job.model, model_type="letters", auto_map={"AutoModelForCausalLM": "letters.Model"})
     (job.model / "tokenizer.json").unlink()
     (job.model / "letters.py").write_text(PYTHON_TOKENIZER)
     settings = {

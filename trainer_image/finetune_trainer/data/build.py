@@ -1,6 +1,6 @@
 """From data files and a tokenizer to a folder of examples. `prepare` keeps the folder; `finetune check` reads it."""
 
-from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from finetune_trainer.data.chat.template import MARK
 from finetune_trainer.data.encoder import Encoder
 from finetune_trainer.data.examples import save_split
 from finetune_trainer.data.record import RECORD_FILE, TOKENIZER_FOLDER, DataRecord
-from finetune_trainer.data.scan import Batch, Scanner
+from finetune_trainer.data.scan import Scanner
 from finetune_trainer.data.shapes.chats import Chat
 from finetune_trainer.data.store import Store
 from finetune_trainer.data.tokenizer import Tokenizer
@@ -26,6 +26,7 @@ from finetune_trainer.sources.dataset import DataFile, find_data_files
 from finetune_trainer.sources.model import ModelFolder
 from finetune_trainer.sources.model_config import ModelConfig
 from finetune_trainer.sources.model_files import has_tokenizer, unsupported
+from finetune_trainer.sources.model_support import check_trainable
 
 _URI, _EVAL_URI = "spec.dataset.uri", "spec.dataset.evalUri"
 _ANY_TOKEN = 2**31 - 1
@@ -37,17 +38,22 @@ class Dataset:
     eval: list[DataFile]
     scanner: Scanner
     shapes: list[str]
+    remarks: list[str]
 
 
-def open_dataset(assignment: Assignment, downloads: UPath) -> Dataset:
+def open_dataset(assignment: Assignment) -> Dataset:
     """Finds the files and reads the first rows of each, so that most mistakes show before a model is downloaded."""
     spec = assignment.spec.dataset
     masked = assignment.spec.training.objective == "masked-lm"
-    train = find_data_files(spec.uri, _URI, assignment, downloads)
-    held_out = find_data_files(spec.eval_uri, _EVAL_URI, assignment, downloads) if spec.eval_uri else []
+    remarks: list[str] = []
+    train = find_data_files(spec.uri, _URI, assignment, remarks.append)
+    held_out = find_data_files(spec.eval_uri, _EVAL_URI, assignment, remarks.append) if spec.eval_uri else []
     scanner = Scanner(spec.columns, text_by_line=masked)
     firsts = (next(scanner.batches(file, lambda _: None), None) for file in train + held_out)
-    dataset = Dataset(train, held_out, scanner, sorted({batch.shape.name for batch in firsts if batch}))
+    shapes: list[str] = sorted({batch.shape.name for batch in firsts if batch})
+    dataset = Dataset(train, held_out, scanner, shapes, remarks)
+    if "text" in shapes and _has_chats(dataset):
+        remarks.append("some files are plain text, which is trained beside the chats; a glob would leave them out")
     if masked and _has_chats(dataset):
         message = "masked-lm trains on plain text, and these rows are chats; name a column, as in {text: COLUMN}"
         raise JobError(Reason.DATASET_INVALID, message, "spec.dataset.columns")
@@ -57,18 +63,20 @@ def open_dataset(assignment: Assignment, downloads: UPath) -> Dataset:
 def build_examples(
     dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec, folder: Path
 ) -> tuple[DataRecord, Tokenizer | None]:
-    remarks: dict[str, None] = {}
+    remarks = dict.fromkeys(dataset.remarks)
     encoder = _encoder(dataset, model, spec, remarks)
     store = Store(folder, spec.dataset.max_bad_rows)
 
-    def batches(files: list[DataFile]) -> Iterator[Batch]:
-        return (batch for file in files for batch in dataset.scanner.batches(file, remarks.setdefault))
+    def add(files: list[DataFile], field: str) -> None:
+        batches = (batch for file in files for batch in dataset.scanner.batches(file, remarks.setdefault))
+        with closing(map_in_order(encoder.encode, batches)) as encoded:
+            store.add(encoded, field)
 
-    store.add(map_in_order(encoder.encode, batches(dataset.train)), _URI)
+    add(dataset.train, _URI)
     rows, dropped, examples = store.rows, store.dropped, len(store.summaries)
     if not examples:
         raise _nothing_to_train(store, _URI)
-    store.add(map_in_order(encoder.encode, batches(dataset.eval)), _EVAL_URI)
+    add(dataset.eval, _EVAL_URI)
     summaries = store.summaries
     if dataset.eval and len(summaries) == examples:
         raise _nothing_to_train(store, _EVAL_URI)
@@ -114,6 +122,7 @@ def _has_chats(dataset: Dataset) -> bool:
 def _encoder(dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec, remarks: dict[str, None]) -> Encoder:
     folder = model.local(weights=False)
     config = ModelConfig(UPath(folder))
+    check_trainable(config, spec.training.objective, trust_code=spec.model.trust_remote_code)
     tokenizer = Tokenizer(folder, spec.model) if has_tokenizer(model.files) else None
     if tokenizer is None and set(dataset.shapes) - {"pre-tokenized"}:
         raise unsupported("it has no tokenizer; save one into its folder, or give rows of input_ids")

@@ -7,7 +7,6 @@ from itertools import groupby
 from pathlib import Path
 
 import numpy as np
-from upath import UPath
 
 from finetune_api.assignment import Assignment
 from finetune_api.facts import DataFacts
@@ -38,7 +37,7 @@ class DataReport:
 def check_data(assignment: Assignment, samples: int) -> DataReport:
     with tempfile.TemporaryDirectory(prefix="finetune-check-") as scratch, named_storage_errors(MODEL_FIELD):
         folder = Path(scratch)
-        dataset = open_dataset(assignment, UPath(folder / "downloads"))
+        dataset = open_dataset(assignment)
         model = peek_model(assignment.spec.model, assignment.claims)
         record, tokenizer = build_examples(dataset, model, assignment.spec, folder)
         examples = Examples.open(folder, "train")

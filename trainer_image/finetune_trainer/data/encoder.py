@@ -116,6 +116,8 @@ class Encoder:
             for first, end in ranges:
                 labels[first:end] = ids[first:end]
             examples.append(Example(ids, labels))
+            if ranges[0][0] >= self.max_length:
+                break  # Later answers lie further out still.
         notes |= rendered.notes
         stops.update(tokenizer.added[token] for token in rendered.end_tokens)
         return examples

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 _work: Callable[[Any], Any]
 
 
-def map_in_order(work: Callable[[Item], Result], items: Iterator[Item]) -> Iterator[Result]:
+def map_in_order(work: Callable[[Item], Result], items: Iterator[Item]) -> Generator[Result]:
     """The first batches run here, so that small files and early errors never wait for a pool."""
     yield from map(work, islice(items, _BATCHES_BEFORE_FORKING))
     following = list(islice(items, 1))

@@ -22,7 +22,7 @@ from finetune_trainer.sources.hub import Repository, Snapshot
 from finetune_trainer.sources.model_files import CONFIG, MODEL_FIELD, WEIGHT_INDEX, Tensor
 from finetune_trainer.storage.entries import content_key, ensure_entry, local_copy, write_whole
 from finetune_trainer.storage.failures import named_storage_errors
-from finetune_trainer.storage.locations import resolve, resolve_mounted, work_folder
+from finetune_trainer.storage.locations import resolve, resolve_mounted, runs_on_users_machine, work_folder
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ def fetch_model(assignment: Assignment) -> ModelFolder:
     pin = work_folder(assignment) / "commits" / content_key(repository.name, spec.revision)
     with named_storage_errors("spec.output.uri", writing=True):
         revision = pin.read_text() if pin.exists() else spec.revision
-    if spec.cache_uri is None and assignment.owner.startswith("local"):
+    if spec.cache_uri is None and runs_on_users_machine(assignment):
         folder = in_user_cache(repository, revision, trust_code=spec.trust_remote_code, weights=True)
     else:
         folder = _in_shared_cache(repository, revision, assignment)

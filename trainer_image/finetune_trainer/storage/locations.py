@@ -37,6 +37,11 @@ def work_folder(assignment: Assignment) -> UPath:
     return resolve(assignment.spec.output.uri, assignment) / WORK_FOLDER
 
 
+def runs_on_users_machine(assignment: Assignment) -> bool:
+    """There, downloads belong in the user's own hub cache, where other runs find them."""
+    return assignment.owner.startswith("local")
+
+
 def is_local(path: UPath) -> bool:
     return path.protocol != "s3"
 

@@ -17,7 +17,7 @@ _SKIPPER = json.JSONDecoder(strict=False, parse_int=str)
 
 
 def read_json(text: TextIO) -> Iterator[Row]:
-    head = [line for line in islice(iter(lambda: text.readline(_CHUNK), ""), 1000) if line.strip()][:2]
+    head = list(islice(filter(str.strip, iter(lambda: text.readline(_CHUNK), "")), 2))
     text.seek(0)
     return _line_rows(text) if _is_json_lines(head) else _Stream(text).rows()
 
@@ -29,7 +29,9 @@ def _is_json_lines(head: list[str]) -> bool:
     if first.startswith("["):
         return first.endswith("]") and head[0].endswith("\n") and second.startswith("[")
     if first.startswith("{"):
-        spans_lines = not first.endswith(("}", "},")) and second.lstrip().startswith('"')
+        if first.endswith(("}", "},")) and second.startswith("{"):
+            return True
+        spans_lines = not first.endswith(("}", "},")) and second.startswith(('"', " ", "\t"))
         return not spans_lines and not _WRAPPER.match(first)
     return True
 

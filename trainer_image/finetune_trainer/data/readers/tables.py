@@ -25,6 +25,8 @@ class _Layout:
     delimiter: str
     header_line: int
     """Counted from 0."""
+    width: int
+    """The usual number of cells in a row."""
     quoted: bool = True
     spaced: bool = False
 
@@ -71,10 +73,10 @@ def _find_layout(sample: list[str], is_header: IsHeader) -> _Layout:
             records = csv.reader(sample[number:], delimiter=delimiter, skipinitialspace=spaced)
             names = next(records)
             widths = Counter(len(cells) for cells in records if any(cells))
-            fits = not widths or widths.most_common(1)[0][0] == len(names)
-            rank = (is_header(names), fits, sum(bool(name.strip()) for name in names))
+            width = widths.most_common(1)[0][0] if widths else len(names)
+            rank = (is_header(names), width == len(names), sum(bool(name.strip()) for name in names))
             if best is None or rank > best[0]:
-                best = rank, _Layout(delimiter, number, spaced=spaced)
+                best = rank, _Layout(delimiter, number, width, spaced=spaced)
         # Further down, a row of data could pass for a better header.
         if best and best[0][:2] == (True, True) and best[0][2] > 1:
             break
@@ -120,7 +122,7 @@ def _rows(source: _Lines, layout: _Layout) -> Iterator[Row | Remark]:
         elif len(cells) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
             yield Remark("the header is repeated further down, and skipped there")
         elif content := "".join(cells).strip():
-            yield Row(line, undecodable(content) or _fields(header, cells))
+            yield Row(line, undecodable(content) or _fields(header, cells, layout.width))
 
 
 def _checked_header(names: list[str], line: int) -> list[str]:
@@ -130,8 +132,9 @@ def _checked_header(names: list[str], line: int) -> list[str]:
     return names
 
 
-def _fields(header: list[str], cells: list[str]) -> dict[str, str | None] | BadRow:
+def _fields(header: list[str], cells: list[str], usual_width: int) -> dict[str, str | None] | BadRow:
     named = max((index + 1 for index, name in enumerate(header) if name.strip()), default=0)
-    if any(cell.strip() for cell in cells[named:]):
+    # An extra cell may be empty and still have pushed the others out of their columns.
+    if len(cells) > max(len(header), usual_width) or any(cell.strip() for cell in cells[named:]):
         return BadRow(f"it has {len(cells)} cells but the header has {named}; put cells with a delimiter in quotes")
     return {name: cells[index] if index < len(cells) else None for index, name in enumerate(header) if name.strip()}

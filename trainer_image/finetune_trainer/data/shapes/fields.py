@@ -50,7 +50,7 @@ def as_text(value: Any, field: str) -> str:
         return str(value)
     if value is None:
         raise BadRow(f"field {field} is missing or null")
-    raise BadRow(f"field {field} must be text, not {kind_of(value)}")
+    raise BadRow(f"field {field} must be text, not {kind_of(value)}; to train on JSON, store it as a string")
 
 
 def optional_text(value: Any, field: str) -> str:
