@@ -68,11 +68,25 @@ def build(model_type, folder):
         config.is_decoder = True
     config.save_pretrained(folder)
     architecture = miniature(find_architecture(folder, "causal-lm", trust_remote_code=False), SCALE)
-    model = architecture.build("eager")
-    randomize(model)
-    model.save_pretrained(folder)
+    for lively in (True, False):
+        torch.manual_seed(0)
+        model = architecture.build("eager")
+        if lively:
+            randomize(model)
+        model.save_pretrained(folder)
+        if reference := steady_reference(folder):
+            return reference
+    raise ArithmeticError("stock does not match itself when its weights move by one rounding step")
+
+
+def steady_reference(folder):
+    """None for weights at which the model is chaotic, where no two orders of summing would agree."""
     stock = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
-    return stock_step(stock.train(), ROWS)
+    stock.config.use_cache = stock.config.get_text_config().use_cache = False
+    reference = stock_step(stock.train(), ROWS)
+    for parameter in stock.parameters():
+        parameter.data *= 1 + 1e-7 * torch.randn_like(parameter)
+    return None if differences(stock_step(stock, ROWS), reference) else reference
 
 
 def judge(model_type):
@@ -89,8 +103,11 @@ def judge(model_type):
             return "refused", error.message
         except Exception as error:
             return "crashed", summary(error)
-    if wrong := differences(record.result(), reference):
-        return "wrong", f"{verdict}: {wrong[0]}"
+    loss, gradients = record.result()
+    # Stock's loader marks some untrained parameters as trainable. They have to be without a gradient there.
+    gradients = {name: torch.zeros_like(gradient) for name, gradient in reference[1].items()} | gradients
+    if wrong := differences((loss, gradients), reference):
+        return "wrong", " ".join([f"{verdict}: {wrong[0]}", *record.runtime.notes])
     return verdict, " ".join(record.runtime.notes)
 
 

@@ -43,6 +43,16 @@ def test_no_rank_reads_the_whole_model_even_where_names_are_converted(tmp_path, 
 
 
 @pytest.mark.slow
+def test_a_projection_that_the_files_hold_fused_is_split_before_it_is_sharded(tmp_path):
+    settings = {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    case = Case(save_tiny_model(tmp_path, "sarvam_moe", **settings), ROWS)
+
+    assert any("query_key_value" in name for name in load_file(tmp_path / "model.safetensors"))
+    loaded, stock = case.train(2).weights[0], dict(tiny_model("sarvam_moe", **settings).named_parameters())
+    torch.testing.assert_close(loaded, stock, rtol=0, atol=0)
+
+
+@pytest.mark.slow
 def test_a_tie_survives_files_that_hold_both_copies(tmp_path):
     def add_head(weights):
         weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()

@@ -13,7 +13,7 @@ from finetune_trainer.modeling.architecture import Architecture
 
 Fields = dict[str, Any]
 
-_HEADS, _EXPERTS, _WIDTH = 4, 4, 32
+_HEADS, _EXPERTS, _WIDTH = 2, 4, 32
 _HIDDEN = ("hidden_size", "d_model", "n_embd", "emb_dim")
 _QUERY_HEADS = ("num_attention_heads", "decoder_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads")
 _DEPTH = ("num_hidden_layers", "decoder_layers", "n_layer", "n_layers", "num_layers", "num_blocks")

@@ -1,6 +1,7 @@
 """Reading this rank's share of the weights through transformers' own loader, which converts their names and shapes."""
 
 from collections.abc import Callable
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -9,6 +10,9 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 from transformers.distributed import DistributedConfig
 
 from finetune_api.errors import JobError
@@ -34,13 +38,25 @@ def load_weights(
     """
 
     set_aside: dict[Slot, torch.Tensor] = {}
+    read_whole: set[Slot] = set()
+
+    def cut_on_arrival(module: nn.Module, name: str, value: nn.Parameter) -> nn.Parameter | None:
+        if (module, name) not in read_whole or value.is_meta or isinstance(value, DTensor):
+            return None
+        share = nn.Parameter(own_share(value.detach(), mesh).clone(), value.requires_grad)
+        vars(share).update(vars(value))  # transformers' mark that it needs no initial value.
+        return share
 
     def mark_as_sharded(model: nn.Module, *_: object) -> nn.Module:
-        replace_parameters(model, lambda _, parameter: own_share(parameter.detach(), mesh))
+        read_whole.update(_converted_across_rows(model) if mesh else ())
+        replace_parameters(model, lambda slot, empty: own_share(empty.detach(), None if slot in read_whole else mesh))
         set_aside.update(_take_out_empty_experts(model))
         return model
 
-    with mock.patch.object(architecture.model_class, "maybe_distribute_model", mark_as_sharded):
+    with (
+        mock.patch.object(architecture.model_class, "maybe_distribute_model", mark_as_sharded),
+        register_module_parameter_registration_hook(cut_on_arrival),
+    ):
         model, report = architecture.model_class.from_pretrained(
             directory,
             config=architecture.config,
@@ -65,6 +81,33 @@ def load_weights(
     values: dict[Slot, torch.Tensor] = {slot: getattr(*slot) for slot in slots(model)}
     replace_parameters(model, lambda _, value: torch.empty(value.shape, dtype=value.dtype, device="meta"))
     return model, values
+
+
+def _converted_across_rows(model: nn.Module) -> set[Slot]:
+    """Parameters that have to be converted whole and cut afterwards.
+
+    transformers cuts each tensor of the file before it converts them. That is right for stacking experts, but it
+    silently mixes up rows where the conversion joins, splits or permutes them, as with fused projections.
+    """
+    converters = (rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightConverter))
+    targets = [
+        target.strip("^$.").replace("\\", "")
+        for converter in converters
+        if not _stacks_experts(converter.operations)
+        for target in converter.target_patterns
+    ]
+    paths = {module: path for path, module in model.named_modules()}
+    return {
+        slot
+        for slot in slots(model)
+        if any(fnmatch(f"{paths[slot[0]]}.{slot[1]}", f"*{target}*") for target in targets)
+    }
+
+
+def _stacks_experts(operations: list[Any]) -> bool:
+    first, *later = operations
+    stacks = type(first) is MergeModulelist and first.dim == 0
+    return stacks and all(type(operation) is Concatenate and operation.dim != 0 for operation in later)
 
 
 def _take_out_empty_experts(model: nn.Module) -> dict[Slot, torch.Tensor]:
