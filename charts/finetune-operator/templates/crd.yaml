@@ -410,6 +410,11 @@ spec:
                     - always
                     - never
                     type: string
+                  compile:
+                    default: false
+                    description: Run each block through torch.compile. It adds about a minute at the start, and needs a compiler
+                      in the image.
+                    type: boolean
                   fsdpWrap:
                     default: []
                     description: The classes to shard one by one. Found from the model when empty.
@@ -442,6 +447,7 @@ spec:
                   packing: auto
                   contextParallel: auto
                   activationCheckpointing: auto
+                  compile: false
                   fsdpWrap: []
                   disabledPatches: []
               checkpoint:

@@ -74,6 +74,8 @@ class RuntimeSpec(ApiModel):
     """The number of ranks that share each example. auto uses more than one only where the longest does not fit."""
     activation_checkpointing: Switch = "auto"
     """Recompute activations in the backward pass to save memory."""
+    compile: bool = False
+    """Run each block through torch.compile. It adds about a minute at the start, and needs a compiler in the image."""
     fsdp_wrap: list[ShortName] = Field(default=[], max_length=32)
     """The classes to shard one by one. Found from the model when empty."""
     disabled_patches: list[PatchName] = Field(default=[], max_length=32)

@@ -22,6 +22,7 @@ VARIANTS = [{}, {"windowed": True}, {"causal": False}, {"causal": False, "window
 @pytest.mark.parametrize("kernel", [segmentwise.sdpa, segmentwise.eager])
 def test_kernels_agree_with_the_definition(kernel, features, monkeypatch):
     monkeypatch.setattr(segmentwise, "_QUERY_BLOCK", 50)
+    monkeypatch.setattr(segmentwise, "_LARGEST_KEPT_MASK", 50 * 50)
 
     assert kernel_fault(kernel, replace(PLAIN, **features), CPU, torch.float32) is None
 

@@ -104,5 +104,6 @@ def _describe_mask(config: Any, local_size: int | None = None, use_vmap: bool = 
     return Pattern(causal=True, reach=local_size - 1)
 
 
-AttentionInterface.register(PACKED_ATTENTION, packed_attention)
+# Segments differ in every pack, so compiled blocks call this function as it is.
+AttentionInterface.register(PACKED_ATTENTION, torch.compiler.disable(packed_attention))
 AttentionMaskInterface.register(PACKED_ATTENTION, _describe_mask)

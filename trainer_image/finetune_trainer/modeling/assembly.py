@@ -12,6 +12,7 @@ from finetune_trainer.attention.function import PACKED_ATTENTION
 from finetune_trainer.checks.route import Route
 from finetune_trainer.mesh import Mesh
 from finetune_trainer.modeling.blocks import find_blocks
+from finetune_trainer.modeling.compiling import compile_blocks
 from finetune_trainer.modeling.loading import Slot, own_share, replace_parameters
 from finetune_trainer.modeling.objective import Objective
 from finetune_trainer.modeling.sharding import checkpoint_activations, shard
@@ -41,6 +42,8 @@ def assemble(
         saved = lora.add_adapters(model, spec.lora, new_token_ids, causal=route.layout.causal)
         for slot, whole in lora.initial_values(saved, values, spec.training.seed).items():
             values[slot] = own_share(whole.to(mesh.device), weights_mesh)
+    if spec.runtime.compile:
+        compile_blocks(blocks, mesh.device)
     if plan.activation_checkpointing:
         checkpoint_activations(blocks)
     objective = Objective(model, route.transform, stock_attention=route.attention != PACKED_ATTENTION)

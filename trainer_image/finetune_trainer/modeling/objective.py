@@ -13,7 +13,7 @@ from finetune_trainer.optimization.loss import LogitTransform, summed_cross_entr
 
 
 class Objective(nn.Module):
-    """Gives a pack's summed loss. Without a `transform` the head is not understood, and the model's own logits serve."""
+    """Gives a pack's summed loss. Without a `transform` for the chunked loss, the model's own logits serve."""
 
     def __init__(self, model: Any, transform: LogitTransform | None, *, stock_attention: bool) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ def logits_of(model: Any, tokens: torch.Tensor, **inputs: torch.Tensor) -> torch
 
 @contextmanager
 def _input_diverted(head: nn.Module) -> Iterator[list[torch.Tensor]]:
-    """Take the head's input and leave it one token, so that the model's own forward still does all that comes before."""
+    """Take the head's input and leave it one token. The model's own forward still does all that comes before."""
     diverted: list[torch.Tensor] = []
 
     def divert(_: nn.Module, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:

@@ -48,7 +48,7 @@ def isolate_documents(module: nn.Module, run: Runner = one_by_one) -> None:
         # Every rank runs the whole of each document, so keeping the activations would undo context parallelism.
         return on_whole_documents() if current.checkpointed else checkpoint(on_whole_documents, use_reentrant=False)
 
-    module.forward = isolated
+    module.forward = torch.compiler.disable(isolated)  # Or every new set of lengths would compile again.
 
 
 def _on_whole_documents(

@@ -18,7 +18,7 @@ def checkpoint_activations(blocks: Sequence[nn.Module]) -> None:
 
 
 def shard(root: nn.Module, blocks: Sequence[nn.Module], mesh: DeviceMesh, dtype: torch.dtype) -> None:
-    """The root keeps the embedding and the head, so that tied weights share a unit and the loss finds the head whole."""
+    """The root keeps embedding and head, so that tied weights share a unit and the loss finds the head whole."""
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for block in reversed(blocks):  # Inner ones first.
         unit = fully_shard(block, mesh=mesh, mp_policy=policy)

@@ -11,6 +11,8 @@ from finetune_trainer.attention.segments import Segments
 
 # Masks and eager scores exist for this many queries at a time, so memory stays linear in the length.
 _QUERY_BLOCK = 512
+# A segment's mask up to this size is kept for the backward pass. Larger ones are made again, with their attention.
+_LARGEST_KEPT_MASK = 512 * 512
 
 _Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, Scoring], torch.Tensor]
 
@@ -24,12 +26,14 @@ def sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, 
         if unlimited and (square or not scoring.causal):
             outputs.append(_sdpa_block(q_hqd, k_hkd, v_hkd, None, scoring))
         else:
-            outputs += _in_blocks(_sdpa_block, q_hqd, k_hkd, v_hkd, scoring)
+            recompute = q_hqd.size(1) * k_hkd.size(1) > _LARGEST_KEPT_MASK
+            outputs += _in_blocks(_sdpa_block, q_hqd, k_hkd, v_hkd, scoring, recompute=recompute)
     return torch.cat(outputs)
 
 
 def eager(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scoring: Scoring) -> torch.Tensor:
-    return torch.cat([block for qkv in _split(q, k, v, segments) for block in _in_blocks(_eager_block, *qkv, scoring)])
+    pieces = _split(q, k, v, segments)
+    return torch.cat([block for qkv in pieces for block in _in_blocks(_eager_block, *qkv, scoring, recompute=True)])
 
 
 def _split(
@@ -41,7 +45,7 @@ def _split(
 
 
 def _in_blocks(
-    attend: _Attend, q_hqd: torch.Tensor, k_hkd: torch.Tensor, v_hkd: torch.Tensor, scoring: Scoring
+    attend: _Attend, q_hqd: torch.Tensor, k_hkd: torch.Tensor, v_hkd: torch.Tensor, scoring: Scoring, *, recompute: bool
 ) -> Iterator[torch.Tensor]:
     keys = k_hkd.size(1)
     reach = keys + q_hqd.size(1) if scoring.reach is None else scoring.reach
@@ -54,12 +58,11 @@ def _in_blocks(
     position = keys - q_hqd.size(1)
     for block in q_hqd.split(_QUERY_BLOCK, dim=1):
         seen = slice(max(position - reach, 0), position + block.size(1) + ahead)
-        yield checkpoint(
-            masked,
-            *(block, k_hkd[:, seen], v_hkd[:, seen], position - seen.start),
-            use_reentrant=False,
-            preserve_rng_state=scoring.dropout > 0,
-        )
+        arguments = block, k_hkd[:, seen], v_hkd[:, seen], position - seen.start
+        if recompute:
+            yield checkpoint(masked, *arguments, use_reentrant=False, preserve_rng_state=scoring.dropout > 0)
+        else:
+            yield masked(*arguments)
         position += block.size(1)
 
 
