@@ -33,25 +33,14 @@ class Architecture:
 def find_architecture(directory: Path, objective: Objective, *, trust_remote_code: bool) -> Architecture:
     """Chooses as the auto classes do, but before loading, so that patches and checks can see the class."""
     auto_class, causal = _AUTO_CLASSES[objective], objective == "causal-lm"
-    try:
-        config = AutoConfig.from_pretrained(directory, trust_remote_code=trust_remote_code, local_files_only=True)
-    except ValueError as error:
-        raise JobError(
-            Reason.MODEL_UNSUPPORTED, f"transformers cannot read its config: {error}", "spec.model"
-        ) from error
-    if getattr(config, "quantization_config", None):
-        message = "Its weights are quantized. Name the unquantized model."
-        raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.model.uri")
-
+    config = AutoConfig.from_pretrained(directory, trust_remote_code=trust_remote_code, local_files_only=True)
     if trust_remote_code and (reference := getattr(config, "auto_map", {}).get(auto_class.__name__)):
         model_class = get_class_from_dynamic_module(reference, directory, local_files_only=True)
         model_class.register_for_auto_class(auto_class)
         return Architecture(model_class, config, causal, remote=True)
 
     if type(config) not in auto_class._model_mapping:
-        fitting = [name for name, other in _AUTO_CLASSES.items() if type(config) in other._model_mapping]
-        advice = f"Use {fitting[0]}." if fitting else "Name a language model."
-        message = f"A {config.model_type} model cannot be trained as {objective}. {advice}"
+        message = f"Neither transformers nor the model's own code has a {objective} class for {config.model_type}."
         raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.training.objective")
     model_class = auto_class._model_mapping[type(config)]
     if model_class.config_class is config.sub_configs.get("text_config"):
