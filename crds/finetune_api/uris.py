@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal, cast
+from typing import Literal
 
 Scheme = Literal["hf", "pvc", "s3", "configmap", "path"]
 
@@ -32,10 +32,10 @@ def parse_uri(text: str, allowed: tuple[Scheme, ...] = tuple(_FORMS)) -> Uri:
         return Uri("path", "", text)
     if scheme == "path" or scheme not in allowed:
         raise ValueError(f"{scheme}:// is not supported here; use {', '.join(_FORMS[s] for s in allowed)}")
-    form = _FORMS[cast(Scheme, scheme)]
+    form = _FORMS[scheme]
     root, _, path = rest.partition("/")
     if not root or (scheme in ("pvc", "configmap") and not _OBJECT_NAME.fullmatch(root)):
         raise ValueError(f"{text!r} does not start with a valid name; write {form}")
     if ".." in rest.split("/"):
         raise ValueError(f"{text!r} must not contain '..'")
-    return Uri(cast(Scheme, scheme), root, path.strip("/"))
+    return Uri(scheme, root, path.strip("/"))

@@ -66,7 +66,7 @@ def choose_kernel(planned: Attention, demands: Demands, *, explicit: bool, torch
     """`torch_flash` allows torch's varlen kernel, the fast form of `sdpa`."""
     ranked = ranking(architecture_of(demands.device))
     slower = ranked[ranked.index(planned) + 1 :] if planned in ranked else ranked
-    objections = []
+    objections: list[str] = []
     for name in [planned] if explicit else [planned, *slower]:
         if name == "sdpa" and torch_flash and objection_to(partial(demands.objection, "torch_varlen")) is None:
             return KernelChoice(name, ADAPTERS["torch_varlen"], objections)

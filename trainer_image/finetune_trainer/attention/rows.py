@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 def collect_rows(own: torch.Tensor, rows: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
     """Pick `rows`, which may repeat, from the group's tensors laid rank after rank."""
-    collected: torch.Tensor = _CollectRows.apply(own, rows, group)
+    collected: torch.Tensor = _CollectRows.apply(own, rows, group)  # type: ignore[no-untyped-call]
     return collected
 
 

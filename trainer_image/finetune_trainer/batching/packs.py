@@ -35,7 +35,7 @@ class Pack:
 
     def to(self, device: torch.device) -> Self:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        movable = {name: value for name, value in values.items() if isinstance(value, torch.Tensor | Segments)}
+        movable = {name: value for name, value in values.items() if hasattr(value, "to")}
         return replace(self, **{name: value.to(device, non_blocking=True) for name, value in movable.items()})
 
 

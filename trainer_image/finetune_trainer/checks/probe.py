@@ -99,7 +99,7 @@ class Probe:
         for document in self._documents:
             logits = logits_of(self._stock, torch.from_numpy(document.tokens)[None])
             document_loss = nn.functional.cross_entropy(logits, torch.from_numpy(document.targets), reduction="sum")
-            document_loss.backward()  # type: ignore[no-untyped-call]
+            document_loss.backward()
             loss += document_loss.detach()
         return _take_result(self._stock, loss)
 
@@ -135,7 +135,7 @@ def _documents(config: Any) -> list[Document]:
     """Special tokens appear too, since some models treat them apart wherever they stand."""
     random = np.random.RandomState(0)
     vocabulary = min(config.vocab_size, _SCALE.vocabulary // 2)
-    rows = [random.randint(vocabulary, size=length) for length in _LENGTHS]
+    rows = [random.randint(vocabulary, size=int(length)) for length in _LENGTHS]
     rows[1][:_SHARED_PREFIX] = rows[0][:_SHARED_PREFIX]
     for place, name in enumerate(("mask_token_id", "eos_token_id", "pad_token_id", "bos_token_id"), start=2):
         token = getattr(config, name, None)

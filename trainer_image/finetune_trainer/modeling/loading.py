@@ -55,7 +55,7 @@ def load_weights(
 
     with (
         mock.patch.object(architecture.model_class, "maybe_distribute_model", mark_as_sharded),
-        register_module_parameter_registration_hook(cut_on_arrival),
+        register_module_parameter_registration_hook(cut_on_arrival),  # type: ignore[arg-type]
     ):
         model, report = architecture.model_class.from_pretrained(
             directory,

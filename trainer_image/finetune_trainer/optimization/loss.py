@@ -30,7 +30,7 @@ def summed_cross_entropy(
     transform: LogitTransform,
 ) -> torch.Tensor:
     """`hidden` holds only the trained tokens, and may hold none."""
-    loss: torch.Tensor = _HeadLoss.apply(
+    loss: torch.Tensor = _HeadLoss.apply(  # type: ignore[no-untyped-call]
         hidden.to(weight.dtype), weight, bias, targets, transform, torch.is_grad_enabled()
     )
     return loss

@@ -32,8 +32,8 @@ def flash_3(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segment
 def flash_4(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scoring: Scoring) -> torch.Tensor:
     kernel = import_module("flash_attn.cute").flash_attn_varlen_func
     window = (None, None) if scoring.reach is None else scoring.window()
-    output: torch.Tensor
-    output, _ = kernel(**_flash_arguments(q, k, v, segments, scoring), window_size=window, learnable_sink=scoring.sinks)
+    arguments = _flash_arguments(q, k, v, segments, scoring)
+    output: torch.Tensor = kernel(**arguments, window_size=window, learnable_sink=scoring.sinks)[0]
     return output
 
 
