@@ -155,6 +155,10 @@ def _warnings(fitted: Fit) -> list[str]:
         warnings.append(f"unknown GPU{assumed}: install {labeller}, or add the model to the chart's gpus.catalogue")
     if gpu and gpu.sharing == "time-sliced":
         warnings.append("a time-sliced GPU shares its memory with other pods, which the estimate cannot count")
+    groups = fitted.sizing.shape.ranks // fitted.sizing.layout.context_parallel
+    training = fitted.demand.spec.training
+    if training.tokens_per_step is None and (examples := fitted.demand.step_tokens // fitted.demand.longest) < groups:
+        warnings.append(f"a step of {count(examples, 'example')} keeps only some of {groups} data-parallel ranks busy")
     if context and fitted.demand.longest > context:
         warnings.append(f"examples of {fitted.demand.longest:,} tokens exceed the model's context of {context:,}")
     return warnings

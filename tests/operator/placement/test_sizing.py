@@ -62,6 +62,12 @@ def test_weights_are_sharded_inside_a_node_and_copied_across_nodes_where_they_fi
     assert 8 < plan(LLAMA_70B, resources={"gpus": 512}).shard_size < 512
 
 
+def test_more_ranks_than_examples_in_a_step_are_pointed_out():
+    idle = "a step of 32 examples keeps only some of 64 data-parallel ranks busy"
+    assert idle in plan(SMALL, resources={"gpus": 64}).reasons
+    assert not any("busy" in reason for reason in plan(SMALL, resources={"gpus": 32}).reasons)
+
+
 def test_activations_are_recomputed_only_when_they_do_not_fit():
     assert not plan(LLAMA_1B).activation_checkpointing
     assert plan(LLAMA_8B, lora={}, training={"maxLength": 32_768}).activation_checkpointing
