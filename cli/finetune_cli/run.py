@@ -64,13 +64,14 @@ def _assignment(file: ManifestFile, mount: Mounts, port: int | None) -> "Assignm
 
 
 def _prepare_and_train(assignment: "Assignment", processes: int | None) -> "Outcome":
+    if importlib.util.find_spec("torch") is None:
+        raise ModuleNotFoundError(name="torch")  # Only the ranks import it, so name the missing extra now.
+
     from finetune_operator.placement import LocalMachine, plan_local
     from finetune_trainer.launch.allowance import usable_memory
     from finetune_trainer.launch.stages import prepare_stage, train_stage
     from finetune_trainer.monitoring.logs import FORMAT_VARIABLE, configure_logs
 
-    if importlib.util.find_spec("torch") is None:
-        raise ModuleNotFoundError(name="torch")
     os.environ.setdefault(FORMAT_VARIABLE, "text")
     configure_logs()
     outcome = prepare_stage(assignment)
