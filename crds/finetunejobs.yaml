@@ -262,7 +262,7 @@ spec:
                     maximum: 16777216
                     minimum: 2
                     type: integer
-                    description: Longer examples are cut on the right, and plain text is split. By default 4096, or the model's
+                    description: Longer examples are cut on the right; plain text is split. By default 4096, or the model's
                       context if less.
                   learningRate:
                     exclusiveMinimum: true

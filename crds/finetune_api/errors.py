@@ -4,7 +4,7 @@ from finetune_api.reasons import Reason
 
 
 class JobError(Exception):
-    """`message` gives the cause and the fix; `field` is the path in the manifest to change, such as `spec.model.uri`."""
+    """`message` gives the cause and the fix; `field` is the manifest path to change, such as `spec.model.uri`."""
 
     def __init__(self, reason: Reason, message: str, field: str | None = None) -> None:
         super().__init__(reason, message, field)

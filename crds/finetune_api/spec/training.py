@@ -48,7 +48,7 @@ class TrainingSpec(ApiModel):
     tokens_per_step: int | None = Field(default=None, ge=1, le=1_000_000_000)
     """Fill each step with whole examples up to this many tokens, over all ranks."""
     max_length: int | None = Field(default=None, ge=2, le=16_777_216)
-    """Longer examples are cut on the right, and plain text is split. By default 4096, or the model's context if less."""
+    """Longer examples are cut on the right; plain text is split. By default 4096, or the model's context if less."""
     learning_rate: float | None = Field(default=None, gt=0)
     """The peak learning rate. By default 2e-5, or 2e-4 with LoRA."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
