@@ -11,7 +11,7 @@ pytestmark = pytest.mark.e2e
 
 JOB = "survivor"
 STEPS = 300
-SETTINGS = {"training": {"maxSteps": STEPS, "batchSize": 4, "learningRate": 3e-4}, "checkpoint": {"everySteps": 3}}
+SETTINGS = {"training": {"maxSteps": STEPS, "batchSize": 4, "learningRate": 3e-4}, "checkpoint": {"everyMinutes": 0.05}}
 # A tiny model would be done before the first fault. While the file `slow` exists, each step takes a second.
 PACE = """
 import os, pathlib, time
@@ -101,16 +101,6 @@ def test_a_crash_while_the_operator_is_dead_is_charged_once(cluster, workspace):
     assert len(workspace.list("jobs", "-l", f"finetune.dev/job={JOB}")) == 1
 
 
-def test_training_goes_on_through_an_outage_of_the_api_server(cluster, workspace):
-    before = training(workspace)
-    checkpoints = workspace.path / JOB / "checkpoints"
-    with cluster.api_down():
-        seen = set()
-        wait_for(lambda: seen.update(checkpoints.iterdir()) or len(seen) > 6, "checkpoints during the outage")
-
-    assert training(workspace, after=workspace.status(JOB))["attempt"]["uid"] == before["attempt"]["uid"]
-
-
 def test_uninstall_failover_and_upgrade_leave_the_attempt_alone(cluster, workspace):
     before = training(workspace)
     cluster.run("helm", "uninstall", RELEASE, "-n", OPERATOR_NAMESPACE)
@@ -174,6 +164,17 @@ def test_a_frozen_attempt_that_wakes_does_not_disturb_its_successor(cluster, wor
 
     after = training(workspace, after=workspace.status(JOB))
     assert (after["attempt"]["uid"], after["restarts"]) == (successor["attempt"]["uid"], before["restarts"])
+
+
+# Last, because nodes may flicker for a while afterwards, which only an operator that saw the outage excuses.
+def test_training_goes_on_through_an_outage_of_the_api_server(cluster, workspace):
+    before = training(workspace)
+    checkpoints = workspace.path / JOB / "checkpoints"
+    with cluster.api_down():
+        seen = set()
+        wait_for(lambda: seen.update(checkpoints.iterdir()) or len(seen) > 6, "checkpoints during the outage")
+
+    assert training(workspace, after=workspace.status(JOB))["attempt"]["uid"] == before["attempt"]["uid"]
 
 
 def test_the_job_ends_with_the_reference_loss_curve(workspace):

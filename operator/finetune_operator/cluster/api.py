@@ -60,6 +60,10 @@ UNAVAILABLE = (ApiError, aiohttp.ClientError, TimeoutError)
 """All the ways in which a call fails."""
 
 
+def is_outage(error: Exception) -> bool:
+    return not isinstance(error, ApiError) or error.code >= 500
+
+
 class Api:
     def __init__(self, configuration: Configuration) -> None:
         self.configuration = configuration

@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import logging
 
-from finetune_operator.cluster.api import UNAVAILABLE, Api, Kind
+from finetune_operator.cluster.api import UNAVAILABLE, Api, Kind, is_outage
 from finetune_operator.cluster.mirror import Key, key_of
 from finetune_operator.cluster.view import View
 
@@ -64,6 +64,8 @@ class Census:
                 return listed
             except UNAVAILABLE as error:
                 logger.warning("Cannot list %s: %r", kind.plural, error)
+                if is_outage(error):
+                    self._view.notice_outage()
                 await asyncio.sleep(_PAUSE_SECONDS)
 
     async def _count_in(self, kind: Kind, namespace: str | None) -> dict[Key, str]:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from finetune_operator.cluster.api import LEASES, UNAVAILABLE, Api, ApiError
+from finetune_operator.cluster.api import LEASES, UNAVAILABLE, Api, ApiError, is_outage
 from finetune_operator.records import Body
 
 _DURATION, _RENEW_DEADLINE, _RETRY = 15, 10, 2
@@ -41,7 +41,7 @@ class Lease:
                         self.held.set()
             except UNAVAILABLE as error:
                 logger.warning("Cannot take or renew the Lease: %r", error)
-                if not isinstance(error, ApiError) or error.code >= 500:
+                if is_outage(error):
                     on_outage()
             await asyncio.sleep(_RETRY)
 

@@ -64,7 +64,7 @@ def _starting(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
     if obstacle is None or (obstacle.reason == Reason.UNSCHEDULABLE and observed.now < worth_telling_at):
         status = changed(status, attempt=changed(attempt, blocked_since=None))
         state = late_pods(observed.pods_of(attempt)) or waiting
-        return Decision(showing(status, phase, state), wake_at=[obstacle and worth_telling_at])
+        return Decision(showing(status, phase, state), wake_at=[worth_telling_at] if obstacle else [])
     since = (attempt.blocked_since if obstacle.reason == status.reason else None) or observed.now
     attempt = changed(attempt, blocked_since=since)
     status = showing(changed(status, attempt=attempt), phase, obstacle)
