@@ -103,10 +103,7 @@ def judge(model_type):
             return "refused", error.message
         except Exception as error:
             return "crashed", summary(error)
-    loss, gradients = record.result()
-    # Stock's loader marks some untrained parameters as trainable. They have to be without a gradient there.
-    gradients = {name: torch.zeros_like(gradient) for name, gradient in reference[1].items()} | gradients
-    if wrong := differences((loss, gradients), reference):
+    if wrong := differences(record.result(), reference):
         return "wrong", " ".join([f"{verdict}: {wrong[0]}", *record.runtime.notes])
     return verdict, " ".join(record.runtime.notes)
 

@@ -53,6 +53,15 @@ def test_a_projection_that_the_files_hold_fused_is_split_before_it_is_sharded(tm
 
 
 @pytest.mark.slow
+def test_the_same_parameters_are_trained_in_every_layout(tmp_path):
+    # Marian builds its position table frozen, and stock's loader thaws it.
+    small = {"decoder_layers": 1, "decoder_ffn_dim": 16, "decoder_attention_heads": 3, "decoder_vocab_size": 512}
+    case = Case(save_tiny_model(tmp_path, "marian", **small), ROWS)
+
+    assert case.train(1).weights[0].keys() == case.train(2).weights[0].keys()
+
+
+@pytest.mark.slow
 def test_a_tie_survives_files_that_hold_both_copies(tmp_path):
     def add_head(weights):
         weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()

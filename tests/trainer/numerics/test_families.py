@@ -3,14 +3,19 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
+from finetune_api.spec.hardware import RuntimeSpec
 from finetune_trainer.batching.documents import masked_document
 from finetune_trainer.checks import probe
+from finetune_trainer.checks.route import find_route
+from finetune_trainer.modeling.architecture import find_architecture
 from finetune_trainer.patches import esm_token_dropout, recurrent_state, rope_length
 from support.engines import Case
 from support.models import VOCABULARY, save_tiny_model, tiny_model
+from support.ranks import run_ranks
 from support.stock import assert_matches_stock, random_rows, stock_step
 
 ROWS = random_rows([2, 45, 5, 31, 20])
@@ -81,6 +86,16 @@ def test_a_threshold_far_beyond_the_probe_is_still_found(tmp_path):
     record = Case(save_tiny_model(tmp_path, "llama4_text", floor_scale=8192), ROWS).train()
 
     assert not record.runtime.packing
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+def test_the_miniature_of_a_full_size_config_packs(tmp_path, model_type):
+    AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    architecture = find_architecture(tmp_path, "causal-lm", trust_remote_code=False)
+
+    (route,) = run_ranks(1, lambda: find_route(architecture, RuntimeSpec(), None, prefixes_pay=True))
+
+    assert (route.layout.packing, route.layout.share_prefixes, route.notes) == (True, True, [])
 
 
 def test_logit_scaling_under_an_unknown_name_falls_back_to_the_models_own_logits(tmp_path, monkeypatch):

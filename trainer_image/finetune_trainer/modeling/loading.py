@@ -80,6 +80,9 @@ def load_weights(
 
     values: dict[Slot, torch.Tensor] = {slot: getattr(*slot) for slot in slots(model)}
     replace_parameters(model, lambda _, value: torch.empty(value.shape, dtype=value.dtype, device="meta"))
+    # A plain load makes every parameter trainable and a sharded one does not, which would tie the result to the layout.
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())
     return model, values
 
 
