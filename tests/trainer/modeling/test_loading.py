@@ -62,6 +62,13 @@ def test_the_same_parameters_are_trained_in_every_layout(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_model_whose_initialiser_cannot_take_shards_loads(tmp_path):
+    record = Case(save_tiny_model(tmp_path, "rwkv"), ROWS).train(2)
+
+    torch.testing.assert_close(record.weights[0], dict(tiny_model("rwkv").named_parameters()), rtol=0, atol=0)
+
+
+@pytest.mark.slow
 def test_a_tie_survives_files_that_hold_both_copies(tmp_path):
     def add_head(weights):
         weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()

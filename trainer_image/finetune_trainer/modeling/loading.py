@@ -51,6 +51,7 @@ def load_weights(
         read_whole.update(_converted_across_rows(model) if mesh else ())
         replace_parameters(model, lambda slot, empty: own_share(empty.detach(), None if slot in read_whole else mesh))
         set_aside.update(_take_out_empty_experts(model))
+        _skip_initialisers(model)
         return model
 
     with (
@@ -121,8 +122,14 @@ def _take_out_empty_experts(model: nn.Module) -> dict[Slot, torch.Tensor]:
         if "Experts" in type(module).__name__ and isinstance(parameter, DTensor) and not parameter.to_local().numel():
             taken[module, name] = parameter
             setattr(module, name, None)
-            setattr(module, "_is_hf_initialized", True)  # noqa: B010 (nn.Module's types allow no flags)
     return taken
+
+
+def _skip_initialisers(model: nn.Module) -> None:
+    """Every parameter comes from the files, so only buffers need them, and some cannot compute with a DTensor."""
+    for module in model.modules():
+        if next(module.buffers(), None) is None:
+            vars(module)["_is_hf_initialized"] = True
 
 
 def own_share(whole: torch.Tensor, mesh: DeviceMesh | None) -> torch.Tensor:
