@@ -46,7 +46,7 @@ def measure(case):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=8191)
+    parser.add_argument("--tokens", type=int, default=4095)
     tokens = parser.parse_args().tokens
     with tempfile.TemporaryDirectory() as name:
         folder = save_tiny_model(Path(name), max_position_embeddings=tokens, **SHAPE)

@@ -48,6 +48,9 @@ def load_weights(
         return share
 
     def mark_as_sharded(model: nn.Module, *_: object) -> nn.Module:
+        # A plain load thaws every parameter and a sharded one does not, which would tie the result to the layout.
+        for parameter in model.parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
         read_whole.update(_converted_across_rows(model) if mesh else ())
         replace_parameters(model, lambda slot, empty: own_share(empty.detach(), None if slot in read_whole else mesh))
         set_aside.update(_take_out_empty_experts(model))
@@ -81,9 +84,6 @@ def load_weights(
 
     values: dict[Slot, torch.Tensor] = {slot: getattr(*slot) for slot in slots(model)}
     replace_parameters(model, lambda _, value: torch.empty(value.shape, dtype=value.dtype, device="meta"))
-    # A plain load makes every parameter trainable and a sharded one does not, which would tie the result to the layout.
-    for parameter in model.parameters():
-        parameter.requires_grad_(parameter.is_floating_point())
     return model, values
 
 
