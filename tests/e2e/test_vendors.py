@@ -1,9 +1,12 @@
 """One manifest on NVIDIA and on AMD. The nodes only claim to have GPUs, so the pods train on CPU."""
 
+import json
+
 import pytest
 
 from support.cluster import setting
 from support.placement import LABELS
+from support.workspace import condition, token_rows
 
 pytestmark = pytest.mark.e2e
 
@@ -32,3 +35,21 @@ def test_changing_only_the_vendor_moves_a_job_between_h100_and_mi300x(cluster, w
         assert {key: plan[key] for key in expected} == expected
         (container,) = pods[nodes[vendor]]["spec"]["containers"]
         assert (container["image"], container["resources"]["limits"][resource]) == (images[vendor], "1")
+
+
+def test_a_job_waits_for_a_gpu_node_and_reports_what_it_read_and_ran(cluster, workspace):
+    rows = "".join(json.dumps(row) + "\n" for row in token_rows(12))
+    workspace.kubectl("create", "configmap", "rows", f"--from-literal=rows.jsonl={rows}")
+    with cluster.configured("testing.trainOnCpu=true", f"images.nvidia={setting('TRAINER_IMAGE')}-nvidia"):
+        workspace.submit("job", dataset={"uri": "configmap://rows/rows.jsonl"}, resources={})
+        waiting = workspace.wait("job", lambda status: status.get("reason") == "NoMatchingNodes", "a wait for nodes")
+        assert (waiting["phase"], condition(waiting, "Planned")["status"]) == ("Pending", "False")
+        assert not workspace.trainer_pods()
+
+        with cluster.gpus(cluster.nodes()[0], LABELS["H100"], {"nvidia.com/gpu": 8}):
+            status = workspace.wait_phase("job", "Succeeded")
+
+    assert status["facts"]["data"]["rows"] == 12
+    # On CPU the planned kernel cannot run, as if it were missing from the image.
+    assert (status["plan"]["attention"], status["runtime"]["attention"]) == ("flash_attention_3", "sdpa")
+    assert any("flash_attention_3 failed the start-up check" in event["message"] for event in workspace.list("events"))
