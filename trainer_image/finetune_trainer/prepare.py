@@ -8,12 +8,14 @@ from importlib.metadata import version
 from finetune_api.assignment import Assignment
 from finetune_api.facts import Facts
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_trainer.data.build import Dataset, build_examples, open_dataset
+from finetune_trainer.data.build import build_examples
+from finetune_trainer.data.dataset import Dataset, find_dataset
 from finetune_trainer.data.record import FORMAT_VERSION, RECORD_FILE, DataRecord
 from finetune_trainer.prepared import Receipt, receipt_path
-from finetune_trainer.sources.model import ModelFolder, fetch_model
+from finetune_trainer.sources.model import fetch_model
 from finetune_trainer.sources.model_facts import facts_of
 from finetune_trainer.sources.model_files import MODEL_FIELD
+from finetune_trainer.sources.model_folder import ModelFolder
 from finetune_trainer.sources.untrained_tokens import any_untrained
 from finetune_trainer.storage.entries import content_key, ensure_entry, fingerprint, write_whole
 from finetune_trainer.storage.failures import named_storage_errors
@@ -23,10 +25,17 @@ logger = logging.getLogger(__name__)
 
 
 def prepare(assignment: Assignment) -> Facts:
-    """Writes only under <output>/.work and the model cache, and reuses what is there."""
+    """Writes only under <output>/.work and the model cache, and reuses what is there.
+
+    With everything in place it only hashes files: it parses no row, loads no tokenizer and asks the hub for no model.
+    """
     spec = assignment.spec
     work = work_folder(assignment)
-    dataset = open_dataset(assignment)
+    dataset = find_dataset(assignment)
+    with named_storage_errors("spec.output.uri", writing=True):
+        first_time = not receipt_path(assignment).exists()
+    if first_time:
+        dataset.check_first_rows()  # Before the model is downloaded.
     model = fetch_model(assignment)
     with named_storage_errors(MODEL_FIELD):
         model_facts = facts_of(model)

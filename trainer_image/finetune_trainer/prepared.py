@@ -13,7 +13,7 @@ from finetune_api.facts import Facts
 from finetune_api.reasons import Reason
 from finetune_trainer.data.examples import IGNORED, Example, Examples
 from finetune_trainer.data.record import RECORD_FILE, TOKENIZER_FOLDER, DataRecord
-from finetune_trainer.sources.model import ModelFolder, stored_model
+from finetune_trainer.sources.model_folder import ModelFolder, stored_model
 from finetune_trainer.storage.entries import content_key, local_copy
 from finetune_trainer.storage.failures import named_storage_errors
 from finetune_trainer.storage.locations import resolve, work_folder

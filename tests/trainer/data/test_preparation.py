@@ -13,7 +13,7 @@ from finetune_trainer import prepare as preparation
 from finetune_trainer.data import scan, workers
 from finetune_trainer.prepared import open_prepared
 from support.chat_templates import STYLES
-from support.data import DataJob, chat, jsonl, marked, pairs
+from support.data import DataJob, chat, jsonl, marked, pairs, save_model_stub
 from support.tokenizers import save_tiny_tokenizer
 
 
@@ -26,6 +26,21 @@ def test_a_second_job_with_the_same_inputs_tokenizes_nothing(job, monkeypatch):
     monkeypatch.delattr(preparation, "build_examples")
 
     assert marked(job.prepare(pairs(3), owner="another", training={"learningRate": 1})) == marked(first)
+
+
+def test_prepared_data_is_found_without_reading_a_row(job, monkeypatch):
+    first = job.prepare(pairs(3))
+    monkeypatch.delattr(scan, "read_rows")
+
+    assert job.prepare().facts == first.facts
+
+
+def test_rows_that_changed_since_the_last_preparation_are_checked_again(tmp_path):
+    job, masked = DataJob(tmp_path), {"objective": "masked-lm"}
+    save_model_stub(job.model, model_type="bert")
+    job.prepare([{"text": "Some words"}], training=masked)
+
+    assert "these rows are chats" in job.refusal(pairs(1), training=masked).message
 
 
 def test_data_tokenizer_template_and_settings_each_renew_the_cache(job):
@@ -135,13 +150,26 @@ def test_a_worker_that_dies_fails_the_job_instead_of_hanging_it():
         list(workers.map_in_order(lambda item: os._exit(1) if item == 9 else item, iter(range(20))))
 
 
-@pytest.mark.slow
-def test_the_prepare_pod_never_loads_torch(job):
+def imports_of_the_prepare_pod(job):
     assignment = job.assignment(pairs(3)).model_copy(update={"outcome_path": str(job.folder / "outcome")})
     command = [sys.executable, "-X", "importtime", "-m", "finetune_trainer", "prepare"]
     environment = os.environ | {"FINETUNE_ASSIGNMENT": assignment.to_variable()}
     imports = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stderr
-
     assert Outcome.model_validate_json((job.folder / "outcome").read_text()).facts.data.examples == 3
+    return imports
+
+
+@pytest.mark.slow
+def test_the_prepare_pod_never_loads_torch(job):
+    imports = imports_of_the_prepare_pod(job)
+
     assert " transformers." in imports
     assert " torch._C" not in imports
+
+
+@pytest.mark.slow
+def test_prepared_data_is_found_without_the_slow_libraries(job):
+    job.prepare(pairs(3))
+    imports = imports_of_the_prepare_pod(job)
+
+    assert [name for name in ("transformers", "tokenizers", "httpx2", "jinja2") if f" {name}." in imports] == []

@@ -30,6 +30,26 @@ def test_only_the_needed_files_are_fetched_and_only_once(job, hub, commit):
     assert (prepared.model_commit, job.output / ".work" in prepared.model_dir.parents) == (commit, True)
 
 
+def test_a_local_run_asks_the_hub_again_only_for_files_that_it_lacks(job, hub, commit):
+    model_dir = job.prepare(model=MODEL, owner="local").model_dir
+    hub.requests.clear()
+
+    assert job.prepare(model=MODEL, owner="local").model_commit == commit
+    assert hub.requests == []
+
+    (model_dir / "tokenizer_config.json").unlink()
+    job.prepare(model=MODEL, owner="local")
+    assert (model_dir / "tokenizer_config.json").exists()
+
+    job.prepare(model=MODEL | {"trustRemoteCode": True}, owner="local")
+    assert (model_dir / "modeling_tiny.py").exists()
+
+
+def test_bad_rows_are_refused_before_the_model_is_asked_for(job, hub, commit):
+    assert job.refusal([{"a": "A", "b": "B"}], model=MODEL).field == "spec.dataset.columns"
+    assert hub.requests == []
+
+
 def test_code_is_fetched_when_it_is_trusted(job, commit):
     assert (job.prepare(model=MODEL | {"trustRemoteCode": True}).model_dir / "modeling_tiny.py").exists()
 
@@ -91,8 +111,9 @@ def test_a_token_opens_a_gated_model_and_is_written_nowhere(job, hub, commit, mo
         (MODEL | {"revision": "v9"}, "spec.model.revision"),
     ],
 )
-def test_a_missing_model_names_the_field(job, commit, model, field):
-    error = job.refusal(model=model)
+@pytest.mark.parametrize("owner", ["local", "job-uid"])
+def test_a_missing_model_names_the_field(job, commit, model, field, owner):
+    error = job.refusal(model=model, owner=owner)
 
     assert (error.reason, error.field) == (Reason.MODEL_NOT_FOUND, field)
 

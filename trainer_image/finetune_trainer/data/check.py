@@ -10,7 +10,8 @@ import numpy as np
 
 from finetune_api.assignment import Assignment
 from finetune_api.facts import DataFacts
-from finetune_trainer.data.build import build_examples, open_dataset
+from finetune_trainer.data.build import build_examples
+from finetune_trainer.data.dataset import find_dataset
 from finetune_trainer.data.examples import IGNORED, Example, Examples
 from finetune_trainer.sources.model import peek_model
 from finetune_trainer.sources.model_files import MODEL_FIELD
@@ -37,7 +38,8 @@ class DataReport:
 def check_data(assignment: Assignment, samples: int) -> DataReport:
     with tempfile.TemporaryDirectory(prefix="finetune-check-") as scratch, named_storage_errors(MODEL_FIELD):
         folder = Path(scratch)
-        dataset = open_dataset(assignment)
+        dataset = find_dataset(assignment)
+        dataset.check_first_rows()
         model = peek_model(assignment.spec.model, assignment.claims)
         record, tokenizer = build_examples(dataset, model, assignment.spec, folder)
         examples = Examples.open(folder, "train")

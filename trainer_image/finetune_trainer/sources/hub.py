@@ -1,4 +1,4 @@
-"""The Hugging Face Hub: commits, listings and downloads, with retries and named failures."""
+"""The Hugging Face Hub: commits, listings and downloads, with retries."""
 
 import logging
 import time
@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
-import httpx2
-from huggingface_hub import DatasetInfo, HfApi, ModelInfo, errors, get_token
+import huggingface_hub  # Its names load on first use, which a job that is prepared already never pays for.
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
@@ -18,9 +17,6 @@ logger = logging.getLogger(__name__)
 
 RETRY_SECONDS: tuple[float, ...] = (1, 2, 4, 8)
 _PARALLEL_FILES = 8
-_TOKEN_ADVICE = "set HF_TOKEN, in a cluster from a Secret in spec.pod.env"
-# These are about the local cache, and wrap the reply that matters.
-_WRAPPERS = (errors.LocalEntryNotFoundError, errors.RevisionResolutionError)
 
 T = TypeVar("T")
 
@@ -35,19 +31,20 @@ class Snapshot:
 
     def download(self, names: Sequence[str], folder: Path | None = None) -> list[Path]:
         """Into `folder`, or else into the user's hub cache."""
-        repo = self.repository
+        repo, api = self.repository, huggingface_hub.HfApi()
 
         def fetch(name: str) -> Path:
-            path = HfApi().hf_hub_download(repo.name, name, repo_type=repo.kind, revision=self.commit, local_dir=folder)
+            path = api.hf_hub_download(repo.name, name, repo_type=repo.kind, revision=self.commit, local_dir=folder)
             return Path(str(path))
 
         return self._for_each(names, fetch)
 
     def tensor_shapes(self, names: Sequence[str]) -> dict[str, list[int]]:
         """From the headers of safetensors files, without downloading them."""
+        api = huggingface_hub.HfApi()
 
         def read(name: str) -> dict[str, list[int]]:
-            header = HfApi().parse_safetensors_file_metadata(self.repository.name, name, revision=self.commit)
+            header = api.parse_safetensors_file_metadata(self.repository.name, name, revision=self.commit)
             return {key: tensor.shape for key, tensor in header.tensors.items()}
 
         return {key: shape for shapes in self._for_each(names, read) for key, shape in shapes.items()}
@@ -65,59 +62,28 @@ class Repository:
     """The field of the spec that names it."""
 
     def snapshot(self, revision: str) -> Snapshot:
-        describe = HfApi().model_info if self.kind == "model" else HfApi().dataset_info
-        info: ModelInfo | DatasetInfo = self.ask(lambda: describe(self.name, revision=revision))
+        info = self.ask(lambda: huggingface_hub.HfApi().repo_info(self.name, repo_type=self.kind, revision=revision))
         return Snapshot(self, str(info.sha), [file.rfilename for file in info.siblings or []])
 
     def remember(self, revision: str) -> None:
         """Note a branch's commit in the user's hub cache, so that the branch can be found there offline."""
-        self.ask(lambda: HfApi().resolve_revision(self.name, repo_type=self.kind, revision=revision))
+        self.ask(lambda: huggingface_hub.HfApi().resolve_revision(self.name, repo_type=self.kind, revision=revision))
 
     def ask(self, request: Callable[[], T]) -> T:
         """Repeat a request while the hub is unwell, and never when it has given an answer."""
+        from finetune_trainer.sources import hub_failures  # It imports the HTTP client.
+
         waits = iter(RETRY_SECONDS)
         while True:
             try:
                 return request()
-            except (httpx2.HTTPError, errors.HFValidationError, errors.OfflineModeIsEnabled, *_WRAPPERS) as error:
-                cause = error.__cause__ if isinstance(error, _WRAPPERS) else error
-                if refusal := self._refusal(cause):
+            except hub_failures.ERRORS as error:
+                cause = hub_failures.cause_of(error)
+                if refusal := hub_failures.refusal(cause, self.name, self.kind, self.field):
                     raise refusal from error
-                if isinstance(cause, errors.OfflineModeIsEnabled) or (wait := next(waits, None)) is None:
-                    raise self._unreachable(cause or error) from error
-                logger.warning("The hub failed (%s); trying again in %s s", _summary(cause or error), wait)
+                summary = hub_failures.summary(cause)
+                if hub_failures.is_offline_mode(cause) or (wait := next(waits, None)) is None:
+                    message = f"cannot reach the hub ({summary}); check the network, or copy {self.name} to a volume"
+                    raise JobError(Reason.STORAGE_UNAVAILABLE, message, self.field) from error
+                logger.warning("The hub failed (%s); trying again in %s s", summary, wait)
                 time.sleep(wait)
-
-    def _refusal(self, error: BaseException | None) -> JobError | None:
-        missing = Reason.MODEL_NOT_FOUND if self.kind == "model" else Reason.DATASET_NOT_FOUND
-        if isinstance(error, errors.HFValidationError):
-            return JobError(missing, f"{self.name!r} is not a repository's name; write owner/name", self.field)
-        status = _status(error)
-        if status is None or status >= 500 or status in (408, 429):
-            return None
-        if isinstance(error, errors.RevisionNotFoundError):
-            field = "spec.model.revision" if self.kind == "model" else self.field
-            return JobError(missing, f"{self.name} has no such branch, tag or commit", field)
-        if status == 401 and get_token():
-            return JobError(Reason.ACCESS_DENIED, "the hub rejected HF_TOKEN; it is wrong or has expired", self.field)
-        if isinstance(error, errors.GatedRepoError):
-            advice = "the token's account must accept its terms on the hub" if get_token() else _TOKEN_ADVICE
-            return JobError(Reason.ACCESS_DENIED, f"{self.name} is gated; {advice}", self.field)
-        if status == 403:
-            return JobError(Reason.ACCESS_DENIED, f"the hub forbids reading {self.name}; check HF_TOKEN", self.field)
-        return JobError(
-            missing, f"the hub has no {self.kind} {self.name}; if it is private, {_TOKEN_ADVICE}", self.field
-        )
-
-    def _unreachable(self, error: BaseException) -> JobError:
-        message = f"cannot reach the hub ({_summary(error)}); check the network, or copy {self.name} to a volume"
-        return JobError(Reason.STORAGE_UNAVAILABLE, message, self.field)
-
-
-def _status(error: BaseException | None) -> int | None:
-    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-
-
-def _summary(error: BaseException) -> str:
-    """Without the error's text, which can hold a signed address or a proxy's password."""
-    return f"HTTP {status}" if (status := _status(error)) else type(error).__name__

@@ -9,12 +9,12 @@ from upath import UPath
 
 from finetune_api.errors import JobError
 from finetune_api.facts import ModelFacts
-from finetune_api.reasons import Reason
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.sources import model_files
 from finetune_trainer.sources.hub import Repository
-from finetune_trainer.sources.model import ModelFolder, cached_model, hub_repository, stored_model
+from finetune_trainer.sources.model import cached_instead, hub_repository
 from finetune_trainer.sources.model_config import ModelConfig
+from finetune_trainer.sources.model_folder import ModelFolder, stored_model
 from finetune_trainer.storage.failures import named_storage_errors
 
 Shapes = Mapping[str, list[int]]
@@ -33,21 +33,18 @@ def read_model_facts(spec: ModelSpec, claims: Mapping[str, str]) -> ModelFacts:
     try:
         return _facts_from_hub(repository, spec)
     except JobError as error:
-        offline = error.reason == Reason.STORAGE_UNAVAILABLE
-        if offline and (cached := cached_model(repository, spec.revision, spec.trust_remote_code)):
-            return facts_of(cached)
-        raise
+        return facts_of(cached_instead(error, repository, spec.revision, spec.trust_remote_code))
 
 
 def facts_of(model: ModelFolder) -> ModelFacts:
-    model_files.small_files(model.files, code=False)
+    model_files.require_config(model.files)
     shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
     return _facts(ModelConfig(model.path), shapes, model.commit, model.trust_code)
 
 
 def _facts_from_hub(repository: Repository, spec: ModelSpec) -> ModelFacts:
     snapshot = repository.snapshot(spec.revision)
-    model_files.small_files(snapshot.files, code=False)
+    model_files.require_config(snapshot.files)
 
     def get(name: str) -> UPath:
         return UPath(*snapshot.download([name]))

@@ -39,14 +39,18 @@ class Tensor:
     end: int
 
 
-def small_files(files: Collection[str], *, code: bool) -> list[str]:
-    """Config, tokenizer and templates, and with `code` the model's Python files."""
+def require_config(files: Collection[str]) -> None:
     if CONFIG not in files:
         if "adapter_config.json" in files:
             raise unsupported("this is a LoRA adapter; name its base model, or merge it into that first")
         if any(name.endswith(".gguf") for name in files):
             raise unsupported("GGUF files cannot be trained; name the model that they were made from")
         raise JobError(Reason.MODEL_NOT_FOUND, f"found no {CONFIG}; name a folder saved by transformers", MODEL_FIELD)
+
+
+def small_files(files: Collection[str], *, code: bool) -> list[str]:
+    """Config, tokenizer and templates, and with `code` the model's Python files."""
+    require_config(files)
     patterns = (*_SETTINGS, *_VOCABULARIES, *(["*.py"] if code else []))
     return sorted(
         name

@@ -5,9 +5,9 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from finetune_trainer.sources.model import ModelFolder
 from finetune_trainer.sources.model_facts import EMBEDDING, HEAD
 from finetune_trainer.sources.model_files import Tensor, read_range
+from finetune_trainer.sources.model_folder import ModelFolder
 
 # In SmolLM2-135M, <|im_end|> lies 0.014 of its length from another row; in the instruction-tuned model, 0.14.
 _SAME_ROW_DISTANCE = 0.05

@@ -71,6 +71,7 @@ def write_whole(file: UPath, text: str) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{uuid.uuid4().hex}")
     draft.write_text(text)
+    _flush(draft)
     draft.replace(target)
 
 
@@ -99,6 +100,6 @@ def _files_under(folder: Path) -> list[str]:
 
 
 def _flush(file: Path) -> None:
-    """Without this, a node that loses power can leave a complete entry of empty files."""
+    """Without this, a node that loses power can leave an empty file under its final name."""
     with file.open("rb") as stream:
         os.fsync(stream.fileno())

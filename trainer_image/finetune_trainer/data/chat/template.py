@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
-from typing import Any
-
-from jinja2 import Template
+from typing import TYPE_CHECKING, Any
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
@@ -14,6 +12,9 @@ from finetune_trainer.data.readers.json_values import parse_json, to_json
 from finetune_trainer.data.readers.rows import BadRow
 from finetune_trainer.data.shapes.chats import Chat, Message, split_reasoning
 from finetune_trainer.data.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jinja2 import Template
 
 MARK = "Zq7marker"
 """Text that no template writes itself, and that no filter changes."""
@@ -124,7 +125,7 @@ class ChatTemplate:
 
 
 @cache
-def _compile(text: str) -> Template:
+def _compile(text: str) -> "Template":
     """In transformers' own sandbox. `apply_chat_template` would copy every message twice on each call."""
     # Not at the top: transformers looks for torch when it is imported, and `hide_torch` must come first.
     from transformers.utils.chat_template_utils import _compile_jinja_template
