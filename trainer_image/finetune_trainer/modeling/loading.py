@@ -1,7 +1,5 @@
 """Reading this rank's share of the weights through transformers' own loader, which converts their names and shapes."""
 
-from collections.abc import Callable
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -9,18 +7,17 @@ from unittest import mock
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 from transformers.distributed import DistributedConfig
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
+from finetune_trainer.modeling import loader_fixes
 from finetune_trainer.modeling.architecture import Architecture
+from finetune_trainer.modeling.parameters import Slot, own_share, replace_parameters, slots
 
-Slot = tuple[nn.Module, str]
-"""A parameter's module and name, which stay the same when LoRA wraps that module."""
+__all__ = ["Slot", "load_weights", "own_share", "replace_parameters", "slots"]
 
 
 def load_weights(
@@ -36,7 +33,6 @@ def load_weights(
     transformers reads only the local slice for a parameter that is a DTensor. Its own sharding would fix the FSDP
     units before LoRA exists, so its hook for that is replaced by one that only marks the parameters as sharded.
     """
-
     set_aside: dict[Slot, torch.Tensor] = {}
     read_whole: set[Slot] = set()
 
@@ -48,13 +44,11 @@ def load_weights(
         return share
 
     def mark_as_sharded(model: nn.Module, *_: object) -> nn.Module:
-        # A plain load thaws every parameter and a sharded one does not, which would tie the result to the layout.
-        for parameter in model.parameters():
-            parameter.requires_grad_(parameter.is_floating_point())
-        read_whole.update(_converted_across_rows(model) if mesh else ())
+        loader_fixes.thaw(model)
+        read_whole.update(loader_fixes.converted_across_rows(model) if mesh else ())
         replace_parameters(model, lambda slot, empty: own_share(empty.detach(), None if slot in read_whole else mesh))
-        set_aside.update(_take_out_empty_experts(model))
-        _skip_initialisers(model)
+        set_aside.update(loader_fixes.take_out_empty_experts(model))
+        loader_fixes.skip_initialisers(model)
         return model
 
     with (
@@ -85,72 +79,3 @@ def load_weights(
     values: dict[Slot, torch.Tensor] = {slot: getattr(*slot) for slot in slots(model)}
     replace_parameters(model, lambda _, value: torch.empty(value.shape, dtype=value.dtype, device="meta"))
     return model, values
-
-
-def _converted_across_rows(model: nn.Module) -> set[Slot]:
-    """Parameters that have to be converted whole and cut afterwards.
-
-    transformers cuts each tensor of the file before it converts them. That is right for stacking experts, but it
-    silently mixes up rows where the conversion joins, splits or permutes them, as with fused projections.
-    """
-    converters = (rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightConverter))
-    targets = [
-        target.strip("^$.").replace("\\", "")
-        for converter in converters
-        if not _stacks_experts(converter.operations)
-        for target in converter.target_patterns
-    ]
-    paths = {module: path for path, module in model.named_modules()}
-    return {
-        slot
-        for slot in slots(model)
-        if any(fnmatch(f"{paths[slot[0]]}.{slot[1]}", f"*{target}*") for target in targets)
-    }
-
-
-def _stacks_experts(operations: list[Any]) -> bool:
-    first, *later = operations
-    stacks = type(first) is MergeModulelist and first.dim == 0
-    return stacks and all(type(operation) is Concatenate and operation.dim != 0 for operation in later)
-
-
-def _take_out_empty_experts(model: nn.Module) -> dict[Slot, torch.Tensor]:
-    """With more ranks than experts some ranks hold none, and transformers fails when it stacks their zero tensors."""
-    taken: dict[Slot, torch.Tensor] = {}
-    for module, name in slots(model):
-        parameter = getattr(module, name)
-        if "Experts" in type(module).__name__ and isinstance(parameter, DTensor) and not parameter.to_local().numel():
-            taken[module, name] = parameter
-            setattr(module, name, None)
-    return taken
-
-
-def _skip_initialisers(model: nn.Module) -> None:
-    """Every parameter comes from the files, so only buffers need them, and some cannot compute with a DTensor."""
-    for module in model.modules():
-        if next(module.buffers(), None) is None:
-            vars(module)["_is_hf_initialized"] = True
-
-
-def own_share(whole: torch.Tensor, mesh: DeviceMesh | None) -> torch.Tensor:
-    """The slice that FSDP gives this rank, of a tensor that every rank has."""
-    if mesh is None:
-        return whole
-    placements = [Replicate()] * (mesh.ndim - 1) + [Shard(0)]
-    return distribute_tensor(whole, mesh, placements, src_data_rank=None)
-
-
-def slots(model: nn.Module) -> list[Slot]:
-    return [
-        (module, name) for module in model.modules() for name, value in module._parameters.items() if value is not None
-    ]
-
-
-def replace_parameters(model: nn.Module, value_for: Callable[[Slot, nn.Parameter], torch.Tensor]) -> None:
-    """Tied parameters stay tied."""
-    replaced: dict[nn.Parameter, nn.Parameter] = {}
-    for slot in slots(model):
-        old = getattr(*slot)
-        if old not in replaced:
-            replaced[old] = nn.Parameter(value_for(slot, old).detach(), requires_grad=old.requires_grad)
-        setattr(*slot, replaced[old])

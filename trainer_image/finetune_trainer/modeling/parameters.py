@@ -1,0 +1,35 @@
+"""A model's parameters by where they sit, so that their values can be swapped for empty, sharded or loaded ones."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+Slot = tuple[nn.Module, str]
+"""A parameter's module and name, which stay the same when LoRA wraps that module."""
+
+
+def own_share(whole: torch.Tensor, mesh: DeviceMesh | None) -> torch.Tensor:
+    """The slice that FSDP gives this rank, of a tensor that every rank has."""
+    if mesh is None:
+        return whole
+    placements = [Replicate()] * (mesh.ndim - 1) + [Shard(0)]
+    return distribute_tensor(whole, mesh, placements, src_data_rank=None)
+
+
+def slots(model: nn.Module) -> list[Slot]:
+    return [
+        (module, name) for module in model.modules() for name, value in module._parameters.items() if value is not None
+    ]
+
+
+def replace_parameters(model: nn.Module, value_for: Callable[[Slot, nn.Parameter], torch.Tensor]) -> None:
+    """Tied parameters stay tied."""
+    replaced: dict[nn.Parameter, nn.Parameter] = {}
+    for slot in slots(model):
+        old = getattr(*slot)
+        if old not in replaced:
+            replaced[old] = nn.Parameter(value_for(slot, old).detach(), requires_grad=old.requires_grad)
+        setattr(*slot, replaced[old])
