@@ -1,9 +1,12 @@
 """Which tokens of a chat are trained, in many styles of template."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from transformers import AutoTokenizer
 
 from finetune_api.reasons import Reason
@@ -226,3 +229,17 @@ def test_a_real_models_ids_equal_its_own_template(job):
         "assistant«\n\n  42 🙂<|im_end|>»\n<|im_start|>user\n42<|im_end|>\n<|im_start|>assistant\n«42<|im_end|>»\n"
     )
     assert prepared.new_token_ids == []
+
+
+def test_the_manuals_template_trains_calls_and_not_their_results(job):
+    manual = (Path(__file__).parents[3] / "docs/data.md").read_text(encoding="utf-8")
+    (example,) = (block for block in re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL) if "chatTemplate" in block)
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": '{"a": 1}'}]}
+    row = chat("user: A", call, "tool: B", "assistant: C", tools=[{"name": "f"}])
+    prepared = job.prepare([row], model={"chatTemplate": yaml.safe_load(example)["model"]["chatTemplate"]})
+
+    assert prepared.facts.data.warnings == []
+    assert re.findall("«(.*?)»", *marked(prepared)) == [
+        '<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call><|im_end|>',
+        "C<|im_end|>",
+    ]

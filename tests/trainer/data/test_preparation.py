@@ -13,7 +13,7 @@ from finetune_trainer import prepare as preparation
 from finetune_trainer.data import scan, workers
 from finetune_trainer.prepared import open_prepared
 from support.chat_templates import STYLES
-from support.data import DataJob, chat, jsonl, marked, pairs, save_model_stub
+from support.data import DataJob, chat, jsonl, marked, pairs, save_model_stub, warned
 from support.tokenizers import save_tiny_tokenizer
 
 
@@ -116,6 +116,15 @@ def test_a_separate_file_is_held_out_and_counted_apart(job):
 
     assert (len(prepared.train), len(prepared.eval)) == (5, 2)
     assert (prepared.facts.data.rows, prepared.facts.data.eval_examples) == (5, 2)
+
+
+def test_a_held_out_file_that_is_also_trained_on_is_reported(job):
+    job.assignment(pairs(2), "set/held-out.jsonl")
+    job.assignment(pairs(5), "set/rows.jsonl")
+    held_out = {"evalUri": "pvc://data/set/held-out.jsonl"}
+
+    assert warned(job.prepare(name="set", dataset=held_out), "held-out.jsonl is in uri and in evalUri")
+    assert job.prepare(name="set/rows.jsonl", dataset=held_out).facts.data.warnings == []
 
 
 def test_one_row_cannot_be_split(job):

@@ -1,8 +1,11 @@
 """What rows of each shape become, and which rows are refused."""
 
+import json
+
 import pytest
 
 from finetune_api.reasons import Reason
+from support.chat_templates import STYLES
 from support.data import DataJob, chat, marked, pairs, save_model_stub, warned
 
 EXCHANGE = "<|im_start|>user\nSay\n\nhi<|im_end|>\n<|im_start|>assistant\n«Hi<|im_end|>»\n"
@@ -23,6 +26,7 @@ MASKED = {"objective": "masked-lm"}
         ("prompt-completion", {"prompt": "Say\n\nhi", "completion": "Hi"}),
         ("prompt-completion", {" Question": "Say\n\nhi", "ANSWER": "Hi"}),
         ("prompt-completion", {"prompt": [USER], "completion": [ASSISTANT]}),
+        ("prompt-completion", {"prompt": "Say\n\nhi ", "completion": [USER, ASSISTANT]}),
     ],
 )
 def test_every_shape_of_one_exchange_gives_the_same_example(job, shape, row):
@@ -37,6 +41,48 @@ def test_system_and_history_columns_become_turns(job):
 
     opening = "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nA<|im_end|>\n<|im_start|>assistant\n«B<|im_end|>»\n"
     assert marked(prepared) == [opening + EXCHANGE]
+
+
+def test_a_prompt_is_kept_before_a_completion_that_opens_with_another_turn(job):
+    prepared = job.prepare([{"prompt": [{"role": "system", "content": "S"}], "completion": [USER, ASSISTANT]}])
+
+    assert marked(prepared) == ["<|im_start|>system\nS<|im_end|>\n" + EXCHANGE]
+
+
+@pytest.mark.parametrize("switch", [{"weight": 0}, {"train": False}, {"training": False}, {"loss": False}])
+def test_an_answer_that_is_switched_off_is_context_only(job, switch):
+    prepared = job.prepare([chat(USER, ASSISTANT | switch, USER, ASSISTANT | {"train": True, "loss": 0.0})])
+
+    assert marked(prepared) == [EXCHANGE.replace("«", "").replace("»", "") + EXCHANGE]
+
+
+@pytest.mark.parametrize(
+    ("calls", "written"),
+    [
+        *(([{"name": "f", name: {"a": 1}}], '{"a": 1}') for name in ("arguments", "parameters", "args", "input")),
+        ('{"name": "f", "arguments": {"a": 1}}', '{"a": 1}'),
+        ([{"name": "f", "id": "call_1", "type": "tool_call"}], "{}"),
+    ],
+)
+def test_a_call_keeps_its_arguments_however_it_is_written(tmp_path, calls, written):
+    prepared = DataJob(tmp_path, **STYLES["tools"]).prepare([chat(USER, {"role": "assistant", "tool_calls": calls})])
+
+    assert marked(prepared)[0].endswith(f"«f{written}<|call|>»")
+
+
+def test_a_table_holds_the_templates_variables_as_json(job):
+    template = "{{ mood }}" + STYLES["chatml"]["chat_template"]
+    table = 'prompt,completion,chat_template_kwargs\n"Say\n\nhi",Hi,"{""mood"": ""calm""}"\n'
+
+    assert marked(job.prepare(table, "rows.csv", model={"chatTemplate": template})) == ["calm" + EXCHANGE]
+
+
+@pytest.mark.parametrize("row", [{"text": "A <unk>"}, {"prompt": "A <unk>", "completion": "B"}])
+def test_unknown_tokens_are_reported_in_texts_and_chats(job, row):
+    settings = job.model / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"unk_token": "<unk>"}))
+
+    assert warned(job.prepare([row]), "writes its unknown token")
 
 
 def test_columns_choose_among_the_fields_and_unused_ones_are_named_otherwise(job):
@@ -87,6 +133,7 @@ def test_other_tasks_are_refused_by_name_whatever_is_tolerated(job, row, words):
         ('{"messages": [{"role": "assistant", "content": "A", "weight": 0.5}]}', "weight must be 0 or 1"),
         ('{"messages": [{"role": "assistant", "content": "\\ud83d"}]}', "half of a character"),
         ('{"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}]}', "[0].arguments"),
+        ('{"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "params": {"a": 1}}]}]}', "has 'params'"),
         ('{"messages": [], "messages": []}', "given twice"),
         pytest.param('{"messages": ' + "[" * 70 + "]" * 70 + "}", "nested more than 64", id="deep"),
         pytest.param("[" * 100_000, "nested more than 64", id="very deep"),
@@ -113,10 +160,11 @@ def test_empty_prompts_are_counted(job):
     assert warned(job.prepare("question,answer\n,A\n ,B\n", "rows.csv"), "2 rows (first: rows.csv, line 2): the user's")
 
 
-def test_more_bad_rows_than_tolerated_fail(job):
+def test_more_bad_rows_than_tolerated_fail(job, caplog):
     error = job.refusal([*pairs(1), {}, {}, {}], dataset={"maxBadRows": 2})
 
     assert "line 4" in error.message
+    assert [line.split(": ")[0] for line in caplog.messages] == [f"Skipped rows.jsonl, line {n}" for n in (2, 3)]
 
 
 def test_cut_and_dropped_rows_are_counted(job):

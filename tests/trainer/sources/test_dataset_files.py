@@ -35,6 +35,13 @@ def test_a_file_folder_or_glob_gives_the_data_files_in_order(job, path, expected
     assert [file.name for file in files] == expected
 
 
+def test_data_that_is_named_like_paperwork_is_read(job):
+    write(job.folder / "set", ["state.csv", "state.json", "notice.jsonl", "NOTICE", "license.parquet", "LICENSE.txt"])
+    files = find_data_files("pvc://data/set", "uri", job.assignment(), print)
+
+    assert [file.name for file in files] == ["license.parquet", "notice.jsonl", "state.csv"]
+
+
 def test_files_of_several_formats_are_read_as_one_dataset(job):
     job.assignment("prompt,completion\nA,B\n", "set/a.csv")
     job.assignment(gzip.compress(jsonl(pairs(2)).encode()), "set/b.jsonl.gz")

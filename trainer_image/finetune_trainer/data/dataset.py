@@ -44,4 +44,7 @@ def find_dataset(assignment: Assignment) -> Dataset:
     remarks: list[str] = []
     train = find_data_files(spec.uri, URI_FIELD, assignment, remarks.append)
     held_out = find_data_files(spec.eval_uri, EVAL_URI_FIELD, assignment, remarks.append) if spec.eval_uri else []
+    trained = {file.path for file in train}
+    if both := [file.name for file in held_out if file.path in trained]:
+        remarks.append(f"{both[0]} is in uri and in evalUri, so its loss is not held out; leave it out of uri")
     return Dataset(train, held_out, Scanner(spec.columns, text_by_line=masked), masked, remarks)

@@ -98,8 +98,7 @@ class Encoder:
             return self._chat(fields, shape, self.tokenizer, notes, stops)
         text = _whole_characters(as_text(fields.get(shape.columns[0]), shape.columns[0]))
         ids = self.tokenizer.encode(text) if text.strip() else []
-        if self._unknown_id is not None and self._unknown_id in ids:
-            notes.add(Note.UNKNOWN_TOKENS)
+        self._note_unknown(ids, notes)
         if self.masked:
             return masked_windows(ids, self.tokenizer, self.max_length)
         return causal_windows(ids, self.tokenizer, self.max_length, ends=not row.continues)
@@ -111,6 +110,7 @@ class Encoder:
         examples = []
         for passage in rendered.passages:
             tokens, ranges = encode_with_spans(_whole_characters(passage.text), passage.spans, tokenizer)
+            self._note_unknown(tokens, notes)
             ids = np.array(tokens, STORED)
             labels = np.full_like(ids, IGNORED)
             for first, end in ranges:
@@ -127,6 +127,10 @@ class Encoder:
         if self.masked and self.tokenizer:
             labels = np.where(np.isin(labels, self.tokenizer.special_ids), IGNORED, labels)
         return Example(ids, labels)
+
+    def _note_unknown(self, ids: list[int], notes: set[Note]) -> None:
+        if self._unknown_id is not None and self._unknown_id in ids:
+            notes.add(Note.UNKNOWN_TOKENS)
 
     @cached_property
     def _unknown_id(self) -> int | None:

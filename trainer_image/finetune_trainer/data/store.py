@@ -18,6 +18,7 @@ from finetune_trainer.data.notes import Notes, about_rows
 logger = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 5
+_BAD_ROWS_LOGGED = 20
 
 
 class Store:
@@ -25,7 +26,7 @@ class Store:
         self._folder = folder
         self._max_bad_rows = max_bad_rows
         self._summaries = [np.empty(0, SUMMARY)]
-        self._digests = (hashlib.sha256(), hashlib.sha256())
+        self._ids_hash, self._labels_hash = hashlib.sha256(), hashlib.sha256()
         self._first_bad_row = ("", "")
         self._notes = Notes()
         self.rows = 0
@@ -39,11 +40,10 @@ class Store:
         with (self._folder / IDS_FILE).open("ab") as ids, (self._folder / LABELS_FILE).open("ab") as labels:
             for batch in batches:
                 self._count(batch, field)
-                for file, digest, content in zip(
-                    (ids, labels), self._digests, (batch.input_ids, batch.labels), strict=True
-                ):
-                    file.write(content)
-                    digest.update(content)
+                ids.write(batch.input_ids)
+                labels.write(batch.labels)
+                self._ids_hash.update(batch.input_ids)
+                self._labels_hash.update(batch.labels)
                 if (now := time.monotonic()) - reported > _PROGRESS_SECONDS:
                     reported = now
                     speed = (self.rows - rows_before) / (now - started)
@@ -55,8 +55,8 @@ class Store:
 
     def digest(self, held_out: NDArray[np.bool_]) -> str:
         """Of the tokens, labels and split themselves, so saving a file another way does not change it."""
-        parts = (*(digest.digest() for digest in self._digests), self.summaries["length"].tobytes(), held_out.tobytes())
-        return hashlib.sha256(b"".join(parts)).hexdigest()
+        tokens = self._ids_hash.digest() + self._labels_hash.digest()
+        return hashlib.sha256(tokens + self.summaries["length"].tobytes() + held_out.tobytes()).hexdigest()
 
     def warnings(self) -> list[str]:
         place, problem = self._first_bad_row
@@ -67,12 +67,12 @@ class Store:
         for place, problem in batch.bad_rows:
             self.bad_rows += 1
             if self.bad_rows > self._max_bad_rows:
-                limit = f"more than {self._max_bad_rows} rows are unreadable; " if self._max_bad_rows else ""
+                limit = f"that makes {self.bad_rows} unreadable rows; " if self._max_bad_rows else ""
                 message = f"{place}: {problem} ({limit}mend the row, or raise spec.dataset.maxBadRows to skip it)"
                 raise JobError(Reason.DATASET_INVALID, message, field)
             if self.bad_rows == 1:
                 self._first_bad_row = (place, problem)
-            elif self.bad_rows <= 20:
+            if self.bad_rows <= _BAD_ROWS_LOGGED:
                 logger.warning("Skipped %s: %s", place, problem)
         self.rows += batch.rows
         self.dropped += batch.dropped

@@ -21,7 +21,7 @@ from finetune_trainer.storage.locations import is_local, resolve, runs_on_users_
 
 _GLOB = re.compile(r"[*?\[]")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
-_PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?|dataset_dict|state)(\.\w+)?")
+_PAPERWORK = re.compile(r"(readme|licen[cs]e|notice)(\.(md|txt|rst))?|(dataset_infos?|dataset_dict|state)\.json")
 
 
 @dataclass(frozen=True)

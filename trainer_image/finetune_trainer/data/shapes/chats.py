@@ -11,6 +11,7 @@ from finetune_trainer.data.shapes.fields import (
     Refused,
     as_list,
     as_text,
+    from_cell,
     kind_of,
     optional_text,
     with_normal_names,
@@ -29,6 +30,8 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_LOSS_SWITCHES = ("train", "training", "loss")
+"""What other trainers' data sets to false in place of weight 0."""
 
 
 @dataclass(slots=True)
@@ -50,7 +53,7 @@ def read_chat(fields: Fields, shape: Shape) -> Chat:
         messages.insert(0, {"role": "system", "content": system})
     if len(messages) > MAX_MESSAGES:
         raise BadRow(f"the chat has more than {MAX_MESSAGES} messages; split it")
-    options = extras.get("chat_template_kwargs", {})
+    options = from_cell(extras.get("chat_template_kwargs", {}), "chat_template_kwargs")
     if not isinstance(options, dict):
         raise BadRow("field chat_template_kwargs must be an object of the template's own variables")
     return Chat(messages, read_tools(extras.get("tools", extras.get("functions"))), options)
@@ -65,6 +68,7 @@ def split_reasoning(content: str) -> tuple[str, str]:
 def _exchange(fields: Fields, shape: Shape, extras: Fields) -> list[Message]:
     asking, answering = shape.columns
     prompt, completion = fields.get(asking), fields.get(answering)
+    context: list[Message]
     if _is_chat(prompt):
         context = [message | {"weight": 0} for message in _messages(prompt, asking)]
     else:
@@ -73,8 +77,11 @@ def _exchange(fields: Fields, shape: Shape, extras: Fields) -> list[Message]:
     if not _is_chat(completion):
         return [*context, {"role": "assistant", "content": as_text(completion, answering)}]
     answer = _messages(completion, answering)
-    # Some datasets repeat the prompt at the start of the answer.
-    return answer if answer[0]["role"] in ("system", "user") else context + answer
+    if answer[0]["role"] in ("system", "user"):
+        # Some datasets repeat the prompt, or a part of it, at the start of the answer.
+        repeated = {"", *(message["content"].strip() for message in answer)}
+        context = [message for message in context if message["content"].strip() not in repeated]
+    return context + answer
 
 
 def _is_chat(value: Any) -> bool:
@@ -119,12 +126,12 @@ def _message(turn: Any, field: str) -> Message:
 
 def _assistant_fields(turn: Fields, field: str) -> Message:
     found: Message = {}
-    if calls := turn.get("tool_calls") or turn.get("function_call"):
-        found["tool_calls"] = read_tool_calls(calls, f"{field}.tool_calls")
+    if calls := read_tool_calls(turn.get("tool_calls") or turn.get("function_call") or [], f"{field}.tool_calls"):
+        found["tool_calls"] = calls
     if reasoning := turn.get("reasoning_content") or turn.get("reasoning") or turn.get("thinking"):
         found["reasoning_content"] = as_text(reasoning, f"{field}.reasoning_content")
     weight = turn.get("weight")
-    if weight in (0, "0"):
+    if weight in (0, "0") or any(turn.get(switch) is False for switch in _LOSS_SWITCHES):
         found["weight"] = 0
     elif weight not in (None, 1, "1"):
         raise BadRow(f"field {field}.weight must be 0 or 1")

@@ -57,13 +57,18 @@ def optional_text(value: Any, field: str) -> str:
     return "" if value is None else as_text(value, field)
 
 
+def from_cell(value: Any, field: str) -> Any:
+    """A table's cell holds a list or an object as JSON."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    try:
+        return parse_json(value)
+    except BadRow as error:
+        raise BadRow(f"field {field}: {error}") from error
+
+
 def as_list(value: Any, field: str) -> list[Any]:
-    """A table's cell holds a list as JSON."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        try:
-            value = parse_json(value)
-        except BadRow as error:
-            raise BadRow(f"field {field}: {error}") from error
+    value = from_cell(value, field)
     if value is None:
         raise BadRow(f"field {field} is missing or null")
     if not isinstance(value, list):

@@ -4,7 +4,11 @@ from typing import Any
 
 from finetune_trainer.data.readers.json_values import parse_json
 from finetune_trainer.data.readers.rows import BadRow
-from finetune_trainer.data.shapes.fields import as_list, as_text
+from finetune_trainer.data.shapes.fields import as_list, as_text, from_cell
+
+_ARGUMENT_NAMES = ("arguments", "parameters", "args", "input")
+"""OpenAI's, Llama's, LangChain's and Anthropic's."""
+_ABOUT_A_CALL = ("name", "id", "call_id", "type", "index", "status", "description")
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
@@ -18,12 +22,11 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
 
 def read_tool_calls(value: Any, field: str) -> list[dict[str, Any]]:
     """Arguments stay a string or an object, as given; the template decides which it gets."""
+    value = from_cell(value, field)
     calls = []
     for index, call in enumerate([value] if isinstance(value, dict) else as_list(value, field)):
         function = _function(call, f"{field}[{index}]")
-        arguments = function.get("arguments") or function.get("parameters") or {}
-        if not isinstance(_parsed(arguments, f"{field}[{index}]"), dict):
-            raise BadRow(f"field {field}[{index}].arguments must be a JSON object")
+        arguments = _arguments(function, f"{field}[{index}]")
         identity = {"id": call["id"]} if call.get("id") else {}
         calls.append({**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
     return calls
@@ -36,8 +39,16 @@ def _function(item: Any, field: str) -> dict[str, Any]:
     return function | {"name": as_text(function.get("name"), f"{field}.name")}
 
 
-def _parsed(arguments: Any, field: str) -> Any:
+def _arguments(function: dict[str, Any], field: str) -> Any:
+    arguments: Any = next((function[name] for name in _ARGUMENT_NAMES if function.get(name)), {})
+    if not function.keys() & _ARGUMENT_NAMES:
+        for name, value in function.items():
+            if value and name not in _ABOUT_A_CALL:
+                raise BadRow(f"field {field} has {name!r:.40} but no arguments; put the call's values in arguments")
     try:
-        return parse_json(arguments) if isinstance(arguments, str) else arguments
+        parsed = parse_json(arguments) if isinstance(arguments, str) else arguments
     except BadRow as error:
         raise BadRow(f"field {field}.arguments: {error}") from error
+    if not isinstance(parsed, dict):
+        raise BadRow(f"field {field}.arguments must be a JSON object")
+    return arguments
