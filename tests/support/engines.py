@@ -8,30 +8,12 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from finetune_api.assignment import Assignment
-from finetune_api.facts import DataFacts, Facts, ModelFacts
 from finetune_api.plan import Plan
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.engine import Engine
 from finetune_trainer.prepared import Examples, Prepared
-from support.models import VOCABULARY
 from support.ranks import run_ranks
-
-# The engine reads these only to balance packs and count operations.
-_FACTS = Facts(
-    model=ModelFacts(
-        model_type="tiny",
-        parameters=60_000,
-        layers=2,
-        hidden_size=48,
-        intermediate_size=64,
-        attention_heads=3,
-        key_value_heads=1,
-        head_size=16,
-        vocabulary_size=VOCABULARY,
-        tied_embeddings=True,
-    ),
-    data=DataFacts(format="tokens", rows=0, examples=0, dropped=0, truncated=0, tokens=0, trained_tokens=0, longest=0),
-)
+from support.records import FACTS
 
 
 @dataclass
@@ -66,7 +48,7 @@ class Case:
             tokenizer_dir=None,
             stop_token_ids=[],
             new_token_ids=self.new_token_ids,
-            facts=_FACTS,
+            facts=FACTS,  # Read only to balance packs and count operations.
             data_hash="",
             model_hash="",
             model_commit=None,

@@ -79,7 +79,9 @@ def job_spec(**fields):
     return FineTuneJobSpec.model_validate(uris | fields)
 
 
-def llama(layers, hidden, intermediate, heads, key_value_heads, vocabulary=128_256, tied=False, **more):
+def llama(
+    layers, hidden, intermediate, heads, key_value_heads, vocabulary=128_256, tied=False, context=131_072, **more
+):
     head_size = hidden // heads
     block = 2 * hidden * (hidden + key_value_heads * head_size) + 3 * hidden * intermediate + 2 * hidden
     return ModelFacts(
@@ -93,7 +95,7 @@ def llama(layers, hidden, intermediate, heads, key_value_heads, vocabulary=128_2
         head_size=head_size,
         vocabulary_size=vocabulary,
         tied_embeddings=tied,
-        context_length=131_072,
+        context_length=context,
         **more,
     )
 

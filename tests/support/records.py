@@ -2,24 +2,16 @@
 
 from datetime import UTC, datetime
 
-from finetune_api.facts import DataFacts, Facts, ModelFacts
+from finetune_api.facts import DataFacts, Facts
 from finetune_api.progress import RuntimeReport
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.output.metrics import StepMetrics
 from finetune_trainer.output.record import RunRecord, Start, resolved_spec
+from support.placement import llama
 
-_FACTS = Facts(
-    model=ModelFacts(
-        model_type="llama",
-        parameters=1000,
-        layers=2,
-        hidden_size=8,
-        intermediate_size=16,
-        attention_heads=2,
-        key_value_heads=1,
-        head_size=4,
-        vocabulary_size=32,
-        tied_embeddings=True,
+FACTS = Facts(
+    model=llama(
+        layers=2, hidden=48, intermediate=64, heads=3, key_value_heads=1, vocabulary=512, tied=True, context=None
     ),
     data=DataFacts(format="chat", rows=9, examples=8, dropped=1, truncated=0, tokens=80, trained_tokens=40, longest=12),
 )
@@ -42,7 +34,7 @@ def run_record(spec=None, **fields):
         "model_commit": None,
         "model_hash": "weights",
         "data_hash": "rows",
-        "facts": _FACTS,
+        "facts": FACTS,
         "versions": {"torch": "2.13.0"},
         "plan": {"vendor": "cpu", "reasons": ["no GPU was asked for"]},
         "runtime": RuntimeReport(attention="sdpa"),

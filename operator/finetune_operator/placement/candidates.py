@@ -130,6 +130,5 @@ def _asked(resources: ResourcesSpec) -> str:
         return f"CPU{nodes}"
     kind = "GPU" if resources.vendor == "any" else f"{resources.vendor} GPU"
     models = f" ({' or '.join(resources.gpu_models)})" if resources.gpu_models else ""
-    return (
-        f"{f'the fewest {kind}s that fit' if resources.gpus == 'auto' else count(resources.gpus, kind)}{models}{nodes}"
-    )
+    amount = f"the fewest {kind}s that fit" if resources.gpus == "auto" else count(resources.gpus, kind)
+    return f"{amount}{models}{nodes}"

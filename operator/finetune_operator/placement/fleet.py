@@ -53,8 +53,9 @@ class Fleet:
     def _join_pools(self, node: Node) -> None:
         self._pins.clear()
         for kind in node.offers:
-            pool = self._pools.get(kind) or self._pools.setdefault(kind, Pool(kind))
-            pool.add(node, self._used[node.name, kind.resource])
+            if kind not in self._pools:
+                self._pools[kind] = Pool(kind)
+            self._pools[kind].add(node, self._used[node.name, kind.resource])
 
     @property
     def pod_uids(self) -> Collection[str]:

@@ -13,6 +13,7 @@ DRIVER_LABELS = ("nvidia.com/cuda.driver-version.major", "nvidia.com/cuda.driver
 _RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-[\w.+-]+?)(\.shared)?")
 _PROFILE_GIGABYTES = re.compile(r"\.(\d+)gb")
 _MIG_ONLY_LABELS = (f"{WHOLE}.slices.gi", f"{WHOLE}.multiprocessors", f"{WHOLE}.engines.decoder")
+_STRATEGY_LABELS = (f"{WHOLE}.sharing-strategy", "cloud.google.com/gke-gpu-sharing-strategy")
 # "blackwell" is left out: it stands for both sm_100 and sm_120.
 _FAMILIES = {"volta": "sm_70", "turing": "sm_75", "ampere": "sm_80", "ada-lovelace": "sm_89", "hopper": "sm_90"}
 _MIG = "MIG slice"
@@ -46,9 +47,8 @@ def _read_model(reader: LabelReader, catalogue: Catalogue) -> Gpu:
     architecture = f"sm_{major}{minor or 0}" if major else None
     if model and architecture and model.architecture != architecture:
         model, name = None, product or architecture
-    architecture = architecture or (
-        model.architecture if model else _FAMILIES.get(reader.text(f"{WHOLE}.family") or "")
-    )
+    if architecture is None:
+        architecture = model.architecture if model else _FAMILIES.get(reader.text(f"{WHOLE}.family") or "")
     mebibytes = reader.number(f"{WHOLE}.memory")
     memory = mebibytes * MIB if mebibytes else read_cloud_memory(reader) or (model.memory if model else None)
     return Gpu("nvidia", name, architecture, memory, model.tflops if model else None)
@@ -65,10 +65,7 @@ def _profile_memory(profile: str) -> int | None:
 
 
 def _with_sharing(gpu: Gpu, reader: LabelReader, units: int, *, shared: bool) -> Gpu:
-    strategy_labels = (f"{WHOLE}.sharing-strategy", "cloud.google.com/gke-gpu-sharing-strategy")
-    strategy = next(
-        (reader.text(key) for key in strategy_labels if reader.labels.get(key, "") not in ("", "none")), None
-    )
+    strategy = reader.text(*(key for key in _STRATEGY_LABELS if reader.labels.get(key) != "none"))
     # Discovery that is configured apart from the device plugin reports one replica, so compare the counts too.
     physical = reader.unpinned_number(f"{WHOLE}.count") or read_cloud_count(reader) or units
     replicas = max(

@@ -33,6 +33,13 @@ class Option:
     fit: Fit
     room: Room
 
+    @property
+    def shape(self) -> Shape:
+        return self.fit.sizing.shape
+
+    def __str__(self) -> str:
+        return f"{self.shape.ranks} x {self.fit.gpu}" + (" (busy)" if self.room == Room.FULL else "")
+
 
 def plan_job(
     spec: FineTuneJobSpec,
@@ -115,10 +122,10 @@ def _options(demand: Demand, fleet: Fleet, volumes: Volumes, claim: str | None) 
     if not options:
         exhausted = (error for _, error in found.refusals if error.reason == Reason.GPU_OUT_OF_MEMORY)
         raise next(exhausted, None) or found.no_match()
-    fewest_nodes = min(option.fit.sizing.shape.nodes for option in options)
+    fewest_nodes = min(option.shape.nodes for option in options)
     if claim and fewest_nodes > 1:
         raise _not_shared(claim, fewest_nodes)
-    return sorted((option for option in options if not claim or option.fit.sizing.shape.nodes == 1), key=_rank)
+    return sorted((option for option in options if not claim or option.shape.nodes == 1), key=_rank)
 
 
 def _room(candidate: Candidate, shape: Shape, fleet: Fleet) -> Room:
@@ -129,7 +136,7 @@ def _room(candidate: Candidate, shape: Shape, fleet: Fleet) -> Room:
 
 
 def _rank(option: Option) -> tuple[float, ...]:
-    gpu, shape = option.fit.gpu, option.fit.sizing.shape
+    gpu, shape = option.fit.gpu, option.shape
     if gpu is None:
         return shape.nodes, -len(option.candidate.selection.names)
     doubtful = bool(gpu.sharing) or not (gpu.memory and gpu.architecture)
@@ -163,7 +170,7 @@ def _plan(option: Option, rivals: list[Option], fleet: Fleet) -> Plan:
 
 
 def _choice_reasons(option: Option, rivals: list[Option]) -> list[str]:
-    shape, resources = option.fit.sizing.shape, option.fit.demand.spec.resources
+    shape, resources = option.shape, option.fit.demand.spec.resources
     if option.fit.gpu is None:
         return [f"CPU on {count(shape.nodes, 'node')}: resources.gpus is 0"]
     why = "the fewest that fit" if resources.gpus == "auto" else "as asked"
@@ -172,6 +179,5 @@ def _choice_reasons(option: Option, rivals: list[Option]) -> list[str]:
         f"{count(shape.ranks, 'GPU')} on {count(shape.nodes, 'node')}: {why}",
     ]
     if rivals:
-        named = (f"{r.fit.sizing.shape.ranks} x {r.fit.gpu}{' (busy)' * (r.room == Room.FULL)}" for r in rivals)
-        reasons.append(f"passed over: {', '.join(list(named)[:_MAX_RIVALS_NAMED])}")
+        reasons.append(f"passed over: {', '.join(map(str, rivals[:_MAX_RIVALS_NAMED]))}")
     return reasons

@@ -56,9 +56,9 @@ def gpu_shapes(gpu: Gpu, sizes: Sizes, gpus: int | None, nodes: int | None, mult
 def cpu_shapes(sizes: Sizes, nodes: int | None, multiple: int) -> tuple[Shape, ...]:
     """One process a node, unless context parallelism asks for more ranks than there are nodes."""
     by_memory = tuple(sorted(sizes, key=lambda entry: -entry[0].memory))
-    return tuple(
-        Shape(used, processes, cpu_budget(size.memory, processes))
-        for used, size in enumerate(islice(largest_first(by_memory), nodes or _MAX_AUTO_CPU_NODES), start=1)
-        for processes in (multiple // math.gcd(multiple, used),)
-        if nodes in (None, used)
-    )
+    shapes = []
+    for used, size in enumerate(islice(largest_first(by_memory), nodes or _MAX_AUTO_CPU_NODES), start=1):
+        if nodes in (None, used):
+            processes = multiple // math.gcd(multiple, used)
+            shapes.append(Shape(used, processes, cpu_budget(size.memory, processes)))
+    return tuple(shapes)

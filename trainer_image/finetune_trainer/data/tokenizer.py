@@ -9,7 +9,7 @@ from typing import Any
 from upath import UPath
 
 from finetune_api.spec.sources import ModelSpec
-from finetune_trainer.sources.model_config import ModelConfig
+from finetune_trainer.sources.model_config import ModelConfig, stop_token_ids
 from finetune_trainer.sources.model_files import read_json, unsupported
 
 
@@ -80,5 +80,4 @@ def _load(folder: Path, trust_code: bool) -> Any:
 
 def _declared_stop_ids(folder: UPath) -> list[int]:
     generation = folder / "generation_config.json"
-    declared = (read_json(generation) if generation.exists() else ModelConfig(folder).values).get("eos_token_id")
-    return declared if isinstance(declared, list) else [declared] if declared is not None else []
+    return stop_token_ids(read_json(generation) if generation.exists() else ModelConfig(folder).values)

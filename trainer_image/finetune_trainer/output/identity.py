@@ -38,10 +38,12 @@ def is_finished(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> bool
     if record.export is None:
         return False
     lacks_merged = spec.lora and spec.output.merged and not any(name.startswith("merged/") for name in record.export)
-    missing = "merged/" if lacks_merged else None if list_names(output / "model") else "model/"
-    if missing and not any(checkpoint.step == record.total_steps for checkpoint in list_checkpoints(output)):
+    if not lacks_merged and list_names(output / "model"):
+        return True
+    if not any(checkpoint.step == record.total_steps for checkpoint in list_checkpoints(output)):
+        missing = "merged/" if lacks_merged else "model/"
         raise _conflict(f"is finished, but has neither {missing} nor the last checkpoint to make that from")
-    return missing is None
+    return False
 
 
 def _results_in(output: UPath) -> list[str]:

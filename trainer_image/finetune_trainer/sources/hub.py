@@ -62,7 +62,9 @@ class Repository:
     """The field of the spec that names it."""
 
     def snapshot(self, revision: str) -> Snapshot:
-        info = self.ask(lambda: huggingface_hub.HfApi().repo_info(self.name, repo_type=self.kind, revision=revision))
+        api = huggingface_hub.HfApi()
+        describe = api.model_info if self.kind == "model" else api.dataset_info
+        info = self.ask(lambda: describe(self.name, revision=revision))
         return Snapshot(self, str(info.sha), [file.rfilename for file in info.siblings or []])
 
     def remember(self, revision: str) -> None:

@@ -39,5 +39,13 @@ class ModelConfig:
         return length
 
 
+def stop_token_ids(settings: dict[str, Any]) -> list[int]:
+    """In a config or a generation config, `eos_token_id` is one token, a list of them, or null."""
+    declared = settings.get("eos_token_id")
+    if declared is None:
+        return []
+    return declared if isinstance(declared, list) else [declared]
+
+
 # These families number positions from pad_token_id + 1, so the table is longer than the context.
 _POSITIONS_AFTER_PADDING = ("esm", "roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "data2vec-text")

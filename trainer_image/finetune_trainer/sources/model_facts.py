@@ -14,6 +14,7 @@ from finetune_trainer.sources import model_files
 from finetune_trainer.sources.hub import Repository
 from finetune_trainer.sources.model import cached_instead, hub_repository
 from finetune_trainer.sources.model_config import ModelConfig
+from finetune_trainer.sources.model_files import BLOCK
 from finetune_trainer.sources.model_folder import ModelFolder, stored_model
 from finetune_trainer.storage.failures import named_storage_errors
 
@@ -21,7 +22,6 @@ Shapes = Mapping[str, list[int]]
 
 HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output|head|lm_head\.decoder|predictions\.decoder)\.weight$")
 EMBEDDING = re.compile(r"(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings?)\.weight$")
-_BLOCK = re.compile(r".*?\.\d+\.")
 
 
 def read_model_facts(spec: ModelSpec, claims: Mapping[str, str]) -> ModelFacts:
@@ -59,13 +59,13 @@ def _facts(config: ModelConfig, shapes: Shapes, commit: str | None, trust_code: 
         raise model_files.unsupported("its weight files hold no tensors")
     blocks: Counter[str] = Counter()
     for name, shape in shapes.items():
-        if block := _BLOCK.match(name):
+        if block := BLOCK.match(name):
             blocks[block.group()] += math.prod(shape)
     matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2}
     embeddings = [shape for name, shape in matrices.items() if EMBEDDING.search(name)] or matrices.values()
     rows, width = max(embeddings, default=[1, 1])
     vocabulary = config.vocabulary_size or rows
-    head = sum(math.prod(s) for name, s in matrices.items() if HEAD.search(name) and not _BLOCK.match(name))
+    head = sum(math.prod(s) for name, s in matrices.items() if HEAD.search(name) and not BLOCK.match(name))
     tied = bool(config.values.get("tie_word_embeddings", not head))
     hidden = config.number("hidden_size", "n_embd", "d_model", "n_embed", "dim") or width
     heads = config.number("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads") or 0
@@ -75,7 +75,7 @@ def _facts(config: ModelConfig, shapes: Shapes, commit: str | None, trust_code: 
         commit=commit,
         parameters=max(1, sum(map(math.prod, shapes.values())) - (head if tied and len(matrices) > 1 else 0)),
         largest_block_parameters=max(blocks.values(), default=0),
-        lora_width=sum(sum(shape) for name, shape in matrices.items() if _BLOCK.match(name)),
+        lora_width=sum(sum(shape) for name, shape in matrices.items() if BLOCK.match(name)),
         layers=config.number("num_hidden_layers", "n_layer", "n_layers", "num_layers") or len(blocks) or 1,
         hidden_size=hidden,
         intermediate_size=_active_width(config, hidden),

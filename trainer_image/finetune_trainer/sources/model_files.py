@@ -1,6 +1,7 @@
 """Which of a model's files are needed, and what its weight files hold."""
 
 import json
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -16,6 +17,8 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 TEMPLATE_FOLDER = "additional_chat_templates"
+BLOCK = re.compile(r".*?\.\d+\.")
+"""The start of a tensor's name, up to its layer's number."""
 
 _MAX_HEADER_BYTES = 100_000_000
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "vocab.*", "tekken.json", "*.model", "*.tiktoken")

@@ -10,6 +10,7 @@ from finetune_api.spec.hardware import Precision
 from finetune_trainer.output.export.folder import ExportFolder
 from finetune_trainer.output.tensors import plain_class
 from finetune_trainer.prepared import Prepared
+from finetune_trainer.sources.model_config import stop_token_ids
 
 _GENERATION = "generation_config.json"
 
@@ -50,9 +51,7 @@ def write_generation_config(folder: ExportFolder, model: PreTrainedModel, prepar
     settings: dict[str, Any] = (
         json.loads(path.read_bytes()) if path.exists() else model.generation_config.to_diff_dict()
     )
-    own = settings.get("eos_token_id")
-    stops = [*prepared.stop_token_ids, *(own if isinstance(own, list) else [] if own is None else [own])]
-    if stops:
+    if stops := prepared.stop_token_ids + stop_token_ids(settings):
         settings["eos_token_id"] = list(dict.fromkeys(stops))
     settings.pop("_from_model_config", None)  # It lets transformers rebuild the settings from config.json.
     folder.write_json(_GENERATION, settings)

@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from finetune_trainer.output.export.folder import ExportFolder
+from finetune_trainer.sources.model_files import BLOCK
 
 SHARD_BYTES = 2 * 10**9
-_BLOCK = re.compile(r".*?\.\d+\.")
 
 
 def without_ties(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -58,7 +58,7 @@ def _split(tensors: dict[str, Tensor], dtype: torch.dtype) -> list[list[str]]:
     """A block stays in one file, because a conversion may need several of its tensors at once."""
     blocks: dict[str, list[str]] = {}
     for name in tensors:
-        block = _BLOCK.match(name)
+        block = BLOCK.match(name)
         blocks.setdefault(block[0] if block else name.rpartition(".")[0], []).append(name)
     shards: list[list[str]] = []
     room = 0
