@@ -1,6 +1,7 @@
 """What a prepare or trainer process is told to do."""
 
 import os
+from pathlib import PurePosixPath
 from typing import Self
 
 from pydantic import Field
@@ -10,6 +11,8 @@ from finetune_api.plan import Plan
 from finetune_api.spec.job import FineTuneJobSpec
 
 ASSIGNMENT_VARIABLE = "FINETUNE_ASSIGNMENT"
+IMAGE_ID_FILE = PurePosixPath("/mnt/finetune/pod/image-id")
+"""In rank 0's pod, the digest of its image. It is empty until the operator has seen the pod run."""
 
 
 class Assignment(ApiModel):

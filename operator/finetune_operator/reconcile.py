@@ -18,7 +18,7 @@ from finetune_operator.decisions.observed import Decision, Observed
 from finetune_operator.decisions.presentation import presented
 from finetune_operator.decisions.story import events
 from finetune_operator.polling import Poller
-from finetune_operator.records import Body, Child, JobRecord, controller_uid
+from finetune_operator.records import IMAGE_ANNOTATION, Body, Child, JobRecord, controller_uid
 from finetune_operator.work_queue import WorkQueue
 
 _KINDS = {kind.name: kind for kind in (PODS, JOBS, SERVICES)}
@@ -82,6 +82,7 @@ class Reconciler:
                 status, accepted = pending(status, refusal.cause), False
         self._count_unplaced_pods(observed, status)
         await self._write(job, presented(status, job.generation, observed.now))
+        await self._note_image(observed)
 
         moments = [*decision.wake_at, *leftovers.wake_at]
         if wake_at := min((moment for moment in moments if moment and moment > observed.now), default=None):
@@ -127,6 +128,18 @@ class Reconciler:
         if controller_uid(existing) != job.uid:
             raise RefusedError(Reason.ADMISSION_REFUSED, f"A {kind.name} named {name} exists and is not this job's.")
         return existing
+
+    async def _note_image(self, observed: Observed) -> None:
+        """Tells rank 0 the digest of its image, for run.json."""
+        job, attempt = observed.job, observed.job.status.attempt
+        for pod in observed.pods_of(attempt) if attempt and attempt.stage == "train" else ():
+            if pod.index == 0 and pod.running and pod.alive and pod.image_to_note:
+                change = {"metadata": {"uid": pod.uid, "annotations": {IMAGE_ANNOTATION: pod.image_to_note}}}
+                try:
+                    self._view.mirrors[PODS].put(await self._api.merge(PODS.path(job.namespace, pod.name), change))
+                except UNAVAILABLE as error:  # The job goes on without it, and the next pass tries again.
+                    about = {"namespace": job.namespace, "job": job.name}
+                    logger.warning("Cannot note the image on the pod %s: %r", pod.name, error, extra=about)
 
     def _count_unplaced_pods(self, observed: Observed, status: FineTuneJobStatus) -> None:
         uid, attempt, unplaced = observed.job.uid, status.attempt, 0

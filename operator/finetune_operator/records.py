@@ -16,6 +16,7 @@ from finetune_operator.untrusted import read_report
 Body = dict[str, Any]
 
 PLAN_ANNOTATION = f"{GROUP}/plan"
+IMAGE_ANNOTATION = f"{GROUP}/image-id"
 KUEUE_PREFIX = "kueue.x-k8s.io/"
 KUEUE_QUEUE = f"{KUEUE_PREFIX}queue-name"
 
@@ -151,14 +152,17 @@ class PodRecord:
     disruption: Notice | None = None
     deleted_at: datetime | None = None
     grace_seconds: int | None = None
+    image_to_note: str | None = None
+    """The digest of the image that runs, until the pod's annotation holds it."""
     gone: bool = False
     """It no longer exists. The record is kept a while, since a deleted pod takes its evidence with it."""
 
     @classmethod
     def read(cls, body: Body) -> Self:
         metadata, status = body["metadata"], body.get("status", {})
-        states = {entry["name"]: entry.get("state", {}) for entry in status.get("containerStatuses", ())}
-        state = states.get(labels.CONTAINER, {})
+        containers = {entry["name"]: entry for entry in status.get("containerStatuses", ())}
+        container, annotations = containers.get(labels.CONTAINER, {}), metadata.get("annotations", {})
+        state, image = container.get("state", {}), container.get("imageID") or None
         # The kubelet names itself in the pod's own reason when it evicts or rejects a pod.
         by_kubelet = status if status.get("phase") == "Failed" and status.get("reason") else None
         placed = _conditions(body, "True").get("PodScheduled", {}).get("lastTransitionTime")
@@ -167,7 +171,7 @@ class PodRecord:
             name=metadata["name"],
             uid=metadata["uid"],
             attempt_uid=metadata["uid"] if metadata["labels"].get(labels.STAGE) == "prepare" else controller_uid(body),
-            index=int(metadata.get("annotations", {}).get(labels.POD_INDEX, 0)),
+            index=int(annotations.get(labels.POD_INDEX, 0)),
             node=body["spec"].get("nodeName"),
             placed_at=datetime.fromisoformat(placed) if placed else None,
             address=status.get("podIP"),
@@ -179,6 +183,7 @@ class PodRecord:
             disruption=Notice.read(by_kubelet or _conditions(body, "True").get("DisruptionTarget")),
             deleted_at=datetime.fromisoformat(deadline) - timedelta(seconds=grace or 0) if deadline else None,
             grace_seconds=grace,
+            image_to_note=None if annotations.get(IMAGE_ANNOTATION) == image else image,
         )
 
     @property
@@ -188,6 +193,11 @@ class PodRecord:
     @property
     def outcome(self) -> Outcome | None:
         return self.exit.outcome if self.exit else None
+
+
+def node_terms(volume: Body) -> list[Body]:
+    """The nodes that can reach a PersistentVolume. Empty if all can."""
+    return volume["spec"].get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms") or []
 
 
 @dataclass(frozen=True, slots=True)

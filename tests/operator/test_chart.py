@@ -1,5 +1,6 @@
 """What the chart renders."""
 
+import os
 import shutil
 import subprocess
 
@@ -44,6 +45,15 @@ def test_one_value_moves_every_image():
 
     assert [image.rpartition("/")[0] for image in images.values()] == ["mirror.example.com/ml"] * 5
     assert images["amd"].endswith("/rocm@sha256:ab")
+
+
+def test_the_manuals_command_lists_every_image_without_a_cluster():
+    command = ["helm", "install", "x", CHART, "--dry-run=client", "--kubeconfig", os.devnull]
+    notes = subprocess.run(command, capture_output=True, text=True, check=True).stdout.partition("The images in use")[2]
+    objects = render()
+    operator = objects["Deployment"][0]["spec"]["template"]["spec"]["containers"][0]["image"]
+
+    assert notes.split()[-5:] == [operator, *settings_in(objects).placement.images.to_wire().values()]
 
 
 def test_naming_namespaces_keeps_rights_policies_and_monitors_to_them():

@@ -29,13 +29,14 @@ def half_placed(**options):
     [
         (("ImagePullBackOff", "no such image"), None, "ImagePullFailed", "spec.pod.image"),
         (("CreateContainerConfigError", 'secret "hf" not found'), None, "SecretNotFound", "spec.pod.env"),
+        (("CreateContainerConfigError", 'secret "s3" not found'), None, "SecretNotFound", "spec.pod.envFrom"),
         (("CreateContainerConfigError", "image will run as root"), None, "ContainerNotStarted", "spec.pod"),
         (("ContainerCreating", ""), ("FailedMount", 'secret "ca" not found'), "SecretNotFound", "spec.pod.volumes"),
         (("ContainerCreating", ""), ("FailedAttachVolume", "Multi-Attach"), "VolumeNotMounted", "spec.pod.volumes"),
     ],
 )
 def test_a_container_that_cannot_start_is_named_and_does_not_hold_gpus_for_ever(waiting, warning, reason, field):
-    world = World().prepared()
+    world = World(pod={"envFrom": [{"secretRef": {"name": "s3"}}]}).prepared()
     world.container(world.add_pods()[0], waiting={"reason": waiting[0], "message": waiting[1]})
     for _ in range(5):
         if warning:

@@ -34,7 +34,8 @@ rules:
   - {apiGroups: [finetune.dev], resources: [finetunejobs/status], verbs: [patch]}
   - {apiGroups: [finetune.dev], resources: [finetunejobs/finalizers], verbs: [update]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, delete]}
-  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, delete]}
+  # patch is for the annotation that tells rank 0 the digest of its image.
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [services], verbs: [get, create]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [list, watch, create]}

@@ -105,6 +105,9 @@ class Api:
     async def patch(self, path: str, operations: list[Body]) -> Body:
         return await self.call("PATCH", path, operations, **{"Content-Type": "application/json-patch+json"})
 
+    async def merge(self, path: str, change: Body) -> Body:
+        return await self.call("PATCH", path, change, **{"Content-Type": "application/merge-patch+json"})
+
     async def delete(self, kind: Kind, namespace: str, name: str, uid: str, grace: int | None = None) -> Body | None:
         """Deletes that very object and never a namesake. None if it was gone already."""
         options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background", "gracePeriodSeconds": grace}

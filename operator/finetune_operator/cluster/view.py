@@ -12,7 +12,7 @@ from finetune_operator.cluster.mirror import Key, Mirror, key_of
 from finetune_operator.decisions.observed import Observed
 from finetune_operator.manifests.volumes import all_claims
 from finetune_operator.placement import Fleet
-from finetune_operator.records import Body, Child, Claim, JobRecord, Notice, PodRecord, controller_uid
+from finetune_operator.records import Body, Child, Claim, JobRecord, Notice, PodRecord, controller_uid, node_terms
 from finetune_operator.settings import Settings
 
 Family = tuple[str | None, str]
@@ -192,7 +192,7 @@ class View:
         self._claims.pop(key, None)
 
     def _put_volume(self, body: Body) -> None:
-        if terms := body["spec"].get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms"):
+        if terms := node_terms(body):
             self._volume_terms[body["metadata"]["name"]] = terms
 
     def _drop_volume(self, key: Key, uid: str) -> None:

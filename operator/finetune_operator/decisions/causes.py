@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from finetune_api.reasons import WOULD_REPEAT, Reason
 from finetune_api.status import Attempt, Cause
-from finetune_operator.decisions.observed import Observed
+from finetune_operator.decisions.observed import Observed, followed_by
 from finetune_operator.records import Exit, Notice, PodRecord
 from finetune_operator.untrusted import one_line
 
@@ -85,7 +85,8 @@ def _evicted(pod: PodRecord, notice: Notice) -> Cause:
     message = one_line(f"{notice.reason}: {notice.message}")
     if notice.reason == "Evicted" and "exceed" in notice.message and "low on resource" not in notice.message:
         advice = "Raise the limit on ephemeral-storage, or mount a larger volume at /tmp."
-        return Cause(reason=Reason.DISK_FULL, message=f"{message} {advice}", field="spec.pod.resources", pod=pod.name)
+        message = followed_by(message, advice)
+        return Cause(reason=Reason.DISK_FULL, message=message, field="spec.pod.resources", pod=pod.name)
     return Cause(reason=Reason.DISRUPTED, message=message, pod=pod.name)
 
 

@@ -4,7 +4,7 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import WOULD_REPEAT, Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase
 from finetune_operator.decisions.causes import DISRUPTIONS
-from finetune_operator.decisions.observed import Observed, after, changed, showing
+from finetune_operator.decisions.observed import Observed, after, changed, followed_by, showing
 from finetune_operator.decisions.planning import make_plan
 
 FREE = (*DISRUPTIONS, Reason.INTERRUPTED, Reason.RELEASED)
@@ -44,8 +44,8 @@ def conclude(observed: Observed, status: FineTuneJobStatus, attempt: Attempt, ca
         pause = min(_doubled(backoff, status.setbacks - 2), _LONGEST_PAUSE_AFTER_DISRUPTION) * (status.setbacks > 1)
         jitter = 3 * backoff * observed.jitter(attempt) * (cause.reason == Reason.RELEASED)
         return _restarting(observed, changed(status, disruptions=status.disruptions + 1), cause, pause + jitter)
-    if status.restarts >= observed.spec.max_restarts:
-        return failed(observed, status, _adding(cause, f"All {status.restarts} restarts (spec.maxRestarts) are spent."))
+    if status.restarts >= (allowed := observed.spec.max_restarts):
+        return failed(observed, status, _adding(cause, f"No restart is left: spec.maxRestarts is {allowed}."))
     pause = min(_doubled(backoff, status.restarts), _LONGEST_PAUSE_AFTER_CRASH)
     return _restarting(observed, changed(status, restarts=status.restarts + 1, failure=cause), cause, pause)
 
@@ -55,7 +55,7 @@ def _doubled(seconds: int, times: int) -> int:
 
 
 def _adding(cause: Cause, sentence: str) -> Cause:
-    return changed(cause, message=f"{cause.message.rstrip('.')}. {sentence}")
+    return changed(cause, message=followed_by(cause.message, sentence))
 
 
 def _leaner(observed: Observed, status: FineTuneJobStatus, cause: Cause) -> FineTuneJobStatus:

@@ -87,6 +87,11 @@ def cause_of(error: JobError) -> Cause:
     return Cause(reason=error.reason, message=error.message, field=error.field)
 
 
+def followed_by(message: str, sentence: str) -> str:
+    """Messages come from many sources, with and without a full stop."""
+    return f"{message if message.endswith(('.', '?', '!')) else f'{message}.'} {sentence}"
+
+
 def describe(cause: Cause) -> str:
     where = [f"rank {cause.rank}"] * (cause.rank is not None) + [f"pod {cause.pod}"] * (cause.pod is not None)
     return f"{', '.join(where)}: {cause.message}" if where else cause.message

@@ -29,11 +29,11 @@ def find_obstacle(observed: Observed, attempt: Attempt, expected_pods: int) -> C
         return Cause(reason=Reason.WAITING_FOR_QUEUE, message=message)
     if len(pods) < expected_pods and attempt.stage == "train" and (warning := observed.warnings.get(attempt.uid)):
         return Cause(reason=Reason.ADMISSION_REFUSED, message=warning.message, field="spec.pod")
-    found = [obstacle for pod in pods if (obstacle := _of_pod(pod, attempt, observed.warnings.get(pod.uid)))]
+    found = [obstacle for pod in pods if (obstacle := _of_pod(observed, pod, attempt))]
     return min(found, key=lambda cause: cause.reason not in HOLDS_GPUS, default=None)
 
 
-def _of_pod(pod: PodRecord, attempt: Attempt, warning: Notice | None) -> Cause | None:
+def _of_pod(observed: Observed, pod: PodRecord, attempt: Attempt) -> Cause | None:
     def cause(reason: Reason, notice: Notice, field: str | None) -> Cause:
         return Cause(reason=reason, message=notice.message or notice.reason, field=field, pod=pod.name)
 
@@ -49,9 +49,11 @@ def _of_pod(pod: PodRecord, attempt: Attempt, warning: Notice | None) -> Cause |
         return cause(Reason.IMAGE_PULL_FAILED, pod.waiting, "spec.pod.image")
     if pod.waiting.reason not in _ORDINARY_WAITS:
         if "secret" in pod.waiting.message.lower():
-            return cause(Reason.SECRET_NOT_FOUND, pod.waiting, "spec.pod.env")
+            whole = (source.secret_ref.name for source in observed.spec.pod.env_from if source.secret_ref)
+            field = "envFrom" if any(f'"{name}"' in pod.waiting.message for name in whole) else "env"
+            return cause(Reason.SECRET_NOT_FOUND, pod.waiting, f"spec.pod.{field}")
         return cause(Reason.CONTAINER_NOT_STARTED, pod.waiting, "spec.pod")
-    if warning is None:
+    if (warning := observed.warnings.get(pod.uid)) is None:
         return None
     if warning.reason == "FailedCreatePodSandBox":
         return cause(Reason.CONTAINER_NOT_STARTED, warning, None)

@@ -1,13 +1,17 @@
 """Asks the planner, within what the job's claims allow."""
 
 from finetune_api.errors import JobError
+from finetune_api.facts import Facts
 from finetune_api.plan import Plan, PodPlacement
 from finetune_api.reasons import Reason
+from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import FineTuneJobStatus
 from finetune_operator.decisions.observed import Observed, changed
 from finetune_operator.manifests.volumes import all_claims
-from finetune_operator.placement import better_plan, plan_job, prepare_placement
+from finetune_operator.placement import Fleet, better_plan, plan_job, prepare_placement
 from finetune_operator.records import Body
+
+_Request = tuple[FineTuneJobSpec, Facts, Fleet, list[list[Body]], int, str | None]
 
 
 def check_claims(observed: Observed) -> None:
@@ -33,14 +37,16 @@ def place_prepare(observed: Observed) -> PodPlacement:
     return changed(placement, runtime_class_name=None, match_expressions=placement.match_expressions if binds else [])
 
 
-def make_plan(observed: Observed, status: FineTuneJobStatus) -> Plan:
+def _request(observed: Observed, status: FineTuneJobStatus) -> _Request:
     assert status.facts, "planning follows preparation"
-    limits = _volume_terms(observed), status.leaner_plans, _single_node_claim(observed)
-    return plan_job(observed.spec, status.facts, observed.fleet, *limits)
+    volumes, claim = _volume_terms(observed), _single_node_claim(observed)
+    return observed.spec, status.facts, observed.fleet, volumes, status.leaner_plans, claim
+
+
+def make_plan(observed: Observed, status: FineTuneJobStatus) -> Plan:
+    return plan_job(*_request(observed, status))
 
 
 def plan_elsewhere(observed: Observed, status: FineTuneJobStatus, present: Plan) -> Plan | None:
     """A plan on another pool that has room now."""
-    assert status.facts, "planning follows preparation"
-    limits = _volume_terms(observed), status.leaner_plans, _single_node_claim(observed)
-    return better_plan(present, observed.spec, status.facts, observed.fleet, *limits)
+    return better_plan(present, *_request(observed, status))

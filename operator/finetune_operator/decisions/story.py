@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from finetune_api.reasons import Reason
 from finetune_api.status import FineTuneJobStatus, Phase
+from finetune_operator.decisions.observed import followed_by
 from finetune_operator.decisions.presentation import hardware
+from finetune_operator.placement.quantities import count
 
 _ROUTINE = (None, Reason.WAITING_FOR_QUEUE, Reason.SUSPENDED)
 
@@ -33,7 +35,7 @@ def _milestones(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Even
         if (plan := new.plan) is None:
             yield Event("Preparing", f"Created the pod {attempt.name}.")
         else:
-            layout = f"{hardware(plan)} on {plan.nodes} node(s), {plan.attention}, {plan.precision}"
+            layout = f"{hardware(plan)} on {count(plan.nodes, 'node')}, {plan.attention}, {plan.precision}"
             yield Event("Planned", f"Created the Job {attempt.name}: {layout}. {'; '.join(plan.reasons)}")
 
 
@@ -52,9 +54,9 @@ def _training(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]
 def _state(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]:
     if (new.phase, new.reason) == (old.phase, old.reason):
         return
-    message = f"{new.message} Field: {new.field}." if new.field else new.message
+    message = followed_by(new.message, f"Field: {new.field}.") if new.field else new.message
     if new.phase == Phase.RESTARTING and new.reason not in _ROUTINE:
         price = f"Restart {new.restarts} of the budget." if new.restarts > old.restarts else "No restart is charged."
-        message = f"{message} {price}"
+        message = followed_by(message, price)
     if new.reason or new.phase in (Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED):
         yield Event((new.reason or new.phase).value, message, warning=new.reason not in _ROUTINE)

@@ -9,7 +9,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.pod import PodSpec
 from finetune_operator.manifests.names import attempt_labels, attempt_name, base_name, job_labels, owned
 from finetune_operator.manifests.pod import PROGRESS_PORT, pod_metadata, pod_spec
-from finetune_operator.manifests.volumes import claim_folders, config_map_folders
+from finetune_operator.manifests.volumes import IMAGE_ID_MOUNT, IMAGE_ID_VOLUME, claim_folders, config_map_folders
 from finetune_operator.records import KUEUE_PREFIX, KUEUE_QUEUE, PLAN_ANNOTATION, Body, JobRecord
 from finetune_operator.settings import Settings
 
@@ -103,6 +103,8 @@ def _trainer_pod(job: JobRecord, spec: FineTuneJobSpec, number: int, plan: Plan,
     assert plan.image, "a plan for a cluster names its image"
     pod = pod_spec(spec, assignment, plan.image, plan.pod, settings)
     pod["subdomain"] = base_name(job)
+    pod["volumes"].append(IMAGE_ID_VOLUME)
+    pod["containers"][0]["volumeMounts"].append(IMAGE_ID_MOUNT)
     if spec.pod.scheduler_name:
         pod["schedulerName"] = spec.pod.scheduler_name
     if plan.nodes > 1:

@@ -2,11 +2,17 @@
 
 from dataclasses import dataclass
 
+from finetune_api.assignment import IMAGE_ID_FILE
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.uris import Scheme, parse_uri
-from finetune_operator.records import Body
+from finetune_operator.records import IMAGE_ANNOTATION, Body
 
 SCRATCH = "/tmp"
+
+# Kubernetes tells a pod its annotations, but not the digest of its image. So the operator copies that into one.
+_IMAGE_ID = {"path": IMAGE_ID_FILE.name, "fieldRef": {"fieldPath": f"metadata.annotations['{IMAGE_ANNOTATION}']"}}
+IMAGE_ID_VOLUME = {"name": "finetune-image-id", "downwardAPI": {"items": [_IMAGE_ID]}}
+IMAGE_ID_MOUNT = {"name": "finetune-image-id", "mountPath": str(IMAGE_ID_FILE.parent), "readOnly": True}
 
 
 @dataclass(frozen=True)

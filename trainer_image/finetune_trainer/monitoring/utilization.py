@@ -1,5 +1,7 @@
-"""The peak against which model FLOPs utilization (MFU) is taken."""
+"""How much of its hardware a run uses: the peak against which MFU is taken, and the peak of its memory."""
 
+import resource
+import sys
 import time
 
 import torch
@@ -21,3 +23,10 @@ def peak_flops(plan: Plan, device: torch.device) -> float | None:
         torch.mm(matrix, matrix)
         fastest = min(fastest, time.perf_counter() - started)
     return 2 * _SIZE**3 / fastest * plan.ranks
+
+
+def peak_memory() -> int:
+    """Of this rank so far, in bytes: tensors on its GPU, or on CPU the whole process."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -8,11 +8,12 @@ from finetune_api.assignment import Assignment
 from finetune_api.plan import Plan
 from finetune_api.progress import Progress, RuntimeReport
 from finetune_trainer.monitoring.trackers import Trackers
+from finetune_trainer.monitoring.utilization import peak_memory
 from finetune_trainer.output.attempts import Attempt
 from finetune_trainer.output.export.card import model_card
 from finetune_trainer.output.files import Digest
 from finetune_trainer.output.metrics import MetricsFile, StepMetrics
-from finetune_trainer.output.record import RECORD_NAME, RunRecord, Start, library_versions, resolved_spec
+from finetune_trainer.output.record import RECORD_NAME, RunRecord, Start, image_id, library_versions, resolved_spec
 from finetune_trainer.prepared import Prepared
 from finetune_trainer.report.page import REPORT_NAME, render_report
 from finetune_trainer.report.tables import Run
@@ -55,7 +56,7 @@ class Journal:
             hardware=f"{plan.ranks} x {plan.gpu or 'CPU'}",
         )
         self._attempt = attempt
-        self._record = record.model_copy(update={"starts": [*record.starts, start]})
+        self._record = record.model_copy(update={"starts": [*record.starts, start], "image_id": image_id()})
         self._history = list(history)
         attempt.publish(attempt.output / RECORD_NAME, self._record.to_bytes())
         self._metrics = MetricsFile(attempt, history)
@@ -79,12 +80,13 @@ class Journal:
         return model_card(self._record, self._history, adapter=adapter)
 
     def close(self) -> None:
+        self._record = self._record.model_copy(update={"peak_memory_bytes": peak_memory()})
         self._metrics.close()
         self._trackers.close()
 
     def commit(self, export: dict[str, Digest], final: Progress) -> None:
         """Writing run.json with the list of exported files is what finishes a run."""
-        record = self._record.model_copy(update={"export": export, "final": final})
+        record = self._record.model_copy(update={"export": export, "final": final, "image_id": image_id()})
         output = self._attempt.output
         self._attempt.publish(output / REPORT_NAME, render_report([Run(record, self._history)]).encode())
         self._attempt.publish(output / RECORD_NAME, record.to_bytes())

@@ -3,11 +3,13 @@
 import json
 from datetime import datetime
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict, ValidationError
 from upath import UPath
 
+from finetune_api.assignment import IMAGE_ID_FILE
 from finetune_api.base import ApiModel
 from finetune_api.errors import JobError
 from finetune_api.facts import Facts
@@ -48,6 +50,10 @@ class RunRecord(ApiModel):
     total_steps: int
     eval_loss_before: float | None
     starts: list[Start]
+    image_id: str | None = None
+    """The latest attempt's image, by digest, as the node reported it."""
+    peak_memory_bytes: int | None = None
+    """Of the latest attempt's rank 0, up to its last step."""
     final: Progress | None = None
     export: dict[str, Digest] | None = None
     """Every exported file. Its presence commits the export."""
@@ -73,6 +79,11 @@ def read_record(output: UPath) -> RunRecord | None:
 def resolved_spec(spec: FineTuneJobSpec, context_length: int | None) -> dict[str, Any]:
     training = spec.training.resolved(lora=spec.lora is not None, context_length=context_length)
     return spec.model_copy(update={"training": training}).model_dump(mode="json", exclude={"pod"}, exclude_none=True)
+
+
+def image_id() -> str | None:
+    file = Path(IMAGE_ID_FILE)
+    return file.read_text() or None if file.exists() else None
 
 
 def library_versions() -> dict[str, str]:
