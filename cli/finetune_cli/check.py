@@ -19,7 +19,7 @@ _SHOWN_CHARACTERS = 600
 
 
 def check(file: ManifestFile, mount: Mounts = None, output: OutputFormat = Format.TEXT, samples: Samples = 3) -> None:
-    """Read the data as training would, with no weights, and show what is trained."""
+    """Show what the data holds and which tokens are trained. It loads no weights."""
     import logging
 
     from finetune_api.assignment import Assignment

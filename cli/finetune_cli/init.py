@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from importlib.resources import files
 from pathlib import Path
 from string import Template
@@ -12,6 +11,7 @@ import typer
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
+from finetune_cli.output import print_note
 
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
@@ -40,4 +40,4 @@ def init(
             stream.write(text)
     except OSError as error:
         raise JobError(Reason.INVALID_SPEC, f"cannot create {file}: {error.strerror}") from error
-    print(f"Wrote {file}", file=sys.stderr)
+    print_note(f"Wrote {file}")

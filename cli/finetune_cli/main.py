@@ -5,6 +5,7 @@ Commands import pydantic, the Kubernetes client and the trainer inside their bod
 
 import sys
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -25,20 +26,19 @@ from finetune_cli.run import run
 
 BAD_INPUT_EXIT = 2
 FAILED_EXIT = 1
-_TRAINER_MODULES = frozenset(
-    {
-        "accelerate",
-        "jinja2",
-        "numpy",
-        "peft",
-        "prometheus_client",
-        "psutil",
-        "pyarrow",
-        "s3fs",
-        "safetensors",
-        "tokenizers",
-    }
-    | {"torch", "transformers"}
+_TRAINER_MODULES = (
+    "accelerate",
+    "numpy",
+    "peft",
+    "prometheus_client",
+    "psutil",
+    "pyarrow",
+    "pythonjsonlogger",
+    "s3fs",
+    "safetensors",
+    "tokenizers",
+    "torch",
+    "transformers",
 )
 
 app = typer.Typer(
@@ -48,6 +48,21 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("finetune-operator"))
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """typer takes the options that stand before the command from this signature."""
 
 
 for command in (init, check, plan, submit, watch, logs, suspend, resume, nodes, run, report):

@@ -13,7 +13,7 @@ class Format(StrEnum):
     YAML = "yaml"
 
 
-ManifestFile = Annotated[Path, typer.Option("--filename", "-f", help="The FineTuneJob manifest.", show_default=False)]
+ManifestFile = Annotated[Path, typer.Option("--filename", "-f", help="The manifest, or - for standard input.")]
 Mounts = Annotated[
     list[str] | None,
     typer.Option("--mount", metavar="CLAIM=DIR", help="A folder that stands in for a claim. May be repeated."),

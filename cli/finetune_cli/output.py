@@ -48,11 +48,15 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
 
 def print_error(error: JobError | str) -> None:
     text = f"{error.reason}: {error}" if isinstance(error, JobError) else error
-    print(f"error: {printable(text)}", file=sys.stderr)
+    print_note(f"error: {text}")
 
 
 def print_warning(text: str) -> None:
-    print(f"warning: {printable(text)}", file=sys.stderr)
+    print_note(f"warning: {text}")
+
+
+def print_note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
 
 
 def print_change(job: Mapping[str, Any], change: str, output: Format) -> None:

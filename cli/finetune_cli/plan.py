@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from finetune_cli.cluster.api import Api, ClusterError
-from finetune_cli.cluster.options import Context, Kubeconfig, Namespace, NodesFile
+from finetune_cli.cluster.api import ClusterError
+from finetune_cli.cluster.options import Connection, NodesFile, connected
 from finetune_cli.options import Format, ManifestFile, Mounts, OutputFormat, parse_mounts
 from finetune_cli.output import emit, print_fields, printable
 
@@ -11,14 +11,13 @@ if TYPE_CHECKING:
     from finetune_api.plan import Plan
 
 
+@connected
 def plan(
+    connection: Connection,
     file: ManifestFile,
     nodes_file: NodesFile = None,
     mount: Mounts = None,
     output: OutputFormat = Format.TEXT,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
 ) -> None:
     """Show which GPUs the job would get, and why.
 
@@ -34,7 +33,7 @@ def plan(
         fleet, storage = fleet_from_file(nodes_file), Storage([], None)
     else:
         try:
-            api = Api(kubeconfig, context, namespace or manifest.namespace)
+            api = connection.open(manifest.namespace)
             fleet, storage = fleet_from_cluster(api), job_storage(api, manifest.spec)
         except ClusterError as error:
             raise ClusterError(f"{error}. To plan without a cluster, pass --nodes nodes.yaml") from error

@@ -20,7 +20,7 @@ def report(
     mount: Mounts = None,
     output: OutputFormat = Format.TEXT,
 ) -> None:
-    """Show a run's results, or compare runs and the settings in which they differ."""
+    """Show a run's results, or compare runs. Settings in which they differ are listed."""
     from finetune_trainer.report import tables
     from finetune_trainer.report.page import MAX_RUNS, render_report
 

@@ -3,7 +3,9 @@
 import difflib
 import json
 import re
+import sys
 from collections.abc import Hashable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -12,14 +14,14 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from finetune_api import API_VERSION, KIND
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 
-API_VERSION = "finetune.dev/v1alpha1"
-KIND = "FineTuneJob"
 MAX_MANIFEST_BYTES = 4 * 2**20
 
+_STANDARD_INPUT = Path("-")
 _TOP_LEVEL_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
 _PATH_FIELDS = {"model": ("uri", "cacheUri"), "dataset": ("uri", "evalUri"), "output": ("uri",)}
 
@@ -32,11 +34,14 @@ class Manifest:
     """With plain paths made absolute, from the manifest's folder."""
     document: dict[str, Any]
     """As written, for the API server."""
+    other_objects: tuple[str, ...] = ()
+    """The kinds of the file's other objects."""
 
 
 def load_manifest(path: Path) -> Manifest:
-    """Read the one FineTuneJob in a YAML or JSON file. Other objects in the file are passed over."""
-    document = _only_job(path, _documents(path))
+    """Read the one FineTuneJob in a YAML or JSON file, or with - on standard input. Other objects are passed over."""
+    documents = _documents(path)
+    document = _only_job(path, documents)
     for key in document:
         if key not in _TOP_LEVEL_FIELDS:
             raise _invalid(_unknown_field(str(key), list(_TOP_LEVEL_FIELDS)), str(key))
@@ -46,7 +51,9 @@ def load_manifest(path: Path) -> Manifest:
     if not isinstance(metadata, dict):
         raise _invalid("must be a mapping, such as {name: my-job}", "metadata")
     spec = _with_absolute_paths(_validated(_without_nulls(document.get("spec") or {})), path.absolute().parent)
-    return Manifest(str(metadata.get("name") or path.stem), metadata.get("namespace"), spec, document)
+    name = metadata.get("name") or ("job" if path == _STANDARD_INPUT else path.stem)
+    others = tuple(str(other.get("kind")) for other in documents if isinstance(other, dict) and other is not document)
+    return Manifest(str(name), metadata.get("namespace"), spec, document, others)
 
 
 class _Loader(yaml.SafeLoader):
@@ -77,7 +84,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 def _documents(path: Path) -> list[Any]:
     try:
-        with path.open("rb") as file:
+        with nullcontext(sys.stdin.buffer) if path == _STANDARD_INPUT else path.open("rb") as file:
             content = file.read(MAX_MANIFEST_BYTES + 1)
     except OSError as error:
         raise _invalid(f"cannot read {path}: {error.strerror}") from error

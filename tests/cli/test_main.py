@@ -1,14 +1,18 @@
 """What all commands share: start-up, completion and how progress is shown."""
 
 import io
+import json
 import os
 import subprocess
 import sys
+from datetime import datetime
+from importlib.metadata import version
 
 import pytest
 
 from finetune_cli import completion
 from finetune_cli.cluster.display import Display, sparkline
+from finetune_cli.cluster.log_lines import print_log
 from support.commands import finetune
 
 
@@ -72,6 +76,39 @@ def test_a_pipe_gets_one_plain_line_for_each_change():
         "Running  step 2/10  loss 1.5000  5s left",
         "[red]from a pod?[2J",
     ]
+
+
+def test_a_held_out_loss_before_the_first_step_is_not_called_the_loss():
+    job, pipe = running(0, None), io.StringIO()
+    job["status"]["progress"] = {"step": 0, "totalSteps": 10, "evalLoss": 4.0}
+    Display(pipe).show(job)
+    assert pipe.getvalue() == "Running  step 0/10  held-out 4.0000  5s left\n"
+
+
+def test_a_terminal_gets_a_log_as_text_however_it_is_cut_into_chunks():
+    at = datetime(2026, 1, 1, 9, 30).astimezone().isoformat()
+    entries = [
+        {"timestamp": at, "level": "INFO", "rank": 0, "message": "step 1/2"},
+        {"timestamp": at, "level": "ERROR", "rank": 3, "message": "failed\x1b[2J", "exc_info": "Traceback\n  here"},
+        {"message": "from a library"},
+        7,
+    ]
+    log = "".join(json.dumps(entry) + "\n" for entry in entries).encode() + "no end é".encode()
+    terminal = Terminal()
+    print_log((bytes([byte]) for byte in log), terminal)
+    assert terminal.getvalue().splitlines() == [
+        "09:30:00 step 1/2",
+        "09:30:00 rank 3: error: failed?[2J",
+        "Traceback",
+        "  here",
+        '{"message": "from a library"}',
+        "7",
+        "no end é",
+    ]
+
+
+def test_the_version_is_that_of_the_package():
+    assert finetune("--version").out == f"{version('finetune-operator')}\n"
 
 
 def test_a_terminal_gets_a_bar_and_a_sparkline(monkeypatch):

@@ -1,5 +1,6 @@
 """`finetune plan` and `finetune nodes` on a saved list of nodes, and `finetune init`."""
 
+import io
 import json
 import struct
 import subprocess
@@ -60,6 +61,13 @@ def test_the_plan_is_the_one_object_on_standard_output(folder, output, parse):
         "activationCheckpointing": False,
     }
     assert (result.code, parse(result.out) | expected) == (0, parse(result.out))
+
+
+def test_a_manifest_may_come_from_standard_input(folder, monkeypatch):
+    from_file = finetune(*plan_arguments(folder))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO((folder / "job.yaml").read_bytes())))
+    assert from_file.code == 0
+    assert finetune("plan", "-f", "-", "--nodes", "nodes.yaml") == from_file
 
 
 def test_the_text_gives_the_reasons(folder):

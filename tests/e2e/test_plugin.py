@@ -68,6 +68,40 @@ def test_the_exit_code_follows_a_job_that_fails(workspace, connection):
     assert "absent.jsonl" in finetune("logs", "lost", *connection).out
 
 
+def test_a_failed_job_is_replaced_only_on_request_and_its_log_is_followed_from_pod_to_pod(workspace, connection):
+    manifest = write_manifest(workspace, "again", dataset={"uri": "pvc://work/absent.jsonl"})
+    assert finetune("submit", "-f", manifest, "--watch", *connection).code == 2
+    assert "has already failed; pass --replace" in finetune("submit", "-f", manifest, *connection).err
+
+    job = json.loads(write_manifest(workspace, "again").read_text())
+    manifest.write_text(json.dumps(job | {"metadata": {"name": "again", "labels": {"no spaces": "x"}}}))
+    assert finetune("submit", "-f", manifest, "--replace", *connection).code == 2
+    manifest.write_text(json.dumps(job))
+    assert finetune("submit", "-f", manifest, "--replace", "--dry-run", *connection).out.endswith("(dry run)\n")
+    assert workspace.status("again")["reason"] == "DatasetNotFound"
+
+    assert finetune("submit", "-f", manifest, "--replace", *connection).out.endswith("/again replaced\n")
+    followed = finetune("logs", "again", "-f", *connection)
+    assert (followed.code, workspace.status("again")["phase"]) == (0, "Succeeded")
+    assert [json.loads(line)["step"] for line in followed.out.splitlines() if '"step":' in line] == [1, 2, 3, 4]
+    assert finetune("logs", "again", "--tail", 1, *connection).out.splitlines() == followed.out.splitlines()[-1:]
+
+    (pod,) = workspace.trainer_pods()
+    record = json.loads((workspace.path / "again/run.json").read_text())
+    assert record["imageId"] == pod["status"]["containerStatuses"][0]["imageID"]
+    assert record["peakMemoryBytes"] > 100 * 2**20  # torch alone takes more
+
+
+def test_generate_name_makes_a_new_job_each_time_and_other_objects_are_named(workspace, connection):
+    manifest = write_manifest(workspace, "sweep", suspend=True)
+    job = json.loads(manifest.read_text()) | {"metadata": {"generateName": "sweep-"}}
+    manifest.write_text(f"kind: ConfigMap\n---\n{json.dumps(job)}")
+    results = [finetune("submit", "-f", manifest, "-o", "json", *connection) for _ in range(2)]
+    names = {json.loads(result.out)["metadata"]["name"] for result in results}
+    assert [name[:6] for name in names] == ["sweep-"] * 2
+    assert "ConfigMap will not be created" in results[0].err
+
+
 def test_a_waiting_job_can_be_suspended_and_its_deletion_ends_the_watch(workspace, connection):
     workspace.submit("waiting", resources={"gpus": 8})
     output = workspace.path / "watch.txt"

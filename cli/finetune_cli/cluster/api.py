@@ -11,6 +11,9 @@ from finetune_api import API_VERSION, KIND, PLURAL
 
 Object = dict[str, Any]
 
+POLL_SECONDS = 1.0
+"""Polling needs no resource versions, so an API server that restarts costs nothing but a pause."""
+
 _SERVICE_ACCOUNT_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _CONNECT_SECONDS = 10
 _READ_SECONDS = 60
@@ -28,6 +31,10 @@ class ClusterError(Exception):
     @property
     def passing(self) -> bool:
         return self.status is not None and (self.status in (0, 429) or self.status >= 500)
+
+
+def has_ended(job: Object) -> bool:
+    return job.get("status", {}).get("phase") in ("Succeeded", "Failed")
 
 
 class Api:

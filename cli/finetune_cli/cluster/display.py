@@ -68,11 +68,16 @@ class Display:
             rows.add_row("step", bar, Text(_join(summary.get("step"), *_pace(summary))))
         if self._losses:
             rows.add_row("loss", sparkline(list(self._losses.values())), Text(_join(*_losses(status))))
-        return Group(title, rows, Text(printable(status.get("message", ""))))
+        return Group(title, rows, Text(_message(status)))
 
 
 def _join(*parts: Any) -> str:
     return printable("  ".join(str(part) for part in parts if part))
+
+
+def _message(status: Object) -> str:
+    """A failure is left to the error that ends the watch."""
+    return "" if status.get("phase") == "Failed" else printable(status.get("message", ""))
 
 
 def _restarts(status: Object) -> str | None:
@@ -85,13 +90,13 @@ def _pace(summary: Object) -> list[str]:
     return [form.format(summary[key]) for key, form in forms.items() if summary.get(key)]
 
 
-def _losses(status: Object) -> list[str]:
-    progress, forms = status.get("progress", {}), {"loss": "{:.4f}", "evalLoss": "held-out {:.4f}"}
+def _losses(status: Object, label: str = "") -> list[str]:
+    progress, forms = status.get("progress", {}), {"loss": label + "{:.4f}", "evalLoss": "held-out {:.4f}"}
     return [form.format(progress[key]) for key, form in forms.items() if key in progress]
 
 
 def _line(status: Object) -> str:
-    phase, summary, losses = status.get("phase", "Pending"), status.get("summary", {}), _join(*_losses(status))
+    phase, summary = status.get("phase", "Pending"), status.get("summary", {})
     if phase not in ("Running", "Succeeded") or not summary.get("step"):
-        return _join(phase, status.get("message"))
-    return _join(phase, f"step {summary['step']}", losses and f"loss {losses}", *_pace(summary), _restarts(status))
+        return _join(phase, _message(status))
+    return _join(phase, f"step {summary['step']}", *_losses(status, "loss "), *_pace(summary), _restarts(status))

@@ -16,7 +16,7 @@ from finetune_cli.cluster.api import Api, ClusterError, Object
 from finetune_cli.output import print_warning
 from finetune_operator.manifests.volumes import all_claims
 from finetune_operator.placement import Fleet, Settings
-from finetune_operator.records import Claim
+from finetune_operator.records import Claim, node_terms
 
 MAX_NODES_FILE_BYTES = 256 * 2**20
 _OPERATOR_LABEL = "app.kubernetes.io/name=finetune-operator"
@@ -69,8 +69,7 @@ def job_storage(api: Api, spec: FineTuneJobSpec) -> Storage:
             print_warning(f"the claim {name} does not exist in {api.namespace}; the job would wait for it")
         single_node_claim = next((claim.name for claim in claims if not claim.shared), None)
         for claim in claims:
-            volume = api.get(f"/api/v1/persistentvolumes/{claim.volume}")["spec"] if claim.volume else {}
-            if terms := volume.get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms"):
+            if claim.volume and (terms := node_terms(api.get(f"/api/v1/persistentvolumes/{claim.volume}"))):
                 volumes.append(terms)
     return Storage(volumes, single_node_claim)
 

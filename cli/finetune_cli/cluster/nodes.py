@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from finetune_cli.cluster.options import Context, Kubeconfig, Namespace, NodesFile
+from finetune_cli.cluster.options import Connection, NodesFile, connected
 from finetune_cli.options import Format, OutputFormat
 from finetune_cli.output import emit, print_table, print_warning
 
@@ -25,18 +25,12 @@ _COLUMNS = {
 }
 
 
-def nodes(
-    nodes_file: NodesFile = None,
-    output: OutputFormat = Format.TEXT,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
-) -> None:
+@connected
+def nodes(connection: Connection, nodes_file: NodesFile = None, output: OutputFormat = Format.TEXT) -> None:
     """List the GPU pools, and what a job would get on each."""
-    from finetune_cli.cluster.api import Api
     from finetune_cli.cluster.inventory import fleet_from_cluster, fleet_from_file
 
-    fleet = fleet_from_file(nodes_file) if nodes_file else fleet_from_cluster(Api(kubeconfig, context, namespace))
+    fleet = fleet_from_file(nodes_file) if nodes_file else fleet_from_cluster(connection.open())
     pools = [_describe(pool, fleet) for pool in fleet.pools if pool.kind.gpu]
     if output != Format.TEXT:
         emit({"pools": pools}, output)

@@ -2,39 +2,29 @@
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_cli.cluster.api import Api
-from finetune_cli.cluster.options import Context, JobName, Kubeconfig, Namespace
+from finetune_cli.cluster.api import Api, has_ended
+from finetune_cli.cluster.options import Connection, JobName, connected
 from finetune_cli.options import Format, OutputFormat
 from finetune_cli.output import print_change
 
 
-def suspend(
-    name: JobName,
-    output: OutputFormat = Format.TEXT,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
-) -> None:
+@connected
+def suspend(connection: Connection, name: JobName, output: OutputFormat = Format.TEXT) -> None:
     """Save a checkpoint and free the job's GPUs."""
-    _set_suspended(Api(kubeconfig, context, namespace), name, output, suspended=True)
+    _set_suspended(connection.open(), name, output, suspended=True)
 
 
-def resume(
-    name: JobName,
-    output: OutputFormat = Format.TEXT,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
-) -> None:
+@connected
+def resume(connection: Connection, name: JobName, output: OutputFormat = Format.TEXT) -> None:
     """Go on from the last checkpoint, on whatever GPUs suit now."""
-    _set_suspended(Api(kubeconfig, context, namespace), name, output, suspended=False)
+    _set_suspended(connection.open(), name, output, suspended=False)
 
 
 def _set_suspended(api: Api, name: str, output: Format, *, suspended: bool) -> None:
     job = api.get(api.job_path(name))
-    phase = job.get("status", {}).get("phase")
-    if phase in ("Succeeded", "Failed"):
-        message = f"{name} has {phase.lower()}, which is final; a new job with the same output resumes from there"
+    if has_ended(job):
+        phase = job["status"]["phase"].lower()
+        message = f"{name} has {phase}, which is final; `submit --replace` goes on from what its output holds"
         raise JobError(Reason.INVALID_SPEC, message)
     if job["spec"].get("suspend", False) == suspended:
         print_change(job, "unchanged", output)

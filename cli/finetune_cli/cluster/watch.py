@@ -6,30 +6,22 @@ from typing import TYPE_CHECKING
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import BAD_INPUT, Reason
-from finetune_cli.cluster.api import Api, ClusterError, Object
-from finetune_cli.cluster.options import Context, JobName, Kubeconfig, Namespace
+from finetune_cli.cluster.api import POLL_SECONDS, Api, ClusterError, Object, has_ended
+from finetune_cli.cluster.options import Connection, JobName, connected
 from finetune_cli.options import Format, OutputFormat
 from finetune_cli.output import RunFailed, emit, print_fields
 
 if TYPE_CHECKING:
     from finetune_cli.cluster.display import Display
 
-POLL_SECONDS = 1.0
-"""Polling needs no resource versions, so an API server that restarts costs nothing but a pause."""
 
-
-def watch(
-    name: JobName,
-    output: OutputFormat = Format.TEXT,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
-) -> None:
+@connected
+def watch(connection: Connection, name: JobName, output: OutputFormat = Format.TEXT) -> None:
     """Show progress, loss and Events until the job ends. The exit code follows the job.
 
     Ctrl-C stops watching and leaves the job running.
     """
-    api = Api(kubeconfig, context, namespace)
+    api = connection.open()
     follow(api, api.get(api.job_path(name)), output)
 
 
@@ -59,6 +51,8 @@ def _until_final(api: Api, job: Object, display: "Display") -> Object:
             job = api.get(api.job_path(name))
             if job["metadata"]["uid"] != uid:
                 raise ClusterError("replaced", 404)
+            if not reachable:
+                display.note("the API server answers again")
             events.show_new(display)
             reachable = True
         except ClusterError as error:
@@ -70,7 +64,7 @@ def _until_final(api: Api, job: Object, display: "Display") -> Object:
                 display.note(f"{error}; trying again", warning=True)
             reachable = False
         display.show(job)
-        if job.get("status", {}).get("phase") in ("Succeeded", "Failed"):
+        if has_ended(job):
             return job
         time.sleep(POLL_SECONDS)
 
