@@ -1,5 +1,6 @@
 import sys
 import threading
+from unittest.mock import create_autospec
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -65,7 +66,7 @@ def test_a_tracker_that_comes_back_gets_the_steps_that_it_missed(tmp_path, monke
     assert "the mlflow tracker is down" in caplog.text
 
 
-def test_a_tracker_that_hangs_holds_up_neither_steps_nor_the_end(tmp_path, monkeypatch):
+def test_a_tracker_that_hangs_holds_up_neither_steps_nor_the_end(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(trackers, "CLOSE_SECONDS", 0)
     released = threading.Event()
     service = Service(released.wait)
@@ -74,10 +75,34 @@ def test_a_tracker_that_hangs_holds_up_neither_steps_nor_the_end(tmp_path, monke
         feeds.log(step, {"loss": 1.0})
     feeds.close()
     assert service.steps == []
+    assert "lacks steps that metrics.jsonl has" in caplog.text
     released.set()
+
+
+def test_an_outage_just_after_a_run_has_begun_starts_no_second_run(tmp_path, monkeypatch):
+    library = create_autospec(trackers.MLflowTracker)
+    run = library.return_value
+    run.store_init_configuration.side_effect = [ConnectionError("refused"), None]
+    monkeypatch.setattr(trackers, "MLflowTracker", library)
+    monkeypatch.setattr(trackers, "RETRY_SECONDS", 0)
+    feeds = Trackers(Attempt(UPath(tmp_path), 1), run_record(job_spec(monitoring={"trackers": ["mlflow"]})))
+    feeds.log(1, {"loss": 1.0})
+    wait_until(lambda: run.log.called, "the first step")
+    feeds.close()
+    assert run.start.call_count == 1
+
+
+@pytest.mark.parametrize(("mode", "kept"), [("offline", True), ("online", False)])
+def test_an_offline_wandb_run_is_kept_in_the_output(tmp_path, monkeypatch, mode, kept):
+    library = create_autospec(trackers.WandBTracker)
+    monkeypatch.setattr(trackers, "WandBTracker", library)
+    monkeypatch.setenv("WANDB_MODE", mode)
+    monkeypatch.delenv("WANDB_DIR", raising=False)
+    Trackers(Attempt(UPath(tmp_path), 1), run_record(job_spec(monitoring={"trackers": ["wandb"]}))).close()
+    assert library.call_args.kwargs["dir"] == (str(tmp_path) if kept else None)
 
 
 def test_a_missing_library_is_named(tmp_path, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "wandb", None)
     Trackers(Attempt(UPath(tmp_path), 1), run_record(job_spec(monitoring={"trackers": ["wandb"]}))).close()
-    assert "install wandb" in caplog.text
+    assert "install wandb. For pods, build trainer_image/Dockerfile.trackers" in caplog.text
