@@ -25,8 +25,8 @@ from finetune_trainer.batching.documents import next_token_document
 from finetune_trainer.checks.route import Route
 from finetune_trainer.mesh import Mesh
 from finetune_trainer.modeling.architecture import Architecture
-from finetune_trainer.modeling.assembly import assemble, needs_fsdp
-from finetune_trainer.modeling.loading import own_share, replace_parameters, slots
+from finetune_trainer.modeling.assembly import assemble
+from finetune_trainer.modeling.parameters import own_share, replace_parameters, slots
 from finetune_trainer.optimization.accumulation import Accumulator
 from finetune_trainer.optimization.loss import LogitTransform
 from finetune_trainer.optimization.optimizer import build_optimizer
@@ -52,7 +52,7 @@ def simulate(workload, layout, ranks):
     )
     spec = job_spec(lora=workload.lora_rank and {"rank": workload.lora_rank})
     with _fake_ranks(ranks):
-        mesh = Mesh.arrange(CPU, plan.shard_size, plan.context_parallel)
+        mesh = Mesh.arrange(CPU, plan)
         route = Route(PACKED_ATTENTION, batching.Layout(context_group=mesh.context_group), LogitTransform())
         pack = route.layout.pack(_documents(workload.longest, plan.micro_batch_tokens * plan.context_parallel))
         model, objective = _assemble(workload.model, route, spec, plan, mesh)
@@ -86,8 +86,7 @@ def _assemble(facts, route, spec, plan, mesh):
     dtype = DTYPES[plan.precision] if spec.lora else torch.float32
     with torch.device("meta"):
         model = Architecture(LlamaForCausalLM, config, causal=True).build(PACKED_ATTENTION).to(dtype)
-    weights = mesh.weights if needs_fsdp(plan) else None
-    values = {slot: own_share(getattr(*slot).detach(), weights) for slot in slots(model)}
+    values = {slot: own_share(getattr(*slot).detach(), mesh.weights) for slot in slots(model)}
     return assemble(model, values, route, spec, plan, mesh)
 
 

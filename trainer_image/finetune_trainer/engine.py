@@ -18,9 +18,10 @@ from finetune_trainer.batching.dealing import Table
 from finetune_trainer.batching.feed import Feed
 from finetune_trainer.batching.reading import choose_reader, prefixes_pay
 from finetune_trainer.checks.startup import verify
+from finetune_trainer.cpu_matmul import onednn_pays, use_onednn
 from finetune_trainer.mesh import join_ranks
 from finetune_trainer.modeling.architecture import find_architecture
-from finetune_trainer.modeling.assembly import assemble, needs_fsdp
+from finetune_trainer.modeling.assembly import assemble
 from finetune_trainer.modeling.loading import load_weights
 from finetune_trainer.modeling.work import Work
 from finetune_trainer.optimization.accumulation import Accumulator
@@ -57,6 +58,8 @@ class Engine:
         self._work = Work.of(facts, frozen=frozen)
         mesh = join_ranks(plan, on_cpu=plan.vendor == "cpu" or assignment.train_on_cpu)
         self.device = mesh.device
+        if mesh.device.type == "cpu" and onednn_pays():
+            use_onednn()
 
         architecture = find_architecture(
             prepared.model_dir, self._training.objective, trust_remote_code=spec.model.trust_remote_code
@@ -66,10 +69,9 @@ class Engine:
         verified = verify(architecture, spec.runtime, plan, mesh, dropout=facts.attention_dropout, prefixes_pay=sharing)
         route, patches = verified.route, verified.patches
 
-        weights_mesh = mesh.weights if needs_fsdp(plan) else None
         stored_dtype = dtype if frozen else torch.float32
         model, values = load_weights(
-            architecture, prepared.model_dir, route.attention, stored_dtype, mesh.device, weights_mesh
+            architecture, prepared.model_dir, route.attention, stored_dtype, mesh.device, mesh.weights
         )
         if route.attention == PACKED_ATTENTION:
             patches = patches + isolate(model, spec.runtime.disabled_patches, mesh.device, dtype)

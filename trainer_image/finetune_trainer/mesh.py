@@ -22,17 +22,19 @@ class Mesh:
     """Two views of one grid. Neighbouring ranks share examples and weights, so that both stay inside a node."""
 
     device: torch.device
-    weights: DeviceMesh
-    """(shard) or (replicate, shard)."""
+    weights: DeviceMesh | None
+    """(shard) or (replicate, shard); None without FSDP."""
     data_rank: int
     data_size: int
     context_group: dist.ProcessGroup | None
     """The ranks that share this rank's examples; None without context parallelism."""
 
     @classmethod
-    def arrange(cls, device: torch.device, shard_size: int, context_size: int) -> Self:
-        ranks = dist.get_world_size()
-        if shard_size == ranks:
+    def arrange(cls, device: torch.device, plan: Plan) -> Self:
+        ranks, shard_size, context_size = dist.get_world_size(), plan.shard_size, plan.context_parallel
+        if ranks == 1 and plan.precision == "fp32":
+            weights = None  # With nothing to gather or cast, FSDP would only copy every weight back and forth.
+        elif shard_size == ranks:
             weights = init_device_mesh(device.type, (ranks,), mesh_dim_names=("shard",))
         else:
             shape = (ranks // shard_size, shard_size)
@@ -46,7 +48,7 @@ def join_ranks(plan: Plan, *, on_cpu: bool) -> Mesh:
     if not dist.is_initialized():
         # The start-up check and checkpoints exchange CPU tensors on GPU nodes too.
         dist.init_process_group("gloo" if on_cpu else "cpu:gloo,cuda:nccl", timeout=_COLLECTIVE_TIMEOUT)
-    return Mesh.arrange(device, plan.shard_size, plan.context_parallel)
+    return Mesh.arrange(device, plan)
 
 
 def first_objection(own: str | None) -> str | None:

@@ -8,7 +8,7 @@ import torch
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.attention import choice
-from finetune_trainer.attention.kernels import segmentwise
+from finetune_trainer.attention.kernels import matmuls, segmentwise
 from finetune_trainer.attention.segments import Segments
 from finetune_trainer.checks.kernel import Use, kernel_fault, plain_attention
 from support.ranks import run_ranks
@@ -21,10 +21,19 @@ VARIANTS = [{}, {"windowed": True}, {"causal": False}, {"causal": False, "window
 @pytest.mark.parametrize("features", VARIANTS, ids=str)
 @pytest.mark.parametrize("kernel", [segmentwise.sdpa, segmentwise.eager])
 def test_kernels_agree_with_the_definition(kernel, features, monkeypatch):
+    monkeypatch.setattr(matmuls, "onednn_pays", lambda: False)
     monkeypatch.setattr(segmentwise, "_QUERY_BLOCK", 50)
     monkeypatch.setattr(segmentwise, "_LARGEST_KEPT_MASK", 50 * 50)
 
     assert kernel_fault(kernel, replace(PLAIN, **features), CPU, torch.float32) is None
+
+
+@pytest.mark.parametrize("features", [*VARIANTS, {"grouped": False}], ids=str)
+def test_sdpa_agrees_too_on_a_processor_where_it_takes_plain_matmuls(features, monkeypatch):
+    monkeypatch.setattr(matmuls, "onednn_pays", lambda: True)
+    monkeypatch.setattr(matmuls, "_QUERY_BLOCK", 50)
+
+    assert kernel_fault(segmentwise.sdpa, replace(PLAIN, **features), CPU, torch.float32) is None
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -4,23 +4,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from finetune_api.plan import Plan
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.attention.choice import DTYPES
 from finetune_trainer.attention.function import PACKED_ATTENTION
 from finetune_trainer.checks.route import Route
+from finetune_trainer.fusion.fusing import fuse
+from finetune_trainer.fusion.gate import SILU_GATE
+from finetune_trainer.fusion.norm import RMS_NORM
 from finetune_trainer.mesh import Mesh
 from finetune_trainer.modeling.blocks import find_blocks
 from finetune_trainer.modeling.compiling import compile_blocks
-from finetune_trainer.modeling.loading import Slot, own_share, replace_parameters
 from finetune_trainer.modeling.objective import Objective
+from finetune_trainer.modeling.parameters import Slot, own_share, replace_parameters
 from finetune_trainer.modeling.sharding import checkpoint_activations, shard
-
-
-def needs_fsdp(plan: Plan) -> bool:
-    """One rank in fp32 has nothing to gather or cast, and FSDP would only copy every weight back and forth."""
-    return plan.ranks > 1 or plan.precision != "fp32"
 
 
 def assemble(
@@ -33,7 +32,6 @@ def assemble(
     new_token_ids: Sequence[int] = (),
 ) -> tuple[Any, Objective]:
     """Returns the model as it is saved, a PeftModel under LoRA, and the objective around it."""
-    weights_mesh = mesh.weights if needs_fsdp(plan) else None
     blocks = find_blocks(model, spec.runtime.fsdp_wrap)
     saved = model
     if spec.lora is not None:
@@ -41,14 +39,29 @@ def assemble(
 
         saved = lora.add_adapters(model, spec.lora, new_token_ids, causal=route.layout.causal)
         for slot, whole in lora.initial_values(saved, values, spec.training.seed).items():
-            values[slot] = own_share(whole.to(mesh.device), weights_mesh)
+            values[slot] = own_share(whole.to(mesh.device), mesh.weights)
     if spec.runtime.compile:
         compile_blocks(blocks, mesh.device)
+    else:
+        _fuse_layers(model, blocks, plan, mesh.device, adapted=spec.lora is not None)
     if plan.activation_checkpointing:
         checkpoint_activations(blocks)
     objective = Objective(model, route.transform, stock_attention=route.attention != PACKED_ATTENTION)
-    if weights_mesh is not None:
-        shard(objective, blocks, weights_mesh, DTYPES[plan.precision])
+    if mesh.weights is not None:
+        shard(objective, blocks, mesh.weights, DTYPES[plan.precision])
     replace_parameters(model, lambda slot, _: values[slot])
     values.clear()  # FSDP pads uneven shards into new tensors, and the old ones should then be freed.
     return saved.train(), objective.train()
+
+
+def _fuse_layers(model: Any, blocks: list[nn.Module], plan: Plan, device: torch.device, *, adapted: bool) -> None:
+    dtype = DTYPES[plan.precision]
+    if adapted:
+        from finetune_trainer.fusion.adapted_linear import ADAPTED_LINEAR
+
+        # A base layer that is an FSDP unit of its own has to be called, or its weight is not gathered.
+        units = set(blocks)
+        fuse(ADAPTED_LINEAR, (layer for layer in model.modules() if units.isdisjoint(layer.children())), device, dtype)
+    if plan.vendor == "cpu" and dtype == torch.float32:  # These two have not been measured on a GPU.
+        fuse(RMS_NORM, model.modules(), device, dtype)
+        fuse(SILU_GATE, model.modules(), device, dtype)

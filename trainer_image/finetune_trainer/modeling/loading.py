@@ -17,8 +17,6 @@ from finetune_trainer.modeling import loader_fixes
 from finetune_trainer.modeling.architecture import Architecture
 from finetune_trainer.modeling.parameters import Slot, own_share, replace_parameters, slots
 
-__all__ = ["Slot", "load_weights", "own_share", "replace_parameters", "slots"]
-
 
 def load_weights(
     architecture: Architecture,

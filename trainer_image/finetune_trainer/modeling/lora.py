@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from finetune_api.spec.training import LoraSpec
-from finetune_trainer.modeling.loading import Slot
+from finetune_trainer.modeling.parameters import Slot
 
 _ADAPTER = "default"
 

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from finetune_trainer.attention.kernels import matmuls
 from finetune_trainer.attention.kernels.interface import Scoring
 from finetune_trainer.attention.segments import Segments
 
@@ -18,6 +19,8 @@ _Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | Non
 
 
 def sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scoring: Scoring) -> torch.Tensor:
+    if matmuls.serves(q, scoring):
+        return matmuls.attend(q, k, v, segments, scoring)
     outputs = []
     for q_hqd, k_hkd, v_hkd in _split(q, k, v, segments):
         # SDPA's own causal mask is aligned top-left, which is ours only for a square.

@@ -1,0 +1,61 @@
+"""fp32 matmuls through oneDNN, on the CPUs where that is much faster than torch's default.
+
+torch gives them to MKL, which runs at under half the speed of an AMD processor with AVX-512. oneDNN ships with torch
+too, but no setting selects it for exact fp32, so the kernels are replaced for the whole process.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+# For smaller or thinner products, calling oneDNN costs more than it saves.
+_FEWEST_MULTIPLICATIONS, _THINNEST = 2**23, 32
+# oneDNN cannot add in place, and a head's whole gradient would be a large temporary.
+_ROWS_ADDED_AT_ONCE = 2048
+
+
+@cache
+def onednn_pays() -> bool:
+    """By the processor and not by timing, so that a resumed run rounds as it did before."""
+    cpu = torch.cpu.get_capabilities()
+    both_built_in = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return bool(both_built_in and "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f"))
+
+
+@cache  # This also keeps the library alive, without which its kernels would go.
+def use_onednn() -> torch.library.Library:
+    library = torch.library.Library("aten", "IMPL")
+    kernels: dict[str, Callable[..., Any]] = {"mm": _mm, "addmm": _addmm, "addmm_": _addmm_}
+    with warnings.catch_warnings(action="ignore"):  # That kernels are being replaced.
+        for name, kernel in kernels.items():
+            default = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
+            library.impl(name, partial(_choose, kernel, default), "CPU", with_keyset=True)
+    return library
+
+
+def _choose(kernel: Callable[..., Any], default: Callable[..., Any], keys: Any, *tensors: Any, **scales: Any) -> Any:
+    a, b = tensors[-2:]
+    large = a.ndim == b.ndim == 2 and a.numel() * b.size(1) >= _FEWEST_MULTIPLICATIONS
+    if large and min(*a.shape, *b.shape) >= _THINNEST and not scales and all(t.dtype == torch.float32 for t in tensors):
+        return kernel(*tensors)
+    return default(keys, *tensors, **scales)
+
+
+def _mm(a: torch.Tensor, b: torch.Tensor) -> Any:
+    if a.stride(0) == 1 and b.is_contiguous():  # As in a weight's gradient. The other kernel would transpose `a` first.
+        return torch.ops.aten.mkldnn_linear_backward_weights(a.T.to_mkldnn(), b.to_mkldnn(), b, False)[0]
+    weight = b.T if b.T.is_contiguous() else b.contiguous().T  # Other strides would take a slow reference kernel.
+    return torch.ops.mkldnn._linear_pointwise(a.contiguous(), weight, None, "none", [], "")
+
+
+def _addmm(base: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> Any:
+    return _mm(a, b).add_(base)
+
+
+def _addmm_(base: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    for part, rows in zip(base.split(_ROWS_ADDED_AT_ONCE), a.split(_ROWS_ADDED_AT_ONCE), strict=True):
+        part.add_(_mm(rows, b))
+    return base
