@@ -7,42 +7,26 @@ import argparse
 import json
 import os
 import random
-import subprocess
 import sys
-import tempfile
-import time
 import timeit
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 
-import psutil
 import torch
 from huggingface_hub import snapshot_download
+from timed_runs import BATCH, TRL_MODES, finetune_command, timed_run, trl_command
 from transformers import AutoTokenizer
 
 from finetune_api.spec.sources import ModelSpec
+from finetune_trainer.cpu_matmul import onednn_pays, use_onednn
 from finetune_trainer.modeling.work import Work
 from finetune_trainer.sources.model_facts import read_model_facts
 
-BATCH = 8
-TRL_MODES = {
-    "one-by-one": (1, False),
-    "padded-pairs": (2, False),
-    "padded": (BATCH, False),
-    "padding-free": (BATCH, True),
-}
 WORKLOADS = ("full", "lora", "shared-prefix")
 WORDS = ("apples", "cost", "each", "she", "buys", "twice", "as", "many", "and", "sells", "half", "so", "total", "is")
-
-
-@dataclass
-class Run:
-    losses: list
-    tokens_per_second: float
-    startup_seconds: float
-    first_step_done_seconds: float
-    peak_gigabytes: float
+ON_GPU = torch.cuda.is_available()
+LOSS_TOLERANCE = 0.05 if ON_GPU else 0.002  # LoRA's initial values differ, and so does bf16's rounding.
 
 
 def words(count):
@@ -57,68 +41,25 @@ def tokenized_rows(tokenizer, pairs, system):
         yield {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
 
 
-def run(spec, rows, mode=None, runtime=None):
-    """Ours, or TRL in a mode. It is ended one step early, so that neither saving nor export is measured."""
-    steps = spec["training"]["maxSteps"] - 1
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        spec = spec | {"dataset": {"uri": f"{folder}/rows.jsonl"}, "output": {"uri": f"{folder}/out"}}
-        metrics, log = folder / "out" / "metrics.jsonl", folder / "log"
-        started, first_step_done, lines = time.perf_counter(), None, []
-        with log.open("w") as output:
-            command = command_for(spec, mode, runtime or {}, folder)
-            process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, cwd=Path(__file__).parent)
-        try:
-            while len(lines) < steps:
-                if process.poll() is not None:
-                    sys.exit(log.read_text())
-                time.sleep(0.1)
-                lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
-                first_step_done = first_step_done or (lines and time.perf_counter() - started)
-            peak = sum(map(peak_kilobytes, [process, *process.children(recursive=True)])) / 1e6
-        finally:
-            family = [*process.children(recursive=True), process] if process.poll() is None else []
-            for member in family:
-                member.kill()
-            psutil.wait_procs(family, timeout=10)
-    lines = [json.loads(line) for line in lines[:steps]]
-    seconds = [line.get("seconds") or line["tokens"] / line["tokensPerSecond"] for line in lines]
-    tokens = sum(len(row["input_ids"]) for row in rows[BATCH : steps * BATCH])
-    losses = [line["loss"] for line in lines]
-    return Run(losses, tokens / sum(seconds[1:]), first_step_done - seconds[0], first_step_done, peak)
-
-
-def command_for(spec, mode, runtime, folder):
-    if mode:
-        job = dict(zip(("microBatch", "paddingFree"), TRL_MODES[mode], strict=True), spec=spec)
-        return [
-            sys.executable,
-            "-c",
-            "import json, sys, trl_run; trl_run.train(json.loads(sys.argv[1]))",
-            json.dumps(job),
-        ]
-    manifest = {"apiVersion": "finetune.dev/v1alpha1", "kind": "FineTuneJob", "metadata": {"name": "speed"}}
-    (folder / "job.yaml").write_text(json.dumps(manifest | {"spec": spec | {"runtime": runtime}}))
-    return [sys.executable, "-m", "finetune_cli", "run", "-f", f"{folder}/job.yaml", "--processes", "1"]
-
-
-def peak_kilobytes(process):
-    return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+def rows_of(workload, model, pairs):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    system = []
+    if workload == "shared-prefix":
+        bare = [len(row["input_ids"]) for row in tokenized_rows(tokenizer, pairs, [{"role": "system", "content": ""}])]
+        system = [{"role": "system", "content": words(3 * sum(bare) // len(bare))}]
+    return list(tokenized_rows(tokenizer, pairs, system))
 
 
 def matmul_flops():
-    on_gpu = torch.cuda.is_available()
-    square = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16) if on_gpu else torch.randn(2048, 2048)
+    square = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16) if ON_GPU else torch.randn(2048, 2048)
     return 2 * len(square) ** 3 / min(timeit.repeat(lambda: (square @ square)[0, 0].item(), number=1, repeat=8))
 
 
-def ceiling(model, rows, frozen):
-    """Tokens a second if every operation of these rows ran at the speed of one large matmul."""
+def operations_per_token(model, rows, frozen):
     lengths = [len(row["input_ids"]) for row in rows]
     targets = sum(label != -100 for row in rows for label in row["labels"])
     work = Work.of(read_model_facts(ModelSpec(uri=model), {}), frozen=frozen)
-    return sum(lengths) * matmul_flops() / work.total(sum(lengths), sum(n * (n + 1) / 2 for n in lengths), targets)
+    return work.total(sum(lengths), sum(n * (n + 1) / 2 for n in lengths), targets) / sum(lengths)
 
 
 def describe(name, runs):
@@ -134,29 +75,42 @@ def describe(name, runs):
     return median(speeds)
 
 
-def compare(workload, model, pairs, arguments):
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    rows = list(tokenized_rows(tokenizer, pairs, [{"role": "system", "content": ""}]))
-    prefix = 3 * sum(len(row["input_ids"]) for row in rows) // len(rows)
-    system = [{"role": "system", "content": words(prefix)}] if workload == "shared-prefix" else []
-    rows = list(tokenized_rows(tokenizer, pairs, system))
-    training = {"batchSize": BATCH, "maxSteps": arguments.steps + 1, "shuffle": False, "schedule": "constant"}
+def best_mode(spec, rows, modes):
+    """By one short run each."""
+    if len(modes) == 1:
+        return modes[0]
+    trials = {mode: timed_run(partial(trl_command, mode), spec, rows, steps=2) for mode in modes}
+    return max(modes, key=lambda mode: describe(f"trial of TRL, {mode}", [trials[mode]]))
+
+
+def compare(workload, model, pairs, arguments, ceilings):
+    rows, steps, modes = rows_of(workload, model, pairs), arguments.steps, arguments.modes
+    if workload == "shared-prefix" and not ON_GPU:  # Its steps are four times as long, and a whole one takes 30 GB.
+        steps, modes = max(2, steps // 2), [mode for mode in modes if TRL_MODES[mode][0] < BATCH] or modes
+    training = {"batchSize": BATCH, "maxSteps": steps + 1, "shuffle": False, "schedule": "constant"}
     training |= {"warmupRatio": 0, "learningRate": 2e-4 if workload == "lora" else 2e-5}
     spec = {"model": {"uri": model}, "training": training} | ({"lora": {}} if workload == "lora" else {})
 
     print(workload, flush=True)
-    tried = {mode: [run(spec, rows, mode)] for mode in arguments.modes}
-    best = max(tried, key=lambda mode: tried[mode][0].tokens_per_second)
-    ours = [run(spec, rows)]
-    while len(ours) < arguments.repeats:
-        tried[best].append(run(spec, rows, best))
-        ours.append(run(spec, rows))
-    theirs = {mode: describe(f"TRL, {mode}", runs) for mode, runs in tried.items()}
-    speed = describe("finetune run", ours)
+    mode = best_mode(spec, rows, modes)
+    commands = {"finetune run": partial(finetune_command, {}), f"TRL, {mode}": partial(trl_command, mode)}
+    if "oneDNN" in ceilings:
+        commands[f"TRL, {mode}, given oneDNN too"] = partial(trl_command, mode, onednn=True)
     if arguments.compile:
-        describe("finetune run, compiled", [run(spec, rows, runtime={"compile": True})])
-    limit = ceiling(model, rows[BATCH : arguments.steps * BATCH], frozen=workload == "lora")
-    print(f"  {speed / theirs[best]:.2f} x TRL's best; {speed / limit:.0%} of the matmul ceiling, {limit:.0f} tokens/s")
+        commands["finetune run, compiled"] = partial(finetune_command, {"compile": True})
+    rounds = [[timed_run(each, spec, rows, steps) for each in commands.values()] for _ in range(arguments.repeats)]
+    runs = dict(zip(commands, zip(*rounds, strict=True), strict=True))
+    speeds = {name: describe(name, repeats) for name, repeats in runs.items()}
+
+    ours = speeds.pop("finetune run")
+    for name, speed in speeds.items():
+        apart = max(abs(a - b) for a, b in zip(runs[name][0].losses, runs["finetune run"][0].losses, strict=True))
+        print(f"  {ours / speed:.2f} x {name}; losses within {apart:.5f}")
+        if not apart <= LOSS_TOLERANCE:
+            sys.exit("The losses disagree, so the speeds cannot be compared.")
+    per_token = operations_per_token(model, rows[BATCH : steps * BATCH], frozen=workload == "lora")
+    for library, flops in ceilings.items():
+        print(f"  {ours * per_token / flops:.0%} of {library}'s matmul ceiling, {flops / per_token:.0f} tokens/s")
 
 
 def main():
@@ -172,17 +126,21 @@ def main():
     count = BATCH * (arguments.steps + 1)
     pairs = [(words(random.randint(30, 100)), words(random.randint(60, 200))) for _ in range(count)]
     if arguments.data:
-        pairs = [
-            (row["question"], row["answer"]) for row in map(json.loads, arguments.data.read_text().splitlines()[:count])
-        ]
+        lines = arguments.data.read_text().splitlines()[:count]
+        pairs = [(row["question"], row["answer"]) for row in map(json.loads, lines)]
     model = snapshot_download(
         "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]
     )
     os.environ.update(
         HF_HUB_OFFLINE="1", USE_HUB_KERNELS="NO", CUDA_VISIBLE_DEVICES=os.getenv("CUDA_VISIBLE_DEVICES", "0")
     )
+    ceilings = {"torch": matmul_flops()}
+    if not ON_GPU and onednn_pays():
+        use_onednn()
+        ceilings["oneDNN"] = matmul_flops()
+    print(", ".join(f"{library}'s matmul: {flops / 1e9:.0f} GFLOP/s" for library, flops in ceilings.items()))
     for workload in arguments.workloads:
-        compare(workload, model, pairs, arguments)
+        compare(workload, model, pairs, arguments, ceilings)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,10 @@ class Lines(TrainerCallback):
 def train(job):
     spec, micro_batch = job["spec"], job["microBatch"]
     training, output = spec["training"], Path(spec["output"]["uri"])
+    if job["onednn"]:
+        from finetune_trainer.cpu_matmul import use_onednn
+
+        use_onednn()
     adapters = None
     if "lora" in spec:
         from peft import LoraConfig

@@ -35,6 +35,7 @@ def check_products():
         a, b, bias, base = left(33, 20), right(20, 27), torch.randn(27), torch.randn(33, 27)
         exact = (a.double() @ b.double()).float()
         torch.testing.assert_close(a @ b, exact)
+        torch.testing.assert_close(torch.mm(a, b, out=torch.empty(27, 33).T), exact)
         torch.testing.assert_close(torch.addmm(bias, a, b), bias + exact)
         torch.testing.assert_close(torch.addmm(base, a, b, beta=0.5, alpha=2), 0.5 * base + 2 * exact)
         torch.testing.assert_close(base.clone().addmm_(a, b), base + exact)

@@ -28,7 +28,7 @@ def onednn_pays() -> bool:
 @cache  # This also keeps the library alive, without which its kernels would go.
 def use_onednn() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
-    kernels: dict[str, Callable[..., Any]] = {"mm": _mm, "addmm": _addmm, "addmm_": _addmm_}
+    kernels: dict[str, Callable[..., Any]] = {"mm": _mm, "mm.out": _mm_out, "addmm": _addmm, "addmm_": _addmm_}
     with warnings.catch_warnings(action="ignore"):  # That kernels are being replaced.
         for name, kernel in kernels.items():
             default = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
@@ -36,12 +36,14 @@ def use_onednn() -> torch.library.Library:
     return library
 
 
-def _choose(kernel: Callable[..., Any], default: Callable[..., Any], keys: Any, *tensors: Any, **scales: Any) -> Any:
+def _choose(kernel: Callable[..., Any], default: Callable[..., Any], keys: Any, *tensors: Any, **options: Any) -> Any:
     a, b = tensors[-2:]
     large = a.ndim == b.ndim == 2 and a.numel() * b.size(1) >= _FEWEST_MULTIPLICATIONS
-    if large and min(*a.shape, *b.shape) >= _THINNEST and not scales and all(t.dtype == torch.float32 for t in tensors):
-        return kernel(*tensors)
-    return default(keys, *tensors, **scales)
+    if large and min(*a.shape, *b.shape) >= _THINNEST:
+        scaled = "alpha" in options or "beta" in options
+        if not scaled and all(tensor.dtype == torch.float32 for tensor in tensors):
+            return kernel(*tensors, **options)
+    return default(keys, *tensors, **options)
 
 
 def _mm(a: torch.Tensor, b: torch.Tensor) -> Any:
@@ -49,6 +51,11 @@ def _mm(a: torch.Tensor, b: torch.Tensor) -> Any:
         return torch.ops.aten.mkldnn_linear_backward_weights(a.T.to_mkldnn(), b.to_mkldnn(), b, False)[0]
     weight = b.T if b.T.is_contiguous() else b.contiguous().T  # Other strides would take a slow reference kernel.
     return torch.ops.mkldnn._linear_pointwise(a.contiguous(), weight, None, "none", [], "")
+
+
+def _mm_out(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
+    """The form that compiled blocks call."""
+    return out.resize_(a.size(0), b.size(1)).copy_(_mm(a, b))
 
 
 def _addmm(base: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> Any:

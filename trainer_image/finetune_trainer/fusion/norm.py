@@ -22,7 +22,8 @@ RMS_NORM = Fusion(_applies, _forward, lambda: LlamaRMSNorm(SAMPLE_WIDTH, eps=0.1
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
-        inverse = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.size(-1)).add_(epsilon).rsqrt_()
+        inverse: torch.Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        inverse.square_().div_(x.size(-1)).add_(epsilon).rsqrt_()
         ctx.save_for_backward(x, weight, inverse)
         return (x * inverse).mul_(weight)
 

@@ -2,10 +2,13 @@
 
 import ctypes
 import faulthandler
+import gc
 import logging
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from finetune_api.assignment import Assignment
@@ -44,7 +47,8 @@ def _train(assignment: Assignment, attempt_number: int, rank: int, lifeline: Lif
     if rank == 0 and assignment.progress_port is not None:
         serve(board, assignment.progress_port)
     try:
-        from finetune_trainer.loop import train  # Takes seconds, during which the launcher should hear from us.
+        with _uncollected():
+            from finetune_trainer.loop import train  # Takes seconds, during which the launcher should hear from us.
 
         attempt = Attempt(resolve(assignment.spec.output.uri, assignment), attempt_number)
         return Outcome(result=train(assignment, attempt, lifeline, board), progress=board.progress)
@@ -54,6 +58,15 @@ def _train(assignment: Assignment, attempt_number: int, rank: int, lifeline: Lif
         if failure.reason in (Reason.CRASHED, Reason.GPU_OUT_OF_MEMORY, Reason.HOST_OUT_OF_MEMORY):
             log.exception("failed while %s", pulse.phase)
         return Outcome(result="failed", progress=board.progress, failure=failure)
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Imports make a million lasting objects. Scanning them slows the start, and later stalls all ranks for one."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
 
 
 def _stop(lifeline: Lifeline) -> None:
