@@ -53,6 +53,7 @@ def timed_run(command_for, spec, rows, steps):
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         uris = {"dataset": {"uri": f"{folder}/rows.jsonl"}, "output": {"uri": f"{folder}/out"}}
         command = command_for(spec | uris, folder)
+        time.sleep(3)  # A virtual machine hands over pages faster while the last run's are still warm.
         metrics, log = folder / "out" / "metrics.jsonl", folder / "log"
         started, first_step_done, lines = time.perf_counter(), None, []
         with log.open("w") as output:

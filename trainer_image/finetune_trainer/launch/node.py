@@ -86,7 +86,7 @@ def _rank_environment(assignment: Assignment, plan: Plan) -> dict[str, str]:
         # glibc would hand each large tensor back to the kernel, and faulting it in again costs a tenth of a step.
         defaults |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
         # Its caches of small chunks keep freed tensors from merging, which makes the heap a sixth larger.
-        defaults["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"
+        defaults["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
     if plan.nodes == 1 and sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"  # The host's own name need not resolve.
     return defaults | dict(os.environ) | {ASSIGNMENT_VARIABLE: assignment.to_variable()}
