@@ -8,6 +8,8 @@ import torch
 from finetune_api.kernels import AttentionNeeds, has_bf16, obstacle
 from finetune_trainer.attention.choice import ADAPTERS, DTYPES, architecture_of
 from finetune_trainer.checks.kernel import Use, kernel_fault
+from finetune_trainer.fusion.adapted_linear import ADAPTED_LINEAR
+from finetune_trainer.fusion.fusing import fuse
 from support.engines import Case
 from support.models import save_tiny_model, tiny_model
 from support.ranks import run_ranks
@@ -91,3 +93,13 @@ def test_half_precision_on_the_best_kernel_stays_close_to_stock(half, tmp_path, 
     assert record.runtime.packing
     assert record.steps[0].loss == pytest.approx(loss, rel=1e-2)
     assert (found - expected).norm() <= 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "half"])
+def test_the_fused_adapter_passes_its_check(half, precision):
+    def is_fused():
+        layer = ADAPTED_LINEAR.sample()
+        fuse(ADAPTED_LINEAR, [layer], GPU, DTYPES[half if precision == "half" else precision])
+        return "forward" in vars(layer)
+
+    assert run_ranks(1, is_fused) == [True]
