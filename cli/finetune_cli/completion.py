@@ -6,6 +6,7 @@ import os
 import shlex
 import sys
 
+from finetune_cli.cluster.options import command_first
 from finetune_cli.main import app
 
 _VARIABLE = "_FINETUNE_COMPLETE"
@@ -14,7 +15,8 @@ _OFFER_FILES, _NO_FILES = ":0", ":4"
 
 def main(arguments: list[str] | None = None) -> None:
     """The last argument is the word being typed. The answer is one choice a line, then a directive for the shell."""
-    words = (sys.argv[1:] if arguments is None else arguments) or [""]
+    *typed, last = (sys.argv[1:] if arguments is None else arguments) or [""]
+    words = [*command_first(typed), last]
     os.environ.update({_VARIABLE: "complete_bash", "COMP_WORDS": shlex.join(["finetune", *words])})
     os.environ["COMP_CWORD"] = str(len(words))
     answer = io.StringIO()

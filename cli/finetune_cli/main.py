@@ -14,7 +14,7 @@ from finetune_cli.check import check
 from finetune_cli.cluster.api import ClusterError
 from finetune_cli.cluster.logs import logs
 from finetune_cli.cluster.nodes import nodes
-from finetune_cli.cluster.options import CONNECTION_FLAGS
+from finetune_cli.cluster.options import command_first
 from finetune_cli.cluster.submit import submit
 from finetune_cli.cluster.suspension import resume, suspend
 from finetune_cli.cluster.watch import watch
@@ -50,7 +50,8 @@ app = typer.Typer(
 )
 
 
-def _print_version(wanted: bool) -> None:
+@app.callback(invoke_without_command=True)
+def _print_version(wanted: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
     if wanted:
         from importlib.metadata import version
 
@@ -58,29 +59,20 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
-def _global_options(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    """typer takes the options that stand before the command from this signature."""
-
-
 for command in (init, check, plan, submit, watch, logs, suspend, resume, nodes, run, report):
     app.command()(command)
 
 
-def _command_first(arguments: list[str]) -> list[str]:
-    """kubectl takes -n and its kin before the command too."""
-    taken = 0
-    while taken < len(arguments) and arguments[taken].partition("=")[0] in CONNECTION_FLAGS:
-        taken += 1 if "=" in arguments[taken] else 2
-    return [*arguments[taken : taken + 1], *arguments[:taken], *arguments[taken + 1 :]]
+def _program_name(arguments: list[str]) -> str:
+    """A completion script for a name with a space would break the completion of both words."""
+    about_completion = {"--install-completion", "--show-completion"}.intersection(arguments)
+    return "kubectl finetune" if Path(sys.argv[0]).stem == "kubectl-finetune" and not about_completion else "finetune"
 
 
 def main(arguments: list[str] | None = None) -> None:
-    name = "kubectl finetune" if Path(sys.argv[0]).stem == "kubectl-finetune" else "finetune"
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app(_command_first(sys.argv[1:] if arguments is None else arguments), prog_name=name)
+        app(command_first(arguments), prog_name=_program_name(arguments))
     except ClusterError as error:
         print_error(str(error))
         sys.exit(FAILED_EXIT if error.passing else BAD_INPUT_EXIT)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from datetime import datetime
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -52,12 +53,28 @@ def test_a_broken_kubeconfig_is_a_message(tmp_path, content):
 
 @pytest.mark.parametrize(
     ("words", "answer"),
-    [(["su"], "submit suspend :4"), (["plan", "--no"], "--nodes :4"), (["plan", "-f", ""], ":0")],
+    [
+        (["su"], "submit suspend :4"),
+        (["plan", "--no"], "--nodes :4"),
+        (["plan", "-f", ""], ":0"),
+        (["-n", "team", "plan", "--no"], "--nodes :4"),
+        (["-n", "team", "su"], "submit suspend :4"),
+    ],
 )
 def test_kubectl_gets_completions(words, answer, capsys, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     completion.main(words)
     assert capsys.readouterr().out.split() == answer.split()
+
+
+@pytest.mark.parametrize("program", ["finetune", "kubectl-finetune"])
+def test_installed_completion_works_and_leaves_kubectls_alone(program, tmp_path):
+    folder = Path(sys.executable).parent
+    script = f"""{program} --install-completion >/dev/null; source ~/.bashrc; complete -p
+        COMP_WORDS=(finetune su) COMP_CWORD=1; _finetune_completion finetune; echo "${{COMPREPLY[*]}}" """
+    environment = {"HOME": str(tmp_path), "PATH": f"{folder}{os.pathsep}{os.defpath}"}
+    result = subprocess.run(["bash", "-c", script], env=environment, capture_output=True, text=True)
+    assert result.stdout.splitlines() == ["complete -o default -F _finetune_completion finetune", "submit suspend"]
 
 
 @pytest.mark.parametrize(("values", "bars"), [([], ""), ([2.0], "▁"), ([7, 0, 3], "█▁▄"), ([7, 7, 2, 4, 0, 0], "█▄▁")])

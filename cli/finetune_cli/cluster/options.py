@@ -44,6 +44,14 @@ def connected(command: Callable[..., None]) -> Callable[..., None]:
     return with_options
 
 
+def command_first(arguments: list[str]) -> list[str]:
+    """kubectl takes -n and its kin before the command too."""
+    taken = 0
+    while taken < len(arguments) and arguments[taken].partition("=")[0] in CONNECTION_FLAGS:
+        taken += 1 if "=" in arguments[taken] else 2
+    return [*arguments[taken : taken + 1], *arguments[:taken], *arguments[taken + 1 :]]
+
+
 def _job_names(ctx: typer.Context, incomplete: str) -> list[str]:
     try:
         api = Connection(**{name: ctx.params.get(name) for name in _OPTIONS}).open()
