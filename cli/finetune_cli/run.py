@@ -3,22 +3,18 @@
 import importlib.util
 import os
 import socket
-import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from finetune_cli.options import ManifestFile, Mounts, parse_mounts
-from finetune_cli.output import RunFailed, print_fields
+from finetune_cli.output import RunFailed, print_fields, print_note
 
 if TYPE_CHECKING:
     from finetune_api.assignment import Assignment
     from finetune_api.outcome import Outcome
-    from finetune_operator.placement import LocalGpu
 
 INTERRUPTED_EXIT = 143
-_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
-"""NVIDIA, AMD, either under WSL, and Jetson."""
 _GRACE_SECONDS = 24 * 3600
 """No kubelet follows SIGTERM with SIGKILL here, so the last step and its checkpoint may take their time."""
 
@@ -67,6 +63,7 @@ def _prepare_and_train(assignment: "Assignment", processes: int | None) -> "Outc
     if importlib.util.find_spec("torch") is None:
         raise ModuleNotFoundError(name="torch")  # Only the ranks import it, so name the missing extra now.
 
+    from finetune_cli.local_gpus import local_gpus
     from finetune_operator.placement import LocalMachine, plan_local
     from finetune_trainer.launch.allowance import usable_memory
     from finetune_trainer.launch.stages import prepare_stage, train_stage
@@ -78,29 +75,9 @@ def _prepare_and_train(assignment: "Assignment", processes: int | None) -> "Outc
     if outcome.result != "prepared":
         return outcome
     assert outcome.facts is not None
-    gpus = () if assignment.spec.resources.gpus == 0 else _local_gpus()
+    gpus = () if assignment.spec.resources.gpus == 0 else local_gpus()
     plan = plan_local(assignment.spec, outcome.facts, LocalMachine(gpus, usable_memory()), processes)
     return train_stage(assignment.model_copy(update={"plan": plan, "master_port": _free_port()}), node=0)
-
-
-def _local_gpus() -> tuple["LocalGpu", ...]:
-    if sys.platform == "linux" and not any(map(os.path.exists, _GPU_DEVICES)):
-        return ()  # Saves importing torch.
-    import torch
-
-    from finetune_operator.placement import LocalGpu
-
-    return tuple(
-        LocalGpu(
-            vendor="amd" if torch.version.hip else "nvidia",
-            name=gpu.name,
-            architecture=gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}",
-            memory_bytes=gpu.total_memory,
-        )
-        for gpu in map(
-            torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-        )
-    )
 
 
 def _free_port() -> int:
@@ -117,7 +94,7 @@ def _conclude(assignment: "Assignment", outcome: "Outcome") -> None:
     if outcome.result == "interrupted":
         checkpoint = outcome.progress and outcome.progress.checkpoint
         saved = f" after saving step {checkpoint.step}" if checkpoint else ""
-        print(f"Stopped{saved}. Run the same command to resume.", file=sys.stderr)
+        print_note(f"Stopped{saved}. Run the same command to resume.")
         raise typer.Exit(INTERRUPTED_EXIT)
     steps = outcome.progress.progress if outcome.progress else None
     output = assignment.spec.output.uri.rstrip("/")
