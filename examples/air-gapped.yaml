@@ -1,5 +1,7 @@
 # No route out: the model is on a claim, and the data is in an internal object store with a private CA.
 # docs/install.md shows how to move the images to your own registry.
+#   kubectl create configmap private-ca --from-file=ca.crt
+#   kubectl create secret generic s3 --from-literal=AWS_ACCESS_KEY_ID=... --from-literal=AWS_SECRET_ACCESS_KEY=...
 apiVersion: finetune.dev/v1alpha1
 kind: FineTuneJob
 metadata:
