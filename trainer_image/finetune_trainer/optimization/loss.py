@@ -50,10 +50,10 @@ class _HeadLoss(torch.autograd.Function):
         training: bool,
     ) -> torch.Tensor:
         ctx.dtype = weight.dtype
-        ctx.gradients = hidden_gradient, weight_gradient, bias_gradient = [
-            torch.zeros_like(tensor, dtype=torch.float32) if training and needed and tensor is not None else None
-            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad[:3], strict=True)
-        ]
+        hidden_wanted, weight_wanted, bias_wanted = (training and needed for needed in ctx.needs_input_grad[:3])
+        hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32) if hidden_wanted else None
+        bias_gradient = weight.new_zeros(len(weight), dtype=torch.float32) if bias_wanted else None
+        weight_gradient = None  # The first chunk makes it, which spares filling the model's largest tensor with zeros.
         loss = hidden.new_zeros((), dtype=torch.float32)
         rows = max(CHUNK_LOGITS // weight.size(0), 1)
         for start in range(0, hidden.size(0), rows):
@@ -71,10 +71,11 @@ class _HeadLoss(torch.autograd.Function):
             gradient = gradient.to(weight.dtype)
             if hidden_gradient is not None:
                 hidden_gradient[chunk] = gradient @ weight
-            if weight_gradient is not None and weight.dtype == torch.float32:
-                weight_gradient.addmm_(gradient.T, hidden[chunk])
-            elif weight_gradient is not None:
-                weight_gradient += gradient.T @ hidden[chunk]
+            if weight_wanted:
+                weight_gradient = _plus_product(weight_gradient, gradient.T, hidden[chunk])
+        if weight_wanted and weight_gradient is None:
+            weight_gradient = torch.zeros_like(weight)
+        ctx.gradients = hidden_gradient, weight_gradient, bias_gradient
         return loss
 
     @staticmethod
@@ -82,6 +83,13 @@ class _HeadLoss(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         scaled = (None if gradient is None else gradient.mul_(outer[0]).to(ctx.dtype) for gradient in gradients)
         return *scaled, None, None, None
+
+
+def _plus_product(total: torch.Tensor | None, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Summed in fp32, whatever the factors are."""
+    if total is None:
+        return (a @ b).float()
+    return total.addmm_(a, b) if a.dtype == torch.float32 else total.add_(a @ b)
 
 
 def _cross_entropy_(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
