@@ -50,17 +50,16 @@ class Reconciler:
         job = self._view.jobs.get(uid)
         if job is None or job.deleting:
             return True
-        about = {"namespace": job.namespace, "job": job.name}
         try:
             with monitoring.RECONCILE_SECONDS.time():
                 return await self.reconcile(job)
         except UNAVAILABLE as error:
             # A conflict or a missing object only means that the view is behind.
             behind = isinstance(error, ApiError) and error.code in (404, 409)
-            logger.log(logging.DEBUG if behind else logging.WARNING, "Will retry: %r", error, extra=about)
+            logger.log(logging.DEBUG if behind else logging.WARNING, "Will retry: %r", error, extra=job.log_fields)
             monitoring.RECONCILE_ERRORS.labels("conflict" if behind else "api").inc()
         except Exception:  # One job must never stop the others.
-            logger.exception("Cannot reconcile", extra=about)
+            logger.exception("Cannot reconcile", extra=job.log_fields)
             monitoring.RECONCILE_ERRORS.labels("internal").inc()
         return False
 
@@ -138,8 +137,7 @@ class Reconciler:
                 try:
                     self._view.mirrors[PODS].put(await self._api.merge(PODS.path(job.namespace, pod.name), change))
                 except UNAVAILABLE as error:  # The job goes on without it, and the next pass tries again.
-                    about = {"namespace": job.namespace, "job": job.name}
-                    logger.warning("Cannot note the image on the pod %s: %r", pod.name, error, extra=about)
+                    logger.warning("Cannot note the image on the pod %s: %r", pod.name, error, extra=job.log_fields)
 
     def _count_unplaced_pods(self, observed: Observed, status: FineTuneJobStatus) -> None:
         uid, attempt, unplaced = observed.job.uid, status.attempt, 0

@@ -66,6 +66,10 @@ class JobRecord:
             status=FineTuneJobStatus.model_validate(body.get("status", {}), extra="ignore"),
         )
 
+    @property
+    def log_fields(self) -> dict[str, str]:
+        return {"namespace": self.namespace, "job": self.name}
+
 
 @dataclass(frozen=True, slots=True)
 class Child:
