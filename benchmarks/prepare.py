@@ -46,8 +46,8 @@ def ours(data: Path, scratch: Path) -> Callable[[], Counts]:
 
     spec = {"model": {"uri": f"hf://{MODEL}"}, "dataset": {"uri": str(data)}, "output": {"uri": str(scratch)}}
     assignment = Assignment.model_validate({"name": "benchmark", "spec": spec})
-    hide_torch(assignment)
-    from transformers import AutoTokenizer  # noqa: F401
+    with hide_torch(assignment):
+        from transformers import AutoTokenizer  # noqa: F401
 
     def run() -> Counts:
         facts = prepare(assignment).data

@@ -25,11 +25,14 @@ def check(file: ManifestFile, mount: Mounts = None, output: OutputFormat = Forma
     from finetune_api.assignment import Assignment
     from finetune_api.manifest import load_manifest
     from finetune_trainer.data.check import check_data
+    from finetune_trainer.prepare import hide_torch
 
     manifest = load_manifest(file)
     logging.basicConfig(format="%(message)s", stream=sys.stderr)
     logging.getLogger("finetune_trainer").setLevel(logging.INFO)
-    report = check_data(Assignment(name=manifest.name, spec=manifest.spec, claims=parse_mounts(mount)), samples)
+    assignment = Assignment(name=manifest.name, spec=manifest.spec, claims=parse_mounts(mount))
+    with hide_torch(assignment):
+        report = check_data(assignment, samples)
     if output == Format.TEXT:
         _print(report)
         return

@@ -25,7 +25,7 @@ def main() -> int:
     configure_logs()
     assignment = Assignment.from_environment()
     if stage == "prepare":
-        outcome = prepare_stage(assignment)
+        outcome = prepare_stage(assignment, in_pod=True)
     else:
         outcome = train_stage(assignment, node=int(os.environ.get("JOB_COMPLETION_INDEX", "0")))
     if outcome.failure:

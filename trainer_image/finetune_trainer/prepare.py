@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 
 from finetune_api.assignment import Assignment
@@ -59,11 +61,18 @@ def prepare(assignment: Assignment) -> Facts:
     return receipt.facts
 
 
-def hide_torch(assignment: Assignment) -> None:
+@contextmanager
+def hide_torch(assignment: Assignment) -> Iterator[None]:
     """For a process that will never train: transformers imports torch if it can, which takes seconds."""
-    if not assignment.spec.model.trust_remote_code and "transformers" not in sys.modules:
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if assignment.spec.model.trust_remote_code or sys.modules.keys() & {"transformers", "torch"}:
+        yield
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]  # `finetune run` goes on to torchrun in this process.
 
 
 def _examples_key(dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec) -> str:

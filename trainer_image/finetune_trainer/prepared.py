@@ -18,7 +18,17 @@ from finetune_trainer.storage.entries import content_key, local_copy
 from finetune_trainer.storage.failures import named_storage_errors
 from finetune_trainer.storage.locations import resolve, work_folder
 
-__all__ = ["IGNORED", "Example", "Examples", "Prepared", "Receipt", "open_prepared", "read_receipt", "receipt_path"]
+__all__ = [
+    "IGNORED",
+    "Example",
+    "Examples",
+    "Prepared",
+    "Receipt",
+    "model_folder",
+    "open_prepared",
+    "read_receipt",
+    "receipt_path",
+]
 
 
 @dataclass(frozen=True)
@@ -68,18 +78,20 @@ def read_receipt(assignment: Assignment) -> Receipt:
         return Receipt.model_validate_json(path.read_bytes())
 
 
+def model_folder(assignment: Assignment, receipt: Receipt) -> ModelFolder:
+    spec = assignment.spec.model
+    if receipt.downloaded_model:
+        return ModelFolder(resolve(receipt.downloaded_model, assignment), spec.trust_remote_code)
+    return stored_model(spec, assignment.claims)
+
+
 def open_prepared(assignment: Assignment) -> Prepared:
     """Files on S3 are copied to this machine, once for all its ranks."""
-    spec = assignment.spec.model
     receipt = read_receipt(assignment)
     with named_storage_errors("spec.output.uri"):
         folder = local_copy(work_folder(assignment) / "examples" / receipt.examples)
     with named_storage_errors("spec.model.uri"):
-        if receipt.downloaded_model:
-            model = ModelFolder(resolve(receipt.downloaded_model, assignment), spec.trust_remote_code)
-        else:
-            model = stored_model(spec, assignment.claims)
-        model_dir = model.local(weights=True)
+        model_dir = model_folder(assignment, receipt).local(weights=True)
     record = DataRecord.model_validate_json((folder / RECORD_FILE).read_bytes())
     return Prepared(
         model_dir=model_dir,

@@ -8,7 +8,8 @@ from urllib.request import ProxyHandler, build_opener
 import psutil
 import pytest
 
-from finetune_api.assignment import ASSIGNMENT_VARIABLE
+from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
+from finetune_api.manifest import load_manifest
 from finetune_api.outcome import Outcome, first_cause
 from finetune_api.reasons import Reason
 from finetune_trainer.launch.watchdog import STALL_VARIABLE
@@ -112,3 +113,25 @@ def test_a_job_applied_again_finds_its_output_finished_without_a_trainer(tmp_pat
     job.train(owner="deleted")
     code, outcome = start_pod(job.planned(owner="new").model_copy(update={"plan": None}), stage="prepare").ending()
     assert (code, outcome.result, outcome.progress.progress.step) == (0, "exported", 4)
+
+
+@pytest.mark.parametrize(
+    ("family", "runtime", "refused_field"),
+    [
+        ("llama", {"contextParallel": 4}, None),
+        # One rank can train it, an example at a time, so only a trial on two shows the fault.
+        ("llama4_text", {"contextParallel": 4}, "spec.runtime.contextParallel"),
+        ("bloom", {"packing": "always"}, "spec.runtime.packing"),
+    ],
+)
+def test_the_prepare_pod_refuses_runtime_settings_that_cannot_be_exact(
+    tmp_path, start_pod, family, runtime, refused_field
+):
+    spec = load_manifest(TinyJob.create(tmp_path, family, runtime=runtime).manifest).spec
+    pod = start_pod(Assignment(name="job", spec=spec), stage="prepare")
+    code, outcome = pod.ending()
+    assert "could not run" not in pod.log()
+    if refused_field:
+        assert (code, outcome.failure.reason, outcome.failure.field) == (1, Reason.MODEL_UNSUPPORTED, refused_field)
+    else:
+        assert (code, outcome.result) == (0, "prepared")

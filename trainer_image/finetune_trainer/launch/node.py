@@ -18,6 +18,9 @@ from finetune_trainer.launch.stopping import on_stop_signal
 from finetune_trainer.launch.watchdog import Watchdog
 from finetune_trainer.output.attempts import Attempt
 
+OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
+"""Everything has been fetched by now, and some models would ask the hub for kernels as they are imported."""
+LONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 _SAME_MOMENT_SECONDS = 3
 
 
@@ -31,7 +34,7 @@ def run_ranks(
 
     # -P keeps files in the user's folder from shadowing libraries.
     arguments = ["-P", "-m", "finetune_trainer.launch.rank", str(mailbox.folder), str(attempt.number), str(os.getpid())]
-    os.environ.update(_rank_environment(assignment, plan))
+    os.environ.update(rank_environment(assignment, plan))
     kills_before = allowance.out_of_memory_kills()
     with on_stop_signal(stop), watchdog.watching():
         if plan.ranks == 1:
@@ -67,20 +70,17 @@ def combine(outcomes: dict[int, Outcome], silent: list[Failure], stall: Failure 
 
 def _run_alone(arguments: Sequence[str]) -> list[Death]:
     """A lone rank has nobody to meet, and torchrun would cost the launcher seconds for importing torch."""
-    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    code = subprocess.call([sys.executable, *arguments], env=os.environ | alone, start_new_session=True)
+    code = subprocess.call([sys.executable, *arguments], env=os.environ | LONE_RANK, start_new_session=True)
     return [Death(0, code, time.time())] if code else []
 
 
-def _rank_environment(assignment: Assignment, plan: Plan) -> dict[str, str]:
+def rank_environment(assignment: Assignment, plan: Plan) -> dict[str, str]:
     defaults = {
         "OMP_NUM_THREADS": str(allowance.threads_per_rank(plan.processes_per_node)),
         "PYTHONUNBUFFERED": "1",
         "TOKENIZERS_PARALLELISM": "false",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        # Everything has been fetched by now, and some models would ask the hub for kernels as they are imported.
-        "HF_HUB_OFFLINE": "1",
-        "USE_HUB_KERNELS": "NO",
+        **OFFLINE,
     }
     if plan.vendor == "cpu":
         # glibc would hand each large tensor back to the kernel, and faulting it in again costs a tenth of a step.

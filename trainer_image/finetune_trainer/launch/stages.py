@@ -1,7 +1,6 @@
 """The two things that a pod, or `finetune run`, does. Each ends in an Outcome, whatever happens."""
 
 import logging
-import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,6 +15,7 @@ from finetune_api.reasons import Reason
 from finetune_trainer.launch.failures import describe
 from finetune_trainer.launch.mailbox import Mailbox
 from finetune_trainer.launch.node import run_ranks
+from finetune_trainer.launch.rehearsal import rehearse
 from finetune_trainer.launch.stopping import Interrupted, interrupt, on_stop_signal
 from finetune_trainer.launch.watchdog import Watchdog
 from finetune_trainer.output.attempts import Attempt, superseded
@@ -28,15 +28,15 @@ from finetune_trainer.storage.locations import is_local, resolve
 log = logging.getLogger(__name__)
 
 
-def prepare_stage(assignment: Assignment) -> Outcome:
-    return _guarded("preparing", lambda: _prepare(assignment))
+def prepare_stage(assignment: Assignment, *, in_pod: bool = False) -> Outcome:
+    return _guarded("preparing", lambda: _prepare(assignment, in_pod=in_pod))
 
 
 def train_stage(assignment: Assignment, node: int) -> Outcome:
     return _guarded("starting", lambda: _train(assignment, node))
 
 
-def _prepare(assignment: Assignment) -> Outcome:
+def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
     from finetune_trainer.prepare import hide_torch, prepare  # Trainer pods need not import the tokenizers.
 
     output = resolve(assignment.spec.output.uri, assignment)
@@ -45,13 +45,13 @@ def _prepare(assignment: Assignment) -> Outcome:
     record = own_record(output, assignment.spec)
     if not (record and is_finished(output, record, assignment.spec)):
         await_turn(output, assignment)
-    hide_torch(assignment)
-    try:
+    with hide_torch(assignment):
         facts = prepare(assignment)
-    finally:
-        if sys.modules.get("torch", True) is None:  # `finetune run` goes on to torchrun in this process.
-            del sys.modules["torch"]
-    return _finished(output, assignment) or Outcome(result="prepared", facts=facts)
+    if finished := _finished(output, assignment):
+        return finished
+    if in_pod:  # `finetune run` holds no GPUs of others, and its trainer makes the same check a moment later.
+        rehearse(assignment)
+    return Outcome(result="prepared", facts=facts)
 
 
 def _train(assignment: Assignment, node: int) -> Outcome:
