@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from workloads import BATCH, write_job
 
 from finetune_api.assignment import Assignment
 from finetune_api.manifest import load_manifest
 from finetune_trainer.prepare import prepare
 
-BATCH = 8
 TRL_MODES = {
     "one-by-one": (1, False),
     "padded-pairs": (2, False),
@@ -32,16 +32,14 @@ class Run:
     peak_gigabytes: float
 
 
-def finetune_command(runtime, spec, folder):
+def finetune_command(manifest):
     """Prepares the data first, as TRL is given its rows tokenized."""
-    path = folder / "job.yaml"
-    manifest = {"apiVersion": "finetune.dev/v1alpha1", "kind": "FineTuneJob", "metadata": {"name": "speed"}}
-    path.write_text(json.dumps(manifest | {"spec": spec | {"runtime": runtime}}))
-    prepare(Assignment(name="speed", spec=load_manifest(path).spec))
-    return [sys.executable, "-m", "finetune_cli", "run", "-f", str(path), "--processes", "1"]
+    prepare(Assignment(name="speed", spec=load_manifest(manifest).spec))
+    return [sys.executable, "-m", "finetune_cli", "run", "-f", str(manifest), "--processes", "1"]
 
 
-def trl_command(mode, spec, _folder, onednn=False):
+def trl_command(mode, manifest, onednn=False):
+    spec = json.loads(manifest.read_text())["spec"]
     job = dict(zip(("microBatch", "paddingFree"), TRL_MODES[mode], strict=True), spec=spec, onednn=onednn)
     return [sys.executable, "-c", "import json, sys, trl_run; trl_run.train(json.loads(sys.argv[1]))", json.dumps(job)]
 
@@ -50,9 +48,7 @@ def timed_run(command_for, spec, rows, steps):
     """The run is ended before its last step, so that neither saving nor export is measured."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        uris = {"dataset": {"uri": f"{folder}/rows.jsonl"}, "output": {"uri": f"{folder}/out"}}
-        command = command_for(spec | uris, folder)
+        command = command_for(write_job(folder, spec, rows))
         time.sleep(3)  # A virtual machine hands over pages faster while the last run's are still warm.
         metrics, log = folder / "out" / "metrics.jsonl", folder / "log"
         started, first_step_done, lines = time.perf_counter(), None, []
