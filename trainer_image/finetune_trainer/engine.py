@@ -29,6 +29,9 @@ from finetune_trainer.optimization.optimizer import build_optimizer, clip_gradie
 from finetune_trainer.patches.isolation import isolate
 from finetune_trainer.prepared import Prepared
 
+_LEARNT_LOSS = 0.01
+"""Below this, a gradient may round to zero because the examples are known by heart."""
+
 logger = logging.getLogger(__name__)
 
 
@@ -117,7 +120,7 @@ class Engine:
             self.optimizer.zero_grad()
 
         loss, trained_tokens, learning_rate = float(totals.loss), int(totals.trained_tokens), self._learning_rate(step)
-        if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+        if _has_diverged(loss, grad_norm):
             message = (
                 f"At step {step} the loss is {loss:.4g} and the gradient norm {grad_norm:.4g}. Lower the learning rate."
             )
@@ -134,3 +137,8 @@ class Engine:
         """The loss for each trained token of the held-out examples."""
         assert self._held_out is not None
         return self._accumulator.mean_loss(self._feed.evaluation_packs(self._held_out))
+
+
+def _has_diverged(loss: float, grad_norm: float) -> bool:
+    """A norm layer turns activations that overflow into zeros, which leaves a finite loss and no gradient at all."""
+    return not (math.isfinite(loss) and math.isfinite(grad_norm)) or (grad_norm == 0 and loss > _LEARNT_LOSS)

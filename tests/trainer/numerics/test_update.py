@@ -92,9 +92,17 @@ def test_an_fp16_overflow_repeats_the_step_instead_of_skipping_it(tmp_path):
     assert step.grad_norm == pytest.approx(case.train().steps[0].grad_norm, rel=1e-2)
 
 
-def test_a_loss_that_is_not_finite_stops_the_run(tmp_path):
+@pytest.mark.parametrize(
+    ("weight", "value"),
+    [
+        ("model.norm.weight", torch.inf),
+        # Its square overflows, and the final norm then gives zeros: a finite loss, in stock transformers too.
+        ("model.layers.1.mlp.down_proj.weight", 1e25),
+    ],
+)
+def test_a_model_that_has_diverged_stops_the_run(tmp_path, weight, value):
     model = tiny_model()
-    model.model.norm.weight.data[0] = torch.inf
+    model.get_parameter(weight).data[0] = value
     model.save_pretrained(tmp_path)
 
     with pytest.raises(JobError) as raised:
