@@ -21,7 +21,7 @@ from finetune_trainer.sources.model_facts import read_model_facts
 
 ON_GPU = torch.cuda.is_available()
 LOSS_TOLERANCE = 0.05 if ON_GPU else 0.002  # LoRA's initial values differ, and so does bf16's rounding.
-CLOSE_ENOUGH = 0.85  # Runs differ by a tenth, so one run cannot tell modes apart that are nearer than this.
+CLOSE_ENOUGH = 0.85  # Runs vary, so one run cannot tell modes apart that are nearer than this.
 
 
 def matmul_flops():

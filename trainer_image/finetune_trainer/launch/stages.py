@@ -49,7 +49,7 @@ def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
         facts = prepare(assignment)
     if finished := _finished(output, assignment):
         return finished
-    if in_pod:  # `finetune run` holds no GPUs of others, and its trainer makes the same check a moment later.
+    if in_pod:  # `finetune run` waits for no GPUs, and its trainer makes the same check a moment later.
         rehearse(assignment)
     return Outcome(result="prepared", facts=facts)
 
