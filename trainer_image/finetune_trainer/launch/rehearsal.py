@@ -23,9 +23,12 @@ logger = logging.getLogger(__name__)
 
 def rehearse(assignment: Assignment) -> None:
     """Raises what the trainer would. Remote code is left to the trainer, since it may need a GPU image's packages."""
-    spec, receipt = assignment.spec, read_receipt(assignment)
+    spec = assignment.spec
     ranks = 1 if spec.runtime.context_parallel in ("auto", 1) else 2
-    if receipt.facts.model.remote_code or (ranks == 1 and spec.runtime.packing != "always"):
+    if ranks == 1 and spec.runtime.packing != "always":
+        return
+    receipt = read_receipt(assignment)
+    if receipt.facts.model.remote_code:
         return
     logger.info("checking that the model is exact with these runtime settings")
     try:
