@@ -75,9 +75,7 @@ class Bench:
         container = {"name": labels.CONTAINER, "image": "", "imageID": "", "ready": False, "restartCount": 0}
         status = {"phase": phase, "podIP": "127.0.0.1", "containerStatuses": [container | {"state": state}]}
         path = PODS.path(pod["metadata"]["namespace"], pod["metadata"]["name"])
-        await self.api.call(
-            "PATCH", f"{path}/status", {"status": status}, **{"Content-Type": "application/merge-patch+json"}
-        )
+        await self.api.merge(f"{path}/status", {"status": status})
 
     @asynccontextmanager
     async def arrivals(
