@@ -23,9 +23,9 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from finetune_api.errors import JobError
-from finetune_trainer.checks.comparison import randomize
+from finetune_trainer.base.comparison import randomize
 from finetune_trainer.checks.miniature import Scale, miniature
-from finetune_trainer.modeling.architecture import find_architecture
+from finetune_trainer.model.architecture import find_architecture
 from support.engines import Case
 from support.ranks import run_ranks
 from support.stock import differences, random_rows, stock_step

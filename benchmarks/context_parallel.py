@@ -11,7 +11,7 @@ from pathlib import Path
 os.environ["OMP_NUM_THREADS"] = "1"
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-from finetune_trainer.attention import choice
+from finetune_trainer.checks import kernel_choice as choice
 from support.engines import Case
 from support.models import save_tiny_model
 from support.ranks import run_ranks

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from finetune_trainer.batching.dealing import Table, deal_by_cost, deal_by_prefix
+from finetune_trainer.packing.assignment import Table, balance_by_cost, balance_by_prefix
 
 
 def main():
@@ -19,8 +19,8 @@ def main():
     table = Table(arguments.ranks, capacity=16_384, pair_cost=4e-5)  # The pair cost of an 8B Llama.
     shared = np.append(0, np.full(len(lengths) - 1, 48))
     dealers = {
-        "by cost": partial(deal_by_cost, lengths, table),
-        "by prefix": partial(deal_by_prefix, lengths, shared, table),
+        "by cost": partial(balance_by_cost, lengths, table),
+        "by prefix": partial(balance_by_prefix, lengths, shared, table),
     }
     costs = np.array(table.costs(lengths))
     for name, deal in dealers.items():

@@ -42,7 +42,7 @@ def write_chats(path: Path, rows: int) -> None:
 
 def ours(data: Path, scratch: Path) -> Callable[[], Counts]:
     from finetune_api.assignment import Assignment
-    from finetune_trainer.prepare import hide_torch, prepare
+    from finetune_trainer.training.prepare import hide_torch, prepare
 
     spec = {"model": {"uri": f"hf://{MODEL}"}, "dataset": {"uri": str(data)}, "output": {"uri": str(scratch)}}
     assignment = Assignment.model_validate({"name": "benchmark", "spec": spec})

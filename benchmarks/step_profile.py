@@ -15,10 +15,10 @@ from workloads import add_options, download_model, rows_of, spec_of, write_job
 from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
 from finetune_api.manifest import load_manifest
 from finetune_operator.placement import LocalMachine, plan_local
-from finetune_trainer.engine import Engine
+from finetune_trainer.data.prepared import open_prepared
 from finetune_trainer.launch.node import LONE_RANK, rank_environment
-from finetune_trainer.prepare import prepare
-from finetune_trainer.prepared import open_prepared
+from finetune_trainer.training.engine import Engine
+from finetune_trainer.training.prepare import prepare
 
 WARM_UP, STEPS = 2, 4
 PARTS = {

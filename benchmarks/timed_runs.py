@@ -13,7 +13,7 @@ from workloads import BATCH, write_job
 
 from finetune_api.assignment import Assignment
 from finetune_api.manifest import load_manifest
-from finetune_trainer.prepare import prepare
+from finetune_trainer.training.prepare import prepare
 
 TRL_MODES = {
     "one-by-one": (1, False),

@@ -15,9 +15,9 @@ from timed_runs import TRL_MODES, finetune_command, timed_run, trl_command
 from workloads import BATCH, add_options, download_model, rows_of, spec_of
 
 from finetune_api.spec.sources import ModelSpec
-from finetune_trainer.cpu_matmul import onednn_pays, use_onednn
-from finetune_trainer.modeling.work import Work
-from finetune_trainer.sources.model_facts import read_model_facts
+from finetune_trainer.data.sources.model_facts import read_model_facts
+from finetune_trainer.kernels.cpu.onednn import onednn_pays, use_onednn
+from finetune_trainer.model.flops import Work
 
 ON_GPU = torch.cuda.is_available()
 LOSS_TOLERANCE = 0.05 if ON_GPU else 0.002  # LoRA's initial values differ, and so does bf16's rounding.

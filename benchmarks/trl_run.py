@@ -26,7 +26,7 @@ def train(job):
     spec, micro_batch = job["spec"], job["microBatch"]
     training, output = spec["training"], Path(spec["output"]["uri"])
     if job["onednn"]:
-        from finetune_trainer.cpu_matmul import use_onednn
+        from finetune_trainer.kernels.cpu.onednn import use_onednn
 
         use_onednn()
     adapters = None

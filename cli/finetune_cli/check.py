@@ -10,7 +10,7 @@ from finetune_cli.options import Format, ManifestFile, Mounts, OutputFormat, par
 from finetune_cli.output import emit, print_fields, printable
 
 if TYPE_CHECKING:
-    from finetune_trainer.data.check import DataReport, Stretch
+    from finetune_trainer.checks.data import DataReport, Stretch
 
 Samples = Annotated[int, typer.Option(min=0, help="How many examples to show.")]
 
@@ -24,8 +24,8 @@ def check(file: ManifestFile, mount: Mounts = None, output: OutputFormat = Forma
 
     from finetune_api.assignment import Assignment
     from finetune_api.manifest import load_manifest
-    from finetune_trainer.data.check import check_data
-    from finetune_trainer.prepare import hide_torch
+    from finetune_trainer.checks.data import check_data
+    from finetune_trainer.training.prepare import hide_torch
 
     manifest = load_manifest(file)
     logging.basicConfig(format="%(message)s", stream=sys.stderr)

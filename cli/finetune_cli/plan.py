@@ -26,7 +26,7 @@ def plan(
     from finetune_api.manifest import load_manifest
     from finetune_cli.cluster.inventory import Storage, fleet_from_cluster, fleet_from_file, job_storage
     from finetune_operator.placement import plan_job
-    from finetune_trainer.sources.model_facts import read_model_facts
+    from finetune_trainer.data.sources.model_facts import read_model_facts
 
     manifest, claims = load_manifest(file), parse_mounts(mount)
     if nodes_file:

@@ -11,7 +11,7 @@ from finetune_cli.options import Format, Mounts, OutputFormat, parse_mounts
 from finetune_cli.output import emit, print_table, printable
 
 if TYPE_CHECKING:
-    from finetune_trainer.report.tables import Run
+    from finetune_trainer.monitoring.report.tables import Run
 
 
 def report(
@@ -21,8 +21,8 @@ def report(
     output: OutputFormat = Format.TEXT,
 ) -> None:
     """Show a run's results, or compare runs. Settings in which they differ are listed."""
-    from finetune_trainer.report import tables
-    from finetune_trainer.report.page import MAX_RUNS, render_report
+    from finetune_trainer.monitoring.report import tables
+    from finetune_trainer.monitoring.report.page import MAX_RUNS, render_report
 
     if len(outputs) > MAX_RUNS:
         raise JobError(Reason.INVALID_SPEC, f"at most {MAX_RUNS} runs can be compared, not {len(outputs)}")
@@ -46,12 +46,12 @@ def report(
 
 
 def _read_run(uri: str, claims: dict[str, str]) -> "Run":
+    from finetune_trainer.base.storage.failures import named_storage_errors
+    from finetune_trainer.base.storage.locations import resolve_mounted
+    from finetune_trainer.monitoring.report.tables import Run
     from finetune_trainer.output.files import read_if_present
     from finetune_trainer.output.metrics import METRICS_NAME, parse_metrics
     from finetune_trainer.output.record import read_record
-    from finetune_trainer.report.tables import Run
-    from finetune_trainer.storage.failures import named_storage_errors
-    from finetune_trainer.storage.locations import resolve_mounted
 
     try:
         with named_storage_errors(uri):

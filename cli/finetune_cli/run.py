@@ -65,7 +65,7 @@ def _prepare_and_train(assignment: "Assignment", processes: int | None) -> "Outc
 
     from finetune_cli.local_gpus import local_gpus
     from finetune_operator.placement import LocalMachine, plan_local
-    from finetune_trainer.launch.allowance import usable_memory
+    from finetune_trainer.base.limits import usable_memory
     from finetune_trainer.launch.stages import prepare_stage, train_stage
     from finetune_trainer.monitoring.logs import FORMAT_VARIABLE, configure_logs
 

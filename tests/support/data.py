@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
-from finetune_trainer.prepare import prepare
-from finetune_trainer.prepared import IGNORED, open_prepared
+from finetune_trainer.data.prepared import IGNORED, open_prepared
+from finetune_trainer.training.prepare import prepare
 from support.tokenizers import save_tiny_tokenizer
 
 

@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor
 from finetune_api.assignment import Assignment
 from finetune_api.plan import Plan
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_trainer.engine import Engine
-from finetune_trainer.prepared import Examples, Prepared
+from finetune_trainer.data.prepared import Examples, Prepared
+from finetune_trainer.training.engine import Engine
 from support.ranks import run_ranks
 from support.records import FACTS
 

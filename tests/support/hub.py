@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
-from finetune_trainer.sources import hub as client
+from finetune_trainer.data.sources import hub as client
 
 TOKEN = "hf_granted_token"
 TOKEN_WITHOUT_ACCESS = "hf_other_token"

@@ -18,13 +18,13 @@ from safetensors.torch import load
 from finetune_api.assignment import Assignment
 from finetune_api.manifest import load_manifest
 from finetune_operator.placement import LocalMachine, plan_local
-from finetune_trainer.launch.mailbox import Lifeline, Mailbox
-from finetune_trainer.loop import train
-from finetune_trainer.monitoring.board import Board
+from finetune_trainer.base.mailbox import Mailbox, RankChannel
+from finetune_trainer.base.storage.locations import resolve, resolve_mounted
+from finetune_trainer.monitoring.progress import ProgressState
 from finetune_trainer.output.files import list_names
 from finetune_trainer.output.ownership import claim_output, holding
-from finetune_trainer.prepare import prepare
-from finetune_trainer.storage.locations import resolve, resolve_mounted
+from finetune_trainer.training.loop import train
+from finetune_trainer.training.prepare import prepare
 from support.models import save_tiny_model
 from support.ranks import run_ranks
 from support.tokenizers import save_tiny_tokenizer
@@ -110,7 +110,7 @@ class TinyJob:
         plan = plan_local(manifest.spec, prepare(assignment), LocalMachine(), ranks)
         return assignment.model_copy(update={"plan": plan})
 
-    def train(self, ranks=1, before=lambda phase, step, lifeline: None, after=lambda: None, **fields):
+    def train(self, ranks=1, before=lambda phase, step, channel: None, after=lambda: None, **fields):
         """Runs the loop in forked ranks, which call `before` ahead of each piece of work and `after` at the end.
 
         Returns rank 0's result, its progress and what `after` gave.
@@ -129,11 +129,11 @@ class TinyJob:
 
 
 def _train_rank(assignment, attempt, mailbox, before, after):
-    class Hooked(Lifeline):
+    class Hooked(RankChannel):
         def begin(self, phase, step):
             before(phase, step, self)
 
-    board = Board()
+    board = ProgressState()
     # A connection to S3 does not survive a fork.
     attempt = type(attempt)(resolve(assignment.spec.output.uri, assignment), attempt.number)
     return train(assignment, attempt, Hooked(mailbox, dist.get_rank()), board), board.progress, after()

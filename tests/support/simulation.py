@@ -17,19 +17,19 @@ from torch.utils._python_dispatch import _disable_current_modes
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from finetune_api.plan import Plan
-from finetune_trainer.attention.choice import DTYPES
 from finetune_trainer.attention.function import PACKED_ATTENTION
-from finetune_trainer.attention.kernels.varlen import torch_varlen
-from finetune_trainer.batching import layout as batching
-from finetune_trainer.batching.documents import next_token_document
-from finetune_trainer.checks.route import Route
-from finetune_trainer.mesh import Mesh
-from finetune_trainer.modeling.architecture import Architecture
-from finetune_trainer.modeling.assembly import assemble
-from finetune_trainer.modeling.parameters import own_share, replace_parameters, slots
-from finetune_trainer.optimization.accumulation import Accumulator
-from finetune_trainer.optimization.loss import LogitTransform
-from finetune_trainer.optimization.optimizer import build_optimizer
+from finetune_trainer.base.mesh import Mesh
+from finetune_trainer.checks.execution_mode import Route
+from finetune_trainer.checks.kernel_choice import DTYPES
+from finetune_trainer.kernels.attention.varlen import torch_varlen
+from finetune_trainer.model.architecture import Architecture
+from finetune_trainer.model.assembly import assemble
+from finetune_trainer.model.head import LogitTransform
+from finetune_trainer.model.parameters import own_share, replace_parameters, slots
+from finetune_trainer.objectives.accumulation import Accumulator
+from finetune_trainer.packing import layout as batching
+from finetune_trainer.packing.documents import next_token_document
+from finetune_trainer.training.optimizer import build_optimizer
 from support.placement import job_spec
 
 CPU = torch.device("cpu")

@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch.nn.attention import varlen as torch_varlen
 
-from finetune_trainer.attention import choice
-from finetune_trainer.attention.kernels.interface import Scoring
-from finetune_trainer.attention.segments import Segments
+from finetune_trainer.checks import kernel_choice as choice
 from finetune_trainer.checks.kernel import Use, kernel_fault, plain_attention
+from finetune_trainer.kernels.attention.interface import AttentionOptions
+from finetune_trainer.packing.segments import Segments
 from support.ranks import run_ranks
 
 CPU = torch.device("cpu")
@@ -68,7 +68,7 @@ def install_stand_in(monkeypatch, name):
         assert right == (0 if given.causal and left != no_limit else left)
         assert name == "flash_attention_4" or given.v.size(-1) == given.q.size(-1)
         reach, sinks = None if left == no_limit else left, getattr(given, "learnable_sink", None)
-        scoring = Scoring(given.softmax_scale, given.causal, reach, given.softcap, sinks)
+        scoring = AttentionOptions(given.softmax_scale, given.causal, reach, given.softcap, sinks)
         bounds, longest = (given.cu_seqlens_q, given.cu_seqlens_k), (given.max_seqlen_q, given.max_seqlen_k)
         output = attend(given.q, given.k, given.v, bounds, longest, scoring)
         return (output, None) if name == "flash_attention_4" else output
@@ -97,7 +97,7 @@ def test_the_adapter_for_torchs_varlen_kernel_says_what_it_means(monkeypatch, fe
         given = SimpleNamespace(**signature.bind(*args, **kwargs).arguments)
         assert given.enable_gqa
         left, right = given.window_size
-        scoring = Scoring(given.scale, right == 0, None if left == -1 else left)
+        scoring = AttentionOptions(given.scale, right == 0, None if left == -1 else left)
         return attend(
             given.query, given.key, given.value, (given.cu_seq_q, given.cu_seq_k), (given.max_q, given.max_k), scoring
         )

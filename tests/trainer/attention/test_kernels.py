@@ -7,10 +7,11 @@ import torch
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_trainer.attention import choice
-from finetune_trainer.attention.kernels import matmuls, segmentwise
-from finetune_trainer.attention.segments import Segments
+from finetune_trainer.checks import kernel_choice as choice
 from finetune_trainer.checks.kernel import Use, kernel_fault, plain_attention
+from finetune_trainer.kernels.attention import segmentwise
+from finetune_trainer.kernels.cpu import attention as matmuls
+from finetune_trainer.packing.segments import Segments
 from support.ranks import run_ranks
 
 CPU = torch.device("cpu")

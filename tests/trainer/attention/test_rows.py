@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from finetune_trainer.attention.kernels import segmentwise
-from finetune_trainer.attention.kernels.interface import Scoring
 from finetune_trainer.attention.rows import collected_briefly
-from finetune_trainer.attention.segments import Segments
 from finetune_trainer.checks.kernel import plain_attention
+from finetune_trainer.kernels.attention import segmentwise
+from finetune_trainer.kernels.attention.interface import AttentionOptions
+from finetune_trainer.packing.segments import Segments
 
 
 @pytest.mark.parametrize("kernel", [segmentwise.sdpa, segmentwise.eager])
@@ -19,10 +19,10 @@ def test_collected_keys_are_freed_after_the_forward_pass_and_gradients_are_right
     segments = Segments.of([6, 4], [6, 7], np.array([0, 1, 2, 3, 4, 5, 0, 1, 2, 6, 7, 8, 9]))
 
     with collected_briefly(own, segments.key_rows, None) as collected:
-        output = kernel(q, *collected.split(8, dim=-1), segments, Scoring(0.3))
+        output = kernel(q, *collected.split(8, dim=-1), segments, AttentionOptions(0.3))
     memory = StorageWeakRef(collected.untyped_storage())
     del collected
 
     assert memory.expired()
-    expected = plain_attention(q, *own[segments.key_rows].split(8, dim=-1), segments, Scoring(0.3))
+    expected = plain_attention(q, *own[segments.key_rows].split(8, dim=-1), segments, AttentionOptions(0.3))
     torch.testing.assert_close(*(torch.autograd.grad(result.square().sum(), (q, own)) for result in (output, expected)))

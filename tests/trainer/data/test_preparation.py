@@ -9,9 +9,9 @@ import pytest
 from finetune_api.errors import JobError
 from finetune_api.outcome import Outcome
 from finetune_api.reasons import Reason
-from finetune_trainer import prepare as preparation
 from finetune_trainer.data import scan, workers
-from finetune_trainer.prepared import open_prepared
+from finetune_trainer.data.prepared import open_prepared
+from finetune_trainer.training import prepare as preparation
 from support.chat_templates import STYLES
 from support.data import DataJob, chat, jsonl, marked, pairs, save_model_stub, warned
 from support.tokenizers import save_tiny_tokenizer

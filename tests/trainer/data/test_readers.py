@@ -17,7 +17,7 @@ from finetune_trainer.data.readers import json_rows, plain
 from finetune_trainer.data.readers.rows import MAX_ROW_CHARACTERS, BadRow
 from finetune_trainer.data.scan import Scanner
 from finetune_trainer.data.shapes.fields import fields_of
-from finetune_trainer.sources.dataset import DataFile
+from finetune_trainer.data.sources.dataset import DataFile
 from support.data import jsonl
 
 ROWS = [

@@ -98,7 +98,7 @@ def test_a_frozen_pod_that_wakes_after_its_successor_changes_nothing(tmp_path, s
     for process in frozen:
         process.suspend()
     last = len(job.metrics()) + 3
-    job.train(1, lambda phase, step, lifeline: step == last and lifeline.request_stop(), owner="uid", attempt=2)
+    job.train(1, lambda phase, step, channel: step == last and channel.request_stop(), owner="uid", attempt=2)
     before = contents(job.output)
     for process in frozen:
         process.resume()

@@ -4,7 +4,7 @@ import pytest
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_trainer.launch.mailbox import Lifeline, Mailbox
+from finetune_trainer.base.mailbox import Mailbox, RankChannel
 from finetune_trainer.launch.watchdog import STALL_VARIABLE, Watchdog
 
 
@@ -22,11 +22,11 @@ def watchdog(mailbox, monkeypatch):
 @pytest.fixture
 def work(watchdog, monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("finetune_trainer.launch.mailbox.time", clock)
+    monkeypatch.setattr("finetune_trainer.base.mailbox.time", clock)
 
     def begin_and_wait(lifelines, phase, step, seconds):
-        for lifeline in lifelines:
-            lifeline.begin(phase, step)
+        for channel in lifelines:
+            channel.begin(phase, step)
         watchdog.tick(0)
         clock.now += seconds
         watchdog.tick(seconds)
@@ -36,7 +36,7 @@ def work(watchdog, monkeypatch):
 
 @pytest.mark.parametrize(("first_step", "limit"), [(1, 600), (500, 5000)])
 def test_a_step_may_take_ten_minutes_or_ten_times_the_longest(mailbox, watchdog, work, first_step, limit):
-    ranks = [Lifeline(mailbox, 0)]
+    ranks = [RankChannel(mailbox, 0)]
     work(ranks, "stepping", 1, first_step)
     work(ranks, "stepping", 2, limit - 1)
     assert not watchdog.ended_ranks
@@ -47,7 +47,7 @@ def test_a_step_may_take_ten_minutes_or_ten_times_the_longest(mailbox, watchdog,
 
 @pytest.mark.parametrize("phase", ["loading", "stepping", "saving"])
 def test_work_of_unknown_length_gets_an_hour(mailbox, watchdog, work, phase):
-    work([Lifeline(mailbox, 0)], phase, 1, 3599)
+    work([RankChannel(mailbox, 0)], phase, 1, 3599)
     assert not watchdog.ended_ranks
     watchdog.tick(2)
     assert watchdog.ended_ranks
@@ -55,7 +55,7 @@ def test_work_of_unknown_length_gets_an_hour(mailbox, watchdog, work, phase):
 
 @pytest.mark.parametrize(("moving", "blamed"), [([0, 2], 1), ([0, 1, 2], None)])
 def test_a_rank_is_blamed_only_when_it_is_behind(mailbox, watchdog, work, moving, blamed):
-    ranks = [Lifeline(mailbox, rank) for rank in range(3)]
+    ranks = [RankChannel(mailbox, rank) for rank in range(3)]
     work(ranks, "stepping", 1, 1)
     work(ranks, "stepping", 2, 1)
     work([ranks[rank] for rank in moving], "stepping", 3, 601)
@@ -63,7 +63,7 @@ def test_a_rank_is_blamed_only_when_it_is_behind(mailbox, watchdog, work, moving
 
 
 def test_a_stop_gets_nearly_the_whole_grace_period(mailbox, watchdog, work):
-    ranks = [Lifeline(mailbox, 0)]
+    ranks = [RankChannel(mailbox, 0)]
     mailbox.ask_to_stop()
     work(ranks, "saving", 1, 110)
     assert not watchdog.ended_ranks
@@ -73,7 +73,7 @@ def test_a_stop_gets_nearly_the_whole_grace_period(mailbox, watchdog, work):
 
 
 def test_a_stop_while_loading_does_not_wait(mailbox, watchdog):
-    Lifeline(mailbox, 0)
+    RankChannel(mailbox, 0)
     mailbox.ask_to_stop()
     watchdog.tick(0)
     assert watchdog.ended_ranks

@@ -6,14 +6,14 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from finetune_api.progress import CheckpointReport, Progress, RuntimeReport
-from finetune_trainer.monitoring.board import Board
+from finetune_trainer.monitoring.progress import ProgressState
 from finetune_trainer.monitoring.server import serve
 from support.records import step_metrics
 
 
 @pytest.fixture
 def served():
-    board = Board()
+    board = ProgressState()
     server = serve(board, 0)
     port = server.socket.getsockname()[1]
     yield board, lambda path: build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}{path}").read().decode()
@@ -47,5 +47,5 @@ def test_other_paths_are_not_found(served):
 
 def test_a_taken_port_only_warns(caplog):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert serve(Board(), taken.getsockname()[1]) is None
+        assert serve(ProgressState(), taken.getsockname()[1]) is None
     assert "progress is not served" in caplog.text

@@ -17,7 +17,7 @@ from support.runs import TinyJob, wait_until
 def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
     sections = {"monitoring": {"trackers": ["tensorboard"]}, "checkpoint": {"everySteps": 2}}
     job = TinyJob.create(tmp_path, training={"epochs": 2}, dataset={"evalFraction": 0.1}, **sections)
-    job.train(1, lambda phase, step, lifeline: step == 5 and lifeline.request_stop())
+    job.train(1, lambda phase, step, channel: step == 5 and channel.request_stop())
     (job.output / "checkpoints/step-00000005-attempt-1/manifest.json").unlink()
     # TensorBoard reads files in the order of their names, which begin with the second in which they were made.
     (first,) = (job.output / "tensorboard").iterdir()

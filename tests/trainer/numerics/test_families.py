@@ -8,11 +8,11 @@ from transformers import AutoConfig
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.hardware import RuntimeSpec
-from finetune_trainer.batching.documents import masked_document
 from finetune_trainer.checks import probe
-from finetune_trainer.checks.route import find_route
-from finetune_trainer.modeling.architecture import find_architecture
-from finetune_trainer.patches import esm_token_dropout, recurrent_state, rope_length
+from finetune_trainer.checks.execution_mode import find_route
+from finetune_trainer.model.architecture import find_architecture
+from finetune_trainer.model.patches import esm_token_dropout, recurrent_state, rope_length
+from finetune_trainer.packing.documents import masked_document
 from support.engines import Case
 from support.models import VOCABULARY, save_tiny_model, tiny_model
 from support.ranks import run_ranks

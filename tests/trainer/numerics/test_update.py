@@ -8,7 +8,7 @@ from transformers import get_scheduler
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_trainer.optimization import loss
+from finetune_trainer.model import head as loss
 from support.engines import Case
 from support.models import save_tiny_model, tiny_model
 from support.ranks import run_ranks

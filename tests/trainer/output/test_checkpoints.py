@@ -9,19 +9,19 @@ import torch.distributed as dist
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_trainer.engine import Engine
 from finetune_trainer.launch.failures import describe
 from finetune_trainer.output.attempts import Attempt
 from finetune_trainer.output.checkpoints import checkpointer
+from finetune_trainer.training.engine import Engine
 from support.runs import TinyJob
 
 pytestmark = pytest.mark.slow
 
 
 def stop_at(stop_step, rank=0):
-    def before(phase, step, lifeline):
+    def before(phase, step, channel):
         if (phase, step, dist.get_rank()) == ("stepping", stop_step, rank):
-            lifeline.request_stop()
+            channel.request_stop()
 
     return before
 
@@ -46,7 +46,7 @@ def test_training_goes_on_during_a_save_and_does_not_change_it(job, monkeypatch)
         assert trained_on.wait(120)
         return write(*arguments)
 
-    def before(phase, step, lifeline):
+    def before(phase, step, channel):
         if step == 4:
             trained_on.set()
 

@@ -8,8 +8,8 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, LlamaConfig
 
+from finetune_trainer.data.prepared import open_prepared
 from finetune_trainer.output.export import settings, weights
-from finetune_trainer.prepared import open_prepared
 from support.models import auto_class, tiny_model
 from support.runs import TinyJob
 from support.stock import stock_loss

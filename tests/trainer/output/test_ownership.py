@@ -10,6 +10,7 @@ import pytest
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
+from finetune_trainer.base.storage.locations import resolve_mounted
 from finetune_trainer.output import ownership
 from finetune_trainer.output.attempts import Attempt
 from finetune_trainer.output.checkpoints import catalog
@@ -18,7 +19,6 @@ from finetune_trainer.output.export.folder import ExportFolder
 from finetune_trainer.output.files import list_names, write_durably
 from finetune_trainer.output.metrics import MetricsFile, parse_metrics
 from finetune_trainer.output.ownership import Heartbeat, claim_output, holding, read_claim
-from finetune_trainer.storage.locations import resolve_mounted
 from support.records import job_spec, step_metrics
 
 

@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 from finetune_api.reasons import Reason
-from finetune_trainer.sources.dataset import find_data_files
+from finetune_trainer.data.sources.dataset import find_data_files
 from support.data import jsonl, pairs
 
 NAMES = ["b.jsonl", "a.csv", "more/c.jsonl.gz", "odd[1].jsonl", "README.md", ".hidden.jsonl", "_SUCCESS", "cat.png"]

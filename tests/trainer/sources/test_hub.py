@@ -4,8 +4,8 @@ import pytest
 
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import ModelSpec
-from finetune_trainer.data.check import check_data
-from finetune_trainer.sources.model_facts import read_model_facts
+from finetune_trainer.checks.data import check_data
+from finetune_trainer.data.sources.model_facts import read_model_facts
 from support.data import jsonl, pairs
 from support.hub import TOKEN, TOKEN_WITHOUT_ACCESS, files_of
 

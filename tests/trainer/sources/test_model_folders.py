@@ -9,7 +9,7 @@ from torch import nn
 
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import ModelSpec
-from finetune_trainer.sources.model_facts import read_model_facts
+from finetune_trainer.data.sources.model_facts import read_model_facts
 from support.data import pairs, save_model_stub
 from support.models import save_tiny_model, tiny_model
 

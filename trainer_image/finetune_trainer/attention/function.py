@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from finetune_trainer.attention.kernels.interface import Kernel, Scoring
 from finetune_trainer.attention.rows import collect_rows, collected_briefly
-from finetune_trainer.batching.packs import Pack
+from finetune_trainer.kernels.attention.interface import AttentionOptions, Kernel
+from finetune_trainer.packing.packs import Pack
 
 # transformers gives special treatment to any name that contains "flash", "sdpa" or "flex".
 PACKED_ATTENTION = "finetune_packed"
@@ -75,7 +75,9 @@ def packed_attention(
         raise NotImplementedError("it builds its own attention mask")
     pattern = attention_mask or Pattern(causal=getattr(module, "is_causal", True))
     segments = current.pack.segments.within_chunks(pattern.chunk) if pattern.chunk else current.pack.segments
-    scoring = Scoring(scaling or query.size(-1) ** -0.5, pattern.causal, pattern.reach, softcap, s_aux, dropout)
+    scoring = AttentionOptions(
+        scaling or query.size(-1) ** -0.5, pattern.causal, pattern.reach, softcap, s_aux, dropout
+    )
     # Some norms and RoPE variants leave queries and keys in fp32, which half-precision kernels refuse.
     q, k, v = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     if segments.key_rows is None:

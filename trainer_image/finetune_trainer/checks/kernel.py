@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from finetune_trainer.attention.kernels.interface import Kernel, Scoring
-from finetune_trainer.attention.segments import Segments
-from finetune_trainer.checks.comparison import gradients_of, mismatch, tolerance_for
+from finetune_trainer.base.comparison import gradients_of, mismatch, tolerance_for
+from finetune_trainer.kernels.attention.interface import AttentionOptions, Kernel
+from finetune_trainer.packing.segments import Segments
 
 # Squares, and the oblongs of context parallelism and shared prefixes, at sizes that straddle the kernels' tiles.
 _QUERY_LENGTHS, _KEY_LENGTHS = (37, 1, 64, 130), (37, 1, 200, 130)
@@ -25,7 +25,7 @@ class Use:
     sinks: bool = False
 
     @classmethod
-    def of(cls, q: torch.Tensor, v: torch.Tensor, scoring: Scoring) -> "Use":
+    def of(cls, q: torch.Tensor, v: torch.Tensor, scoring: AttentionOptions) -> "Use":
         features = scoring.reach is not None, bool(scoring.softcap), scoring.sinks is not None
         return cls(q.size(-1), v.size(-1), q.size(1) != v.size(1), scoring.causal, *features)
 
@@ -45,7 +45,7 @@ def kernel_fault(kernel: Kernel, use: Use, device: torch.device, dtype: torch.dt
         leaves = {name: tensor.to(precision, copy=True).requires_grad_() for name, tensor in inputs.items()}
         # Not the default scale, and a window and cap small enough to matter: ignoring any of them has to show.
         reach, softcap = 7 if use.windowed else None, 2.0 if use.softcap else None
-        scoring = Scoring(1.5 * use.head_size**-0.5, use.causal, reach, softcap, leaves.get("sinks"))
+        scoring = AttentionOptions(1.5 * use.head_size**-0.5, use.causal, reach, softcap, leaves.get("sinks"))
         return dict(
             gradients_of(attend(leaves["queries"], leaves["keys"], leaves["values"], segments, scoring), leaves)
         )
@@ -54,7 +54,7 @@ def kernel_fault(kernel: Kernel, use: Use, device: torch.device, dtype: torch.dt
 
 
 def plain_attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scoring: Scoring
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scoring: AttentionOptions
 ) -> torch.Tensor:
     """The definition, with one dense mask. It shares no code with the kernels that it judges."""
     query_lengths, key_lengths = segments.query_bounds.diff().long(), segments.key_bounds.diff().long()

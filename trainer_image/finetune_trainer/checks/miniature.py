@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from finetune_trainer.modeling.architecture import Architecture
+from finetune_trainer.model.architecture import Architecture
 
 Fields = dict[str, Any]
 

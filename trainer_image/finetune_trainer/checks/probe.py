@@ -9,19 +9,19 @@ import torch.distributed as dist
 from torch import nn
 
 from finetune_trainer.attention.function import PACKED_ATTENTION, Pass, passing
-from finetune_trainer.attention.kernels.interface import Scoring
-from finetune_trainer.attention.kernels.segmentwise import eager
-from finetune_trainer.attention.segments import Segments
-from finetune_trainer.batching.dealing import Table
-from finetune_trainer.batching.documents import Document
-from finetune_trainer.batching.layout import Layout
-from finetune_trainer.checks.comparison import Tensors, mismatch, randomize, tolerance_for
+from finetune_trainer.base.comparison import Tensors, mismatch, randomize, tolerance_for
 from finetune_trainer.checks.kernel import Use
 from finetune_trainer.checks.miniature import Scale, miniature
-from finetune_trainer.modeling.architecture import Architecture
-from finetune_trainer.modeling.objective import Objective, logits_of
-from finetune_trainer.optimization.loss import LogitTransform
-from finetune_trainer.patches.isolation import isolate
+from finetune_trainer.kernels.attention.interface import AttentionOptions
+from finetune_trainer.kernels.attention.segmentwise import eager
+from finetune_trainer.model.architecture import Architecture
+from finetune_trainer.model.forward import Objective, logits_of
+from finetune_trainer.model.head import LogitTransform
+from finetune_trainer.model.patches.isolation import isolate
+from finetune_trainer.packing.assignment import Table
+from finetune_trainer.packing.documents import Document
+from finetune_trainer.packing.layout import Layout
+from finetune_trainer.packing.segments import Segments
 
 _SCALE = Scale(vocabulary=128, threshold=8, rope_length=16)
 # On both sides of the RoPE switch, and rising, because stock dynamic RoPE remembers the longest row it has seen.
@@ -85,7 +85,7 @@ class Probe:
         return self._models[attention]
 
     def _observed_kernel(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scoring: Scoring
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scoring: AttentionOptions
     ) -> torch.Tensor:
         self.uses[Use.of(q, v, scoring)] = None
         return eager(q, k, v, segments, scoring)

@@ -9,13 +9,13 @@ from finetune_api.errors import JobError
 from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_api.spec.hardware import RuntimeSpec
-from finetune_trainer.attention.choice import ADAPTERS, Demands, choose_kernel
 from finetune_trainer.attention.function import PACKED_ATTENTION
-from finetune_trainer.attention.kernels.interface import Kernel
-from finetune_trainer.checks.route import Route, find_route
-from finetune_trainer.mesh import Mesh
-from finetune_trainer.modeling.architecture import Architecture
-from finetune_trainer.patches import nemotron_flash, rocm_sdpa
+from finetune_trainer.base.mesh import Mesh
+from finetune_trainer.checks.execution_mode import Route, find_route
+from finetune_trainer.checks.kernel_choice import ADAPTERS, Demands, choose_kernel
+from finetune_trainer.kernels.attention.interface import Kernel
+from finetune_trainer.model.architecture import Architecture
+from finetune_trainer.model.patches import nemotron_flash, rocm_sdpa
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,14 @@ from finetune_trainer.data.encoder import Encoder
 from finetune_trainer.data.examples import save_split
 from finetune_trainer.data.record import RECORD_FILE, TOKENIZER_FOLDER, DataRecord
 from finetune_trainer.data.shapes.chats import Chat
+from finetune_trainer.data.sources.dataset import DataFile
+from finetune_trainer.data.sources.model_config import ModelConfig
+from finetune_trainer.data.sources.model_files import has_tokenizer, unsupported
+from finetune_trainer.data.sources.model_folder import ModelFolder
+from finetune_trainer.data.sources.model_support import check_trainable
 from finetune_trainer.data.store import Store
 from finetune_trainer.data.tokenizer import Tokenizer
 from finetune_trainer.data.workers import map_in_order
-from finetune_trainer.sources.dataset import DataFile
-from finetune_trainer.sources.model_config import ModelConfig
-from finetune_trainer.sources.model_files import has_tokenizer, unsupported
-from finetune_trainer.sources.model_folder import ModelFolder
-from finetune_trainer.sources.model_support import check_trainable
 
 _ANY_TOKEN = 2**31 - 1
 

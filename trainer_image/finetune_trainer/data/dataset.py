@@ -7,7 +7,7 @@ from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.data.scan import Scanner
-from finetune_trainer.sources.dataset import DataFile, find_data_files
+from finetune_trainer.data.sources.dataset import DataFile, find_data_files
 
 URI_FIELD, EVAL_URI_FIELD = "spec.dataset.uri", "spec.dataset.evalUri"
 

@@ -16,9 +16,9 @@ from finetune_trainer.data.shapes.chats import read_chat
 from finetune_trainer.data.shapes.detect import Shape, refuse_other_tasks
 from finetune_trainer.data.shapes.fields import Fields, Refused, as_text, fields_of
 from finetune_trainer.data.shapes.tokens import read_tokens
+from finetune_trainer.data.sources.model_files import unsupported
 from finetune_trainer.data.tokenizer import Tokenizer
 from finetune_trainer.data.windows import causal_windows, masked_windows
-from finetune_trainer.sources.model_files import unsupported
 
 SUMMARY = np.dtype([("length", "<i4"), ("trained", "<i4"), ("truncated", "?"), ("opens_group", "?")])
 """One for each example. Examples of one chat form a group, which is held out whole or not at all."""

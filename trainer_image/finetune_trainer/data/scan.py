@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import Columns
+from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.readers.formats import format_of, read_rows
 from finetune_trainer.data.readers.rows import BadFile, BadRow, Remark, Row, normal_name
 from finetune_trainer.data.shapes.detect import Shape, detect_shape, mapped_shape, refuse_other_tasks
 from finetune_trainer.data.shapes.fields import Refused, fields_of
-from finetune_trainer.sources.dataset import DataFile
-from finetune_trainer.storage.failures import named_storage_errors
+from finetune_trainer.data.sources.dataset import DataFile
 
 _BATCH_ROWS = 500
 _BATCH_CHARACTERS = 2**19

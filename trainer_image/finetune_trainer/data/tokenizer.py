@@ -9,8 +9,8 @@ from typing import Any
 from upath import UPath
 
 from finetune_api.spec.sources import ModelSpec
-from finetune_trainer.sources.model_config import ModelConfig, stop_token_ids
-from finetune_trainer.sources.model_files import read_json, unsupported
+from finetune_trainer.data.sources.model_config import ModelConfig, stop_token_ids
+from finetune_trainer.data.sources.model_files import read_json, unsupported
 
 
 class Tokenizer:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_trainer.launch.allowance import threads_per_rank
+from finetune_trainer.base.limits import threads_per_rank
 
 # One process reads the files, and keeps about this many others busy.
 _MAX_WORKERS = 32

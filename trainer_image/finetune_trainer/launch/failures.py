@@ -10,11 +10,10 @@ from typing import NamedTuple
 from finetune_api.errors import JobError
 from finetune_api.outcome import Failure
 from finetune_api.reasons import Reason
-from finetune_trainer.launch.allowance import memory_limit
-from finetune_trainer.storage.failures import named_storage_errors
+from finetune_trainer.base.limits import memory_limit
+from finetune_trainer.base.memory_errors import is_gpu_oom, is_host_oom
+from finetune_trainer.base.storage.failures import named_storage_errors
 
-_GPU_MEMORY = re.compile(r"(CUDA|HIP)( error:)? out of memory|(CUBLAS|HIPBLAS|CUDNN)_STATUS_ALLOC_FAILED")
-_HOST_MEMORY = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc")
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 _PEER_LOST = re.compile(
     r"Connection (closed|reset) by peer|gloo/transport|connectFullMesh|ncclRemoteError|remote process exited"
@@ -61,10 +60,10 @@ def _name(error: BaseException, doing: str) -> JobError | None:
         return _s3_failure(error)
     text, summary = str(error), _summary(error)
     number = error.errno if isinstance(error, OSError) else None
-    if _GPU_MEMORY.search(text):
+    if is_gpu_oom(error):
         message = f"the GPU ran out of memory while {doing}; use more GPUs, LoRA or a lower maxLength. {summary}"
         return JobError(Reason.GPU_OUT_OF_MEMORY, message, "spec.resources.gpus")
-    if isinstance(error, MemoryError) or number == errno.ENOMEM or _HOST_MEMORY.search(text):
+    if is_host_oom(error):
         return _host_memory(doing)
     if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or _DISK_FULL.search(text):
         message = f"the disk filled up while {doing}; enlarge the volume, or lower checkpoint.keep. {summary}"

@@ -11,9 +11,9 @@ from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
 from finetune_api.outcome import Failure, Outcome, first_cause
 from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
-from finetune_trainer.launch import allowance
+from finetune_trainer.base import limits
+from finetune_trainer.base.mailbox import Mailbox
 from finetune_trainer.launch.failures import Death, describe_death
-from finetune_trainer.launch.mailbox import Mailbox
 from finetune_trainer.launch.stopping import on_stop_signal
 from finetune_trainer.launch.watchdog import Watchdog
 from finetune_trainer.output.attempts import Attempt
@@ -35,7 +35,7 @@ def run_ranks(
     # -P keeps files in the user's folder from shadowing libraries.
     arguments = ["-P", "-m", "finetune_trainer.launch.rank", str(mailbox.folder), str(attempt.number), str(os.getpid())]
     os.environ.update(rank_environment(assignment, plan))
-    kills_before = allowance.out_of_memory_kills()
+    kills_before = limits.out_of_memory_kills()
     with on_stop_signal(stop), watchdog.watching():
         if plan.ranks == 1:
             deaths = _run_alone(arguments)
@@ -45,7 +45,7 @@ def run_ranks(
             deaths = run_agent(arguments, assignment, plan, node, mailbox.folder)
     outcomes = mailbox.outcomes()
     silent = [
-        describe_death(death, out_of_memory=allowance.out_of_memory_kills() > kills_before)
+        describe_death(death, out_of_memory=limits.out_of_memory_kills() > kills_before)
         for death in deaths
         if death.rank not in outcomes and death.exit_code != -signal.SIGTERM and not watchdog.ended_ranks
     ]
@@ -76,7 +76,7 @@ def _run_alone(arguments: Sequence[str]) -> list[Death]:
 
 def rank_environment(assignment: Assignment, plan: Plan) -> dict[str, str]:
     defaults = {
-        "OMP_NUM_THREADS": str(allowance.threads_per_rank(plan.processes_per_node)),
+        "OMP_NUM_THREADS": str(limits.threads_per_rank(plan.processes_per_node)),
         "PYTHONUNBUFFERED": "1",
         "TOKENIZERS_PARALLELISM": "false",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",

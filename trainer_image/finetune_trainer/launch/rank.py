@@ -14,13 +14,13 @@ from pathlib import Path
 from finetune_api.assignment import Assignment
 from finetune_api.outcome import Outcome
 from finetune_api.reasons import Reason
+from finetune_trainer.base.mailbox import Mailbox, RankChannel
+from finetune_trainer.base.storage.locations import resolve
 from finetune_trainer.launch.failures import describe
-from finetune_trainer.launch.mailbox import Lifeline, Mailbox
-from finetune_trainer.monitoring.board import Board
 from finetune_trainer.monitoring.logs import configure_logs
+from finetune_trainer.monitoring.progress import ProgressState
 from finetune_trainer.monitoring.server import serve
 from finetune_trainer.output.attempts import Attempt
-from finetune_trainer.storage.locations import resolve
 
 log = logging.getLogger("finetune_trainer.launch.rank")
 
@@ -33,27 +33,29 @@ def main(mailbox: Mailbox, attempt_number: int, launcher: int) -> None:
     faulthandler.register(signal.SIGUSR1)
     rank = int(os.environ["RANK"])
     configure_logs(rank)
-    lifeline = Lifeline(mailbox, rank)
-    signal.signal(signal.SIGTERM, lambda *_: _stop(lifeline))
-    outcome = _train(Assignment.from_environment(), attempt_number, rank, lifeline)
+    channel = RankChannel(mailbox, rank)
+    signal.signal(signal.SIGTERM, lambda *_: _stop(channel))
+    outcome = _train(Assignment.from_environment(), attempt_number, rank, channel)
     mailbox.send_outcome(rank, outcome)
     logging.shutdown()
     # An orderly exit would wait for threads and collectives whose peers may be gone.
     os._exit(0 if outcome.result == "exported" else 1)
 
 
-def _train(assignment: Assignment, attempt_number: int, rank: int, lifeline: Lifeline) -> Outcome:
-    board = Board()
+def _train(assignment: Assignment, attempt_number: int, rank: int, channel: RankChannel) -> Outcome:
+    board = ProgressState()
     if rank == 0 and assignment.progress_port is not None:
         serve(board, assignment.progress_port)
     try:
         with _uncollected():
-            from finetune_trainer.loop import train  # Takes seconds, during which the launcher should hear from us.
+            from finetune_trainer.training.loop import (
+                train,  # Takes seconds, during which the launcher should hear from us.
+            )
 
         attempt = Attempt(resolve(assignment.spec.output.uri, assignment), attempt_number)
-        return Outcome(result=train(assignment, attempt, lifeline, board), progress=board.progress)
+        return Outcome(result=train(assignment, attempt, channel, board), progress=board.progress)
     except Exception as error:
-        pulse = lifeline.pulse
+        pulse = channel.pulse
         failure = describe(error, f"{pulse.phase} at step {pulse.step}" if pulse.step else pulse.phase, rank)
         if failure.reason in (Reason.CRASHED, Reason.GPU_OUT_OF_MEMORY, Reason.HOST_OUT_OF_MEMORY):
             log.exception("failed while %s", pulse.phase)
@@ -69,11 +71,11 @@ def _uncollected() -> Iterator[None]:
     gc.enable()
 
 
-def _stop(lifeline: Lifeline) -> None:
-    if lifeline.pulse.phase == "loading":  # There is nothing to save yet.
+def _stop(channel: RankChannel) -> None:
+    if channel.pulse.phase == "loading":  # There is nothing to save yet.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
-    lifeline.request_stop()
+    channel.request_stop()
 
 
 def _die_with(launcher: int) -> None:

@@ -12,18 +12,18 @@ from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
 from finetune_api.outcome import Outcome
 from finetune_api.reasons import Reason
+from finetune_trainer.base.mailbox import Mailbox
+from finetune_trainer.base.storage.locations import is_local, resolve
+from finetune_trainer.data.prepared import read_preparation
 from finetune_trainer.launch.failures import describe
-from finetune_trainer.launch.mailbox import Mailbox
 from finetune_trainer.launch.node import run_ranks
-from finetune_trainer.launch.rehearsal import rehearse
+from finetune_trainer.launch.preflight import preflight_check
 from finetune_trainer.launch.stopping import Interrupted, interrupt, on_stop_signal
 from finetune_trainer.launch.watchdog import Watchdog
 from finetune_trainer.output.attempts import Attempt, superseded
 from finetune_trainer.output.checkpoints.catalog import remove_unfinished
 from finetune_trainer.output.identity import is_finished, own_record
 from finetune_trainer.output.ownership import await_turn, claim_output, holding
-from finetune_trainer.prepared import read_receipt
-from finetune_trainer.storage.locations import is_local, resolve
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def train_stage(assignment: Assignment, node: int) -> Outcome:
 
 
 def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
-    from finetune_trainer.prepare import hide_torch, prepare  # Trainer pods need not import the tokenizers.
+    from finetune_trainer.training.prepare import hide_torch, prepare  # Trainer pods need not import the tokenizers.
 
     output = resolve(assignment.spec.output.uri, assignment)
     if is_local(output) and any(path.is_file() for path in (output, *output.parents)):
@@ -50,7 +50,7 @@ def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
     if finished := _finished(output, assignment):
         return finished
     if in_pod:  # `finetune run` waits for no GPUs, and its trainer makes the same check a moment later.
-        rehearse(assignment)
+        preflight_check(assignment)
     return Outcome(result="prepared", facts=facts)
 
 
@@ -65,9 +65,9 @@ def _train(assignment: Assignment, node: int) -> Outcome:
         watchdog = Watchdog(mailbox, assignment.grace_seconds)
         meeting = None
         if plan.nodes > 1:
-            from finetune_trainer.launch.meeting import Meeting  # It imports torch.
+            from finetune_trainer.launch.rendezvous import Rendezvous  # It imports torch.
 
-            meeting = Meeting(assignment.master_address, assignment.master_port, node, plan.nodes)
+            meeting = Rendezvous(assignment.master_address, assignment.master_port, node, plan.nodes)
         if meeting and node > 0:
             attempt = meeting.join_attempt(output)
         else:
@@ -97,7 +97,7 @@ def _settled(outcome: Outcome, attempt: Attempt, node: int) -> Outcome:
 
 
 def _finished(output: UPath, assignment: Assignment) -> Outcome | None:
-    record = own_record(output, assignment.spec, read_receipt(assignment))
+    record = own_record(output, assignment.spec, read_preparation(assignment))
     if record is None or not is_finished(output, record, assignment.spec):
         return None
     log.info("the output is already finished, so nothing is trained")

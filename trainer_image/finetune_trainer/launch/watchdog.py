@@ -13,7 +13,7 @@ import psutil
 from finetune_api.errors import JobError
 from finetune_api.outcome import Failure
 from finetune_api.reasons import Reason
-from finetune_trainer.launch.mailbox import Mailbox, Phase, Pulse
+from finetune_trainer.base.mailbox import Mailbox, Phase, RankHeartbeat
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Watchdog:
         self._mailbox = mailbox
         self._floor = stall_seconds()
         self._time_to_stop = max(grace_seconds - _EXIT_SECONDS, grace_seconds / 2)
-        self._pulses: dict[int, Pulse] = {}
+        self._pulses: dict[int, RankHeartbeat] = {}
         self._silence = 0.0
         self.ended_ranks = False
         self.failure: Failure | None = None
@@ -113,7 +113,7 @@ class Watchdog:
                     child.send_signal(number)
 
 
-def _time_allowed(pulse: Pulse) -> float:
+def _time_allowed(pulse: RankHeartbeat) -> float:
     if pulse.phase in _REGULAR and pulse.longest_seconds is not None:
         return _SLOWDOWN * pulse.longest_seconds
     return _OPEN_ENDED_SECONDS

@@ -12,13 +12,13 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, gener
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from finetune_trainer.monitoring.board import Board
+from finetune_trainer.monitoring.progress import ProgressState
 
 log = logging.getLogger(__name__)
 
 
 class _BoardCollector(Collector):
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: ProgressState) -> None:
         self._board = board
 
     def collect(self) -> Iterator[Metric]:
@@ -51,7 +51,7 @@ class _Server(ThreadingHTTPServer):
         )
 
 
-def serve(board: Board, port: int) -> ThreadingHTTPServer | None:
+def serve(board: ProgressState, port: int) -> ThreadingHTTPServer | None:
     """Serve from a background thread. A port that cannot be opened never fails the job."""
     registry = CollectorRegistry()
     registry.register(_BoardCollector(board))

@@ -14,10 +14,10 @@ from accelerate import PartialState
 from accelerate.tracking import GeneralTracker, MLflowTracker, TensorBoardTracker, WandBTracker
 
 from finetune_api.spec.output import TrackerName
+from finetune_trainer.base.storage.locations import is_local
 from finetune_trainer.output.attempts import Attempt
 from finetune_trainer.output.files import write_durably
 from finetune_trainer.output.record import RunRecord
-from finetune_trainer.storage.locations import is_local
 
 log = logging.getLogger(__name__)
 

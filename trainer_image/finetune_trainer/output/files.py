@@ -12,7 +12,7 @@ from typing_extensions import Buffer
 from upath import UPath
 
 from finetune_api.base import ApiModel
-from finetune_trainer.storage.locations import is_local
+from finetune_trainer.base.storage.locations import is_local
 
 _BLOCK_BYTES = 16 * 2**20
 

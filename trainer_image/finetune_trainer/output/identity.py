@@ -5,15 +5,15 @@ from upath import UPath
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_trainer.data.prepared import PreparationResult
 from finetune_trainer.output.checkpoints.catalog import list_checkpoints
 from finetune_trainer.output.files import list_names, read_if_present
 from finetune_trainer.output.record import RunRecord, read_record, resolved_spec
-from finetune_trainer.prepared import Receipt
 
 _RESULT_FOLDERS = ("model", "merged", "checkpoints")
 
 
-def own_record(output: UPath, spec: FineTuneJobSpec, prepared: Receipt | None = None) -> RunRecord | None:
+def own_record(output: UPath, spec: FineTuneJobSpec, prepared: PreparationResult | None = None) -> RunRecord | None:
     """The record of this job's earlier work, or None for an unused output. Any other work there is refused.
 
     Without `prepared`, only the settings are compared.

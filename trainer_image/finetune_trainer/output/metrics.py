@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pydantic import ConfigDict
 
 from finetune_api.base import ApiModel
+from finetune_trainer.base.storage.locations import is_local
 from finetune_trainer.output.attempts import Attempt
 from finetune_trainer.output.files import make_folder
-from finetune_trainer.storage.locations import is_local
 
 METRICS_NAME = "metrics.jsonl"
 _UPLOAD_SECONDS = 30

@@ -12,7 +12,7 @@ from finetune_api.errors import JobError
 from finetune_api.progress import CheckpointReport
 from finetune_api.reasons import Reason
 from finetune_api.spec.output import CheckpointSpec
-from finetune_trainer.launch.peers import Peers
+from finetune_trainer.base.peers import Peers
 from finetune_trainer.output.attempts import Attempt, superseded
 from finetune_trainer.output.checkpoints import catalog
 from finetune_trainer.output.checkpoints.catalog import Checkpoint, Manifest

@@ -7,13 +7,13 @@ from transformers import PreTrainedModel
 
 from finetune_api.spec.hardware import Precision
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.output.attempts import Attempt
 from finetune_trainer.output.export import settings
 from finetune_trainer.output.export.folder import ExportFolder
 from finetune_trainer.output.export.weights import without_ties, write_weights
 from finetune_trainer.output.files import Digest
 from finetune_trainer.output.tensors import gathered, named_tensors
-from finetune_trainer.prepared import Prepared
 
 Card = Callable[[bool], bytes]
 """Gives the model card, for an adapter or for whole weights."""

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from finetune_trainer.base.storage.locations import is_local
 from finetune_trainer.output.attempts import Attempt
 from finetune_trainer.output.files import Digest, list_names, make_folder, remove_folder, write_durably
-from finetune_trainer.storage.locations import is_local
 
 _LOADED_FIRST = ("config.json", "adapter_config.json")
 """No library loads a folder without one of these. An object store cannot rename a folder, so they arrive last."""

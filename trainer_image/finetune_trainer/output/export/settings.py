@@ -7,10 +7,10 @@ import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
 from finetune_api.spec.hardware import Precision
+from finetune_trainer.data.prepared import Prepared
+from finetune_trainer.data.sources.model_config import stop_token_ids
 from finetune_trainer.output.export.folder import ExportFolder
 from finetune_trainer.output.tensors import plain_class
-from finetune_trainer.prepared import Prepared
-from finetune_trainer.sources.model_config import stop_token_ids
 
 _GENERATION = "generation_config.json"
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from finetune_trainer.data.sources.model_files import BLOCK
 from finetune_trainer.output.export.folder import ExportFolder
-from finetune_trainer.sources.model_files import BLOCK
 
 SHARD_BYTES = 2 * 10**9
 

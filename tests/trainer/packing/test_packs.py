@@ -1,0 +1,106 @@
+"""Dealing and packing lose nothing, repeat nothing, and show each token exactly its own document's past."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from finetune_trainer.packing.assignment import Table, balance_by_cost
+from finetune_trainer.packing.documents import NO_LOSS, next_token_document
+from finetune_trainer.packing.layout import Layout
+from finetune_trainer.packing.packs import shard_documents
+
+
+@dataclass
+class Group:
+    """Building a shard needs only a place in the group, and no communication."""
+
+    place: int
+    ranks: int
+
+    def rank(self):
+        return self.place
+
+    def size(self):
+        return self.ranks
+
+
+@st.composite
+def document(draw):
+    # Few tokens, padding's usual 0 among them, so that prefixes and duplicates are common.
+    ids = draw(st.sampled_from([[], [1] * 9, [1] * 9 + [2] * 9])) + draw(
+        st.lists(st.integers(0, 2), min_size=2, max_size=12)
+    )
+    prompt = draw(st.integers(0, len(ids)))
+    return next_token_document(ids, [NO_LOSS] * prompt + ids[prompt:])
+
+
+documents = st.lists(document(), min_size=1, max_size=10)
+
+
+def lessons(documents):
+    """Each target with the tokens from which it is predicted."""
+    return Counter(
+        (tuple(document.tokens[: place + 1]), target)
+        for document in documents
+        for place, target in enumerate(document.targets)
+        if target != NO_LOSS
+    )
+
+
+def lessons_in(pack, group_tokens):
+    segments = pack.segments
+    keys = group_tokens if segments.key_rows is None else group_tokens[segments.key_rows]
+    seen = [
+        tuple(own[: len(own) - after].tolist())
+        for own, queries in zip(keys.split(segments.key_lengths), segments.query_lengths, strict=True)
+        for after in reversed(range(queries))
+    ]
+    assert all(pack.positions[row] == len(seen[row]) - 1 for row in pack.target_rows)
+    return Counter((seen[row], target) for row, target in zip(pack.target_rows, pack.targets.tolist(), strict=True))
+
+
+@given(
+    documents,
+    st.integers(1, 4),
+    st.integers(5, 80),
+    st.sampled_from([{}, {"share_prefixes": True}, {"packing": False}]),
+)
+def test_the_ranks_together_learn_exactly_the_documents(documents, ranks, capacity, options):
+    lengths = np.array([len(document) for document in documents])
+    table = Table(ranks, capacity, pair_cost=0.01)
+    hands = [Layout(**options).packs(lengths, documents.__getitem__, table, rank) for rank in range(ranks)]
+
+    packs = [pack for hand in hands for pack in hand]
+    assert len({len(hand) for hand in hands}) == 1
+    assert all(len(pack.tokens) <= capacity or len(pack.document_lengths) == 1 for pack in packs)
+    assert sum((lessons_in(pack, pack.tokens) for pack in packs), Counter()) == lessons(documents)
+
+
+@given(documents, st.integers(2, 5))
+def test_shards_together_learn_exactly_the_documents_with_equal_work(documents, ranks):
+    shards = [shard_documents(documents, Group(rank, ranks), causal=True) for rank in range(ranks)]
+
+    tokens = torch.cat([shard.tokens for shard in shards])
+    assert sum((lessons_in(shard, tokens) for shard in shards), Counter()) == lessons(documents)
+    assert len({(len(shard.tokens), shard.segments.pairs()) for shard in shards}) == 1
+    for shard in shards:
+        assert tokens[shard.document_rows].tolist() == [token for document in documents for token in document.tokens]
+        assert torch.equal(tokens[shard.document_rows][shard.row_tokens], shard.tokens)
+
+
+def test_each_document_is_cut_in_zigzag():
+    documents = [next_token_document(range(length), range(length)) for length in (8, 4)]
+
+    positions = [shard_documents(documents, Group(rank, 2), causal=True).positions.tolist() for rank in (0, 1)]
+
+    assert positions == [[0, 1, 6, 7, 0, 3], [2, 3, 4, 5, 1, 2]]
+
+
+def test_a_long_document_counts_for_its_attention_when_dealing():
+    deal = balance_by_cost(np.array([100, 50, 50, 50]), Table(ranks=2, capacity=200, pair_cost=1))
+
+    assert sorted(deal) == [[0], [1, 2, 3]]

@@ -1,0 +1,1 @@
+"""What every other layer may use: the mesh, storage, comparisons and limits."""

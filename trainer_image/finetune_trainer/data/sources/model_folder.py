@@ -1,0 +1,84 @@
+"""A model as a folder of files, on a volume or on S3."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from upath import UPath
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_api.spec.sources import ModelSpec
+from finetune_trainer.base.storage.entries import local_copy
+from finetune_trainer.base.storage.failures import named_storage_errors
+from finetune_trainer.base.storage.locations import resolve_mounted
+from finetune_trainer.data.sources import model_files
+from finetune_trainer.data.sources.model_files import CONFIG, MODEL_FIELD, TEMPLATE_FOLDER, WEIGHT_INDEX, Tensor
+
+_SAMPLES = 64
+_SAMPLE_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: UPath
+    trust_code: bool
+    commit: str | None = None
+
+    @cached_property
+    def files(self) -> list[str]:
+        names = [file.name for file in self.path.iterdir()]
+        if TEMPLATE_FOLDER in names:
+            names += [f"{TEMPLATE_FOLDER}/{file.name}" for file in (self.path / TEMPLATE_FOLDER).iterdir()]
+        return names
+
+    @property
+    def small_files(self) -> list[str]:
+        return model_files.small_files(self.files, code=self.trust_code)
+
+    @property
+    def weight_files(self) -> list[str]:
+        return model_files.weight_files(self.files, self.path.joinpath)
+
+    @property
+    def needed_files(self) -> list[str]:
+        index = [WEIGHT_INDEX] if WEIGHT_INDEX in self.files else []
+        return self.small_files + index + self.weight_files
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        headers = (model_files.read_tensors(self.path / name) for name in self.weight_files)
+        return {name: tensor for header in headers for name, tensor in header.items()}
+
+    def check_weights(self) -> None:
+        """An interrupted copy leaves a short file, which would otherwise show only once GPUs are held."""
+        ends = {tensor.file: tensor.end for tensor in sorted(self.tensors.values(), key=lambda tensor: tensor.end)}
+        for file, end in ends.items():
+            if (size := file.stat().st_size) < end:
+                raise model_files.damaged(file.name, f"has {size:,} of its {end:,} bytes")
+
+    def content_hash(self) -> str:
+        """Tells models apart wherever they lie, from the config and evenly spread samples of each weight file."""
+        digest = hashlib.sha256((self.path / CONFIG).read_bytes())
+        for file in (self.path / name for name in self.weight_files):
+            size = file.stat().st_size
+            starts = list(range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)))
+            ends = [min(size, start + _SAMPLE_BYTES) for start in starts]
+            digest.update(str(size).encode())
+            for sample in file.fs.cat_ranges([file.path] * len(starts), starts, ends, on_error="raise"):
+                digest.update(sample)
+        return digest.hexdigest()
+
+    def local(self, *, weights: bool) -> Path:
+        return local_copy(self.path, self.needed_files if weights else self.small_files)
+
+
+def stored_model(spec: ModelSpec, claims: Mapping[str, str]) -> ModelFolder:
+    path = resolve_mounted(spec.uri, claims, {})
+    with named_storage_errors(MODEL_FIELD):
+        if not path.is_dir():
+            advice = "name the folder that holds config.json, or hf://owner/name for a model on the hub"
+            raise JobError(Reason.MODEL_NOT_FOUND, f"{spec.uri} is not a folder; {advice}", MODEL_FIELD)
+    return ModelFolder(path, spec.trust_remote_code)

@@ -1,0 +1,35 @@
+"""Refuses, from its config alone and so before a GPU is held, a model that the trainer could not load."""
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_api.spec.training import Objective
+from finetune_trainer.data.sources.model_config import ModelConfig
+from finetune_trainer.data.sources.model_files import unsupported
+
+
+def check_trainable(config: ModelConfig, objective: Objective, *, trust_code: bool) -> None:
+    # Not at the top, because `hide_torch` must come first.
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    )
+
+    if config.any_set("quantization_config"):
+        raise unsupported("its weights are quantized; name the unquantized model")
+    has_code, kind = config.any_set("auto_map"), config.outer.get("model_type")
+    if kind is None or (has_code and trust_code):
+        return
+    if kind not in CONFIG_MAPPING_NAMES:
+        advice = "read its code, then set spec.model.trustRemoteCode" if has_code else "it has no code of its own"
+        raise unsupported(f"transformers does not know the model type {kind!r:.60}; {advice}")
+    families = {
+        "causal-lm": MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        "masked-lm": MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    }
+    fitting = [name for name, kinds in families.items() if kind in kinds]
+    if not fitting:
+        raise unsupported(f"a model of type {kind} is neither a causal nor a masked language model")
+    if objective not in fitting:
+        message = f"a model of type {kind} cannot be trained as {objective}; use {fitting[0]}"
+        raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.training.objective")

@@ -1,0 +1,1 @@
+"""Fast implementations of attention and of common layers."""

@@ -1,0 +1,1 @@
+"""Speed-ups that only training on CPU uses."""

@@ -1,0 +1,82 @@
+"""Causal attention as plain 2-D matmuls, for the CPUs on which SDPA's fused kernel is tied to the slower library.
+
+The queries of all heads that share a key head are the rows of one matrix. Like the fused kernel, it keeps no scores.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from finetune_trainer.kernels.attention.interface import AttentionOptions
+from finetune_trainer.kernels.cpu.onednn import onednn_pays
+from finetune_trainer.packing.segments import Segments
+
+_QUERY_BLOCK = 256
+
+
+def serves(q: torch.Tensor, scoring: AttentionOptions) -> bool:
+    plain = scoring.causal and scoring.reach is None and not scoring.dropout
+    return plain and q.device.type == "cpu" and q.dtype == torch.float32 and onednn_pays()
+
+
+def attend(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scoring: AttentionOptions
+) -> torch.Tensor:
+    output: torch.Tensor = _CausalAttention.apply(q, k, v, segments, scoring.scale)  # type: ignore[no-untyped-call]
+    return output
+
+
+class _CausalAttention(torch.autograd.Function):
+    """In names, h is a key head, g a query head of its group, q and k are rows, and d is the head size."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scale: float
+    ) -> torch.Tensor:
+        ctx.save_for_backward(q, k, v)  # As given, since collected keys are recognised and dropped by identity.
+        ctx.segments, ctx.scale = segments, scale
+        q_hqgd, k_hkd, v_hkd = _by_key_head(q, k, v, scale)
+        output = q.new_empty(*q.shape[:2], v.size(-1))
+        output_qhgd = output.unflatten(1, (len(k_hkd), -1))
+        for head, queries, keys, weights in _blocks(q_hqgd, k_hkd, segments):
+            output_qhgd[queries, head] = (weights @ v_hkd[head, keys]).unflatten(0, (-1, q_hqgd.size(2)))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *outer: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, None, None]:
+        q, k, v = ctx.saved_tensors
+        q_hqgd, k_hkd, v_hkd = _by_key_head(q, k, v, ctx.scale)
+        d_output_qhgd = outer[0].unflatten(1, (len(k_hkd), -1))
+        d_q_qhgd = q.new_empty(q.shape).unflatten(1, (len(k_hkd), -1))
+        d_k_hkd, d_v_hkd = torch.zeros_like(k_hkd), torch.zeros_like(v_hkd)
+        for head, queries, keys, weights in _blocks(q_hqgd, k_hkd, ctx.segments):
+            d_block = d_output_qhgd[queries, head].flatten(0, 1)
+            d_scores = torch.ops.aten._softmax_backward_data(d_block @ v_hkd[head, keys].T, weights, -1, q.dtype)
+            d_q_qhgd[queries, head] = (d_scores @ k_hkd[head, keys]).unflatten(0, (-1, q_hqgd.size(2)))
+            d_k_hkd[head, keys].addmm_(d_scores.T, q_hqgd[head, queries].flatten(0, 1))
+            d_v_hkd[head, keys].addmm_(weights.T, d_block)
+        return d_q_qhgd.flatten(1, 2).mul_(ctx.scale), d_k_hkd.transpose(0, 1), d_v_hkd.transpose(0, 1), None, None
+
+
+def _by_key_head(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> tuple[torch.Tensor, ...]:
+    return tuple(rows.transpose(0, 1).contiguous() for rows in ((q * scale).unflatten(1, (k.size(1), -1)), k, v))
+
+
+def _blocks(
+    q_hqgd: torch.Tensor, k_hkd: torch.Tensor, segments: Segments
+) -> Iterator[tuple[int, slice, slice, torch.Tensor]]:
+    """Each key head and block of queries, with the keys that the block sees and its weights [q x g, k]."""
+    size = min(_QUERY_BLOCK, max(segments.query_lengths))
+    ahead = q_hqgd.new_full((size, size), -torch.inf).triu_(1).repeat_interleave(q_hqgd.size(2), dim=0)
+    first_query = first_key = 0
+    for query_count, key_count in zip(segments.query_lengths, segments.key_lengths, strict=True):
+        for start in range(0, query_count, size):
+            end = min(start + size, query_count)
+            queries = slice(first_query + start, first_query + end)
+            keys = slice(first_key, first_key + key_count - query_count + end)
+            for head in range(len(k_hkd)):
+                scores = q_hqgd[head, queries].flatten(0, 1) @ k_hkd[head, keys].T
+                scores[:, start - end :].add_(ahead[: len(scores), : end - start])
+                yield head, queries, keys, scores.softmax(-1)
+        first_query, first_key = first_query + query_count, first_key + key_count

@@ -1,0 +1,59 @@
+"""The start-up check of the route, ahead of time, so that what a spec insists on is refused before a GPU is held.
+
+The ranks are processes of their own, because preparation runs with torch hidden.
+"""
+
+import logging
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+
+from finetune_api.assignment import Assignment
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_trainer.data.prepared import model_folder, read_preparation
+from finetune_trainer.launch.node import OFFLINE
+
+_PATIENCE = timedelta(minutes=5)
+
+logger = logging.getLogger(__name__)
+
+
+def preflight_check(assignment: Assignment) -> None:
+    """Raises what the trainer would. Remote code is left to the trainer, since it may need a GPU image's packages."""
+    spec = assignment.spec
+    ranks = 1 if spec.runtime.context_parallel in ("auto", 1) else 2
+    if ranks == 1 and spec.runtime.packing != "always":
+        return
+    receipt = read_preparation(assignment)
+    if receipt.facts.model.remote_code:
+        return
+    logger.info("checking that the model is exact with these runtime settings")
+    try:
+        directory = model_folder(assignment, receipt).local(weights=False)
+        with (
+            tempfile.TemporaryDirectory(prefix="finetune-") as scratch,
+            ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool,
+        ):
+            trials = [pool.submit(_find_route, directory, spec, Path(scratch), rank, ranks) for rank in range(ranks)]
+            for trial in trials:
+                trial.result()
+    except (OSError, RuntimeError) as error:
+        logger.warning("the check could not run here, so the trainer's own will decide: %r", error)
+
+
+def _find_route(directory: Path, spec: FineTuneJobSpec, scratch: Path, rank: int, ranks: int) -> None:
+    os.environ.update(OFFLINE, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    import torch.distributed as dist
+
+    from finetune_trainer.checks.execution_mode import find_route
+    from finetune_trainer.model.architecture import find_architecture
+
+    dist.init_process_group("gloo", (scratch / "store").as_uri(), _PATIENCE, ranks, rank)
+    try:
+        architecture = find_architecture(directory, spec.training.objective, trust_remote_code=False)
+        find_route(architecture, spec.runtime, dist.group.WORLD if ranks > 1 else None, prefixes_pay=False)
+    finally:
+        dist.destroy_process_group()

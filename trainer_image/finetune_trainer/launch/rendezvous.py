@@ -1,0 +1,89 @@
+"""Nodes find each other before torchrun starts: in any order, interruptibly, and naming whoever is missing."""
+
+import logging
+import socket
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+from upath import UPath
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_trainer.output.attempts import Attempt
+from finetune_trainer.output.ownership import read_claim
+
+log = logging.getLogger(__name__)
+
+ARRIVAL_SECONDS = 900.0
+VISIBILITY_SECONDS = 65.0
+"""NFS clients keep a folder's listing for up to a minute."""
+_POLL_SECONDS = 0.2
+_REMINDER_SECONDS = 30
+
+
+class Rendezvous:
+    """Node 0 hosts the store, which torchrun then shares. Keep the meeting until the ranks have ended."""
+
+    def __init__(self, address: str, port: int, node: int, nodes: int) -> None:
+        self._node, self._nodes = node, nodes
+        self._deadline = time.monotonic() + ARRIVAL_SECONDS
+        self._wait(lambda: None if _reachable(address, port if node else None) else f"node 0 ({address}:{port})")
+        self._store = TCPStore(
+            address, port, is_master=node == 0, timeout=timedelta(seconds=60), wait_for_workers=False, multi_tenant=True
+        )
+
+    def join_attempt(self, output: UPath) -> Attempt:
+        """The attempt that node 0 announced, once this node has seen its claim in the same folder."""
+        self._wait(lambda: None if self._store.check(["finetune/attempt"]) else "node 0 to claim the output")
+        number, token = self._store.get("finetune/attempt").decode().split(" ")
+        attempt = Attempt(output, int(number))
+        deadline = time.monotonic() + VISIBILITY_SECONDS
+        while not ((claim := read_claim(attempt)) and claim.token == token):
+            if time.monotonic() > deadline:
+                message = (
+                    f"node {self._node} does not see the files that node 0 writes to the output; "
+                    "use a ReadWriteMany claim or s3://, or train on one node"
+                )
+                raise JobError(Reason.STORAGE_NOT_SHARED, message, "spec.output.uri")
+            time.sleep(_POLL_SECONDS)
+        return attempt
+
+    def await_everyone(self, attempt: Attempt) -> None:
+        if self._node == 0:
+            claim = read_claim(attempt)
+            self._store.set("finetune/attempt", f"{attempt.number} {claim.token if claim else ''}")
+        self._store.set(f"finetune/node/{self._node}", "here")
+        everyone = [f"finetune/node/{node}" for node in range(self._nodes)]
+
+        def absent() -> str | None:
+            if self._store.check(everyone):
+                return None
+            missing = [str(node) for node, key in enumerate(everyone) if not self._store.check([key])]
+            return f"node {', '.join(missing[:20])}" if missing else None
+
+        self._wait(absent)
+
+    def _wait(self, absent: Callable[[], str | None]) -> None:
+        remind_at = time.monotonic() + 2
+        while who := absent():
+            if time.monotonic() > self._deadline:
+                message = f"waited {ARRIVAL_SECONDS:.0f} s for {who}; see that pod's Events, and any NetworkPolicy"
+                raise JobError(Reason.PEER_LOST, message)
+            if time.monotonic() > remind_at:
+                log.info("waiting for %s", who)
+                remind_at = time.monotonic() + _REMINDER_SECONDS
+            time.sleep(_POLL_SECONDS * max(1, self._nodes / 16))
+
+
+def _reachable(address: str, port: int | None) -> bool:
+    """Without a port, only the name has to resolve."""
+    try:
+        if port is None:
+            socket.getaddrinfo(address, None)
+        else:
+            socket.create_connection((address, port), timeout=5).close()
+    except OSError:
+        return False
+    return True

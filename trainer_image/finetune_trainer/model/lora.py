@@ -1,0 +1,67 @@
+"""LoRA adapters on every linear layer but the head, with the same initial values in every layout."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from torch import nn
+from torch.distributed.tensor import DTensor
+from transformers.pytorch_utils import Conv1D
+
+from finetune_api.spec.training import LoraSpec
+from finetune_trainer.model.parameters import Slot
+
+_ADAPTER = "default"
+
+
+def add_adapters(model: Any, lora: LoraSpec, new_token_ids: Sequence[int], *, causal: bool) -> Any:
+    """`new_token_ids` are rows of the embedding and head to train as well, because the base never learned them."""
+    names = {module: name for name, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = [embedding] if head is None or head.weight is embedding.weight else [embedding, head]
+    linear = [module for module in names if isinstance(module, nn.Linear | Conv1D) and module is not head]
+    bypassed = _mamba_output_projections(model)
+    config = LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=[names[module] for module in linear if module not in bypassed],
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear),
+        trainable_token_indices={names[table]: list(new_token_ids) for table in tables} if new_token_ids else None,
+        task_type="CAUSAL_LM" if causal and hasattr(model, "prepare_inputs_for_generation") else None,
+    )
+    adapted = get_peft_model(model, config, low_cpu_mem_usage=True)
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    return adapted
+
+
+def initial_values(adapted: nn.Module, base: dict[Slot, torch.Tensor], seed: int) -> dict[Slot, torch.Tensor]:
+    """Whole tensors, drawn as PEFT draws them but from the seed alone."""
+    generator = torch.Generator().manual_seed(seed)
+    values: dict[Slot, torch.Tensor] = {}
+    for module in adapted.modules():
+        if isinstance(module, LoraLayer):
+            down, up = module.lora_A[_ADAPTER], module.lora_B[_ADAPTER]
+            values[down, "weight"] = nn.init.kaiming_uniform_(
+                torch.empty(down.weight.shape), math.sqrt(5), generator=generator
+            )
+            values[up, "weight"] = torch.zeros(up.weight.shape)
+        elif isinstance(module, TrainableTokensLayer):
+            table = base[module.get_base_layer(), "weight"].detach()
+            rows = (table.full_tensor() if isinstance(table, DTensor) else table)[module.token_indices[_ADAPTER]]
+            values[module.trainable_tokens_delta, _ADAPTER] = rows.float()
+            module.trainable_tokens_original[_ADAPTER] = rows.clone()
+    return values
+
+
+def _mamba_output_projections(model: nn.Module) -> set[object]:
+    """Mamba's fused kernel reads this layer's weight directly and would pass over an adapter, so PEFT refuses one."""
+    mixers = (
+        module for module in model.modules() if "Mamba" in type(module).__name__ or "Mixer" in type(module).__name__
+    )
+    return {getattr(mixer, "out_proj", None) for mixer in mixers}

@@ -1,0 +1,17 @@
+"""ESM rescales its embeddings by the share of mask tokens in the whole row, so packed sequences affect each other.
+
+The embedding runs one document at a time instead.
+"""
+
+from torch import nn
+
+from finetune_trainer.model.per_document import isolate_documents
+
+NAME = "esm-token-dropout-per-document"
+
+
+def apply(model: nn.Module) -> bool:
+    embeddings = [module for module in model.modules() if getattr(module, "token_dropout", False)]
+    for module in embeddings:
+        isolate_documents(module)
+    return bool(embeddings)

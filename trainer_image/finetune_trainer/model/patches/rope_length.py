@@ -1,0 +1,38 @@
+"""LongRoPE and dynamic RoPE choose their frequencies by the largest position in the row.
+
+One long document would change them for its whole pack, and a shard would not see its document's length. The rotary
+embedding runs one document at a time instead.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from finetune_trainer.model.per_document import isolate_documents
+
+NAME = "rope-length-per-document"
+
+
+def apply(model: nn.Module) -> bool:
+    rotaries = [module for module in model.modules() if _depends_on_length(getattr(module, "rope_type", None))]
+    for module in rotaries:
+        module.forward = _forgetful(module.forward)
+        isolate_documents(module)
+    return bool(rotaries)
+
+
+def _depends_on_length(rope_type: str | dict[str, str] | None) -> bool:
+    kinds = rope_type.values() if isinstance(rope_type, dict) else [rope_type]
+    return any(kind in ("longrope", "dynamic") for kind in kinds)
+
+
+def _forgetful(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamic RoPE keeps the frequencies of the longest row so far until it sees a short one."""
+
+    def afresh(x: torch.Tensor, position_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        forward(x[:, :1], torch.zeros_like(position_ids[..., :1]), *args, **kwargs)
+        return forward(x, position_ids, *args, **kwargs)
+
+    return afresh

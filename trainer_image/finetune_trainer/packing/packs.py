@@ -1,0 +1,126 @@
+"""Three ways to lay documents end to end (THD): plainly, with shared prefixes, or in zigzag shards across ranks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from finetune_trainer.packing.documents import NO_LOSS, Document, Indices
+from finetune_trainer.packing.segments import Segments
+
+# Below this, copying the prefix's keys costs more than computing it again.
+MIN_SHARED_PREFIX = 8
+
+
+@dataclass(frozen=True)
+class Pack:
+    """One rank's micro-batch. A row is one token of it; the rows of a context group are numbered rank after rank."""
+
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    targets: torch.Tensor
+    target_rows: torch.Tensor
+    """The row that predicts each target. A row of a shared prefix can appear several times."""
+    segments: Segments
+    document_lengths: tuple[int, ...]
+    """Without padding."""
+    document_rows: torch.Tensor
+    """The group's row of each token of the documents."""
+    row_tokens: torch.Tensor
+    """The inverse: for each of this rank's rows, its place among the tokens of the documents."""
+
+    def to(self, device: torch.device) -> Self:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        movable = {name: value for name, value in values.items() if hasattr(value, "to")}
+        return replace(self, **{name: value.to(device, non_blocking=True) for name, value in movable.items()})
+
+
+def common_prefixes(documents: Sequence[Document]) -> Indices:
+    """For each document, the prefix worth sharing with the one before it."""
+    shared = np.zeros(len(documents), np.int64)
+    for index, (before, document) in enumerate(pairwise(documents), start=1):
+        overlap = min(len(before), len(document))
+        shared[index] = np.argmax(np.append(before.tokens[:overlap] != document.tokens[:overlap], True))
+    return np.where(shared >= MIN_SHARED_PREFIX, shared, 0)
+
+
+def prefix_order(documents: Sequence[Document]) -> list[int]:
+    """An order in which documents that start alike are neighbours."""
+    return sorted(range(len(documents)), key=lambda index: documents[index].tokens.tobytes())
+
+
+def pack_documents(documents: Sequence[Document], *, share_prefixes: bool = False) -> Pack:
+    shared = common_prefixes(documents) if share_prefixes else np.zeros(len(documents), np.int64)
+    rows: list[Indices] = []
+    used = 0
+    for document, prefix in zip(documents, shared, strict=True):
+        own = np.arange(used, used + len(document) - prefix)
+        rows.append(np.concatenate([rows[-1][:prefix], own]) if prefix else own)
+        used += len(own)
+    positions = [np.arange(prefix, len(document)) for document, prefix in zip(documents, shared, strict=True)]
+    computed = [index for index, own in enumerate(positions) if len(own)]
+    segments = Segments.of(
+        query_lengths=[len(positions[index]) for index in computed],
+        key_lengths=[len(rows[index]) for index in computed],
+        key_rows=np.concatenate([rows[index] for index in computed]) if shared.any() else None,
+    )
+    return _assemble(documents, rows, positions, segments, first_row=0)
+
+
+def zigzag_positions(length: int, rank: int, ranks: int) -> tuple[Indices, Indices]:
+    """Chunks r and 2n - 1 - r of the padded document: one early and cheap, one late and dear."""
+    chunk = -(-length // (2 * ranks))
+    early, late = rank * chunk, (2 * ranks - 1 - rank) * chunk
+    return np.arange(early, early + chunk), np.arange(late, late + chunk)
+
+
+def shard_documents(documents: Sequence[Document], group: dist.ProcessGroup, *, causal: bool) -> Pack:
+    """Padding trails each document, where no causal query sees it, and is left out of bidirectional keys."""
+    rank, ranks = group.rank(), group.size()
+    chunks = [zigzag_positions(len(document), rank, ranks) for document in documents]
+    rows_per_rank = sum(2 * len(early) for early, _ in chunks)
+    rows: list[Indices] = []
+    keys: list[Indices] = []
+    used = 0
+    for document, (early, late) in zip(documents, chunks, strict=True):
+        chunk, offset = np.divmod(np.arange(2 * ranks * len(early)), len(early))
+        owner = np.minimum(chunk, 2 * ranks - 1 - chunk)
+        padded_rows = owner * rows_per_rank + used + (chunk >= ranks) * len(early) + offset
+        rows.append(padded_rows[: len(document)])
+        keys += [padded_rows[: own[-1] + 1] if causal else rows[-1] for own in (early, late)]
+        used += 2 * len(early)
+    segments = Segments.of(
+        query_lengths=[len(own) for pair in chunks for own in pair],
+        key_lengths=[len(seen) for seen in keys],
+        key_rows=np.concatenate(keys),
+        group=group,
+    )
+    positions = [np.concatenate(pair) for pair in chunks]
+    return _assemble(documents, rows, positions, segments, first_row=rank * rows_per_rank)
+
+
+def _assemble(
+    documents: Sequence[Document], rows: list[Indices], positions: list[Indices], segments: Segments, first_row: int
+) -> Pack:
+    lengths = np.array([len(document) for document in documents])
+    # Padding repeats the last token at the last position, which every position table has.
+    positions = [np.minimum(own, length - 1) for own, length in zip(positions, lengths, strict=True)]
+    row_tokens = np.concatenate([own + start for own, start in zip(positions, lengths.cumsum() - lengths, strict=True)])
+    document_rows = np.concatenate(rows)
+    targets = np.concatenate([document.targets for document in documents])
+    own_rows = document_rows - first_row
+    trained_here = (targets != NO_LOSS) & (own_rows >= 0) & (own_rows < len(row_tokens))
+    return Pack(
+        tokens=torch.from_numpy(np.concatenate([document.tokens for document in documents])[row_tokens]),
+        positions=torch.from_numpy(np.concatenate(positions)),
+        targets=torch.from_numpy(targets[trained_here]),
+        target_rows=torch.from_numpy(own_rows[trained_here]),
+        segments=segments,
+        document_lengths=tuple(lengths.tolist()),
+        document_rows=torch.from_numpy(document_rows),
+        row_tokens=torch.from_numpy(row_tokens),
+    )

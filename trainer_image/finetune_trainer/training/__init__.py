@@ -1,0 +1,1 @@
+"""Preparation, the engine that takes a step, and the loop around it."""

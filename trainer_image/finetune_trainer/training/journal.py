@@ -1,0 +1,106 @@
+"""Rank 0's account of a run: run.json, metrics.jsonl, the log, the trackers and the report."""
+
+import logging
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from finetune_api.assignment import Assignment
+from finetune_api.plan import Plan
+from finetune_api.progress import Progress, RuntimeReport
+from finetune_trainer.data.prepared import Prepared
+from finetune_trainer.monitoring.report.page import REPORT_NAME, render_report
+from finetune_trainer.monitoring.report.tables import Run
+from finetune_trainer.monitoring.trackers import Trackers
+from finetune_trainer.monitoring.utilization import peak_memory
+from finetune_trainer.output.attempts import Attempt
+from finetune_trainer.output.export.card import model_card
+from finetune_trainer.output.files import Digest
+from finetune_trainer.output.metrics import MetricsFile, StepMetrics
+from finetune_trainer.output.record import RECORD_NAME, RunRecord, Start, image_id, library_versions, resolved_spec
+
+log = logging.getLogger(__name__)
+
+
+def new_record(
+    assignment: Assignment,
+    prepared: Prepared,
+    plan: Plan,
+    runtime: RuntimeReport,
+    total_steps: int,
+    eval_loss_before: float | None,
+    earlier_starts: Sequence[Start],
+) -> RunRecord:
+    return RunRecord(
+        name=assignment.name,
+        spec=resolved_spec(assignment.spec, prepared.facts.model.context_length),
+        model_commit=prepared.model_commit,
+        model_hash=prepared.model_hash,
+        data_hash=prepared.data_hash,
+        facts=prepared.facts,
+        versions=library_versions(),
+        plan=plan.model_dump(mode="json", exclude={"pod"}, exclude_none=True),
+        runtime=runtime,
+        patches=runtime.patches,
+        total_steps=total_steps,
+        eval_loss_before=eval_loss_before,
+        starts=list(earlier_starts),
+    )
+
+
+class Journal:
+    def __init__(self, attempt: Attempt, plan: Plan, record: RunRecord, history: Sequence[StepMetrics]) -> None:
+        start = Start(
+            attempt=attempt.number,
+            time=datetime.now(UTC).replace(microsecond=0),
+            from_step=len(history),
+            hardware=f"{plan.ranks} x {plan.gpu or 'CPU'}",
+        )
+        self._attempt = attempt
+        self._record = record.model_copy(update={"starts": [*record.starts, start], "image_id": image_id()})
+        self._history = list(history)
+        attempt.publish(attempt.output / RECORD_NAME, self._record.to_bytes())
+        self._metrics = MetricsFile(attempt, history)
+        self._trackers = Trackers(attempt, self._record)
+        log.info("training %d steps on %s", record.total_steps, start.hardware)
+        if not history and record.eval_loss_before is not None:
+            log.info("held-out loss before training %.4f", record.eval_loss_before)
+            self._trackers.log(0, {"evalLoss": record.eval_loss_before})
+
+    def add(self, metrics: StepMetrics) -> None:
+        self._history.append(metrics)
+        self._metrics.add(metrics)
+        values = metrics.to_wire()
+        log.info("%s", _step_line(metrics, self._record.total_steps), extra=values)
+        self._trackers.log(values.pop("step"), values)
+
+    def metrics_so_far(self) -> bytes:
+        return bytes(self._metrics.content)
+
+    def card(self, adapter: bool) -> bytes:
+        return model_card(self._record, self._history, adapter=adapter)
+
+    def close(self) -> None:
+        self._record = self._record.model_copy(update={"peak_memory_bytes": peak_memory()})
+        self._metrics.close()
+        self._trackers.close()
+
+    def commit(self, export: dict[str, Digest], final: Progress) -> None:
+        """Writing run.json with the list of exported files is what finishes a run."""
+        record = self._record.model_copy(update={"export": export, "final": final, "image_id": image_id()})
+        output = self._attempt.output
+        self._attempt.publish(output / REPORT_NAME, render_report([Run(record, self._history)]).encode())
+        self._attempt.publish(output / RECORD_NAME, record.to_bytes())
+        log.info("exported the model to %s", output / "model")
+
+
+def _step_line(metrics: StepMetrics, total_steps: int) -> str:
+    parts = [
+        f"step {metrics.step}/{total_steps}",
+        f"loss {metrics.loss:.4f}",
+        f"{metrics.tokens_per_second:,.0f} tokens/s",
+    ]
+    if metrics.mfu is not None:
+        parts.append(f"MFU {metrics.mfu:.0%}")
+    if metrics.eval_loss is not None:
+        parts.append(f"held-out loss {metrics.eval_loss:.4f}")
+    return ", ".join(parts)

@@ -1,0 +1,86 @@
+"""Everything that a job does before it holds a GPU: fetch the model, tokenize the data, report the facts."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+
+from finetune_api.assignment import Assignment
+from finetune_api.facts import Facts
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_trainer.base.storage.entries import content_key, ensure_entry, fingerprint, write_whole
+from finetune_trainer.base.storage.failures import named_storage_errors
+from finetune_trainer.base.storage.locations import work_folder
+from finetune_trainer.data.build import build_examples
+from finetune_trainer.data.dataset import Dataset, find_dataset
+from finetune_trainer.data.prepared import PreparationResult, preparation_path
+from finetune_trainer.data.record import FORMAT_VERSION, RECORD_FILE, DataRecord
+from finetune_trainer.data.sources.model import fetch_model
+from finetune_trainer.data.sources.model_facts import facts_of
+from finetune_trainer.data.sources.model_files import MODEL_FIELD
+from finetune_trainer.data.sources.model_folder import ModelFolder
+from finetune_trainer.data.sources.untrained_tokens import any_untrained
+
+logger = logging.getLogger(__name__)
+
+
+def prepare(assignment: Assignment) -> Facts:
+    """Writes only under <output>/.work and the model cache, and reuses what is there.
+
+    With everything in place it only hashes files: it parses no row, loads no tokenizer and asks the hub for no model.
+    """
+    spec = assignment.spec
+    work = work_folder(assignment)
+    dataset = find_dataset(assignment)
+    with named_storage_errors("spec.output.uri", writing=True):
+        first_time = not preparation_path(assignment).exists()
+    if first_time:
+        dataset.check_first_rows()  # Before the model is downloaded.
+    model = fetch_model(assignment)
+    with named_storage_errors(MODEL_FIELD):
+        model_facts = facts_of(model)
+        model.check_weights()
+        model_hash = model.content_hash()
+        entry = work / "examples" / _examples_key(dataset, model, spec)
+    with named_storage_errors("spec.output.uri", writing=True):
+        ensure_entry(entry, lambda folder: build_examples(dataset, model, spec, folder))
+        record = DataRecord.model_validate_json((entry / RECORD_FILE).read_bytes())
+        receipt = PreparationResult(
+            examples=entry.name,
+            downloaded_model=str(model.path) if model.commit else None,
+            new_token_ids=record.template_token_ids if any_untrained(model, record.stop_token_ids) else [],
+            facts=Facts(model=model_facts, data=record.facts),
+            data_hash=record.data_hash,
+            model_hash=model_hash,
+        )
+        write_whole(preparation_path(assignment), receipt.model_dump_json())
+    for warning in record.warnings:
+        logger.warning("%s", warning)
+    return receipt.facts
+
+
+@contextmanager
+def hide_torch(assignment: Assignment) -> Iterator[None]:
+    """For a process that will never train: transformers imports torch if it can, which takes seconds."""
+    if assignment.spec.model.trust_remote_code or sys.modules.keys() & {"transformers", "torch"}:
+        yield
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]  # `finetune run` goes on to torchrun in this process.
+
+
+def _examples_key(dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec) -> str:
+    return content_key(
+        (FORMAT_VERSION, version("finetune-operator"), version("transformers")),
+        [[(file.name, fingerprint(file.path)) for file in files] for files in (dataset.train, dataset.eval)],
+        [(name, fingerprint(model.path / name)) for name in model.small_files],
+        (spec.model.chat_template, spec.model.trust_remote_code, dataset.remarks),
+        spec.dataset.model_dump(mode="json", exclude={"uri", "eval_uri"}),
+        (spec.training.objective, spec.training.max_length, spec.dataset.eval_fraction and spec.training.seed),
+    )
