@@ -31,8 +31,13 @@ class LocalMachine:
     """Host memory, which limits training on CPU. 0 sets no limit."""
 
 
-def plan_local(spec: FineTuneJobSpec, facts: Facts, machine: LocalMachine, processes: int | None = None) -> Plan:
-    """One process a GPU, or one on CPU, by default. Of `resources`, only `gpus: 0` counts."""
+def plan_local(
+    spec: FineTuneJobSpec, facts: Facts, machine: LocalMachine, processes: int | None = None, out_of_memory: int = 0
+) -> Plan:
+    """One process a GPU, or one on CPU, by default. Of `resources`, only `gpus: 0` counts.
+
+    `out_of_memory` counts past GPU OOMs, each of which asks for a leaner plan.
+    """
     gpus = () if spec.resources.gpus == 0 else machine.gpus
     degree = 1 if spec.runtime.context_parallel == "auto" else spec.runtime.context_parallel
     processes = processes or len(gpus) or degree
@@ -46,7 +51,7 @@ def plan_local(spec: FineTuneJobSpec, facts: Facts, machine: LocalMachine, proce
     budget = gpu_budget(gpu) if gpu else cpu_budget(machine.memory_bytes, processes)
     spec = spec.model_copy(update={"resources": ResourcesSpec(gpus="auto" if gpu else 0)})
     try:
-        fitted = fit(Demand.of(spec, facts), gpu, (Shape(1, processes, budget),))
+        fitted = fit(Demand.of(spec, facts, out_of_memory), gpu, (Shape(1, processes, budget),))
     except JobError as error:
         if error.reason != Reason.DOES_NOT_FIT:
             raise
