@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from upath import UPath
 
 from finetune_api.spec.output import CheckpointSpec
-from finetune_trainer.output.attempts import Attempt
+from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.checkpoints.checkpointer import Checkpointer
 from finetune_trainer.output.checkpoints.state import TrainingState
 from finetune_trainer.output.files import remove_folder, write_durably
@@ -46,7 +46,7 @@ def seconds(work: Callable[..., object], *arguments: object, **options: object) 
 
 
 def measure(output: UPath, state: TrainingState, rounds: int) -> dict[str, list[float]]:
-    attempt = Attempt(output, 1)
+    attempt = OutputAttempt(output, 1)
     write_durably(attempt.claim_path, b"")
     scaler = torch.amp.GradScaler("cpu", enabled=False)
     checkpoints = Checkpointer(attempt, CheckpointSpec(keep=1), state, scaler, lambda _: None)

@@ -133,10 +133,14 @@ def _train_rank(assignment, attempt, mailbox, before, after):
         def begin(self, phase, step):
             before(phase, step, self)
 
-    board = ProgressState()
+    progress_state = ProgressState()
     # A connection to S3 does not survive a fork.
     attempt = type(attempt)(resolve(assignment.spec.output.uri, assignment), attempt.number)
-    return train(assignment, attempt, Hooked(mailbox, dist.get_rank()), board), board.progress, after()
+    return (
+        train(assignment, attempt, Hooked(mailbox, dist.get_rank()), progress_state),
+        progress_state.progress,
+        after(),
+    )
 
 
 class Killed(Exception):

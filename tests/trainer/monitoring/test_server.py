@@ -8,26 +8,31 @@ from prometheus_client.parser import text_string_to_metric_families
 from finetune_api.progress import CheckpointReport, Progress, RuntimeReport
 from finetune_trainer.monitoring.progress import ProgressState
 from finetune_trainer.monitoring.server import serve
+from finetune_trainer.output.metrics import HeldOutMetrics
 from support.records import step_metrics
 
 
 @pytest.fixture
 def served():
-    board = ProgressState()
-    server = serve(board, 0)
+    progress_state = ProgressState()
+    server = serve(progress_state, 0)
     port = server.socket.getsockname()[1]
-    yield board, lambda path: build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}{path}").read().decode()
+    yield (
+        progress_state,
+        lambda path: build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}{path}").read().decode(),
+    )
     server.shutdown()
     server.server_close()
 
 
 def test_progress_is_empty_while_loading_and_then_follows_the_run(served):
-    board, get = served
+    progress_state, get = served
     assert get("/progress") == "{}"
-    board.start(RuntimeReport(attention="sdpa"), 10, [step_metrics(1, eval_loss=2.5), step_metrics(2)])
-    board.start_clock()
-    board.show_step(step_metrics(3, loss=1.25))
-    board.show_checkpoint(CheckpointReport(step=2, path="checkpoints/x"))
+    before = HeldOutMetrics.of(3.0, {"rewardAccuracy": 0.5})
+    progress_state.start(RuntimeReport(attention="sdpa"), 10, before, [step_metrics(1, eval_loss=2.5), step_metrics(2)])
+    progress_state.start_clock()
+    progress_state.record_step(step_metrics(3, loss=1.25).with_named({"rewardAccuracy": 0.75}))
+    progress_state.record_checkpoint(CheckpointReport(step=2, path="checkpoints/x"))
 
     shown = Progress.model_validate_json(get("/progress"))
     assert (shown.progress.step, shown.progress.total_steps, shown.progress.loss) == (3, 10, 1.25)
@@ -36,6 +41,8 @@ def test_progress_is_empty_while_loading_and_then_follows_the_run(served):
 
     samples = {s.name: s.value for family in text_string_to_metric_families(get("/metrics")) for s in family.samples}
     assert samples["finetune_trainer_loss"] == 1.25
+    assert samples["finetune_trainer_reward_accuracy"] == 0.75
+    assert samples["finetune_trainer_eval_reward_accuracy"] == 0.5
     assert samples["finetune_trainer_tokens_total"] == 300
     assert samples["finetune_trainer_checkpoint_step"] == 2
 

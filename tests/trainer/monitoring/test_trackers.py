@@ -8,7 +8,7 @@ from upath import UPath
 
 from finetune_trainer.monitoring import trackers
 from finetune_trainer.monitoring.trackers import Trackers
-from finetune_trainer.output.attempts import Attempt
+from finetune_trainer.output.attempts import OutputAttempt
 from support.records import job_spec, run_record
 from support.runs import TinyJob, wait_until
 
@@ -46,7 +46,7 @@ class Service:
 
 def trackers_on(service, tmp_path, monkeypatch):
     monkeypatch.setattr(Trackers, "_start", lambda *_: service)
-    return Trackers(Attempt(UPath(tmp_path), 1), run_record(job_spec(monitoring={"trackers": ["mlflow"]})))
+    return Trackers(OutputAttempt(UPath(tmp_path), 1), run_record(job_spec(monitoring={"trackers": ["mlflow"]})))
 
 
 def test_a_tracker_that_comes_back_gets_the_steps_that_it_missed(tmp_path, monkeypatch, caplog):
@@ -85,7 +85,7 @@ def test_an_outage_just_after_a_run_has_begun_starts_no_second_run(tmp_path, mon
     run.store_init_configuration.side_effect = [ConnectionError("refused"), None]
     monkeypatch.setattr(trackers, "MLflowTracker", library)
     monkeypatch.setattr(trackers, "RETRY_SECONDS", 0)
-    feeds = Trackers(Attempt(UPath(tmp_path), 1), run_record(job_spec(monitoring={"trackers": ["mlflow"]})))
+    feeds = Trackers(OutputAttempt(UPath(tmp_path), 1), run_record(job_spec(monitoring={"trackers": ["mlflow"]})))
     feeds.log(1, {"loss": 1.0})
     wait_until(lambda: run.log.called, "the first step")
     feeds.close()
@@ -98,11 +98,11 @@ def test_an_offline_wandb_run_is_kept_in_the_output(tmp_path, monkeypatch, mode,
     monkeypatch.setattr(trackers, "WandBTracker", library)
     monkeypatch.setenv("WANDB_MODE", mode)
     monkeypatch.delenv("WANDB_DIR", raising=False)
-    Trackers(Attempt(UPath(tmp_path), 1), run_record(job_spec(monitoring={"trackers": ["wandb"]}))).close()
+    Trackers(OutputAttempt(UPath(tmp_path), 1), run_record(job_spec(monitoring={"trackers": ["wandb"]}))).close()
     assert library.call_args.kwargs["dir"] == (str(tmp_path) if kept else None)
 
 
 def test_a_missing_library_is_named(tmp_path, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    Trackers(Attempt(UPath(tmp_path), 1), run_record(job_spec(monitoring={"trackers": ["wandb"]}))).close()
+    Trackers(OutputAttempt(UPath(tmp_path), 1), run_record(job_spec(monitoring={"trackers": ["wandb"]}))).close()
     assert "install wandb. For pods, build trainer_image/Dockerfile.trackers" in caplog.text

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.launch.failures import describe
-from finetune_trainer.output.attempts import Attempt
+from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.checkpoints import checkpointer
 from finetune_trainer.training.engine import Engine
 from support.runs import TinyJob
@@ -100,7 +100,7 @@ def test_a_nan_loss_fails_at_once_and_keeps_the_last_good_checkpoint(job, monkey
 def test_a_superseded_attempt_commits_nothing_more(job, phase, step, kept):
     def take_over(current_phase, current_step, _):
         if (current_phase, current_step) == (phase, step):
-            Attempt(job.output, 2).claim_path.write_text("")
+            OutputAttempt(job.output, 2).claim_path.write_text("")
 
     with pytest.raises(JobError, match="newer attempt"):
         job.train(1, take_over)

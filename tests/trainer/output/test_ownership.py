@@ -12,7 +12,7 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.base.storage.locations import resolve_mounted
 from finetune_trainer.output import ownership
-from finetune_trainer.output.attempts import Attempt
+from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.checkpoints import catalog
 from finetune_trainer.output.checkpoints.catalog import Checkpoint, Manifest
 from finetune_trainer.output.export.folder import ExportFolder
@@ -118,14 +118,14 @@ def test_two_claims_at_once_never_share_a_number(output, monkeypatch):
 
 
 def test_an_attempt_frozen_between_its_check_and_its_move_overwrites_nothing(output, monkeypatch):
-    old, check = claim(output), Attempt.ensure_current
+    old, check = claim(output), OutputAttempt.ensure_current
 
     def check_and_freeze(attempt):
         check(attempt)
         if attempt == old:
             claim(output, attempt=2).publish(output / "run.json", b"new")
 
-    monkeypatch.setattr(Attempt, "ensure_current", check_and_freeze)
+    monkeypatch.setattr(OutputAttempt, "ensure_current", check_and_freeze)
     with pytest.raises(JobError, match="newer attempt"):
         old.publish(output / "run.json", b"old")
     assert (output / "run.json").read_bytes() == b"new"

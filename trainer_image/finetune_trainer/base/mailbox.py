@@ -9,7 +9,7 @@ from typing import Literal
 from finetune_api.base import ApiModel
 from finetune_api.outcome import Outcome
 
-Phase = Literal["loading", "evaluating", "stepping", "saving", "exporting"]
+RankActivity = Literal["loading", "evaluating", "stepping", "saving", "exporting"]
 
 
 class RankHeartbeat(ApiModel):
@@ -17,7 +17,7 @@ class RankHeartbeat(ApiModel):
 
     pid: int
     count: int
-    phase: Phase
+    phase: RankActivity
     step: int
     longest_seconds: float | None = None
     """The longest that such work has taken before."""
@@ -62,11 +62,11 @@ class RankChannel:
         self._rank = rank
         self._signalled = False
         self._began = time.monotonic()
-        self._longest: dict[Phase, float] = {}
+        self._longest: dict[RankActivity, float] = {}
         self.pulse = RankHeartbeat(pid=os.getpid(), count=0, phase="loading", step=0)
         mailbox.send_pulse(rank, self.pulse)
 
-    def begin(self, phase: Phase, step: int) -> None:
+    def begin(self, phase: RankActivity, step: int) -> None:
         last, now = self.pulse, time.monotonic()
         self._longest[last.phase] = max(self._longest.get(last.phase, 0.0), now - self._began)
         self._began = now

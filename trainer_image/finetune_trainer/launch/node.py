@@ -16,7 +16,7 @@ from finetune_trainer.base.mailbox import Mailbox
 from finetune_trainer.launch.failures import Death, describe_death
 from finetune_trainer.launch.stopping import on_stop_signal
 from finetune_trainer.launch.watchdog import Watchdog
-from finetune_trainer.output.attempts import Attempt
+from finetune_trainer.output.attempts import OutputAttempt
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
 """Everything has been fetched by now, and some models would ask the hub for kernels as they are imported."""
@@ -25,7 +25,7 @@ _SAME_MOMENT_SECONDS = 3
 
 
 def run_ranks(
-    assignment: Assignment, plan: Plan, attempt: Attempt, node: int, mailbox: Mailbox, watchdog: Watchdog
+    assignment: Assignment, plan: Plan, attempt: OutputAttempt, node: int, mailbox: Mailbox, watchdog: Watchdog
 ) -> Outcome:
     def stop(number: int) -> None:
         if number == signal.SIGINT and mailbox.stop_requested():

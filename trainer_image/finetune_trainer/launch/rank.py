@@ -20,7 +20,7 @@ from finetune_trainer.launch.failures import describe
 from finetune_trainer.monitoring.logs import configure_logs
 from finetune_trainer.monitoring.progress import ProgressState
 from finetune_trainer.monitoring.server import serve
-from finetune_trainer.output.attempts import Attempt
+from finetune_trainer.output.attempts import OutputAttempt
 
 log = logging.getLogger("finetune_trainer.launch.rank")
 
@@ -43,23 +43,23 @@ def main(mailbox: Mailbox, attempt_number: int, launcher: int) -> None:
 
 
 def _train(assignment: Assignment, attempt_number: int, rank: int, channel: RankChannel) -> Outcome:
-    board = ProgressState()
+    progress_state = ProgressState()
     if rank == 0 and assignment.progress_port is not None:
-        serve(board, assignment.progress_port)
+        serve(progress_state, assignment.progress_port)
     try:
         with _uncollected():
             from finetune_trainer.training.loop import (
                 train,  # Takes seconds, during which the launcher should hear from us.
             )
 
-        attempt = Attempt(resolve(assignment.spec.output.uri, assignment), attempt_number)
-        return Outcome(result=train(assignment, attempt, channel, board), progress=board.progress)
+        attempt = OutputAttempt(resolve(assignment.spec.output.uri, assignment), attempt_number)
+        return Outcome(result=train(assignment, attempt, channel, progress_state), progress=progress_state.progress)
     except Exception as error:
         pulse = channel.pulse
         failure = describe(error, f"{pulse.phase} at step {pulse.step}" if pulse.step else pulse.phase, rank)
         if failure.reason in (Reason.CRASHED, Reason.GPU_OUT_OF_MEMORY, Reason.HOST_OUT_OF_MEMORY):
             log.exception("failed while %s", pulse.phase)
-        return Outcome(result="failed", progress=board.progress, failure=failure)
+        return Outcome(result="failed", progress=progress_state.progress, failure=failure)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from upath import UPath
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_trainer.output.attempts import Attempt
+from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.ownership import read_claim
 
 log = logging.getLogger(__name__)
@@ -34,11 +34,11 @@ class Rendezvous:
             address, port, is_master=node == 0, timeout=timedelta(seconds=60), wait_for_workers=False, multi_tenant=True
         )
 
-    def join_attempt(self, output: UPath) -> Attempt:
+    def join_attempt(self, output: UPath) -> OutputAttempt:
         """The attempt that node 0 announced, once this node has seen its claim in the same folder."""
         self._wait(lambda: None if self._store.check(["finetune/attempt"]) else "node 0 to claim the output")
         number, token = self._store.get("finetune/attempt").decode().split(" ")
-        attempt = Attempt(output, int(number))
+        attempt = OutputAttempt(output, int(number))
         deadline = time.monotonic() + VISIBILITY_SECONDS
         while not ((claim := read_claim(attempt)) and claim.token == token):
             if time.monotonic() > deadline:
@@ -50,7 +50,7 @@ class Rendezvous:
             time.sleep(_POLL_SECONDS)
         return attempt
 
-    def await_everyone(self, attempt: Attempt) -> None:
+    def await_everyone(self, attempt: OutputAttempt) -> None:
         if self._node == 0:
             claim = read_claim(attempt)
             self._store.set("finetune/attempt", f"{attempt.number} {claim.token if claim else ''}")

@@ -20,7 +20,7 @@ from finetune_trainer.launch.node import run_ranks
 from finetune_trainer.launch.preflight import preflight_check
 from finetune_trainer.launch.stopping import Interrupted, interrupt, on_stop_signal
 from finetune_trainer.launch.watchdog import Watchdog
-from finetune_trainer.output.attempts import Attempt, superseded
+from finetune_trainer.output.attempts import OutputAttempt, superseded
 from finetune_trainer.output.checkpoints.catalog import remove_unfinished
 from finetune_trainer.output.identity import is_finished, own_record
 from finetune_trainer.output.ownership import await_turn, claim_output, holding
@@ -81,7 +81,7 @@ def _train(assignment: Assignment, node: int) -> Outcome:
         return _settled(run_ranks(assignment, plan, attempt, node, mailbox, watchdog), attempt, node)
 
 
-def _settled(outcome: Outcome, attempt: Attempt, node: int) -> Outcome:
+def _settled(outcome: Outcome, attempt: OutputAttempt, node: int) -> Outcome:
     if outcome.result == "exported":
         return outcome
     try:

@@ -13,13 +13,13 @@ import psutil
 from finetune_api.errors import JobError
 from finetune_api.outcome import Failure
 from finetune_api.reasons import Reason
-from finetune_trainer.base.mailbox import Mailbox, Phase, RankHeartbeat
+from finetune_trainer.base.mailbox import Mailbox, RankActivity, RankHeartbeat
 
 log = logging.getLogger(__name__)
 
 STALL_VARIABLE = "FINETUNE_STALL_SECONDS"
 _DEFAULT_STALL_SECONDS = 600.0
-_REGULAR: set[Phase] = {"stepping", "evaluating"}
+_REGULAR: set[RankActivity] = {"stepping", "evaluating"}
 _OPEN_ENDED_SECONDS = 3600.0
 """For work that nothing predicts: the first step and evaluation, and all that waits on storage."""
 _SLOWDOWN = 10

@@ -1,13 +1,14 @@
-"""The latest state of the run, written by the loop and read by other threads."""
+"""The latest state of the run. The training loop writes it, and the HTTP server's threads read it."""
 
 import time
 from collections import deque
 from collections.abc import Sequence
 
 from finetune_api.progress import CheckpointReport, Progress, RuntimeReport, StepProgress
-from finetune_trainer.output.metrics import StepMetrics
+from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics
 
 _RECENT_STEPS = 50
+"""The time left is estimated from the pace of this many steps."""
 
 
 class ProgressState:
@@ -15,29 +16,37 @@ class ProgressState:
         self.latest: StepMetrics | None = None
         self.checkpoint: CheckpointReport | None = None
         self.tokens = 0
-        self.eval_loss: float | None = None
-        self.total_steps: int | None = None
+        self.named_metrics: dict[str, float] = {}
+        """The latest value of each of the objective's own metrics."""
+        self._eval_loss: float | None = None
+        self._total_steps: int | None = None
         self._runtime: RuntimeReport | None = None
         self._resumed_from: int | None = None
         self._step_ends: deque[float] = deque(maxlen=_RECENT_STEPS + 1)
         self._seconds_per_step: float | None = None
 
-    def start(self, runtime: RuntimeReport, total_steps: int, history: Sequence[StepMetrics]) -> None:
-        self._runtime, self.total_steps = runtime, total_steps
+    def start(
+        self, runtime: RuntimeReport, total_steps: int, before: HeldOutMetrics, history: Sequence[StepMetrics]
+    ) -> None:
+        """`before` was measured before step 1, and `history` holds the steps of the checkpoint that was resumed."""
+        self._runtime = runtime
+        self._total_steps = total_steps
         self._resumed_from = len(history) or None
+        self._eval_loss = before.loss
+        self.named_metrics = before.named
         for metrics in history:
-            self._show(metrics)
+            self._update(metrics)
 
     def start_clock(self) -> None:
         self._step_ends.append(time.monotonic())
 
-    def show_step(self, metrics: StepMetrics) -> None:
+    def record_step(self, metrics: StepMetrics) -> None:
         self._step_ends.append(time.monotonic())
         if len(self._step_ends) > 1:
             self._seconds_per_step = (self._step_ends[-1] - self._step_ends[0]) / (len(self._step_ends) - 1)
-        self._show(metrics)
+        self._update(metrics)
 
-    def show_checkpoint(self, checkpoint: CheckpointReport) -> None:
+    def record_checkpoint(self, checkpoint: CheckpointReport) -> None:
         self.checkpoint = checkpoint
 
     @property
@@ -49,22 +58,27 @@ class ProgressState:
             resumed_from_step=self._resumed_from,
         )
 
-    def _show(self, metrics: StepMetrics) -> None:
+    def _update(self, metrics: StepMetrics) -> None:
         self.latest = metrics
         self.tokens += metrics.tokens
+        # This makes a new dict, because another thread may be iterating over the old one.
+        self.named_metrics = self.named_metrics | metrics.named
         if metrics.eval_loss is not None:
-            self.eval_loss = metrics.eval_loss
+            self._eval_loss = metrics.eval_loss
 
     def _step_progress(self) -> StepProgress | None:
-        latest, total, pace = self.latest, self.total_steps, self._seconds_per_step
-        if total is None:
+        if self._total_steps is None:
             return None
+        latest = self.latest
         step = latest.step if latest else 0
+        seconds_left = None
+        if self._seconds_per_step is not None:
+            seconds_left = round(self._seconds_per_step * (self._total_steps - step))
         return StepProgress(
             step=step,
-            total_steps=total,
+            total_steps=self._total_steps,
             loss=latest.loss if latest else None,
-            eval_loss=self.eval_loss,
+            eval_loss=self._eval_loss,
             tokens_per_second=latest.tokens_per_second if latest else None,
-            seconds_left=None if pace is None else round(pace * (total - step)),
+            seconds_left=seconds_left,
         )

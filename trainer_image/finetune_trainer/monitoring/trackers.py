@@ -15,7 +15,7 @@ from accelerate.tracking import GeneralTracker, MLflowTracker, TensorBoardTracke
 
 from finetune_api.spec.output import TrackerName
 from finetune_trainer.base.storage.locations import is_local
-from finetune_trainer.output.attempts import Attempt
+from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.files import write_durably
 from finetune_trainer.output.record import RunRecord
 
@@ -33,7 +33,7 @@ Entry = tuple[int, dict[str, float]]
 
 
 class Trackers:
-    def __init__(self, attempt: Attempt, record: RunRecord) -> None:
+    def __init__(self, attempt: OutputAttempt, record: RunRecord) -> None:
         self._output = attempt.output
         self._record = record
         self._scratch: Path | None = None

@@ -23,12 +23,12 @@ def superseded() -> JobError:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class OutputAttempt:
     output: UPath
     number: int
 
     @classmethod
-    def latest(cls, output: UPath) -> "Attempt | None":
+    def latest(cls, output: UPath) -> "OutputAttempt | None":
         numbers = [int(m[1]) for name in list_names(output / ATTEMPTS_FOLDER) if (m := _CLAIM_NAME.fullmatch(name))]
         return cls(output, max(numbers)) if numbers else None
 
@@ -46,7 +46,7 @@ class Attempt:
 
     def is_current(self) -> bool:
         # A listing, because NFS clients remember for up to a minute that a name did not exist.
-        return Attempt.latest(self.output) == self
+        return OutputAttempt.latest(self.output) == self
 
     def ensure_current(self) -> None:
         if not self.is_current():

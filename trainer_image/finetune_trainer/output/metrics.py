@@ -1,13 +1,18 @@
 """metrics.jsonl: exactly one line for each step."""
 
+import math
+import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
 
 from pydantic import ConfigDict
+from pydantic.alias_generators import to_camel, to_snake
 
 from finetune_api.base import ApiModel
 from finetune_trainer.base.storage.locations import is_local
-from finetune_trainer.output.attempts import Attempt
+from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.files import make_folder
 
 METRICS_NAME = "metrics.jsonl"
@@ -15,7 +20,10 @@ _UPLOAD_SECONDS = 30
 
 
 class StepMetrics(ApiModel):
-    model_config = ConfigDict(extra="ignore")
+    """One line of the file. An objective's own metrics are extra fields, under their camelCase names."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, float]
 
     step: int
     loss: float
@@ -27,26 +35,65 @@ class StepMetrics(ApiModel):
     mfu: float | None = None
     eval_loss: float | None = None
 
+    @property
+    def named(self) -> dict[str, float]:
+        """The objective's own metrics, such as `rewardAccuracy` and `evalRewardAccuracy`."""
+        return self.__pydantic_extra__
+
+    def with_named(self, metrics: Mapping[str, float]) -> Self:
+        own_fields = set(map(to_camel, type(self).model_fields))
+        if taken := own_fields & metrics.keys():
+            raise ValueError(f"an objective may not name a metric {min(taken)}, which {METRICS_NAME} already has")
+        return self.model_validate(self.to_wire() | _finite(metrics))
+
     def to_line(self) -> bytes:
         return self.model_dump_json(exclude_none=True).encode() + b"\n"
 
 
+@dataclass(frozen=True)
+class HeldOutMetrics:
+    """What one evaluation measured. Without held-out rows, it is empty."""
+
+    loss: float | None = None
+    named: dict[str, float] = field(default_factory=dict)
+    """Under the names that they are written with."""
+
+    @classmethod
+    def of(cls, loss: float, metrics: Mapping[str, float]) -> Self:
+        """An objective's `rewardAccuracy` on the held-out rows is written as `evalRewardAccuracy`."""
+        return cls(loss, {f"eval{name[0].upper()}{name[1:]}": value for name, value in _finite(metrics).items()})
+
+    def by_name(self) -> dict[str, float]:
+        return self.named if self.loss is None else {"evalLoss": self.loss, **self.named}
+
+
+def metric_label(name: str) -> str:
+    """A metric's name in words: `evalRewardAccuracy` is "held-out reward accuracy"."""
+    return re.sub("^eval ", "held-out ", to_snake(name).replace("_", " "))
+
+
+def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
+    """JSON has no NaN, so a metric that is undefined in some step, such as a mean over nothing, is absent there."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
 def parse_metrics(content: bytes) -> list[StepMetrics]:
-    """A last line without its newline is still being written."""
+    """A last line without its newline is still being written, and is left out."""
     return [StepMetrics.model_validate_json(line) for line in content.split(b"\n")[:-1]]
 
 
 class MetricsFile:
     """Replaces the file with the steps of the checkpoint that was resumed, then adds this attempt's."""
 
-    def __init__(self, attempt: Attempt, history: Sequence[StepMetrics]) -> None:
+    def __init__(self, attempt: OutputAttempt, history: Sequence[StepMetrics]) -> None:
         self._attempt = attempt
         self._path = attempt.output / METRICS_NAME
         self.content = bytearray(b"".join(metrics.to_line() for metrics in history))
         self._upload_at = 0.0
         self._stream = None
         if is_local(self._path):
-            # Appending through the handle, never by name, keeps a superseded attempt out of its successor's file.
+            # The file is written through this handle and never opened by name again. An attempt that has been
+            # superseded therefore appends to a file that is no longer in the output, and not to its successor's.
             staged = attempt.staging / "live-metrics.jsonl"
             make_folder(staged.parent)
             self._stream = staged.open("wb")

@@ -19,7 +19,7 @@ from finetune_api.assignment import Assignment
 from finetune_api.base import ApiModel
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_trainer.output.attempts import Attempt, superseded
+from finetune_trainer.output.attempts import OutputAttempt, superseded
 from finetune_trainer.output.files import make_folder, read_if_present, remove_folder
 
 log = logging.getLogger(__name__)
@@ -29,11 +29,11 @@ LEASE_SECONDS = 30.0
 _CLOCK_SKEW_SECONDS = 120.0
 _ANY_LOCAL_RUN = "local"
 
-State = Literal["running", "stopping", "ended"]
+AttemptState = Literal["running", "stopping", "ended"]
 Stored = TypeVar("Stored", bound=ApiModel)
 
 
-class Claim(ApiModel):
+class OutputClaim(ApiModel):
     format_version: Literal[1] = 1
     token: str
     name: str
@@ -55,17 +55,17 @@ class Claim(ApiModel):
 
 
 class Heartbeat(ApiModel):
-    state: State
+    state: AttemptState
     unix_time: float
 
 
-def read_claim(attempt: Attempt) -> Claim | None:
-    return _read(attempt.claim_path, Claim)
+def read_claim(attempt: OutputAttempt) -> OutputClaim | None:
+    return _read(attempt.claim_path, OutputClaim)
 
 
-def await_turn(output: UPath, assignment: Assignment) -> Attempt | None:
+def await_turn(output: UPath, assignment: Assignment) -> OutputAttempt | None:
     """Return the latest attempt once this one may replace it. Refuses while another job is running there."""
-    latest = Attempt.latest(output)
+    latest = OutputAttempt.latest(output)
     if latest is None:
         return None
     claim = read_claim(latest)
@@ -74,8 +74,8 @@ def await_turn(output: UPath, assignment: Assignment) -> Attempt | None:
     return latest
 
 
-def claim_output(output: UPath, assignment: Assignment) -> Attempt:
-    claim = Claim(
+def claim_output(output: UPath, assignment: Assignment) -> OutputAttempt:
+    claim = OutputClaim(
         token=uuid.uuid4().hex,
         name=assignment.name,
         owner=assignment.owner,
@@ -89,7 +89,7 @@ def claim_output(output: UPath, assignment: Assignment) -> Attempt:
         earlier = read_claim(latest) if latest else None
         if earlier and earlier.owner == claim.owner and earlier.attempt > claim.attempt:
             raise superseded()
-        attempt = Attempt(output, latest.number + 1 if latest else 1)
+        attempt = OutputAttempt(output, latest.number + 1 if latest else 1)
         make_folder(attempt.claim_path.parent)
         try:
             output.fs.pipe_file(attempt.claim_path.path, claim.model_dump_json().encode(), mode="create")
@@ -103,11 +103,13 @@ def claim_output(output: UPath, assignment: Assignment) -> Attempt:
 
 
 @contextmanager
-def holding(attempt: Attempt, is_stopping: Callable[[], bool], on_superseded: Callable[[], None]) -> Iterator[None]:
+def holding(
+    attempt: OutputAttempt, is_stopping: Callable[[], bool], on_superseded: Callable[[], None]
+) -> Iterator[None]:
     """Show that the attempt is alive for as long as the block runs, and release the output after it."""
     ended = threading.Event()
 
-    def beat(state: State) -> None:
+    def beat(state: AttemptState) -> None:
         try:
             attempt.heartbeat_path.write_text(Heartbeat(state=state, unix_time=time.time()).model_dump_json())
             if state == "ended":
@@ -132,7 +134,7 @@ def holding(attempt: Attempt, is_stopping: Callable[[], bool], on_superseded: Ca
         beat("ended")
 
 
-def _await_departure(attempt: Attempt, claim: Claim | None) -> None:
+def _await_departure(attempt: OutputAttempt, claim: OutputClaim | None) -> None:
     previous, changes, changed_at = _read(attempt.heartbeat_path, Heartbeat), 0, time.monotonic()
     while True:
         lives = claim.process_lives() if claim else None

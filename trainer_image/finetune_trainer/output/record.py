@@ -17,6 +17,7 @@ from finetune_api.progress import Progress, RuntimeReport
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.output.files import Digest, read_if_present
+from finetune_trainer.output.metrics import HeldOutMetrics
 
 RECORD_NAME = "run.json"
 FORMAT_VERSION = 1
@@ -49,6 +50,8 @@ class RunRecord(ApiModel):
     patches: list[str]
     total_steps: int
     eval_loss_before: float | None
+    eval_metrics_before: dict[str, float] = {}
+    """The objective's own held-out metrics before step 1, under their names in metrics.jsonl."""
     starts: list[Start]
     image_id: str | None = None
     """The latest attempt's image, by digest, as the node reported it."""
@@ -57,6 +60,10 @@ class RunRecord(ApiModel):
     final: Progress | None = None
     export: dict[str, Digest] | None = None
     """Every exported file. Its presence commits the export."""
+
+    @property
+    def held_out_before(self) -> HeldOutMetrics:
+        return HeldOutMetrics(self.eval_loss_before, self.eval_metrics_before)
 
     def to_bytes(self) -> bytes:
         return self.model_dump_json(indent=2).encode() + b"\n"
@@ -83,7 +90,9 @@ def resolved_spec(spec: FineTuneJobSpec, context_length: int | None) -> dict[str
 
 def image_id() -> str | None:
     file = Path(IMAGE_ID_FILE)
-    return file.read_text() or None if file.exists() else None
+    if not file.exists():
+        return None
+    return file.read_text() or None
 
 
 def library_versions() -> dict[str, str]:

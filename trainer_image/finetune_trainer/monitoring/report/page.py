@@ -1,23 +1,20 @@
 """report.html: no scripts and no outside files, so it opens anywhere and shows users' text only as text."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from finetune_trainer.monitoring.report import charts, tables
 from finetune_trainer.monitoring.report.tables import Run
-from finetune_trainer.output.metrics import StepMetrics
+from finetune_trainer.output.metrics import metric_label
 
 REPORT_NAME = "report.html"
 MAX_RUNS = 8
-"""One for each colour."""
+"""The page has this many colours."""
 
-_CURVES: dict[str, Callable[[StepMetrics], float | None]] = {
-    "Training loss": lambda step: step.loss,
-    "Gradient norm": lambda step: step.grad_norm,
-    "Tokens per second": lambda step: step.tokens_per_second,
-    "Learning rate": lambda step: step.learning_rate,
-}
+_LOSS_CHARTS = {"evalLoss": "Held-out loss", "loss": "Training loss"}
+_OTHER_CHARTS = {"gradNorm": "Gradient norm", "tokensPerSecond": "Tokens per second", "learningRate": "Learning rate"}
 _SECTIONS = {
     "Settings": tables.settings,
     "Data": tables.data,
@@ -46,17 +43,23 @@ def render_report(runs: Sequence[Run]) -> str:
 
 
 def _charts(runs: Sequence[Run]) -> list[charts.Chart]:
-    series = {"Held-out loss": [_held_out(run) for run in runs]}
-    series |= {title: [_points(run, read) for run in runs] for title, read in _CURVES.items()}
+    named = {name: metric_label(name).capitalize() for run in runs for name in run.last_named_metrics()}
+    curves = [_curves(run) for run in runs]
     last_step = max(run.record.total_steps for run in runs)
     restarts = [start.from_step for start in runs[0].record.starts[1:]] if len(runs) == 1 else []
-    return [chart for title, lines in series.items() if (chart := charts.line_chart(title, lines, last_step, restarts))]
+    drawn = (
+        charts.line_chart(title, [of_run[name] for of_run in curves], last_step, restarts)
+        for name, title in (_LOSS_CHARTS | named | _OTHER_CHARTS).items()
+    )
+    return [chart for chart in drawn if chart]
 
 
-def _points(run: Run, read: Callable[[StepMetrics], float | None]) -> list[charts.Point]:
-    return [(step.step, value) for step in run.history if (value := read(step)) is not None]
-
-
-def _held_out(run: Run) -> list[charts.Point]:
-    before = run.record.eval_loss_before
-    return ([] if before is None else [(0, before)]) + _points(run, lambda step: step.eval_loss)
+def _curves(run: Run) -> defaultdict[str, list[charts.Point]]:
+    """Each metric's points, by its name in metrics.jsonl. What was measured before training is at step 0."""
+    curves: defaultdict[str, list[charts.Point]] = defaultdict(list)
+    for name, value in run.record.held_out_before.by_name().items():
+        curves[name].append((0, value))
+    for metrics in run.history:
+        for name, value in metrics.to_wire().items():
+            curves[name].append((metrics.step, value))
+    return curves

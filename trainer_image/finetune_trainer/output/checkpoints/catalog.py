@@ -13,7 +13,7 @@ from finetune_api.base import ApiModel
 from finetune_api.errors import JobError
 from finetune_api.progress import CheckpointReport
 from finetune_api.reasons import Reason
-from finetune_trainer.output.attempts import Attempt
+from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.files import Digest, list_names, read_if_present, remove_folder
 
 FORMAT_VERSION = 1
@@ -22,7 +22,7 @@ _FOLDER = "checkpoints"
 _NAME = re.compile(r"step-(\d{8,})-attempt-([1-9]\d*)")
 
 
-class Manifest(ApiModel):
+class CheckpointManifest(ApiModel):
     format_version: int = FORMAT_VERSION
     step: int
     scaler: dict[str, float | int]
@@ -50,7 +50,7 @@ def list_checkpoints(output: UPath) -> list[Checkpoint]:
     return sorted((Checkpoint(attempt=int(m[2]), step=int(m[1])) for m in names if m), reverse=True)
 
 
-def read_manifest(output: UPath, checkpoint: Checkpoint) -> Manifest | None:
+def read_manifest(output: UPath, checkpoint: Checkpoint) -> CheckpointManifest | None:
     """None when it is missing or torn."""
     try:
         fields: Any = json.loads(read_if_present(output / checkpoint.path / MANIFEST_NAME) or b"")
@@ -64,17 +64,17 @@ def read_manifest(output: UPath, checkpoint: Checkpoint) -> Manifest | None:
         )
         raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
     try:
-        manifest = Manifest.model_validate(fields)
+        manifest = CheckpointManifest.model_validate(fields)
     except ValidationError:
         return None
     return manifest if manifest.step == checkpoint.step else None
 
 
-def commit(attempt: Attempt, checkpoint: Checkpoint, manifest: Manifest) -> None:
+def commit(attempt: OutputAttempt, checkpoint: Checkpoint, manifest: CheckpointManifest) -> None:
     attempt.publish(attempt.output / checkpoint.path / MANIFEST_NAME, manifest.model_dump_json(indent=1).encode())
 
 
-def prune(attempt: Attempt, keep: int, corrupt: Collection[Checkpoint]) -> None:
+def prune(attempt: OutputAttempt, keep: int, corrupt: Collection[Checkpoint]) -> None:
     """Keep the newest complete checkpoints. Call it only after a commit, when none of this attempt's is unfinished."""
     kept = 0
     for checkpoint in list_checkpoints(attempt.output):
@@ -88,7 +88,7 @@ def prune(attempt: Attempt, keep: int, corrupt: Collection[Checkpoint]) -> None:
             remove_folder(folder)
 
 
-def remove_unfinished(attempt: Attempt) -> None:
+def remove_unfinished(attempt: OutputAttempt) -> None:
     """What a save that was cut short has left. On a full disk, this gives the room back."""
     for checkpoint in list_checkpoints(attempt.output):
         if checkpoint.attempt == attempt.number and not read_manifest(attempt.output, checkpoint):

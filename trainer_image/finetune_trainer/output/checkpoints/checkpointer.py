@@ -13,9 +13,9 @@ from finetune_api.progress import CheckpointReport
 from finetune_api.reasons import Reason
 from finetune_api.spec.output import CheckpointSpec
 from finetune_trainer.base.peers import Peers
-from finetune_trainer.output.attempts import Attempt, superseded
+from finetune_trainer.output.attempts import OutputAttempt, superseded
 from finetune_trainer.output.checkpoints import catalog
-from finetune_trainer.output.checkpoints.catalog import Checkpoint, Manifest
+from finetune_trainer.output.checkpoints.catalog import Checkpoint, CheckpointManifest
 from finetune_trainer.output.checkpoints.shards import read_shards, stored_names, write_shards
 from finetune_trainer.output.checkpoints.state import TrainingState
 from finetune_trainer.output.files import matches, write_durably
@@ -29,7 +29,7 @@ class Checkpointer:
 
     def __init__(
         self,
-        attempt: Attempt,
+        attempt: OutputAttempt,
         spec: CheckpointSpec,
         state: TrainingState,
         scaler: torch.amp.GradScaler,
@@ -104,13 +104,13 @@ class Checkpointer:
         if self._peers.is_first:
             files = {name: digest for of_rank in written for name, digest in of_rank.items()}
             files[METRICS_NAME] = write_durably(folder / METRICS_NAME, metrics)
-            catalog.commit(self._attempt, checkpoint, Manifest(step=step, scaler=scaler, files=files))
+            catalog.commit(self._attempt, checkpoint, CheckpointManifest(step=step, scaler=scaler, files=files))
             log.info("saved %s", checkpoint.path)
             self._on_commit(checkpoint.report())
             catalog.prune(self._attempt, self._spec.keep, self._corrupt)
         self._peers.barrier()
 
-    def _verified_manifest(self, checkpoint: Checkpoint) -> Manifest | None:
+    def _verified_manifest(self, checkpoint: Checkpoint) -> CheckpointManifest | None:
         """The ranks share the reading. torch itself would load zeroed or mixed-up shards without a word."""
         output, peers = self._attempt.output, self._peers
         manifest = peers.from_first(lambda: catalog.read_manifest(output, checkpoint))
@@ -127,7 +127,7 @@ class Checkpointer:
             log.warning("passing over %s: %s", checkpoint.path, problem)
         return None
 
-    def _load(self, checkpoint: Checkpoint, manifest: Manifest) -> None:
+    def _load(self, checkpoint: Checkpoint, manifest: CheckpointManifest) -> None:
         folder = self._attempt.output / checkpoint.path
         stored = stored_names(folder)
         tensors = self._state.make_room(stored)

@@ -16,7 +16,7 @@ from upath import UPath
 
 from finetune_trainer.output.files import Digest, move, open_durably
 
-Name = str | os.PathLike[str]
+FilePath = str | os.PathLike[str]
 
 
 class _FolderFileSystem(FileSystem):
@@ -26,11 +26,11 @@ class _FolderFileSystem(FileSystem):
         self._folder = folder
         self.written: dict[str, Digest] = {}
 
-    def _at(self, path: Name) -> UPath:
+    def _at(self, path: FilePath) -> UPath:
         return self._folder / os.fspath(path).rpartition("/")[2]
 
     @contextmanager
-    def create_stream(self, path: Name, mode: str) -> Iterator[io.IOBase]:
+    def create_stream(self, path: FilePath, mode: str) -> Iterator[io.IOBase]:
         file = self._at(path)
         if mode == "rb":
             with file.open("rb") as stream:
@@ -40,15 +40,15 @@ class _FolderFileSystem(FileSystem):
                 yield writer
             self.written[file.name] = writer.digest()
 
-    def rename(self, path: Name, new_path: Name) -> None:
+    def rename(self, path: FilePath, new_path: FilePath) -> None:
         source, target = self._at(path), self._at(new_path)
         move(source, target)
         self.written[target.name] = self.written.pop(source.name)
 
-    def mkdir(self, path: Name) -> None:
+    def mkdir(self, path: FilePath) -> None:
         """Folders are made as files are opened."""
 
-    def exists(self, path: Name) -> bool:
+    def exists(self, path: FilePath) -> bool:
         """Each save has a new folder."""
         return False
 

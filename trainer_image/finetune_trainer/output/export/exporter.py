@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from finetune_api.spec.hardware import Precision
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.data.prepared import Prepared
-from finetune_trainer.output.attempts import Attempt
+from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.export import settings
 from finetune_trainer.output.export.folder import ExportFolder
 from finetune_trainer.output.export.weights import without_ties, write_weights
@@ -24,7 +24,7 @@ def export(
     spec: FineTuneJobSpec,
     prepared: Prepared,
     precision: Precision,
-    writer: tuple[Attempt, Card] | None,
+    writer: tuple[OutputAttempt, Card] | None,
     on_progress: Callable[[], None],
 ) -> dict[str, Digest]:
     """Collective. One rank is the writer, and gets the list of files."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune_trainer.base.storage.locations import is_local
-from finetune_trainer.output.attempts import Attempt
+from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.files import Digest, list_names, make_folder, remove_folder, write_durably
 
 _LOADED_FIRST = ("config.json", "adapter_config.json")
@@ -15,7 +15,7 @@ _LOADED_FIRST = ("config.json", "adapter_config.json")
 class ExportFolder:
     """Rank 0 fills it in the attempt's staging folder."""
 
-    def __init__(self, attempt: Attempt, name: str) -> None:
+    def __init__(self, attempt: OutputAttempt, name: str) -> None:
         self._attempt = attempt
         self._staged = attempt.staging / name
         self._target = attempt.output / name

@@ -1,4 +1,4 @@
-"""Rank 0's account of a run: run.json, metrics.jsonl, the log, the trackers and the report."""
+"""What rank 0 records of a run: run.json, metrics.jsonl, the log, the trackers and the report."""
 
 import logging
 from collections.abc import Sequence
@@ -12,10 +12,10 @@ from finetune_trainer.monitoring.report.page import REPORT_NAME, render_report
 from finetune_trainer.monitoring.report.tables import Run
 from finetune_trainer.monitoring.trackers import Trackers
 from finetune_trainer.monitoring.utilization import peak_memory
-from finetune_trainer.output.attempts import Attempt
+from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.export.card import model_card
 from finetune_trainer.output.files import Digest
-from finetune_trainer.output.metrics import MetricsFile, StepMetrics
+from finetune_trainer.output.metrics import HeldOutMetrics, MetricsFile, StepMetrics, metric_label
 from finetune_trainer.output.record import RECORD_NAME, RunRecord, Start, image_id, library_versions, resolved_spec
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def new_record(
     plan: Plan,
     runtime: RuntimeReport,
     total_steps: int,
-    eval_loss_before: float | None,
+    before: HeldOutMetrics,
     earlier_starts: Sequence[Start],
 ) -> RunRecord:
     return RunRecord(
@@ -42,13 +42,14 @@ def new_record(
         runtime=runtime,
         patches=runtime.patches,
         total_steps=total_steps,
-        eval_loss_before=eval_loss_before,
+        eval_loss_before=before.loss,
+        eval_metrics_before=before.named,
         starts=list(earlier_starts),
     )
 
 
-class Journal:
-    def __init__(self, attempt: Attempt, plan: Plan, record: RunRecord, history: Sequence[StepMetrics]) -> None:
+class RunRecorder:
+    def __init__(self, attempt: OutputAttempt, plan: Plan, record: RunRecord, history: Sequence[StepMetrics]) -> None:
         start = Start(
             attempt=attempt.number,
             time=datetime.now(UTC).replace(microsecond=0),
@@ -62,16 +63,19 @@ class Journal:
         self._metrics = MetricsFile(attempt, history)
         self._trackers = Trackers(attempt, self._record)
         log.info("training %d steps on %s", record.total_steps, start.hardware)
-        if not history and record.eval_loss_before is not None:
-            log.info("held-out loss before training %.4f", record.eval_loss_before)
-            self._trackers.log(0, {"evalLoss": record.eval_loss_before})
+        before = record.held_out_before.by_name()
+        if before and not history:
+            for name, value in before.items():
+                log.info("%s before training %.4f", metric_label(name), value)
+            self._trackers.log(0, before)
 
     def add(self, metrics: StepMetrics) -> None:
         self._history.append(metrics)
         self._metrics.add(metrics)
         values = metrics.to_wire()
         log.info("%s", _step_line(metrics, self._record.total_steps), extra=values)
-        self._trackers.log(values.pop("step"), values)
+        del values["step"]
+        self._trackers.log(metrics.step, values)
 
     def metrics_so_far(self) -> bytes:
         return bytes(self._metrics.content)
@@ -103,4 +107,5 @@ def _step_line(metrics: StepMetrics, total_steps: int) -> str:
         parts.append(f"MFU {metrics.mfu:.0%}")
     if metrics.eval_loss is not None:
         parts.append(f"held-out loss {metrics.eval_loss:.4f}")
+    parts += [f"{metric_label(name)} {value:.4f}" for name, value in metrics.named.items()]
     return ", ".join(parts)
