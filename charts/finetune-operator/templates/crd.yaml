@@ -1436,30 +1436,31 @@ spec:
                 type: object
             type: object
         x-kubernetes-validations:
-        - rule: 'has(self.spec.model) ? has(oldSelf.spec.model) && self.spec.model == oldSelf.spec.model : !has(oldSelf.spec.model)'
+        - rule: 'has(self.spec.model) ? has(oldSelf.spec.model) && self.spec.model == oldSelf.spec.model : !(has(oldSelf.spec.model))'
           message: model cannot change; create a new job with its own output
           fieldPath: .spec.model
-        - rule: 'has(self.spec.dataset) ? has(oldSelf.spec.dataset) && self.spec.dataset == oldSelf.spec.dataset : !has(oldSelf.spec.dataset)'
+        - rule: 'has(self.spec.dataset) ? has(oldSelf.spec.dataset) && self.spec.dataset == oldSelf.spec.dataset : !(has(oldSelf.spec.dataset))'
           message: dataset cannot change; create a new job with its own output
           fieldPath: .spec.dataset
-        - rule: 'has(self.spec.output) ? has(oldSelf.spec.output) && self.spec.output == oldSelf.spec.output : !has(oldSelf.spec.output)'
+        - rule: 'has(self.spec.output) ? has(oldSelf.spec.output) && self.spec.output == oldSelf.spec.output : !(has(oldSelf.spec.output))'
           message: output cannot change; create a new job with its own output
           fieldPath: .spec.output
-        - rule: 'has(self.spec.lora) ? has(oldSelf.spec.lora) && self.spec.lora == oldSelf.spec.lora : !has(oldSelf.spec.lora)'
+        - rule: 'has(self.spec.lora) ? has(oldSelf.spec.lora) && self.spec.lora == oldSelf.spec.lora : !(has(oldSelf.spec.lora))'
           message: lora cannot change; create a new job with its own output
           fieldPath: .spec.lora
-        - rule: 'has(self.spec.training) ? has(oldSelf.spec.training) && self.spec.training == oldSelf.spec.training : !has(oldSelf.spec.training)'
+        - rule: 'has(self.spec.training) ? has(oldSelf.spec.training) && self.spec.training == oldSelf.spec.training : !(has(oldSelf.spec.training))'
           message: training cannot change; create a new job with its own output
           fieldPath: .spec.training
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase in [''Pending'', ''Suspended'']
-            || self.spec.resources == oldSelf.spec.resources'
+            || (has(self.spec.resources) ? has(oldSelf.spec.resources) && self.spec.resources == oldSelf.spec.resources :
+            !(has(oldSelf.spec.resources)))'
           message: resources can change only while the job is Pending or Suspended; set spec.suspend first
           fieldPath: .spec.resources
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase in [''Pending'', ''Suspended'']
-            || self.spec.runtime == oldSelf.spec.runtime'
+            || (has(self.spec.runtime) ? has(oldSelf.spec.runtime) && self.spec.runtime == oldSelf.spec.runtime : !(has(oldSelf.spec.runtime)))'
           message: runtime can change only while the job is Pending or Suspended; set spec.suspend first
           fieldPath: .spec.runtime
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase in [''Pending'', ''Suspended'']
-            || self.spec.pod == oldSelf.spec.pod'
+            || (has(self.spec.pod) ? has(oldSelf.spec.pod) && self.spec.pod == oldSelf.spec.pod : !(has(oldSelf.spec.pod)))'
           message: pod can change only while the job is Pending or Suspended; set spec.suspend first
           fieldPath: .spec.pod

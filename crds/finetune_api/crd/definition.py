@@ -1,12 +1,30 @@
 """The CustomResourceDefinition, and the schema that editors check manifests against."""
 
+from itertools import accumulate, groupby
+
+from pydantic import BaseModel
+
 from finetune_api import API_VERSION, GROUP, KIND, PLURAL, VERSION
 from finetune_api.crd.schema import RULES, Schema, plain_schema, shape_only, structural
+from finetune_api.spec.fields import Edit, spec_fields
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import FineTuneJobStatus
 
-FIXED = ("model", "dataset", "output", "lora", "training")
-FIXED_WHILE_ACTIVE = ("resources", "runtime", "pod")
+
+def fields_with(edit: Edit, model: type[BaseModel] = FineTuneJobSpec) -> tuple[str, ...]:
+    """The dotted names of the fields with this edit rule. A section whose fields all have it is named as a whole."""
+    names = []
+    for section, members in groupby(spec_fields(model), key=lambda field: field.path[0]):
+        fields = list(members)
+        if all(field.edit == edit for field in fields):
+            names.append(section)
+        else:
+            names += [field.name for field in fields if field.edit == edit]
+    return tuple(names)
+
+
+FIXED = fields_with(Edit.NEVER)
+FIXED_WHILE_ACTIVE = fields_with(Edit.WHILE_IDLE)
 
 SCHEMES = {
     ("model", "uri"): ("hf", "pvc", "s3"),
@@ -32,13 +50,20 @@ _COLUMNS = (
 )
 
 
+def _unchanged(name: str) -> str:
+    """A CEL expression that holds if the field is absent from both versions of the spec, or equal in both."""
+    paths = list(accumulate(name.split("."), lambda parent, key: f"{parent}.{key}"))
+    in_new = " && ".join(f"has(self.spec.{path})" for path in paths)
+    in_old = " && ".join(f"has(oldSelf.spec.{path})" for path in paths)
+    return f"{in_new} ? {in_old} && self.spec.{name} == oldSelf.spec.{name} : !({in_old})"
+
+
 def _edit_rules() -> list[Schema]:
-    """They stand at the root, the one place from which a rule sees both spec and status."""
+    """These rules go at the schema's root, which is the only place where a rule sees both spec and status."""
     idle = "!has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase in ['Pending', 'Suspended']"
     fixed = [
         {
-            "rule": f"has(self.spec.{name}) ? has(oldSelf.spec.{name}) && self.spec.{name} == oldSelf.spec.{name}"
-            f" : !has(oldSelf.spec.{name})",
+            "rule": _unchanged(name),
             "message": f"{name} cannot change; create a new job with its own output",
             "fieldPath": f".spec.{name}",
         }
@@ -46,7 +71,7 @@ def _edit_rules() -> list[Schema]:
     ]
     fixed_while_active = [
         {
-            "rule": f"{idle} || self.spec.{name} == oldSelf.spec.{name}",
+            "rule": f"{idle} || ({_unchanged(name)})",
             "message": f"{name} can change only while the job is Pending or Suspended; set spec.suspend first",
             "fieldPath": f".spec.{name}",
         }
@@ -56,7 +81,7 @@ def _edit_rules() -> list[Schema]:
 
 
 def _address_rules(schemes: tuple[str, ...]) -> list[Schema]:
-    """An address cannot be edited, so a slip is best refused at apply."""
+    """A URI cannot be edited afterwards, so a typo in one is refused when the job is applied."""
     forms = ", ".join(f"{scheme}://" for scheme in schemes)
     return [
         {

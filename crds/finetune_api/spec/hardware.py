@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from finetune_api.base import ApiModel, cel_rules
+from finetune_api.spec.fields import Affects, Edit
 
 Attention = Literal["flash_attention_4", "flash_attention_3", "flash_attention_2", "sdpa", "eager"]
 Precision = Literal["bf16", "fp16", "fp32"]
@@ -17,6 +18,8 @@ PatchName = Literal[
     "rope-length-per-document",
 ]
 ShortName = Annotated[str, Field(min_length=1, max_length=128)]
+_GpuCount = Annotated[int, Field(strict=True, ge=0, le=65_536)]
+_Degree = Annotated[int, Field(strict=True, ge=1, le=1024)]
 
 _EVEN_NODES = "gpus is a total, and must be a multiple of nodes"
 _CPU_HAS_NO_GPU = "gpus: 0 trains on CPU, so leave vendor and gpuModels out"
@@ -37,13 +40,13 @@ class ResourcesSpec(ApiModel):
         )
     )
 
-    gpus: Literal["auto"] | Annotated[int, Field(strict=True, ge=0, le=65_536)] = "auto"
+    gpus: Annotated[Literal["auto"] | _GpuCount, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
     """GPUs in total. auto takes the fewest that fit; 0 trains on CPU."""
-    vendor: Literal["any", "nvidia", "amd"] = "any"
+    vendor: Annotated[Literal["any", "nvidia", "amd"], Edit.WHILE_IDLE, Affects.NOTHING] = "any"
     """The GPU vendor."""
-    gpu_models: list[ShortName] | None = Field(default=None, max_length=32)
+    gpu_models: Annotated[list[ShortName] | None, Edit.WHILE_IDLE, Affects.NOTHING] = Field(default=None, max_length=32)
     """Acceptable GPU models, such as H100 or MI300X, in order of preference."""
-    nodes: int | None = Field(default=None, ge=1, le=8192)
+    nodes: Annotated[int | None, Edit.WHILE_IDLE, Affects.NOTHING] = Field(default=None, ge=1, le=8192)
     """The number of nodes. By default the fewest."""
 
     @model_validator(mode="after")
@@ -64,21 +67,21 @@ class RuntimeSpec(ApiModel):
         )
     )
 
-    attention: Literal["auto", Attention] = "auto"
+    attention: Annotated[Literal["auto", Attention], Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
     """The attention kernel. auto takes the fastest that passes the start-up check; a named one runs or fails."""
-    precision: Literal["auto", Precision] = "auto"
+    precision: Annotated[Literal["auto", Precision], Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
     """The type to compute in. Trained weights and optimizer state are always fp32."""
-    packing: Switch = "auto"
+    packing: Annotated[Switch, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
     """Lay examples end to end. auto does so where it is exact; always fails where it is not."""
-    context_parallel: Literal["auto"] | Annotated[int, Field(strict=True, ge=1, le=1024)] = "auto"
+    context_parallel: Annotated[Literal["auto"] | _Degree, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
     """The number of ranks that share each example. auto uses more than one only where the longest does not fit."""
-    activation_checkpointing: Switch = "auto"
+    activation_checkpointing: Annotated[Switch, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
     """Recompute activations in the backward pass to save memory."""
-    compile: bool = False
+    compile: Annotated[bool, Edit.WHILE_IDLE, Affects.NOTHING] = False
     """Run each block through torch.compile. It adds about a minute at the start, and needs a compiler in the image."""
-    fsdp_wrap: list[ShortName] = Field(default=[], max_length=32)
+    fsdp_wrap: Annotated[list[ShortName], Edit.WHILE_IDLE, Affects.NOTHING] = Field(default=[], max_length=32)
     """The classes to shard one by one. Found from the model when empty."""
-    disabled_patches: list[PatchName] = Field(default=[], max_length=32)
+    disabled_patches: Annotated[list[PatchName], Edit.WHILE_IDLE, Affects.NOTHING] = Field(default=[], max_length=32)
     """Model patches not to apply."""
 
     @model_validator(mode="after")

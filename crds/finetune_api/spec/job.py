@@ -1,8 +1,11 @@
 """The FineTuneJob spec as a whole."""
 
+from typing import Annotated
+
 from pydantic import ConfigDict, Field
 
 from finetune_api.base import ApiModel, cel_rules
+from finetune_api.spec.fields import Affects, Edit
 from finetune_api.spec.hardware import ResourcesSpec, RuntimeSpec
 from finetune_api.spec.output import CheckpointSpec, MonitoringSpec, OutputSpec
 from finetune_api.spec.pod import PodSpec
@@ -40,12 +43,16 @@ class FineTuneJobSpec(ApiModel):
     runtime: RuntimeSpec = RuntimeSpec()
     checkpoint: CheckpointSpec = CheckpointSpec()
     monitoring: MonitoringSpec = MonitoringSpec()
-    suspend: bool = False
+    suspend: Annotated[bool, Edit.ALWAYS, Affects.NOTHING] = False
     """Save a checkpoint and free the GPUs. Set it back to resume."""
-    max_restarts: int = Field(default=3, ge=0, le=1000)
+    max_restarts: Annotated[int, Edit.ALWAYS, Affects.NOTHING] = Field(default=3, ge=0, le=1000)
     """How many crashes are retried. Evictions and lost nodes are not counted."""
-    active_deadline_seconds: int | None = Field(default=None, ge=1, le=MAX_SECONDS)
+    active_deadline_seconds: Annotated[int | None, Edit.ALWAYS, Affects.NOTHING] = Field(
+        default=None, ge=1, le=MAX_SECONDS
+    )
     """Save and fail this long after the job was created or last resumed."""
-    ttl_seconds_after_finished: int | None = Field(default=None, ge=0, le=MAX_SECONDS)
+    ttl_seconds_after_finished: Annotated[int | None, Edit.ALWAYS, Affects.NOTHING] = Field(
+        default=None, ge=0, le=MAX_SECONDS
+    )
     """Delete the job this long after it ends. Its output stays."""
-    pod: PodSpec = PodSpec()
+    pod: Annotated[PodSpec, Edit.WHILE_IDLE, Affects.NOTHING] = PodSpec()

@@ -1,10 +1,11 @@
 """Where results, checkpoints and measurements go."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
 from finetune_api.base import ApiModel
+from finetune_api.spec.fields import Affects, Edit
 from finetune_api.uris import MAX_URI_LENGTH, parse_uri
 
 TrackerName = Literal["tensorboard", "mlflow", "wandb"]
@@ -13,9 +14,9 @@ TrackerName = Literal["tensorboard", "mlflow", "wandb"]
 class OutputSpec(ApiModel):
     """The folder for the tuned model, its checkpoints and its metrics. Deleting the job never deletes it."""
 
-    uri: str = Field(min_length=1, max_length=MAX_URI_LENGTH)
+    uri: Annotated[str, Edit.NEVER, Affects.NOTHING] = Field(min_length=1, max_length=MAX_URI_LENGTH)
     """pvc://claim/path, s3://bucket/key or a path on a lasting volume."""
-    merged: bool = False
+    merged: Annotated[bool, Edit.NEVER, Affects.NOTHING] = False
     """With LoRA, also write merged/: the base model with the adapter folded in."""
 
     @field_validator("uri")
@@ -28,18 +29,18 @@ class OutputSpec(ApiModel):
 class CheckpointSpec(ApiModel):
     """When to save: by steps or by time, whichever comes first."""
 
-    every_steps: int = Field(default=500, ge=1)
+    every_steps: Annotated[int, Edit.ALWAYS, Affects.NOTHING] = Field(default=500, ge=1)
     """Steps between checkpoints."""
-    every_minutes: float = Field(default=30, gt=0)
+    every_minutes: Annotated[float, Edit.ALWAYS, Affects.NOTHING] = Field(default=30, gt=0)
     """Minutes between checkpoints."""
-    keep: int = Field(default=2, ge=1)
+    keep: Annotated[int, Edit.ALWAYS, Affects.NOTHING] = Field(default=2, ge=1)
     """How many complete checkpoints to keep."""
 
 
 class MonitoringSpec(ApiModel):
     """What is measured during training, and where else it is sent."""
 
-    eval_every_steps: int | None = Field(default=None, ge=1)
+    eval_every_steps: Annotated[int | None, Edit.ALWAYS, Affects.NOTHING] = Field(default=None, ge=1)
     """Steps between measurements of the held-out loss. By default a quarter of the run."""
-    trackers: list[TrackerName] = Field(default=[], max_length=3)
+    trackers: Annotated[list[TrackerName], Edit.ALWAYS, Affects.NOTHING] = Field(default=[], max_length=3)
     """Experiment trackers, each set up by its own environment variables. One that is down never fails the job."""

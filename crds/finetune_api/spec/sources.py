@@ -1,25 +1,30 @@
 """Where the model and the data come from."""
 
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from finetune_api.base import ApiModel, cel_rules
+from finetune_api.spec.fields import Affects, Edit
 from finetune_api.uris import MAX_URI_LENGTH, parse_uri
 
 
 class ModelSpec(ApiModel):
     """The model to start from."""
 
-    uri: str = Field(min_length=1, max_length=MAX_URI_LENGTH)
+    uri: Annotated[str, Edit.NEVER, Affects.SOURCE] = Field(min_length=1, max_length=MAX_URI_LENGTH)
     """hf://owner/name, pvc://claim/path, s3://bucket/key or a path."""
-    revision: str = Field(default="main", min_length=1, max_length=256)
+    revision: Annotated[str, Edit.NEVER, Affects.SOURCE] = Field(default="main", min_length=1, max_length=256)
     """The branch, tag or commit of an hf:// model. The commit it resolves to is recorded and kept."""
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, Edit.NEVER, Affects.TOKENS] = False
     """Run the Python code that ships with the model instead of transformers' own class."""
-    cache_uri: str | None = Field(default=None, min_length=1, max_length=MAX_URI_LENGTH)
+    cache_uri: Annotated[str | None, Edit.NEVER, Affects.SOURCE] = Field(
+        default=None, min_length=1, max_length=MAX_URI_LENGTH
+    )
     """A pvc:// or s3:// folder that jobs share, so that an hf:// model is downloaded once for all of them."""
-    chat_template: str | None = Field(default=None, min_length=1, max_length=49_152)
+    chat_template: Annotated[str | None, Edit.NEVER, Affects.TOKENS] = Field(
+        default=None, min_length=1, max_length=49_152
+    )
     """The text of a Jinja chat template to train and export with, instead of the model's own."""
 
     @field_validator("uri")
@@ -79,15 +84,17 @@ class DatasetSpec(ApiModel):
         )
     )
 
-    uri: str = Field(min_length=1, max_length=MAX_URI_LENGTH)
+    uri: Annotated[str, Edit.NEVER, Affects.SOURCE] = Field(min_length=1, max_length=MAX_URI_LENGTH)
     """A file, folder or glob: pvc://claim/path, s3://bucket/key, configmap://name/key, hf://datasets/... or a path."""
-    columns: Columns | None = None
+    columns: Annotated[Columns | None, Edit.NEVER, Affects.TOKENS] = None
     """Which columns hold the examples. Detected when absent."""
-    eval_fraction: float | None = Field(default=None, ge=0, lt=1)
+    eval_fraction: Annotated[float | None, Edit.NEVER, Affects.TOKENS] = Field(default=None, ge=0, lt=1)
     """The share of rows held out for evaluation. None by default."""
-    eval_uri: str | None = Field(default=None, min_length=1, max_length=MAX_URI_LENGTH)
+    eval_uri: Annotated[str | None, Edit.NEVER, Affects.SOURCE] = Field(
+        default=None, min_length=1, max_length=MAX_URI_LENGTH
+    )
     """Separate rows for evaluation, in the same shape."""
-    max_bad_rows: int = Field(default=0, ge=0)
+    max_bad_rows: Annotated[int, Edit.NEVER, Affects.TOKENS] = Field(default=0, ge=0)
     """How many unreadable rows are counted and skipped before the job fails."""
 
     @field_validator("uri", "eval_uri")

@@ -1,10 +1,11 @@
 """The settings that decide what the model learns."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
 from finetune_api.base import ApiModel, cel_rules
+from finetune_api.spec.fields import Affects, Edit
 
 DEFAULT_EPOCHS = 1
 DEFAULT_BATCH_SIZE = 32
@@ -21,9 +22,9 @@ Objective = Literal["causal-lm", "masked-lm"]
 class LoraSpec(ApiModel):
     """Train low-rank adapters on all linear layers but the head, instead of all weights."""
 
-    rank: int = Field(default=16, ge=1, le=4096)
+    rank: Annotated[int, Edit.NEVER, Affects.RESULT] = Field(default=16, ge=1, le=4096)
     """The rank of each adapter."""
-    alpha: float = Field(default=32, gt=0)
+    alpha: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=32, gt=0)
     """Adapters are scaled by alpha / rank."""
 
 
@@ -37,31 +38,33 @@ class TrainingSpec(ApiModel):
         )
     )
 
-    objective: Objective = "causal-lm"
+    objective: Annotated[Objective, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = "causal-lm"
     """causal-lm predicts the next token; masked-lm fills in hidden tokens, for encoders such as ESM."""
-    epochs: int | None = Field(default=None, ge=1, le=10_000)
+    epochs: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=10_000)
     """Passes over the data. 1 unless maxSteps is set."""
-    max_steps: int | None = Field(default=None, ge=1, le=100_000_000)
+    max_steps: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=100_000_000)
     """Optimizer steps, over as many epochs as they take."""
-    batch_size: int | None = Field(default=None, ge=1, le=1_000_000)
+    batch_size: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=1_000_000)
     """Examples in a step, over all ranks. 32 unless tokensPerStep is set."""
-    tokens_per_step: int | None = Field(default=None, ge=1, le=1_000_000_000)
+    tokens_per_step: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=1_000_000_000)
     """Fill each step with whole examples up to this many tokens, over all ranks."""
-    max_length: int | None = Field(default=None, ge=2, le=16_777_216)
+    max_length: Annotated[int | None, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = Field(
+        default=None, ge=2, le=16_777_216
+    )
     """Longer examples are cut on the right; plain text is split. By default 4096, or the model's context if less."""
-    learning_rate: float | None = Field(default=None, gt=0)
+    learning_rate: Annotated[float | None, Edit.NEVER, Affects.RESULT] = Field(default=None, gt=0)
     """The peak learning rate. By default 2e-5, or 2e-4 with LoRA."""
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    schedule: Annotated[Literal["cosine", "linear", "constant"], Edit.NEVER, Affects.RESULT] = "cosine"
     """How the learning rate moves after warm-up."""
-    warmup_ratio: float = Field(default=0.03, ge=0, le=1)
+    warmup_ratio: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=0.03, ge=0, le=1)
     """The share of steps over which the learning rate rises from zero."""
-    weight_decay: float = Field(default=0, ge=0)
+    weight_decay: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=0, ge=0)
     """AdamW's decay, on parameters of two or more dimensions."""
-    max_grad_norm: float = Field(default=1.0, ge=0)
+    max_grad_norm: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=1.0, ge=0)
     """Gradients are scaled down to this norm. 0 turns clipping off."""
-    shuffle: bool = True
+    shuffle: Annotated[bool, Edit.NEVER, Affects.RESULT] = True
     """Draw a new order in each epoch. false keeps the order of the files."""
-    seed: int = Field(default=0, ge=0, le=2**32 - 1)
+    seed: Annotated[int, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = Field(default=0, ge=0, le=2**32 - 1)
     """Decides the order of examples, the held-out rows, LoRA's initial values and dropout."""
 
     @model_validator(mode="after")

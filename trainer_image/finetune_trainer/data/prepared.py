@@ -11,6 +11,7 @@ from finetune_api.base import ApiModel
 from finetune_api.errors import JobError
 from finetune_api.facts import Facts
 from finetune_api.reasons import Reason
+from finetune_api.spec.fields import Affects, non_default_settings
 from finetune_trainer.base.storage.entries import content_key, local_copy
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve, work_folder
@@ -29,6 +30,14 @@ __all__ = [
     "preparation_path",
     "read_preparation",
 ]
+
+_FIRST_KEY = {
+    "model": ("uri", "revision", "trustRemoteCode", "cacheUri", "chatTemplate"),
+    "dataset": ("uri", "columns", "evalFraction", "evalUri", "maxBadRows"),
+    "columns": ("prompt", "completion", "messages", "text"),
+    "training": ("objective", "maxLength", "seed"),
+}
+"""The settings that version 0.1.0 hashed into the name of a preparation record. Never add to these."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +72,30 @@ class PreparationResult(ApiModel):
 
 
 def preparation_path(assignment: Assignment) -> UPath:
-    """One for each job, so that a stranger that names the same output changes nothing for its owner."""
+    """Each job has its own record, so that another job that names the same output cannot replace it."""
+    return work_folder(assignment) / "jobs" / f"{_preparation_key(assignment)}.json"
+
+
+def _preparation_key(assignment: Assignment) -> str:
+    """A hash of the job's UID and of every setting that preparation reads.
+
+    A job may be prepared by one version of the trainer and trained by the next, so the key must never change. The
+    settings of version 0.1.0 keep the layout that it hashed, and a later one counts only when it is not at its default.
+    """
     spec = assignment.spec
-    settings = spec.model_dump(mode="json", include={"model", "dataset"})
-    key = content_key(assignment.owner, settings, spec.training.objective, spec.training.max_length, spec.training.seed)
-    return work_folder(assignment) / "jobs" / f"{key}.json"
+    chosen = non_default_settings(spec, Affects.SOURCE | Affects.TOKENS)
+    model, dataset = spec.model.model_dump(mode="json"), spec.dataset.model_dump(mode="json")
+    if columns := dataset["columns"]:
+        dataset["columns"] = {k: v for k, v in columns.items() if v is not None or k in _FIRST_KEY["columns"]}
+    sources = {
+        "model": {key: model[key] for key in _FIRST_KEY["model"]},
+        "dataset": {key: dataset[key] for key in _FIRST_KEY["dataset"]},
+    }
+    parts = [assignment.owner, sources, spec.training.objective, spec.training.max_length, spec.training.seed]
+    hashed = {f"{section}.{key}" for section, keys in _FIRST_KEY.items() for key in keys}
+    if later := {name: value for name, value in chosen.items() if name not in hashed}:
+        parts.append(later)
+    return content_key(*parts)
 
 
 def read_preparation(assignment: Assignment) -> PreparationResult:

@@ -1,9 +1,11 @@
-"""Whether what an output already holds is this job's own work."""
+"""Decides whether an output that is in use belongs to this job, and so may be resumed."""
 
+from pydantic import ValidationError
 from upath import UPath
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
+from finetune_api.spec.fields import Affects, spec_fields
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.data.prepared import PreparationResult
 from finetune_trainer.output.checkpoints.catalog import list_checkpoints
@@ -34,7 +36,7 @@ def own_record(output: UPath, spec: FineTuneJobSpec, prepared: PreparationResult
 
 
 def is_finished(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> bool:
-    """An export that was removed, or is newly asked for, is made from the last checkpoint, never by training again."""
+    """False if an export is missing but can still be made from the last checkpoint. A finished run never retrains."""
     if record.export is None:
         return False
     lacks_merged = spec.lora and spec.output.merged and not any(name.startswith("merged/") for name in record.export)
@@ -52,15 +54,30 @@ def _results_in(output: UPath) -> list[str]:
 
 
 def _changed_setting(record: RunRecord, spec: FineTuneJobSpec) -> str | None:
-    wanted = resolved_spec(spec, record.facts.model.context_length)
-    if ("lora" in wanted) != ("lora" in record.spec):
+    """Describes the first setting that affects the result and in which the stored run differs from this job."""
+    if (spec.lora is not None) != ("lora" in record.spec):
         return "LoRA" if "lora" in record.spec else "full fine-tuning"
-    for section in ("lora", "training"):
-        old, new = record.spec.get(section, {}), wanted.get(section, {})
-        for key, value in old.items():
-            if new.get(key) != value:
-                return f"{section}.{key} {value}, not {new.get(key, 'unset')}"
+    fields = [field for field in spec_fields(type(spec)) if Affects.RESULT in field.affects]
+    sections = {field.path[0] for field in fields}
+    stored_sections = {name: section for name, section in record.spec.items() if name in sections}
+    other_sections = {name: section for name, section in spec.to_wire().items() if name not in sections}
+    try:
+        # Validation gives their defaults to the fields that did not exist yet when the run was stored.
+        stored_spec = spec.model_validate(other_sections | stored_sections)
+    except ValidationError as error:
+        name = ".".join(map(str, error.errors()[0]["loc"]))
+        return f"a value of {name} that this version of the trainer does not know"
+    context_length = record.facts.model.context_length
+    stored, wanted = resolved_spec(stored_spec, context_length), resolved_spec(spec, context_length)
+    for field in fields:
+        old, new = field.value_in(stored), field.value_in(wanted)
+        if old != new:
+            return f"{field.name} {_shown(old)}, not {_shown(new)}"
     return None
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else str(value)
 
 
 def _conflict(problem: str) -> JobError:

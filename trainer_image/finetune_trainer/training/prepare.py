@@ -9,6 +9,7 @@ from importlib.metadata import version
 
 from finetune_api.assignment import Assignment
 from finetune_api.facts import Facts
+from finetune_api.spec.fields import Affects, non_default_settings
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.storage.entries import content_key, ensure_entry, fingerprint, write_whole
 from finetune_trainer.base.storage.failures import named_storage_errors
@@ -76,11 +77,14 @@ def hide_torch(assignment: Assignment) -> Iterator[None]:
 
 
 def _examples_key(dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec) -> str:
+    """A hash of everything that the tokenized examples depend on."""
+    settings = non_default_settings(spec, Affects.TOKENS)
+    if not spec.dataset.eval_fraction:
+        settings.pop("training.seed", None)  # Preparation uses the seed only to choose the held-out rows.
     return content_key(
         (FORMAT_VERSION, version("finetune-operator"), version("transformers")),
         [[(file.name, fingerprint(file.path)) for file in files] for files in (dataset.train, dataset.eval)],
         [(name, fingerprint(model.path / name)) for name in model.small_files],
-        (spec.model.chat_template, spec.model.trust_remote_code, dataset.remarks),
-        spec.dataset.model_dump(mode="json", exclude={"uri", "eval_uri"}),
-        (spec.training.objective, spec.training.max_length, spec.dataset.eval_fraction and spec.training.seed),
+        dataset.remarks,
+        settings,
     )

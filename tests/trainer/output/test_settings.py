@@ -1,0 +1,91 @@
+"""Which settings a resume compares and the cache keys hold, also when a later version adds fields."""
+
+from types import SimpleNamespace
+from typing import Annotated
+
+import pytest
+from upath import UPath
+
+from finetune_api.assignment import Assignment
+from finetune_api.errors import JobError
+from finetune_api.spec.fields import Affects, Edit
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.spec.sources import DatasetSpec, ModelSpec
+from finetune_trainer.data.prepared import preparation_path
+from finetune_trainer.output.identity import own_record
+from finetune_trainer.training.prepare import _examples_key
+from support.records import job_spec, run_record, step_metrics, write_run
+
+
+class LaterModel(ModelSpec):
+    quantization: Annotated[str, Edit.NEVER, Affects.RESULT] = "none"
+
+
+class LaterDataset(DatasetSpec):
+    split: Annotated[str, Edit.NEVER, Affects.TOKENS] = "train"
+
+
+class LaterSpec(FineTuneJobSpec):
+    model: LaterModel
+    dataset: LaterDataset
+
+
+def later_spec(section="model", **fields):
+    wire = job_spec().to_wire()
+    wire[section] |= fields
+    return LaterSpec.model_validate(wire)
+
+
+def stored(folder, spec):
+    return UPath(write_run(folder, run_record(spec), [step_metrics(1)]))
+
+
+def keys(spec):
+    no_files = SimpleNamespace(train=[], eval=[], remarks=[], small_files=[])
+    record = preparation_path(Assignment(name="job", owner="uid", spec=spec))
+    return record.stem, _examples_key(no_files, no_files, spec)
+
+
+def test_a_resume_notices_a_setting_that_the_stored_run_did_not_have(tmp_path):
+    output = stored(tmp_path, job_spec())
+
+    assert own_record(output, later_spec())
+    with pytest.raises(JobError, match=r"model\.quantization none, not nf4"):
+        own_record(output, later_spec(quantization="nf4"))
+
+
+def test_a_resume_refuses_a_stored_setting_that_it_does_not_know(tmp_path):
+    record = run_record()
+    record.spec["training"]["beta"] = 0.5
+
+    with pytest.raises(JobError, match=r"training\.beta that this version"):
+        own_record(UPath(write_run(tmp_path, record, [step_metrics(1)])), job_spec())
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"model": {"uri": "pvc://moved/model", "revision": "v2", "trustRemoteCode": True}},
+        {"dataset": {"uri": "s3://moved/rows", "maxBadRows": 3}},
+        {"training": {"epochs": 1, "batchSize": 32}},
+        {"runtime": {"precision": "fp32"}, "checkpoint": {"keep": 5}, "output": {"uri": "out", "merged": True}},
+    ],
+)
+def test_settings_that_do_not_affect_the_result_may_differ_on_a_resume(tmp_path, sections):
+    assert own_record(stored(tmp_path, job_spec()), job_spec(**sections))
+
+
+def test_a_new_field_changes_the_keys_only_when_it_is_set_and_affects_the_tokens():
+    assert keys(later_spec()) == keys(later_spec(quantization="nf4")) == keys(job_spec())
+    assert set(keys(later_spec("dataset", split="test"))).isdisjoint(keys(job_spec()))
+
+
+def test_preparation_records_keep_the_names_that_version_0_1_0_gave_them():
+    detailed = job_spec(
+        model={"uri": "hf://a/b", "revision": "v2", "chatTemplate": "t"},
+        dataset={"uri": "rows", "columns": {"text": "body"}, "evalFraction": 0.1},
+        training={"seed": 3, "maxLength": 64, "objective": "masked-lm"},
+    )
+
+    assert keys(job_spec())[0] == "2a24e2d5ef042dc49c194e425498c1bb"
+    assert keys(detailed)[0] == "379e3e9eaaacab2a5d70167ce7ee38f2"
