@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from finetune_api.errors import JobError
 from finetune_operator.placement import plan_job
-from finetune_operator.placement.memory import Layout, Workload, estimate
+from finetune_operator.placement.memory import TrainingLayout, Workload, estimate
 from finetune_operator.placement.quantities import GIB
 from support.placement import LLAMA_1B, LLAMA_8B, LLAMA_70B, fleet_of, gpu_nodes, job_spec
 from support.simulation import MICRO_BATCHES, simulate
@@ -36,7 +36,7 @@ CASES = [
 ]
 
 
-def planned_layout(case: Case) -> Layout | None:
+def planned_layout(case: Case) -> TrainingLayout | None:
     spec = job_spec(
         lora={"rank": LORA_RANK} if case.lora else None,
         training={"maxLength": case.longest, "batchSize": 8 * case.ranks},
@@ -46,13 +46,13 @@ def planned_layout(case: Case) -> Layout | None:
         plan = plan_job(spec, MODELS[case.model], fleet_of(gpu_nodes("H100", 64)))
     except JobError:
         return None
-    return Layout(*(getattr(plan, field) for field in Layout._fields))
+    return TrainingLayout(*(getattr(plan, field) for field in TrainingLayout._fields))
 
 
 def measure(case: Case) -> float:
     """Prints one row and returns the estimate's relative error."""
     planned = planned_layout(case)
-    layout = planned or Layout(case.ranks, 1, case.longest, activation_checkpointing=True)
+    layout = planned or TrainingLayout(case.ranks, 1, case.longest, activation_checkpointing=True)
     workload = Workload(MODELS[case.model], LORA_RANK if case.lora else None, 2, case.longest)
     measured, expected = simulate(workload, layout, case.ranks), estimate(workload, layout, case.ranks).total
     error = expected / measured.peak_bytes - 1

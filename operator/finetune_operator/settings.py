@@ -6,7 +6,7 @@ from pydantic import Field
 
 from finetune_api.base import ApiModel
 from finetune_api.spec.pod import PodResources, Reference
-from finetune_operator.placement import Settings as Placement
+from finetune_operator.placement import PlacementSettings
 
 
 class Security(ApiModel):
@@ -43,4 +43,4 @@ class Settings(ApiModel):
     security: Security = Security()
     trainer: Trainer = Trainer()
     timing: Timing = Timing()
-    placement: Placement = Placement()
+    placement: PlacementSettings = PlacementSettings()

@@ -2,7 +2,7 @@
 
 from finetune_api.facts import DataFacts, Facts, ModelFacts
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_operator.placement import Fleet, Settings
+from finetune_operator.placement import Fleet, PlacementSettings
 
 
 def prefixed(prefix, pairs):
@@ -67,7 +67,7 @@ def gpu_pod(uid, node_name, gpus, resource="nvidia.com/gpu", phase="Running"):
 
 
 def fleet_of(*node_lists, settings=None):
-    fleet = Fleet(Settings.model_validate(settings or {}))
+    fleet = Fleet(PlacementSettings.model_validate(settings or {}))
     for nodes in node_lists:
         for raw in nodes:
             fleet.put_node(raw)

@@ -15,7 +15,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 from finetune_cli.cluster.api import Api, ClusterError, Object
 from finetune_cli.output import print_warning
 from finetune_operator.manifests.volumes import all_claims
-from finetune_operator.placement import Fleet, Settings
+from finetune_operator.placement import Fleet, PlacementSettings
 from finetune_operator.records import Claim, node_terms
 
 MAX_NODES_FILE_BYTES = 256 * 2**20
@@ -24,7 +24,7 @@ _SETTINGS_KEY = "settings.json"
 
 
 def fleet_from_file(path: Path) -> Fleet:
-    fleet = Fleet(Settings())
+    fleet = Fleet(PlacementSettings())
     try:
         if path.stat().st_size > MAX_NODES_FILE_BYTES:
             raise JobError(Reason.INVALID_SPEC, f"{path} is larger than {MAX_NODES_FILE_BYTES // 2**20} MiB")
@@ -74,17 +74,17 @@ def job_storage(api: Api, spec: FineTuneJobSpec) -> Storage:
     return Storage(volumes, single_node_claim)
 
 
-def _operator_settings(api: Api) -> Settings:
+def _operator_settings(api: Api) -> PlacementSettings:
     with _if_allowed("read the operator's settings, so the chart's defaults are used"):
         for config_map in api.items("/api/v1/configmaps", labelSelector=_OPERATOR_LABEL):
             if text := (config_map.get("data") or {}).get(_SETTINGS_KEY):
                 try:
-                    return Settings.model_validate(json.loads(text)["placement"])
+                    return PlacementSettings.model_validate(json.loads(text)["placement"])
                 except (ValidationError, ValueError, KeyError, TypeError):
                     name = "{namespace}/{name}".format(**config_map["metadata"])
                     print_warning(f"the ConfigMap {name} holds no settings that this version understands")
         print_warning("no operator was found in the cluster, so the chart's defaults are used")
-    return Settings()
+    return PlacementSettings()
 
 
 @contextmanager

@@ -1,17 +1,21 @@
-"""From nodes, a spec and model facts to a plan. Pure: nothing here talks to a cluster."""
+"""Makes a plan from the nodes, a job's spec and the facts of its model. Nothing here talks to a cluster.
+
+`fleet` groups the nodes into pools, `candidates` finds the pools that a spec allows, `fitting` sizes the job for each
+of them, and `planner` picks one.
+"""
 
 from finetune_operator.placement.fleet import Fleet
 from finetune_operator.placement.local import LocalGpu, LocalMachine, plan_local
 from finetune_operator.placement.nodes import Node
 from finetune_operator.placement.planner import better_plan, plan_job, prepare_placement
-from finetune_operator.placement.settings import Settings
+from finetune_operator.placement.settings import PlacementSettings
 
 __all__ = [
     "Fleet",
     "LocalGpu",
     "LocalMachine",
     "Node",
-    "Settings",
+    "PlacementSettings",
     "better_plan",
     "plan_job",
     "plan_local",

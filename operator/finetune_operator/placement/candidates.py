@@ -1,4 +1,4 @@
-"""The pools that a job's spec allows, before its size is known, and why the others are out."""
+"""Finds the pools that a job's spec allows, before the job is sized, and records why it rules out the others."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,19 +10,18 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.hardware import ResourcesSpec
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.pod import PodSpec
+from finetune_operator.placement.allocations import Allocation, cpu_allocations, gpu_allocations
 from finetune_operator.placement.catalogue import words
 from finetune_operator.placement.fitting import ways_to_fit
 from finetune_operator.placement.fleet import Fleet
 from finetune_operator.placement.labels import Gpu
 from finetune_operator.placement.numerics import choose_numerics, refuse_impossible_attention
 from finetune_operator.placement.pods import gpu_tolerations
-from finetune_operator.placement.pools import Constraints, Pool, Selection
+from finetune_operator.placement.pools import NodeConstraints, NodeSelection, Pool
 from finetune_operator.placement.quantities import count
-from finetune_operator.placement.selectors import Requirement, Toleration, parse_term
-from finetune_operator.placement.shapes import cpu_shapes, gpu_shapes
-from finetune_operator.placement.sizing import Shape
+from finetune_operator.placement.selectors import Requirement, parse_term
 
-Volumes = Sequence[Sequence[Mapping[str, Any]]]
+VolumeTerms = Sequence[Sequence[Mapping[str, Any]]]
 """For each bound volume with node affinity, its nodeSelectorTerms."""
 
 _MAX_POOLS_NAMED = 6
@@ -31,41 +30,46 @@ _MAX_POOLS_NAMED = 6
 @dataclass(frozen=True)
 class Candidate:
     pool: Pool
-    selection: Selection
-    shapes: tuple[Shape, ...]
+    selection: NodeSelection
+    allocations: tuple[Allocation, ...]
     preference: int
-    """The place of its GPU in `gpuModels`."""
+    """The index of the pool's GPU in `resources.gpuModels`. Lower is better."""
 
 
 @dataclass
-class Survey:
+class PoolSurvey:
     spec: FineTuneJobSpec
     candidates: list[Candidate] = field(default_factory=list)
     refusals: list[tuple[Pool, JobError]] = field(default_factory=list)
 
     def no_match(self) -> JobError:
-        """What was asked and what exists, the nearest misses first."""
+        """The error that says what was asked for and what exists. Pools that failed only at sizing come first."""
         refusals = sorted(self.refusals, key=lambda refusal: refusal[1].reason == Reason.NO_MATCHING_NODES)
         found = [f"{pool}: {error.message}." for pool, error in refusals[:_MAX_POOLS_NAMED]]
         if len(refusals) > _MAX_POOLS_NAMED:
             found.append(f"And {count(len(refusals) - _MAX_POOLS_NAMED, 'other pool')}.")
         if any(error.reason == Reason.DOES_NOT_FIT for _, error in refusals):
             found.append(f"To make it fit, {ways_to_fit(self.spec)}.")
-        nothing = "no nodes." if self.spec.resources.gpus == 0 else "no GPUs; set resources.gpus to 0 to train on CPU."
-        message = f"Asked for {_asked(self.spec.resources)}. The cluster has {' '.join(found) or nothing}"
-        return JobError(Reason.NO_MATCHING_NODES, message, refusals[0][1].field if refusals else "spec.resources.gpus")
+        if not found:
+            on_cpu = self.spec.resources.gpus == 0
+            found.append("no nodes." if on_cpu else "no GPUs; set resources.gpus to 0 to train on CPU.")
+        message = f"Asked for {_asked(self.spec.resources)}. The cluster has {' '.join(found)}"
+        spec_field = refusals[0][1].field if refusals else "spec.resources.gpus"
+        return JobError(Reason.NO_MATCHING_NODES, message, spec_field)
 
 
-def survey(spec: FineTuneJobSpec, model: ModelFacts | None, fleet: Fleet, volumes: Volumes) -> Survey:
+def survey(spec: FineTuneJobSpec, model: ModelFacts | None, fleet: Fleet, volumes: VolumeTerms) -> PoolSurvey:
     """Raises JobError for a spec that no cluster could serve."""
     resources, degree = spec.resources, spec.runtime.context_parallel
     if resources.gpus != "auto" and degree != "auto" and resources.gpus % degree:
         message = f"{degree} does not divide resources.gpus ({resources.gpus})"
         raise JobError(Reason.INVALID_SPEC, message, "spec.runtime.contextParallel")
-    refuse_impossible_attention(spec.runtime, model, "cpu" if resources.gpus == 0 else resources.vendor)
-    result = Survey(spec)
+    on_cpu = resources.gpus == 0
+    refuse_impossible_attention(spec.runtime, model, "cpu" if on_cpu else resources.vendor)
+    result = PoolSurvey(spec)
     for pool in fleet.pools:
-        if (pool.kind.gpu is None) == (resources.gpus == 0):
+        is_cpu_pool = pool.kind.gpu is None
+        if is_cpu_pool == on_cpu:
             try:
                 result.candidates.append(_candidate(pool, spec, fleet, volumes))
             except JobError as error:
@@ -73,7 +77,7 @@ def survey(spec: FineTuneJobSpec, model: ModelFacts | None, fleet: Fleet, volume
     return result
 
 
-def _candidate(pool: Pool, spec: FineTuneJobSpec, fleet: Fleet, volumes: Volumes) -> Candidate:
+def _candidate(pool: Pool, spec: FineTuneJobSpec, fleet: Fleet, volumes: VolumeTerms) -> Candidate:
     resources, gpu = spec.resources, pool.kind.gpu
     if gpu and resources.vendor not in ("any", gpu.vendor):
         raise _refusal(f"not {resources.vendor}", "spec.resources.vendor")
@@ -86,18 +90,22 @@ def _candidate(pool: Pool, spec: FineTuneJobSpec, fleet: Fleet, volumes: Volumes
     selection = pool.select(constraints_of(pool, spec.pod, fleet, volumes))
     if not selection.names:
         raise _refusal(selection.exclusions(), "spec.pod")
+    # This raises if the pool's GPU cannot run the precision or kernel that the spec names.
     choose_numerics(spec.runtime, None, gpu)
     multiple = 1 if spec.runtime.context_parallel == "auto" else spec.runtime.context_parallel
     if gpu:
         total = None if resources.gpus == "auto" else resources.gpus
-        shapes = gpu_shapes(gpu, selection.sizes, total, resources.nodes, multiple)
+        allocations = gpu_allocations(gpu, selection.sizes, total, resources.nodes, multiple)
     else:
-        shapes = cpu_shapes(selection.sizes, resources.nodes, multiple)
-    if not shapes:
-        why = "a job is never spread over these" if gpu and gpu.sharing else "too few"
-        why += f" for contextParallel {multiple}" if multiple > 1 and resources.gpus == "auto" else ""
-        raise _refusal(f"{why} ({selection.exclusions()})" if selection.excluded else why, "spec.resources")
-    return Candidate(pool, selection, shapes, preference)
+        allocations = cpu_allocations(selection.sizes, resources.nodes, multiple)
+    if not allocations:
+        why = "a job is never spread over several shared GPUs" if gpu and gpu.sharing else "too few"
+        if multiple > 1 and resources.gpus == "auto":
+            why += f" for contextParallel {multiple}"
+        if selection.excluded:
+            why += f" ({selection.exclusions()})"
+        raise _refusal(why, "spec.resources")
+    return Candidate(pool, selection, allocations, preference)
 
 
 def _refusal(why: str, field: str) -> JobError:
@@ -105,21 +113,20 @@ def _refusal(why: str, field: str) -> JobError:
 
 
 def _preference(gpu: Gpu, wanted: list[str], fleet: Fleet) -> int:
-    for place, name in enumerate(wanted):
+    for index, name in enumerate(wanted):
         if words(name) == words(gpu.name):
-            return place
+            return index
         # A longer name, such as A100-80GB, also asks for that variant's memory.
         model = fleet.settings.catalogue.by_name(name, gpu.vendor)
         if model and model.name == gpu.name and (gpu.memory or 0) >= 0.95 * model.memory:
-            return place
+            return index
     raise _refusal("not in resources.gpuModels", "spec.resources.gpuModels")
 
 
-def constraints_of(pool: Pool, pod: PodSpec, fleet: Fleet, volumes: Volumes = ()) -> Constraints:
-    tolerations = (*pod.tolerations, *gpu_tolerations(pool.kind, fleet.settings))
-    return Constraints(
+def constraints_of(pool: Pool, pod: PodSpec, fleet: Fleet, volumes: VolumeTerms = ()) -> NodeConstraints:
+    return NodeConstraints(
         selector=tuple(Requirement(key, "In", (value,)) for key, value in pod.node_selector.items()),
-        tolerations=tuple(Toleration.parse(toleration.to_wire()) for toleration in tolerations),
+        tolerations=(*pod.tolerations, *gpu_tolerations(pool.kind, fleet.settings)),
         volumes=tuple(tuple(map(parse_term, terms)) for terms in volumes),
     )
 

@@ -13,14 +13,14 @@ from finetune_api.base import ApiModel
 from finetune_operator.placement.quantities import GIB
 
 GpuVendor = Literal["nvidia", "amd"]
-Architecture = Annotated[str, Field(pattern=r"^(sm_\d{2,3}|gfx[0-9a-f]{3,4})$")]
+GpuArchitecture = Annotated[str, Field(pattern=r"^(sm_\d{2,3}|gfx[0-9a-f]{3,4})$")]
 
 
 class GpuModel(ApiModel):
     """One entry of the catalogue; catalogue.yaml explains the fields."""
 
     name: str = Field(pattern=r"^[A-Za-z0-9][-\w. ]{0,62}$")
-    architecture: Architecture
+    architecture: GpuArchitecture
     memory_gib: float = Field(gt=0, alias="memoryGiB")
     tflops: float | None = Field(default=None, gt=0)
     cpu: Literal["amd64", "arm64"] = "amd64"
@@ -52,9 +52,12 @@ def _built_in() -> tuple[GpuModel, ...]:
 class Catalogue:
     def __init__(self, additions: Sequence[GpuModel] = ()) -> None:
         self._models = (*additions, *_built_in())
-        aliases = [(words(alias), model) for model in self._models for alias in model.aliases or (model.name,)]
-        # The sort is stable, so an addition wins over a built-in alias of the same length.
-        self._aliases = sorted((pair for pair in aliases if pair[0]), key=lambda pair: -len(pair[0]))
+        self._aliases: list[tuple[frozenset[str], GpuModel]] = []
+        for model in self._models:
+            names = model.aliases or (model.name,)
+            self._aliases += [(words(name), model) for name in names if words(name)]
+        # The alias with the most words wins. The sort is stable, so an addition wins a tie with a built-in model.
+        self._aliases.sort(key=lambda pair: len(pair[0]), reverse=True)
 
     def by_name(self, product: str, vendor: GpuVendor | None = None) -> GpuModel | None:
         present = words(product)
@@ -67,5 +70,7 @@ class Catalogue:
     def by_instance_type(self, instance_type: str, vendor: GpuVendor) -> GpuModel | None:
         family, dot, _ = instance_type.partition(".")
         if not dot:
+            # Only AWS writes family.size. The other clouds put the GPU's name into the instance type.
             return self.by_name(instance_type, vendor)
-        return next((m for m in self._models if family in m.instance_families and m.vendor == vendor), None)
+        matches = (model for model in self._models if family in model.instance_families)
+        return next((model for model in matches if model.vendor == vendor), None)

@@ -1,4 +1,4 @@
-"""Fitting one job to one kind of device: the part that plans for a cluster and for this machine share."""
+"""Sizes one job for one kind of device and explains the result. Plans for a cluster and for this machine use it."""
 
 from dataclasses import dataclass
 
@@ -7,55 +7,61 @@ from finetune_api.facts import Facts, ModelFacts
 from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_operator.placement.allocations import ASSUMED_GPU_MEMORY, Allocation
 from finetune_operator.placement.labels import Gpu
 from finetune_operator.placement.memory import Workload
 from finetune_operator.placement.numerics import Numerics, choose_numerics
 from finetune_operator.placement.quantities import count, gib
-from finetune_operator.placement.shapes import ASSUMED_GPU_MEMORY
-from finetune_operator.placement.sizing import Freedom, Shape, Sizing, leanest, size
+from finetune_operator.placement.sizing import LayoutOptions, Sizing, leanest, size
 
 
 @dataclass(frozen=True)
-class Demand:
-    """A job, as far as sizing is concerned."""
+class SizingRequest:
+    """The parts of a job that sizing depends on."""
 
     spec: FineTuneJobSpec
     model: ModelFacts
     longest: int
-    typical: int
+    """Tokens in the longest example."""
+    mean_length: int
     step_tokens: int
+    """The most tokens that a step can hold."""
     out_of_memory: int
+    """How many earlier attempts ran out of memory."""
 
     @classmethod
-    def of(cls, spec: FineTuneJobSpec, facts: Facts | ModelFacts, out_of_memory: int = 0) -> "Demand":
+    def of(cls, spec: FineTuneJobSpec, facts: Facts | ModelFacts, out_of_memory: int = 0) -> "SizingRequest":
         """With the model's facts alone, examples are taken to be as long as maxLength allows."""
         model = facts.model if isinstance(facts, Facts) else facts
         training = spec.training.resolved(lora=spec.lora is not None, context_length=model.context_length)
-        longest = max(1, facts.data.longest if isinstance(facts, Facts) else training.max_length or 0)
+        if isinstance(facts, Facts):
+            longest = max(1, facts.data.longest)
+            mean_length = facts.data.tokens // max(1, facts.data.examples)
+        else:
+            longest = mean_length = training.max_length or 1
         step_tokens = training.tokens_per_step or (training.batch_size or 0) * longest
-        typical = facts.data.tokens // max(1, facts.data.examples) if isinstance(facts, Facts) else longest
-        return cls(spec, model, longest, typical, step_tokens, out_of_memory)
+        return cls(spec, model, longest, mean_length, step_tokens, out_of_memory)
 
 
 @dataclass(frozen=True)
-class Fit:
-    demand: Demand
+class SizedJob:
+    request: SizingRequest
     gpu: Gpu | None
     numerics: Numerics
     workload: Workload
     sizing: Sizing
 
     def plan(self, *reasons: str) -> Plan:
-        """The plan, without what only a cluster knows."""
-        shape, layout, expected = self.sizing
+        """The plan, apart from the pool, the image and the pod's placement."""
+        allocation, layout, expected = self.sizing
         return Plan(
             vendor=self.gpu.vendor if self.gpu else "cpu",
             gpu=self.gpu.name if self.gpu else None,
             architecture=self.gpu.architecture if self.gpu else None,
             attention=self.numerics.attention,
             precision=self.numerics.precision,
-            nodes=shape.nodes,
-            processes_per_node=shape.per_node,
+            nodes=allocation.nodes,
+            processes_per_node=allocation.per_node,
             estimated_memory_bytes=expected.total,
             peak_tflops=self.gpu.tflops if self.gpu and self.numerics.precision != "fp32" else None,
             reasons=[*reasons, *self.numerics.reasons, *_layout_reasons(self), *_warnings(self)],
@@ -63,36 +69,44 @@ class Fit:
         )
 
 
-def fit(demand: Demand, gpu: Gpu | None, shapes: tuple[Shape, ...]) -> Fit:
-    """Raises JobError with the numbers."""
-    spec = demand.spec
-    numerics = choose_numerics(spec.runtime, demand.model, gpu)
+def fit(request: SizingRequest, gpu: Gpu | None, allocations: tuple[Allocation, ...]) -> SizedJob:
+    """Raises a JobError that gives the memory needed and available if the job fits none of the allocations."""
+    spec = request.spec
+    numerics = choose_numerics(spec.runtime, request.model, gpu)
     workload = Workload(
-        model=demand.model,
+        model=request.model,
         lora_rank=spec.lora.rank if spec.lora else None,
         compute_bytes=4 if numerics.precision == "fp32" else 2,
-        longest=demand.longest,
+        longest=request.longest,
         eager=numerics.attention == "eager",
     )
-    freedom = _freedom(demand, on_cpu=gpu is None)
-    sizing = size(workload, freedom, shapes, demand.out_of_memory)
-    if sizing is None and demand.out_of_memory and size(workload, freedom, shapes):
+    options = _layout_options(request, on_cpu=gpu is None)
+    sizing = size(workload, options, allocations, request.out_of_memory)
+    if sizing is None and request.out_of_memory and size(workload, options, allocations):
         raise JobError(Reason.GPU_OUT_OF_MEMORY, f"no leaner plan is left; {ways_to_fit(spec)}", "spec.resources.gpus")
     if sizing is None:
-        sizing = leanest(workload, freedom, shapes[-8:])
-        # An assumed memory size is no ground for refusing a count that the user chose.
-        if not (gpu and gpu.memory is None and spec.resources.gpus != "auto" and not demand.out_of_memory):
-            raise JobError(Reason.DOES_NOT_FIT, _too_large(demand, gpu, sizing), "spec.resources.gpus")
-    return Fit(demand, gpu, numerics, workload, sizing)
+        # The least memory is reached on one of the largest allocations.
+        sizing = leanest(workload, options, allocations[-8:])
+        # A GPU's assumed memory is too weak a reason to refuse a count that the user chose, so that job is tried once.
+        memory_is_assumed = gpu is not None and gpu.memory is None
+        try_anyway = memory_is_assumed and spec.resources.gpus != "auto" and not request.out_of_memory
+        if not try_anyway:
+            raise JobError(Reason.DOES_NOT_FIT, _too_large(request, gpu, sizing), "spec.resources.gpus")
+    return SizedJob(request, gpu, numerics, workload, sizing)
 
 
-def _freedom(demand: Demand, *, on_cpu: bool) -> Freedom:
-    runtime = demand.spec.runtime
+def _layout_options(request: SizingRequest, *, on_cpu: bool) -> LayoutOptions:
+    runtime = request.spec.runtime
     # A model's own code may bypass the attention function that context parallelism needs.
-    degree = 1 if runtime.context_parallel == "auto" and demand.model.remote_code else runtime.context_parallel
-    # On CPU small micro-batches stay in the caches, but a shared prefix pays only over several examples.
-    fastest, busy = (min(max(3 * demand.typical, 512), 4096), 0) if on_cpu else (16_384, 2048)
-    return Freedom(degree, runtime.activation_checkpointing, demand.step_tokens, fastest, busy)
+    degree = 1 if runtime.context_parallel == "auto" and request.model.remote_code else runtime.context_parallel
+    if on_cpu:
+        # Small micro-batches stay in a CPU's caches, but a shared prefix saves work only across several examples.
+        largest = min(max(3 * request.mean_length, 512), 4096)
+        smallest_efficient = 0
+    else:
+        largest = 16_384
+        smallest_efficient = 2048
+    return LayoutOptions(degree, runtime.activation_checkpointing, request.step_tokens, largest, smallest_efficient)
 
 
 def _breakdown(sizing: Sizing) -> str:
@@ -103,11 +117,11 @@ def _breakdown(sizing: Sizing) -> str:
     )
 
 
-def _too_large(demand: Demand, gpu: Gpu | None, sizing: Sizing) -> str:
-    ranks = count(sizing.shape.ranks, "GPU" if gpu else "CPU rank")
+def _too_large(request: SizingRequest, gpu: Gpu | None, sizing: Sizing) -> str:
+    ranks = count(sizing.allocation.ranks, "GPU" if gpu else "CPU rank")
     return (
-        f"with {ranks} and examples of {demand.longest:,} tokens, each needs {_breakdown(sizing)} "
-        f"but has {gib(sizing.shape.budget)} to use"
+        f"with {ranks} and examples of {request.longest:,} tokens, each needs {_breakdown(sizing)} "
+        f"but has {gib(sizing.allocation.budget)} to use"
     )
 
 
@@ -121,16 +135,18 @@ def ways_to_fit(spec: FineTuneJobSpec) -> str:
         "set runtime.contextParallel to auto": spec.runtime.context_parallel != "auto",
         "set runtime.precision to auto": spec.runtime.precision == "fp32" and spec.resources.gpus != 0,
     }
-    return f"{', '.join(option for option, applies in options.items() if applies)}, or lower training.maxLength"
+    applicable = [option for option, applies in options.items() if applies]
+    return f"{', '.join(applicable)}, or lower training.maxLength"
 
 
-def _layout_reasons(fitted: Fit) -> list[str]:
-    (shape, layout, _), demand = fitted.sizing, fitted.demand
-    runtime = demand.spec.runtime
-    limit = f" of {gib(shape.budget)} usable" if shape.budget != float("inf") else ""
+def _layout_reasons(job: SizedJob) -> list[str]:
+    allocation, layout, _ = job.sizing
+    request = job.request
+    runtime = request.spec.runtime
+    limit = f" of {gib(allocation.budget)} usable" if allocation.budget != float("inf") else ""
     reasons = [
-        f"memory: each rank needs about {_breakdown(fitted.sizing)}{limit}, "
-        f"with micro-batches of {layout.micro_batch_tokens:,} tokens and examples of up to {demand.longest:,}"
+        f"memory: each rank needs about {_breakdown(job.sizing)}{limit}, "
+        f"with micro-batches of {layout.micro_batch_tokens:,} tokens and examples of up to {request.longest:,}"
     ]
     if layout.activation_checkpointing and runtime.activation_checkpointing == "auto":
         reasons.append("activation checkpointing: the activations do not fit without it")
@@ -138,16 +154,17 @@ def _layout_reasons(fitted: Fit) -> list[str]:
         reasons.append(f"context parallelism {layout.context_parallel}: the longest example does not fit otherwise")
     if layout.keep_gathered:
         reasons.append("whole weights and gradients fit on each rank, so shards communicate once a step")
-    if layout.shard_size < shape.ranks:
-        copies = shape.ranks // layout.shard_size
+    if layout.shard_size < allocation.ranks:
+        copies = allocation.ranks // layout.shard_size
         reasons.append(f"{copies} copies of the weights, each over {count(layout.shard_size, 'rank')}: less traffic")
-    if demand.out_of_memory:
-        reasons.append(f"leaner than the estimate asks, after {count(demand.out_of_memory, 'out-of-memory failure')}")
+    if request.out_of_memory:
+        failures = count(request.out_of_memory, "out-of-memory failure")
+        reasons.append(f"planned to use less memory than the estimate allows, after {failures}")
     return reasons
 
 
-def _warnings(fitted: Fit) -> list[str]:
-    gpu, context = fitted.gpu, fitted.demand.model.context_length
+def _warnings(job: SizedJob) -> list[str]:
+    gpu, context = job.gpu, job.request.model.context_length
     warnings = []
     if gpu and not (gpu.memory and gpu.architecture):
         assumed = "" if gpu.memory else f", so {gib(ASSUMED_GPU_MEMORY)} of memory is assumed"
@@ -155,10 +172,11 @@ def _warnings(fitted: Fit) -> list[str]:
         warnings.append(f"unknown GPU{assumed}: install {labeller}, or add the model to the chart's gpus.catalogue")
     if gpu and gpu.sharing == "time-sliced":
         warnings.append("a time-sliced GPU shares its memory with other pods, which the estimate cannot count")
-    groups = fitted.sizing.shape.ranks // fitted.sizing.layout.context_parallel
-    training = fitted.demand.spec.training
-    if training.tokens_per_step is None and (examples := fitted.demand.step_tokens // fitted.demand.longest) < groups:
+    groups = job.sizing.allocation.ranks // job.sizing.layout.context_parallel
+    training = job.request.spec.training
+    examples = job.request.step_tokens // job.request.longest
+    if training.tokens_per_step is None and examples < groups:
         warnings.append(f"a step of {count(examples, 'example')} keeps only some of {groups} data-parallel ranks busy")
-    if context and fitted.demand.longest > context:
-        warnings.append(f"examples of {fitted.demand.longest:,} tokens exceed the model's context of {context:,}")
+    if context and job.request.longest > context:
+        warnings.append(f"examples of {job.request.longest:,} tokens exceed the model's context of {context:,}")
     return warnings

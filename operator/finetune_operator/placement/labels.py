@@ -1,4 +1,4 @@
-"""What the readers of each vendor's labels share."""
+"""Reads node labels, including those that clouds set for the GPUs of either vendor."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ _INSTANCE_TYPES = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/insta
 
 @dataclass(frozen=True)
 class Gpu:
-    """What one unit of a GPU resource stands for. None is what the labels did not tell."""
+    """One unit of a GPU resource. A field is None when the node's labels do not give it."""
 
     vendor: GpuVendor
     name: str
@@ -41,16 +41,17 @@ class Gpu:
     memory: int | None = None
     tflops: float | None = None
     sharing: str | None = None
-    """Why a job may take one unit only: "MIG slice", "time-sliced" and so on. None for whole GPUs of one model."""
+    """How the GPU is shared, such as "MIG slice" or "time-sliced". A job takes only one unit of a shared GPU."""
 
     def __str__(self) -> str:
-        details = (self.architecture, gib(self.memory) if self.memory else None, self.sharing)
+        memory = gib(self.memory) if self.memory else None
+        details = ", ".join(filter(None, (self.architecture, memory, self.sharing)))
         name = f"unknown {self.vendor} GPU" if self.name == UNKNOWN else self.name
-        return f"{name} ({', '.join(filter(None, details))})" if any(details) else name
+        return f"{name} ({details})" if details else name
 
 
 class LabelReader:
-    """Remembers the labels that identified a GPU, since the same ones pin pods to it."""
+    """Reads labels and records them in `pins`, which become the node affinity of pods that want the same GPU."""
 
     def __init__(self, labels: Mapping[str, str]) -> None:
         self.labels = labels
@@ -69,7 +70,7 @@ class LabelReader:
         return int(text) if text and text.isdecimal() else None
 
     def unpinned_number(self, *keys: str) -> int | None:
-        """For what may differ between the nodes of a pool."""
+        """Reads a label without recording it, so that its value may differ between the nodes of a pool."""
         return LabelReader(self.labels).number(*keys)
 
 
@@ -80,13 +81,17 @@ def read_cloud_model(reader: LabelReader, catalogue: Catalogue, vendor: GpuVendo
         return model, model.name if model else name
     instance_type = LabelReader(reader.labels).text(*_INSTANCE_TYPES)
     if instance_type and (model := catalogue.by_instance_type(instance_type, vendor)):
+        # The instance type is recorded only now that it has identified the GPU.
         reader.text(*_INSTANCE_TYPES)
         return model, model.name
     return None, UNKNOWN
 
 
 def read_cloud_memory(reader: LabelReader) -> int | None:
-    return next((size * unit for key, unit in _CLOUD_MEMORY.items() if (size := reader.number(key))), None)
+    for key, unit in _CLOUD_MEMORY.items():
+        if size := reader.number(key):
+            return size * unit
+    return None
 
 
 def read_cloud_count(reader: LabelReader) -> int | None:

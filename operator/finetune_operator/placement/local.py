@@ -8,12 +8,11 @@ from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_api.spec.hardware import ResourcesSpec
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_operator.placement.allocations import Allocation, cpu_budget, gpu_budget
 from finetune_operator.placement.catalogue import Catalogue, GpuVendor
-from finetune_operator.placement.fitting import Demand, fit, ways_to_fit
+from finetune_operator.placement.fitting import SizingRequest, fit, ways_to_fit
 from finetune_operator.placement.labels import Gpu
 from finetune_operator.placement.quantities import count
-from finetune_operator.placement.shapes import cpu_budget, gpu_budget
-from finetune_operator.placement.sizing import Shape
 
 
 @dataclass(frozen=True)
@@ -51,12 +50,12 @@ def plan_local(
     budget = gpu_budget(gpu) if gpu else cpu_budget(machine.memory_bytes, processes)
     spec = spec.model_copy(update={"resources": ResourcesSpec(gpus="auto" if gpu else 0)})
     try:
-        fitted = fit(Demand.of(spec, facts, out_of_memory), gpu, (Shape(1, processes, budget),))
+        job = fit(SizingRequest.of(spec, facts, out_of_memory), gpu, (Allocation(1, processes, budget),))
     except JobError as error:
         if error.reason != Reason.DOES_NOT_FIT:
             raise
         raise JobError(error.reason, f"{error.message}; {ways_to_fit(spec)}", "spec.training.maxLength") from None
-    return fitted.plan(f"{count(processes, 'rank')} on this machine's {gpu or 'CPU'}")
+    return job.plan(f"{count(processes, 'rank')} on this machine's {gpu or 'CPU'}")
 
 
 def _one_model(gpus: tuple[LocalGpu, ...]) -> Gpu:

@@ -46,7 +46,7 @@ class Workload:
         return self.weight_bytes + 3 * _FP32 * self.trainable
 
 
-class Layout(NamedTuple):
+class TrainingLayout(NamedTuple):
     shard_size: int
     context_parallel: int
     micro_batch_tokens: int
@@ -54,7 +54,7 @@ class Layout(NamedTuple):
     keep_gathered: bool = False
 
 
-class Estimate(NamedTuple):
+class MemoryEstimate(NamedTuple):
     """Bytes on one rank, at the peak."""
 
     weights: int
@@ -69,14 +69,14 @@ class Estimate(NamedTuple):
         return sum(self)
 
 
-def estimate(workload: Workload, layout: Layout, ranks: int) -> Estimate:
+def estimate(workload: Workload, layout: TrainingLayout, ranks: int) -> MemoryEstimate:
     trainable, shards = workload.trainable, layout.shard_size
     tokens = max(layout.micro_batch_tokens, -(-workload.longest // layout.context_parallel))
     in_loss, in_block = _activations(workload, layout, tokens)
     at_edges, beside_loss, beside_block = _buffers(workload, layout, tokens, ranks)
     activations, buffers = max((0, at_edges), (in_loss, beside_loss), (in_block, beside_block), key=sum)
     gradients = trainable * _FP32 // (1 if layout.keep_gathered else shards)
-    return Estimate(
+    return MemoryEstimate(
         weights=workload.weight_bytes // shards,
         optimizer=gradients + trainable * 2 * _FP32 // shards,
         activations=activations,
@@ -84,7 +84,7 @@ def estimate(workload: Workload, layout: Layout, ranks: int) -> Estimate:
     )
 
 
-def _activations(workload: Workload, layout: Layout, tokens: int) -> tuple[int, int]:
+def _activations(workload: Workload, layout: TrainingLayout, tokens: int) -> tuple[int, int]:
     """While the loss is formed, and in the backward pass of the last block."""
     model, width, hidden = workload.model, workload.compute_bytes, workload.model.hidden_size
     # A norm keeps its input in fp32 and its output, and one more copy if its weight is trained.
@@ -108,7 +108,7 @@ def _activations(workload: Workload, layout: Layout, tokens: int) -> tuple[int, 
     return tokens * (earlier_blocks + in_loss), tokens * earlier_blocks + max(tokens * in_feed_forward, in_attention)
 
 
-def _buffers(workload: Workload, layout: Layout, tokens: int, ranks: int) -> tuple[int, int, int]:
+def _buffers(workload: Workload, layout: TrainingLayout, tokens: int, ranks: int) -> tuple[int, int, int]:
     """At the start or end of a micro-batch, beside the loss, and beside a block's backward pass."""
     model, width, shards = workload.model, workload.compute_bytes, layout.shard_size
     head = model.vocabulary_size * model.hidden_size

@@ -1,41 +1,52 @@
-"""From a Node object, or a pool declared in the chart, to the compact record that planning uses."""
+"""Reads a Node object, or a pool that the chart declares, into the small record that planning uses."""
 
+import hashlib
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from finetune_operator.placement import amd, nvidia
-from finetune_operator.placement.images import choose_image
 from finetune_operator.placement.labels import Gpu, LabelReader
 from finetune_operator.placement.quantities import parse_quantity
 from finetune_operator.placement.selectors import Requirement, Taint, Term
-from finetune_operator.placement.settings import DeclaredPool, ImageKey, Settings
+from finetune_operator.placement.settings import DeclaredPool, ImageKey, PlacementSettings
 
 _ARCHITECTURE = "kubernetes.io/arch"
 _OPERATING_SYSTEM = "kubernetes.io/os"
-_RESTLESS_LABEL = "nvidia.com/gfd.timestamp"
+_TIMESTAMP_LABEL = "nvidia.com/gfd.timestamp"
+# The CUDA 12 image comes first because it runs on more drivers.
+_IMAGES: dict[str, tuple[ImageKey, ...]] = {"cpu": ("cpu",), "nvidia": ("nvidia", "nvidiaCuda13"), "amd": ("amd",)}
 
 
 @dataclass(frozen=True, slots=True)
-class Kind:
+class PoolKind:
     """What the nodes of one pool have in common."""
 
     gpu: Gpu | None
     resource: str | None
     image: ImageKey
     pins: Term
+    """The labels that identified the GPU, as node affinity."""
     unsuitable: str | None = None
-    """Why no trainer image of the chart can run here."""
+    """Why none of the chart's trainer images can run on these nodes. A job's own image still might."""
     unusable: str | None = None
-    """Why no image at all can."""
+    """Why no job can run on these nodes, whatever its image."""
     declared: str | None = None
     """The pool's name, if it comes from the chart."""
+
+    @property
+    def pool_id(self) -> str:
+        """Running jobs hold this in `status.plan.pool`, so the text that is hashed must not change between releases."""
+        values = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in fields(self))
+        digest = hashlib.sha256(f"Kind({values})".encode()).hexdigest()
+        name = self.declared or (self.gpu.name if self.gpu else "cpu")
+        return f"{name.lower()}-{digest[:6]}"
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    """Heartbeats do not change it. `cpu` and `memory` are 0 where the node does not tell."""
+    """The parts of a node that heartbeats leave unchanged. `cpu` and `memory` are 0 when they are unknown."""
 
     name: str
     ready: bool
@@ -44,7 +55,7 @@ class Node:
     taints: tuple[Taint, ...]
     cpu: float
     memory: int
-    offers: Mapping[Kind, int]
+    offers: Mapping[PoolKind, int]
     """The GPUs that it has in each pool. Every real node is also in a CPU pool, with none."""
 
 
@@ -52,13 +63,15 @@ def is_gpu_resource(resource: str) -> bool:
     return nvidia.is_nvidia_resource(resource) or amd.is_amd_resource(resource)
 
 
-def read_node(raw: Mapping[str, Any], settings: Settings) -> Node:
+def read_node(raw: Mapping[str, Any], settings: PlacementSettings) -> Node:
     metadata, spec, status = raw["metadata"], raw.get("spec") or {}, raw.get("status") or {}
-    # Thousands of nodes repeat the same hundred labels.
+    # Interning saves memory, because thousands of nodes repeat the same hundred labels.
     labels = {sys.intern(key): sys.intern(str(value)) for key, value in (metadata.get("labels") or {}).items()}
-    labels.pop(_RESTLESS_LABEL, None)
+    # This label changes all the time, and would make every update look like a change to the node.
+    labels.pop(_TIMESTAMP_LABEL, None)
     allocatable = status.get("allocatable") or {}
-    cpu = labels.get(_ARCHITECTURE) or (status.get("nodeInfo") or {}).get("architecture") or "amd64"
+    node_info = status.get("nodeInfo") or {}
+    cpu = labels.get(_ARCHITECTURE) or node_info.get("architecture") or "amd64"
     gpus = {name: int(parse_quantity(units)) for name, units in allocatable.items() if is_gpu_resource(name)}
     offers = {_kind(labels, name, units, cpu, settings): units for name, units in gpus.items() if units}
     taints = (Taint(t["key"], str(t.get("value") or ""), t["effect"]) for t in spec.get("taints") or ())
@@ -74,7 +87,9 @@ def read_node(raw: Mapping[str, Any], settings: Settings) -> Node:
     )
 
 
-def _kind(labels: Mapping[str, str], resource: str | None, units: int, cpu: str, settings: Settings) -> Kind:
+def _kind(
+    labels: Mapping[str, str], resource: str | None, units: int, cpu: str, settings: PlacementSettings
+) -> PoolKind:
     reader = LabelReader(labels)
     gpu = driver = None
     if resource and nvidia.is_nvidia_resource(resource):
@@ -82,29 +97,61 @@ def _kind(labels: Mapping[str, str], resource: str | None, units: int, cpu: str,
         driver = reader.unpinned_number(*nvidia.DRIVER_LABELS)
     elif resource:
         gpu = amd.read_amd(reader, resource, units, settings.catalogue)
-    image, unsuitable = choose_image(gpu, cpu, driver, settings)
-    if driver is not None and not unsuitable and (oldest := settings.image_support[image].min_driver):
+    image, unsuitable = _choose_image(gpu, cpu, driver, settings)
+    min_driver = settings.image_support[image].min_driver
+    if driver is not None and min_driver and not unsuitable:
+        # Any driver that the image runs on will do, so that a driver upgrade does not split the pool.
         key = next(key for key in nvidia.DRIVER_LABELS if labels.get(key))
-        reader.pins[key] = Requirement(key, "Gt", (str(oldest - 1),))
+        reader.pins[key] = Requirement(key, "Gt", (str(min_driver - 1),))
+    # Reading a label records it, so a pool has one CPU architecture and one operating system.
     reader.text(_ARCHITECTURE)
+    system = reader.text(_OPERATING_SYSTEM)
     unusable = None
-    if (system := reader.text(_OPERATING_SYSTEM)) not in (None, "linux"):
+    if system not in (None, "linux"):
         unusable = f"runs {system}"
     elif gpu and "-MIG-INVALID" in labels.get(f"{nvidia.WHOLE}.product", ""):
         unusable = "its MIG configuration is invalid"
-    return Kind(gpu, resource, image, tuple(reader.pins.values()), unsuitable, unusable)
+    return PoolKind(gpu, resource, image, tuple(reader.pins.values()), unsuitable, unusable)
 
 
-def declared_nodes(pool: DeclaredPool, settings: Settings) -> Iterator[Node]:
+def _choose_image(
+    gpu: Gpu | None, cpu: str, driver: int | None, settings: PlacementSettings
+) -> tuple[ImageKey, str | None]:
+    """The trainer image for a node, or the nearest one and why it does not suit. An unknown value rules nothing out."""
+    keys = _IMAGES[gpu.vendor if gpu else "cpu"]
+    support = settings.image_support
+    architecture = gpu.architecture if gpu else None
+    built = [key for key in keys if architecture is None or architecture in support[key].architectures]
+    if not built:
+        return keys[0], f"no trainer image is built for {architecture} (chart value gpus.imageSupport)"
+    runnable = [key for key in built if cpu in support[key].cpus]
+    if not runnable:
+        return built[0], f"images.{built[0]} is not built for {cpu} CPUs (chart value gpus.imageSupport)"
+    for key in runnable:
+        if driver is None or driver >= support[key].min_driver:
+            return key, None
+    oldest = min(runnable, key=lambda key: support[key].min_driver)
+    return oldest, f"driver {driver} is too old: images.{oldest} needs {support[oldest].min_driver} or newer"
+
+
+def declared_nodes(pool: DeclaredPool, settings: PlacementSettings) -> Iterator[Node]:
     """The nodes that the pool would have at its largest."""
     model = settings.catalogue.by_name(pool.gpu)
-    assert model is not None  # Settings refuses an unknown GPU.
+    assert model is not None  # PlacementSettings refuses an unknown GPU.
     gpu = Gpu(model.vendor, model.name, model.architecture, model.memory, model.tflops)
-    image, unsuitable = choose_image(gpu, pool.labels.get(_ARCHITECTURE, model.cpu), None, settings)
+    image, unsuitable = _choose_image(gpu, pool.labels.get(_ARCHITECTURE, model.cpu), None, settings)
     pins = tuple(Requirement(key, "In", (value,)) for key, value in sorted(pool.labels.items()))
     resource = nvidia.WHOLE if model.vendor == "nvidia" else amd.WHOLE
-    offers = {Kind(gpu, resource, image, pins, unsuitable, declared=pool.name): pool.gpus_per_node}
+    offers = {PoolKind(gpu, resource, image, pins, unsuitable, declared=pool.name): pool.gpus_per_node}
     taints = tuple(Taint(taint.key, taint.value, taint.effect) for taint in pool.taints)
-    cpu, memory = parse_quantity(pool.cpu), int(parse_quantity(pool.memory))
     for index in range(pool.max_nodes):
-        yield Node(f"{pool.name}#{index}", True, False, pool.labels, taints, cpu, memory, offers)
+        yield Node(
+            name=f"{pool.name}#{index}",
+            ready=True,
+            cordoned=False,
+            labels=pool.labels,
+            taints=taints,
+            cpu=parse_quantity(pool.cpu),
+            memory=int(parse_quantity(pool.memory)),
+            offers=offers,
+        )

@@ -1,4 +1,4 @@
-"""Choosing the precision and the attention kernel for one kind of device."""
+"""Chooses the precision and the attention kernel for one kind of device."""
 
 from dataclasses import dataclass
 
@@ -34,16 +34,19 @@ def choose_numerics(runtime: RuntimeSpec, model: ModelFacts | None, gpu: Gpu | N
     if obstacle:
         message = f"{runtime.attention} {obstacle}; use {best} or auto"
         raise JobError(Reason.ATTENTION_UNSUPPORTED, message, "spec.runtime.attention")
-    hint = f"; {best} is usually faster on {architecture}" if architecture and best != runtime.attention else ""
-    return Numerics(runtime.attention, precision, (f"{runtime.attention}: as asked{hint}", why_precision))
+    why_attention = f"{runtime.attention}: as asked"
+    if architecture and best != runtime.attention:
+        why_attention += f"; {best} is usually faster on {architecture}"
+    return Numerics(runtime.attention, precision, (why_attention, why_precision))
 
 
 def refuse_impossible_attention(runtime: RuntimeSpec, model: ModelFacts | None, vendor: str) -> None:
-    """Raises for a kernel that no node could ever make possible."""
+    """Raises JobError for a kernel that no GPU of the vendor could run, so that the job does not wait for one."""
     if vendor == "cpu":
         choose_numerics(runtime, model, None)
     elif runtime.attention != "auto":
-        choose_numerics(runtime, model, Gpu("amd", "", "gfx942") if vendor == "amd" else Gpu("nvidia", "", "sm_90"))
+        most_capable = Gpu("amd", "", "gfx942") if vendor == "amd" else Gpu("nvidia", "", "sm_90")
+        choose_numerics(runtime, model, most_capable)
 
 
 def _precision(runtime: RuntimeSpec, architecture: str | None) -> tuple[Precision, str]:

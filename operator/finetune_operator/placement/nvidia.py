@@ -1,5 +1,6 @@
-"""Identifying NVIDIA GPUs, from GPU Feature Discovery's labels or a cloud's."""
+"""Identifies NVIDIA GPUs from the labels of GPU Feature Discovery or of a cloud."""
 
+import math
 import re
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ _RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-[\w.+-]+?)(\.shared)?")
 _PROFILE_GIGABYTES = re.compile(r"\.(\d+)gb")
 _MIG_ONLY_LABELS = (f"{WHOLE}.slices.gi", f"{WHOLE}.multiprocessors", f"{WHOLE}.engines.decoder")
 _STRATEGY_LABELS = (f"{WHOLE}.sharing-strategy", "cloud.google.com/gke-gpu-sharing-strategy")
-# "blackwell" is left out: it stands for both sm_100 and sm_120.
+# The family "blackwell" is left out, because it stands for both sm_100 and sm_120.
 _FAMILIES = {"volta": "sm_70", "turing": "sm_75", "ampere": "sm_80", "ada-lovelace": "sm_89", "hopper": "sm_90"}
 _MIG = "MIG slice"
 
@@ -34,7 +35,8 @@ def read_nvidia(reader: LabelReader, resource: str, units: int, catalogue: Catal
     if "MIG" in words(product) or any(key in reader.labels for key in _MIG_ONLY_LABELS):
         labelled = reader.number(f"{WHOLE}.memory")
         return _slice(gpu, labelled * MIB if labelled else _profile_memory(product))
-    return _with_sharing(gpu, reader, units, shared=resource != WHOLE or "SHARED" in words(product))
+    named_shared = resource != WHOLE or "SHARED" in words(product)
+    return _with_sharing(gpu, reader, units, named_shared=named_shared)
 
 
 def _read_model(reader: LabelReader, catalogue: Catalogue) -> Gpu:
@@ -46,11 +48,16 @@ def _read_model(reader: LabelReader, catalogue: Catalogue) -> Gpu:
     major, minor = reader.number(f"{WHOLE}.compute.major"), reader.number(f"{WHOLE}.compute.minor")
     architecture = f"sm_{major}{minor or 0}" if major else None
     if model and architecture and model.architecture != architecture:
+        # The compute capability is surer than a name, so the catalogue's entry is for some other product.
         model, name = None, product or architecture
-    if architecture is None:
-        architecture = model.architecture if model else _FAMILIES.get(reader.text(f"{WHOLE}.family") or "")
+    if model:
+        architecture = model.architecture
+    elif architecture is None:
+        architecture = _FAMILIES.get(reader.text(f"{WHOLE}.family") or "")
     mebibytes = reader.number(f"{WHOLE}.memory")
-    memory = mebibytes * MIB if mebibytes else read_cloud_memory(reader) or (model.memory if model else None)
+    memory = mebibytes * MIB if mebibytes else read_cloud_memory(reader)
+    if memory is None and model:
+        memory = model.memory
     return Gpu("nvidia", name, architecture, memory, model.tflops if model else None)
 
 
@@ -59,21 +66,21 @@ def _slice(gpu: Gpu, memory: int | None) -> Gpu:
 
 
 def _profile_memory(profile: str) -> int | None:
-    """A profile's name rounds up: 1g.5gb has 4,864 MiB."""
+    """The name of a MIG profile rounds its memory up: 1g.5gb has 4,864 MiB."""
     match = _PROFILE_GIGABYTES.search(profile)
     return int(match[1]) * 950 * MIB if match else None
 
 
-def _with_sharing(gpu: Gpu, reader: LabelReader, units: int, *, shared: bool) -> Gpu:
+def _with_sharing(gpu: Gpu, reader: LabelReader, units: int, *, named_shared: bool) -> Gpu:
     strategy = reader.text(*(key for key in _STRATEGY_LABELS if reader.labels.get(key) != "none"))
-    # Discovery that is configured apart from the device plugin reports one replica, so compare the counts too.
-    physical = reader.unpinned_number(f"{WHOLE}.count") or read_cloud_count(reader) or units
-    replicas = max(
-        reader.unpinned_number(f"{WHOLE}.replicas", "cloud.google.com/gke-max-shared-clients-per-gpu") or 1,
-        -(-units // physical),
-    )
+    labelled_replicas = reader.unpinned_number(f"{WHOLE}.replicas", "cloud.google.com/gke-max-shared-clients-per-gpu")
+    # GPU Feature Discovery reports one replica when it does not share the device plugin's configuration, so the
+    # allocatable units are compared with the physical GPUs too.
+    physical_gpus = reader.unpinned_number(f"{WHOLE}.count") or read_cloud_count(reader) or units
+    replicas = max(labelled_replicas or 1, math.ceil(units / physical_gpus))
     if strategy == "mps":
-        return replace(gpu, memory=gpu.memory and gpu.memory // replicas, tflops=None, sharing="MPS share")
-    if shared or strategy or replicas > 1:
+        memory = gpu.memory // replicas if gpu.memory else None
+        return replace(gpu, memory=memory, tflops=None, sharing="MPS share")
+    if named_shared or strategy or replicas > 1:
         return replace(gpu, tflops=None, sharing="time-sliced")
     return gpu

@@ -1,35 +1,37 @@
-"""A pool of alike nodes, and the part of it that one job may use."""
+"""A pool of nodes with the same GPU, and the part of it that one job may use."""
 
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from finetune_operator.placement.nodes import Kind, Node
+from finetune_api.plan import GpuToleration
+from finetune_api.spec.pod import Toleration
+from finetune_operator.placement.nodes import Node, PoolKind
 from finetune_operator.placement.quantities import count
-from finetune_operator.placement.selectors import NAME_FIELD, Term, Toleration, satisfies
+from finetune_operator.placement.selectors import NAME_FIELD, Term, satisfies, tolerates
 
 _MAX_CACHED_SELECTIONS = 32
 
 
 @dataclass(frozen=True)
-class Constraints:
-    """What narrows a pool for one job. Jobs with equal constraints share one pass over its nodes."""
+class NodeConstraints:
+    """What limits the nodes that a job may use. It is hashable, so jobs with equal constraints share a selection."""
 
     selector: Term = ()
-    tolerations: tuple[Toleration, ...] = ()
+    tolerations: tuple[Toleration | GpuToleration, ...] = ()
     volumes: tuple[tuple[Term, ...], ...] = ()
     """For each volume, the terms of which a node has to satisfy one."""
 
     def exclusion(self, node: Node) -> str | None:
-        """For a node whose labels are right."""
+        """Why the scheduler would avoid this node even if its labels match, or None."""
         if not node.ready:
             return "not ready"
         if node.cordoned:
             return "cordoned"
         for taint in node.taints:
-            if taint.effect != "PreferNoSchedule" and not any(t.tolerates(taint) for t in self.tolerations):
+            tolerated = any(tolerates(toleration, taint) for toleration in self.tolerations)
+            if not tolerated and taint.effect != "PreferNoSchedule":
                 return f"with the untolerated taint {taint}"
         return None
 
@@ -41,74 +43,81 @@ class NodeSize(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Selection:
+class NodeSelection:
     """The nodes of a pool that satisfy some constraints."""
 
     names: frozenset[str]
     sizes: tuple[tuple[NodeSize, int], ...]
     """Each size and how many nodes have it, largest first."""
     excluded: Counter[str]
+    """How many of the pool's other nodes were left out for each reason."""
 
     def exclusions(self) -> str:
         return ", ".join(f"{nodes:,} {why}" for why, nodes in sorted(self.excluded.items())[:4])
 
 
 class Pool:
-    def __init__(self, kind: Kind) -> None:
+    def __init__(self, kind: PoolKind) -> None:
         self.kind = kind
-        name = kind.declared or (kind.gpu.name if kind.gpu else "cpu")
-        self.id = f"{name.lower()}-{hashlib.sha256(repr(kind).encode()).hexdigest()[:6]}"
+        self.id = kind.pool_id
         self.nodes: dict[str, Node] = {}
         self._gpus: dict[str, int] = {}
-        self._widths: Counter[int] = Counter()
+        self._nodes_by_gpu_count: Counter[int] = Counter()
         self._names_by_free_gpus: defaultdict[int, set[str]] = defaultdict(set)
-        self._selections: dict[Constraints, Selection] = {}
+        self._selections: dict[NodeConstraints, NodeSelection] = {}
         self._names_by_label: dict[str, defaultdict[str | None, list[str]]] = {}
 
     def add(self, node: Node, used: int) -> None:
         self.nodes[node.name] = node
         self._gpus[node.name] = node.offers[self.kind]
-        self._widths[self._gpus[node.name]] += 1
+        self._nodes_by_gpu_count[self._gpus[node.name]] += 1
         self.set_used(node.name, used)
         self._selections.clear()
         self._names_by_label.clear()
 
     def remove(self, name: str) -> None:
         del self.nodes[name]
-        self._widths -= {self._gpus.pop(name): 1}
+        gpus = self._gpus.pop(name)
+        self._nodes_by_gpu_count -= {gpus: 1}
         self._forget_free_gpus(name)
         self._selections.clear()
         self._names_by_label.clear()
 
     def set_used(self, name: str, used: int) -> None:
         self._forget_free_gpus(name)
-        self._names_by_free_gpus[max(0, self._gpus[name] - used)].add(name)
+        free = max(0, self._gpus[name] - used)
+        self._names_by_free_gpus[free].add(name)
 
     def _forget_free_gpus(self, name: str) -> None:
         for names in self._names_by_free_gpus.values():
             names.discard(name)
 
-    def select(self, constraints: Constraints) -> Selection:
+    def select(self, constraints: NodeConstraints) -> NodeSelection:
         if constraints not in self._selections:
             if len(self._selections) >= _MAX_CACHED_SELECTIONS:
-                del self._selections[next(iter(self._selections))]
+                oldest = next(iter(self._selections))
+                del self._selections[oldest]
             self._selections[constraints] = self._select(constraints)
         return self._selections[constraints]
 
-    def _select(self, constraints: Constraints) -> Selection:
+    def _select(self, constraints: NodeConstraints) -> NodeSelection:
         selected = reachable = self._satisfying(constraints.selector)
         for terms in constraints.volumes:
-            reachable = reachable & set().union(*(self._satisfying(term) for term in terms if term))
-        verdicts = {name: constraints.exclusion(self.nodes[name]) for name in reachable}
-        excluded = Counter(filter(None, verdicts.values()))
+            # An empty nodeSelectorTerm matches no node.
+            matches = (self._satisfying(term) for term in terms if term)
+            reachable = reachable & set().union(*matches)
+        reasons = {name: constraints.exclusion(self.nodes[name]) for name in reachable}
+        excluded = Counter(filter(None, reasons.values()))
         excluded["outside pod.nodeSelector"] = len(self.nodes) - len(selected)
         excluded["out of reach of the job's volumes"] = len(selected) - len(reachable)
-        names = frozenset(name for name, why in verdicts.items() if why is None)
+        names = frozenset(name for name, why in reasons.items() if why is None)
         sizes = Counter(NodeSize(self._gpus[name], self.nodes[name].memory, self.nodes[name].cpu) for name in names)
-        return Selection(names, tuple(sorted(sizes.items(), reverse=True)), +excluded)
+        largest_first = tuple(sorted(sizes.items(), reverse=True))
+        # Unary plus drops the reasons that exclude no node.
+        return NodeSelection(names, largest_first, +excluded)
 
     def _satisfying(self, term: Term) -> Set[str]:
-        """Through an index, since each job with a node-local volume brings a term of its own."""
+        """Uses an index of labels, because each job with a node-local volume has its own term and misses the cache."""
         if not term:
             return self.nodes.keys()
         names: Iterable[str] = self.nodes
@@ -123,7 +132,7 @@ class Pool:
                 index[name if key == NAME_FIELD else node.labels.get(key)].append(name)
         return self._names_by_label[key]
 
-    def free_gpus(self, selection: Selection) -> dict[int, int]:
+    def free_gpus(self, selection: NodeSelection) -> dict[int, int]:
         """For each number of free GPUs, how many of the selected nodes have that many."""
         whole = len(selection.names) == len(self.nodes)
         by_free = self._names_by_free_gpus.items()
@@ -131,13 +140,13 @@ class Pool:
 
     @property
     def gpus(self) -> int:
-        return sum(width * nodes for width, nodes in self._widths.items())
+        return sum(gpus * nodes for gpus, nodes in self._nodes_by_gpu_count.items())
 
     def __str__(self) -> str:
         nodes = count(len(self.nodes), "node")
         if self.kind.gpu is None:
             return nodes
-        fewest, most = min(self._widths), max(self._widths)
-        width = str(most) if fewest == most else f"{fewest} to {most}"
+        fewest, most = min(self._nodes_by_gpu_count), max(self._nodes_by_gpu_count)
+        gpus = str(most) if fewest == most else f"{fewest} to {most}"
         origin = f"declared pool {self.kind.declared}, up to " if self.kind.declared else ""
-        return f"{origin}{nodes} with {width} x {self.kind.gpu}"
+        return f"{origin}{nodes} with {gpus} x {self.kind.gpu}"

@@ -1,4 +1,7 @@
-"""Kubernetes quantities and byte counts. The official client's parser would pull the client into `finetune run`."""
+"""Parses Kubernetes quantities, and formats sizes and counts for messages.
+
+The kubernetes client has a parser too, but `finetune run` uses this package on machines that lack the client.
+"""
 
 import re
 
@@ -6,17 +9,15 @@ MIB = 2**20
 GIB = 2**30
 
 _QUANTITY = re.compile(r"(\d+(?:\.\d*)?(?:[eE][-+]?\d{1,2})?)([KMGTPE]i|[mkMGTPE])?")
-_SCALES = {None: 1, "m": 1e-3} | {
-    suffix: base**power
-    for base, suffixes in ((1000, "kMGTPE"), (1024, ("Ki", "Mi", "Gi", "Ti", "Pi", "Ei")))
-    for power, suffix in enumerate(suffixes, start=1)
-}
+_DECIMAL = {suffix: 1000**power for power, suffix in enumerate("kMGTPE", start=1)}
+_BINARY = {f"{prefix}i": 1024**power for power, prefix in enumerate("KMGTPE", start=1)}
+_SCALES: dict[str, float] = {"": 1, "m": 1e-3, **_DECIMAL, **_BINARY}
 
 
 def parse_quantity(quantity: object) -> float:
-    """0 for a value that is absent or is no quantity."""
+    """Returns 0, which callers take as unknown, for a value that is absent or is not a quantity."""
     match = _QUANTITY.fullmatch(str(quantity))
-    return float(match[1]) * _SCALES[match[2]] if match else 0
+    return float(match[1]) * _SCALES[match[2] or ""] if match else 0
 
 
 def gib(size: float) -> str:

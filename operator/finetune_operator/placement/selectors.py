@@ -1,8 +1,10 @@
 """The scheduler's rules for labels and taints, as far as planning needs them."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
+
+from finetune_api.plan import GpuToleration
+from finetune_api.spec.pod import Toleration
 
 NAME_FIELD = "metadata.name"
 
@@ -14,10 +16,14 @@ class Requirement(NamedTuple):
 
     def accepts(self, value: str | None) -> bool:
         match self.operator:
-            case "In" | "NotIn":
-                return (value in self.values) == (self.operator == "In")
-            case "Exists" | "DoesNotExist":
-                return (value is not None) == (self.operator == "Exists")
+            case "In":
+                return value in self.values
+            case "NotIn":
+                return value not in self.values
+            case "Exists":
+                return value is not None
+            case "DoesNotExist":
+                return value is None
             case "Gt" | "Lt" if value and value.isdecimal() and self.values and self.values[0].isdecimal():
                 difference = int(value) - int(self.values[0])
                 return difference > 0 if self.operator == "Gt" else difference < 0
@@ -25,6 +31,7 @@ class Requirement(NamedTuple):
 
 
 Term = tuple[Requirement, ...]
+"""A nodeSelectorTerm. A node matches when it meets every requirement."""
 
 
 def parse_term(term: Mapping[str, Any]) -> Term:
@@ -42,23 +49,11 @@ class Taint(NamedTuple):
     effect: str
 
     def __str__(self) -> str:
-        return f"{self.key}{'=' if self.value else ''}{self.value}:{self.effect}"
+        return f"{self.key}={self.value}:{self.effect}" if self.value else f"{self.key}:{self.effect}"
 
 
-@dataclass(frozen=True)
-class Toleration:
-    key: str
-    any_value: bool
-    value: str
-    effect: str
-
-    @classmethod
-    def parse(cls, raw: Mapping[str, Any]) -> Self:
-        return cls(raw.get("key", ""), raw.get("operator") == "Exists", raw.get("value", ""), raw.get("effect", ""))
-
-    def tolerates(self, taint: Taint) -> bool:
-        return (
-            self.key in ("", taint.key)
-            and self.effect in ("", taint.effect)
-            and (self.any_value or self.value == taint.value)
-        )
+def tolerates(toleration: Toleration | GpuToleration, taint: Taint) -> bool:
+    key_matches = not toleration.key or toleration.key == taint.key
+    effect_matches = not toleration.effect or toleration.effect == taint.effect
+    value_matches = toleration.operator == "Exists" or (toleration.value or "") == taint.value
+    return key_matches and effect_matches and value_matches

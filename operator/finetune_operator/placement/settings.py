@@ -8,13 +8,13 @@ from pydantic import Field, model_validator
 from finetune_api.base import ApiModel
 from finetune_api.kernels import ROCM_FLASH_ARCHITECTURES
 from finetune_api.plan import GpuToleration
-from finetune_operator.placement.catalogue import Architecture, Catalogue, GpuModel, GpuVendor
+from finetune_operator.placement.catalogue import Catalogue, GpuArchitecture, GpuModel, GpuVendor
 
 ImageKey = Literal["cpu", "nvidia", "nvidiaCuda13", "amd"]
 
 
 class Images(ApiModel):
-    """Full references. The defaults are the chart's, for plans made without a cluster."""
+    """The trainer images, as full references. The defaults are the chart's, for plans made without a cluster."""
 
     cpu: str = "finetune-trainer:0.1.0-cpu"
     nvidia: str = "finetune-trainer:0.1.0-cuda12"
@@ -28,7 +28,7 @@ class Images(ApiModel):
 class ImageSupport(ApiModel):
     """What an image was built for."""
 
-    architectures: tuple[Architecture, ...] = ()
+    architectures: tuple[GpuArchitecture, ...] = ()
     min_driver: int = Field(default=0, ge=0)
     """The oldest major version of NVIDIA's driver."""
     cpus: tuple[str, ...] = ("amd64", "arm64")
@@ -79,7 +79,7 @@ class GpuSettings(ApiModel):
     """Fields given here replace those of the images that this project builds."""
 
 
-class Settings(ApiModel):
+class PlacementSettings(ApiModel):
     images: Images = Images()
     gpus: GpuSettings = GpuSettings()
 
@@ -96,8 +96,11 @@ class Settings(ApiModel):
 
     @cached_property
     def image_support(self) -> dict[ImageKey, ImageSupport]:
-        changes = {key: s.model_dump(exclude_unset=True, by_alias=False) for key, s in self.gpus.image_support.items()}
-        return {key: support.model_copy(update=changes.get(key)) for key, support in _IMAGE_SUPPORT.items()}
+        support = dict(_IMAGE_SUPPORT)
+        for key, override in self.gpus.image_support.items():
+            given = override.model_dump(exclude_unset=True, by_alias=False)
+            support[key] = support[key].model_copy(update=given)
+        return support
 
     def vendor(self, vendor: GpuVendor) -> VendorSettings:
         return self.gpus.nvidia if vendor == "nvidia" else self.gpus.amd

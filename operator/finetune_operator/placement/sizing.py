@@ -1,122 +1,125 @@
-"""The fewest devices on which a workload fits, and the fastest layout on them."""
+"""Finds the fewest devices on which a workload fits, and the fastest layout on them."""
 
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import count, product, takewhile
+from itertools import product
 from typing import Literal, NamedTuple
 
 from finetune_api.spec.hardware import Switch
-from finetune_operator.placement.memory import Estimate, Layout, Workload, estimate
+from finetune_operator.placement.allocations import Allocation
+from finetune_operator.placement.memory import MemoryEstimate, TrainingLayout, Workload, estimate
 
-MAX_AUTO_RANKS = 1024
 _SMALLEST_MICRO_BATCH = 256
-_LEANER = 0.8
-
-
-class Shape(NamedTuple):
-    nodes: int
-    per_node: int
-    budget: float
-    """The bytes that each rank's tensors may take."""
-
-    @property
-    def ranks(self) -> int:
-        return self.nodes * self.per_node
+_SHARE_AFTER_OOM = 0.8
+"""After an OOM, the next plan may take this share of the memory that was estimated for the failed one."""
 
 
 @dataclass(frozen=True)
-class Freedom:
-    """What the spec leaves open, and what is worth choosing."""
+class LayoutOptions:
+    """The limits within which a layout is chosen."""
 
     context_parallel: Literal["auto"] | int
     checkpointing: Switch
     step_tokens: int
     """The most tokens that a step can hold."""
-    fastest_tokens: int
-    """The size of micro-batch beyond which nothing is gained."""
-    busy_tokens: int
-    """The size below which a device loses more than recomputing activations costs."""
+    max_micro_batch: int
+    """A micro-batch of more tokens than this is no faster."""
+    min_efficient_micro_batch: int
+    """Below this many tokens, an idle device wastes more time than recomputing activations takes."""
 
 
 class Sizing(NamedTuple):
-    shape: Shape
-    layout: Layout
-    estimate: Estimate
+    allocation: Allocation
+    layout: TrainingLayout
+    estimate: MemoryEstimate
 
 
 @lru_cache(maxsize=1024)
-def size(workload: Workload, freedom: Freedom, shapes: tuple[Shape, ...], out_of_memory: int = 0) -> Sizing | None:
-    """The first shape that fits. Each out-of-memory failure asks for clearly less than the plan before it."""
-    sizing = _first_fit(workload, freedom, shapes, math.inf)
+def size(
+    workload: Workload, options: LayoutOptions, allocations: tuple[Allocation, ...], out_of_memory: int = 0
+) -> Sizing | None:
+    """The first allocation that fits. Each out-of-memory failure asks for clearly less than the plan before it."""
+    sizing = _first_fit(workload, options, allocations, math.inf)
     for _ in range(out_of_memory):
         if sizing is None:
             break
         failed = sizing.estimate.total
-        sizing = _first_fit(workload, freedom, shapes, failed * _LEANER)
-        if sizing is None and (last := leanest(workload, freedom, shapes)).estimate.total < failed:
-            sizing = last if last.estimate.total <= last.shape.budget else None
+        sizing = _first_fit(workload, options, allocations, failed * _SHARE_AFTER_OOM)
+        if sizing is None:
+            last = leanest(workload, options, allocations)
+            if last.estimate.total < failed and last.estimate.total <= last.allocation.budget:
+                sizing = last
     return sizing
 
 
-def leanest(workload: Workload, freedom: Freedom, shapes: Iterable[Shape]) -> Sizing:
-    """The least memory that any of the shapes allows, whether or not it fits."""
-    sizings = (
-        Sizing(shape, layout, estimate(workload, layout, shape.ranks))
-        for shape in shapes
-        for degree in _degrees(freedom, shape)
-        for layout in (_leanest_layout(freedom, shape, degree),)
-    )
+def leanest(workload: Workload, options: LayoutOptions, allocations: Iterable[Allocation]) -> Sizing:
+    """The least memory that any of the allocations allows, whether or not it fits."""
+    sizings = []
+    for allocation in allocations:
+        for degree in _context_parallel_degrees(options, allocation):
+            layout = _leanest_layout(options, allocation, degree)
+            sizings.append(Sizing(allocation, layout, estimate(workload, layout, allocation.ranks)))
     return min(sizings, key=lambda sizing: sizing.estimate.total)
 
 
-def _first_fit(workload: Workload, freedom: Freedom, shapes: Iterable[Shape], ceiling: float) -> Sizing | None:
-    for shape in shapes:
-        budget = min(shape.budget, ceiling)
-        if workload.state_bytes > budget * shape.ranks:
+def _first_fit(
+    workload: Workload, options: LayoutOptions, allocations: Iterable[Allocation], ceiling: float
+) -> Sizing | None:
+    for allocation in allocations:
+        budget = min(allocation.budget, ceiling)
+        if workload.state_bytes > budget * allocation.ranks:
             continue
-        for degree in _degrees(freedom, shape):
-            if estimate(workload, _leanest_layout(freedom, shape, degree), shape.ranks).total > budget:
+        for degree in _context_parallel_degrees(options, allocation):
+            if estimate(workload, _leanest_layout(options, allocation, degree), allocation.ranks).total > budget:
                 continue
-            for layout in _layouts(freedom, shape, degree):
-                if (expected := estimate(workload, layout, shape.ranks)).total <= budget:
-                    return Sizing(shape, layout, expected)
+            for layout in _layouts(options, allocation, degree):
+                expected = estimate(workload, layout, allocation.ranks)
+                if expected.total <= budget:
+                    return Sizing(allocation, layout, expected)
     return None
 
 
-def _degrees(freedom: Freedom, shape: Shape) -> list[int]:
-    """A group of ranks that share examples lies inside a node, or takes whole nodes."""
-    if freedom.context_parallel != "auto":
-        return [freedom.context_parallel]
-    return [*divisors(shape.per_node), *(shape.per_node * nodes for nodes in divisors(shape.nodes)[1:])]
+def _context_parallel_degrees(options: LayoutOptions, allocation: Allocation) -> list[int]:
+    """A context-parallel group lies inside one node, or takes whole nodes."""
+    if options.context_parallel != "auto":
+        return [options.context_parallel]
+    across_nodes = [allocation.per_node * nodes for nodes in _divisors(allocation.nodes) if nodes > 1]
+    return [*_divisors(allocation.per_node), *across_nodes]
 
 
-def _leanest_layout(freedom: Freedom, shape: Shape, degree: int) -> Layout:
-    return Layout(shape.ranks, degree, _SMALLEST_MICRO_BATCH, freedom.checkpointing != "never")
+def _leanest_layout(options: LayoutOptions, allocation: Allocation, degree: int) -> TrainingLayout:
+    return TrainingLayout(allocation.ranks, degree, _SMALLEST_MICRO_BATCH, options.checkpointing != "never")
 
 
-def _layouts(freedom: Freedom, shape: Shape, degree: int) -> Iterator[Layout]:
+def _layouts(options: LayoutOptions, allocation: Allocation, degree: int) -> Iterator[TrainingLayout]:
     """Fastest first: no recomputation, shards on the fewest nodes, least traffic, and the largest micro-batch."""
-    sizes = _micro_batches(freedom, shape)
-    busy = [tokens for tokens in sizes if tokens >= min(freedom.busy_tokens, sizes[0])]
+    sizes = _micro_batches(options, allocation)
+    efficient = [tokens for tokens in sizes if tokens >= min(options.min_efficient_micro_batch, sizes[0])]
     rounds = {
-        "auto": [(False, busy), (True, busy), (True, sizes)],
-        "always": [(True, busy), (True, sizes)],
-        "never": [(False, busy), (False, sizes)],
+        "auto": [(False, efficient), (True, efficient), (True, sizes)],
+        "always": [(True, efficient), (True, sizes)],
+        "never": [(False, efficient), (False, sizes)],
     }
-    for checkpointing, micro_batches in rounds[freedom.checkpointing]:
-        for nodes, keep_gathered, tokens in product(divisors(shape.nodes), (True, False), micro_batches):
-            if nodes * shape.per_node > 1 or not keep_gathered:
-                yield Layout(nodes * shape.per_node, degree, tokens, checkpointing, keep_gathered)
+    for checkpointing, micro_batches in rounds[options.checkpointing]:
+        for nodes, keep_gathered, tokens in product(_divisors(allocation.nodes), (True, False), micro_batches):
+            if nodes * allocation.per_node > 1 or not keep_gathered:
+                yield TrainingLayout(nodes * allocation.per_node, degree, tokens, checkpointing, keep_gathered)
 
 
-def _micro_batches(freedom: Freedom, shape: Shape) -> list[int]:
-    """Halves from the fastest size, leaving out those that a rank's share of a step could never fill by half."""
-    halves = takewhile(lambda tokens: tokens > _SMALLEST_MICRO_BATCH, (freedom.fastest_tokens >> n for n in count()))
-    return [*(tokens for tokens in halves if tokens < 2 * freedom.step_tokens / shape.ranks), _SMALLEST_MICRO_BATCH]
+def _micro_batches(options: LayoutOptions, allocation: Allocation) -> list[int]:
+    """Sizes in tokens, largest first. A size that a rank's share of a step could not fill by half is left out."""
+    tokens_per_rank = options.step_tokens / allocation.ranks
+    sizes = []
+    tokens = options.max_micro_batch
+    while tokens > _SMALLEST_MICRO_BATCH:
+        if tokens < 2 * tokens_per_rank:
+            sizes.append(tokens)
+        tokens //= 2
+    return [*sizes, _SMALLEST_MICRO_BATCH]
 
 
 @lru_cache(maxsize=1024)
-def divisors(number: int) -> tuple[int, ...]:
+def _divisors(number: int) -> tuple[int, ...]:
     return tuple(divisor for divisor in range(1, number + 1) if number % divisor == 0)

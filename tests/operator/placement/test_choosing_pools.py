@@ -8,8 +8,8 @@ from pydantic import ValidationError
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_operator.placement import Settings, better_plan, plan_job, prepare_placement
-from finetune_operator.placement.pools import Constraints
+from finetune_operator.placement import PlacementSettings, better_plan, plan_job, prepare_placement
+from finetune_operator.placement.pools import NodeConstraints
 from support.placement import LABELS, LLAMA_8B, LLAMA_70B, SMALL, fleet_of, gpu_nodes, gpu_pod, job_spec, node
 
 HOSTNAME = "kubernetes.io/hostname"
@@ -183,7 +183,7 @@ def test_a_declared_pool_is_planned_with_no_nodes_and_after_pools_with_room():
 
 def test_a_declared_pool_of_an_unknown_gpu_is_refused():
     with pytest.raises(ValidationError, match="unknown GPU Z9"):
-        Settings.model_validate({"gpus": {"pools": [DECLARED | {"gpu": "Z9"}]}})
+        PlacementSettings.model_validate({"gpus": {"pools": [DECLARED | {"gpu": "Z9"}]}})
 
 
 def test_a_read_write_once_claim_keeps_the_job_on_one_node():
@@ -204,8 +204,8 @@ def test_prepare_goes_to_the_largest_pool_that_the_spec_allows():
 
 def test_many_jobs_share_one_pass_over_the_nodes(monkeypatch):
     fleet, visits = fleet_of(gpu_nodes("H100", 100), gpu_nodes("MI300X", 100)), []
-    exclusion = Constraints.exclusion
-    monkeypatch.setattr(Constraints, "exclusion", lambda self, seen: visits.append(seen) or exclusion(self, seen))
+    exclusion = NodeConstraints.exclusion
+    monkeypatch.setattr(NodeConstraints, "exclusion", lambda self, seen: visits.append(seen) or exclusion(self, seen))
     for job in range(50):
         fleet.expect(str(job), plan_job(job_spec(), LLAMA_8B, fleet), 1)
         fleet.put_pod(gpu_pod(str(job), f"h100-{job}", 2))
@@ -220,3 +220,9 @@ def test_the_chart_values_in_the_docs_are_valid():
     page = (Path(__file__).parents[3] / "docs" / "gpus.md").read_text()
     values = yaml.safe_load(page.partition("```yaml")[2].partition("```")[0])
     assert plan_job(job_spec(), SMALL, fleet_of(settings=values)).pod.runtime_class_name == "nvidia"
+
+
+def test_pools_keep_the_ids_that_plans_of_version_0_1_0_hold():
+    spare = {"name": "spare", "gpu": "L4", "gpusPerNode": 1, "labels": {"pool": "spare"}}
+    fleet = fleet_of(gpu_nodes("H100"), gpu_nodes("MI300X"), settings={"gpus": {"pools": [spare]}})
+    assert [pool.id for pool in fleet.pools] == ["cpu-4f186e", "h100-b7b974", "mi300x-2c64c2", "spare-890473"]

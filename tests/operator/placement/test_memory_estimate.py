@@ -2,7 +2,7 @@
 
 import pytest
 
-from finetune_operator.placement.memory import Layout, Workload, estimate
+from finetune_operator.placement.memory import TrainingLayout, Workload, estimate
 from support.placement import llama
 
 pytestmark = pytest.mark.slow
@@ -12,11 +12,11 @@ WIDE_1B = llama(3, 2048, 8192, 32, 8, tied=True)
 WIDE_8B = llama(3, 4096, 14_336, 32, 8)
 WIDE_70B = llama(3, 8192, 28_672, 64, 8)
 CASES = {
-    "one rank in fp32": (Workload(WIDE_1B, None, 4, 256), Layout(1, 1, 1024, False), 1),
-    "lora without recomputation": (Workload(WIDE_8B, 16, 2, 4096), Layout(1, 1, 16_384, False), 1),
-    "gathered for the whole step": (Workload(WIDE_8B, None, 2, 1024), Layout(8, 1, 2048, True, True), 8),
-    "sharded and replicated": (Workload(WIDE_70B, None, 2, 4096), Layout(32, 1, 8192, True), 64),
-    "context parallel": (Workload(WIDE_8B, None, 2, 524_288), Layout(16, 16, 256, True), 16),
+    "one rank in fp32": (Workload(WIDE_1B, None, 4, 256), TrainingLayout(1, 1, 1024, False), 1),
+    "lora without recomputation": (Workload(WIDE_8B, 16, 2, 4096), TrainingLayout(1, 1, 16_384, False), 1),
+    "gathered for the whole step": (Workload(WIDE_8B, None, 2, 1024), TrainingLayout(8, 1, 2048, True, True), 8),
+    "sharded and replicated": (Workload(WIDE_70B, None, 2, 4096), TrainingLayout(32, 1, 8192, True), 64),
+    "context parallel": (Workload(WIDE_8B, None, 2, 524_288), TrainingLayout(16, 16, 256, True), 16),
 }
 
 

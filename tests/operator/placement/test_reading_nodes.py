@@ -2,14 +2,14 @@
 
 import pytest
 
-from finetune_operator.placement import Settings
+from finetune_operator.placement import PlacementSettings
 from finetune_operator.placement.nodes import read_node
 from finetune_operator.placement.quantities import GIB, parse_quantity
 from support.placement import LABELS, node, nvidia_labels, prefixed
 
 NVIDIA, AMD = "nvidia.com/gpu", "amd.com/gpu"
 INSTANCE = "node.kubernetes.io/instance-type"
-SETTINGS = Settings()
+SETTINGS = PlacementSettings()
 
 
 def gfd(pairs):
@@ -245,7 +245,7 @@ def test_chart_values_add_a_model_and_overrule_a_built_in_one():
         {"name": "X1", "architecture": "gfx950", "memoryGiB": 100, "deviceIds": ["abcd"]},
         {"name": "L4", "architecture": "sm_89", "memoryGiB": 20},
     ]
-    settings = Settings.model_validate({"gpus": {"catalogue": catalogue}})
+    settings = PlacementSettings.model_validate({"gpus": {"catalogue": catalogue}})
     assert read(amd("device-id=abcd"), {AMD: 1}, settings) == [("X1", "gfx950", 100, None)]
     assert read(gfd("gpu.product=NVIDIA-L4"), {NVIDIA: 1}, settings) == [("L4", "sm_89", 20, None)]
 
@@ -272,7 +272,7 @@ def test_the_image_suits_driver_architecture_and_cpu(labels, resource, image, pr
 
 
 def test_chart_values_say_what_a_custom_image_supports():
-    settings = Settings.model_validate({"gpus": {"imageSupport": {"nvidia": {"minDriver": 450}}}})
+    settings = PlacementSettings.model_validate({"gpus": {"imageSupport": {"nvidia": {"minDriver": 450}}}})
     assert kinds(V100_ON_AN_OLD_DRIVER, {NVIDIA: 8}, settings)[0].unsuitable is None
 
 

@@ -1,0 +1,92 @@
+"""Lists the ways to spread a job's ranks over a pool's nodes, by the fewest GPUs and then the fewest nodes."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice, repeat
+from typing import NamedTuple
+
+from finetune_operator.placement.labels import Gpu
+from finetune_operator.placement.pools import NodeSize
+from finetune_operator.placement.quantities import GIB
+
+ASSUMED_GPU_MEMORY = 15 * GIB
+PROCESS_MEMORY = GIB
+"""What torch and transformers take on the host before the first tensor."""
+_DRIVER_MEMORY = GIB
+"""The CUDA context, the libraries' workspaces and the communication buffers."""
+_USABLE_SHARE = 0.87
+"""The rest allows for the estimate's error and for fragmentation in the allocator."""
+_MAX_AUTO_RANKS = 1024
+_MAX_AUTO_CPU_NODES = 64
+
+NodeSizes = tuple[tuple[NodeSize, int], ...]
+
+
+class Allocation(NamedTuple):
+    """A number of nodes, and of ranks on each."""
+
+    nodes: int
+    per_node: int
+    budget: float
+    """The bytes that each rank's tensors may take."""
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.per_node
+
+
+def gpu_budget(gpu: Gpu) -> float:
+    memory = gpu.memory or ASSUMED_GPU_MEMORY
+    return max(0, memory - _DRIVER_MEMORY) * _USABLE_SHARE
+
+
+def cpu_budget(memory: int, processes: int) -> float:
+    """There is no limit on a machine whose memory is unknown, which is given as 0."""
+    if not memory:
+        return math.inf
+    return max(0, memory / processes - PROCESS_MEMORY) * _USABLE_SHARE
+
+
+@lru_cache(maxsize=256)
+def gpu_allocations(
+    gpu: Gpu, sizes: NodeSizes, gpus: int | None, nodes: int | None, multiple: int
+) -> tuple[Allocation, ...]:
+    """`gpus` and `nodes` are None where the spec leaves them open. The total is a multiple of `multiple`."""
+    # The nodes come largest first, so the entry at index n - 1 is the most that each of n nodes can give.
+    gpus_by_node = [1] if gpu.sharing else [size.gpus for size in _each_node(sizes)]
+    budget = gpu_budget(gpu)
+    allocations: list[Allocation] = []
+    for used, most_per_node in enumerate(gpus_by_node, start=1):
+        if nodes not in (None, used):
+            continue
+        if gpus is not None:
+            if gpus % used == 0 and gpus // used <= most_per_node:
+                return (Allocation(used, gpus // used, budget),)
+            continue
+        ranks_so_far = allocations[-1].ranks if allocations else 0
+        if ranks_so_far >= _MAX_AUTO_RANKS:
+            break
+        # One more node is worth having only for more ranks than fewer nodes can give.
+        for per_node in range(ranks_so_far // used + 1, most_per_node + 1):
+            if used * per_node % multiple == 0:
+                allocations.append(Allocation(used, per_node, budget))
+    return tuple(allocations)
+
+
+@lru_cache(maxsize=256)
+def cpu_allocations(sizes: NodeSizes, nodes: int | None, multiple: int) -> tuple[Allocation, ...]:
+    """Each node runs one process, unless context parallelism asks for more ranks than there are nodes."""
+    by_memory = tuple(sorted(sizes, key=lambda entry: entry[0].memory, reverse=True))
+    largest_nodes = islice(_each_node(by_memory), nodes or _MAX_AUTO_CPU_NODES)
+    allocations = []
+    for used, size in enumerate(largest_nodes, start=1):
+        if nodes in (None, used):
+            processes = multiple // math.gcd(multiple, used)
+            allocations.append(Allocation(used, processes, cpu_budget(size.memory, processes)))
+    return tuple(allocations)
+
+
+def _each_node(sizes: NodeSizes) -> Iterator[NodeSize]:
+    for size, nodes in sizes:
+        yield from repeat(size, nodes)
