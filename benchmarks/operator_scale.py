@@ -21,14 +21,14 @@ import psutil
 from aiohttp import web
 
 from finetune_api import labels
-from finetune_operator.cluster.api import EVENTS, FINETUNE_JOBS, JOBS, NODES, PODS, SERVICES, Api, Kind
+from finetune_operator.cluster.api import EVENTS, FINETUNE_JOBS, JOBS, NODES, PODS, SERVICES, Api, ResourceType
+from finetune_operator.inputs.records import Body
 from finetune_operator.manifests.pod import PROGRESS_PORT
-from finetune_operator.records import Body
 
 REPO = Path(__file__).parents[1]
 CONCURRENCY = 32
 METRICS_PORT = 18080
-NAMESPACES = Kind("v1", "Namespace", "namespaces", namespaced=False)
+NAMESPACES = ResourceType("v1", "Namespace", "namespaces", namespaced=False)
 SHAPE = {"layers": 32, "hiddenSize": 4096, "intermediateSize": 14336, "attentionHeads": 32, "keyValueHeads": 8}
 LLAMA_8B = SHAPE | {"modelType": "llama", "parameters": 8_030_261_248, "headSize": 128, "vocabularySize": 128_256}
 DATA = dict.fromkeys(("rows", "examples", "tokens", "trainedTokens", "longest"), 2048) | {"dropped": 0, "truncated": 0}
@@ -79,7 +79,7 @@ class Bench:
 
     @asynccontextmanager
     async def arrivals(
-        self, kind: Kind, namespace: str, stage: str
+        self, kind: ResourceType, namespace: str, stage: str
     ) -> AsyncIterator[defaultdict[str, asyncio.Future[Body]]]:
         """For each job's name, a future of its first child of that kind."""
         futures: defaultdict[str, asyncio.Future[Body]] = defaultdict(asyncio.Future)
@@ -125,7 +125,7 @@ class Bench:
                 await asyncio.sleep(0.1)
         return waits
 
-    async def items(self, kind: Kind, namespace: str, query: str) -> list[Body]:
+    async def items(self, kind: ResourceType, namespace: str, query: str) -> list[Body]:
         found: list[Body] = (await self.api.call("GET", f"{kind.path(namespace)}?{query}"))["items"]
         return found
 
@@ -170,7 +170,7 @@ class Bench:
             owner = await self.api.create(FINETUNE_JOBS, job(namespace, index))
             path = f"{FINETUNE_JOBS.path(namespace, owner['metadata']['name'])}/status"
 
-            async def create(kind: Kind, suffix: str = "") -> Body:
+            async def create(kind: ResourceType, suffix: str = "") -> Body:
                 metadata = {"namespace": namespace, "name": f"job-{index}{suffix}"}
                 return await self.api.create(kind, samples[kind] | {"metadata": metadata})
 

@@ -5,17 +5,17 @@ import asyncio
 import socket
 from pathlib import Path
 
-from finetune_operator import monitoring
 from finetune_operator.cluster.api import Api
-from finetune_operator.cluster.census import Census
+from finetune_operator.cluster.cache import ClusterCache
 from finetune_operator.cluster.lease import Lease
-from finetune_operator.cluster.view import View
+from finetune_operator.cluster.resync import Resync
 from finetune_operator.cluster.watches import until_served, watch
+from finetune_operator.controller import monitoring
+from finetune_operator.controller.polling import Poller
+from finetune_operator.controller.reconcile import Reconciler
+from finetune_operator.controller.work_queue import WorkQueue
+from finetune_operator.inputs.settings import Settings
 from finetune_operator.placement import Fleet
-from finetune_operator.polling import Poller
-from finetune_operator.reconcile import Reconciler
-from finetune_operator.settings import Settings
-from finetune_operator.work_queue import WorkQueue
 
 _WORKERS = 32
 
@@ -24,19 +24,19 @@ async def run(options: argparse.Namespace) -> None:
     settings = Settings.model_validate_json(options.settings.read_bytes())
     monitoring.log_as_json(settings.log_level)
     api, queue = await Api.connect(), WorkQueue()
-    view = View(Fleet(settings.placement), settings, queue.add)
-    census = Census(api, view, settings.namespaces)
+    cache = ClusterCache(Fleet(settings.placement), settings, queue.add)
+    resync = Resync(api, cache, settings.namespaces)
     lease = Lease(api, options.lease_namespace, options.lease, options.identity)
-    poller = Poller(view, settings.timing.progress, lease.held, queue.add)
-    reconciler = Reconciler(api, view, queue, poller)
+    poller = Poller(cache, settings.timing.progress, lease.held, queue.add)
+    reconciler = Reconciler(api, cache, queue, poller)
 
     async def lead() -> None:
-        await census.complete.wait()
-        await lease.run(view.notice_outage)
+        await resync.complete.wait()
+        await lease.run(cache.notice_outage)
 
     duties = [
-        monitoring.serve(options.port, view, queue, lease.held, census.complete.is_set),
-        census.run(),
+        monitoring.serve(options.port, cache, queue, lease.held, resync.complete.is_set),
+        resync.run(),
         lead(),
         poller.run(),
         *(reconciler.work(lease.held) for _ in range(_WORKERS)),
@@ -46,7 +46,7 @@ async def run(options: argparse.Namespace) -> None:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(duty) for duty in duties]
             await until_served(api)
-            await watch(api, view, settings.namespaces, census.notice_relist)
+            await watch(api, cache, settings.namespaces, resync.notice_relist)
             for task in tasks:
                 task.cancel()
     finally:

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import yaml
 
-from finetune_operator.settings import Settings
+from finetune_operator.inputs.settings import Settings
 from support.cluster import CHART
 
 pytestmark = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm, which `make test-fast` provides")
@@ -39,11 +39,11 @@ def test_the_charts_defaults_are_the_operators():
 
 
 def test_one_value_moves_every_image():
-    objects = render("images.registry=mirror.example.com/ml/", "images.amd=other.example.com/team/rocm@sha256:ab")
+    objects = render("images.registry=store.example.com/ml/", "images.amd=other.example.com/team/rocm@sha256:ab")
     images = settings_in(objects).placement.images.to_wire()
     images["operator"] = objects["Deployment"][0]["spec"]["template"]["spec"]["containers"][0]["image"]
 
-    assert [image.rpartition("/")[0] for image in images.values()] == ["mirror.example.com/ml"] * 5
+    assert [image.rpartition("/")[0] for image in images.values()] == ["store.example.com/ml"] * 5
     assert images["amd"].endswith("/rocm@sha256:ab")
 
 

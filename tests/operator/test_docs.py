@@ -5,9 +5,9 @@ from pathlib import Path
 
 from prometheus_client import REGISTRY
 
-import finetune_operator.reconcile  # noqa: F401  # registers the metrics
+import finetune_operator.controller.reconcile  # noqa: F401  # registers the metrics
 from finetune_api.reasons import WOULD_REPEAT, Reason
-from finetune_operator.decisions.endings import FREE
+from finetune_operator.decisions.endings import NOT_CHARGED
 from finetune_operator.decisions.launch import WORTH_WAITING
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "operations.md").read_text(encoding="utf-8")
@@ -17,7 +17,7 @@ def test_the_table_of_reasons_is_complete_and_says_what_the_operator_does():
     table = dict(re.findall(r"^\| `([A-Z]\w+)` \| ([^|]+) \|", MANUAL, re.MULTILINE))
 
     assert table.keys() == set(Reason)
-    assert {reason for reason, effect in table.items() if effect == "restarts, free"} == set(FREE)
+    assert {reason for reason, effect in table.items() if effect == "restarts, free"} == set(NOT_CHARGED)
     assert all(table[reason].startswith("waits" if reason in WORTH_WAITING else "fails") for reason in WOULD_REPEAT)
 
 

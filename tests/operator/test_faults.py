@@ -65,7 +65,7 @@ def test_an_error_that_would_repeat_fails_at_once_and_frees_the_peers(world, rea
     world.exit(world.pods[1], failure(reason, field="spec.x"))
 
     assert (*world.settle().state, world.status.field, price(world)) == ("Failed", reason, "spec.x", (0, 0))
-    assert world.hurried == {world.pods[0]["metadata"]["name"]}
+    assert world.killed_early == {world.pods[0]["metadata"]["name"]}
 
 
 @pytest.mark.parametrize("evicted", [True, False])
@@ -75,7 +75,7 @@ def test_a_deleted_pod_restarts_the_group_for_free_once_all_have_saved(world, ev
     world.delete(world.pods[1])
 
     assert world.wait(30).state == ("Restarting", "Disrupted")
-    assert (world.all("Job"), world.hurried) == ([], set())
+    assert (world.all("Job"), world.killed_early) == ([], set())
     assert world.stop(*world.pods).status.attempt.number == 2
     assert price(world) == (0, 1)
 
@@ -107,7 +107,7 @@ def test_a_survivor_stuck_in_a_collective_is_not_given_its_whole_grace_period(wo
     world.lose_node(world.pods[1]["spec"]["nodeName"])
 
     assert world.wait(10).state == ("Restarting", "NodeLost")
-    assert world.pods[0]["metadata"]["name"] in world.hurried
+    assert world.pods[0]["metadata"]["name"] in world.killed_early
     assert world.stop(world.pods[0]).state == ("Pending", "NoMatchingNodes")
 
 
@@ -119,7 +119,7 @@ def test_a_node_that_only_flickers_costs_nothing(world):
 
 
 def test_nodes_get_time_to_report_again_after_an_outage_of_the_api_server(world):
-    world.view.notice_outage()
+    world.cache.notice_outage()
     world.condition(world.objects["Node", "h100-1"], "Ready", "Unknown")
 
     assert world.wait(90).status.phase == "Running"
@@ -218,4 +218,4 @@ def test_a_pod_that_only_bears_the_jobs_labels_is_not_believed(world):
     world.exit({"kind": "Pod", "metadata": metadata, "spec": {}}, Outcome(result="exported"), code=0)
 
     assert world.settle().status.phase == "Running"
-    assert not world.leftovers.children
+    assert not world.cleanup.children

@@ -137,7 +137,7 @@ def test_suspend_waits_for_the_save_and_resume_plans_afresh():
     world = World(resources=TWO_NODES).running().edit(suspend=True)
     assert world.state == ("Running", "Suspended")
     assert not world.all("Job")
-    assert not world.hurried
+    assert not world.killed_early
 
     saved = Outcome(result="interrupted", progress=Progress(checkpoint=CheckpointReport(step=7, path="checkpoints/7")))
     assert world.stop(*world.pods, outcome=saved).state == ("Suspended", None)
@@ -160,8 +160,8 @@ def test_the_ttl_counts_from_the_end():
     world = World(ttlSecondsAfterFinished=100).running().wait(500)
     world.exit(world.pods[0], EXPORTED, code=0)
 
-    assert not world.wait(99).leftovers.job_expired
-    assert world.wait(1).leftovers.job_expired
+    assert not world.wait(99).cleanup.job_expired
+    assert world.wait(1).cleanup.job_expired
 
 
 @pytest.mark.parametrize("stage", ["prepare", "train"])

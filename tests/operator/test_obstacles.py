@@ -46,7 +46,7 @@ def test_a_container_that_cannot_start_is_named_and_does_not_hold_gpus_for_ever(
     assert (*world.wait(4).state, world.status.field) == ("Queued", reason, field)
     assert (warning or waiting)[1] in world.status.message
     assert world.wait(1).state == ("Failed", reason)
-    assert world.hurried == {world.pods[0]["metadata"]["name"]}
+    assert world.killed_early == {world.pods[0]["metadata"]["name"]}
     assert not world.all("Job")
 
 

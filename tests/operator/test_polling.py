@@ -6,7 +6,7 @@ import aiohttp
 import pytest
 from aiohttp import test_utils, web
 
-from finetune_operator.polling import fetch_progress
+from finetune_operator.controller.polling import fetch_progress
 
 VALID = '{"progress": {"step": 3, "totalSteps": 9}, "fromANewerImage": 1}'
 

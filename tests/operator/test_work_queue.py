@@ -2,7 +2,7 @@
 
 import asyncio
 
-from finetune_operator.work_queue import WorkQueue
+from finetune_operator.controller.work_queue import WorkQueue
 
 
 def run(scenario):

@@ -1,4 +1,4 @@
-"""One job, fed through the operator's view and decisions with a hand-moved clock and no API server."""
+"""One job, fed through the operator's cache and decisions with a hand-moved clock and no API server."""
 
 import copy
 import itertools
@@ -8,16 +8,16 @@ from datetime import UTC, datetime, timedelta
 from finetune_api.labels import CONTAINER, POD_INDEX
 from finetune_api.outcome import Failure, Outcome
 from finetune_operator.cluster.api import CLAIMS, EVENTS, FINETUNE_JOBS, JOBS, NODES, PODS, VOLUMES
-from finetune_operator.cluster.mirror import key_of
-from finetune_operator.cluster.view import View
+from finetune_operator.cluster.cache import ClusterCache
+from finetune_operator.cluster.object_store import key_of
+from finetune_operator.decisions.cleanup import plan_cleanup
+from finetune_operator.decisions.conditions import with_conditions
 from finetune_operator.decisions.decide import decide
-from finetune_operator.decisions.launch import begun
-from finetune_operator.decisions.leftovers import find_leftovers
-from finetune_operator.decisions.presentation import presented
-from finetune_operator.decisions.story import events
+from finetune_operator.decisions.events import events
+from finetune_operator.decisions.launch import with_new_attempt
+from finetune_operator.inputs.records import Child
+from finetune_operator.inputs.settings import Settings
 from finetune_operator.placement import Fleet
-from finetune_operator.records import Child
-from finetune_operator.settings import Settings
 from support.placement import SMALL, gpu_nodes, with_data
 
 FACTS = with_data(SMALL, 512)
@@ -35,7 +35,7 @@ class World:
     def __init__(self, *, name="job", nodes=None, settings=None, labels=None, claim=True, **spec):
         self.now = datetime.now(UTC).replace(microsecond=0)
         self.settings = Settings.model_validate(settings or {})
-        self.objects, self.events, self.created, self.hurried, self.woken = {}, [], [], set(), []
+        self.objects, self.events, self.created, self.killed_early, self.woken = {}, [], [], set(), []
         self.progress = self.wake_at = None
         self._versions = itertools.count(1)
         self.restart_operator()
@@ -52,9 +52,9 @@ class World:
         self.job = self.put({"kind": "FineTuneJob", "metadata": metadata, "spec": uris | spec})
 
     def restart_operator(self):
-        self.view = View(Fleet(self.settings.placement), self.settings, lambda uid, _: self.woken.append(uid))
+        self.cache = ClusterCache(Fleet(self.settings.placement), self.settings, lambda uid, _: self.woken.append(uid))
         for body in self.objects.values():
-            self.view.mirrors[_KINDS[body["kind"]]].put(body)
+            self.cache.stores[_KINDS[body["kind"]]].put(body)
 
     def put(self, body):
         version = next(self._versions)
@@ -62,19 +62,19 @@ class World:
         body["metadata"].setdefault("creationTimestamp", self.now.isoformat())
         body["metadata"]["resourceVersion"] = str(version)
         self.objects[body["kind"], body["metadata"]["name"]] = body
-        self.view.mirrors[_KINDS[body["kind"]]].put(body)
+        self.cache.stores[_KINDS[body["kind"]]].put(body)
         return body
 
     def remove(self, body):
         del self.objects[body["kind"], body["metadata"]["name"]]
-        self.view.mirrors[_KINDS[body["kind"]]].drop(key_of(body), body["metadata"]["uid"])
+        self.cache.stores[_KINDS[body["kind"]]].drop(key_of(body), body["metadata"]["uid"])
 
     def all(self, kind):
         return [body for body in self.objects.values() if body["kind"] == kind]
 
     @property
     def status(self):
-        return self.view.jobs[self.job["metadata"]["uid"]].status
+        return self.cache.jobs[self.job["metadata"]["uid"]].status
 
     @property
     def state(self):
@@ -85,23 +85,23 @@ class World:
         return self.objects["Job" if self.status.attempt.stage == "train" else "Pod", self.status.attempt.name]
 
     def observe(self):
-        observed = self.view.observe(self.view.jobs[self.job["metadata"]["uid"]], self.now)
+        observed = self.cache.observe(self.cache.jobs[self.job["metadata"]["uid"]], self.now)
         return replace(observed, progress=self.progress)
 
     def settle(self):
         for _ in range(10):
             observed = self.observe()
-            self.leftovers = find_leftovers(observed)
-            self.hurried |= {pod.name for pod in self.leftovers.hurried_pods}
-            for child in self.leftovers.children:
+            self.cleanup = plan_cleanup(observed)
+            self.killed_early |= {pod.name for pod in self.cleanup.pods_to_kill_early}
+            for child in self.cleanup.children:
                 self.remove(self.objects["Job" if child.stage == "train" else "Pod", child.name])
             decision = decide(observed)
             status = decision.status
             if decision.create:
                 self.created += decision.create
-                status = begun(status, Child.read(self.put(decision.create[-1])))
-            status = presented(status, self.job["metadata"]["generation"], self.now)
-            moments = [*decision.wake_at, *self.leftovers.wake_at]
+                status = with_new_attempt(status, Child.read(self.put(decision.create[-1])))
+            status = with_conditions(status, self.job["metadata"]["generation"], self.now)
+            moments = [*decision.wake_at, *self.cleanup.wake_at]
             self.wake_at = min((moment for moment in moments if moment and moment > self.now), default=None)
             if status == observed.job.status:
                 return self
@@ -192,4 +192,4 @@ class World:
 
     def lose_node(self, name):
         self.condition(self.objects["Node", name], "Ready", "Unknown")
-        self.observe().nodes_down_since[name] = self.now  # the view took the real clock's time
+        self.observe().nodes_down_since[name] = self.now  # the cache took the real clock's time

@@ -14,9 +14,9 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_cli.cluster.api import Api, ClusterError, Object
 from finetune_cli.output import print_warning
+from finetune_operator.inputs.records import ClaimRecord, node_terms
 from finetune_operator.manifests.volumes import all_claims
 from finetune_operator.placement import Fleet, PlacementSettings
-from finetune_operator.records import Claim, node_terms
 
 MAX_NODES_FILE_BYTES = 256 * 2**20
 _OPERATOR_LABEL = "app.kubernetes.io/name=finetune-operator"
@@ -63,7 +63,9 @@ def job_storage(api: Api, spec: FineTuneJobSpec) -> Storage:
     volumes, single_node_claim = [], None
     wanted = all_claims(spec).keys()
     with _if_allowed("read the job's claims and volumes, so their reach is not counted"):
-        claims = [Claim.read(body) for body in api.items(api.core_path("persistentvolumeclaims"))] if wanted else []
+        claims = (
+            [ClaimRecord.read(body) for body in api.items(api.core_path("persistentvolumeclaims"))] if wanted else []
+        )
         claims = [claim for claim in claims if claim.name in wanted]
         for name in sorted(wanted - {claim.name for claim in claims}):
             print_warning(f"the claim {name} does not exist in {api.namespace}; the job would wait for it")

@@ -14,7 +14,7 @@ from kubernetes.aio.client.configuration import Configuration
 from prometheus_client import Counter
 
 from finetune_api import API_VERSION, KIND, PLURAL, labels
-from finetune_operator.records import Body
+from finetune_operator.inputs.records import Body
 
 PAGE_SIZE = 250
 _TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
@@ -23,7 +23,7 @@ _WRITES = Counter("finetune_operator_writes", "Writes to the API server, apart f
 
 
 @dataclass(frozen=True)
-class Kind:
+class ResourceType:
     api_version: str
     name: str
     plural: str
@@ -38,15 +38,15 @@ class Kind:
         return "/" + "/".join(filter(None, parts))
 
 
-FINETUNE_JOBS = Kind(API_VERSION, KIND, PLURAL)
-JOBS = Kind("batch/v1", "Job", "jobs", labels=labels.JOB_UID)
-PODS = Kind("v1", "Pod", "pods")
-SERVICES = Kind("v1", "Service", "services")
-EVENTS = Kind("v1", "Event", "events", fields="type=Warning")
-CLAIMS = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
-VOLUMES = Kind("v1", "PersistentVolume", "persistentvolumes", namespaced=False)
-NODES = Kind("v1", "Node", "nodes", namespaced=False)
-LEASES = Kind("coordination.k8s.io/v1", "Lease", "leases")
+FINETUNE_JOBS = ResourceType(API_VERSION, KIND, PLURAL)
+JOBS = ResourceType("batch/v1", "Job", "jobs", labels=labels.JOB_UID)
+PODS = ResourceType("v1", "Pod", "pods")
+SERVICES = ResourceType("v1", "Service", "services")
+EVENTS = ResourceType("v1", "Event", "events", fields="type=Warning")
+CLAIMS = ResourceType("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
+VOLUMES = ResourceType("v1", "PersistentVolume", "persistentvolumes", namespaced=False)
+NODES = ResourceType("v1", "Node", "nodes", namespaced=False)
+LEASES = ResourceType("coordination.k8s.io/v1", "Lease", "leases")
 
 
 class ApiError(Exception):
@@ -99,7 +99,7 @@ class Api:
         answer: Body = json.loads(data)
         return answer
 
-    async def create(self, kind: Kind, body: Body) -> Body:
+    async def create(self, kind: ResourceType, body: Body) -> Body:
         return await self.call("POST", kind.path(body["metadata"].get("namespace")), body)
 
     async def patch(self, path: str, operations: list[Body]) -> Body:
@@ -108,7 +108,9 @@ class Api:
     async def merge(self, path: str, change: Body) -> Body:
         return await self.call("PATCH", path, change, **{"Content-Type": "application/merge-patch+json"})
 
-    async def delete(self, kind: Kind, namespace: str, name: str, uid: str, grace: int | None = None) -> Body | None:
+    async def delete(
+        self, kind: ResourceType, namespace: str, name: str, uid: str, grace: int | None = None
+    ) -> Body | None:
         """Deletes that very object and never a namesake. None if it was gone already."""
         options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background", "gracePeriodSeconds": grace}
         try:
@@ -118,7 +120,7 @@ class Api:
                 return None
             raise
 
-    async def metadata_pages(self, kind: Kind, namespace: str | None) -> AsyncIterator[Body]:
+    async def metadata_pages(self, kind: ResourceType, namespace: str | None) -> AsyncIterator[Body]:
         query = {"limit": str(2 * PAGE_SIZE), "labelSelector": kind.labels, "fieldSelector": kind.fields}
         while True:
             page = await self.call("GET", f"{kind.path(namespace)}?{urlencode(query)}", Accept=_METADATA_ONLY)

@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 
 from finetune_api import API_VERSION, KIND
 from finetune_operator.cluster.api import EVENTS, UNAVAILABLE, Api
-from finetune_operator.decisions.story import Event
-from finetune_operator.records import JobRecord
-from finetune_operator.untrusted import one_line
+from finetune_operator.decisions.events import Event
+from finetune_operator.inputs.pod_reports import one_line
+from finetune_operator.inputs.records import JobRecord
 
 _COMPONENT = "finetune-operator"
 

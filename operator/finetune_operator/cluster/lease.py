@@ -10,7 +10,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 from finetune_operator.cluster.api import LEASES, UNAVAILABLE, Api, ApiError, is_outage
-from finetune_operator.records import Body
+from finetune_operator.inputs.records import Body
 
 _DURATION, _RENEW_DEADLINE, _RETRY = 15, 10, 2
 

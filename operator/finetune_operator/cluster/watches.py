@@ -1,4 +1,4 @@
-"""Runs kopf, whose only job is to feed watch events to the view."""
+"""Runs kopf, whose only job is to feed watch events to the cache."""
 
 import asyncio
 import itertools
@@ -9,9 +9,9 @@ from typing import Any
 import kopf
 
 from finetune_api import API_VERSION
-from finetune_operator.cluster.api import EVENTS, PAGE_SIZE, UNAVAILABLE, Api, Kind
-from finetune_operator.cluster.mirror import Mirror, key_of
-from finetune_operator.cluster.view import View
+from finetune_operator.cluster.api import EVENTS, PAGE_SIZE, UNAVAILABLE, Api, ResourceType
+from finetune_operator.cluster.cache import ClusterCache
+from finetune_operator.cluster.object_store import ObjectStore, key_of
 
 logger = logging.getLogger(__name__)
 
@@ -26,11 +26,11 @@ class _NoDiffBase(kopf.AnnotationsDiffBaseStorage):
         return None
 
 
-async def watch(api: Api, view: View, namespaces: list[str], on_list: Callable[[], None]) -> None:
+async def watch(api: Api, cache: ClusterCache, namespaces: list[str], on_list: Callable[[], None]) -> None:
     """Returns when the process is told to stop."""
     registry, settings = kopf.OperatorRegistry(), _settings()
-    for kind, mirror in view.mirrors.items():
-        _subscribe(registry, kind, mirror, on_list)
+    for kind, store in cache.stores.items():
+        _subscribe(registry, kind, store, on_list)
         settings.watching.label_selectors[kind.api_version, kind.plural] = kind.labels
         settings.watching.field_selectors[kind.api_version, kind.plural] = kind.fields
 
@@ -53,13 +53,15 @@ async def watch(api: Api, view: View, namespaces: list[str], on_list: Callable[[
     )
 
 
-def _subscribe(registry: kopf.OperatorRegistry, kind: Kind, mirror: Mirror, on_list: Callable[[], None]) -> None:
+def _subscribe(
+    registry: kopf.OperatorRegistry, kind: ResourceType, store: ObjectStore, on_list: Callable[[], None]
+) -> None:
     @kopf.on.event(kind.api_version, kind.plural, id=kind.plural, registry=registry)
     async def handle(event: Any, **_: Any) -> None:
         body = event["object"]
-        mirror.put(body)
+        store.put(body)
         if event["type"] == "DELETED":
-            mirror.drop(key_of(body), body["metadata"]["uid"])
+            store.drop(key_of(body), body["metadata"]["uid"])
         elif event["type"] is None and kind != EVENTS:  # A quiet watch on Events expires every few minutes.
             on_list()
 

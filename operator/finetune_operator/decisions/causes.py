@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from finetune_api.reasons import WOULD_REPEAT, Reason
 from finetune_api.status import Attempt, Cause
 from finetune_operator.decisions.observed import Observed, followed_by
-from finetune_operator.records import Exit, Notice, PodRecord
-from finetune_operator.untrusted import one_line
+from finetune_operator.inputs.pod_reports import one_line
+from finetune_operator.inputs.records import ContainerExit, Notice, PodRecord
 
 DISRUPTIONS = (Reason.NODE_LOST, Reason.DISRUPTED)
 # One lost pod makes the others stall, get SIGTERM or lose their peer. These count only when nothing else is known.
@@ -103,7 +103,7 @@ def _reported(pod: PodRecord) -> Cause | None:
     )
 
 
-def _exited(pod: PodRecord, exit: Exit) -> Cause | None:
+def _exited(pod: PodRecord, exit: ContainerExit) -> Cause | None:
     when = exit.finished_at.timestamp() if exit.finished_at else None
     if exit.notice.reason == "OOMKilled":
         message, field = "The kernel killed the trainer for lack of host memory.", "spec.pod.resources"

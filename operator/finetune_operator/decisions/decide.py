@@ -4,8 +4,8 @@ from pydantic import ValidationError
 
 from finetune_api.reasons import Reason
 from finetune_api.status import Cause, FineTuneJobStatus
-from finetune_operator.decisions.endings import failed, succeeded
-from finetune_operator.decisions.launch import begun, between_attempts, order
+from finetune_operator.decisions.endings import as_failed, as_succeeded
+from finetune_operator.decisions.launch import between_attempts, order, with_new_attempt
 from finetune_operator.decisions.observed import Decision, Observed, after, changed
 from finetune_operator.decisions.supervise import supervise
 
@@ -15,10 +15,10 @@ def decide(observed: Observed) -> Decision:
     if status.phase.final:
         return Decision(status)
     if isinstance(observed.job.spec, ValidationError):
-        return Decision(failed(observed, status, _invalid(observed.job.spec)))
+        return Decision(as_failed(observed, status, _invalid(observed.job.spec)))
     newest = max(observed.children, key=order, default=None)
     if newest and order(newest) > order(status.attempt):  # It was created, but the status was not written.
-        return Decision(begun(status, newest))
+        return Decision(with_new_attempt(status, newest))
     if decision := _after_export(observed, status):
         return decision
 
@@ -30,7 +30,7 @@ def decide(observed: Observed) -> Decision:
             f"Not done after {spec.active_deadline_seconds} s. A new job on this output resumes from its checkpoint."
         )
         late = Cause(reason=Reason.DEADLINE_EXCEEDED, message=message, field="spec.activeDeadlineSeconds")
-        return Decision(failed(observed, status, late))
+        return Decision(as_failed(observed, status, late))
     if status.attempt and status.attempt.ended_at is None:
         decision = supervise(observed, status, status.attempt)
     else:
@@ -54,7 +54,7 @@ def _after_export(observed: Observed, status: FineTuneJobStatus) -> Decision | N
     latest = after(since, observed.settings.timing.settle)
     if observed.now < latest and any(pod.index == 0 for pod in observed.still_working(attempt)):
         return Decision(changed(status, attempt=changed(attempt, stopping_since=since)), wake_at=[latest])
-    return Decision(succeeded(observed, status))
+    return Decision(as_succeeded(observed, status))
 
 
 def _with_reports(observed: Observed, status: FineTuneJobStatus) -> FineTuneJobStatus:

@@ -3,12 +3,12 @@
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase, Stage
-from finetune_operator.decisions.endings import failed
-from finetune_operator.decisions.observed import Decision, Observed, cause_of, changed, showing
+from finetune_operator.decisions.endings import as_failed
+from finetune_operator.decisions.observed import Decision, Observed, cause_of, changed, with_phase
 from finetune_operator.decisions.planning import check_claims, make_plan, place_prepare
 from finetune_operator.decisions.policy import check_policy
+from finetune_operator.inputs.records import Child
 from finetune_operator.manifests.children import prepare_pod, service, training_job
-from finetune_operator.records import Child
 
 WORTH_WAITING = (Reason.NO_MATCHING_NODES, Reason.CLAIM_NOT_FOUND)
 PREPARING = "Fetching the model and preparing the data."
@@ -22,19 +22,19 @@ def between_attempts(observed: Observed, status: FineTuneJobStatus) -> Decision:
     if observed.spec.suspend:
         saved = f" at the checkpoint of step {status.checkpoint.step}" if status.checkpoint else ""
         message = f"Suspended{saved}. Set spec.suspend to false to go on."
-        return Decision(showing(changed(status, start_time=None), Phase.SUSPENDED, message))
+        return Decision(with_phase(changed(status, start_time=None), Phase.SUSPENDED, message))
     if attempt and attempt.retry_at and observed.now < attempt.retry_at and status.phase != Phase.SUSPENDED:
         return Decision(status, wake_at=[attempt.retry_at])
     try:
         return _next_attempt(observed, status)
     except JobError as error:
         if error.reason in WORTH_WAITING:
-            return Decision(pending(status, cause_of(error)))
-        return Decision(failed(observed, status, cause_of(error)))
+            return Decision(as_pending(status, cause_of(error)))
+        return Decision(as_failed(observed, status, cause_of(error)))
 
 
-def pending(status: FineTuneJobStatus, cause: Cause) -> FineTuneJobStatus:
-    return showing(changed(status, plan=None), Phase.PENDING, cause)
+def as_pending(status: FineTuneJobStatus, cause: Cause) -> FineTuneJobStatus:
+    return with_phase(changed(status, plan=None), Phase.PENDING, cause)
 
 
 def _next_attempt(observed: Observed, status: FineTuneJobStatus) -> Decision:
@@ -50,7 +50,7 @@ def _next_attempt(observed: Observed, status: FineTuneJobStatus) -> Decision:
     return Decision(changed(status, plan=plan), create=[service(job), training_job(job, spec, number, plan, settings)])
 
 
-def begun(status: FineTuneJobStatus, child: Child) -> FineTuneJobStatus:
+def with_new_attempt(status: FineTuneJobStatus, child: Child) -> FineTuneJobStatus:
     """The status once the object behind a new attempt exists."""
     attempt = Attempt(
         stage=child.stage,
@@ -62,8 +62,8 @@ def begun(status: FineTuneJobStatus, child: Child) -> FineTuneJobStatus:
     )
     status = changed(status, attempt=attempt, plan=child.plan)
     if child.stage == "prepare":
-        return showing(status, Phase.PREPARING, PREPARING)
-    return showing(status, Phase.QUEUED, STARTING)
+        return with_phase(status, Phase.PREPARING, PREPARING)
+    return with_phase(status, Phase.QUEUED, STARTING)
 
 
 def order(attempt: Attempt | Child | None) -> tuple[bool, int]:

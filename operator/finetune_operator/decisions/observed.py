@@ -12,10 +12,10 @@ from finetune_api.errors import JobError
 from finetune_api.progress import Progress
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase
+from finetune_operator.inputs.pod_reports import one_line
+from finetune_operator.inputs.records import Body, Child, ClaimRecord, JobRecord, Notice, PodRecord
+from finetune_operator.inputs.settings import Settings
 from finetune_operator.placement import Fleet
-from finetune_operator.records import Body, Child, Claim, JobRecord, Notice, PodRecord
-from finetune_operator.settings import Settings
-from finetune_operator.untrusted import one_line
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -30,7 +30,7 @@ class Observed:
     settings: Settings
     children: Sequence[Child] = ()
     pods: Sequence[PodRecord] = ()
-    claims: Mapping[str, Claim] = field(default_factory=dict)
+    claims: Mapping[str, ClaimRecord] = field(default_factory=dict)
     nodes_down_since: Mapping[str, datetime] = field(default_factory=dict)
     progress: Progress | None = None
     """The latest answer of the present attempt's rank 0."""
@@ -97,7 +97,7 @@ def describe(cause: Cause) -> str:
     return f"{', '.join(where)}: {cause.message}" if where else cause.message
 
 
-def showing(status: FineTuneJobStatus, phase: Phase, state: Cause | str) -> FineTuneJobStatus:
+def with_phase(status: FineTuneJobStatus, phase: Phase, state: Cause | str) -> FineTuneJobStatus:
     """The status in another phase, with a cause or just a sentence."""
     if isinstance(state, str):
         return changed(status, phase=phase, reason=None, message=state, field=None)

@@ -7,8 +7,8 @@ from finetune_api.reasons import Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus
 from finetune_operator.decisions.observed import Observed, after
 from finetune_operator.decisions.planning import plan_elsewhere
+from finetune_operator.inputs.records import Notice, PodRecord
 from finetune_operator.manifests.children import VOLCANO
-from finetune_operator.records import Notice, PodRecord
 
 # A container that cannot start keeps its pod's GPUs, and those of its peers.
 HOLDS_GPUS = (

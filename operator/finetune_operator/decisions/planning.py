@@ -7,9 +7,9 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import FineTuneJobStatus
 from finetune_operator.decisions.observed import Observed, changed
+from finetune_operator.inputs.records import Body
 from finetune_operator.manifests.volumes import all_claims
 from finetune_operator.placement import Fleet, better_plan, plan_job, prepare_placement
-from finetune_operator.records import Body
 
 _Request = tuple[FineTuneJobSpec, Facts, Fleet, list[list[Body]], int, str | None]
 

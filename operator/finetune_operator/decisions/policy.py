@@ -8,7 +8,7 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.pod import PodSpec
 from finetune_api.uris import parse_uri
-from finetune_operator.settings import Security
+from finetune_operator.inputs.settings import Security
 
 _CONFINEMENT_ANNOTATIONS = (
     "container.apparmor.security.beta.kubernetes.io/",

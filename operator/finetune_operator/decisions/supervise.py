@@ -3,9 +3,9 @@
 from finetune_api.reasons import WOULD_REPEAT, Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase
 from finetune_operator.decisions.causes import diagnose, is_conclusive
-from finetune_operator.decisions.endings import closed, conclude, failed
+from finetune_operator.decisions.endings import as_failed, restart_or_fail, with_attempt_ended
 from finetune_operator.decisions.launch import PREPARING, STARTING
-from finetune_operator.decisions.observed import Decision, Observed, after, changed, showing
+from finetune_operator.decisions.observed import Decision, Observed, after, changed, with_phase
 from finetune_operator.decisions.obstacles import HOLDS_GPUS, find_obstacle, late_pods, release
 
 _USUAL_SCHEDULING_SECONDS = 5  # A new claim binds, or a finished pod leaves its node.
@@ -21,10 +21,10 @@ def supervise(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
     pods = observed.pods_of(attempt)
     outcome = pods[0].outcome if attempt.stage == "prepare" and pods else None
     if outcome and outcome.result == "prepared" and outcome.facts:
-        return Decision(changed(closed(observed, status, None), facts=outcome.facts, setbacks=0))
+        return Decision(changed(with_attempt_ended(observed, status, None), facts=outcome.facts, setbacks=0))
     cause = diagnose(observed, attempt, expected_pods(status))
     if observed.spec.suspend and not (cause and cause.reason in WOULD_REPEAT):
-        return Decision(showing(closed(observed, status, _SUSPENDING), status.phase, _SUSPENDING))
+        return Decision(with_phase(with_attempt_ended(observed, status, _SUSPENDING), status.phase, _SUSPENDING))
     if cause:
         decision = _stopping(observed, status, attempt, cause)
     elif attempt.running_since or sum(pod.running for pod in pods) >= expected_pods(status):
@@ -41,20 +41,20 @@ def _stopping(observed: Observed, status: FineTuneJobStatus, attempt: Attempt, c
     if not is_conclusive(cause) and observed.still_working(attempt) and observed.now < settled_at:
         status = changed(status, attempt=changed(attempt, cause=cause, stopping_since=since))
         return Decision(
-            showing(status, status.phase, "A pod has stopped. Waiting for the others."), wake_at=[settled_at]
+            with_phase(status, status.phase, "A pod has stopped. Waiting for the others."), wake_at=[settled_at]
         )
     if cause.reason == Reason.PEER_LOST and attempt.running_since is None:
         cause = changed(cause, reason=Reason.RELEASED)  # The peer never started, which is no fault of the job's.
-    return Decision(conclude(observed, status, attempt, cause))
+    return Decision(restart_or_fail(observed, status, attempt, cause))
 
 
 def _running(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> FineTuneJobStatus:
     attempt = changed(attempt, running_since=attempt.running_since or observed.now, blocked_since=None)
     status = changed(status, attempt=attempt)
     if attempt.stage == "prepare":
-        return showing(status, Phase.PREPARING, PREPARING)
+        return with_phase(status, Phase.PREPARING, PREPARING)
     stepping = status.message == _TRAINING or (observed.progress and observed.progress.progress)
-    return showing(status, Phase.RUNNING, _TRAINING if stepping else "Loading and checking the model.")
+    return with_phase(status, Phase.RUNNING, _TRAINING if stepping else "Loading and checking the model.")
 
 
 def _starting(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> Decision:
@@ -64,16 +64,16 @@ def _starting(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
     if obstacle is None or (obstacle.reason == Reason.UNSCHEDULABLE and observed.now < worth_telling_at):
         status = changed(status, attempt=changed(attempt, blocked_since=None))
         state = late_pods(observed.pods_of(attempt)) or waiting
-        return Decision(showing(status, phase, state), wake_at=[worth_telling_at] if obstacle else [])
+        return Decision(with_phase(status, phase, state), wake_at=[worth_telling_at] if obstacle else [])
     since = (attempt.blocked_since if obstacle.reason == status.reason else None) or observed.now
     attempt = changed(attempt, blocked_since=since)
-    status = showing(changed(status, attempt=attempt), phase, obstacle)
+    status = with_phase(changed(status, attempt=attempt), phase, obstacle)
     if obstacle.reason in HOLDS_GPUS:
         give_up_at = after(since, observed.settings.timing.container_start)
         if observed.now >= give_up_at:
-            return Decision(failed(observed, status, obstacle))
+            return Decision(as_failed(observed, status, obstacle))
         return Decision(status, wake_at=[give_up_at])
     verdict = release(observed, status, attempt)
     if isinstance(verdict, Cause):
-        return Decision(conclude(observed, status, attempt, verdict))
+        return Decision(restart_or_fail(observed, status, attempt, verdict))
     return Decision(status, wake_at=verdict)

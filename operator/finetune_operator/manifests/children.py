@@ -1,19 +1,55 @@
 """The prepare pod, and the Indexed Job and headless Service of a training attempt."""
 
+import hashlib
+import re
 from typing import Any
 
-from finetune_api import labels
+from finetune_api import API_VERSION, KIND, labels
 from finetune_api.assignment import Assignment
 from finetune_api.plan import Plan, PodPlacement
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.pod import PodSpec
-from finetune_operator.manifests.names import attempt_labels, attempt_name, base_name, job_labels, owned
+from finetune_api.status import Stage
+from finetune_operator.inputs.records import KUEUE_PREFIX, KUEUE_QUEUE, PLAN_ANNOTATION, Body, JobRecord
+from finetune_operator.inputs.settings import Settings
 from finetune_operator.manifests.pod import PROGRESS_PORT, pod_metadata, pod_spec
 from finetune_operator.manifests.volumes import IMAGE_ID_MOUNT, IMAGE_ID_VOLUME, claim_folders, config_map_folders
-from finetune_operator.records import KUEUE_PREFIX, KUEUE_QUEUE, PLAN_ANNOTATION, Body, JobRecord
-from finetune_operator.settings import Settings
 
 VOLCANO = "volcano"
+_STEM_LENGTH = 40  # leaves room for the hash, the attempt and the pod's index in a 63-character host name
+
+
+def base_name(job: JobRecord) -> str:
+    """A DNS label. The hash of the UID keeps jobs apart whose names start alike, or that reuse a name."""
+    stem = job.name.replace(".", "-")
+    stem = (stem if stem[0].isalpha() else f"ftj-{stem}")[:_STEM_LENGTH].rstrip("-")
+    return f"{stem}-{hashlib.sha256(job.uid.encode()).hexdigest()[:6]}"
+
+
+def attempt_name(job: JobRecord, stage: Stage, number: int) -> str:
+    return f"{base_name(job)}-prepare-{number}" if stage == "prepare" else f"{base_name(job)}-{number}"
+
+
+def job_labels(job: JobRecord) -> dict[str, str]:
+    return {
+        "app.kubernetes.io/managed-by": "finetune-operator",
+        labels.JOB_NAME: re.sub(r"[-.]+$", "", job.name[:63]),
+        labels.JOB_UID: job.uid,
+    }
+
+
+def attempt_labels(job: JobRecord, stage: Stage, number: int) -> dict[str, str]:
+    return job_labels(job) | {labels.STAGE: stage, labels.ATTEMPT: str(number)}
+
+
+def owned(job: JobRecord, name: str) -> Body:
+    """The metadata of an object that goes when the job goes."""
+    owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": job.uid}
+    return {
+        "name": name,
+        "namespace": job.namespace,
+        "ownerReferences": [owner | {"controller": True, "blockOwnerDeletion": True}],
+    }
 
 
 def _assignment(job: JobRecord, spec: FineTuneJobSpec, number: int, settings: Settings, **training: Any) -> Assignment:

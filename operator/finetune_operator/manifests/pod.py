@@ -6,10 +6,10 @@ from finetune_api.plan import Plan, PodPlacement
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.pod import PodResources, PodSpec
 from finetune_api.status import Stage
+from finetune_operator.inputs.records import KUEUE_PREFIX, Body
+from finetune_operator.inputs.settings import Settings
 from finetune_operator.manifests.volumes import SCRATCH, volumes_and_mounts
 from finetune_operator.placement.quantities import parse_quantity
-from finetune_operator.records import KUEUE_PREFIX, Body
-from finetune_operator.settings import Settings
 
 PROGRESS_PORT = 9400
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from finetune_api.assignment import IMAGE_ID_FILE
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.uris import Scheme, parse_uri
-from finetune_operator.records import IMAGE_ANNOTATION, Body
+from finetune_operator.inputs.records import IMAGE_ANNOTATION, Body
 
 SCRATCH = "/tmp"
 
@@ -16,13 +16,13 @@ IMAGE_ID_MOUNT = {"name": "finetune-image-id", "mountPath": str(IMAGE_ID_FILE.pa
 
 
 @dataclass(frozen=True)
-class Source:
+class VolumeUse:
     name: str
     field: str
     written: bool = False
 
 
-def _sources(spec: FineTuneJobSpec, scheme: Scheme) -> dict[str, Source]:
+def _sources(spec: FineTuneJobSpec, scheme: Scheme) -> dict[str, VolumeUse]:
     addresses = (
         ("spec.output.uri", spec.output.uri, True),
         ("spec.model.cacheUri", spec.model.cache_uri, True),
@@ -30,10 +30,10 @@ def _sources(spec: FineTuneJobSpec, scheme: Scheme) -> dict[str, Source]:
         ("spec.dataset.uri", spec.dataset.uri, False),
         ("spec.dataset.evalUri", spec.dataset.eval_uri, False),
     )
-    sources: dict[str, Source] = {}
+    sources: dict[str, VolumeUse] = {}
     for field, address, written in addresses:  # The written ones come first, so that they win.
         if address and (uri := parse_uri(address)).scheme == scheme:
-            sources.setdefault(uri.root, Source(uri.root, field, written))
+            sources.setdefault(uri.root, VolumeUse(uri.root, field, written))
     return sources
 
 
@@ -41,8 +41,8 @@ def _pod_claims(spec: FineTuneJobSpec) -> dict[str, str]:
     return {v.persistent_volume_claim.claim_name: v.name for v in spec.pod.volumes if v.persistent_volume_claim}
 
 
-def all_claims(spec: FineTuneJobSpec) -> dict[str, Source]:
-    return {name: Source(name, "spec.pod.volumes") for name in _pod_claims(spec)} | _sources(spec, "pvc")
+def all_claims(spec: FineTuneJobSpec) -> dict[str, VolumeUse]:
+    return {name: VolumeUse(name, "spec.pod.volumes") for name in _pod_claims(spec)} | _sources(spec, "pvc")
 
 
 def claim_folders(spec: FineTuneJobSpec) -> dict[str, str]:

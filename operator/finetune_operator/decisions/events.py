@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from finetune_api.reasons import Reason
 from finetune_api.status import FineTuneJobStatus, Phase
+from finetune_operator.decisions.conditions import hardware
 from finetune_operator.decisions.observed import followed_by
-from finetune_operator.decisions.presentation import hardware
 from finetune_operator.placement.quantities import count
 
 _ROUTINE = (None, Reason.WAITING_FOR_QUEUE, Reason.SUSPENDED)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from finetune_operator.records import Body
+from finetune_operator.inputs.records import Body
 
 Key = tuple[str | None, str]
 
@@ -21,7 +21,7 @@ def key_of(body: Body) -> Key:
     return body["metadata"].get("namespace"), body["metadata"]["name"]
 
 
-class Mirror:
+class ObjectStore:
     def __init__(self, on_put: Callable[[Body], None], on_drop: Callable[[Key, str], None]) -> None:
         self._on_put = on_put
         self._on_drop = on_drop

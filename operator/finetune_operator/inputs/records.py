@@ -11,7 +11,7 @@ from finetune_api.outcome import Outcome
 from finetune_api.plan import Plan
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import FineTuneJobStatus, Stage
-from finetune_operator.untrusted import read_report
+from finetune_operator.inputs.pod_reports import read_report
 
 Body = dict[str, Any]
 
@@ -120,7 +120,7 @@ class Notice:
 
 
 @dataclass(frozen=True, slots=True)
-class Exit:
+class ContainerExit:
     code: int
     notice: Notice
     finished_at: datetime | None
@@ -150,13 +150,13 @@ class PodRecord:
     address: str | None = None
     running: bool = False
     ended: bool = False
-    exit: Exit | None = None
+    exit: ContainerExit | None = None
     waiting: Notice | None = None
     unscheduled: Notice | None = None
     disruption: Notice | None = None
     deleted_at: datetime | None = None
     grace_seconds: int | None = None
-    image_to_note: str | None = None
+    unannotated_image_id: str | None = None
     """The digest of the image that runs, until the pod's annotation holds it."""
     gone: bool = False
     """It no longer exists. The record is kept a while, since a deleted pod takes its evidence with it."""
@@ -181,13 +181,13 @@ class PodRecord:
             address=status.get("podIP"),
             running="running" in state,
             ended="terminated" in state or status.get("phase") in ("Succeeded", "Failed"),
-            exit=Exit.read(state["terminated"]) if "terminated" in state else None,
+            exit=ContainerExit.read(state["terminated"]) if "terminated" in state else None,
             waiting=Notice.read(state.get("waiting")),
             unscheduled=Notice.read(_conditions(body, "False").get("PodScheduled")),
             disruption=Notice.read(by_kubelet or _conditions(body, "True").get("DisruptionTarget")),
             deleted_at=datetime.fromisoformat(deadline) - timedelta(seconds=grace or 0) if deadline else None,
             grace_seconds=grace,
-            image_to_note=None if annotations.get(IMAGE_ANNOTATION) == image else image,
+            unannotated_image_id=None if annotations.get(IMAGE_ANNOTATION) == image else image,
         )
 
     @property
@@ -205,7 +205,7 @@ def node_terms(volume: Body) -> list[Body]:
 
 
 @dataclass(frozen=True, slots=True)
-class Claim:
+class ClaimRecord:
     name: str
     shared: bool
     """Whether several nodes can attach it."""

@@ -7,7 +7,7 @@ from finetune_api.status import Condition, FineTuneJobStatus, Phase, Summary
 from finetune_operator.decisions.observed import changed
 
 
-def presented(status: FineTuneJobStatus, generation: int, now: datetime) -> FineTuneJobStatus:
+def with_conditions(status: FineTuneJobStatus, generation: int, now: datetime) -> FineTuneJobStatus:
     conditions = _conditions(status, generation, now)
     return changed(status, observed_generation=generation, conditions=conditions, summary=_summary(status))
 

@@ -7,19 +7,19 @@ from datetime import UTC, datetime
 
 from finetune_api.reasons import Reason
 from finetune_api.status import Cause, FineTuneJobStatus
-from finetune_operator import monitoring
 from finetune_operator.cluster.api import FINETUNE_JOBS, JOBS, PODS, SERVICES, UNAVAILABLE, Api, ApiError
+from finetune_operator.cluster.cache import ClusterCache
 from finetune_operator.cluster.events import post_event
-from finetune_operator.cluster.view import View
+from finetune_operator.controller import monitoring
+from finetune_operator.controller.polling import Poller
+from finetune_operator.controller.work_queue import WorkQueue
+from finetune_operator.decisions.cleanup import SHORT_GRACE_SECONDS, Cleanup, plan_cleanup
+from finetune_operator.decisions.conditions import with_conditions
 from finetune_operator.decisions.decide import decide
-from finetune_operator.decisions.launch import begun, pending
-from finetune_operator.decisions.leftovers import SHORT_GRACE_SECONDS, Leftovers, find_leftovers
+from finetune_operator.decisions.events import events
+from finetune_operator.decisions.launch import as_pending, with_new_attempt
 from finetune_operator.decisions.observed import Decision, Observed
-from finetune_operator.decisions.presentation import presented
-from finetune_operator.decisions.story import events
-from finetune_operator.polling import Poller
-from finetune_operator.records import IMAGE_ANNOTATION, Body, Child, JobRecord, controller_uid
-from finetune_operator.work_queue import WorkQueue
+from finetune_operator.inputs.records import IMAGE_ANNOTATION, Body, Child, JobRecord, controller_uid
 
 _KINDS = {kind.name: kind for kind in (PODS, JOBS, SERVICES)}
 
@@ -34,9 +34,9 @@ class RefusedError(Exception):
 
 
 class Reconciler:
-    def __init__(self, api: Api, view: View, queue: WorkQueue, poller: Poller) -> None:
+    def __init__(self, api: Api, cache: ClusterCache, queue: WorkQueue, poller: Poller) -> None:
         self._api = api
-        self._view = view
+        self._cache = cache
         self._queue = queue
         self._poller = poller
 
@@ -47,14 +47,14 @@ class Reconciler:
             self._queue.done(uid, retry=not await self._try(uid))
 
     async def _try(self, uid: str) -> bool:
-        job = self._view.jobs.get(uid)
+        job = self._cache.jobs.get(uid)
         if job is None or job.deleting:
             return True
         try:
             with monitoring.RECONCILE_SECONDS.time():
                 return await self.reconcile(job)
         except UNAVAILABLE as error:
-            # A conflict or a missing object only means that the view is behind.
+            # A conflict or a missing object only means that the cache is behind.
             behind = isinstance(error, ApiError) and error.code in (404, 409)
             logger.log(logging.DEBUG if behind else logging.WARNING, "Will retry: %r", error, extra=job.log_fields)
             monitoring.RECONCILE_ERRORS.labels("conflict" if behind else "api").inc()
@@ -65,52 +65,52 @@ class Reconciler:
 
     async def reconcile(self, job: JobRecord) -> bool:
         """False if it should be repeated after a pause."""
-        observed = self._view.observe(job, datetime.now(UTC).replace(microsecond=0))
+        observed = self._cache.observe(job, datetime.now(UTC).replace(microsecond=0))
         observed = replace(observed, progress=self._poller.latest(job))
-        leftovers = find_leftovers(observed)
-        await self._remove(job, leftovers)
-        if leftovers.job_expired:
+        cleanup = plan_cleanup(observed)
+        await self._remove(job, cleanup)
+        if cleanup.job_expired:
             return True
 
         decision = decide(observed)
         status, accepted = decision.status, True
         if decision.create:
             try:
-                status = begun(status, await self._launch(job, decision))
+                status = with_new_attempt(status, await self._launch(job, decision))
             except RefusedError as refusal:
-                status, accepted = pending(status, refusal.cause), False
+                status, accepted = as_pending(status, refusal.cause), False
         self._count_unplaced_pods(observed, status)
-        await self._write(job, presented(status, job.generation, observed.now))
-        await self._note_image(observed)
+        await self._write(job, with_conditions(status, job.generation, observed.now))
+        await self._annotate_image_id(observed)
 
-        moments = [*decision.wake_at, *leftovers.wake_at]
+        moments = [*decision.wake_at, *cleanup.wake_at]
         if wake_at := min((moment for moment in moments if moment and moment > observed.now), default=None):
             self._queue.add(job.uid, (wake_at - datetime.now(UTC)).total_seconds() + 0.01)
         return accepted
 
-    async def _remove(self, job: JobRecord, leftovers: Leftovers) -> None:
-        if leftovers.job_expired:
+    async def _remove(self, job: JobRecord, cleanup: Cleanup) -> None:
+        if cleanup.job_expired:
             await self._api.delete(FINETUNE_JOBS, job.namespace, job.name, job.uid)
-        for child in leftovers.children:
+        for child in cleanup.children:
             if child.stage == "prepare":
                 await self._delete_pod(job, child.name, child.uid, None)
             else:
                 await self._api.delete(JOBS, job.namespace, child.name, child.uid)
-                self._view.mirrors[JOBS].drop((job.namespace, child.name), child.uid)
+                self._cache.stores[JOBS].drop((job.namespace, child.name), child.uid)
         await asyncio.gather(
-            *(self._delete_pod(job, p.name, p.uid, SHORT_GRACE_SECONDS) for p in leftovers.hurried_pods)
+            *(self._delete_pod(job, p.name, p.uid, SHORT_GRACE_SECONDS) for p in cleanup.pods_to_kill_early)
         )
 
     async def _delete_pod(self, job: JobRecord, name: str, uid: str, grace: int | None) -> None:
         if (pod := await self._api.delete(PODS, job.namespace, name, uid, grace)) and pod["kind"] == PODS.name:
-            self._view.mirrors[PODS].put(pod)
+            self._cache.stores[PODS].put(pod)
 
     async def _launch(self, job: JobRecord, decision: Decision) -> Child:
         # Before the first await, so that a job planned in the meantime sees these GPUs as spoken for.
         if plan := decision.status.plan:
-            self._view.fleet.expect(job.uid, plan, plan.nodes)
+            self._cache.fleet.expect(job.uid, plan, plan.nodes)
         created = [await self._create(job, manifest) for manifest in decision.create][-1]
-        self._view.mirrors[_KINDS[created["kind"]]].put(created)
+        self._cache.stores[_KINDS[created["kind"]]].put(created)
         return Child.read(created)
 
     async def _create(self, job: JobRecord, manifest: Body) -> Body:
@@ -128,25 +128,25 @@ class Reconciler:
             raise RefusedError(Reason.ADMISSION_REFUSED, f"A {kind.name} named {name} exists and is not this job's.")
         return existing
 
-    async def _note_image(self, observed: Observed) -> None:
+    async def _annotate_image_id(self, observed: Observed) -> None:
         """Tells rank 0 the digest of its image, for run.json."""
         job, attempt = observed.job, observed.job.status.attempt
         for pod in observed.pods_of(attempt) if attempt and attempt.stage == "train" else ():
-            if pod.index == 0 and pod.running and pod.alive and pod.image_to_note:
-                change = {"metadata": {"uid": pod.uid, "annotations": {IMAGE_ANNOTATION: pod.image_to_note}}}
+            if pod.index == 0 and pod.running and pod.alive and pod.unannotated_image_id:
+                change = {"metadata": {"uid": pod.uid, "annotations": {IMAGE_ANNOTATION: pod.unannotated_image_id}}}
                 try:
-                    self._view.mirrors[PODS].put(await self._api.merge(PODS.path(job.namespace, pod.name), change))
+                    self._cache.stores[PODS].put(await self._api.merge(PODS.path(job.namespace, pod.name), change))
                 except UNAVAILABLE as error:  # The job goes on without it, and the next pass tries again.
                     logger.warning("Cannot note the image on the pod %s: %r", pod.name, error, extra=job.log_fields)
 
     def _count_unplaced_pods(self, observed: Observed, status: FineTuneJobStatus) -> None:
         uid, attempt, unplaced = observed.job.uid, status.attempt, 0
-        if status.plan and attempt and attempt.ended_at is None and uid in self._view.jobs:
+        if status.plan and attempt and attempt.ended_at is None and uid in self._cache.jobs:
             unplaced = status.plan.nodes - sum(pod.node is not None for pod in observed.pods_of(attempt))
         if status.plan and unplaced > 0:
-            self._view.fleet.expect(uid, status.plan, unplaced)
+            self._cache.fleet.expect(uid, status.plan, unplaced)
         else:
-            self._view.fleet.forget(uid)
+            self._cache.fleet.forget(uid)
 
     async def _write(self, job: JobRecord, status: FineTuneJobStatus) -> None:
         if status == job.status:
@@ -157,7 +157,7 @@ class Reconciler:
             {"op": "add", "path": "/status", "value": status.to_wire()},
         ]
         stored = await self._api.patch(f"{FINETUNE_JOBS.path(job.namespace, job.name)}/status", operations)
-        self._view.mirrors[FINETUNE_JOBS].put(stored)
+        self._cache.stores[FINETUNE_JOBS].put(stored)
         monitoring.count_transition(job.status, status)
         for event in events(job.status, status):
             await post_event(self._api, job, event)

@@ -8,43 +8,52 @@ from finetune_api import labels
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_operator.cluster.api import CLAIMS, EVENTS, FINETUNE_JOBS, JOBS, NODES, PODS, VOLUMES
-from finetune_operator.cluster.mirror import Key, Mirror, key_of
+from finetune_operator.cluster.object_store import Key, ObjectStore, key_of
 from finetune_operator.decisions.observed import Observed
+from finetune_operator.inputs.records import (
+    Body,
+    Child,
+    ClaimRecord,
+    JobRecord,
+    Notice,
+    PodRecord,
+    controller_uid,
+    node_terms,
+)
+from finetune_operator.inputs.settings import Settings
 from finetune_operator.manifests.volumes import all_claims
 from finetune_operator.placement import Fleet
-from finetune_operator.records import Body, Child, Claim, JobRecord, Notice, PodRecord, controller_uid, node_terms
-from finetune_operator.settings import Settings
 
-Family = tuple[str | None, str]
+JobKey = tuple[str | None, str]
 """A namespace and the UID of a FineTuneJob. With the namespace, a label elsewhere cannot pose as a job's child."""
 
 _MEMORY_SECONDS = 600
 _TELLING_WARNINGS = ("FailedCreate", "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
 _WARNING_LIFETIME = timedelta(minutes=6)  # One that still holds is repeated at least every five minutes.
 _AFTER_OUTAGE = timedelta(seconds=90)
-_GATHER_SECONDS = 1.0  # Nodes and pods change in bursts, and each change would wake every waiting job.
+_GATHER_SECONDS = 1.0  # Nodes and pods change in bursts, and each change would enqueue every waiting job.
 
 
-class View:
-    def __init__(self, fleet: Fleet, settings: Settings, wake: Callable[[str, float], None]) -> None:
+class ClusterCache:
+    def __init__(self, fleet: Fleet, settings: Settings, enqueue: Callable[[str, float], None]) -> None:
         self.fleet = fleet
         self.jobs: dict[str, JobRecord] = {}
-        self.mirrors = {
-            FINETUNE_JOBS: Mirror(self._put_job, self._drop_job),
-            JOBS: Mirror(self._put_child, self._drop_child),
-            PODS: Mirror(self._put_pod, self._drop_pod),
-            NODES: Mirror(self._put_node, self._drop_node),
-            CLAIMS: Mirror(self._put_claim, self._drop_claim),
-            VOLUMES: Mirror(self._put_volume, self._drop_volume),
-            EVENTS: Mirror(self._put_warning, lambda key, uid: None),
+        self.stores = {
+            FINETUNE_JOBS: ObjectStore(self._put_job, self._drop_job),
+            JOBS: ObjectStore(self._put_child, self._drop_child),
+            PODS: ObjectStore(self._put_pod, self._drop_pod),
+            NODES: ObjectStore(self._put_node, self._drop_node),
+            CLAIMS: ObjectStore(self._put_claim, self._drop_claim),
+            VOLUMES: ObjectStore(self._put_volume, self._drop_volume),
+            EVENTS: ObjectStore(self._put_warning, lambda key, uid: None),
         }
         self._settings = settings
-        self._wake = wake
-        self._children: dict[Family, dict[str, Child]] = {}
-        self._pods: dict[Family, dict[str, PodRecord]] = {}
-        self._child_family: dict[str, Family] = {}
-        self._pod_family: dict[str, Family] = {}
-        self._claims: dict[Key, Claim] = {}
+        self._enqueue = enqueue
+        self._children: dict[JobKey, dict[str, Child]] = {}
+        self._pods: dict[JobKey, dict[str, PodRecord]] = {}
+        self._job_of_child: dict[str, JobKey] = {}
+        self._job_of_pod: dict[str, JobKey] = {}
+        self._claims: dict[Key, ClaimRecord] = {}
         self._volume_terms: dict[str, list[Body]] = {}
         self._warnings: dict[Key, tuple[datetime, Notice]] = {}
         self._nodes_excused_until = datetime.now(UTC)
@@ -77,78 +86,78 @@ class View:
         """While the API server is away no kubelet can report, so healthy nodes may be marked NotReady just after."""
         self._nodes_excused_until = datetime.now(UTC) + _AFTER_OUTAGE
 
-    def forget_the_past(self) -> None:
-        for kind, mirror in self.mirrors.items():
-            for uid in mirror.forget_dropped(_MEMORY_SECONDS):
-                if kind == PODS and (family := self._pod_family.pop(uid, None)):
-                    del self._pods[family][uid]
-        self._pods = {family: pods for family, pods in self._pods.items() if pods}
-        self._children = {family: children for family, children in self._children.items() if children}
+    def prune(self) -> None:
+        for kind, store in self.stores.items():
+            for uid in store.forget_dropped(_MEMORY_SECONDS):
+                if kind == PODS and (job_key := self._job_of_pod.pop(uid, None)):
+                    del self._pods[job_key][uid]
+        self._pods = {job_key: pods for job_key, pods in self._pods.items() if pods}
+        self._children = {job_key: children for job_key, children in self._children.items() if children}
         long_ago = datetime.now(UTC) - timedelta(seconds=_MEMORY_SECONDS)
         self._warnings = {key: warning for key, warning in self._warnings.items() if warning[0] > long_ago}
         for name in [n for n, since in self._down_since.items() if n not in self.fleet.nodes and since < long_ago]:
             del self._down_since[name]
 
-    def _wake_waiting(self, *reasons: Reason) -> None:
+    def _enqueue_waiting(self, *reasons: Reason) -> None:
         for reason in reasons:
             for uid in self._waiting[reason]:
-                self._wake(uid, _GATHER_SECONDS)
+                self._enqueue(uid, _GATHER_SECONDS)
 
     def _put_job(self, body: Body) -> None:
         job = self.jobs[body["metadata"]["uid"]] = JobRecord.read(body)
         for reason, waiting in self._waiting.items():
             (waiting.add if job.status.reason == reason else waiting.discard)(job.uid)
-        self._wake(job.uid, 0)
+        self._enqueue(job.uid, 0)
 
     def _drop_job(self, key: Key, uid: str) -> None:
         self.jobs.pop(uid, None)
         self.fleet.forget(uid)
         for waiting in self._waiting.values():
             waiting.discard(uid)
-        self._wake(uid, 0)
+        self._enqueue(uid, 0)
 
     def _put_child(self, body: Body) -> None:
         if (owner := controller_uid(body)) is None:
             return self._drop_child(key_of(body), body["metadata"]["uid"])
-        child, family = Child.read(body), (body["metadata"]["namespace"], owner)
-        self._child_family[child.uid] = family
-        children = self._children.setdefault(family, {})
+        child, job_key = Child.read(body), (body["metadata"]["namespace"], owner)
+        self._job_of_child[child.uid] = job_key
+        children = self._children.setdefault(job_key, {})
         if children.get(child.uid) != child:
             children[child.uid] = child
-            self._wake(owner, 0)
+            self._enqueue(owner, 0)
         return None
 
     def _drop_child(self, key: Key, uid: str) -> None:
-        if family := self._child_family.pop(uid, None):
-            del self._children[family][uid]
-            self._wake(family[1], 0)
+        if job_key := self._job_of_child.pop(uid, None):
+            del self._children[job_key][uid]
+            self._enqueue(job_key[1], 0)
 
     def _put_pod(self, body: Body) -> None:
         holders = len(self.fleet.pod_uids)
         self.fleet.put_pod(body)
         if len(self.fleet.pod_uids) < holders:
-            self._wake_waiting(Reason.UNSCHEDULABLE)
+            self._enqueue_waiting(Reason.UNSCHEDULABLE)
         pod_labels = body["metadata"].get("labels", {})
         if labels.JOB_UID not in pod_labels:
             return
         pod = PodRecord.read(body)
-        family = self._pod_family.setdefault(pod.uid, (body["metadata"]["namespace"], pod_labels[labels.JOB_UID]))
-        pods = self._pods.setdefault(family, {})
+        job_key = self._job_of_pod.setdefault(pod.uid, (body["metadata"]["namespace"], pod_labels[labels.JOB_UID]))
+        pods = self._pods.setdefault(job_key, {})
         if (known := pods.get(pod.uid)) and known.deleted_at:  # Each further delete moves the pod's own timestamp.
             pod = replace(pod, deleted_at=known.deleted_at)
         if pod != known:
             pods[pod.uid] = pod
-            self._wake(family[1], 0)
+            self._enqueue(job_key[1], 0)
         if pod_labels.get(labels.STAGE) == "prepare":
             self._put_child(body)
 
     def _drop_pod(self, key: Key, uid: str) -> None:
         if uid in self.fleet.pod_uids:
             self.fleet.drop_pod(uid)
-            self._wake_waiting(Reason.UNSCHEDULABLE)
-        if family := self._pod_family.get(uid):
-            self._pods[family][uid] = replace(self._pods[family][uid], gone=True)
-            self._wake(family[1], 0)
+            self._enqueue_waiting(Reason.UNSCHEDULABLE)
+        if job_key := self._job_of_pod.get(uid):
+            self._pods[job_key][uid] = replace(self._pods[job_key][uid], gone=True)
+            self._enqueue(job_key[1], 0)
         self._drop_child(key, uid)
 
     def _put_node(self, body: Body) -> None:
@@ -161,14 +170,14 @@ class View:
         self._node_changed(key[1], ready=False)
 
     def _node_changed(self, name: str, *, ready: bool) -> None:
-        self._wake_waiting(Reason.NO_MATCHING_NODES, Reason.UNSCHEDULABLE)
+        self._enqueue_waiting(Reason.NO_MATCHING_NODES, Reason.UNSCHEDULABLE)
         if ready:
             self._down_since.pop(name, None)
         elif name not in self._down_since:
             self._down_since[name] = max(datetime.now(UTC), self._nodes_excused_until).replace(microsecond=0)
             for (_, uid), pods in self._pods.items():
                 if any(pod.node == name for pod in pods.values()):
-                    self._wake(uid, 0)
+                    self._enqueue(uid, 0)
 
     def _put_warning(self, body: Body) -> None:
         """Only Events say why a Job gets no pods, or why a container is still being created."""
@@ -178,15 +187,15 @@ class View:
         key = body["metadata"]["namespace"], subject
         if key not in self._warnings or self._warnings[key][0] <= at:
             self._warnings[key] = at, Notice(body["reason"], body.get("message", ""))
-            if family := self._child_family.get(subject) or self._pod_family.get(subject):
-                self._wake(family[1], 0)
+            if job_key := self._job_of_child.get(subject) or self._job_of_pod.get(subject):
+                self._enqueue(job_key[1], 0)
 
     def _put_claim(self, body: Body) -> None:
         if "deletionTimestamp" in body["metadata"]:  # No new pod can mount it.
             self._claims.pop(key_of(body), None)
-        elif (claim := Claim.read(body)) != self._claims.get(key_of(body)):
+        elif (claim := ClaimRecord.read(body)) != self._claims.get(key_of(body)):
             self._claims[key_of(body)] = claim
-            self._wake_waiting(Reason.CLAIM_NOT_FOUND, Reason.NO_MATCHING_NODES)
+            self._enqueue_waiting(Reason.CLAIM_NOT_FOUND, Reason.NO_MATCHING_NODES)
 
     def _drop_claim(self, key: Key, uid: str) -> None:
         self._claims.pop(key, None)

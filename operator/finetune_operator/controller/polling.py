@@ -12,10 +12,10 @@ from yarl import URL
 
 from finetune_api.progress import Progress
 from finetune_api.status import Phase
-from finetune_operator.cluster.view import View
+from finetune_operator.cluster.cache import ClusterCache
+from finetune_operator.inputs.pod_reports import read_report
+from finetune_operator.inputs.records import JobRecord
 from finetune_operator.manifests.pod import PROGRESS_PORT
-from finetune_operator.records import JobRecord
-from finetune_operator.untrusted import read_report
 
 _POLLS_PER_SECOND = 10
 """Over all jobs. Each poll causes at most one status write, so this limits those too."""
@@ -47,11 +47,13 @@ class _Answer:
 
 
 class Poller:
-    def __init__(self, view: View, period: float, leading: asyncio.Event, wake: Callable[[str], None]) -> None:
-        self._view = view
+    def __init__(
+        self, cache: ClusterCache, period: float, leading: asyncio.Event, enqueue: Callable[[str], None]
+    ) -> None:
+        self._cache = cache
         self._period = period
         self._leading = leading
-        self._wake = wake
+        self._enqueue = enqueue
         self._answers: dict[str, _Answer] = {}
 
     def latest(self, job: JobRecord) -> Progress | None:
@@ -68,7 +70,7 @@ class Poller:
                 await asyncio.sleep(started + self._period - time.monotonic())
 
     async def _round(self, session: aiohttp.ClientSession) -> None:
-        running = [uid for uid, job in self._view.jobs.items() if job.status.phase == Phase.RUNNING]
+        running = [uid for uid, job in self._cache.jobs.items() if job.status.phase == Phase.RUNNING]
         self._answers = {uid: self._answers[uid] for uid in running if uid in self._answers}
         async with asyncio.TaskGroup() as polls:
             for uid in running:
@@ -76,12 +78,12 @@ class Poller:
                 await asyncio.sleep(1 / _POLLS_PER_SECOND)
 
     async def _poll(self, session: aiohttp.ClientSession, uid: str) -> None:
-        job = self._view.jobs.get(uid)
+        job = self._cache.jobs.get(uid)
         if job is None or (attempt := job.status.attempt) is None:
             return
-        for pod in self._view.pods_of(job):
+        for pod in self._cache.pods_of(job):
             if pod.attempt_uid == attempt.uid and pod.index == 0 and pod.alive and pod.address:
                 url = URL.build(scheme="http", host=pod.address, port=PROGRESS_PORT, path="/progress")
                 if (progress := await fetch_progress(session, url)) and progress != self.latest(job):
                     self._answers[uid] = _Answer(attempt.uid, progress)
-                    self._wake(uid)
+                    self._enqueue(uid)

@@ -10,8 +10,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, Counter, Gauge, Histogram, ge
 from pythonjsonlogger.json import JsonFormatter
 
 from finetune_api.status import FineTuneJobStatus, Phase
-from finetune_operator.cluster.view import View
-from finetune_operator.work_queue import WorkQueue
+from finetune_operator.cluster.cache import ClusterCache
+from finetune_operator.controller.work_queue import WorkQueue
 
 RECONCILE_SECONDS = Histogram("finetune_operator_reconcile_seconds", "Time for one pass over one job")
 RECONCILE_ERRORS = Counter("finetune_operator_reconcile_errors", "Passes that must be repeated", ["kind"])
@@ -35,9 +35,9 @@ def count_transition(old: FineTuneJobStatus, new: FineTuneJobStatus) -> None:
         _ATTEMPTS_ENDED.labels(new.attempt.stage, new.attempt.cause.reason if new.attempt.cause else "Done").inc()
 
 
-def _measure(view: View, queue: WorkQueue, *, leading: bool) -> None:
+def _measure(cache: ClusterCache, queue: WorkQueue, *, leading: bool) -> None:
     """Only the leader counts jobs, so that a sum over replicas is right."""
-    statuses = [job.status for job in view.jobs.values()] if leading else []
+    statuses = [job.status for job in cache.jobs.values()] if leading else []
     phases = Tally(status.phase for status in statuses)
     for phase in Phase:
         _JOBS.labels(phase).set(phases[phase])
@@ -49,7 +49,9 @@ def _measure(view: View, queue: WorkQueue, *, leading: bool) -> None:
     _LEADER.set(leading)
 
 
-async def serve(port: int, view: View, queue: WorkQueue, leading: asyncio.Event, ready: Callable[[], bool]) -> None:
+async def serve(
+    port: int, cache: ClusterCache, queue: WorkQueue, leading: asyncio.Event, ready: Callable[[], bool]
+) -> None:
     """The process ends when any of its tasks does, so an answer from the event loop is proof of life."""
 
     async def healthz(_: web.Request) -> web.Response:
@@ -59,7 +61,7 @@ async def serve(port: int, view: View, queue: WorkQueue, leading: asyncio.Event,
         return web.Response(text="ok") if ready() else web.Response(status=503, text="filling the caches")
 
     async def metrics(_: web.Request) -> web.Response:
-        _measure(view, queue, leading=leading.is_set())
+        _measure(cache, queue, leading=leading.is_set())
         return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     application = web.Application()

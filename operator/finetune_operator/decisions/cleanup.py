@@ -6,39 +6,39 @@ from datetime import datetime
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import Attempt
 from finetune_operator.decisions.observed import Observed, after
-from finetune_operator.records import Child, PodRecord
+from finetune_operator.inputs.records import Child, PodRecord
 
 SHORT_GRACE_SECONDS = 15
 _WIND_DOWN_SECONDS = 60
 
 
 @dataclass
-class Leftovers:
+class Cleanup:
     children: list[Child] = field(default_factory=list)
-    hurried_pods: list[PodRecord] = field(default_factory=list)
+    pods_to_kill_early: list[PodRecord] = field(default_factory=list)
     """Pods whose grace period is cut short."""
     job_expired: bool = False
     wake_at: list[datetime] = field(default_factory=list)
 
 
-def find_leftovers(observed: Observed) -> Leftovers:
-    status, spec, leftovers = observed.job.status, observed.job.spec, Leftovers()
+def plan_cleanup(observed: Observed) -> Cleanup:
+    status, spec, cleanup = observed.job.status, observed.job.spec, Cleanup()
     if status.completion_time and isinstance(spec, FineTuneJobSpec) and spec.ttl_seconds_after_finished is not None:
         expiry = after(status.completion_time, spec.ttl_seconds_after_finished)
-        leftovers.job_expired = observed.now >= expiry
-        leftovers.wake_at.append(expiry)
+        cleanup.job_expired = observed.now >= expiry
+        cleanup.wake_at.append(expiry)
     if (attempt := status.attempt) is None:
-        return leftovers
-    leftovers.children = [c for c in observed.children if c.stage == attempt.stage and c.number < attempt.number]
+        return cleanup
+    cleanup.children = [c for c in observed.children if c.stage == attempt.stage and c.number < attempt.number]
     if attempt.ended_at:
         wound_down_at = after(attempt.ended_at, _WIND_DOWN_SECONDS)
-        leftovers.wake_at.append(wound_down_at)
-        leftovers.hurried_pods = _unable_to_save(observed, attempt)
+        cleanup.wake_at.append(wound_down_at)
+        cleanup.pods_to_kill_early = _unable_to_save(observed, attempt)
         child = observed.child_of(attempt)
         if child and not _kept_for_logs(observed, attempt, child, wound_down_at):
-            leftovers.children.append(child)
-    leftovers.children = [child for child in leftovers.children if not child.deleting]
-    return leftovers
+            cleanup.children.append(child)
+    cleanup.children = [child for child in cleanup.children if not child.deleting]
+    return cleanup
 
 
 def _kept_for_logs(observed: Observed, attempt: Attempt, child: Child, wound_down_at: datetime) -> bool:
