@@ -1050,6 +1050,10 @@ spec:
               leanerPlans:
                 description: How often the job was planned again after running out of GPU memory.
                 type: integer
+              fp16Overflowed:
+                description: Whether the model overflowed fp16. While spec.runtime.precision is auto, later attempts are planned
+                  in fp32.
+                type: boolean
               facts:
                 description: What preparation found.
                 properties:
@@ -1305,8 +1309,8 @@ spec:
                     description: Why it stopped. Absent after a success.
                     properties:
                       reason:
-                        type: string
                         description: The cause, in one word.
+                        type: string
                       message:
                         description: What happened, and what to do.
                         type: string
@@ -1394,8 +1398,8 @@ spec:
                 description: The first real error of the latest attempt that failed. It outlives the pods.
                 properties:
                   reason:
-                    type: string
                     description: The cause, in one word.
+                    type: string
                   message:
                     description: What happened, and what to do.
                     type: string

@@ -16,7 +16,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 class RunFailed(Exception):
     """A run that started and then failed: exit code 1, where bad input is 2."""
 
-    def __init__(self, error: JobError) -> None:
+    def __init__(self, error: JobError | str) -> None:
         super().__init__(error)
         self.error = error
 

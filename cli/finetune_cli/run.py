@@ -7,12 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from finetune_api.errors import JobError
+from finetune_api.reasons import BAD_INPUT, Reason
 from finetune_cli.options import ManifestFile, Mounts, parse_mounts
-from finetune_cli.output import RunFailed, print_fields, print_note
+from finetune_cli.output import RunFailed, print_fields, print_note, print_warning
 
 if TYPE_CHECKING:
     from finetune_api.assignment import Assignment
+    from finetune_api.facts import Facts
     from finetune_api.outcome import Outcome
+    from finetune_operator.placement import LocalMachine
 
 INTERRUPTED_EXIT = 143
 _GRACE_SECONDS = 24 * 3600
@@ -64,9 +68,9 @@ def _prepare_and_train(assignment: "Assignment", processes: int | None) -> "Outc
         raise ModuleNotFoundError(name="torch")  # Only the ranks import it, so name the missing extra now.
 
     from finetune_cli.local_gpus import local_gpus
-    from finetune_operator.placement import LocalMachine, plan_local
+    from finetune_operator.placement import LocalMachine
     from finetune_trainer.base.limits import usable_memory
-    from finetune_trainer.launch.stages import prepare_stage, train_stage
+    from finetune_trainer.launch.stages import prepare_stage
     from finetune_trainer.monitoring.logs import FORMAT_VARIABLE, configure_logs
 
     os.environ.setdefault(FORMAT_VARIABLE, "text")
@@ -76,8 +80,39 @@ def _prepare_and_train(assignment: "Assignment", processes: int | None) -> "Outc
         return outcome
     assert outcome.facts is not None
     gpus = () if assignment.spec.resources.gpus == 0 else local_gpus()
-    plan = plan_local(assignment.spec, outcome.facts, LocalMachine(gpus, usable_memory()), processes)
-    return train_stage(assignment.model_copy(update={"plan": plan, "master_port": _free_port()}), node=0)
+    return _train(assignment, outcome.facts, LocalMachine(gpus, usable_memory()), processes)
+
+
+def _train(assignment: "Assignment", facts: "Facts", machine: "LocalMachine", processes: int | None) -> "Outcome":
+    """Trains, and plans again as the operator does: leaner after a GPU OOM, and in fp32 after an overflow of fp16."""
+    from finetune_operator.decisions.precision import FP32_DOES_NOT_FIT, in_fp32, should_retry_in_fp32, with_fp32_reason
+    from finetune_operator.placement import plan_local
+    from finetune_trainer.launch.stages import train_stage
+
+    spec, out_of_memory, fp16_overflowed = assignment.spec, 0, False
+    plan = plan_local(spec, facts, machine, processes)
+    while True:
+        outcome = train_stage(assignment.model_copy(update={"plan": plan, "master_port": _free_port()}), node=0)
+        failure = outcome.failure
+        if failure is None:
+            return outcome
+        if failure.reason == Reason.GPU_OUT_OF_MEMORY:
+            out_of_memory += 1
+            retry, dead_end = "with a leaner plan", "No leaner plan is left."
+        elif should_retry_in_fp32(spec, plan, failure):
+            spec, fp16_overflowed = in_fp32(spec), True
+            retry, dead_end = "in fp32", FP32_DOES_NOT_FIT
+        else:
+            return outcome
+        try:
+            plan = plan_local(spec, facts, machine, processes, out_of_memory)
+        except JobError as error:
+            message = f"{failure.to_error().message.rstrip('.')}. {dead_end}"
+            raise RunFailed(JobError(failure.reason, message, failure.field)) from error
+        if fp16_overflowed:
+            plan = with_fp32_reason(plan)
+        print_warning(f"{failure.reason}: {failure.to_error()}")
+        print_note(f"Starting again {retry}.")
 
 
 def _free_port() -> int:
@@ -86,8 +121,6 @@ def _free_port() -> int:
 
 
 def _conclude(assignment: "Assignment", outcome: "Outcome") -> None:
-    from finetune_api.reasons import BAD_INPUT
-
     if outcome.failure:
         error = outcome.failure.to_error()
         raise error if error.reason in BAD_INPUT else RunFailed(error)

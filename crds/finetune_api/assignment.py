@@ -7,10 +7,14 @@ from typing import Self
 from pydantic import Field
 
 from finetune_api.base import ApiModel
+from finetune_api.errors import JobError
+from finetune_api.manifest_errors import field_path
 from finetune_api.plan import Plan
+from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 
 ASSIGNMENT_VARIABLE = "FINETUNE_ASSIGNMENT"
+TERMINATION_LOG = "/dev/termination-log"
 IMAGE_ID_FILE = PurePosixPath("/mnt/finetune/pod/image-id")
 """In rank 0's pod, the digest of its image. It is empty until the operator has seen the pod run."""
 
@@ -37,12 +41,30 @@ class Assignment(ApiModel):
     progress_port: int | None = None
     grace_seconds: int = 120
     """The time from SIGTERM to SIGKILL."""
-    outcome_path: str = "/dev/termination-log"
+    outcome_path: str = TERMINATION_LOG
 
     def to_variable(self) -> str:
-        """JSON without a dollar sign, because Kubernetes expands $(NAME) in the values of variables."""
-        return self.model_dump_json(exclude_none=True).replace("$", "\\u0024")
+        """The JSON for a pod's environment.
+
+        Fields at their defaults are left out, so that an older image accepts every job that uses nothing new. Dollar
+        signs are escaped, because Kubernetes expands $(NAME) in the values of variables.
+        """
+        return self.model_dump_json(exclude_defaults=True).replace("$", "\\u0024")
 
     @classmethod
     def from_environment(cls) -> Self:
+        """Raises ValidationError for an unknown field or value. Ignoring one would silently train something else."""
         return cls.model_validate_json(os.environ[ASSIGNMENT_VARIABLE])
+
+
+def image_too_old(location: tuple[int | str, ...], *, unknown_value: bool) -> JobError:
+    """The error for an assignment that the trainer image cannot read, from the place that pydantic refused in it."""
+    fix = "use trainer images of the operator's version (the chart's images values), and rebuild any pod.image on them"
+    if location[:1] == ("spec",):
+        name = field = field_path(location[1:])
+        fix = f"leave that field out, or {fix}"
+    else:
+        name, field = ".".join(map(str, location)) or ASSIGNMENT_VARIABLE, "spec.pod.image"
+    unknown = f"the value of {name}" if unknown_value else name
+    message = f"the trainer image is older than the operator and does not know {unknown}; {fix}"
+    return JobError(Reason.INVALID_SPEC, message, field)

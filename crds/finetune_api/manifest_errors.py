@@ -20,18 +20,17 @@ def validated(spec: Any) -> FineTuneJobSpec:
     except ValidationError as error:
         # A misspelt field also shows as a missing one, and is the better clue.
         first, *_ = problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        field = _field_path(first)
+        field = field_path(first["loc"])
         advice: dict[str, list[str]] = {}
         for problem in problems:
-            advice.setdefault(_field_path(problem), []).append(_explain(problem))
+            advice.setdefault(field_path(problem["loc"]), []).append(_explain(problem))
         lines = ["; or ".join(advice.pop(field))]
         lines += [f"{other}: {'; or '.join(texts)}" for other, texts in advice.items()]
         raise invalid("\n".join(lines), field) from error
 
 
-def _field_path(problem: ErrorDetails) -> str:
-    """pydantic also names the member of a union that it tried, which is no part of the manifest."""
-    location = problem["loc"]
+def field_path(location: tuple[int | str, ...]) -> str:
+    """The manifest path for a location in the spec, without the names of the union members that pydantic tried."""
     parts = [
         f"[{part}]" if isinstance(part, int) else f".{part}"
         for depth, part in enumerate(location)

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import model_validator
 
 from finetune_api.base import ApiModel
 from finetune_api.errors import JobError
@@ -21,6 +23,15 @@ class Failure(ApiModel):
     rank: int | None = None
     unix_time: float | None = None
     """Orders the failures of several pods, so that the first real one is reported."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_unknown_reason(cls, fields: Any) -> Any:
+        """A newer image may name a reason that this version lacks. It counts as a crash, and keeps its message."""
+        reason = fields.get("reason") if isinstance(fields, dict) else None
+        if isinstance(reason, str) and reason not in list(Reason):
+            return fields | {"reason": Reason.CRASHED, "message": f"{reason}: {fields.get('message', '')}"}
+        return fields
 
     def to_error(self) -> JobError:
         where = "" if self.rank is None else f"rank {self.rank}: "

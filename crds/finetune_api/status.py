@@ -1,9 +1,9 @@
 """The status of a FineTuneJob. It is all that the operator remembers about a job."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import AwareDatetime
+from pydantic import AwareDatetime, Field, WithJsonSchema
 
 from finetune_api.base import ApiModel
 from finetune_api.facts import Facts
@@ -12,6 +12,8 @@ from finetune_api.progress import CheckpointReport, RuntimeReport, StepProgress
 from finetune_api.reasons import Reason
 
 Stage = Literal["prepare", "train"]
+StoredReason = Annotated[Reason | str, Field(union_mode="left_to_right"), WithJsonSchema({"type": "string"})]
+"""A reason that a newer operator wrote stays as text, so that the job is still read and the reason is kept."""
 
 
 class Phase(StrEnum):
@@ -47,7 +49,7 @@ class Condition(ApiModel):
 class Cause(ApiModel):
     """Why a job waits, restarts or fails."""
 
-    reason: Reason
+    reason: StoredReason
     """The cause, in one word."""
     message: str
     """What happened, and what to do."""
@@ -112,7 +114,7 @@ class FineTuneJobStatus(ApiModel):
 
     phase: Phase = Phase.PENDING
     """Pending, Preparing, Queued, Running, Restarting, Suspended, Succeeded or Failed. The last two are final."""
-    reason: Reason | None = None
+    reason: StoredReason | None = None
     """Why the job waits, restarts or has failed."""
     message: str = ""
     """The present state in a sentence."""
@@ -134,6 +136,8 @@ class FineTuneJobStatus(ApiModel):
     """Attempts in a row that ended without a new checkpoint. The pause before a restart grows with it."""
     leaner_plans: int = 0
     """How often the job was planned again after running out of GPU memory."""
+    fp16_overflowed: bool = False
+    """Whether the model overflowed fp16. While spec.runtime.precision is auto, later attempts are planned in fp32."""
     facts: Facts | None = None
     plan: Plan | None = None
     attempt: Attempt | None = None

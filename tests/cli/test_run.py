@@ -1,16 +1,23 @@
 """`finetune run`: its exit codes, and what it does to an output that already holds something."""
 
+import itertools
 import logging
+import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from finetune_cli import local_gpus
+from finetune_operator.placement import LocalGpu
+from finetune_trainer.launch import stages
 from support.commands import finetune
 from support.runs import Processes, TinyJob, contents, wait_until, write_rows
+from support.world import failure
 
 pytestmark = pytest.mark.slow
 
@@ -93,6 +100,55 @@ def test_a_failed_run_exits_1_with_its_cause(tmp_path):
         assert processes.finish(run) == 1
     assert "error: NonFiniteLoss: spec.training.learningRate: rank " in run.log()
     assert "Traceback" not in run.log()
+
+
+@pytest.fixture
+def attempts(monkeypatch):
+    """Makes `finetune run` plan for a T4. Each attempt ends in the next of `failures`, or else really trains on CPU."""
+    attempts = SimpleNamespace(plans=[], failures=iter(()))
+    real_stage = stages.train_stage
+
+    def train_stage(assignment, node):
+        attempts.plans.append(assignment.plan)
+        if failure := next(attempts.failures, None):
+            return failure
+        return real_stage(assignment.model_copy(update={"train_on_cpu": True}), node)
+
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(stages, "train_stage", train_stage)
+    monkeypatch.setattr(local_gpus, "local_gpus", lambda: (LocalGpu("nvidia", "Tesla T4", "sm_75", 15 * 2**30),))
+    return attempts
+
+
+OUT_OF_MEMORY = failure("GpuOutOfMemory")
+OVERFLOW = failure("NonFiniteLoss", field="spec.runtime.precision")
+LARGE_STEPS = {"tokensPerStep": 100_000, "batchSize": None}
+
+
+def test_a_run_goes_on_in_fp32_after_an_overflow_and_with_a_leaner_plan_after_an_oom(tmp_path, attempts):
+    job = TinyJob.create(tmp_path, training=LARGE_STEPS)
+    attempts.failures = iter((OVERFLOW, OUT_OF_MEMORY))
+    code, _, error = finetune("run", "-f", job.manifest)
+
+    assert (code, [plan.precision for plan in attempts.plans]) == (0, ["fp16", "fp32", "fp32"]), error
+    assert attempts.plans[2].estimated_memory_bytes < attempts.plans[1].estimated_memory_bytes
+    assert "fp32: the model overflowed fp16 in an earlier attempt" in job.record()["plan"]["reasons"]
+    assert "Starting again with a leaner plan." in error
+
+
+def test_a_run_that_keeps_running_out_of_gpu_memory_ends_when_no_leaner_plan_is_left(tmp_path, attempts):
+    attempts.failures = itertools.repeat(OUT_OF_MEMORY, 50)
+    code, _, error = finetune("run", "-f", TinyJob.create(tmp_path, training=LARGE_STEPS).manifest)
+
+    assert (code, error.endswith("No leaner plan is left.\n")) == (1, True)
+    assert len({plan.estimated_memory_bytes for plan in attempts.plans}) == len(attempts.plans) > 1
+
+
+def test_a_run_keeps_the_fp16_that_its_manifest_asks_for(tmp_path, attempts):
+    attempts.failures = iter((OVERFLOW,))
+    code, _, error = finetune("run", "-f", TinyJob.create(tmp_path, runtime={"precision": "fp16"}).manifest)
+
+    assert (code, len(attempts.plans), "NonFiniteLoss: spec.runtime.precision" in error) == (1, 1, True)
 
 
 def test_a_finished_output_is_not_trained_again_even_after_a_move(job):

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from finetune_api.outcome import Outcome
-from finetune_api.progress import CheckpointReport, Progress
-from support.placement import LLAMA_8B, gpu_nodes, with_data
+from finetune_api.progress import CheckpointReport, Progress, RuntimeReport
+from support.placement import LLAMA_8B, LLAMA_70B, gpu_nodes, with_data
 from support.world import FACTS, TWO_NODES, World, failure
 
 
@@ -154,6 +154,98 @@ def test_gpu_memory_failures_get_leaner_plans_until_none_is_left():
     assert (world.state, world.status.restarts) == (("Failed", "GpuOutOfMemory"), 0)
     assert len(set(plans)) == len(plans) > 1
     assert world.status.field
+
+
+def crash_first(world):
+    world.exit(world.pods[0], failure("Crashed", unix_time=1.0))
+
+
+def peer_deleted_in_the_same_second(world):
+    world.delete(world.pods[0])
+
+
+def deleted_itself(world):
+    world.delete(world.pods[1])
+
+
+def pool_cordoned(world):
+    for node in world.all("Node"):
+        node["spec"]["unschedulable"] = True
+        world.put(node)
+
+
+@pytest.mark.parametrize("meanwhile", [crash_first, peer_deleted_in_the_same_second, deleted_itself, pool_cordoned])
+def test_a_gpu_oom_gets_the_leaner_plan_whatever_else_happens_to_the_pods(meanwhile):
+    world = World(resources=TWO_NODES).prepared(with_data(LLAMA_8B, 2048)).running()
+    meanwhile(world)
+    world.exit(world.pods[1], failure("GpuOutOfMemory", unix_time=2.0))
+    status = world.settle().status
+
+    assert (status.leaner_plans, status.failure.reason, price(world)) == (1, "GpuOutOfMemory", (0, 0))
+    assert not status.phase.final
+
+
+OVERFLOW = failure("NonFiniteLoss", field="spec.runtime.precision")
+
+
+def test_a_model_that_overflows_fp16_is_planned_again_in_fp32_for_good():
+    world = World(nodes=gpu_nodes("T4"), maxRestarts=0).running()
+    assert world.status.plan.precision == "fp16"
+    world.exit(world.pods[0], OVERFLOW)
+    world.settle().restart_operator()
+    plan = world.running().stop(*world.pods).wait(60).status.plan
+
+    assert (world.status.attempt.number, plan.precision, world.status.restarts) == (3, "fp32", 0)
+    assert [reason for reason in plan.reasons if reason.startswith("fp")] == [
+        "fp32: the model overflowed fp16 in an earlier attempt"
+    ]
+    (event,) = [event for event in world.events if event.reason == "NonFiniteLoss"]
+    assert "planned in fp32" in event.message
+
+    world.running().exit(world.pods[0], OVERFLOW)
+    assert world.settle().state == ("Failed", "NonFiniteLoss")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "precision", "outcome"),
+    [
+        ("T4", "fp16", OVERFLOW),
+        ("H100", "auto", OVERFLOW),
+        ("T4", "auto", failure("NonFiniteLoss", field="spec.training.learningRate")),
+    ],
+)
+def test_any_other_non_finite_loss_fails_the_job(gpu, precision, outcome):
+    world = World(nodes=gpu_nodes(gpu), runtime={"precision": precision}).running()
+    world.exit(world.pods[0], outcome)
+
+    assert (*world.settle().state, world.status.fp16_overflowed) == ("Failed", "NonFiniteLoss", False)
+
+
+def test_a_model_that_overflows_fp16_and_does_not_fit_in_fp32_fails_and_says_so():
+    world = World(nodes=gpu_nodes("V100", gpus=1), lora={}).prepared(with_data(LLAMA_8B, 512)).running()
+    world.exit(world.pods[0], OVERFLOW)
+
+    assert (*world.settle().state, world.status.field) == ("Failed", "NonFiniteLoss", "spec.runtime.precision")
+    assert "does not fit in fp32" in world.status.message
+
+
+def test_a_job_too_large_for_every_pool_waits_and_gives_the_numbers():
+    world = World(resources={"gpus": 1}).prepared(with_data(LLAMA_70B, 2048))
+
+    assert world.state == ("Pending", "NoMatchingNodes")
+    assert "GiB" in world.status.message
+
+
+def test_control_characters_in_a_pods_report_do_not_reach_the_status():
+    escape = "\x1b[2J\n"
+    facts = FACTS.model_copy(update={"data": FACTS.data.model_copy(update={"format": escape, "warnings": [escape]})})
+    world = World().prepared(facts).running()
+    runtime = RuntimeReport(attention=escape, patches=[escape], notes=[escape])
+    progress = Progress(runtime=runtime, checkpoint=CheckpointReport(step=1, path=escape))
+    world.exit(world.pods[0], Outcome(result="exported", progress=progress), code=0)
+    stored = json.dumps(world.settle().status.to_wire())
+
+    assert (stored.count('"[2J"'), "\\u001b" in stored) == (6, False)
 
 
 @pytest.mark.parametrize(("limits", "phase"), [({"memory": "8Gi"}, "Failed"), ({}, "Restarting")])

@@ -16,12 +16,17 @@ RELEASE = "finetune-operator"
 OPERATOR_NAMESPACE = "finetune-system"
 
 
+def unavailable(why):
+    """Skips a test for which this machine lacks something, or fails it where FINETUNE_E2E_REQUIRED is set, as in CI."""
+    stop = pytest.fail if os.environ.get("FINETUNE_E2E_REQUIRED") else pytest.skip
+    stop(why)
+
+
 def setting(name):
-    """Reads FINETUNE_E2E_<name>. Without it the test is skipped, or fails where FINETUNE_E2E_REQUIRED is set."""
+    """Reads FINETUNE_E2E_<name>."""
     variable = f"FINETUNE_E2E_{name}"
     if variable not in os.environ:
-        stop = pytest.fail if os.environ.get("FINETUNE_E2E_REQUIRED") else pytest.skip
-        stop(f"{variable} is not set: run this under `hack/cluster.sh run`")
+        unavailable(f"{variable} is not set: run this under `hack/cluster.sh run`")
     return os.environ[variable]
 
 

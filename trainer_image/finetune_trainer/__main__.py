@@ -6,7 +6,10 @@ import os
 import sys
 from pathlib import Path
 
-from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
+from pydantic import ValidationError
+
+from finetune_api.assignment import ASSIGNMENT_VARIABLE, TERMINATION_LOG, Assignment, image_too_old
+from finetune_api.outcome import Failure, Outcome
 from finetune_trainer.launch.stages import prepare_stage, train_stage
 from finetune_trainer.monitoring.logs import configure_logs
 
@@ -23,14 +26,29 @@ def main() -> int:
     if ASSIGNMENT_VARIABLE not in os.environ:
         parser.error(f"{ASSIGNMENT_VARIABLE} is not set; outside a cluster, use `finetune run`")
     configure_logs()
-    assignment = Assignment.from_environment()
+    try:
+        assignment = Assignment.from_environment()
+    except ValidationError as error:
+        return _finish(_refusal(error), TERMINATION_LOG)
     if stage == "prepare":
         outcome = prepare_stage(assignment, in_pod=True)
     else:
         outcome = train_stage(assignment, node=int(os.environ.get("JOB_COMPLETION_INDEX", "0")))
+    return _finish(outcome, assignment.outcome_path)
+
+
+def _refusal(error: ValidationError) -> Outcome:
+    """The operator has validated the assignment, so what fails here is newer than this image."""
+    first = error.errors()[0]
+    refusal = image_too_old(first["loc"], unknown_value=first["type"] != "extra_forbidden")
+    failure = Failure(reason=refusal.reason, message=refusal.message, field=refusal.field)
+    return Outcome(result="failed", failure=failure)
+
+
+def _finish(outcome: Outcome, path: str) -> int:
     if outcome.failure:
         log.error("%s: %s", outcome.failure.reason, outcome.failure.to_error())
-    Path(assignment.outcome_path).write_bytes(outcome.to_message())
+    Path(path).write_bytes(outcome.to_message())
     return _EXIT_CODES[outcome.result]
 
 

@@ -36,10 +36,15 @@ def follow(api: Api, job: Object, output: Format) -> None:
     elif status["phase"] == "Succeeded":
         print_fields({"Model": status.get("modelUri")})
     if status["phase"] == "Failed":
-        # A newer operator may know more reasons than this program.
-        reason = Reason(status["reason"]) if status.get("reason") in list(Reason) else Reason.CRASHED
-        error = JobError(reason, status.get("message", ""), status.get("field"))
-        raise error if reason in BAD_INPUT else RunFailed(error)
+        raise _failure(status)
+
+
+def _failure(status: Object) -> Exception:
+    reason, message, field = status.get("reason"), status.get("message", ""), status.get("field")
+    if reason not in list(Reason):  # A newer operator may know more reasons than this program.
+        return RunFailed(": ".join(filter(None, (reason, field, message))))
+    error = JobError(Reason(reason), message, field)
+    return error if error.reason in BAD_INPUT else RunFailed(error)
 
 
 def _until_final(api: Api, job: Object, display: "Display") -> Object:

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from finetune_api.plan import Plan
 from finetune_api.status import Condition, FineTuneJobStatus, Phase, Summary
-from finetune_operator.decisions.observed import changed
+from finetune_operator.decisions.updates import changed
 
 
 def with_conditions(status: FineTuneJobStatus, generation: int, now: datetime) -> FineTuneJobStatus:
@@ -18,7 +18,7 @@ def hardware(plan: Plan) -> str:
 
 def _conditions(status: FineTuneJobStatus, generation: int, now: datetime) -> list[Condition]:
     previous = {(old.type, old.status == "True"): old.last_transition_time for old in status.conditions}
-    present = (status.reason or status.phase).value, status.message
+    present = str(status.reason or status.phase), status.message
 
     def condition(kind: str, *, holds: bool, because: tuple[str, str]) -> Condition:
         return Condition(

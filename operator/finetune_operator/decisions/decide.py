@@ -6,8 +6,9 @@ from finetune_api.reasons import Reason
 from finetune_api.status import Cause, FineTuneJobStatus
 from finetune_operator.decisions.endings import as_failed, as_succeeded
 from finetune_operator.decisions.launch import between_attempts, order, with_new_attempt
-from finetune_operator.decisions.observed import Decision, Observed, after, changed
+from finetune_operator.decisions.observed import Decision, Observed, after
 from finetune_operator.decisions.supervise import supervise
+from finetune_operator.decisions.updates import changed
 
 
 def decide(observed: Observed) -> Decision:

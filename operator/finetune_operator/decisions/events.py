@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from finetune_api.reasons import Reason
 from finetune_api.status import FineTuneJobStatus, Phase
 from finetune_operator.decisions.conditions import hardware
-from finetune_operator.decisions.observed import followed_by
+from finetune_operator.decisions.updates import followed_by
 from finetune_operator.placement.quantities import count
 
 _ROUTINE = (None, Reason.WAITING_FOR_QUEUE, Reason.SUSPENDED)
@@ -59,4 +59,4 @@ def _state(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]:
         price = f"Restart {new.restarts} of the budget." if new.restarts > old.restarts else "No restart is charged."
         message = followed_by(message, price)
     if new.reason or new.phase in (Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED):
-        yield Event((new.reason or new.phase).value, message, warning=new.reason not in _ROUTINE)
+        yield Event(str(new.reason or new.phase), message, warning=new.reason not in _ROUTINE)

@@ -4,9 +4,10 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase, Stage
 from finetune_operator.decisions.endings import as_failed
-from finetune_operator.decisions.observed import Decision, Observed, cause_of, changed, with_phase
+from finetune_operator.decisions.observed import Decision, Observed
 from finetune_operator.decisions.planning import check_claims, make_plan, place_prepare
 from finetune_operator.decisions.policy import check_policy
+from finetune_operator.decisions.updates import cause_of, changed, with_phase
 from finetune_operator.inputs.records import Child
 from finetune_operator.manifests.children import prepare_pod, service, training_job
 

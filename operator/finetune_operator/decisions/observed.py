@@ -4,20 +4,13 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any, TypeVar
 
-from pydantic import BaseModel
-
-from finetune_api.errors import JobError
 from finetune_api.progress import Progress
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase
-from finetune_operator.inputs.pod_reports import one_line
+from finetune_api.status import Attempt, FineTuneJobStatus
 from finetune_operator.inputs.records import Body, Child, ClaimRecord, JobRecord, Notice, PodRecord
 from finetune_operator.inputs.settings import Settings
 from finetune_operator.placement import Fleet
-
-Model = TypeVar("Model", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -77,28 +70,3 @@ class Decision:
 
 def after(moment: datetime, seconds: float) -> datetime:
     return moment + timedelta(seconds=round(seconds))
-
-
-def changed(model: Model, **fields: Any) -> Model:
-    return model.model_copy(update=fields)
-
-
-def cause_of(error: JobError) -> Cause:
-    return Cause(reason=error.reason, message=error.message, field=error.field)
-
-
-def followed_by(message: str, sentence: str) -> str:
-    """Messages come from many sources, with and without a full stop."""
-    return f"{message if message.endswith(('.', '?', '!')) else f'{message}.'} {sentence}"
-
-
-def describe(cause: Cause) -> str:
-    where = [f"rank {cause.rank}"] * (cause.rank is not None) + [f"pod {cause.pod}"] * (cause.pod is not None)
-    return f"{', '.join(where)}: {cause.message}" if where else cause.message
-
-
-def with_phase(status: FineTuneJobStatus, phase: Phase, state: Cause | str) -> FineTuneJobStatus:
-    """The status in another phase, with a cause or just a sentence."""
-    if isinstance(state, str):
-        return changed(status, phase=phase, reason=None, message=state, field=None)
-    return changed(status, phase=phase, reason=state.reason, message=one_line(describe(state)), field=state.field)

@@ -5,8 +5,9 @@ from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase
 from finetune_operator.decisions.causes import diagnose, is_conclusive
 from finetune_operator.decisions.endings import as_failed, restart_or_fail, with_attempt_ended
 from finetune_operator.decisions.launch import PREPARING, STARTING
-from finetune_operator.decisions.observed import Decision, Observed, after, changed, with_phase
+from finetune_operator.decisions.observed import Decision, Observed, after
 from finetune_operator.decisions.obstacles import HOLDS_GPUS, find_obstacle, late_pods, release
+from finetune_operator.decisions.updates import changed, with_phase
 
 _USUAL_SCHEDULING_SECONDS = 5  # A new claim binds, or a finished pod leaves its node.
 _TRAINING = "Training."

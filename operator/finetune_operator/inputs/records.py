@@ -1,5 +1,6 @@
 """Compact records of API objects, with only what decisions need."""
 
+import logging
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Self
@@ -11,7 +12,7 @@ from finetune_api.outcome import Outcome
 from finetune_api.plan import Plan
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import FineTuneJobStatus, Stage
-from finetune_operator.inputs.pod_reports import read_report
+from finetune_operator.inputs.pod_reports import read_outcome, read_report
 
 Body = dict[str, Any]
 
@@ -19,6 +20,8 @@ PLAN_ANNOTATION = f"{GROUP}/plan"
 IMAGE_ANNOTATION = f"{GROUP}/image-id"
 KUEUE_PREFIX = "kueue.x-k8s.io/"
 KUEUE_QUEUE = f"{KUEUE_PREFIX}queue-name"
+
+logger = logging.getLogger(__name__)
 
 
 def controller_uid(body: Body) -> str | None:
@@ -29,6 +32,19 @@ def controller_uid(body: Body) -> str | None:
 def _conditions(body: Body, value: str) -> dict[str, Body]:
     listed = body.get("status", {}).get("conditions") or ()
     return {condition["type"]: condition for condition in listed if condition["status"] == value}
+
+
+def _read_status(job: Body) -> FineTuneJobStatus:
+    """A newer operator may have written the status. Parts that this one cannot read are dropped, never the job."""
+    status = job.get("status", {})
+    try:
+        return FineTuneJobStatus.model_validate(status, extra="ignore")
+    except ValidationError as error:
+        unreadable = {str(problem["loc"][0]) for problem in error.errors()}
+    about = {"namespace": job["metadata"]["namespace"], "job": job["metadata"]["name"]}
+    logger.warning("Ignoring status fields that this version cannot read: %s", sorted(unreadable), extra=about)
+    readable = {name: value for name, value in status.items() if name not in unreadable}
+    return FineTuneJobStatus.model_validate(readable, extra="ignore")
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +79,7 @@ class JobRecord:
             deleting="deletionTimestamp" in metadata,
             queue_labels={k: v for k, v in metadata.get("labels", {}).items() if k.startswith(KUEUE_PREFIX)},
             spec=spec,
-            status=FineTuneJobStatus.model_validate(body.get("status", {}), extra="ignore"),
+            status=_read_status(body),
         )
 
     @property
@@ -104,7 +120,7 @@ class Child:
 
     @property
     def plan(self) -> Plan | None:
-        return Plan.model_validate_json(self.plan_json, extra="ignore") if self.plan_json else None
+        return read_report(Plan, self.plan_json) if self.plan_json else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +149,7 @@ class ContainerExit:
             code=state["exitCode"],
             notice=Notice(state.get("reason", ""), message),
             finished_at=datetime.fromisoformat(finished) if finished else None,
-            outcome=read_report(Outcome, message),
+            outcome=read_outcome(message),
         )
 
 

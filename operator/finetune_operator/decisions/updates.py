@@ -1,0 +1,92 @@
+"""Builds changed copies of the status, which is immutable, and the messages that go into it."""
+
+from datetime import datetime
+from typing import Any, TypedDict, Unpack, overload
+
+from pydantic import BaseModel
+
+from finetune_api.errors import JobError
+from finetune_api.facts import Facts
+from finetune_api.plan import Plan
+from finetune_api.progress import CheckpointReport, RuntimeReport, StepProgress
+from finetune_api.status import Attempt, Cause, Condition, FineTuneJobStatus, Phase, StoredReason, Summary
+from finetune_operator.inputs.pod_reports import one_line
+
+
+# pydantic's model_copy accepts any name and value. These types let mypy check each call of `changed`.
+class StatusChanges(TypedDict, total=False):
+    phase: Phase
+    reason: StoredReason | None
+    message: str
+    field: str | None
+    conditions: list[Condition]
+    observed_generation: int
+    start_time: datetime | None
+    completion_time: datetime
+    restarts: int
+    disruptions: int
+    setbacks: int
+    leaner_plans: int
+    fp16_overflowed: bool
+    facts: Facts | None
+    plan: Plan | None
+    attempt: Attempt
+    runtime: RuntimeReport | None
+    progress: StepProgress | None
+    checkpoint: CheckpointReport | None
+    failure: Cause
+    model_uri: str
+    summary: Summary
+
+
+class AttemptChanges(TypedDict, total=False):
+    resumed_from_step: int | None
+    blocked_since: datetime | None
+    running_since: datetime
+    stopping_since: datetime
+    cause: Cause | None
+    ended_at: datetime
+    retry_at: datetime
+
+
+class CauseChanges(TypedDict, total=False):
+    reason: StoredReason
+    message: str
+    field: str | None
+
+
+@overload
+def changed(model: FineTuneJobStatus, /, **fields: Unpack[StatusChanges]) -> FineTuneJobStatus: ...
+@overload
+def changed(model: Attempt, /, **fields: Unpack[AttemptChanges]) -> Attempt: ...
+@overload
+def changed(model: Cause, /, **fields: Unpack[CauseChanges]) -> Cause: ...
+def changed(model: BaseModel, /, **fields: Any) -> BaseModel:
+    return model.model_copy(update=fields)
+
+
+def with_phase(status: FineTuneJobStatus, phase: Phase, why: Cause | str) -> FineTuneJobStatus:
+    """The status in that phase. A Cause also sets the reason and the field, and a plain message clears them."""
+    if isinstance(why, str):
+        return changed(status, phase=phase, reason=None, message=why, field=None)
+    return changed(status, phase=phase, reason=why.reason, message=one_line(_with_origin(why)), field=why.field)
+
+
+def _with_origin(cause: Cause) -> str:
+    origin = []
+    if cause.rank is not None:
+        origin.append(f"rank {cause.rank}")
+    if cause.pod is not None:
+        origin.append(f"pod {cause.pod}")
+    return f"{', '.join(origin)}: {cause.message}" if origin else cause.message
+
+
+def cause_of(error: JobError) -> Cause:
+    return Cause(reason=error.reason, message=error.message, field=error.field)
+
+
+def followed_by(message: str, sentence: str) -> str:
+    """Appends a sentence to a message, which may or may not end in a full stop."""
+    if not message.endswith((".", "?", "!")):
+        message += "."
+    return f"{message} {sentence}"
