@@ -9,6 +9,7 @@ import yaml
 
 from finetune_operator.inputs.settings import Settings
 from support.cluster import CHART
+from support.world import World
 
 pytestmark = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm, which `make test-fast` provides")
 
@@ -36,6 +37,14 @@ def test_the_charts_defaults_are_the_operators():
 
     assert settings_in(objects).model_dump(exclude={"trainer"}) == Settings().model_dump(exclude={"trainer"})
     assert "PodMonitor" not in objects
+
+
+def test_supplemental_groups_reach_the_trainer_pods():
+    settings = settings_in(render("trainer.podSecurityContext.supplementalGroups={44,109}"))
+    job = World(settings=settings.to_wire()).prepared().created[-1]
+
+    context = job["spec"]["template"]["spec"]["securityContext"]
+    assert (context["supplementalGroups"], context["fsGroup"]) == ([44, 109], 65532)
 
 
 def test_one_value_moves_every_image():

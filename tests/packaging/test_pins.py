@@ -42,6 +42,16 @@ def test_each_trainer_image_has_the_torch_that_is_tested(flavour):
     assert re.findall(r"(?:torch==|pytorch_release_)([\d.]+)", dockerfile) == [pins("constraints.txt")["torch"]]
 
 
+@pytest.mark.parametrize("flavour", ["cpu", "cuda", "rocm", "trackers"])
+def test_each_trainer_image_copies_files_that_exist(flavour):
+    dockerfile = (REPO / "trainer_image" / f"Dockerfile.{flavour}").read_text().replace("\\\n", " ")
+    copies = re.findall(r"^COPY (?!--from)(.+) \S+$", dockerfile, re.MULTILINE)
+    sources = " ".join(copies).split()
+
+    assert sources
+    assert [source for source in sources if not (REPO / source).exists()] == []
+
+
 def test_the_chart_has_the_version_of_the_project():
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     assert chart["version"] == chart["appVersion"] == PROJECT["version"]

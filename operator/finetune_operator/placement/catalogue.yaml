@@ -4,6 +4,7 @@
 #                   The longest match wins, so a plain entry describes the smallest variant of its model.
 # memoryGiB:        what the driver reports. A node's own memory label overrules it.
 # tflops:           the dense 16-bit peak, for ranking pools and for MFU.
+# cpu:              the host's architecture, for a declared pool whose labels do not give it.
 # deviceIds:        AMD's PCI ids, virtual functions included.
 # computeUnits:     of a whole AMD GPU; a node that reports fewer is partitioned.
 # instanceFamilies: AWS instance types up to the dot, for nodes with no GPU label.
@@ -11,7 +12,7 @@
 - {name: V100, architecture: sm_70, memoryGiB: 16, tflops: 125, instanceFamilies: [p3]}
 - {name: V100, architecture: sm_70, memoryGiB: 32, tflops: 125, aliases: [V100 32GB, V100S], instanceFamilies: [p3dn]}
 - {name: T4, architecture: sm_75, memoryGiB: 15, tflops: 65, instanceFamilies: [g4dn]}
-- {name: T4G, architecture: sm_75, memoryGiB: 15, tflops: 65, instanceFamilies: [g5g]}
+- {name: T4G, architecture: sm_75, memoryGiB: 15, tflops: 65, cpu: arm64, instanceFamilies: [g5g]}
 - {name: A10, architecture: sm_86, memoryGiB: 22.3, tflops: 125}
 - {name: A10G, architecture: sm_86, memoryGiB: 22.3, tflops: 70, instanceFamilies: [g5]}
 - {name: A30, architecture: sm_80, memoryGiB: 24, tflops: 165}

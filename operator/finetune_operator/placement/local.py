@@ -33,7 +33,7 @@ class LocalMachine:
 def plan_local(
     spec: FineTuneJobSpec, facts: Facts, machine: LocalMachine, processes: int | None = None, out_of_memory: int = 0
 ) -> Plan:
-    """One process a GPU, or one on CPU, by default. Of `resources`, only `gpus: 0` counts.
+    """By default there is one process for each GPU, or one on CPU. Of `spec.resources`, only `gpus: 0` is used.
 
     `out_of_memory` counts past GPU OOMs, each of which asks for a leaner plan.
     """

@@ -121,9 +121,10 @@ def _choose_image(
     keys = _IMAGES[gpu.vendor if gpu else "cpu"]
     support = settings.image_support
     architecture = gpu.architecture if gpu else None
-    built = [key for key in keys if architecture is None or architecture in support[key].architectures]
+    built = [key for key in keys if architecture is None or settings.is_built_for(key, architecture, cpu)]
     if not built:
-        return keys[0], f"no trainer image is built for {architecture} (chart value gpus.imageSupport)"
+        target = architecture if cpu == "amd64" else f"{architecture} on {cpu}"
+        return keys[0], f"no trainer image is built for {target} (chart value gpus.imageSupport)"
     runnable = [key for key in built if cpu in support[key].cpus]
     if not runnable:
         return built[0], f"images.{built[0]} is not built for {cpu} CPUs (chart value gpus.imageSupport)"

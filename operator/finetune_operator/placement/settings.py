@@ -34,6 +34,8 @@ class ImageSupport(ApiModel):
     cpus: tuple[str, ...] = ("amd64", "arm64")
 
 
+_NOT_ON_ARM = ("sm_70", "sm_75")
+"""torch's CUDA wheels for Arm start at sm_80."""
 _TURING_TO_HOPPER = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90")
 _IMAGE_SUPPORT: dict[ImageKey, ImageSupport] = {
     "cpu": ImageSupport(),
@@ -101,6 +103,14 @@ class PlacementSettings(ApiModel):
             given = override.model_dump(exclude_unset=True, by_alias=False)
             support[key] = support[key].model_copy(update=given)
         return support
+
+    def is_built_for(self, image: ImageKey, architecture: str, cpu: str) -> bool:
+        override = self.gpus.image_support.get(image)
+        if override and override.architectures:
+            return architecture in override.architectures
+        if cpu == "arm64" and architecture in _NOT_ON_ARM:
+            return False
+        return architecture in self.image_support[image].architectures
 
     def vendor(self, vendor: GpuVendor) -> VendorSettings:
         return self.gpus.nvidia if vendor == "nvidia" else self.gpus.amd

@@ -250,6 +250,9 @@ def test_chart_values_add_a_model_and_overrule_a_built_in_one():
     assert read(gfd("gpu.product=NVIDIA-L4"), {NVIDIA: 1}, settings) == [("L4", "sm_89", 20, None)]
 
 
+T4G = {"node.kubernetes.io/instance-type": "g5g.xlarge", "kubernetes.io/arch": "arm64"}
+
+
 @pytest.mark.parametrize(
     ("labels", "resource", "image", "problem"),
     [
@@ -260,6 +263,7 @@ def test_chart_values_add_a_model_and_overrule_a_built_in_one():
         (V100_ON_AN_OLD_DRIVER, NVIDIA, "nvidia", "driver 515 is too old"),
         (nvidia_labels("NVIDIA-GB200", "10.0", 189471, driver=570), NVIDIA, "nvidiaCuda13", "needs 580"),
         (nvidia_labels("Tesla-P100", "6.0", 16384), NVIDIA, "nvidia", "built for sm_60"),
+        (T4G, NVIDIA, "nvidia", "built for sm_75 on arm64"),
         (LABELS["MI300X"] | {"kubernetes.io/arch": "arm64"}, AMD, "amd", "not built for arm64"),
         (LABELS["T4"] | {"kubernetes.io/os": "windows"}, NVIDIA, "nvidia", "runs windows"),
         (gfd("gpu.product=NVIDIA-A100-SXM4-80GB-MIG-INVALID gpu.memory=0 gpu.count=0"), NVIDIA, "nvidia", "MIG"),
@@ -274,6 +278,8 @@ def test_the_image_suits_driver_architecture_and_cpu(labels, resource, image, pr
 def test_chart_values_say_what_a_custom_image_supports():
     settings = PlacementSettings.model_validate({"gpus": {"imageSupport": {"nvidia": {"minDriver": 450}}}})
     assert kinds(V100_ON_AN_OLD_DRIVER, {NVIDIA: 8}, settings)[0].unsuitable is None
+    settings = PlacementSettings.model_validate({"gpus": {"imageSupport": {"nvidia": {"architectures": ["sm_75"]}}}})
+    assert kinds(T4G, {NVIDIA: 1}, settings)[0].unsuitable is None
 
 
 @pytest.mark.parametrize(
