@@ -6,12 +6,12 @@ import sys
 from finetune_operator.placement import LocalGpu
 
 _DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
-"""NVIDIA, AMD, either under WSL, and Jetson."""
+"""The device files of NVIDIA, AMD, either vendor under WSL, and Jetson."""
 
 
 def local_gpus() -> tuple[LocalGpu, ...]:
     if sys.platform == "linux" and not any(map(os.path.exists, _DEVICES)):
-        return ()  # Saves importing torch.
+        return ()  # Without a device file there is no need to import torch, which takes seconds.
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0

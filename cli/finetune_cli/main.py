@@ -11,7 +11,7 @@ import typer
 
 from finetune_api.errors import JobError
 from finetune_cli.check import check
-from finetune_cli.cluster.api import ClusterError
+from finetune_cli.cluster.client import ClusterError
 from finetune_cli.cluster.logs import logs
 from finetune_cli.cluster.nodes import nodes
 from finetune_cli.cluster.options import command_first
@@ -64,9 +64,10 @@ for command in (init, check, plan, submit, watch, logs, suspend, resume, nodes, 
 
 
 def _program_name(arguments: list[str]) -> str:
-    """A completion script for a name with a space would break the completion of both words."""
+    """The name in usage texts. Completion needs a name without a space, or it would break kubectl's own."""
     about_completion = {"--install-completion", "--show-completion"}.intersection(arguments)
-    return "kubectl finetune" if Path(sys.argv[0]).stem == "kubectl-finetune" and not about_completion else "finetune"
+    as_plugin = Path(sys.argv[0]).stem == "kubectl-finetune"
+    return "kubectl finetune" if as_plugin and not about_completion else "finetune"
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -75,7 +76,7 @@ def main(arguments: list[str] | None = None) -> None:
         app(command_first(arguments), prog_name=_program_name(arguments))
     except ClusterError as error:
         print_error(str(error))
-        sys.exit(FAILED_EXIT if error.passing else BAD_INPUT_EXIT)
+        sys.exit(FAILED_EXIT if error.transient else BAD_INPUT_EXIT)
     except JobError as error:
         print_error(error)
         sys.exit(BAD_INPUT_EXIT)

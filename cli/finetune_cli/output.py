@@ -1,4 +1,4 @@
-"""Printing results and failures. Text from users and pods is printed as text, never as markup or terminal codes."""
+"""Prints results and failures. Text from users and pods is printed as text, never as markup or terminal codes."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class RunFailed(Exception):
-    """A run that started and then failed: exit code 1, where bad input is 2."""
+    """A run that started and then failed. It exits with code 1, whereas bad input exits with 2."""
 
     def __init__(self, error: JobError | str) -> None:
         super().__init__(error)
@@ -39,7 +39,7 @@ def print_fields(fields: Mapping[str, object]) -> None:
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
-    """Columns as kubectl aligns them."""
+    """Aligns the columns as kubectl does."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:

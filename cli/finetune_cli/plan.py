@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from finetune_cli.cluster.api import ClusterError
+from finetune_cli.cluster.client import ClusterError
 from finetune_cli.cluster.options import Connection, NodesFile, connected
 from finetune_cli.options import Format, ManifestFile, Mounts, OutputFormat, parse_mounts
 from finetune_cli.output import emit, print_fields, printable
@@ -24,17 +24,17 @@ def plan(
     Reads only the model's config and weight headers, and sizes for examples of maxLength tokens.
     """
     from finetune_api.manifest import load_manifest
-    from finetune_cli.cluster.inventory import Storage, fleet_from_cluster, fleet_from_file, job_storage
+    from finetune_cli.cluster.inventory import StorageLimits, fleet_from_cluster, fleet_from_file, storage_limits
     from finetune_operator.placement import plan_job
     from finetune_trainer.data.sources.model_facts import read_model_facts
 
     manifest, claims = load_manifest(file), parse_mounts(mount)
     if nodes_file:
-        fleet, storage = fleet_from_file(nodes_file), Storage([], None)
+        fleet, storage = fleet_from_file(nodes_file), StorageLimits([], None)
     else:
         try:
-            api = connection.open(manifest.namespace)
-            fleet, storage = fleet_from_cluster(api), job_storage(api, manifest.spec)
+            cluster = connection.open(manifest.namespace)
+            fleet, storage = fleet_from_cluster(cluster), storage_limits(cluster, manifest.spec)
         except ClusterError as error:
             raise ClusterError(f"{error}. To plan without a cluster, pass --nodes nodes.yaml") from error
     model = read_model_facts(manifest.spec.model, claims)

@@ -13,6 +13,8 @@ from finetune_cli.output import emit, print_table, printable
 if TYPE_CHECKING:
     from finetune_trainer.monitoring.report.tables import Run
 
+_WIDEST_CELL = 60
+
 
 def report(
     outputs: Annotated[list[str], typer.Argument(help="Output folders: paths, s3:// or pvc:// with --mount.")],
@@ -39,7 +41,8 @@ def report(
         return
     differences = [row for row in tables.side_by_side(runs, tables.settings) if row.differs]
     rows = [[row.label, *row.cells] for row in (*tables.side_by_side(runs, tables.results), *differences)]
-    print_table([["", *(run.record.name for run in runs)], *([[cell[:60] for cell in row] for row in rows])])
+    header = ["", *(run.record.name for run in runs)]
+    print_table([header, *([cell[:_WIDEST_CELL] for cell in row] for row in rows)])
     if caveat := tables.caveat(runs):
         print(f"\n{caveat}")
     print(f"\nCurves: {printable(html)}" if html else "\nAdd --html FILE for the curves.")

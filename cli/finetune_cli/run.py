@@ -1,4 +1,4 @@
-"""`finetune run`: the pods' own prepare and train code, on this machine."""
+"""`finetune run`: prepares and trains on this machine, with the same code as the pods."""
 
 import importlib.util
 import os
@@ -45,7 +45,7 @@ def run(
             outcome = _prepare_and_train(assignment, processes)
     except Interrupted:
         raise typer.Exit(INTERRUPTED_EXIT) from None
-    _conclude(assignment, outcome)
+    _print_result(assignment, outcome)
 
 
 def _assignment(file: ManifestFile, mount: Mounts, port: int | None) -> "Assignment":
@@ -120,7 +120,7 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _conclude(assignment: "Assignment", outcome: "Outcome") -> None:
+def _print_result(assignment: "Assignment", outcome: "Outcome") -> None:
     if outcome.failure:
         error = outcome.failure.to_error()
         raise error if error.reason in BAD_INPUT else RunFailed(error)

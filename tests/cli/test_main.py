@@ -8,12 +8,16 @@ import sys
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from finetune_cli import completion
 from finetune_cli.cluster.display import Display, sparkline
-from finetune_cli.cluster.log_lines import print_log
+from finetune_cli.cluster.logs import print_log
+from finetune_cli.cluster.watch import follow
+from finetune_cli.options import Format
+from finetune_cli.output import RunFailed
 from support.commands import finetune
 
 
@@ -122,6 +126,15 @@ def test_a_terminal_gets_a_log_as_text_however_it_is_cut_into_chunks():
         "7",
         "no end é",
     ]
+
+
+def test_a_watch_reports_a_reason_that_only_a_newer_operator_knows():
+    status = {"phase": "Failed", "reason": "Overheated", "field": "spec.resources", "message": "open a window", "x": 1}
+    job = {"metadata": {"name": "job", "uid": "uid"}, "status": status}
+    cluster = SimpleNamespace(get_job=lambda name: job, list_events=lambda uid: [])
+
+    with pytest.raises(RunFailed, match=r"^Overheated: spec\.resources: open a window$"):
+        follow(cluster, job, Format.TEXT)
 
 
 def test_the_version_is_that_of_the_package():

@@ -1,4 +1,4 @@
-"""Showing a job's progress: a live panel on a terminal, one line for each change in a pipe."""
+"""Shows a job's progress: a live panel on a terminal, or one line for each change in a pipe."""
 
 from collections.abc import Sequence
 from typing import Any, TextIO
@@ -9,7 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from finetune_cli.cluster.api import Object
+from finetune_cli.cluster.client import Object
 from finetune_cli.output import printable
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -23,7 +23,8 @@ def sparkline(values: Sequence[float], width: int = _WIDTH) -> str:
     buckets = [values[bar * len(values) // bars : (bar + 1) * len(values) // bars] for bar in range(bars)]
     means = [sum(bucket) / len(bucket) for bucket in buckets]
     low, high = min(means, default=0), max(means, default=0)
-    return "".join(_BARS[round((mean - low) / (high - low or 1) * (len(_BARS) - 1))] for mean in means)
+    heights = [(mean - low) / (high - low or 1) for mean in means]
+    return "".join(_BARS[round(height * (len(_BARS) - 1))] for height in heights)
 
 
 class Display:
@@ -59,13 +60,14 @@ class Display:
             self._last_line = line
 
     def _panel(self, name: str, status: Object) -> RenderableType:
-        phase, progress, summary = status.get("phase", "Pending"), status.get("progress"), status.get("summary", {})
+        phase = status.get("phase", "Pending")
+        progress, summary = status.get("progress"), status.get("summary", {})
         details = (summary.get("gpus"), status.get("runtime", {}).get("attention"), _restarts(status))
         title = Text.assemble((name, "bold"), "  ", (phase, _PHASE_STYLES.get(phase, "")), "  ", _join(*details))
         rows = Table.grid(padding=(0, 2))
         if progress:
             bar = ProgressBar(progress["totalSteps"], progress["step"], width=_WIDTH)
-            rows.add_row("step", bar, Text(_join(summary.get("step"), *_pace(summary))))
+            rows.add_row("step", bar, Text(_join(summary.get("step"), *_speed(summary))))
         if self._losses:
             rows.add_row("loss", sparkline(list(self._losses.values())), Text(_join(*_losses(status))))
         return Group(title, rows, Text(_message(status)))
@@ -76,7 +78,7 @@ def _join(*parts: Any) -> str:
 
 
 def _message(status: Object) -> str:
-    """A failure is left to the error that ends the watch."""
+    """A failed job's message is printed as the error that ends the watch, so it is not shown here too."""
     return "" if status.get("phase") == "Failed" else printable(status.get("message", ""))
 
 
@@ -85,13 +87,14 @@ def _restarts(status: Object) -> str | None:
     return f"restarts {restarts}" if restarts else None
 
 
-def _pace(summary: Object) -> list[str]:
+def _speed(summary: Object) -> list[str]:
     forms = {"tokensPerSecond": "{} tokens/s", "timeLeft": "{} left"}
     return [form.format(summary[key]) for key, form in forms.items() if summary.get(key)]
 
 
 def _losses(status: Object, label: str = "") -> list[str]:
-    progress, forms = status.get("progress", {}), {"loss": label + "{:.4f}", "evalLoss": "held-out {:.4f}"}
+    progress = status.get("progress", {})
+    forms = {"loss": label + "{:.4f}", "evalLoss": "held-out {:.4f}"}
     return [form.format(progress[key]) for key, form in forms.items() if key in progress]
 
 
@@ -99,4 +102,4 @@ def _line(status: Object) -> str:
     phase, summary = status.get("phase", "Pending"), status.get("summary", {})
     if phase not in ("Running", "Succeeded") or not summary.get("step"):
         return _join(phase, _message(status))
-    return _join(phase, f"step {summary['step']}", *_losses(status, "loss "), *_pace(summary), _restarts(status))
+    return _join(phase, f"step {summary['step']}", *_losses(status, "loss "), *_speed(summary), _restarts(status))

@@ -1,4 +1,4 @@
-"""The planner's view of a cluster, read from the cluster itself or from a saved list of nodes."""
+"""Reads the planner's inputs from a live cluster, or from a saved list of nodes."""
 
 import json
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_cli.cluster.api import Api, ClusterError, Object
+from finetune_cli.cluster.client import ClusterClient, ClusterError, Object
 from finetune_cli.output import print_warning
 from finetune_operator.inputs.records import ClaimRecord, node_terms
 from finetune_operator.manifests.volumes import all_claims
@@ -20,6 +20,7 @@ from finetune_operator.placement import Fleet, PlacementSettings
 
 MAX_NODES_FILE_BYTES = 256 * 2**20
 _OPERATOR_LABEL = "app.kubernetes.io/name=finetune-operator"
+_UNFINISHED_PODS = "status.phase!=Succeeded,status.phase!=Failed"
 _SETTINGS_KEY = "settings.json"
 
 
@@ -30,7 +31,8 @@ def fleet_from_file(path: Path) -> Fleet:
             raise JobError(Reason.INVALID_SPEC, f"{path} is larger than {MAX_NODES_FILE_BYTES // 2**20} MiB")
         loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
         for document in filter(None, yaml.load_all(path.read_bytes(), loader)):
-            for item in (document["items"] or ()) if "items" in document else (document,):
+            items = document.get("items", [document])  # A document is either a List or a single object.
+            for item in items or ():
                 if item.get("kind", "Node") != "Node":
                     raise JobError(Reason.INVALID_SPEC, f"{path} holds a {item['kind']}, where --nodes takes Nodes")
                 fleet.put_node(item)
@@ -42,43 +44,51 @@ def fleet_from_file(path: Path) -> Fleet:
     return fleet
 
 
-def fleet_from_cluster(api: Api) -> Fleet:
-    fleet = Fleet(_operator_settings(api))
-    for node in api.items("/api/v1/nodes"):
+def fleet_from_cluster(cluster: ClusterClient) -> Fleet:
+    fleet = Fleet(_operator_settings(cluster))
+    for node in cluster.items(cluster.core.list_node):
         fleet.put_node(node)
     with _if_allowed("list all pods, so every GPU counts as free"):
-        for pod in api.items("/api/v1/pods", fieldSelector="status.phase!=Succeeded,status.phase!=Failed"):
+        for pod in cluster.items(cluster.core.list_pod_for_all_namespaces, field_selector=_UNFINISHED_PODS):
             fleet.put_pod(pod)
     return fleet
 
 
-class Storage(NamedTuple):
-    """How a job's claims limit its nodes."""
+class StorageLimits(NamedTuple):
+    """How a job's claims limit the nodes that it can run on."""
 
     volumes: list[list[Object]]
+    """The node affinity terms of each bound volume."""
     single_node_claim: str | None
 
 
-def job_storage(api: Api, spec: FineTuneJobSpec) -> Storage:
-    volumes, single_node_claim = [], None
-    wanted = all_claims(spec).keys()
-    with _if_allowed("read the job's claims and volumes, so their reach is not counted"):
-        claims = (
-            [ClaimRecord.read(body) for body in api.items(api.core_path("persistentvolumeclaims"))] if wanted else []
-        )
-        claims = [claim for claim in claims if claim.name in wanted]
-        for name in sorted(wanted - {claim.name for claim in claims}):
-            print_warning(f"the claim {name} does not exist in {api.namespace}; the job would wait for it")
+def storage_limits(cluster: ClusterClient, spec: FineTuneJobSpec) -> StorageLimits:
+    volumes: list[list[Object]] = []
+    single_node_claim = None
+    with _if_allowed("read the job's claims and volumes, so the plan ignores which nodes can mount them"):
+        claims = _existing_claims(cluster, set(all_claims(spec)))
         single_node_claim = next((claim.name for claim in claims if not claim.shared), None)
-        for claim in claims:
-            if claim.volume and (terms := node_terms(api.get(f"/api/v1/persistentvolumes/{claim.volume}"))):
+        for name in (claim.volume for claim in claims if claim.volume):
+            if terms := node_terms(cluster.call(cluster.core.read_persistent_volume, name)):
                 volumes.append(terms)
-    return Storage(volumes, single_node_claim)
+    return StorageLimits(volumes, single_node_claim)
 
 
-def _operator_settings(api: Api) -> PlacementSettings:
+def _existing_claims(cluster: ClusterClient, names: set[str]) -> list[ClaimRecord]:
+    if not names:
+        return []
+    bodies = cluster.items(cluster.core.list_namespaced_persistent_volume_claim, cluster.namespace)
+    claims = [ClaimRecord.read(body) for body in bodies if body["metadata"]["name"] in names]
+    for name in sorted(names - {claim.name for claim in claims}):
+        print_warning(f"the claim {name} does not exist in {cluster.namespace}; the job would wait for it")
+    return claims
+
+
+def _operator_settings(cluster: ClusterClient) -> PlacementSettings:
     with _if_allowed("read the operator's settings, so the chart's defaults are used"):
-        for config_map in api.items("/api/v1/configmaps", labelSelector=_OPERATOR_LABEL):
+        for config_map in cluster.items(
+            cluster.core.list_config_map_for_all_namespaces, label_selector=_OPERATOR_LABEL
+        ):
             if text := (config_map.get("data") or {}).get(_SETTINGS_KEY):
                 try:
                     return PlacementSettings.model_validate(json.loads(text)["placement"])
@@ -91,7 +101,7 @@ def _operator_settings(api: Api) -> PlacementSettings:
 
 @contextmanager
 def _if_allowed(consequence: str) -> Iterator[None]:
-    """Most users may not read the whole cluster, and a plan without those parts is still of use."""
+    """Most users may not read the whole cluster, and a plan without those parts is still useful."""
     try:
         yield
     except ClusterError as error:

@@ -42,7 +42,9 @@ def nodes(connection: Connection, nodes_file: NodesFile = None, output: OutputFo
 
 
 def _cell(value: object) -> object:
-    return "; ".join(value) if isinstance(value, list) else "-" if value is None else value
+    if isinstance(value, list):
+        return "; ".join(value)
+    return "-" if value is None else value
 
 
 def _describe(pool: "Pool", fleet: "Fleet") -> dict[str, Any]:

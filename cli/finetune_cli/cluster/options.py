@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from finetune_cli.cluster.api import Api, ClusterError
+from finetune_cli.cluster.client import ClusterClient, ClusterError
 
 NodesFile = Annotated[
     Path | None, typer.Option("--nodes", help="Use this saved `kubectl get nodes -o yaml`, and no cluster.")
@@ -25,15 +25,15 @@ class Connection:
         Path | None, typer.Option("--kubeconfig", help="By default $KUBECONFIG or ~/.kube/config.")
     ] = None
 
-    def open(self, default_namespace: str | None = None) -> Api:
-        return Api(self.kubeconfig, self.context, self.namespace or default_namespace)
+    def open(self, default_namespace: str | None = None) -> ClusterClient:
+        return ClusterClient(self.kubeconfig, self.context, self.namespace or default_namespace)
 
 
 _OPTIONS = inspect.signature(Connection).parameters
 
 
 def connected(command: Callable[..., None]) -> Callable[..., None]:
-    """Offers the fields of a command's first parameter, a Connection, as options. typer has no groups of options."""
+    """Adds the connection flags to a command, and passes them as its first argument. typer cannot share options."""
 
     @functools.wraps(command)
     def with_options(**arguments: Any) -> None:
@@ -45,17 +45,17 @@ def connected(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def command_first(arguments: list[str]) -> list[str]:
-    """kubectl takes -n and its kin before the command too."""
-    taken = 0
-    while taken < len(arguments) and arguments[taken].partition("=")[0] in CONNECTION_FLAGS:
-        taken += 1 if "=" in arguments[taken] else 2
-    return [*arguments[taken : taken + 1], *arguments[:taken], *arguments[taken + 1 :]]
+    """Moves leading connection flags behind the command, since kubectl accepts them on either side of it."""
+    flags_end = 0
+    while flags_end < len(arguments) and arguments[flags_end].partition("=")[0] in CONNECTION_FLAGS:
+        flags_end += 1 if "=" in arguments[flags_end] else 2
+    return [*arguments[flags_end : flags_end + 1], *arguments[:flags_end], *arguments[flags_end + 1 :]]
 
 
 def _job_names(ctx: typer.Context, incomplete: str) -> list[str]:
     try:
-        api = Connection(**{name: ctx.params.get(name) for name in _OPTIONS}).open()
-        names = [job["metadata"]["name"] for job in api.items(api.job_path())]
+        cluster = Connection(**{name: ctx.params.get(name) for name in _OPTIONS}).open()
+        names = [job["metadata"]["name"] for job in cluster.list_jobs()]
     except ClusterError:
         return []  # An error message would land in the middle of the user's command line.
     return [name for name in names if name.startswith(incomplete)]

@@ -1,4 +1,4 @@
-"""`finetune watch`: follow a job to its end."""
+"""`finetune watch`: follows a job until it ends."""
 
 import sys
 import time
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import BAD_INPUT, Reason
-from finetune_cli.cluster.api import POLL_SECONDS, Api, ClusterError, Object, has_ended
+from finetune_cli.cluster.client import POLL_SECONDS, ClusterClient, ClusterError, Object, has_ended
 from finetune_cli.cluster.options import Connection, JobName, connected
 from finetune_cli.options import Format, OutputFormat
 from finetune_cli.output import RunFailed, emit, print_fields
@@ -17,19 +17,19 @@ if TYPE_CHECKING:
 
 @connected
 def watch(connection: Connection, name: JobName, output: OutputFormat = Format.TEXT) -> None:
-    """Show progress, loss and Events until the job ends. The exit code follows the job.
+    """Show progress, loss and Events until the job ends. The exit code is that of the job's result.
 
     Ctrl-C stops watching and leaves the job running.
     """
-    api = connection.open()
-    follow(api, api.get(api.job_path(name)), output)
+    cluster = connection.open()
+    follow(cluster, cluster.get_job(name), output)
 
 
-def follow(api: Api, job: Object, output: Format) -> None:
+def follow(cluster: ClusterClient, job: Object, output: Format) -> None:
     from finetune_cli.cluster.display import Display
 
     with Display(sys.stdout if output == Format.TEXT else sys.stderr) as display:
-        job = _until_final(api, job, display)
+        job = _until_final(cluster, job, display)
     status = job["status"]
     if output != Format.TEXT:
         emit(job, output)
@@ -47,13 +47,13 @@ def _failure(status: Object) -> Exception:
     return error if error.reason in BAD_INPUT else RunFailed(error)
 
 
-def _until_final(api: Api, job: Object, display: "Display") -> Object:
+def _until_final(cluster: ClusterClient, job: Object, display: "Display") -> Object:
     name, uid = job["metadata"]["name"], job["metadata"]["uid"]
-    events = _Events(api, uid)
+    events = _EventFeed(cluster, uid)
     reachable = True
     while True:
         try:
-            job = api.get(api.job_path(name))
+            job = cluster.get_job(name)
             if job["metadata"]["uid"] != uid:
                 raise ClusterError("replaced", 404)
             if not reachable:
@@ -63,7 +63,7 @@ def _until_final(api: Api, job: Object, display: "Display") -> Object:
         except ClusterError as error:
             if error.status == 404:
                 raise RunFailed(JobError(Reason.DISRUPTED, f"{name} was deleted; its output is kept")) from error
-            if not error.passing:
+            if not error.transient:
                 raise
             if reachable:
                 display.note(f"{error}; trying again", warning=True)
@@ -74,10 +74,12 @@ def _until_final(api: Api, job: Object, display: "Display") -> Object:
         time.sleep(POLL_SECONDS)
 
 
-class _Events:
-    def __init__(self, api: Api, uid: str) -> None:
-        self._api = api
-        self._selector = f"involvedObject.uid={uid}"
+class _EventFeed:
+    """Shows each Event of a job once."""
+
+    def __init__(self, cluster: ClusterClient, uid: str) -> None:
+        self._cluster = cluster
+        self._uid = uid
         self._seen: set[str] = set()
         self._allowed = True
 
@@ -85,7 +87,7 @@ class _Events:
         if not self._allowed:
             return
         try:
-            events = list(self._api.items(self._api.core_path("events"), fieldSelector=self._selector))
+            events = list(self._cluster.list_events(self._uid))
         except ClusterError as error:
             if error.status != 403:
                 raise
