@@ -42,12 +42,11 @@ def write_chats(path: Path, rows: int) -> None:
 
 def ours(data: Path, scratch: Path) -> Callable[[], Counts]:
     from finetune_api.assignment import Assignment
-    from finetune_trainer.training.prepare import hide_torch, prepare
+    from finetune_trainer.training.prepare import prepare
 
     spec = {"model": {"uri": f"hf://{MODEL}"}, "dataset": {"uri": str(data)}, "output": {"uri": str(scratch)}}
     assignment = Assignment.model_validate({"name": "benchmark", "spec": spec})
-    with hide_torch(assignment):
-        from transformers import AutoTokenizer  # noqa: F401
+    from transformers import AutoTokenizer  # noqa: F401
 
     def run() -> Counts:
         facts = prepare(assignment).data

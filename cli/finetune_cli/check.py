@@ -25,14 +25,12 @@ def check(file: ManifestFile, mount: Mounts = None, output: OutputFormat = Forma
     from finetune_api.assignment import Assignment
     from finetune_api.manifest import load_manifest
     from finetune_trainer.checks.data import check_data
-    from finetune_trainer.training.prepare import hide_torch
 
     manifest = load_manifest(file)
     logging.basicConfig(format="%(message)s", stream=sys.stderr)
     logging.getLogger("finetune_trainer").setLevel(logging.INFO)
     assignment = Assignment(name=manifest.name, spec=manifest.spec, claims=parse_mounts(mount))
-    with hide_torch(assignment):
-        report = check_data(assignment, samples)
+    report = check_data(assignment, samples)
     if output == Format.TEXT:
         _print(report)
         return

@@ -8,6 +8,7 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+import finetune_trainer
 from support.cluster import CHART, REPO
 
 PROJECT = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
@@ -50,6 +51,10 @@ def test_each_trainer_image_copies_files_that_exist(flavour):
 
     assert sources
     assert [source for source in sources if not (REPO / source).exists()] == []
+
+
+def test_the_trainer_has_the_version_of_the_project():
+    assert finetune_trainer.__version__ == PROJECT["version"]
 
 
 def test_the_chart_has_the_version_of_the_project():

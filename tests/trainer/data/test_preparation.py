@@ -169,16 +169,8 @@ def imports_of_the_prepare_pod(job):
 
 
 @pytest.mark.slow
-def test_the_prepare_pod_never_loads_torch(job):
-    imports = imports_of_the_prepare_pod(job)
-
-    assert " transformers." in imports
-    assert " torch._C" not in imports
-
-
-@pytest.mark.slow
 def test_prepared_data_is_found_without_the_slow_libraries(job):
     job.prepare(pairs(3))
     imports = imports_of_the_prepare_pod(job)
 
-    assert [name for name in ("transformers", "tokenizers", "httpx2", "jinja2") if f" {name}." in imports] == []
+    assert [name for name in ("transformers", "tokenizers", "torch") if f" {name}." in imports] == []

@@ -9,7 +9,7 @@ from finetune_api.errors import JobError
 from finetune_api.outcome import MAX_OUTCOME_BYTES, Failure, Outcome
 from finetune_api.progress import Progress, RuntimeReport
 from finetune_api.reasons import Reason
-from finetune_trainer.launch.failures import Death, describe, describe_death
+from finetune_trainer.launch.failures import RankExit, describe, describe_exit
 from finetune_trainer.launch.node import combine
 
 
@@ -50,6 +50,47 @@ def test_an_error_gets_its_reason_and_field(error, reason, field):
     assert (failure.reason, failure.field, failure.rank) == (reason, field, 3)
 
 
+NCCL_ERROR = (
+    "NCCL error in: NCCLUtils.cpp:93, unhandled cuda error (run with NCCL_DEBUG=INFO for details)\n"
+    "ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n"
+)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        NCCL_ERROR + "Cuda failure 'out of memory'",
+        NCCL_ERROR + "Cuda failure 2 'out of memory'",
+        NCCL_ERROR + "Failed to CUDA calloc 10485760 bytes",
+        NCCL_ERROR + "Failed to CUDA calloc async 608 bytes",
+        NCCL_ERROR + "Failed to CUDA malloc 2097152 bytes",
+        NCCL_ERROR + "HIP failure 'out of memory'",
+        NCCL_ERROR + "HIP failure 'out of memory' at alloc.h:80",
+        "Triton Error [CUDA]: out of memory",
+        "Triton Error [HIP]:  Code: 2, Messsage: out of memory",
+        "CUDA error: out of memory\nCUDA kernel errors might be asynchronously reported at some other API call",
+        "HIP error: out of memory",
+        "CUDA driver error: out of memory",
+        "Allocation on device 0 would exceed allowed memory. (out of memory)",
+        "CUDA_ERROR_OUT_OF_MEMORY (error code: 2)",
+    ],
+)
+def test_each_librarys_wording_of_a_gpu_oom_is_recognized(text):
+    assert describe(caused_by(RuntimeError(text)), "stepping").reason == Reason.GPU_OUT_OF_MEMORY
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (NCCL_ERROR + "Failed to CUDA host alloc 4096 bytes", Reason.HOST_OUT_OF_MEMORY),
+        (NCCL_ERROR + "Cuda failure 'invalid argument'", Reason.CRASHED),
+        ("out of resource: shared memory, Required: 131072, Hardware limit: 101376", Reason.CRASHED),
+    ],
+)
+def test_errors_that_a_leaner_plan_would_not_cure_are_no_gpu_oom(text, reason):
+    assert describe(RuntimeError(text), "stepping").reason == reason
+
+
 def test_a_real_failed_allocation_is_host_memory():
     with pytest.raises(RuntimeError) as caught:
         torch.empty(2**60, dtype=torch.uint8)
@@ -57,8 +98,8 @@ def test_a_real_failed_allocation_is_host_memory():
 
 
 def test_sigkill_means_host_memory_only_when_the_kernel_counted_a_kill():
-    assert describe_death(Death(1, -signal.SIGKILL, 0), out_of_memory=True).reason == Reason.HOST_OUT_OF_MEMORY
-    assert describe_death(Death(1, -signal.SIGKILL, 0), out_of_memory=False).reason == Reason.CRASHED
+    assert describe_exit(RankExit(1, -signal.SIGKILL, 0), out_of_memory=True).reason == Reason.HOST_OUT_OF_MEMORY
+    assert describe_exit(RankExit(1, -signal.SIGKILL, 0), out_of_memory=False).reason == Reason.CRASHED
 
 
 def failure(reason, rank, time):

@@ -24,8 +24,8 @@ def work(watchdog, monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
     monkeypatch.setattr("finetune_trainer.base.mailbox.time", clock)
 
-    def begin_and_wait(lifelines, phase, step, seconds):
-        for channel in lifelines:
+    def begin_and_wait(channels, phase, step, seconds):
+        for channel in channels:
             channel.begin(phase, step)
         watchdog.tick(0)
         clock.now += seconds
@@ -39,7 +39,7 @@ def test_a_step_may_take_ten_minutes_or_ten_times_the_longest(mailbox, watchdog,
     ranks = [RankChannel(mailbox, 0)]
     work(ranks, "stepping", 1, first_step)
     work(ranks, "stepping", 2, limit - 1)
-    assert not watchdog.ended_ranks
+    assert not watchdog.killed_ranks
     watchdog.tick(2)
     assert watchdog.failure.reason == Reason.STALLED
     assert "stepping at step 2" in watchdog.failure.message
@@ -48,9 +48,9 @@ def test_a_step_may_take_ten_minutes_or_ten_times_the_longest(mailbox, watchdog,
 @pytest.mark.parametrize("phase", ["loading", "stepping", "saving"])
 def test_work_of_unknown_length_gets_an_hour(mailbox, watchdog, work, phase):
     work([RankChannel(mailbox, 0)], phase, 1, 3599)
-    assert not watchdog.ended_ranks
+    assert not watchdog.killed_ranks
     watchdog.tick(2)
-    assert watchdog.ended_ranks
+    assert watchdog.killed_ranks
 
 
 @pytest.mark.parametrize(("moving", "blamed"), [([0, 2], 1), ([0, 1, 2], None)])
@@ -64,19 +64,19 @@ def test_a_rank_is_blamed_only_when_it_is_behind(mailbox, watchdog, work, moving
 
 def test_a_stop_gets_nearly_the_whole_grace_period(mailbox, watchdog, work):
     ranks = [RankChannel(mailbox, 0)]
-    mailbox.ask_to_stop()
+    mailbox.request_stop()
     work(ranks, "saving", 1, 110)
-    assert not watchdog.ended_ranks
+    assert not watchdog.killed_ranks
     watchdog.tick(6)
-    assert watchdog.ended_ranks
+    assert watchdog.killed_ranks
     assert watchdog.failure is None
 
 
 def test_a_stop_while_loading_does_not_wait(mailbox, watchdog):
     RankChannel(mailbox, 0)
-    mailbox.ask_to_stop()
+    mailbox.request_stop()
     watchdog.tick(0)
-    assert watchdog.ended_ranks
+    assert watchdog.killed_ranks
 
 
 @pytest.mark.parametrize("value", ["soon", "0", "nan"])

@@ -102,6 +102,14 @@ def test_an_offline_wandb_run_is_kept_in_the_output(tmp_path, monkeypatch, mode,
     assert library.call_args.kwargs["dir"] == (str(tmp_path) if kept else None)
 
 
+def test_an_upload_that_fails_is_only_a_warning(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(trackers, "is_local", lambda _: False)
+    (tmp_path / "tensorboard").touch()
+    record = run_record(job_spec(monitoring={"trackers": ["tensorboard"]}))
+    Trackers(OutputAttempt(UPath(tmp_path), 1), record).close()
+    assert "the trackers' files could not be copied to the output" in caplog.text
+
+
 def test_a_missing_library_is_named(tmp_path, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "wandb", None)
     Trackers(OutputAttempt(UPath(tmp_path), 1), run_record(job_spec(monitoring={"trackers": ["wandb"]}))).close()

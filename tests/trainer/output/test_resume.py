@@ -113,7 +113,7 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning(on_one_rank, damage,
     damage(job.output / "checkpoints/step-00000006-attempt-1")
     _, progress, log = job.train(after=lambda: caplog.text)
     assert progress.resumed_from_step == 3
-    assert "passing over checkpoints/step-00000006-attempt-1" in log
+    assert "skipping checkpoints/step-00000006-attempt-1" in log
     assert_identical(job, on_one_rank)
     assert job.checkpoints() == ["step-00000009-attempt-2", "step-00000012-attempt-2"]
 

@@ -1,4 +1,4 @@
-"""The CPU and memory that this container may use, which is not what the host has."""
+"""The CPU and memory that this container may use, which may be far less than the host has."""
 
 import math
 import os
@@ -11,19 +11,22 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 def threads_per_rank(ranks: int, cgroup: Path = _CGROUP) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _words(cgroup / "cpu.max") or [
-        *_words(cgroup / "cpu/cpu.cfs_quota_us"),
-        *_words(cgroup / "cpu/cpu.cfs_period_us"),
-    ]
-    if len(quota) == 2 and quota[0].isdigit():
-        cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    quota_and_period = _words(cgroup / "cpu.max")
+    if not quota_and_period:  # cgroup v1 has a file for each.
+        quota_and_period = _words(cgroup / "cpu/cpu.cfs_quota_us") + _words(cgroup / "cpu/cpu.cfs_period_us")
+    if len(quota_and_period) == 2 and quota_and_period[0].isdigit():
+        quota, period = map(int, quota_and_period)
+        cores = min(cores, math.ceil(quota / period))
     return max(1, cores // ranks)
 
 
 def memory_limit(cgroup: Path = _CGROUP) -> int | None:
     words = _words(cgroup / "memory.max") or _words(cgroup / "memory/memory.limit_in_bytes")
+    if not words or not words[0].isdigit():
+        return None
+    limit = int(words[0])
     # cgroup v1 writes "no limit" as a number near 2**63.
-    return int(words[0]) if words and words[0].isdigit() and int(words[0]) < 2**60 else None
+    return limit if limit < 2**60 else None
 
 
 def usable_memory() -> int:

@@ -1,4 +1,4 @@
-"""A private folder through which a launcher and its ranks talk. It works even when a rank is stuck in a collective."""
+"""Messages between a launcher and its ranks. They are files, so they work while a rank is stuck in a collective."""
 
 import os
 import time
@@ -17,38 +17,41 @@ class RankHeartbeat(ApiModel):
 
     pid: int
     count: int
-    phase: RankActivity
+    """How many heartbeats the rank sent before this one."""
+    activity: RankActivity
     step: int
     longest_seconds: float | None = None
-    """The longest that such work has taken before."""
+    """The longest that this activity has taken on this rank so far."""
 
 
 @dataclass(frozen=True)
 class Mailbox:
+    """A temporary folder that one launcher shares with its ranks."""
+
     folder: Path
 
-    def ask_to_stop(self) -> None:
+    def request_stop(self) -> None:
         (self.folder / "stop").touch()
 
     def stop_requested(self) -> bool:
         return (self.folder / "stop").exists()
 
-    def send_pulse(self, rank: int, pulse: RankHeartbeat) -> None:
-        self._put(f"{rank}.pulse", pulse)
+    def send_heartbeat(self, rank: int, heartbeat: RankHeartbeat) -> None:
+        self._write(f"{rank}.heartbeat", heartbeat)
 
-    def pulses(self) -> dict[int, RankHeartbeat]:
-        return {
-            int(path.stem): RankHeartbeat.model_validate_json(path.read_bytes()) for path in self.folder.glob("*.pulse")
-        }
+    def heartbeats(self) -> dict[int, RankHeartbeat]:
+        paths = self.folder.glob("*.heartbeat")
+        return {int(path.stem): RankHeartbeat.model_validate_json(path.read_bytes()) for path in paths}
 
     def send_outcome(self, rank: int, outcome: Outcome) -> None:
-        self._put(f"{rank}.outcome", outcome)
+        self._write(f"{rank}.outcome", outcome)
 
     def outcomes(self) -> dict[int, Outcome]:
         paths = self.folder.glob("*.outcome")
         return {int(path.stem): Outcome.model_validate_json(path.read_bytes()) for path in paths}
 
-    def _put(self, name: str, message: ApiModel) -> None:
+    def _write(self, name: str, message: ApiModel) -> None:
+        """The rename keeps a reader from seeing half a message."""
         draft = self.folder / f"{name}.draft"
         draft.write_text(message.model_dump_json())
         draft.replace(self.folder / name)
@@ -63,16 +66,23 @@ class RankChannel:
         self._signalled = False
         self._began = time.monotonic()
         self._longest: dict[RankActivity, float] = {}
-        self.pulse = RankHeartbeat(pid=os.getpid(), count=0, phase="loading", step=0)
-        mailbox.send_pulse(rank, self.pulse)
+        self.heartbeat = RankHeartbeat(pid=os.getpid(), count=0, activity="loading", step=0)
+        mailbox.send_heartbeat(rank, self.heartbeat)
 
-    def begin(self, phase: RankActivity, step: int) -> None:
-        last, now = self.pulse, time.monotonic()
-        self._longest[last.phase] = max(self._longest.get(last.phase, 0.0), now - self._began)
+    def begin(self, activity: RankActivity, step: int) -> None:
+        """Tell the launcher that the previous piece of work has ended, and which one starts now."""
+        previous = self.heartbeat
+        now = time.monotonic()
+        self._longest[previous.activity] = max(self._longest.get(previous.activity, 0.0), now - self._began)
         self._began = now
-        longest = self._longest.get(phase)
-        self.pulse = RankHeartbeat(pid=last.pid, count=last.count + 1, phase=phase, step=step, longest_seconds=longest)
-        self._mailbox.send_pulse(self._rank, self.pulse)
+        self.heartbeat = RankHeartbeat(
+            pid=previous.pid,
+            count=previous.count + 1,
+            activity=activity,
+            step=step,
+            longest_seconds=self._longest.get(activity),
+        )
+        self._mailbox.send_heartbeat(self._rank, self.heartbeat)
 
     def request_stop(self) -> None:
         self._signalled = True

@@ -4,14 +4,20 @@ import errno
 import re
 
 _GPU_OOM = re.compile(
-    r"(CUDA|HIP)( driver)?( error:)? out of memory"  # torch's allocator and the runtime
+    # torch's allocator, and its checks of runtime and driver calls. flash-attn 2 reports through the same checks.
+    r"(CUDA|HIP)( driver)?( error:)? out of memory"
+    r"|would exceed allowed memory\. \(out of memory\)"
     r"|(CUBLAS|HIPBLAS|CUDNN|CUSOLVER|CUSPARSE)_STATUS_(INTERNAL_ERROR_DEVICE_)?ALLOC(ATION)?_FAILED"
-    r"|(Cuda|CUDA|HIP) failure( \d+)? 'out of memory'|Failed to (CUDA|HIP) (calloc|malloc)"  # NCCL and RCCL
+    # NCCL and RCCL, whose last warning torch quotes.
+    r"|(Cuda|HIP) failure:?( \d+)? 'out of memory'|Failed to CUDA (calloc|malloc)"
     r"|Triton Error \[(CUDA|HIP)\]:.*out of memory"
-    r"|CUDA error \(.*\): out of memory"  # flash-attn 3
+    # The error codes by name, as CUDA's Python bindings give them to flash-attn 4.
     r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory"
+    # flash-attn 3 is absent: it allocates through torch, and on any other CUDA error it exits without raising.
 )
-_HOST_OOM = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc")
+_HOST_OOM = re.compile(
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|Failed to CUDA host alloc"
+)
 
 
 def is_gpu_oom(error: BaseException) -> bool:

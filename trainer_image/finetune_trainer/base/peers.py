@@ -1,4 +1,4 @@
-"""Small messages between ranks. They go over the host network, so they never wait for a GPU."""
+"""Collectives on small Python values. They use gloo on the host, so they never wait for a GPU."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -10,36 +10,37 @@ import torch.distributed as dist
 T = TypeVar("T")
 
 _TIMEOUT = timedelta(days=1)
-"""The launcher's watchdog bounds every wait, and names the cause better."""
+"""Long, because the launcher's watchdog ends a stalled run and says more about the cause than a timeout would."""
 
 
 class Peers:
-    """All ranks. Building one, and every method, is collective."""
+    """A process group of all ranks. Building one is collective, and so is every method."""
 
     def __init__(self) -> None:
         self.group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_TIMEOUT))
-        self.rank = dist.get_rank()
-        self.size = dist.get_world_size()
-        self.is_first = self.rank == 0
+        self.rank = self.group.rank()
+        self.size = self.group.size()
+        self.is_rank_zero = self.rank == 0
 
     def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether some rank has raised it."""
-        votes = torch.tensor(flags, dtype=torch.int32)
-        dist.all_reduce(votes, group=self.group)
-        return [count > 0 for count in votes.tolist()]
+        """For each flag, whether it is true on at least one rank."""
+        counts = torch.tensor(flags, dtype=torch.int32)
+        dist.all_reduce(counts, group=self.group)
+        return [count > 0 for count in counts.tolist()]
 
-    def from_first(self, compute: Callable[[], T]) -> T:
-        values = [compute() if self.is_first else None]
+    def broadcast(self, compute: Callable[[], T]) -> T:
+        """Call `compute` on rank 0 only, and return its result on every rank."""
+        values = [compute() if self.is_rank_zero else None]
         dist.broadcast_object_list(values, src=0, group=self.group)
         return cast(T, values[0])
 
-    def to_first(self, value: T) -> list[T]:
-        """Empty on the other ranks."""
-        values: list[Any] = [None] * self.size if self.is_first else []
-        dist.gather_object(value, values if self.is_first else None, dst=0, group=self.group)
-        return values
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and an empty list on the others."""
+        values: list[Any] | None = [None] * self.size if self.is_rank_zero else None
+        dist.gather_object(value, values, dst=0, group=self.group)
+        return values or []
 
-    def to_all(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.group)
         return values

@@ -1,4 +1,4 @@
-"""From an exception or a dead process to a reason, a message and a field to change."""
+"""Classifies an exception or a process's exit: it gives a reason, a message and the spec field to change."""
 
 import errno
 import re
@@ -12,7 +12,7 @@ from finetune_api.outcome import Failure
 from finetune_api.reasons import Reason
 from finetune_trainer.base.limits import memory_limit
 from finetune_trainer.base.memory_errors import is_gpu_oom, is_host_oom
-from finetune_trainer.base.storage.failures import named_storage_errors
+from finetune_trainer.base.storage.failures import s3_cause, storage_error
 
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 _PEER_LOST = re.compile(
@@ -23,7 +23,7 @@ _PEER_ERRORS = ("DistNetworkError", "DistStoreError", "RendezvousConnectionError
 _STORAGE_ERRNOS = (errno.EIO, errno.ESTALE, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN)
 
 
-class Death(NamedTuple):
+class RankExit(NamedTuple):
     rank: int
     exit_code: int
     unix_time: float
@@ -31,14 +31,17 @@ class Death(NamedTuple):
 
 def describe(error: BaseException, doing: str, rank: int | None = None) -> Failure:
     """`doing` completes "while ...". Libraries wrap errors, so the whole chain of causes is read."""
-    named = next((found for cause in _chain(error) if (found := _name(cause, doing))), None)
-    named = named or JobError(Reason.CRASHED, f"{_summary(error)} (while {doing}; the log has the traceback)")
+    for cause in _chain(error):
+        if named := _classify(cause, doing):
+            break
+    else:
+        named = JobError(Reason.CRASHED, f"{_summary(error)} (while {doing}; the log has the traceback)")
     return Failure(reason=named.reason, message=named.message, field=named.field, rank=rank, unix_time=time.time())
 
 
-def describe_death(death: Death, *, out_of_memory: bool) -> Failure:
-    """For a rank that ended without a word."""
-    rank, exit_code, unix_time = death
+def describe_exit(ended: RankExit, *, out_of_memory: bool) -> Failure:
+    """For a rank that exited without reporting an outcome."""
+    rank, exit_code, unix_time = ended
     if out_of_memory and exit_code == -signal.SIGKILL:
         named = _host_memory("training")
     elif exit_code == -signal.SIGBUS:
@@ -53,11 +56,11 @@ def describe_death(death: Death, *, out_of_memory: bool) -> Failure:
     return Failure(reason=named.reason, message=named.message, field=named.field, rank=rank, unix_time=unix_time)
 
 
-def _name(error: BaseException, doing: str) -> JobError | None:
+def _classify(error: BaseException, doing: str) -> JobError | None:
     if isinstance(error, JobError):
         return error
-    if any(type(link).__module__.startswith("botocore") for link in (error, error.__cause__)):
-        return _s3_failure(error)
+    if s3_cause(error):
+        return storage_error(error, "spec.output.uri", writing=True)
     text, summary = str(error), _summary(error)
     number = error.errno if isinstance(error, OSError) else None
     if is_gpu_oom(error):
@@ -76,14 +79,6 @@ def _name(error: BaseException, doing: str) -> JobError | None:
     if number in _STORAGE_ERRNOS:
         return JobError(Reason.STORAGE_UNAVAILABLE, f"storage failed while {doing}. {summary}", "spec.output.uri")
     return None
-
-
-def _s3_failure(error: BaseException) -> JobError:
-    try:
-        with named_storage_errors("spec.output.uri", writing=True):
-            raise error
-    except JobError as named:
-        return named
 
 
 def _host_memory(doing: str) -> JobError:

@@ -1,92 +1,111 @@
-"""Runs this node's ranks to their end, and makes one outcome of theirs."""
+"""Runs this node's ranks under torchrun's agent, and combines their outcomes into one."""
 
+import math
 import os
 import signal
-import subprocess
 import sys
-import time
 from collections.abc import Sequence
+from pathlib import Path
+
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
 from finetune_api.outcome import Failure, Outcome, first_cause
 from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_trainer.base import limits
+from finetune_trainer.base.environment import OFFLINE, allocator_environment
 from finetune_trainer.base.mailbox import Mailbox
-from finetune_trainer.launch.failures import Death, describe_death
+from finetune_trainer.kernels.cpu.malloc import MALLOC_ENVIRONMENT
+from finetune_trainer.launch.failures import RankExit, describe_exit
 from finetune_trainer.launch.stopping import on_stop_signal
 from finetune_trainer.launch.watchdog import Watchdog
 from finetune_trainer.output.attempts import OutputAttempt
 
-OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
-"""Everything has been fetched by now, and some models would ask the hub for kernels as they are imported."""
-LONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 _SAME_MOMENT_SECONDS = 3
 
 
 def run_ranks(
     assignment: Assignment, plan: Plan, attempt: OutputAttempt, node: int, mailbox: Mailbox, watchdog: Watchdog
 ) -> Outcome:
-    def stop(number: int) -> None:
-        if number == signal.SIGINT and mailbox.stop_requested():
-            watchdog.end_ranks()
-        mailbox.ask_to_stop()
+    def stop(signal_number: int) -> None:
+        second_ctrl_c = signal_number == signal.SIGINT and mailbox.stop_requested()
+        if second_ctrl_c:
+            watchdog.kill_ranks()
+        mailbox.request_stop()
 
     # -P keeps files in the user's folder from shadowing libraries.
     arguments = ["-P", "-m", "finetune_trainer.launch.rank", str(mailbox.folder), str(attempt.number), str(os.getpid())]
     os.environ.update(rank_environment(assignment, plan))
-    kills_before = limits.out_of_memory_kills()
+    oom_kills_before = limits.out_of_memory_kills()
     with on_stop_signal(stop), watchdog.watching():
-        if plan.ranks == 1:
-            deaths = _run_alone(arguments)
-        else:
-            from finetune_trainer.launch.torchrun import run_agent
-
-            deaths = run_agent(arguments, assignment, plan, node, mailbox.folder)
+        exits = _run_agent(arguments, assignment, plan, node, mailbox.folder)
+    oom_killed = limits.out_of_memory_kills() > oom_kills_before
     outcomes = mailbox.outcomes()
-    silent = [
-        describe_death(death, out_of_memory=limits.out_of_memory_kills() > kills_before)
-        for death in deaths
-        if death.rank not in outcomes and death.exit_code != -signal.SIGTERM and not watchdog.ended_ranks
+    crashes = [
+        describe_exit(ended, out_of_memory=oom_killed)
+        for ended in exits
+        if ended.rank not in outcomes and ended.exit_code != -signal.SIGTERM and not watchdog.killed_ranks
     ]
-    return combine(outcomes, silent, watchdog.failure, stopping=mailbox.stop_requested())
+    return combine(outcomes, crashes, watchdog.failure, stopping=mailbox.stop_requested())
 
 
-def combine(outcomes: dict[int, Outcome], silent: list[Failure], stall: Failure | None, *, stopping: bool) -> Outcome:
-    """One outcome for the node, from what its ranks said, the ranks that died silently, and the watchdog's verdict."""
+def combine(outcomes: dict[int, Outcome], crashes: list[Failure], stall: Failure | None, *, stopping: bool) -> Outcome:
+    """`outcomes` are the ranks' reports, `crashes` stand for ranks that left none, and `stall` is the watchdog's."""
     progress = outcomes[0].progress if 0 in outcomes else None
     if any(outcome.result == "exported" for outcome in outcomes.values()):
         return Outcome(result="exported", progress=progress)
-    spoken = [outcome.failure for outcome in outcomes.values() if outcome.failure]
-    # Once one rank has failed, torchrun kills those that linger. Their deaths are not causes.
-    first_word = min((failure.unix_time or 0 for failure in spoken), default=float("inf"))
-    causes = [death for death in silent if (death.unix_time or 0) <= first_word + _SAME_MOMENT_SECONDS]
-    named = first_cause([*spoken, *filter(None, [stall])])
-    failure = named if named and named.reason != Reason.PEER_LOST else first_cause([*causes, *spoken])
+    reported = [outcome.failure for outcome in outcomes.values() if outcome.failure]
+    failure = first_cause([*reported, stall] if stall else reported)
+    if failure is None or failure.reason == Reason.PEER_LOST:
+        # Once a rank has failed, torchrun kills the others. A crash after the first report is therefore no cause.
+        first_report = min((report.unix_time or 0 for report in reported), default=math.inf)
+        early_crashes = [crash for crash in crashes if (crash.unix_time or 0) <= first_report + _SAME_MOMENT_SECONDS]
+        failure = first_cause([*early_crashes, *reported])
     if failure is None or (stopping and failure.reason == Reason.PEER_LOST):
         return Outcome(result="interrupted", progress=progress)
     return Outcome(result="failed", progress=progress, failure=failure)
 
 
-def _run_alone(arguments: Sequence[str]) -> list[Death]:
-    """A lone rank has nobody to meet, and torchrun would cost the launcher seconds for importing torch."""
-    code = subprocess.call([sys.executable, *arguments], env=os.environ | LONE_RANK, start_new_session=True)
-    return [Death(0, code, time.time())] if code else []
-
-
 def rank_environment(assignment: Assignment, plan: Plan) -> dict[str, str]:
+    """This process's variables, with a default for each one that the user has not set."""
     defaults = {
         "OMP_NUM_THREADS": str(limits.threads_per_rank(plan.processes_per_node)),
         "PYTHONUNBUFFERED": "1",
         "TOKENIZERS_PARALLELISM": "false",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         **OFFLINE,
+        **allocator_environment(plan.vendor),
     }
     if plan.vendor == "cpu":
-        # glibc would hand each large tensor back to the kernel, and faulting it in again costs a tenth of a step.
-        defaults |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-        # Its caches of small chunks keep freed tensors from merging, which makes the heap a sixth larger.
-        defaults["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+        defaults |= MALLOC_ENVIRONMENT
     if plan.nodes == 1 and sys.platform == "linux":
-        defaults["GLOO_SOCKET_IFNAME"] = "lo"  # The host's own name need not resolve.
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"  # gloo would look up the host's own name, which need not resolve.
     return defaults | dict(os.environ) | {ASSIGNMENT_VARIABLE: assignment.to_variable()}
+
+
+def _run_agent(arguments: Sequence[str], assignment: Assignment, plan: Plan, node: int, logs: Path) -> list[RankExit]:
+    """Returns the ranks that did not exit with code 0."""
+    # A job on one node does not depend on the cluster's DNS.
+    address = assignment.master_address if plan.nodes > 1 else "127.0.0.1"
+    config = LaunchConfig(
+        min_nodes=plan.nodes,
+        max_nodes=plan.nodes,
+        nproc_per_node=plan.processes_per_node,
+        run_id=f"attempt-{assignment.attempt}",
+        rdzv_backend="static",
+        rdzv_endpoint=f"{address}:{assignment.master_port}",
+        rdzv_configs={"rank": node, "timeout": 120},
+        local_addr=address if node == 0 else None,
+        max_restarts=0,
+        logs_specs=DefaultLogsSpecs(log_dir=str(logs)),
+        # The agent must not handle SIGTERM, because it would kill the ranks 30 s later, whatever the grace period.
+        signals_to_handle="SIGQUIT",
+    )
+    try:
+        elastic_launch(config, sys.executable)(*arguments)
+    except ChildFailedError as error:
+        return [RankExit(rank, process.exitcode, process.timestamp) for rank, process in error.failures.items()]
+    return []

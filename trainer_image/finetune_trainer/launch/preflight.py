@@ -13,8 +13,8 @@ from pathlib import Path
 
 from finetune_api.assignment import Assignment
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_trainer.base.environment import OFFLINE
 from finetune_trainer.data.prepared import model_folder, read_preparation
-from finetune_trainer.launch.node import OFFLINE
 
 _PATIENCE = timedelta(minutes=5)
 

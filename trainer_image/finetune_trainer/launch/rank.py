@@ -27,8 +27,8 @@ log = logging.getLogger("finetune_trainer.launch.rank")
 _PR_SET_PDEATHSIG = 1
 
 
-def main(mailbox: Mailbox, attempt_number: int, launcher: int) -> None:
-    _die_with(launcher)
+def main(mailbox: Mailbox, attempt_number: int, launcher_pid: int) -> None:
+    _die_with(launcher_pid)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     rank = int(os.environ["RANK"])
@@ -47,24 +47,26 @@ def _train(assignment: Assignment, attempt_number: int, rank: int, channel: Rank
     if rank == 0 and assignment.progress_port is not None:
         serve(progress_state, assignment.progress_port)
     try:
-        with _uncollected():
-            from finetune_trainer.training.loop import (
-                train,  # Takes seconds, during which the launcher should hear from us.
-            )
+        # This import takes seconds. By now the launcher has a heartbeat, and SIGTERM has a handler.
+        with _without_garbage_collection():
+            from finetune_trainer.training.loop import train
 
         attempt = OutputAttempt(resolve(assignment.spec.output.uri, assignment), attempt_number)
         return Outcome(result=train(assignment, attempt, channel, progress_state), progress=progress_state.progress)
     except Exception as error:
-        pulse = channel.pulse
-        failure = describe(error, f"{pulse.phase} at step {pulse.step}" if pulse.step else pulse.phase, rank)
+        activity, step = channel.heartbeat.activity, channel.heartbeat.step
+        failure = describe(error, f"{activity} at step {step}" if step else activity, rank)
         if failure.reason in (Reason.CRASHED, Reason.GPU_OUT_OF_MEMORY, Reason.HOST_OUT_OF_MEMORY):
-            log.exception("failed while %s", pulse.phase)
+            log.exception("failed while %s", activity)
         return Outcome(result="failed", progress=progress_state.progress, failure=failure)
 
 
 @contextmanager
-def _uncollected() -> Iterator[None]:
-    """Imports make a million lasting objects. Scanning them slows the start, and later stalls all ranks for one."""
+def _without_garbage_collection() -> Iterator[None]:
+    """Keeps the garbage collector away from the million objects that imports create, now and later.
+
+    A full collection that scans them pauses one rank, and all the others then wait for it in the next collective.
+    """
     gc.disable()
     yield
     gc.freeze()
@@ -72,17 +74,17 @@ def _uncollected() -> Iterator[None]:
 
 
 def _stop(channel: RankChannel) -> None:
-    if channel.pulse.phase == "loading":  # There is nothing to save yet.
+    if channel.heartbeat.activity == "loading":  # There is nothing to save yet.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
     channel.request_stop()
 
 
-def _die_with(launcher: int) -> None:
+def _die_with(launcher_pid: int) -> None:
     """torchrun puts each rank in a session of its own, where it would outlive a killed launcher and go on writing."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != launcher:
+    if os.getppid() != launcher_pid:
         sys.exit("the launcher has ended")
 
 

@@ -1,10 +1,14 @@
-"""Nodes find each other before torchrun starts: in any order, interruptibly, and naming whoever is missing."""
+"""The nodes wait for each other before torchrun starts.
+
+Unlike torchrun's own rendezvous, this wait can be interrupted, and its timeout names the nodes that are missing.
+"""
 
 import logging
 import socket
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from upath import UPath
@@ -24,12 +28,14 @@ _REMINDER_SECONDS = 30
 
 
 class Rendezvous:
-    """Node 0 hosts the store, which torchrun then shares. Keep the meeting until the ranks have ended."""
+    """Node 0 hosts the TCPStore, which torchrun then shares, so keep this object until the ranks have ended."""
 
     def __init__(self, address: str, port: int, node: int, nodes: int) -> None:
-        self._node, self._nodes = node, nodes
+        self._node = node
+        self._nodes = nodes
         self._deadline = time.monotonic() + ARRIVAL_SECONDS
-        self._wait(lambda: None if _reachable(address, port if node else None) else f"node 0 ({address}:{port})")
+        is_reachable = partial(_resolves, address) if node == 0 else partial(_accepts_connections, address, port)
+        self._wait(lambda: None if is_reachable() else f"node 0 ({address}:{port})")
         self._store = TCPStore(
             address, port, is_master=node == 0, timeout=timedelta(seconds=60), wait_for_workers=False, multi_tenant=True
         )
@@ -50,7 +56,7 @@ class Rendezvous:
             time.sleep(_POLL_SECONDS)
         return attempt
 
-    def await_everyone(self, attempt: OutputAttempt) -> None:
+    def wait_for_all_nodes(self, attempt: OutputAttempt) -> None:
         if self._node == 0:
             claim = read_claim(attempt)
             self._store.set("finetune/attempt", f"{attempt.number} {claim.token if claim else ''}")
@@ -66,6 +72,7 @@ class Rendezvous:
         self._wait(absent)
 
     def _wait(self, absent: Callable[[], str | None]) -> None:
+        """Polls until `absent` returns None. Until then, it returns what is being waited for."""
         remind_at = time.monotonic() + 2
         while who := absent():
             if time.monotonic() > self._deadline:
@@ -74,16 +81,21 @@ class Rendezvous:
             if time.monotonic() > remind_at:
                 log.info("waiting for %s", who)
                 remind_at = time.monotonic() + _REMINDER_SECONDS
+            # All nodes poll one store, so a larger job polls less often.
             time.sleep(_POLL_SECONDS * max(1, self._nodes / 16))
 
 
-def _reachable(address: str, port: int | None) -> bool:
-    """Without a port, only the name has to resolve."""
+def _resolves(address: str) -> bool:
     try:
-        if port is None:
-            socket.getaddrinfo(address, None)
-        else:
-            socket.create_connection((address, port), timeout=5).close()
+        socket.getaddrinfo(address, None)
+    except OSError:
+        return False
+    return True
+
+
+def _accepts_connections(address: str, port: int) -> bool:
+    try:
+        socket.create_connection((address, port), timeout=5).close()
     except OSError:
         return False
     return True

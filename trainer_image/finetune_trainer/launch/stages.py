@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from upath import UPath
@@ -16,7 +17,6 @@ from finetune_trainer.base.mailbox import Mailbox
 from finetune_trainer.base.storage.locations import is_local, resolve
 from finetune_trainer.data.prepared import read_preparation
 from finetune_trainer.launch.failures import describe
-from finetune_trainer.launch.node import run_ranks
 from finetune_trainer.launch.preflight import preflight_check
 from finetune_trainer.launch.stopping import Interrupted, interrupt, on_stop_signal
 from finetune_trainer.launch.watchdog import Watchdog
@@ -24,30 +24,28 @@ from finetune_trainer.output.attempts import OutputAttempt, superseded
 from finetune_trainer.output.checkpoints.catalog import remove_unfinished
 from finetune_trainer.output.identity import is_finished, own_record
 from finetune_trainer.output.ownership import await_turn, claim_output, holding
+from finetune_trainer.training.prepare import prepare
 
 log = logging.getLogger(__name__)
 
 
 def prepare_stage(assignment: Assignment, *, in_pod: bool = False) -> Outcome:
-    return _guarded("preparing", lambda: _prepare(assignment, in_pod=in_pod))
+    return _as_outcome("preparing", lambda: _prepare(assignment, in_pod=in_pod))
 
 
 def train_stage(assignment: Assignment, node: int) -> Outcome:
-    return _guarded("starting", lambda: _train(assignment, node))
+    return _as_outcome("starting", lambda: _train(assignment, node))
 
 
 def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
-    from finetune_trainer.training.prepare import hide_torch, prepare  # Trainer pods need not import the tokenizers.
-
     output = resolve(assignment.spec.output.uri, assignment)
     if is_local(output) and any(path.is_file() for path in (output, *output.parents)):
         raise JobError(Reason.OUTPUT_NOT_WRITABLE, f"{output} is a file, or lies under one", "spec.output.uri")
     record = own_record(output, assignment.spec)
     if not (record and is_finished(output, record, assignment.spec)):
         await_turn(output, assignment)
-    with hide_torch(assignment):
-        facts = prepare(assignment)
-    if finished := _finished(output, assignment):
+    facts = prepare(assignment)
+    if finished := _already_finished(output, assignment):
         return finished
     if in_pod:  # `finetune run` waits for no GPUs, and its trainer makes the same check a moment later.
         preflight_check(assignment)
@@ -55,48 +53,53 @@ def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
 
 
 def _train(assignment: Assignment, node: int) -> Outcome:
+    # These import torch, which takes seconds and which a prepare pod may not need.
+    from finetune_trainer.launch.node import run_ranks
+    from finetune_trainer.launch.rendezvous import Rendezvous
+
     plan = assignment.plan
     assert plan is not None
     output = resolve(assignment.spec.output.uri, assignment)
-    if finished := _finished(output, assignment):
+    if finished := _already_finished(output, assignment):
         return finished
     with ExitStack() as stack:
         mailbox = Mailbox(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="finetune-"))))
         watchdog = Watchdog(mailbox, assignment.grace_seconds)
-        meeting = None
+        rendezvous = None
         if plan.nodes > 1:
-            from finetune_trainer.launch.rendezvous import Rendezvous  # It imports torch.
-
-            meeting = Rendezvous(assignment.master_address, assignment.master_port, node, plan.nodes)
-        if meeting and node > 0:
-            attempt = meeting.join_attempt(output)
+            rendezvous = Rendezvous(assignment.master_address, assignment.master_port, node, plan.nodes)
+        if rendezvous and node > 0:
+            attempt = rendezvous.join_attempt(output)
         else:
             attempt = claim_output(output, assignment)
-            give_way = describe(superseded(), "training")
-            stack.enter_context(holding(attempt, mailbox.stop_requested, lambda: watchdog.end_ranks(give_way)))
-            if finished := _finished(output, assignment):  # The last owner may have got there before the claim.
+            on_superseded = partial(watchdog.kill_ranks, describe(superseded(), "training"))
+            stack.enter_context(holding(attempt, mailbox.stop_requested, on_superseded))
+            # The previous owner may have finished the run while this attempt waited for the output.
+            if finished := _already_finished(output, assignment):
                 return finished
-        if meeting:
-            meeting.await_everyone(attempt)
-        return _settled(run_ranks(assignment, plan, attempt, node, mailbox, watchdog), attempt, node)
+        if rendezvous:
+            rendezvous.wait_for_all_nodes(attempt)
+        outcome = run_ranks(assignment, plan, attempt, node, mailbox, watchdog)
+        return _clean_up_after(outcome, attempt, node)
 
 
-def _settled(outcome: Outcome, attempt: OutputAttempt, node: int) -> Outcome:
+def _clean_up_after(outcome: Outcome, attempt: OutputAttempt, node: int) -> Outcome:
     if outcome.result == "exported":
         return outcome
     try:
         if node == 0:
             remove_unfinished(attempt)
         current = attempt.is_current()
-    except Exception as error:  # The ranks' own account matters more.
-        log.warning("could not tidy the output: %s", error)
+    except Exception as error:  # Raising would hide the ranks' outcome, which matters more.
+        log.warning("could not remove unfinished checkpoints: %s", error)
         return outcome
     if not current:
-        raise superseded()  # Whatever broke, the cause is that the successor removed this attempt's files.
+        # Whatever error the ranks saw, its cause is that a newer attempt removed this one's files.
+        raise superseded()
     return outcome
 
 
-def _finished(output: UPath, assignment: Assignment) -> Outcome | None:
+def _already_finished(output: UPath, assignment: Assignment) -> Outcome | None:
     record = own_record(output, assignment.spec, read_preparation(assignment))
     if record is None or not is_finished(output, record, assignment.spec):
         return None
@@ -104,7 +107,7 @@ def _finished(output: UPath, assignment: Assignment) -> Outcome | None:
     return Outcome(result="exported", facts=record.facts, progress=record.final)
 
 
-def _guarded(doing: str, stage: Callable[[], Outcome]) -> Outcome:
+def _as_outcome(doing: str, stage: Callable[[], Outcome]) -> Outcome:
     try:
         with on_stop_signal(interrupt):
             return stage()

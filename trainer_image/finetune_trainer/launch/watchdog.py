@@ -1,4 +1,4 @@
-"""Ends ranks that have stalled, or that cannot stop in time. It runs in the launcher, which no rank can block."""
+"""Kills ranks that have stalled, or that cannot stop in time. It runs in the launcher, which no rank can block."""
 
 import logging
 import os
@@ -19,13 +19,13 @@ log = logging.getLogger(__name__)
 
 STALL_VARIABLE = "FINETUNE_STALL_SECONDS"
 _DEFAULT_STALL_SECONDS = 600.0
-_REGULAR: set[RankActivity] = {"stepping", "evaluating"}
-_OPEN_ENDED_SECONDS = 3600.0
-"""For work that nothing predicts: the first step and evaluation, and all that waits on storage."""
-_SLOWDOWN = 10
+_PREDICTABLE: set[RankActivity] = {"stepping", "evaluating"}
+_UNPREDICTABLE_SECONDS = 3600.0
+"""The limit for work whose length is unknown: the first step and evaluation, and all that waits on storage."""
+_SLOWDOWN_ALLOWED = 10
 _TICK_SECONDS = 0.25
 _EXIT_SECONDS = 5
-"""Of the grace period, kept for writing the outcome."""
+"""The part of the grace period that is kept for writing the outcome."""
 
 
 def stall_seconds() -> float:
@@ -39,11 +39,11 @@ def stall_seconds() -> float:
 class Watchdog:
     def __init__(self, mailbox: Mailbox, grace_seconds: float) -> None:
         self._mailbox = mailbox
-        self._floor = stall_seconds()
-        self._time_to_stop = max(grace_seconds - _EXIT_SECONDS, grace_seconds / 2)
-        self._pulses: dict[int, RankHeartbeat] = {}
-        self._silence = 0.0
-        self.ended_ranks = False
+        self._least_limit = stall_seconds()
+        self._grace_left = max(grace_seconds - _EXIT_SECONDS, grace_seconds / 2)
+        self._heartbeats: dict[int, RankHeartbeat] = {}
+        self._seconds_without_progress = 0.0
+        self.killed_ranks = False
         self.failure: Failure | None = None
 
     @contextmanager
@@ -51,7 +51,7 @@ class Watchdog:
         done = threading.Event()
 
         def watch() -> None:
-            # Ticks are counted instead of clock time, so a pod that was frozen whole does not wake to a false alarm.
+            # Ticks are counted instead of clock time, so that a pod that was suspended does not wake to a false stall.
             while not done.wait(_TICK_SECONDS):
                 self.tick(_TICK_SECONDS)
 
@@ -63,60 +63,74 @@ class Watchdog:
             done.set()
             thread.join()
 
-    def end_ranks(self, failure: Failure | None = None) -> None:
-        """They die at the next tick, as does any that starts later."""
-        if not self.ended_ranks:
-            self.failure, self.ended_ranks = failure, True
+    def kill_ranks(self, failure: Failure | None = None) -> None:
+        """The ranks are killed at the next tick, and so is any that starts later. Only the first call counts."""
+        if not self.killed_ranks:
+            self.failure = failure
+            self.killed_ranks = True
 
     def tick(self, seconds: float) -> None:
-        self._listen(seconds)
-        if self.ended_ranks:
+        self._read_heartbeats(seconds)
+        if self.killed_ranks:
             self._signal_ranks(signal.SIGKILL)
-        elif self._mailbox.stop_requested() and self._nothing_to_wait_for(seconds):
-            self.end_ranks()
-        elif self._pulses and self._silence > self._limit():
-            self.end_ranks(self._stall())
-            self._signal_ranks(signal.SIGUSR1)  # Each prints its stacks.
+            return
+        stopping = self._mailbox.stop_requested()
+        if stopping:
+            self._grace_left -= seconds
+        if stopping and self._cannot_save():
+            self.kill_ranks()
+        elif self._heartbeats and self._seconds_without_progress > self._limit():
+            self.kill_ranks(self._stall())
+            self._signal_ranks(signal.SIGUSR1)  # This makes each rank print its stacks before the next tick kills it.
 
-    def _listen(self, seconds: float) -> None:
-        pulses = self._mailbox.pulses()
-        self._silence = self._silence + seconds if pulses == self._pulses else 0.0
-        self._pulses = pulses
+    def _read_heartbeats(self, seconds: float) -> None:
+        heartbeats = self._mailbox.heartbeats()
+        if heartbeats == self._heartbeats:
+            self._seconds_without_progress += seconds
+        else:
+            self._seconds_without_progress = 0.0
+        self._heartbeats = heartbeats
 
-    def _nothing_to_wait_for(self, seconds: float) -> bool:
-        self._time_to_stop -= seconds
-        if self._time_to_stop <= 0:
+    def _cannot_save(self) -> bool:
+        """Whether it is useless to wait for the ranks to save a checkpoint and stop by themselves."""
+        if self._grace_left <= 0:
             log.warning("the grace period is over; the steps since the last checkpoint will be repeated")
-        return self._time_to_stop <= 0 or all(pulse.phase == "loading" for pulse in self._pulses.values())
+            return True
+        return all(heartbeat.activity == "loading" for heartbeat in self._heartbeats.values())
 
     def _limit(self) -> float:
-        return max(self._floor, *map(_time_allowed, self._pulses.values()))
+        return max(self._least_limit, *map(_time_allowed, self._heartbeats.values()))
 
     def _stall(self) -> Failure:
-        """A rank is blamed only on evidence, because those that wait for it look just as stuck."""
-        frozen = [rank for rank, pulse in self._pulses.items() if _is_frozen(pulse.pid)]
-        behind = min(self._pulses, key=lambda rank: self._pulses[rank].count)
-        in_step = len(self._pulses) > 1 and len({pulse.count for pulse in self._pulses.values()}) == 1
-        pulse = self._pulses[behind]
+        slowest = min(self._heartbeats.values(), key=lambda heartbeat: heartbeat.count)
         message = (
-            f"no progress for {self._silence:.0f} s while {pulse.phase} at step {pulse.step}; the log has each "
-            f"rank's stack. If such pauses are normal here, raise {STALL_VARIABLE}"
+            f"no progress for {self._seconds_without_progress:.0f} s while {slowest.activity} at step {slowest.step}; "
+            f"the log has each rank's stack. If such pauses are normal here, raise {STALL_VARIABLE}"
         )
-        rank = min(frozen) if frozen else None if in_step else behind
+        rank = self._stalled_rank()
         return Failure(reason=Reason.STALLED, message=message, field="spec.pod.env", rank=rank, unix_time=time.time())
 
+    def _stalled_rank(self) -> int | None:
+        """Ranks that wait for a stalled one look stalled too, so one is named only if it is frozen or behind."""
+        if frozen := [rank for rank, heartbeat in self._heartbeats.items() if _is_frozen(heartbeat.pid)]:
+            return min(frozen)
+        counts = {rank: heartbeat.count for rank, heartbeat in self._heartbeats.items()}
+        if len(counts) > 1 and len(set(counts.values())) == 1:
+            return None
+        return min(counts, key=lambda rank: counts[rank])
+
     def _signal_ranks(self, number: signal.Signals) -> None:
-        pids = {pulse.pid for pulse in self._pulses.values()}
+        pids = {heartbeat.pid for heartbeat in self._heartbeats.values()}
         for child in psutil.Process().children():
             if child.pid in pids:
                 with suppress(psutil.NoSuchProcess):
                     child.send_signal(number)
 
 
-def _time_allowed(pulse: RankHeartbeat) -> float:
-    if pulse.phase in _REGULAR and pulse.longest_seconds is not None:
-        return _SLOWDOWN * pulse.longest_seconds
-    return _OPEN_ENDED_SECONDS
+def _time_allowed(heartbeat: RankHeartbeat) -> float:
+    if heartbeat.activity in _PREDICTABLE and heartbeat.longest_seconds is not None:
+        return _SLOWDOWN_ALLOWED * heartbeat.longest_seconds
+    return _UNPREDICTABLE_SECONDS
 
 
 def _is_frozen(pid: int) -> bool:

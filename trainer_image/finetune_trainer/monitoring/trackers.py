@@ -23,13 +23,17 @@ log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 60.0
 CLOSE_SECONDS = 15.0
-_BACKLOG = 10_000
+_MAX_QUEUED_STEPS = 10_000
 _PROJECT = "finetune"
 _TENSORBOARD_FOLDER = "tensorboard"
 _HOW_TO_INSTALL = "For pods, build trainer_image/Dockerfile.trackers; for `finetune run`, add the trackers extra"
-_SET_UP = {"tensorboard": "the output", "mlflow": "MLFLOW_TRACKING_URI", "wandb": "WANDB_API_KEY and WANDB_BASE_URL"}
+_SETTINGS_TO_CHECK = {
+    "tensorboard": "the output",
+    "mlflow": "MLFLOW_TRACKING_URI",
+    "wandb": "WANDB_API_KEY and WANDB_BASE_URL",
+}
 
-Entry = tuple[int, dict[str, float]]
+_LoggedStep = tuple[int, dict[str, float]]
 
 
 class Trackers:
@@ -42,34 +46,43 @@ class Trackers:
         if names and not is_local(self._output):
             self._scratch = Path(tempfile.mkdtemp(prefix="finetune-trackers-"))
         if names:
-            PartialState()  # The trackers need it. It adopts the process group that exists.
-        self._feeds = [_Feed(name, self._start) for name in names]
+            PartialState()  # accelerate's trackers need this singleton, which adopts the existing process group.
+        self._threads = [_TrackerThread(name, self._start) for name in names]
 
     def log(self, step: int, values: dict[str, float]) -> None:
-        for feed in self._feeds:
-            feed.offer((step, values))
+        for thread in self._threads:
+            thread.enqueue((step, values))
 
     def close(self) -> None:
         deadline = time.monotonic() + CLOSE_SECONDS
-        for feed in self._feeds:
-            feed.ending.set()
-        for feed in self._feeds:
-            feed.join(max(0.0, deadline - time.monotonic()))
-            if feed.is_alive():
-                log.warning("the %s tracker is too slow or down, and lacks steps that metrics.jsonl has", feed.tracker)
+        for thread in self._threads:
+            thread.closing.set()
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+            if thread.is_alive():
+                log.warning(
+                    "the %s tracker is too slow or down, and lacks steps that metrics.jsonl has", thread.tracker
+                )
         if self._scratch:
-            for file in self._scratch.rglob("*"):
+            self._upload(self._scratch)
+
+    def _upload(self, scratch: Path) -> None:
+        """Trackers write only to local folders, so for an output on S3 their files are copied at the end."""
+        try:
+            for file in scratch.rglob("*"):
                 if file.is_file() and not file.is_symlink():
-                    write_durably(self._output / file.relative_to(self._scratch).as_posix(), file.read_bytes())
-            shutil.rmtree(self._scratch, ignore_errors=True)  # A tracker that is late may still be writing.
+                    write_durably(self._output / file.relative_to(scratch).as_posix(), file.read_bytes())
+        except Exception as error:  # botocore's errors are not OSErrors. Their text may quote the access key.
+            log.warning("the trackers' files could not be copied to the output (%s)", type(error).__name__)
+        shutil.rmtree(scratch, ignore_errors=True)  # A tracker that is late may still be writing.
 
     def _start(self, name: TrackerName) -> GeneralTracker:
-        """Called again after a failure. A run that has begun is kept, since MLflow refuses a second beside it."""
+        """This is called again after a failure. A run that has started is reused, as MLflow allows only one."""
         if name not in self._started:
             tracker = self._create(name)
             tracker.start()
             self._started[name] = tracker
-        if name != "tensorboard":  # There it would appear as a second, empty run.
+        if name != "tensorboard":  # TensorBoard would show the settings as a second, empty run.
             spec = self._record.spec
             lora = {f"lora.{key}": value for key, value in spec.get("lora", {}).items()}
             self._started[name].store_init_configuration({"model": spec["model"]["uri"], **spec["training"], **lora})
@@ -84,25 +97,25 @@ class Trackers:
         if name == "mlflow":
             return MLflowTracker(_PROJECT, run_name=record.name)
         # An offline run exists only as files, which by default would go with the pod.
-        kept = os.environ.get("WANDB_MODE") == "offline" and "WANDB_DIR" not in os.environ
+        keep_in_output = os.environ.get("WANDB_MODE") == "offline" and "WANDB_DIR" not in os.environ
         project = os.environ.get("WANDB_PROJECT", _PROJECT)
-        return WandBTracker(project, name=record.name, group=record.name, dir=folder if kept else None)
+        return WandBTracker(project, name=record.name, group=record.name, dir=folder if keep_in_output else None)
 
 
-class _Feed(threading.Thread):
-    """Delivers to one tracker. While that is down, entries wait in a bounded backlog."""
+class _TrackerThread(threading.Thread):
+    """Sends steps to one tracker. While that is down they are queued, and beyond the limit they are dropped."""
 
     def __init__(self, name: TrackerName, start: Callable[[TrackerName], GeneralTracker]) -> None:
         super().__init__(name=f"tracker-{name}", daemon=True)
         self.tracker = name
         self._start_tracker = start
-        self._entries: queue.Queue[Entry] = queue.Queue(_BACKLOG)
+        self._entries: queue.Queue[_LoggedStep] = queue.Queue(_MAX_QUEUED_STEPS)
         self._client: GeneralTracker | None = None
-        self._undelivered: Entry | None = None
-        self.ending = threading.Event()
+        self._undelivered: _LoggedStep | None = None
+        self.closing = threading.Event()
         self.start()
 
-    def offer(self, entry: Entry) -> None:
+    def enqueue(self, entry: _LoggedStep) -> None:
         if not self._entries.full():
             self._entries.put(entry)
 
@@ -110,23 +123,26 @@ class _Feed(threading.Thread):
         while True:
             try:
                 self._deliver()
+                return
             except ImportError as error:
                 log.warning("the %s tracker is off: install %s. %s", self.tracker, error.name, _HOW_TO_INSTALL)
+                return
             except Exception as error:  # Each tracker's library has exceptions of its own.
                 message = "the %s tracker is down, and training goes on; check %s. %s"
-                log.warning(message, self.tracker, _SET_UP[self.tracker], str(error).strip()[:300])
-                if not self.ending.wait(RETRY_SECONDS):
-                    continue
-            return
+                log.warning(message, self.tracker, _SETTINGS_TO_CHECK[self.tracker], str(error).strip()[:300])
+                if self.closing.wait(RETRY_SECONDS):
+                    return
 
     def _deliver(self) -> None:
         if self._client is None:
             self._client = self._start_tracker(self.tracker)
-        while self._undelivered or not (self.ending.is_set() and self._entries.empty()):
-            try:
-                step, values = self._undelivered = self._undelivered or self._entries.get(timeout=0.2)
-            except queue.Empty:
-                continue
+        while self._undelivered or not (self.closing.is_set() and self._entries.empty()):
+            if self._undelivered is None:
+                try:
+                    self._undelivered = self._entries.get(timeout=0.2)
+                except queue.Empty:
+                    continue
+            step, values = self._undelivered
             self._client.log(values, step=step)
             self._undelivered = None
         self._client.finish()

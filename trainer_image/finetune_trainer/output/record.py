@@ -16,12 +16,13 @@ from finetune_api.facts import Facts
 from finetune_api.progress import Progress, RuntimeReport
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_trainer import __version__
 from finetune_trainer.output.files import Digest, read_if_present
 from finetune_trainer.output.metrics import HeldOutMetrics
 
 RECORD_NAME = "run.json"
 FORMAT_VERSION = 1
-_LIBRARIES = ("finetune-operator", "torch", "transformers", "peft", "accelerate")
+_LIBRARIES = ("torch", "transformers", "peft", "accelerate")
 
 
 class Start(ApiModel):
@@ -96,4 +97,5 @@ def image_id() -> str | None:
 
 
 def library_versions() -> dict[str, str]:
-    return {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
+    installed = {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
+    return {"finetune-operator": __version__, **installed}

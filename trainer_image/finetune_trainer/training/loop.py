@@ -77,10 +77,10 @@ class _Loop:
         """Returns the number of steps already done."""
         engine = self.engine
         history = self.checkpoints.restore()
-        earlier = self.peers.from_first(lambda: read_record(self.attempt.output))
+        earlier = self.peers.broadcast(lambda: read_record(self.attempt.output))
         before = earlier.held_out_before if history and earlier else self._evaluate(0)
         self.progress_state.start(engine.runtime, engine.total_steps, before, history)
-        if self.peers.is_first:
+        if self.peers.is_rank_zero:
             starts = earlier.starts if earlier else []
             record = new_record(
                 self.assignment, self.prepared, self.plan, engine.runtime, engine.total_steps, before, starts

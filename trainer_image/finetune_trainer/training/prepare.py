@@ -1,17 +1,14 @@
 """Everything that a job does before it holds a GPU: fetch the model, tokenize the data, report the facts."""
 
 import logging
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
 
 from finetune_api.assignment import Assignment
 from finetune_api.facts import Facts
 from finetune_api.spec.fields import Affects, non_default_settings
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_trainer.base.storage.entries import content_key, ensure_entry, fingerprint, write_whole
+from finetune_trainer import __version__
+from finetune_trainer.base.storage.entries import content_key, ensure_entry, fingerprint, write_atomically
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import work_folder
 from finetune_trainer.data.build import build_examples
@@ -56,24 +53,10 @@ def prepare(assignment: Assignment) -> Facts:
             data_hash=record.data_hash,
             model_hash=model_hash,
         )
-        write_whole(preparation_path(assignment), receipt.model_dump_json())
+        write_atomically(preparation_path(assignment), receipt.model_dump_json())
     for warning in record.warnings:
         logger.warning("%s", warning)
     return receipt.facts
-
-
-@contextmanager
-def hide_torch(assignment: Assignment) -> Iterator[None]:
-    """For a process that will never train: transformers imports torch if it can, which takes seconds."""
-    if assignment.spec.model.trust_remote_code or sys.modules.keys() & {"transformers", "torch"}:
-        yield
-        return
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        del sys.modules["torch"]  # `finetune run` goes on to torchrun in this process.
 
 
 def _examples_key(dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec) -> str:
@@ -82,7 +65,7 @@ def _examples_key(dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec) -
     if not spec.dataset.eval_fraction:
         settings.pop("training.seed", None)  # Preparation uses the seed only to choose the held-out rows.
     return content_key(
-        (FORMAT_VERSION, version("finetune-operator"), version("transformers")),
+        (FORMAT_VERSION, __version__, version("transformers")),
         [[(file.name, fingerprint(file.path)) for file in files] for files in (dataset.train, dataset.eval)],
         [(name, fingerprint(model.path / name)) for name in model.small_files],
         dataset.remarks,

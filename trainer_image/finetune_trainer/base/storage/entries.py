@@ -1,4 +1,4 @@
-"""Cache entries: folders that are named after their content, built once, and seen whole or not at all."""
+"""Cache entries: folders that are named by a hash of their inputs, built once, and committed atomically."""
 
 import hashlib
 import json
@@ -40,12 +40,12 @@ def ensure_entry(entry: UPath, build: Callable[[Path], object]) -> None:
         build(Path(scratch))
         for name in _files_under(Path(scratch)):
             entry.fs.put_file(str(Path(scratch, name)), (entry / name).path)
-    # S3 cannot rename a folder, so the marker goes last.
+    # S3 cannot rename a folder, so the marker that commits the entry is written last.
     (entry / _COMPLETE).write_bytes(b"")
 
 
 def local_copy(folder: UPath, names: Iterable[str] | None = None) -> Path:
-    """The folder itself if it is on this machine; otherwise a copy of it, or of `names`, that all ranks here share."""
+    """The folder as a local path. From S3, it (or only `names` in it) is downloaded once for all ranks here."""
     if is_local(folder):
         return Path(folder.path)
     prefix = folder.path.rstrip("/") + "/"
@@ -62,7 +62,7 @@ def local_copy(folder: UPath, names: Iterable[str] | None = None) -> Path:
     return copy
 
 
-def write_whole(file: UPath, text: str) -> None:
+def write_atomically(file: UPath, text: str) -> None:
     """Replace a small file so that no reader sees part of it."""
     if not is_local(file):
         file.write_text(text)
@@ -77,7 +77,7 @@ def write_whole(file: UPath, text: str) -> None:
 
 def _build_in_place(entry: Path, build: Callable[[Path], object]) -> None:
     entry.parent.mkdir(parents=True, exist_ok=True)
-    # Jobs that share a cache run under different users.
+    # Everyone may write the lock file, because jobs that share a cache can run as different users.
     with FileLock(entry.with_name(f".{entry.name}.lock"), mode=0o666):
         if (entry / _COMPLETE).exists():
             return

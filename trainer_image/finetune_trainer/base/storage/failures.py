@@ -1,4 +1,4 @@
-"""Errors of disks and of S3, turned into named failures."""
+"""Turns the errors of disks and of S3 into a JobError with a reason and a fix."""
 
 import errno
 from collections.abc import Iterator
@@ -17,14 +17,27 @@ def named_storage_errors(field: str, *, writing: bool = False) -> Iterator[None]
     try:
         yield
     except Exception as error:
-        if named := _name(error, writing):
-            raise JobError(*named, field) from error
+        if named := storage_error(error, field, writing=writing):
+            raise named from error
         raise
 
 
-def _name(error: Exception, writing: bool) -> tuple[Reason, str] | None:
-    if s3_error := next((e for e in (error, error.__cause__) if type(e).__module__.startswith("botocore")), None):
-        return _name_s3(s3_error, writing)
+def storage_error(error: BaseException, field: str, *, writing: bool) -> JobError | None:
+    """None if storage did not cause the error."""
+    cause = s3_cause(error)
+    classified = _classify_s3(cause, writing) if cause else _classify_disk(error, writing)
+    return JobError(*classified, field) if classified else None
+
+
+def s3_cause(error: BaseException) -> BaseException | None:
+    """botocore's error, which s3fs may have wrapped. Its module's name is used, since it need not be installed."""
+    for candidate in (error, error.__cause__):
+        if type(candidate).__module__.startswith("botocore"):
+            return candidate
+    return None
+
+
+def _classify_disk(error: BaseException, writing: bool) -> tuple[Reason, str] | None:
     if not isinstance(error, OSError):
         return None
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -36,7 +49,7 @@ def _name(error: Exception, writing: bool) -> tuple[Reason, str] | None:
     return None
 
 
-def _name_s3(error: BaseException, writing: bool) -> tuple[Reason, str]:
+def _classify_s3(error: BaseException, writing: bool) -> tuple[Reason, str]:
     """Only the error's code is quoted: a server's reply can repeat the access key."""
     kind = type(error).__name__
     code = (getattr(error, "response", None) or {}).get("Error", {}).get("Code", kind)

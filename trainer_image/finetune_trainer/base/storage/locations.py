@@ -24,7 +24,7 @@ def resolve_mounted(uri: str, claims: Mapping[str, str], config_maps: Mapping[st
     if address.scheme == "path":
         return UPath(Path(uri).absolute())
     if address.scheme == "s3":
-        # Other pods write to the same bucket, so a remembered listing would be stale.
+        # Other pods write to the same bucket, so a cached listing would be stale.
         return UPath(f"s3://{address.root}/{address.path}", use_listings_cache=False, endpoint_url=_s3_endpoint())
     mounts = claims if address.scheme == "pvc" else {**claims, **config_maps}
     if address.root not in mounts:
@@ -38,7 +38,7 @@ def work_folder(assignment: Assignment) -> UPath:
 
 
 def runs_on_users_machine(assignment: Assignment) -> bool:
-    """There, downloads belong in the user's own hub cache, where other runs find them."""
+    """Under `finetune run`, downloads belong in the user's own hub cache, where other runs find them."""
     return assignment.owner.startswith("local")
 
 

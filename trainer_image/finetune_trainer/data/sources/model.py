@@ -16,7 +16,7 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import ModelSpec
 from finetune_api.uris import parse_uri
-from finetune_trainer.base.storage.entries import content_key, ensure_entry, write_whole
+from finetune_trainer.base.storage.entries import content_key, ensure_entry, write_atomically
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve, runs_on_users_machine, work_folder
 from finetune_trainer.data.sources import model_files
@@ -44,7 +44,7 @@ def fetch_model(assignment: Assignment) -> ModelFolder:
     else:
         folder = _in_shared_cache(repository, revision, assignment)
     with named_storage_errors("spec.output.uri", writing=True):
-        write_whole(pin, str(folder.commit))
+        write_atomically(pin, str(folder.commit))
     return folder
 
 
@@ -97,7 +97,7 @@ def _in_user_cache(repository: Repository, revision: str, assignment: Assignment
     model = _download(snapshot, None, code=trust_code, weights=True)
     repository.remember(revision)
     with named_storage_errors("spec.output.uri", writing=True):
-        write_whole(listing(snapshot.commit), json.dumps({"folder": model.path.path, "files": model.needed_files}))
+        write_atomically(listing(snapshot.commit), json.dumps({"folder": model.path.path, "files": model.needed_files}))
     return model
 
 

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Checkpointer:
-    """Every rank builds one and makes the same calls, of which the saves and `restore` are collective."""
+    """Every rank builds one and makes the same calls. The saves and `restore` are collective."""
 
     def __init__(
         self,
@@ -40,8 +40,9 @@ class Checkpointer:
         self._state = state
         self._scaler = scaler
         self._on_commit = on_commit
-        self._peers = Peers()  # A group of its own: collectives of two threads on one group would interleave.
-        self._writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="checkpoint")
+        # The writer thread needs its own process group, because two threads' collectives on one would interleave.
+        self._peers = Peers()
+        self._writer = ThreadPoolExecutor(1, "checkpoint", initializer=_select_device, initargs=(state.device,))
         self._writing: Future[object] | None = None
         self._reserved = False
         self._corrupt: set[Checkpoint] = set()
@@ -51,7 +52,7 @@ class Checkpointer:
     def restore(self) -> list[StepMetrics]:
         """Load the newest whole checkpoint, and return the metrics of the steps that it holds."""
         output = self._attempt.output
-        for checkpoint in self._peers.from_first(lambda: catalog.list_checkpoints(output)):
+        for checkpoint in self._peers.broadcast(lambda: catalog.list_checkpoints(output)):
             manifest = self._verified_manifest(checkpoint)
             if manifest is None:
                 self._corrupt.add(checkpoint)
@@ -65,26 +66,29 @@ class Checkpointer:
         return overdue or step % self._spec.every_steps == 0
 
     def reserve_memory(self, total_steps: int) -> None:
-        """Once a background save is in sight, touch its buffers ahead of it, off the training thread."""
-        half_due = time.monotonic() - self._saved_at >= self._spec.every_minutes * 30
+        """If a background save is likely to come, allocate its host buffers now, while training goes on."""
+        half_due = time.monotonic() - self._saved_at >= self._spec.every_minutes * 60 / 2
         if not self._reserved and (half_due or self._spec.every_steps < total_steps):
             self._reserved = True
-            self._writing = self._writer.submit(self._state.snapshot)
+            self._writing = self._writer.submit(self._state.allocate_host_buffers, self._state.tensors())
 
     def save_in_background(self, step: int, metrics: bytes) -> None:
-        """Blocks for a copy in memory, and for the save before this one if that is still being written."""
+        """Blocks for a copy to host memory, and for the previous save if that is still being written."""
         self.wait()
-        self._saved_step, self._saved_at, self._reserved = step, time.monotonic(), True
-        self._writing = self._writer.submit(
-            self._write, step, self._state.snapshot(), self._scaler.state_dict(), metrics
-        )
+        self._saved_step = step
+        self._saved_at = time.monotonic()
+        self._writing = self._writer.submit(self._write, step, self._snapshot(), self._scaler.state_dict(), metrics)
 
     def save_now(self, step: int, metrics: bytes) -> None:
-        """For the last save of an attempt, which needs no copy."""
+        """The last save of an attempt. It returns once the checkpoint is committed."""
         self.wait()
-        if step != self._saved_step:
-            self._saved_step = step
-            self._write(step, self._state.tensors(), self._scaler.state_dict(), metrics)
+        if step == self._saved_step:
+            return
+        self._saved_step = step
+        # Tensors on the CPU are written where they are. Of those on a GPU, torch's writer would make a host copy of its
+        # own and keep it until the file is closed, beside the buffers that are already there.
+        tensors = self._state.tensors() if self._state.device.type == "cpu" else self._snapshot()
+        self._write(step, tensors, self._scaler.state_dict(), metrics)
 
     def raise_if_failed(self) -> None:
         if self._writing and self._writing.done():
@@ -95,13 +99,20 @@ class Checkpointer:
         if writing:
             writing.result()
 
+    def _snapshot(self) -> dict[str, Tensor]:
+        tensors = self._state.tensors()
+        # CUDA keeps the last error for each thread. On this one, a failure to pin would fail the next kernel launch.
+        self._writer.submit(self._state.allocate_host_buffers, tensors).result()
+        self._reserved = True
+        return self._state.snapshot(tensors)
+
     def _write(self, step: int, tensors: dict[str, Tensor], scaler: dict[str, float], metrics: bytes) -> None:
-        if not self._peers.from_first(self._attempt.is_current):
+        if not self._peers.broadcast(self._attempt.is_current):
             raise superseded()
         checkpoint = Checkpoint(self._attempt.number, step)
         folder = self._attempt.output / checkpoint.path
-        written = self._peers.to_first(write_shards(folder, tensors, self._peers.group))
-        if self._peers.is_first:
+        written = self._peers.gather(write_shards(folder, tensors, self._peers.group))
+        if self._peers.is_rank_zero:
             files = {name: digest for of_rank in written for name, digest in of_rank.items()}
             files[METRICS_NAME] = write_durably(folder / METRICS_NAME, metrics)
             catalog.commit(self._attempt, checkpoint, CheckpointManifest(step=step, scaler=scaler, files=files))
@@ -111,26 +122,26 @@ class Checkpointer:
         self._peers.barrier()
 
     def _verified_manifest(self, checkpoint: Checkpoint) -> CheckpointManifest | None:
-        """The ranks share the reading. torch itself would load zeroed or mixed-up shards without a word."""
+        """Checks every file's hash, since torch would load zeroed or mixed-up shards. Each rank reads some files."""
         output, peers = self._attempt.output, self._peers
-        manifest = peers.from_first(lambda: catalog.read_manifest(output, checkpoint))
+        manifest = peers.broadcast(lambda: catalog.read_manifest(output, checkpoint))
         if manifest is None:
             problem = "it was never finished"
         else:
             share = sorted(manifest.files.items())[peers.rank :: peers.size]
             damaged = [name for name, digest in share if not matches(output / checkpoint.path / name, digest)]
-            damaged = [name for of_rank in peers.to_all(damaged) for name in of_rank]
+            damaged = [name for of_rank in peers.all_gather(damaged) for name in of_rank]
             if not damaged:
                 return manifest
             problem = f"{damaged[0]} is missing or corrupt"
-        if peers.is_first:
-            log.warning("passing over %s: %s", checkpoint.path, problem)
+        if peers.is_rank_zero:
+            log.warning("skipping %s: %s", checkpoint.path, problem)
         return None
 
     def _load(self, checkpoint: Checkpoint, manifest: CheckpointManifest) -> None:
         folder = self._attempt.output / checkpoint.path
         stored = stored_names(folder)
-        tensors = self._state.make_room(stored)
+        tensors = self._state.tensors_to_load(stored)
         if difference := stored ^ tensors.keys():
             message = (
                 f"{checkpoint.path} does not fit this model, starting with {min(difference)}; "
@@ -140,7 +151,14 @@ class Checkpointer:
         read_shards(folder, tensors, self._peers.group)
         if manifest.scaler:  # Empty unless it was written in fp16.
             self._scaler.load_state_dict(manifest.scaler)
-        self._saved_step, self._saved_at = checkpoint.step, time.monotonic()
+        self._saved_step = checkpoint.step
+        self._saved_at = time.monotonic()
         self._on_commit(checkpoint.report())
-        if self._peers.is_first:
+        if self._peers.is_rank_zero:
             log.info("resumed from %s", checkpoint.path)
+
+
+def _select_device(device: torch.device) -> None:
+    """A new thread starts on GPU 0, where its first CUDA call would take memory for another context."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)

@@ -1,17 +1,28 @@
 """What a checkpoint holds, as flat named tensors: trainable weights and AdamW's state."""
 
+import logging
+import weakref
+
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from finetune_trainer.output.tensors import local_part, trainable_parameters
 
+log = logging.getLogger(__name__)
+
+_CUDA_HOST_REGISTER_PORTABLE = 1
+
 
 class TrainingState:
+    """Each tensor may be a DTensor, or a plain tensor that is the same on every rank."""
+
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
         self._parameters = trainable_parameters(model)
         self._optimizer = optimizer
-        self._host_copies: dict[str, Tensor] = {}
+        self._host_buffers: dict[str, Tensor] = {}
+        self._pinning_works = True
+        self.device = next(iter(self._parameters.values())).device
 
     def tensors(self) -> dict[str, Tensor]:
         """The live tensors, which the next step changes."""
@@ -23,22 +34,54 @@ class TrainingState:
         return tensors
 
     @torch.no_grad()
-    def snapshot(self) -> dict[str, Tensor]:
-        """Copies in host memory. Their buffers are used again, because touching new pages costs more than copying."""
-        for name, tensor in self.tensors().items():
-            if name in self._host_copies:
-                local_part(self._host_copies[name]).copy_(local_part(tensor))
-            else:
-                self._host_copies[name] = tensor.to("cpu", copy=True)
-        return dict(self._host_copies)
+    def allocate_host_buffers(self, tensors: dict[str, Tensor]) -> None:
+        """Give each of `tensors` a buffer if it has none. This takes longer than a copy, so the buffers are kept."""
+        for name, tensor in tensors.items():
+            if name not in self._host_buffers:
+                self._host_buffers[name] = self._new_host_buffer(tensor)
 
-    def make_room(self, stored: set[str]) -> dict[str, Tensor]:
-        """The tensors to load into. AdamW has no state before its first step, nor for a weight that got no gradient."""
+    @torch.no_grad()
+    def snapshot(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Copy `tensors` into their host buffers. From a GPU, all the copies are queued and then awaited once."""
+        for name, tensor in tensors.items():
+            local_part(self._host_buffers[name]).copy_(local_part(tensor), non_blocking=True)
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+        return {name: self._host_buffers[name] for name in tensors}
+
+    def tensors_to_load(self, stored_names: set[str]) -> dict[str, Tensor]:
+        """The live tensors, after creating the optimizer state that the checkpoint has.
+
+        AdamW has no state before its first step, nor for a weight that never got a gradient.
+        """
         for name, parameter in self._parameters.items():
-            if f"step/{name}" in stored:
+            if f"step/{name}" in stored_names:
                 self._optimizer.state[parameter] = {
                     "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
                     "exp_avg": torch.zeros_like(parameter),
                     "exp_avg_sq": torch.zeros_like(parameter),
                 }
         return self.tensors()
+
+    def _new_host_buffer(self, tensor: Tensor) -> Tensor:
+        # Writing zeros faults the pages in now, so that the first copy does not have to.
+        buffer = torch.zeros_like(tensor, device="cpu")
+        if not tensor.is_cuda:
+            return buffer
+        if tensor.ndim == 0:
+            return buffer.pin_memory()
+        if self._pinning_works and local_part(buffer).nbytes > 0:
+            self._pin_in_place(local_part(buffer))
+        return buffer
+
+    def _pin_in_place(self, buffer: Tensor) -> None:
+        """`pin_memory()` rounds each size up to a power of two, which could nearly double the host memory."""
+        cudart = torch.cuda.cudart()
+        status = int(cudart.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, _CUDA_HOST_REGISTER_PORTABLE))
+        if status != 0:
+            log.warning("host memory cannot be pinned (error %d), so checkpoints pause training for longer", status)
+            self._pinning_works = False
+            return
+        # The finalizer holds the buffer, which must not be freed while it is pinned. At exit, CUDA may be gone already.
+        finalizer = weakref.finalize(self, lambda: cudart.cudaHostUnregister(buffer.data_ptr()))
+        finalizer.atexit = False

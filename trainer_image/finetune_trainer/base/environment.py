@@ -1,0 +1,20 @@
+"""Environment variables for a process that trains. They must be set before torch and transformers are imported."""
+
+import os
+
+OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
+"""Everything has been fetched by then, and some models would ask the hub for kernels as they are imported."""
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+"""The current name, and two older ones that torch still reads."""
+
+
+def allocator_environment(vendor: str) -> dict[str, str]:
+    """Settings for torch's GPU memory allocator. If the user has configured it, there are none.
+
+    Every pack has another length, which fragments segments of fixed size, so we ask for expandable ones. ROCm is left
+    alone: torch 2.11 ignores the setting there, and later builds hang or crash with it on some drivers.
+    """
+    if vendor != "nvidia" or any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        return {}
+    return {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
