@@ -3,13 +3,15 @@
 # Kubernetes in Linux namespaces. It never reads or writes your own kubeconfig.
 #
 #   up [--api-only]              start it; --api-only leaves out the nodes
-#   load                         build the operator and CPU trainer images and hand them to the nodes
+#   load                         build the operator and CPU trainer images and load them into the nodes
+#   load-from SOURCE             the same from another source tree; prints the two images' names
 #   exec COMMAND...              run a command against it
 #   down                         remove it, with its volumes
 #   run [--api-only] COMMAND...  all of the above, under a name of its own
-#   kill-node|start-node NAME    cut a node's power; switch it on again
-#   freeze-node|thaw-node NAME   stop every process of a node, pods too; let them go on
-#   kill-api|start-api           take the API server away; bring it back
+#   kill-node|start-node NAME    kill a node with all its pods; boot it again
+#   freeze-node|thaw-node NAME   stop every process of a node, pods too; continue them
+#   signal NODE CONTAINER SIGNAL send a signal to every process of a container, named by its id
+#   kill-api|start-api           kill the API server; start it again
 #   check                        succeed if a cluster can start here, or say why not
 #
 # FINETUNE_CLUSTER names the cluster (default: dev).
@@ -76,6 +78,22 @@ load() {
   printf 'FINETUNE_E2E_OPERATOR_IMAGE=%s\nFINETUNE_E2E_TRAINER_IMAGE=%s\n' "$operator" "$trainer" >"$STATE/images.env"
 }
 
+load_from() {
+  local operator trainer
+  operator=$("$REPO/hack/images.sh" "$BUILDER" operator "$1")
+  trainer=$("$REPO/hack/images.sh" "$BUILDER" trainer-cpu "$1")
+  driver_load "$operator" "$trainer" >&2
+  echo "$operator" "$trainer"
+}
+
+# Pods run as another user, so the signal is sent from inside the cluster, where this script is root.
+signal() {
+  # shellcheck disable=SC2016  # expanded by the inner shell
+  driver_on_node "$1" bash -c '
+    pids=$(grep -lsF "$0" /proc/[0-9]*/cgroup | cut -d/ -f3)
+    [[ -z $pids ]] || kill -s "$1" $pids' "$2" "$3"
+}
+
 run() {
   trap down EXIT
   if [[ ${1:-} == --api-only ]]; then
@@ -94,7 +112,7 @@ case $verb in
   up | down | run) "$verb" "$@" ;;
   check) driver_check ;;
   exec) require_running; execute "$@" ;;
-  load) require_running; load ;;
+  load | load-from | signal) require_running; "${verb/-/_}" "$@" ;;
   kill-node | start-node | freeze-node | thaw-node | kill-api | start-api) require_running; "driver_${verb/-/_}" "$@" ;;
   *) sed -n '2,/^source/s/^# \?//p' "$0"; [[ $verb == help ]] ;;
 esac

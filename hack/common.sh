@@ -17,7 +17,7 @@ have() { command -v "$1" >/dev/null; }
 
 docker_answers() { have docker && timeout 10 docker info >/dev/null 2>&1; }
 
-# await SECONDS COMMAND...: repeats the command until it succeeds, and shows its last words if it never does.
+# await SECONDS COMMAND...: repeats the command until it succeeds, and shows its last output if it never does.
 await() {
   local deadline=$((SECONDS + $1)) output
   shift

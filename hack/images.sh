@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds one image for the test cluster and prints its name. The tag follows the content.
-#   images.sh docker|buildah operator|trainer-cpu
+# Builds one image for the test cluster and prints its name. The tag is a hash of its content.
+#   images.sh docker|buildah operator|trainer-cpu [SOURCE]   from this checkout, or from the source tree SOURCE
 #   images.sh buildah pause
 #   images.sh docker|buildah tag IMAGE NAME
 #   images.sh buildah push IMAGE       into the cluster's own registry
@@ -33,22 +33,22 @@ fetch_wheels() {
   local download=(download -qq --dest "$FINETUNE_CACHE/wheels" --no-deps --only-binary :all:
     --python-version "$PYTHON" "${platforms[@]}")
   say "Fetching the wheels of $1"
-  pip "${download[@]}" --requirement "$REPO/$1"
-  if [[ $1 == trainer_image/* ]]; then pip_cpu_torch "${download[@]}"; fi
+  pip "${download[@]}" --requirement "$source_tree/$1"
+  if [[ $1 == trainer_image/* ]]; then REPO=$source_tree pip_cpu_torch "${download[@]}"; fi
 }
 
 build_with_buildah() {
-  local dockerfile=$1 requirements=${1%/*}/requirements.txt
+  local dockerfile=$1 requirements=${1%/*}/requirements.txt pins
   buildah inspect --type image "$BASE" >/dev/null 2>&1 || build_base
   mkdir -p "$FINETUNE_CACHE/wheels"
-  once "$FINETUNE_CACHE/wheels/${dockerfile%/*}.stamp" "$(digest "$REPO/$requirements" "$REPO/constraints.txt")" \
-    fetch_wheels "$requirements"
+  pins=$(digest "$source_tree/$requirements" "$source_tree/constraints.txt")
+  once "$FINETUNE_CACHE/wheels/$pins.stamp" "$pins" fetch_wheels "$requirements"
   buildah build --quiet --layers --isolation chroot --pull-never --iidfile "$id_file" \
     --volume "$FINETUNE_CACHE/wheels:/wheels:ro" --build-arg "BASE=$BASE" \
-    --build-arg "PIP_SOURCES=--no-index --find-links /wheels" --file "$REPO/$dockerfile" "$REPO"
+    --build-arg "PIP_SOURCES=--no-index --find-links /wheels" --file "$source_tree/$dockerfile" "$source_tree"
 }
 
-build_with_docker() { docker build --iidfile "$id_file" --file "$REPO/$1" "$REPO"; }
+build_with_docker() { docker build --iidfile "$id_file" --file "$source_tree/$1" "$source_tree"; }
 
 build() {
   say "Building the $1 image"
@@ -68,6 +68,7 @@ case $2 in
   push) buildah push --quiet --tls-verify=false --compression-format gzip --compression-level 1 "$3" ;;
   tag) "$builder" tag "$3" "$4" ;;
   *)
+    source_tree=${3:-$REPO}
     id_file=$(mktemp)
     trap 'rm -f "$id_file"' EXIT
     build "$2" >&2

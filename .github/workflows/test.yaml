@@ -18,9 +18,10 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # The upgrade tests build the last release from the history.
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-      # As root, because the fault tests signal the processes of pods.
-      - run: sudo env "PATH=$PATH" .ci/run
+      - run: .ci/run

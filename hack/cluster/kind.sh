@@ -23,12 +23,26 @@ driver_up() {
 }
 
 driver_down() {
-  # Pods leave files that belong to other users.
-  docker exec "$NAME-worker" find "$STATE/volumes" -mindepth 1 -delete 2>/dev/null || true
+  # Pods leave files that only root can remove, so a node removes them. A fault test may have stopped or paused it.
+  local worker=$NAME-worker status node
+  if status=$(docker inspect --format '{{.State.Status}}' "$worker" 2>/dev/null); then
+    case $status in
+      paused) docker unpause "$worker" >/dev/null ;;
+      exited) docker start "$worker" >/dev/null ;;
+    esac
+    # A pod that still runs would write new files, so the nodes' containers are stopped first.
+    for node in $(docker ps --quiet --filter "label=io.x-k8s.kind.cluster=$NAME" --filter status=running); do
+      docker exec "$node" sh -c 'systemctl stop kubelet; crictl ps --quiet | xargs -r crictl stop --timeout 0' >/dev/null ||
+        say "Could not stop the pods of node $node"
+    done
+    docker exec "$worker" find "$STATE/volumes" -mindepth 1 -delete || say "Could not empty $STATE/volumes"
+  fi
   kind delete cluster --name "$NAME" --kubeconfig "$KUBECONFIG"
 }
 
 driver_load() { kind load docker-image --name "$NAME" "$@"; }
+
+driver_on_node() { docker exec "$@"; }
 
 driver_kill_node() { docker kill "$1"; }
 

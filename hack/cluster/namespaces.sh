@@ -125,6 +125,9 @@ driver_load() {
   for image in "$@"; do driver_exec "$REPO/hack/images.sh" buildah push "$image"; done
 }
 
+# The cluster's PID namespace holds the processes of every node.
+driver_on_node() { inside "${@:2}"; }
+
 driver_kill_node() { kill_service "$1"; }
 
 driver_start_node() {

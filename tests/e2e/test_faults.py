@@ -12,14 +12,6 @@ pytestmark = pytest.mark.e2e
 JOB = "survivor"
 STEPS = 300
 SETTINGS = {"training": {"maxSteps": STEPS, "batchSize": 4, "learningRate": 3e-4}, "checkpoint": {"everyMinutes": 0.05}}
-# A tiny model would be done before the first fault. While the file `slow` exists, each step takes a second.
-PACE = """
-import os, pathlib, time
-if "LOCAL_RANK" in os.environ:
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-    slow = pathlib.Path(__file__).with_name("slow")
-    register_optimizer_step_post_hook(lambda *_: time.sleep(slow.exists()))
-"""
 
 
 @pytest.fixture(scope="module")
@@ -27,9 +19,7 @@ def workspace(cluster, tiny_model):
     workspace = Workspace(cluster)
     workspace.add_folder("model", tiny_model)
     workspace.add_rows("rows.jsonl", token_rows(64))
-    (workspace.path / "sitecustomize.py").write_text(PACE)
-    (workspace.path / "slow").touch()
-    paced = {"env": [{"name": "PYTHONPATH", "value": "/mnt/finetune/claims/work"}]}
+    paced = workspace.slow_down()  # A tiny model would be done before the first fault.
     workspace.submit("reference", **SETTINGS | {"checkpoint": {}})
     workspace.submit(JOB, **SETTINGS, resources={"gpus": 0, "nodes": 2}, pod=paced)
     workspace.wait_phase("reference", "Succeeded")
@@ -178,7 +168,7 @@ def test_training_goes_on_through_an_outage_of_the_api_server(cluster, workspace
 
 
 def test_the_job_ends_with_the_reference_loss_curve(workspace):
-    (workspace.path / "slow").unlink()
+    workspace.speed_up()
     workspace.wait_phase(JOB, "Succeeded")
     curve, reference = workspace.metrics(JOB), workspace.metrics("reference")
 

@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -158,18 +158,7 @@ class Cluster:
             self.signal_pod(pod, signal.SIGCONT)
 
     def signal_pod(self, pod, number):
-        for pid in self.processes(pod):
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
-
-    def processes(self, pod):
-        """This machine's ids for the processes of a pod object's containers, found by cgroup."""
-        setting("CONTROL")  # only a cluster from hack/ runs on this machine
-        statuses = pod["status"]["containerStatuses"]
-        containers = [status["containerID"].partition("://")[2] for status in statuses]
-        pids = []
-        for cgroups in Path("/proc").glob("[0-9]*/cgroup"):
-            with suppress(FileNotFoundError, ProcessLookupError):
-                if any(container in cgroups.read_text() for container in containers):
-                    pids.append(int(cgroups.parent.name))
-        return pids
+        """Signals every process of a pod object's containers."""
+        for status in pod["status"]["containerStatuses"]:
+            container = status["containerID"].partition("://")[2]
+            self.run(setting("CONTROL"), "signal", pod["spec"]["nodeName"], container, number.name)

@@ -10,6 +10,13 @@ from support.cluster import setting, wait_for
 
 CLAIM = "work"
 FINAL_PHASES = ("Succeeded", "Failed")
+_PACE = """
+import os, pathlib, time
+if "LOCAL_RANK" in os.environ:
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+    slow = pathlib.Path(__file__).with_name("slow")
+    register_optimizer_step_post_hook(lambda *_: time.sleep(slow.exists()))
+"""
 
 
 def token_rows(count, lengths=(8, 48)):
@@ -57,7 +64,20 @@ class Workspace:
             path.chmod(0o755)  # pods run as another user
 
     def add_rows(self, name, rows):
-        (self.path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        self.add_file(name, "".join(json.dumps(row) + "\n" for row in rows))
+
+    def add_file(self, name, text):
+        (self.path / name).write_text(text)
+        (self.path / name).chmod(0o644)  # pods run as another user
+
+    def slow_down(self):
+        """Returns a `pod` section under which each step takes a second, until `speed_up` is called."""
+        self.add_file("sitecustomize.py", _PACE)
+        self.add_file("slow", "")
+        return {"env": [{"name": "PYTHONPATH", "value": f"/mnt/finetune/claims/{CLAIM}"}]}
+
+    def speed_up(self):
+        (self.path / "slow").unlink()
 
     def kubectl(self, *arguments, **options):
         return self.cluster.kubectl("-n", self.namespace, *arguments, **options)

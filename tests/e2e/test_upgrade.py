@@ -1,0 +1,51 @@
+"""A job that runs under the last release's chart and images lives through `helm upgrade` to this tree."""
+
+import json
+
+import pytest
+
+from support.cluster import setting
+from support.released import extract_release
+
+pytestmark = pytest.mark.e2e
+
+STEPS = 300
+TRAINING = {"maxSteps": STEPS, "batchSize": 4, "learningRate": 3e-4, "warmupRatio": 0}
+
+
+def training_past(workspace, step):
+    def holds(status):
+        return status["phase"] == "Running" and status.get("progress", {}).get("step", 0) > step
+
+    return workspace.wait("old", holds, f"a step after {step}", timeout=400)
+
+
+def test_a_running_job_survives_the_upgrade_and_old_images_still_work(cluster, workspace, tmp_path):
+    release = extract_release(tmp_path)
+    old_operator, old_trainer = cluster.run(setting("CONTROL"), "load-from", release).stdout.split()
+    try:
+        old_images = f"images.operator={old_operator}", f"images.cpu={old_trainer}"
+        cluster.install(*old_images, chart=release / "charts/finetune-operator")
+        workspace.submit("old", training=TRAINING, pod=workspace.slow_down())
+        before = training_past(workspace, 0)
+    finally:
+        cluster.install()
+
+    # The new operator prepares and trains a job with the old trainer image, and leaves the running attempt alone.
+    workspace.submit("pinned", training=TRAINING, pod={"image": old_trainer})
+    after = training_past(workspace, workspace.status("old")["progress"]["step"])
+    assert (after["attempt"]["uid"], after["plan"]["image"]) == (before["attempt"]["uid"], old_trainer)
+
+    # The next attempt gets the new trainer image, which opens the old one's prepared data and checkpoint.
+    workspace.kubectl("delete", "pod", "-l", f"batch.kubernetes.io/job-name={after['attempt']['name']}")
+    workspace.speed_up()
+    done = workspace.wait_phase("old", "Succeeded")
+    assert (done["plan"]["image"], done["restarts"]) == (setting("TRAINER_IMAGE"), 0)
+    first_start, second_start = json.loads((workspace.path / "old/run.json").read_text())["starts"]
+    assert first_start["fromStep"] == 0
+    assert after["progress"]["step"] <= second_start["fromStep"] < STEPS
+
+    assert workspace.wait_phase("pinned", "Succeeded")["plan"]["image"] == old_trainer
+    curve, reference = workspace.metrics("old"), workspace.metrics("pinned")
+    assert [line["step"] for line in curve] == list(range(1, STEPS + 1))
+    assert [line["loss"] for line in curve] == pytest.approx([line["loss"] for line in reference], rel=1e-4)
