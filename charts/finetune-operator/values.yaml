@@ -19,7 +19,7 @@ namespaces: []
 gpus: {}
 
 operator:
-  # One replica leads; more take over within seconds.
+  # One replica is the leader. If it fails, another takes over in about 15 seconds.
   replicas: 1
   logLevel: info
   resources:
@@ -43,18 +43,18 @@ security:
   allowRemoteCode: true
   allowCustomImages: true
   allowedServiceAccounts: []
-  # Folders, each with all that is below it.
+  # Folders of the nodes. Each also allows everything below it.
   allowedHostPaths: []
 
 # In seconds.
 timing:
-  # From SIGTERM to SIGKILL. The last checkpoint must fit into it.
+  # The time from SIGTERM to SIGKILL. The last checkpoint must fit into it.
   gracePeriod: 120
   # How long a node is NotReady before its pod counts as lost.
   nodeLoss: 10
   # How long to wait for the other pods, or for the node controller, to say why one pod has stopped.
   settle: 70
-  # The pause after the first crash. It doubles with each, up to five minutes.
+  # The backoff after the first crash. It doubles with each crash, up to five minutes.
   backoff: 10
   # How long pods stay unschedulable before another pool is considered.
   replan: 30
@@ -62,12 +62,13 @@ timing:
   partlyScheduled: 120
   # How long a missing image, Secret or volume may keep a container from starting before the job fails.
   containerStart: 600
-  # Between polls of a job's progress.
+  # The time between polls of a job's progress.
   progress: 5
 
 networkPolicy:
-  # Closes the ranks' ports to all but trainer pods, in the namespaces served or, if all are, in this one.
+  # Lets only trainer pods reach the ranks' ports. It covers `namespaces`, or the chart's own namespace if that is empty.
   enabled: true
+  # More namespaces that run jobs and need the policy.
   extraNamespaces: []
 
 monitors:

@@ -1,4 +1,4 @@
-"""Everything that crosses a process: spec, plan, facts, progress and outcome."""
+"""The types that the operator, the trainer and the CLI exchange: spec, status, plan, facts, progress and outcome."""
 
 GROUP = "finetune.dev"
 VERSION = "v1alpha1"

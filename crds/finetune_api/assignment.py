@@ -1,4 +1,4 @@
-"""What a prepare or trainer process is told to do."""
+"""The input of a prepare or trainer process, which it gets as JSON in one environment variable."""
 
 import os
 from pathlib import PurePosixPath
@@ -16,26 +16,26 @@ from finetune_api.spec.job import FineTuneJobSpec
 ASSIGNMENT_VARIABLE = "FINETUNE_ASSIGNMENT"
 TERMINATION_LOG = "/dev/termination-log"
 IMAGE_ID_FILE = PurePosixPath("/mnt/finetune/pod/image-id")
-"""In rank 0's pod, the digest of its image. It is empty until the operator has seen the pod run."""
+"""Holds the digest of the image in rank 0's pod. It is empty until the operator has seen the pod running."""
 
 
 class Assignment(ApiModel):
     name: str
     """The job's name."""
     spec: FineTuneJobSpec
-    """With an empty `pod`, which may hold secrets."""
+    """The job's spec. Its `pod` section is emptied, because it may hold secrets."""
     owner: str = "local"
     """The job's UID."""
     attempt: int = Field(default=1, ge=1)
-    """Rises with each start of the same owner."""
+    """The number of this attempt, which rises each time that the job restarts."""
     claims: dict[str, str] = {}
     """The folder in which each claim is mounted."""
     config_maps: dict[str, str] = {}
     """The folder in which each ConfigMap is mounted."""
     plan: Plan | None = None
-    """Absent for prepare."""
+    """Absent for the prepare pod, which runs before the job is planned."""
     train_on_cpu: bool = False
-    """For tests of placement on clusters without GPUs: run a GPU plan on CPU."""
+    """Runs a GPU plan on CPU, to test placement on clusters without GPUs."""
     master_address: str = "127.0.0.1"
     master_port: int = 29500
     progress_port: int | None = None

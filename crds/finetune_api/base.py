@@ -7,7 +7,7 @@ from pydantic.alias_generators import to_camel
 
 
 class ApiModel(BaseModel):
-    """snake_case in Python, camelCase on the wire. A field's docstring is its description in `kubectl explain`."""
+    """Fields are snake_case in Python and camelCase in JSON. `kubectl explain` shows each field's docstring."""
 
     model_config = ConfigDict(
         alias_generator=to_camel,

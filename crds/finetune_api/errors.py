@@ -1,4 +1,4 @@
-"""The one exception for failures that have a name and a fix."""
+"""The exception for every failure that has a Reason and a message for the user."""
 
 from finetune_api.reasons import Reason
 

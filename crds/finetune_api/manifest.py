@@ -18,15 +18,15 @@ class Manifest:
     name: str
     namespace: str | None
     spec: FineTuneJobSpec
-    """With plain paths made absolute, from the manifest's folder."""
+    """Plain paths in it are absolute, resolved from the manifest's folder."""
     document: dict[str, Any]
-    """As written, for the API server."""
+    """The object as it was written, to send to the API server."""
     other_objects: tuple[str, ...] = ()
     """The kinds of the file's other objects."""
 
 
 def load_manifest(path: Path) -> Manifest:
-    """Read the one FineTuneJob in a YAML or JSON file, or with - on standard input. Other objects are passed over."""
+    """Read the one FineTuneJob in a YAML or JSON file, or with - on standard input. Other objects are ignored."""
     documents = read_documents(path)
     document = _only_job(path, documents)
     for key in document:
@@ -37,7 +37,8 @@ def load_manifest(path: Path) -> Manifest:
     metadata = document.get("metadata") or {}
     if not isinstance(metadata, dict):
         raise invalid("must be a mapping, such as {name: my-job}", "metadata")
-    spec = _with_absolute_paths(validated(_without_nulls(document.get("spec") or {})), path.absolute().parent)
+    spec = validated(_without_nulls(document.get("spec") or {}))
+    spec = _with_absolute_paths(spec, path.absolute().parent)
     name = metadata.get("name") or ("job" if path == STANDARD_INPUT else path.stem)
     others = tuple(str(other.get("kind")) for other in documents if isinstance(other, dict) and other is not document)
     return Manifest(str(name), metadata.get("namespace"), spec, document, others)
@@ -56,7 +57,7 @@ def _without_nulls(spec: Any) -> Any:
     """The API server treats a field with no value as absent."""
     if not isinstance(spec, dict):
         return spec
-    # Dropping this one would quietly train all weights.
+    # Treating an empty `lora:` as absent would silently train all weights.
     if spec.get("lora", {}) is None:
         raise invalid("is empty; write lora: {} for the defaults, or remove the line", "spec.lora")
     return {
@@ -70,6 +71,8 @@ def _with_absolute_paths(spec: FineTuneJobSpec, folder: Path) -> FineTuneJobSpec
     wire = spec.model_dump(exclude_unset=True)
     for section, fields in _PATH_FIELDS.items():
         for field in fields:
-            if (uri := wire[section].get(field)) and "://" not in uri:
-                wire[section][field] = str(folder / (Path(uri).expanduser() if uri.startswith("~/") else uri))
+            uri = wire[section].get(field)
+            if uri and "://" not in uri:
+                path = Path(uri).expanduser() if uri.startswith("~/") else Path(uri)
+                wire[section][field] = str(folder / path)
     return validated(wire)

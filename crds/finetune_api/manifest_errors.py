@@ -1,4 +1,4 @@
-"""Validates a written spec, and turns what pydantic refuses into the field and advice."""
+"""Validates a written spec, and turns pydantic's errors into a field path and advice."""
 
 import difflib
 import json
@@ -18,9 +18,9 @@ def validated(spec: Any) -> FineTuneJobSpec:
         # Strict, as the API server is: `epochs: yes` is not 1.
         return FineTuneJobSpec.model_validate_json(json.dumps(spec, default=str), strict=True, by_name=False)
     except ValidationError as error:
-        # A misspelt field also shows as a missing one, and is the better clue.
-        first, *_ = problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        field = field_path(first["loc"])
+        # A misspelt field is reported both as unknown and as missing. The unknown one is the better clue.
+        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        field = field_path(problems[0]["loc"])
         advice: dict[str, list[str]] = {}
         for problem in problems:
             advice.setdefault(field_path(problem["loc"]), []).append(_explain(problem))
@@ -49,17 +49,18 @@ def _explain(problem: ErrorDetails) -> str:
         return f"must be a mapping with fields such as {', '.join(list(_fields_at(problem['loc']))[:3])}"
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
     quotable = problem["type"] != "value_error" and not isinstance(problem["input"], dict | list)
-    # The pod section can hold credentials.
-    return f"{message}, not {problem['input']!r:.80}" if quotable and "pod" not in parents else message
+    if quotable and "pod" not in parents:  # The pod section can hold credentials, so its values are never quoted.
+        return f"{message}, not {problem['input']!r:.80}"
+    return message
 
 
 def unknown_field(name: str, known: list[str]) -> str:
     lowered = {field.lower(): field for field in known}
     if nearest := difflib.get_close_matches(name.lower().replace("_", ""), lowered, n=1, cutoff=0.7):
         return f"unknown field; did you mean {lowered[nearest[0]]}?"
-    homes = {path.rpartition(".")[2].lower(): path for path in reversed(list(_all_fields((), depth=2)))}
-    if nearest := difflib.get_close_matches(name.lower().replace("_", ""), homes, n=1, cutoff=0.8):
-        return f"unknown field; did you mean spec.{homes[nearest[0]]}?"
+    paths_by_name = {path.rpartition(".")[2].lower(): path for path in reversed(list(_all_fields((), depth=2)))}
+    if nearest := difflib.get_close_matches(name.lower().replace("_", ""), paths_by_name, n=1, cutoff=0.8):
+        return f"unknown field; did you mean spec.{paths_by_name[nearest[0]]}?"
     return f"unknown field; the fields here are {', '.join(known)}"
 
 

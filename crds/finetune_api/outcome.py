@@ -22,7 +22,7 @@ class Failure(ApiModel):
     field: str | None = None
     rank: int | None = None
     unix_time: float | None = None
-    """Orders the failures of several pods, so that the first real one is reported."""
+    """Orders the failures of several pods, so that the root cause is reported."""
 
     @model_validator(mode="before")
     @classmethod
@@ -47,11 +47,13 @@ class Outcome(ApiModel):
     failure: Failure | None = None
 
     def to_message(self) -> bytes:
-        """JSON that fits a termination message. Notes on the runtime go first, then the end of the failure's text."""
+        """JSON that fits a termination message. If need be, runtime notes are dropped and then the message is cut."""
         outcome = self
-        while len(message := outcome.model_dump_json(exclude_none=True).encode()) > MAX_OUTCOME_BYTES:
+        while True:
+            message = outcome.model_dump_json(exclude_none=True).encode()
+            if len(message) <= MAX_OUTCOME_BYTES:
+                return message
             outcome = outcome._shortened()
-        return message
 
     def _shortened(self) -> "Outcome":
         progress, failure = self.progress, self.failure
@@ -61,7 +63,9 @@ class Outcome(ApiModel):
         if failure and len(failure.message) > 100:
             message = failure.message[: len(failure.message) * 3 // 4] + "..."
             return self.model_copy(update={"failure": failure.model_copy(update={"message": message})})
-        return Outcome(result=self.result, failure=failure and Failure(reason=failure.reason, message=failure.message))
+        if failure:
+            failure = Failure(reason=failure.reason, message=failure.message)
+        return Outcome(result=self.result, failure=failure)
 
 
 def first_cause(failures: Iterable[Failure]) -> Failure | None:

@@ -35,12 +35,12 @@ class GpuToleration(ApiModel):
 
 
 class PodPlacement(ApiModel):
-    """What pins a pod to the chosen pool, and what it asks of its node."""
+    """The scheduling constraints and resource requests that put the pods on the chosen nodes."""
 
     match_expressions: list[NodeRequirement] = []
     """One term of required node affinity."""
     tolerations: list[GpuToleration] = []
-    """Added to the job's own."""
+    """Tolerations for the taints of GPU nodes, added to those in spec.pod."""
     runtime_class_name: str | None = None
     """The vendor's runtime class, where the chart names one."""
     cpu: str | None = None
@@ -53,7 +53,7 @@ class Plan(ApiModel):
     """The hardware and layout chosen for the job, and why."""
 
     vendor: Vendor
-    """Whose GPUs the job runs on, or cpu."""
+    """The GPU vendor, or cpu."""
     gpu: str | None = None
     """The GPU model, such as H100."""
     architecture: str | None = None
@@ -63,29 +63,29 @@ class Plan(ApiModel):
     image: str | None = None
     """The trainer image."""
     attention: Attention
-    """The attention kernel to try first."""
+    """The attention kernel that the trainer tries first. status.runtime names the one in use."""
     precision: Precision
-    """The type to compute in."""
+    """The floating-point type of the forward and backward passes."""
     nodes: int = Field(ge=1)
     """The number of pods, one on each node."""
     processes_per_node: int = Field(ge=1)
     """Ranks in each pod, one for each GPU."""
     context_parallel: int = Field(ge=1)
-    """The number of ranks that share each example."""
+    """The context-parallel degree: the number of ranks over which each sequence is split."""
     shard_size: int = Field(ge=1)
-    """The number of ranks that share one copy of the weights and optimizer state."""
+    """The size of an FSDP shard group. With more ranks than this, the groups are replicas (HSDP)."""
     micro_batch_tokens: int = Field(ge=1)
-    """The tokens that a rank takes through the model at once. A longer example goes alone."""
+    """Tokens in one rank's micro-batch, the unit of gradient accumulation. A longer example gets one of its own."""
     activation_checkpointing: bool
     """Whether activations are recomputed in the backward pass."""
     keep_gathered: bool = False
-    """Whether each rank keeps whole weights and gradients through a step, so that shards communicate once a step."""
+    """Whether FSDP keeps weights and gradients unsharded through a step, so that ranks communicate once a step."""
     estimated_memory_bytes: int | None = Field(default=None, ge=0)
-    """The expected peak of one rank's tensors."""
+    """The estimated peak memory of one rank's tensors."""
     peak_tflops: float | None = Field(default=None, gt=0)
-    """One GPU's dense 16-bit peak, where it is known."""
+    """One GPU's peak dense 16-bit TFLOP/s, for MFU. Absent if it is not known."""
     pool: str | None = None
-    """Identifies the group of alike nodes that was chosen."""
+    """The ID of the chosen pool, which is a group of nodes with the same hardware."""
     pod: PodPlacement = PodPlacement()
     reasons: list[str] = []
     """Why each choice was made."""

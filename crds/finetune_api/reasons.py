@@ -76,4 +76,4 @@ WOULD_REPEAT = BAD_INPUT | {
     Reason.DISK_FULL,
     Reason.NON_FINITE_LOSS,
 }
-"""Failures that a restart cannot mend."""
+"""Failures that would happen again after a restart with the same plan."""

@@ -1,4 +1,4 @@
-"""The status of a FineTuneJob. It is all that the operator remembers about a job."""
+"""The status of a FineTuneJob. The operator keeps no other state about a job."""
 
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -37,9 +37,9 @@ class Condition(ApiModel):
     status: Literal["True", "False"]
     """True or False."""
     reason: str
-    """The cause, in one word."""
+    """The cause, as one CamelCase word."""
     message: str
-    """The cause, in a sentence."""
+    """The cause, for people to read."""
     last_transition_time: AwareDatetime
     """When the status last changed."""
     observed_generation: int
@@ -50,61 +50,61 @@ class Cause(ApiModel):
     """Why a job waits, restarts or fails."""
 
     reason: StoredReason
-    """The cause, in one word."""
+    """The cause, as one CamelCase word."""
     message: str
     """What happened, and what to do."""
     field: str | None = None
-    """The field to change."""
+    """The path of the spec field to change, such as spec.dataset.uri."""
     rank: int | None = None
     """The rank that failed first."""
     pod: str | None = None
-    """The pod concerned."""
+    """The pod in which it happened."""
     unix_time: float | None = None
-    """When it happened."""
+    """When it happened, in seconds since the Unix epoch."""
 
 
 class Attempt(ApiModel):
-    """The latest start of the prepare pod or of the trainer pods."""
+    """The latest attempt, which is one run of the prepare pod or of the trainer pods."""
 
     stage: Stage
     """prepare or train."""
     number: int
-    """Counts from 1 in each stage."""
+    """The attempt's number, which counts from 1 in each stage."""
     name: str
     """The name of the prepare pod, or of the trainer pods' Job."""
     uid: str
-    """That object's UID."""
+    """The UID of that pod or Job."""
     created_at: AwareDatetime
     """When it was created."""
     checkpoint_step: int = 0
-    """The step of the latest checkpoint at that time."""
+    """The step of the latest checkpoint when the attempt was created."""
     resumed_from_step: int | None = None
-    """The step that it resumed from."""
+    """The step of the checkpoint that it resumed from."""
     blocked_since: AwareDatetime | None = None
-    """Since when the present obstacle has kept its pods from starting."""
+    """Since when status.reason has kept its pods from starting."""
     running_since: AwareDatetime | None = None
-    """When all its pods ran."""
+    """When all of its pods were first running."""
     stopping_since: AwareDatetime | None = None
     """When the first pod stopped."""
     cause: Cause | None = None
     """Why it stopped. Absent after a success."""
     ended_at: AwareDatetime | None = None
-    """When the cause was settled."""
+    """When the operator decided why it had ended."""
     retry_at: AwareDatetime | None = None
-    """The earliest start of the next attempt."""
+    """The end of the backoff, before which the next attempt does not start."""
 
 
 class Summary(ApiModel):
     """Short texts for the columns of kubectl get."""
 
     gpus: str | None = None
-    """Such as 16xH100."""
+    """The hardware, such as 16xH100."""
     step: str | None = None
-    """Such as 120/500."""
+    """Steps done and steps in all, such as 120/500."""
     loss: str | None = None
     """The latest loss, rounded."""
     time_left: str | None = None
-    """Such as 1h05m."""
+    """The estimated time to the last step, such as 1h05m."""
     tokens_per_second: str | None = None
     """Throughput, rounded."""
 
@@ -117,9 +117,9 @@ class FineTuneJobStatus(ApiModel):
     reason: StoredReason | None = None
     """Why the job waits, restarts or has failed."""
     message: str = ""
-    """The present state in a sentence."""
+    """The current state, for people to read."""
     field: str | None = None
-    """The field to change."""
+    """The path of the spec field to change, such as spec.dataset.uri."""
     conditions: list[Condition] = []
     """Standard conditions, for kubectl wait."""
     observed_generation: int = 0
@@ -129,13 +129,13 @@ class FineTuneJobStatus(ApiModel):
     completion_time: AwareDatetime | None = None
     """When the job ended."""
     restarts: int = 0
-    """Restarts charged to maxRestarts."""
+    """Restarts after a crash. These count against spec.maxRestarts."""
     disruptions: int = 0
-    """Restarts that were not charged: evictions, lost nodes and released attempts."""
+    """Restarts after an eviction, a lost node or a failure to schedule. spec.maxRestarts does not limit these."""
     setbacks: int = 0
-    """Attempts in a row that ended without a new checkpoint. The pause before a restart grows with it."""
+    """Consecutive attempts that ended without a new checkpoint. The backoff after a disruption grows with this count."""
     leaner_plans: int = 0
-    """How often the job was planned again after running out of GPU memory."""
+    """The number of GPU OOMs so far. After each, the job gets a plan that needs less memory."""
     fp16_overflowed: bool = False
     """Whether the model overflowed fp16. While spec.runtime.precision is auto, later attempts are planned in fp32."""
     facts: Facts | None = None
@@ -145,7 +145,7 @@ class FineTuneJobStatus(ApiModel):
     progress: StepProgress | None = None
     checkpoint: CheckpointReport | None = None
     failure: Cause | None = None
-    """The first real error of the latest attempt that failed. It outlives the pods."""
+    """The root cause of the latest failed attempt. It is kept after the pods are gone."""
     model_uri: str | None = None
     """Where the tuned model is, once the job has succeeded."""
     summary: Summary = Summary()

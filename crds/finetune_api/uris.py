@@ -1,4 +1,4 @@
-"""The addresses of models, data and output."""
+"""The URIs of models, data and output."""
 
 import re
 from dataclasses import dataclass
@@ -21,12 +21,12 @@ _OBJECT_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 class Uri:
     scheme: Scheme
     root: str
-    """The claim, bucket or ConfigMap, or the first segment of a hub address. Empty for a plain path."""
+    """The claim, bucket or ConfigMap, or the first segment of a hub URI. Empty for a plain path."""
     path: str
 
 
 def parse_uri(text: str, allowed: tuple[Scheme, ...] = tuple(_FORMS)) -> Uri:
-    """Split an address. Raises ValueError with the forms that would be accepted."""
+    """Splits a URI. Raises ValueError with the forms that would be accepted."""
     scheme, separator, rest = text.partition("://")
     if not separator:
         return Uri("path", "", text)

@@ -32,9 +32,9 @@ async def run(options: argparse.Namespace) -> None:
 
     async def lead() -> None:
         await resync.complete.wait()
-        await lease.run(cache.notice_outage)
+        await lease.run(cache.record_outage)
 
-    duties = [
+    coroutines = [
         monitoring.serve(options.port, cache, queue, lease.held, resync.complete.is_set),
         resync.run(),
         lead(),
@@ -44,9 +44,9 @@ async def run(options: argparse.Namespace) -> None:
     try:
         # A failure in any task ends the process, and Kubernetes starts it again.
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(duty) for duty in duties]
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
             await until_served(api)
-            await watch(api, cache, settings.namespaces, resync.notice_relist)
+            await watch(api, cache, settings.namespaces, resync.request)
             for task in tasks:
                 task.cancel()
     finally:

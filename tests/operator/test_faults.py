@@ -119,7 +119,7 @@ def test_a_node_that_only_flickers_costs_nothing(world):
 
 
 def test_nodes_get_time_to_report_again_after_an_outage_of_the_api_server(world):
-    world.cache.notice_outage()
+    world.cache.record_outage()
     world.condition(world.objects["Node", "h100-1"], "Ready", "Unknown")
 
     assert world.wait(90).status.phase == "Running"

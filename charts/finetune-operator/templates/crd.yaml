@@ -166,13 +166,13 @@ spec:
                     exclusiveMaximum: true
                     minimum: 0
                     type: number
-                    description: The share of rows held out for evaluation. None by default.
+                    description: The fraction of rows to hold out for evaluation. By default no rows are held out.
                     maximum: 1
                   evalUri:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: Separate rows for evaluation, in the same shape.
+                    description: A separate dataset for evaluation, with the same columns.
                     x-kubernetes-validations:
                     - rule: '!self.contains(''://'') || self.matches(''^(hf|pvc|s3|configmap)://[^/]'')'
                       message: use hf://, pvc://, s3://, configmap:// or a plain path
@@ -180,7 +180,7 @@ spec:
                       message: must not contain '..'
                   maxBadRows:
                     default: 0
-                    description: How many unreadable rows are counted and skipped before the job fails.
+                    description: How many unreadable rows may be skipped. One more fails the job.
                     minimum: 0
                     type: integer
                 required:
@@ -194,7 +194,7 @@ spec:
                   it.
                 properties:
                   uri:
-                    description: pvc://claim/path, s3://bucket/key or a path on a lasting volume.
+                    description: pvc://claim/path, s3://bucket/key or a path on a persistent volume that spec.pod mounts.
                     maxLength: 1024
                     minLength: 1
                     type: string
@@ -205,7 +205,7 @@ spec:
                       message: must not contain '..'
                   merged:
                     default: false
-                    description: 'With LoRA, also write merged/: the base model with the adapter folded in.'
+                    description: 'With LoRA, also write merged/: the base model with the adapter merged into its weights.'
                     type: boolean
                 required:
                 - uri
@@ -227,12 +227,12 @@ spec:
                     minimum: 0
                 type: object
               training:
-                description: Objective, duration, batch and optimizer. The result depends on these, and never on the hardware
-                  layout.
+                description: The objective, duration, batch size and optimizer. The result depends on these and not on the
+                  hardware.
                 properties:
                   objective:
                     default: causal-lm
-                    description: causal-lm predicts the next token; masked-lm fills in hidden tokens, for encoders such as
+                    description: causal-lm predicts the next token; masked-lm predicts masked tokens, for encoders such as
                       ESM.
                     enum:
                     - causal-lm
@@ -242,28 +242,30 @@ spec:
                     maximum: 10000
                     minimum: 1
                     type: integer
-                    description: Passes over the data. 1 unless maxSteps is set.
+                    description: Passes over the data. By default 1, unless maxSteps is set.
                   maxSteps:
                     maximum: 100000000
                     minimum: 1
                     type: integer
-                    description: Optimizer steps, over as many epochs as they take.
+                    description: The number of optimizer steps, instead of epochs. The data repeats as often as needed.
                   batchSize:
                     maximum: 1000000
                     minimum: 1
                     type: integer
-                    description: Examples in a step, over all ranks. 32 unless tokensPerStep is set.
+                    description: 'The global batch size: examples in one step, over all ranks. By default 32, unless tokensPerStep
+                      is set.'
                   tokensPerStep:
                     maximum: 1000000000
                     minimum: 1
                     type: integer
-                    description: Fill each step with whole examples up to this many tokens, over all ranks.
+                    description: The global batch size in tokens, instead of batchSize. Each step takes as many whole examples
+                      as fit.
                   maxLength:
                     maximum: 16777216
                     minimum: 2
                     type: integer
-                    description: Longer examples are cut on the right; plain text is split. By default 4096, or the model's
-                      context if less.
+                    description: The most tokens in one example. Longer examples are truncated on the right, and plain text
+                      is split. By default 4096, or the model's context length if that is less.
                   learningRate:
                     exclusiveMinimum: true
                     type: number
@@ -271,7 +273,7 @@ spec:
                     minimum: 0
                   schedule:
                     default: cosine
-                    description: How the learning rate moves after warm-up.
+                    description: The learning-rate schedule after warm-up.
                     enum:
                     - cosine
                     - linear
@@ -279,27 +281,27 @@ spec:
                     type: string
                   warmupRatio:
                     default: 0.03
-                    description: The share of steps over which the learning rate rises from zero.
+                    description: The fraction of steps over which the learning rate rises from zero.
                     maximum: 1
                     minimum: 0
                     type: number
                   weightDecay:
                     default: 0
-                    description: AdamW's decay, on parameters of two or more dimensions.
+                    description: AdamW's weight decay, which applies to parameters of two or more dimensions.
                     minimum: 0
                     type: number
                   maxGradNorm:
                     default: 1.0
-                    description: Gradients are scaled down to this norm. 0 turns clipping off.
+                    description: The global norm to which gradients are clipped. 0 turns clipping off.
                     minimum: 0
                     type: number
                   shuffle:
                     default: true
-                    description: Draw a new order in each epoch. false keeps the order of the files.
+                    description: Shuffle the examples in each epoch. false keeps the order of the files.
                     type: boolean
                   seed:
                     default: 0
-                    description: Decides the order of examples, the held-out rows, LoRA's initial values and dropout.
+                    description: Seeds the order of examples, the held-out rows, LoRA's initial values and dropout.
                     maximum: 4294967295
                     minimum: 0
                     type: integer
@@ -328,7 +330,7 @@ spec:
                     - rule: type(self) == int || self == 'auto'
                       message: must be auto or an integer
                     default: auto
-                    description: GPUs in total. auto takes the fewest that fit; 0 trains on CPU.
+                    description: The total number of GPUs. auto takes the fewest that the job fits on, and 0 trains on CPU.
                   vendor:
                     default: any
                     description: The GPU vendor.
@@ -349,7 +351,7 @@ spec:
                     maximum: 8192
                     minimum: 1
                     type: integer
-                    description: The number of nodes. By default the fewest.
+                    description: The number of nodes. By default, the fewest that provide the GPUs.
                 type: object
                 x-kubernetes-validations:
                 - message: gpus is a total, and must be a multiple of nodes
@@ -365,8 +367,8 @@ spec:
                 properties:
                   attention:
                     default: auto
-                    description: The attention kernel. auto takes the fastest that passes the start-up check; a named one
-                      runs or fails.
+                    description: The attention kernel. auto takes the fastest that passes the start-up check. A named one
+                      never falls back.
                     enum:
                     - auto
                     - flash_attention_4
@@ -377,7 +379,9 @@ spec:
                     type: string
                   precision:
                     default: auto
-                    description: The type to compute in. Trained weights and optimizer state are always fp32.
+                    description: The floating-point type of the forward and backward passes. auto takes bf16 where the GPU
+                      has it. On older GPUs it takes fp16, and moves to fp32 if the model overflows that. Trained weights
+                      and optimizer state are always fp32.
                     enum:
                     - auto
                     - bf16
@@ -386,7 +390,8 @@ spec:
                     type: string
                   packing:
                     default: auto
-                    description: Lay examples end to end. auto does so where it is exact; always fails where it is not.
+                    description: Pack several examples into one sequence, without padding. auto packs if that gives the model
+                      the same result. With always, the job fails if it does not.
                     enum:
                     - auto
                     - always
@@ -400,11 +405,12 @@ spec:
                     - rule: type(self) == int || self == 'auto'
                       message: must be auto or an integer
                     default: auto
-                    description: The number of ranks that share each example. auto uses more than one only where the longest
-                      does not fit.
+                    description: The number of ranks over which each sequence is split. auto splits only if the longest does
+                      not fit otherwise.
                   activationCheckpointing:
                     default: auto
-                    description: Recompute activations in the backward pass to save memory.
+                    description: Recompute activations in the backward pass to save memory. auto does so only if they do not
+                      fit otherwise.
                     enum:
                     - auto
                     - always
@@ -417,7 +423,8 @@ spec:
                     type: boolean
                   fsdpWrap:
                     default: []
-                    description: The classes to shard one by one. Found from the model when empty.
+                    description: The names of the module classes that FSDP wraps as units. When empty, the model's blocks
+                      are detected.
                     items:
                       maxLength: 128
                       minLength: 1
@@ -426,7 +433,7 @@ spec:
                     type: array
                   disabledPatches:
                     default: []
-                    description: Model patches not to apply.
+                    description: Model patches to turn off. Each works around a fault in transformers or torch.
                     items:
                       enum:
                       - nemotron-h-flash-attention
@@ -451,7 +458,7 @@ spec:
                   fsdpWrap: []
                   disabledPatches: []
               checkpoint:
-                description: 'When to save: by steps or by time, whichever comes first.'
+                description: 'When to save a checkpoint: after a number of steps or of minutes, whichever comes first.'
                 properties:
                   everySteps:
                     default: 500
@@ -480,11 +487,10 @@ spec:
                   evalEverySteps:
                     minimum: 1
                     type: integer
-                    description: Steps between measurements of the held-out loss. By default a quarter of the run.
+                    description: Steps between evaluations on the held-out rows. By default, a quarter of the run.
                   trackers:
                     default: []
-                    description: Experiment trackers, each set up by its own environment variables. One that is down never
-                      fails the job.
+                    description: Experiment trackers, each configured by its own environment variables in spec.pod.env.
                     items:
                       enum:
                       - tensorboard
@@ -498,7 +504,7 @@ spec:
                   trackers: []
               suspend:
                 default: false
-                description: Save a checkpoint and free the GPUs. Set it back to resume.
+                description: Save a checkpoint and free the GPUs. Set it to false to resume.
                 type: boolean
               maxRestarts:
                 default: 3
@@ -510,12 +516,12 @@ spec:
                 maximum: 2147483647
                 minimum: 1
                 type: integer
-                description: Save and fail this long after the job was created or last resumed.
+                description: Save a checkpoint and fail the job this many seconds after it was created or last resumed.
               ttlSecondsAfterFinished:
                 maximum: 2147483647
                 minimum: 0
                 type: integer
-                description: Delete the job this long after it ends. Its output stays.
+                description: Delete the job this many seconds after it ends. Its output is kept.
               pod:
                 description: Settings for the prepare and trainer pods.
                 properties:
@@ -524,7 +530,7 @@ spec:
                       maxLength: 63
                       type: string
                     default: {}
-                    description: Labels for the pods. Those of Kueue go on the Job.
+                    description: Labels for the pods. Kueue's labels are put on the Job instead.
                     maxProperties: 64
                     type: object
                   annotations:
@@ -556,7 +562,7 @@ spec:
                               description: One key of an object in the job's namespace.
                               properties:
                                 name:
-                                  description: Its name.
+                                  description: The object's name.
                                   maxLength: 253
                                   minLength: 1
                                   type: string
@@ -576,7 +582,7 @@ spec:
                               description: One key of an object in the job's namespace.
                               properties:
                                 name:
-                                  description: Its name.
+                                  description: The object's name.
                                   maxLength: 253
                                   minLength: 1
                                   type: string
@@ -618,12 +624,12 @@ spec:
                           maxLength: 253
                           minLength: 1
                           type: string
-                          description: Put before each name.
+                          description: A prefix for each variable's name.
                         secretRef:
                           description: An object in the job's namespace.
                           properties:
                             name:
-                              description: Its name.
+                              description: The object's name.
                               maxLength: 253
                               minLength: 1
                               type: string
@@ -637,7 +643,7 @@ spec:
                           description: An object in the job's namespace.
                           properties:
                             name:
-                              description: Its name.
+                              description: The object's name.
                               maxLength: 253
                               minLength: 1
                               type: string
@@ -660,7 +666,7 @@ spec:
                     type: object
                   tolerations:
                     default: []
-                    description: Taints to bear, besides the usual ones of GPU nodes.
+                    description: Tolerations for the pods, besides those for GPU taints.
                     items:
                       properties:
                         key:
@@ -687,13 +693,13 @@ spec:
                           description: The taint's effect. Empty matches all.
                         tolerationSeconds:
                           type: integer
-                          description: How long a NoExecute taint is borne.
+                          description: How many seconds a pod stays on a node after a NoExecute taint is added.
                       type: object
                     maxItems: 64
                     type: array
                   volumes:
                     default: []
-                    description: More volumes. Those that a pvc:// or configmap:// address names are mounted without this.
+                    description: Extra volumes. Those that a pvc:// or configmap:// URI names are mounted automatically.
                     items:
                       properties:
                         name:
@@ -705,7 +711,7 @@ spec:
                           description: A PersistentVolumeClaim.
                           properties:
                             claimName:
-                              description: Its name.
+                              description: The object's name.
                               maxLength: 253
                               minLength: 1
                               type: string
@@ -727,7 +733,7 @@ spec:
                                     minLength: 1
                                     type: string
                                   path:
-                                    description: The file to put it in.
+                                    description: The relative path of the file that holds its value.
                                     maxLength: 1024
                                     minLength: 1
                                     type: string
@@ -737,7 +743,7 @@ spec:
                                 type: object
                               maxItems: 64
                               type: array
-                              description: The keys to show. All by default.
+                              description: The keys to mount. By default, all of them.
                             defaultMode:
                               maximum: 511
                               minimum: 0
@@ -747,7 +753,7 @@ spec:
                               type: boolean
                               description: Start even if it does not exist.
                             name:
-                              description: Its name.
+                              description: The object's name.
                               maxLength: 253
                               minLength: 1
                               type: string
@@ -766,7 +772,7 @@ spec:
                                     minLength: 1
                                     type: string
                                   path:
-                                    description: The file to put it in.
+                                    description: The relative path of the file that holds its value.
                                     maxLength: 1024
                                     minLength: 1
                                     type: string
@@ -776,7 +782,7 @@ spec:
                                 type: object
                               maxItems: 64
                               type: array
-                              description: The keys to show. All by default.
+                              description: The keys to mount. By default, all of them.
                             defaultMode:
                               maximum: 511
                               minimum: 0
@@ -786,7 +792,7 @@ spec:
                               type: boolean
                               description: Start even if it does not exist.
                             secretName:
-                              description: Its name.
+                              description: The object's name.
                               maxLength: 253
                               minLength: 1
                               type: string
@@ -794,7 +800,7 @@ spec:
                           - secretName
                           type: object
                         emptyDir:
-                          description: A folder that lasts as long as the pod.
+                          description: A temporary folder that is deleted with the pod.
                           properties:
                             medium:
                               enum:
@@ -806,7 +812,7 @@ spec:
                               x-kubernetes-int-or-string: true
                               maxLength: 32
                               pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTPE]|[KMGTPE]i)?$
-                              description: The most that it may hold.
+                              description: The volume's size limit.
                           type: object
                         csi:
                           description: An inline volume of a CSI driver, such as a mounted bucket.
@@ -831,7 +837,7 @@ spec:
                               description: An object in the job's namespace.
                               properties:
                                 name:
-                                  description: Its name.
+                                  description: The object's name.
                                   maxLength: 253
                                   minLength: 1
                                   type: string
@@ -852,7 +858,7 @@ spec:
                             type:
                               maxLength: 63
                               type: string
-                              description: What must be there, such as Directory.
+                              description: The type that the path must have, such as Directory.
                           required:
                           - path
                           type: object
@@ -867,16 +873,16 @@ spec:
                     type: array
                   volumeMounts:
                     default: []
-                    description: Where those volumes appear.
+                    description: Where the extra volumes are mounted.
                     items:
                       properties:
                         name:
-                          description: One of volumes.
+                          description: The name of an entry in spec.pod.volumes.
                           maxLength: 63
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                           type: string
                         mountPath:
-                          description: Where it appears.
+                          description: The path in the container.
                           maxLength: 1024
                           minLength: 1
                           type: string
@@ -884,7 +890,7 @@ spec:
                           maxLength: 1024
                           minLength: 1
                           type: string
-                          description: Show only this folder or file of it.
+                          description: Mount only this folder or file of the volume.
                         readOnly:
                           type: boolean
                           description: Mount it read-only.
@@ -903,7 +909,7 @@ spec:
                           maxLength: 32
                           pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTPE]|[KMGTPE]i)?$
                         default: {}
-                        description: What the scheduler reserves.
+                        description: Resource requests, such as cpu and memory.
                         maxProperties: 16
                         type: object
                       limits:
@@ -912,7 +918,7 @@ spec:
                           maxLength: 32
                           pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTPE]|[KMGTPE]i)?$
                         default: {}
-                        description: What the pod may not exceed.
+                        description: Resource limits, such as memory and ephemeral-storage.
                         maxProperties: 16
                         type: object
                     type: object
@@ -931,7 +937,7 @@ spec:
                       description: An object in the job's namespace.
                       properties:
                         name:
-                          description: Its name.
+                          description: The object's name.
                           maxLength: 253
                           minLength: 1
                           type: string
@@ -954,7 +960,8 @@ spec:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: For cloud identity. Refused unless the chart's security.allowedServiceAccounts names it.
+                    description: A ServiceAccount, for cloud identity. Refused unless the chart's security.allowedServiceAccounts
+                      names it.
                 type: object
                 default:
                   labels: {}
@@ -991,11 +998,11 @@ spec:
                 type: string
                 description: Why the job waits, restarts or has failed.
               message:
-                description: The present state in a sentence.
+                description: The current state, for people to read.
                 type: string
               field:
                 type: string
-                description: The field to change.
+                description: The path of the spec field to change, such as spec.dataset.uri.
               conditions:
                 description: Standard conditions, for kubectl wait.
                 items:
@@ -1007,10 +1014,10 @@ spec:
                       description: True or False.
                       type: string
                     reason:
-                      description: The cause, in one word.
+                      description: The cause, as one CamelCase word.
                       type: string
                     message:
-                      description: The cause, in a sentence.
+                      description: The cause, for people to read.
                       type: string
                     lastTransitionTime:
                       description: When the status last changed.
@@ -1038,17 +1045,18 @@ spec:
                 type: string
                 description: When the job ended.
               restarts:
-                description: Restarts charged to maxRestarts.
+                description: Restarts after a crash. These count against spec.maxRestarts.
                 type: integer
               disruptions:
-                description: 'Restarts that were not charged: evictions, lost nodes and released attempts.'
+                description: Restarts after an eviction, a lost node or a failure to schedule. spec.maxRestarts does not limit
+                  these.
                 type: integer
               setbacks:
-                description: Attempts in a row that ended without a new checkpoint. The pause before a restart grows with
-                  it.
+                description: Consecutive attempts that ended without a new checkpoint. The backoff after a disruption grows
+                  with this count.
                 type: integer
               leanerPlans:
-                description: How often the job was planned again after running out of GPU memory.
+                description: The number of GPU OOMs so far. After each, the job gets a plan that needs less memory.
                 type: integer
               fp16Overflowed:
                 description: Whether the model overflowed fp16. While spec.runtime.precision is auto, later attempts are planned
@@ -1161,7 +1169,7 @@ spec:
                 description: The hardware and layout chosen for the job, and why.
                 properties:
                   vendor:
-                    description: Whose GPUs the job runs on, or cpu.
+                    description: The GPU vendor, or cpu.
                     type: string
                   gpu:
                     type: string
@@ -1176,10 +1184,10 @@ spec:
                     type: string
                     description: The trainer image.
                   attention:
-                    description: The attention kernel to try first.
+                    description: The attention kernel that the trainer tries first. status.runtime names the one in use.
                     type: string
                   precision:
-                    description: The type to compute in.
+                    description: The floating-point type of the forward and backward passes.
                     type: string
                   nodes:
                     description: The number of pods, one on each node.
@@ -1188,32 +1196,33 @@ spec:
                     description: Ranks in each pod, one for each GPU.
                     type: integer
                   contextParallel:
-                    description: The number of ranks that share each example.
+                    description: 'The context-parallel degree: the number of ranks over which each sequence is split.'
                     type: integer
                   shardSize:
-                    description: The number of ranks that share one copy of the weights and optimizer state.
+                    description: The size of an FSDP shard group. With more ranks than this, the groups are replicas (HSDP).
                     type: integer
                   microBatchTokens:
-                    description: The tokens that a rank takes through the model at once. A longer example goes alone.
+                    description: Tokens in one rank's micro-batch, the unit of gradient accumulation. A longer example gets
+                      one of its own.
                     type: integer
                   activationCheckpointing:
                     description: Whether activations are recomputed in the backward pass.
                     type: boolean
                   keepGathered:
-                    description: Whether each rank keeps whole weights and gradients through a step, so that shards communicate
+                    description: Whether FSDP keeps weights and gradients unsharded through a step, so that ranks communicate
                       once a step.
                     type: boolean
                   estimatedMemoryBytes:
                     type: integer
-                    description: The expected peak of one rank's tensors.
+                    description: The estimated peak memory of one rank's tensors.
                   peakTflops:
                     type: number
-                    description: One GPU's dense 16-bit peak, where it is known.
+                    description: One GPU's peak dense 16-bit TFLOP/s, for MFU. Absent if it is not known.
                   pool:
                     type: string
-                    description: Identifies the group of alike nodes that was chosen.
+                    description: The ID of the chosen pool, which is a group of nodes with the same hardware.
                   pod:
-                    description: What pins a pod to the chosen pool, and what it asks of its node.
+                    description: The scheduling constraints and resource requests that put the pods on the chosen nodes.
                     properties:
                       matchExpressions:
                         description: One term of required node affinity.
@@ -1234,7 +1243,7 @@ spec:
                           type: object
                         type: array
                       tolerations:
-                        description: Added to the job's own.
+                        description: Tolerations for the taints of GPU nodes, added to those in spec.pod.
                         items:
                           description: A taint of GPU nodes that the pods tolerate.
                           properties:
@@ -1269,38 +1278,38 @@ spec:
                     type: array
                 type: object
               attempt:
-                description: The latest start of the prepare pod or of the trainer pods.
+                description: The latest attempt, which is one run of the prepare pod or of the trainer pods.
                 properties:
                   stage:
                     description: prepare or train.
                     type: string
                   number:
-                    description: Counts from 1 in each stage.
+                    description: The attempt's number, which counts from 1 in each stage.
                     type: integer
                   name:
                     description: The name of the prepare pod, or of the trainer pods' Job.
                     type: string
                   uid:
-                    description: That object's UID.
+                    description: The UID of that pod or Job.
                     type: string
                   createdAt:
                     description: When it was created.
                     format: date-time
                     type: string
                   checkpointStep:
-                    description: The step of the latest checkpoint at that time.
+                    description: The step of the latest checkpoint when the attempt was created.
                     type: integer
                   resumedFromStep:
                     type: integer
-                    description: The step that it resumed from.
+                    description: The step of the checkpoint that it resumed from.
                   blockedSince:
                     format: date-time
                     type: string
-                    description: Since when the present obstacle has kept its pods from starting.
+                    description: Since when status.reason has kept its pods from starting.
                   runningSince:
                     format: date-time
                     type: string
-                    description: When all its pods ran.
+                    description: When all of its pods were first running.
                   stoppingSince:
                     format: date-time
                     type: string
@@ -1309,32 +1318,32 @@ spec:
                     description: Why it stopped. Absent after a success.
                     properties:
                       reason:
-                        description: The cause, in one word.
+                        description: The cause, as one CamelCase word.
                         type: string
                       message:
                         description: What happened, and what to do.
                         type: string
                       field:
                         type: string
-                        description: The field to change.
+                        description: The path of the spec field to change, such as spec.dataset.uri.
                       rank:
                         type: integer
                         description: The rank that failed first.
                       pod:
                         type: string
-                        description: The pod concerned.
+                        description: The pod in which it happened.
                       unixTime:
                         type: number
-                        description: When it happened.
+                        description: When it happened, in seconds since the Unix epoch.
                     type: object
                   endedAt:
                     format: date-time
                     type: string
-                    description: When the cause was settled.
+                    description: When the operator decided why it had ended.
                   retryAt:
                     format: date-time
                     type: string
-                    description: The earliest start of the next attempt.
+                    description: The end of the backoff, before which the next attempt does not start.
                 type: object
               runtime:
                 description: What really ran, after the start-up checks.
@@ -1395,26 +1404,26 @@ spec:
                     type: string
                 type: object
               failure:
-                description: The first real error of the latest attempt that failed. It outlives the pods.
+                description: The root cause of the latest failed attempt. It is kept after the pods are gone.
                 properties:
                   reason:
-                    description: The cause, in one word.
+                    description: The cause, as one CamelCase word.
                     type: string
                   message:
                     description: What happened, and what to do.
                     type: string
                   field:
                     type: string
-                    description: The field to change.
+                    description: The path of the spec field to change, such as spec.dataset.uri.
                   rank:
                     type: integer
                     description: The rank that failed first.
                   pod:
                     type: string
-                    description: The pod concerned.
+                    description: The pod in which it happened.
                   unixTime:
                     type: number
-                    description: When it happened.
+                    description: When it happened, in seconds since the Unix epoch.
                 type: object
               modelUri:
                 type: string
@@ -1424,16 +1433,16 @@ spec:
                 properties:
                   gpus:
                     type: string
-                    description: Such as 16xH100.
+                    description: The hardware, such as 16xH100.
                   step:
                     type: string
-                    description: Such as 120/500.
+                    description: Steps done and steps in all, such as 120/500.
                   loss:
                     type: string
                     description: The latest loss, rounded.
                   timeLeft:
                     type: string
-                    description: Such as 1h05m.
+                    description: The estimated time to the last step, such as 1h05m.
                   tokensPerSecond:
                     type: string
                     description: Throughput, rounded.

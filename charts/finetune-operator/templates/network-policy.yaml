@@ -12,7 +12,7 @@ spec:
     matchLabels: {finetune.dev/stage: train}
   policyTypes: [Ingress]
   ingress:
-    # The rendezvous and the collectives use any port, and know no authentication.
+    # The rendezvous and the collectives use any port, and have no authentication.
     - from:
         - podSelector:
             matchLabels: {finetune.dev/stage: train}

@@ -30,11 +30,18 @@ def _type(node: Schema) -> str:
     return f"{node.get('type', 'any')} {bounds}".strip()
 
 
+def _default(node: Schema) -> str:
+    if "default" not in node or isinstance(node["default"], dict | list):
+        return ""
+    return f"`{json.dumps(node['default'])}`"
+
+
 def _rows(node: Schema, prefix: str, *, nested: bool, defaults: bool) -> Iterator[str]:
     for name, child in node.get("properties", {}).items():
-        default = f"`{json.dumps(child['default'])}`" if not isinstance(child.get("default", {}), dict | list) else ""
-        default = "required" if name in node.get("required", ()) else default
-        cells = [f"`{prefix}{name}`", _type(child), *[default] * defaults, child.get("description", "")]
+        cells = [f"`{prefix}{name}`", _type(child)]
+        if defaults:
+            cells.append("required" if name in node.get("required", ()) else _default(child))
+        cells.append(child.get("description", ""))
         yield f"| {' | '.join(cell.replace('|', '&#124;') for cell in cells)} |"
         if nested:
             inner = f"{prefix}{name}{'[]' if 'items' in child else ''}."
@@ -42,7 +49,7 @@ def _rows(node: Schema, prefix: str, *, nested: bool, defaults: bool) -> Iterato
 
 
 def _section(path: str, node: Schema, *, nested: bool, defaults: bool) -> list[str]:
-    header = ["Field", "Type", *["Default"] * defaults, "Meaning"]
+    header = ["Field", "Type", "Default", "Meaning"] if defaults else ["Field", "Type", "Meaning"]
     rules = "".join(f" Rule: {rule['message']}." for rule in node.get(RULES, ()))
     return [
         f"\n## {path}\n",
@@ -67,6 +74,7 @@ def reference() -> str:
         root = plain_schema(model)
         lines += _section(path, root, nested=False, defaults=path == "spec")
         for name, child in root["properties"].items():
-            if "properties" in (fields := child.get("items", {}) | child):
+            fields = child.get("items", {}) | child
+            if "properties" in fields:
                 lines += _section(f"{path}.{name}", fields, nested=True, defaults=path == "spec")
     return "\n".join(lines) + "\n"

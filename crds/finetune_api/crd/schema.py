@@ -46,14 +46,17 @@ def _map_children(node: Schema, change: Callable[[Schema], Schema]) -> Schema:
 
 
 def structural(node: Schema) -> Schema:
+    """Rewrites what OpenAPI 3.0 and Kubernetes express differently: unions, exclusive bounds and open objects."""
     node = _map_children(node, structural)
     if "anyOf" in node:
         node = _int_or_string(node.pop("anyOf")) | node
     for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if exclusive in node:
             node[bound], node[exclusive] = node[exclusive], True
-    if isinstance(node.get("additionalProperties"), bool) and node.pop("additionalProperties"):
-        node["x-kubernetes-preserve-unknown-fields"] = True
+    if isinstance(node.get("additionalProperties"), bool):
+        accepts_any_field = node.pop("additionalProperties")
+        if accepts_any_field:
+            node["x-kubernetes-preserve-unknown-fields"] = True
     if not node.keys() & {"type", INT_OR_STRING}:
         node["x-kubernetes-preserve-unknown-fields"] = True
     return node
@@ -71,6 +74,6 @@ def _int_or_string(choices: list[Schema]) -> Schema:
 
 
 def shape_only(node: Schema) -> Schema:
-    """Without limits and defaults. Only the operator writes the status, and a refused write would stall the job."""
+    """The schema without limits and defaults, for the status: a refused write by the operator would stall the job."""
     kept = {key: value for key, value in node.items() if key in _SHAPE or (key.startswith("x-") and key != RULES)}
     return _map_children(kept, shape_only)

@@ -1,1 +1,1 @@
-"""The spec of a FineTuneJob, one file a subject."""
+"""The spec of a FineTuneJob, with one file for each subject."""

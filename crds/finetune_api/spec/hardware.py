@@ -41,13 +41,13 @@ class ResourcesSpec(ApiModel):
     )
 
     gpus: Annotated[Literal["auto"] | _GpuCount, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
-    """GPUs in total. auto takes the fewest that fit; 0 trains on CPU."""
+    """The total number of GPUs. auto takes the fewest that the job fits on, and 0 trains on CPU."""
     vendor: Annotated[Literal["any", "nvidia", "amd"], Edit.WHILE_IDLE, Affects.NOTHING] = "any"
     """The GPU vendor."""
     gpu_models: Annotated[list[ShortName] | None, Edit.WHILE_IDLE, Affects.NOTHING] = Field(default=None, max_length=32)
     """Acceptable GPU models, such as H100 or MI300X, in order of preference."""
     nodes: Annotated[int | None, Edit.WHILE_IDLE, Affects.NOTHING] = Field(default=None, ge=1, le=8192)
-    """The number of nodes. By default the fewest."""
+    """The number of nodes. By default, the fewest that provide the GPUs."""
 
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:
@@ -68,21 +68,25 @@ class RuntimeSpec(ApiModel):
     )
 
     attention: Annotated[Literal["auto", Attention], Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
-    """The attention kernel. auto takes the fastest that passes the start-up check; a named one runs or fails."""
+    """The attention kernel. auto takes the fastest that passes the start-up check. A named one never falls back."""
     precision: Annotated[Literal["auto", Precision], Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
-    """The type to compute in. Trained weights and optimizer state are always fp32."""
+    """The floating-point type of the forward and backward passes. auto takes bf16 where the GPU has it. On older GPUs
+    it takes fp16, and moves to fp32 if the model overflows that. Trained weights and optimizer state are always fp32.
+    """
     packing: Annotated[Switch, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
-    """Lay examples end to end. auto does so where it is exact; always fails where it is not."""
+    """Pack several examples into one sequence, without padding. auto packs if that gives the model the same result.
+    With always, the job fails if it does not.
+    """
     context_parallel: Annotated[Literal["auto"] | _Degree, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
-    """The number of ranks that share each example. auto uses more than one only where the longest does not fit."""
+    """The number of ranks over which each sequence is split. auto splits only if the longest does not fit otherwise."""
     activation_checkpointing: Annotated[Switch, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
-    """Recompute activations in the backward pass to save memory."""
+    """Recompute activations in the backward pass to save memory. auto does so only if they do not fit otherwise."""
     compile: Annotated[bool, Edit.WHILE_IDLE, Affects.NOTHING] = False
     """Run each block through torch.compile. It adds about a minute at the start, and needs a compiler in the image."""
     fsdp_wrap: Annotated[list[ShortName], Edit.WHILE_IDLE, Affects.NOTHING] = Field(default=[], max_length=32)
-    """The classes to shard one by one. Found from the model when empty."""
+    """The names of the module classes that FSDP wraps as units. When empty, the model's blocks are detected."""
     disabled_patches: Annotated[list[PatchName], Edit.WHILE_IDLE, Affects.NOTHING] = Field(default=[], max_length=32)
-    """Model patches not to apply."""
+    """Model patches to turn off. Each works around a fault in transformers or torch."""
 
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:

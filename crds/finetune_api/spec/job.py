@@ -18,7 +18,7 @@ MAX_SECONDS = 2**31 - 1
 class FineTuneJobSpec(ApiModel):
     """What to fine-tune, on which data, and where the result goes."""
 
-    # The planner refuses these too, for manifests that never meet an API server.
+    # The planner refuses these too, because `finetune run` has no API server to apply the rules.
     model_config = ConfigDict(
         json_schema_extra=cel_rules(
             (
@@ -44,15 +44,15 @@ class FineTuneJobSpec(ApiModel):
     checkpoint: CheckpointSpec = CheckpointSpec()
     monitoring: MonitoringSpec = MonitoringSpec()
     suspend: Annotated[bool, Edit.ALWAYS, Affects.NOTHING] = False
-    """Save a checkpoint and free the GPUs. Set it back to resume."""
+    """Save a checkpoint and free the GPUs. Set it to false to resume."""
     max_restarts: Annotated[int, Edit.ALWAYS, Affects.NOTHING] = Field(default=3, ge=0, le=1000)
     """How many crashes are retried. Evictions and lost nodes are not counted."""
     active_deadline_seconds: Annotated[int | None, Edit.ALWAYS, Affects.NOTHING] = Field(
         default=None, ge=1, le=MAX_SECONDS
     )
-    """Save and fail this long after the job was created or last resumed."""
+    """Save a checkpoint and fail the job this many seconds after it was created or last resumed."""
     ttl_seconds_after_finished: Annotated[int | None, Edit.ALWAYS, Affects.NOTHING] = Field(
         default=None, ge=0, le=MAX_SECONDS
     )
-    """Delete the job this long after it ends. Its output stays."""
+    """Delete the job this many seconds after it ends. Its output is kept."""
     pod: Annotated[PodSpec, Edit.WHILE_IDLE, Affects.NOTHING] = PodSpec()

@@ -15,9 +15,9 @@ class OutputSpec(ApiModel):
     """The folder for the tuned model, its checkpoints and its metrics. Deleting the job never deletes it."""
 
     uri: Annotated[str, Edit.NEVER, Affects.NOTHING] = Field(min_length=1, max_length=MAX_URI_LENGTH)
-    """pvc://claim/path, s3://bucket/key or a path on a lasting volume."""
+    """pvc://claim/path, s3://bucket/key or a path on a persistent volume that spec.pod mounts."""
     merged: Annotated[bool, Edit.NEVER, Affects.NOTHING] = False
-    """With LoRA, also write merged/: the base model with the adapter folded in."""
+    """With LoRA, also write merged/: the base model with the adapter merged into its weights."""
 
     @field_validator("uri")
     @classmethod
@@ -27,7 +27,7 @@ class OutputSpec(ApiModel):
 
 
 class CheckpointSpec(ApiModel):
-    """When to save: by steps or by time, whichever comes first."""
+    """When to save a checkpoint: after a number of steps or of minutes, whichever comes first."""
 
     every_steps: Annotated[int, Edit.ALWAYS, Affects.NOTHING] = Field(default=500, ge=1)
     """Steps between checkpoints."""
@@ -41,6 +41,6 @@ class MonitoringSpec(ApiModel):
     """What is measured during training, and where else it is sent."""
 
     eval_every_steps: Annotated[int | None, Edit.ALWAYS, Affects.NOTHING] = Field(default=None, ge=1)
-    """Steps between measurements of the held-out loss. By default a quarter of the run."""
+    """Steps between evaluations on the held-out rows. By default, a quarter of the run."""
     trackers: Annotated[list[TrackerName], Edit.ALWAYS, Affects.NOTHING] = Field(default=[], max_length=3)
-    """Experiment trackers, each set up by its own environment variables. One that is down never fails the job."""
+    """Experiment trackers, each configured by its own environment variables in spec.pod.env."""

@@ -1,4 +1,4 @@
-"""The closed list of pod settings that a job may give. Each has the shape that it has in a Pod."""
+"""The pod settings that a job may give. Each has the same form as in a Pod, and no others are accepted."""
 
 from typing import Annotated, Literal, Self
 
@@ -21,7 +21,7 @@ class Reference(ApiModel):
     """An object in the job's namespace."""
 
     name: ObjectName
-    """Its name."""
+    """The object's name."""
 
 
 class OptionalReference(Reference):
@@ -63,7 +63,7 @@ class Variable(ApiModel):
 
 class VariableSet(ApiModel):
     prefix: ObjectName | None = None
-    """Put before each name."""
+    """A prefix for each variable's name."""
     secret_ref: OptionalReference | None = None
     config_map_ref: OptionalReference | None = None
 
@@ -78,28 +78,28 @@ class Toleration(ApiModel):
     effect: Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
     """The taint's effect. Empty matches all."""
     toleration_seconds: int | None = None
-    """How long a NoExecute taint is borne."""
+    """How many seconds a pod stays on a node after a NoExecute taint is added."""
 
 
 class KeyFile(ApiModel):
     key: ObjectName
     """The key."""
     path: FilePath
-    """The file to put it in."""
+    """The relative path of the file that holds its value."""
 
 
 class ClaimSource(ApiModel):
     """A PersistentVolumeClaim."""
 
     claim_name: ObjectName
-    """Its name."""
+    """The object's name."""
     read_only: bool | None = None
     """Attach it read-only."""
 
 
 class KeyFiles(ApiModel):
     items: list[KeyFile] | None = Field(default=None, max_length=64)
-    """The keys to show. All by default."""
+    """The keys to mount. By default, all of them."""
     default_mode: int | None = Field(default=None, ge=0, le=0o777)
     """The files' permission bits."""
     optional: bool | None = None
@@ -110,23 +110,23 @@ class ConfigMapSource(KeyFiles):
     """A ConfigMap's keys as files."""
 
     name: ObjectName
-    """Its name."""
+    """The object's name."""
 
 
 class SecretSource(KeyFiles):
     """A Secret's keys as files."""
 
     secret_name: ObjectName
-    """Its name."""
+    """The object's name."""
 
 
 class EmptyDirSource(ApiModel):
-    """A folder that lasts as long as the pod."""
+    """A temporary folder that is deleted with the pod."""
 
     medium: Literal["", "Memory"] | None = None
     """Memory, or empty for the node's disk."""
     size_limit: Quantity | None = None
-    """The most that it may hold."""
+    """The volume's size limit."""
 
 
 class CsiSource(ApiModel):
@@ -147,7 +147,7 @@ class HostPathSource(ApiModel):
     path: FilePath
     """Its path."""
     type: LabelValue | None = None
-    """What must be there, such as Directory."""
+    """The type that the path must have, such as Directory."""
 
 
 class Volume(ApiModel):
@@ -175,11 +175,11 @@ class Volume(ApiModel):
 
 class VolumeMount(ApiModel):
     name: VolumeName
-    """One of volumes."""
+    """The name of an entry in spec.pod.volumes."""
     mount_path: FilePath
-    """Where it appears."""
+    """The path in the container."""
     sub_path: FilePath | None = None
-    """Show only this folder or file of it."""
+    """Mount only this folder or file of the volume."""
     read_only: bool | None = None
     """Mount it read-only."""
 
@@ -188,16 +188,16 @@ class PodResources(ApiModel):
     """Host resources of each trainer pod, in place of the planned ones. GPUs belong in spec.resources."""
 
     requests: dict[str, Quantity] = Field(default={}, max_length=16)
-    """What the scheduler reserves."""
+    """Resource requests, such as cpu and memory."""
     limits: dict[str, Quantity] = Field(default={}, max_length=16)
-    """What the pod may not exceed."""
+    """Resource limits, such as memory and ephemeral-storage."""
 
 
 class PodSpec(ApiModel):
     """Settings for the prepare and trainer pods."""
 
     labels: dict[str, LabelValue] = Field(default={}, max_length=64)
-    """Labels for the pods. Those of Kueue go on the Job."""
+    """Labels for the pods. Kueue's labels are put on the Job instead."""
     annotations: dict[str, Text] = Field(default={}, max_length=64)
     """Annotations for the pods."""
     env: list[Variable] = Field(default=[], max_length=128)
@@ -207,11 +207,11 @@ class PodSpec(ApiModel):
     node_selector: dict[str, LabelValue] = Field(default={}, max_length=64)
     """Labels that the nodes must have."""
     tolerations: list[Toleration] = Field(default=[], max_length=64)
-    """Taints to bear, besides the usual ones of GPU nodes."""
+    """Tolerations for the pods, besides those for GPU taints."""
     volumes: list[Volume] = Field(default=[], max_length=32)
-    """More volumes. Those that a pvc:// or configmap:// address names are mounted without this."""
+    """Extra volumes. Those that a pvc:// or configmap:// URI names are mounted automatically."""
     volume_mounts: list[VolumeMount] = Field(default=[], max_length=32)
-    """Where those volumes appear."""
+    """Where the extra volumes are mounted."""
     resources: PodResources = PodResources()
     image: Annotated[str, Field(min_length=1, max_length=512)] | None = None
     """An image built on a trainer image, in place of the planned one."""
@@ -222,4 +222,4 @@ class PodSpec(ApiModel):
     scheduler_name: ObjectName | None = None
     """The trainer pods' scheduler. volcano schedules them as one gang."""
     service_account_name: ObjectName | None = None
-    """For cloud identity. Refused unless the chart's security.allowedServiceAccounts names it."""
+    """A ServiceAccount, for cloud identity. Refused unless the chart's security.allowedServiceAccounts names it."""

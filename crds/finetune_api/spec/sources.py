@@ -89,13 +89,13 @@ class DatasetSpec(ApiModel):
     columns: Annotated[Columns | None, Edit.NEVER, Affects.TOKENS] = None
     """Which columns hold the examples. Detected when absent."""
     eval_fraction: Annotated[float | None, Edit.NEVER, Affects.TOKENS] = Field(default=None, ge=0, lt=1)
-    """The share of rows held out for evaluation. None by default."""
+    """The fraction of rows to hold out for evaluation. By default no rows are held out."""
     eval_uri: Annotated[str | None, Edit.NEVER, Affects.SOURCE] = Field(
         default=None, min_length=1, max_length=MAX_URI_LENGTH
     )
-    """Separate rows for evaluation, in the same shape."""
+    """A separate dataset for evaluation, with the same columns."""
     max_bad_rows: Annotated[int, Edit.NEVER, Affects.TOKENS] = Field(default=0, ge=0)
-    """How many unreadable rows are counted and skipped before the job fails."""
+    """How many unreadable rows may be skipped. One more fails the job."""
 
     @field_validator("uri", "eval_uri")
     @classmethod

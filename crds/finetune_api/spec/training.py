@@ -29,7 +29,7 @@ class LoraSpec(ApiModel):
 
 
 class TrainingSpec(ApiModel):
-    """Objective, duration, batch and optimizer. The result depends on these, and never on the hardware layout."""
+    """The objective, duration, batch size and optimizer. The result depends on these and not on the hardware."""
 
     model_config = ConfigDict(
         json_schema_extra=cel_rules(
@@ -39,33 +39,35 @@ class TrainingSpec(ApiModel):
     )
 
     objective: Annotated[Objective, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = "causal-lm"
-    """causal-lm predicts the next token; masked-lm fills in hidden tokens, for encoders such as ESM."""
+    """causal-lm predicts the next token; masked-lm predicts masked tokens, for encoders such as ESM."""
     epochs: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=10_000)
-    """Passes over the data. 1 unless maxSteps is set."""
+    """Passes over the data. By default 1, unless maxSteps is set."""
     max_steps: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=100_000_000)
-    """Optimizer steps, over as many epochs as they take."""
+    """The number of optimizer steps, instead of epochs. The data repeats as often as needed."""
     batch_size: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=1_000_000)
-    """Examples in a step, over all ranks. 32 unless tokensPerStep is set."""
+    """The global batch size: examples in one step, over all ranks. By default 32, unless tokensPerStep is set."""
     tokens_per_step: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=1_000_000_000)
-    """Fill each step with whole examples up to this many tokens, over all ranks."""
+    """The global batch size in tokens, instead of batchSize. Each step takes as many whole examples as fit."""
     max_length: Annotated[int | None, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = Field(
         default=None, ge=2, le=16_777_216
     )
-    """Longer examples are cut on the right; plain text is split. By default 4096, or the model's context if less."""
+    """The most tokens in one example. Longer examples are truncated on the right, and plain text is split. By default
+    4096, or the model's context length if that is less.
+    """
     learning_rate: Annotated[float | None, Edit.NEVER, Affects.RESULT] = Field(default=None, gt=0)
     """The peak learning rate. By default 2e-5, or 2e-4 with LoRA."""
     schedule: Annotated[Literal["cosine", "linear", "constant"], Edit.NEVER, Affects.RESULT] = "cosine"
-    """How the learning rate moves after warm-up."""
+    """The learning-rate schedule after warm-up."""
     warmup_ratio: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=0.03, ge=0, le=1)
-    """The share of steps over which the learning rate rises from zero."""
+    """The fraction of steps over which the learning rate rises from zero."""
     weight_decay: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=0, ge=0)
-    """AdamW's decay, on parameters of two or more dimensions."""
+    """AdamW's weight decay, which applies to parameters of two or more dimensions."""
     max_grad_norm: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=1.0, ge=0)
-    """Gradients are scaled down to this norm. 0 turns clipping off."""
+    """The global norm to which gradients are clipped. 0 turns clipping off."""
     shuffle: Annotated[bool, Edit.NEVER, Affects.RESULT] = True
-    """Draw a new order in each epoch. false keeps the order of the files."""
+    """Shuffle the examples in each epoch. false keeps the order of the files."""
     seed: Annotated[int, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = Field(default=0, ge=0, le=2**32 - 1)
-    """Decides the order of examples, the held-out rows, LoRA's initial values and dropout."""
+    """Seeds the order of examples, the held-out rows, LoRA's initial values and dropout."""
 
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:

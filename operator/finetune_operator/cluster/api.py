@@ -1,4 +1,4 @@
-"""Plain JSON calls through the official client. Its typed models would cost several times the CPU."""
+"""Calls the API server through the official client, in plain JSON. Its typed models cost several times the CPU."""
 
 import json
 import os
@@ -28,21 +28,22 @@ class ResourceType:
     name: str
     plural: str
     namespaced: bool = True
-    labels: str = ""
-    fields: str = ""
-    """With `labels`, the selector for lists and watches."""
+    label_selector: str = ""
+    field_selector: str = ""
+    """Lists and watches of this type see only the objects that match both selectors."""
 
     def path(self, namespace: str | None = None, name: str | None = None) -> str:
         root = "apis" if "/" in self.api_version else "api"
-        parts = (root, self.api_version, namespace and f"namespaces/{namespace}", self.plural, name)
-        return "/" + "/".join(filter(None, parts))
+        scope = f"/namespaces/{namespace}" if namespace else ""
+        collection = f"/{root}/{self.api_version}{scope}/{self.plural}"
+        return f"{collection}/{name}" if name else collection
 
 
 FINETUNE_JOBS = ResourceType(API_VERSION, KIND, PLURAL)
-JOBS = ResourceType("batch/v1", "Job", "jobs", labels=labels.JOB_UID)
+JOBS = ResourceType("batch/v1", "Job", "jobs", label_selector=labels.JOB_UID)
 PODS = ResourceType("v1", "Pod", "pods")
 SERVICES = ResourceType("v1", "Service", "services")
-EVENTS = ResourceType("v1", "Event", "events", fields="type=Warning")
+EVENTS = ResourceType("v1", "Event", "events", field_selector="type=Warning")
 CLAIMS = ResourceType("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 VOLUMES = ResourceType("v1", "PersistentVolume", "persistentvolumes", namespaced=False)
 NODES = ResourceType("v1", "Node", "nodes", namespaced=False)
@@ -57,7 +58,7 @@ class ApiError(Exception):
 
 
 UNAVAILABLE = (ApiError, aiohttp.ClientError, TimeoutError)
-"""All the ways in which a call fails."""
+"""Every exception that a call can raise."""
 
 
 def is_outage(error: Exception) -> bool:
@@ -71,7 +72,7 @@ class Api:
 
     @classmethod
     async def connect(cls) -> Self:
-        """To the pod's own cluster, or to the one that KUBECONFIG names. Never to whatever ~/.kube/config holds."""
+        """Connects to the cluster that KUBECONFIG names, or else to the pod's own. ~/.kube/config is never read."""
         configuration = Configuration()
         if kubeconfig := os.environ.get("KUBECONFIG"):
             await config.load_kube_config(kubeconfig, client_configuration=configuration, persist_config=False)
@@ -80,7 +81,7 @@ class Api:
         return cls(configuration)
 
     async def authorization(self) -> str | None:
-        """The header's value. The client reads a rotated token again."""
+        """The value of the Authorization header. The client reads the token again after it has been rotated."""
         settings = await self.configuration.auth_settings()
         return str(settings["BearerToken"]["value"]).strip() if settings else None
 
@@ -111,7 +112,7 @@ class Api:
     async def delete(
         self, kind: ResourceType, namespace: str, name: str, uid: str, grace: int | None = None
     ) -> Body | None:
-        """Deletes that very object and never a namesake. None if it was gone already."""
+        """Deletes the object with this UID, and never a later one of the same name. Returns None if it was gone."""
         options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background", "gracePeriodSeconds": grace}
         try:
             return await self.call("DELETE", kind.path(namespace, name), options)
@@ -121,7 +122,11 @@ class Api:
             raise
 
     async def metadata_pages(self, kind: ResourceType, namespace: str | None) -> AsyncIterator[Body]:
-        query = {"limit": str(2 * PAGE_SIZE), "labelSelector": kind.labels, "fieldSelector": kind.fields}
+        query = {
+            "limit": str(2 * PAGE_SIZE),
+            "labelSelector": kind.label_selector,
+            "fieldSelector": kind.field_selector,
+        }
         while True:
             page = await self.call("GET", f"{kind.path(namespace)}?{urlencode(query)}", Accept=_METADATA_ONLY)
             yield page

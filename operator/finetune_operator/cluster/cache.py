@@ -1,8 +1,9 @@
-"""The operator's picture of the cluster. It wakes the jobs that each change concerns."""
+"""The operator's cache of the cluster. Each change enqueues the jobs that it concerns."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 from finetune_api import labels
 from finetune_api.reasons import Reason
@@ -24,14 +25,18 @@ from finetune_operator.inputs.settings import Settings
 from finetune_operator.manifests.volumes import all_claims
 from finetune_operator.placement import Fleet
 
-JobKey = tuple[str | None, str]
-"""A namespace and the UID of a FineTuneJob. With the namespace, a label elsewhere cannot pose as a job's child."""
+_RETENTION_SECONDS = 600  # How long deleted pods and nodes are remembered.
+_RELEVANT_WARNINGS = ("FailedCreate", "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
+_WARNING_LIFETIME = timedelta(minutes=6)  # A warning that still applies is repeated every five minutes.
+_NODE_GRACE_AFTER_OUTAGE = timedelta(seconds=90)
+_DEBOUNCE_SECONDS = 1.0  # Nodes and pods change in bursts, and each change concerns every waiting job.
 
-_MEMORY_SECONDS = 600
-_TELLING_WARNINGS = ("FailedCreate", "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
-_WARNING_LIFETIME = timedelta(minutes=6)  # One that still holds is repeated at least every five minutes.
-_AFTER_OUTAGE = timedelta(seconds=90)
-_GATHER_SECONDS = 1.0  # Nodes and pods change in bursts, and each change would enqueue every waiting job.
+
+class JobKey(NamedTuple):
+    """Identifies a FineTuneJob. The namespace keeps a labelled pod elsewhere from counting as one of its own."""
+
+    namespace: str
+    uid: str
 
 
 class ClusterCache:
@@ -56,17 +61,25 @@ class ClusterCache:
         self._claims: dict[Key, ClaimRecord] = {}
         self._volume_terms: dict[str, list[Body]] = {}
         self._warnings: dict[Key, tuple[datetime, Notice]] = {}
-        self._nodes_excused_until = datetime.now(UTC)
+        self._node_grace_until = datetime.now(UTC)
         self._down_since: dict[str, datetime] = {}
         self._waiting: dict[Reason, set[str]] = {
             reason: set() for reason in (Reason.NO_MATCHING_NODES, Reason.CLAIM_NOT_FOUND, Reason.UNSCHEDULABLE)
         }
 
     def observe(self, job: JobRecord, now: datetime) -> Observed:
-        names = all_claims(job.spec) if isinstance(job.spec, FineTuneJobSpec) else {}
-        claims = filter(None, (self._claims.get((job.namespace, name)) for name in names))
-        children, pods = self._children.get((job.namespace, job.uid), {}), self._pods.get((job.namespace, job.uid), {})
-        warned = {uid: found for uid in (*children, *pods) if (found := self._warnings.get((job.namespace, uid)))}
+        claims = {}
+        for name in all_claims(job.spec) if isinstance(job.spec, FineTuneJobSpec) else ():
+            if claim := self._claims.get((job.namespace, name)):
+                claims[name] = replace(claim, node_terms=self._volume_terms.get(claim.volume or ""))
+        job_key = JobKey(job.namespace, job.uid)
+        children, pods = self._children.get(job_key, {}), self._pods.get(job_key, {})
+        warnings = {}
+        for uid in (*children, *pods):
+            if warning := self._warnings.get((job.namespace, uid)):
+                at, notice = warning
+                if now - at < _WARNING_LIFETIME:
+                    warnings[uid] = notice
         return Observed(
             job=job,
             now=now,
@@ -74,26 +87,27 @@ class ClusterCache:
             settings=self._settings,
             children=list(children.values()),
             pods=list(pods.values()),
-            warnings={uid: notice for uid, (at, notice) in warned.items() if now - at < _WARNING_LIFETIME},
-            claims={c.name: replace(c, node_terms=self._volume_terms.get(c.volume or "")) for c in claims},
+            warnings=warnings,
+            claims=claims,
             nodes_down_since=self._down_since,
         )
 
     def pods_of(self, job: JobRecord) -> list[PodRecord]:
-        return list(self._pods.get((job.namespace, job.uid), {}).values())
+        return list(self._pods.get(JobKey(job.namespace, job.uid), {}).values())
 
-    def notice_outage(self) -> None:
-        """While the API server is away no kubelet can report, so healthy nodes may be marked NotReady just after."""
-        self._nodes_excused_until = datetime.now(UTC) + _AFTER_OUTAGE
+    def record_outage(self) -> None:
+        """No kubelet can report while the API server is down, so healthy nodes may be NotReady just afterwards."""
+        self._node_grace_until = datetime.now(UTC) + _NODE_GRACE_AFTER_OUTAGE
 
     def prune(self) -> None:
+        """Frees the records of objects that were deleted long ago."""
         for kind, store in self.stores.items():
-            for uid in store.forget_dropped(_MEMORY_SECONDS):
+            for uid in store.forget_dropped(_RETENTION_SECONDS):
                 if kind == PODS and (job_key := self._job_of_pod.pop(uid, None)):
                     del self._pods[job_key][uid]
         self._pods = {job_key: pods for job_key, pods in self._pods.items() if pods}
         self._children = {job_key: children for job_key, children in self._children.items() if children}
-        long_ago = datetime.now(UTC) - timedelta(seconds=_MEMORY_SECONDS)
+        long_ago = datetime.now(UTC) - timedelta(seconds=_RETENTION_SECONDS)
         self._warnings = {key: warning for key, warning in self._warnings.items() if warning[0] > long_ago}
         for name in [n for n, since in self._down_since.items() if n not in self.fleet.nodes and since < long_ago]:
             del self._down_since[name]
@@ -101,12 +115,16 @@ class ClusterCache:
     def _enqueue_waiting(self, *reasons: Reason) -> None:
         for reason in reasons:
             for uid in self._waiting[reason]:
-                self._enqueue(uid, _GATHER_SECONDS)
+                self._enqueue(uid, _DEBOUNCE_SECONDS)
 
     def _put_job(self, body: Body) -> None:
-        job = self.jobs[body["metadata"]["uid"]] = JobRecord.read(body)
+        job = JobRecord.read(body)
+        self.jobs[job.uid] = job
         for reason, waiting in self._waiting.items():
-            (waiting.add if job.status.reason == reason else waiting.discard)(job.uid)
+            if job.status.reason == reason:
+                waiting.add(job.uid)
+            else:
+                waiting.discard(job.uid)
         self._enqueue(job.uid, 0)
 
     def _drop_job(self, key: Key, uid: str) -> None:
@@ -118,36 +136,39 @@ class ClusterCache:
 
     def _put_child(self, body: Body) -> None:
         if (owner := controller_uid(body)) is None:
-            return self._drop_child(key_of(body), body["metadata"]["uid"])
-        child, job_key = Child.read(body), (body["metadata"]["namespace"], owner)
+            self._drop_child(key_of(body), body["metadata"]["uid"])
+            return
+        child = Child.read(body)
+        job_key = JobKey(body["metadata"]["namespace"], owner)
         self._job_of_child[child.uid] = job_key
         children = self._children.setdefault(job_key, {})
         if children.get(child.uid) != child:
             children[child.uid] = child
             self._enqueue(owner, 0)
-        return None
 
     def _drop_child(self, key: Key, uid: str) -> None:
         if job_key := self._job_of_child.pop(uid, None):
             del self._children[job_key][uid]
-            self._enqueue(job_key[1], 0)
+            self._enqueue(job_key.uid, 0)
 
     def _put_pod(self, body: Body) -> None:
-        holders = len(self.fleet.pod_uids)
+        pods_with_gpus = len(self.fleet.pod_uids)
         self.fleet.put_pod(body)
-        if len(self.fleet.pod_uids) < holders:
+        if len(self.fleet.pod_uids) < pods_with_gpus:
             self._enqueue_waiting(Reason.UNSCHEDULABLE)
         pod_labels = body["metadata"].get("labels", {})
         if labels.JOB_UID not in pod_labels:
             return
         pod = PodRecord.read(body)
-        job_key = self._job_of_pod.setdefault(pod.uid, (body["metadata"]["namespace"], pod_labels[labels.JOB_UID]))
+        labelled_job = JobKey(body["metadata"]["namespace"], pod_labels[labels.JOB_UID])
+        job_key = self._job_of_pod.setdefault(pod.uid, labelled_job)
         pods = self._pods.setdefault(job_key, {})
-        if (known := pods.get(pod.uid)) and known.deleted_at:  # Each further delete moves the pod's own timestamp.
+        known = pods.get(pod.uid)
+        if known and known.deleted_at:  # A repeated delete moves the pod's deletionTimestamp, so the first is kept.
             pod = replace(pod, deleted_at=known.deleted_at)
         if pod != known:
             pods[pod.uid] = pod
-            self._enqueue(job_key[1], 0)
+            self._enqueue(job_key.uid, 0)
         if pod_labels.get(labels.STAGE) == "prepare":
             self._put_child(body)
 
@@ -157,7 +178,7 @@ class ClusterCache:
             self._enqueue_waiting(Reason.UNSCHEDULABLE)
         if job_key := self._job_of_pod.get(uid):
             self._pods[job_key][uid] = replace(self._pods[job_key][uid], gone=True)
-            self._enqueue(job_key[1], 0)
+            self._enqueue(job_key.uid, 0)
         self._drop_child(key, uid)
 
     def _put_node(self, body: Body) -> None:
@@ -174,21 +195,22 @@ class ClusterCache:
         if ready:
             self._down_since.pop(name, None)
         elif name not in self._down_since:
-            self._down_since[name] = max(datetime.now(UTC), self._nodes_excused_until).replace(microsecond=0)
+            self._down_since[name] = max(datetime.now(UTC), self._node_grace_until).replace(microsecond=0)
             for (_, uid), pods in self._pods.items():
                 if any(pod.node == name for pod in pods.values()):
                     self._enqueue(uid, 0)
 
     def _put_warning(self, body: Body) -> None:
         """Only Events say why a Job gets no pods, or why a container is still being created."""
-        if body.get("reason") not in _TELLING_WARNINGS or not body.get("lastTimestamp"):
+        if body.get("reason") not in _RELEVANT_WARNINGS or not body.get("lastTimestamp"):
             return
-        subject, at = body["involvedObject"].get("uid", ""), datetime.fromisoformat(body["lastTimestamp"])
+        subject = body["involvedObject"].get("uid", "")
+        at = datetime.fromisoformat(body["lastTimestamp"])
         key = body["metadata"]["namespace"], subject
         if key not in self._warnings or self._warnings[key][0] <= at:
             self._warnings[key] = at, Notice(body["reason"], body.get("message", ""))
             if job_key := self._job_of_child.get(subject) or self._job_of_pod.get(subject):
-                self._enqueue(job_key[1], 0)
+                self._enqueue(job_key.uid, 0)
 
     def _put_claim(self, body: Body) -> None:
         if "deletionTimestamp" in body["metadata"]:  # No new pod can mount it.

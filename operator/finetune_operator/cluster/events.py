@@ -16,7 +16,8 @@ logger = logging.getLogger(__name__)
 
 
 async def post_event(api: Api, job: JobRecord, event: Event) -> None:
-    message, now = one_line(event.message)[:1024], datetime.now(UTC).isoformat(timespec="seconds")
+    message = one_line(event.message)[:1024]
+    now = datetime.now(UTC).isoformat(timespec="seconds")
     about = job.log_fields | {"reason": event.reason}
     logger.log(logging.WARNING if event.warning else logging.INFO, "%s", message, extra=about)
     subject = {"apiVersion": API_VERSION, "kind": KIND, "namespace": job.namespace, "name": job.name, "uid": job.uid}

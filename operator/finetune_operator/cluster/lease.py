@@ -1,4 +1,4 @@
-"""Lets one replica act at a time. The others keep their caches warm.
+"""Leader election on a Lease. The replicas that do not lead keep their caches filled.
 
 The official client's election cannot create a Lease in version 37, and ends at the first lost connection.
 """
@@ -12,7 +12,10 @@ from datetime import UTC, datetime
 from finetune_operator.cluster.api import LEASES, UNAVAILABLE, Api, ApiError, is_outage
 from finetune_operator.inputs.records import Body
 
-_DURATION, _RENEW_DEADLINE, _RETRY = 15, 10, 2
+# In seconds. These are client-go's defaults.
+_DURATION = 15
+_RENEW_DEADLINE = 10
+_RETRY = 2
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +31,8 @@ class Lease:
         self._seen_at = 0.0
 
     async def run(self, on_outage: Callable[[], None]) -> None:
-        loop, expiry = asyncio.get_running_loop(), None
+        loop = asyncio.get_running_loop()
+        expiry = None
         while True:
             asked_at = loop.time()
             try:
@@ -47,21 +51,21 @@ class Lease:
 
     async def _acquire_or_renew(self) -> bool:
         now = datetime.now(UTC).isoformat(timespec="microseconds")
-        mine = {"holderIdentity": self._identity, "leaseDurationSeconds": _DURATION, "renewTime": now}
+        own_spec = {"holderIdentity": self._identity, "leaseDurationSeconds": _DURATION, "renewTime": now}
         try:
             lease = await self._api.call("GET", self._path)
         except ApiError as error:
             if error.code != 404:
                 raise
-            await self._api.create(LEASES, {"metadata": self._metadata, "spec": mine})
+            await self._api.create(LEASES, {"metadata": self._metadata, "spec": own_spec})
             return True
-        if self._is_anothers(lease):
+        if self._is_held_by_another(lease):
             return False
-        await self._api.call("PUT", self._path, lease | {"spec": mine})  # Refused if another was faster.
+        await self._api.call("PUT", self._path, lease | {"spec": own_spec})  # A conflict if another replica was faster.
         return True
 
-    def _is_anothers(self, lease: Body) -> bool:
-        """Judged by how long it has stood still on this clock, since the clocks of two nodes may differ."""
+    def _is_held_by_another(self, lease: Body) -> bool:
+        """Expiry is measured on this replica's clock from the last change seen, because nodes' clocks may differ."""
         if lease["metadata"]["resourceVersion"] != self._seen_version:
             self._seen_version, self._seen_at = lease["metadata"]["resourceVersion"], time.monotonic()
         holder = lease["spec"].get("holderIdentity")
@@ -72,7 +76,7 @@ class Lease:
         self.held.clear()
 
     async def release(self) -> None:
-        """Spares the next leader the wait for the Lease to run out."""
+        """Gives up the Lease, so that the next leader need not wait for it to expire."""
         if not self.held.is_set():
             return
         self.held.clear()

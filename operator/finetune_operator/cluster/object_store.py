@@ -1,4 +1,7 @@
-"""Keeps the news about one kind of object in order, whether it comes from a watch, a list or the reply to a write."""
+"""Tracks which version of each object of one kind is the newest.
+
+Updates come from the watch, from lists and from the replies to our own writes, so they can arrive late or twice.
+"""
 
 import logging
 import time
@@ -12,7 +15,7 @@ Key = tuple[str | None, str]
 logger = logging.getLogger(__name__)
 
 
-class Seen(NamedTuple):
+class _Revision(NamedTuple):
     uid: str
     version: int
 
@@ -22,14 +25,17 @@ def key_of(body: Body) -> Key:
 
 
 class ObjectStore:
+    """Calls `on_put` and `on_drop` for each update that is newer than what it knows. It keeps no bodies itself."""
+
     def __init__(self, on_put: Callable[[Body], None], on_drop: Callable[[Key, str], None]) -> None:
         self._on_put = on_put
         self._on_drop = on_drop
-        self._present: dict[Key, Seen] = {}
+        self._present: dict[Key, _Revision] = {}
         self._dropped_at: dict[str, float] = {}
 
     def put(self, body: Body) -> None:
-        key, seen = key_of(body), Seen(body["metadata"]["uid"], int(body["metadata"]["resourceVersion"]))
+        key = key_of(body)
+        seen = _Revision(body["metadata"]["uid"], int(body["metadata"]["resourceVersion"]))
         known = self._present.get(key)
         if seen.uid in self._dropped_at or (known and known.version >= seen.version):
             return
@@ -52,12 +58,13 @@ class ObjectStore:
         return uid in self._dropped_at or (known is not None and known.uid == uid)
 
     def drop_missing(self, namespace: str | None, listed: dict[Key, str], version: int) -> None:
-        """Drops what a list at `version` should have shown and did not: deletions that fell into a gap of the watch."""
+        """Drops the objects that are older than a list and absent from it. The watch has missed their deletion."""
         for key, known in list(self._present.items()):
             if namespace in (None, key[0]) and known.version <= version and listed.get(key) != known.uid:
                 self.drop(key, known.uid)
 
     def forget_dropped(self, older_than: float) -> set[str]:
+        """Forgets the deletions of more than `older_than` seconds ago, and returns their UIDs."""
         old = {uid for uid, moment in self._dropped_at.items() if time.monotonic() - moment > older_than}
         for uid in old:
             del self._dropped_at[uid]

@@ -1,4 +1,4 @@
-"""Runs kopf, whose only job is to feed watch events to the cache."""
+"""Runs kopf, which keeps the watches open and feeds their events to the cache."""
 
 import asyncio
 import itertools
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class _NoDiffBase(kopf.AnnotationsDiffBaseStorage):
-    """kopf copies every object to find what changed, even when no handler asks."""
+    """Stops kopf from copying every object to find what changed, which it does even when no handler needs a diff."""
 
     def build(self, **_: Any) -> kopf.BodyEssence:
         return {}
@@ -31,8 +31,8 @@ async def watch(api: Api, cache: ClusterCache, namespaces: list[str], on_list: C
     registry, settings = kopf.OperatorRegistry(), _settings()
     for kind, store in cache.stores.items():
         _subscribe(registry, kind, store, on_list)
-        settings.watching.label_selectors[kind.api_version, kind.plural] = kind.labels
-        settings.watching.field_selectors[kind.api_version, kind.plural] = kind.fields
+        settings.watching.label_selectors[kind.api_version, kind.plural] = kind.label_selector
+        settings.watching.field_selectors[kind.api_version, kind.plural] = kind.field_selector
 
     @kopf.on.login(registry=registry)
     async def login(**_: Any) -> kopf.ConnectionInfo:
@@ -62,7 +62,8 @@ def _subscribe(
         store.put(body)
         if event["type"] == "DELETED":
             store.drop(key_of(body), body["metadata"]["uid"])
-        elif event["type"] is None and kind != EVENTS:  # A quiet watch on Events expires every few minutes.
+        elif event["type"] is None and kind != EVENTS:
+            # kopf has listed again, so deletions may have been missed. For Events that is routine and harmless.
             on_list()
 
 
@@ -77,12 +78,12 @@ def _settings() -> kopf.OperatorSettings:
     settings.watching.client_timeout = 240
     settings.watching.connect_timeout = 10
     settings.networking.request_timeout = 60
-    settings.networking.error_backoffs = itertools.repeat(2)  # However long the API server is away.
+    settings.networking.error_backoffs = itertools.repeat(2)  # Never give up on the API server.
     return settings
 
 
 async def until_served(api: Api) -> None:
-    """kopf looks for the CRD once, and Helm creates it at the same moment as this pod."""
+    """Waits for the CRD. kopf looks for it only once, and Helm creates it at the same moment as this pod."""
     while True:
         try:
             groups = (await api.call("GET", "/apis"))["groups"]

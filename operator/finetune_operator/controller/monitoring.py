@@ -1,8 +1,8 @@
 """The operator's logs, probes and Prometheus metrics."""
 
 import asyncio
+import collections
 import logging
-from collections import Counter as Tally
 from collections.abc import Callable
 
 from aiohttp import web
@@ -13,12 +13,12 @@ from finetune_api.status import FineTuneJobStatus, Phase
 from finetune_operator.cluster.cache import ClusterCache
 from finetune_operator.controller.work_queue import WorkQueue
 
-RECONCILE_SECONDS = Histogram("finetune_operator_reconcile_seconds", "Time for one pass over one job")
-RECONCILE_ERRORS = Counter("finetune_operator_reconcile_errors", "Passes that must be repeated", ["kind"])
+RECONCILE_SECONDS = Histogram("finetune_operator_reconcile_seconds", "Time to reconcile one job")
+RECONCILE_ERRORS = Counter("finetune_operator_reconcile_errors", "Reconciles that must be repeated", ["kind"])
 _ATTEMPTS_ENDED = Counter("finetune_operator_attempts_ended", "Attempts that ended, by cause", ["stage", "reason"])
 _JOBS = Gauge("finetune_operator_jobs", "Jobs in each phase", ["phase"])
 _GPUS = Gauge("finetune_operator_gpus", "GPUs of running jobs", ["gpu"])
-_QUEUE_DEPTH = Gauge("finetune_operator_queue_depth", "Jobs that wait for a pass")
+_QUEUE_DEPTH = Gauge("finetune_operator_queue_depth", "Jobs that wait to be reconciled")
 _LEADER = Gauge("finetune_operator_leader", "1 on the replica that holds the Lease")
 
 
@@ -31,14 +31,16 @@ def log_as_json(level: str) -> None:
 
 
 def count_transition(old: FineTuneJobStatus, new: FineTuneJobStatus) -> None:
-    if new.attempt and new.attempt.ended_at and not (old.attempt and old.attempt.ended_at):
-        _ATTEMPTS_ENDED.labels(new.attempt.stage, new.attempt.cause.reason if new.attempt.cause else "Done").inc()
+    had_ended = old.attempt and old.attempt.ended_at
+    if new.attempt and new.attempt.ended_at and not had_ended:
+        reason = new.attempt.cause.reason if new.attempt.cause else "Done"
+        _ATTEMPTS_ENDED.labels(new.attempt.stage, reason).inc()
 
 
 def _measure(cache: ClusterCache, queue: WorkQueue, *, leading: bool) -> None:
     """Only the leader counts jobs, so that a sum over replicas is right."""
     statuses = [job.status for job in cache.jobs.values()] if leading else []
-    phases = Tally(status.phase for status in statuses)
+    phases = collections.Counter(status.phase for status in statuses)
     for phase in Phase:
         _JOBS.labels(phase).set(phases[phase])
     _GPUS.clear()
@@ -52,7 +54,7 @@ def _measure(cache: ClusterCache, queue: WorkQueue, *, leading: bool) -> None:
 async def serve(
     port: int, cache: ClusterCache, queue: WorkQueue, leading: asyncio.Event, ready: Callable[[], bool]
 ) -> None:
-    """The process ends when any of its tasks does, so an answer from the event loop is proof of life."""
+    """The process ends when any of its tasks does, so /healthz only has to show that the event loop runs."""
 
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="ok")

@@ -18,7 +18,7 @@ from finetune_operator.inputs.records import JobRecord
 from finetune_operator.manifests.pod import PROGRESS_PORT
 
 _POLLS_PER_SECOND = 10
-"""Over all jobs. Each poll causes at most one status write, so this limits those too."""
+"""The limit over all jobs. Each poll causes at most one status write, so it limits those too."""
 _LARGEST_ANSWER = 16_384
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 async def fetch_progress(session: aiohttp.ClientSession, url: URL) -> Progress | None:
-    """None for anything but a short, valid answer. An unreachable port never harms a job."""
+    """Returns None for anything but a short, valid answer, since an unreachable port must not harm the job."""
     try:
         async with session.get(url, allow_redirects=False, auto_decompress=False, timeout=_TIMEOUT) as response:
             body = b""
@@ -84,6 +84,7 @@ class Poller:
         for pod in self._cache.pods_of(job):
             if pod.attempt_uid == attempt.uid and pod.index == 0 and pod.alive and pod.address:
                 url = URL.build(scheme="http", host=pod.address, port=PROGRESS_PORT, path="/progress")
-                if (progress := await fetch_progress(session, url)) and progress != self.latest(job):
+                progress = await fetch_progress(session, url)
+                if progress and progress != self.latest(job):
                     self._answers[uid] = _Answer(attempt.uid, progress)
                     self._enqueue(uid)

@@ -1,4 +1,4 @@
-"""One pass over one job: observe, clean up, decide, create, and write the status once."""
+"""Reconciles one job: observe, clean up, decide, create, and write the status once."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class RefusedError(Exception):
-    """The cluster will not have an object. Quota may free up or the spec may be edited, so it is tried again."""
+    """The API server refused to create an object. It is retried, since quota may free up or the spec be edited."""
 
     def __init__(self, reason: Reason, message: str) -> None:
         self.cause = Cause(reason=reason, message=message, field="spec.pod")
@@ -44,9 +44,10 @@ class Reconciler:
         while True:
             uid = await self._queue.take()
             await leading.wait()
-            self._queue.done(uid, retry=not await self._try(uid))
+            done = await self._reconcile_safely(uid)
+            self._queue.done(uid, retry=not done)
 
-    async def _try(self, uid: str) -> bool:
+    async def _reconcile_safely(self, uid: str) -> bool:
         job = self._cache.jobs.get(uid)
         if job is None or job.deleting:
             return True
@@ -64,7 +65,7 @@ class Reconciler:
         return False
 
     async def reconcile(self, job: JobRecord) -> bool:
-        """False if it should be repeated after a pause."""
+        """Returns False if the job should be reconciled again after a backoff."""
         observed = self._cache.observe(job, datetime.now(UTC).replace(microsecond=0))
         observed = replace(observed, progress=self._poller.latest(job))
         cleanup = plan_cleanup(observed)
@@ -73,20 +74,24 @@ class Reconciler:
             return True
 
         decision = decide(observed)
-        status, accepted = decision.status, True
+        status = decision.status
+        refused = False
         if decision.create:
             try:
-                status = with_new_attempt(status, await self._launch(job, decision))
+                child = await self._launch(job, decision)
+                status = with_new_attempt(status, child)
             except RefusedError as refusal:
-                status, accepted = as_pending(status, refusal.cause), False
-        self._count_unplaced_pods(observed, status)
+                status = as_pending(status, refusal.cause)
+                refused = True
+        self._reserve_for_unplaced_pods(observed, status)
         await self._write(job, with_conditions(status, job.generation, observed.now))
         await self._annotate_image_id(observed)
 
-        moments = [*decision.wake_at, *cleanup.wake_at]
-        if wake_at := min((moment for moment in moments if moment and moment > observed.now), default=None):
-            self._queue.add(job.uid, (wake_at - datetime.now(UTC)).total_seconds() + 0.01)
-        return accepted
+        future = [moment for moment in (*decision.wake_at, *cleanup.wake_at) if moment and moment > observed.now]
+        if future:
+            delay = (min(future) - datetime.now(UTC)).total_seconds()
+            self._queue.add(job.uid, delay + 0.01)  # The margin keeps the timer from firing just before its time.
+        return not refused
 
     async def _remove(self, job: JobRecord, cleanup: Cleanup) -> None:
         if cleanup.job_expired:
@@ -102,16 +107,18 @@ class Reconciler:
         )
 
     async def _delete_pod(self, job: JobRecord, name: str, uid: str, grace: int | None) -> None:
-        if (pod := await self._api.delete(PODS, job.namespace, name, uid, grace)) and pod["kind"] == PODS.name:
+        pod = await self._api.delete(PODS, job.namespace, name, uid, grace)
+        if pod and pod["kind"] == PODS.name:  # The API server may answer with a Status instead.
             self._cache.stores[PODS].put(pod)
 
     async def _launch(self, job: JobRecord, decision: Decision) -> Child:
-        # Before the first await, so that a job planned in the meantime sees these GPUs as spoken for.
+        # The GPUs are reserved before the first await, so that a job planned in the meantime does not count on them.
         if plan := decision.status.plan:
             self._cache.fleet.expect(job.uid, plan, plan.nodes)
-        created = [await self._create(job, manifest) for manifest in decision.create][-1]
-        self._cache.stores[_KINDS[created["kind"]]].put(created)
-        return Child.read(created)
+        created = [await self._create(job, manifest) for manifest in decision.create]
+        child = created[-1]
+        self._cache.stores[_KINDS[child["kind"]]].put(child)
+        return Child.read(child)
 
     async def _create(self, job: JobRecord, manifest: Body) -> Body:
         kind, name = _KINDS[manifest["kind"]], manifest["metadata"]["name"]
@@ -131,16 +138,21 @@ class Reconciler:
     async def _annotate_image_id(self, observed: Observed) -> None:
         """Tells rank 0 the digest of its image, for run.json."""
         job, attempt = observed.job, observed.job.status.attempt
-        for pod in observed.pods_of(attempt) if attempt and attempt.stage == "train" else ():
+        if attempt is None or attempt.stage != "train":
+            return
+        for pod in observed.pods_of(attempt):
             if pod.index == 0 and pod.running and pod.alive and pod.unannotated_image_id:
                 change = {"metadata": {"uid": pod.uid, "annotations": {IMAGE_ANNOTATION: pod.unannotated_image_id}}}
                 try:
-                    self._cache.stores[PODS].put(await self._api.merge(PODS.path(job.namespace, pod.name), change))
-                except UNAVAILABLE as error:  # The job goes on without it, and the next pass tries again.
-                    logger.warning("Cannot note the image on the pod %s: %r", pod.name, error, extra=job.log_fields)
+                    annotated = await self._api.merge(PODS.path(job.namespace, pod.name), change)
+                    self._cache.stores[PODS].put(annotated)
+                except UNAVAILABLE as error:  # The job goes on without it, and the next reconcile tries again.
+                    logger.warning("Cannot annotate the pod %s: %r", pod.name, error, extra=job.log_fields)
 
-    def _count_unplaced_pods(self, observed: Observed, status: FineTuneJobStatus) -> None:
-        uid, attempt, unplaced = observed.job.uid, status.attempt, 0
+    def _reserve_for_unplaced_pods(self, observed: Observed, status: FineTuneJobStatus) -> None:
+        """Reserves GPUs in the planner's fleet for the attempt's pods that the scheduler has not placed yet."""
+        uid, attempt = observed.job.uid, status.attempt
+        unplaced = 0
         if status.plan and attempt and attempt.ended_at is None and uid in self._cache.jobs:
             unplaced = status.plan.nodes - sum(pod.node is not None for pod in observed.pods_of(attempt))
         if status.plan and unplaced > 0:
@@ -152,7 +164,7 @@ class Reconciler:
         if status == job.status:
             return
         operations: list[Body] = [
-            # Refused if the job has changed since it was read, so nothing is ever decided twice.
+            # The write is refused if the job has changed since it was read, so no transition happens twice.
             {"op": "replace", "path": "/metadata/resourceVersion", "value": job.resource_version},
             {"op": "add", "path": "/status", "value": status.to_wire()},
         ]

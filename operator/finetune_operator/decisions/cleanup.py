@@ -1,4 +1,4 @@
-"""What to delete. It follows from the stored status alone, so evidence is always saved before its pod goes."""
+"""Decides what to delete. It uses only the stored status, so a pod's report is always saved before the pod goes."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -22,7 +22,8 @@ class Cleanup:
 
 
 def plan_cleanup(observed: Observed) -> Cleanup:
-    status, spec, cleanup = observed.job.status, observed.job.spec, Cleanup()
+    status, spec = observed.job.status, observed.job.spec
+    cleanup = Cleanup()
     if status.completion_time and isinstance(spec, FineTuneJobSpec) and spec.ttl_seconds_after_finished is not None:
         expiry = after(status.completion_time, spec.ttl_seconds_after_finished)
         cleanup.job_expired = observed.now >= expiry
@@ -42,14 +43,14 @@ def plan_cleanup(observed: Observed) -> Cleanup:
 
 
 def _kept_for_logs(observed: Observed, attempt: Attempt, child: Child, wound_down_at: datetime) -> bool:
-    """An attempt that ended by itself stays until the next one starts, provided that it holds nothing."""
+    """An attempt that ended by itself is kept until the next one starts, unless some of its pods keep running."""
     pods = [pod for pod in observed.pods_of(attempt) if not pod.gone and pod.deleted_at is None]
-    holds_nothing = not any(pod.alive for pod in pods) or observed.now < wound_down_at
-    return not child.suspended and any(pod.ended for pod in pods) and holds_nothing
+    lingers = any(pod.alive for pod in pods) and observed.now >= wound_down_at
+    return not child.suspended and any(pod.ended for pod in pods) and not lingers
 
 
 def _unable_to_save(observed: Observed, attempt: Attempt) -> list[PodRecord]:
-    """A checkpoint takes all ranks. Without one of them, the rest would only sit out their grace period."""
+    """A checkpoint needs every rank. Once one is gone, the others would only wait out their grace period."""
     pods = observed.pods_of(attempt)
 
     def is_dead(pod: PodRecord) -> bool:
@@ -57,7 +58,7 @@ def _unable_to_save(observed: Observed, attempt: Attempt) -> list[PodRecord]:
             return observed.is_lost(pod)
         return pod.outcome is None or pod.outcome.result == "failed"
 
-    never_whole = attempt.running_since is None and any(pod.alive and not pod.running for pod in pods)
-    if attempt.cause is None or not (never_whole or any(map(is_dead, pods))):
+    never_all_started = attempt.running_since is None and any(pod.alive and not pod.running for pod in pods)
+    if attempt.cause is None or not (never_all_started or any(map(is_dead, pods))):
         return []
     return [pod for pod in pods if pod.alive and (pod.grace_seconds is None or pod.grace_seconds > SHORT_GRACE_SECONDS)]

@@ -18,7 +18,7 @@ def hardware(plan: Plan) -> str:
 
 def _conditions(status: FineTuneJobStatus, generation: int, now: datetime) -> list[Condition]:
     previous = {(old.type, old.status == "True"): old.last_transition_time for old in status.conditions}
-    present = str(status.reason or status.phase), status.message
+    current = str(status.reason or status.phase), status.message
 
     def condition(kind: str, *, holds: bool, because: tuple[str, str]) -> Condition:
         return Condition(
@@ -30,15 +30,13 @@ def _conditions(status: FineTuneJobStatus, generation: int, now: datetime) -> li
             observed_generation=generation,
         )
 
-    milestones = [
-        condition(kind, holds=reached, because=(kind, "") if reached else present)
-        for kind, reached in (("Prepared", status.facts is not None), ("Planned", status.plan is not None))
-    ]
-    phases = [
-        condition(kind, holds=status.phase == kind, because=present if status.phase == kind else (status.phase, ""))
-        for kind in (Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED)
-    ]
-    return milestones + phases
+    conditions = []
+    for kind, reached in (("Prepared", status.facts is not None), ("Planned", status.plan is not None)):
+        conditions.append(condition(kind, holds=reached, because=(kind, "") if reached else current))
+    for phase in (Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED):
+        holds = status.phase == phase
+        conditions.append(condition(phase, holds=holds, because=current if holds else (status.phase, "")))
+    return conditions
 
 
 def _summary(status: FineTuneJobStatus) -> Summary:
@@ -56,7 +54,8 @@ def _summary(status: FineTuneJobStatus) -> Summary:
 
 
 def _duration(seconds: int) -> str:
-    minutes, hours = seconds // 60, seconds // 3600
+    minutes = seconds // 60
+    hours = minutes // 60
     if hours >= 48:
         return f"{hours // 24}d{hours % 24:02}h"
     if hours:

@@ -5,7 +5,7 @@ from pydantic import ValidationError
 from finetune_api.reasons import Reason
 from finetune_api.status import Cause, FineTuneJobStatus
 from finetune_operator.decisions.endings import as_failed, as_succeeded
-from finetune_operator.decisions.launch import between_attempts, order, with_new_attempt
+from finetune_operator.decisions.launch import attempt_order, between_attempts, with_new_attempt
 from finetune_operator.decisions.observed import Decision, Observed, after
 from finetune_operator.decisions.supervise import supervise
 from finetune_operator.decisions.updates import changed
@@ -17,15 +17,19 @@ def decide(observed: Observed) -> Decision:
         return Decision(status)
     if isinstance(observed.job.spec, ValidationError):
         return Decision(as_failed(observed, status, _invalid(observed.job.spec)))
-    newest = max(observed.children, key=order, default=None)
-    if newest and order(newest) > order(status.attempt):  # It was created, but the status was not written.
+    newest = max(observed.children, key=attempt_order, default=None)
+    if newest and attempt_order(newest) > attempt_order(status.attempt):
+        # The operator stopped after it had created this child and before it wrote the status.
         return Decision(with_new_attempt(status, newest))
     if decision := _after_export(observed, status):
         return decision
 
-    spec, start = observed.spec, status.start_time or observed.now
+    spec = observed.spec
+    start = status.start_time or observed.now
     status = changed(status, start_time=start)
-    deadline = after(start, spec.active_deadline_seconds) if spec.active_deadline_seconds and not spec.suspend else None
+    deadline = None
+    if spec.active_deadline_seconds and not spec.suspend:
+        deadline = after(start, spec.active_deadline_seconds)
     if deadline and observed.now >= deadline:
         message = (
             f"Not done after {spec.active_deadline_seconds} s. A new job on this output resumes from its checkpoint."
@@ -46,11 +50,11 @@ def _invalid(error: ValidationError) -> Cause:
 
 
 def _after_export(observed: Observed, status: FineTuneJobStatus) -> Decision | None:
-    """Only an outcome that says so is success. Pods that were all evicted can still make a complete Job."""
+    """Only a pod that reports the export means success, since a Job can also complete when its pods are evicted."""
     attempt = status.attempt
     if not attempt or not any(pod.outcome and pod.outcome.result == "exported" for pod in observed.pods_of(attempt)):
         return None
-    # The first pod brings the final figures, which whoever waits for Succeeded expects to find.
+    # Rank 0's pod reports the final metrics, which should be in the status by the time that it says Succeeded.
     since = attempt.stopping_since or observed.now
     latest = after(since, observed.settings.timing.settle)
     if observed.now < latest and any(pod.index == 0 for pod in observed.still_working(attempt)):
@@ -59,20 +63,24 @@ def _after_export(observed: Observed, status: FineTuneJobStatus) -> Decision | N
 
 
 def _with_reports(observed: Observed, status: FineTuneJobStatus) -> FineTuneJobStatus:
-    """Copies rank 0's latest word into the status: its outcome if it has ended, else its answer to the last poll."""
-    if status.attempt is None:
+    """Copies rank 0's latest report into the status: its outcome if it has ended, or else its last polled progress."""
+    attempt = status.attempt
+    if attempt is None:
         return status
-    first = next((pod for pod in observed.pods_of(status.attempt) if pod.index == 0), None)
+    first = next((pod for pod in observed.pods_of(attempt) if pod.index == 0), None)
     outcome = first.outcome if first else None
     if outcome and outcome.result == "exported" and status.facts is None:
         status = changed(status, facts=outcome.facts)
-    report = (outcome and outcome.progress) or (observed.progress if first and first.alive else None)
-    if report is None or status.attempt is None:
+    report = outcome.progress if outcome else None
+    if report is None and first and first.alive:
+        report = observed.progress
+    if report is None:
         return status
+    resumed_from_step = report.resumed_from_step or attempt.resumed_from_step
     return changed(
         status,
         runtime=report.runtime or status.runtime,
         progress=report.progress or status.progress,
         checkpoint=report.checkpoint or status.checkpoint,
-        attempt=changed(status.attempt, resumed_from_step=report.resumed_from_step or status.attempt.resumed_from_step),
+        attempt=changed(attempt, resumed_from_step=resumed_from_step),
     )

@@ -1,4 +1,4 @@
-"""The Events that a change of status is worth."""
+"""The Events to post for a change of status."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from finetune_operator.decisions.conditions import hardware
 from finetune_operator.decisions.updates import followed_by
 from finetune_operator.placement.quantities import count
 
+# Any other reason makes a Warning.
 _ROUTINE = (None, Reason.WAITING_FOR_QUEUE, Reason.SUSPENDED)
 
 
@@ -31,7 +32,8 @@ def _milestones(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Even
         counts = f"{data.examples} examples with {data.tokens} tokens from {data.rows} rows ({data.format})"
         yield Event("Prepared", f"{counts}; {data.dropped} rows dropped, {data.truncated} examples cut.")
         yield from (Event("DataWarning", warning, warning=True) for warning in data.warnings)
-    if (attempt := new.attempt) and attempt.uid != (old.attempt and old.attempt.uid):
+    attempt = new.attempt
+    if attempt and (old.attempt is None or old.attempt.uid != attempt.uid):
         if (plan := new.plan) is None:
             yield Event("Preparing", f"Created the pod {attempt.name}.")
         else:
@@ -56,7 +58,9 @@ def _state(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]:
         return
     message = followed_by(new.message, f"Field: {new.field}.") if new.field else new.message
     if new.phase == Phase.RESTARTING and new.reason not in _ROUTINE:
-        price = f"Restart {new.restarts} of the budget." if new.restarts > old.restarts else "No restart is charged."
-        message = followed_by(message, price)
+        if new.restarts > old.restarts:
+            message = followed_by(message, f"This is restart {new.restarts} of those that spec.maxRestarts allows.")
+        else:
+            message = followed_by(message, "This restart does not count against spec.maxRestarts.")
     if new.reason or new.phase in (Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED):
         yield Event(str(new.reason or new.phase), message, warning=new.reason not in _ROUTINE)

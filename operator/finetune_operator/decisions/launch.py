@@ -22,8 +22,9 @@ def between_attempts(observed: Observed, status: FineTuneJobStatus) -> Decision:
         return Decision(status, wake_at=[observed.lost_at(pod) for pod in remaining])
     if observed.spec.suspend:
         saved = f" at the checkpoint of step {status.checkpoint.step}" if status.checkpoint else ""
-        message = f"Suspended{saved}. Set spec.suspend to false to go on."
-        return Decision(with_phase(changed(status, start_time=None), Phase.SUSPENDED, message))
+        message = f"Suspended{saved}. Set spec.suspend to false to resume."
+        status = changed(status, start_time=None)  # The deadline counts afresh from the resume.
+        return Decision(with_phase(status, Phase.SUSPENDED, message))
     if attempt and attempt.retry_at and observed.now < attempt.retry_at and status.phase != Phase.SUSPENDED:
         return Decision(status, wake_at=[attempt.retry_at])
     try:
@@ -46,13 +47,15 @@ def _next_attempt(observed: Observed, status: FineTuneJobStatus) -> Decision:
     number = status.attempt.number + 1 if status.attempt and status.attempt.stage == stage else 1
     if stage == "prepare":
         image = settings.placement.images.cpu
-        return Decision(status, create=[prepare_pod(job, spec, number, image, place_prepare(observed), settings)])
+        pod = prepare_pod(job, spec, number, image, place_prepare(observed), settings)
+        return Decision(status, create=[pod])
     plan = make_plan(observed, status)
-    return Decision(changed(status, plan=plan), create=[service(job), training_job(job, spec, number, plan, settings)])
+    manifests = [service(job), training_job(job, spec, number, plan, settings)]
+    return Decision(changed(status, plan=plan), create=manifests)
 
 
 def with_new_attempt(status: FineTuneJobStatus, child: Child) -> FineTuneJobStatus:
-    """The status once the object behind a new attempt exists."""
+    """The status once a new attempt's pod or Job exists."""
     attempt = Attempt(
         stage=child.stage,
         number=child.number,
@@ -67,5 +70,6 @@ def with_new_attempt(status: FineTuneJobStatus, child: Child) -> FineTuneJobStat
     return with_phase(status, Phase.QUEUED, STARTING)
 
 
-def order(attempt: Attempt | Child | None) -> tuple[bool, int]:
+def attempt_order(attempt: Attempt | Child | None) -> tuple[bool, int]:
+    """A sort key that puts attempts in the order in which they are made."""
     return (attempt.stage == "train", attempt.number) if attempt else (False, 0)

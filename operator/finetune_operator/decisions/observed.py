@@ -15,7 +15,7 @@ from finetune_operator.placement import Fleet
 
 @dataclass(frozen=True)
 class Observed:
-    """One job and its surroundings at one moment."""
+    """One job, and everything in the cluster that concerns it, at one moment."""
 
     job: JobRecord
     now: datetime
@@ -26,7 +26,7 @@ class Observed:
     claims: Mapping[str, ClaimRecord] = field(default_factory=dict)
     nodes_down_since: Mapping[str, datetime] = field(default_factory=dict)
     progress: Progress | None = None
-    """The latest answer of the present attempt's rank 0."""
+    """The latest answer of the current attempt's rank 0."""
     warnings: Mapping[str, Notice] = field(default_factory=dict)
     """The latest warning Event about each child or pod, by UID."""
 
@@ -44,18 +44,18 @@ class Observed:
     def lost_at(self, pod: PodRecord) -> datetime | None:
         """When the pod's node counts as lost, if it stays down."""
         since = self.nodes_down_since.get(pod.node or "")
-        return since and after(since, self.settings.timing.node_loss)
+        return after(since, self.settings.timing.node_loss) if since else None
 
     def is_lost(self, pod: PodRecord) -> bool:
         lost_at = self.lost_at(pod)
         return lost_at is not None and lost_at <= self.now
 
     def still_working(self, attempt: Attempt) -> list[PodRecord]:
-        """The pods worth waiting for. Those on a lost node may never report their end."""
+        """The pods that have not ended, without those on a lost node, which may never report their end."""
         return [pod for pod in self.pods_of(attempt) if pod.alive and not self.is_lost(pod)]
 
     def jitter(self, attempt: Attempt) -> float:
-        """From 0 to 1. It differs between jobs and attempts, and survives a restart of the operator."""
+        """A pseudo-random number from 0 to 1 for this attempt, which stays the same when the operator restarts."""
         return hashlib.sha256(f"{self.job.uid}/{attempt.number}".encode()).digest()[0] / 255
 
 
@@ -63,7 +63,7 @@ class Observed:
 class Decision:
     status: FineTuneJobStatus
     create: Sequence[Body] = ()
-    """The last of these is the object behind a new attempt."""
+    """The objects to create, in order. The last is the new attempt's pod or Job."""
     wake_at: Sequence[datetime | None] = ()
     """Moments at which to decide again even if nothing changes."""
 

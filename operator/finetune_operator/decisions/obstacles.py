@@ -10,8 +10,8 @@ from finetune_operator.decisions.planning import plan_elsewhere
 from finetune_operator.inputs.records import Notice, PodRecord
 from finetune_operator.manifests.children import VOLCANO
 
-# A container that cannot start keeps its pod's GPUs, and those of its peers.
-HOLDS_GPUS = (
+# While a container cannot start, its pod and all of its peers keep their GPUs, so these have a time limit.
+HOLD_GPUS_IDLE = (
     Reason.IMAGE_PULL_FAILED,
     Reason.SECRET_NOT_FOUND,
     Reason.CONTAINER_NOT_STARTED,
@@ -29,28 +29,27 @@ def find_obstacle(observed: Observed, attempt: Attempt, expected_pods: int) -> C
         return Cause(reason=Reason.WAITING_FOR_QUEUE, message=message)
     if len(pods) < expected_pods and attempt.stage == "train" and (warning := observed.warnings.get(attempt.uid)):
         return Cause(reason=Reason.ADMISSION_REFUSED, message=warning.message, field="spec.pod")
-    found = [obstacle for pod in pods if (obstacle := _of_pod(observed, pod, attempt))]
-    return min(found, key=lambda cause: cause.reason not in HOLDS_GPUS, default=None)
+    found = [obstacle for pod in pods if (obstacle := _obstacle_of_pod(observed, pod, attempt))]
+    return min(found, key=lambda cause: cause.reason not in HOLD_GPUS_IDLE, default=None)
 
 
-def _of_pod(observed: Observed, pod: PodRecord, attempt: Attempt) -> Cause | None:
+def _obstacle_of_pod(observed: Observed, pod: PodRecord, attempt: Attempt) -> Cause | None:
     def cause(reason: Reason, notice: Notice, field: str | None) -> Cause:
         return Cause(reason=reason, message=notice.message or notice.reason, field=field, pod=pod.name)
 
     if pod.unscheduled and pod.unscheduled.reason == "SchedulingGated":
         return cause(Reason.WAITING_FOR_QUEUE, pod.unscheduled, None)
     if pod.unscheduled:
-        return cause(
-            Reason.UNSCHEDULABLE, pod.unscheduled, "spec.resources" if attempt.stage == "train" else "spec.pod"
-        )
+        field = "spec.resources" if attempt.stage == "train" else "spec.pod"
+        return cause(Reason.UNSCHEDULABLE, pod.unscheduled, field)
     if pod.waiting is None:
         return None
     if pod.waiting.reason in _PULL_ERRORS:
         return cause(Reason.IMAGE_PULL_FAILED, pod.waiting, "spec.pod.image")
     if pod.waiting.reason not in _ORDINARY_WAITS:
         if "secret" in pod.waiting.message.lower():
-            whole = (source.secret_ref.name for source in observed.spec.pod.env_from if source.secret_ref)
-            field = "envFrom" if any(f'"{name}"' in pod.waiting.message for name in whole) else "env"
+            env_from = [source.secret_ref.name for source in observed.spec.pod.env_from if source.secret_ref]
+            field = "envFrom" if any(f'"{name}"' in pod.waiting.message for name in env_from) else "env"
             return cause(Reason.SECRET_NOT_FOUND, pod.waiting, f"spec.pod.{field}")
         return cause(Reason.CONTAINER_NOT_STARTED, pod.waiting, "spec.pod")
     if (warning := observed.warnings.get(pod.uid)) is None:
@@ -62,6 +61,7 @@ def _of_pod(observed: Observed, pod: PodRecord, attempt: Attempt) -> Cause | Non
 
 
 def late_pods(pods: Sequence[PodRecord]) -> str | None:
+    """A message that names the pods that the others wait for, if some run and some do not."""
     late = [pod for pod in pods if not pod.running]
     if not late or len(late) == len(pods):
         return None
@@ -69,8 +69,8 @@ def late_pods(pods: Sequence[PodRecord]) -> str | None:
     return f"Waiting for pod {late[0].name} on node {late[0].node or '(none yet)'}{more}."
 
 
-def release(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> Cause | list[datetime]:
-    """Why to let go of a training attempt that the scheduler does not place, or else when to look again."""
+def release_or_wait(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> Cause | list[datetime]:
+    """For an attempt that is not fully scheduled: the cause for giving up its nodes, or else when to look again."""
     child, timing = observed.child_of(attempt), observed.settings.timing
     if not (status.plan and attempt.blocked_since and child) or child.queued:
         return []
@@ -83,7 +83,7 @@ def release(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> 
     placed = sum(pod.node is not None for pod in pods)
     if not 0 < placed < status.plan.nodes or observed.spec.pod.scheduler_name == VOLCANO:
         return [replan_at]
-    # Two jobs that hold half a pool each must not let go, and come back, at the same moment.
+    # Two jobs that hold half a pool each must not both give up at the same moment.
     since = max([attempt.blocked_since, *(pod.placed_at for pod in pods if pod.placed_at)])
     release_at = after(since, timing.partly_scheduled * (1 + observed.jitter(attempt) / 2))
     if observed.now < release_at:

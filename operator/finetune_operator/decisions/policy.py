@@ -1,4 +1,4 @@
-"""Refuses what a job may not ask for, and what would lose its output."""
+"""Refuses a spec that the chart's security settings forbid, or whose output would be lost with its pod."""
 
 from pathlib import PurePosixPath
 from posixpath import normpath
@@ -8,7 +8,7 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.pod import PodSpec
 from finetune_api.uris import parse_uri
-from finetune_operator.inputs.settings import Security
+from finetune_operator.inputs.settings import SecuritySettings
 
 _CONFINEMENT_ANNOTATIONS = (
     "container.apparmor.security.beta.kubernetes.io/",
@@ -19,12 +19,12 @@ _GPU_RESOURCES = ("nvidia.com/gpu", "nvidia.com/mig-", "amd.com/")
 _DEVICE_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "AMD_VISIBLE_DEVICES")
 
 
-def check_policy(spec: FineTuneJobSpec, security: Security) -> None:
+def check_policy(spec: FineTuneJobSpec, security: SecuritySettings) -> None:
     if spec.model.trust_remote_code and not security.allow_remote_code:
         raise _not_allowed("a model's own code", "allowRemoteCode", "spec.model.trustRemoteCode")
     _check_allowances(spec.pod, security)
     _check_privileges(spec.pod)
-    _check_output_lasts(spec)
+    _check_output_persists(spec)
 
 
 def _not_allowed(what: str, value: str, field: str) -> JobError:
@@ -36,10 +36,11 @@ def _is_within(path: str, folder: str) -> bool:
     return PurePosixPath(normpath(path)).is_relative_to(normpath(folder))
 
 
-def _check_allowances(pod: PodSpec, security: Security) -> None:
+def _check_allowances(pod: PodSpec, security: SecuritySettings) -> None:
     if pod.image and not security.allow_custom_images:
         raise _not_allowed("an image of the job's choice", "allowCustomImages", "spec.pod.image")
-    if (account := pod.service_account_name) not in (None, "default", *security.allowed_service_accounts):
+    account = pod.service_account_name
+    if account not in (None, "default", *security.allowed_service_accounts):
         raise _not_allowed(f"the service account {account}", "allowedServiceAccounts", "spec.pod.serviceAccountName")
     for path in (volume.host_path.path for volume in pod.volumes if volume.host_path):
         if not any(_is_within(path, folder) for folder in security.allowed_host_paths):
@@ -63,16 +64,16 @@ def _check_privileges(pod: PodSpec) -> None:
             raise JobError(Reason.INVALID_SPEC, message, "spec.pod.resources")
 
 
-def _check_output_lasts(spec: FineTuneJobSpec) -> None:
+def _check_output_persists(spec: FineTuneJobSpec) -> None:
     output = parse_uri(spec.output.uri)
     if output.scheme != "path":
         return
-    lasting = {v.name for v in spec.pod.volumes if v.persistent_volume_claim or v.csi or v.host_path}
-    around = [mount for mount in spec.pod.volume_mounts if _is_within(output.path, mount.mount_path)]
-    innermost = max(around, key=lambda mount: len(normpath(mount.mount_path)), default=None)
-    if innermost is None or innermost.name not in lasting or innermost.read_only:
+    persistent = {v.name for v in spec.pod.volumes if v.persistent_volume_claim or v.csi or v.host_path}
+    enclosing = [mount for mount in spec.pod.volume_mounts if _is_within(output.path, mount.mount_path)]
+    innermost = max(enclosing, key=lambda mount: len(normpath(mount.mount_path)), default=None)
+    if innermost is None or innermost.name not in persistent or innermost.read_only:
         message = (
-            f"{output.path} would go with the pod. Use pvc:// or s3://, "
-            "or mount a lasting, writable volume there with spec.pod.volumes and volumeMounts."
+            f"{output.path} would be lost with the pod. Use pvc:// or s3://, "
+            "or mount a persistent, writable volume there with spec.pod.volumes and volumeMounts."
         )
         raise JobError(Reason.INVALID_SPEC, message, "spec.output.uri")

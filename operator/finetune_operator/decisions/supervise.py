@@ -1,4 +1,4 @@
-"""Follows an attempt from its creation until its end is settled."""
+"""Follows an attempt from its creation until the cause of its end is known."""
 
 from finetune_api.reasons import WOULD_REPEAT, Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase
@@ -6,10 +6,11 @@ from finetune_operator.decisions.causes import diagnose, is_conclusive
 from finetune_operator.decisions.endings import as_failed, restart_or_fail, with_attempt_ended
 from finetune_operator.decisions.launch import PREPARING, STARTING
 from finetune_operator.decisions.observed import Decision, Observed, after
-from finetune_operator.decisions.obstacles import HOLDS_GPUS, find_obstacle, late_pods, release
+from finetune_operator.decisions.obstacles import HOLD_GPUS_IDLE, find_obstacle, late_pods, release_or_wait
 from finetune_operator.decisions.updates import changed, with_phase
 
-_USUAL_SCHEDULING_SECONDS = 5  # A new claim binds, or a finished pod leaves its node.
+# A pod is often unschedulable for a moment, while a new claim binds or a finished pod leaves its node.
+_USUAL_SCHEDULING_SECONDS = 5
 _TRAINING = "Training."
 _SUSPENDING = Cause(reason=Reason.SUSPENDED, message="Stopping the pods, which save a checkpoint first.")
 
@@ -22,10 +23,12 @@ def supervise(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
     pods = observed.pods_of(attempt)
     outcome = pods[0].outcome if attempt.stage == "prepare" and pods else None
     if outcome and outcome.result == "prepared" and outcome.facts:
-        return Decision(changed(with_attempt_ended(observed, status, None), facts=outcome.facts, setbacks=0))
+        status = with_attempt_ended(observed, status, None)
+        return Decision(changed(status, facts=outcome.facts, setbacks=0))
     cause = diagnose(observed, attempt, expected_pods(status))
     if observed.spec.suspend and not (cause and cause.reason in WOULD_REPEAT):
-        return Decision(with_phase(with_attempt_ended(observed, status, _SUSPENDING), status.phase, _SUSPENDING))
+        status = with_attempt_ended(observed, status, _SUSPENDING)
+        return Decision(with_phase(status, status.phase, _SUSPENDING))
     if cause:
         decision = _stopping(observed, status, attempt, cause)
     elif attempt.running_since or sum(pod.running for pod in pods) >= expected_pods(status):
@@ -36,7 +39,7 @@ def supervise(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
 
 
 def _stopping(observed: Observed, status: FineTuneJobStatus, attempt: Attempt, cause: Cause) -> Decision:
-    """The first pod to exit often only saw a peer go. The others, or the node controller, may know why."""
+    """The first pod to exit has often only lost a peer, so this waits for the other pods and the node controller."""
     since = attempt.stopping_since or observed.now
     settled_at = after(since, observed.settings.timing.settle)
     if not is_conclusive(cause) and observed.still_working(attempt) and observed.now < settled_at:
@@ -61,20 +64,22 @@ def _running(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) ->
 def _starting(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> Decision:
     phase, waiting = (Phase.PREPARING, PREPARING) if attempt.stage == "prepare" else (Phase.QUEUED, STARTING)
     obstacle = find_obstacle(observed, attempt, expected_pods(status))
-    worth_telling_at = after(attempt.created_at, _USUAL_SCHEDULING_SECONDS)
-    if obstacle is None or (obstacle.reason == Reason.UNSCHEDULABLE and observed.now < worth_telling_at):
+    report_at = after(attempt.created_at, _USUAL_SCHEDULING_SECONDS)
+    if obstacle is None or (obstacle.reason == Reason.UNSCHEDULABLE and observed.now < report_at):
         status = changed(status, attempt=changed(attempt, blocked_since=None))
         state = late_pods(observed.pods_of(attempt)) or waiting
-        return Decision(with_phase(status, phase, state), wake_at=[worth_telling_at] if obstacle else [])
-    since = (attempt.blocked_since if obstacle.reason == status.reason else None) or observed.now
+        return Decision(with_phase(status, phase, state), wake_at=[report_at] if obstacle else [])
+    since = observed.now
+    if attempt.blocked_since and obstacle.reason == status.reason:
+        since = attempt.blocked_since
     attempt = changed(attempt, blocked_since=since)
     status = with_phase(changed(status, attempt=attempt), phase, obstacle)
-    if obstacle.reason in HOLDS_GPUS:
+    if obstacle.reason in HOLD_GPUS_IDLE:
         give_up_at = after(since, observed.settings.timing.container_start)
         if observed.now >= give_up_at:
             return Decision(as_failed(observed, status, obstacle))
         return Decision(status, wake_at=[give_up_at])
-    verdict = release(observed, status, attempt)
+    verdict = release_or_wait(observed, status, attempt)
     if isinstance(verdict, Cause):
         return Decision(restart_or_fail(observed, status, attempt, verdict))
     return Decision(status, wake_at=verdict)

@@ -89,7 +89,7 @@ class JobRecord:
 
 @dataclass(frozen=True, slots=True)
 class Child:
-    """The object behind an attempt: the prepare pod, or the trainer pods' Job."""
+    """The child object of one attempt: the prepare pod, or the trainer pods' Job."""
 
     stage: Stage
     number: int
@@ -99,8 +99,10 @@ class Child:
     plan_json: str | None = None
     deleting: bool = False
     queued: bool = False
+    """Whether Kueue decides when the Job runs."""
     suspended: bool = False
     finishing: bool = False
+    """Whether the Job controller has decided that the Job has failed or is complete."""
 
     @classmethod
     def read(cls, body: Body) -> Self:
@@ -125,7 +127,7 @@ class Child:
 
 @dataclass(frozen=True, slots=True)
 class Notice:
-    """A reason and a message, in Kubernetes' own words."""
+    """The reason and message of a Kubernetes condition, container state or Event."""
 
     reason: str
     message: str
@@ -173,19 +175,22 @@ class PodRecord:
     deleted_at: datetime | None = None
     grace_seconds: int | None = None
     unannotated_image_id: str | None = None
-    """The digest of the image that runs, until the pod's annotation holds it."""
+    """The digest of the running image, or None once the pod's annotation holds it."""
     gone: bool = False
-    """It no longer exists. The record is kept a while, since a deleted pod takes its evidence with it."""
+    """Whether the pod no longer exists. Its record is kept for a while, to tell why its attempt ended."""
 
     @classmethod
     def read(cls, body: Body) -> Self:
         metadata, status = body["metadata"], body.get("status", {})
         containers = {entry["name"]: entry for entry in status.get("containerStatuses", ())}
-        container, annotations = containers.get(labels.CONTAINER, {}), metadata.get("annotations", {})
-        state, image = container.get("state", {}), container.get("imageID") or None
-        # The kubelet names itself in the pod's own reason when it evicts or rejects a pod.
+        container = containers.get(labels.CONTAINER, {})
+        state = container.get("state", {})
+        image = container.get("imageID") or None
+        annotations = metadata.get("annotations", {})
+        # When the kubelet evicts or rejects a pod, it says why in status.reason and not in a condition.
         by_kubelet = status if status.get("phase") == "Failed" and status.get("reason") else None
         placed = _conditions(body, "True").get("PodScheduled", {}).get("lastTransitionTime")
+        # deletionTimestamp is the end of the grace period, and not the time of the request.
         deadline, grace = metadata.get("deletionTimestamp"), metadata.get("deletionGracePeriodSeconds")
         return cls(
             name=metadata["name"],
@@ -216,7 +221,7 @@ class PodRecord:
 
 
 def node_terms(volume: Body) -> list[Body]:
-    """The nodes that can reach a PersistentVolume. Empty if all can."""
+    """The node affinity terms of a PersistentVolume. Empty if every node can mount it."""
     return volume["spec"].get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms") or []
 
 

@@ -9,14 +9,14 @@ from finetune_api.spec.pod import PodResources, Reference
 from finetune_operator.placement import PlacementSettings
 
 
-class Security(ApiModel):
+class SecuritySettings(ApiModel):
     allow_remote_code: bool = True
     allow_custom_images: bool = True
     allowed_service_accounts: list[str] = []
     allowed_host_paths: list[str] = []
 
 
-class Trainer(ApiModel):
+class TrainerSettings(ApiModel):
     image_pull_policy: str = "IfNotPresent"
     image_pull_secrets: list[Reference] = []
     pod_security_context: dict[str, Any] = {}
@@ -24,8 +24,8 @@ class Trainer(ApiModel):
     train_on_cpu: bool = False
 
 
-class Timing(ApiModel):
-    """In seconds."""
+class TimingSettings(ApiModel):
+    """Every value is in seconds."""
 
     grace_period: int = Field(default=120, ge=1)
     node_loss: int = Field(default=10, ge=0)
@@ -40,7 +40,7 @@ class Timing(ApiModel):
 class Settings(ApiModel):
     namespaces: list[str] = []
     log_level: Literal["debug", "info", "warning", "error"] = "info"
-    security: Security = Security()
-    trainer: Trainer = Trainer()
-    timing: Timing = Timing()
+    security: SecuritySettings = SecuritySettings()
+    trainer: TrainerSettings = TrainerSettings()
+    timing: TimingSettings = TimingSettings()
     placement: PlacementSettings = PlacementSettings()

@@ -16,13 +16,15 @@ from finetune_operator.manifests.pod import PROGRESS_PORT, pod_metadata, pod_spe
 from finetune_operator.manifests.volumes import IMAGE_ID_MOUNT, IMAGE_ID_VOLUME, claim_folders, config_map_folders
 
 VOLCANO = "volcano"
-_STEM_LENGTH = 40  # leaves room for the hash, the attempt and the pod's index in a 63-character host name
+_STEM_LENGTH = 40  # This leaves room for the hash, the attempt and the pod's index in a 63-character host name.
 
 
 def base_name(job: JobRecord) -> str:
     """A DNS label. The hash of the UID keeps jobs apart whose names start alike, or that reuse a name."""
     stem = job.name.replace(".", "-")
-    stem = (stem if stem[0].isalpha() else f"ftj-{stem}")[:_STEM_LENGTH].rstrip("-")
+    if not stem[0].isalpha():
+        stem = f"ftj-{stem}"
+    stem = stem[:_STEM_LENGTH].rstrip("-")
     return f"{stem}-{hashlib.sha256(job.uid.encode()).hexdigest()[:6]}"
 
 
@@ -43,7 +45,7 @@ def attempt_labels(job: JobRecord, stage: Stage, number: int) -> dict[str, str]:
 
 
 def owned(job: JobRecord, name: str) -> Body:
-    """The metadata of an object that goes when the job goes."""
+    """The metadata of an object that is garbage-collected with the job."""
     owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": job.uid}
     return {
         "name": name,
@@ -110,7 +112,7 @@ def training_job(job: JobRecord, spec: FineTuneJobSpec, number: int, plan: Plan,
             "completions": plan.nodes,
             "parallelism": plan.nodes,
             "suspend": KUEUE_QUEUE in queue_labels,
-            # torchrun cannot take in a replaced pod, so any loss ends the Job and the operator starts the next.
+            # torchrun cannot take in a replaced pod, so losing any pod ends the Job and the operator starts the next.
             "backoffLimit": 0,
             "podFailurePolicy": {
                 "rules": [{"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}]
@@ -124,7 +126,7 @@ def training_job(job: JobRecord, spec: FineTuneJobSpec, number: int, plan: Plan,
 
 
 def _trainer_pod(job: JobRecord, spec: FineTuneJobSpec, number: int, plan: Plan, settings: Settings) -> Body:
-    # A lone pod needs no DNS.
+    # A single pod has its rendezvous on loopback, and so does not depend on DNS.
     first_pod = f"{attempt_name(job, 'train', number)}-0.{base_name(job)}" if plan.nodes > 1 else "127.0.0.1"
     assignment = _assignment(
         job,
@@ -145,6 +147,6 @@ def _trainer_pod(job: JobRecord, spec: FineTuneJobSpec, number: int, plan: Plan,
         pod["schedulerName"] = spec.pod.scheduler_name
     if plan.nodes > 1:
         peers = {"matchLabels": {labels.JOB_UID: job.uid, labels.STAGE: "train", labels.ATTEMPT: str(number)}}
-        apart = [{"labelSelector": peers, "topologyKey": "kubernetes.io/hostname"}]
-        pod["affinity"]["podAntiAffinity"] = {"requiredDuringSchedulingIgnoredDuringExecution": apart}
+        one_per_node = [{"labelSelector": peers, "topologyKey": "kubernetes.io/hostname"}]
+        pod["affinity"]["podAntiAffinity"] = {"requiredDuringSchedulingIgnoredDuringExecution": one_per_node}
     return pod

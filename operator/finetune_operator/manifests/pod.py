@@ -1,4 +1,4 @@
-"""The pod that prepare and training share."""
+"""The pod spec that the prepare pod and the trainer pods share."""
 
 from finetune_api import labels
 from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
@@ -28,10 +28,10 @@ _ENVIRONMENT = {
 
 
 def pod_metadata(pod: PodSpec, own_labels: dict[str, str]) -> Body:
-    theirs = {key: value for key, value in pod.labels.items() if not key.startswith(KUEUE_PREFIX)}
+    user_labels = {key: value for key, value in pod.labels.items() if not key.startswith(KUEUE_PREFIX)}
     # An injected proxy breaks the ranks' traffic, and keeps a finished pod alive.
     inject = {"sidecar.istio.io/inject": pod.annotations.get("sidecar.istio.io/inject", "false")}
-    return {"labels": inject | theirs | own_labels, "annotations": dict(pod.annotations)}
+    return {"labels": inject | user_labels | own_labels, "annotations": dict(pod.annotations)}
 
 
 def pod_spec(
@@ -71,7 +71,8 @@ def pod_spec(
         "imagePullSecrets": [s.to_wire() for s in (*settings.trainer.image_pull_secrets, *pod.image_pull_secrets)],
         "nodeSelector": pod.node_selector,
     }
-    return {key: value for key, value in (body | _placement(pod, placement)).items() if value is not None}
+    body |= _placement(pod, placement)
+    return {key: value for key, value in body.items() if value is not None}
 
 
 def _placement(pod: PodSpec, placement: PodPlacement) -> Body:
@@ -91,8 +92,9 @@ def _variables(pod: PodSpec, assignment: Assignment) -> list[Body]:
         defaults["NVIDIA_VISIBLE_DEVICES"] = "void"  # A CUDA image that asks for no GPU would otherwise see them all.
     variables = {name: {"name": name, "value": value} for name, value in defaults.items()}
     for variable in pod.env:
-        literal = {"value": variable.value.replace("$", "$$")} if variable.value else {}
-        variables[variable.name] = variable.to_wire() | literal
+        variables[variable.name] = variable.to_wire()
+        if variable.value:  # Doubling the dollar signs keeps Kubernetes from expanding $(NAME).
+            variables[variable.name]["value"] = variable.value.replace("$", "$$")
     variables[ASSIGNMENT_VARIABLE] = {"name": ASSIGNMENT_VARIABLE, "value": assignment.to_variable()}
     return list(variables.values())
 
@@ -106,7 +108,7 @@ def _train_resources(asked: PodResources, plan: Plan) -> Body:
 
 
 def _prepare_resources(asked: PodResources, settings: Settings) -> Body:
-    """The chart's small requests, under the job's limits where it sets any."""
+    """The chart's requests for the prepare pod, lowered to the job's own requests and limits where those are less."""
     chart = settings.trainer.prepare_resources
     limits = chart.limits | {name: asked.limits[name] for name in _HOST_RESOURCES if name in asked.limits}
     requests = {

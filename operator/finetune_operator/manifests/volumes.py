@@ -1,4 +1,4 @@
-"""The volumes that a job's addresses name, and where they are mounted."""
+"""The volumes that a job's URIs name, and where they are mounted."""
 
 from dataclasses import dataclass
 
@@ -17,12 +17,14 @@ IMAGE_ID_MOUNT = {"name": "finetune-image-id", "mountPath": str(IMAGE_ID_FILE.pa
 
 @dataclass(frozen=True)
 class VolumeUse:
+    """A claim or ConfigMap, the spec field that names it, and whether the job writes to it."""
+
     name: str
     field: str
     written: bool = False
 
 
-def _sources(spec: FineTuneJobSpec, scheme: Scheme) -> dict[str, VolumeUse]:
+def _volumes_named(spec: FineTuneJobSpec, scheme: Scheme) -> dict[str, VolumeUse]:
     addresses = (
         ("spec.output.uri", spec.output.uri, True),
         ("spec.model.cacheUri", spec.model.cache_uri, True),
@@ -30,11 +32,11 @@ def _sources(spec: FineTuneJobSpec, scheme: Scheme) -> dict[str, VolumeUse]:
         ("spec.dataset.uri", spec.dataset.uri, False),
         ("spec.dataset.evalUri", spec.dataset.eval_uri, False),
     )
-    sources: dict[str, VolumeUse] = {}
-    for field, address, written in addresses:  # The written ones come first, so that they win.
+    uses: dict[str, VolumeUse] = {}
+    for field, address, written in addresses:  # The written ones come first, so their mounts are writable.
         if address and (uri := parse_uri(address)).scheme == scheme:
-            sources.setdefault(uri.root, VolumeUse(uri.root, field, written))
-    return sources
+            uses.setdefault(uri.root, VolumeUse(uri.root, field, written))
+    return uses
 
 
 def _pod_claims(spec: FineTuneJobSpec) -> dict[str, str]:
@@ -42,15 +44,15 @@ def _pod_claims(spec: FineTuneJobSpec) -> dict[str, str]:
 
 
 def all_claims(spec: FineTuneJobSpec) -> dict[str, VolumeUse]:
-    return {name: VolumeUse(name, "spec.pod.volumes") for name in _pod_claims(spec)} | _sources(spec, "pvc")
+    return {name: VolumeUse(name, "spec.pod.volumes") for name in _pod_claims(spec)} | _volumes_named(spec, "pvc")
 
 
 def claim_folders(spec: FineTuneJobSpec) -> dict[str, str]:
-    return {name: f"/mnt/finetune/claims/{name}" for name in _sources(spec, "pvc")}
+    return {name: f"/mnt/finetune/claims/{name}" for name in _volumes_named(spec, "pvc")}
 
 
 def config_map_folders(spec: FineTuneJobSpec) -> dict[str, str]:
-    return {name: f"/mnt/finetune/configmaps/{name}" for name in _sources(spec, "configmap")}
+    return {name: f"/mnt/finetune/configmaps/{name}" for name in _volumes_named(spec, "configmap")}
 
 
 def volumes_and_mounts(spec: FineTuneJobSpec) -> tuple[list[Body], list[Body]]:
@@ -68,11 +70,13 @@ def volumes_and_mounts(spec: FineTuneJobSpec) -> tuple[list[Body], list[Body]]:
             add(name, {"emptyDir": {"medium": medium}}, path, written=True)
 
     folders, declared = claim_folders(spec), _pod_claims(spec)
-    for index, claim in enumerate(_sources(spec, "pvc").values()):
-        # The kubelet never starts a pod that lists one claim as two volumes.
-        source = {"persistentVolumeClaim": {"claimName": claim.name, "readOnly": not claim.written}}
-        name = declared.get(claim.name, f"finetune-claim-{index}")
-        add(name, None if claim.name in declared else source, folders[claim.name], written=claim.written)
+    for index, claim in enumerate(_volumes_named(spec, "pvc").values()):
+        # The kubelet never starts a pod that lists one claim as two volumes, so a declared one is reused.
+        if claim.name in declared:
+            add(declared[claim.name], None, folders[claim.name], written=claim.written)
+        else:
+            source = {"persistentVolumeClaim": {"claimName": claim.name, "readOnly": not claim.written}}
+            add(f"finetune-claim-{index}", source, folders[claim.name], written=claim.written)
 
     for index, (name, folder) in enumerate(config_map_folders(spec).items()):
         # Optional, so that prepare reports a missing one as a missing dataset and does not hang.
