@@ -1053,7 +1053,7 @@ spec:
                 type: integer
               setbacks:
                 description: Consecutive attempts that ended without a new checkpoint. The backoff after a disruption grows
-                  with this count.
+                  with it.
                 type: integer
               leanerPlans:
                 description: The number of GPU OOMs so far. After each, the job gets a plan that needs less memory.

@@ -133,7 +133,7 @@ class FineTuneJobStatus(ApiModel):
     disruptions: int = 0
     """Restarts after an eviction, a lost node or a failure to schedule. spec.maxRestarts does not limit these."""
     setbacks: int = 0
-    """Consecutive attempts that ended without a new checkpoint. The backoff after a disruption grows with this count."""
+    """Consecutive attempts that ended without a new checkpoint. The backoff after a disruption grows with it."""
     leaner_plans: int = 0
     """The number of GPU OOMs so far. After each, the job gets a plan that needs less memory."""
     fp16_overflowed: bool = False
