@@ -7,20 +7,36 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+import torch
 from workloads import BATCH, write_job
 
 from finetune_api.assignment import Assignment
 from finetune_api.manifest import load_manifest
 from finetune_trainer.training.prepare import prepare
 
+
+class TrlMode(NamedTuple):
+    micro_batch: int
+    padding_free: bool
+    weights: str = "float32"
+    gpu_kernels: bool = False
+    """Whether TRL gets bf16 arithmetic, varlen attention and Liger."""
+    checkpointing: bool = False
+
+
 TRL_MODES = {
-    "one-by-one": (1, False),
-    "padded-pairs": (2, False),
-    "padded": (BATCH, False),
-    "padding-free": (BATCH, True),
+    "one-by-one": TrlMode(1, padding_free=False),
+    "padded-pairs": TrlMode(2, padding_free=False),
+    "padded": TrlMode(BATCH, padding_free=False),
+    "padding-free": TrlMode(BATCH, padding_free=True),
 }
+
+
+class OutOfMemory(Exception):
+    """The run did not fit the GPU."""
 
 
 @dataclass
@@ -30,6 +46,8 @@ class Run:
     startup_seconds: float
     first_step_done_seconds: float
     peak_gigabytes: float
+    peak_gpu_gigabytes: float
+    """What the driver reports, so it includes the context and the blocks that the allocator caches."""
 
 
 def finetune_command(manifest):
@@ -40,7 +58,7 @@ def finetune_command(manifest):
 
 def trl_command(mode, manifest, onednn=False):
     spec = json.loads(manifest.read_text())["spec"]
-    job = dict(zip(("microBatch", "paddingFree"), TRL_MODES[mode], strict=True), spec=spec, onednn=onednn)
+    job = {"spec": spec, "mode": mode._asdict(), "onednn": onednn}
     return [sys.executable, "-c", "import json, sys, trl_run; trl_run.train(json.loads(sys.argv[1]))", json.dumps(job)]
 
 
@@ -51,14 +69,18 @@ def timed_run(command_for, spec, rows, steps):
         command = command_for(write_job(folder, spec, rows))
         time.sleep(3)  # A virtual machine hands over pages faster while the last run's are still warm.
         metrics, log = folder / "out" / "metrics.jsonl", folder / "log"
+        gpu_before = gpu_peak = _gpu_bytes_in_use()
         started, first_step_done, lines = time.perf_counter(), None, []
         with log.open("w") as output:
             process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, cwd=Path(__file__).parent)
         try:
             while len(lines) < steps:
                 if process.poll() is not None:
+                    if "OutOfMemoryError" in log.read_text():
+                        raise OutOfMemory(log.read_text())
                     sys.exit(log.read_text())
                 time.sleep(0.1)
+                gpu_peak = max(gpu_peak, _gpu_bytes_in_use())
                 lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
                 first_step_done = first_step_done or (lines and time.perf_counter() - started)
             peak = sum(map(_peak_kilobytes, [process, *process.children(recursive=True)])) / 1e6
@@ -71,7 +93,15 @@ def timed_run(command_for, spec, rows, steps):
     seconds = [line.get("seconds") or line["tokens"] / line["tokensPerSecond"] for line in lines]
     tokens = sum(len(row["input_ids"]) for row in rows[BATCH : steps * BATCH])
     losses = [line["loss"] for line in lines]
-    return Run(losses, tokens / sum(seconds[1:]), first_step_done - seconds[0], first_step_done, peak)
+    speed = tokens / sum(seconds[1:])
+    return Run(losses, speed, first_step_done - seconds[0], first_step_done, peak, (gpu_peak - gpu_before) / 1e9)
+
+
+def _gpu_bytes_in_use():
+    if not torch.cuda.is_available():
+        return 0
+    free, total = torch.cuda.mem_get_info()
+    return total - free
 
 
 def _peak_kilobytes(process):

@@ -12,9 +12,9 @@ WORKLOADS = ("full", "lora", "shared-prefix")
 _WORDS = ("apples", "cost", "each", "she", "buys", "twice", "as", "many", "and", "sells", "half", "so", "total", "is")
 
 
-def add_options(parser):
+def add_options(parser, choices=WORKLOADS, default=WORKLOADS):
     parser.add_argument("--data", type=Path, help="JSONL with question and answer, such as GSM8K; else random words")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--workloads", nargs="+", choices=choices, default=default)
 
 
 def download_model():
