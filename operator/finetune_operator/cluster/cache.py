@@ -109,8 +109,9 @@ class ClusterCache:
         self._children = {job_key: children for job_key, children in self._children.items() if children}
         long_ago = datetime.now(UTC) - timedelta(seconds=_RETENTION_SECONDS)
         self._warnings = {key: warning for key, warning in self._warnings.items() if warning[0] > long_ago}
-        for name in [n for n, since in self._down_since.items() if n not in self.fleet.nodes and since < long_ago]:
-            del self._down_since[name]
+        for name, since in list(self._down_since.items()):
+            if name not in self.fleet.nodes and since < long_ago:
+                del self._down_since[name]
 
     def _enqueue_waiting(self, *reasons: Reason) -> None:
         for reason in reasons:

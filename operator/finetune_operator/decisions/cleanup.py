@@ -28,9 +28,12 @@ def plan_cleanup(observed: Observed) -> Cleanup:
         expiry = after(status.completion_time, spec.ttl_seconds_after_finished)
         cleanup.job_expired = observed.now >= expiry
         cleanup.wake_at.append(expiry)
-    if (attempt := status.attempt) is None:
+    attempt = status.attempt
+    if attempt is None:
         return cleanup
-    cleanup.children = [c for c in observed.children if c.stage == attempt.stage and c.number < attempt.number]
+    cleanup.children = [
+        child for child in observed.children if child.stage == attempt.stage and child.number < attempt.number
+    ]
     if attempt.ended_at:
         wound_down_at = after(attempt.ended_at, _WIND_DOWN_SECONDS)
         cleanup.wake_at.append(wound_down_at)

@@ -75,7 +75,7 @@ def _restart_after_crash(observed: Observed, status: FineTuneJobStatus, cause: C
 def _retry_leaner(observed: Observed, status: FineTuneJobStatus, cause: Cause) -> FineTuneJobStatus:
     retry = changed(status, leaner_plans=status.leaner_plans + 1, failure=cause)
     if error := _why_retry_cannot_fit(observed, status, retry):
-        final = _with_sentence(cause, f"No leaner plan is left: {error.message}")
+        final = _with_sentence(cause, f"The job cannot be planned again: {error.message}")
         return as_failed(observed, status, changed(final, field=cause.field or error.field))
     return _as_restarting(observed, retry, _with_sentence(cause, "The next attempt gets a leaner plan."), delay=0)
 

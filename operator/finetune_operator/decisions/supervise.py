@@ -44,9 +44,8 @@ def _stopping(observed: Observed, status: FineTuneJobStatus, attempt: Attempt, c
     settled_at = after(since, observed.settings.timing.settle)
     if not is_conclusive(cause) and observed.still_working(attempt) and observed.now < settled_at:
         status = changed(status, attempt=changed(attempt, cause=cause, stopping_since=since))
-        return Decision(
-            with_phase(status, status.phase, "A pod has stopped. Waiting for the others."), wake_at=[settled_at]
-        )
+        status = with_phase(status, status.phase, "A pod has stopped. Waiting for the others.")
+        return Decision(status, wake_at=[settled_at])
     if cause.reason == Reason.PEER_LOST and attempt.running_since is None:
         cause = changed(cause, reason=Reason.RELEASED)  # The peer never started, which is no fault of the job's.
     return Decision(restart_or_fail(observed, status, attempt, cause))
@@ -57,6 +56,7 @@ def _running(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) ->
     status = changed(status, attempt=attempt)
     if attempt.stage == "prepare":
         return with_phase(status, Phase.PREPARING, PREPARING)
+    # status.progress may be left from an earlier attempt, so only a poll shows that this one has taken a step.
     stepping = status.message == _TRAINING or (observed.progress and observed.progress.progress)
     return with_phase(status, Phase.RUNNING, _TRAINING if stepping else "Loading and checking the model.")
 
