@@ -4,7 +4,7 @@
 #
 #   up [--api-only]              start it; --api-only leaves out the nodes
 #   load                         build the operator and CPU trainer images and load them into the nodes
-#   load-from SOURCE             the same from another source tree; prints the two images' names
+#   load-release                 the same for the last release, for the upgrade test
 #   exec COMMAND...              run a command against it
 #   down                         remove it, with its volumes
 #   run [--api-only] COMMAND...  all of the above, under a name of its own
@@ -58,12 +58,14 @@ down() {
 execute() {
   export FINETUNE_E2E_KUBECONFIG=$KUBECONFIG FINETUNE_E2E_VOLUMES=$STATE/volumes
   export FINETUNE_E2E_CONTROL=$REPO/hack/cluster.sh AWS_EC2_METADATA_DISABLED=true
-  if [[ -f $STATE/images.env ]]; then
+  local file
+  for file in "$STATE"/{images,release}.env; do
+    [[ -f $file ]] || continue
     set -a
     # shellcheck source=/dev/null
-    source "$STATE/images.env"
+    source "$file"
     set +a
-  fi
+  done
   driver_exec "$@"
 }
 
@@ -78,12 +80,15 @@ load() {
   printf 'FINETUNE_E2E_OPERATOR_IMAGE=%s\nFINETUNE_E2E_TRAINER_IMAGE=%s\n' "$operator" "$trainer" >"$STATE/images.env"
 }
 
-load_from() {
+load_release() {
   local operator trainer
-  operator=$("$REPO/hack/images.sh" "$BUILDER" operator "$1")
-  trainer=$("$REPO/hack/images.sh" "$BUILDER" trainer-cpu "$1")
-  driver_load "$operator" "$trainer" >&2
-  echo "$operator" "$trainer"
+  # Without the git history there is no release to build. The upgrade test then says so, and the others still run.
+  "$REPO/hack/release.sh" "$STATE/release" || return 0
+  operator=$("$REPO/hack/images.sh" "$BUILDER" operator "$STATE/release")
+  trainer=$("$REPO/hack/images.sh" "$BUILDER" trainer-cpu "$STATE/release")
+  driver_load "$operator" "$trainer"
+  printf 'FINETUNE_E2E_RELEASED_%s\n' "OPERATOR_IMAGE=$operator" "TRAINER_IMAGE=$trainer" \
+    "CHART='$STATE/release/charts/finetune-operator'" >"$STATE/release.env"
 }
 
 # Pods run as another user, so the signal is sent from inside the cluster, where this script is root.
@@ -102,6 +107,7 @@ run() {
   else
     up
     load
+    load_release
   fi
   execute "$@"
 }
@@ -112,7 +118,7 @@ case $verb in
   up | down | run) "$verb" "$@" ;;
   check) driver_check ;;
   exec) require_running; execute "$@" ;;
-  load | load-from | signal) require_running; "${verb/-/_}" "$@" ;;
+  load | load-release | signal) require_running; "${verb/-/_}" "$@" ;;
   kill-node | start-node | freeze-node | thaw-node | kill-api | start-api) require_running; "driver_${verb/-/_}" "$@" ;;
   *) sed -n '2,/^source/s/^# \?//p' "$0"; [[ $verb == help ]] ;;
 esac

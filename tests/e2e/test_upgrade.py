@@ -5,7 +5,6 @@ import json
 import pytest
 
 from support.cluster import setting
-from support.released import extract_release
 
 pytestmark = pytest.mark.e2e
 
@@ -20,12 +19,11 @@ def training_past(workspace, step):
     return workspace.wait("old", holds, f"a step after {step}", timeout=400)
 
 
-def test_a_running_job_survives_the_upgrade_and_old_images_still_work(cluster, workspace, tmp_path):
-    release = extract_release(tmp_path)
-    old_operator, old_trainer = cluster.run(setting("CONTROL"), "load-from", release).stdout.split()
+def test_a_running_job_survives_the_upgrade_and_old_images_still_work(cluster, workspace):
+    old_operator, old_trainer = setting("RELEASED_OPERATOR_IMAGE"), setting("RELEASED_TRAINER_IMAGE")
     try:
         old_images = f"images.operator={old_operator}", f"images.cpu={old_trainer}"
-        cluster.install(*old_images, chart=release / "charts/finetune-operator")
+        cluster.install(*old_images, chart=setting("RELEASED_CHART"))
         workspace.submit("old", training=TRAINING, pod=workspace.slow_down())
         before = training_past(workspace, 0)
     finally:

@@ -10,8 +10,8 @@ import pytest
 from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
 from finetune_api.outcome import Outcome
 from finetune_trainer import __main__ as trainer
+from support.cluster import REPO, unavailable
 from support.placement import job_spec
-from support.released import extract_release
 from support.world import World
 
 READ_AND_WRITE = "from finetune_api.assignment import Assignment; print(Assignment.from_environment().to_variable())"
@@ -20,10 +20,13 @@ READ_AND_WRITE = "from finetune_api.assignment import Assignment; print(Assignme
 @pytest.fixture(scope="module")
 def released_api(tmp_path_factory):
     """Passes an assignment through the released finetune_api, and returns the finished process."""
-    folder = extract_release(tmp_path_factory.mktemp("released")) / "crds"
+    folder = tmp_path_factory.mktemp("released")
+    unpacked = subprocess.run([REPO / "hack/release.sh", folder], capture_output=True, text=True)
+    if unpacked.returncode:
+        unavailable(unpacked.stderr)
 
     def run(assignment):
-        environment = os.environ | {"PYTHONPATH": str(folder), ASSIGNMENT_VARIABLE: json.dumps(assignment)}
+        environment = os.environ | {"PYTHONPATH": str(folder / "crds"), ASSIGNMENT_VARIABLE: json.dumps(assignment)}
         return subprocess.run([sys.executable, "-c", READ_AND_WRITE], env=environment, capture_output=True, text=True)
 
     return run

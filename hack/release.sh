@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Unpacks the source of the last release into a folder, for the tests of upgrades.
+#   release.sh FOLDER
+source "$(dirname "$0")/common.sh"
+
+RELEASED_COMMIT=3c218cf
+
+folder=${1:?usage: release.sh FOLDER}
+git -C "$REPO" cat-file -e "$RELEASED_COMMIT^{commit}" 2>/dev/null ||
+  die "this checkout lacks the released commit $RELEASED_COMMIT; run 'git fetch --unshallow'"
+mkdir -p "$folder"
+git -C "$REPO" archive "$RELEASED_COMMIT" | tar -x -C "$folder"
