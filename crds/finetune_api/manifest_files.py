@@ -1,5 +1,6 @@
 """The documents of a YAML or JSON file, read as kubectl reads them."""
 
+import io
 import re
 import sys
 from collections.abc import Hashable
@@ -10,6 +11,7 @@ from typing import Any
 import yaml
 
 from finetune_api.manifest_errors import invalid
+from finetune_api.text_encoding import detect_encoding
 
 MAX_MANIFEST_BYTES = 4 * 2**20
 STANDARD_INPUT = Path("-")
@@ -19,7 +21,7 @@ class _Loader(yaml.SafeLoader):
     """Reads scalars as kubectl does, and refuses a key that is given twice."""
 
     def construct_number(self, node: yaml.ScalarNode) -> float:
-        """1e6 will do for a count."""
+        """A whole number becomes an int, so that a count may be written as 1e6."""
         number = self.construct_yaml_float(node)
         return int(number) if number.is_integer() else number
 
@@ -51,8 +53,10 @@ def read_documents(path: Path) -> list[Any]:
         raise invalid(f"{path} is larger than {MAX_MANIFEST_BYTES >> 20} MiB, so it is not a manifest")
     try:
         text = _decode(content)
-        # JSON may be indented with tabs, and has none inside its strings.
-        return list(yaml.load_all(text.replace("\t", " ") if text.lstrip().startswith("{") else text, _Loader))
+        if text.lstrip().startswith("{"):
+            # JSON may be indented with tabs, which YAML forbids. It has no raw tabs inside its strings.
+            text = text.replace("\t", " ")
+        return list(yaml.load_all(text, _Loader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         advice = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
@@ -62,9 +66,14 @@ def read_documents(path: Path) -> list[Any]:
 
 
 def _decode(content: bytes) -> str:
-    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return content.decode("utf-16")
+    """Bytes that fit no known encoding do no harm in a comment. In a key or a value they are refused."""
+    encoding = detect_encoding(io.BytesIO(content)) or "utf-8"
     try:
-        return content.decode("utf-8-sig")
+        return content.decode(encoding)
     except UnicodeDecodeError:
-        return content.decode("cp1252")
+        text = content.decode(encoding, "replace")
+    for token in yaml.scan(text):
+        if isinstance(token, yaml.ScalarToken) and "\ufffd" in token.value:
+            problem = "this text is damaged or in an unknown encoding; save the file as UTF-8"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)
+    return text

@@ -67,6 +67,12 @@ def test_other_ways_to_save_it_give_the_same_spec(load, content):
     assert load(content).spec == load(MANIFEST).spec
 
 
+def test_an_unknown_code_page_passes_in_a_comment_and_is_refused_in_a_value(load):
+    assert load(MANIFEST.replace("café", "Спасибо").encode("cp1251")).spec == load(MANIFEST).spec
+    with pytest.raises(JobError, match=r"line \d+: .* save the file as UTF-8"):
+        load(MANIFEST.replace("café", "").replace("rows", "данные").encode("cp1251"))
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

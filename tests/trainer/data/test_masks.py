@@ -58,6 +58,24 @@ def test_every_answer_and_its_end_token_is_trained_on_the_ids_a_server_builds(tm
     assert prepared.stop_token_ids == [example.labels[example.labels != -100][-1]]
 
 
+def test_a_header_token_that_absorbs_the_answers_leading_space_is_not_trained(tmp_path):
+    job = styled(tmp_path, "phi")
+    saved = json.loads((job.model / "tokenizer.json").read_text())
+    for token in saved["added_tokens"]:
+        token["rstrip"] = True
+    (job.model / "tokenizer.json").write_text(json.dumps(saved))
+
+    assert marked(job.prepare([chat("user: A", "assistant:  yes")])) == [
+        "<|user|>A<|end|><|assistant|>«yes<|end|>»<|endoftext|>"
+    ]
+
+
+def test_a_rows_options_cannot_replace_the_template(job):
+    row = TWO_TURNS | {"chat_template_kwargs": {"chat_template": "other", "continue_final_message": True}}
+
+    assert marked(job.prepare([row])) == [CHATML]
+
+
 def test_a_turn_that_the_template_later_rewrites_is_trained_as_it_was_served(tmp_path):
     first = {"role": "assistant", "content": "yes", "reasoning_content": "Easy."}
     prepared = styled(tmp_path, "reasoning").prepare(

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+from datetime import date
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -101,6 +102,21 @@ def test_a_text_file_is_one_document_however_it_is_saved(read, save):
     assert read("book.txt.gz", SAVES[save]("\nChapter é\n\n  Once.\n  \n")) == [{"text": "Chapter é\n\n  Once."}]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text", ["café", "€5", "sisäänkirjautumista ei voi keskeyttää", "Plain.\n" * 200_000 + "é"], ids=len
+)
+def test_a_short_text_and_a_late_accent_are_read_right(read, text, encoding):
+    assert "".join(row["text"] for row in read("a.txt", f"{text}\n".encode(encoding))) == text
+
+
+def test_dates_in_a_parquet_tool_call_become_text(read):
+    def rows(day):
+        return [{"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"day": day}}]}]}]
+
+    assert read("calls.parquet", parquet(rows(date(2026, 5, 1)))) == rows("2026-05-01")
+
+
 def test_a_long_text_streams_in_pieces_that_lose_nothing(read, monkeypatch):
     monkeypatch.setattr(plain, "_PIECE_CHARACTERS", 16)
     text = "\n".join(f"Line {number}\n" for number in range(20)).strip()
@@ -146,6 +162,8 @@ def test_a_broken_row_names_its_line(read, name, content, problem):
         ("a.csv", "prompt,completion,Prompt\nA,B,C\n", "names the column 'prompt' twice"),
         ("a.csv", "prompt,completion\nПривет,Здравствуйте\n".encode("cp1251"), "save it as UTF-8"),  # noqa: RUF001
         ("a.tsv", 'prompt\tcompletion\nA\t"B\nC\t5"\n', "a.tsv, line 2: .* ambiguous"),
+        ("a.csv", ("prompt,completion\n" + "Hello,there\n" * 99 + "Thanks,Спасибо\n").encode("cp1251"), "as UTF-8"),
+        ("a.txt", b"Some words.\n" * 50 + bytes(200), "not a text file"),
         ("a.csv", b"PK\x03\x04", "Excel workbook"),
         ("a.json", '[\n{"text": "A"},\n{"text": "B"}\n{"text": "C"}]', "a.json, line 4: not valid JSON"),
         ("a.json", '[\n{"text": "A"},\n{"text": "B"}', "cut short"),

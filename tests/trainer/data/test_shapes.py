@@ -111,6 +111,8 @@ def test_a_json_value_as_an_answer_is_trained_as_it_was_written(job, number):
         ({"prompt": "A", "chosen": "B", "rejected": "C"}, "preference pairs"),
         ({"input": chat(USER), "preferred_output": [], "non_preferred_output": []}, "preference pairs"),
         ({"prompt": "A", "completion": "B", "label": False}, "preference labels"),
+        ({"prompt": "A", "completion": "B", "label": 0}, "preference labels"),
+        ({"prompt": "A", "completion": "B", "label": "TRUE"}, "preference labels"),
         (chat(USER, ASSISTANT, images=["cat.png"]), "images"),
         (chat(USER | {"content": [{"type": "image_url", "image_url": {}}]}, ASSISTANT), "images"),
     ],

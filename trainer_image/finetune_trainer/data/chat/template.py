@@ -1,9 +1,9 @@
 """A chat template, run unmodified, and what trial renderings show about how it ends turns and takes tool calls."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
@@ -13,12 +13,21 @@ from finetune_trainer.data.readers.rows import BadRow
 from finetune_trainer.data.shapes.chats import Chat, Message, split_reasoning
 from finetune_trainer.data.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from jinja2 import Template
-
 MARK = "Zq7marker"
 """Text that no template writes itself, and that no filter changes."""
 
+_RESERVED_OPTIONS = frozenset(
+    {
+        "conversations",
+        "messages",
+        "tools",
+        "add_generation_prompt",
+        "chat_template",
+        "continue_final_message",
+        "return_assistant_tokens_mask",
+    }
+)
+"""Names that the renderer takes for itself. A row's `chat_template_kwargs` may set only the template's variables."""
 _QUESTION: Message = {"role": "user", "content": "Question"}
 _MARKED_ANSWER: Message = {"role": "assistant", "content": MARK}
 _MARKED_CALL: Message = {
@@ -45,15 +54,25 @@ class TurnEnd:
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self._variables = {**tokenizer.stock.special_tokens_map, "documents": None}
+        self._special_tokens = dict(tokenizer.stock.special_tokens_map)
         self.turn_end = self._find_turn_end()
 
     def render(self, messages: list[Message], chat: Chat, *, prompt: bool = False) -> str:
         """`chat` gives the tools and options. With `prompt`, as a server renders it to ask for the next turn."""
-        variables = {"messages": messages, "tools": chat.tools, "add_generation_prompt": prompt}
+        # transformers takes seconds to import, which a job whose data is already prepared need not spend.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        options = {name: value for name, value in chat.options.items() if name not in _RESERVED_OPTIONS}
         try:
-            compiled = _compile(self.tokenizer.stock.get_chat_template(tools=chat.tools))
-            return compiled.render(self._variables | chat.options | variables)
+            # `apply_chat_template` would drop a `content` of None, and take some options for its own arguments.
+            (text,), _ = render_jinja_template(
+                [messages],
+                tools=chat.tools,
+                chat_template=self.tokenizer.stock.get_chat_template(tools=chat.tools),
+                add_generation_prompt=prompt,
+                **self._special_tokens | options,
+            )
+            return str(text)
         except Exception as error:  # A template is a program, and fails in any way that Python can.
             advice = "; for tools it may need another, in spec.model.chatTemplate" if chat.tools else ""
             raise TemplateRefusal(f"the chat template refuses it: {error!s:.200}{advice}") from error
@@ -65,8 +84,6 @@ class ChatTemplate:
         reasoning, answer = split_reasoning(message["content"])
         if reasoning and "reasoning_content" not in message and self._writes_think_tags:
             message = message | {"reasoning_content": reasoning, "content": answer}
-        if "reasoning_content" in message:
-            message = _with_reasoning(message, message["reasoning_content"])
         return _with_call_form(message, *self._call_form) if "tool_calls" in message else message
 
     @cached_property
@@ -111,7 +128,7 @@ class ChatTemplate:
     @cached_property
     def _writes_think_tags(self) -> bool:
         """Such a template would put its own empty tags before an answer that brings its reasoning in tags."""
-        reasoned = self._trial([_QUESTION, _with_reasoning({"role": "assistant", "content": "Answer"}, MARK)])
+        reasoned = self._trial([_QUESTION, {"role": "assistant", "content": "Answer", "reasoning_content": MARK}])
         return MARK in (reasoned or "") and "</think>" in (self._trial([_QUESTION, _MARKED_ANSWER]) or "")
 
     @cached_property
@@ -122,23 +139,6 @@ class ChatTemplate:
             if MARK in text and "{'city'" not in text and '\\"city' not in text:
                 return form
         return False, ""
-
-
-@cache
-def _compile(text: str) -> "Template":
-    """In transformers' own sandbox. `apply_chat_template` would copy every message twice on each call."""
-    # Not at the top: transformers looks for torch when it is imported, and `hide_torch` must come first.
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
-    compiled: Template = _compile_jinja_template(text)
-    # Jinja copies these for every rendering, and a plain dict copies several times faster than its ChainMap.
-    compiled.globals = dict(compiled.globals)
-    return compiled
-
-
-def _with_reasoning(message: Message, reasoning: str) -> Message:
-    """Under both names that templates read, as transformers passes it."""
-    return message | {"reasoning_content": reasoning, "thinking": reasoning}
 
 
 def _with_call_form(message: Message, as_string: bool, no_content: str | None) -> Message:

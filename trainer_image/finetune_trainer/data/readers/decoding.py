@@ -1,6 +1,5 @@
-"""A file's bytes as text: gzip, byte order marks, UTF-16, Windows-1252 and line ends."""
+"""A file's bytes as text: decompressed, decoded, and split into lines."""
 
-import codecs
 import gzip
 import io
 import re
@@ -10,18 +9,11 @@ from typing import IO, TextIO, cast
 
 from upath import UPath
 
+from finetune_api.text_encoding import detect_encoding
 from finetune_trainer.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadFile, BadRow
 
-WINDOWS_1252 = "cp1252"
-
 _CHUNK_BYTES = 2**20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_SIGNATURE_BYTES = 32
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
@@ -32,7 +24,6 @@ _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer; run git lfs pull",
 }
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_UNDECODED_WORD = re.compile(rb"[\x80-\xff]{4}")
 
 
 @contextmanager
@@ -50,44 +41,22 @@ def open_text(path: UPath, encoding: str) -> Iterator[TextIO]:
         yield text
 
 
-def detect_encoding(path: UPath) -> str:
+def text_encoding(path: UPath) -> str:
+    """Refuses a file that is not text, naming its format if it is a common one."""
     with open_bytes(path) as stream:
-        head = stream.read(4096)
+        head = stream.read(_SIGNATURE_BYTES)
         for signature, kind in _OTHER_FORMATS.items():
             if head.startswith(signature):
                 raise BadFile(f"this is {kind}")
-        if marked := next((encoding for mark, encoding in _MARKS.items() if head.startswith(mark)), None):
-            return marked
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if max(even, odd) > max(len(head) // 20, 4 * min(even, odd)):
-            return "utf-16-be" if even > odd else "utf-16-le"
-        if even + odd > len(head) // 100 + 1:
-            raise BadFile("this is not a text file")
         stream.seek(0)
-        return _utf8_or_windows(stream)
-
-
-def _utf8_or_windows(stream: IO[bytes]) -> str:
-    """A few broken bytes among good characters are damage to report, and no reason to read it all another way."""
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    good = broken = in_words = 0
-    while (chunk := stream.read(_CHUNK_BYTES)) and good + broken < 1000:
-        text = decoder.decode(chunk)
-        if not text.isascii():
-            undecoded = len(_UNDECODED.findall(text))
-            broken += undecoded
-            good += len(text) - len(text.encode("ascii", "ignore")) - undecoded
-            in_words += 4 * len(_UNDECODED_WORD.findall(chunk)) if undecoded else 0
-    if good >= broken or (broken < 20 * good and in_words < broken / 2):
-        return "utf-8"
-    # Western words have an accent here and there; Cyrillic, Greek and Asian ones have nothing else.
-    if in_words > broken / 4:
-        raise BadFile("its encoding is neither UTF-8, UTF-16 nor Windows-1252; save it as UTF-8")
-    return WINDOWS_1252
+        encoding = detect_encoding(stream)
+    if encoding is None:
+        raise BadFile("this is not a text file in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    return encoding
 
 
 def lines(text: TextIO) -> Iterator[str | BadRow]:
-    """A line beyond the limit is passed over without being held in memory."""
+    """A line beyond the limit is skipped without being held in memory."""
     while line := text.readline(MAX_ROW_CHARACTERS):
         if len(line) < MAX_ROW_CHARACTERS or line.endswith("\n"):
             yield line

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 
 from upath import UPath
 
+from finetune_api.text_encoding import WINDOWS_1252
 from finetune_trainer.data.readers import decoding, json_rows, plain, tables
 from finetune_trainer.data.readers.rows import BadFile, Remark, Row
 
@@ -48,8 +49,8 @@ def _read(path: UPath, is_header: tables.IsHeader, text_by_line: bool) -> Iterat
             stream.seek(0)
             yield from read_parquet(stream)
             return
-    encoding = decoding.detect_encoding(path)
-    if encoding == decoding.WINDOWS_1252:
+    encoding = decoding.text_encoding(path)
+    if encoding == WINDOWS_1252:
         yield Remark("it is not UTF-8, and was read as Windows-1252")
     with decoding.open_text(path, encoding) as text:
         kind = _by_content(text.read(4096), kind, is_header)

@@ -1,6 +1,8 @@
 """Parquet, without the nulls that a shared schema adds to nested values."""
 
 from collections.abc import Iterator
+from datetime import date, time, timedelta
+from decimal import Decimal
 from typing import IO, Any
 
 import pyarrow as pa
@@ -20,9 +22,8 @@ def read_parquet(stream: IO[bytes]) -> Iterator[Row]:
             for index, values in enumerate(zip(*columns, strict=True)):
                 number += 1
                 too_large = large and batch.slice(index, 1).nbytes > MAX_ROW_CHARACTERS
-                yield Row(
-                    number, BadRow(TOO_LARGE) if too_large else dict(zip(batch.schema.names, values, strict=True))
-                )
+                fields = dict(zip(batch.schema.names, values, strict=True))
+                yield Row(number, BadRow(TOO_LARGE) if too_large else fields)
     except pa.ArrowException as error:
         raise BadFile(f"not a readable Parquet file: {error}") from error
 
@@ -38,9 +39,10 @@ def _values(column: Any) -> list[Any]:
 
 
 def _without_null_fields(value: Any) -> Any:
-    """Otherwise each tool call would carry every other tool's arguments, as nulls."""
+    """All rows share one schema, so each tool call would otherwise carry every other tool's arguments, as nulls."""
     if isinstance(value, dict):
         return {key: _without_null_fields(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
         return [_without_null_fields(item) for item in value]
-    return value
+    # A chat template is given only JSON's types, and would get a placeholder for any other.
+    return str(value) if isinstance(value, date | time | timedelta | Decimal) else value

@@ -45,13 +45,15 @@ _KNOWN = (
     *(Shape("text", (name,)) for name in ("text", "sequence")),
 )
 _PREFERENCES = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"), ("response_j", "response_k"))
+_BINARY_LABELS = frozenset({"true", "false", "0", "1", "0.0", "1.0"})
+"""As text, because every cell of a table is text."""
 _MEDIA = frozenset({"image", "images", "image_url", "audio", "audios", "video", "videos"})
 
 MEDIA_REFUSAL = "images, audio and video are not supported; only text is trained"
 
 
 def detect_shape(names: Collection[str], columns: Columns | None) -> Shape | None:
-    """`names` are normal names. None when they fit no shape, or not the one that `columns` asks for."""
+    """`names` have been through `normal_name`. None when they fit no shape, or not the one that `columns` asks for."""
     candidates = _KNOWN if columns is None else (mapped_shape(columns),)
     return next((shape for shape in candidates if all(column in names for column in shape.columns)), None)
 
@@ -65,14 +67,17 @@ def mapped_shape(columns: Columns) -> Shape:
 
 
 def refuse_other_tasks(fields: Fields) -> None:
-    """For rows without `columns`, which would be the user's word that the other fields do not matter."""
+    """Not called when `columns` is set, because the user has then chosen which fields to train on."""
     for better, worse in _PREFERENCES:
         if better in fields and worse in fields:
             raise Refused(
                 f"these are preference pairs ({better}, {worse}), which need a method such as DPO; "
                 f"to fine-tune on {better} alone, name it in spec.dataset.columns"
             )
-    if isinstance(fields.get("label"), bool) and "completion" in fields:
-        raise Refused("these are preference labels, which need a method such as KTO; keep the good rows, without label")
+    if "completion" in fields and str(fields.get("label")).strip().lower() in _BINARY_LABELS:
+        raise Refused(
+            "these are preference labels, which need a method such as KTO; keep the good rows, without label. "
+            "If label means something else, name the columns to train on in spec.dataset.columns"
+        )
     if media := [name for name in _MEDIA.intersection(fields) if fields[name]]:
         raise Refused(f"field {media[0]}: {MEDIA_REFUSAL}")
