@@ -26,6 +26,7 @@ class AttentionNeeds:
     dropout: bool = False
     softcap: bool = False
     sinks: bool = False
+    window: bool = False
 
     @classmethod
     def of(cls, model: ModelFacts, precision: Precision) -> Self:
@@ -66,6 +67,8 @@ def _flash_4_lacks(architecture: str | None, needs: AttentionNeeds) -> str | Non
             return f"head size {needs.head_size} on {architecture}"
         if needs.softcap or needs.sinks:
             return f"softcap or sinks at head size 256 on {architecture}"
+        if needs.window:
+            return f"a sliding window at head size 256 on {architecture}"
     return None
 
 
@@ -122,8 +125,10 @@ def obstacle(name: str, architecture: str | None, needs: AttentionNeeds) -> str 
         ("softcap", needs.softcap, kernel.softcap),
         ("attention sinks", needs.sinks, kernel.sinks),
     )
-    lacking = next((feature for feature, needed, present in features if needed and not present), None)
-    lacking = lacking or kernel.also_lacks(architecture, needs)
+    for feature, needed, present in features:
+        if needed and not present:
+            return f"does not support {feature}"
+    lacking = kernel.also_lacks(architecture, needs)
     return f"does not support {lacking}" if lacking else None
 
 

@@ -6,25 +6,30 @@ from pydantic import Field
 
 from finetune_api.base import ApiModel
 
+MAX_NOTES = 5
+MAX_NOTE_LENGTH = 300
+
 Name = Annotated[str, Field(max_length=64)]
-Note = Annotated[str, Field(max_length=300)]
+Note = Annotated[str, Field(max_length=MAX_NOTE_LENGTH)]
 
 
 class RuntimeReport(ApiModel):
     """What really ran, after the start-up checks."""
 
     attention: Name
-    """The attention kernel in use."""
+    """The attention kernel in use. torch_varlen is torch's kernel for a whole pack; sdpa is one call an example."""
     patches: list[Name] = Field(default=[], max_length=16)
     """The patches applied."""
+    fused_layers: list[Name] = Field(default=[], max_length=16)
+    """The kinds of layer that run as fused kernels."""
     packing: bool = True
     """Whether examples are laid end to end."""
     context_parallel: int = Field(default=1, ge=1)
     """The number of ranks that share each example."""
     shared_prefixes: bool = False
     """Whether a prefix that examples have in common is computed once."""
-    notes: list[Note] = Field(default=[], max_length=5)
-    """Each step down from the plan, and its cause."""
+    notes: list[Note] = Field(default=[], max_length=MAX_NOTES)
+    """Each fallback from the fastest path, and its cause."""
 
 
 class StepProgress(ApiModel):

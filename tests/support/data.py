@@ -10,7 +10,8 @@ from tokenizers import Tokenizer
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
-from finetune_trainer.data.prepared import IGNORED, open_prepared
+from finetune_trainer.data.examples import IGNORED
+from finetune_trainer.data.prepared import open_prepared
 from finetune_trainer.training.prepare import prepare
 from support.tokenizers import save_tiny_tokenizer
 
@@ -74,12 +75,12 @@ def marked(prepared, examples=None):
     """Each example as text, with its trained tokens between « and »."""
     tokenizer = Tokenizer.from_file(str(prepared.tokenizer_dir / "tokenizer.json"))
 
-    def stretches(example):
-        for trained, run in groupby(zip(*example, strict=True), key=lambda pair: pair[1] != IGNORED):
+    def stretches(sequence):
+        for trained, run in groupby(zip(*sequence, strict=True), key=lambda pair: pair[1] != IGNORED):
             text = tokenizer.decode([int(token) for token, _ in run], skip_special_tokens=False)
             yield f"«{text}»" if trained else text
 
-    return ["".join(stretches(example)) for example in (prepared.train if examples is None else examples)]
+    return ["".join(stretches(sequence)) for (sequence,) in (prepared.train if examples is None else examples)]
 
 
 def warned(prepared, words):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
@@ -10,7 +11,10 @@ from torch.distributed.tensor import DTensor
 from finetune_api.assignment import Assignment
 from finetune_api.plan import Plan
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_trainer.data.prepared import Examples, Prepared
+from finetune_trainer.data.examples import Examples
+from finetune_trainer.data.prepared import Prepared
+from finetune_trainer.kernels.layers.compiled import RowKernel
+from finetune_trainer.model.transforms import fusing
 from finetune_trainer.training.engine import Engine
 from support.ranks import run_ranks
 from support.records import FACTS
@@ -75,7 +79,7 @@ class Case:
         engine.optimizer.register_step_pre_hook(keep)
         for step in range(1, engine.total_steps + 1):
             if self.eval_rows:
-                record.eval_losses.append(engine.evaluate())
+                record.eval_losses.append(engine.evaluate(step - 1).loss)
             record.steps.append(engine.step(step))
         record.final = {name: whole(weight) for name, weight in engine.model.named_parameters()}
         return record
@@ -95,9 +99,20 @@ class Record:
         return self.steps[step - 1].loss, self.gradients[step - 1]
 
 
+def use_gpu_fusions(monkeypatch, compiled=False):
+    """Gives a job on the CPU the fused layers of a GPU, by default as plain functions, which saves compiling them."""
+    monkeypatch.setattr(fusing, "fusions_for", lambda *_: fusing.GPU_FUSIONS)
+    if not compiled:
+        monkeypatch.setattr(RowKernel, "launch", lambda kernel, *arguments: kernel.function(*arguments))
+
+
 def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().to("cpu", copy=True)
 
 
 def _examples(rows):
-    return Examples.from_lists([ids for ids, _ in rows], labels=[labels for _, labels in rows])
+    """A row is (input_ids, labels), or a list of such sequences."""
+    examples = [row if isinstance(row, list) else [row] for row in rows]
+    lengths = np.array([[len(ids) for ids, _ in example] for example in examples])
+    ids, labels = (np.concatenate([sequence[part] for example in examples for sequence in example]) for part in (0, 1))
+    return Examples(ids, labels, np.cumsum(lengths).reshape(lengths.shape) - lengths, lengths)

@@ -22,6 +22,7 @@ FAMILIES = {
     "llama": _DECODER | {"tie_word_embeddings": True},
     "mistral": _DECODER | {"sliding_window": 11},
     "gemma2": _DECODER | _ALTERNATING | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
+    "gemma3_text": _DECODER | _ALTERNATING,
     "mixtral": _DECODER | _EXPERTS,
     "nemotron_h": {name: value for name, value in _DECODER.items() if name != "num_hidden_layers"}
     | {

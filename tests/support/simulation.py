@@ -19,16 +19,17 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from finetune_api.plan import Plan
 from finetune_trainer.attention.function import PACKED_ATTENTION
 from finetune_trainer.base.mesh import Mesh
-from finetune_trainer.checks.execution_mode import Route
-from finetune_trainer.checks.kernel_choice import DTYPES
 from finetune_trainer.kernels.attention.varlen import torch_varlen
+from finetune_trainer.kernels.layers.cross_entropy import LogitTransform
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.assembly import assemble
-from finetune_trainer.model.head import LogitTransform
+from finetune_trainer.model.build import BuildSettings
+from finetune_trainer.model.loading import LoadedModel
 from finetune_trainer.model.parameters import own_share, replace_parameters, slots
 from finetune_trainer.objectives.accumulation import Accumulator
-from finetune_trainer.packing import layout as batching
+from finetune_trainer.objectives.causal_lm import CausalLm
 from finetune_trainer.packing.documents import next_token_document
+from finetune_trainer.packing.packer import Packer
 from finetune_trainer.training.optimizer import build_optimizer
 from support.placement import job_spec
 
@@ -52,20 +53,28 @@ def simulate(workload, layout, ranks):
     )
     spec = job_spec(lora=workload.lora_rank and {"rank": workload.lora_rank})
     with _fake_ranks(ranks):
-        mesh = Mesh.arrange(CPU, plan)
-        route = Route(PACKED_ATTENTION, batching.Layout(context_group=mesh.context_group), LogitTransform())
-        pack = route.layout.pack(_documents(workload.longest, plan.micro_batch_tokens * plan.context_parallel))
-        model, objective = _assemble(workload.model, route, spec, plan, mesh)
-        with FakeTensorMode(allow_non_fake_inputs=True), _Meter(mesh.context_group) as meter:
-            _make_fake(model)
-            optimizer = build_optimizer(model, spec.training.resolved(lora=bool(spec.lora), context_length=None))
-            accumulator = Accumulator(objective, torch_varlen, CPU, plan.activation_checkpointing, plan.keep_gathered)
+        mesh = Mesh.arrange(CPU, shard_size=plan.shard_size, context_size=plan.context_parallel)
+        documents = _documents(workload.longest, plan.micro_batch_tokens * plan.context_parallel)
+        micro_batch = Packer(context_group=mesh.context.group).micro_batch([[document] for document in documents], 1)
+        settings = BuildSettings(spec, plan, mesh, PACKED_ATTENTION, torch_varlen, LogitTransform())
+        build = _assemble(workload.model, settings)
+        training = spec.training.resolved(lora=bool(spec.lora), context_length=None)
+        with FakeTensorMode(allow_non_fake_inputs=True), _Meter(mesh.context.group) as meter:
+            _make_fake(build.saved)
+            optimizer = build_optimizer(build.saved, training)
+            accumulator = _Accumulator(build, CausalLm(training, None, None))
             for micro_batches in (1, MICRO_BATCHES):
                 meter.start_over()
-                accumulator.backward([pack] * micro_batches, torch.amp.GradScaler("cpu", enabled=False))
+                accumulator.backward([micro_batch] * micro_batches, torch.amp.GradScaler("cpu", enabled=False))
                 optimizer.step()
                 optimizer.zero_grad()
         return Measurement(meter.get_tracker_snapshot("peak")[CPU]["Total"], meter.sent)
+
+
+class _Accumulator(Accumulator):
+    def _count(self, micro_batches):
+        with _disable_current_modes():  # Fake tensors have no values to count with.
+            return super()._count(micro_batches)
 
 
 def _documents(longest, capacity):
@@ -73,7 +82,7 @@ def _documents(longest, capacity):
     return [next_token_document(np.ones(length), np.ones(length)) for length in lengths if length]
 
 
-def _assemble(facts, route, spec, plan, mesh):
+def _assemble(facts, settings):
     config = LlamaConfig(
         num_hidden_layers=facts.layers,
         hidden_size=facts.hidden_size,
@@ -83,11 +92,11 @@ def _assemble(facts, route, spec, plan, mesh):
         vocab_size=facts.vocabulary_size,
         tie_word_embeddings=facts.tied_embeddings,
     )
-    dtype = DTYPES[plan.precision] if spec.lora else torch.float32
+    dtype = settings.dtype if settings.spec.lora else torch.float32
     with torch.device("meta"):
         model = Architecture(LlamaForCausalLM, config, causal=True).build(PACKED_ATTENTION).to(dtype)
-    values = {slot: own_share(getattr(*slot).detach(), mesh.weights) for slot in slots(model)}
-    return assemble(model, values, route, spec, plan, mesh)
+    values = {slot: own_share(getattr(*slot).detach(), settings.base_mesh) for slot in slots(model)}
+    return assemble(LoadedModel(model, values, set()), settings)
 
 
 def _make_fake(model):

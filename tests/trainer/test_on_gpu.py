@@ -4,12 +4,12 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from finetune_trainer.kernels.layers.fusing import fuse
 
 from finetune_api.kernels import AttentionNeeds, has_bf16, obstacle
 from finetune_trainer.checks.kernel import Use, kernel_fault
 from finetune_trainer.checks.kernel_choice import ADAPTERS, DTYPES, architecture_of
 from finetune_trainer.kernels.layers.adapted_linear import ADAPTED_LINEAR
-from finetune_trainer.kernels.layers.fusing import fuse
 from support.engines import Case
 from support.models import save_tiny_model, tiny_model
 from support.ranks import run_ranks

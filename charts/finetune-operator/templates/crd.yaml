@@ -1349,10 +1349,16 @@ spec:
                 description: What really ran, after the start-up checks.
                 properties:
                   attention:
-                    description: The attention kernel in use.
+                    description: The attention kernel in use. torch_varlen is torch's kernel for a whole pack; sdpa is one
+                      call an example.
                     type: string
                   patches:
                     description: The patches applied.
+                    items:
+                      type: string
+                    type: array
+                  fusedLayers:
+                    description: The kinds of layer that run as fused kernels.
                     items:
                       type: string
                     type: array
@@ -1366,7 +1372,7 @@ spec:
                     description: Whether a prefix that examples have in common is computed once.
                     type: boolean
                   notes:
-                    description: Each step down from the plan, and its cause.
+                    description: Each fallback from the fastest path, and its cause.
                     items:
                       type: string
                     type: array

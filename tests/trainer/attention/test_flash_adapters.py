@@ -9,14 +9,16 @@ import pytest
 import torch
 from torch.nn.attention import varlen as torch_varlen
 
+from finetune_trainer.base.devices import architecture_of
 from finetune_trainer.checks import kernel_choice as choice
-from finetune_trainer.checks.kernel import Use, kernel_fault, plain_attention
+from finetune_trainer.checks.kernel import AttentionVariant, KernelCheck, plain_attention
 from finetune_trainer.kernels.attention.interface import AttentionOptions
 from finetune_trainer.packing.segments import Segments
+from support.checks import choose, kernel_fault, plain_attention_in_fp32
 from support.ranks import run_ranks
 
 CPU = torch.device("cpu")
-PLAIN = Use(head_size=16, value_size=16, grouped=True)
+PLAIN = AttentionVariant(head_size=16, value_size=16, group_size=2)
 
 # The parameters of `flash_attn_varlen_func` in the releases that the images pin: flash-attention commit 0251105a for
 # 2 and 3, and flash-attn-4 4.0.0b27. Those before the slash have no default.
@@ -51,11 +53,11 @@ def signature_of(parameters):
     )
 
 
-def attend(q, k, v, bounds, longest, scoring):
+def attend(q, k, v, bounds, longest, options):
     assert all(tensor.dtype == torch.int32 for tensor in bounds)
     lengths = [tensor.diff().tolist() for tensor in bounds]
     assert list(longest) == [max(own) for own in lengths]
-    return plain_attention(q.float(), k.float(), v.float(), Segments.of(*lengths), scoring)
+    return plain_attention(q.float(), k.float(), v.float(), Segments.of(*lengths), options)
 
 
 def install_stand_in(monkeypatch, name):
@@ -68,9 +70,9 @@ def install_stand_in(monkeypatch, name):
         assert right == (0 if given.causal and left != no_limit else left)
         assert name == "flash_attention_4" or given.v.size(-1) == given.q.size(-1)
         reach, sinks = None if left == no_limit else left, getattr(given, "learnable_sink", None)
-        scoring = AttentionOptions(given.softmax_scale, given.causal, reach, given.softcap, sinks)
+        options = AttentionOptions(given.softmax_scale, given.causal, reach, given.softcap, sinks)
         bounds, longest = (given.cu_seqlens_q, given.cu_seqlens_k), (given.max_seqlen_q, given.max_seqlen_k)
-        output = attend(given.q, given.k, given.v, bounds, longest, scoring)
+        output = attend(given.q, given.k, given.v, bounds, longest, options)
         return (output, None) if name == "flash_attention_4" else output
 
     monkeypatch.setitem(sys.modules, module, SimpleNamespace(flash_attn_varlen_func=kernel))
@@ -84,9 +86,9 @@ def install_stand_in(monkeypatch, name):
 @pytest.mark.parametrize("name", RELEASES)
 def test_flash_adapters_say_what_they_mean(monkeypatch, name, features):
     install_stand_in(monkeypatch, name)
-    use = replace(PLAIN, sinks=name == "flash_attention_4", **features)
+    variant = replace(PLAIN, sinks=name == "flash_attention_4", **features)
 
-    assert kernel_fault(choice.ADAPTERS[name], use, CPU, torch.float32) is None
+    assert kernel_fault(choice.ADAPTERS[name], variant, CPU, torch.float32) is None
 
 
 @pytest.mark.parametrize("features", [{}, {"windowed": True}, {"causal": False}, {"value_size": 8}], ids=str)
@@ -95,11 +97,11 @@ def test_the_adapter_for_torchs_varlen_kernel_says_what_it_means(monkeypatch, fe
 
     def kernel(*args, **kwargs):
         given = SimpleNamespace(**signature.bind(*args, **kwargs).arguments)
-        assert given.enable_gqa
+        assert "enable_gqa" not in signature.parameters or given.enable_gqa
         left, right = given.window_size
-        scoring = AttentionOptions(given.scale, right == 0, None if left == -1 else left)
+        options = AttentionOptions(given.scale, right == 0, None if left == -1 else left)
         return attend(
-            given.query, given.key, given.value, (given.cu_seq_q, given.cu_seq_k), (given.max_q, given.max_k), scoring
+            given.query, given.key, given.value, (given.cu_seq_q, given.cu_seq_k), (given.max_q, given.max_k), options
         )
 
     monkeypatch.setattr(torch_varlen, "varlen_attn", kernel)
@@ -109,9 +111,7 @@ def test_the_adapter_for_torchs_varlen_kernel_says_what_it_means(monkeypatch, fe
 
 def choose_on(monkeypatch, architecture, planned):
     monkeypatch.setattr(choice, "architecture_of", lambda _: architecture)
-    demands = choice.Demands([PLAIN], dropout=False, precision="bf16", device=CPU)
-    (chosen,) = run_ranks(1, lambda: choice.choose_kernel(planned, demands, explicit=False, torch_flash=False))
-    return chosen
+    return run_ranks(1, choose, planned, KernelCheck([PLAIN], CPU, torch.bfloat16))[0]
 
 
 def test_a_missing_kernel_gives_way_to_the_next(monkeypatch):
@@ -131,7 +131,28 @@ def test_mi300_is_not_taken_for_hopper(monkeypatch):
     for name in RELEASES:
         install_stand_in(monkeypatch, name)
 
-    architecture = choice.architecture_of(torch.device("cuda"))
+    architecture = architecture_of(torch.device("cuda"))
 
     assert architecture == "gfx942"
     assert choose_on(monkeypatch, architecture, "flash_attention_3").name == "flash_attention_2"
+
+
+def test_torchs_varlen_kernel_is_named_when_it_runs_and_leaves_a_note_when_it_fails(monkeypatch):
+    monkeypatch.setitem(choice.ADAPTERS, "torch_varlen", plain_attention_in_fp32)
+    working = choose_on(monkeypatch, "sm_80", "sdpa")
+    monkeypatch.setitem(choice.ADAPTERS, "torch_varlen", lambda *arguments: 2 * plain_attention_in_fp32(*arguments))
+    broken = choose_on(monkeypatch, "sm_80", "sdpa")
+
+    assert (working.name, working.notes) == ("torch_varlen", [])
+    assert broken.name == "sdpa"
+    assert broken.notes[0].startswith("torch_varlen failed the start-up check: the output is off by")
+
+
+def test_flash_attention_4_is_passed_over_for_a_window_at_head_size_256_on_blackwell(monkeypatch):
+    monkeypatch.setattr(choice, "architecture_of", lambda _: "sm_100")
+    checks = (KernelCheck([AttentionVariant(256, 256, windowed=on)], CPU, torch.bfloat16) for on in (False, True))
+
+    assert [choice.limitation("flash_attention_4", check) for check in checks] == [
+        None,
+        "it does not support a sliding window at head size 256 on sm_100",
+    ]

@@ -54,7 +54,7 @@ def test_every_answer_and_its_end_token_is_trained_on_the_ids_a_server_builds(tm
     stock = AutoTokenizer.from_pretrained(tmp_path / "model")
     example = prepared.train[0]
     assert marked(prepared) == [EXPECTED[name]]
-    assert example.input_ids.tolist() == stock.apply_chat_template(TWO_TURNS["messages"])["input_ids"]
+    assert example[0].input_ids.tolist() == stock.apply_chat_template(TWO_TURNS["messages"])["input_ids"]
     assert prepared.stop_token_ids == [example.labels[example.labels != -100][-1]]
 
 
@@ -196,7 +196,7 @@ def test_a_base_model_gets_a_template_that_ends_on_the_token_it_knows(tmp_path, 
         "<s>" * adds_bos + "### User:\nSay yes\n\n### Assistant:\n«yes<|endoftext|>»"
         "### User:\nyes?\n\n### Assistant:\n«no<|endoftext|>»"
     ]
-    assert exported.apply_chat_template(TWO_TURNS["messages"])["input_ids"] == prepared.train[0].input_ids.tolist()
+    assert exported.apply_chat_template(TWO_TURNS["messages"])["input_ids"] == prepared.train[0][0].input_ids.tolist()
     assert (prepared.stop_token_ids, prepared.new_token_ids) == ([0], [])
 
 
@@ -242,7 +242,7 @@ def test_a_real_models_ids_equal_its_own_template(job):
     prepared = job.prepare([row], owner="local", model={"uri": f"hf://{name}"})
 
     expected = AutoTokenizer.from_pretrained(name).apply_chat_template(row["messages"])["input_ids"]
-    assert prepared.train[0].input_ids.tolist() == expected
+    assert prepared.train[0][0].input_ids.tolist() == expected
     assert marked(prepared)[0].endswith(
         "assistant«\n\n  42 🙂<|im_end|>»\n<|im_start|>user\n42<|im_end|>\n<|im_start|>assistant\n«42<|im_end|>»\n"
     )

@@ -220,7 +220,7 @@ def test_tokenized_rows_are_used_as_given_and_need_no_tokenizer(job):
     padded = {"input_ids": [5, 6, 7, 0], "attention_mask": [1, 1, 1, 0], "completion_mask": [0, 0, 1, 1]}
     prepared = job.prepare([{"input_ids": [5, 6]}, {"input_ids": [5, 6, 7], "labels": [-100, 9, 511]}, padded])
 
-    assert [(e.input_ids.tolist(), e.labels.tolist()) for e in prepared.train] == [
+    assert [(e.input_ids.tolist(), e.labels.tolist()) for (e,) in prepared.train] == [
         ([5, 6], [5, 6]),
         ([5, 6, 7], [-100, 9, 511]),
         ([5, 6, 7], [-100, -100, 7]),

@@ -1,59 +1,78 @@
-"""Fused layers match their own forward, and only layers with the very same code are fused."""
+"""Fused layers match the models' own, and only layers with the very same code are fused.
 
-from dataclasses import replace
+The GPU's fused layers are plain functions that torch.compile turns into kernels. The tests here run or trace them.
+`benchmarks/fused_layers.py` also generates their code.
+"""
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from torch._dynamo.testing import CompileCounter
 
-from finetune_trainer.base.comparison import gradients_of, mismatch, randomize
-from finetune_trainer.kernels.cpu.gate import SILU_GATE
-from finetune_trainer.kernels.cpu.norm import RMS_NORM
-from finetune_trainer.kernels.layers.adapted_linear import ADAPTED_LINEAR
-from finetune_trainer.kernels.layers.fusing import SAMPLE_WIDTH, fuse
-from support.engines import Case
+from finetune_trainer.base.comparison import gradients_of, random_input, randomize, relative_errors
+from finetune_trainer.base.mesh import Axis
+from finetune_trainer.kernels.cpu.layers import CpuGate, CpuRmsNorm
+from finetune_trainer.kernels.layers.adapted_linear import FusedLora
+from finetune_trainer.kernels.layers.compiled import RowKernel
+from finetune_trainer.kernels.layers.fusion import fuse
+from finetune_trainer.kernels.layers.gate import FusedGate
+from finetune_trainer.kernels.layers.norm import FusedRmsNorm
+from finetune_trainer.model.transforms import fusing
+from support.engines import Case, use_gpu_fusions
 from support.models import save_tiny_model, tiny_model
 from support.ranks import run_ranks
-from support.stock import assert_matches_stock, random_rows
+from support.stock import assert_matches_stock, random_rows, stock_step
 
 CPU = torch.device("cpu")
-FUSIONS = {"adapter": ADAPTED_LINEAR, "gate": SILU_GATE, "norm": RMS_NORM}
+ROWS = random_rows([2, 45, 5, 31])
+ALL = ["rms-norm", "gated-activation", "rope", "cross-entropy"]
+
+
+def adapted_llama(**settings):
+    return get_peft_model(tiny_model(), LoraConfig(r=4, lora_alpha=12, target_modules=["q_proj"], **settings))
+
+
+def first_layer(fusion, model):
+    layer = fusion.layers_by_variant(model.modules())[0][0]
+    randomize(layer)
+    return layer
 
 
 def fused_classes(model):
     return {type(module).__name__ for module in model.modules() if "forward" in vars(module)}
 
 
-@pytest.mark.parametrize("shape", [(), (5,), (1, 7), (2, 3, 4)], ids=str)
-@pytest.mark.parametrize("fusion", FUSIONS.values(), ids=FUSIONS)
-def test_output_and_gradients_are_the_layers_own(fusion, shape):
-    layer, x = fusion.sample(), torch.randn(*shape, SAMPLE_WIDTH, generator=torch.Generator().manual_seed(0))
-    randomize(layer)
-    inputs = {"x": x.requires_grad_()} | {name: p for name, p in layer.named_parameters() if p.requires_grad}
-    stock = gradients_of(layer(x), inputs)
+@pytest.mark.parametrize("shape", [(), (5,), (0,), (1, 7), (2, 3, 4)], ids=str)
+@pytest.mark.parametrize("kind", [FusedLora, CpuGate, CpuRmsNorm, FusedGate, FusedRmsNorm])
+def test_output_and_gradients_are_the_layers_own(monkeypatch, kind, shape):
+    use_gpu_fusions(monkeypatch)
+    fusion = kind()
+    layer = first_layer(fusion, adapted_llama() if kind is FusedLora else tiny_model())
+    x = random_input(*shape, 48, device=CPU, dtype=torch.float32)
+    inputs = {"x": x} | {name: weight for name, weight in layer.named_parameters() if weight.requires_grad}
 
-    fuse(fusion, [layer], CPU, torch.float32)
+    fused, stock = (gradients_of(output, inputs) for output in (fusion.forward(layer, x), layer(x)))
 
-    assert fused_classes(layer)
-    assert mismatch(gradients_of(layer(x), inputs), stock, 1e-5) is None
-
-
-@pytest.mark.parametrize("fusion", FUSIONS.values(), ids=FUSIONS)
-def test_an_expert_that_gets_no_token_gives_no_row(fusion):
-    layer, x = fusion.sample(), torch.empty(0, SAMPLE_WIDTH, requires_grad=True)
-
-    output = fusion.forward(layer, x)
-    output.sum().backward()
-
-    assert (output.shape, x.grad.shape) == (layer(x).shape, x.shape)
+    if x.numel():
+        assert max(relative_errors(fused, stock).values()) < 1e-5
+    else:  # An expert that got no token.
+        torch.testing.assert_close(fused, stock)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_adapter_passes_its_check_in_half_precision(dtype):
-    layer = ADAPTED_LINEAR.sample()
+def test_the_fused_adapter_follows_pefts_switches():
+    model, tokens = adapted_llama(lora_dropout=0.5), torch.arange(9)[None]
+    randomize(model)
 
-    fuse(ADAPTED_LINEAR, [layer], CPU, dtype)
+    def logits_on_and_off():
+        torch.manual_seed(0)
+        on = model.train()(input_ids=tokens).logits
+        with model.disable_adapter():
+            return on, model.eval()(input_ids=tokens).logits
 
-    assert fused_classes(layer) == {"Linear"}
+    stock = logits_on_and_off()
+    assert fuse([FusedLora()], list(model.modules()), CPU, torch.float32, Axis()) == (["lora"], [])
+
+    torch.testing.assert_close(logits_on_and_off(), stock)
 
 
 @pytest.mark.parametrize(
@@ -67,26 +86,88 @@ def test_the_adapter_passes_its_check_in_half_precision(dtype):
 def test_layers_are_known_by_their_code_and_not_their_name(family, settings, expected):
     model = tiny_model(family, **settings)
 
-    for fusion in (RMS_NORM, SILU_GATE):
-        fuse(fusion, model.modules(), CPU, torch.float32)
+    fuse(fusing.fusions_for(CPU, torch.float32), list(model.modules()), CPU, torch.float32, Axis())
 
     assert fused_classes(model) == expected
 
 
-def test_a_fusion_that_fails_its_check_is_left_out_and_reported(caplog):
-    wrong = replace(RMS_NORM, forward=lambda norm, x: RMS_NORM.forward(norm, x) * 1.01)
-    model = tiny_model()
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("qwen3", ALL),
+        ("gemma3_text", ALL),
+        ("gemma2", ALL),
+        ("gpt_oss", ["rms-norm", "cross-entropy"]),
+        ("cohere", ["gated-activation", "cross-entropy"]),  # Its RoPE has Llama's name, and interleaves.
+    ],
+)
+def test_a_step_with_the_gpus_fused_layers_matches_stock(tmp_path, monkeypatch, family, expected):
+    use_gpu_fusions(monkeypatch)
 
-    fuse(wrong, model.modules(), CPU, torch.float32)
+    record = Case(
+        save_tiny_model(tmp_path, family), ROWS, plan={"activationCheckpointing": True, "attention": "eager"}
+    ).train()
 
-    assert not fused_classes(model)
-    assert "LlamaRMSNorm keeps its own forward" in caplog.text
+    assert (record.runtime.fused_layers, record.runtime.notes) == (expected, [])
+    assert_matches_stock(record.result(), stock_step(tiny_model(family), ROWS))
 
 
-def test_a_job_fuses_all_three(tmp_path):
-    case = Case(save_tiny_model(tmp_path), random_rows([9]), {"lora": {}})
+@pytest.mark.slow
+def test_the_gpus_fused_layers_compile_whole_and_once_for_all_lengths(tmp_path, monkeypatch):
+    counter, stock_compile = CompileCounter(), torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda function, options, **rest: stock_compile(function, backend=counter, **rest)
+    )
+    use_gpu_fusions(monkeypatch, compiled=True)
+    case = Case(save_tiny_model(tmp_path), random_rows([9, 14, 30, 5, 21, 40]), {"training": {"batchSize": 2}})
 
-    assert run_ranks(1, lambda: fused_classes(case.engine().model)) == [{"Linear", "LlamaMLP", "LlamaRMSNorm"}]
+    def train():
+        engine = case.engine()
+        engine.step(1)
+        after_first_step = counter.frame_count
+        engine.step(2)
+        engine.step(3)
+        return engine.runtime, after_first_step, counter.frame_count
+
+    ((runtime, first, last),) = run_ranks(1, train)
+
+    assert runtime.fused_layers == ALL
+    assert 0 < first == last
+
+
+def test_a_fusion_that_differs_is_left_out_with_a_note(tmp_path, monkeypatch):
+    normalize = CpuRmsNorm.normalize
+    monkeypatch.setattr(CpuRmsNorm, "normalize", lambda *arguments: normalize(*arguments) * 1.01)
+
+    record = Case(save_tiny_model(tmp_path), ROWS).train()
+
+    assert record.runtime.fused_layers == ["gated-activation"]
+    assert record.runtime.notes == ["Training without the fused rms-norm: the output is off by 1.00%."]
+    assert_matches_stock(record.result(), stock_step(tiny_model(), ROWS))
+
+
+def test_without_a_compiler_one_note_names_all_that_is_left_out(tmp_path, monkeypatch):
+    def launch(*_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    use_gpu_fusions(monkeypatch)
+    monkeypatch.setattr(RowKernel, "launch", launch)
+
+    record = Case(save_tiny_model(tmp_path), ROWS, {"lora": {}}).train()
+
+    assert record.runtime.fused_layers == ["lora"]
+    assert record.runtime.notes == [
+        f"Training without the fused {', '.join(ALL)}: RuntimeError: Failed to find C compiler."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("precision", "expected"), [("fp32", ["lora", "rms-norm", "gated-activation"]), ("bf16", ["lora"])]
+)
+def test_what_a_job_fuses_on_cpu(tmp_path, precision, expected):
+    record = Case(save_tiny_model(tmp_path), random_rows([9]), {"lora": {}}, {"precision": precision}).train()
+
+    assert record.runtime.fused_layers == expected
 
 
 def test_adapters_on_layers_that_are_sharded_one_by_one_still_train_alike(tmp_path):

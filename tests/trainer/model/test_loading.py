@@ -7,6 +7,8 @@ from transformers import core_model_loading
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
+from finetune_trainer.model.assembly import build_model
+from finetune_trainer.training import engine
 from support.engines import Case, whole
 from support.models import save_tiny_model, tiny_model
 from support.ranks import run_ranks
@@ -35,6 +37,11 @@ def test_no_rank_reads_the_whole_model_even_where_names_are_converted(tmp_path, 
         weights = {name: whole(weight) for name, weight in case.engine().model.named_parameters()}
         return weights, sum(read)
 
+    def forget_the_miniature(*arguments):
+        read.clear()
+        return build_model(*arguments)
+
+    monkeypatch.setattr(engine, "build_model", forget_the_miniature)
     monkeypatch.setattr(core_model_loading.DtensorShardOperation, "shard_tensor", counted)
     model = tiny_model("mixtral")
     for weights, values_read in run_ranks(2, load):

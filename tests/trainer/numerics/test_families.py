@@ -1,4 +1,4 @@
-"""Each kind of architecture gets the fastest route that is exact, and a wrong route is noticed."""
+"""Each kind of architecture gets the fastest execution mode that is exact, and a wrong one is noticed."""
 
 import numpy as np
 import pytest
@@ -8,11 +8,12 @@ from transformers import AutoConfig
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.hardware import RuntimeSpec
+from finetune_trainer.base.mesh import Mesh
 from finetune_trainer.checks import probe
-from finetune_trainer.checks.execution_mode import find_route
+from finetune_trainer.checks.execution_mode import find_execution_mode
 from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.patches import esm_token_dropout, recurrent_state, rope_length
-from finetune_trainer.packing.documents import masked_document
+from finetune_trainer.objectives.masked_lm import masked_document
 from support.engines import Case
 from support.models import VOCABULARY, save_tiny_model, tiny_model
 from support.ranks import run_ranks
@@ -93,9 +94,12 @@ def test_the_miniature_of_a_full_size_config_packs(tmp_path, model_type):
     AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     architecture = find_architecture(tmp_path, "causal-lm", trust_remote_code=False)
 
-    (route,) = run_ranks(1, lambda: find_route(architecture, RuntimeSpec(), None, prefixes_pay=True))
+    def find():
+        mesh = Mesh.arrange(torch.device("cpu"), shard_size=1, context_size=1)
+        mode = find_execution_mode(architecture, RuntimeSpec(), mesh, share_prefixes=True)
+        return mode.packer.packing, mode.packer.share_prefixes, mode.notes
 
-    assert (route.layout.packing, route.layout.share_prefixes, route.notes) == (True, True, [])
+    assert run_ranks(1, find) == [(True, True, [])]
 
 
 def test_logit_scaling_under_an_unknown_name_falls_back_to_the_models_own_logits(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""The loss, the optimizer and the schedule are the ones that the contract names."""
+"""The optimizer and the schedule are those of a plain training loop."""
 
 import math
 
@@ -8,29 +8,12 @@ from transformers import get_scheduler
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_trainer.model import head as loss
 from support.engines import Case
 from support.models import save_tiny_model, tiny_model
 from support.ranks import run_ranks
 from support.stock import random_rows, stock_loss
 
 ROWS = random_rows([9, 40, 5, 22, 31, 12])
-
-
-@pytest.mark.parametrize("transform", [loss.LogitTransform(), loss.LogitTransform(0.5), loss.LogitTransform(2.0, 3.0)])
-def test_the_chunked_loss_is_cross_entropy(transform, monkeypatch):
-    monkeypatch.setattr(loss, "CHUNK_LOGITS", 3 * 20)
-    torch.manual_seed(0)
-    inputs = [torch.randn(shape, requires_grad=True) for shape in ((10, 6), (20, 6), (20,))]
-    targets = torch.randint(20, (10,))
-
-    logits = torch.nn.functional.linear(*inputs) * transform.scale
-    logits = torch.tanh(logits / transform.cap) * transform.cap if transform.cap else logits
-    expected = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
-    found = loss.summed_cross_entropy(*inputs, targets, transform)
-
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(torch.autograd.grad(found / 7, inputs), torch.autograd.grad(expected / 7, inputs))
 
 
 @pytest.mark.parametrize(

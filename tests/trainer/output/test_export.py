@@ -32,9 +32,7 @@ def assert_is_the_trained_model(model, job):
     """The trainer's last held-out loss is that of the weights it had in memory."""
     held_out = open_prepared(job.planned()).eval
     with torch.no_grad():
-        loss = stock_loss(
-            model, [(row.input_ids, row.labels) for row in map(held_out.__getitem__, range(len(held_out)))]
-        )
+        loss = stock_loss(model, [sequence for (sequence,) in held_out])
     assert float(loss) == pytest.approx(job.metrics()[-1]["evalLoss"], rel=1e-5)
     assert float(loss) < job.record()["evalLossBefore"] - 0.02
 

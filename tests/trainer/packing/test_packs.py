@@ -1,4 +1,4 @@
-"""Dealing and packing lose nothing, repeat nothing, and show each token exactly its own document's past."""
+"""Packing loses nothing, repeats nothing, and shows each token exactly its own document's past."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,9 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from finetune_trainer.packing.assignment import Table, balance_by_cost
-from finetune_trainer.packing.documents import NO_LOSS, next_token_document
-from finetune_trainer.packing.layout import Layout
+from finetune_trainer.data.examples import IGNORED
+from finetune_trainer.packing.assignment import PackingBudget, balance_by_cost
+from finetune_trainer.packing.documents import next_token_document
+from finetune_trainer.packing.packer import Packer
 from finetune_trainer.packing.packs import shard_documents
 
 
@@ -35,7 +36,7 @@ def document(draw):
         st.lists(st.integers(0, 2), min_size=2, max_size=12)
     )
     prompt = draw(st.integers(0, len(ids)))
-    return next_token_document(ids, [NO_LOSS] * prompt + ids[prompt:])
+    return next_token_document(ids, [IGNORED] * prompt + ids[prompt:])
 
 
 documents = st.lists(document(), min_size=1, max_size=10)
@@ -47,7 +48,7 @@ def lessons(documents):
         (tuple(document.tokens[: place + 1]), target)
         for document in documents
         for place, target in enumerate(document.targets)
-        if target != NO_LOSS
+        if target != IGNORED
     )
 
 
@@ -64,20 +65,23 @@ def lessons_in(pack, group_tokens):
 
 
 @given(
-    documents,
+    st.integers(1, 2).flatmap(lambda size: st.lists(st.tuples(*[document()] * size), min_size=1, max_size=10)),
     st.integers(1, 4),
     st.integers(5, 80),
     st.sampled_from([{}, {"share_prefixes": True}, {"packing": False}]),
 )
-def test_the_ranks_together_learn_exactly_the_documents(documents, ranks, capacity, options):
-    lengths = np.array([len(document) for document in documents])
-    table = Table(ranks, capacity, pair_cost=0.01)
-    hands = [Layout(**options).packs(lengths, documents.__getitem__, table, rank) for rank in range(ranks)]
+def test_the_ranks_together_learn_exactly_the_examples_and_keep_each_whole(examples, ranks, capacity, options):
+    lengths = np.array([[len(document) for document in example] for example in examples])
+    budget = PackingBudget(ranks, capacity, pair_cost=0.01)
+    by_rank = [Packer(**options).micro_batches(lengths, examples.__getitem__, budget, rank) for rank in range(ranks)]
 
-    packs = [pack for hand in hands for pack in hand]
-    assert len({len(hand) for hand in hands}) == 1
-    assert all(len(pack.tokens) <= capacity or len(pack.document_lengths) == 1 for pack in packs)
-    assert sum((lessons_in(pack, pack.tokens) for pack in packs), Counter()) == lessons(documents)
+    micro_batches = [micro_batch for own in by_rank for micro_batch in own]
+    assert len({tuple(len(micro_batch.packs) for micro_batch in own) for own in by_rank}) == 1
+    assert Counter(id(example) for each in micro_batches for example in each.examples) == Counter(map(id, examples))
+    for micro_batch in micro_batches:
+        documents = [document for example in micro_batch.examples for document in example]
+        assert sum(len(pack.tokens) for pack in micro_batch.packs) <= capacity or len(micro_batch.examples) <= 1
+        assert sum((lessons_in(pack, pack.tokens) for pack in micro_batch.packs), Counter()) == lessons(documents)
 
 
 @given(documents, st.integers(2, 5))
@@ -100,7 +104,7 @@ def test_each_document_is_cut_in_zigzag():
     assert positions == [[0, 1, 6, 7, 0, 3], [2, 3, 4, 5, 1, 2]]
 
 
-def test_a_long_document_counts_for_its_attention_when_dealing():
-    deal = balance_by_cost(np.array([100, 50, 50, 50]), Table(ranks=2, capacity=200, pair_cost=1))
+def test_a_long_document_counts_for_its_attention_in_the_balance():
+    assignment = balance_by_cost(np.array([100, 50, 50, 50]), PackingBudget(ranks=2, capacity=200, pair_cost=1))
 
-    assert sorted(deal) == [[0], [1, 2, 3]]
+    assert sorted(assignment) == [[0], [1, 2, 3]]

@@ -5,15 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune_api.spec.training import TrainingSpec
-from finetune_trainer.packing.documents import NO_LOSS, masked_document
-from finetune_trainer.packing.steps import Steps
+from finetune_trainer.data.examples import IGNORED
+from finetune_trainer.objectives.masked_lm import masked_document
+from finetune_trainer.packing.steps import StepSchedule
 
 lengths = st.lists(st.integers(2, 50), min_size=1, max_size=40).map(np.array)
 step_sizes = st.builds(dict, batchSize=st.integers(1, 9)) | st.builds(dict, tokensPerStep=st.integers(1, 120))
 
 
 def steps_of(lengths, **training):
-    steps = Steps(np.asarray(lengths), TrainingSpec(**training).resolved(lora=False, context_length=None))
+    steps = StepSchedule(np.asarray(lengths), TrainingSpec(**training).resolved(lora=False, context_length=None))
     return [(epoch, indices.tolist()) for epoch, indices in map(steps.examples, range(1, steps.total + 1))]
 
 
@@ -48,10 +49,10 @@ def test_the_shuffled_order_never_changes_because_checkpoints_rely_on_it():
 
 def test_masking_hides_a_share_of_the_labelled_tokens():
     ids = np.full(20_000, 7)
-    labels = np.where(np.arange(len(ids)) % 2, ids, NO_LOSS)
+    labels = np.where(np.arange(len(ids)) % 2, ids, IGNORED)
     document = masked_document(ids, labels, np.random.RandomState(0), mask_token=3, vocabulary_size=1000)
 
-    chosen = document.targets != NO_LOSS
+    chosen = document.targets != IGNORED
     assert not chosen[::2].any()
     assert (document.tokens[~chosen] == 7).all()
     assert (document.targets[chosen] == 7).all()
@@ -62,6 +63,6 @@ def test_masking_hides_a_share_of_the_labelled_tokens():
 
 @given(st.integers(0, 1000))
 def test_masking_always_leaves_something_to_learn(seed):
-    document = masked_document([1, 9, 2], [NO_LOSS, 9, NO_LOSS], np.random.RandomState(seed), 3, 100)
+    document = masked_document([1, 9, 2], [IGNORED, 9, IGNORED], np.random.RandomState(seed), 3, 100)
 
-    assert document.targets.tolist() == [NO_LOSS, 9, NO_LOSS]
+    assert document.targets.tolist() == [IGNORED, 9, IGNORED]

@@ -8,6 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+# torch 2.13 has renamed these two, and warns of the names that 2.11 knows.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 def collect_rows(own: torch.Tensor, rows: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
     """Pick `rows`, which may repeat, from the group's tensors laid rank after rank."""
@@ -16,7 +20,9 @@ def collect_rows(own: torch.Tensor, rows: torch.Tensor, group: dist.ProcessGroup
 
 
 @contextmanager
-def collected_briefly(own: torch.Tensor, rows: torch.Tensor, group: dist.ProcessGroup | None) -> Iterator[torch.Tensor]:
+def collected_without_saving(
+    own: torch.Tensor, rows: torch.Tensor, group: dist.ProcessGroup | None
+) -> Iterator[torch.Tensor]:
     """Collect rows without keeping them for the backward pass, which collects them again.
 
     Otherwise every rank would hold every layer's keys for the whole document, and memory would not fall with
@@ -26,35 +32,35 @@ def collected_briefly(own: torch.Tensor, rows: torch.Tensor, group: dist.Process
     identity = id(collected)  # The hooks outlive this call, so they must not refer to the tensor itself.
     collect_again = cache(lambda: collect_rows(own.detach(), rows, group))
 
-    def forget(tensor: torch.Tensor) -> Any:
+    def pack(tensor: torch.Tensor) -> Any:
         if id(tensor._base) == identity:
             return tensor.size(), tensor.stride(), tensor.storage_offset()
         return tensor.detach()
 
-    def recall(saved: Any) -> Any:
+    def unpack(saved: Any) -> Any:
         return saved if isinstance(saved, torch.Tensor) else collect_again().as_strided(*saved)
 
-    with torch.autograd.graph.saved_tensors_hooks(forget, recall):
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
         yield collected
 
 
 class _CollectRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, own: torch.Tensor, rows: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
-        everyone = own
+        gathered = own
         if group is not None:
-            everyone = own.new_empty(group.size() * own.size(0), *own.shape[1:])
-            dist.all_gather_single(everyone, own.contiguous(), group)
-        ctx.rows, ctx.group, ctx.own_shape, ctx.everyone_shape = rows, group, own.shape, everyone.shape
-        return everyone.index_select(0, rows)
+            gathered = own.new_empty(group.size() * own.size(0), *own.shape[1:])
+            _all_gather(gathered, own.contiguous(), group)
+        ctx.rows, ctx.group, ctx.own_shape, ctx.gathered_shape = rows, group, own.shape, gathered.shape
+        return gathered.index_select(0, rows)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         (gradient,) = gradients
         # A row can collect hundreds of terms, too many to add in half precision.
-        own = everyone = gradient.new_zeros(ctx.everyone_shape, dtype=torch.float32)
-        everyone.index_add_(0, ctx.rows, gradient.float())
+        own = gathered = gradient.new_zeros(ctx.gathered_shape, dtype=torch.float32)
+        gathered.index_add_(0, ctx.rows, gradient.float())
         if ctx.group is not None:
-            own = everyone.new_empty(ctx.own_shape)
-            dist.reduce_scatter_single(own, everyone, group=ctx.group)
+            own = gathered.new_empty(ctx.own_shape)
+            _reduce_scatter(own, gathered, group=ctx.group)
         return own.to(gradient.dtype), None, None

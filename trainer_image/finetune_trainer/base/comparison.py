@@ -1,35 +1,78 @@
-"""Comparing results and gradients with a reference."""
+"""Comparing a fast path's results and gradients with a reference."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 
-from finetune_trainer.base.mesh import first_objection
+from finetune_api.errors import JobError
+from finetune_trainer.base.memory_errors import is_gpu_oom, is_host_oom
+from finetune_trainer.base.mesh import Axis
 
 logger = logging.getLogger(__name__)
 
 Tensors = Mapping[str, torch.Tensor]
+"""Results by the words that a message uses for them, such as "the gradient of keys"."""
 
-# Several times the rounding of each type, and far below what a wrong mask or scale causes.
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
-# Some gradients are zero in theory, and so are all rounding.
+# Each is several times the rounding of its type, and far below what a wrong mask or scale causes.
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+# Some gradients are zero in theory and all rounding in practice, so errors count against this share of all results too.
 _FLOOR = 1e-3
+_LONGEST_REASON = 160
 
 
-def tolerance_for(dtype: torch.dtype) -> float:
-    return _TOLERANCES[dtype]
+class CheckFailed(Exception):
+    """The code under test gave a wrong result or could not run. The text is a clause that says which."""
 
 
-def mismatch(found: Tensors, reference: Tensors, tolerance: float) -> str | None:
-    """Names the first tensor that differs. NaN differs from everything."""
-    floor = _FLOOR * float(torch.stack([tensor.float().norm() for tensor in reference.values()]).norm())
-    for name, expected in reference.items():
-        error = float((found[name].float() - expected.float()).norm()) / (float(expected.float().norm()) + floor)
-        if not error <= tolerance:
-            return f"{name} is off by {error:.2%}"
-    return None
+@contextmanager
+def under_test() -> Iterator[None]:
+    """Wraps the code that a check judges, and nothing else: an error in the check itself must end the job.
+
+    Models and kernels refuse what they cannot do with errors of every type. An OOM says nothing about them, and is
+    raised as it is, so that the job gets a leaner plan.
+    """
+    try:
+        yield
+    except (CheckFailed, JobError):
+        raise
+    except Exception as error:
+        if is_gpu_oom(error) or is_host_oom(error):
+            raise
+        logger.debug("The code under test raised an error", exc_info=True)
+        first_line = str(error).strip().partition("\n")[0]
+        if isinstance(error, NotImplementedError) and first_line:
+            raise CheckFailed(first_line) from error
+        raise CheckFailed(f"{type(error).__name__}: {first_line}") from error
+
+
+def first_failure(check: Callable[[], object], ranks: Axis) -> str | None:
+    """Runs a check on every rank, and gives all of them the first one's reason, so that they take the same path."""
+    try:
+        check()
+        own = None
+    except CheckFailed as failure:
+        own = str(failure)[:_LONGEST_REASON].rstrip(".")
+    return next((reason for reason in ranks.gather(own) if reason), None)
+
+
+def relative_errors(found: Tensors, reference: Tensors) -> dict[str, float]:
+    """The distance of each tensor from its reference, in the 2-norm and relative to the reference."""
+    norms = {name: float(expected.float().norm()) for name, expected in reference.items()}
+    floor = _FLOOR * float(torch.tensor(list(norms.values())).norm())
+    return {
+        name: float((found[name].float() - expected.float()).norm()) / (norms[name] + floor)
+        for name, expected in reference.items()
+    }
+
+
+def require_close(found: Tensors, reference: Tensors, dtype: torch.dtype) -> None:
+    """Raises CheckFailed for the first tensor that differs by more than `dtype` explains. NaN differs from all."""
+    for name, error in relative_errors(found, reference).items():
+        if not error <= TOLERANCES[dtype]:
+            raise CheckFailed(f"{name} is off by {error:.2%}")
 
 
 def gradients_of(output: torch.Tensor, inputs: Tensors) -> Tensors:
@@ -40,23 +83,19 @@ def gradients_of(output: torch.Tensor, inputs: Tensors) -> Tensors:
     return {"the output": output.detach(), **named}
 
 
+def random_input(*shape: int, device: torch.device, dtype: torch.dtype, seed: int = 0) -> torch.Tensor:
+    """Standard normal values that are the same at every call, as a leaf that takes a gradient."""
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(shape, generator=generator, device=device).to(dtype).requires_grad_()
+
+
 @torch.no_grad()
 def randomize(model: nn.Module) -> None:
     """Usual initial values are small or zero, and would hide a fault in whatever they multiply."""
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        parameter.copy_(0.5 + noise / 8 if parameter.ndim < 2 else noise * parameter.size(-1) ** -0.5)
-
-
-def objection_to(trial: Callable[[], str | None]) -> str | None:
-    """Run a trial on every rank, and give all the same verdict. One that cannot run has failed."""
-    try:
-        objection = trial()
-    except Exception as error:  # Models and kernels refuse what they cannot do with errors of every type.
-        logger.debug("A start-up trial could not run", exc_info=True)
-        summary = str(error).strip().partition("\n")[0]
-        objection = (
-            summary if isinstance(error, NotImplementedError) and summary else f"{type(error).__name__}: {summary}"
-        )
-    return first_objection(objection and objection[:160])
+        if parameter.ndim < 2:
+            parameter.copy_(0.5 + noise / 8)
+        else:
+            parameter.copy_(noise * parameter.size(-1) ** -0.5)

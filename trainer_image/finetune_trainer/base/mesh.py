@@ -1,71 +1,111 @@
-"""This rank's device, and how the ranks are arranged."""
+"""How the ranks are arranged. Everything else asks an axis of the mesh for its rank and size."""
 
-import os
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
-from finetune_api.errors import JobError
 from finetune_api.plan import Plan
-from finetune_api.reasons import Reason
+from finetune_trainer.base.devices import claim_gpu
 
-# Ranks wait here for a slow load or export. The launcher, not this limit, notices a stall.
+T = TypeVar("T")
+
+# Ranks wait in a collective while another loads or exports. The launcher's watchdog, not this limit, notices a stall.
 _COLLECTIVE_TIMEOUT = timedelta(hours=12)
 
 
 @dataclass(frozen=True)
+class Axis:
+    """The ranks that differ from this one along one axis of the mesh. Every method is collective over them."""
+
+    group: dist.ProcessGroup | None = None
+    """None when this rank is alone on the axis."""
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.group is None else self.group.rank()
+
+    @property
+    def size(self) -> int:
+        return 1 if self.group is None else self.group.size()
+
+    def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sums the tensor over the axis, in place."""
+        if self.group is not None:
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in the order of the ranks."""
+        if self.group is None:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        """The first rank's value."""
+        values = [value]
+        if self.group is not None:
+            dist.broadcast_object_list(values, group=self.group, group_src=0)
+        return values[0]
+
+
+@dataclass(frozen=True)
 class Mesh:
-    """Two views of one grid. Neighbouring ranks share examples and weights, so that both stay inside a node."""
+    """Two views of the same ranks: (data, context) divides the examples, and (replicate, shard) the weights.
+
+    In each view, neighbouring ranks lie along the second axis, which keeps its heavier traffic inside a node.
+    """
 
     device: torch.device
-    weights: DeviceMesh | None
-    """(shard) or (replicate, shard); None without FSDP."""
-    data_rank: int
-    data_size: int
-    context_group: dist.ProcessGroup | None
-    """The ranks that share this rank's examples; None without context parallelism."""
+    world: Axis
+    data: Axis
+    """These ranks have different examples."""
+    context: Axis
+    """These ranks share the same examples, each computing a part of every sequence."""
+    weights: DeviceMesh
+    """FSDP's mesh, with the axes (shard) or (replicate, shard)."""
 
     @classmethod
-    def arrange(cls, device: torch.device, plan: Plan) -> Self:
-        ranks, shard_size, context_size = dist.get_world_size(), plan.shard_size, plan.context_parallel
-        if ranks == 1 and plan.precision == "fp32":
-            weights = None  # With nothing to gather or cast, FSDP would only copy every weight back and forth.
-        elif shard_size == ranks:
-            weights = init_device_mesh(device.type, (ranks,), mesh_dim_names=("shard",))
+    def arrange(cls, device: torch.device, *, shard_size: int, context_size: int) -> Self:
+        """Collective over the default process group."""
+        ranks = torch.arange(dist.get_world_size())
+        examples_grid = ranks.view(-1, context_size)
+        weights_grid = ranks.view(-1, shard_size)
+        shard = _own_group(weights_grid)
+        if shard_size == len(ranks):
+            weights = DeviceMesh.from_group(shard, device.type, mesh_dim_names=("shard",))
         else:
-            shape = (ranks // shard_size, shard_size)
-            weights = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
-        context_group = dist.new_subgroups(context_size)[0] if context_size > 1 else None
-        return cls(device, weights, dist.get_rank() // context_size, ranks // context_size, context_group)
+            groups = [_own_group(weights_grid.T), shard]
+            weights = DeviceMesh.from_group(groups, device.type, weights_grid, mesh_dim_names=("replicate", "shard"))
+        return cls(device, _axis(ranks[None]), _axis(examples_grid.T), _axis(examples_grid), weights)
 
 
 def join_ranks(plan: Plan, *, on_cpu: bool) -> Mesh:
-    device = torch.device("cpu") if on_cpu else _claim_gpu(plan)
+    device = torch.device("cpu") if on_cpu else claim_gpu(plan)
     if not dist.is_initialized():
         # The start-up check and checkpoints exchange CPU tensors on GPU nodes too.
         dist.init_process_group("gloo" if on_cpu else "cpu:gloo,cuda:nccl", timeout=_COLLECTIVE_TIMEOUT)
-    return Mesh.arrange(device, plan)
+    mesh = Mesh.arrange(device, shard_size=plan.shard_size, context_size=plan.context_parallel)
+    # NCCL takes its buffers at a group's first collective. In the first step, torch's cache may have left it no room.
+    for axis in (mesh.world, mesh.data, mesh.context, *map(Axis, mesh.weights.get_all_groups())):
+        if axis.size > 1:
+            axis.sum_(torch.zeros(1, device=device))
+    return mesh
 
 
-def first_objection(own: str | None) -> str | None:
-    """The lowest rank's objection, on every rank, so that all take the same path."""
-    objections: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(objections, own)
-    return next((objection for objection in objections if objection), None)
+def _axis(grid: torch.Tensor) -> Axis:
+    return Axis(_own_group(grid)) if grid.size(1) > 1 else Axis()
 
 
-def _claim_gpu(plan: Plan) -> torch.device:
-    found = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if found < plan.processes_per_node:
-        raise JobError(
-            Reason.GPU_NOT_FOUND,
-            f"The plan gives this pod {plan.processes_per_node} {plan.vendor} GPU(s), but torch {torch.__version__} "
-            f"sees {found}. Check the node's driver, the runtime class, and that the image is built for this vendor.",
-        )
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-    torch.cuda.set_device(device)
-    return device
+def _own_group(grid: torch.Tensor) -> dist.ProcessGroup:
+    """Makes a group of each row of ranks, and returns this rank's. `init_device_mesh` would not pass on the timeout."""
+    if len(grid) == 1:
+        assert dist.group.WORLD is not None
+        return dist.group.WORLD
+    group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(grid.tolist(), timeout=_COLLECTIVE_TIMEOUT)[0]
+    return group

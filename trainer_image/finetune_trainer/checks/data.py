@@ -13,15 +13,18 @@ from finetune_api.facts import DataFacts
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.build import build_examples
 from finetune_trainer.data.dataset import find_dataset
-from finetune_trainer.data.examples import IGNORED, Example, Examples
+from finetune_trainer.data.examples import IGNORED, Examples, TokenSequence
 from finetune_trainer.data.sources.model import peek_model
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
+from finetune_trainer.objectives.objective import find_objective
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
 @dataclass(frozen=True)
 class Stretch:
+    """A run of tokens that are all trained, or all not."""
+
     text: str
     trained: bool
 
@@ -38,27 +41,28 @@ class DataReport:
 def check_data(assignment: Assignment, samples: int) -> DataReport:
     with tempfile.TemporaryDirectory(prefix="finetune-check-") as scratch, named_storage_errors(MODEL_FIELD):
         folder = Path(scratch)
-        dataset = find_dataset(assignment)
+        objective = find_objective(assignment.spec.training.objective)
+        dataset = find_dataset(assignment, objective.encoder)
         dataset.check_first_rows()
         model = peek_model(assignment.spec.model, assignment.claims)
-        record, tokenizer = build_examples(dataset, model, assignment.spec, folder)
-        examples = Examples.open(folder, "train")
+        record, tokenizer = build_examples(dataset, model, assignment.spec, objective.head, folder)
+        examples = Examples.open(folder, "train", record.facts.examples)
         lengths = np.percentile(examples.lengths, list(_PERCENTILES.values()), method="inverted_cdf")
         decode = tokenizer.decode if tokenizer else lambda ids: "".join(f" {token}" for token in ids)
-        causal = assignment.spec.training.objective == "causal-lm"
+        shown = [sequence for index in range(min(samples, len(examples))) for sequence in examples[index]]
         return DataReport(
             record.facts,
             record.data_hash,
             dict(zip(_PERCENTILES, map(int, lengths), strict=True)),
             record.warnings,
-            [_stretches(examples[index], decode, causal) for index in range(min(samples, len(examples)))],
+            [_stretches(sequence, decode, objective.encoder.first_predicted) for sequence in shown],
         )
 
 
-def _stretches(example: Example, decode: Callable[[list[int]], str], causal: bool) -> list[Stretch]:
-    trained = example.labels != IGNORED
-    trained[0] &= not causal
-    ids = example.input_ids.tolist()
+def _stretches(sequence: TokenSequence, decode: Callable[[list[int]], str], first_predicted: int) -> list[Stretch]:
+    trained = sequence.labels != IGNORED
+    trained[:first_predicted] = False
+    ids = sequence.input_ids.tolist()
     stretches: list[Stretch] = []
     end, shown = 0, ""
     for flag, run in groupby(trained.tolist()):

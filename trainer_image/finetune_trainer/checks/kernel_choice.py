@@ -1,77 +1,101 @@
 """Choosing the fastest attention kernel that proves right on every rank."""
 
-from collections.abc import Collection
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 
 from finetune_api.errors import JobError
-from finetune_api.kernels import CPU, AttentionNeeds, obstacle, ranking
+from finetune_api.kernels import KERNELS, AttentionNeeds, obstacle, ranking
+from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
-from finetune_api.spec.hardware import Attention, Precision
-from finetune_trainer.base.comparison import objection_to
-from finetune_trainer.checks.kernel import Use, kernel_fault
+from finetune_trainer.base.comparison import CheckFailed, first_failure, under_test
+from finetune_trainer.base.devices import DTYPES, architecture_of
+from finetune_trainer.base.mesh import Axis
+from finetune_trainer.checks.kernel import KernelCheck
 from finetune_trainer.kernels.attention import segmentwise, varlen
-from finetune_trainer.kernels.attention.interface import Kernel
+from finetune_trainer.kernels.attention.interface import AttentionKernel
 
-DTYPES: dict[Precision, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-ADAPTERS: dict[str, Kernel] = {
+TORCH_VARLEN = "torch_varlen"
+ADAPTERS: dict[str, AttentionKernel] = {
     "flash_attention_4": varlen.flash_4,
     "flash_attention_3": varlen.flash_3,
     "flash_attention_2": varlen.flash_2,
-    "torch_varlen": varlen.torch_varlen,
+    TORCH_VARLEN: varlen.torch_varlen,
     "sdpa": segmentwise.sdpa,
     "eager": segmentwise.eager,
 }
+_PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
 
 
 @dataclass(frozen=True)
 class KernelChoice:
-    name: Attention
-    kernel: Kernel
+    name: str
+    kernel: AttentionKernel
     notes: list[str]
 
 
-@dataclass(frozen=True)
-class Demands:
-    """What the kernel will be asked to do, and where."""
-
-    uses: Collection[Use]
-    dropout: bool
-    precision: Precision
-    device: torch.device
-
-    def objection(self, adapter: str) -> str | None:
-        architecture = architecture_of(self.device)
-        for use in self.uses:
-            needs = AttentionNeeds(self.precision, use.head_size, self.dropout, use.softcap, use.sinks)
-            if lacking := obstacle(adapter, architecture, needs):
-                return f"it {lacking}"
-            if fault := kernel_fault(ADAPTERS[adapter], use, self.device, DTYPES[self.precision]):
-                return fault
-        return None
+def choose_kernel(plan: Plan, check: KernelCheck, ranks: Axis, *, explicit: bool, torch_varlen: bool) -> KernelChoice:
+    """Where the plan says `sdpa`, torch's varlen kernel comes first if `torch_varlen` allows it and it can serve."""
+    ranked = ranking(architecture_of(check.device))
+    slower = ranked[ranked.index(plan.attention) + 1 :] if plan.attention in ranked else ranked
+    candidates: list[str] = [plan.attention] if explicit else [plan.attention, *slower]
+    if "sdpa" in candidates and torch_varlen and not limitation(TORCH_VARLEN, check):
+        candidates.insert(candidates.index("sdpa"), TORCH_VARLEN)
+    notes: list[str] = []
+    for name in candidates:
+        failure = first_failure(partial(check_kernel, name, check), ranks)
+        if failure is None:
+            return KernelChoice(name, ADAPTERS[name], notes)
+        notes.append(f"{name} failed the start-up check: {failure}.")
+    advice = "Set it to auto, or name another kernel." if explicit else "Run `finetune doctor` on this node."
+    raise JobError(Reason.KERNEL_CHECK_FAILED, f"{notes[-1]} {advice}", "spec.runtime.attention")
 
 
-def architecture_of(device: torch.device) -> str:
-    if device.type == "cpu":
-        return CPU
-    properties = torch.cuda.get_device_properties(device)
-    if torch.version.hip:  # MI300 reports capability 9, like Hopper.
-        return str(properties.gcnArchName).partition(":")[0]
-    return f"sm_{properties.major}{properties.minor}"
+def limitation(name: str, check: KernelCheck) -> str | None:
+    """Why the kernel is known not to serve, without trying it."""
+    architecture = architecture_of(check.device)
+    for variant in check.variants:
+        needs = AttentionNeeds(
+            _PRECISIONS[check.dtype], variant.head_size, check.dropout, variant.softcap, variant.sinks, variant.windowed
+        )
+        if lacking := obstacle(name, architecture, needs):
+            return f"it {lacking}"
+    return None
 
 
-def choose_kernel(planned: Attention, demands: Demands, *, explicit: bool, torch_flash: bool) -> KernelChoice:
-    """`torch_flash` allows torch's varlen kernel, the fast form of `sdpa`."""
-    ranked = ranking(architecture_of(demands.device))
-    slower = ranked[ranked.index(planned) + 1 :] if planned in ranked else ranked
-    objections: list[str] = []
-    for name in [planned] if explicit else [planned, *slower]:
-        if name == "sdpa" and torch_flash and objection_to(partial(demands.objection, "torch_varlen")) is None:
-            return KernelChoice(name, ADAPTERS["torch_varlen"], objections)
-        if (objection := objection_to(partial(demands.objection, name))) is None:
-            return KernelChoice(name, ADAPTERS[name], objections)
-        objections.append(f"{name} failed the start-up check: {objection}.")
-    advice = "Set it to auto, or name another kernel." if explicit else "Check this node's GPU and driver."
-    raise JobError(Reason.KERNEL_CHECK_FAILED, f"{objections[-1]} {advice}", "spec.runtime.attention")
+def is_installed(name: str) -> bool:
+    module = varlen.MODULES.get(name)
+    with under_test():  # Looking for a submodule imports its package, whose binary may not suit this torch.
+        return module is None or bool(find_spec(module.partition(".")[0]) and find_spec(module))
+
+
+def check_kernel(name: str, check: KernelCheck) -> None:
+    """Raises CheckFailed."""
+    if reason := limitation(name, check):
+        raise CheckFailed(reason)
+    if check.device.type == "cpu" or not KERNELS[name].flash:
+        check.run(ADAPTERS[name])
+    elif is_installed(name):
+        run_in_own_process(check, ADAPTERS[name])
+    else:
+        raise CheckFailed("it is not installed")
+
+
+def run_in_own_process(check: KernelCheck, kernel: AttentionKernel) -> None:
+    """After an illegal memory access a process cannot use its GPU again, and flash-attn 3 exits on any CUDA error."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            pool.submit(_run_on_device, check, kernel).result()
+        except BrokenProcessPool as error:
+            raise CheckFailed("it ended the process that ran it; the log has its last words") from error
+
+
+def _run_on_device(check: KernelCheck, kernel: AttentionKernel) -> None:
+    if check.device.type != "cpu":
+        torch.cuda.set_device(check.device)
+    check.run(kernel)

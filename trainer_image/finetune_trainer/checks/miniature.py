@@ -11,7 +11,7 @@ import torch
 
 from finetune_trainer.model.architecture import Architecture
 
-Fields = dict[str, Any]
+ConfigFields = dict[str, Any]
 
 _HEADS, _EXPERTS, _WIDTH = 2, 4, 32
 _HIDDEN = ("hidden_size", "d_model", "n_embd", "emb_dim")
@@ -37,7 +37,7 @@ _RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|jitter|noise|drop_path")
 
 
 @dataclass(frozen=True)
-class Scale:
+class MiniatureScale:
     vocabulary: int
     threshold: int
     """Windows, chunks and the like are cut to this."""
@@ -45,8 +45,8 @@ class Scale:
     """Where length-dependent RoPE switches."""
 
 
-def miniature(architecture: Architecture, scale: Scale) -> Architecture:
-    """With as few layers as still hold every kind of module that the real model has."""
+def miniature(architecture: Architecture, scale: MiniatureScale) -> Architecture:
+    """The miniature has as few layers as still hold every kind of module that the real model has."""
     kinds = _module_kinds(architecture)
     failure: Exception = ValueError("shrinking its config loses some of its layers")
     for depth in (2, 4, 8, 16, None):
@@ -65,7 +65,7 @@ def _module_kinds(architecture: Architecture) -> set[type]:
         return {type(module) for module in architecture.build("eager").modules()}
 
 
-def _shrink(real: Fields, scale: Scale, depth: int | None) -> Fields:
+def _shrink(real: ConfigFields, scale: MiniatureScale, depth: int | None) -> ConfigFields:
     small = {name: _shrink_field(name, value, real, scale, depth) for name, value in real.items()}
     _narrow_hidden(small, real)
     _fit_mamba_heads(small)
@@ -76,7 +76,7 @@ def _shrink(real: Fields, scale: Scale, depth: int | None) -> Fields:
     return small
 
 
-def _shrink_field(name: str, value: Any, real: Fields, scale: Scale, depth: int | None) -> Any:
+def _shrink_field(name: str, value: Any, real: ConfigFields, scale: MiniatureScale, depth: int | None) -> Any:
     if isinstance(value, dict) and name not in ("id2label", "label2id"):
         return _shrink(value, scale, depth)
     if isinstance(value, list):
@@ -90,12 +90,13 @@ def _shrink_field(name: str, value: Any, real: Fields, scale: Scale, depth: int 
     return _shrink_count(name, value, real, scale) if isinstance(value, int) else value
 
 
-def _shrink_count(name: str, value: int, real: Fields, scale: Scale) -> int:
+def _shrink_count(name: str, value: int, real: ConfigFields, scale: MiniatureScale) -> int:
     if name.endswith(("token_id", "token_index")):
         return value if value < scale.vocabulary else value % (scale.vocabulary // 2)
     if "vocab" in name and "divisible" not in name:
         # Some models cut their logits to a smaller, unpadded vocabulary.
-        return min(value, scale.vocabulary - 8 * (value < (real.get("vocab_size") or 0)))
+        is_unpadded = value < (real.get("vocab_size") or 0)
+        return min(value, scale.vocabulary - 8 if is_unpadded else scale.vocabulary)
     if name == "original_max_position_embeddings":
         return min(value, scale.rope_length)
     if _THRESHOLD.search(name):
@@ -107,7 +108,7 @@ def _shrink_count(name: str, value: int, real: Fields, scale: Scale) -> int:
     return next((min(value, limit) for pattern, limit in _LIMITS if re.search(pattern, name)), value)
 
 
-def _narrow_hidden(small: Fields, real: Fields) -> None:
+def _narrow_hidden(small: ConfigFields, real: ConfigFields) -> None:
     if not (hidden := _first(real, _HIDDEN)):
         return
     heads = _first(real, _QUERY_HEADS)
@@ -119,7 +120,7 @@ def _narrow_hidden(small: Fields, real: Fields) -> None:
             small[name] = narrow * value // hidden
 
 
-def _fit_mamba_heads(small: Fields) -> None:
+def _fit_mamba_heads(small: ConfigFields) -> None:
     """Mamba 2 needs heads x head size = expansion x hidden size."""
     inner = _first(small, ("mamba_expand", "expand")) * _first(small, _HIDDEN)
     heads = _first(small, ("mamba_n_heads", "n_mamba_heads", "num_heads"))
@@ -132,7 +133,7 @@ def _fit_mamba_heads(small: Fields) -> None:
         small[head_size] = inner // heads
 
 
-def _cut_layers(small: Fields, depth: int) -> None:
+def _cut_layers(small: ConfigFields, depth: int) -> None:
     """Keep the first layers, as far as the last one that brings something new."""
     layers = _first(small, _DEPTH) or len(small.get("layers_block_type") or ())
     per_layer = {name: value for name, value in small.items() if isinstance(value, list) and len(value) == layers}
@@ -150,5 +151,5 @@ def _cut_layers(small: Fields, depth: int) -> None:
         small["per_layer_config"] = {layer: value for layer, value in overrides.items() if int(layer) < depth}
 
 
-def _first(fields: Fields, names: tuple[str, ...]) -> int:
+def _first(fields: ConfigFields, names: tuple[str, ...]) -> int:
     return next((fields[name] for name in names if isinstance(fields.get(name), int)), 0)

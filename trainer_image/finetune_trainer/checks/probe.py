@@ -1,154 +1,146 @@
-"""Trials of the fast path on a miniature of the model, against the same miniature as transformers runs it."""
+"""Trying each way of packing on a miniature of the model, against the same miniature as transformers runs it.
+
+This runs in fp32 on the CPU, where the smallest leak between documents shows. `step.py` then covers the device.
+"""
 
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import nn
 
-from finetune_trainer.attention.function import PACKED_ATTENTION, Pass, passing
-from finetune_trainer.base.comparison import Tensors, mismatch, randomize, tolerance_for
-from finetune_trainer.checks.kernel import Use
-from finetune_trainer.checks.miniature import Scale, miniature
+from finetune_trainer.attention.function import PACKED_ATTENTION
+from finetune_trainer.base.comparison import TOLERANCES, Tensors, randomize, relative_errors, require_close, under_test
+from finetune_trainer.base.mesh import Axis
+from finetune_trainer.checks.kernel import AttentionVariant
+from finetune_trainer.checks.miniature import MiniatureScale, miniature
+from finetune_trainer.checks.reference import StockForward, named_gradients
 from finetune_trainer.kernels.attention.interface import AttentionOptions
 from finetune_trainer.kernels.attention.segmentwise import eager
+from finetune_trainer.kernels.layers.cross_entropy import LogitTransform
 from finetune_trainer.model.architecture import Architecture
-from finetune_trainer.model.forward import Objective, logits_of
-from finetune_trainer.model.head import LogitTransform
-from finetune_trainer.model.patches.isolation import isolate
-from finetune_trainer.packing.assignment import Table
-from finetune_trainer.packing.documents import Document
-from finetune_trainer.packing.layout import Layout
+from finetune_trainer.model.forward import ModelWithLoss, logits_of
+from finetune_trainer.model.transforms.isolation import apply_patches
+from finetune_trainer.packing.assignment import PackingBudget
+from finetune_trainer.packing.documents import Document, Indices
+from finetune_trainer.packing.packer import Packer
 from finetune_trainer.packing.segments import Segments
 
-_SCALE = Scale(vocabulary=128, threshold=8, rope_length=16)
-# On both sides of the RoPE switch, and rising, because stock dynamic RoPE remembers the longest row it has seen.
+_SCALE = MiniatureScale(vocabulary=128, threshold=8, rope_length=16)
+# They lie on both sides of the RoPE switch, and rise, because stock dynamic RoPE remembers the longest row it has seen.
 _LENGTHS = np.array([13, 21, 34])
 _SHARED_PREFIX = 10
 _SOFTCAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 _LOGIT_SCALES = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
-_TOLERANCE = tolerance_for(torch.float32)
 
 
 class Probe:
     def __init__(self, architecture: Architecture, disabled_patches: Collection[str]) -> None:
-        self._architecture = miniature(architecture, _SCALE)
+        """Raises CheckFailed if transformers cannot build or run the miniature."""
         self._disabled_patches = disabled_patches
-        self._stock = self._architecture.build("eager").train()
-        randomize(self._stock)
-        self._documents = _documents(self._architecture.config.get_text_config())
         self._models: dict[str, Any] = {}
-        if not torch.equal(
-            self._stock_logits(self._documents[0].tokens), self._stock_logits(self._documents[0].tokens)
-        ):
-            self._stock.eval()  # It draws random numbers in training, which no two layouts draw alike.
-        self._reference = self._stock_result()
-        self.transform = self._find_logit_transform()
-        """None if the chunked loss cannot follow what the model does to its logits."""
-        self.uses: dict[Use, None] = {}
-        """How the trials so far called attention, in an order that is the same on every rank."""
+        self.variants: dict[AttentionVariant, None] = {}
+        """How the checks so far called attention, in an order that is the same on every rank."""
         self.patches: list[str] = []
+        with under_test():
+            self.architecture = miniature(architecture, _SCALE)
+            self.stock = self.architecture.build("eager").train()
+        randomize(self.stock)
+        self._documents = self.documents(seed=0)
+        tokens = self._documents[0].tokens
+        if not torch.equal(self._stock_logits(tokens), self._stock_logits(tokens)):
+            self.stock.eval()  # It draws random numbers in training, which no two layouts draw alike.
+        with under_test():
+            loss = StockForward(self.stock, [[document] for document in self._documents]).summed_cross_entropy()
+            loss.backward()
+        self._reference = _result(loss.detach(), named_gradients(self.stock))
+        self.logit_transform = self._find_logit_transform()
+        """None if the chunked loss cannot follow what the model does to its logits."""
+
+    def documents(self, seed: int) -> list[Document]:
+        """Three random documents. The first two start alike, and the last holds the model's special tokens."""
+        config = self.architecture.config.get_text_config()
+        random = np.random.RandomState(seed)
+        vocabulary = min(config.vocab_size, _SCALE.vocabulary // 2)
+        rows = [random.randint(vocabulary, size=int(length)) for length in _LENGTHS]
+        rows[1][:_SHARED_PREFIX] = rows[0][:_SHARED_PREFIX]
+        for place, name in enumerate(("mask_token_id", "eos_token_id", "pad_token_id", "bos_token_id"), start=2):
+            token = getattr(config, name, None)
+            if isinstance(token, int) and 0 <= token < config.vocab_size:
+                rows[2][place::11] = token
+        return [Document(row, random.randint(vocabulary, size=len(row))) for row in rows]
 
     def sees_ahead(self) -> bool:
+        """Whether changing the last tokens changes the logits before them."""
         tokens = self._documents[0].tokens
         changed = np.append(tokens[:-3], (tokens[-3:] + 1) % (_SCALE.vocabulary // 2))
         before, after = ({"logits": self._stock_logits(row)[:-3]} for row in (tokens, changed))
-        return mismatch(after, before, _TOLERANCE) is not None
+        return relative_errors(after, before)["logits"] > TOLERANCES[torch.float32]
 
-    def fault(self, attention: str, layout: Layout) -> str | None:
-        """How loss and gradients differ from stock, if they do."""
+    def check(self, attention: str, packer: Packer) -> None:
+        """Raises CheckFailed unless the loss and every gradient are stock's."""
         model = self._model(attention)
-        objective = Objective(model, self.transform, stock_attention=attention != PACKED_ATTENTION)
-        table = Table(ranks=1, capacity=2**20, pair_cost=0)
+        kernel = self._observed_kernel if attention == PACKED_ATTENTION else None
+        root = ModelWithLoss(model, kernel, self.logit_transform)
+        budget = PackingBudget(ranks=1, capacity=2**20, pair_cost=0)
         loss = torch.zeros(())
-        for pack in layout.packs(_LENGTHS, self._documents.__getitem__, table, rank=0):
-            with passing(Pass(pack, self._observed_kernel)):
-                pack_loss = objective(pack)
-                pack_loss.backward()
-            loss += pack_loss.detach()
-        result = _take_result(model, loss)
-        if layout.context_group is not None:
-            for tensor in result.values():
-                dist.all_reduce(tensor, group=layout.context_group)
-        return mismatch(result, self._reference, _TOLERANCE)
+        for micro_batch in packer.micro_batches(_LENGTHS[:, None], lambda index: [self._documents[index]], budget, 0):
+            with under_test():
+                own = root(lambda forward: forward.summed_cross_entropy(), micro_batch, torch.ones(()))
+                own.backward()
+            loss += own.detach()
+        gradients = {name: Axis(packer.context_group).sum_(own) for name, own in named_gradients(model).items()}
+        require_close(_result(loss, gradients), self._reference, torch.float32)
 
     def _model(self, attention: str) -> Any:
         if attention not in self._models:
-            model = self._architecture.build(attention).train(self._stock.training)
-            model.load_state_dict(self._stock.state_dict())
+            with under_test():
+                model = self.architecture.build(attention).train(self.stock.training)
+                model.load_state_dict(self.stock.state_dict())
             if attention == PACKED_ATTENTION:
-                self.patches = isolate(model, self._disabled_patches, torch.device("cpu"), torch.float32)
+                self.patches = apply_patches(model, self._disabled_patches)
             self._models[attention] = model
         self._models[attention].zero_grad()
         return self._models[attention]
 
     def _observed_kernel(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scoring: AttentionOptions
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, options: AttentionOptions
     ) -> torch.Tensor:
-        self.uses[Use.of(q, v, scoring)] = None
-        return eager(q, k, v, segments, scoring)
+        self.variants[AttentionVariant.of(q, v, options)] = None
+        return eager(q, k, v, segments, options)
 
     @torch.no_grad()
-    def _stock_logits(self, tokens: Any) -> torch.Tensor:
-        return logits_of(self._stock, torch.from_numpy(tokens)[None])
-
-    def _stock_result(self) -> Tensors:
-        loss = torch.zeros(())
-        for document in self._documents:
-            logits = logits_of(self._stock, torch.from_numpy(document.tokens)[None])
-            document_loss = nn.functional.cross_entropy(logits, torch.from_numpy(document.targets), reduction="sum")
-            document_loss.backward()
-            loss += document_loss.detach()
-        return _take_result(self._stock, loss)
+    def _stock_logits(self, tokens: Indices) -> torch.Tensor:
+        with under_test():
+            return logits_of(self.stock, torch.from_numpy(tokens)[None])
 
     @torch.no_grad()
     def _find_logit_transform(self) -> LogitTransform | None:
-        """One field's name means times in one model and divided by in another, so each reading is tried."""
-        head, config = self._stock.get_output_embeddings(), self._architecture.config.get_text_config()
+        """The same config field multiplies the logits in one model and divides them in another, so both are tried."""
+        head, config = self.stock.get_output_embeddings(), self.architecture.config.get_text_config()
         if not isinstance(head, nn.Linear):
             return None
         inputs: list[torch.Tensor] = []
 
         def amplify(_: nn.Module, args: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
-            inputs.append(args[0] * 1000)  # Far enough for any cap to bite.
+            inputs.append(args[0] * 1000)  # Logits this large reach any cap.
             return (inputs[-1],)
 
         with head.register_forward_pre_hook(amplify):
             logits = self._stock_logits(self._documents[0].tokens)
         if len(inputs) != 1 or inputs[0].shape[:-1] != (1, len(logits)) or logits.size(-1) != head.out_features:
             return None
+        plain = nn.functional.linear(inputs[0][0], head.weight, head.bias)
         caps = [value for name in _SOFTCAPS if (value := getattr(config, name, None))]
         scales = [value for name in _LOGIT_SCALES if (value := getattr(config, name, None))]
         for cap in [*caps, None]:
             for scale in [1.0, *scales, *(1 / scale for scale in scales)]:
-                transformed = LogitTransform(scale, cap).apply_(
-                    nn.functional.linear(inputs[0][0], head.weight, head.bias)
-                )
-                if torch.allclose(transformed, logits, rtol=1e-4, atol=1e-3):
-                    return LogitTransform(scale, cap)
+                transform = LogitTransform(scale, cap)
+                if torch.allclose(transform.apply_(plain.clone()), logits, rtol=1e-4, atol=1e-3):
+                    return transform
         return None
 
 
-def _documents(config: Any) -> list[Document]:
-    """Special tokens appear too, since some models treat them apart wherever they stand."""
-    random = np.random.RandomState(0)
-    vocabulary = min(config.vocab_size, _SCALE.vocabulary // 2)
-    rows = [random.randint(vocabulary, size=int(length)) for length in _LENGTHS]
-    rows[1][:_SHARED_PREFIX] = rows[0][:_SHARED_PREFIX]
-    for place, name in enumerate(("mask_token_id", "eos_token_id", "pad_token_id", "bos_token_id"), start=2):
-        token = getattr(config, name, None)
-        if isinstance(token, int) and 0 <= token < config.vocab_size:
-            rows[2][place::11] = token
-    return [Document(row, random.randint(vocabulary, size=len(row))) for row in rows]
-
-
-def _take_result(model: nn.Module, summed_loss: torch.Tensor) -> Tensors:
-    gradients = {
-        f"the gradient of {name}": torch.zeros_like(parameter)
-        if parameter.grad is None
-        else parameter.grad.contiguous()
-        for name, parameter in model.named_parameters()
-    }
+def _result(summed_loss: torch.Tensor, gradients: Tensors) -> Tensors:
     return {"the loss": summed_loss / int(_LENGTHS.sum()), **gradients}

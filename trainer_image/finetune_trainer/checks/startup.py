@@ -1,63 +1,100 @@
 """Everything that is patched and verified before the weights are loaded."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
-import torch.distributed as dist
+import torch
 from transformers.utils import is_flash_attn_2_available
 
 from finetune_api.errors import JobError
+from finetune_api.facts import Facts
 from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
-from finetune_api.spec.hardware import RuntimeSpec
+from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.attention.function import PACKED_ATTENTION
+from finetune_trainer.base.comparison import first_failure
+from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.mesh import Mesh
-from finetune_trainer.checks.execution_mode import Route, find_route
-from finetune_trainer.checks.kernel_choice import ADAPTERS, Demands, choose_kernel
-from finetune_trainer.kernels.attention.interface import Kernel
+from finetune_trainer.checks.execution_mode import ExecutionMode, find_execution_mode
+from finetune_trainer.checks.kernel import AttentionVariant, KernelCheck
+from finetune_trainer.checks.kernel_choice import choose_kernel
+from finetune_trainer.checks.probe import Probe
+from finetune_trainer.checks.step import StepCheck
 from finetune_trainer.model.architecture import Architecture
+from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.patches import nemotron_flash, rocm_sdpa
+from finetune_trainer.objectives.objective import Objective
+from finetune_trainer.packing.packer import Packer
+
+
+@dataclass(frozen=True)
+class TrainingSetup:
+    """The job, as far as the start-up check needs to know it."""
+
+    spec: FineTuneJobSpec
+    plan: Plan
+    mesh: Mesh
+    facts: Facts
+    architecture: Architecture
+    objective: Objective
+    new_token_ids: list[int]
+    has_shared_prefixes: bool
 
 
 @dataclass(frozen=True)
 class Verified:
-    route: Route
-    attention: str
-    """The name under which the kernel is reported."""
-    kernel: Kernel
+    settings: BuildSettings
+    packer: Packer
+    kernel_name: str
     patches: list[str]
     notes: list[str]
 
 
-def verify(
-    architecture: Architecture, runtime: RuntimeSpec, plan: Plan, mesh: Mesh, *, dropout: bool, prefixes_pay: bool
-) -> Verified:
+def verify(setup: TrainingSetup) -> Verified:
+    """Finds the execution mode, then the attention kernel, and last takes a whole step with both."""
+    architecture, runtime, mesh = setup.architecture, setup.spec.runtime, setup.mesh
     patches = []
-    if architecture.remote and nemotron_flash.NAME not in runtime.disabled_patches:
-        patches += [nemotron_flash.NAME] if nemotron_flash.apply(architecture.model_class) else []
-    avoid_torch_flash = rocm_sdpa.applies(dist.get_world_size()) and rocm_sdpa.NAME not in runtime.disabled_patches
+    may_patch_nemotron = architecture.remote and nemotron_flash.NAME not in runtime.disabled_patches
+    if may_patch_nemotron and nemotron_flash.apply(architecture.model_class):
+        patches.append(nemotron_flash.NAME)
+    avoid_torch_flash = rocm_sdpa.applies(mesh.world.size) and rocm_sdpa.NAME not in runtime.disabled_patches
     if avoid_torch_flash:
-        rocm_sdpa.apply()  # Before the trials, so that they see the back end that will train.
+        rocm_sdpa.apply()  # The checks must see the back end that will train.
 
-    route = find_route(architecture, runtime, mesh.context_group, prefixes_pay=prefixes_pay)
-    if route.attention == PACKED_ATTENTION:
-        demands = Demands(route.uses, dropout, plan.precision, mesh.device)
-        explicit, torch_flash = runtime.attention != "auto", mesh.device.type != "cpu" and not avoid_torch_flash
-        choice = choose_kernel(plan.attention, demands, explicit=explicit, torch_flash=torch_flash)
-        verified = Verified(route, choice.name, choice.kernel, patches, route.notes + choice.notes)
+    mode = find_execution_mode(architecture, runtime, mesh, share_prefixes=setup.has_shared_prefixes)
+    notes = list(mode.notes)
+    if mode.probe is not None and mode.attention == PACKED_ATTENTION:
+        choice = choose_kernel(
+            setup.plan,
+            _kernel_check(setup, mode.probe),
+            mesh.world,
+            explicit=runtime.attention != "auto",
+            torch_varlen=not avoid_torch_flash,
+        )
+        attention, kernel, kernel_name = PACKED_ATTENTION, choice.kernel, choice.name
+        notes += choice.notes
     else:
-        half_on_gpu = mesh.device.type != "cpu" and plan.precision != "fp32"
-        attention = stock_attention(architecture, route, runtime.attention, half_on_gpu=half_on_gpu)
-        verified = Verified(replace(route, attention=attention), attention, ADAPTERS["eager"], patches, route.notes)
+        half_on_gpu = mesh.device.type != "cpu" and setup.plan.precision != "fp32"
+        attention = stock_attention(architecture, mode, runtime.attention, half_on_gpu=half_on_gpu)
+        kernel, kernel_name = None, attention
+    if avoid_torch_flash and kernel_name == "sdpa":
+        patches.append(rocm_sdpa.NAME)
+        notes.append("On ROCm with several ranks, SDPA runs without its flash back end and torch's varlen kernel.")
 
-    if avoid_torch_flash and verified.attention == "sdpa":
-        note = "On ROCm with several ranks, SDPA runs without its flash back end and torch's varlen kernel."
-        return replace(verified, patches=[*patches, rocm_sdpa.NAME], notes=[*verified.notes, note])
-    return verified
+    transform = mode.probe.logit_transform if mode.probe else None
+    settings = BuildSettings(
+        setup.spec, setup.plan, mesh, attention, kernel, transform, architecture.causal, setup.new_token_ids
+    )
+    if mode.probe is not None:
+        with torch.random.fork_rng(devices=[]):
+            settings, step_notes = _verify_step(StepCheck(mode.probe, setup.objective, mode.packer, settings), settings)
+        notes += step_notes
+    return Verified(settings, mode.packer, kernel_name, patches, notes)
 
 
-def stock_attention(architecture: Architecture, route: Route, asked: str, *, half_on_gpu: bool) -> str:
+def stock_attention(architecture: Architecture, mode: ExecutionMode, asked: str, *, half_on_gpu: bool) -> str:
     """Which of transformers' own implementations serves a model that cannot take the packed attention function."""
-    usable = ["eager"] if architecture.remote else [route.attention, "eager"]
+    usable = ["eager"] if architecture.remote else [mode.attention, "eager"]
     declares_flash = architecture.remote and architecture.model_class._supports_flash_attn
     if declares_flash and half_on_gpu and is_flash_attn_2_available():
         usable.insert(0, "flash_attention_2")
@@ -66,3 +103,40 @@ def stock_attention(architecture: Architecture, route: Route, asked: str, *, hal
         message = f"This model runs its own attention, here only as {choices}. Set it to auto."
         raise JobError(Reason.ATTENTION_UNSUPPORTED, message, "spec.runtime.attention")
     return usable[0] if asked == "auto" else asked
+
+
+def _kernel_check(setup: TrainingSetup, probe: Probe) -> KernelCheck:
+    model = setup.facts.model
+
+    def at_full_size(variant: AttentionVariant) -> AttentionVariant:
+        """The miniature has the model's head sizes, but at most two query heads for each key head."""
+        if variant.group_size == 1 or not model.key_value_heads:
+            return variant
+        return replace(variant, group_size=max(model.attention_heads // model.key_value_heads, 2))
+
+    return KernelCheck(
+        variants=[at_full_size(variant) for variant in probe.variants],
+        device=setup.mesh.device,
+        dtype=DTYPES[setup.plan.precision],
+        dropout=model.attention_dropout,
+        longest=setup.facts.data.longest,
+        context_parallel=setup.mesh.context.size,
+    )
+
+
+def _verify_step(check: StepCheck, settings: BuildSettings) -> tuple[BuildSettings, list[str]]:
+    """Falls back from fused layers to plain ones, and refuses the job if the step is wrong even then."""
+    world, precision = settings.mesh.world, settings.plan.precision
+    if failure := first_failure(check.save_miniature, world) or first_failure(check.prepare_reference, world):
+        return settings, [f"No step in {precision} was checked, as stock transformers cannot take one: {failure}."]
+    fused_failure = first_failure(partial(check.run, fuse=True), world)
+    if fused_failure is None:
+        return settings, []
+    failure = first_failure(partial(check.run, fuse=False), world)
+    if failure is None:
+        return replace(settings, fuse=False), [f"Training without fused layers: with them, {fused_failure}."]
+    advice = "Run `finetune doctor` on this node"
+    if precision != "fp32":
+        advice += "; if it passes, set runtime.precision to fp32"
+    message = f"A step of this model's miniature in {precision} differs from stock transformers': {failure}. {advice}."
+    raise JobError(Reason.KERNEL_CHECK_FAILED, message, None if precision == "fp32" else "spec.runtime.precision")

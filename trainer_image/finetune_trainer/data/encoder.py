@@ -1,70 +1,95 @@
 """Turns a batch of rows into examples. This is the work that runs on every core."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
 from finetune_trainer.data.chat.spans import render_chat
 from finetune_trainer.data.chat.template import ChatTemplate
 from finetune_trainer.data.chat.token_spans import encode_with_spans
-from finetune_trainer.data.examples import IGNORED, STORED, Example
+from finetune_trainer.data.examples import IGNORED, STORED, Example, TokenSequence
 from finetune_trainer.data.notes import Note, Notes
 from finetune_trainer.data.readers.rows import BadRow, Row
 from finetune_trainer.data.scan import Batch
-from finetune_trainer.data.shapes.chats import read_chat
+from finetune_trainer.data.shapes.chats import Chat
 from finetune_trainer.data.shapes.detect import Shape, refuse_other_tasks
 from finetune_trainer.data.shapes.fields import Fields, Refused, as_text, fields_of
-from finetune_trainer.data.shapes.tokens import read_tokens
 from finetune_trainer.data.sources.model_files import unsupported
 from finetune_trainer.data.tokenizer import Tokenizer
-from finetune_trainer.data.windows import causal_windows, masked_windows
 
-SUMMARY = np.dtype([("length", "<i4"), ("trained", "<i4"), ("truncated", "?"), ("opens_group", "?")])
+SUMMARY = np.dtype([("trained", "<i4"), ("truncated", "?"), ("opens_group", "?")])
 """One for each example. Examples of one chat form a group, which is held out whole or not at all."""
+
+_EXPLAIN_A_DROP = {Note.ANSWER_CUT_OFF, Note.EMPTY_ANSWER, Note.TOOL_CALLS_LOST}
 
 
 @dataclass
-class Encoded:
+class EncodedBatch:
     rows: int = 0
     dropped: int = 0
     input_ids: bytearray = field(default_factory=bytearray)
     labels: bytearray = field(default_factory=bytearray)
-    summaries: list[tuple[int, int, bool, bool]] = field(default_factory=list)
+    sequence_lengths: list[int] = field(default_factory=list)
+    summaries: list[tuple[int, bool, bool]] = field(default_factory=list)
     bad_rows: list[tuple[str, str]] = field(default_factory=list)
-    """Where, and why."""
+    """The place of each row that could not be read, and its problem."""
     notes: Notes = field(default_factory=Notes)
     stop_token_ids: set[int] = field(default_factory=set)
 
 
 @dataclass
-class Encoder:
+class ParsedRow:
+    """One row on its way through an encoder, which adds to `notes` and `stop_token_ids`."""
+
+    fields: Fields
+    shape: Shape
+    continues: bool
+    """Whether this is a piece of a long text that goes on in the next row."""
+    notes: set[Note] = field(default_factory=set)
+    stop_token_ids: set[int] = field(default_factory=set)
+
+
+@dataclass
+class RowEncoder(ABC):
+    """Each objective says in a subclass how a row becomes examples. This class cuts, counts and serializes them."""
+
+    sequences_per_example: ClassVar[int] = 1
+    first_predicted: ClassVar[int] = 1
+    """The first position that can carry a loss. Nothing predicts the first token of a causal model's sequence."""
+    text_by_line: ClassVar[bool] = False
+    """Whether each line of a plain text file is a row of its own."""
+
     tokenizer: Tokenizer | None
     vocabulary_size: int
     max_length: int
-    masked: bool
     columns_given: bool
 
-    def encode(self, batch: Batch) -> Encoded:
-        result = Encoded()
+    @abstractmethod
+    def examples(self, row: ParsedRow) -> list[Example]:
+        """Raises BadRow for a row that may be skipped, and Refused for one that must fail the job."""
+
+    @classmethod  # noqa: B027
+    def check_shapes(cls, shapes: Collection[str]) -> None:
+        """Raises JobError for row shapes that the objective cannot train on. By default it takes all."""
+
+    def encode(self, batch: Batch) -> EncodedBatch:
+        result = EncodedBatch()
         for row in batch.rows:
-            result.rows += not row.continues
-            notes: set[Note] = set()
-            kept = len(result.summaries)
+            if not row.continues:
+                result.rows += 1
+            examples_before = len(result.summaries)
             try:
-                examples = self._examples(row, batch.shape, notes, result.stop_token_ids)
+                self._encode_row(row, batch, result)
             except BadRow as error:
                 result.bad_rows.append((batch.place(row), str(error)))
             except Refused as error:
                 raise batch.refusal(row, str(error)) from error
-            else:
-                for example in examples:
-                    self._keep(example, result, notes, batch.shape.name == "text" or len(result.summaries) == kept)
-                if len(result.summaries) == kept and not notes & _EXPLAIN_A_DROP:
-                    notes.add(Note.NOTHING_TO_TRAIN)
-                for note in notes:
-                    result.notes.add(note, batch.place(row))
-            result.dropped += len(result.summaries) == kept
+            if len(result.summaries) == examples_before:
+                result.dropped += 1
         highest = np.frombuffer(result.input_ids, STORED).max(initial=0)
         if highest >= self.vocabulary_size:
             raise unsupported(f"its tokenizer writes token {highest}, but it has {self.vocabulary_size} embeddings")
@@ -75,62 +100,69 @@ class Encoder:
         assert self.tokenizer is not None
         return ChatTemplate(self.tokenizer)
 
-    def _keep(self, example: Example, result: Encoded, notes: set[Note], opens_group: bool) -> None:
-        ids, labels = example.input_ids[: self.max_length], example.labels[: self.max_length]
-        truncated = len(ids) < len(example.input_ids)
-        # Nothing predicts the first token of a causal model's example.
-        trained = int(np.count_nonzero(labels[0 if self.masked else 1 :] != IGNORED))
-        if truncated:
-            notes.add(Note.TRUNCATED if trained else Note.ANSWER_CUT_OFF)
-        if trained:
-            result.input_ids += ids.astype(STORED, copy=False).tobytes()
-            result.labels += labels.astype(STORED, copy=False).tobytes()
-            result.summaries.append((len(ids), trained, truncated, opens_group))
-
-    def _examples(self, row: Row, shape: Shape, notes: set[Note], stops: set[int]) -> list[Example]:
-        fields = fields_of(row)
-        if not self.columns_given:
-            refuse_other_tasks(fields)
-        if shape.name == "pre-tokenized":
-            return [self._given(fields)]
+    def text_ids(self, row: ParsedRow) -> list[int]:
+        """The tokens of a row of plain text, without special tokens around them."""
         assert self.tokenizer is not None
-        if shape.name != "text":
-            return self._chat(fields, shape, self.tokenizer, notes, stops)
-        text = _whole_characters(as_text(fields.get(shape.columns[0]), shape.columns[0]))
+        column = row.shape.columns[0]
+        text = _whole_characters(as_text(row.fields.get(column), column))
         ids = self.tokenizer.encode(text) if text.strip() else []
-        self._note_unknown(ids, notes)
-        if self.masked:
-            return masked_windows(ids, self.tokenizer, self.max_length)
-        return causal_windows(ids, self.tokenizer, self.max_length, ends=not row.continues)
+        self._note_unknown(ids, row)
+        return ids
 
-    def _chat(
-        self, fields: Fields, shape: Shape, tokenizer: Tokenizer, notes: set[Note], stops: set[int]
-    ) -> list[Example]:
-        rendered = render_chat(read_chat(fields, shape), self.template)
-        examples = []
+    def chat_sequences(self, chat: Chat, row: ParsedRow) -> list[TokenSequence]:
+        """A chat with labels on its answers. It takes several sequences if the template rewrites earlier turns."""
+        assert self.tokenizer is not None
+        rendered = render_chat(chat, self.template)
+        sequences = []
         for passage in rendered.passages:
-            tokens, ranges = encode_with_spans(_whole_characters(passage.text), passage.spans, tokenizer)
-            self._note_unknown(tokens, notes)
+            tokens, ranges = encode_with_spans(_whole_characters(passage.text), passage.spans, self.tokenizer)
+            self._note_unknown(tokens, row)
             ids = np.array(tokens, STORED)
             labels = np.full_like(ids, IGNORED)
             for first, end in ranges:
                 labels[first:end] = ids[first:end]
-            examples.append(Example(ids, labels))
+            sequences.append(TokenSequence(ids, labels))
             if ranges[0][0] >= self.max_length:
-                break  # Later answers lie further out still.
-        notes |= rendered.notes
-        stops.update(tokenizer.added[token] for token in rendered.end_tokens)
-        return examples
+                break  # This answer will be cut off, and so would all later ones.
+        row.notes |= rendered.notes
+        row.stop_token_ids.update(self.tokenizer.added[token] for token in rendered.end_tokens)
+        return sequences
 
-    def _given(self, fields: Fields) -> Example:
-        ids, labels = read_tokens(fields, self.vocabulary_size)
-        if self.masked and self.tokenizer:
-            labels = np.where(np.isin(labels, self.tokenizer.special_ids), IGNORED, labels)
-        return Example(ids, labels)
+    def _encode_row(self, row: Row, batch: Batch, result: EncodedBatch) -> None:
+        parsed = ParsedRow(fields_of(row), batch.shape, row.continues)
+        if not self.columns_given:
+            refuse_other_tasks(parsed.fields)
+        kept = 0
+        for example in self.examples(parsed):
+            # The windows of a plain text are held out one by one, since the data may be a single text.
+            opens_group = kept == 0 or batch.shape.name == "text"
+            if self._store(example, result, parsed.notes, opens_group=opens_group):
+                kept += 1
+        if not kept and not parsed.notes & _EXPLAIN_A_DROP:
+            parsed.notes.add(Note.NOTHING_TO_TRAIN)
+        for note in parsed.notes:
+            result.notes.add(note, batch.place(row))
+        result.stop_token_ids |= parsed.stop_token_ids
 
-    def _note_unknown(self, ids: list[int], notes: set[Note]) -> None:
+    def _store(self, example: Example, result: EncodedBatch, notes: set[Note], *, opens_group: bool) -> bool:
+        """Cuts each sequence at `max_length`. Returns False, and stores nothing, if one then has nothing to train."""
+        cut = [TokenSequence(ids[: self.max_length], labels[: self.max_length]) for ids, labels in example]
+        trained = [int(np.count_nonzero(labels[self.first_predicted :] != IGNORED)) for _, labels in cut]
+        truncated = any(len(ids) > self.max_length for ids, _ in example)
+        if truncated:
+            notes.add(Note.TRUNCATED if all(trained) else Note.ANSWER_CUT_OFF)
+        if not all(trained):
+            return False
+        for ids, labels in cut:
+            result.input_ids += ids.astype(STORED, copy=False).tobytes()
+            result.labels += labels.astype(STORED, copy=False).tobytes()
+            result.sequence_lengths.append(len(ids))
+        result.summaries.append((sum(trained), truncated, opens_group))
+        return True
+
+    def _note_unknown(self, ids: list[int], row: ParsedRow) -> None:
         if self._unknown_id is not None and self._unknown_id in ids:
-            notes.add(Note.UNKNOWN_TOKENS)
+            row.notes.add(Note.UNKNOWN_TOKENS)
 
     @cached_property
     def _unknown_id(self) -> int | None:
@@ -138,9 +170,6 @@ class Encoder:
         assert self.tokenizer is not None
         stock = self.tokenizer.stock
         return None if stock.unk_token_id in (stock.eos_token_id, stock.bos_token_id) else stock.unk_token_id
-
-
-_EXPLAIN_A_DROP = {Note.ANSWER_CUT_OFF, Note.EMPTY_ANSWER, Note.TOOL_CALLS_LOST}
 
 
 def _whole_characters(text: str) -> str:

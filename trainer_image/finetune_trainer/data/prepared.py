@@ -15,21 +15,9 @@ from finetune_api.spec.fields import Affects, non_default_settings
 from finetune_trainer.base.storage.entries import content_key, local_copy
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve, work_folder
-from finetune_trainer.data.examples import IGNORED, Example, Examples
+from finetune_trainer.data.examples import Examples
 from finetune_trainer.data.record import RECORD_FILE, TOKENIZER_FOLDER, DataRecord
 from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
-
-__all__ = [
-    "IGNORED",
-    "Example",
-    "Examples",
-    "PreparationResult",
-    "Prepared",
-    "model_folder",
-    "open_prepared",
-    "preparation_path",
-    "read_preparation",
-]
 
 _FIRST_KEY = {
     "model": ("uri", "revision", "trustRemoteCode", "cacheUri", "chatTemplate"),
@@ -130,6 +118,6 @@ def open_prepared(assignment: Assignment) -> Prepared:
         data_hash=receipt.data_hash,
         model_hash=receipt.model_hash,
         model_commit=receipt.facts.model.commit,
-        train=Examples.open(folder, "train"),
-        eval=Examples.open(folder, "eval") if record.facts.eval_examples else None,
+        train=Examples.open(folder, "train", record.facts.examples),
+        eval=Examples.open(folder, "eval", record.facts.eval_examples) if record.facts.eval_examples else None,
     )

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_trainer.data.encoder import SUMMARY, Encoded
-from finetune_trainer.data.examples import IDS_FILE, LABELS_FILE
+from finetune_trainer.data.encoder import SUMMARY, EncodedBatch
+from finetune_trainer.data.examples import IDS_FILE, LABELS_FILE, STORED, Tokens
 from finetune_trainer.data.notes import Notes, about_rows
 
 logger = logging.getLogger(__name__)
@@ -21,11 +21,12 @@ _PROGRESS_SECONDS = 5
 _BAD_ROWS_LOGGED = 20
 
 
-class Store:
+class TokenStore:
     def __init__(self, folder: Path, max_bad_rows: int) -> None:
         self._folder = folder
         self._max_bad_rows = max_bad_rows
         self._summaries = [np.empty(0, SUMMARY)]
+        self._sequence_lengths = [np.empty(0, STORED)]
         self._ids_hash, self._labels_hash = hashlib.sha256(), hashlib.sha256()
         self._first_bad_row = ("", "")
         self._notes = Notes()
@@ -34,7 +35,7 @@ class Store:
         self.bad_rows = 0
         self.stop_token_ids: set[int] = set()
 
-    def add(self, batches: Iterable[Encoded], field: str) -> None:
+    def add(self, batches: Iterable[EncodedBatch], field: str) -> None:
         reported = started = time.monotonic()
         rows_before = self.rows
         with (self._folder / IDS_FILE).open("ab") as ids, (self._folder / LABELS_FILE).open("ab") as labels:
@@ -53,17 +54,21 @@ class Store:
     def summaries(self) -> NDArray[np.void]:
         return np.concatenate(self._summaries)
 
+    @property
+    def sequence_lengths(self) -> Tokens:
+        return np.concatenate(self._sequence_lengths)
+
     def digest(self, held_out: NDArray[np.bool_]) -> str:
-        """Of the tokens, labels and split themselves, so saving a file another way does not change it."""
+        """A hash of the tokens, labels and split themselves, so saving a file another way does not change it."""
         tokens = self._ids_hash.digest() + self._labels_hash.digest()
-        return hashlib.sha256(tokens + self.summaries["length"].tobytes() + held_out.tobytes()).hexdigest()
+        return hashlib.sha256(tokens + self.sequence_lengths.tobytes() + held_out.tobytes()).hexdigest()
 
     def warnings(self) -> list[str]:
         place, problem = self._first_bad_row
         skipped = [about_rows(self.bad_rows, place, f"unreadable and skipped: {problem}")] if self.bad_rows else []
         return skipped + self._notes.sentences()
 
-    def _count(self, batch: Encoded, field: str) -> None:
+    def _count(self, batch: EncodedBatch, field: str) -> None:
         for place, problem in batch.bad_rows:
             self.bad_rows += 1
             if self.bad_rows > self._max_bad_rows:
@@ -77,5 +82,6 @@ class Store:
         self.rows += batch.rows
         self.dropped += batch.dropped
         self._summaries.append(np.array(batch.summaries, SUMMARY))
+        self._sequence_lengths.append(np.array(batch.sequence_lengths, STORED))
         self._notes.update(batch.notes)
         self.stop_token_ids |= batch.stop_token_ids

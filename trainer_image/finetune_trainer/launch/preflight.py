@@ -37,23 +37,31 @@ def preflight_check(assignment: Assignment) -> None:
             tempfile.TemporaryDirectory(prefix="finetune-") as scratch,
             ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool,
         ):
-            trials = [pool.submit(_find_route, directory, spec, Path(scratch), rank, ranks) for rank in range(ranks)]
+            trials = [
+                pool.submit(_find_execution_mode, directory, spec, Path(scratch), rank, ranks) for rank in range(ranks)
+            ]
             for trial in trials:
                 trial.result()
     except (OSError, RuntimeError) as error:
         logger.warning("the check could not run here, so the trainer's own will decide: %r", error)
 
 
-def _find_route(directory: Path, spec: FineTuneJobSpec, scratch: Path, rank: int, ranks: int) -> None:
+def _find_execution_mode(directory: Path, spec: FineTuneJobSpec, scratch: Path, rank: int, ranks: int) -> None:
     os.environ.update(OFFLINE, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    import torch
     import torch.distributed as dist
 
-    from finetune_trainer.checks.execution_mode import find_route
+    from finetune_trainer.base.mesh import Mesh
+    from finetune_trainer.checks.execution_mode import find_execution_mode
     from finetune_trainer.model.architecture import find_architecture
+    from finetune_trainer.objectives.objective import find_objective
 
     dist.init_process_group("gloo", (scratch / "store").as_uri(), _PATIENCE, ranks, rank)
     try:
-        architecture = find_architecture(directory, spec.training.objective, trust_remote_code=False)
-        find_route(architecture, spec.runtime, dist.group.WORLD if ranks > 1 else None, prefixes_pay=False)
+        architecture = find_architecture(
+            directory, find_objective(spec.training.objective).head, trust_remote_code=False
+        )
+        mesh = Mesh.arrange(torch.device("cpu"), shard_size=ranks, context_size=ranks)
+        find_execution_mode(architecture, spec.runtime, mesh, share_prefixes=False)
     finally:
         dist.destroy_process_group()

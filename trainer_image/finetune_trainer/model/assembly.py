@@ -1,67 +1,51 @@
-"""From an empty model and its loaded values to a sharded objective."""
+"""From a model's files to the module that trains: load it, apply each transform in turn, and put the weights in."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
 
-import torch
-from torch import nn
-
-from finetune_api.plan import Plan
-from finetune_api.spec.job import FineTuneJobSpec
-from finetune_trainer.attention.function import PACKED_ATTENTION
-from finetune_trainer.base.mesh import Mesh
-from finetune_trainer.checks.execution_mode import Route
-from finetune_trainer.checks.kernel_choice import DTYPES
-from finetune_trainer.kernels.cpu.gate import SILU_GATE
-from finetune_trainer.kernels.cpu.norm import RMS_NORM
-from finetune_trainer.kernels.layers.fusing import fuse
+from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.blocks import find_blocks
-from finetune_trainer.model.compiling import compile_blocks
-from finetune_trainer.model.forward import Objective
-from finetune_trainer.model.parameters import Slot, own_share, replace_parameters
-from finetune_trainer.model.sharding import checkpoint_activations, shard
+from finetune_trainer.model.build import BuildSettings, ModelBuild
+from finetune_trainer.model.forward import ModelWithLoss
+from finetune_trainer.model.loading import LoadedModel, load_weights
+from finetune_trainer.model.parameters import replace_parameters
+from finetune_trainer.model.transforms.compiling import compile_blocks
+from finetune_trainer.model.transforms.fusing import fuse_layers
+from finetune_trainer.model.transforms.idle_experts import give_idle_experts_gradients
+from finetune_trainer.model.transforms.isolation import isolate_documents
+from finetune_trainer.model.transforms.lora import add_lora
+from finetune_trainer.model.transforms.recompute import checkpoint_activations
+from finetune_trainer.model.transforms.sharding import shard
+
+TRANSFORMS: tuple[Callable[[ModelBuild], None], ...] = (
+    isolate_documents,
+    add_lora,
+    fuse_layers,
+    give_idle_experts_gradients,
+    compile_blocks,
+    checkpoint_activations,
+    shard,
+)
+"""Each wraps what the earlier ones have made, and does nothing where the settings do not ask for it."""
 
 
-def assemble(
-    model: Any,
-    values: dict[Slot, torch.Tensor],
-    route: Route,
-    spec: FineTuneJobSpec,
-    plan: Plan,
-    mesh: Mesh,
-    new_token_ids: Sequence[int] = (),
-) -> tuple[Any, Objective]:
-    """Returns the model as it is saved, a PeftModel under LoRA, and the objective around it."""
-    blocks = find_blocks(model, spec.runtime.fsdp_wrap)
-    saved = model
-    if spec.lora is not None:
-        from finetune_trainer.model import lora  # peft takes a second to import.
-
-        saved = lora.add_adapters(model, spec.lora, new_token_ids, causal=route.layout.causal)
-        for slot, whole in lora.initial_values(saved, values, spec.training.seed).items():
-            values[slot] = own_share(whole.to(mesh.device), mesh.weights)
-    if spec.runtime.compile:
-        compile_blocks(blocks, mesh.device)
-    else:
-        _fuse_layers(model, blocks, plan, mesh.device, adapted=spec.lora is not None)
-    if plan.activation_checkpointing:
-        checkpoint_activations(blocks)
-    objective = Objective(model, route.transform, stock_attention=route.attention != PACKED_ATTENTION)
-    if mesh.weights is not None:
-        shard(objective, blocks, mesh.weights, DTYPES[plan.precision])
-    replace_parameters(model, lambda slot, _: values[slot])
-    values.clear()  # FSDP pads uneven shards into new tensors, and the old ones should then be freed.
-    return saved.train(), objective.train()
+def build_model(architecture: Architecture, directory: Path, settings: BuildSettings) -> ModelBuild:
+    return assemble(load_weights(architecture, directory, settings), settings)
 
 
-def _fuse_layers(model: Any, blocks: list[nn.Module], plan: Plan, device: torch.device, *, adapted: bool) -> None:
-    dtype = DTYPES[plan.precision]
-    if adapted:
-        from finetune_trainer.kernels.layers.adapted_linear import ADAPTED_LINEAR
-
-        # A base layer that is an FSDP unit of its own has to be called, or its weight is not gathered.
-        units = set(blocks)
-        fuse(ADAPTED_LINEAR, (layer for layer in model.modules() if units.isdisjoint(layer.children())), device, dtype)
-    if plan.vendor == "cpu" and dtype == torch.float32:  # These two have not been measured on a GPU.
-        fuse(RMS_NORM, model.modules(), device, dtype)
-        fuse(SILU_GATE, model.modules(), device, dtype)
+def assemble(loaded: LoadedModel, settings: BuildSettings) -> ModelBuild:
+    build = ModelBuild(
+        settings,
+        root=ModelWithLoss(loaded.model, settings.kernel, settings.logit_transform),
+        saved=loaded.model,
+        blocks=find_blocks(loaded.model, settings.spec.runtime.fsdp_wrap),
+        values=loaded.values,
+        kept_in_fp32=loaded.kept_in_fp32,
+    )
+    for transform in TRANSFORMS:
+        transform(build)
+    replace_parameters(build.model, lambda slot, _: build.values[slot])
+    build.values.clear()  # FSDP pads uneven shards into new tensors, and the old ones should then be freed.
+    build.saved.train()
+    build.root.train()
+    return build

@@ -1,4 +1,4 @@
-"""The arithmetic that a model does, for balancing packs and reporting utilisation."""
+"""The arithmetic that a model does, for balancing packs and reporting MFU."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,24 +7,27 @@ from finetune_api.facts import ModelFacts
 
 
 @dataclass(frozen=True)
-class Work:
+class FlopsModel:
     """Floating-point operations, forward and backward, without recomputation."""
 
     per_row: float
+    """For a token's way through the blocks, outside attention."""
     per_pair: float
     """For a query and one key that it sees."""
     per_target: float
+    """For a trained token's way through the head."""
 
     @classmethod
     def of(cls, model: ModelFacts, *, frozen: bool) -> Self:
-        table = model.vocabulary_size * model.hidden_size
-        stored = model.parameters - table * (1 if model.tied_embeddings else 2)
-        attention = 2 * (model.attention_heads + model.key_value_heads) * model.head_size
-        # A token meets only some of a mixture's experts.
-        active = model.layers * model.hidden_size * (attention + 3 * model.intermediate_size)
-        per_weight = 4 if frozen else 6
+        embedding = model.vocabulary_size * model.hidden_size
+        in_blocks = model.parameters - embedding * (1 if model.tied_embeddings else 2)
+        attention_width = 2 * (model.attention_heads + model.key_value_heads) * model.head_size
+        # A token meets only some of a mixture's experts, which the facts' intermediate size accounts for.
+        active = model.layers * model.hidden_size * (attention_width + 3 * model.intermediate_size)
+        met_by_a_token = min(in_blocks, active) if active else in_blocks
+        per_weight = 4 if frozen else 6  # A frozen weight needs no gradient of its own.
         per_pair = 12 * model.layers * model.attention_heads * model.head_size
-        return cls(per_weight * max(min(stored, active or stored), 1), per_pair, per_weight * table)
+        return cls(per_weight * max(met_by_a_token, 1), per_pair, per_weight * embedding)
 
     def total(self, rows: float, pairs: float, targets: float) -> float:
         return self.per_row * rows + self.per_pair * pairs + self.per_target * targets

@@ -1,47 +1,129 @@
-"""The model and its loss as one module, which is FSDP's root."""
+"""A micro-batch's way through the model, as an objective sees it: without packing, context parallelism or chunks."""
 
 import inspect
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn import functional
 
-from finetune_trainer.model.head import LogitTransform, summed_cross_entropy
+from finetune_trainer.attention.function import AttentionContext, use_attention_context
+from finetune_trainer.base.mesh import Axis
+from finetune_trainer.kernels.attention.interface import AttentionKernel
+from finetune_trainer.kernels.layers.cross_entropy import CrossEntropy, LogitTransform
+from finetune_trainer.model import head
+from finetune_trainer.packing.documents import Document
+from finetune_trainer.packing.packer import MicroBatch
 from finetune_trainer.packing.packs import Pack
 
+T = TypeVar("T")
 
-class Objective(nn.Module):
-    """Gives a pack's summed loss. Without a `transform` for the chunked loss, the model's own logits serve."""
 
-    def __init__(self, model: Any, transform: LogitTransform | None, *, stock_attention: bool) -> None:
+class Forward(ABC):
+    """Each call of the first two methods runs the model. Results are fp32, and cover every sequence whole."""
+
+    examples: Sequence[Sequence[Document]]
+    sequences_per_example: int
+
+    @abstractmethod
+    def summed_cross_entropy(self) -> torch.Tensor:
+        """The negative sum of `token_logprobs`, which is cheaper to train on, since the head runs only once."""
+
+    @abstractmethod
+    def token_logprobs(self) -> torch.Tensor:
+        """The log-probability of every trained token, sequence after sequence."""
+
+    def sequence_sums(self, token_values: torch.Tensor) -> torch.Tensor:
+        """Sums a value for each trained token into [examples, sequences]."""
+        counts = [document.trained_tokens for example in self.examples for document in example]
+        owners = torch.repeat_interleave(torch.tensor(counts, dtype=torch.int64)).to(token_values.device)
+        sums = token_values.new_zeros(len(counts)).index_add(0, owners, token_values)
+        return sums.view(len(self.examples), self.sequences_per_example)
+
+
+class ModelWithLoss(nn.Module):
+    """FSDP's root. The loss is computed inside its forward, where the head's weight is gathered."""
+
+    def __init__(self, model: Any, kernel: AttentionKernel | None, transform: LogitTransform | None) -> None:
+        """Without a `kernel` the model runs its own attention, and without a `transform` it builds whole logits."""
         super().__init__()
         self.model = model
-        self._transform = transform
-        self._stock_attention = stock_attention
+        self.kernel = kernel
+        self.cross_entropy = None
+        if transform is not None:
+            self.cross_entropy = CrossEntropy(len(model.get_output_embeddings().weight), transform)
 
-    def forward(self, pack: Pack) -> torch.Tensor:
-        if self._transform is None:
-            logits = self._logits(pack).index_select(0, pack.target_rows)
-            return nn.functional.cross_entropy(logits.float(), pack.targets, reduction="sum")
-        head = self.model.get_output_embeddings()
-        with _input_diverted(head) as diverted:
+    def forward(self, loss: Callable[[Forward], T], micro_batch: MicroBatch, gradient_scale: torch.Tensor) -> T:
+        """`gradient_scale` is the gradient that the loss will be given."""
+        return loss(_PackedForward(self, micro_batch, gradient_scale))
+
+
+class _PackedForward(Forward):
+    def __init__(self, root: ModelWithLoss, micro_batch: MicroBatch, gradient_scale: torch.Tensor) -> None:
+        self.examples = micro_batch.examples
+        self.sequences_per_example = micro_batch.sequences_per_example
+        self._root = root
+        self._packs = micro_batch.packs
+        self._context = Axis(micro_batch.packs[0].segments.group)
+        self._gradient_scale = gradient_scale
+
+    def summed_cross_entropy(self) -> torch.Tensor:
+        cross_entropy = self._root.cross_entropy
+        if cross_entropy is None:
+            return -self.token_logprobs().sum()
+        inputs = map(self._head_inputs, self._packs)
+        losses = [head.summed_cross_entropy(own, cross_entropy, self._gradient_scale) for own in inputs]
+        return self._summed_over_context(torch.stack(losses).sum())
+
+    def token_logprobs(self) -> torch.Tensor:
+        parts = []
+        for pack in self._packs:
+            own = self._own_logprobs(pack)
+            parts.append(own.new_zeros(pack.target_count).index_copy(0, pack.target_places, own))
+        return self._summed_over_context(torch.cat(parts))
+
+    def _own_logprobs(self, pack: Pack) -> torch.Tensor:
+        if self._root.cross_entropy is not None:
+            return head.token_logprobs(self._head_inputs(pack), self._root.cross_entropy)
+        logits = self._logits(pack).index_select(0, pack.target_rows)
+        return -functional.cross_entropy(logits.float(), pack.targets, reduction="none")
+
+    def _head_inputs(self, pack: Pack) -> head.HeadInputs:
+        layer = self._root.model.get_output_embeddings()
+        with _input_captured(layer) as captured:
             self._logits(pack)
-        hidden = diverted[0].flatten(0, -2).index_select(0, pack.target_rows)
-        return summed_cross_entropy(hidden, head.weight, getattr(head, "bias", None), pack.targets, self._transform)
+        weight = layer.weight
+        hidden = captured[0].flatten(0, -2).index_select(0, pack.target_rows)
+        return head.HeadInputs(hidden.to(weight.dtype), weight, getattr(layer, "bias", None), pack.targets)
 
     def _logits(self, pack: Pack) -> torch.Tensor:
-        tokens = pack.tokens[None]
-        if self._stock_attention or (len(pack.document_lengths) == 1 and pack.segments.group is None):
-            return logits_of(self.model, tokens)
-        return logits_of(self.model, tokens, position_ids=pack.positions[None])
+        model, kernel = self._root.model, self._root.kernel
+        if kernel is None:
+            return logits_of(model, pack.tokens[None])
+        with use_attention_context(AttentionContext(pack, kernel)):
+            # Left to itself on one whole document, a model counts positions its own way, as RoBERTa does from 2.
+            if len(pack.document_lengths) == 1 and pack.segments.group is None:
+                return logits_of(model, pack.tokens[None])
+            return logits_of(model, pack.tokens[None], position_ids=pack.positions[None])
+
+    def _summed_over_context(self, own: torch.Tensor) -> torch.Tensor:
+        """Every rank of the group computes the same loss from the sum, so each can take its own part's gradient."""
+        if self._context.size == 1:
+            return own
+        whole = self._context.sum_(own.detach().clone())
+        return whole + (own - own.detach())
 
 
 def logits_of(model: Any, tokens: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
     """[T, vocabulary] for tokens [1, T]."""
-    parameters = inspect.signature(model.forward).parameters
-    options: dict[str, Any] = {"use_cache": False} if {"use_cache", "kwargs"} & parameters.keys() else {}
+    parameters = _forward_parameters(model.__class__)
+    options: dict[str, Any] = {}
+    if {"use_cache", "kwargs"} & parameters:
+        options["use_cache"] = False
     if "attention_mask" in parameters:
         # With no mask, transformers searches the positions for documents, which waits for the device.
         options["attention_mask"] = torch.ones_like(tokens)
@@ -49,14 +131,19 @@ def logits_of(model: Any, tokens: torch.Tensor, **inputs: torch.Tensor) -> torch
     return logits.squeeze(0)
 
 
-@contextmanager
-def _input_diverted(head: nn.Module) -> Iterator[list[torch.Tensor]]:
-    """Take the head's input and leave it one token. The model's own forward still does all that comes before."""
-    diverted: list[torch.Tensor] = []
+@cache
+def _forward_parameters(model_class: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(model_class.forward).parameters)
 
-    def divert(_: nn.Module, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
-        diverted.append(inputs[0])
+
+@contextmanager
+def _input_captured(layer: nn.Module) -> Iterator[list[torch.Tensor]]:
+    """Takes the head's input and leaves it one token. The model's own forward still does all that comes before."""
+    captured: list[torch.Tensor] = []
+
+    def capture(_: nn.Module, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+        captured.append(inputs[0])
         return (inputs[0][..., :1, :].detach(),)
 
-    with head.register_forward_pre_hook(divert):
-        yield diverted
+    with layer.register_forward_pre_hook(capture):
+        yield captured

@@ -1,100 +1,109 @@
-"""Cross-entropy through the head, a chunk of tokens at a time, without ever holding all logits."""
+"""The loss through the model's head, a chunk of tokens at a time, without ever holding all logits.
 
-from dataclasses import dataclass
-from typing import Any
+In both functions `hidden` holds only the trained tokens, and may hold none.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional
 
-# 512 MB in fp32: about 1,000 tokens of a 128k vocabulary, enough to keep the matmuls efficient.
-CHUNK_LOGITS = 2**27
-
-
-@dataclass(frozen=True)
-class LogitTransform:
-    """What a model does to its head's output: scale it, then perhaps cap it softly."""
-
-    scale: float = 1.0
-    cap: float | None = None
-
-    def apply_(self, logits: torch.Tensor) -> torch.Tensor:
-        if self.cap:
-            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
-        return logits if self.scale == 1 else logits.mul_(self.scale)
+from finetune_trainer.kernels.layers.cross_entropy import CrossEntropy
 
 
-def summed_cross_entropy(
-    hidden: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    targets: torch.Tensor,
-    transform: LogitTransform,
-) -> torch.Tensor:
-    """`hidden` holds only the trained tokens, and may hold none."""
-    loss: torch.Tensor = _HeadLoss.apply(  # type: ignore[no-untyped-call]
-        hidden.to(weight.dtype), weight, bias, targets, transform, torch.is_grad_enabled()
+class HeadInputs(NamedTuple):
+    hidden: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    targets: torch.Tensor
+
+
+_Gradients = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
+_NO_GRADIENTS = (False, False, False)
+
+
+def summed_cross_entropy(inputs: HeadInputs, cross_entropy: CrossEntropy, gradient_scale: torch.Tensor) -> torch.Tensor:
+    """Forms each chunk's gradients while its logits exist, so that nothing is computed twice.
+
+    `gradient_scale` is the gradient that the result is expected to get. Any other is right too. But fp16 holds the
+    gradients only at their true size, which is the one that loss scaling keeps in range.
+    """
+    loss: torch.Tensor = _SummedCrossEntropy.apply(  # type: ignore[no-untyped-call]
+        *inputs, cross_entropy, gradient_scale, torch.is_grad_enabled()
     )
     return loss
 
 
-class _HeadLoss(torch.autograd.Function):
-    """Forms each chunk's gradients while its logits exist, so that nothing is computed twice."""
+def token_logprobs(inputs: HeadInputs, cross_entropy: CrossEntropy) -> torch.Tensor:
+    """Each target's log-probability. The backward pass computes the logits again, once it knows each one's weight."""
+    logprobs: torch.Tensor = _TokenLogprobs.apply(*inputs, cross_entropy)  # type: ignore[no-untyped-call]
+    return logprobs
+
+
+class _SummedCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
+        *tensors, cross_entropy, gradient_scale, training = arguments
+        inputs = HeadInputs(*tensors)
+        wanted = ctx.needs_input_grad[:3] if training else _NO_GRADIENTS
+        weights = gradient_scale.expand(len(inputs.targets))
+        losses, ctx.gradients = _through_head(inputs, cross_entropy, weights, wanted)
+        ctx.gradient_scale, ctx.dtype = gradient_scale, inputs.weight.dtype
+        return losses.sum()
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        targets: torch.Tensor,
-        transform: LogitTransform,
-        training: bool,
-    ) -> torch.Tensor:
-        ctx.dtype = weight.dtype
-        hidden_wanted, weight_wanted, bias_wanted = (training and needed for needed in ctx.needs_input_grad[:3])
-        hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32) if hidden_wanted else None
-        bias_gradient = weight.new_zeros(len(weight), dtype=torch.float32) if bias_wanted else None
-        weight_gradient = None  # The first chunk makes it, which spares filling the model's largest tensor with zeros.
-        loss = hidden.new_zeros((), dtype=torch.float32)
-        rows = max(CHUNK_LOGITS // weight.size(0), 1)
-        for start in range(0, hidden.size(0), rows):
-            chunk = slice(start, start + rows)
-            logits = transform.apply_(torch.nn.functional.linear(hidden[chunk], weight, bias).float())
-            slope = (1 - (logits / transform.cap).square_()).mul_(transform.scale) if transform.cap else transform.scale
-            chunk_loss, gradient = _cross_entropy_(logits, targets[chunk, None])
-            loss += chunk_loss
-            if not training:
-                continue
-            if transform != LogitTransform():
-                gradient *= slope
-            if bias_gradient is not None:
-                bias_gradient += gradient.sum(0)
-            gradient = gradient.to(weight.dtype)
-            if hidden_gradient is not None:
-                hidden_gradient[chunk] = gradient @ weight
-            if weight_wanted:
-                weight_gradient = _plus_product(weight_gradient, gradient.T, hidden[chunk])
-        if weight_wanted and weight_gradient is None:
-            weight_gradient = torch.zeros_like(weight)
-        ctx.gradients = hidden_gradient, weight_gradient, bias_gradient
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, *outer: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, *d_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        scaled = (None if gradient is None else gradient.mul_(outer[0]).to(ctx.dtype) for gradient in gradients)
-        return *scaled, None, None, None
+        correction = d_outputs[0] / ctx.gradient_scale
+        corrected = [None if gradient is None else gradient.mul_(correction).to(ctx.dtype) for gradient in gradients]
+        return *corrected, None, None, None, None
+
+
+class _TokenLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
+        *tensors, ctx.cross_entropy = arguments
+        inputs = HeadInputs(*tensors)
+        ctx.save_for_backward(*inputs)
+        weights = torch.ones_like(inputs.targets, dtype=torch.float32)
+        losses, _ = _through_head(inputs, ctx.cross_entropy, weights, _NO_GRADIENTS)
+        return -losses
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs = HeadInputs(*ctx.saved_tensors)
+        _, gradients = _through_head(inputs, ctx.cross_entropy, -d_outputs[0], ctx.needs_input_grad[:3])
+        return *gradients, None, None
+
+
+def _through_head(
+    inputs: HeadInputs, cross_entropy: CrossEntropy, weights: torch.Tensor, wanted: tuple[bool, ...]
+) -> tuple[torch.Tensor, _Gradients]:
+    """Each token's loss, and the `wanted` gradients of the weighted losses: of `hidden`, the weight and the bias."""
+    hidden, weight, bias, targets = inputs
+    hidden_wanted, weight_wanted, bias_wanted = wanted
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+    d_hidden = torch.empty_like(hidden) if hidden_wanted else None
+    d_bias = weight.new_zeros(len(weight), dtype=torch.float32) if bias_wanted else None
+    d_weight = None  # The first chunk makes it, which spares filling the model's largest tensor with zeros.
+    for start in range(0, len(hidden), cross_entropy.chunk_rows):
+        chunk = slice(start, start + cross_entropy.chunk_rows)
+        logits = functional.linear(hidden[chunk], weight, bias)
+        losses[chunk], d_logits = cross_entropy(logits, targets[chunk, None], weights[chunk, None])
+        if d_hidden is not None:
+            d_hidden[chunk] = d_logits @ weight
+        if d_bias is not None:
+            d_bias += d_logits.sum(0, dtype=torch.float32)
+        if weight_wanted:
+            d_weight = _plus_product(d_weight, d_logits.T, hidden[chunk])
+        del logits, d_logits  # Otherwise they would still be held while the next chunk's are made.
+    if weight_wanted and d_weight is None:
+        d_weight = torch.zeros_like(weight)
+    return losses, (d_hidden, d_weight, d_bias)
 
 
 def _plus_product(total: torch.Tensor | None, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """Summed in fp32, whatever the factors are."""
+    """Adds `a @ b` to a total that is fp32, whatever the factors are."""
     if total is None:
         return (a @ b).float()
     return total.addmm_(a, b) if a.dtype == torch.float32 else total.add_(a @ b)
-
-
-def _cross_entropy_(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The summed loss, and its gradient in the memory of `logits`."""
-    logits -= logits.amax(dim=1, keepdim=True)
-    right = logits.gather(1, targets)
-    total = logits.exp_().sum(dim=1, keepdim=True)
-    return (total.log() - right).sum(), logits.div_(total).scatter_add_(1, targets, torch.full_like(right, -1))

@@ -21,12 +21,19 @@ def own_share(whole: torch.Tensor, mesh: DeviceMesh | None) -> torch.Tensor:
 
 def slots(model: nn.Module) -> list[Slot]:
     return [
-        (module, name) for module in model.modules() for name, value in module._parameters.items() if value is not None
+        (module, name)
+        for module in model.modules()
+        for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)
     ]
 
 
+def named_slots(model: nn.Module) -> dict[str, Slot]:
+    paths = {module: path for path, module in model.named_modules()}
+    return {f"{paths[module]}.{name}".lstrip("."): (module, name) for module, name in slots(model)}
+
+
 def replace_parameters(model: nn.Module, value_for: Callable[[Slot, nn.Parameter], torch.Tensor]) -> None:
-    """Tied parameters stay tied."""
+    """Gives every parameter a new value. Tied parameters stay tied."""
     replaced: dict[nn.Parameter, nn.Parameter] = {}
     for slot in slots(model):
         old = getattr(*slot)

@@ -1,70 +1,106 @@
-"""Taking a step's packs through the model, without waiting for the device."""
+"""Gradient accumulation: taking a step's micro-batches through the model, without waiting for the device."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 
-from finetune_trainer.attention.function import Pass, passing
-from finetune_trainer.kernels.attention.interface import Kernel
-from finetune_trainer.model.forward import Objective
-from finetune_trainer.model.sharding import defer_communication, release_gathered, routed_parameters
-from finetune_trainer.packing.packs import Pack
+from finetune_trainer.model.build import ModelBuild
+from finetune_trainer.model.transforms.sharding import defer_communication, release_gathered
+from finetune_trainer.objectives.objective import LossSums, Objective
+from finetune_trainer.packing.packer import MicroBatch
+
+_LOSS = "loss"
 
 
 @dataclass(frozen=True)
-class Totals:
-    """Over all ranks, and still on the device."""
+class Means:
+    """The objective's sums over all ranks, divided by its count. They stay on the device until they are read."""
 
-    loss: torch.Tensor
-    """For each trained token."""
-    trained_tokens: torch.Tensor
-    rows: torch.Tensor
-    pairs: torch.Tensor
+    names: list[str]
+    values: torch.Tensor
+
+    def read(self) -> tuple[float, dict[str, float]]:
+        """The loss, and the named metrics."""
+        metrics = dict(zip(self.names, self.values.tolist(), strict=True))
+        return metrics.pop(_LOSS), metrics
+
+
+@dataclass(frozen=True)
+class TokenCounts:
+    """What all ranks computed in a step."""
+
+    trained_tokens: int
+    rows: int
+    pairs: int
     """Queries times the keys that they see, windows aside."""
 
 
-@dataclass(frozen=True)
 class Accumulator:
-    objective: Objective
-    kernel: Kernel
-    device: torch.device
-    checkpointed: bool
-    keep_gathered: bool
+    def __init__(self, build: ModelBuild, objective: Objective) -> None:
+        self._build = build
+        self._objective = objective
+        self._mesh = build.settings.mesh
 
-    def backward(self, packs: Sequence[Pack], scaler: torch.amp.GradScaler) -> Totals:
-        """Leaves the gradient of the summed loss over the trained tokens of the whole step."""
-        own = [(len(pack.targets), len(pack.tokens), pack.segments.pairs()) for pack in packs]
-        counts = torch.tensor(own, dtype=torch.float64).sum(0).to(self.device, non_blocking=True)
-        dist.all_reduce(counts)
-        trained_tokens, rows, pairs = counts.unbind()
-        share = trained_tokens.clamp(min=1).reciprocal().float()
-        loss = torch.zeros((), device=self.device)
-        for remaining, pack in zip(range(len(packs) - 1, -1, -1), packs, strict=True):
-            defer_communication(self.objective, more_to_come=remaining > 0, keep_gathered=self.keep_gathered)
-            current = Pass(pack.to(self.device), self.kernel, self.checkpointed)
-            with passing(current):
-                pack_loss = self.objective(current.pack) * share
-                # FSDP averages over the ranks, where the sum is wanted.
-                scaler.scale(pack_loss * dist.get_world_size()).backward()
-            loss += pack_loss.detach()
-        for parameter in routed_parameters(self.objective):
-            if parameter.grad is None:  # As FSDP does, so that one rank updates an idle expert like several do.
-                parameter.grad = torch.zeros_like(parameter)
-        dist.all_reduce(loss)
-        return Totals(loss, trained_tokens, rows, pairs)
+    def backward(self, micro_batches: Sequence[MicroBatch], scaler: torch.amp.GradScaler) -> tuple[Means, TokenCounts]:
+        """Leaves the gradient of the whole step's loss, times the scaler's scale, on the trained weights."""
+        root, mesh = self._build.root, self._mesh
+        divisor, counts = self._count(micro_batches)
+        # FSDP averages gradients over the ranks, where their sum is wanted.
+        gradient_scale = scaler.scale(torch.full((), mesh.world.size / divisor, device=mesh.device))
+        sums = []
+        with self._build.compute_copies.in_use():
+            for number, micro_batch in enumerate(micro_batches, start=1):
+                is_last = number == len(micro_batches)
+                defer_communication(root, is_last=is_last, keep_gathered=self._build.settings.plan.keep_gathered)
+                own = self._forward(micro_batch, gradient_scale)
+                own.loss.backward(gradient_scale)
+                sums.append(_detached(own))
+        self._build.compute_copies.reduce_gradients(mesh.world)
+        return self._means(sums, divisor), counts
 
     @torch.no_grad()
-    def mean_loss(self, packs: Iterable[Pack]) -> float:
-        sums = torch.zeros(2, dtype=torch.float64, device=self.device)
-        self.objective.eval()
-        for pack in packs:
-            current = Pass(pack.to(self.device), self.kernel)
-            with passing(current):
-                sums[0] += self.objective(current.pack)
-            sums[1] += len(pack.targets)
-        self.objective.train()
-        release_gathered(self.objective)
-        dist.all_reduce(sums)
-        return float(sums[0] / sums[1].clamp(min=1))
+    def evaluate(self, micro_batches: Iterable[MicroBatch]) -> Means:
+        root = self._build.root
+        unit_scale = torch.ones((), device=self._mesh.device)
+        sums, own_count = [], 0
+        root.eval()
+        with self._build.compute_copies.in_use():
+            for micro_batch in micro_batches:
+                sums.append(_detached(self._forward(micro_batch, unit_scale)))
+                own_count += sum(map(self._objective.count, micro_batch.examples))
+        root.train()
+        release_gathered(root)
+        return self._means(sums, divisor=max(sum(self._mesh.data.gather(own_count)), 1))
+
+    def _forward(self, micro_batch: MicroBatch, gradient_scale: torch.Tensor) -> LossSums:
+        on_device = micro_batch.map_tensors(lambda tensor: tensor.to(self._mesh.device, non_blocking=True))
+        sums: LossSums = self._build.root(self._objective.loss, on_device, gradient_scale)
+        return sums
+
+    def _count(self, micro_batches: Sequence[MicroBatch]) -> tuple[int, TokenCounts]:
+        """The step's divisor and counts, summed over the host network, which does not wait for the GPU."""
+        examples = [example for micro_batch in micro_batches for example in micro_batch.examples]
+        packs = [pack for micro_batch in micro_batches for pack in micro_batch.packs]
+        own = [
+            sum(map(self._objective.count, examples)),
+            sum(len(pack.targets) for pack in packs),
+            sum(len(pack.tokens) for pack in packs),
+            round(sum(pack.segments.pairs() for pack in packs)),
+        ]
+        count, trained_tokens, rows, pairs = self._mesh.world.sum_(torch.tensor(own)).tolist()
+        divisor = count // self._mesh.context.size  # Every rank of a context group has counted the same examples.
+        return max(divisor, 1), TokenCounts(trained_tokens, rows, pairs)
+
+    def _means(self, sums: list[dict[str, torch.Tensor]], divisor: int) -> Means:
+        parts: dict[str, list[torch.Tensor]] = defaultdict(list)
+        for of_micro_batch in sums:
+            for name, value in of_micro_batch.items():
+                parts[name].append(value)
+        totals = torch.stack([torch.stack(values).double().sum() for values in parts.values()])
+        return Means(list(parts), self._mesh.data.sum_(totals) / divisor)
+
+
+def _detached(sums: LossSums) -> dict[str, torch.Tensor]:
+    return {name: value.detach() for name, value in {_LOSS: sums.loss, **sums.metrics}.items()}

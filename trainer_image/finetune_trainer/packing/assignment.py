@@ -1,7 +1,7 @@
-"""Dealing a step's documents into packs of even cost, the same number for every rank.
+"""Assigning a step's examples to micro-batches of even cost, the same number for every data-parallel rank.
 
-Rank r of n takes packs r, r + n, r + 2n and so on. Ranks wait for each other after every round, so a round's packs
-should cost the same.
+Rank r of n takes micro-batches r, r + n, r + 2n and so on. Ranks wait for each other after every round of n, so the
+micro-batches of one round should cost the same.
 """
 
 import bisect
@@ -14,77 +14,90 @@ import numpy as np
 from finetune_trainer.packing.documents import Indices
 
 PackAssignment = list[list[int]]
+"""The indices of the examples in each micro-batch."""
 
 # A shared prefix is stored once, but one layer at a time copies its keys for each document that sees it.
 _MAX_KEYS_PER_ROW = 8
 
 
 @dataclass(frozen=True)
-class Table:
-    """Who is dealt to, and what a document costs."""
+class PackingBudget:
+    """The data-parallel ranks, and the cost model that balances packs among them."""
 
     ranks: int
     capacity: int
-    """The most tokens in a pack. A longer document goes alone."""
+    """The most tokens in a pack. A longer example goes alone."""
     pair_cost: float
-    """The work of one query and key, relative to the work of a token outside attention."""
+    """The FLOPs of one query attending to one key, relative to the FLOPs of a token outside attention."""
 
     def costs(self, lengths: Indices, skipped: Indices | int = 0) -> list[float]:
+        """The cost of each example, when its first `skipped` tokens have been computed for another."""
         rows = lengths - skipped
-        costs: list[float] = (rows * (1 + self.pair_cost * (lengths + skipped) / 2)).tolist()
+        mean_keys = (lengths + skipped) / 2
+        costs: list[float] = (rows * (1 + self.pair_cost * mean_keys)).tolist()
         return costs
 
 
 def assign_singly(lengths: Indices, ranks: int) -> PackAssignment:
-    return _fill_last_round([[index] for index in np.argsort(-lengths, kind="stable").tolist()], ranks)
+    return _fill_last_round([[index] for index in _longest_first(lengths)], ranks)
 
 
-def balance_by_cost(lengths: Indices, table: Table) -> PackAssignment:
-    """Longest first, each into the cheapest pack, in the fewest rounds that keep packs within capacity."""
-    order = np.argsort(-lengths, kind="stable").tolist()
-    sizes, costs = np.minimum(lengths, table.capacity).tolist(), table.costs(lengths)
-    rounds = math.ceil(sum(sizes) / (table.capacity * table.ranks))
-    while (deal := _try_dealing(order, sizes, costs, rounds * table.ranks, table.capacity)) is None:
+def balance_by_cost(lengths: Indices, budget: PackingBudget) -> PackAssignment:
+    """Puts each example, longest first, into the cheapest pack, in the fewest rounds that keep within capacity."""
+    order = _longest_first(lengths)
+    sizes = np.minimum(lengths, budget.capacity).tolist()
+    costs = budget.costs(lengths)
+    rounds = math.ceil(sum(sizes) / (budget.capacity * budget.ranks))
+    while (assignment := _try_to_fit(order, sizes, costs, rounds * budget.ranks, budget.capacity)) is None:
         rounds += math.ceil(rounds / 16)
-    return deal
+    return assignment
 
 
-def balance_by_prefix(lengths: Indices, shared: Indices, table: Table) -> PackAssignment:
-    """Cut sorted documents into runs. `shared[i]` is the prefix that document i has in common with the one before."""
-    columns = (lengths.tolist(), shared.tolist(), table.costs(lengths), table.costs(lengths, shared))
-    documents = list(zip(*columns, strict=True))
+def balance_by_prefix(lengths: Indices, shared: Indices, budget: PackingBudget) -> PackAssignment:
+    """Cuts sorted examples into runs. `shared[i]` is the prefix that example i has in common with the one before."""
+    columns = (lengths.tolist(), shared.tolist(), budget.costs(lengths), budget.costs(lengths, shared))
+    examples = list(zip(*columns, strict=True))
 
     def cut(cost_limit: float) -> PackAssignment:
-        deal: PackAssignment = []
+        assignment: PackAssignment = []
         rows = keys = cost = math.inf
-        for index, (length, prefix, cost_alone, cost_after) in enumerate(documents):
-            rows, keys, cost = rows + length - prefix, keys + length, cost + cost_after
-            if rows > table.capacity or keys > _MAX_KEYS_PER_ROW * table.capacity or cost > cost_limit:
-                deal.append([])
+        for index, (length, prefix, cost_alone, cost_when_sharing) in enumerate(examples):
+            rows += length - prefix
+            keys += length
+            cost += cost_when_sharing
+            if rows > budget.capacity or keys > _MAX_KEYS_PER_ROW * budget.capacity or cost > cost_limit:
+                assignment.append([])
                 rows, keys, cost = length, length, cost_alone
-            deal[-1].append(index)
-        return deal
+            assignment[-1].append(index)
+        return assignment
 
-    packs = len(_fill_last_round(cut(math.inf), table.ranks))
-    total = sum(table.costs(lengths))
+    # The lowest cost limit that needs no further round gives the most even packs.
+    packs = len(_fill_last_round(cut(math.inf), budget.ranks))
+    total = sum(budget.costs(lengths))
     limits = np.geomspace(total / packs / _MAX_KEYS_PER_ROW, total * 1.01, 512)
     lowest = bisect.bisect_left(limits, True, key=lambda limit: len(cut(limit)) <= packs)
-    return _fill_last_round(cut(limits[lowest]), table.ranks)
+    return _fill_last_round(cut(limits[lowest]), budget.ranks)
 
 
-def _try_dealing(
+def _longest_first(lengths: Indices) -> list[int]:
+    order: list[int] = np.argsort(-lengths, kind="stable").tolist()
+    return order
+
+
+def _try_to_fit(
     order: list[int], sizes: list[int], costs: list[float], packs: int, capacity: int
 ) -> PackAssignment | None:
-    deal: PackAssignment = [[] for _ in range(packs)]
+    assignment: PackAssignment = [[] for _ in range(packs)]
     cheapest = [(0.0, 0, pack) for pack in range(packs)]
     for index in order:
         cost, size, pack = cheapest[0]
         if size + sizes[index] > capacity:
             return None
-        deal[pack].append(index)
+        assignment[pack].append(index)
         heapq.heapreplace(cheapest, (cost + costs[index], size + sizes[index], pack))
-    return [deal[pack] for _, _, pack in sorted(cheapest, reverse=True)]
+    return [assignment[pack] for _, _, pack in sorted(cheapest, reverse=True)]
 
 
-def _fill_last_round(deal: PackAssignment, ranks: int) -> PackAssignment:
-    return deal + [[] for _ in range(-len(deal) % ranks)]
+def _fill_last_round(assignment: PackAssignment, ranks: int) -> PackAssignment:
+    missing = -len(assignment) % ranks
+    return assignment + [[] for _ in range(missing)]

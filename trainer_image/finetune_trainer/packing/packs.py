@@ -1,15 +1,17 @@
 """Three ways to lay documents end to end (THD): plainly, with shared prefixes, or in zigzag shards across ranks."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from finetune_trainer.packing.documents import NO_LOSS, Document, Indices
+from finetune_trainer.data.examples import IGNORED
+from finetune_trainer.packing.documents import Document, Indices
 from finetune_trainer.packing.segments import Segments
 
 # Below this, copying the prefix's keys costs more than computing it again.
@@ -18,13 +20,17 @@ MIN_SHARED_PREFIX = 8
 
 @dataclass(frozen=True)
 class Pack:
-    """One rank's micro-batch. A row is one token of it; the rows of a context group are numbered rank after rank."""
+    """One rank's input to one forward pass. A row is one token; a context group's rows are numbered rank after rank."""
 
     tokens: torch.Tensor
     positions: torch.Tensor
     targets: torch.Tensor
     target_rows: torch.Tensor
     """The row that predicts each target. A row of a shared prefix can appear several times."""
+    target_places: torch.Tensor
+    """The place of each target among those of all the documents. Under context parallelism a rank has only some."""
+    target_count: int
+    """How many targets all the documents have."""
     segments: Segments
     document_lengths: tuple[int, ...]
     """Without padding."""
@@ -33,10 +39,11 @@ class Pack:
     row_tokens: torch.Tensor
     """The inverse: for each of this rank's rows, its place among the tokens of the documents."""
 
-    def to(self, device: torch.device) -> Self:
+    def map_tensors(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        """A copy whose tensors are pinned, or moved to a device."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        movable = {name: value for name, value in values.items() if hasattr(value, "to")}
-        return replace(self, **{name: value.to(device, non_blocking=True) for name, value in movable.items()})
+        tensors: dict[str, Any] = {name: convert(value) for name, value in values.items() if torch.is_tensor(value)}
+        return replace(self, segments=self.segments.map_tensors(convert), **tensors)
 
 
 def common_prefixes(documents: Sequence[Document]) -> Indices:
@@ -44,7 +51,8 @@ def common_prefixes(documents: Sequence[Document]) -> Indices:
     shared = np.zeros(len(documents), np.int64)
     for index, (before, document) in enumerate(pairwise(documents), start=1):
         overlap = min(len(before), len(document))
-        shared[index] = np.argmax(np.append(before.tokens[:overlap] != document.tokens[:overlap], True))
+        differences = np.flatnonzero(before.tokens[:overlap] != document.tokens[:overlap])
+        shared[index] = differences[0] if len(differences) else overlap
     return np.where(shared >= MIN_SHARED_PREFIX, shared, 0)
 
 
@@ -72,8 +80,8 @@ def pack_documents(documents: Sequence[Document], *, share_prefixes: bool = Fals
 
 
 def zigzag_positions(length: int, rank: int, ranks: int) -> tuple[Indices, Indices]:
-    """Chunks r and 2n - 1 - r of the padded document: one early and cheap, one late and dear."""
-    chunk = -(-length // (2 * ranks))
+    """Chunks r and 2n - 1 - r of the padded document: an early one with few keys, and a late one with many."""
+    chunk = math.ceil(length / (2 * ranks))
     early, late = rank * chunk, (2 * ranks - 1 - rank) * chunk
     return np.arange(early, early + chunk), np.arange(late, late + chunk)
 
@@ -89,7 +97,8 @@ def shard_documents(documents: Sequence[Document], group: dist.ProcessGroup, *, 
     for document, (early, late) in zip(documents, chunks, strict=True):
         chunk, offset = np.divmod(np.arange(2 * ranks * len(early)), len(early))
         owner = np.minimum(chunk, 2 * ranks - 1 - chunk)
-        padded_rows = owner * rows_per_rank + used + (chunk >= ranks) * len(early) + offset
+        chunk_start = np.where(chunk < ranks, 0, len(early))  # A rank holds its late chunk after its early one.
+        padded_rows = owner * rows_per_rank + used + chunk_start + offset
         rows.append(padded_rows[: len(document)])
         keys += [padded_rows[: own[-1] + 1] if causal else rows[-1] for own in (early, late)]
         used += 2 * len(early)
@@ -106,19 +115,24 @@ def shard_documents(documents: Sequence[Document], group: dist.ProcessGroup, *, 
 def _assemble(
     documents: Sequence[Document], rows: list[Indices], positions: list[Indices], segments: Segments, first_row: int
 ) -> Pack:
+    """For each document, `rows` has the group's row of every token, and `positions` the tokens that this rank holds."""
     lengths = np.array([len(document) for document in documents])
     # Padding repeats the last token at the last position, which every position table has.
     positions = [np.minimum(own, length - 1) for own, length in zip(positions, lengths, strict=True)]
-    row_tokens = np.concatenate([own + start for own, start in zip(positions, lengths.cumsum() - lengths, strict=True)])
+    starts = lengths.cumsum() - lengths
+    row_tokens = np.concatenate([own + start for own, start in zip(positions, starts, strict=True)])
     document_rows = np.concatenate(rows)
     targets = np.concatenate([document.targets for document in documents])
     own_rows = document_rows - first_row
-    trained_here = (targets != NO_LOSS) & (own_rows >= 0) & (own_rows < len(row_tokens))
+    trained = targets != IGNORED
+    trained_here = trained & (own_rows >= 0) & (own_rows < len(row_tokens))
     return Pack(
         tokens=torch.from_numpy(np.concatenate([document.tokens for document in documents])[row_tokens]),
         positions=torch.from_numpy(np.concatenate(positions)),
         targets=torch.from_numpy(targets[trained_here]),
         target_rows=torch.from_numpy(own_rows[trained_here]),
+        target_places=torch.from_numpy(np.flatnonzero(trained_here[trained])),
+        target_count=int(trained.sum()),
         segments=segments,
         document_lengths=tuple(lengths.tolist()),
         document_rows=torch.from_numpy(document_rows),

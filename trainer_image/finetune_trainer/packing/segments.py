@@ -1,6 +1,6 @@
 """The description that every kernel takes: runs of queries, and the keys that each run may see."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Self
@@ -37,13 +37,16 @@ class Segments:
         rows = None if key_rows is None else torch.from_numpy(key_rows)
         return cls(tuple(query_lengths), tuple(key_lengths), _bounds(query_lengths), _bounds(key_lengths), rows, group)
 
-    def to(self, device: torch.device, non_blocking: bool = True) -> Self:
+    def map_tensors(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Self:
         return replace(
             self,
-            query_bounds=self.query_bounds.to(device, non_blocking=non_blocking),
-            key_bounds=self.key_bounds.to(device, non_blocking=non_blocking),
-            key_rows=None if self.key_rows is None else self.key_rows.to(device, non_blocking=non_blocking),
+            query_bounds=convert(self.query_bounds),
+            key_bounds=convert(self.key_bounds),
+            key_rows=None if self.key_rows is None else convert(self.key_rows),
         )
+
+    def to(self, device: torch.device) -> Self:
+        return self.map_tensors(lambda tensor: tensor.to(device, non_blocking=True))
 
     def pairs(self) -> float:
         """How many keys all queries see together under plain causal attention."""
@@ -56,7 +59,8 @@ class Segments:
         first_key = 0
         for queries, keys in zip(self.query_lengths, self.key_lengths, strict=True):
             first_query = keys - queries
-            for start, end in pairwise([first_query, *range(first_query // size * size + size, keys, size), keys]):
+            next_chunk = (first_query // size + 1) * size
+            for start, end in pairwise([first_query, *range(next_chunk, keys, size), keys]):
                 query_lengths.append(end - start)
                 kept.append(first_key + np.arange(start // size * size, end))
             first_key += keys

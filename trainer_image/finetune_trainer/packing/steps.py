@@ -9,11 +9,11 @@ from finetune_api.spec.training import TrainingSpec
 from finetune_trainer.packing.documents import Indices
 
 
-class Steps:
+class StepSchedule:
     def __init__(self, lengths: Indices, training: TrainingSpec) -> None:
         self._lengths = lengths
         self._training = training
-        self._cut: tuple[int, Indices, Indices] | None = None
+        self._latest_epoch: tuple[int, Indices, Indices] | None = None
         self._steps_before_epoch = [0]
         epochs, max_steps = training.epochs or math.inf, training.max_steps or math.inf
         while len(self._steps_before_epoch) <= epochs and self._steps_before_epoch[-1] < max_steps:
@@ -24,23 +24,24 @@ class Steps:
     def examples(self, step: int) -> tuple[int, Indices]:
         """The epoch (from 0) and the examples of a step (from 1)."""
         epoch = bisect.bisect_left(self._steps_before_epoch, step) - 1
-        order, bounds = self._cut_epoch(epoch)
+        order, bounds = self._order_and_bounds(epoch)
         place = step - 1 - self._steps_before_epoch[epoch]
         return epoch, order[bounds[place] : bounds[place + 1]]
 
     def _count_steps(self, epoch: int) -> int:
         if self._training.batch_size:
             return math.ceil(len(self._lengths) / self._training.batch_size)
-        return len(self._cut_epoch(epoch)[1]) - 1
+        return len(self._order_and_bounds(epoch)[1]) - 1
 
-    def _cut_epoch(self, epoch: int) -> tuple[Indices, Indices]:
-        if self._cut is None or self._cut[0] != epoch:
+    def _order_and_bounds(self, epoch: int) -> tuple[Indices, Indices]:
+        """The epoch's order of examples, and where each step starts in it."""
+        if self._latest_epoch is None or self._latest_epoch[0] != epoch:
             order = np.arange(len(self._lengths))
             if self._training.shuffle:
                 # RandomState's stream is frozen, so a run resumed under a newer numpy keeps its order.
                 np.random.RandomState([self._training.seed, epoch]).shuffle(order)
-            self._cut = (epoch, order, step_bounds(self._lengths[order], self._training))
-        return self._cut[1:]
+            self._latest_epoch = (epoch, order, step_bounds(self._lengths[order], self._training))
+        return self._latest_epoch[1:]
 
 
 def step_bounds(lengths: Indices, training: TrainingSpec) -> Indices:

@@ -2,34 +2,34 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
-from finetune_api.progress import RuntimeReport
+from finetune_api.progress import MAX_NOTE_LENGTH, MAX_NOTES, RuntimeReport
 from finetune_api.reasons import Reason
-from finetune_trainer.attention.function import PACKED_ATTENTION
 from finetune_trainer.base.mesh import join_ranks
-from finetune_trainer.checks.kernel_choice import DTYPES
-from finetune_trainer.checks.startup import verify
+from finetune_trainer.checks.startup import TrainingSetup, Verified, verify
 from finetune_trainer.data.prepared import Prepared
+from finetune_trainer.kernels.attention.segmentwise import avoid_cudnn
 from finetune_trainer.kernels.cpu.onednn import onednn_pays, use_onednn
 from finetune_trainer.model.architecture import find_architecture
-from finetune_trainer.model.assembly import assemble
-from finetune_trainer.model.flops import Work
-from finetune_trainer.model.loading import load_weights
-from finetune_trainer.model.patches.isolation import isolate
-from finetune_trainer.objectives.accumulation import Accumulator
-from finetune_trainer.objectives.reading import choose_reader, prefixes_pay
-from finetune_trainer.packing.assignment import Table
-from finetune_trainer.training.feed import Feed
+from finetune_trainer.model.assembly import build_model
+from finetune_trainer.model.build import ModelBuild
+from finetune_trainer.model.flops import FlopsModel
+from finetune_trainer.objectives.accumulation import Accumulator, Means, TokenCounts
+from finetune_trainer.objectives.objective import find_objective
+from finetune_trainer.packing.assignment import PackingBudget
+from finetune_trainer.packing.packer import MicroBatch
+from finetune_trainer.training.feed import Feed, has_shared_prefixes
 from finetune_trainer.training.optimizer import build_optimizer, clip_gradients, learning_rates
 
-_LEARNT_LOSS = 0.01
+_MEMORIZED_LOSS = 0.01
 """Below this, a gradient may round to zero because the examples are known by heart."""
 
 logger = logging.getLogger(__name__)
@@ -39,6 +39,8 @@ logger = logging.getLogger(__name__)
 class StepResult:
     loss: float
     """Before the update."""
+    metrics: dict[str, float]
+    """The objective's own, by name."""
     grad_norm: float
     """Before clipping."""
     learning_rate: float
@@ -47,98 +49,138 @@ class StepResult:
     flops: float
 
 
+class Evaluation(NamedTuple):
+    loss: float
+    metrics: dict[str, float]
+
+
 class Engine:
     """Data position, learning rate and random state all follow from the seed and the step, so none needs saving."""
 
     def __init__(self, assignment: Assignment, prepared: Prepared) -> None:
-        assert assignment.plan is not None
-        spec, plan, facts = assignment.spec, assignment.plan, prepared.facts.model
-        if assignment.train_on_cpu:
-            plan = plan.model_copy(update={"precision": "fp32"})
-        frozen, dtype = spec.lora is not None, DTYPES[plan.precision]
-        self._training = spec.training.resolved(lora=frozen, context_length=facts.context_length)
-        self._held_out = prepared.eval
-        self._work = Work.of(facts, frozen=frozen)
-        mesh = join_ranks(plan, on_cpu=plan.vendor == "cpu" or assignment.train_on_cpu)
-        self.device = mesh.device
-        if mesh.device.type == "cpu" and onednn_pays():
-            use_onednn()
+        setup = _set_up(assignment, prepared)
+        plan, objective = setup.plan, setup.objective
+        verified = verify(setup)
+        build = build_model(setup.architecture, prepared.model_dir, verified.settings)
+        self.model = build.saved
+        self.mesh = setup.mesh
+        self.device = setup.mesh.device
+        self.runtime = _report(verified, build)
+        self._precision = plan.precision
+        self._training = objective.training
+        self._examples, self._held_out = prepared.train, prepared.eval
+        self._accumulator = Accumulator(build, objective)
 
-        architecture = find_architecture(
-            prepared.model_dir, self._training.objective, trust_remote_code=spec.model.trust_remote_code
+        self._flops = FlopsModel.of(prepared.facts.model, frozen=assignment.spec.lora is not None)
+        budget = PackingBudget(
+            ranks=self.mesh.data.size,
+            capacity=plan.micro_batch_tokens * self.mesh.context.size,
+            pair_cost=self._flops.per_pair / self._flops.per_row,
         )
-        read = choose_reader(self._training, architecture.config, prepared.tokenizer_dir)
-        sharing = prefixes_pay(prepared.train, self._training)
-        verified = verify(architecture, spec.runtime, plan, mesh, dropout=facts.attention_dropout, prefixes_pay=sharing)
-        route, patches = verified.route, verified.patches
-
-        stored_dtype = dtype if frozen else torch.float32
-        model, values = load_weights(
-            architecture, prepared.model_dir, route.attention, stored_dtype, mesh.device, mesh.weights
-        )
-        if route.attention == PACKED_ATTENTION:
-            patches = patches + isolate(model, spec.runtime.disabled_patches, mesh.device, dtype)
-        self.model, objective = assemble(model, values, route, spec, plan, mesh, prepared.new_token_ids)
-        self._accumulator = Accumulator(
-            objective, verified.kernel, mesh.device, plan.activation_checkpointing, plan.keep_gathered
-        )
-
-        capacity = plan.micro_batch_tokens * plan.context_parallel
-        table = Table(mesh.data_size, capacity, pair_cost=self._work.per_pair / self._work.per_row)
-        self._feed = Feed(prepared.train, self._training, read, route.layout, table, mesh.data_rank)
-        self.total_steps = self._feed.steps.total
+        self._feed = Feed(prepared.train, objective, verified.packer, budget, self.mesh)
+        self.total_steps = self._feed.schedule.total
         self.optimizer = build_optimizer(self.model, self._training)
-        self.scaler = torch.amp.GradScaler(mesh.device.type, enabled=plan.precision == "fp16")
+        self.scaler = torch.amp.GradScaler(self.device.type, backoff_factor=0.25, enabled=plan.precision == "fp16")
         self._learning_rate = learning_rates(self.optimizer, self._training, self.total_steps)
 
-        self.runtime = RuntimeReport(
-            attention=verified.attention,
-            patches=patches,
-            packing=route.layout.packing,
-            context_parallel=plan.context_parallel,
-            shared_prefixes=route.layout.share_prefixes,
-            notes=verified.notes,
-        )
-        for patch in patches:
-            logger.info("Applied the patch %s", patch)
-        for note in verified.notes:
-            logger.warning("%s", note)
-
     def step(self, step: int) -> StepResult:
-        batch = self._feed.training_batch(step)
-        while True:
-            torch.manual_seed(
-                int(np.random.SeedSequence([self._training.seed, step, dist.get_rank()]).generate_state(1)[0])
-            )
-            totals = self._accumulator.backward(batch.packs, self.scaler)
-            self.scaler.unscale_(self.optimizer)
-            grad_norm = clip_gradients(self.model, self._training.max_grad_norm)
-            if math.isfinite(grad_norm) or self.scaler.get_scale() <= 1:
-                break
-            # fp16 overflowed. Skipping the step, as is usual, would make the result depend on the precision.
-            self.scaler.update(self.scaler.get_scale() / 4)
-            self.optimizer.zero_grad()
-
-        loss, trained_tokens, learning_rate = float(totals.loss), int(totals.trained_tokens), self._learning_rate(step)
-        if _has_diverged(loss, grad_norm):
-            message = (
-                f"At step {step} the loss is {loss:.4g} and the gradient norm {grad_norm:.4g}. Lower the learning rate."
-            )
-            raise JobError(Reason.NON_FINITE_LOSS, message, "spec.training.learningRate")
-        flops = self._work.total(float(totals.rows), float(totals.pairs), trained_tokens)
+        micro_batches = self._feed.training_step(step)
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = self._learning_rate(step)
+        while True:
+            may_repeat = self.scaler.get_scale() > 1
+            means, counts, norm = self._update(micro_batches, step)
+            # This is the step's one wait for the device. The update is already queued behind the backward pass.
+            loss, metrics = means.read()
+            grad_norm = float(norm)
+            # When gradients overflow fp16, the scaler skips the update and lowers its scale. The step is then
+            # repeated, since leaving it out would make the result depend on the precision.
+            if math.isfinite(grad_norm) or not (may_repeat and math.isfinite(loss)):
+                break
+        if _has_diverged(loss, grad_norm):
+            problem = f"At step {step} the loss is {loss:.4g} and the gradient norm {grad_norm:.4g}."
+            raise self._non_finite(problem, updates=step - 1)
+        _, indices = self._feed.schedule.examples(step)
+        return StepResult(
+            loss=loss,
+            metrics=metrics,
+            grad_norm=grad_norm,
+            learning_rate=self._learning_rate(step),
+            tokens=int(self._examples.lengths[indices].sum()),
+            trained_tokens=counts.trained_tokens,
+            flops=self._flops.total(counts.rows, counts.pairs, counts.trained_tokens),
+        )
+
+    def evaluate(self, step: int) -> Evaluation:
+        """The objective's loss and metrics on the held-out examples, after `step` steps."""
+        assert self._held_out is not None
+        loss, metrics = self._accumulator.evaluate(self._feed.evaluation(self._held_out)).read()
+        if not math.isfinite(loss):
+            raise self._non_finite(f"At step {step} the held-out loss is {loss}.", updates=step)
+        return Evaluation(loss, metrics)
+
+    def _update(self, micro_batches: Sequence[MicroBatch], step: int) -> tuple[Means, TokenCounts, torch.Tensor]:
+        dropout_seed = np.random.SeedSequence([self._training.seed, step, self.mesh.world.rank])
+        torch.manual_seed(int(dropout_seed.generate_state(1)[0]))
+        means, counts = self._accumulator.backward(micro_batches, self.scaler)
+        self.scaler.unscale_(self.optimizer)
+        norm = clip_gradients(self.optimizer, self._training.max_grad_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        return StepResult(loss, grad_norm, learning_rate, int(batch.lengths.sum()), trained_tokens, flops)
+        return means, counts, norm
 
-    def evaluate(self) -> float:
-        """The loss for each trained token of the held-out examples."""
-        assert self._held_out is not None
-        return self._accumulator.mean_loss(self._feed.evaluation_packs(self._held_out))
+    def _non_finite(self, problem: str, updates: int) -> JobError:
+        """The operator and `finetune run` plan again in fp32 when the field is the precision and the spec says auto."""
+        if self._precision == "fp16":
+            advice = "fp16 cannot hold values above 65,504. Set it to fp32, or to bf16 on a GPU that has it."
+            return JobError(Reason.NON_FINITE_LOSS, f"{problem} {advice}", "spec.runtime.precision")
+        if updates == 0:
+            advice = "No update has been made yet, so check the model's weights."
+            return JobError(Reason.NON_FINITE_LOSS, f"{problem} {advice}", "spec.model.uri")
+        return JobError(Reason.NON_FINITE_LOSS, f"{problem} Lower the learning rate.", "spec.training.learningRate")
+
+
+def _set_up(assignment: Assignment, prepared: Prepared) -> TrainingSetup:
+    spec, plan = assignment.spec, assignment.plan
+    assert plan is not None
+    if assignment.train_on_cpu:
+        plan = plan.model_copy(update={"precision": "fp32"})
+    mesh = join_ranks(plan, on_cpu=plan.vendor == "cpu" or assignment.train_on_cpu)
+    if mesh.device.type != "cpu":
+        avoid_cudnn()
+    elif onednn_pays():
+        use_onednn()
+
+    objective_class = find_objective(spec.training.objective)
+    trust_remote_code = spec.model.trust_remote_code
+    architecture = find_architecture(prepared.model_dir, objective_class.head, trust_remote_code=trust_remote_code)
+    training = spec.training.resolved(lora=spec.lora is not None, context_length=prepared.facts.model.context_length)
+    objective = objective_class(training, architecture.config, prepared.tokenizer_dir)
+    sharing = has_shared_prefixes(prepared.train, objective)
+    return TrainingSetup(spec, plan, mesh, prepared.facts, architecture, objective, prepared.new_token_ids, sharing)
+
+
+def _report(verified: Verified, build: ModelBuild) -> RuntimeReport:
+    """Logs every patch and note. The status has room for only some of the notes."""
+    patches, notes = verified.patches + build.patches, verified.notes + build.notes
+    for patch in patches:
+        logger.info("Applied the patch %s", patch)
+    for note in notes:
+        logger.warning("%s", note)
+    if len(notes) > MAX_NOTES:
+        notes[MAX_NOTES - 1 :] = [f"The log has {len(notes) - MAX_NOTES + 1} more notes."]
+    return RuntimeReport(
+        attention=verified.kernel_name,
+        patches=patches,
+        fused_layers=build.fused_layers,
+        packing=verified.packer.packing,
+        context_parallel=build.settings.mesh.context.size,
+        shared_prefixes=verified.packer.share_prefixes,
+        notes=[note[:MAX_NOTE_LENGTH] for note in notes],
+    )
 
 
 def _has_diverged(loss: float, grad_norm: float) -> bool:
     """A norm layer turns activations that overflow into zeros, which leaves a finite loss and no gradient at all."""
-    return not (math.isfinite(loss) and math.isfinite(grad_norm)) or (grad_norm == 0 and loss > _LEARNT_LOSS)
+    return not (math.isfinite(loss) and math.isfinite(grad_norm)) or (grad_norm == 0 and loss > _MEMORIZED_LOSS)

@@ -1,56 +1,72 @@
-"""This rank's packs for each step, built one step ahead."""
+"""This rank's micro-batches for each step, built one step ahead in a background thread."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+import torch
 
-from finetune_api.spec.training import TrainingSpec
-from finetune_trainer.data.prepared import Examples
-from finetune_trainer.objectives.reading import Reader
-from finetune_trainer.packing.assignment import Table
+from finetune_trainer.base.mesh import Mesh
+from finetune_trainer.data.examples import Examples
+from finetune_trainer.objectives.objective import Objective
+from finetune_trainer.packing.assignment import PackingBudget
 from finetune_trainer.packing.documents import Document, Indices
-from finetune_trainer.packing.layout import Layout
-from finetune_trainer.packing.packs import Pack
-from finetune_trainer.packing.steps import Steps, step_bounds
+from finetune_trainer.packing.packer import MicroBatch, Packer
+from finetune_trainer.packing.packs import common_prefixes, prefix_order
+from finetune_trainer.packing.steps import StepSchedule, step_bounds
 
-
-@dataclass(frozen=True)
-class Batch:
-    packs: list[Pack]
-    lengths: Indices
-    """Of all the step's examples, on whichever rank."""
+_PREFIX_SAMPLE = 256
+_WORTHWHILE_PREFIX_SHARE = 0.05
 
 
 class Feed:
     def __init__(
-        self, examples: Examples, training: TrainingSpec, read: Reader, layout: Layout, table: Table, rank: int
+        self, examples: Examples, objective: Objective, packer: Packer, budget: PackingBudget, mesh: Mesh
     ) -> None:
-        self.steps = Steps(np.asarray(examples.lengths, np.int64), training)
-        self._examples, self._training, self._read = examples, training, read
-        self._layout, self._table, self._rank = layout, table, rank
+        self.schedule = StepSchedule(examples.lengths, objective.training)
+        self._examples = examples
+        self._objective = objective
+        self._packer = packer
+        self._budget = budget
+        self._mesh = mesh
         self._builder = ThreadPoolExecutor(max_workers=1, thread_name_prefix="feed")
-        self._ahead: dict[int, Future[Batch]] = {}
+        self._ahead: dict[int, Future[list[MicroBatch]]] = {}
 
-    def training_batch(self, step: int) -> Batch:
+    def training_step(self, step: int) -> list[MicroBatch]:
         wanted = self._ahead.get(step) or self._builder.submit(self._build_step, step)
-        self._ahead = {step + 1: self._builder.submit(self._build_step, step + 1)} if step < self.steps.total else {}
+        self._ahead = {}
+        if step < self.schedule.total:
+            self._ahead[step + 1] = self._builder.submit(self._build_step, step + 1)
         return wanted.result()
 
-    def evaluation_packs(self, examples: Examples) -> Iterator[Pack]:
+    def evaluation(self, examples: Examples) -> Iterator[MicroBatch]:
         """Always as in the first epoch, so that masked-lm losses can be compared over time."""
-        for start, end in pairwise(step_bounds(np.asarray(examples.lengths, np.int64), self._training)):
-            yield from self._build(examples, np.arange(start, end), epoch=0).packs
+        for start, end in pairwise(step_bounds(examples.lengths, self._objective.training)):
+            yield from self._build(examples, np.arange(start, end), epoch=0)
 
-    def _build_step(self, step: int) -> Batch:
-        epoch, indices = self.steps.examples(step)
+    def _build_step(self, step: int) -> list[MicroBatch]:
+        epoch, indices = self.schedule.examples(step)
         return self._build(self._examples, indices, epoch)
 
-    def _build(self, examples: Examples, indices: Indices, epoch: int) -> Batch:
-        def read(place: int) -> Document:
-            return self._read(examples, int(indices[place]), epoch)
+    def _build(self, examples: Examples, indices: Indices, epoch: int) -> list[MicroBatch]:
+        def read(place: int) -> Sequence[Document]:
+            index = int(indices[place])
+            return self._objective.documents(examples[index], epoch, index)
 
-        lengths = np.asarray(examples.lengths[indices], np.int64)
-        return Batch(self._layout.packs(lengths, read, self._table, self._rank), lengths)
+        lengths = examples.sequence_lengths[indices]
+        micro_batches = self._packer.micro_batches(lengths, read, self._budget, self._mesh.data.rank)
+        if self._mesh.device.type == "cpu":
+            return micro_batches
+        # Only pinned memory is copied without blocking. A new thread would pin it through GPU 0, and take memory there.
+        with torch.cuda.device(self._mesh.device):
+            return [micro_batch.map_tensors(torch.Tensor.pin_memory) for micro_batch in micro_batches]
+
+
+def has_shared_prefixes(examples: Examples, objective: Objective) -> bool:
+    """Whether a step's worth of examples, drawn evenly from the data, start alike for long enough to share."""
+    examples_in_a_step = int(step_bounds(examples.lengths[:_PREFIX_SAMPLE], objective.training)[1])
+    indices = np.linspace(0, len(examples) - 1, examples_in_a_step, dtype=int).tolist()
+    sample = [document for index in indices for document in objective.documents(examples[index], 0, index)]
+    shared = common_prefixes([sample[index] for index in prefix_order(sample)])
+    return bool(shared.sum() >= _WORTHWHILE_PREFIX_SHARE * sum(map(len, sample)))

@@ -140,13 +140,7 @@ class _Loop:
         if self.prepared.eval is None:
             return HeldOutMetrics()
         self.channel.begin("evaluating", step)
-        loss = self.engine.evaluate()
-        if not math.isfinite(loss):
-            problem = f"the held-out loss is {loss} at step {step}"
-            if step == 0:
-                raise JobError(Reason.NON_FINITE_LOSS, f"{problem}; check the weights", "spec.model.uri")
-            raise JobError(Reason.NON_FINITE_LOSS, f"{problem}; lower the learning rate", "spec.training.learningRate")
-        return HeldOutMetrics.of(loss, metrics={})
+        return HeldOutMetrics.of(*self.engine.evaluate(step))
 
     def _record(self, step: int, result: StepResult, seconds: float, held_out: HeldOutMetrics) -> None:
         metrics = StepMetrics(
@@ -159,7 +153,7 @@ class _Loop:
             tokens_per_second=result.tokens / seconds,
             mfu=result.flops / seconds / self.peak_flops if self.peak_flops else None,
             eval_loss=held_out.loss,
-        ).with_named(held_out.named)
+        ).with_named(result.metrics | held_out.named)
         self.progress_state.record_step(metrics)
         if self.recorder:
             self.recorder.add(metrics)

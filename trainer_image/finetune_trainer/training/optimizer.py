@@ -26,18 +26,17 @@ def build_optimizer(model: nn.Module, training: TrainingSpec) -> torch.optim.Ada
 
 def learning_rates(optimizer: torch.optim.Optimizer, training: TrainingSpec, steps: int) -> Callable[[int], float]:
     """The rate as a function of the step (from 1), so that there is no schedule state to save."""
-    scheduler = get_scheduler(
-        _SCHEDULERS[training.schedule], optimizer, math.ceil(training.warmup_ratio * steps), steps
-    )
+    warmup_steps = math.ceil(training.warmup_ratio * steps)
+    scheduler = get_scheduler(_SCHEDULERS[training.schedule], optimizer, warmup_steps, steps)
     return lambda step: float(scheduler.base_lrs[0] * scheduler.lr_lambdas[0](step - 1))
 
 
-def clip_gradients(model: nn.Module, max_norm: float) -> float:
-    """Returns the norm before clipping. Reading it is the step's one wait for the device."""
-    gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
-    total = torch.nn.utils.get_total_norm(gradients)
-    norm = float(total.full_tensor() if isinstance(total, DTensor) else total)
-    if 0 < max_norm < norm + 1e-6:
-        shards = [gradient.to_local() if isinstance(gradient, DTensor) else gradient for gradient in gradients]
-        torch._foreach_mul_(shards, max_norm / (norm + 1e-6))
+def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float) -> torch.Tensor:
+    """Returns the norm before clipping, still on the device. A `max_norm` of 0 only measures."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+    if isinstance(norm, DTensor):
+        norm = norm.full_tensor()
+    if max_norm > 0:
+        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
     return norm

@@ -20,6 +20,7 @@ from finetune_trainer.data.sources.model_facts import facts_of
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.untrained_tokens import any_untrained
+from finetune_trainer.objectives.objective import find_objective
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,8 @@ def prepare(assignment: Assignment) -> Facts:
     """
     spec = assignment.spec
     work = work_folder(assignment)
-    dataset = find_dataset(assignment)
+    objective = find_objective(spec.training.objective)
+    dataset = find_dataset(assignment, objective.encoder)
     with named_storage_errors("spec.output.uri", writing=True):
         first_time = not preparation_path(assignment).exists()
     if first_time:
@@ -43,7 +45,7 @@ def prepare(assignment: Assignment) -> Facts:
         model_hash = model.content_hash()
         entry = work / "examples" / _examples_key(dataset, model, spec)
     with named_storage_errors("spec.output.uri", writing=True):
-        ensure_entry(entry, lambda folder: build_examples(dataset, model, spec, folder))
+        ensure_entry(entry, lambda folder: build_examples(dataset, model, spec, objective.head, folder))
         record = DataRecord.model_validate_json((entry / RECORD_FILE).read_bytes())
         receipt = PreparationResult(
             examples=entry.name,

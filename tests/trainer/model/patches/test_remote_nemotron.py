@@ -8,7 +8,7 @@ from transformers import dynamic_module_utils
 
 from finetune_api.errors import JobError
 from finetune_trainer.checks import startup
-from finetune_trainer.checks.execution_mode import Route
+from finetune_trainer.checks.execution_mode import ExecutionMode
 from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.patches import nemotron_flash
 from support import remote_nemotron
@@ -103,6 +103,6 @@ def test_on_a_gpu_it_gets_stock_flash_attention_where_that_is_installed(folder, 
     def choose():
         architecture = find_architecture(folder, "causal-lm", trust_remote_code=True)
         nemotron_flash.apply(architecture.model_class)
-        return startup.stock_attention(architecture, Route("eager", None, None), "auto", half_on_gpu=True)
+        return startup.stock_attention(architecture, ExecutionMode("eager", None, None), "auto", half_on_gpu=True)
 
     assert run_ranks(1, choose) == [expected]

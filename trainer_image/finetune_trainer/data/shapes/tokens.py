@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from finetune_trainer.data.examples import IGNORED, Example, Tokens
+from finetune_trainer.data.examples import IGNORED, Tokens, TokenSequence
 from finetune_trainer.data.readers.rows import BadRow
 from finetune_trainer.data.shapes.fields import Fields, as_list
 
 
-def read_tokens(fields: Fields, vocabulary_size: int) -> Example:
+def read_tokens(fields: Fields, vocabulary_size: int) -> TokenSequence:
     ids = _integers(fields, "input_ids")
     given = {
         name: _integers(fields, name)
@@ -29,7 +29,7 @@ def read_tokens(fields: Fields, vocabulary_size: int) -> Example:
             labels = np.where(given[name] == 0, IGNORED, labels)
     # Examples are laid end to end, so padding has no place.
     real = given["attention_mask"] != 0 if "attention_mask" in given else slice(None)
-    return Example(ids[real], labels[real])
+    return TokenSequence(ids[real], labels[real])
 
 
 def _integers(fields: Fields, name: str) -> Tokens:

@@ -1,14 +1,18 @@
 """Refuses, from its config alone and so before a GPU is held, a model that the trainer could not load."""
 
+from typing import Literal
+
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_api.spec.training import Objective
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import unsupported
 
+Head = Literal["causal-lm", "masked-lm"]
+"""The kind of model class: AutoModelForCausalLM or AutoModelForMaskedLM."""
 
-def check_trainable(config: ModelConfig, objective: Objective, *, trust_code: bool) -> None:
-    # Not at the top, because `hide_torch` must come first.
+
+def check_trainable(config: ModelConfig, head: Head, *, trust_code: bool) -> None:
+    # Importing transformers takes seconds, and a job whose examples are cached never gets here.
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
     from transformers.models.auto.modeling_auto import (
         MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -30,6 +34,6 @@ def check_trainable(config: ModelConfig, objective: Objective, *, trust_code: bo
     fitting = [name for name, kinds in families.items() if kind in kinds]
     if not fitting:
         raise unsupported(f"a model of type {kind} is neither a causal nor a masked language model")
-    if objective not in fitting:
-        message = f"a model of type {kind} cannot be trained as {objective}; use {fitting[0]}"
+    if head not in fitting:
+        message = f"a model of type {kind} cannot be trained as {head}; use {fitting[0]}"
         raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.training.objective")

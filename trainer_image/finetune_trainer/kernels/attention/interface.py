@@ -14,8 +14,8 @@ class AttentionOptions:
 
     scale: float
     causal: bool = True
-    reach: int | None = None
-    """How many positions away a key may be: a sliding window of 4 tokens reaches 3."""
+    window_left: int | None = None
+    """How many positions away a key may be: 3 for a sliding window of 4 tokens."""
     softcap: float | None = None
     sinks: torch.Tensor | None = None
     """One logit for each head, which takes weight but has no value."""
@@ -23,10 +23,10 @@ class AttentionOptions:
 
     def window(self) -> tuple[int, int]:
         """(left, right) with -1 for no limit, as flash kernels take it."""
-        if self.reach is None:
+        if self.window_left is None:
             return -1, -1
-        return self.reach, 0 if self.causal else self.reach
+        return self.window_left, 0 if self.causal else self.window_left
 
 
-Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Segments, AttentionOptions], torch.Tensor]
+AttentionKernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Segments, AttentionOptions], torch.Tensor]
 """Queries [Tq, H, D], keys [Tk, Hkv, D] and values [Tk, Hkv, Dv] give an output [Tq, H, Dv]."""

@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from finetune_trainer.kernels.attention.interface import AttentionOptions
-from finetune_trainer.kernels.cpu import attention as matmuls
+from finetune_trainer.kernels.cpu import attention as cpu_attention
 from finetune_trainer.packing.segments import Segments
 
 # Masks and eager scores exist for this many queries at a time, so memory stays linear in the length.
@@ -18,29 +18,34 @@ _LARGEST_KEPT_MASK = 512 * 512
 _Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, AttentionOptions], torch.Tensor]
 
 
+def avoid_cudnn() -> None:
+    """SDPA's cuDNN back end builds a plan for each new length, and nearly every segment has one."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def sdpa(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scoring: AttentionOptions
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, options: AttentionOptions
 ) -> torch.Tensor:
-    if matmuls.serves(q, scoring):
-        return matmuls.attend(q, k, v, segments, scoring)
+    if cpu_attention.serves(q, options):
+        return cpu_attention.attend(q, k, v, segments, options)
     outputs = []
     for q_hqd, k_hkd, v_hkd in _split(q, k, v, segments):
         # SDPA's own causal mask is aligned top-left, which is ours only for a square.
         square = q_hqd.size(1) == k_hkd.size(1)
-        unlimited = scoring.reach is None or scoring.reach >= k_hkd.size(1) - 1
-        if unlimited and (square or not scoring.causal):
-            outputs.append(_sdpa_block(q_hqd, k_hkd, v_hkd, None, scoring))
+        unlimited = options.window_left is None or options.window_left >= k_hkd.size(1) - 1
+        if unlimited and (square or not options.causal):
+            outputs.append(_sdpa_block(q_hqd, k_hkd, v_hkd, None, options))
         else:
             recompute = q_hqd.size(1) * k_hkd.size(1) > _LARGEST_KEPT_MASK
-            outputs += _in_blocks(_sdpa_block, q_hqd, k_hkd, v_hkd, scoring, recompute=recompute)
+            outputs += _in_blocks(_sdpa_block, q_hqd, k_hkd, v_hkd, options, recompute=recompute)
     return torch.cat(outputs)
 
 
 def eager(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scoring: AttentionOptions
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, options: AttentionOptions
 ) -> torch.Tensor:
     pieces = _split(q, k, v, segments)
-    return torch.cat([block for qkv in pieces for block in _in_blocks(_eager_block, *qkv, scoring, recompute=True)])
+    return torch.cat([block for qkv in pieces for block in _in_blocks(_eager_block, *qkv, options, recompute=True)])
 
 
 def _split(
@@ -56,24 +61,24 @@ def _in_blocks(
     q_hqd: torch.Tensor,
     k_hkd: torch.Tensor,
     v_hkd: torch.Tensor,
-    scoring: AttentionOptions,
+    options: AttentionOptions,
     *,
     recompute: bool,
 ) -> Iterator[torch.Tensor]:
     keys = k_hkd.size(1)
-    reach = keys + q_hqd.size(1) if scoring.reach is None else scoring.reach
-    ahead = 0 if scoring.causal else reach
+    reach = keys + q_hqd.size(1) if options.window_left is None else options.window_left
+    ahead = 0 if options.causal else reach
 
     def masked(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, diagonal: int) -> torch.Tensor:
         visible = torch.ones(q.size(1), k.size(1), dtype=torch.bool, device=q.device)
-        return attend(q, k, v, visible.tril_(diagonal + ahead).triu_(diagonal - reach), scoring)
+        return attend(q, k, v, visible.tril_(diagonal + ahead).triu_(diagonal - reach), options)
 
     position = keys - q_hqd.size(1)
     for block in q_hqd.split(_QUERY_BLOCK, dim=1):
         seen = slice(max(position - reach, 0), position + block.size(1) + ahead)
         arguments = block, k_hkd[:, seen], v_hkd[:, seen], position - seen.start
         if recompute:
-            yield checkpoint(masked, *arguments, use_reentrant=False, preserve_rng_state=scoring.dropout > 0)
+            yield checkpoint(masked, *arguments, use_reentrant=False, preserve_rng_state=options.dropout > 0)
         else:
             yield masked(*arguments)
         position += block.size(1)
@@ -84,22 +89,32 @@ def _sdpa_block(
     k_hkd: torch.Tensor,
     v_hkd: torch.Tensor,
     visible: torch.Tensor | None,
-    scoring: AttentionOptions,
+    options: AttentionOptions,
 ) -> torch.Tensor:
-    if q_hqd.device.type != "cpu":
-        # The memory-efficient GPU back end has no grouped queries, and its stand-in is quadratic in memory.
-        k_hkd, v_hkd = _for_each_head(k_hkd, q_hqd), _for_each_head(v_hkd, q_hqd)
+    if q_hqd.device.type == "cpu":
+        q, k, v = q_hqd[None], k_hkd[None], v_hkd[None]
+    else:
+        q, k, v = with_key_heads_as_batch(q_hqd, k_hkd, v_hkd)
     output = functional.scaled_dot_product_attention(
-        q_hqd[None],
-        k_hkd[None],
-        v_hkd[None],
+        q,
+        k,
+        v,
         attn_mask=visible,
-        dropout_p=scoring.dropout,
-        is_causal=scoring.causal and visible is None,
-        scale=scoring.scale,
-        enable_gqa=k_hkd.size(0) != q_hqd.size(0),
+        dropout_p=options.dropout,
+        is_causal=options.causal and visible is None,
+        scale=options.scale,
+        enable_gqa=k.size(1) != q.size(1),
     )
-    return output.squeeze(0).transpose(0, 1)
+    return output.flatten(0, 1).transpose(0, 1)
+
+
+def with_key_heads_as_batch(q_hqd: torch.Tensor, k_hkd: torch.Tensor, v_hkd: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Views in which each key head is a batch entry, broadcast over the query heads of its group without a copy.
+
+    The GPU's memory-efficient back end has no grouped queries, and the one that would step in is quadratic in memory.
+    """
+    q = q_hqd.unflatten(0, (len(k_hkd), -1))
+    return q, *(rows[:, None].expand(-1, q.size(1), -1, -1) for rows in (k_hkd, v_hkd))
 
 
 def _eager_block(
@@ -107,16 +122,16 @@ def _eager_block(
     k_hkd: torch.Tensor,
     v_hkd: torch.Tensor,
     visible: torch.Tensor | None,
-    scoring: AttentionOptions,
+    options: AttentionOptions,
 ) -> torch.Tensor:
-    scores = (q_hqd * scoring.scale @ _for_each_head(k_hkd, q_hqd).mT).float()
-    if scoring.softcap:
-        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    scores = (q_hqd * options.scale @ _for_each_head(k_hkd, q_hqd).mT).float()
+    if options.softcap:
+        scores = torch.tanh(scores / options.softcap) * options.softcap
     if visible is not None:
         scores = scores.masked_fill(~visible, -torch.inf)
-    if scoring.sinks is not None:
-        scores = torch.cat([scores, scoring.sinks.float().view(-1, 1, 1).expand(-1, scores.size(1), 1)], dim=-1)
-    weights = functional.dropout(scores.softmax(-1)[..., : k_hkd.size(1)], scoring.dropout)
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks.float().view(-1, 1, 1).expand(-1, scores.size(1), 1)], dim=-1)
+    weights = functional.dropout(scores.softmax(-1)[..., : k_hkd.size(1)], options.dropout)
     return (weights.to(v_hkd.dtype) @ _for_each_head(v_hkd, q_hqd)).transpose(0, 1)
 
 

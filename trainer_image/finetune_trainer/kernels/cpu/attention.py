@@ -15,15 +15,15 @@ from finetune_trainer.packing.segments import Segments
 _QUERY_BLOCK = 256
 
 
-def serves(q: torch.Tensor, scoring: AttentionOptions) -> bool:
-    plain = scoring.causal and scoring.reach is None and not scoring.dropout
+def serves(q: torch.Tensor, options: AttentionOptions) -> bool:
+    plain = options.causal and options.window_left is None and not options.dropout
     return plain and q.device.type == "cpu" and q.dtype == torch.float32 and onednn_pays()
 
 
 def attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scoring: AttentionOptions
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, options: AttentionOptions
 ) -> torch.Tensor:
-    output: torch.Tensor = _CausalAttention.apply(q, k, v, segments, scoring.scale)  # type: ignore[no-untyped-call]
+    output: torch.Tensor = _CausalAttention.apply(q, k, v, segments, options.scale)  # type: ignore[no-untyped-call]
     return output
 
 
@@ -44,10 +44,10 @@ class _CausalAttention(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, *outer: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, None, None]:
+    def backward(ctx: Any, *d_outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, None, None]:
         q, k, v = ctx.saved_tensors
         q_hqgd, k_hkd, v_hkd = _by_key_head(q, k, v, ctx.scale)
-        d_output_qhgd = outer[0].unflatten(1, (len(k_hkd), -1))
+        d_output_qhgd = d_outputs[0].unflatten(1, (len(k_hkd), -1))
         d_q_qhgd = q.new_empty(q.shape).unflatten(1, (len(k_hkd), -1))
         d_k_hkd, d_v_hkd = torch.zeros_like(k_hkd), torch.zeros_like(v_hkd)
         for head, queries, keys, weights in _blocks(q_hqgd, k_hkd, ctx.segments):

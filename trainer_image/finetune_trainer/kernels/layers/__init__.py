@@ -1,1 +1,1 @@
-"""Common layers with hand-written backward passes, which move less memory and keep less of it."""
+"""Fused forms of common layers, which move less memory and keep less of it for the backward pass."""

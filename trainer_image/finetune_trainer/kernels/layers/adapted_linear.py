@@ -4,6 +4,7 @@ PEFT scales the adapter's full-width output and adds it in passes of their own. 
 the second matmul adds into the base layer's result.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -12,30 +13,39 @@ from peft.tuners import lora
 from torch import nn
 from torch.nn import functional
 
-from finetune_trainer.kernels.layers.fusing import SAMPLE_WIDTH, Fusion
+from finetune_trainer.base.comparison import Tensors, gradients_of, random_input, randomize
+from finetune_trainer.kernels.layers.fusion import Fusion, sample_rows
+
+_SAMPLE_WIDTH = 48
 
 
-def _applies(layer: Any) -> bool:
-    return type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear
+class FusedLora(Fusion):
+    name = "lora"
 
+    def variant(self, layer: Any) -> Hashable | None:
+        return self.name if type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear else None
 
-def _forward(layer: Any, x: torch.Tensor) -> Any:
-    (adapter,) = layer.active_adapters
-    base, down, up = layer.base_layer, layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
-    if not x.dtype == base.weight.dtype == down.dtype or torch.is_autocast_enabled(x.device.type):
-        return lora.Linear.forward(layer, x)  # It knows what to cast.
-    rows = _AdaptedLinear.apply(  # type: ignore[no-untyped-call]
-        x.reshape(-1, x.size(-1)), base.weight, base.bias, down, up, layer.scaling[adapter]
-    )
-    return rows.view(*x.shape[:-1], rows.size(-1))
+    def forward(self, layer: Any, x: torch.Tensor) -> Any:
+        (adapter,) = layer.active_adapters
+        base, down, up = layer.base_layer, layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+        needs_casts = not x.dtype == base.weight.dtype == down.dtype or torch.is_autocast_enabled(x.device.type)
+        has_dropout = layer.training and not isinstance(layer.lora_dropout[adapter], nn.Identity)
+        if needs_casts or has_dropout or layer.disable_adapters or layer.merged or layer.lora_variant:
+            return lora.Linear.forward(layer, x)
+        rows = _AdaptedLinear.apply(  # type: ignore[no-untyped-call]
+            x.reshape(-1, x.size(-1)), base.weight, base.bias, down, up, layer.scaling[adapter]
+        )
+        return rows.view(*x.shape[:-1], rows.size(-1))
 
-
-def _sample() -> Any:
-    config = LoraConfig(r=8, lora_alpha=24, target_modules=["0"])
-    return inject_adapter_in_model(config, nn.Sequential(nn.Linear(SAMPLE_WIDTH, 32)))[0]
-
-
-ADAPTED_LINEAR = Fusion(_applies, _forward, _sample)
+    def sample(self, layer: Any, device: torch.device, dtype: torch.dtype, *, fused: bool) -> Tensors:
+        """These are torch's own matmuls, so a small layer stands for all."""
+        config = LoraConfig(r=8, lora_alpha=24, target_modules=["0"])
+        (small,) = inject_adapter_in_model(config, nn.Sequential(nn.Linear(_SAMPLE_WIDTH, 32)))
+        randomize(small)
+        small.to(device, dtype)
+        x = random_input(1, sample_rows(device), _SAMPLE_WIDTH, device=device, dtype=dtype)
+        trained = {name: weight for name, weight in small.named_parameters() if weight.requires_grad}
+        return gradients_of(self.forward(small, x) if fused else small(x), {"its input": x, **trained})
 
 
 class _AdaptedLinear(torch.autograd.Function):
@@ -55,9 +65,9 @@ class _AdaptedLinear(torch.autograd.Function):
         return functional.linear(x, weight, bias).addmm_(middle, up.T)
 
     @staticmethod
-    def backward(ctx: Any, *outer: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, *d_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, middle, weight, down, up = ctx.saved_tensors
-        d_output = outer[0].contiguous()
+        d_output = d_outputs[0].contiguous()
         d_middle = (d_output @ up).mul_(ctx.scale)
         d_x = (d_output @ weight).addmm_(d_middle, down) if ctx.needs_input_grad[0] else None
         return d_x, None, None, d_middle.T @ x, (middle.T @ d_output).T, None

@@ -5,7 +5,7 @@ The embedding runs one document at a time instead.
 
 from torch import nn
 
-from finetune_trainer.model.per_document import isolate_documents
+from finetune_trainer.model.patches.per_document import run_per_document
 
 NAME = "esm-token-dropout-per-document"
 
@@ -13,5 +13,5 @@ NAME = "esm-token-dropout-per-document"
 def apply(model: nn.Module) -> bool:
     embeddings = [module for module in model.modules() if getattr(module, "token_dropout", False)]
     for module in embeddings:
-        isolate_documents(module)
+        run_per_document(module)
     return bool(embeddings)

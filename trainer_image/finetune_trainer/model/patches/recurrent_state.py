@@ -1,13 +1,13 @@
 """Mamba, convolution and linear-attention layers carry their state from one packed document into the next.
 
 See https://github.com/huggingface/transformers/issues/46093. Fused kernels are told where documents end. Without them,
-or if they prove not to listen, the layer runs one document at a time.
+or if they prove to ignore the boundaries, the layer runs one document at a time.
 """
 
 import copy
-import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import lru_cache, partial
 from importlib.util import find_spec
 from itertools import accumulate
 from typing import Any
@@ -15,57 +15,81 @@ from typing import Any
 import torch
 from torch import nn
 
-from finetune_trainer.base.comparison import gradients_of, mismatch, randomize, tolerance_for
+from finetune_trainer.base.comparison import (
+    first_failure,
+    gradients_of,
+    random_input,
+    randomize,
+    require_close,
+    under_test,
+)
+from finetune_trainer.base.mesh import Mesh
 from finetune_trainer.model.blocks import outermost
-from finetune_trainer.model.per_document import Runner, isolate_documents, one_by_one
-
-logger = logging.getLogger(__name__)
+from finetune_trainer.model.parameters import Slot, slots
+from finetune_trainer.model.patches.per_document import one_by_one, run_per_document
 
 NAME = "recurrent-state-per-document"
 _RECURRENT = re.compile(r"(Mixer|DeltaNet|(Delta|Linear|Lightning)Attention|Short(Conv|Convolution)|RecurrentBlock)$")
-_TRIAL_LENGTHS = (5, 70, 3, 9, 41)
+_CHECK_LENGTHS = (5, 70, 3, 9, 41)
 
 
-def apply(model: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
-    mixers = outermost([module for module in model.modules() if _RECURRENT.search(type(module).__name__)])
-    runners = {kind: _runner(mixer, device, dtype) for kind, mixer in {type(mixer): mixer for mixer in mixers}.items()}
+def apply(model: nn.Module) -> bool:
+    mixers = _mixers(model)
     for mixer in mixers:
-        isolate_documents(mixer, runners[type(mixer)])
+        if "forward" not in vars(mixer):  # Otherwise `pass_boundaries` has patched it.
+            run_per_document(mixer)
     return bool(mixers)
 
 
-def with_boundaries(
-    forward: Callable[..., Any], lengths: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    device = (args[0] if args else kwargs["hidden_states"]).device
-    documents = torch.arange(len(lengths), dtype=torch.int32).repeat_interleave(torch.tensor(lengths))
-    bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-    boundaries = {"seq_idx": documents[None], "cu_seq_lens_q": bounds}
-    return forward(*args, **kwargs | {name: value.to(device, non_blocking=True) for name, value in boundaries.items()})
+def pass_boundaries(model: nn.Module, kept_in_fp32: Collection[Slot], mesh: Mesh, dtype: torch.dtype) -> list[str]:
+    """Patches the layers whose fused kernels prove to respect boundaries, and returns a note on each other kind."""
+    if not fused_kernels_installed(mesh.device):
+        return []
+    mixers, notes = _mixers(model), []
+    for kind, sample in {type(mixer): mixer for mixer in mixers}.items():
+        if failure := first_failure(partial(_check_boundaries, sample, kept_in_fp32, mesh.device, dtype), mesh.world):
+            notes.append(f"{kind.__name__} runs one example at a time, because given their boundaries, {failure}.")
+            continue
+        for mixer in mixers:
+            if type(mixer) is kind:
+                run_per_document(mixer, _with_boundaries)
+    return notes
 
 
 def fused_kernels_installed(device: torch.device) -> bool:
     return device.type == "cuda" and any(find_spec(package) for package in ("mamba_ssm", "causal_conv1d", "fla"))
 
 
-def _runner(mixer: nn.Module, device: torch.device, dtype: torch.dtype) -> Runner:
-    if not fused_kernels_installed(device):
-        return one_by_one
-    try:
-        objection = _boundaries_ignored(mixer, device, dtype)
-    except Exception as error:  # Kernels refuse arguments and shapes with errors of every type.
-        objection = repr(error)
-    if objection:
-        logger.warning("%s runs one document at a time. Given boundaries: %s", type(mixer).__name__, objection)
-    return one_by_one if objection else with_boundaries
+def _mixers(model: nn.Module) -> list[nn.Module]:
+    return outermost([module for module in model.modules() if _RECURRENT.search(type(module).__name__)])
 
 
-def _boundaries_ignored(mixer: Any, device: torch.device, dtype: torch.dtype) -> str | None:
-    trial = copy.deepcopy(mixer).to_empty(device=device).to(dtype).train()
-    randomize(trial)
-    hidden = torch.randn(1, sum(_TRIAL_LENGTHS), mixer.hidden_size, device=device, dtype=dtype, requires_grad=True)
-    together, apart = (
-        gradients_of(run(trial, _TRIAL_LENGTHS, (hidden,), {}), {"input": hidden})
-        for run in (with_boundaries, one_by_one)
-    )
-    return mismatch(together, apart, tolerance_for(dtype))
+def _with_boundaries(
+    forward: Callable[..., Any], lengths: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    hidden = args[0] if args else kwargs["hidden_states"]
+    return forward(*args, **kwargs | _boundaries(lengths, hidden.device))
+
+
+@lru_cache(maxsize=1)
+def _boundaries(lengths: tuple[int, ...], device: torch.device) -> dict[str, torch.Tensor]:
+    """All layers get the very same tensors, because fla caches what it derives from them by their identity."""
+    documents = torch.arange(len(lengths), dtype=torch.int32).repeat_interleave(torch.tensor(lengths))
+    bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+    return {
+        "seq_idx": documents[None].to(device, non_blocking=True),
+        "cu_seq_lens_q": bounds.to(device, non_blocking=True),
+    }
+
+
+def _check_boundaries(mixer: Any, kept_in_fp32: Collection[Slot], device: torch.device, dtype: torch.dtype) -> None:
+    sample = copy.deepcopy(mixer).to_empty(device=device).train()
+    for original, slot in zip(slots(mixer), slots(sample), strict=True):
+        if original not in kept_in_fp32:
+            setattr(*slot, nn.Parameter(getattr(*slot).to(dtype)))
+    randomize(sample)
+    with under_test():
+        hidden = random_input(1, sum(_CHECK_LENGTHS), mixer.hidden_size, device=device, dtype=dtype)
+        together = gradients_of(_with_boundaries(sample, _CHECK_LENGTHS, (hidden,), {}), {"its input": hidden})
+        apart = gradients_of(one_by_one(sample, _CHECK_LENGTHS, (hidden,), {}), {"its input": hidden})
+    require_close(together, apart, dtype)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from finetune_trainer.model.per_document import isolate_documents
+from finetune_trainer.model.patches.per_document import run_per_document
 
 NAME = "rope-length-per-document"
 
@@ -18,8 +18,8 @@ NAME = "rope-length-per-document"
 def apply(model: nn.Module) -> bool:
     rotaries = [module for module in model.modules() if _depends_on_length(getattr(module, "rope_type", None))]
     for module in rotaries:
-        module.forward = _forgetful(module.forward)
-        isolate_documents(module)
+        module.forward = _without_memory(module.forward)
+        run_per_document(module)
     return bool(rotaries)
 
 
@@ -28,11 +28,11 @@ def _depends_on_length(rope_type: str | dict[str, str] | None) -> bool:
     return any(kind in ("longrope", "dynamic") for kind in kinds)
 
 
-def _forgetful(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _without_memory(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamic RoPE keeps the frequencies of the longest row so far until it sees a short one."""
 
-    def afresh(x: torch.Tensor, position_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def reset_and_run(x: torch.Tensor, position_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         forward(x[:, :1], torch.zeros_like(position_ids[..., :1]), *args, **kwargs)
         return forward(x, position_ids, *args, **kwargs)
 
-    return afresh
+    return reset_and_run

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import yaml
 
+from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.metrics import StepMetrics
 from finetune_trainer.output.record import RunRecord
 
@@ -12,7 +13,7 @@ from finetune_trainer.output.record import RunRecord
 def model_card(record: RunRecord, history: Sequence[StepMetrics], *, adapter: bool) -> bytes:
     spec, data = record.spec, record.facts.data
     training, lora = spec["training"], spec.get("lora")
-    masked = training["objective"] == "masked-lm"
+    masked = find_objective(training["objective"]).head == "masked-lm"
     header: dict[str, object] = {
         "library_name": "peft" if adapter else "transformers",
         "pipeline_tag": "fill-mask" if masked else "text-generation",

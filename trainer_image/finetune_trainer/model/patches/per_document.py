@@ -9,11 +9,11 @@ from torch import nn
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
-from finetune_trainer.attention.function import Pattern, current_pass
+from finetune_trainer.attention.function import MaskPattern, current_attention_context
 from finetune_trainer.attention.rows import collect_rows
 from finetune_trainer.packing.packs import Pack
 
-Runner = Callable[[Callable[..., Any], tuple[int, ...], tuple[Any, ...], dict[str, Any]], Any]
+DocumentRunner = Callable[[Callable[..., Any], tuple[int, ...], tuple[Any, ...], dict[str, Any]], Any]
 """Takes a forward, the documents' lengths, and arguments that hold whole documents end to end."""
 
 
@@ -21,24 +21,26 @@ def one_by_one(
     forward: Callable[..., Any], lengths: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     leaves, structure = tree_flatten((args, kwargs))
-    pieces = [leaf.split(lengths, dim=1) if _spans(leaf, sum(lengths)) else [leaf] * len(lengths) for leaf in leaves]
+    pieces = [
+        leaf.split(lengths, dim=1) if _is_per_token(leaf, sum(lengths)) else [leaf] * len(lengths) for leaf in leaves
+    ]
     calls = (tree_unflatten(document, structure) for document in zip(*pieces, strict=True))
     outputs = [forward(*own_args, **own_kwargs) for own_args, own_kwargs in calls]
 
     def join(*parts: Any) -> Any:
-        if all(_spans(part, length) for part, length in zip(parts, lengths, strict=True)):
+        if all(_is_per_token(part, length) for part, length in zip(parts, lengths, strict=True)):
             return torch.cat(parts, dim=1)
         return None  # A final state or the like, which training does not use.
 
     return tree_map(join, *outputs)
 
 
-def isolate_documents(module: nn.Module, run: Runner = one_by_one) -> None:
+def run_per_document(module: nn.Module, run: DocumentRunner = one_by_one) -> None:
     forward = module.forward
 
     def isolated(*args: Any, **kwargs: Any) -> Any:
-        current = current_pass()
-        args, kwargs = tree_map(lambda leaf: None if isinstance(leaf, Pattern) else leaf, (args, kwargs))
+        current = current_attention_context()
+        args, kwargs = tree_map(lambda leaf: None if isinstance(leaf, MaskPattern) else leaf, (args, kwargs))
         if current is None:
             return forward(*args, **kwargs)
         pack = current.pack
@@ -46,24 +48,27 @@ def isolate_documents(module: nn.Module, run: Runner = one_by_one) -> None:
             return run(forward, pack.document_lengths, args, kwargs)
         on_whole_documents = partial(_on_whole_documents, run, forward, pack, args, kwargs)
         # Every rank runs the whole of each document, so keeping the activations would undo context parallelism.
-        return on_whole_documents() if current.checkpointed else checkpoint(on_whole_documents, use_reentrant=False)
+        if current.checkpointed:
+            return on_whole_documents()
+        return checkpoint(on_whole_documents, use_reentrant=False)
 
-    module.forward = torch.compiler.disable(isolated)  # Or every new set of lengths would compile again.
+    module.forward = torch.compiler.disable(isolated)  # Otherwise every new set of lengths would compile again.
 
 
 def _on_whole_documents(
-    run: Runner, forward: Callable[..., Any], pack: Pack, args: tuple[Any, ...], kwargs: dict[str, Any]
+    run: DocumentRunner, forward: Callable[..., Any], pack: Pack, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     def collect(leaf: Any) -> Any:
-        if not _spans(leaf, len(pack.tokens)):
+        if not _is_per_token(leaf, len(pack.tokens)):
             return leaf
         return collect_rows(leaf.squeeze(0), pack.document_rows, pack.segments.group)[None]
 
     def keep_own(leaf: Any) -> Any:
-        return leaf.index_select(1, pack.row_tokens) if _spans(leaf, len(pack.document_rows)) else leaf
+        return leaf.index_select(1, pack.row_tokens) if _is_per_token(leaf, len(pack.document_rows)) else leaf
 
     return tree_map(keep_own, run(forward, pack.document_lengths, *tree_map(collect, (args, kwargs))))
 
 
-def _spans(leaf: Any, tokens: int) -> bool:
+def _is_per_token(leaf: Any, tokens: int) -> bool:
+    """Whether an argument or result has an entry for each of so many tokens."""
     return isinstance(leaf, torch.Tensor) and leaf.shape[:2] == (1, tokens)

@@ -1,0 +1,95 @@
+"""From a chunk of the head's output to its losses and their gradient: in plain torch, and as one kernel."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from finetune_trainer.base.comparison import Tensors, random_input
+from finetune_trainer.kernels.layers.compiled import RowKernel
+from finetune_trainer.kernels.layers.fusion import Fusion, sample_rows
+
+# This is 512 MB in fp32, and about 1,000 tokens of a 128k vocabulary, which is enough to keep the matmuls efficient.
+CHUNK_LOGITS = 2**27
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output: scale it, then perhaps cap it softly."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def apply_(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.cap:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+    def slope(self, transformed: torch.Tensor) -> torch.Tensor | float:
+        if self.cap:
+            return (1 - (transformed / self.cap).square_()).mul_(self.scale)
+        return self.scale
+
+
+class CrossEntropy(nn.Module):
+    def __init__(self, vocabulary_size: int, transform: LogitTransform) -> None:
+        super().__init__()
+        self.vocabulary_size = vocabulary_size
+        self.transform = transform
+
+    @property
+    def chunk_rows(self) -> int:
+        return max(CHUNK_LOGITS // self.vocabulary_size, 1)
+
+    def forward(
+        self, logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each row's loss in fp32, and the gradient of the weighted losses in the type of `logits`.
+
+        `targets` and `weights` are columns. This works in place, and overwrites logits that are fp32.
+        """
+        scores = self.transform.apply_(logits.float())
+        slope = self.transform.slope(scores)
+        scores -= scores.amax(dim=1, keepdim=True)
+        right = scores.gather(1, targets)
+        total = scores.exp_().sum(dim=1, keepdim=True)
+        gradient = scores.mul_(weights / total).scatter_add_(1, targets, -weights)
+        if self.transform != LogitTransform():
+            gradient *= slope
+        return (total.log() - right).squeeze(1), gradient.to(logits.dtype)
+
+
+class FusedCrossEntropy(Fusion):
+    name = "cross-entropy"
+
+    def variant(self, layer: Any) -> Hashable | None:
+        return layer.vocabulary_size if isinstance(layer, CrossEntropy) else None
+
+    def forward(self, layer: Any, logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> Any:
+        return _kernel(logits, targets, weights, layer.transform.scale, layer.transform.cap)
+
+    def sample(self, layer: Any, device: torch.device, dtype: torch.dtype, *, fused: bool) -> Tensors:
+        rows = min(sample_rows(device), layer.chunk_rows)
+        logits = 4 * random_input(rows, layer.vocabulary_size, device=device, dtype=dtype).detach()
+        targets = torch.linspace(0, layer.vocabulary_size - 1, rows, device=device).long()[:, None]
+        weights = torch.linspace(0.5, 2, rows, device=device)[:, None]
+        losses, gradient = self.forward(layer, logits, targets, weights) if fused else layer(logits, targets, weights)
+        return {"the loss": losses, "the gradient of the logits": gradient}
+
+
+@RowKernel
+def _kernel(
+    logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor, scale: float, cap: float | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    scores = logits.float() * scale
+    slope: torch.Tensor | float = scale
+    if cap:
+        squashed = torch.tanh(scores / cap)
+        scores = squashed * cap
+        slope = (1 - squashed.square()) * scale
+    log_total = scores.logsumexp(dim=1, keepdim=True)
+    is_target = torch.arange(logits.size(1), device=logits.device) == targets
+    gradient = (torch.exp(scores - log_total) - is_target.float()) * weights * slope
+    return (log_total - scores.gather(1, targets)).squeeze(1), gradient.to(logits.dtype)

@@ -1,0 +1,82 @@
+"""Giving layers a fused forward, once it has matched their own on this device."""
+
+import dis
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache, partial
+from types import CodeType
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from finetune_trainer.base.comparison import Tensors, first_failure, require_close, under_test
+from finetune_trainer.base.mesh import Axis
+
+
+def sample_rows(device: torch.device) -> int:
+    """The tokens in a check's input. A GPU kernel is tuned for the size that it first meets, so that is realistic."""
+    return 9 if device.type == "cpu" else 1031
+
+
+class Fusion(ABC):
+    name: ClassVar[str]
+    """As `status.runtime.fusedLayers` lists it."""
+
+    @abstractmethod
+    def variant(self, layer: Any) -> Hashable | None:
+        """None if this does not apply to the layer. Layers of the same variant are checked once."""
+
+    @abstractmethod
+    def forward(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Takes the place of the layer's own forward."""
+
+    @abstractmethod
+    def sample(self, layer: Any, device: torch.device, dtype: torch.dtype, *, fused: bool) -> Tensors:
+        """The outputs and gradients for a fixed input, fused or by the layer's own code. It may have no weights yet."""
+
+    def check(self, layer: Any, device: torch.device, dtype: torch.dtype) -> None:
+        plain = self.sample(layer, device, dtype, fused=False)
+        with under_test():
+            fused = self.sample(layer, device, dtype, fused=True)
+        require_close(fused, plain, dtype)
+
+    def layers_by_variant(self, modules: Iterable[nn.Module]) -> list[list[nn.Module]]:
+        """Leaves out layers whose forward a patch has already replaced."""
+        layers: dict[Hashable, list[nn.Module]] = defaultdict(list)
+        for module in modules:
+            if "forward" not in vars(module) and (variant := self.variant(module)) is not None:
+                layers[variant].append(module)
+        return list(layers.values())
+
+
+def fuse(
+    fusions: Iterable[Fusion], modules: list[nn.Module], device: torch.device, dtype: torch.dtype, ranks: Axis
+) -> tuple[list[str], list[str]]:
+    """Returns the names of the fusions in use, and a note for each cause that left some out."""
+    in_use = []
+    left_out: dict[str, list[str]] = defaultdict(list)
+    for fusion in fusions:
+        variants = fusion.layers_by_variant(modules)
+        failures = (first_failure(partial(fusion.check, layers[0], device, dtype), ranks) for layers in variants)
+        if failure := next(filter(None, failures), None):
+            left_out[failure].append(fusion.name)
+        elif variants:
+            in_use.append(fusion.name)
+            for layers in variants:
+                for layer in layers:
+                    layer.forward = partial(fusion.forward, layer)
+    return in_use, [f"Training without the fused {', '.join(names)}: {cause}." for cause, names in left_out.items()]
+
+
+def same_code(function: Callable[..., Any] | None, stock: Callable[..., Any]) -> bool:
+    """transformers copies a layer's code into each model that uses it, and one name can stand for different code."""
+    own, wanted = getattr(function, "__code__", None), getattr(stock, "__code__", None)
+    return own is not None and wanted is not None and _instructions(own) == _instructions(wanted)
+
+
+@cache
+def _instructions(code: CodeType) -> list[tuple[str, Any]]:
+    """Unlike the raw bytecode, these do not depend on whether the function has a docstring."""
+    return [(instruction.opname, instruction.argval) for instruction in dis.get_instructions(code)]

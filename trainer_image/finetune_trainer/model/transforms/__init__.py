@@ -1,0 +1,1 @@
+"""What is done to a loaded model before it trains. `model/assembly.py` lists them in order."""

@@ -1,0 +1,39 @@
+"""Which fused layers a device gets."""
+
+import torch
+
+from finetune_trainer.kernels.cpu.layers import CpuGate, CpuRmsNorm
+from finetune_trainer.kernels.layers.adapted_linear import FusedLora
+from finetune_trainer.kernels.layers.cross_entropy import FusedCrossEntropy
+from finetune_trainer.kernels.layers.fusion import Fusion, fuse
+from finetune_trainer.kernels.layers.gate import FusedGate
+from finetune_trainer.kernels.layers.norm import FusedRmsNorm
+from finetune_trainer.kernels.layers.rope import FusedRope
+from finetune_trainer.model.build import ModelBuild
+
+GPU_FUSIONS = (FusedLora(), FusedRmsNorm(), FusedGate(), FusedRope(), FusedCrossEntropy())
+
+
+def fusions_for(device: torch.device, dtype: torch.dtype) -> tuple[Fusion, ...]:
+    if device.type != "cpu":
+        return GPU_FUSIONS
+    if dtype == torch.float32:
+        return FusedLora(), CpuRmsNorm(), CpuGate()
+    return (FusedLora(),)
+
+
+def fuse_layers(build: ModelBuild) -> None:
+    settings = build.settings
+    if not settings.fuse:
+        return
+    # A layer that is an FSDP unit of its own has to be called, or its weight is not gathered.
+    blocks = set(build.blocks)
+    passed_over = {module for module in build.root.modules() if getattr(module, "base_layer", None) in blocks}
+    passed_over |= {module for module, _ in build.kept_in_fp32}
+    if settings.spec.runtime.compile:  # The compiler fuses what is inside a block by itself.
+        passed_over |= {module for block in blocks for module in block.modules()}
+    modules = [module for module in build.root.modules() if module not in passed_over]
+    device = settings.mesh.device
+    in_use, notes = fuse(fusions_for(device, settings.dtype), modules, device, settings.dtype, settings.mesh.world)
+    build.fused_layers += in_use
+    build.notes += notes

@@ -1,0 +1,40 @@
+"""A zero gradient for experts that no token reached, in models that keep each expert as a module of its own.
+
+Without it, ranks whose tokens took different routes would send FSDP messages of different lengths, and AdamW would
+update an idle expert in some layouts and not in others.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from finetune_trainer.model.build import ModelBuild
+
+
+def give_idle_experts_gradients(build: ModelBuild) -> None:
+    for module in build.model.modules():
+        for name, experts in module.named_children():
+            if name.endswith("experts") and isinstance(experts, nn.ModuleList | nn.ModuleDict):
+                module.forward = partial(_depending_on, experts, module.forward)
+
+
+def _depending_on(experts: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    (hidden, *others), structure = tree_flatten(forward(*args, **kwargs))
+    trained = [parameter for parameter in experts.parameters() if parameter.requires_grad]
+    hidden = _ZeroGradients.apply(hidden, *trained)  # type: ignore[no-untyped-call]
+    return tree_unflatten([hidden, *others], structure)
+
+
+class _ZeroGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
+        ctx.zeros = [partial(torch.zeros, own.shape, dtype=own.dtype, device=own.device) for own in parameters]
+        return hidden.clone()  # Autograd forbids changing a returned input in place, as a residual connection may.
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return d_outputs[0], *(make() for make in ctx.zeros)

@@ -1,0 +1,57 @@
+"""FSDP2, block by block, and what takes its place where there is nothing to shard."""
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from finetune_trainer.model.build import ModelBuild
+from finetune_trainer.model.parameters import slots
+
+
+def shard(build: ModelBuild) -> None:
+    settings = build.settings
+    trained = [slot for slot in slots(build.model) if getattr(*slot).requires_grad]
+    if settings.trained_mesh is None:
+        if settings.dtype != torch.float32:
+            build.compute_copies.dtypes = {slot: settings.dtype for slot in trained if slot not in build.kept_in_fp32}
+        return
+
+    # FSDP casts all of a unit's weights to one type, so those that stay in fp32 are kept from it.
+    outside_fsdp = set(build.kept_in_fp32)
+    build.compute_copies.dtypes = {slot: torch.float32 for slot in trained if slot in build.kept_in_fp32}
+    for slot, value in build.values.items():
+        if slot in build.kept_in_fp32 and slot not in build.compute_copies.dtypes and isinstance(value, DTensor):
+            build.values[slot] = value.full_tensor().detach()  # A frozen one is gathered once and for all.
+    blocks = build.blocks
+    if settings.base_mesh is None:
+        # The frozen base stays whole on every rank. The adapters are small enough to be one unit.
+        outside_fsdp |= set(slots(build.model)) - set(trained)
+        blocks = []
+
+    policy = MixedPrecisionPolicy(param_dtype=settings.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    ignored = {getattr(*slot) for slot in outside_fsdp}
+    for block in reversed(blocks):  # FSDP needs inner units first.
+        fully_shard(block, mesh=settings.trained_mesh, mp_policy=policy, ignored_params=ignored)
+    # The root keeps embedding and head, so that tied weights share a unit and the loss finds the head whole.
+    fully_shard(
+        build.root, mesh=settings.trained_mesh, mp_policy=policy, ignored_params=ignored, reshard_after_forward=False
+    )
+
+
+def defer_communication(root: nn.Module, *, is_last: bool, keep_gathered: bool) -> None:
+    """Set before each micro-batch. Replicas reduce their gradients once a step, and so do shards if `keep_gathered`."""
+    if not isinstance(root, FSDPModule):
+        return
+    if keep_gathered:
+        root.set_reshard_after_forward(False)
+        root.set_reshard_after_backward(is_last)
+        root.set_requires_gradient_sync(is_last)
+    root.set_requires_all_reduce(is_last)
+
+
+def release_gathered(root: nn.Module) -> None:
+    """A forward pass with no backward pass leaves whole weights in place of the shards."""
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

@@ -1,0 +1,60 @@
+"""causal-lm: predict each trained token from the tokens before it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from finetune_trainer.data.encoder import ParsedRow, RowEncoder
+from finetune_trainer.data.examples import STORED, Example, TokenSequence
+from finetune_trainer.data.shapes.chats import read_chat
+from finetune_trainer.data.shapes.tokens import read_tokens
+from finetune_trainer.objectives.objective import LossSums, Objective
+from finetune_trainer.packing.documents import Document, next_token_document
+
+if TYPE_CHECKING:
+    from finetune_trainer.model.forward import Forward
+
+
+class CausalLmEncoder(RowEncoder):
+    def examples(self, row: ParsedRow) -> list[Example]:
+        if row.shape.name == "pre-tokenized":
+            sequences = [read_tokens(row.fields, self.vocabulary_size)]
+        elif row.shape.name == "text":
+            sequences = self._windows(self.text_ids(row), ends=not row.continues)
+        else:
+            sequences = self.chat_sequences(read_chat(row.fields, row.shape), row)
+        return [(sequence,) for sequence in sequences]
+
+    def _windows(self, ids: list[int], *, ends: bool) -> list[TokenSequence]:
+        """Splits a text at `max_length`. Each window opens with BOS if the model uses one, and EOS ends the text."""
+        assert self.tokenizer is not None
+        opening, _ = self.tokenizer.frame
+        if ids[: len(opening)] == opening:
+            ids = ids[len(opening) :]
+        end_token = self.tokenizer.stock.eos_token_id
+        if ids and ends and end_token is not None and ids[-1] != end_token:
+            ids = [*ids, end_token]
+        size = max(1, self.max_length - len(opening))
+        windows = []
+        for start in range(0, len(ids), size):
+            # A last token on its own would have nothing to be predicted from, so the one before it is repeated.
+            is_lone_last_token = start > 0 and start == len(ids) - 1 and not opening
+            first = start - 1 if is_lone_last_token else start
+            window = np.array(opening + ids[first : start + size], STORED)
+            windows.append(TokenSequence(window, window))
+        return windows
+
+
+class CausalLm(Objective):
+    head = "causal-lm"
+    encoder = CausalLmEncoder
+
+    def documents(self, example: Example, epoch: int, index: int) -> Sequence[Document]:
+        return [next_token_document(*sequence) for sequence in example]
+
+    def loss(self, forward: "Forward") -> LossSums:
+        return LossSums(forward.summed_cross_entropy(), metrics={})
+
+
+OBJECTIVE = CausalLm

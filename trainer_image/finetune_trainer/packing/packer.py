@@ -1,0 +1,80 @@
+"""From the examples of a step to this rank's micro-batches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+import torch.distributed as dist
+
+from finetune_trainer.packing.assignment import (
+    PackAssignment,
+    PackingBudget,
+    assign_singly,
+    balance_by_cost,
+    balance_by_prefix,
+)
+from finetune_trainer.packing.documents import FILLER, Document, Indices
+from finetune_trainer.packing.packs import Pack, common_prefixes, pack_documents, prefix_order, shard_documents
+
+ReadExample = Callable[[int], Sequence[Document]]
+"""Gives the documents of the example at an index."""
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """The examples that go through one backward pass together."""
+
+    examples: Sequence[Sequence[Document]]
+    """Empty on a rank that has nothing to do."""
+    sequences_per_example: int
+    packs: Sequence[Pack]
+    """One pack of all documents, or one for each document if the model cannot be packed."""
+
+    def map_tensors(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        return replace(self, packs=[pack.map_tensors(convert) for pack in self.packs])
+
+
+@dataclass(frozen=True)
+class Packer:
+    """How documents are laid into packs."""
+
+    causal: bool = True
+    packing: bool = True
+    share_prefixes: bool = False
+    context_group: dist.ProcessGroup | None = None
+
+    def micro_batches(self, lengths: Indices, read: ReadExample, budget: PackingBudget, rank: int) -> list[MicroBatch]:
+        """`lengths` is [examples, sequences]. Every rank computes the same assignment, and builds only its share."""
+        own = self._assign(lengths, read, budget)[rank :: budget.ranks]
+        return [self.micro_batch([read(index) for index in indices], lengths.shape[1]) for indices in own]
+
+    def micro_batch(self, examples: Sequence[Sequence[Document]], sequences_per_example: int) -> MicroBatch:
+        # Under FSDP every rank must make the same number of forward passes, so an idle one gets a whole example.
+        documents = [document for example in examples for document in example] or [FILLER] * sequences_per_example
+        groups = [documents] if self.packing else [[document] for document in documents]
+        return MicroBatch(examples, sequences_per_example, [self._pack(group) for group in groups])
+
+    def _pack(self, documents: Sequence[Document]) -> Pack:
+        if self.context_group is not None:
+            return shard_documents(documents, self.context_group, causal=self.causal)
+        return pack_documents(documents, share_prefixes=self.share_prefixes)
+
+    def _assign(self, lengths: Indices, read: ReadExample, budget: PackingBudget) -> PackAssignment:
+        if not self.packing:
+            return assign_singly(lengths.sum(axis=1), budget.ranks)
+        if self.share_prefixes:
+            return _assign_by_prefix(lengths.sum(axis=1), read, budget)
+        if self.context_group is not None:
+            padding = -lengths % (2 * self.context_group.size())
+            lengths = lengths + padding
+        return balance_by_cost(lengths.sum(axis=1), budget)
+
+
+def _assign_by_prefix(lengths: Indices, read: ReadExample, budget: PackingBudget) -> PackAssignment:
+    examples = [read(index) for index in range(len(lengths))]
+    order = prefix_order([example[0] for example in examples])
+    # In a pack, an example's first document follows the last one of the example before it.
+    documents = [document for index in order for document in examples[index]]
+    shared = common_prefixes(documents)[:: len(examples[0])]
+    return [[order[place] for place in places] for places in balance_by_prefix(lengths[order], shared, budget)]
