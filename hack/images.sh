@@ -41,7 +41,7 @@ build_with_buildah() {
   local dockerfile=$1 requirements=${1%/*}/requirements.txt pins
   buildah inspect --type image "$BASE" >/dev/null 2>&1 || build_base
   mkdir -p "$FINETUNE_CACHE/wheels"
-  pins=$(digest "$source_tree/$requirements" "$source_tree/constraints.txt")
+  pins=$(digest "$source_tree/$requirements" <(grep ^torch== "$source_tree/constraints.txt"))
   once "$FINETUNE_CACHE/wheels/$pins.stamp" "$pins" fetch_wheels "$requirements"
   buildah build --quiet --layers --isolation chroot --pull-never --iidfile "$id_file" \
     --volume "$FINETUNE_CACHE/wheels:/wheels:ro" --build-arg "BASE=$BASE" \

@@ -5,10 +5,11 @@ import json
 import pytest
 
 from support.cluster import setting
+from support.workspace import ONE_THREAD
 
 pytestmark = pytest.mark.e2e
 
-STEPS = 300
+STEPS = 150
 TRAINING = {"maxSteps": STEPS, "batchSize": 4, "learningRate": 3e-4, "warmupRatio": 0}
 
 
@@ -24,13 +25,13 @@ def test_a_running_job_survives_the_upgrade_and_old_images_still_work(cluster, w
     try:
         old_images = f"images.operator={old_operator}", f"images.cpu={old_trainer}"
         cluster.install(*old_images, chart=setting("RELEASED_CHART"))
-        workspace.submit("old", training=TRAINING, pod=workspace.slow_down())
+        workspace.submit("old", training=TRAINING, pod={"env": [ONE_THREAD, *workspace.slow_down()["env"]]})
         before = training_past(workspace, 0)
     finally:
         cluster.install()
 
     # The new operator prepares and trains a job with the old trainer image, and leaves the running attempt alone.
-    workspace.submit("pinned", training=TRAINING, pod={"image": old_trainer})
+    workspace.submit("pinned", training=TRAINING, pod={"env": [ONE_THREAD], "image": old_trainer})
     after = training_past(workspace, workspace.status("old")["progress"]["step"])
     assert (after["attempt"]["uid"], after["plan"]["image"]) == (before["attempt"]["uid"], old_trainer)
 

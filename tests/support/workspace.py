@@ -10,6 +10,8 @@ from support.cluster import setting, wait_for
 
 CLAIM = "work"
 FINAL_PHASES = ("Succeeded", "Failed")
+# The nodes may share one machine's cores, where idle threads would spin against each other.
+ONE_THREAD = {"name": "OMP_NUM_THREADS", "value": "1"}
 _PACE = """
 import os, pathlib, time
 if "LOCAL_RANK" in os.environ:
@@ -96,8 +98,7 @@ class Workspace:
             "output": {"uri": f"pvc://{CLAIM}/{name}"},
             "training": {"maxSteps": 4, "batchSize": 8, "learningRate": 1e-2},
             "resources": {"gpus": 0},
-            # The nodes may share one machine's cores, where idle threads would spin against each other.
-            "pod": {"env": [{"name": "OMP_NUM_THREADS", "value": "1"}]},
+            "pod": {"env": [ONE_THREAD]},
         }
         metadata = {"name": name, "namespace": self.namespace}
         job = {"apiVersion": "finetune.dev/v1alpha1", "kind": "FineTuneJob", "metadata": metadata}
