@@ -14,6 +14,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.kernels.layers.compiled import RowKernel
+from finetune_trainer.model.parameters import own_share
 from finetune_trainer.model.transforms import fusing
 from finetune_trainer.training.engine import Engine
 from support.ranks import run_ranks
@@ -30,6 +31,8 @@ class Case:
     plan: dict = field(default_factory=dict)
     eval_rows: list | None = None
     new_token_ids: list = field(default_factory=list)
+    adapters: dict = field(default_factory=dict)
+    """Values for LoRA's weights, by name."""
 
     def engine(self):
         """Call on a rank."""
@@ -59,7 +62,12 @@ class Case:
             train=_examples(self.rows),
             eval=self.eval_rows and _examples(self.eval_rows),
         )
-        return Engine(assignment, prepared)
+        engine = Engine(assignment, prepared)
+        with torch.no_grad():
+            for name, value in self.adapters.items():
+                weight = engine.model.get_parameter(name)
+                weight.copy_(own_share(value.to(engine.device), getattr(weight, "device_mesh", None)))
+        return engine
 
     def train(self, ranks=1, **options):
         return run_ranks(ranks, self.record, **options)[0]

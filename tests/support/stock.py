@@ -2,7 +2,10 @@
 
 import numpy as np
 import torch
+from peft import get_peft_model
 
+from finetune_api.spec.training import LoraSpec
+from finetune_trainer.model.transforms.lora import lora_config
 from support.models import VOCABULARY
 
 
@@ -20,7 +23,8 @@ def stock_loss(model, rows, shift=True):
     """The loss for each trained token of all rows."""
     total, count = 0, 0
     for ids, labels in rows:
-        logits, labels = model(input_ids=torch.as_tensor(ids)[None]).logits[0], torch.as_tensor(labels)
+        ids, labels = (torch.as_tensor(values, device=model.device) for values in (ids, labels))
+        logits = model(input_ids=ids[None]).logits[0].float()
         if shift:
             logits, labels = logits[:-1], labels[1:]
         total = total + torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
@@ -34,7 +38,18 @@ def stock_step(model, rows, shift=True):
     loss = stock_loss(model, rows, shift)
     loss.backward()
     trainable = ((name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad)
-    return loss.item(), {name: torch.zeros_like(p) if p.grad is None else p.grad.clone() for name, p in trainable}
+    gradients = {name: torch.zeros_like(weight) if weight.grad is None else weight.grad for name, weight in trainable}
+    return loss.item(), {name: gradient.to("cpu", torch.float32, copy=True) for name, gradient in gradients.items()}
+
+
+def with_random_adapters(model, **lora):
+    """PEFT's model on the layers that the trainer adapts, and its adapters' values. At zero, B would hide A's gradient."""
+    adapted = get_peft_model(model, lora_config(model, LoraSpec(**lora), [], causal=True))
+    generator = torch.Generator().manual_seed(0)
+    adapters = {name: weight for name, weight in adapted.named_parameters() if weight.requires_grad}
+    for weight in adapters.values():
+        weight.data.copy_(torch.randn(weight.shape, generator=generator) * (8 * weight.size(-1)) ** -0.5)
+    return adapted, {name: weight.detach().cpu() for name, weight in adapters.items()}
 
 
 def differences(found, reference):
@@ -54,3 +69,14 @@ def differences(found, reference):
 def assert_matches_stock(found, reference):
     wrong = differences(found, reference)
     assert not wrong, wrong
+
+
+def distance_ratios(found, stock_half, reference):
+    """For the loss and each gradient: its distance from the fp32 reference over stock's in the same half precision."""
+    ours, stock, exact = ({"the loss": torch.tensor(loss)} | rest for loss, rest in (found, stock_half, reference))
+    assert ours.keys() == exact.keys(), sorted(ours.keys() ^ exact.keys())
+    floor = 1e-7 * torch.stack([gradient.norm() for gradient in reference[1].values()]).norm()
+    return {
+        name: float((ours[name] - expected).norm() / ((stock[name] - expected).norm() + floor))
+        for name, expected in exact.items()
+    }

@@ -54,7 +54,7 @@ def test_every_answer_and_its_end_token_is_trained_on_the_ids_a_server_builds(tm
     stock = AutoTokenizer.from_pretrained(tmp_path / "model")
     example = prepared.train[0]
     assert marked(prepared) == [EXPECTED[name]]
-    assert example[0].input_ids.tolist() == stock.apply_chat_template(TWO_TURNS["messages"])["input_ids"]
+    assert example.input_ids.tolist() == stock.apply_chat_template(TWO_TURNS["messages"])["input_ids"]
     assert prepared.stop_token_ids == [example.labels[example.labels != -100][-1]]
 
 
