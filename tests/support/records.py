@@ -6,7 +6,7 @@ from finetune_api.facts import DataFacts, Facts
 from finetune_api.progress import RuntimeReport
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.output.metrics import StepMetrics
-from finetune_trainer.output.record import RunRecord, Start, resolved_spec
+from finetune_trainer.output.record import AttemptStart, RunRecord, resolved_spec
 from support.placement import llama
 
 FACTS = Facts(
@@ -41,7 +41,7 @@ def run_record(spec=None, **fields):
         "patches": [],
         "total_steps": 4,
         "eval_loss_before": None,
-        "starts": [Start(attempt=1, time=datetime(2026, 1, 1, tzinfo=UTC), from_step=0, hardware="1 x CPU")],
+        "starts": [AttemptStart(attempt=1, time=datetime(2026, 1, 1, tzinfo=UTC), from_step=0, hardware="1 x CPU")],
     }
     return RunRecord(**defaults | fields)
 

@@ -22,7 +22,7 @@ from finetune_trainer.base.mailbox import Mailbox, RankChannel
 from finetune_trainer.base.storage.locations import resolve, resolve_mounted
 from finetune_trainer.monitoring.progress import ProgressState
 from finetune_trainer.output.files import list_names
-from finetune_trainer.output.ownership import claim_output, holding
+from finetune_trainer.output.ownership import claim_output, heartbeating
 from finetune_trainer.training.loop import train
 from finetune_trainer.training.prepare import prepare
 from support.models import save_tiny_model
@@ -121,7 +121,7 @@ class TinyJob:
             with tempfile.TemporaryDirectory() as folder:
                 return run_ranks(ranks, _train_rank, assignment, attempt, Mailbox(Path(folder)), before, after)[0]
         finally:
-            with holding(attempt, lambda: False, lambda: None):
+            with heartbeating(attempt, lambda: False, lambda: None):
                 pass
 
     def command(self, *options):

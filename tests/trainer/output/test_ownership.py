@@ -18,7 +18,7 @@ from finetune_trainer.output.checkpoints.catalog import Checkpoint, Manifest
 from finetune_trainer.output.export.folder import ExportFolder
 from finetune_trainer.output.files import list_names, write_durably
 from finetune_trainer.output.metrics import MetricsFile, parse_metrics
-from finetune_trainer.output.ownership import Heartbeat, claim_output, holding, read_claim
+from finetune_trainer.output.ownership import OutputHeartbeat, claim_output, heartbeating, read_claim
 from support.records import job_spec, step_metrics
 
 
@@ -46,12 +46,12 @@ def elsewhere(attempt):
 
 
 def running(attempt, stopping=False):
-    return holding(attempt, lambda: stopping, lambda: None)
+    return heartbeating(attempt, lambda: stopping, lambda: None)
 
 
 def test_a_new_attempt_of_the_same_job_takes_over_and_the_old_one_learns_of_it(output):
     told = threading.Event()
-    with holding(claim(output), lambda: False, told.set):
+    with heartbeating(claim(output), lambda: False, told.set):
         assert claim(output, attempt=2).is_current()
         assert told.wait(60)
 
@@ -83,7 +83,7 @@ def test_a_killed_process_gives_way_without_a_wait_even_before_it_is_reaped(outp
         while process.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.01)
         attempt = rewrite_claim(claim(output), pid=dead.pid, process_started=process.create_time())
-        attempt.heartbeat_path.write_text(Heartbeat(state="running", unix_time=time.time()).model_dump_json())
+        attempt.heartbeat_path.write_text(OutputHeartbeat(state="running", unix_time=time.time()).model_dump_json())
         monkeypatch.setattr(ownership, "LEASE_SECONDS", None)
         assert claim(output, "uid-b").number == 2
 
@@ -94,7 +94,7 @@ def test_an_owner_on_a_lost_node_gives_way_when_its_heartbeat_stands_still(outpu
     attempt = elsewhere(claim(output))
     if claim_text:
         attempt.claim_path.write_text(claim_text)
-    attempt.heartbeat_path.write_text(Heartbeat(state="running", unix_time=time.time() + 9999).model_dump_json())
+    attempt.heartbeat_path.write_text(OutputHeartbeat(state="running", unix_time=time.time() + 9999).model_dump_json())
     assert claim(output, "uid-b").number == 2
 
 
@@ -110,8 +110,10 @@ def test_a_deleted_job_may_finish_its_last_checkpoint_before_its_successor_start
 
 
 def test_two_claims_at_once_never_share_a_number(output, monkeypatch):
-    first, await_turn, stale_views = claim(output), ownership.await_turn, [None]
-    monkeypatch.setattr(ownership, "await_turn", lambda *args: stale_views.pop() if stale_views else await_turn(*args))
+    first, wait_for_output, stale_views = claim(output), ownership.wait_for_output, [None]
+    monkeypatch.setattr(
+        ownership, "wait_for_output", lambda *args: stale_views.pop() if stale_views else wait_for_output(*args)
+    )
     token = read_claim(first).token
     assert claim(output, attempt=2).number == 2
     assert read_claim(first).token == token

@@ -7,7 +7,7 @@ _OTHER_TEMPLATE = "set spec.model.chatTemplate to one that writes them"
 
 
 class Note(Enum):
-    """Most important first."""
+    """In order of importance, because the status has room for only a few."""
 
     TOOL_CALLS_LOST = f"the chat template drops tool calls, so they are not trained; {_OTHER_TEMPLATE}"
     REASONING_LOST = "the chat template drops the reasoning, so it is not trained; set spec.model.chatTemplate"
@@ -23,7 +23,7 @@ class Note(Enum):
     UNKNOWN_TOKENS = "the tokenizer does not know some of the text, and writes its unknown token"
     END_TOKEN_IN_ANSWER = "an answer holds the end token, which the template adds itself; remove it from the data"
     END_TOKEN_ADDED = "the chat template ends an answer with no token, so eos_token is added and trained"
-    PROMPT_DIFFERS = "the template's generation prompt ends otherwise than the finished turn, which is what is trained"
+    PROMPT_DIFFERS = "the template's generation prompt differs from the start of the finished turn, which is trained"
     SYSTEM_FOLDED = "the chat template has no system role, so that text opens the user's turn"
     OPENING_DROPPED = "the chat template refuses turns before the user's first, so they are left out"
     ROLES_JOINED = "the chat template needs alternating roles, so repeated ones are joined"

@@ -1,4 +1,4 @@
-"""The description that lies beside a set of prepared examples."""
+"""examples.json: the counts, hash and warnings that are stored with a set of tokenized examples."""
 
 from typing import Literal
 
@@ -15,7 +15,7 @@ class DataRecord(ApiModel):
     facts: DataFacts
     data_hash: str
     warnings: list[str]
-    """All of them, whole. The facts have room for a few."""
+    """All warnings in full. `facts` holds only the first few, shortened."""
     stop_token_ids: list[int]
     """The tokens that end the trained turns."""
     template_token_ids: list[int]

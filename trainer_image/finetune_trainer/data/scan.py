@@ -1,4 +1,4 @@
-"""Reads files into batches of rows, and settles each file's shape from its first rows."""
+"""Reads files into batches of rows, and detects each file's shape from its first rows."""
 
 import difflib
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.sources import Columns
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.readers.formats import format_of, read_rows
-from finetune_trainer.data.readers.rows import BadFile, BadRow, Remark, Row, normal_name
+from finetune_trainer.data.readers.rows import BadFile, BadRow, FileWarning, Row, normal_name
 from finetune_trainer.data.shapes.detect import Shape, detect_shape, mapped_shape, refuse_other_tasks
 from finetune_trainer.data.shapes.fields import Refused, fields_of
 from finetune_trainer.data.sources.dataset import DataFile
@@ -18,7 +18,8 @@ _BATCH_ROWS = 500
 _BATCH_CHARACTERS = 2**19
 _ROWS_TO_FIND_A_SHAPE = 100
 _COLUMNS_FIELD = "spec.dataset.columns"
-_BOOKKEEPING = frozenset({"id", "idx", "index", "uuid", "source", "unnamed:_0", "parallel_tool_calls"})
+_METADATA_COLUMNS = frozenset({"id", "idx", "index", "uuid", "source", "unnamed:_0", "parallel_tool_calls"})
+"""Columns that are left unused without a warning."""
 
 
 @dataclass(frozen=True)
@@ -40,30 +41,30 @@ class Scanner:
     columns: Columns | None
     text_by_line: bool
 
-    def batches(self, file: DataFile, remark: Callable[[str], object]) -> Iterator[Batch]:
+    def batches(self, file: DataFile, warn: Callable[[str], object]) -> Iterator[Batch]:
         shape = None
-        for rows in _grouped(self._rows(file, remark)):
-            shape = shape or self._find_shape(file, rows[:_ROWS_TO_FIND_A_SHAPE], remark)
+        for rows in _grouped(self._rows(file, warn)):
+            shape = shape or self._find_shape(file, rows[:_ROWS_TO_FIND_A_SHAPE], warn)
             yield Batch(file.name, file.field, shape, rows)
         if shape is None:
-            remark(f"{file.name}: it has no rows")
+            warn(f"{file.name}: it has no rows")
 
-    def _rows(self, file: DataFile, remark: Callable[[str], object]) -> Iterator[Row]:
+    def _rows(self, file: DataFile, warn: Callable[[str], object]) -> Iterator[Row]:
         def is_header(names: list[str]) -> bool:
             return detect_shape([normal_name(name) for name in names], self.columns) is not None
 
         try:
             with named_storage_errors(file.field):
                 for item in read_rows(file.path, is_header, text_by_line=self.text_by_line):
-                    if isinstance(item, Remark):
-                        remark(f"{file.name}: {item.text}")
+                    if isinstance(item, FileWarning):
+                        warn(f"{file.name}: {item.text}")
                     else:
                         yield item
         except BadFile as error:
             raise JobError(Reason.DATASET_INVALID, f"{_place(file.name, error.line)}: {error}", file.field) from error
 
-    def _find_shape(self, file: DataFile, rows: list[Row], remark: Callable[[str], object]) -> Shape:
-        """From the fields of all these rows, so that a gap in the first does not decide for the file."""
+    def _find_shape(self, file: DataFile, rows: list[Row], warn: Callable[[str], object]) -> Shape:
+        """Uses the fields of all these rows, so that a field that the first row lacks does not mislead."""
         names: dict[str, None] = {}
         problem = None
         for row in rows:
@@ -80,10 +81,10 @@ class Scanner:
             raise JobError(Reason.DATASET_INVALID, problem, file.field)
         if (shape := detect_shape(names, self.columns)) is None:
             raise JobError(Reason.DATASET_INVALID, f"{file.name}: {self._no_shape(list(names))}", _COLUMNS_FIELD)
-        unused = [name for name in names if name not in (*shape.columns, *shape.extras, *_BOOKKEEPING)]
+        unused = [name for name in names if name not in (*shape.columns, *shape.extras, *_METADATA_COLUMNS)]
         if unused and self.columns is None:
             choice = f"trains on {' and '.join(shape.columns)}, and does not use {_listed(unused)}"
-            remark(f"{file.name}: {choice}; to choose otherwise, set {_COLUMNS_FIELD}")
+            warn(f"{file.name}: {choice}; to choose otherwise, set {_COLUMNS_FIELD}")
         return shape
 
     def _no_shape(self, names: list[str]) -> str:
@@ -120,4 +121,7 @@ def _size(row: Row) -> int:
 
 
 def _place(file: str, line: int | None) -> str:
-    return file if line is None else f"{file}, {'row' if format_of(file) == 'parquet' else 'line'} {line}"
+    if line is None:
+        return file
+    unit = "row" if format_of(file) == "parquet" else "line"
+    return f"{file}, {unit} {line}"

@@ -12,10 +12,13 @@ from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.data.sources.model_config import ModelConfig, stop_token_ids
 from finetune_trainer.data.sources.model_files import read_json, unsupported
 
+_MATCHES_NOTHING = "(?!)"
+
 
 class Tokenizer:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self.stock = _load(folder, spec.trust_remote_code)
+        """transformers' own tokenizer object."""
         if spec.chat_template:
             self.stock.chat_template = spec.chat_template
         self.added: dict[str, int] = {
@@ -23,12 +26,14 @@ class Tokenizer:
             for index, token in self.stock.added_tokens_decoder.items()
             if not token.content.isspace()
         }
-        self._added_pattern = re.compile("|".join(map(re.escape, sorted(self.added, key=len, reverse=True))) or "(?!)")
+        """The tokenizer's added tokens, such as <|im_end|>, with their ids."""
+        longest_first = sorted(self.added, key=len, reverse=True)
+        self._added_pattern = re.compile("|".join(map(re.escape, longest_first)) or _MATCHES_NOTHING)
         stop_ids = {self.stock.eos_token_id, *_declared_stop_ids(UPath(folder))}
         self.known_stops = [token for token, index in self.added.items() if index in stop_ids]
         self.backend = self.stock.backend_tokenizer if self.stock.is_fast else None
         if self.backend:
-            # tokenizer.json can carry the padding and truncation of whoever saved it.
+            # tokenizer.json may hold padding and truncation settings that were active when it was saved.
             self.backend.no_padding()
             self.backend.no_truncation()
 
@@ -36,7 +41,8 @@ class Tokenizer:
         if not self.stock.eos_token:
             raise unsupported("its tokenizer has neither a chat template nor an eos_token to end an answer with")
         template = files("finetune_trainer.data.chat").joinpath("default_template.jinja").read_text()
-        self.stock.chat_template = template.replace("{{- leading_tokens -}}", "{{- bos_token -}}" * self.adds_bos)
+        leading_tokens = "{{- bos_token -}}" if self.adds_bos else ""
+        self.stock.chat_template = template.replace("{{- leading_tokens -}}", leading_tokens)
 
     @property
     def adds_bos(self) -> bool:
@@ -72,7 +78,7 @@ def _load(folder: Path, trust_code: bool) -> Any:
 
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code, local_files_only=True)
-    except Exception as error:  # tokenizers raises bare Exception
+    except Exception as error:  # The tokenizers library raises a bare Exception.
         needs_code = "trust_remote_code" in str(error)
         problem = "it is custom code; read it, then set spec.model.trustRemoteCode" if needs_code else f"{error!s:.300}"
         raise unsupported(f"cannot load its tokenizer: {problem}") from error

@@ -1,4 +1,4 @@
-"""Spreads batches over the cores that this container may use, in order and with few of them in memory."""
+"""A parallel map over batches that keeps their order, and holds only a few of them in memory."""
 
 import multiprocessing
 import os
@@ -15,7 +15,7 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.base.limits import threads_per_rank
 
-# One process reads the files, and keeps about this many others busy.
+# A single process reads the files, and it cannot keep more workers than this busy.
 _MAX_WORKERS = 32
 _BATCHES_BEFORE_FORKING = 2
 
@@ -26,7 +26,7 @@ _work: Callable[[Any], Any]
 
 
 def map_in_order(work: Callable[[Item], Result], items: Iterator[Item]) -> Generator[Result]:
-    """The first batches run here, so that small files and early errors never wait for a pool."""
+    """The first batches run in this process, so that small files and early errors never wait for a pool."""
     yield from map(work, islice(items, _BATCHES_BEFORE_FORKING))
     following = list(islice(items, 1))
     workers = min(threads_per_rank(1), _MAX_WORKERS)

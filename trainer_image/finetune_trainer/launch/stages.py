@@ -23,7 +23,7 @@ from finetune_trainer.launch.watchdog import Watchdog
 from finetune_trainer.output.attempts import OutputAttempt, superseded
 from finetune_trainer.output.checkpoints.catalog import remove_unfinished
 from finetune_trainer.output.identity import is_finished, own_record
-from finetune_trainer.output.ownership import await_turn, claim_output, holding
+from finetune_trainer.output.ownership import claim_output, heartbeating, wait_for_output
 from finetune_trainer.training.prepare import prepare
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
         raise JobError(Reason.OUTPUT_NOT_WRITABLE, f"{output} is a file, or lies under one", "spec.output.uri")
     record = own_record(output, assignment.spec)
     if not (record and is_finished(output, record, assignment.spec)):
-        await_turn(output, assignment)
+        wait_for_output(output, assignment)
     facts = prepare(assignment)
     if finished := _already_finished(output, assignment):
         return finished
@@ -73,7 +73,7 @@ def _train(assignment: Assignment, node: int) -> Outcome:
         else:
             attempt = claim_output(output, assignment)
             on_superseded = partial(watchdog.kill_ranks, describe(superseded(), "training"))
-            stack.enter_context(holding(attempt, mailbox.stop_requested, on_superseded))
+            stack.enter_context(heartbeating(attempt, mailbox.stop_requested, on_superseded))
             # The previous owner may have finished the run while this attempt waited for the output.
             if finished := _already_finished(output, assignment):
                 return finished

@@ -12,7 +12,8 @@ def configure_logs(rank: int | None = None) -> None:
     """Ranks other than 0 log only warnings, since they would all say the same."""
     handler = logging.StreamHandler()
     if os.environ.get(FORMAT_VARIABLE) == "text":
-        handler.setFormatter(logging.Formatter(f"%(asctime)s {f'rank {rank}: ' if rank else ''}%(message)s", "%X"))
+        prefix = f"rank {rank}: " if rank else ""
+        handler.setFormatter(logging.Formatter(f"%(asctime)s {prefix}%(message)s", "%X"))
         handler.addFilter(_mark_warnings)
     else:
         handler.setFormatter(
@@ -25,7 +26,7 @@ def configure_logs(rank: int | None = None) -> None:
         )
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("finetune_trainer").setLevel(logging.WARNING if rank else logging.INFO)
-    # The agent reports every stop as an error, and the outcome says it better.
+    # torchrun's agent logs even a requested stop as an error. The outcome reports the real cause.
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").addFilter(lambda _: False)
 
 

@@ -13,9 +13,9 @@ _TRIES = 4
 
 
 def peak_flops(plan: Plan, device: torch.device) -> float | None:
-    """Of all ranks together: a GPU's rated peak, or on CPU the best of a few fp32 matrix products."""
+    """The peak of all ranks together. A GPU has a rated one; on CPU it is the best of a few timed fp32 matmuls."""
     if device.type != "cpu":
-        return plan.peak_tflops and plan.peak_tflops * 1e12 * plan.ranks
+        return plan.peak_tflops * 1e12 * plan.ranks if plan.peak_tflops else None
     matrix = torch.ones(_SIZE, _SIZE)
     fastest = float("inf")
     for _ in range(_TRIES):
@@ -26,7 +26,8 @@ def peak_flops(plan: Plan, device: torch.device) -> float | None:
 
 
 def peak_memory() -> int:
-    """Of this rank so far, in bytes: tensors on its GPU, or on CPU the whole process."""
+    """This rank's peak so far, in bytes. It counts the tensors on a GPU, and the whole process on CPU."""
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit

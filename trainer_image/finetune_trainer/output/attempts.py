@@ -29,7 +29,8 @@ class OutputAttempt:
 
     @classmethod
     def latest(cls, output: UPath) -> "OutputAttempt | None":
-        numbers = [int(m[1]) for name in list_names(output / ATTEMPTS_FOLDER) if (m := _CLAIM_NAME.fullmatch(name))]
+        matches = map(_CLAIM_NAME.fullmatch, list_names(output / ATTEMPTS_FOLDER))
+        numbers = [int(match[1]) for match in matches if match]
         return cls(output, max(numbers)) if numbers else None
 
     @property
@@ -45,7 +46,7 @@ class OutputAttempt:
         return self.output / ATTEMPTS_FOLDER / str(self.number)
 
     def is_current(self) -> bool:
-        # A listing, because NFS clients remember for up to a minute that a name did not exist.
+        # This lists the folder. Testing for the next number would not do, since NFS caches that a name is absent.
         return OutputAttempt.latest(self.output) == self
 
     def ensure_current(self) -> None:
@@ -62,11 +63,13 @@ class OutputAttempt:
             raise
 
     def publish(self, target: UPath, content: bytes) -> None:
+        """Write a shared file atomically, unless this attempt has been superseded."""
         staged = self.staging / target.name
         write_durably(staged, content)
         self.promote(staged, target)
 
     def fence_predecessors(self) -> None:
+        """Remove the staging folders of older attempts, so that none of them can still move a file into place."""
         for name in list_names(self.output / ATTEMPTS_FOLDER):
             if name.isdigit() and int(name) < self.number:
                 remove_folder(self.output / ATTEMPTS_FOLDER / name)

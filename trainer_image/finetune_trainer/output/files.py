@@ -60,14 +60,14 @@ def make_folder(path: UPath) -> None:
 
 @contextmanager
 def open_durably(path: UPath) -> Iterator[HashingWriter]:
-    """The bytes are on lasting storage when the block ends."""
+    """When the block ends, the file has been synced to disk or uploaded."""
     make_folder(path.parent)
     with path.open("wb") as stream:
         writer = HashingWriter(stream)
         try:
             yield writer
         except RuntimeError:
-            # torch.save hides a full disk behind "unexpected pos".
+            # torch.save reports a full disk only as "unexpected pos", so the original error is raised instead.
             if writer.error:
                 raise writer.error from None
             raise
@@ -84,13 +84,13 @@ def write_durably(path: UPath, content: bytes) -> Digest:
 
 def read_if_present(path: UPath) -> bytes | None:
     try:
-        # One request: s3fs fails a read through `open` if the file is replaced meanwhile.
+        # This is one request. With `open`, s3fs would fail if the file were replaced between its requests.
         return bytes(path.fs.cat_file(path.path))
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
-def matches(path: UPath, digest: Digest) -> bool:
+def matches_digest(path: UPath, digest: Digest) -> bool:
     found = hashlib.sha256()
     try:
         with path.open("rb") as stream:
@@ -104,7 +104,7 @@ def matches(path: UPath, digest: Digest) -> bool:
 def list_names(folder: UPath) -> list[str]:
     if is_local(folder):
         return sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
-    # From the files, because some S3 servers go on listing a folder that has been emptied.
+    # The names are derived from the keys, because some S3 servers go on listing a folder that has been emptied.
     prefix = folder.path.rstrip("/") + "/"
     keys = (key.removeprefix(prefix) for key in folder.fs.find(prefix) if key.startswith(prefix))
     return sorted({key.partition("/")[0] for key in keys if key and not key.endswith("/")})
@@ -120,7 +120,7 @@ def move(source: UPath, target: UPath) -> None:
 
 
 def remove_folder(folder: UPath) -> None:
-    """Another attempt may be removing it too, or still writing in it; what is left goes at the next try."""
+    """Errors are ignored, since another attempt may be removing it or writing in it. A later call removes the rest."""
     if is_local(folder):
         shutil.rmtree(folder.path, ignore_errors=True)
     elif files := folder.fs.find(folder.path + "/"):

@@ -1,4 +1,4 @@
-"""Who may write to an output. A live owner keeps others out; a dead one does not."""
+"""A lease on the output folder. Its holder sends heartbeats, and another job may take over once they stop."""
 
 import logging
 import os
@@ -30,7 +30,7 @@ _CLOCK_SKEW_SECONDS = 120.0
 _ANY_LOCAL_RUN = "local"
 
 AttemptState = Literal["running", "stopping", "ended"]
-Stored = TypeVar("Stored", bound=ApiModel)
+Model = TypeVar("Model", bound=ApiModel)
 
 
 class OutputClaim(ApiModel):
@@ -43,18 +43,19 @@ class OutputClaim(ApiModel):
     pid: int
     process_started: float
 
-    def process_lives(self) -> bool | None:
+    def is_process_alive(self) -> bool | None:
         """None when the process is on another machine or in another container."""
         if self.machine != _this_machine():
             return None
         try:
             process = psutil.Process(self.pid)
-            return process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - self.process_started) < 2
+            same_process = abs(process.create_time() - self.process_started) < 2  # Process ids are reused.
+            return same_process and process.status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
 
 
-class Heartbeat(ApiModel):
+class OutputHeartbeat(ApiModel):
     state: AttemptState
     unix_time: float
 
@@ -63,18 +64,21 @@ def read_claim(attempt: OutputAttempt) -> OutputClaim | None:
     return _read(attempt.claim_path, OutputClaim)
 
 
-def await_turn(output: UPath, assignment: Assignment) -> OutputAttempt | None:
+def wait_for_output(output: UPath, assignment: Assignment) -> OutputAttempt | None:
     """Return the latest attempt once this one may replace it. Refuses while another job is running there."""
     latest = OutputAttempt.latest(output)
     if latest is None:
         return None
     claim = read_claim(latest)
-    if claim is None or claim.owner != assignment.owner or claim.owner == _ANY_LOCAL_RUN:
-        _await_departure(latest, claim)
+    # A job replaces its own earlier attempt at once. Local runs all share one owner, so they never count as one job.
+    same_job = claim is not None and claim.owner == assignment.owner and claim.owner != _ANY_LOCAL_RUN
+    if not same_job:
+        _wait_until_released(latest, claim)
     return latest
 
 
 def claim_output(output: UPath, assignment: Assignment) -> OutputAttempt:
+    """Takes the next attempt number by creating its claim file, which only one of several racing jobs can do."""
     claim = OutputClaim(
         token=uuid.uuid4().hex,
         name=assignment.name,
@@ -85,7 +89,7 @@ def claim_output(output: UPath, assignment: Assignment) -> OutputAttempt:
         process_started=psutil.Process().create_time(),
     )
     while True:
-        latest = await_turn(output, assignment)
+        latest = wait_for_output(output, assignment)
         earlier = read_claim(latest) if latest else None
         if earlier and earlier.owner == claim.owner and earlier.attempt > claim.attempt:
             raise superseded()
@@ -96,73 +100,81 @@ def claim_output(output: UPath, assignment: Assignment) -> OutputAttempt:
         except OSError:  # S3 servers have several errors for a name that is taken.
             if not attempt.claim_path.exists():
                 raise
-            if read_claim(attempt) != claim:  # Equal if the request was retried after it had worked.
+            if read_claim(attempt) != claim:  # It is our own if a request that had worked was retried.
                 continue
         attempt.fence_predecessors()
         return attempt
 
 
 @contextmanager
-def holding(
+def heartbeating(
     attempt: OutputAttempt, is_stopping: Callable[[], bool], on_superseded: Callable[[], None]
 ) -> Iterator[None]:
-    """Show that the attempt is alive for as long as the block runs, and release the output after it."""
+    """Sends the attempt's heartbeats while the block runs, and releases the output after it."""
     ended = threading.Event()
 
-    def beat(state: AttemptState) -> None:
+    def send(state: AttemptState) -> None:
         try:
-            attempt.heartbeat_path.write_text(Heartbeat(state=state, unix_time=time.time()).model_dump_json())
+            attempt.heartbeat_path.write_text(OutputHeartbeat(state=state, unix_time=time.time()).model_dump_json())
             if state == "ended":
                 remove_folder(attempt.staging)
             elif not attempt.is_current():
                 on_superseded()
-        except Exception as error:  # Storage that stays away fails the next checkpoint, with a proper reason.
+        except Exception as error:  # If storage stays down, the next checkpoint fails the job with a proper reason.
             log.warning("could not write the heartbeat: %s", error)
 
-    def keep_beating() -> None:
+    def send_until_ended() -> None:
         while not ended.wait(HEARTBEAT_SECONDS):
-            beat("stopping" if is_stopping() else "running")
+            send("stopping" if is_stopping() else "running")
 
-    beat("stopping" if is_stopping() else "running")
-    thread = threading.Thread(target=keep_beating, name="heartbeat", daemon=True)
+    send("stopping" if is_stopping() else "running")
+    thread = threading.Thread(target=send_until_ended, name="heartbeat", daemon=True)
     thread.start()
     try:
         yield
     finally:
         ended.set()
         thread.join(LEASE_SECONDS)
-        beat("ended")
+        send("ended")
 
 
-def _await_departure(attempt: OutputAttempt, claim: OutputClaim | None) -> None:
-    previous, changes, changed_at = _read(attempt.heartbeat_path, Heartbeat), 0, time.monotonic()
+def _wait_until_released(attempt: OutputAttempt, claim: OutputClaim | None) -> None:
+    """Returns once the attempt has ended or is dead. It waits for one that is stopping, and refuses one that runs."""
+    previous = _read(attempt.heartbeat_path, OutputHeartbeat)
+    new_heartbeats = 0
+    changed_at = time.monotonic()
     while True:
-        lives = claim.process_lives() if claim else None
-        beat = _read(attempt.heartbeat_path, Heartbeat) or previous
-        if lives is False or (beat and beat.state == "ended"):
+        alive = claim.is_process_alive() if claim else None
+        heartbeat = _read(attempt.heartbeat_path, OutputHeartbeat) or previous
+        state = heartbeat.state if heartbeat else None
+        if alive is False or state == "ended":
             return
-        if beat != previous:
-            previous, changes, changed_at = beat, changes + 1, time.monotonic()
-        # Two beats, so that a job deleted a moment ago has had the time to say that it is stopping.
-        if (lives or changes >= 2) and not (beat and beat.state == "stopping"):
+        if heartbeat != previous:
+            previous = heartbeat
+            new_heartbeats += 1
+            changed_at = time.monotonic()
+        # Waiting for two heartbeats gives a job that was just deleted the time to say that it is stopping.
+        if (alive or new_heartbeats >= 2) and state != "stopping":
             who = f"the job {claim.name!r}" if claim else "another job"
             message = f"{who} is still training into this output; stop it, or choose another output"
             raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
-        long_silent = beat is not None and changes == 0 and time.time() - beat.unix_time > _CLOCK_SKEW_SECONDS
-        if not lives and (long_silent or time.monotonic() - changed_at > LEASE_SECONDS):
+        lease_expired = time.monotonic() - changed_at > LEASE_SECONDS
+        # A heartbeat that is older than any clock skew could explain needs no wait for the lease.
+        long_dead = heartbeat and new_heartbeats == 0 and time.time() - heartbeat.unix_time > _CLOCK_SKEW_SECONDS
+        if not alive and (lease_expired or long_dead):
             return
         time.sleep(HEARTBEAT_SECONDS / 10)
 
 
-def _read(path: UPath, model: type[Stored]) -> Stored | None:
+def _read(path: UPath, model: type[Model]) -> Model | None:
     try:
         return model.model_validate_json(read_if_present(path) or b"")
-    except ValidationError:  # Absent, being written, or torn by a kill: the heartbeat decides.
+    except ValidationError:  # The file is absent, still being written, or was cut short by a kill.
         return None
 
 
 def _this_machine() -> str:
-    """Equal for two processes only if a process id means the same to both."""
+    """Identifies this machine's PID namespace, inside which a process id can be checked."""
     boot, namespace = Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/ns/pid")
     if boot.exists() and namespace.exists():
         return f"{socket.gethostname()} {boot.read_text().strip()} {namespace.readlink()}"

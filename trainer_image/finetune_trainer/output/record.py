@@ -25,7 +25,7 @@ FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate")
 
 
-class Start(ApiModel):
+class AttemptStart(ApiModel):
     """One attempt that reached training."""
 
     attempt: int
@@ -53,11 +53,11 @@ class RunRecord(ApiModel):
     eval_loss_before: float | None
     eval_metrics_before: dict[str, float] = {}
     """The objective's own held-out metrics before step 1, under their names in metrics.jsonl."""
-    starts: list[Start]
+    starts: list[AttemptStart]
     image_id: str | None = None
     """The latest attempt's image, by digest, as the node reported it."""
     peak_memory_bytes: int | None = None
-    """Of the latest attempt's rank 0, up to its last step."""
+    """The peak of rank 0 in the latest attempt, up to its last step."""
     final: Progress | None = None
     export: dict[str, Digest] | None = None
     """Every exported file. Its presence commits the export."""

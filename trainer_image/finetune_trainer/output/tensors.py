@@ -21,10 +21,10 @@ def gathered(tensor: Tensor) -> Tensor:
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and lasting buffers. Tied names give the same object."""
+    """Parameters and persistent buffers. Tied names give the same object."""
     return model.state_dict(keep_vars=True)
 
 
 def plain_class(model: nn.Module) -> type[nn.Module]:
-    """Sharding swaps a module's class for a subclass of its own making."""
+    """The model's class as it was before FSDP replaced it with a generated subclass."""
     return next(cls for cls in type(model).__mro__ if issubclass(cls, nn.Module) and not issubclass(cls, FSDPModule))

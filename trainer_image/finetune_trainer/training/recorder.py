@@ -16,7 +16,14 @@ from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.export.card import model_card
 from finetune_trainer.output.files import Digest
 from finetune_trainer.output.metrics import HeldOutMetrics, MetricsFile, StepMetrics, metric_label
-from finetune_trainer.output.record import RECORD_NAME, RunRecord, Start, image_id, library_versions, resolved_spec
+from finetune_trainer.output.record import (
+    RECORD_NAME,
+    AttemptStart,
+    RunRecord,
+    image_id,
+    library_versions,
+    resolved_spec,
+)
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +35,7 @@ def new_record(
     runtime: RuntimeReport,
     total_steps: int,
     before: HeldOutMetrics,
-    earlier_starts: Sequence[Start],
+    earlier_starts: Sequence[AttemptStart],
 ) -> RunRecord:
     return RunRecord(
         name=assignment.name,
@@ -50,7 +57,7 @@ def new_record(
 
 class RunRecorder:
     def __init__(self, attempt: OutputAttempt, plan: Plan, record: RunRecord, history: Sequence[StepMetrics]) -> None:
-        start = Start(
+        start = AttemptStart(
             attempt=attempt.number,
             time=datetime.now(UTC).replace(microsecond=0),
             from_step=len(history),

@@ -1,4 +1,4 @@
-"""A chat template, run unmodified, and what trial renderings show about how it ends turns and takes tool calls."""
+"""A chat template, run unmodified, and how it ends turns and takes tool calls, found by rendering probes."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +14,7 @@ from finetune_trainer.data.shapes.chats import Chat, Message, split_reasoning
 from finetune_trainer.data.tokenizer import Tokenizer
 
 MARK = "Zq7marker"
-"""Text that no template writes itself, and that no filter changes."""
+"""Stands for a message's text in probes. No template writes it itself, and `trim` and `tojson` leave it alone."""
 
 _RESERVED_OPTIONS = frozenset(
     {
@@ -84,17 +84,17 @@ class ChatTemplate:
         reasoning, answer = split_reasoning(message["content"])
         if reasoning and "reasoning_content" not in message and self._writes_think_tags:
             message = message | {"reasoning_content": reasoning, "content": answer}
-        return _with_call_form(message, *self._call_form) if "tool_calls" in message else message
+        return _with_call_form(message, *self._tool_call_form) if "tool_calls" in message else message
 
     @cached_property
     def call_end_token(self) -> str:
-        """What to add after a tool call that the template leaves open: in GLM, the start of the tool's turn."""
-        call = _with_call_form(_MARKED_CALL, *self._call_form)
-        alone = self._trial([_QUESTION, call], [_TOOL]) or ""
-        answered = self._trial([_QUESTION, call, {"role": "tool", "content": "Result"}], [_TOOL]) or ""
-        return self._opening_stop(answered[shared_length(alone, answered) :]) or self.turn_end.token
+        """The token to add after a tool call that the template does not end. In GLM it opens the tool's turn."""
+        call = _with_call_form(_MARKED_CALL, *self._tool_call_form)
+        alone = self._try_render([_QUESTION, call], [_TOOL]) or ""
+        answered = self._try_render([_QUESTION, call, {"role": "tool", "content": "Result"}], [_TOOL]) or ""
+        return self._leading_stop_token(answered[shared_length(alone, answered) :]) or self.turn_end.token
 
-    def _trial(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str | None:
+    def _try_render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str | None:
         try:
             return self.render(messages, Chat(messages, tools, {}))
         except TemplateRefusal:
@@ -109,34 +109,36 @@ class ChatTemplate:
         _, mark, tail = text.rpartition(MARK)
         if not mark:
             raise _unusable("does not write the assistant's text, so there is nothing to train")
-        between = (self._trial([*chat.messages, _QUESTION]) or text).rpartition(MARK)[2]
+        # `tail` follows an answer that ends the chat, and `between` follows one that has a next question.
+        between = (self._try_render([*chat.messages, _QUESTION]) or text).rpartition(MARK)[2]
         # Some templates close the whole text with a token of its own, which is not the end of a turn.
         shared = tail[: shared_length(tail, between)]
         if written := self.tokenizer.added_in(shared) or self.tokenizer.added_in(tail):
-            # A tail that names a role has gone on to the next turn's header.
+            # If the tail names the assistant, it already holds the next turn's header, so the end token comes first.
             guess = written[0] if "assistant" in tail else written[-1]
             token = next((token for token in written if token in self.tokenizer.known_stops), guess)
             return TurnEnd(token, tail.partition(token)[2])
         # GLM has no end token: the model stops by opening the user's turn.
-        if token := self._opening_stop(between) or self.tokenizer.stock.eos_token:
+        if token := self._leading_stop_token(between) or self.tokenizer.stock.eos_token:
             return TurnEnd(token, None)
         raise _unusable("ends the assistant's turn with no token, and the tokenizer has no eos_token")
 
-    def _opening_stop(self, text: str) -> str | None:
+    def _leading_stop_token(self, text: str) -> str | None:
         return next((token for token in self.tokenizer.known_stops if text.lstrip().startswith(token)), None)
 
     @cached_property
     def _writes_think_tags(self) -> bool:
-        """Such a template would put its own empty tags before an answer that brings its reasoning in tags."""
-        reasoned = self._trial([_QUESTION, {"role": "assistant", "content": "Answer", "reasoning_content": MARK}])
-        return MARK in (reasoned or "") and "</think>" in (self._trial([_QUESTION, _MARKED_ANSWER]) or "")
+        """Whether the template writes <think> tags itself. An answer's own tags would then come out doubled."""
+        reasoned = self._try_render([_QUESTION, {"role": "assistant", "content": "Answer", "reasoning_content": MARK}])
+        return MARK in (reasoned or "") and "</think>" in (self._try_render([_QUESTION, _MARKED_ANSWER]) or "")
 
     @cached_property
-    def _call_form(self) -> tuple[bool, str | None]:
-        """Whether arguments must be a string, and what stands for no content."""
+    def _tool_call_form(self) -> tuple[bool, str | None]:
+        """Whether the template wants arguments as a JSON string, and an empty content as "" or None."""
         for form in product((False, True), ("", None)):
-            text = self._trial([_QUESTION, _with_call_form(_MARKED_CALL, *form)], [_TOOL]) or ""
-            if MARK in text and "{'city'" not in text and '\\"city' not in text:
+            text = self._try_render([_QUESTION, _with_call_form(_MARKED_CALL, *form)], [_TOOL]) or ""
+            printed_as_python, encoded_twice = "{'city'" in text, '\\"city' in text
+            if MARK in text and not printed_as_python and not encoded_twice:
                 return form
         return False, ""
 

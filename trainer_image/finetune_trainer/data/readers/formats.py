@@ -9,7 +9,7 @@ from upath import UPath
 
 from finetune_api.text_encoding import WINDOWS_1252
 from finetune_trainer.data.readers import decoding, json_rows, plain, tables
-from finetune_trainer.data.readers.rows import BadFile, Remark, Row
+from finetune_trainer.data.readers.rows import BadFile, FileWarning, Row
 
 FORMATS = {
     ".jsonl": "json",
@@ -30,7 +30,7 @@ def format_of(name: str) -> str | None:
     return FORMATS.get(PurePosixPath(name.lower().removesuffix(".gz")).suffix)
 
 
-def read_rows(path: UPath, is_header: tables.IsHeader, *, text_by_line: bool) -> Iterator[Row | Remark]:
+def read_rows(path: UPath, is_header: tables.IsHeader, *, text_by_line: bool) -> Iterator[Row | FileWarning]:
     try:
         yield from _read(path, is_header, text_by_line)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -39,7 +39,7 @@ def read_rows(path: UPath, is_header: tables.IsHeader, *, text_by_line: bool) ->
         raise BadFile(f"its encoding is damaged ({error}); save it as UTF-8") from error
 
 
-def _read(path: UPath, is_header: tables.IsHeader, text_by_line: bool) -> Iterator[Row | Remark]:
+def _read(path: UPath, is_header: tables.IsHeader, text_by_line: bool) -> Iterator[Row | FileWarning]:
     kind = format_of(path.name)
     with decoding.open_bytes(path) as stream:
         if stream.read(4) == b"PAR1" or kind == "parquet":
@@ -51,9 +51,9 @@ def _read(path: UPath, is_header: tables.IsHeader, text_by_line: bool) -> Iterat
             return
     encoding = decoding.text_encoding(path)
     if encoding == WINDOWS_1252:
-        yield Remark("it is not UTF-8, and was read as Windows-1252")
+        yield FileWarning("it is not UTF-8, and was read as Windows-1252")
     with decoding.open_text(path, encoding) as text:
-        kind = _by_content(text.read(4096), kind, is_header)
+        kind = _format_by_content(text.read(4096), kind, is_header)
         text.seek(0)
         if kind == "json":
             yield from json_rows.read_json(text)
@@ -61,18 +61,22 @@ def _read(path: UPath, is_header: tables.IsHeader, text_by_line: bool) -> Iterat
             yield from tables.read_table(text, is_header)
         elif kind == "fasta":
             yield from plain.read_fasta(text)
+        elif text_by_line:
+            yield from plain.read_lines(text)
         else:
-            yield from plain.read_lines(text) if text_by_line else plain.read_document(text)
+            yield from plain.read_document(text)
 
 
-def _by_content(head: str, kind: str | None, is_header: tables.IsHeader) -> str:
+def _format_by_content(head: str, kind: str | None, is_header: tables.IsHeader) -> str:
     """Excel saves tables as .txt, JSON Lines gets that ending too, and a ConfigMap's key may have none."""
     if kind not in (None, "text"):
         return kind
     if "".join(head.split()).startswith(('{"', '[{"')):
         return "json"
-    first_line = head.lstrip().partition("\n")[0]
-    if any(d in first_line and is_header(first_line.replace('"', "").split(d)) for d in ("\t" if kind else "\t,;")):
+    first_line = head.lstrip().partition("\n")[0].replace('"', "")
+    # Prose has commas, so a .txt file counts as a table only if it has tabs.
+    delimiters = "\t" if kind == "text" else "\t,;"
+    if any(delimiter in first_line and is_header(first_line.split(delimiter)) for delimiter in delimiters):
         return "table"
     if kind is None:
         raise BadFile(f"its format is not known; give it one of the endings {', '.join(FORMATS)}")

@@ -12,17 +12,20 @@ from finetune_trainer.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Ba
 
 _CHUNK = 2**18
 _NOT_SPACE = re.compile(r"\S")
-_WRAPPER = re.compile(r'\{\s*"(?:data|rows|examples|records|items|train)"\s*:\s*(?=\[\s*\{)')
-_SKIPPER = json.JSONDecoder(strict=False, parse_int=str)
+_WRAPPER_START = re.compile(r'\{\s*"(?:data|rows|examples|records|items|train)"\s*:\s*(?=\[\s*\{)')
+_VALUE_SCANNER = json.JSONDecoder(strict=False, parse_int=str)
+"""Only finds where a value ends. A worker parses the row later."""
 
 
 def read_json(text: TextIO) -> Iterator[Row]:
-    head = list(islice(filter(str.strip, iter(lambda: text.readline(_CHUNK), "")), 2))
+    first_lines = iter(lambda: text.readline(_CHUNK), "")
+    head = list(islice((line for line in first_lines if line.strip()), 2))
     text.seek(0)
-    return _line_rows(text) if _is_json_lines(head) else _Stream(text).rows()
+    return _line_rows(text) if _is_json_lines(head) else _RowSplitter(text).rows()
 
 
 def _is_json_lines(head: list[str]) -> bool:
+    """Judged by the first two lines that are not blank."""
     if not head:
         return True
     first, second = head[0].strip(), "".join(head[1:])
@@ -32,7 +35,7 @@ def _is_json_lines(head: list[str]) -> bool:
         if first.endswith(("}", "},")) and second.startswith("{"):
             return True
         spans_lines = not first.endswith(("}", "},")) and second.startswith(('"', " ", "\t"))
-        return not spans_lines and not _WRAPPER.match(first)
+        return not spans_lines and not _WRAPPER_START.match(first)
     return True
 
 
@@ -40,13 +43,13 @@ def _line_rows(text: TextIO) -> Iterator[Row]:
     for number, line in enumerate(lines(text), start=1):
         if isinstance(line, BadRow):
             yield Row(number, line)
-        # Files joined with cat keep their marks, and rows cut from an array keep their commas.
+        # Files joined with cat keep their byte order marks, and rows cut from an array keep their commas.
         elif content := line.lstrip("\ufeff").strip().removesuffix(","):
             yield Row(number, undecodable(content) or content)
 
 
-class _Stream:
-    """Cuts a long document into the text of its rows."""
+class _RowSplitter:
+    """Cuts a JSON document into the text of each row and its line number, without holding the whole document."""
 
     def __init__(self, text: TextIO) -> None:
         self._text = text
@@ -56,7 +59,7 @@ class _Stream:
 
     def rows(self) -> Iterator[Row]:
         while first := self._peek():
-            if wrapper := _WRAPPER.match(self._buffer, self._at):
+            if wrapper := _WRAPPER_START.match(self._buffer, self._at):
                 self._advance(wrapper.end())
                 yield from self._array()
                 self._expect("}", "the list of rows is followed by other fields; save the list alone")
@@ -76,12 +79,13 @@ class _Stream:
     def _value(self) -> Row:
         while True:
             try:
-                _, end = _SKIPPER.raw_decode(self._buffer, self._at)
+                _, end = _VALUE_SCANNER.raw_decode(self._buffer, self._at)
                 break
             except RecursionError as error:
                 raise BadFile(TOO_DEEP, self._line) from error
             except json.JSONDecodeError as error:
                 line = self._line + self._buffer.count("\n", self._at, error.pos)
+                # An error at the buffer's end may only mean that the rest of the row has not been read yet.
                 cut_off = error.msg.startswith("Unterminated") or len(self._buffer) - error.pos < 16
                 if not cut_off or not self._fill():
                     raise BadFile(f"not valid JSON: {error.msg.removesuffix(' at')}", line) from error
@@ -96,7 +100,7 @@ class _Stream:
         self._advance(self._at + 1)
 
     def _peek(self) -> str:
-        """Skip white space. Empty at the end of the file."""
+        """Skips white space and returns the next character, or "" at the end of the file."""
         while not (found := _NOT_SPACE.search(self._buffer, self._at)):
             self._advance(len(self._buffer))
             if not self._fill():
@@ -109,9 +113,11 @@ class _Stream:
         self._at = to
 
     def _fill(self) -> bool:
+        """Reads more into the buffer. False at the end of the file."""
         held = len(self._buffer) - self._at
         if held >= MAX_ROW_CHARACTERS:
             raise BadFile(TOO_LARGE, self._line)
         more = self._text.read(min(max(_CHUNK, held), MAX_ROW_CHARACTERS - held))
-        self._buffer, self._at = self._buffer[self._at :] + more, 0
+        self._buffer = self._buffer[self._at :] + more
+        self._at = 0
         return bool(more)

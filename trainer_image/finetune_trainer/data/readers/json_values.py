@@ -1,4 +1,4 @@
-"""One row of JSON, parsed with nothing lost: numbers keep their spelling and no key hides another."""
+"""One row of JSON, parsed with nothing lost: numbers keep their spelling, and a repeated key is refused."""
 
 import json
 from typing import Any, Self
@@ -9,7 +9,7 @@ TOO_DEEP = f"values are nested more than {MAX_NESTING} deep"
 
 
 class Number(float):
-    """A number that knows how it was written, so that the answer 1.50 is not trained as 1.5."""
+    """A float that keeps its source text, so that the answer 1.50 is not trained as 1.5."""
 
     text: str
 
@@ -30,7 +30,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-# pandas writes NaN for a missing value. Raw tabs and newlines in strings have only one meaning.
+# pandas writes NaN for a missing value. `strict=False` accepts raw tabs and newlines in strings.
 _DECODER = json.JSONDecoder(
     parse_float=Number, parse_constant=lambda _: None, object_pairs_hook=_unique_keys, strict=False
 )
@@ -54,11 +54,12 @@ def _too_deep(value: Any) -> bool:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_NESTING):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
+        level = [child for child in children if isinstance(child, dict | list)]
+        if not level:
             return False
     return True
 
 
 def to_json(value: Any) -> str:
-    """As chat templates and servers write it."""
+    """JSON in the form that chat templates and servers write."""
     return json.dumps(value, ensure_ascii=False, default=str)

@@ -10,7 +10,7 @@ _PIECE_CHARACTERS = 2**20
 
 
 def read_document(text: TextIO) -> Iterator[Row]:
-    """In pieces that end at a line's end, so that a file of any size streams."""
+    """Yields the text in pieces that end with a line, so that a file of any size can be streamed."""
     line = 1
     piece = _piece(text)
     while piece:
@@ -42,8 +42,9 @@ def read_fasta(text: TextIO) -> Iterator[Row]:
     start, size = 0, 0
     parts: list[str] = []
     for number, line in enumerate(lines(text), start=1):
-        if isinstance(line, BadRow) or (size := size + len(line)) > MAX_ROW_CHARACTERS:
+        if isinstance(line, BadRow) or size + len(line) > MAX_ROW_CHARACTERS:
             raise BadFile(TOO_LARGE, start or number)
+        size += len(line)
         if line.startswith(">"):
             if start:
                 yield _sequence(start, parts)
@@ -57,6 +58,6 @@ def read_fasta(text: TextIO) -> Iterator[Row]:
 
 
 def _sequence(line: int, parts: list[str]) -> Row:
-    # Lower case marks repeats and '*' the stop codon; neither is a residue.
+    # FASTA writes repeated regions in lower case and the stop codon as '*'. A protein tokenizer knows neither.
     sequence = "".join(parts).upper().removesuffix("*")
     return Row(line, undecodable(sequence) or {"text": sequence})

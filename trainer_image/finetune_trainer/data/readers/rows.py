@@ -1,4 +1,4 @@
-"""What every reader yields, and the limits that they all hold."""
+"""What every reader yields, and the limits that they all enforce."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ class BadRow(Exception):
 
 
 class BadFile(Exception):
-    """The rest of a file cannot be read, so there is no telling how many rows would be lost."""
+    """The rest of a file cannot be read, so the number of lost rows is unknown. It stops the job."""
 
     def __init__(self, problem: str, line: int | None = None) -> None:
         super().__init__(problem)
@@ -28,8 +28,8 @@ class Row(NamedTuple):
     """Whether this is a piece of a long text that goes on in the next row."""
 
 
-class Remark(NamedTuple):
-    """Something about a file that the user should know."""
+class FileWarning(NamedTuple):
+    """A warning about a whole file, which a reader yields between its rows."""
 
     text: str
 

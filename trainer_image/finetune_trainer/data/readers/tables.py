@@ -6,10 +6,11 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Literal, TextIO
+from operator import itemgetter
+from typing import Literal, NamedTuple, TextIO
 
 from finetune_trainer.data.readers.decoding import lines, undecodable
-from finetune_trainer.data.readers.rows import MAX_ROW_CHARACTERS, BadFile, BadRow, Remark, Row, normal_name
+from finetune_trainer.data.readers.rows import MAX_ROW_CHARACTERS, BadFile, BadRow, FileWarning, Row, normal_name
 
 IsHeader = Callable[[list[str]], bool]
 
@@ -21,37 +22,47 @@ _QUOTING_ADVICE = 'put a cell that holds quotes in quotes, and double each " ins
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _TableFormat:
     delimiter: str
     header_line: int
     """Counted from 0."""
     width: int
     """The usual number of cells in a row."""
     quoted: bool = True
-    spaced: bool = False
+    space_after_delimiter: bool = False
 
     def records(self, source: Iterable[str]) -> Iterator[list[str]]:
         quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
-        return csv.reader(source, delimiter=self.delimiter, quoting=quoting, skipinitialspace=self.spaced, strict=True)
+        return csv.reader(
+            source, delimiter=self.delimiter, quoting=quoting, skipinitialspace=self.space_after_delimiter, strict=True
+        )
 
 
-def read_table(text: TextIO, is_header: IsHeader) -> Iterator[Row | Remark]:
-    """`is_header` says whether names are the ones sought, which finds both the delimiter and the header's line."""
+class _HeaderScore(NamedTuple):
+    """How much a line looks like the header. Scores compare field by field."""
+
+    has_wanted_names: bool
+    as_wide_as_rows: bool
+    named_columns: int
+
+
+def read_table(text: TextIO, is_header: IsHeader) -> Iterator[Row | FileWarning]:
+    """`is_header` says whether column names fit a known shape. That finds both the delimiter and the header's line."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    sample = list(islice(_Lines(text), _SAMPLE_LINES))
+    sample = list(islice(_CountedLines(text), _SAMPLE_LINES))
     if not any(line.strip() for line in sample):
         return
-    layout = _find_layout(sample, is_header)
-    if layout.delimiter == "\t" and _quotes_are_text(text, layout):
-        layout = replace(layout, quoted=False)
-    titles = [line for line in sample[: layout.header_line] if line.strip(f'{_DELIMITERS}" \n')]
+    table = _find_format(sample, is_header)
+    if table.delimiter == "\t" and _quotes_are_text(text, table):
+        table = replace(table, quoted=False)
+    titles = [line for line in sample[: table.header_line] if line.strip(f'{_DELIMITERS}" \n')]
     if any(not _EXCEL_HINT.fullmatch(line) for line in titles):
-        yield Remark(f"the header is on line {layout.header_line + 1}; the lines above it are not read")
+        yield FileWarning(f"the header is on line {table.header_line + 1}; the lines above it are not read")
     text.seek(0)
-    yield from _rows(_Lines(text), layout)
+    yield from _rows(_CountedLines(text), table)
 
 
-class _Lines(Iterator[str]):
+class _CountedLines(Iterator[str]):
     def __init__(self, text: TextIO) -> None:
         self._lines = lines(text)
         self.read = 0
@@ -64,37 +75,40 @@ class _Lines(Iterator[str]):
         return line
 
 
-def _find_layout(sample: list[str], is_header: IsHeader) -> _Layout:
+def _find_format(sample: list[str], is_header: IsHeader) -> _TableFormat:
     hint = _EXCEL_HINT.fullmatch(sample[0])
-    best: tuple[tuple[bool, bool, int], _Layout] | None = None
+    delimiters = hint.group(1) if hint else _DELIMITERS
+    candidates: list[tuple[_HeaderScore, _TableFormat]] = []
     for number, line in enumerate(sample[:_MAX_TITLE_LINES]):
-        for delimiter in hint.group(1) if hint else _DELIMITERS:
+        for delimiter in delimiters:
             spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
             records = csv.reader(sample[number:], delimiter=delimiter, skipinitialspace=spaced)
             names = next(records)
             widths = Counter(len(cells) for cells in records if any(cells))
             width = widths.most_common(1)[0][0] if widths else len(names)
-            rank = (is_header(names), width == len(names), sum(bool(name.strip()) for name in names))
-            if best is None or rank > best[0]:
-                best = rank, _Layout(delimiter, number, width, spaced=spaced)
-        # Further down, a row of data could pass for a better header.
-        if best and best[0][:2] == (True, True) and best[0][2] > 1:
+            named_columns = len([name for name in names if name.strip()])
+            score = _HeaderScore(is_header(names), width == len(names), named_columns)
+            candidates.append((score, _TableFormat(delimiter, number, width, space_after_delimiter=spaced)))
+        best_score, best = max(candidates, key=itemgetter(0))
+        # The search stops at a convincing header, because a row of data further down could score even higher.
+        if best_score.has_wanted_names and best_score.as_wide_as_rows and best_score.named_columns > 1:
             break
-    assert best is not None
-    return best[1]
+    return best
 
 
-def _quotes_are_text(text: TextIO, layout: _Layout) -> bool:
+def _quotes_are_text(text: TextIO, table: _TableFormat) -> bool:
     """Many programs write TSV with no quoting, so a cell may open with a quote and never close it."""
     text.seek(0)
-    if len({line.count("\t") for line in islice(_Lines(text), layout.header_line, None) if line.strip()}) > 1:
-        return False
+    tab_counts = {line.count("\t") for line in islice(_CountedLines(text), table.header_line, None) if line.strip()}
+    if len(tab_counts) > 1:
+        return False  # Without quoting, every line would have the same number of tabs.
     text.seek(0)
-    source = _Lines(text)
+    source = _CountedLines(text)
     try:
-        records = enumerate(layout.records(islice(source, layout.header_line, None)), layout.header_line + 1)
+        records = enumerate(table.records(islice(source, table.header_line, None)), table.header_line + 1)
+        # This is the line of the first record that takes more than one line, if quotes are honoured.
         spanning = next((number for number, _ in records if source.read != number), None)
-        deque(records, maxlen=0)
+        deque(records, maxlen=0)  # Reads to the end, in case a later quote is malformed.
     except csv.Error:
         return True
     if spanning:
@@ -103,11 +117,11 @@ def _quotes_are_text(text: TextIO, layout: _Layout) -> bool:
     return False
 
 
-def _rows(source: _Lines, layout: _Layout) -> Iterator[Row | Remark]:
-    records = layout.records(islice(source, layout.header_line, None))
+def _rows(source: _CountedLines, table: _TableFormat) -> Iterator[Row | FileWarning]:
+    records = table.records(islice(source, table.header_line, None))
     header: list[str] | None = None
     while True:
-        line = max(source.read, layout.header_line) + 1
+        line = max(source.read, table.header_line) + 1
         try:
             cells = next(records, None)
         except csv.Error as error:
@@ -120,9 +134,9 @@ def _rows(source: _Lines, layout: _Layout) -> Iterator[Row | Remark]:
         if header is None:
             header = _checked_header(cells, line)
         elif len(cells) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
-            yield Remark("the header is repeated further down, and skipped there")
+            yield FileWarning("the header is repeated further down, and skipped there")
         elif content := "".join(cells).strip():
-            yield Row(line, undecodable(content) or _fields(header, cells, layout.width))
+            yield Row(line, undecodable(content) or _fields(header, cells, table.width))
 
 
 def _checked_header(names: list[str], line: int) -> list[str]:

@@ -1,1 +1,1 @@
-"""What a row means: a chat, a text or ready tokens."""
+"""What a row means: a chat, a text or token ids."""

@@ -1,4 +1,4 @@
-"""Every conversational shape as one kind of chat: OpenAI's messages."""
+"""Converts every conversational shape of row to one form: OpenAI's messages."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -30,8 +30,8 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_LOSS_SWITCHES = ("train", "training", "loss")
-"""What other trainers' data sets to false in place of weight 0."""
+_LOSS_FLAGS = ("train", "training", "loss")
+"""Data made for other trainers sets one of these to false where OpenAI's sets `weight` to 0."""
 
 
 @dataclass(slots=True)
@@ -47,7 +47,7 @@ def read_chat(fields: Fields, shape: Shape) -> Chat:
     if len(shape.columns) == 1:
         messages = _messages(fields.get(shape.columns[0]), shape.columns[0])
     else:
-        messages = _history(extras.get("history", [])) + _exchange(fields, shape, extras)
+        messages = _history(extras.get("history", [])) + _prompt_and_answer(fields, shape, extras)
     system = optional_text(extras.get("system", extras.get("system_prompt")), "system")
     if system.strip() and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": system})
@@ -60,23 +60,28 @@ def read_chat(fields: Fields, shape: Shape) -> Chat:
 
 
 def split_reasoning(content: str) -> tuple[str, str]:
-    """The text that an answer brings in <think> tags, and the answer itself."""
+    """The reasoning that an answer holds in <think> tags, and the rest of the answer."""
     reasoning, tag, answer = content.partition("</think>")
-    return (reasoning.lstrip().removeprefix("<think>").strip("\n"), answer.lstrip("\n")) if tag else ("", content)
+    if not tag:
+        return "", content
+    return reasoning.lstrip().removeprefix("<think>").strip("\n"), answer.lstrip("\n")
 
 
-def _exchange(fields: Fields, shape: Shape, extras: Fields) -> list[Message]:
-    asking, answering = shape.columns
-    prompt, completion = fields.get(asking), fields.get(answering)
+def _prompt_and_answer(fields: Fields, shape: Shape, extras: Fields) -> list[Message]:
+    prompt_column, answer_column = shape.columns
+    prompt, completion = fields.get(prompt_column), fields.get(answer_column)
     context: list[Message]
     if _is_chat(prompt):
-        context = [message | {"weight": 0} for message in _messages(prompt, asking)]
+        context = [message | {"weight": 0} for message in _messages(prompt, prompt_column)]
     else:
-        parts = [as_text(prompt, asking), *(optional_text(extras.get(name), name) for name in ("input", "context"))]
+        parts = [
+            as_text(prompt, prompt_column),
+            *(optional_text(extras.get(name), name) for name in ("input", "context")),
+        ]
         context = [{"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}]
     if not _is_chat(completion):
-        return [*context, {"role": "assistant", "content": as_text(completion, answering)}]
-    answer = _messages(completion, answering)
+        return [*context, {"role": "assistant", "content": as_text(completion, answer_column)}]
+    answer = _messages(completion, answer_column)
     if answer[0]["role"] in ("system", "user"):
         # Some datasets repeat the prompt, or a part of it, at the start of the answer.
         repeated = {"", *(message["content"].strip() for message in answer)}
@@ -108,8 +113,10 @@ def _message(turn: Any, field: str) -> Message:
     turn = with_normal_names(turn)
     speaker = as_text(turn.get("role", turn.get("from")), f"{field}.role").strip().lower()
     content = turn.get("content", turn.get("value"))
-    if speaker == "function_call":
-        speaker, turn, content = "assistant", {"tool_calls": parse_json(as_text(content, f"{field}.value"))}, None
+    if speaker == "function_call":  # ShareGPT gives a tool call a role of its own, with the call as its text.
+        speaker = "assistant"
+        turn = {"tool_calls": parse_json(as_text(content, f"{field}.value"))}
+        content = None
     if speaker not in _ROLES:
         raise BadRow(f"field {field}.role is {speaker!r:.40}; use system, user, assistant or tool")
     message: Message = {"role": _ROLES[speaker]}
@@ -131,7 +138,7 @@ def _assistant_fields(turn: Fields, field: str) -> Message:
     if reasoning := turn.get("reasoning_content") or turn.get("reasoning") or turn.get("thinking"):
         found["reasoning_content"] = as_text(reasoning, f"{field}.reasoning_content")
     weight = turn.get("weight")
-    if weight in (0, "0") or any(turn.get(switch) is False for switch in _LOSS_SWITCHES):
+    if weight in (0, "0") or any(turn.get(flag) is False for flag in _LOSS_FLAGS):
         found["weight"] = 0
     elif weight not in (None, 1, "1"):
         raise BadRow(f"field {field}.weight must be 0 or 1")

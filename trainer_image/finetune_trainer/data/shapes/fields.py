@@ -14,7 +14,7 @@ class Refused(Exception):
 
 
 def fields_of(row: Row) -> Fields:
-    """Keyed by normal names."""
+    """The row's fields, with their names passed through `normal_name`."""
     if isinstance(row.value, BadRow):
         raise row.value
     value = parse_json(row.value) if isinstance(row.value, str) else row.value

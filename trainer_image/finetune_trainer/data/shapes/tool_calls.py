@@ -7,12 +7,12 @@ from finetune_trainer.data.readers.rows import BadRow
 from finetune_trainer.data.shapes.fields import as_list, as_text, from_cell
 
 _ARGUMENT_NAMES = ("arguments", "parameters", "args", "input")
-"""OpenAI's, Llama's, LangChain's and Anthropic's."""
-_ABOUT_A_CALL = ("name", "id", "call_id", "type", "index", "status", "description")
+"""The names that OpenAI, Llama, LangChain and Anthropic give to a call's arguments."""
+_CALL_METADATA = ("name", "id", "call_id", "type", "index", "status", "description")
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    """None rather than an empty list, for which some templates write their instructions on tools."""
+    """None if there are no tools, because some templates write instructions about tools even for an empty list."""
     tools = []
     for index, tool in enumerate([] if value is None else as_list(value, "tools")):
         function = _function(tool, f"tools[{index}]")
@@ -43,7 +43,7 @@ def _arguments(function: dict[str, Any], field: str) -> Any:
     arguments: Any = next((function[name] for name in _ARGUMENT_NAMES if function.get(name)), {})
     if not function.keys() & _ARGUMENT_NAMES:
         for name, value in function.items():
-            if value and name not in _ABOUT_A_CALL:
+            if value and name not in _CALL_METADATA:
                 raise BadRow(f"field {field} has {name!r:.40} but no arguments; put the call's values in arguments")
     try:
         parsed = parse_json(arguments) if isinstance(arguments, str) else arguments

@@ -1,14 +1,16 @@
-"""The Hugging Face Hub: commits, listings and downloads, with retries."""
+"""The Hugging Face Hub: commits, listings and downloads, with retries, and what its errors mean for a job."""
 
 import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal, TypeVar
 
-import huggingface_hub  # Its names load on first use, which a job that is prepared already never pays for.
+import httpx2
+from huggingface_hub import HfApi, errors, get_token
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
@@ -17,6 +19,10 @@ logger = logging.getLogger(__name__)
 
 RETRY_SECONDS: tuple[float, ...] = (1, 2, 4, 8)
 _PARALLEL_FILES = 8
+_TOKEN_ADVICE = "set HF_TOKEN, in a cluster from a Secret in spec.pod.env"
+_CACHE_ERRORS = (errors.LocalEntryNotFoundError, errors.RevisionResolutionError)
+"""These say that the local cache has no copy either. Their cause is the error that matters."""
+_HUB_ERRORS = (httpx2.HTTPError, errors.HFValidationError, errors.OfflineModeIsEnabled, *_CACHE_ERRORS)
 
 T = TypeVar("T")
 
@@ -31,7 +37,7 @@ class Snapshot:
 
     def download(self, names: Sequence[str], folder: Path | None = None) -> list[Path]:
         """Into `folder`, or else into the user's hub cache."""
-        repo, api = self.repository, huggingface_hub.HfApi()
+        repo, api = self.repository, HfApi()
 
         def fetch(name: str) -> Path:
             path = api.hf_hub_download(repo.name, name, repo_type=repo.kind, revision=self.commit, local_dir=folder)
@@ -41,7 +47,7 @@ class Snapshot:
 
     def tensor_shapes(self, names: Sequence[str]) -> dict[str, list[int]]:
         """From the headers of safetensors files, without downloading them."""
-        api = huggingface_hub.HfApi()
+        api = HfApi()
 
         def read(name: str) -> dict[str, list[int]]:
             header = api.parse_safetensors_file_metadata(self.repository.name, name, revision=self.commit)
@@ -50,8 +56,11 @@ class Snapshot:
         return {key: shape for shapes in self._for_each(names, read) for key, shape in shapes.items()}
 
     def _for_each(self, names: Sequence[str], request: Callable[[str], T]) -> list[T]:
+        def request_with_retries(name: str) -> T:
+            return self.repository.with_retries(partial(request, name))
+
         with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-            return list(pool.map(lambda name: self.repository.ask(lambda: request(name)), names))
+            return list(pool.map(request_with_retries, names))
 
 
 @dataclass(frozen=True)
@@ -62,30 +71,59 @@ class Repository:
     """The field of the spec that names it."""
 
     def snapshot(self, revision: str) -> Snapshot:
-        api = huggingface_hub.HfApi()
+        api = HfApi()
         describe = api.model_info if self.kind == "model" else api.dataset_info
-        info = self.ask(lambda: describe(self.name, revision=revision))
+        info = self.with_retries(lambda: describe(self.name, revision=revision))
         return Snapshot(self, str(info.sha), [file.rfilename for file in info.siblings or []])
 
-    def remember(self, revision: str) -> None:
+    def cache_revision(self, revision: str) -> None:
         """Note a branch's commit in the user's hub cache, so that the branch can be found there offline."""
-        self.ask(lambda: huggingface_hub.HfApi().resolve_revision(self.name, repo_type=self.kind, revision=revision))
+        self.with_retries(lambda: HfApi().resolve_revision(self.name, repo_type=self.kind, revision=revision))
 
-    def ask(self, request: Callable[[], T]) -> T:
-        """Repeat a request while the hub is unwell, and never when it has given an answer."""
-        from finetune_trainer.data.sources import hub_failures  # It imports the HTTP client.
-
+    def with_retries(self, request: Callable[[], T]) -> T:
+        """Retries while the hub is down or overloaded, but never after it has refused the request."""
         waits = iter(RETRY_SECONDS)
         while True:
             try:
                 return request()
-            except hub_failures.ERRORS as error:
-                cause = hub_failures.cause_of(error)
-                if refusal := hub_failures.refusal(cause, self.name, self.kind, self.field):
+            except _HUB_ERRORS as error:
+                cause = error.__cause__ if isinstance(error, _CACHE_ERRORS) and error.__cause__ else error
+                if refusal := _refusal(cause, self.name, self.kind, self.field):
                     raise refusal from error
-                summary = hub_failures.summary(cause)
-                if hub_failures.is_offline_mode(cause) or (wait := next(waits, None)) is None:
+                summary = _summary(cause)
+                wait = next(waits, None)
+                if wait is None or isinstance(cause, errors.OfflineModeIsEnabled):
                     message = f"cannot reach the hub ({summary}); check the network, or copy {self.name} to a volume"
                     raise JobError(Reason.STORAGE_UNAVAILABLE, message, self.field) from error
                 logger.warning("The hub failed (%s); trying again in %s s", summary, wait)
                 time.sleep(wait)
+
+
+def _refusal(error: BaseException, name: str, kind: str, field: str) -> JobError | None:
+    """The error for a request that the hub has refused. None if the failure may pass, so that a retry can help."""
+    missing = Reason.MODEL_NOT_FOUND if kind == "model" else Reason.DATASET_NOT_FOUND
+    if isinstance(error, errors.HFValidationError):
+        return JobError(missing, f"{name!r} is not a repository's name; write owner/name", field)
+    status = _status(error)
+    if status is None or status >= 500 or status in (408, 429):
+        return None
+    if isinstance(error, errors.RevisionNotFoundError):
+        revision_field = "spec.model.revision" if kind == "model" else field
+        return JobError(missing, f"{name} has no such branch, tag or commit", revision_field)
+    if status == 401 and get_token():
+        return JobError(Reason.ACCESS_DENIED, "the hub rejected HF_TOKEN; it is wrong or has expired", field)
+    if isinstance(error, errors.GatedRepoError):
+        advice = "the token's account must accept its terms on the hub" if get_token() else _TOKEN_ADVICE
+        return JobError(Reason.ACCESS_DENIED, f"{name} is gated; {advice}", field)
+    if status == 403:
+        return JobError(Reason.ACCESS_DENIED, f"the hub forbids reading {name}; check HF_TOKEN", field)
+    return JobError(missing, f"the hub has no {kind} {name}; if it is private, {_TOKEN_ADVICE}", field)
+
+
+def _summary(error: BaseException) -> str:
+    """The error's own text is left out, because it can hold a signed URL or a proxy's password."""
+    return f"HTTP {status}" if (status := _status(error)) else type(error).__name__
+
+
+def _status(error: BaseException) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None

@@ -1,4 +1,4 @@
-"""Gets a job's model: where it lies, or from the hub at a pinned commit."""
+"""Finds a job's model on a volume or S3, or downloads it from the hub at a pinned commit."""
 
 import json
 import logging
@@ -87,7 +87,7 @@ def _in_user_cache(repository: Repository, revision: str, assignment: Assignment
 
     with named_storage_errors("spec.output.uri"):
         known = json.loads(listing(revision).read_text()) if listing(revision).exists() else None
-    # os.path, because the folder may be in the cache of another user, who keeps it closed.
+    # The folder may be in another user's cache. `Path.exists` would then raise, where `os.path.exists` says False.
     if known and all(os.path.exists(Path(known["folder"], name)) for name in known["files"]):  # noqa: PTH110
         return ModelFolder(UPath(known["folder"]), trust_code, revision)
     try:
@@ -95,7 +95,7 @@ def _in_user_cache(repository: Repository, revision: str, assignment: Assignment
     except JobError as error:
         return cached_instead(error, repository, revision, trust_code)
     model = _download(snapshot, None, code=trust_code, weights=True)
-    repository.remember(revision)
+    repository.cache_revision(revision)
     with named_storage_errors("spec.output.uri", writing=True):
         write_atomically(listing(snapshot.commit), json.dumps({"folder": model.path.path, "files": model.needed_files}))
     return model
@@ -122,7 +122,7 @@ def _in_shared_cache(repository: Repository, revision: str, assignment: Assignme
 def _download(snapshot: Snapshot, folder: Path | None, *, code: bool, weights: bool) -> ModelFolder:
     """Into `folder`, or else into the user's hub cache."""
     small = model_files.small_files(snapshot.files, code=code)
-    # One file alone first, so that a gated model is refused after one request.
+    # The config is fetched first and by itself, so that a gated model is refused after one request.
     (config,) = snapshot.download([CONFIG], folder)
     large = []
     if weights:

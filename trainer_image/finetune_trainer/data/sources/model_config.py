@@ -1,4 +1,4 @@
-"""A model's config.json, read without transformers, under the names that families give the same thing."""
+"""A model's config.json, read without transformers. Model families use different names for the same setting."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ class ModelConfig:
         self.values: dict[str, Any] = self.outer | next(nested, {})
 
     def number(self, *names: str) -> int | None:
-        """The first of `names` that is set; the largest, where each layer has its own."""
+        """The value of the first of `names` that is set. If it is a list with one for each layer, the largest."""
         for name in names:
             value = self.values.get(name)
             sizes = [size for size in (value if isinstance(value, list) else [value]) if type(size) is int and size > 0]

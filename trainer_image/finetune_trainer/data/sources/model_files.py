@@ -34,7 +34,9 @@ _SETTINGS = (
 
 
 @dataclass(frozen=True)
-class Tensor:
+class StoredTensor:
+    """Where a tensor's bytes are in a safetensors file."""
+
     file: UPath
     dtype: str
     shape: list[int]
@@ -55,11 +57,9 @@ def small_files(files: Collection[str], *, code: bool) -> list[str]:
     """Config, tokenizer and templates, and with `code` the model's Python files."""
     require_config(files)
     patterns = (*_SETTINGS, *_VOCABULARIES, *(["*.py"] if code else []))
-    return sorted(
-        name
-        for name in files
-        if name.startswith(f"{TEMPLATE_FOLDER}/") or ("/" not in name and any(fnmatchcase(name, p) for p in patterns))
-    )
+    templates = [name for name in files if name.startswith(f"{TEMPLATE_FOLDER}/")]
+    top_level = [name for name in files if "/" not in name]
+    return sorted(templates + [name for name in top_level if any(fnmatchcase(name, pattern) for pattern in patterns)])
 
 
 def has_tokenizer(files: Collection[str]) -> bool:
@@ -91,7 +91,7 @@ def read_json(file: UPath) -> dict[str, Any]:
     return content
 
 
-def read_tensors(file: UPath) -> dict[str, Tensor]:
+def read_tensors(file: UPath) -> dict[str, StoredTensor]:
     """The header of a safetensors file."""
     size = int.from_bytes(read_range(file, 0, 8), "little")
     try:
@@ -99,10 +99,12 @@ def read_tensors(file: UPath) -> dict[str, Tensor]:
     except ValueError as error:
         raise damaged(file.name, "is not a safetensors file; it may be a Git LFS pointer") from error
     header.pop("__metadata__", None)
-    return {
-        name: Tensor(file, tensor["dtype"], tensor["shape"], *(8 + size + at for at in tensor["data_offsets"]))
-        for name, tensor in header.items()
-    }
+    data_start = 8 + size
+    tensors = {}
+    for name, entry in header.items():
+        start, end = entry["data_offsets"]
+        tensors[name] = StoredTensor(file, entry["dtype"], entry["shape"], data_start + start, data_start + end)
+    return tensors
 
 
 def read_range(file: UPath, start: int, end: int) -> bytes:

@@ -15,7 +15,7 @@ from finetune_trainer.base.storage.entries import local_copy
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve_mounted
 from finetune_trainer.data.sources import model_files
-from finetune_trainer.data.sources.model_files import CONFIG, MODEL_FIELD, TEMPLATE_FOLDER, WEIGHT_INDEX, Tensor
+from finetune_trainer.data.sources.model_files import CONFIG, MODEL_FIELD, TEMPLATE_FOLDER, WEIGHT_INDEX, StoredTensor
 
 _SAMPLES = 64
 _SAMPLE_BYTES = 2**16
@@ -48,19 +48,23 @@ class ModelFolder:
         return self.small_files + index + self.weight_files
 
     @cached_property
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, StoredTensor]:
         headers = (model_files.read_tensors(self.path / name) for name in self.weight_files)
         return {name: tensor for header in headers for name, tensor in header.items()}
 
     def check_weights(self) -> None:
         """An interrupted copy leaves a short file, which would otherwise show only once GPUs are held."""
+        # The last tensor of each file comes last here, and so gives that file's expected size.
         ends = {tensor.file: tensor.end for tensor in sorted(self.tensors.values(), key=lambda tensor: tensor.end)}
         for file, end in ends.items():
             if (size := file.stat().st_size) < end:
                 raise model_files.damaged(file.name, f"has {size:,} of its {end:,} bytes")
 
     def content_hash(self) -> str:
-        """Tells models apart wherever they lie, from the config and evenly spread samples of each weight file."""
+        """A hash of the config and of evenly spread samples of each weight file, which is quick even on S3.
+
+        It is stored in run.json and compared before a resume, so the method must never change.
+        """
         digest = hashlib.sha256((self.path / CONFIG).read_bytes())
         for file in (self.path / name for name in self.weight_files):
             size = file.stat().st_size

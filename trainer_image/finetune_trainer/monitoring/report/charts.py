@@ -34,36 +34,36 @@ class Chart:
 
 def line_chart(title: str, series: Sequence[Sequence[Point]], last_step: int, restarts: Sequence[int]) -> Chart | None:
     """One series of (step, value) for each run. None when all are empty."""
-    series = [_thinned(points) for points in series]
+    series = [_downsample(points) for points in series]
     values = [value for points in series for _, value in points]
     if not values:
         return None
-    levels = _round_levels(min(values), max(values))
+    ticks = _tick_values(min(values), max(values))
 
     def x(step: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * step / last_step, 1)
 
     def y(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (value - levels[0]) / (levels[-1] - levels[0]), 1)
+        return round(BOTTOM - (BOTTOM - TOP) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 1)
 
-    steps = [step for step in _round_levels(0, last_step) if step <= last_step and step == int(step)]
+    steps = [step for step in _tick_values(0, last_step) if step <= last_step and step == int(step)]
     return Chart(
         title=title,
         lines=[Line(run, [(x(s), y(v)) for s, v in points]) for run, points in enumerate(series) if points],
         x_ticks=[(x(step), f"{step:,.0f}") for step in steps],
-        y_ticks=[(y(level), f"{level:,.6g}") for level in levels],
+        y_ticks=[(y(tick), f"{tick:,.6g}") for tick in ticks],
         restarts=[x(step) for step in restarts],
     )
 
 
-def _thinned(points: Sequence[Point]) -> list[Point]:
-    """Means of neighbours, so that the page stays small for any length of run."""
+def _downsample(points: Sequence[Point]) -> list[Point]:
+    """Averages neighbouring points, so that the page stays small however long the run is."""
     size = max(1, math.ceil(len(points) / _MAX_POINTS))
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [(fmean(step for step, _ in group), fmean(value for _, value in group)) for group in groups]
 
 
-def _round_levels(low: float, high: float) -> list[float]:
+def _tick_values(low: float, high: float) -> list[float]:
     """About five round numbers that enclose the range."""
     span = max(high - low, abs(high) * 1e-3) or 1.0
     power = 10.0 ** math.floor(math.log10(span / 5))

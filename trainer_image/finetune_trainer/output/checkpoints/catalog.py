@@ -31,7 +31,7 @@ class CheckpointManifest(ApiModel):
 
 @dataclass(frozen=True, order=True)
 class Checkpoint:
-    """Ordered by attempt first: a later attempt began from the best that it could read."""
+    """Ordered by attempt before step, because a later attempt resumed from the newest one that was intact."""
 
     attempt: int
     step: int
@@ -51,7 +51,7 @@ def list_checkpoints(output: UPath) -> list[Checkpoint]:
 
 
 def read_manifest(output: UPath, checkpoint: Checkpoint) -> CheckpointManifest | None:
-    """None when it is missing or torn."""
+    """None when it is missing or was only partly written."""
     try:
         fields: Any = json.loads(read_if_present(output / checkpoint.path / MANIFEST_NAME) or b"")
     except ValueError:
@@ -79,7 +79,7 @@ def prune(attempt: OutputAttempt, keep: int, corrupt: Collection[Checkpoint]) ->
     kept = 0
     for checkpoint in list_checkpoints(attempt.output):
         if checkpoint.attempt > attempt.number:
-            return  # The successor prunes, and may be reading one of the older ones.
+            return  # A newer attempt does the pruning now, and may be resuming from one of the older ones.
         folder = attempt.output / checkpoint.path
         if kept < keep and checkpoint not in corrupt and read_manifest(attempt.output, checkpoint):
             kept += 1
@@ -89,7 +89,7 @@ def prune(attempt: OutputAttempt, keep: int, corrupt: Collection[Checkpoint]) ->
 
 
 def remove_unfinished(attempt: OutputAttempt) -> None:
-    """What a save that was cut short has left. On a full disk, this gives the room back."""
+    """Remove what an interrupted save of this attempt left behind. On a full disk, this frees the space again."""
     for checkpoint in list_checkpoints(attempt.output):
         if checkpoint.attempt == attempt.number and not read_manifest(attempt.output, checkpoint):
             remove_folder(attempt.output / checkpoint.path)

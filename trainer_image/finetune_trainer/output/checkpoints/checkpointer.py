@@ -18,7 +18,7 @@ from finetune_trainer.output.checkpoints import catalog
 from finetune_trainer.output.checkpoints.catalog import Checkpoint, CheckpointManifest
 from finetune_trainer.output.checkpoints.shards import read_shards, stored_names, write_shards
 from finetune_trainer.output.checkpoints.state import TrainingState
-from finetune_trainer.output.files import matches, write_durably
+from finetune_trainer.output.files import matches_digest, write_durably
 from finetune_trainer.output.metrics import METRICS_NAME, StepMetrics, parse_metrics
 
 log = logging.getLogger(__name__)
@@ -129,7 +129,7 @@ class Checkpointer:
             problem = "it was never finished"
         else:
             share = sorted(manifest.files.items())[peers.rank :: peers.size]
-            damaged = [name for name, digest in share if not matches(output / checkpoint.path / name, digest)]
+            damaged = [name for name, digest in share if not matches_digest(output / checkpoint.path / name, digest)]
             damaged = [name for of_rank in peers.all_gather(damaged) for name in of_rank]
             if not damaged:
                 return manifest

@@ -20,7 +20,7 @@ FilePath = str | os.PathLike[str]
 
 
 class _FolderFileSystem(FileSystem):
-    """Takes only the last part of each path, because a checkpoint is one flat folder."""
+    """Sends torch's file operations to one folder. A checkpoint has no subfolders, so only file names matter."""
 
     def __init__(self, folder: UPath) -> None:
         self._folder = folder
@@ -49,15 +49,16 @@ class _FolderFileSystem(FileSystem):
         """Folders are made as files are opened."""
 
     def exists(self, path: FilePath) -> bool:
-        """Each save has a new folder."""
+        """Each save has a new folder, so there is never a file to overwrite."""
         return False
 
 
 def write_shards(folder: UPath, tensors: dict[str, Tensor], group: dist.ProcessGroup) -> dict[str, Digest]:
     """Collective. Returns the files that this rank wrote."""
     writer = FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
-    writer.fs = files = _FolderFileSystem(folder)
-    with _first_cause():
+    files = _FolderFileSystem(folder)
+    writer.fs = files
+    with _unwrapped_errors():
         save(tensors, storage_writer=writer, process_group=group)
     return files.written
 
@@ -68,7 +69,7 @@ def stored_names(folder: UPath) -> set[str]:
 
 def read_shards(folder: UPath, tensors: dict[str, Tensor], group: dist.ProcessGroup) -> None:
     """Collective. Fills the tensors in place, however they were sharded when they were written."""
-    with _first_cause():
+    with _unwrapped_errors():
         load(tensors, storage_reader=_reader(folder), process_group=group)
 
 
@@ -79,8 +80,8 @@ def _reader(folder: UPath) -> FileSystemReader:
 
 
 @contextmanager
-def _first_cause() -> Iterator[None]:
-    """CheckpointException is not an Exception, and hides what went wrong on each rank."""
+def _unwrapped_errors() -> Iterator[None]:
+    """Raises the lowest rank's own error. torch wraps it in CheckpointException, which is not even an Exception."""
     try:
         yield
     except CheckpointException as wrapper:

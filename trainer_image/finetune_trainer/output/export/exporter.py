@@ -11,6 +11,7 @@ from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.export import settings
 from finetune_trainer.output.export.folder import ExportFolder
+from finetune_trainer.output.export.lora import Merger, write_adapter
 from finetune_trainer.output.export.weights import without_ties, write_weights
 from finetune_trainer.output.files import Digest
 from finetune_trainer.output.tensors import gathered, named_tensors
@@ -27,7 +28,7 @@ def export(
     writer: tuple[OutputAttempt, Card] | None,
     on_progress: Callable[[], None],
 ) -> dict[str, Digest]:
-    """Collective. One rank is the writer, and gets the list of files."""
+    """Collective. Only the rank that passes `writer` writes, and only it gets the files' digests back."""
     base = model.get_base_model() if spec.lora else model
 
     def new_folder(name: str, *, adapter: bool) -> ExportFolder | None:
@@ -53,13 +54,16 @@ def export(
         return folder
 
     if spec.lora:
-        from finetune_trainer.output.export.lora import Merger, write_adapter  # peft takes a second to import.
-
         folders = [new_folder("model", adapter=True)]
         write_adapter(folders[0], model, spec.model.uri.removeprefix("hf://"), prepared.model_commit)
         if spec.output.merged:
             merger = Merger(model)
+            # merged/ is published first, so that it is there whenever model/ is.
             folders.insert(0, whole_model("merged", merger.base_tensors(), merger.gather))
     else:
         folders = [whole_model("model", named_tensors(model), gathered)]
-    return {name: digest for folder in folders if folder for name, digest in folder.publish().items()}
+    files: dict[str, Digest] = {}
+    for folder in folders:
+        if folder:
+            files |= folder.publish()
+    return files

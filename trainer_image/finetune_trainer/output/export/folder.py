@@ -8,7 +8,7 @@ from finetune_trainer.base.storage.locations import is_local
 from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.files import Digest, list_names, make_folder, remove_folder, write_durably
 
-_LOADED_FIRST = ("config.json", "adapter_config.json")
+_CONFIG_FILES = ("config.json", "adapter_config.json")
 """No library loads a folder without one of these. An object store cannot rename a folder, so they arrive last."""
 
 
@@ -34,26 +34,27 @@ class ExportFolder:
                 self.write(name.as_posix(), path.read_bytes())
 
     def publish(self) -> dict[str, Digest]:
-        """Returns its files by their paths in the output."""
-        self._withdraw_earlier()
+        """Moves the folder into the output. Returns each file's digest, by its path there."""
+        self._remove_earlier_export()
         if is_local(self._target):
             self._attempt.promote(self._staged, self._target)
         else:
-            for name in sorted(self._files, key=lambda name: name in _LOADED_FIRST):
+            for name in sorted(self._files, key=lambda name: name in _CONFIG_FILES):
                 self._attempt.promote(self._staged / name, self._target / name)
         return {f"{self._target.name}/{name}": digest for name, digest in sorted(self._files.items())}
 
-    def _withdraw_earlier(self) -> None:
+    def _remove_earlier_export(self) -> None:
         """An attempt that was killed before it committed may have left its export."""
         if not list_names(self._target):
             return
         if is_local(self._target):
-            withdrawn = self._attempt.staging / "withdrawn" / self._target.name
-            make_folder(withdrawn.parent)
-            self._attempt.promote(self._target, withdrawn)
-            remove_folder(withdrawn)
+            # It is moved away first, so that nobody sees it half deleted.
+            discarded = self._attempt.staging / "discarded" / self._target.name
+            make_folder(discarded.parent)
+            self._attempt.promote(self._target, discarded)
+            remove_folder(discarded)
         else:
             self._attempt.ensure_current()
-            for name in _LOADED_FIRST:
+            for name in _CONFIG_FILES:
                 (self._target / name).unlink(missing_ok=True)
             remove_folder(self._target)

@@ -29,8 +29,11 @@ def write_adapter(folder: ExportFolder | None, model: PeftModel, base_name: str,
         return
     folder.write("adapter_model.safetensors", save(whole, metadata={"format": "pt"}))
     config = copy.deepcopy(model.peft_config[_ADAPTER])
-    config.base_model_name_or_path, config.revision, config.inference_mode = base_name, base_commit, True
+    config.base_model_name_or_path = base_name
+    config.revision = base_commit
+    config.inference_mode = True
     base = plain_class(model.get_base_model())
+    # Without a task type, AutoPeftModel finds the base model's class through this mapping.
     mapping = None if config.task_type else {"base_model_class": base.__name__, "parent_library": base.__module__}
     with tempfile.TemporaryDirectory() as scratch:
         config.save_pretrained(scratch, auto_mapping_dict=mapping)
@@ -49,6 +52,7 @@ class Merger:
                 self._layers[id(weight)].append(layer)
 
     def base_tensors(self) -> dict[str, Tensor]:
+        """The base model's tensors, under the names that they had before PEFT wrapped their layers."""
         return {
             name.replace(".token_adapter.", ".").replace(".base_layer", ""): tensor
             for name, tensor in named_tensors(self._base).items()

@@ -21,9 +21,10 @@ def source_config(model: PreTrainedModel, prepared: Prepared) -> PretrainedConfi
 
 def export_dtype(config: PretrainedConfig, precision: Precision) -> torch.dtype:
     """The source's type, unless the run computed in fp32: rounding would then lose updates that it relied on."""
-    halved = precision != "fp32" and config.dtype in (torch.bfloat16, torch.float16)
-    dtype: torch.dtype = config.dtype if halved else torch.float32
-    return dtype
+    source_dtype: torch.dtype = config.dtype
+    if precision != "fp32" and source_dtype in (torch.bfloat16, torch.float16):
+        return source_dtype
+    return torch.float32
 
 
 def write_config(folder: ExportFolder, model: PreTrainedModel, prepared: Prepared, dtype: torch.dtype) -> None:
@@ -47,11 +48,11 @@ def write_generation_config(folder: ExportFolder, model: PreTrainedModel, prepar
     if not model.can_generate():
         return
     path = prepared.model_dir / _GENERATION
-    # As JSON, because GenerationConfig refuses to save settings that many published models have.
+    # It is handled as JSON, because GenerationConfig refuses to save settings that many published models have.
     settings: dict[str, Any] = (
         json.loads(path.read_bytes()) if path.exists() else model.generation_config.to_diff_dict()
     )
     if stops := prepared.stop_token_ids + stop_token_ids(settings):
         settings["eos_token_id"] = list(dict.fromkeys(stops))
-    settings.pop("_from_model_config", None)  # It lets transformers rebuild the settings from config.json.
+    settings.pop("_from_model_config", None)  # With it, transformers would rebuild the settings from config.json.
     folder.write_json(_GENERATION, settings)

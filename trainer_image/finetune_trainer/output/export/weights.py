@@ -17,12 +17,12 @@ SHARD_BYTES = 2 * 10**9
 
 def without_ties(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """One name for each tensor: the one from which transformers ties the others."""
-    followers = getattr(model, "all_tied_weights_keys", None) or {}
-    owners: dict[int, str] = {}
-    for name in sorted(tensors, key=lambda name: name in followers):
-        owners.setdefault(id(tensors[name]), name)
+    tied = getattr(model, "all_tied_weights_keys", None) or {}
+    kept_names: dict[int, str] = {}
+    for name in sorted(tensors, key=lambda name: name in tied):
+        kept_names.setdefault(id(tensors[name]), name)
     ignored = model._keys_to_ignore_on_save or ()
-    return {name: tensor for name, tensor in tensors.items() if owners[id(tensor)] == name and name not in ignored}
+    return {name: tensor for name, tensor in tensors.items() if kept_names[id(tensor)] == name and name not in ignored}
 
 
 def write_weights(
@@ -37,14 +37,14 @@ def write_weights(
     weight_map: dict[str, str] = {}
     total_size = 0
     for number, names in enumerate(shards, start=1):
-        held = {}
+        on_host = {}
         for name in names:
             whole = gather(tensors[name])
             if folder:
-                held[name] = whole.to("cpu", _stored_dtype(model, name, tensors[name], dtype))
+                on_host[name] = whole.to("cpu", _stored_dtype(model, name, tensors[name], dtype))
         if folder:
-            # Files name and shape some tensors differently from modules: Mixtral's experts, for one.
-            stored = {name: tensor.contiguous() for name, tensor in revert_weight_conversion(model, held).items()}
+            # Some tensors have other names and shapes in the files than in the model, such as Mixtral's experts.
+            stored = {name: tensor.contiguous() for name, tensor in revert_weight_conversion(model, on_host).items()}
             file = "model.safetensors" if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
             folder.write(file, save(stored, metadata={"format": "pt"}))
             weight_map |= dict.fromkeys(stored, file)
@@ -61,14 +61,14 @@ def _split(tensors: dict[str, Tensor], dtype: torch.dtype) -> list[list[str]]:
         block = BLOCK.match(name)
         blocks.setdefault(block[0] if block else name.rpartition(".")[0], []).append(name)
     shards: list[list[str]] = []
-    room = 0
+    bytes_left = 0
     for names in blocks.values():
         size = sum(tensors[name].numel() for name in names) * dtype.itemsize
-        if not shards or size > room:
+        if not shards or size > bytes_left:
             shards.append([])
-            room = SHARD_BYTES
+            bytes_left = SHARD_BYTES
         shards[-1] += names
-        room -= size
+        bytes_left -= size
     return shards
 
 
