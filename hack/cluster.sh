@@ -96,7 +96,7 @@ signal() {
   # shellcheck disable=SC2016  # expanded by the inner shell
   driver_on_node "$1" bash -c '
     pids=$(grep -lsF "$0" /proc/[0-9]*/cgroup | cut -d/ -f3)
-    [[ -z $pids ]] || kill -s "$1" $pids' "$2" "$3"
+    [[ -z $pids ]] || kill -s "$1" $pids' "${2:?name a container}" "${3:?name a signal}"
 }
 
 run() {

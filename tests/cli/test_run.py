@@ -112,7 +112,8 @@ def attempts(monkeypatch):
         attempts.plans.append(assignment.plan)
         if failure := next(attempts.failures, None):
             return failure
-        return real_stage(assignment.model_copy(update={"train_on_cpu": True}), node)
+        on_cpu = assignment.plan.model_copy(update={"vendor": "cpu", "architecture": "cpu"})
+        return real_stage(assignment.model_copy(update={"plan": on_cpu}), node)
 
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(stages, "train_stage", train_stage)
@@ -127,7 +128,10 @@ LARGE_STEPS = {"tokensPerStep": 100_000, "batchSize": None}
 
 def test_a_run_goes_on_in_fp32_after_an_overflow_and_with_a_leaner_plan_after_an_oom(tmp_path, attempts):
     job = TinyJob.create(tmp_path, training=LARGE_STEPS)
-    attempts.failures = iter((OVERFLOW, OUT_OF_MEMORY))
+    weights = load_file(job.base / "model.safetensors")
+    weights["model.layers.0.mlp.down_proj.weight"] *= 1e9
+    save_file(weights, job.base / "model.safetensors")
+    attempts.failures = iter((None, OUT_OF_MEMORY))  # The first attempt really trains in fp16, and overflows.
     code, _, error = finetune("run", "-f", job.manifest)
 
     assert (code, [plan.precision for plan in attempts.plans]) == (0, ["fp16", "fp32", "fp32"]), error
