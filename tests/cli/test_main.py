@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import socket
 import subprocess
 import sys
 from datetime import datetime
@@ -53,6 +54,20 @@ def test_a_broken_kubeconfig_is_a_message(tmp_path, content):
     result = finetune("watch", "job", "--kubeconfig", tmp_path / "config")
     assert result.code == 2
     assert "cannot use the kubeconfig" in result.err
+
+
+def test_an_api_server_that_does_not_answer_exits_1(tmp_path):
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        server = f"http://127.0.0.1:{unanswered.getsockname()[1]}"
+        context = {"name": "test", "context": {"cluster": "test"}}
+        clusters = [{"name": "test", "cluster": {"server": server}}]
+        (tmp_path / "config").write_text(
+            json.dumps({"current-context": "test", "contexts": [context], "clusters": clusters})
+        )
+        result = finetune("suspend", "job", "--kubeconfig", tmp_path / "config")
+
+    assert (result.code, result.err.startswith(f"error: cannot reach {server}: ")) == (1, True)
 
 
 @pytest.mark.parametrize(
