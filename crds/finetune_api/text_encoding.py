@@ -20,7 +20,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_NON_ASCII_RUN = re.compile(rb"[\x80-\xff]+")
+_ASCII_RUN = re.compile(rb"[\x00-\x7f]+")
 
 
 def detect_encoding(stream: IO[bytes]) -> str | None:
@@ -42,14 +42,11 @@ def detect_encoding(stream: IO[bytes]) -> str | None:
 
 def _non_ascii_runs(stream: IO[bytes]) -> list[bytes]:
     """A file's only accent may be in its last line, so this reads on until it has enough to judge by."""
-    runs: list[bytes] = []
-    size = 0
-    while size < _ENOUGH_BYTES and (chunk := stream.read(_CHUNK_BYTES) + stream.readline(_CHUNK_BYTES)):
-        if not chunk.isascii():
-            found = _NON_ASCII_RUN.findall(chunk)
-            runs += found
-            size += sum(map(len, found))
-    return runs
+    # Each stretch of ASCII becomes one space. A character that lies across two chunks stays in one piece.
+    sample = b""
+    while len(sample) - sample.count(b" ") < _ENOUGH_BYTES and (chunk := stream.read(_CHUNK_BYTES)):
+        sample += b" " if chunk.isascii() else _ASCII_RUN.sub(b" ", chunk)
+    return sample.split(b" ")
 
 
 def _utf8_or_windows_1252(runs: list[bytes]) -> str | None:

@@ -110,6 +110,12 @@ def test_a_short_text_and_a_late_accent_are_read_right(read, text, encoding):
     assert "".join(row["text"] for row in read("a.txt", f"{text}\n".encode(encoding))) == text
 
 
+def test_a_files_only_accent_may_lie_across_two_reads(read):
+    text = "x" * (2**20 - 1) + "é"
+
+    assert read("a.txt", text) == [{"text": text}]
+
+
 def test_dates_in_a_parquet_tool_call_become_text(read):
     def rows(day):
         return [{"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"day": day}}]}]}]

@@ -14,7 +14,7 @@ from finetune_trainer.base.storage.locations import resolve_mounted
 from finetune_trainer.output import ownership
 from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.checkpoints import catalog
-from finetune_trainer.output.checkpoints.catalog import Checkpoint, Manifest
+from finetune_trainer.output.checkpoints.catalog import Checkpoint, CheckpointManifest
 from finetune_trainer.output.export.folder import ExportFolder
 from finetune_trainer.output.files import list_names, write_durably
 from finetune_trainer.output.metrics import MetricsFile, parse_metrics
@@ -149,7 +149,7 @@ def test_a_superseded_attempts_steps_stay_out_of_the_metrics(output):
 def commit(attempt, step):
     checkpoint = Checkpoint(attempt.number, step)
     files = {"shard": write_durably(attempt.output / checkpoint.path / "shard", b"x")}
-    catalog.commit(attempt, checkpoint, Manifest(step=step, scaler={}, files=files))
+    catalog.commit(attempt, checkpoint, CheckpointManifest(step=step, scaler={}, files=files))
     return checkpoint
 
 

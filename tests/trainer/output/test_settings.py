@@ -41,7 +41,7 @@ def stored(folder, spec):
 
 
 def keys(spec):
-    no_files = SimpleNamespace(train=[], eval=[], remarks=[], small_files=[])
+    no_files = SimpleNamespace(train=[], eval=[], file_warnings=[], small_files=[])
     record = preparation_path(Assignment(name="job", owner="uid", spec=spec))
     return record.stem, _examples_key(no_files, no_files, spec)
 

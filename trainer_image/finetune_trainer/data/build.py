@@ -15,7 +15,7 @@ from finetune_trainer.data.chat.template import MARK
 from finetune_trainer.data.dataset import EVAL_URI_FIELD, URI_FIELD, Dataset, has_chats
 from finetune_trainer.data.encoder import RowEncoder
 from finetune_trainer.data.examples import save_split
-from finetune_trainer.data.record import RECORD_FILE, TOKENIZER_FOLDER, DataRecord
+from finetune_trainer.data.prepared import RECORD_FILE, TOKENIZER_FOLDER, DataRecord
 from finetune_trainer.data.shapes.chats import Chat
 from finetune_trainer.data.sources.dataset import DataFile
 from finetune_trainer.data.sources.model_config import ModelConfig
@@ -33,14 +33,16 @@ def build_examples(
     dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec, head: Head, folder: Path
 ) -> tuple[DataRecord, Tokenizer | None]:
     dataset.check_first_rows()
-    remarks = list(dataset.remarks)
+    file_warnings = list(dataset.file_warnings)
     if "text" in dataset.shapes and has_chats(dataset.shapes):
-        remarks.append("some files are plain text, which is trained beside the chats; a glob would leave them out")
-    encoder = _encoder(dataset, model, spec, head, remarks)
+        file_warnings.append(
+            "some files are plain text, which is trained beside the chats; a glob would leave them out"
+        )
+    encoder = _encoder(dataset, model, spec, head, file_warnings)
     store = TokenStore(folder, spec.dataset.max_bad_rows)
 
     def add(files: list[DataFile], field: str) -> None:
-        batches = (batch for file in files for batch in dataset.scanner.batches(file, remarks.append))
+        batches = (batch for file in files for batch in dataset.scanner.batches(file, file_warnings.append))
         with closing(map_in_order(encoder.encode, batches)) as encoded:
             store.add(encoded, field)
 
@@ -62,7 +64,7 @@ def build_examples(
     save_split(folder, "eval", starts[held_out], lengths[held_out])
     train = summaries[~held_out]
     example_lengths = lengths.sum(axis=1)
-    warnings = [*store.warnings(), *dict.fromkeys(remarks)]
+    warnings = [*store.warnings(), *dict.fromkeys(file_warnings)]
     record = DataRecord(
         facts=DataFacts(
             format="+".join(dataset.shapes),
@@ -88,7 +90,9 @@ def build_examples(
     return record, encoder.tokenizer
 
 
-def _encoder(dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec, head: Head, remarks: list[str]) -> RowEncoder:
+def _encoder(
+    dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec, head: Head, file_warnings: list[str]
+) -> RowEncoder:
     folder = model.local(weights=False)
     config = ModelConfig(UPath(folder))
     check_trainable(config, head, trust_code=spec.model.trust_remote_code)
@@ -97,11 +101,11 @@ def _encoder(dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec, head: 
         raise unsupported("it has no tokenizer; save one into its folder, or give rows of input_ids")
     if tokenizer and has_chats(dataset.shapes) and not tokenizer.stock.chat_template:
         tokenizer.use_default_template()
-        remarks.append("the model has no chat template, so a plain one is used and exported with it")
+        file_warnings.append("the model has no chat template, so a plain one is used and exported with it")
     max_length = spec.training.resolved(lora=False, context_length=config.context_length).max_length
     assert max_length is not None
     if config.context_length and max_length > config.context_length:
-        remarks.append(
+        file_warnings.append(
             f"maxLength is {max_length:,}, beyond the {config.context_length:,} that the model was built for"
         )
     vocabulary_size = config.vocabulary_size or _ANY_TOKEN

@@ -18,7 +18,7 @@ class Dataset:
     eval: list[DataFile]
     scanner: Scanner
     encoder: type[RowEncoder]
-    remarks: list[str]
+    file_warnings: list[str]
     """Warnings about the choice of files."""
 
     @cached_property
@@ -38,10 +38,10 @@ def has_chats(shapes: Collection[str]) -> bool:
 def find_dataset(assignment: Assignment, encoder: type[RowEncoder]) -> Dataset:
     """Finds the files, and reads no rows."""
     spec = assignment.spec.dataset
-    remarks: list[str] = []
-    train = find_data_files(spec.uri, URI_FIELD, assignment, remarks.append)
-    held_out = find_data_files(spec.eval_uri, EVAL_URI_FIELD, assignment, remarks.append) if spec.eval_uri else []
+    file_warnings: list[str] = []
+    train = find_data_files(spec.uri, URI_FIELD, assignment, file_warnings.append)
+    held_out = find_data_files(spec.eval_uri, EVAL_URI_FIELD, assignment, file_warnings.append) if spec.eval_uri else []
     trained = {file.path for file in train}
     if both := [file.name for file in held_out if file.path in trained]:
-        remarks.append(f"{both[0]} is in uri and in evalUri, so its loss is not held out; leave it out of uri")
-    return Dataset(train, held_out, Scanner(spec.columns, text_by_line=encoder.text_by_line), encoder, remarks)
+        file_warnings.append(f"{both[0]} is in uri and in evalUri, so its loss is not held out; leave it out of uri")
+    return Dataset(train, held_out, Scanner(spec.columns, text_by_line=encoder.text_by_line), encoder, file_warnings)

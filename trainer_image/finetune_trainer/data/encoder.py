@@ -12,19 +12,19 @@ from finetune_trainer.data.chat.spans import render_chat
 from finetune_trainer.data.chat.template import ChatTemplate
 from finetune_trainer.data.chat.token_spans import encode_with_spans
 from finetune_trainer.data.examples import IGNORED, STORED, Example, TokenSequence
-from finetune_trainer.data.notes import Note, Notes
 from finetune_trainer.data.readers.rows import BadRow, Row
-from finetune_trainer.data.scan import Batch
+from finetune_trainer.data.row_warnings import RowWarning, RowWarnings
+from finetune_trainer.data.scan import RowBatch
 from finetune_trainer.data.shapes.chats import Chat
-from finetune_trainer.data.shapes.detect import Shape, refuse_other_tasks
-from finetune_trainer.data.shapes.fields import Fields, Refused, as_text, fields_of
+from finetune_trainer.data.shapes.detect import RowShape, refuse_other_tasks
+from finetune_trainer.data.shapes.fields import RowFields, UnsupportedData, as_text, fields_of
 from finetune_trainer.data.sources.model_files import unsupported
 from finetune_trainer.data.tokenizer import Tokenizer
 
 SUMMARY = np.dtype([("trained", "<i4"), ("truncated", "?"), ("opens_group", "?")])
 """One for each example. Examples of one chat form a group, which is held out whole or not at all."""
 
-_EXPLAIN_A_DROP = {Note.ANSWER_CUT_OFF, Note.EMPTY_ANSWER, Note.TOOL_CALLS_LOST}
+_EXPLAIN_A_DROP = {RowWarning.ANSWER_CUT_OFF, RowWarning.EMPTY_ANSWER, RowWarning.TOOL_CALLS_LOST}
 
 
 @dataclass
@@ -37,7 +37,7 @@ class EncodedBatch:
     summaries: list[tuple[int, bool, bool]] = field(default_factory=list)
     bad_rows: list[tuple[str, str]] = field(default_factory=list)
     """The place of each row that could not be read, and its problem."""
-    notes: Notes = field(default_factory=Notes)
+    notes: RowWarnings = field(default_factory=RowWarnings)
     stop_token_ids: set[int] = field(default_factory=set)
 
 
@@ -45,11 +45,11 @@ class EncodedBatch:
 class ParsedRow:
     """One row on its way through an encoder, which adds to `notes` and `stop_token_ids`."""
 
-    fields: Fields
-    shape: Shape
+    fields: RowFields
+    shape: RowShape
     continues: bool
     """Whether this is a piece of a long text that goes on in the next row."""
-    notes: set[Note] = field(default_factory=set)
+    notes: set[RowWarning] = field(default_factory=set)
     stop_token_ids: set[int] = field(default_factory=set)
 
 
@@ -70,13 +70,13 @@ class RowEncoder(ABC):
 
     @abstractmethod
     def examples(self, row: ParsedRow) -> list[Example]:
-        """Raises BadRow for a row that may be skipped, and Refused for one that must fail the job."""
+        """Raises BadRow for a row that may be skipped, and UnsupportedData for one that must fail the job."""
 
     @classmethod  # noqa: B027
     def check_shapes(cls, shapes: Collection[str]) -> None:
         """Raises JobError for row shapes that the objective cannot train on. By default it takes all."""
 
-    def encode(self, batch: Batch) -> EncodedBatch:
+    def encode(self, batch: RowBatch) -> EncodedBatch:
         result = EncodedBatch()
         for row in batch.rows:
             if not row.continues:
@@ -86,7 +86,7 @@ class RowEncoder(ABC):
                 self._encode_row(row, batch, result)
             except BadRow as error:
                 result.bad_rows.append((batch.place(row), str(error)))
-            except Refused as error:
+            except UnsupportedData as error:
                 raise batch.refusal(row, str(error)) from error
             if len(result.summaries) == examples_before:
                 result.dropped += 1
@@ -128,7 +128,7 @@ class RowEncoder(ABC):
         row.stop_token_ids.update(self.tokenizer.added[token] for token in rendered.end_tokens)
         return sequences
 
-    def _encode_row(self, row: Row, batch: Batch, result: EncodedBatch) -> None:
+    def _encode_row(self, row: Row, batch: RowBatch, result: EncodedBatch) -> None:
         parsed = ParsedRow(fields_of(row), batch.shape, row.continues)
         if not self.columns_given:
             refuse_other_tasks(parsed.fields)
@@ -139,18 +139,18 @@ class RowEncoder(ABC):
             if self._store(example, result, parsed.notes, opens_group=opens_group):
                 kept += 1
         if not kept and not parsed.notes & _EXPLAIN_A_DROP:
-            parsed.notes.add(Note.NOTHING_TO_TRAIN)
+            parsed.notes.add(RowWarning.NOTHING_TO_TRAIN)
         for note in parsed.notes:
             result.notes.add(note, batch.place(row))
         result.stop_token_ids |= parsed.stop_token_ids
 
-    def _store(self, example: Example, result: EncodedBatch, notes: set[Note], *, opens_group: bool) -> bool:
+    def _store(self, example: Example, result: EncodedBatch, notes: set[RowWarning], *, opens_group: bool) -> bool:
         """Cuts each sequence at `max_length`. Returns False, and stores nothing, if one then has nothing to train."""
         cut = [TokenSequence(ids[: self.max_length], labels[: self.max_length]) for ids, labels in example]
         trained = [int(np.count_nonzero(labels[self.first_predicted :] != IGNORED)) for _, labels in cut]
         truncated = any(len(ids) > self.max_length for ids, _ in example)
         if truncated:
-            notes.add(Note.TRUNCATED if all(trained) else Note.ANSWER_CUT_OFF)
+            notes.add(RowWarning.TRUNCATED if all(trained) else RowWarning.ANSWER_CUT_OFF)
         if not all(trained):
             return False
         for ids, labels in cut:
@@ -162,7 +162,7 @@ class RowEncoder(ABC):
 
     def _note_unknown(self, ids: list[int], row: ParsedRow) -> None:
         if self._unknown_id is not None and self._unknown_id in ids:
-            row.notes.add(Note.UNKNOWN_TOKENS)
+            row.notes.add(RowWarning.UNKNOWN_TOKENS)
 
     @cached_property
     def _unknown_id(self) -> int | None:

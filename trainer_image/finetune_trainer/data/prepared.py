@@ -1,4 +1,4 @@
-"""What `prepare` left in the output's .work folder, opened for training."""
+"""The records that `prepare` leaves in the output's .work folder, and opening them for training."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,16 +9,18 @@ from upath import UPath
 from finetune_api.assignment import Assignment
 from finetune_api.base import ApiModel
 from finetune_api.errors import JobError
-from finetune_api.facts import Facts
+from finetune_api.facts import DataFacts, Facts
 from finetune_api.reasons import Reason
 from finetune_api.spec.fields import Affects, non_default_settings
 from finetune_trainer.base.storage.entries import content_key, local_copy
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve, work_folder
 from finetune_trainer.data.examples import Examples
-from finetune_trainer.data.record import RECORD_FILE, TOKENIZER_FOLDER, DataRecord
 from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
 
+RECORD_FILE = "examples.json"
+TOKENIZER_FOLDER = "tokenizer"
+FORMAT_VERSION: Literal[1] = 1
 _FIRST_KEY = {
     "model": ("uri", "revision", "trustRemoteCode", "cacheUri", "chatTemplate"),
     "dataset": ("uri", "columns", "evalFraction", "evalUri", "maxBadRows"),
@@ -26,6 +28,20 @@ _FIRST_KEY = {
     "training": ("objective", "maxLength", "seed"),
 }
 """The settings that version 0.1.0 hashed into the name of a preparation record. Never add to these."""
+
+
+class DataRecord(ApiModel):
+    """examples.json, which is stored with a set of tokenized examples."""
+
+    format_version: Literal[1] = FORMAT_VERSION
+    facts: DataFacts
+    data_hash: str
+    warnings: list[str]
+    """All warnings in full. `facts` holds only the first few, shortened."""
+    stop_token_ids: list[int]
+    """The tokens that end the trained turns."""
+    template_token_ids: list[int]
+    """The added tokens that the chat template writes."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +68,7 @@ class PreparationResult(ApiModel):
     format_version: Literal[1] = 1
     examples: str
     downloaded_model: str | None
-    """Where a hub model lies, as the pods of the job see it."""
+    """The folder into which a hub model was downloaded, as the job's pods see it."""
     new_token_ids: list[int]
     facts: Facts
     data_hash: str
@@ -94,30 +110,30 @@ def read_preparation(assignment: Assignment) -> PreparationResult:
         return PreparationResult.model_validate_json(path.read_bytes())
 
 
-def model_folder(assignment: Assignment, receipt: PreparationResult) -> ModelFolder:
+def model_folder(assignment: Assignment, preparation: PreparationResult) -> ModelFolder:
     spec = assignment.spec.model
-    if receipt.downloaded_model:
-        return ModelFolder(resolve(receipt.downloaded_model, assignment), spec.trust_remote_code)
+    if preparation.downloaded_model:
+        return ModelFolder(resolve(preparation.downloaded_model, assignment), spec.trust_remote_code)
     return stored_model(spec, assignment.claims)
 
 
 def open_prepared(assignment: Assignment) -> Prepared:
     """Files on S3 are copied to this machine, once for all its ranks."""
-    receipt = read_preparation(assignment)
+    preparation = read_preparation(assignment)
     with named_storage_errors("spec.output.uri"):
-        folder = local_copy(work_folder(assignment) / "examples" / receipt.examples)
+        folder = local_copy(work_folder(assignment) / "examples" / preparation.examples)
     with named_storage_errors("spec.model.uri"):
-        model_dir = model_folder(assignment, receipt).local(weights=True)
+        model_dir = model_folder(assignment, preparation).local(weights=True)
     record = DataRecord.model_validate_json((folder / RECORD_FILE).read_bytes())
     return Prepared(
         model_dir=model_dir,
         tokenizer_dir=folder / TOKENIZER_FOLDER if (folder / TOKENIZER_FOLDER).is_dir() else None,
         stop_token_ids=record.stop_token_ids,
-        new_token_ids=receipt.new_token_ids,
-        facts=receipt.facts,
-        data_hash=receipt.data_hash,
-        model_hash=receipt.model_hash,
-        model_commit=receipt.facts.model.commit,
+        new_token_ids=preparation.new_token_ids,
+        facts=preparation.facts,
+        data_hash=preparation.data_hash,
+        model_hash=preparation.model_hash,
+        model_commit=preparation.facts.model.commit,
         train=Examples.open(folder, "train", record.facts.examples),
         eval=Examples.open(folder, "eval", record.facts.eval_examples) if record.facts.eval_examples else None,
     )

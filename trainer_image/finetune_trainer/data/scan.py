@@ -10,8 +10,8 @@ from finetune_api.spec.sources import Columns
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.readers.formats import format_of, read_rows
 from finetune_trainer.data.readers.rows import BadFile, BadRow, FileWarning, Row, normal_name
-from finetune_trainer.data.shapes.detect import Shape, detect_shape, mapped_shape, refuse_other_tasks
-from finetune_trainer.data.shapes.fields import Refused, fields_of
+from finetune_trainer.data.shapes.detect import RowShape, detect_shape, mapped_shape, refuse_other_tasks
+from finetune_trainer.data.shapes.fields import UnsupportedData, fields_of
 from finetune_trainer.data.sources.dataset import DataFile
 
 _BATCH_ROWS = 500
@@ -23,10 +23,10 @@ _METADATA_COLUMNS = frozenset({"id", "idx", "index", "uuid", "source", "unnamed:
 
 
 @dataclass(frozen=True)
-class Batch:
+class RowBatch:
     file: str
     field: str
-    shape: Shape
+    shape: RowShape
     rows: list[Row]
 
     def place(self, row: Row) -> str:
@@ -41,11 +41,11 @@ class Scanner:
     columns: Columns | None
     text_by_line: bool
 
-    def batches(self, file: DataFile, warn: Callable[[str], object]) -> Iterator[Batch]:
+    def batches(self, file: DataFile, warn: Callable[[str], object]) -> Iterator[RowBatch]:
         shape = None
         for rows in _grouped(self._rows(file, warn)):
             shape = shape or self._find_shape(file, rows[:_ROWS_TO_FIND_A_SHAPE], warn)
-            yield Batch(file.name, file.field, shape, rows)
+            yield RowBatch(file.name, file.field, shape, rows)
         if shape is None:
             warn(f"{file.name}: it has no rows")
 
@@ -63,7 +63,7 @@ class Scanner:
         except BadFile as error:
             raise JobError(Reason.DATASET_INVALID, f"{_place(file.name, error.line)}: {error}", file.field) from error
 
-    def _find_shape(self, file: DataFile, rows: list[Row], warn: Callable[[str], object]) -> Shape:
+    def _find_shape(self, file: DataFile, rows: list[Row], warn: Callable[[str], object]) -> RowShape:
         """Uses the fields of all these rows, so that a field that the first row lacks does not mislead."""
         names: dict[str, None] = {}
         problem = None
@@ -75,7 +75,7 @@ class Scanner:
                 names |= dict.fromkeys(fields)
             except BadRow as error:
                 problem = problem or f"{_place(file.name, row.line)}: {error}"
-            except Refused as error:
+            except UnsupportedData as error:
                 raise JobError(Reason.DATASET_INVALID, f"{file.name}: {error}", file.field) from error
         if problem and not names:
             raise JobError(Reason.DATASET_INVALID, problem, file.field)

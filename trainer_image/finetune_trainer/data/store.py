@@ -13,7 +13,7 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.data.encoder import SUMMARY, EncodedBatch
 from finetune_trainer.data.examples import IDS_FILE, LABELS_FILE, STORED, Tokens
-from finetune_trainer.data.notes import Notes, about_rows
+from finetune_trainer.data.row_warnings import RowWarnings, about_rows
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class TokenStore:
         self._sequence_lengths = [np.empty(0, STORED)]
         self._ids_hash, self._labels_hash = hashlib.sha256(), hashlib.sha256()
         self._first_bad_row = ("", "")
-        self._notes = Notes()
+        self._notes = RowWarnings()
         self.rows = 0
         self.dropped = 0
         self.bad_rows = 0

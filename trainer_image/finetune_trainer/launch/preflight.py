@@ -1,6 +1,6 @@
-"""The start-up check of the route, ahead of time, so that what a spec insists on is refused before a GPU is held.
+"""Runs the start-up check of packing and context parallelism in the prepare pod, on a miniature of the model.
 
-The ranks are processes of their own, because preparation runs with torch hidden.
+A spec that demands one of them for a model that cannot do it exactly is then refused before a GPU is held.
 """
 
 import logging
@@ -16,7 +16,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.environment import OFFLINE
 from finetune_trainer.data.prepared import model_folder, read_preparation
 
-_PATIENCE = timedelta(minutes=5)
+_COLLECTIVE_TIMEOUT = timedelta(minutes=5)
 
 logger = logging.getLogger(__name__)
 
@@ -24,29 +24,31 @@ logger = logging.getLogger(__name__)
 def preflight_check(assignment: Assignment) -> None:
     """Raises what the trainer would. Remote code is left to the trainer, since it may need a GPU image's packages."""
     spec = assignment.spec
+    # Two ranks are enough to show whether context parallelism is exact, whatever degree the job will use.
     ranks = 1 if spec.runtime.context_parallel in ("auto", 1) else 2
     if ranks == 1 and spec.runtime.packing != "always":
         return
-    receipt = read_preparation(assignment)
-    if receipt.facts.model.remote_code:
+    preparation = read_preparation(assignment)
+    if preparation.facts.model.remote_code:
         return
     logger.info("checking that the model is exact with these runtime settings")
     try:
-        directory = model_folder(assignment, receipt).local(weights=False)
+        directory = model_folder(assignment, preparation).local(weights=False)
         with (
             tempfile.TemporaryDirectory(prefix="finetune-") as scratch,
             ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool,
         ):
-            trials = [
+            futures = [
                 pool.submit(_find_execution_mode, directory, spec, Path(scratch), rank, ranks) for rank in range(ranks)
             ]
-            for trial in trials:
-                trial.result()
+            for future in futures:
+                future.result()
     except (OSError, RuntimeError) as error:
-        logger.warning("the check could not run here, so the trainer's own will decide: %r", error)
+        logger.warning("the check could not run here, so it is left to the trainer: %r", error)
 
 
 def _find_execution_mode(directory: Path, spec: FineTuneJobSpec, scratch: Path, rank: int, ranks: int) -> None:
+    # This runs in a new process. The imports come after the variables, which the libraries read as they load.
     os.environ.update(OFFLINE, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     import torch
     import torch.distributed as dist
@@ -56,11 +58,10 @@ def _find_execution_mode(directory: Path, spec: FineTuneJobSpec, scratch: Path, 
     from finetune_trainer.model.architecture import find_architecture
     from finetune_trainer.objectives.objective import find_objective
 
-    dist.init_process_group("gloo", (scratch / "store").as_uri(), _PATIENCE, ranks, rank)
+    dist.init_process_group("gloo", (scratch / "store").as_uri(), _COLLECTIVE_TIMEOUT, ranks, rank)
     try:
-        architecture = find_architecture(
-            directory, find_objective(spec.training.objective).head, trust_remote_code=False
-        )
+        head = find_objective(spec.training.objective).head
+        architecture = find_architecture(directory, head, trust_remote_code=False)
         mesh = Mesh.arrange(torch.device("cpu"), shard_size=ranks, context_size=ranks)
         find_execution_mode(architecture, spec.runtime, mesh, share_prefixes=False)
     finally:

@@ -30,7 +30,7 @@ _CLOCK_SKEW_SECONDS = 120.0
 _ANY_LOCAL_RUN = "local"
 
 AttemptState = Literal["running", "stopping", "ended"]
-Model = TypeVar("Model", bound=ApiModel)
+ModelT = TypeVar("ModelT", bound=ApiModel)
 
 
 class OutputClaim(ApiModel):
@@ -166,7 +166,7 @@ def _wait_until_released(attempt: OutputAttempt, claim: OutputClaim | None) -> N
         time.sleep(HEARTBEAT_SECONDS / 10)
 
 
-def _read(path: UPath, model: type[Model]) -> Model | None:
+def _read(path: UPath, model: type[ModelT]) -> ModelT | None:
     try:
         return model.model_validate_json(read_if_present(path) or b"")
     except ValidationError:  # The file is absent, still being written, or was cut short by a kill.

@@ -13,8 +13,7 @@ from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import work_folder
 from finetune_trainer.data.build import build_examples
 from finetune_trainer.data.dataset import Dataset, find_dataset
-from finetune_trainer.data.prepared import PreparationResult, preparation_path
-from finetune_trainer.data.record import FORMAT_VERSION, RECORD_FILE, DataRecord
+from finetune_trainer.data.prepared import FORMAT_VERSION, RECORD_FILE, DataRecord, PreparationResult, preparation_path
 from finetune_trainer.data.sources.model import fetch_model
 from finetune_trainer.data.sources.model_facts import facts_of
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
@@ -37,7 +36,7 @@ def prepare(assignment: Assignment) -> Facts:
     with named_storage_errors("spec.output.uri", writing=True):
         first_time = not preparation_path(assignment).exists()
     if first_time:
-        dataset.check_first_rows()  # Before the model is downloaded.
+        dataset.check_first_rows()  # Most mistakes show here, so this comes before the model's download.
     model = fetch_model(assignment)
     with named_storage_errors(MODEL_FIELD):
         model_facts = facts_of(model)
@@ -47,7 +46,7 @@ def prepare(assignment: Assignment) -> Facts:
     with named_storage_errors("spec.output.uri", writing=True):
         ensure_entry(entry, lambda folder: build_examples(dataset, model, spec, objective.head, folder))
         record = DataRecord.model_validate_json((entry / RECORD_FILE).read_bytes())
-        receipt = PreparationResult(
+        preparation = PreparationResult(
             examples=entry.name,
             downloaded_model=str(model.path) if model.commit else None,
             new_token_ids=record.template_token_ids if any_untrained(model, record.stop_token_ids) else [],
@@ -55,10 +54,10 @@ def prepare(assignment: Assignment) -> Facts:
             data_hash=record.data_hash,
             model_hash=model_hash,
         )
-        write_atomically(preparation_path(assignment), receipt.model_dump_json())
+        write_atomically(preparation_path(assignment), preparation.model_dump_json())
     for warning in record.warnings:
         logger.warning("%s", warning)
-    return receipt.facts
+    return preparation.facts
 
 
 def _examples_key(dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec) -> str:
@@ -70,6 +69,6 @@ def _examples_key(dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec) -
         (FORMAT_VERSION, __version__, version("transformers")),
         [[(file.name, fingerprint(file.path)) for file in files] for files in (dataset.train, dataset.eval)],
         [(name, fingerprint(model.path / name)) for name in model.small_files],
-        dataset.remarks,
+        dataset.file_warnings,
         settings,
     )

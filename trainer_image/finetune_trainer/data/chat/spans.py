@@ -6,11 +6,11 @@ from typing import Any
 
 from finetune_trainer.data.chat.template import MARK, ChatTemplate, TemplateRefusal
 from finetune_trainer.data.chat.token_spans import shared_length
-from finetune_trainer.data.notes import Note
 from finetune_trainer.data.readers.json_values import to_json
+from finetune_trainer.data.row_warnings import RowWarning
 from finetune_trainer.data.shapes.chats import Chat, Message, split_reasoning
 
-_LOST_BY_ROLE = {"system": Note.SYSTEM_LOST, "user": Note.TEXT_LOST, "tool": Note.TOOL_RESULTS_LOST}
+_LOST_BY_ROLE = {"system": RowWarning.SYSTEM_LOST, "user": RowWarning.TEXT_LOST, "tool": RowWarning.TOOL_RESULTS_LOST}
 
 
 @dataclass(slots=True)
@@ -25,7 +25,7 @@ class Passage:
 @dataclass(slots=True)
 class RenderedChat:
     passages: list[Passage] = field(default_factory=list)
-    notes: set[Note] = field(default_factory=set)
+    notes: set[RowWarning] = field(default_factory=set)
     end_tokens: set[str] = field(default_factory=set)
 
 
@@ -33,16 +33,16 @@ def render_chat(chat: Chat, template: ChatTemplate) -> RenderedChat:
     """The chat as given or, where the template refuses that, with the fewest repairs that it accepts."""
     remaining_repairs = iter(_REPAIRS)
     messages = chat.messages
-    applied: set[Note] = set()
+    applied: set[RowWarning] = set()
     while True:
         try:
             rendered = _render([template.adapt(message) for message in messages], chat, template)
         except TemplateRefusal:
-            for repair, note in remaining_repairs:
+            for repair, warning in remaining_repairs:
                 repaired = repair(messages)
                 if repaired != messages:
                     messages = repaired
-                    applied.add(note)
+                    applied.add(warning)
                     break
             else:
                 raise  # No repair is left that changes anything.
@@ -58,12 +58,12 @@ def _render(messages: list[Message], chat: Chat, template: ChatTemplate) -> Rend
         if message["role"] != "assistant" or message.get("weight") == 0:
             continue
         if not _has_content(message):
-            result.notes.add(Note.EMPTY_ANSWER)
+            result.notes.add(RowWarning.EMPTY_ANSWER)
             continue
         text, start = _render_turn(messages[: index + 1], chat, template, result.notes)
         lost = _lost_from_answer(message, text[start:])
         result.notes |= lost
-        if Note.TOOL_CALLS_LOST in lost and not (message["content"] or "").strip():
+        if RowWarning.TOOL_CALLS_LOST in lost and not (message["content"] or "").strip():
             continue
         text, end, token = _end_turn(text, start, "tool_calls" in message, template, result.notes)
         result.end_tokens.add(token)
@@ -72,11 +72,11 @@ def _render(messages: list[Message], chat: Chat, template: ChatTemplate) -> Rend
     if last_answer is not None:
         result.notes |= _lost_from_context(messages[:last_answer], chat.tools, result.passages[-1].text)
         if any(message["role"] == "user" and not message["content"].strip() for message in messages[:last_answer]):
-            result.notes.add(Note.EMPTY_PROMPT)
+            result.notes.add(RowWarning.EMPTY_PROMPT)
         if messages[-1]["role"] != "assistant":
-            result.notes.add(Note.TRAILING_TURNS)
+            result.notes.add(RowWarning.TRAILING_TURNS)
         if len(result.passages) > 1:
-            result.notes.add(Note.CHAT_SPLIT)
+            result.notes.add(RowWarning.CHAT_SPLIT)
     return result
 
 
@@ -84,7 +84,9 @@ def _has_content(message: Message) -> bool:
     return bool((message["content"] or "").strip() or message.keys() & {"tool_calls", "reasoning_content"})
 
 
-def _render_turn(messages: list[Message], chat: Chat, template: ChatTemplate, notes: set[Note]) -> tuple[str, int]:
+def _render_turn(
+    messages: list[Message], chat: Chat, template: ChatTemplate, notes: set[RowWarning]
+) -> tuple[str, int]:
     """The text up to and including the last message, and the position at which the model would start to generate."""
     before = messages[:-1]
     text = template.render(messages, chat)
@@ -97,7 +99,7 @@ def _render_turn(messages: list[Message], chat: Chat, template: ChatTemplate, no
     if prompt is None:
         return text, start
     if prompt.startswith(text[:start].rstrip()):
-        notes.add(Note.PROMPT_DIFFERS)
+        notes.add(RowWarning.PROMPT_DIFFERS)
         return text, start
     # The template rewrites earlier turns once an answer follows: Mistral's drops the system prompt, for example.
     # The answer is then trained after the prompt that a server would send.
@@ -106,14 +108,16 @@ def _render_turn(messages: list[Message], chat: Chat, template: ChatTemplate, no
     return prompt + text[start:], len(prompt)
 
 
-def _end_turn(text: str, start: int, has_calls: bool, template: ChatTemplate, notes: set[Note]) -> tuple[str, int, str]:
+def _end_turn(
+    text: str, start: int, has_calls: bool, template: ChatTemplate, notes: set[RowWarning]
+) -> tuple[str, int, str]:
     """Adds an end token if the template wrote none. Returns the text, the position after that token, and the token."""
     turn_end = template.turn_end
     if turn_end.after is not None:
         body = text.removesuffix(turn_end.after)
         if body.endswith(turn_end.token):
             if text.count(turn_end.token, start) > 1:
-                notes.add(Note.END_TOKEN_IN_ANSWER)
+                notes.add(RowWarning.END_TOKEN_IN_ANSWER)
             return text, len(body), turn_end.token
         # A tool call can have an end token of its own.
         added = template.tokenizer.added_in(text[start:])
@@ -121,7 +125,7 @@ def _end_turn(text: str, start: int, has_calls: bool, template: ChatTemplate, no
             return text, text.rindex(added[-1]) + len(added[-1]), added[-1]
     token = template.call_end_token if has_calls else turn_end.token
     if token == template.tokenizer.stock.eos_token:
-        notes.add(Note.END_TOKEN_ADDED)
+        notes.add(RowWarning.END_TOKEN_ADDED)
     return text + token, len(text) + len(token), token
 
 
@@ -136,27 +140,27 @@ def _add_turn(passages: list[Passage], text: str, start: int, end: int) -> None:
     passages.append(Passage(text, [(start, end)]))
 
 
-def _lost_from_answer(message: Message, rendered: str) -> set[Note]:
+def _lost_from_answer(message: Message, rendered: str) -> set[RowWarning]:
     """Which parts of an answer the template left out."""
     lost = set()
     reasoning, answer = split_reasoning(message["content"] or "")
     if not _is_rendered(answer, rendered):
-        lost.add(Note.TEXT_LOST)
+        lost.add(RowWarning.TEXT_LOST)
     if not _is_rendered(message.get("reasoning_content", reasoning), rendered):
-        lost.add(Note.REASONING_LOST)
+        lost.add(RowWarning.REASONING_LOST)
     if any(call["function"]["name"] not in rendered for call in message.get("tool_calls", ())):
-        lost.add(Note.TOOL_CALLS_LOST)
+        lost.add(RowWarning.TOOL_CALLS_LOST)
     return lost
 
 
-def _lost_from_context(messages: list[Message], tools: list[dict[str, Any]] | None, rendered: str) -> set[Note]:
+def _lost_from_context(messages: list[Message], tools: list[dict[str, Any]] | None, rendered: str) -> set[RowWarning]:
     """Which of the other messages, or the tools, the template left out."""
     lost = set()
     for message in messages:
         if message["role"] != "assistant" and not _is_rendered(message["content"], rendered):
             lost.add(_LOST_BY_ROLE[message["role"]])
     if any(str(tool["function"]["name"]) not in rendered for tool in tools or ()):
-        lost.add(Note.TOOLS_LOST)
+        lost.add(RowWarning.TOOLS_LOST)
     return lost
 
 
@@ -189,9 +193,9 @@ def _fold_system_into_user(messages: list[Message]) -> list[Message]:
     return _join_repeated_roles([m | {"role": "user"} if m["role"] == "system" else m for m in messages])
 
 
-_REPAIRS: tuple[tuple[Callable[[list[Message]], list[Message]], Note], ...] = (
-    (_join_repeated_roles, Note.ROLES_JOINED),
-    (_drop_opening_answer, Note.OPENING_DROPPED),
-    (_fold_system_into_user, Note.SYSTEM_FOLDED),
+_REPAIRS: tuple[tuple[Callable[[list[Message]], list[Message]], RowWarning], ...] = (
+    (_join_repeated_roles, RowWarning.ROLES_JOINED),
+    (_drop_opening_answer, RowWarning.OPENING_DROPPED),
+    (_fold_system_into_user, RowWarning.SYSTEM_FOLDED),
 )
 """Changes that make a chat fit a strict template. They are tried in this order, and only after it has refused."""

@@ -5,10 +5,10 @@ from typing import Any
 
 from finetune_trainer.data.readers.json_values import parse_json, to_json
 from finetune_trainer.data.readers.rows import BadRow
-from finetune_trainer.data.shapes.detect import MEDIA_REFUSAL, Shape
+from finetune_trainer.data.shapes.detect import MEDIA_REFUSAL, RowShape
 from finetune_trainer.data.shapes.fields import (
-    Fields,
-    Refused,
+    RowFields,
+    UnsupportedData,
     as_list,
     as_text,
     from_cell,
@@ -42,7 +42,7 @@ class Chat:
     """Variables for the template, such as enable_thinking."""
 
 
-def read_chat(fields: Fields, shape: Shape) -> Chat:
+def read_chat(fields: RowFields, shape: RowShape) -> Chat:
     extras = {name: fields[name] for name in shape.extras if fields.get(name) not in (None, "")}
     if len(shape.columns) == 1:
         messages = _messages(fields.get(shape.columns[0]), shape.columns[0])
@@ -67,7 +67,7 @@ def split_reasoning(content: str) -> tuple[str, str]:
     return reasoning.lstrip().removeprefix("<think>").strip("\n"), answer.lstrip("\n")
 
 
-def _prompt_and_answer(fields: Fields, shape: Shape, extras: Fields) -> list[Message]:
+def _prompt_and_answer(fields: RowFields, shape: RowShape, extras: RowFields) -> list[Message]:
     prompt_column, answer_column = shape.columns
     prompt, completion = fields.get(prompt_column), fields.get(answer_column)
     context: list[Message]
@@ -131,7 +131,7 @@ def _message(turn: Any, field: str) -> Message:
     return message
 
 
-def _assistant_fields(turn: Fields, field: str) -> Message:
+def _assistant_fields(turn: RowFields, field: str) -> Message:
     found: Message = {}
     if calls := read_tool_calls(turn.get("tool_calls") or turn.get("function_call") or [], f"{field}.tool_calls"):
         found["tool_calls"] = calls
@@ -164,5 +164,5 @@ def _part(part: Any, field: str) -> str:
     if kind in _TEXT_PARTS:
         return as_text(part.get("text"), f"{field}.text")
     if any(medium in kind for medium in ("image", "audio", "video", "file")):
-        raise Refused(f"field {field} is of type {kind:.40}: {MEDIA_REFUSAL}")
+        raise UnsupportedData(f"field {field} is of type {kind:.40}: {MEDIA_REFUSAL}")
     raise BadRow(f"field {field} is of type {kind!r:.40}; only text parts are read")

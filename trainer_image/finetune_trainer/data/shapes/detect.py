@@ -6,13 +6,13 @@ from typing import Literal
 
 from finetune_api.spec.sources import Columns
 from finetune_trainer.data.readers.rows import normal_name
-from finetune_trainer.data.shapes.fields import Fields, Refused
+from finetune_trainer.data.shapes.fields import RowFields, UnsupportedData
 
 ShapeName = Literal["messages", "sharegpt", "alpaca", "prompt-completion", "text", "pre-tokenized"]
 
 
 @dataclass(frozen=True)
-class Shape:
+class RowShape:
     name: ShapeName
     columns: tuple[str, ...]
     """The columns that every row needs."""
@@ -35,14 +35,14 @@ _PAIRS = (
     ("user", "assistant"),
 )
 _KNOWN = (
-    Shape("pre-tokenized", ("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks")),
-    Shape("messages", ("messages",), _CHAT_EXTRAS),
-    Shape("messages", ("conversation",), _CHAT_EXTRAS),
-    Shape("sharegpt", ("conversations",), _CHAT_EXTRAS),
-    Shape("alpaca", ("instruction", "output"), ("input", "context", "history", *_CHAT_EXTRAS)),
-    Shape("alpaca", ("instruction", "response"), ("input", "context", "history", *_CHAT_EXTRAS)),
-    *(Shape("prompt-completion", pair, _CHAT_EXTRAS) for pair in _PAIRS),
-    *(Shape("text", (name,)) for name in ("text", "sequence")),
+    RowShape("pre-tokenized", ("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks")),
+    RowShape("messages", ("messages",), _CHAT_EXTRAS),
+    RowShape("messages", ("conversation",), _CHAT_EXTRAS),
+    RowShape("sharegpt", ("conversations",), _CHAT_EXTRAS),
+    RowShape("alpaca", ("instruction", "output"), ("input", "context", "history", *_CHAT_EXTRAS)),
+    RowShape("alpaca", ("instruction", "response"), ("input", "context", "history", *_CHAT_EXTRAS)),
+    *(RowShape("prompt-completion", pair, _CHAT_EXTRAS) for pair in _PAIRS),
+    *(RowShape("text", (name,)) for name in ("text", "sequence")),
 )
 _PREFERENCES = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"), ("response_j", "response_k"))
 _BINARY_LABELS = frozenset({"true", "false", "0", "1", "0.0", "1.0"})
@@ -52,32 +52,32 @@ _MEDIA = frozenset({"image", "images", "image_url", "audio", "audios", "video", 
 MEDIA_REFUSAL = "images, audio and video are not supported; only text is trained"
 
 
-def detect_shape(names: Collection[str], columns: Columns | None) -> Shape | None:
+def detect_shape(names: Collection[str], columns: Columns | None) -> RowShape | None:
     """`names` have been through `normal_name`. None when they fit no shape, or not the one that `columns` asks for."""
     candidates = _KNOWN if columns is None else (mapped_shape(columns),)
     return next((shape for shape in candidates if all(column in names for column in shape.columns)), None)
 
 
-def mapped_shape(columns: Columns) -> Shape:
+def mapped_shape(columns: Columns) -> RowShape:
     names = tuple(normal_name(n) for n in (columns.prompt, columns.completion, columns.messages, columns.text) if n)
     if columns.text:
-        return Shape("text", names)
+        return RowShape("text", names)
     extras = tuple(extra for extra in _CHAT_EXTRAS if extra not in names)
-    return Shape("messages" if columns.messages else "prompt-completion", names, extras)
+    return RowShape("messages" if columns.messages else "prompt-completion", names, extras)
 
 
-def refuse_other_tasks(fields: Fields) -> None:
+def refuse_other_tasks(fields: RowFields) -> None:
     """Not called when `columns` is set, because the user has then chosen which fields to train on."""
     for better, worse in _PREFERENCES:
         if better in fields and worse in fields:
-            raise Refused(
+            raise UnsupportedData(
                 f"these are preference pairs ({better}, {worse}), which need a method such as DPO; "
                 f"to fine-tune on {better} alone, name it in spec.dataset.columns"
             )
     if "completion" in fields and str(fields.get("label")).strip().lower() in _BINARY_LABELS:
-        raise Refused(
+        raise UnsupportedData(
             "these are preference labels, which need a method such as KTO; keep the good rows, without label. "
             "If label means something else, name the columns to train on in spec.dataset.columns"
         )
     if media := [name for name in _MEDIA.intersection(fields) if fields[name]]:
-        raise Refused(f"field {media[0]}: {MEDIA_REFUSAL}")
+        raise UnsupportedData(f"field {media[0]}: {MEDIA_REFUSAL}")

@@ -6,14 +6,14 @@ from typing import Any
 from finetune_trainer.data.readers.json_values import Number, parse_json
 from finetune_trainer.data.readers.rows import BadRow, Row, normal_name
 
-Fields = dict[str, Any]
+RowFields = dict[str, Any]
 
 
-class Refused(Exception):
+class UnsupportedData(Exception):
     """The data is of a kind that supervised fine-tuning on text cannot use."""
 
 
-def fields_of(row: Row) -> Fields:
+def fields_of(row: Row) -> RowFields:
     """The row's fields, with their names passed through `normal_name`."""
     if isinstance(row.value, BadRow):
         raise row.value
@@ -25,7 +25,7 @@ def fields_of(row: Row) -> Fields:
     return with_normal_names(value)
 
 
-def with_normal_names(value: dict[str, Any]) -> Fields:
+def with_normal_names(value: dict[str, Any]) -> RowFields:
     names = tuple(value)
     normal = _normal_names(names)
     return value if normal == names else dict(zip(normal, value.values(), strict=True))

@@ -4,10 +4,10 @@ import numpy as np
 
 from finetune_trainer.data.examples import IGNORED, Tokens, TokenSequence
 from finetune_trainer.data.readers.rows import BadRow
-from finetune_trainer.data.shapes.fields import Fields, as_list
+from finetune_trainer.data.shapes.fields import RowFields, as_list
 
 
-def read_tokens(fields: Fields, vocabulary_size: int) -> TokenSequence:
+def read_tokens(fields: RowFields, vocabulary_size: int) -> TokenSequence:
     ids = _integers(fields, "input_ids")
     given = {
         name: _integers(fields, name)
@@ -32,7 +32,7 @@ def read_tokens(fields: Fields, vocabulary_size: int) -> TokenSequence:
     return TokenSequence(ids[real], labels[real])
 
 
-def _integers(fields: Fields, name: str) -> Tokens:
+def _integers(fields: RowFields, name: str) -> Tokens:
     values = as_list(fields.get(name), name)
     if not set(map(type, values)) <= {int}:
         raise BadRow(f"field {name} must be a flat list of whole numbers")

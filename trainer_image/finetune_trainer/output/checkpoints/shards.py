@@ -16,7 +16,7 @@ from upath import UPath
 
 from finetune_trainer.output.files import Digest, move, open_durably
 
-FilePath = str | os.PathLike[str]
+_StrPath = str | os.PathLike[str]
 
 
 class _FolderFileSystem(FileSystem):
@@ -26,11 +26,11 @@ class _FolderFileSystem(FileSystem):
         self._folder = folder
         self.written: dict[str, Digest] = {}
 
-    def _at(self, path: FilePath) -> UPath:
+    def _at(self, path: _StrPath) -> UPath:
         return self._folder / os.fspath(path).rpartition("/")[2]
 
     @contextmanager
-    def create_stream(self, path: FilePath, mode: str) -> Iterator[io.IOBase]:
+    def create_stream(self, path: _StrPath, mode: str) -> Iterator[io.IOBase]:
         file = self._at(path)
         if mode == "rb":
             with file.open("rb") as stream:
@@ -40,15 +40,15 @@ class _FolderFileSystem(FileSystem):
                 yield writer
             self.written[file.name] = writer.digest()
 
-    def rename(self, path: FilePath, new_path: FilePath) -> None:
+    def rename(self, path: _StrPath, new_path: _StrPath) -> None:
         source, target = self._at(path), self._at(new_path)
         move(source, target)
         self.written[target.name] = self.written.pop(source.name)
 
-    def mkdir(self, path: FilePath) -> None:
+    def mkdir(self, path: _StrPath) -> None:
         """Folders are made as files are opened."""
 
-    def exists(self, path: FilePath) -> bool:
+    def exists(self, path: _StrPath) -> bool:
         """Each save has a new folder, so there is never a file to overwrite."""
         return False
 

@@ -6,7 +6,7 @@ from enum import Enum
 _OTHER_TEMPLATE = "set spec.model.chatTemplate to one that writes them"
 
 
-class Note(Enum):
+class RowWarning(Enum):
     """In order of importance, because the status has room for only a few."""
 
     TOOL_CALLS_LOST = f"the chat template drops tool calls, so they are not trained; {_OTHER_TEMPLATE}"
@@ -32,21 +32,21 @@ class Note(Enum):
 
 
 @dataclass
-class Notes:
-    """How many rows each note is about, and the first of them."""
+class RowWarnings:
+    """How many rows each warning is about, and the first of them."""
 
-    found: dict[Note, tuple[int, str]] = field(default_factory=dict)
+    found: dict[RowWarning, tuple[int, str]] = field(default_factory=dict)
 
-    def add(self, note: Note, place: str, count: int = 1) -> None:
-        earlier, first = self.found.get(note, (0, place))
-        self.found[note] = (earlier + count, first)
+    def add(self, warning: RowWarning, location: str, count: int = 1) -> None:
+        earlier, first = self.found.get(warning, (0, location))
+        self.found[warning] = (earlier + count, first)
 
-    def update(self, other: "Notes") -> None:
-        for note, (count, place) in other.found.items():
-            self.add(note, place, count)
+    def update(self, other: "RowWarnings") -> None:
+        for warning, (count, location) in other.found.items():
+            self.add(warning, location, count)
 
     def sentences(self) -> list[str]:
-        return [about_rows(*self.found[note], note.value) for note in Note if note in self.found]
+        return [about_rows(*self.found[warning], warning.value) for warning in RowWarning if warning in self.found]
 
 
 def about_rows(count: int, first: str, text: str) -> str:
