@@ -52,7 +52,7 @@ def test_every_answer_and_its_end_token_is_trained_on_the_ids_a_server_builds(tm
     prepared = styled(tmp_path, name).prepare([TWO_TURNS])
 
     stock = AutoTokenizer.from_pretrained(tmp_path / "model")
-    example = prepared.train[0]
+    (example,) = prepared.train[0]
     assert marked(prepared) == [EXPECTED[name]]
     assert example.input_ids.tolist() == stock.apply_chat_template(TWO_TURNS["messages"])["input_ids"]
     assert prepared.stop_token_ids == [example.labels[example.labels != -100][-1]]
@@ -142,7 +142,7 @@ def test_reasoning_that_the_template_drops_is_reported(tmp_path):
     prepared = styled(tmp_path, "distilled").prepare([chat("user: A", "assistant: <think>Hm</think>yes")])
 
     assert warned(prepared, "drops the reasoning")
-    assert warned(prepared, "generation prompt ends otherwise")
+    assert warned(prepared, "generation prompt differs")
 
 
 def test_turns_of_weight_zero_are_context_only(job):

@@ -132,5 +132,5 @@ def test_a_models_own_tokenizer_code_runs_only_when_trusted(job, monkeypatch):
     rows = [{"prompt": "A", "completion": "Hi"}]
 
     assert "trustRemoteCode" in job.refusal(rows).message
-    labels = job.prepare(rows, model={"trustRemoteCode": True}).train[0].labels
+    labels = job.prepare(rows, model={"trustRemoteCode": True}).train[0][0].labels
     assert labels[labels != -100].tolist() == [ord("H"), ord("i"), 128]
