@@ -1,7 +1,8 @@
 """Train every causal-LM architecture of the installed transformers at a tiny size, and compare each with stock.
 
-The trainer runs as in a job, start-up check included. Its loss and gradients are then compared on other documents,
-longer than its probe's, in a model whose windows and thresholds differ from its miniature's.
+The trainer runs as in a job on two ranks, start-up check included: in full in fp32, and then in bf16 with the GPU's
+fused layers, in full and with LoRA. Its loss and gradients are compared on other documents, longer than its probe's, in
+a model whose windows and thresholds differ from its miniature's.
 """
 
 import argparse
@@ -18,22 +19,26 @@ os.environ.update(OMP_NUM_THREADS="1", USE_HUB_KERNELS="0", HF_HUB_OFFLINE="1", 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
 
+import pytest
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from finetune_api.errors import JobError
 from finetune_trainer.base.comparison import randomize
-from finetune_trainer.checks.miniature import Scale, miniature
+from finetune_trainer.checks.miniature import MiniatureScale, miniature
 from finetune_trainer.model.architecture import find_architecture
-from support.engines import Case
+from support.engines import Case, step_was_checked, use_gpu_fusions
+from support.half_precision import HalfPrecisionCase, StockFailed
 from support.ranks import run_ranks
 from support.stock import differences, random_rows, stock_step
 
 TABLE = ROOT / "docs" / "models.md"
-SCALE = Scale(vocabulary=256, threshold=32, rope_length=48)
+SCALE = MiniatureScale(vocabulary=256, threshold=32, rope_length=48)
 ROWS = random_rows([3, 70, 45, 2, 26], vocabulary=64)
 SECONDS_EACH = 300
+DECIDING_STEPS = 32
+"""In bf16, a first step that is outside the tolerance is judged on this many."""
 # What the default configs leave out, or make too deep to compare in fp32.
 SETTINGS = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
@@ -58,6 +63,14 @@ VERDICTS = {
     "crashed": "Fails with an error",
     "wrong": "Silently wrong",
 }
+HALF_VERDICTS = {
+    "matches": "Matches stock",
+    "no reference": "Stock itself cannot take the step",
+    "refused": "Refused",
+    "crashed": "Fails with an error",
+    "wrong": "Further away than that",
+}
+HALF_MODES = {"bf16 full": False, "bf16 LoRA": True}
 
 
 def build(model_type, folder):
@@ -90,19 +103,29 @@ def steady_reference(folder):
 
 
 def judge(model_type):
+    """A verdict and a remark for each mode. bf16 is tried only for what trains in fp32."""
     getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])  # Imported once, before the ranks are forked.
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        try:
-            (reference,) = run_ranks(1, build, model_type, folder)
-        except Exception as error:
-            return "unbuildable", summary(error)
-        try:
-            record, verdict = train(folder)
-        except JobError as error:
-            return "refused", error.message
-        except Exception as error:
-            return "crashed", summary(error)
+        verdicts = {"fp32": judge_fp32(model_type, folder)}
+        if verdicts["fp32"][0] in ("cp", "packed", "single"):
+            with pytest.MonkeyPatch.context() as monkeypatch:
+                use_gpu_fusions(monkeypatch)
+                verdicts |= {mode: judge_bf16(folder, lora) for mode, lora in HALF_MODES.items()}
+    return verdicts
+
+
+def judge_fp32(model_type, folder):
+    try:
+        (reference,) = run_ranks(1, build, model_type, folder)
+    except Exception as error:
+        return "unbuildable", summary(error)
+    try:
+        record, verdict = train(folder)
+    except JobError as error:
+        return "refused", error.message
+    except Exception as error:
+        return "crashed", summary(error)
     if wrong := differences(record.result(), reference):
         return "wrong", " ".join([f"{verdict}: {wrong[0]}", *record.runtime.notes])
     return verdict, " ".join(record.runtime.notes)
@@ -111,26 +134,54 @@ def judge(model_type):
 def train(folder):
     """Two ranks with context parallelism where the trainer accepts that, and otherwise two without."""
     try:
-        record = Case(folder, ROWS, {"runtime": {"packing": "always"}}, {"contextParallel": 2}).train(2)
+        case = Case(folder, ROWS, {"runtime": {"packing": "always"}}, {"contextParallel": 2}, may_be_unchecked=True)
+        return case.train(2), "cp"
     except JobError as error:
         if error.field not in ("spec.runtime.contextParallel", "spec.runtime.packing"):
             raise
-        record = Case(folder, ROWS, plan={"microBatchTokens": 128}).train(2)
-        return record, "packed" if record.runtime.packing else "single"
-    return record, "cp"
+    record = Case(folder, ROWS, plan={"microBatchTokens": 128}, may_be_unchecked=True).train(2)
+    return record, "packed" if record.runtime.packing else "single"
+
+
+def judge_bf16(folder, lora):
+    for steps in (1, DECIDING_STEPS):
+        try:
+            runtime, too_far = HalfPrecisionCase(folder, lora, steps=steps, may_be_unchecked=True).compare(2)
+        except StockFailed as error:
+            return "no reference", str(error)
+        except JobError as error:
+            return "refused", error.message
+        except Exception as error:
+            return "crashed", summary(error)
+        remarks = [f"{steps} step(s); fused: {', '.join(runtime.fused_layers)}."]
+        remarks += [note for note in runtime.notes if "fused" in note or not step_was_checked(runtime)]
+        if not too_far:
+            return "matches", " ".join(remarks)
+    worst = max(too_far, key=too_far.get)
+    return "wrong", " ".join([f"{worst} is {too_far[worst]:.2f} times as far, of {len(too_far)}.", *remarks])
 
 
 def summary(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:150]}"
 
 
-def write_table(verdicts):
-    by_verdict = collections.defaultdict(list)
-    for model_type, (verdict, _) in sorted(verdicts.items()):
-        by_verdict[verdict].append(f"`{model_type}`")
-    rows = [f"| {title} | {len(by_verdict[key])} | {', '.join(by_verdict[key])} |" for key, title in VERDICTS.items()]
-    table = "\n".join([f"| transformers {transformers.__version__} | Count | Model types |", "|---|---|---|", *rows])
-    TABLE.write_text(re.sub(r"(?s)(<!-- sweep -->\n).*(<!-- /sweep -->)", rf"\1{table}\n\2", TABLE.read_text()))
+def model_types_with(verdicts, mode, verdict):
+    return sorted(name for name, modes in verdicts.items() if mode in modes and modes[mode][0] == verdict)
+
+
+def write_tables(verdicts):
+    def cell(names):
+        """A long list would only say that most models work."""
+        listed = ", ".join(f"`{name}`" for name in names)
+        return f"{len(names)}: {listed}" if 0 < len(names) < 100 else str(len(names))
+
+    lines = [f"| In fp32, transformers {transformers.__version__} | Model types |", "|---|---|"]
+    lines += [f"| {title} | {cell(model_types_with(verdicts, 'fp32', key))} |" for key, title in VERDICTS.items()]
+    lines += ["", "| In bf16 | Full | LoRA |", "|---|---|---|"]
+    for key, title in HALF_VERDICTS.items():
+        lines.append(f"| {title} | {' | '.join(cell(model_types_with(verdicts, mode, key)) for mode in HALF_MODES)} |")
+    tables = "\n".join(lines)
+    TABLE.write_text(re.sub(r"(?s)(<!-- sweep -->\n).*(<!-- /sweep -->)", rf"\1{tables}\n\2", TABLE.read_text()))
 
 
 def main():
@@ -142,14 +193,15 @@ def main():
     verdicts = json.loads(arguments.results.read_text()) if arguments.results and arguments.results.exists() else {}
     for model_type in arguments.model_types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - verdicts.keys()):
         verdicts[model_type] = judge(model_type)
-        print(model_type, *verdicts[model_type], sep="\t", flush=True)
+        for mode, verdict in verdicts[model_type].items():
+            print(model_type, mode, *verdict, sep="\t", flush=True)
         if arguments.results:
             arguments.results.write_text(json.dumps(verdicts))
-    counts = collections.Counter(verdict for verdict, _ in verdicts.values())
+    counts = collections.Counter(verdict for modes in verdicts.values() for verdict, _ in modes.values())
     print(dict(counts))
     if verdicts.keys() >= MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys():
-        write_table(verdicts)
-    sys.exit(1 if counts["wrong"] else 0)
+        write_tables(verdicts)
+    sys.exit(1 if counts["wrong"] or counts["crashed"] else 0)
 
 
 if __name__ == "__main__":

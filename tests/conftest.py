@@ -14,3 +14,12 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """With a GPU in sight, a backward pass in this process starts threads after which no forked rank may run one.
+
+    So only the GPU tests see the cards, and they compute nothing in this process.
+    """
+    if "gpu" not in config.option.markexpr.replace("not gpu", ""):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -18,6 +18,7 @@ from finetune_cli.cluster.options import command_first
 from finetune_cli.cluster.submit import submit
 from finetune_cli.cluster.suspension import resume, suspend
 from finetune_cli.cluster.watch import watch
+from finetune_cli.doctor import doctor
 from finetune_cli.init import init
 from finetune_cli.output import RunFailed, print_error
 from finetune_cli.plan import plan
@@ -59,7 +60,7 @@ def _print_version(wanted: Annotated[bool, typer.Option("--version", help="Print
         raise typer.Exit
 
 
-for command in (init, check, plan, submit, watch, logs, suspend, resume, nodes, run, report):
+for command in (init, check, plan, submit, watch, logs, suspend, resume, nodes, run, report, doctor):
     app.command()(command)
 
 

@@ -31,6 +31,7 @@ class Case:
     plan: dict = field(default_factory=dict)
     eval_rows: list | None = None
     new_token_ids: list = field(default_factory=list)
+    may_be_unchecked: bool = False
     adapters: dict = field(default_factory=dict)
     """Values for LoRA's weights, by name."""
 
@@ -63,6 +64,7 @@ class Case:
             eval=self.eval_rows and _examples(self.eval_rows),
         )
         engine = Engine(assignment, prepared)
+        assert self.may_be_unchecked or step_was_checked(engine.runtime), engine.runtime.notes
         with torch.no_grad():
             for name, value in self.adapters.items():
                 weight = engine.model.get_parameter(name)
@@ -105,6 +107,10 @@ class Record:
 
     def result(self, step=1):
         return self.steps[step - 1].loss, self.gradients[step - 1]
+
+
+def step_was_checked(runtime):
+    return not any(note.startswith("No step") or "no miniature" in note for note in runtime.notes)
 
 
 def use_gpu_fusions(monkeypatch, compiled=False):

@@ -43,7 +43,7 @@ def stock_step(model, rows, shift=True):
 
 
 def with_random_adapters(model, **lora):
-    """PEFT's model on the layers that the trainer adapts, and its adapters' values. At zero, B would hide A's gradient."""
+    """PEFT's model on the layers that the trainer adapts, and its adapters. At zero, B would hide A's gradient."""
     adapted = get_peft_model(model, lora_config(model, LoraSpec(**lora), [], causal=True))
     generator = torch.Generator().manual_seed(0)
     adapters = {name: weight for name, weight in adapted.named_parameters() if weight.requires_grad}
@@ -69,14 +69,3 @@ def differences(found, reference):
 def assert_matches_stock(found, reference):
     wrong = differences(found, reference)
     assert not wrong, wrong
-
-
-def distance_ratios(found, stock_half, reference):
-    """For the loss and each gradient: its distance from the fp32 reference over stock's in the same half precision."""
-    ours, stock, exact = ({"the loss": torch.tensor(loss)} | rest for loss, rest in (found, stock_half, reference))
-    assert ours.keys() == exact.keys(), sorted(ours.keys() ^ exact.keys())
-    floor = 1e-7 * torch.stack([gradient.norm() for gradient in reference[1].values()]).norm()
-    return {
-        name: float((ours[name] - expected).norm() / ((stock[name] - expected).norm() + floor))
-        for name, expected in exact.items()
-    }

@@ -1,105 +1,172 @@
-"""`pytest -m gpu`: the real kernels and the real training step, on the cards of this machine."""
+"""`pytest -m gpu`: the real kernels and the real training step, on the cards of this machine.
 
-from importlib.util import find_spec
+Each test also has a twin on the CPU, which keeps this code running where there is no card. Nothing here may compute in
+the test process itself: see conftest.py.
+"""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
 
 import pytest
 import torch
-from finetune_trainer.kernels.layers.fusing import fuse
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
-from finetune_api.kernels import AttentionNeeds, has_bf16, obstacle
-from finetune_trainer.checks.kernel import Use, kernel_fault
-from finetune_trainer.checks.kernel_choice import ADAPTERS, DTYPES, architecture_of
-from finetune_trainer.kernels.layers.adapted_linear import ADAPTED_LINEAR
+from finetune_api.kernels import AttentionNeeds, candidates, has_bf16, obstacle
+from finetune_trainer.base.devices import DTYPES, architecture_of
+from finetune_trainer.checks.kernel_choice import ADAPTERS, is_installed
+from finetune_trainer.doctor import device_checks
 from support.engines import Case
+from support.half_precision import HalfPrecisionCase
 from support.models import save_tiny_model, tiny_model
 from support.ranks import run_ranks
+from support.runs import TinyJob
 from support.stock import assert_matches_stock, random_rows, stock_step
 
-pytestmark = pytest.mark.gpu
-
-BACKEND = "cpu:gloo,cuda:nccl"
-GPU = torch.device("cuda")
 ROWS = random_rows([2, 300, 5, 131, 64])
-MODULES = {
-    "flash_attention_2": "flash_attn.flash_attn_interface",
-    "flash_attention_3": "flash_attn_interface",
-    "flash_attention_4": "flash_attn.cute",
-}
-USES = [
-    Use(128, 128, grouped=True),
-    Use(64, 64, causal=False),
-    Use(128, 128, grouped=True, windowed=True),
-    Use(128, 128, softcap=True),
-    Use(64, 64, grouped=True, windowed=True, sinks=True),
-    Use(192, 128),
-]
+GPU_FUSED = ["rms-norm", "gated-activation", "rope", "cross-entropy"]
 
 
-@pytest.fixture(scope="module")
-def architecture():
-    assert torch.cuda.device_count(), "these tests need a GPU"
-    return run_ranks(1, architecture_of, GPU)[0]
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    architecture: str
+    ranks: int
+    installed: list
+
+    @property
+    def on_gpu(self):
+        return self.device.type != "cpu"
+
+    @property
+    def half(self):
+        return "bf16" if has_bf16(self.architecture) else "fp16"
+
+    @property
+    def backend(self):
+        return "cpu:gloo,cuda:nccl" if self.on_gpu else "gloo"
+
+    def plan(self, precision, context=1, softcap=False, **fields):
+        """The planner's first kernel, and the one that must then run, given what is installed."""
+        if context > self.ranks:
+            pytest.skip("context parallelism needs two GPUs")
+        needs = AttentionNeeds(precision, head_size=16, softcap=softcap)
+        ranked = candidates(self.architecture, needs)
+        expected = next(name for name in ranked if name in self.installed)
+        rocm_avoids_it = torch.version.hip and self.ranks > 1
+        if expected == "sdpa" and not rocm_avoids_it and not obstacle("torch_varlen", self.architecture, needs):
+            expected = "torch_varlen"
+        vendor = ("amd" if torch.version.hip else "nvidia") if self.on_gpu else "cpu"
+        plan = {"vendor": vendor, "precision": precision, "attention": ranked[0], "contextParallel": context}
+        return plan | fields, expected
 
 
-@pytest.fixture(scope="module")
-def half(architecture):
-    return "bf16" if has_bf16(architecture) else "fp16"
+@pytest.fixture(
+    scope="module", params=[pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.slow)]
+)
+def hardware(request):
+    def look():
+        device = torch.device(request.param)
+        ranks = 2 if device.type == "cpu" else min(torch.cuda.device_count(), 2)
+        assert ranks, "these tests need a GPU"
+        return Hardware(device, architecture_of(device), ranks, [name for name in ADAPTERS if is_installed(name)])
+
+    return run_ranks(1, look)[0]
 
 
-def installed(module):
-    return module is None or (find_spec(module.partition(".")[0]) is not None and find_spec(module) is not None)
+def test_each_installed_kernel_is_right_wherever_the_table_says_that_it_runs(hardware):
+    def check_all():
+        device, dtype = torch.device(hardware.device.type, 0 if hardware.on_gpu else None), DTYPES[hardware.half]
+        usable = [name for name in hardware.installed if device_checks.serves(name, device, dtype)]
+        return {name: device_checks.check_attention(name, device, dtype) for name in usable}
+
+    (checked,) = run_ranks(1, check_all)
+
+    assert {hardware.plan(hardware.half)[1], "sdpa", "eager"} <= checked.keys()
 
 
-@pytest.mark.parametrize("name", ADAPTERS)
-def test_each_kernel_is_right_wherever_the_table_says_that_it_runs(architecture, half, name):
-    def faults():
-        if not installed(MODULES.get(name)):
-            return {}
-        needs = {use: AttentionNeeds(half, use.head_size, False, use.softcap, use.sinks) for use in USES}
-        served = [use for use in USES if obstacle(name, architecture, needs[use]) is None]
-        return {use: kernel_fault(ADAPTERS[name], use, GPU, DTYPES[half]) for use in served}
+@pytest.mark.parametrize(("family", "context"), [("llama", 1), ("mistral", 2), ("gemma2", 1), ("mixtral", 1)])
+def test_fp32_matches_stock(hardware, tmp_path, family, context):
+    plan, kernel = hardware.plan("fp32", context, softcap=family == "gemma2", microBatchTokens=512)
 
-    (found,) = run_ranks(1, faults)
-    if not found:
-        pytest.skip(f"{name} is not installed, or not made for {architecture}")
-    assert not any(found.values()), found
+    record = Case(save_tiny_model(tmp_path, family), ROWS, plan=plan).train(hardware.ranks, backend=hardware.backend)
+
+    assert record.runtime.attention == kernel
+    assert_matches_stock(record.result(), run_ranks(1, stock_step, tiny_model(family), ROWS)[0])
 
 
-def train(folder, precision, attention, context):
-    ranks = min(torch.cuda.device_count(), 2)
-    if context > ranks:
-        pytest.skip("context parallelism needs two GPUs")
-    plan = {"vendor": "amd" if torch.version.hip else "nvidia", "precision": precision, "attention": attention}
-    return Case(folder, ROWS, plan=plan | {"contextParallel": context, "microBatchTokens": 512}).train(
-        ranks, backend=BACKEND
-    )
+@pytest.mark.parametrize(
+    ("family", "lora", "layout"),
+    [
+        ("llama", False, {}),
+        ("llama", True, {"shardSize": 1}),
+        ("llama", True, {"precision": "fp16", "activationCheckpointing": True}),
+        ("mistral", False, {"context": 2, "keepGathered": True}),
+        ("gemma2", True, {"softcap": True}),
+        ("nemotron_h", False, {}),
+    ],
+    ids=str,
+)
+def test_half_precision_matches_stock_on_the_best_kernel(hardware, tmp_path, family, lora, layout):
+    plan, kernel = hardware.plan(**{"precision": hardware.half} | layout)
+    case = HalfPrecisionCase(save_tiny_model(tmp_path, family), lora, plan)
+
+    runtime, too_far = case.compare(hardware.ranks, backend=hardware.backend)
+
+    assert (runtime.attention, runtime.packing, too_far) == (kernel, True, {})
+    assert ("lora" in runtime.fused_layers) == lora
+    if hardware.on_gpu and family != "nemotron_h":
+        assert set(GPU_FUSED) <= set(runtime.fused_layers), runtime.notes
 
 
-@pytest.mark.parametrize("context", [1, 2])
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "mixtral"])
-def test_fp32_matches_stock(architecture, tmp_path, family, context):
-    record = train(save_tiny_model(tmp_path, family), "fp32", "sdpa", context)
+def test_shared_prefixes_give_the_loss_of_separate_examples(hardware, tmp_path):
+    ((prefix, _),) = random_rows([150], seed=1)
+    rows = [(prefix + ids, [-100] * len(prefix) + labels) for ids, labels in ROWS[2:]]
+    plan, kernel = hardware.plan(hardware.half, microBatchTokens=512)
 
-    assert_matches_stock(record.result(), stock_step(tiny_model(family), ROWS))
+    record = Case(save_tiny_model(tmp_path), rows, plan=plan).train(hardware.ranks, backend=hardware.backend)
 
-
-@pytest.mark.parametrize("context", [1, 2])
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "nemotron_h"])
-def test_half_precision_on_the_best_kernel_stays_close_to_stock(half, tmp_path, family, context):
-    record = train(save_tiny_model(tmp_path, family), half, "flash_attention_3", context)
-
-    loss, gradients = stock_step(tiny_model(family), ROWS)
+    loss, gradients = run_ranks(1, stock_step, tiny_model(), rows)[0]
     found, expected = (torch.cat([g.flatten() for g in own.values()]) for own in (record.gradients[0], gradients))
-    assert record.runtime.packing
+    assert (record.runtime.attention, record.runtime.shared_prefixes) == (kernel, True)
     assert record.steps[0].loss == pytest.approx(loss, rel=1e-2)
     assert (found - expected).norm() <= 0.05 * expected.norm()
 
 
-@pytest.mark.parametrize("precision", ["fp32", "half"])
-def test_the_fused_adapter_passes_its_check(half, precision):
-    def is_fused():
-        layer = ADAPTED_LINEAR.sample()
-        fuse(ADAPTED_LINEAR, [layer], GPU, DTYPES[half if precision == "half" else precision])
-        return "forward" in vars(layer)
+def test_a_lora_job_saves_checkpoints_and_exports_what_it_trained(hardware, tmp_path):
+    sections = {"lora": {"rank": 4}, "checkpoint": {"everySteps": 2}, "runtime": {"precision": hardware.half}}
+    job = TinyJob.create(tmp_path, output={"merged": True}, **sections)
+    command = [sys.executable, "-m", "finetune_cli", "run", "-f", job.manifest, "--processes", str(hardware.ranks)]
 
-    assert run_ranks(1, is_fused) == [True]
+    subprocess.run(command, check=True)
+
+    def logits_of_base_adapter_and_merged():
+        tokens = torch.arange(20)[None]
+        base = AutoModelForCausalLM.from_pretrained(job.base)
+        before = base(tokens).logits
+        merged = AutoModelForCausalLM.from_pretrained(job.output / "merged", dtype=torch.float32)
+        adapted = PeftModel.from_pretrained(base, job.output / "model", torch_device="cpu")
+        return [logits.detach() for logits in (before, adapted(input_ids=tokens).logits, merged(tokens).logits)]
+
+    before, adapted, merged = run_ranks(1, logits_of_base_adapter_and_merged)[0]
+    assert job.record()["runtime"]["attention"] == hardware.plan(hardware.half)[1]
+    assert len(job.checkpoints()) == 2
+    assert (merged - adapted).norm() < 0.01 * (before - adapted).norm()
+
+
+def test_the_doctor_finds_nothing_wrong(hardware):
+    command = [sys.executable, "-m", "finetune_cli", "doctor", "-o", "json", "--processes", str(hardware.ranks)]
+
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+
+    report = json.loads(result.stdout)
+    checks = {check["name"]: check for check in report["checks"]}
+    kernel = hardware.plan(report["precision"])[1]
+    assert (result.returncode, [name for name, check in checks.items() if not check["passed"]]) == (0, []), report
+    assert {"device access", f"attention {kernel}", "fused rms-norm", "checkpoint and resume"} <= checks.keys()
+    assert ("collectives" in checks) == (hardware.ranks > 1)
+    assert f"; {kernel}, with fused lora" in checks["LoRA"]["detail"]
+    assert (report["device"] != "cpu") == hardware.on_gpu
+    assert report["tokensPerSecond"] > 0

@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 
 from support.engines import Case
 from support.models import save_tiny_model, tiny_model
-from support.stock import assert_matches_stock, random_rows, stock_loss, stock_step
+from support.stock import assert_matches_stock, random_rows, stock_loss, stock_step, with_random_adapters
 
 LENGTHS = [2, 97, 5, 31, 3, 60, 17]
 ONE_TOKEN_ANSWER = (list(range(5, 45)), [-100] * 39 + [44])
@@ -90,6 +90,7 @@ def test_packing_can_be_switched_off(llama, ranks, plan):
         ("llama", 1, {}),
         ("llama", 2, {}),
         slow("llama", 2, {"contextParallel": 2, "activationCheckpointing": True}),
+        slow("llama", 2, {"shardSize": 1}),
         slow("gpt2", 2, {}),
         slow("mixtral", 2, {}),
     ],
@@ -107,11 +108,30 @@ def test_lora(tmp_path, family, ranks, plan):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings", "adapted", "left_alone"),
+    [
+        ("llama4_text", {}, "q_proj", "router"),
+        ("phimoe", {"num_local_experts": 4, "router_jitter_noise": 0.0}, "q_proj", "router"),
+        ("falcon", {}, "query_key_value", "lm_head"),
+    ],
+)
+def test_lora_adapts_a_subclass_of_linear_only_if_it_is_a_plain_one(tmp_path, family, settings, adapted, left_alone):
+    model, adapters = with_random_adapters(tiny_model(family, **settings), **LORA["lora"])
+
+    record = Case(save_tiny_model(tmp_path, family, **settings), ROWS, LORA, adapters=adapters).train()
+
+    assert any(adapted in name for name in record.gradients[0])
+    assert not any(left_alone in name for name in record.gradients[0])
+    assert_matches_stock(record.result(), stock_step(model, ROWS))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_lora_also_trains_the_rows_of_new_tokens(tmp_path, ranks, tied):
+@pytest.mark.parametrize(("ranks", "plan"), [(1, {}), (2, {}), (2, {"shardSize": 1})], ids=str)
+def test_lora_also_trains_the_rows_of_new_tokens(tmp_path, ranks, plan, tied):
     folder = save_tiny_model(tmp_path, tie_word_embeddings=tied)
-    record = Case(folder, ROWS, LORA, new_token_ids=[7, 44]).train(ranks)
+    record = Case(folder, ROWS, LORA, plan, new_token_ids=[7, 44]).train(ranks)
 
     tables = {table: [7, 44] for table in (["embed_tokens"] if tied else ["embed_tokens", "lm_head"])}
     config = LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", trainable_token_indices=tables)

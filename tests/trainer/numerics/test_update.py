@@ -91,4 +91,4 @@ def test_a_model_that_has_diverged_stops_the_run(tmp_path, weight, value):
     with pytest.raises(JobError) as raised:
         Case(tmp_path, ROWS).train()
 
-    assert raised.value.reason == Reason.NON_FINITE_LOSS
+    assert (raised.value.reason, raised.value.field) == (Reason.NON_FINITE_LOSS, "spec.model.uri")

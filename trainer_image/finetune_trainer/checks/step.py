@@ -51,8 +51,8 @@ class StepCheck:
 
     def prepare_reference(self) -> None:
         """Collective. Raises CheckFailed if stock transformers cannot itself take the step."""
-        weight_files = {file.name: file.read_bytes() for file in self._folder.glob("model*.safetensors*")}
-        for name, content in self._settings.mesh.world.broadcast(weight_files).items():
+        files = {file.name: file.read_bytes() for file in self._folder.iterdir() if file.is_file()}
+        for name, content in self._settings.mesh.world.broadcast(files).items():
             (self._folder / name).write_bytes(content)
         self._stock[torch.float32] = self._load_stock(torch.float32, torch.device("cpu"))
         if self._settings.dtype != torch.float32:

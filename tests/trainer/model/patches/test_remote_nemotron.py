@@ -91,6 +91,17 @@ def test_an_idle_expert_is_updated_alike_in_every_layout(folder):
     torch.testing.assert_close(one.final["layers.0.experts.2.weight"], two.final["layers.0.experts.2.weight"])
 
 
+@pytest.mark.slow
+def test_in_bf16_an_idle_expert_does_not_break_a_reduction_that_is_put_off(model, folder):
+    rows = [*ROWS, *ROWS[::-1], ([5, 8, 11], [-100, 8, 11])]  # The last expert is first reached in the last round.
+
+    record = Case(folder, rows, TRUSTED, {"precision": "bf16", "keepGathered": True}).train(2)
+
+    _, expected = stock_step(model, rows)
+    for name, gradient in record.gradients[0].items():
+        assert (gradient - expected[name]).norm() <= 0.05 * expected[name].norm(), name
+
+
 def test_context_parallelism_is_refused(folder):
     with pytest.raises(JobError, match="Context parallelism is not exact"):
         Case(folder, ROWS, TRUSTED, {"contextParallel": 2}).train(2)

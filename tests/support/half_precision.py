@@ -1,0 +1,89 @@
+"""The trainer in half precision: it may be at most twice as far from stock in fp32 as stock is in that precision.
+
+A single step cannot decide that. Its loss is one number, which stock can hit by luck, and rounding sends a few tokens
+to other experts on either side. So the same weights take many steps: the losses are compared as one vector, and each
+gradient as the sum over the steps.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from finetune_trainer.base.devices import DTYPES
+from support.engines import Case, whole
+from support.ranks import run_ranks
+from support.stock import random_rows, stock_step, with_random_adapters
+
+LORA = {"rank": 4, "alpha": 8}
+
+
+class StockFailed(Exception):
+    """Stock transformers or PEFT cannot take the step, so there is nothing to compare with."""
+
+
+@dataclass
+class HalfPrecisionCase:
+    folder: Path
+    lora: bool = False
+    plan: dict = field(default_factory=dict)
+    steps: int = 24
+    lengths: tuple = (3, 70, 45, 2, 26)
+    may_be_unchecked: bool = False
+
+    def compare(self, ranks=1, **options):
+        """What ran, and every result that is too far away, with how many times stock's distance that is."""
+        try:
+            ((exact, stock_half, adapters),) = run_ranks(1, self._stock_results)
+        except Exception as error:
+            raise StockFailed(f"{type(error).__name__}: {error}"[:200]) from error
+        runtime, found = run_ranks(ranks, self._own_result, adapters, **options)[0]
+        assert found.keys() == exact.keys(), sorted(found.keys() ^ exact.keys())
+        floor = 1e-7 * torch.stack([tensor.norm() for name, tensor in exact.items() if name != "loss"]).norm()
+        distances = {name: [(own[name] - exact[name]).norm() for own in (found, stock_half)] for name in exact}
+        return runtime, {
+            name: float(own / stock) for name, (own, stock) in distances.items() if not own <= 2 * stock + floor
+        }
+
+    @property
+    def _batches(self):
+        return [random_rows(self.lengths, seed, vocabulary=64) for seed in range(self.steps)]
+
+    def _stock_results(self):
+        device = "cpu" if self.plan.get("vendor", "cpu") == "cpu" else "cuda"
+        results, adapters = [], {}
+        for dtype in (torch.float32, DTYPES[self.plan.get("precision", "bf16")]):
+            model = AutoModelForCausalLM.from_pretrained(self.folder, attn_implementation="eager", dtype=dtype)
+            model.config.use_cache = model.config.get_text_config().use_cache = False
+            if self.lora:
+                model, adapters = with_random_adapters(model, **LORA)
+            model.to(device).train()
+            results.append(_summed(stock_step(model, rows) for rows in self._batches))
+        return *results, adapters
+
+    def _own_result(self, adapters):
+        # At this learning rate no weight changes.
+        spec = {"training": {"batchSize": len(self.lengths), "learningRate": 1e-30}}
+        if self.lora:
+            spec["lora"] = LORA
+        rows = [row for batch in self._batches for row in batch]
+        plan = {"precision": "bf16", "microBatchTokens": 128} | self.plan
+        engine = Case(self.folder, rows, spec, plan, adapters=adapters, may_be_unchecked=self.may_be_unchecked).engine()
+        gradients = {}
+
+        def keep(*_):
+            for name, weight in engine.model.named_parameters():
+                if weight.requires_grad:
+                    gradients[name] = whole(torch.zeros_like(weight) if weight.grad is None else weight.grad)
+
+        engine.optimizer.register_step_pre_hook(keep)
+        return engine.runtime, _summed((engine.step(step).loss, gradients) for step in range(1, self.steps + 1))
+
+
+def _summed(steps):
+    losses, sums = [], {}
+    for loss, gradients in steps:
+        losses.append(loss)
+        sums = {name: sums.get(name, 0) + gradient for name, gradient in gradients.items()}
+    return {"loss": torch.tensor(losses), **sums}

@@ -1,0 +1,136 @@
+"""The doctor's checks that train. Each is collective, and returns a detail or raises CheckFailed."""
+
+import gc
+import statistics
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft import get_peft_model
+from transformers import AutoModelForCausalLM
+
+from finetune_api.assignment import Assignment
+from finetune_trainer.base.comparison import TOLERANCES, CheckFailed
+from finetune_trainer.base.devices import DTYPES
+from finetune_trainer.base.storage.locations import resolve
+from finetune_trainer.checks.reference import StockForward
+from finetune_trainer.data.prepared import Prepared, open_prepared
+from finetune_trainer.model.transforms.lora import lora_config
+from finetune_trainer.monitoring.utilization import peak_flops, peak_memory
+from finetune_trainer.output.checkpoints.checkpointer import Checkpointer
+from finetune_trainer.output.checkpoints.state import TrainingState
+from finetune_trainer.output.ownership import claim_output
+from finetune_trainer.output.tensors import gathered, trainable_parameters
+from finetune_trainer.packing.documents import next_token_document
+from finetune_trainer.training.engine import Engine
+
+_SAVED_STEP = 2
+_WARM_UP_STEPS = 2
+_RESUME_TOLERANCE = 1e-3
+"""A GPU adds some gradients in no fixed order. Losing AdamW's state changes the loss by several percent."""
+
+
+@dataclass(frozen=True)
+class Speed:
+    tokens_per_second: float
+    mfu: float | None
+    peak_memory_bytes: int
+    description: str
+
+
+def check_steps(job: Assignment) -> str:
+    """Trains beside a plain loop of stock transformers, PEFT and AdamW in fp32 on the CPU, from the same weights."""
+    assert job.plan is not None
+    prepared = open_prepared(job)
+    engine = Engine(job, prepared)
+    stock = _stock_model(job, prepared, engine)
+    optimizer = torch.optim.AdamW(trainable_parameters(stock).values(), weight_decay=0)
+    examples = [[next_token_document(*sequence)] for (sequence,) in prepared.train]
+    losses, expected_losses, norm_errors = [], [], []
+    for step in range(1, engine.total_steps + 1):
+        result = engine.step(step)
+        loss = -StockForward(stock, examples).token_logprobs().mean()
+        loss.backward()
+        norm = float(torch.nn.utils.clip_grad_norm_(stock.parameters(), job.spec.training.max_grad_norm))
+        optimizer.param_groups[0]["lr"] = result.learning_rate
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(result.loss)
+        expected_losses.append(loss.item())
+        norm_errors.append(abs(result.grad_norm / norm - 1))
+
+    # Any random model starts at about the same loss, so errors are measured against how far it falls.
+    fall = expected_losses[0] - expected_losses[-1]
+    loss_errors = [abs(own - expected) / fall for own, expected in zip(losses, expected_losses, strict=True)]
+    worst = max(loss_errors + norm_errors)
+    detail = f"loss {losses[0]:.3f} to {losses[-1]:.3f}, and {worst:.2%} from stock at most; {_what_ran(engine)}"
+    if not worst <= TOLERANCES[DTYPES[job.plan.precision]]:
+        raise CheckFailed(detail)
+    return detail
+
+
+def check_resume(job: Assignment) -> str:
+    """Saves in the background while training goes on, and then takes the same steps again from the checkpoint."""
+    prepared = open_prepared(job)
+    first = Engine(job, prepared)
+    output = resolve(job.spec.output.uri, job)
+    attempt = first.mesh.world.broadcast(claim_output(output, job) if first.mesh.world.rank == 0 else None)
+    assert attempt is not None
+
+    def checkpointer_of(engine: Engine) -> Checkpointer:
+        state = TrainingState(engine.model, engine.optimizer)
+        return Checkpointer(attempt, job.spec.checkpoint, state, engine.scaler, on_commit=lambda _: None)
+
+    later_steps = range(_SAVED_STEP + 1, first.total_steps + 1)
+    for step in range(1, _SAVED_STEP + 1):
+        first.step(step)
+    checkpointer = checkpointer_of(first)
+    checkpointer.save_in_background(_SAVED_STEP, metrics=b"")
+    expected = [first.step(step).loss for step in later_steps][-1]
+    checkpointer.wait()
+
+    second = Engine(job, prepared)
+    checkpointer_of(second).restore()
+    resumed = [second.step(step).loss for step in later_steps][-1]
+    detail = f"the last loss is {resumed:.5f} after resuming from step {_SAVED_STEP}, and {expected:.5f} without"
+    if not abs(resumed / expected - 1) <= _RESUME_TOLERANCE:
+        raise CheckFailed(detail)
+    return detail
+
+
+def measure_speed(job: Assignment) -> Speed:
+    assert job.plan is not None
+    gc.collect()  # The engines of earlier checks must not count towards the peak.
+    prepared = open_prepared(job)
+    engine = Engine(job, prepared)
+    if engine.device.type != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+    durations = []
+    for step in range(1, engine.total_steps + 1):
+        started = time.perf_counter()
+        result = engine.step(step)
+        durations.append(time.perf_counter() - started)
+    seconds = statistics.median(durations[_WARM_UP_STEPS:])
+    peak = peak_flops(job.plan, engine.device)
+    model = prepared.facts.model
+    return Speed(
+        tokens_per_second=result.tokens / seconds,
+        mfu=result.flops / seconds / peak if peak else None,
+        peak_memory_bytes=peak_memory(),
+        description=f"LoRA on {model.layers} Llama blocks of width {model.hidden_size:,}, "
+        f"{result.tokens:,} tokens a step; {_what_ran(engine)}",
+    )
+
+
+def _stock_model(job: Assignment, prepared: Prepared, engine: Engine) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(prepared.model_dir, attn_implementation="eager", dtype=torch.float32)
+    if job.spec.lora is not None:
+        model = get_peft_model(model, lora_config(model, job.spec.lora, [], causal=True))
+        adapters = {name: gathered(weight) for name, weight in trainable_parameters(engine.model).items()}
+        model.load_state_dict(adapters, strict=False)
+    return model.train()
+
+
+def _what_ran(engine: Engine) -> str:
+    return f"{engine.runtime.attention}, with fused {', '.join(engine.runtime.fused_layers) or 'nothing'}"
