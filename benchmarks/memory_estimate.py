@@ -1,6 +1,6 @@
 """The planner's memory estimate beside torch's tracking of the real step, and what each rank sends.
 
-Steps run on fake tensors and a fake process group, in the layout that the planner picks for 80 GB GPUs.
+Steps run on fake tensors and a fake process group, in the layout that the planner picks for H100s.
 """
 
 import argparse
@@ -12,66 +12,66 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from finetune_api.errors import JobError
 from finetune_operator.placement import plan_job
-from finetune_operator.placement.memory import TrainingLayout, Workload, estimate
 from finetune_operator.placement.quantities import GIB
-from support.placement import LLAMA_1B, LLAMA_8B, LLAMA_70B, fleet_of, gpu_nodes, job_spec
+from support.placement import fleet_of, gpu_nodes, job_spec
+from support.published_models import CONFIGS, config_of, facts_of
 from support.simulation import MICRO_BATCHES, simulate
 
-MODELS = {"1B": LLAMA_1B, "8B": LLAMA_8B, "70B": LLAMA_70B}
-LORA_RANK = 16
-TOLERANCE = 0.15
+MOST_UNDER, MOST_OVER = -0.05, 0.10
 
 
 class Case(NamedTuple):
     model: str
     lora: bool
-    ranks: int
+    checkpointing: str = "auto"
+    gpus: int | str = "auto"
     longest: int = 4096
 
 
+LARGE_CASES = [
+    Case("Llama-3.1-8B", lora=False, gpus=64),
+    Case("Llama-3.1-8B", lora=False, gpus=64, longest=524_288),
+    Case("Llama-3.1-70B", lora=False, gpus=512),
+    Case("Qwen3-30B-A3B", lora=True, gpus=8),
+]
 CASES = [
-    *(Case(model, lora, ranks) for model in MODELS for lora in (False, True) for ranks in (1, 8, 64)),
-    Case("8B", False, 64, longest=524_288),
-    Case("70B", False, 512),
+    *(Case(model, lora, switch) for model in CONFIGS for lora in (False, True) for switch in ("never", "always")),
+    *LARGE_CASES,
 ]
 
 
-def planned_layout(case: Case) -> TrainingLayout | None:
+def measure(case):
+    """Prints one row and returns the estimate's relative error, or None if the planner refuses the job."""
     spec = job_spec(
-        lora={"rank": LORA_RANK} if case.lora else None,
-        training={"maxLength": case.longest, "batchSize": 8 * case.ranks},
-        resources={"gpus": case.ranks},
+        lora={} if case.lora else None,
+        training={"maxLength": case.longest, "batchSize": 4096},
+        resources={"gpus": case.gpus},
+        runtime={"activationCheckpointing": case.checkpointing},
     )
+    config = config_of(case.model)
+    job = f"{case.model} {'LoRA' if case.lora else 'full'}"
     try:
-        plan = plan_job(spec, MODELS[case.model], fleet_of(gpu_nodes("H100", 64)))
-    except JobError:
+        plan = plan_job(spec, facts_of(config), fleet_of(gpu_nodes("H100", 64)))
+    except JobError as error:
+        print(f"| {job} | {error.message} |", flush=True)
         return None
-    return TrainingLayout(*(getattr(plan, field) for field in TrainingLayout._fields))
-
-
-def measure(case: Case) -> float:
-    """Prints one row and returns the estimate's relative error."""
-    planned = planned_layout(case)
-    layout = planned or TrainingLayout(case.ranks, 1, case.longest, activation_checkpointing=True)
-    workload = Workload(MODELS[case.model], LORA_RANK if case.lora else None, 2, case.longest)
-    measured, expected = simulate(workload, layout, case.ranks), estimate(workload, layout, case.ranks).total
-    error = expected / measured.peak_bytes - 1
+    measured = simulate(config, spec, plan, case.longest)
+    error = plan.estimated_memory_bytes / measured.peak_bytes - 1
     traits = {
-        f"shard {layout.shard_size}": True,
-        f"CP {layout.context_parallel}": layout.context_parallel > 1,
-        f"{max(layout.micro_batch_tokens, case.longest // layout.context_parallel):,} tokens": True,
-        "recompute": layout.activation_checkpointing,
-        "kept gathered": layout.keep_gathered,
-        "refused": planned is None,
+        f"shard {plan.shard_size}": plan.ranks > 1,
+        f"CP {plan.context_parallel}": plan.context_parallel > 1,
+        f"{max(plan.micro_batch_tokens, case.longest // plan.context_parallel):,} tokens": True,
+        "recompute": plan.activation_checkpointing,
+        "kept gathered": plan.keep_gathered,
     }
     sent = " / ".join(f"{measured.sent_bytes[purpose] / GIB:.1f}" for purpose in ("weights", "gradients", "context"))
     cells = (
-        f"{case.model} {'LoRA' if case.lora else 'full'}",
-        case.ranks,
+        job,
+        plan.ranks,
         f"{case.longest:,}",
         ", ".join(trait for trait, present in traits.items() if present),
         f"{measured.peak_bytes / GIB:.1f}",
-        f"{expected / GIB:.1f}",
+        f"{plan.estimated_memory_bytes / GIB:.1f}",
         f"{error:+.1%}",
         sent,
     )
@@ -79,18 +79,17 @@ def measure(case: Case) -> float:
     return error
 
 
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--ranks", nargs="+", type=int, help="Only the cases with these numbers of ranks.")
+    parser.add_argument("--models", nargs="+", choices=CONFIGS, default=list(CONFIGS))
     options = parser.parse_args()
     print(f"GiB for each rank, in a step of {MICRO_BATCHES} micro-batches\n")
-    print("| Model | Ranks | Longest | Layout | Tracked | Estimate | Error | Sent: weights / gradients / context |")
+    print("| Job | GPUs | Longest | Layout | Tracked | Estimate | Error | Sent: weights / gradients / context |")
     print("|---|---|---|---|---|---|---|---|")
-    chosen = (case for case in CASES if case.model in options.models and case.ranks in (options.ranks or [case.ranks]))
-    worst = max((abs(measure(case)) for case in chosen), default=0)
-    print(f"\nWorst error: {worst:.1%} (target: {TOLERANCE:.0%})")
-    sys.exit(worst > TOLERANCE)
+    results = [measure(case) for model in options.models for case in CASES if case.model == model]
+    errors = [error for error in results if error is not None]
+    print(f"\nErrors from {min(errors):+.1%} to {max(errors):+.1%} (target: {MOST_UNDER:+.0%} to {MOST_OVER:+.0%})")
+    sys.exit(min(errors) < MOST_UNDER or max(errors) > MOST_OVER)
 
 
 if __name__ == "__main__":

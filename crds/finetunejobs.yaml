@@ -1077,12 +1077,15 @@ spec:
                       parameters:
                         description: All parameters, tied ones counted once.
                         type: integer
+                      unusedParameters:
+                        type: integer
+                        description: Those of the parameters that text does not pass through, such as a vision tower's.
                       largestBlockParameters:
                         description: Parameters of the largest block.
                         type: integer
                       loraWidth:
-                        description: Inputs plus outputs, summed over the blocks' linear layers. LoRA trains this many parameters
-                          for each rank.
+                        description: Inputs plus outputs, summed over the layers that LoRA adapts. Times the LoRA rank, it
+                          is the adapters' size.
                         type: integer
                       layers:
                         description: The number of blocks.
@@ -1123,6 +1126,61 @@ spec:
                       remoteCode:
                         description: Whether the model's own code will run.
                         type: boolean
+                      sublayers:
+                        description: What the blocks are made of. Absent for a job that version 0.1.0 prepared.
+                        properties:
+                          normWidth:
+                            description: The values of one token that pass through a norm, summed over all blocks.
+                            type: integer
+                          attentionLayers:
+                            description: Attention layers, and other layers that mix tokens and are not Mamba.
+                            type: integer
+                          denseLayers:
+                            description: Feed-forward layers without experts.
+                            type: integer
+                          denseWidth:
+                            description: The width of those layers.
+                            type: integer
+                          activation:
+                            description: 'The feed-forward activation: SwiGLU or GeGLU, gpt-oss''s clamped SwiGLU, squared
+                              ReLU, or any other.'
+                            type: string
+                          experts:
+                            description: The mixture-of-experts layers.
+                            properties:
+                              layers:
+                                description: The number of such layers.
+                                type: integer
+                              count:
+                                description: The routed experts in each layer.
+                                type: integer
+                              parameters:
+                                description: Parameters of the routed experts of all layers.
+                                type: integer
+                              perToken:
+                                description: The experts to which each token is routed.
+                                type: integer
+                              width:
+                                description: The feed-forward width of one routed expert.
+                                type: integer
+                              sharedWidth:
+                                description: The feed-forward width of the shared experts, which every token passes through.
+                                type: integer
+                            type: object
+                          mamba:
+                            description: The Mamba layers.
+                            properties:
+                              layers:
+                                description: The number of such layers.
+                                type: integer
+                              width:
+                                description: The width of the scan's output.
+                                type: integer
+                              projectionWidth:
+                                description: The width of the input projection's output.
+                                type: integer
+                            type: object
+                        type: object
                     type: object
                   data:
                     description: Counts of the training data.

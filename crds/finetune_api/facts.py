@@ -1,6 +1,6 @@
 """What preparation learns about the model and the data. The plan is made from these."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -9,6 +9,51 @@ from finetune_api.base import ApiModel
 # Facts travel in a termination message of 3 KB.
 MAX_WARNINGS = 5
 MAX_WARNING_LENGTH = 280
+
+
+class ExpertFacts(ApiModel):
+    """The mixture-of-experts layers."""
+
+    layers: int = Field(ge=1)
+    """The number of such layers."""
+    count: int = Field(ge=1)
+    """The routed experts in each layer."""
+    parameters: int = Field(ge=0)
+    """Parameters of the routed experts of all layers."""
+    per_token: int = Field(ge=1)
+    """The experts to which each token is routed."""
+    width: int = Field(ge=1)
+    """The feed-forward width of one routed expert."""
+    shared_width: int = Field(ge=0)
+    """The feed-forward width of the shared experts, which every token passes through."""
+
+
+class MambaFacts(ApiModel):
+    """The Mamba layers."""
+
+    layers: int = Field(ge=1)
+    """The number of such layers."""
+    width: int = Field(ge=1)
+    """The width of the scan's output."""
+    projection_width: int = Field(ge=1)
+    """The width of the input projection's output."""
+
+
+class SublayerFacts(ApiModel):
+    """What the blocks are made of, which decides how much memory their activations take."""
+
+    norm_width: int = Field(ge=0)
+    """The values of one token that pass through a norm, summed over all blocks."""
+    attention_layers: int = Field(ge=0)
+    """Attention layers, and other layers that mix tokens and are not Mamba."""
+    dense_layers: int = Field(ge=0)
+    """Feed-forward layers without experts."""
+    dense_width: int = Field(ge=0)
+    """The width of those layers."""
+    activation: Literal["gated", "clamped", "relu2", "other"]
+    """The feed-forward activation: SwiGLU or GeGLU, gpt-oss's clamped SwiGLU, squared ReLU, or any other."""
+    experts: ExpertFacts | None = None
+    mamba: MambaFacts | None = None
 
 
 class ModelFacts(ApiModel):
@@ -20,10 +65,12 @@ class ModelFacts(ApiModel):
     """The commit of a hub model."""
     parameters: int = Field(ge=1)
     """All parameters, tied ones counted once."""
+    unused_parameters: int | None = Field(default=None, ge=0)
+    """Those of the parameters that text does not pass through, such as a vision tower's."""
     largest_block_parameters: int = Field(default=0, ge=0)
     """Parameters of the largest block."""
     lora_width: int = Field(default=0, ge=0)
-    """Inputs plus outputs, summed over the blocks' linear layers. LoRA trains this many parameters for each rank."""
+    """Inputs plus outputs, summed over the layers that LoRA adapts. Times the LoRA rank, it is the adapters' size."""
     layers: int = Field(ge=1)
     """The number of blocks."""
     hidden_size: int = Field(ge=1)
@@ -50,6 +97,8 @@ class ModelFacts(ApiModel):
     """Whether attention has learned sinks."""
     remote_code: bool = False
     """Whether the model's own code will run."""
+    sublayers: SublayerFacts | None = None
+    """What the blocks are made of. Absent for a job that version 0.1.0 prepared."""
 
 
 class DataFacts(ApiModel):

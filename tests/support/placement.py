@@ -1,6 +1,6 @@
 """Builders of nodes, specs and model facts for tests of planning."""
 
-from finetune_api.facts import DataFacts, Facts, ModelFacts
+from finetune_api.facts import DataFacts, Facts, ModelFacts, SublayerFacts
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_operator.placement import Fleet, PlacementSettings
 
@@ -96,6 +96,13 @@ def llama(
         vocabulary_size=vocabulary,
         tied_embeddings=tied,
         context_length=context,
+        sublayers=SublayerFacts(
+            norm_width=2 * layers * hidden,
+            attention_layers=layers,
+            dense_layers=layers,
+            dense_width=intermediate,
+            activation="gated",
+        ),
         **more,
     )
 

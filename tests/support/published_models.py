@@ -1,6 +1,15 @@
 """The shapes of published models, as their config.json files give them."""
 
-from transformers import AutoConfig
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
+
+from finetune_api.spec.sources import ModelSpec
+from finetune_trainer.data.sources.model_facts import read_model_facts
 
 _LLAMA_3 = {"model_type": "llama", "vocab_size": 128_256, "num_key_value_heads": 8, "max_position_embeddings": 131_072}
 _QWEN_3 = {"vocab_size": 151_936, "head_dim": 128, "max_position_embeddings": 40_960}
@@ -55,3 +64,33 @@ CONFIGS = {
 
 def config_of(name, **overrides):
     return AutoConfig.for_model(**(CONFIGS[name] | overrides))
+
+
+def facts_of(config):
+    """Reads a folder that has the config and the header of a weight file, with the names that published files have."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    tensors = model.state_dict()
+    if config.get_text_config().tie_word_embeddings:
+        del tensors["lm_head.weight"]
+    header, end = {}, 0
+    for name, tensor in revert_weight_conversion(model, tensors).items():
+        start, end = end, end + 2 * tensor.numel()
+        header[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        Path(folder, "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
+        return read_model_facts(ModelSpec(uri=folder), {})
+
+
+def shortened(name, layers):
+    """The same widths with fewer blocks. Of a hybrid's pattern, the part that ends at its first attention is kept."""
+    fields = CONFIGS[name]
+    if pattern := fields.get("hybrid_override_pattern"):
+        end = pattern.index("*") + 2
+        return config_of(name, hybrid_override_pattern=pattern[end - layers : end])
+    if "text_config" in fields:
+        parts = {part: fields[part] | {"num_hidden_layers": layers} for part in ("text_config", "vision_config")}
+        return config_of(name, **parts)
+    return config_of(name, num_hidden_layers=layers)

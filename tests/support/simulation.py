@@ -2,7 +2,7 @@
 
 from collections import Counter
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import numpy as np
@@ -14,24 +14,24 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import _disable_current_modes
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM
 
-from finetune_api.plan import Plan
 from finetune_trainer.attention.function import PACKED_ATTENTION
-from finetune_trainer.base.mesh import Mesh
+from finetune_trainer.base.mesh import Axis, Mesh
+from finetune_trainer.kernels.attention.segmentwise import eager
 from finetune_trainer.kernels.attention.varlen import torch_varlen
 from finetune_trainer.kernels.layers.cross_entropy import LogitTransform
-from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.assembly import assemble
 from finetune_trainer.model.build import BuildSettings
-from finetune_trainer.model.loading import LoadedModel
+from finetune_trainer.model.loading import LoadedModel, kept_in_fp32
 from finetune_trainer.model.parameters import own_share, replace_parameters, slots
-from finetune_trainer.objectives.accumulation import Accumulator
+from finetune_trainer.model.transforms.fusing import GPU_FUSIONS
+from finetune_trainer.objectives.accumulation import Accumulator, TokenCounts
 from finetune_trainer.objectives.causal_lm import CausalLm
 from finetune_trainer.packing.documents import next_token_document
 from finetune_trainer.packing.packer import Packer
-from finetune_trainer.training.optimizer import build_optimizer
-from support.placement import job_spec
+from finetune_trainer.training.optimizer import build_optimizer, clip_gradients
+from support.fake_kernels import gpu_kernels
 
 CPU = torch.device("cpu")
 MICRO_BATCHES = 2
@@ -45,58 +45,65 @@ class Measurement:
     """By purpose: weights (all-gathers), gradients (reductions) and context (keys and values)."""
 
 
-def simulate(workload, layout, ranks):
-    """The second step of a Llama with the workload's shape, on full micro-batches in which every token is trained."""
-    precision = "fp32" if workload.compute_bytes == 4 else "bf16"
-    plan = Plan(
-        vendor="nvidia", attention="sdpa", precision=precision, nodes=1, processes_per_node=ranks, **layout._asdict()
-    )
-    spec = job_spec(lora=workload.lora_rank and {"rank": workload.lora_rank})
-    with _fake_ranks(ranks):
-        mesh = Mesh.arrange(CPU, shard_size=plan.shard_size, context_size=plan.context_parallel)
-        documents = _documents(workload.longest, plan.micro_batch_tokens * plan.context_parallel)
-        micro_batch = Packer(context_group=mesh.context.group).micro_batch([[document] for document in documents], 1)
-        settings = BuildSettings(spec, plan, mesh, PACKED_ATTENTION, torch_varlen, LogitTransform())
-        build = _assemble(workload.model, settings)
-        training = spec.training.resolved(lora=bool(spec.lora), context_length=None)
-        with FakeTensorMode(allow_non_fake_inputs=True), _Meter(mesh.context.group) as meter:
-            _make_fake(build.saved)
-            optimizer = build_optimizer(build.saved, training)
-            accumulator = _Accumulator(build, CausalLm(training, None, None))
-            for micro_batches in (1, MICRO_BATCHES):
-                meter.start_over()
-                accumulator.backward([micro_batch] * micro_batches, torch.amp.GradScaler("cpu", enabled=False))
-                optimizer.step()
-                optimizer.zero_grad()
+def simulate(config, spec, plan, longest):
+    """Tracks the second step, which is the first to hold AdamW's moments throughout."""
+    with fake_ranks(plan) as mesh:
+        trainer = FakeTrainer(config, spec, plan, mesh, longest)
+        with trainer.running(_Meter(mesh.context.group)) as meter:
+            trainer.step(micro_batches=1)
+            meter.start_over()
+            trainer.step(MICRO_BATCHES)
         return Measurement(meter.get_tracker_snapshot("peak")[CPU]["Total"], meter.sent)
 
 
-class _Accumulator(Accumulator):
-    def _count(self, micro_batches):
-        with _disable_current_modes():  # Fake tensors have no values to count with.
-            return super()._count(micro_batches)
+class FakeTrainer:
+    """Assembles a model as on a GPU, and trains it on full micro-batches in which every token is trained."""
+
+    def __init__(self, config, spec, plan, mesh, longest, fusions=GPU_FUSIONS):
+        self._fusions = fusions
+        # Every varlen kernel keeps the same tensors, so torch's stands for flash-attn too.
+        kernel = eager if plan.attention == "eager" else torch_varlen
+        settings = BuildSettings(spec, plan, mesh, PACKED_ATTENTION, kernel, LogitTransform())
+        with gpu_kernels(fusions):
+            self._build = assemble(_empty_model(config, settings), settings)
+        self._training = spec.training.resolved(lora=spec.lora is not None, context_length=None)
+        self._accumulator = Accumulator(self._build, CausalLm(self._training, config, None))
+        # The sum over the ranks cannot be read from a fake tensor.
+        self._accumulator._count = lambda _: (1, TokenCounts(0, 0, 0))
+        examples = _examples(longest, plan.micro_batch_tokens * plan.context_parallel)
+        self._micro_batch = Packer(context_group=mesh.context.group).micro_batch(examples, 1)
+
+    @contextmanager
+    def running(self, observer):
+        """`observer` is a dispatch mode, which sees every operation from the creation of the weights on."""
+        with gpu_kernels(self._fusions), FakeTensorMode(allow_non_fake_inputs=True), observer:
+            _make_fake(self._build.model)
+            self._optimizer = build_optimizer(self._build.saved, self._training)
+            yield observer
+
+    def step(self, micro_batches):
+        self._accumulator.backward([self._micro_batch] * micro_batches, torch.amp.GradScaler("cpu", enabled=False))
+        clip_gradients(self._optimizer, self._training.max_grad_norm)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
 
 
-def _documents(longest, capacity):
-    lengths = [longest] * max(1, capacity // longest) + [capacity % longest] * (capacity > longest)
-    return [next_token_document(np.ones(length), np.ones(length)) for length in lengths if length]
+def _examples(longest, capacity):
+    lengths = [longest]
+    while sum(lengths) < capacity:
+        lengths.append(min(longest, capacity - sum(lengths)))
+    return [[next_token_document(np.ones(length), np.ones(length))] for length in lengths]
 
 
-def _assemble(facts, settings):
-    config = LlamaConfig(
-        num_hidden_layers=facts.layers,
-        hidden_size=facts.hidden_size,
-        intermediate_size=facts.intermediate_size,
-        num_attention_heads=facts.attention_heads,
-        num_key_value_heads=facts.key_value_heads,
-        vocab_size=facts.vocabulary_size,
-        tie_word_embeddings=facts.tied_embeddings,
-    )
-    dtype = settings.dtype if settings.spec.lora else torch.float32
+def _empty_model(config, settings):
+    """What the loader would return, with no values."""
     with torch.device("meta"):
-        model = Architecture(LlamaForCausalLM, config, causal=True).build(PACKED_ATTENTION).to(dtype)
+        model = AutoModelForCausalLM.from_config(config, attn_implementation=PACKED_ATTENTION, dtype=settings.dtype)
+    in_fp32 = kept_in_fp32(model, settings.dtype)
+    is_trained = settings.spec.lora is None
+    replace_parameters(model, lambda slot, empty: empty.float() if is_trained or slot in in_fp32 else empty)
     values = {slot: own_share(getattr(*slot).detach(), settings.base_mesh) for slot in slots(model)}
-    return assemble(LoadedModel(model, values, set()), settings)
+    return LoadedModel(model, values, in_fp32)
 
 
 def _make_fake(model):
@@ -109,11 +116,11 @@ def _make_fake(model):
 
     replace_parameters(model, lambda _, old: fake(old))
     for module in model.modules():
-        module._buffers.update({name: fake(buffer) for name, buffer in module._buffers.items()})
+        module._buffers.update({name: fake(buffer) for name, buffer in module.named_buffers(recurse=False)})
 
 
 @contextmanager
-def _fake_ranks(ranks):
+def fake_ranks(plan):
     """DTensor makes tensors of global shape to learn an operation's result, which a tracker must not count."""
     propagate = ShardingPropagator._propagate_tensor_meta_non_cached
 
@@ -121,10 +128,17 @@ def _fake_ranks(ranks):
         with _disable_current_modes():
             return propagate(*arguments)
 
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=plan.ranks)
     try:
-        with mock.patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", unseen):
-            yield
+        with (
+            mock.patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", unseen),
+            mock.patch.object(Axis, "gather", lambda axis, value: [value] * axis.size),
+        ):
+            mesh = Mesh.arrange(CPU, shard_size=plan.shard_size, context_size=plan.context_parallel)
+            if plan.context_parallel > 1:
+                # A group of its own tells this traffic from FSDP's among the same ranks.
+                mesh = replace(mesh, context=Axis(dist.new_group(list(range(plan.context_parallel)))))
+            yield mesh
     finally:
         dist.destroy_process_group()
 

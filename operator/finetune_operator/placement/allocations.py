@@ -35,6 +35,11 @@ class Allocation(NamedTuple):
     def ranks(self) -> int:
         return self.nodes * self.per_node
 
+    @property
+    def capacity(self) -> float:
+        """The budget together with its margin."""
+        return self.budget / _USABLE_SHARE
+
 
 def gpu_budget(gpu: Gpu) -> float:
     memory = gpu.memory or ASSUMED_GPU_MEMORY

@@ -9,10 +9,10 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_operator.placement.allocations import ASSUMED_GPU_MEMORY, Allocation
 from finetune_operator.placement.labels import Gpu
-from finetune_operator.placement.memory import Workload
 from finetune_operator.placement.numerics import Numerics, choose_numerics
 from finetune_operator.placement.quantities import count, gib
 from finetune_operator.placement.sizing import LayoutOptions, Sizing, leanest, size
+from finetune_operator.placement.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -79,20 +79,27 @@ def fit(request: SizingRequest, gpu: Gpu | None, allocations: tuple[Allocation, 
         compute_bytes=4 if numerics.precision == "fp32" else 2,
         longest=request.longest,
         eager=numerics.attention == "eager",
+        on_cpu=gpu is None,
     )
     options = _layout_options(request, on_cpu=gpu is None)
     sizing = size(workload, options, allocations, request.out_of_memory)
-    if sizing is None and request.out_of_memory and size(workload, options, allocations):
-        raise JobError(Reason.GPU_OUT_OF_MEMORY, f"no leaner plan is left; {ways_to_fit(spec)}", "spec.resources.gpus")
     if sizing is None:
         # The least memory is reached on one of the largest allocations.
         sizing = leanest(workload, options, allocations[-8:])
-        # A GPU's assumed memory is too weak a reason to refuse a count that the user chose, so that job is tried once.
-        memory_is_assumed = gpu is not None and gpu.memory is None
-        try_anyway = memory_is_assumed and spec.resources.gpus != "auto" and not request.out_of_memory
-        if not try_anyway:
+        worth_trying = _worth_trying(sizing, gpu, spec)
+        if request.out_of_memory and (worth_trying or size(workload, options, allocations)):
+            message = f"no leaner plan is left; {ways_to_fit(spec)}"
+            raise JobError(Reason.GPU_OUT_OF_MEMORY, message, "spec.resources.gpus")
+        if not worth_trying:
             raise JobError(Reason.DOES_NOT_FIT, _too_large(request, gpu, sizing), "spec.resources.gpus")
     return SizedJob(request, gpu, numerics, workload, sizing)
+
+
+def _worth_trying(leanest_sizing: Sizing, gpu: Gpu | None, spec: FineTuneJobSpec) -> bool:
+    """A job that leaves no margin may still fit, and an assumed memory size may be far too small."""
+    if gpu and gpu.memory is None:
+        return spec.resources.gpus != "auto"
+    return leanest_sizing.estimate.total <= leanest_sizing.allocation.capacity
 
 
 def _layout_options(request: SizingRequest, *, on_cpu: bool) -> LayoutOptions:
@@ -121,7 +128,7 @@ def _too_large(request: SizingRequest, gpu: Gpu | None, sizing: Sizing) -> str:
     ranks = count(sizing.allocation.ranks, "GPU" if gpu else "CPU rank")
     return (
         f"with {ranks} and examples of {request.longest:,} tokens, each needs {_breakdown(sizing)} "
-        f"but has {gib(sizing.allocation.budget)} to use"
+        f"but has {gib(sizing.allocation.capacity)} to use"
     )
 
 
@@ -152,20 +159,34 @@ def _layout_reasons(job: SizedJob) -> list[str]:
         reasons.append("activation checkpointing: the activations do not fit without it")
     if layout.context_parallel > 1 and runtime.context_parallel == "auto":
         reasons.append(f"context parallelism {layout.context_parallel}: the longest example does not fit otherwise")
-    if layout.keep_gathered:
-        reasons.append("whole weights and gradients fit on each rank, so shards communicate once a step")
-    if layout.shard_size < allocation.ranks:
-        copies = allocation.ranks // layout.shard_size
-        reasons.append(f"{copies} copies of the weights, each over {count(layout.shard_size, 'rank')}: less traffic")
+    reasons += _weight_reasons(job)
     if request.out_of_memory:
         failures = count(request.out_of_memory, "out-of-memory failure")
         reasons.append(f"planned to use less memory than the estimate allows, after {failures}")
     return reasons
 
 
+def _weight_reasons(job: SizedJob) -> list[str]:
+    allocation, layout, _ = job.sizing
+    if allocation.ranks == 1:
+        return ["a half-precision copy of the weights fits, so FSDP is not needed"] if layout.keep_gathered else []
+    if layout.shard_size == 1 and job.workload.lora_rank:
+        return ["the frozen base fits on each rank, so ranks exchange only the adapters' gradients"]
+    reasons = []
+    if layout.keep_gathered:
+        reasons.append("whole weights and gradients fit on each rank, so shards communicate once a step")
+    if layout.shard_size < allocation.ranks:
+        replicas = allocation.ranks // layout.shard_size
+        shards = count(layout.shard_size, "rank")
+        reasons.append(f"{replicas} replicas of the weights, each sharded over {shards} (HSDP), for less traffic")
+    return reasons
+
+
 def _warnings(job: SizedJob) -> list[str]:
     gpu, context = job.gpu, job.request.model.context_length
     warnings = []
+    if not job.sizing.has_margin:
+        warnings.append(f"even the leanest layout may run out of memory; to be safe, {ways_to_fit(job.request.spec)}")
     if gpu and not (gpu.memory and gpu.architecture):
         assumed = "" if gpu.memory else f", so {gib(ASSUMED_GPU_MEMORY)} of memory is assumed"
         labeller = "GPU Feature Discovery" if gpu.vendor == "nvidia" else "AMD's node labeller"

@@ -151,10 +151,12 @@ def _availability(candidate: Candidate, allocation: Allocation, fleet: Fleet) ->
 
 def _sort_key(option: PoolOption) -> tuple[float, ...]:
     gpu, allocation = option.job.gpu, option.allocation
+    lacks_margin = not option.job.sizing.has_margin
     if gpu is None:
-        return allocation.nodes, -len(option.candidate.selection.names)
+        return lacks_margin, allocation.nodes, -len(option.candidate.selection.names)
     shared_or_unidentified = bool(gpu.sharing) or not (gpu.memory and gpu.architecture)
     return (
+        lacks_margin,
         option.availability,
         option.candidate.preference,
         shared_or_unidentified,

@@ -78,9 +78,8 @@ def _share_of_node(size: NodeSize, job: SizedJob) -> float:
 
 
 def _host_memory(job: SizedJob) -> int:
-    """A checkpoint is written from a host copy of the rank's trained weights and AdamW moments."""
-    workload, sizing = job.workload, job.sizing
-    staged = 12 * workload.trainable // sizing.layout.shard_size
+    """Checkpoints are written from one host copy of the rank's share, which every save reuses, even the only one."""
+    host_copy = job.workload.checkpoint_bytes // job.sizing.layout.shard_size
     if job.gpu:
-        return _GPU_PROCESS_MEMORY + staged
-    return PROCESS_MEMORY + sizing.estimate.total + staged
+        return _GPU_PROCESS_MEMORY + host_copy
+    return PROCESS_MEMORY + job.sizing.estimate.total + host_copy

@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 
 from finetune_api.spec.hardware import Switch
 from finetune_operator.placement.allocations import Allocation
-from finetune_operator.placement.memory import MemoryEstimate, TrainingLayout, Workload, estimate
+from finetune_operator.placement.memory import MemoryEstimate, estimate
+from finetune_operator.placement.workload import TrainingLayout, Workload
 
 _SMALLEST_MICRO_BATCH = 256
 _SHARE_AFTER_OOM = 0.8
@@ -35,6 +36,10 @@ class Sizing(NamedTuple):
     layout: TrainingLayout
     estimate: MemoryEstimate
 
+    @property
+    def has_margin(self) -> bool:
+        return self.estimate.total <= self.allocation.budget
+
 
 @lru_cache(maxsize=1024)
 def size(
@@ -49,7 +54,7 @@ def size(
         sizing = _first_fit(workload, options, allocations, failed * _SHARE_AFTER_OOM)
         if sizing is None:
             last = leanest(workload, options, allocations)
-            if last.estimate.total < failed and last.estimate.total <= last.allocation.budget:
+            if last.estimate.total < failed and last.has_margin:
                 sizing = last
     return sizing
 
@@ -59,8 +64,7 @@ def leanest(workload: Workload, options: LayoutOptions, allocations: Iterable[Al
     sizings = []
     for allocation in allocations:
         for degree in _context_parallel_degrees(options, allocation):
-            layout = _leanest_layout(options, allocation, degree)
-            sizings.append(Sizing(allocation, layout, estimate(workload, layout, allocation.ranks)))
+            sizings.append(_leanest_on(workload, options, allocation, degree))
     return min(sizings, key=lambda sizing: sizing.estimate.total)
 
 
@@ -72,9 +76,9 @@ def _first_fit(
         if workload.state_bytes > budget * allocation.ranks:
             continue
         for degree in _context_parallel_degrees(options, allocation):
-            if estimate(workload, _leanest_layout(options, allocation, degree), allocation.ranks).total > budget:
+            if _leanest_on(workload, options, allocation, degree).estimate.total > budget:
                 continue
-            for layout in _layouts(options, allocation, degree):
+            for layout in _layouts(workload, options, allocation, degree):
                 expected = estimate(workload, layout, allocation.ranks)
                 if expected.total <= budget:
                     return Sizing(allocation, layout, expected)
@@ -89,12 +93,21 @@ def _context_parallel_degrees(options: LayoutOptions, allocation: Allocation) ->
     return [*_divisors(allocation.per_node), *across_nodes]
 
 
-def _leanest_layout(options: LayoutOptions, allocation: Allocation, degree: int) -> TrainingLayout:
-    return TrainingLayout(allocation.ranks, degree, _SMALLEST_MICRO_BATCH, options.checkpointing != "never")
+def _leanest_on(workload: Workload, options: LayoutOptions, allocation: Allocation, degree: int) -> Sizing:
+    """Shards are not always leanest: FSDP's buffers for a large embedding can outweigh what a few ranks save."""
+    checkpointing = options.checkpointing != "never"
+    sharded = TrainingLayout(allocation.ranks, degree, _SMALLEST_MICRO_BATCH, checkpointing)
+    layouts = [sharded]
+    for shard_size, keep_gathered in _unsharded_weights(workload, allocation):
+        layouts.append(sharded._replace(shard_size=shard_size, keep_gathered=keep_gathered))
+    sizings = (Sizing(allocation, layout, estimate(workload, layout, allocation.ranks)) for layout in layouts)
+    return min(sizings, key=lambda sizing: sizing.estimate.total)
 
 
-def _layouts(options: LayoutOptions, allocation: Allocation, degree: int) -> Iterator[TrainingLayout]:
-    """Fastest first: no recomputation, shards on the fewest nodes, least traffic, and the largest micro-batch."""
+def _layouts(
+    workload: Workload, options: LayoutOptions, allocation: Allocation, degree: int
+) -> Iterator[TrainingLayout]:
+    """Yields the fastest first: no recomputation, then the least traffic, and then the largest micro-batch."""
     sizes = _micro_batches(options, allocation)
     efficient = [tokens for tokens in sizes if tokens >= min(options.min_efficient_micro_batch, sizes[0])]
     rounds = {
@@ -102,10 +115,32 @@ def _layouts(options: LayoutOptions, allocation: Allocation, degree: int) -> Ite
         "always": [(True, efficient), (True, sizes)],
         "never": [(False, efficient), (False, sizes)],
     }
-    for checkpointing, micro_batches in rounds[options.checkpointing]:
-        for nodes, keep_gathered, tokens in product(_divisors(allocation.nodes), (True, False), micro_batches):
-            if nodes * allocation.per_node > 1 or not keep_gathered:
-                yield TrainingLayout(nodes * allocation.per_node, degree, tokens, checkpointing, keep_gathered)
+    unsharded, sharded = _unsharded_weights(workload, allocation), _sharded_weights(workload, allocation)
+    # Gathering a frozen base again and again costs more than recomputing activations, so a replica that fits wins.
+    stages = [unsharded, sharded] if workload.lora_rank else [unsharded + sharded]
+    for weight_layouts in stages:
+        for checkpointing, micro_batches in rounds[options.checkpointing]:
+            for (shard_size, keep_gathered), tokens in product(weight_layouts, micro_batches):
+                yield TrainingLayout(shard_size, degree, tokens, checkpointing, keep_gathered)
+
+
+def _unsharded_weights(workload: Workload, allocation: Allocation) -> list[tuple[int, bool]]:
+    """The shard size and `keep_gathered` with which the trainer never gathers the base model, if there are any."""
+    if allocation.ranks > 1:
+        return [(1, True)] if workload.lora_rank else []
+    # One rank needs FSDP only to cast all weights to half precision, unless it has room to keep a copy of them.
+    casts_all_weights = workload.lora_rank is None and workload.half_precision
+    return [(1, casts_all_weights)]
+
+
+def _sharded_weights(workload: Workload, allocation: Allocation) -> list[tuple[int, bool]]:
+    """Each shard size and `keep_gathered`, with shards on the fewest nodes first."""
+    if allocation.ranks == 1:
+        return [(1, False)]
+    shard_sizes = [nodes * allocation.per_node for nodes in _divisors(allocation.nodes)]
+    # FSDP fails when it defers the reduction of a unit that has never run, such as a block of a vision tower.
+    keep_gathered = (False,) if workload.model.unused_parameters else (True, False)
+    return list(product(shard_sizes, keep_gathered))
 
 
 def _micro_batches(options: LayoutOptions, allocation: Allocation) -> list[int]:

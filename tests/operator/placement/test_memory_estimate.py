@@ -1,28 +1,95 @@
-"""The estimate against torch's tracking of the trainer's real step. benchmarks/memory_estimate.py has whole models."""
+"""The estimate against torch's tracking of the trainer's real step. benchmarks/memory_estimate.py has whole models.
+
+The helpers import torch, which the other tests here never need, so each test imports them itself.
+"""
 
 import pytest
 
-from finetune_operator.placement.memory import TrainingLayout, Workload, estimate
-from support.placement import llama
+from finetune_api.facts import MAX_WARNING_LENGTH, MAX_WARNINGS, DataFacts, Facts
+from finetune_api.outcome import Outcome
+from finetune_api.plan import Plan
+from finetune_operator.placement import plan_job
+from finetune_operator.placement.memory import estimate
+from finetune_operator.placement.workload import TrainingLayout, Workload
+from support.placement import fleet_of, gpu_nodes, job_spec
 
 pytestmark = pytest.mark.slow
 
-# A first, a middle and a last block of each width, since a fake step costs by the block and not by its size.
-WIDE_1B = llama(3, 2048, 8192, 32, 8, tied=True)
-WIDE_8B = llama(3, 4096, 14_336, 32, 8)
-WIDE_70B = llama(3, 8192, 28_672, 64, 8)
+# A fake step costs by the block and not by its size, so these have real widths and few blocks. A layout is the shard
+# size, the context-parallel degree, the tokens in a micro-batch, recomputation, and whether weights are kept gathered.
 CASES = {
-    "one rank in fp32": (Workload(WIDE_1B, None, 4, 256), TrainingLayout(1, 1, 1024, False), 1),
-    "lora without recomputation": (Workload(WIDE_8B, 16, 2, 4096), TrainingLayout(1, 1, 16_384, False), 1),
-    "gathered for the whole step": (Workload(WIDE_8B, None, 2, 1024), TrainingLayout(8, 1, 2048, True, True), 8),
-    "sharded and replicated": (Workload(WIDE_70B, None, 2, 4096), TrainingLayout(32, 1, 8192, True), 64),
-    "context parallel": (Workload(WIDE_8B, None, 2, 524_288), TrainingLayout(16, 16, 256, True), 16),
+    "Llama, fp32": ("Llama-3.2-1B", 2, {"precision": "fp32"}, 1, (1, 1, 1024, False, False)),
+    "Llama, one rank under FSDP": ("Llama-3.1-8B", 3, {}, 1, (1, 1, 4096, True, False)),
+    "Llama, HSDP": ("Llama-3.1-70B", 3, {}, 64, (32, 1, 8192, True, False)),
+    "Llama, context parallel": ("Llama-3.1-8B", 3, {"longest": 524_288}, 16, (16, 16, 256, True, False)),
+    "Qwen3, replicated LoRA": ("Qwen3-4B", 3, {"lora": 16}, 8, (1, 1, 16_384, False, True)),
+    "Qwen3, one rank without FSDP": ("Qwen3-0.6B", 3, {}, 1, (1, 1, 16_384, False, True)),
+    "Gemma 3, kept gathered": ("Gemma-3-1B", 3, {}, 8, (8, 1, 16_384, False, True)),
+    "Gemma 3 with its vision tower": ("Gemma-3-4B", 2, {}, 2, (2, 1, 16_384, False, False)),
+    "Qwen3-MoE, sharded LoRA": ("Qwen3-30B-A3B", 3, {"lora": 16}, 2, (2, 1, 16_384, False, False)),
+    "Qwen3-MoE, recomputed": ("Qwen3-30B-A3B", 3, {}, 8, (8, 1, 16_384, True, False)),
+    "gpt-oss, eager": ("gpt-oss-20b", 2, {"lora": 16, "attention": "eager"}, 1, (1, 1, 4096, True, False)),
+    "gpt-oss, more ranks than experts": ("gpt-oss-20b", 3, {}, 64, (64, 1, 16_384, True, False)),
+    "NemotronH, LoRA": ("Nemotron-H-8B", 5, {"lora": 16}, 1, (1, 1, 16_384, False, False)),
+    "NemotronH, context parallel": ("Nemotron-H-8B", 5, {"longest": 65_536}, 8, (8, 8, 256, True, False)),
+    "NemotronH with experts": ("Nemotron-3-Nano-30B-A3B", 7, {}, 4, (4, 1, 8192, True, False)),
 }
 
 
-@pytest.mark.parametrize(("workload", "layout", "ranks"), CASES.values(), ids=CASES)
-def test_the_estimate_is_within_15_percent_of_the_second_steps_peak(workload, layout, ranks):
-    from support.simulation import simulate  # imports torch, which the other tests here never need
+@pytest.mark.parametrize(("model", "layers", "job", "ranks", "layout"), CASES.values(), ids=CASES)
+def test_the_estimate_is_at_most_5_percent_under_and_10_over_the_tracked_peak(model, layers, job, ranks, layout):
+    from support.published_models import facts_of, shortened
+    from support.simulation import simulate
 
-    peak = simulate(workload, layout, ranks).peak_bytes
-    assert estimate(workload, layout, ranks).total == pytest.approx(peak, rel=0.15)
+    job = {"lora": None, "precision": "bf16", "attention": "sdpa", "longest": 1024} | job
+    config, layout = shortened(model, layers), TrainingLayout(*layout)
+    numerics = {"attention": job["attention"], "precision": job["precision"]}
+    plan = Plan(vendor="nvidia", nodes=1, processes_per_node=ranks, **numerics, **layout._asdict())
+    spec = job_spec(lora={"rank": job["lora"]} if job["lora"] else None)
+    compute_bytes = 4 if job["precision"] == "fp32" else 2
+    workload = Workload(facts_of(config), job["lora"], compute_bytes, job["longest"], job["attention"] == "eager")
+
+    peak = simulate(config, spec, plan, job["longest"]).peak_bytes
+
+    assert 0.95 <= estimate(workload, layout, ranks).total / peak <= 1.10
+
+
+def test_a_vision_tower_is_neither_trained_nor_adapted_nor_kept_gathered():
+    from support.published_models import CONFIGS, AutoConfig, config_of, facts_of
+
+    whole = facts_of(config_of("Gemma-3-4B"))
+    text = facts_of(AutoConfig.for_model(**CONFIGS["Gemma-3-4B"]["text_config"]))
+
+    assert whole.parameters - whole.unused_parameters == text.parameters
+    assert (whole.lora_width, whole.sublayers) == (text.lora_width, text.sublayers)
+    spec, fleet = job_spec(resources={"gpus": 8}), fleet_of(gpu_nodes("H100"))
+    assert plan_job(spec, text, fleet).keep_gathered
+    assert not plan_job(spec, whole, fleet).keep_gathered
+
+
+@pytest.mark.parametrize("lora", [None, {}])
+@pytest.mark.parametrize(("model", "lora_width"), [("Qwen3-4B", 2_064_384), ("Qwen3-30B-A3B", 52_844_544)])
+def test_facts_of_version_0_1_0_give_a_like_plan(model, lora_width, lora):
+    from support.published_models import config_of, facts_of
+
+    facts = facts_of(config_of(model))
+    released = facts.model_copy(update={"sublayers": None, "lora_width": lora_width})
+    spec, fleet = job_spec(lora=lora), fleet_of(gpu_nodes("H100", 4))
+    new, old = plan_job(spec, facts, fleet), plan_job(spec, released, fleet)
+
+    assert old.ranks == new.ranks
+    layout = TrainingLayout(*(getattr(old, field) for field in TrainingLayout._fields))
+    true_size = estimate(Workload(facts, None if lora is None else 16, 2, 4096), layout, old.ranks).total
+    assert old.estimated_memory_bytes == pytest.approx(true_size, rel=0.1)
+
+
+def test_the_largest_facts_fit_a_termination_message():
+    from support.published_models import config_of, facts_of
+
+    model = facts_of(config_of("Nemotron-3-Nano-30B-A3B"))
+    model = model.model_copy(update={"model_type": "m" * 128, "commit": "c" * 64, "unused_parameters": 10**12})
+    counts = {name: 10**12 for name, field in DataFacts.model_fields.items() if field.annotation is int}
+    data = DataFacts(format="f" * 64, warnings=["w" * MAX_WARNING_LENGTH] * MAX_WARNINGS, **counts)
+    outcome = Outcome(result="prepared", facts=Facts(model=model, data=data))
+
+    assert Outcome.model_validate_json(outcome.to_message()) == outcome

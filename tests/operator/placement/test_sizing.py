@@ -7,7 +7,18 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_operator.placement import LocalGpu, LocalMachine, plan_job, plan_local
 from finetune_operator.placement.quantities import GIB, parse_quantity
-from support.placement import LLAMA_1B, LLAMA_8B, LLAMA_70B, SMALL, fleet_of, gpu_nodes, job_spec, node, with_data
+from support.placement import (
+    LLAMA_1B,
+    LLAMA_8B,
+    LLAMA_70B,
+    SMALL,
+    fleet_of,
+    gpu_nodes,
+    job_spec,
+    llama,
+    node,
+    with_data,
+)
 
 H100S = fleet_of(gpu_nodes("H100", 64))
 LOCAL_H100 = LocalGpu("nvidia", "NVIDIA H100 PCIe", "sm_90", 80 * GIB)
@@ -17,11 +28,46 @@ def plan(model, **spec):
     return plan_job(job_spec(**spec), model, H100S)
 
 
-@pytest.mark.parametrize(("model", "spec"), [(LLAMA_8B, {}), (LLAMA_70B, {"lora": {}})])
-def test_auto_takes_the_fewest_gpus_that_fit(model, spec):
-    fewest = plan(model, **spec).ranks
-    with pytest.raises(JobError, match=r"each needs .* GiB \(weights .* but has 68.4 GiB to use"):
-        plan(model, resources={"gpus": fewest - 1}, **spec)
+def test_auto_takes_the_fewest_gpus_that_fit_with_a_margin():
+    fewest = plan(LLAMA_70B)
+    assert fewest.estimated_memory_bytes < 68.4 * GIB
+    assert plan(LLAMA_70B, resources={"gpus": fewest.ranks - fewest.nodes}).estimated_memory_bytes > 68.4 * GIB
+    with pytest.raises(JobError, match=r"each needs .* GiB \(weights .* but has 78.6 GiB to use"):
+        plan(LLAMA_8B, resources={"gpus": plan(LLAMA_8B).ranks - 1})
+
+
+def test_a_job_that_leaves_no_margin_is_tried_once_where_nothing_larger_is_allowed():
+    spec = job_spec(lora={}, training={"maxLength": 512}, resources={"gpus": 2})
+    tight = plan_job(spec, LLAMA_70B, H100S)
+    assert 68.4 * GIB < tight.estimated_memory_bytes < 78.6 * GIB
+    assert any("may run out of memory" in reason for reason in tight.reasons)
+    assert plan_job(spec, LLAMA_70B, fleet_of(gpu_nodes("H100"), gpu_nodes("MI300X"))).gpu == "MI300X"
+    with pytest.raises(JobError) as raised:
+        plan_job(spec, LLAMA_70B, H100S, out_of_memory=1)
+    assert raised.value.reason == Reason.GPU_OUT_OF_MEMORY
+
+
+def test_a_frozen_base_is_replicated_wherever_it_fits():
+    assert plan(LLAMA_8B, lora={}, resources={"gpus": 16}).shard_size == 1
+    assert plan(LLAMA_8B, lora={}, resources={"gpus": 8}, training={"maxLength": 32_768}).shard_size == 1
+    assert plan(SMALL, lora={}, resources={"gpus": 0, "nodes": 2}).shard_size == 1
+    assert plan(LLAMA_70B, lora={}, resources={"gpus": 8}).shard_size == 8
+    assert plan(LLAMA_8B, resources={"gpus": 8}).shard_size == 8
+
+
+def test_one_gpu_keeps_a_half_precision_copy_where_it_fits():
+    assert plan(LLAMA_1B, resources={"gpus": 1}).keep_gathered
+    assert not plan(llama(40, 2560, 9728, 32, 8, tied=True), resources={"gpus": 1}).keep_gathered
+
+
+def test_the_host_has_room_for_one_copy_of_each_ranks_checkpoint():
+    def beyond_the_processes(planned):
+        return parse_quantity(planned.pod.memory) - planned.ranks * 3 * GIB - 5 * GIB
+
+    full = plan(LLAMA_8B, resources={"gpus": 8})
+    assert beyond_the_processes(full) == pytest.approx(12 * LLAMA_8B.parameters, rel=0.001)
+    replicas = plan(LLAMA_8B, lora={}, resources={"gpus": 8})
+    assert beyond_the_processes(replicas) == pytest.approx(8 * 12 * 41_943_040, rel=0.001)
 
 
 def test_lora_on_8b_takes_one_gpu_and_full_70b_several_nodes():

@@ -5,11 +5,14 @@ import shutil
 import socket
 
 import pytest
+from peft import get_peft_model
 from torch import nn
 
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import ModelSpec
+from finetune_api.spec.training import LoraSpec
 from finetune_trainer.data.sources.model_facts import read_model_facts
+from finetune_trainer.model.transforms.lora import lora_config
 from support.data import pairs, save_model_stub
 from support.models import save_tiny_model, tiny_model
 
@@ -37,6 +40,15 @@ def test_block_and_lora_sizes_are_those_of_the_layers(tmp_path):
     layers = tiny_model().model.layers
     assert facts.largest_block_parameters == sum(parameter.numel() for parameter in layers[0].parameters())
     assert facts.lora_width == sum(m.in_features + m.out_features for m in layers.modules() if isinstance(m, nn.Linear))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "qwen2_moe", "gpt_oss", "nemotron_h", "qwen3_5_text"])
+def test_the_lora_width_is_that_of_the_layers_that_get_adapters(tmp_path, family):
+    facts = facts_of(save_tiny_model(tmp_path, family))
+
+    model = tiny_model(family)
+    adapted = get_peft_model(model, lora_config(model, LoraSpec(rank=1), (), causal=True))
+    assert facts.lora_width == adapted.get_nb_trainable_parameters()[0]
 
 
 def test_esms_context_leaves_out_the_positions_it_skips(tmp_path):

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Mapping
 
 from upath import UPath
@@ -14,11 +13,10 @@ from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.sources import model_files
 from finetune_trainer.data.sources.hub import Repository
 from finetune_trainer.data.sources.model import cached_instead, hub_repository
+from finetune_trainer.data.sources.model_blocks import ModelBlocks, Shapes, active_width
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import BLOCK
 from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
-
-Shapes = Mapping[str, list[int]]
 
 HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output|head|lm_head\.decoder|predictions\.decoder)\.weight$")
 EMBEDDING = re.compile(r"(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings?)\.weight$")
@@ -57,49 +55,44 @@ def _facts_from_hub(repository: Repository, spec: ModelSpec) -> ModelFacts:
 def _facts(config: ModelConfig, shapes: Shapes, commit: str | None, trust_code: bool) -> ModelFacts:
     if not shapes:
         raise model_files.unsupported("its weight files hold no tensors")
-    blocks: Counter[str] = Counter()
-    for name, shape in shapes.items():
-        if block := BLOCK.match(name):
-            blocks[block.group()] += math.prod(shape)
     matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2}
     embeddings = [shape for name, shape in matrices.items() if EMBEDDING.search(name)] or matrices.values()
     rows, width = max(embeddings, default=[1, 1])
     vocabulary = config.vocabulary_size or rows
-    head = sum(math.prod(s) for name, s in matrices.items() if HEAD.search(name) and not BLOCK.match(name))
+    head = sum(math.prod(shape) for name, shape in matrices.items() if HEAD.search(name) and not BLOCK.match(name))
     tied = bool(config.values.get("tie_word_embeddings", not head))
+    parameters = sum(map(math.prod, shapes.values()))
+    if tied and len(matrices) > 1:
+        parameters -= head
     hidden = config.number("hidden_size", "n_embd", "d_model", "n_embed", "dim") or width
     heads = config.number("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads") or 0
     shared_heads = 1 if config.any_set("multi_query") and not config.any_set("new_decoder_architecture") else None
+    key_value_heads = shared_heads or config.number("num_key_value_heads", "num_kv_heads") or heads
+    head_size = _head_size(config) or (hidden // heads if heads else 0)
+    remote_code = trust_code and config.any_set("auto_map")
+    blocks = ModelBlocks(shapes)
     return ModelFacts(
         model_type=str(config.outer.get("model_type", "unknown"))[:128],
         commit=commit,
-        parameters=max(1, sum(map(math.prod, shapes.values())) - (head if tied and len(matrices) > 1 else 0)),
-        largest_block_parameters=max(blocks.values(), default=0),
-        lora_width=sum(sum(shape) for name, shape in matrices.items() if BLOCK.match(name)),
-        layers=config.number("num_hidden_layers", "n_layer", "n_layers", "num_layers") or len(blocks) or 1,
+        parameters=max(1, parameters),
+        unused_parameters=blocks.unused_parameters or None,
+        largest_block_parameters=blocks.largest_parameters(),
+        lora_width=blocks.lora_width(remote_code=remote_code),
+        layers=config.number("num_hidden_layers", "n_layer", "n_layers", "num_layers") or len(blocks.blocks) or 1,
         hidden_size=hidden,
-        intermediate_size=_active_width(config, hidden),
+        intermediate_size=active_width(config, hidden),
         attention_heads=heads,
-        key_value_heads=shared_heads or config.number("num_key_value_heads", "num_kv_heads") or heads,
-        head_size=_head_size(config) or (hidden // heads if heads else 0),
+        key_value_heads=key_value_heads,
+        head_size=head_size,
         vocabulary_size=vocabulary,
         tied_embeddings=tied,
         context_length=config.context_length,
         attention_dropout=config.any_set("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob"),
         softcap=config.any_set("attn_logit_softcapping"),
         sinks=any(name.endswith(".sinks") for name in shapes),
-        remote_code=trust_code and config.any_set("auto_map"),
+        remote_code=remote_code,
+        sublayers=blocks.sublayers(config, hidden, heads, key_value_heads, head_size),
     )
-
-
-def _active_width(config: ModelConfig, hidden: int) -> int:
-    dense = config.number("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "hidden_dim") or 4 * hidden
-    active = config.number("num_experts_per_tok", "experts_per_token", "moe_topk")
-    if not active or not config.number("num_local_experts", "num_experts", "n_routed_experts"):
-        return dense
-    expert = config.number("moe_intermediate_size") or dense
-    shared = config.number("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")
-    return active * expert + (shared or expert * (config.number("n_shared_experts") or 0))
 
 
 def _head_size(config: ModelConfig) -> int | None:

@@ -1,0 +1,165 @@
+"""The bytes that a micro-batch's activations take, added up from what each kind of sublayer keeps for one token."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from finetune_operator.placement.workload import FP32, TrainingLayout, Workload
+
+_EAGER_QUERY_BLOCK = 512
+_SMALL_TENSORS = 1.02
+"""Allows for what is too small to list: softmax statistics, routing, RoPE's tables and LoRA's narrow products."""
+
+# For each activation function, how many tensors of the feed-forward's width are kept, its output included, and how
+# many more exist while it runs forward or backward. A dense layer's gated activation is fused, and an expert's is not.
+_DENSE_TENSORS = {"gated": (3, 2), "clamped": (7, 3), "relu2": (2, 3), "other": (4, 2)}
+_EXPERT_TENSORS = {"gated": (4, 0), "clamped": (7, 3), "relu2": (2, 0), "other": (4, 0)}
+
+
+class ActivationPeaks(NamedTuple):
+    in_loss: int
+    in_last_block: int
+    """While the last block runs, those before it still hold all that they keep."""
+    in_earlier_block: int
+    """In the backward pass of the block before it."""
+    between_blocks: int
+    """After the backward pass of the last block."""
+
+
+class _PerToken(NamedTuple):
+    in_loss: int
+    in_feed_forward: int
+    in_attention: int
+    kept: int
+    """What all blocks keep until the backward pass."""
+
+
+class _Sublayer(NamedTuple):
+    """Bytes for one token in one such sublayer."""
+
+    layers: int = 0
+    kept: int = 0
+    """From the forward pass until the backward pass."""
+    transient: int = 0
+    """In addition, while the sublayer runs."""
+
+
+def activation_peaks(workload: Workload, layout: TrainingLayout, tokens: int) -> ActivationPeaks:
+    per_token = _per_token(workload, layout.context_parallel, layout.activation_checkpointing)
+    scores = 0
+    if workload.eager:
+        queries = min(_EAGER_QUERY_BLOCK, workload.longest)
+        scores = 4 * FP32 * workload.model.attention_heads * queries * workload.longest
+    in_last_block = max(tokens * per_token.in_feed_forward, tokens * per_token.in_attention + scores)
+    kept = tokens * per_token.kept
+    freed_by_one_block = kept // workload.model.layers
+    return ActivationPeaks(
+        tokens * per_token.in_loss, in_last_block, in_last_block - freed_by_one_block, kept - freed_by_one_block
+    )
+
+
+@lru_cache(maxsize=1024)
+def _per_token(workload: Workload, context_parallel: int, checkpointing: bool) -> _PerToken:
+    model = workload.model
+    residual = model.hidden_size * workload.compute_bytes
+    attention, mamba = _attention(workload, context_parallel), _mamba(workload, context_parallel)
+    dense, experts = _dense(workload), _experts(workload)
+    sublayers = (attention, mamba, dense, experts)
+    norms = workload.sublayers.norm_width * _bytes_per_normalized_value(workload)
+    feed_forward = max(dense, experts, key=lambda sublayer: sublayer.kept + sublayer.transient)
+
+    if not checkpointing:
+        kept = norms + sum(sublayer.layers * sublayer.kept for sublayer in sublayers)
+        # The last feed-forward layer has freed what it kept before the backward pass reaches a token mixer.
+        in_feed_forward = kept + max(feed_forward.transient, mamba.transient - feed_forward.kept)
+        in_attention = kept - feed_forward.kept + attention.transient
+    else:
+        # Each block keeps only its input, and one block at a time runs again.
+        kept = model.layers * residual
+        shared = kept + norms // model.layers
+        in_attention = shared + attention.kept + attention.transient
+        in_mamba = shared + mamba.kept + mamba.transient
+        in_feed_forward = shared + feed_forward.kept + feed_forward.transient
+        if not workload.has_one_sublayer_per_block:
+            in_feed_forward += max(attention.kept, mamba.kept) + _collected_keys(workload, context_parallel)
+        in_feed_forward = max(in_feed_forward, in_mamba)
+
+    # The last norm's input and output, the rows of the trained tokens, and their gradient.
+    in_loss = kept + 4 * residual
+    if workload.on_cpu:
+        in_loss += 4 * model.hidden_size * FP32  # An unfused norm's backward pass makes four fp32 temporaries.
+    return _PerToken(*(int(size * _SMALL_TENSORS) for size in (in_loss, in_feed_forward, in_attention, kept)))
+
+
+def _bytes_per_normalized_value(workload: Workload) -> int:
+    """A fused norm keeps its input. An unfused one keeps it in fp32, and also its result if its weight is trained."""
+    if not (workload.on_cpu and workload.half_precision):
+        return workload.compute_bytes
+    return FP32 if workload.lora_rank else FP32 + workload.compute_bytes
+
+
+def _attention(workload: Workload, context_parallel: int) -> _Sublayer:
+    model, size = workload.model, workload.compute_bytes
+    if not workload.sublayers.attention_layers:
+        return _Sublayer()
+    projections = 2 * (model.attention_heads + model.key_value_heads) * model.head_size
+    gradients = (projections + model.hidden_size) * size
+    # The gradient of the collected keys and values is summed in fp32, from an fp32 copy.
+    collected = _collected_keys(workload, context_parallel)
+    collected += 2 * FP32 * collected // size
+    return _Sublayer(
+        workload.sublayers.attention_layers, (model.hidden_size + projections) * size, gradients + collected
+    )
+
+
+def _collected_keys(workload: Workload, context_parallel: int) -> int:
+    """The keys and values of the whole context-parallel group, for each of this rank's tokens."""
+    if context_parallel == 1:
+        return 0
+    return 2 * workload.model.key_value_heads * workload.model.head_size * context_parallel * workload.compute_bytes
+
+
+def _dense(workload: Workload) -> _Sublayer:
+    facts = workload.sublayers
+    return _feed_forward(workload, facts.dense_layers, facts.dense_width) if facts.dense_layers else _Sublayer()
+
+
+def _feed_forward(workload: Workload, layers: int, width: int) -> _Sublayer:
+    hidden, size, activation = workload.model.hidden_size, workload.compute_bytes, workload.sublayers.activation
+    if activation == "gated" and workload.on_cpu:
+        activation = "other"
+    kept, transient = _DENSE_TENSORS[activation]
+    return _Sublayer(layers, (hidden + kept * width) * size, (2 * hidden + transient * width) * size)
+
+
+def _experts(workload: Workload) -> _Sublayer:
+    """transformers copies each token once for each of its experts, and runs the experts as grouped matmuls."""
+    experts = workload.sublayers.experts
+    if experts is None:
+        return _Sublayer()
+    hidden, size = workload.model.hidden_size, workload.compute_bytes
+    kept, transient = _EXPERT_TENSORS[workload.sublayers.activation]
+    # The copies are the experts' input, their output, and that output put back in the order of the tokens.
+    routed = 3 * hidden + kept * experts.width
+    if workload.lora_rank:
+        routed -= hidden + experts.width  # A frozen matmul does not keep its input.
+    routed_transient = 2 * hidden + transient * experts.width
+    shared = _feed_forward(workload, experts.layers, experts.shared_width)
+    return _Sublayer(
+        experts.layers, shared.kept + experts.per_token * routed * size, experts.per_token * routed_transient * size
+    )
+
+
+def _mamba(workload: Workload, context_parallel: int) -> _Sublayer:
+    """mamba-ssm's fused kernel keeps its input and the scan's output, and computes the rest again."""
+    mamba = workload.sublayers.mamba
+    if mamba is None:
+        return _Sublayer()
+    hidden, size = workload.model.hidden_size, workload.compute_bytes
+    kept = (hidden + mamba.projection_width + mamba.width) * size
+    recomputed = (hidden + 3 * mamba.projection_width + mamba.width) * size
+    # Each chunk has a state and a gradient, in both precisions. A chunk is taken to be as long as the state is large.
+    states = 2 * mamba.width * (FP32 + size)
+    if context_parallel == 1:
+        return _Sublayer(mamba.layers, kept, recomputed + states)
+    # Every rank of the group scans the whole of each example, so it keeps only its own input and scans again later.
+    return _Sublayer(mamba.layers, hidden * size, context_parallel * (kept + recomputed + states))

@@ -1,0 +1,119 @@
+"""What a job's memory depends on: the workload, which the spec and the facts fix, and the layout, which is chosen."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from finetune_api.facts import ExpertFacts, ModelFacts, SublayerFacts
+
+FP32 = 4
+_USUAL_EXPERTS_PER_TOKEN = 8
+
+
+class TrainingLayout(NamedTuple):
+    """The fields of a plan that decide a rank's memory."""
+
+    shard_size: int
+    context_parallel: int
+    micro_batch_tokens: int
+    activation_checkpointing: bool
+    keep_gathered: bool = False
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: ModelFacts
+    lora_rank: int | None
+    compute_bytes: int
+    """The size of a number in the compute precision."""
+    longest: int
+    """Tokens in the longest example."""
+    eager: bool = False
+    """Whether attention builds its scores, a block of queries at a time."""
+    on_cpu: bool = False
+    """A CPU lacks most of the fused layers."""
+
+    @property
+    def half_precision(self) -> bool:
+        return self.compute_bytes < FP32
+
+    @cached_property
+    def sublayers(self) -> SublayerFacts:
+        return self.model.sublayers or _guessed_sublayers(self.model)
+
+    @cached_property
+    def has_one_sublayer_per_block(self) -> bool:
+        """As in NemotronH. Most models' blocks hold a token mixer and a feed-forward layer."""
+        facts = self.sublayers
+        special_layers = sum(kind.layers for kind in (facts.experts, facts.mamba) if kind)
+        return facts.attention_layers + facts.dense_layers + special_layers == self.model.layers
+
+    @cached_property
+    def trained(self) -> int:
+        """The parameters that get gradients and AdamW moments."""
+        model = self.model
+        if self.lora_rank is None:
+            return model.parameters - (model.unused_parameters or 0)
+        # Facts without `sublayers` count every expert's matrices in `lora_width`, though LoRA adapts none of them.
+        counts_experts = model.sublayers is None and self.sublayers.experts and not model.remote_code
+        if model.lora_width and not counts_experts:
+            return self.lora_rank * model.lora_width
+        llama_block = 7 * model.hidden_size + _attention_width(model) + 3 * model.intermediate_size
+        return self.lora_rank * model.layers * llama_block
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        if self.lora_rank is None:
+            return self.model.parameters * FP32
+        return self.model.parameters * self.compute_bytes + self.trained * FP32
+
+    @property
+    def state_bytes(self) -> int:
+        """Weights, gradients and moments. All ranks together hold at least this, in any layout."""
+        return self.weight_bytes + 3 * FP32 * self.trained
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """The weights that are not frozen, and their moments."""
+        weights = self.model.parameters if self.lora_rank is None else self.trained
+        return FP32 * (weights + 2 * self.trained)
+
+
+@lru_cache(maxsize=1024)
+def with_padded_experts(workload: Workload, shard_size: int) -> Workload:
+    """FSDP gives each shard whole experts, so it pads their number to a multiple of the shards."""
+    model, experts = workload.model, workload.sublayers.experts
+    if experts is None or model.remote_code:  # A model's own code keeps each expert as a layer, which is cut by rows.
+        return workload
+    padding = experts.parameters * (-experts.count % shard_size) // experts.count
+    sizes = {
+        "parameters": model.parameters + padding,
+        "largest_block_parameters": model.largest_block_parameters + padding // experts.layers,
+    }
+    return replace(workload, model=model.model_copy(update=sizes)) if padding else workload
+
+
+def _attention_width(model: ModelFacts) -> int:
+    """Queries, keys, values and the output of attention, for one token."""
+    return 2 * (model.attention_heads + model.key_value_heads) * model.head_size
+
+
+def _guessed_sublayers(model: ModelFacts) -> SublayerFacts:
+    """Takes the blocks to be like Llama's, or to have experts if the model has far more parameters than those would."""
+    llama_block = model.hidden_size * (_attention_width(model) + 3 * model.intermediate_size)
+    llama = model.layers * llama_block + 2 * model.vocabulary_size * model.hidden_size
+    experts = None
+    if model.parameters > 2 * llama:
+        width = max(1, model.intermediate_size // _USUAL_EXPERTS_PER_TOKEN)
+        # With no parameters given, the unknown count of experts changes nothing.
+        experts = ExpertFacts(
+            layers=model.layers, count=1, parameters=0, per_token=_USUAL_EXPERTS_PER_TOKEN, width=width, shared_width=0
+        )
+    return SublayerFacts(
+        norm_width=2 * model.layers * model.hidden_size,
+        attention_layers=model.layers,
+        dense_layers=0 if experts else model.layers,
+        dense_width=model.intermediate_size,
+        activation="other",
+        experts=experts,
+    )

@@ -1,0 +1,169 @@
+"""What a model's blocks are made of, from the names and shapes of its tensors. Needs no torch."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Literal
+
+from finetune_api.facts import ExpertFacts, MambaFacts, SublayerFacts
+from finetune_trainer.data.sources.model_config import ModelConfig
+from finetune_trainer.data.sources.model_files import BLOCK
+
+Shapes = Mapping[str, list[int]]
+
+# Text does not pass through the towers for images and sound, or through the layers for multi-token prediction.
+_UNUSED = re.compile(r"(^|\.)(vision_\w+|visual|audio_\w+|embed_(vision|audio)|multi_modal_projector|mtp)\.")
+_ROUTED_EXPERT = re.compile(r"(^|\.)experts\.")
+_ROUTER = re.compile(r"(^|\.)(gate|router)\.(\w+\.)?weight$")
+_MAMBA_INPUT = re.compile(r"(^|\.)(mixer|mamba)\.in_proj\.weight$")
+_MAMBA_OUTPUT = re.compile(r"(^|\.)(mixer|mamba)\.out_proj\.weight$")
+_NORM = re.compile(r"(norm|ln)\w*\.weight$", re.IGNORECASE)
+_QUERY_NORM = re.compile(r"(^|\.)(q|query)_(layer)?norm\.weight$")
+_KEY_NORM = re.compile(r"(^|\.)(k|key)_(layer)?norm\.weight$")
+
+
+class ModelBlocks:
+    def __init__(self, shapes: Shapes) -> None:
+        self.unused_parameters = 0
+        by_block: dict[str, dict[str, list[int]]] = defaultdict(dict)
+        for name, shape in shapes.items():
+            if _UNUSED.search(name):
+                self.unused_parameters += math.prod(shape)
+            elif block := BLOCK.match(name):
+                by_block[block.group()][name[block.end() :]] = shape
+        self.blocks: list[Shapes] = list(by_block.values())
+        """The tensors of each block of the language model, by their names inside it."""
+
+    def largest_parameters(self) -> int:
+        return max((sum(map(math.prod, block.values())) for block in self.blocks), default=0)
+
+    def lora_width(self, *, remote_code: bool) -> int:
+        """transformers loads experts and routers as bare tensors, but a model's own code makes them linear layers."""
+        left_out = [_MAMBA_OUTPUT] if remote_code else [_MAMBA_OUTPUT, _ROUTED_EXPERT, _ROUTER]
+        width = 0
+        for block in self.blocks:
+            for name, shape in _matrices(block).items():
+                if not any(pattern.search(name) for pattern in left_out):
+                    width += sum(shape)
+        return width
+
+    def sublayers(
+        self, config: ModelConfig, hidden: int, heads: int, key_value_heads: int, head_size: int
+    ) -> SublayerFacts | None:
+        if not self.blocks:
+            return None
+        mamba_blocks = [block for block in self.blocks if _is_mamba(block)]
+        attention_layers = sum(_has_attention(block) for block in self.blocks)
+        feed_forward_blocks = [block for block in self.blocks if _has_feed_forward(block)]
+        expert_sizes = [size for block in feed_forward_blocks if (size := _expert_parameters(block))]
+        experts = _experts(config, hidden, len(expert_sizes), sum(expert_sizes))
+        return SublayerFacts(
+            norm_width=sum(_norm_width(block, heads, key_value_heads, head_size) for block in self.blocks),
+            attention_layers=attention_layers,
+            dense_layers=len(feed_forward_blocks) - (experts.layers if experts else 0),
+            dense_width=config.number("intermediate_size_mlp") or _dense_width(config, hidden),
+            activation=_activation(config, feed_forward_blocks),
+            experts=experts,
+            mamba=_mamba(mamba_blocks),
+        )
+
+
+def active_width(config: ModelConfig, hidden: int) -> int:
+    """The feed-forward width that one token passes through."""
+    experts = _experts(config, hidden, layers=1, parameters=0)
+    if experts is None:
+        return _dense_width(config, hidden)
+    return experts.per_token * experts.width + experts.shared_width
+
+
+def _dense_width(config: ModelConfig, hidden: int) -> int:
+    return config.number("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "hidden_dim") or 4 * hidden
+
+
+def _experts(config: ModelConfig, hidden: int, layers: int, parameters: int) -> ExpertFacts | None:
+    per_token = config.number("num_experts_per_tok", "experts_per_token", "moe_topk")
+    count = config.number("num_local_experts", "num_experts", "n_routed_experts")
+    if not (layers and per_token and count):
+        return None
+    width = config.number("moe_intermediate_size") or _dense_width(config, hidden)
+    shared_width = config.number("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")
+    if shared_width is None:
+        shared_width = width * (config.number("n_shared_experts") or 0)
+    return ExpertFacts(
+        layers=layers, count=count, parameters=parameters, per_token=per_token, width=width, shared_width=shared_width
+    )
+
+
+def _mamba(blocks: list[Shapes]) -> MambaFacts | None:
+    if not blocks:
+        return None
+    (projection_width, _), *_ = _find(blocks[0], _MAMBA_INPUT)
+    (_, width), *_ = _find(blocks[0], _MAMBA_OUTPUT)
+    return MambaFacts(layers=len(blocks), width=max(1, width), projection_width=max(1, projection_width))
+
+
+def _activation(config: ModelConfig, blocks: list[Shapes]) -> Literal["gated", "clamped", "relu2", "other"]:
+    if config.values.get("model_type") == "gpt_oss":
+        return "clamped"
+    if any(name.endswith("gate_proj.weight") for block in blocks for name in block):
+        return "gated"
+    if "relu2" in (config.values.get("mlp_hidden_act"), config.values.get("hidden_act")):
+        return "relu2"
+    return "other"
+
+
+def _norm_width(block: Shapes, heads: int, key_value_heads: int, head_size: int) -> int:
+    width = 0
+    for name, shape in block.items():
+        # Mamba's kernel has its gated norm inside.
+        if not _NORM.search(name) or name.endswith(("mixer.norm.weight", "mamba.norm.weight")):
+            continue
+        size = math.prod(shape)
+        # A norm of one head's size is applied to every head.
+        if size == head_size and _QUERY_NORM.search(name):
+            size *= heads
+        elif size == head_size and _KEY_NORM.search(name):
+            size *= key_value_heads
+        width += size
+    return width
+
+
+def _is_one_sublayer(block: Shapes) -> bool:
+    """A block of NemotronH or Mamba holds one sublayer, named mixer. Others hold a token mixer and a feed-forward."""
+    matrices = _matrices(block)
+    return bool(matrices) and all(name.startswith("mixer.") for name in matrices)
+
+
+def _is_mamba(block: Shapes) -> bool:
+    return bool(_find(block, _MAMBA_INPUT) and _find(block, _MAMBA_OUTPUT))
+
+
+def _has_attention(block: Shapes) -> bool:
+    if _is_one_sublayer(block) or _is_mamba(block):
+        return any(name.endswith("q_proj.weight") for name in block)
+    return True
+
+
+def _has_feed_forward(block: Shapes) -> bool:
+    if _is_one_sublayer(block):
+        return not (_is_mamba(block) or _has_attention(block))
+    return True
+
+
+def _expert_parameters(block: Shapes) -> int:
+    """Files hold experts either one by one, or stacked in tensors of three dimensions."""
+    routed = (shape for name, shape in block.items() if _ROUTED_EXPERT.search(name) or _is_stack(name, shape))
+    return sum(map(math.prod, routed))
+
+
+def _is_stack(name: str, shape: list[int]) -> bool:
+    return "moe" in name and len(shape) == 3
+
+
+def _matrices(block: Shapes) -> Shapes:
+    return {name: shape for name, shape in block.items() if len(shape) == 2 and name.endswith(".weight")}
+
+
+def _find(block: Shapes, pattern: re.Pattern[str]) -> list[list[int]]:
+    return [shape for name, shape in _matrices(block).items() if pattern.search(name)]
