@@ -1,8 +1,8 @@
 """Train every causal-LM architecture of the installed transformers at a tiny size, and compare each with stock.
 
-The trainer runs as in a job on two ranks, start-up check included: in full in fp32, and then in bf16 with the GPU's
-fused layers, in full and with LoRA. Its loss and gradients are compared on other documents, longer than its probe's, in
-a model whose windows and thresholds differ from its miniature's.
+The trainer runs as in a job, under FSDP and with the start-up check: in full in fp32 on two ranks, and then in bf16
+with the GPU's fused layers, in full on one rank and with LoRA on two. Its loss and gradients are compared on other
+documents, longer than its probe's, in a model whose windows and thresholds differ from its miniature's.
 """
 
 import argparse
@@ -37,8 +37,8 @@ TABLE = ROOT / "docs" / "models.md"
 SCALE = MiniatureScale(vocabulary=256, threshold=32, rope_length=48)
 ROWS = random_rows([3, 70, 45, 2, 26], vocabulary=64)
 SECONDS_EACH = 300
-DECIDING_STEPS = 32
-"""In bf16, a first step that is outside the tolerance is judged on this many."""
+STEPS = (3, 32)
+"""In bf16, what is outside the tolerance over the first few steps is judged on the larger number."""
 # What the default configs leave out, or make too deep to compare in fp32.
 SETTINGS = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
@@ -144,9 +144,11 @@ def train(folder):
 
 
 def judge_bf16(folder, lora):
-    for steps in (1, DECIDING_STEPS):
+    for steps in STEPS:
         try:
-            runtime, too_far = HalfPrecisionCase(folder, lora, steps=steps, may_be_unchecked=True).compare(2)
+            runtime, too_far = HalfPrecisionCase(folder, lora, steps=steps, may_be_unchecked=True).compare(
+                2 if lora else 1
+            )
         except StockFailed as error:
             return "no reference", str(error)
         except JobError as error:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from finetune_api.assignment import Assignment
 from finetune_api.plan import Plan
@@ -19,6 +20,9 @@ from finetune_trainer.model.transforms import fusing
 from finetune_trainer.training.engine import Engine
 from support.ranks import run_ranks
 from support.records import FACTS
+
+# transformers builds this table on first use. Built here, it is not built again in every forked rank.
+get_checkpoint_conversion_mapping("llama")
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Running a function on several gloo ranks. They are forked, so they start at once and see the test's own patches."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -46,6 +47,7 @@ def _collect(pipes):
 
 
 def _rank(rank, count, backend, store, sender, function, args):
+    gc.freeze()  # Collecting the parent's objects would copy all their pages.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     try:

@@ -144,7 +144,7 @@ def test_a_lora_job_saves_checkpoints_and_exports_what_it_trained(hardware, tmp_
 
     def logits_of_base_adapter_and_merged():
         tokens = torch.arange(20)[None]
-        base = AutoModelForCausalLM.from_pretrained(job.base)
+        base = AutoModelForCausalLM.from_pretrained(job.base, dtype=DTYPES[hardware.half]).float()  # As it trained.
         before = base(tokens).logits
         merged = AutoModelForCausalLM.from_pretrained(job.output / "merged", dtype=torch.float32)
         adapted = PeftModel.from_pretrained(base, job.output / "model", torch_device="cpu")

@@ -30,7 +30,7 @@ _DRAWS = 3
 """Rounding can send a token to another expert, which looks like a fault. Only a real fault shows in every draw."""
 _NEW_TOKEN_IDS = (3, 5)
 
-_Examples = Sequence[Sequence[Document]]
+_ExampleDocuments = Sequence[Sequence[Document]]
 
 
 class StepCheck:
@@ -84,7 +84,7 @@ class StepCheck:
             loss, _ = means.read()
         return {"the loss": torch.tensor(loss), **named_gradients(build.saved)}
 
-    def _examples(self, draw: int, data_rank: int) -> _Examples:
+    def _examples(self, draw: int, data_rank: int) -> _ExampleDocuments:
         """Even and odd ranks differ, so that a missing reduction shows, at the cost of only two references."""
         seed = 2 * draw + data_rank % 2
         columns = [self._probe.documents(seed + 100 * index) for index in range(self._sequences_per_example)]
@@ -94,7 +94,7 @@ class StepCheck:
     def _sequences_per_example(self) -> int:
         return self._objective.encoder.sequences_per_example
 
-    def _micro_batches(self, examples: _Examples) -> list[MicroBatch]:
+    def _micro_batches(self, examples: _ExampleDocuments) -> list[MicroBatch]:
         """There is more than one, so that gradients are accumulated."""
         groups = [examples[:2], examples[2:]] if self._packer.packing else [[example] for example in examples]
         return [self._packer.micro_batch(group, self._sequences_per_example) for group in groups]
