@@ -24,7 +24,7 @@ from finetune_api.spec.sources import ModelSpec
 from finetune_operator.placement.catalogue import Catalogue
 from finetune_trainer.data.sources.model_facts import read_model_facts
 from finetune_trainer.kernels.cpu.onednn import onednn_pays, use_onednn
-from finetune_trainer.model.flops import Work
+from finetune_trainer.model.flops import FlopsModel
 
 # torch reads this when it first looks for a GPU.
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
@@ -43,8 +43,8 @@ def matmul_flops():
 def operations_per_token(model, rows, frozen):
     lengths = [len(row["input_ids"]) for row in rows]
     targets = sum(label != -100 for row in rows for label in row["labels"])
-    work = Work.of(read_model_facts(ModelSpec(uri=model), {}), frozen=frozen)
-    return work.total(sum(lengths), sum(n * (n + 1) / 2 for n in lengths), targets) / sum(lengths)
+    flops = FlopsModel.of(read_model_facts(ModelSpec(uri=model), {}), frozen=frozen)
+    return flops.total(sum(lengths), sum(n * (n + 1) / 2 for n in lengths), targets) / sum(lengths)
 
 
 def peak_flops():
