@@ -107,7 +107,8 @@ driver_down() {
   local pid
   if pid=$(init_pid); then
     kill -KILL "$pid"
-    await 120 test ! -e "/proc/$pid/ns/net"
+    # The first process is reaped only after all the others. Until then their cgroups and files are still in use.
+    await 120 test ! -e "/proc/$pid"
   fi
   remove_cgroups
 }
