@@ -9,4 +9,5 @@ folder=${1:?usage: release.sh FOLDER}
 git -C "$REPO" cat-file -e "$RELEASED_COMMIT^{commit}" 2>/dev/null ||
   die "this checkout lacks the released commit $RELEASED_COMMIT; run 'git fetch --unshallow'"
 mkdir -p "$folder"
-git -C "$REPO" archive "$RELEASED_COMMIT" | tar -x -C "$folder"
+# With the same file modes as a checkout, the images of both share the layers whose files have not changed.
+git -C "$REPO" archive "$RELEASED_COMMIT" | tar -x --no-same-permissions -C "$folder"
