@@ -142,7 +142,9 @@ def _experts(workload: Workload) -> _Sublayer:
     routed = 3 * hidden + kept * experts.width
     if workload.lora_rank:
         routed -= hidden + experts.width  # A frozen matmul does not keep its input.
-    routed_transient = 2 * hidden + transient * experts.width
+    # The most is held either in the activation function, or when the outputs are weighted and summed.
+    in_activation = hidden + (kept + transient) * experts.width
+    routed_transient = max(in_activation - routed, 2 * hidden)
     shared = _feed_forward(workload, experts.layers, experts.shared_width)
     return _Sublayer(
         experts.layers, shared.kept + experts.per_token * routed * size, experts.per_token * routed_transient * size

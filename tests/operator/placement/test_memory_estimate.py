@@ -30,6 +30,7 @@ CASES = {
     "Qwen3-MoE, recomputed": ("Qwen3-30B-A3B", 3, {}, 8, (8, 1, 16_384, True, False)),
     "gpt-oss, eager": ("gpt-oss-20b", 2, {"lora": 16, "attention": "eager"}, 1, (1, 1, 4096, True, False)),
     "gpt-oss, more ranks than experts": ("gpt-oss-20b", 3, {}, 64, (64, 1, 16_384, True, False)),
+    "gpt-oss, a long example": ("gpt-oss-20b", 3, {"longest": 131_072}, 32, (32, 1, 256, True, False)),
     "NemotronH, LoRA": ("Nemotron-H-8B", 5, {"lora": 16}, 1, (1, 1, 16_384, False, False)),
     "NemotronH, context parallel": ("Nemotron-H-8B", 5, {"longest": 65_536}, 8, (8, 8, 256, True, False)),
     "NemotronH with experts": ("Nemotron-3-Nano-30B-A3B", 7, {}, 4, (4, 1, 8192, True, False)),
