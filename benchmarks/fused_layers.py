@@ -1,4 +1,4 @@
-"""Compile the GPU's fused layers for this machine's device, count their kernels, and compare each with the plain layer.
+"""Compile the GPU's fused layers for this machine's device, time that, and compare each with the plain layer.
 
 Without a GPU, the compiler writes C++ for the same functions, which shows that they compile and what they compute.
 """
@@ -9,7 +9,6 @@ import time
 os.environ.update(USE_HUB_KERNELS="0", TORCHINDUCTOR_FORCE_DISABLE_CACHES="1")
 
 import torch
-from torch._inductor import metrics
 
 from finetune_trainer.doctor.device_checks import check_fusion
 from finetune_trainer.model.transforms.fusing import GPU_FUSIONS
@@ -18,11 +17,10 @@ from finetune_trainer.model.transforms.fusing import GPU_FUSIONS
 def main():
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     for fusion in GPU_FUSIONS:
-        metrics.reset()
         started = time.perf_counter()
         detail = check_fusion(fusion, device, torch.bfloat16)
         seconds = time.perf_counter() - started
-        print(f"{fusion.name} on {device}: {metrics.generated_kernel_count} kernels in {seconds:.0f} s; {detail}")
+        print(f"{fusion.name} on {device}: compiled in {seconds:.0f} s; {detail}")
 
 
 if __name__ == "__main__":

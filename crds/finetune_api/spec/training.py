@@ -16,7 +16,8 @@ DEFAULT_LORA_LEARNING_RATE = 2e-4
 _ONE_DURATION = "set epochs or maxSteps, not both"
 _ONE_STEP_SIZE = "set batchSize or tokensPerStep, not both"
 
-Objective = Literal["causal-lm", "masked-lm"]
+ObjectiveName = Literal["causal-lm", "masked-lm"]
+Objective = ObjectiveName  # Version 0.1.0 exported it under this name, which in the trainer is the class.
 
 
 class LoraSpec(ApiModel):
@@ -38,7 +39,7 @@ class TrainingSpec(ApiModel):
         )
     )
 
-    objective: Annotated[Objective, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = "causal-lm"
+    objective: Annotated[ObjectiveName, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = "causal-lm"
     """causal-lm predicts the next token; masked-lm predicts masked tokens, for encoders such as ESM."""
     epochs: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=10_000)
     """Passes over the data. By default 1, unless maxSteps is set."""

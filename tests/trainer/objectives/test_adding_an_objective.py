@@ -33,10 +33,8 @@ def test_its_own_metric_reaches_the_metrics_file_and_the_report(tmp_path):
     spec_file = source / "finetune_api" / "spec" / "training.py"
     spec_file.write_text(spec_file.read_text().replace('Literal["causal-lm", ', 'Literal["margin", "causal-lm", '))
     job = TinyJob.create(tmp_path, dataset={"evalFraction": 0.2}, training={"epochs": 2})
-    manifest = job.variant("job", training={"objective": "margin"}).manifest.read_text()
-    toy = job.manifest.with_name("toy.yaml")
-    toy.write_text(manifest)
-    job = job.variant("job", training={"objective": "causal-lm"})  # This process can only read the released values.
+    toy = job.manifest.with_name("toy.yaml")  # This process would refuse the new value in the job's own manifest.
+    toy.write_text(job.manifest.read_text().replace("training:", "training:\n    objective: margin"))
 
     path = os.pathsep.join([str(source), os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep)
     command = [sys.executable, "-m", "finetune_cli", "run", "-f", toy]

@@ -13,17 +13,17 @@ class CpuRmsNorm(FusedRmsNorm):
     families = (LLAMA_NORM,)
 
     def normalize(self, x: torch.Tensor, weight: torch.Tensor, epsilon: float, offset: float) -> Any:
-        return _RmsNorm.apply(x, weight, epsilon)  # type: ignore[no-untyped-call]
+        return _InPlaceRmsNorm.apply(x, weight, epsilon)  # type: ignore[no-untyped-call]
 
 
 class CpuGate(FusedGate):
     activations = SILU
 
     def activate(self, layer: Any, gate: torch.Tensor, up: torch.Tensor) -> Any:
-        return _SiluGate.apply(gate, up)  # type: ignore[no-untyped-call]
+        return _InPlaceSiluGate.apply(gate, up)  # type: ignore[no-untyped-call]
 
 
-class _RmsNorm(torch.autograd.Function):
+class _InPlaceRmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
         inverse: torch.Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
@@ -41,7 +41,7 @@ class _RmsNorm(torch.autograd.Function):
         return scaled.mul_(weight).addcmul_(x, along_x, value=-1 / x.size(-1)), d_weight, None
 
 
-class _SiluGate(torch.autograd.Function):
+class _InPlaceSiluGate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(gate, up)
