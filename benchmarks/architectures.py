@@ -37,7 +37,7 @@ TABLE = ROOT / "docs" / "models.md"
 SCALE = MiniatureScale(vocabulary=256, threshold=32, rope_length=48)
 ROWS = random_rows([3, 70, 45, 2, 26], vocabulary=64)
 SECONDS_EACH = 300
-STEPS = (3, 32)
+STEPS = (4, 32)
 """In bf16, what is outside the tolerance over the first few steps is judged on the larger number."""
 # What the default configs leave out, or make too deep to compare in fp32.
 SETTINGS = {

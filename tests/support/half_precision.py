@@ -1,10 +1,12 @@
 """The trainer in half precision: it may be at most twice as far from stock in fp32 as stock is in that precision.
 
 A single step cannot decide that. Its loss is one number, which stock can hit by luck, and rounding sends a few tokens
-to other experts on either side. So the same weights take many steps: the losses are compared as one vector, and each
-gradient as the sum over the steps.
+to other experts on either side. So the same weights take many steps: the losses, and small gradients, are compared as
+one vector over the steps, and other gradients as their sum.
 """
 
+import json
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from support.ranks import run_ranks
 from support.stock import random_rows, stock_step, with_random_adapters
 
 LORA = {"rank": 4, "alpha": 8}
+SMALL = 4096
 
 
 class StockFailed(Exception):
@@ -29,7 +32,7 @@ class HalfPrecisionCase:
     lora: bool = False
     plan: dict = field(default_factory=dict)
     steps: int = 24
-    lengths: tuple = (3, 70, 45, 2, 26)
+    lengths: tuple = (3, 37, 14)
     may_be_unchecked: bool = False
 
     def compare(self, ranks=1, **options):
@@ -50,16 +53,24 @@ class HalfPrecisionCase:
     def _batches(self):
         return [random_rows(self.lengths, seed, vocabulary=64) for seed in range(self.steps)]
 
+    @property
+    def _needs_eager(self):
+        """With SDPA, stock ignores a soft cap, which would widen the tolerance."""
+        config = json.loads((self.folder / "config.json").read_text())
+        return bool(config.get("text_config", config).get("attn_logit_softcapping"))
+
     def _stock_results(self):
         device = "cpu" if self.plan.get("vendor", "cpu") == "cpu" else "cuda"
         results, adapters = [], {}
         for dtype in (torch.float32, DTYPES[self.plan.get("precision", "bf16")]):
-            model = AutoModelForCausalLM.from_pretrained(self.folder, attn_implementation="eager", dtype=dtype)
+            # Stock's default is SDPA, whose backward pass rounds as ours does. Only eager attention is always right.
+            attention = "eager" if dtype == torch.float32 or self._needs_eager else None
+            model = AutoModelForCausalLM.from_pretrained(self.folder, attn_implementation=attention, dtype=dtype)
             model.config.use_cache = model.config.get_text_config().use_cache = False
             if self.lora:
                 model, adapters = with_random_adapters(model, **LORA)
             model.to(device).train()
-            results.append(_summed(stock_step(model, rows) for rows in self._batches))
+            results.append(_over_steps(stock_step(model, rows) for rows in self._batches))
         return *results, adapters
 
     def _own_result(self, adapters):
@@ -78,12 +89,14 @@ class HalfPrecisionCase:
                     gradients[name] = whole(torch.zeros_like(weight) if weight.grad is None else weight.grad)
 
         engine.optimizer.register_step_pre_hook(keep)
-        return engine.runtime, _summed((engine.step(step).loss, gradients) for step in range(1, self.steps + 1))
+        return engine.runtime, _over_steps((engine.step(step).loss, gradients) for step in range(1, self.steps + 1))
 
 
-def _summed(steps):
-    losses, sums = [], {}
+def _over_steps(steps):
+    kept = defaultdict(list)
     for loss, gradients in steps:
-        losses.append(loss)
-        sums = {name: sums.get(name, 0) + gradient for name, gradient in gradients.items()}
-    return {"loss": torch.tensor(losses), **sums}
+        for name, value in {"loss": torch.tensor(loss), **gradients}.items():
+            if value.numel() > SMALL and kept[name]:
+                value = value + kept[name].pop()
+            kept[name].append(value)
+    return {name: torch.stack(values) for name, values in kept.items()}

@@ -58,10 +58,10 @@ def first_failure(check: Callable[[], object], ranks: Axis) -> str | None:
     return next((reason for reason in ranks.gather(own) if reason), None)
 
 
-def relative_errors(found: Tensors, reference: Tensors) -> dict[str, float]:
+def relative_errors(found: Tensors, reference: Tensors, floor_share: float = _FLOOR) -> dict[str, float]:
     """The distance of each tensor from its reference, in the 2-norm and relative to the reference."""
     norms = {name: float(expected.float().norm()) for name, expected in reference.items()}
-    floor = _FLOOR * float(torch.tensor(list(norms.values())).norm())
+    floor = floor_share * float(torch.tensor(list(norms.values())).norm())
     return {
         name: float((found[name].float() - expected.float()).norm()) / (norms[name] + floor)
         for name, expected in reference.items()

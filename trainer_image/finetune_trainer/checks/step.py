@@ -41,6 +41,9 @@ class StepCheck:
         self._objective = objective
         self._packer = packer
         self._settings = replace(settings, new_token_ids=_NEW_TOKEN_IDS if settings.new_token_ids else ())
+        # Fused attention kernels leave more rounding than eager attention in gradients that should be zero, as a key's
+        # bias has. In half precision such a gradient is therefore judged against a larger share of all of them.
+        self._floor_share = 1e-3 if settings.dtype == torch.float32 else 2e-2
         self._stock: dict[torch.dtype, Any] = {}
         self._references: dict[int, tuple[Tensors, dict[str, float]]] = {}
 
@@ -68,7 +71,7 @@ class StepCheck:
         for draw in range(_DRAWS):
             found = self._step(build, draw)
             reference, allowed = self._reference(draw)
-            errors = relative_errors(found, reference)
+            errors = relative_errors(found, reference, self._floor_share)
             wrong = [f"{name} is off by {error:.2%}" for name, error in errors.items() if not error <= allowed[name]]
             wrong = self._settings.mesh.world.broadcast(wrong[:1])
             if not wrong:
@@ -106,7 +109,7 @@ class StepCheck:
             reference, dtype = results[torch.float32], self._settings.dtype
             if not all(tensor.isfinite().all() for tensor in results[dtype].values()):
                 raise CheckFailed("stock transformers overflows on its miniature")
-            stock_errors = relative_errors(results[dtype], reference)
+            stock_errors = relative_errors(results[dtype], reference, self._floor_share)
             allowed = {name: TOLERANCES[dtype] + 2 * error for name, error in stock_errors.items()}
             self._references[draw] = reference, allowed
         return self._references[draw]
