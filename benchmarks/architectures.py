@@ -2,7 +2,7 @@
 
 The trainer runs as in a job, under FSDP and with the start-up check: in full in fp32 on two ranks, and then in bf16
 with the GPU's fused layers, in full on one rank and with LoRA on two. Its loss and gradients are compared on other
-documents, longer than its probe's, in a model whose windows and thresholds differ from its miniature's.
+documents, longer than the start-up check's, in a model whose windows and thresholds differ from its miniature's.
 """
 
 import argparse

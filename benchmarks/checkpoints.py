@@ -47,7 +47,7 @@ def seconds(work: Callable[..., object], *arguments: object, **options: object) 
 
 def measure(output: UPath, state: TrainingState, rounds: int) -> dict[str, list[float]]:
     attempt = OutputAttempt(output, 1)
-    write_durably(attempt.claim_path, b"")
+    write_durably(attempt.holder_path, b"")
     scaler = torch.amp.GradScaler("cpu", enabled=False)
     checkpoints = Checkpointer(attempt, CheckpointSpec(keep=1), state, scaler, lambda _: None)
     checkpoints.reserve_memory(total_steps=10_000)

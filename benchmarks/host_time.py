@@ -67,7 +67,7 @@ def our_micro_batches(folder, plan, mesh):
 
     def run():
         accumulator.backward([micro_batch] * MICRO_BATCHES, scaler)
-        build.saved.zero_grad()
+        build.checkpoint_model.zero_grad()
 
     return run
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from finetune_trainer.packing.assignment import PackingBudget, balance_by_cost, balance_by_prefix
+from finetune_trainer.packing.balancing import PackingBudget, balance_by_cost, balance_by_prefix
 
 
 def main():

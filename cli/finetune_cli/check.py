@@ -1,5 +1,6 @@
 """`finetune check`: what a job would train on."""
 
+import logging
 import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -20,7 +21,6 @@ _SHOWN_CHARACTERS = 600
 
 def check(file: ManifestFile, mount: Mounts = None, output: OutputFormat = Format.TEXT, samples: Samples = 3) -> None:
     """Show what the data holds and which tokens are trained. It loads no weights."""
-    import logging
 
     from finetune_api.assignment import Assignment
     from finetune_api.manifest import load_manifest

@@ -92,7 +92,7 @@ def _train(assignment: "Assignment", facts: "Facts", machine: "LocalMachine", pr
     spec, out_of_memory, fp16_overflowed = assignment.spec, 0, False
     plan = plan_local(spec, facts, machine, processes)
     while True:
-        outcome = train_stage(assignment.model_copy(update={"plan": plan, "master_port": _free_port()}), node=0)
+        outcome = train_stage(assignment.model_copy(update={"plan": plan, "master_port": _free_port()}), node_rank=0)
         failure = outcome.failure
         if failure is None:
             return outcome

@@ -108,12 +108,12 @@ def attempts(monkeypatch):
     attempts = SimpleNamespace(plans=[], failures=iter(()))
     real_stage = stages.train_stage
 
-    def train_stage(assignment, node):
+    def train_stage(assignment, node_rank):
         attempts.plans.append(assignment.plan)
         if failure := next(attempts.failures, None):
             return failure
         on_cpu = assignment.plan.model_copy(update={"vendor": "cpu", "architecture": "cpu"})
-        return real_stage(assignment.model_copy(update={"plan": on_cpu}), node)
+        return real_stage(assignment.model_copy(update={"plan": on_cpu}), node_rank)
 
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(stages, "train_stage", train_stage)

@@ -22,7 +22,7 @@ from finetune_trainer.base.mailbox import Mailbox, RankChannel
 from finetune_trainer.base.storage.locations import resolve, resolve_mounted
 from finetune_trainer.monitoring.progress import ProgressState
 from finetune_trainer.output.files import list_names
-from finetune_trainer.output.ownership import claim_output, heartbeating
+from finetune_trainer.output.ownership import acquire_output, heartbeating
 from finetune_trainer.training.loop import train
 from finetune_trainer.training.prepare import prepare
 from support.models import save_tiny_model
@@ -116,7 +116,7 @@ class TinyJob:
         Returns rank 0's result, its progress and what `after` gave.
         """
         assignment = self.planned(ranks, **fields)
-        attempt = claim_output(resolve(assignment.spec.output.uri, assignment), assignment)
+        attempt = acquire_output(resolve(assignment.spec.output.uri, assignment), assignment)
         try:
             with tempfile.TemporaryDirectory() as folder:
                 return run_ranks(ranks, _train_rank, assignment, attempt, Mailbox(Path(folder)), before, after)[0]

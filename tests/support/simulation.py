@@ -77,8 +77,8 @@ class FakeTrainer:
     def running(self, observer):
         """`observer` is a dispatch mode, which sees every operation from the creation of the weights on."""
         with gpu_kernels(self._fusions), FakeTensorMode(allow_non_fake_inputs=True), observer:
-            _make_fake(self._build.model)
-            self._optimizer = build_optimizer(self._build.saved, self._training)
+            _make_fake(self._build.hf_model)
+            self._optimizer = build_optimizer(self._build.checkpoint_model, self._training)
             yield observer
 
     def step(self, micro_batches):

@@ -86,7 +86,7 @@ class World:
 
     def observe(self):
         observed = self.cache.observe(self.cache.jobs[self.job["metadata"]["uid"]], self.now)
-        return replace(observed, progress=self.progress)
+        return replace(observed, latest_report=self.progress)
 
     def settle(self):
         for _ in range(10):

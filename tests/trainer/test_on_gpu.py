@@ -15,7 +15,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from finetune_api.kernels import AttentionNeeds, candidates, has_bf16, obstacle
-from finetune_trainer.base.devices import DTYPES, architecture_of
+from finetune_trainer.base.devices import DTYPES, gpu_architecture_of
 from finetune_trainer.checks.kernel_choice import ADAPTERS, is_installed
 from finetune_trainer.doctor import device_checks
 from support.engines import Case
@@ -71,7 +71,7 @@ def hardware(request):
         device = torch.device(request.param)
         ranks = 2 if device.type == "cpu" else min(torch.cuda.device_count(), 2)
         assert ranks, "these tests need a GPU"
-        return Hardware(device, architecture_of(device), ranks, [name for name in ADAPTERS if is_installed(name)])
+        return Hardware(device, gpu_architecture_of(device), ranks, [name for name in ADAPTERS if is_installed(name)])
 
     return run_ranks(1, look)[0]
 

@@ -33,7 +33,7 @@ def main() -> int:
     if stage == "prepare":
         outcome = prepare_stage(assignment, in_pod=True)
     else:
-        outcome = train_stage(assignment, node=int(os.environ.get("JOB_COMPLETION_INDEX", "0")))
+        outcome = train_stage(assignment, node_rank=int(os.environ.get("JOB_COMPLETION_INDEX", "0")))
     return _finish(outcome, assignment.outcome_path)
 
 

@@ -67,7 +67,7 @@ class Reconciler:
     async def reconcile(self, job: JobRecord) -> bool:
         """Returns False if the job should be reconciled again after a backoff."""
         observed = self._cache.observe(job, datetime.now(UTC).replace(microsecond=0))
-        observed = replace(observed, progress=self._poller.latest(job))
+        observed = replace(observed, latest_report=self._poller.latest(job))
         cleanup = plan_cleanup(observed)
         await self._remove(job, cleanup)
         if cleanup.job_expired:
@@ -83,7 +83,7 @@ class Reconciler:
             except RefusedError as refusal:
                 status = as_pending(status, refusal.cause)
                 refused = True
-        self._reserve_for_unplaced_pods(observed, status)
+        self._count_unscheduled_pods(observed, status)
         await self._write(job, with_conditions(status, job.generation, observed.now))
         await self._annotate_image_id(observed)
 
@@ -112,7 +112,7 @@ class Reconciler:
             self._cache.stores[PODS].put(pod)
 
     async def _launch(self, job: JobRecord, decision: Decision) -> Child:
-        # The GPUs are reserved before the first await, so that a job planned in the meantime does not count on them.
+        # The GPUs count as taken before the first await, so that a job planned in the meantime does not get them.
         if plan := decision.status.plan:
             self._cache.fleet.expect(job.uid, plan, plan.nodes)
         created = [await self._create(job, manifest) for manifest in decision.create]
@@ -149,8 +149,8 @@ class Reconciler:
                 except UNAVAILABLE as error:  # The job goes on without it, and the next reconcile tries again.
                     logger.warning("Cannot annotate the pod %s: %r", pod.name, error, extra=job.log_fields)
 
-    def _reserve_for_unplaced_pods(self, observed: Observed, status: FineTuneJobStatus) -> None:
-        """Reserves GPUs in the planner's fleet for the attempt's pods that the scheduler has not placed yet."""
+    def _count_unscheduled_pods(self, observed: Observed, status: FineTuneJobStatus) -> None:
+        """Tells the planner of the GPUs that the attempt's pods will take once the scheduler has placed them."""
         uid, attempt = observed.job.uid, status.attempt
         unplaced = 0
         if status.plan and attempt and attempt.ended_at is None and uid in self._cache.jobs:

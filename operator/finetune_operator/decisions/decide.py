@@ -73,7 +73,7 @@ def _with_reports(observed: Observed, status: FineTuneJobStatus) -> FineTuneJobS
         status = changed(status, facts=outcome.facts)
     report = outcome.progress if outcome else None
     if report is None and first and first.alive:
-        report = observed.progress
+        report = observed.latest_report
     if report is None:
         return status
     resumed_from_step = report.resumed_from_step or attempt.resumed_from_step

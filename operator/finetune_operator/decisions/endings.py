@@ -88,7 +88,10 @@ def _retry_in_fp32(observed: Observed, status: FineTuneJobStatus, cause: Cause) 
 
 
 def _why_retry_cannot_fit(observed: Observed, status: FineTuneJobStatus, retry: FineTuneJobStatus) -> JobError | None:
-    """If even the plan that just ran has no nodes now, they are only cordoned or down, and the retry waits for them."""
+    """The error that rules out the retry, or None.
+
+    If even the plan that just ran has no nodes now, they are only cordoned or down, and the retry waits for them.
+    """
     error = _planning_error(observed, retry)
     if error and _planning_error(observed, status):
         return None

@@ -25,7 +25,7 @@ class Observed:
     pods: Sequence[PodRecord] = ()
     claims: Mapping[str, ClaimRecord] = field(default_factory=dict)
     nodes_down_since: Mapping[str, datetime] = field(default_factory=dict)
-    progress: Progress | None = None
+    latest_report: Progress | None = None
     """The latest answer of the current attempt's rank 0."""
     warnings: Mapping[str, Notice] = field(default_factory=dict)
     """The latest warning Event about each child or pod, by UID."""

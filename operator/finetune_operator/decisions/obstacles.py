@@ -1,11 +1,11 @@
 """Why an attempt's pods have not all started, and when to give up on them."""
 
 from collections.abc import Sequence
-from datetime import datetime
 
 from finetune_api.reasons import Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus
-from finetune_operator.decisions.observed import Observed, after
+from finetune_operator.decisions.endings import restart_or_fail
+from finetune_operator.decisions.observed import Decision, Observed, after
 from finetune_operator.decisions.planning import plan_elsewhere
 from finetune_operator.inputs.records import Notice, PodRecord
 from finetune_operator.manifests.children import VOLCANO
@@ -69,24 +69,28 @@ def late_pods(pods: Sequence[PodRecord]) -> str | None:
     return f"Waiting for pod {late[0].name} on node {late[0].node or '(none yet)'}{more}."
 
 
-def release_or_wait(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> Cause | list[datetime]:
-    """For an attempt that is not fully scheduled: the cause for giving up its nodes, or else when to look again."""
+def _released(observed: Observed, status: FineTuneJobStatus, attempt: Attempt, message: str) -> Decision:
+    return Decision(restart_or_fail(observed, status, attempt, Cause(reason=Reason.RELEASED, message=message)))
+
+
+def release_or_wait(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> Decision:
+    """For an attempt that is not fully scheduled: gives up its nodes, or else says when to look again."""
     child, timing = observed.child_of(attempt), observed.settings.timing
     if not (status.plan and attempt.blocked_since and child) or child.queued:
-        return []
+        return Decision(status)
     replan_at = after(attempt.blocked_since, timing.replan)
     overdue = status.reason == Reason.UNSCHEDULABLE and observed.now >= replan_at
     if overdue and (plan := plan_elsewhere(observed, status, status.plan)):
         message = f"The pods stayed unschedulable while {plan.gpu or 'other'} nodes have room."
-        return Cause(reason=Reason.RELEASED, message=message)
+        return _released(observed, status, attempt, message)
     pods = observed.pods_of(attempt)
     placed = sum(pod.node is not None for pod in pods)
     if not 0 < placed < status.plan.nodes or observed.spec.pod.scheduler_name == VOLCANO:
-        return [replan_at]
+        return Decision(status, wake_at=[replan_at])
     # Two jobs that hold half a pool each must not both give up at the same moment.
     since = max([attempt.blocked_since, *(pod.placed_at for pod in pods if pod.placed_at)])
     release_at = after(since, timing.partly_scheduled * (1 + observed.jitter(attempt) / 2))
     if observed.now < release_at:
-        return [replan_at, release_at]
+        return Decision(status, wake_at=[replan_at, release_at])
     message = f"Only {placed} of {status.plan.nodes} pods were placed, so their nodes were given back. {status.message}"
-    return Cause(reason=Reason.RELEASED, message=message)
+    return _released(observed, status, attempt, message)

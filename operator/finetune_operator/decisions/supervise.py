@@ -24,6 +24,7 @@ def supervise(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
     outcome = pods[0].outcome if attempt.stage == "prepare" and pods else None
     if outcome and outcome.result == "prepared" and outcome.facts:
         status = with_attempt_ended(observed, status, None)
+        # Writing this status enqueues the job again, and `between_attempts` then plans the training.
         return Decision(changed(status, facts=outcome.facts, setbacks=0))
     cause = diagnose(observed, attempt, expected_pods(status))
     if observed.spec.suspend and not (cause and cause.reason in WOULD_REPEAT):
@@ -57,7 +58,9 @@ def _running(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) ->
     if attempt.stage == "prepare":
         return with_phase(status, Phase.PREPARING, PREPARING)
     # status.progress may be left from an earlier attempt, so only a poll shows that this one has taken a step.
-    stepping = status.message == _TRAINING or (observed.progress and observed.progress.progress)
+    was_stepping = status.message == _TRAINING
+    report = observed.latest_report
+    stepping = was_stepping or bool(report and report.progress)
     return with_phase(status, Phase.RUNNING, _TRAINING if stepping else "Loading and checking the model.")
 
 
@@ -79,7 +82,4 @@ def _starting(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
         if observed.now >= give_up_at:
             return Decision(as_failed(observed, status, obstacle))
         return Decision(status, wake_at=[give_up_at])
-    verdict = release_or_wait(observed, status, attempt)
-    if isinstance(verdict, Cause):
-        return Decision(restart_or_fail(observed, status, attempt, verdict))
-    return Decision(status, wake_at=verdict)
+    return release_or_wait(observed, status, attempt)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.nn.attention import varlen as torch_varlen
 
-from finetune_trainer.base.devices import architecture_of
+from finetune_trainer.base.devices import gpu_architecture_of
 from finetune_trainer.checks import kernel_choice as choice
 from finetune_trainer.checks.kernel import AttentionVariant, KernelCheck, plain_attention
 from finetune_trainer.kernels.attention.interface import AttentionOptions
@@ -110,7 +110,7 @@ def test_the_adapter_for_torchs_varlen_kernel_says_what_it_means(monkeypatch, fe
 
 
 def choose_on(monkeypatch, architecture, planned):
-    monkeypatch.setattr(choice, "architecture_of", lambda _: architecture)
+    monkeypatch.setattr(choice, "gpu_architecture_of", lambda _: architecture)
     return run_ranks(1, choose, planned, KernelCheck([PLAIN], CPU, torch.bfloat16))[0]
 
 
@@ -131,7 +131,7 @@ def test_mi300_is_not_taken_for_hopper(monkeypatch):
     for name in RELEASES:
         install_stand_in(monkeypatch, name)
 
-    architecture = architecture_of(torch.device("cuda"))
+    architecture = gpu_architecture_of(torch.device("cuda"))
 
     assert architecture == "gfx942"
     assert choose_on(monkeypatch, architecture, "flash_attention_3").name == "flash_attention_2"
@@ -149,7 +149,7 @@ def test_torchs_varlen_kernel_is_named_when_it_runs_and_leaves_a_note_when_it_fa
 
 
 def test_flash_attention_4_is_passed_over_for_a_window_at_head_size_256_on_blackwell(monkeypatch):
-    monkeypatch.setattr(choice, "architecture_of", lambda _: "sm_100")
+    monkeypatch.setattr(choice, "gpu_architecture_of", lambda _: "sm_100")
     checks = (KernelCheck([AttentionVariant(256, 256, windowed=on)], CPU, torch.bfloat16) for on in (False, True))
 
     assert [choice.limitation("flash_attention_4", check) for check in checks] == [

@@ -157,5 +157,5 @@ def test_a_kernel_that_exits_its_process_fails_the_check_and_leaves_the_trainer_
     check = KernelCheck([PLAIN], CPU, torch.float32)
 
     choice.run_in_own_process(check, segmentwise.eager)
-    with pytest.raises(CheckFailed, match="ended the process"):
+    with pytest.raises(CheckFailed, match="crashed the process"):
         choice.run_in_own_process(check, exiting_kernel)

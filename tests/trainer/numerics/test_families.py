@@ -9,7 +9,7 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.hardware import RuntimeSpec
 from finetune_trainer.base.mesh import Mesh
-from finetune_trainer.checks import probe
+from finetune_trainer.checks import miniature_check
 from finetune_trainer.checks.execution_mode import find_execution_mode
 from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.patches import esm_token_dropout, recurrent_state, rope_length
@@ -83,7 +83,7 @@ def test_without_its_patch_a_model_is_found_to_leak_and_is_not_packed(tmp_path, 
     assert_matches_stock(record.result(), stock_step(tiny_model(family), ROWS))
 
 
-def test_a_threshold_far_beyond_the_probe_is_still_found(tmp_path):
+def test_a_threshold_far_beyond_the_checks_documents_is_still_found(tmp_path):
     record = Case(save_tiny_model(tmp_path, "llama4_text", floor_scale=8192), ROWS).train()
 
     assert not record.runtime.packing
@@ -103,7 +103,7 @@ def test_the_miniature_of_a_full_size_config_packs(tmp_path, model_type):
 
 
 def test_logit_scaling_under_an_unknown_name_falls_back_to_the_models_own_logits(tmp_path, monkeypatch):
-    monkeypatch.setattr(probe, "_LOGIT_SCALES", ())
+    monkeypatch.setattr(miniature_check, "_LOGIT_SCALES", ())
 
     record = Case(save_tiny_model(tmp_path, "granite"), ROWS).train()
 

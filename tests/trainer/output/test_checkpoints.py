@@ -100,7 +100,7 @@ def test_a_nan_loss_fails_at_once_and_keeps_the_last_good_checkpoint(job, monkey
 def test_a_superseded_attempt_commits_nothing_more(job, phase, step, kept):
     def take_over(current_phase, current_step, _):
         if (current_phase, current_step) == (phase, step):
-            OutputAttempt(job.output, 2).claim_path.write_text("")
+            OutputAttempt(job.output, 2).holder_path.write_text("")
 
     with pytest.raises(JobError, match="newer attempt"):
         job.train(1, take_over)

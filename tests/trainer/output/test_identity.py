@@ -2,13 +2,13 @@ import pytest
 from upath import UPath
 
 from finetune_trainer.output.files import write_durably
-from finetune_trainer.output.identity import is_finished, own_record
+from finetune_trainer.output.identity import check_output_and_read_record, is_finished
 from support.records import job_spec, run_record, write_run
 
 
 def test_a_run_that_never_took_a_step_does_not_hold_its_output(tmp_path):
     output = UPath(write_run(tmp_path, run_record(job_spec(training={"maxLength": 65536})), []))
-    assert own_record(output, job_spec()) is None
+    assert check_output_and_read_record(output, job_spec()) is None
 
 
 @pytest.mark.parametrize(

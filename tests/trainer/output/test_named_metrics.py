@@ -23,8 +23,8 @@ def test_they_survive_a_resume_and_reach_the_file_the_log_a_tracker_and_the_repo
     before = HeldOutMetrics.of(2.0, {"rewardAccuracy": 0.5})
     record = run_record(spec, eval_loss_before=before.loss, eval_metrics_before=before.named, starts=[])
     attempt = OutputAttempt(UPath(tmp_path), 1)
-    attempt.claim_path.parent.mkdir()
-    attempt.claim_path.touch()
+    attempt.holder_path.parent.mkdir()
+    attempt.holder_path.touch()
 
     first = RunRecorder(attempt, plan, record, [])
     first.add(step_metrics(1).with_named({"rewardAccuracy": 0.25}))

@@ -18,7 +18,7 @@ from finetune_trainer.output.checkpoints.catalog import Checkpoint, CheckpointMa
 from finetune_trainer.output.export.folder import ExportFolder
 from finetune_trainer.output.files import list_names, write_durably
 from finetune_trainer.output.metrics import MetricsFile, parse_metrics
-from finetune_trainer.output.ownership import OutputHeartbeat, claim_output, heartbeating, read_claim
+from finetune_trainer.output.ownership import OutputHeartbeat, acquire_output, heartbeating, read_holder
 from support.records import job_spec, step_metrics
 
 
@@ -33,11 +33,11 @@ def quick_heartbeats(monkeypatch):
 
 
 def claim(output, owner="uid-a", attempt=1):
-    return claim_output(output, Assignment(name=f"job-{owner}", spec=job_spec(), owner=owner, attempt=attempt))
+    return acquire_output(output, Assignment(name=f"job-{owner}", spec=job_spec(), owner=owner, attempt=attempt))
 
 
 def rewrite_claim(attempt, **fields):
-    attempt.claim_path.write_text(read_claim(attempt).model_copy(update=fields).model_dump_json())
+    attempt.holder_path.write_text(read_holder(attempt).model_copy(update=fields).model_dump_json())
     return attempt
 
 
@@ -93,7 +93,7 @@ def test_an_owner_on_a_lost_node_gives_way_when_its_heartbeat_stands_still(outpu
     monkeypatch.setattr(ownership, "LEASE_SECONDS", 0.1)
     attempt = elsewhere(claim(output))
     if claim_text:
-        attempt.claim_path.write_text(claim_text)
+        attempt.holder_path.write_text(claim_text)
     attempt.heartbeat_path.write_text(OutputHeartbeat(state="running", unix_time=time.time() + 9999).model_dump_json())
     assert claim(output, "uid-b").number == 2
 
@@ -114,9 +114,9 @@ def test_two_claims_at_once_never_share_a_number(output, monkeypatch):
     monkeypatch.setattr(
         ownership, "wait_for_output", lambda *args: stale_views.pop() if stale_views else wait_for_output(*args)
     )
-    token = read_claim(first).token
+    token = read_holder(first).token
     assert claim(output, attempt=2).number == 2
-    assert read_claim(first).token == token
+    assert read_holder(first).token == token
 
 
 def test_an_attempt_frozen_between_its_check_and_its_move_overwrites_nothing(output, monkeypatch):

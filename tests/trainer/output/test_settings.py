@@ -12,7 +12,7 @@ from finetune_api.spec.fields import Affects, Edit
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import DatasetSpec, ModelSpec
 from finetune_trainer.data.prepared import preparation_path
-from finetune_trainer.output.identity import own_record
+from finetune_trainer.output.identity import check_output_and_read_record
 from finetune_trainer.training.prepare import _examples_key
 from support.records import job_spec, run_record, step_metrics, write_run
 
@@ -49,9 +49,9 @@ def keys(spec):
 def test_a_resume_notices_a_setting_that_the_stored_run_did_not_have(tmp_path):
     output = stored(tmp_path, job_spec())
 
-    assert own_record(output, later_spec())
+    assert check_output_and_read_record(output, later_spec())
     with pytest.raises(JobError, match=r"model\.quantization none, not nf4"):
-        own_record(output, later_spec(quantization="nf4"))
+        check_output_and_read_record(output, later_spec(quantization="nf4"))
 
 
 def test_a_resume_refuses_a_stored_setting_that_it_does_not_know(tmp_path):
@@ -59,7 +59,7 @@ def test_a_resume_refuses_a_stored_setting_that_it_does_not_know(tmp_path):
     record.spec["training"]["beta"] = 0.5
 
     with pytest.raises(JobError, match=r"training\.beta that this version"):
-        own_record(UPath(write_run(tmp_path, record, [step_metrics(1)])), job_spec())
+        check_output_and_read_record(UPath(write_run(tmp_path, record, [step_metrics(1)])), job_spec())
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_resume_refuses_a_stored_setting_that_it_does_not_know(tmp_path):
     ],
 )
 def test_settings_that_do_not_affect_the_result_may_differ_on_a_resume(tmp_path, sections):
-    assert own_record(stored(tmp_path, job_spec()), job_spec(**sections))
+    assert check_output_and_read_record(stored(tmp_path, job_spec()), job_spec(**sections))
 
 
 def test_a_new_field_changes_the_keys_only_when_it_is_set_and_affects_the_tokens():

@@ -71,7 +71,7 @@ def save_and_restore(attempt, device):
 @pytest.fixture
 def attempt(tmp_path):
     claimed = OutputAttempt(UPath(tmp_path), 1)
-    write_durably(claimed.claim_path, b"")
+    write_durably(claimed.holder_path, b"")
     return claimed
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune_trainer.data.examples import IGNORED
-from finetune_trainer.packing.assignment import PackingBudget, balance_by_cost
+from finetune_trainer.packing.balancing import PackingBudget, balance_by_cost
 from finetune_trainer.packing.documents import next_token_document
 from finetune_trainer.packing.packer import Packer
 from finetune_trainer.packing.packs import shard_documents

@@ -55,7 +55,7 @@ def first_failure(check: Callable[[], object], ranks: Axis) -> str | None:
         own = None
     except CheckFailed as failure:
         own = str(failure)[:_LONGEST_REASON].rstrip(".")
-    return next((reason for reason in ranks.gather(own) if reason), None)
+    return next((reason for reason in ranks.all_gather(own) if reason), None)
 
 
 def relative_errors(found: Tensors, reference: Tensors, floor_share: float = _FLOOR) -> dict[str, float]:

@@ -16,7 +16,7 @@ DTYPES: dict[Precision, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.fl
 DEVICE_FOLDER = Path("/dev")
 
 
-def claim_gpu(plan: Plan) -> torch.device:
+def select_gpu(plan: Plan) -> torch.device:
     """Makes the GPU of this rank's LOCAL_RANK the current one."""
     found = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if found < plan.processes_per_node:
@@ -50,7 +50,7 @@ def device_access_problem() -> str | None:
     )
 
 
-def architecture_of(device: torch.device) -> str:
+def gpu_architecture_of(device: torch.device) -> str:
     """Such as sm_90 or gfx942."""
     if device.type == "cpu":
         return CPU

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from finetune_api.plan import Plan
-from finetune_trainer.base.devices import claim_gpu
+from finetune_trainer.base.devices import select_gpu
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class Axis:
             dist.all_reduce(tensor, group=self.group)
         return tensor
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's value, in the order of the ranks."""
         if self.group is None:
             return [value]
@@ -86,7 +86,7 @@ class Mesh:
 
 
 def join_ranks(plan: Plan, *, on_cpu: bool) -> Mesh:
-    device = torch.device("cpu") if on_cpu else claim_gpu(plan)
+    device = torch.device("cpu") if on_cpu else select_gpu(plan)
     if not dist.is_initialized():
         # The start-up check and checkpoints exchange CPU tensors on GPU nodes too.
         dist.init_process_group("gloo" if on_cpu else "cpu:gloo,cuda:nccl", timeout=_COLLECTIVE_TIMEOUT)

@@ -28,13 +28,13 @@ class Peers:
         dist.all_reduce(counts, group=self.group)
         return [count > 0 for count in counts.tolist()]
 
-    def broadcast(self, compute: Callable[[], T]) -> T:
+    def compute_on_rank_zero(self, compute: Callable[[], T]) -> T:
         """Call `compute` on rank 0 only, and return its result on every rank."""
         values = [compute() if self.is_rank_zero else None]
         dist.broadcast_object_list(values, src=0, group=self.group)
         return cast(T, values[0])
 
-    def gather(self, value: T) -> list[T]:
+    def gather_on_rank_zero(self, value: T) -> list[T]:
         """Every rank's value on rank 0, and an empty list on the others."""
         values: list[Any] | None = [None] * self.size if self.is_rank_zero else None
         dist.gather_object(value, values, dst=0, group=self.group)

@@ -45,7 +45,7 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
         dataset = find_dataset(assignment, objective.encoder)
         dataset.check_first_rows()
         model = peek_model(assignment.spec.model, assignment.claims)
-        record, tokenizer = build_examples(dataset, model, assignment.spec, objective.head, folder)
+        record, tokenizer = build_examples(dataset, model, assignment.spec, objective.task, folder)
         examples = Examples.open(folder, "train", record.facts.examples)
         lengths = np.percentile(examples.lengths, list(_PERCENTILES.values()), method="inverted_cdf")
         decode = tokenizer.decode if tokenizer else lambda ids: "".join(f" {token}" for token in ids)

@@ -11,7 +11,7 @@ from finetune_api.spec.hardware import RuntimeSpec
 from finetune_trainer.attention.function import PACKED_ATTENTION
 from finetune_trainer.base.comparison import CheckFailed, first_failure
 from finetune_trainer.base.mesh import Mesh
-from finetune_trainer.checks.probe import Probe
+from finetune_trainer.checks.miniature_check import MiniatureCheck
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.packing.packer import Packer
 
@@ -23,7 +23,7 @@ class ExecutionMode:
     attention: str
     """PACKED_ATTENTION, or the name of one of transformers' own implementations."""
     packer: Packer
-    probe: Probe | None
+    miniature: MiniatureCheck | None
     """The miniature that proved it. None if transformers could not run one."""
     notes: list[str] = field(default_factory=list)
 
@@ -35,28 +35,37 @@ def find_execution_mode(
     search = _Search(runtime, mesh, Packer(architecture.causal, packing=runtime.packing != "never"))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        probe, failure = _build_probe(architecture, runtime, mesh)
-        if probe is None:
+        miniature, failure = _build_miniature(architecture, runtime, mesh)
+        if miniature is None:
             mode = search.with_own_attention(None, f"no miniature of it could be checked ({failure})")
-        elif architecture.causal and any(mesh.world.gather(probe.sees_ahead())):
-            message = "Its tokens see the tokens after them, so it cannot learn to predict those. Use masked-lm."
+        elif architecture.causal and _attends_to_later_tokens(miniature, mesh):
+            message = (
+                "This model's attention is bidirectional, so it cannot learn to predict the next token. "
+                "Set training.objective to masked-lm."
+            )
             raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.training.objective")
         else:
-            mode = search.with_packed_attention(probe, share_prefixes=share_prefixes and architecture.causal)
-    if architecture.causal and (probe is None or probe.logit_transform is None):
+            mode = search.with_packed_attention(miniature, share_prefixes=share_prefixes and architecture.causal)
+    if architecture.causal and (miniature is None or miniature.logit_transform is None):
         return replace(mode, notes=[*mode.notes, _WHOLE_LOGITS])
     return mode
 
 
-def _build_probe(architecture: Architecture, runtime: RuntimeSpec, mesh: Mesh) -> tuple[Probe | None, str | None]:
-    probe = None
+def _attends_to_later_tokens(miniature: MiniatureCheck, mesh: Mesh) -> bool:
+    return any(mesh.world.all_gather(miniature.sees_ahead()))
+
+
+def _build_miniature(
+    architecture: Architecture, runtime: RuntimeSpec, mesh: Mesh
+) -> tuple[MiniatureCheck | None, str | None]:
+    miniature = None
 
     def build() -> None:
-        nonlocal probe
-        probe = Probe(architecture, runtime.disabled_patches)
+        nonlocal miniature
+        miniature = MiniatureCheck(architecture, runtime.disabled_patches)
 
     failure = first_failure(build, mesh.world)
-    return (None, failure) if failure else (probe, None)
+    return (None, failure) if failure else (miniature, None)
 
 
 @dataclass(frozen=True)
@@ -64,11 +73,11 @@ class _Search:
     runtime: RuntimeSpec
     mesh: Mesh
     wanted: Packer
-    """Without context parallelism, which is tried last: a model that fails could leave its peers in a collective."""
+    """The packer to try first. Context parallelism comes last: a rank that raised would leave the others blocked."""
 
-    def with_packed_attention(self, probe: Probe, *, share_prefixes: bool) -> ExecutionMode:
+    def with_packed_attention(self, miniature: MiniatureCheck, *, share_prefixes: bool) -> ExecutionMode:
         def failure_of(packer: Packer) -> str | None:
-            return first_failure(partial(_check_packed, probe, packer), self.mesh.world)
+            return first_failure(partial(_check_packed, miniature, packer), self.mesh.world)
 
         packer, notes = self.wanted, []
         failure = failure_of(packer)
@@ -78,51 +87,51 @@ class _Search:
             packer = replace(packer, packing=False)
             failure = failure_of(packer)
         if failure:
-            return self.with_own_attention(probe, f"with the packed attention function, {failure}")
+            return self.with_own_attention(miniature, f"with the packed attention function, {failure}")
 
         if self.mesh.context.size > 1:
             packer = replace(packer, context_group=self.mesh.context.group)
             if failure := failure_of(packer):
                 raise _context_parallel_refused(failure)
         # A module that runs one document at a time would compute the prefix for each one anyway.
-        elif share_prefixes and packer.packing and not probe.patches:
+        elif share_prefixes and packer.packing and not miniature.patches:
             sharing = replace(packer, share_prefixes=True)
             if failure := failure_of(sharing):
                 notes.append(f"Prefixes that examples have in common are not shared, because then {failure}.")
             else:
                 packer = sharing
-        return ExecutionMode(PACKED_ATTENTION, packer, probe, notes)
+        return ExecutionMode(PACKED_ATTENTION, packer, miniature, notes)
 
-    def with_own_attention(self, probe: Probe | None, cause: str) -> ExecutionMode:
+    def with_own_attention(self, miniature: MiniatureCheck | None, cause: str) -> ExecutionMode:
         self._refuse_if_packing_is_required(cause)
         if self.mesh.context.size > 1:
             raise _context_parallel_refused(cause)
         packer = replace(self.wanted, packing=False)
         notes = [f"Training one example at a time, with the model's own attention: {cause}."]
-        if probe is None:
+        if miniature is None:
             return ExecutionMode("eager", packer, None, notes)
         for attention in ("eager",) if self.runtime.attention == "eager" else ("sdpa", "eager"):
-            if not first_failure(partial(probe.check, attention, packer), self.mesh.world):
-                return ExecutionMode(attention, packer, probe, notes)
+            if not first_failure(partial(miniature.check, attention, packer), self.mesh.world):
+                return ExecutionMode(attention, packer, miniature, notes)
         # Eager attention is the reference's own, which leaves only the chunked loss to blame.
-        probe.logit_transform = None
-        return ExecutionMode("eager", packer, probe, notes)
+        miniature.logit_transform = None
+        return ExecutionMode("eager", packer, miniature, notes)
 
     def _refuse_if_packing_is_required(self, cause: str) -> None:
         if self.runtime.packing == "always":
-            message = f"This model cannot be packed exactly: {cause}. Set it to auto."
+            message = f"This model cannot be packed exactly: {cause}. Set runtime.packing to auto."
             raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.runtime.packing")
 
 
-def _check_packed(probe: Probe, packer: Packer) -> None:
-    probe.check(PACKED_ATTENTION, packer)
-    if not (probe.variants or probe.patches):
+def _check_packed(miniature: MiniatureCheck, packer: Packer) -> None:
+    miniature.check(PACKED_ATTENTION, packer)
+    if not (miniature.variants or miniature.patches):
         raise CheckFailed("it never calls transformers' attention interface")
 
 
 def _context_parallel_refused(cause: str) -> JobError:
     message = (
         f"Context parallelism is not exact for this model: {cause}. "
-        "Set it to 1, and lower training.maxLength if the longest example then does not fit."
+        "Set runtime.contextParallel to 1, and lower training.maxLength if the longest example then does not fit."
     )
     return JobError(Reason.MODEL_UNSUPPORTED, message, "spec.runtime.contextParallel")

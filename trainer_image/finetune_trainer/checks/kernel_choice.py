@@ -14,7 +14,7 @@ from finetune_api.kernels import KERNELS, AttentionNeeds, obstacle, ranking
 from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_trainer.base.comparison import CheckFailed, first_failure, under_test
-from finetune_trainer.base.devices import DTYPES, architecture_of
+from finetune_trainer.base.devices import DTYPES, gpu_architecture_of
 from finetune_trainer.base.mesh import Axis
 from finetune_trainer.checks.kernel import KernelCheck
 from finetune_trainer.kernels.attention import segmentwise, varlen
@@ -41,7 +41,7 @@ class KernelChoice:
 
 def choose_kernel(plan: Plan, check: KernelCheck, ranks: Axis, *, explicit: bool, torch_varlen: bool) -> KernelChoice:
     """Where the plan says `sdpa`, torch's varlen kernel comes first if `torch_varlen` allows it and it can serve."""
-    ranked = ranking(architecture_of(check.device))
+    ranked = ranking(gpu_architecture_of(check.device))
     slower = ranked[ranked.index(plan.attention) + 1 :] if plan.attention in ranked else ranked
     candidates: list[str] = [plan.attention] if explicit else [plan.attention, *slower]
     if "sdpa" in candidates and torch_varlen and not limitation(TORCH_VARLEN, check):
@@ -52,18 +52,20 @@ def choose_kernel(plan: Plan, check: KernelCheck, ranks: Axis, *, explicit: bool
         if failure is None:
             return KernelChoice(name, ADAPTERS[name], notes)
         notes.append(f"{name} failed the start-up check: {failure}.")
-    advice = "Set it to auto, or name another kernel." if explicit else "Run `finetune doctor` on this node."
+    advice = (
+        "Set runtime.attention to auto, or name another kernel." if explicit else "Run `finetune doctor` on this node."
+    )
     raise JobError(Reason.KERNEL_CHECK_FAILED, f"{notes[-1]} {advice}", "spec.runtime.attention")
 
 
 def limitation(name: str, check: KernelCheck) -> str | None:
     """Why the kernel is known not to serve, without trying it."""
-    architecture = architecture_of(check.device)
+    gpu_architecture = gpu_architecture_of(check.device)
     for variant in check.variants:
         needs = AttentionNeeds(
             _PRECISIONS[check.dtype], variant.head_size, check.dropout, variant.softcap, variant.sinks, variant.windowed
         )
-        if lacking := obstacle(name, architecture, needs):
+        if lacking := obstacle(name, gpu_architecture, needs):
             return f"it {lacking}"
     return None
 
@@ -92,7 +94,7 @@ def run_in_own_process(check: KernelCheck, kernel: AttentionKernel) -> None:
         try:
             pool.submit(_run_on_device, check, kernel).result()
         except BrokenProcessPool as error:
-            raise CheckFailed("it ended the process that ran it; the log has its last words") from error
+            raise CheckFailed("it crashed the process that tried it; see the log") from error
 
 
 def _run_on_device(check: KernelCheck, kernel: AttentionKernel) -> None:

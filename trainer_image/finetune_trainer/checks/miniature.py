@@ -1,6 +1,6 @@
-"""A tiny model of the same architecture, whose windows and thresholds are short enough for a short probe to cross.
+"""A tiny model of the same architecture, whose windows and thresholds are short enough for a short document to cross.
 
-Config fields are known by their names, which transformers' models share widely. Head sizes stay as they are.
+Config fields are known by their names, which transformers' models share widely. ModelTask sizes stay as they are.
 """
 
 import re

@@ -18,7 +18,7 @@ from finetune_trainer.base.mesh import Mesh
 from finetune_trainer.checks.execution_mode import ExecutionMode, find_execution_mode
 from finetune_trainer.checks.kernel import AttentionVariant, KernelCheck
 from finetune_trainer.checks.kernel_choice import choose_kernel
-from finetune_trainer.checks.probe import Probe
+from finetune_trainer.checks.miniature_check import MiniatureCheck
 from finetune_trainer.checks.step import StepCheck
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.build import BuildSettings
@@ -51,7 +51,7 @@ class Verified:
 
 
 def verify(setup: TrainingSetup) -> Verified:
-    """Finds the execution mode, then the attention kernel, and last takes a whole step with both."""
+    """Finds the execution mode, then the attention kernel, and last checks the loss and gradients with both."""
     architecture, runtime, mesh = setup.architecture, setup.spec.runtime, setup.mesh
     patches = []
     may_patch_nemotron = architecture.remote and nemotron_flash.NAME not in runtime.disabled_patches
@@ -63,10 +63,10 @@ def verify(setup: TrainingSetup) -> Verified:
 
     mode = find_execution_mode(architecture, runtime, mesh, share_prefixes=setup.has_shared_prefixes)
     notes = list(mode.notes)
-    if mode.probe is not None and mode.attention == PACKED_ATTENTION:
+    if mode.miniature is not None and mode.attention == PACKED_ATTENTION:
         choice = choose_kernel(
             setup.plan,
-            _kernel_check(setup, mode.probe),
+            _kernel_check(setup, mode.miniature),
             mesh.world,
             explicit=runtime.attention != "auto",
             torch_varlen=not avoid_torch_flash,
@@ -81,13 +81,14 @@ def verify(setup: TrainingSetup) -> Verified:
         patches.append(rocm_sdpa.NAME)
         notes.append("On ROCm with several ranks, SDPA runs without its flash back end and torch's varlen kernel.")
 
-    transform = mode.probe.logit_transform if mode.probe else None
+    transform = mode.miniature.logit_transform if mode.miniature else None
     settings = BuildSettings(
         setup.spec, setup.plan, mesh, attention, kernel, transform, architecture.causal, setup.new_token_ids
     )
-    if mode.probe is not None:
+    if mode.miniature is not None:
+        check = StepCheck(mode.miniature, setup.objective, mode.packer, settings)
         with torch.random.fork_rng(devices=[]):
-            settings, step_notes = _verify_step(StepCheck(mode.probe, setup.objective, mode.packer, settings), settings)
+            settings, step_notes = _verify_step(check, settings)
         notes += step_notes
     return Verified(settings, mode.packer, kernel_name, patches, notes)
 
@@ -100,12 +101,12 @@ def stock_attention(architecture: Architecture, mode: ExecutionMode, asked: str,
         usable.insert(0, "flash_attention_2")
     if asked not in ("auto", *usable):
         choices = " or ".join(dict.fromkeys(usable))
-        message = f"This model runs its own attention, here only as {choices}. Set it to auto."
+        message = f"This model runs its own attention, here only as {choices}. Set runtime.attention to auto."
         raise JobError(Reason.ATTENTION_UNSUPPORTED, message, "spec.runtime.attention")
     return usable[0] if asked == "auto" else asked
 
 
-def _kernel_check(setup: TrainingSetup, probe: Probe) -> KernelCheck:
+def _kernel_check(setup: TrainingSetup, miniature: MiniatureCheck) -> KernelCheck:
     model = setup.facts.model
 
     def at_full_size(variant: AttentionVariant) -> AttentionVariant:
@@ -115,7 +116,7 @@ def _kernel_check(setup: TrainingSetup, probe: Probe) -> KernelCheck:
         return replace(variant, group_size=max(model.attention_heads // model.key_value_heads, 2))
 
     return KernelCheck(
-        variants=[at_full_size(variant) for variant in probe.variants],
+        variants=[at_full_size(variant) for variant in miniature.variants],
         device=setup.mesh.device,
         dtype=DTYPES[setup.plan.precision],
         dropout=model.attention_dropout,
@@ -127,7 +128,10 @@ def _kernel_check(setup: TrainingSetup, probe: Probe) -> KernelCheck:
 def _verify_step(check: StepCheck, settings: BuildSettings) -> tuple[BuildSettings, list[str]]:
     """Falls back from fused layers to plain ones, and refuses the job if the step is wrong even then."""
     world, precision = settings.mesh.world, settings.plan.precision
-    if failure := first_failure(check.save_miniature, world) or first_failure(check.prepare_reference, world):
+    failure = first_failure(check.save_miniature, world)
+    if failure is None:
+        failure = first_failure(check.prepare_reference, world)
+    if failure:
         return settings, [f"No step in {precision} was checked, as stock transformers cannot take one: {failure}."]
     fused_failure = first_failure(partial(check.run, fuse=True), world)
     if fused_failure is None:

@@ -1,4 +1,4 @@
-"""A step of the miniature as the job will take it, against stock transformers and PEFT.
+"""A step's forward and backward passes on the miniature, as the job will run them, against stock transformers and PEFT.
 
 It goes through the job's own loader, transforms, attention kernel, objective and gradient accumulation, on its device,
 in its precision and over all its ranks.
@@ -15,7 +15,7 @@ import torch
 from peft import get_peft_model
 
 from finetune_trainer.base.comparison import TOLERANCES, CheckFailed, Tensors, relative_errors, under_test
-from finetune_trainer.checks.probe import Probe
+from finetune_trainer.checks.miniature_check import MiniatureCheck
 from finetune_trainer.checks.reference import StockForward, named_gradients
 from finetune_trainer.model.assembly import build_model
 from finetune_trainer.model.build import BuildSettings, ModelBuild
@@ -34,8 +34,10 @@ _ExampleDocuments = Sequence[Sequence[Document]]
 
 
 class StepCheck:
-    def __init__(self, probe: Probe, objective: Objective, packer: Packer, settings: BuildSettings) -> None:
-        self._probe = probe
+    def __init__(
+        self, miniature: MiniatureCheck, objective: Objective, packer: Packer, settings: BuildSettings
+    ) -> None:
+        self._miniature = miniature
         self._scratch = tempfile.TemporaryDirectory(prefix="finetune-miniature-")  # It is removed with this object.
         self._folder = Path(self._scratch.name)
         self._objective = objective
@@ -48,9 +50,9 @@ class StepCheck:
         self._references: dict[int, tuple[Tensors, dict[str, float]]] = {}
 
     def save_miniature(self) -> None:
-        """Raises CheckFailed if transformers cannot. It writes files on the first rank only."""
+        """Raises CheckFailed if transformers cannot. It writes on rank 0 only, so `prepare_reference` broadcasts."""
         with under_test():
-            self._probe.stock.save_pretrained(self._folder)
+            self._miniature.stock.save_pretrained(self._folder)
 
     def prepare_reference(self) -> None:
         """Collective. Raises CheckFailed if stock transformers cannot itself take the step."""
@@ -65,8 +67,8 @@ class StepCheck:
     def run(self, *, fuse: bool) -> None:
         """Collective. Raises CheckFailed on every rank, or on none."""
         with under_test():
-            build = build_model(self._probe.architecture, self._folder, replace(self._settings, fuse=fuse))
-        build.root.train(self._probe.stock.training)
+            build = build_model(self._miniature.architecture, self._folder, replace(self._settings, fuse=fuse))
+        build.fsdp_root.train(self._miniature.stock.training)
         self._copy_adapters_to(build)
         for draw in range(_DRAWS):
             found = self._step(build, draw)
@@ -81,16 +83,16 @@ class StepCheck:
     def _step(self, build: ModelBuild, draw: int) -> Tensors:
         micro_batches = self._micro_batches(self._examples(draw, self._settings.mesh.data.rank))
         no_scaling = torch.amp.GradScaler(self._settings.mesh.device.type, enabled=False)
-        build.saved.zero_grad()
+        build.checkpoint_model.zero_grad()
         with under_test():
             means, _ = Accumulator(build, self._objective).backward(micro_batches, no_scaling)
             loss, _ = means.read()
-        return {"the loss": torch.tensor(loss), **named_gradients(build.saved)}
+        return {"the loss": torch.tensor(loss), **named_gradients(build.checkpoint_model)}
 
     def _examples(self, draw: int, data_rank: int) -> _ExampleDocuments:
         """Even and odd ranks differ, so that a missing reduction shows, at the cost of only two references."""
         seed = 2 * draw + data_rank % 2
-        columns = [self._probe.documents(seed + 100 * index) for index in range(self._sequences_per_example)]
+        columns = [self._miniature.documents(seed + 100 * index) for index in range(self._sequences_per_example)]
         return list(zip(*columns, strict=True))
 
     @property
@@ -129,7 +131,7 @@ class StepCheck:
         return {"the loss": loss.detach(), **named_gradients(model)}
 
     def _load_stock(self, dtype: torch.dtype, device: torch.device) -> Any:
-        architecture, settings = self._probe.architecture, self._settings
+        architecture, settings = self._miniature.architecture, self._settings
         with under_test():
             model = architecture.model_class.from_pretrained(
                 self._folder, config=copy.deepcopy(architecture.config), attn_implementation="eager", dtype=dtype
@@ -138,11 +140,11 @@ class StepCheck:
             config = lora_config(model, settings.spec.lora, settings.new_token_ids, causal=settings.causal)
             model = get_peft_model(model, config)
             _randomize_adapters(model, scaling=config.lora_alpha / config.r)
-        return model.to(device).train(self._probe.stock.training)
+        return model.to(device).train(self._miniature.stock.training)
 
     @torch.no_grad()
     def _copy_adapters_to(self, build: ModelBuild) -> None:
-        for name, parameter in build.saved.named_parameters():
+        for name, parameter in build.checkpoint_model.named_parameters():
             if ".lora_" in name:
                 whole = self._stock[torch.float32].get_parameter(name).to(self._settings.mesh.device)
                 parameter.copy_(own_share(whole, self._settings.trained_mesh))

@@ -21,7 +21,7 @@ from finetune_trainer.data.sources.dataset import DataFile
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import has_tokenizer, unsupported
 from finetune_trainer.data.sources.model_folder import ModelFolder
-from finetune_trainer.data.sources.model_support import Head, check_trainable
+from finetune_trainer.data.sources.model_support import ModelTask, check_trainable
 from finetune_trainer.data.store import TokenStore
 from finetune_trainer.data.tokenizer import Tokenizer
 from finetune_trainer.data.workers import map_in_order
@@ -30,7 +30,7 @@ _ANY_TOKEN = 2**31 - 1
 
 
 def build_examples(
-    dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec, head: Head, folder: Path
+    dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec, task: ModelTask, folder: Path
 ) -> tuple[DataRecord, Tokenizer | None]:
     dataset.check_first_rows()
     file_warnings = list(dataset.file_warnings)
@@ -38,7 +38,7 @@ def build_examples(
         file_warnings.append(
             "some files are plain text, which is trained beside the chats; a glob would leave them out"
         )
-    encoder = _encoder(dataset, model, spec, head, file_warnings)
+    encoder = _encoder(dataset, model, spec, task, file_warnings)
     store = TokenStore(folder, spec.dataset.max_bad_rows)
 
     def add(files: list[DataFile], field: str) -> None:
@@ -91,11 +91,11 @@ def build_examples(
 
 
 def _encoder(
-    dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec, head: Head, file_warnings: list[str]
+    dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec, task: ModelTask, file_warnings: list[str]
 ) -> RowEncoder:
     folder = model.local(weights=False)
     config = ModelConfig(UPath(folder))
-    check_trainable(config, head, trust_code=spec.model.trust_remote_code)
+    check_trainable(config, task, trust_code=spec.model.trust_remote_code)
     tokenizer = Tokenizer(folder, spec.model) if has_tokenizer(model.files) else None
     if tokenizer is None and set(dataset.shapes) - {"pre-tokenized"}:
         raise unsupported("it has no tokenizer; save one into its folder, or give rows of input_ids")

@@ -39,7 +39,9 @@ class _Examination:
         except Exception as error:
             logger.exception("The check %s raised an error", name)
             detail, passed = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}", False
-        results = self._world.gather(None if detail is None else CheckResult(name=name, passed=passed, detail=detail))
+        results = self._world.all_gather(
+            None if detail is None else CheckResult(name=name, passed=passed, detail=detail)
+        )
         failed = [result for result in results if result and not result.passed]
         if result := (failed or results)[0]:
             self.record(checks=[*self._findings.checks, result])

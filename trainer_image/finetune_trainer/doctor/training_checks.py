@@ -20,7 +20,7 @@ from finetune_trainer.model.transforms.lora import lora_config
 from finetune_trainer.monitoring.utilization import peak_flops, peak_memory
 from finetune_trainer.output.checkpoints.checkpointer import Checkpointer
 from finetune_trainer.output.checkpoints.state import TrainingState
-from finetune_trainer.output.ownership import claim_output
+from finetune_trainer.output.ownership import acquire_output
 from finetune_trainer.output.tensors import gathered, trainable_parameters
 from finetune_trainer.packing.documents import next_token_document
 from finetune_trainer.training.engine import Engine
@@ -75,7 +75,7 @@ def check_resume(job: Assignment) -> str:
     prepared = open_prepared(job)
     first = Engine(job, prepared)
     output = resolve(job.spec.output.uri, job)
-    attempt = first.mesh.world.broadcast(claim_output(output, job) if first.mesh.world.rank == 0 else None)
+    attempt = first.mesh.world.broadcast(acquire_output(output, job) if first.mesh.world.rank == 0 else None)
     assert attempt is not None
 
     def checkpointer_of(engine: Engine) -> Checkpointer:

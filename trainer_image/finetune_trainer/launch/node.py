@@ -28,7 +28,7 @@ _SAME_MOMENT_SECONDS = 3
 
 
 def run_ranks(
-    assignment: Assignment, plan: Plan, attempt: OutputAttempt, node: int, mailbox: Mailbox, watchdog: Watchdog
+    assignment: Assignment, plan: Plan, attempt: OutputAttempt, node_rank: int, mailbox: Mailbox, watchdog: Watchdog
 ) -> Outcome:
     def stop(signal_number: int) -> None:
         second_ctrl_c = signal_number == signal.SIGINT and mailbox.stop_requested()
@@ -41,7 +41,7 @@ def run_ranks(
     os.environ.update(rank_environment(assignment, plan))
     oom_kills_before = limits.out_of_memory_kills()
     with on_stop_signal(stop), watchdog.watching():
-        exits = _run_agent(arguments, assignment, plan, node, mailbox.folder)
+        exits = _run_agent(arguments, assignment, plan, node_rank, mailbox.folder)
     oom_killed = limits.out_of_memory_kills() > oom_kills_before
     outcomes = mailbox.outcomes()
     crashes = [
@@ -86,7 +86,9 @@ def rank_environment(assignment: Assignment, plan: Plan) -> dict[str, str]:
     return defaults | dict(os.environ) | {ASSIGNMENT_VARIABLE: assignment.to_variable()}
 
 
-def _run_agent(arguments: Sequence[str], assignment: Assignment, plan: Plan, node: int, logs: Path) -> list[RankExit]:
+def _run_agent(
+    arguments: Sequence[str], assignment: Assignment, plan: Plan, node_rank: int, logs: Path
+) -> list[RankExit]:
     """Returns the ranks that did not exit with code 0."""
     # A job on one node does not depend on the cluster's DNS.
     address = assignment.master_address if plan.nodes > 1 else "127.0.0.1"
@@ -97,8 +99,8 @@ def _run_agent(arguments: Sequence[str], assignment: Assignment, plan: Plan, nod
         run_id=f"attempt-{assignment.attempt}",
         rdzv_backend="static",
         rdzv_endpoint=f"{address}:{assignment.master_port}",
-        rdzv_configs={"rank": node, "timeout": 120},
-        local_addr=address if node == 0 else None,
+        rdzv_configs={"rank": node_rank, "timeout": 120},
+        local_addr=address if node_rank == 0 else None,
         max_restarts=0,
         logs_specs=DefaultLogsSpecs(log_dir=str(logs)),
         # The agent must not handle SIGTERM, because it would kill the ranks 30 s later, whatever the grace period.

@@ -1,6 +1,6 @@
-"""Runs the start-up check of packing and context parallelism in the prepare pod, on a miniature of the model.
+"""If the spec demands packing or context parallelism, checks them in the prepare pod, on a miniature of the model.
 
-A spec that demands one of them for a model that cannot do it exactly is then refused before a GPU is held.
+A model that cannot do them exactly is then refused before a GPU is held.
 """
 
 import logging
@@ -24,10 +24,11 @@ logger = logging.getLogger(__name__)
 def preflight_check(assignment: Assignment) -> None:
     """Raises what the trainer would. Remote code is left to the trainer, since it may need a GPU image's packages."""
     spec = assignment.spec
-    # Two ranks are enough to show whether context parallelism is exact, whatever degree the job will use.
-    ranks = 1 if spec.runtime.context_parallel in ("auto", 1) else 2
-    if ranks == 1 and spec.runtime.packing != "always":
+    demands_context_parallel = spec.runtime.context_parallel not in ("auto", 1)
+    if not demands_context_parallel and spec.runtime.packing != "always":
         return
+    # Two ranks are enough to show whether context parallelism is exact, whatever degree the job will use.
+    ranks = 2 if demands_context_parallel else 1
     preparation = read_preparation(assignment)
     if preparation.facts.model.remote_code:
         return
@@ -60,8 +61,8 @@ def _find_execution_mode(directory: Path, spec: FineTuneJobSpec, scratch: Path, 
 
     dist.init_process_group("gloo", (scratch / "store").as_uri(), _COLLECTIVE_TIMEOUT, ranks, rank)
     try:
-        head = find_objective(spec.training.objective).head
-        architecture = find_architecture(directory, head, trust_remote_code=False)
+        task = find_objective(spec.training.objective).task
+        architecture = find_architecture(directory, task, trust_remote_code=False)
         mesh = Mesh.arrange(torch.device("cpu"), shard_size=ranks, context_size=ranks)
         find_execution_mode(architecture, spec.runtime, mesh, share_prefixes=False)
     finally:

@@ -27,7 +27,7 @@ log = logging.getLogger("finetune_trainer.launch.rank")
 _PR_SET_PDEATHSIG = 1
 
 
-def main(mailbox: Mailbox, attempt_number: int, launcher_pid: int) -> None:
+def main(mailbox: Mailbox, output_attempt_number: int, launcher_pid: int) -> None:
     _die_with(launcher_pid)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
@@ -35,14 +35,14 @@ def main(mailbox: Mailbox, attempt_number: int, launcher_pid: int) -> None:
     configure_logs(rank)
     channel = RankChannel(mailbox, rank)
     signal.signal(signal.SIGTERM, lambda *_: _stop(channel))
-    outcome = _train(Assignment.from_environment(), attempt_number, rank, channel)
+    outcome = _train(Assignment.from_environment(), output_attempt_number, rank, channel)
     mailbox.send_outcome(rank, outcome)
     logging.shutdown()
     # An orderly exit would wait for threads and collectives whose peers may be gone.
     os._exit(0 if outcome.result == "exported" else 1)
 
 
-def _train(assignment: Assignment, attempt_number: int, rank: int, channel: RankChannel) -> Outcome:
+def _train(assignment: Assignment, output_attempt_number: int, rank: int, channel: RankChannel) -> Outcome:
     progress_state = ProgressState()
     if rank == 0 and assignment.progress_port is not None:
         serve(progress_state, assignment.progress_port)
@@ -51,8 +51,9 @@ def _train(assignment: Assignment, attempt_number: int, rank: int, channel: Rank
         with _without_garbage_collection():
             from finetune_trainer.training.loop import train
 
-        attempt = OutputAttempt(resolve(assignment.spec.output.uri, assignment), attempt_number)
-        return Outcome(result=train(assignment, attempt, channel, progress_state), progress=progress_state.progress)
+        attempt = OutputAttempt(resolve(assignment.spec.output.uri, assignment), output_attempt_number)
+        result = train(assignment, attempt, channel, progress_state)
+        return Outcome(result=result, progress=progress_state.progress)
     except Exception as error:
         activity, step = channel.heartbeat.activity, channel.heartbeat.step
         failure = describe(error, f"{activity} at step {step}" if step else activity, rank)

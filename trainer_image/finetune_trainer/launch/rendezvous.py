@@ -16,7 +16,7 @@ from upath import UPath
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.output.attempts import OutputAttempt
-from finetune_trainer.output.ownership import read_claim
+from finetune_trainer.output.ownership import read_holder
 
 log = logging.getLogger(__name__)
 
@@ -30,37 +30,44 @@ _REMINDER_SECONDS = 30
 class Rendezvous:
     """Node 0 hosts the TCPStore, which torchrun then shares, so keep this object until the ranks have ended."""
 
-    def __init__(self, address: str, port: int, node: int, nodes: int) -> None:
-        self._node = node
+    def __init__(self, address: str, port: int, node_rank: int, nodes: int) -> None:
+        self._node_rank = node_rank
         self._nodes = nodes
         self._deadline = time.monotonic() + ARRIVAL_SECONDS
-        is_reachable = partial(_resolves, address) if node == 0 else partial(_accepts_connections, address, port)
+        is_reachable = partial(_resolves, address) if node_rank == 0 else partial(_accepts_connections, address, port)
         self._wait(lambda: None if is_reachable() else f"node 0 ({address}:{port})")
         self._store = TCPStore(
-            address, port, is_master=node == 0, timeout=timedelta(seconds=60), wait_for_workers=False, multi_tenant=True
+            address,
+            port,
+            is_master=node_rank == 0,
+            timeout=timedelta(seconds=60),
+            wait_for_workers=False,
+            multi_tenant=True,
         )
 
     def join_attempt(self, output: UPath) -> OutputAttempt:
-        """The attempt that node 0 announced, once this node has seen its claim in the same folder."""
-        self._wait(lambda: None if self._store.check(["finetune/attempt"]) else "node 0 to claim the output")
+        """The attempt that node 0 announced, once this node has seen its holder file in the same folder."""
+        self._wait(lambda: None if self._store.check(["finetune/attempt"]) else "node 0 to acquire the output")
         number, token = self._store.get("finetune/attempt").decode().split(" ")
         attempt = OutputAttempt(output, int(number))
         deadline = time.monotonic() + VISIBILITY_SECONDS
-        while not ((claim := read_claim(attempt)) and claim.token == token):
+        while not ((holder := read_holder(attempt)) and holder.token == token):
             if time.monotonic() > deadline:
                 message = (
-                    f"node {self._node} does not see the files that node 0 writes to the output; "
+                    f"node {self._node_rank} does not see the files that node 0 writes to the output; "
                     "use a ReadWriteMany claim or s3://, or train on one node"
                 )
                 raise JobError(Reason.STORAGE_NOT_SHARED, message, "spec.output.uri")
             time.sleep(_POLL_SECONDS)
         return attempt
 
-    def wait_for_all_nodes(self, attempt: OutputAttempt) -> None:
-        if self._node == 0:
-            claim = read_claim(attempt)
-            self._store.set("finetune/attempt", f"{attempt.number} {claim.token if claim else ''}")
-        self._store.set(f"finetune/node/{self._node}", "here")
+    def announce_attempt(self, attempt: OutputAttempt) -> None:
+        """Node 0 calls this once it has acquired the output."""
+        holder = read_holder(attempt)
+        self._store.set("finetune/attempt", f"{attempt.number} {holder.token if holder else ''}")
+
+    def wait_for_all_nodes(self) -> None:
+        self._store.set(f"finetune/node/{self._node_rank}", "here")
         everyone = [f"finetune/node/{node}" for node in range(self._nodes)]
 
         def absent() -> str | None:

@@ -22,8 +22,8 @@ from finetune_trainer.launch.stopping import Interrupted, interrupt, on_stop_sig
 from finetune_trainer.launch.watchdog import Watchdog
 from finetune_trainer.output.attempts import OutputAttempt, superseded
 from finetune_trainer.output.checkpoints.catalog import remove_unfinished
-from finetune_trainer.output.identity import is_finished, own_record
-from finetune_trainer.output.ownership import claim_output, heartbeating, wait_for_output
+from finetune_trainer.output.identity import check_output_and_read_record, is_finished
+from finetune_trainer.output.ownership import acquire_output, heartbeating, wait_for_output
 from finetune_trainer.training.prepare import prepare
 
 log = logging.getLogger(__name__)
@@ -33,16 +33,17 @@ def prepare_stage(assignment: Assignment, *, in_pod: bool = False) -> Outcome:
     return _as_outcome("preparing", lambda: _prepare(assignment, in_pod=in_pod))
 
 
-def train_stage(assignment: Assignment, node: int) -> Outcome:
-    return _as_outcome("starting", lambda: _train(assignment, node))
+def train_stage(assignment: Assignment, node_rank: int) -> Outcome:
+    return _as_outcome("starting", lambda: _train(assignment, node_rank))
 
 
 def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
     output = resolve(assignment.spec.output.uri, assignment)
     if is_local(output) and any(path.is_file() for path in (output, *output.parents)):
         raise JobError(Reason.OUTPUT_NOT_WRITABLE, f"{output} is a file, or lies under one", "spec.output.uri")
-    record = own_record(output, assignment.spec)
-    if not (record and is_finished(output, record, assignment.spec)):
+    record = check_output_and_read_record(output, assignment.spec)
+    is_done = record is not None and is_finished(output, record, assignment.spec)
+    if not is_done:
         wait_for_output(output, assignment)
     facts = prepare(assignment)
     if finished := _already_finished(output, assignment):
@@ -52,7 +53,7 @@ def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
     return Outcome(result="prepared", facts=facts)
 
 
-def _train(assignment: Assignment, node: int) -> Outcome:
+def _train(assignment: Assignment, node_rank: int) -> Outcome:
     # These import torch, which takes seconds and which a prepare pod may not need.
     from finetune_trainer.launch.node import run_ranks
     from finetune_trainer.launch.rendezvous import Rendezvous
@@ -67,27 +68,30 @@ def _train(assignment: Assignment, node: int) -> Outcome:
         watchdog = Watchdog(mailbox, assignment.grace_seconds)
         rendezvous = None
         if plan.nodes > 1:
-            rendezvous = Rendezvous(assignment.master_address, assignment.master_port, node, plan.nodes)
-        if rendezvous and node > 0:
+            rendezvous = Rendezvous(assignment.master_address, assignment.master_port, node_rank, plan.nodes)
+        # Node 0 acquires the output, and the other nodes learn its attempt through the rendezvous.
+        if rendezvous and node_rank > 0:
             attempt = rendezvous.join_attempt(output)
         else:
-            attempt = claim_output(output, assignment)
+            attempt = acquire_output(output, assignment)
             on_superseded = partial(watchdog.kill_ranks, describe(superseded(), "training"))
             stack.enter_context(heartbeating(attempt, mailbox.stop_requested, on_superseded))
             # The previous owner may have finished the run while this attempt waited for the output.
             if finished := _already_finished(output, assignment):
                 return finished
+            if rendezvous:
+                rendezvous.announce_attempt(attempt)
         if rendezvous:
-            rendezvous.wait_for_all_nodes(attempt)
-        outcome = run_ranks(assignment, plan, attempt, node, mailbox, watchdog)
-        return _clean_up_after(outcome, attempt, node)
+            rendezvous.wait_for_all_nodes()
+        outcome = run_ranks(assignment, plan, attempt, node_rank, mailbox, watchdog)
+        return _clean_up_after(outcome, attempt, node_rank)
 
 
-def _clean_up_after(outcome: Outcome, attempt: OutputAttempt, node: int) -> Outcome:
+def _clean_up_after(outcome: Outcome, attempt: OutputAttempt, node_rank: int) -> Outcome:
     if outcome.result == "exported":
         return outcome
     try:
-        if node == 0:
+        if node_rank == 0:
             remove_unfinished(attempt)
         current = attempt.is_current()
     except Exception as error:  # Raising would hide the ranks' outcome, which matters more.
@@ -100,7 +104,7 @@ def _clean_up_after(outcome: Outcome, attempt: OutputAttempt, node: int) -> Outc
 
 
 def _already_finished(output: UPath, assignment: Assignment) -> Outcome | None:
-    record = own_record(output, assignment.spec, read_preparation(assignment))
+    record = check_output_and_read_record(output, assignment.spec, read_preparation(assignment))
     if record is None or not is_finished(output, record, assignment.spec):
         return None
     log.info("the output is already finished, so nothing is trained")

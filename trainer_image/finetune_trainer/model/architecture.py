@@ -15,7 +15,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_trainer.data.sources.model_support import Head
+from finetune_trainer.data.sources.model_support import ModelTask
 
 _AUTO_CLASSES = {
     "causal-lm": (AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING),
@@ -36,10 +36,10 @@ class Architecture:
         return self.model_class(config)
 
 
-def find_architecture(directory: Path, head: Head, *, trust_remote_code: bool) -> Architecture:
+def find_architecture(directory: Path, task: ModelTask, *, trust_remote_code: bool) -> Architecture:
     """Chooses as the auto classes do, but before loading, so that patches and checks can see the class."""
-    auto_class, model_classes = _AUTO_CLASSES[head]
-    causal = head == "causal-lm"
+    auto_class, model_classes = _AUTO_CLASSES[task]
+    causal = task == "causal-lm"
     config = AutoConfig.from_pretrained(directory, trust_remote_code=trust_remote_code, local_files_only=True)
     if trust_remote_code and (reference := getattr(config, "auto_map", {}).get(auto_class.__name__)):
         model_class = get_class_from_dynamic_module(reference, directory, local_files_only=True)
@@ -47,7 +47,7 @@ def find_architecture(directory: Path, head: Head, *, trust_remote_code: bool) -
         return Architecture(model_class, config, causal, remote=True)
 
     if type(config) not in model_classes:
-        message = f"Neither transformers nor the model's own code has a {head} class for {config.model_type}."
+        message = f"Neither transformers nor the model's own code has a {task} class for {config.model_type}."
         raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.training.objective")
     model_class = model_classes[type(config)]
     if model_class.config_class is config.sub_configs.get("text_config"):

@@ -36,16 +36,16 @@ def build_model(architecture: Architecture, directory: Path, settings: BuildSett
 def assemble(loaded: LoadedModel, settings: BuildSettings) -> ModelBuild:
     build = ModelBuild(
         settings,
-        root=ModelWithLoss(loaded.model, settings.kernel, settings.logit_transform),
-        saved=loaded.model,
+        fsdp_root=ModelWithLoss(loaded.model, settings.kernel, settings.logit_transform),
+        checkpoint_model=loaded.model,
         blocks=find_blocks(loaded.model, settings.spec.runtime.fsdp_wrap),
         values=loaded.values,
         kept_in_fp32=loaded.kept_in_fp32,
     )
     for transform in TRANSFORMS:
         transform(build)
-    replace_parameters(build.model, lambda slot, _: build.values[slot])
+    replace_parameters(build.hf_model, lambda slot, _: build.values[slot])
     build.values.clear()  # FSDP pads uneven shards into new tensors, and the old ones should then be freed.
-    build.saved.train()
-    build.root.train()
+    build.checkpoint_model.train()
+    build.fsdp_root.train()
     return build

@@ -60,8 +60,8 @@ class ModelBuild:
     """While the transforms run, the modules' parameters are empty and `values` holds this rank's share of each."""
 
     settings: BuildSettings
-    root: ModelWithLoss
-    saved: Any
+    fsdp_root: ModelWithLoss
+    checkpoint_model: Any
     """The model under the names that checkpoints and the export use: a PeftModel under LoRA."""
     blocks: list[nn.Module]
     values: dict[Slot, torch.Tensor]
@@ -73,5 +73,6 @@ class ModelBuild:
     notes: list[str] = field(default_factory=list)
 
     @property
-    def model(self) -> Any:
-        return self.root.model
+    def hf_model(self) -> Any:
+        """transformers' own model, which both `fsdp_root` and `checkpoint_model` wrap."""
+        return self.fsdp_root.model

@@ -44,7 +44,7 @@ class ComputeCopies:
         if not sharded:
             return
         # A weight that no rank used gets no gradient, as on a single rank. Weight decay would otherwise move it.
-        used_by_rank = world.gather([copy.grad is not None for copy in sharded.values()])
+        used_by_rank = world.all_gather([copy.grad is not None for copy in sharded.values()])
         for (master, copy), used in zip(sharded.items(), zip(*used_by_rank, strict=True), strict=True):
             if any(used):
                 own = torch.zeros_like(copy) if copy.grad is None else copy.grad

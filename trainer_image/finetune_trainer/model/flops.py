@@ -10,7 +10,7 @@ from finetune_api.facts import ModelFacts
 class FlopsModel:
     """Floating-point operations, forward and backward, without recomputation."""
 
-    per_row: float
+    per_token: float
     """For a token's way through the blocks, outside attention."""
     per_pair: float
     """For a query and one key that it sees."""
@@ -29,5 +29,5 @@ class FlopsModel:
         per_pair = 12 * model.layers * model.attention_heads * model.head_size
         return cls(per_weight * max(met_by_a_token, 1), per_pair, per_weight * embedding)
 
-    def total(self, rows: float, pairs: float, targets: float) -> float:
-        return self.per_row * rows + self.per_pair * pairs + self.per_target * targets
+    def total(self, tokens: float, pairs: float, targets: float) -> float:
+        return self.per_token * tokens + self.per_pair * pairs + self.per_target * targets

@@ -57,9 +57,9 @@ class ModelWithLoss(nn.Module):
         if transform is not None:
             self.cross_entropy = CrossEntropy(len(model.get_output_embeddings().weight), transform)
 
-    def forward(self, loss: Callable[[Forward], T], micro_batch: MicroBatch, gradient_scale: torch.Tensor) -> T:
-        """`gradient_scale` is the gradient that the loss will be given."""
-        return loss(_PackedForward(self, micro_batch, gradient_scale))
+    def forward(self, loss_fn: Callable[[Forward], T], micro_batch: MicroBatch, gradient_scale: torch.Tensor) -> T:
+        """`gradient_scale` is what `loss.backward` will be given. The chunked head needs it in the forward pass."""
+        return loss_fn(_PackedForward(self, micro_batch, gradient_scale))
 
 
 class _PackedForward(Forward):
@@ -138,7 +138,7 @@ def _forward_parameters(model_class: Any) -> frozenset[str]:
 
 @contextmanager
 def _input_captured(layer: nn.Module) -> Iterator[list[torch.Tensor]]:
-    """Takes the head's input and leaves it one token. The model's own forward still does all that comes before."""
+    """Captures the head's input and passes on only its first token, so that the whole logits are never built."""
     captured: list[torch.Tensor] = []
 
     def capture(_: nn.Module, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:

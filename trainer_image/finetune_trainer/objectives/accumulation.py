@@ -32,7 +32,8 @@ class TokenCounts:
     """What all ranks computed in a step."""
 
     trained_tokens: int
-    rows: int
+    computed_tokens: int
+    """With padding, and with a shared prefix counted once."""
     pairs: int
     """Queries times the keys that they see, windows aside."""
 
@@ -45,7 +46,7 @@ class Accumulator:
 
     def backward(self, micro_batches: Sequence[MicroBatch], scaler: torch.amp.GradScaler) -> tuple[Means, TokenCounts]:
         """Leaves the gradient of the whole step's loss, times the scaler's scale, on the trained weights."""
-        root, mesh = self._build.root, self._mesh
+        root, mesh = self._build.fsdp_root, self._mesh
         divisor, counts = self._count(micro_batches)
         # FSDP averages gradients over the ranks, where their sum is wanted.
         gradient_scale = scaler.scale(torch.full((), mesh.world.size / divisor, device=mesh.device))
@@ -62,7 +63,7 @@ class Accumulator:
 
     @torch.no_grad()
     def evaluate(self, micro_batches: Iterable[MicroBatch]) -> Means:
-        root = self._build.root
+        root = self._build.fsdp_root
         unit_scale = torch.ones((), device=self._mesh.device)
         sums, own_count = [], 0
         root.eval()
@@ -72,15 +73,16 @@ class Accumulator:
                 own_count += sum(map(self._objective.count, micro_batch.examples))
         root.train()
         release_gathered(root)
-        return self._means(sums, divisor=max(sum(self._mesh.data.gather(own_count)), 1))
+        return self._means(sums, divisor=max(sum(self._mesh.data.all_gather(own_count)), 1))
 
     def _forward(self, micro_batch: MicroBatch, gradient_scale: torch.Tensor) -> LossSums:
         on_device = micro_batch.map_tensors(lambda tensor: tensor.to(self._mesh.device, non_blocking=True))
-        sums: LossSums = self._build.root(self._objective.loss, on_device, gradient_scale)
+        # The root calls the objective's loss, which runs the model through the Forward that it is given.
+        sums: LossSums = self._build.fsdp_root(self._objective.loss, on_device, gradient_scale)
         return sums
 
     def _count(self, micro_batches: Sequence[MicroBatch]) -> tuple[int, TokenCounts]:
-        """The step's divisor and counts, summed over the host network, which does not wait for the GPU."""
+        """The step's divisor and counts. They are all-reduced as CPU tensors over gloo, which waits for no GPU."""
         examples = [example for micro_batch in micro_batches for example in micro_batch.examples]
         packs = [pack for micro_batch in micro_batches for pack in micro_batch.packs]
         own = [
@@ -89,9 +91,9 @@ class Accumulator:
             sum(len(pack.tokens) for pack in packs),
             round(sum(pack.segments.pairs() for pack in packs)),
         ]
-        count, trained_tokens, rows, pairs = self._mesh.world.sum_(torch.tensor(own)).tolist()
+        count, trained_tokens, computed_tokens, pairs = self._mesh.world.sum_(torch.tensor(own)).tolist()
         divisor = count // self._mesh.context.size  # Every rank of a context group has counted the same examples.
-        return max(divisor, 1), TokenCounts(trained_tokens, rows, pairs)
+        return max(divisor, 1), TokenCounts(trained_tokens, computed_tokens, pairs)
 
     def _means(self, sums: list[dict[str, torch.Tensor]], divisor: int) -> Means:
         parts: dict[str, list[torch.Tensor]] = defaultdict(list)

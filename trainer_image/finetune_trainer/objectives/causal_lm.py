@@ -47,7 +47,7 @@ class CausalLmEncoder(RowEncoder):
 
 
 class CausalLm(Objective):
-    head = "causal-lm"
+    task = "causal-lm"
     encoder = CausalLmEncoder
 
     def documents(self, example: Example, epoch: int, index: int) -> Sequence[Document]:

@@ -54,7 +54,7 @@ class MaskedLmEncoder(RowEncoder):
 
 
 class MaskedLm(Objective):
-    head = "masked-lm"
+    task = "masked-lm"
     encoder = MaskedLmEncoder
 
     def documents(self, example: Example, epoch: int, index: int) -> Sequence[Document]:

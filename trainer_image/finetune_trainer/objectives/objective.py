@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from finetune_api.spec.training import TrainingSpec
 from finetune_trainer.data.encoder import RowEncoder
 from finetune_trainer.data.examples import Example
-from finetune_trainer.data.sources.model_support import Head
+from finetune_trainer.data.sources.model_support import ModelTask
 from finetune_trainer.packing.documents import Document
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class LossSums(NamedTuple):
 class Objective(ABC):
     """Turns rows into examples, and gives the loss on them. It sees neither packing nor context parallelism."""
 
-    head: ClassVar[Head]
+    task: ClassVar[ModelTask]
     """Which of transformers' model classes it trains."""
     encoder: ClassVar[type[RowEncoder]]
 

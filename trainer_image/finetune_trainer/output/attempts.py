@@ -34,7 +34,7 @@ class OutputAttempt:
         return cls(output, max(numbers)) if numbers else None
 
     @property
-    def claim_path(self) -> UPath:
+    def holder_path(self) -> UPath:
         return self.output / ATTEMPTS_FOLDER / f"{self.number}.json"
 
     @property

@@ -15,7 +15,9 @@ from finetune_trainer.output.record import RunRecord, read_record, resolved_spec
 _RESULT_FOLDERS = ("model", "merged", "checkpoints")
 
 
-def own_record(output: UPath, spec: FineTuneJobSpec, prepared: PreparationResult | None = None) -> RunRecord | None:
+def check_output_and_read_record(
+    output: UPath, spec: FineTuneJobSpec, prepared: PreparationResult | None = None
+) -> RunRecord | None:
     """The record of this job's earlier work, or None for an unused output. Any other work there is refused.
 
     Without `prepared`, only the settings are compared.

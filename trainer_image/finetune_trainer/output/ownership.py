@@ -33,7 +33,7 @@ AttemptState = Literal["running", "stopping", "ended"]
 ModelT = TypeVar("ModelT", bound=ApiModel)
 
 
-class OutputClaim(ApiModel):
+class LeaseHolder(ApiModel):
     format_version: Literal[1] = 1
     token: str
     name: str
@@ -60,8 +60,8 @@ class OutputHeartbeat(ApiModel):
     unix_time: float
 
 
-def read_claim(attempt: OutputAttempt) -> OutputClaim | None:
-    return _read(attempt.claim_path, OutputClaim)
+def read_holder(attempt: OutputAttempt) -> LeaseHolder | None:
+    return _read(attempt.holder_path, LeaseHolder)
 
 
 def wait_for_output(output: UPath, assignment: Assignment) -> OutputAttempt | None:
@@ -69,17 +69,17 @@ def wait_for_output(output: UPath, assignment: Assignment) -> OutputAttempt | No
     latest = OutputAttempt.latest(output)
     if latest is None:
         return None
-    claim = read_claim(latest)
+    holder = read_holder(latest)
     # A job replaces its own earlier attempt at once. Local runs all share one owner, so they never count as one job.
-    same_job = claim is not None and claim.owner == assignment.owner and claim.owner != _ANY_LOCAL_RUN
+    same_job = holder is not None and holder.owner == assignment.owner and holder.owner != _ANY_LOCAL_RUN
     if not same_job:
-        _wait_until_released(latest, claim)
+        _wait_until_released(latest, holder)
     return latest
 
 
-def claim_output(output: UPath, assignment: Assignment) -> OutputAttempt:
-    """Takes the next attempt number by creating its claim file, which only one of several racing jobs can do."""
-    claim = OutputClaim(
+def acquire_output(output: UPath, assignment: Assignment) -> OutputAttempt:
+    """Takes the next attempt number by creating its holder file, which only one of several racing jobs can do."""
+    holder = LeaseHolder(
         token=uuid.uuid4().hex,
         name=assignment.name,
         owner=assignment.owner,
@@ -90,17 +90,17 @@ def claim_output(output: UPath, assignment: Assignment) -> OutputAttempt:
     )
     while True:
         latest = wait_for_output(output, assignment)
-        earlier = read_claim(latest) if latest else None
-        if earlier and earlier.owner == claim.owner and earlier.attempt > claim.attempt:
+        earlier = read_holder(latest) if latest else None
+        if earlier and earlier.owner == holder.owner and earlier.attempt > holder.attempt:
             raise superseded()
         attempt = OutputAttempt(output, latest.number + 1 if latest else 1)
-        make_folder(attempt.claim_path.parent)
+        make_folder(attempt.holder_path.parent)
         try:
-            output.fs.pipe_file(attempt.claim_path.path, claim.model_dump_json().encode(), mode="create")
+            output.fs.pipe_file(attempt.holder_path.path, holder.model_dump_json().encode(), mode="create")
         except OSError:  # S3 servers have several errors for a name that is taken.
-            if not attempt.claim_path.exists():
+            if not attempt.holder_path.exists():
                 raise
-            if read_claim(attempt) != claim:  # It is our own if a request that had worked was retried.
+            if read_holder(attempt) != holder:  # It is our own if a request that had worked was retried.
                 continue
         attempt.fence_predecessors()
         return attempt
@@ -138,13 +138,13 @@ def heartbeating(
         send("ended")
 
 
-def _wait_until_released(attempt: OutputAttempt, claim: OutputClaim | None) -> None:
+def _wait_until_released(attempt: OutputAttempt, holder: LeaseHolder | None) -> None:
     """Returns once the attempt has ended or is dead. It waits for one that is stopping, and refuses one that runs."""
     previous = _read(attempt.heartbeat_path, OutputHeartbeat)
     new_heartbeats = 0
     changed_at = time.monotonic()
     while True:
-        alive = claim.is_process_alive() if claim else None
+        alive = holder.is_process_alive() if holder else None
         heartbeat = _read(attempt.heartbeat_path, OutputHeartbeat) or previous
         state = heartbeat.state if heartbeat else None
         if alive is False or state == "ended":
@@ -155,7 +155,7 @@ def _wait_until_released(attempt: OutputAttempt, claim: OutputClaim | None) -> N
             changed_at = time.monotonic()
         # Waiting for two heartbeats gives a job that was just deleted the time to say that it is stopping.
         if (alive or new_heartbeats >= 2) and state != "stopping":
-            who = f"the job {claim.name!r}" if claim else "another job"
+            who = f"the job {holder.name!r}" if holder else "another job"
             message = f"{who} is still training into this output; stop it, or choose another output"
             raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
         lease_expired = time.monotonic() - changed_at > LEASE_SECONDS

@@ -7,8 +7,8 @@ from typing import Self
 import torch
 import torch.distributed as dist
 
-from finetune_trainer.packing.assignment import (
-    PackAssignment,
+from finetune_trainer.packing.balancing import (
+    MicroBatchIndices,
     PackingBudget,
     assign_singly,
     balance_by_cost,
@@ -50,7 +50,8 @@ class Packer:
         return [self.micro_batch([read(index) for index in indices], lengths.shape[1]) for indices in own]
 
     def micro_batch(self, examples: Sequence[Sequence[Document]], sequences_per_example: int) -> MicroBatch:
-        # Under FSDP every rank must make the same number of forward passes, so an idle one gets a whole example.
+        # Under FSDP every rank must make the same number of forward passes, so an idle rank gets a filler
+        # document for each sequence of an example.
         documents = [document for example in examples for document in example] or [FILLER] * sequences_per_example
         groups = [documents] if self.packing else [[document] for document in documents]
         return MicroBatch(examples, sequences_per_example, [self._pack(group) for group in groups])
@@ -60,7 +61,7 @@ class Packer:
             return shard_documents(documents, self.context_group, causal=self.causal)
         return pack_documents(documents, share_prefixes=self.share_prefixes)
 
-    def _assign(self, lengths: Indices, read: ReadExample, budget: PackingBudget) -> PackAssignment:
+    def _assign(self, lengths: Indices, read: ReadExample, budget: PackingBudget) -> MicroBatchIndices:
         if not self.packing:
             return assign_singly(lengths.sum(axis=1), budget.ranks)
         if self.share_prefixes:
@@ -71,7 +72,7 @@ class Packer:
         return balance_by_cost(lengths.sum(axis=1), budget)
 
 
-def _assign_by_prefix(lengths: Indices, read: ReadExample, budget: PackingBudget) -> PackAssignment:
+def _assign_by_prefix(lengths: Indices, read: ReadExample, budget: PackingBudget) -> MicroBatchIndices:
     examples = [read(index) for index in range(len(lengths))]
     order = prefix_order([example[0] for example in examples])
     # In a pack, an example's first document follows the last one of the example before it.

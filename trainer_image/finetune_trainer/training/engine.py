@@ -24,13 +24,13 @@ from finetune_trainer.model.build import ModelBuild
 from finetune_trainer.model.flops import FlopsModel
 from finetune_trainer.objectives.accumulation import Accumulator, Means, TokenCounts
 from finetune_trainer.objectives.objective import find_objective
-from finetune_trainer.packing.assignment import PackingBudget
+from finetune_trainer.packing.balancing import PackingBudget
 from finetune_trainer.packing.packer import MicroBatch
 from finetune_trainer.training.feed import Feed, has_shared_prefixes
 from finetune_trainer.training.optimizer import build_optimizer, clip_gradients, learning_rates
 
 _MEMORIZED_LOSS = 0.01
-"""Below this, a gradient may round to zero because the examples are known by heart."""
+"""Below this loss, a gradient norm of zero means that the model has fitted its data, and not an overflow."""
 
 logger = logging.getLogger(__name__)
 
@@ -55,14 +55,17 @@ class Evaluation(NamedTuple):
 
 
 class Engine:
-    """Data position, learning rate and random state all follow from the seed and the step, so none needs saving."""
+    """Holds one rank's model, optimizer and data, and takes optimizer steps.
+
+    Data position, learning rate and random state all follow from the seed and the step, so none needs saving.
+    """
 
     def __init__(self, assignment: Assignment, prepared: Prepared) -> None:
         setup = _set_up(assignment, prepared)
         plan, objective = setup.plan, setup.objective
         verified = verify(setup)
         build = build_model(setup.architecture, prepared.model_dir, verified.settings)
-        self.model = build.saved
+        self.model = build.checkpoint_model
         self.mesh = setup.mesh
         self.device = setup.mesh.device
         self.runtime = _report(verified, build)
@@ -75,7 +78,7 @@ class Engine:
         budget = PackingBudget(
             ranks=self.mesh.data.size,
             capacity=plan.micro_batch_tokens * self.mesh.context.size,
-            pair_cost=self._flops.per_pair / self._flops.per_row,
+            pair_cost=self._flops.per_pair / self._flops.per_token,
         )
         self._feed = Feed(prepared.train, objective, verified.packer, budget, self.mesh)
         self.total_steps = self._feed.schedule.total
@@ -88,14 +91,15 @@ class Engine:
         for group in self.optimizer.param_groups:
             group["lr"] = self._learning_rate(step)
         while True:
-            may_repeat = self.scaler.get_scale() > 1
+            can_lower_scale = self.scaler.get_scale() > 1
             means, counts, norm = self._update(micro_batches, step)
             # This is the step's one wait for the device. The update is already queued behind the backward pass.
             loss, metrics = means.read()
             grad_norm = float(norm)
             # When gradients overflow fp16, the scaler skips the update and lowers its scale. The step is then
             # repeated, since leaving it out would make the result depend on the precision.
-            if math.isfinite(grad_norm) or not (may_repeat and math.isfinite(loss)):
+            overflowed = math.isfinite(loss) and not math.isfinite(grad_norm)
+            if not (overflowed and can_lower_scale):
                 break
         if _has_diverged(loss, grad_norm):
             problem = f"At step {step} the loss is {loss:.4g} and the gradient norm {grad_norm:.4g}."
@@ -108,7 +112,7 @@ class Engine:
             learning_rate=self._learning_rate(step),
             tokens=int(self._examples.lengths[indices].sum()),
             trained_tokens=counts.trained_tokens,
-            flops=self._flops.total(counts.rows, counts.pairs, counts.trained_tokens),
+            flops=self._flops.total(counts.computed_tokens, counts.pairs, counts.trained_tokens),
         )
 
     def evaluate(self, step: int) -> Evaluation:
@@ -131,9 +135,11 @@ class Engine:
         return means, counts, norm
 
     def _non_finite(self, problem: str, updates: int) -> JobError:
-        """The operator and `finetune run` plan again in fp32 when the field is the precision and the spec says auto."""
+        """The error for a loss that is not finite. Naming the precision makes a job with `auto` retry in fp32."""
         if self._precision == "fp16":
-            advice = "fp16 cannot hold values above 65,504. Set it to fp32, or to bf16 on a GPU that has it."
+            advice = (
+                "fp16 cannot hold values above 65,504. Set runtime.precision to fp32, or to bf16 if the GPU has it."
+            )
             return JobError(Reason.NON_FINITE_LOSS, f"{problem} {advice}", "spec.runtime.precision")
         if updates == 0:
             advice = "No update has been made yet, so check the model's weights."
@@ -154,7 +160,7 @@ def _set_up(assignment: Assignment, prepared: Prepared) -> TrainingSetup:
 
     objective_class = find_objective(spec.training.objective)
     trust_remote_code = spec.model.trust_remote_code
-    architecture = find_architecture(prepared.model_dir, objective_class.head, trust_remote_code=trust_remote_code)
+    architecture = find_architecture(prepared.model_dir, objective_class.task, trust_remote_code=trust_remote_code)
     training = spec.training.resolved(lora=spec.lora is not None, context_length=prepared.facts.model.context_length)
     objective = objective_class(training, architecture.config, prepared.tokenizer_dir)
     sharing = has_shared_prefixes(prepared.train, objective)

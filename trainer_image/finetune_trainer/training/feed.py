@@ -10,7 +10,7 @@ import torch
 from finetune_trainer.base.mesh import Mesh
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.objectives.objective import Objective
-from finetune_trainer.packing.assignment import PackingBudget
+from finetune_trainer.packing.balancing import PackingBudget
 from finetune_trainer.packing.documents import Document, Indices
 from finetune_trainer.packing.packer import MicroBatch, Packer
 from finetune_trainer.packing.packs import common_prefixes, prefix_order

@@ -77,13 +77,17 @@ class _Loop:
         """Returns the number of steps already done."""
         engine = self.engine
         history = self.checkpoints.restore()
-        earlier = self.peers.broadcast(lambda: read_record(self.attempt.output))
-        before = earlier.held_out_before if history and earlier else self._evaluate(0)
-        self.progress_state.start(engine.runtime, engine.total_steps, before, history)
+        previous_record = self.peers.compute_on_rank_zero(lambda: read_record(self.attempt.output))
+        if history and previous_record is not None:
+            held_out_before = previous_record.held_out_before
+        else:
+            # This takes a whole pass over the held-out examples.
+            held_out_before = self._evaluate(0)
+        self.progress_state.start(engine.runtime, engine.total_steps, held_out_before, history)
         if self.peers.is_rank_zero:
-            starts = earlier.starts if earlier else []
+            starts = previous_record.starts if previous_record else []
             record = new_record(
-                self.assignment, self.prepared, self.plan, engine.runtime, engine.total_steps, before, starts
+                self.assignment, self.prepared, self.plan, engine.runtime, engine.total_steps, held_out_before, starts
             )
             self.recorder = RunRecorder(self.attempt, self.plan, record, history)
         return len(history)

@@ -27,7 +27,8 @@ logger = logging.getLogger(__name__)
 def prepare(assignment: Assignment) -> Facts:
     """Writes only under <output>/.work and the model cache, and reuses what is there.
 
-    With everything in place it only hashes files: it parses no row, loads no tokenizer and asks the hub for no model.
+    With everything in place it hashes files, and reads the weights' headers and a few embedding rows. It parses no row,
+    loads no tokenizer and asks the hub for no model.
     """
     spec = assignment.spec
     work = work_folder(assignment)
@@ -44,7 +45,7 @@ def prepare(assignment: Assignment) -> Facts:
         model_hash = model.content_hash()
         entry = work / "examples" / _examples_key(dataset, model, spec)
     with named_storage_errors("spec.output.uri", writing=True):
-        ensure_entry(entry, lambda folder: build_examples(dataset, model, spec, objective.head, folder))
+        ensure_entry(entry, lambda folder: build_examples(dataset, model, spec, objective.task, folder))
         record = DataRecord.model_validate_json((entry / RECORD_FILE).read_bytes())
         preparation = PreparationResult(
             examples=entry.name,

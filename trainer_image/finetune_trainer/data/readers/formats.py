@@ -61,6 +61,8 @@ def _read(path: UPath, is_header: tables.IsHeader, text_by_line: bool) -> Iterat
             yield from tables.read_table(text, is_header)
         elif kind == "fasta":
             yield from plain.read_fasta(text)
+        elif kind != "text":
+            raise NotImplementedError(f"FORMATS names the kind {kind}, which has no reader")
         elif text_by_line:
             yield from plain.read_lines(text)
         else:

@@ -7,11 +7,11 @@ from finetune_api.reasons import Reason
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import unsupported
 
-Head = Literal["causal-lm", "masked-lm"]
+ModelTask = Literal["causal-lm", "masked-lm"]
 """The kind of model class: AutoModelForCausalLM or AutoModelForMaskedLM."""
 
 
-def check_trainable(config: ModelConfig, head: Head, *, trust_code: bool) -> None:
+def check_trainable(config: ModelConfig, task: ModelTask, *, trust_code: bool) -> None:
     # Importing transformers takes seconds, and a job whose examples are cached never gets here.
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
     from transformers.models.auto.modeling_auto import (
@@ -34,6 +34,6 @@ def check_trainable(config: ModelConfig, head: Head, *, trust_code: bool) -> Non
     fitting = [name for name, kinds in families.items() if kind in kinds]
     if not fitting:
         raise unsupported(f"a model of type {kind} is neither a causal nor a masked language model")
-    if head not in fitting:
-        message = f"a model of type {kind} cannot be trained as {head}; use {fitting[0]}"
+    if task not in fitting:
+        message = f"a model of type {kind} cannot be trained as {task}; use {fitting[0]}"
         raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.training.objective")

@@ -28,11 +28,11 @@ def fuse_layers(build: ModelBuild) -> None:
         return
     # A layer that is an FSDP unit of its own has to be called, or its weight is not gathered.
     blocks = set(build.blocks)
-    passed_over = {module for module in build.root.modules() if getattr(module, "base_layer", None) in blocks}
+    passed_over = {module for module in build.fsdp_root.modules() if getattr(module, "base_layer", None) in blocks}
     passed_over |= {module for module, _ in build.kept_in_fp32}
     if settings.spec.runtime.compile:  # The compiler fuses what is inside a block by itself.
         passed_over |= {module for block in blocks for module in block.modules()}
-    modules = [module for module in build.root.modules() if module not in passed_over]
+    modules = [module for module in build.fsdp_root.modules() if module not in passed_over]
     device = settings.mesh.device
     in_use, notes = fuse(fusions_for(device, settings.dtype), modules, device, settings.dtype, settings.mesh.world)
     build.fused_layers += in_use

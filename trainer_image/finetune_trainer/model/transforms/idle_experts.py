@@ -16,7 +16,7 @@ from finetune_trainer.model.build import ModelBuild
 
 
 def give_idle_experts_gradients(build: ModelBuild) -> None:
-    for module in build.model.modules():
+    for module in build.hf_model.modules():
         for name, experts in module.named_children():
             if name.endswith("experts") and isinstance(experts, nn.ModuleList | nn.ModuleDict):
                 module.forward = partial(_depending_on, experts, module.forward)

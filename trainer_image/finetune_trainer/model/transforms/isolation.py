@@ -16,8 +16,10 @@ def isolate_documents(build: ModelBuild) -> None:
         return  # With its own attention, the model gets one document at a time.
     disabled = settings.spec.runtime.disabled_patches
     if recurrent_state.NAME not in disabled:
-        build.notes += recurrent_state.pass_boundaries(build.model, build.kept_in_fp32, settings.mesh, settings.dtype)
-    build.patches += apply_patches(build.model, disabled)
+        build.notes += recurrent_state.pass_boundaries(
+            build.hf_model, build.kept_in_fp32, settings.mesh, settings.dtype
+        )
+    build.patches += apply_patches(build.hf_model, disabled)
 
 
 def apply_patches(model: nn.Module, disabled: Collection[str]) -> list[str]:

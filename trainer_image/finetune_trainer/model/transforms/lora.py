@@ -23,12 +23,12 @@ def add_lora(build: ModelBuild) -> None:
     settings = build.settings
     if settings.spec.lora is None:
         return
-    config = lora_config(build.model, settings.spec.lora, settings.new_token_ids, causal=settings.causal)
-    build.saved = get_peft_model(build.model, config, low_cpu_mem_usage=True)
-    for parameter in build.saved.parameters():
+    config = lora_config(build.hf_model, settings.spec.lora, settings.new_token_ids, causal=settings.causal)
+    build.checkpoint_model = get_peft_model(build.hf_model, config, low_cpu_mem_usage=True)
+    for parameter in build.checkpoint_model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
-    for slot, whole in _initial_values(build.saved, build.values, settings.spec.training.seed).items():
+    for slot, whole in _initial_values(build.checkpoint_model, build.values, settings.spec.training.seed).items():
         build.values[slot] = own_share(whole.to(settings.mesh.device), settings.trained_mesh)
 
 

@@ -11,7 +11,7 @@ from finetune_trainer.model.parameters import slots
 
 def shard(build: ModelBuild) -> None:
     settings = build.settings
-    trained = [slot for slot in slots(build.model) if getattr(*slot).requires_grad]
+    trained = [slot for slot in slots(build.hf_model) if getattr(*slot).requires_grad]
     if settings.trained_mesh is None:
         if settings.dtype != torch.float32:
             build.compute_copies.dtypes = {slot: settings.dtype for slot in trained if slot not in build.kept_in_fp32}
@@ -26,7 +26,7 @@ def shard(build: ModelBuild) -> None:
     blocks = build.blocks
     if settings.base_mesh is None:
         # The frozen base stays whole on every rank. The adapters are small enough to be one unit.
-        outside_fsdp |= set(slots(build.model)) - set(trained)
+        outside_fsdp |= set(slots(build.hf_model)) - set(trained)
         blocks = []
 
     policy = MixedPrecisionPolicy(param_dtype=settings.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -35,7 +35,11 @@ def shard(build: ModelBuild) -> None:
         fully_shard(block, mesh=settings.trained_mesh, mp_policy=policy, ignored_params=ignored)
     # The root keeps embedding and head, so that tied weights share a unit and the loss finds the head whole.
     fully_shard(
-        build.root, mesh=settings.trained_mesh, mp_policy=policy, ignored_params=ignored, reshard_after_forward=False
+        build.fsdp_root,
+        mesh=settings.trained_mesh,
+        mp_policy=policy,
+        ignored_params=ignored,
+        reshard_after_forward=False,
     )
 
 

@@ -52,7 +52,7 @@ class Checkpointer:
     def restore(self) -> list[StepMetrics]:
         """Load the newest whole checkpoint, and return the metrics of the steps that it holds."""
         output = self._attempt.output
-        for checkpoint in self._peers.broadcast(lambda: catalog.list_checkpoints(output)):
+        for checkpoint in self._peers.compute_on_rank_zero(lambda: catalog.list_checkpoints(output)):
             manifest = self._verified_manifest(checkpoint)
             if manifest is None:
                 self._corrupt.add(checkpoint)
@@ -107,11 +107,11 @@ class Checkpointer:
         return self._state.snapshot(tensors)
 
     def _write(self, step: int, tensors: dict[str, Tensor], scaler: dict[str, float], metrics: bytes) -> None:
-        if not self._peers.broadcast(self._attempt.is_current):
+        if not self._peers.compute_on_rank_zero(self._attempt.is_current):
             raise superseded()
         checkpoint = Checkpoint(self._attempt.number, step)
         folder = self._attempt.output / checkpoint.path
-        written = self._peers.gather(write_shards(folder, tensors, self._peers.group))
+        written = self._peers.gather_on_rank_zero(write_shards(folder, tensors, self._peers.group))
         if self._peers.is_rank_zero:
             files = {name: digest for of_rank in written for name, digest in of_rank.items()}
             files[METRICS_NAME] = write_durably(folder / METRICS_NAME, metrics)
@@ -124,7 +124,7 @@ class Checkpointer:
     def _verified_manifest(self, checkpoint: Checkpoint) -> CheckpointManifest | None:
         """Checks every file's hash, since torch would load zeroed or mixed-up shards. Each rank reads some files."""
         output, peers = self._attempt.output, self._peers
-        manifest = peers.broadcast(lambda: catalog.read_manifest(output, checkpoint))
+        manifest = peers.compute_on_rank_zero(lambda: catalog.read_manifest(output, checkpoint))
         if manifest is None:
             problem = "it was never finished"
         else:

@@ -13,7 +13,7 @@ from finetune_trainer.output.record import RunRecord
 def model_card(record: RunRecord, history: Sequence[StepMetrics], *, adapter: bool) -> bytes:
     spec, data = record.spec, record.facts.data
     training, lora = spec["training"], spec.get("lora")
-    masked = find_objective(training["objective"]).head == "masked-lm"
+    masked = find_objective(training["objective"]).task == "masked-lm"
     header: dict[str, object] = {
         "library_name": "peft" if adapter else "transformers",
         "pipeline_tag": "fill-mask" if masked else "text-generation",

@@ -13,7 +13,7 @@ import numpy as np
 
 from finetune_trainer.packing.documents import Indices
 
-PackAssignment = list[list[int]]
+MicroBatchIndices = list[list[int]]
 """The indices of the examples in each micro-batch."""
 
 # A shared prefix is stored once, but one layer at a time copies its keys for each document that sees it.
@@ -38,38 +38,38 @@ class PackingBudget:
         return costs
 
 
-def assign_singly(lengths: Indices, ranks: int) -> PackAssignment:
+def assign_singly(lengths: Indices, ranks: int) -> MicroBatchIndices:
     return _fill_last_round([[index] for index in _longest_first(lengths)], ranks)
 
 
-def balance_by_cost(lengths: Indices, budget: PackingBudget) -> PackAssignment:
+def balance_by_cost(lengths: Indices, budget: PackingBudget) -> MicroBatchIndices:
     """Puts each example, longest first, into the cheapest pack, in the fewest rounds that keep within capacity."""
     order = _longest_first(lengths)
     sizes = np.minimum(lengths, budget.capacity).tolist()
     costs = budget.costs(lengths)
     rounds = math.ceil(sum(sizes) / (budget.capacity * budget.ranks))
-    while (assignment := _try_to_fit(order, sizes, costs, rounds * budget.ranks, budget.capacity)) is None:
+    while (groups := _try_to_fit(order, sizes, costs, rounds * budget.ranks, budget.capacity)) is None:
         rounds += math.ceil(rounds / 16)
-    return assignment
+    return groups
 
 
-def balance_by_prefix(lengths: Indices, shared: Indices, budget: PackingBudget) -> PackAssignment:
+def balance_by_prefix(lengths: Indices, shared: Indices, budget: PackingBudget) -> MicroBatchIndices:
     """Cuts sorted examples into runs. `shared[i]` is the prefix that example i has in common with the one before."""
     columns = (lengths.tolist(), shared.tolist(), budget.costs(lengths), budget.costs(lengths, shared))
     examples = list(zip(*columns, strict=True))
 
-    def cut(cost_limit: float) -> PackAssignment:
-        assignment: PackAssignment = []
+    def cut(cost_limit: float) -> MicroBatchIndices:
+        groups: MicroBatchIndices = []
         rows = keys = cost = math.inf
         for index, (length, prefix, cost_alone, cost_when_sharing) in enumerate(examples):
             rows += length - prefix
             keys += length
             cost += cost_when_sharing
             if rows > budget.capacity or keys > _MAX_KEYS_PER_ROW * budget.capacity or cost > cost_limit:
-                assignment.append([])
+                groups.append([])
                 rows, keys, cost = length, length, cost_alone
-            assignment[-1].append(index)
-        return assignment
+            groups[-1].append(index)
+        return groups
 
     # The lowest cost limit that needs no further round gives the most even packs.
     packs = len(_fill_last_round(cut(math.inf), budget.ranks))
@@ -86,18 +86,18 @@ def _longest_first(lengths: Indices) -> list[int]:
 
 def _try_to_fit(
     order: list[int], sizes: list[int], costs: list[float], packs: int, capacity: int
-) -> PackAssignment | None:
-    assignment: PackAssignment = [[] for _ in range(packs)]
+) -> MicroBatchIndices | None:
+    groups: MicroBatchIndices = [[] for _ in range(packs)]
     cheapest = [(0.0, 0, pack) for pack in range(packs)]
     for index in order:
         cost, size, pack = cheapest[0]
         if size + sizes[index] > capacity:
             return None
-        assignment[pack].append(index)
+        groups[pack].append(index)
         heapq.heapreplace(cheapest, (cost + costs[index], size + sizes[index], pack))
-    return [assignment[pack] for _, _, pack in sorted(cheapest, reverse=True)]
+    return [groups[pack] for _, _, pack in sorted(cheapest, reverse=True)]
 
 
-def _fill_last_round(assignment: PackAssignment, ranks: int) -> PackAssignment:
-    missing = -len(assignment) % ranks
-    return assignment + [[] for _ in range(missing)]
+def _fill_last_round(groups: MicroBatchIndices, ranks: int) -> MicroBatchIndices:
+    missing = -len(groups) % ranks
+    return groups + [[] for _ in range(missing)]

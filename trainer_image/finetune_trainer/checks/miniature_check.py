@@ -22,20 +22,20 @@ from finetune_trainer.kernels.layers.cross_entropy import LogitTransform
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.forward import ModelWithLoss, logits_of
 from finetune_trainer.model.transforms.isolation import apply_patches
-from finetune_trainer.packing.assignment import PackingBudget
+from finetune_trainer.packing.balancing import PackingBudget
 from finetune_trainer.packing.documents import Document, Indices
 from finetune_trainer.packing.packer import Packer
 from finetune_trainer.packing.segments import Segments
 
 _SCALE = MiniatureScale(vocabulary=128, threshold=8, rope_length=16)
-# They lie on both sides of the RoPE switch, and rise, because stock dynamic RoPE remembers the longest row it has seen.
+# They lie on both sides of the RoPE switch, and rise, because stock dynamic RoPE remembers the longest it has seen.
 _LENGTHS = np.array([13, 21, 34])
 _SHARED_PREFIX = 10
 _SOFTCAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 _LOGIT_SCALES = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 
 
-class Probe:
+class MiniatureCheck:
     def __init__(self, architecture: Architecture, disabled_patches: Collection[str]) -> None:
         """Raises CheckFailed if transformers cannot build or run the miniature."""
         self._disabled_patches = disabled_patches
@@ -63,23 +63,26 @@ class Probe:
         config = self.architecture.config.get_text_config()
         random = np.random.RandomState(seed)
         vocabulary = min(config.vocab_size, _SCALE.vocabulary // 2)
-        rows = [random.randint(vocabulary, size=int(length)) for length in _LENGTHS]
-        rows[1][:_SHARED_PREFIX] = rows[0][:_SHARED_PREFIX]
+        sequences = [random.randint(vocabulary, size=int(length)) for length in _LENGTHS]
+        sequences[1][:_SHARED_PREFIX] = sequences[0][:_SHARED_PREFIX]
         for place, name in enumerate(("mask_token_id", "eos_token_id", "pad_token_id", "bos_token_id"), start=2):
             token = getattr(config, name, None)
             if isinstance(token, int) and 0 <= token < config.vocab_size:
-                rows[2][place::11] = token
-        return [Document(row, random.randint(vocabulary, size=len(row))) for row in rows]
+                sequences[2][place::11] = token
+        return [Document(sequence, random.randint(vocabulary, size=len(sequence))) for sequence in sequences]
 
     def sees_ahead(self) -> bool:
         """Whether changing the last tokens changes the logits before them."""
         tokens = self._documents[0].tokens
         changed = np.append(tokens[:-3], (tokens[-3:] + 1) % (_SCALE.vocabulary // 2))
-        before, after = ({"logits": self._stock_logits(row)[:-3]} for row in (tokens, changed))
+        before, after = ({"logits": self._stock_logits(sequence)[:-3]} for sequence in (tokens, changed))
         return relative_errors(after, before)["logits"] > TOLERANCES[torch.float32]
 
     def check(self, attention: str, packer: Packer) -> None:
-        """Raises CheckFailed unless the loss and every gradient are stock's."""
+        """Raises CheckFailed unless the loss and every gradient are stock's.
+
+        It also fills `variants` and `patches`, which the kernel check and the choice of execution mode read.
+        """
         model = self._model(attention)
         kernel = self._observed_kernel if attention == PACKED_ATTENTION else None
         root = ModelWithLoss(model, kernel, self.logit_transform)
