@@ -111,7 +111,8 @@ def test_fp32_matches_stock(hardware, tmp_path, family, context):
 )
 def test_half_precision_matches_stock_on_the_best_kernel(hardware, tmp_path, family, lora, layout):
     plan, kernel = hardware.plan(**{"precision": hardware.half} | layout)
-    case = HalfPrecisionCase(save_tiny_model(tmp_path, family), lora, plan)
+    run_ranks(1, save_tiny_model, tmp_path, family)  # Importing the Mamba kernels can initialise the GPU.
+    case = HalfPrecisionCase(tmp_path, lora, plan)
 
     runtime, too_far = case.compare(hardware.ranks, backend=hardware.backend)
 

@@ -131,7 +131,7 @@ def test_the_views_that_sdpa_gets_on_a_gpu_are_grouped_attention_without_a_copy(
     q, k, v = (torch.randn(heads, 5, 8, generator=torch.Generator().manual_seed(heads)) for heads in (6, 2, 2))
     attend = torch.nn.functional.scaled_dot_product_attention
 
-    views = segmentwise.with_key_heads_as_batch(q, k, v)
+    views = segmentwise.with_key_heads_as_batch(q.requires_grad_(), k, v)
 
     assert views[1].data_ptr() == k.data_ptr()
     torch.testing.assert_close(attend(*views).flatten(0, 1), attend(q[None], k[None], v[None], enable_gqa=True)[0])

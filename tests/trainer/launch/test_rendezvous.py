@@ -49,8 +49,8 @@ def test_a_node_with_a_folder_of_its_own_is_refused_even_if_that_looks_the_same(
     monkeypatch.setattr(rendezvous, "VISIBILITY_SECONDS", 0)
     port = free_port()
     host = Rendezvous("127.0.0.1", port, 0, 2)
+    host.announce_attempt(claim(tmp_path / "node-0"))
     with pytest.raises(JobError, match="for node 1"):
-        host.announce_attempt(claim(tmp_path / "node-0"))
         host.wait_for_all_nodes()
     claim(tmp_path / "node-1")
     with pytest.raises(JobError, match="node 1 does not see") as caught:

@@ -5,6 +5,9 @@ import os
 OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
 """Everything has been fetched by then, and some models would ask the hub for kernels as they are imported."""
 
+WITHOUT_TF32 = {"TRITON_F32_DEFAULT": "ieee", "NVIDIA_TF32_OVERRIDE": "0"}
+"""By default Triton's matmuls and cuDNN's convolutions round fp32 to TF32, which has the precision of fp16."""
+
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 """The current name, and two older ones that torch still reads."""
 

@@ -92,12 +92,22 @@ def run_in_own_process(check: KernelCheck, kernel: AttentionKernel) -> None:
     """After an illegal memory access a process cannot use its GPU again, and flash-attn 3 exits on any CUDA error."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            pool.submit(_run_on_device, check, kernel).result()
+            could_run = pool.submit(_run_on_device, check, kernel).result()
         except BrokenProcessPool as error:
             raise CheckFailed("it crashed the process that tried it; see the log") from error
+    if not could_run:
+        check.run(kernel)
 
 
-def _run_on_device(check: KernelCheck, kernel: AttentionKernel) -> None:
+def _run_on_device(check: KernelCheck, kernel: AttentionKernel) -> bool:
+    """Returns False if the GPU is in exclusive-process mode, and so admits only the rank itself."""
     if check.device.type != "cpu":
-        torch.cuda.set_device(check.device)
+        try:
+            torch.cuda.set_device(check.device)
+            torch.empty(1, device=check.device)
+        except RuntimeError as error:
+            if "busy or unavailable" in str(error):
+                return False
+            raise
     check.run(kernel)
+    return True

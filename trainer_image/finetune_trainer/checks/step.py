@@ -46,7 +46,8 @@ class StepCheck:
         # Fused attention kernels leave more rounding than eager attention in gradients that should be zero, as a key's
         # bias has. In half precision such a gradient is therefore judged against a larger share of all of them.
         self._floor_share = 1e-3 if settings.dtype == torch.float32 else 2e-2
-        self._stock: dict[torch.dtype, Any] = {}
+        self._stock_models: list[Any] = []
+        """First in fp32 on the CPU, which is the reference, and last as the job runs, which sets the tolerance."""
         self._references: dict[int, tuple[Tensors, dict[str, float]]] = {}
 
     def save_miniature(self) -> None:
@@ -59,9 +60,10 @@ class StepCheck:
         files = {file.name: file.read_bytes() for file in self._folder.iterdir() if file.is_file()}
         for name, content in self._settings.mesh.world.broadcast(files).items():
             (self._folder / name).write_bytes(content)
-        self._stock[torch.float32] = self._load_stock(torch.float32, torch.device("cpu"))
-        if self._settings.dtype != torch.float32:
-            self._stock[self._settings.dtype] = self._load_stock(self._settings.dtype, self._settings.mesh.device)
+        setups = dict.fromkeys(
+            [(torch.float32, torch.device("cpu")), (self._settings.dtype, self._settings.mesh.device)]
+        )
+        self._stock_models = [self._load_stock(dtype, device) for dtype, device in setups]
         self._reference(draw=0)
 
     def run(self, *, fuse: bool) -> None:
@@ -105,14 +107,14 @@ class StepCheck:
         return [self._packer.micro_batch(group, self._sequences_per_example) for group in groups]
 
     def _reference(self, draw: int) -> tuple[Tensors, dict[str, float]]:
-        """Stock's result in fp32, and each tensor's tolerance, which grows with stock's own error in half precision."""
+        """Stock's result in fp32, and each tensor's tolerance, which grows with stock's own error on the device."""
         if draw not in self._references:
-            results = {dtype: self._stock_step(model, draw) for dtype, model in self._stock.items()}
-            reference, dtype = results[torch.float32], self._settings.dtype
-            if not all(tensor.isfinite().all() for tensor in results[dtype].values()):
+            results = [self._stock_step(model, draw) for model in self._stock_models]
+            reference, like_the_job = results[0], results[-1]
+            if draw == 0 and not all(tensor.isfinite().all() for tensor in like_the_job.values()):
                 raise CheckFailed("stock transformers overflows on its miniature")
-            stock_errors = relative_errors(results[dtype], reference, self._floor_share)
-            allowed = {name: TOLERANCES[dtype] + 2 * error for name, error in stock_errors.items()}
+            stock_errors = relative_errors(like_the_job, reference, self._floor_share)
+            allowed = {name: TOLERANCES[self._settings.dtype] + 2 * error for name, error in stock_errors.items()}
             self._references[draw] = reference, allowed
         return self._references[draw]
 
@@ -146,7 +148,7 @@ class StepCheck:
     def _copy_adapters_to(self, build: ModelBuild) -> None:
         for name, parameter in build.checkpoint_model.named_parameters():
             if ".lora_" in name:
-                whole = self._stock[torch.float32].get_parameter(name).to(self._settings.mesh.device)
+                whole = self._stock_models[0].get_parameter(name).to(self._settings.mesh.device)
                 parameter.copy_(own_share(whole, self._settings.trained_mesh))
 
 

@@ -13,6 +13,7 @@ from finetune_trainer.base.comparison import CheckFailed
 from finetune_trainer.base.mesh import Mesh
 from finetune_trainer.checks.kernel import AttentionVariant, KernelCheck
 from finetune_trainer.checks.kernel_choice import check_kernel, limitation
+from finetune_trainer.kernels.attention.segmentwise import avoid_cudnn
 from finetune_trainer.kernels.layers.cross_entropy import CrossEntropy, LogitTransform
 from finetune_trainer.kernels.layers.fusion import Fusion
 
@@ -29,6 +30,8 @@ _REDUCED_FLOATS = 2**24
 
 def check_attention(name: str, device: torch.device, dtype: torch.dtype) -> str:
     """Tries every variant that the kernel is meant to serve on this device."""
+    if device.type != "cpu":
+        avoid_cudnn()  # The engine does so too.
     check = KernelCheck([], device, dtype, longest=512 if device.type == "cpu" else 8192)
     served = {label: variant for label, variant in _VARIANTS.items() if serves(name, device, dtype, variant)}
     check_kernel(name, replace(check, variants=list(served.values())))

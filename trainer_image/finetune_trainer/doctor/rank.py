@@ -12,9 +12,10 @@ import torch.distributed as dist
 from finetune_trainer.base.comparison import CheckFailed
 from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.mesh import Axis, join_ranks
-from finetune_trainer.checks.kernel_choice import ADAPTERS, is_installed
+from finetune_trainer.checks.kernel_choice import ADAPTERS, TORCH_VARLEN, is_installed
 from finetune_trainer.doctor import device_checks, training_checks
 from finetune_trainer.doctor.results import CheckResult, DoctorJobs, Findings
+from finetune_trainer.model.patches import rocm_sdpa
 from finetune_trainer.model.transforms.fusing import fusions_for
 
 logger = logging.getLogger(__name__)
@@ -85,7 +86,11 @@ def main(folder: Path) -> None:
 
     if mesh.world.size > 1:
         examination.check("collectives", partial(device_checks.check_collectives, mesh))
-    for name in ADAPTERS:
+    kernels = list(ADAPTERS)
+    if rocm_sdpa.applies(mesh.world.size):  # Training then avoids torch's flash back end, so it is not tested.
+        rocm_sdpa.apply()
+        kernels.remove(TORCH_VARLEN)
+    for name in kernels:
         if device_checks.serves(name, device, dtype):
             check = partial(device_checks.check_attention, name, device, dtype)
             examination.check(f"attention {name}", partial(examination.attention, name, check))

@@ -1,7 +1,8 @@
 """Reading this rank's share of the weights through transformers' own loader, which converts their names and shapes."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 from transformers.distributed import DistributedConfig
@@ -32,7 +34,10 @@ class LoadedModel(NamedTuple):
 def load_weights(architecture: Architecture, directory: Path, settings: BuildSettings) -> LoadedModel:
     """Loads the model as transformers would in the job's precision, except that weights to be trained are fp32."""
     shares = _Shares(settings)
-    with register_module_parameter_registration_hook(shares.cut_on_arrival):  # type: ignore[arg-type]
+    with (
+        register_module_parameter_registration_hook(shares.cut_on_arrival),  # type: ignore[arg-type]
+        nullcontext() if settings.base_mesh is None else _without_allocator_warmup(),
+    ):
         model, report = _with_hook(architecture.model_class, shares.mark).from_pretrained(
             directory,
             config=architecture.config,
@@ -57,6 +62,17 @@ def load_weights(architecture: Architecture, directory: Path, settings: BuildSet
     values: dict[Slot, torch.Tensor] = {slot: getattr(*slot) for slot in slots(model)}
     replace_parameters(model, lambda _, value: torch.empty(value.shape, dtype=value.dtype, device="meta"))
     return LoadedModel(model, values, shares.kept_in_fp32)
+
+
+@contextmanager
+def _without_allocator_warmup() -> Iterator[None]:
+    """transformers reserves GPU memory for weights that are read whole at their unsharded size, and has no switch."""
+    warmup = modeling_utils.caching_allocator_warmup
+    modeling_utils.caching_allocator_warmup = lambda *_: None
+    try:
+        yield
+    finally:
+        modeling_utils.caching_allocator_warmup = warmup
 
 
 def _with_hook(model_class: Any, hook: Callable[[Any], None]) -> Any:

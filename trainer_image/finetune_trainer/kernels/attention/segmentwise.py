@@ -114,7 +114,11 @@ def with_key_heads_as_batch(q_hqd: torch.Tensor, k_hkd: torch.Tensor, v_hkd: tor
     The GPU's memory-efficient back end has no grouped queries, and the one that would step in is quadratic in memory.
     """
     q = q_hqd.unflatten(0, (len(k_hkd), -1))
-    return q, *(rows[:, None].expand(-1, q.size(1), -1, -1) for rows in (k_hkd, v_hkd))
+    k, v = (rows[:, None].expand(-1, q.size(1), -1, -1) for rows in (k_hkd, v_hkd))
+    if not q.requires_grad and not k.requires_grad and not v.requires_grad:
+        # Without gradients, that back end has a shortcut for broadcast heads that reads the wrong row of a mask.
+        return q, k.contiguous(), v.contiguous()
+    return q, k, v
 
 
 def _eager_block(
