@@ -132,7 +132,7 @@ def fake_ranks(plan):
     try:
         with (
             mock.patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", unseen),
-            mock.patch.object(Axis, "gather", lambda axis, value: [value] * axis.size),
+            mock.patch.object(Axis, "all_gather", lambda axis, value: [value] * axis.size),
         ):
             mesh = Mesh.arrange(CPU, shard_size=plan.shard_size, context_size=plan.context_parallel)
             if plan.context_parallel > 1:
