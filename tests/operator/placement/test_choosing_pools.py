@@ -218,7 +218,7 @@ def test_many_jobs_share_one_pass_over_the_nodes(monkeypatch):
 
 def test_the_chart_values_in_the_docs_are_valid():
     page = (Path(__file__).parents[3] / "docs" / "gpus.md").read_text()
-    values = yaml.safe_load(page.partition("```yaml")[2].partition("```")[0])
+    values = yaml.safe_load(page.partition("## Chart values")[2].partition("```yaml")[2].partition("```")[0])
     assert plan_job(job_spec(), SMALL, fleet_of(settings=values)).pod.runtime_class_name == "nvidia"
 
 
