@@ -6,6 +6,7 @@ The GPU's fused layers are plain functions that torch.compile turns into kernels
 
 import pytest
 import torch
+import torch._inductor
 from peft import LoraConfig, get_peft_model
 from torch._dynamo.testing import CompileCounter
 
@@ -114,10 +115,8 @@ def test_a_step_with_the_gpus_fused_layers_matches_stock(tmp_path, monkeypatch, 
 
 @pytest.mark.slow
 def test_the_gpus_fused_layers_compile_whole_and_once_for_all_lengths(tmp_path, monkeypatch):
-    counter, stock_compile = CompileCounter(), torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda function, options, **rest: stock_compile(function, backend=counter, **rest)
-    )
+    counter = CompileCounter()
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, options: counter(graph, inputs))
     use_gpu_fusions(monkeypatch, compiled=True)
     case = Case(save_tiny_model(tmp_path), random_rows([9, 14, 30, 5, 21, 40]), {"training": {"batchSize": 2}})
 

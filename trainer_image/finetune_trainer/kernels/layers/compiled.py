@@ -4,9 +4,9 @@ Autograd never sees them. Each fused layer calls one in its forward pass and one
 keeps between the two does not depend on the compiler.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,31 +14,83 @@ import torch
 _MOST_VARIANTS = 64
 
 
+class _GraphCall(NamedTuple):
+    """A call that torch.compile has made to one of its compiled graphs."""
+
+    graph: Callable[..., Sequence[Any]]
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+
+
 class RowKernel:
-    """Wraps a function whose matrices all have a row for each token. One compilation serves any number of rows."""
+    """Wraps a function whose matrices all have a row for each token. One compilation serves any number of rows.
+
+    The way through torch.compile to a graph costs the host several times as much as the graph's own launch. So only
+    the first call with given shapes takes it, and has its guards checked. The other layers go to that graph directly.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
+        self._direct_calls: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
+        self._graph_calls: list[_GraphCall] = []
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.launch(*map(_normalized, arguments))
+        return self.launch(*[value.contiguous() if isinstance(value, torch.Tensor) else value for value in arguments])
 
     def launch(self, *arguments: Any) -> Any:
-        # The limit is set for each call, because the backward pass runs on another thread, with settings of its own.
+        signature = tuple([(v.shape, v.dtype, v.device) if isinstance(v, torch.Tensor) else v for v in arguments])
+        if direct_call := self._direct_calls.get(signature):
+            return direct_call(arguments)
+        if len(self._direct_calls) == _MOST_VARIANTS:
+            self._direct_calls.clear()  # Nearly every pack has a length of its own.
+        marked = list(map(_with_dynamic_rows, arguments))
+        # The limit is set here, because the backward pass runs on another thread, with settings of its own.
         with torch.compiler.config.patch(recompile_limit=_MOST_VARIANTS):  # type: ignore[attr-defined]
-            return self._compiled(*arguments)
+            result = self._compiled(*marked)
+        if self._graph_calls:  # TORCH_COMPILE_DISABLE runs the function as it is.
+            self._direct_calls[signature] = _repetition(self._graph_calls.pop(), marked, result)
+        return result
 
     @cached_property
     def _compiled(self) -> Callable[..., Any]:
+        return torch.compile(self.function, backend=self._recording_inductor, fullgraph=True, dynamic=False)
+
+    def _recording_inductor(self, module: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         # By default each rank would start a pool of compiler processes, which a handful of kernels does not repay.
-        return torch.compile(self.function, fullgraph=True, dynamic=False, options={"compile_threads": 1})
+        graph: Any = torch._inductor.compile(module, examples, options={"compile_threads": 1})
+
+        def recorded(*inputs: Any) -> Any:
+            outputs = graph(*inputs)
+            self._graph_calls.append(_GraphCall(graph, inputs, outputs))
+            return outputs
+
+        return recorded
 
 
-def _normalized(argument: Any) -> Any:
-    """Other strides, or a wish for a gradient, would each be compiled separately."""
+def _with_dynamic_rows(argument: Any) -> Any:
     if not isinstance(argument, torch.Tensor):
         return argument
-    tensor = argument.detach().contiguous()
+    tensor = argument.detach()  # A wish for a gradient would be compiled separately.
     if tensor.ndim > 1:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
     return tensor
+
+
+def _repetition(call: _GraphCall, arguments: Sequence[Any], result: Any) -> Callable[[Sequence[Any]], Any]:
+    """Makes the same call for other arguments of the same shapes. It keeps none of this call's tensors."""
+    graph, is_tuple = call.graph, isinstance(result, tuple)
+    inputs_from = _selection(call.inputs, arguments)
+    results_from = _selection(result if is_tuple else [result], call.outputs)
+
+    def repeat(others: Sequence[Any]) -> Any:
+        results = results_from(graph(*inputs_from(others)))
+        return tuple(results) if is_tuple else results[0]
+
+    return repeat
+
+
+def _selection(chosen: Sequence[Any], offered: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]]:
+    """Takes tensors from the places that those in `chosen` have in `offered`. Sizes and None stay as they are."""
+    place_of = {id(value): place for place, value in enumerate(offered)}
+    sources = [(place_of[id(value)], None) if isinstance(value, torch.Tensor) else (None, value) for value in chosen]
+    return lambda others: [constant if place is None else others[place] for place, constant in sources]

@@ -38,9 +38,10 @@ class Fusion(ABC):
 
     def check(self, layer: Any, device: torch.device, dtype: torch.dtype) -> None:
         plain = self.sample(layer, device, dtype, fused=False)
-        with under_test():
-            fused = self.sample(layer, device, dtype, fused=True)
-        require_close(fused, plain, dtype)
+        for _ in range(2):  # A compiled kernel takes a shorter way from its second call on.
+            with under_test():
+                fused = self.sample(layer, device, dtype, fused=True)
+            require_close(fused, plain, dtype)
 
     def layers_by_variant(self, modules: Iterable[nn.Module]) -> list[list[nn.Module]]:
         """Leaves out layers whose forward a patch has already replaced."""
