@@ -15,10 +15,21 @@ from finetune_api.text_encoding import detect_encoding
 
 MAX_MANIFEST_BYTES = 4 * 2**20
 STANDARD_INPUT = Path("-")
+_NODE_BYTES = 32
+"""What a value counts for besides its text, so that aliases of empty values have a size too."""
 
 
 class _Loader(yaml.SafeLoader):
     """Reads scalars as kubectl does, and refuses a key that is given twice."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Aliases of aliases multiply, so a few hundred bytes could stand for gigabytes."""
+        sizes: dict[yaml.Node, int] = {}
+        expanded = _expanded_size(node, sizes)
+        if expanded - sum(map(_own_size, sizes)) > MAX_MANIFEST_BYTES:
+            problem = f"its aliases stand for more than {MAX_MANIFEST_BYTES >> 20} MiB; write the values out"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return super().construct_document(node)
 
     def construct_number(self, node: yaml.ScalarNode) -> float:
         """A whole number becomes an int, so that a count may be written as 1e6."""
@@ -33,6 +44,19 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+def _own_size(node: yaml.Node) -> int:
+    return _NODE_BYTES + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
+
+
+def _expanded_size(node: yaml.Node, sizes: dict[yaml.Node, int]) -> int:
+    if node not in sizes:
+        children = [] if isinstance(node, yaml.ScalarNode) else node.value
+        if isinstance(node, yaml.MappingNode):
+            children = [child for pair in node.value for child in pair]
+        sizes[node] = _own_size(node) + sum(_expanded_size(child, sizes) for child in children)
+    return sizes[node]
 
 
 # PyYAML wants a dot and a signed exponent in a float, so it would read 2e-5 as text.

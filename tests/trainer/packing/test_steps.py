@@ -37,6 +37,15 @@ def test_max_steps_runs_into_later_epochs_and_keeps_the_short_last_step():
     assert steps == [(0, [0, 1]), (0, [2]), (1, [0, 1]), (1, [2]), (2, [0, 1])]
 
 
+@given(step_sizes)
+def test_a_huge_max_steps_costs_nothing_in_advance_and_changes_no_step(size):
+    training = TrainingSpec(maxSteps=10**8, **size).resolved(lora=False, context_length=None)
+    steps = StepSchedule(np.arange(2, 18), training)
+
+    epoch, indices = steps.examples(40)
+    assert (epoch, indices.tolist()) == steps_of(range(2, 18), epochs=40, **size)[39]
+
+
 def test_tokens_per_step_fills_each_step_with_whole_examples():
     steps = steps_of([4, 6, 1, 30, 9, 1], tokensPerStep=10, shuffle=False)
 

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import threading
 
 import numpy as np
 
@@ -14,19 +15,27 @@ class StepSchedule:
         self._lengths = lengths
         self._training = training
         self._latest_epoch: tuple[int, Indices, Indices] | None = None
+        self._lock = threading.Lock()
         self._steps_before_epoch = [0]
-        epochs, max_steps = training.epochs or math.inf, training.max_steps or math.inf
-        while len(self._steps_before_epoch) <= epochs and self._steps_before_epoch[-1] < max_steps:
-            epoch = len(self._steps_before_epoch) - 1
-            self._steps_before_epoch.append(self._steps_before_epoch[-1] + self._count_steps(epoch))
-        self.total = training.max_steps or self._steps_before_epoch[-1]
+        """For the epochs that have been reached. With a token budget, each has its own number of steps."""
+        self.total = training.max_steps or sum(map(self._count_steps, range(training.epochs or 0)))
 
     def examples(self, step: int) -> tuple[int, Indices]:
         """The epoch (from 0) and the examples of a step (from 1)."""
-        epoch = bisect.bisect_left(self._steps_before_epoch, step) - 1
+        epoch, place = self._epoch_and_place(step)
         order, bounds = self._order_and_bounds(epoch)
-        place = step - 1 - self._steps_before_epoch[epoch]
         return epoch, order[bounds[place] : bounds[place + 1]]
+
+    def _epoch_and_place(self, step: int) -> tuple[int, int]:
+        if self._training.batch_size:
+            return divmod(step - 1, self._count_steps(0))
+        before = self._steps_before_epoch
+        # Steps are also built ahead in another thread, and both would append the same epoch.
+        with self._lock:
+            while before[-1] < step:
+                before.append(before[-1] + self._count_steps(len(before) - 1))
+        epoch = bisect.bisect_left(before, step) - 1
+        return epoch, step - 1 - before[epoch]
 
     def _count_steps(self, epoch: int) -> int:
         if self._training.batch_size:
@@ -35,13 +44,14 @@ class StepSchedule:
 
     def _order_and_bounds(self, epoch: int) -> tuple[Indices, Indices]:
         """The epoch's order of examples, and where each step starts in it."""
-        if self._latest_epoch is None or self._latest_epoch[0] != epoch:
+        latest = self._latest_epoch  # The other thread may replace it at any moment.
+        if latest is None or latest[0] != epoch:
             order = np.arange(len(self._lengths))
             if self._training.shuffle:
                 # RandomState's stream is frozen, so a run resumed under a newer numpy keeps its order.
                 np.random.RandomState([self._training.seed, epoch]).shuffle(order)
-            self._latest_epoch = (epoch, order, step_bounds(self._lengths[order], self._training))
-        return self._latest_epoch[1:]
+            latest = self._latest_epoch = (epoch, order, step_bounds(self._lengths[order], self._training))
+        return latest[1:]
 
 
 def step_bounds(lengths: Indices, training: TrainingSpec) -> Indices:
