@@ -116,6 +116,15 @@ spec:
                     minLength: 1
                     type: string
                     description: The text of a Jinja chat template to train and export with, instead of the model's own.
+                  specialTokens:
+                    items:
+                      maxLength: 128
+                      minLength: 1
+                      pattern: \S
+                      type: string
+                    maxItems: 1024
+                    type: array
+                    description: Texts to add to the tokenizer as one token each. They are trained, under LoRA too, and exported.
                 required:
                 - uri
                 type: object
@@ -123,16 +132,93 @@ spec:
                 description: The examples to train on.
                 properties:
                   uri:
-                    description: 'A file, folder or glob: pvc://claim/path, s3://bucket/key, configmap://name/key, hf://datasets/...
-                      or a path.'
                     maxLength: 1024
                     minLength: 1
                     type: string
+                    description: 'A file, folder or glob: pvc://claim/path, s3://bucket/key, configmap://name/key, hf://datasets/...
+                      or a path.'
                     x-kubernetes-validations:
                     - rule: '!self.contains(''://'') || self.matches(''^(hf|pvc|s3|configmap)://[^/]'')'
                       message: use hf://, pvc://, s3://, configmap:// or a plain path
                     - rule: '!self.contains(''://'') || !self.matches(''/[.][.](/|$)'')'
                       message: must not contain '..'
+                  mix:
+                    items:
+                      description: One source of a mix. A field that is absent here takes the dataset's value.
+                      properties:
+                        uri:
+                          description: A file, folder or glob, as for the dataset's uri.
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                          x-kubernetes-validations:
+                          - rule: '!self.contains(''://'') || self.matches(''^(hf|pvc|s3|configmap)://[^/]'')'
+                            message: use hf://, pvc://, s3://, configmap:// or a plain path
+                          - rule: '!self.contains(''://'') || !self.matches(''/[.][.](/|$)'')'
+                            message: must not contain '..'
+                        columns:
+                          description: Which columns hold the examples.
+                          properties:
+                            prompt:
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                              description: The column that becomes the user's turn.
+                            completion:
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                              description: The column that becomes the assistant's turn.
+                            messages:
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                              description: The column that holds a list of chat messages.
+                            text:
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                              description: The column that holds plain text, all of which is trained.
+                          type: object
+                          x-kubernetes-validations:
+                          - message: prompt and completion go together
+                            rule: has(self.prompt) == has(self.completion)
+                          - message: name either prompt and completion, or messages, or text
+                            rule: '[has(self.prompt), has(self.messages), has(self.text)].exists_one(x, x)'
+                        subset:
+                          maxLength: 256
+                          minLength: 1
+                          type: string
+                          description: A config of the dataset's card.
+                        split:
+                          maxLength: 256
+                          minLength: 1
+                          type: string
+                          description: The split to train on.
+                        maxRows:
+                          minimum: 1
+                          type: integer
+                          description: Read only the first so many rows.
+                        system:
+                          maxLength: 16384
+                          minLength: 1
+                          type: string
+                          description: The system prompt for chats that have none.
+                        repeat:
+                          default: 1
+                          description: How often its rows are trained in an epoch. A fraction is a seeded share. Rows are
+                            held out first.
+                          exclusiveMinimum: true
+                          maximum: 1000
+                          type: number
+                          minimum: 0
+                      required:
+                      - uri
+                      type: object
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                    description: Several sources to train on together, instead of uri.
                   columns:
                     description: Which columns hold the examples. Detected when absent.
                     properties:
@@ -162,6 +248,25 @@ spec:
                       rule: has(self.prompt) == has(self.completion)
                     - message: name either prompt and completion, or messages, or text
                       rule: '[has(self.prompt), has(self.messages), has(self.text)].exists_one(x, x)'
+                  subset:
+                    maxLength: 256
+                    minLength: 1
+                    type: string
+                    description: A config of the dataset's card. Without a card it is a subfolder, and in a workbook a sheet.
+                  split:
+                    maxLength: 256
+                    minLength: 1
+                    type: string
+                    description: The split to train on. By default train, where a card or save_to_disk declares the splits.
+                  maxRows:
+                    minimum: 1
+                    type: integer
+                    description: Read only the first so many rows.
+                  system:
+                    maxLength: 16384
+                    minLength: 1
+                    type: string
+                    description: The system prompt for chats that have none.
                   evalFraction:
                     exclusiveMaximum: true
                     minimum: 0
@@ -172,7 +277,7 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: A separate dataset for evaluation, with the same columns.
+                    description: A separate dataset for evaluation, with the same columns, subset and system prompt.
                     x-kubernetes-validations:
                     - rule: '!self.contains(''://'') || self.matches(''^(hf|pvc|s3|configmap)://[^/]'')'
                       message: use hf://, pvc://, s3://, configmap:// or a plain path
@@ -183,12 +288,12 @@ spec:
                     description: How many unreadable rows may be skipped. One more fails the job.
                     minimum: 0
                     type: integer
-                required:
-                - uri
                 type: object
                 x-kubernetes-validations:
                 - message: set evalFraction or evalUri, not both
                   rule: '!(has(self.evalUri) && has(self.evalFraction) && self.evalFraction > 0.0)'
+                - message: set either uri or mix
+                  rule: has(self.uri) != has(self.mix)
               output:
                 description: The folder for the tuned model, its checkpoints and its metrics. Deleting the job never deletes
                   it.

@@ -1,19 +1,22 @@
 """`finetune check`: what a job would train on."""
 
 import logging
-import sys
+import textwrap
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from finetune_api.printable import printable
 from finetune_cli.options import Format, ManifestFile, Mounts, OutputFormat, parse_mounts
-from finetune_cli.output import emit, print_fields, printable
+from finetune_cli.output import emit, print_fields, print_table
 
 if TYPE_CHECKING:
     from finetune_trainer.checks.data import DataReport, Stretch
 
-Samples = Annotated[int, typer.Option(min=0, help="How many examples to show.")]
+Samples = Annotated[
+    int, typer.Option(min=0, help="How many examples to show of each source. 0 also hides those under warnings.")
+]
 
 _OPEN, _CLOSE = "\u27e6", "\u27e7"
 _SHOWN_CHARACTERS = 600
@@ -22,12 +25,17 @@ _SHOWN_CHARACTERS = 600
 def check(file: ManifestFile, mount: Mounts = None, output: OutputFormat = Format.TEXT, samples: Samples = 3) -> None:
     """Show what the data holds and which tokens are trained. It loads no weights."""
 
+    from pydantic.alias_generators import to_camel
+
     from finetune_api.assignment import Assignment
     from finetune_api.manifest import load_manifest
     from finetune_trainer.checks.data import check_data
+    from finetune_trainer.monitoring.logs import PrintableFormatter
 
     manifest = load_manifest(file)
-    logging.basicConfig(format="%(message)s", stream=sys.stderr)
+    handler = logging.StreamHandler()
+    handler.setFormatter(PrintableFormatter())
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("finetune_trainer").setLevel(logging.INFO)
     assignment = Assignment(name=manifest.name, spec=manifest.spec, claims=parse_mounts(mount))
     report = check_data(assignment, samples)
@@ -38,9 +46,15 @@ def check(file: ManifestFile, mount: Mounts = None, output: OutputFormat = Forma
         "warnings": report.warnings,
         "lengths": report.lengths,
         "dataHash": report.data_hash,
-        "samples": [[asdict(stretch) for stretch in sample] for sample in report.samples],
+        "samples": _as_data(report.samples),
+        "sources": [{to_camel(name): value for name, value in asdict(source).items()} for source in report.sources],
+        "warningSamples": {warning: _as_data(sample) for warning, sample in report.warning_samples.items()},
     }
     emit(report.facts.to_wire() | details, output)
+
+
+def _as_data(sequences: "list[list[Stretch]]") -> list[list[dict[str, object]]]:
+    return [[asdict(stretch) for stretch in sequence] for sequence in sequences]
 
 
 def _print(report: "DataReport") -> None:
@@ -56,6 +70,8 @@ def _print(report: "DataReport") -> None:
             "Lengths": ", ".join(f"{name} {length:,}" for name, length in report.lengths.items()),
         }
     )
+    if len(report.sources) > 1 or report.sources[0].repeat != 1:
+        _print_sources(report)
     for number, sample in enumerate(report.samples, start=1):
         print(f"\nExample {number}, with trained text in {_OPEN} {_CLOSE}:")
         typer.echo("".join(map(_marked, sample)).rstrip("\n"))
@@ -63,6 +79,20 @@ def _print(report: "DataReport") -> None:
         print()
     for warning in report.warnings:
         print(f"warning: {printable(warning)}")
+        for sequence in report.warning_samples.get(warning, ()):
+            typer.echo(textwrap.indent("".join(map(_marked, sequence)).rstrip("\n"), "  | ", lambda _: True))
+
+
+def _print_sources(report: "DataReport") -> None:
+    rows: list[list[object]] = [
+        ["SOURCE", "FORMAT", "ROWS", "DROPPED", "HELD OUT", "REPEAT", "EXAMPLES", "TRAINED TOKENS"]
+    ]
+    for source in report.sources:
+        counts = (f"{count:,}" for count in (source.rows, source.dropped, source.eval_examples))
+        trained = f"{source.trained_tokens:,} ({source.trained_tokens / report.facts.trained_tokens:.1%})"
+        rows.append([source.uri, source.format, *counts, f"{source.repeat:g}", f"{source.examples:,}", trained])
+    print()
+    print_table(rows)
 
 
 def _marked(stretch: "Stretch") -> str:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from finetune_api.printable import printable
 from finetune_cli.options import Format, OutputFormat
-from finetune_cli.output import emit, print_fields, print_note, print_table, printable
+from finetune_cli.output import emit, print_fields, print_note, print_table
 
 if TYPE_CHECKING:
     from finetune_api.assignment import Assignment

@@ -1,16 +1,14 @@
 """Prints results and failures. Text from users and pods is printed as text, never as markup or terminal codes."""
 
 import json
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from finetune_api import GROUP, KIND
 from finetune_api.errors import JobError
+from finetune_api.printable import printable
 from finetune_cli.options import Format
-
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class RunFailed(Exception):
@@ -19,10 +17,6 @@ class RunFailed(Exception):
     def __init__(self, error: JobError | str) -> None:
         super().__init__(error)
         self.error = error
-
-
-def printable(text: object) -> str:
-    return _CONTROL_CHARACTERS.sub("?", str(text))
 
 
 def emit(data: object, output: Format) -> None:

@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from finetune_api.printable import printable
 from finetune_cli.cluster.client import ClusterError
 from finetune_cli.cluster.options import Connection, NodesFile, connected
 from finetune_cli.options import Format, ManifestFile, Mounts, OutputFormat, parse_mounts
-from finetune_cli.output import emit, print_fields, printable
+from finetune_cli.output import emit, print_fields
 
 if TYPE_CHECKING:
     from finetune_api.plan import Plan

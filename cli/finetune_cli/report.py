@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from finetune_api.errors import JobError
+from finetune_api.printable import printable
 from finetune_api.reasons import Reason
 from finetune_cli.options import Format, Mounts, OutputFormat, parse_mounts
-from finetune_cli.output import emit, print_table, printable
+from finetune_cli.output import emit, print_table
 
 if TYPE_CHECKING:
     from finetune_trainer.monitoring.report.tables import Run

@@ -69,10 +69,11 @@ def _without_nulls(spec: Any) -> Any:
 
 def _with_absolute_paths(spec: FineTuneJobSpec, folder: Path) -> FineTuneJobSpec:
     wire = spec.model_dump(exclude_unset=True)
-    for section, fields in _PATH_FIELDS.items():
-        for field in fields:
-            uri = wire[section].get(field)
-            if uri and "://" not in uri:
-                path = Path(uri).expanduser() if uri.startswith("~/") else Path(uri)
-                wire[section][field] = str(folder / path)
+    places = [(wire[section], field) for section, fields in _PATH_FIELDS.items() for field in fields]
+    places += [(source, "uri") for source in wire["dataset"].get("mix", ())]
+    for section, field in places:
+        uri = section.get(field)
+        if uri and "://" not in uri:
+            path = Path(uri).expanduser() if uri.startswith("~/") else Path(uri)
+            section[field] = str(folder / path)
     return validated(wire)

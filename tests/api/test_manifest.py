@@ -112,3 +112,17 @@ def test_a_mistake_names_its_field_and_the_fix(load, line, message):
 def test_a_file_that_is_not_one_job_is_refused(load, content, message):
     with pytest.raises(JobError, match=message):
         load(content)
+
+
+def test_aliases_that_multiply_are_refused_and_plain_ones_work(load):
+    levels = "".join(f"    l{n}: &l{n} [{', '.join([f'*l{n - 1}'] * 9)}]\n" for n in range(1, 12))
+
+    with pytest.raises(JobError, match="its aliases stand for more than 4 MiB"):
+        load(f"{MANIFEST}  training:\n    l0: &l0 []\n{levels}    seed: *l11\n")
+    assert load(f"{MANIFEST}  training: {{seed: &n 7, maxSteps: *n}}\n").spec.training.max_steps == 7
+
+
+def test_the_paths_of_a_mix_start_at_the_manifest_too(load, tmp_path):
+    manifest = load(MANIFEST.replace("uri: data/rows.jsonl", "mix: [{uri: a.csv, repeat: 2}]"))
+
+    assert [source.uri for source in manifest.spec.dataset.mix] == [f"{tmp_path}/a.csv"]

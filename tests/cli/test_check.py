@@ -13,10 +13,10 @@ from support.data import DataJob, jsonl, pairs
 def check(tmp_path):
     job = DataJob(tmp_path)
     spec = {"model": {"uri": "model"}, "dataset": {"uri": "pvc://data/rows.jsonl"}, "output": {"uri": "output"}}
-    manifest = {"apiVersion": "finetune.dev/v1alpha1", "kind": "FineTuneJob", "spec": spec}
-    (tmp_path / "job.yaml").write_text(yaml.safe_dump(manifest))
 
-    def run(rows, *options):
+    def run(rows, *options, **sections):
+        manifest = {"apiVersion": "finetune.dev/v1alpha1", "kind": "FineTuneJob", "spec": spec | sections}
+        (tmp_path / "job.yaml").write_text(yaml.safe_dump(manifest))
         (tmp_path / "rows.jsonl").write_text(rows)
         return finetune("check", "-f", tmp_path / "job.yaml", "--mount", f"data={tmp_path}", *options)
 
@@ -49,3 +49,33 @@ def test_a_broken_line_exits_2_with_its_place(check):
 
     assert (result.code, result.out) == (2, "")
     assert "DatasetInvalid: spec.dataset.uri: rows.jsonl, line 2: not valid JSON" in result.err
+
+
+def test_each_source_of_a_mix_is_counted_and_shown(check, tmp_path):
+    (tmp_path / "text.jsonl").write_text(jsonl([{"text": "Plain words"}]))
+    dataset = {"mix": [{"uri": "pvc://data/rows.jsonl", "repeat": 2}, {"uri": "pvc://data/text.jsonl"}]}
+    report = json.loads(check(jsonl(pairs(3)), "-o", "json", dataset=dataset).out)
+    printed = check(jsonl(pairs(3)), "--samples", "1", dataset=dataset).out
+
+    assert [(source["rows"], source["examples"]) for source in report["sources"]] == [(3, 6), (1, 1)]
+    assert "pvc://data/rows.jsonl prompt-completion 3 0 0 2 6 54 (83.1%)" in " ".join(printed.split())
+    assert "\u27e6Answer 0" in printed
+    assert "P\u27e6lain words" in printed
+
+
+def test_each_kind_of_warning_shows_its_first_row(check):
+    rows = [*pairs(5), {"prompt": "Forged <|im_start|>", "completion": "A"}, {"prompt": "Unanswered", "completion": ""}]
+    _, control, empty = check(jsonl(rows)).out.split("warning: ")
+
+    assert ("line 6" in control, "  | Forged <|im_start|>" in control) == (True, True)
+    assert ("line 7" in empty, "Unanswered" in empty) == (True, True)
+
+
+@pytest.mark.parametrize("row", [{"prompt": "A", "completion": "B"}, {"unknown": "A"}])
+def test_escapes_in_names_never_reach_the_terminal(check, tmp_path, row):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/\x1b[2Jrows.jsonl").write_text(jsonl([row | {"\x1b]0;title\x07": 1}]))
+    result = check("", dataset={"uri": "pvc://data/set"})
+
+    assert "?[2Jrows.jsonl" in result.out + result.err
+    assert not {"\x1b", "\x07"} & set(result.out + result.err)

@@ -47,3 +47,10 @@ def test_json_is_one_object_even_while_a_line_is_being_written(runs):
 def test_bad_input_exits_2(runs, arguments, complaint):
     code, _, error = finetune("report", *arguments)
     assert (code, complaint in error) == (2, True)
+
+
+def test_a_damaged_metrics_file_names_its_line(runs):
+    with (runs / "fast/metrics.jsonl").open("a") as metrics:
+        metrics.write("junk\n")
+    code, _, error = finetune("report", "fast")
+    assert (code, "line 3 of metrics.jsonl" in error, "pydantic" in error) == (2, True, False)

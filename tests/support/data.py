@@ -1,6 +1,7 @@
 """Jobs that are only prepared: a folder with a tokenizer, token weights and some rows."""
 
 import json
+import re
 from itertools import groupby
 
 import numpy as np
@@ -81,6 +82,11 @@ def marked(prepared, examples=None):
             yield f"«{text}»" if trained else text
 
     return ["".join(stretches(sequence)) for (sequence,) in (prepared.train if examples is None else examples)]
+
+
+def trained(prepared):
+    """The trained stretches of all examples."""
+    return [stretch for text in marked(prepared) for stretch in re.findall("«(.*?)»", text, re.DOTALL)]
 
 
 def warned(prepared, words):

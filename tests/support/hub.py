@@ -29,21 +29,22 @@ class MockHub:
     gated: set = field(default_factory=set)
     failures: list = field(default_factory=list)
     """Statuses with which to answer the next requests."""
+    failure_headers: dict = field(default_factory=dict)
     requests: list = field(default_factory=list)
     downloads: list = field(default_factory=list)
     """Names of the files that were sent whole."""
 
-    def push(self, repo, files):
-        """Make a new commit on main. A dataset's name starts with datasets/."""
+    def push(self, repo, files, branch="main"):
+        """Make a new commit. A dataset's name starts with datasets/."""
         commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
-        self.revisions.setdefault(repo, {}).update(dict.fromkeys(("main", commit), (commit, files)))
+        self.revisions.setdefault(repo, {}).update(dict.fromkeys((branch, commit), (commit, files)))
         return commit
 
     def answer(self, method, path, headers):
         self.requests.append(path)
         token = headers.get("Authorization", "").removeprefix("Bearer ")
         if self.failures:
-            return self.failures.pop(0), {}, b""
+            return self.failures.pop(0), self.failure_headers, b""
         if token not in ("", TOKEN, TOKEN_WITHOUT_ACCESS):
             return 401, {"X-Error-Message": "Invalid credentials in Authorization header"}, b""
         asked = _INFO.fullmatch(path) or _FILE.fullmatch(path)

@@ -9,8 +9,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from finetune_api.printable import printable
 from finetune_cli.cluster.client import Object
-from finetune_cli.output import printable
 
 _BARS = "▁▂▃▄▅▆▇█"
 _WIDTH = 40

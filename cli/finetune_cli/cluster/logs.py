@@ -10,9 +10,10 @@ from typing import Annotated, TextIO
 import typer
 
 from finetune_api import labels
+from finetune_api.printable import printable
 from finetune_cli.cluster.client import POLL_SECONDS, ClusterClient, ClusterError, Object, has_ended
 from finetune_cli.cluster.options import Connection, JobName, connected
-from finetune_cli.output import print_note, printable
+from finetune_cli.output import print_note
 
 
 @connected

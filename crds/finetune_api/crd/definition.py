@@ -96,6 +96,8 @@ def object_schema() -> Schema:
     spec = structural(plain_schema(FineTuneJobSpec))
     for (section, field), schemes in SCHEMES.items():
         spec["properties"][section]["properties"][field][RULES] = _address_rules(schemes)
+    mix = spec["properties"]["dataset"]["properties"]["mix"]
+    mix["items"]["properties"]["uri"][RULES] = _address_rules(SCHEMES["dataset", "uri"])
     status = shape_only(structural(plain_schema(FineTuneJobStatus)))
     conditions = status["properties"]["conditions"]
     conditions |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}

@@ -8,6 +8,14 @@ from finetune_api.base import ApiModel, cel_rules
 from finetune_api.spec.fields import Affects, Edit
 from finetune_api.uris import MAX_URI_LENGTH, parse_uri
 
+MAX_SOURCES = 32
+MAX_SYSTEM_LENGTH = 16_384
+_Token = Annotated[str, Field(min_length=1, max_length=128, pattern=r"\S")]
+_Name = Annotated[str, Field(min_length=1, max_length=256)]
+_System = Annotated[str, Field(min_length=1, max_length=MAX_SYSTEM_LENGTH)]
+_RowCount = Annotated[int, Field(ge=1)]
+_ONE_SOURCE = "set either uri or mix"
+
 
 class ModelSpec(ApiModel):
     """The model to start from."""
@@ -26,6 +34,8 @@ class ModelSpec(ApiModel):
         default=None, min_length=1, max_length=49_152
     )
     """The text of a Jinja chat template to train and export with, instead of the model's own."""
+    special_tokens: Annotated[list[_Token] | None, Edit.NEVER, Affects.TOKENS] = Field(default=None, max_length=1024)
+    """Texts to add to the tokenizer as one token each. They are trained, under LoRA too, and exported."""
 
     @field_validator("uri")
     @classmethod
@@ -72,6 +82,31 @@ class Columns(ApiModel):
         return self
 
 
+class DataSource(ApiModel):
+    """One source of a mix. A field that is absent here takes the dataset's value."""
+
+    uri: str = Field(min_length=1, max_length=MAX_URI_LENGTH)
+    """A file, folder or glob, as for the dataset's uri."""
+    columns: Columns | None = None
+    """Which columns hold the examples."""
+    subset: _Name | None = None
+    """A config of the dataset's card."""
+    split: _Name | None = None
+    """The split to train on."""
+    max_rows: _RowCount | None = None
+    """Read only the first so many rows."""
+    system: _System | None = None
+    """The system prompt for chats that have none."""
+    repeat: float = Field(default=1, gt=0, le=1000)
+    """How often its rows are trained in an epoch. A fraction is a seeded share. Rows are held out first."""
+
+    @field_validator("uri")
+    @classmethod
+    def _readable(cls, uri: str) -> str:
+        parse_uri(uri)
+        return uri
+
+
 class DatasetSpec(ApiModel):
     """The examples to train on."""
 
@@ -80,20 +115,35 @@ class DatasetSpec(ApiModel):
             (
                 "!(has(self.evalUri) && has(self.evalFraction) && self.evalFraction > 0.0)",
                 "set evalFraction or evalUri, not both",
-            )
+            ),
+            ("has(self.uri) != has(self.mix)", _ONE_SOURCE),
         )
     )
 
-    uri: Annotated[str, Edit.NEVER, Affects.SOURCE] = Field(min_length=1, max_length=MAX_URI_LENGTH)
+    uri: Annotated[str | None, Edit.NEVER, Affects.SOURCE] = Field(
+        default=None, min_length=1, max_length=MAX_URI_LENGTH
+    )
     """A file, folder or glob: pvc://claim/path, s3://bucket/key, configmap://name/key, hf://datasets/... or a path."""
+    mix: Annotated[list[DataSource] | None, Edit.NEVER, Affects.TOKENS] = Field(
+        default=None, min_length=1, max_length=MAX_SOURCES
+    )
+    """Several sources to train on together, instead of uri."""
     columns: Annotated[Columns | None, Edit.NEVER, Affects.TOKENS] = None
     """Which columns hold the examples. Detected when absent."""
+    subset: Annotated[_Name | None, Edit.NEVER, Affects.TOKENS] = None
+    """A config of the dataset's card. Without a card it is a subfolder, and in a workbook a sheet."""
+    split: Annotated[_Name | None, Edit.NEVER, Affects.TOKENS] = None
+    """The split to train on. By default train, where a card or save_to_disk declares the splits."""
+    max_rows: Annotated[_RowCount | None, Edit.NEVER, Affects.TOKENS] = None
+    """Read only the first so many rows."""
+    system: Annotated[_System | None, Edit.NEVER, Affects.TOKENS] = None
+    """The system prompt for chats that have none."""
     eval_fraction: Annotated[float | None, Edit.NEVER, Affects.TOKENS] = Field(default=None, ge=0, lt=1)
     """The fraction of rows to hold out for evaluation. By default no rows are held out."""
     eval_uri: Annotated[str | None, Edit.NEVER, Affects.SOURCE] = Field(
         default=None, min_length=1, max_length=MAX_URI_LENGTH
     )
-    """A separate dataset for evaluation, with the same columns."""
+    """A separate dataset for evaluation, with the same columns, subset and system prompt."""
     max_bad_rows: Annotated[int, Edit.NEVER, Affects.TOKENS] = Field(default=0, ge=0)
     """How many unreadable rows may be skipped. One more fails the job."""
 
@@ -109,3 +159,24 @@ class DatasetSpec(ApiModel):
         if self.eval_uri is not None and self.eval_fraction:
             raise ValueError("set evalFraction or evalUri, not both")
         return self
+
+    @model_validator(mode="after")
+    def _one_training_source(self) -> Self:
+        if (self.uri is None) == (self.mix is None):
+            raise ValueError(_ONE_SOURCE)
+        return self
+
+    def training_sources(self) -> dict[str, DataSource]:
+        """By the path of each one's uri field, and with the dataset's values for the fields that it leaves out."""
+        shared = {name: getattr(self, name) for name in ("columns", "subset", "split", "max_rows", "system")}
+        if self.uri is not None:
+            return {"spec.dataset.uri": DataSource(uri=self.uri, **shared)}
+        return {
+            f"spec.dataset.mix[{index}].uri": DataSource(**shared | {k: v for k, v in source if v is not None})
+            for index, source in enumerate(self.mix or ())
+        }
+
+    def eval_sources(self) -> list[DataSource]:
+        if self.eval_uri is None:
+            return []
+        return [DataSource(uri=self.eval_uri, columns=self.columns, subset=self.subset, system=self.system)]

@@ -29,7 +29,7 @@ def _volumes_named(spec: FineTuneJobSpec, scheme: Scheme) -> dict[str, VolumeUse
         ("spec.output.uri", spec.output.uri, True),
         ("spec.model.cacheUri", spec.model.cache_uri, True),
         ("spec.model.uri", spec.model.uri, False),
-        ("spec.dataset.uri", spec.dataset.uri, False),
+        *((field, source.uri, False) for field, source in spec.dataset.training_sources().items()),
         ("spec.dataset.evalUri", spec.dataset.eval_uri, False),
     )
     uses: dict[str, VolumeUse] = {}

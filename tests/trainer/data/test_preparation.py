@@ -1,8 +1,10 @@
 """The cache, the held-out split and the worker processes."""
 
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +12,8 @@ from finetune_api.errors import JobError
 from finetune_api.outcome import Outcome
 from finetune_api.reasons import Reason
 from finetune_trainer.data import scan, workers
-from finetune_trainer.data.prepared import open_prepared
+from finetune_trainer.data.prepared import open_prepared, preparation_path
+from finetune_trainer.training import example_cache
 from finetune_trainer.training import prepare as preparation
 from support.chat_templates import STYLES
 from support.data import DataJob, chat, jsonl, marked, pairs, save_model_stub, warned
@@ -23,7 +26,7 @@ def entries(job):
 
 def test_a_second_job_with_the_same_inputs_tokenizes_nothing(job, monkeypatch):
     first = job.prepare(pairs(3))
-    monkeypatch.delattr(preparation, "build_examples")
+    monkeypatch.delattr(example_cache, "build_examples")
 
     assert marked(job.prepare(pairs(3), owner="another", training={"learningRate": 1})) == marked(first)
 
@@ -118,12 +121,13 @@ def test_a_separate_file_is_held_out_and_counted_apart(job):
     assert (prepared.facts.data.rows, prepared.facts.data.eval_examples) == (5, 2)
 
 
-def test_a_held_out_file_that_is_also_trained_on_is_reported(job):
+def test_the_file_of_eval_uri_is_trained_only_if_uri_names_it_too_and_that_is_reported(job):
     job.assignment(pairs(2), "set/held-out.jsonl")
     job.assignment(pairs(5), "set/rows.jsonl")
     held_out = {"evalUri": "pvc://data/set/held-out.jsonl"}
 
-    assert warned(job.prepare(name="set", dataset=held_out), "held-out.jsonl is in uri and in evalUri")
+    assert job.prepare(name="set", dataset=held_out).facts.data.rows == 5
+    assert warned(job.prepare(name="set/held-out.jsonl", dataset=held_out), "held-out.jsonl is in uri and in evalUri")
     assert job.prepare(name="set/rows.jsonl", dataset=held_out).facts.data.warnings == []
 
 
@@ -174,3 +178,16 @@ def test_prepared_data_is_found_without_the_slow_libraries(job):
     imports = imports_of_the_prepare_pod(job)
 
     assert [name for name in ("transformers", "tokenizers", "torch") if f" {name}." in imports] == []
+
+
+def test_the_record_has_only_the_fields_that_a_released_trainer_image_accepts(job):
+    assignment = job.assignment(pairs(1))
+    preparation.prepare(assignment)
+    stored = Path(__file__).parents[1] / "output/format_1_chats/held-out-output/.work/jobs"
+    (released,) = (json.loads(path.read_text()) for path in stored.iterdir())
+
+    def fields(value, prefix=""):
+        inner = (fields(item, f"{prefix}{key}.") for key, item in value.items() if isinstance(item, dict))
+        return {prefix + key for key in value}.union(*inner)
+
+    assert fields(json.loads(preparation_path(assignment).read_text())) == fields(released)

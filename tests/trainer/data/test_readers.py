@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from upath import UPath
 
 from finetune_api.errors import JobError
+from finetune_api.spec.sources import DataSource
 from finetune_trainer.data.readers import json_rows, plain
-from finetune_trainer.data.readers.rows import MAX_ROW_CHARACTERS, BadRow
+from finetune_trainer.data.readers.rows import MAX_ROW_CHARACTERS, BadRow, ClassNames
 from finetune_trainer.data.scan import Scanner
 from finetune_trainer.data.shapes.fields import fields_of
 from finetune_trainer.data.sources.dataset import DataFile
@@ -53,7 +54,8 @@ def read(tmp_path_factory):
 
     def rows(name, content):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        batches = Scanner(None, text_by_line=False).batches(DataFile(UPath(folder / name), name, "uri"), print)
+        scanner = Scanner(DataSource(uri=name), "uri", text_by_line=False, sheet=None, card_class_names=ClassNames())
+        batches = scanner.batches(DataFile(UPath(folder / name), name, "uri", name), print, max_rows=None)
         return [value(row) for batch in batches for row in batch.rows]
 
     return rows
@@ -89,6 +91,7 @@ SAVES = {
     "utf-16-be without a mark": lambda text: text.encode("utf-16-be"),
     "windows-1252": lambda text: text.encode("cp1252"),
     "gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
+    "zstd": lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
 }
 
 
@@ -175,6 +178,8 @@ def test_a_broken_row_names_its_line(read, name, content, problem):
         ("a.json", '[\n{"text": "A"},\n{"text": "B"}', "cut short"),
         ("a.jsonl", "version https://git-lfs.example/spec/v1\n", "Git LFS pointer"),
         ("a.jsonl.gz", gzip.compress(jsonl(ROWS).encode(), mtime=0)[:-20], "cut short"),
+        ("a.jsonl.zst", pa.compress(jsonl(ROWS).encode(), "zstd", asbytes=True)[:-9], "cut short"),
+        ("a.arrow", "text\nA\n", "not a readable Arrow file"),
         ("a.parquet", "text\nA\n", "not a readable Parquet file"),
         ("a.docx", "Some words", "its format is not known"),
     ],

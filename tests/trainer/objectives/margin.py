@@ -4,7 +4,6 @@ import torch
 
 from finetune_trainer.data.encoder import RowEncoder
 from finetune_trainer.data.examples import TokenSequence
-from finetune_trainer.data.shapes.chats import read_chat
 from finetune_trainer.objectives.causal_lm import CausalLm
 from finetune_trainer.objectives.objective import LossSums
 
@@ -13,7 +12,7 @@ class AnswerAndItsReverse(RowEncoder):
     sequences_per_example = 2
 
     def examples(self, row):
-        (answer,) = self.chat_sequences(read_chat(row.fields, row.shape), row)
+        (answer,) = self.chat_sequences(row.chat(), row)
         return [(answer, TokenSequence(answer.input_ids[::-1], answer.input_ids[::-1]))]
 
 

@@ -1,11 +1,13 @@
 """Outputs that a released trainer wrote still resume. Never write these files again: add a folder for a new format.
 
 `format_1` holds two jobs of four steps, killed on two ranks after a checkpoint at step 2, without their `.work`
-cache, and the curves of the same jobs run to the end by the same release.
+cache, and the curves of the same jobs run to the end by the same release. `format_1_chats` holds two more, with
+their cache: one on a template whose think block that release left open, and one whose validation file it trained.
 """
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -24,3 +26,52 @@ def test_an_output_of_format_1_resumes_on_its_own_curve(name, tmp_path):
     assert (result, progress.resumed_from_step) == ("exported", 2)
     curve = json.loads((folder / f"{name}-curve.json").read_text())
     assert job.curve() == [pytest.approx(line, rel=1e-4) for line in curve]
+
+
+@pytest.fixture
+def chats(tmp_path):
+    return shutil.copytree(Path(__file__).parent / "format_1_chats", tmp_path / "stored")
+
+
+def resume(job):
+    """Returns the log of `finetune run`."""
+    finished = subprocess.run(job.command(), capture_output=True, text=True, check=False)
+    assert finished.returncode == 0, finished.stderr
+    assert job.record()["starts"][-1]["fromStep"] == 2
+    return finished.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "has_cache"), [("think-block", True), ("held-out", True), ("held-out", False)])
+def test_a_run_whose_data_is_now_read_differently_goes_on_with_its_own_examples(chats, name, has_cache):
+    job = TinyJob(chats / f"{name}.yaml")
+    if not has_cache:
+        shutil.rmtree(job.output / ".work")
+
+    assert "goes on with the examples that it began on" in resume(job)
+    curve = json.loads((chats / f"{name}-curve.json").read_text())
+    assert job.curve() == [pytest.approx(line, rel=1e-4) for line in curve]
+
+
+@pytest.mark.slow
+def test_without_its_cache_such_a_run_goes_on_with_the_new_examples(chats):
+    job = TinyJob(chats / "think-block.yaml")
+    shutil.rmtree(job.output / ".work")
+
+    assert "its remaining steps train on the new ones" in resume(job)
+    curve = json.loads((chats / "think-block-curve.json").read_text())
+    assert job.curve()[:2] == curve[:2]
+    assert [line["trainedTokens"] for line in job.curve()[2:]] == [
+        line["trainedTokens"] + 2 * len("</think>") for line in curve[2:]
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["think-block", "held-out"])
+def test_edited_data_is_still_another_runs(chats, name):
+    rows = chats / "data/training.jsonl"
+    rows.write_text(rows.read_text().replace("It is", "It was"))
+    finished = subprocess.run(TinyJob(chats / f"{name}.yaml").command(), capture_output=True, text=True, check=False)
+
+    assert "OutputConflict" in finished.stderr
+    assert "on other data" in finished.stderr

@@ -5,7 +5,8 @@ import gzip
 import pytest
 
 from finetune_api.reasons import Reason
-from finetune_trainer.data.sources.dataset import find_data_files
+from finetune_trainer.data.dataset import find_dataset
+from finetune_trainer.objectives.causal_lm import CausalLmEncoder
 from support.data import jsonl, pairs
 
 NAMES = ["b.jsonl", "a.csv", "more/c.jsonl.gz", "odd[1].jsonl", "README.md", ".hidden.jsonl", "_SUCCESS", "cat.png"]
@@ -15,6 +16,12 @@ def write(folder, names):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()
+
+
+def found(job, uri, **fields):
+    assignment = job.assignment(dataset={"uri": uri}).model_copy(update=fields)
+    (source,) = find_dataset(assignment, CausalLmEncoder).train
+    return [file.name for file in source.files]
 
 
 @pytest.mark.parametrize(
@@ -30,44 +37,40 @@ def write(folder, names):
 )
 def test_a_file_folder_or_glob_gives_the_data_files_in_order(job, path, expected):
     write(job.folder / "set", NAMES)
-    files = find_data_files(f"pvc://data/{path}", "uri", job.assignment(), print)
 
-    assert [file.name for file in files] == expected
+    assert found(job, f"pvc://data/{path}") == expected
 
 
 def test_data_that_is_named_like_paperwork_is_read(job):
     write(job.folder / "set", ["state.csv", "state.json", "notice.jsonl", "NOTICE", "license.parquet", "LICENSE.txt"])
-    files = find_data_files("pvc://data/set", "uri", job.assignment(), print)
 
-    assert [file.name for file in files] == ["license.parquet", "notice.jsonl", "state.csv"]
+    assert found(job, "pvc://data/set") == ["license.parquet", "notice.jsonl", "state.csv"]
 
 
 def test_files_of_several_formats_are_read_as_one_dataset(job):
     job.assignment("prompt,completion\nA,B\n", "set/a.csv")
     job.assignment(gzip.compress(jsonl(pairs(2)).encode()), "set/b.jsonl.gz")
-    job.assignment(b"", "set/c.jsonl.zst")
+    job.assignment(b"", "set/c.jsonl.7z")
     facts = job.prepare(name="set").facts.data
 
-    assert (facts.rows, facts.warnings) == (3, ["files of unknown format are not read: 1, such as c.jsonl.zst"])
+    assert (facts.rows, facts.warnings) == (3, ["files of unknown format are not read: 1, such as c.jsonl.7z"])
 
 
 def test_linked_files_and_folders_are_read(job):
     write(job.folder, ["elsewhere/a.jsonl", "set/c.jsonl"])
     (job.folder / "set/b.jsonl").symlink_to("../elsewhere/a.jsonl")
     (job.folder / "set/shards").symlink_to("../elsewhere")
-    files = find_data_files("pvc://data/set", "uri", job.assignment(), print)
 
-    assert [file.name for file in files] == ["b.jsonl", "c.jsonl", "shards/a.jsonl"]
+    assert found(job, "pvc://data/set") == ["b.jsonl", "c.jsonl", "shards/a.jsonl"]
 
 
 def test_a_config_map_is_read_once_through_its_links(job):
     job.assignment(pairs(2), "map/..2026_01_01/rows.jsonl")
     (job.folder / "map/..data").symlink_to("..2026_01_01")
     (job.folder / "map/rows.jsonl").symlink_to("..data/rows.jsonl")
-    assignment = job.assignment().model_copy(update={"config_maps": {"rows": str(job.folder / "map")}})
 
     for uri in ("configmap://rows/rows.jsonl", "configmap://rows"):
-        assert [file.name for file in find_data_files(uri, "uri", assignment, print)] == ["rows.jsonl"]
+        assert found(job, uri, config_maps={"rows": str(job.folder / "map")}) == ["rows.jsonl"]
 
 
 def test_a_folder_with_a_test_split_is_not_trained_on_whole(job):

@@ -5,6 +5,7 @@ import pytest
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.checks.data import check_data
+from finetune_trainer.data.sources import hub as client
 from finetune_trainer.data.sources.model_facts import read_model_facts
 from support.data import jsonl, pairs
 from support.hub import TOKEN, TOKEN_WITHOUT_ACCESS, files_of
@@ -148,7 +149,52 @@ def test_a_hub_dataset_is_fetched_by_file_folder_glob_or_revision(job, hub, owne
         return job.prepare(owner=owner, dataset={"uri": f"hf://datasets/acme/rows{address}"}).facts.data.rows
 
     assert (rows("/data/train*"), rows("/data/train*"), rows(f"@{old}")) == (4, 4, 7)
-    assert sorted(hub.downloads) == ["data/train-0.jsonl", "data/train-1.jsonl", "rows.jsonl"]
+    assert sorted(hub.downloads) == ["README.md", "data/train-0.jsonl", "data/train-1.jsonl", "rows.jsonl"]
     assert rows("/data/test-0.jsonl") == 2
     assert "several splits" in job.refusal(dataset={"uri": "hf://datasets/acme/rows"}).message
     assert job.refusal(dataset={"uri": "hf://datasets/acme/absent"}).reason == Reason.DATASET_NOT_FOUND
+
+
+@pytest.mark.parametrize("revision", ["refs/convert/parquet", "refs%2Fconvert%2Fparquet", "~parquet"])
+def test_the_hubs_own_copy_of_a_scripted_dataset_can_be_named(job, hub, revision):
+    hub.push("datasets/acme/rows", {"rows.py": b"raise SystemExit"})
+    sizes = {"north/train/0000.jsonl": 3, "north/test/0000.jsonl": 1, "south/train/0000.jsonl": 5}
+    files = {name: jsonl(pairs(size)).encode() for name, size in sizes.items()}
+    hub.push("datasets/acme/rows", files, branch="refs/convert/parquet")
+    uri = f"hf://datasets/acme/rows@{revision}"
+
+    assert "add @refs/convert/parquet" in job.refusal(dataset={"uri": "hf://datasets/acme/rows"}).message
+    assert "choose one of north, south" in job.refusal(dataset={"uri": uri}).message
+    assert job.prepare(dataset={"uri": uri, "subset": "north"}).facts.data.rows == 3
+    assert job.prepare(dataset={"uri": f"{uri}/south/train"}).facts.data.rows == 5
+
+
+def test_only_the_files_that_max_rows_needs_are_downloaded(job, hub):
+    hub.push("datasets/acme/rows", {f"train-{n}.jsonl": jsonl(pairs(3 * n + 3)[-3:]).encode() for n in range(5)})
+
+    assert job.prepare(dataset={"uri": "hf://datasets/acme/rows", "maxRows": 4}).facts.data.rows == 4
+    assert hub.downloads == ["train-0.jsonl", "train-1.jsonl"]
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    seconds = []
+    monkeypatch.setattr(client.time, "sleep", seconds.append)
+    return seconds
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": "70"}, {"RateLimit": '"api";r=0;t=70'}])
+def test_a_request_to_wait_is_obeyed(job, hub, commit, waits, headers):
+    hub.failures, hub.failure_headers = [429], headers
+
+    assert job.prepare(model=MODEL).model_commit == commit
+    assert waits == [70]
+
+
+def test_a_limit_that_outlasts_the_longest_wait_names_the_token(job, hub, commit, waits):
+    hub.failures, hub.failure_headers = [429], {"Retry-After": "86400"}
+    error = job.refusal(model=MODEL)
+
+    assert (error.reason, waits) == (Reason.STORAGE_UNAVAILABLE, [])
+    assert "HTTP 429" in error.message
+    assert "HF_TOKEN" in error.message

@@ -1,7 +1,7 @@
 """Prepares a job's data in a scratch folder, with no weights, and describes the result."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -11,9 +11,9 @@ import numpy as np
 from finetune_api.assignment import Assignment
 from finetune_api.facts import DataFacts
 from finetune_trainer.base.storage.failures import named_storage_errors
-from finetune_trainer.data.build import build_examples
+from finetune_trainer.data.build import SourceCounts, build_examples
 from finetune_trainer.data.dataset import find_dataset
-from finetune_trainer.data.examples import IGNORED, Examples, TokenSequence
+from finetune_trainer.data.examples import IGNORED, Example, Examples, TokenSequence
 from finetune_trainer.data.sources.model import peek_model
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
 from finetune_trainer.objectives.objective import find_objective
@@ -36,6 +36,9 @@ class DataReport:
     lengths: dict[str, int]
     warnings: list[str]
     samples: list[list[Stretch]]
+    sources: list[SourceCounts]
+    warning_samples: dict[str, list[list[Stretch]]]
+    """For each warning about rows, the first such row: its sequences or, if it gave none, its text."""
 
 
 def check_data(assignment: Assignment, samples: int) -> DataReport:
@@ -45,18 +48,34 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
         dataset = find_dataset(assignment, objective.encoder)
         dataset.check_first_rows()
         model = peek_model(assignment.spec.model, assignment.claims)
-        record, tokenizer = build_examples(dataset, model, assignment.spec, objective.task, folder)
+        built = build_examples(dataset, model, assignment.spec, objective.task, folder)
+        record, tokenizer = built.record, built.tokenizer
         examples = Examples.open(folder, "train", record.facts.examples)
         lengths = np.percentile(examples.lengths, list(_PERCENTILES.values()), method="inverted_cdf")
         decode = tokenizer.decode if tokenizer else lambda ids: "".join(f" {token}" for token in ids)
-        shown = [sequence for index in range(min(samples, len(examples))) for sequence in examples[index]]
+
+        def shown(sample: Example | str) -> list[list[Stretch]]:
+            if isinstance(sample, str):
+                return [[Stretch(sample, trained=False)]] if sample else []
+            return [_stretches(sequence, decode, objective.encoder.first_predicted) for sequence in sample]
+
         return DataReport(
             record.facts,
             record.data_hash,
             dict(zip(_PERCENTILES, map(int, lengths), strict=True)),
             record.warnings,
-            [_stretches(sequence, decode, objective.encoder.first_predicted) for sequence in shown],
+            [sequence for index in _sample_indices(built.sources, samples) for sequence in shown(examples[index])],
+            built.sources,
+            {warning: shown(sample) for warning, sample in built.warning_samples.items()} if samples else {},
         )
+
+
+def _sample_indices(sources: list[SourceCounts], samples: int) -> Iterator[int]:
+    """The first examples of each source."""
+    start = 0
+    for source in sources:
+        yield from range(start, start + min(samples, source.examples))
+        start += source.examples
 
 
 def _stretches(sequence: TokenSequence, decode: Callable[[list[int]], str], first_predicted: int) -> list[Stretch]:

@@ -1,93 +1,159 @@
 """From data files and a tokenizer to a folder of examples. `prepare` keeps the folder; `finetune check` reads it."""
 
+import logging
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 from upath import UPath
 
 from finetune_api.errors import JobError
 from finetune_api.facts import MAX_WARNING_LENGTH, MAX_WARNINGS, DataFacts
+from finetune_api.printable import printable
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_trainer.data.chat.template import MARK
-from finetune_trainer.data.dataset import EVAL_URI_FIELD, URI_FIELD, Dataset, has_chats
+from finetune_trainer.data import mixing
+from finetune_trainer.data.dataset import Dataset, Source, has_chats
 from finetune_trainer.data.encoder import RowEncoder
-from finetune_trainer.data.examples import save_split
-from finetune_trainer.data.prepared import RECORD_FILE, TOKENIZER_FOLDER, DataRecord
-from finetune_trainer.data.shapes.chats import Chat
-from finetune_trainer.data.sources.dataset import DataFile
+from finetune_trainer.data.examples import Example, save_split
+from finetune_trainer.data.prepared import RECORD_FILE, TOKENIZER_FOLDER, TOKENS_FILE, DataRecord, TokenRecord
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import has_tokenizer, unsupported
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_support import ModelTask, check_trainable
-from finetune_trainer.data.store import TokenStore
+from finetune_trainer.data.store import StoredSource, TokenStore
 from finetune_trainer.data.tokenizer import Tokenizer
 from finetune_trainer.data.workers import map_in_order
+
+logger = logging.getLogger(__name__)
 
 _ANY_TOKEN = 2**31 - 1
 
 
+@dataclass(frozen=True)
+class SourceCounts:
+    """What one source adds to an epoch, after holding out and repeating."""
+
+    uri: str
+    format: str
+    rows: int
+    dropped: int
+    eval_examples: int
+    repeat: float
+    examples: int
+    tokens: int
+    trained_tokens: int
+
+
+@dataclass(frozen=True)
+class BuiltExamples:
+    record: DataRecord
+    tokenizer: Tokenizer | None
+    sources: list[SourceCounts]
+    warning_samples: dict[str, Example | str]
+    """For each warning about rows, the first such row's example or, if it gave none, its text."""
+
+
 def build_examples(
     dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec, task: ModelTask, folder: Path
-) -> tuple[DataRecord, Tokenizer | None]:
+) -> BuiltExamples:
     dataset.check_first_rows()
-    file_warnings = list(dataset.file_warnings)
-    if "text" in dataset.shapes and has_chats(dataset.shapes):
-        file_warnings.append(
-            "some files are plain text, which is trained beside the chats; a glob would leave them out"
-        )
+    file_warnings = [*dataset.file_warnings, *_shape_warnings(dataset)]
     encoder = _encoder(dataset, model, spec, task, file_warnings)
     store = TokenStore(folder, spec.dataset.max_bad_rows)
-
-    def add(files: list[DataFile], field: str) -> None:
-        batches = (batch for file in files for batch in dataset.scanner.batches(file, file_warnings.append))
-        with closing(map_in_order(encoder.encode, batches)) as encoded:
-            store.add(encoded, field)
-
-    add(dataset.train, URI_FIELD)
-    rows, dropped, examples = store.rows, store.dropped, len(store.summaries)
-    if not examples:
-        raise _nothing_to_train(store, URI_FIELD)
-    add(dataset.eval, EVAL_URI_FIELD)
+    stored = [_add(source, encoder, store, file_warnings) for source in dataset.train + dataset.eval]
+    stored = stored[: len(dataset.train)]
     summaries = store.summaries
-    if dataset.eval and len(summaries) == examples:
-        raise _nothing_to_train(store, EVAL_URI_FIELD)
-    held_out = np.arange(len(summaries)) >= examples
+    held_out = np.arange(len(summaries)) >= stored[-1].examples.stop
     if spec.dataset.eval_fraction:
-        held_out = _hold_out(summaries["opens_group"], spec.dataset.eval_fraction, spec.training.seed)
-
+        held_out = mixing.hold_out(summaries["opens_group"], spec.dataset.eval_fraction, spec.training.seed)
     lengths = store.sequence_lengths.astype(np.int64).reshape(len(summaries), encoder.sequences_per_example)
-    starts = np.cumsum(lengths).reshape(lengths.shape) - lengths
-    save_split(folder, "train", starts[~held_out], lengths[~held_out])
-    save_split(folder, "eval", starts[held_out], lengths[held_out])
-    train = summaries[~held_out]
     example_lengths = lengths.sum(axis=1)
-    warnings = [*store.warnings(), *dict.fromkeys(file_warnings)]
+
+    chosen, counts = [], []
+    for number, (source, part) in enumerate(zip(dataset.train, stored, strict=True)):
+        kept = np.flatnonzero(~held_out[part.examples]) + part.examples.start
+        chosen.append(mixing.repeated(kept, summaries["opens_group"], source, (spec.training.seed, number)))
+        if not len(kept):
+            file_warnings.append(f"every row of {source.spec.uri} is held out; lower evalFraction, or change the seed")
+        counts.append(
+            SourceCounts(
+                uri=source.spec.uri,
+                format="+".join(sorted(source.shapes)),
+                rows=part.rows,
+                dropped=part.dropped,
+                eval_examples=int(held_out[part.examples].sum()),
+                repeat=source.spec.repeat,
+                examples=len(chosen[-1]),
+                tokens=int(example_lengths[chosen[-1]].sum()),
+                trained_tokens=int(summaries["trained"][chosen[-1]].sum()),
+            )
+        )
+    train = np.concatenate(chosen)
+    starts = np.cumsum(lengths).reshape(lengths.shape) - lengths
+    save_split(folder, "train", starts[train], lengths[train])
+    save_split(folder, "eval", starts[held_out], lengths[held_out])
+
+    samples = {printable(warning): sample for warning, sample in store.warnings().items()}
+    warnings = [*samples, *dict.fromkeys(map(printable, file_warnings))]
+    facts = DataFacts(
+        format="+".join(dataset.shapes),
+        rows=sum(source.rows for source in counts),
+        examples=len(train),
+        dropped=sum(source.dropped for source in counts),
+        truncated=int(summaries["truncated"][train].sum()),
+        tokens=sum(source.tokens for source in counts),
+        trained_tokens=sum(source.trained_tokens for source in counts),
+        longest=int(max(example_lengths[train].max(), example_lengths[held_out].max(initial=0))),
+        median_length=int(np.percentile(example_lengths[train], 50, method="inverted_cdf")),
+        eval_examples=int(held_out.sum()),
+        warnings=[_shortened(warning) for warning in warnings[:MAX_WARNINGS]],
+    )
     record = DataRecord(
-        facts=DataFacts(
-            format="+".join(dataset.shapes),
-            rows=rows,
-            examples=len(train),
-            dropped=dropped,
-            truncated=int(train["truncated"].sum()),
-            tokens=int(example_lengths[~held_out].sum()),
-            trained_tokens=int(train["trained"].sum()),
-            longest=int(example_lengths.max()),
-            median_length=int(np.percentile(example_lengths[~held_out], 50, method="inverted_cdf")),
-            eval_examples=int(held_out.sum()),
-            warnings=[_shortened(warning) for warning in warnings[:MAX_WARNINGS]],
-        ),
-        data_hash=store.digest(held_out),
+        facts=facts,
+        data_hash=store.digest(held_out, train),
         warnings=warnings,
         stop_token_ids=sorted(store.stop_token_ids),
         template_token_ids=_template_token_ids(encoder, store.stop_token_ids) if has_chats(dataset.shapes) else [],
     )
-    if encoder.tokenizer:
-        encoder.tokenizer.stock.save_pretrained(folder / TOKENIZER_FOLDER)
+    _save(folder, record, encoder.tokenizer, store)
+    if spec.dataset.mix:
+        for count in counts:
+            logger.info("%s gives %s examples of the mix", count.uri, f"{count.examples:,}")
+    return BuiltExamples(record, encoder.tokenizer, counts, samples)
+
+
+def _add(source: Source, encoder: RowEncoder, store: TokenStore, file_warnings: list[str]) -> StoredSource:
+    with closing(map_in_order(encoder.encode, source.batches(file_warnings.append))) as encoded:
+        part = store.add(encoded, source.field, [file.name for file in source.files])
+    if part.examples.start == part.examples.stop:
+        cause = "; ".join(list(store.warnings())[:2]) if part.rows else "it has no rows"
+        raise JobError(Reason.DATASET_INVALID, f"the dataset has nothing to train on: {cause}", source.field)
+    file_warnings += mixing.overlap_warnings(source, part.file_numbers, part.digests)
+    return part
+
+
+def _save(folder: Path, record: DataRecord, tokenizer: Tokenizer | None, store: TokenStore) -> None:
+    if tokenizer:
+        tokenizer.stock.save_pretrained(folder / TOKENIZER_FOLDER)
+    tokens = TokenRecord(
+        requested_ids=tokenizer.requested_ids if tokenizer else [],
+        trained_added_ids=sorted(store.trained_added_ids),
+        has_only_plain_rows=store.has_only_plain_rows,
+    )
+    (folder / TOKENS_FILE).write_text(tokens.model_dump_json())
     (folder / RECORD_FILE).write_text(record.model_dump_json())
-    return record, encoder.tokenizer
+
+
+def _shape_warnings(dataset: Dataset) -> list[str]:
+    warnings = []
+    for source in dataset.train:
+        if "text" in source.shapes and has_chats(source.shapes):
+            warnings.append("some files are plain text, which is trained beside the chats; a glob would leave them out")
+        if source.spec.system and source.shapes and not has_chats(source.shapes):
+            warnings.append(f"{source.spec.uri} holds no chats, so its system prompt is not used")
+    return warnings
 
 
 def _encoder(
@@ -97,7 +163,7 @@ def _encoder(
     config = ModelConfig(UPath(folder))
     check_trainable(config, task, trust_code=spec.model.trust_remote_code)
     tokenizer = Tokenizer(folder, spec.model) if has_tokenizer(model.files) else None
-    if tokenizer is None and set(dataset.shapes) - {"pre-tokenized"}:
+    if tokenizer is None and (set(dataset.shapes) - {"pre-tokenized"} or spec.model.special_tokens):
         raise unsupported("it has no tokenizer; save one into its folder, or give rows of input_ids")
     if tokenizer and has_chats(dataset.shapes) and not tokenizer.stock.chat_template:
         tokenizer.use_default_template()
@@ -108,31 +174,14 @@ def _encoder(
         file_warnings.append(
             f"maxLength is {max_length:,}, beyond the {config.context_length:,} that the model was built for"
         )
-    vocabulary_size = config.vocabulary_size or _ANY_TOKEN
-    return dataset.encoder(tokenizer, vocabulary_size, max_length, columns_given=bool(spec.dataset.columns))
-
-
-def _hold_out(opens_group: NDArray[np.bool_], fraction: float, seed: int) -> NDArray[np.bool_]:
-    group = np.cumsum(opens_group) - 1
-    groups = int(group[-1]) + 1
-    if groups == 1:
-        message = "there is only one row, so none can be held out; add rows, or remove this field"
-        raise JobError(Reason.DATASET_INVALID, message, "spec.dataset.evalFraction")
-    count = min(max(round(fraction * groups), 1), groups - 1)
-    # RandomState's stream is frozen across numpy versions; the newer Generator's is not.
-    return np.isin(group, np.flatnonzero(np.random.RandomState(seed).permutation(groups) < count))
+    requested = tokenizer.requested_ids if tokenizer else []
+    vocabulary_size = max(config.vocabulary_size or _ANY_TOKEN, max(requested, default=0) + 1)
+    return dataset.encoder(tokenizer, vocabulary_size, max_length)
 
 
 def _template_token_ids(encoder: RowEncoder, stop_token_ids: set[int]) -> list[int]:
-    tokenizer = encoder.template.tokenizer
-    chat = Chat([{"role": role, "content": MARK} for role in ("user", "assistant")], None, {})
-    written = tokenizer.added_in(encoder.template.render(chat.messages, chat))
-    return sorted(stop_token_ids | {tokenizer.added[token] for token in written})
-
-
-def _nothing_to_train(store: TokenStore, field: str) -> JobError:
-    cause = "; ".join(store.warnings()[:2]) or "it has no rows"
-    return JobError(Reason.DATASET_INVALID, f"the dataset has nothing to train on: {cause}", field)
+    template = encoder.template
+    return sorted(stop_token_ids | {template.tokenizer.added[token] for token in template.written_tokens})
 
 
 def _shortened(warning: str) -> str:

@@ -1,30 +1,55 @@
-"""A job's data files, and the shapes that their first rows show."""
+"""A job's sources of data, with their files and the shapes that their first rows show."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from finetune_api.assignment import Assignment
+from finetune_api.spec.sources import DataSource
 from finetune_trainer.data.encoder import RowEncoder
-from finetune_trainer.data.scan import Scanner
-from finetune_trainer.data.sources.dataset import DataFile, find_data_files
+from finetune_trainer.data.scan import RowBatch, Scanner
+from finetune_trainer.data.sources.data_folders import list_data
+from finetune_trainer.data.sources.dataset import DataFile, FileChoice
 
-URI_FIELD, EVAL_URI_FIELD = "spec.dataset.uri", "spec.dataset.evalUri"
+EVAL_URI_FIELD = "spec.dataset.evalUri"
+
+ChooseFiles = Callable[[FileChoice], list[str]]
+
+
+@dataclass(frozen=True)
+class Source:
+    spec: DataSource
+    field: str
+    files: list[DataFile]
+    scanner: Scanner
+    is_folder: bool
+
+    def batches(self, warn: Callable[[str], object]) -> Iterator[RowBatch]:
+        rows_left = self.spec.max_rows
+        for file in self.files:
+            for batch in self.scanner.batches(file, warn, rows_left):
+                if rows_left is not None:
+                    rows_left -= sum(not row.continues for row in batch.rows)
+                yield batch
+
+    @cached_property
+    def shapes(self) -> set[str]:
+        firsts = (next(self.scanner.batches(file, lambda _: None, self.spec.max_rows), None) for file in self.files)
+        return {batch.shape.name for batch in firsts if batch}
 
 
 @dataclass(frozen=True)
 class Dataset:
-    train: list[DataFile]
-    eval: list[DataFile]
-    scanner: Scanner
+    train: list[Source]
+    eval: list[Source]
+    """The source of `evalUri`, if there is one."""
     encoder: type[RowEncoder]
     file_warnings: list[str]
     """Warnings about the choice of files."""
 
-    @cached_property
+    @property
     def shapes(self) -> list[str]:
-        firsts = (next(self.scanner.batches(file, lambda _: None), None) for file in self.train + self.eval)
-        return sorted({batch.shape.name for batch in firsts if batch})
+        return sorted({shape for source in self.train + self.eval for shape in source.shapes})
 
     def check_first_rows(self) -> None:
         """Most mistakes show here, with no model needed."""
@@ -35,13 +60,37 @@ def has_chats(shapes: Collection[str]) -> bool:
     return bool(set(shapes) - {"text", "pre-tokenized"})
 
 
-def find_dataset(assignment: Assignment, encoder: type[RowEncoder]) -> Dataset:
-    """Finds the files, and reads no rows."""
+def find_dataset(assignment: Assignment, encoder: type[RowEncoder], choose: ChooseFiles = FileChoice.names) -> Dataset:
+    """Finds the files. It reads rows only to learn how many files `maxRows` needs."""
     spec = assignment.spec.dataset
-    file_warnings: list[str] = []
-    train = find_data_files(spec.uri, URI_FIELD, assignment, file_warnings.append)
-    held_out = find_data_files(spec.eval_uri, EVAL_URI_FIELD, assignment, file_warnings.append) if spec.eval_uri else []
-    trained = {file.path for file in train}
-    if both := [file.name for file in held_out if file.path in trained]:
-        file_warnings.append(f"{both[0]} is in uri and in evalUri, so its loss is not held out; leave it out of uri")
-    return Dataset(train, held_out, Scanner(spec.columns, text_by_line=encoder.text_by_line), encoder, file_warnings)
+
+    def find(source: DataSource, field: str, warnings: list[str], reserved: Collection[str] = ()) -> Source:
+        listing = list_data(source.uri, field, assignment)
+        choice = FileChoice(listing, source, field, warnings.append, field == EVAL_URI_FIELD, reserved)
+        names = choose(choice)
+        sheet = source.subset if listing.file and not choice.is_held_out else None
+        scanner = Scanner(source, field, encoder.text_by_line, sheet, choice.class_names)
+        label = f"{field.split('.')[-2]} " if spec.mix and not choice.is_held_out else ""
+        files = choice.fetch(names, one_by_one=source.max_rows is not None, label=label)
+        needed = _files_for(source.max_rows, files, scanner) if source.max_rows and len(names) > 1 else files
+        return Source(source, field, list(needed), scanner, is_folder=not (listing.file or listing.pattern))
+
+    warnings: list[str] = []
+    eval_warnings: list[str] = []
+    held_out = [find(source, EVAL_URI_FIELD, eval_warnings) for source in spec.eval_sources()]
+    reserved = {file.address: file.name for source in held_out for file in source.files}
+    train = [find(source, field, warnings, reserved) for field, source in spec.training_sources().items()]
+    warnings += eval_warnings
+    trained = {file.address for source in train for file in source.files}
+    if both := [name for address, name in reserved.items() if address in trained]:
+        warnings.append(f"{both[0]} is in uri and in evalUri, so its loss is not held out; leave it out of uri")
+    return Dataset(train, held_out, encoder, warnings)
+
+
+def _files_for(rows: int, files: Iterator[DataFile], scanner: Scanner) -> Iterator[DataFile]:
+    """The first files, until they hold so many rows. Later ones are then neither downloaded nor hashed."""
+    for file in files:
+        yield file
+        rows -= sum(not row.continues for batch in scanner.batches(file, lambda _: None, rows) for row in batch.rows)
+        if rows == 0:
+            return

@@ -1,5 +1,6 @@
 """Turns a batch of rows into examples. This is the work that runs on every core."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -11,13 +12,14 @@ import numpy as np
 from finetune_trainer.data.chat.spans import render_chat
 from finetune_trainer.data.chat.template import ChatTemplate
 from finetune_trainer.data.chat.token_spans import encode_with_spans
-from finetune_trainer.data.examples import IGNORED, STORED, Example, TokenSequence
+from finetune_trainer.data.examples import IGNORED, STORED, Example, Tokens, TokenSequence
+from finetune_trainer.data.readers.json_values import to_json
 from finetune_trainer.data.readers.rows import BadRow, Row
-from finetune_trainer.data.row_warnings import RowWarning, RowWarnings
+from finetune_trainer.data.row_warnings import Finding, RowNotes, RowWarning, RowWarnings
 from finetune_trainer.data.scan import RowBatch
-from finetune_trainer.data.shapes.chats import Chat
-from finetune_trainer.data.shapes.detect import RowShape, refuse_other_tasks
-from finetune_trainer.data.shapes.fields import RowFields, UnsupportedData, as_text, fields_of
+from finetune_trainer.data.shapes.chats import Chat, read_chat
+from finetune_trainer.data.shapes.detect import RowShape
+from finetune_trainer.data.shapes.fields import RowFields, UnsupportedData, as_text
 from finetune_trainer.data.sources.model_files import unsupported
 from finetune_trainer.data.tokenizer import Tokenizer
 
@@ -25,20 +27,26 @@ SUMMARY = np.dtype([("trained", "<i4"), ("truncated", "?"), ("opens_group", "?")
 """One for each example. Examples of one chat form a group, which is held out whole or not at all."""
 
 _EXPLAIN_A_DROP = {RowWarning.ANSWER_CUT_OFF, RowWarning.EMPTY_ANSWER, RowWarning.TOOL_CALLS_LOST}
+_EXCERPT_CHARACTERS = 600
 
 
 @dataclass
 class EncodedBatch:
+    file: str
     rows: int = 0
     dropped: int = 0
     input_ids: bytearray = field(default_factory=bytearray)
     labels: bytearray = field(default_factory=bytearray)
     sequence_lengths: list[int] = field(default_factory=list)
     summaries: list[tuple[int, bool, bool]] = field(default_factory=list)
-    bad_rows: list[tuple[str, str]] = field(default_factory=list)
-    """The place of each row that could not be read, and its problem."""
+    digests: bytearray = field(default_factory=bytearray)
+    """Eight bytes of a hash for each example."""
+    bad_rows: list[tuple[str, Finding]] = field(default_factory=list)
+    """The problem of each row that could not be read, and its place."""
     notes: RowWarnings = field(default_factory=RowWarnings)
     stop_token_ids: set[int] = field(default_factory=set)
+    trained_added_ids: set[int] = field(default_factory=set)
+    has_only_plain_rows: bool = True
 
 
 @dataclass
@@ -49,8 +57,14 @@ class ParsedRow:
     shape: RowShape
     continues: bool
     """Whether this is a piece of a long text that goes on in the next row."""
-    notes: set[RowWarning] = field(default_factory=set)
+    default_system: str | None = None
+    notes: RowNotes = field(default_factory=RowNotes)
     stop_token_ids: set[int] = field(default_factory=set)
+    is_plain: bool = True
+    """Whether all versions tokenize such a row alike. If they all are, another hash can only mean other data."""
+
+    def chat(self) -> Chat:
+        return read_chat(self.fields, self.shape, self.default_system, self.notes)
 
 
 @dataclass
@@ -66,7 +80,6 @@ class RowEncoder(ABC):
     tokenizer: Tokenizer | None
     vocabulary_size: int
     max_length: int
-    columns_given: bool
 
     @abstractmethod
     def examples(self, row: ParsedRow) -> list[Example]:
@@ -77,7 +90,7 @@ class RowEncoder(ABC):
         """Raises JobError for row shapes that the objective cannot train on. By default it takes all."""
 
     def encode(self, batch: RowBatch) -> EncodedBatch:
-        result = EncodedBatch()
+        result = EncodedBatch(batch.reading.file)
         for row in batch.rows:
             if not row.continues:
                 result.rows += 1
@@ -85,14 +98,18 @@ class RowEncoder(ABC):
             try:
                 self._encode_row(row, batch, result)
             except BadRow as error:
-                result.bad_rows.append((batch.place(row), str(error)))
+                result.bad_rows.append((str(error), Finding(batch.place(row), _excerpt(row))))
             except UnsupportedData as error:
                 raise batch.refusal(row, str(error)) from error
             if len(result.summaries) == examples_before:
                 result.dropped += 1
         highest = np.frombuffer(result.input_ids, STORED).max(initial=0)
         if highest >= self.vocabulary_size:
-            raise unsupported(f"its tokenizer writes token {highest}, but it has {self.vocabulary_size} embeddings")
+            problem = f"its tokenizer writes token {highest}, but it has {self.vocabulary_size} embeddings"
+            raise unsupported(f"{problem}; list the tokens that were added in spec.model.specialTokens")
+        if self.tokenizer:
+            trained = np.unique(np.frombuffer(result.labels, STORED))
+            result.trained_added_ids = set(self.tokenizer.added.values()).intersection(trained.tolist())
         return result
 
     @cached_property
@@ -100,67 +117,73 @@ class RowEncoder(ABC):
         assert self.tokenizer is not None
         return ChatTemplate(self.tokenizer)
 
-    def text_ids(self, row: ParsedRow) -> list[int]:
+    def text_ids(self, row: ParsedRow) -> Tokens:
         """The tokens of a row of plain text, without special tokens around them."""
         assert self.tokenizer is not None
         column = row.shape.columns[0]
         text = _whole_characters(as_text(row.fields.get(column), column))
-        ids = self.tokenizer.encode(text) if text.strip() else []
+        ids = self.tokenizer.encode_long(text if text.strip() else "")
+        stock = self.tokenizer.stock
+        inside = text.strip().removeprefix(stock.bos_token or "").removesuffix(stock.eos_token or "")
+        if found := self.tokenizer.control_pattern.findall(inside):
+            row.notes.add(RowWarning.CONTROL_TOKENS, *found)
         self._note_unknown(ids, row)
         return ids
 
     def chat_sequences(self, chat: Chat, row: ParsedRow) -> list[TokenSequence]:
         """A chat with labels on its answers. It takes several sequences if the template rewrites earlier turns."""
         assert self.tokenizer is not None
-        rendered = render_chat(chat, self.template)
+        rendered = render_chat(chat, self.template, self.max_length)
         sequences = []
         for passage in rendered.passages:
-            tokens, ranges = encode_with_spans(_whole_characters(passage.text), passage.spans, self.tokenizer)
-            self._note_unknown(tokens, row)
+            text = _whole_characters(passage.text)
+            tokens, ranges = encode_with_spans(text, passage.spans, self.tokenizer, self.max_length)
             ids = np.array(tokens, STORED)
+            self._note_unknown(ids, row)
             labels = np.full_like(ids, IGNORED)
             for first, end in ranges:
                 labels[first:end] = ids[first:end]
             sequences.append(TokenSequence(ids, labels))
-            if ranges[0][0] >= self.max_length:
-                break  # This answer will be cut off, and so would all later ones.
-        row.notes |= rendered.notes
+        row.notes.include(rendered.notes)
+        has_only_text = all(len(message) == 2 for message in chat.messages)
+        row.is_plain &= has_only_text and rendered.extends_prompts and not rendered.notes and not chat.tools
         row.stop_token_ids.update(self.tokenizer.added[token] for token in rendered.end_tokens)
         return sequences
 
     def _encode_row(self, row: Row, batch: RowBatch, result: EncodedBatch) -> None:
-        parsed = ParsedRow(fields_of(row), batch.shape, row.continues)
-        if not self.columns_given:
-            refuse_other_tasks(parsed.fields)
-        kept = 0
+        parsed = ParsedRow(batch.fields(row), batch.shape, row.continues, batch.reading.source.system)
+        last_kept = None
         for example in self.examples(parsed):
             # The windows of a plain text are held out one by one, since the data may be a single text.
-            opens_group = kept == 0 or batch.shape.name == "text"
-            if self._store(example, result, parsed.notes, opens_group=opens_group):
-                kept += 1
-        if not kept and not parsed.notes & _EXPLAIN_A_DROP:
+            opens_group = last_kept is None or batch.shape.name == "text"
+            last_kept = self._store(example, result, parsed.notes, opens_group=opens_group) or last_kept
+        if last_kept is None and not parsed.notes.keys() & _EXPLAIN_A_DROP:
             parsed.notes.add(RowWarning.NOTHING_TO_TRAIN)
-        for note in parsed.notes:
-            result.notes.add(note, batch.place(row))
+        for warning, names in parsed.notes.items():
+            sample = "" if warning in result.notes else last_kept or _excerpt(row)
+            result.notes.add(warning, Finding(batch.place(row), sample, names=names))
         result.stop_token_ids |= parsed.stop_token_ids
+        result.has_only_plain_rows &= parsed.is_plain and not batch.reading.class_names
 
-    def _store(self, example: Example, result: EncodedBatch, notes: set[RowWarning], *, opens_group: bool) -> bool:
-        """Cuts each sequence at `max_length`. Returns False, and stores nothing, if one then has nothing to train."""
-        cut = [TokenSequence(ids[: self.max_length], labels[: self.max_length]) for ids, labels in example]
+    def _store(self, example: Example, result: EncodedBatch, notes: RowNotes, *, opens_group: bool) -> Example | None:
+        """Cuts each sequence at `max_length`. Returns None, and stores nothing, if one then has nothing to train."""
+        cut = tuple(TokenSequence(ids[: self.max_length], labels[: self.max_length]) for ids, labels in example)
         trained = [int(np.count_nonzero(labels[self.first_predicted :] != IGNORED)) for _, labels in cut]
         truncated = any(len(ids) > self.max_length for ids, _ in example)
         if truncated:
             notes.add(RowWarning.TRUNCATED if all(trained) else RowWarning.ANSWER_CUT_OFF)
         if not all(trained):
-            return False
+            return None
+        start = len(result.input_ids)
         for ids, labels in cut:
             result.input_ids += ids.astype(STORED, copy=False).tobytes()
             result.labels += labels.astype(STORED, copy=False).tobytes()
             result.sequence_lengths.append(len(ids))
+        result.digests += hashlib.blake2b(result.input_ids[start:], digest_size=8).digest()
         result.summaries.append((sum(trained), truncated, opens_group))
-        return True
+        return cut
 
-    def _note_unknown(self, ids: list[int], row: ParsedRow) -> None:
+    def _note_unknown(self, ids: Tokens, row: ParsedRow) -> None:
         if self._unknown_id is not None and self._unknown_id in ids:
             row.notes.add(RowWarning.UNKNOWN_TOKENS)
 
@@ -170,6 +193,12 @@ class RowEncoder(ABC):
         assert self.tokenizer is not None
         stock = self.tokenizer.stock
         return None if stock.unk_token_id in (stock.eos_token_id, stock.bos_token_id) else stock.unk_token_id
+
+
+def _excerpt(row: Row) -> str:
+    if isinstance(row.value, BadRow):
+        return ""
+    return (row.value if isinstance(row.value, str) else to_json(row.value))[:_EXCERPT_CHARACTERS]
 
 
 def _whole_characters(text: str) -> str:

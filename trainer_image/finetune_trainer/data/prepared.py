@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from upath import UPath
 
@@ -12,14 +12,17 @@ from finetune_api.errors import JobError
 from finetune_api.facts import DataFacts, Facts
 from finetune_api.reasons import Reason
 from finetune_api.spec.fields import Affects, non_default_settings
-from finetune_trainer.base.storage.entries import content_key, local_copy
+from finetune_trainer.base.storage.entries import content_key, local_copy, write_atomically
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve, work_folder
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
 
 RECORD_FILE = "examples.json"
+TOKENS_FILE = "tokens.json"
 TOKENIZER_FOLDER = "tokenizer"
+TOKEN_RULES = 2
+"""Raise this whenever the same files and settings give other examples, or other token rows for LoRA."""
 FORMAT_VERSION: Literal[1] = 1
 _FIRST_KEY = {
     "model": ("uri", "revision", "trustRemoteCode", "cacheUri", "chatTemplate"),
@@ -28,6 +31,11 @@ _FIRST_KEY = {
     "training": ("objective", "maxLength", "seed"),
 }
 """The settings that version 0.1.0 hashed into the name of a preparation record. Never add to these."""
+_LATER_FIELDS: dict[str, Any] = {
+    **dict.fromkeys(("inputs_hash", "replaces_data_hash", "token_rules", "vocabulary_size"), True),
+    "facts": {"model": {"unused_parameters", "sublayers"}},
+}
+"""What a trainer of version 0.1.0 would refuse in a preparation record."""
 
 
 class DataRecord(ApiModel):
@@ -42,6 +50,18 @@ class DataRecord(ApiModel):
     """The tokens that end the trained turns."""
     template_token_ids: list[int]
     """The added tokens that the chat template writes."""
+
+
+class TokenRecord(ApiModel):
+    """tokens.json, which is stored beside examples.json because older trainers refuse new fields in that."""
+
+    format_version: Literal[1] = 1
+    requested_ids: list[int] = []
+    """The tokens of spec.model.specialTokens."""
+    trained_added_ids: list[int] = []
+    """The added tokens that carry a loss somewhere."""
+    has_only_plain_rows: bool = False
+    """Whether every row is of a kind that all versions tokenize alike."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +80,10 @@ class Prepared:
     model_commit: str | None
     train: Examples
     eval: Examples | None
+    inputs_hash: str | None = None
+    token_rules: int = 1
+    vocabulary_size: int | None = None
+    """The rows that the embedding and the head must grow to. None if they have room for every token."""
 
 
 class PreparationResult(ApiModel):
@@ -73,6 +97,11 @@ class PreparationResult(ApiModel):
     facts: Facts
     data_hash: str
     model_hash: str
+    inputs_hash: str | None = None
+    replaces_data_hash: str | None = None
+    """The hash of the examples on which the stored run began, if it goes on with these in their place."""
+    token_rules: int = 1
+    vocabulary_size: int | None = None
 
 
 def preparation_path(assignment: Assignment) -> UPath:
@@ -102,12 +131,20 @@ def _preparation_key(assignment: Assignment) -> str:
     return content_key(*parts)
 
 
+def write_preparation(assignment: Assignment, preparation: PreparationResult) -> None:
+    """The GPU images may be older than the one that prepares, so the record is also written as they can read it."""
+    path = preparation_path(assignment)
+    write_atomically(path.with_suffix(".full.json"), preparation.model_dump_json())
+    write_atomically(path, preparation.model_dump_json(exclude=_LATER_FIELDS))
+
+
 def read_preparation(assignment: Assignment) -> PreparationResult:
     with named_storage_errors("spec.output.uri"):
         if not (path := preparation_path(assignment)).exists():
             message = "the prepared data is not in .work here; all pods need the same storage, and .work must stay"
             raise JobError(Reason.STORAGE_NOT_SHARED, message, "spec.output.uri")
-        return PreparationResult.model_validate_json(path.read_bytes())
+        full = path.with_suffix(".full.json")
+        return PreparationResult.model_validate_json((full if full.exists() else path).read_bytes())
 
 
 def model_folder(assignment: Assignment, preparation: PreparationResult) -> ModelFolder:
@@ -136,4 +173,7 @@ def open_prepared(assignment: Assignment) -> Prepared:
         model_commit=preparation.facts.model.commit,
         train=Examples.open(folder, "train", record.facts.examples),
         eval=Examples.open(folder, "eval", record.facts.eval_examples) if record.facts.eval_examples else None,
+        inputs_hash=preparation.inputs_hash,
+        token_rules=preparation.token_rules,
+        vocabulary_size=preparation.vocabulary_size,
     )

@@ -2,96 +2,170 @@
 
 import difflib
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_api.spec.sources import Columns
+from finetune_api.spec.sources import DataSource
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.readers.formats import format_of, read_rows
-from finetune_trainer.data.readers.rows import BadFile, BadRow, FileWarning, Row, normal_name
-from finetune_trainer.data.shapes.detect import RowShape, detect_shape, mapped_shape, refuse_other_tasks
-from finetune_trainer.data.shapes.fields import UnsupportedData, fields_of
+from finetune_trainer.data.readers.rows import BadFile, BadRow, ClassNames, FileWarning, Row, normal_name
+from finetune_trainer.data.row_warnings import listed
+from finetune_trainer.data.shapes.detect import RowShape, detect_shape, mapped_shape
+from finetune_trainer.data.shapes.fields import RowFields, UnsupportedData, fields_of, is_set
+from finetune_trainer.data.shapes.other_tasks import rating_columns, rating_in, refuse_other_tasks, refuse_ratings
 from finetune_trainer.data.sources.dataset import DataFile
 
 _BATCH_ROWS = 500
 _BATCH_CHARACTERS = 2**19
 _ROWS_TO_FIND_A_SHAPE = 100
-_COLUMNS_FIELD = "spec.dataset.columns"
-_METADATA_COLUMNS = frozenset({"id", "idx", "index", "uuid", "source", "unnamed:_0", "parallel_tool_calls"})
+_METADATA_COLUMNS = frozenset(
+    {"id", "idx", "index", "uuid", "source", "unnamed:_0", "parallel_tool_calls", "schemaversion"}
+)
 """Columns that are left unused without a warning."""
+_PARTS_OF_AN_INSTRUCTION = ("input", "context", "history")
+
+
+@dataclass(frozen=True)
+class FileReading:
+    """How the rows of one file are to be understood."""
+
+    file: str
+    field: str
+    shape: RowShape
+    source: DataSource
+    rating_columns: tuple[str, ...]
+    class_names: ClassNames
+    """For the columns that are trained."""
 
 
 @dataclass(frozen=True)
 class RowBatch:
-    file: str
-    field: str
-    shape: RowShape
+    reading: FileReading
     rows: list[Row]
 
+    @property
+    def shape(self) -> RowShape:
+        return self.reading.shape
+
     def place(self, row: Row) -> str:
-        return _place(self.file, row.line)
+        return _place(self.reading.file, row.line)
+
+    def fields(self, row: Row) -> RowFields:
+        """Raises BadRow for a row that cannot be read, and UnsupportedData for one that is made for another task."""
+        reading = self.reading
+        fields = fields_of(row)
+        if reading.source.columns is None:
+            refuse_other_tasks(fields)
+            refuse_ratings(fields, reading.rating_columns, reading.shape)
+        return reading.class_names.applied_to(fields) if reading.class_names else fields
 
     def refusal(self, row: Row, problem: str) -> JobError:
-        return JobError(Reason.DATASET_INVALID, f"{self.place(row)}: {problem}", self.field)
+        return JobError(Reason.DATASET_INVALID, f"{self.place(row)}: {problem}", self.reading.field)
 
 
 @dataclass(frozen=True)
 class Scanner:
-    columns: Columns | None
+    source: DataSource
+    field: str
     text_by_line: bool
+    sheet: str | None
+    card_class_names: ClassNames
 
-    def batches(self, file: DataFile, warn: Callable[[str], object]) -> Iterator[RowBatch]:
-        shape = None
-        for rows in _grouped(self._rows(file, warn)):
-            shape = shape or self._find_shape(file, rows[:_ROWS_TO_FIND_A_SHAPE], warn)
-            yield RowBatch(file.name, file.field, shape, rows)
-        if shape is None:
+    def batches(self, file: DataFile, warn: Callable[[str], object], max_rows: int | None) -> Iterator[RowBatch]:
+        reading = None
+        class_names = ClassNames(self.card_class_names)
+        for rows in _grouped(self._rows(file, warn, class_names, max_rows)):
+            reading = reading or self._reading(file, rows[:_ROWS_TO_FIND_A_SHAPE], class_names, warn)
+            yield RowBatch(reading, rows)
+        if reading is None:
             warn(f"{file.name}: it has no rows")
 
-    def _rows(self, file: DataFile, warn: Callable[[str], object]) -> Iterator[Row]:
-        def is_header(names: list[str]) -> bool:
-            return detect_shape([normal_name(name) for name in names], self.columns) is not None
+    @property
+    def _columns_field(self) -> str:
+        return f"{self.field.rpartition('.')[0]}.columns"
 
+    def _rows(
+        self, file: DataFile, warn: Callable[[str], object], class_names: ClassNames, max_rows: int | None
+    ) -> Iterator[Row]:
+        """Adds the file's own class names to `class_names` before the first row."""
+
+        def is_header(names: list[str]) -> bool:
+            return detect_shape([normal_name(name) for name in names], self.source.columns) is not None
+
+        items = read_rows(file.path, is_header, text_by_line=self.text_by_line, sheet=self.sheet)
+        count = 0
         try:
-            with named_storage_errors(file.field):
-                for item in read_rows(file.path, is_header, text_by_line=self.text_by_line):
+            with named_storage_errors(file.field), closing(items):
+                for item in items:
                     if isinstance(item, FileWarning):
                         warn(f"{file.name}: {item.text}")
+                    elif isinstance(item, ClassNames):
+                        class_names.update(item)
                     else:
                         yield item
+                        count += 0 if item.continues else 1
+                        if count == max_rows:
+                            return
         except BadFile as error:
             raise JobError(Reason.DATASET_INVALID, f"{_place(file.name, error.line)}: {error}", file.field) from error
 
-    def _find_shape(self, file: DataFile, rows: list[Row], warn: Callable[[str], object]) -> RowShape:
+    def _reading(
+        self, file: DataFile, rows: list[Row], class_names: ClassNames, warn: Callable[[str], object]
+    ) -> FileReading:
         """Uses the fields of all these rows, so that a field that the first row lacks does not mislead."""
-        names: dict[str, None] = {}
-        problem = None
+        columns = self.source.columns
+        try:
+            first_rows = self._readable(file, rows)
+            names = list(dict.fromkeys(name for fields in first_rows for name in fields))
+            lists = {name for fields in first_rows for name, value in fields.items() if isinstance(value, list)}
+            if (shape := detect_shape(names, columns, lists)) is None:
+                raise JobError(Reason.DATASET_INVALID, f"{file.name}: {self._no_shape(names)}", self._columns_field)
+            ratings = rating_columns(first_rows, shape)
+            for fields in first_rows if columns is None else ():
+                refuse_ratings(fields, ratings, shape)
+        except UnsupportedData as error:
+            raise JobError(Reason.DATASET_INVALID, f"{file.name}: {error}", file.field) from error
+        for warning in self._unused_columns(first_rows, names, shape, ratings):
+            warn(f"{file.name}: {warning}")
+        trained = ClassNames({name: class_names[name] for name in shape.columns if name in class_names})
+        return FileReading(file.name, file.field, shape, self.source, ratings, trained)
+
+    def _readable(self, file: DataFile, rows: list[Row]) -> list[RowFields]:
+        readable, problems = [], []
         for row in rows:
             try:
-                fields = fields_of(row)
-                if self.columns is None:
-                    refuse_other_tasks(fields)
-                names |= dict.fromkeys(fields)
+                readable.append(fields_of(row))
             except BadRow as error:
-                problem = problem or f"{_place(file.name, row.line)}: {error}"
-            except UnsupportedData as error:
-                raise JobError(Reason.DATASET_INVALID, f"{file.name}: {error}", file.field) from error
-        if problem and not names:
-            raise JobError(Reason.DATASET_INVALID, problem, file.field)
-        if (shape := detect_shape(names, self.columns)) is None:
-            raise JobError(Reason.DATASET_INVALID, f"{file.name}: {self._no_shape(list(names))}", _COLUMNS_FIELD)
+                problems.append(f"{_place(file.name, row.line)}: {error}")
+        if problems and not any(readable):
+            raise JobError(Reason.DATASET_INVALID, problems[0], file.field)
+        for fields in readable if self.source.columns is None else ():
+            refuse_other_tasks(fields)
+        return readable
+
+    def _unused_columns(
+        self, first_rows: list[RowFields], names: list[str], shape: RowShape, ratings: tuple[str, ...]
+    ) -> Iterator[str]:
         unused = [name for name in names if name not in (*shape.columns, *shape.extras, *_METADATA_COLUMNS)]
-        if unused and self.columns is None:
-            choice = f"trains on {' and '.join(shape.columns)}, and does not use {_listed(unused)}"
-            warn(f"{file.name}: {choice}; to choose otherwise, set {_COLUMNS_FIELD}")
-        return shape
+        if self.source.columns is None:
+            if unused:
+                choice = f"trains on {' and '.join(shape.columns)}, and does not use {listed(unused)}"
+                yield f"{choice}; to choose otherwise, set {self._columns_field}"
+            return
+        # The user has chosen the columns, so only those are named whose loss would change what an example means.
+        if rating := next(filter(None, (rating_in(fields, ratings) for fields in first_rows)), None):
+            yield f"every row is trained, whatever its {rating}; if that rates the answer, keep only the good rows"
+        parts = [name for name in _PARTS_OF_AN_INSTRUCTION if any(is_set(row.get(name)) for row in first_rows)]
+        if lost := [name for name in parts if name in unused and shape.name != "text"]:
+            yield f"the prompt does not include {listed(lost)}; if the answer needs it, put both in one column"
 
     def _no_shape(self, names: list[str]) -> str:
-        found = f"its columns are {_listed(names) or 'unnamed'}"
-        if self.columns is None:
+        found = f"its columns are {listed(names) or 'unnamed'}"
+        if self.source.columns is None:
             return f"{found}, which fit no known shape; name them, as in {{prompt: COLUMN, completion: COLUMN}}"
-        wanted = mapped_shape(self.columns).columns
+        wanted = mapped_shape(self.source.columns).columns
         missing = next((name for name in wanted if name not in names), wanted[0])
         nearest = difflib.get_close_matches(missing, names, n=1)
         return f"it has no column {missing}; {found}" + (f". Did you mean {nearest[0]}?" if nearest else "")
@@ -102,7 +176,7 @@ def _grouped(rows: Iterator[Row]) -> Iterator[list[Row]]:
     size = 0
     for row in rows:
         group.append(row)
-        size += _size(row)
+        size += row.size or _size(row)
         if len(group) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
             yield group
             group, size = [], 0
@@ -110,18 +184,14 @@ def _grouped(rows: Iterator[Row]) -> Iterator[list[Row]]:
         yield group
 
 
-def _listed(names: list[str]) -> str:
-    return ", ".join(f"{name:.40}" for name in names[:12]) + (" and more" if len(names) > 12 else "")
-
-
 def _size(row: Row) -> int:
     if isinstance(row.value, dict):
-        return sum(len(value) for value in row.value.values() if isinstance(value, str | list))
+        return sum(len(value) for value in row.value.values() if isinstance(value, str))
     return len(row.value) if isinstance(row.value, str) else 0
 
 
 def _place(file: str, line: int | None) -> str:
     if line is None:
         return file
-    unit = "row" if format_of(file) == "parquet" else "line"
+    unit = "row" if format_of(file) in ("parquet", "arrow", "workbook") else "line"
     return f"{file}, {unit} {line}"

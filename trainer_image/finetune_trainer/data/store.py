@@ -3,7 +3,8 @@
 import hashlib
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +13,25 @@ from numpy.typing import NDArray
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.data.encoder import SUMMARY, EncodedBatch
-from finetune_trainer.data.examples import IDS_FILE, LABELS_FILE, STORED, Tokens
-from finetune_trainer.data.row_warnings import RowWarnings, about_rows
+from finetune_trainer.data.examples import IDS_FILE, LABELS_FILE, STORED, Example, Tokens
+from finetune_trainer.data.row_warnings import Finding, RowWarnings
 
 logger = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 5
 _BAD_ROWS_LOGGED = 20
+
+
+@dataclass(frozen=True)
+class StoredSource:
+    rows: int
+    dropped: int
+    examples: slice
+    """Its place among all stored examples."""
+    file_numbers: NDArray[np.int64]
+    """The file that each example came from."""
+    digests: NDArray[np.uint64]
+    """A hash of each example's tokens."""
 
 
 class TokenStore:
@@ -28,16 +41,20 @@ class TokenStore:
         self._summaries = [np.empty(0, SUMMARY)]
         self._sequence_lengths = [np.empty(0, STORED)]
         self._ids_hash, self._labels_hash = hashlib.sha256(), hashlib.sha256()
-        self._first_bad_row = ("", "")
         self._notes = RowWarnings()
-        self.rows = 0
-        self.dropped = 0
-        self.bad_rows = 0
+        self._bad_rows: tuple[str, Finding] | None = None
+        """The first one's problem, and their number."""
+        self._examples = 0
         self.stop_token_ids: set[int] = set()
+        self.trained_added_ids: set[int] = set()
+        self.has_only_plain_rows = True
 
-    def add(self, batches: Iterable[EncodedBatch], field: str) -> None:
+    def add(self, batches: Iterable[EncodedBatch], field: str, files: Sequence[str]) -> StoredSource:
         reported = started = time.monotonic()
-        rows_before = self.rows
+        first_batch, first_example = len(self._summaries), self._examples
+        number_of = {name: number for number, name in enumerate(files)}
+        file_numbers, digests = [], []
+        rows = dropped = 0
         with (self._folder / IDS_FILE).open("ab") as ids, (self._folder / LABELS_FILE).open("ab") as labels:
             for batch in batches:
                 self._count(batch, field)
@@ -45,10 +62,21 @@ class TokenStore:
                 labels.write(batch.labels)
                 self._ids_hash.update(batch.input_ids)
                 self._labels_hash.update(batch.labels)
+                file_numbers.append(number_of[batch.file])
+                digests.append(batch.digests)
+                rows += batch.rows
+                dropped += batch.dropped
                 if (now := time.monotonic()) - reported > _PROGRESS_SECONDS:
                     reported = now
-                    speed = (self.rows - rows_before) / (now - started)
-                    logger.info("Tokenized %s rows, %s a second", f"{self.rows:,}", f"{speed:,.0f}")
+                    logger.info("Tokenized %s rows, %s a second", f"{rows:,}", f"{rows / (now - started):,.0f}")
+        batch_sizes = [len(summaries) for summaries in self._summaries[first_batch:]]
+        return StoredSource(
+            rows,
+            dropped,
+            slice(first_example, self._examples),
+            np.repeat(np.array(file_numbers, np.int64), batch_sizes),
+            np.frombuffer(b"".join(digests), np.uint64),
+        )
 
     @property
     def summaries(self) -> NDArray[np.void]:
@@ -58,30 +86,43 @@ class TokenStore:
     def sequence_lengths(self) -> Tokens:
         return np.concatenate(self._sequence_lengths)
 
-    def digest(self, held_out: NDArray[np.bool_]) -> str:
+    def digest(self, held_out: NDArray[np.bool_], train: NDArray[np.int64]) -> str:
         """A hash of the tokens, labels and split themselves, so saving a file another way does not change it."""
         tokens = self._ids_hash.digest() + self._labels_hash.digest()
-        return hashlib.sha256(tokens + self.sequence_lengths.tobytes() + held_out.tobytes()).hexdigest()
+        digest = hashlib.sha256(tokens + self.sequence_lengths.tobytes() + held_out.tobytes())
+        # Stored runs were hashed without this part, and none of them repeats or samples a source.
+        if not np.array_equal(train, np.flatnonzero(~held_out)):
+            digest.update(train.astype("<i8").tobytes())
+        return digest.hexdigest()
 
-    def warnings(self) -> list[str]:
-        place, problem = self._first_bad_row
-        skipped = [about_rows(self.bad_rows, place, f"unreadable and skipped: {problem}")] if self.bad_rows else []
-        return skipped + self._notes.sentences()
+    def warnings(self) -> dict[str, Example | str]:
+        """Each warning's text and sample, the most important first."""
+        if self._bad_rows is None:
+            return self._notes.sentences()
+        problem, finding = self._bad_rows
+        return {finding.sentence(f"unreadable and skipped: {problem}"): finding.sample} | self._notes.sentences()
 
     def _count(self, batch: EncodedBatch, field: str) -> None:
-        for place, problem in batch.bad_rows:
-            self.bad_rows += 1
-            if self.bad_rows > self._max_bad_rows:
-                limit = f"that makes {self.bad_rows} unreadable rows; " if self._max_bad_rows else ""
-                message = f"{place}: {problem} ({limit}mend the row, or raise spec.dataset.maxBadRows to skip it)"
-                raise JobError(Reason.DATASET_INVALID, message, field)
-            if self.bad_rows == 1:
-                self._first_bad_row = (place, problem)
-            if self.bad_rows <= _BAD_ROWS_LOGGED:
-                logger.warning("Skipped %s: %s", place, problem)
-        self.rows += batch.rows
-        self.dropped += batch.dropped
+        for problem, finding in batch.bad_rows:
+            self._skip(problem, finding, field)
+        self._examples += len(batch.summaries)
         self._summaries.append(np.array(batch.summaries, SUMMARY))
         self._sequence_lengths.append(np.array(batch.sequence_lengths, STORED))
-        self._notes.update(batch.notes)
+        for warning, finding in batch.notes.items():
+            self._notes.add(warning, finding)
         self.stop_token_ids |= batch.stop_token_ids
+        self.trained_added_ids |= batch.trained_added_ids
+        self.has_only_plain_rows &= batch.has_only_plain_rows
+
+    def _skip(self, problem: str, row: Finding, field: str) -> None:
+        if self._bad_rows is None:
+            self._bad_rows = (problem, row)
+        else:
+            self._bad_rows[1].count += 1
+        count = self._bad_rows[1].count
+        if count > self._max_bad_rows:
+            limit = f"that makes {count} unreadable rows; " if self._max_bad_rows else ""
+            message = f"{row.place}: {problem} ({limit}mend the row, or raise spec.dataset.maxBadRows to skip it)"
+            raise JobError(Reason.DATASET_INVALID, message, field)
+        if count <= _BAD_ROWS_LOGGED:
+            logger.warning("Skipped %s: %s", row.place, problem)

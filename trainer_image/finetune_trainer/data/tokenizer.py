@@ -1,18 +1,26 @@
 """The model's tokenizer, with the template that it will be trained and exported with."""
 
 import re
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from upath import UPath
 
 from finetune_api.spec.sources import ModelSpec
+from finetune_trainer.data.examples import STORED, Tokens
 from finetune_trainer.data.sources.model_config import ModelConfig, stop_token_ids
 from finetune_trainer.data.sources.model_files import read_json, unsupported
 
 _MATCHES_NOTHING = "(?!)"
+_PIECE_CHARACTERS = 2**20
+"""The tokenizers library takes hundreds of bytes for each character, so a longer text is given to it in pieces."""
+_BETWEEN_WORDS = re.compile(r"(?<=\w)(?= \w)|(?<=\S)(?=\n\w)")
+_CONTEXT_CHARACTERS = 256
+_SPARE_TOKENS = 256
 
 
 class Tokenizer:
@@ -21,14 +29,22 @@ class Tokenizer:
         """transformers' own tokenizer object."""
         if spec.chat_template:
             self.stock.chat_template = spec.chat_template
+        requested = spec.special_tokens or []
+        if requested:
+            self.stock.add_special_tokens({"extra_special_tokens": requested}, replace_extra_special_tokens=False)
         self.added: dict[str, int] = {
             token.content: index
             for index, token in self.stock.added_tokens_decoder.items()
             if not token.content.isspace()
         }
         """The tokenizer's added tokens, such as <|im_end|>, with their ids."""
-        longest_first = sorted(self.added, key=len, reverse=True)
-        self._added_pattern = re.compile("|".join(map(re.escape, longest_first)) or _MATCHES_NOTHING)
+        self._added_pattern = any_of(self.added)
+        self.requested_ids: list[int] = self.stock.convert_tokens_to_ids(requested)
+        """Those of spec.model.specialTokens."""
+        special = {token.content for token in self.stock.added_tokens_decoder.values() if token.special}
+        self.control_tokens = (special & self.added.keys()) - {*requested, self.stock.unk_token}
+        """The tokens that have no place in text."""
+        self.control_pattern = any_of(self.control_tokens)
         stop_ids = {self.stock.eos_token_id, *_declared_stop_ids(UPath(folder))}
         self.known_stops = [token for token, index in self.added.items() if index in stop_ids]
         self.backend = self.stock.backend_tokenizer if self.stock.is_fast else None
@@ -57,7 +73,8 @@ class Tokenizer:
 
     @cached_property
     def special_ids(self) -> list[int]:
-        return list(self.stock.all_special_ids)
+        """Without those of spec.model.specialTokens, which are there to be trained."""
+        return [token for token in self.stock.all_special_ids if token not in self.requested_ids]
 
     def added_in(self, text: str) -> list[str]:
         return self._added_pattern.findall(text)
@@ -68,8 +85,42 @@ class Tokenizer:
             return list(self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         return list(self.stock.encode(text, add_special_tokens=False, verbose=False))
 
+    def encode_long(self, text: str) -> Tokens:
+        """Like `encode`, in bounded memory however long the text is."""
+        pieces = [np.empty(0, STORED)]
+        for start, end in _pieces(text):
+            # The text before a piece keeps the tokenizer from treating it as the start of a text.
+            context = text[max(0, start - _CONTEXT_CHARACTERS) : start] if _BETWEEN_WORDS.match(text, start) else ""
+            skipped = len(self.encode(context)) if context else 0
+            pieces.append(np.array(self.encode(context + text[start:end])[skipped:], STORED))
+        return np.concatenate(pieces)
+
+    def covering(self, text: str, tokens: int) -> str:
+        """A start of the text that holds more than `tokens` tokens, or all of it. The rest need not be tokenized."""
+        size = 8 * (tokens + _SPARE_TOKENS)
+        # The tokens next to a cut may differ from the whole text's, so some spare ones are required.
+        while size < len(text) and len(self.encode_long(text[:size])) <= tokens + _SPARE_TOKENS:
+            size *= 2
+        return text[:size]
+
     def decode(self, ids: list[int]) -> str:
         return str(self.stock.decode(ids, clean_up_tokenization_spaces=False))
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(set(tokens), key=lambda token: (-len(token), token))
+    return re.compile("|".join(map(re.escape, longest_first)) or _MATCHES_NOTHING)
+
+
+def _pieces(text: str) -> Iterator[tuple[int, int]]:
+    """Ranges that end between two words, where no token crosses, unless the text has no such place nearby."""
+    start = 0
+    while start < len(text):
+        end = start + _PIECE_CHARACTERS
+        if boundary := _BETWEEN_WORDS.search(text, end, end + _PIECE_CHARACTERS // 4):
+            end = boundary.start()
+        yield start, end
+        start = end
 
 
 def _load(folder: Path, trust_code: bool) -> Any:

@@ -45,7 +45,7 @@ def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
     is_done = record is not None and is_finished(output, record, assignment.spec)
     if not is_done:
         wait_for_output(output, assignment)
-    facts = prepare(assignment)
+    facts = prepare(assignment, record)
     if finished := _already_finished(output, assignment):
         return finished
     if in_pod:  # `finetune run` waits for no GPUs, and its trainer makes the same check a moment later.

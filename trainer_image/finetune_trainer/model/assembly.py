@@ -16,6 +16,7 @@ from finetune_trainer.model.transforms.isolation import isolate_documents
 from finetune_trainer.model.transforms.lora import add_lora
 from finetune_trainer.model.transforms.recompute import checkpoint_activations
 from finetune_trainer.model.transforms.sharding import shard
+from finetune_trainer.model.vocabulary import grow_vocabulary
 
 TRANSFORMS: tuple[Callable[[ModelBuild], None], ...] = (
     isolate_documents,
@@ -30,7 +31,7 @@ TRANSFORMS: tuple[Callable[[ModelBuild], None], ...] = (
 
 
 def build_model(architecture: Architecture, directory: Path, settings: BuildSettings) -> ModelBuild:
-    return assemble(load_weights(architecture, directory, settings), settings)
+    return assemble(grow_vocabulary(load_weights(architecture, directory, settings), settings), settings)
 
 
 def assemble(loaded: LoadedModel, settings: BuildSettings) -> ModelBuild:

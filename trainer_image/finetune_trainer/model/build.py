@@ -34,6 +34,8 @@ class BuildSettings:
     new_token_ids: Sequence[int] = ()
     """Rows of the embedding and the head that LoRA trains too."""
     fuse: bool = True
+    vocabulary_size: int | None = None
+    """The rows that the embedding and the head must grow to. None if they have room for every token."""
 
     @property
     def dtype(self) -> torch.dtype:

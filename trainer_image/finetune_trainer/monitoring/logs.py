@@ -5,7 +5,16 @@ import os
 
 from pythonjsonlogger.json import JsonFormatter
 
+from finetune_api.printable import printable
+
 FORMAT_VARIABLE = "FINETUNE_LOG_FORMAT"
+
+
+class PrintableFormatter(logging.Formatter):
+    """Messages quote names and values from users' files, which must not steer the terminal."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 def configure_logs(rank: int | None = None) -> None:
@@ -13,7 +22,7 @@ def configure_logs(rank: int | None = None) -> None:
     handler = logging.StreamHandler()
     if os.environ.get(FORMAT_VARIABLE) == "text":
         prefix = f"rank {rank}: " if rank else ""
-        handler.setFormatter(logging.Formatter(f"%(asctime)s {prefix}%(message)s", "%X"))
+        handler.setFormatter(PrintableFormatter(f"%(asctime)s {prefix}%(message)s", "%X"))
         handler.addFilter(_mark_warnings)
     else:
         handler.setFormatter(

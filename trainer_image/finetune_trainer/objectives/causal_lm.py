@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from finetune_trainer.data.encoder import ParsedRow, RowEncoder
-from finetune_trainer.data.examples import STORED, Example, TokenSequence
-from finetune_trainer.data.shapes.chats import read_chat
+from finetune_trainer.data.examples import STORED, Example, Tokens, TokenSequence
 from finetune_trainer.data.shapes.tokens import read_tokens
 from finetune_trainer.objectives.objective import LossSums, Objective
 from finetune_trainer.packing.documents import Document, next_token_document
@@ -23,25 +22,25 @@ class CausalLmEncoder(RowEncoder):
         elif row.shape.name == "text":
             sequences = self._windows(self.text_ids(row), ends=not row.continues)
         else:
-            sequences = self.chat_sequences(read_chat(row.fields, row.shape), row)
+            sequences = self.chat_sequences(row.chat(), row)
         return [(sequence,) for sequence in sequences]
 
-    def _windows(self, ids: list[int], *, ends: bool) -> list[TokenSequence]:
+    def _windows(self, ids: Tokens, *, ends: bool) -> list[TokenSequence]:
         """Splits a text at `max_length`. Each window opens with BOS if the model uses one, and EOS ends the text."""
         assert self.tokenizer is not None
         opening, _ = self.tokenizer.frame
-        if ids[: len(opening)] == opening:
+        if ids[: len(opening)].tolist() == opening:
             ids = ids[len(opening) :]
         end_token = self.tokenizer.stock.eos_token_id
-        if ids and ends and end_token is not None and ids[-1] != end_token:
-            ids = [*ids, end_token]
+        if len(ids) and ends and end_token is not None and ids[-1] != end_token:
+            ids = np.append(ids, STORED.type(end_token))
         size = max(1, self.max_length - len(opening))
         windows = []
         for start in range(0, len(ids), size):
             # A last token on its own would have nothing to be predicted from, so the one before it is repeated.
             is_lone_last_token = start > 0 and start == len(ids) - 1 and not opening
             first = start - 1 if is_lone_last_token else start
-            window = np.array(opening + ids[first : start + size], STORED)
+            window = np.concatenate([np.array(opening, STORED), ids[first : start + size]])
             windows.append(TokenSequence(window, window))
         return windows
 

@@ -40,12 +40,12 @@ class MaskedLmEncoder(RowEncoder):
             return [self._example(*read_tokens(row.fields, self.vocabulary_size))]
         return [self._example(window, window) for window in self._windows(self.text_ids(row))]
 
-    def _windows(self, ids: list[int]) -> list[Tokens]:
+    def _windows(self, ids: Tokens) -> list[Tokens]:
         """Splits a text at `max_length`, and puts the model's special tokens around each window."""
         assert self.tokenizer is not None
-        opening, closing = self.tokenizer.frame
+        opening, closing = (np.array(tokens, STORED) for tokens in self.tokenizer.frame)
         size = max(1, self.max_length - len(opening) - len(closing))
-        return [np.array(opening + ids[start : start + size] + closing, STORED) for start in range(0, len(ids), size)]
+        return [np.concatenate([opening, ids[start : start + size], closing]) for start in range(0, len(ids), size)]
 
     def _example(self, ids: Tokens, labels: Tokens) -> Example:
         if self.tokenizer:

@@ -32,7 +32,7 @@ def check_output_and_read_record(
         raise _conflict(f"belongs to a run of {record.name!r} on another model ({record.spec['model']['uri']})")
     if difference := _changed_setting(record, spec):
         raise _conflict(f"belongs to a run of {record.name!r} with {difference}")
-    if prepared and prepared.data_hash != record.data_hash:
+    if prepared and record.data_hash not in (prepared.data_hash, prepared.replaces_data_hash):
         raise _conflict(f"belongs to a run of {record.name!r} on other data")
     return record
 

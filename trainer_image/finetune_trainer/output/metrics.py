@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel, to_snake
 
 from finetune_api.base import ApiModel
@@ -79,7 +79,14 @@ def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
 
 def parse_metrics(content: bytes) -> list[StepMetrics]:
     """A last line without its newline is still being written, and is left out."""
-    return [StepMetrics.model_validate_json(line) for line in content.split(b"\n")[:-1]]
+    history = []
+    for number, line in enumerate(content.split(b"\n")[:-1], start=1):
+        try:
+            history.append(StepMetrics.model_validate_json(line))
+        except ValidationError as error:
+            problem = f"line {number} of {METRICS_NAME} is not a step's metrics"
+            raise ValueError(f"{problem}; each checkpoint holds a copy of that file to restore it from") from error
+    return history
 
 
 class MetricsFile:

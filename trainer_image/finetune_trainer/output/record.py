@@ -44,6 +44,10 @@ class RunRecord(ApiModel):
     model_commit: str | None
     model_hash: str
     data_hash: str
+    inputs_hash: str | None = None
+    """Of the data files, the tokenizer's files and the settings from which the examples were made."""
+    token_rules: int = 1
+    """The version of the rules for choosing and tokenizing data under which the run began."""
     facts: Facts
     versions: dict[str, str]
     plan: dict[str, Any]

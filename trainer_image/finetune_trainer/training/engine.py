@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -64,7 +64,8 @@ class Engine:
         setup = _set_up(assignment, prepared)
         plan, objective = setup.plan, setup.objective
         verified = verify(setup)
-        build = build_model(setup.architecture, prepared.model_dir, verified.settings)
+        settings = replace(verified.settings, vocabulary_size=prepared.vocabulary_size)
+        build = build_model(setup.architecture, prepared.model_dir, settings)
         self.model = build.checkpoint_model
         self.mesh = setup.mesh
         self.device = setup.mesh.device

@@ -128,12 +128,15 @@ class _Loop:
     def export(self) -> None:
         send_heartbeat = partial(self.channel.begin, "exporting", self.engine.total_steps)
         send_heartbeat()
+        writer = None
+        if self.recorder:
+            writer = (self.attempt, partial(self.recorder.card, self.prepared.vocabulary_size))
         files = export(
             self.engine.model,
             self.assignment.spec,
             self.prepared,
             self.plan.precision if self.engine.device.type != "cpu" else "fp32",
-            writer=(self.attempt, self.recorder.card) if self.recorder else None,
+            writer=writer,
             on_progress=send_heartbeat,
         )
         if self.recorder:

@@ -1,75 +1,83 @@
 """Everything that a job does before it holds a GPU: fetch the model, tokenize the data, report the facts."""
 
 import logging
-from importlib.metadata import version
 
 from finetune_api.assignment import Assignment
-from finetune_api.facts import Facts
-from finetune_api.spec.fields import Affects, non_default_settings
-from finetune_api.spec.job import FineTuneJobSpec
-from finetune_trainer import __version__
-from finetune_trainer.base.storage.entries import content_key, ensure_entry, fingerprint, write_atomically
+from finetune_api.facts import MAX_WARNINGS, Facts
 from finetune_trainer.base.storage.failures import named_storage_errors
-from finetune_trainer.base.storage.locations import work_folder
-from finetune_trainer.data.build import build_examples
 from finetune_trainer.data.dataset import Dataset, find_dataset
-from finetune_trainer.data.prepared import FORMAT_VERSION, RECORD_FILE, DataRecord, PreparationResult, preparation_path
+from finetune_trainer.data.prepared import PreparationResult, preparation_path, write_preparation
 from finetune_trainer.data.sources.model import fetch_model
 from finetune_trainer.data.sources.model_facts import facts_of
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
 from finetune_trainer.data.sources.model_folder import ModelFolder
-from finetune_trainer.data.sources.untrained_tokens import any_untrained
+from finetune_trainer.data.sources.untrained_tokens import added_after_training, unused_in_pretraining
 from finetune_trainer.objectives.objective import find_objective
+from finetune_trainer.output.record import RunRecord
+from finetune_trainer.training.example_cache import CachedExamples, ExampleCache
+from finetune_trainer.training.stored_examples import examples_of_stored_run
 
 logger = logging.getLogger(__name__)
 
 
-def prepare(assignment: Assignment) -> Facts:
+def prepare(assignment: Assignment, stored_run: RunRecord | None = None) -> Facts:
     """Writes only under <output>/.work and the model cache, and reuses what is there.
 
     With everything in place it hashes files, and reads the weights' headers and a few embedding rows. It parses no row,
-    loads no tokenizer and asks the hub for no model.
+    loads no tokenizer and asks the hub for no model. `stored_run` is the record of the work that the output holds.
     """
-    spec = assignment.spec
-    work = work_folder(assignment)
-    objective = find_objective(spec.training.objective)
-    dataset = find_dataset(assignment, objective.encoder)
-    with named_storage_errors("spec.output.uri", writing=True):
-        first_time = not preparation_path(assignment).exists()
-    if first_time:
-        dataset.check_first_rows()  # Most mistakes show here, so this comes before the model's download.
+    objective = find_objective(assignment.spec.training.objective)
+    dataset: Dataset | None = None
+    if stored_run is None:
+        dataset = find_dataset(assignment, objective.encoder)
+        with named_storage_errors("spec.output.uri", writing=True):
+            first_time = not preparation_path(assignment).exists()
+        if first_time:
+            dataset.check_first_rows()  # Most mistakes show here, so this comes before the model's download.
     model = fetch_model(assignment)
     with named_storage_errors(MODEL_FIELD):
         model_facts = facts_of(model)
         model.check_weights()
         model_hash = model.content_hash()
-        entry = work / "examples" / _examples_key(dataset, model, spec)
+    cache = ExampleCache(assignment, model, objective)
+    if dataset:
+        examples = cache.examples(dataset)
+    else:
+        assert stored_run is not None
+        examples = examples_of_stored_run(stored_run, cache)
+    data_facts = examples.record.facts
+    warnings = [*examples.resume_warnings, *data_facts.warnings][:MAX_WARNINGS]
+    with named_storage_errors(MODEL_FIELD):
+        new_token_ids = _new_token_ids(examples, model, model_facts.vocabulary_size)
+    grown_size = max(examples.tokens.requested_ids, default=0) + 1
+    preparation = PreparationResult(
+        examples=examples.name,
+        downloaded_model=str(model.path) if model.commit else None,
+        new_token_ids=new_token_ids,
+        facts=Facts(model=model_facts, data=data_facts.model_copy(update={"warnings": warnings})),
+        data_hash=examples.record.data_hash,
+        model_hash=model_hash,
+        inputs_hash=examples.inputs_hash,
+        replaces_data_hash=examples.replaces_data_hash,
+        token_rules=examples.token_rules,
+        vocabulary_size=grown_size if grown_size > model_facts.vocabulary_size else None,
+    )
     with named_storage_errors("spec.output.uri", writing=True):
-        ensure_entry(entry, lambda folder: build_examples(dataset, model, spec, objective.task, folder))
-        record = DataRecord.model_validate_json((entry / RECORD_FILE).read_bytes())
-        preparation = PreparationResult(
-            examples=entry.name,
-            downloaded_model=str(model.path) if model.commit else None,
-            new_token_ids=record.template_token_ids if any_untrained(model, record.stop_token_ids) else [],
-            facts=Facts(model=model_facts, data=record.facts),
-            data_hash=record.data_hash,
-            model_hash=model_hash,
-        )
-        write_atomically(preparation_path(assignment), preparation.model_dump_json())
-    for warning in record.warnings:
+        write_preparation(assignment, preparation)
+    for warning in (*examples.resume_warnings, *examples.record.warnings):
         logger.warning("%s", warning)
     return preparation.facts
 
 
-def _examples_key(dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec) -> str:
-    """A hash of everything that the tokenized examples depend on."""
-    settings = non_default_settings(spec, Affects.TOKENS)
-    if not spec.dataset.eval_fraction:
-        settings.pop("training.seed", None)  # Preparation uses the seed only to choose the held-out rows.
-    return content_key(
-        (FORMAT_VERSION, __version__, version("transformers")),
-        [[(file.name, fingerprint(file.path)) for file in files] for files in (dataset.train, dataset.eval)],
-        [(name, fingerprint(model.path / name)) for name in model.small_files],
-        dataset.file_warnings,
-        settings,
-    )
+def _new_token_ids(examples: CachedExamples, model: ModelFolder, vocabulary_size: int) -> list[int]:
+    """The tokens whose rows LoRA trains. A run keeps its first rule, because its checkpoints hold those rows."""
+    record, tokens = examples.record, examples.tokens
+    stops = [token for token in record.stop_token_ids if token < vocabulary_size]
+    if examples.token_rules == 1:
+        return record.template_token_ids if unused_in_pretraining(model, stops) else []
+    trained = sorted({*stops, *(token for token in tokens.trained_added_ids if token < vocabulary_size)})
+    new = {*tokens.requested_ids, *unused_in_pretraining(model, trained), *added_after_training(model, trained)}
+    # A base that never learned to end a turn has not learned the template's other tokens either.
+    if new.intersection(record.stop_token_ids):
+        new.update(record.template_token_ids)
+    return sorted(new)

@@ -43,6 +43,8 @@ def new_record(
         model_commit=prepared.model_commit,
         model_hash=prepared.model_hash,
         data_hash=prepared.data_hash,
+        inputs_hash=prepared.inputs_hash,
+        token_rules=prepared.token_rules,
         facts=prepared.facts,
         versions=library_versions(),
         plan=plan.model_dump(mode="json", exclude={"pod"}, exclude_none=True),
@@ -87,8 +89,8 @@ class RunRecorder:
     def metrics_so_far(self) -> bytes:
         return bytes(self._metrics.content)
 
-    def card(self, adapter: bool) -> bytes:
-        return model_card(self._record, self._history, adapter=adapter)
+    def card(self, grown_size: int | None, adapter: bool) -> bytes:
+        return model_card(self._record, self._history, adapter=adapter, grown_size=grown_size)
 
     def close(self) -> None:
         self._record = self._record.model_copy(update={"peak_memory_bytes": peak_memory()})

@@ -29,9 +29,13 @@ def fingerprint(file: UPath) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
+def is_complete(entry: UPath) -> bool:
+    return (entry / _COMPLETE).exists()
+
+
 def ensure_entry(entry: UPath, build: Callable[[Path], object]) -> None:
     """Unless the entry exists, let `build` fill an empty local folder and make that the entry."""
-    if (entry / _COMPLETE).exists():
+    if is_complete(entry):
         return
     if is_local(entry):
         _build_in_place(Path(entry.path), build)

@@ -1,16 +1,15 @@
-"""Finds the trained text of a chat: for each answer, what the template adds to the prompt that a server would build."""
+"""Finds the trained text of a chat: each answer as the template writes it, from the prompt's end to a stop token."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
-from finetune_trainer.data.chat.template import MARK, ChatTemplate, TemplateRefusal
-from finetune_trainer.data.chat.token_spans import shared_length
-from finetune_trainer.data.readers.json_values import to_json
-from finetune_trainer.data.row_warnings import RowWarning
-from finetune_trainer.data.shapes.chats import Chat, Message, split_reasoning
-
-_LOST_BY_ROLE = {"system": RowWarning.SYSTEM_LOST, "user": RowWarning.TEXT_LOST, "tool": RowWarning.TOOL_RESULTS_LOST}
+from finetune_trainer.data.chat import coverage
+from finetune_trainer.data.chat.repairs import fit_to_template, repaired_versions
+from finetune_trainer.data.chat.template import ChatTemplate, TemplateRefusal
+from finetune_trainer.data.chat.token_spans import Spans
+from finetune_trainer.data.chat.turns import Turn, render_turn, trained_spans
+from finetune_trainer.data.row_warnings import RowNotes, RowWarning
+from finetune_trainer.data.shapes.chats import Chat
+from finetune_trainer.data.shapes.messages import MARKED, Message
 
 
 @dataclass(slots=True)
@@ -18,184 +17,152 @@ class Passage:
     """The text of one example."""
 
     text: str
-    spans: list[tuple[int, int]]
-    """The trained characters, each range including its end token."""
+    spans: Spans
+    """The trained characters. Each answer's last range includes its end token."""
 
 
 @dataclass(slots=True)
 class RenderedChat:
     passages: list[Passage] = field(default_factory=list)
-    notes: set[RowWarning] = field(default_factory=set)
+    notes: RowNotes = field(default_factory=RowNotes)
     end_tokens: set[str] = field(default_factory=set)
+    extends_prompts: bool = True
+    """Whether the template wrote every turn as its prompt followed by more."""
 
 
-def render_chat(chat: Chat, template: ChatTemplate) -> RenderedChat:
+def render_chat(chat: Chat, template: ChatTemplate, max_length: int) -> RenderedChat:
     """The chat as given or, where the template refuses that, with the fewest repairs that it accepts."""
-    remaining_repairs = iter(_REPAIRS)
-    messages = chat.messages
-    applied: set[RowWarning] = set()
-    while True:
+    notes = RowNotes()
+    refusals = []
+    for messages, repairs in repaired_versions(fit_to_template(chat.messages, template, notes)):
         try:
-            rendered = _render([template.adapt(message) for message in messages], chat, template)
-        except TemplateRefusal:
-            for repair, warning in remaining_repairs:
-                repaired = repair(messages)
-                if repaired != messages:
-                    messages = repaired
-                    applied.add(warning)
-                    break
-            else:
-                raise  # No repair is left that changes anything.
-        else:
-            rendered.notes |= applied
-            return rendered
+            rendered = _ChatRenderer(chat, template, max_length).render(messages)
+        except TemplateRefusal as refusal:
+            refusals.append(refusal)
+            continue
+        rendered.notes.include(notes)
+        for warning in repairs:
+            rendered.notes.add(warning)
+        return rendered
+    raise refusals[-1]
 
 
-def _render(messages: list[Message], chat: Chat, template: ChatTemplate) -> RenderedChat:
-    result = RenderedChat()
-    last_answer = None
-    for index, message in enumerate(messages):
-        if message["role"] != "assistant" or message.get("weight") == 0:
-            continue
-        if not _has_content(message):
-            result.notes.add(RowWarning.EMPTY_ANSWER)
-            continue
-        text, start = _render_turn(messages[: index + 1], chat, template, result.notes)
-        lost = _lost_from_answer(message, text[start:])
-        result.notes |= lost
-        if RowWarning.TOOL_CALLS_LOST in lost and not (message["content"] or "").strip():
-            continue
-        text, end, token = _end_turn(text, start, "tool_calls" in message, template, result.notes)
-        result.end_tokens.add(token)
-        _add_turn(result.passages, text, start, end)
-        last_answer = index
-    if last_answer is not None:
-        result.notes |= _lost_from_context(messages[:last_answer], chat.tools, result.passages[-1].text)
-        if any(message["role"] == "user" and not message["content"].strip() for message in messages[:last_answer]):
-            result.notes.add(RowWarning.EMPTY_PROMPT)
+class _ChatRenderer:
+    def __init__(self, chat: Chat, template: ChatTemplate, max_length: int) -> None:
+        self._chat = chat
+        self._template = template
+        self._max_length = max_length
+        self._count_tokens_from = max_length
+        """The length of text, in characters, from which a prompt may have filled `max_length`."""
+        self._result = RenderedChat()
+        self._notes = self._result.notes
+
+    def render(self, messages: list[Message]) -> RenderedChat:
+        history: list[Message] = []
+        last_answer = None
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant" and message.get("weight") != 0:
+                if not _has_content(message):
+                    self._notes.add(RowWarning.EMPTY_ANSWER)
+                elif turn := self._add_answer(history, message):
+                    last_answer = index
+                    # Each answer is rendered with its whole history, so going on would cost the square of the length.
+                    if self._is_beyond_max_length(turn):
+                        break
+            history.append(self._for_template(message))
+        if last_answer is not None:
+            self._note_context(messages, last_answer)
+        return self._result
+
+    def _for_template(self, message: Message) -> Message:
+        return self._template.adapt({key: value for key, value in message.items() if key != MARKED})
+
+    def _render_turn(self, history: list[Message], answer: Message) -> Turn:
+        return render_turn(history, answer, self._chat, self._template)
+
+    def _add_answer(self, history: list[Message], message: Message) -> Turn | None:
+        """None if the template writes nothing of it."""
+        answer = self._for_template(message)
+        turn = self._render_turn(history, answer)
+        lost = self._lost_parts(answer, turn)
+        if coverage.has_several_parts(answer):
+            distinct = coverage.with_distinct_parts(answer)
+            lost |= self._lost_parts(distinct, self._render_turn(history, distinct))
+        if RowWarning.TOOL_CALLS_LOST in lost:
+            lost.discard(RowWarning.ARGUMENTS_LOST)
+        for warning in lost:
+            self._notes.add(warning)
+        if RowWarning.TOOL_CALLS_LOST in lost and not (answer["content"] or "").strip():
+            return None
+        if turn.departs:
+            self._notes.add(RowWarning.PROMPT_DIFFERS)
+        if turn.departs or turn.is_history_rewritten:
+            self._result.extends_prompts = False
+        end = self._end_turn(turn, has_calls="tool_calls" in answer)
+        spans = [(turn.start, end)]
+        if MARKED in message:
+            marked = self._for_template(message | message[MARKED])
+            spans = trained_spans(turn, end, self._render_turn(history, marked))
+        self._add_to_passages(turn, spans)
+        return turn
+
+    def _lost_parts(self, answer: Message, turn: Turn) -> set[RowWarning]:
+        """The parts that the template leaves out. One that it writes after a stop token could never be generated."""
+        stop = self._template.stops.search(turn.text, turn.start)
+        lost = coverage.lost_from_answer(answer, turn.text[turn.start : stop.start() if stop else None])
+        if stop and lost and lost != coverage.lost_from_answer(answer, turn.text[turn.start :]):
+            raise TemplateRefusal(
+                f"the chat template writes {stop[0]}, at which a server stops, inside the answer; "
+                "set spec.model.chatTemplate, or remove that token from the model's eos_token_id"
+            )
+        return lost
+
+    def _end_turn(self, turn: Turn, *, has_calls: bool) -> int:
+        """Adds an end token if the template wrote none. Returns the position after the end token."""
+        if stop := self._template.stops.search(turn.text, turn.start):
+            self._result.end_tokens.add(stop[0])
+            return stop.end()
+        token = self._template.call_end_token if has_calls else self._template.end_token
+        if token not in self._template.turn_openers:
+            self._notes.add(RowWarning.END_TOKEN_ADDED)
+        self._result.end_tokens.add(token)
+        turn.text += token
+        return len(turn.text)
+
+    def _add_to_passages(self, turn: Turn, spans: Spans) -> None:
+        """Turns share an example as long as the template leaves the earlier ones as the model wrote them."""
+        passages = self._result.passages
+        if passages:
+            previous = passages[-1]
+            trained_end = previous.spans[-1][1]
+            if turn.start >= trained_end and turn.text.startswith(previous.text[:trained_end]):
+                passages[-1] = Passage(turn.text, previous.spans + spans)
+                return
+        passages.append(Passage(turn.text, spans))
+
+    def _is_beyond_max_length(self, turn: Turn) -> bool:
+        if turn.start < self._count_tokens_from:
+            return False
+        tokenizer = self._template.tokenizer
+        count = len(tokenizer.encode(tokenizer.covering(turn.text[: turn.start], self._max_length)))
+        self._count_tokens_from = turn.start * self._max_length // max(count, 1)
+        return count > self._max_length
+
+    def _note_context(self, messages: list[Message], last_answer: int) -> None:
+        history, used = messages[:last_answer], messages[: last_answer + 1]
+        coverage.note_lost_context(history, self._chat, self._result.passages[-1].text, self._template, self._notes)
+        coverage.note_unwritten_names(used, self._template, self._notes)
+        coverage.note_control_tokens(used, self._chat, self._template, self._notes)
+        questions = [message["content"] for message in history if message["role"] == "user"]
+        if not questions:
+            self._notes.add(RowWarning.NO_USER_TURN)
+        if not all(question.strip() for question in questions):
+            self._notes.add(RowWarning.EMPTY_PROMPT)
         if messages[-1]["role"] != "assistant":
-            result.notes.add(RowWarning.TRAILING_TURNS)
-        if len(result.passages) > 1:
-            result.notes.add(RowWarning.CHAT_SPLIT)
-    return result
+            self._notes.add(RowWarning.TRAILING_TURNS)
+        if len(self._result.passages) > 1:
+            self._notes.add(RowWarning.CHAT_SPLIT)
 
 
 def _has_content(message: Message) -> bool:
-    return bool((message["content"] or "").strip() or message.keys() & {"tool_calls", "reasoning_content"})
-
-
-def _render_turn(
-    messages: list[Message], chat: Chat, template: ChatTemplate, notes: set[RowWarning]
-) -> tuple[str, int]:
-    """The text up to and including the last message, and the position at which the model would start to generate."""
-    before = messages[:-1]
-    text = template.render(messages, chat)
-    prompt = template.render(before, chat, prompt=True) if before else None
-    if prompt is not None and text.startswith(prompt):
-        return text, len(prompt)
-    # The prompt is no prefix of the text, so a marker in place of the answer shows where the answer starts.
-    marked = template.render([*before, {"role": "assistant", "content": MARK}], chat)
-    start = shared_length(marked.rpartition(MARK)[0], text)
-    if prompt is None:
-        return text, start
-    if prompt.startswith(text[:start].rstrip()):
-        notes.add(RowWarning.PROMPT_DIFFERS)
-        return text, start
-    # The template rewrites earlier turns once an answer follows: Mistral's drops the system prompt, for example.
-    # The answer is then trained after the prompt that a server would send.
-    if prompt == prompt.rstrip():
-        start = len(text[:start].rstrip())
-    return prompt + text[start:], len(prompt)
-
-
-def _end_turn(
-    text: str, start: int, has_calls: bool, template: ChatTemplate, notes: set[RowWarning]
-) -> tuple[str, int, str]:
-    """Adds an end token if the template wrote none. Returns the text, the position after that token, and the token."""
-    turn_end = template.turn_end
-    if turn_end.after is not None:
-        body = text.removesuffix(turn_end.after)
-        if body.endswith(turn_end.token):
-            if text.count(turn_end.token, start) > 1:
-                notes.add(RowWarning.END_TOKEN_IN_ANSWER)
-            return text, len(body), turn_end.token
-        # A tool call can have an end token of its own.
-        added = template.tokenizer.added_in(text[start:])
-        if added and text.rstrip().endswith(added[-1]):
-            return text, text.rindex(added[-1]) + len(added[-1]), added[-1]
-    token = template.call_end_token if has_calls else turn_end.token
-    if token == template.tokenizer.stock.eos_token:
-        notes.add(RowWarning.END_TOKEN_ADDED)
-    return text + token, len(text) + len(token), token
-
-
-def _add_turn(passages: list[Passage], text: str, start: int, end: int) -> None:
-    """Turns share an example as long as the template leaves the earlier ones as the model wrote them."""
-    if passages:
-        previous = passages[-1]
-        trained_end = previous.spans[-1][1]
-        if start >= trained_end and text.startswith(previous.text[:trained_end]):
-            passages[-1] = Passage(text, [*previous.spans, (start, end)])
-            return
-    passages.append(Passage(text, [(start, end)]))
-
-
-def _lost_from_answer(message: Message, rendered: str) -> set[RowWarning]:
-    """Which parts of an answer the template left out."""
-    lost = set()
-    reasoning, answer = split_reasoning(message["content"] or "")
-    if not _is_rendered(answer, rendered):
-        lost.add(RowWarning.TEXT_LOST)
-    if not _is_rendered(message.get("reasoning_content", reasoning), rendered):
-        lost.add(RowWarning.REASONING_LOST)
-    if any(call["function"]["name"] not in rendered for call in message.get("tool_calls", ())):
-        lost.add(RowWarning.TOOL_CALLS_LOST)
-    return lost
-
-
-def _lost_from_context(messages: list[Message], tools: list[dict[str, Any]] | None, rendered: str) -> set[RowWarning]:
-    """Which of the other messages, or the tools, the template left out."""
-    lost = set()
-    for message in messages:
-        if message["role"] != "assistant" and not _is_rendered(message["content"], rendered):
-            lost.add(_LOST_BY_ROLE[message["role"]])
-    if any(str(tool["function"]["name"]) not in rendered for tool in tools or ()):
-        lost.add(RowWarning.TOOLS_LOST)
-    return lost
-
-
-def _is_rendered(text: str, rendered: str) -> bool:
-    """Templates may trim text, or quote it as JSON."""
-    text = text.strip()
-    return text in rendered or to_json(text)[1:-1] in rendered
-
-
-def _join_repeated_roles(messages: list[Message]) -> list[Message]:
-    joined: list[Message] = []
-    for message in messages:
-        if joined and message["role"] != "tool" and _all_but_content(joined[-1]) == _all_but_content(message):
-            joined[-1] = message | {"content": f"{joined[-1]['content']}\n\n{message['content']}"}
-        else:
-            joined.append(message)
-    return joined
-
-
-def _all_but_content(message: Message) -> Message:
-    return message | {"content": None}
-
-
-def _drop_opening_answer(messages: list[Message]) -> list[Message]:
-    first = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
-    return [message for message in messages[:first] if message["role"] == "system"] + messages[first:]
-
-
-def _fold_system_into_user(messages: list[Message]) -> list[Message]:
-    return _join_repeated_roles([m | {"role": "user"} if m["role"] == "system" else m for m in messages])
-
-
-_REPAIRS: tuple[tuple[Callable[[list[Message]], list[Message]], RowWarning], ...] = (
-    (_join_repeated_roles, RowWarning.ROLES_JOINED),
-    (_drop_opening_answer, RowWarning.OPENING_DROPPED),
-    (_fold_system_into_user, RowWarning.SYSTEM_FOLDED),
-)
-"""Changes that make a chat fit a strict template. They are tried in this order, and only after it has refused."""
+    return bool(message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"})

@@ -1,17 +1,17 @@
-"""A chat template, run unmodified, and how it ends turns and takes tool calls, found by rendering probes."""
+"""A chat template, run unmodified, and what it writes and how it ends turns, found by rendering probes."""
 
-from dataclasses import dataclass
+import re
 from functools import cached_property
 from itertools import product
 from typing import Any
 
-from finetune_api.errors import JobError
-from finetune_api.reasons import Reason
+from finetune_trainer.data.chat.limits import MAX_CHARACTERS, template_limits, unusable_template
 from finetune_trainer.data.chat.token_spans import shared_length
 from finetune_trainer.data.readers.json_values import parse_json, to_json
 from finetune_trainer.data.readers.rows import BadRow
-from finetune_trainer.data.shapes.chats import Chat, Message, split_reasoning
-from finetune_trainer.data.tokenizer import Tokenizer
+from finetune_trainer.data.shapes.chats import Chat
+from finetune_trainer.data.shapes.messages import Message
+from finetune_trainer.data.tokenizer import Tokenizer, any_of
 
 MARK = "Zq7marker"
 """Stands for a message's text in probes. No template writes it itself, and `trim` and `tojson` leave it alone."""
@@ -29,53 +29,61 @@ _RESERVED_OPTIONS = frozenset(
 )
 """Names that the renderer takes for itself. A row's `chat_template_kwargs` may set only the template's variables."""
 _QUESTION: Message = {"role": "user", "content": "Question"}
+_ANSWER: Message = {"role": "assistant", "content": "Answer"}
 _MARKED_ANSWER: Message = {"role": "assistant", "content": MARK}
-_MARKED_CALL: Message = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {"city": MARK}}}],
-}
+_RESULT: Message = {"role": "tool", "content": "Result", "tool_call_id": "call00000"}
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}
 _TOOL = {"type": "function", "function": {"name": "look", "description": "Look", "parameters": _PARAMETERS}}
 
 
 class TemplateRefusal(BadRow):
-    """The template raised an error on this chat."""
-
-
-@dataclass(frozen=True)
-class TurnEnd:
-    token: str
-    """The token with which the model ends its turn."""
-    after: str | None
-    """What the template writes after that token; None when it does not write the token at all."""
+    """The template raised an error on this chat, or wrote it in a way that cannot be trained."""
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
-        self._special_tokens = dict(tokenizer.stock.special_tokens_map)
-        self.turn_end = self._find_turn_end()
-
-    def render(self, messages: list[Message], chat: Chat, *, prompt: bool = False) -> str:
-        """`chat` gives the tools and options. With `prompt`, as a server renders it to ask for the next turn."""
         # transformers takes seconds to import, which a job whose data is already prepared need not spend.
         from transformers.utils.chat_template_utils import render_jinja_template
 
+        self.tokenizer = tokenizer
+        self._render_jinja = render_jinja_template
+        self._special_tokens = dict(tokenizer.stock.special_tokens_map)
+        self._takes_parts = False
+        if MARK not in self._try_render([_QUESTION, _MARKED_ANSWER]):
+            # Templates of models that also see images may read a message only as a list of typed parts.
+            self._takes_parts = True
+            self._takes_parts = MARK in self._try_render([_QUESTION, _MARKED_ANSWER])
+        self.turn_openers: set[str] = set()
+        """The end tokens that the template writes as the start of the next turn, as GLM's does."""
+        self.end_token = self._find_end_token()
+        """The token with which the model ends a plain answer."""
+        self.call_end_token = self._find_call_end_token()
+        self.stops = any_of([*tokenizer.known_stops, self.end_token, self.call_end_token])
+        """Matches every token at which a server stops generating."""
+
+    def render(self, messages: list[Message], chat: Chat, *, prompt: bool = False) -> str:
+        """`chat` gives the tools and options. With `prompt`, as a server renders it to ask for the next turn."""
         options = {name: value for name, value in chat.options.items() if name not in _RESERVED_OPTIONS}
-        try:
-            # `apply_chat_template` would drop a `content` of None, and take some options for its own arguments.
-            (text,), _ = render_jinja_template(
-                [messages],
-                tools=chat.tools,
-                chat_template=self.tokenizer.stock.get_chat_template(tools=chat.tools),
-                add_generation_prompt=prompt,
-                **self._special_tokens | options,
-            )
-            return str(text)
-        except Exception as error:  # A template is a program, and fails in any way that Python can.
-            advice = "; for tools it may need another, in spec.model.chatTemplate" if chat.tools else ""
-            raise TemplateRefusal(f"the chat template refuses it: {error!s:.200}{advice}") from error
+        if self._takes_parts:
+            messages = [m | {"content": [{"type": "text", "text": m["content"] or ""}]} for m in messages]
+        with template_limits():
+            try:
+                # `apply_chat_template` would drop a `content` of None, and take some options for its own arguments.
+                (text,), _ = self._render_jinja(
+                    [messages],
+                    tools=chat.tools,
+                    chat_template=self.tokenizer.stock.get_chat_template(tools=chat.tools),
+                    add_generation_prompt=prompt,
+                    **self._special_tokens | options,
+                )
+            except MemoryError:
+                raise
+            except Exception as error:  # A template is a program, and fails in any way that Python can.
+                advice = "; for tools it may need another, in spec.model.chatTemplate" if chat.tools else ""
+                raise TemplateRefusal(f"the chat template refuses it: {error!s:.200}{advice}") from error
+        if len(text) > MAX_CHARACTERS:
+            raise unusable_template(f"writes more than {MAX_CHARACTERS:,} characters for one chat")
+        return str(text)
 
     def adapt(self, message: Message) -> Message:
         """A message with its reasoning and tool calls in the form that this template reads."""
@@ -87,60 +95,132 @@ class ChatTemplate:
         return _with_call_form(message, *self._tool_call_form) if "tool_calls" in message else message
 
     @cached_property
-    def call_end_token(self) -> str:
-        """The token to add after a tool call that the template does not end. In GLM it opens the tool's turn."""
-        call = _with_call_form(_MARKED_CALL, *self._tool_call_form)
-        alone = self._try_render([_QUESTION, call], [_TOOL]) or ""
-        answered = self._try_render([_QUESTION, call, {"role": "tool", "content": "Result"}], [_TOOL]) or ""
-        return self._leading_stop_token(answered[shared_length(alone, answered) :]) or self.turn_end.token
+    def written_tokens(self) -> list[str]:
+        """The added tokens that the template writes around a plain question and answer."""
+        return self.tokenizer.added_in(self._try_render([_QUESTION, _MARKED_ANSWER]))
 
-    def _try_render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str | None:
+    @cached_property
+    def control_tokens(self) -> re.Pattern[str]:
+        """Matches the tokens that mark turns. Some tokenizers do not call those special, as DeepSeek's does not."""
+        tokens = self.tokenizer.control_tokens | {*self.written_tokens, self.end_token, self.call_end_token}
+        return any_of(tokens - {"<think>", "</think>"})
+
+    @cached_property
+    def dropped_roles(self) -> set[str]:
+        """The roles whose text the template accepts and leaves out."""
+        probes = {
+            "system": self._try_render([{"role": "system", "content": MARK}, _QUESTION], prompt=True),
+            "tool": self._try_render([_QUESTION, self._calls("Oslo"), _RESULT | {"content": MARK}], _TOOL, prompt=True),
+        }
+        return {role for role, text in probes.items() if text and MARK not in text}
+
+    @cached_property
+    def writes_tools(self) -> bool:
+        tool = _TOOL | {"function": {"name": MARK, "description": "Look", "parameters": _PARAMETERS}}
+        return MARK in self._try_render([_QUESTION], tool, prompt=True)
+
+    @cached_property
+    def writes_speaker_names(self) -> bool:
+        return MARK in self._try_render([_QUESTION | {"name": MARK}, _ANSWER | {"name": MARK}])
+
+    @cached_property
+    def takes_one_call_a_turn(self) -> bool:
+        one, two = (self._try_render([_QUESTION, self._calls(*[MARK] * count)], _TOOL) for count in (1, 2))
+        return MARK in one and two.count(MARK) <= one.count(MARK)
+
+    @cached_property
+    def reads_call_ids(self) -> bool:
+        call = self._calls("Oslo")
+        anonymous = call | {"tool_calls": [{"type": "function", "function": call["tool_calls"][0]["function"]}]}
+        with_ids = self._try_render([_QUESTION, call, _RESULT], _TOOL)
+        return with_ids != self._try_render([_QUESTION, anonymous, {"role": "tool", "content": "Result"}], _TOOL)
+
+    def _try_render(self, messages: list[Message], tool: dict[str, Any] | None = None, *, prompt: bool = False) -> str:
+        """Empty if the template refuses."""
         try:
-            return self.render(messages, Chat(messages, tools, {}))
+            return self.render(messages, Chat(messages, [tool] if tool else None, {}), prompt=prompt)
         except TemplateRefusal:
-            return None
+            return ""
 
-    def _find_turn_end(self) -> TurnEnd:
+    def _find_end_token(self) -> str:
         chat = Chat([_QUESTION, _MARKED_ANSWER], None, {})
         try:
             text = self.render(chat.messages, chat)
         except TemplateRefusal as error:
-            raise _unusable(f"fails on a plain question and answer ({error.__cause__!s:.200})") from error
+            raise unusable_template(f"fails on a plain question and answer ({error.__cause__!s:.200})") from error
         _, mark, tail = text.rpartition(MARK)
         if not mark:
-            raise _unusable("does not write the assistant's text, so there is nothing to train")
+            raise unusable_template("does not write the assistant's text, so there is nothing to train")
         # `tail` follows an answer that ends the chat, and `between` follows one that has a next question.
         between = (self._try_render([*chat.messages, _QUESTION]) or text).rpartition(MARK)[2]
         # Some templates close the whole text with a token of its own, which is not the end of a turn.
         shared = tail[: shared_length(tail, between)]
         if written := self.tokenizer.added_in(shared) or self.tokenizer.added_in(tail):
             # If the tail names the assistant, it already holds the next turn's header, so the end token comes first.
-            guess = written[0] if "assistant" in tail else written[-1]
-            token = next((token for token in written if token in self.tokenizer.known_stops), guess)
-            return TurnEnd(token, tail.partition(token)[2])
+            last = written[0] if "assistant" in tail else written[-1]
+            return next((token for token in written if token in self.tokenizer.known_stops), last)
         # GLM has no end token: the model stops by opening the user's turn.
-        if token := self._leading_stop_token(between) or self.tokenizer.stock.eos_token:
-            return TurnEnd(token, None)
-        raise _unusable("ends the assistant's turn with no token, and the tokenizer has no eos_token")
+        if token := self._turn_opener(between) or self.tokenizer.stock.eos_token:
+            return str(token)
+        raise unusable_template("ends the assistant's turn with no token, and the tokenizer has no eos_token")
 
-    def _leading_stop_token(self, text: str) -> str | None:
-        return next((token for token in self.tokenizer.known_stops if text.lstrip().startswith(token)), None)
+    def _find_call_end_token(self) -> str:
+        """The token that ends a turn of tool calls. gpt-oss writes one of its own, and GLM opens the tool's turn."""
+        alone = self._try_render([_QUESTION, self._calls(MARK)], _TOOL)
+        tail = alone.rpartition(MARK)[2] if MARK in alone else ""
+        written = self.tokenizer.added_in(tail)
+        if stop := next((token for token in written if token in (self.end_token, *self.tokenizer.known_stops)), None):
+            return stop
+        answered = self._try_render([_QUESTION, self._calls(MARK), _RESULT], _TOOL)
+        if stop := self._turn_opener(answered[shared_length(alone, answered) :]):
+            return stop
+        if not written or not tail.rstrip().endswith(written[-1]):
+            return self.end_token
+        # A token that also stands between two calls closes a call, and a server that stopped there would lose the next.
+        between_calls = self._try_render([_QUESTION, self._calls(MARK, MARK)], _TOOL).split(MARK)[1:-1]
+        return self.end_token if any(written[-1] in text for text in between_calls) else written[-1]
+
+    def _turn_opener(self, next_turn: str) -> str | None:
+        """The stop token with which the next turn opens, if it does."""
+        token = next((token for token in self.tokenizer.known_stops if next_turn.lstrip().startswith(token)), None)
+        if token:
+            self.turn_openers.add(token)
+        return token
+
+    def _calls(self, *cities: str) -> Message:
+        return _with_call_form(_calling(*cities), *self._tool_call_form)
 
     @cached_property
     def _writes_think_tags(self) -> bool:
         """Whether the template writes <think> tags itself. An answer's own tags would then come out doubled."""
-        reasoned = self._try_render([_QUESTION, {"role": "assistant", "content": "Answer", "reasoning_content": MARK}])
-        return MARK in (reasoned or "") and "</think>" in (self._try_render([_QUESTION, _MARKED_ANSWER]) or "")
+        reasoned = self._try_render([_QUESTION, _ANSWER | {"reasoning_content": MARK}])
+        return MARK in reasoned and "</think>" in self._try_render([_QUESTION, _MARKED_ANSWER])
 
     @cached_property
     def _tool_call_form(self) -> tuple[bool, str | None]:
         """Whether the template wants arguments as a JSON string, and an empty content as "" or None."""
         for form in product((False, True), ("", None)):
-            text = self._try_render([_QUESTION, _with_call_form(_MARKED_CALL, *form)], [_TOOL]) or ""
+            text = self._try_render([_QUESTION, _with_call_form(_calling(MARK), *form)], _TOOL)
             printed_as_python, encoded_twice = "{'city'" in text, '\\"city' in text
             if MARK in text and not printed_as_python and not encoded_twice:
                 return form
         return False, ""
+
+
+def split_reasoning(content: str) -> tuple[str, str]:
+    """The reasoning that an answer holds in <think> tags, and the rest of the answer."""
+    reasoning, tag, answer = content.partition("</think>")
+    if not tag:
+        return "", content
+    return reasoning.lstrip().removeprefix("<think>").strip("\n"), answer.lstrip("\n")
+
+
+def _calling(*cities: str) -> Message:
+    calls = [
+        {"id": f"call{number:05d}", "type": "function", "function": {"name": "look", "arguments": {"city": city}}}
+        for number, city in enumerate(cities)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 def _with_call_form(message: Message, as_string: bool, no_content: str | None) -> Message:
@@ -154,7 +234,3 @@ def _with_call_form(message: Message, as_string: bool, no_content: str | None) -
         for call in message["tool_calls"]
     ]
     return message | {"content": message["content"] or no_content, "tool_calls": calls}
-
-
-def _unusable(problem: str) -> JobError:
-    return JobError(Reason.MODEL_UNSUPPORTED, f"the chat template {problem}; give another", "spec.model.chatTemplate")

@@ -3,6 +3,7 @@
 import gzip
 import io
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, TextIO, cast
@@ -15,23 +16,44 @@ from finetune_trainer.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Ba
 _CHUNK_BYTES = 2**20
 _SIGNATURE_BYTES = 32
 _OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it, or use gzip",
-    b"\xfd7zXZ": "compressed with xz; unpack it, or use gzip",
+    b"PK\x03\x04": "a zip archive; unpack it, or if it is an Excel workbook, end its name in .xlsx",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook of the old kind, or with a password; save it as .xlsx or CSV",
+    b"\xfd7zXZ": "compressed with xz; unpack it, or use gzip or zstd",
     b"%PDF-": "a PDF; extract its text first",
-    b"\xff\xff\xff\xff": "an Arrow file; write it with Dataset.to_parquet",
     b"version https://git-lfs": "a Git LFS pointer; run git lfs pull",
 }
+_GZIP = b"\x1f\x8b"
+_ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
+"""The start of a frame, and of the index that pzstd puts before it."""
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @contextmanager
 def open_bytes(path: UPath) -> Iterator[IO[bytes]]:
     with path.open("rb") as stream:
-        compressed = stream.read(2) == b"\x1f\x8b"
+        head = stream.read(4)
         stream.seek(0)
-        yield cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if compressed else stream
+        if head.startswith(_GZIP):
+            with _damage_named("gzip", gzip.BadGzipFile, zlib.error):
+                yield cast(IO[bytes], gzip.GzipFile(fileobj=stream))
+        elif head in _ZSTD:
+            from backports import zstd  # Machines with no network need not carry it for other files.
+
+            # Large corpora are compressed with a window of 2 GiB, which zstd refuses unless asked.
+            options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+            with _damage_named("zstd", zstd.ZstdError):
+                yield cast(IO[bytes], zstd.ZstdFile(stream, options=options))
+        else:
+            yield stream
+
+
+@contextmanager
+def _damage_named(compression: str, *errors: type[Exception]) -> Iterator[None]:
+    damage: tuple[type[Exception], ...] = (EOFError, *errors)
+    try:
+        yield
+    except damage as error:
+        raise BadFile(f"the {compression} data is damaged or cut short ({error})") from error
 
 
 @contextmanager

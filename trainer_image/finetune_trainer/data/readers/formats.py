@@ -1,15 +1,14 @@
 """Chooses the reader for a file."""
 
-import gzip
-import zlib
-from collections.abc import Iterator
+import re
+from collections.abc import Generator, Iterator
 from pathlib import PurePosixPath
 
 from upath import UPath
 
 from finetune_api.text_encoding import WINDOWS_1252
 from finetune_trainer.data.readers import decoding, json_rows, plain, tables
-from finetune_trainer.data.readers.rows import BadFile, FileWarning, Row
+from finetune_trainer.data.readers.rows import ARROW_FILE, ARROW_STREAM, BadFile, ClassNames, FileWarning, Row
 
 FORMATS = {
     ".jsonl": "json",
@@ -17,38 +16,53 @@ FORMATS = {
     ".json": "json",
     ".csv": "table",
     ".tsv": "table",
+    ".xlsx": "workbook",
     ".parquet": "parquet",
+    ".arrow": "arrow",
     ".txt": "text",
     ".md": "text",
     ".fasta": "fasta",
     ".faa": "fasta",
     ".fa": "fasta",
 }
+_COMPRESSED = re.compile(r"\.(gz|zst|zstd)$")
+
+FileItem = Row | FileWarning | ClassNames
 
 
 def format_of(name: str) -> str | None:
-    return FORMATS.get(PurePosixPath(name.lower().removesuffix(".gz")).suffix)
+    return FORMATS.get(PurePosixPath(_COMPRESSED.sub("", name.lower())).suffix)
 
 
-def read_rows(path: UPath, is_header: tables.IsHeader, *, text_by_line: bool) -> Iterator[Row | FileWarning]:
+def read_rows(path: UPath, is_header: tables.IsHeader, *, text_by_line: bool, sheet: str | None) -> Generator[FileItem]:
+    kind = format_of(path.name)
+    # pyarrow and openpyxl take a while to import, and most files need neither.
+    with decoding.open_bytes(path) as stream:
+        head = stream.read(8)
+        stream.seek(0)
+        if head.startswith(b"PAR1") or kind == "parquet":
+            from finetune_trainer.data.readers.arrow import read_parquet
+
+            yield from read_parquet(stream)
+            return
+        if head.startswith((ARROW_FILE, ARROW_STREAM)) or kind == "arrow":
+            from finetune_trainer.data.readers.arrow import read_arrow
+
+            yield from read_arrow(stream)
+            return
+        if head.startswith(b"PK") and kind == "workbook":
+            from finetune_trainer.data.readers.workbooks import read_workbook
+
+            yield from read_workbook(stream, is_header, sheet)
+            return
     try:
-        yield from _read(path, is_header, text_by_line)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise BadFile(f"the gzip data is damaged or cut short ({error})") from error
+        # Some programs export a CSV file under the name of a workbook.
+        yield from _read_text(path, "table" if kind == "workbook" else kind, is_header, text_by_line)
     except UnicodeError as error:
         raise BadFile(f"its encoding is damaged ({error}); save it as UTF-8") from error
 
 
-def _read(path: UPath, is_header: tables.IsHeader, text_by_line: bool) -> Iterator[Row | FileWarning]:
-    kind = format_of(path.name)
-    with decoding.open_bytes(path) as stream:
-        if stream.read(4) == b"PAR1" or kind == "parquet":
-            # pyarrow takes a while to import, and most files do not need it.
-            from finetune_trainer.data.readers.parquet import read_parquet
-
-            stream.seek(0)
-            yield from read_parquet(stream)
-            return
+def _read_text(path: UPath, kind: str | None, is_header: tables.IsHeader, text_by_line: bool) -> Iterator[FileItem]:
     encoding = decoding.text_encoding(path)
     if encoding == WINDOWS_1252:
         yield FileWarning("it is not UTF-8, and was read as Windows-1252")

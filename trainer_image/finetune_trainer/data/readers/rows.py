@@ -1,9 +1,10 @@
 """What every reader yields, and the limits that they all enforce."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_NESTING = 64
+ARROW_FILE, ARROW_STREAM = b"ARROW1", b"\xff\xff\xff\xff"
 TOO_LARGE = f"the row is larger than {MAX_ROW_CHARACTERS >> 20} MiB; split it"
 
 
@@ -21,17 +22,42 @@ class BadFile(Exception):
 
 class Row(NamedTuple):
     line: int
-    """Where the row starts; in Parquet, its number."""
+    """Where the row starts; in Parquet or Arrow, its number."""
     value: dict[str, Any] | str | BadRow
     """Its fields, or JSON that a worker will parse, or why it cannot be read."""
     continues: bool = False
     """Whether this is a piece of a long text that goes on in the next row."""
+    size: int = 0
+    """In bytes, where a reader knows it."""
 
 
 class FileWarning(NamedTuple):
     """A warning about a whole file, which a reader yields between its rows."""
 
     text: str
+
+
+class ClassNames(dict[str, list[str]]):
+    """For each column that stores a class as a number, the names of the classes."""
+
+    @classmethod
+    def of(cls, features: dict[str, Any]) -> Self:
+        """`features` describes the columns as the `datasets` library does."""
+        labels = {name: kind for name, kind in features.items() if isinstance(kind, dict)}
+        return cls(
+            {normal_name(n): list(kind["names"]) for n, kind in labels.items() if kind.get("_type") == "ClassLabel"}
+        )
+
+    def applied_to(self, fields: dict[str, Any]) -> dict[str, Any]:
+        named = dict(fields)
+        for column, names in self.items():
+            value = fields.get(column)
+            if value is None or value in names:
+                continue
+            if not (str(value).isascii() and str(value).isdigit() and int(value) < len(names)):
+                raise BadRow(f"field {column} is {value!s:.40}, which is none of its {len(names)} classes")
+            named[column] = names[int(value)]
+        return named
 
 
 def normal_name(name: str) -> str:

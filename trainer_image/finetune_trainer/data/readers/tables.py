@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from operator import itemgetter
@@ -16,7 +16,7 @@ IsHeader = Callable[[list[str]], bool]
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 200
-_MAX_TITLE_LINES = 20
+MAX_TITLE_LINES = 20
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _QUOTING_ADVICE = 'put a cell that holds quotes in quotes, and double each " inside it'
 
@@ -79,7 +79,7 @@ def _find_format(sample: list[str], is_header: IsHeader) -> _TableFormat:
     hint = _EXCEL_HINT.fullmatch(sample[0])
     delimiters = hint.group(1) if hint else _DELIMITERS
     candidates: list[tuple[_HeaderScore, _TableFormat]] = []
-    for number, line in enumerate(sample[:_MAX_TITLE_LINES]):
+    for number, line in enumerate(sample[:MAX_TITLE_LINES]):
         for delimiter in delimiters:
             spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
             records = csv.reader(sample[number:], delimiter=delimiter, skipinitialspace=spaced)
@@ -132,23 +132,23 @@ def _rows(source: _CountedLines, table: _TableFormat) -> Iterator[Row | FileWarn
         if cells is None:
             return
         if header is None:
-            header = _checked_header(cells, line)
+            header = checked_header(cells, line)
         elif len(cells) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
             yield FileWarning("the header is repeated further down, and skipped there")
         elif content := "".join(cells).strip():
-            yield Row(line, undecodable(content) or _fields(header, cells, table.width))
+            yield Row(line, undecodable(content) or named_cells(header, cells, table.width))
 
 
-def _checked_header(names: list[str], line: int) -> list[str]:
+def checked_header(names: list[str], line: int) -> list[str]:
     counts = Counter(normal_name(name) for name in names if name.strip())
     if repeated := [name for name, count in counts.items() if count > 1]:
         raise BadFile(f"the header names the column {repeated[0]!r:.60} twice; rename one", line)
     return names
 
 
-def _fields(header: list[str], cells: list[str], usual_width: int) -> dict[str, str | None] | BadRow:
+def named_cells(header: list[str], cells: Sequence[str | None], usual_width: int) -> dict[str, str | None] | BadRow:
     named = max((index + 1 for index, name in enumerate(header) if name.strip()), default=0)
     # An extra cell may be empty and still have pushed the others out of their columns.
-    if len(cells) > max(len(header), usual_width) or any(cell.strip() for cell in cells[named:]):
+    if len(cells) > max(len(header), usual_width) or any(cell and cell.strip() for cell in cells[named:]):
         return BadRow(f"it has {len(cells)} cells but the header has {named}; put cells with a delimiter in quotes")
     return {name: cells[index] if index < len(cells) else None for index, name in enumerate(header) if name.strip()}

@@ -6,7 +6,6 @@ from typing import Literal
 
 from finetune_api.spec.sources import Columns
 from finetune_trainer.data.readers.rows import normal_name
-from finetune_trainer.data.shapes.fields import RowFields, UnsupportedData
 
 ShapeName = Literal["messages", "sharegpt", "alpaca", "prompt-completion", "text", "pre-tokenized"]
 
@@ -20,7 +19,11 @@ class RowShape:
     """Those that are read where a row has them."""
 
 
-_CHAT_EXTRAS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs")
+SYSTEM_COLUMNS = ("system", "system_prompt", "systeminstruction", "system_instruction", "instructions")
+TOOL_COLUMNS = ("tools", "functions", "toolconfig")
+_CHAT_EXTRAS = ("system", "system_prompt", *TOOL_COLUMNS, "chat_template_kwargs")
+_VERTEX_EXTRAS = ("systeminstruction", "system_instruction", "system", "tools", "chat_template_kwargs")
+_RESPONSES_EXTRAS = ("instructions", *_CHAT_EXTRAS)
 _PAIRS = (
     ("prompt", "completion"),
     ("prompt", "response"),
@@ -34,6 +37,7 @@ _PAIRS = (
     ("input", "output"),
     ("user", "assistant"),
 )
+_EXTRAS_OF_PAIR = {("query", "response"): ("history", *_CHAT_EXTRAS), ("input", "output"): _RESPONSES_EXTRAS}
 _KNOWN = (
     RowShape("pre-tokenized", ("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks")),
     RowShape("messages", ("messages",), _CHAT_EXTRAS),
@@ -41,20 +45,25 @@ _KNOWN = (
     RowShape("sharegpt", ("conversations",), _CHAT_EXTRAS),
     RowShape("alpaca", ("instruction", "output"), ("input", "context", "history", *_CHAT_EXTRAS)),
     RowShape("alpaca", ("instruction", "response"), ("input", "context", "history", *_CHAT_EXTRAS)),
-    *(RowShape("prompt-completion", pair, _CHAT_EXTRAS) for pair in _PAIRS),
+    *(RowShape("prompt-completion", pair, _EXTRAS_OF_PAIR.get(pair, _CHAT_EXTRAS)) for pair in _PAIRS),
     *(RowShape("text", (name,)) for name in ("text", "sequence")),
+    RowShape("prompt-completion", ("input_text", "output_text"), _CHAT_EXTRAS),
 )
-_PREFERENCES = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"), ("response_j", "response_k"))
-_BINARY_LABELS = frozenset({"true", "false", "0", "1", "0.0", "1.0"})
-"""As text, because every cell of a table is text."""
-_MEDIA = frozenset({"image", "images", "image_url", "audio", "audios", "video", "videos"})
+_KNOWN_IF_A_LIST = (
+    RowShape("messages", ("contents",), _VERTEX_EXTRAS),
+    RowShape("messages", ("input",), _RESPONSES_EXTRAS),
+)
+"""These names are as common for columns of plain text."""
 
-MEDIA_REFUSAL = "images, audio and video are not supported; only text is trained"
 
+def detect_shape(names: Collection[str], columns: Columns | None, lists: Collection[str] = ()) -> RowShape | None:
+    """`names` have been through `normal_name`, and `lists` are those that hold a list.
 
-def detect_shape(names: Collection[str], columns: Columns | None) -> RowShape | None:
-    """`names` have been through `normal_name`. None when they fit no shape, or not the one that `columns` asks for."""
-    candidates = _KNOWN if columns is None else (mapped_shape(columns),)
+    None when they fit no shape, or not the one that `columns` asks for.
+    """
+    candidates = [*_KNOWN, *(shape for shape in _KNOWN_IF_A_LIST if shape.columns[0] in lists)]
+    if columns is not None:
+        candidates = [mapped_shape(columns)]
     return next((shape for shape in candidates if all(column in names for column in shape.columns)), None)
 
 
@@ -62,22 +71,5 @@ def mapped_shape(columns: Columns) -> RowShape:
     names = tuple(normal_name(n) for n in (columns.prompt, columns.completion, columns.messages, columns.text) if n)
     if columns.text:
         return RowShape("text", names)
-    extras = tuple(extra for extra in _CHAT_EXTRAS if extra not in names)
+    extras = tuple(extra for extra in dict.fromkeys(_CHAT_EXTRAS + _VERTEX_EXTRAS) if extra not in names)
     return RowShape("messages" if columns.messages else "prompt-completion", names, extras)
-
-
-def refuse_other_tasks(fields: RowFields) -> None:
-    """Not called when `columns` is set, because the user has then chosen which fields to train on."""
-    for better, worse in _PREFERENCES:
-        if better in fields and worse in fields:
-            raise UnsupportedData(
-                f"these are preference pairs ({better}, {worse}), which need a method such as DPO; "
-                f"to fine-tune on {better} alone, name it in spec.dataset.columns"
-            )
-    if "completion" in fields and str(fields.get("label")).strip().lower() in _BINARY_LABELS:
-        raise UnsupportedData(
-            "these are preference labels, which need a method such as KTO; keep the good rows, without label. "
-            "If label means something else, name the columns to train on in spec.dataset.columns"
-        )
-    if media := [name for name in _MEDIA.intersection(fields) if fields[name]]:
-        raise UnsupportedData(f"field {media[0]}: {MEDIA_REFUSAL}")

@@ -1,16 +1,81 @@
 """Values of a row's fields, as the text or list that a shape needs."""
 
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
 from finetune_trainer.data.readers.json_values import Number, parse_json
 from finetune_trainer.data.readers.rows import BadRow, Row, normal_name
+from finetune_trainer.data.row_warnings import RowNotes, RowWarning
 
 RowFields = dict[str, Any]
+
+MEDIA_REFUSAL = "images, audio and video are not supported; only text is trained"
 
 
 class UnsupportedData(Exception):
     """The data is of a kind that supervised fine-tuning on text cannot use."""
+
+
+class TrackedFields:
+    """The fields of a message or of one of its parts. Those that nothing takes are named in a warning."""
+
+    def __init__(self, given: dict[str, Any], place: str, notes: RowNotes) -> None:
+        self._values = with_normal_names(given)
+        self._spellings = dict(zip(self._values, given, strict=True))
+        self._taken: set[str] = set()
+        self.place = place
+        self.notes = notes
+
+    def __contains__(self, name: str) -> bool:
+        return self._values.get(name) is not None
+
+    def path(self, name: str) -> str:
+        return f"{self.place}.{name}"
+
+    def peek(self, name: str) -> Any:
+        return self._values.get(name)
+
+    def take(self, *names: str) -> Any:
+        """The value of the first of `names` that is present, or None."""
+        name = next((name for name in names if name in self), names[0])
+        self._taken.add(name)
+        return self._values.get(name)
+
+    def take_first_set(self, *names: str) -> Any:
+        """Like `take`, but it passes over empty values, and also takes later names that repeat the value."""
+        value = next((self._values[name] for name in names if is_set(self.peek(name))), None)
+        self._taken.update(name for name in names if self.peek(name) == value)
+        return value
+
+    def text(self, *names: str) -> str:
+        return as_text(self.take(*names), self.path(names[0]))
+
+    def labels(self, **sources: str) -> dict[str, str]:
+        """Each of the named fields that is set, as text and under its keyword."""
+        return {key: self.text(name) for key, name in sources.items() if self.peek(name)}
+
+    def inner(self, *names: str) -> "TrackedFields | None":
+        value = self.take(*names)
+        if value is not None and not isinstance(value, dict):
+            raise BadRow(f"field {self.path(names[0])} must be an object, not {kind_of(value)}")
+        return None if value is None else TrackedFields(value, self.path(names[0]), self.notes)
+
+    def unused(self) -> list[str]:
+        return [name for name, value in self._values.items() if name not in self._taken and is_set(value)]
+
+    def note(self, name: str) -> None:
+        self.notes.add(RowWarning.FIELDS_UNUSED, name)
+
+    def note_unused(self, harmless: Collection[str] = ()) -> None:
+        for name in self.unused():
+            # A result that is said to be no error is what every result is taken for.
+            if name not in harmless and (name, self._values[name]) != ("is_error", False):
+                self.note(self._spellings[name])
+
+
+def is_set(value: Any) -> bool:
+    return value not in (None, "", [], {})
 
 
 def fields_of(row: Row) -> RowFields:

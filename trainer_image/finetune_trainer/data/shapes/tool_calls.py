@@ -4,32 +4,73 @@ from typing import Any
 
 from finetune_trainer.data.readers.json_values import parse_json
 from finetune_trainer.data.readers.rows import BadRow
-from finetune_trainer.data.shapes.fields import as_list, as_text, from_cell
+from finetune_trainer.data.row_warnings import RowNotes, RowWarning
+from finetune_trainer.data.shapes.fields import as_list, as_text, from_cell, is_set
 
 _ARGUMENT_NAMES = ("arguments", "parameters", "args", "input")
 """The names that OpenAI, Llama, LangChain and Anthropic give to a call's arguments."""
-_CALL_METADATA = ("name", "id", "call_id", "type", "index", "status", "description")
+_ID_NAMES = ("call_id", "toolUseId", "id")
+_CALL_METADATA = ("name", *_ID_NAMES, "type", "index", "status")
+_SCHEMA_NAMES = ("input_schema", "inputSchema", "parametersJsonSchema")
+"""The names that Anthropic, Bedrock and Vertex give to a tool's parameters."""
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
     """None if there are no tools, because some templates write instructions about tools even for an empty list."""
+    value = from_cell(value, "tools")
+    if isinstance(value, dict) and "tools" in value:  # Bedrock's toolConfig.
+        value = value["tools"]
     tools = []
-    for index, tool in enumerate([] if value is None else as_list(value, "tools")):
-        function = _function(tool, f"tools[{index}]")
-        tools.append(tool if "function" in tool else {"type": "function", "function": function})
+    for index, given in enumerate([] if value is None else as_list(value, "tools")):
+        field = f"tools[{index}]"
+        for tool in _declarations(from_cell(given, field), field):
+            function = _function(tool, field)
+            tools.append(tool if "function" in tool else {"type": "function", "function": _in_openai_form(function)})
     return tools or None
 
 
-def read_tool_calls(value: Any, field: str) -> list[dict[str, Any]]:
+def read_tool_calls(value: Any, field: str, notes: RowNotes) -> list[dict[str, Any]]:
     """Arguments stay a string or an object, as given; the template decides which it gets."""
     value = from_cell(value, field)
     calls = []
     for index, call in enumerate([value] if isinstance(value, dict) else as_list(value, field)):
         function = _function(call, f"{field}[{index}]")
-        arguments = _arguments(function, f"{field}[{index}]")
-        identity = {"id": call["id"]} if call.get("id") else {}
+        source = next((name for name in _ARGUMENT_NAMES if function.get(name)), None)
+        unused = [
+            name
+            for name, item in (call | function).items()
+            if is_set(item) and name not in (source, "function", *_CALL_METADATA)
+        ]
+        if unused and unused != ["description"] and not function.keys() & _ARGUMENT_NAMES:
+            raise BadRow(
+                f"field {field}[{index}] has {unused[0]!r:.40} but no arguments; put the call's values in arguments"
+            )
+        if unused:
+            notes.add(RowWarning.FIELDS_UNUSED, *unused)
+        arguments = _checked_arguments(function[source], f"{field}[{index}].arguments") if source else {}
+        call_id = next((call[name] for name in _ID_NAMES if call.get(name)), None)
+        identity = {"id": as_text(call_id, f"{field}[{index}].id")} if call_id else {}
         calls.append({**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
     return calls
+
+
+def _declarations(tool: Any, field: str) -> list[Any]:
+    """Vertex groups its tools, and Bedrock wraps each."""
+    if not isinstance(tool, dict):
+        return [tool]
+    if group := tool.get("functionDeclarations") or tool.get("function_declarations"):
+        return as_list(group, field)
+    return [tool.get("toolSpec", tool)]
+
+
+def _in_openai_form(function: dict[str, Any]) -> dict[str, Any]:
+    renamed = {"parameters" if name in _SCHEMA_NAMES else name: value for name, value in function.items()}
+    if renamed.get("type") in ("function", "custom"):
+        del renamed["type"]
+    schema = renamed.get("parameters")
+    if isinstance(schema, dict) and schema.keys() == {"json"}:
+        renamed["parameters"] = from_cell(schema["json"], "inputSchema.json")
+    return renamed
 
 
 def _function(item: Any, field: str) -> dict[str, Any]:
@@ -39,16 +80,11 @@ def _function(item: Any, field: str) -> dict[str, Any]:
     return function | {"name": as_text(function.get("name"), f"{field}.name")}
 
 
-def _arguments(function: dict[str, Any], field: str) -> Any:
-    arguments: Any = next((function[name] for name in _ARGUMENT_NAMES if function.get(name)), {})
-    if not function.keys() & _ARGUMENT_NAMES:
-        for name, value in function.items():
-            if value and name not in _CALL_METADATA:
-                raise BadRow(f"field {field} has {name!r:.40} but no arguments; put the call's values in arguments")
+def _checked_arguments(arguments: Any, field: str) -> Any:
     try:
         parsed = parse_json(arguments) if isinstance(arguments, str) else arguments
     except BadRow as error:
-        raise BadRow(f"field {field}.arguments: {error}") from error
+        raise BadRow(f"field {field}: {error}") from error
     if not isinstance(parsed, dict):
-        raise BadRow(f"field {field}.arguments must be a JSON object")
+        raise BadRow(f"field {field} must be a JSON object")
     return arguments

@@ -1,27 +1,32 @@
-"""The files that a dataset's address stands for: one file, a folder or a glob, on a volume, S3 or the hub."""
+"""The files that a source of data stands for: one file, a glob, or a subset and split of a folder."""
 
-import glob
+import json
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
 from fsspec.utils import glob_translate
 from upath import UPath
 
-from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_api.uris import parse_uri
-from finetune_trainer.base.storage.entries import content_key, ensure_entry
+from finetune_api.spec.sources import DataSource
 from finetune_trainer.base.storage.failures import named_storage_errors
-from finetune_trainer.base.storage.locations import is_local, resolve, runs_on_users_machine, work_folder
 from finetune_trainer.data.readers.formats import FORMATS, format_of
-from finetune_trainer.data.sources.hub import Repository
+from finetune_trainer.data.readers.rows import ClassNames
+from finetune_trainer.data.row_warnings import listed
+from finetune_trainer.data.sources.data_folders import Listing
+from finetune_trainer.data.sources.splits import HELD_OUT, TRAIN, held_out_words, splits_by_name, standard_name
 
-_GLOB = re.compile(r"[*?\[]")
-_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+if TYPE_CHECKING:
+    from finetune_trainer.data.sources.hub_layout import Card
+
 _METADATA_FILE = re.compile(r"(readme|licen[cs]e|notice)(\.(md|txt|rst))?|(dataset_infos?|dataset_dict|state)\.json")
+_CARD = "README.md"
+_CARD_KEYS = re.compile(r"\A\s*---.*?^(configs|dataset_info):", re.DOTALL | re.MULTILINE)
+_MAX_DESCRIPTION_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -31,90 +36,208 @@ class DataFile:
     """The name that messages use for it."""
     field: str
     """The field of the spec that names it."""
+    address: str
+    """The same for a file, whichever URI led to it."""
 
 
-def find_data_files(uri: str, field: str, assignment: Assignment, warn: Callable[[str], object]) -> list[DataFile]:
-    """In the order of their names. `warn` is called for files that are skipped."""
-    if parse_uri(uri).scheme == "hf":
-        return _from_hub(uri, field, assignment, warn)
-    path = resolve(uri, assignment)
-    with named_storage_errors(field):
-        if path.is_file():
-            return [DataFile(path, path.name, field)]
-        folder = path
-        while _GLOB.search(folder.path) and not folder.is_dir():
-            folder = folder.parent
-        prefix = folder.path.rstrip("/") + "/"
-        pattern = path.path.removeprefix(prefix) if folder != path else ""
-        depth = None if not pattern or "**" in pattern else pattern.count("/") + 1
-        listed = _files_under(folder, depth) if folder.is_dir() else []
-        names = _select([key.removeprefix(prefix) for key in listed], pattern, uri, field, warn)
-    return [DataFile(folder / name, name, field) for name in names]
+@dataclass
+class FileChoice:
+    """Chooses among the files of a listing. `warn` is called for those that are left out."""
+
+    listing: Listing
+    source: DataSource
+    uri_field: str
+    warn: Callable[[str], object]
+    is_held_out: bool = False
+    """Whether this is `evalUri`, which takes a folder's held-out split."""
+    reserved: Collection[str] = ()
+    """The addresses of the files that `evalUri` has taken."""
+    class_names: ClassNames = field(default_factory=ClassNames)
+    """Those that the dataset's card gives. `names` sets them."""
+
+    def names(self) -> list[str]:
+        """In the order in which they are read."""
+        if self.listing.file:
+            return self._single_file(self.listing.file)
+        names = self.readable(format_of)
+        with named_storage_errors(self.uri_field):
+            if self.listing.pattern:
+                return self._of_glob(names)
+            return self._of_folder(self._without_caches(names))
+
+    def readable(self, has_reader: Callable[[str], object]) -> list[str]:
+        """Every data file that the folder or glob holds."""
+        names, pattern, uri = self.listing.folder.names, self.listing.pattern, self.source.uri
+        visible = sorted(n for n in names if not any(part.startswith((".", "_", "~$")) for part in n.split("/")))
+        if pattern:
+            visible = [name for name in visible if re.match(glob_translate(pattern), name)]
+        data = [name for name in visible if not _METADATA_FILE.fullmatch(PurePosixPath(name).name.lower())]
+        chosen = list(filter(has_reader, data))
+        if not visible:
+            raise JobError(Reason.DATASET_NOT_FOUND, f"found no file at {uri}", self.uri_field)
+        if not chosen:
+            message = f"{uri} holds {', '.join(visible[:3])}, but no file that ends in {', '.join(FORMATS)}"
+            if uri.startswith("hf://") and any(name.endswith(".py") for name in visible):
+                message += "; scripts are not run, so add @refs/convert/parquet for the hub's own copy"
+            raise JobError(Reason.DATASET_NOT_FOUND, message, self.uri_field)
+        if unknown := [name for name in data if not has_reader(name)]:
+            self.warn(f"files of unknown format are not read: {len(unknown):,}, such as {unknown[0]}")
+        return chosen
+
+    def fetch(self, names: list[str], *, one_by_one: bool, label: str = "") -> Iterator[DataFile]:
+        """With `one_by_one`, a file of the hub is downloaded only when the iterator reaches it."""
+        folder = self.listing.folder
+        for group in ([name] for name in names) if one_by_one else [names]:
+            for name, path in zip(group, folder.fetch(group), strict=True):
+                yield DataFile(path, label + folder.prefix + name, self.uri_field, folder.address(name))
+
+    def _single_file(self, name: str) -> list[str]:
+        if self.source.subset and format_of(name) != "workbook" and not self.is_held_out:
+            raise self._refusal(f"{self.source.uri} is one file, which has no subsets; name its folder", "subset")
+        if self.source.split and standard_name(self.source.split) != TRAIN:
+            return self._split(splits_by_name([name]))
+        return [name]
+
+    def _of_glob(self, names: list[str]) -> list[str]:
+        """A glob asks for all that it matches, unless a subset or split narrows it."""
+        names = self._unreserved(self._in_subset_folder(names))
+        if self.source.split:
+            return self._split(splits_by_name(names))
+        subject = set.intersection(*map(held_out_words, names))
+        if not self.is_held_out and (held_out := [name for name in names if held_out_words(name) - subject]):
+            self.warn(f"{held_out[0]} is named like held-out data, and is trained because the glob matches it")
+        return names
+
+    def _of_folder(self, names: list[str]) -> list[str]:
+        card = self._card()
+        subset_name = self._subset_name(card) if card and card.subsets else None
+        if card:
+            self.class_names = card.class_names(subset_name)
+        if card and subset_name is not None:
+            return self._split(self._splits_of_card(card, subset_name, names), is_declared=True)
+        if "dataset_dict.json" in self.listing.folder.names:
+            folders = self._description("dataset_dict.json", "splits")
+            splits = {str(split): [name for name in names if name.startswith(f"{split}/")] for split in folders}
+            return self._split(splits, is_declared=True)
+        names = self._unreserved(self._in_subset_folder(names))
+        return self._split(splits_by_name(names), is_declared=self.listing.folder.has_subset_folders)
+
+    def _card(self) -> "Card | None":
+        text = self._read(_CARD).decode("utf-8-sig", "replace") if _CARD in self.listing.folder.names else ""
+        if not _CARD_KEYS.match(text):
+            return None
+        from finetune_trainer.data.sources.hub_layout import Card
+
+        try:
+            return Card(text)
+        except ValueError as error:
+            raise self._refusal(f"{_CARD} cannot be read as a dataset card: {error}; mend it, or name files") from error
+
+    def _subset_name(self, card: "Card") -> str:
+        name = self.source.subset or card.default
+        if name not in card.subsets and self.is_held_out:
+            name = card.default  # evalUri takes the subset of uri only if it has one of that name.
+        if name is None or name not in card.subsets:
+            raise self._no_subset(list(card.subsets))
+        return name
+
+    def _splits_of_card(self, card: "Card", subset_name: str, names: list[str]) -> dict[str, list[str]]:
+        from finetune_trainer.data.sources.hub_layout import declared_splits
+
+        subset = card.subsets[subset_name]
+        if subset.reader_settings:
+            self.warn(f"{_CARD} gives reader settings, which are not applied: {listed(subset.reader_settings)}")
+        if subset.patterns is not None:
+            return declared_splits(subset, names)
+        inside = [name for name in names if PurePosixPath(name).is_relative_to(subset.folder)]
+        return splits_by_name(inside) if inside else {TRAIN: []}
+
+    def _in_subset_folder(self, names: list[str]) -> list[str]:
+        """Without a card, a subset is a folder of that name."""
+        folders = list(dict.fromkeys(part for name in names for part in name.split("/")[:-1]))
+        subset = self.source.subset
+        if self.listing.folder.has_subset_folders:
+            folders = list(dict.fromkeys(name.partition("/")[0] for name in names))
+            subset = subset or (folders[0] if len(folders) == 1 else "default")
+        elif subset is None or (self.is_held_out and subset not in folders):
+            return names
+        if subset not in folders:
+            raise self._no_subset(folders)
+        return [name for name in names if subset in name.split("/")[:-1]]
+
+    def _split(self, splits: dict[str, list[str]], *, is_declared: bool = False) -> list[str]:
+        """Where only the names of the files say that there are several splits, the user has to choose."""
+        if wanted := self.source.split:
+            name = next((name for name in (wanted, standard_name(wanted)) if name in splits), None)
+            if name is None:
+                raise self._refusal(f"{self.source.uri} has no split {wanted}; it has {listed(splits)}", "split")
+        elif self.is_held_out and (held_out := [s for kind in HELD_OUT for s in splits if kind in held_out_words(s)]):
+            name = held_out[0]
+            if len(splits) > 1:
+                self.warn(f"evalUri has the splits {listed(splits)}, of which {name} is held out")
+        elif len(splits) == 1:
+            (name,) = splits
+            if held_out_words(name):
+                self.warn(f"{self.source.uri} has only a {name} split, which is trained")
+        elif is_declared and TRAIN in splits and not self.is_held_out:
+            name = TRAIN
+        else:
+            raise self._several_splits(splits)
+        if not splits[name]:
+            message = f"{self.source.uri} describes a split {name}, but holds no readable file of it"
+            raise JobError(Reason.DATASET_NOT_FOUND, message, self.uri_field)
+        return self._unreserved(splits[name])
+
+    def _unreserved(self, names: list[str]) -> list[str]:
+        """If `evalUri` has taken every file, they stay, and the caller warns."""
+        if not self.reserved:
+            return names
+        return [name for name in names if self.listing.folder.address(name) not in self.reserved] or names
+
+    def _without_caches(self, names: list[str]) -> list[str]:
+        """`save_to_disk` lists its files in state.json. Others beside them are caches, or left from an earlier save."""
+        for state in (name for name in self.listing.folder.names if PurePosixPath(name).name == "state.json"):
+            prefix = state.removesuffix("state.json")
+            if beside := {name for name in names if re.fullmatch(rf"{re.escape(prefix)}[^/]*\.arrow", name)}:
+                saved = {f"{prefix}{file['filename']}" for file in self._description(state, "_data_files")}
+                if missing := sorted(saved - beside):
+                    raise self._refusal(f"{state} lists {missing[0]}, which is missing; copy the whole folder")
+                names = [name for name in names if name in saved or name not in beside]
+        return names
+
+    def _description(self, name: str, key: str) -> list[dict[str, str]]:
+        try:
+            return list(json.loads(self._read(name))[key])
+        except (ValueError, KeyError, TypeError) as error:
+            raise self._refusal(f"{name} is not as save_to_disk writes it; save the dataset again") from error
+
+    def _read(self, name: str) -> bytes:
+        (path,) = self.listing.folder.fetch([name])
+        with path.open("rb") as stream:
+            return stream.read(_MAX_DESCRIPTION_BYTES)
+
+    def _no_subset(self, subsets: list[str]) -> JobError:
+        problem = f"has no subset {self.source.subset}" if self.source.subset else "has several subsets"
+        advice = f"choose one of {listed(subsets)}" if subsets else "it has none, so remove this field"
+        return self._refusal(f"{self.source.uri} {problem}; {advice}", "subset")
+
+    def _several_splits(self, splits: dict[str, list[str]]) -> JobError:
+        chosen = next((name for name in splits if name.startswith(TRAIN)), next(iter(splits)))
+        ways = [] if self.is_held_out else [f"with split: {chosen}"]
+        if pattern := _glob_for(splits[chosen], [name for names in splits.values() for name in names]):
+            ways.append(f"as in {self.source.uri.rstrip('/')}/{pattern}")
+        advice = ", or ".join(ways) or "with a glob"
+        return self._refusal(f"{self.source.uri} holds several splits ({listed(sorted(splits))}); choose one, {advice}")
+
+    def _refusal(self, message: str, key: str | None = None) -> JobError:
+        field = self.uri_field if key is None else f"{self.uri_field.rpartition('.')[0]}.{key}"
+        return JobError(Reason.DATASET_INVALID, message, field)
 
 
-def _files_under(folder: UPath, depth: int | None) -> list[str]:
-    if not is_local(folder):
-        return list(folder.fs.find(folder.path, maxdepth=depth))
-    # fsspec's `find` would silently skip folders that are symbolic links.
-    pattern = "**" if depth is None else "/".join(["*"] * depth)
-    names = glob.glob(pattern, root_dir=folder.path, recursive=True)  # noqa: PTH207
-    return [(folder / name).path for name in names if not (folder / name).is_dir()]
-
-
-def _from_hub(uri: str, field: str, assignment: Assignment, warn: Callable[[str], object]) -> list[DataFile]:
-    address = re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/?(.*)", uri)
-    if address is None:
-        raise JobError(Reason.INVALID_SPEC, "write hf://datasets/owner/name[@revision][/path or glob]", field)
-    repository, revision, inside = address.groups()
-    snapshot = Repository(repository, "dataset", field).snapshot(revision or "main")
-    if inside in snapshot.files:
-        names = [inside]
-    elif _GLOB.search(inside):
-        names = _select(snapshot.files, inside, uri, field, warn)
-    else:
-        prefix = f"{inside.rstrip('/')}/" if inside else ""
-        under = [name.removeprefix(prefix) for name in snapshot.files if name.startswith(prefix)]
-        names = [prefix + name for name in _select(under, "", uri, field, warn)]
-    if runs_on_users_machine(assignment):
-        return [DataFile(UPath(path), name, field) for path, name in zip(snapshot.download(names), names, strict=True)]
-    entry = work_folder(assignment) / "downloads" / content_key(repository, snapshot.commit, names)
-
-    def download(folder: Path) -> None:
-        snapshot.download(names, folder)
-
-    with named_storage_errors("spec.output.uri", writing=True):
-        ensure_entry(entry, download)
-    return [DataFile(entry / name, name, field) for name in names]
-
-
-def _select(names: Sequence[str], pattern: str, uri: str, field: str, warn: Callable[[str], object]) -> list[str]:
-    visible = sorted(name for name in names if not any(part.startswith((".", "_", "~$")) for part in name.split("/")))
-    if pattern:
-        visible = [name for name in visible if re.match(glob_translate(pattern), name)]
-    chosen = [name for name in visible if format_of(name) and not _is_metadata(name)]
-    if not visible:
-        raise JobError(Reason.DATASET_NOT_FOUND, f"found no file at {uri}", field)
-    if not chosen:
-        message = f"{uri} holds {', '.join(visible[:3])}, but no file that ends in {', '.join(FORMATS)}"
-        raise JobError(Reason.DATASET_NOT_FOUND, message, field)
-    if unknown := [name for name in visible if not format_of(name) and not _is_metadata(name)]:
-        warn(f"files of unknown format are not read: {len(unknown):,}, such as {unknown[0]}")
-    if not pattern:
-        _refuse_mixed_splits(chosen, uri, field)
-    return chosen
-
-
-def _is_metadata(name: str) -> bool:
-    return bool(_METADATA_FILE.fullmatch(PurePosixPath(name).name.lower()))
-
-
-def _refuse_mixed_splits(names: list[str], uri: str, field: str) -> None:
-    """Training on a whole folder would train on its test set."""
-    splits = {match.group(): name for name in reversed(names) if (match := _SPLIT.search(name.lower()))}
-    if "train" in splits and len(splits) > 1:
-        # This turns the name of a training file into a glob for all of them: data/train-0.parquet into data/train*.
-        choice = re.sub(r"(?i)(train)[^/]*$|(train[^/]*/).*", r"\1\2*", splits["train"], count=1)
-        message = (
-            f"{uri} holds several splits ({', '.join(sorted(splits))}); choose one, as in {uri.rstrip('/')}/{choice}"
-        )
-        raise JobError(Reason.DATASET_INVALID, message, field)
+def _glob_for(wanted: list[str], names: list[str]) -> str | None:
+    """A path that matches the wanted files and no others, such as data/train* for data/train-0.parquet."""
+    if not wanted:
+        return None
+    candidates = (re.sub(r"(?i)(train)[^/]*$|(train[^/]*/).*", r"\1\2*", wanted[0], count=1), wanted[0])
+    exact = (c for c in candidates if {name for name in names if re.match(glob_translate(c), name)} == set(wanted))
+    return next(exact, None)

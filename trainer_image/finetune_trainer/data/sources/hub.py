@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from pathlib import Path
 from typing import Literal, TypeVar
 
 import httpx2
 from huggingface_hub import HfApi, errors, get_token
+from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
@@ -18,6 +20,8 @@ from finetune_api.reasons import Reason
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS: tuple[float, ...] = (1, 2, 4, 8)
+MAX_REQUESTED_SECONDS = 900
+"""The longest wait that the hub may ask for. Its limits start afresh every five minutes."""
 _PARALLEL_FILES = 8
 _TOKEN_ADVICE = "set HF_TOKEN, in a cluster from a Secret in spec.pod.env"
 _CACHE_ERRORS = (errors.LocalEntryNotFoundError, errors.RevisionResolutionError)
@@ -40,7 +44,13 @@ class Snapshot:
         repo, api = self.repository, HfApi()
 
         def fetch(name: str) -> Path:
-            path = api.hf_hub_download(repo.name, name, repo_type=repo.kind, revision=self.commit, local_dir=folder)
+            try:
+                path = api.hf_hub_download(repo.name, name, repo_type=repo.kind, revision=self.commit, local_dir=folder)
+            except RuntimeError as error:  # The Xet client has no error type of its own, and has retried already.
+                message = (
+                    f"cannot download {name} from the hub's Xet storage; allow its hosts, or set HF_HUB_DISABLE_XET=1"
+                )
+                raise JobError(Reason.STORAGE_UNAVAILABLE, message, repo.field) from error
             return Path(str(path))
 
         return self._for_each(names, fetch)
@@ -92,9 +102,17 @@ class Repository:
                     raise refusal from error
                 summary = _summary(cause)
                 wait = next(waits, None)
+                requested = _requested_wait(cause)
+                if _status(cause) == 429 and (wait is None or requested > MAX_REQUESTED_SECONDS):
+                    advice = (
+                        "try again later" if get_token() else f"its limits are higher with a token: {_TOKEN_ADVICE}"
+                    )
+                    message = f"the hub limits the rate of requests (HTTP 429); {advice}"
+                    raise JobError(Reason.STORAGE_UNAVAILABLE, message, self.field) from error
                 if wait is None or isinstance(cause, errors.OfflineModeIsEnabled):
                     message = f"cannot reach the hub ({summary}); check the network, or copy {self.name} to a volume"
                     raise JobError(Reason.STORAGE_UNAVAILABLE, message, self.field) from error
+                wait = max(wait, min(requested, MAX_REQUESTED_SECONDS))
                 logger.warning("The hub failed (%s); trying again in %s s", summary, wait)
                 time.sleep(wait)
 
@@ -118,6 +136,20 @@ def _refusal(error: BaseException, name: str, kind: str, field: str) -> JobError
     if status == 403:
         return JobError(Reason.ACCESS_DENIED, f"the hub forbids reading {name}; check HF_TOKEN", field)
     return JobError(missing, f"the hub has no {kind} {name}; if it is private, {_TOKEN_ADVICE}", field)
+
+
+def _requested_wait(error: BaseException) -> float:
+    """The seconds that the hub, or a proxy before it, has asked to be left alone."""
+    if not isinstance(error, errors.HfHubHTTPError):
+        return 0
+    headers = error.response.headers
+    limit = parse_ratelimit_headers(headers) if _status(error) == 429 else None
+    if limit:
+        return float(limit.reset_in_seconds)
+    after = headers.get("Retry-After", "").strip()
+    if date := parsedate_tz(after):
+        return mktime_tz(date) - time.time()
+    return int(after) if after.isdecimal() else 0
 
 
 def _summary(error: BaseException) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from finetune_api.printable import printable
 from finetune_trainer.monitoring.report import charts, tables
 from finetune_trainer.monitoring.report.tables import Run
 from finetune_trainer.output.metrics import metric_label
@@ -32,7 +33,7 @@ def render_report(runs: Sequence[Run]) -> str:
         undefined=StrictUndefined,
         trim_blocks=True,
     )
-    return environment.get_template("page.html.jinja").render(
+    page = environment.get_template("page.html.jinja").render(
         names=[run.record.name for run in runs],
         caveat=tables.caveat(runs),
         results=tables.side_by_side(runs, tables.results),
@@ -40,6 +41,7 @@ def render_report(runs: Sequence[Run]) -> str:
         sections={title: tables.side_by_side(runs, section) for title, section in _SECTIONS.items()},
         frame=charts,
     )
+    return printable(page)
 
 
 def _charts(runs: Sequence[Run]) -> list[charts.Chart]:

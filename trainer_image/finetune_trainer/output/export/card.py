@@ -5,12 +5,16 @@ from collections.abc import Sequence
 
 import yaml
 
+from finetune_api.printable import printable
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.metrics import StepMetrics
 from finetune_trainer.output.record import RunRecord
 
 
-def model_card(record: RunRecord, history: Sequence[StepMetrics], *, adapter: bool) -> bytes:
+def model_card(
+    record: RunRecord, history: Sequence[StepMetrics], *, adapter: bool, grown_size: int | None = None
+) -> bytes:
+    """`grown_size` is the size of the vocabulary, if added tokens have made it larger than the base's."""
     spec, data = record.spec, record.facts.data
     training, lora = spec["training"], spec.get("lora")
     masked = find_objective(training["objective"]).task == "masked-lm"
@@ -21,11 +25,13 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], *, adapter: bo
     }
     if spec["model"]["uri"].startswith("hf://"):
         header["base_model"] = spec["model"]["uri"].removeprefix("hf://")
+    sources = spec["dataset"].get("mix") or [spec["dataset"]]
+    addresses = ", ".join(_code(source["uri"]) for source in sources)
     facts = {
         "Base model": _code(spec["model"]["uri"])
         + (f" at {_code(record.model_commit)}" if record.model_commit else ""),
         "Method": f"LoRA, rank {lora['rank']}, alpha {lora['alpha']:g}" if lora else "full fine-tuning",
-        "Data": f"{_code(spec['dataset']['uri'])}: {data.examples:,} examples, {data.tokens:,} tokens",
+        "Data": f"{addresses}: {data.examples:,} examples, {data.tokens:,} tokens",
         "Data hash": _code(record.data_hash),
         "Training": f"{record.total_steps:,} steps, peak learning rate {training['learningRate']:g}, "
         f"{training['schedule']} schedule, seed {training['seed']}",
@@ -33,25 +39,28 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], *, adapter: bo
     }
     if record.eval_loss_before is not None and history[-1].eval_loss is not None:
         facts["Held-out loss"] = f"{record.eval_loss_before:.4f} before, {history[-1].eval_loss:.4f} after"
+    if tokens := spec["model"].get("specialTokens"):
+        facts["Added tokens"] = ", ".join(map(_code, tokens))
     facts["Software"] = ", ".join(f"{name} {version}" for name, version in record.versions.items())
     lines = [
         f"---\n{yaml.safe_dump(header)}---\n",
         f"# {_code(record.name)}\n",
         *(f"- **{label}:** {value}" for label, value in facts.items()),
         "\nThe licences of the base model and of the data apply.\n",
-        f"```python\n{_usage(adapter, masked, record.facts.model.remote_code)}\n```\n",
+        f"```python\n{_usage(adapter, masked, record.facts.model.remote_code, grown_size)}\n```\n",
     ]
     return "\n".join(lines).encode()
 
 
-def _usage(adapter: bool, masked: bool, remote_code: bool) -> str:
+def _usage(adapter: bool, masked: bool, remote_code: bool, grown_size: int | None) -> str:
     auto = "AutoModelForMaskedLM" if masked else "AutoModelForCausalLM"
     trust = ", trust_remote_code=True" if remote_code else ""
     if not adapter:
         return f'from transformers import {auto}\n\nmodel = {auto}.from_pretrained("path/to/this/folder"{trust})'
+    resize = f"base.resize_token_embeddings({grown_size})\n" if grown_size else ""
     return (
         f"from peft import PeftModel\nfrom transformers import {auto}\n\n"
-        f'base = {auto}.from_pretrained("path/to/the/base/model"{trust})\n'
+        f'base = {auto}.from_pretrained("path/to/the/base/model"{trust})\n{resize}'
         'model = PeftModel.from_pretrained(base, "path/to/this/folder")'
     )
 
@@ -60,4 +69,4 @@ def _code(text: str) -> str:
     """A code span that the text cannot break out of."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     padding = " " if "`" in text else ""
-    return f"{fence}{padding}{' '.join(text.split())}{padding}{fence}"
+    return f"{fence}{padding}{printable(' '.join(text.split()))}{padding}{fence}"

@@ -32,6 +32,8 @@ def write_config(folder: ExportFolder, model: PreTrainedModel, prepared: Prepare
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
         if part is not None:
             part.dtype = dtype
+    if prepared.vocabulary_size:
+        config.get_text_config().vocab_size = prepared.vocabulary_size
     config.architectures = [plain_class(model).__name__]
     folder.write("config.json", config.to_json_string().encode())
     if prepared.facts.model.remote_code:

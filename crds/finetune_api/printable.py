@@ -1,0 +1,10 @@
+"""Users' text, made safe for a terminal or a page."""
+
+import re
+
+# Control characters but tab and newline, overrides of the writing direction, and the bytes of an undecodable file name.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    return _UNPRINTABLE.sub("?", str(text))

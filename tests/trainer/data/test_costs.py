@@ -1,0 +1,88 @@
+"""Long rows cost in proportion to what is kept, and a template cannot hold up or exhaust a pod."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from finetune_api.outcome import Outcome
+from finetune_api.reasons import Reason
+from finetune_trainer.data import tokenizer
+from finetune_trainer.data.chat import limits
+from finetune_trainer.data.chat.template import ChatTemplate
+from support.chat_templates import STYLES
+from support.data import DataJob, chat, marked, pairs, warned
+from support.tokenizers import CHATML
+
+PREPARE_POD_BYTES = 2**30
+
+
+@pytest.mark.parametrize("style", ["chatml", "reasoning"])
+def test_turns_beyond_max_length_are_never_rendered(tmp_path, monkeypatch, style):
+    rendered = []
+    render = ChatTemplate.render
+
+    def counted(self, messages, *arguments, **options):
+        rendered.append(len(messages))
+        return render(self, messages, *arguments, **options)
+
+    monkeypatch.setattr(ChatTemplate, "render", counted)
+    job, turns = DataJob(tmp_path, **STYLES[style]), ["user: " + "A " * 20, "assistant: B"]
+    prepared = job.prepare([chat(*turns * 1000)], training={"maxLength": 200})
+
+    assert max(rendered) < 20
+    assert warned(prepared, "maxLength")
+    assert marked(prepared) == marked(job.prepare([chat(*turns * 5)], training={"maxLength": 200}))
+
+
+def test_a_text_that_is_tokenized_in_pieces_has_the_ids_of_the_whole(job, monkeypatch):
+    row = {"text": "What is the use of\n\nthe user and  to yes no é日本 " * 200}
+    whole = job.prepare([row]).data_hash
+    monkeypatch.setattr(tokenizer, "_PIECE_CHARACTERS", 100)
+
+    assert job.prepare([row], output={"uri": "pvc://data/other"}).data_hash == whole
+
+
+def prepare_in_a_process(job, rows, **sections):
+    """The prepare pod's outcome, and the peak memory of its largest process in bytes."""
+    assignment = job.assignment(rows, **sections).model_copy(update={"outcome_path": str(job.folder / "outcome")})
+    # A forked child would inherit the test process's own peak, so a fresh interpreter starts the pod's command.
+    script = (
+        "import resource, subprocess, sys; subprocess.run([sys.executable, '-m', 'finetune_trainer', 'prepare']);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    environment = os.environ | {"FINETUNE_ASSIGNMENT": assignment.to_variable()}
+    kibibytes = subprocess.check_output([sys.executable, "-c", script], env=environment).split()[-1]
+    return Outcome.model_validate_json((job.folder / "outcome").read_text()), int(kibibytes) * 1024
+
+
+@pytest.mark.slow
+def test_the_largest_legal_rows_fit_the_prepare_pod(job):
+    long = "yes and no " * 1_400_000
+    job.assignment([{"text": long}], "set/text.jsonl")
+    job.assignment([chat("user: A", f"assistant: {long}")], "set/chat.jsonl")
+    outcome, peak = prepare_in_a_process(job, None, name="set")
+
+    assert outcome.facts.data.rows == 2
+    assert peak < PREPARE_POD_BYTES
+
+
+LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"
+
+
+def test_a_template_that_loops_is_refused(job, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_SECONDS", 0.2)
+    error = job.refusal(pairs(1), model={"chatTemplate": LOOP.replace("BODY", "") + CHATML})
+
+    assert (error.reason, error.field) == (Reason.MODEL_UNSUPPORTED, "spec.model.chatTemplate")
+    assert "runs for more than" in error.message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("explosion", ["{{ 'a' * 10 ** 10 }}", LOOP.replace("BODY", "{{ 'a' * 9999 ~ b }}")])
+def test_a_template_that_explodes_is_refused_within_the_pods_memory(job, explosion):
+    outcome, peak = prepare_in_a_process(job, pairs(1), model={"chatTemplate": explosion + CHATML})
+
+    assert (outcome.failure.reason, "MiB of memory" in outcome.failure.message) == (Reason.MODEL_UNSUPPORTED, True)
+    assert peak < PREPARE_POD_BYTES

@@ -1,0 +1,64 @@
+"""Excel workbooks, written by openpyxl."""
+
+import io
+from datetime import date
+
+import openpyxl
+
+from support.data import trained, warned
+
+HEADER = ("Prompt", "Completion")
+
+
+def workbook(change=lambda book: None, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    change(book)
+    content = io.BytesIO()
+    book.save(content)
+    return content.getvalue()
+
+
+def answers(prepared):
+    return [text.removesuffix("<|im_end|>") for text in trained(prepared)]
+
+
+def test_cells_are_trained_as_the_sheet_shows_them(job):
+    values = ["007", 42, 0.1 + 0.2, True, date(2031, 5, 4), "two_x000D_\nlines"]
+    content = workbook(Rows=[("Our tickets",), (), HEADER, *(("Q", value) for value in values), (), (None, None)])
+
+    assert answers(job.prepare(content, "rows.xlsx")) == ["007", "42", "0.3", "TRUE", "2031-05-04", "two\nlines"]
+
+
+def test_a_number_whose_display_differs_is_reported(job):
+    def as_percentage(book):
+        book["Rows"]["B2"].number_format = "0%"
+
+    prepared = job.prepare(workbook(as_percentage, Rows=[HEADER, ("Q", 0.5)]), "rows.xlsx")
+
+    assert warned(prepared, "is read as stored, not in its display format")
+
+
+def test_the_training_sheet_is_read_and_the_others_are_named(job):
+    content = workbook(Notes=[("Read me",)], Test=[HEADER, ("Q", "b")], Train=[HEADER, ("Q", "a")])
+    prepared = job.prepare(content, "rows.xlsx")
+
+    assert answers(prepared) == ["a"]
+    assert warned(prepared, "and not Notes, Test")
+    assert answers(job.prepare(content, "rows.xlsx", dataset={"subset": "Test"})) == ["b"]
+
+
+def test_an_error_in_a_cell_names_its_row(job):
+    content = workbook(Rows=[HEADER, ("Q", "a"), ("Q", "#N/A")])
+
+    assert job.refusal(content, "rows.xlsx").message.startswith("rows.xlsx, row 3: field completion is missing")
+
+
+def test_a_workbook_that_is_cut_short_is_refused(job):
+    content = workbook(Rows=[HEADER, ("Q", "a")])
+
+    assert "not a readable Excel workbook" in job.refusal(content[:-99], "rows.xlsx").message

@@ -1,0 +1,77 @@
+"""Which of the tokenized examples are held out, and how often each of the others is trained in an epoch."""
+
+import math
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_trainer.data.dataset import Source
+
+MAX_EXAMPLES = 100_000_000
+
+Indices = NDArray[np.int64]
+
+
+def hold_out(opens_group: NDArray[np.bool_], fraction: float, seed: int) -> NDArray[np.bool_]:
+    group = np.cumsum(opens_group) - 1
+    groups = int(group[-1]) + 1
+    if groups == 1:
+        message = "there is only one row, so none can be held out; add rows, or remove this field"
+        raise JobError(Reason.DATASET_INVALID, message, "spec.dataset.evalFraction")
+    count = min(max(round(fraction * groups), 1), groups - 1)
+    return _drawn(group, groups, count, [seed])
+
+
+def repeated(examples: Indices, opens_group: NDArray[np.bool_], source: Source, seed: Sequence[int]) -> Indices:
+    """Whole copies of a source's examples, and then a seeded share of its rows for the fraction that is left."""
+    fraction, copies = math.modf(source.spec.repeat)
+    if len(examples) * copies > MAX_EXAMPLES:
+        message = f"repeating gives more than {MAX_EXAMPLES:,} examples; lower it, and raise training.epochs"
+        raise JobError(Reason.DATASET_INVALID, message, source.field.replace(".uri", ".repeat"))
+    whole = np.tile(examples, int(copies))
+    if not fraction or not len(examples):
+        return whole
+    group = np.cumsum(opens_group[examples]) - 1
+    groups = int(group[-1]) + 1
+    count = max(round(fraction * groups), 0 if copies else 1)
+    return np.concatenate([whole, examples[_drawn(group, groups, count, seed)]])
+
+
+def overlap_warnings(source: Source, file_numbers: Indices, digests: NDArray[np.uint64]) -> list[str]:
+    """Finds files that only repeat others. Where those are subfolders of one folder, they are overlapping subsets."""
+    names = [file.name for file in source.files]
+    folders = [str(PurePosixPath(name).parent) for name in names]
+    if source.is_folder and (folder := _repeated_part(folders, file_numbers, digests)):
+        message = (
+            f"every row in the folder {folder} is also elsewhere in {source.spec.uri}, and would be trained twice; "
+            "choose one folder with subset, or several with a glob"
+        )
+        raise JobError(Reason.DATASET_INVALID, message, source.field)
+    name = _repeated_part(names, file_numbers, digests)
+    return [f"every row of {name} is in another file too, and is trained twice; leave one out"] if name else []
+
+
+def _repeated_part(part_of_file: list[str], file_numbers: Indices, digests: NDArray[np.uint64]) -> str | None:
+    """The last part all of whose examples are in other parts too."""
+    parts = list(dict.fromkeys(part_of_file))
+    if len(parts) == 1:
+        return None
+    number_of = {part: number for number, part in enumerate(parts)}
+    part_numbers = np.array([number_of[part] for part in part_of_file], np.int32)[file_numbers]
+    _, example = np.unique(digests, return_inverse=True)
+    lowest, highest = np.full(len(digests), len(parts), np.int32), np.zeros(len(digests), np.int32)
+    np.minimum.at(lowest, example, part_numbers)
+    np.maximum.at(highest, example, part_numbers)
+    with_own_examples = part_numbers[lowest[example] == highest[example]]
+    without = np.setdiff1d(part_numbers, with_own_examples)
+    return parts[without[-1]] if len(without) else None
+
+
+def _drawn(group: NDArray[np.int64], groups: int, count: int, seed: Sequence[int]) -> NDArray[np.bool_]:
+    # RandomState's stream is frozen across numpy versions; the newer Generator's is not.
+    random = np.random.RandomState(seed[0] if len(seed) == 1 else list(seed))
+    return np.isin(group, np.flatnonzero(random.permutation(groups) < count))

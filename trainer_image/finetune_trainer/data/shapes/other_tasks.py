@@ -1,0 +1,74 @@
+"""Recognises rows that were made for another method, and would teach the wrong thing as plain answers."""
+
+from collections.abc import Sequence
+
+from finetune_trainer.data.shapes.detect import RowShape
+from finetune_trainer.data.shapes.fields import MEDIA_REFUSAL, RowFields, UnsupportedData
+
+_PAIRS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"), ("response_j", "response_k"))
+_WORSE_ANSWERS = ("rejected_response", "rejected_messages")
+"""ms-swift adds one of these to a row of any shape."""
+_PROMPTS = ("prompt", "question", "instruction", "query", "input", "conversations", "messages")
+_RATING_COLUMNS = ("label", "labels", "kto_tag", "desirable", "is_good", "good", "is_correct", "thumbs_up")
+_RATINGS = frozenset(
+    {"true", "false", "0", "1", "-1", "+1", "0.0", "1.0", "-1.0", "yes", "no", "good", "bad"}
+    | {"desirable", "undesirable", "chosen", "accepted", "rejected", "correct", "incorrect"}
+)
+"""As text, because every cell of a table is text."""
+_USUAL_SHARE = 0.9
+_MEDIA = frozenset({"image", "images", "image_url", "audio", "audios", "video", "videos"})
+
+
+def refuse_other_tasks(fields: RowFields) -> None:
+    """Not called when `columns` is set, because the user has then chosen which fields to train on."""
+    for better, worse in _PAIRS:
+        if better in fields and worse in fields:
+            raise UnsupportedData(
+                f"these are preference pairs ({better}, {worse}), which need a method such as DPO; "
+                f"to fine-tune on {better} alone, set spec.dataset.columns to {_columns_for(better, fields)}"
+            )
+    if worse_answers := [name for name in _WORSE_ANSWERS if fields.get(name)]:
+        columns = "{messages: messages}" if "messages" in fields else _columns_for("response", fields)
+        raise UnsupportedData(
+            f"these are preference pairs ({worse_answers[0]}), which need a method such as DPO; "
+            f"to fine-tune on the better answer alone, set spec.dataset.columns to {columns}"
+        )
+    if media := [name for name in _MEDIA.intersection(fields) if fields[name]]:
+        raise UnsupportedData(f"field {media[0]}: {MEDIA_REFUSAL}")
+
+
+def rating_columns(first_rows: Sequence[RowFields], shape: RowShape) -> tuple[str, ...]:
+    """The columns that may say whether an answer is good. One that often holds other values is a class or a score."""
+    if shape.name in ("text", "pre-tokenized"):
+        return ()
+
+    def holds_ratings(name: str) -> bool:
+        values = [value for row in first_rows if (value := _value(row, name))]
+        return sum(value in _RATINGS for value in values) >= _USUAL_SHARE * len(values)
+
+    return tuple(name for name in _RATING_COLUMNS if name not in shape.columns and holds_ratings(name))
+
+
+def rating_in(fields: RowFields, columns: Sequence[str]) -> str | None:
+    return next((name for name in columns if name in fields and _value(fields, name) in _RATINGS), None)
+
+
+def refuse_ratings(fields: RowFields, columns: Sequence[str], shape: RowShape) -> None:
+    if name := rating_in(fields, columns):
+        keys = ("messages",) if len(shape.columns) == 1 else ("prompt", "completion")
+        named = ", ".join(f"{key}: {column}" for key, column in zip(keys, shape.columns, strict=True))
+        raise UnsupportedData(
+            f"these are preference labels, which need a method such as KTO; keep the good rows, without {name}. "
+            f"If {name} means something else, set spec.dataset.columns to {{{named}}}"
+        )
+
+
+def _value(fields: RowFields, name: str) -> str:
+    value = fields.get(name)
+    return "" if value is None else str(value).strip().lower()
+
+
+def _columns_for(answer: str, fields: RowFields) -> str:
+    if prompt := next((name for name in _PROMPTS if fields.get(name)), None):
+        return f"{{prompt: {prompt}, completion: {answer}}}"
+    return f"{{text: {answer}}}" if isinstance(fields.get(answer), str) else f"{{messages: {answer}}}"

@@ -1,0 +1,38 @@
+"""Adds rows to the embedding and the head, for tokens that the base model has no room for."""
+
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from finetune_trainer.model.build import BuildSettings
+from finetune_trainer.model.loading import LoadedModel
+from finetune_trainer.model.parameters import named_slots, own_share
+
+
+def grow_vocabulary(loaded: LoadedModel, settings: BuildSettings) -> LoadedModel:
+    """Collective. Each new row starts as the mean of the old ones, which barely changes the base's predictions."""
+    if settings.vocabulary_size is None:
+        return loaded
+    model: Any = loaded.model
+    before = named_slots(model)
+    # The model is empty, so transformers only reshapes it and its config. It knows each family's further tables.
+    model.resize_token_embeddings(settings.vocabulary_size, mean_resizing=False)
+    after = named_slots(model)
+    grown: dict[torch.Tensor, torch.Tensor] = {}
+    values = {}
+    for name, slot in after.items():
+        value, empty = loaded.values[before[name]], getattr(*slot)
+        if empty.shape != value.shape and value not in grown:
+            grown[value] = _with_mean_rows(value.detach(), len(empty), settings)
+        values[slot] = grown.get(value, value)
+        empty.data = empty.data.to(value.dtype)
+    kept_in_fp32 = {after[name] for name, slot in before.items() if slot in loaded.kept_in_fp32}
+    return LoadedModel(model, values, kept_in_fp32)
+
+
+def _with_mean_rows(share: torch.Tensor, rows: int, settings: BuildSettings) -> torch.Tensor:
+    whole = share.full_tensor() if isinstance(share, DTensor) else share
+    mean = whole.mean(dim=0, keepdim=True, dtype=torch.float32).to(whole.dtype)
+    grown = torch.cat([whole, mean.expand(rows - len(whole), *whole.shape[1:])])
+    return own_share(grown, settings.base_mesh).clone()

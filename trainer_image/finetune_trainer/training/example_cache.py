@@ -1,0 +1,77 @@
+"""The tokenized examples in the output's .work folder, kept under a hash of all that they depend on."""
+
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from upath import UPath
+
+from finetune_api.assignment import Assignment
+from finetune_api.spec.fields import Affects, non_default_settings
+from finetune_trainer import __version__
+from finetune_trainer.base.storage.entries import content_key, ensure_entry, fingerprint
+from finetune_trainer.base.storage.failures import named_storage_errors
+from finetune_trainer.base.storage.locations import work_folder
+from finetune_trainer.data.build import build_examples
+from finetune_trainer.data.dataset import Dataset, Source
+from finetune_trainer.data.prepared import RECORD_FILE, TOKEN_RULES, TOKENS_FILE, DataRecord, TokenRecord
+from finetune_trainer.data.sources.model_files import MODEL_FIELD
+from finetune_trainer.data.sources.model_folder import ModelFolder
+from finetune_trainer.objectives.objective import Objective
+
+Fingerprints = list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class CachedExamples:
+    name: str
+    record: DataRecord
+    tokens: TokenRecord
+    inputs_hash: str
+    """Of the files and the settings, and not of the code that tokenized them."""
+    token_rules: int = TOKEN_RULES
+    replaces_data_hash: str | None = None
+    """The hash of the examples on which a stored run began, if it goes on with these in their place."""
+    resume_warnings: tuple[str, ...] = ()
+
+
+class ExampleCache:
+    def __init__(self, assignment: Assignment, model: ModelFolder, objective: type[Objective]) -> None:
+        self.assignment = assignment
+        self.objective = objective
+        self.folder = work_folder(assignment) / "examples"
+        self._model = model
+        with named_storage_errors(MODEL_FIELD):
+            self.model_files = [(name, fingerprint(model.path / name)) for name in model.small_files]
+
+    def examples(self, dataset: Dataset) -> CachedExamples:
+        """Tokenizes the dataset, unless that has been done."""
+        spec, task = self.assignment.spec, self.objective.task
+        inputs_hash = self.inputs_hash(dataset)
+        code = (TOKEN_RULES, __version__, version("transformers"))
+        entry = self.folder / content_key(code, inputs_hash, dataset.file_warnings)
+        with named_storage_errors("spec.output.uri", writing=True):
+            ensure_entry(entry, lambda folder: build_examples(dataset, self._model, spec, task, folder))
+            return self.open(entry, inputs_hash)
+
+    def open(self, entry: UPath, inputs_hash: str) -> CachedExamples:
+        record = DataRecord.model_validate_json((entry / RECORD_FILE).read_bytes())
+        has_tokens = (entry / TOKENS_FILE).exists()  # Version 0.1.0 did not write this file.
+        tokens = TokenRecord.model_validate_json((entry / TOKENS_FILE).read_bytes()) if has_tokens else TokenRecord()
+        return CachedExamples(entry.name, record, tokens, inputs_hash)
+
+    def inputs_hash(self, dataset: Dataset) -> str:
+        """It is stored in run.json and compared before a resume, so the method must never change."""
+        spec = self.assignment.spec
+        settings = non_default_settings(spec, Affects.TOKENS)
+        for source in settings.get("dataset.mix", ()):
+            del source["uri"]  # The files' content stands for it, so that they may move.
+        if not spec.dataset.eval_fraction and not any(source.spec.repeat % 1 for source in dataset.train):
+            settings.pop("training.seed", None)  # Preparation uses the seed only to draw rows.
+        files = [[fingerprints(source) for source in sources] for sources in (dataset.train, dataset.eval)]
+        class_names = [source.scanner.card_class_names for source in dataset.train + dataset.eval]
+        return content_key(files, class_names, self.model_files, settings)
+
+
+def fingerprints(source: Source) -> Fingerprints:
+    with named_storage_errors(source.field):
+        return [(file.name, fingerprint(file.path)) for file in source.files]
