@@ -65,11 +65,14 @@ VERDICTS = {
 }
 HALF_VERDICTS = {
     "matches": "Matches stock",
+    "routing": "Matches only when every token takes every expert",
     "no reference": "Stock itself cannot take the step",
     "refused": "Refused",
     "crashed": "Fails with an error",
     "wrong": "Further away than that",
 }
+CHOICES = {r"experts_per_tok|moe_(k|top_?k)$|top_k_experts": 4, r"topk_group": 2, r"^index(er)?_topk": 64}
+"""Config fields that say how many experts, groups or keys a token chooses, and how many the tiny model has."""
 HALF_MODES = {"bf16 full": False, "bf16 LoRA": True}
 
 
@@ -144,6 +147,32 @@ def train(folder):
 
 
 def judge_bf16(folder, lora):
+    """Rounding can send one token to another expert, and so outweigh all other errors of all steps together.
+
+    To tell that from a fault, a model that is too far away is judged again with no choice left to make.
+    """
+    verdict, remark = compare_bf16(folder, lora)
+    config_file = folder / "config.json"
+    config = json.loads(config_file.read_text())
+    if verdict != "wrong" or without_choices(config) == config:
+        return verdict, remark
+    config_file.write_text(json.dumps(without_choices(config)))
+    second_verdict, second_remark = compare_bf16(folder, lora)
+    config_file.write_text(json.dumps(config))
+    return "routing" if second_verdict == "matches" else "wrong", f"{remark} With every expert: {second_remark}"
+
+
+def without_choices(config):
+    def changed(name, value):
+        if isinstance(value, dict):
+            return without_choices(value)
+        counts = (count for pattern, count in CHOICES.items() if type(value) is int and re.search(pattern, name))
+        return next(counts, value)
+
+    return {name: changed(name, value) for name, value in config.items()}
+
+
+def compare_bf16(folder, lora):
     for steps in STEPS:
         try:
             runtime, too_far = HalfPrecisionCase(folder, lora, steps=steps, may_be_unchecked=True).compare(

@@ -13,7 +13,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import DatasetSpec, ModelSpec
 from finetune_trainer.data.prepared import preparation_path
 from finetune_trainer.output.identity import check_output_and_read_record
-from finetune_trainer.training.prepare import _examples_key
+from finetune_trainer.training.example_cache import ExampleCache
 from support.records import job_spec, run_record, step_metrics, write_run
 
 
@@ -22,7 +22,7 @@ class LaterModel(ModelSpec):
 
 
 class LaterDataset(DatasetSpec):
-    split: Annotated[str, Edit.NEVER, Affects.TOKENS] = "train"
+    language: Annotated[str, Edit.NEVER, Affects.TOKENS] = "any"
 
 
 class LaterSpec(FineTuneJobSpec):
@@ -41,9 +41,10 @@ def stored(folder, spec):
 
 
 def keys(spec):
-    no_files = SimpleNamespace(train=[], eval=[], file_warnings=[], small_files=[])
-    record = preparation_path(Assignment(name="job", owner="uid", spec=spec))
-    return record.stem, _examples_key(no_files, no_files, spec)
+    no_files = SimpleNamespace(train=[], eval=[], small_files=[])
+    assignment = Assignment(name="job", owner="uid", spec=spec)
+    cache = ExampleCache(assignment, model=no_files, objective=None)
+    return preparation_path(assignment).stem, cache.inputs_hash(no_files)
 
 
 def test_a_resume_notices_a_setting_that_the_stored_run_did_not_have(tmp_path):
@@ -77,7 +78,7 @@ def test_settings_that_do_not_affect_the_result_may_differ_on_a_resume(tmp_path,
 
 def test_a_new_field_changes_the_keys_only_when_it_is_set_and_affects_the_tokens():
     assert keys(later_spec()) == keys(later_spec(quantization="nf4")) == keys(job_spec())
-    assert set(keys(later_spec("dataset", split="test"))).isdisjoint(keys(job_spec()))
+    assert set(keys(later_spec("dataset", language="fi"))).isdisjoint(keys(job_spec()))
 
 
 def test_preparation_records_keep_the_names_that_version_0_1_0_gave_them():
