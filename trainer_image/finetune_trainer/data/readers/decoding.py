@@ -3,6 +3,7 @@
 import gzip
 import io
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,7 +38,10 @@ def open_bytes(path: UPath) -> Iterator[IO[bytes]]:
             with _damage_named("gzip", gzip.BadGzipFile, zlib.error):
                 yield cast(IO[bytes], gzip.GzipFile(fileobj=stream))
         elif head in _ZSTD:
-            from backports import zstd  # Machines with no network need not carry it for other files.
+            if sys.version_info >= (3, 14):
+                from compression import zstd
+            else:
+                from backports import zstd  # Machines with no network need not carry it for other files.
 
             # Large corpora are compressed with a window of 2 GiB, which zstd refuses unless asked.
             options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
