@@ -146,6 +146,20 @@ def test_a_fusion_that_differs_is_left_out_with_a_note(tmp_path, monkeypatch):
     assert_matches_stock(record.result(), stock_step(tiny_model(), ROWS))
 
 
+def test_an_adapter_far_smaller_than_bf16s_rounding_still_moves_the_output_by_its_share():
+    torch.manual_seed(0)
+    base = torch.nn.Sequential(torch.nn.Linear(256, 256))
+    (layer,) = get_peft_model(base, LoraConfig(r=4, lora_alpha=4, target_modules=["0"])).base_model.model.bfloat16()
+    x = torch.randn(512, 256, dtype=torch.bfloat16)
+    with torch.no_grad():
+        before = FusedLora().forward(layer, x)
+        layer.lora_B.default.weight.normal_(std=2e-4)
+        change = (FusedLora().forward(layer, x) - before).float()
+        wanted = layer.float().lora_B.default(layer.lora_A.default(x.float()))
+
+    assert float((change * wanted).sum() / wanted.square().sum()) == pytest.approx(1, abs=0.05)
+
+
 def test_without_a_compiler_one_note_names_all_that_is_left_out(tmp_path, monkeypatch):
     def launch(*_):
         raise RuntimeError("Failed to find C compiler.")

@@ -1,7 +1,7 @@
 """A frozen linear layer and its LoRA adapter as one operation.
 
 PEFT scales the adapter's full-width output and adds it in passes of their own. Here the narrow middle is scaled, and
-the second matmul adds into the base layer's result.
+the base layer's matmul adds into the adapter's result.
 """
 
 from collections.abc import Hashable
@@ -62,7 +62,8 @@ class _AdaptedLinear(torch.autograd.Function):
         middle = (x @ down.T).mul_(scale)
         ctx.save_for_backward(x, middle, weight, down, up)
         ctx.scale = scale
-        return functional.linear(x, weight, bias).addmm_(middle, up.T)
+        # Added to a result that is already rounded to half precision, a young adapter's output would round away.
+        return functional.linear(middle, up, bias).addmm_(x, weight.T)
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
