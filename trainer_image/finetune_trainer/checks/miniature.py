@@ -23,7 +23,7 @@ _LIMITS = (
     (r"intermediate|ffn_(dim|hidden)|[dn]_inner|^dff$|dim_ff|feed_forward_size|(?<!dt)_rank$|lowrank", _WIDTH),
     (r"(?<!shared_)(?<!null_)experts$|zero_expert_num", _EXPERTS),
     (r"experts_per_tok|moe_(k|top_?k)$|top_k_experts|^n_groups?$|^o_groups$|expert_group$", 2),
-    (r"topk_group", 1),
+    (r"topk_group|^index_compression$", 1),
     (r"(d_state|state_size)$", 16),
     (r"^linear_(\w+_)?head_dim$", 16),
     (r"heads$|^n_head$", _HEADS),
