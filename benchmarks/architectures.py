@@ -73,14 +73,12 @@ VERDICTS = {
 }
 HALF_VERDICTS = {
     "matches": "Matches stock",
-    "routing": "Matches only when every token takes every expert",
+    "median": "Matches in its median step, but not over all steps",
     "no reference": "Stock itself cannot take the step",
     "refused": "Refused",
     "crashed": "Fails with an error",
     "wrong": "Further away than that",
 }
-CHOICES = {r"experts_per_tok|moe_(k|top_?k)$|top_k_experts": 4, r"topk_group": 2, r"^index(er)?_topk": 64}
-"""Config fields that say how many experts, groups or keys a token chooses, and how many the tiny model has."""
 HALF_MODES = {"bf16 full": False, "bf16 LoRA": True}
 
 
@@ -155,47 +153,31 @@ def train(folder):
 
 
 def judge_bf16(folder, lora):
-    """Rounding can send one token to another expert, and so outweigh all other errors of all steps together.
+    """One step can outweigh all others, on either side, as when rounding sends a token to another expert.
 
-    To tell that from a fault, a model that is too far away is judged again with no choice left to make.
+    To tell that from a fault, a model that is too far away over all its steps is judged again by its median step.
     """
-    verdict, remark = compare_bf16(folder, lora)
-    config_file = folder / "config.json"
-    config = json.loads(config_file.read_text())
-    if verdict != "wrong" or without_choices(config) == config:
-        return verdict, remark
-    config_file.write_text(json.dumps(without_choices(config)))
-    second_verdict, second_remark = compare_bf16(folder, lora)
-    config_file.write_text(json.dumps(config))
-    return "routing" if second_verdict == "matches" else "wrong", f"{remark} With every expert: {second_remark}"
-
-
-def without_choices(config):
-    def changed(name, value):
-        if isinstance(value, dict):
-            return without_choices(value)
-        counts = (count for pattern, count in CHOICES.items() if type(value) is int and re.search(pattern, name))
-        return next(counts, value)
-
-    return {name: changed(name, value) for name, value in config.items()}
-
-
-def compare_bf16(folder, lora):
     for steps in STEPS:
-        try:
-            runtime, too_far = HalfPrecisionCase(folder, lora, steps=steps, may_be_unchecked=True).compare(
-                2 if lora else 1
-            )
-        except StockFailed as error:
-            return "no reference", str(error)
-        except JobError as error:
-            return "refused", error.message
-        except Exception as error:
-            return "crashed", summary(error)
-        remarks = [f"{steps} step(s); fused: {', '.join(runtime.fused_layers)}."]
-        remarks += [note for note in runtime.notes if "fused" in note or not step_was_checked(runtime)]
-        if not too_far:
-            return "matches", " ".join(remarks)
+        verdict, remark = compare_bf16(folder, lora, steps=steps)
+        if verdict != "wrong":
+            return verdict, remark
+    verdict, by_median = compare_bf16(folder, lora, steps=STEPS[-1], by_median_step=True)
+    return "median" if verdict == "matches" else verdict, f"{remark} By the median step: {by_median}"
+
+
+def compare_bf16(folder, lora, **settings):
+    try:
+        runtime, too_far = HalfPrecisionCase(folder, lora, may_be_unchecked=True, **settings).compare(2 if lora else 1)
+    except StockFailed as error:
+        return "no reference", str(error)
+    except JobError as error:
+        return "refused", error.message
+    except Exception as error:
+        return "crashed", summary(error)
+    remarks = [f"{settings['steps']} step(s); fused: {', '.join(runtime.fused_layers)}."]
+    remarks += [note for note in runtime.notes if "fused" in note or not step_was_checked(runtime)]
+    if not too_far:
+        return "matches", " ".join(remarks)
     worst = max(too_far, key=too_far.get)
     return "wrong", " ".join([f"{worst} is {too_far[worst]:.2f} times as far, of {len(too_far)}.", *remarks])
 
