@@ -10,7 +10,7 @@ from finetune_trainer.kernels.cpu.layers import CpuGate
 from finetune_trainer.model import compute_copies
 from finetune_trainer.objectives import accumulation
 from finetune_trainer.training import engine
-from support.engines import Case
+from support.engines import Case, step_was_checked
 from support.models import save_tiny_model, tiny_model
 from support.stock import assert_matches_stock, random_rows, stock_step
 
@@ -28,6 +28,14 @@ def test_a_fused_layer_that_is_wrong_only_inside_the_model_is_left_out(tmp_path,
     assert record.runtime.fused_layers == []
     assert record.runtime.notes[0].startswith("Training without fused layers: with them, the ")
     assert_matches_stock(record.result(), stock_step(tiny_model(), ROWS))
+
+
+def test_a_miniature_that_magnifies_rounding_is_no_mismatch(tmp_path):
+    """At random weights, Dory's attention scores run into the hundreds."""
+    layers = {"num_hidden_layers": 3, "n_input_layers": 1, "n_output_layers": 1}
+    sizes = {"head_dim": 128, "num_attention_heads": 2, "initializer_range": 0.02}
+
+    assert step_was_checked(Case(save_tiny_model(tmp_path, "dory", **layers, **sizes), ROWS).train(2).runtime)
 
 
 def lose_earlier_micro_batches(monkeypatch):

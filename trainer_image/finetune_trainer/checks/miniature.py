@@ -113,7 +113,7 @@ def _narrow_hidden(small: ConfigFields, real: ConfigFields) -> None:
         return
     heads = _first(real, _QUERY_HEADS)
     narrow = hidden // heads * _first(small, _QUERY_HEADS) if heads else min(hidden, 2 * _WIDTH)
-    if real.get("head_dim") not in (None, hidden // (heads or 1)):
+    if real.get("head_dim") not in (None, hidden // (heads or 1)) or "qk_nope_head_dim" in real:
         narrow += -narrow % 8  # Grouped matmuls need aligned rows, and this width does not decide the head size.
     for name, value in real.items():
         if (name in _HIDDEN or _LIKE_HIDDEN.search(name)) and "ffn" not in name and value in (hidden, 2 * hidden):

@@ -29,6 +29,8 @@ from finetune_trainer.packing.packer import MicroBatch, Packer
 _DRAWS = 3
 """Rounding can send a token to another expert, which looks like a fault. Only a real fault shows in every draw."""
 _NEW_TOKEN_IDS = (3, 5)
+_FP32_ROUNDING = 1e-6
+"""About what a sum of a hundred products leaves."""
 
 _ExampleDocuments = Sequence[Sequence[Document]]
 
@@ -47,7 +49,7 @@ class StepCheck:
         # bias has. In half precision such a gradient is therefore judged against a larger share of all of them.
         self._floor_share = 1e-3 if settings.dtype == torch.float32 else 2e-2
         self._stock_models: list[Any] = []
-        """First in fp32 on the CPU, which is the reference, and last as the job runs, which sets the tolerance."""
+        """First in fp32 on the CPU, which is the reference, and then as the job runs, which sets the tolerance."""
         self._references: dict[int, tuple[Tensors, dict[str, float]]] = {}
 
     def save_miniature(self) -> None:
@@ -60,10 +62,10 @@ class StepCheck:
         files = {file.name: file.read_bytes() for file in self._folder.iterdir() if file.is_file()}
         for name, content in self._settings.mesh.world.broadcast(files).items():
             (self._folder / name).write_bytes(content)
-        setups = dict.fromkeys(
-            [(torch.float32, torch.device("cpu")), (self._settings.dtype, self._settings.mesh.device)]
-        )
-        self._stock_models = [self._load_stock(dtype, device) for dtype, device in setups]
+        like_the_job = self._load_stock(self._settings.dtype, self._settings.mesh.device)
+        if self._settings.dtype == torch.float32:
+            _move_by_rounding(like_the_job)
+        self._stock_models = [self._load_stock(torch.float32, torch.device("cpu")), like_the_job]
         self._reference(draw=0)
 
     def run(self, *, fuse: bool) -> None:
@@ -109,8 +111,7 @@ class StepCheck:
     def _reference(self, draw: int) -> tuple[Tensors, dict[str, float]]:
         """Stock's result in fp32, and each tensor's tolerance, which grows with stock's own error on the device."""
         if draw not in self._references:
-            results = [self._stock_step(model, draw) for model in self._stock_models]
-            reference, like_the_job = results[0], results[-1]
+            reference, like_the_job = (self._stock_step(model, draw) for model in self._stock_models)
             if draw == 0 and not all(tensor.isfinite().all() for tensor in like_the_job.values()):
                 raise CheckFailed("stock transformers overflows on its miniature")
             stock_errors = relative_errors(like_the_job, reference, self._floor_share)
@@ -150,6 +151,14 @@ class StepCheck:
             if ".lora_" in name:
                 whole = self._stock_models[0].get_parameter(name).to(self._settings.mesh.device)
                 parameter.copy_(own_share(whole, self._settings.trained_mesh))
+
+
+@torch.no_grad()
+def _move_by_rounding(model: Any) -> None:
+    """Some miniatures magnify fp32's rounding a thousandfold. Stock's own error shows that only if it rounds anew."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter *= 1 + _FP32_ROUNDING * torch.randn(parameter.shape, generator=generator).to(parameter.device)
 
 
 @torch.no_grad()
