@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.checks import step
+from finetune_trainer.checks.miniature import MiniatureScale, miniature
 from finetune_trainer.kernels.cpu.layers import CpuGate
 from finetune_trainer.model import compute_copies
+from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.objectives import accumulation
 from finetune_trainer.training import engine
 from support.engines import Case, step_was_checked
@@ -32,10 +35,13 @@ def test_a_fused_layer_that_is_wrong_only_inside_the_model_is_left_out(tmp_path,
 
 def test_a_miniature_that_magnifies_rounding_is_no_mismatch(tmp_path):
     """At random weights, Dory's attention scores run into the hundreds."""
-    layers = {"num_hidden_layers": 3, "n_input_layers": 1, "n_output_layers": 1}
-    sizes = {"head_dim": 128, "num_attention_heads": 2, "initializer_range": 0.02}
+    AutoConfig.for_model("dory", num_hidden_layers=3, n_input_layers=1, n_output_layers=1).save_pretrained(tmp_path)
+    real = find_architecture(tmp_path, "causal-lm", trust_remote_code=False)
+    miniature(real, MiniatureScale(vocabulary=512, threshold=32, rope_length=48)).build("eager").save_pretrained(
+        tmp_path
+    )
 
-    assert step_was_checked(Case(save_tiny_model(tmp_path, "dory", **layers, **sizes), ROWS).train(2).runtime)
+    assert step_was_checked(Case(tmp_path, ROWS).train(2).runtime)
 
 
 def lose_earlier_micro_batches(monkeypatch):
