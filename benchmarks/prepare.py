@@ -41,12 +41,15 @@ def write_chats(path: Path, rows: int) -> None:
 
 
 def ours(data: Path, scratch: Path) -> Callable[[], Counts]:
+    from transformers import AutoTokenizer
+
     from finetune_api.assignment import Assignment
     from finetune_trainer.training.prepare import prepare
 
     spec = {"model": {"uri": f"hf://{MODEL}"}, "dataset": {"uri": str(data)}, "output": {"uri": str(scratch)}}
     assignment = Assignment.model_validate({"name": "benchmark", "spec": spec})
-    from transformers import AutoTokenizer  # noqa: F401
+    # This finishes transformers' imports, as loading the model does on TRL's side.
+    AutoTokenizer.from_pretrained(MODEL)
 
     def run() -> Counts:
         facts = prepare(assignment).data

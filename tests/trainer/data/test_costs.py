@@ -1,5 +1,6 @@
 """Long rows cost in proportion to what is kept, and a template cannot hold up or exhaust a pod."""
 
+import mmap
 import os
 import subprocess
 import sys
@@ -77,6 +78,14 @@ def test_a_template_that_loops_is_refused(job, monkeypatch):
 
     assert (error.reason, error.field) == (Reason.MODEL_UNSUPPORTED, "spec.model.chatTemplate")
     assert "runs for more than" in error.message
+
+
+def test_memory_that_the_process_reserved_a_moment_ago_is_not_charged_to_the_template(monkeypatch):
+    monkeypatch.setattr(limits, "_REMEASURE_SECONDS", 10**9)
+    limits.within_limits(str)
+
+    with mmap.mmap(-1, 2 * limits.MAX_BYTES):
+        assert limits.within_limits(lambda: len(bytes(2**26))) == 2**26
 
 
 @pytest.mark.slow

@@ -139,7 +139,7 @@ class RowEncoder(ABC):
             text = _whole_characters(passage.text)
             tokens, ranges = encode_with_spans(text, passage.spans, self.tokenizer, self.max_length)
             ids = np.array(tokens, STORED)
-            self._note_unknown(ids, row)
+            self._note_unknown(tokens, row)
             labels = np.full_like(ids, IGNORED)
             for first, end in ranges:
                 labels[first:end] = ids[first:end]
@@ -183,7 +183,7 @@ class RowEncoder(ABC):
         result.summaries.append((sum(trained), truncated, opens_group))
         return cut
 
-    def _note_unknown(self, ids: Tokens, row: ParsedRow) -> None:
+    def _note_unknown(self, ids: Tokens | list[int], row: ParsedRow) -> None:
         if self._unknown_id is not None and self._unknown_id in ids:
             row.notes.add(RowWarning.UNKNOWN_TOKENS)
 

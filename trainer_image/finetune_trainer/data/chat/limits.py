@@ -1,11 +1,14 @@
 """Limits on one run of a chat template, which is a program and may loop or fill the memory."""
 
-import os
 import resource
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import TypeVar
+
+import psutil
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
@@ -14,32 +17,41 @@ from finetune_trainer.data.readers.rows import MAX_ROW_CHARACTERS
 MAX_SECONDS = 5
 MAX_BYTES = 384 * 2**20
 MAX_CHARACTERS = 4 * MAX_ROW_CHARACTERS
+_REMEASURE_SECONDS = 0.02
+
+T = TypeVar("T")
 
 
 class _OutOfTime(BaseException):
     """Jinja swallows every Exception while it folds constants."""
 
 
-@contextmanager
-def template_limits() -> Iterator[None]:
+def within_limits(render: Callable[[], T]) -> T:
     """For the main thread. The time is CPU time, so that a busy machine does not fail a sound template."""
-    if signal.getsignal(signal.SIGPROF) is not _interrupt:
-        signal.signal(signal.SIGPROF, _interrupt)
-    limits = resource.getrlimit(resource.RLIMIT_AS)
     try:
         try:
-            # Only the kernel can stop one huge allocation, and only Linux enforces this limit.
-            if sys.platform == "linux" and limits[0] == resource.RLIM_INFINITY:
-                resource.setrlimit(resource.RLIMIT_AS, (_address_space() + MAX_BYTES, limits[1]))
-            signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
-            yield
-        finally:
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            resource.setrlimit(resource.RLIMIT_AS, limits)
+            return _limited(render)
+        except MemoryError:
+            _address_space.cache_clear()  # The process may have grown since it was measured, as when threads start.
+        return _limited(render)
     except _OutOfTime:
         raise unusable_template(f"runs for more than {MAX_SECONDS} s on one chat") from None
     except MemoryError:
         raise unusable_template(f"takes more than {MAX_BYTES >> 20} MiB of memory for one chat") from None
+
+
+def _limited(render: Callable[[], T]) -> T:
+    soft, hard = _set_up()
+    try:
+        # Only the kernel can stop one huge allocation, and only Linux enforces this limit.
+        if sys.platform == "linux" and soft == resource.RLIM_INFINITY:
+            in_use = _address_space(time.monotonic() // _REMEASURE_SECONDS)
+            resource.setrlimit(resource.RLIMIT_AS, (in_use + MAX_BYTES, hard))
+        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
+        return render()
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
 
 
 def unusable_template(problem: str) -> JobError:
@@ -50,10 +62,14 @@ def _interrupt(*_: object) -> None:
     raise _OutOfTime
 
 
-def _address_space() -> int:
-    """This runs for every turn of every row, and psutil would take a tenth of that time."""
-    statm = os.open("/proc/self/statm", os.O_RDONLY)
-    try:
-        return int(os.read(statm, 64).split()[0]) * resource.getpagesize()
-    finally:
-        os.close(statm)
+@cache
+def _set_up() -> tuple[int, int]:
+    """Returns the process's own limits on its address space."""
+    signal.signal(signal.SIGPROF, _interrupt)
+    return resource.getrlimit(resource.RLIMIT_AS)
+
+
+@lru_cache(maxsize=1)
+def _address_space(_moment: float) -> int:
+    """It is measured once a moment, because that takes as long as a short chat's rendering."""
+    return int(psutil.Process().memory_info().vms)

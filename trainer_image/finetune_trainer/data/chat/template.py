@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from finetune_trainer.data.chat.limits import MAX_CHARACTERS, template_limits, unusable_template
+from finetune_trainer.data.chat.limits import MAX_CHARACTERS, unusable_template, within_limits
 from finetune_trainer.data.chat.token_spans import shared_length
 from finetune_trainer.data.readers.json_values import parse_json, to_json
 from finetune_trainer.data.readers.rows import BadRow
@@ -47,7 +47,9 @@ class ChatTemplate:
 
         self.tokenizer = tokenizer
         self._render_jinja = render_jinja_template
-        self._special_tokens = dict(tokenizer.stock.special_tokens_map)
+        # The renderer copies every variable on every call, so it gets only those that the template names.
+        named = str(tokenizer.stock.chat_template)
+        self._special_tokens = {name: t for name, t in tokenizer.stock.special_tokens_map.items() if name in named}
         self._takes_parts = False
         if MARK not in self._try_render([_QUESTION, _MARKED_ANSWER]):
             # Templates of models that also see images may read a message only as a list of typed parts.
@@ -66,21 +68,22 @@ class ChatTemplate:
         options = {name: value for name, value in chat.options.items() if name not in _RESERVED_OPTIONS}
         if self._takes_parts:
             messages = [m | {"content": [{"type": "text", "text": m["content"] or ""}]} for m in messages]
-        with template_limits():
+        variables = self._special_tokens | options
+
+        def run() -> Any:
             try:
+                source = self.tokenizer.stock.get_chat_template(tools=chat.tools)
                 # `apply_chat_template` would drop a `content` of None, and take some options for its own arguments.
-                (text,), _ = self._render_jinja(
-                    [messages],
-                    tools=chat.tools,
-                    chat_template=self.tokenizer.stock.get_chat_template(tools=chat.tools),
-                    add_generation_prompt=prompt,
-                    **self._special_tokens | options,
+                return self._render_jinja(
+                    [messages], tools=chat.tools, chat_template=source, add_generation_prompt=prompt, **variables
                 )
             except MemoryError:
                 raise
             except Exception as error:  # A template is a program, and fails in any way that Python can.
                 advice = "; for tools it may need another, in spec.model.chatTemplate" if chat.tools else ""
                 raise TemplateRefusal(f"the chat template refuses it: {error!s:.200}{advice}") from error
+
+        (text,), _ = within_limits(run)
         if len(text) > MAX_CHARACTERS:
             raise unusable_template(f"writes more than {MAX_CHARACTERS:,} characters for one chat")
         return str(text)

@@ -2,11 +2,14 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import lru_cache
 from operator import itemgetter
 
 from finetune_trainer.data.tokenizer import Tokenizer
 
 Spans = list[tuple[int, int]]
+
+_HEADER_CHARACTERS = 64
 
 
 def encode_with_spans(text: str, spans: Spans, tokenizer: Tokenizer, max_length: int) -> tuple[list[int], Spans]:
@@ -16,26 +19,51 @@ def encode_with_spans(text: str, spans: Spans, tokenizer: Tokenizer, max_length:
     """
     text = tokenizer.covering(text, max_length)
     spans = [(start, end) for start, end in spans if start < len(text)]
-    if tokenizer.backend is None:
+    ids = tokenizer.encode(text)
+    # Asking for offsets makes tokenizing a third slower, and nearly every boundary lies just after an added token.
+    counted = [_count_from_added_token(text, at, ids, tokenizer) for span in spans for at in span]
+    boundaries = [index for index in counted if index is not None]
+    if len(boundaries) < len(counted):
+        if tokenizer.backend:
+            return ids, _ranges_by_offsets(text, spans, tokenizer)
         # A tokenizer that is written in Python gives no offsets, so the text up to each boundary is tokenized too.
-        ids = tokenizer.encode(text)
-        boundaries = {at: shared_length(tokenizer.encode(text[:at]), ids) for span in spans for at in span}
-        return ids, [(boundaries[start], boundaries[end]) for start, end in spans]
-    encoding = tokenizer.backend.encode(text, add_special_tokens=False)
-    ids, offsets = encoding.ids, encoding.offsets
+        boundaries = [shared_length(tokenizer.encode(text[:at]), ids) for span in spans for at in span]
+    return ids, list(zip(boundaries[::2], boundaries[1::2], strict=True))
+
+
+def _count_from_added_token(text: str, at: int, ids: list[int], tokenizer: Tokenizer) -> int | None:
+    """The number of tokens before `at`. None if no added token is near, or if a token lies across `at`."""
+    nearby = tokenizer.added_in(text[max(0, at - _HEADER_CHARACTERS) : at])
+    if not nearby:
+        return None
+    token, token_id = nearby[-1], tokenizer.added[nearby[-1]]
+    if text.count(token) != ids.count(token_id):
+        return None
+    index = -1
+    for _ in range(text.count(token, 0, at)):
+        index = ids.index(token_id, index + 1)
+    header = _encode_header(text[text.rindex(token, 0, at) : at], tokenizer)
+    return index + len(header) if ids[index : index + len(header)] == header else None
+
+
+@lru_cache(maxsize=64)
+def _encode_header(text: str, tokenizer: Tokenizer) -> list[int]:
+    return tokenizer.encode(text)
+
+
+def _ranges_by_offsets(text: str, spans: Spans, tokenizer: Tokenizer) -> Spans:
+    assert tokenizer.backend is not None
+    offsets = tokenizer.backend.encode(text, add_special_tokens=False).offsets
     ranges = []
     for start, end in spans:
         # A token that lies across the start belongs to the span, since the model has to write that token. The exception
         # is an added token that ends the prompt and absorbs the white space after it, as Phi-3's <|assistant|> does.
         first = bisect_right(offsets, start, key=itemgetter(1))
-        if (
-            first < len(ids)
-            and offsets[first][0] < start
-            and text[offsets[first][0] : start].strip() in tokenizer.added
-        ):
+        token_start = offsets[first][0] if first < len(offsets) else start
+        if text[token_start:start].strip() in tokenizer.added:
             first += 1
         ranges.append((first, bisect_left(offsets, end, key=itemgetter(0))))
-    return ids, ranges
+    return ranges
 
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
