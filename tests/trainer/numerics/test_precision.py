@@ -74,7 +74,6 @@ def test_every_weight_computes_in_the_type_that_stock_gives_it(tmp_path, spec, r
         ({"lora": {}}, 2, {"shardSize": 1}, 0, {"trained"}),
         ({"lora": {}}, 2, {}, 2, {"trained", "frozen"}),
     ],
-    ids=str,
 )
 def test_fsdp_holds_only_what_has_to_be_gathered(tmp_path, spec, ranks, plan, units, sharded):
     case = Case(save_tiny_model(tmp_path), ROWS, spec, BF16 | plan)
