@@ -8,7 +8,6 @@ BIN := .venv/bin
 # Two workers with a thread each: many tests start several ranks of their own.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.NOTPARALLEL:
 .PHONY: help demo test test-fast test-local test-e2e lint bench generate lock package venv clients
 
 help:
@@ -17,7 +16,9 @@ help:
 demo: venv ## Fine-tune a small model on a throwaway cluster, and compare its answers
 	@hack/demo.sh
 
-test: lint test-local test-e2e ## Every check and every test that needs no GPU
+# The cluster's tests spend much of their time waiting, which the others can use.
+test: lint ## Every check and every test that needs no GPU
+	@$(MAKE) --no-print-directory --jobs 2 test-local test-e2e
 
 test-fast: venv clients ## The tests that need no cluster, download or trainer process
 	$(PYTEST) -m 'not slow and not e2e and not gpu'
