@@ -3,7 +3,7 @@
 #   release.sh FOLDER
 source "$(dirname "$0")/common.sh"
 
-RELEASED_COMMIT=3c218cf
+RELEASED_COMMIT=d403d4b
 
 folder=${1:?usage: release.sh FOLDER}
 git -C "$REPO" cat-file -e "$RELEASED_COMMIT^{commit}" 2>/dev/null ||

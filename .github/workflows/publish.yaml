@@ -1,6 +1,6 @@
 name: Publish
 
-# A tag such as v0.1.0 publishes every image and the chart to this repository's owner on ghcr.io.
+# A tag such as v0.2.0 publishes every image and the chart to this repository's owner on ghcr.io.
 # None of them waits for another, so a build that fails or runs out of time holds nothing else back.
 # flash-attn does not compile within a standard runner's time, memory or disk: name larger runners in
 # the repository variables LARGE_RUNNER_AMD64 and LARGE_RUNNER_ARM64. They need no GPU.

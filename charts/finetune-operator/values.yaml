@@ -1,13 +1,13 @@
 images:
   # Moves every image below to this registry, such as registry.example.com/ml. Only the last part of each name is kept.
   registry: ""
-  operator: finetune-operator:0.1.0
+  operator: finetune-operator:0.2.0
   # Also runs the prepare pod of every job.
-  cpu: finetune-trainer:0.1.0-cpu
-  nvidia: finetune-trainer:0.1.0-cuda12
+  cpu: finetune-trainer:0.2.0-cpu
+  nvidia: finetune-trainer:0.2.0-cuda12
   # For Blackwell.
-  nvidiaCuda13: finetune-trainer:0.1.0-cuda13
-  amd: finetune-trainer:0.1.0-rocm
+  nvidiaCuda13: finetune-trainer:0.2.0-cuda13
+  amd: finetune-trainer:0.2.0-rocm
   pullPolicy: IfNotPresent
   # Such as [{name: my-registry}]. They must exist in this namespace and in those of the jobs.
   pullSecrets: []

@@ -9,6 +9,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import finetune_trainer
+from finetune_operator.placement.settings import Images
 from support.cluster import CHART, REPO
 
 PROJECT = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
@@ -60,3 +61,16 @@ def test_the_trainer_has_the_version_of_the_project():
 def test_the_chart_has_the_version_of_the_project():
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     assert chart["version"] == chart["appVersion"] == PROJECT["version"]
+
+
+def test_the_default_images_have_the_version_of_the_project():
+    """Nodes keep an image whose tag they know, so an upgrade that reused a tag would go on running the old code."""
+    chart = yaml.safe_load((CHART / "values.yaml").read_text())["images"]
+    names = [image for image in (*chart.values(), *Images().model_dump().values()) if ":" in str(image)]
+
+    assert len(names) == 9
+    assert {re.search(r":([\d.]+)", name)[1] for name in names} == {PROJECT["version"]}
+
+
+def test_the_changelog_begins_with_the_version_of_the_project():
+    assert re.findall(r"^## (.+)", (REPO / "CHANGELOG.md").read_text(), re.MULTILINE)[0] == PROJECT["version"]

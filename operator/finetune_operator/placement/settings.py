@@ -20,10 +20,10 @@ CLIQUE_LABEL = "nvidia.com/gpu.clique"
 class Images(ApiModel):
     """The trainer images, as full references. The defaults are the chart's, for plans made without a cluster."""
 
-    cpu: str = "finetune-trainer:0.1.0-cpu"
-    nvidia: str = "finetune-trainer:0.1.0-cuda12"
-    nvidia_cuda13: str = "finetune-trainer:0.1.0-cuda13"
-    amd: str = "finetune-trainer:0.1.0-rocm"
+    cpu: str = "finetune-trainer:0.2.0-cpu"
+    nvidia: str = "finetune-trainer:0.2.0-cuda12"
+    nvidia_cuda13: str = "finetune-trainer:0.2.0-cuda13"
+    amd: str = "finetune-trainer:0.2.0-rocm"
 
     def reference(self, key: ImageKey) -> str:
         return {"cpu": self.cpu, "nvidia": self.nvidia, "nvidiaCuda13": self.nvidia_cuda13, "amd": self.amd}[key]
