@@ -16,6 +16,8 @@ from finetune_api.spec.job import FineTuneJobSpec
 ASSIGNMENT_VARIABLE = "FINETUNE_ASSIGNMENT"
 NETWORK_VARIABLE = "FINETUNE_NETWORK"
 """Holds the plan's `network`. An older image ignores a variable, where it would refuse a field."""
+RECOMPUTE_VARIABLE = "FINETUNE_RECOMPUTED_PERCENT"
+"""Holds the plan's `recomputedPercent`. An older image ignores it and recomputes all blocks, in less memory."""
 DISK_VARIABLE = "FINETUNE_DISK_BYTES"
 """Holds the prepare pod's request for disk, if the operator would replace the pod to give it more."""
 TERMINATION_LOG = "/dev/termination-log"
@@ -61,7 +63,11 @@ class Assignment(ApiModel):
     @classmethod
     def from_environment(cls) -> Self:
         """Raises ValidationError for an unknown field or value. Ignoring one would silently train something else."""
-        return cls.model_validate_json(os.environ[ASSIGNMENT_VARIABLE])
+        assignment = cls.model_validate_json(os.environ[ASSIGNMENT_VARIABLE])
+        if assignment.plan and (percent := os.environ.get(RECOMPUTE_VARIABLE)):
+            plan = Plan.model_validate(assignment.plan.to_wire() | {"recomputedPercent": percent})
+            return assignment.model_copy(update={"plan": plan})
+        return assignment
 
 
 def image_too_old(location: tuple[int | str, ...], *, unknown_value: bool) -> JobError:

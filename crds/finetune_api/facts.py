@@ -98,6 +98,8 @@ class ModelFacts(ApiModel):
     """Whether attention scores are capped."""
     sinks: bool = False
     """Whether attention has learned sinks."""
+    sliding_window: bool | None = Field(default=None, exclude_if=is_none)
+    """True if any layer attends within a sliding window."""
     remote_code: bool = False
     """Whether the model's own code will run."""
     sublayers: SublayerFacts | None = None

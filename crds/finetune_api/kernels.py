@@ -30,7 +30,8 @@ class AttentionNeeds:
 
     @classmethod
     def of(cls, model: ModelFacts, precision: Precision) -> Self:
-        return cls(precision, model.head_size, model.attention_dropout, model.softcap, model.sinks)
+        window = bool(model.sliding_window)
+        return cls(precision, model.head_size, model.attention_dropout, model.softcap, model.sinks, window)
 
 
 def cuda_capability(architecture: str | None) -> int:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from finetune_api.base import ApiModel
+from finetune_api.base import ApiModel, is_none
 from finetune_api.spec.hardware import Attention, Precision
 
 Vendor = Literal["nvidia", "amd", "cpu"]
@@ -113,6 +113,8 @@ class Plan(ApiModel):
     """Tokens in one rank's micro-batch, the unit of gradient accumulation. A longer example gets one of its own."""
     activation_checkpointing: bool
     """Whether activations are recomputed in the backward pass."""
+    recomputed_percent: int | None = Field(default=None, ge=1, le=99, exclude_if=is_none)
+    """The share of each kind of block that activation checkpointing covers, rounded up. Absent if it is all or none."""
     keep_gathered: bool = False
     """Whether FSDP keeps weights and gradients unsharded through a step, so that ranks communicate once a step."""
     estimated_memory_bytes: int | None = Field(default=None, ge=0)
@@ -139,5 +141,9 @@ class Plan(ApiModel):
         return 0 if self.vendor == "cpu" else self.ranks
 
     def for_trainer(self) -> "Plan":
-        """The plan without what only the operator reads, which an older trainer image would refuse."""
-        return self.model_copy(update={"domain": None, "network": None, "estimate": None, "pod": PodPlacement()})
+        """The plan without the fields that an older trainer image would refuse.
+
+        The trainer gets `network` and `recomputed_percent` in environment variables, and does not need the others.
+        """
+        left_out = dict.fromkeys(("domain", "network", "estimate", "recomputed_percent"))
+        return self.model_copy(update=left_out | {"pod": PodPlacement()})

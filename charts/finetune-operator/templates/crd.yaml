@@ -1390,6 +1390,9 @@ spec:
                       sinks:
                         description: Whether attention has learned sinks.
                         type: boolean
+                      slidingWindow:
+                        type: boolean
+                        description: True if any layer attends within a sliding window.
                       remoteCode:
                         description: Whether the model's own code will run.
                         type: boolean
@@ -1568,6 +1571,10 @@ spec:
                   activationCheckpointing:
                     description: Whether activations are recomputed in the backward pass.
                     type: boolean
+                  recomputedPercent:
+                    type: integer
+                    description: The share of each kind of block that activation checkpointing covers, rounded up. Absent
+                      if it is all or none.
                   keepGathered:
                     description: Whether FSDP keeps weights and gradients unsharded through a step, so that ranks communicate
                       once a step.

@@ -53,6 +53,7 @@ def test_cpu_gets_sdpa_in_fp32():
         ("H100", {"head_size": 512}, "sdpa", "head size 512"),
         ("H100", {"head_size": 20}, "flash_attention_2", "head size 20"),
         ("B200", {"head_size": 256, "softcap": True}, "flash_attention_2", "softcap"),
+        ("B200", {"head_size": 256, "sliding_window": True}, "flash_attention_2", "sliding window"),
         ("MI300X", {"softcap": True}, "eager", "softcap on ROCm"),
         ("A100", {"softcap": True, "attention_dropout": True}, "eager", "softcap together"),
         ("L4", {"head_size": 256, "attention_dropout": True}, "sdpa", "dropout at head size 256"),

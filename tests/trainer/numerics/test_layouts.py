@@ -51,6 +51,18 @@ def test_very_unequal_lengths(llama, ranks, plan):
     assert record.steps[0].trained_tokens == sum(label != -100 for _, labels in ROWS for label in labels[1:])
 
 
+@pytest.mark.parametrize(
+    ("family", "ranks", "plan"),
+    [("llama", 1, {}), slow("llama", 2, {"contextParallel": 2}), slow("nemotron_h", 2, {"contextParallel": 2})],
+    ids=str,
+)
+def test_only_some_blocks_recomputed(tmp_path, family, ranks, plan):
+    plan = plan | {"activationCheckpointing": True, "recomputedPercent": 50}
+    record = Case(save_tiny_model(tmp_path, family), ROWS, plan=plan).train(ranks)
+
+    assert_matches_stock(record.result(), stock_step(tiny_model(family), ROWS))
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_short_last_step_with_fewer_examples_than_ranks(llama, ranks):
     record = Case(llama, ROWS, {"training": {"batchSize": 7}}).train(ranks)

@@ -35,6 +35,23 @@ def test_facts_from_headers_agree_with_the_loaded_model(tmp_path, family):
     assert facts.softcap == (family == "gemma2")
 
 
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({}, None),
+        ({"sliding_window": 11}, True),
+        ({"sliding_window": 11, "use_sliding_window": False}, None),
+        ({"sliding_window": 11, "layer_types": ["full_attention"] * 2}, None),
+        ({"layer_types": ["sliding_attention", "full_attention"]}, True),
+    ],
+)
+def test_a_sliding_window_counts_only_if_a_layer_uses_it(tmp_path, config, expected):
+    path = save_tiny_model(tmp_path) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+
+    assert facts_of(path.parent).sliding_window is expected
+
+
 def test_block_and_lora_sizes_are_those_of_the_layers(tmp_path):
     facts = facts_of(save_tiny_model(tmp_path))
 

@@ -114,9 +114,17 @@ def _facts(config: ModelConfig, shapes: Shapes, commit: str | None, trust_code: 
         attention_dropout=config.any_set("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob"),
         softcap=config.any_set("attn_logit_softcapping"),
         sinks=any(name.endswith(".sinks") for name in shapes),
+        sliding_window=_has_sliding_window(config) or None,
         remote_code=remote_code,
         sublayers=blocks.sublayers(config, hidden, heads, key_value_heads, head_size),
     )
+
+
+def _has_sliding_window(config: ModelConfig) -> bool:
+    """Qwen's configs state the size of a window that no layer uses, so the size alone does not tell."""
+    if layer_types := config.values.get("layer_types"):
+        return "sliding_attention" in layer_types
+    return config.any_set("sliding_window") and config.values.get("use_sliding_window") is not False
 
 
 def _head_size(config: ModelConfig) -> int | None:

@@ -1,10 +1,13 @@
 """Activation checkpointing, block by block, with no wrapper module that would show in a parameter's name."""
 
-from collections.abc import Callable
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from finetune_trainer.attention.function import current_attention_context, use_attention_context
@@ -13,9 +16,30 @@ from finetune_trainer.model.build import ModelBuild
 
 
 def checkpoint_activations(build: ModelBuild) -> None:
-    if build.settings.plan.activation_checkpointing:
-        for block in outermost(build.blocks):
+    plan = build.settings.plan
+    if plan.activation_checkpointing:
+        for block in blocks_to_recompute(outermost(build.blocks), plan.recomputed_percent):
             block.forward = partial(_checkpointed, block.forward)
+
+
+def blocks_to_recompute(blocks: Sequence[nn.Module], percent: int | None) -> list[nn.Module]:
+    """The first `percent` of the blocks of each kind, rounded up, or all blocks if it is None.
+
+    A hybrid's blocks differ in what they keep, and the planner knows only how many there are of each kind, so every
+    kind gives the same share. The first blocks are taken because the backward pass reaches them last, when the plain
+    blocks have freed their activations.
+    """
+    if percent is None:
+        return list(blocks)
+    by_kind: defaultdict[frozenset[str], list[nn.Module]] = defaultdict(list)
+    for block in blocks:
+        by_kind[frozenset(type(module).__name__ for module in block.modules())].append(block)
+    chosen = [block for alike in by_kind.values() for block in alike[: math.ceil(len(alike) * percent / 100)]]
+    if len(chosen) == len(blocks) > 1:
+        # The start-up check's miniature has so few blocks that rounding up can take them all. It must run a plain
+        # block too, as the real model will.
+        chosen.remove(blocks[-1])
+    return chosen
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
