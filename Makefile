@@ -11,7 +11,7 @@ BIN := .venv/bin
 # Two workers with a thread each: many tests start several ranks of their own.
 PYTEST := env OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: help demo test test-fast test-local test-e2e lint bench generate lock package images venv clients
+.PHONY: help demo test test-fast test-local test-e2e test-cuda lint bench generate lock package images venv clients
 
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -31,6 +31,11 @@ test-local: venv clients ## The tests that need no cluster
 
 test-e2e: images venv ## The tests that need a cluster, on a throwaway one
 	if hack/cluster.sh check; then hack/cluster.sh run pytest -m e2e; else $(BIN)/pytest -m e2e -rs; fi
+
+# The two architectures take different attention kernels and different ways through a mixture's experts.
+test-cuda: ## The GPU tests and the kernels' compilation, on a stand-in for the CUDA runtime (installs 6 GB)
+	STANDIN_GPUS=1 STANDIN_SM=80 hack/standin.sh pytest --numprocesses 2 -m gpu -k 'not doctor' tests/trainer
+	STANDIN_GPUS=2 STANDIN_SM=90 hack/standin.sh pytest -m gpu tests/trainer
 
 lint: venv clients ## Style, types, import layers, scripts and workflows
 	$(BIN)/ruff check .

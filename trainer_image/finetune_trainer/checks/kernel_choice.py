@@ -39,7 +39,9 @@ class KernelChoice:
     notes: list[str]
 
 
-def choose_kernel(plan: Plan, check: KernelCheck, ranks: Axis, *, explicit: bool, torch_varlen: bool) -> KernelChoice:
+def choose_kernel(
+    plan: Plan, check: KernelCheck, ranks: Axis, *, explicit: bool, torch_varlen: bool = True
+) -> KernelChoice:
     """Where the plan says `sdpa`, torch's varlen kernel comes first if `torch_varlen` allows it and it can serve."""
     ranked = ranking(gpu_architecture_of(check.device))
     slower = ranked[ranked.index(plan.attention) + 1 :] if plan.attention in ranked else ranked
