@@ -45,10 +45,11 @@ def test_a_miniature_that_magnifies_rounding_is_no_mismatch(tmp_path):
 
 
 def lose_earlier_micro_batches(monkeypatch):
-    def overwrite(master, copy):
-        master.grad, copy.grad = copy.grad.float(), None
+    def overwrite(gradients):
+        for master, gradient in gradients.items():
+            master.grad = gradient.float()
 
-    monkeypatch.setattr(compute_copies, "_move_gradient", overwrite)
+    monkeypatch.setattr(compute_copies, "_add_gradients", overwrite)
 
 
 def never_reduce_the_last_micro_batch(monkeypatch):

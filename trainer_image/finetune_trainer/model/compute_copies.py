@@ -15,12 +15,18 @@ from torch.distributed.tensor import DTensor
 from finetune_trainer.base.mesh import Axis
 from finetune_trainer.model.parameters import Slot, own_share
 
+_BUCKET_VALUES = 2**21
+"""Smaller gradients, such as those of adapters and norms, wait until they have this many values together."""
+
 
 class ComputeCopies:
     def __init__(self) -> None:
         self.dtypes: Mapping[Slot, torch.dtype] = {}
         """The weights to copy, and the type of each copy."""
         self._copies: dict[nn.Parameter, nn.Parameter] = {}
+        self._bucket: dict[nn.Parameter, torch.Tensor] = {}
+        """Gradients of copies that are still to be added to those of their masters."""
+        self._bucket_values = 0
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -28,13 +34,14 @@ class ComputeCopies:
         masters = {slot: getattr(*slot) for slot in self.dtypes}
         for slot, master in masters.items():
             if master not in self._copies:
-                self._copies[master] = _empty_copy(master, self.dtypes[slot])
+                self._copies[master] = self._empty_copy(master, self.dtypes[slot])
         self._refresh()
         for slot, master in masters.items():
             setattr(*slot, self._copies[master])
         try:
             yield
         finally:
+            self._empty_bucket()
             for slot, master in masters.items():
                 setattr(*slot, master)
 
@@ -57,19 +64,44 @@ class ComputeCopies:
             whole = [master.full_tensor() if isinstance(master, DTensor) else master for master in self._copies]
             torch._foreach_copy_(list(self._copies.values()), whole)
 
+    def _empty_copy(self, master: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
+        copy = nn.Parameter(torch.empty(master.shape, dtype=dtype, device=master.device))
+        if not isinstance(master, DTensor):
+            copy.register_post_accumulate_grad_hook(partial(self._take_gradient, master))
+        return copy
 
-def _empty_copy(master: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
-    copy = nn.Parameter(torch.empty(master.shape, dtype=dtype, device=master.device))
-    if not isinstance(master, DTensor):
-        copy.register_post_accumulate_grad_hook(partial(_move_gradient, master))
-    return copy
+    def _take_gradient(self, master: nn.Parameter, copy: torch.Tensor) -> None:
+        """Micro-batches are summed in fp32, and a large half-precision gradient is freed as soon as it exists."""
+        gradient, copy.grad = copy.grad, None
+        assert gradient is not None
+        if gradient.numel() >= _BUCKET_VALUES:
+            _add_gradients({master: gradient})
+            return
+        if master in self._bucket or self._bucket_values >= _BUCKET_VALUES:
+            self._empty_bucket()
+        self._bucket[master] = gradient
+        self._bucket_values += gradient.numel()
+
+    def _empty_bucket(self) -> None:
+        bucket, self._bucket, self._bucket_values = self._bucket, {}, 0
+        if bucket:
+            _add_gradients(bucket)
 
 
-def _move_gradient(master: nn.Parameter, copy: torch.Tensor) -> None:
-    """Micro-batches are summed in fp32, and each half-precision gradient is freed as soon as it exists."""
-    assert copy.grad is not None
-    if master.grad is None:
-        master.grad = copy.grad.float()
-    else:
-        master.grad += copy.grad
-    copy.grad = None
+def _add_gradients(gradients: Mapping[nn.Parameter, torch.Tensor]) -> None:
+    """Adds each to its master's gradient, with a few kernel launches however many there are."""
+    terms = list(gradients.values())
+    # On a GPU, `_foreach_add_` launches a kernel for each tensor unless the types agree, so the terms are cast first.
+    if len(terms) > 1:
+        cast = [torch.empty_like(master) for master in gradients]
+        torch._foreach_copy_(cast, terms)
+        terms = cast
+    sums, added = [], []
+    for master, term in zip(gradients, terms, strict=True):
+        if master.grad is None:
+            master.grad = term.float()
+        else:
+            sums.append(master.grad)
+            added.append(term)
+    if sums:
+        torch._foreach_add_(sums, added)

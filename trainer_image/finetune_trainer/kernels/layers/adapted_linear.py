@@ -1,20 +1,25 @@
-"""A frozen linear layer and its LoRA adapter as one operation.
+"""Frozen linear layers and their LoRA adapters as one operation.
 
-PEFT scales the adapter's full-width output and adds it in passes of their own. Here the narrow middle is scaled, and
+PEFT scales each adapter's full-width output and adds it in passes of their own. Here the matmuls do the scaling, and
 the base layer's matmul adds into the adapter's result.
+
+Layers that read the same input (q, k and v, or gate and up) are also joined. Their A matrices are stacked for one
+matmul, so the input is read once, and their gradients of the input are summed by the matmuls that produce them. The
+parameters themselves stay apart, under PEFT's names.
 """
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners import lora
 from torch import nn
-from torch.nn import functional
 
 from finetune_trainer.base.comparison import Tensors, gradients_of, random_input, randomize
 from finetune_trainer.kernels.layers.fusion import Fusion, sample_rows
+from finetune_trainer.kernels.layers.shared_inputs import children_with_shared_input
 
 _SAMPLE_WIDTH = 48
 
@@ -26,49 +31,161 @@ class FusedLora(Fusion):
         return self.name if type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear else None
 
     def forward(self, layer: Any, x: torch.Tensor) -> Any:
-        (adapter,) = layer.active_adapters
-        base, down, up = layer.base_layer, layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
-        needs_casts = not x.dtype == base.weight.dtype == down.dtype or torch.is_autocast_enabled(x.device.type)
-        has_dropout = layer.training and not isinstance(layer.lora_dropout[adapter], nn.Identity)
-        if needs_casts or has_dropout or layer.disable_adapters or layer.merged or layer.lora_variant:
-            return lora.Linear.forward(layer, x)
-        rows = _AdaptedLinear.apply(  # type: ignore[no-untyped-call]
-            x.reshape(-1, x.size(-1)), base.weight, base.bias, down, up, layer.scaling[adapter]
-        )
-        return rows.view(*x.shape[:-1], rows.size(-1))
+        outputs = _joined_outputs([layer], x)
+        return outputs[0] if outputs else lora.Linear.forward(layer, x)
+
+    def install(self, layers: Sequence[nn.Module], modules: Sequence[nn.Module]) -> None:
+        super().install(layers, modules)
+        fused = set(layers)
+        for parent in modules:
+            children = {name: child for name, child in parent.named_children() if child in fused}
+            for names in children_with_shared_input(parent.__class__) if len(children) > 1 else ():
+                siblings = [children[name] for name in names if name in children]
+                if len(siblings) > 1:
+                    joined = _Siblings(self, siblings)
+                    for layer in siblings:
+                        layer.forward = partial(joined.forward, layer)
 
     def sample(self, layer: Any, device: torch.device, dtype: torch.dtype, *, fused: bool) -> Tensors:
-        """These are torch's own matmuls, so a small layer stands for all."""
-        config = LoraConfig(r=8, lora_alpha=24, target_modules=["0"])
-        (small,) = inject_adapter_in_model(config, nn.Sequential(nn.Linear(_SAMPLE_WIDTH, 32)))
+        """These are torch's own matmuls, so a few small layers stand for all."""
+        config = LoraConfig(r=8, lora_alpha=24, target_modules=["first", "second", "last"])
+        small = inject_adapter_in_model(config, _SampleLayers())
         randomize(small)
         small.to(device, dtype)
+        if fused:
+            self.install(list(small.children()), [small])
         x = random_input(1, sample_rows(device), _SAMPLE_WIDTH, device=device, dtype=dtype)
         trained = {name: weight for name, weight in small.named_parameters() if weight.requires_grad}
-        return gradients_of(self.forward(small, x) if fused else small(x), {"its input": x, **trained})
+        return gradients_of(small(x), {"its input": x, **trained})
 
 
-class _AdaptedLinear(torch.autograd.Function):
+class _SampleLayers(nn.Module):
+    """Two layers that are joined, and one that runs alone."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second = nn.Linear(_SAMPLE_WIDTH, 32), nn.Linear(_SAMPLE_WIDTH, 16, bias=False)
+        self.last = nn.Linear(32 + 16, 32)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.last(torch.cat([self.first(x), self.second(x)], dim=-1))
+
+
+class _Siblings:
+    """Layers that their parent calls one after another with the same input. The first call computes all outputs.
+
+    A later layer takes its output only if it gets the very tensor that the first got, unchanged. Otherwise it runs
+    alone, so a wrong guess about the parent's code costs time and never changes a result.
+    """
+
+    def __init__(self, fusion: FusedLora, layers: Sequence[nn.Module]) -> None:
+        self._fusion = fusion
+        self._layers = layers
+        self._waiting: dict[nn.Module, tuple[torch.Tensor, int, torch.Tensor]] = {}
+        """For each layer whose call is still to come: the input, the input's version counter, and the output."""
+
+    def forward(self, layer: nn.Module, x: torch.Tensor) -> Any:
+        if layer is self._layers[0]:
+            outputs = None if x.is_inference() else _joined_outputs(self._layers, x)  # It has no version counter.
+            pairs = zip(self._layers, outputs, strict=True) if outputs else ()
+            self._waiting = {sibling: (x, x._version, output) for sibling, output in pairs}
+        if layer in self._waiting:
+            given, version, output = self._waiting.pop(layer)
+            if given is x and version == x._version:
+                return output
+        return self._fusion.forward(layer, x)
+
+
+class _Weights(NamedTuple):
+    base: torch.Tensor
+    bias: torch.Tensor | None
+    down: torch.Tensor
+    """LoRA's A."""
+    up: torch.Tensor
+    """LoRA's B."""
+
+
+def _joined_outputs(layers: Sequence[Any], x: torch.Tensor) -> list[torch.Tensor] | None:
+    """None where PEFT's own forward is needed. That includes dropout, which gives each layer an input of its own."""
+    if torch.is_autocast_enabled(x.device.type):
+        return None
+    scales, tensors = [], []
+    for layer in layers:
+        (adapter,) = layer.active_adapters
+        base = layer.base_layer
+        own = _Weights(base.weight, base.bias, layer.lora_A[adapter].weight, layer.lora_B[adapter].weight)
+        needs_casts = not x.dtype == own.base.dtype == own.down.dtype
+        has_dropout = layer.training and not isinstance(layer.lora_dropout[adapter], nn.Identity)
+        if needs_casts or has_dropout or layer.disable_adapters or layer.merged or layer.lora_variant:
+            return None
+        scales.append(layer.scaling[adapter])
+        tensors.extend(own)
+    outputs = _AdaptedLinears.apply(x.reshape(-1, x.size(-1)), scales, *tensors)  # type: ignore[no-untyped-call]
+    return [rows.view(*x.shape[:-1], rows.size(-1)) for rows in outputs]
+
+
+class _AdaptedLinears(torch.autograd.Function):
+    """`tensors` are the `_Weights` of each layer in turn."""
+
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        down: torch.Tensor,
-        up: torch.Tensor,
-        scale: float,
-    ) -> torch.Tensor:
-        middle = (x @ down.T).mul_(scale)
-        ctx.save_for_backward(x, middle, weight, down, up)
-        ctx.scale = scale
-        # Added to a result that is already rounded to half precision, a young adapter's output would round away.
-        return functional.linear(middle, up, bias).addmm_(x, weight.T)
+    def forward(ctx: Any, x: torch.Tensor, scales: Sequence[float], *tensors: Any) -> tuple[torch.Tensor, ...]:
+        layers = _by_layer(tensors)
+        middle = x @ _joined([layer.down for layer in layers]).T
+        ctx.save_for_backward(x, middle, *tensors)
+        ctx.scales = scales
+        ctx.set_materialize_grads(False)
+        outputs = []
+        for layer, own_middle, scale in zip(layers, _columns(middle, layers), scales, strict=True):
+            if layer.bias is None:
+                output = _scaled_product(own_middle, layer.up.T, scale)
+            else:
+                output = torch.addmm(layer.bias, own_middle, layer.up.T, alpha=scale)
+            # Added to a result that is already rounded to half precision, a young adapter's output would round away.
+            outputs.append(output.addmm_(x, layer.base.T))
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *d_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        x, middle, weight, down, up = ctx.saved_tensors
-        d_output = d_outputs[0].contiguous()
-        d_middle = (d_output @ up).mul_(ctx.scale)
-        d_x = (d_output @ weight).addmm_(d_middle, down) if ctx.needs_input_grad[0] else None
-        return d_x, None, None, d_middle.T @ x, (middle.T @ d_output).T, None
+    def backward(ctx: Any, *d_outputs: Any) -> tuple[torch.Tensor | None, ...]:
+        x, middle, *tensors = ctx.saved_tensors
+        layers = _by_layer(tensors)
+        # A layer whose output was not used gets no gradient, as in PEFT. With zeros, weight decay would move it.
+        used = {index: d_output.contiguous() for index, d_output in enumerate(d_outputs) if d_output is not None}
+        d_middle = torch.empty_like(middle) if len(used) == len(layers) else torch.zeros_like(middle)
+        d_middles, middles = _columns(d_middle, layers), _columns(middle, layers)
+        for index, d_output in used.items():
+            d_middles[index].addmm_(d_output, layers[index].up, beta=0, alpha=ctx.scales[index])
+
+        d_x = None
+        if ctx.needs_input_grad[0]:
+            # The A matrices are stacked again, because keeping the stack would cost a second copy of them.
+            d_x = d_middle @ _joined([layer.down for layer in layers])
+            for index, d_output in used.items():
+                d_x.addmm_(d_output, layers[index].base)
+
+        d_downs = (d_middle.T @ x).split([len(layer.down) for layer in layers])
+        gradients: list[torch.Tensor | None] = []
+        for index, scale in enumerate(ctx.scales):
+            if index in used:
+                gradients += None, None, d_downs[index], _scaled_product(used[index].T, middles[index], scale)
+            else:
+                gradients += None, None, None, None
+        return d_x, None, *gradients
+
+
+def _by_layer(tensors: Sequence[Any]) -> list[_Weights]:
+    size = len(_Weights._fields)
+    return [_Weights(*tensors[start : start + size]) for start in range(0, len(tensors), size)]
+
+
+def _joined(matrices: list[torch.Tensor]) -> torch.Tensor:
+    return matrices[0] if len(matrices) == 1 else torch.cat(matrices)
+
+
+def _columns(middle: torch.Tensor, layers: Sequence[_Weights]) -> Sequence[torch.Tensor]:
+    """Each layer's part, as a view that a matmul can read or write without a copy."""
+    return [middle] if len(layers) == 1 else middle.split_with_sizes([len(layer.down) for layer in layers], dim=1)
+
+
+def _scaled_product(a: torch.Tensor, b: torch.Tensor, scale: float) -> torch.Tensor:
+    """With a `beta` of zero, `addmm_` does not read the uninitialized values."""
+    return a.new_empty(a.size(0), b.size(1)).addmm_(a, b, beta=0, alpha=scale)

@@ -3,7 +3,7 @@
 import dis
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache, partial
 from types import CodeType
 from typing import Any, ClassVar
@@ -43,6 +43,11 @@ class Fusion(ABC):
                 fused = self.sample(layer, device, dtype, fused=True)
             require_close(fused, plain, dtype)
 
+    def install(self, layers: Sequence[nn.Module], modules: Sequence[nn.Module]) -> None:
+        """Gives `layers` the fused forward. `modules` are all that may be fused, and include the layers' parents."""
+        for layer in layers:
+            layer.forward = partial(self.forward, layer)
+
     def layers_by_variant(self, modules: Iterable[nn.Module]) -> list[list[nn.Module]]:
         """Leaves out layers whose forward a patch has already replaced."""
         layers: dict[Hashable, list[nn.Module]] = defaultdict(list)
@@ -66,8 +71,7 @@ def fuse(
         elif variants:
             in_use.append(fusion.name)
             for layers in variants:
-                for layer in layers:
-                    layer.forward = partial(fusion.forward, layer)
+                fusion.install(layers, modules)
     return in_use, [f"Training without the fused {', '.join(names)}: {cause}." for cause, names in left_out.items()]
 
 
