@@ -55,8 +55,7 @@ class Hardware:
         needs = AttentionNeeds(precision, head_size=16, softcap=softcap)
         ranked = candidates(self.architecture, needs)
         expected = next(name for name in ranked if name in self.installed)
-        rocm_avoids_it = torch.version.hip and self.ranks > 1
-        if expected == "sdpa" and not rocm_avoids_it and not obstacle("torch_varlen", self.architecture, needs):
+        if expected == "sdpa" and not obstacle("torch_varlen", self.architecture, needs):
             expected = "torch_varlen"
         vendor = ("amd" if torch.version.hip else "nvidia") if self.on_gpu else "cpu"
         plan = {"vendor": vendor, "precision": precision, "attention": ranked[0], "contextParallel": context}

@@ -27,6 +27,13 @@ from finetune_trainer.output.attempts import OutputAttempt
 
 _SAME_MOMENT_SECONDS = 3
 _MAX_NCCL_WARNINGS = 20
+_FLASH_ATTN_4 = {
+    # It compiles for seconds for each new kind of pack, and by default keeps the result only in memory. With its cache
+    # on disk, the start-up check's process and all ranks of a node share each compilation.
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1",
+    # Python hides these by default. Unless that is spelled out, flash-attn's compiler prints a dozen in each process.
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",
+}
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +109,8 @@ def rank_environment(assignment: Assignment, plan: Plan) -> dict[str, str]:
         defaults |= MALLOC_ENVIRONMENT
     elif plan.precision == "fp32":
         defaults |= WITHOUT_TF32
+    if plan.vendor == "nvidia":
+        defaults |= _FLASH_ATTN_4
     if plan.nodes == 1 and sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"  # gloo would look up the host's own name, which need not resolve.
     return defaults | dict(os.environ) | {ASSIGNMENT_VARIABLE: assignment.to_variable()}

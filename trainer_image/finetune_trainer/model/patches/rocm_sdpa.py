@@ -1,7 +1,8 @@
 """SDPA's flash back end has returned garbage on ROCm with several GPUs, so it is switched off there.
 
 See https://github.com/huggingface/transformers/pull/30850. transformers has dropped its workaround. This one stays,
-because it costs speed only where flash-attn itself is not in use.
+because it costs speed only where SDPA is the last resort. It does not affect torch's varlen kernel, which every rank
+compares with plain attention on its own GPU before it is used.
 """
 
 import torch
@@ -14,5 +15,4 @@ def applies(ranks: int) -> bool:
 
 
 def apply() -> None:
-    """The caller also passes over torch's varlen kernel, which is the same back end."""
     torch.backends.cuda.enable_flash_sdp(False)
