@@ -10,20 +10,20 @@ from torch._ops import OpOverload
 
 from cuda_standin.attention import Attention
 
-MATMULS = frozenset({"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"})
+_MATMULS = frozenset({"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"})
 
 
 def formula_for(operation: OpOverload[Any, Any]) -> Callable[..., Any]:
     """It takes the operation's arguments on the CPU. Its results may have a wider type than the operation's."""
     name = operation.overloadpacket.__name__
-    if name in MATMULS:
-        return partial(matmul_in_fp32, operation)
+    if name in _MATMULS:
+        return partial(_matmul_in_fp32, operation)
     if name in _ATTENTION:
         return partial(_by_name, _ATTENTION[name], [argument.name for argument in operation._schema.arguments])
     return _OTHER_TYPES.get(name, operation)
 
 
-def matmul_in_fp32(operation: OpOverload[Any, Any], *args: Any, **kwargs: Any) -> Any:
+def _matmul_in_fp32(operation: OpOverload[Any, Any], *args: Any, **kwargs: Any) -> Any:
     """Tensor cores add up 16-bit products in fp32, and round once. The caller does that rounding.
 
     The CPU's own 16-bit matmul is also many times slower than this on a processor without AVX-512.

@@ -46,7 +46,11 @@ def install(_: object) -> None:
 
     def bootstrap_with_values(thread: threading.Thread) -> None:
         torch._C._push_on_torch_dispatch_stack(_Values())  # type: ignore[no-untyped-call]
-        bootstrap(thread)
+        try:
+            bootstrap(thread)
+        finally:
+            # Left to the thread's destructors, the mode could be freed after Python has ended, which aborts.
+            torch._C._pop_torch_dispatch_stack(None)
 
     threading.Thread._bootstrap_inner = bootstrap_with_values  # type: ignore[attr-defined]
 
