@@ -9,11 +9,13 @@ Last, a job exports it in full and another with LoRA, and stock loads the result
 import argparse
 import collections
 import json
+import logging
 import os
 import re
 import signal
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -32,7 +34,7 @@ from finetune_trainer.checks import startup
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_support import check_trainable
 from support.architectures import MODEL_TYPES, class_of, load_text_path, save_tiny_checkpoint
-from support.engines import Case, step_was_checked, use_gpu_fusions
+from support.engines import Case, use_gpu_fusions
 from support.exports import export_faults, token_job, train_for_logits
 from support.half_precision import HalfPrecisionCase, StockFailed
 from support.ranks import run_ranks
@@ -54,7 +56,7 @@ VERDICTS = {
 }
 HALF_VERDICTS = {
     "matches": "Matches stock",
-    "median": "Matches in its median step, but not over all steps",
+    "not shown": "Matches, but stock's own distance is above a quarter on some gradient, which shows nothing",
     "no reference": "Stock itself cannot take the step",
     "refused": "Refused",
     "crashed": "Fails with an error",
@@ -63,12 +65,16 @@ HALF_VERDICTS = {
 EXPORT_VERDICTS = {
     "matches": "Has the base's form and the trained model's logits",
     "refused": "Refused",
+    "alarm": "Fails its own check",
     "crashed": "Fails with an error",
     "wrong": "Differs",
 }
-FAILURES = ("wrong", "crashed")
-EXPLAINED = {("jetmoe", "bf16 full"), ("inkling2", "bf16 LoRA")}
-"""docs/models.md says why these fall outside by chance."""
+CHECK_VERDICTS = {
+    "checked": "Judges every gradient, and passes",
+    "unchecked": "Names some gradients as unchecked",
+    "alarm": "Raises a false alarm",
+}
+FAILURES = ("wrong", "crashed", "alarm")
 HALF_MODES = {"bf16 full": False, "bf16 LoRA": True}
 EXPORT_MODES = {"export full": {}, "export LoRA": {"lora": {"rank": 4}, "output": {"merged": True}}}
 TRAINED = ("cp", "packed", "single")
@@ -107,9 +113,11 @@ def judge(model_type, known):
         class_of(folder)  # Imported once, before the ranks are forked.
         verdicts = {"fp32": known.get("fp32") or judge_fp32(folder, reference)}
         if verdicts["fp32"][0] in TRAINED:
+            half = Path(name, "half")
+            run_ranks(1, partial(save_tiny_checkpoint, model_type, half, for_bf16=True))
             with pytest.MonkeyPatch.context() as monkeypatch:
                 use_gpu_fusions(monkeypatch)
-                verdicts |= {mode: known.get(mode) or judge_bf16(folder, lora) for mode, lora in HALF_MODES.items()}
+                verdicts |= {mode: known.get(mode) or judge_bf16(half, lora) for mode, lora in HALF_MODES.items()}
             verdicts |= {mode: known.get(mode) or judge_export(folder, mode) for mode in EXPORT_MODES}
     return verdicts
 
@@ -127,7 +135,7 @@ def judge_fp32(folder, reference):
     try:
         record, verdict = train(folder)
     except JobError as error:
-        return "refused", error.message
+        return refusal(error)
     except Exception as error:
         return "crashed", summary(error)
     if wrong := differences(record.result(), reference):
@@ -148,44 +156,54 @@ def train(folder):
 
 
 def judge_bf16(folder, lora):
-    """One step can outweigh all others, on either side, as when rounding sends a token to another expert.
-
-    To tell that from a fault, a model that is too far away over all its steps is judged again by its median step.
-    """
     for steps in STEPS:
-        verdict, remark = compare_bf16(folder, lora, steps=steps)
+        verdict, remark = compare_bf16(HalfPrecisionCase(folder, lora, steps=steps, may_be_unchecked=True))
         if verdict != "wrong":
-            return verdict, remark
-    verdict, by_median = compare_bf16(folder, lora, steps=STEPS[-1], by_median_step=True)
-    return "median" if verdict == "matches" else verdict, f"{remark} By the median step: {by_median}"
+            break
+    return verdict, remark
 
 
-def compare_bf16(folder, lora, **settings):
+def compare_bf16(case):
     try:
-        runtime, too_far = HalfPrecisionCase(folder, lora, may_be_unchecked=True, **settings).compare(2 if lora else 1)
+        runtime, too_far = case.compare(2 if case.lora else 1)
     except StockFailed as error:
         return "no reference", str(error)
     except JobError as error:
-        return "refused", error.message
+        return refusal(error)
     except Exception as error:
         return "crashed", summary(error)
-    remarks = [f"{settings['steps']} step(s); fused: {', '.join(runtime.fused_layers)}."]
-    remarks += [note for note in runtime.notes if "fused" in note or not step_was_checked(runtime)]
-    if not too_far:
-        return "matches", " ".join(remarks)
-    worst = max(too_far, key=too_far.get)
-    return "wrong", " ".join([f"{worst} is {too_far[worst]:.2f} times as far, of {len(too_far)}.", *remarks])
+    remarks = [f"{case.steps} steps; fused: {', '.join(runtime.fused_layers)}.", *runtime.notes]
+    if too_far:
+        worst = max(too_far, key=too_far.get)
+        return "wrong", " ".join([f"{worst} is {too_far[worst]:.2f} times as far, of {len(too_far)}.", *remarks])
+    if case.not_shown:
+        return "not shown", " ".join([f"{case.not_shown[0]}, of {len(case.not_shown)}.", *remarks])
+    return "matches", " ".join(remarks)
+
+
+def refusal(error):
+    """The model is right as far as anything shows, so a failed start-up check is a false alarm."""
+    return "alarm" if error.reason == Reason.KERNEL_CHECK_FAILED else "refused", error.message
+
+
+def check_verdict(verdict, remark):
+    """What the start-up check made of a model, from the notes in a mode's remark. None if it did not run."""
+    if verdict == "alarm" or "Training without" in remark:
+        return "alarm"
+    if verdict in ("refused", "unbuildable", "no reference", "crashed"):
+        return None
+    return "unchecked" if re.search("Unchecked in|No step", remark) else "checked"
 
 
 def judge_export(folder, mode):
     """In full on two ranks, and with LoRA on one. The step check is left out, as the other modes have run it."""
     job = token_job(folder.parent, mode.lower().replace(" ", "-"), **EXPORT_MODES[mode])
     try:
-        with mock.patch.object(startup, "_verify_step", lambda _, settings: (settings, [])):
+        with mock.patch.object(startup, "verify_step", lambda _, settings, **__: (settings, [])):
             logits = train_for_logits(job, ranks=1 if EXPORT_MODES[mode] else 2)
         (faults,) = run_ranks(1, export_faults, job, logits)
     except JobError as error:
-        return "crashed" if error.reason == Reason.EXPORT_CHECK_FAILED else "refused", error.message
+        return ("alarm", error.message) if error.reason == Reason.EXPORT_CHECK_FAILED else refusal(error)
     except Exception as error:
         return "crashed", summary(error)
     if faults:
@@ -213,6 +231,16 @@ def write_tables(verdicts):
         lines += ["", f"| {heading} | Full | LoRA |", "|---|---|---|"]
         for key, title in titles.items():
             lines.append(f"| {title} | {' | '.join(cell(model_types_with(verdicts, mode, key)) for mode in modes)} |")
+    checked_modes = ("fp32", *HALF_MODES)
+    of_check = {
+        name: {mode: (check_verdict(*modes[mode]),) for mode in checked_modes if mode in modes}
+        for name, modes in verdicts.items()
+    }
+    lines += ["", "| The start-up check | fp32 | bf16, full | bf16, LoRA |", "|---|---|---|---|"]
+    for key, title in CHECK_VERDICTS.items():
+        lines.append(
+            f"| {title} | {' | '.join(cell(model_types_with(of_check, mode, key)) for mode in checked_modes)} |"
+        )
     tables = "\n".join(lines)
     TABLE.write_text(re.sub(r"(?s)(<!-- sweep -->\n).*(<!-- /sweep -->)", rf"\1{tables}\n\2", TABLE.read_text()))
 
@@ -223,6 +251,7 @@ def main():
     parser.add_argument("--results", type=Path, help="keep verdicts in this JSON file, and take up from it")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    logging.getLogger("finetune_trainer").setLevel(logging.ERROR)  # The remarks have the notes.
     verdicts = json.loads(arguments.results.read_text()) if arguments.results and arguments.results.exists() else {}
     for model_type in arguments.model_types or MODEL_TYPES:
         if is_judged(verdicts.get(model_type, {})):
@@ -236,8 +265,8 @@ def main():
     print(dict(counts))
     if all(is_judged(verdicts.get(model_type, {})) for model_type in MODEL_TYPES):
         write_tables(verdicts)
-    failed = {(name, mode) for name in verdicts for mode, (verdict, _) in verdicts[name].items() if verdict in FAILURES}
-    sys.exit(1 if failed - EXPLAINED else 0)
+    results = [result for modes in verdicts.values() for result in modes.values()]
+    sys.exit(any(verdict in FAILURES or check_verdict(verdict, remark) == "alarm" for verdict, remark in results))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from finetune_trainer.base.comparison import randomize
+from finetune_trainer.checks.conditioning import condition_weights, well_conditioned
 from finetune_trainer.checks.miniature import MiniatureScale, miniature, shrink_config
 from finetune_trainer.data.sources.model_parts import TEXT_CONFIGS
 from finetune_trainer.model.architecture import find_architecture
@@ -76,17 +77,24 @@ def save_default_config(model_type, folder):
     return config
 
 
-def save_tiny_checkpoint(model_type, folder, lively=True):
-    """Returns its class. `lively` weights are large enough to show a fault in whatever they multiply."""
+def save_tiny_checkpoint(model_type, folder, lively=True, *, for_bf16=False):
+    """Returns its class. `lively` weights are large enough to show a fault in whatever they multiply.
+
+    `for_bf16` makes it well conditioned, and has every token take every expert, so that rounding changes no route.
+    """
     config = save_default_config(model_type, folder)
     architecture = miniature(find_architecture(folder, "causal-lm", trust_remote_code=False), SCALE)
+    if for_bf16:
+        architecture = well_conditioned(architecture, keep_top_k=False)
     model_class = architecture.outer_class or architecture.model_class
     fields = architecture.config.to_dict()
     if architecture.outer_class:
         fields = config.to_dict() | {"thinker_config": fields, "enable_audio_output": False}
     torch.manual_seed(0)
     model = _with_small_towers(model_class, fields) if architecture.multimodal else architecture.build("eager")
-    if lively:
+    if for_bf16:
+        condition_weights(language_model(model), torch.bfloat16)
+    elif lively:
         randomize(model)
     model.save_pretrained(folder)
     if model_type == "qwen2_5_omni":

@@ -127,7 +127,7 @@ class Record:
 
 
 def step_was_checked(runtime):
-    return not any(note.startswith("No step") or "no miniature" in note for note in runtime.notes)
+    return not any(note.startswith(("No step", "Unchecked")) for note in runtime.notes)
 
 
 def use_gpu_fusions(monkeypatch, compiled=False):

@@ -34,8 +34,8 @@ class HalfPrecisionCase:
     steps: int = 24
     lengths: tuple = (3, 37, 14)
     may_be_unchecked: bool = False
-    by_median_step: bool = False
-    """Compares each step's distance by itself and takes the median, which no single step can decide."""
+    not_shown: list = field(default_factory=list)
+    """After `compare`, the results of which stock's own distance is above a quarter, so that it shows nothing."""
 
     def compare(self, ranks=1, **options):
         """What ran, and every result that is too far away, with how many times stock's distance that is."""
@@ -45,14 +45,12 @@ class HalfPrecisionCase:
             raise StockFailed(f"{type(error).__name__}: {error}"[:200]) from error
         runtime, found = run_ranks(ranks, self._own_result, adapters, **options)[0]
         assert found.keys() == exact.keys(), sorted(found.keys() ^ exact.keys())
-        floor = 1e-7 * torch.stack([self._norm(tensor) for name, tensor in exact.items() if name != "loss"]).norm()
-        distances = {name: [self._norm(own[name] - exact[name]) for own in (found, stock_half)] for name in exact}
+        floor = 1e-7 * torch.stack([tensor.norm() for name, tensor in exact.items() if name != "loss"]).norm()
+        distances = {name: [(own[name] - exact[name]).norm() for own in (found, stock_half)] for name in exact}
+        self.not_shown = [name for name, (_, stock) in distances.items() if stock > exact[name].norm() / 4 > floor]
         return runtime, {
             name: float(own / stock) for name, (own, stock) in distances.items() if not own <= 2 * stock + floor
         }
-
-    def _norm(self, of_steps):
-        return of_steps.reshape(len(of_steps), -1).norm(dim=1).median() if self.by_median_step else of_steps.norm()
 
     @property
     def _batches(self):
@@ -101,7 +99,7 @@ class HalfPrecisionCase:
         kept = defaultdict(list)
         for loss, gradients in steps:
             for name, value in {"loss": torch.tensor(loss), **gradients}.items():
-                if value.numel() > SMALL and kept[name] and not self.by_median_step:
+                if value.numel() > SMALL and kept[name]:
                     value = value + kept[name].pop()
                 kept[name].append(value)
         return {name: torch.stack(values) for name, values in kept.items()}

@@ -1,23 +1,26 @@
 """The start-up check notices what goes wrong only in the step as the job takes it."""
 
+from itertools import count
+
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import LlamaForCausalLM
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_trainer.checks import step
-from finetune_trainer.checks.miniature import MiniatureScale, miniature
+from finetune_trainer.base.comparison import randomize
+from finetune_trainer.checks import miniature, step
 from finetune_trainer.kernels.cpu.layers import CpuGate
 from finetune_trainer.model import compute_copies
-from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.objectives import accumulation
+from finetune_trainer.objectives.causal_lm import OBJECTIVE as CAUSAL_LM
 from finetune_trainer.training import engine
+from support.architectures import save_tiny_checkpoint
 from support.engines import Case, step_was_checked
 from support.models import save_tiny_model, tiny_model
 from support.stock import assert_matches_stock, random_rows, stock_step
 
-ROWS = random_rows([9, 14])
+ROWS = random_rows([9, 14], vocabulary=64)
 
 
 def test_a_fused_layer_that_is_wrong_only_inside_the_model_is_left_out(tmp_path, monkeypatch):
@@ -33,15 +36,29 @@ def test_a_fused_layer_that_is_wrong_only_inside_the_model_is_left_out(tmp_path,
     assert_matches_stock(record.result(), stock_step(tiny_model(), ROWS))
 
 
-def test_a_miniature_that_magnifies_rounding_is_no_mismatch(tmp_path):
-    """At random weights, Dory's attention scores run into the hundreds."""
-    AutoConfig.for_model("dory", num_hidden_layers=3, n_input_layers=1, n_output_layers=1).save_pretrained(tmp_path)
-    real = find_architecture(tmp_path, "causal-lm", trust_remote_code=False)
-    miniature(real, MiniatureScale(vocabulary=512, threshold=32, rope_length=48)).build("eager").save_pretrained(
-        tmp_path
-    )
+def default_config_in_miniature(folder, model_type):
+    save_tiny_checkpoint(model_type, folder, lively=False)
+    return folder
 
-    assert step_was_checked(Case(tmp_path, ROWS).train(2).runtime)
+
+@pytest.mark.parametrize("model_type", ["dory", "qwen3_5_text"])
+def test_a_model_that_magnifies_rounding_at_random_weights_is_checked_whole_in_bf16(tmp_path, model_type):
+    """At plain random weights, stock's own gradients of these are off by more than half in bf16."""
+    case = Case(default_config_in_miniature(tmp_path, model_type), ROWS, plan={"precision": "bf16"})
+
+    assert step_was_checked(case.train().runtime)
+
+
+def test_a_gradient_that_only_bf16_hides_is_named_as_unchecked_in_bf16(tmp_path, monkeypatch):
+    monkeypatch.setattr(step, "condition_weights", lambda model, _: randomize(model))
+    monkeypatch.setattr(step, "well_conditioned", lambda miniature, keep_top_k: miniature)
+    folder = default_config_in_miniature(tmp_path, "qwen3_5_text")
+
+    notes = Case(folder, ROWS, plan={"precision": "bf16"}, may_be_unchecked=True).train().runtime.notes
+
+    (note,) = [note for note in notes if note.startswith("Unchecked")]
+    assert note.startswith("Unchecked in bf16")
+    assert "linear_attn.A_log" in note
 
 
 def lose_earlier_micro_batches(monkeypatch):
@@ -64,7 +81,7 @@ def test_a_wrong_step_in_bf16_is_refused_before_the_weights_are_loaded(tmp_path,
     fault(monkeypatch)
     monkeypatch.setattr(engine, "build_model", None)
 
-    with pytest.raises(JobError, match=r"in bf16 differs from stock.*lora_") as raised:
+    with pytest.raises(JobError, match=r"differs from stock.*lora_") as raised:
         Case(save_tiny_model(tmp_path), ROWS, {"lora": {}}, {"precision": "bf16"}).train(ranks)
 
     assert raised.value.reason == Reason.KERNEL_CHECK_FAILED
@@ -80,8 +97,36 @@ def test_an_out_of_memory_error_in_the_step_is_no_mismatch(tmp_path, monkeypatch
         Case(save_tiny_model(tmp_path), ROWS).train()
 
 
-def test_a_bug_in_the_check_is_no_mismatch(tmp_path, monkeypatch):
-    monkeypatch.setattr(step, "relative_errors", lambda *_: 1 / 0)
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(step, "gradient_errors"), (step, "condition_weights"), (miniature, "shrink_config"), (CAUSAL_LM, "loss")],
+)
+def test_a_bug_in_the_trainer_ends_the_job_and_never_switches_the_check_off(tmp_path, monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
 
     with pytest.raises(ZeroDivisionError):
-        Case(save_tiny_model(tmp_path), ROWS).train()
+        Case(save_tiny_model(tmp_path), ROWS, may_be_unchecked=True).train()
+
+
+def fail_in_stock(monkeypatch, times):
+    """Stock transformers raises an error of its own when it is asked to save to a folder that is a number."""
+    save, calls = LlamaForCausalLM.save_pretrained, count()
+    monkeypatch.setattr(
+        LlamaForCausalLM, "save_pretrained", lambda own, to: save(own, 0.5 if next(calls) < times else to)
+    )
+
+
+def test_a_passing_error_in_stock_does_not_switch_the_check_off(tmp_path, monkeypatch):
+    save_tiny_model(tmp_path)
+    fail_in_stock(monkeypatch, times=1)
+
+    assert Case(tmp_path, ROWS).train().runtime.notes == []
+
+
+def test_a_step_that_stock_cannot_take_is_named_as_unchecked(tmp_path, monkeypatch):
+    save_tiny_model(tmp_path)
+    fail_in_stock(monkeypatch, times=2)
+
+    (note,) = Case(tmp_path, ROWS, may_be_unchecked=True).train().runtime.notes
+
+    assert note.startswith("No step in fp32 was checked, as stock transformers cannot take one: TypeError")

@@ -1,12 +1,22 @@
 """An export that is not the trained model fails its job, and is kept."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
+import torch
+from peft import LoraConfig, PeftModel
+from safetensors.torch import load_file
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.checks import export as check
-from finetune_trainer.model.parameters import gathered
-from finetune_trainer.output.export import adapter, companions, exporter, merging
+from finetune_trainer.output.export import adapter, companions, exporter
+from finetune_trainer.output.export.rounding import add_and_round
+from support.architectures import load_stock
+from support.exports import tensors_in
+from support.models import tiny_model
+from support.planted_faults import lose_the_merge
 from support.runs import TinyJob
 
 pytestmark = pytest.mark.slow
@@ -36,10 +46,6 @@ def without_the_tokenizer(monkeypatch):
     monkeypatch.setattr(companions, "with_template", lambda files, *_, **__: {"config.json": files["config.json"]})
 
 
-def unmerged(monkeypatch):
-    monkeypatch.setattr(merging.Merger, "gather", lambda _, tensor: gathered(tensor))
-
-
 def under_other_names(monkeypatch):
     save = adapter.save
     renamed = lambda tensors: {name.replace("layers", "blocks"): value for name, value in tensors.items()}  # noqa: E731
@@ -52,8 +58,12 @@ def under_other_names(monkeypatch):
         (with_another_rope, {}, "model/ failed its check: its loss on one example"),
         (without_the_norm, {}, "lacks the base's tensor model.norm.weight"),
         (without_the_tokenizer, {}, "lacks the base's generation_config.json"),
-        (unmerged, {"lora": {}, "output": {"merged": True}}, "merged/ failed its check: its loss"),
-        (under_other_names, {"lora": {}}, "model/ failed its check: its loss"),
+        (
+            lose_the_merge,
+            {"lora": {}, "output": {"merged": True}},
+            "merged/ failed its check: .*q_proj.weight does not load",
+        ),
+        (under_other_names, {"lora": {}}, "model/ failed its check: .*q_proj.lora_A does not load"),
     ],
 )
 def test_a_wrong_export_fails_the_job_and_is_kept_apart(tiny, monkeypatch, fault, sections, words):
@@ -75,3 +85,71 @@ def test_a_model_that_one_process_cannot_hold_is_exported_and_the_record_says_wh
 
     result = job.record()["exportChecks"]["model"]
     assert (result["loadedLoss"], result["notLoaded"]) == (None, "one process has no room for the model")
+    assert result["weightsCompared"]
+
+
+def with_another_alpha(monkeypatch):
+    save = LoraConfig.save_pretrained
+    monkeypatch.setattr(LoraConfig, "save_pretrained", lambda own, *a, **k: save(replace(own, lora_alpha=1), *a, **k))
+
+
+def with_the_weights_of_the_base(monkeypatch):
+    write = exporter.write_weights
+
+    def stale(folder, model, layout, copies, _):
+        base = load_file(Path(model.name_or_path, "model.safetensors"))
+        write(folder, model, layout, copies, base.__getitem__)
+
+    monkeypatch.setattr(exporter, "write_weights", stale)
+
+
+@pytest.fixture(scope="module")
+def barely_trained(tmp_path_factory):
+    """A bf16 base, and two steps that move its loss by far less than bf16 rounds it."""
+    training = {"maxSteps": 2, "warmupRatio": 0, "learningRate": 1e-6}
+    job = TinyJob.create(tmp_path_factory.mktemp("job"), training=training, runtime={"precision": "bf16"})
+    tiny_model().bfloat16().save_pretrained(job.base)
+    return job
+
+
+@pytest.mark.parametrize(
+    ("fault", "sections"),
+    [(under_other_names, {"lora": {}}), (with_another_alpha, {"lora": {}}), (with_the_weights_of_the_base, {})],
+)
+def test_a_barely_trained_model_is_told_from_its_base_in_bf16_even_if_it_is_too_large_to_run(
+    barely_trained, monkeypatch, fault, sections
+):
+    monkeypatch.setattr(check, "free_memory", lambda: 1000)
+    fault(monkeypatch)
+
+    with pytest.raises(JobError, match="does not load with the trained values"):
+        barely_trained.variant(fault.__name__.replace("_", "-"), **sections).train()
+
+
+def test_merging_into_bf16_keeps_an_update_that_is_smaller_than_its_rounding(barely_trained):
+    job = barely_trained.variant("small", training={"learningRate": 2e-5}, lora={}, output={"merged": True})
+    job.train()
+
+    base, merged = tensors_in(job.base), tensors_in(job.output / "merged")
+    exact = PeftModel.from_pretrained(load_stock(job.base), job.output / "model").merge_and_unload().state_dict()
+    update, kept, kept_by_nearest = (
+        torch.cat([(weights[name].to(dtype).float() - base[name].float()).flatten() for name in base])
+        for weights, dtype in ((exact, torch.float32), (merged, torch.bfloat16), (exact, torch.bfloat16))
+    )
+    assert {tensor.dtype for tensor in merged.values()} == {torch.bfloat16}
+    assert kept_by_nearest @ update / (update @ update) < 0.3
+    assert kept @ update / (update @ update) == pytest.approx(1, abs=0.1)
+
+
+def test_a_large_update_is_merged_as_peft_merges_it():
+    base, update = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0))
+    base = base.bfloat16()
+
+    assert torch.equal(add_and_round(base, update / 20, torch.bfloat16), (base + update / 20).bfloat16())
+
+
+def test_an_error_in_the_checks_own_code_does_not_pass_for_a_base_that_cannot_run(tiny, monkeypatch):
+    monkeypatch.setattr(check, "load_stock", lambda *_, **__: 1 / 0)
+
+    with pytest.raises(ZeroDivisionError):
+        tiny.variant("bug").train()

@@ -1,6 +1,7 @@
 """Comparing a fast path's results and gradients with a reference."""
 
 import logging
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -21,6 +22,8 @@ TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 # Some gradients are zero in theory and all rounding in practice, so errors count against this share of all results too.
 _FLOOR = 1e-3
 _LONGEST_REASON = 160
+_STOCK_PACKAGES = ("transformers", "peft", "torch.autograd")
+"""Prefixes of module names. A model's remote code is imported under `transformers_modules`."""
 
 
 class CheckFailed(Exception):
@@ -48,6 +51,29 @@ def under_test() -> Iterator[None]:
         raise CheckFailed(f"{type(error).__name__}: {first_line}") from error
 
 
+@contextmanager
+def stock_code() -> Iterator[None]:
+    """Wraps the reference side of a check, where a failure means that the check cannot be made.
+
+    Only an error from inside transformers, PEFT or their backward pass counts as that. An error in the trainer's own
+    code is raised as it is and ends the job, because it must never switch a check off.
+    """
+    try:
+        yield
+    except Exception as error:
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        innermost = next(name for name in reversed(modules) if name.startswith((*_STOCK_PACKAGES, "finetune_")))
+        if not innermost.startswith(_STOCK_PACKAGES):
+            raise
+        with under_test():
+            raise
+
+
+def lasting_failure(check: Callable[[], object], ranks: Axis) -> str | None:
+    """Like `first_failure`, but tries twice, so that a passing error such as a full thread pool decides nothing."""
+    return first_failure(check, ranks) and first_failure(check, ranks)
+
+
 def first_failure(check: Callable[[], object], ranks: Axis) -> str | None:
     """Runs a check on every rank, and gives all of them the first one's reason, so that they take the same path."""
     try:
@@ -58,10 +84,10 @@ def first_failure(check: Callable[[], object], ranks: Axis) -> str | None:
     return next((reason for reason in ranks.all_gather(own) if reason), None)
 
 
-def relative_errors(found: Tensors, reference: Tensors, floor_share: float = _FLOOR) -> dict[str, float]:
+def relative_errors(found: Tensors, reference: Tensors) -> dict[str, float]:
     """The distance of each tensor from its reference, in the 2-norm and relative to the reference."""
     norms = {name: float(expected.float().norm()) for name, expected in reference.items()}
-    floor = floor_share * float(torch.tensor(list(norms.values())).norm())
+    floor = _FLOOR * float(torch.tensor(list(norms.values())).norm())
     return {
         name: float((found[name].float() - expected.float()).norm()) / (norms[name] + floor)
         for name, expected in reference.items()

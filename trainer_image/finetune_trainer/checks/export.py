@@ -4,7 +4,7 @@ import gc
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,10 +12,11 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from finetune_trainer.base.comparison import CheckFailed, under_test
+from finetune_trainer.base.comparison import CheckFailed, stock_code, under_test
 from finetune_trainer.base.limits import free_memory
 from finetune_trainer.base.storage.entries import local_copy
 from finetune_trainer.base.storage.locations import is_local
+from finetune_trainer.checks.exported_weights import Checksums, of_exported_adapter, of_exported_weights, require_same
 from finetune_trainer.checks.reference import StockForward
 from finetune_trainer.data.images.families import ImageFamily
 from finetune_trainer.data.prepared import Prepared
@@ -31,7 +32,10 @@ from finetune_trainer.packing.documents import Document
 
 _LORA_TENSOR = re.compile(r"base_model\.model\..+\.lora_([AB]\.weight|embedding_[AB])")
 _ALLOWED_IN_FP32, _ALLOWED_IN_HALF = 1e-3, 0.1
-"""The mean difference of the tokens' losses, for a loss of up to 1, and in proportion above that."""
+"""The mean difference of the tokens' losses, for a loss of up to 1, and in proportion above that.
+
+The weights have been compared exactly by then, so this is left to find a model that is put together differently.
+"""
 _ROOM_TO_LOAD = 1.5
 """Times the size of the weights, since the loader holds a tensor twice while it converts it."""
 _GPU_RESERVE = 2 * 2**30
@@ -54,27 +58,46 @@ class ExportCheck:
     image_family: ImageFamily | None
     trained_logprobs: torch.Tensor
     """What the trainer's own model gives on the documents."""
+    on_progress: Callable[[], None]
 
-    def run(self, folder: ExportFolder, *, is_adapter: bool) -> ExportCheckResult:
+    def run(self, folder: ExportFolder, trained: Checksums, *, is_adapter: bool) -> ExportCheckResult:
         self._compare_files(folder, is_adapter=is_adapter)
         if is_adapter:
             self._check_adapter_names(folder)
         else:
             self._compare_tensors(folder)
         trained_loss = -float(self.trained_logprobs.mean())
-        device = self._device_with_room()
-        obstacle = self._obstacle(folder, device, is_adapter=is_adapter)
-        if obstacle or device is None:
+        if obstacle := self._obstacle_to_reading(folder):
             return ExportCheckResult(trained_loss=trained_loss, not_loaded=obstacle)
         directory = local_copy(folder.staged)
+        try:
+            loaded = self._checksums(directory, is_adapter=is_adapter)
+        except CheckFailed as failure:
+            if self._base_passes(partial(self._checksums, is_adapter=False)):
+                raise CheckFailed(
+                    f"stock transformers cannot load it, though it loads the base: {failure}"
+                ) from failure
+            return ExportCheckResult(trained_loss=trained_loss, not_loaded=f"the base does not load here: {failure}")
+        require_same(loaded, trained)
         self._compare_special_tokens(directory)
+        result = ExportCheckResult(trained_loss=trained_loss, weights_compared=True)
+        return self._compare_outputs(directory, result, is_adapter=is_adapter)
+
+    def _compare_outputs(self, directory: Path, result: ExportCheckResult, *, is_adapter: bool) -> ExportCheckResult:
+        trained_loss = result.trained_loss
+        device = self._device_with_room()
+        if device is None:
+            return result.model_copy(update={"not_loaded": "one process has no room for the model"})
+        if is_adapter and (name := self.prepared.base.changed_file()):
+            cause = f"the base's {name} has changed or gone since the run started"
+            return result.model_copy(update={"not_loaded": cause})
         weights, adapter = (self.prepared.model_dir, directory) if is_adapter else (directory, None)
         try:
             logprobs = self._logprobs(weights, device, adapter)
         except CheckFailed as failure:
-            if self._base_runs(device):
+            if self._base_passes(partial(self._logprobs, device=device, adapter=None)):
                 raise CheckFailed(f"stock transformers cannot run it, though it runs the base: {failure}") from failure
-            return ExportCheckResult(trained_loss=trained_loss, not_loaded=f"the base does not run here: {failure}")
+            return result.model_copy(update={"not_loaded": f"the base does not run here: {failure}"})
         loaded_loss, difference = -float(logprobs.mean()), float((logprobs - self.trained_logprobs).abs().mean())
         allowed = _ALLOWED_IN_FP32 if self.dtype == torch.float32 else _ALLOWED_IN_HALF
         if not difference <= allowed * max(1, trained_loss):
@@ -82,7 +105,12 @@ class ExportCheck:
                 f"its loss on one example is {loaded_loss:.4f} and the trainer's {trained_loss:.4f}, "
                 f"with a mean difference of {difference:.2g} a token"
             )
-        return ExportCheckResult(trained_loss=trained_loss, loaded_loss=loaded_loss)
+        return result.model_copy(update={"loaded_loss": loaded_loss})
+
+    def _checksums(self, directory: Path, *, is_adapter: bool) -> Checksums:
+        if is_adapter:
+            return of_exported_adapter(self.architecture, directory, self.prepared.vocabulary_size)
+        return of_exported_weights(self.architecture, directory, self.on_progress, trust_code=self.trusts_code)
 
     def _compare_files(self, folder: ExportFolder, *, is_adapter: bool) -> None:
         written = ModelFolder(folder.staged, trust_code=False)
@@ -125,29 +153,25 @@ class ExportCheck:
                 return self.device
         return torch.device("cpu") if needed < free_memory() else None
 
-    def _obstacle(self, folder: ExportFolder, device: torch.device | None, *, is_adapter: bool) -> str | None:
-        if device is None:
-            return "one process has no room for the model"
+    def _obstacle_to_reading(self, folder: ExportFolder) -> str | None:
         size = sum(digest.size for digest in folder.files.values())
         if not is_local(folder.staged) and _ROOM_TO_LOAD * size > shutil.disk_usage(tempfile.gettempdir()).free:
             return "the local disk has no room for a copy of it"
-        if is_adapter and (name := self.prepared.base.changed_file()):
-            return f"the base's {name} has changed or gone since the run started"
         return None
 
-    def _base_runs(self, device: torch.device) -> bool:
+    def _base_passes(self, load: Callable[[Path], object]) -> bool:
         """Some models need a package, or a device, that only the trainer's own way through them does without."""
         if self.prepared.base.changed_file():
             return True  # With nothing to show otherwise, the failure counts against the export.
         try:
-            self._logprobs(self.prepared.model_dir, device, adapter=None)
+            load(self.prepared.model_dir)
         except CheckFailed:
             return False
         return True
 
     @torch.no_grad()
     def _logprobs(self, directory: Path, device: torch.device, adapter: Path | None) -> torch.Tensor:
-        with under_test():
+        with stock_code():
             model = load_stock(
                 self.architecture,
                 directory,

@@ -10,10 +10,14 @@ from typing import Any
 
 import torch
 
+from finetune_trainer.base.comparison import CheckFailed, stock_code
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.dropout import RANDOMNESS
 
 ConfigFields = dict[str, Any]
+
+EXPERT_COUNT = r"(?<!shared_)(?<!null_)(?<!top_k_)experts$|zero_expert_num"
+EXPERTS_PER_TOKEN = r"experts_per_tok|moe_(k|top_?k)$|top_k_experts"
 
 _HEADS, _EXPERTS, _WIDTH = 2, 4, 32
 _HIDDEN = ("hidden_size", "d_model", "n_embd", "emb_dim", "embed_dim")
@@ -23,8 +27,8 @@ _LIKE_HIDDEN = re.compile(r"hidden_size|embedding_(size|dim)|embed_(proj_)?dim|l
 _KEY_HEADS = re.compile(r"key_value_heads|kv_(n_)?heads|query_groups|linear_num_key_heads")
 _LIMITS = (
     (r"intermediate|ffn_(dim|hidden)|[dn]_inner|^dff$|dim_ff|feed_forward_size|(?<!dt)_rank$|lowrank", _WIDTH),
-    (r"(?<!shared_)(?<!null_)experts$|zero_expert_num", _EXPERTS),
-    (r"experts_per_tok|moe_(k|top_?k)$|top_k_experts|^n_groups?$|^o_groups$|expert_group$", 2),
+    (EXPERT_COUNT, _EXPERTS),
+    (rf"{EXPERTS_PER_TOKEN}|^n_groups?$|^o_groups$|expert_group$", 2),
     (r"topk_group|^index_compression$", 1),
     (r"(d_state|state_size)$", 16),
     (r"^linear_(\w+_)?head_dim$", 16),
@@ -48,22 +52,27 @@ class MiniatureScale:
 
 
 def miniature(architecture: Architecture, scale: MiniatureScale) -> Architecture:
-    """The miniature has as few layers as still hold every kind of module that the real model has."""
-    kinds = _module_kinds(architecture)
-    failure: Exception = ValueError("shrinking its config loses some of its layers")
+    """The miniature has as few layers as still hold every kind of module that the real model has.
+
+    Raises CheckFailed if transformers cannot build one.
+    """
+    with stock_code():
+        kinds = _module_kinds(architecture)
+    failure = CheckFailed("shrinking its config loses some of its layers")
     real = architecture.config.to_dict()
     towers = architecture.tower_configs
     for depth, fits_towers in product((2, 4, 8, 16, None), (False, True) if towers else (False,)):
+        # No tower is ever built in memory, and each has its own rules for a valid config, so they stay as they
+        # are. Only some configs insist that a tower's output is as wide as the language model.
+        fields = shrink_config({name: value for name, value in real.items() if name not in towers}, scale, depth)
+        for name in real.keys() & towers:
+            fields[name] = _with_text_width(real[name], real, fields) if fits_towers else real[name]
         try:
-            fields = shrink_config(real, scale, depth)
-            # No tower is ever built in memory, and each has its own rules for a valid config, so they stay as they
-            # are. Only some configs insist that a tower's output is as wide as the language model.
-            for name in real.keys() & towers:
-                fields[name] = _with_text_width(real[name], real, fields) if fits_towers else real[name]
-            small = replace(architecture, config=type(architecture.config).from_dict(fields))
-            if _module_kinds(small) >= kinds:
-                return small
-        except Exception as error:  # A config can refer to layers that were cut; the next try has more.
+            with stock_code():
+                small = replace(architecture, config=type(architecture.config).from_dict(fields))
+                if _module_kinds(small) >= kinds:
+                    return small
+        except CheckFailed as error:  # A config can refer to layers that were cut; the next try has more.
             failure = error
     raise failure
 
@@ -71,7 +80,7 @@ def miniature(architecture: Architecture, scale: MiniatureScale) -> Architecture
 def _with_text_width(tower: ConfigFields | None, real: ConfigFields, small: ConfigFields) -> ConfigFields | None:
     if tower is None:
         return None
-    wide, narrow = (_first(fields["text_config"], _HIDDEN) for fields in (real, small))
+    wide, narrow = (_first(fields.get("text_config") or fields, _HIDDEN) for fields in (real, small))
     outputs = [name for name in tower if _TOWER_OUTPUT.search(name) and tower[name] == wide]
     if not outputs and tower.get("hidden_size") == wide:
         outputs = ["hidden_size"]

@@ -11,7 +11,15 @@ import torch
 from torch import nn
 
 from finetune_trainer.attention.function import PACKED_ATTENTION
-from finetune_trainer.base.comparison import TOLERANCES, Tensors, randomize, relative_errors, require_close, under_test
+from finetune_trainer.base.comparison import (
+    TOLERANCES,
+    Tensors,
+    randomize,
+    relative_errors,
+    require_close,
+    stock_code,
+    under_test,
+)
 from finetune_trainer.base.mesh import Axis
 from finetune_trainer.checks.kernel import AttentionVariant
 from finetune_trainer.checks.miniature import MiniatureScale, miniature
@@ -47,20 +55,20 @@ class MiniatureCheck:
         self.variants: dict[AttentionVariant, None] = {}
         """How the checks so far called attention, in an order that is the same on every rank."""
         self.patches: list[str] = []
-        with under_test():
-            self.architecture = miniature(architecture, _SCALE)
-            if family:  # No document of the check has this token otherwise.
-                self.architecture.config.image_token_id = _SCALE.vocabulary - 1
-            self.images = miniature_inputs(family, self.architecture.config) if family else None
+        self.architecture = miniature(architecture, _SCALE)
+        if family:  # No document of the check has this token otherwise.
+            self.architecture.config.image_token_id = _SCALE.vocabulary - 1
+        self.images = miniature_inputs(family, self.architecture.config) if family else None
+        with stock_code():
             self.stock = self.architecture.build("eager").train()
         randomize(self.stock)
         self._documents = self.documents(seed=0)
         tokens = self._documents[0].tokens
         if not torch.equal(self._stock_logits(tokens), self._stock_logits(tokens)):
             self.stock.eval()  # It draws random numbers in training, which no two layouts draw alike.
-        with under_test():
-            examples = [[document] for document in self._documents]
-            loss = StockForward(self.stock, examples, self.images).summed_cross_entropy()
+        examples = [[document] for document in self._documents]
+        loss = StockForward(self.stock, examples, self.images).summed_cross_entropy()
+        with stock_code():
             loss.backward()
         self._reference = _result(loss.detach(), named_gradients(self.stock))
         self.logit_transform = self._find_logit_transform()
@@ -124,7 +132,7 @@ class MiniatureCheck:
 
     @torch.no_grad()
     def _stock_logits(self, tokens: Indices) -> torch.Tensor:
-        with under_test():
+        with stock_code():
             return logits_of(self.stock, torch.from_numpy(tokens)[None])
 
     @torch.no_grad()

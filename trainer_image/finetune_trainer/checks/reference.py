@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from finetune_trainer.base.comparison import stock_code
 from finetune_trainer.data.examples import IGNORED
 from finetune_trainer.model.forward import Forward, logits_of
 from finetune_trainer.model.images import ImageInputs
@@ -14,6 +15,8 @@ from finetune_trainer.packing.documents import Document
 
 
 class StockForward(Forward):
+    """Raises CheckFailed if stock transformers cannot run the model."""
+
     def __init__(self, model: Any, examples: Sequence[Sequence[Document]], images: ImageInputs | None = None) -> None:
         self.examples = examples
         self.sequences_per_example = len(examples[0])
@@ -30,7 +33,8 @@ class StockForward(Forward):
         device = next(self._model.parameters()).device
         tokens, targets = (torch.from_numpy(array).to(device) for array in (document.tokens, document.targets))
         inputs = self._images.of_document(tokens, document.images) if self._images and document.images else {}
-        logits = logits_of(self._model, tokens[None], **inputs).float()
+        with stock_code():
+            logits = logits_of(self._model, tokens[None], **inputs).float()
         return -nn.functional.cross_entropy(logits, targets, reduction="none")[targets != IGNORED]
 
 

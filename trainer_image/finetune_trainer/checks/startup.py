@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+from torch import nn
 from transformers.utils import is_flash_attn_2_available
 
 from finetune_api.errors import JobError
@@ -16,15 +17,18 @@ from finetune_trainer.base.comparison import first_failure
 from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.mesh import Mesh
 from finetune_trainer.checks.execution_mode import ExecutionMode, find_execution_mode
+from finetune_trainer.checks.grouped_matmul import check_grouped_matmul
 from finetune_trainer.checks.kernel import AttentionVariant, KernelCheck
 from finetune_trainer.checks.kernel_choice import choose_kernel
 from finetune_trainer.checks.miniature_check import MiniatureCheck
 from finetune_trainer.checks.nf4 import check_nf4
 from finetune_trainer.checks.step import StepCheck
+from finetune_trainer.checks.step_fallbacks import verify_step
 from finetune_trainer.data.images.families import ImageFamily
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.build import BuildSettings
-from finetune_trainer.model.patches import nemotron_flash, rocm_sdpa
+from finetune_trainer.model.experts import is_routed
+from finetune_trainer.model.patches import nemotron_flash, recurrent_kernels, recurrent_state, rocm_sdpa
 from finetune_trainer.objectives.objective import Objective
 from finetune_trainer.packing.packer import Packer
 
@@ -60,8 +64,8 @@ def verify(setup: TrainingSetup) -> Verified:
     may_patch_nemotron = architecture.remote and nemotron_flash.NAME not in runtime.disabled_patches
     if may_patch_nemotron and nemotron_flash.apply(architecture.model_class):
         patches.append(nemotron_flash.NAME)
-    avoid_torch_flash = rocm_sdpa.applies(mesh.world.size) and rocm_sdpa.NAME not in runtime.disabled_patches
-    if avoid_torch_flash:
+    avoid_sdpa_flash = rocm_sdpa.applies(mesh.world.size) and rocm_sdpa.NAME not in runtime.disabled_patches
+    if avoid_sdpa_flash:
         rocm_sdpa.apply()  # The checks must see the back end that will train.
 
     if setup.spec.model.quantization:
@@ -76,7 +80,6 @@ def verify(setup: TrainingSetup) -> Verified:
             _kernel_check(setup, mode.miniature),
             mesh.world,
             explicit=runtime.attention != "auto",
-            torch_varlen=not avoid_torch_flash,
         )
         attention, kernel, kernel_name = PACKED_ATTENTION, choice.kernel, choice.name
         notes += choice.notes
@@ -84,20 +87,29 @@ def verify(setup: TrainingSetup) -> Verified:
         half_on_gpu = mesh.device.type != "cpu" and setup.plan.precision != "fp32"
         attention = stock_attention(architecture, mode, runtime.attention, half_on_gpu=half_on_gpu)
         kernel, kernel_name = None, attention
-    if avoid_torch_flash and kernel_name == "sdpa":
+    if avoid_sdpa_flash and kernel_name == "sdpa":
         patches.append(rocm_sdpa.NAME)
-        notes.append("On ROCm with several ranks, SDPA runs without its flash back end and torch's varlen kernel.")
+        notes.append("On ROCm with several ranks, SDPA runs without its flash back end.")
 
     transform = mode.miniature.logit_transform if mode.miniature else None
     settings = BuildSettings(
         setup.spec, setup.plan, mesh, attention, kernel, transform, architecture.causal, setup.new_token_ids
     )
-    if mode.miniature is not None:
-        check = StepCheck(mode.miniature, setup.objective, mode.packer, settings)
+    with torch.device("meta"):
+        model = mode.miniature.stock if mode.miniature else architecture.build("eager")
+    if any(map(is_routed, model.modules())):
+        _verify_grouped_matmul(setup)
+    recurrent = recurrent_state.recurrent_layers(model)
+    notes += _set_up_recurrent_kernels(recurrent, mesh.device)
+    if mode.miniature is None:
+        step_notes = ["No step was checked, as this model has no miniature."]
+    else:
+        make_check = partial(StepCheck, mode.miniature, setup.objective, mode.packer)
+        has_kernels = bool(recurrent) and recurrent_kernels.are_in_use(mesh.device)
         with torch.random.fork_rng(devices=[]):
-            settings, step_notes = _verify_step(check, settings)
-        notes += step_notes
-    return Verified(settings, mode.packer, kernel_name, patches, notes)
+            settings, step_notes = verify_step(make_check, settings, has_recurrent_kernels=has_kernels)
+    # The status has room for only a few notes, and what was not checked must be among them.
+    return Verified(settings, mode.packer, kernel_name, patches, step_notes + notes)
 
 
 def stock_attention(architecture: Architecture, mode: ExecutionMode, asked: str, *, half_on_gpu: bool) -> str:
@@ -120,6 +132,25 @@ def _verify_nf4(setup: TrainingSetup) -> None:
         raise JobError(Reason.KERNEL_CHECK_FAILED, message, "spec.model.quantization")
 
 
+def _verify_grouped_matmul(setup: TrainingSetup) -> None:
+    precision = setup.plan.precision
+    if failure := first_failure(partial(check_grouped_matmul, setup.mesh.device, DTYPES[precision]), setup.mesh.world):
+        problem = f"The grouped matmul of this model's experts is wrong on this device in {precision}: {failure}"
+        raise JobError(Reason.KERNEL_CHECK_FAILED, f"{problem}. Run `finetune doctor` on this node.")
+
+
+def _set_up_recurrent_kernels(layers: list[nn.Module], device: torch.device) -> list[str]:
+    """Returns a note for each installed kernel that these layers have to do without."""
+    if not (layers and recurrent_kernels.are_in_use(device)):
+        return []
+    cost = "layers run in plain torch, which is slower and takes more memory than planned"
+    if recurrent_kernels.lack_code_for(device):
+        recurrent_kernels.switch_off()
+        return [f"Recurrent {cost}: their kernels have no code for this GPU."]
+    failures = recurrent_kernels.import_failures(layers)
+    return [f"Some recurrent {cost}: {package} cannot be imported ({cause})." for package, cause in failures.items()]
+
+
 def _kernel_check(setup: TrainingSetup, miniature: MiniatureCheck) -> KernelCheck:
     model = setup.facts.model
 
@@ -137,24 +168,3 @@ def _kernel_check(setup: TrainingSetup, miniature: MiniatureCheck) -> KernelChec
         longest=setup.facts.data.longest,
         context_parallel=setup.mesh.context.size,
     )
-
-
-def _verify_step(check: StepCheck, settings: BuildSettings) -> tuple[BuildSettings, list[str]]:
-    """Falls back from fused layers to plain ones, and refuses the job if the step is wrong even then."""
-    world, precision = settings.mesh.world, settings.plan.precision
-    failure = first_failure(check.save_miniature, world)
-    if failure is None:
-        failure = first_failure(check.prepare_reference, world)
-    if failure:
-        return settings, [f"No step in {precision} was checked, as stock transformers cannot take one: {failure}."]
-    fused_failure = first_failure(partial(check.run, fuse=True), world)
-    if fused_failure is None:
-        return settings, []
-    failure = first_failure(partial(check.run, fuse=False), world)
-    if failure is None:
-        return replace(settings, fuse=False), [f"Training without fused layers: with them, {fused_failure}."]
-    advice = "Run `finetune doctor` on this node"
-    if precision != "fp32":
-        advice += "; if it passes, set runtime.precision to fp32"
-    message = f"A step of this model's miniature in {precision} differs from stock transformers': {failure}. {advice}."
-    raise JobError(Reason.KERNEL_CHECK_FAILED, message, None if precision == "fp32" else "spec.runtime.precision")

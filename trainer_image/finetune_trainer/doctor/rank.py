@@ -12,7 +12,7 @@ import torch.distributed as dist
 from finetune_trainer.base.comparison import CheckFailed
 from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.mesh import Axis, join_ranks
-from finetune_trainer.checks.kernel_choice import ADAPTERS, TORCH_VARLEN, is_installed
+from finetune_trainer.checks.kernel_choice import ADAPTERS, is_installed
 from finetune_trainer.checks.nf4 import check_nf4
 from finetune_trainer.doctor import device_checks, training_checks
 from finetune_trainer.doctor.results import CheckResult, DoctorJobs, Findings
@@ -87,11 +87,9 @@ def main(folder: Path) -> None:
 
     if mesh.world.size > 1:
         examination.check("collectives", partial(device_checks.check_collectives, mesh))
-    kernels = list(ADAPTERS)
-    if rocm_sdpa.applies(mesh.world.size):  # Training then avoids torch's flash back end, so it is not tested.
-        rocm_sdpa.apply()
-        kernels.remove(TORCH_VARLEN)
-    for name in kernels:
+    if rocm_sdpa.applies(mesh.world.size):
+        rocm_sdpa.apply()  # SDPA is tested with the back end that would train.
+    for name in ADAPTERS:
         if device_checks.serves(name, device, dtype):
             check = partial(device_checks.check_attention, name, device, dtype)
             examination.check(f"attention {name}", partial(examination.attention, name, check))

@@ -48,7 +48,7 @@ def load_weights(architecture: Architecture, directory: Path, settings: BuildSet
     with (
         register_module_parameter_registration_hook(shares.on_arrival),  # type: ignore[arg-type]
         _without_allocator_warmup() if quantizes or settings.base_mesh is not None else nullcontext(),
-        _one_tensor_at_a_time() if quantizes else nullcontext(),
+        one_tensor_at_a_time() if quantizes else nullcontext(),
     ):
         model, report = dequantizing(_with_hook(architecture, shares.mark), directory, plain_dtype).from_pretrained(
             directory,
@@ -106,8 +106,8 @@ def _without_allocator_warmup() -> Iterator[None]:
 
 
 @contextmanager
-def _one_tensor_at_a_time() -> Iterator[None]:
-    """transformers' threads would read the whole model ahead of the quantizing."""
+def one_tensor_at_a_time() -> Iterator[None]:
+    """transformers' threads would read the whole model ahead of a hook that shrinks each tensor."""
     os.environ[_SERIAL_LOADING] = "1"
     try:
         yield

@@ -45,7 +45,9 @@ class ExportCheckResult(ApiModel):
     trained_loss: float
     loaded_loss: float | None = None
     not_loaded: str | None = None
-    """Why only the folder's files and tensors were compared."""
+    """Why the folder was not run on that example."""
+    weights_compared: bool = False
+    """Whether stock loaded the trained weights from it, and they were the trainer's bit for bit."""
 
 
 class RunRecord(ApiModel):

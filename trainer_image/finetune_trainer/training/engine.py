@@ -15,6 +15,7 @@ from finetune_api.progress import MAX_NOTE_LENGTH, MAX_NOTES, RuntimeReport
 from finetune_api.reasons import Reason
 from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.mesh import join_ranks
+from finetune_trainer.checks.loaded_weights import verify_loaded_weights
 from finetune_trainer.checks.network import check_network
 from finetune_trainer.checks.startup import TrainingSetup, Verified, verify
 from finetune_trainer.data.images.processor import ImageProcessor
@@ -97,6 +98,7 @@ class Engine:
             settings = replace(settings, images=ImageInputs(setup.images, tower, setup.architecture.config))
         self.image_family = setup.images
         build = build_model(setup.architecture, prepared.model_dir, settings)
+        verify_loaded_weights(build, prepared.model_dir)
         asked = assignment.spec.lora
         if lora and asked and (lora.rank, lora.alpha) != (asked.rank, asked.alpha):
             build.notes.append(f"The adapter keeps its own rank {lora.rank} and alpha {lora.alpha:g}.")

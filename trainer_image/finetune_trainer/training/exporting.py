@@ -13,6 +13,7 @@ from finetune_trainer.base.comparison import CheckFailed
 from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.peers import Peers
 from finetune_trainer.checks.export import ExportCheck
+from finetune_trainer.checks.exported_weights import Checksums, of_trained_adapter, of_trained_weights
 from finetune_trainer.data.examples import TokenSequence
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.model.architecture import Architecture
@@ -67,7 +68,8 @@ class Export:
         folders = [folder for name in names if (folder := self._exporter.write(name, on_progress))]
         for folder in folders:
             folder.write(CARD, card(self._usage(folder)))
-        check = self._export_check()
+        check = self._export_check(on_progress)
+        trained = {name: self._trained_checksums(name) for name in names}
         published = Published({}, {})
 
         def check_and_publish() -> str | None:
@@ -75,7 +77,7 @@ class Export:
             for folder in folders:
                 on_progress()
                 try:
-                    result = check.run(folder, is_adapter=self._exporter.is_adapter(folder.name))
+                    result = check.run(folder, trained[folder.name], is_adapter=self._exporter.is_adapter(folder.name))
                 except CheckFailed as failure:
                     for unverified in folders:
                         unverified.publish(f"{_UNVERIFIED_FOLDER}/{unverified.name}", earlier_export={})
@@ -91,7 +93,13 @@ class Export:
             raise JobError(Reason.EXPORT_CHECK_FAILED, f"{problem}. {kept}; please report this with the model's name.")
         return published
 
-    def _export_check(self) -> ExportCheck | None:
+    def _trained_checksums(self, name: str) -> Checksums:
+        """Collective."""
+        if self._exporter.is_adapter(name):
+            return of_trained_adapter(self._engine.model)
+        return of_trained_weights(self._engine.model, self._exporter.dtypes)
+
+    def _export_check(self, on_progress: Callable[[], None]) -> ExportCheck | None:
         """Collective. Every token of the example's start counts, whether or not it is trained."""
         engine = self._engine
         examples = self._prepared.train
@@ -116,6 +124,7 @@ class Export:
             documents=documents,
             image_family=engine.image_family,
             trained_logprobs=logprobs,
+            on_progress=on_progress,
         )
 
     def _usage(self, folder: ExportFolder) -> Usage:
@@ -153,7 +162,8 @@ def usage_of(architecture: Architecture, recipe: ExportRecipe, model: ModelFacts
 
 def _log_result(name: str, result: ExportCheckResult) -> None:
     if result.loaded_loss is None:
-        log.warning("%s/ has the base's files and tensors, but was not loaded: %s", name, result.not_loaded)
+        shown = "the trained weights" if result.weights_compared else "the base's files and tensors"
+        log.warning("%s/ has %s, but was not run: %s", name, shown, result.not_loaded)
     else:
         losses = f"{result.loaded_loss:.4f} against the trainer's {result.trained_loss:.4f}"
         log.info("%s/ loads with stock transformers, and its loss on one example is %s", name, losses)

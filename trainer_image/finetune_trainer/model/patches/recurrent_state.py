@@ -8,7 +8,6 @@ import copy
 import re
 from collections.abc import Callable, Collection
 from functools import lru_cache, partial
-from importlib.util import find_spec
 from itertools import accumulate
 from typing import Any
 
@@ -26,6 +25,7 @@ from finetune_trainer.base.comparison import (
 from finetune_trainer.base.mesh import Mesh
 from finetune_trainer.model.blocks import outermost
 from finetune_trainer.model.parameters import Slot, slots
+from finetune_trainer.model.patches import recurrent_kernels
 from finetune_trainer.model.patches.per_document import one_by_one, run_per_document
 
 NAME = "recurrent-state-per-document"
@@ -34,7 +34,7 @@ _CHECK_LENGTHS = (5, 70, 3, 9, 41)
 
 
 def apply(model: nn.Module) -> bool:
-    mixers = _mixers(model)
+    mixers = recurrent_layers(model)
     for mixer in mixers:
         if "forward" not in vars(mixer):  # Otherwise `pass_boundaries` has patched it.
             run_per_document(mixer)
@@ -45,7 +45,7 @@ def pass_boundaries(model: nn.Module, kept_in_fp32: Collection[Slot], mesh: Mesh
     """Patches the layers whose fused kernels prove to respect boundaries, and returns a note on each other kind."""
     if not fused_kernels_installed(mesh.device):
         return []
-    mixers, notes = _mixers(model), []
+    mixers, notes = recurrent_layers(model), []
     for kind, sample in {type(mixer): mixer for mixer in mixers}.items():
         if failure := first_failure(partial(_check_boundaries, sample, kept_in_fp32, mesh.device, dtype), mesh.world):
             notes.append(f"{kind.__name__} runs one example at a time, because given their boundaries, {failure}.")
@@ -57,10 +57,10 @@ def pass_boundaries(model: nn.Module, kept_in_fp32: Collection[Slot], mesh: Mesh
 
 
 def fused_kernels_installed(device: torch.device) -> bool:
-    return device.type == "cuda" and any(find_spec(package) for package in ("mamba_ssm", "causal_conv1d", "fla"))
+    return recurrent_kernels.are_in_use(device)
 
 
-def _mixers(model: nn.Module) -> list[nn.Module]:
+def recurrent_layers(model: nn.Module) -> list[nn.Module]:
     return outermost([module for module in model.modules() if _RECURRENT.search(type(module).__name__)])
 
 

@@ -19,7 +19,7 @@ from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.export.adapter import write_adapter
 from finetune_trainer.output.export.companions import Companions, write_companion_files
 from finetune_trainer.output.export.folder import ExportFolder
-from finetune_trainer.output.export.layout import Layout, plan_layout
+from finetune_trainer.output.export.layout import Layout, StoredDtypes, plan_layout, stored_dtypes
 from finetune_trainer.output.export.merging import Merger
 from finetune_trainer.output.export.weights import set_aside, tuned_index, write_weights
 from finetune_trainer.output.tensors import named_tensors
@@ -59,7 +59,10 @@ class Exporter:
         self._base_model = model.get_base_model() if spec.lora else model
         self.snapshot: BaseSnapshot | None = None
         """On rank 0 only."""
+        self.dtypes: StoredDtypes = {}
         self._layout = peers.compute_on_rank_zero(self._take_snapshot)
+        if self._layout:
+            self.dtypes = stored_dtypes(self._layout, self._whole_model()[0])
 
     def is_adapter(self, name: str) -> bool:
         return self._spec.lora is not None and name == "model"
@@ -108,6 +111,6 @@ class Exporter:
         if self._spec.lora is None:
             tensors = named_tensors(self._model)
             return tensors, {name for name, tensor in tensors.items() if tensor.requires_grad}, gathered
-        merger = Merger(self._model)
+        merger = Merger(self._model, self.dtypes)
         tensors = merger.base_tensors()
         return tensors, {name for name, tensor in tensors.items() if merger.changes(tensor)}, merger.gather

@@ -33,6 +33,9 @@ class ExportedTensor(NamedTuple):
 Layout = dict[str, dict[str, ExportedTensor]]
 """The tensors of each file, under the base's names for both."""
 
+StoredDtypes = Mapping[str, torch.dtype | None]
+"""The type in which each of the model's tensors is written. None where a conversion leads to several types."""
+
 
 def plan_layout(
     model: Any,
@@ -70,6 +73,17 @@ def plan_layout(
     return dict(layout)
 
 
+def stored_dtypes(layout: Layout, tensors: Mapping[str, Tensor]) -> StoredDtypes:
+    """A tied tensor is listed under each of its names, and one that is not written from the model counts as fp32."""
+    kinds: dict[int, set[torch.dtype]] = defaultdict(set)
+    for exported in layout.values():
+        for header, origin in exported.values():
+            for own in origin.parameters if origin else ():
+                kinds[id(tensors[own])].add(DTYPES[header.dtype])
+    of_names = {name: kinds.get(id(tensor), {torch.float32}) for name, tensor in tensors.items()}
+    return {name: next(iter(own)) if len(own) == 1 else None for name, own in of_names.items()}
+
+
 def _origins(
     model: Any, tensors: Mapping[str, Tensor], stored: Mapping[str, StoredTensor]
 ) -> dict[str, tuple[Origin, list[int]]]:
@@ -78,7 +92,7 @@ def _origins(
     origins = {}
     converted_by_block = defaultdict(list)
     for name in stored:
-        own, is_converted = _loaded_name(model, tensors, name)
+        own, is_converted = loaded_name(model, tensors, name)
         if own in parameters and is_converted:
             converted_by_block[_block_of(own)].append(name)
         elif own in parameters:
@@ -100,7 +114,7 @@ def _origins(
     return origins
 
 
-def _loaded_name(model: Any, tensors: Mapping[str, Tensor], stored_name: str) -> tuple[str, bool]:
+def loaded_name(model: Any, tensors: Mapping[str, Tensor], stored_name: str) -> tuple[str, bool]:
     """The name that transformers' loader gave to a stored tensor, and whether it converted the values too."""
     rules = model._weight_conversions or []
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]

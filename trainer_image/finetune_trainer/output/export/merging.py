@@ -13,13 +13,16 @@ from torch import Tensor, nn
 from finetune_trainer.model.parameters import Slot, gathered
 from finetune_trainer.model.transforms.lora import ADAPTER
 from finetune_trainer.model.transforms.quantizing import gathered_and_unpacked, nf4_slots, packed_names
+from finetune_trainer.output.export.layout import StoredDtypes
+from finetune_trainer.output.export.rounding import add_and_round
 from finetune_trainer.output.tensors import named_tensors
 
 
 class Merger:
     """Does what PEFT's `merge_and_unload` does, for one gathered tensor at a time."""
 
-    def __init__(self, model: PeftModel) -> None:
+    def __init__(self, model: PeftModel, dtypes: StoredDtypes) -> None:
+        """`dtypes` gives the type in which each weight will be stored. Only `gather` needs it."""
         self._base = model.get_base_model()
         self._packed = nf4_slots(self._base)
         self._stand_ins = {slot: _empty_like(getattr(*slot)) for slot in self._packed.values()}
@@ -30,6 +33,7 @@ class Merger:
             if isinstance(layer, LoraLayer | TrainableTokensLayer):
                 weight = self._weight((layer.get_base_layer(), getattr(layer, "parameter_name", "weight")))
                 self._layers[id(weight)].append(layer)
+        self._dtypes = {id(tensor): dtypes.get(name) or torch.float32 for name, tensor in self.base_tensors().items()}
 
     def base_tensors(self) -> dict[str, Tensor]:
         """The base model's tensors, under the names that they had before PEFT wrapped their layers."""
@@ -57,8 +61,8 @@ class Merger:
         whole = gathered_and_unpacked(slot) if slot else gathered(tensor)
         for layer in self._layers.get(id(tensor), ()):
             if isinstance(layer, LoraLayer):
-                with _whole_weight(layer.lora_A[ADAPTER]), _whole_weight(layer.lora_B[ADAPTER]):
-                    whole = whole.float() + layer.get_delta_weight(ADAPTER)
+                with whole_factors(layer):
+                    whole = add_and_round(whole, layer.get_delta_weight(ADAPTER), self._dtypes[id(tensor)])
             else:
                 whole = _with_trained_rows(whole, layer)
         return whole
@@ -74,10 +78,13 @@ def _with_trained_rows(whole: Tensor, layer: TrainableTokensLayer) -> Tensor:
 
 
 @contextmanager
-def _whole_weight(linear: nn.Linear) -> Iterator[None]:
-    shard = linear.weight
-    linear.weight = nn.Parameter(gathered(shard))
+def whole_factors(layer: LoraLayer) -> Iterator[None]:
+    """Collective. For its duration, the layer's adapter has whole weights in place of its shards."""
+    shards = {factor[ADAPTER]: factor[ADAPTER].weight for factor in (layer.lora_A, layer.lora_B)}
+    for linear, shard in shards.items():
+        linear.weight = nn.Parameter(gathered(shard))
     try:
         yield
     finally:
-        linear.weight = shard
+        for linear, shard in shards.items():
+            linear.weight = shard

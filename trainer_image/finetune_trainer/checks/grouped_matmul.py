@@ -1,0 +1,37 @@
+"""The grouped matmul of a mixture's experts on this device, against one plain matmul for each expert on the CPU.
+
+A GPU has a kernel of its own for bf16, which the step check in fp32 does not reach. The step check in half precision
+gives every expert every token, so uneven groups and idle experts are tried here.
+"""
+
+import torch
+from transformers.integrations import moe
+
+from finetune_trainer.base.comparison import CheckFailed, gradients_of, random_input, require_close, under_test
+
+_TOKENS_PER_EXPERT = (0, 37, 1, 0, 130, 8, 64, 0)
+_INPUTS, _OUTPUTS = 64, 96
+
+
+def check_grouped_matmul(device: torch.device, dtype: torch.dtype) -> str:
+    """Returns a detail, or raises CheckFailed."""
+    counts = torch.tensor(_TOKENS_PER_EXPERT)
+    ends = counts.cumsum(0, dtype=torch.int32).to(device)
+    rows = random_input(int(counts.sum()), _INPUTS, device=device, dtype=dtype)
+    stack = random_input(len(counts), _INPUTS, _OUTPUTS, device=device, dtype=dtype, seed=1)
+
+    cpu_rows, cpu_stack = (tensor.detach().float().cpu().requires_grad_() for tensor in (rows, stack))
+    products = [own @ weight for own, weight in zip(cpu_rows.split(_TOKENS_PER_EXPERT), cpu_stack, strict=True)]
+    reference = gradients_of(torch.cat(products), {"the tokens": cpu_rows, "the experts": cpu_stack})
+
+    # Models store their experts with the inputs or with the outputs first, and each layout has its own kernel.
+    for weights in (stack, stack.mT.contiguous().mT):
+        # The allocator hands this memory out again, so a gradient that the kernel leaves unwritten is not zero by luck.
+        torch.full_like(stack, torch.nan)
+        with under_test():
+            found = gradients_of(moe._grouped_mm(rows, weights, ends), {"the tokens": rows, "the experts": weights})
+        found = {name: tensor.cpu() for name, tensor in found.items()}
+        if found["the gradient of the experts"][counts == 0].any():
+            raise CheckFailed("an expert that got no token has a gradient")
+        require_close(found, reference, dtype)
+    return "output and gradients match one matmul for each expert, with uneven groups and idle experts"

@@ -1,0 +1,56 @@
+"""The real model's weights on each rank against its files, which the check on a miniature never reads."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from upath import UPath
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_trainer.base.comparison import CheckFailed, first_failure
+from finetune_trainer.data.sources.model_folder import ModelFolder
+from finetune_trainer.model.build import ModelBuild
+from finetune_trainer.model.plain_checkpoint import plain_slices
+from finetune_trainer.output.export.layout import loaded_name
+
+
+def verify_loaded_weights(build: ModelBuild, directory: Path) -> None:
+    """Collective. Compares the first and the last row of every shard, which reads almost nothing."""
+    if failure := first_failure(lambda: _check(build, directory), build.settings.mesh.world):
+        message = f"The model was not loaded as its files have it: {failure}. Please report this with the model's name."
+        raise JobError(Reason.KERNEL_CHECK_FAILED, message)
+
+
+@torch.no_grad()
+def _check(build: ModelBuild, directory: Path) -> None:
+    settings = build.settings
+    named = build.hf_model.state_dict(keep_vars=True)
+    weights = {name.replace(".token_adapter.", ".").replace(".base_layer", ""): named[name] for name in named}
+    merged = settings.earlier_adapter.changes if settings.earlier_adapter and not settings.spec.lora else {}
+    changed = {id(weights[name]) for name in merged}
+    plain_dtype = torch.float32 if settings.spec.lora is None else settings.dtype
+    for stored_name, stored in plain_slices(ModelFolder(UPath(directory), trust_code=False), plain_dtype).items():
+        name, is_converted = loaded_name(build.hf_model, weights, stored_name)
+        weight, shape = weights.get(name), stored.get_shape()
+        # A tensor that the loader splits or joins has no rows of its own in the model. The miniature has such too.
+        if is_converted or not isinstance(weight, torch.nn.Parameter) or id(weight) in changed or not shape:
+            continue
+        for row, values in _outer_rows(weight, stored_rows=shape[0]):
+            expected = stored[(slice(row, row + 1),)][0].to(values.dtype)
+            if not torch.allclose(values.cpu(), expected, rtol=0, atol=0, equal_nan=True):
+                raise CheckFailed(f"row {row} of {stored_name} differs on rank {settings.mesh.world.rank}")
+
+
+def _outer_rows(weight: Tensor, stored_rows: int) -> Iterator[tuple[int, Tensor]]:
+    """The first and last row that this rank holds, by their numbers. Rows for new tokens are not in the files."""
+    start, local = 0, weight
+    if isinstance(weight, DTensor):
+        mesh, local = weight.device_mesh, weight.to_local()
+        start = mesh.get_local_rank(mesh.ndim - 1) * math.ceil(len(weight) / mesh.size(-1))
+    rows = range(start, min(start + len(local), stored_rows))
+    for row in {*rows[:1], *rows[-1:]}:
+        yield row, local[row - start]

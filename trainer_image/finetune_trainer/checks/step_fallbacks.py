@@ -1,0 +1,101 @@
+"""What follows from the step check: the job trains as planned, trains on a plainer path, or is refused."""
+
+import logging
+import re
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_trainer.base.comparison import first_failure, lasting_failure
+from finetune_trainer.checks.step import StepCheck
+from finetune_trainer.kernels.attention.segmentwise import eager
+from finetune_trainer.model.build import BuildSettings
+from finetune_trainer.model.patches import recurrent_kernels
+
+logger = logging.getLogger(__name__)
+
+MakeCheck = Callable[[BuildSettings], StepCheck]
+
+
+class _Path(NamedTuple):
+    fuse: bool
+    recurrent_kernels: bool
+
+
+def verify_step(
+    make_check: MakeCheck, settings: BuildSettings, *, has_recurrent_kernels: bool
+) -> tuple[BuildSettings, list[str]]:
+    """Collective. Returns the settings to train with, and notes on what was left out or could not be checked.
+
+    A job in half precision first takes the step in fp32 on the plainest path. There a fault in loading, sharding,
+    routing or accumulation shows at a fortieth of the size that bf16 needs.
+    """
+    plainest = _Path(fuse=False, recurrent_kernels=False)
+    notes = []
+    if settings.plan.precision != "fp32":
+        _, notes = _first_right_path(make_check, _in_fp32(settings), [plainest])
+    paths = [_Path(fuse, recurrent_kernels=True) for fuse in (True, False)]
+    if has_recurrent_kernels:
+        paths += [_Path(fuse=True, recurrent_kernels=False), plainest]
+    path, own_notes = _first_right_path(make_check, settings, paths)
+    if not path.recurrent_kernels:
+        recurrent_kernels.switch_off()
+    return replace(settings, fuse=path.fuse), notes + own_notes
+
+
+def _in_fp32(settings: BuildSettings) -> BuildSettings:
+    """Flash attention has no fp32, and compiling the blocks once more would only cost time."""
+    runtime = settings.spec.runtime.model_copy(update={"compile": False})
+    return replace(
+        settings,
+        spec=settings.spec.model_copy(update={"runtime": runtime}),
+        plan=settings.plan.model_copy(update={"precision": "fp32"}),
+        attention=settings.attention if settings.kernel else "eager",
+        kernel=eager if settings.kernel else None,
+    )
+
+
+def _first_right_path(make_check: MakeCheck, settings: BuildSettings, paths: list[_Path]) -> tuple[_Path, list[str]]:
+    check, world, precision = make_check(settings), settings.mesh.world, settings.plan.precision
+    if cause := lasting_failure(check.save_miniature, world) or lasting_failure(check.prepare_reference, world):
+        return paths[0], [f"No step in {precision} was checked, as stock transformers cannot take one: {cause}."]
+    unchecked: list[str] = []
+
+    def run(path: _Path) -> None:
+        with nullcontext() if path.recurrent_kernels else recurrent_kernels.switched_off():
+            unchecked[:] = check.run(fuse=path.fuse)
+
+    failures = []
+    for path in paths:
+        if failure := first_failure(partial(run, path), world):
+            failures.append(failure)
+        else:
+            return path, _fallback_notes(path, failures) + _unchecked_notes(unchecked, precision)
+    advice = "Run `finetune doctor` on this node"
+    if precision != "fp32":
+        advice += "; if it passes, set runtime.precision to fp32"
+    problem = f"A step of this model's miniature in {precision} differs from stock transformers': {failures[-1]}"
+    field = None if precision == "fp32" else "spec.runtime.precision"
+    raise JobError(Reason.KERNEL_CHECK_FAILED, f"{problem}. {advice}.", field)
+
+
+def _fallback_notes(path: _Path, failures: list[str]) -> list[str]:
+    if not failures:
+        return []
+    left_out = [] if path.fuse else ["fused layers"]
+    if not path.recurrent_kernels:
+        left_out.append("the Mamba, convolution and linear-attention kernels")
+    return [f"Training without {' and '.join(left_out)}: with them, {failures[-1]}."]
+
+
+def _unchecked_notes(names: list[str], precision: str) -> list[str]:
+    """A note is short, so it names each kind of tensor once. The miniature's layer numbers would say nothing."""
+    if not names:
+        return []
+    logger.info("Unchecked in %s: %s", precision, ", ".join(names))
+    kinds = dict.fromkeys(re.sub(r"^the gradient of (.*?\.\d+\.)?|\.default|\.weight$", "", name) for name in names)
+    return [f"Unchecked in {precision}, where stock's own rounding is as large: the gradients of {', '.join(kinds)}."]

@@ -1,0 +1,82 @@
+"""The reference side of the step check: stock transformers and PEFT on the CPU, with no kernel that a job would use."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import get_peft_model
+
+from finetune_trainer.base.comparison import Tensors, stock_code
+from finetune_trainer.checks.reference import StockForward, named_gradients
+from finetune_trainer.model.architecture import Architecture
+from finetune_trainer.model.build import BuildSettings
+from finetune_trainer.model.nf4_targets import round_to_nf4
+from finetune_trainer.model.patches import recurrent_kernels
+from finetune_trainer.model.transforms.lora import lora_config
+from finetune_trainer.objectives.objective import Objective
+from finetune_trainer.packing.documents import Document
+
+Examples = Sequence[Sequence[Document]]
+
+LOSS = "the loss"
+_FP32_ROUNDING = 1e-6
+"""About the relative error that fp32 leaves in a sum of a hundred products."""
+
+
+def loss_scale(dtype: torch.dtype) -> float:
+    """Small gradients underflow in fp16, so the check scales its loss as training does."""
+    return 256.0 if dtype == torch.float16 else 1.0
+
+
+class StockStep:
+    """Its methods raise CheckFailed only where stock transformers itself fails."""
+
+    def __init__(self, architecture: Architecture, folder: Path, settings: BuildSettings, dtype: torch.dtype) -> None:
+        self._images = settings.images
+        self._loss_scale = loss_scale(dtype)
+        with stock_code():
+            self.model: Any = architecture.class_to_build.from_pretrained(
+                folder,
+                config=copy.deepcopy(architecture.config),
+                attn_implementation="eager",
+                experts_implementation="eager",
+                dtype=dtype,
+            )
+        if settings.spec.model.quantization:
+            round_to_nf4(self.model, settings.dtype)
+        if settings.spec.lora is not None:
+            config = lora_config(self.model, settings.spec.lora, settings.new_token_ids, causal=settings.causal)
+            self.model = get_peft_model(self.model, config)
+            self._randomize_adapters(config.lora_alpha / config.r, settings.dtype)
+
+    def adapters(self) -> dict[str, torch.Tensor]:
+        return {name: parameter.detach() for name, parameter in self.model.named_parameters() if ".lora_" in name}
+
+    def take(self, objective: Objective, batches: Sequence[tuple[Examples, int]]) -> Tensors:
+        """The loss and gradients of a step. Each batch comes with the number of data ranks that take it."""
+        self.model.zero_grad()
+        count = sum(ranks * sum(map(objective.count, examples)) for examples, ranks in batches)
+        with recurrent_kernels.switched_off():
+            sums = [ranks * objective.loss(StockForward(self.model, own, self._images)).loss for own, ranks in batches]
+            loss = torch.stack(sums).sum() / count
+            with stock_code():
+                (loss * self._loss_scale).backward()
+        gradients = {name: own.float() / self._loss_scale for name, own in named_gradients(self.model).items()}
+        return {LOSS: loss.detach(), **gradients}
+
+    @torch.no_grad()
+    def perturb_weights(self) -> None:
+        """Moves the weights by about one rounding error, which shows how sensitive the model is to fp32's rounding."""
+        generator = torch.Generator().manual_seed(0)
+        for parameter in self.model.parameters():
+            if parameter.is_floating_point():
+                parameter *= 1 + _FP32_ROUNDING * torch.randn(parameter.shape, generator=generator)
+
+    def _randomize_adapters(self, scaling: float, dtype: torch.dtype) -> None:
+        """B starts at zero, which would leave A without a gradient. Each adapter now adds about an eighth."""
+        generator = torch.Generator().manual_seed(0)
+        for weight in self.adapters().values():
+            noise = torch.randn(weight.shape, generator=generator)
+            weight.copy_((noise * (8 * scaling * weight.size(-1)) ** -0.5).to(dtype))
