@@ -72,11 +72,11 @@ def our_micro_batches(folder, plan, mesh):
     return run
 
 
-def trl_micro_batches(folder, weights):
+def trl_micro_batches(folder, weights, *, autocast):
     settings = SFTConfig(
         output_dir=str(folder / "out"),
         model_init_kwargs={"dtype": weights},
-        bf16=True,
+        bf16=autocast,
         use_cpu=True,
         gradient_checkpointing=False,
         max_length=None,
@@ -119,8 +119,9 @@ def main():
         folder = Path(name)
         save_narrow_model(folder)
         contestants = {
-            "TRL, bf16 weights": trl_micro_batches(folder, torch.bfloat16),
-            "TRL, fp32 weights": trl_micro_batches(folder, torch.float32),
+            "TRL, bf16 weights": trl_micro_batches(folder, torch.bfloat16, autocast=False),
+            "TRL, bf16 weights and autocast": trl_micro_batches(folder, torch.bfloat16, autocast=True),
+            "TRL, fp32 weights and autocast": trl_micro_batches(folder, torch.float32, autocast=True),
         }
         with fake_ranks(plan) as mesh:
             contestants["finetune run"] = our_micro_batches(folder, plan, mesh)

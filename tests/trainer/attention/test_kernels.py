@@ -35,8 +35,18 @@ def test_kernels_agree_with_the_definition(kernel, features, monkeypatch):
 def test_sdpa_agrees_too_on_a_processor_where_it_takes_plain_matmuls(features, monkeypatch):
     monkeypatch.setattr(cpu_attention, "onednn_pays", lambda: True)
     monkeypatch.setattr(cpu_attention, "_QUERY_BLOCK", 50)
+    monkeypatch.setattr(cpu_attention, "_MOST_SCORES", 2000)
+    monkeypatch.setattr(cpu_attention, "_FEWEST_ROWS", 33)
 
     assert kernel_fault(segmentwise.sdpa, replace(PLAIN, **features), CPU, torch.float32) is None
+
+
+def test_plain_matmuls_hold_few_scores_at_a_time_however_long_the_document():
+    q_hqgd, k_hkd = torch.zeros(1, 300, 4, 2), torch.zeros(1, 4096, 2)
+
+    blocks = cpu_attention._blocks(q_hqgd, k_hkd, Segments.of([300], [4096]))
+
+    assert max(weights.nbytes for *_, weights in blocks) < 1.1 * 2**20
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

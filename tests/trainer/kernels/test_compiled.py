@@ -3,10 +3,10 @@
 import weakref
 
 import torch
-import torch._inductor
 
 from finetune_trainer.kernels.layers.compiled import RowKernel
 from support.ranks import run_ranks
+from support.tracing import skip_code_generation
 
 
 def scaled_difference(first, unused, second, scale, with_sum):
@@ -25,11 +25,11 @@ def compare_calls():
 
     with torch.no_grad():
         output = weakref.ref(kernel(*torch.randn(3, 7, 4), 2.0, True)[1])
-    return output() is None
+    return output() is None and len(kernel._direct_calls) == 4
 
 
 def test_repeated_and_changed_calls_give_the_functions_results_and_keep_no_tensor(monkeypatch):
     # The traced graph runs as it is, which needs no compiler. benchmarks/fused_layers.py generates its code.
-    monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, options: graph.forward)
+    skip_code_generation(monkeypatch)
 
     assert run_ranks(1, compare_calls) == [True]

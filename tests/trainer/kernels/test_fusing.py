@@ -6,9 +6,7 @@ The GPU's fused layers are plain functions that torch.compile turns into kernels
 
 import pytest
 import torch
-import torch._inductor
 from peft import LoraConfig, get_peft_model
-from torch._dynamo.testing import CompileCounter
 
 from finetune_trainer.base.comparison import gradients_of, random_input, randomize, relative_errors
 from finetune_trainer.base.mesh import Axis
@@ -23,6 +21,7 @@ from support.engines import Case, use_gpu_fusions
 from support.models import save_tiny_model, tiny_model
 from support.ranks import run_ranks
 from support.stock import assert_matches_stock, random_rows, stock_step
+from support.tracing import skip_code_generation
 
 CPU = torch.device("cpu")
 ROWS = random_rows([2, 45, 5, 31])
@@ -114,24 +113,22 @@ def test_a_step_with_the_gpus_fused_layers_matches_stock(tmp_path, monkeypatch, 
 
 
 @pytest.mark.slow
-def test_the_gpus_fused_layers_compile_whole_and_once_for_all_lengths(tmp_path, monkeypatch):
-    counter = CompileCounter()
-    monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, options: counter(graph, inputs))
+def test_training_compiles_no_kernel_but_those_that_were_checked(tmp_path, monkeypatch):
+    graphs = skip_code_generation(monkeypatch)
     use_gpu_fusions(monkeypatch, compiled=True)
-    case = Case(save_tiny_model(tmp_path), random_rows([9, 14, 30, 5, 21, 40]), {"training": {"batchSize": 2}})
+    case = Case(save_tiny_model(tmp_path), random_rows([9, 14, 30, 5, 21, 40, 2]), {"training": {"batchSize": 2}})
 
     def train():
         engine = case.engine()
-        engine.step(1)
-        after_first_step = counter.frame_count
-        engine.step(2)
-        engine.step(3)
-        return engine.runtime, after_first_step, counter.frame_count
+        checked = len(graphs)
+        for step in range(1, 5):
+            engine.step(step)
+        return engine.runtime, checked, len(graphs)
 
-    ((runtime, first, last),) = run_ranks(1, train)
+    ((runtime, checked, last),) = run_ranks(1, train)
 
     assert runtime.fused_layers == ALL
-    assert 0 < first == last
+    assert 0 < checked == last
 
 
 def test_a_fusion_that_differs_is_left_out_with_a_note(tmp_path, monkeypatch):

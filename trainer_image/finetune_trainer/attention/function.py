@@ -81,8 +81,10 @@ def packed_attention(
     options = AttentionOptions(
         scaling or query.size(-1) ** -0.5, pattern.causal, pattern.window_left, softcap, s_aux, dropout
     )
-    # Some norms and RoPE variants leave queries and keys in fp32, which half-precision kernels refuse.
-    q, k, v = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    if not q.dtype == k.dtype == v.dtype:
+        # Some norms and RoPE variants leave queries and keys in fp32, which half-precision kernels refuse.
+        q, k = q.to(v.dtype), k.to(v.dtype)
     output = _attend(current, q, k, v, segments, options)
     if current.bidirectional_images and (images := current.pack.images):
         if images.blocks is None:
@@ -90,7 +92,7 @@ def packed_attention(
         # An image's tokens see all that its last one does, so their rows are computed again without the causal mask.
         within = _attend(current, q[images.block_rows], k, v, images.blocks, replace(options, causal=False))
         output = output.index_copy(0, images.block_rows, within)
-    return output[None], None
+    return output.unsqueeze(0), None
 
 
 def _attend(

@@ -1,6 +1,7 @@
 """A micro-batch's way through the model, as an objective sees it: without packing, context parallelism or chunks."""
 
 import inspect
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ from finetune_trainer.packing.packer import MicroBatch
 from finetune_trainer.packing.packs import Pack
 
 T = TypeVar("T")
+
+_RECURRENT_MASK = "create_recurrent_attention_mask"
 
 
 class Predictions(NamedTuple):
@@ -71,6 +74,11 @@ class ModelWithLoss(nn.Module):
         self.model = model
         self.kernel = kernel
         self.images = images
+        sources = map(inspect.getmodule, {type(module) for module in model.modules()})
+        self.hybrid_sources = sorted(
+            {source.__name__ for source in sources if source and hasattr(source, _RECURRENT_MASK)}
+        )
+        """The names of the Python modules in which the model makes a padding mask for its recurrent layers."""
         self.cross_entropy = None
         if transform is not None:
             self.cross_entropy = CrossEntropy(len(model.get_output_embeddings().weight), transform)
@@ -145,11 +153,12 @@ class PackedForward(Forward):
         elif len(pack.document_lengths) > 1 or pack.segments.group is not None:
             # Left to itself on one whole document, a model counts positions its own way, as RoBERTa does from 2.
             inputs = {"position_ids": pack.positions[None]}
-        if kernel is None:
-            return logits_of(model, pack.tokens[None], **inputs)
-        bidirectional_images = images is not None and images.family.bidirectional
-        with use_attention_context(AttentionContext(pack, kernel, bidirectional_images=bidirectional_images)):
-            return logits_of(model, pack.tokens[None], **inputs)
+        with _without_recurrent_masks(self._root.hybrid_sources):
+            if kernel is None:
+                return logits_of(model, pack.tokens[None], **inputs)
+            bidirectional_images = images is not None and images.family.bidirectional
+            with use_attention_context(AttentionContext(pack, kernel, bidirectional_images=bidirectional_images)):
+                return logits_of(model, pack.tokens[None], **inputs)
 
     def _summed_over_context(self, own: torch.Tensor) -> torch.Tensor:
         """Every rank of the group computes the same loss from the sum, so each can take its own part's gradient."""
@@ -175,6 +184,19 @@ def logits_of(model: Any, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:
 @cache
 def _forward_parameters(model_class: Any) -> frozenset[str]:
     return frozenset(inspect.signature(model_class.forward).parameters)
+
+
+@contextmanager
+def _without_recurrent_masks(sources: Sequence[str]) -> Iterator[None]:
+    """transformers gives recurrent layers no mask if ours is all ones, and waits for the device to find that out."""
+    stock = {sys.modules[name]: getattr(sys.modules[name], _RECURRENT_MASK) for name in sources}
+    for source in stock:
+        setattr(source, _RECURRENT_MASK, lambda *_, **__: None)
+    try:
+        yield
+    finally:
+        for source, function in stock.items():
+            setattr(source, _RECURRENT_MASK, function)
 
 
 @contextmanager

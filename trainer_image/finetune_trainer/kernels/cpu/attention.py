@@ -4,6 +4,7 @@ The queries of all heads that share a key head are the rows of one matrix. Like 
 """
 
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ from finetune_trainer.kernels.cpu.onednn import onednn_pays
 from finetune_trainer.packing.segments import Segments
 
 _QUERY_BLOCK = 256
+"""Queries that are multiplied with the same keys. oneDNN generates code for each shape, so there should be few."""
+_MOST_SCORES, _FEWEST_ROWS = 2**18, 64
+"""A block with many keys is taken a few rows at a time. Its scores would otherwise grow with the whole document, which
+context parallelism does not divide."""
 
 
 def serves(q: torch.Tensor, options: AttentionOptions) -> bool:
@@ -52,10 +57,12 @@ class _CausalAttention(torch.autograd.Function):
         d_k_hkd, d_v_hkd = torch.zeros_like(k_hkd), torch.zeros_like(v_hkd)
         for head, queries, keys, weights in _blocks(q_hqgd, k_hkd, ctx.segments):
             d_block = d_output_qhgd[queries, head].flatten(0, 1)
-            d_scores = torch.ops.aten._softmax_backward_data(d_block @ v_hkd[head, keys].T, weights, -1, q.dtype)
+            d_scores = d_block @ v_hkd[head, keys].T
+            torch.ops.aten._softmax_backward_data(d_scores, weights, -1, q.dtype, grad_input=d_scores)
             d_q_qhgd[queries, head] = (d_scores @ k_hkd[head, keys]).unflatten(0, (-1, q_hqgd.size(2)))
             d_k_hkd[head, keys].addmm_(d_scores.T, q_hqgd[head, queries].flatten(0, 1))
             d_v_hkd[head, keys].addmm_(weights.T, d_block)
+            del d_scores  # Otherwise it would still be held while the next block's is made.
         return d_q_qhgd.flatten(1, 2).mul_(ctx.scale), d_k_hkd.transpose(0, 1), d_v_hkd.transpose(0, 1), None, None
 
 
@@ -67,16 +74,20 @@ def _blocks(
     q_hqgd: torch.Tensor, k_hkd: torch.Tensor, segments: Segments
 ) -> Iterator[tuple[int, slice, slice, torch.Tensor]]:
     """Each key head and block of queries, with the keys that the block sees and its weights [q x g, k]."""
-    size = min(_QUERY_BLOCK, max(segments.query_lengths))
-    ahead = q_hqgd.new_full((size, size), -torch.inf).triu_(1).repeat_interleave(q_hqgd.size(2), dim=0)
+    size, group = min(_QUERY_BLOCK, max(segments.query_lengths)), q_hqgd.size(2)
+    ahead_qgk = q_hqgd.new_full((size, 1, size), -torch.inf)
+    ahead_qgk[:, 0].triu_(1)
     first_query = first_key = 0
     for query_count, key_count in zip(segments.query_lengths, segments.key_lengths, strict=True):
         for start in range(0, query_count, size):
-            end = min(start + size, query_count)
-            queries = slice(first_query + start, first_query + end)
-            keys = slice(first_key, first_key + key_count - query_count + end)
-            for head in range(len(k_hkd)):
+            length = min(size, query_count - start)
+            seen = key_count - query_count + start + length
+            keys = slice(first_key, first_key + seen)
+            step = -(-max(_MOST_SCORES // seen, _FEWEST_ROWS) // group)
+            for head, offset in product(range(len(k_hkd)), range(0, length, step)):
+                end = min(offset + step, length)
+                queries = slice(first_query + start + offset, first_query + start + end)
                 scores = q_hqgd[head, queries].flatten(0, 1) @ k_hkd[head, keys].T
-                scores[:, start - end :].add_(ahead[: len(scores), : end - start])
-                yield head, queries, keys, scores.softmax(-1)
+                scores.view(-1, group, seen)[..., -length:].add_(ahead_qgk[offset:end, :, :length])
+                yield head, queries, keys, torch.softmax(scores, -1, out=scores)
         first_query, first_key = first_query + query_count, first_key + key_count

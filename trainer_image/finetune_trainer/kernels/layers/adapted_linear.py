@@ -162,7 +162,7 @@ class _AdaptedLinears(torch.autograd.Function):
             for index, d_output in used.items():
                 d_x.addmm_(d_output, layers[index].base)
 
-        d_downs = (d_middle.T @ x).split([len(layer.down) for layer in layers])
+        d_downs = (d_middle.T @ x).split([layer.down.size(0) for layer in layers])
         gradients: list[torch.Tensor | None] = []
         for index, scale in enumerate(ctx.scales):
             if index in used:
@@ -183,7 +183,7 @@ def _joined(matrices: list[torch.Tensor]) -> torch.Tensor:
 
 def _columns(middle: torch.Tensor, layers: Sequence[_Weights]) -> Sequence[torch.Tensor]:
     """Each layer's part, as a view that a matmul can read or write without a copy."""
-    return [middle] if len(layers) == 1 else middle.split_with_sizes([len(layer.down) for layer in layers], dim=1)
+    return [middle] if len(layers) == 1 else middle.split_with_sizes([layer.down.size(0) for layer in layers], dim=1)
 
 
 def _scaled_product(a: torch.Tensor, b: torch.Tensor, scale: float) -> torch.Tensor:

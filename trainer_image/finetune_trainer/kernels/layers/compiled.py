@@ -5,25 +5,41 @@ keeps between the two does not depend on the compiler.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
+from torch._functorch import config as functorch_config
 
 # A function is compiled for each width and option that it meets, in the start-up check's miniature and in the model.
 _MOST_VARIANTS = 64
+_INDUCTOR_OPTIONS: dict[str, Any] = {
+    # By default each rank would start a pool of compiler processes, which a handful of kernels does not repay.
+    "compile_threads": 1,
+    # This optimization depends on the number of rows. With it, the norm's backward pass would be compiled again for a
+    # larger micro-batch, and the job would train with a kernel that was never checked.
+    "triton.mix_order_reduction": False,
+    # A graph gets only contiguous tensors of the shapes that the guards have seen, so it need not check them again.
+    "size_asserts": False,
+}
+
+
+_Graph = Callable[[list[Any]], Sequence[Any]]
+"""The function that Inductor generates. It empties the list of inputs that it is given."""
 
 
 class _GraphCall(NamedTuple):
     """A call that torch.compile has made to one of its compiled graphs."""
 
-    graph: Callable[..., Sequence[Any]]
+    graph: _Graph
     inputs: Sequence[Any]
     outputs: Sequence[Any]
 
 
 class RowKernel:
-    """Wraps a function whose matrices all have a row for each token. One compilation serves any number of rows.
+    """Wraps a function whose matrices, of which the first argument is one, all have a row for each token.
+
+    One compilation serves any number of rows, so the kernel that a check has seen is the one that trains.
 
     The way through torch.compile to a graph costs the host several times as much as the graph's own launch. So only
     the first call with given shapes takes it, and has its guards checked. The other layers go to that graph directly.
@@ -41,11 +57,13 @@ class RowKernel:
         signature = tuple([(v.shape, v.dtype, v.device) if isinstance(v, torch.Tensor) else v for v in arguments])
         if direct_call := self._direct_calls.get(signature):
             return direct_call(arguments)
+        if len(arguments[0]) < 2:  # torch.compile would make another kernel for these sizes, which nothing has checked.
+            return self.function(*arguments)
         if len(self._direct_calls) == _MOST_VARIANTS:
             self._direct_calls.clear()  # Nearly every pack has a length of its own.
         marked = list(map(_with_dynamic_rows, arguments))
         # The limit is set here, because the backward pass runs on another thread, with settings of its own.
-        with torch.compiler.config.patch(recompile_limit=_MOST_VARIANTS):  # type: ignore[attr-defined]
+        with torch.no_grad(), torch.compiler.config.patch(recompile_limit=_MOST_VARIANTS):  # type: ignore[attr-defined]
             result = self._compiled(*marked)
         if self._graph_calls:  # TORCH_COMPILE_DISABLE runs the function as it is.
             self._direct_calls[signature] = _repetition(self._graph_calls.pop(), marked, result)
@@ -55,22 +73,30 @@ class RowKernel:
     def _compiled(self) -> Callable[..., Any]:
         return torch.compile(self.function, backend=self._recording_inductor, fullgraph=True, dynamic=False)
 
-    def _recording_inductor(self, module: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        # By default each rank would start a pool of compiler processes, which a handful of kernels does not repay.
-        graph: Any = torch._inductor.compile(module, examples, options={"compile_threads": 1})
+    def _recording_inductor(self, module: torch.fx.GraphModule, examples: list[Any]) -> Any:
+        from torch._inductor import compile_fx  # Importing it takes seconds, and most CPU jobs never need it.
 
-        def recorded(*inputs: Any) -> Any:
-            outputs = graph(*inputs)
-            self._graph_calls.append(_GraphCall(graph, inputs, outputs))
-            return outputs
+        def compile_graph(*args: Any, **kwargs: Any) -> Any:
+            compiled: Any = compile_fx.compile_fx_inner(*args, **kwargs)
+            compiled.current_callable = partial(self._record, compiled.current_callable)
+            return compiled
 
-        return recorded
+        # A hit in AOTAutograd's cache would skip `compile_graph`. Inductor's own cache still holds the kernels.
+        with functorch_config.patch(enable_autograd_cache=False):  # type: ignore[attr-defined]
+            return compile_fx.compile_fx(module, examples, compile_graph, config_patches=_INDUCTOR_OPTIONS)
+
+    def _record(self, graph: _Graph, inputs: list[Any]) -> Sequence[Any]:
+        outputs = graph(list(inputs))
+        self._graph_calls.append(_GraphCall(graph, inputs, outputs))
+        return outputs
 
 
 def _with_dynamic_rows(argument: Any) -> Any:
     if not isinstance(argument, torch.Tensor):
         return argument
-    tensor = argument.detach()  # A wish for a gradient would be compiled separately.
+    # A change of `requires_grad`, of the storage offset or of the stride in a dimension of size 1 causes a recompile.
+    tensor = argument.detach()
+    tensor = (tensor.clone() if tensor.storage_offset() else tensor).view(-1).view(tensor.shape).detach()
     if tensor.ndim > 1:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
     return tensor
@@ -83,7 +109,7 @@ def _repetition(call: _GraphCall, arguments: Sequence[Any], result: Any) -> Call
     results_from = _selection(result if is_tuple else [result], call.outputs)
 
     def repeat(others: Sequence[Any]) -> Any:
-        results = results_from(graph(*inputs_from(others)))
+        results = results_from(graph(inputs_from(others)))
         return tuple(results) if is_tuple else results[0]
 
     return repeat

@@ -32,7 +32,7 @@ class FusedGate(Fusion):
         width = gate.size(-1)
         activation = self.activations[type(layer.act_fn)]
         rows = _Gate.apply(gate.reshape(-1, width), up.reshape(-1, width), activation)  # type: ignore[no-untyped-call]
-        return rows.view(gate.shape)
+        return rows.view(*gate.shape)
 
     def sample(self, layer: Any, device: torch.device, dtype: torch.dtype, *, fused: bool) -> Tensors:
         shape = (1, sample_rows(device), layer.gate_proj.out_features)

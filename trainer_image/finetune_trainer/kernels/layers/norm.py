@@ -43,18 +43,19 @@ class FusedRmsNorm(Fusion):
         return layer.__class__, len(weight)
 
     def forward(self, layer: Any, x: torch.Tensor) -> Any:
-        if x.dtype != layer.weight.dtype:  # The families differ in the type that they then return.
+        weight = layer.weight
+        if x.dtype != weight.dtype:  # The families differ in the type that they then return.
             return type(layer).forward(layer, x)
         family = _family_of(layer.__class__, self.families)
         assert family is not None
-        return self.normalize(x, layer.weight, getattr(layer, family.epsilon_attribute), family.weight_offset)
+        return self.normalize(x, weight, getattr(layer, family.epsilon_attribute), family.weight_offset)
 
     def normalize(self, x: torch.Tensor, weight: torch.Tensor, epsilon: float, offset: float) -> Any:
         # Some models put heads before tokens and only then normalize. Reading the rows as they lie avoids a copy.
         if x.ndim == 4 and not x.is_contiguous() and x.transpose(1, 2).is_contiguous():
             return self.normalize(x.transpose(1, 2), weight, epsilon, offset).transpose(1, 2)
-        rows = _RmsNorm.apply(x.reshape(-1, len(weight)), weight, epsilon, offset)  # type: ignore[no-untyped-call]
-        return rows.view(x.shape)
+        rows = _RmsNorm.apply(x.reshape(-1, x.size(-1)), weight, epsilon, offset)  # type: ignore[no-untyped-call]
+        return rows.view(*x.shape)
 
     def sample(self, layer: Any, device: torch.device, dtype: torch.dtype, *, fused: bool) -> Tensors:
         norm = copy.deepcopy(layer).to_empty(device=device).to(dtype)

@@ -26,7 +26,7 @@ class FusedRope(Fusion):
         rope = getattr(getattr(layer, "config", None), "rope_parameters", None) or {}
         if rope.get("partial_rotary_factor", 1) != 1:
             return None
-        return layer.__class__, layer.head_dim
+        return layer.__class__, layer.head_dim, _head_counts(layer)
 
     def forward(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
         names = _globals_of(layer.__class__)
@@ -39,12 +39,22 @@ class FusedRope(Fusion):
 
     def sample(self, layer: Any, device: torch.device, dtype: torch.dtype, *, fused: bool) -> Tensors:
         tokens, size = sample_rows(device), layer.head_dim
-        q_thd, k_thd = (random_input(1, tokens, heads, size, device=device, dtype=dtype) for heads in (4, 2))
+        q_thd, k_thd = (
+            random_input(1, tokens, heads, size, device=device, dtype=dtype, seed=3 + index)
+            for index, heads in enumerate(_head_counts(layer))
+        )
         cos, sin = (random_input(1, tokens, size, device=device, dtype=dtype, seed=seed).detach() for seed in (1, 2))
         stock = _globals_of(layer.__class__)[_FUNCTION]
         rotate = partial(_rotate, stock) if fused else stock
         rotated = rotate(q_thd.transpose(1, 2), k_thd.transpose(1, 2), cos, sin)
         return gradients_of(torch.cat(rotated, dim=1), {"queries": q_thd, "keys": k_thd})
+
+
+def _head_counts(layer: Any) -> tuple[int, int]:
+    """Of queries and of keys. The kernel is compiled for these numbers, so the check has to use the layer's own."""
+    config = getattr(layer, "config", None)
+    queries = getattr(layer, "num_heads", None) or getattr(config, "num_attention_heads", 1)
+    return queries, max(queries // getattr(layer, "num_key_value_groups", 1), 1)
 
 
 @cache
@@ -71,12 +81,14 @@ def _rotate(
     stock: Any, q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, unsqueeze_dim: int = 1
 ) -> Any:
     """Takes [1, H, T, D] and [1, T, D], and leaves any other layout to the model's own function."""
-    usual_shapes = unsqueeze_dim == 1 and q.ndim == 4 and len(q) == 1 and cos.shape == (1, *q.shape[2:])
+    usual_shapes = unsqueeze_dim == 1 and q.ndim == 4 and q.size(0) == 1 and cos.shape == (1, *q.shape[2:])
     if not (usual_shapes and q.dtype == k.dtype) or cos.requires_grad:
         return stock(q, k, cos, sin, unsqueeze_dim)
-    q_thd, k_thd = (heads.squeeze(0).transpose(0, 1) for heads in (q, k))
-    rotated = _Rope.apply(q_thd, k_thd, cos.transpose(0, 1), sin.transpose(0, 1))  # type: ignore[no-untyped-call]
-    return tuple(rows.transpose(0, 1)[None] for rows in rotated)
+    by_token = (cos.size(1), 1, 1, cos.size(2))
+    q, k = _Rope.apply(  # type: ignore[no-untyped-call]
+        q.permute(2, 0, 1, 3), k.permute(2, 0, 1, 3), cos.view(*by_token), sin.view(*by_token)
+    )
+    return q.permute(1, 2, 0, 3), k.permute(1, 2, 0, 3)
 
 
 class _Rope(torch.autograd.Function):
