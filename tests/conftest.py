@@ -1,6 +1,7 @@
 """Settings for every test, made before any library reads them."""
 
 import os
+import sys
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # A command that meets a claim turns to the cluster, which must never be the developer's own.
@@ -13,10 +14,15 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
+import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+ON_STANDIN = "cuda_standin" in sys.modules
+"""Whether hack/standin.sh has started this process. The tests in cuda/ need its packages even to be imported."""
+collect_ignore = [] if ON_STANDIN else ["cuda"]
 
 
 def pytest_configure(config):
@@ -26,3 +32,11 @@ def pytest_configure(config):
     """
     if "gpu" not in config.option.markexpr.replace("not gpu", ""):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(autouse=ON_STANDIN)
+def attention_checked_in_process(monkeypatch):
+    """Starting the check's own process would be most of a test's time. Tests that run a command still start it."""
+    monkeypatch.setattr(
+        "finetune_trainer.checks.kernel_choice.run_in_own_process", lambda check, kernel: check.run(kernel)
+    )
