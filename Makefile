@@ -32,10 +32,13 @@ test-local: venv clients ## The tests that need no cluster
 test-e2e: images venv ## The tests that need a cluster, on a throwaway one
 	if hack/cluster.sh check; then hack/cluster.sh run pytest -m e2e; else $(BIN)/pytest -m e2e -rs; fi
 
-# The two architectures take different attention kernels and different ways through a mixture's experts.
-test-cuda: ## The GPU tests and the kernels' compilation, on a stand-in for the CUDA runtime (installs 6 GB)
-	STANDIN_GPUS=1 STANDIN_SM=80 hack/standin.sh pytest --numprocesses 2 -m gpu -k 'not doctor' tests/trainer
-	STANDIN_GPUS=2 STANDIN_SM=90 hack/standin.sh pytest -m gpu tests/trainer
+# The two architectures take different attention kernels, and different ways through a mixture's experts.
+# The doctor is the longest test, and on two GPUs it checks all that it does on one.
+test-cuda: GPU_TESTS = $(shell grep -rl --include='test_*.py' 'mark\.gpu' tests/trainer)
+test-cuda: ## The GPU tests, the kernels' compilation and a real job, on a stand-in for the CUDA runtime (installs 6 GB)
+	STANDIN_GPUS=1 STANDIN_SM=80 hack/standin.sh pytest --numprocesses 2 -m gpu -k 'not doctor' tests/cuda $(GPU_TESTS)
+	STANDIN_GPUS=2 STANDIN_SM=90 hack/standin.sh pytest -m gpu $(GPU_TESTS)
+	STANDIN_GPUS=1 STANDIN_SM=90 hack/standin.sh python benchmarks/cuda/real_job.py
 
 lint: venv clients ## Style, types, import layers, scripts and workflows
 	$(BIN)/ruff check .

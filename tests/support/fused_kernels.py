@@ -31,7 +31,7 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-# The start-up check's size comes first, as in training. The others range up to the heads of a large micro-batch.
+# The start-up check's size comes first, as in training. The others range up to the largest micro-batch.
 _FIRST_ROWS, _OTHER_ROWS = 1031, (2, 777, 5000, 16_384)
 _INTERPRETED_ROWS = 3
 
@@ -63,11 +63,11 @@ def defined_kernels():
     return {name_of(own) for module in modules for own in vars(module).values() if isinstance(own, RowKernel)}
 
 
-def checked_calls():
+def checked_calls(vocabulary):
     """The calls that the start-up checks of GPU_FUSIONS make, with their values, for a trained and a frozen model."""
     with torch.device("meta"):
         llama, gemma = (AutoModelForCausalLM.from_config(shortened(name, 1)) for name in ("Llama-3.1-8B", "Gemma-3-1B"))
-    losses = CrossEntropy(llama.config.vocab_size, LogitTransform()), CrossEntropy(5003, LogitTransform(0.5, cap=3.0))
+    losses = CrossEntropy(vocabulary, LogitTransform()), CrossEntropy(5003, LogitTransform(0.5, cap=3.0))
     modules = list(nn.ModuleList([llama, gemma.requires_grad_(False), *losses]).modules())
     calls, launch = [], RowKernel.launch
 
@@ -93,7 +93,7 @@ class Compiled:
 
 
 def compile_all():
-    calls = checked_calls()
+    calls = checked_calls(vocabulary=128_256)
     with _inductor():
         return {label: _compile(call) for label, call in calls.items()}
 
@@ -125,7 +125,7 @@ def interpret_all():
 
     TRITON_INTERPRET must have been set before Triton was imported.
     """
-    calls = checked_calls()
+    calls = checked_calls(vocabulary=9001)  # That takes the same loop as a real one, which would run for minutes.
     # The interpreter has no libdevice.
     for name, function in {"exp": np.exp, "log": np.log, "tanh": np.tanh, "rsqrt": lambda x: x**-0.5}.items():
         setattr(libdevice, name, _elementwise(function))
