@@ -5,6 +5,7 @@ Steps run on fake tensors and a fake process group, in the layout that the plann
 
 import argparse
 import sys
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,14 @@ class Case(NamedTuple):
     nf4: bool = False
     experts: bool = False
     gpu: str = "H100"
+    batch: int = 4096
+    rdma: bool = False
+
+    def __str__(self):
+        traits = {"nf4": self.nf4, "experts": self.experts, self.objective: self.objective != "causal-lm"}
+        traits |= {f"batch {self.batch}": self.batch != 4096, "RDMA": self.rdma}
+        job = f"{self.model} {'LoRA' if self.lora else 'full'}"
+        return ", ".join([job, *(trait for trait, is_set in traits.items() if is_set)])
 
 
 LARGE_CASES = [
@@ -58,51 +67,70 @@ SMALL_GPU_CASES = [
     ),
     Case("Nemotron-3-Nano-30B-A3B", lora=True, nf4=True, experts=True),
 ]
+PARTIAL_CASES = [
+    Case("Qwen3-30B-A3B", lora=True, experts=True, gpus=8, batch=32),
+    Case("Llama-3.1-8B", lora=False, gpus=4, longest=16_384, batch=32),
+    Case("Llama-3.1-70B", lora=False, longest=131_072, batch=16, rdma=True),
+    Case("Nemotron-H-8B", lora=True, longest=32_768, batch=32),
+    Case("Nemotron-3-Nano-30B-A3B", lora=False, gpus=16, longest=16_384, batch=32, rdma=True),
+]
 CASES = [
     *(Case(model, lora, switch) for model in CONFIGS for lora in (False, True) for switch in ("never", "always")),
     *LARGE_CASES,
     *PAIR_CASES,
     *SMALL_GPU_CASES,
+    *PARTIAL_CASES,
 ]
-SELECTIONS = {"all": CASES, "pairs": PAIR_CASES, "nf4": SMALL_GPU_CASES}
+SELECTIONS = {"all": CASES, "pairs": PAIR_CASES, "nf4": SMALL_GPU_CASES, "partial": PARTIAL_CASES}
+
+
+@cache
+def model_facts(model):
+    return facts_of(config_of(model))
+
+
+def job_of(case):
+    """The arguments of `plan_job`: the spec, the facts and the fleet."""
+    spec = job_spec(
+        model={"uri": "hf://owner/name", "quantization": "nf4" if case.nf4 else None},
+        lora={"experts": case.experts} if case.lora else None,
+        training={"maxLength": case.longest, "batchSize": case.batch, "objective": case.objective},
+        resources={"gpus": case.gpus},
+        runtime={"activationCheckpointing": case.checkpointing},
+    )
+    facts = model_facts(case.model)
+    if spec.training.trains_on_pairs:
+        facts = with_pairs(facts, case.longest)
+    return spec, facts, fleet_of(gpu_nodes(case.gpu, 64, allocatable={"rdma/ib": 8} if case.rdma else None))
+
+
+def described(layout):
+    traits = {
+        f"shard {layout.shard_size}": layout.shard_size > 1,
+        f"CP {layout.context_parallel}": layout.context_parallel > 1,
+        f"{layout.micro_batch_tokens:,} tokens": True,
+        f"recompute {layout.recomputed_percent or 100}%": layout.activation_checkpointing,
+        "kept gathered": layout.keep_gathered,
+    }
+    return ", ".join(trait for trait, present in traits.items() if present)
 
 
 def measure(case):
     """Prints one row and returns the estimate's relative error, or None if the planner refuses the job."""
-    spec = job_spec(
-        model={"uri": "hf://owner/name", "quantization": "nf4" if case.nf4 else None},
-        lora={"experts": case.experts} if case.lora else None,
-        training={"maxLength": case.longest, "batchSize": 4096, "objective": case.objective},
-        resources={"gpus": case.gpus},
-        runtime={"activationCheckpointing": case.checkpointing},
-    )
-    config = config_of(case.model)
-    job = f"{case.model} {'LoRA' if case.lora else 'full'}"
-    job += "".join(text for text, is_set in ((", nf4", case.nf4), (", experts", case.experts)) if is_set)
-    facts = facts_of(config)
-    if spec.training.trains_on_pairs:
-        job += f", {case.objective}"
-        facts = with_pairs(facts, case.longest)
+    spec, facts, fleet = job_of(case)
     try:
-        plan = plan_job(spec, facts, fleet_of(gpu_nodes(case.gpu, 64)))
+        plan = plan_job(spec, facts, fleet)
     except JobError as error:
-        print(f"| {job} | {error.message} |", flush=True)
+        print(f"| {case} | {error.message} |", flush=True)
         return None
-    measured = simulate(config, spec, plan, case.longest)
+    measured = simulate(config_of(case.model), spec, plan, case.longest)
     error = plan.estimated_memory_bytes / measured.peak_bytes - 1
-    traits = {
-        f"shard {plan.shard_size}": plan.ranks > 1,
-        f"CP {plan.context_parallel}": plan.context_parallel > 1,
-        f"{max(plan.micro_batch_tokens, case.longest // plan.context_parallel):,} tokens": True,
-        "recompute": plan.activation_checkpointing,
-        "kept gathered": plan.keep_gathered,
-    }
     sent = " / ".join(f"{measured.sent_bytes[purpose] / GIB:.1f}" for purpose in ("weights", "gradients", "context"))
     cells = (
-        job,
+        case,
         f"{plan.ranks} {case.gpu}",
         f"{case.longest:,}",
-        ", ".join(trait for trait, present in traits.items() if present),
+        described(plan),
         f"{measured.peak_bytes / GIB:.1f}",
         f"{plan.estimated_memory_bytes / GIB:.1f}",
         f"{error:+.1%}",

@@ -622,8 +622,8 @@ spec:
                       not fit otherwise.
                   activationCheckpointing:
                     default: auto
-                    description: Recompute activations in the backward pass to save memory. auto does so only if they do not
-                      fit otherwise.
+                    description: Recompute activations in the backward pass to save memory. auto recomputes only the blocks
+                      that it must.
                     enum:
                     - auto
                     - always

@@ -87,7 +87,7 @@ def _print_plan(planned: "Plan", spec: "FineTuneJobSpec") -> None:
             "Precision": planned.precision,
             "Context parallel": planned.context_parallel,
             "Micro-batch": f"{planned.micro_batch_tokens:,} tokens",
-            "Activation checkpointing": "on" if planned.activation_checkpointing else "off",
+            "Activation checkpointing": _checkpointing(planned),
             "Each pod requests": _requests(planned, spec),
             "Rough estimate": _estimate(planned.estimate) if planned.estimate else None,
         }
@@ -95,6 +95,12 @@ def _print_plan(planned: "Plan", spec: "FineTuneJobSpec") -> None:
     print("\nReasons:")
     for reason in planned.reasons:
         print(f"- {printable(reason)}")
+
+
+def _checkpointing(planned: "Plan") -> str:
+    if planned.recomputed_percent:
+        return f"on, in {planned.recomputed_percent}% of the blocks"
+    return "on" if planned.activation_checkpointing else "off"
 
 
 def _requests(planned: "Plan", spec: "FineTuneJobSpec") -> str:

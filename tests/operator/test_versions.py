@@ -7,12 +7,12 @@ import sys
 
 import pytest
 
-from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
+from finetune_api.assignment import ASSIGNMENT_VARIABLE, RECOMPUTE_VARIABLE, Assignment
 from finetune_api.outcome import Outcome
 from finetune_trainer import __main__ as trainer
 from support.cluster import REPO, unavailable
-from support.placement import job_spec
-from support.world import World
+from support.placement import LLAMA_8B, job_spec, with_data
+from support.world import World, variables_of
 
 READ_AND_WRITE = "from finetune_api.assignment import Assignment; print(Assignment.from_environment().to_variable())"
 
@@ -59,6 +59,20 @@ def test_the_released_version_and_this_one_read_each_others_assignments(released
 
     assert echo.returncode == 0, echo.stderr
     assert Assignment.model_validate_json(echo.stdout) == Assignment.model_validate(sent)
+
+
+def test_partial_recomputation_reaches_a_new_image_and_is_full_recomputation_in_the_released_one(
+    released_api, monkeypatch
+):
+    world = World(lora={}).prepared(with_data(LLAMA_8B, 32_768))
+    variables = variables_of(world.child)
+    for name in (ASSIGNMENT_VARIABLE, RECOMPUTE_VARIABLE):
+        monkeypatch.setenv(name, variables[name])
+
+    assert 0 < Assignment.from_environment().plan.recomputed_percent == world.status.plan.recomputed_percent
+    echo = released_api(json.loads(variables[ASSIGNMENT_VARIABLE]))
+    assert echo.returncode == 0, echo.stderr
+    assert json.loads(echo.stdout)["plan"]["activationCheckpointing"]
 
 
 TOO_NEW = [

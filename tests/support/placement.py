@@ -1,6 +1,6 @@
 """Builders of nodes, specs and model facts for tests of planning."""
 
-from finetune_api.facts import DataFacts, Facts, ModelFacts, SublayerFacts
+from finetune_api.facts import DataFacts, ExpertFacts, Facts, ModelFacts, SublayerFacts
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_operator.placement import Fleet, PlacementSettings
 from finetune_operator.placement.selectors import parse_term, satisfies
@@ -123,8 +123,28 @@ LLAMA_8B = llama(32, 4096, 14_336, 32, 8)
 LLAMA_70B = llama(80, 8192, 28_672, 64, 8)
 
 
-def with_data(model, longest):
-    counts = {"rows": 1000, "examples": 1000, "tokens": 1000 * longest, "trained_tokens": 500 * longest}
+def qwen3_mixture(layers, hidden, heads, width):
+    attention = 2 * (heads + 4) * 128
+    experts = ExpertFacts(
+        layers=layers, count=128, parameters=layers * 128 * 3 * hidden * width, per_token=8, width=width, shared_width=0
+    )
+    dense = llama(layers, hidden, 8 * width, heads, 4, vocabulary=151_936, context=40_960)
+    sizes = {
+        "parameters": experts.parameters + layers * hidden * attention + 2 * 151_936 * hidden,
+        "head_size": 128,
+        "lora_width": layers * (4 * hidden + attention),
+        "sublayers": dense.sublayers.model_copy(update={"dense_layers": 0, "experts": experts}),
+    }
+    return dense.model_copy(update=sizes)
+
+
+QWEN3_30B = qwen3_mixture(48, 2048, 32, 768)
+QWEN3_235B = qwen3_mixture(94, 4096, 64, 1536)
+
+
+def with_data(model, longest, mean=None):
+    mean = mean or longest
+    counts = {"rows": 1000, "examples": 1000, "tokens": 1000 * mean, "trained_tokens": 500 * mean}
     return Facts(model=model, data=DataFacts(format="messages", dropped=0, truncated=0, longest=longest, **counts))
 
 

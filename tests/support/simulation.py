@@ -75,11 +75,14 @@ class FakeTrainer:
         )
         # The sum over the ranks cannot be read from a fake tensor.
         self._accumulator._count = lambda _: (1, TokenCounts(0, 0, 0))
-        capacity, has_pairs = plan.micro_batch_tokens * plan.context_parallel, spec.training.trains_on_pairs
-        sharing = has_pairs and plan.context_parallel == 1
+        self._micro_batch = self.micro_batch(plan.micro_batch_tokens, longest)
+
+    def micro_batch(self, tokens, longest):
+        """So many tokens for each rank. Call it outside `running`, since packing needs real values."""
+        context, has_pairs = self._build.settings.mesh.context, self._training.trains_on_pairs
+        capacity, sharing = tokens * context.size, has_pairs and context.size == 1
         examples = _pairs(longest, capacity, sharing=sharing) if has_pairs else _examples(longest, capacity)
-        packer = Packer(context_group=mesh.context.group, share_prefixes=sharing)
-        self._micro_batch = packer.micro_batch(examples, len(examples[0]))
+        return Packer(context_group=context.group, share_prefixes=sharing).micro_batch(examples, len(examples[0]))
 
     @contextmanager
     def running(self, observer):
@@ -90,7 +93,17 @@ class FakeTrainer:
             yield observer
 
     def step(self, micro_batches):
-        self._accumulator.backward([self._micro_batch] * micro_batches, torch.amp.GradScaler("cpu", enabled=False))
+        self.backward([self._micro_batch] * micro_batches)
+        self.update()
+
+    def backward(self, micro_batches):
+        self._accumulator.backward(micro_batches, torch.amp.GradScaler("cpu", enabled=False))
+
+    def before_each_micro_batch(self, callback):
+        """It is called ahead of FSDP's own hook, which gathers the embedding."""
+        self._build.fsdp_root.register_forward_pre_hook(lambda *_: callback(), prepend=True)
+
+    def update(self):
         clip_gradients(self._optimizer, self._training.max_grad_norm)
         self._optimizer.step()
         self._optimizer.zero_grad()

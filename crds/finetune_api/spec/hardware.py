@@ -80,7 +80,7 @@ class RuntimeSpec(ApiModel):
     context_parallel: Annotated[Literal["auto"] | _Degree, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
     """The number of ranks over which each sequence is split. auto splits only if the longest does not fit otherwise."""
     activation_checkpointing: Annotated[Switch, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
-    """Recompute activations in the backward pass to save memory. auto does so only if they do not fit otherwise."""
+    """Recompute activations in the backward pass to save memory. auto recomputes only the blocks that it must."""
     compile: Annotated[bool, Edit.WHILE_IDLE, Affects.NOTHING] = False
     """Run each block through torch.compile. It adds about a minute at the start, and needs a compiler in the image."""
     fsdp_wrap: Annotated[list[ShortName], Edit.WHILE_IDLE, Affects.NOTHING] = Field(default=[], max_length=32)

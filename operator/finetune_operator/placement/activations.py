@@ -31,9 +31,10 @@ class _PerToken(NamedTuple):
     in_attention: int
     kept: int
     """What all blocks keep until the backward pass."""
+    kept_by_last_block: int
 
 
-class _Sublayer(NamedTuple):
+class Sublayer(NamedTuple):
     """Bytes for one token in one such sublayer."""
 
     layers: int = 0
@@ -44,50 +45,72 @@ class _Sublayer(NamedTuple):
 
 
 def activation_peaks(workload: Workload, layout: TrainingLayout, tokens: int) -> ActivationPeaks:
-    per_token = _per_token(workload, layout.context_parallel, layout.activation_checkpointing)
+    if layout.recomputed_percent is None:
+        return _peaks(workload, layout, tokens)
+    # By the time that the backward pass reaches the recomputed blocks, the plain ones have freed what they kept.
+    in_recomputed_blocks = _peaks(workload, layout._replace(recomputed_percent=None), tokens)
+    return ActivationPeaks(*map(max, _peaks(workload, layout, tokens), in_recomputed_blocks))
+
+
+def sublayer_memory(workload: Workload, context_parallel: int = 1) -> tuple[Sublayer, Sublayer, Sublayer, Sublayer]:
+    """For attention, Mamba, dense feed-forward layers and experts."""
+    mixers = _attention(workload, context_parallel), _mamba(workload, context_parallel)
+    return *mixers, _dense(workload), _experts(workload)
+
+
+def _peaks(workload: Workload, layout: TrainingLayout, tokens: int) -> ActivationPeaks:
+    # The size of the shards and of the micro-batch does not matter here, so layouts that differ in them share an entry.
+    per_token = _per_token(workload, layout._replace(shard_size=1, micro_batch_tokens=1, keep_gathered=False))
     scores = 0
     if workload.eager:
         queries = min(_EAGER_QUERY_BLOCK, workload.longest)
         scores = 4 * FP32 * workload.model.attention_heads * queries * workload.longest
     in_last_block = max(tokens * per_token.in_feed_forward, tokens * per_token.in_attention + scores)
-    kept = tokens * per_token.kept
-    freed_by_one_block = kept // workload.model.layers
-    return ActivationPeaks(
-        tokens * per_token.in_loss, in_last_block, in_last_block - freed_by_one_block, kept - freed_by_one_block
-    )
+    kept, freed = tokens * per_token.kept, tokens * per_token.kept_by_last_block
+    return ActivationPeaks(tokens * per_token.in_loss, in_last_block, in_last_block - freed, kept - freed)
 
 
-@lru_cache(maxsize=1024)
-def _per_token(workload: Workload, context_parallel: int, checkpointing: bool) -> _PerToken:
-    model = workload.model
+@lru_cache(maxsize=4096)
+def _per_token(workload: Workload, layout: TrainingLayout) -> _PerToken:
+    model, context_parallel = workload.model, layout.context_parallel
     residual = model.hidden_size * workload.compute_bytes
-    attention, mamba = _attention(workload, context_parallel), _mamba(workload, context_parallel)
-    dense, experts = _dense(workload), _experts(workload)
-    sublayers = (attention, mamba, dense, experts)
+    attention, mamba, dense, experts = sublayers = sublayer_memory(workload, context_parallel)
     norms = workload.sublayers.norm_width * _bytes_per_normalized_value(workload)
     feed_forward = max(dense, experts, key=lambda sublayer: sublayer.kept + sublayer.transient)
 
-    if not checkpointing:
-        kept = norms + sum(sublayer.layers * sublayer.kept for sublayer in sublayers)
+    # A recomputed block keeps only its input.
+    recomputed_blocks = workload.recomputed_blocks(layout)
+    plain_blocks = model.layers - recomputed_blocks
+    in_plain_blocks = norms * plain_blocks // model.layers
+    in_plain_blocks += sum((kind.layers - layout.recomputed(kind.layers)) * kind.kept for kind in sublayers)
+    kept = in_plain_blocks + recomputed_blocks * residual
+
+    if plain_blocks:
+        kept_by_last_block = in_plain_blocks // plain_blocks
         # The last feed-forward layer has freed what it kept before the backward pass reaches a token mixer.
         in_feed_forward = kept + max(feed_forward.transient, mamba.transient - feed_forward.kept)
         in_attention = kept - feed_forward.kept + attention.transient
+        # If all blocks of a kind are recomputed, one of them may be the last, and run while all is still kept.
+        for kind in sublayers:
+            if layout.recomputed(kind.layers) == kind.layers:
+                in_feed_forward = max(in_feed_forward, kept + kind.kept + kind.transient)
     else:
-        # Each block keeps only its input, and one block at a time runs again.
-        kept = model.layers * residual
+        kept_by_last_block = residual
+        # One block at a time runs again.
         shared = kept + norms // model.layers
         in_attention = shared + attention.kept + attention.transient
         in_mamba = shared + mamba.kept + mamba.transient
         in_feed_forward = shared + feed_forward.kept + feed_forward.transient
         if not workload.has_one_sublayer_per_block:
-            in_feed_forward += max(attention.kept, mamba.kept) + _collected_keys(workload, context_parallel)
+            in_feed_forward += max(attention.kept, mamba.kept) + collected_keys(workload, context_parallel)
         in_feed_forward = max(in_feed_forward, in_mamba)
 
     # The last norm's input and output, the rows of the trained tokens, and their gradient.
     in_loss = kept + 4 * residual
     if workload.on_cpu:
         in_loss += 4 * model.hidden_size * FP32  # An unfused norm's backward pass makes four fp32 temporaries.
-    return _PerToken(*(int(size * _SMALL_TENSORS) for size in (in_loss, in_feed_forward, in_attention, kept)))
+    sizes = in_loss, in_feed_forward, in_attention, kept, kept_by_last_block
+    return _PerToken(*(int(size * _SMALL_TENSORS) for size in sizes))
 
 
 def _bytes_per_normalized_value(workload: Workload) -> int:
@@ -97,45 +120,45 @@ def _bytes_per_normalized_value(workload: Workload) -> int:
     return FP32 if workload.lora_rank else FP32 + workload.compute_bytes
 
 
-def _attention(workload: Workload, context_parallel: int) -> _Sublayer:
+def _attention(workload: Workload, context_parallel: int) -> Sublayer:
     model, size = workload.model, workload.compute_bytes
     if not workload.sublayers.attention_layers:
-        return _Sublayer()
+        return Sublayer()
     projections = 2 * (model.attention_heads + model.key_value_heads) * model.head_size
     gradients = (projections + model.hidden_size) * size
     # The gradient of the collected keys and values is summed in fp32, from an fp32 copy.
-    collected = _collected_keys(workload, context_parallel)
+    collected = collected_keys(workload, context_parallel)
     collected += 2 * FP32 * collected // size
-    return _Sublayer(
+    return Sublayer(
         workload.sublayers.attention_layers, (model.hidden_size + projections) * size, gradients + collected
     )
 
 
-def _collected_keys(workload: Workload, context_parallel: int) -> int:
+def collected_keys(workload: Workload, context_parallel: int) -> int:
     """The keys and values of the whole context-parallel group, for each of this rank's tokens."""
     if context_parallel == 1:
         return 0
     return 2 * workload.model.key_value_heads * workload.model.head_size * context_parallel * workload.compute_bytes
 
 
-def _dense(workload: Workload) -> _Sublayer:
+def _dense(workload: Workload) -> Sublayer:
     facts = workload.sublayers
-    return _feed_forward(workload, facts.dense_layers, facts.dense_width) if facts.dense_layers else _Sublayer()
+    return _feed_forward(workload, facts.dense_layers, facts.dense_width) if facts.dense_layers else Sublayer()
 
 
-def _feed_forward(workload: Workload, layers: int, width: int) -> _Sublayer:
+def _feed_forward(workload: Workload, layers: int, width: int) -> Sublayer:
     hidden, size, activation = workload.model.hidden_size, workload.compute_bytes, workload.sublayers.activation
     if activation == "gated" and workload.on_cpu:
         activation = "other"
     kept, transient = _DENSE_TENSORS[activation]
-    return _Sublayer(layers, (hidden + kept * width) * size, (2 * hidden + transient * width) * size)
+    return Sublayer(layers, (hidden + kept * width) * size, (2 * hidden + transient * width) * size)
 
 
-def _experts(workload: Workload) -> _Sublayer:
+def _experts(workload: Workload) -> Sublayer:
     """transformers copies each token once for each of its experts, and runs the experts as grouped matmuls."""
     experts = workload.sublayers.experts
     if experts is None:
-        return _Sublayer()
+        return Sublayer()
     hidden, size = workload.model.hidden_size, workload.compute_bytes
     kept, transient = _EXPERT_TENSORS[workload.sublayers.activation]
     # The copies are the experts' input, their output, and that output put back in the order of the tokens.
@@ -146,22 +169,22 @@ def _experts(workload: Workload) -> _Sublayer:
     in_activation = hidden + (kept + transient) * experts.width
     routed_transient = max(in_activation - routed, 2 * hidden)
     shared = _feed_forward(workload, experts.layers, experts.shared_width)
-    return _Sublayer(
+    return Sublayer(
         experts.layers, shared.kept + experts.per_token * routed * size, experts.per_token * routed_transient * size
     )
 
 
-def _mamba(workload: Workload, context_parallel: int) -> _Sublayer:
+def _mamba(workload: Workload, context_parallel: int) -> Sublayer:
     """mamba-ssm's fused kernel keeps its input and the scan's output, and computes the rest again."""
     mamba = workload.sublayers.mamba
     if mamba is None:
-        return _Sublayer()
+        return Sublayer()
     hidden, size = workload.model.hidden_size, workload.compute_bytes
     kept = (hidden + mamba.projection_width + mamba.width) * size
     recomputed = (hidden + 3 * mamba.projection_width + mamba.width) * size
     # Each chunk has a state and a gradient, in both precisions. A chunk is taken to be as long as the state is large.
     states = 2 * mamba.width * (FP32 + size)
     if context_parallel == 1:
-        return _Sublayer(mamba.layers, kept, recomputed + states)
+        return Sublayer(mamba.layers, kept, recomputed + states)
     # Every rank of the group scans the whole of each example, so it keeps only its own input and scans again later.
-    return _Sublayer(mamba.layers, hidden * size, context_parallel * (kept + recomputed + states))
+    return Sublayer(mamba.layers, hidden * size, context_parallel * (kept + recomputed + states))

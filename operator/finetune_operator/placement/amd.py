@@ -38,7 +38,8 @@ def read_amd(reader: LabelReader, resource: str, units: int, catalogue: Catalogu
     whole_memory = read_cloud_memory(reader) or (model.memory if model else None)
     if partitions == 1:
         memory = max(labelled_memory, default=whole_memory)
-        return Gpu("amd", name, architecture, memory, model.tflops if model else None)
+        tflops, link_gbps = (model.tflops, model.link_gbps) if model else (None, None)
+        return Gpu("amd", name, architecture, memory, tflops, link_gbps=link_gbps)
     # The labeller reads memory once, so its figure may date from before the GPU was partitioned.
     upper_bounds = list(labelled_memory)
     if whole_memory:

@@ -23,6 +23,7 @@ class GpuModel(ApiModel):
     architecture: GpuArchitecture
     memory_gib: float = Field(gt=0, alias="memoryGiB")
     tflops: float | None = Field(default=None, gt=0)
+    link_gbps: float | None = Field(default=None, gt=0, alias="linkGBps")
     cpu: Literal["amd64", "arm64"] = "amd64"
     aliases: tuple[str, ...] = ()
     device_ids: tuple[str, ...] = ()

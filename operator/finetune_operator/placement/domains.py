@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from finetune_operator.placement.networks import FastNetwork
 from finetune_operator.placement.pools import NodeSelection, Pool
+from finetune_operator.placement.rates import Network
 from finetune_operator.placement.selectors import Requirement, Term
 from finetune_operator.placement.settings import CLIQUE_LABEL
 
@@ -27,6 +28,12 @@ class Domain(NamedTuple):
     @property
     def is_fast(self) -> bool:
         return self.nvlink or self.network is not None
+
+    @property
+    def network_kind(self) -> Network:
+        if self.nvlink:
+            return "nvlink"
+        return "rdma" if self.network else "tcp"
 
     @property
     def name(self) -> str | None:

@@ -170,7 +170,8 @@ def _gpu(model: _Model, sharing: str | None, catalogue: Catalogue) -> Gpu:
         return Gpu(vendor, model.product or UNKNOWN, model.architecture, model.memory or None, sharing=sharing)
     if sharing:
         return Gpu(vendor, known.name, known.architecture, model.memory or None, sharing=sharing)
-    return Gpu(vendor, known.name, known.architecture, model.memory or known.memory, known.tflops)
+    memory = model.memory or known.memory
+    return Gpu(vendor, known.name, known.architecture, memory, known.tflops, link_gbps=known.link_gbps)
 
 
 def _selector(model: _Model, min_driver: int) -> str:

@@ -3,51 +3,21 @@
 from dataclasses import dataclass, replace
 
 from finetune_api.errors import JobError
-from finetune_api.facts import DataFacts, Facts, ImageFacts, ModelFacts
 from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.training import LoraSpec
 from finetune_operator.placement.allocations import ASSUMED_GPU_MEMORY, Allocation
 from finetune_operator.placement.labels import Gpu
+from finetune_operator.placement.layouts import LayoutOptions, Sizing
 from finetune_operator.placement.numerics import Numerics, choose_numerics
 from finetune_operator.placement.quantities import count, gib
-from finetune_operator.placement.sizing import LayoutOptions, Sizing, leanest, size
+from finetune_operator.placement.rates import Network, Rates, rates_of
+from finetune_operator.placement.request import SizingRequest, sequences_per_example
+from finetune_operator.placement.sizing import leanest, size
+from finetune_operator.placement.speed_reasons import expert_reasons, idle_reasons, speed_reasons
+from finetune_operator.placement.timing import StepTime, step_time
 from finetune_operator.placement.workload import Workload, as_loaded
-
-
-@dataclass(frozen=True)
-class SizingRequest:
-    """The parts of a job that sizing depends on."""
-
-    spec: FineTuneJobSpec
-    model: ModelFacts
-    longest: int
-    """Tokens in the longest example."""
-    mean_length: int
-    step_tokens: int
-    """The most tokens that a step can hold."""
-    out_of_memory: int
-    """How many earlier attempts ran out of memory."""
-    data: DataFacts | None = None
-
-    @property
-    def images(self) -> ImageFacts | None:
-        return self.data.images if self.data else None
-
-    @classmethod
-    def of(cls, spec: FineTuneJobSpec, facts: Facts | ModelFacts, out_of_memory: int = 0) -> "SizingRequest":
-        """With the model's facts alone, examples are taken to be as long as maxLength allows."""
-        model = facts.model if isinstance(facts, Facts) else facts
-        training = spec.training.resolved(lora=spec.lora is not None, context_length=model.context_length)
-        data = facts.data if isinstance(facts, Facts) else None
-        if data:
-            longest = max(1, data.longest)
-            mean_length = data.tokens // max(1, data.examples)
-        else:
-            longest = mean_length = (training.max_length or 1) * _sequences_per_example(spec)
-        step_tokens = training.tokens_per_step or (training.batch_size or 0) * longest
-        return cls(spec, model, longest, mean_length, step_tokens, out_of_memory, data)
 
 
 @dataclass(frozen=True)
@@ -56,9 +26,19 @@ class SizedJob:
     gpu: Gpu | None
     numerics: Numerics
     workload: Workload
+    options: LayoutOptions
     sizing: Sizing
     advice: str = ""
     """What would give a job that barely fits more room."""
+
+    @property
+    def step_time(self) -> StepTime:
+        allocation, layout, _ = self.sizing
+        return step_time(self.workload, layout, allocation, self.options.batch, self.options.rates)
+
+    @property
+    def peak_tflops(self) -> float | None:
+        return self.gpu.tflops if self.gpu and self.numerics.precision != "fp32" else None
 
     def plan(self, *reasons: str) -> Plan:
         """The plan, apart from the pool, the image and the pod's placement."""
@@ -72,14 +52,14 @@ class SizedJob:
             nodes=allocation.nodes,
             processes_per_node=allocation.per_node,
             estimated_memory_bytes=expected.total,
-            peak_tflops=self.gpu.tflops if self.gpu and self.numerics.precision != "fp32" else None,
-            reasons=[*reasons, *self.numerics.reasons, *_layout_reasons(self), *_warnings(self)],
+            peak_tflops=self.peak_tflops,
+            reasons=[*reasons, *self.numerics.reasons, *_layout_reasons(self), *_speed_reasons(self), *_warnings(self)],
             **layout._asdict(),
         )
 
 
 def fit(
-    request: SizingRequest, gpu: Gpu | None, allocations: tuple[Allocation, ...], *, slow_network: bool = False
+    request: SizingRequest, gpu: Gpu | None, allocations: tuple[Allocation, ...], network: Network = "rdma"
 ) -> SizedJob:
     """Raises a JobError that gives the memory needed and available if the job fits none of the allocations."""
     spec = request.spec
@@ -89,7 +69,8 @@ def fit(
         lora_rank=(request.model.adapter_rank or spec.lora.rank) if spec.lora else None,
         compute_bytes=4 if numerics.precision == "fp32" else 2,
         longest=request.longest,
-        longest_computed=_longest_computed(request),
+        # Only the start-up check knows whether a pair's prompt is computed once. After an OOM that is not relied on.
+        longest_computed=None if request.out_of_memory else _longest_computed(request),
         eager=numerics.attention == "eager",
         on_cpu=gpu is None,
         nf4=spec.model.quantization is not None,
@@ -97,7 +78,7 @@ def fit(
         images=request.images,
         tower_parameters=(request.model.unused_parameters or 0) if request.images else 0,
     )
-    options = _layout_options(request, on_cpu=gpu is None, slow_network=slow_network)
+    options = _layout_options(request, rates_of(gpu, numerics.precision, network), on_cpu=gpu is None)
     sizing = size(workload, options, allocations, request.out_of_memory)
     in_nf4 = ""
     if sizing is None:
@@ -110,7 +91,7 @@ def fit(
             raise JobError(Reason.GPU_OUT_OF_MEMORY, message, "spec.resources.gpus")
         if not worth_trying:
             raise JobError(Reason.DOES_NOT_FIT, _too_large(request, gpu, sizing) + in_nf4, "spec.resources.gpus")
-    return SizedJob(request, gpu, numerics, workload, sizing, in_nf4)
+    return SizedJob(request, gpu, numerics, workload, options, sizing, in_nf4)
 
 
 def _adapts_experts(request: SizingRequest) -> bool:
@@ -130,16 +111,12 @@ def _advice_on_nf4(
     return f"; it would fit with {'' if workload.lora_rank else 'lora and '}model.quantization: nf4"
 
 
-def _sequences_per_example(spec: FineTuneJobSpec) -> int:
-    return 2 if spec.training.trains_on_pairs else 1
-
-
 def _longest_computed(request: SizingRequest) -> int | None:
-    """Only the start-up check knows whether a pair's prompt is computed once. After an OOM that is not relied on."""
+    """Tokens in the longest pair with its prompt counted once, if the model may be able to share a prefix."""
     model = request.model
     has_only_attention = model.sublayers is not None and model.sublayers.attention_layers == model.layers
     may_share = has_only_attention and not model.remote_code and request.spec.runtime.packing != "never"
-    return request.data.longest_computed if request.data and may_share and not request.out_of_memory else None
+    return request.data.longest_computed if request.data and may_share else None
 
 
 def _worth_trying(leanest_sizing: Sizing, gpu: Gpu | None, spec: FineTuneJobSpec) -> bool:
@@ -149,21 +126,19 @@ def _worth_trying(leanest_sizing: Sizing, gpu: Gpu | None, spec: FineTuneJobSpec
     return leanest_sizing.estimate.total <= leanest_sizing.allocation.capacity
 
 
-def _layout_options(request: SizingRequest, *, on_cpu: bool, slow_network: bool) -> LayoutOptions:
+def _layout_options(request: SizingRequest, rates: Rates, *, on_cpu: bool) -> LayoutOptions:
     runtime = request.spec.runtime
     # A model's own code may bypass the attention function that context parallelism needs, and an image whose
     # tokens see each other cannot be split.
     cannot_split = request.model.remote_code or (request.images is not None and request.images.bidirectional)
     degree = 1 if runtime.context_parallel == "auto" and cannot_split else runtime.context_parallel
+    options = LayoutOptions(
+        degree, runtime.activation_checkpointing, request.batch, rates, longest_computed=_longest_computed(request)
+    )
     if on_cpu:
         # Small micro-batches stay in a CPU's caches, but a shared prefix saves work only across several examples.
-        largest = min(max(3 * request.mean_length, 512), 4096)
-        smallest_efficient = 0
-    else:
-        largest = 16_384
-        smallest_efficient = 2048
-    checkpointing = runtime.activation_checkpointing
-    return LayoutOptions(degree, checkpointing, request.step_tokens, largest, smallest_efficient, slow_network)
+        return replace(options, max_micro_batch=min(max(3 * request.batch.mean_length, 512), 4096))
+    return options
 
 
 def _breakdown(sizing: Sizing) -> str:
@@ -206,14 +181,24 @@ def _layout_reasons(job: SizedJob) -> list[str]:
         f"with micro-batches of {layout.micro_batch_tokens:,} tokens and examples of up to {request.longest:,}"
     ]
     if layout.activation_checkpointing and runtime.activation_checkpointing == "auto":
-        reasons.append("activation checkpointing: the activations do not fit without it")
+        blocks = f"{job.workload.recomputed_blocks(layout)} of {count(job.workload.model.layers, 'block')}"
+        reasons.append(f"activation checkpointing in {blocks}: a layout with less would not fit, or would be slower")
     if layout.context_parallel > 1 and runtime.context_parallel == "auto":
-        reasons.append(f"context parallelism {layout.context_parallel}: the longest example does not fit otherwise")
+        why = "the longest example does not fit unsplit, and this degree is the fastest"
+        reasons.append(f"context parallelism {layout.context_parallel}: {why}")
     reasons += _weight_reasons(job)
     if request.out_of_memory:
         failures = count(request.out_of_memory, "out-of-memory failure")
         reasons.append(f"planned to use less memory than the estimate allows, after {failures}")
     return reasons
+
+
+def _speed_reasons(job: SizedJob) -> list[str]:
+    time = job.step_time if job.peak_tflops else None
+    reasons = speed_reasons(job.options.batch, job.options.rates, job.sizing, time) if time else []
+    if job.gpu and job.gpu.architecture:
+        reasons += expert_reasons(job.workload, job.options.rates)
+    return reasons + idle_reasons(job.options.batch, job.sizing)
 
 
 def _weight_reasons(job: SizedJob) -> list[str]:
@@ -223,6 +208,8 @@ def _weight_reasons(job: SizedJob) -> list[str]:
     if layout.shard_size == 1 and job.workload.lora_rank:
         return ["the frozen base fits on each rank, so ranks exchange only the adapters' gradients"]
     reasons = []
+    if job.workload.lora_rank:
+        reasons.append("the frozen base is sharded: a copy on each rank would not fit, or would be slower")
     if layout.keep_gathered:
         reasons.append("whole weights and gradients fit on each rank, so shards communicate once a step")
     if layout.shard_size < allocation.ranks:
@@ -248,12 +235,7 @@ def _warnings(job: SizedJob) -> list[str]:
         warnings.append(f"unknown GPU{assumed}: install {labeller}, or add the model to the chart's gpus.catalogue")
     if gpu and gpu.sharing == "time-sliced":
         warnings.append("a time-sliced GPU shares its memory with other pods, which the estimate cannot count")
-    groups = job.sizing.allocation.ranks // job.sizing.layout.context_parallel
-    training = job.request.spec.training
-    examples = job.request.step_tokens // job.request.longest
-    if training.tokens_per_step is None and examples < groups:
-        warnings.append(f"a step of {count(examples, 'example')} keeps only some of {groups} data-parallel ranks busy")
-    longest = job.request.longest // _sequences_per_example(job.request.spec)
+    longest = job.request.longest // sequences_per_example(job.request.spec)
     if context and longest > context:
         warnings.append(f"examples of {longest:,} tokens exceed the model's context of {context:,}")
     return warnings

@@ -1,7 +1,7 @@
 """Reads node labels, including those that clouds set for the GPUs of either vendor."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from finetune_operator.placement.catalogue import Catalogue, GpuModel, GpuVendor
 from finetune_operator.placement.quantities import MIB, gib
@@ -43,6 +43,8 @@ class Gpu:
     tflops: float | None = None
     sharing: str | None = None
     """How the GPU is shared, such as "MIG slice" or "time-sliced". A job takes only one unit of a shared GPU."""
+    link_gbps: float | None = field(default=None, repr=False)
+    """GB/s to the node's other GPUs, or None for PCIe. It stays out of the repr, from which a pool's ID is made."""
 
     def __str__(self) -> str:
         memory = gib(self.memory) if self.memory else None

@@ -10,9 +10,10 @@ from finetune_api.spec.hardware import ResourcesSpec
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_operator.placement.allocations import Allocation, cpu_budget, gpu_budget
 from finetune_operator.placement.catalogue import Catalogue, GpuVendor
-from finetune_operator.placement.fitting import SizingRequest, fit, ways_to_fit
+from finetune_operator.placement.fitting import fit, ways_to_fit
 from finetune_operator.placement.labels import Gpu
 from finetune_operator.placement.quantities import count
+from finetune_operator.placement.request import SizingRequest
 
 
 @dataclass(frozen=True)
@@ -66,5 +67,5 @@ def _one_model(gpus: tuple[LocalGpu, ...]) -> Gpu:
         raise JobError(Reason.INVALID_SPEC, message)
     model = Catalogue().by_name(first.name, first.vendor)
     memory = min(gpu.memory_bytes for gpu in gpus)
-    name, tflops = (model.name, model.tflops) if model else (first.name, None)
-    return Gpu(first.vendor, name, first.architecture.partition(":")[0], memory, tflops)
+    name, tflops, link_gbps = (model.name, model.tflops, model.link_gbps) if model else (first.name, None, None)
+    return Gpu(first.vendor, name, first.architecture.partition(":")[0], memory, tflops, link_gbps=link_gbps)

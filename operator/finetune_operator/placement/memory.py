@@ -39,10 +39,7 @@ class _Buffers(NamedTuple):
 
 def estimate(workload: Workload, layout: TrainingLayout, ranks: int) -> MemoryEstimate:
     workload = with_padded_experts(workload, layout.shard_size)
-    longest_share = -(-workload.longest // layout.context_parallel)
-    if layout.context_parallel == 1 and workload.longest_computed:
-        longest_share = workload.longest_computed
-    tokens = max(layout.micro_batch_tokens, longest_share)
+    tokens = max(layout.micro_batch_tokens, workload.longest_share(layout.context_parallel))
     activations = activation_peaks(workload, layout, tokens)
     buffers = _buffers(workload, layout, ranks)
     moments = [
@@ -85,7 +82,7 @@ def _buffers(workload: Workload, layout: TrainingLayout, ranks: int) -> _Buffers
         # The frozen base is used where it lies. The adapters have a copy and a gradient in the compute precision.
         adapters = 2 * workload.trained * size
         return _Buffers(adapters + 2 * workload.trained * FP32, adapters, adapters)
-    uses_fsdp = ranks > 1 or (workload.half_precision and not layout.keep_gathered)
+    uses_fsdp = workload.uses_fsdp(layout, ranks)
     weights = _gathered_weights(workload, layout) if uses_fsdp else _weight_copies(workload)
     if workload.lora_rank:
         return weights

@@ -153,7 +153,7 @@ def declared_nodes(pool: DeclaredPool, settings: PlacementSettings) -> Iterator[
     """The nodes that the pool would have at its largest."""
     model = settings.catalogue.by_name(pool.gpu)
     assert model is not None  # PlacementSettings refuses an unknown GPU.
-    gpu = Gpu(model.vendor, model.name, model.architecture, model.memory, model.tflops)
+    gpu = Gpu(model.vendor, model.name, model.architecture, model.memory, model.tflops, link_gbps=model.link_gbps)
     image, unsuitable = choose_image(gpu, pool.labels.get(_ARCHITECTURE, model.cpu), None, settings)
     pins = having(pool.labels)
     resource = nvidia.WHOLE if model.vendor == "nvidia" else amd.WHOLE

@@ -72,7 +72,9 @@ def _read_model(reader: LabelReader, catalogue: Catalogue) -> Gpu:
     memory = mebibytes * MIB if mebibytes else read_cloud_memory(reader)
     if memory is None and model:
         memory = model.memory
-    return Gpu("nvidia", name, architecture, memory, model.tflops if model else None)
+    if model is None:
+        return Gpu("nvidia", name, architecture, memory)
+    return Gpu("nvidia", name, architecture, memory, model.tflops, link_gbps=model.link_gbps)
 
 
 def _slice(gpu: Gpu, memory: int | None) -> Gpu:

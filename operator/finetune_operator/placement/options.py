@@ -7,8 +7,9 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_operator.placement.allocations import Allocation
 from finetune_operator.placement.candidates import Candidate, Limits, in_each_domain, refusal
-from finetune_operator.placement.fitting import SizedJob, SizingRequest, fit
+from finetune_operator.placement.fitting import SizedJob, fit
 from finetune_operator.placement.fleet import Fleet
+from finetune_operator.placement.request import SizingRequest
 
 
 class Availability(IntEnum):
@@ -73,9 +74,9 @@ def _fit_if_possible(
 ) -> SizedJob | None:
     if not allocations:
         return None
-    slow_network = candidate.domain is not None and not candidate.domain.is_fast
+    network = candidate.domain.network_kind if candidate.domain else "rdma"
     try:
-        return fit(request, candidate.pool.kind.gpu, allocations, slow_network=slow_network)
+        return fit(request, candidate.pool.kind.gpu, allocations, network)
     except JobError as error:
         if error.reason in (Reason.DOES_NOT_FIT, Reason.GPU_OUT_OF_MEMORY):
             return None

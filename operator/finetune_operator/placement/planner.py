@@ -12,11 +12,11 @@ from finetune_operator.placement.candidates import Candidate, Limits, PoolSurvey
 from finetune_operator.placement.disk import trainer_disk
 from finetune_operator.placement.duration import estimate_duration
 from finetune_operator.placement.explanations import choice_reasons, image_reason, network_reasons
-from finetune_operator.placement.fitting import SizingRequest
 from finetune_operator.placement.fleet import Fleet
 from finetune_operator.placement.options import Availability, PoolOption, availability, best_first, options_in
 from finetune_operator.placement.pods import trainer_requests
 from finetune_operator.placement.queues import Queue
+from finetune_operator.placement.request import SizingRequest
 from finetune_operator.placement.verdicts import not_shared, why_no_plan, why_not_on_one_node
 
 

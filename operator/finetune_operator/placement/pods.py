@@ -95,7 +95,7 @@ def _decoded_images(job: SizedJob) -> int:
     request = job.request
     if request.data is None or request.images is None:
         return 0
-    step_tokens = request.step_tokens * request.mean_length // request.longest
+    step_tokens = request.batch.most_tokens * request.batch.mean_length // request.longest
     image_tokens = step_tokens * request.images.tokens // max(1, request.data.tokens)
     data_ranks = job.sizing.allocation.ranks // job.sizing.layout.context_parallel
     return (3 if job.gpu else 2) * job.workload.pixel_bytes(image_tokens) // data_ranks

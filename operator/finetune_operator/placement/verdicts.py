@@ -4,8 +4,9 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_operator.placement.allocations import NodeSizes
 from finetune_operator.placement.candidates import PoolSurvey, allocations_on
-from finetune_operator.placement.fitting import SizingRequest, fit
+from finetune_operator.placement.fitting import fit
 from finetune_operator.placement.pools import NodeConstraints, Pool
+from finetune_operator.placement.request import SizingRequest
 from finetune_operator.placement.selectors import having
 
 _ANY_NUMBER_OF_NODES = 8192

@@ -1,5 +1,6 @@
 """What a job's memory depends on: the workload, which the spec and the facts fix, and the layout, which is chosen."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -12,13 +13,20 @@ _USUAL_EXPERTS_PER_TOKEN = 8
 
 
 class TrainingLayout(NamedTuple):
-    """The fields of a plan that decide a rank's memory."""
+    """The fields of a plan that decide a rank's memory and speed."""
 
     shard_size: int
     context_parallel: int
     micro_batch_tokens: int
     activation_checkpointing: bool
     keep_gathered: bool = False
+    recomputed_percent: int | None = None
+
+    def recomputed(self, blocks: int) -> int:
+        """How many of so many blocks of one kind the trainer recomputes."""
+        if not self.activation_checkpointing:
+            return 0
+        return math.ceil(blocks * (self.recomputed_percent or 100) / 100)
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,10 @@ class Workload:
     tower_parameters: int = 0
     """Every rank holds the tower whole, if there are images."""
 
+    def __hash__(self) -> int:
+        """Planning looks a workload up in caches many times, and hashing all of the model's facts is slow."""
+        return hash((self.model.parameters, self.lora_rank, self.longest))
+
     @property
     def half_precision(self) -> bool:
         return self.compute_bytes < FP32
@@ -55,6 +67,28 @@ class Workload:
         facts = self.sublayers
         special_layers = sum(kind.layers for kind in (facts.experts, facts.mamba) if kind)
         return facts.attention_layers + facts.dense_layers + special_layers == self.model.layers
+
+    @cached_property
+    def block_kinds(self) -> tuple[int, ...]:
+        """The number of blocks of each kind, as far as the facts tell them apart."""
+        if not self.has_one_sublayer_per_block:
+            return (self.model.layers,)
+        facts = self.sublayers
+        special_layers = (kind.layers for kind in (facts.experts, facts.mamba) if kind)
+        return (facts.attention_layers, facts.dense_layers, *special_layers)
+
+    def recomputed_blocks(self, layout: TrainingLayout) -> int:
+        return sum(map(layout.recomputed, self.block_kinds))
+
+    def longest_share(self, context_parallel: int) -> int:
+        """The tokens of the longest example that one rank computes."""
+        if context_parallel == 1 and self.longest_computed:
+            return self.longest_computed
+        return -(-self.longest // context_parallel)
+
+    def uses_fsdp(self, layout: TrainingLayout, ranks: int) -> bool:
+        """One rank uses it only to cast all weights to half precision, if it has no room for a copy of them."""
+        return ranks > 1 or (self.lora_rank is None and self.half_precision and not layout.keep_gathered)
 
     @cached_property
     def trained(self) -> int:

@@ -18,7 +18,8 @@ from support.placement import fleet_of, gpu_nodes, job_spec
 pytestmark = pytest.mark.slow
 
 # A fake step costs by the block and not by its size, so these have real widths and few blocks. A layout is the shard
-# size, the context-parallel degree, the tokens in a micro-batch, recomputation, and whether weights are kept gathered.
+# size, the context-parallel degree, the tokens in a micro-batch, recomputation, whether weights are kept gathered,
+# and the percentage of recomputed blocks.
 CASES = {
     "Llama, fp32": ("Llama-3.2-1B", 2, {"precision": "fp32"}, 1, (1, 1, 1024, False, False)),
     "Llama, one rank under FSDP": ("Llama-3.1-8B", 3, {}, 1, (1, 1, 4096, True, False)),
@@ -43,6 +44,9 @@ CASES = {
         4,
         (4, 1, 2048, True, False),
     ),
+    "Llama, some blocks recomputed": ("Llama-3.1-8B", 4, {"lora": 16}, 1, (1, 1, 32_768, True, False, 50)),
+    "Qwen3-MoE, one plain block": ("Qwen3-30B-A3B", 3, {}, 8, (8, 1, 16_384, True, False, 66)),
+    "NemotronH, half of each kind": ("Nemotron-H-8B", 7, {"lora": 16}, 1, (1, 1, 32_768, True, False, 50)),
     "NemotronH with experts": ("Nemotron-3-Nano-30B-A3B", 7, {}, 4, (4, 1, 8192, True, False)),
 }
 

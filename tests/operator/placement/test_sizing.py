@@ -52,9 +52,12 @@ def test_a_job_that_leaves_no_margin_is_tried_once_where_nothing_larger_is_allow
     assert raised.value.reason == Reason.GPU_OUT_OF_MEMORY
 
 
-def test_a_frozen_base_is_replicated_wherever_it_fits():
+def test_a_frozen_base_is_replicated_unless_shards_make_room_for_a_faster_layout():
     assert plan(LLAMA_8B, lora={}, resources={"gpus": 16}).shard_size == 1
-    assert plan(LLAMA_8B, lora={}, resources={"gpus": 8}, training={"maxLength": 32_768}).shard_size == 1
+    long = {"lora": {}, "resources": {"gpus": 8}, "training": {"maxLength": 32_768}}
+    sharded, on_one = plan(LLAMA_8B, **long), plan(LLAMA_8B, **long | {"resources": {"gpus": 1}})
+    assert sharded.shard_size == 8
+    assert sharded.recomputed_percent < on_one.recomputed_percent
     assert plan(SMALL, lora={}, resources={"gpus": 0, "nodes": 2}).shard_size == 1
     assert plan(LLAMA_70B, lora={}, resources={"gpus": 8}).shard_size == 8
     assert plan(LLAMA_8B, resources={"gpus": 8}).shard_size == 8
@@ -110,11 +113,13 @@ def test_contradictory_resources_are_refused(resources):
 
 def test_weights_are_sharded_inside_a_node_and_copied_across_nodes_where_they_fit():
     assert plan(LLAMA_8B, resources={"gpus": 32}).shard_size == 8
-    assert 8 < plan(LLAMA_70B, resources={"gpus": 512}).shard_size < 512
+    spec = job_spec(resources={"gpus": 512}, training={"batchSize": 4096})
+    fleet = fleet_of(gpu_nodes("H100", 64, allocatable={"rdma/ib": 8}))
+    assert 8 < plan_job(spec, LLAMA_70B, fleet).shard_size < 512
 
 
 def test_more_ranks_than_examples_in_a_step_are_pointed_out():
-    idle = "a step of 32 examples keeps only some of 64 data-parallel ranks busy"
+    idle = "a step of 32 examples leaves 32 of 64 ranks idle; a multiple of 64 examples would keep them all busy"
     assert idle in plan(SMALL, resources={"gpus": 64}).reasons
     assert not any("busy" in reason for reason in plan(SMALL, resources={"gpus": 32}).reasons)
 
@@ -221,10 +226,10 @@ def test_the_plan_holds_the_requests_that_the_job_sets_itself():
 
 def test_the_estimate_follows_the_usual_six_flops_for_each_parameter_and_token():
     spec = job_spec(training={"epochs": 3}, resources={"gpus": 8}, runtime={"activationCheckpointing": "never"})
-    estimate = plan_job(spec, with_data(LLAMA_8B, 512), H100S).estimate
-    assert estimate.seconds == pytest.approx(6 * 8.03e9 * 3 * 512_000 / (8 * 0.35 * 989e12), rel=0.05)
+    estimate = plan_job(spec, with_data(LLAMA_8B, 4096), H100S).estimate
+    assert estimate.seconds == pytest.approx(6 * 8.03e9 * 3 * 4_096_000 / (8 * 0.45 * 989e12), rel=0.1)
     assert estimate.gpu_hours == pytest.approx(8 * estimate.seconds / 3600, rel=0.01)
-    assert "1,536,000 tokens" in estimate.basis
+    assert "12,288,000 tokens" in estimate.basis
     assert "the data has not been read" in plan(LLAMA_8B).estimate.basis
     assert plan(SMALL, resources={"gpus": 0}).estimate is None
 

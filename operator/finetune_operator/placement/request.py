@@ -1,0 +1,47 @@
+"""The parts of a job's spec and facts that sizing depends on."""
+
+from dataclasses import dataclass
+
+from finetune_api.facts import DataFacts, Facts, ImageFacts, ModelFacts
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_operator.placement.batches import Batch
+
+
+@dataclass(frozen=True)
+class SizingRequest:
+    spec: FineTuneJobSpec
+    model: ModelFacts
+    batch: Batch
+    out_of_memory: int
+    """How many earlier attempts ran out of memory."""
+    data: DataFacts | None = None
+
+    @property
+    def longest(self) -> int:
+        """Tokens in the longest example."""
+        return self.batch.longest
+
+    @property
+    def images(self) -> ImageFacts | None:
+        return self.data.images if self.data else None
+
+    @classmethod
+    def of(cls, spec: FineTuneJobSpec, facts: Facts | ModelFacts, out_of_memory: int = 0) -> "SizingRequest":
+        """With the model's facts alone, examples are taken to be as long as maxLength allows."""
+        model = facts.model if isinstance(facts, Facts) else facts
+        training = spec.training.resolved(lora=spec.lora is not None, context_length=model.context_length)
+        data = facts.data if isinstance(facts, Facts) else None
+        if data:
+            longest = max(1, data.longest)
+            mean_length = max(1, data.tokens // max(1, data.examples))
+        else:
+            longest = mean_length = (training.max_length or 1) * sequences_per_example(spec)
+        most_tokens = training.tokens_per_step or (training.batch_size or 1) * longest
+        examples = most_tokens // (mean_length if training.tokens_per_step else longest)
+        if data:
+            examples = min(examples, data.examples)
+        return cls(spec, model, Batch(max(1, examples), mean_length, longest, most_tokens), out_of_memory, data)
+
+
+def sequences_per_example(spec: FineTuneJobSpec) -> int:
+    return 2 if spec.training.trains_on_pairs else 1

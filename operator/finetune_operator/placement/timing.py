@@ -1,0 +1,201 @@
+"""The time of one optimizer step in a layout. It ranks the layouts, and gives the plan's estimate.
+
+The device computes, the host launches its kernels, and the links carry weights and gradients, all at once, so a
+micro-batch takes about as long as the slowest of the three. benchmarks/layouts.py counts the operations of the
+trainer's real step, and checks the layouts that this model chooses against their rivals.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from finetune_operator.placement.activations import collected_keys, sublayer_memory
+from finetune_operator.placement.allocations import Allocation
+from finetune_operator.placement.batches import Batch
+from finetune_operator.placement.rates import Rates
+from finetune_operator.placement.workload import FP32, TrainingLayout, Workload, with_padded_experts
+
+_FORWARD_SHARE = 0.4
+"""The forward pass's share of a block's launches and memory traffic, which recomputation repeats."""
+_UNHIDDEN_TRAFFIC = 0.1
+"""The share of overlapped traffic that still delays the step, since collectives take some of the GPU's cores."""
+_LAUNCHES_OUTSIDE_BLOCKS = 150
+_LAUNCHES_PER_COLLECTIVE = 25
+"""FSDP's hooks and copies around one collective cost the host as much as this many launches."""
+_LAUNCHES_PER_LOOPED_MATMUL = 0.25
+"""torch's loop over the experts is in C++, so each of its launches is cheaper than one from Python."""
+_LAUNCHES_PER_EXPERT_MODULE = 20
+"""A model's own code keeps each expert as a module, and loops over them in Python."""
+_HOP_SECONDS = 5e-6
+"""The latency that each rank of a ring adds to a collective, which tells against very large shard groups."""
+_ACCUMULATION_BYTES = 10
+"""Adding a half-precision gradient to an fp32 sum reads both and writes the sum."""
+_OPTIMIZER_BYTES = 40
+"""Clipping and AdamW read and write a parameter's weight, gradient and moments."""
+
+
+class _SublayerCost(NamedTuple):
+    """For the forward and backward passes together, as counted in the trainer's step."""
+
+    launches: int
+    traffic: float
+    """The bytes that its operations other than large matmuls move, for each byte that it keeps."""
+
+
+# For attention, Mamba, a dense feed-forward layer and experts: the layer itself, and what its adapters add.
+_PLAIN = (_SublayerCost(35, 4), _SublayerCost(50, 4), _SublayerCost(15, 4), _SublayerCost(90, 6))
+_ADAPTERS = (_SublayerCost(20, 4), _SublayerCost(15, 3), _SublayerCost(15, 4), _SublayerCost(70, 2.5))
+
+
+class StepTime(NamedTuple):
+    """The busiest rank's step. `device`, `host` and `traffic` are seconds that overlap within `seconds`."""
+
+    seconds: float
+    device: float
+    host: float
+    traffic: float
+    micro_batches: int
+    tokens: float
+    """The tokens that the rank computes."""
+
+
+class _Work(NamedTuple):
+    """What one micro-batch asks of the blocks and the head, in any layout."""
+
+    block_parameters_met: float
+    """The parameters of the blocks that one token is multiplied by."""
+    activation_bytes: float
+    """Memory traffic for each token."""
+    launches: float
+
+
+class _Communication(NamedTuple):
+    """The cost of sharding and replication."""
+
+    copied_bytes: float = 0
+    """The memory traffic of FSDP's copies, and of accumulating gradients."""
+    launches: float = 0
+    seconds: float = 0
+    """On the links."""
+
+
+def step_time(
+    workload: Workload, layout: TrainingLayout, allocation: Allocation, batch: Batch, rates: Rates
+) -> StepTime:
+    degree = layout.context_parallel
+    groups, longest_share = allocation.ranks // degree, workload.longest_share(degree)
+    micro_batches = batch.micro_batches(groups, layout.micro_batch_tokens / longest_share)
+    step_tokens = batch.busiest_examples(groups) * batch.mean_length * longest_share / batch.longest
+    tokens = step_tokens / micro_batches
+    recomputed = workload.recomputed_blocks(layout) / workload.model.layers
+
+    work = _work(workload, rates.grouped_matmul)
+    device = _compute_seconds(workload, work, tokens, batch.mean_length, recomputed, rates)
+    device += _context_seconds(workload, degree, allocation, tokens, rates)
+    launches = _LAUNCHES_OUTSIDE_BLOCKS + work.launches * (1 + _FORWARD_SHARE * recomputed)
+
+    def micro_batch(communication: _Communication) -> tuple[float, float, float, float]:
+        own_device = device + communication.copied_bytes / rates.memory_bytes
+        host = (launches + communication.launches) * rates.launch_seconds
+        shorter, longer = sorted((max(own_device, host), communication.seconds))
+        return longer + _UNHIDDEN_TRAFFIC * shorter, own_device, host, communication.seconds
+
+    usual, with_exchange = map(micro_batch, _communication(workload, layout, allocation, rates))
+    seconds, device_seconds, host_seconds, traffic_seconds = (
+        (micro_batches - 1) * each + once for each, once in zip(usual, with_exchange, strict=True)
+    )
+    update = _OPTIMIZER_BYTES * workload.trained / layout.shard_size / rates.memory_bytes
+    return StepTime(
+        seconds + update, device_seconds + update, host_seconds, traffic_seconds, micro_batches, step_tokens
+    )
+
+
+def matmul_passes(workload: Workload) -> int:
+    """A weight is used forward and backward, and a trained one also gets a gradient."""
+    return 2 if workload.lora_rank else 3
+
+
+@lru_cache(maxsize=1024)
+def _work(workload: Workload, grouped_matmul: bool) -> _Work:
+    model, experts, lora = workload.model, workload.sublayers.experts, workload.lora_rank is not None
+    activation_bytes = launches = 0.0
+    adapted = (lora, lora, lora, workload.adapts_experts)
+    for memory, plain, adapters, is_adapted in zip(sublayer_memory(workload), _PLAIN, _ADAPTERS, adapted, strict=True):
+        for cost in (plain, adapters) if is_adapted else (plain,):
+            activation_bytes += memory.layers * memory.kept * cost.traffic
+            launches += memory.layers * cost.launches
+
+    met: float = model.parameters - workload.root_parameters
+    if experts:
+        met -= experts.parameters * max(0, 1 - experts.per_token / experts.count)
+        if model.remote_code:
+            launches += experts.layers * experts.count * _LAUNCHES_PER_EXPERT_MODULE
+        elif not grouped_matmul:
+            # An expert has two matrices. An adapter adds two to each, which are trained.
+            matmuls = 2 * matmul_passes(workload) + (12 if workload.adapts_experts else 0)
+            launches += experts.layers * experts.count * matmuls * _LAUNCHES_PER_LOOPED_MATMUL
+    return _Work(max(0, met), activation_bytes, launches)
+
+
+def _compute_seconds(
+    workload: Workload, work: _Work, tokens: float, length: int, recomputed: float, rates: Rates
+) -> float:
+    model, passes = workload.model, matmul_passes(workload)
+    weight_bytes = (model.parameters - workload.root_parameters) * workload.compute_bytes
+    # With few tokens for each weight, as in a mixture, reading the weights takes longer than multiplying by them.
+    one_pass = max(2 * work.block_parameters_met * tokens / rates.flops, weight_bytes / rates.memory_bytes)
+    head = 2 * model.vocabulary_size * model.hidden_size * passes
+    # A token meets half of its example on average, in two matmuls forward and five backward.
+    attention = workload.sublayers.attention_layers * model.attention_heads * model.head_size * length
+    flops = tokens * (head + attention * (7 + 2 * recomputed))
+    moved = tokens * work.activation_bytes * (1 + _FORWARD_SHARE * recomputed)
+    if workload.nf4:
+        moved += (passes + recomputed) * (workload.base_bytes + weight_bytes)
+    return (passes + recomputed) * one_pass + flops / rates.flops + moved / rates.memory_bytes
+
+
+def _context_seconds(workload: Workload, degree: int, allocation: Allocation, tokens: float, rates: Rates) -> float:
+    """Attention waits while the keys are gathered, in both passes, and while their fp32 gradient is reduced."""
+    gathered = workload.sublayers.attention_layers * collected_keys(workload, degree) * tokens
+    return _ring_seconds(gathered * (2 + FP32 / workload.compute_bytes), degree, allocation, rates)
+
+
+def _communication(
+    workload: Workload, layout: TrainingLayout, allocation: Allocation, rates: Rates
+) -> tuple[_Communication, _Communication]:
+    """That of a usual micro-batch, and that of one which also does all that is done once a step."""
+    shards, replicas = layout.shard_size, allocation.ranks // layout.shard_size
+    workload = with_padded_experts(workload, shards)
+    gradients = FP32 * workload.trained
+    accumulation = _Communication(copied_bytes=_ACCUMULATION_BYTES * workload.trained)
+    if not workload.uses_fsdp(layout, allocation.ranks):
+        return accumulation, accumulation
+
+    gathers_base = shards > 1 or not workload.lora_rank
+    weights = workload.base_bytes if gathers_base else 0
+    units = workload.model.layers if gathers_base else 1
+    gathers = 1 if layout.keep_gathered else 2
+    collectives = units * (gathers + 1)
+    latency = collectives * (shards - 1) * _HOP_SECONDS
+    sharding = _Communication(
+        # Each gather casts this rank's shard and copies the whole out of a buffer. Gradients are copied into one.
+        copied_bytes=gathers * weights * (2 + 3 / shards) + gradients * (1.5 + 3 / shards),
+        launches=collectives * _LAUNCHES_PER_COLLECTIVE,
+        seconds=latency + _ring_seconds(gathers * weights + gradients, shards, allocation, rates),
+    )
+    if allocation.nodes == 1 or shards == 1:
+        between_replicas = _ring_seconds(2 * gradients, replicas, allocation, rates)
+    else:
+        # Each of a node's ranks reduces its own shard with the other replicas, and they share the node's network.
+        sent = allocation.per_node * 2 * gradients / shards * (replicas - 1) / replicas
+        between_replicas = sent / rates.network_bytes(allocation.per_node)
+    last = sharding._replace(seconds=sharding.seconds + between_replicas)
+    return accumulation if layout.keep_gathered else sharding, last
+
+
+def _ring_seconds(size: float, ranks: int, allocation: Allocation, rates: Rates) -> float:
+    """An all-gather or a reduce-scatter of `size` bytes among neighbouring ranks, which goes at its slowest link."""
+    rate = rates.link_bytes
+    if ranks > allocation.per_node:
+        network = rates.network_bytes(allocation.per_node)
+        rate = min(rate, network) if allocation.per_node > 1 else network
+    return size * (ranks - 1) / ranks / rate
