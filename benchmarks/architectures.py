@@ -23,6 +23,7 @@ os.environ.update(OMP_NUM_THREADS="1", USE_HUB_KERNELS="0", HF_HUB_OFFLINE="1", 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
 
+import peft.tuners.lora.bnb  # noqa: F401  Imported once, and not again in every forked rank.
 import pytest
 import torch
 import transformers
@@ -39,11 +40,12 @@ from support.exports import export_faults, token_job, train_for_logits
 from support.half_precision import HalfPrecisionCase, StockFailed
 from support.ranks import run_ranks
 from support.stock import differences, random_rows, stock_step
+from support.wide_matmuls import widen_bf16_matmuls
 
 TABLE = ROOT / "docs" / "models.md"
 ROWS = random_rows([3, 70, 45, 2, 26], vocabulary=64)
 SECONDS_EACH = 300
-STEPS = (4, 32)
+STEPS = (8, 32)
 """In bf16, what is outside the tolerance over the first few steps is judged on the larger number."""
 VERDICTS = {
     "cp": "Packed, with context parallelism",
@@ -156,11 +158,18 @@ def train(folder):
 
 
 def judge_bf16(folder, lora):
-    for steps in STEPS:
-        verdict, remark = compare_bf16(HalfPrecisionCase(folder, lora, steps=steps, may_be_unchecked=True))
-        if verdict != "wrong":
-            break
-    return verdict, remark
+    """The remark keeps the notes of the start-up check, which runs with the first number of steps only."""
+    few, many = (HalfPrecisionCase(folder, lora, steps=steps, may_be_unchecked=True) for steps in STEPS)
+    verdict, remark = compare_bf16(few)
+    if verdict != "wrong":
+        return verdict, remark
+    with without_step_check():
+        verdict, second_remark = compare_bf16(many)
+    return verdict, f"{second_remark} Before: {remark}"
+
+
+def without_step_check():
+    return mock.patch.object(startup, "verify_step", lambda _, settings, **__: (settings, []))
 
 
 def compare_bf16(case):
@@ -199,7 +208,7 @@ def judge_export(folder, mode):
     """In full on two ranks, and with LoRA on one. The step check is left out, as the other modes have run it."""
     job = token_job(folder.parent, mode.lower().replace(" ", "-"), **EXPORT_MODES[mode])
     try:
-        with mock.patch.object(startup, "verify_step", lambda _, settings, **__: (settings, [])):
+        with without_step_check():
             logits = train_for_logits(job, ranks=1 if EXPORT_MODES[mode] else 2)
         (faults,) = run_ranks(1, export_faults, job, logits)
     except JobError as error:
@@ -251,6 +260,7 @@ def main():
     parser.add_argument("--results", type=Path, help="keep verdicts in this JSON file, and take up from it")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    widen_bf16_matmuls()
     logging.getLogger("finetune_trainer").setLevel(logging.ERROR)  # The remarks have the notes.
     verdicts = json.loads(arguments.results.read_text()) if arguments.results and arguments.results.exists() else {}
     for model_type in arguments.model_types or MODEL_TYPES:
