@@ -21,8 +21,8 @@ def children_with_shared_input(module_class: Any) -> list[list[str]]:
     """Groups of names, each in the order of the calls. A group's calls pass one variable, with no branch between."""
     try:
         source = inspect.getsource(module_class.forward)
-    except OSError:
-        return []  # The class was not defined in a file.
+    except (OSError, TypeError):
+        return []  # It is not a Python function that was defined in a file.
     # A method's source is indented, and dedenting it fails if it holds a string with unindented lines.
     nodes = list(ast.walk(ast.parse(f"if True:\n{source}" if source[0].isspace() else source)))
     calls = Counter(_called_child(node) for node in nodes)
