@@ -36,14 +36,14 @@ class ComputeCopies:
             if master not in self._copies:
                 self._copies[master] = self._empty_copy(master, self.dtypes[slot])
         self._refresh()
-        for slot, master in masters.items():
-            setattr(*slot, self._copies[master])
+        for (module, name), master in masters.items():
+            module._parameters[name] = self._copies[master]  # `setattr` is slow for hundreds of weights a step.
         try:
             yield
         finally:
             self._empty_bucket()
-            for slot, master in masters.items():
-                setattr(*slot, master)
+            for (module, name), master in masters.items():
+                module._parameters[name] = master
 
     def reduce_gradients(self, world: Axis) -> None:
         """Gives each sharded master its share of the ranks' mean gradient, as FSDP does for the other weights."""

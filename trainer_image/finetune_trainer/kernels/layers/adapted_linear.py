@@ -120,8 +120,9 @@ def _joined_outputs(layers: Sequence[Any], x: torch.Tensor) -> list[torch.Tensor
             return None
         scales.append(layer.scaling[adapter])
         tensors.extend(own)
-    outputs = _AdaptedLinears.apply(x.reshape(-1, x.size(-1)), scales, *tensors)  # type: ignore[no-untyped-call]
-    return [rows.view(*x.shape[:-1], rows.size(-1)) for rows in outputs]
+    rows = x if x.ndim == 2 else x.reshape(-1, x.size(-1))
+    outputs = _AdaptedLinears.apply(rows, scales, *tensors)  # type: ignore[no-untyped-call]
+    return [output if x.ndim == 2 else output.view(*x.shape[:-1], output.size(-1)) for output in outputs]
 
 
 class _AdaptedLinears(torch.autograd.Function):

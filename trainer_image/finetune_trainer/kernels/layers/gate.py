@@ -26,16 +26,16 @@ class FusedGate(Fusion):
         return None
 
     def forward(self, layer: Any, x: torch.Tensor) -> Any:
-        return layer.down_proj(self.activate(layer, layer.gate_proj(x), layer.up_proj(x)))
+        rows = x.reshape(-1, x.size(-1))  # Otherwise each of the four steps would reshape its input and its output.
+        output = layer.down_proj(self.activate(layer, layer.gate_proj(rows), layer.up_proj(rows)))
+        # Like `matmul`, this returns no view: changing a view in place would drop the hook that FSDP puts on it.
+        return torch.ops.aten._unsafe_view.default(output, (*x.shape[:-1], output.size(-1)))
 
     def activate(self, layer: Any, gate: torch.Tensor, up: torch.Tensor) -> Any:
-        width = gate.size(-1)
-        activation = self.activations[type(layer.act_fn)]
-        rows = _Gate.apply(gate.reshape(-1, width), up.reshape(-1, width), activation)  # type: ignore[no-untyped-call]
-        return rows.view(*gate.shape)
+        return _Gate.apply(gate, up, self.activations[type(layer.act_fn)])  # type: ignore[no-untyped-call]
 
     def sample(self, layer: Any, device: torch.device, dtype: torch.dtype, *, fused: bool) -> Tensors:
-        shape = (1, sample_rows(device), layer.gate_proj.out_features)
+        shape = (sample_rows(device), layer.gate_proj.out_features)
         gate, up = (random_input(*shape, device=device, dtype=dtype, seed=seed) for seed in range(2))
         output = self.activate(layer, gate, up) if fused else layer.act_fn(gate) * up
         return gradients_of(output, {"the gate": gate, "the gated input": up})
