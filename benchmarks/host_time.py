@@ -3,7 +3,8 @@
 The model has the layers and heads of Llama-3.2-1B and almost no width, so the time is that of Python, autograd and
 torch's dispatcher. A GPU waits for this when micro-batches are small. Both trainers run on CPU in this process, in
 alternating rounds, and a round's figure is its process CPU time. `finetune run` uses its fused layers, compiled as on
-a GPU but for the CPU, which needs a C++ compiler. TRL runs without Liger, whose kernels need a GPU.
+a GPU but for the CPU, which needs a C++ compiler. TRL runs without Liger, whose kernels need a GPU, and its
+fastest mode is the one to compare with. Figures are medians of the rounds.
 """
 
 import argparse
@@ -19,6 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import numpy as np
 import torch
 from datasets import Dataset
+from processor import describe_processor
 from transformers import AutoModelForCausalLM
 from trl import SFTConfig, SFTTrainer
 
@@ -131,8 +133,12 @@ def main():
                     started = time.process_time()
                     run()
                     milliseconds[label].append(1000 * (time.process_time() - started) / MICRO_BATCHES)
+    print(describe_processor())
+    medians = {}
     for label, (_warm_up, *rounds) in milliseconds.items():
-        print(f"{label}: {median(rounds):.1f} ms for a micro-batch ({min(rounds):.1f} to {max(rounds):.1f})")
+        medians[label] = median(rounds)
+        print(f"{label}: {medians[label]:.1f} ms for a micro-batch ({min(rounds):.1f} to {max(rounds):.1f})")
+    print(f"{medians.pop('finetune run') / min(medians.values()):.2f} x the time of TRL's best mode")
 
 
 if __name__ == "__main__":

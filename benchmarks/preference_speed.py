@@ -1,6 +1,8 @@
 """DPO by `finetune run` beside TRL's DPOTrainer: the same token ids in the same steps, the reference included.
 
-A run's time is that of its steps and of scoring their pairs with the reference. Start-up and export are left out.
+A run's time is that of its steps and of scoring their pairs with the reference. A second figure counts from the start
+of the process to the end of the last step. Both trainers get the same matmuls. Figures are medians of the runs, and
+ours is compared with TRL's fastest mode.
 """
 
 import argparse
@@ -11,11 +13,13 @@ import re
 import sys
 import tempfile
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from timed_runs import finetune_command, run_to_last_step
+from processor import describe_processor
+from timed_runs import alternate, finetune_command, run_to_last_step
 from transformers import AutoTokenizer
 from workloads import download_model, words, write_job
 
@@ -24,13 +28,16 @@ TRL_MODES = {
     "one pair at a time": {"micro_batch": 1, "precompute": False},
     "one pair at a time, reference first": {"micro_batch": 1, "precompute": True},
     "two pairs at a time": {"micro_batch": 2, "precompute": False},
+    "two pairs at a time, reference first": {"micro_batch": 2, "precompute": True},
 }
 TOLERANCES = {"full": 2e-4, "lora": 0.01}
 """LoRA's initial values differ."""
 
 
 class Run(NamedTuple):
-    seconds: float
+    speed: float
+    """In pairs a second."""
+    seconds_with_startup: float
     gigabytes: float
     losses: list
 
@@ -58,14 +65,14 @@ def timed(mode, spec, rows, steps):
         folder = Path(name)
         manifest = write_job(folder, spec, rows)
         if mode is None:
-            lines, log, gigabytes = run_to_last_step(finetune_command(manifest), folder, steps)
+            lines, log, gigabytes, whole = run_to_last_step(finetune_command(manifest), folder, steps)
             seconds = reference_seconds(log) + sum(line["tokens"] / line["tokensPerSecond"] for line in lines)
         else:
             job = json.dumps({"spec": json.loads(manifest.read_text())["spec"], "mode": mode})
             program = "import json, sys, trl_dpo_run; trl_dpo_run.train(json.loads(sys.argv[1]))"
-            lines, _, gigabytes = run_to_last_step([sys.executable, "-c", program, job], folder, steps)
+            lines, _, gigabytes, whole = run_to_last_step([sys.executable, "-c", program, job], folder, steps)
             seconds = float((folder / "out/reference_seconds").read_text()) + sum(line["seconds"] for line in lines)
-    return Run(seconds, gigabytes, [line["loss"] for line in lines])
+    return Run(len(rows) / seconds, whole, gigabytes, [line["loss"] for line in lines])
 
 
 def reference_seconds(log):
@@ -79,19 +86,24 @@ def compare(method, model, rows, arguments):
     training |= {"maxSteps": arguments.steps + 1, "schedule": "constant", "warmupRatio": 0}
     training["learningRate"] = 1e-5 if method == "lora" else 1e-6
     spec = {"model": {"uri": model}, "training": training} | ({"lora": {}} if method == "lora" else {})
-    modes = {"finetune run": None} | {f"TRL, {name}": TRL_MODES[name] for name in arguments.modes}
-    runs = {name: [] for name in modes}
-    for _ in range(arguments.repeats):
-        for name, mode in modes.items():
-            runs[name].append(timed(mode, spec, rows, arguments.steps))
-    speeds = {name: len(rows) / median(run.seconds for run in own) for name, own in runs.items()}
+    run = partial(timed, spec=spec, rows=rows, steps=arguments.steps)
+    theirs = {f"TRL, {name}": partial(run, TRL_MODES[name]) for name in arguments.modes}
+    runs = alternate({"finetune run": partial(run, None)}, theirs, arguments.repeats)
+    speeds = {name: median(run.speed for run in own) for name, own in runs.items()}
+    seconds = {name: median(run.seconds_with_startup for run in own) for name, own in runs.items()}
     for name, own in runs.items():
+        each = ", ".join(f"{run.speed:.3f}" for run in own)
         losses = " ".join(f"{loss:.5f}" for loss in own[0].losses)
-        print(f"  {name}: {speeds[name]:.3f} pairs/s, {median(run.gigabytes for run in own):.2f} GB, losses {losses}")
+        print(
+            f"  {name}: {speeds[name]:.3f} pairs/s ({each}), {seconds[name]:.1f} s with start-up, "
+            f"{median(run.gigabytes for run in own):.2f} GB, losses {losses}"
+        )
     ours = runs["finetune run"][0].losses
     apart = max(abs(loss / own - 1) for (run, *_) in runs.values() for loss, own in zip(run.losses, ours, strict=True))
     ratio = speeds.pop("finetune run") / max(speeds.values())
-    print(f"  {ratio:.2f} x TRL's best; the losses differ by at most {apart:.1e} of their value", flush=True)
+    our_seconds = seconds.pop("finetune run")
+    print(f"  {ratio:.2f} x TRL's best, and {min(seconds.values()) / our_seconds:.2f} x with start-up")
+    print(f"  The losses differ by at most {apart:.1e} of their value", flush=True)
     if apart > TOLERANCES[method]:
         sys.exit("The losses disagree, so the speeds cannot be compared.")
 
@@ -104,12 +116,13 @@ def main():
     parser.add_argument("--loss", choices=("sigmoid", "ipo", "hinge"), default="sigmoid")
     parser.add_argument("--model", help="a folder; by default SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     model = arguments.model or download_model()
     os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="NO")
     rows = pairs_of(arguments.data, AutoTokenizer.from_pretrained(model), BATCH * arguments.steps)
     prompts, total = (sum(len(row[key]) for row in rows for key in keys) for keys in (["prompt_ids"], rows[0]))
+    print(describe_processor())
     print(
         f"{len(rows)} pairs of {prompts + total:,} tokens, of which {2 * prompts / (prompts + total):.0%} are prompts"
     )

@@ -18,6 +18,8 @@ from finetune_api.assignment import Assignment
 from finetune_api.manifest import load_manifest
 from finetune_trainer.training.prepare import prepare
 
+CLOSE_ENOUGH = 0.85  # Runs vary, so one run cannot tell modes apart that are nearer than this.
+
 
 class TrlMode(NamedTuple):
     micro_batch: int
@@ -43,12 +45,44 @@ class OutOfMemory(Exception):
 @dataclass
 class Run:
     losses: list
-    tokens_per_second: float
+    speed: float
+    """In tokens a second."""
     startup_seconds: float
     first_step_done_seconds: float
     peak_gigabytes: float
     peak_gpu_gigabytes: float
     """What the driver reports, so it includes the context and the blocks that the allocator caches."""
+
+
+def _first_runs(contestants):
+    """One run of each of TRL's modes that fits the GPU."""
+    runs = {}
+    for name, run in contestants.items():
+        try:
+            runs[name] = [run()]
+        except OutOfMemory:
+            print(f"  {name}: out of memory", flush=True)
+    return runs
+
+
+def alternate(ours, theirs, repeats, last_resorts=None):
+    """Every contestant's runs. After the first round, only the modes of TRL that may be its best go on.
+
+    A contestant is a function whose result has a `speed`. `last_resorts` run only if none of `theirs` fits the GPU.
+    """
+    last_resorts = last_resorts or {}
+    our_runs = {name: [run()] for name, run in ours.items()}
+    their_runs = _first_runs(theirs) or _first_runs(last_resorts)
+    if not their_runs:
+        sys.exit("No mode of TRL fits this GPU.")
+    contestants, runs = ours | theirs | last_resorts, our_runs | their_runs
+    remaining = list(their_runs)
+    for _ in range(repeats - 1):
+        speeds = {name: max(run.speed for run in runs[name]) for name in remaining}
+        remaining = [name for name in remaining if speeds[name] >= CLOSE_ENOUGH * max(speeds.values())]
+        for name in [*ours, *remaining]:
+            runs[name].append(contestants[name]())
+    return runs
 
 
 def finetune_command(manifest):
@@ -57,9 +91,9 @@ def finetune_command(manifest):
     return [sys.executable, "-m", "finetune_cli", "run", "-f", str(manifest), "--processes", "1"]
 
 
-def trl_command(mode, manifest, onednn=False):
+def trl_command(mode, manifest):
     spec = json.loads(manifest.read_text())["spec"]
-    job = {"spec": spec, "mode": mode._asdict(), "onednn": onednn}
+    job = {"spec": spec, "mode": mode._asdict()}
     return [sys.executable, "-c", "import json, sys, trl_run; trl_run.train(json.loads(sys.argv[1]))", json.dumps(job)]
 
 
@@ -99,7 +133,8 @@ def timed_run(command_for, spec, rows, steps):
 
 
 def run_to_last_step(command, folder, steps):
-    """Returns the steps' metrics, the log, and the peak memory of all the command's processes."""
+    """Returns the steps' metrics, the log, the peak memory of all the command's processes, and its seconds."""
+    started = time.perf_counter()
     metrics, log = folder / "out/metrics.jsonl", folder / "log"
     with log.open("w") as output:
         environment = os.environ | {"FINETUNE_LOG_FORMAT": "json"}
@@ -112,12 +147,13 @@ def run_to_last_step(command, folder, steps):
             peak = sum(map(peak_kilobytes, [process, *process.children(recursive=True)]))
             lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
             time.sleep(0.1)
+        seconds = time.perf_counter() - started
     finally:
         family = [*process.children(recursive=True), process] if process.poll() is None else []
         for member in family:
             member.kill()
         psutil.wait_procs(family, timeout=10)
-    return [json.loads(line) for line in lines[:steps]], log.read_text(), peak / 1e6
+    return [json.loads(line) for line in lines[:steps]], log.read_text(), peak / 1e6, seconds
 
 
 def _gpu_bytes_in_use():

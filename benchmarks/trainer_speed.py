@@ -1,6 +1,7 @@
 """`finetune run` beside TRL's SFTTrainer: the same tokens in the same steps, in alternating runs.
 
 Both start as a user starts them, on this machine's first GPU if it has one. The first step counts as warm-up.
+Both get the same matmuls. Figures are medians of the runs, and ours is compared with TRL's fastest mode.
 
 On a GPU the default workloads are `1b-full` and `8b-lora`, whose models and rows are random and need no network. They
 take 20 GB in the temporary folder. `tiny-full` and `tiny-lora` run the same code in seconds, also on CPU. On CPU the
@@ -16,8 +17,9 @@ from functools import partial
 from statistics import median
 
 import torch
+from processor import describe_processor
 from random_workloads import RANDOM_WORKLOADS, random_rows, save_random_model
-from timed_runs import TRL_MODES, OutOfMemory, TrlMode, finetune_command, timed_run, trl_command
+from timed_runs import TRL_MODES, TrlMode, alternate, finetune_command, timed_run, trl_command
 from workloads import BATCH, WORKLOADS, add_options, download_model, rows_of, spec_of
 
 from finetune_api.spec.sources import ModelSpec
@@ -32,7 +34,6 @@ ON_GPU = torch.cuda.is_available()
 LOSS_TOLERANCE = 0.002  # LoRA's initial values differ.
 BF16_LOSS_TOLERANCE = 0.05
 SPARE_STEPS = 20
-CLOSE_ENOUGH = 0.85  # Runs vary, so one run cannot tell modes apart that are nearer than this.
 
 
 def matmul_flops():
@@ -54,7 +55,7 @@ def peak_flops():
 
 
 def describe(name, runs, per_token):
-    speeds = [run.tokens_per_second for run in runs]
+    speeds = [run.speed for run in runs]
     parts = [f"{median(speeds):.0f} tokens/s ({', '.join(f'{speed:.0f}' for speed in speeds)})"]
     if peak := peak_flops():
         parts.append(f"{median(speeds) * per_token / peak:.1%} MFU")
@@ -70,34 +71,7 @@ def describe(name, runs, per_token):
     return median(speeds)
 
 
-def first_runs(contestants):
-    """One run of each of TRL's modes that fits the GPU."""
-    runs = {}
-    for name, run in contestants.items():
-        try:
-            runs[name] = [run()]
-        except OutOfMemory:
-            print(f"  {name}: out of memory", flush=True)
-    return runs
-
-
-def alternate(ours, theirs, last_resorts, repeats):
-    """Every contestant's runs. After the first round, only the modes of TRL that may be its best go on."""
-    our_runs = {name: [run()] for name, run in ours.items()}
-    their_runs = first_runs(theirs) or first_runs(last_resorts)
-    if not their_runs:
-        sys.exit("No mode of TRL fits this GPU.")
-    contestants, runs = ours | theirs | last_resorts, our_runs | their_runs
-    remaining = list(their_runs)
-    for _ in range(repeats - 1):
-        speeds = {name: max(run.tokens_per_second for run in runs[name]) for name in remaining}
-        remaining = [name for name in remaining if speeds[name] >= CLOSE_ENOUGH * max(speeds.values())]
-        for name in [*ours, *remaining]:
-            runs[name].append(contestants[name]())
-    return runs
-
-
-def compare(spec, rows, steps, modes, arguments, ceilings):
+def compare(spec, rows, steps, modes, arguments, ceiling):
     def contestant(command, **sections):
         return partial(timed_run, command, spec | sections, rows, steps)
 
@@ -110,9 +84,7 @@ def compare(spec, rows, steps, modes, arguments, ceilings):
         theirs[f"TRL, {name}"] = contestant(partial(trl_command, mode))
         checkpointed = mode._replace(checkpointing=True)
         last_resorts[f"TRL, {name}, gradient checkpointing"] = contestant(partial(trl_command, checkpointed))
-        if "oneDNN" in ceilings and not mode.gpu_kernels:
-            theirs[f"TRL, {name}, given oneDNN"] = contestant(partial(trl_command, mode, onednn=True))
-    runs = alternate(ours, theirs, last_resorts, arguments.repeats)
+    runs = alternate(ours, theirs, arguments.repeats, last_resorts)
     per_token = operations_per_token(spec["model"]["uri"], rows[BATCH : steps * BATCH], frozen="lora" in spec)
     speeds = {name: describe(name, repeats, per_token) for name, repeats in runs.items()}
 
@@ -125,21 +97,20 @@ def compare(spec, rows, steps, modes, arguments, ceilings):
     speed = speeds["finetune run"]
     best = max(speeds.keys() - ours.keys(), key=speeds.get)
     print(f"  {speed / speeds[best]:.2f} x the best of them ({best}); all losses within {max(apart):.5f}")
-    for library, flops in ceilings.items():
-        print(f"  {speed * per_token / flops:.0%} of {library}'s matmul ceiling, {flops / per_token:.0f} tokens/s")
+    print(f"  {speed * per_token / ceiling:.0%} of the matmul ceiling, {ceiling / per_token:.0f} tokens/s")
 
 
-def compare_on_smollm(name, model, arguments, ceilings):
+def compare_on_smollm(name, model, arguments, ceiling):
     steps = arguments.steps
     modes = {mode: TRL_MODES[mode] for mode in arguments.modes}
     if name == "shared-prefix" and not ON_GPU:  # Its steps are four times as long, and a whole one takes 30 GB.
         steps = max(2, steps // 2)
         modes = {label: mode for label, mode in modes.items() if mode.micro_batch < BATCH} or modes
     rows = rows_of(name, model, arguments.data, steps + 1)
-    compare(spec_of(name, model, steps + 1), rows, steps, modes, arguments, ceilings)
+    compare(spec_of(name, model, steps + 1), rows, steps, modes, arguments, ceiling)
 
 
-def compare_on_random_model(workload, arguments, ceilings):
+def compare_on_random_model(workload, arguments, ceiling):
     tuned = partial(TrlMode, padding_free=True, gpu_kernels=True)
     modes = {f"bf16 weights, {size} rows at once": tuned(size, weights="bfloat16") for size in arguments.micro_batches}
     if not workload.lora:
@@ -153,7 +124,7 @@ def compare_on_random_model(workload, arguments, ceilings):
         torch.cuda.empty_cache()
         spec = spec_of("lora" if workload.lora else "full", model, all_steps) | {"runtime": {"precision": "bf16"}}
         spec["training"]["maxLength"] = workload.mean_length + workload.spread
-        compare(spec, random_rows(workload, vocabulary, all_steps), arguments.steps, modes, arguments, ceilings)
+        compare(spec, random_rows(workload, vocabulary, all_steps), arguments.steps, modes, arguments, ceiling)
 
 
 def main():
@@ -169,17 +140,16 @@ def main():
     arguments = parser.parse_args()
     smollm = download_model() if set(arguments.workloads) & set(WORKLOADS) else None
     os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="NO")
-    ceilings = {"torch": matmul_flops()}
     if not ON_GPU and onednn_pays():
         use_onednn()
-        ceilings["oneDNN"] = matmul_flops()
-    print(", ".join(f"{library}'s matmul: {flops / 1e9:.0f} GFLOP/s" for library, flops in ceilings.items()))
+    ceiling = matmul_flops()
+    print(f"{describe_processor()}; a large matmul runs at {ceiling / 1e9:.0f} GFLOP/s")
     for name in arguments.workloads:
         print(name, flush=True)
         if name in RANDOM_WORKLOADS:
-            compare_on_random_model(RANDOM_WORKLOADS[name], arguments, ceilings)
+            compare_on_random_model(RANDOM_WORKLOADS[name], arguments, ceiling)
         else:
-            compare_on_smollm(name, smollm, arguments, ceilings)
+            compare_on_smollm(name, smollm, arguments, ceiling)
 
 
 if __name__ == "__main__":

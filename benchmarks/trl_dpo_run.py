@@ -9,10 +9,11 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from trl import DPOConfig, DPOTrainer
-from trl_run import ON_GPU, Lines
+from trl_run import ON_GPU, Lines, use_our_matmuls
 
 
 def train(job):
+    use_our_matmuls()
     spec, mode = job["spec"], job["mode"]
     training, preference = spec["training"], spec["training"].get("preference", {})
     settings = DPOConfig(

@@ -7,9 +7,7 @@ from pathlib import Path
 from datasets import Dataset, Image, List
 from peft import LoraConfig
 from trl import SFTTrainer
-from trl_run import Lines, settings_of
-
-from finetune_trainer.kernels.cpu.onednn import use_onednn
+from trl_run import Lines, settings_of, use_our_matmuls
 
 
 class LinesWithCollating(Lines):
@@ -40,8 +38,7 @@ def without_the_last_newline(collate):
 
 def train(job):
     spec = job["spec"]
-    if job["mode"]["onednn"]:
-        use_onednn()
+    use_our_matmuls()
     file = Path(spec["dataset"]["uri"])
     rows = [json.loads(line) for line in file.read_text().splitlines()]
     rows = [row | {"images": [str(file.parent / name) for name in row["images"]]} for row in rows]

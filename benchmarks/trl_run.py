@@ -13,6 +13,7 @@ from trl import SFTConfig, SFTTrainer
 from finetune_trainer.kernels.attention.interface import AttentionOptions
 from finetune_trainer.kernels.attention.segmentwise import sdpa
 from finetune_trainer.kernels.attention.varlen import torch_varlen
+from finetune_trainer.kernels.cpu.onednn import onednn_pays, use_onednn
 from finetune_trainer.packing.segments import Segments
 
 ON_GPU = torch.cuda.is_available()
@@ -28,6 +29,12 @@ class Lines(TrainerCallback):
     def on_log(self, *_, logs, **__):
         with self.path.open("a") as file:
             print(json.dumps({"loss": float(logs["loss"]), "seconds": time.perf_counter() - self.started}), file=file)
+
+
+def use_our_matmuls():
+    """`finetune run` replaces torch's fp32 matmuls on some processors. That gain is open to TRL too, so it gets it."""
+    if not ON_GPU and onednn_pays():
+        use_onednn()
 
 
 def best_attention():
@@ -93,10 +100,7 @@ def settings_of(job):
 
 def train(job):
     spec = job["spec"]
-    if job["onednn"]:
-        from finetune_trainer.kernels.cpu.onednn import use_onednn
-
-        use_onednn()
+    use_our_matmuls()
     adapters = None
     if "lora" in spec:
         from peft import LoraConfig
