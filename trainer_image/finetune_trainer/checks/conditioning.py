@@ -10,25 +10,25 @@ from typing import Any
 
 import torch
 
-from finetune_trainer.base.comparison import stock_code
+from finetune_trainer.base.comparison import CheckFailed, stock_code
 from finetune_trainer.checks.miniature import EXPERT_COUNT, EXPERTS_PER_TOKEN, ConfigFields
 from finetune_trainer.model.architecture import Architecture
 
 _NORM_EPSILON = 0.1
 """A norm magnifies the rounding of a small input by up to one over the square root of this."""
 _MATRIX_GAIN = 0.5
-_EXPERTS = 2
 _INDEXED_TOKENS = 64
 """More than any document of the check has, so that a sparse-attention indexer keeps every token."""
 
 
 def well_conditioned(miniature: Architecture, *, keep_top_k: bool) -> Architecture:
     """Without `keep_top_k`, every token takes every expert, so that rounding cannot change a token's route."""
-    fields = miniature.config.to_dict()
-    towers = {name: fields[name] for name in fields.keys() & miniature.tower_configs}
-    fields = _conditioned_fields(fields, keep_top_k) | towers
-    with stock_code():
-        return replace(miniature, config=type(miniature.config).from_dict(fields))
+    if keep_top_k:
+        return _with_conditioned_config(miniature, experts=None)
+    try:
+        return _with_conditioned_config(miniature, experts=2)
+    except CheckFailed:  # Some configs allow only one expert for each token.
+        return _with_conditioned_config(miniature, experts=1)
 
 
 @torch.no_grad()
@@ -43,34 +43,40 @@ def condition_weights(model: Any, dtype: torch.dtype) -> None:
             continue
         if parameter.ndim >= 2:
             values = noise * parameter.size(-1) ** -0.5 * (1 if parameter is embedding else _MATRIX_GAIN)
-        elif (parameter == initial).all():
-            # A constant is a scale or an offset that the model's authors chose, such as 1 or 0 for a norm's weight.
-            values = initial + (initial.abs() if initial else 1) * noise / 8
+        elif initial and (parameter == initial).all():
+            values = initial * (1 + noise / 8)  # A constant is a scale that the model's authors chose, as a norm's is.
         else:
-            values = 0.5 + noise / 8
+            values = noise / 8
         parameter.copy_(values.to(dtype))
 
 
-def _conditioned_fields(fields: ConfigFields, keep_top_k: bool) -> ConfigFields:
-    conditioned = {name: _conditioned_field(str(name), value, keep_top_k) for name, value in fields.items()}
-    if not keep_top_k and fields.get("zero_expert_num"):  # LongCat's router also chooses among identity experts.
+def _with_conditioned_config(miniature: Architecture, experts: int | None) -> Architecture:
+    fields = miniature.config.to_dict()
+    towers = {name: fields[name] for name in fields.keys() & miniature.tower_configs}
+    fields = _conditioned_fields(fields, experts) | towers
+    with stock_code():
+        return replace(miniature, config=type(miniature.config).from_dict(fields))
+
+
+def _conditioned_fields(fields: ConfigFields, experts: int | None) -> ConfigFields:
+    conditioned = {name: _conditioned_field(str(name), value, experts) for name, value in fields.items()}
+    if experts and fields.get("zero_expert_num"):  # LongCat's router also chooses among identity experts.
         conditioned["moe_topk"] += conditioned["zero_expert_num"]
     return conditioned
 
 
-def _conditioned_field(name: str, value: Any, keep_top_k: bool) -> Any:
+def _conditioned_field(name: str, value: Any, experts: int | None) -> Any:
+    """With `experts`, a layer has that many and every token takes them all."""
     if isinstance(value, dict):
-        return _conditioned_fields(value, keep_top_k)
+        return _conditioned_fields(value, experts)
     if isinstance(value, list):
-        return [_conditioned_field(name, item, keep_top_k) for item in value]
+        return [_conditioned_field(name, item, experts) for item in value]
     if isinstance(value, float) and re.search(r"(norm|ln).*eps", name):
         return _NORM_EPSILON
-    if keep_top_k or type(value) is not int or value < 1:
+    if experts is None or type(value) is not int or value < 1:
         return value
-    if re.search(EXPERT_COUNT, name):
-        return min(value, _EXPERTS)
-    if re.search(EXPERTS_PER_TOKEN, name):
-        return _EXPERTS
+    if re.search(f"{EXPERT_COUNT}|{EXPERTS_PER_TOKEN}", name):
+        return experts
     if re.search(r"^n_group$|expert_group$", name):
         return 1
-    return _INDEXED_TOKENS if re.search(r"^index(er)?_(topk|budget)", name) else value
+    return _INDEXED_TOKENS if re.search(r"^index(er)?_(topk|budget)|^keep_window", name) else value

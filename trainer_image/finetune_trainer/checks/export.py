@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -85,17 +86,17 @@ class ExportCheck:
 
     def _compare_outputs(self, directory: Path, result: ExportCheckResult, *, is_adapter: bool) -> ExportCheckResult:
         trained_loss = result.trained_loss
-        device = self._device_with_room()
-        if device is None:
+        placement = self._placement_with_room()
+        if placement is None:
             return result.model_copy(update={"not_loaded": "one process has no room for the model"})
         if is_adapter and (name := self.prepared.base.changed_file()):
             cause = f"the base's {name} has changed or gone since the run started"
             return result.model_copy(update={"not_loaded": cause})
         weights, adapter = (self.prepared.model_dir, directory) if is_adapter else (directory, None)
         try:
-            logprobs = self._logprobs(weights, device, adapter)
+            logprobs = self._logprobs(*placement, adapter, weights)
         except CheckFailed as failure:
-            if self._base_passes(partial(self._logprobs, device=device, adapter=None)):
+            if self._base_passes(partial(self._logprobs, *placement, None)):
                 raise CheckFailed(f"stock transformers cannot run it, though it runs the base: {failure}") from failure
             return result.model_copy(update={"not_loaded": f"the base does not run here: {failure}"})
         loaded_loss, difference = -float(logprobs.mean()), float((logprobs - self.trained_logprobs).abs().mean())
@@ -144,14 +145,16 @@ class ExportCheck:
             if index not in tokenizer.encode(token, add_special_tokens=False):
                 raise CheckFailed(f"its tokenizer does not give {token!r} the id {index} that was trained")
 
-    def _device_with_room(self) -> torch.device | None:
-        needed = _ROOM_TO_LOAD * self.prepared.facts.model.parameters * self.dtype.itemsize
+    def _placement_with_room(self) -> tuple[torch.device, torch.dtype] | None:
+        """fp32 is preferred, because in half precision PEFT rounds away much of a young adapter's output."""
+        rooms = {torch.device("cpu"): free_memory()}
         if self.device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
-            if needed + _GPU_RESERVE < torch.cuda.mem_get_info(self.device)[0]:
-                return self.device
-        return torch.device("cpu") if needed < free_memory() else None
+            rooms = {self.device: torch.cuda.mem_get_info(self.device)[0] - _GPU_RESERVE, **rooms}
+        values = _ROOM_TO_LOAD * self.prepared.facts.model.parameters
+        choices = product(rooms, (torch.float32, self.dtype))
+        return next(((device, dtype) for device, dtype in choices if values * dtype.itemsize < rooms[device]), None)
 
     def _obstacle_to_reading(self, folder: ExportFolder) -> str | None:
         size = sum(digest.size for digest in folder.files.values())
@@ -170,7 +173,9 @@ class ExportCheck:
         return True
 
     @torch.no_grad()
-    def _logprobs(self, directory: Path, device: torch.device, adapter: Path | None) -> torch.Tensor:
+    def _logprobs(
+        self, device: torch.device, dtype: torch.dtype, adapter: Path | None, directory: Path
+    ) -> torch.Tensor:
         with stock_code():
             model = load_stock(
                 self.architecture,
@@ -178,7 +183,7 @@ class ExportCheck:
                 adapter=adapter,
                 vocabulary_size=self.prepared.vocabulary_size if directory == self.prepared.model_dir else None,
                 device=device,
-                dtype=self.dtype,
+                dtype=dtype,
                 trust_code=self.trusts_code,
                 in_nf4=self.in_nf4 and adapter is not None,
             )

@@ -28,7 +28,7 @@ _KEY_HEADS = re.compile(r"key_value_heads|kv_(n_)?heads|query_groups|linear_num_
 _LIMITS = (
     (r"intermediate|ffn_(dim|hidden)|[dn]_inner|^dff$|dim_ff|feed_forward_size|(?<!dt)_rank$|lowrank", _WIDTH),
     (EXPERT_COUNT, _EXPERTS),
-    (rf"{EXPERTS_PER_TOKEN}|^n_groups?$|^o_groups$|expert_group$", 2),
+    (rf"{EXPERTS_PER_TOKEN}|^n_groups?$|^o_groups$|expert_group$|^index_kpool$", 2),
     (r"topk_group|^index_compression$", 1),
     (r"(d_state|state_size)$", 16),
     (r"^linear_(\w+_)?head_dim$", 16),

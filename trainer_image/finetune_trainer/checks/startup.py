@@ -70,10 +70,16 @@ def verify(setup: TrainingSetup) -> Verified:
 
     if setup.spec.model.quantization:
         _verify_nf4(setup)
+    with torch.device("meta"):
+        model = architecture.build("eager")
+    if any(map(is_routed, model.modules())):
+        _verify_grouped_matmul(setup)
+    recurrent = recurrent_state.recurrent_layers(model)
+    notes = _set_up_recurrent_kernels(recurrent, mesh.device)
     mode = find_execution_mode(
         architecture, runtime, mesh, share_prefixes=setup.has_shared_prefixes, images=setup.images
     )
-    notes = list(mode.notes)
+    notes += mode.notes
     if mode.miniature is not None and mode.attention == PACKED_ATTENTION:
         choice = choose_kernel(
             setup.plan,
@@ -95,12 +101,6 @@ def verify(setup: TrainingSetup) -> Verified:
     settings = BuildSettings(
         setup.spec, setup.plan, mesh, attention, kernel, transform, architecture.causal, setup.new_token_ids
     )
-    with torch.device("meta"):
-        model = mode.miniature.stock if mode.miniature else architecture.build("eager")
-    if any(map(is_routed, model.modules())):
-        _verify_grouped_matmul(setup)
-    recurrent = recurrent_state.recurrent_layers(model)
-    notes += _set_up_recurrent_kernels(recurrent, mesh.device)
     if mode.miniature is None:
         step_notes = ["No step was checked, as this model has no miniature."]
     else:

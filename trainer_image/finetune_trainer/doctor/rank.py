@@ -12,6 +12,7 @@ import torch.distributed as dist
 from finetune_trainer.base.comparison import CheckFailed
 from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.mesh import Axis, join_ranks
+from finetune_trainer.checks.grouped_matmul import check_grouped_matmul
 from finetune_trainer.checks.kernel_choice import ADAPTERS, is_installed
 from finetune_trainer.checks.nf4 import check_nf4
 from finetune_trainer.doctor import device_checks, training_checks
@@ -96,6 +97,8 @@ def main(folder: Path) -> None:
     for fusion in fusions_for(device, dtype):
         examination.check(f"fused {fusion.name}", partial(device_checks.check_fusion, fusion, device, dtype))
     examination.check("4-bit weights", partial(check_nf4, device, dtype))
+    examination.check("experts", partial(check_grouped_matmul, device, dtype))
+    examination.check("recurrent layers", partial(training_checks.check_recurrent_kernels, jobs.full, mesh))
     examination.check("full fine-tuning", partial(training_checks.check_steps, jobs.full))
     examination.check("LoRA", partial(training_checks.check_steps, jobs.lora))
     examination.check("checkpoint and resume", partial(training_checks.check_resume, jobs.full))

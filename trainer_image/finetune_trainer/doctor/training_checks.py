@@ -8,17 +8,22 @@ from typing import Any
 
 import torch
 from peft import get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from finetune_api.assignment import Assignment
 from finetune_trainer.base.comparison import TOLERANCES, CheckFailed
 from finetune_trainer.base.devices import DTYPES
+from finetune_trainer.base.mesh import Mesh
 from finetune_trainer.base.storage.locations import resolve
 from finetune_trainer.checks.reference import StockForward
+from finetune_trainer.checks.startup import TrainingSetup, verify
 from finetune_trainer.data.prepared import Prepared, open_prepared
+from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.parameters import gathered
+from finetune_trainer.model.patches import recurrent_kernels, recurrent_state
 from finetune_trainer.model.transforms.lora import lora_config
 from finetune_trainer.monitoring.utilization import peak_flops, peak_memory
+from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.checkpoints.checkpointer import Checkpointer
 from finetune_trainer.output.checkpoints.state import TrainingState
 from finetune_trainer.output.ownership import acquire_output
@@ -26,6 +31,7 @@ from finetune_trainer.output.tensors import trainable_parameters
 from finetune_trainer.packing.documents import next_token_document
 from finetune_trainer.training.engine import Engine
 
+_HYBRIDS = ("nemotron_h", "qwen3_5_text")
 _SAVED_STEP = 2
 _WARM_UP_STEPS = 2
 _RESUME_TOLERANCE = 1e-3
@@ -98,6 +104,27 @@ def check_resume(job: Assignment) -> str:
     if not abs(resumed / expected - 1) <= _RESUME_TOLERANCE:
         raise CheckFailed(detail)
     return detail
+
+
+def check_recurrent_kernels(job: Assignment, mesh: Mesh) -> str | None:
+    """Runs the start-up check on a Mamba hybrid and on a linear-attention one. None if no such kernel is installed."""
+    if not recurrent_kernels.are_in_use(mesh.device) or recurrent_kernels.lack_code_for(mesh.device):
+        return None
+    assert job.plan is not None
+    facts, notes = open_prepared(job).facts, []
+    for model_type in _HYBRIDS:
+        config = AutoConfig.for_model(model_type)
+        architecture = Architecture(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, causal=True)
+        with torch.device("meta"):
+            layers = recurrent_state.recurrent_layers(architecture.build("eager"))
+        for package, cause in recurrent_kernels.import_failures(layers).items():
+            raise CheckFailed(f"{package} is installed but cannot be imported: {cause}")
+        objective = find_objective(job.spec.training.objective)(job.spec.training, config, None)
+        setup = TrainingSetup(job.spec, job.plan, mesh, facts, architecture, objective, [], has_shared_prefixes=False)
+        notes += verify(setup).notes
+        if not recurrent_kernels.are_in_use(mesh.device):
+            raise CheckFailed(f"{model_type}: {' '.join(notes)}")
+    return " ".join([f"a step of {' and of '.join(_HYBRIDS)} matches stock on the CPU.", *notes])
 
 
 def measure_speed(job: Assignment) -> Speed:

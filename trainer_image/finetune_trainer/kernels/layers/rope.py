@@ -77,13 +77,14 @@ def _calls_llamas_rope(layer_class: Any) -> bool:
     return isinstance(own, tuple) and all(map(torch.allclose, own, apply_rotary_pos_emb(*arguments)))
 
 
-def _rotate(
-    stock: Any, q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, unsqueeze_dim: int = 1
-) -> Any:
-    """Takes [1, H, T, D] and [1, T, D], and leaves any other layout to the model's own function."""
-    usual_shapes = unsqueeze_dim == 1 and q.ndim == 4 and q.size(0) == 1 and cos.shape == (1, *q.shape[2:])
+def _rotate(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """Takes [1, H, T, D] and [1, T, D], and leaves any other call, such as an indexer's, to the model's function."""
+    if len(args) != 4 or kwargs not in ({}, {"unsqueeze_dim": 1}):
+        return stock(*args, **kwargs)
+    q, k, cos, sin = args
+    usual_shapes = q.ndim == 4 and q.size(0) == 1 and cos.shape == (1, *q.shape[2:])
     if not (usual_shapes and q.dtype == k.dtype) or cos.requires_grad:
-        return stock(q, k, cos, sin, unsqueeze_dim)
+        return stock(q, k, cos, sin)
     by_token = (cos.size(1), 1, 1, cos.size(2))
     q, k = _Rope.apply(  # type: ignore[no-untyped-call]
         q.permute(2, 0, 1, 3), k.permute(2, 0, 1, 3), cos.view(*by_token), sin.view(*by_token)
