@@ -123,7 +123,7 @@ def measure(case):
     except JobError as error:
         print(f"| {case} | {error.message} |", flush=True)
         return None
-    measured = simulate(config_of(case.model), spec, plan, case.longest)
+    measured = simulate(config_of(case.model).get_text_config(), spec, plan, case.longest)
     error = plan.estimated_memory_bytes / measured.peak_bytes - 1
     sent = " / ".join(f"{measured.sent_bytes[purpose] / GIB:.1f}" for purpose in ("weights", "gradients", "context"))
     cells = (

@@ -196,7 +196,8 @@ def _small_models(name):
         more = [(pattern.count(kind) - 1, config_of(name, hybrid_override_pattern=base + kind)) for kind in base]
         return [(1 - len(pattern) + len(base), config_of(name, hybrid_override_pattern=base)), *more]
     layers = config_of(name).get_text_config().num_hidden_layers
-    return [(2 - layers, shortened(name, 1)), (layers - 1, shortened(name, 2))]
+    one, two = (shortened(name, blocks).get_text_config() for blocks in (1, 2))  # The trainer loads no tower for text.
+    return [(2 - layers, one), (layers - 1, two)]
 
 
 def _step(config, job, examples, attended_length):

@@ -20,6 +20,7 @@ class Batch(NamedTuple):
     """Tokens in the longest example of all steps."""
     most_tokens: int
     """The most tokens that any step can hold."""
+    sequences_per_example: int
 
     @property
     def has_equal_lengths(self) -> bool:

@@ -13,7 +13,7 @@ from finetune_operator.placement.layouts import LayoutOptions, Sizing
 from finetune_operator.placement.numerics import Numerics, choose_numerics
 from finetune_operator.placement.quantities import count, gib
 from finetune_operator.placement.rates import Network, Rates, rates_of
-from finetune_operator.placement.request import SizingRequest, sequences_per_example
+from finetune_operator.placement.request import SizingRequest
 from finetune_operator.placement.sizing import leanest, size
 from finetune_operator.placement.speed_reasons import expert_reasons, idle_reasons, speed_reasons
 from finetune_operator.placement.timing import StepTime, step_time
@@ -235,7 +235,7 @@ def _warnings(job: SizedJob) -> list[str]:
         warnings.append(f"unknown GPU{assumed}: install {labeller}, or add the model to the chart's gpus.catalogue")
     if gpu and gpu.sharing == "time-sliced":
         warnings.append("a time-sliced GPU shares its memory with other pods, which the estimate cannot count")
-    longest = job.request.longest // sequences_per_example(job.request.spec)
+    longest = job.request.longest // job.request.batch.sequences_per_example
     if context and longest > context:
         warnings.append(f"examples of {longest:,} tokens exceed the model's context of {context:,}")
     return warnings

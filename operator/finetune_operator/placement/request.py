@@ -31,17 +31,15 @@ class SizingRequest:
         model = facts.model if isinstance(facts, Facts) else facts
         training = spec.training.resolved(lora=spec.lora is not None, context_length=model.context_length)
         data = facts.data if isinstance(facts, Facts) else None
+        sequences = 2 if spec.training.trains_on_pairs else 1
         if data:
             longest = max(1, data.longest)
             mean_length = max(1, data.tokens // max(1, data.examples))
         else:
-            longest = mean_length = (training.max_length or 1) * sequences_per_example(spec)
+            longest = mean_length = (training.max_length or 1) * sequences
         most_tokens = training.tokens_per_step or (training.batch_size or 1) * longest
         examples = most_tokens // (mean_length if training.tokens_per_step else longest)
         if data:
             examples = min(examples, data.examples)
-        return cls(spec, model, Batch(max(1, examples), mean_length, longest, most_tokens), out_of_memory, data)
-
-
-def sequences_per_example(spec: FineTuneJobSpec) -> int:
-    return 2 if spec.training.trains_on_pairs else 1
+        batch = Batch(max(1, examples), mean_length, longest, most_tokens, sequences)
+        return cls(spec, model, batch, out_of_memory, data)

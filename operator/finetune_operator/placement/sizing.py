@@ -70,18 +70,18 @@ def _best_fit(
     if found is None:
         return None
     allocation, search = found
+    searches = [search]
     # Context parallelism is never taken for speed alone, because some models are refused under it. Once it is
-    # needed, time decides its degree, which may then span nodes that have a fast network.
-    if search.split_sequences == "inside a node" and options.rates.network != "tcp":
-        search = search._replace(split_sequences="anywhere")
-    degrees = search.degrees(options, allocation)
-    shard_limits = [search.most_shards(allocation)]
+    # needed, time decides its degree.
+    if search.split_sequences == "inside a node":
+        searches = [search._replace(split_sequences="anywhere")]
+    # Shards stay off TCP wherever they can, even if a step would be a little faster with them: a pass without
+    # gradients, as in evaluation, may gather the weights for every micro-batch.
     if options.rates.network == "tcp":
-        # Shards stay off TCP wherever they can, since its speed is the least certain of the rates.
-        shard_limits.insert(0, allocation.per_node)
-    for most_shards, share in product(shard_limits, (SHARE_WITH_HEADROOM, search.share)):
-        budget = min(allocation.budget * share, ceiling)
-        if sizing := fastest_on(workload, options, allocation, degrees, most_shards, budget):
+        searches.insert(0, search._replace(shard_across_nodes=False))
+    for admitted, share in product(searches, (SHARE_WITH_HEADROOM, search.share)):
+        degrees, budget = admitted.degrees(options, allocation), min(allocation.budget * share, ceiling)
+        if sizing := fastest_on(workload, options, allocation, degrees, admitted.most_shards(allocation), budget):
             return sizing
     return None
 

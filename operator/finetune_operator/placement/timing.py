@@ -27,6 +27,8 @@ _LAUNCHES_PER_EXPERT_MODULE = 20
 """A model's own code keeps each expert as a module, and loops over them in Python."""
 _HOP_SECONDS = 5e-6
 """The latency that each rank of a ring adds to a collective, which tells against very large shard groups."""
+_EAGER_SCORE_BYTES = 140
+"""Eager attention's memory traffic for each score, in both passes, as counted for gpt-oss."""
 _ACCUMULATION_BYTES = 10
 """Adding a half-precision gradient to an fp32 sum reads both and writes the sum."""
 _OPTIMIZER_BYTES = 40
@@ -89,7 +91,8 @@ def step_time(
     recomputed = workload.recomputed_blocks(layout) / workload.model.layers
 
     work = _work(workload, rates.grouped_matmul)
-    device = _compute_seconds(workload, work, tokens, batch.mean_length, recomputed, rates)
+    sequence_length = batch.mean_length // batch.sequences_per_example
+    device = _compute_seconds(workload, work, tokens, sequence_length, recomputed, rates)
     device += _context_seconds(workload, degree, allocation, tokens, rates)
     launches = _LAUNCHES_OUTSIDE_BLOCKS + work.launches * (1 + _FORWARD_SHARE * recomputed)
 
@@ -144,10 +147,11 @@ def _compute_seconds(
     # With few tokens for each weight, as in a mixture, reading the weights takes longer than multiplying by them.
     one_pass = max(2 * work.block_parameters_met * tokens / rates.flops, weight_bytes / rates.memory_bytes)
     head = 2 * model.vocabulary_size * model.hidden_size * passes
-    # A token meets half of its example on average, in two matmuls forward and five backward.
-    attention = workload.sublayers.attention_layers * model.attention_heads * model.head_size * length
-    flops = tokens * (head + attention * (7 + 2 * recomputed))
-    moved = tokens * work.activation_bytes * (1 + _FORWARD_SHARE * recomputed)
+    # A token meets half of its sequence on average, in two matmuls forward and five backward.
+    scores = workload.sublayers.attention_layers * model.attention_heads * length / 2
+    flops = tokens * (head + 2 * scores * model.head_size * (7 + 2 * recomputed))
+    bytes_per_token = work.activation_bytes + (scores * _EAGER_SCORE_BYTES if workload.eager else 0)
+    moved = tokens * bytes_per_token * (1 + _FORWARD_SHARE * recomputed)
     if workload.nf4:
         moved += (passes + recomputed) * (workload.base_bytes + weight_bytes)
     return (passes + recomputed) * one_pass + flops / rates.flops + moved / rates.memory_bytes

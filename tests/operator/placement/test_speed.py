@@ -116,6 +116,14 @@ def test_the_degree_of_context_parallelism_leaves_no_group_idle_and_a_named_one_
     assert chosen.estimate.seconds < named.estimate.seconds
 
 
+def test_a_pair_takes_as_long_as_its_two_sequences():
+    spec = {"lora": {}, "resources": {"gpus": 8}, "runtime": {"contextParallel": 8}}
+    pairs = plan(LLAMA_8B, **spec, training={"maxLength": 65_536, "maxSteps": 1, "batchSize": 4, "objective": "orpo"})
+    singles = plan(LLAMA_8B, **spec, training={"maxLength": 65_536, "maxSteps": 1, "batchSize": 8})
+
+    assert pairs.estimate.seconds == pytest.approx(singles.estimate.seconds, rel=0.15)
+
+
 def test_context_parallelism_is_not_taken_to_occupy_idle_ranks():
     assert plan(LLAMA_8B, resources={"gpus": 8}, training={"batchSize": 2}).context_parallel == 1
 
