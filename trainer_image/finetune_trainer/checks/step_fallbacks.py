@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.base.comparison import first_failure, lasting_failure
@@ -37,7 +39,8 @@ def verify_step(
     plainest = _Path(fuse=False, recurrent_kernels=False)
     notes = []
     if settings.plan.precision != "fp32":
-        _, notes = _first_right_path(make_check, _in_fp32(settings), [plainest])
+        with torch.backends.cudnn.flags(enabled=False):  # In a half-precision job, cuDNN may round fp32 to TF32.
+            _, notes = _first_right_path(make_check, _in_fp32(settings), [plainest])
     paths = [_Path(fuse, recurrent_kernels=True) for fuse in (True, False)]
     if has_recurrent_kernels:
         paths += [_Path(fuse=True, recurrent_kernels=False), plainest]
