@@ -75,8 +75,8 @@ def _best_fit(
     # needed, time decides its degree.
     if search.split_sequences == "inside a node":
         searches = [search._replace(split_sequences="anywhere")]
-    # Shards stay off TCP wherever they can, even if a step would be a little faster with them: a pass without
-    # gradients, as in evaluation, may gather the weights for every micro-batch.
+    # Shards stay off TCP wherever they can, even if a step is estimated to be a little faster with them. TCP's speed
+    # is a guess, and every evaluation would have to gather all weights over it.
     if options.rates.network == "tcp":
         searches.insert(0, search._replace(shard_across_nodes=False))
     for admitted, share in product(searches, (SHARE_WITH_HEADROOM, search.share)):

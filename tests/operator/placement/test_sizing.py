@@ -227,7 +227,7 @@ def test_the_plan_holds_the_requests_that_the_job_sets_itself():
 def test_the_estimate_follows_the_usual_six_flops_for_each_parameter_and_token():
     spec = job_spec(training={"epochs": 3}, resources={"gpus": 8}, runtime={"activationCheckpointing": "never"})
     estimate = plan_job(spec, with_data(LLAMA_8B, 4096), H100S).estimate
-    assert estimate.seconds == pytest.approx(6 * 8.03e9 * 3 * 4_096_000 / (8 * 0.45 * 989e12), rel=0.1)
+    assert estimate.seconds == pytest.approx(6 * 8.03e9 * 3 * 4_096_000 / (8 * 0.45 * 989e12), rel=0.05)
     assert estimate.gpu_hours == pytest.approx(8 * estimate.seconds / 3600, rel=0.01)
     assert "12,288,000 tokens" in estimate.basis
     assert "the data has not been read" in plan(LLAMA_8B).estimate.basis

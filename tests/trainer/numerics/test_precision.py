@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
@@ -85,6 +86,21 @@ def test_fsdp_holds_only_what_has_to_be_gathered(tmp_path, spec, ranks, plan, un
         return block_units, {"trained" if weight.requires_grad else "frozen" for weight in held}
 
     assert run_ranks(ranks, look)[0] == (units, sharded)
+
+
+def test_weights_that_stay_gathered_are_gathered_once_in_the_evaluation_before_step_1(tmp_path, monkeypatch):
+    gather, calls = _fsdp_param_group.foreach_all_gather, []
+    monkeypatch.setattr(_fsdp_param_group, "foreach_all_gather", lambda *own: calls.append(1) or gather(*own))
+    plan = {"keepGathered": True, "microBatchTokens": 16}
+    case = Case(save_tiny_model(tmp_path), ROWS, plan=plan, eval_rows=random_rows([15] * 6))
+
+    def count():
+        engine = case.engine()
+        calls.clear()
+        engine.evaluate(0)
+        return len(calls)
+
+    assert run_ranks(2, count) == [3, 3]  # The two blocks and the root.
 
 
 @pytest.mark.parametrize("held_out", [None, ROWS], ids=["step", "evaluation"])

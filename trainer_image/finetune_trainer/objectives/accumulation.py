@@ -1,7 +1,8 @@
 """Gradient accumulation: taking a step's micro-batches through the model, without waiting for the device."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -68,7 +69,6 @@ class Accumulator:
 
     @torch.no_grad()
     def evaluate(self, micro_batches: Iterable[MicroBatch]) -> tuple[Means, Scorecard]:
-        root = self._build.fsdp_root
         unit_scale = torch.ones((), device=self._mesh.device)
         sums, own_count, scorecard = [], 0, Scorecard()
 
@@ -77,13 +77,10 @@ class Accumulator:
             scorecard.add(scored)
             return self._objective.loss(scored)
 
-        root.eval()
-        with self._build.compute_copies.in_use():
+        with self._inference():
             for micro_batch in micro_batches:
                 sums.append(_detached(self._forward(scored_loss, micro_batch, unit_scale)))
                 own_count += sum(map(self._objective.count, micro_batch.examples))
-        root.train()
-        release_gathered(root)
         means = self._means(sums, divisor=max(sum(self._mesh.data.all_gather(own_count)), 1))
         return means, Scorecard.total(self._mesh.data.all_gather(scorecard))
 
@@ -99,13 +96,21 @@ class Accumulator:
     def _infer(
         self, compute: Callable[[PackedForward], torch.Tensor], micro_batches: Sequence[MicroBatch]
     ) -> list[torch.Tensor]:
-        root, unit_scale = self._build.fsdp_root, torch.ones((), device=self._mesh.device)
+        unit_scale = torch.ones((), device=self._mesh.device)
+        with self._inference():
+            results = [self._forward(compute, micro_batch, unit_scale) for micro_batch in micro_batches]
+        return [result.cpu() for result in results]
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        """Switches dropout off. Where the plan has room for whole weights, they are gathered only once."""
+        root = self._build.fsdp_root
+        defer_communication(root, is_last=True, keep_gathered=self._build.settings.plan.keep_gathered)
         root.eval()
         with self._build.compute_copies.in_use():
-            results = [self._forward(compute, micro_batch, unit_scale) for micro_batch in micro_batches]
+            yield
         root.train()
         release_gathered(root)
-        return [result.cpu() for result in results]
 
     def _forward(self, loss: Callable[[PackedForward], T], micro_batch: MicroBatch, gradient_scale: torch.Tensor) -> T:
         on_device = micro_batch.map_tensors(lambda tensor: tensor.to(self._mesh.device, non_blocking=True))
