@@ -144,7 +144,7 @@ def run_to_last_step(command, folder, steps):
         while len(lines) < steps:
             if process.poll() is not None:
                 sys.exit(log.read_text())
-            peak = sum(map(peak_kilobytes, [process, *process.children(recursive=True)]))
+            peak = max(peak, sum(map(peak_kilobytes, [process, *process.children(recursive=True)])))
             lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
             time.sleep(0.1)
         seconds = time.perf_counter() - started
@@ -164,4 +164,9 @@ def _gpu_bytes_in_use():
 
 
 def peak_kilobytes(process):
-    return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+    """Zero for a process that has just ended."""
+    try:
+        status = Path(f"/proc/{process.pid}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return 0
+    return int(status.partition("VmHWM:")[2].split()[0]) if "VmHWM:" in status else 0
