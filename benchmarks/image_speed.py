@@ -7,6 +7,7 @@ Figures are medians of the runs, and ours is compared with TRL's fastest mode.
 import argparse
 import json
 import os
+import random
 import shutil
 import sys
 import tempfile
@@ -40,8 +41,9 @@ def write_rows(data, folder, count):
         for name in row["images"]:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(data.parent / name, folder / name)
+    random.seed(0)  # Every run writes its own rows, and all must get the same ones.
     for number in range(len(rows), count):
-        Image.effect_noise((400, 100), 50).save(folder / f"{number}.png")
+        Image.frombytes("L", (400, 100), random.randbytes(400 * 100)).save(folder / f"{number}.png")
         question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": words(15)}]}
         answer = {"role": "assistant", "content": [{"type": "text", "text": words(3)}]}
         rows.append({"messages": [question, answer], "images": [f"{number}.png"]})
