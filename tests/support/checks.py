@@ -20,7 +20,7 @@ def kernel_fault(kernel, variant, device, dtype, **settings):
 def choose(planned, check, explicit=False):
     """Call on a rank."""
     plan = SimpleNamespace(attention=planned)
-    return choose_kernel(plan, check, Axis(dist.group.WORLD), explicit=explicit, torch_varlen=True)
+    return choose_kernel(plan, check, Axis(dist.group.WORLD), explicit=explicit)
 
 
 def plain_attention_in_fp32(q, k, v, segments, options):

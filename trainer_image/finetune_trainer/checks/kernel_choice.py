@@ -39,14 +39,12 @@ class KernelChoice:
     notes: list[str]
 
 
-def choose_kernel(
-    plan: Plan, check: KernelCheck, ranks: Axis, *, explicit: bool, torch_varlen: bool = True
-) -> KernelChoice:
-    """Where the plan says `sdpa`, torch's varlen kernel comes first if `torch_varlen` allows it and it can serve."""
+def choose_kernel(plan: Plan, check: KernelCheck, ranks: Axis, *, explicit: bool) -> KernelChoice:
+    """Where the plan says `sdpa`, torch's varlen kernel comes first if it can serve."""
     ranked = ranking(gpu_architecture_of(check.device))
     slower = ranked[ranked.index(plan.attention) + 1 :] if plan.attention in ranked else ranked
     candidates: list[str] = [plan.attention] if explicit else [plan.attention, *slower]
-    if "sdpa" in candidates and torch_varlen and not limitation(TORCH_VARLEN, check):
+    if "sdpa" in candidates and not limitation(TORCH_VARLEN, check):
         candidates.insert(candidates.index("sdpa"), TORCH_VARLEN)
     notes: list[str] = []
     for name in candidates:
