@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import triton
 from torch import nn
-from torch._inductor.runtime.triton_helpers import libdevice
+from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
@@ -63,11 +63,11 @@ def defined_kernels():
     return {name_of(own) for module in modules for own in vars(module).values() if isinstance(own, RowKernel)}
 
 
-def checked_calls(vocabulary):
+def checked_calls():
     """The calls that the start-up checks of GPU_FUSIONS make, with their values, for a trained and a frozen model."""
     with torch.device("meta"):
         llama, gemma = (AutoModelForCausalLM.from_config(shortened(name, 1)) for name in ("Llama-3.1-8B", "Gemma-3-1B"))
-    losses = CrossEntropy(vocabulary, LogitTransform()), CrossEntropy(5003, LogitTransform(0.5, cap=3.0))
+    losses = CrossEntropy(llama.config.vocab_size, LogitTransform()), CrossEntropy(5003, LogitTransform(0.5, cap=3.0))
     modules = list(nn.ModuleList([llama, gemma.requires_grad_(False), *losses]).modules())
     calls, launch = [], RowKernel.launch
 
@@ -93,7 +93,7 @@ class Compiled:
 
 
 def compile_all():
-    calls = checked_calls(vocabulary=128_256)
+    calls = checked_calls()
     with _inductor():
         return {label: _compile(call) for label, call in calls.items()}
 
@@ -125,10 +125,12 @@ def interpret_all():
 
     TRITON_INTERPRET must have been set before Triton was imported.
     """
-    calls = checked_calls(vocabulary=9001)  # That takes the same loop as a real one, which would run for minutes.
+    calls = checked_calls()
     # The interpreter has no libdevice.
     for name, function in {"exp": np.exp, "log": np.log, "tanh": np.tanh, "rsqrt": lambda x: x**-0.5}.items():
-        setattr(libdevice, name, _elementwise(function))
+        setattr(triton_helpers.libdevice, name, _elementwise(function))
+    # It would run Inductor's own maximum, which differs only in passing on NaN, one element at a time for minutes.
+    triton_helpers.max2 = lambda x, axis: triton.language.max(x, axis)
     with _inductor():
         return {label: _interpret(call) for label, call in calls.items()}
 
