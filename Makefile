@@ -50,7 +50,9 @@ lint: venv clients ## Style, types, import layers, scripts and workflows
 
 bench: venv clients ## Every benchmark, one after another
 	$(BIN)/pip install -qq --constraint constraints.txt --editable '.[bench]'
-	@set -e; for benchmark in $$(grep -l __main__ benchmarks/*.py); do echo "==> $$benchmark"; $(BIN)/python $$benchmark; done
+	@for benchmark in $$(grep -l __main__ benchmarks/*.py); do \
+		echo "==> $$benchmark"; $(BIN)/python $$benchmark || failed="$$failed $$benchmark"; \
+	done; [[ -z $$failed ]] || { echo "Failed:$$failed"; exit 1; }
 
 generate: venv ## The CRD, the JSON Schema and the API reference, from the pydantic models
 	$(BIN)/python -m finetune_api.crd

@@ -153,10 +153,9 @@ def _merged_weights(base: nn.Module, dtypes: StoredDtypes) -> Iterator[tuple[str
             yield name, weight.to(dtype)
 
 
-def _update(layer: Any) -> Tensor:
+def _update(layer: Any) -> Any:
     with whole_factors(layer):
         if isinstance(layer, ParamWrapper):
-            update: Tensor = layer.get_delta_weight(ADAPTER)
-            return update
+            return layer.get_delta_weight(ADAPTER)
         update = layer.lora_B[ADAPTER].weight @ layer.lora_A[ADAPTER].weight * layer.scaling[ADAPTER]
     return update.T if layer.fan_in_fan_out else update

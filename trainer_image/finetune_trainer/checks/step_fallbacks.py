@@ -37,7 +37,7 @@ def verify_step(
     routing or accumulation shows at a fortieth of the size that bf16 needs.
     """
     plainest = _Path(fuse=False, recurrent_kernels=False)
-    notes = []
+    notes: list[str] = []
     if settings.plan.precision != "fp32":
         with torch.backends.cudnn.flags(enabled=False):  # In a half-precision job, cuDNN may round fp32 to TF32.
             _, notes = _first_right_path(make_check, _in_fp32(settings), [plainest])

@@ -39,7 +39,8 @@ class FusedLora(Fusion):
         fused = set(layers)
         for parent in modules:
             children = {name: child for name, child in parent.named_children() if child in fused}
-            for names in children_with_shared_input(parent.__class__) if len(children) > 1 else ():
+            parent_class: Any = type(parent)
+            for names in children_with_shared_input(parent_class) if len(children) > 1 else ():
                 siblings = [children[name] for name in names if name in children]
                 if len(siblings) > 1:
                     joined = _Siblings(self, siblings)
@@ -109,7 +110,8 @@ def _joined_outputs(layers: Sequence[Any], x: torch.Tensor) -> list[torch.Tensor
     """None where PEFT's own forward is needed. That includes dropout, which gives each layer an input of its own."""
     if torch.is_autocast_enabled(x.device.type):
         return None
-    scales, tensors = [], []
+    scales: list[float] = []
+    tensors: list[torch.Tensor | None] = []
     for layer in layers:
         (adapter,) = layer.active_adapters
         base = layer.base_layer

@@ -82,7 +82,7 @@ class RowKernel:
             return compiled
 
         # A hit in AOTAutograd's cache would skip `compile_graph`. Inductor's own cache still holds the kernels.
-        with functorch_config.patch(enable_autograd_cache=False):  # type: ignore[attr-defined]
+        with functorch_config.patch(enable_autograd_cache=False):
             return compile_fx.compile_fx(module, examples, compile_graph, config_patches=_INDUCTOR_OPTIONS)
 
     def _record(self, graph: _Graph, inputs: list[Any]) -> Sequence[Any]:
