@@ -45,6 +45,8 @@ from support.wide_matmuls import widen_bf16_matmuls
 TABLE = ROOT / "docs" / "models.md"
 ROWS = random_rows([3, 70, 45, 2, 26], vocabulary=64)
 SECONDS_EACH = 300
+PERTURBATIONS = 3
+"""A chaotic model can match itself once by luck."""
 STEPS = (8, 32)
 """In bf16, what is outside the tolerance over the first few steps is judged on the larger number."""
 VERDICTS = {
@@ -96,9 +98,13 @@ def steady_reference(folder):
     """None for weights at which the model is chaotic, where no two orders of summing would agree."""
     stock = load_text_path(folder)
     reference = stock_step(stock.train(), ROWS)
-    for parameter in stock.parameters():
-        parameter.data *= 1 + 1e-7 * torch.randn_like(parameter)
-    return None if differences(stock_step(stock, ROWS), reference) else reference
+    torch.manual_seed(0)
+    for _ in range(PERTURBATIONS):
+        for parameter in stock.parameters():
+            parameter.data *= 1 + 1e-7 * torch.randn_like(parameter)
+        if differences(stock_step(stock, ROWS), reference):
+            return None
+    return reference
 
 
 def judge(model_type, known):
