@@ -9,7 +9,7 @@ from transformers import LlamaForCausalLM
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.base.comparison import randomize
-from finetune_trainer.checks import miniature, step
+from finetune_trainer.checks import conditioning, miniature, step
 from finetune_trainer.kernels.cpu.layers import CpuGate
 from finetune_trainer.model import compute_copies
 from finetune_trainer.objectives import accumulation
@@ -18,6 +18,7 @@ from finetune_trainer.training import engine
 from support.architectures import save_tiny_checkpoint
 from support.engines import Case, step_was_checked
 from support.models import save_tiny_model, tiny_model
+from support.planted_faults import scale_gradient
 from support.stock import assert_matches_stock, random_rows, stock_step
 
 ROWS = random_rows([9, 14], vocabulary=64)
@@ -123,9 +124,30 @@ def test_a_passing_error_in_stock_does_not_switch_the_check_off(tmp_path, monkey
     assert Case(tmp_path, ROWS).train().runtime.notes == []
 
 
+def test_a_model_that_rejects_the_conditioned_config_is_checked_on_its_plain_miniature(tmp_path, monkeypatch):
+    monkeypatch.setattr(conditioning, "_NORM_EPSILON", "no number")
+    scale_gradient(monkeypatch, "k_proj.weight", 1.1, torch.float32)
+
+    with pytest.raises(JobError, match=r"k_proj\.weight is off by 10"):
+        Case(save_tiny_model(tmp_path), ROWS).train()
+
+
+def test_a_gradient_that_is_nan_only_once_is_not_excused_by_later_steps(tmp_path, monkeypatch):
+    take, calls = step.StepCheck._own_step, count()
+
+    def nan_at_first(*arguments):
+        return take(*arguments) | ({"the loss": torch.tensor(torch.nan)} if next(calls) == 0 else {})
+
+    monkeypatch.setattr(step.StepCheck, "_own_step", nan_at_first)
+
+    (note,) = Case(save_tiny_model(tmp_path), ROWS).train().runtime.notes
+
+    assert note == "Training without fused layers: with them, the loss is not finite."
+
+
 def test_a_step_that_stock_cannot_take_is_named_as_unchecked(tmp_path, monkeypatch):
     save_tiny_model(tmp_path)
-    fail_in_stock(monkeypatch, times=2)
+    fail_in_stock(monkeypatch, times=4)
 
     (note,) = Case(tmp_path, ROWS, may_be_unchecked=True).train().runtime.notes
 

@@ -11,10 +11,11 @@ from safetensors.torch import load_file
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.checks import export as check
+from finetune_trainer.checks import exported_weights
 from finetune_trainer.output.export import adapter, companions, exporter
 from finetune_trainer.output.export.rounding import add_and_round
 from support.architectures import load_stock
-from support.exports import tensors_in
+from support.exports import tensors_in, token_job
 from support.models import tiny_model
 from support.planted_faults import lose_the_merge
 from support.runs import TinyJob
@@ -139,6 +140,36 @@ def test_merging_into_bf16_keeps_an_update_that_is_smaller_than_its_rounding(bar
     assert {tensor.dtype for tensor in merged.values()} == {torch.bfloat16}
     assert kept_by_nearest @ update / (update @ update) < 0.3
     assert kept @ update / (update @ update) == pytest.approx(1, abs=0.1)
+
+
+def test_adapted_experts_are_merged_into_bf16(tmp_path):
+    tiny_model("mixtral").bfloat16().save_pretrained(tmp_path / "base")
+    job = token_job(tmp_path, "job", lora={"experts": True}, runtime={"precision": "bf16"}, output={"merged": True})
+    job.train()
+
+    name = "model.layers.0.block_sparse_moe.experts.0.w1.weight"
+    assert not torch.equal(tensors_in(job.output / "merged")[name], tensors_in(job.base)[name])
+    assert all(check["weightsCompared"] for check in job.record()["exportChecks"].values())
+
+
+def test_an_adapter_whose_token_rows_are_slightly_wrong_fails_its_check(tiny, monkeypatch):
+    rows = adapter._token_rows_as_lora
+    scaled = lambda base, rank, scaling: rows(base, rank, scaling * 1.001)  # noqa: E731
+    monkeypatch.setattr(adapter, "_token_rows_as_lora", scaled)
+    job = tiny.variant("rows", lora={}, model={"specialTokens": ["What"]})
+
+    with pytest.raises(JobError, match=r"embed_tokens \(token rows\) does not load with the trained values"):
+        job.train()
+
+
+def test_a_checksum_sees_one_changed_bit_and_values_in_another_order(monkeypatch):
+    monkeypatch.setattr(exported_weights, "_CHUNK", 100)
+    weight = torch.randn(16, 16, generator=torch.Generator().manual_seed(0))
+    nudged = weight.clone()
+    nudged[-1, -1] = torch.nextafter(weight[-1, -1], torch.tensor(9.0))
+
+    variants = weight, nudged, weight.flip(0), weight.flip(1), weight.T
+    assert len({exported_weights.checksum(variant) for variant in variants}) == len(variants)
 
 
 def test_a_large_update_is_merged_as_peft_merges_it():

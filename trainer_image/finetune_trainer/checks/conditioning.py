@@ -4,6 +4,7 @@ At plain random weights, bf16 moves the gradients of some models by more than th
 tell a fault from that. The causes are norms of nearly zero vectors, large attention scores, and top-k choices.
 """
 
+import math
 import re
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,8 @@ from finetune_trainer.model.architecture import Architecture
 _NORM_EPSILON = 0.1
 """A norm magnifies the rounding of a small input by up to one over the square root of this."""
 _MATRIX_GAIN = 0.5
+_LARGEST_SCORES = 2
+"""The standard deviation of attention scores, above which the softmax magnifies their rounding too much."""
 _INDEXED_TOKENS = 64
 """More than any document of the check has, so that a sparse-attention indexer keeps every token."""
 
@@ -48,6 +51,13 @@ def condition_weights(model: Any, dtype: torch.dtype) -> None:
         else:
             values = noise / 8
         parameter.copy_(values.to(dtype))
+    for layer in model.modules():
+        # Gemma 4 does not divide its attention scores by the root of the head size, and leaves that to a norm's weight.
+        weight, scaling = getattr(getattr(layer, "q_norm", None), "weight", None), getattr(layer, "scaling", None)
+        if weight is not None and isinstance(scaling, float) and hasattr(layer, "head_dim"):
+            scores = scaling * math.sqrt(layer.head_dim)
+            if scores > _LARGEST_SCORES:
+                weight.copy_((weight / scores).to(dtype))
 
 
 def _with_conditioned_config(miniature: Architecture, experts: int | None) -> Architecture:

@@ -1,6 +1,7 @@
 """Compares an export with its base, and then loads it as a stranger would and compares it with the trained model."""
 
 import gc
+import logging
 import re
 import shutil
 import tempfile
@@ -30,6 +31,8 @@ from finetune_trainer.output.export.exporter import BaseSnapshot
 from finetune_trainer.output.export.folder import ExportFolder
 from finetune_trainer.output.record import ExportCheckResult
 from finetune_trainer.packing.documents import Document
+
+log = logging.getLogger(__name__)
 
 _LORA_TENSOR = re.compile(r"base_model\.model\..+\.lora_([AB]\.weight|embedding_[AB])")
 _ALLOWED_IN_FP32, _ALLOWED_IN_HALF = 1e-3, 0.1
@@ -71,18 +74,22 @@ class ExportCheck:
         if obstacle := self._obstacle_to_reading(folder):
             return ExportCheckResult(trained_loss=trained_loss, not_loaded=obstacle)
         directory = local_copy(folder.staged)
+        weights_compared = self._compare_weights(directory, trained, is_adapter=is_adapter)
+        self._compare_special_tokens(directory)
+        result = ExportCheckResult(trained_loss=trained_loss, weights_compared=weights_compared)
+        return self._compare_outputs(directory, result, is_adapter=is_adapter)
+
+    def _compare_weights(self, directory: Path, trained: Checksums, *, is_adapter: bool) -> bool:
+        """Returns False for a model whose base cannot be loaded a tensor at a time either."""
         try:
             loaded = self._checksums(directory, is_adapter=is_adapter)
         except CheckFailed as failure:
             if self._base_passes(partial(self._checksums, is_adapter=False)):
-                raise CheckFailed(
-                    f"stock transformers cannot load it, though it loads the base: {failure}"
-                ) from failure
-            return ExportCheckResult(trained_loss=trained_loss, not_loaded=f"the base does not load here: {failure}")
+                raise CheckFailed(f"stock transformers loads the base but not this: {failure}") from failure
+            log.warning("The export's weights were not compared, as the base's cannot be read that way: %s", failure)
+            return False
         require_same(loaded, trained)
-        self._compare_special_tokens(directory)
-        result = ExportCheckResult(trained_loss=trained_loss, weights_compared=True)
-        return self._compare_outputs(directory, result, is_adapter=is_adapter)
+        return True
 
     def _compare_outputs(self, directory: Path, result: ExportCheckResult, *, is_adapter: bool) -> ExportCheckResult:
         trained_loss = result.trained_loss

@@ -1,4 +1,4 @@
-"""The weights that stock transformers and PEFT load from an export, against the trainer's, bit for bit.
+"""The weights that stock transformers and PEFT load from an export, against the trainer's, by exact checksums.
 
 A comparison of outputs cannot tell a briefly trained model from its base in half precision, since rounding moves the
 outputs more than training did. Checksums of the weights can. They are taken one tensor at a time on both sides, so
@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from peft.tuners.lora import LoraLayer, ParamWrapper
+from peft.tuners.lora import Embedding, LoraLayer, ParamWrapper
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -35,12 +35,19 @@ Checksums = dict[str, int]
 
 _FP32_INTEGERS = 2**24
 """A checksum stays below this, so that an fp32 tensor can hold it."""
+_CHUNK = 2**22
+"""The values that are summed at once, which bounds the memory that a checksum takes."""
 
 
-def checksum(tensor: Tensor) -> int:
-    """Sums the bits of each row's fp32 values, which is exact and fast on any device, and hashes the sums in order."""
-    row_sums = torch.atleast_2d(tensor.detach()).float().view(torch.int32).sum(dim=-1, dtype=torch.int64)
-    return zlib.crc32(row_sums.cpu().numpy().tobytes()) % _FP32_INTEGERS
+def checksum(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
+    """Of the values once they are rounded to `dtype`. Integer sums are exact, so every device gives the same.
+
+    Each value's bits are weighted by its place, so that values in another order give another checksum.
+    """
+    chunks = tensor.detach().reshape(-1).split(_CHUNK)
+    places = torch.arange(1, 2 * len(chunks[0]) + 1, 2, device=tensor.device)
+    sums = [(chunk.to(dtype).float().view(torch.int32) * places[: len(chunk)]).sum() for chunk in chunks]
+    return zlib.crc32(torch.stack(sums).cpu().numpy().tobytes()) % _FP32_INTEGERS
 
 
 def require_same(loaded: Checksums, trained: Checksums) -> None:
@@ -51,7 +58,18 @@ def require_same(loaded: Checksums, trained: Checksums) -> None:
 
 def of_trained_adapter(model: Any) -> Checksums:
     """Collective."""
-    return _of_adapter(model.get_base_model(), lambda slot: checksum(gathered(getattr(*slot))))
+    base, config = model.get_base_model(), model.peft_config[ADAPTER]
+    checksums = _of_adapter(base, lambda slot: gathered(getattr(*slot)))
+    scaling = config.lora_alpha / config.r
+    for path, layer in base.named_modules():
+        if isinstance(layer, TrainableTokensLayer):
+            tokens, order = torch.tensor(layer.token_indices[ADAPTER]).sort()
+            before = gathered(layer.get_base_layer().weight)[tokens].float().cpu()
+            trained = gathered(layer.trainable_tokens_delta[ADAPTER]).float().cpu()[order]
+            checksums |= _of_token_rows(
+                path.removesuffix(".token_adapter"), tokens, (trained - before) / scaling, scaling
+            )
+    return checksums
 
 
 @torch.no_grad()
@@ -60,7 +78,7 @@ def of_trained_weights(model: Any, dtypes: StoredDtypes) -> Checksums:
     if isinstance(model, PeftModel):
         return {name: checksum(weight) for name, weight in _merged_weights(model.get_base_model(), dtypes)}
     trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
-    return {name: checksum(gathered(weight).to(dtype)) for name, weight in trained if (dtype := dtypes[name])}
+    return {name: checksum(gathered(weight), dtype) for name, weight in trained if (dtype := dtypes[name])}
 
 
 def of_exported_adapter(architecture: Architecture, directory: Path, vocabulary_size: int | None) -> Checksums:
@@ -68,11 +86,11 @@ def of_exported_adapter(architecture: Architecture, directory: Path, vocabulary_
     model_class = architecture.outer_class or architecture.model_class
     config = architecture.outer_config or architecture.config
     config = type(config).from_dict(copy.deepcopy(config.to_dict()), attn_implementation="eager")
-    arrived: dict[Slot, int] = {}
+    arrived: dict[Slot, Tensor] = {}
 
     def note(module: nn.Module, name: str, value: nn.Parameter) -> None:
         if not value.is_meta:
-            arrived[module, name] = checksum(value)
+            arrived[module, name] = value.data
 
     with stock_code():
         with torch.device("meta"):
@@ -82,7 +100,21 @@ def of_exported_adapter(architecture: Architecture, directory: Path, vocabulary_
                 language_model.resize_token_embeddings(vocabulary_size, mean_resizing=False)
         with register_module_parameter_registration_hook(note):
             PeftModel.from_pretrained(model, str(directory), torch_device="cpu", low_cpu_mem_usage=True)
-    return _of_adapter(language_model, lambda slot: arrived.get(slot, -1))
+    checksums = _of_adapter(language_model, arrived.get)
+    head = language_model.get_output_embeddings()
+    for path, layer in language_model.named_modules():
+        # Trained token rows are exported as two factors: one picks the rows, and the other holds their changes.
+        if isinstance(layer, Embedding):
+            factors = arrived.get((layer.lora_embedding_A, ADAPTER)), arrived.get((layer.lora_embedding_B, ADAPTER))
+            picker, changes = (None if factor is None else factor.T for factor in factors)
+        elif isinstance(layer, LoraLayer) and layer is head:
+            picker, changes = (arrived.get((factor[ADAPTER], "weight")) for factor in (layer.lora_B, layer.lora_A))
+        else:
+            continue
+        if picker is not None and changes is not None:
+            tokens = picker.any(dim=1).nonzero().flatten()
+            checksums |= _of_token_rows(path, tokens, picker[tokens] @ changes, layer.scaling[ADAPTER])
+    return checksums
 
 
 def of_exported_weights(
@@ -124,18 +156,24 @@ def _keeping_only_checksums(on_progress: Callable[[], None]) -> Iterator[dict[Te
         yield checksums
 
 
-def _of_adapter(base: nn.Module, checksum_of: Callable[[Slot], int]) -> Checksums:
+def _of_adapter(base: nn.Module, value_of: Callable[[Slot], Tensor | None]) -> Checksums:
     checksums = {}
     for path, layer in base.named_modules():
         if isinstance(layer, LoraLayer) and ADAPTER in layer.lora_A:
             for name in ("lora_A", "lora_B"):
-                checksums[f"{path}.{name}"] = checksum_of((getattr(layer, name)[ADAPTER], "weight"))
+                if (value := value_of((getattr(layer, name)[ADAPTER], "weight"))) is not None:
+                    checksums[f"{path}.{name}"] = checksum(value)
             checksums[f"{path}.scaling"] = checksum(torch.tensor(layer.scaling[ADAPTER]))
     return checksums
 
 
+def _of_token_rows(path: str, tokens: Tensor, changes: Tensor, scaling: float) -> Checksums:
+    """Adding zero turns a negative zero into the positive one that a matmul gives."""
+    return {f"{path} (token rows)": checksum(torch.cat([tokens, changes.flatten() + 0.0, torch.tensor([scaling])]))}
+
+
 def _merged_weights(base: nn.Module, dtypes: StoredDtypes) -> Iterator[tuple[str, Tensor]]:
-    """Collective. It finds the adapted weights by itself, so that it shares no mistake with the exporter's merge."""
+    """Collective. It finds the adapted weights by itself, so that one that the exporter's merge passes over shows."""
     packed = set(nf4_slots(base).values())
     for path, layer in base.named_modules():
         if not isinstance(layer, LoraLayer | TrainableTokensLayer):

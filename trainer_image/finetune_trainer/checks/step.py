@@ -56,9 +56,12 @@ class StepCheck:
         self._in_fp32 = settings.dtype == torch.float32
         self._references: dict[int, Tensors] = {}
 
-    def save_miniature(self) -> None:
+    def save_miniature(self, *, condition_config: bool = True) -> None:
         """Raises CheckFailed if stock transformers cannot. It writes on rank 0 only."""
-        self._architecture = well_conditioned(self._miniature.architecture, keep_top_k=self._in_fp32)
+        self._architecture = self._miniature.architecture
+        self._references.clear()
+        if condition_config:
+            self._architecture = well_conditioned(self._architecture, keep_top_k=self._in_fp32)
         torch.default_generator.manual_seed(0)
         with stock_code():
             model = self._architecture.build("eager")
@@ -88,8 +91,10 @@ class StepCheck:
         missed: list[str] = []
         for number in range(_ROUNDS):
             found = self._round(number, partial(self._own_step, build))
+            if not_finite := self._world.broadcast([name for name, own in found.items() if not own.isfinite().all()]):
+                raise CheckFailed(f"{not_finite[0]} is not finite")
             if self._world.rank == 0:
-                errors.append(gradient_errors(found, self._reference(number)))
+                errors.append(gradient_errors(found, self._later_reference(number)))
                 missed = [name for name in errors[0] if not any(own[name] <= tolerance for own in errors)]
             if not self._world.broadcast(missed):
                 return []
@@ -130,6 +135,13 @@ class StepCheck:
         if number not in self._references:
             self._references[number] = self._round(number, partial(self._stock_step, self._stock))
         return self._references[number]
+
+    def _later_reference(self, number: int) -> Tensors:
+        """Stock has taken one step by now. If it fails another, that is no verdict, and the attempt must end."""
+        try:
+            return self._reference(number)
+        except CheckFailed as failure:
+            raise RuntimeError(f"stock transformers failed during the start-up check: {failure}") from failure
 
     def _own_step(self, build: ModelBuild, draw: int) -> Tensors:
         micro_batches = self._micro_batches(self._examples(draw, self._settings.mesh.data.rank))

@@ -64,7 +64,13 @@ def _in_fp32(settings: BuildSettings) -> BuildSettings:
 
 def _first_right_path(make_check: MakeCheck, settings: BuildSettings, paths: list[_Path]) -> tuple[_Path, list[str]]:
     check, world, precision = make_check(settings), settings.mesh.world, settings.plan.precision
-    if cause := lasting_failure(check.save_miniature, world) or lasting_failure(check.prepare_reference, world):
+
+    def reference_failure(*, condition_config: bool) -> str | None:
+        save = partial(check.save_miniature, condition_config=condition_config)
+        return lasting_failure(save, world) or lasting_failure(check.prepare_reference, world)
+
+    # A model that rejects the conditioned config is still checked on its plain miniature, if less sharply.
+    if cause := reference_failure(condition_config=True) and reference_failure(condition_config=False):
         return paths[0], [f"No step in {precision} was checked, as stock transformers cannot take one: {cause}."]
     unchecked: list[str] = []
 

@@ -47,7 +47,7 @@ class ExportCheckResult(ApiModel):
     not_loaded: str | None = None
     """Why the folder was not run on that example."""
     weights_compared: bool = False
-    """Whether stock loaded the trained weights from it, and they were the trainer's bit for bit."""
+    """Whether stock loaded the trained weights from it, and they had the checksums of the trainer's."""
 
 
 class RunRecord(ApiModel):

@@ -17,7 +17,8 @@ def add_and_round(base: Tensor, update: Tensor, dtype: torch.dtype) -> Tensor:
     """`base + update` in `dtype`. The result is the same in every run and layout."""
     result = torch.empty(base.shape, dtype=dtype, device=base.device)
     chunks = (tensor.reshape(-1).split(_CHUNK) for tensor in (result, base, update))
-    for rounded, own_base, own_update in zip(*chunks, strict=True):
+    for rounded, own_base, given_update in zip(*chunks, strict=True):
+        own_update = given_update.float()  # PEFT gives the update of a stack of experts in the stack's type.
         exact = own_base.float() + own_update
         rounded.copy_(exact)
         lost = exact - rounded
