@@ -127,6 +127,12 @@ spec:
                     maxItems: 1024
                     type: array
                     description: Texts to add to the tokenizer as one token each. They are trained, under LoRA too, and exported.
+                  maxImagePixels:
+                    maximum: 64000000
+                    minimum: 1
+                    type: integer
+                    description: Larger images are scaled down to this many pixels, and the exported processor says the same.
+                      By default the model's own processor decides.
                   quantization:
                     type: string
                     enum:
@@ -196,6 +202,11 @@ spec:
                               minLength: 1
                               type: string
                               description: The column of a pair's worse answer.
+                            images:
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                              description: The column that holds a row's image or images. By default images, image or image_url.
                           type: object
                           x-kubernetes-validations:
                           - message: prompt and completion go together
@@ -203,8 +214,8 @@ spec:
                           - message: chosen and rejected go together
                             rule: has(self.chosen) == has(self.rejected)
                           - message: name either prompt and completion, or messages, or text, or chosen and rejected
-                            rule: '[has(self.completion), has(self.messages), has(self.text), has(self.chosen)].exists_one(x,
-                              x)'
+                            rule: '[has(self.completion), has(self.messages), has(self.text), has(self.chosen)].filter(x,
+                              x).size() in (has(self.images) ? [0, 1] : [1])'
                         subset:
                           maxLength: 256
                           minLength: 1
@@ -272,6 +283,11 @@ spec:
                         minLength: 1
                         type: string
                         description: The column of a pair's worse answer.
+                      images:
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                        description: The column that holds a row's image or images. By default images, image or image_url.
                     type: object
                     x-kubernetes-validations:
                     - message: prompt and completion go together
@@ -279,7 +295,8 @@ spec:
                     - message: chosen and rejected go together
                       rule: has(self.chosen) == has(self.rejected)
                     - message: name either prompt and completion, or messages, or text, or chosen and rejected
-                      rule: '[has(self.completion), has(self.messages), has(self.text), has(self.chosen)].exists_one(x, x)'
+                      rule: '[has(self.completion), has(self.messages), has(self.text), has(self.chosen)].filter(x, x).size()
+                        in (has(self.images) ? [0, 1] : [1])'
                   subset:
                     maxLength: 256
                     minLength: 1
@@ -315,6 +332,16 @@ spec:
                       message: use hf://, pvc://, s3://, configmap:// or a plain path
                     - rule: '!self.contains(''://'') || !self.matches(''/[.][.](/|$)'')'
                       message: must not contain '..'
+                  ignore:
+                    items:
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    maxItems: 256
+                    type: array
+                    description: 'What may be left out of the examples: reasoning, tools, images, longRows, or the name of
+                      a column or of a message''s field. A job that would lose anything else is refused, with the word to
+                      add here.'
                   maxBadRows:
                     default: 0
                     description: How many unreadable rows may be skipped. One more fails the job.

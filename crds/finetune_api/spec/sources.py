@@ -42,6 +42,10 @@ class ModelSpec(ApiModel):
     """The text of a Jinja chat template to train and export with, instead of the model's own."""
     special_tokens: Annotated[list[_Token] | None, Edit.NEVER, Affects.TOKENS] = Field(default=None, max_length=1024)
     """Texts to add to the tokenizer as one token each. They are trained, under LoRA too, and exported."""
+    max_image_pixels: Annotated[int | None, Edit.NEVER, Affects.TOKENS] = Field(default=None, ge=1, le=64_000_000)
+    """Larger images are scaled down to this many pixels, and the exported processor says the same. By default the
+    model's own processor decides.
+    """
     quantization: Annotated[Literal["nf4"] | None, Edit.NEVER, Affects.RESULT] = None
     """Hold the frozen base in 4 bits (QLoRA), which takes under a third of its memory. Needs lora."""
 
@@ -65,14 +69,17 @@ class ModelSpec(ApiModel):
 
 
 class Columns(ApiModel):
-    """Which columns hold the examples: prompt and completion, messages, text, or chosen and rejected."""
+    """Which columns hold the examples: prompt and completion, messages, text, or chosen and rejected. With images
+    alone, the others are detected.
+    """
 
     model_config = ConfigDict(
         json_schema_extra=cel_rules(
             ("has(self.chosen) || has(self.prompt) == has(self.completion)", _PROMPT_WITH_COMPLETION),
             ("has(self.chosen) == has(self.rejected)", _CHOSEN_WITH_REJECTED),
             (
-                "[has(self.completion), has(self.messages), has(self.text), has(self.chosen)].exists_one(x, x)",
+                "[has(self.completion), has(self.messages), has(self.text), has(self.chosen)].filter(x, x).size() "
+                "in (has(self.images) ? [0, 1] : [1])",
                 _ONE_SHAPE,
             ),
         )
@@ -90,6 +97,12 @@ class Columns(ApiModel):
     """The column of a pair's better answer. Without prompt, it holds the whole chat."""
     rejected: str | None = Field(default=None, min_length=1, max_length=256, exclude_if=is_none)
     """The column of a pair's worse answer."""
+    images: str | None = Field(default=None, min_length=1, max_length=256, exclude_if=is_none)
+    """The column that holds a row's image or images. By default images, image or image_url."""
+
+    @property
+    def names_shape(self) -> bool:
+        return bool(self.completion or self.messages or self.text or self.chosen)
 
     @model_validator(mode="after")
     def _one_shape(self) -> Self:
@@ -97,7 +110,8 @@ class Columns(ApiModel):
             raise ValueError(_CHOSEN_WITH_REJECTED)
         if self.chosen is None and (self.prompt is None) != (self.completion is None):
             raise ValueError(_PROMPT_WITH_COMPLETION)
-        if sum(column is not None for column in (self.completion, self.messages, self.text, self.chosen)) != 1:
+        shapes = sum(column is not None for column in (self.completion, self.messages, self.text, self.chosen))
+        if shapes > 1 or not (shapes or self.images):
             raise ValueError(_ONE_SHAPE)
         return self
 
@@ -119,6 +133,11 @@ class DataSource(ApiModel):
     """The system prompt for chats that have none."""
     repeat: float = Field(default=1, gt=0, le=1000)
     """How often its rows are trained in an epoch. A fraction is a seeded share. Rows are held out first."""
+
+    @property
+    def shape_columns(self) -> Columns | None:
+        """The columns, if they say which shape the rows have. Otherwise the shape is detected."""
+        return self.columns if self.columns and self.columns.names_shape else None
 
     @field_validator("uri")
     @classmethod
@@ -164,6 +183,10 @@ class DatasetSpec(ApiModel):
         default=None, min_length=1, max_length=MAX_URI_LENGTH
     )
     """A separate dataset for evaluation, with the same columns, subset and system prompt."""
+    ignore: Annotated[list[_Name] | None, Edit.NEVER, Affects.TOKENS] = Field(default=None, max_length=256)
+    """What may be left out of the examples: reasoning, tools, images, longRows, or the name of a column or of a
+    message's field. A job that would lose anything else is refused, with the word to add here.
+    """
     max_bad_rows: Annotated[int, Edit.NEVER, Affects.TOKENS] = Field(default=0, ge=0)
     """How many unreadable rows may be skipped. One more fails the job."""
 
