@@ -77,6 +77,21 @@ def test_the_hash_covers_the_pixels_and_the_store_holds_each_file_once(job):
     assert (first.data_hash != second.data_hash, first.inputs_hash != second.inputs_hash) == (True, True)
 
 
+@pytest.mark.parametrize("is_mix", [False, True])
+def test_files_of_one_name_each_have_their_own_images(job, is_mix):
+    pictures = {}
+    for seed, name in enumerate(("first", "second", "val")):
+        pictures[name] = save_picture(job.folder / name / "pictures/a.png", seed=seed).read_bytes()
+        (job.folder / name / "data.jsonl").write_text(jsonl([ROW | {"messages": [turn("user", None, name), ANSWER]}]))
+    first, second, val = (str(job.folder / name / "data.jsonl") for name in pictures)
+    sources = {"uri": None, "mix": [{"uri": first}, {"uri": second}]} if is_mix else {"uri": first}
+    prepared = job.prepare(dataset=sources | {"evalUri": val})
+
+    trained = [bytes(prepared.train.images_of(index)[0].content) for index in range(len(prepared.train))]
+    assert trained == [pictures["first"], pictures["second"]][: 1 + is_mix]
+    assert bytes(prepared.eval.images_of(0)[0].content) == pictures["val"]
+
+
 @pytest.mark.parametrize("owner", ["job-uid", "local"])
 def test_images_beside_rows_on_the_hub_are_fetched(job, hub, owner):  # noqa: F811
     files = {"data/train.jsonl": jsonl([ROW | {"images": ["../pictures/a.png"]}]).encode(), "pictures/b.png": b"unused"}

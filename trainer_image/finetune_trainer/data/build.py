@@ -17,11 +17,8 @@ from finetune_trainer.data import mixing
 from finetune_trainer.data.dataset import Dataset, Source, has_chats
 from finetune_trainer.data.encoder import RowEncoder
 from finetune_trainer.data.examples import Example, save_split
-from finetune_trainer.data.images.encoding import ImageEncoder
 from finetune_trainer.data.images.facts import image_facts
-from finetune_trainer.data.images.files import ImageFolder
-from finetune_trainer.data.images.processor import ImageTokens
-from finetune_trainer.data.images.store import PROCESSOR_FOLDER
+from finetune_trainer.data.images.preparing import image_encoder
 from finetune_trainer.data.images.survey import ImageSurvey
 from finetune_trainer.data.prepared import RECORD_FILE, TOKENIZER_FOLDER, TOKENS_FILE, DataRecord, TokenRecord
 from finetune_trainer.data.sources.model_config import ModelConfig
@@ -75,8 +72,7 @@ def build_examples(
     store = TokenStore(folder, spec.dataset.max_bad_rows)
     with ExitStack() as stack:
         if survey:
-            image_folders = stack.enter_context(survey.on_this_machine())
-            encoder.images = _image_encoder(model, encoder, folder / PROCESSOR_FOLDER, image_folders)
+            encoder.images = stack.enter_context(image_encoder(survey, model, spec.model, encoder.tokenizer, folder))
         stored = [_add(source, encoder, store, file_warnings) for source in dataset.train + dataset.eval]
     stored = stored[: len(dataset.train)]
     summaries = store.summaries
@@ -198,17 +194,6 @@ def _encoder(
     requested = tokenizer.requested_ids if tokenizer else []
     vocabulary_size = max(config.vocabulary_size or _ANY_TOKEN, max(requested, default=0) + 1)
     return dataset.encoder(tokenizer, vocabulary_size, max_length)
-
-
-def _image_encoder(
-    model: ModelFolder, encoder: RowEncoder, processor_dir: Path, folders: dict[str, ImageFolder]
-) -> ImageEncoder:
-    """The trainer reads the processor's files from `processor_dir`, so its pixels fit the tokens that are made here."""
-    assert encoder.tokenizer is not None
-    processor_dir.mkdir()
-    for name, content in model.processor_files().items():
-        (processor_dir / name).write_bytes(content)
-    return ImageEncoder(ImageTokens(processor_dir, encoder.tokenizer.stock), folders)
 
 
 def _template_token_ids(encoder: RowEncoder, stop_token_ids: set[int]) -> list[int]:

@@ -199,7 +199,7 @@ class RowEncoder(ABC):
     def _read_images(self, row: ParsedRow, batch: RowBatch) -> None:
         if self.images and row.shape.is_chat:
             row.with_marks, references = read_chat_with_images(row.fields, row.shape, row.default_system, row.notes)
-            row.images = self.images.read(references, batch.reading.file)
+            row.images = self.images.read(references, batch.reading)
             if not references and any(TYPED_MARK in message["content"] for message in row.with_marks.messages):
                 row.notes.add(RowWarning.MARK_WITHOUT_IMAGE)
         elif batch.reading.source.columns is None and (column := image_column(row.fields, row.shape)):

@@ -14,6 +14,7 @@ from finetune_trainer.data.images.processor import ImageTokens
 from finetune_trainer.data.images.references import Reference
 from finetune_trainer.data.images.store import EncodedImage
 from finetune_trainer.data.readers.rows import BadRow
+from finetune_trainer.data.scan import FileReading
 
 
 class RowImage(NamedTuple):
@@ -24,12 +25,12 @@ class RowImage(NamedTuple):
 @dataclass(frozen=True)
 class ImageEncoder:
     tokens: ImageTokens
-    folders: Mapping[str, ImageFolder]
-    """By the name of the data file. They are on this machine."""
+    folders: Mapping[tuple[str, str], ImageFolder]
+    """By the field of the spec that names the data file, and the file's name. They are on this machine."""
 
-    def read(self, references: Sequence[Reference], file: str) -> list[RowImage]:
+    def read(self, references: Sequence[Reference], reading: FileReading) -> list[RowImage]:
         """Each is decoded once here, so that a broken one is a bad row and not a crash at step 900."""
-        images = []
+        images, file = [], (reading.field, reading.file)
         for number, reference in enumerate(references, start=1):
             try:
                 content = self.folders[file].file(reference) if isinstance(reference, str) else reference

@@ -38,13 +38,13 @@ class ImageSurvey:
         return prints
 
     @contextmanager
-    def on_this_machine(self) -> Iterator[dict[str, ImageFolder]]:
-        """The folder of each data file's images, by its name."""
+    def on_this_machine(self) -> Iterator[dict[tuple[str, str], ImageFolder]]:
+        """The folder of each data file's images, by its field and name. Two sources may have files of one name."""
         with TemporaryDirectory(prefix="finetune-") as scratch:
             folders = {}
             for number, file in enumerate(self.files):
                 with named_storage_errors(file.field):
-                    folders[file.name] = file.folder.on_this_machine(file.paths, Path(scratch, str(number)))
+                    folders[file.field, file.name] = file.folder.on_this_machine(file.paths, Path(scratch, str(number)))
             yield folders
 
 

@@ -1,0 +1,27 @@
+"""Sets up the encoding of a job's images."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from finetune_api.spec.sources import ModelSpec
+from finetune_trainer.data.images.encoding import ImageEncoder
+from finetune_trainer.data.images.processor import ImageTokens
+from finetune_trainer.data.images.store import PROCESSOR_FOLDER
+from finetune_trainer.data.images.survey import ImageSurvey
+from finetune_trainer.data.sources.model_folder import ModelFolder
+from finetune_trainer.data.tokenizer import Tokenizer
+
+
+@contextmanager
+def image_encoder(
+    survey: ImageSurvey, model: ModelFolder, spec: ModelSpec, tokenizer: Tokenizer | None, folder: Path
+) -> Iterator[ImageEncoder]:
+    """Stores the processor's files with the examples in `folder`, so that the trainer's pixels fit their tokens."""
+    assert tokenizer is not None
+    processor_dir = folder / PROCESSOR_FOLDER
+    processor_dir.mkdir()
+    for name, content in model.processor_files().items():
+        (processor_dir / name).write_bytes(content)
+    with survey.on_this_machine() as folders:
+        yield ImageEncoder(ImageTokens(processor_dir, tokenizer.stock), folders)
