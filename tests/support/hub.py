@@ -8,7 +8,7 @@ import threading
 from dataclasses import dataclass, field
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants
@@ -19,6 +19,7 @@ TOKEN = "hf_granted_token"
 TOKEN_WITHOUT_ACCESS = "hf_other_token"
 
 _INFO = re.compile(r"/api/(?:models/|(?=datasets/))(?P<repo>.+?)(?:/revision/(?P<revision>.+))?")
+_TREE = re.compile(r"/api/(?:models/|(?=datasets/))(?P<repo>.+?)/tree/(?P<revision>[^/]+)")
 _FILE = re.compile(r"/(?P<repo>.+?)/resolve/(?P<revision>[^/]+)/(?P<name>.+)")
 
 
@@ -33,6 +34,9 @@ class MockHub:
     requests: list = field(default_factory=list)
     downloads: list = field(default_factory=list)
     """Names of the files that were sent whole."""
+    page_size: int = 1000
+    """The entries in a page of the tree. A repository's description names no more files than this either."""
+    has_tree: bool = True
 
     def push(self, repo, files, branch="main"):
         """Make a new commit. A dataset's name starts with datasets/."""
@@ -40,22 +44,27 @@ class MockHub:
         self.revisions.setdefault(repo, {}).update(dict.fromkeys((branch, commit), (commit, files)))
         return commit
 
-    def answer(self, method, path, headers):
+    def answer(self, method, path, headers, query):
         self.requests.append(path)
         token = headers.get("Authorization", "").removeprefix("Bearer ")
         if self.failures:
             return self.failures.pop(0), self.failure_headers, b""
         if token not in ("", TOKEN, TOKEN_WITHOUT_ACCESS):
             return 401, {"X-Error-Message": "Invalid credentials in Authorization header"}, b""
-        asked = _INFO.fullmatch(path) or _FILE.fullmatch(path)
+        asked = (self.has_tree and _TREE.fullmatch(path)) or _INFO.fullmatch(path) or _FILE.fullmatch(path)
         if not asked or asked["repo"] not in self.revisions:
-            return 404 if token else 401, {"X-Error-Code": "RepoNotFound"}, b""
+            return 404 if token or "/tree/" in path else 401, {"X-Error-Code": "RepoNotFound"}, b""
         if not (found := self.revisions[asked["repo"]].get(asked["revision"] or "main")):
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         commit, files = found
         if asked.re is _INFO:
-            listing = {"id": asked["repo"], "sha": commit, "siblings": [_sibling(*file) for file in files.items()]}
-            return 200, {}, json.dumps(listing).encode()
+            siblings = [{"rfilename": name} for name in files][: self.page_size]
+            return 200, {}, json.dumps({"id": asked["repo"], "sha": commit, "siblings": siblings}).encode()
+        if asked.re is _TREE:
+            start, tree = int(query.get("cursor", [0])[0]), _tree(files)
+            end = start + self.page_size
+            link = {"Link": f'<http://{headers["Host"]}{path}?cursor={end}>; rel="next"'} if end < len(tree) else {}
+            return 200, link, json.dumps(tree[start:end]).encode()
         if asked["repo"] in self.gated and token != TOKEN:
             return 403 if token else 401, {"X-Error-Code": "GatedRepo"}, b""
         if (content := files.get(asked["name"])) is None:
@@ -68,10 +77,16 @@ class MockHub:
         return 200, described, content
 
 
-def _sibling(name, content):
-    described = {"rfilename": name, "size": len(content)}
+def _tree(files):
+    folders = sorted({name.rpartition("/")[0] for name in files} - {""})
+    entries = [{"type": "directory", "path": name, "oid": "0" * 40} for name in folders]
+    return entries + [_entry(*file) for file in files.items()]
+
+
+def _entry(name, content):
+    described = {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
     if name.endswith(".safetensors"):
-        described["lfs"] = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest(), "pointerSize": 130}
+        described["lfs"] = {"size": len(content), "oid": hashlib.sha256(content).hexdigest(), "pointerSize": 130}
     return described
 
 
@@ -82,7 +97,8 @@ def hub(tmp_path, monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            status, headers, body = mock.answer(self.command, unquote(urlsplit(self.path).path), self.headers)
+            url = urlsplit(self.path)
+            status, headers, body = mock.answer(self.command, unquote(url.path), self.headers, parse_qs(url.query))
             self.send_response(status)
             for name, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, value)

@@ -235,3 +235,20 @@ def test_a_limit_that_outlasts_the_longest_wait_names_the_token(job, hub, commit
     assert (error.reason, waits) == (Reason.STORAGE_UNAVAILABLE, [])
     assert "HTTP 429" in error.message
     assert "HF_TOKEN" in error.message
+
+
+def test_a_repository_is_listed_to_its_last_page(job, hub, commit):
+    hub.page_size = 5
+    hub.push(
+        "datasets/acme/large", {f"data/{number}.jsonl": jsonl([row]).encode() for number, row in enumerate(pairs(12))}
+    )
+
+    prepared = job.prepare(model=MODEL, dataset={"uri": "hf://datasets/acme/large"})
+    assert prepared.facts.data.rows == 12
+    assert sorted(name for name in hub.downloads if not name.startswith("data/")) == NEEDED
+
+
+def test_a_mirror_that_cannot_list_files_is_named(job, hub, commit):
+    hub.has_tree = False
+
+    assert "must serve the tree API" in job.refusal(model=MODEL).message

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 import httpx2
-from huggingface_hub import HfApi, errors, get_token
+from huggingface_hub import HfApi, RepoFile, errors, get_token
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from finetune_api.errors import JobError
@@ -88,12 +88,24 @@ class Repository:
     """The field of the spec that names it."""
 
     def snapshot(self, revision: str) -> Snapshot:
-        api = HfApi()
-        describe = partial(api.model_info, files_metadata=True) if self.kind == "model" else api.dataset_info
-        info = self.with_retries(lambda: describe(self.name, revision=revision))
-        files = info.siblings or []
-        sizes = {file.rfilename: file.size or 0 for file in files}
-        return Snapshot(self, str(info.sha), sizes, {file.rfilename: file.lfs.sha256 for file in files if file.lfs})
+        commit = str(
+            self.with_retries(lambda: HfApi().repo_info(self.name, repo_type=self.kind, revision=revision)).sha
+        )
+        files = self.with_retries(partial(self._files, commit))
+        sizes = {file.path: file.size or 0 for file in files}
+        return Snapshot(self, commit, sizes, {file.path: file.lfs.sha256 for file in files if file.lfs})
+
+    def _files(self, commit: str) -> list[RepoFile]:
+        """From the paged tree API. The `siblings` of a repository's description may be cut short without a sign."""
+        try:
+            tree = HfApi().list_repo_tree(self.name, recursive=True, revision=commit, repo_type=self.kind)
+            return [entry for entry in tree if isinstance(entry, RepoFile)]
+        except errors.HfHubHTTPError as error:
+            if _status(error) != 404:
+                raise
+            problem = f"the hub knows {self.name}, but does not list its files"
+            advice = "if HF_ENDPOINT names a mirror, it must serve the tree API; or copy the files to a volume"
+            raise JobError(Reason.STORAGE_UNAVAILABLE, f"{problem}; {advice}", self.field) from error
 
     def cache_revision(self, revision: str) -> None:
         """Note a branch's commit in the user's hub cache, so that the branch can be found there offline."""
