@@ -68,7 +68,7 @@ class AdapterFolder:
         raise JobError(Reason.MODEL_NOT_FOUND, f"{problem}; {fix}", MODEL_FIELD)
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        """With the generation settings."""
+        """With the generation settings and the processor's files."""
         names = set(self.needed_files) - {ADAPTER_CONFIG, self.weights_file}
         return {name: (self.path / name).read_bytes() for name in sorted(names)}
 
@@ -89,7 +89,8 @@ class AdapterFolder:
 
 def _needed_files(files: list[str]) -> list[str]:
     settings = set(model_files.settings_files(files, code=False)) - {CONFIG}
-    return sorted({ADAPTER_CONFIG, _weights_file(files), *settings})
+    processor = set(model_files.ALL_PROCESSOR_FILES).intersection(files)
+    return sorted({ADAPTER_CONFIG, _weights_file(files), *settings, *processor})
 
 
 def _weights_file(files: list[str]) -> str:

@@ -23,7 +23,10 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 TEMPLATE_FOLDER = "additional_chat_templates"
 PROCESSOR_TEMPLATE = "chat_template.json"
 PROCESSOR_CONFIG = "processor_config.json"
-PROCESSOR_FILES = ("preprocessor_config.json", PROCESSOR_CONFIG)
+IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
+PROCESSOR_FILES = (IMAGE_PROCESSOR_CONFIG, PROCESSOR_CONFIG)
+"""Those that decide how images become pixel tensors."""
+ALL_PROCESSOR_FILES = (*PROCESSOR_FILES, "video_preprocessor_config.json")
 MAX_COMPANION_BYTES = 128 * 2**20
 BLOCK = re.compile(r".*?\.\d+\.")
 """The start of a tensor's name, up to its layer's number."""
@@ -135,13 +138,17 @@ def weight_files(files: Collection[str], get: Callable[[str], UPath]) -> list[st
 
 
 def read_json(file: UPath) -> dict[str, Any]:
+    return parse_json_object(file.read_bytes(), file.name)
+
+
+def parse_json_object(content: bytes, name: str) -> dict[str, Any]:
     try:
-        content = json.loads(file.read_bytes())
+        parsed = json.loads(content)
     except ValueError as error:
-        raise damaged(file.name, f"is not JSON ({error})") from error
-    if not isinstance(content, dict):
-        raise damaged(file.name, "is not a JSON object")
-    return content
+        raise damaged(name, f"is not JSON ({error})") from error
+    if not isinstance(parsed, dict):
+        raise damaged(name, "is not a JSON object")
+    return parsed
 
 
 def read_tensors(file: UPath) -> dict[str, StoredTensor]:
