@@ -23,7 +23,7 @@ MAX_MESSAGE_BYTES = 4 * 2**20
 def chat(
     connection: Connection,
     output: Output,
-    system: Annotated[str | None, typer.Option(help="The system prompt. By default the run's dataset.system.")] = None,
+    system: Annotated[str | None, typer.Option(help="The system prompt. By default the one that was trained.")] = None,
     image: Annotated[
         list[Path] | None,
         typer.Option(exists=True, dir_okay=False, help="An image to open each chat with. Repeatable."),
@@ -32,7 +32,7 @@ def chat(
     trust_code: TrustCode = False,
     mount: Mounts = None,
 ) -> None:
-    """Talk to a result on this machine, or answer standard input. It takes each first choice, as evalExactMatch does.
+    """Talk to a result on this machine, or answer standard input. It decodes greedily, as evalExactMatch does.
 
     OUTPUT may also be a checkpoint, an adapter or any model. An empty line starts a new chat, and Ctrl-D ends.
     """

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -13,22 +14,25 @@ from upath import UPath
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_api.spec.sources import ModelSpec
+from finetune_api.spec.sources import DatasetSpec, ModelSpec
 from finetune_trainer.base.storage.locations import resolve_mounted
 from finetune_trainer.data.chat.template import with_image_parts
-from finetune_trainer.data.images.decoding import decode
+from finetune_trainer.data.images.appearance import appearance_of
 from finetune_trainer.data.images.families import FAMILIES, IMAGE_REFUSAL
 from finetune_trainer.data.images.processor import ImageTokens
 from finetune_trainer.data.images.references import IMAGE_MARK
 from finetune_trainer.data.readers.rows import BadRow
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import has_tokenizer, unsupported
+from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_support import check_trainable
 from finetune_trainer.data.tokenizer import Tokenizer
 from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.images import ImageInputs, features_by
 from finetune_trainer.model.stock import load_stock
 from finetune_trainer.output.export.settings import GENERATION_CONFIG
+from finetune_trainer.output.export.system_prompt import takes_only_parts, with_system_prompt, without_system_prompt
+from finetune_trainer.output.origins import write_files
 from finetune_trainer.output.record import read_record
 from finetune_trainer.packing.documents import place_images
 from finetune_trainer.training.start import Start, fetch_start, scratch_assignment
@@ -53,7 +57,6 @@ class Chat:
         run = _spec_of_run(start, claims)
         if run and run["training"]["objective"] == "masked-lm":
             raise unsupported("it was trained as a masked language model, which cannot answer")
-        self._system = run.get("dataset", {}).get("system") if system is None else system
         self._messages: list[dict[str, str]] = []
 
         tuned = start.model.local(weights=False)
@@ -62,10 +65,12 @@ class Chat:
         if not has_tokenizer(start.model.tokenizing_files[1]):
             raise unsupported("it has no tokenizer, so it cannot read text")
         self._tokenizer = Tokenizer(tuned, spec).stock
-        if not self._tokenizer.chat_template:
+        self._template = _template_of(self._tokenizer, _system_of(run) if system is None else system)
+        self._takes_parts = bool(self._template and takes_only_parts(self._template, self._tokenizer))
+        if not self._template:
             logger.info("The model has no chat template, so it continues each message as plain text")
         base = start.model.local(weights=True)
-        self._images = _Images(images, base, self._tokenizer) if images else None
+        self._images = _Images(images, start.model, scratch, self._tokenizer) if images else None
         self._model = load_stock(
             find_architecture(base, "causal-lm", trust_remote_code=trust_code),
             base,
@@ -112,12 +117,13 @@ class Chat:
         self._messages = []
 
     def _prompt(self, messages: list[dict[str, str]]) -> list[int]:
-        if not self._tokenizer.chat_template:
+        if not self._template:
             return list(self._tokenizer.encode(messages[-1]["content"]))
-        system = [{"role": "system", "content": self._system}] if self._system else []
-        chat = [with_image_parts(own) if IMAGE_MARK in own["content"] else own for own in [*system, *messages]]
+        chat = [with_image_parts(m) if self._takes_parts or IMAGE_MARK in m["content"] else m for m in messages]
         try:
-            text = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+            text = self._tokenizer.apply_chat_template(
+                chat, chat_template=self._template, add_generation_prompt=True, tokenize=False
+            )
         except TemplateError as error:
             raise unsupported(f"its chat template refuses the chat ({error}); try --system ''") from error
         text = self._images.expanded(text) if self._images else text
@@ -125,14 +131,16 @@ class Chat:
 
 
 class _Images:
-    def __init__(self, files: Sequence[Path], model_dir: Path, tokenizer: Any) -> None:
-        if ModelConfig(UPath(model_dir)).outer.get("model_type") not in FAMILIES or not tokenizer.chat_template:
+    def __init__(self, files: Sequence[Path], model: ModelFolder, scratch: Path, tokenizer: Any) -> None:
+        if ModelConfig(model.path).outer.get("model_type") not in FAMILIES or not tokenizer.chat_template:
             raise JobError(Reason.MODEL_UNSUPPORTED, f"it cannot be shown an image: {IMAGE_REFUSAL}")
-        self._tokens = ImageTokens(model_dir, tokenizer)
+        with TemporaryDirectory(dir=scratch) as folder:
+            write_files(model.processor_files(), Path(folder))
+            self._tokens = ImageTokens(Path(folder), tokenizer)
         self._images, self._layouts = [], []
         for file in files:
             try:
-                self._images.append(decode(file.read_bytes()))
+                self._images.append(appearance_of(file.read_bytes()).image)
                 self._layouts.append(self._tokens.layout(self._images[-1].size))
             except BadRow as error:
                 raise JobError(Reason.INVALID_SPEC, f"the image {file} {error}") from error
@@ -171,6 +179,23 @@ class _Streamer(TextStreamer):  # type: ignore[misc]
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self.text += text
         self._write(text)
+
+
+def _template_of(tokenizer: Any, system: str | None) -> str | None:
+    """Without `system`, a prompt that the export carries stays. An empty one takes it away."""
+    if not tokenizer.chat_template:
+        return None
+    template: str = tokenizer.get_chat_template()
+    if system is None:
+        return template
+    return with_system_prompt(template, system, tokenizer) if system else without_system_prompt(template)
+
+
+def _system_of(run: dict[str, Any]) -> str | None:
+    """The exports of earlier versions do not carry it in their template. None if the sources of a mix differ."""
+    sources = DatasetSpec.model_validate(run["dataset"]).training_sources().values() if run else ()
+    systems = {source.system for source in sources}
+    return systems.pop() if len(systems) == 1 else None
 
 
 def _spec_of_run(start: Start, claims: dict[str, str]) -> dict[str, Any]:

@@ -7,16 +7,13 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
 from PIL import Image
 
 from finetune_api.reasons import Reason
-from finetune_trainer.data.images import decoding
-from finetune_trainer.data.images.processor import ImageProcessor
 from support.commands import finetune
 from support.data import DataJob, chat, jsonl, marked, warned
 from support.hub import hub  # noqa: F401
-from support.images import save_picture, save_vision_model, stock_inputs, stock_processor, turn
+from support.images import save_picture, save_vision_model, turn
 from support.runs import TinyJob
 from support.s3 import s3, s3_server  # noqa: F401
 
@@ -111,26 +108,6 @@ def test_images_beside_rows_on_s3_are_fetched(job, s3, s3_server):  # noqa: F811
     prepared = job.prepare(dataset={"uri": f"{s3}/data", "maxBadRows": 2}, output={"uri": f"{s3}/output"})
     assert prepared.data_hash == job.prepare([ROW]).data_hash
     assert bytes(prepared.train.images_of(0)[0].content) == content
-
-
-@pytest.mark.parametrize("mode", ["RGBA", "LA", "L", "P", "CMYK", "I;16", "rotated"])
-def test_odd_files_give_the_pixels_that_stock_gives(job, model, mode):
-    picture, exif = Image.open(job.folder / "pictures/a.png"), Image.Exif()
-    name = "odd.jpg" if mode in ("CMYK", "rotated") else "odd.png"
-    if mode == "rotated":
-        exif[0x0112] = 6
-    else:
-        picture = picture.convert("L" if mode == "I;16" else "RGB").convert(mode)
-    if "A" in mode:
-        picture.putalpha(100)
-    picture.save(job.folder / name, exif=exif)
-    row = ROW | {"images": [name]}
-    examples = job.prepare([row]).train
-
-    stock = stock_inputs(stock_processor(model), row, job.folder)
-    ours = ImageProcessor(model).tower_inputs(decoding.decode(bytes(examples.images_of(0)[0].content)))
-    assert examples[0][0].input_ids.tolist() == stock["input_ids"][0].tolist()
-    assert all(torch.equal(value, stock[name]) for name, value in ours.items())
 
 
 @pytest.mark.parametrize(

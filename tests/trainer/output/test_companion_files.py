@@ -6,18 +6,12 @@ import json
 import pytest
 from hypothesis import given, settings, strategies
 from transformers import AutoTokenizer, GenerationConfig
-from upath import UPath
 
-from finetune_trainer.data.prepared import open_prepared
-from finetune_trainer.data.sources.model_folder import ModelFolder
-from finetune_trainer.output.export.companions import Companions
 from finetune_trainer.output.export.json_edits import with_value
-from finetune_trainer.output.export.serving import serving_note
 from finetune_trainer.output.export.settings import tuned_config
-from finetune_trainer.training.prepare import prepare
-from support.data import DataJob, pairs
+from support.companions import companions_of
+from support.data import DataJob
 from support.hub import files_of
-from support.models import tiny_model
 from support.tokenizers import CHATML, save_sentencepiece_tokenizer
 
 OTHER_TEMPLATE = CHATML.replace("'\\n' + message.content", "':\\n' + message.content").replace("nt\\n", "nt:\\n")
@@ -26,20 +20,6 @@ VALUES = strategies.recursive(
     lambda inner: strategies.lists(inner, max_size=3) | strategies.dictionaries(strategies.text('k"}'), inner),
     max_leaves=6,
 )
-
-
-def companions_of(job, rows=None, **sections):
-    """Also the tokenizer that stock transformers loads from them, and the note on serving an adapter."""
-    assignment = job.assignment(rows or pairs(2), **sections)
-    prepare(assignment)
-    prepared = open_prepared(assignment)
-    base = ModelFolder(UPath(prepared.model_dir), trust_code=False)
-    companions = Companions.read(base, tiny_model(), assignment.spec.model, prepared, in_fp32=False)
-    for name, content in companions.tuned.items():
-        (job.folder / "export" / name).parent.mkdir(parents=True, exist_ok=True)
-        (job.folder / "export" / name).write_bytes(content)
-    tokenizer = AutoTokenizer.from_pretrained(job.folder / "export")
-    return companions, tokenizer, serving_note(assignment.spec, prepared, companions)
 
 
 def changed_lines(before, after):

@@ -1,17 +1,22 @@
 """A run on images resumes, and its result works with stock's processor and class."""
 
 import io
+import json
+import shutil
 
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoProcessor
 
 from finetune_api.errors import JobError
+from finetune_trainer.data.prepared import open_prepared
 from finetune_trainer.data.sources.model_parts import is_unused
 from support.architectures import load_stock
 from support.commands import finetune
 from support.data import jsonl
 from support.exports import tensors_in
+from support.image_files import DEEP, RGBA, png
 from support.images import save_picture, save_vision_model, stock_image_loss, stock_inputs, stock_processor, turn
 from support.runs import Killed, TinyJob, kill_at
 
@@ -54,18 +59,51 @@ def test_a_run_resumes_on_its_own_pixels_and_exports_a_model_with_its_tower(tmp_
     assert all(torch.equal(job.weights()[name], value) for name, value in tower.items())
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_vl", "gemma3", "idefics3", "mistral3"])
-def test_chat_answers_an_image_as_stock_does(tmp_path, monkeypatch, model_type):
-    job = image_job(tmp_path, model_type)
+def chat_tokens(monkeypatch, *arguments):
+    """Those of the prompt and of the answer."""
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"What is it?")))
     written = []
     monkeypatch.setattr(
         "finetune_trainer.chat._Streamer.put", lambda _, tokens: written.extend(tokens.flatten().tolist())
     )
+    assert finetune("chat", *arguments).code == 0
+    return written
 
-    assert finetune("chat", job.base, "--image", tmp_path / "cat.png", "--max-tokens", 6).code == 0
-    inputs = stock_inputs(stock_processor(job.base), {"messages": [QUESTION], "images": ["cat.png"]}, tmp_path, True)
+
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "gemma3", "idefics3", "mistral3"])
+def test_chat_answers_an_image_as_stock_does(tmp_path, monkeypatch, model_type):
+    job = image_job(tmp_path, model_type)
+    (tmp_path / "deep.png").write_bytes(png(DEEP))
+    Image.alpha_composite(Image.new("RGBA", (24, 16), "white"), Image.fromarray(RGBA)).save(tmp_path / "seen.png")
+
+    written = chat_tokens(monkeypatch, job.base, "--image", tmp_path / "deep.png", "--max-tokens", 6)
+    inputs = stock_inputs(stock_processor(job.base), {"messages": [QUESTION], "images": ["seen.png"]}, tmp_path, True)
     assert written == load_stock(job.base).generate(**inputs, max_new_tokens=6, do_sample=False)[0].tolist()
+
+
+def test_the_pixel_limit_and_the_system_prompt_reach_every_export_and_the_next_stage(tmp_path, monkeypatch):
+    sections = {"model": {"maxImagePixels": 300}, "dataset": {"system": "Be kind."}, "output": {"merged": True}}
+    job = image_job(tmp_path, "idefics3", lora={"rank": 2}, **sections)
+    job.train()
+    assert finetune("export", job.output, "--to", tmp_path / "step").code == 0
+    shutil.copytree(job.output / "model", tmp_path / "copy")
+    second = job.variant("second", model={"uri": "copy", "maxImagePixels": None}, dataset={"system": None})
+    second.train()
+
+    for folder in (job.output / "model", job.output / "merged", tmp_path / "step", second.output / "model"):
+        inputs = stock_inputs(AutoProcessor.from_pretrained(folder), ROWS[0], tmp_path)
+        assert inputs["input_ids"][0].tolist() == open_prepared(job.planned()).train[0][0].input_ids.tolist()
+    merged = job.output / "merged"
+    loss = stock_image_loss(load_stock(merged), AutoProcessor.from_pretrained(merged), ROWS, tmp_path)
+    assert loss.item() == pytest.approx(job.metrics()[-1]["evalLoss"], rel=1e-4)
+    assert second.record()["dataHash"] == job.record()["dataHash"]
+    assert json.loads(finetune("check", "-f", second.manifest, "-o", "json").out)["images"]["tokens"] == 3 * 4
+    asked = stock_inputs(AutoProcessor.from_pretrained(merged), ROWS[0] | {"messages": [QUESTION]}, tmp_path, True)
+    arguments = tmp_path / "copy", "--image", tmp_path / "cat.png", "--max-tokens", 1
+    assert chat_tokens(monkeypatch, *arguments)[:-1] == asked["input_ids"][0].tolist()
+    decode = AutoProcessor.from_pretrained(merged).decode
+    assert decode(chat_tokens(monkeypatch, *arguments, "--system", "")).startswith("<|im_start|>user")
+    assert decode(chat_tokens(monkeypatch, *arguments, "--system", "Hi")).startswith("<|im_start|>system\nHi<")
 
 
 def test_a_4_bit_base_in_half_precision_takes_images(tmp_path):

@@ -15,6 +15,7 @@ from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.build import SourceCounts, build_examples
 from finetune_trainer.data.dataset import find_dataset
 from finetune_trainer.data.examples import IGNORED, Example, Examples, TokenSequence
+from finetune_trainer.data.images.pixel_limit import with_pixel_limit
 from finetune_trainer.data.images.survey import survey_images
 from finetune_trainer.data.sources.model import peek_model
 from finetune_trainer.data.sources.model_config import ModelConfig
@@ -57,7 +58,8 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
         dataset.check_first_rows()
         base = open_base(assignment.spec.model, claims, lambda spec: peek_model(spec, claims))
         (folder / "model").mkdir()
-        write_files(base.model.processor_files() | base.tuned_files(base.model), folder / "model")
+        files = base.model.processor_files() | base.tuned_files(base.model)
+        write_files(with_pixel_limit(files, assignment.spec.model.max_image_pixels), folder / "model")
         model = ModelFolder(UPath(folder / "model"), base.model.trust_code)
         survey = survey_images(dataset, ModelConfig(model.path))
         built = build_examples(dataset, model, assignment.spec, objective.task, folder, survey)

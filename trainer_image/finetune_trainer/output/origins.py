@@ -17,6 +17,7 @@ from finetune_api.uris import parse_uri
 from finetune_trainer.base.storage.entries import is_complete
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import WORK_FOLDER, resolve_mounted
+from finetune_trainer.data.images.processor_files import adapter_processor_files
 from finetune_trainer.data.sources.adapter_folder import AdapterFolder
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_facts import read_model_facts, with_adapter
@@ -183,7 +184,7 @@ def small_files_of(model: ModelFolder) -> Files:
 
 
 def files_with_adapter(base: ModelFolder, brought: Files, vocabulary_size: int) -> Files:
-    """The base's config and tokenizer as the adapter was trained with them. `brought` are the adapter's own files."""
+    """The config, tokenizer and processor that the adapter was trained with. `brought` are the adapter's own files."""
     files = small_files_of(base)
     if settings := brought.get("tokenizer_config.json"):
         # The base's templates would win over one that the adapter keeps in another place.
@@ -194,7 +195,7 @@ def files_with_adapter(base: ModelFolder, brought: Files, vocabulary_size: int) 
     base_size = ModelConfig(base.path).vocabulary_size or 0
     grown_size = vocabulary_size if vocabulary_size > base_size > 0 else None
     config = tuned_config(files[CONFIG], in_fp32=False, base_size=base_size, grown_size=grown_size)
-    return files | brought | {CONFIG: config}
+    return files | brought | adapter_processor_files(base.processor_files(), brought) | {CONFIG: config}
 
 
 def write_files(files: Files, folder: Path) -> None:

@@ -15,8 +15,10 @@ from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import work_folder
 from finetune_trainer.data.build import build_examples
 from finetune_trainer.data.dataset import Dataset, Source
+from finetune_trainer.data.images.pixel_limit import with_pixel_limit
 from finetune_trainer.data.images.survey import ImageSurvey, survey_images
 from finetune_trainer.data.prepared import RECORD_FILE, TOKEN_RULES, TOKENS_FILE, DataRecord, TokenRecord
+from finetune_trainer.data.shared_system import save_shared_system
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
 from finetune_trainer.data.sources.model_folder import ModelFolder
@@ -57,12 +59,18 @@ class ExampleCache:
         survey = self._survey(dataset)
         inputs_hash = self._inputs_hash(dataset, survey)
         code = (TOKEN_RULES, __version__, version("transformers"))
-        entry = self.folder / content_key(code, inputs_hash, dataset.file_warnings)
+        # An adapter's own processor is not in `inputs_hash`, whose method must not change.
+        with named_storage_errors(MODEL_FIELD):
+            processor = self._model.processor_files() if survey or spec.model.max_image_pixels else {}
+        hexed = {name: content.hex() for name, content in processor.items()}
+        entry = self.folder / content_key(code, inputs_hash, dataset.file_warnings, *([hexed] if hexed else []))
 
         def build(folder: Path) -> None:
             if was_built:
                 logger.warning("The tokenized data in .work is damaged, so it is made again")
+            with_pixel_limit(processor, spec.model.max_image_pixels)  # The export needs it, with or without images.
             build_examples(dataset, self._model, spec, task, folder, survey)
+            save_shared_system(dataset, folder)
             list_hashes(folder)
 
         with named_storage_errors("spec.output.uri", writing=True):
@@ -97,7 +105,7 @@ class ExampleCache:
         parts: list[object] = [files, class_names, self.model_files, settings]
         if survey:
             with named_storage_errors(MODEL_FIELD):
-                parts.append({name: content.hex() for name, content in self._model.processor_files().items()})
+                parts.append({name: content.hex() for name, content in self._model.own_processor_files().items()})
             parts.append(survey.fingerprints())
         return content_key(*parts)
 

@@ -2,37 +2,78 @@
 
 import hashlib
 import io
+import struct
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from finetune_trainer.data.readers.rows import BadRow
 
 MAX_BYTES = 64 * 2**20
-MAX_PIXELS = 64_000_000
+MAX_PIXELS = 65_000_000
+"""A camera that is sold as one of 64 million pixels has a few more."""
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 """Pillow knows others, for some of which it would run a program."""
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""By the value of EXIF's orientation tag."""
+_HASHED_ROWS = 256
 
 
 def decode(content: bytes) -> Image.Image:
-    """As transformers' `load_image` gives it: upright by its EXIF tag, and in RGB. Of an animation, the first frame."""
+    """For a file that is stored with the examples: upright and in RGB, as transformers' `load_image` gives it.
+
+    This must never change, because a run that resumes has to get the pixels that it began with. Preparation stores a
+    converted copy of any image for which it is not enough.
+    """
+    with opened(content) as image:
+        return in_rgb(upright(image))
+
+
+@contextmanager
+def opened(content: bytes) -> Iterator[Image.Image]:
+    """Pillow reads pixels only when they are used, so its errors inside the block become BadRow too."""
     too_large = f"has more than {MAX_PIXELS // 10**6} million pixels; scale it down"
     try:
         with warnings.catch_warnings(action="ignore"):  # Of sizes that are refused below, and of odd metadata.
             image = Image.open(io.BytesIO(content), formats=_FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise BadRow(too_large)
-            return ImageOps.exif_transpose(image).convert("RGB")
+            yield image
     except Image.DecompressionBombError as error:
         raise BadRow(too_large) from error
     except UnidentifiedImageError as error:
+        if content[4:12] in _HEIC_BRANDS:
+            raise BadRow("is a HEIC file, which Pillow cannot read; convert it to JPEG") from error
         raise BadRow(f"is none of {', '.join(_FORMATS)}") from error
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError, TypeError, IndexError, struct.error) as error:
         raise BadRow(f"is cut short or damaged ({error!s:.80})") from error
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` would copy every image, and write its tags again, which fails for some cameras'."""
+    image.load()  # This turns a TIFF, and removes its tag.
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
+
+
+def in_rgb(image: Image.Image) -> Image.Image:
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def pixel_hash(image: Image.Image) -> bytes:
     """The same for the same pixels, whichever file holds them."""
     digest = hashlib.sha256(f"{image.width}x{image.height}".encode())
-    digest.update(image.tobytes())
+    for top in range(0, image.height, _HASHED_ROWS):  # In strips, so that a large photo is not held three times.
+        digest.update(image.crop((0, top, image.width, min(top + _HASHED_ROWS, image.height))).tobytes())
     return digest.digest()

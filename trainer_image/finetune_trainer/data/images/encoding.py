@@ -1,14 +1,18 @@
 """A chat's images on their way into examples."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from finetune_trainer.data.chat.spans import Passage
 from finetune_trainer.data.examples import Tokens
-from finetune_trainer.data.images.decoding import decode, pixel_hash
+from finetune_trainer.data.images.appearance import appearance_of
+from finetune_trainer.data.images.decoding import pixel_hash
 from finetune_trainer.data.images.files import ImageFolder
 from finetune_trainer.data.images.processor import ImageTokens
 from finetune_trainer.data.images.references import Reference
@@ -27,6 +31,8 @@ class ImageEncoder:
     tokens: ImageTokens
     folders: Mapping[tuple[str, str], ImageFolder]
     """By the field of the spec that names the data file, and the file's name. They are on this machine."""
+    scratch: Path
+    """Converted images wait here until they are stored, so that a batch of rows does not hold them in memory."""
 
     def read(self, references: Sequence[Reference], reading: FileReading) -> list[RowImage]:
         """Each is decoded once here, so that a broken one is a bad row and not a crash at step 900."""
@@ -34,13 +40,24 @@ class ImageEncoder:
         for number, reference in enumerate(references, start=1):
             try:
                 content = self.folders[file].file(reference) if isinstance(reference, str) else reference
-                image = decode(content if isinstance(content, bytes) else content.read_bytes())
+                image, is_converted = appearance_of(content if isinstance(content, bytes) else content.read_bytes())
                 layout = self.tokens.layout(image.size)
             except (BadRow, PermissionError) as error:
                 name = f"{reference!r:.120}" if isinstance(reference, str) else number
                 raise BadRow(f"the image {name} {error if isinstance(error, BadRow) else 'may not be read'}") from error
-            images.append(RowImage(EncodedImage(content, pixel_hash(image), layout.grid, layout.values), layout.text))
+            digest = pixel_hash(image)
+            stored = self._converted_copy(image, digest) if is_converted else content
+            images.append(RowImage(EncodedImage(stored, digest, layout.grid, layout.values), layout.text))
         return images
+
+    def _converted_copy(self, image: Image.Image, digest: bytes) -> Path:
+        file = self.scratch / f"{digest.hex()}.png"
+        if not file.exists():
+            image.info.clear()  # A tag that turns it or makes a colour transparent has been applied already.
+            partial = file.with_suffix(f".{os.getpid()}")  # Another worker may have met the same image.
+            image.save(partial, "PNG", compress_level=1)
+            partial.replace(file)
+        return file
 
     def expanded(self, passage: Passage, images: Sequence[RowImage]) -> Passage:
         """With each image's own text where the template has written its placeholder."""

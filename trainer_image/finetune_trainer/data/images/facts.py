@@ -6,9 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finetune_api.facts import ImageFacts
-from finetune_trainer.data.images.processor import ImageProcessor
-
-_COLOURS = 3
+from finetune_trainer.data.images.processor import COLOURS, ImageProcessor
 
 
 def image_facts(index: NDArray[np.void], trained_starts: NDArray[np.int64], processor: ImageProcessor) -> ImageFacts:
@@ -27,6 +25,6 @@ def image_facts(index: NDArray[np.void], trained_starts: NDArray[np.int64], proc
 
 def _tower_values(tower: dict[str, Any], pixel_values: int) -> int:
     """A block holds about eight tensors of the tower's width and two of its feed-forward's. None outlives the block."""
-    patch_values = _COLOURS * tower.get("patch_size", 16) ** 2 * tower.get("temporal_patch_size", 1)
+    patch_values = COLOURS * tower.get("patch_size", 16) ** 2 * tower.get("temporal_patch_size", 1)
     hidden = tower.get("hidden_size", 1152)
     return int(pixel_values // patch_values * (8 * hidden + 2 * tower.get("intermediate_size", 4 * hidden)))

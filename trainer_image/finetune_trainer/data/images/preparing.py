@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.data.images.encoding import ImageEncoder
+from finetune_trainer.data.images.pixel_limit import with_pixel_limit
 from finetune_trainer.data.images.processor import ImageTokens
 from finetune_trainer.data.images.store import PROCESSOR_FOLDER
 from finetune_trainer.data.images.survey import ImageSurvey
@@ -21,7 +23,7 @@ def image_encoder(
     assert tokenizer is not None
     processor_dir = folder / PROCESSOR_FOLDER
     processor_dir.mkdir()
-    for name, content in model.processor_files().items():
+    for name, content in with_pixel_limit(model.processor_files(), spec.max_image_pixels).items():
         (processor_dir / name).write_bytes(content)
-    with survey.on_this_machine() as folders:
-        yield ImageEncoder(ImageTokens(processor_dir, tokenizer.stock), folders)
+    with survey.on_this_machine() as folders, TemporaryDirectory(prefix="converted-", dir=folder) as scratch:
+        yield ImageEncoder(ImageTokens(processor_dir, tokenizer.stock), folders, Path(scratch))

@@ -17,6 +17,7 @@ from finetune_trainer.data.readers.rows import BadRow
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import PROCESSOR_CONFIG, PROCESSOR_FILES, read_json, unsupported
 
+COLOURS = 3
 _IDEFICS_EDGE, _IDEFICS_WHOLE = "<fake_token_around_image>", "<global-img>"
 
 
@@ -41,7 +42,7 @@ class ImageProcessor:
         self._settings = read_json(UPath(folder / PROCESSOR_CONFIG)) if (folder / PROCESSOR_CONFIG).exists() else {}
         try:
             # With torchvision installed transformers would resize through that, and pixels would depend on the image.
-            self._stock = AutoImageProcessor.from_pretrained(folder, backend="pil", local_files_only=True)
+            self.stock = AutoImageProcessor.from_pretrained(folder, backend="pil", local_files_only=True)
         except (OSError, ValueError) as error:
             advice = f"copy the model's {' and '.join(PROCESSOR_FILES)} into its folder"
             raise unsupported(f"its image processor cannot be loaded ({error!s:.120}); {advice}") from error
@@ -58,12 +59,13 @@ class ImageProcessor:
         options: dict[str, dict[str, Any]] = {
             "idefics3": {"return_row_col_info": True},
             "gemma3": {"do_pan_and_scan": False},
-            "mistral3": {"patch_size": self._merged_patch},
+            "mistral3": {"patch_size": self.merged_patch},
         }
-        return dict(self._stock([[image]], return_tensors="pt", **options.get(self.family.name, {})))
+        return dict(self.stock([[image]], return_tensors="pt", **options.get(self.family.name, {})))
 
     @property
-    def _merged_patch(self) -> int:
+    def merged_patch(self) -> int:
+        """The side of the square of pixels that becomes one of Mistral 3's tokens."""
         return int(self._settings.get("patch_size", 16) * self._settings.get("spatial_merge_size", 1))
 
 
@@ -91,11 +93,24 @@ class ImageTokens(ImageProcessor):
 
     def _layout(self, size: tuple[int, int]) -> ImageLayout:
         try:
+            if self.family.name == "qwen3_vl" and self.stock.do_resize:
+                return self._resized_by_qwen(size)
             inputs = self._process(Image.new("RGB", size))
         except (ValueError, ZeroDivisionError) as error:
             raise BadRow(f"is {size[0]} x {size[1]}, which the model's processor refuses ({error!s:.100})") from error
         text, grid = getattr(self, f"_{self.family.name}")(inputs)
         return ImageLayout(text, grid, inputs["pixel_values"].numel())
+
+    def _resized_by_qwen(self, size: tuple[int, int]) -> ImageLayout:
+        """It keeps up to 16 million pixels, so a trial on a blank photo would take seconds and a gigabyte."""
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        stock = self.stock
+        side = stock.patch_size * stock.merge_size
+        height, width = smart_resize(size[1], size[0], side, stock.size.shortest_edge, stock.size.longest_edge)
+        rows, columns = height // side, width // side
+        values = COLOURS * stock.temporal_patch_size * height * width
+        return ImageLayout(self.feature_token * rows * columns, (rows, columns), values)
 
     def _idefics3(self, inputs: dict[str, Any]) -> tuple[str, tuple[int, int]]:
         """A large image is cut into tiles, row by row, which the whole of it follows in small."""
@@ -114,11 +129,11 @@ class ImageTokens(ImageProcessor):
         return f"\n\n{self.placeholder}{self.feature_token * count}{self._tokenizer.eoi_token}\n\n", (1, count)
 
     def _qwen3_vl(self, inputs: dict[str, Any]) -> tuple[str, tuple[int, int]]:
-        _, rows, columns = (size // self._stock.merge_size for size in inputs["image_grid_thw"][0].tolist())
+        _, rows, columns = (size // self.stock.merge_size for size in inputs["image_grid_thw"][0].tolist())
         return self.feature_token * rows * columns, (rows, columns)
 
     def _mistral3(self, inputs: dict[str, Any]) -> tuple[str, tuple[int, int]]:
-        rows, columns = (int(size) // self._merged_patch for size in inputs["image_sizes"][0])
+        rows, columns = (int(size) // self.merged_patch for size in inputs["image_sizes"][0])
         row_end = self._settings.get("image_break_token", "[IMG_BREAK]")
         end = self._settings.get("image_end_token", "[IMG_END]")
         return row_end.join([self.feature_token * columns] * rows) + end, (rows, columns)

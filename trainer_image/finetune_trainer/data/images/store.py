@@ -1,4 +1,4 @@
-"""The images of a set of examples, kept as the files that they came in, end to end."""
+"""The images of a set of examples, kept end to end as the files that they came in, or else as converted copies."""
 
 import hashlib
 import mmap

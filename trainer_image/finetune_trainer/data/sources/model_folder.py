@@ -49,7 +49,11 @@ class ModelFolder:
         return model_files.small_files(self.files, code=self.trust_code)
 
     def processor_files(self) -> dict[str, bytes]:
-        """All that decides how images become pixel tensors."""
+        """All that decides how images become pixel tensors. An adapter's files hold instead of the model's."""
+        names = set(listed_files(self.tuned)).intersection(model_files.PROCESSOR_FILES) if self.tuned else ()
+        return self.own_processor_files() | {name: ((self.tuned or self.path) / name).read_bytes() for name in names}
+
+    def own_processor_files(self) -> dict[str, bytes]:
         names = [CONFIG, *(name for name in model_files.PROCESSOR_FILES if name in self.files)]
         return {name: (self.path / name).read_bytes() for name in names}
 

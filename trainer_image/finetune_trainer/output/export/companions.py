@@ -6,13 +6,23 @@ from typing import Any, Self
 from upath import UPath
 
 from finetune_api.spec.sources import ModelSpec
+from finetune_trainer.data.images.pixel_limit import with_pixel_limit
 from finetune_trainer.data.prepared import Prepared
-from finetune_trainer.data.sources.model_files import CONFIG, settings_files
+from finetune_trainer.data.shared_system import read_shared_system
+from finetune_trainer.data.sources.model_files import ALL_PROCESSOR_FILES, CONFIG, PROCESSOR_FILES, settings_files
 from finetune_trainer.data.sources.model_folder import ModelFolder, listed_files
 from finetune_trainer.data.tokenizer import Tokenizer
 from finetune_trainer.output.export.folder import ExportFiles
 from finetune_trainer.output.export.settings import GENERATION_CONFIG, tuned_config, with_stop_tokens
-from finetune_trainer.output.export.tokenizer_files import TEMPLATE, Files, with_special_tokens, with_template
+from finetune_trainer.output.export.system_prompt import with_system_prompt
+from finetune_trainer.output.export.tokenizer_files import (
+    TEMPLATE,
+    Files,
+    with_adapters_template,
+    with_edited_templates,
+    with_special_tokens,
+    with_template,
+)
 
 
 @dataclass(frozen=True)
@@ -29,13 +39,15 @@ class Companions:
         config = tuned_config(of_base[CONFIG], in_fp32=in_fp32, base_size=sizes[0], grown_size=sizes[1])
         tuned = of_base
         if prepared.adapter:
-            tuned = _with_settings_of(UPath(prepared.tuned_dir), tuned)
-        tuned = tuned | {CONFIG: config}
+            tuned = with_adapters_template(_with_settings_of(UPath(prepared.tuned_dir), tuned), of_base)
+        tuned = _with_trained_processor(tuned | {CONFIG: config}, spec, prepared)
         if model.can_generate():
             tuned = with_stop_tokens(tuned, model.generation_config.to_diff_dict(), prepared.stop_token_ids)
         if prepared.tokenizer_dir and (prepared.tokenizer_dir / TEMPLATE).exists():
             template = (prepared.tokenizer_dir / TEMPLATE).read_bytes().decode()
             tuned = with_template(tuned, template, is_only_template=spec.chat_template is not None)
+        if system := read_shared_system(prepared.tokenizer_dir):
+            tuned = _with_system(tuned, system, Tokenizer(prepared.tuned_dir, spec))
         special_tokens = {}
         if spec.special_tokens:
             tokenizer = Tokenizer(prepared.tuned_dir, spec)
@@ -55,8 +67,12 @@ class Companions:
     @property
     def changes_tokenizer(self) -> bool:
         """Its chat template is part of it."""
-        names = self.tuned.keys() - {CONFIG, GENERATION_CONFIG}
+        names = self.tuned.keys() - {CONFIG, GENERATION_CONFIG, *ALL_PROCESSOR_FILES}
         return any(self.tuned[name] != self.of_base.get(name) for name in names)
+
+    @property
+    def changes_processor(self) -> bool:
+        return any(self.tuned.get(name) != self.of_base.get(name) for name in PROCESSOR_FILES)
 
 
 def read_companion_files(base: ModelFolder, *, remote_code: bool) -> Files:
@@ -74,7 +90,26 @@ def write_companion_files(folder: ExportFiles, files: Files, *, is_adapter: bool
 
 
 def _with_settings_of(folder: UPath, files: Files) -> Files:
-    """The tokenizer and the generation settings become those in the folder."""
+    """The tokenizer, the processor and the generation settings become those in the folder."""
     replaced = settings_files(files, code=False)
     kept = {name: content for name, content in files.items() if name not in replaced}
-    return kept | {name: (folder / name).read_bytes() for name in settings_files(listed_files(folder), code=False)}
+    listed = listed_files(folder)
+    names = [*settings_files(listed, code=False), *(name for name in ALL_PROCESSOR_FILES if name in listed)]
+    return kept | {name: (folder / name).read_bytes() for name in names}
+
+
+def _with_trained_processor(files: Files, spec: ModelSpec, prepared: Prepared) -> Files:
+    if not prepared.train.images:
+        return with_pixel_limit(files, spec.max_image_pixels)
+    stored = (prepared.train.images.processor_dir / name for name in PROCESSOR_FILES)
+    kept = {name: content for name, content in files.items() if name not in PROCESSOR_FILES}
+    return kept | {file.name: file.read_bytes() for file in stored if file.exists()}
+
+
+def _with_system(files: Files, system: str, tokenizer: Tokenizer) -> Files:
+    def edit(name: str, template: str) -> str:
+        if name not in ("default", "tool_use"):  # transformers chooses no other by itself, so none was trained.
+            return template
+        return with_system_prompt(template, system, tokenizer.stock, for_tools=name == "tool_use")
+
+    return with_edited_templates(files, edit)

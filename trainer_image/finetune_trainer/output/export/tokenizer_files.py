@@ -4,14 +4,15 @@ Saving the tokenizer instead would rewrite them in this version's format, which 
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from finetune_trainer.data.sources.model_files import PROCESSOR_TEMPLATE, TEMPLATE_FOLDER
+from finetune_trainer.data.sources.model_files import PROCESSOR_CONFIG, PROCESSOR_TEMPLATE, TEMPLATE_FOLDER
 from finetune_trainer.output.export.json_edits import with_value
 
 TEMPLATE = "chat_template.jinja"
 _SETTINGS = "tokenizer_config.json"
+_KEY = "chat_template"
 _TOKENIZER = "tokenizer.json"
 _ADDED_TOKENS = "added_tokens.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
@@ -28,12 +29,37 @@ def with_template(files: Files, trained: str, *, is_only_template: bool) -> File
         return files
     # A server would choose a named template for some requests, such as those with tools.
     files = {name: content for name, content in files.items() if not name.startswith(f"{TEMPLATE_FOLDER}/")}
-    holders = [name for name in (_SETTINGS, PROCESSOR_TEMPLATE) if _json(files, name).get("chat_template")]
+    holders = [name for name in (_SETTINGS, PROCESSOR_TEMPLATE) if _json(files, name).get(_KEY)]
     for name in holders:
-        files[name] = with_value(files[name], ["chat_template"], trained)
+        files[name] = with_value(files[name], [_KEY], trained)
     if TEMPLATE in files or _SETTINGS not in holders:
         files[TEMPLATE] = trained.encode()
     return files
+
+
+def with_edited_templates(files: Files, edit: Callable[[str, str], str]) -> Files:
+    """`edit` takes a template's name and text. It is called for every template, wherever a library may look for it."""
+    edited = dict(files)
+    for name, content in files.items():
+        if name == TEMPLATE or (name.startswith(f"{TEMPLATE_FOLDER}/") and name.endswith(".jinja")):
+            own_name = "default" if name == TEMPLATE else name.partition("/")[2].removesuffix(".jinja")
+            edited[name] = edit(own_name, content.decode()).encode()
+        elif name in (_SETTINGS, PROCESSOR_TEMPLATE, PROCESSOR_CONFIG) and (own := _json(files, name).get(_KEY)):
+            if isinstance(own, list):
+                own = [entry | {"template": edit(entry["name"], entry["template"])} for entry in own]
+            else:
+                own = {key: edit(key, own[key]) for key in own} if isinstance(own, dict) else edit("default", own)
+            edited[name] = with_value(content, [_KEY], own)
+    return edited
+
+
+def with_adapters_template(files: Files, of_base: Files) -> Files:
+    """A processor prefers chat_template.json, so the base's must not stay beside an adapter's other template."""
+    template = _own_templates(files).get("default")
+    is_left_over = PROCESSOR_TEMPLATE in files and files[PROCESSOR_TEMPLATE] == of_base.get(PROCESSOR_TEMPLATE)
+    if not is_left_over or template == _own_templates(of_base).get("default"):
+        return files
+    return files | {PROCESSOR_TEMPLATE: with_value(files[PROCESSOR_TEMPLATE], [_KEY], template)}
 
 
 def with_special_tokens(files: Files, added_tokens: Mapping[int, Any], requested_ids: list[int]) -> Files:
@@ -80,7 +106,7 @@ def _own_templates(files: Files) -> dict[str, str]:
     if TEMPLATE in files:
         named = {name: files[name].decode() for name in files if name.startswith(f"{TEMPLATE_FOLDER}/")}
         return named | {"default": files[TEMPLATE].decode()}
-    own = _json(files, _SETTINGS).get("chat_template") or _json(files, PROCESSOR_TEMPLATE).get("chat_template") or ""
+    own = _json(files, _SETTINGS).get(_KEY) or _json(files, PROCESSOR_TEMPLATE).get(_KEY) or ""
     if isinstance(own, list):
         return {entry["name"]: entry["template"] for entry in own}
     return own if isinstance(own, dict) else {"default": own}

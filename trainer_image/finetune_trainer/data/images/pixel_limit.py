@@ -1,0 +1,88 @@
+"""Says model.maxImagePixels in the settings of each family's own processor, so that serving scales as training did."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_trainer.data.images.families import FAMILIES, IMAGE_REFUSAL
+from finetune_trainer.data.images.processor import ImageProcessor
+from finetune_trainer.data.images.processor_files import image_settings, with_image_settings
+from finetune_trainer.data.sources.model_files import CONFIG, PROCESSOR_FILES
+
+_FIELD = "spec.model.maxImagePixels"
+
+_Changes = dict[str, Any]
+
+
+def with_pixel_limit(files: Mapping[str, bytes], limit: int | None) -> dict[str, bytes]:
+    """`files` hold the model's config and its processor's files. A processor that keeps the limit stays as it is."""
+    if limit is None:
+        return dict(files)
+    config = json.loads(files[CONFIG])
+    if config.get("model_type") not in FAMILIES or not config.get("vision_config"):
+        raise JobError(Reason.MODEL_UNSUPPORTED, f"{IMAGE_REFUSAL}; remove this field", _FIELD)
+    # Only the loaded processor knows the defaults of what its files leave out.
+    with TemporaryDirectory(prefix="finetune-") as scratch:
+        for name in files.keys() & {CONFIG, *PROCESSOR_FILES}:
+            Path(scratch, name).write_bytes(files[name])
+        processor = ImageProcessor(Path(scratch))
+    changes = _RULES[processor.family.name](processor, limit)
+    if not changes:
+        return dict(files)
+    # Qwen's older keys override its `size`.
+    stated = image_settings(files)
+    older = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+    changes |= {key: changes["size"][edge] for key, edge in older.items() if key in stated and edge in changes["size"]}
+    return with_image_settings(files, changes if processor.stock.do_resize else changes | {"do_resize": True})
+
+
+def _qwen3_vl(processor: ImageProcessor, limit: int) -> _Changes:
+    """Its two edges are in fact the fewest and the most pixels."""
+    stock = processor.stock
+    _require(limit, (stock.patch_size * stock.merge_size) ** 2, "makes a token of")
+    if stock.do_resize and stock.size.longest_edge <= limit:
+        return {}
+    # A small image is scaled up to the fewest pixels and then rounded up, which needs room below the limit.
+    return {"size": {"shortest_edge": min(stock.size.shortest_edge, limit // 2), "longest_edge": limit}}
+
+
+def _mistral3(processor: ImageProcessor, limit: int) -> _Changes:
+    _require(limit, processor.merged_patch**2, "makes a token of")
+    return _longest_edge(processor.stock, limit, processor.merged_patch)
+
+
+def _idefics3(processor: ImageProcessor, limit: int) -> _Changes:
+    tile = processor.stock.max_image_size["longest_edge"]
+    _require(limit, tile**2, "makes tiles of")
+    return _longest_edge(processor.stock, limit, tile) if processor.stock.do_image_splitting else {}
+
+
+def _gemma3(processor: ImageProcessor, limit: int) -> _Changes:
+    _require(limit, processor.stock.size.height * processor.stock.size.width, "scales every image to")
+    return {}
+
+
+def _longest_edge(stock: Any, limit: int, step: int) -> _Changes:
+    """For processors that bound only an image's longer side, and round both sides up to a multiple of `step`."""
+    edge = math.isqrt(limit) // step * step
+    own_edge = stock.size.longest_edge or max(stock.size.height, stock.size.width)
+    return {} if stock.do_resize and own_edge <= edge else {"size": {"longest_edge": edge}}
+
+
+def _require(limit: int, least: int, reason: str) -> None:
+    if limit < least:
+        message = f"the model's processor {reason} {least:,} pixels, so it cannot keep to fewer; set {least} or more"
+        raise JobError(Reason.MODEL_UNSUPPORTED, message, _FIELD)
+
+
+_RULES: dict[str, Callable[[ImageProcessor, int], _Changes]] = {
+    "qwen3_vl": _qwen3_vl,
+    "mistral3": _mistral3,
+    "idefics3": _idefics3,
+    "gemma3": _gemma3,
+}
