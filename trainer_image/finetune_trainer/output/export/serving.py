@@ -28,6 +28,8 @@ def serving_note(spec: FineTuneJobSpec, prepared: Prepared, companions: Companio
     changed = []
     if companions.changes_tokenizer:
         changed.append("tokenizer and chat template" if companions.special_tokens else "chat template")
+    if companions.changes_processor:
+        changed.append("image processor")
     if companions.changes_stop_tokens:
         changed.append("stop tokens")
     if changed:
