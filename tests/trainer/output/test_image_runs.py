@@ -121,3 +121,11 @@ def test_a_model_without_its_processors_files_is_refused_in_preparation(tmp_path
 
     with pytest.raises(JobError, match=r"copy the model's preprocessor_config\.json"):
         job.planned()
+
+
+def test_chat_writes_text_for_a_template_that_reads_only_parts(tmp_path, monkeypatch):
+    base = save_vision_model(tmp_path, "idefics3")
+    (base / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content[0].text }}<|im_end|>{% endfor %}")
+
+    written = chat_tokens(monkeypatch, base, "--system", "Be kind.", "--max-tokens", 1)
+    assert AutoProcessor.from_pretrained(base).decode(written[:-1]) == "Be kind.<|im_end|>What is it?<|im_end|>"
