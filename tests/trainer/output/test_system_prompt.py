@@ -6,6 +6,7 @@ import shutil
 import pytest
 from transformers import AutoProcessor
 
+from finetune_trainer.output.export.system_prompt import has_system_prompt
 from support.chat_templates import STYLES
 from support.companions import companions_of
 from support.data import DataJob, chat, jsonl, marked
@@ -110,4 +111,4 @@ def test_a_mix_has_one_only_if_its_chats_agree(tmp_path, other_row, other_system
     mix.append({"uri": str(tmp_path / "other.jsonl"), "system": other_system})
     companions, tokenizer, _ = companions_of(DataJob(tmp_path), [ROW], dataset={"uri": None, "mix": mix})
 
-    assert ("Be kind." in served(tokenizer, ROW), companions.changes_tokenizer) == (travels, travels)
+    assert ("Be kind." in served(tokenizer, ROW), has_system_prompt(companions.changed)) == (travels, travels)

@@ -4,6 +4,7 @@ A few lines go before the template's own text, which stays as it is. They change
 """
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from finetune_trainer.data.chat.template import MARK
@@ -62,6 +63,11 @@ def with_system_prompt(template: str, system: str, tokenizer: Any, *, for_tools:
 def without_system_prompt(template: str) -> str:
     prelude = _PRELUDE.match(template)
     return template[prelude.end() :] if prelude else template
+
+
+def has_system_prompt(files: Mapping[str, bytes | None]) -> bool:
+    """Whether a template among these files carries one, be it in a file of its own or inside JSON."""
+    return any(_OPENING.strip().encode() in content for content in files.values() if content)
 
 
 def takes_only_parts(template: str, tokenizer: Any, *, for_tools: bool = False) -> bool:
