@@ -62,7 +62,7 @@ def our_micro_batches(folder, plan, mesh):
     if build.notes:
         sys.exit("\n".join(build.notes))
     print(f"Fused layers: {', '.join(build.fused_layers)}")
-    training = spec.training.resolved(lora=False, context_length=None)
+    training = spec.training.resolved(lora=False)
     accumulator = Accumulator(build, CausalLm(training, architecture.config, folder))
     micro_batch = Packer().micro_batch([[next_token_document(np.array(TOKENS), np.array(TOKENS))]], 1)
     scaler = torch.amp.GradScaler("cpu", enabled=False)

@@ -90,21 +90,34 @@ def judge(path, folder):
     """For each kind of chat: a verdict, and the warnings, the refusal or the faults."""
     stops = next(stops for start, stops in STOPS.items() if re.match(start, path.stem))
     tokenizer = save_model(folder / "model", path.read_text(encoding="utf-8"), stops)
-    spec = {"model": {"uri": "model"}, "dataset": {"uri": "row.jsonl"}, "output": {"uri": "output"}}
-    spec["training"] = {"maxLength": 2**15}
-    manifest = {"apiVersion": "finetune.dev/v1alpha1", "kind": "FineTuneJob", "spec": spec}
-    (folder / "job.yaml").write_text(yaml.safe_dump(manifest))
     for kind, row in CHATS.items():
         (folder / "row.jsonl").write_text(json.dumps(row))
-        code, printed, error = finetune("check", "-f", folder / "job.yaml", "-o", "json", "--samples", 9)
+        code, printed, error = check(folder, {})
+        line = re.search(r"ignore: \[.*\]", error) if code == 2 else None
+        if line:
+            code, printed, error = check(folder, yaml.safe_load(line[0]))
         if code:
             yield kind, "refused" if code == 2 else "crashed", [error.strip()]
             continue
         report = json.loads(printed)
-        if found := list(faults(tokenizer, stops, row, report)):
+        # A warning does not excuse a loss. Only the user's consent does, and it must not be asked for without cause.
+        excuses = [warning for warning in report["warnings"] if "template drops" not in warning]
+        unexcused = list(faults(tokenizer, stops, row, report | {"warnings": excuses}))
+        if found := list(faults(tokenizer, stops, row, report)) if line else unexcused:
             yield kind, "silently wrong", found
+        elif line:
+            lists_tools = "Looks" in json.dumps(report["samples"])
+            is_needed = unexcused or ("tools" in row and not lists_tools)
+            yield kind, "needs consent" if is_needed else "refused without cause", report["warnings"]
         else:
-            yield kind, "warned" if report["warnings"] else "as written", report["warnings"]
+            yield kind, "adapted" if report["warnings"] else "as written", report["warnings"]
+
+
+def check(folder, dataset):
+    spec = {"model": {"uri": "model"}, "dataset": {"uri": "row.jsonl"} | dataset, "output": {"uri": "output"}}
+    manifest = {"apiVersion": "finetune.dev/v1alpha1", "kind": "FineTuneJob", "spec": spec}
+    (folder / "job.yaml").write_text(yaml.safe_dump(manifest))
+    return finetune("check", "-f", folder / "job.yaml", "-o", "json", "--samples", 9)
 
 
 def main():
@@ -117,11 +130,19 @@ def main():
             for kind, verdict, remarks in judge(path, Path(folder)):
                 counts[kind, verdict] += 1
                 print(path.stem, kind, verdict, *remarks, sep="\t", flush=True)
-    verdicts = ("as written", "warned", "refused", "crashed", "silently wrong")
+    verdicts = (
+        "as written",
+        "adapted",
+        "needs consent",
+        "refused",
+        "refused without cause",
+        "crashed",
+        "silently wrong",
+    )
     print(f"\n| {len(paths)} templates | {' | '.join(verdicts)} |\n" + "|---" * (1 + len(verdicts)) + "|")
     for kind in CHATS:
         print(f"| {kind} | {' | '.join(str(counts[kind, verdict]) for verdict in verdicts)} |")
-    sys.exit(1 if any(verdict in verdicts[-2:] for _, verdict in counts) else 0)
+    sys.exit(1 if any(verdict in verdicts[-3:] for _, verdict in counts) else 0)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def plan(
 ) -> None:
     """Show which GPUs the job would get, and why.
 
-    Reads only the model's config and weight headers, and sizes for examples of maxLength tokens.
+    Reads only the model's config and weight headers, and sizes for examples of maxLength tokens, or else 4096.
     """
     from finetune_cli.cluster.inventory import fleet_from_file
     from finetune_operator.placement import Limits, plan_job

@@ -80,7 +80,8 @@ def _prepare_and_train(assignment: "Assignment", processes: int | None) -> "Outc
         return outcome
     assert outcome.facts is not None
     gpus = () if assignment.spec.resources.gpus == 0 else local_gpus()
-    return _train(assignment, outcome.facts, LocalMachine(gpus, usable_memory()), processes)
+    trained = _train(assignment, outcome.facts, LocalMachine(gpus, usable_memory()), processes)
+    return trained.model_copy(update={"facts": outcome.facts})
 
 
 def _train(assignment: "Assignment", facts: "Facts", machine: "LocalMachine", processes: int | None) -> "Outcome":
@@ -138,7 +139,7 @@ def _print_result(assignment: "Assignment", outcome: "Outcome") -> None:
             "Steps": steps and steps.step,
             "Loss": f"{steps.loss:.4f}" if steps and steps.loss is not None else None,
             "Held-out loss": f"{steps.eval_loss:.4f}" if steps and steps.eval_loss is not None else None,
-            "Verdict": steps and verdict(steps),
+            "Verdict": steps and verdict(steps, outcome.facts),
             "Ending": steps and ending(steps),
             "Model": f"{output}/model",
             "Report": f"{output}/report.html",

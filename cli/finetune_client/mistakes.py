@@ -66,8 +66,7 @@ def check_replacement(old: Job, new: FineTuneJobSpec) -> None:
         return
     # Files may have been moved, which only the trainer can tell. For a job that has succeeded that is not risked.
     affecting = Affects.RESULT | Affects.TOKENS | Affects.SOURCE if has_succeeded else Affects.RESULT
-    context_length = status.facts.model.context_length if status.facts else None
-    before, after = old.spec.resolved(context_length).to_wire(), new.resolved(context_length).to_wire()
+    before, after = old.spec.resolved().to_wire(), new.resolved().to_wire()
     fields = [field for field in spec_fields(FineTuneJobSpec) if field.affects & affecting]
     if changed := next((field for field in fields if field.value_in(before) != field.value_in(after)), None):
         weights = f"{output}/{status.checkpoint.path}" if status.checkpoint and not has_succeeded else output

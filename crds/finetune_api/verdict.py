@@ -1,5 +1,6 @@
 """Whether a run has helped, in the words that the status, the log, the report and the model card all use."""
 
+from finetune_api.facts import Facts
 from finetune_api.progress import StepProgress
 
 _ENDINGS = {"stop": "It was stopped", "earlyStoppingPatience": "It stopped early"}
@@ -11,7 +12,24 @@ def is_worse(progress: StepProgress) -> bool:
     return before is not None and after is not None and after > before
 
 
-def verdict(progress: StepProgress) -> str | None:
+def verdict(progress: StepProgress, facts: Facts | None) -> str | None:
+    return " ".join(filter(None, (held_out_verdict(progress), left_out(facts)))) or None
+
+
+def left_out(facts: Facts | None) -> str | None:
+    """How much of the data the result was not trained on."""
+    if facts is None:
+        return None
+    data, parts = facts.data, []
+    if data.dropped:
+        parts.append(f"{data.dropped:,} of {data.rows:,} rows {'was' if data.dropped == 1 else 'were'} dropped")
+    if data.truncated:
+        were = "was" if data.truncated == 1 else "were"
+        parts.append(f"{data.truncated:,} of {data.examples:,} examples {were} cut at maxLength")
+    return f"{', and '.join(parts)}." if parts else None
+
+
+def held_out_verdict(progress: StepProgress) -> str | None:
     """One sentence, or None if the held-out loss was not measured both before and after."""
     before, after = progress.eval_loss_before, progress.eval_loss
     if before is None or after is None:

@@ -71,6 +71,11 @@ class DataJob:
             self.prepare(*arguments, **sections)
         return raised.value
 
+    def prepare_without(self, words, *arguments, **sections):
+        """Prepares what is refused until dataset.ignore has exactly these words."""
+        assert self.refusal(*arguments, **sections).message.endswith(f"ignore: [{', '.join(words)}]")
+        return self.prepare(*arguments, **sections | {"dataset": sections.get("dataset", {}) | {"ignore": words}})
+
 
 def marked(prepared, examples=None):
     """Each sequence as text, with its trained tokens between « and »."""

@@ -30,7 +30,7 @@ def step_metrics(step, **fields):
 def run_record(spec=None, **fields):
     defaults = {
         "name": "job",
-        "spec": resolved_spec(spec or job_spec(), None),
+        "spec": resolved_spec(spec or job_spec()),
         "model_commit": None,
         "model_hash": "weights",
         "data_hash": "rows",

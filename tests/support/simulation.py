@@ -69,7 +69,7 @@ class FakeTrainer:
         settings = BuildSettings(spec, plan, mesh, PACKED_ATTENTION, kernel, LogitTransform())
         with gpu_kernels(fusions):
             self._build = assemble(_empty_model(config, settings), settings)
-        self._training = spec.training.resolved(lora=spec.lora is not None, context_length=None)
+        self._training = spec.training.resolved(lora=spec.lora is not None)
         self._accumulator = Accumulator(
             self._build, find_objective(spec.training.objective)(self._training, config, None)
         )

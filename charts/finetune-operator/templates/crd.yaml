@@ -492,8 +492,8 @@ spec:
                     minimum: 2
                     type: integer
                     description: The most tokens in one example, or in a pair's prompt and either answer. Longer examples
-                      are truncated on the right, and plain text is split. By default 4096, or the model's context length
-                      if that is less.
+                      are truncated on the right, and plain text is split. By default nothing is cut, and plain text is split
+                      at 4096, or at the model's context length if that is less.
                   learningRate:
                     exclusiveMinimum: true
                     type: number

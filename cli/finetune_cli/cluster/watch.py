@@ -53,7 +53,7 @@ def _print_result(job: "Job") -> None:
     status, progress = job.status, job.status.progress
     print_fields(
         {
-            "Verdict": progress and verdict(progress),
+            "Verdict": progress and verdict(progress, status.facts),
             "Ending": progress and ending(progress),
             "Model": status.model_uri,
         }

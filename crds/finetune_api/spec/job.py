@@ -77,15 +77,18 @@ class FineTuneJobSpec(ApiModel):
         """A job that is told to stop has to run once more, to export."""
         return self.suspend and not self.stop
 
-    def resolved(self, context_length: int | None) -> Self:
-        """With the defaults that depend on other fields or on the model."""
-        training = self.training.resolved(lora=self.lora is not None, context_length=context_length)
+    @property
+    def judges_by_held_out_rows(self) -> bool:
+        return self.output.select == "best" or self.training.early_stopping_patience is not None
+
+    def resolved(self) -> Self:
+        """With the defaults that depend on other fields."""
+        training = self.training.resolved(lora=self.lora is not None)
         return self.model_copy(update={"training": training})
 
     @model_validator(mode="after")
     def _has_rows_to_judge_by(self) -> Self:
-        judges = self.output.select == "best" or self.training.early_stopping_patience is not None
-        if judges and not (self.dataset.eval_uri or self.dataset.eval_fraction):
+        if self.judges_by_held_out_rows and not (self.dataset.eval_uri or self.dataset.eval_fraction):
             raise ValueError(_NEEDS_HELD_OUT_ROWS)
         return self
 

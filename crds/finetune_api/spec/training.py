@@ -9,7 +9,8 @@ from finetune_api.spec.fields import Affects, Edit
 
 DEFAULT_EPOCHS = 1
 DEFAULT_BATCH_SIZE = 32
-DEFAULT_MAX_LENGTH = 4096
+DEFAULT_WINDOW = 4096
+LONGEST_EXAMPLE = 16_777_216
 DEFAULT_FULL_LEARNING_RATE = 2e-5
 DEFAULT_LORA_LEARNING_RATE = 2e-4
 PREFERENCE_FULL_LEARNING_RATE = 1e-6
@@ -95,10 +96,11 @@ class TrainingSpec(ApiModel):
     tokens_per_step: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=1_000_000_000)
     """The global batch size in tokens, instead of batchSize. Each step takes as many whole examples as fit."""
     max_length: Annotated[int | None, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = Field(
-        default=None, ge=2, le=16_777_216
+        default=None, ge=2, le=LONGEST_EXAMPLE
     )
     """The most tokens in one example, or in a pair's prompt and either answer. Longer examples are truncated on the
-    right, and plain text is split. By default 4096, or the model's context length if that is less.
+    right, and plain text is split. By default nothing is cut, and plain text is split at 4096, or at the model's
+    context length if that is less.
     """
     learning_rate: Annotated[float | None, Edit.NEVER, Affects.RESULT] = Field(default=None, gt=0)
     """The peak learning rate. By default 2e-5, or 2e-4 with LoRA. On pairs it is 1e-6, or 1e-5 with LoRA."""
@@ -146,11 +148,14 @@ class TrainingSpec(ApiModel):
         """Whether the loss compares the model with the one that the run started from."""
         return self.objective == "dpo"
 
-    def resolved(self, *, lora: bool, context_length: int | None) -> Self:
+    def window(self, context_length: int | None) -> int:
+        """The length at which plain text is split, and for which a job is sized before its data is read."""
+        return self.max_length or min(DEFAULT_WINDOW, context_length or DEFAULT_WINDOW)
+
+    def resolved(self, *, lora: bool) -> Self:
         """A copy with the defaults that the schema cannot hold, because they depend on other fields."""
         given = {name: value for name, value in self if value is not None}
         defaults: dict[str, float] = {
-            "max_length": min(DEFAULT_MAX_LENGTH, context_length or DEFAULT_MAX_LENGTH),
             "learning_rate": DEFAULT_LORA_LEARNING_RATE if lora else DEFAULT_FULL_LEARNING_RATE,
         }
         if self.max_steps is None:

@@ -39,7 +39,7 @@ def as_succeeded(observed: Observed, status: FineTuneJobStatus) -> FineTuneJobSt
     status = changed(status, completion_time=observed.now, model_uri=model)
     progress = status.progress
     sentences = [
-        verdict(progress) if progress else None,
+        verdict(progress, status.facts) if progress else None,
         ending(progress) if progress else None,
         f"The tuned model is in {model}.",
         status.runtime.serving_note if status.runtime else None,

@@ -27,7 +27,7 @@ def estimate_duration(job: SizedJob, plan: Plan) -> Estimate | None:
 
 def _work(request: SizingRequest) -> tuple[int, str]:
     """The steps of the whole run, and the amount of data that is taken to be in them."""
-    training, batch = request.spec.training.resolved(lora=False, context_length=None), request.batch
+    training, batch = request.spec.training.resolved(lora=False), request.batch
     if training.max_steps:
         tokens = training.max_steps * batch.examples * batch.mean_length
         return training.max_steps, f"{tokens:,} tokens" if request.data else f"up to {tokens:,} tokens"

@@ -6,7 +6,7 @@ from finetune_api.errors import JobError
 from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_api.spec.training import LoraSpec
+from finetune_api.spec.training import DEFAULT_WINDOW, LoraSpec
 from finetune_operator.placement.allocations import ASSUMED_GPU_MEMORY, Allocation
 from finetune_operator.placement.labels import Gpu
 from finetune_operator.placement.layouts import LayoutOptions, Sizing
@@ -18,6 +18,8 @@ from finetune_operator.placement.sizing import leanest, size
 from finetune_operator.placement.speed_reasons import expert_reasons, idle_reasons, speed_reasons
 from finetune_operator.placement.timing import StepTime, step_time
 from finetune_operator.placement.workload import Workload, as_loaded
+
+_FAR_ABOVE_THE_MEDIAN = 8
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,14 @@ class SizedJob:
             processes_per_node=allocation.per_node,
             estimated_memory_bytes=expected.total,
             peak_tflops=self.peak_tflops,
-            reasons=[*reasons, *self.numerics.reasons, *_layout_reasons(self), *_speed_reasons(self), *_warnings(self)],
+            reasons=[
+                *reasons,
+                *self.numerics.reasons,
+                *_layout_reasons(self),
+                *_long_row_reasons(self.request),
+                *_speed_reasons(self),
+                *_warnings(self),
+            ],
             **layout._asdict(),
         )
 
@@ -90,7 +99,8 @@ def fit(
             message = f"no leaner plan is left; {ways_to_fit(spec)}{in_nf4}"
             raise JobError(Reason.GPU_OUT_OF_MEMORY, message, "spec.resources.gpus")
         if not worth_trying:
-            raise JobError(Reason.DOES_NOT_FIT, _too_large(request, gpu, sizing) + in_nf4, "spec.resources.gpus")
+            message = "; ".join([_too_large(request, gpu, sizing) + in_nf4, *_long_row_reasons(request)])
+            raise JobError(Reason.DOES_NOT_FIT, message, "spec.resources.gpus")
     return SizedJob(request, gpu, numerics, workload, options, sizing, in_nf4)
 
 
@@ -155,6 +165,19 @@ def _too_large(request: SizingRequest, gpu: Gpu | None, sizing: Sizing) -> str:
         f"with {ranks} and examples of {request.longest:,} tokens, each needs {_breakdown(sizing)} "
         f"but has {gib(sizing.allocation.capacity)} to use"
     )
+
+
+def _long_row_reasons(request: SizingRequest) -> list[str]:
+    """Every rank has to have room for the longest example, however few there are like it."""
+    data = request.data
+    if not (data and data.median_length) or data.longest <= max(
+        DEFAULT_WINDOW, _FAR_ABOVE_THE_MEDIAN * data.median_length
+    ):
+        return []
+    return [
+        f"a few long rows decide the size: the longest example has {data.longest:,} tokens and the median "
+        f"{data.median_length:,}; to plan for less, remove those rows or cut them with training.maxLength"
+    ]
 
 
 def ways_to_fit(spec: FineTuneJobSpec) -> str:

@@ -27,16 +27,16 @@ class SizingRequest:
 
     @classmethod
     def of(cls, spec: FineTuneJobSpec, facts: Facts | ModelFacts, out_of_memory: int = 0) -> "SizingRequest":
-        """With the model's facts alone, examples are taken to be as long as maxLength allows."""
+        """With the model's facts alone, examples are taken to be as long as maxLength or its stand-in."""
         model = facts.model if isinstance(facts, Facts) else facts
-        training = spec.training.resolved(lora=spec.lora is not None, context_length=model.context_length)
+        training = spec.training.resolved(lora=spec.lora is not None)
         data = facts.data if isinstance(facts, Facts) else None
         sequences = 2 if spec.training.trains_on_pairs else 1
         if data:
             longest = max(1, data.longest)
             mean_length = max(1, data.tokens // max(1, data.examples))
         else:
-            longest = mean_length = (training.max_length or 1) * sequences
+            longest = mean_length = training.window(model.context_length) * sequences
         most_tokens = training.tokens_per_step or (training.batch_size or 1) * longest
         examples = most_tokens // (mean_length if training.tokens_per_step else longest)
         if data:

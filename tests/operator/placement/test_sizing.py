@@ -29,6 +29,16 @@ def plan(model, **spec):
     return plan_job(job_spec(**spec), model, H100S)
 
 
+@pytest.mark.parametrize(
+    ("longest", "median", "is_said"), [(60_000, 500, True), (60_000, 30_000, False), (4000, 50, False)]
+)
+def test_the_plan_says_when_a_few_long_rows_decide_its_size(longest, median, is_said):
+    facts = with_data(LLAMA_8B, longest, median)
+    facts = facts.model_copy(update={"data": facts.data.model_copy(update={"median_length": median})})
+
+    assert any("a few long rows decide the size" in reason for reason in plan(facts).reasons) == is_said
+
+
 def test_auto_takes_the_fewest_gpus_that_fit_with_headroom():
     full = plan(LLAMA_70B)
     assert (full.nodes, full.processes_per_node, full.context_parallel) == (3, 8, 1)

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ import pytest
 from finetune_api.outcome import Outcome
 from finetune_api.reasons import Reason
 from finetune_trainer.data import tokenizer
-from finetune_trainer.data.chat import limits
+from finetune_trainer.data.chat import limits, spans
 from finetune_trainer.data.chat.template import ChatTemplate
 from support.chat_templates import STYLES
 from support.data import DataJob, chat, marked, pairs, warned
@@ -35,6 +36,38 @@ def test_turns_beyond_max_length_are_never_rendered(tmp_path, monkeypatch, style
     assert max(rendered) < 20
     assert warned(prepared, "maxLength")
     assert marked(prepared) == marked(job.prepare([chat(*turns * 5)], training={"maxLength": 200}))
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_long_chat_gives_the_examples_that_its_whole_history_would(tmp_path, monkeypatch, style):
+    job = DataJob(tmp_path, **STYLES[style])
+    turns = [turn for number in range(24) for turn in (f"user: Q{number}", f"assistant: A{number}")]
+    rows = [chat(*turns), chat(*turns[:5], {"role": "assistant", "content": "No", "weight": 0}, *turns[6:])]
+    if style != "distilled":  # That template has no system role, and does not refuse one either.
+        rows.append(chat("system: Be brief", *turns))
+    windowed = marked(job.prepare(rows))
+    monkeypatch.setattr(spans, "WINDOW_MESSAGES", 1000)
+
+    assert marked(job.prepare(rows, output={"uri": "pvc://data/other"})) == windowed
+
+
+def test_a_template_that_numbers_its_turns_gets_the_whole_history(tmp_path):
+    job = DataJob(tmp_path, chat_template=CHATML.replace("message.content", "loop.index ~ message.content"))
+    (text,) = marked(job.prepare([chat(*["user: A", "assistant: B"] * 30)]))
+
+    assert re.findall(r"«(\d+)B", text) == [str(number) for number in range(2, 61, 2)]
+
+
+def test_the_messages_that_are_rendered_grow_with_a_chat_and_not_with_its_square(job, monkeypatch):
+    rendered = []
+    render = ChatTemplate.render
+    monkeypatch.setattr(
+        ChatTemplate, "render", lambda *given, **options: rendered.extend(given[1]) or render(*given, **options)
+    )
+    prepared = job.prepare([chat(*["user: A", "assistant: B"] * 500)])
+
+    assert marked(prepared)[0].count("«B<|im_end|>»") == 500
+    assert len(rendered) < 20 * 1000
 
 
 def test_a_text_that_is_tokenized_in_pieces_has_the_ids_of_the_whole(job, monkeypatch):
@@ -63,7 +96,7 @@ def test_the_largest_legal_rows_fit_the_prepare_pod(job):
     long = "yes and no " * 1_400_000
     job.assignment([{"text": long}], "set/text.jsonl")
     job.assignment([chat("user: A", f"assistant: {long}")], "set/chat.jsonl")
-    outcome, peak = prepare_in_a_process(job, None, name="set")
+    outcome, peak = prepare_in_a_process(job, None, name="set/*", training={"maxLength": 4096})
 
     assert outcome.facts.data.rows == 2
     assert peak < PREPARE_POD_BYTES

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -195,7 +196,8 @@ def test_a_template_that_drops_images_and_a_mark_without_one_are_named(job):
     )
 
     assert "leaves out an image" in job.refusal([ROW], model={"chatTemplate": text_only}).message
-    assert warned(job.prepare([ROW, chat("user: <image>What is it?", "assistant: A cat")]), "has no image")
+    rows = [ROW, chat("user: <image>What is it?", "assistant: A cat")]
+    assert warned(job.prepare_without(["images"], rows), "has no image")
 
 
 def test_check_counts_images_and_their_tokens(job, model):
@@ -206,3 +208,80 @@ def test_check_counts_images_and_their_tokens(job, model):
     shown = " ".join(finetune("check", "-f", manifest).out.split())
     assert ("2, as 12 tokens" in shown, "<|image_pad|> x 6" in shown) == (True, True), shown
     assert json.loads(finetune("check", "-f", manifest, "-o", "json").out)["images"]["count"] == 2
+
+
+def test_other_trainers_rows_give_the_same_example(job):
+    path, exchange = "pictures/a.png", {"question": "What is it?", "answer": "A cat"}
+    encoded = base64.b64encode((job.folder / path).read_bytes()).decode()
+    job.assignment([{"file_name": "a.png"} | exchange], "pictures/metadata.jsonl")
+    forms = [
+        {"images": [path], "texts": [{"user": "What is it?", "assistant": "A cat", "source": "pets"}]},
+        {"conversations": [{"from": "user", "value": f"<img>{path}</img>What is it?"}, ANSWER]},
+        with_part({"type": "image_url", "value": path}),
+        with_part({"image": {"format": "png", "source": {"bytes": encoded}}}),
+        {"images": [path], "image": path, "file": "a.png"} | exchange,
+    ]
+    expected = job.prepare([ROW]).data_hash
+
+    assert [job.prepare([row]).data_hash for row in forms] == [expected] * len(forms)
+    assert job.prepare(name="pictures").data_hash == expected
+    assert job.prepare([{"Photo": path} | exchange], dataset={"columns": {"images": "photo"}}).data_hash == expected
+
+
+@pytest.mark.parametrize("columns", [None, {"prompt": "question", "completion": "answer"}])
+@pytest.mark.parametrize(
+    ("fields", "word"),
+    [
+        ({"photo": "pictures/a.png"}, "images"),
+        ({"source": "https://example.com/a.JPG?size=2"}, "images"),
+        ({"scan": {"path": "a.tiff"}}, "images"),
+        ({"blob": "iVBORw0KGgoAAAANSUhEUg"}, "images"),
+        ({"images": ["pictures/a.png"], "image": "pictures/b.png"}, "image"),
+    ],
+)
+def test_images_in_a_column_that_is_not_read_need_consent(job, columns, fields, word):
+    row = {"question": "Is a.png a cat?", "answer": "Yes"} | fields
+
+    assert len(job.prepare_without([word], [row], dataset={"columns": columns}).train) == 1
+
+
+@pytest.mark.parametrize("columns", [None, {"messages": "messages"}])
+@pytest.mark.parametrize(
+    "row",
+    [
+        ROW,
+        chat("user: <image>\nWhat is it?", "assistant: A cat", image="pictures/a.png"),
+        chat("user: <img>pictures/a.png</img>What is it?", "assistant: A cat"),
+        chat({"role": "user", "content": "What is it?", "images": ["pictures/a.png"]}, "assistant: A cat"),
+        with_part({"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}),
+    ],
+)
+def test_a_text_model_trains_the_text_alone_once_the_user_lets_the_images_go(tmp_path, row, columns):
+    job = DataJob(tmp_path)
+    prepared = job.prepare_without(["images"], [row], dataset={"columns": columns})
+
+    assert marked(prepared) == marked(job.prepare([chat("user: What is it?", "assistant: A cat")]))
+
+
+def test_an_image_in_a_tools_result_is_written_as_the_template_writes_its_parts(job):
+    template = json.loads((job.model / "tokenizer_config.json").read_text())["chat_template"]
+    template = template.replace(
+        "{{ '<|im_end|>", "{{ message.tool_calls | tojson if message.tool_calls }}{{ '<|im_end|>"
+    )
+    parts = [{"type": "image", "image": "pictures/a.png"}, {"type": "text", "text": "Taken."}]
+    call = {"role": "assistant", "content": "", "tool_calls": [{"id": "c", "name": "look", "arguments": {}}]}
+    results = [
+        {"role": "tool", "tool_call_id": "c", "content": parts},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": parts}]},
+    ]
+    rows = [chat("user: Look", call, result, ANSWER) for result in results]
+    openai, anthropic = marked(job.prepare(rows, model={"chatTemplate": template}))
+
+    assert openai == anthropic
+    assert re.search(r"tool\n<\|vision_start\|>(<\|image_pad\|>)+<\|vision_end\|>Taken\.<\|im_end", openai)
+
+
+def test_placeholders_for_boxes_are_refused_by_name(job):
+    row = chat("user: <image>Where is it?", "assistant: <bbox>", images=["pictures/a.png"], objects={"bbox": [[1, 2]]})
+
+    assert "<bbox> stands for an item of the column objects" in job.refusal([row]).message

@@ -51,8 +51,8 @@ def test_a_range_outside_the_text_is_a_bad_row(job):
     assert "train_detail[0] needs train, and begin_offset and end_offset within the 1 characters" in error.message
 
 
-def test_a_mark_that_is_not_understood_is_named(job):
-    assert warned(job.prepare([answering("B", loss_scale=0.5)]), "are not used: loss_scale")
+def test_a_mark_that_is_not_understood_is_refused(job):
+    assert warned(job.prepare_without(["loss_scale"], [answering("B", loss_scale=0.5)]), "not applied: loss_scale")
 
 
 def advised_columns(error):
@@ -64,7 +64,6 @@ def advised_columns(error):
     [
         ("rows.jsonl", [{"prompt": "A", "completion": "B", "label": label} for label in (1, 0)]),
         ("rows.jsonl", [chat("user: A", "assistant: B", label=label) for label in (True, False)]),
-        ("rows.jsonl", [{"instruction": "A", "output": "B", "kto_tag": label} for label in ("true", "false")]),
         ("rows.csv", "prompt,completion,label\nA,B,TRUE\nA,B,FALSE\n"),
         ("rows.csv", "question,answer,Label\nA,B,1.0\nA,B,0.0\n"),
     ],
@@ -76,6 +75,14 @@ def test_rated_rows_are_refused_unless_the_user_names_the_columns(job, name, con
     assert "preference labels" in error.message
     assert trained(prepared) == ["B<|im_end|>"] * 2
     assert warned(prepared, "every row is trained, whatever its")
+
+
+def test_a_rating_that_can_mean_nothing_else_takes_more_than_naming_the_columns(job):
+    rows = [{"instruction": "A", "output": "B", "kto_tag": label} for label in ("true", "false")]
+    dataset = {"columns": {"prompt": "instruction", "completion": "output"}}
+
+    assert "preference labels" in job.refusal(rows).message
+    assert len(job.prepare_without(["kto_tag"], rows, dataset=dataset).train) == 2
 
 
 def test_a_rating_far_down_the_file_is_refused_too(job):

@@ -117,7 +117,8 @@ def test_eos_is_added_where_a_template_never_ends_a_turn(tmp_path):
 @pytest.mark.parametrize("arguments", ['{"city": "Köln"}', {"city": "Köln"}])
 @pytest.mark.parametrize(("name", "end"), [("tools", "<|call|>"), ("string-tools", "<|im_end|>")])
 def test_calls_are_trained_and_results_are_not_however_arguments_are_written(tmp_path, name, end, arguments, content):
-    (text,) = marked(styled(tmp_path, name).prepare([calling(arguments, **content)]))
+    dataset = {"ignore": ["tools"]} if name == "string-tools" else {}  # That one does not list the tools.
+    (text,) = marked(styled(tmp_path, name).prepare([calling(arguments, **content)], dataset=dataset))
 
     assert text.endswith(
         f'assistant\n«weather{{"city": "Köln"}}{end}»<|im_start|>tool\n3 mm<|im_end|>'
@@ -130,16 +131,18 @@ def test_a_calls_own_end_token_stops_generation_too(tmp_path):
     assert styled(tmp_path, "tools").prepare([calling({})]).stop_token_ids == [2, 5]
 
 
-def test_calls_that_the_template_drops_are_reported_and_never_trained_as_empty_answers(job):
-    prepared = job.prepare([calling({})])
+def test_calls_that_the_template_drops_are_refused_and_never_trained_as_empty_answers(job):
+    prepared = job.prepare_without(["tools"], [calling({})])
 
     assert marked(prepared)[0].count("«") == 1
     assert warned(prepared, "drops tool calls")
     assert warned(prepared, "drops the tools")
 
 
-def test_reasoning_that_the_template_drops_is_reported(tmp_path):
-    prepared = styled(tmp_path, "distilled").prepare([chat("user: A", "assistant: <think>Hm</think>yes")])
+def test_reasoning_that_the_template_drops_is_refused(tmp_path):
+    prepared = styled(tmp_path, "distilled").prepare_without(
+        ["reasoning"], [chat("user: A", "assistant: <think>Hm</think>yes")]
+    )
 
     assert warned(prepared, "drops the reasoning")
     assert warned(prepared, "generation prompt differs")
@@ -169,7 +172,6 @@ def test_a_greeting_is_trained_and_a_last_question_is_left_out(job):
     ("name", "turns", "expected", "warning"),
     [
         ("mistral", ["user: A", "user: B"], "<s>[INST] A\n\nB [/INST]", "repeated ones are joined"),
-        ("mistral", ["assistant: Hi", "user: A"], "<s>[INST] A [/INST]", "before the user's first"),
         ("gemma", ["system: S", "user: A"], "<s><start_of_turn>user\nS\n\nA<end_of_turn>", "no system role"),
     ],
 )
@@ -178,6 +180,12 @@ def test_chats_are_repaired_for_a_strict_template_and_counted(tmp_path, name, tu
 
     assert marked(prepared)[0].startswith(expected)
     assert warned(prepared, warning)
+
+
+def test_an_opening_answer_that_the_template_refuses_needs_consent(tmp_path):
+    rows = [chat("assistant: How can I help you?", "user: A", "assistant: yes")]
+
+    assert marked(styled(tmp_path, "mistral").prepare_without(["openingTurns"], rows))[0].startswith("<s>[INST] A")
 
 
 def test_a_chat_that_no_repair_fits_is_a_bad_row(tmp_path):

@@ -114,7 +114,7 @@ def test_examples_of_one_chat_are_held_out_together(tmp_path):
 
 
 def test_a_separate_file_is_held_out_and_counted_apart(job):
-    (job.folder / "eval.jsonl").write_text(jsonl(pairs(2)))
+    (job.folder / "eval.jsonl").write_text(jsonl(pairs(7)[5:]))
     prepared = job.prepare(pairs(5), dataset={"evalUri": "pvc://data/eval.jsonl", "evalFraction": 0})
 
     assert (len(prepared.train), len(prepared.eval)) == (5, 2)
@@ -122,12 +122,12 @@ def test_a_separate_file_is_held_out_and_counted_apart(job):
 
 
 def test_the_file_of_eval_uri_is_trained_only_if_uri_names_it_too_and_that_is_reported(job):
-    job.assignment(pairs(2), "set/held-out.jsonl")
+    job.assignment(pairs(7)[5:], "set/held-out.jsonl")
     job.assignment(pairs(5), "set/rows.jsonl")
     held_out = {"evalUri": "pvc://data/set/held-out.jsonl"}
 
     assert job.prepare(name="set", dataset=held_out).facts.data.rows == 5
-    assert warned(job.prepare(name="set/held-out.jsonl", dataset=held_out), "held-out.jsonl is in uri and in evalUri")
+    assert warned(job.prepare(name="set/held-out.jsonl", dataset=held_out), "2 of the 2 rows of evalUri")
     assert job.prepare(name="set/rows.jsonl", dataset=held_out).facts.data.warnings == []
 
 

@@ -146,4 +146,4 @@ def test_a_field_that_is_not_used_is_named_wherever_it_is(job, answer):
 def test_a_providers_picture_is_refused_and_never_passed_over(job, part):
     row = chat({"role": "user", "content": [part, {"text": "What is it?"}]}, "assistant: A cat")
 
-    assert "is of type" in job.refusal([row], dataset={"maxBadRows": 9}).message
+    assert "messages[0].content[0]" in job.refusal([row], dataset={"maxBadRows": 9}).message

@@ -78,18 +78,19 @@ def test_a_table_holds_the_templates_variables_as_json(job):
 
 
 @pytest.mark.parametrize("row", [{"text": "A <unk>"}, {"prompt": "A <unk>", "completion": "B"}])
-def test_unknown_tokens_are_reported_in_texts_and_chats(job, row):
+def test_unknown_tokens_are_reported_and_many_are_refused(job, row):
     settings = job.model / "tokenizer_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"unk_token": "<unk>"}))
 
-    assert warned(job.prepare([row]), "writes its unknown token")
+    assert warned(job.prepare([row, dict.fromkeys(row, "yes no " * 50)]), "writes its unknown token")
+    assert warned(job.prepare_without(["unknownTokens"], [row]), "writes its unknown token")
 
 
-def test_columns_choose_among_the_fields_and_unused_ones_are_named_otherwise(job):
+def test_columns_choose_among_the_fields_and_unused_ones_are_refused_otherwise(job):
     rows = [{"text": "Say\n\nhi", "Short Reply": "Hi"}]
 
     assert marked(job.prepare(rows, dataset={"columns": {"prompt": "text", "completion": "short reply"}})) == [EXCHANGE]
-    assert warned(job.prepare(rows), "trains on text, and does not use short_reply")
+    assert marked(job.prepare_without(["short_reply"], rows)) == ["«Say\n\nhi<|im_end|>»"]
 
 
 def test_unknown_and_misspelt_columns_list_the_ones_found(job):
@@ -171,7 +172,7 @@ def test_more_bad_rows_than_tolerated_fail(job, caplog):
 
 def test_cut_and_dropped_rows_are_counted(job):
     rows = [{"prompt": p, "completion": c} for p, c in (("A", "B"), ("A", "B" * 99), ("A" * 99, "B"), ("A", " "))]
-    prepared = job.prepare(rows, training={"maxLength": 20})
+    prepared = job.prepare_without(["longRows"], rows, training={"maxLength": 20})
 
     facts = prepared.facts.data
     assert (facts.rows, facts.examples, facts.dropped, facts.truncated) == (4, 2, 2, 1)

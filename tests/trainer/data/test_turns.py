@@ -94,9 +94,9 @@ def test_calls_get_a_turn_each_under_a_template_that_writes_only_the_first(tmp_p
     assert warned(prepared, "one tool call a turn")
 
 
-def test_a_second_call_to_the_same_tool_that_cannot_be_moved_is_reported(tmp_path):
-    prepared = DataJob(tmp_path, chat_template=FIRST_CALL_ONLY).prepare(
-        [chat("user: A", calls("Oban", "Wick")), chat("user: A", "assistant: B")]
+def test_a_second_call_to_the_same_tool_that_cannot_be_moved_is_refused(tmp_path):
+    prepared = DataJob(tmp_path, chat_template=FIRST_CALL_ONLY).prepare_without(
+        ["tools"], [chat("user: A", calls("Oban", "Wick")), chat("user: A", "assistant: B")]
     )
 
     assert trained(prepared) == ["B<|im_end|>"]
@@ -111,10 +111,13 @@ def test_a_second_call_to_the_same_tool_that_cannot_be_moved_is_reported(tmp_pat
         ("{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}", "drops the reasoning"),
     ],
 )
-def test_a_part_that_the_template_drops_is_named_even_if_another_part_has_its_words(tmp_path, turn, warning):
+def test_a_part_that_the_template_drops_is_refused_even_if_another_part_has_its_words(tmp_path, turn, warning):
     row = chat("user: A", calls("tide", content="tide", reasoning_content="tide"))
+    dataset = {} if "reasoning" in warning else {"ignore": ["reasoning"]}
 
-    assert warned(DataJob(tmp_path, chat_template=chatml(turn + "<|im_end|>")).prepare([row]), warning)
+    assert (
+        warning in DataJob(tmp_path, chat_template=chatml(turn + "<|im_end|>")).refusal([row], dataset=dataset).message
+    )
 
 
 def test_a_token_that_closes_each_call_is_no_stop_token(tmp_path):
@@ -143,11 +146,12 @@ def test_a_template_that_writes_a_declared_stop_token_inside_a_turn_is_refused(t
     assert "writes <|endoftext|>, at which a server stops, inside the answer" in error.message
 
 
-def test_a_stop_token_in_an_answers_own_text_is_left_out(job):
-    prepared = job.prepare([chat("user: A", "assistant: B<|im_end|>C<|im_end|>")])
+def test_a_stop_token_in_an_answers_own_text_is_refused_unless_it_ends_it(job):
+    prepared = job.prepare_without(["endTokens"], [chat("user: A", "assistant: B<|im_end|>C<|im_end|>")])
 
     assert trained(prepared) == ["BC<|im_end|>"]
-    assert warned(prepared, "holds an end token")
+    assert warned(prepared, "goes on after an end token")
+    assert trained(job.prepare([chat("user: A", "assistant: B<|im_end|>")])) == ["B<|im_end|>"]
 
 
 NINE_CHARACTER_IDS = chatml(

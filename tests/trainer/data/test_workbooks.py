@@ -4,6 +4,7 @@ import io
 from datetime import date
 
 import openpyxl
+import pytest
 
 from support.data import trained, warned
 
@@ -34,13 +35,25 @@ def test_cells_are_trained_as_the_sheet_shows_them(job):
     assert answers(job.prepare(content, "rows.xlsx")) == ["007", "42", "0.3", "TRUE", "2031-05-04", "two\nlines"]
 
 
-def test_a_number_whose_display_differs_is_reported(job):
-    def as_percentage(book):
-        book["Rows"]["B2"].number_format = "0%"
+@pytest.mark.parametrize(
+    ("value", "shown", "answer"),
+    [(0.5, "0%", "50%"), (0.125, "0.0%", "12.5%"), (7, "000", "007"), (1200, "#,##0", "1200")],
+)
+def test_a_display_format_is_applied_where_it_changes_the_reading_and_otherwise_named(job, value, shown, answer):
+    def formatted(book):
+        book["Rows"]["B2"].number_format = shown
 
-    prepared = job.prepare(workbook(as_percentage, Rows=[HEADER, ("Q", 0.5)]), "rows.xlsx")
+    prepared = job.prepare(workbook(formatted, Rows=[HEADER, ("Q", value)]), "rows.xlsx")
 
-    assert warned(prepared, "is read as stored, not in its display format")
+    assert answers(prepared) == [answer]
+    assert warned(prepared, "is read as stored, not in its display format") == (shown == "#,##0")
+
+
+def test_rows_on_several_sheets_are_refused_until_one_is_named(job):
+    content = workbook(March=[HEADER, ("Q", "a")], April=[HEADER, ("R", "b")])
+
+    assert "the sheets March, April all hold rows" in job.refusal(content, "rows.xlsx").message
+    assert answers(job.prepare(content, "rows.xlsx", dataset={"subset": "April"})) == ["b"]
 
 
 def test_the_training_sheet_is_read_and_the_others_are_named(job):

@@ -3,6 +3,8 @@
 `format_1` holds two jobs of four steps, killed on two ranks after a checkpoint at step 2, without their `.work`
 cache, and the curves of the same jobs run to the end by the same release. `format_1_chats` holds two more, with
 their cache: one on a template whose think block that release left open, and one whose validation file it trained.
+Beside them, `lenient` is a run of the release after it, whose rows were cut, dropped, left with an unread column and
+held out singly.
 `format_1_wrappers` holds runs on Gemma 3, whose checkpoints have its tower, and on Qwen3.5 without its wrapper.
 """
 
@@ -88,6 +90,23 @@ def test_a_run_whose_data_is_now_read_differently_goes_on_with_its_own_examples(
     curve = json.loads((chats / f"{name}-curve.json").read_text())
     stored_metrics = [{key: line[key] for key in line.keys() - LATER_METRICS} for line in job.curve()]
     assert stored_metrics == [pytest.approx(line, rel=1e-4) for line in curve]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_cache", [True, False])
+def test_a_run_whose_data_is_now_refused_goes_on_with_its_own_examples(chats, has_cache):
+    job = TinyJob(chats / "lenient.yaml")
+    if not has_cache:
+        shutil.rmtree(job.output / ".work")
+    anew = load_manifest(job.variant("anew").manifest).spec
+    stored = load_manifest(job.manifest).spec
+
+    assert "ignore: [notes, longRows]" in prepare_stage(Assignment(name="anew", spec=anew)).failure.message
+    assert "goes on with the examples that it began on" in resume(job)
+    curve = json.loads((chats / "lenient-curve.json").read_text())
+    assert job.curve() == [pytest.approx(line, rel=1e-4) for line in curve]
+    assert prepare_stage(Assignment(name="lenient", spec=stored)).result == "exported"
+    assert "1 of 12 rows was dropped" in (job.output / "model/README.md").read_text()
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ step_sizes = st.builds(dict, batchSize=st.integers(1, 9)) | st.builds(dict, toke
 
 
 def steps_of(lengths, **training):
-    steps = StepSchedule(np.asarray(lengths), TrainingSpec(**training).resolved(lora=False, context_length=None))
+    steps = StepSchedule(np.asarray(lengths), TrainingSpec(**training).resolved(lora=False))
     return [(epoch, indices.tolist()) for epoch, indices in map(steps.examples, range(1, steps.total + 1))]
 
 
@@ -39,7 +39,7 @@ def test_max_steps_runs_into_later_epochs_and_keeps_the_short_last_step():
 
 @given(step_sizes)
 def test_a_huge_max_steps_costs_nothing_in_advance_and_changes_no_step(size):
-    training = TrainingSpec(maxSteps=10**8, **size).resolved(lora=False, context_length=None)
+    training = TrainingSpec(maxSteps=10**8, **size).resolved(lora=False)
     steps = StepSchedule(np.arange(2, 18), training)
 
     epoch, indices = steps.examples(40)

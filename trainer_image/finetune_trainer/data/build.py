@@ -1,6 +1,8 @@
 """From data files and a tokenizer to a folder of examples. `prepare` keeps the folder; `finetune check` reads it."""
 
 import logging
+import sys
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,20 +15,28 @@ from finetune_api.facts import MAX_WARNING_LENGTH, MAX_WARNINGS, DataFacts
 from finetune_api.printable import printable
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.spec.training import LONGEST_EXAMPLE
 from finetune_trainer.data import mixing
+from finetune_trainer.data.accounting import Consent
 from finetune_trainer.data.dataset import Dataset, Source, has_chats
+from finetune_trainer.data.drops import check_drops, check_unknown_tokens
 from finetune_trainer.data.encoder import RowEncoder
 from finetune_trainer.data.examples import Example, save_split
+from finetune_trainer.data.held_out import Prompts, divide
 from finetune_trainer.data.images.facts import image_facts
 from finetune_trainer.data.images.preparing import image_encoder
 from finetune_trainer.data.images.survey import ImageSurvey
 from finetune_trainer.data.prepared import RECORD_FILE, TOKENIZER_FOLDER, TOKENS_FILE, DataRecord, TokenRecord
+from finetune_trainer.data.readers.json_values import to_json
+from finetune_trainer.data.row_warnings import FileLoss, RowWarning
+from finetune_trainer.data.shared_system import save_shared_system
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import has_tokenizer, unsupported
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_support import ModelTask, check_trainable
 from finetune_trainer.data.store import StoredSource, TokenStore
 from finetune_trainer.data.tokenizer import Tokenizer
+from finetune_trainer.data.trained_prompts import PROMPTS_FILE, TrainedPrompts
 from finetune_trainer.data.workers import map_in_order
 
 logger = logging.getLogger(__name__)
@@ -68,24 +78,28 @@ def build_examples(
 ) -> BuiltExamples:
     dataset.check_first_rows()
     file_warnings = [*dataset.file_warnings, *_shape_warnings(dataset)]
+    _refuse_lost_files(file_warnings, dataset)
     encoder = _encoder(dataset, model, spec, task, file_warnings)
-    store = TokenStore(folder, spec.dataset.max_bad_rows)
+    store = TokenStore(folder, sys.maxsize if dataset.is_lenient else spec.dataset.max_bad_rows)
     with ExitStack() as stack:
         if survey:
             encoder.images = stack.enter_context(image_encoder(survey, model, spec.model, encoder.tokenizer, folder))
         stored = [_add(source, encoder, store, file_warnings) for source in dataset.train + dataset.eval]
-    stored = stored[: len(dataset.train)]
+    _refuse_lost_files(file_warnings, dataset)
+    check_unknown_tokens(store, encoder.consent)
     summaries = store.summaries
-    held_out = np.arange(len(summaries)) >= stored[-1].examples.stop
-    if spec.dataset.eval_fraction:
-        held_out = mixing.hold_out(summaries["opens_group"], spec.dataset.eval_fraction, spec.training.seed)
+    prompts = Prompts.of(store.prompts, summaries["prompts"], np.concatenate([part.digests for part in stored]))
+    label_warnings = list(_label_warnings(store, prompts, dataset, stored))
+    stored = stored[: len(dataset.train)]
+    division = divide(prompts, stored[-1].examples.stop, dataset, spec)
+    held_out = division.is_held_out
     lengths = store.sequence_lengths.astype(np.int64).reshape(len(summaries), encoder.sequences_per_example)
     example_lengths = lengths.sum(axis=1)
 
     chosen, counts = [], []
     for number, (source, part) in enumerate(zip(dataset.train, stored, strict=True)):
         kept = np.flatnonzero(~held_out[part.examples]) + part.examples.start
-        chosen.append(mixing.repeated(kept, summaries["opens_group"], source, (spec.training.seed, number)))
+        chosen.append(mixing.repeated(kept, summaries["prompts"] > 0, source, (spec.training.seed, number)))
         if not len(kept):
             file_warnings.append(f"every row of {source.spec.uri} is held out; lower evalFraction, or change the seed")
         counts.append(
@@ -111,7 +125,7 @@ def build_examples(
         images = image_facts(index, starts[train, 0], encoder.images.tokens)
         processor = encoder.images.tokens.settings_hash
     samples = {printable(warning): sample for warning, sample in store.warnings().items()}
-    warnings = [*samples, *dict.fromkeys(map(printable, file_warnings))]
+    warnings = [*division.warnings, *samples, *dict.fromkeys(map(printable, label_warnings + file_warnings))]
     facts = DataFacts(
         format="+".join(dataset.shapes),
         rows=sum(source.rows for source in counts),
@@ -135,6 +149,10 @@ def build_examples(
         template_token_ids=_template_token_ids(encoder, store.stop_token_ids) if has_chats(dataset.shapes) else [],
     )
     _save(folder, record, encoder.tokenizer, store)
+    if not store.notes.keys() & {RowWarning.SYSTEM_LOST, RowWarning.SYSTEM_NOT_ADDED}:
+        save_shared_system(dataset, folder)  # An export must not add a prompt that training has left out.
+    trained_prompts = TrainedPrompts(prompts.answered(division.is_trained), dataset.trained_before)
+    (folder / PROMPTS_FILE).write_bytes(trained_prompts.to_bytes())
     if spec.dataset.mix:
         for count in counts:
             logger.info("%s gives %s examples of the mix", count.uri, f"{count.examples:,}")
@@ -147,8 +165,25 @@ def _add(source: Source, encoder: RowEncoder, store: TokenStore, file_warnings: 
     if part.examples.start == part.examples.stop:
         cause = "; ".join(list(store.warnings())[:2]) if part.rows else "it has no rows"
         raise JobError(Reason.DATASET_INVALID, f"the dataset has nothing to train on: {cause}", source.field)
+    check_drops(source, part, store, encoder.consent)
     file_warnings += mixing.overlap_warnings(source, part.file_numbers, part.digests)
     return part
+
+
+def _refuse_lost_files(warnings: list[str], dataset: Dataset) -> None:
+    if not dataset.is_lenient and (loss := next((text for text in warnings if isinstance(text, FileLoss)), None)):
+        raise JobError(Reason.DATASET_INVALID, str(loss), "spec.dataset")
+
+
+def _label_warnings(store: TokenStore, prompts: Prompts, dataset: Dataset, parts: list[StoredSource]) -> Iterator[str]:
+    def describe(example: int) -> str:
+        sources = zip(dataset.train + dataset.eval, parts, strict=True)
+        source, part = next((source, part) for source, part in sources if example < part.examples.stop)
+        file, number = part.file_numbers[example - part.examples.start], store.summaries["row"][example]
+        place, fields = source.row_at(int(file), int(number))
+        return f"{place}: {to_json(next(iter(fields.values()))):.100}"
+
+    return store.class_labels.warnings(prompts.last[prompts.row_of], describe)
 
 
 def _save(folder: Path, record: DataRecord, tokenizer: Tokenizer | None, store: TokenStore) -> None:
@@ -167,7 +202,9 @@ def _shape_warnings(dataset: Dataset) -> list[str]:
     warnings = []
     for source in dataset.train:
         if "text" in source.shapes and has_chats(source.shapes):
-            warnings.append("some files are plain text, which is trained beside the chats; a glob would leave them out")
+            problem = f"some files of {source.spec.uri} are plain text, which is trained beside the chats"
+            advice = "name the files that you mean with a glob, or as sources of a mix"
+            warnings.append(FileLoss(f"{problem}; {advice}") if source.is_folder else problem)
         if source.spec.system and source.shapes and not has_chats(source.shapes):
             warnings.append(f"{source.spec.uri} holds no chats, so its system prompt is not used")
     return warnings
@@ -185,15 +222,17 @@ def _encoder(
     if tokenizer and has_chats(dataset.shapes) and not tokenizer.stock.chat_template:
         tokenizer.use_default_template()
         file_warnings.append("the model has no chat template, so a plain one is used and exported with it")
-    max_length = spec.training.resolved(lora=False, context_length=config.context_length).max_length
-    assert max_length is not None
+    window = spec.training.window(config.context_length)
+    cuts = spec.training.max_length is not None or dataset.is_lenient
+    max_length = window if cuts else config.context_length or LONGEST_EXAMPLE
     if config.context_length and max_length > config.context_length:
         file_warnings.append(
             f"maxLength is {max_length:,}, beyond the {config.context_length:,} that the model was built for"
         )
     requested = tokenizer.requested_ids if tokenizer else []
     vocabulary_size = max(config.vocabulary_size or _ANY_TOKEN, max(requested, default=0) + 1)
-    return dataset.encoder(tokenizer, vocabulary_size, max_length)
+    consent = Consent(spec.dataset.ignore or (), to_everything=dataset.is_lenient)
+    return dataset.encoder(tokenizer, vocabulary_size, max_length, cuts, window, consent)
 
 
 def _template_token_ids(encoder: RowEncoder, stop_token_ids: set[int]) -> list[int]:

@@ -3,13 +3,17 @@
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 from finetune_api.assignment import Assignment
 from finetune_api.spec.sources import DataSource
+from finetune_trainer.data.accounting import Consent
 from finetune_trainer.data.encoder import RowEncoder
 from finetune_trainer.data.scan import RowBatch, Scanner
+from finetune_trainer.data.shapes.fields import RowFields
 from finetune_trainer.data.sources.data_folders import list_data
 from finetune_trainer.data.sources.dataset import DataFile, FileChoice
+from finetune_trainer.data.trained_prompts import NO_PROMPTS, Hashes, trained_by_parent
 
 EVAL_URI_FIELD = "spec.dataset.evalUri"
 
@@ -32,6 +36,12 @@ class Source:
                     rows_left -= sum(not row.continues for row in batch.rows)
                 yield batch
 
+    def row_at(self, file: int, number: int) -> tuple[str, RowFields]:
+        """Reads a row again, for a message. It gives the row's place and the columns that are trained."""
+        batches = self.scanner.batches(self.files[file], lambda _: None, None)
+        batch, row = next(islice(((batch, row) for batch in batches for row in batch.rows), number, None))
+        return batch.place(row), {name: batch.fields(row).get(name) for name in batch.shape.columns}
+
     @cached_property
     def shapes(self) -> set[str]:
         firsts = (next(self.scanner.batches(file, lambda _: None, self.spec.max_rows), None) for file in self.files)
@@ -46,6 +56,10 @@ class Dataset:
     encoder: type[RowEncoder]
     file_warnings: list[str]
     """Warnings about the choice of files."""
+    trained_before: Hashes
+    """The prompts that earlier stages have trained."""
+    is_lenient: bool = False
+    """Whether the examples are for a run that began under the lenient rules, and has to get the same ones again."""
 
     @property
     def shapes(self) -> list[str]:
@@ -60,16 +74,25 @@ def has_chats(shapes: Collection[str]) -> bool:
     return bool(set(shapes) - {"text", "pre-tokenized"})
 
 
-def find_dataset(assignment: Assignment, encoder: type[RowEncoder], choose: ChooseFiles = FileChoice.names) -> Dataset:
-    """Finds the files. It reads rows only to learn how many files `maxRows` needs."""
+def find_dataset(
+    assignment: Assignment,
+    encoder: type[RowEncoder],
+    choose: ChooseFiles = FileChoice.names,
+    trained_before: Hashes | None = None,
+) -> Dataset:
+    """Finds the files. It reads rows only to learn how many files `maxRows` needs.
+
+    Without `trained_before`, those prompts are read from the output in which the model lies.
+    """
     spec = assignment.spec.dataset
+    ignored = Consent(spec.ignore or ()).columns
 
     def find(source: DataSource, field: str, warnings: list[str], reserved: Collection[str] = ()) -> Source:
         listing = list_data(source.uri, field, assignment)
         choice = FileChoice(listing, source, field, warnings.append, field == EVAL_URI_FIELD, reserved)
         names = choose(choice)
         sheet = source.subset if listing.file and not choice.is_held_out else None
-        scanner = Scanner(source, field, encoder.text_by_line, sheet, choice.class_names, encoder.shapes)
+        scanner = Scanner(source, field, encoder.text_by_line, sheet, choice.class_names, encoder.shapes, ignored)
         label = f"{field.split('.')[-2]} " if spec.mix and not choice.is_held_out else ""
         files = choice.fetch(names, one_by_one=source.max_rows is not None, label=label)
         needed = _files_for(source.max_rows, files, scanner) if source.max_rows and len(names) > 1 else files
@@ -81,10 +104,11 @@ def find_dataset(assignment: Assignment, encoder: type[RowEncoder], choose: Choo
     reserved = {file.address: file.name for source in held_out for file in source.files}
     train = [find(source, field, warnings, reserved) for field, source in spec.training_sources().items()]
     warnings += eval_warnings
-    trained = {file.address for source in train for file in source.files}
-    if both := [name for address, name in reserved.items() if address in trained]:
-        warnings.append(f"{both[0]} is in uri and in evalUri, so its loss is not held out; leave it out of uri")
-    return Dataset(train, held_out, encoder, warnings)
+    if trained_before is None:
+        trained_before = trained_by_parent(assignment.spec.model, assignment.claims)
+    if trained_before is None and (spec.eval_fraction or spec.eval_uri):
+        warnings.append("the earlier stage kept no list of its prompts, so it may have trained some held-out rows")
+    return Dataset(train, held_out, encoder, warnings, NO_PROMPTS if trained_before is None else trained_before)
 
 
 def _files_for(rows: int, files: Iterator[DataFile], scanner: Scanner) -> Iterator[DataFile]:

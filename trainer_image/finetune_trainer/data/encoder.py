@@ -6,44 +6,49 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from finetune_trainer.data.accounting import Audit, Consent, Loss
+from finetune_trainer.data.chat.coverage import texts_of
 from finetune_trainer.data.chat.spans import render_chat
 from finetune_trainer.data.chat.template import ChatTemplate
 from finetune_trainer.data.chat.token_spans import encode_with_spans
 from finetune_trainer.data.examples import IGNORED, STORED, Example, Tokens, TokenSequence, common_length
 from finetune_trainer.data.images.encoding import ImageEncoder, RowImage
-from finetune_trainer.data.images.families import IMAGE_REFUSAL
-from finetune_trainer.data.images.references import TYPED_MARK, image_column, read_chat_with_images
+from finetune_trainer.data.images.references import (
+    TYPED_MARK,
+    ChatWithImages,
+    read_chat_with_images,
+    remove_image_marks,
+)
 from finetune_trainer.data.images.store import EncodedImage
+from finetune_trainer.data.prompts import label_of, prompt_hashes, token_prompt_hash
 from finetune_trainer.data.readers.json_values import to_json
 from finetune_trainer.data.readers.rows import BadRow, Row
-from finetune_trainer.data.row_warnings import Finding, RowNotes, RowWarning, RowWarnings
+from finetune_trainer.data.row_warnings import LOSSES, Finding, RowNotes, RowWarning, RowWarnings
 from finetune_trainer.data.scan import RowBatch
 from finetune_trainer.data.shapes.chats import Chat, read_chat
 from finetune_trainer.data.shapes.detect import RowShape
 from finetune_trainer.data.shapes.family import ShapeFamily
-from finetune_trainer.data.shapes.fields import RowFields, UnsupportedData, as_text
+from finetune_trainer.data.shapes.fields import RowFields, UnsupportedData, as_text, is_set
+from finetune_trainer.data.shapes.other_tasks import refuse_bad_answers, refuse_grounding
 from finetune_trainer.data.sources.model_files import unsupported
 from finetune_trainer.data.tokenizer import Tokenizer
 
-SUMMARY = np.dtype([("trained", "<i4"), ("truncated", "?"), ("opens_group", "?"), ("computed", "<i4")])
-"""One for each example. Examples of one chat form a group, which is held out whole or not at all.
+SUMMARY = np.dtype([("trained", "<i4"), ("truncated", "?"), ("computed", "<i4"), ("prompts", "<i2"), ("row", "<i4")])
+"""One for each example.
 
-`computed` counts its tokens, with the prompt that its sequences share counted once.
+`computed` counts its tokens, with the prompt that its sequences share counted once. `prompts` counts the prompts that
+its row answers. Only a row's first example has any, so that those without belong to the one before. `row` is
+the number of rows before it in its file.
 """
 
-_EXPLAIN_A_DROP = {
-    *(RowWarning.ANSWER_CUT_OFF, RowWarning.EMPTY_ANSWER, RowWarning.TOOL_CALLS_LOST),
-    *(
-        RowWarning.EQUAL_ANSWERS,
-        RowWarning.DIFFERENT_PROMPTS,
-        RowWarning.CUT_BEFORE_DIFFERENCE,
-        RowWarning.ANSWER_SPLIT,
-    ),
-}
+TOO_LONG = (RowWarning.BEYOND_CONTEXT, RowWarning.ANSWER_CUT_OFF, RowWarning.CUT_BEFORE_DIFFERENCE)
+NOTHING_TO_LEARN = (RowWarning.EQUAL_ANSWERS, RowWarning.EMPTY_ANSWER, RowWarning.NOTHING_TO_TRAIN)
+_NO_PAIR = (RowWarning.NO_COMMON_PROMPT, RowWarning.DIFFERENT_PROMPTS, RowWarning.ANSWER_SPLIT)
+_CAUSES_OF_A_DROP = (*TOO_LONG, *_NO_PAIR, RowWarning.TOOL_CALLS_LOST, *NOTHING_TO_LEARN)
 _EXCERPT_CHARACTERS = 600
 
 
@@ -55,9 +60,16 @@ class EncodedBatch:
     input_ids: bytearray = field(default_factory=bytearray)
     labels: bytearray = field(default_factory=bytearray)
     sequence_lengths: list[int] = field(default_factory=list)
-    summaries: list[tuple[int, bool, bool, int]] = field(default_factory=list)
+    summaries: list[tuple[int, bool, int, int, int]] = field(default_factory=list)
     digests: bytearray = field(default_factory=bytearray)
     """Eight bytes of a hash for each example."""
+    prompts: bytearray = field(default_factory=bytearray)
+    """The same for each prompt that the summaries count."""
+    class_labels: list[str | None] = field(default_factory=list)
+    """For each example, its answer if that is short enough to be the name of a class."""
+    drops: RowWarnings = field(default_factory=RowWarnings)
+    """The rows that gave no example, by the cause."""
+    unknown_tokens: int = 0
     images: list[tuple[int, EncodedImage]] = field(default_factory=list)
     """Each with the start of its sequence among the batch's tokens."""
     bad_rows: list[tuple[str, Finding]] = field(default_factory=list)
@@ -82,11 +94,24 @@ class ParsedRow:
     is_plain: bool = True
     """Whether all versions tokenize such a row alike. If they all are, another hash can only mean other data."""
     images: list[RowImage] = field(default_factory=list)
-    with_marks: Chat | None = None
+    with_images: ChatWithImages | None = None
     """In a job with images, the chat as it was read together with them."""
+    accounted: list[str] = field(default_factory=list)
+    """The text that was tokenized, and the parts that were left out for a known reason."""
+    rendered_chat: Chat | None = None
+    """The row's chat or, of a pair, the first."""
 
     def chat(self) -> Chat:
-        return self.with_marks or read_chat(self.fields, self.shape, self.default_system, self.notes)
+        if self.with_images:
+            return self.with_images.chat
+        return read_chat(self.fields, self.shape, self.default_system, self.notes)
+
+
+class _Cut(NamedTuple):
+    example: Example
+    images: list[EncodedImage]
+    trained: int
+    truncated: bool
 
 
 @dataclass
@@ -106,6 +131,12 @@ class RowEncoder(ABC):
     tokenizer: Tokenizer | None
     vocabulary_size: int
     max_length: int
+    """The most tokens in a sequence."""
+    cuts: bool
+    """Whether a longer one is cut, which takes the user's maxLength. Otherwise the limit is the model's context."""
+    window: int
+    """The length at which plain text is split."""
+    consent: Consent
     images: ImageEncoder | None = None
     """None unless the data has images."""
 
@@ -119,25 +150,32 @@ class RowEncoder(ABC):
 
     def encode(self, batch: RowBatch) -> EncodedBatch:
         result = EncodedBatch(batch.reading.file)
-        for row in batch.rows:
+        refused: dict[Loss, str] = {}
+        for number, row in enumerate(batch.rows, batch.first):
             if not row.continues:
                 result.rows += 1
             examples_before = len(result.summaries)
             try:
-                self._encode_row(row, batch, result)
+                for loss in self._encode_row(row, number, batch, result):
+                    refused.setdefault(loss, batch.place(row))
             except BadRow as error:
                 result.bad_rows.append((str(error), Finding(batch.place(row), _excerpt(row))))
             except UnsupportedData as error:
                 raise batch.refusal(row, error) from error
             if len(result.summaries) == examples_before:
                 result.dropped += 1
-        highest = np.frombuffer(result.input_ids, STORED).max(initial=0)
+        if refused:
+            raise self.consent.refusal(refused)  # The whole batch is read first, so that one line covers it all.
+        ids = np.frombuffer(result.input_ids, STORED)
+        highest = ids.max(initial=0)
         if highest >= self.vocabulary_size:
             problem = f"its tokenizer writes token {highest}, but it has {self.vocabulary_size} embeddings"
             raise unsupported(f"{problem}; list the tokens that were added in spec.model.specialTokens")
         if self.tokenizer:
             trained = np.unique(np.frombuffer(result.labels, STORED))
             result.trained_added_ids = set(self.tokenizer.added.values()).intersection(trained.tolist())
+            if RowWarning.UNKNOWN_TOKENS in result.notes:
+                result.unknown_tokens = int(np.count_nonzero(ids == self._unknown_id))
         return result
 
     @cached_property
@@ -151,6 +189,7 @@ class RowEncoder(ABC):
         column = row.shape.columns[0]
         text = _whole_characters(as_text(row.fields.get(column), column))
         ids = self.tokenizer.encode_long(text if text.strip() else "")
+        row.accounted.append(text)
         stock = self.tokenizer.stock
         inside = text.strip().removeprefix(stock.bos_token or "").removesuffix(stock.eos_token or "")
         if found := self.tokenizer.control_pattern.findall(inside):
@@ -161,9 +200,17 @@ class RowEncoder(ABC):
     def chat_sequences(self, chat: Chat, row: ParsedRow) -> list[TokenSequence]:
         """A chat with labels on its answers. It takes several sequences if the template rewrites earlier turns."""
         assert self.tokenizer is not None
+        if not row.with_images:
+            lists_images = any(
+                is_set(row.fields.get(name)) or name in self.consent.columns for name in row.shape.images
+            )
+            row.accounted += remove_image_marks(chat, row.notes, lists_images=lists_images)
         rendered = render_chat(chat, self.template, self.max_length)
+        row.rendered_chat = row.rendered_chat or chat
+        row.accounted += rendered.omitted
         sequences = []
         for passage in rendered.passages:
+            row.accounted.append(passage.text)
             if self.images:
                 passage = self.images.expanded(passage, row.images)
             text = _whole_characters(passage.text)
@@ -180,53 +227,91 @@ class RowEncoder(ABC):
         row.stop_token_ids.update(self.tokenizer.added[token] for token in rendered.end_tokens)
         return sequences
 
-    def _encode_row(self, row: Row, batch: RowBatch, result: EncodedBatch) -> None:
+    def _encode_row(self, row: Row, number: int, batch: RowBatch, result: EncodedBatch) -> list[Loss]:
+        """Stores the row's examples, unless they lack something that the user has not let go. That is returned."""
         parsed = ParsedRow(batch.fields(row), batch.shape, row.continues, batch.reading.source.system)
+        if not self.consent.to_everything:
+            refuse_bad_answers(parsed.fields, batch.reading.rating_columns)
+            refuse_grounding(parsed.fields)
         self._read_images(parsed, batch)
-        last_kept = None
-        for example in self.examples(parsed):
-            # The windows of a plain text are held out one by one, since the data may be a single text.
-            opens_group = last_kept is None or batch.shape.name == "text"
-            last_kept = self._store(example, result, parsed, opens_group=opens_group) or last_kept
-        if last_kept is None and not parsed.notes.keys() & _EXPLAIN_A_DROP:
+        kept = [cut for example in self.examples(parsed) if (cut := self._cut(example, parsed))]
+        if RowWarning.BEYOND_CONTEXT in parsed.notes:
+            kept = []
+        if not kept and not parsed.notes.keys() & _CAUSES_OF_A_DROP:
             parsed.notes.add(RowWarning.NOTHING_TO_TRAIN)
+        if refused := self._account(parsed, batch, is_dropped=not kept):
+            return refused
+        for cut in kept:
+            # The windows of a plain text are held out one by one, since the data may be a single text.
+            self._store(cut, result, parsed, number, opens_row=cut is kept[0] or batch.shape.name == "text")
         for warning, names in parsed.notes.items():
-            sample = "" if warning in result.notes else last_kept or _excerpt(row)
+            sample = "" if warning in result.notes else kept[-1].example if kept else _excerpt(row)
             result.notes.add(warning, Finding(batch.place(row), sample, names=names))
+        if not kept and batch.shape.name != "text":  # An empty line of a corpus is no loss.
+            cause = next(cause for cause in _CAUSES_OF_A_DROP if cause in parsed.notes)
+            result.drops.add(cause, Finding(batch.place(row), ""))
         result.stop_token_ids |= parsed.stop_token_ids
         result.has_only_plain_rows &= parsed.is_plain and not batch.reading.class_names
+        return []
+
+    def _account(self, row: ParsedRow, batch: RowBatch, *, is_dropped: bool) -> list[Loss]:
+        """Every row passes through here. Returns the losses that have no consent, and notes the others."""
+        fields, names = (row.with_images.rest, row.with_images.names) if row.with_images else (row.fields, set())
+        if is_dropped:  # The notes say why, and the store counts such rows.
+            row.accounted += texts_of([fields.get(name) for name in (*row.shape.columns, *row.shape.extras)])
+        has_chosen_columns = batch.reading.source.shape_columns is not None
+        audit = Audit(fields, row.shape, row.notes, "\n".join(row.accounted), has_chosen_columns, names)
+        losses = list(audit.losses())
+        if refused := [loss for loss in losses if not self.consent.allows(*loss.names)]:
+            return refused
+        for loss in losses:
+            row.notes.add(loss.warning, *filter(None, [loss.subject]))
+        for warning in row.notes:
+            if warning in LOSSES and not LOSSES[warning] and not self.consent.to_everything:
+                raise BadRow(warning.value)
+        return []
 
     def _read_images(self, row: ParsedRow, batch: RowBatch) -> None:
         if self.images and row.shape.is_chat:
-            row.with_marks, references = read_chat_with_images(row.fields, row.shape, row.default_system, row.notes)
-            row.images = self.images.read(references, batch.reading)
-            if not references and any(TYPED_MARK in message["content"] for message in row.with_marks.messages):
+            row.with_images = found = read_chat_with_images(row.fields, row.shape, row.default_system, row.notes)
+            row.images = self.images.read(found.references, batch.reading)
+            if not row.images and any(TYPED_MARK in message["content"] for message in found.chat.messages):
                 row.notes.add(RowWarning.MARK_WITHOUT_IMAGE)
-        elif batch.reading.source.columns is None and (column := image_column(row.fields, row.shape)):
-            raise UnsupportedData(f"field {column}: {IMAGE_REFUSAL}")
 
-    def _store(self, example: Example, result: EncodedBatch, row: ParsedRow, *, opens_group: bool) -> Example | None:
-        """Cuts each sequence at `max_length`. Returns None, and stores nothing, if one then has nothing to train."""
+    def _cut(self, example: Example, row: ParsedRow) -> _Cut | None:
+        """Cuts each sequence at `max_length`. None if it may not be cut, or if one then has nothing to train."""
+        truncated = any(len(ids) > self.max_length for ids, _ in example)
+        if truncated and not self.cuts:
+            row.notes.add(RowWarning.BEYOND_CONTEXT)
+            return None
         end, images = self.max_length, list[EncodedImage]()
         if self.images:
             end, images = self.images.within(example[0].input_ids, row.images, self.max_length)
         cut = tuple(TokenSequence(ids[:end], labels[:end]) for ids, labels in example)
         trained = [int(np.count_nonzero(labels[self.first_predicted :] != IGNORED)) for _, labels in cut]
-        truncated = any(len(ids) > self.max_length for ids, _ in example)
         if truncated:
             row.notes.add(RowWarning.TRUNCATED if all(trained) else RowWarning.ANSWER_CUT_OFF)
-        if not all(trained):
-            return None
+        return _Cut(cut, images, sum(trained), truncated) if all(trained) else None
+
+    def _store(self, cut: _Cut, result: EncodedBatch, row: ParsedRow, number: int, *, opens_row: bool) -> None:
         start = len(result.input_ids)
-        for ids, labels in cut:
+        for ids, labels in cut.example:
             result.input_ids += ids.astype(STORED, copy=False).tobytes()
             result.labels += labels.astype(STORED, copy=False).tobytes()
             result.sequence_lengths.append(len(ids))
-        result.images += [(start // STORED.itemsize, image) for image in images]
-        pixels = b"".join(image.pixel_hash for image in images)
+        result.images += [(start // STORED.itemsize, image) for image in cut.images]
+        pixels = b"".join(image.pixel_hash for image in cut.images)
         result.digests += hashlib.blake2b(result.input_ids[start:] + pixels, digest_size=8).digest()
-        result.summaries.append((sum(trained), truncated, opens_group, _computed_tokens(cut)))
-        return cut
+        prompts = []
+        if opens_row and row.rendered_chat:
+            images = [image.encoded.pixel_hash for image in row.images]
+            prompts = prompt_hashes(row.rendered_chat, row.default_system, images)
+        elif opens_row:
+            prompts = [token_prompt_hash(cut.example[0])]
+        result.prompts += b"".join(prompts)
+        is_single = len(prompts) == len(cut.example) == 1
+        result.class_labels.append(label_of(row.rendered_chat) if row.rendered_chat and is_single else None)
+        result.summaries.append((cut.trained, cut.truncated, _computed_tokens(cut.example), len(prompts), number))
 
     def _note_unknown(self, ids: Tokens | list[int], row: ParsedRow) -> None:
         if self._unknown_id is not None and self._unknown_id in ids:

@@ -1,4 +1,4 @@
-"""Which of the tokenized examples are held out, and how often each of the others is trained in an epoch."""
+"""How often each of the examples that are not held out is trained in an epoch."""
 
 import math
 from collections.abc import Sequence
@@ -16,16 +16,6 @@ MAX_EXAMPLES = 100_000_000
 Indices = NDArray[np.int64]
 
 
-def hold_out(opens_group: NDArray[np.bool_], fraction: float, seed: int) -> NDArray[np.bool_]:
-    group = np.cumsum(opens_group) - 1
-    groups = int(group[-1]) + 1
-    if groups == 1:
-        message = "there is only one row, so none can be held out; add rows, or remove this field"
-        raise JobError(Reason.DATASET_INVALID, message, "spec.dataset.evalFraction")
-    count = min(max(round(fraction * groups), 1), groups - 1)
-    return _drawn(group, groups, count, [seed])
-
-
 def repeated(examples: Indices, opens_group: NDArray[np.bool_], source: Source, seed: Sequence[int]) -> Indices:
     """Whole copies of a source's examples, and then a seeded share of its rows for the fraction that is left."""
     fraction, copies = math.modf(source.spec.repeat)
@@ -38,7 +28,7 @@ def repeated(examples: Indices, opens_group: NDArray[np.bool_], source: Source, 
     group = np.cumsum(opens_group[examples]) - 1
     groups = int(group[-1]) + 1
     count = max(round(fraction * groups), 0 if copies else 1)
-    return np.concatenate([whole, examples[_drawn(group, groups, count, seed)]])
+    return np.concatenate([whole, examples[drawn(group, groups, count, seed)]])
 
 
 def overlap_warnings(source: Source, file_numbers: Indices, digests: NDArray[np.uint64]) -> list[str]:
@@ -71,7 +61,8 @@ def _repeated_part(part_of_file: list[str], file_numbers: Indices, digests: NDAr
     return parts[without[-1]] if len(without) else None
 
 
-def _drawn(group: NDArray[np.int64], groups: int, count: int, seed: Sequence[int]) -> NDArray[np.bool_]:
+def drawn(group: NDArray[np.int64], groups: int, count: int, seed: Sequence[int]) -> NDArray[np.bool_]:
+    """Marks the members of `count` groups, out of those numbered from 0 to `groups`."""
     # RandomState's stream is frozen across numpy versions; the newer Generator's is not.
     random = np.random.RandomState(seed[0] if len(seed) == 1 else list(seed))
     return np.isin(group, np.flatnonzero(random.permutation(groups) < count))

@@ -20,12 +20,15 @@ from finetune_trainer.data.examples import Examples
 from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
 from finetune_trainer.data.sources.model_identity import KnownFiles, KnownModel, identify
 from finetune_trainer.data.sources.parent import Parent
+from finetune_trainer.data.trained_prompts import PROMPTS_FILE
 
 RECORD_FILE = "examples.json"
 TOKENS_FILE = "tokens.json"
 TOKENIZER_FOLDER = "tokenizer"
-TOKEN_RULES = 3
+TOKEN_RULES = 4
 """Raise this whenever the same files and settings give other examples, or other token rows for LoRA."""
+LAST_LENIENT_RULES = 3
+"""Up to these rules, what was lost was only warned of, chats were cut by default, and rows were held out singly."""
 FORMAT_VERSION: Literal[1] = 1
 _FIRST_KEY = {
     "model": ("uri", "revision", "trustRemoteCode", "cacheUri", "chatTemplate"),
@@ -101,6 +104,8 @@ class Prepared:
     """The rows that the embedding and the head must grow to. None if they have room for every token."""
     parent: Parent | None = None
     adapter: StartingAdapter | None = None
+    prompts_file: Path | None = None
+    """The hashes of the trained prompts. Examples that were made under the lenient rules may lack them."""
 
 
 class PreparationResult(ApiModel):
@@ -206,4 +211,5 @@ def open_prepared(assignment: Assignment) -> Prepared:
         inputs_hash=preparation.inputs_hash,
         token_rules=preparation.token_rules,
         vocabulary_size=preparation.vocabulary_size,
+        prompts_file=folder / PROMPTS_FILE if (folder / PROMPTS_FILE).exists() else None,
     )

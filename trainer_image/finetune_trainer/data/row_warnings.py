@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from finetune_trainer.data.examples import Example
+from finetune_trainer.data.images.families import IMAGE_REFUSAL
 
 _OTHER_TEMPLATE = "set spec.model.chatTemplate to one that writes them"
 _MOST_NAMES = 12
@@ -16,29 +17,41 @@ class RowWarning(Enum):
     TOOL_CALLS_LOST = f"the chat template drops tool calls, so they are not trained; {_OTHER_TEMPLATE}"
     ARGUMENTS_LOST = f"the chat template drops or changes arguments of tool calls; {_OTHER_TEMPLATE}"
     REASONING_LOST = "the chat template drops the reasoning, so it is not trained; set spec.model.chatTemplate"
-    TEXT_LOST = "the chat template drops or changes the text of a message"
+    IMAGES_LOST = f"an image is not trained; {IMAGE_REFUSAL}, from the column that spec.dataset.columns.images names"
+    RECORDING_LOST = "a column names audio or video, which is not trained"
+    PROMPT_LOST = "the row has no prompt, and a column that may hold it is not read; name it in spec.dataset.columns"
+    COLUMN_LOST = "a column is in no example; add it to the prompt or the answer, or set spec.dataset.columns"
+    FIELD_LOST = "a field is in no example; move its text into a message's content"
+    WEIGHT_NOT_APPLIED = "a message is trained in full or not at all, so a weight other than 0 and 1 is not applied"
+    TEXT_LOST = "the chat template drops or changes the text of a message; set spec.model.chatTemplate"
+    BEYOND_CONTEXT = (
+        "the row is longer than the model's context; set spec.training.maxLength to cut it, or for large images "
+        "spec.model.maxImagePixels"
+    )
     NO_USER_TURN = "an answer has no user turn before it; a question in another column goes in spec.dataset.columns"
-    DIFFERENT_PROMPTS = "dropped, since the pair's two chats differ before their answers, or in a later user turn"
-    EQUAL_ANSWERS = "dropped, since the pair's two answers are equal, at least as the chat template writes them"
+    NO_PROMPT_COLUMN = "the pair has no prompt of its own, so its two texts are trained as they stand, with no template"
+    NO_COMMON_PROMPT = "the pair has no prompt, and its two texts open differently; name one in spec.dataset.columns"
+    DIFFERENT_PROMPTS = "the pair's two chats differ before their answers, or in a later user turn"
+    EQUAL_ANSWERS = "the pair's two answers are equal, at least as the chat template writes them, so it teaches nothing"
     CUT_BEFORE_DIFFERENCE = (
         "dropped, since maxLength cuts the pair before its answers differ; raise spec.training.maxLength"
     )
-    ANSWER_SPLIT = (
-        "dropped, since the template rewrites an answer's earlier turns; put all but the last into the prompt"
-    )
+    ANSWER_SPLIT = "the template rewrites an answer's earlier turns; put all but the last into the prompt"
     TOOLS_LOST = f"the chat template drops the tools; {_OTHER_TEMPLATE}"
     TOOL_RESULTS_LOST = f"the chat template drops tool results; {_OTHER_TEMPLATE}"
     SYSTEM_LOST = "the chat template drops the system prompt"
-    STOP_TOKEN_REMOVED = "an answer holds an end token, at which a server would stop, so that token is left out"
+    SYSTEM_NOT_ADDED = "the text is trained as it stands, so the system prompt is not added to it"
+    STOP_TOKEN_INSIDE = "an answer goes on after an end token, at which a server would stop, so that token is left out"
     CONTROL_TOKENS = "the text holds control tokens, which the model reads as such and not as text"
     MARK_WITHOUT_IMAGE = "the text holds <image>, but the row has no image, so that is trained as text"
     FIELDS_UNUSED = "these fields of a message are not used"
     ANSWER_CUT_OFF = "an answer lies wholly beyond maxLength and is not trained; raise spec.training.maxLength"
     TRUNCATED = "cut at maxLength, so the end is not trained; raise spec.training.maxLength"
-    NOTHING_TO_TRAIN = "dropped, with no token to train on"
+    NOTHING_TO_TRAIN = "the row has no token to train on"
     EMPTY_ANSWER = "an empty answer is not trained"
     EMPTY_PROMPT = "the user's turn is empty"
     UNKNOWN_TOKENS = "the tokenizer does not know some of the text, and writes its unknown token"
+    STOP_TOKEN_DOUBLED = "an answer ends with an end token of its own, and is trained with the template's alone"
     END_TOKEN_ADDED = "the chat template ends an answer with no token, so eos_token is added and trained"
     PROMPT_DIFFERS = (
         "the template's generation prompt differs from the finished turn, which is trained from where they part; "
@@ -50,7 +63,29 @@ class RowWarning(Enum):
     ROLES_JOINED = "the chat template needs alternating roles, so repeated ones are joined"
     CALL_IDS_WRITTEN = "the chat template needs ids of its own kind on tool calls, so calls and results get new ones"
     CHAT_SPLIT = "split into several examples, because the template renders a turn differently once others follow"
-    TRAILING_TURNS = "turns after the last answer are left out"
+    TRAILING_TURNS = "turns after the last answer are left out, since no trained token could depend on them"
+
+
+LONG_ROWS = "longRows"
+LOSSES: dict[RowWarning, str | None] = {
+    RowWarning.TOOL_CALLS_LOST: "tools",
+    RowWarning.ARGUMENTS_LOST: "tools",
+    RowWarning.TOOLS_LOST: "tools",
+    RowWarning.TOOL_RESULTS_LOST: "tools",
+    RowWarning.REASONING_LOST: "reasoning",
+    RowWarning.IMAGES_LOST: "images",
+    RowWarning.MARK_WITHOUT_IMAGE: "images",
+    RowWarning.BEYOND_CONTEXT: LONG_ROWS,
+    RowWarning.SYSTEM_LOST: "system",
+    RowWarning.SYSTEM_NOT_ADDED: "system",
+    RowWarning.OPENING_DROPPED: "openingTurns",
+    RowWarning.STOP_TOKEN_INSIDE: "endTokens",
+    RowWarning.TEXT_LOST: None,
+    RowWarning.NO_COMMON_PROMPT: None,
+    RowWarning.DIFFERENT_PROMPTS: None,
+    RowWarning.ANSWER_SPLIT: None,
+}
+"""These refuse the job, unless spec.dataset.ignore has the word. Those that have no word make the row a bad row."""
 
 
 class RowNotes(dict[RowWarning, set[str]]):
@@ -93,6 +128,16 @@ class RowWarnings(dict[RowWarning, Finding]):
         """Each warning's text and sample, the most important first."""
         found = (warning for warning in RowWarning if warning in self)
         return {self[warning].sentence(warning.value): self[warning].sample for warning in found}
+
+    def total(self, warnings: Iterable[RowWarning]) -> tuple[int, str]:
+        """The rows that have any of these warnings, and a sentence about them."""
+        found = [warning for warning in warnings if warning in self]
+        count = sum(self[warning].count for warning in found)
+        return count, "; ".join(self[warning].sentence(warning.value) for warning in found)
+
+
+class FileLoss(str):
+    """Said of whole files, in place of a warning: they would be lost or misread, so no new run may begin on them."""
 
 
 def listed(names: Iterable[str]) -> str:

@@ -3,20 +3,21 @@
 import difflib
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import DataSource
 from finetune_trainer.base.storage.failures import named_storage_errors
-from finetune_trainer.data.images.references import IMAGE_COLUMNS
 from finetune_trainer.data.readers.formats import format_of, read_rows
 from finetune_trainer.data.readers.rows import BadFile, BadRow, ClassNames, FileWarning, Row, normal_name
-from finetune_trainer.data.row_warnings import listed
+from finetune_trainer.data.row_warnings import FileLoss, listed
 from finetune_trainer.data.shapes.detect import RowShape, mapped_shape
 from finetune_trainer.data.shapes.family import ShapeFamily
 from finetune_trainer.data.shapes.fields import RowFields, UnsupportedData, fields_of, is_set
 from finetune_trainer.data.shapes.other_tasks import rating_columns, rating_in, refuse_ratings
+from finetune_trainer.data.shapes.text_columns import Spelling, spelled_columns, with_messages
 from finetune_trainer.data.sources.dataset import DataFile
 
 _BATCH_ROWS = 500
@@ -41,12 +42,18 @@ class FileReading:
     class_names: ClassNames
     """For the columns that are trained."""
     family: ShapeFamily
+    spellings: dict[str, Spelling]
+    """The columns whose text stands for messages."""
+    ignored: frozenset[str]
+    """The columns that are not read."""
 
 
 @dataclass(frozen=True)
 class RowBatch:
     reading: FileReading
     rows: list[Row]
+    first: int
+    """The number of rows before these in their file."""
 
     @property
     def shape(self) -> RowShape:
@@ -58,10 +65,12 @@ class RowBatch:
     def fields(self, row: Row) -> RowFields:
         """Raises BadRow for a row that cannot be read, and UnsupportedData for one that is made for another task."""
         reading = self.reading
-        fields = fields_of(row)
-        if reading.source.columns is None:
+        fields = _without(fields_of(row), reading.ignored)
+        if reading.source.shape_columns is None:
             reading.family.check_row(fields)
             refuse_ratings(fields, reading.rating_columns, reading.shape)
+        if reading.spellings:
+            fields = with_messages(fields, reading.spellings)
         return reading.class_names.applied_to(fields) if reading.class_names else fields
 
     def refusal(self, row: Row, problem: UnsupportedData) -> JobError:
@@ -76,13 +85,15 @@ class Scanner:
     sheet: str | None
     card_class_names: ClassNames
     family: ShapeFamily = ShapeFamily()  # noqa: RUF009
+    ignored: frozenset[str] = frozenset()
 
     def batches(self, file: DataFile, warn: Callable[[str], object], max_rows: int | None) -> Iterator[RowBatch]:
-        reading = None
+        reading, count = None, 0
         class_names = ClassNames(self.card_class_names)
         for rows in _grouped(self._rows(file, warn, class_names, max_rows)):
             reading = reading or self._reading(file, rows[:_ROWS_TO_FIND_A_SHAPE], class_names, warn)
-            yield RowBatch(reading, rows)
+            yield RowBatch(reading, rows, count)
+            count += len(rows)
         if reading is None:
             warn(f"{file.name}: it has no rows")
 
@@ -96,7 +107,7 @@ class Scanner:
         """Adds the file's own class names to `class_names` before the first row."""
 
         def is_header(names: list[str]) -> bool:
-            return self.family.is_header([normal_name(name) for name in names], self.source.columns)
+            return self.family.is_header([normal_name(name) for name in names], self.source.shape_columns)
 
         items = read_rows(file.path, is_header, text_by_line=self.text_by_line, sheet=self.sheet)
         count = 0
@@ -104,7 +115,7 @@ class Scanner:
             with named_storage_errors(file.field), closing(items):
                 for item in items:
                     if isinstance(item, FileWarning):
-                        warn(f"{file.name}: {item.text}")
+                        warn((FileLoss if item.is_loss else str)(f"{file.name}: {item.text}"))
                     elif isinstance(item, ClassNames):
                         class_names.update(item)
                     else:
@@ -119,13 +130,14 @@ class Scanner:
         self, file: DataFile, rows: list[Row], class_names: ClassNames, warn: Callable[[str], object]
     ) -> FileReading:
         """Uses the fields of all these rows, so that a field that the first row lacks does not mislead."""
-        columns = self.source.columns
+        columns = self.source.shape_columns
         try:
             first_rows = self._readable(file, rows)
             names = list(dict.fromkeys(name for fields in first_rows for name in fields))
-            lists = {name for fields in first_rows for name, value in fields.items() if isinstance(value, list)}
+            lists = {name for fields in first_rows for name, value in fields.items() if _is_list(value)}
             if (shape := self.family.detect(names, columns, lists)) is None:
                 raise JobError(Reason.DATASET_INVALID, f"{file.name}: {self._no_shape(names)}", self._columns_field)
+            shape = self._with_image_columns(shape, file, names)
             ratings = rating_columns(first_rows, shape)
             for fields in first_rows if columns is None else ():
                 refuse_ratings(fields, ratings, shape)
@@ -134,18 +146,41 @@ class Scanner:
         for warning in self._unused_columns(first_rows, names, shape, ratings):
             warn(f"{file.name}: {warning}")
         trained = ClassNames({name: class_names[name] for name in shape.columns if name in class_names})
-        return FileReading(file.name, file.field, shape, self.source, ratings, trained, self.family)
+        # Only the readers of tables and of Arrow give a row's fields as they are, and Arrow has lists of its own.
+        is_table = format_of(file.path.name) not in ("parquet", "arrow") and not isinstance(rows[0].value, str)
+        spellings = spelled_columns(first_rows, shape, is_table=is_table)
+        return FileReading(
+            file.name, file.field, shape, self.source, ratings, trained, self.family, spellings, self._unread
+        )
+
+    @property
+    def _unread(self) -> frozenset[str]:
+        """A column that `columns` names is read, whatever `ignore` says."""
+        named = self.source.columns.model_dump(exclude_none=True).values() if self.source.columns else ()
+        return self.ignored - set(map(normal_name, named))
+
+    def _with_image_columns(self, shape: RowShape, file: DataFile, names: list[str]) -> RowShape:
+        if self.source.columns and self.source.columns.images:
+            chosen = normal_name(self.source.columns.images)
+            if chosen not in names:
+                raise JobError(Reason.DATASET_INVALID, f"{file.name}: {_no_column(chosen, names)}", self._columns_field)
+            return replace(shape, images=(chosen,))
+        if PurePosixPath(file.path.name).stem == "metadata":
+            # This is the `imagefolder` layout of the datasets library.
+            paths = [name for name in names if name.removesuffix("s").endswith("file_name")]
+            return replace(shape, images=(*shape.images, *paths))
+        return shape
 
     def _readable(self, file: DataFile, rows: list[Row]) -> list[RowFields]:
         readable, problems = [], []
         for row in rows:
             try:
-                readable.append(fields_of(row))
+                readable.append(_without(fields_of(row), self._unread))
             except BadRow as error:
                 problems.append(f"{_place(file.name, row.line)}: {error}")
         if problems and not any(readable):
             raise JobError(Reason.DATASET_INVALID, problems[0], file.field)
-        for fields in readable if self.source.columns is None else ():
+        for fields in readable if self.source.shape_columns is None else ():
             self.family.check_row(fields)
         return readable
 
@@ -153,8 +188,8 @@ class Scanner:
         self, first_rows: list[RowFields], names: list[str], shape: RowShape, ratings: tuple[str, ...]
     ) -> Iterator[str]:
         unused = [name for name in names if name not in (*shape.columns, *shape.extras, *_METADATA_COLUMNS)]
-        unused = [name for name in unused if name not in IMAGE_COLUMNS]  # They are trained, or else refused.
-        if self.source.columns is None:
+        unused = [name for name in unused if name not in shape.images]
+        if self.source.shape_columns is None:
             if unused:
                 choice = f"trains on {' and '.join(shape.columns)}, and does not use {listed(unused)}"
                 yield f"{choice}; to choose otherwise, set {self._columns_field}"
@@ -167,13 +202,25 @@ class Scanner:
             yield f"the prompt does not include {listed(lost)}; if the answer needs it, put both in one column"
 
     def _no_shape(self, names: list[str]) -> str:
-        found = f"its columns are {listed(names) or 'unnamed'}"
-        if self.source.columns is None:
+        if self.source.shape_columns is None:
+            found = f"its columns are {listed(names) or 'unnamed'}"
             return f"{found}, which fit no known shape; name them, as in {self.family.example_columns}"
-        wanted = mapped_shape(self.source.columns).columns
-        missing = next((name for name in wanted if name not in names), wanted[0])
-        nearest = difflib.get_close_matches(missing, names, n=1)
-        return f"it has no column {missing}; {found}" + (f". Did you mean {nearest[0]}?" if nearest else "")
+        wanted = mapped_shape(self.source.shape_columns).columns
+        return _no_column(next((name for name in wanted if name not in names), wanted[0]), names)
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and "".join(value[:40].split()).startswith("[{"))
+
+
+def _no_column(missing: str, names: list[str]) -> str:
+    nearest = difflib.get_close_matches(missing, names, n=1)
+    found = f"its columns are {listed(names) or 'unnamed'}"
+    return f"it has no column {missing}; {found}" + (f". Did you mean {nearest[0]}?" if nearest else "")
+
+
+def _without(fields: RowFields, columns: frozenset[str]) -> RowFields:
+    return {name: value for name, value in fields.items() if name not in columns} if columns else fields
 
 
 def _grouped(rows: Iterator[Row]) -> Iterator[list[Row]]:

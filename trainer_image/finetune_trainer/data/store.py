@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
+from finetune_trainer.data.class_labels import ClassLabels
 from finetune_trainer.data.encoder import SUMMARY, EncodedBatch
 from finetune_trainer.data.examples import IDS_FILE, LABELS_FILE, STORED, Example, Tokens
 from finetune_trainer.data.images.store import ImageWriter
@@ -33,6 +34,8 @@ class StoredSource:
     """The file that each example came from."""
     digests: NDArray[np.uint64]
     """A hash of each example's tokens."""
+    drops: RowWarnings
+    """The rows that gave no example, by the cause."""
 
 
 class TokenStore:
@@ -42,10 +45,12 @@ class TokenStore:
         self._summaries = [np.empty(0, SUMMARY)]
         self._sequence_lengths = [np.empty(0, STORED)]
         self._ids_hash, self._labels_hash = hashlib.sha256(), hashlib.sha256()
-        self._notes = RowWarnings()
+        self._prompts = bytearray()
+        self.notes = RowWarnings()
         self._bad_rows: tuple[str, Finding] | None = None
         """The first one's problem, and their number."""
-        self._examples = self._tokens = 0
+        self._examples = self.tokens = self.unknown_tokens = 0
+        self.class_labels = ClassLabels()
         self.images = ImageWriter(folder)
         self.stop_token_ids: set[int] = set()
         self.trained_added_ids: set[int] = set()
@@ -57,12 +62,13 @@ class TokenStore:
         number_of = {name: number for number, name in enumerate(files)}
         file_numbers, digests = [], []
         rows = dropped = 0
+        drops = RowWarnings()
         with (self._folder / IDS_FILE).open("ab") as ids, (self._folder / LABELS_FILE).open("ab") as labels:
             for batch in batches:
                 self._count(batch, field)
                 for start, image in batch.images:
-                    self.images.add(self._tokens + start, image)
-                self._tokens += len(batch.input_ids) // STORED.itemsize
+                    self.images.add(self.tokens + start, image)
+                self.tokens += len(batch.input_ids) // STORED.itemsize
                 ids.write(batch.input_ids)
                 labels.write(batch.labels)
                 self._ids_hash.update(batch.input_ids)
@@ -71,6 +77,8 @@ class TokenStore:
                 digests.append(batch.digests)
                 rows += batch.rows
                 dropped += batch.dropped
+                for cause, finding in batch.drops.items():
+                    drops.add(cause, finding)
                 if (now := time.monotonic()) - reported > _PROGRESS_SECONDS:
                     reported = now
                     logger.info("Tokenized %s rows, %s a second", f"{rows:,}", f"{rows / (now - started):,.0f}")
@@ -81,11 +89,16 @@ class TokenStore:
             slice(first_example, self._examples),
             np.repeat(np.array(file_numbers, np.int64), batch_sizes),
             np.frombuffer(b"".join(digests), np.uint64),
+            drops,
         )
 
     @property
     def summaries(self) -> NDArray[np.void]:
         return np.concatenate(self._summaries)
+
+    @property
+    def prompts(self) -> NDArray[np.uint64]:
+        return np.frombuffer(bytes(self._prompts), "<u8")
 
     @property
     def sequence_lengths(self) -> Tokens:
@@ -104,9 +117,13 @@ class TokenStore:
     def warnings(self) -> dict[str, Example | str]:
         """Each warning's text and sample, the most important first."""
         if self._bad_rows is None:
-            return self._notes.sentences()
+            return self.notes.sentences()
         problem, finding = self._bad_rows
-        return {finding.sentence(f"unreadable and skipped: {problem}"): finding.sample} | self._notes.sentences()
+        return {finding.sentence(f"unreadable and skipped: {problem}"): finding.sample} | self.notes.sentences()
+
+    @property
+    def spare_bad_rows(self) -> int:
+        return self._max_bad_rows - (self._bad_rows[1].count if self._bad_rows else 0)
 
     def _count(self, batch: EncodedBatch, field: str) -> None:
         for problem, finding in batch.bad_rows:
@@ -114,8 +131,11 @@ class TokenStore:
         self._examples += len(batch.summaries)
         self._summaries.append(np.array(batch.summaries, SUMMARY))
         self._sequence_lengths.append(np.array(batch.sequence_lengths, STORED))
+        self._prompts += batch.prompts
+        self.class_labels.add(batch.class_labels)
+        self.unknown_tokens += batch.unknown_tokens
         for warning, finding in batch.notes.items():
-            self._notes.add(warning, finding)
+            self.notes.add(warning, finding)
         self.stop_token_ids |= batch.stop_token_ids
         self.trained_added_ids |= batch.trained_added_ids
         self.has_only_plain_rows &= batch.has_only_plain_rows

@@ -21,6 +21,7 @@ _PIECE_CHARACTERS = 2**20
 """The tokenizers library takes hundreds of bytes for each character, so a longer text is given to it in pieces."""
 _BETWEEN_WORDS = re.compile(r"(?<=\w)(?= \w)|(?<=\S)(?=\n\w)")
 _CONTEXT_CHARACTERS = 256
+_CONTEXT_TOKENS = 16
 _REPEATED_TOKEN = re.compile(r"(<image>|<image_soft_token>|<\|image_pad\|>|\[IMG\])\1{3,}")
 """An image is hundreds of these, which would bury the text around it."""
 _SPARE_TOKENS = 256
@@ -115,15 +116,18 @@ class Tokenizer:
 
 def decode_runs(tokenizer: Tokenizer | None, ids: list[int], lengths: Iterable[int]) -> Iterator[str]:
     """The text of each run of tokens. Without a tokenizer, their numbers."""
-    end, shown = 0, ""
+
+    def decoded(first: int, end: int) -> str:
+        text = tokenizer.decode(ids[first:end]) if tokenizer else "".join(f" {token}" for token in ids[first:end])
+        return text.rstrip("\ufffd") if end < len(ids) else text  # The next run completes such a character.
+
+    end = 0
     for length in lengths:
-        end += length
-        # Decoded from the start, because a tokenizer may drop the space that opens a piece.
-        text = tokenizer.decode(ids[:end]) if tokenizer else "".join(f" {token}" for token in ids[:end])
-        if end < len(ids):
-            text = text.rstrip("\ufffd")  # The next run completes this character.
-        yield _REPEATED_TOKEN.sub(lambda run: f"{run[1]} x {len(run[0]) // len(run[1]):,} ", text[len(shown) :])
-        shown = text
+        start, end = end, end + length
+        # Some tokens before the run are decoded with it, because a tokenizer may drop the space that opens a piece.
+        first = max(0, start - _CONTEXT_TOKENS)
+        text = decoded(first, end)[len(decoded(first, start)) :]
+        yield _REPEATED_TOKEN.sub(lambda run: f"{run[1]} x {len(run[0]) // len(run[1]):,} ", text)
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:

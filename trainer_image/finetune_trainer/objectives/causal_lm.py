@@ -28,7 +28,7 @@ class CausalLmEncoder(RowEncoder):
         return [(sequence,) for sequence in sequences]
 
     def _windows(self, ids: Tokens, *, ends: bool) -> list[TokenSequence]:
-        """Splits a text at `max_length`. Each window opens with BOS if the model uses one, and EOS ends the text."""
+        """Splits a text at `window`. Each window opens with BOS if the model uses one, and EOS ends the text."""
         assert self.tokenizer is not None
         opening, _ = self.tokenizer.frame
         if ids[: len(opening)].tolist() == opening:
@@ -36,7 +36,7 @@ class CausalLmEncoder(RowEncoder):
         end_token = self.tokenizer.stock.eos_token_id
         if len(ids) and ends and end_token is not None and ids[-1] != end_token:
             ids = np.append(ids, STORED.type(end_token))
-        size = max(1, self.max_length - len(opening))
+        size = max(1, self.window - len(opening))
         windows = []
         for start in range(0, len(ids), size):
             # A last token on its own would have nothing to be predicted from, so the one before it is repeated.

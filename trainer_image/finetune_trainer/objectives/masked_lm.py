@@ -41,10 +41,10 @@ class MaskedLmEncoder(RowEncoder):
         return [self._example(window, window) for window in self._windows(self.text_ids(row))]
 
     def _windows(self, ids: Tokens) -> list[Tokens]:
-        """Splits a text at `max_length`, and puts the model's special tokens around each window."""
+        """Splits a text at `window`, and puts the model's special tokens around each window."""
         assert self.tokenizer is not None
         opening, closing = (np.array(tokens, STORED) for tokens in self.tokenizer.frame)
-        size = max(1, self.max_length - len(opening) - len(closing))
+        size = max(1, self.window - len(opening) - len(closing))
         return [np.concatenate([opening, ids[start : start + size], closing]) for start in range(0, len(ids), size)]
 
     def _example(self, ids: Tokens, labels: Tokens) -> Example:

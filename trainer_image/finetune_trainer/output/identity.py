@@ -87,8 +87,11 @@ def _changed_setting(record: RunRecord, spec: FineTuneJobSpec) -> str | None:
     except ValidationError as error:
         name = ".".join(map(str, error.errors()[0]["loc"]))
         return f"a value of {name} that this version of the trainer does not know"
+    stored, wanted = resolved_spec(stored_spec), resolved_spec(spec)
     context_length = record.facts.model.context_length
-    stored, wanted = resolved_spec(stored_spec, context_length), resolved_spec(spec, context_length)
+    if stored_spec.training.window(context_length) == spec.training.window(context_length):
+        # Stored runs may name the length at which they cut by default. Whether a cut matters shows in the data's hash.
+        fields = [field for field in fields if field.name != "training.maxLength"]
     for field in fields:
         old, new = field.value_in(stored), field.value_in(wanted)
         if old != new:

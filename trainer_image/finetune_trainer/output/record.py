@@ -125,8 +125,8 @@ def read_record(output: UPath) -> RunRecord | None:
     return record
 
 
-def resolved_spec(spec: FineTuneJobSpec, context_length: int | None) -> dict[str, Any]:
-    return spec.resolved(context_length).model_dump(mode="json", exclude={"pod"}, exclude_none=True)
+def resolved_spec(spec: FineTuneJobSpec) -> dict[str, Any]:
+    return spec.resolved().model_dump(mode="json", exclude={"pod"}, exclude_none=True)
 
 
 def image_id() -> str | None:

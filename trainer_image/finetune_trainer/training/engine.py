@@ -213,7 +213,7 @@ def _set_up(assignment: Assignment, prepared: Prepared) -> tuple[TrainingSetup, 
     architecture = find_architecture(prepared.model_dir, objective_class.task, trust_remote_code=trust_remote_code)
     if not objective_class.allows_dropout:
         switch_off_dropout(architecture.config)
-    training = spec.training.resolved(lora=spec.lora is not None, context_length=prepared.facts.model.context_length)
+    training = spec.training.resolved(lora=spec.lora is not None)
     objective = objective_class(training, architecture.config, prepared.tokenizer_dir)
     family = feed = None
     if prepared.train.images:

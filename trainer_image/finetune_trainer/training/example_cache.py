@@ -1,5 +1,6 @@
 """The tokenized examples in the output's .work folder, kept under a hash of all that they depend on."""
 
+import hashlib
 import logging
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -17,8 +18,14 @@ from finetune_trainer.data.build import build_examples
 from finetune_trainer.data.dataset import Dataset, Source
 from finetune_trainer.data.images.pixel_limit import with_pixel_limit
 from finetune_trainer.data.images.survey import ImageSurvey, survey_images
-from finetune_trainer.data.prepared import RECORD_FILE, TOKEN_RULES, TOKENS_FILE, DataRecord, TokenRecord
-from finetune_trainer.data.shared_system import save_shared_system
+from finetune_trainer.data.prepared import (
+    LAST_LENIENT_RULES,
+    RECORD_FILE,
+    TOKEN_RULES,
+    TOKENS_FILE,
+    DataRecord,
+    TokenRecord,
+)
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
 from finetune_trainer.data.sources.model_folder import ModelFolder
@@ -58,7 +65,9 @@ class ExampleCache:
         spec, task = self.assignment.spec, self.objective.task
         survey = self._survey(dataset)
         inputs_hash = self._inputs_hash(dataset, survey)
-        code = (TOKEN_RULES, __version__, version("transformers"))
+        inherited = hashlib.sha256(dataset.trained_before.tobytes()).hexdigest()
+        rules = LAST_LENIENT_RULES if dataset.is_lenient else TOKEN_RULES
+        code = (rules, __version__, version("transformers"), inherited)
         # An adapter's own processor is not in `inputs_hash`, whose method must not change.
         with named_storage_errors(MODEL_FIELD):
             processor = self._model.processor_files() if survey or spec.model.max_image_pixels else {}
@@ -70,7 +79,6 @@ class ExampleCache:
                 logger.warning("The tokenized data in .work is damaged, so it is made again")
             with_pixel_limit(processor, spec.model.max_image_pixels)  # The export needs it, with or without images.
             build_examples(dataset, self._model, spec, task, folder, survey)
-            save_shared_system(dataset, folder)
             list_hashes(folder)
 
         with named_storage_errors("spec.output.uri", writing=True):
@@ -84,8 +92,11 @@ class ExampleCache:
         tokens = TokenRecord.model_validate_json((entry / TOKENS_FILE).read_bytes()) if has_tokens else TokenRecord()
         return CachedExamples(entry.name, record, tokens, inputs_hash)
 
-    def inputs_hash(self, dataset: Dataset) -> str:
-        return self._inputs_hash(dataset, self._survey(dataset))
+    def inputs_hashes(self, dataset: Dataset) -> list[str]:
+        """The hash and, for a run that began under the lenient rules, what it was if those overlooked the images."""
+        survey = self._survey(dataset)
+        surveys = [survey, None] if survey and dataset.is_lenient else [survey]
+        return [self._inputs_hash(dataset, own) for own in surveys]
 
     def _survey(self, dataset: Dataset) -> ImageSurvey | None:
         with named_storage_errors(MODEL_FIELD):

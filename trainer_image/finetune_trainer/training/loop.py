@@ -129,6 +129,8 @@ class _Loop:
                 # If this attempt is killed, the next must still know which files are the trainer's own.
                 kept = {name: getattr(previous, name) for name in ("export", "export_checks", "final")}
                 record = record.model_copy(update=kept)
+            if prompts := self.prepared.prompts_file:
+                self.attempt.publish(self.attempt.output / prompts.name, prompts.read_bytes())
             self.recorder = RunRecorder(self.attempt, self.plan, record, self.history, self.began)
 
     def take_steps(self) -> None:

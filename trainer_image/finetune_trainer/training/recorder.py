@@ -45,7 +45,7 @@ def new_record(
     model_files = prepared.base.with_all_hashes(prepared.model_dir)
     return RunRecord(
         name=assignment.name,
-        spec=resolved_spec(assignment.spec, prepared.facts.model.context_length),
+        spec=resolved_spec(assignment.spec),
         parent=prepared.parent,
         base_uri=prepared.base_uri,
         adapter_hash=prepared.adapter.hash if prepared.adapter else None,
@@ -134,7 +134,7 @@ class RunRecorder:
         assert final.progress is not None
         if sentence := ending(final.progress):
             log.info("%s", sentence)
-        if sentence := verdict(final.progress):
+        if sentence := verdict(final.progress, record.facts):
             log.log(logging.WARNING if is_worse(final.progress) else logging.INFO, "%s", sentence)
 
     def _with_duration(self) -> RunRecord:

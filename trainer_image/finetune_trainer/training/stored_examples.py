@@ -9,9 +9,11 @@ from finetune_api.spec.fields import Affects, non_default_settings
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.storage.entries import content_key
 from finetune_trainer.base.storage.failures import named_storage_errors
-from finetune_trainer.data.dataset import Dataset, find_dataset
-from finetune_trainer.data.prepared import RECORD_FILE, DataRecord
+from finetune_trainer.base.storage.locations import resolve
+from finetune_trainer.data.dataset import ChooseFiles, Dataset, find_dataset
+from finetune_trainer.data.prepared import LAST_LENIENT_RULES, RECORD_FILE, DataRecord
 from finetune_trainer.data.sources.dataset import FileChoice
+from finetune_trainer.data.trained_prompts import NO_PROMPTS, read_trained_prompts
 from finetune_trainer.data.verification import examples_are_whole
 from finetune_trainer.output.record import RunRecord
 from finetune_trainer.training.example_cache import CachedExamples, ExampleCache, fingerprints
@@ -31,20 +33,21 @@ _FIRST_SETTINGS = ("columns", "evalFraction", "maxBadRows")
 
 def examples_of_stored_run(run: RunRecord, cache: ExampleCache) -> CachedExamples:
     """If the files or settings have changed, the result has another hash than the run, which is then refused."""
-    assignment, encoder = cache.assignment, cache.objective.encoder
+    assignment = cache.assignment
     current = _current_examples(cache)
     if current and current.record.data_hash == run.data_hash:
         return replace(current, token_rules=run.token_rules)
     uses_first_rules = run.token_rules == 1 and _has_only_first_settings(assignment.spec)
-    dataset = find_dataset(assignment, encoder, _every_file if uses_first_rules else FileChoice.names)
-    inputs_hash = cache.inputs_hash(dataset)
+    dataset = _dataset_of_run(cache, _every_file if uses_first_rules else FileChoice.names)
+    dataset = replace(dataset, is_lenient=run.token_rules <= LAST_LENIENT_RULES)
+    inputs_hashes = cache.inputs_hashes(dataset)
     with named_storage_errors("spec.output.uri"):
         stored = _entries_of(run, cache)
-        is_unchanged = run.inputs_hash == inputs_hash or (
+        is_unchanged = run.inputs_hash in inputs_hashes or (
             uses_first_rules and _first_key(dataset, run, cache) in stored
         )
         if stored and is_unchanged:
-            kept = cache.open(cache.folder / stored[0], inputs_hash)
+            kept = cache.open(cache.folder / stored[0], inputs_hashes[0])
             return replace(kept, token_rules=run.token_rules, resume_warnings=(_KEPT,))
     examples = replace(cache.examples(dataset), token_rules=run.token_rules)
     if examples.record.data_hash == run.data_hash:
@@ -55,10 +58,18 @@ def examples_of_stored_run(run: RunRecord, cache: ExampleCache) -> CachedExample
     return examples
 
 
+def _dataset_of_run(cache: ExampleCache, choose: ChooseFiles) -> Dataset:
+    """The run's own output says what earlier stages had trained, since those may be gone or have changed."""
+    assignment = cache.assignment
+    with named_storage_errors("spec.output.uri"):
+        prompts = read_trained_prompts(resolve(assignment.spec.output.uri, assignment))
+    return find_dataset(assignment, cache.objective.encoder, choose, prompts.inherited if prompts else NO_PROMPTS)
+
+
 def _current_examples(cache: ExampleCache) -> CachedExamples | None:
     """None for data that this version refuses. It is refused again later, unless the run began on it."""
     try:
-        return cache.examples(find_dataset(cache.assignment, cache.objective.encoder))
+        return cache.examples(_dataset_of_run(cache, FileChoice.names))
     except JobError as error:
         if error.reason not in (Reason.DATASET_INVALID, Reason.MODEL_UNSUPPORTED):
             raise

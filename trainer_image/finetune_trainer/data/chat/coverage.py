@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from finetune_trainer.data.chat.template import ChatTemplate, split_reasoning
@@ -12,18 +13,22 @@ from finetune_trainer.data.shapes.chats import Chat
 from finetune_trainer.data.shapes.messages import TEXT_FIELDS, Message
 
 _LOST_BY_ROLE = {"system": RowWarning.SYSTEM_LOST, "user": RowWarning.TEXT_LOST, "tool": RowWarning.TOOL_RESULTS_LOST}
+_TEXT_CHANGED = {RowWarning.TEXT_LOST, RowWarning.STOP_TOKEN_INSIDE}
+_CALLS_CHANGED = {RowWarning.TOOL_CALLS_LOST, RowWarning.ARGUMENTS_LOST, RowWarning.STOP_TOKEN_INSIDE}
 _WORD = re.compile("[A-Za-z0-9]+")
+_ANY_WORD = re.compile(r"\w+")
+_MARKUP = re.compile(rf"<[^<>\s]{{1,40}}>|\[/?[A-Z_]+\]|/(no_?)?think\b|{IMAGE_MARK}\d*{IMAGE_MARK}")
 
 
 def lost_from_answer(answer: Message, written: str) -> set[RowWarning]:
     lost = set()
     inline_reasoning, text = split_reasoning(answer["content"] or "")
-    if not _is_written(text, written):
+    if not is_written(text, written):
         lost.add(RowWarning.TEXT_LOST)
-    if not (_is_written(inline_reasoning, written) and _is_written(answer.get("reasoning_content", ""), written)):
+    if not (is_written(inline_reasoning, written) and is_written(answer.get("reasoning_content", ""), written)):
         lost.add(RowWarning.REASONING_LOST)
     for function in (call["function"] for call in answer.get("tool_calls", ())):
-        if not _is_written(function["name"], written):
+        if not is_written(function["name"], written):
             lost.add(RowWarning.TOOL_CALLS_LOST)
         elif not _has_arguments(function["arguments"], written):
             lost.add(RowWarning.ARGUMENTS_LOST)
@@ -53,12 +58,49 @@ def note_lost_context(history: list[Message], chat: Chat, text: str, template: C
     """The probes count too, because a short text or a tool's name may occur elsewhere in the chat."""
     for message in history:
         role = message["role"]
-        if role != "assistant" and message["content"].strip():
+        if message.get("weight") == 0 and role == "assistant":
+            # Templates leave out by design what an earlier turn thought, which includes the text beside a call.
+            lost = lost_from_answer(message, text) - {RowWarning.REASONING_LOST}
+            if "tool_calls" in message:
+                lost = {RowWarning.TOOL_CALLS_LOST} if template.drops_calls else lost - {RowWarning.TEXT_LOST}
+            for warning in lost:
+                notes.add(warning)
+        elif role != "assistant" and message["content"].strip():
             is_dropped = role != "user" and role in template.dropped_roles
-            if is_dropped or not all(_is_written(part, text) for part in message["content"].split(IMAGE_MARK)):
+            if is_dropped or not is_written(message["content"], text):
                 notes.add(_LOST_BY_ROLE[role])
     if chat.tools and not (template.writes_tools and all(str(tool["function"]["name"]) in text for tool in chat.tools)):
         notes.add(RowWarning.TOOLS_LOST)
+
+
+def known_omissions(messages: list[Message], notes: RowNotes) -> Iterator[str]:
+    """The parts that the template may have left out, either by its own design or as `notes` say."""
+    has_question = False
+    for message in messages:
+        role, content = message["role"], message["content"]
+        has_question |= role == "user"
+        if RowWarning.OPENING_DROPPED in notes and not has_question:
+            yield from texts_of(message)
+        elif role != "assistant":
+            if _LOST_BY_ROLE[role] in notes:
+                yield content
+        else:
+            is_context = message.get("weight") == 0
+            if is_context or RowWarning.REASONING_LOST in notes:
+                yield from (split_reasoning(content)[0], message.get("reasoning_content", ""))
+            if (is_context and "tool_calls" in message) or notes.keys() & _TEXT_CHANGED:
+                yield content
+            if notes.keys() & _CALLS_CHANGED:
+                yield from texts_of(message.get("tool_calls"))
+
+
+def texts_of(value: Any) -> Iterator[str]:
+    """Every string in a message, or in any other nested value."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_of(item)
 
 
 def note_unwritten_names(messages: list[Message], template: ChatTemplate, notes: RowNotes) -> None:
@@ -87,10 +129,17 @@ def _distinct_call(call: Message, number: int) -> Message:
     return call | {"function": function}
 
 
-def _is_written(text: str, written: str) -> bool:
-    """Templates may trim text, or quote it as JSON."""
-    text = text.strip()
-    return text in written or to_json(text)[1:-1] in written
+def is_written(text: str, written: str) -> bool:
+    """Templates trim text, quote it as JSON and act on tags in it, so in the end only its words are looked for."""
+    if text.strip() in written:
+        return True
+    words = set(_ANY_WORD.findall(_MARKUP.sub(" ", text)))
+    return all(word in written for word in words - _words_of(written))
+
+
+@lru_cache(maxsize=1)
+def _words_of(written: str) -> set[str]:
+    return set(_ANY_WORD.findall(written))
 
 
 def _has_arguments(arguments: Any, written: str) -> bool:

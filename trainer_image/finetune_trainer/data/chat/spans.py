@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from finetune_trainer.data.chat import coverage
+from finetune_trainer.data.chat import coverage, verbatim
+from finetune_trainer.data.chat.history import WINDOW_MESSAGES, History, NeedsWholeHistory, SlidingHistory
 from finetune_trainer.data.chat.repairs import fit_to_template, repaired_versions
 from finetune_trainer.data.chat.template import ChatTemplate, TemplateRefusal
 from finetune_trainer.data.chat.token_spans import Spans
-from finetune_trainer.data.chat.turns import Turn, render_turn, trained_spans
-from finetune_trainer.data.images.references import IMAGE_MARK
+from finetune_trainer.data.chat.turns import Turn, trained_spans
 from finetune_trainer.data.row_warnings import RowNotes, RowWarning
 from finetune_trainer.data.shapes.chats import Chat
 from finetune_trainer.data.shapes.messages import MARKED, Message
@@ -31,27 +31,58 @@ class RenderedChat:
     end_tokens: set[str] = field(default_factory=set)
     extends_prompts: bool = True
     """Whether the template wrote every turn as its prompt followed by more."""
+    omitted: list[str] = field(default_factory=list)
+    """The texts that may be in no passage, for a reason that is known."""
 
 
 def render_chat(chat: Chat, template: ChatTemplate, max_length: int) -> RenderedChat:
     """The chat as given or, where the template refuses that, with the fewest repairs that it accepts."""
+    if verbatim.is_verbatim(chat, template):
+        return _render_verbatim(chat, template)
     notes = RowNotes()
     refusals = []
     for messages, repairs in repaired_versions(fit_to_template(chat.messages, template, notes)):
         try:
-            rendered = _ChatRenderer(chat, template, max_length).render(messages)
+            rendered = _render(messages, chat, template, max_length)
         except TemplateRefusal as refusal:
             refusals.append(refusal)
             continue
         rendered.notes.include(notes)
         for warning in repairs:
             rendered.notes.add(warning)
+        rendered.omitted += coverage.known_omissions(chat.messages, rendered.notes)
         return rendered
     raise refusals[-1]
 
 
+def _render_verbatim(chat: Chat, template: ChatTemplate) -> RenderedChat:
+    *system, prompt, answer = (message["content"] for message in chat.messages)
+    rendered = RenderedChat(extends_prompts=False)
+    if not answer.strip() or chat.messages[-1].get("weight") == 0:
+        rendered.notes.add(RowWarning.EMPTY_ANSWER)
+        return rendered
+    text, start, end_token = verbatim.joined(prompt, answer, template)
+    rendered.passages.append(Passage(text, [(start, len(text))]))
+    rendered.end_tokens.add(end_token)
+    if not all(coverage.is_written(own, text) for own in system):
+        rendered.notes.add(RowWarning.SYSTEM_NOT_ADDED)
+        rendered.omitted += system
+    return rendered
+
+
+def _render(messages: list[Message], chat: Chat, template: ChatTemplate, max_length: int) -> RenderedChat:
+    """Rendering each answer with its whole history costs the square of a chat's length, so long chats try a window."""
+    if len(messages) > 2 * WINDOW_MESSAGES:
+        try:
+            return _ChatRenderer(chat, template, max_length, SlidingHistory(chat, template)).render(messages)
+        except (NeedsWholeHistory, TemplateRefusal):
+            pass  # The whole history decides, and gives the refusal if there is one.
+    return _ChatRenderer(chat, template, max_length, History(chat, template)).render(messages)
+
+
 class _ChatRenderer:
-    def __init__(self, chat: Chat, template: ChatTemplate, max_length: int) -> None:
+    def __init__(self, chat: Chat, template: ChatTemplate, max_length: int, history: History) -> None:
+        self._history = history
         self._chat = chat
         self._template = template
         self._max_length = max_length
@@ -61,36 +92,34 @@ class _ChatRenderer:
         self._notes = self._result.notes
 
     def render(self, messages: list[Message]) -> RenderedChat:
-        history: list[Message] = []
         last_answer = None
         for index, message in enumerate(messages):
             if message["role"] == "assistant" and message.get("weight") != 0:
                 if not _has_content(message):
                     self._notes.add(RowWarning.EMPTY_ANSWER)
-                elif turn := self._add_answer(history, message):
+                elif turn := self._add_answer(message):
                     last_answer = index
-                    # Each answer is rendered with its whole history, so going on would cost the square of the length.
                     if self._is_beyond_max_length(turn):
                         break
-            history.append(self._for_template(message))
+            self._history.append(self._for_template(message))
         if last_answer is not None:
+            self._history.verify()
             self._note_context(messages, last_answer)
+        # What follows the last answer cannot affect a trained token, or else lies beyond the length that is allowed.
+        self._result.omitted += coverage.texts_of(messages[0 if last_answer is None else last_answer + 1 :])
         return self._result
 
     def _for_template(self, message: Message) -> Message:
         return self._template.adapt({key: value for key, value in message.items() if key != MARKED})
 
-    def _render_turn(self, history: list[Message], answer: Message) -> Turn:
-        return render_turn(history, answer, self._chat, self._template)
-
-    def _add_answer(self, history: list[Message], message: Message) -> Turn | None:
+    def _add_answer(self, message: Message) -> Turn | None:
         """None if the template writes nothing of it."""
         answer = self._for_template(message)
-        turn = self._render_turn(history, answer)
+        turn = self._history.turn(answer)
         lost = self._lost_parts(answer, turn)
         if coverage.has_several_parts(answer):
             distinct = coverage.with_distinct_parts(answer)
-            lost |= self._lost_parts(distinct, self._render_turn(history, distinct))
+            lost |= self._lost_parts(distinct, self._history.turn(distinct))
         if RowWarning.TOOL_CALLS_LOST in lost:
             lost.discard(RowWarning.ARGUMENTS_LOST)
         for warning in lost:
@@ -105,8 +134,9 @@ class _ChatRenderer:
         spans = [(turn.start, end)]
         if MARKED in message:
             marked = self._for_template(message | message[MARKED])
-            spans = trained_spans(turn, end, self._render_turn(history, marked))
-        self._add_to_passages(turn, spans, sum((own["content"] or "").count(IMAGE_MARK) for own in history))
+            spans = trained_spans(turn, end, self._history.turn(marked))
+        self._add_to_passages(turn, spans, self._history.images)
+        self._history.note_trained(answer, turn, end)
         return turn
 
     def _lost_parts(self, answer: Message, turn: Turn) -> set[RowWarning]:
@@ -153,7 +183,8 @@ class _ChatRenderer:
 
     def _note_context(self, messages: list[Message], last_answer: int) -> None:
         history, used = messages[:last_answer], messages[: last_answer + 1]
-        coverage.note_lost_context(history, self._chat, self._result.passages[-1].text, self._template, self._notes)
+        written = "\n".join(passage.text for passage in self._result.passages)
+        coverage.note_lost_context(history, self._chat, written, self._template, self._notes)
         coverage.note_unwritten_names(used, self._template, self._notes)
         coverage.note_control_tokens(used, self._chat, self._template, self._notes)
         questions = [message["content"] for message in history if message["role"] == "user"]

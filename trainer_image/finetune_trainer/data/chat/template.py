@@ -29,6 +29,7 @@ _RESERVED_OPTIONS = frozenset(
     }
 )
 """Names that the renderer takes for itself. A row's `chat_template_kwargs` may set only the template's variables."""
+_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 _QUESTION: Message = {"role": "user", "content": "Question"}
 _ANSWER: Message = {"role": "assistant", "content": "Answer"}
 _MARKED_ANSWER: Message = {"role": "assistant", "content": MARK}
@@ -106,6 +107,30 @@ class ChatTemplate:
         return self.tokenizer.added_in(self._try_render([_QUESTION, _MARKED_ANSWER]))
 
     @cached_property
+    def turn_marks(self) -> tuple[str, ...]:
+        """The tags with which the template opens a chat, such as <|im_start|> or [INST]."""
+        bos = self.tokenizer.stock.bos_token or ""
+        chats = ([_QUESTION], [{"role": "system", "content": MARK}, _QUESTION])
+        texts = [self._try_render(messages, prompt=True) for messages in chats]
+        openings = (_TAG.match(text.removeprefix(bos).lstrip()) or _TAG.match(text) for text in texts)
+        before_question = _TAG.findall(self._try_render([_QUESTION | {"content": MARK}]).partition(MARK)[0])
+        marks = {found[0] for found in openings if found} | set(before_question)
+        return tuple(mark for mark in marks if not self.stops.fullmatch(mark) or mark in self.turn_openers)
+
+    @cached_property
+    def answer_header(self) -> str:
+        """What the template writes between a question's end token and the answer."""
+        question = _QUESTION | {"content": MARK}
+        prompt = self._try_render([question], prompt=True).rpartition(MARK)[2]
+        finished = self._try_render([question, _ANSWER]).rpartition(MARK)[2]
+        return self.stops.split(prompt[: shared_length(prompt, finished)])[-1].partition("<think>")[0]
+
+    @cached_property
+    def writes_bos(self) -> bool:
+        bos = self.tokenizer.stock.bos_token
+        return bool(bos) and self._try_render([_QUESTION], prompt=True).startswith(bos)
+
+    @cached_property
     def control_tokens(self) -> re.Pattern[str]:
         """Matches the tokens that mark turns. Some tokenizers do not call those special, as DeepSeek's does not."""
         tokens = self.tokenizer.control_tokens | {*self.written_tokens, self.end_token, self.call_end_token}
@@ -124,6 +149,11 @@ class ChatTemplate:
     def writes_tools(self) -> bool:
         tool = _TOOL | {"function": {"name": MARK, "description": "Look", "parameters": _PARAMETERS}}
         return MARK in self._try_render([_QUESTION], tool, prompt=True)
+
+    @cached_property
+    def drops_calls(self) -> bool:
+        text = self._try_render([_QUESTION, self._calls(MARK)], _TOOL)
+        return bool(text) and MARK not in text
 
     @cached_property
     def writes_speaker_names(self) -> bool:

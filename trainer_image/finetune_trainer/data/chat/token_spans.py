@@ -10,6 +10,7 @@ from finetune_trainer.data.tokenizer import Tokenizer
 Spans = list[tuple[int, int]]
 
 _HEADER_CHARACTERS = 64
+_FEW_SPANS = 32
 
 
 def encode_with_spans(text: str, spans: Spans, tokenizer: Tokenizer, max_length: int) -> tuple[list[int], Spans]:
@@ -21,6 +22,9 @@ def encode_with_spans(text: str, spans: Spans, tokenizer: Tokenizer, max_length:
     spans = [(start, end) for start, end in spans if start < len(text)]
     ids = tokenizer.encode(text)
     # Asking for offsets makes tokenizing a third slower, and nearly every boundary lies just after an added token.
+    # Counting from there goes through the whole text for each boundary, so it pays only while they are few.
+    if tokenizer.backend and len(spans) > _FEW_SPANS:
+        return ids, _ranges_by_offsets(text, spans, tokenizer)
     counted = [_count_from_added_token(text, at, ids, tokenizer) for span in spans for at in span]
     boundaries = [index for index in counted if index is not None]
     if len(boundaries) < len(counted):

@@ -3,15 +3,16 @@
 import base64
 import binascii
 import re
-from typing import Any
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
 
 from finetune_trainer.data.readers.rows import BadRow
-from finetune_trainer.data.row_warnings import RowNotes
+from finetune_trainer.data.row_warnings import RowNotes, RowWarning
+from finetune_trainer.data.shapes.bookkeeping import is_image, is_prose
 from finetune_trainer.data.shapes.chats import Chat, read_chat
 from finetune_trainer.data.shapes.detect import RowShape
 from finetune_trainer.data.shapes.fields import RowFields, from_cell, is_set, kind_of
 
-IMAGE_COLUMNS = ("images", "image", "image_url")
 IMAGE_MARK = "\ufdd0"
 """Stands for an image in a message's text. Unicode sets this character aside for such use inside a program."""
 TYPED_MARK = "<image>"
@@ -21,29 +22,45 @@ Reference = str | bytes
 """A path relative to the row's file, or the content of an image file."""
 
 _PART_TYPES = ("image", "image_url", "input_image")
-_SOURCE_KEYS = ("bytes", "base64", "data", "image_url", "url", "path", "image", "source")
+_SOURCE_KEYS = ("bytes", "base64", "data", "image_url", "url", "path", "image", "source", "value")
+_HOLDERS = ("messages", "content", "value", "parts", "text", "user", "human", "output", "toolResult")
+"""The fields of a message or a part under which an image may lie."""
+_TAG = re.compile(r"<img>([^<>]+)</img>")
+"""Qwen-VL's and ms-swift's way to name an image inside a text."""
 _PLACE = re.compile(f"{IMAGE_MARK}(\\d{{0,9}}){IMAGE_MARK}")
 _PLACE_OR_TYPED_MARK = re.compile(f"{_PLACE.pattern}|{TYPED_MARK}")
 _DATA_URL = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
-def image_column(fields: RowFields, shape: RowShape) -> str | None:
-    return next((name for name in IMAGE_COLUMNS if is_set(fields.get(name)) and name not in shape.columns), None)
+class ChatWithImages(NamedTuple):
+    chat: Chat
+    references: list[Reference]
+    """In the order of their marks."""
+    rest: RowFields
+    """The row without these images."""
+    names: set[str]
+    """Their file names. An image that has none gives an empty name."""
+
+
+def may_have_images(row: object, shape: RowShape) -> bool:
+    """A quick look at a row that is not parsed yet."""
+    text = str(row).lower()
+    return any(word in text for word in ("image", "<img>", *(name.partition("_")[0] for name in shape.images)))
 
 
 def read_chat_with_images(
     fields: RowFields, shape: RowShape, default_system: str | None, notes: RowNotes
-) -> tuple[Chat, list[Reference]]:
-    """The images are in the order of their marks."""
+) -> ChatWithImages:
     inline: list[Reference] = []
     columns = {name: fields.get(name) for name in shape.columns}
     if len(columns) == 1:
         columns = {name: from_cell(value, name) for name, value in columns.items()}
-    columns = {name: _with_places(value, name, inline) for name, value in columns.items()}
-    chat = read_chat(fields | columns, shape, default_system, notes)
-    listed = _listed(fields, shape)
+    rest = fields | {name: _with_places(value, name, inline) for name, value in columns.items()}
+    chat = read_chat(rest, shape, default_system, notes)
+    listed, names = _take_listed(rest, shape)
     pattern = _PLACE_OR_TYPED_MARK if listed else _PLACE
+    chat.messages = [dict(message) for message in chat.messages]  # Their texts change, and the row's own must not.
     context = [message for message in chat.messages if message["role"] != "assistant"]
     if any(_PLACE.search(message["content"]) for message in chat.messages if message["role"] == "assistant"):
         raise BadRow("an answer holds an image, which the model cannot write; put it in the user's turn")
@@ -62,38 +79,64 @@ def read_chat_with_images(
     is_forged = any(number and int(number) >= len(inline) for number in numbers)
     if is_forged or sum(message["content"].count(IMAGE_MARK) for message in chat.messages) != len(numbers):
         raise BadRow(f"its text holds {IMAGE_MARK!a}, which is no character; remove it")
+    if {int(number) for number in numbers if number} != set(range(len(inline))):
+        notes.add(RowWarning.IMAGES_LOST)  # It was taken from a field that the chat does not read.
     chat.has_images = bool(numbers)
     remaining = iter(listed)
-    return chat, [inline[int(number)] if number else next(remaining) for number in numbers]
+    references = [inline[int(number)] if number else next(remaining) for number in numbers]
+    return ChatWithImages(chat, references, rest, names | set(map(_file_name, inline)))
 
 
-def _listed(fields: RowFields, shape: RowShape) -> list[Reference]:
-    column = image_column(fields, shape)
-    if column is None:
-        return []
-    value = from_cell(fields[column], column)
-    return [_reference(item, column) for item in (value if isinstance(value, list) else [value])]
+def remove_image_marks(chat: Chat, notes: RowNotes, *, lists_images: bool) -> list[str]:
+    """For a chat whose images are not trained. Returns the tags that named some."""
+    removed = []
+    for index, message in enumerate(chat.messages):
+        text = message["content"]
+        if message["role"] == "assistant" or "<im" not in text:
+            continue
+        for tag in [found[0] for found in _TAG.finditer(text) if is_image(found[1])]:
+            notes.add(RowWarning.IMAGES_LOST)
+            removed.append(tag)
+            text = text.replace(tag, "")
+        if lists_images:
+            text = text.replace(f"{TYPED_MARK}\n", "").replace(TYPED_MARK, "")
+        chat.messages[index] = message | {"content": text}
+    return removed
+
+
+def _take_listed(fields: RowFields, shape: RowShape) -> tuple[list[Reference], set[str]]:
+    """Removes the first column that has images from `fields`, and any other that only repeats them."""
+    values = {name: from_cell(fields.get(name), name) for name in shape.images if name not in shape.columns}
+    lists = {name: value if isinstance(value, list) else [value] for name, value in values.items() if is_set(value)}
+    column, items = next(iter(lists.items()), ("", []))
+    for name in [name for name, own in lists.items() if all(item in items for item in own)]:
+        del fields[name]
+    names = {_file_name(item.get("path") if isinstance(item, dict) else item) for item in items}
+    return [_reference(item, column) for item in items], names
+
+
+def _file_name(path: object) -> str:
+    return PurePosixPath(path.strip().replace("\\", "/")).name if isinstance(path, str) else ""
 
 
 def _with_places(value: Any, field: str, inline: list[Reference]) -> Any:
-    """Each image part of the messages in `value` becomes a part of text. Adds to `inline` those that hold an image."""
-    if not isinstance(value, list):
-        return value
+    """Each image in `value` becomes a mark in its text. Adds to `inline` those that are given on the spot."""
 
-    def with_place(part: Any) -> Any:
-        if not (isinstance(part, dict) and part.get("type") in _PART_TYPES):
-            return part
-        if not any(is_set(part.get(key)) for key in _SOURCE_KEYS):
-            return IMAGE_MARK * 2
-        inline.append(_reference(part, field))
+    def place(source: object) -> str:
+        inline.append(_reference(source, field))
         return f"{IMAGE_MARK}{len(inline) - 1}{IMAGE_MARK}"
 
-    def with_places(message: Any) -> Any:
-        if not (isinstance(message, dict) and isinstance(message.get("content"), list)):
-            return dict(message) if isinstance(message, dict) else message  # Its text may get marks.
-        return message | {"content": list(map(with_place, message["content"]))}
-
-    return list(map(with_places, value))
+    if isinstance(value, str):
+        return _TAG.sub(lambda tag: place(tag[1]) if is_image(tag[1]) else tag[0], value)
+    if isinstance(value, list):
+        return [_with_places(item, field, inline) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get("type") in _PART_TYPES or (value.keys() == {"image"} and isinstance(value["image"], dict)):
+        mark = place(value) if any(is_set(value.get(key)) for key in _SOURCE_KEYS) else IMAGE_MARK * 2
+        others = {key: item for key, item in value.items() if key not in _SOURCE_KEYS and is_prose(str(item))}
+        return others | {"type": "text", "text": mark + str(value.get("text") or "")}
+    return {key: _with_places(item, field, inline) if key in _HOLDERS else item for key, item in value.items()}
 
 
 def _reference(value: object, field: str) -> Reference:

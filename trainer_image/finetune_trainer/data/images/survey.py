@@ -10,7 +10,7 @@ from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.dataset import Dataset
 from finetune_trainer.data.images.families import FAMILIES
 from finetune_trainer.data.images.files import ImageFolder
-from finetune_trainer.data.images.references import Reference, read_chat_with_images
+from finetune_trainer.data.images.references import Reference, may_have_images, read_chat_with_images
 from finetune_trainer.data.readers.rows import BadRow, Row
 from finetune_trainer.data.row_warnings import RowNotes
 from finetune_trainer.data.scan import RowBatch
@@ -67,12 +67,12 @@ def survey_images(dataset: Dataset, config: ModelConfig) -> ImageSurvey | None:
 
 
 def _references(row: Row, batch: RowBatch) -> list[Reference]:
-    is_plainly_text = isinstance(row.value, str) and "image" not in row.value.lower()
+    is_plainly_text = isinstance(row.value, str) and not may_have_images(row.value, batch.shape)
     if is_plainly_text or not batch.shape.is_chat:
         return []
     try:
         fields = batch.fields(row)
-        return read_chat_with_images(fields, batch.shape, None, RowNotes())[1]
+        return read_chat_with_images(fields, batch.shape, None, RowNotes()).references
     except (BadRow, UnsupportedData):
         # The encoder names the row. It has to be ready for images, or it would name the wrong cause.
-        return [b""] if "image" in str(row.value).lower() else []
+        return [b""] if may_have_images(row.value, batch.shape) else []

@@ -151,4 +151,7 @@ def named_cells(header: list[str], cells: Sequence[str | None], usual_width: int
     # An extra cell may be empty and still have pushed the others out of their columns.
     if len(cells) > max(len(header), usual_width) or any(cell and cell.strip() for cell in cells[named:]):
         return BadRow(f"it has {len(cells)} cells but the header has {named}; put cells with a delimiter in quotes")
-    return {name: cells[index] if index < len(cells) else None for index, name in enumerate(header) if name.strip()}
+    fields = {name: cells[index] if index < len(cells) else None for index, name in enumerate(header) if name.strip()}
+    # A column without a name is usually an index. It gets pandas' name for one, so that it is accounted for too.
+    unnamed = enumerate(zip(header, cells, strict=False))
+    return {f"Unnamed: {index}": cell for index, (name, cell) in unnamed if cell and not name.strip()} | fields

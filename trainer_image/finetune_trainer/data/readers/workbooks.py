@@ -16,10 +16,13 @@ from openpyxl.utils.escape import unescape
 from finetune_trainer.data.readers.rows import BadFile, FileWarning, Row
 from finetune_trainer.data.readers.tables import MAX_TITLE_LINES, IsHeader, checked_header, named_cells
 from finetune_trainer.data.row_warnings import listed
+from finetune_trainer.data.sources.splits import held_out_words
 
 MAX_SHARED_TEXT_BYTES = 256 * 2**20
 """A workbook keeps all its text in one list, which has to be held in memory."""
 _PLAIN_FORMATS = ("General", "@", "0")
+_CHANGES_THE_READING = re.compile(r"(00+)|0(?:\.(0+))?%")
+"""Leading zeros and percentages are applied, because 7 and 0.15 are other answers than 007 and 15%."""
 _LINE_END = re.compile("\r\n?")
 
 
@@ -36,7 +39,7 @@ def read_workbook(stream: IO[bytes], is_header: IsHeader, sheet_name: str | None
                 return
             chosen = _chosen_sheet(sheets, is_header, sheet_name)
             if sheet_name is None and (others := [name for name in sheets if name != chosen]):
-                yield FileWarning(f"the sheet {chosen:.40} is read, and not {listed(others)}; subset names another")
+                yield _other_sheets(chosen, others, [name for name in others if _has_rows(sheets[name], is_header)])
             yield from _rows(sheets[chosen], is_header)
     except (zipfile.BadZipFile, KeyError, ValueError, ParseError) as error:
         raise BadFile(f"not a readable Excel workbook ({error!s:.100}); save it again as .xlsx or CSV") from error
@@ -55,8 +58,20 @@ def _chosen_sheet(sheets: dict[str, Any], is_header: IsHeader, name: str | None)
         if name not in sheets:
             raise BadFile(f"it has no sheet {name:.40}; set subset to one of {listed(sheets)}")
         return name
-    fitting = [title for title, sheet in sheets.items() if any(map(is_header, _first_lines(sheet)))] or list(sheets)
+    fitting = [title for title, sheet in sheets.items() if _has_rows(sheet, is_header)] or list(sheets)
     return next((title for title in fitting if title.strip().lower().startswith("train")), fitting[0])
+
+
+def _has_rows(sheet: Any, is_header: IsHeader) -> bool:
+    return any(map(is_header, _first_lines(sheet)))
+
+
+def _other_sheets(chosen: str, others: list[str], with_rows: list[str]) -> FileWarning:
+    """Rows on another sheet may be meant too, unless the sheets' names say which is for training."""
+    if lost := [name for name in with_rows if not held_out_words(name)]:
+        problem = f"the sheets {listed([chosen, *lost])} all hold rows"
+        return FileWarning(f"{problem}; name one in subset, or each as a source of a mix", is_loss=True)
+    return FileWarning(f"the sheet {chosen:.40} is read, and not {listed(others)}; subset names another")
 
 
 def _first_lines(sheet: Any) -> list[list[str]]:
@@ -90,7 +105,8 @@ def _rows(sheet: Any, is_header: IsHeader) -> Iterator[Row | FileWarning]:
 
 
 def _is_shown_otherwise(cell: Any) -> bool:
-    return cell.value is not None and not isinstance(cell.value, str) and cell.number_format not in _PLAIN_FORMATS
+    is_applied = cell.number_format in _PLAIN_FORMATS or _CHANGES_THE_READING.fullmatch(cell.number_format)
+    return cell.value is not None and not isinstance(cell.value, str) and not is_applied
 
 
 def _text(cell: Any) -> str | None:
@@ -102,6 +118,9 @@ def _text(cell: Any) -> str | None:
         return _LINE_END.sub("\n", unescape(value))
     if isinstance(value, bool):
         return "TRUE" if value else "FALSE"
+    if isinstance(value, int | float) and (shown := _CHANGES_THE_READING.fullmatch(cell.number_format)):
+        digits, decimals = shown.groups()
+        return f"{value:0{len(digits)}.0f}" if digits else f"{value:.{len(decimals or '')}%}"
     if isinstance(value, float):
         return f"{value:.15g}"  # Excel shows 15 digits, so 0.1 + 0.2 is 0.3.
     if isinstance(value, datetime) and value.time() == time():

@@ -30,6 +30,8 @@ class Chat:
     """Variables for the template, such as enable_thinking."""
     has_images: bool = False
     """Whether the messages hold a mark for each of the row's images."""
+    is_verbatim: bool = False
+    """Whether the prompt and the answer are two parts of one text, which no template may come between."""
 
 
 def read_chat(fields: RowFields, shape: RowShape, default_system: str | None, notes: RowNotes) -> Chat:
@@ -89,11 +91,17 @@ def _prompt_and_answer(values: list[Any], shape: RowShape, extras: RowFields, no
     if not _is_chat(completion):
         return [*context, {"role": "assistant", "content": as_text(completion, answer_column)}]
     answer = read_messages(completion, answer_column, notes)
+    if not _is_chat(prompt) and opens_with_question(answer):
+        return answer  # A text beside a whole chat is a copy of its prompt. If it says more, accounting finds that.
     if answer[0]["role"] in ("system", "user"):
         # Some datasets repeat the prompt, or a part of it, at the start of the answer.
         repeated = {"", *(message["content"].strip() for message in answer)}
         context = [message for message in context if message["content"].strip() not in repeated]
     return context + answer
+
+
+def opens_with_question(messages: list[Message]) -> bool:
+    return next((message["role"] for message in messages if message["role"] != "system"), None) == "user"
 
 
 def _is_chat(value: Any) -> bool:

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from finetune_trainer.data.images.families import IMAGE_REFUSAL
 from finetune_trainer.data.readers.json_values import to_json
 from finetune_trainer.data.readers.rows import BadRow
-from finetune_trainer.data.row_warnings import RowNotes
+from finetune_trainer.data.row_warnings import RowNotes, RowWarning
 from finetune_trainer.data.shapes.fields import MEDIA_REFUSAL, TrackedFields, UnsupportedData, as_text
 from finetune_trainer.data.shapes.loss_marks import Piece, loss_mark
 from finetune_trainer.data.shapes.tool_calls import read_tool_calls
@@ -88,7 +87,9 @@ def read_result(value: Any, fields: TrackedFields, *id_names: str) -> dict[str, 
 def _is_part(value: Any) -> bool:
     """A result's own JSON may have a key `type` too."""
     kind = str(value.get("type")) if isinstance(value, dict) else ""
-    return (kind in _TEXT_TYPES and "text" in value) or kind.removeprefix("input_").startswith(("image", "audio"))
+    return (kind in _TEXT_TYPES and bool(value.keys() & {"text", "value"})) or kind.removeprefix("input_").startswith(
+        ("image", "audio")
+    )
 
 
 def _typed_part(fields: TrackedFields) -> Content:
@@ -108,6 +109,8 @@ def _typed_part(fields: TrackedFields) -> Content:
     if kind == "tool_result":
         value = fields.take("content")
         return Content(results=[read_result("" if value is None else value, fields, "tool_use_id")])
+    if "image" in kind:
+        return _left_out_image(fields)
     _refuse_media(kind, fields)
     raise BadRow(f"field {fields.place} is of type {kind!r:.40}; text, reasoning, tool calls and results are read")
 
@@ -133,6 +136,8 @@ def _keyed_part(fields: TrackedFields) -> Content:
     elif fields.take("cachepoint"):
         fields.note("cachePoint")
         return Content()
+    elif "image" in fields:
+        return _left_out_image(fields)
     else:
         for name in fields.unused():
             _refuse_media(name, fields)
@@ -141,9 +146,14 @@ def _keyed_part(fields: TrackedFields) -> Content:
     return content
 
 
+def _left_out_image(fields: TrackedFields) -> Content:
+    """In a job that trains images, they have been taken out of the messages before this."""
+    fields.notes.add(RowWarning.IMAGES_LOST, fields.place)
+    for name in fields.unused():
+        fields.take(name)
+    return Content()
+
+
 def _refuse_media(kind: str, fields: TrackedFields) -> None:
-    if "image" in kind:
-        form = "" if fields.peek("type") else ", and in parts of the type image or image_url"
-        raise UnsupportedData(f"field {fields.place} is of type {kind:.40}: {IMAGE_REFUSAL}{form}")
     if any(medium in kind for medium in _MEDIA):
         raise UnsupportedData(f"field {fields.place} is of type {kind:.40}: {MEDIA_REFUSAL}")

@@ -17,6 +17,8 @@ class RowShape:
     """The columns that every row needs."""
     extras: tuple[str, ...] = ()
     """Those that are read where a row has them."""
+    images: tuple[str, ...] = ("images", "image", "image_url")
+    """Those that may hold a row's images."""
 
     @property
     def is_chat(self) -> bool:
@@ -56,6 +58,7 @@ _KNOWN = (
 _KNOWN_IF_A_LIST = (
     RowShape("messages", ("contents",), _VERTEX_EXTRAS),
     RowShape("messages", ("input",), _RESPONSES_EXTRAS),
+    RowShape("messages", ("texts",), CHAT_EXTRAS),
 )
 """These names are as common for columns of plain text."""
 

@@ -16,7 +16,7 @@ class ShapeFamily:
     def is_header(self, names: Collection[str], columns: Columns | None) -> bool:
         """A header of another objective's counts too, so that its table is refused for the right cause."""
         if columns is None:
-            return detect_shape(names, None) is not None
+            return detect_shape(names, None, lists=names) is not None
         return all(name in names for name in mapped_shape(columns).columns)
 
     def detect(self, names: Collection[str], columns: Columns | None, lists: Collection[str]) -> RowShape | None:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from finetune_trainer.data.readers.json_values import Number, parse_json
+from finetune_trainer.data.readers.python_values import parse_python
 from finetune_trainer.data.readers.rows import BadRow, Row, normal_name
 from finetune_trainer.data.row_warnings import RowNotes, RowWarning
 
@@ -130,13 +131,15 @@ def optional_text(value: Any, field: str) -> str:
 
 
 def from_cell(value: Any, field: str) -> Any:
-    """A table's cell holds a list or an object as JSON."""
+    """A table's cell holds a list or an object as JSON, or as Python prints it."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     try:
         return parse_json(value)
     except BadRow as error:
-        raise BadRow(f"field {field}: {error}") from error
+        if (literal := parse_python(value)) is None:
+            raise BadRow(f"field {field}: {error}") from error
+        return literal
 
 
 def as_list(value: Any, field: str) -> list[Any]:

@@ -4,7 +4,8 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from finetune_trainer.data.readers.rows import BadRow
-from finetune_trainer.data.shapes.fields import TrackedFields, as_list
+from finetune_trainer.data.row_warnings import RowWarning
+from finetune_trainer.data.shapes.fields import TrackedFields, as_list, is_set
 
 UNTRAINED_START, UNTRAINED_END = "Zq7skip", "Zq7train"
 """Put around an untrained part, these show where the template writes it."""
@@ -24,7 +25,7 @@ class Piece(NamedTuple):
 
 
 def loss_mark(fields: TrackedFields) -> bool | None:
-    """Whether these fields ask for training, or None if they do not say. A mark that is not understood stays unused."""
+    """Whether these fields ask for training, or None if they do not say."""
     verdicts = []
     for name in filter(fields.__contains__, _TRAINED_IF):
         value = fields.peek(name)
@@ -35,6 +36,9 @@ def loss_mark(fields: TrackedFields) -> bool | None:
         if truth is not None and not is_recorded_loss:
             fields.take(name)
             verdicts.append(truth == _TRAINED_IF[name])
+        elif is_set(value) and not is_recorded_loss:
+            fields.take(name)
+            fields.notes.add(RowWarning.WEIGHT_NOT_APPLIED, name)
     return all(verdicts) if verdicts else None
 
 

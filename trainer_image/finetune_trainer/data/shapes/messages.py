@@ -1,4 +1,4 @@
-"""Reads a list of messages, in any provider's form, as OpenAI's. Every field is either used or named in a warning."""
+"""Reads a list of messages, in any provider's form, as OpenAI's. A field that is not used is named."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ _CALL_ROLES = ("function_call", "tool_call")
 """ShareGPT and ms-swift give a tool call a role of its own, with the call as its text."""
 _ITEM_TYPES = ("function_call", "function_call_output", "reasoning")
 """OpenAI's Responses list these among the messages, with no role."""
-_ITEM_LABELS = ("id", "type", "status")
+_ITEM_LABELS = ("id", "type", "status", "source")
 
 
 def read_messages(value: Any, field: str, notes: RowNotes) -> list[Message]:
@@ -55,8 +55,10 @@ def _is_plain(item: Any) -> bool:
 
 def _read_item(fields: TrackedFields) -> list[Message | Content]:
     """An answer stays a `Content` for now, since further items may belong to it."""
-    if "human" in fields and "assistant" in fields:  # ms-swift's ShareGPT has a whole exchange in each item.
-        return [{"role": "user", "content": fields.text("human")}, Content([Piece(fields.text("assistant"))])]
+    if "assistant" in fields and ("human" in fields or "user" in fields):
+        # ms-swift's ShareGPT and The Cauldron have a whole exchange in each item.
+        question = {"role": "user", "content": fields.text("human", "user")}
+        return [question, Content([Piece(fields.text("assistant"))])]
     if "role" not in fields and fields.peek("type") in _ITEM_TYPES:
         return [_response_item(fields)]
     has_no_role = "parts" in fields and not fields.peek("role")  # Vertex allows that for a question.

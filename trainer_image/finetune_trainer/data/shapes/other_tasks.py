@@ -1,5 +1,6 @@
 """Recognises rows that were made for another method, and would teach the wrong thing as plain answers."""
 
+import re
 from collections.abc import Sequence
 
 from finetune_trainer.data.shapes.detect import RowShape
@@ -10,17 +11,18 @@ PAIR_COLUMNS = (
     ("preferred_output", "non_preferred_output"),
     ("response_j", "response_k"),
     ("chosen_response", "rejected_response"),
+    ("chosen_messages", "rejected_messages"),
     ("chosen_ids", "rejected_ids"),
 )
 _WORSE_ANSWERS = ("rejected_response", "rejected_messages")
 """ms-swift adds one of these to a row of any shape."""
 PROMPT_COLUMNS = ("prompt", "question", "instruction", "query", "input", "conversations", "messages")
 _RATING_COLUMNS = ("label", "labels", "kto_tag", "desirable", "is_good", "good", "is_correct", "thumbs_up")
-_RATINGS = frozenset(
-    {"true", "false", "0", "1", "-1", "+1", "0.0", "1.0", "-1.0", "yes", "no", "good", "bad"}
-    | {"desirable", "undesirable", "chosen", "accepted", "rejected", "correct", "incorrect"}
-)
+_MAY_BE_A_CLASS = ("label", "labels")
+_BAD = frozenset({"false", "0", "-1", "0.0", "-1.0", "no", "bad", "undesirable", "rejected", "incorrect"})
+_RATINGS = _BAD | {"true", "1", "+1", "1.0", "yes", "good", "desirable", "chosen", "accepted", "correct"}
 """As text, because every cell of a table is text."""
+_GROUNDING_TAG = re.compile("<bbox>|<ref-object>")
 _USUAL_SHARE = 0.9
 _USE_PAIRS = "set spec.training.objective to dpo, simpo or orpo"
 _MEDIA = frozenset({"audio", "audios", "video", "videos"})
@@ -66,10 +68,26 @@ def refuse_ratings(fields: RowFields, columns: Sequence[str], shape: RowShape) -
     if name := rating_in(fields, columns):
         keys = ("messages",) if len(shape.columns) == 1 else ("prompt", "completion")
         named = ", ".join(f"{key}: {column}" for key, column in zip(keys, shape.columns, strict=True))
+        choice = f", or set spec.dataset.columns to {{{named}}}" if name in _MAY_BE_A_CLASS else ""
         raise UnsupportedData(
             f"these are preference labels, which need a method such as KTO; keep the good rows, without {name}. "
-            f"If {name} means something else, set spec.dataset.columns to {{{named}}}"
+            f"If {name} means something else, add it to spec.dataset.ignore{choice}"
         )
+
+
+def refuse_bad_answers(fields: RowFields, columns: Sequence[str]) -> None:
+    """For rows whose columns the user has chosen. Only a rating that can mean nothing else is held against them."""
+    for name in columns:
+        if name not in _MAY_BE_A_CLASS and _value(fields, name) in _BAD:
+            problem = f"its {name} rates the answer as bad, and it would be trained like a good one"
+            raise UnsupportedData(f"{problem}; keep only the good rows, or set in spec.dataset: ignore: [{name}]")
+
+
+def refuse_grounding(fields: RowFields) -> None:
+    """ms-swift fills these in from `objects`, in a form that depends on the model."""
+    if fields.get("objects") and (found := _GROUNDING_TAG.search(str(fields))):
+        problem = f"{found[0]} stands for an item of the column objects, which each model writes in a form of its own"
+        raise UnsupportedData(f"{problem}; write the boxes and their names into the text as your model expects them")
 
 
 def _value(fields: RowFields, name: str) -> str:

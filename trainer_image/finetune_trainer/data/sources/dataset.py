@@ -18,7 +18,7 @@ from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.images.files import ImageFolder
 from finetune_trainer.data.readers.formats import FORMATS, format_of
 from finetune_trainer.data.readers.rows import ClassNames
-from finetune_trainer.data.row_warnings import listed
+from finetune_trainer.data.row_warnings import FileLoss, listed
 from finetune_trainer.data.sources.data_folders import Listing
 from finetune_trainer.data.sources.splits import HELD_OUT, TRAIN, held_out_words, splits_by_name, standard_name
 
@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 
 _METADATA_FILE = re.compile(r"(readme|licen[cs]e|notice)(\.(md|txt|rst))?|(dataset_infos?|dataset_dict|state)\.json")
 _IMAGE_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
+_ROWS_IN_ANOTHER_FORMAT = re.compile(
+    r"\.(xls[mb]?|ods|numbers|feather|avro|orc|(jsonl?|csv|tsv)\.(bz2|xz|lz4|zip))$", re.IGNORECASE
+)
+_SETTINGS_THAT_ARE_DETECTED = frozenset({"sep", "delimiter", "encoding", "compression", "lines", "chunksize"})
 _CARD = "README.md"
 _CARD_KEYS = re.compile(r"\A\s*---.*?^(configs|dataset_info):", re.DOTALL | re.MULTILINE)
 _MAX_DESCRIPTION_BYTES = 4 * 2**20
@@ -126,7 +130,18 @@ class FileChoice:
             splits = {str(split): [name for name in names if name.startswith(f"{split}/")] for split in folders}
             return self._split(splits, is_declared=True)
         names = self._unreserved(self._in_subset_folder(names))
+        self._note_unread_rows(names)
         return self._split(splits_by_name(names), is_declared=self.listing.folder.has_subset_folders)
+
+    def _note_unread_rows(self, names: list[str]) -> None:
+        """A file of rows in another format may be a copy of one that is read, which its name shows."""
+        stems = {name.partition(".")[0] for name in names}
+        folders = {PurePosixPath(name).parent for name in names}
+        for name in filter(_ROWS_IN_ANOTHER_FORMAT.search, self.listing.folder.names):
+            is_hidden = PurePosixPath(name).name.startswith((".", "_", "~$"))
+            if PurePosixPath(name).parent in folders and name.partition(".")[0] not in stems and not is_hidden:
+                advice = "save it as JSON Lines, CSV or Parquet, or name the other files with a glob"
+                self.warn(FileLoss(f"{name} may hold rows, in a format that is not read; {advice}"))
 
     def _card(self) -> "Card | None":
         text = self._read(_CARD).decode("utf-8-sig", "replace") if _CARD in self.listing.folder.names else ""
@@ -152,7 +167,9 @@ class FileChoice:
 
         subset = card.subsets[subset_name]
         if subset.reader_settings:
-            self.warn(f"{_CARD} gives reader settings, which are not applied: {listed(subset.reader_settings)}")
+            problem = f"{_CARD} gives reader settings, which are not applied: {listed(subset.reader_settings)}"
+            changes_rows = not _SETTINGS_THAT_ARE_DETECTED.issuperset(subset.reader_settings)
+            self.warn(FileLoss(f"{problem}; name the files with a glob to go without") if changes_rows else problem)
         if subset.patterns is not None:
             return declared_splits(subset, names)
         inside = [name for name in names if PurePosixPath(name).is_relative_to(subset.folder)]

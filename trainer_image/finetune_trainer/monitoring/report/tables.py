@@ -7,7 +7,7 @@ from typing import Any
 
 from finetune_api.base import ApiModel
 from finetune_api.progress import StepProgress
-from finetune_api.verdict import ending, is_worse, verdict
+from finetune_api.verdict import ending, held_out_verdict, is_worse, left_out
 from finetune_trainer.output.metrics import (
     HeldOutMetrics,
     StepMetrics,
@@ -114,7 +114,8 @@ def summarize(run: Run) -> RunSummary:
 
 def _verdict(run: Run) -> str:
     progress = run.progress()
-    sentences = [verdict(progress) or "No held-out loss shows whether training helped.", ending(progress)]
+    judged = held_out_verdict(progress) or "No held-out loss shows whether training helped."
+    sentences = [judged, left_out(run.record.facts), ending(progress)]
     if run.record.export is None:
         sentences.append(f"The run has not finished: it is at step {progress.step:,} of {progress.total_steps:,}.")
     return " ".join(filter(None, sentences))

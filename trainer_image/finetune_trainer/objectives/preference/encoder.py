@@ -21,9 +21,9 @@ class PairEncoder(RowEncoder):
             return []
         chosen, rejected = (sequence.input_ids for sequence in pair)
         common = common_length(chosen, rejected)
-        if common >= self.max_length:
+        if self.cuts and common >= self.max_length:
             row.notes.add(RowWarning.CUT_BEFORE_DIFFERENCE)
-        elif common == len(chosen) == len(rejected):
+        elif common == len(chosen) == len(rejected) <= self.max_length:
             row.notes.add(RowWarning.EQUAL_ANSWERS)
         else:
             return [pair]

@@ -84,7 +84,7 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
     lines = [
         f"---\n{yaml.safe_dump(header)}---\n",
         f"# {_code(record.name)}\n",
-        *(f"{sentence}\n" for sentence in (verdict(progress), ending(progress)) if sentence),
+        *(f"{sentence}\n" for sentence in (verdict(progress, record.facts), ending(progress)) if sentence),
         *(f"- **{label}:** {value}" for label, value in facts.items()),
         "\nThe licences of the base model and of the data apply.\n",
         f"```python\n{_loading_code(usage, remote_code=record.facts.model.remote_code, in_nf4=in_nf4)}\n```\n",

@@ -1,0 +1,81 @@
+"""The messages before an answer, with which that answer is rendered."""
+
+from dataclasses import replace
+
+from finetune_trainer.data.chat.template import ChatTemplate
+from finetune_trainer.data.chat.turns import Turn, render_turn
+from finetune_trainer.data.images.references import IMAGE_MARK
+from finetune_trainer.data.shapes.chats import Chat
+from finetune_trainer.data.shapes.messages import Message
+
+WINDOW_MESSAGES = 16
+
+
+class NeedsWholeHistory(Exception):
+    """The template writes a turn in a way that depends on messages outside the window."""
+
+
+class History:
+    """Renders each answer with all the messages before it."""
+
+    def __init__(self, chat: Chat, template: ChatTemplate) -> None:
+        self._chat = chat
+        self._template = template
+        self._messages: list[Message] = []
+        self.images = 0
+
+    def append(self, message: Message) -> None:
+        self._messages.append(message)
+        self.images += (message["content"] or "").count(IMAGE_MARK)
+
+    def turn(self, answer: Message) -> Turn:
+        return render_turn(self._messages, answer, self._chat, self._template)
+
+    def note_trained(self, answer: Message, turn: Turn, end: int) -> None:
+        """`answer` is about to be appended, and its end token stops at `end`."""
+
+    def verify(self) -> None:
+        """Is called after the last answer."""
+
+
+class SlidingHistory(History):
+    """Renders each answer with the recent messages alone, and puts the text of the earlier ones before that.
+
+    This is right if the template only ever appends to what it has written. So each turn must extend the text before
+    it, and the last one must equal its rendering with the whole history.
+    """
+
+    def __init__(self, chat: Chat, template: ChatTemplate) -> None:
+        super().__init__(chat, template)
+        self._first = 0
+        """The index of the first recent message."""
+        self._earlier = self._stand_in = ""
+        """The text up to the end of some answer, in the whole chat and in the window."""
+        self._last: tuple[int, Message, Turn] | None = None
+
+    def turn(self, answer: Message) -> Turn:
+        turn = self._in_window(answer)
+        if not turn.text.startswith(self._stand_in):
+            raise NeedsWholeHistory
+        shift = len(self._earlier) - len(self._stand_in)
+        return replace(turn, text=self._earlier + turn.text[len(self._stand_in) :], start=turn.start + shift)
+
+    def note_trained(self, answer: Message, turn: Turn, end: int) -> None:
+        self._last = len(self._messages), answer, turn
+        if len(self._messages) - self._first < WINDOW_MESSAGES:
+            return
+        recent = range(len(self._messages) - 1, self._first, -1)
+        self._first = next((index for index in recent if self._messages[index]["role"] == "user"), self._first)
+        window = self._in_window(answer)
+        self._earlier, self._stand_in = turn.text[:end], window.text[: window.start] + turn.text[turn.start : end]
+
+    def verify(self) -> None:
+        assert self._last is not None
+        index, answer, turn = self._last
+        whole = render_turn(self._messages[:index], answer, self._chat, self._template)
+        if whole.start != turn.start or not turn.text.startswith(whole.text):
+            raise NeedsWholeHistory
+
+    def _in_window(self, answer: Message) -> Turn:
+        system = [message for message in self._messages[: min(self._first, 1)] if message["role"] == "system"]
+        return render_turn(system + self._messages[self._first :], answer, self._chat, self._template)

@@ -1,0 +1,73 @@
+"""A prompt and an answer that are joined as they stand, because they hold the template already or are one text."""
+
+import re
+
+from finetune_trainer.data.chat.template import ChatTemplate
+from finetune_trainer.data.images.references import IMAGE_MARK
+from finetune_trainer.data.readers.rows import BadRow
+from finetune_trainer.data.shapes.chats import Chat
+
+_COMMON_TURN_MARK = re.compile(
+    r"(<s>|<bos>|<\|begin_of_text\|>)?\s*(<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|\[INST\]"
+    r"|<\|(system|user)\|>)(?=.*(<\|im_end\|>|<\|eot_id\|>|<end_of_turn>|\[/INST\]|<\|assistant\|>))",
+    re.DOTALL,
+)
+
+
+def is_verbatim(chat: Chat, template: ChatTemplate) -> bool:
+    """Raises BadRow for text that is in a template and cannot be trained as it stands."""
+    turns = [message for message in chat.messages if message["role"] != "system"]
+    opening = turns[0]["content"].lstrip(f" \n{IMAGE_MARK}") if turns else ""
+    if not opening.startswith(("<", "[")):
+        return chat.is_verbatim
+    if _is_templated(opening, template):
+        has_only_text = all(turn.keys() <= {"role", "content", "weight"} for turn in turns)
+        if [turn["role"] for turn in turns] != ["user", "assistant"] or chat.has_images or not has_only_text:
+            raise BadRow("a message holds the chat template's turn marks already; give each turn's own text alone")
+        return True
+    if (found := _COMMON_TURN_MARK.match(opening)) and found[2] not in template.turn_marks:
+        raise BadRow(
+            f"its prompt is written in another model's chat template ({found[2]}); give each turn's own text, "
+            "or set spec.model.chatTemplate to that template"
+        )
+    return chat.is_verbatim
+
+
+def joined(prompt: str, answer: str, template: ChatTemplate) -> tuple[str, int, str]:
+    """The text, where its answer starts, and the token that it ends with."""
+    stock = template.tokenizer.stock
+    end_token = stock.eos_token or template.end_token
+    needs_bos = template.tokenizer.adds_bos
+    if _is_templated(prompt.lstrip(), template):
+        prompt, answer = _with_one_header(prompt.lstrip(), answer, template)
+        end_token, needs_bos = template.end_token, template.writes_bos
+    if stop := template.stops.search(answer):
+        end_token = stop[0]
+        if template.stops.sub("", answer[stop.end() :]).strip():
+            raise BadRow(f"its answer goes on after {end_token}, at which a server stops; give the turns as messages")
+        answer = answer[: stop.start()]
+    if needs_bos and not prompt.startswith(stock.bos_token):
+        prompt = stock.bos_token + prompt
+    return prompt + answer + end_token, len(prompt), end_token
+
+
+def _is_templated(text: str, template: ChatTemplate) -> bool:
+    """A turn mark may be what a question is about, so the text also has to open an answer, or to end with a turn."""
+    rest = text.removeprefix(template.tokenizer.stock.bos_token or "").lstrip()
+    header = template.answer_header.strip()
+    if not any(own.startswith(template.turn_marks) for own in (text, rest)) or (header and rest.startswith(header)):
+        return False
+    *turns, after_last_turn = template.stops.split(rest)
+    return bool(header and header in rest) or bool(turns and not after_last_turn.strip())
+
+
+def _with_one_header(prompt: str, answer: str, template: ChatTemplate) -> tuple[str, str]:
+    """Datasets put the answer's header at the end of the prompt, or at the start of the answer, or nowhere."""
+    header = template.answer_header
+    name, space = header.strip(), header.removeprefix(header.rstrip())
+    if name and prompt.rstrip().endswith(name):
+        return prompt.rstrip() + space, answer.removeprefix(space)
+    last_stop = [*template.stops.finditer(prompt)][-1:]
+    if name and (answer.lstrip().startswith(name) or (last_stop and not prompt[last_stop[0].end() :].strip())):
+        return prompt.rstrip() + header, answer.lstrip().removeprefix(name).removeprefix(space)
+    return prompt, answer

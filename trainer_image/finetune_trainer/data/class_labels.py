@@ -1,0 +1,51 @@
+"""Finds contradictions in data whose answers are the names of classes."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finetune_trainer.data.row_warnings import listed
+
+_MOST_CLASSES = 10_000
+_USUAL_SHARE = 0.9
+_NO_LABEL = -1
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])[ _-]+(?=[^\W\d_])")
+
+
+class ClassLabels:
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+        self._of_examples = [np.empty(0, np.int16)]
+
+    def add(self, labels: Sequence[str | None]) -> None:
+        self._of_examples.append(np.array(list(map(self._number, labels)), np.int16))
+
+    def warnings(self, prompt_of: NDArray[np.uint64], describe: Callable[[int], str]) -> Iterator[str]:
+        """`prompt_of` has the hash of each example's prompt, and `describe` names an example's row."""
+        numbers = np.concatenate(self._of_examples)
+        labelled = np.flatnonzero(numbers != _NO_LABEL)
+        if len(labelled) < _USUAL_SHARE * len(numbers):
+            return
+        names = list(self._numbers)
+        ordered = labelled[np.argsort(prompt_of[labelled], kind="stable")]
+        first, second = ordered[:-1], ordered[1:]
+        differing = np.flatnonzero((prompt_of[first] == prompt_of[second]) & (numbers[first] != numbers[second]))
+        if len(differing):
+            count = len(np.unique(prompt_of[first[differing]]))
+            earliest = differing[np.argmin(first[differing])]
+            one, other = int(first[earliest]), int(second[earliest])
+            texts = "1 text has" if count == 1 else f"{count:,} texts have"
+            labels = f"{names[numbers[one]]!r} and {names[numbers[other]]!r}"
+            yield f"{texts} two labels or more, such as {labels}; keep one for each. The first is {describe(one)}"
+        spellings: dict[str, list[str]] = {}
+        for name in names:
+            spellings.setdefault(_BETWEEN_WORDS.sub(" ", name.casefold()), []).append(name)
+        if variants := [" / ".join(group) for group in spellings.values() if len(group) > 1]:
+            yield f"some labels differ only in case or spacing, and are learned as different ones: {listed(variants)}"
+
+    def _number(self, label: str | None) -> int:
+        if label is None or (len(self._numbers) == _MOST_CLASSES and label not in self._numbers):
+            return _NO_LABEL
+        return self._numbers.setdefault(label, len(self._numbers))

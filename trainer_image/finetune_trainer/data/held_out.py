@@ -1,0 +1,126 @@
+"""Chooses the held-out examples, so that none of them asks what the model is trained on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_trainer.data.dataset import EVAL_URI_FIELD, Dataset
+from finetune_trainer.data.mixing import drawn
+from finetune_trainer.data.trained_prompts import Hashes
+
+Mask = NDArray[np.bool_]
+_FEW_CHATS, _SHARE_OF_A_GREETING = 5, 0.05
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """The prompts that the rows answer. A chat has one for each answer, and each extends the one before."""
+
+    hashes: Hashes
+    counts: NDArray[np.int64]
+    """How many each row has."""
+    row_of: NDArray[np.int64]
+    """The row of each example."""
+
+    @classmethod
+    def of(cls, hashes: Hashes, counts_by_example: NDArray[np.int16], digests: Hashes) -> Self:
+        """Where different rows all have one prompt, it tells nothing about them, so their whole tokens stand for it."""
+        opens_row = counts_by_example > 0
+        counts, row_of = counts_by_example[opens_row].astype(np.int64), np.cumsum(opens_row) - 1
+        if len(counts) > 2 and (hashes == hashes[0]).all():
+            return cls(digests[opens_row], np.ones_like(counts), row_of)
+        return cls(hashes, counts, row_of)
+
+    @property
+    def last(self) -> Hashes:
+        """Each row's own prompt, which is that of its last answer."""
+        return self.hashes[np.cumsum(self.counts) - 1]
+
+    @cached_property
+    def keys(self) -> Hashes:
+        """For each row, the earliest prompt that identifies it. Rows with one key go together.
+
+        Any prompt does, except an opening that many chats share, such as a greeting, and that none of them ends with.
+        """
+        rows = len(self.counts)
+        _, prompt, sharers = np.unique(self.hashes, return_inverse=True, return_counts=True)
+        is_rare = sharers[prompt] <= min(max(_FEW_CHATS, _SHARE_OF_A_GREETING * rows), rows / 2)
+        telling = np.flatnonzero(is_rare | np.isin(self.hashes, self.last))
+        return self.hashes[telling[np.searchsorted(telling, np.cumsum(self.counts) - self.counts)]]
+
+    def groups(self) -> NDArray[np.int64]:
+        """The number of each row's key, counted in the order of the rows."""
+        _, first_row, group = np.unique(self.keys, return_index=True, return_inverse=True)
+        return np.argsort(np.argsort(first_row))[group].astype(np.int64)
+
+    def answered(self, examples: Mask) -> Hashes:
+        """The distinct prompts of those examples' rows."""
+        rows = np.zeros(len(self.counts), bool)
+        rows[self.row_of[examples]] = True
+        return np.unique(self.hashes[np.repeat(rows, self.counts)])
+
+
+@dataclass(frozen=True)
+class Division:
+    """An example that is in neither is left out."""
+
+    is_trained: Mask
+    is_held_out: Mask
+    warnings: list[str]
+
+
+def divide(prompts: Prompts, training_examples: int, dataset: Dataset, spec: FineTuneJobSpec) -> Division:
+    """The first examples are those of the training sources, and the rest are those of evalUri."""
+    is_trained = np.arange(len(prompts.row_of)) < training_examples
+    is_held_out, warnings = ~is_trained, []
+    fraction, seed = spec.dataset.eval_fraction, spec.training.seed
+    if fraction and dataset.is_lenient:
+        rows = len(prompts.counts)
+        is_held_out = drawn(prompts.row_of, rows, _held_out_count(fraction, rows), [seed])
+    elif fraction:
+        is_held_out = _draw(prompts, fraction, seed, dataset.trained_before)
+        if not is_held_out.any():
+            warnings.append("an earlier stage has trained the prompt of every row, so none is held out; set evalUri")
+    elif dataset.eval and not dataset.is_lenient:
+        is_known = _also_trained(prompts, is_trained, dataset.trained_before)
+        if count := len(np.unique(prompts.row_of[is_known])):
+            rows = len(np.unique(prompts.row_of[is_held_out]))
+            stages = ", here or in an earlier stage" if len(dataset.trained_before) else ""
+            problem = f"{count:,} of the {rows:,} rows of evalUri have a prompt that is also trained{stages}"
+            warnings.append(f"{problem}, so they are left out of the held-out rows")
+        is_held_out &= ~is_known
+    if warnings and not is_held_out.any() and spec.judges_by_held_out_rows:
+        problem = "output.select best and training.earlyStoppingPatience need held-out rows"
+        raise JobError(Reason.DATASET_INVALID, f"{warnings[0]}. But {problem}; give other rows", EVAL_URI_FIELD)
+    return Division(is_trained & ~is_held_out, is_held_out, warnings)
+
+
+def _draw(prompts: Prompts, fraction: float, seed: int, trained_before: Hashes) -> Mask:
+    """Draws a fraction of the groups, from those that an earlier stage has not trained."""
+    group = prompts.groups()
+    groups = int(group.max()) + 1
+    count = _held_out_count(fraction, groups)
+    is_free = np.ones(groups, bool)
+    is_free[group[np.isin(prompts.keys, trained_before)]] = False
+    number_among_free = np.where(is_free, np.cumsum(is_free) - 1, -1)
+    return drawn(number_among_free[group], int(is_free.sum()), count, [seed])[prompts.row_of]
+
+
+def _also_trained(prompts: Prompts, is_trained: Mask, trained_before: Hashes) -> Mask:
+    """Marks the other examples whose prompt is trained, by this job or by an earlier stage."""
+    group = prompts.groups()[prompts.row_of]
+    is_known = np.isin(group, group[is_trained]) | np.isin(prompts.keys, trained_before)[prompts.row_of]
+    return is_known & ~is_trained
+
+
+def _held_out_count(fraction: float, groups: int) -> int:
+    if groups == 1:
+        message = "there is only one row or prompt, so none can be held out; add rows, or remove this field"
+        raise JobError(Reason.DATASET_INVALID, message, "spec.dataset.evalFraction")
+    return min(max(round(fraction * groups), 1), groups - 1)

@@ -1,0 +1,58 @@
+"""What a row asks, as hashes by which equal prompts are found in other rows, files and runs.
+
+A finished run stores these hashes for its next stage, so the method must never change.
+"""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from finetune_trainer.data.examples import IGNORED, STORED, TokenSequence
+from finetune_trainer.data.images.references import IMAGE_MARK
+from finetune_trainer.data.readers.json_values import to_json
+from finetune_trainer.data.shapes.chats import Chat
+
+HASH_BYTES = 8
+_LABEL_CHARACTERS, _LABEL_WORDS = 64, 6
+
+
+def prompt_hashes(chat: Chat, default_system: str | None, pixel_hashes: Sequence[bytes]) -> list[bytes]:
+    """One for each trained answer, of the messages before it.
+
+    Neither the template nor the job's own system prompt counts, since another stage may use others.
+    """
+    digest = hashlib.blake2b(digest_size=HASH_BYTES)
+    images = iter(pixel_hashes)
+    hashes, has_question = [], False
+    for message in chat.messages:
+        role, text = message["role"], message["content"]
+        is_trained = role == "assistant" and message.get("weight") != 0
+        if is_trained and has_question:
+            hashes.append(digest.digest())
+        if (role, text) == ("system", default_system):
+            continue
+        has_question |= role == "user" and bool(text.strip())
+        calls = to_json([call["function"] for call in message["tool_calls"]]) if "tool_calls" in message else ""
+        digest.update(f"\0{role}\0{text.strip()}{calls}".encode(errors="replace"))
+        for _ in range(text.count(IMAGE_MARK) if chat.has_images else 0):
+            digest.update(next(images))
+    # A chat that asks nothing is the same as another only if all of it is.
+    return hashes or [digest.digest()]
+
+
+def token_prompt_hash(sequence: TokenSequence) -> bytes:
+    """Of the tokens before the last trained stretch or, where all are trained, of all."""
+    is_trained = sequence.labels != IGNORED
+    starts = np.flatnonzero(is_trained[1:] & ~is_trained[:-1]) + 1
+    # A single untrained token at the start is BOS, and no prompt.
+    prompt = sequence.input_ids[: starts[-1]] if len(starts) and starts[-1] > 1 else sequence.input_ids
+    return hashlib.blake2b(prompt.astype(STORED).tobytes(), digest_size=HASH_BYTES).digest()
+
+
+def label_of(chat: Chat) -> str | None:
+    """The chat's last message, if that is an answer and short enough to be the name of a class."""
+    last = chat.messages[-1]
+    text: str = last["content"].strip()
+    is_short = 0 < len(text) <= _LABEL_CHARACTERS and len(text.split()) <= _LABEL_WORDS
+    return text if last["role"] == "assistant" and is_short else None

@@ -1,0 +1,89 @@
+"""Columns whose text stands for messages. A string stays text unless its whole column says otherwise."""
+
+import re
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any
+
+from finetune_trainer.data.readers.rows import BadRow
+from finetune_trainer.data.shapes.detect import RowShape
+from finetune_trainer.data.shapes.fields import RowFields, from_cell
+from finetune_trainer.data.shapes.messages import Message
+
+_OPENS_TRANSCRIPT = re.compile(r"\s*Human:")
+_SPEAKER = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant):")
+_ROLES = {"Human": "user", "Assistant": "assistant"}
+_SPEAKERS = ("system", "developer", "user", "human", "assistant", "gpt", "model")
+_BODY = frozenset({"content", "value", "parts", "tool_calls"})
+_OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+
+
+class Spelling(Enum):
+    MESSAGES = "messages, as JSON or as Python prints them"
+    TRANSCRIPT = "transcripts with Human: and Assistant:"
+
+
+def spelled_columns(first_rows: Sequence[RowFields], shape: RowShape, *, is_table: bool) -> dict[str, Spelling]:
+    """Of the columns of a prompt and its answers, those that spell out messages."""
+    if not shape.is_chat or len(shape.columns) == 1:
+        return {}
+    is_pair = shape.name == "pairs"
+    answers = shape.columns[-2:] if is_pair else shape.columns[1:]
+    cells = {name: [row[name] for row in first_rows if row.get(name) not in (None, "")] for name in shape.columns}
+    found = {name: spelling for name in shape.columns if (spelling := _spelling_of_column(cells[name]))}
+    if not is_pair:
+        found = {name: spelling for name, spelling in found.items() if spelling is Spelling.MESSAGES}
+    texts = [name for name in shape.columns if name not in found and any(isinstance(c, str) for c in cells[name])]
+    # A format that has lists of its own would have used them, so there an answer to a text may well be JSON itself.
+    are_lists = all(str(cell).lstrip().startswith("[") for name in answers for cell in cells[name])
+    beside_text = set(texts) - set(answers) and not is_table and not (is_pair and are_lists)
+    if beside_text or (set(texts) & set(answers) and "messages" not in answers):
+        return {name: spelling for name, spelling in found.items() if name not in answers}
+    return found
+
+
+def with_messages(fields: RowFields, spellings: dict[str, Spelling]) -> RowFields:
+    read = dict(fields)
+    for name, spelling in spellings.items():
+        if isinstance(text := fields.get(name), str) and text:
+            read[name] = _transcript(text) if spelling is Spelling.TRANSCRIPT else _messages(text)
+            if read[name] is None:
+                raise BadRow(
+                    f"field {name} is plain text or damaged, though most of its column holds {spelling.value}; "
+                    "write the whole column in one way"
+                )
+    return read
+
+
+def _spelling_of_column(cells: list[Any]) -> Spelling | None:
+    """Most cells are enough, since the others are then refused by name and not trained as something else."""
+    texts = [cell for cell in cells if isinstance(cell, str)]
+    if 2 * sum(bool(_OPENS_MESSAGES.match(text) or _messages(text)) for text in texts) > len(texts):
+        return Spelling.MESSAGES
+    return Spelling.TRANSCRIPT if 2 * sum(_transcript(text) is not None for text in texts) > len(texts) else None
+
+
+def _messages(text: str) -> Any:
+    """A list of messages, one message, or a request that holds some. None for any other text."""
+    try:
+        value = from_cell(text, "")
+    except BadRow:
+        return None
+    items = value.get("messages", [value]) if isinstance(value, dict) else value
+    if not (isinstance(items, list) and items and isinstance(items[0], dict)):
+        return None
+    speaker = str(items[0].get("role", items[0].get("from"))).lower()
+    return value if speaker in _SPEAKERS and items[0].keys() & _BODY else None
+
+
+def _transcript(text: str) -> list[Message] | None:
+    """As HH-RLHF writes a chat."""
+    if not _OPENS_TRANSCRIPT.match(text):
+        return None
+    _, *parts = _SPEAKER.split(text)
+    if "Assistant" not in parts[::2]:
+        return None
+    turns = zip(parts[::2], parts[1::2], strict=True)
+    messages = [{"role": _ROLES[speaker], "content": content.strip()} for speaker, content in turns]
+    # A prompt ends with the mark of the answer that is to come.
+    return messages[:-1] if messages[-1] == {"role": "assistant", "content": ""} else messages
