@@ -8,8 +8,10 @@ import transformers
 from safetensors.torch import load_file
 
 from finetune_api.errors import JobError
+from finetune_api.manifest import load_manifest
 from finetune_api.reasons import Reason
 from finetune_trainer.data.sources.model_parts import is_unused
+from finetune_trainer.model.adaptation import find_adaptation
 from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.towers import absent_paths
 from support.architectures import load_text_path, save_default_config, save_tiny_checkpoint
@@ -128,13 +130,19 @@ def test_a_layer_whose_adapter_peft_could_not_load_gets_none(tmp_path):
 
 
 @pytest.mark.slow
-def test_adapters_on_layers_that_share_a_weight_are_kept_but_never_merged(tmp_path):
+def test_layers_that_share_a_weight_get_no_adapter_unless_the_run_began_with_one(tmp_path):
     save_tiny_checkpoint("zamba", tmp_path / "base")
     job = token_job(tmp_path, "job", lora={"rank": 2})
 
+    def adapted(rules, **sections):
+        spec = load_manifest(job.variant("other", **sections).manifest).spec
+        return find_adaptation(spec, "causal-lm", job.base, has_adapter=False, token_rules=rules).lora.target_modules
+
     assert export_faults(job, train_for_logits(job)) == []
+    assert adapted(3) is None
+    assert not [path for path in adapted(4, output={"merged": True}) if "shared_transf" in path]
     with pytest.raises(JobError, match=r"spec\.output\.merged: \S+shared_transf\S+ shares its weight"):
-        job.variant("merged", output={"merged": True}).planned()
-    with pytest.raises(JobError, match="though its base ties them"):
-        token_job(tmp_path, "full", model={"uri": str(job.output)}).planned()
+        adapted(3, output={"merged": True})
+    with pytest.raises(JobError, match=r"spec\.lora\.targetModules: \S+shared_transf\S+ shares its weight"):
+        adapted(4, lora={"targetModules": ["q_proj"]})
     job.variant("others", lora={"targetModules": ["in_proj"]}, output={"merged": True}).planned()

@@ -12,13 +12,14 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.checks import export as check
 from finetune_trainer.checks import exported_weights
-from finetune_trainer.output.export import adapter, companions, exporter
-from finetune_trainer.output.export.rounding import add_and_round
+from finetune_trainer.model.rounding import add_and_round
+from finetune_trainer.output.export import adapter, companions, exporter, layout
+from finetune_trainer.training.exporting import Export
 from support.architectures import load_stock
 from support.exports import tensors_in, token_job
 from support.models import tiny_model
 from support.planted_faults import lose_the_merge
-from support.runs import TinyJob
+from support.runs import TinyJob, kill_at
 
 pytestmark = pytest.mark.slow
 
@@ -36,9 +37,9 @@ def without_the_norm(monkeypatch):
     plan = exporter.plan_layout
 
     def lossy(*arguments, **options):
-        layout = plan(*arguments, **options)
-        del layout["model.safetensors"]["model.norm.weight"]
-        return layout
+        planned = plan(*arguments, **options)
+        del planned["model.safetensors"]["model.norm.weight"]
+        return planned
 
     monkeypatch.setattr(exporter, "plan_layout", lossy)
 
@@ -53,6 +54,40 @@ def under_other_names(monkeypatch):
     monkeypatch.setattr(adapter, "save", lambda tensors, metadata: save(renamed(tensors), metadata))
 
 
+def in_the_other_order(monkeypatch):
+    header = layout.TensorHeader.of
+    monkeypatch.setattr(layout.TensorHeader, "of", lambda shape, dtype: header(shape[::-1], dtype))
+
+
+def with_another_width(monkeypatch):
+    narrow = lambda config, **_: config.replace(b'"intermediate_size": 64', b'"intermediate_size": 32')  # noqa: E731
+    monkeypatch.setattr(companions, "tuned_config", narrow)
+
+
+@pytest.mark.parametrize(
+    ("fault", "sections", "words"),
+    [
+        (in_the_other_order, {}, r"has the shape \[48, 512\], and the base's has \[512, 48\]"),
+        (with_another_width, {"lora": {}, "output": {"merged": True}}, "merged/ .*_proj.weight would not load"),
+        (without_the_tokenizer, {}, "lacks the base's generation_config.json"),
+        (under_other_names, {"lora": {}}, "model/ .*q_proj.lora_A does not load"),
+    ],
+)
+def test_a_fault_that_training_cannot_change_fails_the_job_before_step_1(tiny, monkeypatch, fault, sections, words):
+    job = tiny.variant(f"early-{fault.__name__}".replace("_", "-"), **sections)
+    fault(monkeypatch)
+    with pytest.raises(JobError, match=words) as raised:
+        job.train(before=kill_at(1))
+
+    assert raised.value.reason == Reason.EXPORT_CHECK_FAILED
+
+
+@pytest.fixture
+def unrehearsed(monkeypatch):
+    monkeypatch.setattr(Export, "rehearse", lambda _: None)
+
+
+@pytest.mark.usefixtures("unrehearsed")
 @pytest.mark.parametrize(
     ("fault", "sections", "words"),
     [
@@ -113,6 +148,7 @@ def barely_trained(tmp_path_factory):
     return job
 
 
+@pytest.mark.usefixtures("unrehearsed")
 @pytest.mark.parametrize(
     ("fault", "sections"),
     [(under_other_names, {"lora": {}}), (with_another_alpha, {"lora": {}}), (with_the_weights_of_the_base, {})],
@@ -152,10 +188,11 @@ def test_adapted_experts_are_merged_into_bf16(tmp_path):
     assert all(check["weightsCompared"] for check in job.record()["exportChecks"].values())
 
 
-def test_an_adapter_whose_token_rows_are_slightly_wrong_fails_its_check(tiny, monkeypatch):
-    rows = adapter._token_rows_as_lora
-    scaled = lambda base, rank, scaling: rows(base, rank, scaling * 1.001)  # noqa: E731
-    monkeypatch.setattr(adapter, "_token_rows_as_lora", scaled)
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_adapter_whose_token_rows_are_slightly_wrong_fails_its_check(tmp_path, monkeypatch, tied):
+    exact = adapter.table_tensors
+    monkeypatch.setattr(adapter, "table_tensors", lambda *a: {name: 1.001 * own for name, own in exact(*a).items()})
+    tiny = TinyJob.create(tmp_path, model_settings={"tie_word_embeddings": tied}, training={"maxSteps": 2})
     job = tiny.variant("rows", lora={}, model={"specialTokens": ["What"]})
 
     with pytest.raises(JobError, match=r"embed_tokens \(token rows\) does not load with the trained values"):

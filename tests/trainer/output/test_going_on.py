@@ -7,41 +7,25 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 
 from finetune_api.errors import JobError, NotMounted
+from support.adapters import ROWS, assert_started_from, child, save_adapter
 from support.architectures import load_stock
 from support.commands import finetune
 from support.exports import load_adapter, logits_of, token_job, train_for_logits
 from support.hub import hub  # noqa: F401
 from support.models import save_tiny_model
 from support.runs import TinyJob, kill_at
-from support.stock import random_rows, stock_loss
+from support.stock import stock_loss
 
 pytestmark = pytest.mark.slow
 
-ROWS = random_rows([9, 20, 5, 14], vocabulary=64)
 LORA = {"rank": 4, "alpha": 8}
 
 
-def child(folder, uri, name="child", **sections):
-    """Its held-out rows are ROWS, so its loss before step 1 shows which model it has loaded."""
-    return token_job(folder, name, model={"uri": str(uri)}, dataset={"evalUri": "tokens.jsonl"}, **sections)
-
-
-def assert_started_from(job, model):
-    assert job.record()["evalLossBefore"] == pytest.approx(stock_loss(model.eval(), ROWS).item(), rel=1e-5)
-
-
 def save_foreign_adapter(folder, family="llama", **settings):
-    base = load_stock(save_tiny_model(folder / "base", family))
-    model = get_peft_model(base, LoraConfig(**{"r": 3, "lora_alpha": 5, "target_modules": "all-linear"} | settings))
-    torch.manual_seed(0)
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight.data += 0.1 * torch.randn_like(weight)
-    model.save_pretrained(folder / "adapter")
-    return model
+    save_tiny_model(folder / "base", family)
+    return save_adapter(folder, **settings)
 
 
 def test_a_full_run_goes_on_from_an_output_and_from_a_checkpoint(tmp_path):
@@ -125,7 +109,8 @@ def test_an_adapter_on_the_hub_is_checked_and_prepared_on_its_base_there(tmp_pat
 @pytest.mark.parametrize(
     ("settings", "edits", "lora", "complaint"),
     [
-        ({"use_dora": True}, {}, {}, "use_dora True; merge it with PEFT"),
+        ({"use_dora": True}, {}, {}, "it uses DoRA; remove lora to merge it"),
+        ({}, {"init_lora_weights": "pissa"}, {}, "init_lora_weights 'pissa'; merge it with PEFT"),
         ({"modules_to_save": ["norm"]}, {}, {}, "remove lora to merge it"),
         ({}, {"lora_alpha": "32"}, {}, "alpha '32', which is not a number"),
         ({}, {}, {"rank": 8}, "the adapter has rank 3"),

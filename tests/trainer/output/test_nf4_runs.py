@@ -119,3 +119,20 @@ def test_lora_on_the_experts_of_a_dense_model_is_refused_in_preparation(tmp_path
 
     with pytest.raises(JobError, match=r"spec\.lora\.experts: the model has no experts"):
         token_job(tmp_path, "job", lora={"experts": True}).planned()
+
+
+def test_layers_that_a_4_bit_checkpoint_keeps_at_full_size_stay_so(tmp_path):
+    save_tiny_model(tmp_path / "plain", tie_word_embeddings=False, **WIDE)
+    skipped = ["lm_head", "model.layers.1.mlp"]
+    load_in_nf4(tmp_path / "plain", llm_int8_skip_modules=skipped).save_pretrained(tmp_path / "base")
+    sections = {"model": {"quantization": "nf4"}, "lora": {}, "dataset": {"evalUri": "tokens.jsonl"}}
+    job = token_job(tmp_path, "job", output={"merged": True}, **sections)
+    job.train()
+
+    stock = load_model(job.base).train()
+    quantized = [layer for layer in stock.modules() if type(layer).__name__ == "Linear4bit"]
+    assert job.record()["evalLossBefore"] == pytest.approx(stock_loss(stock, ROWS).item(), rel=1e-5)
+    assert job.record()["facts"]["model"]["nf4Parameters"] == sum(
+        own.in_features * own.out_features for own in quantized
+    )
+    assert job.record()["exportChecks"]["model"]["loadedLoss"]

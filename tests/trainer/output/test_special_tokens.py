@@ -1,13 +1,18 @@
 """Tokens that the base model lacks, or never learned, are trained and exported."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
-from peft import PeftModel
+from peft import AutoPeftModelForCausalLM, PeftModel
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from finetune_trainer.data.prepared import open_prepared
+from support.commands import finetune
 from support.data import DataJob, chat, jsonl, save_model_stub
+from support.exports import tensors_in
 from support.runs import Killed, TinyJob, kill_at
 from support.stock import stock_loss
 
@@ -37,7 +42,7 @@ def held_out_loss(model, job):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("lora", "tied", "spare_rows"),
-    [(False, True, 0), (False, False, 0), (True, True, 0), (True, False, 0), (True, False, 9)],
+    [(False, True, 0), (False, False, 0), (True, True, 0), (True, False, 0), (True, False, 9), (True, True, 9)],
 )
 def test_the_export_is_the_trained_model_with_rows_for_the_new_tokens(tmp_path, lora, tied, spare_rows):
     size = len(AutoTokenizer.from_pretrained(DataJob(tmp_path / "probe").model))
@@ -57,8 +62,33 @@ def test_the_export_is_the_trained_model_with_rows_for_the_new_tokens(tmp_path, 
         base.resize_token_embeddings(model.config.vocab_size)
         adapted = PeftModel.from_pretrained(base, str(job.output / "model"))
         assert held_out_loss(adapted, job) == pytest.approx(job.metrics()[-1]["evalLoss"], rel=1e-5)
+        assert held_out_loss(adapted.merge_and_unload(), job) == pytest.approx(job.metrics()[-1]["evalLoss"], rel=1e-5)
         card = (job.output / "model/README.md").read_text()
         assert (f"resize_token_embeddings({size + 2})" in card) == (spare_rows == 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("lora", "are_equal"), [(True, False), (False, False), (False, True)])
+def test_a_head_that_the_files_hold_is_tied_only_if_it_equals_the_embedding(tmp_path, lora, are_equal):
+    size = len(AutoTokenizer.from_pretrained(DataJob(tmp_path / "probe").model))
+    job = tagging_job(tmp_path, size, tied=False, **{"lora": {"rank": 4}, "output": {"merged": True}} if lora else {})
+    job = job.variant("job", training={"maxSteps": 2, "learningRate": 1e-3})
+    config, tensors = json.loads((job.base / "config.json").read_text()), tensors_in(job.base)
+    (job.base / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    if are_equal:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+        save_file(tensors, job.base / "model.safetensors", metadata={"format": "pt"})
+    job.train(ranks=2)
+
+    models = [AutoModelForCausalLM.from_pretrained(str(job.output / ("merged" if lora else "model")))]
+    assert models[0].config.tie_word_embeddings == job.record()["facts"]["model"]["tiedEmbeddings"] == are_equal
+    if lora:
+        models.append(AutoPeftModelForCausalLM.from_pretrained(str(job.output / "model")).merge_and_unload())
+    for model in models:
+        torch.testing.assert_close(model.lm_head.weight[:size], tensors["lm_head.weight"], rtol=0, atol=3e-3)
+        assert held_out_loss(model, job) == pytest.approx(job.metrics()[-1]["evalLoss"], rel=1e-5)
+    assert finetune("export", job.output, "--to", tmp_path / "again").code == 0
+    torch.testing.assert_close(tensors_in(tmp_path / "again"), job.weights(), rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import re
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -12,29 +11,23 @@ from itertools import product
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer
 
-from finetune_trainer.base.comparison import CheckFailed, stock_code, under_test
+from finetune_trainer.base.comparison import CheckFailed, stock_code
 from finetune_trainer.base.limits import free_memory
 from finetune_trainer.base.storage.entries import local_copy
 from finetune_trainer.base.storage.locations import is_local
+from finetune_trainer.checks.export_form import FormCheck
 from finetune_trainer.checks.exported_weights import Checksums, of_exported_adapter, of_exported_weights, require_same
 from finetune_trainer.checks.reference import StockForward
 from finetune_trainer.data.images.families import ImageFamily
-from finetune_trainer.data.prepared import Prepared
-from finetune_trainer.data.sources.model_files import ADAPTER_WEIGHTS, CONFIG, read_tensors
-from finetune_trainer.data.sources.model_folder import ModelFolder
-from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.images import ImageInputs, features_by
 from finetune_trainer.model.stock import load_stock
-from finetune_trainer.output.export.exporter import BaseSnapshot
 from finetune_trainer.output.export.folder import ExportFolder
 from finetune_trainer.output.record import ExportCheckResult
 from finetune_trainer.packing.documents import Document
 
 log = logging.getLogger(__name__)
 
-_LORA_TENSOR = re.compile(r"base_model\.model\..+\.lora_([AB]\.weight|embedding_[AB])")
 _ALLOWED_IN_FP32, _ALLOWED_IN_HALF = 1e-3, 0.1
 """The mean difference of the tokens' losses, for a loss of up to 1, and in proportion above that.
 
@@ -47,15 +40,11 @@ _GPU_RESERVE = 2 * 2**30
 
 
 @dataclass(frozen=True)
-class ExportCheck:
+class ExportCheck(FormCheck):
     """Runs on rank 0, and raises CheckFailed."""
 
-    architecture: Architecture
-    trusts_code: bool
     in_nf4: bool
     """Whether the adapter was trained on the base in 4 bits."""
-    prepared: Prepared
-    base: BaseSnapshot
     dtype: torch.dtype
     device: torch.device
     documents: Sequence[Document]
@@ -65,17 +54,13 @@ class ExportCheck:
     on_progress: Callable[[], None]
 
     def run(self, folder: ExportFolder, trained: Checksums, *, is_adapter: bool) -> ExportCheckResult:
-        self._compare_files(folder, is_adapter=is_adapter)
-        if is_adapter:
-            self._check_adapter_names(folder)
-        else:
-            self._compare_tensors(folder)
+        self.compare_with_base(folder.staged, is_adapter=is_adapter)
         trained_loss = -float(self.trained_logprobs.mean())
         if obstacle := self._obstacle_to_reading(folder):
             return ExportCheckResult(trained_loss=trained_loss, not_loaded=obstacle)
         directory = local_copy(folder.staged)
         weights_compared = self._compare_weights(directory, trained, is_adapter=is_adapter)
-        self._compare_special_tokens(directory)
+        self.compare_special_tokens(directory)
         result = ExportCheckResult(trained_loss=trained_loss, weights_compared=weights_compared)
         return self._compare_outputs(directory, result, is_adapter=is_adapter)
 
@@ -84,7 +69,7 @@ class ExportCheck:
         try:
             loaded = self._checksums(directory, is_adapter=is_adapter)
         except CheckFailed as failure:
-            if self._base_passes(partial(self._checksums, is_adapter=False)):
+            if self.base_passes(partial(self._checksums, is_adapter=False)):
                 raise CheckFailed(f"stock transformers loads the base but not this: {failure}") from failure
             log.warning("The export's weights were not compared, as the base's cannot be read that way: %s", failure)
             return False
@@ -103,7 +88,7 @@ class ExportCheck:
         try:
             logprobs = self._logprobs(*placement, adapter, weights)
         except CheckFailed as failure:
-            if self._base_passes(partial(self._logprobs, *placement, None)):
+            if self.base_passes(partial(self._logprobs, *placement, None)):
                 raise CheckFailed(f"stock transformers cannot run it, though it runs the base: {failure}") from failure
             return result.model_copy(update={"not_loaded": f"the base does not run here: {failure}"})
         loaded_loss, difference = -float(logprobs.mean()), float((logprobs - self.trained_logprobs).abs().mean())
@@ -119,38 +104,6 @@ class ExportCheck:
         if is_adapter:
             return of_exported_adapter(self.architecture, directory, self.prepared.vocabulary_size)
         return of_exported_weights(self.architecture, directory, self.on_progress, trust_code=self.trusts_code)
-
-    def _compare_files(self, folder: ExportFolder, *, is_adapter: bool) -> None:
-        written = ModelFolder(folder.staged, trust_code=False)
-        expected = {name for name in self.base.companions.of_base if "/" not in name}
-        if is_adapter:
-            expected.remove(CONFIG)
-        if missing := expected - set(written.files):
-            raise CheckFailed(f"it lacks the base's {min(missing)}")
-
-    def _compare_tensors(self, folder: ExportFolder) -> None:
-        written = ModelFolder(folder.staged, trust_code=False).tensors
-        for name, tensor in self.base.tensors.items():
-            if name not in written:
-                raise CheckFailed(f"it lacks the base's tensor {name}")
-            shape = written[name].shape
-            has_grown = shape[:1] == [self.prepared.vocabulary_size] and shape[1:] == tensor.shape[1:]
-            if shape != tensor.shape and not has_grown:
-                raise CheckFailed(f"its {name} has the shape {shape}, and the base's has {tensor.shape}")
-
-    def _check_adapter_names(self, folder: ExportFolder) -> None:
-        for name in read_tensors(folder.staged / ADAPTER_WEIGHTS):
-            if not _LORA_TENSOR.fullmatch(name):
-                raise CheckFailed(f"{name} is no LoRA tensor")
-
-    def _compare_special_tokens(self, directory: Path) -> None:
-        if not self.base.companions.special_tokens:
-            return
-        with under_test():
-            tokenizer = AutoTokenizer.from_pretrained(directory, trust_remote_code=self.trusts_code)
-        for token, index in self.base.companions.special_tokens.items():
-            if index not in tokenizer.encode(token, add_special_tokens=False):
-                raise CheckFailed(f"its tokenizer does not give {token!r} the id {index} that was trained")
 
     def _placement_with_room(self) -> tuple[torch.device, torch.dtype] | None:
         """fp32 is preferred, because in half precision PEFT rounds away much of a young adapter's output."""
@@ -168,16 +121,6 @@ class ExportCheck:
         if not is_local(folder.staged) and _ROOM_TO_LOAD * size > shutil.disk_usage(tempfile.gettempdir()).free:
             return "the local disk has no room for a copy of it"
         return None
-
-    def _base_passes(self, load: Callable[[Path], object]) -> bool:
-        """Some models need a package, or a device, that only the trainer's own way through them does without."""
-        if self.prepared.base.changed_file():
-            return True  # With nothing to show otherwise, the failure counts against the export.
-        try:
-            load(self.prepared.model_dir)
-        except CheckFailed:
-            return False
-        return True
 
     @torch.no_grad()
     def _logprobs(

@@ -16,19 +16,23 @@ import torch
 from peft import PeftModel
 from peft.tuners.lora import Embedding, LoraLayer, ParamWrapper
 from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from finetune_trainer.base.comparison import CheckFailed, stock_code
 from finetune_trainer.model.architecture import Architecture
+from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.loading import one_tensor_at_a_time
+from finetune_trainer.model.lora_targets import tower_updates
 from finetune_trainer.model.parameters import Slot, gathered
+from finetune_trainer.model.rounding import add_and_round
 from finetune_trainer.model.stock import load_stock
 from finetune_trainer.model.transforms.lora import ADAPTER
 from finetune_trainer.model.transforms.quantizing import gathered_and_unpacked, nf4_slots
 from finetune_trainer.output.export.layout import StoredDtypes
 from finetune_trainer.output.export.merging import whole_factors
-from finetune_trainer.output.export.rounding import add_and_round
+from finetune_trainer.output.export.token_rows import token_tables
 
 Checksums = dict[str, int]
 """By the names that the tensors have in the loaded model."""
@@ -56,19 +60,23 @@ def require_same(loaded: Checksums, trained: Checksums) -> None:
         raise CheckFailed(f"its {wrong[0]} does not load with the trained values{others}")
 
 
-def of_trained_adapter(model: Any) -> Checksums:
+def of_trained_adapter(model: Any, architecture: Architecture, earlier: EarlierAdapter | None) -> Checksums:
     """Collective."""
     base, config = model.get_base_model(), model.peft_config[ADAPTER]
     checksums = _of_adapter(base, lambda slot: gathered(getattr(*slot)))
     scaling = config.lora_alpha / config.r
-    for path, layer in base.named_modules():
-        if isinstance(layer, TrainableTokensLayer):
-            tokens, order = torch.tensor(layer.token_indices[ADAPTER]).sort()
-            before = gathered(layer.get_base_layer().weight)[tokens].float().cpu()
-            trained = gathered(layer.trainable_tokens_delta[ADAPTER]).float().cpu()[order]
-            checksums |= _of_token_rows(
-                path.removesuffix(".token_adapter"), tokens, (trained - before) / scaling, scaling
-            )
+    for path, update in (tower_updates(earlier) if earlier else {}).items():
+        checksums |= {f"{path}.lora_A": checksum(update.down), f"{path}.lora_B": checksum(update.up)}
+    for path, layer, form in token_tables(base, architecture):
+        tokens, order = torch.tensor(layer.token_indices[ADAPTER]).sort()
+        table = gathered(layer.get_base_layer().weight)
+        trained = gathered(layer.trainable_tokens_delta[ADAPTER]).float().cpu()[order]
+        if form == "lora":
+            checksums |= _of_token_rows(path, tokens, (trained - table[tokens].float().cpu()) / scaling, scaling)
+        elif form == "rows":
+            checksums |= _of_token_rows(path, tokens, trained, scaling=0)
+        else:
+            checksums[f"{path}.weight"] = checksum(table.float().cpu().index_copy(0, tokens, trained))
     return checksums
 
 
@@ -81,11 +89,18 @@ def of_trained_weights(model: Any, dtypes: StoredDtypes) -> Checksums:
     return {name: checksum(gathered(weight), dtype) for name, weight in trained if (dtype := dtypes[name])}
 
 
-def of_exported_adapter(architecture: Architecture, directory: Path, vocabulary_size: int | None) -> Checksums:
-    """PEFT puts the adapter on a base without values, which needs neither memory nor the base's files."""
+def empty_stock_base(architecture: Architecture) -> Any:
     model_class = architecture.outer_class or architecture.model_class
     config = architecture.outer_config or architecture.config
     config = type(config).from_dict(copy.deepcopy(config.to_dict()), attn_implementation="eager")
+    with stock_code(), torch.device("meta"):
+        return model_class(config)
+
+
+def of_exported_adapter(architecture: Architecture, directory: Path, vocabulary_size: int | None) -> Checksums:
+    """PEFT puts the adapter on a base without values, which needs neither memory nor the base's files."""
+    model = empty_stock_base(architecture)
+    language_model = model.thinker if architecture.outer_class else model
     arrived: dict[Slot, Tensor] = {}
 
     def note(module: nn.Module, name: str, value: nn.Parameter) -> None:
@@ -93,17 +108,22 @@ def of_exported_adapter(architecture: Architecture, directory: Path, vocabulary_
             arrived[module, name] = value.data
 
     with stock_code():
-        with torch.device("meta"):
-            model = model_class(config)
-            language_model = model.thinker if architecture.outer_class else model
-            if vocabulary_size:
+        if vocabulary_size:
+            with torch.device("meta"):
                 language_model.resize_token_embeddings(vocabulary_size, mean_resizing=False)
         with register_module_parameter_registration_hook(note):
             PeftModel.from_pretrained(model, str(directory), torch_device="cpu", low_cpu_mem_usage=True)
     checksums = _of_adapter(language_model, arrived.get)
     head = language_model.get_output_embeddings()
     for path, layer in language_model.named_modules():
-        # Trained token rows are exported as two factors: one picks the rows, and the other holds their changes.
+        if isinstance(layer, TrainableTokensLayer) and not layer.tied_adapter:
+            tokens, order = torch.tensor(layer.token_indices[ADAPTER]).sort()
+            if (rows := arrived.get((layer.trainable_tokens_delta, ADAPTER))) is not None:
+                checksums |= _of_token_rows(path.removesuffix(".token_adapter"), tokens, rows[order], scaling=0)
+        copy_of_head = layer.modules_to_save[ADAPTER] if isinstance(layer, ModulesToSaveWrapper) else None
+        if copy_of_head and (whole := arrived.get((copy_of_head, "weight"))) is not None:
+            checksums[f"{path}.weight"] = checksum(whole)
+        # In LoRA's form, token rows are two factors: one picks the rows, and the other holds their changes.
         if isinstance(layer, Embedding):
             factors = arrived.get((layer.lora_embedding_A, ADAPTER)), arrived.get((layer.lora_embedding_B, ADAPTER))
             picker, changes = (None if factor is None else factor.T for factor in factors)
@@ -168,7 +188,7 @@ def _of_adapter(base: nn.Module, value_of: Callable[[Slot], Tensor | None]) -> C
 
 
 def _of_token_rows(path: str, tokens: Tensor, changes: Tensor, scaling: float) -> Checksums:
-    """Adding zero turns a negative zero into the positive one that a matmul gives."""
+    """`scaling` is 0 for rows that replace the base's. Adding zero makes a negative zero positive, as a matmul does."""
     return {f"{path} (token rows)": checksum(torch.cat([tokens, changes.flatten() + 0.0, torch.tensor([scaling])]))}
 
 

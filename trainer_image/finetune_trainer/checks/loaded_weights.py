@@ -15,7 +15,7 @@ from finetune_trainer.base.comparison import CheckFailed, first_failure
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.model.build import ModelBuild
 from finetune_trainer.model.plain_checkpoint import plain_slices
-from finetune_trainer.output.export.layout import loaded_name
+from finetune_trainer.model.stored_names import StoredNames
 
 
 def verify_loaded_weights(build: ModelBuild, directory: Path) -> None:
@@ -33,11 +33,12 @@ def _check(build: ModelBuild, directory: Path) -> None:
     merged = settings.earlier_adapter.changes if settings.earlier_adapter and not settings.spec.lora else {}
     changed = {id(weights[name]) for name in merged}
     plain_dtype = torch.float32 if settings.spec.lora is None else settings.dtype
+    names = StoredNames(build.hf_model, weights)
     for stored_name, stored in plain_slices(ModelFolder(UPath(directory), trust_code=False), plain_dtype).items():
-        name, is_converted = loaded_name(build.hf_model, weights, stored_name)
+        name, converter, _ = names.loaded_name(stored_name)
         weight, shape = weights.get(name), stored.get_shape()
         # A tensor that the loader splits or joins has no rows of its own in the model. The miniature has such too.
-        if is_converted or not isinstance(weight, torch.nn.Parameter) or id(weight) in changed or not shape:
+        if converter or not isinstance(weight, torch.nn.Parameter) or id(weight) in changed or not shape:
             continue
         for row, values in _outer_rows(weight, stored_rows=shape[0]):
             expected = stored[(slice(row, row + 1),)][0].to(values.dtype)

@@ -10,7 +10,9 @@ from finetune_api.spec.training import LoraSpec
 from finetune_trainer.data.sources.model_support import ModelTask
 from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
-from finetune_trainer.model.lora_targets import check_mergeable, resolved_lora, without_unloadable
+from finetune_trainer.model.lora_targets import check_mergeable, resolved_lora, without_shared, without_unloadable
+
+_FIRST_RULES_WITHOUT_SHARED_LAYERS = 4
 
 
 class Adaptation(NamedTuple):
@@ -19,21 +21,23 @@ class Adaptation(NamedTuple):
 
 
 def find_adaptation(
-    spec: FineTuneJobSpec, task: ModelTask, directory: Path, *, has_adapter: bool, on_every_layer: bool = False
+    spec: FineTuneJobSpec, task: ModelTask, directory: Path, *, has_adapter: bool, token_rules: int
 ) -> Adaptation:
     """`directory` holds the model's config, and the adapter that the job starts from if it has one.
 
-    `on_every_layer` is for runs that version 0.1.0 began, whose checkpoints hold an adapter for each linear layer.
+    A run keeps the `token_rules` that it began with, and so the layers that its checkpoints hold adapters for.
     """
-    lora = spec.lora
+    lora, on_every_layer = spec.lora, token_rules == 1
     if not (has_adapter or (lora and (lora.target_modules or lora.experts or not on_every_layer))):
         return Adaptation(lora, None)
     architecture = find_architecture(directory, task, trust_remote_code=spec.model.trust_remote_code)
     with torch.device("meta"):
         model = architecture.build("eager")
-    earlier = EarlierAdapter.read(directory, model) if has_adapter else None
+    earlier = EarlierAdapter.read(directory, architecture) if has_adapter else None
     if lora and not earlier:
         lora = without_unloadable(lora, model)
+        if token_rules >= _FIRST_RULES_WITHOUT_SHARED_LAYERS:
+            lora = without_shared(lora, model)
     lora = lora and resolved_lora(lora, model, earlier)
     if lora and spec.output.merged:
         check_mergeable(lora, model)

@@ -20,7 +20,7 @@ from finetune_api.reasons import Reason
 from finetune_trainer.data.sources.model_parts import TEXT_CONFIGS
 from finetune_trainer.data.sources.model_support import ModelTask, wrapper_class_name
 from finetune_trainer.data.sources.quantized_files import QUANTIZATION_CONFIG
-from finetune_trainer.model.towers import without_towers
+from finetune_trainer.model.towers import without_timm, without_towers
 
 _AUTO_CLASSES = {
     "causal-lm": (AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING),
@@ -58,9 +58,7 @@ class Architecture:
 
     def build(self, attention: str) -> Any:
         """A model with random weights, in torch's default type."""
-        implementation = self.attn_implementation(attention)
-        config = type(self.config).from_dict(self.config.to_dict(), attn_implementation=implementation)
-        _forget_dtype(config)
+        config = self._own_config(attention)
         if not self.multimodal:
             return self.model_class(config)
         device = torch.get_default_device()
@@ -69,6 +67,16 @@ class Architecture:
         model.to_empty(device=device)
         model.init_weights()
         return model
+
+    def empty_with_towers(self) -> Any:
+        with torch.device("meta"), without_timm():
+            return self.model_class(self._own_config("eager"))
+
+    def _own_config(self, attention: str) -> Any:
+        implementation = self.attn_implementation(attention)
+        config = type(self.config).from_dict(self.config.to_dict(), attn_implementation=implementation)
+        _forget_dtype(config)
+        return config
 
 
 def find_architecture(directory: Path, task: ModelTask, *, trust_remote_code: bool) -> Architecture:

@@ -19,7 +19,7 @@ from finetune_trainer.model.transforms.merging import merge_earlier_adapter
 from finetune_trainer.model.transforms.quantizing import hold_in_nf4
 from finetune_trainer.model.transforms.recompute import checkpoint_activations
 from finetune_trainer.model.transforms.sharding import shard
-from finetune_trainer.model.vocabulary import grow_vocabulary
+from finetune_trainer.model.vocabulary import resize_vocabulary
 
 TRANSFORMS: tuple[Callable[[ModelBuild], None], ...] = (
     merge_earlier_adapter,
@@ -37,7 +37,7 @@ TRANSFORMS: tuple[Callable[[ModelBuild], None], ...] = (
 
 
 def build_model(architecture: Architecture, directory: Path, settings: BuildSettings) -> ModelBuild:
-    return assemble(grow_vocabulary(load_weights(architecture, directory, settings), settings), settings)
+    return assemble(resize_vocabulary(load_weights(architecture, directory, settings), settings), settings)
 
 
 def assemble(loaded: LoadedModel, settings: BuildSettings) -> ModelBuild:

@@ -38,7 +38,7 @@ class BuildSettings:
     """Rows of the embedding and the head that LoRA trains too."""
     fuse: bool = True
     vocabulary_size: int | None = None
-    """The rows that the embedding and the head must grow to. None if they have room for every token."""
+    """The rows that the embedding and the head are resized to. None if they keep the base's."""
     earlier_adapter: EarlierAdapter | None = None
     images: ImageInputs | None = None
 

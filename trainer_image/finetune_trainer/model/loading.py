@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
+from transformers.core_model_loading import WeightConverter
 from transformers.distributed import DistributedConfig
 
 from finetune_api.errors import JobError
@@ -24,7 +24,9 @@ from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.nf4_targets import Nf4Targets, as_packed, is_packed_transposed, nf4_targets
 from finetune_trainer.model.parameters import Slot, named_slots, own_share, replace_parameters, slots
-from finetune_trainer.model.plain_checkpoint import dequantizing
+from finetune_trainer.model.plain_checkpoint import dequantizing, kept_unquantized
+from finetune_trainer.model.stored_names import stacks_experts
+from finetune_trainer.model.ties import keep_own_head
 
 _SERIAL_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
 
@@ -42,7 +44,7 @@ class LoadedModel(NamedTuple):
 
 def load_weights(architecture: Architecture, directory: Path, settings: BuildSettings) -> LoadedModel:
     """Loads the model as transformers would in the job's precision, except that weights to be trained are fp32."""
-    shares = _Shares(settings)
+    shares = _Shares(settings, kept_unquantized(directory))
     quantizes = settings.spec.model.quantization is not None
     plain_dtype = torch.float32 if settings.spec.lora is None else settings.dtype
     with (
@@ -72,6 +74,7 @@ def load_weights(architecture: Architecture, directory: Path, settings: BuildSet
         )
         raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.model.uri")
 
+    keep_own_head(model)
     if settings.mesh.device.type == "cpu":
         copy_out_of_files(model)
     values: dict[Slot, torch.Tensor] = {slot: getattr(*slot) for slot in slots(model) if slot not in shares.packed}
@@ -134,8 +137,9 @@ def _with_hook(architecture: Architecture, hook: Callable[[Any], None]) -> Any:
 class _Shares:
     """The loader gives each parameter the type of its empty one, and reads only the local slice of a DTensor."""
 
-    def __init__(self, settings: BuildSettings) -> None:
+    def __init__(self, settings: BuildSettings, unquantized: list[str]) -> None:
         self._settings = settings
+        self._unquantized = unquantized
         self._read_whole: set[Slot] = set()
         self.kept_in_fp32: set[Slot] = set()
         self.empty_experts: dict[Slot, torch.Tensor] = {}
@@ -149,7 +153,7 @@ class _Shares:
             parameter.requires_grad_(parameter.is_floating_point())
         self.kept_in_fp32 = kept_in_fp32(model, self._settings.dtype)
         if self._settings.spec.model.quantization:
-            self.nf4 = nf4_targets(model)
+            self.nf4 = nf4_targets(model, self._unquantized)
             self._to_pack = set(self.nf4.slots)
         if self._settings.base_mesh is not None:
             self._read_whole = _converted_across_rows(model)
@@ -224,16 +228,10 @@ def _converted_across_rows(model: nn.Module) -> set[Slot]:
     targets = [
         target.strip("^$.").replace("\\", "")
         for converter in converters
-        if not _stacks_experts(converter.operations)
+        if not stacks_experts(converter)
         for target in converter.target_patterns
     ]
     return {slot for name, slot in named_slots(model).items() if any(fnmatch(name, f"*{part}*") for part in targets)}
-
-
-def _stacks_experts(operations: list[Any]) -> bool:
-    first, *later = operations
-    stacks = type(first) is MergeModulelist and first.dim == 0
-    return stacks and all(type(operation) is Concatenate and operation.dim != 0 for operation in later)
 
 
 def _take_out_empty_experts(model: nn.Module) -> dict[Slot, torch.Tensor]:

@@ -16,7 +16,14 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.training import LoraSpec
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.experts import expert_stacks, has_experts, is_batched, is_routed
-from finetune_trainer.model.weight_changes import ExpertLowRank, LowRank, TokenRows
+from finetune_trainer.model.weight_changes import (
+    ExpertLowRank,
+    LowRank,
+    Magnitudes,
+    PerExpertLowRank,
+    Replacement,
+    TokenRows,
+)
 
 _UP_TO_LAST_NUMBER = re.compile(r".*(^|\.)\d+\.")
 
@@ -38,7 +45,7 @@ def resolved_lora(lora: LoraSpec, model: Any, adapter: EarlierAdapter | None) ->
                 f"no layer that LoRA can adapt is named {name!r}; choose from {known:.400}, or leave the field out"
             )
             raise JobError(Reason.INVALID_SPEC, message, "spec.lora.targetModules")
-    updates = _updates(adapter, layers) if adapter else {}
+    updates = _updates(adapter, model) if adapter else {}
     on_experts = {name for name, update in updates.items() if isinstance(update, ExpertLowRank)}
     if on_experts and lora.dropout:
         message = "the adapter adapts experts, for which PEFT has no dropout; leave the field out"
@@ -48,8 +55,9 @@ def resolved_lora(lora: LoraSpec, model: Any, adapter: EarlierAdapter | None) ->
     if adapter is None:
         return lora
     rank, scaling = next((update.rank, update.scaling) for update in updates.values())
-    if any(update.rank != rank or not math.isclose(update.scaling, scaling) for update in updates.values()):
-        raise _cannot_go_on("its layers differ in their rank or alpha")
+    every_update = (*updates.values(), *tower_updates(adapter).values())
+    if any(update.rank != rank or not math.isclose(update.scaling, scaling) for update in every_update):
+        raise cannot_go_on("its layers differ in their rank or alpha")
     own: dict[str, Any] = {"rank": rank, "alpha": rank * scaling}
     for field, value in own.items():
         # The API server fills in defaults, so a default cannot be told from a field that was left out.
@@ -93,10 +101,27 @@ def without_unloadable(lora: LoraSpec, model: Any) -> LoraSpec:
     return lora.model_copy(update={"target_modules": loadable})
 
 
-def check_mergeable(lora: LoraSpec, model: Any) -> None:
-    """Layers that share a weight each get their own adapter, and the one weight cannot hold them all."""
+def without_shared(lora: LoraSpec, model: Any) -> LoraSpec:
+    """Leaves out layers that share a weight. Each would get its own adapter, and a merge would add them all to it."""
+    shared = _shared_layers(lora, model)
+    if not shared:
+        return lora
+    if lora.target_modules:
+        cause = f"{shared[0]} shares its weight with another layer, so its adapter could not be merged"
+        raise JobError(Reason.INVALID_SPEC, f"{cause}; leave that layer out", "spec.lora.targetModules")
+    return lora.model_copy(
+        update={"target_modules": [path for path in target_layers(model, None) if path not in shared]}
+    )
+
+
+def _shared_layers(lora: LoraSpec, model: Any) -> list[str]:
     uses = Counter(layer.weight for layer in target_layers(model, None).values())
-    if tied := [path for path, layer in target_layers(model, lora.target_modules).items() if uses[layer.weight] > 1]:
+    return [path for path, layer in target_layers(model, lora.target_modules).items() if uses[layer.weight] > 1]
+
+
+def check_mergeable(lora: LoraSpec, model: Any) -> None:
+    """A run that began with adapters on shared layers keeps them."""
+    if tied := _shared_layers(lora, model):
         cause = f"{tied[0]} shares its weight with another layer, so its adapter cannot be merged"
         message = f"{cause}; serve the adapter, or name only other layers in lora.targetModules"
         raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.output.merged")
@@ -108,25 +133,51 @@ def for_miniature(lora: LoraSpec) -> LoraSpec:
     return lora.model_copy(update={"target_modules": names, "dropout": 0})
 
 
-def _updates(adapter: EarlierAdapter, layers: dict[str, nn.Module]) -> dict[str, LowRank | ExpertLowRank]:
-    updates: dict[str, LowRank | ExpertLowRank] = {}
-    for name, changes in adapter.changes.items():
-        path = name.removesuffix(".weight")
+def tower_updates(adapter: EarlierAdapter) -> dict[str, LowRank]:
+    """By the layer's path. They stay frozen, and the new adapter holds them as they are."""
+    updates = {}
+    for name, changes in adapter.tower_changes.items():
+        path = name.rpartition(".")[0]
         match changes:
-            case [LowRank() as update] if path in layers:
+            case [LowRank() as update] if isinstance(adapter.empty_base.get_submodule(path), nn.Linear):
                 updates[path] = update
-            case [ExpertLowRank() as update]:
-                updates[name] = update
-            case [TokenRows()]:
-                pass
             case _:
-                raise _cannot_go_on(f"it also trains {name}")
-    if not updates:
-        raise _cannot_go_on("it adapts no linear layer")
+                raise cannot_go_on(f"it also trains {name}")
     return updates
 
 
-def _cannot_go_on(cause: str) -> JobError:
+def _updates(adapter: EarlierAdapter, model: Any) -> dict[str, LowRank | ExpertLowRank]:
+    layers, tables = target_layers(model, None), (model.get_input_embeddings(), model.get_output_embeddings())
+    updates: dict[str, LowRank | ExpertLowRank] = {}
+    for name, changes in adapter.changes.items():
+        path = name.removesuffix(".weight")
+        is_table = name != path and model.get_submodule(path) in tables
+        match changes:
+            case [LowRank() as update] if path in layers:
+                updates[path] = update
+            case [ExpertLowRank() as update] if update.transposed == _is_transposed(model, name):
+                updates[name] = update
+            # A table that was saved only for its new size is the base's, but for rows that LoRA can train.
+            case [TokenRows()] | [Replacement(is_own_copy=False)] | [Replacement(is_own_copy=False), TokenRows()] if (
+                is_table
+            ):
+                pass
+            case [ExpertLowRank() | PerExpertLowRank()]:
+                raise cannot_go_on("it adapts the experts in the form of an older PEFT")
+            case [*_, Magnitudes()]:
+                raise cannot_go_on("it uses DoRA")
+            case _:
+                raise cannot_go_on(f"it also trains {name}")
+    if not updates:
+        raise cannot_go_on("it adapts no linear layer")
+    return updates
+
+
+def _is_transposed(model: Any, stack: str) -> bool:
+    return getattr(model.get_submodule(stack.rpartition(".")[0]), "is_transposed", False)
+
+
+def cannot_go_on(cause: str) -> JobError:
     message = f"this adapter cannot be trained further, because {cause}; remove lora to merge it and train all weights"
     return JobError(Reason.MODEL_UNSUPPORTED, message, "spec.lora")
 

@@ -1,5 +1,6 @@
 """A checkpoint as it would be without quantization, for transformers' loader and for the export."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import EllipsisType
@@ -12,16 +13,29 @@ from upath import UPath
 
 from finetune_trainer.base.tensor_files import DTYPES, TensorHeader
 from finetune_trainer.data.sources.model_config import ModelConfig
-from finetune_trainer.data.sources.model_files import StoredTensor
+from finetune_trainer.data.sources.model_files import StoredTensor, read_range
 from finetune_trainer.data.sources.model_folder import ModelFolder
-from finetune_trainer.data.sources.quantized_files import Scheme, find_scheme, quantized_weights, unquantized_names
+from finetune_trainer.data.sources.quantized_files import (
+    Scheme,
+    find_scheme,
+    kept_out_of_nf4,
+    quantized_weights,
+    unquantized_names,
+)
 from finetune_trainer.model.dequantizing import Parts, dequantize, plain_shape
 
 _PLAIN_DTYPES = {"float32": torch.float32, "float16": torch.float16}
 
 
+class ComputedTensor(StoredTensor, ABC):
+    """A tensor whose values are not the bytes in its file."""
+
+    @abstractmethod
+    def whole(self) -> Tensor: ...
+
+
 @dataclass(frozen=True)
-class DequantizedTensor(StoredTensor):
+class DequantizedTensor(ComputedTensor):
     """Its type, shape and size are those of its plain values. It can be indexed like a slice of a safetensors file."""
 
     scheme: Scheme
@@ -35,9 +49,25 @@ class DequantizedTensor(StoredTensor):
         first, *others = (slice(None),) if isinstance(index, EllipsisType) else index
         return dequantize(self.scheme, self.parts, range(self.shape[0])[first], DTYPES[self.dtype])[:, *others]
 
+    def whole(self) -> Tensor:
+        return self[...]
+
     def as_type(self, dtype: torch.dtype) -> "DequantizedTensor":
         header = TensorHeader.of(self.shape, dtype)
         return replace(self, dtype=header.dtype, end=header.size)
+
+
+def read_whole(tensor: StoredTensor) -> Tensor:
+    if isinstance(tensor, ComputedTensor):
+        return tensor.whole()
+    content = bytearray(read_range(tensor.file, tensor.start, tensor.end))
+    return torch.frombuffer(content, dtype=DTYPES[tensor.dtype]).reshape(tensor.shape)
+
+
+def kept_unquantized(directory: Path) -> list[str]:
+    """The tensors of the folder's files that a 4-bit base leaves as they are."""
+    scheme = find_scheme(ModelConfig(UPath(directory)))
+    return kept_out_of_nf4(scheme, ModelFolder(UPath(directory), trust_code=False).tensors) if scheme else []
 
 
 def plain_tensors(model: ModelFolder) -> dict[str, StoredTensor]:

@@ -10,11 +10,12 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 from upath import UPath
 
 from finetune_trainer.data.sources.model_config import ModelConfig
+from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.quantized_files import find_scheme
-from finetune_trainer.model.architecture import Architecture
+from finetune_trainer.model.architecture import Architecture, find_architecture
 from finetune_trainer.model.nf4_targets import round_to_nf4
 from finetune_trainer.model.patches.peft_imports import spare_peft_the_import_of_bitsandbytes
-from finetune_trainer.model.plain_checkpoint import dequantizing
+from finetune_trainer.model.plain_checkpoint import dequantizing, kept_unquantized, plain_tensors
 
 
 def load_stock(
@@ -28,7 +29,7 @@ def load_stock(
     trust_code: bool,
     in_nf4: bool,
 ) -> Any:
-    """The model that takes text, ready to evaluate. Its vocabulary first grows to `vocabulary_size`.
+    """The model that takes text, ready to evaluate. Its vocabulary is first resized to `vocabulary_size`.
 
     Quantized weights get their plain values, and with `in_nf4` those of a 4-bit base, in stock's plain layers.
     """
@@ -51,12 +52,32 @@ def load_stock(
     )
     language_model = model.thinker if architecture.outer_class else model
     if in_nf4:
-        round_to_nf4(language_model, language_model.dtype)
-    if vocabulary_size and vocabulary_size > len(language_model.get_input_embeddings().weight):
+        round_to_nf4(language_model, language_model.dtype, kept_unquantized(directory))
+    if vocabulary_size and vocabulary_size != language_model.config.get_text_config().vocab_size:
         language_model.resize_token_embeddings(vocabulary_size)
     if adapter:
         spare_peft_the_import_of_bitsandbytes()
-        # PEFT warns about merging token rows into tied weights. Nothing is merged here, and the card says it.
+        # PEFT warns about merging token rows into tied weights. Nothing is merged here.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             PeftModel.from_pretrained(model, str(adapter), torch_device=str(device))  # It adapts in place.
     return language_model.eval()
+
+
+def load_empty_stock(architecture: Architecture, directory: Path, *, trust_code: bool) -> tuple[Any, set[str]]:
+    """The model that takes text, loaded from the names and shapes of the files' tensors, and the weights they lack."""
+    own = find_architecture(
+        directory, "causal-lm" if architecture.causal else "masked-lm", trust_remote_code=trust_code
+    )
+    stored = plain_tensors(ModelFolder(UPath(directory), trust_code=False))
+    model, report = own.class_to_build.from_pretrained(
+        None,
+        config=own.config,
+        state_dict={name: torch.empty(tensor.shape, device="meta") for name, tensor in stored.items()},
+        dtype=torch.float32,
+        device_map="meta",
+        attn_implementation="eager",
+        use_kernels=False,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}

@@ -34,7 +34,7 @@ def without_towers(model_class: Any) -> Any:
 
     def __init__(model: Any, *arguments: Any, **options: Any) -> None:
         model.__class__ = model_class
-        with _without_timm():
+        with without_timm():
             model_class.__init__(model, *arguments, **options)
         drop_towers(model)
 
@@ -42,7 +42,7 @@ def without_towers(model_class: Any) -> Any:
 
 
 @contextmanager
-def _without_timm() -> Iterator[None]:
+def without_timm() -> Iterator[None]:
     """A tower from timm cannot even be built without that package and torchvision, which the images do not hold."""
     from_config = AutoModel.from_config
 

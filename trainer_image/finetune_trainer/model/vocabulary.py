@@ -1,4 +1,4 @@
-"""Adds rows to the embedding and the head, for tokens that the base model has no room for."""
+"""Resizes the embedding and the head, for new tokens or to the size that an earlier adapter was trained with."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from finetune_trainer.model.loading import LoadedModel
 from finetune_trainer.model.parameters import gathered, named_slots, own_share
 
 
-def grow_vocabulary(loaded: LoadedModel, settings: BuildSettings) -> LoadedModel:
+def resize_vocabulary(loaded: LoadedModel, settings: BuildSettings) -> LoadedModel:
     """Collective. Each new row starts as the mean of the old ones, which barely changes the base's predictions."""
     if settings.vocabulary_size is None:
         return loaded
@@ -33,5 +33,7 @@ def grow_vocabulary(loaded: LoadedModel, settings: BuildSettings) -> LoadedModel
 
 
 def with_mean_rows(table: torch.Tensor, rows: int) -> torch.Tensor:
+    if rows <= len(table):
+        return table[:rows]
     mean = table.mean(dim=0, keepdim=True, dtype=torch.float32).to(table.dtype)
     return torch.cat([table, mean.expand(rows - len(table), *table.shape[1:])])

@@ -1,6 +1,7 @@
 """The ways in which an adapter changes a weight."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -20,11 +21,15 @@ class LowRank:
 
     def fits(self, shape: torch.Size) -> bool:
         product = (len(self.up), self.down.size(1))
-        return self.up.size(1) == len(self.down) and tuple(shape) == (product[::-1] if self.transposed else product)
+        matrix = (*shape[:1], math.prod(shape[1:]))
+        return self.up.size(1) == len(self.down) and matrix == (product[::-1] if self.transposed else product)
 
     def applied_to(self, weight: Tensor) -> Tensor:
         change = self.up.to(weight) @ self.down.to(weight) * self.scaling
-        return weight + (change.T if self.transposed else change)
+        return weight + (change.T if self.transposed else change).reshape(weight.shape)
+
+    def untransposed(self) -> "LowRank":
+        return LowRank(self.up.T, self.down.T, self.scaling, transposed=False) if self.transposed else self
 
     def as_token_rows(self) -> "TokenRows | None":
         """For an embedding or a head: the same change, if one factor only picks rows, as in our own exports."""
@@ -65,6 +70,42 @@ class ExpertLowRank:
 
 
 @dataclass(frozen=True)
+class PerExpertLowRank:
+    """Updates for experts that were linear layers of their own, and are now a stack of [experts, outputs, inputs]."""
+
+    updates: dict[tuple[int, int], LowRank]
+    """By the expert and the part."""
+    parts: int
+    """The layers whose outputs the stack joins: two for gate and up."""
+
+    def fits(self, shape: torch.Size) -> bool:
+        part = torch.Size([shape[1] // self.parts, shape[2]])
+        return all(expert < shape[0] and update.fits(part) for (expert, _), update in self.updates.items())
+
+    def applied_to(self, weight: Tensor) -> Tensor:
+        parts: Tensor = weight.unflatten(1, (self.parts, -1)).clone()
+        for place, update in self.updates.items():
+            parts[place] = update.applied_to(parts[place])
+        return parts.flatten(1, 2)
+
+
+@dataclass(frozen=True)
+class Magnitudes:
+    """DoRA scales each output's weights to a learned length, once the low-rank update has been added."""
+
+    lengths: Tensor
+    transposed: bool
+
+    def fits(self, shape: torch.Size) -> bool:
+        return len(self.lengths) == shape[1 if self.transposed else 0]
+
+    def applied_to(self, weight: Tensor) -> Tensor:
+        outputs = weight.T if self.transposed else weight.flatten(1)
+        scaled: Tensor = outputs * (self.lengths.to(weight) / outputs.norm(dim=1))[:, None]
+        return scaled.T if self.transposed else scaled.reshape(weight.shape)
+
+
+@dataclass(frozen=True)
 class TokenRows:
     ids: list[int]
     values: Tensor
@@ -81,9 +122,11 @@ class TokenRows:
 
 @dataclass(frozen=True)
 class Replacement:
-    """A bias, or a weight of PEFT's `modules_to_save`."""
+    """A bias, a weight of PEFT's `modules_to_save`, or a table that PEFT saved because the vocabulary was resized."""
 
     value: Tensor
+    is_own_copy: bool = field(compare=False)
+    """Whether it is one of `modules_to_save`, which PEFT trains apart from any weight that it is tied to."""
 
     def fits(self, shape: torch.Size) -> bool:
         return self.value.shape == shape
@@ -92,4 +135,4 @@ class Replacement:
         return self.value.to(weight)
 
 
-Change = LowRank | ExpertLowRank | TokenRows | Replacement
+Change = LowRank | ExpertLowRank | PerExpertLowRank | Magnitudes | TokenRows | Replacement

@@ -18,14 +18,20 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.base.devices import DTYPES
+from finetune_trainer.base.storage.entries import is_complete, local_copy
+from finetune_trainer.base.storage.locations import WORK_FOLDER
 from finetune_trainer.data.prepared import open_prepared
 from finetune_trainer.data.sources.model_files import MODEL_FIELD, WEIGHT_INDEX, WEIGHTS
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_identity import first_difference, identify
+from finetune_trainer.data.sources.parent import PARENTS_FOLDER
+from finetune_trainer.model.adapter_reader import PEFT_PREFIX
 from finetune_trainer.model.architecture import Architecture, find_architecture
+from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.lora_targets import target_layers
 from finetune_trainer.model.parameters import replace_parameters
 from finetune_trainer.model.plain_checkpoint import dequantizing, plain_slices, plain_tensors
+from finetune_trainer.model.ties import has_own_head, untie_head
 from finetune_trainer.model.transforms.lora import ADAPTER, lora_config
 from finetune_trainer.model.vocabulary import with_mean_rows
 from finetune_trainer.objectives.objective import find_objective
@@ -38,6 +44,8 @@ from finetune_trainer.output.export.card import model_card
 from finetune_trainer.output.export.companions import Companions, read_companion_files, write_companion_files
 from finetune_trainer.output.export.folder import CARD, ExportFiles
 from finetune_trainer.output.export.layout import Origin, plan_layout
+from finetune_trainer.output.export.token_rows import ROWS_SUFFIX
+from finetune_trainer.output.export.towers import with_merged_towers
 from finetune_trainer.output.export.weights import tuned_index, write_weights
 from finetune_trainer.output.files import matches_digest
 from finetune_trainer.output.metrics import METRICS_NAME, parse_metrics, progress_fields
@@ -90,21 +98,23 @@ def export_checkpoint(origin: StoredCheckpoint, assignment: Assignment, folder: 
         local_files_only=True,
     )
     recipe = read_recipe(origin.path) or _recipe_of_old_run(origin, assignment, base, model)
+    files, weights = ExportFiles(UPath(folder)), _StoredWeights(origin)
+    _tie_as_trained(model, weights)
     if recipe.vocabulary_size:
         model.resize_token_embeddings(recipe.vocabulary_size, mean_resizing=False)
-    files, weights = ExportFiles(UPath(folder)), _StoredWeights(origin)
     is_adapter = recipe.lora is not None
+    earlier = _earlier_adapter(origin, assignment, base) if recipe.changes_towers else None
     if is_adapter:
-        _write_adapter(files, model, architecture, base, recipe, weights, origin)
+        _write_adapter(files, model, architecture, base, recipe, weights, origin, earlier)
     else:
-        _write_whole_model(files, model, base, recipe, weights)
+        _write_whole_model(files, model, base, recipe, weights, earlier)
     companions = read_companion_files(base, remote_code=record.facts.model.remote_code)
     write_companion_files(files, recipe.applied_to(companions), is_adapter=is_adapter)
 
     history = parse_metrics((origin.path / METRICS_NAME).read_bytes())
     progress = StepProgress(step=len(history), total_steps=record.total_steps, exported_step=len(history))
     progress = progress.model_copy(update=progress_fields(record.held_out_before, history[-1].held_out))
-    usage = usage_of(architecture, recipe, record.facts.model, is_adapter=is_adapter)
+    usage = usage_of(architecture, recipe, is_adapter=is_adapter)
     files.write(CARD, model_card(record, history, usage, progress))
 
 
@@ -123,14 +133,46 @@ class _StoredWeights:
         return self._tensors.read(as_stored(f"weight/{name}", self._tensors.names))
 
 
+def _tie_as_trained(model: Any, weights: _StoredWeights) -> None:
+    """Without values, transformers cannot see whether the files' two tables are equal. The checkpoint shows it."""
+    model.tie_weights()
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    paths = [path for path, layer in model.named_modules() if layer in tables]
+    apart = (f"{path}.weight" in weights or f"{PEFT_PREFIX}{path}{ROWS_SUFFIX}.{ADAPTER}" in weights for path in paths)
+    if len(paths) == 2 and all(apart) and not has_own_head(model):
+        untie_head(model)
+
+
+def _earlier_adapter(origin: StoredCheckpoint, assignment: Assignment, base: ModelFolder) -> EarlierAdapter:
+    """The run's own copy of the adapter that it started from, or else the original."""
+    record = origin.record
+    assert record.parent is not None
+    folder = origin.output / WORK_FOLDER / PARENTS_FOLDER / str(record.parent.kept)
+    if not is_complete(folder):
+        changes = {"uri": record.parent.uri, "revision": record.parent.commit or "main"}
+        start = fetch_start(with_model(assignment, origin.spec.model_copy(update=changes)))
+        if start.model.tuned is None or start.adapter_hash != record.adapter_hash:
+            problem = f"{record.parent.uri} is not the adapter that {record.name!r} started from"
+            raise JobError(Reason.MODEL_NOT_FOUND, f"{problem}; restore it, as it changed a tower", MODEL_FIELD)
+        folder = start.model.tuned
+    directory, task = local_copy(folder), find_objective(record.spec["training"]["objective"]).task
+    return EarlierAdapter.read(directory, find_architecture(directory, task, trust_remote_code=base.trust_code))
+
+
 def _write_whole_model(
-    files: ExportFiles, model: Any, base: ModelFolder, recipe: ExportRecipe, weights: _StoredWeights
+    files: ExportFiles,
+    model: Any,
+    base: ModelFolder,
+    recipe: ExportRecipe,
+    weights: _StoredWeights,
+    earlier: EarlierAdapter | None,
 ) -> None:
     # A checkpoint holds tied weights once, under their first name.
     first_names = {parameter: name for name, parameter in model.named_parameters() if parameter.is_floating_point()}
     tensors = {name: tensor for name, tensor in named_tensors(model).items() if tensor in first_names}
-    stored = plain_tensors(base)
-    layout = plan_layout(model, tensors, set(tensors), stored, in_fp32=recipe.precision == "fp32")
+    in_fp32 = recipe.precision == "fp32"
+    stored = with_merged_towers(plain_tensors(base), earlier, in_fp32=in_fp32)
+    layout = plan_layout(model, tensors, set(tensors), stored, in_fp32=in_fp32)
     write_weights(files, model, layout, stored, lambda name: weights.read(first_names[tensors[name]]))
     if WEIGHTS not in base.files:
         files.write(WEIGHT_INDEX, tuned_index((base.path / WEIGHT_INDEX).read_bytes(), layout, stored))
@@ -144,6 +186,7 @@ def _write_adapter(
     recipe: ExportRecipe,
     weights: _StoredWeights,
     origin: StoredCheckpoint,
+    earlier: EarlierAdapter | None,
 ) -> None:
     assert recipe.lora is not None
     paths = [
@@ -156,12 +199,14 @@ def _write_adapter(
     adapted = get_peft_model(model, config, low_cpu_mem_usage=True)
     values = {parameter: weights.read(name) for name, parameter in trainable_parameters(adapted).items()}
     replace_parameters(adapted, lambda _, parameter: values.get(parameter, parameter))
-    write_adapter(files, adapted, architecture, origin.base_uri.removeprefix("hf://"), origin.record.model_commit)
+    write_adapter(
+        files, adapted, architecture, origin.base_uri.removeprefix("hf://"), origin.record.model_commit, earlier
+    )
 
 
 def _load_token_tables(model: Any, base: ModelFolder, dtype: torch.dtype) -> None:
     """Trained rows are exported as differences from the base's, in the type in which the run held those."""
-    tables = (model.get_input_embeddings().weight, model.get_output_embeddings().weight)
+    tables = (*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters())
     tensors = {name: tensor for name, tensor in named_tensors(model).items() if any(tensor is t for t in tables)}
     values: dict[Tensor, Tensor] = {}
     stored = plain_slices(base, dtype)

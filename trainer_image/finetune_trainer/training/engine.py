@@ -30,6 +30,7 @@ from finetune_trainer.model.dropout import switch_off_dropout
 from finetune_trainer.model.flops import FlopsModel
 from finetune_trainer.model.image_tower import load_tower
 from finetune_trainer.model.images import ImageInputs
+from finetune_trainer.model.tower_merging import merge_into_tower
 from finetune_trainer.objectives.accumulation import Accumulator, Means, TokenCounts
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.objectives.scoring import Miss
@@ -81,12 +82,14 @@ class Engine:
             task,
             prepared.tuned_dir,
             has_adapter=bool(prepared.adapter),
-            on_every_layer=prepared.token_rules == 1,
+            token_rules=prepared.token_rules,
         )
         self.spec = assignment.spec.model_copy(update={"lora": lora})
         """With the rank, the scale and the layers of the adapter that the job goes on from."""
         if earlier and lora:
-            prepared = replace(prepared, new_token_ids=sorted({*prepared.new_token_ids, *earlier.token_ids}))
+            earlier_ids = earlier.token_ids(prepared.facts.model.vocabulary_size)
+            prepared = replace(prepared, new_token_ids=sorted({*prepared.new_token_ids, *earlier_ids}))
+        self.earlier_adapter = earlier
         self.prepared = prepared
         setup, self.image_feed = _set_up(assignment.model_copy(update={"spec": self.spec}), prepared)
         plan, objective = setup.plan, setup.objective
@@ -95,6 +98,8 @@ class Engine:
         settings = replace(verified.settings, vocabulary_size=prepared.vocabulary_size, earlier_adapter=earlier)
         if setup.images:
             tower = load_tower(setup.architecture, prepared.model_dir, settings)
+            if earlier:
+                merge_into_tower(tower, earlier)
             settings = replace(settings, images=ImageInputs(setup.images, tower, setup.architecture.config))
         self.image_family = setup.images
         build = build_model(setup.architecture, prepared.model_dir, settings)

@@ -1,19 +1,24 @@
-"""The end of a run: write the export, check it, and only then publish it."""
+"""The export: rehearsed before step 1, and at the end of a run written, checked and only then published."""
 
 import logging
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+
+from upath import UPath
 
 from finetune_api.errors import JobError
-from finetune_api.facts import ModelFacts
 from finetune_api.reasons import Reason
 from finetune_api.spec.hardware import Precision
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.comparison import CheckFailed
 from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.peers import Peers
+from finetune_trainer.base.storage.locations import is_local
 from finetune_trainer.checks.export import ExportCheck
-from finetune_trainer.checks.exported_weights import Checksums, of_trained_adapter, of_trained_weights
+from finetune_trainer.checks.export_form import FormCheck
+from finetune_trainer.checks.exported_weights import Checksums, checksum, of_trained_adapter, of_trained_weights
 from finetune_trainer.data.examples import TokenSequence
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.model.architecture import Architecture
@@ -21,10 +26,12 @@ from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.checkpoints.recipe import ExportRecipe
 from finetune_trainer.output.export.card import Usage
 from finetune_trainer.output.export.companions import Companions
+from finetune_trainer.output.export.completeness import export_folders
 from finetune_trainer.output.export.exporter import Exporter
-from finetune_trainer.output.export.folder import CARD, ExportFolder
+from finetune_trainer.output.export.folder import CARD, ExportFiles, ExportFolder
 from finetune_trainer.output.export.serving import serving_note
-from finetune_trainer.output.files import Digest
+from finetune_trainer.output.export.towers import MergedTensor
+from finetune_trainer.output.files import Digest, make_folder
 from finetune_trainer.output.record import ExportCheckResult
 from finetune_trainer.training.engine import Engine
 
@@ -50,12 +57,61 @@ class Export:
         self._spec = spec
         self._prepared = prepared
         self._peers = peers
-        in_fp32 = engine.precision == "fp32"
-        self._exporter = Exporter(engine.model, engine.architecture, spec, prepared, attempt, peers, in_fp32=in_fp32)
+        self._attempt = attempt
+        self._exporter = Exporter(
+            engine.model,
+            engine.architecture,
+            spec,
+            prepared,
+            attempt,
+            peers,
+            in_fp32=engine.precision == "fp32",
+            earlier_adapter=engine.earlier_adapter,
+        )
         snapshot = self._exporter.snapshot
-        self.recipe = recipe_of(spec, prepared, snapshot.companions, engine.precision) if snapshot else None
+        merged = (own for own in (snapshot.tensors.values() if snapshot else ()) if isinstance(own, MergedTensor))
+        self._of_towers = {tensor.parameter: checksum(tensor.whole()) for tensor in merged}
+        self.recipe = None
         """On rank 0 only."""
+        if snapshot:
+            self.recipe = recipe_of(
+                spec, prepared, snapshot.companions, engine.precision, changes_towers=bool(self._of_towers)
+            )
         self.serving_note = self.recipe.serving_note if self.recipe else None
+
+    def rehearse(self) -> None:
+        """Writes each folder without a whole model's values, and checks all that training will not change.
+
+        A fault in a name, a shape, a tie or a file so ends the job before it has cost any steps.
+        """
+        for name in export_folders(self._spec):
+            if problem := self._rehearse(name):
+                message = f"{name}/ would fail its check after training: {problem}. No step was taken"
+                raise JobError(Reason.EXPORT_CHECK_FAILED, f"{message}; please report this with the model's name.")
+
+    def _rehearse(self, name: str) -> str | None:
+        engine, exporter, snapshot = self._engine, self._exporter, self._exporter.snapshot
+        # An adapter can be larger than the pod's own disk, so it goes to the output's volume if there is one.
+        parent = self._attempt.staging if snapshot and is_local(self._attempt.staging) else None
+        if parent:
+            make_folder(parent)
+        with tempfile.TemporaryDirectory(prefix="finetune-", dir=parent.path if parent else None) as scratch:
+            exporter.write_without_weights(ExportFiles(UPath(scratch)) if snapshot else None, name)
+            checksums = self._trained_checksums(name) if exporter.is_adapter(name) else None
+
+            def find_problem() -> str | None:
+                assert snapshot is not None
+                check = FormCheck(engine.architecture, self._spec.model.trust_remote_code, self._prepared, snapshot)
+                try:
+                    if checksums is None:
+                        check.rehearse_whole_model(Path(scratch), exporter.whole_parameters())
+                    else:
+                        check.rehearse_adapter(Path(scratch), checksums)
+                except CheckFailed as failure:
+                    return str(failure)
+                return None
+
+            return self._peers.compute_on_rank_zero(find_problem)
 
     def run(
         self,
@@ -96,8 +152,8 @@ class Export:
     def _trained_checksums(self, name: str) -> Checksums:
         """Collective."""
         if self._exporter.is_adapter(name):
-            return of_trained_adapter(self._engine.model)
-        return of_trained_weights(self._engine.model, self._exporter.dtypes)
+            return of_trained_adapter(self._engine.model, self._engine.architecture, self._engine.earlier_adapter)
+        return of_trained_weights(self._engine.model, self._exporter.dtypes) | self._of_towers
 
     def _export_check(self, on_progress: Callable[[], None]) -> ExportCheck | None:
         """Collective. Every token of the example's start counts, whether or not it is trained."""
@@ -130,21 +186,29 @@ class Export:
     def _usage(self, folder: ExportFolder) -> Usage:
         assert self.recipe is not None
         is_adapter = self._exporter.is_adapter(folder.name)
-        return usage_of(self._engine.architecture, self.recipe, self._prepared.facts.model, is_adapter=is_adapter)
+        return usage_of(self._engine.architecture, self.recipe, is_adapter=is_adapter)
 
 
-def recipe_of(spec: FineTuneJobSpec, prepared: Prepared, companions: Companions, precision: Precision) -> ExportRecipe:
+def recipe_of(
+    spec: FineTuneJobSpec,
+    prepared: Prepared,
+    companions: Companions,
+    precision: Precision,
+    *,
+    changes_towers: bool = False,
+) -> ExportRecipe:
     return ExportRecipe(
         precision=precision,
         lora=spec.lora and spec.lora.model_copy(update={"target_modules": None}),
         token_ids=prepared.new_token_ids,
         vocabulary_size=prepared.vocabulary_size,
-        serving_note=serving_note(spec, prepared, companions),
+        changes_towers=changes_towers,
+        serving_note=serving_note(spec, prepared, companions, changes_towers=changes_towers),
         changed_files=companions.changed,
     )
 
 
-def usage_of(architecture: Architecture, recipe: ExportRecipe, model: ModelFacts, *, is_adapter: bool) -> Usage:
+def usage_of(architecture: Architecture, recipe: ExportRecipe, *, is_adapter: bool) -> Usage:
     class_name = "AutoModelForCausalLM" if architecture.causal else "AutoModelForMaskedLM"
     if architecture.multimodal:
         class_name = (architecture.outer_class or architecture.model_class).__name__
@@ -155,7 +219,6 @@ def usage_of(architecture: Architecture, recipe: ExportRecipe, model: ModelFacts
         recipe.lora,
         is_adapter=True,
         grown_size=recipe.vocabulary_size,
-        has_tied_rows=bool(recipe.token_ids) and model.tied_embeddings,
         serving_note=recipe.serving_note,
     )
 

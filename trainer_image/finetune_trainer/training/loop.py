@@ -80,6 +80,7 @@ class _Loop:
         self.engine = Engine(assignment, self.prepared)
         self.peers = Peers()
         self.exporting = Export(self.engine, attempt, self.peers)
+        self.exporting.rehearse()
         self.evaluations = Evaluations(self.engine, self.spec, self.prepared, channel, self.peers)
         self.prepared.base.ensure_unchanged()  # From here on, nothing depends on the base's files.
         self.peak_flops = peak_flops(plan, self.engine.device)

@@ -4,7 +4,7 @@ import logging
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
-from finetune_api.facts import MAX_WARNINGS, Facts
+from finetune_api.facts import MAX_WARNINGS, Facts, ModelFacts
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.storage.entries import is_complete, local_copy
@@ -21,7 +21,7 @@ from finetune_trainer.data.prepared import (
 )
 from finetune_trainer.data.sources.adapter_folder import AdapterFolder
 from finetune_trainer.data.sources.model_config import ModelConfig
-from finetune_trainer.data.sources.model_facts import facts_of, with_adapter
+from finetune_trainer.data.sources.model_facts import facts_of, with_adapter, with_own_head
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_identity import KnownFiles, KnownModel, identify
@@ -59,10 +59,10 @@ def prepare(assignment: Assignment, stored_run: RunRecord | None = None) -> Fact
         model.check_weights()
         model_hash = model.sampled_hash()
         model_files = identify(model, known_files)
-    adapter, tuned_size = None, 0
+    adapter, size = None, model_facts.vocabulary_size
     if model.tuned and start.adapter_hash:
         adapter = StartingAdapter(folder=str(model.tuned), hash=start.adapter_hash)
-        tuned_size = ModelConfig(model.tuned).vocabulary_size or 0
+        size = ModelConfig(model.tuned).vocabulary_size or size
         if spec.lora:
             folder = AdapterFolder(model.tuned)
             model_facts = with_adapter(model_facts, folder.rank, folder.has_experts)
@@ -76,7 +76,7 @@ def prepare(assignment: Assignment, stored_run: RunRecord | None = None) -> Fact
     will_merge = spec.output.merged and stored_run is None  # A run that has begun must be able to resume.
     may_be_refused = spec.lora and (spec.lora.target_modules or spec.lora.experts or will_merge)
     if (adapter or may_be_refused) and not model_facts.remote_code:
-        _check_adaptation(spec, objective.task, model)
+        model_facts = _check_adaptation(spec, objective.task, model, model_facts, examples.token_rules)
     data_facts = examples.record.facts
     if data_facts.images and data_facts.images.bidirectional and spec.runtime.context_parallel not in ("auto", 1):
         message = (
@@ -87,7 +87,7 @@ def prepare(assignment: Assignment, stored_run: RunRecord | None = None) -> Fact
     warnings = [*run_warnings, *data_facts.warnings][:MAX_WARNINGS]
     with named_storage_errors(MODEL_FIELD):
         new_token_ids = _new_token_ids(examples, model, model_facts.vocabulary_size)
-    grown_size = max(max(examples.tokens.requested_ids, default=0) + 1, tuned_size)
+    size = max(max(examples.tokens.requested_ids, default=0) + 1, size)
     is_elsewhere = model.commit or start.base_uri != spec.model.uri or work_folder(assignment) in model.path.parents
     preparation = PreparationResult(
         examples=examples.name,
@@ -103,7 +103,7 @@ def prepare(assignment: Assignment, stored_run: RunRecord | None = None) -> Fact
         inputs_hash=examples.inputs_hash,
         replaces_data_hash=examples.replaces_data_hash,
         token_rules=examples.token_rules,
-        vocabulary_size=grown_size if grown_size > model_facts.vocabulary_size else None,
+        vocabulary_size=size if size != model_facts.vocabulary_size else None,
     )
     with named_storage_errors("spec.output.uri", writing=True):
         write_preparation(assignment, preparation)
@@ -140,12 +140,20 @@ def _other_base(start: Start, spec: FineTuneJobSpec) -> list[str]:
     return [f"{problem}. To start from exactly that model, set model.quantization to nf4, or name the run's merged/."]
 
 
-def _check_adaptation(spec: FineTuneJobSpec, task: ModelTask, model: ModelFolder) -> None:
+def _check_adaptation(
+    spec: FineTuneJobSpec, task: ModelTask, model: ModelFolder, facts: ModelFacts, token_rules: int
+) -> ModelFacts:
+    """Returns the facts of the model that will be trained, which has a head more if the adapter unties it."""
     from finetune_trainer.model.adaptation import find_adaptation  # It imports torch, which takes seconds.
 
     with named_storage_errors(MODEL_FIELD):
         directory = local_copy(model.tuned) if model.tuned else model.local(weights=False)
-    find_adaptation(spec, task, directory, has_adapter=model.tuned is not None)
+    _, earlier = find_adaptation(spec, task, directory, has_adapter=model.tuned is not None, token_rules=token_rules)
+    if earlier is None:
+        return facts
+    with named_storage_errors(MODEL_FIELD):
+        earlier.tower_tensors(model.tensors)
+    return with_own_head(facts) if earlier.unties_head else facts
 
 
 def _known_files(assignment: Assignment, run: RunRecord | None) -> KnownFiles:

@@ -17,10 +17,12 @@ from finetune_trainer.base.storage.entries import content_key, ensure_entry, is_
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import work_folder
 from finetune_trainer.data.sources.model import fetch_model
-from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, MODEL_FIELD, IsAdapter
+from finetune_trainer.data.sources.model_config import ModelConfig
+from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, CONFIG, MODEL_FIELD, IsAdapter
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.parent import PARENTS_FOLDER, Parent
 from finetune_trainer.output.checkpoints.catalog import MANIFEST_NAME
+from finetune_trainer.output.export.settings import tuned_config
 from finetune_trainer.output.origins import (
     StoredAdapter,
     StoredCheckpoint,
@@ -115,7 +117,10 @@ class _Fetcher:
         adapter = origin.folder
         with named_storage_errors(MODEL_FIELD):
             base = self.fetch(origin.base, is_base=True)
-            files = files_with_adapter(base.model, adapter.tokenizer_files(), adapter.vocabulary_size())
+            files = files_with_adapter(base.model, adapter.tokenizer_files(), vocabulary_size=0)
+            if size := adapter.resized_vocabulary(base.model):
+                base_size = ModelConfig(base.model.path).vocabulary_size or 0
+                files[CONFIG] = tuned_config(files[CONFIG], in_fp32=False, base_size=base_size, grown_size=size)
             files[ADAPTER_CONFIG] = (adapter.path / ADAPTER_CONFIG).read_bytes()
             scale = [adapter.config.get(key) for key in ("r", "lora_alpha", "use_rslora", "alpha_pattern")]
             adapter_hash = content_key(sha256_of(adapter.path / adapter.weights_file), scale)

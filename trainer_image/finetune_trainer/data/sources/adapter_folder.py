@@ -14,12 +14,14 @@ from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.base.storage.entries import local_copy
 from finetune_trainer.data.sources import model_files
 from finetune_trainer.data.sources.model import hub_repository
-from finetune_trainer.data.sources.model_facts import EMBEDDING
+from finetune_trainer.data.sources.model_config import ModelConfig
+from finetune_trainer.data.sources.model_facts import is_token_table
 from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, MODEL_FIELD
-from finetune_trainer.data.sources.model_folder import listed_files
+from finetune_trainer.data.sources.model_folder import ModelFolder, listed_files
 
 ADAPTER_PICKLE = "adapter_model.bin"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_PEFT_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save(\.default)?)(?=\.)")
 _ADDRESS = re.compile(r"(pvc|s3)://.+")
 
 
@@ -74,10 +76,22 @@ class AdapterFolder:
 
     def vocabulary_size(self) -> int:
         """Of the embedding that it was trained with, or 0 if none of its tensors shows that."""
-        shapes = self._shapes()
-        sizes = [shape[1] for name, shape in shapes.items() if name.endswith(".lora_embedding_A")]
-        sizes += [shape[0] for name, shape in shapes.items() if EMBEDDING.search(name.replace(".base_layer", ""))]
-        return max(sizes, default=0)
+        sizes = [0]
+        for name, shape in self._shapes().items():
+            layer, _, factor = _PEFT_WRAPPERS.sub("", name).partition(".lora_")
+            if factor in ("", "B.weight", "embedding_A") and is_token_table(f"{layer}.weight" if factor else layer):
+                sizes.append(shape[1 if factor == "embedding_A" else 0])
+        return max(sizes)
+
+    def resized_vocabulary(self, base: ModelFolder) -> int | None:
+        """The size that the base's vocabulary had when the adapter was trained, if that is not its own."""
+        base_size = ModelConfig(base.path).vocabulary_size
+        own_sizes = {base_size, *(tensor.shape[0] for name, tensor in base.tensors.items() if is_token_table(name))}
+        indices = self.config.get("trainable_token_indices") or []
+        lists = indices.values() if isinstance(indices, dict) else [indices]
+        # Trained rows alone show only that the vocabulary reached that far.
+        size = self.vocabulary_size() or max([base_size or 0, *(index + 1 for own in lists for index in own)])
+        return size if base_size and size not in own_sizes else None
 
     def _shapes(self) -> dict[str, list[int]]:
         if self.weights_file == ADAPTER_WEIGHTS:

@@ -19,10 +19,12 @@ from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import BLOCK
 from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
 from finetune_trainer.data.sources.model_parts import is_unused
-from finetune_trainer.data.sources.quantized_files import estimated_shapes, find_scheme
+from finetune_trainer.data.sources.quantized_files import estimated_shapes, find_scheme, kept_out_of_nf4
 
 HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output|head|lm_head\.decoder|predictions\.decoder)\.weight$")
 EMBEDDING = re.compile(r"(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings?)\.weight$")
+_OTHER_TABLES = re.compile(r"(position|type|patch)\w*\.weight$")
+_SAMPLE_BYTES = 2**16
 
 
 def read_model_facts(spec: ModelSpec, claims: Mapping[str, str]) -> ModelFacts:
@@ -44,7 +46,29 @@ def facts_of(model: ModelFolder) -> ModelFacts:
         shapes = _pickled_shapes([folder / name for name in model.weight_files])
     else:
         shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
-    return _facts(ModelConfig(model.path), shapes, model.commit, model.trust_code)
+    facts = _facts(ModelConfig(model.path), shapes, model.commit, model.trust_code)
+    has_two_tables = facts.tied_embeddings and not model_files.has_pickles(model.files) and _tables_differ(model)
+    return with_own_head(facts) if has_two_tables else facts
+
+
+def with_own_head(facts: ModelFacts) -> ModelFacts:
+    head = facts.vocabulary_size * facts.hidden_size if facts.tied_embeddings else 0
+    return facts.model_copy(update={"tied_embeddings": False, "parameters": facts.parameters + head})
+
+
+def is_token_table(name: str) -> bool:
+    """Whether a tensor is the language model's embedding or its head."""
+    is_part = BLOCK.match(name) or is_unused(name, multimodal=True) or _OTHER_TABLES.search(name)
+    return not is_part and bool(EMBEDDING.search(name) or HEAD.search(name))
+
+
+def _tables_differ(model: ModelFolder) -> bool:
+    """transformers does not tie a head that the files hold with other values. The first rows nearly always show it."""
+    tables = [tensor for name, tensor in model.tensors.items() if is_token_table(name)]
+    if len(tables) != 2 or (tables[0].shape, tables[0].dtype) != (tables[1].shape, tables[1].dtype):
+        return False
+    starts = {model_files.read_range(own.file, own.start, min(own.end, own.start + _SAMPLE_BYTES)) for own in tables}
+    return len(starts) > 1
 
 
 def with_adapter(facts: ModelFacts, rank: int | None, has_experts: bool) -> ModelFacts:
@@ -75,7 +99,9 @@ def _facts(config: ModelConfig, shapes: Shapes, commit: str | None, trust_code: 
     if not shapes:
         raise model_files.unsupported("its weight files hold no tensors")
     stated_hidden = config.number("hidden_size", "n_embd", "d_model", "n_embed", "dim")
+    kept_from_nf4: list[str] = []
     if scheme := find_scheme(config):
+        kept_from_nf4 = kept_out_of_nf4(scheme, shapes)
         shapes = estimated_shapes(scheme, shapes, stated_hidden)
     used = (name for name in shapes if not is_unused(name, multimodal=config.is_multimodal))
     matrices = {name: shapes[name] for name in used if len(shapes[name]) == 2}
@@ -94,6 +120,7 @@ def _facts(config: ModelConfig, shapes: Shapes, commit: str | None, trust_code: 
     head_size = _head_size(config) or (hidden // heads if heads else 0)
     remote_code = trust_code and config.any_set("auto_map")
     blocks = ModelBlocks(shapes, multimodal=config.is_multimodal)
+    quantizable = {name: shapes[name] for name in shapes.keys() - kept_from_nf4}
     return ModelFacts(
         model_type=str(config.outer.get("model_type", "unknown"))[:128],
         commit=commit,
@@ -101,7 +128,7 @@ def _facts(config: ModelConfig, shapes: Shapes, commit: str | None, trust_code: 
         unused_parameters=blocks.unused_parameters or None,
         largest_block_parameters=blocks.largest_parameters(),
         lora_width=blocks.lora_width(remote_code=remote_code),
-        nf4_parameters=blocks.nf4_parameters(),
+        nf4_parameters=ModelBlocks(quantizable, multimodal=config.is_multimodal).nf4_parameters(),
         layers=config.number("num_hidden_layers", "n_layer", "n_layers", "num_layers") or len(blocks.blocks) or 1,
         hidden_size=hidden,
         intermediate_size=active_width(config, hidden),

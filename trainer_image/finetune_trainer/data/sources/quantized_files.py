@@ -102,6 +102,14 @@ def unquantized_names(scheme: Scheme, names: Collection[str]) -> list[str]:
     return [name for name in names if name not in parts and not _FOR_ACTIVATIONS.fullmatch(name)]
 
 
+def kept_out_of_nf4(scheme: Scheme, names: Collection[str]) -> list[str]:
+    """What a checkpoint in bitsandbytes' 4 bits holds at full size, often because 4 bits harm those layers most.
+
+    Every other loader of the checkpoint leaves these as they are, so an adapter has to be trained on them as they are.
+    """
+    return unquantized_names(scheme, names) if scheme.method == "bitsandbytes" else []
+
+
 def check_tensors(scheme: Scheme | None, tensors: Mapping[str, StoredTensor]) -> None:
     """Codes that were taken for plain values would load without an error, and train a model of noise."""
     for name in unquantized_names(scheme, tensors) if scheme else tensors:

@@ -15,18 +15,23 @@ from finetune_api.spec.training import LoraSpec
 from finetune_trainer.model.build import ModelBuild
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.experts import expert_stacks
-from finetune_trainer.model.lora_targets import target_layers
+from finetune_trainer.model.lora_targets import cannot_go_on, target_layers
 from finetune_trainer.model.parameters import Slot, gathered, own_share
 from finetune_trainer.model.patches.peft_imports import spare_peft_the_import_of_bitsandbytes
+from finetune_trainer.model.ties import has_own_head
 from finetune_trainer.model.weight_changes import ExpertLowRank, LowRank
 
 ADAPTER = "default"
+_BF16_STEP, _FP16_UNDERFLOW = 2**-7, 1e-7
+"""An adapter may hold its copy of a table in another precision than the job loads the base in."""
 
 
 def add_lora(build: ModelBuild) -> None:
     settings = build.settings
     if settings.spec.lora is None:
         return
+    if settings.earlier_adapter and settings.earlier_adapter.unties_head and not has_own_head(build.hf_model):
+        raise cannot_go_on("it changes the head apart from the embedding that it is tied to")
     config = lora_config(build.hf_model, settings.spec.lora, settings.new_token_ids, causal=settings.causal)
     build.checkpoint_model = get_peft_model(build.hf_model, config, low_cpu_mem_usage=True)
     for parameter in build.checkpoint_model.parameters():
@@ -61,7 +66,6 @@ def _initial_values(build: ModelBuild) -> dict[Slot, torch.Tensor]:
     generator = torch.Generator().manual_seed(build.settings.spec.training.seed)
     earlier = build.settings.earlier_adapter or EarlierAdapter(changes={}, rows={})
     values: dict[Slot, torch.Tensor] = {}
-    table_names: dict[torch.Tensor, str] = {}
     for path, module in build.hf_model.named_modules():
         name = f"{path.removesuffix('.token_adapter')}.weight"
         if isinstance(module, ParamWrapper):
@@ -77,8 +81,19 @@ def _initial_values(build: ModelBuild) -> dict[Slot, torch.Tensor]:
         elif isinstance(module, TrainableTokensLayer):
             share = build.values[module.get_base_layer(), "weight"]
             table, rows = gathered(share), module.token_indices[ADAPTER]
-            # The changes of tied tables are listed under the name that comes first.
-            trained = earlier.applied_to(table_names.setdefault(share, name), table)
+            trained = earlier.applied_to(name, table)
+            if name in earlier.changes:
+                _require_only_rows_changed(name, table, trained, rows)
             values[module.trainable_tokens_delta, ADAPTER] = trained[rows].float()
             module.trainable_tokens_original[ADAPTER] = table[rows].clone()
+        elif name in earlier.changes and not build.settings.new_token_ids:
+            table = gathered(build.values[module, "weight"])
+            _require_only_rows_changed(name, table, earlier.applied_to(name, table), [])
     return values
+
+
+def _require_only_rows_changed(name: str, table: torch.Tensor, trained: torch.Tensor, rows: list[int]) -> None:
+    is_kept = torch.isclose(trained, table.float(), rtol=_BF16_STEP, atol=_FP16_UNDERFLOW).all(dim=1)
+    is_kept[rows] = True
+    if not is_kept.all():
+        raise cannot_go_on(f"its copy of {name} is not the base's")

@@ -4,6 +4,7 @@ import torch
 
 from finetune_trainer.model.build import ModelBuild
 from finetune_trainer.model.parameters import gathered, named_slots, own_share
+from finetune_trainer.model.ties import has_own_head, untie_head
 
 
 @torch.no_grad()
@@ -12,7 +13,12 @@ def merge_earlier_adapter(build: ModelBuild) -> None:
     settings, adapter = build.settings, build.settings.earlier_adapter
     if adapter is None or settings.spec.lora is not None:
         return
-    slots = named_slots(build.hf_model)
-    for name in adapter.changes:
-        share = build.values[slots[name]]
+    model = build.hf_model
+    if adapter.unties_head and not has_own_head(model):
+        untie_head(model)
+        head = model.get_output_embeddings(), "weight"
+        build.values[head] = build.values[head].detach().clone()
+    slots = named_slots(model)
+    # A weight that is tied has the same changes under each of its names, and gets them once.
+    for share, name in {build.values[slots[name]]: name for name in adapter.changes}.items():
         share.copy_(own_share(adapter.applied_to(name, gathered(share)), settings.base_mesh))

@@ -23,7 +23,9 @@ class ExportRecipe(ApiModel):
     token_ids: list[int]
     """The rows of the embedding and the head that LoRA trains."""
     vocabulary_size: int | None
-    """None unless the vocabulary has grown."""
+    """None unless the vocabulary was resized."""
+    changes_towers: bool = False
+    """Whether the adapter that the run started from changed a tower, which no checkpoint holds."""
     serving_note: str | None
     changed_files: dict[str, bytes | None]
     """The files beside the weights that are not the base's. None stands for one that the export leaves out."""

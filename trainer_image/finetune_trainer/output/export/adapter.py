@@ -1,38 +1,51 @@
-"""The adapter alone: LoRA tensors only, under the names that they have in the base's own class."""
+"""The adapter alone: LoRA tensors and trained token rows, under the names that they have in the base's own class."""
 
 import copy
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import torch
 from peft import PeftModel, get_peft_model_state_dict
-from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 from safetensors.torch import save
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, apply_renamings
 
 from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from finetune_trainer.model.adapter_reader import PEFT_PREFIX
 from finetune_trainer.model.architecture import Architecture
-from finetune_trainer.model.earlier_adapter import PEFT_PREFIX
+from finetune_trainer.model.earlier_adapter import EarlierAdapter
+from finetune_trainer.model.lora_targets import tower_updates
 from finetune_trainer.model.parameters import gathered
 from finetune_trainer.model.transforms.lora import ADAPTER
 from finetune_trainer.output.export.folder import ExportFiles
+from finetune_trainer.output.export.token_rows import table_tensors, token_tables
 from finetune_trainer.output.tensors import named_tensors
 
 
 def write_adapter(
-    folder: ExportFiles | None, model: PeftModel, architecture: Architecture, base_name: str, base_commit: str | None
+    folder: ExportFiles | None,
+    model: PeftModel,
+    architecture: Architecture,
+    base_name: str,
+    base_commit: str | None,
+    earlier: EarlierAdapter | None,
 ) -> None:
-    """Collective."""
+    """Collective. `earlier` is the adapter that the run started from, of which the model lacks the towers' part."""
     config = copy.deepcopy(model.peft_config[ADAPTER])
     # The default, "auto", asks the hub whether the vocabulary has changed.
     held = get_peft_model_state_dict(model, state_dict=named_tensors(model), save_embedding_layers=False)
     tensors = {name.removeprefix(PEFT_PREFIX): gathered(tensor) for name, tensor in held.items() if ".lora_" in name}
-    row_tensors = _token_rows_as_lora(model.get_base_model(), config.r, scaling=config.lora_alpha / config.r)
+    for path, update in (tower_updates(earlier) if earlier else {}).items():
+        tensors |= {f"{path}.lora_A.weight": update.down, f"{path}.lora_B.weight": update.up}
+    tables = list(token_tables(model.get_base_model(), architecture))
+    row_tensors = {
+        path + ending: tensor
+        for path, layer, form in tables
+        for ending, tensor in table_tensors(layer, form, config.r, config.lora_alpha / config.r).items()
+    }
     if folder is None:
         return
     inner = "thinker." if architecture.outer_class else ""
@@ -42,12 +55,14 @@ def write_adapter(
     folder.write(ADAPTER_WEIGHTS, save(stored, metadata={"format": "pt"}))
 
     # PEFT shortens a list of names to their common endings, which would also match the layers of a tower.
-    adapted = {name.partition(".lora_")[0] for name in tensors | row_tensors}
+    adapted = {name.partition(".lora_")[0] for name in tensors | row_tensors if ".lora_" in name}
     stacks = config.target_parameters or []
     experts = {stack.rpartition(".")[0] for stack in stacks}
     config.target_modules = sorted(inner + path for path in adapted if path.replace(".base_layer", "") not in experts)
     config.target_parameters = sorted(inner + stack for stack in stacks) or None
-    config.trainable_token_indices = None
+    indices = {inner + path: layer.token_indices[ADAPTER] for path, layer, form in tables if form == "rows"}
+    config.trainable_token_indices = indices or None
+    config.modules_to_save = [inner + path for path, _, form in tables if form == "whole"] or None
     for name, tensor in row_tensors.items():
         module, _, kind = name.partition(".lora_")
         if kind in ("A.weight", "embedding_A") and len(tensor) > config.r:
@@ -67,7 +82,7 @@ def write_adapter(
 
 
 def _named_so_that_peft_loads(tensors: dict[str, Tensor], model: PeftModel, config: Any) -> dict[str, Tensor]:
-    """PEFT renames an adapter's tensors by the rules for the base's files, which can spoil names that are right.
+    """PEFT renames an adapter's LoRA tensors by the rules for the base's files, which can spoil names that are right.
 
     Where they would, the tensors get the names that those files use.
     """
@@ -75,29 +90,7 @@ def _named_so_that_peft_loads(tensors: dict[str, Tensor], model: PeftModel, conf
         return tensors
     rules = get_model_conversion_mapping(model.get_base_model(), add_legacy=False)
     renamings = [rule.reverse_transform() for rule in reversed(rules) if isinstance(rule, WeightRenaming)]
-    return {PEFT_PREFIX + apply_renamings(name.removeprefix(PEFT_PREFIX), renamings): tensors[name] for name in tensors}
-
-
-@torch.no_grad()
-def _token_rows_as_lora(base: Any, rank: int, scaling: float) -> dict[str, Tensor]:
-    """Changing n rows of a table is an update of rank n: one factor picks the rows, and the other holds the changes.
-
-    Collective. The factors are padded to the adapter's rank, since some servers know only one rank for all layers.
-    """
-    tensors: dict[str, Tensor] = {}
-    for path, layer in base.named_modules():
-        if not isinstance(layer, TrainableTokensLayer):
-            continue
-        table = gathered(layer.get_base_layer().weight)
-        rows = torch.tensor(layer.token_indices[ADAPTER])
-        trained = gathered(layer.trainable_tokens_delta[ADAPTER]).float().cpu()
-        changes = torch.zeros(max(rank, len(rows)), table.size(1))
-        changes[: len(rows)] = (trained - table[rows.to(table.device)].float().cpu()) / scaling
-        picker = torch.zeros(len(changes), len(table))
-        picker[torch.arange(len(rows)), rows] = 1
-        module = path.removesuffix(".token_adapter")
-        if isinstance(layer.get_base_layer(), nn.Linear):
-            tensors |= {f"{module}.lora_A.weight": changes, f"{module}.lora_B.weight": picker.T}
-        else:
-            tensors |= {f"{module}.lora_embedding_A": picker, f"{module}.lora_embedding_B": changes.T}
-    return tensors
+    return {
+        PEFT_PREFIX + apply_renamings(name.removeprefix(PEFT_PREFIX), renamings) if ".lora_" in name else name: tensor
+        for name, tensor in tensors.items()
+    }

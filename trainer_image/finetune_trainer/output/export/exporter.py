@@ -1,27 +1,33 @@
 """Writes model/ and, if asked, merged/, into the attempt's staging folder."""
 
+import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from upath import UPath
 
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.peers import Peers
 from finetune_trainer.data.prepared import Prepared
-from finetune_trainer.data.sources.model_files import WEIGHT_INDEX, WEIGHTS, StoredTensor
+from finetune_trainer.data.sources.model_config import nested_sections
+from finetune_trainer.data.sources.model_files import CONFIG, WEIGHT_INDEX, WEIGHTS, StoredTensor
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.model.architecture import Architecture
+from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.parameters import gathered
 from finetune_trainer.model.plain_checkpoint import plain_tensors
+from finetune_trainer.model.ties import TIE_SETTING, was_untied
 from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.export.adapter import write_adapter
 from finetune_trainer.output.export.companions import Companions, write_companion_files
-from finetune_trainer.output.export.folder import ExportFolder
+from finetune_trainer.output.export.folder import ExportFiles, ExportFolder
+from finetune_trainer.output.export.json_edits import with_value
 from finetune_trainer.output.export.layout import Layout, StoredDtypes, plan_layout, stored_dtypes
 from finetune_trainer.output.export.merging import Merger
-from finetune_trainer.output.export.weights import set_aside, tuned_index, write_weights
+from finetune_trainer.output.export.towers import with_merged_towers
+from finetune_trainer.output.export.weights import set_aside, tuned_index, write_headers, write_weights
 from finetune_trainer.output.tensors import named_tensors
 
 
@@ -31,7 +37,7 @@ class BaseSnapshot:
 
     companions: Companions
     tensors: dict[str, StoredTensor]
-    """As the base's files describe them, or would if they were not quantized."""
+    """As the base's files describe them, or would if they were not quantized and had the earlier adapter's towers."""
     copies: dict[str, StoredTensor]
     index: bytes | None
 
@@ -49,6 +55,7 @@ class Exporter:
         peers: Peers,
         *,
         in_fp32: bool,
+        earlier_adapter: EarlierAdapter | None,
     ) -> None:
         self._model = model
         self._architecture = architecture
@@ -56,6 +63,7 @@ class Exporter:
         self._prepared = prepared
         self._attempt = attempt
         self._in_fp32 = in_fp32
+        self._earlier_adapter = earlier_adapter
         self._base_model = model.get_base_model() if spec.lora else model
         self.snapshot: BaseSnapshot | None = None
         """On rank 0 only."""
@@ -69,16 +77,32 @@ class Exporter:
 
     def write(self, name: str, on_progress: Callable[[], None]) -> ExportFolder | None:
         """Collective. Writes all of the folder but its model card, and returns it on rank 0."""
-        snapshot = self.snapshot
-        folder = ExportFolder(self._attempt, name) if snapshot else None
-        if self.is_adapter(name):
-            base_name = self._prepared.base_uri.removeprefix("hf://")
-            write_adapter(folder, self._model, self._architecture, base_name, self._prepared.model_commit)
-        else:
+        folder = ExportFolder(self._attempt, name) if self.snapshot else None
+        if not self.is_adapter(name):
             self._write_weights(folder, on_progress)
-        if folder and snapshot:
-            write_companion_files(folder, snapshot.companions.tuned, is_adapter=self.is_adapter(name))
+        self._write_the_rest(folder, name)
         return folder
+
+    def write_without_weights(self, folder: ExportFiles | None, name: str) -> None:
+        """Collective. Like `write`, but a whole model's weight files get only their headers."""
+        if folder and not self.is_adapter(name):
+            write_headers(folder, self._layout)
+        self._write_the_rest(folder, name)
+
+    def whole_parameters(self) -> dict[str, Tensor]:
+        """Those that a whole model's export takes from the trained one, under all their names."""
+        tensors, _, _ = self._whole_model()
+        return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
+
+    def _write_the_rest(self, folder: ExportFiles | None, name: str) -> None:
+        snapshot, is_adapter = self.snapshot, self.is_adapter(name)
+        if is_adapter:
+            base_name, commit = self._prepared.base_uri.removeprefix("hf://"), self._prepared.model_commit
+            write_adapter(folder, self._model, self._architecture, base_name, commit, self._earlier_adapter)
+        if folder and snapshot:
+            if snapshot.index and not is_adapter:
+                folder.write(WEIGHT_INDEX, tuned_index(snapshot.index, self._layout, snapshot.tensors))
+            write_companion_files(folder, snapshot.companions.tuned, is_adapter=is_adapter)
 
     def _write_weights(self, folder: ExportFolder | None, on_progress: Callable[[], None]) -> None:
         tensors, _, gather = self._whole_model()
@@ -87,16 +111,16 @@ class Exporter:
             on_progress()
             return gather(tensors[name])
 
-        snapshot = self.snapshot
-        write_weights(folder, self._base_model, self._layout, snapshot.copies if snapshot else {}, gather_and_report)
-        if folder and snapshot and snapshot.index:
-            folder.write(WEIGHT_INDEX, tuned_index(snapshot.index, self._layout, snapshot.tensors))
+        copies = self.snapshot.copies if self.snapshot else {}
+        write_weights(folder, self._base_model, self._layout, copies, gather_and_report)
 
     def _take_snapshot(self) -> Layout:
         prepared, spec = self._prepared, self._spec
         base = ModelFolder(UPath(prepared.model_dir), spec.model.trust_remote_code)
         companions = Companions.read(base, self._base_model, spec.model, prepared, in_fp32=self._in_fp32)
-        stored = plain_tensors(base)
+        if was_untied(self._base_model, self._architecture.config):
+            companions = replace(companions, tuned=companions.tuned | {CONFIG: _untied(companions.tuned[CONFIG])})
+        stored = with_merged_towers(plain_tensors(base), self._earlier_adapter, in_fp32=self._in_fp32)
         layout: Layout = {}
         if spec.lora is None or spec.output.merged:
             tensors, changed, _ = self._whole_model()
@@ -114,3 +138,10 @@ class Exporter:
         merger = Merger(self._model, self.dtypes)
         tensors = merger.base_tensors()
         return tensors, {name for name, tensor in tensors.items() if merger.changes(tensor)}, merger.gather
+
+
+def _untied(config: bytes) -> bytes:
+    """A server that believed the base's config would use the embedding as the head."""
+    for path in nested_sections(json.loads(config)):
+        config = with_value(config, (*path, TIE_SETTING), False)
+    return config

@@ -6,15 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    rename_source_key,
-    revert_weight_conversion,
-)
+from transformers.core_model_loading import revert_weight_conversion
 
 from finetune_trainer.base.tensor_files import DTYPES, TensorHeader
 from finetune_trainer.data.sources.model_files import BLOCK, StoredTensor, unsupported
+from finetune_trainer.model.stored_names import StoredNames
 
 
 class Origin(NamedTuple):
@@ -22,6 +18,10 @@ class Origin(NamedTuple):
     """The model's names of the parameters that the tensor is made from."""
     converted_name: str | None = None
     """Its name once those have been converted back, as when stacked experts are split. None if it is the one as is."""
+    transposed: bool = False
+    """Whether its last two dimensions are then swapped. transformers loads some experts in either order, and always
+    converts them back to the same one.
+    """
 
 
 class ExportedTensor(NamedTuple):
@@ -63,14 +63,21 @@ def plan_layout(
                 exported = ExportedTensor(TensorHeader.of(shape, torch.float32 if widened else dtype), origin)
         layout[tensor.file.name][name] = exported
 
-    # transformers lets the files lack a few parameters, and gives them initial values.
+    # The files lack a head that was tied until now, and a few parameters that transformers gives initial values.
     placed = {id(tensors[own]) for origin, _ in origins.values() for own in origin.parameters}
     for own in sorted(changed):
         if id(tensors[own]) not in placed:
             placed.add(id(tensors[own]))
-            header = TensorHeader.of(list(tensors[own].shape), torch.float32)
+            header = _header_for_new(list(tensors[own].shape), layout)
             layout[max(layout)][own] = ExportedTensor(header, Origin((own,)))
     return dict(layout)
+
+
+def _header_for_new(shape: list[int], layout: Layout) -> TensorHeader:
+    """A new matrix takes the type of a trained one of its shape, so a head that was untied takes the embedding's."""
+    headers = (header for tensors in layout.values() for header, origin in tensors.values() if origin)
+    twins = (header for header in headers if header.shape == shape and len(shape) == 2)
+    return next(twins, TensorHeader.of(shape, torch.float32))
 
 
 def stored_dtypes(layout: Layout, tensors: Mapping[str, Tensor]) -> StoredDtypes:
@@ -91,9 +98,10 @@ def _origins(
     parameters = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
     origins = {}
     converted_by_block = defaultdict(list)
+    stored_names = StoredNames(model, tensors)
     for name in stored:
-        own, is_converted = loaded_name(model, tensors, name)
-        if own in parameters and is_converted:
+        own, converter, _ = stored_names.loaded_name(name)
+        if own in parameters and converter:
             converted_by_block[_block_of(own)].append(name)
         elif own in parameters:
             origins[name] = Origin((own,)), list(parameters[own].shape)
@@ -107,22 +115,33 @@ def _origins(
     for block, names in converted_by_block.items():
         made = tuple(made_by_block[block])
         empty = {own: torch.empty(parameters[own].shape, device="meta") for own in made}
-        reverted = revert_weight_conversion(model, empty)
+        reverted = converted_back(model, empty)
         for name in names:
             converted_name = _matching_name(name, reverted, model.base_model_prefix)
-            origins[name] = Origin(made, converted_name), list(reverted[converted_name].shape)
+            shape = list(reverted[converted_name].shape)
+            transposed = shape != stored[name].shape == [*shape[:-2], *shape[:-3:-1]]
+            origins[name] = Origin(made, converted_name, transposed), stored[name].shape if transposed else shape
     return origins
 
 
-def loaded_name(model: Any, tensors: Mapping[str, Tensor], stored_name: str) -> tuple[str, bool]:
-    """The name that transformers' loader gave to a stored tensor, and whether it converted the values too."""
-    rules = model._weight_conversions or []
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    own, pattern = rename_source_key(stored_name, renamings, converters, model.base_model_prefix, tensors)
-    if own not in tensors and stored_name in tensors:
-        own, pattern = rename_source_key(stored_name, [], [], model.base_model_prefix, tensors)
-    return own, pattern is not None
+def converted_back(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Whole parameters, under the names and in the forms that they have in the files."""
+    reverted: dict[str, Tensor] = revert_weight_conversion(_WithPlainParameters(model, tensors), tensors)
+    return reverted
+
+
+class _WithPlainParameters:
+    """Some conversions look a parameter up by its name, which fails once LoRA has wrapped it or NF4 replaced it."""
+
+    def __init__(self, model: Any, parameters: Mapping[str, Tensor]) -> None:
+        self._model = model
+        self._parameters = parameters
+
+    def get_parameter(self, name: str) -> Tensor:
+        return self._parameters[name] if name in self._parameters else self._model.get_parameter(name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
 
 
 def _matching_name(stored_name: str, reverted: Collection[str], prefix: str) -> str:

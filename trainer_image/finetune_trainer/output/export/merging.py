@@ -11,10 +11,10 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 
 from finetune_trainer.model.parameters import Slot, gathered
+from finetune_trainer.model.rounding import add_and_round
 from finetune_trainer.model.transforms.lora import ADAPTER
 from finetune_trainer.model.transforms.quantizing import gathered_and_unpacked, nf4_slots, packed_names
 from finetune_trainer.output.export.layout import StoredDtypes
-from finetune_trainer.output.export.rounding import add_and_round
 from finetune_trainer.output.tensors import named_tensors
 
 

@@ -8,18 +8,27 @@ from finetune_trainer.output.export.companions import Companions
 _HIGHEST_RANK = 512
 
 
-def serving_note(spec: FineTuneJobSpec, prepared: Prepared, companions: Companions) -> str | None:
+def serving_note(
+    spec: FineTuneJobSpec, prepared: Prepared, companions: Companions, *, changes_towers: bool = False
+) -> str | None:
     if spec.lora is None:
         return None
     limits = []
     if prepared.vocabulary_size:
-        limits.append("vLLM cannot load this adapter, because it enlarges the vocabulary.")
+        change = "enlarges" if prepared.vocabulary_size > prepared.facts.model.vocabulary_size else "shrinks"
+        limits.append(f"vLLM cannot load this adapter, because it {change} the vocabulary.")
+    elif prepared.new_token_ids and prepared.facts.model.tied_embeddings:
+        limits.append("vLLM cannot load this adapter, because it changes token rows of a tied embedding.")
     elif max(spec.lora.rank, len(prepared.new_token_ids)) > _HIGHEST_RANK:
         limits.append(f"vLLM cannot load this adapter, because its rank is above {_HIGHEST_RANK}.")
     elif prepared.new_token_ids:
         limits.append(
             "This adapter changes token rows, which vLLM takes only for some models, "
             "with --enable-lora-embedding-modules."
+        )
+    if changes_towers:
+        limits.append(
+            "This adapter changes a tower, which vLLM takes only for some models, with --enable-tower-connector-lora."
         )
     if Checkpoint.named(prepared.base_uri.rstrip("/").rpartition("/")[2]):
         limits.append("The adapter's base is a checkpoint, which no server loads.")

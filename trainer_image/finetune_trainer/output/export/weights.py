@@ -6,15 +6,14 @@ from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 from upath import UPath
 
 from finetune_trainer.base.tensor_files import DTYPES, file_order, file_start, tensor_bytes
 from finetune_trainer.data.sources.model_files import StoredTensor, read_range
-from finetune_trainer.model.plain_checkpoint import DequantizedTensor
+from finetune_trainer.model.plain_checkpoint import ComputedTensor, DequantizedTensor
 from finetune_trainer.output.export.folder import ExportFiles
 from finetune_trainer.output.export.json_edits import with_value
-from finetune_trainer.output.export.layout import Layout, Origin
+from finetune_trainer.output.export.layout import Layout, Origin, converted_back
 from finetune_trainer.output.files import open_durably
 
 _CHUNK_BYTES = 64 * 2**20
@@ -58,6 +57,12 @@ def write_weights(
                     writer.writelines(_chunks(copies[name]))
 
 
+def write_headers(folder: ExportFiles, layout: Layout) -> None:
+    """The files as far as they name each tensor's type and shape, without any values."""
+    for file, tensors in layout.items():
+        folder.write(file, file_start({name: tensor.header for name, tensor in tensors.items()}))
+
+
 def tuned_index(index: bytes, layout: Layout, stored: Mapping[str, StoredTensor]) -> bytes:
     """The base's index, with the size and the names that have changed."""
     size = sum(tensor.header.size for tensors in layout.values() for tensor in tensors.values())
@@ -65,7 +70,8 @@ def tuned_index(index: bytes, layout: Layout, stored: Mapping[str, StoredTensor]
         files = {name: file for file, tensors in layout.items() for name in tensors}
         return json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2, sort_keys=True).encode()
     has_size = "total_size" in (json.loads(index).get("metadata") or {})
-    if has_size and size != sum(tensor.end - tensor.start for tensor in stored.values()):
+    is_computed = any(isinstance(tensor, ComputedTensor) for tensor in stored.values())
+    if has_size and (is_computed or size != sum(tensor.end - tensor.start for tensor in stored.values())):
         index = with_value(index, ["metadata", "total_size"], size)
     for file, tensors in layout.items():
         for name in sorted(tensors.keys() - stored.keys()):
@@ -93,15 +99,16 @@ class _Source:
             if self._keeps:
                 self._held[name] = whole.cpu()
         if self._keeps and origin.converted_name:
-            self._held = revert_weight_conversion(self._model, self._held)
+            self._held = converted_back(self._model, self._held)
 
     def tensor(self, origin: Origin) -> Tensor:
-        return self._held[origin.converted_name or origin.parameters[0]]
+        tensor = self._held[origin.converted_name or origin.parameters[0]]
+        return tensor.mT if origin.transposed else tensor
 
 
 def _chunks(tensor: StoredTensor) -> Iterator[bytes]:
-    if isinstance(tensor, DequantizedTensor):
-        yield bytes(tensor_bytes(tensor[...]))
+    if isinstance(tensor, ComputedTensor):
+        yield bytes(tensor_bytes(tensor.whole()))
         return
     for start in range(tensor.start, tensor.end, _CHUNK_BYTES):
         yield read_range(tensor.file, start, min(tensor.end, start + _CHUNK_BYTES))

@@ -1,0 +1,128 @@
+"""The checks of an export that do not depend on what was trained, so that they can also run before step 1."""
+
+import logging
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+from transformers import AutoTokenizer
+from upath import UPath
+
+from finetune_trainer.base.comparison import CheckFailed, stock_code, under_test
+from finetune_trainer.checks.exported_weights import Checksums, empty_stock_base, of_exported_adapter, require_same
+from finetune_trainer.data.prepared import Prepared
+from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, read_json, read_tensors
+from finetune_trainer.data.sources.model_folder import ModelFolder
+from finetune_trainer.model.adapter_reader import PEFT_PREFIX
+from finetune_trainer.model.architecture import Architecture
+from finetune_trainer.model.stock import load_empty_stock
+from finetune_trainer.output.export.exporter import BaseSnapshot
+from finetune_trainer.output.export.token_rows import ROWS_SUFFIX
+
+log = logging.getLogger(__name__)
+
+_ADAPTER_TENSOR = re.compile(rf"base_model\.model\..+(\.lora_([AB]\.weight|embedding_[AB])|{re.escape(ROWS_SUFFIX)})")
+
+
+@dataclass(frozen=True)
+class FormCheck:
+    """Runs on rank 0, and raises CheckFailed. Of the weight files it reads only the headers."""
+
+    architecture: Architecture
+    trusts_code: bool
+    prepared: Prepared
+    base: BaseSnapshot
+
+    def rehearse_adapter(self, directory: Path, trained: Checksums) -> None:
+        """`directory` holds the export of the adapter as it is before training."""
+        self.compare_with_base(UPath(directory), is_adapter=True)
+        self.compare_special_tokens(directory)
+        try:
+            loaded = of_exported_adapter(self.architecture, directory, self.prepared.vocabulary_size)
+        except CheckFailed as failure:
+            self._excuse(failure, lambda _: empty_stock_base(self.architecture))
+        else:
+            require_same(loaded, trained)
+
+    def rehearse_whole_model(self, directory: Path, trained: Mapping[str, Tensor]) -> None:
+        """`directory` holds the export with only the headers of its weight files. `trained` are the parameters."""
+        self.compare_with_base(UPath(directory), is_adapter=False)
+        self.compare_special_tokens(directory)
+        try:
+            loaded = self._load_without_values(directory)
+        except CheckFailed as failure:
+            self._excuse(failure, self._load_without_values)
+        else:
+            _require_same_form(loaded, trained)
+
+    def base_passes(self, load: Callable[[Path], object]) -> bool:
+        """Some models need a package, or a device, that only the trainer's own way through them does without."""
+        if self.prepared.base.changed_file():
+            return True  # With nothing to show otherwise, the failure counts against the export.
+        try:
+            load(self.prepared.model_dir)
+        except CheckFailed:
+            return False
+        return True
+
+    def compare_with_base(self, folder: UPath, *, is_adapter: bool) -> None:
+        written = ModelFolder(folder, trust_code=False)
+        expected = {name for name in self.base.companions.of_base if "/" not in name}
+        if is_adapter:
+            expected.remove(CONFIG)
+        if missing := expected - set(written.files):
+            raise CheckFailed(f"it lacks the base's {min(missing)}")
+        if is_adapter:
+            _check_adapter_names(folder)
+        else:
+            self._compare_tensors(written)
+
+    def compare_special_tokens(self, directory: Path) -> None:
+        if not self.base.companions.special_tokens:
+            return
+        with under_test():
+            tokenizer = AutoTokenizer.from_pretrained(directory, trust_remote_code=self.trusts_code)
+        for token, index in self.base.companions.special_tokens.items():
+            if index not in tokenizer.encode(token, add_special_tokens=False):
+                raise CheckFailed(f"its tokenizer does not give {token!r} the id {index} that was trained")
+
+    def _excuse(self, failure: CheckFailed, load_base: Callable[[Path], object]) -> None:
+        if self.base_passes(load_base):
+            raise CheckFailed(f"stock transformers loads the base but not this: {failure}") from failure
+        log.info("The export's loading was not tried in advance, as the base does not load without values: %s", failure)
+
+    def _load_without_values(self, directory: Path) -> dict[str, Tensor]:
+        """The empty parameters that stock transformers would fill from a whole model's files."""
+        with stock_code():
+            model, missing = load_empty_stock(self.architecture, directory, trust_code=self.trusts_code)
+        parameters = model.named_parameters(remove_duplicate=False)
+        return {name: parameter for name, parameter in parameters if name not in missing}
+
+    def _compare_tensors(self, written: ModelFolder) -> None:
+        for name, tensor in self.base.tensors.items():
+            if name not in written.tensors:
+                raise CheckFailed(f"it lacks the base's tensor {name}")
+            shape = written.tensors[name].shape
+            is_resized = shape[:1] == [self.prepared.vocabulary_size] and shape[1:] == tensor.shape[1:]
+            if shape != tensor.shape and not is_resized:
+                raise CheckFailed(f"its {name} has the shape {shape}, and the base's has {tensor.shape}")
+
+
+def _require_same_form(loaded: Mapping[str, Tensor], trained: Mapping[str, Tensor]) -> None:
+    """Each trained parameter must be loaded in its own shape, and must not be tied to another trained one."""
+    first_names: dict[Tensor, str] = {}
+    for name, parameter in trained.items():
+        if name not in loaded or loaded[name].shape != parameter.shape:
+            raise CheckFailed(f"its {name} would not load in the shape {list(parameter.shape)} that is trained")
+        first = first_names.setdefault(loaded[name], name)
+        if trained[first] is not parameter:
+            raise CheckFailed(f"its {name} would load tied to {first}, though the two are trained apart")
+
+
+def _check_adapter_names(folder: UPath) -> None:
+    whole = tuple(f"{PEFT_PREFIX}{path}." for path in read_json(folder / ADAPTER_CONFIG).get("modules_to_save") or ())
+    for name in read_tensors(folder / ADAPTER_WEIGHTS):
+        if not (_ADAPTER_TENSOR.fullmatch(name) or name.startswith(whole)):
+            raise CheckFailed(f"{name} is neither a LoRA tensor nor one for token rows")

@@ -1,0 +1,48 @@
+"""Which of a model's tensors transformers' loader makes from a tensor of the files."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
+
+
+class LoadedName(NamedTuple):
+    name: str
+    converter: Any = None
+    """The rule that stacks, joins, splits or transposes the values. None if they are loaded as they are."""
+    pattern: str | None = None
+    """Which of that rule's sources the tensor is."""
+
+
+class StoredNames:
+    def __init__(self, model: Any, tensors: Mapping[str, Tensor]) -> None:
+        """`tensors` are the model's. A model that was loaded knows which rules its files needed."""
+        rules = getattr(model, "_weight_conversions", None)
+        rules = get_model_conversion_mapping(model) if rules is None else rules
+        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._prefix = model.base_model_prefix
+        self._tensors = tensors
+
+    def loaded_name(self, stored_name: str) -> LoadedName:
+        own, pattern = rename_source_key(stored_name, self._renamings, self._converters, self._prefix, self._tensors)
+        if own not in self._tensors and stored_name in self._tensors:
+            own, pattern = rename_source_key(stored_name, [], [], self._prefix, self._tensors)
+        return LoadedName(
+            own, next((rule for rule in self._converters if pattern in rule.source_patterns), None), pattern
+        )
+
+
+def stacks_experts(converter: Any) -> bool:
+    """Whether the rule stacks a tensor of each expert, and at most joins such stacks, as it does for gate and up."""
+    first, *later = converter.operations
+    stacks = type(first) is MergeModulelist and first.dim == 0
+    return stacks and all(type(operation) is Concatenate and operation.dim != 0 for operation in later)

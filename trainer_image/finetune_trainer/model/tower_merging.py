@@ -1,0 +1,30 @@
+"""Merges the adapter that a job starts from into the towers, which stay frozen."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from finetune_trainer.model.earlier_adapter import EarlierAdapter
+from finetune_trainer.model.images import Tower
+from finetune_trainer.model.rounding import add_and_round
+from finetune_trainer.model.weight_changes import Replacement
+
+
+def merged_weight(adapter: EarlierAdapter, name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """It is computed on the CPU, so that training and the export round it alike."""
+    weight = weight.cpu()
+    exact = adapter.applied_to(name, weight)
+    if dtype == torch.float32 or isinstance(adapter.tower_changes[name][-1], Replacement):
+        return exact.to(dtype)
+    return add_and_round(weight, exact - weight, dtype)
+
+
+@torch.no_grad()
+def merge_into_tower(tower: Tower, adapter: EarlierAdapter) -> None:
+    """`tower` is what `load_tower` gave: a function of transformers' model without its head."""
+    assert isinstance(tower, partial)
+    (base_model,) = tower.args
+    for name in adapter.tower_changes:
+        weight = base_model.get_parameter(name.removeprefix(f"{adapter.empty_base.base_model_prefix}."))
+        weight.copy_(merged_weight(adapter, name, weight, weight.dtype))
