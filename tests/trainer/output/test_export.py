@@ -76,12 +76,14 @@ def test_the_adapter_and_the_merged_model_are_both_the_trained_model(tmp_path, c
     if "tokens" in case:
         with_untrained_chat_tokens(job, tied=case.startswith("tied"))
     _, progress, _ = job.train(ranks=2)
-    assert all(re.search(r"\.lora_([AB]\.weight|embedding_[AB])$", name) for name in job.weights())
+    not_lora = [name for name in job.weights() if not re.search(r"\.lora_([AB]\.weight|embedding_[AB])$", name)]
+    assert [name.rpartition(".")[2] for name in not_lora] == ["trainable_tokens_delta"] * case.startswith("tied")
     assert any("embed_tokens" in name for name in job.weights()) == ("tokens" in case)
     card = (job.output / "model/README.md").read_text()
     assert ("output.merged" in (progress.runtime.serving_note or "")) == ("**Serving:**" in card) == ("tokens" in case)
-    assert ("merge_and_unload" in card) == (case == "tied chat tokens")
-    assert_is_the_trained_model(AutoPeftModelForCausalLM.from_pretrained(str(job.output / "model")), job)
+    adapted = AutoPeftModelForCausalLM.from_pretrained(str(job.output / "model"))
+    assert_is_the_trained_model(adapted, job)
+    assert_is_the_trained_model(adapted.merge_and_unload(), job)
     assert_is_the_trained_model(load_strictly(job.output / "merged", family), job)
     assert load_file(job.output / "merged/model.safetensors").keys() == load_file(job.base / "model.safetensors").keys()
 

@@ -116,7 +116,7 @@ def of_exported_adapter(architecture: Architecture, directory: Path, vocabulary_
     checksums = _of_adapter(language_model, arrived.get)
     head = language_model.get_output_embeddings()
     for path, layer in language_model.named_modules():
-        if isinstance(layer, TrainableTokensLayer) and not layer.tied_adapter:
+        if isinstance(layer, TrainableTokensLayer):
             tokens, order = torch.tensor(layer.token_indices[ADAPTER]).sort()
             if (rows := arrived.get((layer.trainable_tokens_delta, ADAPTER))) is not None:
                 checksums |= _of_token_rows(path.removesuffix(".token_adapter"), tokens, rows[order], scaling=0)

@@ -20,6 +20,18 @@ def claims_tie(config: Any) -> bool:
     return bool(getattr(config, TIE_SETTING, False))
 
 
+def states_tie(model_class: Any, config: Any) -> bool:
+    """PEFT follows a tie only if the outermost class and config state it, which Kosmos-2.5's leave to their parts."""
+    return claims_tie(config) and model_class._tied_weights_keys is not None
+
+
+def state_tie(model: Any) -> None:
+    """Makes PEFT follow the tie of a model whose head is tied. Given a mapping, it also reads those of the parts."""
+    setattr(model.config, TIE_SETTING, True)
+    if model._tied_weights_keys is None:
+        model._tied_weights_keys = {}
+
+
 def was_untied(model: Any, base_config: Any) -> bool:
     return claims_tie(base_config) and not claims_tie(model.config)
 

@@ -18,7 +18,7 @@ from finetune_trainer.model.experts import expert_stacks
 from finetune_trainer.model.lora_targets import cannot_go_on, target_layers
 from finetune_trainer.model.parameters import Slot, gathered, own_share
 from finetune_trainer.model.patches.peft_imports import spare_peft_the_import_of_bitsandbytes
-from finetune_trainer.model.ties import has_own_head
+from finetune_trainer.model.ties import has_own_head, state_tie
 from finetune_trainer.model.weight_changes import ExpertLowRank, LowRank
 
 ADAPTER = "default"
@@ -46,6 +46,8 @@ def lora_config(model: Any, lora: LoraSpec, new_token_ids: Sequence[int], *, cau
     names = {module: name for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     tables = [embedding] if head is None or head.weight is embedding.weight else [embedding, head]
+    if new_token_ids and head is not None and head.weight is embedding.weight:
+        state_tie(model)
     targets = target_layers(model, lora.target_modules)
     stacks = list(expert_stacks(model)) if lora.experts else []
     spare_peft_the_import_of_bitsandbytes()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.parameters import gathered
-from finetune_trainer.model.ties import was_untied
+from finetune_trainer.model.ties import states_tie, was_untied
 from finetune_trainer.model.transforms.lora import ADAPTER
 
 Form = Literal["lora", "rows", "whole"]
@@ -35,7 +35,8 @@ def token_tables(base: Any, architecture: Architecture) -> Iterator[tuple[str, A
         form: Form = "rows" if is_tied else "lora"
         if loses_head and isinstance(layer.get_base_layer(), nn.Linear):
             form = "whole"
-        if not layer.tied_adapter:
+        # PEFT gives a tied head the embedding's rows by itself, but only if the base states the tie.
+        if not (layer.tied_adapter and states_tie(architecture.model_class, architecture.config)):
             yield path.removesuffix(".token_adapter"), layer, form
 
 
@@ -44,7 +45,7 @@ def table_tensors(layer: Any, form: Form, rank: int, scaling: float) -> dict[str
     """Collective. By what each tensor's name adds to the layer's path."""
     trained = gathered(layer.trainable_tokens_delta[ADAPTER]).float().cpu()
     if form == "rows":
-        return {ROWS_SUFFIX: trained}
+        return {ROWS_SUFFIX: trained.clone()}  # Tied tables share it, which safetensors refuses.
     base_layer, rows = layer.get_base_layer(), torch.tensor(layer.token_indices[ADAPTER])
     if form == "whole":
         whole = {f".{name}": gathered(weight).float().cpu() for name, weight in base_layer.named_parameters()}
