@@ -214,7 +214,7 @@ ORDINARY_ROWS = {
     "help desk": {
         "Ticket ID": "T-1043",
         "Created At": "Mon 5 Jan 2026 10:22 UTC",
-        "Customer": "Mary Ann Lee",
+        "Customer": "Mary Ann de la Vega",
         "Product": "Acme Pro 3000",
         "Category": "Orders, shipping and returns",
         "Prompt": QUESTION,

@@ -19,7 +19,7 @@ _BOOKKEEPING = re.compile(
     "|url|link|title|licen[cs]e|copyright|author|annotator|creator|owner|by|model|generator|name|version|date|time"
     "|timestamp|at|created|updated|score|rating|reward|rank|vote|difficulty|level|priority|status|flag|categor(y|ies)"
     "|subcategory|tag|keyword|topic|subtopic|domain|type|kind|lang|language|locale|country|region|length|count|token"
-    "|meta|metadata|usage|logprob|moderation|from)s?"
+    "|meta|metadata|usage|logprob|moderation|from|company|organi[sz]ation|department|team|assignee|reviewer|address)s?"
 )
 _CONTENT = re.compile(
     "(content|value|text|parts|message|conversation|dialog|dialogue|history|body|prompt|instruction|input|question"
@@ -32,6 +32,7 @@ _UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
 _LETTER = re.compile(r"[^\W\d_]")
 _SENTENCE_ENDS = (".", "?", "!", "\u3002", "\uff1f", "\uff01")
 _PROSE_WORDS, _PROSE_CHARACTERS = 4, 8
+_NAME_WORDS = 7
 _LONGEST_SUFFIX = 2
 _SAMPLE_CHARACTERS = 400
 
@@ -56,8 +57,9 @@ def kind_of_field(name: str) -> Kind:
 def is_prose(text: str) -> bool:
     """Whether this reads as a sentence, and not as a name, a code or a date."""
     sample = text[:_SAMPLE_CHARACTERS]
-    words = sum(bool(_LETTER.search(word)) for word in sample.split())
-    if words >= _PROSE_WORDS or (words > 1 and text.rstrip().endswith(_SENTENCE_ENDS)):
+    words = [word for word in sample.split() if _LETTER.search(word)]
+    is_name = len(words) <= _NAME_WORDS and 2 * sum(map(str.istitle, words)) > len(words)
+    if (len(words) >= _PROSE_WORDS and not is_name) or (len(words) > 1 and text.rstrip().endswith(_SENTENCE_ENDS)):
         return True
     return not sample.isascii() and len(_UNSPACED_SCRIPT.findall(sample)) >= _PROSE_CHARACTERS
 
