@@ -216,6 +216,9 @@ ORDINARY_ROWS = {
         "Created At": "Mon 5 Jan 2026 10:22 UTC",
         "Customer": "Mary Ann de la Vega",
         "Product": "Acme Pro 3000",
+        "Account": "Acme Inc.",
+        "Opened": "Tue Mar 5 10:00 AM UTC 2024",
+        "Has Context": "yes",
         "Category": "Orders, shipping and returns",
         "Prompt": QUESTION,
         "Response": ANSWER,
@@ -231,13 +234,15 @@ ORDINARY_ROWS = {
     "ultrachat": EXCHANGE | {"prompt": QUESTION, "prompt_id": "f0e3"},
     "metadata": EXCHANGE
     | {"metadata": {"note": "Checked twice by the night shift."}, "tags": ["a b c d e"], "images": []},
-    "maths": {"problem": QUESTION, "solution": ANSWER, "answer": "42", "level": 3, "original_question": "Is it here?"},
+    "maths": {"problem": QUESTION, "solution": ANSWER, "answer": "42", "level": 3},
     "a log of requests": {
         "messages": [
             {"role": "user", "content": [{"type": "text", "text": QUESTION, "cache_control": {"type": "ephemeral"}}]},
             {"role": "assistant", "content": ANSWER, "refusal": None, "annotations": [], "finish_reason": "stop"},
         ],
         "model": "large-2",
+        "tool_choice": "auto",
+        "header": {"user-agent": "Mozilla/5.0 (X11; Linux x86_64) and so on"},
     },
     "a last word": chat(f"user: {QUESTION}", f"assistant: {ANSWER}", "user: Thank you very much."),
 }
@@ -249,6 +254,34 @@ def test_bookkeeping_and_copies_need_no_consent(job, kind, name):
     prepared = job.prepare(FORMATS[name](ORDINARY_ROWS[kind]), name)
 
     assert marked(prepared) == marked(job.prepare([EXCHANGE]))
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"question": "2+2?", "answer": "4", "reasoning": "Asked 2+2? That makes 4."}, ["reasoning"]),
+        ({"question": "Capital?", "A": "Paris", "B": "Rome", "answer": "A"}, ["a", "b"]),
+        ({"question": "Even?", "choices": [31, 44], "answer": "B"}, ["choices"]),
+        ({"prompt": "Square it.", "input": 12, "output": "169"}, ["input"]),
+        ({"instruction": "Explain.", "code": "print(sum(range(10)))", "output": "45"}, ["code"]),
+        ({"prompt": "A", "completion": "B", "note": "주문은 화요일에 발송되었습니다"}, ["note"]),
+        ({"prompt": "Dogs chase cats.", "claim": "cats chase Dogs.", "completion": "No"}, ["claim"]),
+        ({"prompt": "A", "completion": "B", "profile": {"role": "You are a tax lawyer."}}, ["profile"]),
+        ({"prompt": "A", "completion": "B", "scan": "Screen Shot 2024-01-05 at 10.22.11 AM.png"}, ["images"]),
+        ({"prompt": "A", "completion": "B", "photo_url": "https://example.com/123"}, ["images"]),
+        ({"prompt": "<image>\nWhat is it?", "completion": "B"}, ["images"]),
+        (chat("user: Good", "assistant: yes", "user: Fine", completion="yes"), ["completion"]),
+        ({"prompt": "Use the passage.", "completion": EXCHANGE["messages"]}, ["prompt"]),
+    ],
+)
+def test_content_is_told_from_bookkeeping_however_short_or_like_the_row_it_is(job, row, words):
+    assert len(job.prepare_without(words, [row]).train) == 1
+
+
+def test_tools_that_the_system_prompt_lists_are_no_loss(job):
+    tools = [{"name": "tide", "description": "When the water is high"}]
+
+    assert len(job.prepare([chat(f"system: {json.dumps(tools)}", "user: A", "assistant: B", tools=tools)]).train) == 1
 
 
 def test_one_line_covers_all_that_would_be_lost_and_keeps_what_was_there(job):

@@ -58,16 +58,17 @@ def test_a_template_that_numbers_its_turns_gets_the_whole_history(tmp_path):
     assert re.findall(r"«(\d+)B", text) == [str(number) for number in range(2, 61, 2)]
 
 
-def test_the_messages_that_are_rendered_grow_with_a_chat_and_not_with_its_square(job, monkeypatch):
+@pytest.mark.parametrize("role", ["user", "tool"])
+def test_the_messages_that_are_rendered_grow_with_a_chat_and_not_with_its_square(job, monkeypatch, role):
     rendered = []
     render = ChatTemplate.render
     monkeypatch.setattr(
         ChatTemplate, "render", lambda *given, **options: rendered.extend(given[1]) or render(*given, **options)
     )
-    prepared = job.prepare([chat(*["user: A", "assistant: B"] * 500)])
+    prepared = job.prepare([chat("user: A", "assistant: B", *[f"{role}: A", "assistant: B"] * 499)])
 
     assert marked(prepared)[0].count("«B<|im_end|>»") == 500
-    assert len(rendered) < 20 * 1000
+    assert len(rendered) < 25 * 1000
 
 
 def test_a_text_that_is_tokenized_in_pieces_has_the_ids_of_the_whole(job, monkeypatch):

@@ -56,6 +56,12 @@ def test_a_chat_goes_with_those_that_begin_like_it_and_not_with_those_that_only_
 
     greeted = [chat("user: Hello", "assistant: Hi", *turns) for turns in short]
     assert len(job.prepare(greeted, dataset=QUARTER).eval) == 5
+    for seed in range(6):  # One of these draws the row that is only the greeting.
+        prepared = job.prepare(
+            [*greeted, chat("user: Hello", "assistant: Hi")], dataset=QUARTER, training={"seed": seed}
+        )
+        assert len(prepared.eval) >= 4
+        assert all("Question" in text for text in marked(prepared, prepared.eval))
 
 
 def test_rows_that_all_have_one_prompt_are_told_apart_by_their_answers(job):

@@ -219,6 +219,7 @@ def test_other_trainers_rows_give_the_same_example(job):
         {"conversations": [{"from": "user", "value": f"<img>{path}</img>What is it?"}, ANSWER]},
         with_part({"type": "image_url", "value": path}),
         with_part({"image": {"format": "png", "source": {"bytes": encoded}}}),
+        with_part({"inlineData": {"mimeType": "image/png", "data": encoded}}),
         {"images": [path], "image": path, "file": "a.png"} | exchange,
     ]
     expected = job.prepare([ROW]).data_hash
@@ -237,6 +238,7 @@ def test_other_trainers_rows_give_the_same_example(job):
         ({"scan": {"path": "a.tiff"}}, "images"),
         ({"blob": "iVBORw0KGgoAAAANSUhEUg"}, "images"),
         ({"images": ["pictures/a.png"], "image": "pictures/b.png"}, "image"),
+        ({"image": "pictures/a.png", "after": "later/a.png"}, "after"),
     ],
 )
 def test_images_in_a_column_that_is_not_read_need_consent(job, columns, fields, word):

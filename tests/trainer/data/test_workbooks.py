@@ -5,6 +5,8 @@ from datetime import date
 
 import openpyxl
 import pytest
+from openpyxl.drawing.image import Image as Drawing
+from PIL import Image
 
 from support.data import trained, warned
 
@@ -47,6 +49,16 @@ def test_a_display_format_is_applied_where_it_changes_the_reading_and_otherwise_
 
     assert answers(prepared) == [answer]
     assert warned(prepared, "is read as stored, not in its display format") == (shown == "#,##0")
+
+
+def test_pictures_in_a_workbook_need_consent(job):
+    def with_picture(book):
+        Image.new("RGB", (4, 4)).save(job.folder / "a.png")
+        book["Rows"].add_image(Drawing(job.folder / "a.png"), "C2")
+
+    assert answers(job.prepare_without(["images"], workbook(with_picture, Rows=[HEADER, ("Q", "a")]), "rows.xlsx")) == [
+        "a"
+    ]
 
 
 def test_rows_on_several_sheets_are_refused_until_one_is_named(job):

@@ -7,26 +7,29 @@ tokenized. It knows no shape of row, so a reader or a shape that overlooks somet
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_trainer.data.chat.coverage import is_written
+from finetune_trainer.data.chat.coverage import is_written, without_markup
+from finetune_trainer.data.readers.json_values import Number
 from finetune_trainer.data.readers.rows import BadRow, normal_name
 from finetune_trainer.data.row_warnings import LOSSES, RowNotes, RowWarning, listed
-from finetune_trainer.data.shapes.bookkeeping import Kind, is_image, is_prose, is_recording, kind_of_field
+from finetune_trainer.data.shapes.bookkeeping import Kind, is_image, is_prose, is_recording, kind_of_field, names_images
 from finetune_trainer.data.shapes.detect import TOOL_COLUMNS, RowShape
-from finetune_trainer.data.shapes.fields import RowFields, from_cell, is_set
+from finetune_trainer.data.shapes.fields import RowFields, as_text, from_cell, is_set
 
 IGNORE_FIELD = "spec.dataset.ignore"
 _KEYWORDS = frozenset(normal_name(word) for word in LOSSES.values() if word)
 _CONTAINERS = frozenset({"messages", "content", "parts", "value", "text"})
 """These name no field in particular, so a refusal names what lies inside them."""
-_MAY_BE_A_PROMPT = ("source", "src", "title", "topic")
-"""These are bookkeeping, unless they hold a sentence and the row has no other prompt."""
-_MASKS_THAT_SAY_NOTHING = ("special_tokens_mask",)
+_ANSWER_NAME = re.compile(r"(answer|completion|response|reply|output|ideal|target|expected|solution|truth)s?\Z")
+_FORMATTED_NAME = re.compile(r"((full|formatted|chat)_)?(text|prompt)|formatted(_chat)?")
+_WORD = re.compile(r"\w+")
+_LONGEST_ROLE = 20
 _PLAIN_WORD = re.compile(r"(?!(true|false|null|yes|no|on|off|y|n)\Z)[a-z_]\w*\Z", re.IGNORECASE | re.ASCII)
 _LOSSES_NAMED = 3
 
@@ -88,8 +91,8 @@ class Audit:
     accounted: str
     """The text that was tokenized, and the parts that were left out for a known reason."""
     has_chosen_columns: bool = False
-    image_names: Collection[str] = ()
-    """The file names of the images that were taken."""
+    image_paths: Collection[str] = ()
+    """Of the images that were taken."""
 
     def losses(self) -> Iterator[Loss]:
         for warning, subjects in self.notes.items():
@@ -99,89 +102,116 @@ class Audit:
                 yield from (Loss(warning, (name,), name) for name in sorted(subjects))
         for column, value in self.fields.items():
             if column in self.shape.columns or column in self.shape.extras:
-                if self.shape.name != "pre-tokenized":
+                if self.shape.name != "pre-tokenized" and column != "chat_template_kwargs":
                     yield from self._of_read_column(column, value)
-            elif loss := self._of_other_column(column, value):
-                yield loss
+            elif is_set(value) and value != "[]" and (lost := self._of_other_column(column, value)):
+                # Beside images that are trained, the word for all images would allow too much.
+                words = ("images", column) if lost is RowWarning.IMAGES_LOST else (column,)
+                yield Loss(lost, words[::-1] if self.image_paths else words, column)
 
     def _of_read_column(self, column: str, value: Any) -> Iterator[Loss]:
-        kind = Kind.BOOKKEEPING if column == "chat_template_kwargs" else Kind.CONTENT
-        for path, leaf, own_kind in self._missing(value, (column,), kind, inherits=False):
-            field = next((name for name in path[1:] if name not in _CONTAINERS), path[-1])
+        for path, leaf, kind in self._leaves(value, (column,), Kind.CONTENT, inherits=False):
             if _is_tool_definition(path):
                 # Templates write a tool's schema in forms of their own, so only its name can be looked for.
-                if path[-1] == "name" and RowWarning.TOOLS_LOST not in self.notes:
+                if path[-1] == "name" and RowWarning.TOOLS_LOST not in self.notes and not self._has(leaf):
                     yield Loss(RowWarning.TOOLS_LOST, ("tools", column), column)
-            elif _is_image(leaf):
-                if not self._was_taken(leaf):
+            elif kind is Kind.CONTENT and self._has(leaf):
+                continue
+            elif is_image(leaf):
+                if not (self._was_taken(leaf) or (self._has(leaf) and not names_images(path[-1]))):
                     yield Loss(RowWarning.IMAGES_LOST, ("images", *path), ".".join(path))
-            elif own_kind is Kind.CONTENT or (own_kind is Kind.UNKNOWN and is_prose(leaf)) or is_recording(leaf):
+            elif isinstance(leaf, str) and (_has_content(leaf, kind) or is_recording(leaf)) and not self._has(leaf):
+                field = next((name for name in path[1:] if name not in _CONTAINERS), path[-1])
                 yield Loss(RowWarning.FIELD_LOST, (field, *path), ".".join(path))
 
-    def _of_other_column(self, column: str, value: Any) -> Loss | None:
-        if self.shape.name == "pre-tokenized" and _changes_tokens(column, value):
-            return Loss(RowWarning.COLUMN_LOST, (column,), column)
-        # Beside images that are trained, the word for all images would allow too much.
-        image_loss = Loss(
-            RowWarning.IMAGES_LOST, (column, "images") if self.image_names else ("images", column), column
-        )
-        if column in self.shape.images:
-            return image_loss if is_set(value) and value != "[]" else None
-        kind = kind_of_field(column)
-        is_free = self.has_chosen_columns or self.shape.name == "pre-tokenized"
+    def _of_other_column(self, column: str, value: Any) -> RowWarning | None:
+        is_tokenized = self.shape.name == "pre-tokenized"
+        is_free = self.has_chosen_columns or is_tokenized
+        if column in self.shape.images or (names_images(column) and not self.image_paths):
+            return RowWarning.IMAGES_LOST
+        if is_tokenized and _changes_tokens(column):
+            return RowWarning.COLUMN_LOST
+        if RowWarning.TRAILING_TURNS in self.notes and _ANSWER_NAME.search(column) and not is_free:
+            return RowWarning.COLUMN_LOST  # It answers the question with which the chat ends.
         lacks_prompt = self.notes.keys() & {RowWarning.NO_USER_TURN, RowWarning.NO_PROMPT_COLUMN}
-        for _, leaf, own_kind in self._missing(value, (column,), kind, inherits=True):
-            if _is_image(leaf):
-                if not self._was_taken(leaf):
-                    return image_loss
-            elif is_recording(leaf):
-                return Loss(RowWarning.RECORDING_LOST, (column,), column)
-            elif lacks_prompt and (is_prose(leaf) or (own_kind is not Kind.BOOKKEEPING and _is_wordy(leaf))):
-                if own_kind is not Kind.BOOKKEEPING or column in _MAY_BE_A_PROMPT:
-                    return Loss(RowWarning.PROMPT_LOST, (column,), column)
-            elif is_free or own_kind is Kind.BOOKKEEPING:
+        for _, leaf, kind in self._leaves(value, (column,), kind_of_field(column), inherits=True):
+            # That a prompt mentions a file does not account for a column that holds it, unless that is the prompt.
+            if is_image(leaf) and not (self._was_taken(leaf) or (kind is Kind.CONTENT and self._has_whole(leaf))):
+                return RowWarning.IMAGES_LOST
+            if isinstance(leaf, bytes) or is_image(leaf):
                 continue
-            elif (own_kind is Kind.CONTENT or is_prose(leaf)) and not self._is_copy_of_row(leaf):
-                return Loss(RowWarning.COLUMN_LOST, (column,), column)
+            if is_recording(leaf) and not self._has_whole(leaf):
+                return RowWarning.RECORDING_LOST
+            may_ask = lacks_prompt and (is_prose(leaf) or (kind is not Kind.BOOKKEEPING and _is_wordy(leaf)))
+            is_content = may_ask or (not is_free and _has_content(leaf, kind))
+            if is_content and not (self._has_whole(leaf) or self._is_formatted_row(column, leaf)):
+                return RowWarning.PROMPT_LOST if may_ask else RowWarning.COLUMN_LOST
         return None
 
-    def _missing(self, value: Any, path: Path, kind: Kind, *, inherits: bool) -> Iterator[tuple[Path, Any, Kind]]:
-        """Each text or file in `value` that is not accounted for. With `inherits`, all inside content is content."""
+    def _leaves(
+        self, value: Any, path: Path, kind: Kind, *, inherits: bool
+    ) -> Iterator[tuple[Path, str | bytes, Kind]]:
+        """Each text or file in `value`. With `inherits`, all that lies inside content is content, numbers too."""
         if isinstance(value, str):
-            # That a prompt mentions a file does not account for the column that holds it.
-            if value in self.accounted and not (inherits and kind is not Kind.CONTENT and is_image(value)):
-                return
-            if (inner := _as_structure(value)) is not None:
-                yield from self._missing(inner, path, kind, inherits=inherits)
-            elif is_image(value) or not is_written(value, self.accounted):
+            if value.lstrip().startswith(("[", "{")) and value not in self.accounted:
+                with suppress(BadRow):  # Then it is a text that only opens like a list or an object.
+                    value = from_cell(value, "")
+            if isinstance(value, str):
                 yield path, value, kind
-        elif isinstance(value, dict):
+                return
+        if isinstance(value, dict):
             for name, item in value.items():
-                own = kind if kind is Kind.BOOKKEEPING else kind_of_field(str(name))
-                if own is Kind.UNKNOWN and inherits:
-                    own = kind
-                if name != "role":
-                    yield from self._missing(item, (*path, str(name)), own, inherits=inherits)
+                if name == "role" and len(str(item)) <= _LONGEST_ROLE:
+                    continue
+                own = (
+                    kind if kind is Kind.BOOKKEEPING else Kind.CONTENT if name == "value" else kind_of_field(str(name))
+                )
+                inherited = kind if own is Kind.UNKNOWN and inherits else own
+                yield from self._leaves(item, (*path, str(name)), inherited, inherits=inherits)
         elif isinstance(value, list | tuple):
             for item in value:
-                yield from self._missing(item, path, kind, inherits=inherits)
+                yield from self._leaves(item, path, kind, inherits=inherits)
         elif isinstance(value, bytes):
             yield path, value, kind
+        elif inherits and kind is Kind.CONTENT and type(value) in (int, Number) and _is_input(path[-1]):
+            yield path, as_text(value, ""), kind
+
+    def _has(self, leaf: str | bytes) -> bool:
+        """For what was read, which a template may have trimmed, quoted or rearranged."""
+        return isinstance(leaf, str) and is_written(leaf, self.accounted)
+
+    def _has_whole(self, leaf: str | bytes) -> bool:
+        """For what was not read, which is a copy only if its words are there in a row."""
+        return isinstance(leaf, str) and (leaf in self.accounted or _words(leaf) in self._accounted_words)
+
+    @cached_property
+    def _accounted_words(self) -> str:
+        return _words(self.accounted)
 
     def _was_taken(self, image: str | bytes) -> bool:
-        """Datasets often repeat the name of a row's image in another column."""
-        return isinstance(image, str) and PurePosixPath(image.replace("\\", "/")).name in self.image_names
+        """Datasets often repeat the path of a row's image, or the end of it, in another column."""
+        ending = f"/{image.strip()}".replace("\\", "/") if isinstance(image, str) else None
+        return ending is not None and any(f"/{path}".endswith(ending) for path in self.image_paths)
 
-    def _is_copy_of_row(self, text: str) -> bool:
+    def _is_formatted_row(self, column: str, text: str) -> bool:
         """Many datasets also hold each row in some model's prompt format, as Alpaca does in `text`."""
-        whole = Audit({}, self.shape, self.notes, text)
-        parts = [self.fields.get(column) for column in self.shape.columns]
-        missing = whole._missing(parts, (), Kind.CONTENT, inherits=False)
-        return self.shape.is_chat and all(kind is Kind.BOOKKEEPING for _, _, kind in missing)
+        if not (self.shape.is_chat and _FORMATTED_NAME.fullmatch(column)):
+            return False
+        parts = self._leaves([self.fields.get(name) for name in self.shape.columns], (), Kind.CONTENT, inherits=False)
+        return all(kind is Kind.BOOKKEEPING or str(part).strip() in text for _, part, kind in parts)
 
 
-def _is_image(leaf: str | bytes) -> bool:
-    return isinstance(leaf, bytes) or is_image(leaf)
+def _has_content(text: str, kind: Kind) -> bool:
+    return kind is Kind.CONTENT or (kind is Kind.UNKNOWN and is_prose(text))
+
+
+def _words(text: str) -> str:
+    return f" {' '.join(_WORD.findall(without_markup(text)))} ".replace("  ", "")
+
+
+def _is_input(name: str) -> bool:
+    """A number under the name of an answer is more likely a score for it."""
+    return not _ANSWER_NAME.search(name)
 
 
 def _is_wordy(text: str) -> bool:
@@ -192,16 +222,6 @@ def _is_tool_definition(path: Path) -> bool:
     return path[0] in TOOL_COLUMNS or path[1:2] == ("tools",)
 
 
-def _changes_tokens(column: str, value: Any) -> bool:
+def _changes_tokens(column: str) -> bool:
     """Whether a column beside token ids says which of them to train, where documents end, or what they show."""
-    is_mask = "mask" in column and column not in _MASKS_THAT_SAY_NOTHING
-    return bool(value) and (is_mask or column in ("seq_lengths", "pixel_values"))
-
-
-def _as_structure(text: str) -> Any:
-    """The list or object that the text spells out, or None."""
-    try:
-        value = from_cell(text, "")
-    except BadRow:
-        return None
-    return None if value is text else value
+    return ("mask" in column and column != "special_tokens_mask") or column in ("seq_lengths", "pixel_values")

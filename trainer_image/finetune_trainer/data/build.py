@@ -78,20 +78,23 @@ def build_examples(
 ) -> BuiltExamples:
     dataset.check_first_rows()
     file_warnings = [*dataset.file_warnings, *_shape_warnings(dataset)]
-    _refuse_lost_files(file_warnings, dataset)
-    encoder = _encoder(dataset, model, spec, task, file_warnings)
+    consent = Consent(spec.dataset.ignore or (), to_everything=dataset.is_lenient)
+    _refuse_lost_files(file_warnings, consent)
+    encoder = _encoder(dataset, model, spec, task, consent, file_warnings)
     store = TokenStore(folder, sys.maxsize if dataset.is_lenient else spec.dataset.max_bad_rows)
     with ExitStack() as stack:
         if survey:
             encoder.images = stack.enter_context(image_encoder(survey, model, spec.model, encoder.tokenizer, folder))
         stored = [_add(source, encoder, store, file_warnings) for source in dataset.train + dataset.eval]
-    _refuse_lost_files(file_warnings, dataset)
-    check_unknown_tokens(store, encoder.consent)
+    _refuse_lost_files(file_warnings, consent)
+    check_unknown_tokens(store, consent)
     summaries = store.summaries
-    prompts = Prompts.of(store.prompts, summaries["prompts"], np.concatenate([part.digests for part in stored]))
+    training_examples = stored[len(dataset.train) - 1].examples.stop
+    digests = np.concatenate([part.digests for part in stored])
+    prompts = Prompts.of(store.prompts, summaries["prompts"], digests, training_examples)
     label_warnings = list(_label_warnings(store, prompts, dataset, stored))
     stored = stored[: len(dataset.train)]
-    division = divide(prompts, stored[-1].examples.stop, dataset, spec)
+    division = divide(prompts, training_examples, dataset, spec)
     held_out = division.is_held_out
     lengths = store.sequence_lengths.astype(np.int64).reshape(len(summaries), encoder.sequences_per_example)
     example_lengths = lengths.sum(axis=1)
@@ -170,8 +173,10 @@ def _add(source: Source, encoder: RowEncoder, store: TokenStore, file_warnings: 
     return part
 
 
-def _refuse_lost_files(warnings: list[str], dataset: Dataset) -> None:
-    if not dataset.is_lenient and (loss := next((text for text in warnings if isinstance(text, FileLoss)), None)):
+def _refuse_lost_files(warnings: list[str], consent: Consent) -> None:
+    for loss in (text for text in warnings if isinstance(text, FileLoss) and not consent.allows(*text.words)):
+        if loss.words:
+            raise consent.refusal_of(str(loss), *loss.words)
         raise JobError(Reason.DATASET_INVALID, str(loss), "spec.dataset")
 
 
@@ -211,7 +216,12 @@ def _shape_warnings(dataset: Dataset) -> list[str]:
 
 
 def _encoder(
-    dataset: Dataset, model: ModelFolder, spec: FineTuneJobSpec, task: ModelTask, file_warnings: list[str]
+    dataset: Dataset,
+    model: ModelFolder,
+    spec: FineTuneJobSpec,
+    task: ModelTask,
+    consent: Consent,
+    file_warnings: list[str],
 ) -> RowEncoder:
     folder = model.local(weights=False)
     config = ModelConfig(UPath(folder))
@@ -231,7 +241,6 @@ def _encoder(
         )
     requested = tokenizer.requested_ids if tokenizer else []
     vocabulary_size = max(config.vocabulary_size or _ANY_TOKEN, max(requested, default=0) + 1)
-    consent = Consent(spec.dataset.ignore or (), to_everything=dataset.is_lenient)
     return dataset.encoder(tokenizer, vocabulary_size, max_length, cuts, window, consent)
 
 

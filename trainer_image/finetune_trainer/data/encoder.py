@@ -89,6 +89,8 @@ class ParsedRow:
     continues: bool
     """Whether this is a piece of a long text that goes on in the next row."""
     default_system: str | None = None
+    is_lenient: bool = False
+    """Whether the row is for a run that began under the lenient rules, and has to be read as it was then."""
     notes: RowNotes = field(default_factory=RowNotes)
     stop_token_ids: set[int] = field(default_factory=set)
     is_plain: bool = True
@@ -200,12 +202,12 @@ class RowEncoder(ABC):
     def chat_sequences(self, chat: Chat, row: ParsedRow) -> list[TokenSequence]:
         """A chat with labels on its answers. It takes several sequences if the template rewrites earlier turns."""
         assert self.tokenizer is not None
-        if not row.with_images:
+        if not (row.with_images or row.is_lenient):
             lists_images = any(
                 is_set(row.fields.get(name)) or name in self.consent.columns for name in row.shape.images
             )
             row.accounted += remove_image_marks(chat, row.notes, lists_images=lists_images)
-        rendered = render_chat(chat, self.template, self.max_length)
+        rendered = render_chat(chat, self.template, self.max_length, may_be_verbatim=not row.is_lenient)
         row.rendered_chat = row.rendered_chat or chat
         row.accounted += rendered.omitted
         sequences = []
@@ -229,8 +231,9 @@ class RowEncoder(ABC):
 
     def _encode_row(self, row: Row, number: int, batch: RowBatch, result: EncodedBatch) -> list[Loss]:
         """Stores the row's examples, unless they lack something that the user has not let go. That is returned."""
-        parsed = ParsedRow(batch.fields(row), batch.shape, row.continues, batch.reading.source.system)
-        if not self.consent.to_everything:
+        system, is_lenient = batch.reading.source.system, self.consent.to_everything
+        parsed = ParsedRow(batch.fields(row), batch.shape, row.continues, system, is_lenient)
+        if not is_lenient:
             refuse_bad_answers(parsed.fields, batch.reading.rating_columns)
             refuse_grounding(parsed.fields)
         self._read_images(parsed, batch)
@@ -256,18 +259,18 @@ class RowEncoder(ABC):
 
     def _account(self, row: ParsedRow, batch: RowBatch, *, is_dropped: bool) -> list[Loss]:
         """Every row passes through here. Returns the losses that have no consent, and notes the others."""
-        fields, names = (row.with_images.rest, row.with_images.names) if row.with_images else (row.fields, set())
+        fields, paths = (row.with_images.rest, row.with_images.paths) if row.with_images else (row.fields, set())
         if is_dropped:  # The notes say why, and the store counts such rows.
             row.accounted += texts_of([fields.get(name) for name in (*row.shape.columns, *row.shape.extras)])
         has_chosen_columns = batch.reading.source.shape_columns is not None
-        audit = Audit(fields, row.shape, row.notes, "\n".join(row.accounted), has_chosen_columns, names)
+        audit = Audit(fields, row.shape, row.notes, "\n".join(row.accounted), has_chosen_columns, paths)
         losses = list(audit.losses())
         if refused := [loss for loss in losses if not self.consent.allows(*loss.names)]:
             return refused
         for loss in losses:
             row.notes.add(loss.warning, *filter(None, [loss.subject]))
         for warning in row.notes:
-            if warning in LOSSES and not LOSSES[warning] and not self.consent.to_everything:
+            if warning in LOSSES and not LOSSES[warning] and not row.is_lenient:
                 raise BadRow(warning.value)
         return []
 

@@ -29,11 +29,11 @@ class Prompts:
     """The row of each example."""
 
     @classmethod
-    def of(cls, hashes: Hashes, counts_by_example: NDArray[np.int16], digests: Hashes) -> Self:
-        """Where different rows all have one prompt, it tells nothing about them, so their whole tokens stand for it."""
+    def of(cls, hashes: Hashes, counts_by_example: NDArray[np.int16], digests: Hashes, training_examples: int) -> Self:
+        """Where different training rows all have one prompt, it says nothing, so their whole tokens stand for it."""
         opens_row = counts_by_example > 0
         counts, row_of = counts_by_example[opens_row].astype(np.int64), np.cumsum(opens_row) - 1
-        if len(counts) > 2 and (hashes == hashes[0]).all():
+        if (hashes == hashes[0]).all() and len(np.unique(digests[:training_examples])) > 1:
             return cls(digests[opens_row], np.ones_like(counts), row_of)
         return cls(hashes, counts, row_of)
 
@@ -46,13 +46,20 @@ class Prompts:
     def keys(self) -> Hashes:
         """For each row, the earliest prompt that identifies it. Rows with one key go together.
 
-        Any prompt does, except an opening that many chats share, such as a greeting, and that none of them ends with.
+        Any prompt does, except an opening from which many different chats go on, such as a greeting.
         """
-        rows = len(self.counts)
-        _, prompt, sharers = np.unique(self.hashes, return_inverse=True, return_counts=True)
-        is_rare = sharers[prompt] <= min(max(_FEW_CHATS, _SHARE_OF_A_GREETING * rows), rows / 2)
-        telling = np.flatnonzero(is_rare | np.isin(self.hashes, self.last))
-        return self.hashes[telling[np.searchsorted(telling, np.cumsum(self.counts) - self.counts)]]
+        ends = np.cumsum(self.counts) - 1
+        distinct, prompt = np.unique(self.hashes, return_inverse=True)
+        # Repeats of a chat, and rows that are its beginnings, count as that one chat.
+        _, first_rows = np.unique(self.last, return_index=True)
+        is_chat = np.zeros(len(self.counts), bool)
+        is_chat[first_rows] = ~np.isin(self.last[first_rows], np.delete(self.hashes, ends))
+        sharers = np.bincount(prompt[np.repeat(is_chat, self.counts)], minlength=len(distinct))
+        chats = int(is_chat.sum())
+        is_telling = sharers[prompt] <= min(max(_FEW_CHATS, _SHARE_OF_A_GREETING * chats), chats / 2)
+        is_telling[ends] = True
+        telling = np.flatnonzero(is_telling)
+        return self.hashes[telling[np.searchsorted(telling, ends + 1 - self.counts)]]
 
     def groups(self) -> NDArray[np.int64]:
         """The number of each row's key, counted in the order of the rows."""
@@ -85,8 +92,10 @@ def divide(prompts: Prompts, training_examples: int, dataset: Dataset, spec: Fin
         is_held_out = drawn(prompts.row_of, rows, _held_out_count(fraction, rows), [seed])
     elif fraction:
         is_held_out = _draw(prompts, fraction, seed, dataset.trained_before)
+        # A row that is only a greeting has a group of its own, though every chat that opens with it trains it.
+        is_held_out &= ~_also_trained(prompts, ~is_held_out, dataset.trained_before)
         if not is_held_out.any():
-            warnings.append("an earlier stage has trained the prompt of every row, so none is held out; set evalUri")
+            warnings.append("each prompt that could be held out is trained, by an earlier stage or in a longer chat")
     elif dataset.eval and not dataset.is_lenient:
         is_known = _also_trained(prompts, is_trained, dataset.trained_before)
         if count := len(np.unique(prompts.row_of[is_known])):
@@ -114,9 +123,8 @@ def _draw(prompts: Prompts, fraction: float, seed: int, trained_before: Hashes) 
 
 def _also_trained(prompts: Prompts, is_trained: Mask, trained_before: Hashes) -> Mask:
     """Marks the other examples whose prompt is trained, by this job or by an earlier stage."""
-    group = prompts.groups()[prompts.row_of]
-    is_known = np.isin(group, group[is_trained]) | np.isin(prompts.keys, trained_before)[prompts.row_of]
-    return is_known & ~is_trained
+    known = np.union1d(prompts.answered(is_trained), trained_before)
+    return np.isin(prompts.keys, known)[prompts.row_of] & ~is_trained
 
 
 def _held_out_count(fraction: float, groups: int) -> int:

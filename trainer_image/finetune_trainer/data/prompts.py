@@ -10,8 +10,9 @@ import numpy as np
 
 from finetune_trainer.data.examples import IGNORED, STORED, TokenSequence
 from finetune_trainer.data.images.references import IMAGE_MARK
-from finetune_trainer.data.readers.json_values import to_json
+from finetune_trainer.data.readers.json_values import parse_json, to_json
 from finetune_trainer.data.shapes.chats import Chat
+from finetune_trainer.data.shapes.messages import Message
 
 HASH_BYTES = 8
 _LABEL_CHARACTERS, _LABEL_WORDS = 64, 6
@@ -32,13 +33,18 @@ def prompt_hashes(chat: Chat, default_system: str | None, pixel_hashes: Sequence
             hashes.append(digest.digest())
         if (role, text) == ("system", default_system):
             continue
-        has_question |= role == "user" and bool(text.strip())
-        calls = to_json([call["function"] for call in message["tool_calls"]]) if "tool_calls" in message else ""
+        has_question |= role != "assistant" and bool(text.strip())
+        calls = "".join(map(_call_text, message.get("tool_calls", ())))
         digest.update(f"\0{role}\0{text.strip()}{calls}".encode(errors="replace"))
         for _ in range(text.count(IMAGE_MARK) if chat.has_images else 0):
             digest.update(next(images))
     # A chat that asks nothing is the same as another only if all of it is.
     return hashes or [digest.digest()]
+
+
+def _call_text(call: Message) -> str:
+    name, arguments = call["function"]["name"], call["function"]["arguments"]
+    return to_json([name, parse_json(arguments) if isinstance(arguments, str) else arguments])
 
 
 def token_prompt_hash(sequence: TokenSequence) -> bytes:

@@ -139,6 +139,13 @@ class RowWarnings(dict[RowWarning, Finding]):
 class FileLoss(str):
     """Said of whole files, in place of a warning: they would be lost or misread, so no new run may begin on them."""
 
+    words: tuple[str, ...] = ()
+    """Those of spec.dataset.ignore that allow it."""
+
+
+class ImagesInFile(FileLoss):
+    words = ("images",)
+
 
 def listed(names: Iterable[str]) -> str:
     shortened = [f"{name:.40}" for name in names]

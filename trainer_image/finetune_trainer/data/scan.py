@@ -12,7 +12,8 @@ from finetune_api.spec.sources import DataSource
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.readers.formats import format_of, read_rows
 from finetune_trainer.data.readers.rows import BadFile, BadRow, ClassNames, FileWarning, Row, normal_name
-from finetune_trainer.data.row_warnings import FileLoss, listed
+from finetune_trainer.data.row_warnings import listed
+from finetune_trainer.data.shapes.bookkeeping import is_prose
 from finetune_trainer.data.shapes.detect import RowShape, mapped_shape
 from finetune_trainer.data.shapes.family import ShapeFamily
 from finetune_trainer.data.shapes.fields import RowFields, UnsupportedData, fields_of, is_set
@@ -115,7 +116,7 @@ class Scanner:
             with named_storage_errors(file.field), closing(items):
                 for item in items:
                     if isinstance(item, FileWarning):
-                        warn((FileLoss if item.is_loss else str)(f"{file.name}: {item.text}"))
+                        warn(item.kind(f"{file.name}: {item.text}"))
                     elif isinstance(item, ClassNames):
                         class_names.update(item)
                     else:
@@ -132,10 +133,14 @@ class Scanner:
         """Uses the fields of all these rows, so that a field that the first row lacks does not mislead."""
         columns = self.source.shape_columns
         try:
-            first_rows = self._readable(file, rows)
-            names = list(dict.fromkeys(name for fields in first_rows for name in fields))
-            lists = {name for fields in first_rows for name, value in fields.items() if _is_list(value)}
-            if (shape := self.family.detect(names, columns, lists)) is None:
+            # A column without which the rows have no shape is read, and naming it only allows what it then loses.
+            for unread in (self._unread, frozenset[str]()):
+                first_rows = self._readable(file, rows, unread)
+                names = list(dict.fromkeys(name for fields in first_rows for name in fields))
+                lists = {name for fields in first_rows for name, value in fields.items() if _is_list(value)}
+                if shape := self.family.detect(names, columns, lists):
+                    break
+            else:
                 raise JobError(Reason.DATASET_INVALID, f"{file.name}: {self._no_shape(names)}", self._columns_field)
             shape = self._with_image_columns(shape, file, names)
             ratings = rating_columns(first_rows, shape)
@@ -149,9 +154,7 @@ class Scanner:
         # Only the readers of tables and of Arrow give a row's fields as they are, and Arrow has lists of its own.
         is_table = format_of(file.path.name) not in ("parquet", "arrow") and not isinstance(rows[0].value, str)
         spellings = spelled_columns(first_rows, shape, is_table=is_table)
-        return FileReading(
-            file.name, file.field, shape, self.source, ratings, trained, self.family, spellings, self._unread
-        )
+        return FileReading(file.name, file.field, shape, self.source, ratings, trained, self.family, spellings, unread)
 
     @property
     def _unread(self) -> frozenset[str]:
@@ -171,11 +174,11 @@ class Scanner:
             return replace(shape, images=(*shape.images, *paths))
         return shape
 
-    def _readable(self, file: DataFile, rows: list[Row]) -> list[RowFields]:
+    def _readable(self, file: DataFile, rows: list[Row], unread: frozenset[str]) -> list[RowFields]:
         readable, problems = [], []
         for row in rows:
             try:
-                readable.append(_without(fields_of(row), self._unread))
+                readable.append(_without(fields_of(row), unread))
             except BadRow as error:
                 problems.append(f"{_place(file.name, row.line)}: {error}")
         if problems and not any(readable):
@@ -187,7 +190,8 @@ class Scanner:
     def _unused_columns(
         self, first_rows: list[RowFields], names: list[str], shape: RowShape, ratings: tuple[str, ...]
     ) -> Iterator[str]:
-        unused = [name for name in names if name not in (*shape.columns, *shape.extras, *_METADATA_COLUMNS)]
+        quiet = [name for name in _METADATA_COLUMNS if not any(is_prose(str(row.get(name))) for row in first_rows)]
+        unused = [name for name in names if name not in (*shape.columns, *shape.extras, *quiet)]
         unused = [name for name in unused if name not in shape.images]
         if self.source.shape_columns is None:
             if unused:

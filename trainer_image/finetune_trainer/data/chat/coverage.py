@@ -69,8 +69,12 @@ def note_lost_context(history: list[Message], chat: Chat, text: str, template: C
             is_dropped = role != "user" and role in template.dropped_roles
             if is_dropped or not is_written(message["content"], text):
                 notes.add(_LOST_BY_ROLE[role])
-    if chat.tools and not (template.writes_tools and all(str(tool["function"]["name"]) in text for tool in chat.tools)):
-        notes.add(RowWarning.TOOLS_LOST)
+    # Some datasets list the tools in the system prompt as well, so that any template shows them.
+    system = "".join(message["content"] for message in history if message["role"] == "system") if chat.tools else ""
+    for function in (tool["function"] for tool in chat.tools or ()):
+        is_listed = template.writes_tools and str(function["name"]) in text
+        if not (is_listed or all(is_written(part, system) for part in texts_of(function))):
+            notes.add(RowWarning.TOOLS_LOST)
 
 
 def known_omissions(messages: list[Message], notes: RowNotes) -> Iterator[str]:
@@ -133,8 +137,13 @@ def is_written(text: str, written: str) -> bool:
     """Templates trim text, quote it as JSON and act on tags in it, so in the end only its words are looked for."""
     if text.strip() in written:
         return True
-    words = set(_ANY_WORD.findall(_MARKUP.sub(" ", text)))
+    words = set(_ANY_WORD.findall(without_markup(text)))
     return all(word in written for word in words - _words_of(written))
+
+
+def without_markup(text: str) -> str:
+    """Without the tags that a template or a tokenizer may act on, and without the marks of images."""
+    return _MARKUP.sub(" ", text)
 
 
 @lru_cache(maxsize=1)

@@ -49,9 +49,17 @@ class SlidingHistory(History):
         super().__init__(chat, template)
         self._first = 0
         """The index of the first recent message."""
+        self._opening: list[Message] = []
+        """The system prompt and the last question before those, since templates look for them."""
+        self._question: list[Message] = []
         self._earlier = self._stand_in = ""
         """The text up to the end of some answer, in the whole chat and in the window."""
         self._last: tuple[int, Message, Turn] | None = None
+
+    def append(self, message: Message) -> None:
+        super().append(message)
+        if message["role"] == "user":
+            self._question = [message]
 
     def turn(self, answer: Message) -> Turn:
         turn = self._in_window(answer)
@@ -64,8 +72,8 @@ class SlidingHistory(History):
         self._last = len(self._messages), answer, turn
         if len(self._messages) - self._first < WINDOW_MESSAGES:
             return
-        recent = range(len(self._messages) - 1, self._first, -1)
-        self._first = next((index for index in recent if self._messages[index]["role"] == "user"), self._first)
+        self._first = len(self._messages)
+        self._opening = [message for message in self._messages[:1] if message["role"] == "system"] + self._question
         window = self._in_window(answer)
         self._earlier, self._stand_in = turn.text[:end], window.text[: window.start] + turn.text[turn.start : end]
 
@@ -77,5 +85,4 @@ class SlidingHistory(History):
             raise NeedsWholeHistory
 
     def _in_window(self, answer: Message) -> Turn:
-        system = [message for message in self._messages[: min(self._first, 1)] if message["role"] == "system"]
-        return render_turn(system + self._messages[self._first :], answer, self._chat, self._template)
+        return render_turn(self._opening + self._messages[self._first :], answer, self._chat, self._template)

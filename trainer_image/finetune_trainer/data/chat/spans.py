@@ -35,9 +35,9 @@ class RenderedChat:
     """The texts that may be in no passage, for a reason that is known."""
 
 
-def render_chat(chat: Chat, template: ChatTemplate, max_length: int) -> RenderedChat:
+def render_chat(chat: Chat, template: ChatTemplate, max_length: int, *, may_be_verbatim: bool = True) -> RenderedChat:
     """The chat as given or, where the template refuses that, with the fewest repairs that it accepts."""
-    if verbatim.is_verbatim(chat, template):
+    if may_be_verbatim and verbatim.is_verbatim(chat, template):
         return _render_verbatim(chat, template)
     notes = RowNotes()
     refusals = []

@@ -9,7 +9,8 @@ from finetune_trainer.data.shapes.chats import Chat
 
 _COMMON_TURN_MARK = re.compile(
     r"(<s>|<bos>|<\|begin_of_text\|>)?\s*(<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|\[INST\]"
-    r"|<\|(system|user)\|>)(?=.*(<\|im_end\|>|<\|eot_id\|>|<end_of_turn>|\[/INST\]|<\|assistant\|>))",
+    r"|<\|(system|user)\|>)(?=.*(<\|im_end\|>|<\|eot_id\|>|<end_of_turn>|\[/INST\]|<\|assistant\|>)"
+    r"\s*(<\S{1,60}\s*)?\Z)",
     re.DOTALL,
 )
 
@@ -22,7 +23,8 @@ def is_verbatim(chat: Chat, template: ChatTemplate) -> bool:
         return chat.is_verbatim
     if _is_templated(opening, template):
         has_only_text = all(turn.keys() <= {"role", "content", "weight"} for turn in turns)
-        if [turn["role"] for turn in turns] != ["user", "assistant"] or chat.has_images or not has_only_text:
+        is_exchange = [turn["role"] for turn in turns] == ["user", "assistant"] and chat.messages[-2:] == turns
+        if not (is_exchange and has_only_text) or chat.has_images:
             raise BadRow("a message holds the chat template's turn marks already; give each turn's own text alone")
         return True
     if (found := _COMMON_TURN_MARK.match(opening)) and found[2] not in template.turn_marks:

@@ -3,13 +3,13 @@
 import base64
 import binascii
 import re
-from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from finetune_trainer.data.readers.rows import BadRow
 from finetune_trainer.data.row_warnings import RowNotes, RowWarning
 from finetune_trainer.data.shapes.bookkeeping import is_image, is_prose
 from finetune_trainer.data.shapes.chats import Chat, read_chat
+from finetune_trainer.data.shapes.content import vertex_image
 from finetune_trainer.data.shapes.detect import RowShape
 from finetune_trainer.data.shapes.fields import RowFields, from_cell, is_set, kind_of
 
@@ -39,8 +39,8 @@ class ChatWithImages(NamedTuple):
     """In the order of their marks."""
     rest: RowFields
     """The row without these images."""
-    names: set[str]
-    """Their file names. An image that has none gives an empty name."""
+    paths: set[str]
+    """An image that has none gives an empty path."""
 
 
 def may_have_images(row: object, shape: RowShape) -> bool:
@@ -58,7 +58,7 @@ def read_chat_with_images(
         columns = {name: from_cell(value, name) for name, value in columns.items()}
     rest = fields | {name: _with_places(value, name, inline) for name, value in columns.items()}
     chat = read_chat(rest, shape, default_system, notes)
-    listed, names = _take_listed(rest, shape)
+    listed, paths = _take_listed(rest, shape)
     pattern = _PLACE_OR_TYPED_MARK if listed else _PLACE
     chat.messages = [dict(message) for message in chat.messages]  # Their texts change, and the row's own must not.
     context = [message for message in chat.messages if message["role"] != "assistant"]
@@ -84,7 +84,7 @@ def read_chat_with_images(
     chat.has_images = bool(numbers)
     remaining = iter(listed)
     references = [inline[int(number)] if number else next(remaining) for number in numbers]
-    return ChatWithImages(chat, references, rest, names | set(map(_file_name, inline)))
+    return ChatWithImages(chat, references, rest, paths | set(map(_path, inline)))
 
 
 def remove_image_marks(chat: Chat, notes: RowNotes, *, lists_images: bool) -> list[str]:
@@ -98,7 +98,9 @@ def remove_image_marks(chat: Chat, notes: RowNotes, *, lists_images: bool) -> li
             notes.add(RowWarning.IMAGES_LOST)
             removed.append(tag)
             text = text.replace(tag, "")
-        if lists_images:
+        if not lists_images and TYPED_MARK in (text.strip()[: len(TYPED_MARK)], text.strip()[-len(TYPED_MARK) :]):
+            notes.add(RowWarning.IMAGES_LOST)  # In the middle of a text, it may be the tag of SVG.
+        if lists_images or RowWarning.IMAGES_LOST in notes:
             text = text.replace(f"{TYPED_MARK}\n", "").replace(TYPED_MARK, "")
         chat.messages[index] = message | {"content": text}
     return removed
@@ -111,12 +113,12 @@ def _take_listed(fields: RowFields, shape: RowShape) -> tuple[list[Reference], s
     column, items = next(iter(lists.items()), ("", []))
     for name in [name for name, own in lists.items() if all(item in items for item in own)]:
         del fields[name]
-    names = {_file_name(item.get("path") if isinstance(item, dict) else item) for item in items}
-    return [_reference(item, column) for item in items], names
+    paths = {_path(item.get("path") if isinstance(item, dict) else item) for item in items}
+    return [_reference(item, column) for item in items], paths
 
 
-def _file_name(path: object) -> str:
-    return PurePosixPath(path.strip().replace("\\", "/")).name if isinstance(path, str) else ""
+def _path(path: object) -> str:
+    return path.strip().replace("\\", "/") if isinstance(path, str) else ""
 
 
 def _with_places(value: Any, field: str, inline: list[Reference]) -> Any:
@@ -132,6 +134,8 @@ def _with_places(value: Any, field: str, inline: list[Reference]) -> Any:
         return [_with_places(item, field, inline) for item in value]
     if not isinstance(value, dict):
         return value
+    if source := vertex_image(value):
+        return {"text": place(source.get("fileUri") or source.get("file_uri") or source)}
     if value.get("type") in _PART_TYPES or (value.keys() == {"image"} and isinstance(value["image"], dict)):
         mark = place(value) if any(is_set(value.get(key)) for key in _SOURCE_KEYS) else IMAGE_MARK * 2
         others = {key: item for key, item in value.items() if key not in _SOURCE_KEYS and is_prose(str(item))}

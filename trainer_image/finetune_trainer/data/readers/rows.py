@@ -35,8 +35,8 @@ class FileWarning(NamedTuple):
     """A warning about a whole file, which a reader yields between its rows."""
 
     text: str
-    is_loss: bool = False
-    """Whether rows would be lost, so that the job is refused instead."""
+    kind: type[str] = str
+    """A `FileLoss` refuses the job instead."""
 
 
 class ClassNames(dict[str, list[str]]):

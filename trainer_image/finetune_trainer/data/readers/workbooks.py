@@ -15,7 +15,7 @@ from openpyxl.utils.escape import unescape
 
 from finetune_trainer.data.readers.rows import BadFile, FileWarning, Row
 from finetune_trainer.data.readers.tables import MAX_TITLE_LINES, IsHeader, checked_header, named_cells
-from finetune_trainer.data.row_warnings import listed
+from finetune_trainer.data.row_warnings import FileLoss, ImagesInFile, listed
 from finetune_trainer.data.sources.splits import held_out_words
 
 MAX_SHARED_TEXT_BYTES = 256 * 2**20
@@ -29,6 +29,11 @@ _LINE_END = re.compile("\r\n?")
 def read_workbook(stream: IO[bytes], is_header: IsHeader, sheet_name: str | None) -> Iterator[Row | FileWarning]:
     try:
         _check_size(stream)
+        with zipfile.ZipFile(stream) as archive:
+            if any(name.startswith("xl/media/") for name in archive.namelist()):
+                yield FileWarning(
+                    "its pictures are not read; save them as files, and name those in a column", ImagesInFile
+                )
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # These are about styles and charts.
             workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True)
         with closing(workbook):
@@ -70,7 +75,7 @@ def _other_sheets(chosen: str, others: list[str], with_rows: list[str]) -> FileW
     """Rows on another sheet may be meant too, unless the sheets' names say which is for training."""
     if lost := [name for name in with_rows if not held_out_words(name)]:
         problem = f"the sheets {listed([chosen, *lost])} all hold rows"
-        return FileWarning(f"{problem}; name one in subset, or each as a source of a mix", is_loss=True)
+        return FileWarning(f"{problem}; name one in subset, or each as a source of a mix", FileLoss)
     return FileWarning(f"the sheet {chosen:.40} is read, and not {listed(others)}; subset names another")
 
 

@@ -63,7 +63,8 @@ def read_content(value: Any, place: str, notes: RowNotes) -> Content:
             content.text.append(Piece(as_text(part, f"{place}[{index}]")))
             continue
         fields = TrackedFields(part, f"{place}[{index}]", notes)
-        read = (_typed_part(fields) if "type" in fields else _keyed_part(fields)).trained_if(loss_mark(fields))
+        reader = _typed_part if "type" in fields else _left_out_image if vertex_image(part) else _keyed_part
+        read = reader(fields).trained_if(loss_mark(fields))
         fields.note_unused(_SIGNATURES)
         content.text += read.text
         content.reasoning += read.reasoning
@@ -71,6 +72,13 @@ def read_content(value: Any, place: str, notes: RowNotes) -> Content:
         content.untrained_calls += read.untrained_calls
         content.results += read.results
     return content
+
+
+def vertex_image(part: dict[str, Any]) -> dict[str, Any] | None:
+    """The file that one of Vertex's parts holds or names, if it is an image."""
+    file = next(filter(None, map(part.get, ("inlineData", "inline_data", "fileData", "file_data"))), None)
+    is_image = isinstance(file, dict) and str(file.get("mimeType") or file.get("mime_type")).startswith("image/")
+    return file if is_image else None
 
 
 def read_result(value: Any, fields: TrackedFields, *id_names: str) -> dict[str, Any]:

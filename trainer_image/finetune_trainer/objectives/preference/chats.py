@@ -35,6 +35,8 @@ def read_pair(row: ParsedRow) -> tuple[Chat, Chat] | None:
         if not prompt.strip():
             row.notes.add(RowWarning.NO_COMMON_PROMPT)
             return None
+        if row.is_lenient:  # The two parts then become a user's turn and an answer.
+            prompt, chosen, rejected = prompt.strip(), chosen.lstrip(" "), rejected.lstrip(" ")
         has_own_prompt = True
 
     def chat(column: str, answer: Any) -> Chat:
