@@ -1,6 +1,7 @@
 """Tokens that the base model lacks, or never learned, are trained and exported."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from finetune_trainer.data.prepared import open_prepared
+from finetune_trainer.training.example_cache import ExampleCache
 from support.commands import finetune
 from support.data import DataJob, chat, jsonl, save_model_stub
 from support.exports import tensors_in
@@ -89,6 +91,24 @@ def test_a_head_that_the_files_hold_is_tied_only_if_it_equals_the_embedding(tmp_
         assert held_out_loss(model, job) == pytest.approx(job.metrics()[-1]["evalLoss"], rel=1e-5)
     assert finetune("export", job.output, "--to", tmp_path / "again").code == 0
     torch.testing.assert_close(tensors_in(tmp_path / "again"), job.weights(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_run_that_began_with_its_head_overwritten_resumes_and_says_so(tmp_path, monkeypatch):
+    size = len(AutoTokenizer.from_pretrained(DataJob(tmp_path / "probe").model))
+    job = tagging_job(tmp_path, size, tied=False, checkpoint={"everySteps": 1})
+    config = json.loads((job.base / "config.json").read_text())
+    (job.base / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    examples = ExampleCache.examples
+    monkeypatch.setattr(ExampleCache, "examples", lambda *given: replace(examples(*given), token_rules=3))
+    with pytest.raises(Killed):
+        job.train(before=kill_at(3))
+    _, progress, _ = job.train()
+
+    assert progress.resumed_from_step >= 1
+    assert any("replaced the model's head" in note for note in progress.runtime.notes)
+    model = AutoModelForCausalLM.from_pretrained(str(job.output / "model"))
+    assert held_out_loss(model, job) == pytest.approx(job.metrics()[-1]["evalLoss"], rel=1e-5)
 
 
 @pytest.mark.slow

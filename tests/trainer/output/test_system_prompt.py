@@ -11,6 +11,7 @@ from support.chat_templates import STYLES
 from support.companions import companions_of
 from support.data import DataJob, chat, jsonl, marked
 from support.images import save_picture, save_vision_model, turn
+from support.runs import TinyJob
 from support.tokenizers import CHATML
 
 SYSTEM = 'Say "{{ 7 * 7 }}" {% endif %} {# it\'s #} \\n \\é C:\\new\r\n\t😀 CONTENT\n'
@@ -112,3 +113,13 @@ def test_a_mix_has_one_only_if_its_chats_agree(tmp_path, other_row, other_system
     companions, tokenizer, _ = companions_of(DataJob(tmp_path), [ROW], dataset={"uri": None, "mix": mix})
 
     assert ("Be kind." in served(tokenizer, ROW), has_system_prompt(companions.changed)) == (travels, travels)
+
+
+@pytest.mark.slow
+def test_the_card_gives_it(tmp_path):
+    job = TinyJob.create(tmp_path, dataset={"system": "Be `kind`."}, training={"maxSteps": 1})
+    job.train()
+
+    assert (
+        "**System prompt:** `` Be `kind`. ``. The chat template adds it" in (job.output / "model/README.md").read_text()
+    )

@@ -39,6 +39,8 @@ class BuildSettings:
     fuse: bool = True
     vocabulary_size: int | None = None
     """The rows that the embedding and the head are resized to. None if they keep the base's."""
+    keeps_own_head: bool = True
+    """False for a run that began when resizing tied the head if the config said so, as its checkpoints have it."""
     earlier_adapter: EarlierAdapter | None = None
     images: ImageInputs | None = None
 

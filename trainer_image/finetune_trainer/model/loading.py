@@ -74,7 +74,8 @@ def load_weights(architecture: Architecture, directory: Path, settings: BuildSet
         )
         raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.model.uri")
 
-    keep_own_head(model)
+    if settings.keeps_own_head:
+        keep_own_head(model)
     if settings.mesh.device.type == "cpu":
         copy_out_of_files(model)
     values: dict[Slot, torch.Tensor] = {slot: getattr(*slot) for slot in slots(model) if slot not in shares.packed}

@@ -19,7 +19,7 @@ from finetune_trainer.checks.loaded_weights import verify_loaded_weights
 from finetune_trainer.checks.network import check_network
 from finetune_trainer.checks.startup import TrainingSetup, Verified, verify
 from finetune_trainer.data.images.processor import ImageProcessor
-from finetune_trainer.data.prepared import Prepared
+from finetune_trainer.data.prepared import LAST_LENIENT_RULES, Prepared
 from finetune_trainer.kernels.attention.segmentwise import avoid_cudnn
 from finetune_trainer.kernels.cpu.onednn import onednn_pays, use_onednn
 from finetune_trainer.model.adaptation import find_adaptation
@@ -30,6 +30,7 @@ from finetune_trainer.model.dropout import switch_off_dropout
 from finetune_trainer.model.flops import FlopsModel
 from finetune_trainer.model.image_tower import load_tower
 from finetune_trainer.model.images import ImageInputs
+from finetune_trainer.model.ties import claims_tie
 from finetune_trainer.model.tower_merging import merge_into_tower
 from finetune_trainer.objectives.accumulation import Accumulator, Means, TokenCounts
 from finetune_trainer.objectives.objective import find_objective
@@ -47,6 +48,11 @@ _MEMORIZED_LOSS = 0.01
 """Below this loss, a gradient norm of zero means that the model has fitted its data, and not an overflow."""
 
 logger = logging.getLogger(__name__)
+
+_LOST_HEAD = (
+    "When this run began, adding tokens replaced the model's head with its embedding. It goes on with that model, so "
+    "its loaded weights are unchecked. To keep the head, start again in a new output."
+)
 
 
 @dataclass(frozen=True)
@@ -96,6 +102,8 @@ class Engine:
         network = check_network(setup.mesh, plan)
         verified = verify(setup)
         settings = replace(verified.settings, vocabulary_size=prepared.vocabulary_size, earlier_adapter=earlier)
+        has_lost_head = _has_lost_its_head(prepared, setup.architecture.config)
+        settings = replace(settings, keeps_own_head=not has_lost_head)
         if setup.images:
             tower = load_tower(setup.architecture, prepared.model_dir, settings)
             if earlier:
@@ -103,7 +111,10 @@ class Engine:
             settings = replace(settings, images=ImageInputs(setup.images, tower, setup.architecture.config))
         self.image_family = setup.images
         build = build_model(setup.architecture, prepared.model_dir, settings)
-        verify_loaded_weights(build, prepared.model_dir)
+        if has_lost_head:
+            build.notes.append(_LOST_HEAD)
+        else:
+            verify_loaded_weights(build, prepared.model_dir)
         asked = assignment.spec.lora
         if lora and asked and (lora.rank, lora.alpha) != (asked.rank, asked.alpha):
             build.notes.append(f"The adapter keeps its own rank {lora.rank} and alpha {lora.alpha:g}.")
@@ -200,6 +211,12 @@ class Engine:
             advice = "No update has been made yet, so check the model's weights."
             return JobError(Reason.NON_FINITE_LOSS, f"{problem} {advice}", "spec.model.uri")
         return JobError(Reason.NON_FINITE_LOSS, f"{problem} Lower the learning rate.", LEARNING_RATE_FIELD)
+
+
+def _has_lost_its_head(prepared: Prepared, config: object) -> bool:
+    """Whether the run began when resizing overwrote a head that the files hold apart from a config that says tied."""
+    was_resized = prepared.vocabulary_size is not None and prepared.token_rules <= LAST_LENIENT_RULES
+    return was_resized and claims_tie(config) and not prepared.facts.model.tied_embeddings
 
 
 def _set_up(assignment: Assignment, prepared: Prepared) -> tuple[TrainingSetup, ImageFeed | None]:

@@ -30,6 +30,7 @@ from finetune_trainer.output.export.completeness import export_folders
 from finetune_trainer.output.export.exporter import Exporter
 from finetune_trainer.output.export.folder import CARD, ExportFiles, ExportFolder
 from finetune_trainer.output.export.serving import serving_note
+from finetune_trainer.output.export.system_prompt import has_system_prompt
 from finetune_trainer.output.export.towers import MergedTensor
 from finetune_trainer.output.files import Digest, make_folder
 from finetune_trainer.output.record import ExportCheckResult
@@ -212,13 +213,15 @@ def usage_of(architecture: Architecture, recipe: ExportRecipe, *, is_adapter: bo
     class_name = "AutoModelForCausalLM" if architecture.causal else "AutoModelForMaskedLM"
     if architecture.multimodal:
         class_name = (architecture.outer_class or architecture.model_class).__name__
+    adds_system_prompt = has_system_prompt(recipe.changed_files)
     if not is_adapter:
-        return Usage(class_name, recipe.lora)
+        return Usage(class_name, recipe.lora, adds_system_prompt=adds_system_prompt)
     return Usage(
         class_name,
         recipe.lora,
         is_adapter=True,
         grown_size=recipe.vocabulary_size,
+        adds_system_prompt=adds_system_prompt,
         serving_note=recipe.serving_note,
     )
 

@@ -14,10 +14,8 @@ from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.metrics import StepMetrics, metric_format, metric_label
 from finetune_trainer.output.record import RunRecord
 
-_TIED_ROWS = (
-    "The base ties its head to its embedding, and this adapter changes token rows of both. PEFT's `merge_and_unload` "
-    "would add that change twice, so take the merged model from `output.merged` instead."
-)
+_SYSTEM_IS_ADDED = "The chat template adds it to every chat that has no system turn of its own."
+_SEND_THE_SYSTEM = "The chat template does not add it, so send the one that fits as the system turn."
 
 
 @dataclass(frozen=True)
@@ -29,8 +27,9 @@ class Usage:
     """As it was trained, which for a job that goes on from an adapter is that adapter's."""
     is_adapter: bool = False
     grown_size: int | None = None
-    """The size of the vocabulary, if the base's must be enlarged to take the adapter."""
-    has_tied_rows: bool = False
+    """The size of the vocabulary, if the base's must be resized to take the adapter."""
+    adds_system_prompt: bool = False
+    """Whether the exported chat template carries dataset.system."""
     serving_note: str | None = None
 
 
@@ -91,8 +90,11 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
     ]
     if usage.serving_note:
         lines.append(f"**Serving:** {usage.serving_note}\n")
-    if usage.has_tied_rows:
-        lines.append(f"**Merging:** {_TIED_ROWS}\n")
+    if systems := dict.fromkeys(
+        filter(None, (source.get("system", spec["dataset"].get("system")) for source in sources))
+    ):
+        advice = _SYSTEM_IS_ADDED if usage.adds_system_prompt else _SEND_THE_SYSTEM
+        lines.append(f"**System prompt:** {', '.join(map(_code, systems))}. {advice}\n")
     return "\n".join(lines).encode()
 
 
