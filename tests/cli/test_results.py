@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from support.architectures import load_stock
 from support.commands import finetune
+from support.data import jsonl
 from support.exports import load_adapter
 from support.runs import TinyJob
 
@@ -23,9 +24,12 @@ ANSWERS = {"Is it red?": "yes <tag>", "Is it blue?": "no"}
 def job(tmp_path_factory):
     """An adapter with a token of its own that has learned two answers by heart, after its system prompt."""
     folder = tmp_path_factory.mktemp("results")
-    rows = "".join(json.dumps({"prompt": prompt, "completion": text}) + "\n" for prompt, text in ANSWERS.items())
-    (folder / "answers.jsonl").write_text(rows)
-    dataset = {"uri": "answers.jsonl", "evalUri": "answers.jsonl", "system": "Be brief."}
+    for name, openings in (("answers", ("", "1. ", "2. ")), ("held-out", ("3. ",))):
+        rows = [
+            {"prompt": start + prompt, "completion": text} for start in openings for prompt, text in ANSWERS.items()
+        ]
+        (folder / f"{name}.jsonl").write_text(jsonl(rows))
+    dataset = {"uri": "answers.jsonl", "evalUri": "held-out.jsonl", "system": "Be brief."}
     job = TinyJob.create(folder, model={"specialTokens": ["<tag>"]}, dataset=dataset, lora={"rank": 8})
     options = "--set", "training.maxSteps=60", "--set", "spec.training.learningRate=1e-2"
     ran = subprocess.run(job.command(*options), capture_output=True, text=True, check=True)

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
 from support.architectures import load_stock
-from support.exports import tensors_in, token_job
+from support.exports import TOKENS_HELD_OUT, tensors_in, token_job
 from support.stock import random_rows, stock_loss
 
 ROWS = random_rows([9, 20, 5, 14], vocabulary=64)
@@ -17,7 +17,7 @@ ROWS = random_rows([9, 20, 5, 14], vocabulary=64)
 
 def child(folder, uri, name="child", **sections):
     """Its held-out rows are ROWS, so its loss before step 1 shows which model it has loaded."""
-    return token_job(folder, name, model={"uri": str(uri)}, dataset={"evalUri": "tokens.jsonl"}, **sections)
+    return token_job(folder, name, model={"uri": str(uri)}, dataset=TOKENS_HELD_OUT, **sections)
 
 
 def assert_started_from(job, model):

@@ -15,12 +15,16 @@ from support.runs import TinyJob
 from support.stock import random_rows
 
 TOKENS = torch.randint(64, (23,), generator=torch.Generator().manual_seed(0))
+TOKENS_HELD_OUT = {"uri": "other-tokens.jsonl", "evalUri": "tokens.jsonl"}
+"""The dataset of a `token_job` that evaluates the rows which it would otherwise train."""
 
 
 def token_job(folder, name, **sections):
     """Two steps on rows of token ids, so that the checkpoint in `folder`/base needs no tokenizer."""
-    rows = [{"input_ids": ids, "labels": labels} for ids, labels in random_rows([9, 20, 5, 14], vocabulary=64)]
-    (folder / "tokens.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for seed, file in enumerate(("tokens.jsonl", "other-tokens.jsonl")):
+        rows = random_rows([9, 20, 5, 14], seed=seed, vocabulary=64)
+        lines = (json.dumps({"input_ids": ids, "labels": labels}) + "\n" for ids, labels in rows)
+        (folder / file).write_text("".join(lines))
     training = {"batchSize": 2, "maxSteps": 2, "learningRate": 1e-2, "warmupRatio": 0}
     spec = {"model": {"uri": "base"}, "dataset": {"uri": "tokens.jsonl"}, "training": training}
     return TinyJob.write(folder, name, spec).variant(name, **sections)

@@ -22,9 +22,12 @@ SCORING = "scoring the reference"
 
 def dpo_job(folder, name, **sections):
     (folder / "pairs.jsonl").write_text(jsonl(map(as_row, PAIRS)))
+    # These have the same answers after other prompts, so what they teach shows on the held-out pairs.
+    trained = [row | {"prompt_ids": [7, *row["prompt_ids"]]} for row in map(as_row, PAIRS)]
+    (folder / "trained.jsonl").write_text(jsonl(trained))
     return token_job(folder, name).variant(
         name,
-        dataset={"uri": "pairs.jsonl", "evalUri": "pairs.jsonl"},
+        dataset={"uri": "trained.jsonl", "evalUri": "pairs.jsonl"},
         training={"objective": "dpo", "maxSteps": 5, "learningRate": 1e-3},
         checkpoint={"everySteps": 1},
         **sections,

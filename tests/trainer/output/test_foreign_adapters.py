@@ -94,7 +94,7 @@ def test_a_changed_tower_sees_the_images_and_is_exported(tmp_path, settings, sec
     save_picture(tmp_path / "cat.png")
     (tmp_path / "rows.jsonl").write_text(jsonl(rows))
     job = child(tmp_path, tmp_path / "adapter")
-    job = job.variant("child", dataset={"uri": "rows.jsonl", "evalUri": "rows.jsonl"}, **sections)
+    job = job.variant("child", dataset={"uri": "rows.jsonl", "evalUri": None}, **sections)
     job.train()
 
     loss = stock_image_loss(foreign, AutoProcessor.from_pretrained(job.base), rows, tmp_path)

@@ -12,7 +12,7 @@ from finetune_api.errors import JobError, NotMounted
 from support.adapters import ROWS, assert_started_from, child, save_adapter
 from support.architectures import load_stock
 from support.commands import finetune
-from support.exports import load_adapter, logits_of, token_job, train_for_logits
+from support.exports import TOKENS_HELD_OUT, load_adapter, logits_of, token_job, train_for_logits
 from support.hub import hub  # noqa: F401
 from support.models import save_tiny_model
 from support.runs import TinyJob, kill_at
@@ -30,7 +30,7 @@ def save_foreign_adapter(folder, family="llama", **settings):
 
 def test_a_full_run_goes_on_from_an_output_and_from_a_checkpoint(tmp_path):
     save_tiny_model(tmp_path / "base")
-    first = token_job(tmp_path, "first", dataset={"evalUri": "tokens.jsonl"}, checkpoint={"everySteps": 1})
+    first = token_job(tmp_path, "first", dataset=TOKENS_HELD_OUT, checkpoint={"everySteps": 1})
     first.train(2)
 
     again = child(tmp_path, first.output)
@@ -148,6 +148,7 @@ def test_the_advice_for_a_run_that_diverged_works(tmp_path, monkeypatch):
         with pytest.raises(JobError, match=r"change output\.uri too") as failure:
             job.train()
 
+    (job.output / "prompts.npz").unlink()  # The rows that it has trained can then show what is loaded.
     lower = child(tmp_path, re.search(r"set model.uri to (\S+)\.$", failure.value.message)[1])
     assert lower.train()[0] == "exported"
     assert lower.record()["evalLossBefore"] == pytest.approx(job.metrics()[2]["loss"], rel=1e-5)

@@ -31,7 +31,8 @@ def image_job(folder, model_type, **sections):
     for seed, row in enumerate(ROWS):
         save_picture(folder / row["images"][0], seed=seed)
     (folder / "rows.jsonl").write_text(jsonl(ROWS))
-    spec = {"model": {"uri": "base"}, "dataset": {"uri": "rows.jsonl", "evalUri": "rows.jsonl"}}
+    (folder / "other-rows.jsonl").write_text(jsonl(ROWS).replace("What is it?", "What is that?"))
+    spec = {"model": {"uri": "base"}, "dataset": {"uri": "other-rows.jsonl", "evalUri": "rows.jsonl"}}
     spec["training"] = {"batchSize": 2, "maxSteps": 3, "learningRate": 1e-2}
     return TinyJob.write(folder, "job", spec).variant("job", **sections)
 
@@ -92,7 +93,7 @@ def test_the_pixel_limit_and_the_system_prompt_reach_every_export_and_the_next_s
 
     for folder in (job.output / "model", job.output / "merged", tmp_path / "step", second.output / "model"):
         inputs = stock_inputs(AutoProcessor.from_pretrained(folder), ROWS[0], tmp_path)
-        assert inputs["input_ids"][0].tolist() == open_prepared(job.planned()).train[0][0].input_ids.tolist()
+        assert inputs["input_ids"][0].tolist() == open_prepared(job.planned()).eval[0][0].input_ids.tolist()
     merged = job.output / "merged"
     loss = stock_image_loss(load_stock(merged), AutoProcessor.from_pretrained(merged), ROWS, tmp_path)
     assert loss.item() == pytest.approx(job.metrics()[-1]["evalLoss"], rel=1e-4)

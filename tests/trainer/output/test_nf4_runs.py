@@ -11,7 +11,7 @@ from finetune_api.errors import JobError
 from finetune_api.manifest import load_manifest
 from finetune_trainer.training.checkpoint_export import export_step
 from finetune_trainer.training.prepare import prepare
-from support.exports import load_adapter, logits_of, tensors_in, token_job, train_for_logits
+from support.exports import TOKENS_HELD_OUT, load_adapter, logits_of, tensors_in, token_job, train_for_logits
 from support.models import save_tiny_model
 from support.quantized import WIDE, load_in_nf4, load_model, round_experts_to_nf4, with_peft
 from support.runs import Killed, kill_at
@@ -24,7 +24,7 @@ SECTIONS = {
     "model": {"quantization": "nf4"},
     "lora": {"rank": 4, "experts": True},
     "training": {"maxSteps": 3},
-    "dataset": {"evalUri": "tokens.jsonl"},
+    "dataset": TOKENS_HELD_OUT,
     "checkpoint": {"everySteps": 1},
     "output": {"merged": True},
 }
@@ -77,7 +77,7 @@ def test_a_checkpoint_exports_the_same_adapter(resumed, tmp_path):
 
 def test_a_later_job_goes_on_with_the_experts_and_is_warned_of_another_base(resumed):
     job, _ = resumed
-    sections = {"dataset": {"evalUri": "tokens.jsonl"}, "lora": {}}
+    sections = {"dataset": TOKENS_HELD_OUT, "lora": {}}
     same = token_job(job.base.parent, "same", model={"uri": str(job.output), "quantization": "nf4"}, **sections)
     same.train()
     other = token_job(job.base.parent, "other", model={"uri": str(job.output)}, **sections)
@@ -94,7 +94,7 @@ def test_an_adapter_on_experts_that_peft_wrote_is_merged(tmp_path, family, stack
     base = load_model(save_tiny_model(tmp_path / "base", family, **WIDE))
     foreign, _ = with_peft(base, ["q_proj"], [f"mlp.experts.{name}" for name in stacks])
     foreign.save_pretrained(tmp_path / "adapter")
-    job = token_job(tmp_path, "job", model={"uri": "adapter"}, dataset={"evalUri": "tokens.jsonl"})
+    job = token_job(tmp_path, "job", model={"uri": "adapter"}, dataset=TOKENS_HELD_OUT)
     job.train()
 
     expected = stock_loss(PeftModel.from_pretrained(load_model(job.base), tmp_path / "adapter"), ROWS).item()
@@ -125,7 +125,7 @@ def test_layers_that_a_4_bit_checkpoint_keeps_at_full_size_stay_so(tmp_path):
     save_tiny_model(tmp_path / "plain", tie_word_embeddings=False, **WIDE)
     skipped = ["lm_head", "model.layers.1.mlp"]
     load_in_nf4(tmp_path / "plain", llm_int8_skip_modules=skipped).save_pretrained(tmp_path / "base")
-    sections = {"model": {"quantization": "nf4"}, "lora": {}, "dataset": {"evalUri": "tokens.jsonl"}}
+    sections = {"model": {"quantization": "nf4"}, "lora": {}, "dataset": TOKENS_HELD_OUT}
     job = token_job(tmp_path, "job", output={"merged": True}, **sections)
     job.train()
 

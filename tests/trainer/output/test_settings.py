@@ -45,7 +45,7 @@ def keys(spec):
     no_files = SimpleNamespace(train=[], eval=[], tokenizing_files=(None, []), path=base)
     assignment = Assignment(name="job", owner="uid", spec=spec)
     cache = ExampleCache(assignment, model=no_files, objective=None)
-    return preparation_path(assignment).stem, cache.inputs_hash(no_files)
+    return preparation_path(assignment).stem, cache.inputs_hashes(no_files)[0]
 
 
 def test_a_resume_notices_a_setting_that_the_stored_run_did_not_have(tmp_path):

@@ -53,7 +53,7 @@ def test_a_result_that_is_worse_than_its_base_opens_the_page_with_its_cost():
     html = render_report([Run(record, [*map(step_metrics, (1, 2, 3)), step_metrics(4, eval_loss=4596.2)])])
 
     assert re.search('class="verdict worse">(.*?)</p>', html)[1] == (
-        "The result is worse than its base: the held-out loss rose from 10.8 to 4,596. "
+        "The result is worse than its base: the held-out loss rose from 10.8 to 4,596. 1 of 9 rows was dropped. "
         "It took 1 h 30 min and 12 GPU-hours."
     )
 
