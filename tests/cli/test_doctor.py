@@ -13,12 +13,12 @@ from finetune_trainer.doctor.examination import check_device_access
 FAULTS = """
 import os
 if "RANK" in os.environ:
-    import torch.distributed.checkpoint.state_dict_saver as saver
+    from finetune_trainer.output.checkpoints import shards
     from torch.nn import functional
 
     sdpa = functional.scaled_dot_product_attention
     functional.scaled_dot_product_attention = lambda *tensors, attn_mask=None, **options: sdpa(*tensors, **options)
-    saver.save = lambda *_, **__: os._exit(1)
+    shards.write_shards = lambda *_, **__: os._exit(1)
 """
 
 

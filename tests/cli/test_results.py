@@ -92,7 +92,7 @@ def test_export_never_overwrites_and_leaves_nothing_when_it_fails(job, tmp_path)
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
 
     copy = shutil.copytree(job.output, tmp_path / "copy")
-    shard = next(copy.glob("checkpoints/*/*.distcp"))
+    shard = next(copy.glob("checkpoints/*/*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:-1] + b"?")
     assert "missing or corrupt" in finetune("export", copy, "--to", tmp_path / "a").err
     assert not (tmp_path / "a").exists()

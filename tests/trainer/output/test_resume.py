@@ -6,12 +6,13 @@ import torch
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.output.checkpoints import checkpointer
-from finetune_trainer.output.checkpoints.shards import stored_names
+from finetune_trainer.output.checkpoints.shards import StoredTensors
 from finetune_trainer.output.files import list_names
 from support.runs import Killed, TinyJob, kill_at
 
 pytestmark = pytest.mark.slow
 
+SHARD = "shard-00000.safetensors"
 THREE_EPOCHS = {"training": {"epochs": 3}, "checkpoint": {"everySteps": 3}}
 """12 steps. Step 6 is in the middle of epoch 2."""
 
@@ -82,19 +83,19 @@ def test_dropout_and_the_held_out_loss_resume_exactly(tmp_path):
 
 
 def flip_some_bytes(folder):
-    content = bytearray((folder / "__0_0.distcp").read_bytes())
-    content[5000:5100] = bytes(byte ^ 0xFF for byte in content[5000:5100])
-    (folder / "__0_0.distcp").write_bytes(content)
+    content = bytearray((folder / SHARD).read_bytes())
+    content[-5100:-5000] = bytes(byte ^ 0xFF for byte in content[-5100:-5000])
+    (folder / SHARD).write_bytes(content)
 
 
 def mix_in_an_older_shard(folder):
-    (folder / "__0_0.distcp").write_bytes((folder.with_name("step-00000003-attempt-1") / "__0_0.distcp").read_bytes())
+    (folder / SHARD).write_bytes((folder.with_name("step-00000003-attempt-1") / SHARD).read_bytes())
 
 
 DAMAGE = [
     flip_some_bytes,
     mix_in_an_older_shard,
-    lambda folder: (folder / ".metadata").unlink(),
+    lambda folder: (folder / "shards.json").unlink(),
     lambda folder: (folder / "manifest.json").unlink(),
     lambda folder: (folder / "manifest.json").write_text('{"formatVersion": 1, "st'),
 ]
@@ -121,8 +122,8 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning(on_one_rank, damage,
 def test_a_checkpoint_of_a_newer_format_is_refused_and_kept(on_one_rank):
     job = killed_in_epoch_two(on_one_rank.variant("newer"), ranks=1)
     manifest = job.output / "checkpoints/step-00000006-attempt-1/manifest.json"
-    manifest.write_text(json.dumps({"formatVersion": 2}))
-    with pytest.raises(JobError, match="has format 2") as caught:
+    manifest.write_text(json.dumps({"formatVersion": 3}))
+    with pytest.raises(JobError, match="has format 3") as caught:
         job.train()
     assert caught.value.reason == Reason.OUTPUT_CONFLICT
     assert manifest.exists()
@@ -149,5 +150,5 @@ def test_a_run_on_s3_resumes_and_exports_like_one_on_a_volume(uninterrupted, s3)
 
 
 def test_a_lora_checkpoint_holds_only_the_adapter(uninterrupted):
-    names = stored_names(uninterrupted.output / "checkpoints" / uninterrupted.checkpoints()[-1])
+    names = StoredTensors(uninterrupted.output / "checkpoints" / uninterrupted.checkpoints()[-1]).names
     assert {"lora_" in name for name in names} == {"lora" in uninterrupted.record()["spec"]}

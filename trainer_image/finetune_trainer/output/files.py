@@ -28,15 +28,10 @@ class HashingWriter(io.RawIOBase):
         self._stream = stream
         self._hash = hashlib.sha256()
         self._size = 0
-        self.error: OSError | None = None
 
     def write(self, data: Buffer, /) -> int:
         view = memoryview(data)
-        try:
-            self._stream.write(view)
-        except OSError as error:
-            self.error = error
-            raise
+        self._stream.write(view)
         self._hash.update(view)
         self._size += view.nbytes
         return view.nbytes
@@ -63,13 +58,7 @@ def open_durably(path: UPath) -> Iterator[HashingWriter]:
     make_folder(path.parent)
     with path.open("wb") as stream:
         writer = HashingWriter(stream)
-        try:
-            yield writer
-        except RuntimeError:
-            # torch.save reports a full disk only as "unexpected pos", so the original error is raised instead.
-            if writer.error:
-                raise writer.error from None
-            raise
+        yield writer
         if is_local(path):
             stream.flush()
             os.fsync(stream.fileno())

@@ -37,7 +37,7 @@ from finetune_trainer.model.vocabulary import with_mean_rows
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.checkpoints.catalog import read_manifest
 from finetune_trainer.output.checkpoints.recipe import ExportRecipe, read_recipe
-from finetune_trainer.output.checkpoints.shards import WholeTensors
+from finetune_trainer.output.checkpoints.shards import StoredTensors
 from finetune_trainer.output.checkpoints.state import as_stored
 from finetune_trainer.output.export.adapter import write_adapter
 from finetune_trainer.output.export.card import model_card
@@ -120,7 +120,7 @@ def export_checkpoint(origin: StoredCheckpoint, assignment: Assignment, folder: 
 
 class _StoredWeights:
     def __init__(self, origin: StoredCheckpoint) -> None:
-        self._tensors = WholeTensors(origin.path)
+        self._tensors = StoredTensors(origin.path)
         self._path = origin.checkpoint.path
 
     def __contains__(self, name: str) -> bool:

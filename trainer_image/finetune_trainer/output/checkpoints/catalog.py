@@ -11,23 +11,28 @@ from upath import UPath
 
 from finetune_api.base import ApiModel
 from finetune_api.errors import JobError
+from finetune_api.paths import ConfinedPath
+from finetune_api.printable import printable
 from finetune_api.progress import CheckpointReport
 from finetune_api.reasons import Reason
 from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.files import Digest, list_names, read_if_present, remove_folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"
 _FOLDER = "checkpoints"
 _NAME = re.compile(r"step-(\d{8,})-attempt-([1-9]\d*)")
-_OWN_FILE = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|metrics\.jsonl|export\.json")
+_OWN_FILE = re.compile(
+    r"shard-\d+\.safetensors|shards\.json|metrics\.jsonl|export\.json"
+    r"|__\d+_\d+\.distcp|\.metadata(\.tmp)?"  # These are of format 1.
+)
 
 
 class CheckpointManifest(ApiModel):
     format_version: int = FORMAT_VERSION
     step: int
     scaler: dict[str, float | int]
-    files: dict[str, Digest]
+    files: dict[ConfinedPath, Digest]
 
 
 @dataclass(frozen=True, order=True)
@@ -64,15 +69,26 @@ def read_manifest(output: UPath, checkpoint: Checkpoint) -> CheckpointManifest |
     version = fields.get("formatVersion") if isinstance(fields, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         message = (
-            f"{checkpoint.path} has format {version}, and this trainer reads format {FORMAT_VERSION}; "
+            f"{checkpoint.path} has format {version}, and this trainer reads up to format {FORMAT_VERSION}; "
             "use the trainer that wrote it, or another output"
         )
         raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
     try:
         manifest = CheckpointManifest.model_validate(fields)
-    except ValidationError:
+    except ValidationError as error:
+        # No interrupted write gives such a name. Passing over the checkpoint would let the next save delete it.
+        if any(entry["loc"][-1:] == ("[key]",) for entry in error.errors()):
+            raise not_as_written(output / checkpoint.path / MANIFEST_NAME, error) from error
         return None
     return manifest if manifest.step == checkpoint.step else None
+
+
+def not_as_written(file: UPath, problem: str | Exception) -> JobError:
+    """For a file of a committed checkpoint that must not be used, whatever its hash says."""
+    if isinstance(problem, ValidationError):
+        problem = problem.errors()[0]["msg"].removeprefix("Value error, ")
+    cause = printable(f"{file.parent.name}/{file.name} is not as a trainer writes it: {problem}")
+    return JobError(Reason.OUTPUT_CONFLICT, f"{cause}; copy that checkpoint again, or delete it to use an older one")
 
 
 def whole_checkpoints(output: UPath) -> list[Checkpoint]:

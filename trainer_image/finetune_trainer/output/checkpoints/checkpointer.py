@@ -17,7 +17,7 @@ from finetune_trainer.output.attempts import OutputAttempt, superseded
 from finetune_trainer.output.checkpoints import catalog
 from finetune_trainer.output.checkpoints.catalog import Checkpoint, CheckpointManifest
 from finetune_trainer.output.checkpoints.recipe import RECIPE_NAME, ExportRecipe
-from finetune_trainer.output.checkpoints.shards import read_shards, stored_names, write_shards
+from finetune_trainer.output.checkpoints.shards import StoredTensors, write_shards
 from finetune_trainer.output.checkpoints.state import TrainingState
 from finetune_trainer.output.files import matches_digest, write_durably
 from finetune_trainer.output.metrics import METRICS_NAME, StepMetrics, parse_metrics
@@ -106,8 +106,7 @@ class Checkpointer:
         if step == self._saved_step:
             return
         self._saved_step = step
-        # Tensors on the CPU are written where they are. Of those on a GPU, torch's writer would make a host copy of its
-        # own and keep it until the file is closed, beside the buffers that are already there.
+        # Tensors on the CPU are written where they are. Those on a GPU are copied fastest into the pinned buffers.
         tensors = self._state.tensors() if self._state.device.type == "cpu" else self._snapshot()
         self._write(step, tensors, self._scaler.state_dict(), metrics)
 
@@ -132,7 +131,7 @@ class Checkpointer:
             raise superseded()
         checkpoint = Checkpoint(step=step, attempt=self._attempt.number)
         folder = self._attempt.output / checkpoint.path
-        written = self._peers.gather_on_rank_zero(write_shards(folder, tensors, self._peers.group))
+        written = self._peers.gather_on_rank_zero(write_shards(folder, tensors, self._peers))
         if self._peers.is_rank_zero:
             files = {name: digest for of_rank in written for name, digest in of_rank.items()}
             files[METRICS_NAME] = write_durably(folder / METRICS_NAME, metrics)
@@ -145,7 +144,7 @@ class Checkpointer:
         self._peers.barrier()
 
     def _verified_manifest(self, checkpoint: Checkpoint) -> CheckpointManifest | None:
-        """Checks every file's hash, since torch would load zeroed or mixed-up shards. Each rank reads some files."""
+        """Checks every file's hash, since zeroed or mixed-up shards would load. Each rank reads some files."""
         output, peers = self._attempt.output, self._peers
         manifest = peers.compute_on_rank_zero(lambda: catalog.read_manifest(output, checkpoint))
         if manifest is None:
@@ -162,16 +161,17 @@ class Checkpointer:
         return None
 
     def _load(self, checkpoint: Checkpoint) -> None:
-        folder = self._attempt.output / checkpoint.path
-        stored = stored_names(folder)
-        tensors = self._state.tensors_to_load(stored)
-        if difference := self._state.without_towers(stored) ^ tensors.keys():
+        stored = StoredTensors(self._attempt.output / checkpoint.path)
+        tensors = self._state.tensors_to_load(stored.names)
+        difference = self._state.without_towers(stored.names) ^ tensors.keys()
+        difference = difference or {name for name, tensor in tensors.items() if tensor.shape != stored.shape(name)}
+        if difference:
             message = (
                 f"{checkpoint.path} does not fit this model, starting with {min(difference)}; "
                 "use the trainer image that wrote it, or another output"
             )
             raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
-        read_shards(folder, tensors, self._peers.group)
+        stored.load_into(tensors, self._peers)
 
     def _resume_at(self, checkpoint: Checkpoint, manifest: CheckpointManifest) -> None:
         if manifest.scaler:  # Empty unless it was written in fp16.

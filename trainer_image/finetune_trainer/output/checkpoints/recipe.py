@@ -2,12 +2,14 @@
 
 from typing import Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, ValidationError
 from upath import UPath
 
 from finetune_api.base import ApiModel
+from finetune_api.paths import ConfinedPath
 from finetune_api.spec.hardware import Precision
 from finetune_api.spec.training import LoraSpec
+from finetune_trainer.output.checkpoints.catalog import not_as_written
 from finetune_trainer.output.files import read_if_present
 
 RECIPE_NAME = "export.json"
@@ -27,7 +29,7 @@ class ExportRecipe(ApiModel):
     changes_towers: bool = False
     """Whether the adapter that the run started from changed a tower, which no checkpoint holds."""
     serving_note: str | None
-    changed_files: dict[str, bytes | None]
+    changed_files: dict[ConfinedPath, bytes | None]
     """The files beside the weights that are not the base's. None stands for one that the export leaves out."""
 
     def applied_to(self, files_of_base: dict[str, bytes]) -> dict[str, bytes]:
@@ -38,4 +40,7 @@ class ExportRecipe(ApiModel):
 def read_recipe(checkpoint: UPath) -> ExportRecipe | None:
     """None for a checkpoint of version 0.1.0."""
     content = read_if_present(checkpoint / RECIPE_NAME)
-    return ExportRecipe.model_validate_json(content) if content else None
+    try:
+        return ExportRecipe.model_validate_json(content) if content else None
+    except ValidationError as error:
+        raise not_as_written(checkpoint / RECIPE_NAME, error) from error

@@ -1,114 +1,193 @@
-"""torch.distributed.checkpoint on any output folder, with a digest of each file that it writes."""
+"""A checkpoint's tensors: each rank writes its shards to one safetensors file, and any layout can read them."""
 
-import io
-import os
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import cast
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import IO, NamedTuple, TypeVar, cast
 
 import torch
-import torch.distributed as dist
+from pydantic import ValidationError
 from torch import Tensor
-from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
-from torch.distributed.checkpoint.state_dict_loader import load
-from torch.distributed.checkpoint.state_dict_saver import save
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from upath import UPath
 
-from finetune_trainer.output.files import Digest, move, open_durably
+from finetune_trainer.base.peers import Peers
+from finetune_trainer.base.tensor_files import DTYPE_NAMES, DTYPES, TensorHeader, file_order, file_start, tensor_bytes
+from finetune_trainer.data.sources.model_files import StoredTensor, read_tensors
+from finetune_trainer.output.checkpoints.catalog import not_as_written
+from finetune_trainer.output.checkpoints.format_1 import PickledShards
+from finetune_trainer.output.checkpoints.index import INDEX_NAME, Shard, ShardedTensor, ShardIndex, shard_file
+from finetune_trainer.output.files import Digest, open_durably, write_durably
+from finetune_trainer.output.tensors import local_part
 
-_StrPath = str | os.PathLike[str]
+T = TypeVar("T")
+
+_CHUNK_BYTES = 16 * 2**20
+"""An upload to S3 copies what it is given, so a large tensor is written and read in parts."""
 
 
-class _FolderFileSystem(FileSystem):
-    """Sends torch's file operations to one folder. A checkpoint has no subfolders, so only file names matter."""
+class _Held(NamedTuple):
+    """The block of a tensor that one rank holds."""
+
+    dtype: str
+    whole_shape: tuple[int, ...]
+    offsets: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Held":
+        offsets = (0,) * tensor.ndim
+        if isinstance(tensor, DTensor):
+            _, offsets = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+        return cls(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), tuple(offsets), tuple(local_part(tensor).shape))
+
+
+def write_shards(folder: UPath, tensors: dict[str, Tensor], peers: Peers) -> dict[str, Digest]:
+    """Collective. Returns the files that this rank wrote."""
+    held = peers.gather_on_rank_zero({name: _Held.of(tensor) for name, tensor in tensors.items()})
+    index, names_by_rank = _assign_writers(held)
+    names = peers.compute_on_rank_zero(lambda: names_by_rank)[peers.rank]
+
+    def write() -> dict[str, Digest]:
+        file = shard_file(peers.rank)
+        written = {file: _write_file(folder / file, {name: local_part(tensors[name]) for name in names})}
+        if peers.is_rank_zero:
+            written[INDEX_NAME] = write_durably(folder / INDEX_NAME, index.model_dump_json().encode())
+        return written
+
+    return _failing_together(peers, write)
+
+
+def _assign_writers(held_by_rank: list[dict[str, _Held]]) -> tuple[ShardIndex, list[list[str]]]:
+    """A block that several ranks hold is written once, by the one that has the least to write so far."""
+    holders: dict[tuple[str, _Held], list[int]] = defaultdict(list)
+    for rank, held in enumerate(held_by_rank):
+        for name, block in held.items():
+            holders[name, block].append(rank)
+    tensors: dict[str, ShardedTensor] = {}
+    names_by_rank: list[list[str]] = [[] for _ in held_by_rank]
+    loads = [0] * len(held_by_rank)
+    for (name, block), ranks in holders.items():
+        if name not in tensors:
+            tensors[name] = ShardedTensor(dtype=block.dtype, shape=block.whole_shape, shards=[])
+        if size := math.prod(block.shape):
+            writer = min(ranks, key=loads.__getitem__)
+            loads[writer] += size
+            names_by_rank[writer].append(name)
+            tensors[name].shards.append(Shard(shard_file(writer), block.offsets, block.shape))
+    return ShardIndex(tensors=tensors), names_by_rank
+
+
+def _write_file(file: UPath, tensors: Mapping[str, Tensor]) -> Digest:
+    headers = {name: TensorHeader.of(list(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+    with open_durably(file) as writer:
+        writer.write(file_start(headers))
+        for name in file_order(headers):
+            content = tensor_bytes(tensors[name])
+            writer.writelines(content[start : start + _CHUNK_BYTES] for start in range(0, len(content), _CHUNK_BYTES))
+    return writer.digest()
+
+
+def _failing_together(peers: Peers, work: Callable[[], T]) -> T:
+    """Every rank raises the lowest failing rank's error, so that the job reports it and not a lost connection."""
+    result, failure = None, None
+    try:
+        result = work()
+    except Exception as error:
+        failure = error
+    for rank, first in enumerate(peers.all_gather(failure)):
+        if first is not None:
+            raise failure if failure and rank == peers.rank else first
+    return cast(T, result)
+
+
+class _SafetensorsShards:
+    def __init__(self, folder: UPath) -> None:
+        self._folder = folder
+        self._headers: dict[str, dict[str, StoredTensor]] = {}
+        try:
+            self.index = ShardIndex.model_validate_json((folder / INDEX_NAME).read_bytes())
+        except ValidationError as error:
+            raise not_as_written(folder / INDEX_NAME, error) from error
+
+    def position(self, name: str, shard: Shard) -> int:
+        if shard.file not in self._headers:
+            self._headers[shard.file] = read_tensors(self._folder / shard.file)
+        stored = self._headers[shard.file].get(name)
+        if stored is None or (stored.dtype, tuple(stored.shape)) != (self.index.tensors[name].dtype, shard.shape):
+            raise not_as_written(self._folder / shard.file, f"{name} is not what {INDEX_NAME} says")
+        return stored.start
+
+    def read_rows(self, stream: IO[bytes], name: str, shard: Shard, rows: slice) -> Tensor:
+        values = torch.empty(rows.stop - rows.start, *shard.shape[1:], dtype=DTYPES[self.index.tensors[name].dtype])
+        stream.seek(self.position(name, shard) + rows.start * values[0].nbytes)
+        content = tensor_bytes(values)
+        for start in range(0, len(content), _CHUNK_BYTES):
+            part = content[start : start + _CHUNK_BYTES]
+            if stream.readinto(part) != len(part):  # type: ignore[attr-defined]
+                raise not_as_written(self._folder / shard.file, f"it ends within {name}")
+        return values
+
+
+class _Overlap(NamedTuple):
+    """What a stored shard has in common with the block that is being filled."""
+
+    name: str
+    shard: Shard
+    in_shard: tuple[slice, ...]
+    target: Tensor
+
+
+class StoredTensors:
+    """The tensors of a checkpoint of any format, however they were sharded when they were written."""
 
     def __init__(self, folder: UPath) -> None:
         self._folder = folder
-        self.written: dict[str, Digest] = {}
-
-    def _at(self, path: _StrPath) -> UPath:
-        return self._folder / os.fspath(path).rpartition("/")[2]
-
-    @contextmanager
-    def create_stream(self, path: _StrPath, mode: str) -> Iterator[io.IOBase]:
-        file = self._at(path)
-        if mode == "rb":
-            with file.open("rb") as stream:
-                yield cast(io.IOBase, stream)
-        else:
-            with open_durably(file) as writer:
-                yield writer
-            self.written[file.name] = writer.digest()
-
-    def rename(self, path: _StrPath, new_path: _StrPath) -> None:
-        source, target = self._at(path), self._at(new_path)
-        move(source, target)
-        self.written[target.name] = self.written.pop(source.name)
-
-    def mkdir(self, path: _StrPath) -> None:
-        """Folders are made as files are opened."""
-
-    def exists(self, path: _StrPath) -> bool:
-        """Each save has a new folder, so there is never a file to overwrite."""
-        return False
-
-
-def write_shards(folder: UPath, tensors: dict[str, Tensor], group: dist.ProcessGroup) -> dict[str, Digest]:
-    """Collective. Returns the files that this rank wrote."""
-    writer = FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
-    files = _FolderFileSystem(folder)
-    writer.fs = files
-    with _unwrapped_errors():
-        save(tensors, storage_writer=writer, process_group=group)
-    return files.written
-
-
-def stored_names(folder: UPath) -> set[str]:
-    return set(_Reader(folder).read_metadata().state_dict_metadata)
-
-
-def read_shards(folder: UPath, tensors: dict[str, Tensor], group: dist.ProcessGroup) -> None:
-    """Collective. Fills the tensors in place, however they were sharded when they were written."""
-    with _unwrapped_errors():
-        load(tensors, storage_reader=_Reader(folder), process_group=group)
-
-
-class WholeTensors:
-    """Reads a checkpoint's tensors one at a time, in a single process."""
-
-    def __init__(self, folder: UPath) -> None:
-        self._reader = _Reader(folder)
-        self._described = self._reader.read_metadata().state_dict_metadata
-        self.names = set(self._described)
+        self._shards = _SafetensorsShards(folder) if (folder / INDEX_NAME).exists() else PickledShards(folder)
+        self.names = set(self._shards.index.tensors)
 
     def read(self, name: str) -> Tensor:
-        described = cast(TensorStorageMetadata, self._described[name])
-        tensor = torch.empty(described.size, dtype=described.properties.dtype)
-        with _unwrapped_errors(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            load({name: tensor}, storage_reader=self._reader, no_dist=True)
+        """A whole tensor, in a single process."""
+        stored = self._shards.index.tensors[name]
+        tensor = torch.empty(stored.shape, dtype=DTYPES[stored.dtype])
+        self._fill({name: tensor})
         return tensor
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._shards.index.tensors[name].shape
 
-class _Reader(FileSystemReader):
-    def __init__(self, folder: UPath) -> None:
-        super().__init__(".")
-        self.fs = _FolderFileSystem(folder)
-        self._metadata = super().read_metadata()
+    def load_into(self, tensors: Mapping[str, Tensor], peers: Peers) -> None:
+        """Collective. Each rank reads the rows that it holds of each tensor, which must have the stored shape."""
+        _failing_together(peers, partial(self._fill, tensors))
 
-    def read_metadata(self, *_: object, **__: object) -> Metadata:
-        """Every load asks for it, and that of a large model on many ranks takes seconds to read."""
-        return self._metadata
+    @torch.no_grad()
+    def _fill(self, tensors: Mapping[str, Tensor]) -> None:
+        by_file: dict[str, list[_Overlap]] = defaultdict(list)
+        for name, tensor in tensors.items():
+            for overlap in self._overlaps(name, tensor):
+                by_file[overlap.shard.file].append(overlap)
+        for file, overlaps in by_file.items():
+            # In the file's order, one request to S3 serves many small tensors.
+            overlaps.sort(key=lambda overlap: self._shards.position(overlap.name, overlap.shard))
+            with (self._folder / file).open("rb") as stream:
+                for name, shard, (rows, *columns), target in overlaps:
+                    target.copy_(self._shards.read_rows(stream, name, shard, rows)[:, *columns])
 
-
-@contextmanager
-def _unwrapped_errors() -> Iterator[None]:
-    """Raises the lowest rank's own error. torch wraps it in CheckpointException, which is not even an Exception."""
-    try:
-        yield
-    except CheckpointException as wrapper:
-        cause, _ = wrapper.failures[min(wrapper.failures)]
-        raise cause from wrapper
+    def _overlaps(self, name: str, tensor: Tensor) -> list[_Overlap]:
+        """A scalar is treated as one row."""
+        held, local, overlaps = _Held.of(tensor), torch.atleast_1d(local_part(tensor)), []
+        for shard in self._shards.index.tensors[name].shards:
+            in_shard, in_local = [], []
+            for stored_at, stored_size, at, size in zip(
+                shard.offsets, shard.shape, held.offsets, held.shape, strict=True
+            ):
+                start, end = max(stored_at, at), min(stored_at + stored_size, at + size)
+                in_shard.append(slice(start - stored_at, end - stored_at))
+                in_local.append(slice(start - at, end - at))
+            if all(part.start < part.stop for part in in_shard):
+                overlaps.append(_Overlap(name, shard, tuple(in_shard) or (slice(0, 1),), local[tuple(in_local)]))
+        if sum(overlap.target.numel() for overlap in overlaps) != local.numel():
+            raise not_as_written(self._folder / INDEX_NAME, f"its shards do not add up to {name}")
+        return overlaps

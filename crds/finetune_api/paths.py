@@ -1,0 +1,20 @@
+"""Paths that come from a stored file or from a listing, and so must not lead out of the folder that they belong to."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+
+def is_confined(path: str) -> bool:
+    """Whether `path` names something below a folder. A backslash separates too, because it does on Windows."""
+    parts = path.replace("\\", "/").split("/")
+    return "\0" not in path and "://" not in path and all(part not in ("", ".", "..") for part in parts)
+
+
+def confined(path: str) -> str:
+    if not is_confined(path):
+        raise ValueError(f"{path!r} is not a path inside its folder")
+    return path
+
+
+ConfinedPath = Annotated[str, AfterValidator(confined)]
