@@ -1,5 +1,7 @@
 """The exceptions that carry a message for the user."""
 
+import shlex
+
 from finetune_api.reasons import Reason
 
 
@@ -23,6 +25,17 @@ class NotMounted(JobError):
         super().__init__(Reason.CLAIM_NOT_FOUND, f"{uri} is not mounted here; pass --mount {claim}=FOLDER")
         self.args = uri, claim
         self.claim = claim
+
+
+class HoldsAnotherRun(JobError):
+    """The one kind of OutputConflict that --new-output gets past. A busy or a damaged output is not of this kind."""
+
+
+NEW_OUTPUT_ADVICE = "pass --new-output to `finetune run` or `kubectl finetune submit` to train into a new one"
+
+
+def removal_command(output_uri: str) -> str:
+    return f"`kubectl finetune rm {shlex.quote(output_uri.rstrip('/'))}`"
 
 
 class ClusterError(Exception):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from finetune_api.base import ApiModel
-from finetune_api.errors import JobError
+from finetune_api.errors import HoldsAnotherRun, JobError
 from finetune_api.facts import Facts
 from finetune_api.progress import Progress
 from finetune_api.reasons import Reason
@@ -28,6 +28,8 @@ class Failure(ApiModel):
     """The disk that the prepare pod needs, if it stopped because it had requested less."""
     claim: str | None = Field(default=None, pattern=f"^{OBJECT_NAME}$")
     """The claim that the prepare pod needs, if it stopped because that was not mounted."""
+    holds_another_run: bool | None = None
+    """True if the error was a `HoldsAnotherRun`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -40,7 +42,8 @@ class Failure(ApiModel):
 
     def to_error(self) -> JobError:
         where = "" if self.rank is None else f"rank {self.rank}: "
-        return JobError(self.reason, where + self.message, self.field)
+        kind = HoldsAnotherRun if self.holds_another_run else JobError
+        return kind(self.reason, where + self.message, self.field)
 
 
 class Outcome(ApiModel):

@@ -3,7 +3,7 @@
 from pydantic import ValidationError
 from upath import UPath
 
-from finetune_api.errors import JobError
+from finetune_api.errors import NEW_OUTPUT_ADVICE, HoldsAnotherRun, JobError, removal_command
 from finetune_api.reasons import Reason
 from finetune_api.spec.fields import Affects, spec_fields
 from finetune_api.spec.job import FineTuneJobSpec
@@ -29,13 +29,14 @@ def check_output_and_read_record(
     if not results:
         return None  # A run that never finished a step has left nothing to protect.
     if record is None:
-        raise _conflict(f"holds {results[0]}, but no run.json that says whose it is")
+        message = f"the output holds {results[0]}, but no run.json that says whose it is; {NEW_OUTPUT_ADVICE}"
+        raise HoldsAnotherRun(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
     if prepared and (difference := _changed_model(record, prepared)):
-        raise _conflict(f"belongs to a run of {record.name!r} on another model ({difference})")
+        raise _another_run(spec, record, f"on another model ({difference})")
     if difference := _changed_setting(record, spec):
-        raise _conflict(f"belongs to a run of {record.name!r} with {difference}", _way_on(output, record, spec))
+        raise _another_run(spec, record, f"with {difference}", _way_on(output, record, spec))
     if prepared and record.data_hash not in (prepared.data_hash, prepared.replaces_data_hash):
-        raise _conflict(f"belongs to a run of {record.name!r} on other data", _way_on(output, record, spec))
+        raise _another_run(spec, record, "on other data", _way_on(output, record, spec))
     return record
 
 
@@ -50,9 +51,8 @@ def is_finished(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> bool
     if missing := {record.last_step, record.exported_step} - stored:
         which = "the last checkpoint" if record.last_step in missing else "the best checkpoint"
         problem = f"the output is finished, but {min(problems.values())}, and {which} is gone"
-        raise JobError(
-            Reason.OUTPUT_CONFLICT, f"{problem}; restore either, or choose another output", "spec.output.uri"
-        )
+        fix = f"to train again, change output.uri or delete this output with {removal_command(spec.output.uri)}"
+        raise JobError(Reason.OUTPUT_CONFLICT, f"{problem}; restore either or, {fix}", "spec.output.uri")
     return False
 
 
@@ -112,6 +112,7 @@ def _way_on(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> str:
     return ""
 
 
-def _conflict(problem: str, way_on: str = "") -> JobError:
-    message = f"the output {problem}; choose another output, or delete that one first{way_on}"
-    return JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
+def _another_run(spec: FineTuneJobSpec, record: RunRecord, difference: str, way_on: str = "") -> HoldsAnotherRun:
+    problem = f"the output belongs to a run of {record.name!r} {difference}"
+    fix = f"{NEW_OUTPUT_ADVICE}, or delete this one with {removal_command(spec.output.uri)}"
+    return HoldsAnotherRun(Reason.OUTPUT_CONFLICT, f"{problem}; {fix}{way_on}", "spec.output.uri")

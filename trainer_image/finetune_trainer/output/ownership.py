@@ -162,7 +162,7 @@ def _wait_until_released(attempt: OutputAttempt, holder: LeaseHolder | None) -> 
         # Waiting for two heartbeats gives a job that was just deleted the time to say that it is stopping.
         if (alive or new_heartbeats >= 2) and state != "stopping":
             who = f"the job {holder.name!r}" if holder else "another job"
-            message = f"{who} is still training into this output; stop it, or choose another output"
+            message = f"{who} is still training into this output; stop it, or change output.uri"
             raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
         lease_expired = time.monotonic() - changed_at > LEASE_SECONDS
         # A heartbeat that is older than any clock skew could explain needs no wait for the lease.

@@ -11,7 +11,7 @@ from upath import UPath
 
 from finetune_api.assignment import IMAGE_ID_FILE
 from finetune_api.base import ApiModel
-from finetune_api.errors import JobError
+from finetune_api.errors import NEW_OUTPUT_ADVICE, HoldsAnotherRun
 from finetune_api.facts import Facts
 from finetune_api.progress import Progress, RuntimeReport
 from finetune_api.reasons import Reason
@@ -120,8 +120,9 @@ def read_record(output: UPath) -> RunRecord | None:
     except (ValidationError, ValueError):
         record = None
     if record is None or record.format_version != FORMAT_VERSION:
-        message = f"{output / RECORD_NAME} is damaged, or is not in format {FORMAT_VERSION}; choose another output"
-        raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
+        problem = f"{output / RECORD_NAME} is damaged, or is not in format {FORMAT_VERSION}"
+        message = f"{problem}; restore it, or leave that output and {NEW_OUTPUT_ADVICE}"
+        raise HoldsAnotherRun(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
     return record
 
 

@@ -5,6 +5,12 @@ from pydantic import Field
 from finetune_api.base import ApiModel, is_none
 
 PARENTS_FOLDER = "parents"
+BASE_FOLDER = "base"
+"""The top-level folder of an output that holds what its result needs and what may exist nowhere else.
+
+The trainer writes only cache entries there (see `base/storage/entries.py`), whose names match `ENTRY_NAME`.
+"""
+ENTRY_NAME = "[0-9a-f]{32}"
 
 
 class Parent(ApiModel):
