@@ -1721,10 +1721,23 @@ spec:
                         description: Whether Kueue's topology-aware scheduling assigns the nodes.
                     type: object
                   reasons:
-                    description: Why each choice was made.
+                    description: Why each choice was made, followed by the warnings.
                     items:
                       type: string
                     type: array
+                  warnings:
+                    items:
+                      description: A risk that the job runs with this plan. Each is also posted as an Event.
+                      properties:
+                        reason:
+                          description: 'The risk, as one CamelCase word: NoFastNetwork, LowDiskSpace or ShortGracePeriod.'
+                          type: string
+                        message:
+                          description: What may happen, and what to do.
+                          type: string
+                      type: object
+                    type: array
+                    description: The risks that the job runs with this plan.
                 type: object
               attempt:
                 description: The latest attempt, which is one run of the prepare pod or of the trainer pods.
@@ -1759,6 +1772,10 @@ spec:
                     format: date-time
                     type: string
                     description: When all of its pods were first running.
+                  steppingSince:
+                    format: date-time
+                    type: string
+                    description: When its rank 0 first reported that it had loaded the model and was taking steps.
                   stoppingSince:
                     format: date-time
                     type: string
@@ -1784,6 +1801,9 @@ spec:
                       unixTime:
                         type: number
                         description: When it happened, in seconds since the Unix epoch.
+                      retryAfterSeconds:
+                        type: integer
+                        description: How long the pod was asked to wait, if a rate limit ended it.
                     type: object
                   endedAt:
                     format: date-time
@@ -1828,6 +1848,11 @@ spec:
                   servingNote:
                     type: string
                     description: Why a server may be unable to take the adapter, and what to serve instead.
+                  trackerProblems:
+                    items:
+                      type: string
+                    type: array
+                    description: A sentence for each tracker that is off or down, or that lacks some of this attempt's steps.
                   network:
                     description: The network between the nodes, as measured before step 1.
                     properties:
@@ -1943,6 +1968,9 @@ spec:
                   unixTime:
                     type: number
                     description: When it happened, in seconds since the Unix epoch.
+                  retryAfterSeconds:
+                    type: integer
+                    description: How long the pod was asked to wait, if a rate limit ended it.
                 type: object
               modelUri:
                 type: string

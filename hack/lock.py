@@ -43,9 +43,10 @@ def main() -> None:
     settings = tomllib.loads((REPO / "pyproject.toml").read_text())
     extras = settings["project"]["optional-dependencies"]
     base = settings["project"]["dependencies"] + settings["build-system"]["requires"]
-    write("constraints.txt", pins(base + extras["operator"] + extras["trainer"] + extras["dev"] + extras["bench"]))
+    in_trainer_images = extras["trainer"] + extras["trackers"]
+    write("constraints.txt", pins(base + extras["operator"] + in_trainer_images + extras["dev"] + extras["bench"]))
     write("operator/requirements.txt", pins(base + extras["operator"]))
-    trainer = pins(base + extras["trainer"])
+    trainer = pins(base + in_trainer_images)
     del trainer["torch"]
     write("trainer_image/requirements.txt", trainer)
 

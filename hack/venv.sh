@@ -6,7 +6,7 @@ install() {
   say "Installing the project into .venv"
   # A torch that is already there stays, so that a GPU build can be put in first.
   if [[ $(uname) == Linux ]] && ! pip show -qqq torch; then pip_cpu_torch install -qq --no-deps; fi
-  pip install -qq --constraint "$REPO/constraints.txt" --editable "${REPO}[operator,trainer,dev]"
+  pip install -qq --constraint "$REPO/constraints.txt" --editable "${REPO}[operator,trainer,trackers,dev]"
 }
 
 if [[ ! -x $REPO/.venv/bin/pip ]]; then

@@ -38,6 +38,18 @@ def removal_command(output_uri: str) -> str:
     return f"`kubectl finetune rm {shlex.quote(output_uri.rstrip('/'))}`"
 
 
+class RateLimited(JobError):
+    """The hub or a bucket refuses requests for now. The operator tries again after `seconds`, and counts no restart."""
+
+    USUAL_SECONDS = 300
+    """The hub's limits start afresh every five minutes."""
+
+    def __init__(self, message: str, field: str, requested_seconds: float = 0) -> None:
+        super().__init__(Reason.STORAGE_UNAVAILABLE, message, field)
+        self.args = message, field, requested_seconds
+        self.seconds = max(self.USUAL_SECONDS, round(requested_seconds))
+
+
 class ClusterError(Exception):
     """`status` is the HTTP status, 0 for a server that does not answer, or None for a bad kubeconfig."""
 

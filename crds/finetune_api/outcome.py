@@ -28,6 +28,8 @@ class Failure(ApiModel):
     """The disk that the prepare pod needs, if it stopped because it had requested less."""
     claim: str | None = Field(default=None, pattern=f"^{OBJECT_NAME}$")
     """The claim that the prepare pod needs, if it stopped because that was not mounted."""
+    retry_after_seconds: int | None = Field(default=None, ge=0)
+    """How long to wait before the next attempt, if a rate limit ended this one."""
     holds_another_run: bool | None = None
     """True if the error was a `HoldsAnotherRun`."""
 

@@ -56,6 +56,15 @@ class Estimate(ApiModel):
     """What the estimate assumes."""
 
 
+class PlanWarning(ApiModel):
+    """A risk that the job runs with this plan. Each is also posted as an Event."""
+
+    reason: str
+    """The risk, as one CamelCase word: NoFastNetwork, LowDiskSpace or ShortGracePeriod."""
+    message: str
+    """What may happen, and what to do."""
+
+
 class PodPlacement(ApiModel):
     """The scheduling constraints and resource requests that put the pods on the chosen nodes."""
 
@@ -130,7 +139,9 @@ class Plan(ApiModel):
     estimate: Estimate | None = None
     pod: PodPlacement = PodPlacement()
     reasons: list[str] = []
-    """Why each choice was made."""
+    """Why each choice was made, followed by the warnings."""
+    warnings: list[PlanWarning] | None = Field(default=None, exclude_if=is_none)
+    """The risks that the job runs with this plan."""
 
     @property
     def ranks(self) -> int:
@@ -140,10 +151,17 @@ class Plan(ApiModel):
     def gpus(self) -> int:
         return 0 if self.vendor == "cpu" else self.ranks
 
+    def with_reason(self, reason: str) -> "Plan":
+        return self.model_copy(update={"reasons": [*self.reasons, reason]})
+
+    def with_warning(self, reason: str, message: str) -> "Plan":
+        warnings = [*(self.warnings or ()), PlanWarning(reason=reason, message=message)]
+        return self.with_reason(f"warning: {message}").model_copy(update={"warnings": warnings})
+
     def for_trainer(self) -> "Plan":
         """The plan without the fields that an older trainer image would refuse.
 
         The trainer gets `network` and `recomputed_percent` in environment variables, and does not need the others.
         """
-        left_out = dict.fromkeys(("domain", "network", "estimate", "recomputed_percent"))
+        left_out = dict.fromkeys(("domain", "network", "estimate", "recomputed_percent", "warnings"))
         return self.model_copy(update=left_out | {"pod": PodPlacement()})

@@ -43,6 +43,8 @@ class RuntimeReport(ApiModel):
     """Each fallback from the fastest path, and its cause."""
     serving_note: Note | None = None
     """Why a server may be unable to take the adapter, and what to serve instead."""
+    tracker_problems: list[Note] | None = Field(default=None, max_length=3, exclude_if=is_none)
+    """A sentence for each tracker that is off or down, or that lacks some of this attempt's steps."""
     network: NetworkReport | None = Field(default=None, exclude_if=is_none)
 
 

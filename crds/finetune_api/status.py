@@ -61,6 +61,8 @@ class Cause(ApiModel):
     """The pod in which it happened."""
     unix_time: float | None = None
     """When it happened, in seconds since the Unix epoch."""
+    retry_after_seconds: int | None = None
+    """How long the pod was asked to wait, if a rate limit ended it."""
 
 
 class Attempt(ApiModel):
@@ -84,6 +86,8 @@ class Attempt(ApiModel):
     """Since when status.reason has kept its pods from starting."""
     running_since: AwareDatetime | None = None
     """When all of its pods were first running."""
+    stepping_since: AwareDatetime | None = None
+    """When its rank 0 first reported that it had loaded the model and was taking steps."""
     stopping_since: AwareDatetime | None = None
     """When the first pod stopped."""
     cause: Cause | None = None

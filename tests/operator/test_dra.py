@@ -2,6 +2,7 @@
 
 import pytest
 
+from finetune_operator.placement.pools import NodeConstraints
 from support.dra import A100, allocated_claim, amd_gpu, nvidia_gpu, resource_slice
 from support.kueue import QUEUE_LABEL, flavor, queue
 from support.placement import gpu_nodes, node
@@ -125,3 +126,53 @@ def test_a_claim_that_cannot_be_prepared_is_named_and_its_node_is_then_avoided()
 
     status = world.wait(2).stop(pod).status
     assert (status.attempt.number, status.avoided_nodes, status.restarts) == (2, ["a"], 0)
+
+
+def test_a_quota_on_devices_is_named_until_the_claim_exists():
+    world = world_with(resource_slice("a", [H100])).prepared()
+    (pod,) = world.add_pods()
+    world.warn(pod, "FailedResourceClaimCreation", "PodResourceClaim gpus: exceeded quota: team")
+    assert world.wait(86_400).settle().state == ("Queued", "AdmissionRefused")
+    assert "exceeded quota: team" in world.status.message
+
+    pod["spec"]["nodeName"] = "a"
+    pod["status"] = {"resourceClaimStatuses": [{"name": "gpus", "resourceClaimName": "job-gpus-x"}]}
+    world.container(pod, waiting={"reason": "ContainerCreating"})
+    assert world.settle().state == ("Queued", None)
+
+
+def partitionable(node_name):
+    """Two H100s. Each is listed whole, and then as the first, the middle and the last two of its four parts."""
+
+    def counters(parts):
+        return {f"part-{part}": {"value": "1"} for part in parts}
+
+    half = nvidia_gpu(memory="40Gi", kind="mig")
+    devices = [
+        device | {"consumesCounters": [{"counterSet": gpu, "counters": counters(parts)}]}
+        for gpu in "xy"
+        for device, parts in ((H100, range(4)), (half, (0, 1)), (half, (1, 2)), (half, (2, 3)))
+    ]
+    shared = resource_slice(node_name, [], name="counters")
+    shared["spec"]["sharedCounters"] = [{"name": gpu, "counters": counters(range(4))} for gpu in "xy"]
+    return resource_slice(node_name, devices), shared
+
+
+@pytest.mark.parametrize(
+    ("held", "whole", "halves"), [([], 2, 4), ([0], 1, 2), ([1], 1, 3), ([2], 1, 2), ([1, 5], 0, 2), ([0, 4], 0, 0)]
+)
+def test_a_gpu_and_its_partitions_are_counted_once(held, whole, halves):
+    fleet = world_with(allocated_claim("tenant", "a", held), *partitionable("a")).cache.fleet
+    counts = {}
+    for pool in (pool for pool in fleet.pools if pool.kind.gpu):
+        free = pool.free_gpus(pool.select(NodeConstraints()))
+        counts[pool.kind.gpu.sharing] = pool.gpus, sum(gpus * nodes for gpus, nodes in free.items())
+
+    assert counts == {None: (2, whole), "MIG slice": (4, halves)}
+
+
+def test_gpus_of_which_a_partition_is_claimed_lose_to_free_ones():
+    world = world_with(*partitionable("a"), resource_slice("b", [A100] * 2), resources={"gpus": 2})
+    world.put(allocated_claim("tenant", "a", [1, 5]))
+
+    assert world.prepared().status.plan.gpu == "A100"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from finetune_api.progress import CheckpointReport, Progress
+from finetune_api.progress import CheckpointReport, Progress, RuntimeReport, StepProgress
 from support.placement import LLAMA_8B, LLAMA_70B, gpu_nodes, reachable, with_data
 from support.world import TWO_NODES, World, failure
 
@@ -99,12 +99,41 @@ def test_a_job_whose_large_pool_has_gone_waits_for_it():
     assert world.settle().status.plan.gpu == "H100"
 
 
-def test_a_rate_limit_is_waited_out_for_free():
+@pytest.mark.parametrize(("asked", "waited"), [(300, 300), (2**50, 3600)])
+def test_a_rate_limit_is_waited_out_for_free(asked, waited):
     world = World(maxRestarts=0).settle()
-    world.exit(world.child, failure("StorageUnavailable", message="the hub limits the rate of requests (HTTP 429)"))
+    world.exit(world.child, failure("StorageUnavailable", retry_after_seconds=asked))
 
-    assert world.wait(299).state == ("Restarting", "StorageUnavailable")
+    assert world.wait(waited - 1).state == ("Restarting", "StorageUnavailable")
     assert (world.wait(1).status.attempt.number, world.status.restarts) == (2, 0)
+
+
+def test_the_wording_of_a_failure_does_not_make_its_restart_free():
+    world = World(maxRestarts=0).settle()
+    world.exit(world.child, failure("StorageUnavailable", message="cannot read 'notes (HTTP 429).jsonl'"))
+
+    assert world.settle().state == ("Failed", "StorageUnavailable")
+
+
+def test_a_new_operator_knows_from_a_field_that_an_attempt_takes_steps():
+    world = World().running()
+    world.progress = Progress(progress=StepProgress(step=1, total_steps=9))
+    world.settle().job["status"]["message"] = "Another version's words."
+    world.progress = None
+    world.put(world.job)
+    world.restart_operator()
+
+    assert world.settle().status.message == "Training."
+
+
+def test_a_tracker_that_fails_is_in_the_status_and_has_one_event():
+    world = World().running()
+    for problems in (None, ["The mlflow tracker is down."], ["The mlflow tracker is down."]):
+        world.progress = Progress(runtime=RuntimeReport(attention="sdpa", tracker_problems=problems))
+        world.settle()
+
+    assert world.status.runtime.tracker_problems == problems
+    assert [event.reason for event in world.events[-3:]] == ["Running", "Verified", "TrackerFailed"]
 
 
 @pytest.mark.parametrize("field", ["annotations", "labels"])

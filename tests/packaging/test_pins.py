@@ -24,6 +24,7 @@ def pins(path):
     [
         ("operator/requirements.txt", "operator"),
         ("trainer_image/requirements.txt", "trainer"),
+        ("trainer_image/requirements.txt", "trackers"),
         ("constraints.txt", "dev"),
     ],
 )
@@ -44,7 +45,7 @@ def test_each_trainer_image_has_the_torch_that_is_tested(flavour):
     assert re.findall(r"(?:torch==|pytorch_release_)([\d.]+)", dockerfile) == [pins("constraints.txt")["torch"]]
 
 
-@pytest.mark.parametrize("flavour", ["cpu", "cuda", "rocm", "trackers"])
+@pytest.mark.parametrize("flavour", ["cpu", "cuda", "rocm"])
 def test_each_trainer_image_copies_files_that_exist(flavour):
     dockerfile = (REPO / "trainer_image" / f"Dockerfile.{flavour}").read_text().replace("\\\n", " ")
     copies = re.findall(r"^COPY (?!--from)(.+) \S+$", dockerfile, re.MULTILINE)

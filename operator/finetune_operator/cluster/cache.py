@@ -30,6 +30,7 @@ from finetune_operator.cluster.chains import Chains
 from finetune_operator.cluster.object_store import Key, ObjectStore, key_of
 from finetune_operator.decisions.observed import Observed
 from finetune_operator.inputs.records import (
+    CLAIM_NOT_CREATED,
     Body,
     Child,
     ClaimRecord,
@@ -52,6 +53,7 @@ _RELEVANT_WARNINGS = (
     "FailedAttachVolume",
     "FailedCreatePodSandBox",
     "FailedPrepareDynamicResources",
+    CLAIM_NOT_CREATED,
 )
 _WARNING_LIFETIME = timedelta(minutes=6)  # A warning that still applies is repeated every five minutes.
 _NODE_GRACE_AFTER_OUTAGE = timedelta(seconds=90)
@@ -124,7 +126,8 @@ class ClusterCache:
         for uid in (*children, *pods):
             if warning := self._warnings.get((job.namespace, uid)):
                 at, notice = warning
-                if now - at < _WARNING_LIFETIME:
+                # A refused claim is retried ever more rarely, and the pod's status shows when it has been created.
+                if now - at < _WARNING_LIFETIME or notice.reason == CLAIM_NOT_CREATED:
                     warnings[uid] = notice
         return Observed(
             job=job,
@@ -159,7 +162,11 @@ class ClusterCache:
         self._pods = {job_key: pods for job_key, pods in self._pods.items() if pods}
         self._children = {job_key: children for job_key, children in self._children.items() if children}
         long_ago = datetime.now(UTC) - timedelta(seconds=_RETENTION_SECONDS)
-        self._warnings = {key: warning for key, warning in self._warnings.items() if warning[0] > long_ago}
+        self._warnings = {
+            key: warning
+            for key, warning in self._warnings.items()
+            if warning[0] > long_ago or key[1] in self._job_of_pod
+        }
         for name, since in list(self._down_since.items()):
             if name not in self.fleet.nodes and since < long_ago:
                 del self._down_since[name]

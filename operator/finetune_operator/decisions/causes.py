@@ -7,6 +7,7 @@ from finetune_api.reasons import WOULD_REPEAT, Reason
 from finetune_api.status import Attempt, Cause
 from finetune_operator.decisions.observed import Observed
 from finetune_operator.decisions.updates import followed_by
+from finetune_operator.inputs.kubelet_messages import FullDisk, full_disk
 from finetune_operator.inputs.pod_reports import one_line
 from finetune_operator.inputs.records import ContainerExit, Notice, PodRecord
 
@@ -95,12 +96,11 @@ def _deleted_after_a_failure(pod: PodRecord, pods: Sequence[PodRecord]) -> bool:
 
 def _eviction(pod: PodRecord, notice: Notice) -> Cause:
     message = one_line(f"{notice.reason}: {notice.message}")
-    # The kubelet gives one reason both for a pod over its own storage limit and for pressure on the node.
-    over_own_limit = "exceed" in notice.message and "low on resource" not in notice.message
-    if notice.reason == "Evicted" and over_own_limit:
+    disk = full_disk(notice)
+    if disk == FullDisk.OWN_LIMIT:
         message = followed_by(message, "Raise the limit on ephemeral-storage, or mount a larger volume at /tmp.")
         return Cause(reason=Reason.DISK_FULL, message=message, field="spec.pod.resources", pod=pod.name)
-    if "low on resource: ephemeral-storage" in notice.message:
+    if disk == FullDisk.NODE:
         remedy = "Request more ephemeral-storage, use nodes with larger disks, or mount a volume at /tmp."
         message = followed_by(message, remedy)
         return Cause(reason=Reason.DISK_PRESSURE, message=message, field="spec.pod.resources", pod=pod.name)
@@ -118,6 +118,7 @@ def _reported_failure(pod: PodRecord) -> Cause | None:
         rank=failure.rank,
         pod=pod.name,
         unix_time=failure.unix_time,
+        retry_after_seconds=failure.retry_after_seconds,
     )
 
 

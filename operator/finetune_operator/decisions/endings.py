@@ -19,9 +19,7 @@ _NODE_FAULTS = (Reason.GPU_NOT_FOUND, Reason.DEVICE_NOT_PREPARED)
 _MAX_FAULTY_NODES = 2
 """If the GPUs fail on more nodes than this, the fault lies with the cluster's set-up and not with a node."""
 _REPAIR_SECONDS = 600
-_RATE_LIMITS = ("(HTTP 429)", "(SlowDown)", "(TooManyRequests)")
-"""How the trainer's messages name a rate limit of the hub or of S3."""
-_RATE_LIMIT_SECONDS = 300
+_MAX_RATE_LIMIT_SECONDS = 3600
 _STABLE_SECONDS = 3600
 _START_AGAIN = "Then use `kubectl finetune submit --replace`, or delete the job and apply it again."
 """A job that has failed does not start again when it is edited."""
@@ -67,8 +65,7 @@ def restart_or_fail(observed: Observed, status: FineTuneJobStatus, attempt: Atte
     if cause.reason == Reason.GPU_OUT_OF_MEMORY and attempt.stage == "train":
         return _retry_leaner(observed, status, cause)
     status = _with_progress_counted(observed, status, attempt)
-    rate_limited = cause.reason == Reason.STORAGE_UNAVAILABLE and any(text in cause.message for text in _RATE_LIMITS)
-    if not (rate_limited or cause.reason in (*NOT_CHARGED, *_NODE_FAULTS)):
+    if cause.retry_after_seconds is None and cause.reason not in (*NOT_CHARGED, *_NODE_FAULTS):
         return _restart_after_crash(observed, status, cause)
     if status.setbacks >= observed.settings.max_setbacks:
         sentence = f"{status.setbacks} attempts in a row have ended without a new checkpoint (chart value maxSetbacks)."
@@ -76,8 +73,9 @@ def restart_or_fail(observed: Observed, status: FineTuneJobStatus, attempt: Atte
     if cause.reason in _NODE_FAULTS:
         return _retry_on_other_nodes(observed, status, attempt, cause)
     status = changed(status, disruptions=status.disruptions + 1)
-    if rate_limited:
-        return _as_restarting(observed, changed(status, failure=cause), cause, _RATE_LIMIT_SECONDS)
+    if cause.retry_after_seconds is not None:
+        delay = min(cause.retry_after_seconds, _MAX_RATE_LIMIT_SECONDS)
+        return _as_restarting(observed, changed(status, failure=cause), cause, delay)
     return _restart_after_disruption(observed, status, attempt, cause)
 
 

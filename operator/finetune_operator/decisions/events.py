@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from finetune_api.progress import RuntimeReport
 from finetune_api.reasons import Reason
 from finetune_api.status import FineTuneJobStatus, Phase
 from finetune_operator.decisions.conditions import hardware
 from finetune_operator.decisions.updates import followed_by
-from finetune_operator.placement.explanations import SLOW_NETWORK_WARNING
 from finetune_operator.placement.quantities import count
 
 # Any other reason makes a Warning.
@@ -40,12 +40,15 @@ def _milestones(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Even
         else:
             layout = f"{hardware(plan)} on {count(plan.nodes, 'node')}, {plan.attention}, {plan.precision}"
             yield Event("Planned", f"Created the Job {attempt.name}: {layout}. {'; '.join(plan.reasons)}")
-            slow = [reason for reason in plan.reasons if reason.startswith(SLOW_NETWORK_WARNING)]
-            yield from (Event("NoFastNetwork", reason.removeprefix("warning: "), warning=True) for reason in slow)
+            yield from (Event(risk.reason, risk.message, warning=True) for risk in plan.warnings or ())
 
 
 def _training(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]:
-    if new.runtime and new.runtime != old.runtime:
+    known_problems = _tracker_problems(old)
+    for problem in _tracker_problems(new):
+        if problem not in known_problems:
+            yield Event("TrackerFailed", problem, warning=True)
+    if new.runtime and _as_verified(new.runtime) != _as_verified(old.runtime):
         patches = ", ".join(new.runtime.patches) or "none"
         yield Event("Verified", f"The start-up checks passed. Attention: {new.runtime.attention}. Patches: {patches}.")
         yield from (Event("Fallback", note, warning=True) for note in new.runtime.notes)
@@ -61,6 +64,15 @@ def _training(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]
     # Later checkpoints show in the status only: an Event for each would bury the rest.
     if new.checkpoint and not old.checkpoint:
         yield Event("Checkpointed", f"The first checkpoint holds step {new.checkpoint.step}.")
+
+
+def _tracker_problems(status: FineTuneJobStatus) -> list[str]:
+    return (status.runtime.tracker_problems or []) if status.runtime else []
+
+
+def _as_verified(runtime: RuntimeReport | None) -> RuntimeReport | None:
+    """Without the part that changes after the start-up checks."""
+    return runtime and runtime.model_copy(update={"tracker_problems": None})
 
 
 def _state(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]:

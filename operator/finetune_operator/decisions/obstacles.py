@@ -8,7 +8,8 @@ from finetune_api.status import Attempt, Cause, FineTuneJobStatus
 from finetune_operator.decisions.endings import restart_or_fail
 from finetune_operator.decisions.observed import Decision, Observed, after
 from finetune_operator.decisions.planning import plan_elsewhere
-from finetune_operator.inputs.records import Notice, PodRecord
+from finetune_operator.inputs.kubelet_messages import lacks_secret_for_variable, lacks_secret_for_volume, names_object
+from finetune_operator.inputs.records import CLAIM_NOT_CREATED, Notice, PodRecord
 from finetune_operator.manifests.children import VOLCANO
 
 # While a container cannot start, its pod and all of its peers keep their GPUs, so these have a time limit.
@@ -43,6 +44,10 @@ def _obstacle_of_pod(observed: Observed, pod: PodRecord, attempt: Attempt) -> Ca
 
     if pod.unscheduled and pod.unscheduled.reason == "SchedulingGated":
         return cause(Reason.WAITING_FOR_QUEUE, pod.unscheduled, None)
+    warning = observed.warnings.get(pod.uid)
+    # The scheduler does not try a pod that lacks a claim, so the pod's own status says nothing.
+    if warning and warning.reason == CLAIM_NOT_CREATED and pod.node is None and not pod.device_claims:
+        return cause(Reason.ADMISSION_REFUSED, warning, "spec.resources")
     if pod.unscheduled:
         field = "spec.resources" if attempt.stage == "train" else "spec.pod"
         return cause(Reason.UNSCHEDULABLE, pod.unscheduled, field)
@@ -51,12 +56,12 @@ def _obstacle_of_pod(observed: Observed, pod: PodRecord, attempt: Attempt) -> Ca
     if pod.waiting.reason in _PULL_ERRORS:
         return cause(Reason.IMAGE_PULL_FAILED, pod.waiting, "spec.pod.image")
     if pod.waiting.reason not in _ORDINARY_WAITS:
-        if "secret" in pod.waiting.message.lower():
+        if lacks_secret_for_variable(pod.waiting):
             env_from = [source.secret_ref.name for source in observed.spec.pod.env_from if source.secret_ref]
-            field = "envFrom" if any(f'"{name}"' in pod.waiting.message for name in env_from) else "env"
+            field = "envFrom" if any(names_object(pod.waiting, name) for name in env_from) else "env"
             return cause(Reason.SECRET_NOT_FOUND, pod.waiting, f"spec.pod.{field}")
         return cause(Reason.CONTAINER_NOT_STARTED, pod.waiting, "spec.pod")
-    if (warning := observed.warnings.get(pod.uid)) is None:
+    if warning is None or warning.reason == CLAIM_NOT_CREATED:
         return None
     if warning.reason == "FailedPrepareDynamicResources":
         claims = " and ".join(pod.device_claims) or "a claim"
@@ -64,8 +69,8 @@ def _obstacle_of_pod(observed: Observed, pod: PodRecord, attempt: Attempt) -> Ca
         return Cause(reason=Reason.DEVICE_NOT_PREPARED, message=message, pod=pod.name)
     if warning.reason == "FailedCreatePodSandBox":
         return cause(Reason.CONTAINER_NOT_STARTED, warning, None)
-    missing_secret = 'secret "' in warning.message and "not found" in warning.message
-    return cause(Reason.SECRET_NOT_FOUND if missing_secret else Reason.VOLUME_NOT_MOUNTED, warning, "spec.pod.volumes")
+    reason = Reason.SECRET_NOT_FOUND if lacks_secret_for_volume(warning) else Reason.VOLUME_NOT_MOUNTED
+    return cause(reason, warning, "spec.pod.volumes")
 
 
 def late_pods(pods: Sequence[PodRecord]) -> str | None:

@@ -5,6 +5,7 @@ from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import Cause
+from finetune_operator.placement.numerics import as_asked
 
 PRECISION_FIELD = "spec.runtime.precision"
 FP32_DOES_NOT_FIT = (
@@ -26,5 +27,5 @@ def in_fp32(spec: FineTuneJobSpec) -> FineTuneJobSpec:
 
 def with_fp32_reason(plan: Plan) -> Plan:
     """Corrects the reasons of a plan made from `in_fp32`, since the planner believes that the user asked for fp32."""
-    others = [reason for reason in plan.reasons if not reason.startswith("fp32:")]
+    others = [reason for reason in plan.reasons if reason != as_asked("fp32")]
     return plan.model_copy(update={"reasons": [*others, "fp32: the model overflowed fp16 in an earlier attempt"]})

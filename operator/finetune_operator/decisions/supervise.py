@@ -13,7 +13,6 @@ from finetune_operator.decisions.updates import changed, with_phase
 _USUAL_SCHEDULING_SECONDS = 5
 _CLOCK_SKEW_SECONDS = 5
 _MAX_BASE_CLAIMS = 8
-_TRAINING = "Training."
 _SUSPENDING = Cause(reason=Reason.SUSPENDED, message="Stopping the pods, which save a checkpoint first.")
 
 
@@ -35,7 +34,9 @@ def supervise(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
         status = with_attempt_ended(observed, status, None)
         return Decision(changed(status, base_claims=[*(status.base_claims or ()), outcome.failure.claim]))
     if _was_evicted_by_queue(observed, attempt):
-        attempt = changed(attempt, running_since=None, stopping_since=None, cause=None, resumed_from_step=None)
+        attempt = changed(
+            attempt, running_since=None, stepping_since=None, stopping_since=None, cause=None, resumed_from_step=None
+        )
         status = changed(status, attempt=attempt, disruptions=status.disruptions + 1)
     cause = diagnose(observed, attempt, expected_pods(status))
     if observed.spec.is_suspended and not (cause and cause.reason in WOULD_REPEAT):
@@ -88,12 +89,13 @@ def _running(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) ->
     if observed.spec.stop:
         return with_phase(status, Phase.RUNNING, "Ending at the current step, to export it.")
     # status.progress may be left from an earlier attempt, so only a poll shows that this one has taken a step.
-    was_stepping = status.message == _TRAINING
     report = observed.latest_report
     if report and report.progress and (percent := report.progress.reference_percent) is not None:
         return with_phase(status, Phase.RUNNING, f"Scoring the pairs with the reference model: {percent}%.")
-    stepping = was_stepping or bool(report and report.progress)
-    return with_phase(status, Phase.RUNNING, _TRAINING if stepping else "Loading and checking the model.")
+    if report and report.progress:
+        attempt = changed(attempt, stepping_since=attempt.stepping_since or observed.now)
+    message = "Training." if attempt.stepping_since else "Loading and checking the model."
+    return with_phase(changed(status, attempt=attempt), Phase.RUNNING, message)
 
 
 def _starting(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> Decision:

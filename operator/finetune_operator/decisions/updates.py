@@ -51,6 +51,7 @@ class AttemptChanges(TypedDict, total=False):
     resumed_from_step: int | None
     blocked_since: datetime | None
     running_since: datetime | None
+    stepping_since: datetime | None
     stopping_since: datetime | None
     cause: Cause | None
     ended_at: datetime

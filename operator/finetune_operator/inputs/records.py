@@ -24,6 +24,8 @@ STOP_ANNOTATION = f"{GROUP}/stop"
 KUEUE_PREFIX = "kueue.x-k8s.io/"
 KUEUE_QUEUE = f"{KUEUE_PREFIX}queue-name"
 PROVISIONING_PREFIX = f"provreq.{KUEUE_PREFIX}"
+CLAIM_NOT_CREATED = "FailedResourceClaimCreation"
+"""The reason of the Event about a pod whose ResourceClaim was refused, as by a quota on devices."""
 
 logger = logging.getLogger(__name__)
 

@@ -2,11 +2,12 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from finetune_api.plan import DeviceRequest
 from finetune_operator.placement.catalogue import Catalogue, GpuVendor
+from finetune_operator.placement.counters import Amounts, count_that_fit, read_amounts
 from finetune_operator.placement.labels import UNKNOWN, Gpu, LabelReader
 from finetune_operator.placement.nodes import Node, PoolKind, choose_image, read_platform
 from finetune_operator.placement.quantities import parse_quantity
@@ -44,6 +45,10 @@ class _Slice(NamedTuple):
     pool: tuple[str, str]
     generation: int
     devices: dict[DeviceId, _Model]
+    counters: Amounts
+    """What this slice gives to the devices of its pool, which may be listed in other slices."""
+    consumption: dict[DeviceId, Amounts]
+    """For all devices, since one that no job could use still takes its share when it is claimed."""
 
 
 class DeviceInventory:
@@ -62,7 +67,8 @@ class DeviceInventory:
         if spec["driver"] not in _VENDORS or not node:
             return set()
         pool = spec["driver"], spec["pool"]["name"]
-        self._slices[node][name] = _Slice(pool, int(spec["pool"].get("generation", 0)), dict(_devices(spec)))
+        generation, counters = int(spec["pool"].get("generation", 0)), read_amounts(spec.get("sharedCounters"), "name")
+        self._slices[node][name] = _Slice(pool, generation, dict(_devices(spec)), counters, dict(_consumption(spec)))
         self._node_of_slice[name] = self._node_of_pool[pool] = node
         return {node}
 
@@ -99,23 +105,43 @@ class DeviceInventory:
         pools = {(device.driver, device.pool) for device in set(before) ^ set(devices)}
         return {self._node_of_pool[pool] for pool in pools if pool in self._node_of_pool}
 
-    def held(self, devices: list[DeviceId]) -> int:
-        return sum(device in self._held for device in devices)
+    def at_once(self, node: str, devices: list[DeviceId]) -> int:
+        """How many of the node's devices could be allocated together if no claim held any."""
+        return self._allocatable(node, devices, ())
+
+    def free(self, node: str, devices: list[DeviceId]) -> int:
+        """How many of the node's devices could be allocated together now."""
+        return self._allocatable(node, devices, self._held)
+
+    def _allocatable(self, node: str, devices: list[DeviceId], held: Container[DeviceId]) -> int:
+        slices, total = self._current_slices(node), 0
+        for pool in {one.pool for one in slices}:
+            of_pool = [one for one in slices if one.pool == pool]
+            capacity = {counter: amount for one in of_pool for counter, amount in one.counters.items()}
+            consumption = {device: amounts for one in of_pool for device, amounts in one.consumption.items()}
+            wanted = (consumption[device] for device in devices if device in consumption and device not in held)
+            consumed = (amounts for device, amounts in consumption.items() if device in held)
+            total += count_that_fit(wanted, capacity, consumed)
+        return total
+
+    def _current_slices(self, node: str) -> list[_Slice]:
+        """The node's slices that belong to the newest generation of their pool."""
+        slices = self._slices.get(node, {}).values()
+        return [one for one in slices if one.generation == max(o.generation for o in slices if o.pool == one.pool)]
 
     def offers(self, node: Node, settings: PlacementSettings) -> dict[PoolKind, list[DeviceId]]:
         """The node's devices in each pool. Where a device plugin offers a vendor's GPUs too, that one is used."""
-        slices = self._slices.get(node.name, {}).values()
         plugin_vendors = {kind.gpu.vendor for kind in node.offers if kind.gpu and kind.resource}
         by_model = defaultdict(list)
-        for one in slices:
-            newest = max(other.generation for other in slices if other.pool == one.pool)
+        for one in self._current_slices(node.name):
             for device, model in one.devices.items():
-                if one.generation == newest and _VENDORS[model.driver] not in plugin_vendors:
+                if _VENDORS[model.driver] not in plugin_vendors:
                     by_model[model].append(device)
         offers: dict[PoolKind, list[DeviceId]] = defaultdict(list)
         for model, devices in by_model.items():
             offers[_kind(model, node, settings)] += devices
-        return offers
+        # A device cannot be allocated before the slice with its counters has been published.
+        return {kind: devices for kind, devices in offers.items() if self.at_once(node.name, devices)}
 
 
 def _devices(spec: Mapping[str, Any]) -> Iterator[tuple[DeviceId, _Model]]:
@@ -138,6 +164,12 @@ def _devices(spec: Mapping[str, Any]) -> Iterator[tuple[DeviceId, _Model]]:
             driver_major=int(version.partition(".")[0]) if version else None,
         )
         yield DeviceId(driver, spec["pool"]["name"], entry["name"]), model
+
+
+def _consumption(spec: Mapping[str, Any]) -> Iterator[tuple[DeviceId, Amounts]]:
+    for entry in spec.get("devices") or ():
+        amounts = read_amounts((entry.get("basic") or entry).get("consumesCounters"), "counterSet")
+        yield DeviceId(spec["driver"], spec["pool"]["name"], entry["name"]), amounts
 
 
 def _values(entries: Mapping[str, Mapping[str, Any]] | None, driver: str) -> dict[str, str]:

@@ -7,8 +7,6 @@ from finetune_operator.placement.candidates import Limits
 from finetune_operator.placement.options import Availability, PoolOption
 from finetune_operator.placement.quantities import count
 
-SLOW_NETWORK_WARNING = "warning: no fast network"
-
 _MAX_ALTERNATIVES_NAMED = 3
 _AVAILABILITY_TEXT = {
     Availability.NOW: "has room now",
@@ -51,15 +49,24 @@ def network_reasons(option: PoolOption, limits: Limits) -> list[str]:
         if domain.network:
             kinds.append(f"RDMA through {domain.network}")
         return [f"network: {' and '.join(kinds)}"]
-    remedy = "install an RDMA or EFA device plugin, or set the chart's gpus.networks"
-    if domain.uncovered and limits.queue:
-        remedy = f"have the queue {limits.queue.name} cover {', '.join(domain.uncovered)}"
     if option.shards_over_tcp:
-        return [
-            f"{SLOW_NETWORK_WARNING}: the job fits only when sharded across nodes, and over TCP it may run at a tenth "
-            f"of the speed; {remedy}, or make the job fit one node"
-        ]
+        return []  # The plan gets `slow_network_warning` instead.
+    remedy = _network_remedy(option, limits)
     return [f"network: TCP, so shards stay inside a node and only gradients cross; for more speed, {remedy}"]
+
+
+def slow_network_warning(option: PoolOption, limits: Limits) -> str:
+    return (
+        "no fast network: the job fits only when sharded across nodes, and over TCP it may run at a tenth of the "
+        f"speed; {_network_remedy(option, limits)}, or make the job fit one node"
+    )
+
+
+def _network_remedy(option: PoolOption, limits: Limits) -> str:
+    domain = option.candidate.domain
+    if domain and domain.uncovered and limits.queue:
+        return f"have the queue {limits.queue.name} cover {', '.join(domain.uncovered)}"
+    return "install an RDMA or EFA device plugin, or set the chart's gpus.networks"
 
 
 def image_reason(option: PoolOption) -> str:

@@ -1,7 +1,7 @@
 """The cluster's nodes, grouped into pools as they come and go, and the GPUs in use on them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -51,7 +51,8 @@ class Fleet:
         devices = self._inventory.offers(node, self.settings)
         if devices or node.name in self._devices:
             offers = {kind: gpus for kind, gpus in node.offers.items() if kind.claim is None}
-            node = replace(node, offers=offers | {kind: len(ids) for kind, ids in devices.items()})
+            offers |= {kind: self._inventory.at_once(node.name, ids) for kind, ids in devices.items()}
+            node = replace(node, offers=offers)
         if self.nodes.get(node.name) == node and self._devices.get(node.name, {}) == devices:
             return False
         self.drop_node(node.name)
@@ -68,8 +69,9 @@ class Fleet:
     def drop_slice(self, name: str) -> bool:
         return self._reread(self._inventory.drop_slice(name))
 
-    def _reread(self, names: Iterable[str]) -> bool:
+    def _reread(self, names: Collection[str]) -> bool:
         changes = [self._put(self.nodes[name]) for name in names if name in self.nodes]
+        self._recount(names)  # The same devices may now overlap others that a claim holds.
         return any(changes)
 
     def put_device_claim(self, uid: str, raw: Mapping[str, Any]) -> bool:
@@ -87,7 +89,7 @@ class Fleet:
 
     def _gpus_in_use(self, name: str, kind: PoolKind) -> int:
         if kind.claim:
-            return self._inventory.held(self._devices[name][kind])
+            return max(0, self.nodes[name].offers[kind] - self._inventory.free(name, self._devices[name][kind]))
         return self._used[name, kind.resource]
 
     def drop_node(self, name: str) -> None:

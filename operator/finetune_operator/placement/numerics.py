@@ -34,10 +34,15 @@ def choose_numerics(runtime: RuntimeSpec, model: ModelFacts | None, gpu: Gpu | N
     if obstacle:
         message = f"{runtime.attention} {obstacle}; use {best} or auto"
         raise JobError(Reason.ATTENTION_UNSUPPORTED, message, "spec.runtime.attention")
-    why_attention = f"{runtime.attention}: as asked"
+    why_attention = as_asked(runtime.attention)
     if architecture and best != runtime.attention:
         why_attention += f"; {best} is usually faster on {architecture}"
     return Numerics(runtime.attention, precision, (why_attention, why_precision))
+
+
+def as_asked(choice: str) -> str:
+    """The plan's reason for a choice that the spec made."""
+    return f"{choice}: as asked"
 
 
 def refuse_impossible_attention(runtime: RuntimeSpec, model: ModelFacts | None, vendor: str) -> None:
@@ -53,7 +58,7 @@ def _precision(runtime: RuntimeSpec, architecture: str | None) -> tuple[Precisio
     if runtime.precision == "bf16" and architecture and not kernels.has_bf16(architecture):
         raise JobError(Reason.INVALID_SPEC, f"{architecture} has no bf16; use fp16 or auto", "spec.runtime.precision")
     if runtime.precision != "auto":
-        return runtime.precision, f"{runtime.precision}: as asked"
+        return runtime.precision, as_asked(runtime.precision)
     if architecture == kernels.CPU:
         return "fp32", "fp32: 16-bit arithmetic is slower on most CPUs"
     if architecture is None and runtime.attention.startswith("flash"):

@@ -11,7 +11,7 @@ from finetune_operator.placement.affinity import as_requirements, node_affinity,
 from finetune_operator.placement.candidates import Candidate, Limits, PoolSurvey, VolumeTerms, survey
 from finetune_operator.placement.disk import trainer_disk
 from finetune_operator.placement.duration import estimate_duration
-from finetune_operator.placement.explanations import choice_reasons, image_reason, network_reasons
+from finetune_operator.placement.explanations import choice_reasons, image_reason, network_reasons, slow_network_warning
 from finetune_operator.placement.fleet import Fleet
 from finetune_operator.placement.options import Availability, PoolOption, availability, best_first, options_in
 from finetune_operator.placement.pods import trainer_requests
@@ -143,4 +143,6 @@ def _plan(options: list[PoolOption], fleet: Fleet, limits: Limits) -> Plan:
             "reasons": plan.reasons + warnings,
         }
     )
+    if best.shards_over_tcp:
+        plan = plan.with_warning("NoFastNetwork", slow_network_warning(best, limits))
     return plan.model_copy(update={"estimate": estimate_duration(job, plan)})

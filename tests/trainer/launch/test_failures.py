@@ -3,7 +3,7 @@ import signal
 
 import pytest
 import torch
-from botocore.exceptions import EndpointConnectionError
+from botocore.exceptions import ClientError, EndpointConnectionError
 
 from finetune_api.errors import JobError
 from finetune_api.outcome import MAX_OUTCOME_BYTES, Failure, Outcome
@@ -48,6 +48,12 @@ def caused_by(cause):
 def test_an_error_gets_its_reason_and_field(error, reason, field):
     failure = describe(error, "stepping", rank=3)
     assert (failure.reason, failure.field, failure.rank) == (reason, field, 3)
+
+
+@pytest.mark.parametrize(("code", "seconds"), [("SlowDown", 300), ("429", 300), ("InternalError", None)])
+def test_only_a_rate_limit_of_a_bucket_says_when_to_try_again(code, seconds):
+    failure = describe(caused_by(ClientError({"Error": {"Code": code}}, "PutObject")), "saving")
+    assert (failure.reason, failure.retry_after_seconds) == (Reason.STORAGE_UNAVAILABLE, seconds)
 
 
 NCCL_ERROR = (

@@ -6,6 +6,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from upath import UPath
 
+from finetune_api.assignment import Assignment
+from finetune_trainer.launch.stages import prepare_stage
 from finetune_trainer.monitoring import trackers
 from finetune_trainer.monitoring.trackers import Trackers
 from finetune_trainer.output.attempts import OutputAttempt
@@ -64,6 +66,7 @@ def test_a_tracker_that_comes_back_gets_the_steps_that_it_missed(tmp_path, monke
     wait_until(lambda: service.steps == [1, 2, 3], "the backlog")
     feeds.close()
     assert "the mlflow tracker is down" in caplog.text
+    assert feeds.problems() == []
 
 
 def test_a_tracker_that_hangs_holds_up_neither_steps_nor_the_end(tmp_path, monkeypatch, caplog):
@@ -76,6 +79,7 @@ def test_a_tracker_that_hangs_holds_up_neither_steps_nor_the_end(tmp_path, monke
     feeds.close()
     assert service.steps == []
     assert "lacks steps that metrics.jsonl has" in caplog.text
+    assert "lacks steps" in feeds.problems()[0]
     released.set()
 
 
@@ -106,11 +110,34 @@ def test_an_upload_that_fails_is_only_a_warning(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(trackers, "is_local", lambda _: False)
     (tmp_path / "tensorboard").touch()
     record = run_record(job_spec(monitoring={"trackers": ["tensorboard"]}))
-    Trackers(OutputAttempt(UPath(tmp_path), 1), record).close()
+    feeds = Trackers(OutputAttempt(UPath(tmp_path), 1), record)
+    feeds.close()
+    assert "lacks its files" in feeds.problems()[0]
     assert "the trackers' files could not be copied to the output" in caplog.text
 
 
-def test_a_missing_library_is_named(tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize(("in_pod", "fix"), [(True, "trainer images"), (False, "[trainer,trackers]")])
+def test_a_missing_library_is_refused_before_anything_is_read(tmp_path, monkeypatch, in_pod, fix):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    Trackers(OutputAttempt(UPath(tmp_path), 1), run_record(job_spec(monitoring={"trackers": ["wandb"]}))).close()
-    assert "install wandb. For pods, build trainer_image/Dockerfile.trackers" in caplog.text
+    spec = job_spec(monitoring={"trackers": ["tensorboard", "wandb"]}, output={"uri": str(tmp_path)})
+    failure = prepare_stage(Assignment(name="job", spec=spec), in_pod=in_pod).failure
+
+    assert (failure.reason, failure.field) == ("InvalidSpec", "spec.monitoring.trackers")
+    assert "wandb is not installed" in failure.message
+    assert fix in failure.message
+
+
+@pytest.mark.slow
+def test_trackers_that_fail_in_training_are_named_in_the_final_report(tmp_path, monkeypatch):
+    def fail(_, name):
+        raise ImportError(name="wandb") if name == "wandb" else ConnectionError("https://user:password@host")
+
+    monkeypatch.setattr(Trackers, "_start", fail)
+    job = TinyJob.create(tmp_path, training={"maxSteps": 1}, monitoring={"trackers": ["mlflow", "wandb"]})
+    result, progress, _ = job.train()
+
+    assert result == "exported"
+    assert progress.runtime.tracker_problems == [
+        "The mlflow tracker is down (ConnectionError); check MLFLOW_TRACKING_URI.",
+        "The wandb tracker is off, because wandb cannot be imported.",
+    ]

@@ -11,6 +11,7 @@ from finetune_trainer.checks.data import check_data
 from finetune_trainer.data.sources import hub as client
 from finetune_trainer.data.sources import model_identity
 from finetune_trainer.data.sources.model_facts import read_model_facts
+from finetune_trainer.launch.failures import describe
 from finetune_trainer.training.prepare import prepare
 from support.data import jsonl, pairs
 from support.hub import TOKEN, TOKEN_WITHOUT_ACCESS, files_of
@@ -233,6 +234,7 @@ def test_a_limit_that_outlasts_the_longest_wait_names_the_token(job, hub, commit
     error = job.refusal(model=MODEL)
 
     assert (error.reason, waits) == (Reason.STORAGE_UNAVAILABLE, [])
+    assert describe(error, "preparing").retry_after_seconds == 86400
     assert "HTTP 429" in error.message
     assert "HF_TOKEN" in error.message
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from finetune_api.errors import HoldsAnotherRun, JobError, NotMounted
+from finetune_api.errors import HoldsAnotherRun, JobError, NotMounted, RateLimited
 from finetune_api.outcome import Failure
 from finetune_api.reasons import Reason
 from finetune_trainer.base.limits import memory_limit
@@ -45,6 +45,7 @@ def describe(error: BaseException, doing: str, rank: int | None = None) -> Failu
         unix_time=time.time(),
         disk_bytes=named.size if isinstance(named, MoreDiskNeeded) else None,
         claim=named.claim if isinstance(named, NotMounted) else None,
+        retry_after_seconds=named.seconds if isinstance(named, RateLimited) else None,
         holds_another_run=isinstance(named, HoldsAnotherRun) or None,
     )
 

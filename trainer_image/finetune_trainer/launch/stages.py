@@ -17,6 +17,7 @@ from finetune_trainer.base.mailbox import Mailbox
 from finetune_trainer.base.storage.locations import is_local, resolve
 from finetune_trainer.data.prepared import read_preparation
 from finetune_trainer.launch.failures import describe
+from finetune_trainer.launch.installed_trackers import check_trackers
 from finetune_trainer.launch.kept_log import KeptLog
 from finetune_trainer.launch.preflight import preflight_check
 from finetune_trainer.launch.scratch import with_scratch_bytes
@@ -47,6 +48,7 @@ def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
     record = check_output_and_read_record(output, assignment.spec)
     is_done = record is not None and is_finished(output, record, assignment.spec)
     if not is_done:
+        check_trackers(assignment.spec.monitoring, in_pod=in_pod)
         wait_for_output(output, assignment)
         if in_pod:
             probe_storage(assignment)

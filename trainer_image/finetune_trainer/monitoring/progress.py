@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from finetune_api.progress import CheckpointReport, Progress, RuntimeReport, StepProgress
 from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics, progress_fields
@@ -18,6 +18,8 @@ class ProgressState:
         self.tokens = 0
         self.named_metrics: dict[str, float] = {}
         """The latest value of each of the objective's own metrics."""
+        self.tracker_problems: Callable[[], list[str]] = list
+        """It is asked for each report, since a tracker can fail at any time."""
         self._before = self._held_out = HeldOutMetrics()
         self._reference_percent: int | None = None
         self._ended_by: str | None = None
@@ -69,8 +71,11 @@ class ProgressState:
 
     @property
     def progress(self) -> Progress:
+        runtime = self._runtime
+        if runtime and (problems := self.tracker_problems()):
+            runtime = runtime.model_copy(update={"tracker_problems": problems})
         return Progress(
-            runtime=self._runtime,
+            runtime=runtime,
             progress=self._step_progress(),
             checkpoint=self.checkpoint,
             resumed_from_step=self._resumed_from,

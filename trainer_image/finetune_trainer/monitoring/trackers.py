@@ -26,7 +26,7 @@ CLOSE_SECONDS = 15.0
 _MAX_QUEUED_STEPS = 10_000
 _PROJECT = "finetune"
 _TENSORBOARD_FOLDER = "tensorboard"
-_HOW_TO_INSTALL = "For pods, build trainer_image/Dockerfile.trackers; for `finetune run`, add the trackers extra"
+_LACKS_STEPS = "is too slow or down, and lacks steps that metrics.jsonl has"
 _SETTINGS_TO_CHECK = {
     "tensorboard": "the output",
     "mlflow": "MLFLOW_TRACKING_URI",
@@ -53,6 +53,11 @@ class Trackers:
         for thread in self._threads:
             thread.enqueue((step, values))
 
+    def problems(self) -> list[str]:
+        """For the job's status. They never quote a library's error, whose text may hold a password."""
+        problems = {thread.tracker: thread.outage or thread.loss for thread in self._threads}
+        return [f"The {name} tracker {problem}." for name, problem in problems.items() if problem]
+
     def close(self) -> None:
         deadline = time.monotonic() + CLOSE_SECONDS
         for thread in self._threads:
@@ -60,9 +65,8 @@ class Trackers:
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
             if thread.is_alive():
-                log.warning(
-                    "the %s tracker is too slow or down, and lacks steps that metrics.jsonl has", thread.tracker
-                )
+                thread.loss = _LACKS_STEPS
+                log.warning("the %s tracker %s", thread.tracker, _LACKS_STEPS)
         if self._scratch:
             self._upload(self._scratch)
 
@@ -74,6 +78,9 @@ class Trackers:
                     write_durably(self._output / file.relative_to(scratch).as_posix(), file.read_bytes())
         except Exception as error:  # botocore's errors are not OSErrors. Their text may quote the access key.
             log.warning("the trackers' files could not be copied to the output (%s)", type(error).__name__)
+            for thread in self._threads:
+                if (scratch / thread.tracker).exists():  # Each tracker that writes files has a folder of its name.
+                    thread.loss = "lacks its files, which could not be copied to the output"
         shutil.rmtree(scratch, ignore_errors=True)  # A tracker that is late may still be writing.
 
     def _start(self, name: TrackerName) -> GeneralTracker:
@@ -112,11 +119,17 @@ class _TrackerThread(threading.Thread):
         self._entries: queue.Queue[_LoggedStep] = queue.Queue(_MAX_QUEUED_STEPS)
         self._client: GeneralTracker | None = None
         self._undelivered: _LoggedStep | None = None
+        self.outage: str | None = None
+        """Why it takes no steps at present."""
+        self.loss: str | None = None
+        """Why it will never have all of the steps."""
         self.closing = threading.Event()
         self.start()
 
     def enqueue(self, entry: _LoggedStep) -> None:
-        if not self._entries.full():
+        if self._entries.full():
+            self.loss = _LACKS_STEPS
+        else:
             self._entries.put(entry)
 
     def run(self) -> None:
@@ -125,11 +138,12 @@ class _TrackerThread(threading.Thread):
                 self._deliver()
                 return
             except ImportError as error:
-                log.warning("the %s tracker is off: install %s. %s", self.tracker, error.name, _HOW_TO_INSTALL)
+                self.outage = f"is off, because {error.name or 'its library':.100} cannot be imported"
+                log.warning("the %s tracker %s: %s", self.tracker, self.outage, error)
                 return
             except Exception as error:  # Each tracker's library has exceptions of its own.
-                message = "the %s tracker is down, and training goes on; check %s. %s"
-                log.warning(message, self.tracker, _SETTINGS_TO_CHECK[self.tracker], str(error).strip()[:300])
+                self.outage = f"is down ({type(error).__name__:.60}); check {_SETTINGS_TO_CHECK[self.tracker]}"
+                log.warning("the %s tracker %s. Training goes on. %.300s", self.tracker, self.outage, error)
                 if self.closing.wait(RETRY_SECONDS):
                     return
 
@@ -144,5 +158,6 @@ class _TrackerThread(threading.Thread):
                     continue
             step, values = self._undelivered
             self._client.log(values, step=step)
-            self._undelivered = None
+            self._undelivered = self.outage = None
         self._client.finish()
+        self.outage = None

@@ -133,6 +133,7 @@ class _Loop:
             if prompts := self.prepared.prompts_file:
                 self.attempt.publish(self.attempt.output / prompts.name, prompts.read_bytes())
             self.recorder = RunRecorder(self.attempt, self.plan, record, self.history, self.began)
+            self.progress_state.tracker_problems = self.recorder.tracker_problems
 
     def take_steps(self) -> None:
         """Train until the run ends, or until a signal interrupts it."""

@@ -85,6 +85,7 @@ class RunRecorder:
         attempt.publish(attempt.output / RECORD_NAME, self._record.to_bytes())
         self._metrics = MetricsFile(attempt, history)
         self._trackers = Trackers(attempt, self._record)
+        self.tracker_problems = self._trackers.problems
         log.info("training %d steps on %s", record.total_steps, start.hardware)
         before = record.held_out_before.by_name()
         if before and not history:

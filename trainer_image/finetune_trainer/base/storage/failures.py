@@ -4,10 +4,11 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from finetune_api.errors import JobError
+from finetune_api.errors import JobError, RateLimited
 from finetune_api.reasons import Reason
 
 _S3_KEYS = "give AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY from a Secret in spec.pod.envFrom"
+_S3_RATE_LIMITS = ("429", "SlowDown", "TooManyRequests")
 _CANNOT_WRITE = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError)
 
 
@@ -25,6 +26,8 @@ def named_storage_errors(field: str, *, writing: bool = False) -> Iterator[None]
 def storage_error(error: BaseException, field: str, *, writing: bool) -> JobError | None:
     """None if storage did not cause the error."""
     cause = s3_cause(error)
+    if cause and (code := _s3_code(cause)) in _S3_RATE_LIMITS:
+        return RateLimited(f"S3 limits the rate of requests ({code}); try again later", field)
     classified = _classify_s3(cause, writing) if cause else _classify_disk(error, writing)
     return JobError(*classified, field) if classified else None
 
@@ -49,10 +52,13 @@ def _classify_disk(error: BaseException, writing: bool) -> tuple[Reason, str] | 
     return None
 
 
+def _s3_code(error: BaseException) -> str:
+    return str((getattr(error, "response", None) or {}).get("Error", {}).get("Code", type(error).__name__))
+
+
 def _classify_s3(error: BaseException, writing: bool) -> tuple[Reason, str]:
     """Only the error's code is quoted: a server's reply can repeat the access key."""
-    kind = type(error).__name__
-    code = (getattr(error, "response", None) or {}).get("Error", {}).get("Code", kind)
+    kind, code = type(error).__name__, _s3_code(error)
     if "Credentials" in kind:
         return Reason.ACCESS_DENIED, f"found no S3 credentials; {_S3_KEYS}"
     if code in ("401", "403", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"):

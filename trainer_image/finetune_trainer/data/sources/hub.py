@@ -14,7 +14,7 @@ import httpx2
 from huggingface_hub import HfApi, RepoFile, errors, get_token
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
-from finetune_api.errors import JobError
+from finetune_api.errors import JobError, RateLimited
 from finetune_api.reasons import Reason
 
 logger = logging.getLogger(__name__)
@@ -129,7 +129,7 @@ class Repository:
                         "try again later" if get_token() else f"its limits are higher with a token: {_TOKEN_ADVICE}"
                     )
                     message = f"the hub limits the rate of requests (HTTP 429); {advice}"
-                    raise JobError(Reason.STORAGE_UNAVAILABLE, message, self.field) from error
+                    raise RateLimited(message, self.field, requested) from error
                 if wait is None or isinstance(cause, errors.OfflineModeIsEnabled):
                     message = f"cannot reach the hub ({summary}); check the network, or copy {self.name} to a volume"
                     raise JobError(Reason.STORAGE_UNAVAILABLE, message, self.field) from error
