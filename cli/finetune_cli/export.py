@@ -1,21 +1,15 @@
 """`finetune export`: makes a model from a checkpoint, on this machine."""
 
-import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from finetune_api.errors import JobError
-from finetune_api.reasons import Reason
 from finetune_cli.cluster.addresses import output_address
 from finetune_cli.cluster.copy import copy
 from finetune_cli.cluster.options import Connection, Output, connected
 from finetune_cli.options import Mounts, TrustCode
 from finetune_cli.output import print_fields, print_trainer_notes
-
-if TYPE_CHECKING:
-    from finetune_client.files.access import FileAccess
 
 
 @connected
@@ -29,6 +23,8 @@ def export(
     mount: Mounts = None,
 ) -> None:
     """Make a model, or with LoRA an adapter, from a checkpoint. It holds one tensor in memory at a time."""
+    from finetune_cli.export_target import move_into, require_room, scratch_folder
+    from finetune_client.files.copying import Place
     from finetune_trainer.base.storage.failures import named_storage_errors
     from finetune_trainer.training.checkpoint_export import export_step
 
@@ -36,32 +32,19 @@ def export(
     with connection.files(mount) as access, named_storage_errors("--to", writing=True):
         source = output_address(output, access)
         base_uri = output_address(base, access) if base else None
-        _require_empty(access, to)
+        require_room(Place(*access.locate(to, writable=True), to))
         is_here = "://" not in to
         # On the target's own disk, since the temporary folder may be small, or held in memory.
         target = Path(to).expanduser().absolute()
         nearest = next(folder for folder in (target, *target.parents) if folder.is_dir()) if is_here else None
-        with tempfile.TemporaryDirectory(prefix=".finetune-", dir=nearest) as scratch:
-            draft = Path(scratch, "model")
+        with scratch_folder(nearest) as scratch:
+            draft = scratch / "model"
             exported = access.reading(
                 lambda claims: export_step(source, step, draft, claims, base_uri=base_uri, trust_code=trust_code)
             )
+            require_room(Place(*access.locate(to, writable=True), to), draft)
             if is_here:
-                _move_into(draft, target)
+                move_into(draft, target)
             else:
                 copy(access, str(draft), to.rstrip("/"), overwrite=False)
     print_fields({"Step": exported, "Model": to})
-
-
-def _require_empty(access: "FileAccess", address: str) -> None:
-    folder, path = access.locate(address, writable=True)
-    entry = folder.entry(path)
-    if entry and (entry.kind != "directory" or folder.children(path)):
-        raise JobError(Reason.OUTPUT_CONFLICT, f"{address} is not empty; name a new folder", "--to")
-
-
-def _move_into(draft: Path, target: Path) -> None:
-    """No library loads a folder without its config, so that comes last."""
-    target.mkdir(parents=True, exist_ok=True)
-    for file in sorted(draft.iterdir(), key=lambda file: file.name.endswith("config.json")):
-        file.rename(target / file.name)

@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from finetune_api.errors import ClusterError, JobError
+from finetune_api.passwords import hide_passwords_in_logs
 from finetune_cli.chat import chat
 from finetune_cli.check import check
 from finetune_cli.cluster.copy import cp
@@ -34,6 +35,7 @@ BAD_INPUT_EXIT = 2
 FAILED_EXIT = 1
 _TRAINER_MODULES = (
     "accelerate",
+    "botocore",
     "numpy",
     "peft",
     "prometheus_client",
@@ -93,6 +95,7 @@ def _unwinding_on_signals() -> Iterator[None]:
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    hide_passwords_in_logs()
     try:
         with print_client_notes(), _unwinding_on_signals():
             app(command_first(arguments), prog_name=_program_name(arguments))

@@ -56,12 +56,15 @@ def report(
 def _show(runs: list["Run"], html: Path | None, output: Format) -> None:
     from finetune_trainer.monitoring.report import tables
     from finetune_trainer.monitoring.report.page import MAX_RUNS, render_report
+    from finetune_trainer.output.foreign_files import is_report
 
     if html and len(runs) > MAX_RUNS:
         print_warning(f"the page shows the {MAX_RUNS} runs with the lowest held-out loss, of {len(runs)}")
     if html:
         best = sorted(runs, key=lambda run: run.held_out_after.loss or math.inf)[:MAX_RUNS]
         try:
+            if html.is_file() and (content := html.read_bytes()) and not is_report(content):
+                raise JobError(Reason.OUTPUT_CONFLICT, f"{html} is not a report; name another file", "--html")
             html.write_text(render_report([run for run in runs if run in best]), encoding="utf-8")
         except OSError as error:
             raise JobError(Reason.OUTPUT_NOT_WRITABLE, f"cannot write {html}: {error.strerror}") from error

@@ -8,19 +8,16 @@ from collections.abc import Sequence
 from finetune_api import labels
 from finetune_api.manifest import Manifest
 from finetune_api.manifest_errors import invalid
-from finetune_api.overrides import Override, overridden, override
+from finetune_api.overrides import Override, overridden, override, require_few_jobs
 from finetune_client.cluster import Object
 
-MAX_JOBS = 256
 _LONGEST_SUFFIX = 24
 _LONGEST_LABEL = 63
 
 
 def swept(manifests: Sequence[Manifest], sweeps: Sequence[Sequence[Override]]) -> list[Object]:
     """Each job gets a name, and a folder in the manifest's output, that end in its values."""
-    count = len(manifests) * math.prod(map(len, sweeps))
-    if count > MAX_JOBS:
-        raise invalid(f"the sweep would make {count:,} jobs, and at most {MAX_JOBS} are submitted at once")
+    require_few_jobs(len(manifests) * math.prod(map(len, sweeps)))
     fields = [values[0].field for values in sweeps]
     if repeated := next((field for field in fields if fields.count(field) > 1), None):
         raise invalid("is swept twice; give all of its values in one list", repeated)

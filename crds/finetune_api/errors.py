@@ -2,6 +2,7 @@
 
 import shlex
 
+from finetune_api.passwords import without_passwords
 from finetune_api.reasons import Reason
 
 
@@ -9,6 +10,7 @@ class JobError(Exception):
     """`message` gives the cause and the fix; `field` is the manifest path to change, such as `spec.model.uri`."""
 
     def __init__(self, reason: Reason, message: str, field: str | None = None) -> None:
+        message = without_passwords(message)  # It may quote a library's error, and is shown in the job's status.
         super().__init__(reason, message, field)
         self.reason = reason
         self.message = message

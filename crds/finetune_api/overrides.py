@@ -11,6 +11,8 @@ from finetune_api.manifest_errors import invalid, unknown_field
 from finetune_api.manifest_files import read_value
 from finetune_api.spec.job import FineTuneJobSpec
 
+MAX_JOBS = 256
+"""The most that one sweep may make."""
 _REMOVE = "null"
 
 
@@ -36,11 +38,18 @@ def parse_override(setting: str) -> Override:
 
 def parse_sweep(setting: str) -> list[Override]:
     name, texts = _split(setting, "training.learningRate=1e-4,3e-4")
-    values = [_typed(name, text.strip()) for text in _split_at_commas(texts)]
+    pieces = _split_at_commas(texts)
+    require_few_jobs(len(pieces))  # Reading and comparing thousands of values would take many seconds.
+    values = [_typed(name, text.strip()) for text in pieces]
     for index, value in enumerate(values):
         if any(value.value == earlier.value for earlier in values[:index]):
             raise invalid(f"the sweep has {value.text!r:.80} twice", value.field)
     return values
+
+
+def require_few_jobs(count: int) -> None:
+    if count > MAX_JOBS:
+        raise invalid(f"the sweep would make {count:,} jobs, and at most {MAX_JOBS} are submitted at once")
 
 
 def overridden(document: dict[str, Any], overrides: Sequence[Override]) -> dict[str, Any]:
@@ -90,17 +99,16 @@ def _typed(name: str, text: str) -> Override:
 
 def _split_at_commas(text: str) -> list[str]:
     """Commas inside brackets belong to one value."""
-    pieces, depth = [""], 0
-    for character in text:
+    pieces, start, depth = [], 0, 0
+    for index, character in enumerate(text):
         if character in "[{":
             depth += 1
         elif character in "]}":
             depth -= 1
         if character == "," and depth == 0:
-            pieces.append("")
-        else:
-            pieces[-1] += character
-    return pieces
+            pieces.append(text[start:index])
+            start = index + 1
+    return [*pieces, text[start:]]
 
 
 def _find(name: str) -> tuple[tuple[str | int, ...], Schema]:

@@ -112,3 +112,8 @@ def test_a_bad_sweep_is_refused(settings, complaint):
 def test_jobs_that_cannot_run_together_are_refused(jobs, complaint):
     with pytest.raises(JobError, match=complaint):
         check_together([to_manifest(document) for document in jobs])
+
+
+def test_a_sweep_of_too_many_values_is_refused_before_any_is_read():
+    with pytest.raises(JobError, match="would make 15,000 jobs"):
+        parse_sweep("training.seed=" + ",".join(["]["] * 15_000))

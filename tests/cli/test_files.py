@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from upath import UPath
 from finetune_api.errors import ClusterError
 from finetune_cli.cluster.options import Connection
 from finetune_client.files import copying, messages, pod
-from finetune_client.files.folder import CHUNK_BYTES, DirectFolder
+from finetune_client.files.folder import CHUNK_BYTES, DirectFolder, Entry
 from finetune_client.files.remote_folder import RemoteFolder
 from support.commands import finetune
 from support.records import run_record, step_metrics, write_run
@@ -53,7 +54,7 @@ def claim(tmp_path, monkeypatch, server):
     class InClaim(RemoteFolder):
         def _call(self, name, *arguments, **payload):
             if name not in ("append", "commit", "discard"):
-                arguments = (str(claim / arguments[0]), *arguments[1:])
+                arguments = [str(claim / value) if isinstance(value, str) else value for value in arguments]
             return server._call(name, *arguments, **payload)
 
     monkeypatch.setattr(pod, "served_folder", contextmanager(lambda *_, writable: iter([InClaim(None, None)])))
@@ -103,6 +104,80 @@ def test_nothing_is_overwritten_unless_that_is_asked_for(claim, tmp_path):
     assert read(mine) == read(claim / "out")
 
 
+ADAPTER = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"a", "additional_chat_templates/t.jinja": b"t"}
+MODEL = {"config.json": b"{}", "model.safetensors": b"new", "tokenizer.json": b"new"}
+
+
+def test_a_model_that_is_copied_over_another_loads_as_the_copy_and_nothing_is_lost(claim, tmp_path):
+    target = write(claim / "served", ADAPTER | {"notes.txt": b"mine"})
+    source = write(tmp_path / "model", MODEL)
+
+    assert "adapter_config.json is of another model" in finetune("cp", source, "pvc://work/served").err
+    code, _, notes = finetune("cp", source, "pvc://work/served", "--overwrite")
+    (kept,) = (target / ".replaced").iterdir()
+    assert (code, read(kept)) == (0, ADAPTER)
+    assert f"is now pvc://work/served/.replaced/{kept.name}/adapter_config.json" in notes
+    shutil.rmtree(kept)
+    assert read(target) == MODEL | {"notes.txt": b"mine"}
+
+
+def test_a_copy_over_a_model_that_is_cut_off_does_not_load_and_can_be_finished(claim, tmp_path, monkeypatch):
+    target = write(tmp_path / "model", MODEL | {"model.safetensors": b"old", "tokenizer.json": b"old"})
+    write(claim / "model", MODEL)
+    commit = DirectFolder.commit
+    with monkeypatch.context() as patch:
+        patch.setattr(DirectFolder, "commit", lambda own, hashed: own._target.suffix != ".json" and commit(own, hashed))
+        assert finetune("cp", "pvc://work/model", target, "--overwrite").code != 0
+
+    assert read(target) == {"model.safetensors": b"new", "tokenizer.json": b"old"}
+    assert finetune("cp", "pvc://work/model", target, "--overwrite").code == 0
+    assert read(target) == MODEL
+
+
+@pytest.mark.parametrize(("data_hash", "code"), [("same", 0), ("other", 2)])
+def test_an_output_is_not_copied_over_the_checkpoints_of_another_run(claim, tmp_path, data_hash, code):
+    record = '{"modelHash": "m", "dataHash": "%s", "starts": [{"time": "t"}]}'
+    write(claim / "out", {"run.json": (record % data_hash).encode()})
+    target = write(tmp_path / "out", {"run.json": (record % "same").encode(), "checkpoints/step-9/manifest.json": b""})
+    before = read(target)
+
+    assert (finetune("cp", "pvc://work/out", target, "--overwrite").code, read(target)) == (code, before)
+
+
+@pytest.mark.parametrize("is_upload", [True, False])
+@pytest.mark.parametrize("link", ["source/link", "source/inner/file", "target/inner"])
+def test_a_link_that_leaves_its_folder_is_refused(claim, tmp_path, is_upload, link):
+    private = write(tmp_path / "private", {"file": b"private"})
+    source, target = (tmp_path / "a", claim / "a") if is_upload else (claim / "a", tmp_path / "a")
+    write(source, {"inner/rows.csv": b"1"})
+    target.mkdir()
+    side, _, name = link.partition("/")
+    ({"source": source, "target": target}[side] / name).symlink_to(private / "file" if "file" in name else private)
+
+    code, _, error = finetune("cp", *((source, "pvc://work/a") if is_upload else ("pvc://work/a", target)))
+    assert (code, "outside its folder" in error) == (2, True)
+    assert (read(private), [name for name in read(target) if name != "inner/file"]) == ({"file": b"private"}, [])
+
+
+def test_a_link_is_followed_inside_its_folder_and_in_the_hubs_cache_but_not_out_of_an_output(claim, tmp_path):
+    repository = write(tmp_path / "models--a--b", {"blobs/1": b"blob", "snapshots/c/own": b"own"})
+    (repository / "snapshots/c/weights").symlink_to("../../blobs/1")
+    (repository / "snapshots/c/alias").symlink_to("own")
+    assert finetune("cp", repository / "snapshots/c", "pvc://work/base").code == 0
+    assert read(claim / "base") == {"weights": b"blob", "own": b"own", "alias": b"own"}
+
+    (write(claim / "out", {"run.json": b"{}", "metrics.jsonl": b""}) / "model").symlink_to("../base")
+    assert "outside its folder" in finetune("cp", "pvc://work/out/model", "copy").err
+    assert "leads out of that output" in finetune("export", "pvc://work/out", "--to", "copy").err
+
+
+@pytest.mark.parametrize("name", ["..", "../beside", "/absolute"])
+def test_a_listing_cannot_name_a_file_outside_the_target(claim, monkeypatch, name):
+    write(claim, {"data/file": b"x"})
+    monkeypatch.setattr(RemoteFolder, "children", lambda *_: [Entry(name, "file", 1)])
+    assert "is not a name inside it" in finetune("cp", "pvc://work/data", "copy").err
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
@@ -148,7 +223,7 @@ def test_a_connection_that_breaks_leaves_no_draft(tmp_path):
 @pytest.mark.slow
 def test_an_output_on_s3_is_served_like_a_claim(tmp_path, s3):  # noqa: F811
     def copy(source, target):
-        for file in copying.plan_copy(source, target, overwrite=False):
+        for file in copying.plan_copy(source, target, overwrite=False).copies:
             copying.copy_file(file, lambda size: None)
 
     here = copying.Place(DirectFolder(UPath(tmp_path)), "", "here")

@@ -42,12 +42,15 @@ def cp(
 def copy(access: "FileAccess", source: str, target: str, *, overwrite: bool) -> None:
     from rich.filesize import decimal
 
-    from finetune_client.files.copying import Place, plan_copy, require
+    from finetune_client.files.copying import Place, make_room, plan_copy, require
 
     with _named_file_errors():
         origin = Place(*access.locate(source), source)
         require(origin)  # A mistyped name here should not have to wait for a pod.
-        copies = plan_copy(origin, Place(*access.locate(target, writable=True), target), overwrite=overwrite)
+        plan = plan_copy(origin, Place(*access.locate(target, writable=True), target), overwrite=overwrite)
+        for file, kept in make_room(plan):
+            print_note(f"{file.address} belonged to the model that is replaced, and is now {kept.address}")
+        copies = plan.copies
         needed = [file for file in copies if file.is_needed]
         _copy_with_progress(needed)
     skipped = f"; {len(copies) - len(needed):,} had the same content already" if len(needed) < len(copies) else ""

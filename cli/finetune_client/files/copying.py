@@ -2,20 +2,27 @@
 
 import hashlib
 import posixpath
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from finetune_api.errors import JobError
 from finetune_api.manifest_errors import invalid
+from finetune_api.paths import is_confined
 from finetune_api.reasons import Reason
 from finetune_client.files.folder import CHUNK_BYTES, Entry, Folder
+from finetune_client.files.leftovers import CONFIGS, is_loaded, is_model, run_of
+from finetune_trainer.base.storage.links import stays_inside
 from finetune_trainer.base.storage.locations import WORK_FOLDER
 from finetune_trainer.output.attempts import ATTEMPTS_FOLDER
 
 MAX_FILES = 100_000
-_LEFT_OUT = (WORK_FOLDER, ATTEMPTS_FOLDER, "lost+found")
-"""An output is whole without the first two, and only root may read the third."""
+_REPLACED = ".replaced"
+_LEFT_OUT = (WORK_FOLDER, ATTEMPTS_FOLDER, _REPLACED, "lost+found")
+"""An output or a model is whole without the first three, and only root may read the last."""
+_RECORD = "run.json"
+_RESULTS = ("model", "merged", "prompts.npz")
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,14 @@ class FileCopy(NamedTuple):
     """False if the target has the same content already."""
 
 
+class CopyPlan(NamedTuple):
+    copies: list[FileCopy]
+    leftovers: list[tuple[Place, str]]
+    """A model's folder in the target, and a file in it that belongs only to the model that is replaced."""
+    old_configs: list[Place]
+    """Those of the models that are replaced. They are deleted first and copied last."""
+
+
 def require(place: Place) -> Entry:
     entry = place.folder.entry(place.path)
     if entry is None:
@@ -44,23 +59,32 @@ def require(place: Place) -> Entry:
     return entry
 
 
-def plan_copy(source: Place, target: Place, *, overwrite: bool) -> list[FileCopy]:
-    """Refuses, before anything is written, a copy that would lose a file.
+def plan_copy(source: Place, target: Place, *, overwrite: bool) -> CopyPlan:
+    """Refuses, before anything is written, a copy that would lose a file or follow a link out of its folder.
 
     The target becomes the copy. The copy goes inside it if it ends in / or ., or if a file meets a folder.
     """
     entry, existing = require(source), target.folder.entry(target.path)
     meets_folder = entry.kind != "directory" and existing is not None and existing.kind == "directory"
+    named_target = target
     if meets_folder or posixpath.basename(target.address) in ("", ".", ".."):
-        target /= entry.name
-    copies = []
-    for copy in _walk(source, entry, target, overwrite=overwrite):
-        copies.append(copy)
-        if len(copies) > MAX_FILES:
-            raise invalid(f"{source.address} holds more than {MAX_FILES:,} files; copy a part, or an archive")
-    if not copies:
+        target /= posixpath.basename(source.path) or _checked_name(source, entry)
+    planner = _Planner(_boundary(source), _boundary(named_target), overwrite=overwrite)
+    planner.add(source, entry, target)
+    if not planner.plan.copies:
         raise invalid(f"{source.address} holds no files")
-    return copies
+    return planner.plan
+
+
+def make_room(plan: CopyPlan) -> list[tuple[Place, Place]]:
+    """Call it before the first file is copied. Returns each leftover with the place that it was moved to."""
+    for config in plan.old_configs:
+        config.folder.remove_file(config.path)
+    kept_in = f"{_REPLACED}/{uuid.uuid4().hex[:8]}"
+    moves = [(model / name, model / kept_in / name) for model, name in plan.leftovers]
+    for file, kept in moves:
+        file.folder.move_file(file.path, kept.path)
+    return moves
 
 
 def copy_file(copy: FileCopy, on_progress: Callable[[int], object]) -> str:
@@ -83,23 +107,110 @@ def copy_file(copy: FileCopy, on_progress: Callable[[int], object]) -> str:
     return digest.hexdigest()
 
 
-def _walk(source: Place, entry: Entry, target: Place, *, overwrite: bool) -> Iterator[FileCopy]:
-    existing = target.folder.entry(target.path)
-    if entry.kind == "other":
-        raise invalid(f"{source.address} is neither a file nor a folder, nor a link to one; remove it")
-    if existing and existing.kind != entry.kind:
-        message = f"{source.address} is a {entry.kind}, and {target.address} is not; choose another target"
-        raise JobError(Reason.OUTPUT_CONFLICT, message)
-    if entry.kind == "directory":
-        for child in source.folder.children(source.path):
-            if child.name not in _LEFT_OUT:
-                yield from _walk(source / child.name, child, target / child.name, overwrite=overwrite)
+class _Planner:
+    def __init__(self, source_boundary: Entry | None, target_boundary: Entry | None, *, overwrite: bool) -> None:
+        self.plan = CopyPlan([], [], [])
+        self._source_boundary = source_boundary
+        self._target_boundary = target_boundary
+        self._overwrite = overwrite
+
+    def add(self, source: Place, entry: Entry, target: Place) -> None:
+        existing = target.folder.entry(target.path)
+        if entry.kind == "other":
+            raise invalid(f"{source.address} is neither a file nor a folder, nor a link to one; remove it")
+        _require_inside(source, entry, self._source_boundary)
+        if existing and existing.kind != entry.kind:
+            message = f"{source.address} is a {entry.kind}, and {target.address} is not; choose another target"
+            raise JobError(Reason.OUTPUT_CONFLICT, message)
+        if entry.kind == "directory":
+            if existing:  # A link to a file is itself replaced, but one to a folder would be written through.
+                _require_inside(target, existing, self._target_boundary)
+            self._add_folder(source, target, exists=existing is not None)
+            return
+        is_same = existing is not None and existing.size == entry.size and _have_same_hash(source, target)
+        if existing and not is_same and not self._overwrite:
+            message = f"{target.address} exists, with other content; choose another target, or pass --overwrite"
+            raise JobError(Reason.OUTPUT_CONFLICT, message)
+        self.plan.copies.append(FileCopy(source, target, entry.size, is_needed=not is_same))
+        if len(self.plan.copies) > MAX_FILES:
+            raise invalid(f"the source holds more than {MAX_FILES:,} files; copy a part, or an archive")
+
+    def _add_folder(self, source: Place, target: Place, *, exists: bool) -> None:
+        children = {_checked_name(source, child): child for child in source.folder.children(source.path)}
+        present = _names_in(target) if exists else []
+        first = len(self.plan.copies)
+        for name in sorted(children.keys() - set(_LEFT_OUT), key=lambda name: (name in CONFIGS, name)):
+            self.add(source / name, children[name], target / name)
+        if is_model(children):
+            self._replace_model(target, present, first)
+        if _RECORD in children and _RECORD in present:
+            _refuse_two_runs(source, target)
+
+    def _replace_model(self, target: Place, present: list[str], first: int) -> None:
+        """`first` is the index of the folder's first copy. Its config is copied last."""
+        copies = self.plan.copies
+        copied = {copy.target.path for copy in copies[first:]}
+        loaded = [file for name in filter(is_loaded, present) for file in self._files_at(target, name)]
+        leftovers = [name for name in loaded if (target / name).path not in copied]
+        if leftovers and not self._overwrite:
+            problem = f"{(target / leftovers[0]).address} is of another model, and would be loaded with the copy"
+            raise JobError(Reason.OUTPUT_CONFLICT, f"{problem}; choose another target, or pass --overwrite")
+        self.plan.leftovers.extend((target, name) for name in leftovers)
+        if self._overwrite and any(copy.is_needed for copy in copies[first:]):
+            # Without its config, a copy that is cut off does not load as half the old model and half the new.
+            old = [target / name for name in CONFIGS if name in present and name not in leftovers]
+            self.plan.old_configs.extend(old)
+            copies[first:] = [copy._replace(is_needed=True) if copy.target in old else copy for copy in copies[first:]]
+
+    def _files_at(self, model: Place, name: str) -> list[str]:
+        entry = model.folder.entry((model / name).path)
+        if entry is None or entry.kind != "directory":
+            return [name]
+        _require_inside(model / name, entry, self._target_boundary)
+        return [f"{name}/{inner}" for inner in _names_in(model / name) if inner.endswith(".jinja")]
+
+
+def _boundary(place: Place) -> Entry | None:
+    """The folder that no link may leave: the output in which the place lies, or else the place itself.
+
+    Users may name a link of their own, but `model` in someone else's output is not theirs.
+    """
+    parent = place.path
+    while parent not in ("", "/"):
+        parent = posixpath.dirname(parent)
+        if all(place.folder.entry(posixpath.join(parent, name)) for name in (_RECORD, "metrics.jsonl")):
+            return place.folder.entry(parent)
+    return place.folder.entry(place.path)
+
+
+def _require_inside(place: Place, entry: Entry, boundary: Entry | None) -> None:
+    if boundary and entry.real_path and not stays_inside(entry.real_path, boundary.real_path):
+        problem = f"{place.address} leads through a link to {entry.real_path}, outside its folder"
+        raise invalid(f"{problem}; delete the link or replace it with a copy, and copy that path by its own name")
+
+
+def _checked_name(folder: Place, child: Entry) -> str:
+    """A listing comes from a pod or from S3, where a name can be anything."""
+    if "/" in child.name or not is_confined(child.name):
+        raise invalid(f"{folder.address} lists {child.name!r}, which is not a name inside it; remove that entry")
+    return child.name
+
+
+def _names_in(place: Place) -> list[str]:
+    return [_checked_name(place, child) for child in place.folder.children(place.path)]
+
+
+def _refuse_two_runs(source: Place, target: Place) -> None:
+    """Under the new run.json, what is left of another run would be resumed, exported and served as this one's."""
+    records = (place.folder.read((place / _RECORD).path, 0, None) for place in (source, target))
+    new, old = map(run_of, records)
+    if new == old:
         return
-    is_same = existing is not None and existing.size == entry.size and _have_same_hash(source, target)
-    if existing and not is_same and not overwrite:
-        message = f"{target.address} exists, with other content; choose another target, or pass --overwrite"
-        raise JobError(Reason.OUTPUT_CONFLICT, message)
-    yield FileCopy(source, target, entry.size, is_needed=not is_same)
+    left = [name for name in _RESULTS if name in _names_in(target) and name not in _names_in(source)]
+    steps = set(_names_in(target / "checkpoints")).difference(_names_in(source / "checkpoints"))
+    if left := left + [f"checkpoints/{name}" for name in sorted(steps)]:
+        problem = f"{target.address} is the output of another run, whose {left[0]} would be taken for this one's"
+        raise JobError(Reason.OUTPUT_CONFLICT, f"{problem}; choose another target, or delete that output first")
 
 
 def _have_same_hash(first: Place, second: Place) -> bool:

@@ -66,7 +66,7 @@ class _PodPath(UPath):
 
 
 def _described(path: str, entry: Entry) -> dict[str, Any]:
-    return {"name": path, "type": entry.kind, "size": entry.size, "ETag": entry.stamp}
+    return {"name": path, "type": entry.kind, "size": entry.size, "ETag": entry.stamp, "real_path": entry.real_path}
 
 
 fsspec.register_implementation(POD_PROTOCOL, PodFileSystem)

@@ -1,5 +1,6 @@
 """The few operations on files that copying and reading need, on this machine or in a pod."""
 
+import os
 import posixpath
 import stat
 import uuid
@@ -9,8 +10,10 @@ from typing import Literal, NamedTuple
 
 from upath import UPath
 
+from finetune_api.paths import is_confined
 from finetune_trainer.base.storage.entries import sha256_of, stamp_of
-from finetune_trainer.output.files import HashingWriter, list_names, move, open_durably
+from finetune_trainer.base.storage.locations import is_local
+from finetune_trainer.output.files import HashingWriter, list_names, make_folder, move, open_durably
 
 CHUNK_BYTES = 4 * 2**20
 """The most that one call should read or append."""
@@ -22,6 +25,8 @@ class Entry(NamedTuple):
     size: int = 0
     stamp: str = ""
     """Changes whenever the file is written."""
+    real_path: str = ""
+    """With every link resolved. Empty on S3, which has no links."""
 
 
 class Folder(ABC):
@@ -38,6 +43,12 @@ class Folder(ABC):
 
     @abstractmethod
     def sha256(self, path: str) -> str: ...
+
+    @abstractmethod
+    def remove_file(self, path: str) -> None: ...
+
+    @abstractmethod
+    def move_file(self, path: str, target: str) -> None: ...
 
     @abstractmethod
     def begin(self, path: str) -> None:
@@ -71,15 +82,20 @@ class DirectFolder(Folder):
         except (FileNotFoundError, NotADirectoryError):
             return None
         if stat.S_ISDIR(status.st_mode):
-            return Entry(file.name, "directory")
+            return Entry(file.name, "directory", real_path=_real_path(file))
         if not stat.S_ISREG(status.st_mode):
-            return Entry(file.name, "other")
-        return Entry(file.name, "file", status.st_size, stamp_of(file))
+            return Entry(file.name, "other", real_path=_real_path(file))
+        return Entry(file.name, "file", status.st_size, stamp_of(file), _real_path(file))
 
     def children(self, path: str) -> list[Entry]:
-        """A link that leads nowhere is of the kind `other`."""
-        names = list_names(self._root / path)
-        return [self.entry(posixpath.join(path, name)) or Entry(name, "other") for name in names]
+        """A link that leads nowhere is of the kind `other`, and so is a key on S3 with a part such as `..`."""
+        folder = self._root / path
+
+        def child(name: str) -> Entry:
+            entry = self.entry(posixpath.join(path, name)) if is_confined(name) else None
+            return entry or Entry(name, "other", real_path=_real_path(folder / name))
+
+        return list(map(child, list_names(folder)))
 
     def read(self, path: str, start: int, end: int | None) -> bytes:
         file = self._root / path
@@ -87,6 +103,13 @@ class DirectFolder(Folder):
 
     def sha256(self, path: str) -> str:
         return sha256_of(self._root / path)
+
+    def remove_file(self, path: str) -> None:
+        (self._root / path).unlink()
+
+    def move_file(self, path: str, target: str) -> None:
+        make_folder((self._root / target).parent)
+        move(self._root / path, self._root / target)
 
     def begin(self, path: str) -> None:
         self._target = self._root / path
@@ -111,3 +134,7 @@ class DirectFolder(Folder):
             self._writing.close()
         if draft and draft.exists():
             draft.unlink()
+
+
+def _real_path(file: UPath) -> str:
+    return os.path.realpath(file.path) if is_local(file) else ""

@@ -3,7 +3,7 @@
 import json
 from typing import IO, Any
 
-VERSION = "1"
+VERSION = "2"
 KEEP_ALIVE = b"\n"
 
 

@@ -29,6 +29,12 @@ class RemoteFolder(Folder):
     def sha256(self, path: str) -> str:
         return str(self._call("sha256", path))
 
+    def remove_file(self, path: str) -> None:
+        self._call("remove_file", path)
+
+    def move_file(self, path: str, target: str) -> None:
+        self._call("move_file", path, target)
+
     def begin(self, path: str) -> None:
         self._call("begin", path)
 

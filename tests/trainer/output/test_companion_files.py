@@ -2,11 +2,21 @@
 
 import difflib
 import json
+import re
+from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
+import transformers
 from hypothesis import given, settings, strategies
 from transformers import AutoTokenizer, GenerationConfig
+from upath import UPath
 
+from finetune_api.errors import JobError
+from finetune_trainer.data.sources.known_files import is_known
+from finetune_trainer.data.sources.model_files import CONFIG
+from finetune_trainer.data.sources.model_folder import ModelFolder
+from finetune_trainer.output.export.companions import read_companion_files
 from finetune_trainer.output.export.json_edits import with_value
 from finetune_trainer.output.export.settings import tuned_config
 from support.companions import companions_of
@@ -52,11 +62,15 @@ def test_a_config_from_transformers_4_keeps_its_rope_and_changes_only_its_type_a
     assert tuned == base.replace(b"bfloat16", b"float32").replace(b": 100", b": 102")
 
 
-def test_every_file_comes_along_but_the_card_and_other_copies_of_the_weights(tmp_path):
+def test_only_known_kinds_of_file_come_along_and_the_log_names_the_others(tmp_path, caplog):
+    caplog.set_level("INFO", "finetune_trainer")
     job = DataJob(tmp_path, additional_special_tokens=["<mask>"])
-    kept = {"preprocessor_config.json": b'{"a":1}', "processor_config.json": b"{ }", "LICENSE": b"x", "own.py": b"#"}
+    kept = {"preprocessor_config.json": b'{"a":1}', "processor_config.json": b"{ }", "LICENSE": b"x", "NOTICE.md": b"x"}
+    kept |= {"modeling_own.py": b"from .layers import Block\nTABLE = 'table.tsv'", "layers.py": b"#", "table.tsv": b"x"}
+    private = ["customers.csv", "hf_token.txt", "license_key.txt", "upload.py", "vocab.xlsx"]
     kept["generation_config.json"] = b'{"eos_token_id": [0, 2], "_from_model_config": true}'
     left = ["README.md", "consolidated.safetensors", "pytorch_model.bin", "pytorch_model.bin.index.json", ".env"]
+    left += private
     for name, content in (kept | dict.fromkeys(left, b"x")).items():
         (job.model / name).write_bytes(content)
     companions, _, note = companions_of(job, lora={})
@@ -66,6 +80,49 @@ def test_every_file_comes_along_but_the_card_and_other_copies_of_the_weights(tmp
         name: file for name, file in files_of(job.model).items() if name not in weights_and_left
     }
     assert note is None
+    assert f"no known kind: {', '.join(private)}" in caplog.text
+
+
+def test_every_name_that_transformers_gives_to_a_tokenizers_file_is_known():
+    sources = (file.read_text() for file in Path(transformers.__file__).parent.rglob("tokenization_*.py"))
+    tables = [
+        table for source in sources for table in re.findall(r"^VOCAB_FILES_NAMES = \{[^}]*", source, re.MULTILINE)
+    ]
+    names = {name for table in tables for name in re.findall(r': "([^"]+)"', table)}
+
+    assert len(names) > 20
+    assert [name for name in names if not is_known(name)] == []
+
+
+def test_the_code_that_auto_map_names_comes_along_under_any_name(tmp_path):
+    files = {
+        "tokenizer_config.json": '{"auto_map": {"AutoTokenizer": ["words.Words", null]}}',
+        "words.py": "from .parts import (\n    splitting,\n)",
+        "parts/__init__.py": "",
+        "parts/splitting.py": "",
+    }
+    for name, content in (files | {"scripts/upload.py": ""}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+
+    assert read_companion_files(ModelFolder(_with_config(tmp_path), True), remote_code=True).keys() == {*files, CONFIG}
+
+
+def _with_config(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / CONFIG).write_text("{}")
+    return UPath(folder)
+
+
+@pytest.mark.parametrize(("target", "is_taken"), [("blobs/0a", True), ("other/LICENSE", True), ("home/token", False)])
+def test_a_link_in_a_base_cannot_put_another_file_into_the_export(tmp_path, target, is_taken):
+    base = ModelFolder(_with_config(tmp_path / "snapshots/commit"), trust_code=False)
+    (tmp_path / target).parent.mkdir()
+    (tmp_path / target).write_text("text")
+    (tmp_path / "snapshots/commit/LICENSE").symlink_to(tmp_path / target)
+
+    with nullcontext() if is_taken else pytest.raises(JobError, match="'LICENSE' is a link"):
+        assert read_companion_files(base, remote_code=False)["LICENSE"] == b"text"
 
 
 def test_a_new_stop_token_is_added_to_the_bases_own(tmp_path):

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
-from transformers import AutoTokenizer
 from upath import UPath
 
 from finetune_trainer.base.comparison import CheckFailed, stock_code, under_test
@@ -15,6 +14,7 @@ from finetune_trainer.checks.exported_weights import Checksums, empty_stock_base
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, read_json, read_tensors
 from finetune_trainer.data.sources.model_folder import ModelFolder
+from finetune_trainer.data.tokenizer import load_tokenizer
 from finetune_trainer.model.adapter_reader import PEFT_PREFIX
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.stock import load_empty_stock
@@ -83,7 +83,7 @@ class FormCheck:
         if not self.base.companions.special_tokens:
             return
         with under_test():
-            tokenizer = AutoTokenizer.from_pretrained(directory, trust_remote_code=self.trusts_code)
+            tokenizer = load_tokenizer(directory, trust_code=self.trusts_code)
         for token, index in self.base.companions.special_tokens.items():
             if index not in tokenizer.encode(token, add_special_tokens=False):
                 raise CheckFailed(f"its tokenizer does not give {token!r} the id {index} that was trained")

@@ -11,6 +11,7 @@ from finetune_api.assignment import Assignment
 from finetune_api.base import ApiModel, is_none
 from finetune_api.errors import JobError
 from finetune_api.facts import DataFacts, Facts
+from finetune_api.paths import ConfinedPath
 from finetune_api.reasons import Reason
 from finetune_api.spec.fields import Affects, non_default_settings
 from finetune_trainer.base.storage.entries import content_key, local_copy, write_atomically
@@ -112,7 +113,7 @@ class PreparationResult(ApiModel):
     """Names the cache entries of one job, so that its trainers need not read the data files again."""
 
     format_version: Literal[1] = 1
-    examples: str
+    examples: ConfinedPath
     downloaded_model: str | None
     """The folder of the whole model, if that is not the one that the spec names, as the job's pods see it."""
     new_token_ids: list[int]

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from upath import UPath
 
+from finetune_api.paths import is_confined
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.data.examples import STORED, Tokens
 from finetune_trainer.data.sources.model_config import ModelConfig, stop_token_ids
@@ -29,7 +30,7 @@ _SPARE_TOKENS = 256
 
 class Tokenizer:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        self.stock = _load(folder, spec.trust_remote_code)
+        self.stock = load_tokenizer(folder, trust_code=spec.trust_remote_code)
         """transformers' own tokenizer object."""
         if spec.chat_template:
             self.stock.chat_template = spec.chat_template
@@ -146,18 +147,34 @@ def _pieces(text: str) -> Iterator[tuple[int, int]]:
         start = end
 
 
-def _load(folder: Path, trust_code: bool) -> Any:
+def load_tokenizer(folder: Path, *, trust_code: bool) -> Any:
     # Importing transformers takes seconds, which a cached preparation need not spend.
     from transformers import AutoTokenizer
 
     # tiktoken would cache a vocabulary by its path, and go on using the copy after the file has changed.
     os.environ["TIKTOKEN_CACHE_DIR"] = ""
+    unset = {} if trust_code else dict.fromkeys(_settings_that_name_files(folder))
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code, local_files_only=True)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code, local_files_only=True, **unset)
     except Exception as error:  # The tokenizers library raises a bare Exception.
         needs_code = "trust_remote_code" in str(error)
         problem = "it is custom code; read it, then set spec.model.trustRemoteCode" if needs_code else f"{error!s:.300}"
         raise unsupported(f"cannot load its tokenizer: {problem}") from error
+
+
+def _settings_that_name_files(folder: Path) -> list[str]:
+    """transformers would open these paths as they stand. Without them, it takes the folder's own files.
+
+    They are not refused, because old versions saved the paths of their own machine there.
+    """
+    file = UPath(folder / "tokenizer_config.json")
+    settings = read_json(file) if file.exists() else {}
+    paths = [*(settings.get("fast_tokenizer_files") or ()), *(settings.get("init_inputs") or ())]
+    if settings.get("init_inputs") or not all(isinstance(path, str) and is_confined(path) for path in paths):
+        problem = f"{file.name} names {paths!r:.200}, which need not be inside the model's folder"
+        raise unsupported(f"{problem}; remove fast_tokenizer_files and init_inputs from it")
+    paths_by_key = (key for key, value in settings.items() if isinstance(value, str))
+    return [key for key in paths_by_key if key.endswith("_file") or key in ("vocab", "merges")]
 
 
 def _declared_stop_ids(folder: UPath) -> list[int]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from finetune_api.errors import HoldsAnotherRun, JobError, NotMounted, RateLimited
 from finetune_api.outcome import Failure
+from finetune_api.passwords import without_passwords
 from finetune_api.reasons import Reason
 from finetune_trainer.base.limits import memory_limit
 from finetune_trainer.base.memory_errors import is_gpu_oom, is_host_oom
@@ -110,4 +111,4 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def _summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+    return f"{type(error).__name__}: {' '.join(without_passwords(str(error)).split())[:400]}"

@@ -85,6 +85,8 @@ def find_architecture(directory: Path, task: ModelTask, *, trust_remote_code: bo
     causal = task == "causal-lm"
     config = AutoConfig.from_pretrained(directory, trust_remote_code=trust_remote_code, local_files_only=True)
     _forget_quantization(config)
+    # A config can name kernels that transformers would download from the hub and run. This also resets its sections.
+    config._attn_implementation = config._experts_implementation = None
     if trust_remote_code and (reference := getattr(config, "auto_map", {}).get(auto_class.__name__)):
         model_class = get_class_from_dynamic_module(reference, directory, local_files_only=True)
         model_class.register_for_auto_class(auto_class)

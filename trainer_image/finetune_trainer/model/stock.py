@@ -46,6 +46,7 @@ def load_stock(
         device_map=device,
         # The other implementations leave out parts of some models' attention, such as Gemma 2's soft cap.
         attn_implementation="eager",
+        experts_implementation=None,  # The config's own choice may be a kernel from the hub.
         trust_remote_code=trust_code,
         use_kernels=False,  # Hub kernels would be downloaded.
         local_files_only=True,

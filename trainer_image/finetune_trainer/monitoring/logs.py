@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pythonjsonlogger.json import JsonFormatter
 
+from finetune_api.passwords import hide_passwords_in_logs
 from finetune_api.printable import printable
 
 FORMAT_VARIABLE = "FINETUNE_LOG_FORMAT"
@@ -27,6 +28,7 @@ class _TextFormatter(PrintableFormatter):
 
 def configure_logs(rank: int | None = None, spool: Path | None = None) -> None:
     """Ranks other than 0 log only warnings, since they would all say the same."""
+    hide_passwords_in_logs()
     handler = logging.StreamHandler()
     if os.environ.get(FORMAT_VARIABLE) == "text":
         prefix = f"rank {rank}: " if rank else ""

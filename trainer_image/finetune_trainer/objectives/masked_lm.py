@@ -13,6 +13,7 @@ from finetune_trainer.data.dataset import has_chats
 from finetune_trainer.data.encoder import ParsedRow, RowEncoder
 from finetune_trainer.data.examples import IGNORED, STORED, Example, Tokens, TokenSequence
 from finetune_trainer.data.shapes.tokens import read_tokens
+from finetune_trainer.data.tokenizer import load_tokenizer
 from finetune_trainer.objectives.objective import LossSums, Objective
 from finetune_trainer.packing.documents import Document
 
@@ -69,9 +70,7 @@ class MaskedLm(Objective):
     def _mask_token(self) -> int:
         token: int | None = getattr(self.model_config, "mask_token_id", None)
         if token is None and self.tokenizer_dir is not None:
-            from transformers import AutoTokenizer  # Preparation imports this module, and may not need transformers.
-
-            token = AutoTokenizer.from_pretrained(self.tokenizer_dir, local_files_only=True).mask_token_id
+            token = load_tokenizer(self.tokenizer_dir, trust_code=False).mask_token_id
         if token is None:
             message = (
                 "Neither the model's config nor its tokenizer names a mask token. Use causal-lm, or another model."

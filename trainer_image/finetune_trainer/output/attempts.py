@@ -5,6 +5,7 @@ first takes its number and then removes the older folders. So however long the o
 steps, either its check or its move fails.
 """
 
+import logging
 import re
 from dataclasses import dataclass
 
@@ -12,9 +13,12 @@ from upath import UPath
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_trainer.output.files import list_names, move, remove_folder, write_durably
+from finetune_trainer.output.files import list_names, make_folder, move, remove_folder, write_durably
+
+log = logging.getLogger(__name__)
 
 ATTEMPTS_FOLDER = ".attempts"
+REPLACED_FOLDER = "replaced"
 _CLAIM_NAME = re.compile(r"(\d+)\.json")
 
 
@@ -67,6 +71,15 @@ class OutputAttempt:
         staged = self.staging / target.name
         write_durably(staged, content)
         self.promote(staged, target)
+
+    def set_aside(self, path: str) -> None:
+        """Makes room for a file of the trainer's. Damage cannot be told from a user's edit, so the old one is kept."""
+        kept = f"{REPLACED_FOLDER}/attempt-{self.number}/{path}"
+        while (self.output / kept).exists():
+            kept += "~"
+        make_folder((self.output / kept).parent)
+        self.promote(self.output / path, self.output / kept)
+        log.warning("%s was not as the trainer wrote it, and is now %s", path, kept)
 
     def fence_predecessors(self) -> None:
         """Remove the staging folders of older attempts, so that none of them can still move a file into place."""

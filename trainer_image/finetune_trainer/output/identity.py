@@ -12,6 +12,7 @@ from finetune_trainer.data.sources.model_identity import first_difference
 from finetune_trainer.output.checkpoints.catalog import whole_checkpoints
 from finetune_trainer.output.export.completeness import unfinished_folders
 from finetune_trainer.output.files import list_names, read_if_present
+from finetune_trainer.output.foreign_files import refuse_links_out
 from finetune_trainer.output.record import RunRecord, read_record, resolved_spec
 
 _RESULT_FOLDERS = ("model", "merged", "checkpoints")
@@ -24,6 +25,7 @@ def check_output_and_read_record(
 
     Without `prepared`, only the settings are compared.
     """
+    refuse_links_out(output)
     record = read_record(output)
     results = _results_in(output)
     if not results:

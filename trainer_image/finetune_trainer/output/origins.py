@@ -29,6 +29,7 @@ from finetune_trainer.output.checkpoints.recipe import read_recipe
 from finetune_trainer.output.export.settings import tuned_config
 from finetune_trainer.output.export.tokenizer_files import TEMPLATE, Files
 from finetune_trainer.output.files import read_if_present
+from finetune_trainer.output.foreign_files import refuse_links_out
 from finetune_trainer.output.record import RECORD_NAME, RunRecord, read_record
 
 T = TypeVar("T")
@@ -104,10 +105,13 @@ def find_origin(spec: ModelSpec, claims: Mapping[str, str]) -> Origin:
         if checkpoint := Checkpoint.named(uri.rpartition("/")[2]):
             return _checkpoint_at(spec, claims, checkpoint)
         model = stored_model(spec, claims)
+        if _exporter_of(model, uri):
+            refuse_links_out(model.path.parent)
         if is_adapter(model.files):
             return StoredAdapter(spec, AdapterFolder(model.path), _exporter_of(model, uri) or Parent(uri=uri))
         if CONFIG in model.files or RECORD_NAME not in model.files:
             return WholeModel(spec, _exporter_of(model, uri))
+        refuse_links_out(model.path)
         if not (model.path / "model").is_dir():
             raise _unfinished(model.path, uri)
     return find_origin(spec.model_copy(update={"uri": f"{uri}/model"}), claims)
@@ -120,6 +124,7 @@ def find_checkpoint(spec: ModelSpec, claims: Mapping[str, str], step: int | None
         uri, step = uri.removesuffix(f"/{named.path}"), step or named.step
     with named_storage_errors(MODEL_FIELD):
         output = resolve_mounted(uri, claims, {})
+        refuse_links_out(output)
         record = read_record(output)
         if record is None:
             raise JobError(Reason.MODEL_NOT_FOUND, f"{uri} holds no {RECORD_NAME}; name the folder of a job's output")
@@ -214,6 +219,7 @@ def _checkpoint_at(spec: ModelSpec, claims: Mapping[str, str], checkpoint: Check
     output = stored_model(spec.model_copy(update={"uri": output_uri}), claims)
     if CONFIG in output.files and output_uri == spec.uri.rstrip("/"):
         return WholeModel(spec)  # It only has the name of a checkpoint.
+    refuse_links_out(output.path)
     record = read_record(output.path)
     if record is None:
         message = f"a checkpoint is read in its output's checkpoints folder, beside {RECORD_NAME}; copy that file too"

@@ -22,6 +22,7 @@ from finetune_api.reasons import Reason
 from finetune_trainer.output.attempts import OutputAttempt, superseded
 from finetune_trainer.output.checkpoints.catalog import list_checkpoints
 from finetune_trainer.output.files import make_folder, read_if_present, remove_folder
+from finetune_trainer.output.foreign_files import refuse_links_out, set_aside_foreign_files
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +81,7 @@ def wait_for_output(output: UPath, assignment: Assignment) -> OutputAttempt | No
 
 def acquire_output(output: UPath, assignment: Assignment) -> OutputAttempt:
     """Takes the next attempt number by creating its holder file, which only one of several racing jobs can do."""
+    refuse_links_out(output)
     holder = LeaseHolder(
         token=uuid.uuid4().hex,
         name=assignment.name,
@@ -104,6 +106,7 @@ def acquire_output(output: UPath, assignment: Assignment) -> OutputAttempt:
             if read_holder(attempt) != holder:  # It is our own if a request that had worked was retried.
                 continue
         attempt.fence_predecessors()
+        set_aside_foreign_files(attempt)
         return attempt
 
 

@@ -13,6 +13,8 @@ from finetune_api.assignment import IMAGE_ID_FILE
 from finetune_api.base import ApiModel
 from finetune_api.errors import NEW_OUTPUT_ADVICE, HoldsAnotherRun
 from finetune_api.facts import Facts
+from finetune_api.paths import ConfinedPath
+from finetune_api.printable import printable
 from finetune_api.progress import Progress, RuntimeReport
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
@@ -20,7 +22,8 @@ from finetune_trainer import __version__
 from finetune_trainer.data.sources.model_identity import KnownFiles
 from finetune_trainer.data.sources.parent import Parent
 from finetune_trainer.output.files import Digest, read_if_present
-from finetune_trainer.output.metrics import HeldOutMetrics
+from finetune_trainer.output.foreign_files import refuse_links_out
+from finetune_trainer.output.metrics import METRICS_NAME, HeldOutMetrics
 from finetune_trainer.output.worst_examples import WorstExample
 
 RECORD_NAME = "run.json"
@@ -60,7 +63,7 @@ class RunRecord(ApiModel):
     parent: Parent | None = None
     base_uri: str | None = None
     """The whole model under the parent, or else spec.model.uri. The next three fields describe it."""
-    model_commit: str | None
+    model_commit: ConfinedPath | None
     model_hash: str
     model_files: KnownFiles | None = None
     """Absent from the runs of version 0.1.0, whose `model_hash` covers only samples of the weights."""
@@ -86,7 +89,7 @@ class RunRecord(ApiModel):
     peak_memory_bytes: int | None = None
     """The peak of rank 0 in the latest attempt, up to its last step."""
     final: Progress | None = None
-    export: dict[str, Digest] | None = None
+    export: dict[ConfinedPath, Digest] | None = None
     """Every exported file. Its presence commits the export."""
     export_checks: dict[str, ExportCheckResult] = {}
     """By folder."""
@@ -112,15 +115,19 @@ class RunRecord(ApiModel):
 
 
 def read_record(output: UPath) -> RunRecord | None:
+    refuse_links_out(output, [RECORD_NAME, METRICS_NAME])
     content = read_if_present(output / RECORD_NAME)
     if content is None:
         return None
+    cause = ""
     try:
         record = RunRecord.model_validate(json.loads(content))
-    except (ValidationError, ValueError):
+    except ValidationError as error:
+        record, cause = None, f" ({printable(error.errors()[0]['msg']):.200})"
+    except ValueError:
         record = None
     if record is None or record.format_version != FORMAT_VERSION:
-        problem = f"{output / RECORD_NAME} is damaged, or is not in format {FORMAT_VERSION}"
+        problem = f"{output / RECORD_NAME} is damaged, or is not in format {FORMAT_VERSION}{cause}"
         message = f"{problem}; restore it, or leave that output and {NEW_OUTPUT_ADVICE}"
         raise HoldsAnotherRun(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
     return record

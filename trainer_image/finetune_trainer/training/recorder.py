@@ -11,13 +11,14 @@ from finetune_api.progress import Progress, RuntimeReport, StepProgress
 from finetune_api.verdict import ending, is_worse, verdict
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.data.sources.model_identity import model_hash
-from finetune_trainer.monitoring.report.page import REPORT_NAME, render_report
+from finetune_trainer.monitoring.report.page import render_report
 from finetune_trainer.monitoring.report.tables import Run
 from finetune_trainer.monitoring.trackers import Trackers
 from finetune_trainer.monitoring.utilization import peak_memory
 from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.export.card import Usage, model_card
 from finetune_trainer.output.files import Digest
+from finetune_trainer.output.foreign_files import publish_report
 from finetune_trainer.output.metrics import HeldOutMetrics, MetricsFile, StepMetrics, metric_format, metric_label
 from finetune_trainer.output.record import (
     RECORD_NAME,
@@ -127,7 +128,7 @@ class RunRecorder:
         results = {"export": export, "export_checks": checks, "final": final, "image_id": image_id()}
         record = self._with_duration().model_copy(update=results | {"worst_examples": worst})
         output = self._attempt.output
-        self._attempt.publish(output / REPORT_NAME, render_report([Run(record, self._history)]).encode())
+        publish_report(self._attempt, render_report([Run(record, self._history)]).encode())
         self._attempt.publish(output / RECORD_NAME, record.to_bytes())
         log.info("exported the model to %s", output / "model")
         if record.runtime.serving_note:

@@ -1,6 +1,8 @@
 """What the prepare pod finds out about storage: missing operations, and the disk that S3 needs."""
 
+import base64
 import errno
+import hashlib
 import os
 import tempfile
 from pathlib import Path
@@ -16,7 +18,7 @@ from finetune_trainer.base.storage.locations import resolve
 from finetune_trainer.data.prepared import open_prepared
 from finetune_trainer.launch.stages import prepare_stage
 from finetune_trainer.launch.storage_probe import SINGLE_WRITER_VARIABLE, probe_large_copies, probe_storage
-from finetune_trainer.output.files import open_durably
+from finetune_trainer.output.files import open_durably, remove_folder
 from support.data import pairs
 from support.hub import files_of
 from support.placement import LLAMA_8B, with_data
@@ -74,6 +76,19 @@ def test_a_bucket_that_lacks_an_operation_is_refused_by_its_name(job, s3, s3_ser
         probe_for_a_large_model(job.assignment(output={"uri": s3}))
 
     assert (raised.value.reason, objects_in(s3, s3_server)) == (Reason.OUTPUT_NOT_WRITABLE, [])
+
+
+def test_a_deletion_of_several_objects_has_the_md5_that_many_stores_demand(job, s3):
+    path, requests = resolve(f"{s3}/folder/file", job.assignment()), []
+    path.write_bytes(b"x")
+    path.fs.connect().meta.events.register(
+        "before-send.s3.DeleteObjects", lambda request, **_: requests.append(request)
+    )
+    remove_folder(path.parent)
+
+    (request,) = requests
+    assert request.headers["Content-MD5"] == base64.b64encode(hashlib.md5(request.body).digest())
+    assert not path.exists()
 
 
 def test_a_small_export_needs_no_copy_in_parts(job, s3, intercept):

@@ -14,6 +14,9 @@ from typing import cast
 from filelock import FileLock
 from upath import UPath
 
+from finetune_api.errors import JobError
+from finetune_api.paths import confined, is_confined
+from finetune_api.reasons import Reason
 from finetune_trainer.base.storage.locations import POD_PROTOCOL, is_local
 
 _COMPLETE = ".complete"
@@ -73,7 +76,7 @@ def list_hashes(folder: Path) -> None:
 
 def listed_hashes(folder: Path) -> dict[str, str]:
     hashes: dict[str, str] = json.loads((folder / _COMPLETE).read_bytes() or b"{}")
-    return hashes
+    return {confined(name): listed for name, listed in hashes.items()}
 
 
 def local_copy(folder: UPath, names: Iterable[str] | None = None) -> Path:
@@ -83,6 +86,10 @@ def local_copy(folder: UPath, names: Iterable[str] | None = None) -> Path:
     prefix = folder.path.rstrip("/") + "/"
     versions = {key.removeprefix(prefix): info["ETag"] for key, info in folder.fs.find(prefix, detail=True).items()}
     wanted = {name: versions[name] for name in (versions if names is None else names)}
+    # A key may hold "..", which means nothing on S3 but would lead out of the copy. Some tools mark folders with keys.
+    if stray := next((name for name in wanted if name and not is_confined(name.removesuffix("/"))), None):
+        message = f"{folder} holds {stray!r}, which is not a path inside it; delete that object"
+        raise JobError(Reason.STORAGE_UNAVAILABLE, message)
 
     def download(target: Path) -> None:
         for name in wanted:

@@ -1,7 +1,10 @@
 """An address from the spec as a path that can be read and written."""
 
+import base64
+import hashlib
 import os
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -59,4 +62,18 @@ def _s3_options() -> dict[str, Any]:
     if endpoint and "AWS_REQUEST_CHECKSUM_CALCULATION" not in os.environ:
         # GCS and other stores refuse the checksums that botocore adds by default.
         options["config_kwargs"] = {"request_checksum_calculation": "when_required"}
+    if endpoint:
+        _send_md5_with_deletions()
     return options
+
+
+@cache
+def _send_md5_with_deletions() -> None:
+    """Many stores demand Content-MD5 on DeleteObjects. botocore no longer sends it, and has no setting that does."""
+    from botocore.handlers import BUILTIN_HANDLERS
+
+    def add_header(params: dict[str, Any], **_: object) -> None:
+        digest = hashlib.md5(params["body"], usedforsecurity=False).digest()
+        params["headers"]["Content-MD5"] = base64.b64encode(digest).decode()
+
+    BUILTIN_HANDLERS.append(("before-call.s3.DeleteObjects", add_header))

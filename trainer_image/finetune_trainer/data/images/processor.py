@@ -42,7 +42,9 @@ class ImageProcessor:
         self._settings = read_json(UPath(folder / PROCESSOR_CONFIG)) if (folder / PROCESSOR_CONFIG).exists() else {}
         try:
             # With torchvision installed transformers would resize through that, and pixels would depend on the image.
-            self.stock = AutoImageProcessor.from_pretrained(folder, backend="pil", local_files_only=True)
+            self.stock = AutoImageProcessor.from_pretrained(
+                folder, backend="pil", trust_remote_code=False, local_files_only=True
+            )
         except (OSError, ValueError) as error:
             advice = f"copy the model's {' and '.join(PROCESSOR_FILES)} into its folder"
             raise unsupported(f"its image processor cannot be loaded ({error!s:.120}); {advice}") from error

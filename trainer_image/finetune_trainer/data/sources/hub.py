@@ -15,6 +15,7 @@ from huggingface_hub import HfApi, RepoFile, errors, get_token
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from finetune_api.errors import JobError, RateLimited
+from finetune_api.paths import is_confined
 from finetune_api.reasons import Reason
 
 logger = logging.getLogger(__name__)
@@ -92,6 +93,9 @@ class Repository:
             self.with_retries(lambda: HfApi().repo_info(self.name, repo_type=self.kind, revision=revision)).sha
         )
         files = self.with_retries(partial(self._files, commit))
+        if stray := next((name for name in (commit, *(file.path for file in files)) if not is_confined(name)), None):
+            message = f"the hub lists {stray!r:.200} for {self.name}, which is not a path inside it; check HF_ENDPOINT"
+            raise JobError(Reason.STORAGE_UNAVAILABLE, message, self.field)
         sizes = {file.path: file.size or 0 for file in files}
         return Snapshot(self, commit, sizes, {file.path: file.lfs.sha256 for file in files if file.lfs})
 
@@ -117,6 +121,9 @@ class Repository:
         while True:
             try:
                 return request()
+            except httpx2.InvalidURL:  # Its text may quote a part of a password, so it is not kept as the cause.
+                message = "HF_ENDPOINT or a proxy's variable is not a valid URL; percent-encode any password in it"
+                raise JobError(Reason.INVALID_SPEC, message, self.field) from None
             except _HUB_ERRORS as error:
                 cause = error.__cause__ if isinstance(error, _CACHE_ERRORS) and error.__cause__ else error
                 if refusal := _refusal(cause, self.name, self.kind, self.field):

@@ -25,7 +25,7 @@ from finetune_trainer.base.storage.scratch import check_disk_request
 from finetune_trainer.data.sources import model_files
 from finetune_trainer.data.sources.hub import Repository, Snapshot
 from finetune_trainer.data.sources.model_files import CONFIG, MODEL_FIELD
-from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
+from finetune_trainer.data.sources.model_folder import ModelFolder, log_left_out, stored_model
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +42,7 @@ def fetch_model(assignment: Assignment, commit: str | None = None) -> ModelFolde
     model = _fetch(assignment, commit)
     with named_storage_errors(MODEL_FIELD):
         model_files.require_config(model.files)
+        log_left_out(set(model.possible_companions).difference(model.companion_files), assignment.spec.model.uri)
         if not model_files.has_pickles(model.files):
             return model
         stamps = [(name, stamp_of(model.path / name)) for name in (*model.needed_files, *model.companion_files)]
@@ -124,6 +125,9 @@ def _in_user_cache(repository: Repository, revision: str, assignment: Assignment
 
     with named_storage_errors("spec.output.uri"):
         known = json.loads(listing(revision).read_text()) if listing(revision).exists() else None
+    snapshot_parts = (f"models--{repository.name.replace('/', '--')}", "snapshots", revision)
+    if known and Path(known["folder"]).parts[-3:] != snapshot_parts:
+        known = None  # Whoever made this output does not get to choose another model for it.
     # The folder may be in another user's cache. `Path.exists` would then raise, where `os.path.exists` says False.
     if known and all(os.path.exists(Path(known["folder"], name)) for name in known["files"]):  # noqa: PTH110
         return ModelFolder(UPath(known["folder"]), trust_code, revision)
@@ -166,7 +170,7 @@ def _add_companions(entry: UPath, repository: Repository, commit: str) -> None:
     """The weights are there already, so a job that ran on them before must not now depend on the hub."""
     try:
         snapshot = repository.snapshot(commit)
-        missing = [name for name in model_files.companion_files(snapshot.sizes) if not (entry / name).exists()]
+        missing = [name for name in model_files.possible_companions(snapshot.sizes) if not (entry / name).exists()]
         with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
             for name, file in zip(missing, snapshot.download(missing, Path(scratch)), strict=True):
                 write_atomically(entry / name, file.read_bytes())
@@ -182,7 +186,7 @@ def _download(snapshot: Snapshot, folder: Path | None, *, code: bool, weights: b
     # The config is fetched first and by itself, so that a gated model is refused after one request.
     (config,) = snapshot.download([CONFIG], folder)
     if weights:
-        names.update(model_files.companion_files(snapshot.sizes))
+        names.update(model_files.possible_companions(snapshot.sizes))
         names.update(model_files.weight_files(snapshot.files, lambda name: UPath(*snapshot.download([name], folder))))
     copies = _COPIES_OF_PICKLES if model_files.has_pickles(snapshot.files) else 1
     check_disk_request(folder, copies * sum(snapshot.sizes[name] for name in names))

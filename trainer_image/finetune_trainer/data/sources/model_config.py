@@ -4,13 +4,17 @@ from typing import Any
 
 from upath import UPath
 
-from finetune_trainer.data.sources.model_files import CONFIG, read_json
+from finetune_api.paths import is_confined
+from finetune_trainer.data.sources.model_files import CONFIG, damaged, read_json
 from finetune_trainer.data.sources.model_parts import TEXT_CONFIGS, is_tower
 
 
 class ModelConfig:
     def __init__(self, folder: UPath) -> None:
         self.outer = read_json(folder / CONFIG)
+        # transformers would read one of these in place of config.json.
+        if not all(is_confined(str(name)) for name in self.outer.get("configuration_files") or ()):
+            raise damaged(CONFIG, "names a file under configuration_files that is not inside the model's folder")
         self.values = dict(self.outer)
         """The language model's settings, laid over the outer ones."""
         for section in nested_sections(self.outer).values():

@@ -10,6 +10,7 @@ from typing import Any
 from upath import UPath
 
 from finetune_api.errors import JobError
+from finetune_api.paths import is_confined
 from finetune_api.reasons import Reason
 
 MODEL_FIELD = "spec.model.uri"
@@ -27,12 +28,17 @@ IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
 PROCESSOR_FILES = (IMAGE_PROCESSOR_CONFIG, PROCESSOR_CONFIG)
 """Those that decide how images become pixel tensors."""
 ALL_PROCESSOR_FILES = (*PROCESSOR_FILES, "video_preprocessor_config.json")
+OMNI_VOICES = "spk_dict.pt"
+"""Qwen2.5-Omni does not load without it."""
 MAX_COMPANION_BYTES = 128 * 2**20
 BLOCK = re.compile(r".*?\.\d+\.")
 """The start of a tensor's name, up to its layer's number."""
 
 _MAX_HEADER_BYTES = 100_000_000
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "vocab.*", "tekken.json", "*.model", "*.tiktoken")
+_VOCABULARIES = (
+    *("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "vocab.bpe"),
+    *("*.model", "tokenizer.model.v*", "*.tiktoken"),
+)
 _SETTINGS = (
     CONFIG,
     "generation_config.json",
@@ -40,14 +46,14 @@ _SETTINGS = (
     "special_tokens_map.json",
     "added_tokens.json",
     "merges.txt",
-    "chat_template.*",
+    "chat_template.jinja",
+    PROCESSOR_TEMPLATE,
 )
 _OTHER_WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pth?|ckpt|h5|keras|msgpack|ot|onnx|onnx_data|gguf|ggml|tflite|mlmodel|npz|pkl|nemo|distcp)"
     r"(\.index(\.\w+)?\.json)?"
 )
-_OMNI_VOICES = "spk_dict.pt"
-"""Qwen2.5-Omni does not load without it."""
+_NAMED_TEMPLATE = re.compile(rf"{TEMPLATE_FOLDER}/[^/]+\.jinja")
 
 
 @dataclass(frozen=True)
@@ -90,19 +96,19 @@ def small_files(files: Collection[str], *, code: bool) -> list[str]:
 def settings_files(files: Collection[str], *, code: bool) -> list[str]:
     """Like `small_files`, for a folder that need not be a whole model."""
     patterns = (*_SETTINGS, *_VOCABULARIES, *(["*.py"] if code else []))
-    templates = [name for name in files if name.startswith(f"{TEMPLATE_FOLDER}/")]
+    templates = list(filter(_NAMED_TEMPLATE.fullmatch, files))
     top_level = [name for name in files if "/" not in name]
     return sorted(templates + [name for name in top_level if any(fnmatchcase(name, pattern) for pattern in patterns)])
 
 
-def companion_files(sizes: Mapping[str, int]) -> list[str]:
-    """What an export takes over from its base: all but the model card, hidden files and weights in any format.
+def possible_companions(sizes: Mapping[str, int]) -> list[str]:
+    """What an export may take over from its base: all but the model card, hidden files and weights in any format.
 
     Another copy of the weights would be the base's, and some servers prefer it to the tuned ones.
     """
 
     def comes_along(name: str) -> bool:
-        is_weights = _OTHER_WEIGHTS.fullmatch(name) and name != _OMNI_VOICES
+        is_weights = _OTHER_WEIGHTS.fullmatch(name) and name != OMNI_VOICES
         is_left_out = "/" in name or name.startswith(".") or name.lower() == "readme.md"
         return not (is_weights or is_left_out) and sizes[name] <= MAX_COMPANION_BYTES
 
@@ -130,7 +136,12 @@ def weight_files(files: Collection[str], get: Callable[[str], UPath]) -> list[st
     entry = weights_entry(files)
     if entry in (WEIGHTS, PICKLE):
         return [entry]
-    shards = sorted(set(read_json(get(entry)).get("weight_map", {}).values()))
+    weight_map = read_json(get(entry)).get("weight_map", {})
+    if not isinstance(weight_map, dict) or not all(
+        type(name) is str and is_confined(name) for name in weight_map.values()
+    ):
+        raise damaged(entry, "names a file that is not inside the model's folder")
+    shards = sorted(set(weight_map.values()))
     if missing := [name for name in shards if name not in files]:
         message = f"{len(missing)} of {len(shards)} weight files are missing: {', '.join(missing[:3])}"
         raise JobError(Reason.MODEL_NOT_FOUND, message, MODEL_FIELD)

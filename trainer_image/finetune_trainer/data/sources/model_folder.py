@@ -1,7 +1,8 @@
 """A model as a folder of files, on a volume or on S3."""
 
 import hashlib
-from collections.abc import Mapping
+import logging
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,10 +16,14 @@ from finetune_trainer.base.storage.entries import local_copy
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve_mounted
 from finetune_trainer.data.sources import model_files
+from finetune_trainer.data.sources.known_files import is_known, known_files, refuse_stray_links
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import CONFIG, MODEL_FIELD, TEMPLATE_FOLDER, StoredTensor
 from finetune_trainer.data.sources.quantized_files import check_tensors, find_scheme
 
+logger = logging.getLogger(__name__)
+
+_LISTED_NAMES = 50
 _SAMPLES = 64
 _SAMPLE_BYTES = 2**16
 
@@ -67,8 +72,13 @@ class ModelFolder:
 
     @cached_property
     def companion_files(self) -> list[str]:
+        """What an export takes over beside the weights."""
+        return known_files(self.path, self.possible_companions)
+
+    @cached_property
+    def possible_companions(self) -> list[str]:
         files = {name: self.path / name for name in self.files}
-        return model_files.companion_files(
+        return model_files.possible_companions(
             {name: file.stat().st_size for name, file in files.items() if file.is_file()}
         )
 
@@ -111,7 +121,15 @@ def listed_files(folder: UPath) -> list[str]:
     names = [file.name for file in folder.iterdir()]
     if TEMPLATE_FOLDER in names:
         names += [f"{TEMPLATE_FOLDER}/{file.name}" for file in (folder / TEMPLATE_FOLDER).iterdir()]
+    refuse_stray_links(folder, [name for name in names if is_known(name) or name == model_files.ADAPTER_CONFIG])
     return names
+
+
+def log_left_out(names: Collection[str], uri: str) -> None:
+    if names:
+        listed = ", ".join(sorted(names)[:_LISTED_NAMES])
+        more = f" and {len(names) - _LISTED_NAMES} more" if len(names) > _LISTED_NAMES else ""
+        logger.info("No export takes these files from %s, as they are of no known kind: %s%s", uri, listed, more)
 
 
 def stored_model(spec: ModelSpec, claims: Mapping[str, str]) -> ModelFolder:

@@ -9,6 +9,7 @@ from upath import UPath
 
 from finetune_api.base import ApiModel
 from finetune_api.errors import JobError
+from finetune_api.paths import ConfinedPath
 from finetune_api.reasons import Reason
 from finetune_trainer.base.storage.entries import content_key, sha256_of, stamp_of
 from finetune_trainer.base.storage.locations import is_local
@@ -30,7 +31,7 @@ class KnownFile(ApiModel):
         return self.stamp == other.stamp
 
 
-KnownFiles = dict[str, KnownFile]
+KnownFiles = dict[ConfinedPath, KnownFile]
 
 
 def identify(model: ModelFolder, earlier: Mapping[str, KnownFile]) -> KnownFiles:

@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from finetune_api.base import ApiModel, is_none
+from finetune_api.paths import ConfinedPath
 
 PARENTS_FOLDER = "parents"
 BASE_FOLDER = "base"
@@ -20,7 +21,7 @@ class Parent(ApiModel):
     step: int | None = None
     commit: str | None = None
     """Of an adapter on the hub."""
-    kept: str | None = None
+    kept: ConfinedPath | None = None
     """The entry of .work/parents that holds a copy, from which the run resumes if the parent is gone."""
     quantization: str | None = Field(default=None, exclude_if=is_none)
     """That of the base on which it was trained."""

@@ -11,7 +11,6 @@ from finetune_trainer.monitoring.report import charts, tables
 from finetune_trainer.monitoring.report.tables import Run
 from finetune_trainer.output.metrics import metric_label
 
-REPORT_NAME = "report.html"
 MAX_RUNS = 8
 """The page has this many colours."""
 

@@ -2,13 +2,14 @@
 
 from typing import Literal
 
-from pydantic import ConfigDict, ValidationError
+from pydantic import ConfigDict, ValidationError, field_validator
 from upath import UPath
 
 from finetune_api.base import ApiModel
 from finetune_api.paths import ConfinedPath
 from finetune_api.spec.hardware import Precision
 from finetune_api.spec.training import LoraSpec
+from finetune_trainer.data.sources.known_files import is_settings_file
 from finetune_trainer.output.checkpoints.catalog import not_as_written
 from finetune_trainer.output.files import read_if_present
 
@@ -31,6 +32,15 @@ class ExportRecipe(ApiModel):
     serving_note: str | None
     changed_files: dict[ConfinedPath, bytes | None]
     """The files beside the weights that are not the base's. None stands for one that the export leaves out."""
+
+    @field_validator("changed_files")
+    @classmethod
+    def _holds_only_settings(cls, files: dict[str, bytes | None]) -> dict[str, bytes | None]:
+        """Otherwise a checkpoint could bring code of its own into an export, or replace the weights."""
+        for name, content in files.items():
+            if content is not None and not is_settings_file(name):
+                raise ValueError(f"{name!r} is not a file that training changes")
+        return files
 
     def applied_to(self, files_of_base: dict[str, bytes]) -> dict[str, bytes]:
         files = files_of_base | self.changed_files

@@ -9,6 +9,7 @@ from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.data.images.pixel_limit import with_pixel_limit
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.data.shared_system import read_shared_system
+from finetune_trainer.data.sources.known_files import known_files
 from finetune_trainer.data.sources.model_files import ALL_PROCESSOR_FILES, CONFIG, PROCESSOR_FILES, settings_files
 from finetune_trainer.data.sources.model_folder import ModelFolder, listed_files
 from finetune_trainer.data.tokenizer import Tokenizer
@@ -76,11 +77,11 @@ class Companions:
 
 
 def read_companion_files(base: ModelFolder, *, remote_code: bool) -> Files:
-    names = set(base.companion_files)
+    names = set(base.possible_companions)
     if remote_code:
         code = (file.relative_to(base.path) for file in base.path.glob("*/**/*.py"))
         names.update(file.as_posix() for file in code if not any(part.startswith(".") for part in file.parts))
-    return {name: (base.path / name).read_bytes() for name in sorted(names)}
+    return {name: (base.path / name).read_bytes() for name in known_files(base.path, names)}
 
 
 def write_companion_files(folder: ExportFiles, files: Files, *, is_adapter: bool) -> None:

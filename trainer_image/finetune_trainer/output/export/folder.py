@@ -1,11 +1,11 @@
 """An exported folder. It loads only once it is whole, and takes nothing from a user who keeps files there."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from upath import UPath
 
+from finetune_api.paths import confined
 from finetune_trainer.base.storage.locations import is_local
 from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.files import (
@@ -17,10 +17,7 @@ from finetune_trainer.output.files import (
     open_durably,
 )
 
-log = logging.getLogger(__name__)
-
 CARD = "README.md"
-_REPLACED_FOLDER = "replaced"
 _CONFIG_FILES = ("config.json", "adapter_config.json")
 """No library loads a folder without one of these, so they go first and arrive last."""
 
@@ -34,7 +31,7 @@ class ExportFiles:
 
     @contextmanager
     def open(self, name: str) -> Iterator[HashingWriter]:
-        with open_durably(self.staged / name) as writer:
+        with open_durably(self.staged / confined(name)) as writer:
             yield writer
         self.files[name] = writer.digest()
 
@@ -78,14 +75,7 @@ class ExportFolder(ExportFiles):
             elif name == CARD:
                 to_publish.discard(name)  # A model card is there to be edited.
             else:
-                self._move_aside(file, prefix + name)
+                self._attempt.set_aside(prefix + name)
         for name in sorted(to_publish, key=lambda name: name in _CONFIG_FILES):
             make_folder((target / name).parent)
             self._attempt.promote(self.staged / name, target / name)
-
-    def _move_aside(self, file: UPath, path: str) -> None:
-        """Damage cannot be told from a user's edit, so the file is kept."""
-        kept = f"{_REPLACED_FOLDER}/attempt-{self._attempt.number}/{path}"
-        make_folder((self._attempt.output / kept).parent)
-        self._attempt.promote(file, self._attempt.output / kept)
-        log.warning("%s was not as the trainer wrote it, and is now %s", path, kept)

@@ -5,7 +5,8 @@ from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.output.checkpoints.catalog import Checkpoint
 from finetune_trainer.output.export.companions import Companions
 
-_HIGHEST_RANK = 512
+_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+"""The values that --max-lora-rank takes."""
 
 
 def serving_note(
@@ -14,17 +15,18 @@ def serving_note(
     if spec.lora is None:
         return None
     limits = []
+    rank = max(spec.lora.rank, len(prepared.new_token_ids))
     if prepared.vocabulary_size:
         change = "enlarges" if prepared.vocabulary_size > prepared.facts.model.vocabulary_size else "shrinks"
         limits.append(f"vLLM cannot load this adapter, because it {change} the vocabulary.")
     elif prepared.new_token_ids and prepared.facts.model.tied_embeddings:
         limits.append("vLLM cannot load this adapter, because it changes token rows of a tied embedding.")
-    elif max(spec.lora.rank, len(prepared.new_token_ids)) > _HIGHEST_RANK:
-        limits.append(f"vLLM cannot load this adapter, because its rank is above {_HIGHEST_RANK}.")
+    elif rank > _RANKS[-1]:
+        limits.append(f"vLLM cannot load this adapter, because its rank is above {_RANKS[-1]}.")
     elif prepared.new_token_ids:
         limits.append(
             "This adapter changes token rows, which vLLM takes only for some models, "
-            "with --enable-lora-embedding-modules."
+            f"with --enable-lora-embedding-modules and --max-lora-rank {min(own for own in _RANKS if own >= rank)}."
         )
     if changes_towers:
         limits.append(

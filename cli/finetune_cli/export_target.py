@@ -1,0 +1,79 @@
+"""The folder that `finetune export` fills. What a killed export left there does not stand in the way of the next."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from upath import UPath
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_client.files.copying import Place
+from finetune_client.files.leftovers import CONFIGS, is_loaded
+from finetune_trainer.base.storage.entries import sha256_of
+from finetune_trainer.data.sources.known_files import is_known
+
+_PREFIX = ".finetune-"
+_DRAFT = re.compile(r"\.finetune-\w+|\.[0-9a-f]{32}\.partial")
+"""The scratch folder of an export, or a file that is being copied."""
+_IN_SCRATCH = re.compile(r"lock|model|work-\w+")
+
+
+@contextmanager
+def scratch_folder(parent: Path | None) -> Iterator[Path]:
+    """It is locked while in use. The system releases the lock of a killed process, which shows it to be abandoned."""
+    for other in (parent or Path(tempfile.gettempdir())).glob(f"{_PREFIX}*"):
+        with suppress(Timeout, PermissionError, FileNotFoundError):  # It is in use, another user's, or just gone.
+            _remove_if_abandoned(other)
+    with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent) as scratch, FileLock(Path(scratch, "lock")):
+        yield Path(scratch)
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    names = [file.name for file in folder.iterdir()] if folder.is_dir() and not folder.is_symlink() else []
+    # An export takes its lock before it writes anything else.
+    if set(names) - {"lock"} and all(map(_IN_SCRATCH.fullmatch, names)):
+        with FileLock(folder / "lock", blocking=False):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def require_room(target: Place, draft: Path | None = None) -> None:
+    """The target must be new or empty, or hold a part of this very export without the config, which arrives last.
+
+    Until there is a `draft` to compare with, only the names of its files are judged.
+    """
+    entry = target.folder.entry(target.path)
+    if entry is None:
+        return
+    names = _names_in(target) if entry.kind == "directory" else None
+    if names is None or any(name in CONFIGS for name in names):
+        has_room = False
+    elif draft:
+        has_room = all(_is_part_of(target / name, draft / name) for name in names)
+    else:
+        has_room = all(is_loaded(name) or is_known(name) or name.endswith((".py", "README.md")) for name in names)
+    if not has_room:
+        raise JobError(Reason.OUTPUT_CONFLICT, f"{target.address} is not empty; name a new folder", "--to")
+
+
+def move_into(draft: Path, target: Path) -> None:
+    """No library loads a folder without its config, so that comes last."""
+    for file in sorted(filter(Path.is_file, draft.rglob("*")), key=lambda file: file.name in CONFIGS):
+        moved = target / file.relative_to(draft)
+        moved.parent.mkdir(parents=True, exist_ok=True)
+        file.replace(moved)
+
+
+def _names_in(folder: Place) -> list[str]:
+    return [child.name for child in folder.folder.children(folder.path) if not _DRAFT.fullmatch(child.name)]
+
+
+def _is_part_of(place: Place, exported: Path) -> bool:
+    entry = place.folder.entry(place.path)
+    if entry and entry.kind == "directory":
+        return exported.is_dir() and all(_is_part_of(place / name, exported / name) for name in _names_in(place))
+    return bool(entry) and exported.is_file() and place.folder.sha256(place.path) == sha256_of(UPath(exported))

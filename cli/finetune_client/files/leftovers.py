@@ -1,0 +1,41 @@
+"""The files of a copy's target that the source lacks, and that would make the copy load as something else."""
+
+import json
+import re
+from collections.abc import Collection
+
+from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, CONFIG, TEMPLATE_FOLDER
+
+CONFIGS = (CONFIG, ADAPTER_CONFIG)
+"""No library loads a folder without one of these."""
+_WEIGHTS = re.compile(
+    r"(model|pytorch_model|adapter_model|consolidated)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+)
+_SETTINGS = re.compile(
+    r"((adapter|generation|tokenizer|(video_)?preprocessor|processor)_)?config\.json"
+    r"|(tokenizer|tekken|vocab|special_tokens_map|added_tokens|chat_template)\.json"
+    rf"|tokenizer\.model|(vocab|merges)\.txt|chat_template\.jinja|{TEMPLATE_FOLDER}"
+)
+
+
+def is_weights(name: str) -> bool:
+    return bool(_WEIGHTS.fullmatch(name))
+
+
+def is_model(names: Collection[str]) -> bool:
+    """Whether a folder of these entries is a whole model or an adapter."""
+    return any(name in names for name in CONFIGS) and any(map(is_weights, names))
+
+
+def is_loaded(name: str) -> bool:
+    """Whether transformers, PEFT or vLLM reads an entry of this name merely because it lies in a model's folder."""
+    return is_weights(name) or bool(_SETTINGS.fullmatch(name))
+
+
+def run_of(record: bytes) -> object:
+    """What tells one run's run.json from another's, and stays the same while a run goes on."""
+    try:
+        fields = json.loads(record)
+        return fields["modelHash"], fields["dataHash"], fields["starts"][0]["time"]
+    except (ValueError, LookupError, TypeError):
+        return None

@@ -1,0 +1,59 @@
+"""Symbolic links in a folder that someone else may have made, which must not lead to the reader's own files."""
+
+import os
+from collections.abc import Collection, Iterator
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from upath import UPath
+
+from finetune_trainer.base.storage.locations import POD_PROTOCOL, is_local
+
+
+class _Child(NamedTuple):
+    name: str
+    is_folder: bool
+    real_path: str
+
+
+def stays_inside(real_path: str, real_folder: str) -> bool:
+    """A snapshot in the hub's cache consists of links to the blobs of its repository, or of the whole cache."""
+    path, folder = PurePosixPath(real_path), PurePosixPath(real_folder)
+    repositories = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
+    blobs = [holder / "blobs" for repository in repositories for holder in (repository, repository.parent)]
+    return any(path.is_relative_to(place) for place in (folder, *blobs))
+
+
+def link_leading_out(folder: UPath, names: Collection[str]) -> str | None:
+    """The first link that leaves the folder, among those of its entries and all that lies below them."""
+    if not (is_local(folder) or folder.protocol == POD_PROTOCOL) or not folder.is_dir():
+        return None
+    root = os.path.realpath(folder.path) if is_local(folder) else folder.fs.info(folder.path)["real_path"]
+    pending, seen = [("", root)], set()
+    while pending:
+        prefix, real_folder = pending.pop()
+        for child in _children(folder / prefix, real_folder):
+            if not prefix and child.name not in names:
+                continue
+            if not stays_inside(child.real_path, root):
+                return prefix + child.name
+            if child.is_folder and child.real_path not in seen:
+                seen.add(child.real_path)
+                pending.append((f"{prefix}{child.name}/", child.real_path))
+    return None
+
+
+def _children(folder: UPath, real_folder: str) -> Iterator[_Child]:
+    """On this machine, plain files are passed over, since a cache may hold very many."""
+    try:
+        if not is_local(folder):
+            for info in folder.fs.ls(folder.path, detail=True):
+                yield _Child(info["name"].rpartition("/")[2], info["type"] == "directory", info["real_path"])
+            return
+        for entry in list(os.scandir(folder.path)):
+            if entry.is_symlink():
+                yield _Child(entry.name, os.path.isdir(entry.path), os.path.realpath(entry.path))  # noqa: PTH112
+            elif entry.is_dir():
+                yield _Child(entry.name, True, f"{real_folder}/{entry.name}")
+    except (FileNotFoundError, PermissionError):
+        return  # A running job has removed the folder, or it is one that this user cannot read anything from either.

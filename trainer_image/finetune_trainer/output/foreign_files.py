@@ -1,0 +1,68 @@
+"""What others may have put at the names that the trainer uses in an output: their own files, and links."""
+
+import io
+import zipfile
+from collections.abc import Collection
+
+from upath import UPath
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_trainer.base.storage.links import link_leading_out
+from finetune_trainer.base.storage.locations import WORK_FOLDER, is_local
+from finetune_trainer.output.attempts import ATTEMPTS_FOLDER, REPLACED_FOLDER, OutputAttempt
+from finetune_trainer.output.files import list_names, read_if_present
+from finetune_trainer.output.log_files import LOGS_FOLDER
+
+_RECORD = "run.json"
+_REPORT = "report.html"
+_ARRAYS = ("prompts.npz", "reference.npz")
+_FOLDERS = ("model", "merged", "base", "checkpoints", "unverified", LOGS_FOLDER)
+_OWN_NAMES = (
+    *(_RECORD, "metrics.jsonl", _REPORT, *_ARRAYS),
+    *(*_FOLDERS, "tensorboard", REPLACED_FOLDER, WORK_FOLDER, ATTEMPTS_FOLDER),
+)
+
+
+def refuse_links_out(output: UPath, names: Collection[str] = _OWN_NAMES) -> None:
+    """The trainer writes no link. Through one, reading or resuming an output would reach the files of its reader."""
+    if link := link_leading_out(output, names):
+        problem = f"{link!r} in {output} is a link that leads out of that output"
+        message = f"{problem}; delete the link, or replace it with a copy of what it stands for"
+        raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
+
+
+def is_report(content: bytes) -> bool:
+    """Whether it is a page that the trainer or `finetune report` wrote, in any version."""
+    return content.lstrip().startswith(b"<!doctype html>") and b": fine-tuning report</title>" in content
+
+
+def set_aside_foreign_files(attempt: OutputAttempt) -> None:
+    """Moves to replaced/ whatever this attempt would overwrite although no trainer wrote it for this output."""
+    output = attempt.output
+    names = [name for name in _ARRAYS if (output / name).exists() and not _holds_our_arrays(output / name)]
+    if (output / _REPORT).exists() and not ((output / _RECORD).exists() and _holds_a_report(output / _REPORT)):
+        names.append(_REPORT)
+    own_logs = f"attempt-{attempt.number}-node-"
+    names += [f"{LOGS_FOLDER}/{name}" for name in list_names(output / LOGS_FOLDER) if name.startswith(own_logs)]
+    if is_local(output):
+        names += [name for name in _FOLDERS if (output / name).is_file()]
+    for name in names:
+        attempt.set_aside(name)
+
+
+def publish_report(attempt: OutputAttempt, page: bytes) -> None:
+    """A user may have put a file of that name there while the run trained."""
+    file = attempt.output / _REPORT
+    if file.exists() and not _holds_a_report(file):
+        attempt.set_aside(_REPORT)
+    attempt.publish(file, page)
+
+
+def _holds_a_report(file: UPath) -> bool:
+    return file.is_file() and is_report(file.read_bytes())
+
+
+def _holds_our_arrays(file: UPath) -> bool:
+    content = io.BytesIO((read_if_present(file) if file.is_file() else None) or b"")
+    return zipfile.is_zipfile(content) and "formatVersion.npy" in zipfile.ZipFile(content).namelist()
