@@ -1552,6 +1552,22 @@ spec:
                   scratchBytes:
                     type: integer
                     description: The size of the files that each trainer pod copies from S3 to its own disk.
+                  output:
+                    description: The volume of the output, as preparation found it after writing the model and the examples.
+                    properties:
+                      freeBytes:
+                        description: The space that was free.
+                        type: integer
+                      checkpoints:
+                        description: The complete checkpoints of an earlier attempt at this run.
+                        type: integer
+                      checkpointBytes:
+                        description: The space that the run's checkpoints took, which later ones will reuse.
+                        type: integer
+                      stepsLeft:
+                        type: integer
+                        description: The steps after the newest of those checkpoints.
+                    type: object
                 type: object
               plan:
                 description: The hardware and layout chosen for the job, and why.
@@ -1634,6 +1650,27 @@ spec:
                         description: What the estimate assumes.
                         type: string
                     type: object
+                  storage:
+                    description: The space that the run needs in its output, besides the downloaded model and the tokenized
+                      data.
+                    properties:
+                      totalBytes:
+                        description: The most that checkpoints and the export take together.
+                        type: integer
+                      checkpoints:
+                        description: The most checkpoints that exist at once, including one that is being written.
+                        type: integer
+                      checkpointBytes:
+                        description: The size of one checkpoint.
+                        type: integer
+                      exportBytes:
+                        description: The size of the export, with merged/.
+                        type: integer
+                    type: object
+                  stopSeconds:
+                    type: integer
+                    description: A rough estimate of the time that the pods need to finish a step and save it, once they are
+                      told to stop.
                   pod:
                     description: The scheduling constraints and resource requests that put the pods on the chosen nodes.
                     properties:
@@ -1686,6 +1723,14 @@ spec:
                       ephemeralStorage:
                         type: string
                         description: The request for the node's disk, where files are copied from S3.
+                      limits:
+                        additionalProperties:
+                          type: string
+                        type: object
+                        description: The limits that a ResourceQuota or LimitRange of the namespace makes necessary.
+                      graceSeconds:
+                        type: integer
+                        description: The time from SIGTERM to SIGKILL.
                       gpuClaim:
                         description: Devices that each pod claims through Dynamic Resource Allocation (DRA).
                         properties:
@@ -1721,7 +1766,7 @@ spec:
                         description: Whether Kueue's topology-aware scheduling assigns the nodes.
                     type: object
                   reasons:
-                    description: Why each choice was made, followed by the warnings.
+                    description: Why each choice was made, and the warnings.
                     items:
                       type: string
                     type: array

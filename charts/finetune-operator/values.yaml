@@ -57,8 +57,9 @@ security:
 
 # In seconds.
 timing:
-  # The time from SIGTERM to SIGKILL. The last checkpoint must fit into it.
-  gracePeriod: 120
+  # The time from SIGTERM to SIGKILL, in which the last step and its checkpoint must finish. If it is not set, a job
+  # gets 120, or up to 3600 if its plan needs longer.
+  # gracePeriod: 120
   # How long a node is NotReady before its pod counts as lost.
   nodeLoss: 10
   # How long to wait for the other pods, or for the node controller, to say why one pod has stopped.

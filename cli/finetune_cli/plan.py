@@ -1,20 +1,44 @@
 """`finetune plan`: which GPUs a job would get, and why."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+import typer
 
 from finetune_api.errors import ClusterError
 from finetune_api.printable import printable
 from finetune_cli.cluster.addresses import with_parent_resolved
 from finetune_cli.cluster.options import Connection, NodesFile, connected
 from finetune_cli.options import Format, ManifestFile, Mounts, OutputFormat, Settings, parse_mounts, read_manifest
-from finetune_cli.output import emit, print_fields
+from finetune_cli.output import emit, print_fields, print_trainer_notes, print_warning
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    from finetune_api.facts import Facts, ModelFacts
     from finetune_api.manifest import Manifest
     from finetune_api.plan import Estimate, Plan
     from finetune_api.spec.job import FineTuneJobSpec
     from finetune_client.cluster import ClusterClient
+    from finetune_client.files.access import FileAccess
+    from finetune_operator.inputs import settings as chart
+    from finetune_operator.inputs.namespace_rules import NamespaceRules
     from finetune_operator.placement import Fleet, Limits
+
+ReadData = Annotated[
+    bool, typer.Option("--read-data", help="Tokenize the rows, as check does, and size and time the job from them.")
+]
+
+
+class _Surroundings(NamedTuple):
+    """All that a plan depends on, besides the model and the data."""
+
+    spec: "FineTuneJobSpec"
+    """With the chart's defaults."""
+    fleet: "Fleet"
+    limits: "Limits"
+    settings: "chart.Settings"
+    rules: "NamespaceRules"
+    output_capacity: int | None = None
 
 
 @connected
@@ -22,45 +46,78 @@ def plan(
     connection: Connection,
     file: ManifestFile,
     nodes_file: NodesFile = None,
+    read_data: ReadData = False,
     mount: Mounts = None,
     output: OutputFormat = Format.TEXT,
     settings: Settings = None,
 ) -> None:
     """Show which GPUs the job would get, and why.
 
-    Reads only the model's config and weight headers, and sizes for examples of maxLength tokens, or else 4096.
+    Without --read-data it reads only the model's config and weight headers, and sizes for examples of maxLength
+    tokens, or else 4096.
     """
-    from finetune_cli.cluster.inventory import fleet_from_file
-    from finetune_operator.placement import Limits, plan_job
+    from finetune_api.literal_fields import check_literal_fields, refuse_all_linear
+    from finetune_operator.decisions.completion import completed_plan
+    from finetune_operator.placement import plan_job
     from finetune_trainer.output.origins import facts_without_weights
 
     manifest = read_manifest(file, settings)
+    check_literal_fields(manifest.spec)
+    refuse_all_linear(manifest.spec)
     if nodes_file:
-        spec, fleet, limits = manifest.spec, fleet_from_file(nodes_file), Limits()
+        found = _from_file(manifest, nodes_file)
     else:
         try:
-            spec, fleet, limits = _as_the_operator_sees_it(manifest, connection.open(manifest.namespace).cluster)
+            found = _as_the_operator_sees_it(manifest, connection.open(manifest.namespace).cluster)
         except ClusterError as error:
             raise ClusterError(f"{error}. To plan without a cluster, pass --nodes nodes.yaml") from error
-    if nodes_file:
-        model = facts_without_weights(manifest.spec.model, parse_mounts(mount))
+    facts: Facts | ModelFacts
+    if nodes_file and not read_data:
+        facts = facts_without_weights(manifest.spec.model, parse_mounts(mount))
     else:
         with connection.files(mount, manifest.namespace) as access:
-            source = with_parent_resolved(manifest.spec, access).model
-            model = access.reading(lambda claims: facts_without_weights(source, claims))
+            source = with_parent_resolved(manifest.spec, access)
+            facts = access.reading(lambda claims: facts_without_weights(source.model, claims))
+            if read_data:
+                facts = _with_data(facts, manifest.name, source, access)
+    spec, limits = found.spec, found.limits
     planned = plan_job(
-        spec, model, fleet, limits.volumes, single_node_claim=limits.single_node_claim, queue=limits.queue
+        spec, facts, found.fleet, limits.volumes, single_node_claim=limits.single_node_claim, queue=limits.queue
     )
+    planned = completed_plan(planned, spec, facts, found.settings, found.rules, found.output_capacity)
     if output == Format.TEXT:
         _print_plan(planned, spec)
     else:
         emit(planned.to_wire(), output)
 
 
-def _as_the_operator_sees_it(
-    manifest: "Manifest", cluster: "ClusterClient"
-) -> tuple["FineTuneJobSpec", "Fleet", "Limits"]:
+def _with_data(model: "ModelFacts", name: str, spec: "FineTuneJobSpec", access: "FileAccess") -> "Facts":
+    """The facts that the prepare pod would report."""
+    from finetune_api.assignment import Assignment
+    from finetune_api.facts import Facts
+    from finetune_trainer.checks.data import check_data
+
+    print_trainer_notes()
+    report = access.reading(lambda claims: check_data(Assignment(name=name, spec=spec, claims=claims), samples=0))
+    for warning in report.facts.warnings:
+        print_warning(warning)
+    return Facts(
+        model=model.model_copy(update={"lora_width": report.lora_width or model.lora_width}), data=report.facts
+    )
+
+
+def _from_file(manifest: "Manifest", nodes_file: "Path") -> _Surroundings:
+    from finetune_cli.cluster.inventory import fleet_from_file
+    from finetune_operator.inputs import settings as chart
+    from finetune_operator.inputs.namespace_rules import NamespaceRules
+    from finetune_operator.placement import Limits
+
+    return _Surroundings(manifest.spec, fleet_from_file(nodes_file), Limits(), chart.Settings(), NamespaceRules())
+
+
+def _as_the_operator_sees_it(manifest: "Manifest", cluster: "ClusterClient") -> _Surroundings:
     from finetune_cli.cluster.inventory import find_queue, fleet_from_cluster, operator_settings, storage_limits
+    from finetune_client.namespace_rules import namespace_rules
     from finetune_operator.inputs.defaults import with_defaults
     from finetune_operator.inputs.records import KUEUE_QUEUE
     from finetune_operator.placement import Limits
@@ -70,10 +127,14 @@ def _as_the_operator_sees_it(
     spec = with_defaults(manifest.spec, defaults.pod, defaults.cache_uri)
     labels = ((manifest.document.get("metadata") or {}).get("labels") or {}) | spec.pod.labels
     queue = find_queue(cluster, labels.get(KUEUE_QUEUE, defaults.queue))
-    return spec, fleet_from_cluster(cluster, settings), Limits(*storage_limits(cluster, spec), queue)
+    fleet, storage = fleet_from_cluster(cluster, settings), storage_limits(cluster, spec)
+    limits = Limits(storage.volumes, storage.single_node_claim, queue)
+    return _Surroundings(spec, fleet, limits, settings, namespace_rules(cluster), storage.output_capacity)
 
 
 def _print_plan(planned: "Plan", spec: "FineTuneJobSpec") -> None:
+    from finetune_operator.placement.quantities import size_text
+
     claim = planned.pod.gpu_claim
     source = f"DRA class {claim.device_class_name}" if claim else planned.resource_name
     print_fields(
@@ -89,6 +150,7 @@ def _print_plan(planned: "Plan", spec: "FineTuneJobSpec") -> None:
             "Micro-batch": f"{planned.micro_batch_tokens:,} tokens",
             "Activation checkpointing": _checkpointing(planned),
             "Each pod requests": _requests(planned, spec),
+            "Output needs": size_text(planned.storage.total_bytes) if planned.storage else None,
             "Rough estimate": _estimate(planned.estimate) if planned.estimate else None,
         }
     )

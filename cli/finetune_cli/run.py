@@ -88,10 +88,14 @@ def _train(assignment: "Assignment", facts: "Facts", machine: "LocalMachine", pr
     """Trains, and plans again as the operator does: leaner after a GPU OOM, and in fp32 after an overflow of fp16."""
     from finetune_operator.decisions.precision import FP32_DOES_NOT_FIT, in_fp32, should_retry_in_fp32, with_fp32_reason
     from finetune_operator.placement import plan_local
+    from finetune_operator.placement.saving import refuse_without_space, with_space_warning
     from finetune_trainer.launch.stages import train_stage
 
     spec, out_of_memory, fp16_overflowed = assignment.spec, 0, False
     plan = plan_local(spec, facts, machine, processes)
+    refuse_without_space(plan, spec, facts)
+    for risk in with_space_warning(plan, spec, facts.output, capacity=None).warnings or ():
+        print_warning(risk.message)
     while True:
         outcome = train_stage(assignment.model_copy(update={"plan": plan, "master_port": _free_port()}), node_rank=0)
         failure = outcome.failure

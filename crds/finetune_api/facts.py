@@ -157,6 +157,19 @@ class DataFacts(ApiModel):
     """What was skipped, changed or left out, most important first. `finetune check` lists all of it."""
 
 
+class OutputFacts(ApiModel):
+    """The volume of the output, as preparation found it after writing the model and the examples."""
+
+    free_bytes: int = Field(ge=0)
+    """The space that was free."""
+    checkpoints: int = Field(default=0, ge=0)
+    """The complete checkpoints of an earlier attempt at this run."""
+    checkpoint_bytes: int = Field(default=0, ge=0)
+    """The space that the run's checkpoints took, which later ones will reuse."""
+    steps_left: int | None = Field(default=None, ge=0)
+    """The steps after the newest of those checkpoints."""
+
+
 class Facts(ApiModel):
     """What preparation found."""
 
@@ -164,3 +177,4 @@ class Facts(ApiModel):
     data: DataFacts
     scratch_bytes: int | None = Field(default=None, ge=0, exclude_if=is_none)
     """The size of the files that each trainer pod copies from S3 to its own disk."""
+    output: OutputFacts | None = Field(default=None, exclude_if=is_none)

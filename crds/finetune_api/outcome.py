@@ -57,7 +57,7 @@ class Outcome(ApiModel):
     failure: Failure | None = None
 
     def to_message(self) -> bytes:
-        """JSON that fits a termination message. If need be, runtime notes are dropped and then the message is cut."""
+        """JSON that fits a termination message. If need be, notes and warnings are dropped and the message is cut."""
         outcome = self
         while True:
             message = outcome.model_dump_json(exclude_none=True).encode()
@@ -70,6 +70,9 @@ class Outcome(ApiModel):
         if progress and progress.runtime and progress.runtime.notes:
             runtime = progress.runtime.model_copy(update={"notes": progress.runtime.notes[:-1]})
             return self.model_copy(update={"progress": progress.model_copy(update={"runtime": runtime})})
+        if self.facts and self.facts.data.warnings:
+            data = self.facts.data.model_copy(update={"warnings": self.facts.data.warnings[:-1]})
+            return self.model_copy(update={"facts": self.facts.model_copy(update={"data": data})})
         if failure and len(failure.message) > 100:
             message = failure.message[: len(failure.message) * 3 // 4] + "..."
             return self.model_copy(update={"failure": failure.model_copy(update={"message": message})})

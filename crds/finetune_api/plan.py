@@ -56,6 +56,19 @@ class Estimate(ApiModel):
     """What the estimate assumes."""
 
 
+class Storage(ApiModel):
+    """The space that the run needs in its output, besides the downloaded model and the tokenized data."""
+
+    total_bytes: int = Field(ge=0)
+    """The most that checkpoints and the export take together."""
+    checkpoints: int = Field(ge=0)
+    """The most checkpoints that exist at once, including one that is being written."""
+    checkpoint_bytes: int = Field(ge=0)
+    """The size of one checkpoint."""
+    export_bytes: int = Field(ge=0)
+    """The size of the export, with merged/."""
+
+
 class PlanWarning(ApiModel):
     """A risk that the job runs with this plan. Each is also posted as an Event."""
 
@@ -80,6 +93,10 @@ class PodPlacement(ApiModel):
     """The host memory request."""
     ephemeral_storage: str | None = None
     """The request for the node's disk, where files are copied from S3."""
+    limits: dict[str, str] | None = None
+    """The limits that a ResourceQuota or LimitRange of the namespace makes necessary."""
+    grace_seconds: int | None = None
+    """The time from SIGTERM to SIGKILL."""
     gpu_claim: DeviceRequest | None = None
     network_resources: dict[str, str] | None = None
     """The RDMA or EFA devices of each pod, and any other resources that the chart's network names."""
@@ -137,9 +154,12 @@ class Plan(ApiModel):
     network: Literal["rdma", "tcp"] | None = None
     """What joins the nodes of a plan on several. rdma stands for InfiniBand, RoCE, EFA and NVLink."""
     estimate: Estimate | None = None
+    storage: Storage | None = Field(default=None, exclude_if=is_none)
+    stop_seconds: int | None = Field(default=None, ge=0, exclude_if=is_none)
+    """A rough estimate of the time that the pods need to finish a step and save it, once they are told to stop."""
     pod: PodPlacement = PodPlacement()
     reasons: list[str] = []
-    """Why each choice was made, followed by the warnings."""
+    """Why each choice was made, and the warnings."""
     warnings: list[PlanWarning] | None = Field(default=None, exclude_if=is_none)
     """The risks that the job runs with this plan."""
 
@@ -163,5 +183,5 @@ class Plan(ApiModel):
 
         The trainer gets `network` and `recomputed_percent` in environment variables, and does not need the others.
         """
-        left_out = dict.fromkeys(("domain", "network", "estimate", "recomputed_percent", "warnings"))
-        return self.model_copy(update=left_out | {"pod": PodPlacement()})
+        left_out = ("domain", "network", "estimate", "recomputed_percent", "storage", "stop_seconds", "warnings")
+        return self.model_copy(update=dict.fromkeys(left_out) | {"pod": PodPlacement()})

@@ -11,10 +11,9 @@ pytestmark = pytest.mark.e2e
 
 def quota(workspace, pods):
     metadata = {"name": "quota", "namespace": workspace.namespace}
-    workspace.cluster.apply(
-        {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": {"hard": {"pods": pods}}}
-    )
-    wait_for(lambda: workspace.list("quota")[0]["status"].get("hard") == {"pods": pods}, "the quota to hold")
+    hard = {"pods": pods, "limits.cpu": "64", "limits.memory": "64Gi"}  # A pod without both limits is refused.
+    workspace.cluster.apply({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": {"hard": hard}})
+    wait_for(lambda: workspace.list("quota")[0]["status"].get("hard") == hard, "the quota to hold")
 
 
 def test_each_obstacle_has_its_own_reason_and_the_clusters_own_words(workspace):

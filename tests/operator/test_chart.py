@@ -74,7 +74,9 @@ def test_the_manuals_command_lists_every_image_without_a_cluster():
 
 
 def test_naming_namespaces_keeps_rights_policies_and_monitors_to_them():
-    objects = render("namespaces={a,b}", "monitors.enabled=true", "trainer.podSecurityContext=null")
+    objects = render(
+        "namespaces={a,b}", "monitors.enabled=true", "trainer.podSecurityContext=null", "timing.gracePeriod=null"
+    )
 
     cluster_wide = [binding["roleRef"]["name"] for binding in objects["ClusterRoleBinding"]]
     assert cluster_wide == ["ft-finetune-operator-nodes", "ft-finetune-operator-crd"]

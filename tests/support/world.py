@@ -16,6 +16,7 @@ from finetune_operator.decisions.conditions import with_conditions
 from finetune_operator.decisions.decide import decide
 from finetune_operator.decisions.events import events
 from finetune_operator.decisions.launch import with_new_attempt
+from finetune_operator.inputs.namespace_rules import NamespaceRules
 from finetune_operator.inputs.records import Child
 from finetune_operator.inputs.settings import Settings
 from finetune_operator.placement import Fleet
@@ -51,6 +52,7 @@ class World:
         self.settings = Settings.model_validate(settings or {})
         self.objects, self.events, self.created, self.killed_early, self.woken = {}, [], [], set(), []
         self.progress = self.wake_at = None
+        self.rules = NamespaceRules()
         self._versions = itertools.count(1)
         self.restart_operator()
         for node in gpu_nodes("H100", 2) if nodes is None else nodes:
@@ -102,7 +104,7 @@ class World:
 
     def observe(self):
         observed = self.cache.observe(self.cache.jobs[self.job["metadata"]["uid"]], self.now)
-        return replace(observed, latest_report=self.progress)
+        return replace(observed, latest_report=self.progress, rules=self.rules)
 
     def settle(self):
         for _ in range(10):

@@ -41,6 +41,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [services], verbs: [get, create]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [list, watch]}
+  # These are read before each attempt, to give its pods the limits that the namespace demands.
+  - {apiGroups: [""], resources: [resourcequotas, limitranges], verbs: [list]}
   - {apiGroups: [""], resources: [events], verbs: [list, watch, create]}
   # A cluster need not have these APIs.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list, watch]}

@@ -15,7 +15,7 @@ from finetune_cli.output import print_warning
 from finetune_client.cluster import ClusterClient, Object
 from finetune_operator.inputs.records import ClaimRecord, node_terms
 from finetune_operator.inputs.settings import Settings
-from finetune_operator.manifests.volumes import all_claims
+from finetune_operator.manifests.volumes import all_claims, output_capacity
 from finetune_operator.placement import Fleet, PlacementSettings
 from finetune_operator.placement.queues import Queue, Queues
 
@@ -97,23 +97,25 @@ def find_queue(cluster: ClusterClient, name: str | None) -> Queue | None:
 
 
 class StorageLimits(NamedTuple):
-    """How a job's claims limit the nodes that it can run on."""
+    """How a job's claims limit the nodes that it can run on, and the size of its output."""
 
     volumes: list[list[Object]]
     """The node affinity terms of each bound volume."""
     single_node_claim: str | None
+    output_capacity: int | None
 
 
 def storage_limits(cluster: ClusterClient, spec: FineTuneJobSpec) -> StorageLimits:
     volumes: list[list[Object]] = []
-    single_node_claim = None
+    single_node_claim = capacity = None
     with _if_allowed("read the job's claims and volumes, so the plan ignores which nodes can mount them"):
         claims = _existing_claims(cluster, set(all_claims(spec)))
         single_node_claim = next((claim.name for claim in claims if not claim.shared), None)
+        capacity = output_capacity(spec, claims)
         for name in (claim.volume for claim in claims if claim.volume):
             if terms := node_terms(cluster.call(cluster.core.read_persistent_volume, name)):
                 volumes.append(terms)
-    return StorageLimits(volumes, single_node_claim)
+    return StorageLimits(volumes, single_node_claim, capacity)
 
 
 def _existing_claims(cluster: ClusterClient, names: set[str]) -> list[ClaimRecord]:

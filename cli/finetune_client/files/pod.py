@@ -11,17 +11,19 @@ from finetune_api import labels
 from finetune_api.assignment import CLAIMS_FOLDER
 from finetune_api.errors import ClusterError, JobError
 from finetune_api.reasons import Reason
-from finetune_api.spec.pod import PodSpec
+from finetune_api.spec.pod import PodResources, PodSpec
 from finetune_api.uris import parse_uri
 from finetune_client.cluster import ClusterClient, Object
 from finetune_client.files import messages
 from finetune_client.files.exec_stream import ExecStream
 from finetune_client.files.folder import Folder
 from finetune_client.files.remote_folder import RemoteFolder
+from finetune_client.namespace_rules import namespace_rules
 from finetune_client.pod_settings import published_settings
 from finetune_operator.inputs.defaults import merged_pod
 from finetune_operator.inputs.records import ClaimRecord
 from finetune_operator.inputs.settings import Settings
+from finetune_operator.manifests.admissible import admissible_resources
 from finetune_operator.manifests.pod import CONTAINER_SECURITY_CONTEXT, pod_security_context, user_variables
 
 logger = logging.getLogger(__name__)
@@ -49,6 +51,8 @@ def served_folder(cluster: ClusterClient, uri: str, job_pod: PodSpec, *, writabl
         if labels.FILE_ACCESS in pod["metadata"].get("labels", {}) and pod["status"].get("phase") in _ENDED:
             _remove(cluster, pod["metadata"]["name"])  # Its command was killed.
     manifest = _manifest(uri, job_pod, settings, cluster.namespace, writable=writable)
+    (container,) = manifest["spec"]["containers"]
+    container["resources"] = admissible_resources(_RESOURCES, PodResources(), namespace_rules(cluster), None)
     _place_beside_volumes(cluster, manifest["spec"], pods)
     name = manifest["metadata"]["name"]
     logger.info("Starting the pod %s, to reach %s", name, uri)
@@ -88,7 +92,6 @@ def _manifest(uri: str, job_pod: PodSpec, settings: Settings, namespace: str, *,
         "image": settings.placement.images.cpu,
         "imagePullPolicy": settings.trainer.image_pull_policy,
         "command": _COMMAND,
-        "resources": _RESOURCES,
         "volumeMounts": mounts,
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": CONTAINER_SECURITY_CONTEXT,

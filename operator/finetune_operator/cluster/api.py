@@ -47,6 +47,8 @@ EVENTS = ResourceType("v1", "Event", "events", field_selector="type=Warning")
 CLAIMS = ResourceType("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 VOLUMES = ResourceType("v1", "PersistentVolume", "persistentvolumes", namespaced=False)
 NODES = ResourceType("v1", "Node", "nodes", namespaced=False)
+QUOTAS = ResourceType("v1", "ResourceQuota", "resourcequotas")
+LIMIT_RANGES = ResourceType("v1", "LimitRange", "limitranges")
 LEASES = ResourceType("coordination.k8s.io/v1", "Lease", "leases")
 
 # A cluster may lack these.

@@ -20,6 +20,7 @@ from finetune_operator.cluster.api import (
 )
 from finetune_operator.cluster.cache import ClusterCache
 from finetune_operator.cluster.events import post_event
+from finetune_operator.cluster.quotas import read_rules
 from finetune_operator.controller import monitoring
 from finetune_operator.controller.polling import Poller
 from finetune_operator.controller.work_queue import WorkQueue
@@ -85,6 +86,9 @@ class Reconciler:
             return True
 
         decision = decide(observed)
+        if decision.create:
+            # Other jobs may take GPUs while the rules are read, so the whole decision is made again.
+            decision = decide(replace(observed, rules=await read_rules(self._api, job.namespace)))
         status = decision.status
         refused = False
         if decision.create:

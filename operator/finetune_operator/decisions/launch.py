@@ -3,8 +3,9 @@
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase, Stage
+from finetune_operator.decisions.completion import completed_plan
 from finetune_operator.decisions.endings import as_failed
-from finetune_operator.decisions.observed import Decision, Observed
+from finetune_operator.decisions.observed import Decision, Observed, after
 from finetune_operator.decisions.parents import parent_output
 from finetune_operator.decisions.planning import check_claims, make_plan, place_prepare, plan_elsewhere
 from finetune_operator.decisions.policy import check_policy
@@ -12,6 +13,8 @@ from finetune_operator.decisions.updates import cause_of, changed, with_phase
 from finetune_operator.inputs.records import Child
 from finetune_operator.manifests.children import prepare_pod, service, training_job
 from finetune_operator.manifests.device_claims import device_claims
+from finetune_operator.manifests.volumes import output_capacity
+from finetune_operator.placement.saving import refuse_without_space
 
 WORTH_WAITING = (Reason.NO_MATCHING_NODES, Reason.CLAIM_NOT_FOUND)
 PREPARING = "Fetching the model and preparing the data."
@@ -34,6 +37,9 @@ def between_attempts(observed: Observed, status: FineTuneJobStatus) -> Decision:
     except JobError as error:
         # A job that has trained has had its nodes, which an autoscaler or a cloud may give back.
         has_fitted = error.reason == Reason.DOES_NOT_FIT and attempt is not None and attempt.stage == "train"
+        if error.reason == Reason.ADMISSION_REFUSED:  # Quotas are not watched, so nothing reports a change of one.
+            try_again_at = after(observed.now, observed.settings.timing.replan)
+            return Decision(as_pending(status, cause_of(error)), wake_at=[try_again_at])
         if error.reason in WORTH_WAITING or has_fitted:
             return Decision(as_pending(status, cause_of(error)))
         return Decision(as_failed(observed, status, cause_of(error)))
@@ -65,16 +71,20 @@ def _next_attempt(observed: Observed, status: FineTuneJobStatus) -> Decision:
     stage: Stage = "train" if status.facts else "prepare"
     number = status.attempt.number + 1 if status.attempt and status.attempt.stage == stage else 1
     if stage == "prepare":
-        image = settings.placement.images.cpu
-        pod = prepare_pod(job, spec, number, image, place_prepare(observed, status), settings)
+        pod = prepare_pod(job, spec, number, place_prepare(observed, status), settings, observed.rules)
         return Decision(status, create=[pod])
+    assert status.facts
     plan = make_plan(observed, status)
+    if number == 1:  # After that, the free space is no longer what preparation measured.
+        refuse_without_space(plan, spec, status.facts)
     if _released_too_often(status) and not observed.fleet.is_declared(plan.pool):
         with_room = plan_elsewhere(observed, status, None)
         if with_room is None:
             message = "Attempts keep getting only some of their nodes, so the next waits until all are free at once."
             return Decision(as_pending(status, Cause(reason=Reason.UNSCHEDULABLE, message=message)))
         plan = with_room
+    capacity = output_capacity(spec, observed.claims.values())
+    plan = completed_plan(plan, spec, status.facts, settings, observed.rules, capacity)
     claims = device_claims(job, plan, settings, has_compute_domains=observed.has_compute_domains)
     sources = [claim.source for claim in claims]
     manifests = [service(job), *sources, training_job(job, spec, number, plan, settings, claims)]

@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from finetune_api.progress import Progress
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import Attempt, FineTuneJobStatus
+from finetune_operator.inputs.namespace_rules import NamespaceRules
 from finetune_operator.inputs.records import KUEUE_QUEUE, Body, Child, ClaimRecord, JobRecord, Notice, PodRecord
 from finetune_operator.inputs.settings import Settings
 from finetune_operator.placement import Fleet
@@ -38,6 +39,8 @@ class Observed:
     """The jobs of its namespace, by name."""
     is_awaited: bool = False
     """Whether another job has yet to learn where this one's output is."""
+    rules: NamespaceRules = field(default_factory=NamespaceRules)
+    """The namespace's quotas and LimitRanges. They are read only when an attempt is about to be created."""
 
     @property
     def spec(self) -> FineTuneJobSpec:

@@ -15,6 +15,7 @@ from finetune_api.status import FineTuneJobStatus, Stage
 from finetune_operator.inputs.defaults import JobDefaults, with_defaults
 from finetune_operator.inputs.parents import with_parent
 from finetune_operator.inputs.pod_reports import read_outcome, read_report
+from finetune_operator.placement.quantities import parse_quantity
 
 Body = dict[str, Any]
 
@@ -289,6 +290,8 @@ class ClaimRecord:
     volume: str | None
     node_terms: list[Body] | None = None
     """The node affinity of its volume."""
+    capacity: int | None = None
+    """The bytes that it states once it is bound."""
 
     @classmethod
     def read(cls, body: Body) -> Self:
@@ -297,4 +300,5 @@ class ClaimRecord:
             name=body["metadata"]["name"],
             shared=bool({"ReadWriteMany", "ReadOnlyMany"}.intersection(modes)),
             volume=body["spec"].get("volumeName") or None,
+            capacity=int(parse_quantity(body.get("status", {}).get("capacity", {}).get("storage"))) or None,
         )

@@ -9,6 +9,8 @@ from finetune_api.spec.pod import PodResources, Reference
 from finetune_operator.inputs.defaults import JobDefaults
 from finetune_operator.placement import PlacementSettings
 
+USUAL_GRACE_SECONDS = 120
+
 
 class SecuritySettings(ApiModel):
     allow_remote_code: bool = True
@@ -28,7 +30,8 @@ class TrainerSettings(ApiModel):
 class TimingSettings(ApiModel):
     """Every value is in seconds."""
 
-    grace_period: int = Field(default=120, ge=1)
+    grace_period: int | None = Field(default=None, ge=1)
+    """By default each plan chooses its own."""
     node_loss: int = Field(default=10, ge=0)
     settle: int = Field(default=70, ge=0)
     backoff: int = Field(default=10, ge=0)

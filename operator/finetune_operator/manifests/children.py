@@ -6,7 +6,8 @@ from finetune_api import labels
 from finetune_api.assignment import RECOMPUTE_VARIABLE, Assignment
 from finetune_api.plan import Plan, PodPlacement
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_api.spec.pod import PodSpec
+from finetune_api.spec.pod import PodResources, PodSpec
+from finetune_operator.inputs.namespace_rules import NamespaceRules
 from finetune_operator.inputs.records import (
     KUEUE_PREFIX,
     KUEUE_QUEUE,
@@ -17,7 +18,8 @@ from finetune_operator.inputs.records import (
     JobRecord,
     with_prefix,
 )
-from finetune_operator.inputs.settings import Settings
+from finetune_operator.inputs.settings import USUAL_GRACE_SECONDS, Settings
+from finetune_operator.manifests.admissible import admissible_resources
 from finetune_operator.manifests.device_claims import DeviceClaim, attach
 from finetune_operator.manifests.names import attempt_labels, attempt_name, base_name, job_labels, owned
 from finetune_operator.manifests.network import INTERFACE_ANNOTATIONS, with_network
@@ -29,7 +31,7 @@ from finetune_operator.placement.selectors import HOSTNAME_LABEL
 VOLCANO = "volcano"
 
 
-def _assignment(job: JobRecord, spec: FineTuneJobSpec, number: int, settings: Settings, **training: Any) -> Assignment:
+def _assignment(job: JobRecord, spec: FineTuneJobSpec, number: int, grace: int | None, **training: Any) -> Assignment:
     return Assignment(
         name=job.name,
         spec=spec.model_copy(update={"pod": PodSpec()}),
@@ -37,23 +39,33 @@ def _assignment(job: JobRecord, spec: FineTuneJobSpec, number: int, settings: Se
         attempt=number,
         claims=claim_folders(spec),
         config_maps=config_map_folders(spec),
-        grace_seconds=settings.timing.grace_period,
+        grace_seconds=grace or USUAL_GRACE_SECONDS,
         **training,
     )
 
 
 def prepare_pod(
-    job: JobRecord, spec: FineTuneJobSpec, number: int, image: str, placement: PodPlacement, settings: Settings
+    job: JobRecord,
+    spec: FineTuneJobSpec,
+    number: int,
+    placement: PodPlacement,
+    settings: Settings,
+    rules: NamespaceRules,
 ) -> Body:
     metadata = pod_metadata(job, spec.pod, attempt_labels(job, "prepare", number))
     # Topology, queue and network annotations describe the gang of trainers, not this pod.
     for_trainers = (KUEUE_PREFIX, PROVISIONING_PREFIX, *INTERFACE_ANNOTATIONS)
     metadata["annotations"] = {k: v for k, v in metadata["annotations"].items() if not k.startswith(for_trainers)}
+    assignment = _assignment(job, spec, number, settings.timing.grace_period)
+    pod = pod_spec(spec, assignment, settings.placement.images.cpu, placement, settings, job.namespace)
+    (container,) = pod["containers"]
+    asked = PodResources(limits=spec.pod.resources.limits)  # The job's own requests are those of its trainer pods.
+    container["resources"] = admissible_resources(container["resources"], asked, rules, spec.pod.priority_class_name)
     return {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": metadata | owned(job, attempt_name(job, "prepare", number)),
-        "spec": pod_spec(spec, _assignment(job, spec, number, settings), image, placement, settings, job.namespace),
+        "spec": pod,
     }
 
 
@@ -119,7 +131,7 @@ def _trainer_pod(job: JobRecord, spec: FineTuneJobSpec, number: int, plan: Plan,
         job,
         spec,
         number,
-        settings,
+        plan.pod.grace_seconds,
         plan=plan.for_trainer(),
         master_address=first_pod,
         progress_port=PROGRESS_PORT,

@@ -151,7 +151,7 @@ def train_resources(asked: PodResources, plan: Plan, placement: PodPlacement) ->
     requests = {name: amount for name, amount in planned.items() if amount and name not in asked.limits}
     gpus = {plan.resource_name: plan.processes_per_node} if plan.resource_name else {}
     devices = placement.network_resources or {}
-    return {"requests": requests | asked.requests, "limits": devices | asked.limits | gpus}
+    return {"requests": requests | asked.requests, "limits": devices | (placement.limits or {}) | asked.limits | gpus}
 
 
 def _prepare_resources(asked: PodResources, placement: PodPlacement, settings: Settings) -> Body:

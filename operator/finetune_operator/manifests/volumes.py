@@ -1,12 +1,13 @@
 """The volumes that a job's URIs name, and where they are mounted."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from finetune_api.assignment import CLAIMS_FOLDER, IMAGE_ID_FILE, STOP_FILE
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.uris import Scheme, parse_uri
-from finetune_operator.inputs.records import IMAGE_ANNOTATION, STOP_ANNOTATION, Body
+from finetune_operator.inputs.records import IMAGE_ANNOTATION, STOP_ANNOTATION, Body, ClaimRecord
 from finetune_operator.placement.disk import SCRATCH
 
 # A running pod sees changes to its annotations, so through them the operator tells it its image's digest, and to stop.
@@ -45,6 +46,12 @@ def _volumes_named(spec: FineTuneJobSpec, scheme: Scheme) -> dict[str, VolumeUse
 def all_claims(spec: FineTuneJobSpec) -> dict[str, VolumeUse]:
     declared = {name: VolumeUse(name, "spec.pod.volumes") for name in spec.pod.claim_volumes}
     return declared | _volumes_named(spec, "pvc")
+
+
+def output_capacity(spec: FineTuneJobSpec, claims: Iterable[ClaimRecord]) -> int | None:
+    """The stated capacity of the claim that the output's address names."""
+    output = parse_uri(spec.output.uri)
+    return next((claim.capacity for claim in claims if (output.scheme, output.root) == ("pvc", claim.name)), None)
 
 
 def claim_folders(spec: FineTuneJobSpec) -> dict[str, str]:

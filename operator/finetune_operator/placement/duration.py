@@ -14,7 +14,7 @@ def estimate_duration(job: SizedJob, plan: Plan) -> Estimate | None:
     """None where the device's speed is unknown."""
     if plan.peak_tflops is None:
         return None
-    steps, amount = _work(job.request)
+    steps, amount = work_of(job.request)
     step_seconds, training = job.step_time.seconds, job.request.spec.training
     seconds = steps * step_seconds
     if training.uses_reference:
@@ -25,7 +25,7 @@ def estimate_duration(job: SizedJob, plan: Plan) -> Estimate | None:
     return Estimate(seconds=seconds, gpu_hours=float(f"{seconds * plan.ranks / 3600:.3g}"), basis=basis)
 
 
-def _work(request: SizingRequest) -> tuple[int, str]:
+def work_of(request: SizingRequest) -> tuple[int, str]:
     """The steps of the whole run, and the amount of data that is taken to be in them."""
     training, batch = request.spec.training.resolved(lora=False), request.batch
     if training.max_steps:

@@ -14,6 +14,7 @@ from finetune_operator.placement.fitting import fit, ways_to_fit
 from finetune_operator.placement.labels import Gpu
 from finetune_operator.placement.quantities import count
 from finetune_operator.placement.request import SizingRequest
+from finetune_operator.placement.saving import with_storage
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def plan_local(
         if error.reason != Reason.DOES_NOT_FIT:
             raise
         raise JobError(error.reason, f"{error.message}; {ways_to_fit(spec)}", "spec.training.maxLength") from None
-    return job.plan(f"{count(processes, 'rank')} on this machine's {gpu or 'CPU'}")
+    return with_storage(job.plan(f"{count(processes, 'rank')} on this machine's {gpu or 'CPU'}"), job)
 
 
 def _one_model(gpus: tuple[LocalGpu, ...]) -> Gpu:

@@ -17,6 +17,7 @@ from finetune_operator.placement.options import Availability, PoolOption, availa
 from finetune_operator.placement.pods import trainer_requests
 from finetune_operator.placement.queues import Queue
 from finetune_operator.placement.request import SizingRequest
+from finetune_operator.placement.saving import stop_seconds, with_storage
 from finetune_operator.placement.verdicts import not_shared, why_no_plan, why_not_on_one_node
 
 
@@ -143,6 +144,7 @@ def _plan(options: list[PoolOption], fleet: Fleet, limits: Limits) -> Plan:
             "reasons": plan.reasons + warnings,
         }
     )
+    plan = with_storage(plan, job)
     if best.shards_over_tcp:
         plan = plan.with_warning("NoFastNetwork", slow_network_warning(best, limits))
-    return plan.model_copy(update={"estimate": estimate_duration(job, plan)})
+    return plan.model_copy(update={"estimate": estimate_duration(job, plan), "stop_seconds": stop_seconds(job)})

@@ -24,5 +24,9 @@ def gib(size: float) -> str:
     return f"{size / GIB:,.1f} GiB"
 
 
+def size_text(size: float) -> str:
+    return gib(size) if size >= GIB else f"{size / MIB:,.1f} MiB"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

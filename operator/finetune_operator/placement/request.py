@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from finetune_api.facts import DataFacts, Facts, ImageFacts, ModelFacts
+from finetune_api.facts import DataFacts, Facts, ImageFacts, ModelFacts, OutputFacts
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_operator.placement.batches import Batch
 
@@ -15,6 +15,7 @@ class SizingRequest:
     out_of_memory: int
     """How many earlier attempts ran out of memory."""
     data: DataFacts | None = None
+    output: OutputFacts | None = None
 
     @property
     def longest(self) -> int:
@@ -42,4 +43,4 @@ class SizingRequest:
         if data:
             examples = min(examples, data.examples)
         batch = Batch(max(1, examples), mean_length, longest, most_tokens, sequences)
-        return cls(spec, model, batch, out_of_memory, data)
+        return cls(spec, model, batch, out_of_memory, data, facts.output if isinstance(facts, Facts) else None)

@@ -11,16 +11,20 @@ from upath import UPath
 
 from finetune_api.assignment import Assignment
 from finetune_api.facts import DataFacts
+from finetune_api.literal_fields import check_literal_fields
+from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.build import SourceCounts, build_examples
 from finetune_trainer.data.dataset import find_dataset
 from finetune_trainer.data.examples import IGNORED, Example, Examples, TokenSequence
 from finetune_trainer.data.images.pixel_limit import with_pixel_limit
 from finetune_trainer.data.images.survey import survey_images
+from finetune_trainer.data.prepared import TOKEN_RULES
 from finetune_trainer.data.sources.model import peek_model
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
 from finetune_trainer.data.sources.model_folder import ModelFolder
+from finetune_trainer.data.sources.model_support import ModelTask
 from finetune_trainer.data.tokenizer import Tokenizer, decode_runs
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.origins import open_base, write_files
@@ -48,12 +52,15 @@ class DataReport:
     """For each warning about rows, the first such row: its sequences or, if it gave none, its text."""
     sequence_names: tuple[str, ...]
     """If an example has several sequences, `samples` lists them one after another, and these are their names."""
+    lora_width: int | None
+    """The model's fact of that name, if `lora.targetModules` narrows it."""
 
 
 def check_data(assignment: Assignment, samples: int) -> DataReport:
     with tempfile.TemporaryDirectory(prefix="finetune-check-") as scratch, named_storage_errors(MODEL_FIELD):
         folder, claims = Path(scratch), assignment.claims
         objective = find_objective(assignment.spec.training.objective)
+        check_literal_fields(assignment.spec)
         dataset = find_dataset(assignment, objective.encoder)
         dataset.check_first_rows()
         base = open_base(assignment.spec.model, claims, lambda spec: peek_model(spec, claims))
@@ -61,6 +68,7 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
         files = base.model.processor_files() | base.tuned_files(base.model)
         write_files(with_pixel_limit(files, assignment.spec.model.max_image_pixels), folder / "model")
         model = ModelFolder(UPath(folder / "model"), base.model.trust_code)
+        lora_width = _check_lora(assignment.spec, objective.task, model)
         survey = survey_images(dataset, ModelConfig(model.path))
         built = build_examples(dataset, model, assignment.spec, objective.task, folder, survey)
         record, tokenizer = built.record, built.tokenizer
@@ -81,7 +89,18 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
             built.sources,
             {warning: shown(sample) for warning, sample in built.warning_samples.items()} if samples else {},
             objective.encoder.sequence_names,
+            None if base.adapter_rank else lora_width,
         )
+
+
+def _check_lora(spec: FineTuneJobSpec, task: ModelTask, model: ModelFolder) -> int | None:
+    """Refuses the layers that the prepare pod would. Remote code is not run, since it may need a GPU's packages."""
+    runs_own_code = model.trust_code and ModelConfig(model.path).any_set("auto_map")
+    if runs_own_code or not (spec.lora and (spec.lora.target_modules or spec.lora.experts)):
+        return None
+    from finetune_trainer.model.adaptation import find_adaptation  # It imports torch, which takes seconds.
+
+    return find_adaptation(spec, task, Path(model.path.path), has_adapter=False, token_rules=TOKEN_RULES).named_width
 
 
 def _sample_indices(sources: list[SourceCounts], samples: int) -> Iterator[int]:

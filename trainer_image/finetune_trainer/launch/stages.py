@@ -19,6 +19,7 @@ from finetune_trainer.data.prepared import read_preparation
 from finetune_trainer.launch.failures import describe
 from finetune_trainer.launch.installed_trackers import check_trackers
 from finetune_trainer.launch.kept_log import KeptLog
+from finetune_trainer.launch.output_space import with_output_space
 from finetune_trainer.launch.preflight import preflight_check
 from finetune_trainer.launch.scratch import with_scratch_bytes
 from finetune_trainer.launch.stopping import Interrupted, interrupt, on_stop_signal
@@ -59,7 +60,7 @@ def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
         probe_large_copies(assignment, facts)
         preflight_check(assignment)
         facts = with_scratch_bytes(facts, assignment)
-    return Outcome(result="prepared", facts=facts)
+    return Outcome(result="prepared", facts=with_output_space(facts, output, record))
 
 
 def _train(assignment: Assignment, node_rank: int) -> Outcome:

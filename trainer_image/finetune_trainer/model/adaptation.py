@@ -10,7 +10,13 @@ from finetune_api.spec.training import LoraSpec
 from finetune_trainer.data.sources.model_support import ModelTask
 from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
-from finetune_trainer.model.lora_targets import check_mergeable, resolved_lora, without_shared, without_unloadable
+from finetune_trainer.model.lora_targets import (
+    check_mergeable,
+    resolved_lora,
+    target_layers,
+    without_shared,
+    without_unloadable,
+)
 
 _FIRST_RULES_WITHOUT_SHARED_LAYERS = 4
 
@@ -18,6 +24,8 @@ _FIRST_RULES_WITHOUT_SHARED_LAYERS = 4
 class Adaptation(NamedTuple):
     lora: LoraSpec | None
     earlier: EarlierAdapter | None
+    named_width: int | None = None
+    """For new adapters on the layers that `lora.targetModules` names: the inputs plus outputs of those layers."""
 
 
 def find_adaptation(
@@ -41,4 +49,8 @@ def find_adaptation(
     lora = lora and resolved_lora(lora, model, earlier)
     if lora and spec.output.merged:
         check_mergeable(lora, model)
-    return Adaptation(lora, earlier)
+    named_width = None
+    if spec.lora and spec.lora.target_modules and not earlier:
+        layers = target_layers(model, spec.lora.target_modules).values()
+        named_width = sum(sum(layer.get_parameter("weight").shape) for layer in layers)
+    return Adaptation(lora, earlier, named_width)

@@ -83,7 +83,7 @@ class Engine:
 
     def __init__(self, assignment: Assignment, prepared: Prepared) -> None:
         task = find_objective(assignment.spec.training.objective).task
-        lora, earlier = find_adaptation(
+        lora, earlier, _ = find_adaptation(
             assignment.spec,
             task,
             prepared.tuned_dir,

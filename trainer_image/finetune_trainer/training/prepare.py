@@ -5,6 +5,7 @@ import logging
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
 from finetune_api.facts import MAX_WARNINGS, Facts, ModelFacts
+from finetune_api.literal_fields import check_literal_fields
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.storage.entries import is_complete, local_copy
@@ -46,6 +47,7 @@ def prepare(assignment: Assignment, stored_run: RunRecord | None = None) -> Fact
     objective = find_objective(assignment.spec.training.objective)
     dataset: Dataset | None = None
     if stored_run is None:
+        check_literal_fields(assignment.spec)
         dataset = find_dataset(assignment, objective.encoder)
         with named_storage_errors("spec.output.uri", writing=True):
             first_time = not preparation_path(assignment).exists()
@@ -148,9 +150,10 @@ def _check_adaptation(
 
     with named_storage_errors(MODEL_FIELD):
         directory = local_copy(model.tuned) if model.tuned else model.local(weights=False)
-    _, earlier = find_adaptation(spec, task, directory, has_adapter=model.tuned is not None, token_rules=token_rules)
+    has_adapter = model.tuned is not None
+    _, earlier, width = find_adaptation(spec, task, directory, has_adapter=has_adapter, token_rules=token_rules)
     if earlier is None:
-        return facts
+        return facts.model_copy(update={"lora_width": width or facts.lora_width})
     with named_storage_errors(MODEL_FIELD):
         earlier.tower_tensors(model.tensors)
     return with_own_head(facts) if earlier.unties_head else facts

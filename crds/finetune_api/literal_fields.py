@@ -1,0 +1,36 @@
+"""Refuses values that other tools would take for a pattern or a name, in fields that are read literally here.
+
+These are no rules of the spec's own, so that a stored job with such a value can still be read and shown.
+"""
+
+import re
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_api.spec.job import FineTuneJobSpec
+
+_PATTERN = re.compile(r"[\\*+?^$|()\[\]{}]")
+_JINJA = re.compile(r"\{[{%]")
+
+
+def check_literal_fields(spec: FineTuneJobSpec) -> None:
+    for name in (spec.lora.target_modules if spec.lora else None) or ():
+        if _PATTERN.search(name):
+            message = (
+                f"{name!r} is a pattern, and patterns are not accepted; list the layers' names or their ends, such as "
+                "[q_proj, v_proj], or leave the field out to adapt all linear layers"
+            )
+            raise JobError(Reason.INVALID_SPEC, message, "spec.lora.targetModules")
+    if (template := spec.model.chat_template) and not _JINJA.search(template):
+        message = (
+            f"{template!r:.100} is not a Jinja template, and names and paths of templates are not accepted; give the "
+            "template's whole text, or leave the field out to use the model's own"
+        )
+        raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.model.chatTemplate")
+
+
+def refuse_all_linear(spec: FineTuneJobSpec) -> None:
+    """For PEFT's keyword, in a command that does not build the model. The others refuse any name that no layer has."""
+    if spec.lora and "all-linear" in (spec.lora.target_modules or ()):
+        message = "'all-linear' is not the name of a layer; leave the field out to adapt all linear layers"
+        raise JobError(Reason.INVALID_SPEC, message, "spec.lora.targetModules")

@@ -1,0 +1,100 @@
+"""Completes the planner's plan with what the chart and the namespace decide. `finetune plan` does so too."""
+
+import math
+
+from finetune_api.errors import JobError
+from finetune_api.facts import Facts, ModelFacts
+from finetune_api.plan import Plan
+from finetune_api.reasons import Reason
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_operator.inputs.namespace_rules import NamespaceRules
+from finetune_operator.inputs.settings import USUAL_GRACE_SECONDS, Settings
+from finetune_operator.manifests.admissible import admissible_resources
+from finetune_operator.manifests.pod import train_resources
+from finetune_operator.placement.disk import DISK_RESOURCE
+from finetune_operator.placement.quantities import count, parse_quantity, size_text
+from finetune_operator.placement.saving import with_space_warning
+
+_MAX_GRACE_SECONDS = 3600
+"""A node that is being drained, and a job that preempts this one, may have to wait for all of it."""
+
+
+def completed_plan(
+    plan: Plan,
+    spec: FineTuneJobSpec,
+    facts: Facts | ModelFacts,
+    settings: Settings,
+    rules: NamespaceRules,
+    output_capacity: int | None,
+) -> Plan:
+    """Raises JobError if the namespace could never admit all of the plan's pods."""
+    plan = _with_admissible_resources(plan, spec, rules)
+    _refuse_beyond_rules(plan, spec, rules)
+    plan = _with_grace_period(plan, settings.timing.grace_period)
+    return with_space_warning(plan, spec, facts.output if isinstance(facts, Facts) else None, output_capacity)
+
+
+def _with_admissible_resources(plan: Plan, spec: FineTuneJobSpec, rules: NamespaceRules) -> Plan:
+    asked = spec.pod.resources
+    planned = train_resources(asked, plan, plan.pod)
+    fitted = admissible_resources(planned, asked, rules, spec.pod.priority_class_name, plan.nodes)
+    requests, limits = (
+        {name: amount for name, amount in fitted[kind].items() if amount != planned[kind].get(name)}
+        for kind in ("requests", "limits")
+    )
+    if not (requests or limits):
+        return plan
+    changes = [f"requests {amount} of {name}" for name, amount in requests.items()]
+    changes += [f"is limited to {amount} of {name}" for name, amount in limits.items()]
+    fields = {"cpu": "cpu", "memory": "memory", DISK_RESOURCE: "ephemeral_storage"}
+    pod = plan.pod.model_copy(update={fields[name]: requests[name] for name in requests} | {"limits": limits or None})
+    reason = f"for the namespace's ResourceQuota or LimitRange, each pod {' and '.join(changes)}"
+    return plan.model_copy(update={"pod": pod}).with_reason(reason)
+
+
+def _refuse_beyond_rules(plan: Plan, spec: FineTuneJobSpec, rules: NamespaceRules) -> None:
+    """Otherwise a quota would admit some of the pods, which would hold their GPUs while they waited for the rest."""
+    resources = train_resources(spec.pod.resources, plan, plan.pod)
+    limits = {name: parse_quantity(amount) for name, amount in resources["limits"].items()}
+    requests = limits | {name: parse_quantity(amount) for name, amount in resources["requests"].items()}
+    for name, amount in (requests | limits).items():
+        if amount > (most := rules.bounds(name).most):
+            problem = f"Each pod needs {_text(name, amount)} of {name}, and a LimitRange allows {_text(name, most)}."
+            raise _refusal(problem, "LimitRange")
+    needs = {f"requests.{name}": amount for name, amount in requests.items()}
+    needs |= {f"limits.{name}": amount for name, amount in limits.items()} | {"pods": 1, "count/pods": 1}
+    if claim := plan.pod.gpu_claim:
+        needs[f"{claim.device_class_name}.deviceclass.resource.k8s.io/devices"] = claim.count
+    for quota in rules.quotas_for(spec.pod.priority_class_name):
+        for key, hard in quota.hard.items():
+            if round(needed := plan.nodes * needs.get(key, 0), 3) > round(hard, 3):
+                problem = f"For its {count(plan.nodes, 'pod')} the job needs {_text(key, needed)} of {key}"
+                allowed = f"the ResourceQuota {quota.name} allows {_text(key, hard)}"
+                raise _refusal(f"{problem}, and {allowed}.", "quota")
+
+
+def _text(name: str, amount: float) -> str:
+    return size_text(amount) if name.endswith(("memory", DISK_RESOURCE)) else f"{amount:g}"
+
+
+def _refusal(problem: str, rule: str) -> JobError:
+    message = f"{problem} Have the {rule} raised, or ask for less in spec.resources or spec.pod.resources."
+    return JobError(Reason.ADMISSION_REFUSED, message, "spec.resources")
+
+
+def _with_grace_period(plan: Plan, chosen: int | None) -> Plan:
+    """`chosen` is the chart's value. The default allows twice the estimate, as an earlier save may still be running."""
+    needed = plan.stop_seconds or 0
+    grace = chosen or min(max(USUAL_GRACE_SECONDS, 60 * math.ceil(2 * needed / 60)), _MAX_GRACE_SECONDS)
+    plan = plan.model_copy(update={"pod": plan.pod.model_copy(update={"grace_seconds": grace})})
+    estimate = f"a step and its checkpoint take about {needed:,} s"
+    if needed > grace:
+        remedy = "raise or remove" if chosen else "set"
+        message = (
+            f"{estimate}, but the grace period is {grace:,} s, so a suspension or an eviction may lose the steps since "
+            f"the last checkpoint; {remedy} the chart's timing.gracePeriod"
+        )
+        return plan.with_warning("ShortGracePeriod", message)
+    if chosen is None and grace > USUAL_GRACE_SECONDS:
+        return plan.with_reason(f"grace period: {grace:,} s, since {estimate}")
+    return plan
