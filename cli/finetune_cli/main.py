@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from finetune_api.errors import ClusterError, JobError
-from finetune_api.passwords import hide_passwords_in_logs
+from finetune_api.passwords import hide_passwords_in_logs, print_crash
 from finetune_cli.chat import chat
 from finetune_cli.check import check
 from finetune_cli.cluster.copy import cp
@@ -114,3 +114,6 @@ def main(arguments: list[str] | None = None) -> None:
             raise
         print_error(f"this command needs {module}, from the trainer extra: pip install 'finetune-operator[trainer]'")
         sys.exit(BAD_INPUT_EXIT)
+    except Exception:
+        sys.excepthook = print_crash  # It is set only now, because typer replaces the hook when it starts.
+        raise

@@ -11,6 +11,7 @@ from finetune_api.reasons import Reason
 from finetune_api.status import Phase
 from finetune_client.cluster import POLL_SECONDS, ClusterClient, Object
 from finetune_client.files.access import FileAccess
+from finetune_client.files.copying import Place, boundary_of, require_inside
 from finetune_client.job import Job
 from finetune_trainer.output.log_files import LOGS_FOLDER, log_parts
 
@@ -56,9 +57,14 @@ def _kept_log(cluster: ClusterClient, job: Job, rank: int | None) -> Iterator[by
     attempt, parts = job.status.attempt, []
     with FileAccess(lambda: cluster) as access:
         if attempt and attempt.stage == "train":
-            folder, path = access.locate(f"job://{job.name}/{LOGS_FOLDER}")
-            names = [entry.name for entry in folder.children(path)] if folder.entry(path) else []
-            parts = log_parts(names, node=_node_of(rank or 0, job))
+            address = f"job://{job.name}/{LOGS_FOLDER}"
+            folder, path = access.locate(address)
+            entries = {entry.name: entry for entry in folder.children(path)} if folder.entry(path) else {}
+            parts = log_parts(entries, node=_node_of(rank or 0, job))
+            logs = Place(folder, path, address)
+            boundary = boundary_of(logs)
+            for part in parts:
+                require_inside(logs / part.name, entries[part.name], boundary)
         if not parts:
             of_rank = "" if rank is None else f" of rank {rank}"
             raise ClusterError(

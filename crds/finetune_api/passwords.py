@@ -3,6 +3,8 @@
 import logging
 import os
 import re
+import sys
+import traceback
 from typing import Any
 
 _USER_INFO = re.compile(r"(?<=://)[^/\s]+@")
@@ -27,6 +29,11 @@ class _RecordWithoutPasswords(logging.LogRecord):
 
     def getMessage(self) -> str:
         return without_passwords(super().getMessage())
+
+
+def print_crash(_kind: object, error: BaseException, _traceback: object) -> None:
+    """For `sys.excepthook`."""
+    print(without_passwords("".join(traceback.format_exception(error))), end="", file=sys.stderr)
 
 
 def hide_passwords_in_logs() -> None:

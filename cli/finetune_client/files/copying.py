@@ -13,14 +13,14 @@ from finetune_api.paths import is_confined
 from finetune_api.reasons import Reason
 from finetune_client.files.folder import CHUNK_BYTES, Entry, Folder
 from finetune_client.files.leftovers import CONFIGS, is_loaded, is_model, run_of
-from finetune_trainer.base.storage.links import stays_inside
+from finetune_trainer.base.storage.links import WANDB_LOG_LINK, stays_inside
 from finetune_trainer.base.storage.locations import WORK_FOLDER
 from finetune_trainer.output.attempts import ATTEMPTS_FOLDER
 
 MAX_FILES = 100_000
 _REPLACED = ".replaced"
-_LEFT_OUT = (WORK_FOLDER, ATTEMPTS_FOLDER, _REPLACED, "lost+found")
-"""An output or a model is whole without the first three, and only root may read the last."""
+_LEFT_OUT = (WORK_FOLDER, ATTEMPTS_FOLDER, _REPLACED, WANDB_LOG_LINK, "lost+found")
+"""An output or a model is whole without the first four, and only root may read the last."""
 _RECORD = "run.json"
 _RESULTS = ("model", "merged", "prompts.npz")
 
@@ -69,7 +69,7 @@ def plan_copy(source: Place, target: Place, *, overwrite: bool) -> CopyPlan:
     named_target = target
     if meets_folder or posixpath.basename(target.address) in ("", ".", ".."):
         target /= posixpath.basename(source.path) or _checked_name(source, entry)
-    planner = _Planner(_boundary(source), _boundary(named_target), overwrite=overwrite)
+    planner = _Planner(boundary_of(source), boundary_of(named_target), overwrite=overwrite)
     planner.add(source, entry, target)
     if not planner.plan.copies:
         raise invalid(f"{source.address} holds no files")
@@ -118,13 +118,13 @@ class _Planner:
         existing = target.folder.entry(target.path)
         if entry.kind == "other":
             raise invalid(f"{source.address} is neither a file nor a folder, nor a link to one; remove it")
-        _require_inside(source, entry, self._source_boundary)
+        require_inside(source, entry, self._source_boundary)
         if existing and existing.kind != entry.kind:
             message = f"{source.address} is a {entry.kind}, and {target.address} is not; choose another target"
             raise JobError(Reason.OUTPUT_CONFLICT, message)
         if entry.kind == "directory":
             if existing:  # A link to a file is itself replaced, but one to a folder would be written through.
-                _require_inside(target, existing, self._target_boundary)
+                require_inside(target, existing, self._target_boundary)
             self._add_folder(source, target, exists=existing is not None)
             return
         is_same = existing is not None and existing.size == entry.size and _have_same_hash(source, target)
@@ -166,11 +166,11 @@ class _Planner:
         entry = model.folder.entry((model / name).path)
         if entry is None or entry.kind != "directory":
             return [name]
-        _require_inside(model / name, entry, self._target_boundary)
+        require_inside(model / name, entry, self._target_boundary)
         return [f"{name}/{inner}" for inner in _names_in(model / name) if inner.endswith(".jinja")]
 
 
-def _boundary(place: Place) -> Entry | None:
+def boundary_of(place: Place) -> Entry | None:
     """The folder that no link may leave: the output in which the place lies, or else the place itself.
 
     Users may name a link of their own, but `model` in someone else's output is not theirs.
@@ -183,7 +183,7 @@ def _boundary(place: Place) -> Entry | None:
     return place.folder.entry(place.path)
 
 
-def _require_inside(place: Place, entry: Entry, boundary: Entry | None) -> None:
+def require_inside(place: Place, entry: Entry, boundary: Entry | None) -> None:
     if boundary and entry.real_path and not stays_inside(entry.real_path, boundary.real_path):
         problem = f"{place.address} leads through a link to {entry.real_path}, outside its folder"
         raise invalid(f"{problem}; delete the link or replace it with a copy, and copy that path by its own name")

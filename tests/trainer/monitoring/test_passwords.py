@@ -2,12 +2,14 @@
 
 import io
 import logging
+import sys
 
 import pytest
 from huggingface_hub import constants
 
 from finetune_api.errors import JobError
 from finetune_api.passwords import hide_passwords_in_logs, without_passwords
+from finetune_cli.main import main
 from finetune_trainer.data.sources.hub import Repository
 from finetune_trainer.launch.failures import describe
 from finetune_trainer.monitoring.logs import spool_handler
@@ -48,6 +50,18 @@ def test_a_traceback_and_a_failure_have_no_password(hub_logger, tmp_path):
     for text in ((tmp_path / "log").read_text(), describe(error, "preparing").message):
         assert "https://***@store.example" in text
         assert "SECRET" not in text
+
+
+def test_a_command_that_crashes_prints_no_password(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", "me:SECRET@127.0.0.1")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "test")
+    with pytest.raises(ValueError, match="Invalid endpoint") as caught:
+        main(["export", "s3://bucket/out", "--to", str(tmp_path)])
+
+    sys.excepthook(caught.type, caught.value, caught.tb)
+    assert "Invalid endpoint: ***@127.0.0.1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,7 @@ def test_the_adapter_and_the_merged_model_are_both_the_trained_model(tmp_path, c
     assert any("embed_tokens" in name for name in job.weights()) == ("tokens" in case)
     card = (job.output / "model/README.md").read_text()
     assert ("output.merged" in (progress.runtime.serving_note or "")) == ("**Serving:**" in card) == ("tokens" in case)
+    assert ("--max-lora-rank 8." in card) == case.startswith("untied")
     adapted = AutoPeftModelForCausalLM.from_pretrained(str(job.output / "model"))
     assert_is_the_trained_model(adapted, job)
     assert_is_the_trained_model(adapted.merge_and_unload(), job)

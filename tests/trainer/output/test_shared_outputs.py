@@ -117,6 +117,8 @@ def test_an_output_with_a_link_that_leads_out_is_neither_resumed_nor_read(stored
 
 def test_an_export_that_was_killed_does_not_block_the_next(output, tmp_path):
     (output / "my-data").symlink_to(tmp_path)  # A user's own link is not the trainer's concern.
+    (output / "wandb/offline-run/logs").mkdir(parents=True)
+    (output / "wandb/offline-run/logs/debug-core.log").symlink_to(tmp_path / "cache")
     target = tmp_path / "model"
     for name in (".finetune-killed", ".finetune-running"):
         (target / name / "model").mkdir(parents=True)

@@ -13,6 +13,7 @@ from pathlib import Path
 from accelerate import PartialState
 from accelerate.tracking import GeneralTracker, MLflowTracker, TensorBoardTracker, WandBTracker
 
+from finetune_api.passwords import without_passwords
 from finetune_api.spec.output import TrackerName
 from finetune_trainer.base.storage.locations import is_local
 from finetune_trainer.output.attempts import OutputAttempt
@@ -143,7 +144,8 @@ class _TrackerThread(threading.Thread):
                 return
             except Exception as error:  # Each tracker's library has exceptions of its own.
                 self.outage = f"is down ({type(error).__name__:.60}); check {_SETTINGS_TO_CHECK[self.tracker]}"
-                log.warning("the %s tracker %s. Training goes on. %.300s", self.tracker, self.outage, error)
+                cause = without_passwords(str(error))  # Before it is shortened, which could cut an address.
+                log.warning("the %s tracker %s. Training goes on. %.300s", self.tracker, self.outage, cause)
                 if self.closing.wait(RETRY_SECONDS):
                     return
 

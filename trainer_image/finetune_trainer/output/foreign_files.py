@@ -20,7 +20,7 @@ _ARRAYS = ("prompts.npz", "reference.npz")
 _FOLDERS = ("model", "merged", "base", "checkpoints", "unverified", LOGS_FOLDER)
 _OWN_NAMES = (
     *(_RECORD, "metrics.jsonl", _REPORT, *_ARRAYS),
-    *(*_FOLDERS, "tensorboard", REPLACED_FOLDER, WORK_FOLDER, ATTEMPTS_FOLDER),
+    *(*_FOLDERS, "tensorboard", "wandb", REPLACED_FOLDER, WORK_FOLDER, ATTEMPTS_FOLDER),
 )
 
 

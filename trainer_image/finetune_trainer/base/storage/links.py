@@ -9,6 +9,9 @@ from upath import UPath
 
 from finetune_trainer.base.storage.locations import POD_PROTOCOL, is_local
 
+WANDB_LOG_LINK = "debug-core.log"
+"""An offline run of Weights & Biases has this link to a cache on the machine that trained. Nothing here opens it."""
+
 
 class _Child(NamedTuple):
     name: str
@@ -33,7 +36,7 @@ def link_leading_out(folder: UPath, names: Collection[str]) -> str | None:
     while pending:
         prefix, real_folder = pending.pop()
         for child in _children(folder / prefix, real_folder):
-            if not prefix and child.name not in names:
+            if child.name == WANDB_LOG_LINK or not (prefix or child.name in names):
                 continue
             if not stays_inside(child.real_path, root):
                 return prefix + child.name
