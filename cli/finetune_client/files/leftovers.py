@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection
 
-from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, CONFIG, TEMPLATE_FOLDER
+from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, BASE_HASHES, CONFIG, TEMPLATE_FOLDER
 
 CONFIGS = (CONFIG, ADAPTER_CONFIG)
 """No library loads a folder without one of these."""
@@ -28,8 +28,8 @@ def is_model(names: Collection[str]) -> bool:
 
 
 def is_loaded(name: str) -> bool:
-    """Whether transformers, PEFT or vLLM reads an entry of this name merely because it lies in a model's folder."""
-    return is_weights(name) or bool(_SETTINGS.fullmatch(name))
+    """Whether transformers, PEFT, vLLM or the trainer reads an entry of this name merely because it is in the folder."""
+    return is_weights(name) or name == BASE_HASHES or bool(_SETTINGS.fullmatch(name))
 
 
 def run_of(record: bytes) -> object:

@@ -1,7 +1,7 @@
 """What each spec field declares about itself: when it may be edited, and what it affects.
 
 A field carries one `Edit` and one `Affects` in its annotation. The CRD's edit rules, the comparison before a resume and
-the cache keys of prepared data are all derived from those, so a new field needs no entry anywhere else.
+the keys of prepared data and of DPO's reference follow from those, so a new field needs no entry anywhere else.
 
 A field's default must mean what a manifest without the field has always meant, and must never change: pods and cache
 keys leave out the fields that are at their defaults.
@@ -71,10 +71,18 @@ def spec_fields(model: type[BaseModel], parents: tuple[str, ...] = ()) -> Iterat
             raise TypeError(f"spec.{'.'.join(path)} must be annotated with both an Edit and an Affects")
 
 
+def settings_of(spec: BaseModel, affecting: Affects) -> dict[str, Any]:
+    """Like `non_default_settings`, but with the defaults, so that it also tells `lora: {}` from no LoRA."""
+    return _values(spec, affecting, spec.model_dump(mode="json"))
+
+
 def non_default_settings(spec: BaseModel, affecting: Affects) -> dict[str, Any]:
     """The values, by dotted name, of the fields that affect any of `affecting` and are not at their defaults."""
-    chosen = spec.model_dump(mode="json", exclude_defaults=True)
-    values = {field.name: field.value_in(chosen) for field in spec_fields(type(spec)) if field.affects & affecting}
+    return _values(spec, affecting, spec.model_dump(mode="json", exclude_defaults=True))
+
+
+def _values(spec: BaseModel, affecting: Affects, dumped: dict[str, Any]) -> dict[str, Any]:
+    values = {field.name: field.value_in(dumped) for field in spec_fields(type(spec)) if field.affects & affecting}
     return {name: value for name, value in values.items() if value is not None}
 
 

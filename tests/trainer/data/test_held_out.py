@@ -87,6 +87,7 @@ def test_rows_of_eval_uri_whose_prompt_is_trained_are_left_out_and_counted(job):
     assert_apart(prepared, 3)
     assert len(prepared.train) == 40
     assert warned(prepared, "10 of the 13 rows of evalUri have a prompt that is also trained")
+    assert job.prepare(pairs(43), dataset=dataset).eval is None  # These cached examples must not hide the refusal.
     assert "need held-out rows" in job.refusal(pairs(43), dataset=dataset, output={"select": "best"}).message
 
 

@@ -93,3 +93,15 @@ def test_the_reference_of_a_job_that_starts_from_an_adapter_includes_it(tmp_path
         (loss.item(), metrics["rewardMargin"]), rel=1e-3
     )
     assert json.loads((job.output / "run.json").read_text())["spec"]["training"]["preference"]["beta"] == 0.1
+
+
+def test_a_reference_is_not_reused_once_the_base_is_quantized(tmp_path):
+    save_tiny_model(tmp_path / "base", hidden_size=64, intermediate_size=128, num_attention_heads=4)
+    job = dpo_job(tmp_path, "job", lora={})
+    with pytest.raises(Exception, match="Killed"):
+        job.train(before=kill_at(1))
+    job = job.variant("job", model={"quantization": "nf4"})
+    with pytest.raises(Exception, match="Killed"):
+        job.train(before=kill_at(2))
+
+    assert job.metrics()[0]["loss"] == pytest.approx(np.log(2), abs=1e-6)

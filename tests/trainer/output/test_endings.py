@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from finetune_api.assignment import Assignment
+from finetune_api.errors import JobError
 from finetune_api.manifest import load_manifest
 from finetune_api.verdict import is_worse
 from finetune_trainer.launch.stages import prepare_stage
@@ -14,7 +15,7 @@ from finetune_trainer.training import loop
 from support.architectures import load_stock
 from support.commands import finetune
 from support.exports import tensors_in
-from support.runs import TinyJob, kill_at
+from support.runs import TinyJob, contents, kill_at
 from support.stock import random_rows, stock_loss
 
 pytestmark = pytest.mark.slow
@@ -46,8 +47,32 @@ def loss_of(folder):
     return stock_loss(load_stock(folder), HELD_OUT).item()
 
 
+def start(job):
+    return prepare_stage(Assignment(name="job", spec=load_manifest(job.manifest).spec))
+
+
 def is_finished(job):
-    return prepare_stage(Assignment(name="job", spec=load_manifest(job.manifest).spec)).result == "exported"
+    return start(job).result == "exported"
+
+
+def assert_refused_if_cut_short(job, pattern, which):
+    """With an export to mend, both preparation and the loop refuse, and the result stays as it is."""
+    damaged = [max(job.output.glob(pattern), key=lambda file: file.stat().st_size), job.output / "model/config.json"]
+    whole = {file: file.read_bytes() for file in damaged}
+    for file, content in whole.items():
+        file.write_bytes(content[:-9])
+    before, record = contents(job.output), job.record()
+
+    assert f"the {which} checkpoint is damaged" in start(job).failure.message
+    assert contents(job.output) == before
+    with pytest.raises(JobError, match=f"the {which} checkpoint is damaged"):
+        job.train()
+    assert {path: content for path, content in contents(job.output).items() if path.name != "run.json"} == {
+        path: content for path, content in before.items() if path.name != "run.json"
+    }
+    assert (job.record()["export"], job.record()["final"]) == (record["export"], record["final"])
+    for file, content in whole.items():
+        file.write_bytes(content)
 
 
 def test_the_best_step_is_exported_after_patience_has_run_out_across_a_restart(job):
@@ -73,6 +98,8 @@ def test_the_best_step_is_exported_after_patience_has_run_out_across_a_restart(j
     assert job.record()["worstExamples"]
     assert is_finished(job)
 
+    assert_refused_if_cut_short(job, f"checkpoints/{job.checkpoints()[0]}/*", "best")
+
     exported = job.weights()
     shutil.rmtree(job.output / "model")
     assert job.train()[1].progress.step == progress.step
@@ -95,6 +122,7 @@ def test_a_running_job_is_told_to_stop_and_any_kept_step_can_be_exported(job, tm
     assert (result, report.progress.step, report.progress.ended_by) == ("exported", 5, "stop")
     assert loss_of(job.output / "model") == pytest.approx(report.progress.eval_loss, rel=1e-4)
     assert is_finished(job)
+    assert_refused_if_cut_short(job, "checkpoints/step-00000005-*/metrics.jsonl", "last")
 
     assert finetune("export", job.output, "--to", tmp_path / "newest").code == 0
     torch.testing.assert_close(tensors_in(tmp_path / "newest"), job.weights(), rtol=0, atol=0)

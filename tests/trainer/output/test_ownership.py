@@ -179,7 +179,7 @@ def test_an_export_replaces_its_own_earlier_files_and_deletes_no_others(output):
     earlier = {"model/model-1.safetensors": write_durably(output / "model/model-1.safetensors", b"an older layout")}
     write_durably(output / "model/model.gguf", b"a user's file")
     write_durably(output / "model/model.safetensors", b"another")
-    folder = ExportFolder(claim(output), "model")
+    folder = ExportFolder(claim(output), "model", step=4)
     folder.write("config.json", b"{}")
     folder.write("model.safetensors", b"weights")
     assert "config.json" not in list_names(output / "model")

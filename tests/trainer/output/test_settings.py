@@ -11,9 +11,11 @@ from finetune_api.errors import JobError
 from finetune_api.spec.fields import Affects, Edit
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import DatasetSpec, ModelSpec
-from finetune_trainer.data.prepared import preparation_path
+from finetune_trainer.data.prepared import StartingAdapter, preparation_path
+from finetune_trainer.data.sources.model_identity import KnownFile
 from finetune_trainer.output.identity import check_output_and_read_record
 from finetune_trainer.training.example_cache import ExampleCache
+from finetune_trainer.training.reference_pass import reference_key
 from support.records import job_spec, run_record, step_metrics, write_run
 
 
@@ -80,6 +82,30 @@ def test_settings_that_do_not_affect_the_result_may_differ_on_a_resume(tmp_path,
 def test_a_new_field_changes_the_keys_only_when_it_is_set_and_affects_the_tokens():
     assert keys(later_spec()) == keys(later_spec(pruning="half")) == keys(job_spec())
     assert set(keys(later_spec("dataset", language="fi"))).isdisjoint(keys(job_spec()))
+
+
+def test_the_references_key_follows_every_field_and_file_that_it_may_depend_on():
+    def key(spec, precision="fp32", weights="a", **changes):
+        files = {"model.safetensors": KnownFile(stamp="", sha256=weights)}
+        fields = {"adapter": None, "vocabulary_size": None, "new_token_ids": [], "data_hash": "rows"}
+        prepared = SimpleNamespace(base_files=files, **fields | {"inputs_hash": keys(spec)[1]} | changes)
+        return reference_key(spec, prepared, precision)
+
+    different = [
+        key(later_spec()),
+        key(later_spec(pruning="half")),
+        key(later_spec("dataset", language="fi")),
+        key(job_spec()),
+        key(job_spec(lora={})),
+        key(job_spec(lora={}, model={"uri": "hf://owner/base", "quantization": "nf4"})),
+        key(job_spec(), precision="bf16"),
+        key(job_spec(), weights="b"),
+        key(job_spec(), inputs_hash="of another tokenizer"),
+        key(job_spec(), adapter=StartingAdapter(folder="out/base/one", hash="weights")),
+        key(job_spec(), adapter=StartingAdapter(folder="out/base/with-another-config", hash="weights")),
+    ]
+    assert len(set(different)) == len(different)
+    assert key(job_spec(model={"uri": "moved"}, checkpoint={"keep": 5}, resources={"gpus": 2})) == key(job_spec())
 
 
 def test_preparation_records_keep_the_names_that_version_0_1_0_gave_them():

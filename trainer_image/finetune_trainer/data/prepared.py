@@ -1,6 +1,7 @@
 """The records that `prepare` leaves in the output's .work folder, and opening them for training."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -74,7 +75,7 @@ class TokenRecord(ApiModel):
 
 class StartingAdapter(ApiModel):
     folder: str
-    """Its copy in .work, as the job's pods see it."""
+    """Its copy in the output, as the job's pods see it."""
     hash: str
 
 
@@ -107,6 +108,11 @@ class Prepared:
     adapter: StartingAdapter | None = None
     prompts_file: Path | None = None
     """The hashes of the trained prompts. Examples that were made under the lenient rules may lack them."""
+
+    @cached_property
+    def base_files(self) -> KnownFiles:
+        """Each with its SHA-256, which for a model on S3 takes a reading of the local copy."""
+        return self.base.with_all_hashes(self.model_dir)
 
 
 class PreparationResult(ApiModel):

@@ -9,8 +9,8 @@ from finetune_api.spec.fields import Affects, spec_fields
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.data.prepared import PreparationResult
 from finetune_trainer.data.sources.model_identity import first_difference
-from finetune_trainer.output.checkpoints.catalog import whole_checkpoints
-from finetune_trainer.output.export.completeness import unfinished_folders
+from finetune_trainer.output.checkpoints.catalog import list_checkpoints, whole_checkpoints
+from finetune_trainer.output.export.completeness import has_undamaged_checkpoint, unfinished_folders
 from finetune_trainer.output.files import list_names, read_if_present
 from finetune_trainer.output.foreign_files import refuse_links_out
 from finetune_trainer.output.record import RunRecord, read_record, resolved_spec
@@ -28,7 +28,7 @@ def check_output_and_read_record(
     refuse_links_out(output)
     record = read_record(output)
     results = _results_in(output)
-    if not results:
+    if not results and (record is None or record.export is None):
         return None  # A run that never finished a step has left nothing to protect.
     if record is None:
         message = f"the output holds {results[0]}, but no run.json that says whose it is; {NEW_OUTPUT_ADVICE}"
@@ -46,16 +46,22 @@ def is_finished(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> bool
     """False if a missing or damaged export can be made from the last checkpoint. A finished run never retrains."""
     if record.export is None:
         return False
-    problems = unfinished_folders(output, record.export, spec)
-    if not problems:
+    if not unfinished_folders(output, record.export, spec):
         return True
-    stored = {checkpoint.step for checkpoint in whole_checkpoints(output)}
-    if missing := {record.last_step, record.exported_step} - stored:
-        which = "the last checkpoint" if record.last_step in missing else "the best checkpoint"
-        problem = f"the output is finished, but {min(problems.values())}, and {which} is gone"
-        fix = f"to train again, change output.uri or delete this output with {removal_command(spec.output.uri)}"
-        raise JobError(Reason.OUTPUT_CONFLICT, f"{problem}; restore either or, {fix}", "spec.output.uri")
+    for step in (record.last_step, record.exported_step):
+        if not has_undamaged_checkpoint(output, step):
+            raise cannot_export_again(output, record, spec, step)
     return False
+
+
+def cannot_export_again(output: UPath, record: RunRecord, spec: FineTuneJobSpec, step: int) -> JobError:
+    """For a finished run that lacks a whole checkpoint of `step`."""
+    missing = min(unfinished_folders(output, record.export or {}, spec).values(), default="it is to be exported again")
+    state = "damaged" if any(checkpoint.step == step for checkpoint in list_checkpoints(output)) else "gone"
+    problem = f"{missing}, and the {'last' if step == record.last_step else 'best'} checkpoint is {state}"
+    fix = f"to train again, change output.uri or delete this output with {removal_command(spec.output.uri)}"
+    message = f"the output is finished, but {problem}; restore either or, {fix}"
+    return JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
 
 
 def _changed_model(record: RunRecord, prepared: PreparationResult) -> str | None:

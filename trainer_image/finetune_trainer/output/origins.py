@@ -1,9 +1,12 @@
 """What a model's address names: a whole model, an adapter, or a run's checkpoint. An output stands for its model/."""
 
 import json
+import math
 import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
@@ -19,20 +22,30 @@ from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import WORK_FOLDER, resolve_mounted
 from finetune_trainer.data.images.processor_files import adapter_processor_files
 from finetune_trainer.data.sources.adapter_folder import AdapterFolder
+from finetune_trainer.data.sources.expected_base import ExpectedBase
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_facts import read_model_facts, with_adapter
-from finetune_trainer.data.sources.model_files import CONFIG, MODEL_FIELD, TEMPLATE_FOLDER, IsAdapter, is_adapter
+from finetune_trainer.data.sources.model_files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    MODEL_FIELD,
+    TEMPLATE_FOLDER,
+    IsAdapter,
+    is_adapter,
+)
 from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
-from finetune_trainer.data.sources.parent import PARENTS_FOLDER, Parent
+from finetune_trainer.data.sources.parent import Parent
 from finetune_trainer.output.checkpoints.catalog import Checkpoint, read_manifest, whole_checkpoints
 from finetune_trainer.output.checkpoints.recipe import read_recipe
 from finetune_trainer.output.export.settings import tuned_config
 from finetune_trainer.output.export.tokenizer_files import TEMPLATE, Files
 from finetune_trainer.output.files import read_if_present
 from finetune_trainer.output.foreign_files import refuse_links_out
+from finetune_trainer.output.own_copies import OwnCopies
 from finetune_trainer.output.record import RECORD_NAME, RunRecord, read_record
 
 T = TypeVar("T")
+_QUICKLY_HASHED_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -48,10 +61,18 @@ class StoredAdapter:
     spec: ModelSpec
     folder: AdapterFolder
     parent: Parent
+    base: ModelSpec
+    expected_base: ExpectedBase | None
+    """None for an adapter of which nothing says what it was trained on."""
 
-    @property
-    def base(self) -> ModelSpec:
-        return self.folder.base(self.spec)
+    def wrong_base(self, difference: str) -> JobError:
+        problem = f"{self.base.uri} is not the model that {self.parent.uri} was trained on, as its {difference} shows"
+        fix = f"restore that model, or set base_model_name_or_path in {ADAPTER_CONFIG} to where it is now"
+        return JobError(Reason.MODEL_NOT_FOUND, f"{problem}; {fix}", MODEL_FIELD)
+
+
+class BaseNotFound(JobError):
+    """A checkpoint's base is gone, or is another model by now."""
 
 
 @dataclass(frozen=True)
@@ -64,10 +85,6 @@ class StoredCheckpoint:
     moved_base_uri: str | None = None
 
     @property
-    def base_uri(self) -> str:
-        return self.moved_base_uri or self.record.base_uri or str(self.record.spec["model"]["uri"])
-
-    @property
     def path(self) -> UPath:
         return self.output / self.checkpoint.path
 
@@ -76,18 +93,18 @@ class StoredCheckpoint:
         return _made_by(self.record, self.spec.uri, self.checkpoint.step)
 
     @property
+    def expected_base(self) -> ExpectedBase:
+        return self.record.expected_base
+
+    @cached_property
     def base(self) -> ModelSpec:
-        """The run's own copy of its base is taken where it still has one."""
-        record, uri = self.record, self.base_uri
-        changes = {"uri": uri, "revision": record.model_commit or "main"}
-        download = f"models/{uri.removeprefix('hf://').strip('/').replace('/', '--')}/{record.model_commit}"
-        if record.model_commit and is_complete(self.output / WORK_FOLDER / download):
-            changes["cache_uri"] = f"{self.output_uri}/{WORK_FOLDER}"
-        if record.parent and record.parent.kept and record.parent.uri == uri:
-            kept = f"{WORK_FOLDER}/{PARENTS_FOLDER}/{record.parent.kept}"
-            if is_complete(self.output / kept):
-                changes["uri"] = f"{self.output_uri}/{kept}"
-        return self.spec.model_copy(update=changes)
+        record = self.record.model_copy(update={"base_uri": self.moved_base_uri or self.record.base_uri})
+        return base_of_run(record, self.spec, self.output_uri, self.output)
+
+    def wrong_base(self, difference: str) -> JobError:
+        problem = f"{self.base.uri} is not the model that {self.record.name!r} was trained on"
+        message = f"{problem}, as its {difference} shows; restore that model"
+        return BaseNotFound(Reason.MODEL_NOT_FOUND, message, MODEL_FIELD)
 
 
 Origin = WholeModel | StoredAdapter | StoredCheckpoint
@@ -105,12 +122,13 @@ def find_origin(spec: ModelSpec, claims: Mapping[str, str]) -> Origin:
         if checkpoint := Checkpoint.named(uri.rpartition("/")[2]):
             return _checkpoint_at(spec, claims, checkpoint)
         model = stored_model(spec, claims)
-        if _exporter_of(model, uri):
+        if _exporter_of(model):
             refuse_links_out(model.path.parent)
         if is_adapter(model.files):
-            return StoredAdapter(spec, AdapterFolder(model.path), _exporter_of(model, uri) or Parent(uri=uri))
+            return _adapter_at(spec, model)
         if CONFIG in model.files or RECORD_NAME not in model.files:
-            return WholeModel(spec, _exporter_of(model, uri))
+            record = _exporter_of(model)
+            return WholeModel(spec, _made_by(record, uri, record.exported_step) if record else None)
         refuse_links_out(model.path)
         if not (model.path / "model").is_dir():
             raise _unfinished(model.path, uri)
@@ -140,7 +158,20 @@ def find_checkpoint(spec: ModelSpec, claims: Mapping[str, str], step: int | None
 def adapter_on_hub(spec: ModelSpec, folder: Path) -> StoredAdapter:
     """Downloads it into `folder`."""
     adapter = AdapterFolder.download(spec, folder)
-    return StoredAdapter(spec, adapter, Parent(uri=spec.uri, commit=adapter.commit))
+    parent = Parent(uri=spec.uri, commit=adapter.commit)
+    return StoredAdapter(spec, adapter, parent, adapter.base(spec), adapter.expected_base)
+
+
+def base_of_run(record: RunRecord, spec: ModelSpec, output_uri: str, output: UPath) -> ModelSpec:
+    """`spec` with the address of the run's base. The output's own copy of that is taken where it has one."""
+    uri = record.base_address
+    changes = {"uri": uri, "revision": record.model_commit or "main"}
+    download = f"models/{uri.removeprefix('hf://').strip('/').replace('/', '--')}/{record.model_commit}"
+    if record.model_commit and is_complete(output / WORK_FOLDER / download):
+        changes["cache_uri"] = f"{output_uri}/{WORK_FOLDER}"
+    if own_copy := OwnCopies(output).of_base(uri, record.expected_base):
+        changes["uri"] = f"{output_uri}/{own_copy}"
+    return spec.model_copy(update=changes)
 
 
 class OpenedBase(NamedTuple, Generic[T]):
@@ -152,11 +183,14 @@ class OpenedBase(NamedTuple, Generic[T]):
     adapter_has_experts: bool = False
 
 
-def open_base(spec: ModelSpec, claims: Mapping[str, str], open_model: Callable[[ModelSpec], T]) -> OpenedBase[T]:
-    """For commands that load no weights."""
+def open_base(
+    spec: ModelSpec, claims: Mapping[str, str], open_model: Callable[[ModelSpec], T], max_hashed_bytes: float = math.inf
+) -> OpenedBase[T]:
+    """For commands that load no weights. A base of up to `max_hashed_bytes` is read, if need be, to check it."""
     origin = find_origin(spec, claims)
     if isinstance(origin, StoredCheckpoint):
-        recipe, under = read_recipe(origin.path), open_base(origin.base, claims, open_model)
+        recipe, under = read_recipe(origin.path), open_base(origin.base, claims, open_model, max_hashed_bytes)
+        _check_base(origin, claims, max_hashed_bytes)
         if recipe is None:
             return under._replace(adapter_rank=origin.record.spec.get("lora", {}).get("rank"))
         rank, experts = (recipe.lora.rank, recipe.lora.experts) if recipe.lora else (None, False)
@@ -171,16 +205,17 @@ def open_base(spec: ModelSpec, claims: Mapping[str, str], open_model: Callable[[
         brought, size = adapter.tokenizer_files(), adapter.vocabulary_size()
         base_origin = find_origin(origin.base, claims)
         if isinstance(base_origin, StoredCheckpoint):
-            model = open_base(origin.base, claims, open_model).model
+            model = open_base(origin.base, claims, open_model, max_hashed_bytes).model
         else:
             model = open_model(base_origin.spec)  # This refuses a base that is an adapter too.
+        _check_base(origin, claims, max_hashed_bytes)
         return OpenedBase(
             model, lambda base: files_with_adapter(base, brought, size), adapter.rank, adapter.has_experts
         )
 
 
 def facts_without_weights(spec: ModelSpec, claims: Mapping[str, str]) -> ModelFacts:
-    base = open_base(spec, claims, lambda whole: read_model_facts(whole, claims))
+    base = open_base(spec, claims, lambda whole: read_model_facts(whole, claims), _QUICKLY_HASHED_BYTES)
     return with_adapter(base.model, base.adapter_rank, base.adapter_has_experts)
 
 
@@ -230,15 +265,40 @@ def _checkpoint_at(spec: ModelSpec, claims: Mapping[str, str], checkpoint: Check
     return StoredCheckpoint(spec, output_uri, output.path, record, checkpoint)
 
 
-def _exporter_of(model: ModelFolder, uri: str) -> Parent | None:
+def _adapter_at(spec: ModelSpec, model: ModelFolder) -> StoredAdapter:
+    uri, adapter, record = spec.uri.rstrip("/"), AdapterFolder(model.path), _exporter_of(model)
+    parent = _made_by(record, uri, record.exported_step) if record else Parent(uri=uri)
+    expected = adapter.expected_base
+    if record and "lora" in record.spec:
+        expected = expected.with_stamps_of(record.model_files or {}) if expected else record.expected_base
+    own_copy = None
+    with suppress(PermissionError):  # The job may have leave to read nothing beside the adapter.
+        if parse_uri(uri).path:  # Nothing lies beside the root of a claim or a bucket.
+            own_copy = OwnCopies(model.path.parent).of_base(adapter.base_name, expected)
+    if own_copy is None:
+        return StoredAdapter(spec, adapter, parent, adapter.base(spec), expected)
+    base = spec.model_copy(update={"uri": f"{uri.rpartition('/')[0]}/{own_copy}"})
+    return StoredAdapter(spec, adapter, parent, base, expected)
+
+
+def _check_base(origin: StoredAdapter | StoredCheckpoint, claims: Mapping[str, str], max_bytes: float) -> None:
+    """A base that is itself a checkpoint has no files to compare until a model has been made of it."""
+    base, expected = find_origin(origin.base, claims), origin.expected_base
+    if expected and isinstance(base, WholeModel):
+        with named_storage_errors(MODEL_FIELD):
+            difference = expected.difference_without_fetching(base.spec, claims, max_bytes)
+        if difference:
+            raise origin.wrong_base(difference)
+
+
+def _exporter_of(model: ModelFolder) -> RunRecord | None:
     """The run that exported the folder, if it still lies in that run's output."""
     if model.path.name not in ("model", "merged"):
         return None
     try:
-        record = RunRecord.model_validate_json(read_if_present(model.path.parent / RECORD_NAME) or b"")
+        return RunRecord.model_validate_json(read_if_present(model.path.parent / RECORD_NAME) or b"")
     except (PermissionError, ValueError):
         return None  # It is someone else's folder of that name, or the job may read nothing beside it.
-    return _made_by(record, uri, record.exported_step)
 
 
 def _made_by(record: RunRecord, uri: str, step: int | None) -> Parent:

@@ -19,6 +19,7 @@ from finetune_api.progress import Progress, RuntimeReport
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer import __version__
+from finetune_trainer.data.sources.expected_base import ExpectedBase
 from finetune_trainer.data.sources.model_identity import KnownFiles
 from finetune_trainer.data.sources.parent import Parent
 from finetune_trainer.output.files import Digest, read_if_present
@@ -105,6 +106,14 @@ class RunRecord(ApiModel):
     def exported_step(self) -> int:
         chosen = self.final.progress.exported_step if self.final and self.final.progress else None
         return chosen or self.last_step
+
+    @property
+    def base_address(self) -> str:
+        return self.base_uri or str(self.spec["model"]["uri"])
+
+    @property
+    def expected_base(self) -> ExpectedBase:
+        return ExpectedBase(self.model_commit, self.model_files, self.model_hash)
 
     @property
     def held_out_before(self) -> HeldOutMetrics:

@@ -18,13 +18,13 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.base.devices import DTYPES
-from finetune_trainer.base.storage.entries import is_complete, local_copy
-from finetune_trainer.base.storage.locations import WORK_FOLDER
+from finetune_trainer.base.storage.entries import local_copy
+from finetune_trainer.base.storage.locations import POD_PROTOCOL
 from finetune_trainer.data.prepared import open_prepared
-from finetune_trainer.data.sources.model_files import MODEL_FIELD, WEIGHT_INDEX, WEIGHTS
+from finetune_trainer.data.sources.expected_base import ExpectedBase
+from finetune_trainer.data.sources.model_files import BASE_HASHES, MODEL_FIELD, WEIGHT_INDEX, WEIGHTS
 from finetune_trainer.data.sources.model_folder import ModelFolder
-from finetune_trainer.data.sources.model_identity import first_difference, identify
-from finetune_trainer.data.sources.parent import PARENTS_FOLDER
+from finetune_trainer.data.sources.model_identity import identify
 from finetune_trainer.model.adapter_reader import PEFT_PREFIX
 from finetune_trainer.model.architecture import Architecture, find_architecture
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
@@ -49,7 +49,9 @@ from finetune_trainer.output.export.towers import with_merged_towers
 from finetune_trainer.output.export.weights import tuned_index, write_weights
 from finetune_trainer.output.files import matches_digest
 from finetune_trainer.output.metrics import METRICS_NAME, parse_metrics, progress_fields
-from finetune_trainer.output.origins import StoredCheckpoint, find_checkpoint, listed_steps
+from finetune_trainer.output.origins import BaseNotFound, StoredCheckpoint, find_checkpoint, listed_steps
+from finetune_trainer.output.own_copies import OwnCopies
+from finetune_trainer.output.record import RunRecord
 from finetune_trainer.output.tensors import named_tensors, trainable_parameters
 from finetune_trainer.training.exporting import recipe_of, usage_of
 from finetune_trainer.training.prepare import prepare
@@ -75,15 +77,13 @@ def export_step(
     return origin.checkpoint.step
 
 
-class BaseNotFound(JobError):
-    pass
-
-
 def export_checkpoint(origin: StoredCheckpoint, assignment: Assignment, folder: Path) -> None:
     """Writes nothing to the checkpoint's output. What has to be fetched goes to the .work folder of `assignment`."""
-    record = origin.record
     _check_files(origin)
     fetched = _fetch_base(origin, assignment)
+    # An address that reaches the output through a pod may mean nothing outside this command.
+    is_through_pod = origin.output.protocol == POD_PROTOCOL and not origin.moved_base_uri
+    record = origin.record if is_through_pod else origin.record.model_copy(update={"base_uri": origin.base.uri})
     base = ModelFolder(UPath(fetched.local(weights=True)), fetched.trust_code)
     task = find_objective(record.spec["training"]["objective"]).task
     architecture = find_architecture(Path(base.path.path), task, trust_remote_code=base.trust_code)
@@ -105,7 +105,9 @@ def export_checkpoint(origin: StoredCheckpoint, assignment: Assignment, folder: 
     is_adapter = recipe.lora is not None
     earlier = _earlier_adapter(origin, assignment, base) if recipe.changes_towers else None
     if is_adapter:
-        _write_adapter(files, model, architecture, base, recipe, weights, origin, earlier)
+        _write_adapter(files, model, architecture, base, recipe, weights, record, earlier)
+        hashes = record.model_files or identify(base, earlier={})
+        files.write(BASE_HASHES, ExpectedBase(record.model_commit, hashes).to_bytes())
     else:
         _write_whole_model(files, model, base, recipe, weights, earlier)
     companions = read_companion_files(base, remote_code=record.facts.model.remote_code)
@@ -147,8 +149,9 @@ def _earlier_adapter(origin: StoredCheckpoint, assignment: Assignment, base: Mod
     """The run's own copy of the adapter that it started from, or else the original."""
     record = origin.record
     assert record.parent is not None
-    folder = origin.output / WORK_FOLDER / PARENTS_FOLDER / str(record.parent.kept)
-    if not is_complete(folder):
+    if kept := OwnCopies(origin.output).named(record.parent.kept):
+        folder = origin.output / kept
+    else:
         changes = {"uri": record.parent.uri, "revision": record.parent.commit or "main"}
         start = fetch_start(with_model(assignment, origin.spec.model_copy(update=changes)))
         if start.model.tuned is None or start.adapter_hash != record.adapter_hash:
@@ -185,7 +188,7 @@ def _write_adapter(
     base: ModelFolder,
     recipe: ExportRecipe,
     weights: _StoredWeights,
-    origin: StoredCheckpoint,
+    record: RunRecord,
     earlier: EarlierAdapter | None,
 ) -> None:
     assert recipe.lora is not None
@@ -199,9 +202,7 @@ def _write_adapter(
     adapted = get_peft_model(model, config, low_cpu_mem_usage=True)
     values = {parameter: weights.read(name) for name, parameter in trainable_parameters(adapted).items()}
     replace_parameters(adapted, lambda _, parameter: values.get(parameter, parameter))
-    write_adapter(
-        files, adapted, architecture, origin.base_uri.removeprefix("hf://"), origin.record.model_commit, earlier
-    )
+    write_adapter(files, adapted, architecture, record.base_address.removeprefix("hf://"), record.model_commit, earlier)
 
 
 def _load_token_tables(model: Any, base: ModelFolder, dtype: torch.dtype) -> None:
@@ -235,15 +236,10 @@ def _fetch_base(origin: StoredCheckpoint, assignment: Assignment) -> ModelFolder
     except JobError as error:
         if error.reason != Reason.MODEL_NOT_FOUND:
             raise
-        message = f"{origin.base_uri}, the base of {record.name!r}, cannot be read ({error.message}); restore it"
+        message = f"{origin.base.uri}, the base of {record.name!r}, cannot be read ({error.message}); restore it"
         raise BaseNotFound(error.reason, message, MODEL_FIELD) from error
-    if record.model_files is None:
-        difference = None if base.sampled_hash() == record.model_hash else "config or weights"
-    else:
-        difference = first_difference(record.model_files, identify(base, record.model_files))
-    if difference:
-        problem = f"{origin.base_uri} is not the model that {record.name!r} was trained on, as its {difference} shows"
-        raise BaseNotFound(Reason.MODEL_NOT_FOUND, f"{problem}; restore that model", MODEL_FIELD)
+    if difference := origin.expected_base.compare(base)[0]:
+        raise origin.wrong_base(difference)
     return base
 
 

@@ -68,11 +68,15 @@ class ExampleCache:
         inherited = hashlib.sha256(dataset.trained_before.tobytes()).hexdigest()
         rules = LAST_LENIENT_RULES if dataset.is_lenient else TOKEN_RULES
         code = (rules, __version__, version("transformers"), inherited)
+        # A job that judges by held-out rows is refused while its examples are built, if it turns out to have none.
+        demands = ["held-out rows"] if spec.judges_by_held_out_rows else []
         # An adapter's own processor is not in `inputs_hash`, whose method must not change.
         with named_storage_errors(MODEL_FIELD):
             processor = self._model.processor_files() if survey or spec.model.max_image_pixels else {}
         hexed = {name: content.hex() for name, content in processor.items()}
-        entry = self.folder / content_key(code, inputs_hash, dataset.file_warnings, *([hexed] if hexed else []))
+        entry = self.folder / content_key(
+            code, inputs_hash, dataset.file_warnings, *([hexed] if hexed else []), *demands
+        )
 
         def build(folder: Path) -> None:
             if was_built:

@@ -117,12 +117,13 @@ class Export:
     def run(
         self,
         names: list[str],
+        step: int,
         card: Callable[[Usage], bytes],
         earlier_export: Mapping[str, Digest],
         on_progress: Callable[[], None],
     ) -> Published:
-        """Makes the folders `names`. The result is empty on all ranks but rank 0, which alone calls `card`."""
-        folders = [folder for name in names if (folder := self._exporter.write(name, on_progress))]
+        """Makes the folders `names` of the weights of `step`. Only rank 0 calls `card` and gets a full result."""
+        folders = [folder for name in names if (folder := self._exporter.write(name, step, on_progress))]
         for folder in folders:
             folder.write(CARD, card(self._usage(folder)))
         check = self._export_check(on_progress)

@@ -21,6 +21,7 @@ from finetune_trainer.output.checkpoints.state import TrainingState
 from finetune_trainer.output.export.card import Usage
 from finetune_trainer.output.export.completeness import export_folders, unfinished_folders
 from finetune_trainer.output.files import Digest
+from finetune_trainer.output.identity import cannot_export_again
 from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics, held_out_at
 from finetune_trainer.output.record import RunRecord, read_record
 from finetune_trainer.training.divergence import with_way_on
@@ -31,6 +32,8 @@ from finetune_trainer.training.recorder import RunRecorder, new_record
 from finetune_trainer.training.reference_pass import complete_reference
 
 log = logging.getLogger(__name__)
+
+_KEPT_OF_FINISHED_RUN = ("export", "export_checks", "final", "total_steps", "worst_examples")
 
 
 def train(
@@ -98,9 +101,8 @@ class _Loop:
         """The spec field that ends the run before its last step."""
         self.recorder: RunRecorder | None = None
         """On rank 0 only."""
-        self.previous_record: RunRecord | None = None
-        self.was_finished = False
-        """Whether the run had ended and been exported, so that only missing or damaged folders are made."""
+        self.finished_run: RunRecord | None = None
+        """The record of a run that had been exported. It takes no step, and makes only missing or damaged folders."""
 
     @property
     def step(self) -> int:
@@ -109,14 +111,17 @@ class _Loop:
 
     @property
     def has_ended(self) -> bool:
-        return self.step == self.engine.total_steps or self.ended_by is not None
+        return self.step == self.engine.total_steps or self.ended_by is not None or self.finished_run is not None
 
     def resume(self) -> None:
         total = self.engine.total_steps
         self.channel.begin("loading", 0)
         self.history = self.checkpoints.restore()
-        previous = self.previous_record = self.peers.compute_on_rank_zero(lambda: read_record(self.attempt.output))
-        self.was_finished = previous is not None and previous.export is not None and self.step == previous.last_step
+        previous = self.peers.compute_on_rank_zero(lambda: read_record(self.attempt.output))
+        if previous and previous.export is not None:
+            self.finished_run = previous
+            if self.step != previous.last_step:
+                raise cannot_export_again(self.attempt.output, previous, self.spec, previous.last_step)
         before = previous.held_out_before if self.history and previous else self.evaluations.evaluate(0)
         self.evaluations.restore(before, self.history)
         if self.history:
@@ -126,9 +131,9 @@ class _Loop:
         if self.peers.is_rank_zero:
             starts = previous.starts if previous else []
             record = new_record(self.assignment, self.prepared, self.plan, runtime, total, before, starts)
-            if previous and self.was_finished:
+            if self.finished_run:
                 # If this attempt is killed, the next must still know which files are the trainer's own.
-                kept = {name: getattr(previous, name) for name in ("export", "export_checks", "final")}
+                kept = {name: getattr(self.finished_run, name) for name in _KEPT_OF_FINISHED_RUN}
                 record = record.model_copy(update=kept)
             if prompts := self.prepared.prompts_file:
                 self.attempt.publish(self.attempt.output / prompts.name, prompts.read_bytes())
@@ -174,26 +179,26 @@ class _Loop:
         chosen = self._load_selected_step()
         worst = self.evaluations.worst_examples(chosen)
         progress = self.progress_state.finish(self.ended_by, chosen, held_out_at(self.history, chosen))
-        previous = self.previous_record
-        earlier_files = (previous.export or {}) if previous else {}
+        finished = self.finished_run
+        earlier_files = (finished.export or {}) if finished else {}
         names = self.peers.compute_on_rank_zero(lambda: self._folders_to_export(earlier_files, chosen))
 
         def card(usage: Usage) -> bytes:
             assert self.recorder is not None
             return self.recorder.card(usage, progress)
 
-        published = self.exporting.run(names, card, earlier_files, send_heartbeat)
+        published = self.exporting.run(names, chosen, card, earlier_files, send_heartbeat)
         if self.recorder:
             files, checks = published.files, published.checks
-            if previous and self.was_finished:
+            if finished:
                 files |= {path: digest for path, digest in earlier_files.items() if path.split("/")[0] not in names}
-                checks = previous.export_checks | checks
+                checks = finished.export_checks | checks
             self.recorder.commit(files, checks, self.progress_state.progress, worst)
         self.peers.barrier()
 
     def _conclude_resumed_step(self) -> None:
         """Does what the attempt that took the step would have done next, had it not been interrupted."""
-        final = self.previous_record.final if self.previous_record and self.was_finished else None
+        final = self.finished_run.final if self.finished_run else None
         if final and final.progress:
             self.ended_by = final.progress.ended_by
         is_due = self.ended_by or self.spec.stop or self.evaluations.is_due(self.step)
@@ -216,6 +221,11 @@ class _Loop:
         return self.spec.stop or (file.exists() and bool(file.read_text()))
 
     def _load_selected_step(self) -> int:
+        if finished := self.finished_run:
+            step = finished.exported_step
+            if step != self.step and not self.checkpoints.go_back_to(step):
+                raise cannot_export_again(self.attempt.output, finished, self.spec, step)
+            return step
         candidates = self.evaluations.steps_by_loss if self.spec.output.select == "best" else [self.step]
         chosen = next(step for step in candidates if step == self.step or self.checkpoints.go_back_to(step))
         if chosen != candidates[0] and self.peers.is_rank_zero:
@@ -225,7 +235,7 @@ class _Loop:
         return chosen
 
     def _folders_to_export(self, earlier_files: dict[str, Digest], step: int) -> list[str]:
-        if not (self.previous_record and self.was_finished and self.previous_record.exported_step == step):
+        if self.finished_run is None:
             return export_folders(self.spec)
         problems = unfinished_folders(self.attempt.output, earlier_files, self.spec)
         for name, problem in problems.items():

@@ -32,6 +32,7 @@ from finetune_trainer.data.verification import examples_are_whole
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.record import RunRecord
 from finetune_trainer.training.example_cache import CachedExamples, ExampleCache
+from finetune_trainer.training.keeping import keep_with_result
 from finetune_trainer.training.start import Start, fetch_start
 from finetune_trainer.training.stored_examples import examples_of_stored_run
 
@@ -39,7 +40,7 @@ logger = logging.getLogger(__name__)
 
 
 def prepare(assignment: Assignment, stored_run: RunRecord | None = None) -> Facts:
-    """Writes only under <output>/.work and the model cache, and reuses what is there.
+    """Writes only under the output's .work and base/ and in the model cache, and reuses what is there.
 
     With everything in place it hashes files, and reads the weights' headers and a few embedding rows. It parses no row,
     loads no tokenizer and asks the hub for no model. `stored_run` is the record of the work that the output holds.
@@ -53,9 +54,9 @@ def prepare(assignment: Assignment, stored_run: RunRecord | None = None) -> Fact
             first_time = not preparation_path(assignment).exists()
         if first_time:
             dataset.check_first_rows()  # Most mistakes show here, so this comes before the model's download.
-    start = fetch_start(assignment, stored_run)
+    start = keep_with_result(fetch_start(assignment, stored_run, is_new_run=stored_run is None), assignment, stored_run)
     model, spec = start.model, assignment.spec
-    known_files = _known_files(assignment, stored_run)
+    known_files = _known_files(assignment, stored_run) | start.hashed_files
     with named_storage_errors(MODEL_FIELD):
         model_facts = facts_of(model)
         model.check_weights()

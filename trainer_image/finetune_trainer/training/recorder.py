@@ -43,7 +43,7 @@ def new_record(
     before: HeldOutMetrics,
     earlier_starts: Sequence[AttemptStart],
 ) -> RunRecord:
-    model_files = prepared.base.with_all_hashes(prepared.model_dir)
+    model_files = prepared.base_files
     return RunRecord(
         name=assignment.name,
         spec=resolved_spec(assignment.spec),

@@ -2,10 +2,15 @@
 
 import logging
 import time
+from pathlib import PurePosixPath
 
+from finetune_api.spec.fields import Affects, settings_of
+from finetune_api.spec.hardware import Precision
+from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.mailbox import RankChannel
 from finetune_trainer.base.peers import Peers
 from finetune_trainer.base.storage.entries import content_key
+from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.data.sources.model_identity import model_hash
 from finetune_trainer.monitoring.progress import ProgressState
 from finetune_trainer.output.attempts import OutputAttempt
@@ -26,7 +31,7 @@ def complete_reference(
     reference = engine.reference
     if reference is None:
         return True
-    key = peers.compute_on_rank_zero(lambda: _key(engine))
+    key = peers.compute_on_rank_zero(lambda: reference_key(engine.spec, engine.prepared, engine.precision))
     if stored := peers.compute_on_rank_zero(lambda: read_reference(attempt.output, key, list(reference.sums))):
         reference.restore(stored)
     saved_at, logged = time.monotonic(), -_LOGGED_PERCENT
@@ -49,9 +54,13 @@ def complete_reference(
     return True
 
 
-def _key(engine: Engine) -> str:
-    """Another precision has other rounding, which would count as a reward."""
-    prepared = engine.prepared
-    weights = model_hash(prepared.base.with_all_hashes(prepared.model_dir))
-    adapter = prepared.adapter.hash if prepared.adapter else None
-    return content_key(weights, adapter, prepared.vocabulary_size, prepared.data_hash, engine.precision)
+def reference_key(spec: FineTuneJobSpec, prepared: Prepared, precision: Precision) -> str:
+    """A hash of all that the reference may depend on. A needless change only costs another pass over the pairs.
+
+    `inputs_hash` covers the tokenizer and every field that affects the tokens, and an adapter's copy is named by a
+    hash of all its files. The precision is the one that was chosen, since other rounding would count as a reward.
+    """
+    adapter = PurePosixPath(prepared.adapter.folder).name if prepared.adapter else None
+    weights = model_hash(prepared.base_files), adapter, prepared.vocabulary_size, prepared.new_token_ids
+    examples = prepared.inputs_hash, prepared.data_hash
+    return content_key(weights, examples, settings_of(spec, Affects.RESULT), precision)

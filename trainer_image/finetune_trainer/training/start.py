@@ -1,36 +1,42 @@
 """Fetches what a run starts from: a whole model, and perhaps an adapter on it.
 
-Earlier work is copied into .work, so that its own job may prune it or go on meanwhile.
+Earlier work is copied into the output, so that its own job may prune it or go on meanwhile.
 """
 
 import logging
 import tempfile
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from posixpath import relpath
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import ModelSpec
-from finetune_trainer.base.storage.entries import content_key, ensure_entry, is_complete, sha256_of
+from finetune_trainer.base.storage.entries import content_key, ensure_entry, sha256_of
 from finetune_trainer.base.storage.failures import named_storage_errors
-from finetune_trainer.base.storage.locations import work_folder
+from finetune_trainer.base.storage.locations import resolve
+from finetune_trainer.data.sources.adapter_folder import AdapterFolder
 from finetune_trainer.data.sources.model import fetch_model
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, CONFIG, MODEL_FIELD, IsAdapter
 from finetune_trainer.data.sources.model_folder import ModelFolder
-from finetune_trainer.data.sources.parent import PARENTS_FOLDER, Parent
+from finetune_trainer.data.sources.model_identity import KnownFiles
+from finetune_trainer.data.sources.parent import BASE_FOLDER, Parent
 from finetune_trainer.output.checkpoints.catalog import MANIFEST_NAME
 from finetune_trainer.output.export.settings import tuned_config
 from finetune_trainer.output.origins import (
     StoredAdapter,
     StoredCheckpoint,
     adapter_on_hub,
+    base_of_run,
     files_with_adapter,
     find_origin,
     write_files,
 )
+from finetune_trainer.output.own_copies import CACHE_FOLDER, OwnCopies, copy_name
 from finetune_trainer.output.record import RunRecord
 
 logger = logging.getLogger(__name__)
@@ -43,27 +49,37 @@ class Start:
     base_uri: str
     parent: Parent | None
     adapter_hash: str | None = None
+    hashed_files: KnownFiles = field(default_factory=dict)
+    """Those of the model that were hashed to check it against the adapter."""
 
 
-def fetch_start(assignment: Assignment, stored_run: RunRecord | None = None) -> Start:
-    """`stored_run` is the record of the work that the output holds."""
+def fetch_start(assignment: Assignment, stored_run: RunRecord | None = None, *, is_new_run: bool = False) -> Start:
+    """`stored_run` is the record of the work that the output holds.
+
+    For a new run, a model of a checkpoint is made in base/ at once, which saves copying it there.
+    """
     spec = assignment.spec.model
-    stored = stored_run.spec["model"] if stored_run else {}
-    if stored_run is None or (stored["uri"], stored.get("revision")) != (spec.uri, spec.revision):
-        return _Fetcher(assignment, {}).fetch(spec)
-    parent, base_uri = stored_run.parent, stored_run.base_uri or spec.uri
+    if stored_run is None or not _names_same_model(stored_run, assignment.spec):
+        return _Fetcher(assignment, {}, BASE_FOLDER if is_new_run else CACHE_FOLDER).fetch(spec)
+    parent = stored_run.parent
     # These are the commits that the branches stood for when the run began. .work knows the base's, but may be gone.
-    commits = ({parent.uri: parent.commit} if parent else {}) | {base_uri: stored_run.model_commit}
-    fetcher = _Fetcher(assignment, commits)
+    commits = ({parent.uri: parent.commit} if parent else {}) | {stored_run.base_address: stored_run.model_commit}
+    fetcher = _Fetcher(assignment, commits, CACHE_FOLDER)
     try:
         return fetcher.fetch(spec)
     except JobError as error:
         is_gone = error.reason in (Reason.MODEL_NOT_FOUND, Reason.STORAGE_UNAVAILABLE)
-        if not (is_gone and parent and parent.kept and is_complete(fetcher.entries / parent.kept)):
+        if not (is_gone and (start := fetcher.own_copy(stored_run))):
             raise
-        logger.warning("The run goes on from its own copy of %s: %s", parent.uri, error.message)
-        kept = fetcher.fetch(spec.model_copy(update={"uri": str(fetcher.entries / parent.kept)}))
-        return replace(kept, base_uri=base_uri, parent=parent)
+        logger.warning("The run goes on from its own copy of %s: %s", spec.uri, error.message)
+        return start
+
+
+def _names_same_model(run: RunRecord, spec: FineTuneJobSpec) -> bool:
+    """Also if a folder that held both the output and the model has been moved."""
+    stored, uri = run.spec["model"], spec.model.uri
+    moved_together = relpath(stored["uri"], run.spec["output"]["uri"]) == relpath(uri, spec.output.uri)
+    return bool(stored.get("revision") == spec.model.revision and (stored["uri"] == uri or moved_together))
 
 
 def scratch_assignment(model: ModelSpec, folder: Path, claims: dict[str, str]) -> Assignment:
@@ -77,10 +93,13 @@ def with_model(assignment: Assignment, model: ModelSpec) -> Assignment:
 
 
 class _Fetcher:
-    def __init__(self, assignment: Assignment, commits: dict[str, str | None]) -> None:
+    def __init__(self, assignment: Assignment, commits: dict[str, str | None], models_folder: str) -> None:
+        """`models_folder` is the folder of the output in which whole models are made of checkpoints."""
         self._assignment = assignment
         self._commits = commits
-        self.entries = work_folder(assignment) / PARENTS_FOLDER
+        self._models_folder = models_folder
+        self._output_uri = assignment.spec.output.uri.rstrip("/")
+        self._output = resolve(self._output_uri, assignment)
 
     def fetch(self, spec: ModelSpec, *, is_base: bool = False) -> Start:
         origin = find_origin(spec, self._assignment.claims)
@@ -98,6 +117,26 @@ class _Fetcher:
             pinned = spec.model_copy(update={"revision": commit or spec.revision})
             return self._adapter(adapter_on_hub(pinned, Path(scratch)))
 
+    def own_copy(self, run: RunRecord) -> Start | None:
+        """What the run began with, if the output has kept it."""
+        with named_storage_errors("spec.output.uri"):
+            base = base_of_run(run, self._assignment.spec.model, self._output_uri, self._output)
+            kept = OwnCopies(self._output).named(run.parent.kept if run.parent else None)
+        if not run.adapter_hash:
+            return replace(self.fetch(base, is_base=True), parent=run.parent) if copy_name(base.uri) else None
+        if kept is None:
+            return None
+        start, adapter = self.fetch(base, is_base=True), AdapterFolder(self._output / kept)
+        with named_storage_errors("spec.output.uri"):
+            return Start(replace(start.model, tuned=adapter.path), start.base_uri, run.parent, _hash_of(adapter))
+
+    def _entry(self, folder: str, name: str, build: Callable[[Path], None]) -> str:
+        """Returns its path in the output, which is in `folder` unless the output has it elsewhere already."""
+        with named_storage_errors("spec.output.uri", writing=True):
+            path = OwnCopies(self._output).named(name) or f"{folder}/{name}"
+            ensure_entry(self._output / path, build)
+        return path
+
     def _checkpoint(self, origin: StoredCheckpoint) -> Start:
         def build(folder: Path) -> None:
             from finetune_trainer.training.checkpoint_export import export_checkpoint  # It imports torch.
@@ -106,31 +145,38 @@ class _Fetcher:
             export_checkpoint(origin, self._assignment, folder)
 
         with named_storage_errors(MODEL_FIELD):
-            entry = self.entries / content_key(sha256_of(origin.path / MANIFEST_NAME))
-        with named_storage_errors("spec.output.uri", writing=True):
-            ensure_entry(entry, build)
-        start = self.fetch(origin.spec.model_copy(update={"uri": str(entry)}))
-        parent = origin.parent.model_copy(update={"kept": (start.model.tuned or entry).name})
-        return replace(start, base_uri=start.base_uri if start.adapter_hash else origin.spec.uri, parent=parent)
+            name = content_key(sha256_of(origin.path / MANIFEST_NAME))
+        if "lora" in origin.record.spec:
+            adapter = AdapterFolder(self._output / self._entry(CACHE_FOLDER, name, build))
+            return self._adapter(StoredAdapter(origin.spec, adapter, origin.parent, origin.base, origin.expected_base))
+        uri = f"{self._output_uri}/{self._entry(self._models_folder, name, build)}"
+        start = self.fetch(origin.spec.model_copy(update={"uri": uri}))
+        return replace(start, parent=origin.parent.model_copy(update={"kept": name}))
 
     def _adapter(self, origin: StoredAdapter) -> Start:
         adapter = origin.folder
         with named_storage_errors(MODEL_FIELD):
             base = self.fetch(origin.base, is_base=True)
+            difference, hashed = origin.expected_base.compare(base.model) if origin.expected_base else (None, {})
+            if difference:
+                raise origin.wrong_base(difference)
             files = files_with_adapter(base.model, adapter.tokenizer_files(), vocabulary_size=0)
             if size := adapter.resized_vocabulary(base.model):
                 base_size = ModelConfig(base.model.path).vocabulary_size or 0
                 files[CONFIG] = tuned_config(files[CONFIG], in_fp32=False, base_size=base_size, grown_size=size)
             files[ADAPTER_CONFIG] = (adapter.path / ADAPTER_CONFIG).read_bytes()
-            scale = [adapter.config.get(key) for key in ("r", "lora_alpha", "use_rslora", "alpha_pattern")]
-            adapter_hash = content_key(sha256_of(adapter.path / adapter.weights_file), scale)
-        entry = self.entries / content_key(adapter_hash, {name: content.hex() for name, content in files.items()})
+            adapter_hash = _hash_of(adapter)
 
         def build(folder: Path) -> None:
             write_files(files, folder)
             adapter.path.fs.get_file((adapter.path / adapter.weights_file).path, str(folder / adapter.weights_file))
 
-        with named_storage_errors("spec.output.uri", writing=True):
-            ensure_entry(entry, build)
-        parent = origin.parent.model_copy(update={"kept": entry.name})
-        return Start(replace(base.model, tuned=entry), base.base_uri, parent, adapter_hash)
+        key = content_key(adapter_hash, {name: content.hex() for name, content in files.items()})
+        entry = self._output / self._entry(CACHE_FOLDER, key, build)
+        parent = origin.parent.model_copy(update={"kept": key})
+        return Start(replace(base.model, tuned=entry), base.base_uri, parent, adapter_hash, hashed)
+
+
+def _hash_of(adapter: AdapterFolder) -> str:
+    scale = [adapter.config.get(key) for key in ("r", "lora_alpha", "use_rslora", "alpha_pattern")]
+    return content_key(sha256_of(adapter.path / adapter.weights_file), scale)

@@ -13,10 +13,11 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.base.storage.entries import local_copy
 from finetune_trainer.data.sources import model_files
+from finetune_trainer.data.sources.expected_base import ExpectedBase
 from finetune_trainer.data.sources.model import hub_repository
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_facts import is_token_table
-from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, MODEL_FIELD
+from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_HASHES, CONFIG, MODEL_FIELD
 from finetune_trainer.data.sources.model_folder import ModelFolder, listed_files
 
 ADAPTER_PICKLE = "adapter_model.bin"
@@ -58,9 +59,19 @@ class AdapterFolder:
     def has_experts(self) -> bool:
         return bool(self.config.get("target_parameters"))
 
+    @property
+    def base_name(self) -> str:
+        return str(self.config.get("base_model_name_or_path") or "")
+
+    @property
+    def expected_base(self) -> ExpectedBase | None:
+        """None for an adapter of another tool, or of version 0.1.0."""
+        file = self.path / BASE_HASHES
+        return ExpectedBase.read(file) if file.exists() else None
+
     def base(self, spec: ModelSpec) -> ModelSpec:
         """`spec` with the address of the model that the adapter was trained on."""
-        name = str(self.config.get("base_model_name_or_path") or "")
+        name = self.base_name
         if _ADDRESS.fullmatch(name) or (name and Path(name).is_dir()):
             return spec.model_copy(update={"uri": name, "revision": "main"})
         if _HUB_NAME.fullmatch(name):
@@ -71,7 +82,7 @@ class AdapterFolder:
 
     def tokenizer_files(self) -> dict[str, bytes]:
         """With the generation settings and the processor's files."""
-        names = set(self.needed_files) - {ADAPTER_CONFIG, self.weights_file}
+        names = set(self.needed_files) - {ADAPTER_CONFIG, BASE_HASHES, self.weights_file}
         return {name: (self.path / name).read_bytes() for name in sorted(names)}
 
     def vocabulary_size(self) -> int:
@@ -103,8 +114,8 @@ class AdapterFolder:
 
 def _needed_files(files: list[str]) -> list[str]:
     settings = set(model_files.settings_files(files, code=False)) - {CONFIG}
-    processor = set(model_files.ALL_PROCESSOR_FILES).intersection(files)
-    return sorted({ADAPTER_CONFIG, _weights_file(files), *settings, *processor})
+    optional = {*model_files.ALL_PROCESSOR_FILES, BASE_HASHES}.intersection(files)
+    return sorted({ADAPTER_CONFIG, _weights_file(files), *settings, *optional})
 
 
 def _weights_file(files: list[str]) -> str:

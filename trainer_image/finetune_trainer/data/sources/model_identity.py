@@ -53,17 +53,17 @@ def identify(model: ModelFolder, earlier: Mapping[str, KnownFile]) -> KnownFiles
 
 def first_difference(stored: Mapping[str, KnownFile], found: Mapping[str, KnownFile]) -> str | None:
     """The first file that decides what the model computes, and in which the two differ."""
-    for name in _computing_files({**stored, **found}):
+    for name in computing_files({**stored, **found}):
         if name not in stored or name not in found or not stored[name].is_same_as(found[name]):
             return name
     return None
 
 
 def model_hash(files: Mapping[str, KnownFile]) -> str:
-    return content_key([(name, files[name].sha256) for name in _computing_files(files)])
+    return content_key([(name, files[name].sha256) for name in computing_files(files)])
 
 
-def _computing_files(files: Mapping[str, KnownFile]) -> list[str]:
+def computing_files(files: Mapping[str, KnownFile]) -> list[str]:
     """The tokenizer's files are left out, because the hash of the examples covers all that they decide."""
     return sorted(name for name in files if name == CONFIG or name.endswith((".safetensors", ".py")))
 

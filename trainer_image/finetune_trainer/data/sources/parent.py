@@ -22,6 +22,6 @@ class Parent(ApiModel):
     commit: str | None = None
     """Of an adapter on the hub."""
     kept: ConfinedPath | None = None
-    """The entry of .work/parents that holds a copy, from which the run resumes if the parent is gone."""
+    """The entry of base/ that holds a copy, from which the run resumes if the parent is gone."""
     quantization: str | None = Field(default=None, exclude_if=is_none)
     """That of the base on which it was trained."""

@@ -12,6 +12,7 @@ from finetune_api.spec.training import LoraSpec
 from finetune_api.verdict import ending, verdict
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.metrics import StepMetrics, metric_format, metric_label
+from finetune_trainer.output.own_copies import copy_name
 from finetune_trainer.output.record import RunRecord
 
 _SYSTEM_IS_ADDED = "The chat template adds it to every chat that has no system turn of its own."
@@ -37,7 +38,7 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
     """`progress` is that of the exported step."""
     spec, data = record.spec, record.facts.data
     training, lora = spec["training"], usage.lora
-    base = record.base_uri or spec["model"]["uri"]
+    base = record.base_address
     history = history[: progress.exported_step]
     masked = find_objective(training["objective"]).task == "masked-lm"
     header: dict[str, object] = {
@@ -58,6 +59,9 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
         f"{training['schedule']} schedule, seed {training['seed']}",
         "Training loss": f"{history[0].loss:.4f} at the first step, {history[-1].loss:.4f} at the last",
     }
+    if usage.is_adapter and copy_name(base):
+        note = "That folder of the run's output was made from a checkpoint and may be the only copy, so keep it"
+        facts["Base model"] += f". {note}"
     if lora and lora.experts:
         facts["Method"] += ", on the experts too"
     if in_nf4 := bool(spec["model"].get("quantization")):

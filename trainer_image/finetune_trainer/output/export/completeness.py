@@ -1,4 +1,4 @@
-"""Whether the files that run.json lists as exported are there and whole."""
+"""Whether the files that run.json lists as exported are whole, and whether a checkpoint can make them again."""
 
 from functools import cache
 
@@ -6,6 +6,7 @@ from upath import UPath
 
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.storage.entries import stamp_of
+from finetune_trainer.output.checkpoints.catalog import list_checkpoints, read_manifest
 from finetune_trainer.output.export.folder import CARD
 from finetune_trainer.output.files import Digest, matches_digest
 
@@ -25,6 +26,14 @@ def unfinished_folders(output: UPath, export: dict[str, Digest], spec: FineTuneJ
         elif path := next((path for path in paths if not _is_whole(output / path, export[path])), None):
             problems[folder] = f"{path} is missing or has changed"
     return problems
+
+
+def has_undamaged_checkpoint(output: UPath, step: int) -> bool:
+    for checkpoint in list_checkpoints(output):
+        manifest = read_manifest(output, checkpoint) if checkpoint.step == step else None
+        if manifest and all(_is_whole(output / checkpoint.path / name, own) for name, own in manifest.files.items()):
+            return True
+    return False
 
 
 def _is_whole(file: UPath, digest: Digest) -> bool:

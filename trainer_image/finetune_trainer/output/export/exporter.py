@@ -11,8 +11,9 @@ from upath import UPath
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.peers import Peers
 from finetune_trainer.data.prepared import Prepared
+from finetune_trainer.data.sources.expected_base import ExpectedBase
 from finetune_trainer.data.sources.model_config import nested_sections
-from finetune_trainer.data.sources.model_files import CONFIG, WEIGHT_INDEX, WEIGHTS, StoredTensor
+from finetune_trainer.data.sources.model_files import BASE_HASHES, CONFIG, WEIGHT_INDEX, WEIGHTS, StoredTensor
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
@@ -40,6 +41,7 @@ class BaseSnapshot:
     """As the base's files describe them, or would if they were not quantized and had the earlier adapter's towers."""
     copies: dict[str, StoredTensor]
     index: bytes | None
+    expected: ExpectedBase
 
 
 class Exporter:
@@ -75,9 +77,9 @@ class Exporter:
     def is_adapter(self, name: str) -> bool:
         return self._spec.lora is not None and name == "model"
 
-    def write(self, name: str, on_progress: Callable[[], None]) -> ExportFolder | None:
+    def write(self, name: str, step: int, on_progress: Callable[[], None]) -> ExportFolder | None:
         """Collective. Writes all of the folder but its model card, and returns it on rank 0."""
-        folder = ExportFolder(self._attempt, name) if self.snapshot else None
+        folder = ExportFolder(self._attempt, name, step) if self.snapshot else None
         if not self.is_adapter(name):
             self._write_weights(folder, on_progress)
         self._write_the_rest(folder, name)
@@ -103,6 +105,8 @@ class Exporter:
             if snapshot.index and not is_adapter:
                 folder.write(WEIGHT_INDEX, tuned_index(snapshot.index, self._layout, snapshot.tensors))
             write_companion_files(folder, snapshot.companions.tuned, is_adapter=is_adapter)
+            if is_adapter:
+                folder.write(BASE_HASHES, snapshot.expected.to_bytes())
 
     def _write_weights(self, folder: ExportFolder | None, on_progress: Callable[[], None]) -> None:
         tensors, _, gather = self._whole_model()
@@ -127,7 +131,9 @@ class Exporter:
             layout = plan_layout(self._base_model, tensors, changed, stored, in_fp32=self._in_fp32)
         copies = set_aside(layout, stored, self._attempt.staging / "untrained-tensors")
         index = None if WEIGHTS in base.files else (base.path / WEIGHT_INDEX).read_bytes()
-        self.snapshot = BaseSnapshot(companions, stored, copies, index)
+        self.snapshot = BaseSnapshot(
+            companions, stored, copies, index, ExpectedBase(prepared.model_commit, prepared.base_files)
+        )
         return layout
 
     def _whole_model(self) -> tuple[dict[str, Tensor], set[str], Callable[[Tensor], Tensor]]:

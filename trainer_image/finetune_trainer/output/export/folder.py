@@ -5,7 +5,9 @@ from contextlib import contextmanager
 
 from upath import UPath
 
+from finetune_api.errors import JobError
 from finetune_api.paths import confined
+from finetune_api.reasons import Reason
 from finetune_trainer.base.storage.locations import is_local
 from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.files import (
@@ -16,6 +18,7 @@ from finetune_trainer.output.files import (
     matches_digest,
     open_durably,
 )
+from finetune_trainer.output.record import read_record
 
 CARD = "README.md"
 _CONFIG_FILES = ("config.json", "adapter_config.json")
@@ -43,13 +46,15 @@ class ExportFiles:
 class ExportFolder(ExportFiles):
     """Rank 0 fills it in the attempt's staging folder."""
 
-    def __init__(self, attempt: OutputAttempt, name: str) -> None:
+    def __init__(self, attempt: OutputAttempt, name: str, step: int) -> None:
         super().__init__(attempt.staging / name)
         self.name = name
+        self._step = step
         self._attempt = attempt
 
     def publish(self, path: str, earlier_export: Mapping[str, Digest]) -> dict[str, Digest]:
         """Moves the folder to `path` in the output. Returns each file's digest, by its path there."""
+        self._refuse_another_step()
         target = self._attempt.output / path
         if is_local(target) and not list_names(target):
             make_folder(target.parent)
@@ -57,6 +62,13 @@ class ExportFolder(ExportFiles):
         else:
             self._publish_each_file(path, earlier_export)
         return {f"{path}/{name}": digest for name, digest in sorted(self.files.items())}
+
+    def _refuse_another_step(self) -> None:
+        """This reads run.json itself, so that no mistake of a caller can cost a finished export."""
+        record = read_record(self._attempt.output)
+        if record and record.export is not None and record.exported_step != self._step:
+            problem = f"the output is finished with step {record.exported_step}, so step {self._step} is not exported"
+            raise JobError(Reason.OUTPUT_CONFLICT, f"{problem}; to train again, change output.uri", "spec.output.uri")
 
     def _publish_each_file(self, path: str, earlier_export: Mapping[str, Digest]) -> None:
         target = self._attempt.output / path
