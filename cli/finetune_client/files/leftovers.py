@@ -28,7 +28,7 @@ def is_model(names: Collection[str]) -> bool:
 
 
 def is_loaded(name: str) -> bool:
-    """Whether transformers, PEFT, vLLM or the trainer reads an entry of this name merely because it is in the folder."""
+    """Whether transformers, PEFT, vLLM or the trainer reads an entry of this name merely because it is there."""
     return is_weights(name) or name == BASE_HASHES or bool(_SETTINGS.fullmatch(name))
 
 
