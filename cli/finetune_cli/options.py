@@ -25,6 +25,9 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="PATH=VALUE", help="Override a field of spec; null removes it. May be repeated."),
 ]
+NewOutput = Annotated[
+    bool, typer.Option("--new-output", help="If the output holds another run, take the first free of URI-2, URI-3, ...")
+]
 TrustCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the Python code that ships with the model.")]
 OutputFormat = Annotated[Format, typer.Option("--output", "-o", help="With json or yaml, print only that object.")]
 

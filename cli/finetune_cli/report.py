@@ -34,6 +34,7 @@ def report(
     output: OutputFormat = Format.TEXT,
 ) -> None:
     """Show whether a run has worked, or compare runs. The settings in which they differ come first."""
+    from finetune_client.job_results import NotItsResult
     from finetune_trainer.monitoring.report.page import MAX_RUNS
 
     named = list(outputs or ())
@@ -44,10 +45,15 @@ def report(
     with connection.files(mount) as access:
         runs = {name: _read_run(name, access) or _refuse(name) for name in named}
         for job in selected_jobs(connection.open(), selector) if selector else ():
-            if run := _read_run(f"job://{job.name}", access):
+            try:
+                run = _read_run(f"job://{job.name}", access)
+            except NotItsResult as error:
+                print_warning(f"{error.problem}. It is left out.")
+                continue
+            if run:
                 runs[job.name] = run
             else:
-                print_warning(f"{job.name} is {job.phase} and has not begun to train, so it is left out")
+                print_warning(f"the output of {job.name} holds no run.json, so it is left out")
     if not runs:
         raise JobError(Reason.INVALID_SPEC, f"no job with the label {selector} has begun to train")
     _show(_with_distinct_names(runs), html, output)

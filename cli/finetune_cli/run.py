@@ -3,20 +3,20 @@
 import importlib.util
 import os
 import socket
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import BAD_INPUT, Reason
-from finetune_cli.options import ManifestFile, Mounts, Settings, parse_mounts, read_manifest
+from finetune_cli.options import ManifestFile, Mounts, NewOutput, Settings, parse_mounts, read_manifest
 from finetune_cli.output import RunFailed, print_fields, print_note, print_warning
 
 if TYPE_CHECKING:
     from finetune_api.assignment import Assignment
     from finetune_api.facts import Facts
     from finetune_api.manifest import Manifest
-    from finetune_api.outcome import Outcome
+    from finetune_api.outcome import Failure, Outcome
     from finetune_operator.placement import LocalMachine
 
 INTERRUPTED_EXIT = 143
@@ -34,6 +34,7 @@ def run(
         int | None, typer.Option(min=1, max=65535, help="Serve /progress and /metrics on this port.")
     ] = None,
     settings: Settings = None,
+    new_output: NewOutput = False,
 ) -> None:
     """Train on this machine, without a cluster. Run it again to resume.
 
@@ -44,6 +45,9 @@ def run(
     try:
         with on_stop_signal(interrupt):
             assignment = _assignment(read_manifest(file, settings), mount, port)
+            _set_up_trainer()
+            if new_output:
+                assignment = _with_usable_output(assignment)
             outcome = _prepare_and_train(assignment, processes)
     except Interrupted:
         raise typer.Exit(INTERRUPTED_EXIT) from None
@@ -63,18 +67,33 @@ def _assignment(manifest: "Manifest", mount: Mounts, port: int | None) -> "Assig
     )
 
 
-def _prepare_and_train(assignment: "Assignment", processes: int | None) -> "Outcome":
+def _set_up_trainer() -> None:
     if importlib.util.find_spec("torch") is None:
         raise ModuleNotFoundError(name="torch")  # Only the ranks import it, so name the missing extra now.
 
-    from finetune_cli.local_gpus import local_gpus
-    from finetune_operator.placement import LocalMachine
-    from finetune_trainer.base.limits import usable_memory
-    from finetune_trainer.launch.stages import prepare_stage
     from finetune_trainer.monitoring.logs import FORMAT_VARIABLE, configure_logs
 
     os.environ.setdefault(FORMAT_VARIABLE, "text")
     configure_logs()
+
+
+def _with_usable_output(assignment: "Assignment") -> "Assignment":
+    from finetune_api.output_choice import OutputQuestion
+    from finetune_trainer.launch.output_choice import choose_output
+
+    answer = choose_output(assignment, OutputQuestion(may_move=True))
+    if answer.failure:
+        _raise(answer.failure)
+    print_note(f"The output is {answer.uri}")
+    return assignment.with_output(answer.uri)
+
+
+def _prepare_and_train(assignment: "Assignment", processes: int | None) -> "Outcome":
+    from finetune_cli.local_gpus import local_gpus
+    from finetune_operator.placement import LocalMachine
+    from finetune_trainer.base.limits import usable_memory
+    from finetune_trainer.launch.stages import prepare_stage
+
     outcome = prepare_stage(assignment)
     if outcome.result != "prepared":
         return outcome
@@ -125,12 +144,16 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def _raise(failure: "Failure") -> NoReturn:
+    error = failure.to_error()
+    raise error if error.reason in BAD_INPUT else RunFailed(error)
+
+
 def _print_result(assignment: "Assignment", outcome: "Outcome") -> None:
     from finetune_api.verdict import ending, verdict
 
     if outcome.failure:
-        error = outcome.failure.to_error()
-        raise error if error.reason in BAD_INPUT else RunFailed(error)
+        _raise(outcome.failure)
     if outcome.result == "interrupted":
         checkpoint = outcome.progress and outcome.progress.checkpoint
         saved = f" after saving step {checkpoint.step}" if checkpoint else ""

@@ -36,6 +36,7 @@ class Client:
         *,
         name: str | None = None,
         replace: bool = False,
+        new_output: bool = False,
     ) -> Job:
         """Creates or updates the job in a file or a mapping. An override is such as {"training.epochs": 2}."""
         changes = [override(path, value) for path, value in (overrides or {}).items()]
@@ -43,7 +44,8 @@ class Client:
             loaded = to_manifest(overridden(dict(manifest), changes))
         else:
             loaded = load_manifest(Path(manifest), changes)
-        (submitted,) = submit_all(self.cluster, [loaded.renamed(name) if name else loaded], replace=replace)
+        manifests = [loaded.renamed(name) if name else loaded]
+        (submitted,) = submit_all(self.cluster, manifests, replace=replace, new_output=new_output)
         return submitted.job
 
     def get(self, name: str) -> Job:

@@ -38,6 +38,12 @@ class Job:
     def has_ended(self) -> bool:
         return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
 
+    @property
+    def has_trained(self) -> bool:
+        """Whether the trainer has taken over the output. Until then, what lies there is not this job's work."""
+        status = self.status
+        return self.phase == Phase.SUCCEEDED or any((status.runtime, status.progress, status.checkpoint))
+
     def __repr__(self) -> str:
         return f"<Job {self.name}: {self.phase}>"
 

@@ -8,11 +8,7 @@ from finetune_api.errors import JobError
 from finetune_api.manifest import Manifest, plain_paths
 from finetune_api.manifest_errors import invalid
 from finetune_api.reasons import Reason
-from finetune_api.spec.fields import Affects, spec_fields
-from finetune_api.spec.job import FineTuneJobSpec
-from finetune_api.status import Phase
 from finetune_client.cluster import ClusterClient
-from finetune_client.job import Job
 from finetune_client.pod_settings import published_settings
 from finetune_operator.inputs.defaults import merged_pod
 from finetune_operator.inputs.settings import Settings
@@ -24,8 +20,7 @@ def check_together(manifests: Sequence[Manifest]) -> None:
     outputs: dict[str, str] = {}
     for manifest in manifests:
         refuse_loop(manifest.name, parents.get)
-        metadata = manifest.document.get("metadata") or {}
-        if manifest.name in names and ("name" in metadata or "generateName" not in metadata):
+        if manifest.name in names and not manifest.has_generated_name:
             raise invalid(f"two jobs are named {manifest.name}; give each its own name", "metadata.name")
         output = manifest.spec.output.uri.rstrip("/")
         if output in outputs:
@@ -56,23 +51,3 @@ def _fix(field: str) -> str:
     if field.startswith(("spec.output", "spec.model.cacheUri")):
         return "write pvc://CLAIM/PATH or s3://BUCKET/KEY, or train here with `finetune run`"
     return "copy it with `kubectl finetune cp FILE pvc://CLAIM/PATH` and write that address, or use `finetune run`"
-
-
-def check_replacement(old: Job, new: FineTuneJobSpec) -> None:
-    """Refuses to delete a job for one that its output would turn away."""
-    status, output = old.status, old.spec.output.uri.rstrip("/")
-    has_succeeded = old.phase == Phase.SUCCEEDED
-    if new.output.uri.rstrip("/") != output or not (has_succeeded or status.checkpoint):
-        return
-    # Files may have been moved, which only the trainer can tell. For a job that has succeeded that is not risked.
-    affecting = Affects.RESULT | Affects.TOKENS | Affects.SOURCE if has_succeeded else Affects.RESULT
-    before, after = old.spec.resolved().to_wire(), new.resolved().to_wire()
-    fields = [field for field in spec_fields(FineTuneJobSpec) if field.affects & affecting]
-    if changed := next((field for field in fields if field.value_in(before) != field.value_in(after)), None):
-        weights = f"{output}/{status.checkpoint.path}" if status.checkpoint and not has_succeeded else output
-        message = (
-            f"{output} holds a run of {old.name} with another {changed.name}, so {old.name} was not replaced. "
-            f"Change output.uri and, to go on from its weights, set model.uri to {weights}. "
-            "If that folder has been emptied, delete the job first"
-        )
-        raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 from urllib.parse import quote
 
-from finetune_api.errors import ClusterError
+from finetune_api.errors import ClusterError, JobError
 from finetune_api.manifest import Manifest
 from finetune_api.manifest_errors import invalid
 from finetune_api.printable import printable
+from finetune_api.reasons import Reason
 from finetune_api.status import Phase
 from finetune_client.cluster import ClusterClient, Object
 from finetune_client.job import Job
-from finetune_client.mistakes import check_paths, check_replacement, check_together
+from finetune_client.mistakes import check_paths, check_together
+from finetune_client.outputs import Outputs
 
 logger = logging.getLogger(__name__)
 
@@ -34,23 +36,30 @@ class Submitted(NamedTuple):
 @dataclass(frozen=True)
 class _Checked:
     document: Object
-    before: Job | None
     dry_run: Submitted
+    replaced: Job | None = None
+    """The job to delete first."""
 
 
 def submit_all(
-    cluster: ClusterClient, manifests: Sequence[Manifest], *, replace: bool, dry_run: bool = False
+    cluster: ClusterClient, manifests: Sequence[Manifest], *, replace: bool, new_output: bool, dry_run: bool = False
 ) -> list[Submitted]:
     check_together(manifests)
     for manifest in manifests:
         check_paths(cluster, manifest)
-    checked = [_check(cluster, manifest, replace=replace) for manifest in manifests]
+    outputs = Outputs(cluster, manifests, may_move=new_output)
+    if new_output:
+        manifests = [outputs.with_usable_output(index) for index in range(len(manifests))]
+    checked = [_check(cluster, manifest, replace=replace, new_output=new_output) for manifest in manifests]
+    for index, job in enumerate(checked):
+        if job.replaced:
+            outputs.check_replacement(index, job.replaced)
     if dry_run:
         return [job.dry_run for job in checked]
     # All old jobs go first, or a new second stage could start from the first stage's old result.
     for job in checked:
-        if job.before and job.dry_run.change == "replaced":
-            _delete(cluster, job.before)
+        if job.replaced:
+            _delete(cluster, job.replaced)
     return [Submitted(_write(cluster, job.document, _WRITE), job.dry_run.change) for job in checked]
 
 
@@ -90,39 +99,41 @@ def _apply_object(cluster: ClusterClient, document: Object, *, dry_run: bool) ->
     cluster.request("PATCH", f"{root}{scope}/{resource['name']}/{name}", document, **query)
 
 
-def _check(cluster: ClusterClient, manifest: Manifest, *, replace: bool) -> _Checked:
-    metadata = manifest.document.get("metadata") or {}
-    if "generateName" in metadata and "name" not in metadata:
-        return _Checked(manifest.document, None, Submitted(_write(cluster, manifest.document, _DRY_RUN), "created"))
+def _check(cluster: ClusterClient, manifest: Manifest, *, replace: bool, new_output: bool) -> _Checked:
+    if manifest.has_generated_name:
+        return _Checked(manifest.document, Submitted(_write(cluster, manifest.document, _DRY_RUN), "created"))
     document = manifest.renamed(manifest.name).document
     body = cluster.find_job(manifest.name)
     before = Job(body) if body else None
     if before and before.has_ended:
-        if replace:
+        if replace or new_output:
             return _as_replacement(cluster, before, document)
-        logger.warning("%s has already %s; pass --replace to start it again", before.name, before.phase.lower())
+        advice = "pass --replace to start it again in its output, or --new-output to train on other data or settings"
+        logger.warning("%s has already %s; %s", before.name, before.phase.lower(), advice)
     try:
         job = _write(cluster, document, _DRY_RUN)
     except ClusterError as error:
-        if not (before and error.status == _INVALID and before.phase in _HOLD_NO_WORK):
+        if not (before and error.status == _INVALID):
             raise
-        replacement = _as_replacement(cluster, before, document)
-        if replace:
-            return replacement
-        raise ClusterError(f"{error}. Or pass --replace, to make {before.name} anew", error.status) from error
+        if before.phase in _HOLD_NO_WORK:
+            replacement = _as_replacement(cluster, before, document)
+            if replace:
+                return replacement
+            raise ClusterError(f"{error}. Or pass --replace, to make {before.name} anew", error.status) from error
+        if new_output and before.spec.output.uri != manifest.spec.output.uri:
+            message = f"{before.name} is still training another run; let it end, or give the new job another --name"
+            raise JobError(Reason.OUTPUT_CONFLICT, message, "metadata.name") from error
+        raise
     if before is None:
-        return _Checked(document, None, Submitted(job, "created"))
-    return _Checked(
-        document, before, Submitted(job, "unchanged" if _declared(before) == _declared(job) else "configured")
-    )
+        return _Checked(document, Submitted(job, "created"))
+    return _Checked(document, Submitted(job, "unchanged" if _declared(before) == _declared(job) else "configured"))
 
 
 def _as_replacement(cluster: ClusterClient, old: Job, document: Object) -> _Checked:
     """The dry run is under another name, since the old job still has this one."""
     spare = {key: value for key, value in document["metadata"].items() if key != "name"} | {"generateName": "check-"}
     new = _write(cluster, document | {"metadata": spare}, _DRY_RUN)
-    check_replacement(old, new.spec)
-    return _Checked(document, old, Submitted(Job(new.body | {"metadata": document["metadata"]}), "replaced"))
+    return _Checked(document, Submitted(Job(new.body | {"metadata": document["metadata"]}), "replaced"), old)
 
 
 def _write(cluster: ClusterClient, document: Object, options: dict[str, str]) -> Job:

@@ -52,6 +52,9 @@ class Assignment(ApiModel):
     """The time from SIGTERM to SIGKILL."""
     outcome_path: str = TERMINATION_LOG
 
+    def with_output(self, uri: str) -> Self:
+        return self.model_copy(update={"spec": self.spec.with_output(uri)})
+
     def to_variable(self) -> str:
         """The JSON for a pod's environment.
 

@@ -30,6 +30,12 @@ class Manifest:
     other_objects: tuple[str, ...] = ()
     """The kinds of the file's other objects."""
 
+    @property
+    def has_generated_name(self) -> bool:
+        """Whether the API server names the job, so that `name` is not the job's."""
+        metadata = self.document.get("metadata") or {}
+        return "generateName" in metadata and "name" not in metadata
+
     def renamed(self, name: str) -> "Manifest":
         metadata = (self.document.get("metadata") or {}) | {"name": name}
         return replace(self, name=name, document=self.document | {"metadata": metadata})

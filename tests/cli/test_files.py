@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from upath import UPath
@@ -235,6 +236,18 @@ def test_an_output_on_s3_is_served_like_a_claim(tmp_path, s3):  # noqa: F811
 
 
 @pytest.mark.slow
+def test_an_output_on_s3_is_listed_and_deleted(s3, s3_server):  # noqa: F811
+    bucket, mine = s3_server.files, [f"{s3}/out-2/model/config.json", f"{s3}/out/checkpoints/mine"]
+    for name, content in read(Path(__file__).parents[1] / "trainer/output/format_1/full-output").items():
+        bucket.pipe_file(f"{s3}/out/{name}", content)
+    bucket.pipe(dict.fromkeys(mine, b"mine"))
+
+    assert finetune("ls", s3).out.splitlines()[1].split()[:3] == [f"{s3}/out", "full", "3/4"]
+    assert finetune("rm", f"{s3}/out", "--yes").code == 0
+    assert [f"s3://{key}" for key in sorted(bucket.find(s3))] == mine
+
+
+@pytest.mark.slow
 def test_check_and_report_read_a_claim_as_they_read_a_folder(claim):
     job = TinyJob.create(claim).variant(
         "in-claim", model={"uri": "pvc://work/base"}, dataset={"uri": "pvc://work/*.jsonl"}
@@ -252,3 +265,13 @@ def test_check_and_report_read_a_claim_as_they_read_a_folder(claim):
 def test_without_a_cluster_the_message_names_both_ways():
     code, _, error = finetune("report", "pvc://work/out")
     assert (code, "pass --mount work=FOLDER, or reach it in a cluster" in error) == (2, True)
+
+
+def test_an_output_is_listed_and_deleted_through_the_pod(claim, monkeypatch):
+    write_run(claim / "runs/out", run_record(), [step_metrics(1)])
+    write(claim / "runs/out", {"mine": b""})
+    monkeypatch.setattr("finetune_client.output_users.users_of", lambda *_: iter([]))
+
+    assert finetune("ls", "pvc://work/").out.splitlines()[1].split()[:3] == ["pvc://work/runs/out", "job", "1/4"]
+    assert "pvc://work/runs was not deleted: it holds no run.json" in finetune("rm", "pvc://work/runs", "--yes").err
+    assert (finetune("rm", "pvc://work/runs/out", "--yes").code, read(claim)) == (0, {"runs/out/mine": b""})

@@ -54,3 +54,20 @@ def test_a_damaged_metrics_file_names_its_line(runs):
         metrics.write("junk\n")
     code, _, error = finetune("report", "fast")
     assert (code, "line 3 of metrics.jsonl" in error, "pydantic" in error) == (2, True, False)
+
+
+def test_runs_under_way_are_compared_with_the_steps_of_their_figures(runs):
+    history = [step_metrics(1, eval_loss=1.5), step_metrics(2), step_metrics(3)]
+    write_run(runs / "fast", run_record(eval_loss_before=2.0), history)
+    printed = " ".join(finetune("report", "slow", "fast").out.split())
+    for words in ("Evaluated at step 2 1", "It was last evaluated at step 1.", "step 2 of slow, step 1 of fast"):
+        assert words in printed
+
+
+def test_a_start_after_a_suspension_is_no_restart(runs):
+    (killed,) = run_record().starts
+    suspended = killed.model_copy(update={"seconds": 5.0})
+    write_run(runs / "fast", run_record(starts=[suspended, killed, suspended, killed]), [step_metrics(1)])
+    printed = " ".join(finetune("report", "fast").out.split())
+    assert ("Starts 4" in printed, "Restarts" in printed) == (True, False)
+    assert json.loads(finetune("report", "fast", "-o", "json").out)["runs"][0]["restarts"] == 1

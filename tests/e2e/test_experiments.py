@@ -68,7 +68,7 @@ def file_pods(workspace):
 
 @pytest.mark.usefixtures("manifest")
 def test_the_round_of_experiments(workspace, shell, tmp_path):
-    start, compare, chain, try_out = re.findall(r"```sh\n(.*?)```", MANUAL, re.DOTALL)
+    start, compare, chain, try_out, mend_and_run_again = re.findall(r"```sh\n(.*?)```", MANUAL, re.DOTALL)
 
     assert "256 (0 truncated), and 64 held out" in shell(start)
     for name in ("intents-1e-4", "intents-1e-3"):
@@ -93,6 +93,23 @@ def test_the_round_of_experiments(workspace, shell, tmp_path):
     assert [json.loads(line)["step"] for line in logs.splitlines() if '"step":' in line] == list(range(1, 17))
     shell("finetune export second --to job://second/again")
     assert (workspace.path / "second/again/adapter_config.json").exists()
+
+    first_output, second_output = (workspace.path / "intents" / name for name in ("intents-1e-3", "intents-1e-3-2"))
+    first_data = json.loads((first_output / "run.json").read_text())["dataHash"]
+    mend, submit, rest = re.split(r"^(kubectl finetune submit .*\n)", mend_and_run_again, flags=re.MULTILINE)
+    shell(mend)
+    refusal = shell(f"! {submit.replace('--new-output --watch', '--replace').strip()} 2>&1")
+    assert ("was not replaced" in refusal, "on other data" in refusal) == (True, True), refusal
+    assert workspace.status("intents-1e-3")["completionTime"] == first["completionTime"]
+
+    assert "intents-1e-3 replaced" in shell(submit)
+    assert workspace.status("intents-1e-3")["modelUri"] == "pvc://work/intents/intents-1e-3-2/model"
+    assert json.loads((second_output / "run.json").read_text())["dataHash"] != first_data
+    compared, _, listed = shell(rest).partition("Deleted ")
+    assert ("These runs differ in their data" in compared, "To keep" in compared) == (True, False), compared
+    outputs = [line.split()[0] for line in listed.splitlines()[2:]]
+    assert outputs == ["pvc://work/intents/intents-1e-3-2", "pvc://work/intents/intents-1e-4"]
+    assert not first_output.exists()
     assert file_pods(workspace) == []
 
 

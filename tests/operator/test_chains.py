@@ -40,6 +40,19 @@ def test_a_job_waits_for_its_parent_and_then_no_longer_needs_it():
     assert assignment_of(world.prepared()).spec.model.uri == "pvc://work/first"
 
 
+@pytest.mark.parametrize(("loss", "state"), [(1.5, ("Preparing", None)), (0.5, ("Failed", "ModelNotFound"))])
+def test_a_job_does_not_start_from_another_run_that_has_taken_its_parents_output(loss, state):
+    world = World(model={"uri": "job://first"})
+    first, later = (put_job(world, name, "Succeeded") for name in ("first", "later"))
+    progress = {"step": 4, "totalSteps": 4, "loss": 1.5}
+    world.put(
+        first | {"status": {"phase": "Succeeded", "progress": progress, "completionTime": "2026-01-01T00:00:00Z"}}
+    )
+    status = {"phase": "Succeeded", "progress": progress | {"loss": loss}, "startTime": "2026-01-02T00:00:00Z"}
+    world.put(later | {"spec": first["spec"], "status": status})
+    assert world.settle().state == state
+
+
 def test_a_job_fails_with_its_parent():
     world = World(model={"uri": "job://first"})
     put_job(world, "first", "Failed")

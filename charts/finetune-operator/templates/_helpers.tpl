@@ -47,7 +47,11 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{/* Takes a set of defaults. Every user may read the result, so it leaves out `env`, which can hold a secret. */}}
 {{- define "finetune.publicDefaults" -}}
 {{- $pod := pick (.pod | default dict) "envFrom" "image" "imagePullSecrets" "nodeSelector" "serviceAccountName" "tolerations" "volumeMounts" "volumes" }}
-{{- dict "pod" $pod "podSecurityContext" (.podSecurityContext | default dict) | toJson }}
+{{- $public := dict "pod" $pod "podSecurityContext" (.podSecurityContext | default dict) }}
+{{- if .cacheUri }}
+{{- $_ := set $public "cacheUri" .cacheUri }}
+{{- end }}
+{{- toJson $public }}
 {{- end }}
 
 {{- define "finetune.podSettings" -}}

@@ -30,10 +30,11 @@ def output_address(argument: str, access: "FileAccess") -> str:
     if Path(argument).exists() or not job:
         return str(Path(argument).expanduser().absolute())
     try:
-        return access.resolve(f"job://{job['name']}")
+        access.connect().get_job(job["name"])
     except ClusterError as error:
         problem = f"{argument} holds no run.json, since there is no such folder here, and it names no job"
         raise ClusterError(f"{problem}: {error}", error.status) from error
+    return access.resolve(f"job://{job['name']}")
 
 
 def selected_jobs(client: "Client", selector: str) -> list["Job"]:

@@ -44,7 +44,7 @@ def copy(access: "FileAccess", source: str, target: str, *, overwrite: bool) -> 
 
     from finetune_client.files.copying import Place, make_room, plan_copy, require
 
-    with _named_file_errors():
+    with named_file_errors():
         origin = Place(*access.locate(source), source)
         require(origin)  # A mistyped name here should not have to wait for a pod.
         plan = plan_copy(origin, Place(*access.locate(target, writable=True), target), overwrite=overwrite)
@@ -73,7 +73,7 @@ def _copy_with_progress(copies: list["FileCopy"]) -> None:
 
 
 @contextmanager
-def _named_file_errors() -> Iterator[None]:
+def named_file_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:

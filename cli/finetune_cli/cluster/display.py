@@ -89,9 +89,8 @@ def _message(status: Object) -> str:
     return "" if status.get("phase") == "Failed" else printable(status.get("message", ""))
 
 
-def _restarts(status: Object) -> str | None:
-    restarts = status.get("restarts", 0) + status.get("disruptions", 0)
-    return f"restarts {restarts}" if restarts else None
+def _restarts(status: Object) -> str:
+    return _join(*(f"{name} {status[name]}" for name in ("restarts", "disruptions") if status.get(name)))
 
 
 def _speed(summary: Object) -> list[str]:

@@ -7,7 +7,7 @@ import typer
 
 from finetune_cli.cluster.options import Connection, connected
 from finetune_cli.cluster.watch import follow
-from finetune_cli.options import Format, ManifestFile, OutputFormat, Settings
+from finetune_cli.options import Format, ManifestFile, NewOutput, OutputFormat, Settings
 from finetune_cli.output import emit_objects, print_change, print_note
 
 if TYPE_CHECKING:
@@ -34,12 +34,16 @@ def submit(
     sweeps: Sweeps = None,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Follow the jobs, and exit with their result.")] = False,
     replace: Replace = False,
+    new_output: NewOutput = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Have the API server check it, and store nothing.")
     ] = False,
     output: OutputFormat = Format.TEXT,
 ) -> None:
-    """Create or update the jobs in a file, and its other objects, such as a claim or a ConfigMap."""
+    """Create or update the jobs in a file, and its other objects, such as a claim or a ConfigMap.
+
+    With --new-output, a job of the same name that has ended is replaced.
+    """
     from finetune_api.manifest import read_objects, to_manifest
     from finetune_api.overrides import overridden, parse_override, parse_sweep
     from finetune_client.submission import apply_objects, submit_all
@@ -64,7 +68,7 @@ def submit(
     for applied in apply_objects(cluster, others, dry_run=dry_run):
         show = print if output == Format.TEXT else print_note
         show(f"{applied} applied{suffix}")
-    submitted = submit_all(cluster, manifests, replace=replace, dry_run=dry_run)
+    submitted = submit_all(cluster, manifests, replace=replace, new_output=new_output, dry_run=dry_run)
     is_several = len(jobs) > 1 or bool(values)
     if output == Format.TEXT:
         for job, change in submitted:

@@ -1,5 +1,6 @@
 """Opens the folders that addresses name, each when it is first needed, and closes them all at the end."""
 
+import logging
 import os
 import posixpath
 from collections.abc import Callable, Mapping
@@ -13,12 +14,17 @@ from upath import UPath
 from finetune_api.errors import ClusterError, JobError, NotMounted
 from finetune_api.manifest_errors import invalid
 from finetune_api.spec.pod import PodSpec
+from finetune_api.status import Phase
 from finetune_api.uris import parse_uri
 from finetune_client.cluster import ClusterClient
 from finetune_client.files.filesystem import PodFileSystem
 from finetune_client.files.folder import DirectFolder, Folder
 from finetune_client.job import Job
-from finetune_trainer.base.storage.locations import POD_PROTOCOL
+from finetune_client.job_results import require_own_record, require_takeover, state_of
+from finetune_trainer.base.storage.locations import POD_PROTOCOL, resolve_mounted
+from finetune_trainer.output.log_files import LOGS_FOLDER
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -39,22 +45,52 @@ class FileAccess:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def resolve(self, address: str) -> str:
-        """job://name/path as an address on a claim. Any other stays as it is."""
+    def resolve(self, address: str, *, writing: bool = False) -> str:
+        """job://name/path as an address on a claim. Any other stays as it is.
+
+        To be read, the output must hold that job's own work. The logs of a job that never trained can be read too.
+        """
         if not address.startswith("job://"):
             return address
-        name, _, inside = address.removeprefix("job://").partition("/")
-        job = Job(self.connect().get_job(name))
-        output = job.spec.output.uri
+        job, inside = self._job_and_path(address)
+        output = job.spec.output.uri.rstrip("/")
         if not output.startswith("pvc://"):
             claim = f"output.of.{job.name}"
             self._outputs[claim], output = job, f"pvc://{claim}"
-        return f"{output.rstrip('/')}/{inside}".rstrip("/")
+        if not writing and posixpath.normpath(inside).partition("/")[0] != LOGS_FOLDER:
+            from finetune_trainer.output.record import read_record
+
+            require_takeover(job)
+            require_own_record(job, self.reading(lambda claims: read_record(resolve_mounted(output, claims, {}))))
+            if job.phase == Phase.FAILED:
+                logger.warning("%s: %s", state_of(job), job.status.message)
+        return f"{output}/{inside}".rstrip("/")
+
+    def stored_address(self, address: str) -> str:
+        """job://name/path as the job's manifest would write it. Any other stays as it is."""
+        if not address.startswith("job://"):
+            return address
+        job, inside = self._job_and_path(address)
+        return f"{job.spec.output.uri.rstrip('/')}/{inside}".rstrip("/")
+
+    def _job_and_path(self, address: str) -> tuple[Job, str]:
+        name, _, inside = address.removeprefix("job://").partition("/")
+        return Job(self.connect().get_job(name)), inside
+
+    def locate_outputs(self, address: str, *, writable: bool = False) -> tuple[Folder, str]:
+        """Like `locate`, but job:// must name the job's own work, and s3:// is reached with this machine's keys."""
+        try:
+            uri = parse_uri(resolved := self.resolve(address), ("pvc", "s3", "job", "path"))
+        except ValueError as error:
+            raise invalid(str(error)) from error
+        if uri.scheme == "s3":
+            return DirectFolder(resolve_mounted(f"s3://{uri.root}", {}, {})), uri.path
+        return self.locate(resolved, writable=writable)
 
     def locate(self, address: str, *, writable: bool = False) -> tuple[Folder, str]:
         """A folder, and the address's path in it."""
         try:
-            uri = parse_uri(self.resolve(address), ("pvc", "job", "path"))
+            uri = parse_uri(self.resolve(address, writing=writable), ("pvc", "job", "path"))
         except ValueError as error:
             raise invalid(str(error)) from error
         if uri.scheme == "path":

@@ -1,12 +1,13 @@
-"""The few operations on files that copying and reading need, on this machine or in a pod."""
+"""The few operations on files that the commands need, on this machine or in a pod."""
 
 import os
 import posixpath
 import stat
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from upath import UPath
 
@@ -14,6 +15,10 @@ from finetune_api.paths import is_confined
 from finetune_trainer.base.storage.entries import sha256_of, stamp_of
 from finetune_trainer.base.storage.locations import is_local
 from finetune_trainer.output.files import HashingWriter, list_names, make_folder, move, open_durably
+
+if TYPE_CHECKING:  # Reading run.json imports the hub's client, which only `ls` and `rm` should wait for.
+    from finetune_trainer.output.contents import Item
+    from finetune_trainer.output.removal import RemovalPlan
 
 CHUNK_BYTES = 4 * 2**20
 """The most that one call should read or append."""
@@ -64,6 +69,17 @@ class Folder(ABC):
     @abstractmethod
     def discard(self) -> None:
         """Removes the draft, if there is one."""
+
+    @abstractmethod
+    def outputs(self, path: str) -> list[dict[str, Any]]:
+        """Each `ListedOutput` at and under the path, as JSON."""
+
+    @abstractmethod
+    def plan_removal(self, path: str, only_checkpoints: bool) -> "RemovalPlan":
+        """Raises a JobError unless the path is an output that no job is writing to. So does `remove_output`."""
+
+    @abstractmethod
+    def remove_output(self, path: str, files: Sequence["Item"], only_checkpoints: bool) -> None: ...
 
 
 class DirectFolder(Folder):
@@ -134,6 +150,23 @@ class DirectFolder(Folder):
             self._writing.close()
         if draft and draft.exists():
             draft.unlink()
+
+    def outputs(self, path: str) -> list[dict[str, Any]]:
+        from finetune_trainer.monitoring.report.listing import find_outputs
+
+        return [output.model_dump(mode="json") for output in find_outputs(self._root / path)]
+
+    def plan_removal(self, path: str, only_checkpoints: bool) -> "RemovalPlan":
+        from finetune_trainer.output.removal import plan_removal
+
+        return plan_removal(self._root / path, only_checkpoints=only_checkpoints)
+
+    def remove_output(self, path: str, files: Sequence["Item"], only_checkpoints: bool) -> None:
+        from finetune_trainer.output.contents import Item
+        from finetune_trainer.output.removal import remove_files
+
+        items = [Item(*fields) for fields in files]  # They arrive in a pod as lists.
+        remove_files(self._root / path, items, only_checkpoints=only_checkpoints, with_folder=bool(path))
 
 
 def _real_path(file: UPath) -> str:

@@ -1,4 +1,4 @@
-"""The pod that serves one folder: its manifest, its start and its removal."""
+"""The short-lived pods through which commands reach files, and the manifest of the one that serves a folder."""
 
 import io
 import logging
@@ -32,7 +32,7 @@ _CONTAINER = "files"
 _COMMAND = ["python", "-m", "finetune_client.files.server", messages.VERSION]
 _RESOURCES = {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
 # A volume may lie on a GPU node.
-_GPU_TOLERATIONS = [{"key": key, "operator": "Exists"} for key in ("nvidia.com/gpu", "amd.com/gpu")]
+GPU_TOLERATIONS = [{"key": key, "operator": "Exists"} for key in ("nvidia.com/gpu", "amd.com/gpu")]
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing", "ErrImagePull")
 _START_SECONDS = 600
 _POLL_SECONDS = 0.2
@@ -43,33 +43,52 @@ _ENDED = ("Succeeded", "Failed")
 @contextmanager
 def served_folder(cluster: ClusterClient, uri: str, job_pod: PodSpec, *, writable: bool) -> Iterator[Folder]:
     """`uri` is a claim's root, or an output that can be reached with the variables and volumes of `job_pod`."""
-    settings = published_settings(cluster)
-    if settings is None:
-        raise ClusterError("reaching files needs a newer finetune-operator chart than this cluster has; upgrade it")
-    pods = list(cluster.items(cluster.core.list_namespaced_pod, cluster.namespace))
-    for pod in pods:
-        if labels.FILE_ACCESS in pod["metadata"].get("labels", {}) and pod["status"].get("phase") in _ENDED:
-            _remove(cluster, pod["metadata"]["name"])  # Its command was killed.
-    manifest = _manifest(uri, job_pod, settings, cluster.namespace, writable=writable)
-    (container,) = manifest["spec"]["containers"]
-    container["resources"] = admissible_resources(_RESOURCES, PodResources(), namespace_rules(cluster), None)
-    _place_beside_volumes(cluster, manifest["spec"], pods)
-    name = manifest["metadata"]["name"]
-    logger.info("Starting the pod %s, to reach %s", name, uri)
-    try:
-        # The pod may exist though this call fails or is interrupted, so it too is followed by the removal.
-        cluster.call(cluster.core.create_namespaced_pod, cluster.namespace, manifest)
-        _wait_until_running(cluster, name)
+    spec = _pod_spec(uri, job_pod, required_settings(cluster), cluster.namespace, writable=writable)
+    spec["containers"][0]["resources"] = admissible_resources(
+        _RESOURCES, PodResources(), namespace_rules(cluster), None
+    )
+    with running_pod(cluster, spec, f"reach {uri}") as name:
         process = ExecStream(cluster, name, _CONTAINER, [*_COMMAND, uri])
         try:
             yield RemoteFolder(process.send, io.BufferedReader(process))
         finally:
             process.finish()
+
+
+def required_settings(cluster: ClusterClient) -> Settings:
+    settings = published_settings(cluster)
+    if settings is None:
+        raise ClusterError("reaching files needs a newer finetune-operator chart than this cluster has; upgrade it")
+    return settings
+
+
+@contextmanager
+def running_pod(cluster: ClusterClient, spec: Object, purpose: str, *, may_end: bool = False) -> Iterator[str]:
+    """Yields the pod's name once it runs, or with `may_end` once it has run, and removes it after the block."""
+    pods = list(cluster.items(cluster.core.list_namespaced_pod, cluster.namespace))
+    for pod in pods:
+        if labels.FILE_ACCESS in pod["metadata"].get("labels", {}) and pod["status"].get("phase") in _ENDED:
+            _remove(cluster, pod["metadata"]["name"])  # Its command was killed.
+    _place_beside_volumes(cluster, spec, pods)
+    name = f"finetune-files-{uuid.uuid4().hex[:8]}"
+    metadata = {"name": name, "labels": {labels.FILE_ACCESS: "true", "sidecar.istio.io/inject": "false"}}
+    manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+    logger.info("Starting the pod %s, to %s", name, purpose)
+    may_exist = True  # The pod may be made though the call loses its connection or is interrupted.
+    try:
+        try:
+            cluster.call(cluster.core.create_namespaced_pod, cluster.namespace, manifest)
+        except ClusterError as error:
+            may_exist = error.transient
+            raise
+        _wait_until_running(cluster, name, may_end=may_end)
+        yield name
     finally:
-        _remove(cluster, name)
+        if may_exist:
+            _remove(cluster, name)
 
 
-def _manifest(uri: str, job_pod: PodSpec, settings: Settings, namespace: str, *, writable: bool) -> Object:
+def _pod_spec(uri: str, job_pod: PodSpec, settings: Settings, namespace: str, *, writable: bool) -> Object:
     address, pod = parse_uri(uri), merged_pod(job_pod, settings.defaults_in(namespace).pod)
     volumes: list[Object] = [{"name": "finetune-scratch", "emptyDir": {}}]
     mounts: list[Object] = [{"name": "finetune-scratch", "mountPath": "/mnt/finetune/scratch"}]
@@ -96,7 +115,7 @@ def _manifest(uri: str, job_pod: PodSpec, settings: Settings, namespace: str, *,
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": CONTAINER_SECURITY_CONTEXT,
     }
-    spec = {
+    return {
         "containers": [container],
         "volumes": volumes,
         "restartPolicy": "Never",
@@ -107,11 +126,8 @@ def _manifest(uri: str, job_pod: PodSpec, settings: Settings, namespace: str, *,
         "serviceAccountName": pod.service_account_name or "default",
         "imagePullSecrets": [s.to_wire() for s in (*settings.trainer.image_pull_secrets, *pod.image_pull_secrets)],
         "nodeSelector": pod.node_selector,
-        "tolerations": [*_GPU_TOLERATIONS, *(toleration.to_wire() for toleration in pod.tolerations)],
+        "tolerations": [*GPU_TOLERATIONS, *(toleration.to_wire() for toleration in pod.tolerations)],
     }
-    own_labels = {labels.FILE_ACCESS: "true", "sidecar.istio.io/inject": "false"}
-    metadata = {"name": f"finetune-files-{uuid.uuid4().hex[:8]}", "labels": own_labels}
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
 def _place_beside_volumes(cluster: ClusterClient, spec: Object, pods: list[Object]) -> None:
@@ -144,12 +160,12 @@ def _read_claim(cluster: ClusterClient, name: str) -> ClaimRecord:
         raise JobError(Reason.CLAIM_NOT_FOUND, message) from error
 
 
-def _wait_until_running(cluster: ClusterClient, name: str) -> None:
+def _wait_until_running(cluster: ClusterClient, name: str, *, may_end: bool) -> None:
     began, announced = time.monotonic(), None
     while True:
         status = cluster.call(cluster.core.read_namespaced_pod, name, cluster.namespace)["status"]
         state: Object = next((entry["state"] for entry in status.get("containerStatuses", ())), {})
-        if "running" in state:
+        if "running" in state or (may_end and "terminated" in state):
             return
         conditions = (condition for condition in status.get("conditions", ()) if condition["type"] == "PodScheduled")
         notice = state.get("terminated") or state.get("waiting") or next(conditions, status)

@@ -1,12 +1,15 @@
 """A folder that a pod serves."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import IO, Any
 
-from finetune_api.errors import ClusterError
+from finetune_api.errors import ClusterError, JobError
+from finetune_api.reasons import Reason
 from finetune_client.files import messages
 from finetune_client.files.folder import Entry, Folder
+from finetune_trainer.output.contents import Item
+from finetune_trainer.output.removal import RemovalPlan
 
 
 class RemoteFolder(Folder):
@@ -49,6 +52,16 @@ class RemoteFolder(Folder):
         if not self._is_in_call:
             self._call("discard")
 
+    def outputs(self, path: str) -> list[dict[str, Any]]:
+        return list(self._call("outputs", path))
+
+    def plan_removal(self, path: str, only_checkpoints: bool) -> RemovalPlan:
+        files, kept, losses = self._call("plan_removal", path, only_checkpoints)
+        return RemovalPlan([Item(*fields) for fields in files], kept, losses)
+
+    def remove_output(self, path: str, files: Sequence[Item], only_checkpoints: bool) -> None:
+        self._call("remove_output", path, files, only_checkpoints)
+
     def _call(self, name: str, *arguments: Any, payload: bytes = b"") -> Any:
         with self._calling:
             self._is_in_call = True
@@ -59,6 +72,9 @@ class RemoteFolder(Folder):
                 cause = f" ({error})" if str(error) else ""
                 raise ClusterError(f"lost the connection to the pod{cause}; run the command again", 0) from error
             self._is_in_call = False
+        if "refusal" in answer:
+            reason, message = answer["refusal"]
+            raise JobError(Reason(reason), message)
         if "error" in answer:
             raise OSError(*answer["error"], *arguments[:1])
         return answer.get("result", content)

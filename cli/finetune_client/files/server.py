@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from finetune_api.assignment import CLAIMS_FOLDER
+from finetune_api.errors import JobError
 from finetune_api.uris import parse_uri
 from finetune_client.files import messages
 from finetune_client.files.folder import DirectFolder, Folder
@@ -50,6 +51,8 @@ def _answer(folder: Folder, request: dict[str, Any], payload: bytes) -> bytes:
     arguments = [payload] if request["call"] == "append" else request["arguments"]
     try:
         result = getattr(folder, request["call"])(*arguments)
+    except JobError as error:
+        return messages.encode({"refusal": [error.reason, error.message]})
     except Exception as error:
         named = storage_error(error, "spec.output.uri", writing=False) if s3_cause(error) else None
         if named:

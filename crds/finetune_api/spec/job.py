@@ -81,6 +81,9 @@ class FineTuneJobSpec(ApiModel):
     def judges_by_held_out_rows(self) -> bool:
         return self.output.select == "best" or self.training.early_stopping_patience is not None
 
+    def with_output(self, uri: str) -> Self:
+        return self.model_copy(update={"output": self.output.model_copy(update={"uri": uri})})
+
     def resolved(self) -> Self:
         """With the defaults that depend on other fields."""
         training = self.training.resolved(lora=self.lora is not None)

@@ -6,6 +6,7 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import Phase
 from finetune_operator.decisions.observed import Observed
+from finetune_operator.inputs.records import JobRecord
 
 _FIELD = "spec.model.uri"
 
@@ -23,4 +24,22 @@ def parent_output(observed: Observed, name: str) -> str:
         raise JobError(Reason.PARENT_FAILED, message, _FIELD)
     if parent.status.phase != Phase.SUCCEEDED or not isinstance(parent.spec, FineTuneJobSpec):
         raise JobError(Reason.WAITING_FOR_JOB, f"Waiting for the job {name} to succeed.")
-    return parent.spec.output.uri.rstrip("/")
+    output = parent.spec.output.uri.rstrip("/")
+    if later := next((job for job in neighbours.values() if _has_overwritten(job, parent, output)), None):
+        message = (
+            f"The result of {name} is gone: the job {later.name} has since trained another run in {output}. "
+            f"To start from that one, write job://{later.name}."
+        )
+        raise JobError(Reason.MODEL_NOT_FOUND, message, _FIELD)
+    return output
+
+
+def _has_overwritten(job: JobRecord, earlier: JobRecord, output: str) -> bool:
+    """The output must have been deleted for that. A job that finds the same run there reports its step and loss."""
+    if not isinstance(job.spec, FineTuneJobSpec) or job.spec.output.uri.rstrip("/") != output:
+        return False
+    own, theirs = job.status.progress, earlier.status.progress
+    began, ended = job.status.start_time, earlier.status.completion_time
+    if not (own and own.step and theirs and began and ended):
+        return False
+    return began >= ended and (own.step, own.loss) != (theirs.step, theirs.loss)

@@ -52,6 +52,7 @@ def test_a_run_resumes_on_its_own_pixels_and_exports_a_model_with_its_tower(tmp_
     losses = [[line["loss"] for line in own.metrics()] for own in (job, straight)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
     exported = job.output / "model"
+    assert "pipeline_tag: image-text-to-text" in (exported / "README.md").read_text()
     loss = stock_image_loss(load_stock(exported), AutoProcessor.from_pretrained(exported), ROWS, tmp_path)
     assert loss.item() == pytest.approx(job.metrics()[-1]["evalLoss"], rel=1e-4)
     assert job.record()["exportChecks"]["model"]["loadedLoss"]

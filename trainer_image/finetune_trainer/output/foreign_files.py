@@ -18,13 +18,12 @@ _RECORD = "run.json"
 _REPORT = "report.html"
 _ARRAYS = ("prompts.npz", "reference.npz")
 _FOLDERS = ("model", "merged", "base", "checkpoints", "unverified", LOGS_FOLDER)
-_OWN_NAMES = (
-    *(_RECORD, "metrics.jsonl", _REPORT, *_ARRAYS),
-    *(*_FOLDERS, "tensorboard", "wandb", REPLACED_FOLDER, WORK_FOLDER, ATTEMPTS_FOLDER),
-)
+RUN_FILES = (_RECORD, "metrics.jsonl", _REPORT, *_ARRAYS)
+OWN_NAMES = frozenset({*RUN_FILES, *_FOLDERS, "tensorboard", "wandb", REPLACED_FOLDER, WORK_FOLDER, ATTEMPTS_FOLDER})
+"""All that the trainer makes at the top of an output."""
 
 
-def refuse_links_out(output: UPath, names: Collection[str] = _OWN_NAMES) -> None:
+def refuse_links_out(output: UPath, names: Collection[str] = OWN_NAMES) -> None:
     """The trainer writes no link. Through one, reading or resuming an output would reach the files of its reader."""
     if link := link_leading_out(output, names):
         problem = f"{link!r} in {output} is a link that leads out of that output"
@@ -35,6 +34,13 @@ def refuse_links_out(output: UPath, names: Collection[str] = _OWN_NAMES) -> None
 def is_report(content: bytes) -> bool:
     """Whether it is a page that the trainer or `finetune report` wrote, in any version."""
     return content.lstrip().startswith(b"<!doctype html>") and b": fine-tuning report</title>" in content
+
+
+def is_foreign(file: UPath) -> bool:
+    """For one of `RUN_FILES`: whether its content shows that no trainer wrote it."""
+    if file.name in _ARRAYS:
+        return not _holds_our_arrays(file)
+    return file.name == _REPORT and not _holds_a_report(file)
 
 
 def set_aside_foreign_files(attempt: OutputAttempt) -> None:

@@ -34,11 +34,11 @@ def check_output_and_read_record(
         message = f"the output holds {results[0]}, but no run.json that says whose it is; {NEW_OUTPUT_ADVICE}"
         raise HoldsAnotherRun(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
     if prepared and (difference := _changed_model(record, prepared)):
-        raise _another_run(spec, record, f"on another model ({difference})")
+        raise another_run(spec, record, f"on another model ({difference})")
     if difference := _changed_setting(record, spec):
-        raise _another_run(spec, record, f"with {difference}", _way_on(output, record, spec))
+        raise another_run(spec, record, f"with {difference}", _way_on(output, record, spec))
     if prepared and record.data_hash not in (prepared.data_hash, prepared.replaces_data_hash):
-        raise _another_run(spec, record, "on other data", _way_on(output, record, spec))
+        raise another_run(spec, record, "on other data", _way_on(output, record, spec))
     return record
 
 
@@ -120,7 +120,7 @@ def _way_on(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> str:
     return ""
 
 
-def _another_run(spec: FineTuneJobSpec, record: RunRecord, difference: str, way_on: str = "") -> HoldsAnotherRun:
+def another_run(spec: FineTuneJobSpec, record: RunRecord, difference: str, way_on: str = "") -> HoldsAnotherRun:
     problem = f"the output belongs to a run of {record.name!r} {difference}"
     fix = f"{NEW_OUTPUT_ADVICE}, or delete this one with {removal_command(spec.output.uri)}"
     return HoldsAnotherRun(Reason.OUTPUT_CONFLICT, f"{problem}; {fix}{way_on}", "spec.output.uri")

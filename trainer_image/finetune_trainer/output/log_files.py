@@ -18,6 +18,10 @@ class LogPart(NamedTuple):
         return f"attempt-{self.attempt}-node-{self.node}-part-{self.part:04d}.jsonl"
 
 
+def is_log_part(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
+
 def log_parts(names: Iterable[str], node: int) -> list[LogPart]:
     """That node's, in the order in which they were written."""
     parts = (LogPart(*map(int, match.groups())) for match in map(_NAME.fullmatch, names) if match)

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, TypeVar
 
-import psutil
 from pydantic import ValidationError
 from upath import UPath
 
@@ -49,6 +48,8 @@ class LeaseHolder(ApiModel):
         """None when the process is on another machine or in another container."""
         if self.machine != _this_machine():
             return None
+        import psutil  # `finetune rm` needs this module without the trainer extra.
+
         try:
             process = psutil.Process(self.pid)
             same_process = abs(process.create_time() - self.process_started) < 2  # Process ids are reused.
@@ -74,13 +75,25 @@ def wait_for_output(output: UPath, assignment: Assignment) -> OutputAttempt | No
     holder = read_holder(latest)
     # A job replaces its own earlier attempt at once. Local runs all share one owner, so they never count as one job.
     same_job = holder is not None and holder.owner == assignment.owner and holder.owner != _ANY_LOCAL_RUN
-    if not same_job:
-        _wait_until_released(latest, holder)
+    if not same_job and not _is_released(latest, holder):
+        message = f"{_described(holder)} is still training into this output; stop it, or choose another output"
+        raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
     return latest
+
+
+def running_job(output: UPath) -> str | None:
+    """Describes the job that holds the output, if any. It may wait for a heartbeat, or for a job that is stopping."""
+    latest = OutputAttempt.latest(output)
+    if latest is None:
+        return None
+    holder = read_holder(latest)
+    return None if _is_released(latest, holder) else _described(holder)
 
 
 def acquire_output(output: UPath, assignment: Assignment) -> OutputAttempt:
     """Takes the next attempt number by creating its holder file, which only one of several racing jobs can do."""
+    import psutil
+
     refuse_links_out(output)
     holder = LeaseHolder(
         token=uuid.uuid4().hex,
@@ -147,31 +160,33 @@ def heartbeating(
         send("ended")
 
 
-def _wait_until_released(attempt: OutputAttempt, holder: LeaseHolder | None) -> None:
-    """Returns once the attempt has ended or is dead. It waits for one that is stopping, and refuses one that runs."""
+def _described(holder: LeaseHolder | None) -> str:
+    return f"the job {holder.name!r}" if holder else "another job"
+
+
+def _is_released(attempt: OutputAttempt, holder: LeaseHolder | None) -> bool:
+    """True once the attempt has ended or is dead, and False if it runs. It waits for one that is stopping."""
     previous = _read(attempt.heartbeat_path, OutputHeartbeat)
     new_heartbeats = 0
     changed_at = time.monotonic()
     while True:
-        alive = holder.is_process_alive() if holder else None
         heartbeat = _read(attempt.heartbeat_path, OutputHeartbeat) or previous
         state = heartbeat.state if heartbeat else None
+        alive = holder.is_process_alive() if holder and state != "ended" else None
         if alive is False or state == "ended":
-            return
+            return True
         if heartbeat != previous:
             previous = heartbeat
             new_heartbeats += 1
             changed_at = time.monotonic()
         # Waiting for two heartbeats gives a job that was just deleted the time to say that it is stopping.
         if (alive or new_heartbeats >= 2) and state != "stopping":
-            who = f"the job {holder.name!r}" if holder else "another job"
-            message = f"{who} is still training into this output; stop it, or change output.uri"
-            raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
+            return False
         lease_expired = time.monotonic() - changed_at > LEASE_SECONDS
         # A heartbeat that is older than any clock skew could explain needs no wait for the lease.
         long_dead = heartbeat and new_heartbeats == 0 and time.time() - heartbeat.unix_time > _CLOCK_SKEW_SECONDS
         if not alive and (lease_expired or long_dead):
-            return
+            return True
         time.sleep(HEARTBEAT_SECONDS / 10)
 
 

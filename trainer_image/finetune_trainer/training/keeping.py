@@ -12,7 +12,7 @@ from pathlib import Path
 from upath import UPath
 
 from finetune_api.assignment import Assignment
-from finetune_trainer.base.storage.entries import ensure_entry, is_complete
+from finetune_trainer.base.storage.entries import ensure_entry, is_complete, list_hashes
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve
 from finetune_trainer.data.sources.known_files import known_files
@@ -62,3 +62,4 @@ def _copy(source: UPath, names: set[str], target: Path) -> None:
     for name in names:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         source.fs.get_file((source / name).path, str(target / name))
+    list_hashes(target)  # `finetune rm` tells the trainer's files from a user's by these.

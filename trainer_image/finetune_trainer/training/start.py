@@ -15,7 +15,7 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import ModelSpec
-from finetune_trainer.base.storage.entries import content_key, ensure_entry, sha256_of
+from finetune_trainer.base.storage.entries import content_key, ensure_entry, list_hashes, sha256_of
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve
 from finetune_trainer.data.sources.adapter_folder import AdapterFolder
@@ -143,6 +143,7 @@ class _Fetcher:
 
             logger.info("Making a model of step %d of %s", origin.checkpoint.step, origin.record.name)
             export_checkpoint(origin, self._assignment, folder)
+            list_hashes(folder)  # In base/, `finetune rm` tells the trainer's files from a user's by these.
 
         with named_storage_errors(MODEL_FIELD):
             name = content_key(sha256_of(origin.path / MANIFEST_NAME))

@@ -19,7 +19,7 @@ from finetune_api.paths import confined, is_confined
 from finetune_api.reasons import Reason
 from finetune_trainer.base.storage.locations import POD_PROTOCOL, is_local
 
-_COMPLETE = ".complete"
+COMPLETE_MARKER = ".complete"
 
 
 def content_key(*parts: object) -> str:
@@ -47,7 +47,7 @@ def sha256_of(file: UPath) -> str:
 
 
 def is_complete(entry: UPath) -> bool:
-    return (entry / _COMPLETE).exists()
+    return (entry / COMPLETE_MARKER).exists()
 
 
 def ensure_entry(
@@ -61,7 +61,7 @@ def ensure_entry(
         return
     with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
         build(Path(scratch))
-        marker = Path(scratch, _COMPLETE)
+        marker = Path(scratch, COMPLETE_MARKER)
         marker.touch()
         # S3 cannot rename a folder, so the marker that commits the entry is written last.
         for name in sorted(_files_under(Path(scratch)), key=lambda name: name == marker.name):
@@ -71,11 +71,11 @@ def ensure_entry(
 def list_hashes(folder: Path) -> None:
     """For the end of a `build`: notes each file's hash in the marker, of which version 0.1.0 reads only the name."""
     hashes = {name: sha256_of(UPath(folder / name)) for name in _files_under(folder)}
-    (folder / _COMPLETE).write_text(json.dumps(hashes))
+    (folder / COMPLETE_MARKER).write_text(json.dumps(hashes))
 
 
 def listed_hashes(folder: Path) -> dict[str, str]:
-    hashes: dict[str, str] = json.loads((folder / _COMPLETE).read_bytes() or b"{}")
+    hashes: dict[str, str] = json.loads((folder / COMPLETE_MARKER).read_bytes() or b"{}")
     return {confined(name): listed for name, listed in hashes.items()}
 
 
@@ -130,7 +130,7 @@ def _build_in_place(entry: Path, build: Callable[[Path], object], is_usable: Cal
             build(staging)
             for name in _files_under(staging):
                 _flush(staging / name)
-            (staging / _COMPLETE).touch()
+            (staging / COMPLETE_MARKER).touch()
             staging.rename(entry)
         finally:
             shutil.rmtree(staging, ignore_errors=True)

@@ -29,6 +29,12 @@ class Run:
         """Of the exported step, or else the latest."""
         return held_out_at(self.history, self.record.exported_step)
 
+    @property
+    def held_out_step(self) -> int | None:
+        """The step at which `held_out_after` was measured."""
+        steps = self.history[: self.record.exported_step]
+        return next((metrics.step for metrics in reversed(steps) if metrics.eval_loss is not None), None)
+
     def last_named_metrics(self) -> dict[str, float]:
         """The last value of each of the objective's own metrics. Held-out ones are the exported step's."""
         return {name: value for step in self.history for name, value in step.named.items()} | self.held_out_after.named
@@ -72,10 +78,13 @@ class RunSummary(ApiModel):
     total_steps: int
     eval_loss_before: float | None
     eval_loss: float | None
+    eval_step: int | None
     loss: float | None
     tokens_per_second: float | None
     mfu: float | None
+    starts: int
     restarts: int
+    """The starts after an attempt that crashed or was killed. One that was suspended or stopped has saved its step."""
     data_hash: str
     metrics: dict[str, float]
     eval_metrics_before: dict[str, float]
@@ -97,10 +106,12 @@ def summarize(run: Run) -> RunSummary:
         total_steps=record.total_steps,
         eval_loss_before=record.eval_loss_before,
         eval_loss=run.held_out_after.loss,
+        eval_step=run.held_out_step,
         loss=history[-1].loss if history else None,
         tokens_per_second=median(step.tokens_per_second for step in history) if history else None,
         mfu=median(utilization) if utilization else None,
-        restarts=len(record.starts) - 1,
+        starts=len(record.starts),
+        restarts=sum(start.seconds is None for start in record.starts[:-1]),
         data_hash=record.data_hash,
         metrics=run.last_named_metrics(),
         eval_metrics_before=record.eval_metrics_before,
@@ -118,6 +129,8 @@ def _verdict(run: Run) -> str:
     sentences = [judged, left_out(run.record.facts), ending(progress)]
     if run.record.export is None:
         sentences.append(f"The run has not finished: it is at step {progress.step:,} of {progress.total_steps:,}.")
+        if run.held_out_step not in (None, progress.step):
+            sentences.append(f"It was last evaluated at step {run.held_out_step:,}.")
     return " ".join(filter(None, sentences))
 
 
@@ -146,6 +159,7 @@ def results(run: Run) -> dict[str, str]:
     figures = {
         "Held-out loss before": (before, ".4f"),
         "Held-out loss after": (after, ".4f"),
+        "Evaluated at step": (summary.eval_step, ","),
     }
     for name, value in summary.eval_metrics_before.items():
         label = metric_label(name).capitalize()
@@ -165,7 +179,7 @@ def results(run: Run) -> dict[str, str]:
         "Duration": _duration(summary),
         "GPU-hours": _gpu_hours(summary),
         "Hardware": run.record.starts[-1].hardware,
-        "Restarts": str(summary.restarts),
+        "Starts": str(summary.starts),
     }
 
 
@@ -214,6 +228,10 @@ def side_by_side(runs: Sequence[Run], section: Callable[[Run], dict[str, str]]) 
 def caveat(runs: Sequence[Run]) -> str | None:
     if len({run.record.data_hash for run in runs}) > 1:
         return "These runs differ in their data, tokenizer or held-out rows, so their losses may not be comparable."
+    steps = {run.record.name: run.held_out_step for run in runs if run.held_out_step}
+    if len(set(steps.values())) > 1 and any(run.record.export is None for run in runs):
+        named = ", ".join(f"step {step:,} of {name}" for name, step in steps.items())
+        return f"Not all of these runs have finished, and their held-out figures are of different steps: {named}."
     if all(run.record.eval_loss_before is None for run in runs):
         return "No rows were held out. Set dataset.evalFraction or dataset.evalUri to see whether training helped."
     return None

@@ -20,7 +20,7 @@ from finetune_trainer.output.files import Digest, list_names, read_if_present, r
 
 FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"
-_FOLDER = "checkpoints"
+CHECKPOINTS_FOLDER = "checkpoints"
 _NAME = re.compile(r"step-(\d{8,})-attempt-([1-9]\d*)")
 _OWN_FILE = re.compile(
     r"shard-\d+\.safetensors|shards\.json|metrics\.jsonl|export\.json"
@@ -44,7 +44,7 @@ class Checkpoint:
 
     @property
     def path(self) -> str:
-        return f"{_FOLDER}/step-{self.step:08d}-attempt-{self.attempt}"
+        return f"{CHECKPOINTS_FOLDER}/step-{self.step:08d}-attempt-{self.attempt}"
 
     @classmethod
     def named(cls, name: str) -> "Checkpoint | None":
@@ -55,9 +55,14 @@ class Checkpoint:
         return CheckpointReport(step=self.step, path=self.path)
 
 
+def is_checkpoint_file(name: str) -> bool:
+    """Whether the trainer, in any format, gives a file of a checkpoint this name."""
+    return bool(_OWN_FILE.fullmatch(name))
+
+
 def list_checkpoints(output: UPath) -> list[Checkpoint]:
     """Newest first, complete or not."""
-    return sorted(filter(None, map(Checkpoint.named, list_names(output / _FOLDER))), reverse=True)
+    return sorted(filter(None, map(Checkpoint.named, list_names(output / CHECKPOINTS_FOLDER))), reverse=True)
 
 
 def read_manifest(output: UPath, checkpoint: Checkpoint) -> CheckpointManifest | None:
@@ -125,7 +130,7 @@ def _remove(folder: UPath) -> None:
     """A user may have put files of their own there, such as a model converted from the checkpoint. Those stay."""
     (folder / MANIFEST_NAME).unlink(missing_ok=True)
     names = list_names(folder)
-    own_names = list(filter(_OWN_FILE.fullmatch, names))
+    own_names = list(filter(is_checkpoint_file, names))
     if own_names == names:
         remove_folder(folder)
         return

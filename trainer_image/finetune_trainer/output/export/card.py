@@ -43,7 +43,7 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
     masked = find_objective(training["objective"]).task == "masked-lm"
     header: dict[str, object] = {
         "library_name": "peft" if usage.is_adapter else "transformers",
-        "pipeline_tag": "fill-mask" if masked else "text-generation",
+        "pipeline_tag": "fill-mask" if masked else "image-text-to-text" if data.images else "text-generation",
         "tags": ["finetune-operator", *(["lora"] if lora else [])],
     }
     if base.startswith("hf://"):

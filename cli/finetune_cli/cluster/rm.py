@@ -1,0 +1,134 @@
+"""`finetune rm`: deletes an output, or its checkpoints."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from finetune_api.errors import ClusterError, JobError
+from finetune_api.reasons import Reason
+from finetune_cli.cluster.copy import named_file_errors
+from finetune_cli.cluster.options import Connection, connected
+from finetune_cli.options import Format, Mounts, OutputFormat, parse_mounts
+from finetune_cli.output import RunFailed, emit, print_note, print_table, print_warning
+
+if TYPE_CHECKING:
+    from finetune_client.files.access import FileAccess
+    from finetune_trainer.output.removal import RemovalPlan
+
+_MOST_KEPT_SHOWN = 50
+
+
+@connected
+def rm(
+    connection: Connection,
+    uri: Annotated[str, typer.Argument(metavar="URI", help="A path, pvc://CLAIM/PATH, s3://BUCKET/KEY or job://NAME.")],
+    checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Delete only its checkpoints.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    mount: Mounts = None,
+    output: OutputFormat = Format.TEXT,
+) -> None:
+    """Delete an output. It lists what will go, and asks. Files that you have added or edited stay.
+
+    If it is cut off, run it again.
+    """
+    from rich.filesize import decimal
+
+    from finetune_trainer.base.storage.failures import named_storage_errors
+
+    if not uri:  # An unset variable in a script would otherwise name the current folder.
+        raise typer.BadParameter("it is empty", param_hint="URI")
+    with connection.files(mount) as access, named_file_errors(), named_storage_errors(uri):
+        address = access.stored_address(uri)
+        is_mounted = address.removeprefix("pvc://").partition("/")[0] in parse_mounts(mount)
+        needs_cluster = uri.startswith("job://") or (uri.startswith("pvc://") and not is_mounted)
+        users = _Users(access, address, needs_cluster=needs_cluster)
+        users.refuse()
+        folder, path = access.locate_outputs(uri, writable=True)
+        with _naming(address):
+            plan = folder.plan_removal(path, checkpoints)
+        with redirect_stdout(sys.stdout if output == Format.TEXT else sys.stderr):
+            _show(plan, address)
+        if plan.files:
+            if not yes:
+                _ask()
+            users.refuse()  # A job may have been made while the files were read or the question waited.
+            with _naming(address):
+                folder.remove_output(path, plan.files, checkpoints)
+    size = sum(file.size for file in plan.files)
+    if output == Format.TEXT:
+        print(f"Deleted {len(plan.files):,} file(s), {decimal(size)}.")
+        return
+    kept = [{"path": path, "reason": reason} for path, reason in plan.kept.items()]
+    deleted = sorted(file.path for file in plan.files)
+    emit({"uri": address, "deleted": deleted, "sizeBytes": size, "kept": kept, "warnings": plan.losses}, output)
+
+
+class _Users:
+    """The jobs of the namespace that need the output. A bucket or a mounted claim can be reached without a cluster."""
+
+    def __init__(self, access: "FileAccess", address: str, *, needs_cluster: bool) -> None:
+        self._access = access
+        self._address = address
+        self._needs_cluster = needs_cluster
+        self._asks_cluster = needs_cluster or "://" in address
+
+    def refuse(self) -> None:
+        from finetune_client.output_users import users_of
+
+        if not self._asks_cluster:
+            return
+        try:
+            user = next(users_of(self._access.connect(), self._address), None)
+        except ClusterError as error:
+            if self._needs_cluster:
+                raise
+            if error.status is not None:  # Otherwise no cluster is configured.
+                print_warning(f"a job that waits to use this output would not be noticed: {error}")
+            self._asks_cluster = False
+            return
+        if user:
+            message = f"{self._address} was not deleted: {user}; let that job end, or delete it first"
+            raise JobError(Reason.OUTPUT_CONFLICT, message)
+
+
+@contextmanager
+def _naming(address: str) -> Iterator[None]:
+    try:
+        yield
+    except JobError as error:
+        raise JobError(error.reason, f"{address} was not deleted: {error.message}") from error
+
+
+def _show(plan: "RemovalPlan", address: str) -> None:
+    from rich.filesize import decimal
+
+    groups = defaultdict(list)
+    for file in plan.files:
+        parts = file.path.split("/")
+        depth = 2 if parts[0] == "checkpoints" else 1
+        groups["/".join(parts[:depth]) + ("/" if len(parts) > depth else "")].append(file.size)
+    if groups:
+        print_table([[f"To delete in {address}:"]])
+        print_table(
+            [["", name, f"{len(sizes):,} file(s)", decimal(sum(sizes))] for name, sizes in sorted(groups.items())]
+        )
+    if plan.kept:
+        print("To keep:")
+        print_table([["", *kept] for kept in list(plan.kept.items())[:_MOST_KEPT_SHOWN]])
+    if len(plan.kept) > _MOST_KEPT_SHOWN:
+        print(f"   and {len(plan.kept) - _MOST_KEPT_SHOWN:,} more")
+    sys.stdout.flush()
+    for loss in plan.losses:
+        print_warning(loss)
+
+
+def _ask() -> None:
+    if not sys.stdin.isatty():
+        raise JobError(Reason.INVALID_SPEC, "nothing was deleted, since there is no terminal to ask on; pass --yes")
+    print_note("Delete these files? [y/N]")
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise RunFailed("nothing was deleted")

@@ -1,0 +1,77 @@
+"""The pod that compares a job with what its output holds. It has the volumes and variables of the job's prepare pod."""
+
+import time
+
+from pydantic import ValidationError
+
+from finetune_api.assignment import Assignment
+from finetune_api.errors import ClusterError
+from finetune_api.output_choice import OutputAnswer, OutputQuestion
+from finetune_api.plan import PodPlacement
+from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.spec.pod import PodSpec
+from finetune_api.status import FineTuneJobStatus
+from finetune_client.cluster import POLL_SECONDS, ClusterClient, Object
+from finetune_client.files.pod import GPU_TOLERATIONS, required_settings, running_pod
+from finetune_client.namespace_rules import namespace_rules
+from finetune_operator.inputs.defaults import with_defaults
+from finetune_operator.inputs.parents import with_parent
+from finetune_operator.inputs.settings import Settings
+from finetune_operator.manifests.admissible import admissible_resources
+from finetune_operator.manifests.pod import pod_spec
+from finetune_operator.manifests.volumes import claim_folders, config_map_folders
+
+_COMMAND = ["python", "-m", "finetune_trainer.launch.output_choice"]
+
+
+def ask_pod(
+    cluster: ClusterClient, name: str, spec: FineTuneJobSpec, question: OutputQuestion, known: FineTuneJobStatus
+) -> OutputAnswer:
+    """`known` has what the operator would add to the spec: the parent's output, the model cache and further claims."""
+    settings = required_settings(cluster)
+    defaults = settings.defaults_in(cluster.namespace)
+    spec = with_defaults(spec, defaults.pod, known.model_cache_uri or defaults.cache_uri)
+    while True:
+        body = _pod_spec(name, with_parent(spec, known), question, settings, cluster.namespace)
+        (container,) = body["containers"]
+        container["resources"] = admissible_resources(
+            container["resources"], spec.pod.resources, namespace_rules(cluster), spec.pod.priority_class_name
+        )
+        with running_pod(cluster, body, f"compare {name} with {spec.output.uri}", may_end=True) as pod:
+            answer = _answer_of(cluster, pod)
+        claim, mounted = answer.failure.claim if answer.failure else None, known.base_claims or []
+        if claim is None or claim in mounted:
+            return answer
+        # The model is an adapter or a checkpoint, and its base lies on another claim.
+        known = known.model_copy(update={"base_claims": [*mounted, claim]})
+
+
+def _pod_spec(name: str, spec: FineTuneJobSpec, question: OutputQuestion, settings: Settings, namespace: str) -> Object:
+    assignment = Assignment(
+        name=name,
+        spec=spec.model_copy(update={"pod": PodSpec()}),
+        owner="submit",
+        claims=claim_folders(spec),
+        config_maps=config_map_folders(spec),
+        grace_seconds=0,
+    )
+    body = pod_spec(spec, assignment, settings.placement.images.cpu, PodPlacement(), settings, namespace)
+    # Kubernetes would expand $(NAME) in an argument.
+    body["containers"][0]["command"] = [*_COMMAND, question.model_dump_json().replace("$", "\\u0024")]
+    return body | {"tolerations": [*GPU_TOLERATIONS, *body["tolerations"]]}
+
+
+def _answer_of(cluster: ClusterClient, pod: str) -> OutputAnswer:
+    while True:
+        status = cluster.call(cluster.core.read_namespaced_pod, pod, cluster.namespace)["status"]
+        states = (entry["state"] for entry in status.get("containerStatuses", ()))
+        ended: Object | None = next((state["terminated"] for state in states if "terminated" in state), None)
+        if ended or status.get("phase") == "Failed":
+            break
+        time.sleep(POLL_SECONDS)
+    notice = ended or status
+    try:
+        return OutputAnswer.model_validate_json(notice.get("message", ""), extra="ignore")
+    except ValidationError as error:
+        why = ": ".join(filter(None, (notice.get("reason"), notice.get("message", "").strip()[-800:])))
+        raise ClusterError(f"the pod {pod} gave no answer ({why})", 0) from error

@@ -1,0 +1,50 @@
+"""Whether what lies in a job's output is that job's work, since a folder outlives the jobs that name it."""
+
+from typing import TYPE_CHECKING
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_api.status import Phase
+from finetune_client.job import Job
+
+if TYPE_CHECKING:
+    from finetune_trainer.output.record import RunRecord
+
+
+class NotItsResult(JobError):
+    """`problem` is a sentence without the advice."""
+
+    def __init__(self, job: Job, problem: str) -> None:
+        advice = f"To use what lies there all the same, name it by its address, {job.spec.output.uri}"
+        super().__init__(Reason.OUTPUT_CONFLICT, f"{problem}. {advice}")
+        self.args = job, problem
+        self.problem = problem
+
+
+def require_takeover(job: Job) -> None:
+    if not job.has_trained:
+        problem = f"{state_of(job)} and has not begun to train, so whatever its output holds is not its work"
+        raise NotItsResult(job, problem)
+
+
+def require_own_record(job: Job, record: "RunRecord | None") -> None:
+    """For a job that has trained. A later job may have used its output since."""
+    if record is None:
+        return
+    if job.phase == Phase.FAILED and record.export is not None:
+        raise NotItsResult(job, f"{state_of(job)}, so the model in its output is the work of another job")
+    ended = job.status.completion_time
+    # A node's clock may be ahead of the operator's, so a run that ended as the job did is its own, whatever the times.
+    if ended and record.starts[0].time > ended and not _ended_alike(job, record):
+        raise NotItsResult(job, f"the output of {job.name} holds a run of {record.name} that began after it had ended")
+
+
+def state_of(job: Job) -> str:
+    if job.phase == Phase.FAILED:
+        return f"{job.name} has failed with {job.status.reason}"
+    return f"{job.name} is {job.phase}"
+
+
+def _ended_alike(job: Job, record: "RunRecord") -> bool:
+    own, stored = job.status.progress, record.final.progress if record.final else None
+    return own is not None and stored is not None and (own.step, own.loss) == (stored.step, stored.loss)

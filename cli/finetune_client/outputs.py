@@ -1,0 +1,104 @@
+"""Compares the jobs of one submission with what their outputs hold, before any job is deleted or made."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from finetune_api.errors import ClusterError, JobError
+from finetune_api.manifest import Manifest
+from finetune_api.output_choice import OutputAnswer, OutputQuestion, number_in_series
+from finetune_api.status import FineTuneJobStatus, Phase
+from finetune_client.cluster import ClusterClient
+from finetune_client.job import Job
+
+logger = logging.getLogger(__name__)
+
+_FORBIDDEN = 403
+
+
+class Outputs:
+    """Each job is compared at most once. A second stage needs the answer for its first, whose result is its model."""
+
+    def __init__(self, cluster: ClusterClient, manifests: Sequence[Manifest], *, may_move: bool) -> None:
+        self._cluster = cluster
+        self._manifests = manifests
+        self._may_move = may_move
+        self._answers: dict[int, OutputAnswer] = {}
+
+    @cached_property
+    def _jobs(self) -> dict[str, Job]:
+        return {job.name: job for job in map(Job, self._cluster.list_jobs())}
+
+    def with_usable_output(self, index: int) -> Manifest:
+        """That manifest, with the first output of its series that is free or holds its own run."""
+        manifest, answer = self._manifests[index], self._answer(index)
+        if answer.failure:
+            raise answer.failure.to_error()
+        if number_in_series(manifest.spec.output.uri, answer.uri) == 1:
+            return manifest
+        logger.info("The output of %s is %s", manifest.name, answer.uri)
+        written = manifest.document["spec"]
+        document = manifest.document | {"spec": written | {"output": written["output"] | {"uri": answer.uri}}}
+        return replace(manifest, spec=manifest.spec.with_output(answer.uri), document=document)
+
+    def check_replacement(self, index: int, old: Job) -> None:
+        """Refuses to delete a job that has trained for one that its output would turn away."""
+        if not old.has_trained:
+            return
+        try:
+            failure = self._answer(index).failure
+        except ClusterError as error:
+            if error.status == _FORBIDDEN and old.phase == Phase.FAILED:
+                # A pipeline that may only manage FineTuneJobs can still retry one, and a failed job is no loss.
+                logger.warning("%s is replaced without a look at its output: %s", old.name, error)
+                return
+            advice = "To do without the comparison, delete the job first"
+            raise ClusterError(f"{old.name} was not replaced: {error}. {advice}", error.status) from error
+        if failure:
+            raise JobError(failure.reason, f"{old.name} was not replaced: {failure.message}", failure.field)
+
+    def _answer(self, index: int) -> OutputAnswer:
+        if index not in self._answers:
+            self._answers[index] = self._ask(index)
+        return self._answers[index]
+
+    def _ask(self, index: int) -> OutputAnswer:
+        from finetune_client.comparison_pod import ask_pod  # Its imports take a second, and few submissions need it.
+
+        manifest = self._manifests[index]
+        name, spec, before = manifest.name, manifest.spec, self._namesake(manifest)
+        known = FineTuneJobStatus(
+            parent_uri=self._result_of(spec.model.parent_job) if spec.model.parent_job else None,
+            model_cache_uri=before.status.model_cache_uri if before and before.spec.model == spec.model else None,
+        )
+        stay = OutputQuestion(may_move=False)
+        if not self._may_move:
+            return ask_pod(self._cluster, name, spec, stay, known)
+        if before and not before.has_ended and number_in_series(spec.output.uri, before.spec.output.uri):
+            # The same command may have made that job, which then goes on where it is.
+            answer = ask_pod(self._cluster, name, spec.with_output(before.spec.output.uri), stay, known)
+            if not (answer.failure and answer.failure.holds_another_run):
+                return answer
+        return ask_pod(self._cluster, name, spec, OutputQuestion(may_move=True, taken=self._taken(index)), known)
+
+    def _namesake(self, manifest: Manifest) -> Job | None:
+        return None if manifest.has_generated_name else self._jobs.get(manifest.name)
+
+    def _result_of(self, name: str) -> str | None:
+        """The output that job://name will stand for, if its model is there already."""
+        for index, manifest in enumerate(self._manifests):
+            if manifest.name == name:
+                answer = self._answer(index)
+                return answer.uri.rstrip("/") if answer.is_finished else None
+        job = self._jobs.get(name)
+        return job.spec.output.uri.rstrip("/") if job and job.phase == Phase.SUCCEEDED else None
+
+    def _taken(self, index: int) -> list[str]:
+        """The outputs in this job's series to which other jobs are going to write."""
+        manifest = self._manifests[index]
+        before = self._namesake(manifest)
+        uris = [job.spec.output.uri for job in self._jobs.values() if not job.has_ended and job is not before]
+        uris += [other.spec.output.uri for other in self._manifests if other is not manifest]
+        uris += [answer.uri for answer in self._answers.values()]
+        return sorted({uri for uri in uris if number_in_series(manifest.spec.output.uri, uri)})

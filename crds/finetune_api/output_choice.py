@@ -1,0 +1,32 @@
+"""What a command asks the trainer before it starts a job: in which output can this job train?"""
+
+import re
+
+from finetune_api.base import ApiModel
+from finetune_api.outcome import Failure
+
+
+class OutputQuestion(ApiModel):
+    may_move: bool
+    """Whether URI-2, URI-3 and so on may stand in for the job's output."""
+    taken: list[str] = []
+    """The outputs of other jobs, which may not have written anything yet."""
+
+
+class OutputAnswer(ApiModel):
+    uri: str
+    """The output to use, unless there is a failure."""
+    is_finished: bool = False
+    """Whether it holds this job's run, exported and whole."""
+    failure: Failure | None = None
+
+
+def numbered(uri: str, number: int) -> str:
+    """The first output of a series is the address itself."""
+    return uri.rstrip("/") if number == 1 else f"{uri.rstrip('/')}-{number}"
+
+
+def number_in_series(uri: str, other: str) -> int | None:
+    """The number for which `numbered` gives `other`, if there is one."""
+    match = re.fullmatch(rf"{re.escape(uri.rstrip('/'))}(?:-([2-9]|[1-9][0-9]+))?", other.rstrip("/"))
+    return int(match[1] or 1) if match else None

@@ -1,0 +1,171 @@
+"""Finds the output in which a job can train, for --new-output and --replace.
+
+`finetune run` calls it, and `submit` runs it in a pod. The comparison is made by the job's own preparation, so it
+agrees with what the job would find. It writes only to the caches in .work.
+"""
+
+import itertools
+import logging
+import sys
+from pathlib import Path
+
+from upath import UPath
+
+from finetune_api.assignment import Assignment
+from finetune_api.errors import HoldsAnotherRun, JobError
+from finetune_api.output_choice import OutputAnswer, OutputQuestion, number_in_series, numbered
+from finetune_api.reasons import Reason
+from finetune_api.spec.sources import ModelSpec
+from finetune_api.uris import parse_uri
+from finetune_trainer.base.storage.failures import named_storage_errors
+from finetune_trainer.base.storage.locations import resolve, work_folder
+from finetune_trainer.data.prepared import PreparationResult, preparation_path, read_preparation
+from finetune_trainer.launch.failures import describe
+from finetune_trainer.monitoring.logs import configure_logs
+from finetune_trainer.output.contents import child_names
+from finetune_trainer.output.files import remove_folder
+from finetune_trainer.output.foreign_files import OWN_NAMES
+from finetune_trainer.output.identity import another_run, check_output_and_read_record, is_finished
+from finetune_trainer.output.ownership import wait_for_output
+from finetune_trainer.output.record import RunRecord
+from finetune_trainer.training.prepare import prepare
+
+log = logging.getLogger(__name__)
+
+_FIELD = "spec.output.uri"
+_LONGEST_MESSAGE = 1500
+"""With the address, this fits into the 4,096 bytes of a termination message."""
+
+
+def choose_output(assignment: Assignment, question: OutputQuestion) -> OutputAnswer:
+    # Under an owner of its own, the comparison cannot replace the preparation record of a run that is under way.
+    assignment = assignment.model_copy(update={"owner": f"{assignment.owner}-comparison"})
+    try:
+        with named_storage_errors(_FIELD):
+            if question.may_move:
+                return _first_usable(assignment, question.taken)
+            return _answer(assignment, _own_run(assignment))
+    except Exception as error:
+        failure = describe(error, "comparing the job with its output")
+        if failure.reason == Reason.CRASHED:
+            log.exception("crashed while comparing the job with its output")
+        return OutputAnswer(uri=assignment.spec.output.uri, failure=failure)
+
+
+def _first_usable(assignment: Assignment, taken: list[str]) -> OutputAnswer:
+    """A run that was interrupted is resumed, even if an output with a lower number has been deleted since."""
+    uri = assignment.spec.output.uri
+    refused = {number_in_series(uri, other) for other in taken}
+    for number in _later_numbers(assignment):
+        candidate = assignment.with_output(numbered(uri, number))
+        if number not in refused and _is_half_done(candidate):
+            if answer := _try(candidate, is_first=False):
+                return answer
+            refused.add(number)
+    for number in itertools.count(1):
+        if number == 2 and not _has_siblings(uri):
+            message = f"{uri} holds another run, and nothing can lie beside it; name a folder inside a claim or bucket"
+            raise JobError(Reason.OUTPUT_CONFLICT, message, _FIELD)
+        candidate = assignment.with_output(numbered(uri, number))
+        if number not in refused and (answer := _try(candidate, is_first=number == 1)):
+            return answer
+    raise AssertionError("itertools.count does not end")
+
+
+def _has_siblings(uri: str) -> bool:
+    return Path(parse_uri(uri).path).name not in ("", "..")
+
+
+def _later_numbers(assignment: Assignment) -> list[int]:
+    if not _has_siblings(assignment.spec.output.uri):
+        return []
+    output = _output_of(assignment)
+    numbers = (number_in_series(output.name, name) for name in child_names(output.parent))
+    return sorted(number for number in numbers if number and number > 1)
+
+
+def _is_half_done(assignment: Assignment) -> bool:
+    try:
+        record = check_output_and_read_record(_output_of(assignment), assignment.spec)
+    except HoldsAnotherRun:
+        return False
+    return record is not None and record.export is None
+
+
+def _try(assignment: Assignment, *, is_first: bool) -> OutputAnswer | None:
+    """None if the job cannot have this output."""
+    output = _output_of(assignment)
+    if not is_first and output.is_file():
+        return None
+    try:
+        record = _own_run(assignment)
+        if record is None:
+            # The user chose the first folder, but not this one, which may hold anything of theirs.
+            if not is_first and not OWN_NAMES.issuperset(child_names(output)):
+                return None
+            wait_for_output(output, assignment)  # A job that has not finished its first step holds only the lease.
+        return _answer(assignment, record)
+    except JobError as error:
+        if (error.reason, error.field) != (Reason.OUTPUT_CONFLICT, _FIELD):
+            raise
+        return None
+
+
+def _answer(assignment: Assignment, record: RunRecord | None) -> OutputAnswer:
+    is_done = record is not None and is_finished(_output_of(assignment), record, assignment.spec)
+    return OutputAnswer(uri=assignment.spec.output.uri, is_finished=is_done)
+
+
+def _own_run(assignment: Assignment) -> RunRecord | None:
+    """The record of this job's earlier work in its output, or None for an unused output. Raises HoldsAnotherRun."""
+    output, spec = _output_of(assignment), assignment.spec
+    record = check_output_and_read_record(output, spec)
+    if record is None:
+        return None
+    if _names_another_model(spec.model, record):
+        raise another_run(spec, record, f"on another model ({record.spec['model']['uri']})")
+    prepare(assignment, record)
+    preparation = read_preparation(assignment)
+    _remove_preparation(assignment, preparation, record)
+    return check_output_and_read_record(output, spec, preparation)
+
+
+def _names_another_model(model: ModelSpec, record: RunRecord) -> bool:
+    """Two cases are decided by the address alone.
+
+    A job:// address is left only where that job has no result yet, so the run was made of something else. And another
+    model of the hub would have to be downloaded, into the output of a run that has no use for it.
+    """
+    stored = record.spec["model"]
+    if model.uri.startswith("hf://") and stored["uri"].startswith("hf://"):
+        is_same_repository = model.uri.rstrip("/") == stored["uri"].rstrip("/")
+        return not (is_same_repository and model.revision in (stored["revision"], record.model_commit))
+    return model.parent_job is not None
+
+
+def _remove_preparation(assignment: Assignment, preparation: PreparationResult, record: RunRecord) -> None:
+    """No job in this output could use examples that are not the run's."""
+    path = preparation_path(assignment)
+    for file in (path, path.with_suffix(".full.json")):
+        file.unlink(missing_ok=True)
+    if record.data_hash not in (preparation.data_hash, preparation.replaces_data_hash):
+        remove_folder(work_folder(assignment) / "examples" / preparation.examples)
+
+
+def _output_of(assignment: Assignment) -> UPath:
+    return resolve(assignment.spec.output.uri, assignment)
+
+
+def main() -> None:
+    """In a pod, the question is the only argument, and the answer is the termination message."""
+    configure_logs()
+    assignment = Assignment.from_environment()
+    answer = choose_output(assignment, OutputQuestion.model_validate_json(sys.argv[1]))
+    if answer.failure:
+        message = answer.failure.message.encode()[:_LONGEST_MESSAGE].decode(errors="ignore")
+        answer = answer.model_copy(update={"failure": answer.failure.model_copy(update={"message": message})})
+    Path(assignment.outcome_path).write_text(answer.model_dump_json(exclude_none=True), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
