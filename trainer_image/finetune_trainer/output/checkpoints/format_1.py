@@ -84,7 +84,7 @@ class PickledShards:
             raise not_as_written(file, f"{name} cannot be read") from error
         if not isinstance(tensor, Tensor) or tensor.shape != shard.shape:
             raise not_as_written(file, f"{name} is not what {_METADATA} says")
-        return torch.atleast_1d(tensor)[rows]
+        return tensor[rows] if tensor.ndim else tensor[None]
 
     def _read_index(self, metadata: dict[str, Any]) -> ShardIndex:
         files = {}
