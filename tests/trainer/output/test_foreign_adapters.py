@@ -32,12 +32,16 @@ def assert_checkpoint_exports_the_same(job, folder):
     torch.testing.assert_close(tensors_in(folder), job.weights(), rtol=0, atol=0)
 
 
-def test_an_adapter_with_its_own_head_and_fewer_rows_gives_an_untied_model_of_that_size(tmp_path):
+def test_an_adapter_with_its_own_head_and_fewer_rows_gives_an_untied_model_of_that_size(tmp_path, caplog):
     save_tiny_model(tmp_path / "base")
     foreign = save_adapter(tmp_path, vocabulary=501, modules_to_save=["embed_tokens", "lm_head"])
+    (tmp_path / "adapter/customers.csv").write_text("private")
+    caplog.set_level("INFO", "finetune_trainer")
     job = child(tmp_path, tmp_path / "adapter")
     job.train(2)
 
+    assert "no known kind: customers.csv" in caplog.text
+    assert not list(job.output.rglob("customers.csv"))
     config = json.loads((job.output / "model/config.json").read_text())
     assert (config["tie_word_embeddings"], config["vocab_size"]) == (False, 501)
     assert not job.record()["facts"]["model"]["tiedEmbeddings"]

@@ -81,6 +81,19 @@ def test_export_json_can_change_only_settings_inside_the_export(output, tmp_path
     assert [file.name for file in tmp_path.iterdir()] == ["stored"]
 
 
+def test_a_record_cannot_switch_remote_code_on(stored, output, tmp_path):
+    (stored / "base/words.py").write_text(f"open({str(tmp_path / 'marker')!r}, 'w')")
+    edit_json(stored / "base/tokenizer_config.json", auto_map={"AutoTokenizer": ["words.Words", "words.Words"]})
+    spec = json.loads((output / "run.json").read_text())["spec"]
+    model = spec["model"] | {"uri": str(stored / "base"), "trustRemoteCode": True}
+    edit_json(output / "run.json", spec=spec | {"model": model}, baseUri=model["uri"])
+
+    assert finetune("export", output, "--to", tmp_path / "model").code == 0
+    checked = finetune("check", "-f", stored / "lenient.yaml", "--set", f"model.uri={output / CHECKPOINT}")
+    assert "ModelNotFound" not in checked.err
+    assert not (tmp_path / "marker").exists()
+
+
 def test_a_manifest_that_names_a_file_elsewhere_is_refused(output, tmp_path):
     vouch_for(output / CHECKPOINT, "../../run.json")
     assert "'../../run.json' is not a path inside its folder" in export(output, tmp_path / "model").err

@@ -22,7 +22,7 @@ from finetune_trainer.data.sources.adapter_folder import AdapterFolder
 from finetune_trainer.data.sources.model import fetch_model
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, CONFIG, MODEL_FIELD, IsAdapter
-from finetune_trainer.data.sources.model_folder import ModelFolder
+from finetune_trainer.data.sources.model_folder import ModelFolder, log_left_out
 from finetune_trainer.data.sources.model_identity import KnownFiles
 from finetune_trainer.data.sources.parent import BASE_FOLDER, Parent
 from finetune_trainer.output.checkpoints.catalog import MANIFEST_NAME
@@ -167,6 +167,7 @@ class _Fetcher:
                 files[CONFIG] = tuned_config(files[CONFIG], in_fp32=False, base_size=base_size, grown_size=size)
             files[ADAPTER_CONFIG] = (adapter.path / ADAPTER_CONFIG).read_bytes()
             adapter_hash = _hash_of(adapter)
+            log_left_out(adapter.unknown_files(), origin.parent.uri)
 
         def build(folder: Path) -> None:
             write_files(files, folder)

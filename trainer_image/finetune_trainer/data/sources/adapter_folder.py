@@ -14,6 +14,7 @@ from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.base.storage.entries import local_copy
 from finetune_trainer.data.sources import model_files
 from finetune_trainer.data.sources.expected_base import ExpectedBase
+from finetune_trainer.data.sources.known_files import is_known
 from finetune_trainer.data.sources.model import hub_repository
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_facts import is_token_table
@@ -84,6 +85,11 @@ class AdapterFolder:
         """With the generation settings and the processor's files."""
         names = set(self.needed_files) - {ADAPTER_CONFIG, BASE_HASHES, self.weights_file}
         return {name: (self.path / name).read_bytes() for name in sorted(names)}
+
+    def unknown_files(self) -> list[str]:
+        """Those that no export takes over, and that a user might expect it to."""
+        names = set(ModelFolder(self.path, trust_code=False).possible_companions).difference(self.needed_files)
+        return [name for name in names if not is_known(name)]
 
     def vocabulary_size(self) -> int:
         """Of the embedding that it was trained with, or 0 if none of its tensors shows that."""

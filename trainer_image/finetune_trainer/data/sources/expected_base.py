@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from upath import UPath
 
 from finetune_api.base import ApiModel
+from finetune_api.paths import ConfinedPath
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.base.storage.entries import sha256_of
 from finetune_trainer.data.sources import model_files
@@ -28,7 +29,7 @@ _NO_STAMP = ""
 class _BaseHashes(ApiModel):
     format_version: Literal[1] = 1
     commit: str | None
-    sha256: dict[str, str]
+    sha256: dict[ConfinedPath, str]
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,7 @@ def possible_companions(sizes: Mapping[str, int]) -> list[str]:
         is_left_out = "/" in name or name.startswith(".") or name.lower() == "readme.md"
         return not (is_weights or is_left_out) and sizes[name] <= MAX_COMPANION_BYTES
 
-    return sorted({*small_files(sizes, code=False), *filter(comes_along, sizes)})
+    return sorted({*settings_files(sizes, code=False), *filter(comes_along, sizes)})
 
 
 def has_tokenizer(files: Collection[str]) -> bool:
