@@ -1,6 +1,7 @@
-"""Kills `finetune run` at random moments, and checks that every run still ends as the uninterrupted one does."""
+"""Kills `finetune run` at seeded moments, and checks that every run still ends as the undisturbed one does."""
 
 import argparse
+import json
 import random
 import shutil
 import sys
@@ -9,113 +10,163 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from statistics import median
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import psutil
+from forked_runs import start_command
 
-from support.runs import Processes, TinyJob
+from finetune_trainer.base.mailbox import Mailbox
+from finetune_trainer.output.checkpoints.catalog import whole_checkpoints
+from support.runs import DEADLINE_SECONDS, TinyJob, write_rows
 
-STEPS = 24
-MODEL = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4}
+STEPS = 16
+MODEL = {"hidden_size": 96, "intermediate_size": 384, "num_hidden_layers": 2}
 """Large enough for a save and an export to be caught in the act."""
+HELD_OUT = {"dataset": {"evalUri": "held-out.jsonl"}, "output": {"select": "best"}}
+WORKLOADS = {
+    "full": HELD_OUT,
+    "lora": {"lora": {"rank": 16, "dropout": 0.1}, "output": {"merged": True}},
+    "dpo": {"dataset": {"uri": "pairs.jsonl"}, "training": {"objective": "dpo", "learningRate": 1e-4}},
+}
+MOMENTS = {"loading": 1, "scoring the reference": 4, "stepping": 3, "saving": 4, "exporting": 3}
+"""How often each is aimed at. A start that will not come to the chosen one is killed in its next step or its export."""
 
 
-class Victim:
-    """One start of a job, seen from outside through its log and its output folder."""
+class Start:
+    """One start of a job, seen from outside through its output folder and its ranks' heartbeats."""
 
-    def __init__(self, job: TinyJob, processes: Processes, ranks: int) -> None:
-        self.output = Path(job.output)
+    def __init__(self, job, ranks):
+        self.job, self.output, self.log = job, job.output, job.manifest.with_suffix(".log")
         self.attempt = len(list(self.output.glob(".attempts/*.json"))) + 1
-        self.process = processes.start(job.command("--processes", str(ranks)))
-        self.first_step_at: float | None = None
+        self.temporary = job.manifest.with_suffix(".tmp")
+        shutil.rmtree(self.temporary, ignore_errors=True)
+        self.temporary.mkdir()
+        self.began = time.monotonic()
+        arguments = ["run", "-f", str(job.manifest), "--processes", str(ranks)]
+        self.process = start_command(arguments, self.log, self.temporary)
 
-    def steps(self) -> int:
-        steps = self.process.log().count(" tokens/s")
-        if steps and self.first_step_at is None:
-            self.first_step_at = time.monotonic()
-        return steps
-
-    def activity(self) -> str:
-        if (self.output / f".attempts/{self.attempt}/model").exists() or (self.output / "model").exists():
-            return "exporting"
-        saves = self.output.glob(f"checkpoints/*-attempt-{self.attempt}")
-        if any(not (folder / "manifest.json").exists() for folder in saves):
-            return "saving"
-        return "stepping" if self.steps() else "starting"
-
-    def run_until(self, moment: str, chance: random.Random) -> bool:
-        """False if the job ended first."""
-        steps, started, delay = chance.randint(1, 10), time.monotonic(), chance.uniform(0, 6)
-        reached = {
-            "starting": lambda: time.monotonic() - started > delay,
-            "stepping": lambda: self.steps() >= steps,
-            "saving": lambda: self.steps() >= steps and self.activity() == "saving",
-            "exporting": lambda: False,
-        }[moment]
+    def watch(self):
+        """Yields what the job does, and at which step, until it ends."""
         while self.process.poll() is None:
-            # Whatever the moment, half of the runs that reach their export die in it.
-            if reached() or (self.activity() == "exporting" and steps % 2):
-                time.sleep(chance.uniform(0, 0.02))
-                return self.process.poll() is None
-            time.sleep(0.005)
-        return False
+            assert time.monotonic() - self.began < DEADLINE_SECONDS, f"the job hangs:\n{self.log.read_text()}"
+            with suppress(FileNotFoundError):  # The launcher removes its mailbox as it ends.
+                yield self._activity()
+            time.sleep(0.01)
 
-    def kill(self, chance: random.Random) -> None:
-        """The launcher or one of the ranks."""
-        launcher = psutil.Process(self.process.pid)
-        with suppress(psutil.NoSuchProcess):
-            chance.choice([launcher, *launcher.children()]).kill()
-        self.process.wait()
+    def _activity(self):
+        heartbeats = (Mailbox(folder).heartbeats().get(0) for folder in self.temporary.glob("finetune-*"))
+        heartbeat = next(filter(None, heartbeats), None)
+        if heartbeat is None:
+            return "loading", 0
+        saves = self.output.glob(f"checkpoints/*-attempt-{self.attempt}")
+        is_saving = any(not (folder / "manifest.json").exists() for folder in saves)
+        return "saving" if is_saving else heartbeat.activity, heartbeat.step
+
+    def finish(self):
+        """Returns the seconds that each activity took."""
+        seconds, before = Counter(), self.began
+        for activity, _ in self.watch():
+            seconds[activity] += time.monotonic() - before
+            before = time.monotonic()
+        assert self.process.poll() == 0, self.log.read_text()
+        return seconds
+
+    def kill_at_random(self, seconds, chance):
+        """Kills the launcher or a rank. Returns what the job was doing, or None if it ended first."""
+        moments = {moment: weight for moment, weight in MOMENTS.items() if moment in seconds}
+        (moment,) = chance.choices(list(moments), list(moments.values()))
+        from_step = newest_step(self.job) + chance.randint(1, 4) if moment in ("stepping", "saving") else 0
+        share, victim, due = chance.random(), chance.random(), None
+        for activity, step in self.watch():
+            has_passed = activity == "exporting" or (moment == "scoring the reference" and step)
+            if due is None and ((activity == moment and step >= from_step) or has_passed):
+                # The kill falls anywhere within the activity. A step or a save lasts a few hundredths of a second.
+                span = 0.02 if activity in ("stepping", "saving", "evaluating") else seconds[activity]
+                due = time.monotonic() + share * span
+            if due and time.monotonic() >= due and self._kill(victim):
+                return activity
+        return None
+
+    def _kill(self, choice):
+        try:
+            launcher = psutil.Process(self.process.pid)
+            processes = [launcher, *launcher.children()]
+            processes[int(choice * len(processes))].kill()
+        except psutil.NoSuchProcess:
+            return False
+        # The next start does not wait for the ranks of a killed launcher, as a user's would not.
+        return self.process.wait(DEADLINE_SECONDS) != 0
 
 
-def check_whole(job: TinyJob, reference: TinyJob) -> None:
-    """Holds at every moment: no step twice or wrong, and no model but the right one."""
+def newest_step(job):
+    return max((checkpoint.step for checkpoint in whole_checkpoints(job.output)), default=0)
+
+
+def exported_weights(job, folder):
+    return {file.name: file.read_bytes() for file in (job.output / folder).glob("*.safetensors")}
+
+
+def check_whole(job, reference):
+    """Holds at every moment: no step twice or wrong, and no export but the right one."""
     curve = job.curve()
-    assert curve == reference.curve()[: len(curve)], "the metrics differ from the uninterrupted run's"
-    if (job.output / "model").exists():
-        weights = "model/model.safetensors"
-        assert (job.output / weights).read_bytes() == (reference.output / weights).read_bytes(), "the export differs"
+    assert curve == reference.curve()[: len(curve)], "the metrics differ from the undisturbed run's"
+    for folder in ("model", "merged"):
+        if (job.output / folder).exists():
+            assert exported_weights(job, folder) == exported_weights(reference, folder), f"{folder}/ differs"
 
 
-def main() -> None:
+def check_finished(job, reference):
+    check_whole(job, reference)
+    assert len(job.metrics()) == STEPS
+    assert job.record()["export"].keys() == reference.record()["export"].keys()
+    assert all((job.output / name).exists() for name in job.record()["export"])
+
+
+def survive(reference, count, ranks, chance):
+    """Kills runs of one job `count` times, and finishes each. Returns the kills by activity, and the number of runs."""
+    seconds = Start(reference, ranks).finish()
+    job, kills, runs = reference.variant("victim"), Counter(), 0
+    while kills.total() < count or job.output.exists():
+        saved, start = newest_step(job), Start(job, ranks)
+        if kills.total() < count and (activity := start.kill_at_random(seconds, chance)):
+            kills[activity] += 1
+            assert newest_step(job) >= saved, "a committed checkpoint is lost"
+            check_whole(job, reference)
+            continue
+        start.finish()
+        check_finished(job, reference)
+        runs += 1
+        shutil.rmtree(job.output)
+    return kills, runs
+
+
+def write_data(folder):
+    write_rows(folder / "held-out.jsonl", 4, seed=1)
+    rows = map(json.loads, (folder / "rows.jsonl").read_text().splitlines())
+    pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "It is unknown."} for row in rows]
+    (folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--kills", type=int, default=300, help="in all, divided evenly over the workloads")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    chance = random.Random(options.seed)
-    kills: Counter[str] = Counter()
-    recoveries, finished = [], 0
-    with tempfile.TemporaryDirectory() as folder, Processes(Path(folder), print_logs=False) as processes:
-        sections = {"training": {"maxSteps": STEPS}, "checkpoint": {"everySteps": 3}}
-        reference = TinyJob.create(Path(folder), model_settings=MODEL, **sections)
-        assert processes.finish(Victim(reference, processes, options.processes).process) == 0
-        job, killed_at = reference.variant("victim"), None
-        while kills.total() < options.kills or job.output.exists():
-            victim = Victim(job, processes, options.processes)
-            moment = chance.choices(["starting", "stepping", "saving", "exporting"], [1, 3, 4, 2])[0]
-            due = kills.total() < options.kills and victim.run_until(moment, chance)
-            if killed_at and victim.first_step_at:
-                recoveries.append(victim.first_step_at - killed_at)
-            killed_at = time.monotonic() if due else None
-            if due:
-                activity = victim.activity()
-                victim.kill(chance)
-                kills[activity] += 1
-                check_whole(job, reference)
-                continue
-            assert processes.finish(victim.process) == 0, victim.process.log()
-            assert len(job.metrics()) == STEPS
-            assert job.record()["export"]
-            check_whole(job, reference)
-            finished += 1
-            shutil.rmtree(job.output)
-    print(f"{kills.total()} kills: " + ", ".join(f"{count} while {doing}" for doing, count in kills.most_common()))
-    print(f"{finished} runs, each ending with the uninterrupted run's metrics and weights, bit for bit")
-    if recoveries:
-        print(f"from a kill to the next step: median {median(recoveries):.1f} s, longest {max(recoveries):.1f} s")
+    # A failed assertion leaves this folder, with the output and the log of the start that failed.
+    folder = Path(tempfile.mkdtemp(prefix="faults-"))
+    sections = {"training": {"maxSteps": STEPS}, "checkpoint": {"everySteps": 2}}
+    common = TinyJob.create(folder, model_settings=MODEL, **sections)
+    write_data(folder)
+    for name in options.workloads:
+        count, chance = -(-options.kills // len(options.workloads)), random.Random(f"{options.seed} {name}")
+        kills, runs = survive(common.variant(name, **WORKLOADS[name]), count, options.processes, chance)
+        moments = ", ".join(f"{times} while {activity}" for activity, times in kills.most_common())
+        print(f"{name}: {kills.total()} kills in {runs} runs: {moments}", flush=True)
+    print("Every run ended with the undisturbed run's metrics and weights, bit for bit.")
+    shutil.rmtree(folder)
 
 
 if __name__ == "__main__":
