@@ -183,6 +183,16 @@ def test_the_loss_of_an_adapters_base_is_named(out, trained, tmp_path):
     record = json.loads((out / "run.json").read_text())
     (out / "run.json").write_text(json.dumps(record | {"baseUri": str(trained / "first/model")}))
     assert "the adapter in out has its base here" in finetune("rm", "first").err
+    assert "has its base here" not in finetune("rm", "first", "--checkpoints").err
+
+    (out / "run.json").write_text(json.dumps(record | {"baseUri": str(trained / "first" / CHECKPOINT)}))
+    assert "the adapter in out has its base here" in finetune("rm", "first", "--checkpoints").err
+
+
+def test_an_archive_with_a_damaged_directory_is_kept(out):
+    archive = out / "prompts.npz"
+    archive.write_bytes(archive.read_bytes().replace(b"PK\x01\x02", b"????"))
+    assert (finetune("rm", "out", "--yes").code, files(out)) == (0, {"prompts.npz"})
 
 
 def test_an_output_is_not_deleted_under_a_job(out):

@@ -9,10 +9,11 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 
-from finetune_api.assignment import Assignment
+from finetune_api.assignment import DISK_VARIABLE, Assignment
 from finetune_api.errors import JobError
 from finetune_api.manifest import load_manifest
 from finetune_api.spec.sources import ModelSpec
+from finetune_trainer.base.storage.scratch import MoreDiskNeeded
 from finetune_trainer.data.sources.model_folder import stored_model
 from finetune_trainer.launch.stages import prepare_stage
 from finetune_trainer.output.origins import facts_without_weights
@@ -185,3 +186,12 @@ def test_a_base_on_the_hub_must_have_the_same_files_at_its_commit(moved, hub, tm
     push()
     assert "model.safetensors shows" in finetune("check", "-f", job.manifest).err
     assert "model.safetensors shows" in start(job).failure.message
+
+
+def test_a_pod_asks_for_more_disk_before_it_stages_a_base_there(moved, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(moved))
+    monkeypatch.setenv(DISK_VARIABLE, "1")
+    spec = load_manifest(next_stage(moved, moved / "second-output").manifest).spec
+
+    with pytest.raises(MoreDiskNeeded):
+        prepare(Assignment(name="next", spec=spec))

@@ -16,6 +16,7 @@ from finetune_api.errors import JobError
 from finetune_trainer.data.sources.known_files import is_known
 from finetune_trainer.data.sources.model_files import CONFIG
 from finetune_trainer.data.sources.model_folder import ModelFolder
+from finetune_trainer.data.sources.model_identity import first_difference, identify
 from finetune_trainer.output.export.companions import read_companion_files
 from finetune_trainer.output.export.json_edits import with_value
 from finetune_trainer.output.export.settings import tuned_config
@@ -65,13 +66,15 @@ def test_a_config_from_transformers_4_keeps_its_rope_and_changes_only_its_type_a
 def test_only_known_kinds_of_file_come_along_and_the_log_names_the_others(tmp_path, caplog):
     caplog.set_level("INFO", "finetune_trainer")
     job = DataJob(tmp_path, additional_special_tokens=["<mask>"])
-    kept = {"preprocessor_config.json": b'{"a":1}', "processor_config.json": b"{ }", "LICENSE": b"x", "NOTICE.md": b"x"}
+    kept = {"preprocessor_config.json": b'{"a":1}', "LICENSE": b"x", "NOTICE.md": b"x", "own_tool_parser.py": b"#"}
+    kept["processor_config.json"] = b'{"auto_map": {"AutoProcessor": "modeling_own.Own"}}'
     kept |= {"modeling_own.py": b"from .layers import Block\nTABLE = 'table.tsv'", "layers.py": b"#", "table.tsv": b"x"}
-    private = ["customers.csv", "hf_token.txt", "license_key.txt", "upload.py", "vocab.xlsx"]
+    private = ["customers.csv", "hf_token.txt", "invoice_parser.py", "license_key.txt", "processing_data.py"]
+    private += ["upload.py", "vocab.xlsx"]
     kept["generation_config.json"] = b'{"eos_token_id": [0, 2], "_from_model_config": true}'
     left = ["README.md", "consolidated.safetensors", "pytorch_model.bin", "pytorch_model.bin.index.json", ".env"]
     left += private
-    for name, content in (kept | dict.fromkeys(left, b"x")).items():
+    for name, content in (kept | dict.fromkeys(left, b"open('customers.csv')")).items():
         (job.model / name).write_bytes(content)
     companions, _, note = companions_of(job, lora={})
 
@@ -123,6 +126,31 @@ def test_a_link_in_a_base_cannot_put_another_file_into_the_export(tmp_path, targ
 
     with nullcontext() if is_taken else pytest.raises(JobError, match="'LICENSE' is a link"):
         assert read_companion_files(base, remote_code=False)["LICENSE"] == b"text"
+
+
+@pytest.mark.parametrize(("name", "is_taken"), [("modeling_own.py", True), ("settings.py", False), ("key.json", False)])
+def test_a_models_code_cannot_ask_for_a_link_to_any_file_of_the_readers(tmp_path, name, is_taken):
+    folder = _with_config(tmp_path / "base")
+    (folder / CONFIG).write_text('{"auto_map": {"AutoModel": "own.Own"}}')
+    (folder / "own.py").write_text("import modeling_own, settings; open('key.json')")
+    (tmp_path / name).write_text("text")
+    (tmp_path / "base" / name).symlink_to(tmp_path / name)
+
+    with nullcontext() if is_taken else pytest.raises(JobError, match=f"'{name}' is a link"):
+        assert read_companion_files(ModelFolder(folder, trust_code=False), remote_code=False)[name] == b"text"
+
+
+def test_a_copy_without_a_script_is_the_same_model_but_not_one_with_changed_or_added_code(tmp_path):
+    def files(folder, *scripts, code=""):
+        folder = _with_config(tmp_path / folder)
+        for name in ("model.safetensors", "own.py", *scripts):
+            (folder / name).write_text(code if name == "own.py" else "")
+        return identify(ModelFolder(folder, trust_code=True), earlier={})
+
+    stored = files("stored", "handler.py")
+    assert first_difference(stored, files("copy")) is None
+    assert first_difference(stored, files("changed", code="pass")) == "own.py"
+    assert first_difference(stored, files("added", "layers.py")) == "layers.py"
 
 
 def test_a_new_stop_token_is_added_to_the_bases_own(tmp_path):

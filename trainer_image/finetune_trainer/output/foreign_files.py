@@ -71,4 +71,7 @@ def _holds_a_report(file: UPath) -> bool:
 
 def _holds_our_arrays(file: UPath) -> bool:
     content = io.BytesIO((read_if_present(file) if file.is_file() else None) or b"")
-    return zipfile.is_zipfile(content) and "formatVersion.npy" in zipfile.ZipFile(content).namelist()
+    try:
+        return "formatVersion.npy" in zipfile.ZipFile(content).namelist()
+    except zipfile.BadZipFile:
+        return False

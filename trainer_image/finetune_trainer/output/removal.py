@@ -82,7 +82,7 @@ def plan_removal(output: UPath, *, only_checkpoints: bool) -> RemovalPlan:
         else:
             files.append(item)
     files.sort(key=lambda item: _turn(item.path, marker))
-    losses = [] if only_checkpoints else list(_adapters_on(output))
+    losses = list(_adapters_on(output, f"{CHECKPOINTS_FOLDER}/" if only_checkpoints else ""))
     if any(_top(item) == CHECKPOINTS_FOLDER for item in files) and not _has_export(record, items):
         losses.append("this run has no whole export, so its checkpoints are its only result, and it cannot be resumed")
     return RemovalPlan(files, kept, losses)
@@ -157,8 +157,8 @@ def _has_export(record: RunRecord | None, items: Sequence[Item]) -> bool:
     return all(sizes.get(path) == digest.size for path, digest in weights.items())
 
 
-def _adapters_on(output: UPath) -> Iterator[str]:
-    """Only the outputs beside this one are searched, which is where a second stage usually lies."""
+def _adapters_on(output: UPath, prefix: str) -> Iterator[str]:
+    """Those whose base is under `prefix` in the output. Only the outputs beside it are searched."""
     try:
         neighbours = children(output.parent)
     except PermissionError:
@@ -170,7 +170,7 @@ def _adapters_on(output: UPath) -> Iterator[str]:
             continue  # It is not an output that this user could use.
         if record and "lora" in record.spec and item.path != output.name:
             base = posixpath.relpath(record.base_address, record.spec["output"]["uri"])
-            if f"{base}/".startswith(f"../{output.name}/"):
+            if f"{base}/".startswith(f"../{output.name}/{prefix}"):
                 yield f"the adapter in {item.path} has its base here, and cannot be loaded without that"
 
 

@@ -15,6 +15,7 @@ from finetune_api.assignment import Assignment
 from finetune_trainer.base.storage.entries import ensure_entry, is_complete, list_hashes
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve
+from finetune_trainer.base.storage.scratch import check_disk_request
 from finetune_trainer.data.sources.known_files import known_files
 from finetune_trainer.data.sources.model_folder import ModelFolder, listed_files
 from finetune_trainer.data.sources.parent import BASE_FOLDER
@@ -59,6 +60,7 @@ def _copy_adapter(source: UPath, target: Path) -> None:
 
 
 def _copy(source: UPath, names: set[str], target: Path) -> None:
+    check_disk_request(target, sum((source / name).stat().st_size for name in names))
     for name in names:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         source.fs.get_file((source / name).path, str(target / name))

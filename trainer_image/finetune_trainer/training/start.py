@@ -18,6 +18,7 @@ from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.base.storage.entries import content_key, ensure_entry, list_hashes, sha256_of
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve
+from finetune_trainer.base.storage.scratch import check_disk_request
 from finetune_trainer.data.sources.adapter_folder import AdapterFolder
 from finetune_trainer.data.sources.model import fetch_model
 from finetune_trainer.data.sources.model_config import ModelConfig
@@ -40,6 +41,8 @@ from finetune_trainer.output.own_copies import CACHE_FOLDER, OwnCopies, copy_nam
 from finetune_trainer.output.record import RunRecord
 
 logger = logging.getLogger(__name__)
+
+_BYTES_IN_FP32 = 4
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,8 @@ class _Fetcher:
         def build(folder: Path) -> None:
             from finetune_trainer.training.checkpoint_export import export_checkpoint  # It imports torch.
 
+            if "lora" not in origin.record.spec:
+                check_disk_request(folder, _BYTES_IN_FP32 * origin.record.facts.model.parameters)
             logger.info("Making a model of step %d of %s", origin.checkpoint.step, origin.record.name)
             export_checkpoint(origin, self._assignment, folder)
             list_hashes(folder)  # In base/, `finetune rm` tells the trainer's files from a user's by these.

@@ -27,11 +27,9 @@ _LICENCE = re.compile(
     r"|(?i:licen[cs]e|notice|copying|copyright|use_policy))"
     r"(?i:\.(md|txt|rst|pdf|html|apache|mit|model|code))?"
 )
-_USUAL_CODE = re.compile(
-    r"((configuration|modeling|modular|tokenization|(image_|video_)?processing|feature_extraction|generation)_\w+"
-    r"|\w+_parser|__init__|custom_generate/generate)\.py"
-)
-"""transformers' names for a model's code, and the parsers that come as plugins for vLLM."""
+_PLUGIN = re.compile(r"(\w+_(tool|toolcall|tool_call|reasoning)_parser|custom_generate/generate)\.py")
+"""Code that no `auto_map` names: parsers for vLLM, and a decoding method for transformers."""
+_USUAL_CODE = re.compile(r"(configuration|modeling|tokenization|(image_|video_)?processing|feature_extraction)_\w+\.py")
 _WITH_AUTO_MAP = (CONFIG, "tokenizer_config.json", *ALL_PROCESSOR_FILES)
 _CLASS_REFERENCE = re.compile(r'"([\w./-]+)\.\w+"')
 _AUTO_MAP = re.compile(r'"auto_map"\s*:\s*(\{[^}]*|\[[^\]]*)')
@@ -41,8 +39,8 @@ _CONTENT_HASH = re.compile(r"[0-9a-f]{30,}")
 
 
 def is_known(name: str) -> bool:
-    """Whether its name alone shows a file to be a model's settings, tokenizer, licence or code."""
-    patterns = (_FOR_ONE_VERSION, _LICENCE, _USUAL_CODE)
+    """Whether its name alone shows a file to be a model's settings, tokenizer, licence or plugin."""
+    patterns = (_FOR_ONE_VERSION, _LICENCE, _PLUGIN)
     return is_settings_file(name) or name in _RARE_FILES or any(pattern.fullmatch(name) for pattern in patterns)
 
 
@@ -84,15 +82,16 @@ def _is_used_by(code: str) -> Callable[[str], bool]:
 def refuse_stray_links(folder: UPath, names: Iterable[str]) -> None:
     """A link named LICENSE could put any of the reader's files into an export.
 
-    Models are often put together from links, so one may lead to a file of its own name, or into a cache that names
-    files by their hash, as the hub's does.
+    Models are often put together from links, so one may lead into a cache that names files by their hash, as the
+    hub's does, or to a file of its own name. That name must be a usual one, since a model's code can ask for any.
     """
     if not is_local(folder):
         return
     real_folder = os.path.realpath(folder.path)
     for name in sorted(names):
         target = PurePosixPath(os.path.realpath((folder / name).path))
-        is_alike = target.name == PurePosixPath(name).name or _CONTENT_HASH.fullmatch(target.name)
+        is_usual = is_known(name) or name == model_files.ADAPTER_CONFIG or _USUAL_CODE.fullmatch(name)
+        is_alike = (is_usual and target.name == PurePosixPath(name).name) or _CONTENT_HASH.fullmatch(target.name)
         if not (is_alike or stays_inside(str(target), real_folder)):
             problem = f"{name!r} is a link to {str(target)!r}, outside the model's folder, and would be exported"
             raise JobError(Reason.MODEL_UNSUPPORTED, f"{problem}; replace it with a copy, or delete it", MODEL_FIELD)

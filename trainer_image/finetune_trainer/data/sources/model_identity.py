@@ -52,8 +52,14 @@ def identify(model: ModelFolder, earlier: Mapping[str, KnownFile]) -> KnownFiles
 
 
 def first_difference(stored: Mapping[str, KnownFile], found: Mapping[str, KnownFile]) -> str | None:
-    """The first file that decides what the model computes, and in which the two differ."""
+    """The first file that decides what the model computes, and in which the two differ.
+
+    A Python file that is gone is no difference. Copies of a model leave out the scripts that its code does not import,
+    and a model that lacks one which it does import cannot be loaded.
+    """
     for name in computing_files({**stored, **found}):
+        if name.endswith(".py") and name not in found:
+            continue
         if name not in stored or name not in found or not stored[name].is_same_as(found[name]):
             return name
     return None
