@@ -18,6 +18,7 @@ from finetune_operator.inputs.defaults import with_defaults
 from finetune_operator.inputs.parents import with_parent
 from finetune_operator.inputs.settings import Settings
 from finetune_operator.manifests.admissible import admissible_resources
+from finetune_operator.manifests.children import outside_gang
 from finetune_operator.manifests.pod import pod_spec
 from finetune_operator.manifests.volumes import claim_folders, config_map_folders
 
@@ -31,13 +32,15 @@ def ask_pod(
     settings = required_settings(cluster)
     defaults = settings.defaults_in(cluster.namespace)
     spec = with_defaults(spec, defaults.pod, known.model_cache_uri or defaults.cache_uri)
+    # Network policies and workload identity go by a pod's labels and annotations.
+    metadata = {"labels": outside_gang(spec.pod.labels), "annotations": outside_gang(spec.pod.annotations)}
     while True:
         body = _pod_spec(name, with_parent(spec, known), question, settings, cluster.namespace)
         (container,) = body["containers"]
         container["resources"] = admissible_resources(
             container["resources"], spec.pod.resources, namespace_rules(cluster), spec.pod.priority_class_name
         )
-        with running_pod(cluster, body, f"compare {name} with {spec.output.uri}", may_end=True) as pod:
+        with running_pod(cluster, body, metadata, f"compare {name} with {spec.output.uri}", may_end=True) as pod:
             answer = _answer_of(cluster, pod)
         claim, mounted = answer.failure.claim if answer.failure else None, known.base_claims or []
         if claim is None or claim in mounted:

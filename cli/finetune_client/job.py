@@ -44,6 +44,12 @@ class Job:
         status = self.status
         return self.phase == Phase.SUCCEEDED or any((status.runtime, status.progress, status.checkpoint))
 
+    @property
+    def awaits_first_step(self) -> bool:
+        """Whether it may have chosen its parent or read its files, and has not trained on them yet."""
+        has_begun = self.phase != Phase.PENDING or self.status.parent_uri is not None
+        return has_begun and not (self.has_ended or self.has_trained)
+
     def __repr__(self) -> str:
         return f"<Job {self.name}: {self.phase}>"
 

@@ -6,8 +6,10 @@ from dataclasses import replace
 from functools import cached_property
 
 from finetune_api.errors import ClusterError, JobError
+from finetune_api.labels import FIRST_OUTPUT_ANNOTATION
 from finetune_api.manifest import Manifest
 from finetune_api.output_choice import OutputAnswer, OutputQuestion, number_in_series
+from finetune_api.reasons import Reason
 from finetune_api.status import FineTuneJobStatus, Phase
 from finetune_client.cluster import ClusterClient
 from finetune_client.job import Job
@@ -15,6 +17,28 @@ from finetune_client.job import Job
 logger = logging.getLogger(__name__)
 
 _FORBIDDEN = 403
+_FOUND_BY_COMPARING = (Reason.OUTPUT_CONFLICT, Reason.DATASET_INVALID)
+_UNCOMPARED = "%s is replaced without a look at its output: %s"
+_WAY_AROUND = "To do without the comparison, delete the job first"
+
+
+def in_output_of_namesake(cluster: ClusterClient, manifest: Manifest) -> Manifest:
+    """A job that --new-output has moved is started again where it was."""
+    body = None if manifest.has_generated_name else cluster.find_job(manifest.name)
+    if body and body["metadata"].get("annotations", {}).get(FIRST_OUTPUT_ANNOTATION) == manifest.spec.output.uri:
+        return _moved(manifest, Job(body).spec.output.uri)
+    return manifest
+
+
+def _moved(manifest: Manifest, uri: str) -> Manifest:
+    logger.info("The output of %s is %s", manifest.name, uri)
+    metadata, spec = manifest.document.get("metadata") or {}, manifest.document["spec"]
+    annotations = (metadata.get("annotations") or {}) | {FIRST_OUTPUT_ANNOTATION: manifest.spec.output.uri}
+    changed = {
+        "metadata": metadata | {"annotations": annotations},
+        "spec": spec | {"output": spec["output"] | {"uri": uri}},
+    }
+    return replace(manifest, spec=manifest.spec.with_output(uri), document=manifest.document | changed)
 
 
 class Outputs:
@@ -37,10 +61,11 @@ class Outputs:
             raise answer.failure.to_error()
         if number_in_series(manifest.spec.output.uri, answer.uri) == 1:
             return manifest
-        logger.info("The output of %s is %s", manifest.name, answer.uri)
-        written = manifest.document["spec"]
-        document = manifest.document | {"spec": written | {"output": written["output"] | {"uri": answer.uri}}}
-        return replace(manifest, spec=manifest.spec.with_output(answer.uri), document=document)
+        return _moved(manifest, answer.uri)
+
+    def is_prepared_otherwise(self, index: int) -> bool:
+        """Whether the job of that name is about to train on files that have changed since it read them."""
+        return self._answer(index).is_prepared_otherwise
 
     def check_replacement(self, index: int, old: Job) -> None:
         """Refuses to delete a job that has trained for one that its output would turn away."""
@@ -49,14 +74,21 @@ class Outputs:
         try:
             failure = self._answer(index).failure
         except ClusterError as error:
-            if error.status == _FORBIDDEN and old.phase == Phase.FAILED:
-                # A pipeline that may only manage FineTuneJobs can still retry one, and a failed job is no loss.
-                logger.warning("%s is replaced without a look at its output: %s", old.name, error)
-                return
-            advice = "To do without the comparison, delete the job first"
-            raise ClusterError(f"{old.name} was not replaced: {error}. {advice}", error.status) from error
-        if failure:
+            # A pipeline that may only manage FineTuneJobs must be able to retry one, and a failed job is no loss.
+            # The new job makes the same comparison before it touches the output.
+            if error.status != _FORBIDDEN and old.phase != Phase.FAILED:
+                raise ClusterError(f"{old.name} was not replaced: {error}. {_WAY_AROUND}", error.status) from error
+            logger.warning(_UNCOMPARED, old.name, error)
+            return
+        if failure is None:
+            return
+        if failure.reason in _FOUND_BY_COMPARING:
             raise JobError(failure.reason, f"{old.name} was not replaced: {failure.message}", failure.field)
+        # The pod lacks the chart's default variables, so it may fail where the job would not.
+        if old.phase != Phase.FAILED:
+            message = f"{old.name} was not replaced: {failure.message}. {_WAY_AROUND}"
+            raise JobError(failure.reason, message, failure.field)
+        logger.warning(_UNCOMPARED, old.name, failure.message)
 
     def _answer(self, index: int) -> OutputAnswer:
         if index not in self._answers:
@@ -72,11 +104,11 @@ class Outputs:
             parent_uri=self._result_of(spec.model.parent_job) if spec.model.parent_job else None,
             model_cache_uri=before.status.model_cache_uri if before and before.spec.model == spec.model else None,
         )
-        stay = OutputQuestion(may_move=False)
         if not self._may_move:
-            return ask_pod(self._cluster, name, spec, stay, known)
+            return ask_pod(self._cluster, name, spec, OutputQuestion(may_move=False), known)
         if before and not before.has_ended and number_in_series(spec.output.uri, before.spec.output.uri):
             # The same command may have made that job, which then goes on where it is.
+            stay = OutputQuestion(may_move=False, prepared_by=before.uid if before.awaits_first_step else None)
             answer = ask_pod(self._cluster, name, spec.with_output(before.spec.output.uri), stay, known)
             if not (answer.failure and answer.failure.holds_another_run):
                 return answer

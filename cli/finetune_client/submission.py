@@ -15,7 +15,7 @@ from finetune_api.status import Phase
 from finetune_client.cluster import ClusterClient, Object
 from finetune_client.job import Job
 from finetune_client.mistakes import check_paths, check_together
-from finetune_client.outputs import Outputs
+from finetune_client.outputs import Outputs, in_output_of_namesake
 
 logger = logging.getLogger(__name__)
 
@@ -47,10 +47,15 @@ def submit_all(
     check_together(manifests)
     for manifest in manifests:
         check_paths(cluster, manifest)
+    if replace and not new_output:
+        manifests = [in_output_of_namesake(cluster, manifest) for manifest in manifests]
     outputs = Outputs(cluster, manifests, may_move=new_output)
     if new_output:
         manifests = [outputs.with_usable_output(index) for index in range(len(manifests))]
-    checked = [_check(cluster, manifest, replace=replace, new_output=new_output) for manifest in manifests]
+    checked = []
+    for index, manifest in enumerate(manifests):
+        is_outdated = new_output and outputs.is_prepared_otherwise(index)
+        checked.append(_check(cluster, manifest, replace=replace, new_output=new_output, is_outdated=is_outdated))
     for index, job in enumerate(checked):
         if job.replaced:
             outputs.check_replacement(index, job.replaced)
@@ -99,12 +104,17 @@ def _apply_object(cluster: ClusterClient, document: Object, *, dry_run: bool) ->
     cluster.request("PATCH", f"{root}{scope}/{resource['name']}/{name}", document, **query)
 
 
-def _check(cluster: ClusterClient, manifest: Manifest, *, replace: bool, new_output: bool) -> _Checked:
+def _check(
+    cluster: ClusterClient, manifest: Manifest, *, replace: bool, new_output: bool, is_outdated: bool
+) -> _Checked:
     if manifest.has_generated_name:
         return _Checked(manifest.document, Submitted(_write(cluster, manifest.document, _DRY_RUN), "created"))
     document = manifest.renamed(manifest.name).document
     body = cluster.find_job(manifest.name)
     before = Job(body) if body else None
+    if before and before.awaits_first_step and (is_outdated or (replace and before.phase in _HOLD_NO_WORK)):
+        # Even with the same spec, it would train on the files as they were when it read them.
+        return _as_replacement(cluster, before, document)
     if before and before.has_ended:
         if replace or new_output:
             return _as_replacement(cluster, before, document)

@@ -11,6 +11,8 @@ class OutputQuestion(ApiModel):
     """Whether URI-2, URI-3 and so on may stand in for the job's output."""
     taken: list[str] = []
     """The outputs of other jobs, which may not have written anything yet."""
+    prepared_by: str | None = None
+    """The UID of a job that has read its model and data for this output, and has not trained yet."""
 
 
 class OutputAnswer(ApiModel):
@@ -18,6 +20,8 @@ class OutputAnswer(ApiModel):
     """The output to use, unless there is a failure."""
     is_finished: bool = False
     """Whether it holds this job's run, exported and whole."""
+    is_prepared_otherwise: bool = False
+    """Whether the job of `prepared_by` may have read another model or other data than this job would."""
     failure: Failure | None = None
 
 

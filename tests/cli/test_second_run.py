@@ -4,18 +4,21 @@ import io
 import json
 import logging
 import shutil
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from finetune_api.assignment import Assignment
+from finetune_api.labels import FILE_ACCESS
 from finetune_api.manifest import load_manifest
 from finetune_api.outcome import Outcome
 from finetune_api.progress import Progress
-from finetune_client import client
+from finetune_client import Job, client
 from finetune_trainer.launch import stages
 from finetune_trainer.output.ownership import acquire_output, heartbeating
+from finetune_trainer.training.prepare import prepare
 from support.commands import finetune
 from support.fake_cluster import FakeCluster
 from support.runs import TinyJob, contents, write_rows
@@ -88,9 +91,17 @@ def test_a_changed_model_is_another_run(folder, run):
     assert run() == "job-output-2"
 
 
-def test_a_run_that_was_interrupted_is_resumed_though_the_first_output_is_gone(folder, run):
+def test_a_model_that_was_made_for_the_comparison_does_not_stay_in_another_runs_output(folder, run):
+    assert run("--set", "model.uri=mended/checkpoints/step-00000002-attempt-1") == "job-output-2"
+    assert not [*folder.glob("job-output/.work/parents/[!.]*"), *folder.glob("job-output/base/*")]
+
+
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_a_run_is_found_again_though_the_first_output_is_gone(folder, run, is_finished):
     mend(folder)
-    unfinish((folder / "mended").rename(folder / "job-output-3"))
+    (folder / "mended").rename(folder / "job-output-3")
+    if not is_finished:
+        unfinish(folder / "job-output-3")
     assert run() == "job-output-3"
     assert finetune("rm", "job-output", "--yes").code == 0
     assert run() == "job-output-3"
@@ -98,8 +109,10 @@ def test_a_run_that_was_interrupted_is_resumed_though_the_first_output_is_gone(f
 
 def test_a_users_folder_or_file_a_damaged_output_and_a_busy_one_are_not_free(folder, run):
     (folder / "job-output/run.json").write_text("{")
-    (folder / "job-output-2").mkdir()
-    (folder / "job-output-2/notes.txt").touch()
+    (folder / "job-output-2/logs").mkdir(parents=True)
+    (folder / "job-output-2/logs/notes.txt").touch()
+    (folder / "job-output-6").mkdir()
+    (folder / "job-output-6/checkpoints").symlink_to(folder / "mended/checkpoints")
     (folder / "job-output-3").touch()
     other = Assignment(name="other", spec=load_manifest(folder / "job.yaml").spec)
     attempt = acquire_output(TinyJob(folder / "job.yaml").output.with_name("job-output-4"), other)
@@ -164,12 +177,66 @@ def test_replace_goes_ahead_on_the_same_files_and_on_an_output_that_was_deleted(
     assert submit("--replace", "--set", "training.maxSteps=3").out.endswith("/job replaced\n")
 
 
-def test_without_the_right_to_make_pods_only_a_failed_job_is_replaced(cluster):
+def test_a_pipeline_without_the_right_to_make_pods_can_retry_its_job(cluster):
     cluster.may_make_pods = False
+    _, printed, error = submit("--replace")
+    assert printed.endswith("/job replaced\n")
+    assert ("without a look at its output" in error, "could not remove" in error) == (True, False)
+
+
+def test_only_a_failed_job_is_replaced_if_the_comparison_itself_fails(cluster, folder):
+    (folder / "rows.jsonl").unlink()
     code, _, error = submit("--replace")
-    assert (code, "job was not replaced" in error, "could not remove" in error) == (2, True, False)
+    assert (code, "delete the job first" in error) == (2, True), error
     cluster.jobs["job"]["status"]["phase"] = "Failed"
     assert submit("--replace").out.endswith("/job replaced\n")
+
+
+def test_the_comparison_has_the_pods_own_labels_and_spares_an_answer_that_is_unread(cluster):
+    for name, age in (("unread", 5), ("abandoned", 600)):
+        state = {"terminated": {"finishedAt": (datetime.now(UTC) - timedelta(seconds=age)).isoformat()}}
+        status = {"phase": "Succeeded", "containerStatuses": [{"state": state}]}
+        cluster.pods[name] = {"metadata": {"name": name, "labels": {FILE_ACCESS: "true"}}, "spec": {}, "status": status}
+    labels = "pod.labels={team: a, kueue.x-k8s.io/queue-name: gpus}"
+
+    assert submit("--replace", "--set", labels).code == 0
+    assert list(cluster.pods) == ["unread"]
+    assert cluster.last_pod["metadata"]["labels"].keys() == {"team", FILE_ACCESS, "sidecar.istio.io/inject"}
+
+
+@pytest.mark.parametrize(
+    ("changed", "source"),
+    [("rows.jsonl", "mended.jsonl"), ("base/model.safetensors", "mended/model/model.safetensors")],
+)
+def test_a_job_that_waits_for_gpus_is_made_anew_once_its_files_have_changed(cluster, folder, changed, source):
+    options = "--name", "waiting", "--set", "output.uri=pvc://work/fresh"
+    assert submit(*options).code == 0
+    job = Job(cluster.jobs["waiting"])
+    prepare(Assignment(name=job.name, spec=job.spec, owner=job.uid, claims={"work": str(folder)}))
+    cluster.set_status("waiting", "Queued")
+    assert submit(*options, "--new-output").out.endswith("/waiting unchanged\n")
+    assert submit(*options, "--replace", "--dry-run").out.endswith("replaced (dry run)\n")
+
+    shutil.copy(folder / source, folder / changed)
+    assert submit(*options, "--new-output").out.endswith("/waiting replaced\n")
+    assert cluster.output_of("waiting") == "pvc://work/fresh"
+
+
+def test_a_waiting_second_stage_is_made_anew_with_its_first(cluster, folder):
+    assert submit(file="next.yaml").code == 0
+    shutil.rmtree(folder / "next-output")
+    cluster.set_status("next", "Queued", parentUri="pvc://work/job-output")
+    (folder / "both.yaml").write_text("---\n".join((folder / name).read_text() for name in ("job.yaml", "next.yaml")))
+    mend(folder)
+    assert submit("--new-output", file="both.yaml").out.split()[1::2] == ["replaced", "replaced"]
+
+
+def test_an_adapters_base_is_not_deleted_under_a_third_stage(cluster):
+    assert submit("--set", "lora.rank=4", file="next.yaml").code == 0
+    succeed(cluster, "next")
+    third = "--name", "third", "--set", "model.uri=job://next", "--set", "output.uri=pvc://work/third"
+    assert submit(*third).code == 0
+    assert "third is Pending and reads its model" in on_claim("rm", "pvc://work/job-output", "--yes").err
 
 
 def test_run_mend_run_again_compare_and_delete_the_first(cluster, folder):
@@ -179,7 +246,7 @@ def test_run_mend_run_again_compare_and_delete_the_first(cluster, folder):
     assert submit("--new-output").out.endswith("/job replaced\n")
     assert (cluster.output_of("job"), cluster.pods_made) == ("pvc://work/job-output-2", 2)
 
-    cluster.set_status("job", "Running")
+    cluster.set_status("job", "Running", Progress.model_validate({"progress": {"step": 1, "totalSteps": 2}}))
     assert submit("--new-output").out.endswith("/job unchanged\n")
     assert "is Running and writes to it" in on_claim("rm", "pvc://work/job-output-2/", "--yes").err
     (folder / "mended").rename(folder / "job-output-2")
@@ -191,6 +258,11 @@ def test_run_mend_run_again_compare_and_delete_the_first(cluster, folder):
     assert on_claim("rm", "pvc://work/job-output", "--yes").code == 0
     listed = json.loads(on_claim("ls", "pvc://work", "-o", "json").out)["outputs"]
     assert [output["uri"] for output in listed] == ["pvc://work/job-output-2", "pvc://work/next-output"]
+
+    for option in ("--replace", "--replace", "--new-output"):
+        assert submit(option).out.endswith("/job replaced\n")
+        assert cluster.output_of("job") == "pvc://work/job-output-2"
+        succeed(cluster, "job")
 
 
 def test_an_output_that_another_job_is_about_to_use_is_not_free(cluster, folder):

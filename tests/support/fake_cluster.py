@@ -29,6 +29,7 @@ class FakeCluster(ClusterClient):
         self.jobs = {}
         self.pods = {}
         self.pods_made = 0
+        self.last_pod = None
         self.may_make_pods = True
 
     def set_status(self, name, phase, progress=None, **fields):
@@ -112,3 +113,4 @@ class FakeCluster(ClusterClient):
         status = {"phase": "Succeeded", "containerStatuses": [{"state": state}]}
         self.pods[pod["metadata"]["name"]] = json.loads(json.dumps(pod)) | {"status": status}
         self.pods_made += 1
+        self.last_pod = pod

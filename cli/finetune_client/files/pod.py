@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 
 from finetune_api import labels
 from finetune_api.assignment import CLAIMS_FOLDER
@@ -37,6 +38,7 @@ _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing", "ErrImagePull")
 _START_SECONDS = 600
 _POLL_SECONDS = 0.2
 _PATIENT_SECONDS = 10
+_TIME_TO_READ = timedelta(minutes=5)
 _ENDED = ("Succeeded", "Failed")
 
 
@@ -47,7 +49,7 @@ def served_folder(cluster: ClusterClient, uri: str, job_pod: PodSpec, *, writabl
     spec["containers"][0]["resources"] = admissible_resources(
         _RESOURCES, PodResources(), namespace_rules(cluster), None
     )
-    with running_pod(cluster, spec, f"reach {uri}") as name:
+    with running_pod(cluster, spec, {}, f"reach {uri}") as name:
         process = ExecStream(cluster, name, _CONTAINER, [*_COMMAND, uri])
         try:
             yield RemoteFolder(process.send, io.BufferedReader(process))
@@ -63,15 +65,18 @@ def required_settings(cluster: ClusterClient) -> Settings:
 
 
 @contextmanager
-def running_pod(cluster: ClusterClient, spec: Object, purpose: str, *, may_end: bool = False) -> Iterator[str]:
+def running_pod(
+    cluster: ClusterClient, spec: Object, metadata: Object, purpose: str, *, may_end: bool = False
+) -> Iterator[str]:
     """Yields the pod's name once it runs, or with `may_end` once it has run, and removes it after the block."""
     pods = list(cluster.items(cluster.core.list_namespaced_pod, cluster.namespace))
     for pod in pods:
-        if labels.FILE_ACCESS in pod["metadata"].get("labels", {}) and pod["status"].get("phase") in _ENDED:
-            _remove(cluster, pod["metadata"]["name"])  # Its command was killed.
+        if labels.FILE_ACCESS in pod["metadata"].get("labels", {}) and _is_abandoned(pod["status"]):
+            _remove(cluster, pod["metadata"]["name"])
     _place_beside_volumes(cluster, spec, pods)
     name = f"finetune-files-{uuid.uuid4().hex[:8]}"
-    metadata = {"name": name, "labels": {labels.FILE_ACCESS: "true", "sidecar.istio.io/inject": "false"}}
+    own_labels = {labels.FILE_ACCESS: "true", "sidecar.istio.io/inject": "false"}
+    metadata = metadata | {"name": name, "labels": metadata.get("labels", {}) | own_labels}
     manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
     logger.info("Starting the pod %s, to %s", name, purpose)
     may_exist = True  # The pod may be made though the call loses its connection or is interrupted.
@@ -86,6 +91,13 @@ def running_pod(cluster: ClusterClient, spec: Object, purpose: str, *, may_end: 
     finally:
         if may_exist:
             _remove(cluster, name)
+
+
+def _is_abandoned(status: Object) -> bool:
+    """A pod that has only just ended may hold an answer which its command has not read yet."""
+    states = (entry["state"].get("terminated", {}) for entry in status.get("containerStatuses", ()))
+    ends = (datetime.fromisoformat(state["finishedAt"]) for state in states if state.get("finishedAt"))
+    return status.get("phase") in _ENDED and all(datetime.now(UTC) - end > _TIME_TO_READ for end in ends)
 
 
 def _pod_spec(uri: str, job_pod: PodSpec, settings: Settings, namespace: str, *, writable: bool) -> Object:

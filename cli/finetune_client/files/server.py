@@ -5,6 +5,7 @@ import sys
 import tempfile
 import threading
 import time
+from importlib.metadata import version
 from pathlib import Path
 from typing import IO, Any
 
@@ -72,9 +73,12 @@ def wait() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("version", choices=[messages.VERSION])
+    parser.add_argument("version", help="of the messages that the command sends")
     parser.add_argument("uri", nargs="?", help="the folder to serve; without one, wait")
-    uri = parser.parse_args().uri
+    arguments = parser.parse_args()
+    if arguments.version != messages.VERSION:
+        sys.exit(f"this cluster runs version {version('finetune-operator')}; install that version of the command line")
+    uri = arguments.uri
     if uri is None:
         wait()
         return

@@ -53,9 +53,7 @@ def prepare_pod(
     rules: NamespaceRules,
 ) -> Body:
     metadata = pod_metadata(job, spec.pod, attempt_labels(job, "prepare", number))
-    # Topology, queue and network annotations describe the gang of trainers, not this pod.
-    for_trainers = (KUEUE_PREFIX, PROVISIONING_PREFIX, *INTERFACE_ANNOTATIONS)
-    metadata["annotations"] = {k: v for k, v in metadata["annotations"].items() if not k.startswith(for_trainers)}
+    metadata["annotations"] = outside_gang(metadata["annotations"])
     assignment = _assignment(job, spec, number, settings.timing.grace_period)
     pod = pod_spec(spec, assignment, settings.placement.images.cpu, placement, settings, job.namespace)
     (container,) = pod["containers"]
@@ -67,6 +65,12 @@ def prepare_pod(
         "metadata": metadata | owned(job, attempt_name(job, "prepare", number)),
         "spec": pod,
     }
+
+
+def outside_gang(metadata: dict[str, str]) -> dict[str, str]:
+    """Labels or annotations without those for topology, queue and network, which describe the gang of trainers."""
+    for_trainers = (KUEUE_PREFIX, PROVISIONING_PREFIX, *INTERFACE_ANNOTATIONS)
+    return {key: value for key, value in metadata.items() if not key.startswith(for_trainers)}
 
 
 def service(job: JobRecord) -> Body:

@@ -1,7 +1,7 @@
 """Finds the output in which a job can train, for --new-output and --replace.
 
 `finetune run` calls it, and `submit` runs it in a pod. The comparison is made by the job's own preparation, so it
-agrees with what the job would find. It writes only to the caches in .work.
+agrees with what the job would find. In the output of another run it leaves nothing behind.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from pathlib import Path
 from upath import UPath
 
 from finetune_api.assignment import Assignment
-from finetune_api.errors import HoldsAnotherRun, JobError
+from finetune_api.errors import JobError
 from finetune_api.output_choice import OutputAnswer, OutputQuestion, number_in_series, numbered
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import ModelSpec
@@ -20,11 +20,11 @@ from finetune_api.uris import parse_uri
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve, work_folder
 from finetune_trainer.data.prepared import PreparationResult, preparation_path, read_preparation
+from finetune_trainer.data.sources.model_identity import first_difference
 from finetune_trainer.launch.failures import describe
 from finetune_trainer.monitoring.logs import configure_logs
-from finetune_trainer.output.contents import child_names
+from finetune_trainer.output.contents import child_names, children, marker_of
 from finetune_trainer.output.files import remove_folder
-from finetune_trainer.output.foreign_files import OWN_NAMES
 from finetune_trainer.output.identity import another_run, check_output_and_read_record, is_finished
 from finetune_trainer.output.ownership import wait_for_output
 from finetune_trainer.output.record import RunRecord
@@ -44,7 +44,10 @@ def choose_output(assignment: Assignment, question: OutputQuestion) -> OutputAns
         with named_storage_errors(_FIELD):
             if question.may_move:
                 return _first_usable(assignment, question.taken)
-            return _answer(assignment, _own_run(assignment))
+            record = _own_run(assignment)
+            if record is None and question.prepared_by and _differs_from_preparation(assignment, question.prepared_by):
+                return OutputAnswer(uri=assignment.spec.output.uri, is_prepared_otherwise=True)
+            return _answer(assignment, record)
     except Exception as error:
         failure = describe(error, "comparing the job with its output")
         if failure.reason == Reason.CRASHED:
@@ -53,12 +56,12 @@ def choose_output(assignment: Assignment, question: OutputQuestion) -> OutputAns
 
 
 def _first_usable(assignment: Assignment, taken: list[str]) -> OutputAnswer:
-    """A run that was interrupted is resumed, even if an output with a lower number has been deleted since."""
+    """The job's own run is found again, even if an output with a lower number has been deleted since."""
     uri = assignment.spec.output.uri
     refused = {number_in_series(uri, other) for other in taken}
     for number in _later_numbers(assignment):
         candidate = assignment.with_output(numbered(uri, number))
-        if number not in refused and _is_half_done(candidate):
+        if number not in refused and _may_hold_own_run(candidate):
             if answer := _try(candidate, is_first=False):
                 return answer
             refused.add(number)
@@ -81,15 +84,16 @@ def _later_numbers(assignment: Assignment) -> list[int]:
         return []
     output = _output_of(assignment)
     numbers = (number_in_series(output.name, name) for name in child_names(output.parent))
-    return sorted(number for number in numbers if number and number > 1)
+    return sorted((number for number in numbers if number and number > 1), reverse=True)
 
 
-def _is_half_done(assignment: Assignment) -> bool:
+def _may_hold_own_run(assignment: Assignment) -> bool:
     try:
-        record = check_output_and_read_record(_output_of(assignment), assignment.spec)
-    except HoldsAnotherRun:
+        return check_output_and_read_record(_output_of(assignment), assignment.spec) is not None
+    except JobError as error:
+        if error.reason != Reason.OUTPUT_CONFLICT:
+            raise
         return False
-    return record is not None and record.export is None
 
 
 def _try(assignment: Assignment, *, is_first: bool) -> OutputAnswer | None:
@@ -101,12 +105,12 @@ def _try(assignment: Assignment, *, is_first: bool) -> OutputAnswer | None:
         record = _own_run(assignment)
         if record is None:
             # The user chose the first folder, but not this one, which may hold anything of theirs.
-            if not is_first and not OWN_NAMES.issuperset(child_names(output)):
+            if not is_first and child_names(output) and not marker_of(output):
                 return None
             wait_for_output(output, assignment)  # A job that has not finished its first step holds only the lease.
         return _answer(assignment, record)
     except JobError as error:
-        if (error.reason, error.field) != (Reason.OUTPUT_CONFLICT, _FIELD):
+        if error.reason != Reason.OUTPUT_CONFLICT or error.field not in (_FIELD, None):
             raise
         return None
 
@@ -124,10 +128,23 @@ def _own_run(assignment: Assignment) -> RunRecord | None:
         return None
     if _names_another_model(spec.model, record):
         raise another_run(spec, record, f"on another model ({record.spec['model']['uri']})")
-    prepare(assignment, record)
-    preparation = read_preparation(assignment)
-    _remove_preparation(assignment, preparation, record)
-    return check_output_and_read_record(output, spec, preparation)
+    cached = _cache_entries(assignment)
+    try:
+        return check_output_and_read_record(output, spec, _preparation(assignment, record))
+    except JobError:
+        for entry in _cache_entries(assignment) - cached:  # That run has no use for this job's model and examples.
+            remove_folder(entry)
+        raise
+
+
+def _differs_from_preparation(assignment: Assignment, owner: str) -> bool:
+    """`owner` is a job that has not trained yet. Without a record, nothing shows which files it has read."""
+    theirs = assignment.model_copy(update={"owner": owner})
+    if not preparation_path(theirs).exists():
+        return True
+    before, now = read_preparation(theirs), _preparation(assignment, None)
+    changed_file = first_difference(before.model_files or {}, now.model_files or {})
+    return changed_file is not None or (before.data_hash, before.adapter) != (now.data_hash, now.adapter)
 
 
 def _names_another_model(model: ModelSpec, record: RunRecord) -> bool:
@@ -143,13 +160,18 @@ def _names_another_model(model: ModelSpec, record: RunRecord) -> bool:
     return model.parent_job is not None
 
 
-def _remove_preparation(assignment: Assignment, preparation: PreparationResult, record: RunRecord) -> None:
-    """No job in this output could use examples that are not the run's."""
-    path = preparation_path(assignment)
+def _preparation(assignment: Assignment, record: RunRecord | None) -> PreparationResult:
+    prepare(assignment, record)
+    preparation, path = read_preparation(assignment), preparation_path(assignment)
     for file in (path, path.with_suffix(".full.json")):
         file.unlink(missing_ok=True)
-    if record.data_hash not in (preparation.data_hash, preparation.replaces_data_hash):
-        remove_folder(work_folder(assignment) / "examples" / preparation.examples)
+    return preparation
+
+
+def _cache_entries(assignment: Assignment) -> set[UPath]:
+    work = work_folder(assignment)
+    kinds = (work / kind for kind in child_names(work))
+    return {kind / item.path for kind in kinds for item in children(kind) if item.kind == "folder"}
 
 
 def _output_of(assignment: Assignment) -> UPath:
