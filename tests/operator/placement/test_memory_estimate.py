@@ -81,8 +81,12 @@ def test_a_vision_tower_gets_no_room_in_a_plan():
     assert whole.parameters - whole.unused_parameters == text.parameters
     assert (whole.lora_width, whole.sublayers) == (text.lora_width, text.sublayers)
     spec, fleet = job_spec(resources={"gpus": 8}), fleet_of(gpu_nodes("H100"))
-    assert plan_job(spec, text, fleet).keep_gathered
-    assert plan_job(spec, whole, fleet) == plan_job(spec, text, fleet)
+    with_tower, without = (plan_job(spec, facts, fleet) for facts in (whole, text))
+    assert without.keep_gathered
+    # The tower takes room only on disk, where it is copied into the export. The last reason is about that.
+    assert with_tower.storage.export_bytes > without.storage.export_bytes
+    assert with_tower.reasons[:-1] == without.reasons[:-1]
+    assert with_tower.model_copy(update={"storage": without.storage, "reasons": without.reasons}) == without
     assert not plan_job(spec, whole.model_copy(update={"remote_code": True}), fleet).keep_gathered
 
 

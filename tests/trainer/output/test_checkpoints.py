@@ -49,6 +49,7 @@ def test_training_goes_on_during_a_save_and_does_not_change_it(job, monkeypatch)
     def before(phase, step, channel):
         if step == 4:
             trained_on.set()
+        stop_at(5)(phase, step, channel)
 
     with monkeypatch.context() as patch:
         patch.setattr(checkpointer, "write_shards", write_late)
