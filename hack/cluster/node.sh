@@ -78,6 +78,8 @@ makeIPTablesUtilChains: false
 oomScoreAdj: 0
 evictionHard: {nodefs.available: 100Mi}
 imageGCHighThresholdPercent: 100
+# A race makes the kubelet resize a pod that has only just started, and without cgroups for pods it then crashes.
+featureGates: {InPlacePodVerticalScaling: false}
 END
 }
 
