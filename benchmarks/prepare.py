@@ -44,7 +44,7 @@ def ours(data: Path, scratch: Path) -> Callable[[], Counts]:
     from transformers import AutoTokenizer
 
     from finetune_api.assignment import Assignment
-    from finetune_trainer.training.prepare import prepare
+    from finetune_trainer.preparation.prepare import prepare
 
     spec = {"model": {"uri": f"hf://{MODEL}"}, "dataset": {"uri": str(data)}, "output": {"uri": str(scratch)}}
     assignment = Assignment.model_validate({"name": "benchmark", "spec": spec})

@@ -16,7 +16,7 @@ from workloads import BATCH, write_job
 
 from finetune_api.assignment import Assignment
 from finetune_api.manifest import load_manifest
-from finetune_trainer.training.prepare import prepare
+from finetune_trainer.preparation.prepare import prepare
 
 CLOSE_ENOUGH = 0.85  # Runs vary, so one run cannot tell modes apart that are nearer than this.
 

@@ -20,7 +20,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from finetune_cli.run import INTERRUPTED_EXIT
-from finetune_trainer.data.prepared import open_prepared
+from finetune_trainer.preparation.records import open_prepared
 from support.runs import Processes, TinyJob, wait_until
 from support.stock import stock_loss
 

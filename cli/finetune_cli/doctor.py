@@ -63,7 +63,7 @@ def _plan_jobs(folder: Path, machine: "LocalMachine", processes: int | None) -> 
     from finetune_operator.placement import plan_local
     from finetune_trainer.doctor.jobs import write_small_jobs, write_speed_job
     from finetune_trainer.doctor.results import DoctorJobs
-    from finetune_trainer.training.prepare import prepare
+    from finetune_trainer.preparation.prepare import prepare
 
     def planned(job: "Assignment") -> "Assignment":
         return job.model_copy(update={"plan": plan_local(job.spec, prepare(job), machine, processes)})

@@ -18,7 +18,7 @@ from finetune_api.progress import Progress
 from finetune_client import Job, client
 from finetune_trainer.launch import stages
 from finetune_trainer.output.ownership import acquire_output, heartbeating
-from finetune_trainer.training.prepare import prepare
+from finetune_trainer.preparation.prepare import prepare
 from support.commands import finetune
 from support.fake_cluster import FakeCluster
 from support.runs import TinyJob, contents, write_rows

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from finetune_trainer.data.prepared import open_prepared
+from finetune_trainer.preparation.records import open_prepared
 from support.data import DataJob, chat, jsonl, marked, pairs, warned
 from support.runs import TinyJob
 

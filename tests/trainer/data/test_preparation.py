@@ -12,9 +12,9 @@ from finetune_api.errors import JobError
 from finetune_api.outcome import Outcome
 from finetune_api.reasons import Reason
 from finetune_trainer.data import scan, workers
-from finetune_trainer.data.prepared import open_prepared, preparation_path
-from finetune_trainer.training import example_cache
-from finetune_trainer.training import prepare as preparation
+from finetune_trainer.preparation.records import open_prepared, preparation_path
+from finetune_trainer.preparation import example_cache
+from finetune_trainer.preparation import prepare as preparation
 from support.chat_templates import STYLES
 from support.data import DataJob, chat, jsonl, marked, pairs, save_model_stub, warned
 from support.tokenizers import save_tiny_tokenizer

@@ -18,7 +18,7 @@ from finetune_trainer.data.sources.model_folder import stored_model
 from finetune_trainer.launch.stages import prepare_stage
 from finetune_trainer.output.origins import facts_without_weights
 from finetune_trainer.output.record import read_record
-from finetune_trainer.training.prepare import prepare
+from finetune_trainer.preparation.prepare import prepare
 from support import runs
 from support.commands import finetune
 from support.hub import files_of, hub  # noqa: F401

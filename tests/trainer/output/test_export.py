@@ -9,7 +9,7 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from finetune_trainer.data.prepared import open_prepared
+from finetune_trainer.preparation.records import open_prepared
 from support.exports import tensors_in
 from support.models import auto_class, tiny_model
 from support.runs import TinyJob

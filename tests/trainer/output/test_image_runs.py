@@ -10,7 +10,7 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from finetune_api.errors import JobError
-from finetune_trainer.data.prepared import open_prepared
+from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.data.sources.model_parts import is_unused
 from support.architectures import load_stock
 from support.commands import finetune

@@ -11,10 +11,11 @@ from finetune_api.errors import JobError
 from finetune_api.spec.fields import Affects, Edit
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import DatasetSpec, ModelSpec
-from finetune_trainer.data.prepared import StartingAdapter, preparation_path
+from finetune_trainer.data.prepared import StartingAdapter
+from finetune_trainer.preparation.records import preparation_path
 from finetune_trainer.data.sources.model_identity import KnownFile
 from finetune_trainer.output.identity import check_output_and_read_record
-from finetune_trainer.training.example_cache import ExampleCache
+from finetune_trainer.preparation.example_cache import ExampleCache
 from finetune_trainer.training.reference_pass import reference_key
 from support.records import job_spec, run_record, step_metrics, write_run
 

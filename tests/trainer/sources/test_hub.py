@@ -12,7 +12,7 @@ from finetune_trainer.data.sources import hub as client
 from finetune_trainer.data.sources import model_identity
 from finetune_trainer.data.sources.model_facts import read_model_facts
 from finetune_trainer.launch.failures import describe
-from finetune_trainer.training.prepare import prepare
+from finetune_trainer.preparation.prepare import prepare
 from support.data import jsonl, pairs
 from support.hub import TOKEN, TOKEN_WITHOUT_ACCESS, files_of
 from support.records import run_record

@@ -1,4 +1,4 @@
-"""The records that `prepare` leaves in the output's .work folder, and opening them for training."""
+"""The types of what preparation leaves in the output's .work folder, and of what training gets from there."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -32,19 +32,6 @@ TOKEN_RULES = 4
 LAST_LENIENT_RULES = 3
 """Up to these rules, what was lost was only warned of, chats were cut by default, and rows were held out singly."""
 FORMAT_VERSION: Literal[1] = 1
-_FIRST_KEY = {
-    "model": ("uri", "revision", "trustRemoteCode", "cacheUri", "chatTemplate"),
-    "dataset": ("uri", "columns", "evalFraction", "evalUri", "maxBadRows"),
-    "columns": ("prompt", "completion", "messages", "text"),
-    "training": ("objective", "maxLength", "seed"),
-}
-"""The settings that version 0.1.0 hashed into the name of a preparation record. Never add to these."""
-_LATER_FIELDS: dict[str, Any] = {
-    **dict.fromkeys(("inputs_hash", "replaces_data_hash", "token_rules", "vocabulary_size", "model_files"), True),
-    **dict.fromkeys(("parent", "base_uri"), True),
-    "facts": {"model": {"unused_parameters", "sublayers", "nf4_parameters"}},
-}
-"""What a trainer of version 0.1.0 would refuse in a preparation record."""
 
 
 class DataRecord(ApiModel):
@@ -139,84 +126,3 @@ class PreparationResult(ApiModel):
     """An older trainer refuses the record for it, and so cannot train on the bare base by mistake."""
 
 
-def preparation_path(assignment: Assignment) -> UPath:
-    """Each job has its own record, so that another job that names the same output cannot replace it."""
-    return work_folder(assignment) / "jobs" / f"{_preparation_key(assignment)}.json"
-
-
-def _preparation_key(assignment: Assignment) -> str:
-    """A hash of the job's UID and of every setting that preparation reads.
-
-    A job may be prepared by one version of the trainer and trained by the next, so the key must never change. The
-    settings of version 0.1.0 keep the layout that it hashed, and a later one counts only when it is not at its default.
-    """
-    spec = assignment.spec
-    chosen = non_default_settings(spec, Affects.SOURCE | Affects.TOKENS)
-    model, dataset = spec.model.model_dump(mode="json"), spec.dataset.model_dump(mode="json")
-    if columns := dataset["columns"]:
-        dataset["columns"] = {k: v for k, v in columns.items() if v is not None or k in _FIRST_KEY["columns"]}
-    sources = {
-        "model": {key: model[key] for key in _FIRST_KEY["model"]},
-        "dataset": {key: dataset[key] for key in _FIRST_KEY["dataset"]},
-    }
-    parts = [assignment.owner, sources, spec.training.objective, spec.training.max_length, spec.training.seed]
-    hashed = {f"{section}.{key}" for section, keys in _FIRST_KEY.items() for key in keys}
-    if later := {name: value for name, value in chosen.items() if name not in hashed}:
-        parts.append(later)
-    return content_key(*parts)
-
-
-def write_preparation(assignment: Assignment, preparation: PreparationResult) -> None:
-    """The GPU images may be older than the one that prepares, so the record is also written as they can read it."""
-    path = preparation_path(assignment)
-    write_atomically(path.with_suffix(".full.json"), preparation.model_dump_json())
-    write_atomically(path, preparation.model_dump_json(exclude=_LATER_FIELDS))
-
-
-def read_preparation(assignment: Assignment) -> PreparationResult:
-    with named_storage_errors("spec.output.uri"):
-        if not (path := preparation_path(assignment)).exists():
-            message = "the prepared data is not in .work here; all pods need the same storage, and .work must stay"
-            raise JobError(Reason.STORAGE_NOT_SHARED, message, "spec.output.uri")
-        full = path.with_suffix(".full.json")
-        return PreparationResult.model_validate_json((full if full.exists() else path).read_bytes())
-
-
-def model_folder(assignment: Assignment, preparation: PreparationResult) -> ModelFolder:
-    spec = assignment.spec.model
-    if preparation.downloaded_model:
-        return ModelFolder(resolve(preparation.downloaded_model, assignment), spec.trust_remote_code)
-    return stored_model(spec, assignment.claims)
-
-
-def open_prepared(assignment: Assignment) -> Prepared:
-    """Files on S3 are copied to this machine, once for all its ranks."""
-    preparation = read_preparation(assignment)
-    with named_storage_errors("spec.output.uri"):
-        folder = local_copy(work_folder(assignment) / "examples" / preparation.examples)
-        adapter_dir = local_copy(resolve(preparation.adapter.folder, assignment)) if preparation.adapter else None
-    with named_storage_errors("spec.model.uri"):
-        model = model_folder(assignment, preparation)
-        base = KnownModel(model.path, preparation.model_files or identify(model, earlier={}))
-        model_dir = model.local(weights=True)
-    record = DataRecord.model_validate_json((folder / RECORD_FILE).read_bytes())
-    return Prepared(
-        model_dir=model_dir,
-        tuned_dir=adapter_dir or model_dir,
-        base_uri=preparation.base_uri or assignment.spec.model.uri,
-        parent=preparation.parent,
-        adapter=preparation.adapter,
-        tokenizer_dir=folder / TOKENIZER_FOLDER if (folder / TOKENIZER_FOLDER).is_dir() else None,
-        stop_token_ids=record.stop_token_ids,
-        new_token_ids=preparation.new_token_ids,
-        facts=preparation.facts,
-        data_hash=preparation.data_hash,
-        base=base,
-        model_commit=preparation.facts.model.commit,
-        train=Examples.open(folder, "train", record.facts.examples),
-        eval=Examples.open(folder, "eval", record.facts.eval_examples) if record.facts.eval_examples else None,
-        inputs_hash=preparation.inputs_hash,
-        token_rules=preparation.token_rules,
-        vocabulary_size=preparation.vocabulary_size,
-        prompts_file=folder / PROMPTS_FILE if (folder / PROMPTS_FILE).exists() else None,
-    )

@@ -17,7 +17,8 @@ from finetune_trainer.base.mesh import Mesh
 from finetune_trainer.base.storage.locations import resolve
 from finetune_trainer.checks.reference import StockForward
 from finetune_trainer.checks.startup import TrainingSetup, verify
-from finetune_trainer.data.prepared import Prepared, open_prepared
+from finetune_trainer.data.prepared import Prepared
+from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.parameters import gathered
 from finetune_trainer.model.patches import recurrent_kernels, recurrent_state

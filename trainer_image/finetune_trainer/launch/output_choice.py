@@ -19,7 +19,8 @@ from finetune_api.spec.sources import ModelSpec
 from finetune_api.uris import parse_uri
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve, work_folder
-from finetune_trainer.data.prepared import PreparationResult, preparation_path, read_preparation
+from finetune_trainer.data.prepared import PreparationResult
+from finetune_trainer.preparation.records import preparation_path, read_preparation
 from finetune_trainer.data.sources.model_identity import first_difference
 from finetune_trainer.launch.failures import describe
 from finetune_trainer.monitoring.logs import configure_logs
@@ -28,7 +29,7 @@ from finetune_trainer.output.files import remove_folder
 from finetune_trainer.output.identity import another_run, check_output_and_read_record, is_finished
 from finetune_trainer.output.ownership import wait_for_output
 from finetune_trainer.output.record import RunRecord
-from finetune_trainer.training.prepare import prepare
+from finetune_trainer.preparation.prepare import prepare
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from finetune_api.assignment import Assignment
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.environment import OFFLINE
 from finetune_trainer.data.images.families import FAMILIES
-from finetune_trainer.data.prepared import model_folder, read_preparation
+from finetune_trainer.preparation.records import model_folder, read_preparation
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=5)
 

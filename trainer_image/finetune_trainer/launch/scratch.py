@@ -4,7 +4,7 @@ from finetune_api.assignment import Assignment
 from finetune_api.facts import Facts
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import is_local, work_folder
-from finetune_trainer.data.prepared import model_folder, read_preparation
+from finetune_trainer.preparation.records import model_folder, read_preparation
 
 
 def with_scratch_bytes(facts: Facts, assignment: Assignment) -> Facts:

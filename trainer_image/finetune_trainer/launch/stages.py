@@ -15,7 +15,7 @@ from finetune_api.outcome import Outcome
 from finetune_api.reasons import Reason
 from finetune_trainer.base.mailbox import Mailbox
 from finetune_trainer.base.storage.locations import is_local, resolve
-from finetune_trainer.data.prepared import read_preparation
+from finetune_trainer.preparation.records import read_preparation
 from finetune_trainer.launch.failures import describe
 from finetune_trainer.launch.installed_trackers import check_trackers
 from finetune_trainer.launch.kept_log import KeptLog
@@ -29,7 +29,7 @@ from finetune_trainer.output.attempts import OutputAttempt, superseded
 from finetune_trainer.output.checkpoints.catalog import remove_unfinished
 from finetune_trainer.output.identity import check_output_and_read_record, is_finished
 from finetune_trainer.output.ownership import acquire_output, heartbeating, wait_for_output
-from finetune_trainer.training.prepare import prepare, prepare_again_if_needed
+from finetune_trainer.preparation.prepare import prepare, prepare_again_if_needed
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""Preparation, the engine that takes a step, and the loop around it."""
+"""The training loop, and the engine that takes a step."""

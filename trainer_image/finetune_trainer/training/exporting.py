@@ -27,6 +27,7 @@ from finetune_trainer.output.checkpoints.recipe import ExportRecipe
 from finetune_trainer.output.export.card import Usage
 from finetune_trainer.output.export.companions import Companions
 from finetune_trainer.output.export.completeness import export_folders
+from finetune_trainer.output.export.description import recipe_of, usage_of
 from finetune_trainer.output.export.exporter import Exporter
 from finetune_trainer.output.export.folder import CARD, ExportFiles, ExportFolder
 from finetune_trainer.output.export.serving import serving_note
@@ -189,42 +190,6 @@ class Export:
         assert self.recipe is not None
         is_adapter = self._exporter.is_adapter(folder.name)
         return usage_of(self._engine.architecture, self.recipe, is_adapter=is_adapter)
-
-
-def recipe_of(
-    spec: FineTuneJobSpec,
-    prepared: Prepared,
-    companions: Companions,
-    precision: Precision,
-    *,
-    changes_towers: bool = False,
-) -> ExportRecipe:
-    return ExportRecipe(
-        precision=precision,
-        lora=spec.lora and spec.lora.model_copy(update={"target_modules": None}),
-        token_ids=prepared.new_token_ids,
-        vocabulary_size=prepared.vocabulary_size,
-        changes_towers=changes_towers,
-        serving_note=serving_note(spec, prepared, companions, changes_towers=changes_towers),
-        changed_files=companions.changed,
-    )
-
-
-def usage_of(architecture: Architecture, recipe: ExportRecipe, *, is_adapter: bool) -> Usage:
-    class_name = "AutoModelForCausalLM" if architecture.causal else "AutoModelForMaskedLM"
-    if architecture.multimodal:
-        class_name = (architecture.outer_class or architecture.model_class).__name__
-    adds_system_prompt = has_system_prompt(recipe.changed_files)
-    if not is_adapter:
-        return Usage(class_name, recipe.lora, adds_system_prompt=adds_system_prompt)
-    return Usage(
-        class_name,
-        recipe.lora,
-        is_adapter=True,
-        grown_size=recipe.vocabulary_size,
-        adds_system_prompt=adds_system_prompt,
-        serving_note=recipe.serving_note,
-    )
 
 
 def _log_result(name: str, result: ExportCheckResult) -> None:

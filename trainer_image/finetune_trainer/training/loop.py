@@ -12,7 +12,7 @@ from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_trainer.base.mailbox import RankChannel
 from finetune_trainer.base.peers import Peers
-from finetune_trainer.data.prepared import open_prepared
+from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.monitoring.progress import ProgressState
 from finetune_trainer.monitoring.utilization import peak_flops
 from finetune_trainer.output.attempts import OutputAttempt

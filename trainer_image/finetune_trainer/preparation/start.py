@@ -142,7 +142,7 @@ class _Fetcher:
 
     def _checkpoint(self, origin: StoredCheckpoint) -> Start:
         def build(folder: Path) -> None:
-            from finetune_trainer.training.checkpoint_export import export_checkpoint  # It imports torch.
+            from finetune_trainer.preparation.checkpoint_export import export_checkpoint  # It imports torch.
 
             if "lora" not in origin.record.spec:
                 check_disk_request(folder, _BYTES_IN_FP32 * origin.record.facts.model.parameters)

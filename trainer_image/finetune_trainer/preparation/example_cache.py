@@ -29,7 +29,7 @@ from finetune_trainer.data.prepared import (
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
 from finetune_trainer.data.sources.model_folder import ModelFolder
-from finetune_trainer.data.verification import examples_are_whole
+from finetune_trainer.preparation.verification import examples_are_whole
 from finetune_trainer.objectives.objective import Objective
 
 logger = logging.getLogger(__name__)

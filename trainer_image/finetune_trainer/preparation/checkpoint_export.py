@@ -20,7 +20,7 @@ from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.storage.entries import local_copy
 from finetune_trainer.base.storage.locations import POD_PROTOCOL
-from finetune_trainer.data.prepared import open_prepared
+from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.data.sources.expected_base import ExpectedBase
 from finetune_trainer.data.sources.model_files import BASE_HASHES, MODEL_FIELD, WEIGHT_INDEX, WEIGHTS
 from finetune_trainer.data.sources.model_folder import ModelFolder
@@ -53,9 +53,9 @@ from finetune_trainer.output.origins import BaseNotFound, StoredCheckpoint, find
 from finetune_trainer.output.own_copies import OwnCopies
 from finetune_trainer.output.record import RunRecord
 from finetune_trainer.output.tensors import named_tensors, trainable_parameters
-from finetune_trainer.training.exporting import recipe_of, usage_of
-from finetune_trainer.training.prepare import prepare
-from finetune_trainer.training.start import fetch_start, scratch_assignment, with_model
+from finetune_trainer.output.export.description import recipe_of, usage_of
+from finetune_trainer.preparation.prepare import prepare
+from finetune_trainer.preparation.start import fetch_start, scratch_assignment, with_model
 
 logger = logging.getLogger(__name__)
 

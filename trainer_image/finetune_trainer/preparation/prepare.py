@@ -12,14 +12,8 @@ from finetune_trainer.base.storage.entries import is_complete, local_copy
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve, work_folder
 from finetune_trainer.data.dataset import Dataset, find_dataset
-from finetune_trainer.data.prepared import (
-    PreparationResult,
-    StartingAdapter,
-    model_folder,
-    preparation_path,
-    read_preparation,
-    write_preparation,
-)
+from finetune_trainer.data.prepared import PreparationResult, StartingAdapter
+from finetune_trainer.preparation.records import model_folder, preparation_path, read_preparation, write_preparation
 from finetune_trainer.data.sources.adapter_folder import AdapterFolder
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_facts import facts_of, with_adapter, with_own_head
@@ -28,13 +22,13 @@ from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_identity import KnownFiles, KnownModel, identify
 from finetune_trainer.data.sources.model_support import ModelTask
 from finetune_trainer.data.sources.untrained_tokens import added_after_training, unused_in_pretraining
-from finetune_trainer.data.verification import examples_are_whole
+from finetune_trainer.preparation.verification import examples_are_whole
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.record import RunRecord
-from finetune_trainer.training.example_cache import CachedExamples, ExampleCache
-from finetune_trainer.training.keeping import keep_with_result
-from finetune_trainer.training.start import Start, fetch_start
-from finetune_trainer.training.stored_examples import examples_of_stored_run
+from finetune_trainer.preparation.example_cache import CachedExamples, ExampleCache
+from finetune_trainer.preparation.keeping import keep_with_result
+from finetune_trainer.preparation.start import Start, fetch_start
+from finetune_trainer.preparation.stored_examples import examples_of_stored_run
 
 logger = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from finetune_trainer.data.dataset import ChooseFiles, Dataset, find_dataset
 from finetune_trainer.data.prepared import LAST_LENIENT_RULES, RECORD_FILE, DataRecord
 from finetune_trainer.data.sources.dataset import FileChoice
 from finetune_trainer.data.trained_prompts import NO_PROMPTS, read_trained_prompts
-from finetune_trainer.data.verification import examples_are_whole
+from finetune_trainer.preparation.verification import examples_are_whole
 from finetune_trainer.output.record import RunRecord
-from finetune_trainer.training.example_cache import CachedExamples, ExampleCache, fingerprints
+from finetune_trainer.preparation.example_cache import CachedExamples, ExampleCache, fingerprints
 
 _KEPT = (
     "this version reads or tokenizes the rows differently, so the run goes on with the examples that it began on; "

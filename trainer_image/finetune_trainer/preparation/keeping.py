@@ -21,7 +21,7 @@ from finetune_trainer.data.sources.model_folder import ModelFolder, listed_files
 from finetune_trainer.data.sources.parent import BASE_FOLDER
 from finetune_trainer.output.own_copies import copy_name
 from finetune_trainer.output.record import RunRecord
-from finetune_trainer.training.start import Start
+from finetune_trainer.preparation.start import Start
 
 logger = logging.getLogger(__name__)
 
