@@ -15,10 +15,10 @@ from workloads import add_options, download_model, rows_of, spec_of, write_job
 from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
 from finetune_api.manifest import load_manifest
 from finetune_operator.placement import LocalMachine, plan_local
-from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.launch.node import rank_environment
-from finetune_trainer.training.engine import Engine
 from finetune_trainer.preparation.prepare import prepare
+from finetune_trainer.preparation.records import open_prepared
+from finetune_trainer.training.engine import Engine
 
 LONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 WARM_UP, STEPS = 2, 4

@@ -26,7 +26,7 @@ def export(
     from finetune_cli.export_target import move_into, require_room, scratch_folder
     from finetune_client.files.copying import Place
     from finetune_trainer.base.storage.failures import named_storage_errors
-    from finetune_trainer.preparation.checkpoint_export import export_step
+    from finetune_trainer.preparation.export_command import export_step
 
     print_trainer_notes()
     with connection.files(mount) as access, named_storage_errors("--to", writing=True):

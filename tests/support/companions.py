@@ -3,11 +3,11 @@
 from transformers import AutoTokenizer
 from upath import UPath
 
-from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.output.export.companions import Companions
 from finetune_trainer.output.export.serving import serving_note
 from finetune_trainer.preparation.prepare import prepare
+from finetune_trainer.preparation.records import open_prepared
 from support.data import pairs
 from support.models import tiny_model
 

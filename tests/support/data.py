@@ -12,8 +12,8 @@ from tokenizers import Tokenizer
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
 from finetune_trainer.data.examples import IGNORED
-from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.preparation.prepare import prepare
+from finetune_trainer.preparation.records import open_prepared
 from support.tokenizers import save_tiny_tokenizer
 
 

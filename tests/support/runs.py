@@ -23,8 +23,8 @@ from finetune_trainer.base.storage.locations import resolve, resolve_mounted
 from finetune_trainer.monitoring.progress import ProgressState
 from finetune_trainer.output.files import list_names
 from finetune_trainer.output.ownership import acquire_output, heartbeating
-from finetune_trainer.training.loop import train
 from finetune_trainer.preparation.prepare import prepare
+from finetune_trainer.training.loop import train
 from support.models import save_tiny_model
 from support.ranks import run_ranks
 from support.tokenizers import save_tiny_tokenizer

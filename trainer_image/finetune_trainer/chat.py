@@ -35,7 +35,8 @@ from finetune_trainer.output.export.system_prompt import takes_only_parts, with_
 from finetune_trainer.output.origins import write_files
 from finetune_trainer.output.record import read_record
 from finetune_trainer.packing.documents import place_images
-from finetune_trainer.preparation.start import Start, fetch_start, scratch_assignment
+from finetune_trainer.preparation.fetching import fetch_start
+from finetune_trainer.preparation.start import Start, scratch_assignment
 
 logger = logging.getLogger(__name__)
 

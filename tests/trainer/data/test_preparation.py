@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -12,9 +11,9 @@ from finetune_api.errors import JobError
 from finetune_api.outcome import Outcome
 from finetune_api.reasons import Reason
 from finetune_trainer.data import scan, workers
-from finetune_trainer.preparation.records import open_prepared, preparation_path
 from finetune_trainer.preparation import example_cache
 from finetune_trainer.preparation import prepare as preparation
+from finetune_trainer.preparation.records import open_prepared, preparation_path
 from support.chat_templates import STYLES
 from support.data import DataJob, chat, jsonl, marked, pairs, save_model_stub, warned
 from support.tokenizers import save_tiny_tokenizer
@@ -180,14 +179,14 @@ def test_prepared_data_is_found_without_the_slow_libraries(job):
     assert [name for name in ("transformers", "tokenizers", "torch") if f" {name}." in imports] == []
 
 
-def test_the_record_has_only_the_fields_that_a_released_trainer_image_accepts(job):
+def test_a_record_that_was_stored_twice_is_read_and_replaced_in_its_whole_form(job):
     assignment = job.assignment(pairs(1))
     preparation.prepare(assignment)
-    stored = Path(__file__).parents[1] / "output/format_1_chats/held-out-output/.work/jobs"
-    (released,) = (json.loads(path.read_text()) for path in stored.iterdir())
+    (file,) = preparation_path(assignment).parent.iterdir()
+    whole = json.loads(file.read_text())
+    file.with_suffix(".full.json").write_text(json.dumps(whole))
+    file.write_text(json.dumps({key: value for key, value in whole.items() if key != "inputsHash"}))
 
-    def fields(value, prefix=""):
-        inner = (fields(item, f"{prefix}{key}.") for key, item in value.items() if isinstance(item, dict))
-        return {prefix + key for key in value}.union(*inner)
-
-    assert fields(json.loads(preparation_path(assignment).read_text())) == fields(released)
+    assert open_prepared(assignment).inputs_hash == whole["inputsHash"]
+    preparation.prepare(job.assignment(pairs(2)))
+    assert len(open_prepared(assignment).train) == 2

@@ -5,9 +5,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from finetune_api.errors import JobError
-from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.data.sources.model_parts import is_unused
 from finetune_trainer.packing import images as packed_images
+from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.training.engine import Engine
 from support.architectures import load_stock
 from support.data import jsonl

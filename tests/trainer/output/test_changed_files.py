@@ -14,8 +14,8 @@ from finetune_trainer.data.sources import model_identity
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.launch.stages import prepare_stage
 from finetune_trainer.output.record import read_record
-from finetune_trainer.training import loop
 from finetune_trainer.preparation.prepare import prepare_again_if_needed
+from finetune_trainer.training import loop
 from support.runs import TinyJob, contents
 
 pytestmark = pytest.mark.slow

@@ -18,8 +18,7 @@ from finetune_trainer.data.sources.model_files import CONFIG
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_identity import first_difference, identify
 from finetune_trainer.output.export.companions import read_companion_files
-from finetune_trainer.output.export.json_edits import with_value
-from finetune_trainer.output.export.settings import tuned_config
+from finetune_trainer.output.export.settings import tuned_config, with_value
 from support.companions import companions_of
 from support.data import DataJob
 from support.hub import files_of
@@ -27,7 +26,7 @@ from support.tokenizers import CHATML, save_sentencepiece_tokenizer
 
 OTHER_TEMPLATE = CHATML.replace("'\\n' + message.content", "':\\n' + message.content").replace("nt\\n", "nt:\\n")
 VALUES = strategies.recursive(
-    strategies.none() | strategies.integers() | strategies.text('a"\\{}:, é\n'),
+    strategies.none() | strategies.integers() | strategies.text('a"\\{}:, é\n\ud800'),
     lambda inner: strategies.lists(inner, max_size=3) | strategies.dictionaries(strategies.text('k"}'), inner),
     max_leaves=6,
 )
@@ -40,13 +39,13 @@ def changed_lines(before, after):
 
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(strategies.dictionaries(strategies.text('ab"'), VALUES), VALUES, strategies.sampled_from([None, 2, "\t"]))
-def test_an_edit_sets_one_value_and_setting_it_back_restores_the_file(inner, value, indent):
+def test_an_edit_sets_one_value_and_a_file_that_has_it_stays_byte_for_byte(inner, value, indent):
     original = json.dumps({"first": [inner], "inner": inner | {"n": 1}}, indent=indent).encode()
 
     for key in ("a", "n"):
         edited = json.loads(with_value(original, ["inner", key], value))
         assert edited == {"first": [inner], "inner": inner | {"n": 1} | {key: value}}
-    assert with_value(with_value(original, ["inner", "n"], value), ["inner", "n"], 1) == original
+    assert with_value(original, ["inner", "n"], 1) == original
     assert json.loads(with_value(b"{ }", ["a"], value)) == {"a": value}
 
 
@@ -60,7 +59,7 @@ def test_a_config_from_transformers_4_keeps_its_rope_and_changes_only_its_type_a
 
     assert tuned_config(base, in_fp32=False, base_size=100, grown_size=None) == base
     tuned = tuned_config(base, in_fp32=True, base_size=100, grown_size=102)
-    assert tuned == base.replace(b"bfloat16", b"float32").replace(b": 100", b": 102")
+    assert json.loads(tuned) == json.loads(base.replace(b"bfloat16", b"float32").replace(b": 100", b": 102"))
 
 
 def test_only_known_kinds_of_file_come_along_and_the_log_names_the_others(tmp_path, caplog):

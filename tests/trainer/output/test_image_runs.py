@@ -10,8 +10,8 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from finetune_api.errors import JobError
-from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.data.sources.model_parts import is_unused
+from finetune_trainer.preparation.records import open_prepared
 from support.architectures import load_stock
 from support.commands import finetune
 from support.data import jsonl

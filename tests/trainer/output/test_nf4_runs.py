@@ -9,7 +9,7 @@ from peft import PeftModel
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
 from finetune_api.manifest import load_manifest
-from finetune_trainer.preparation.checkpoint_export import export_step
+from finetune_trainer.preparation.export_command import export_step
 from finetune_trainer.preparation.prepare import prepare
 from support.exports import TOKENS_HELD_OUT, load_adapter, logits_of, tensors_in, token_job, train_for_logits
 from support.models import save_tiny_model

@@ -12,10 +12,10 @@ from finetune_api.spec.fields import Affects, Edit
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import DatasetSpec, ModelSpec
 from finetune_trainer.data.prepared import StartingAdapter
-from finetune_trainer.preparation.records import preparation_path
 from finetune_trainer.data.sources.model_identity import KnownFile
 from finetune_trainer.output.identity import check_output_and_read_record
 from finetune_trainer.preparation.example_cache import ExampleCache
+from finetune_trainer.preparation.records import preparation_path
 from finetune_trainer.training.reference_pass import reference_key
 from support.records import job_spec, run_record, step_metrics, write_run
 

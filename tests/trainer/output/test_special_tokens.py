@@ -10,8 +10,8 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.preparation.example_cache import ExampleCache
+from finetune_trainer.preparation.records import open_prepared
 from support.commands import finetune
 from support.data import DataJob, chat, jsonl, save_model_stub
 from support.exports import tensors_in

@@ -18,8 +18,8 @@ from upath import UPath
 
 from finetune_api.assignment import Assignment
 from finetune_api.manifest import load_manifest
-from finetune_trainer.preparation.verification import examples_are_whole
 from finetune_trainer.launch.stages import prepare_stage
+from finetune_trainer.preparation.verification import examples_are_whole
 from support.exports import tensors_in
 from support.runs import TinyJob
 

@@ -7,6 +7,8 @@ from itertools import islice
 
 from finetune_api.assignment import Assignment
 from finetune_api.spec.sources import DataSource
+from finetune_trainer.base.storage.entries import fingerprint
+from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.accounting import Consent
 from finetune_trainer.data.encoder import RowEncoder
 from finetune_trainer.data.scan import RowBatch, Scanner
@@ -41,6 +43,11 @@ class Source:
         batches = self.scanner.batches(self.files[file], lambda _: None, None)
         batch, row = next(islice(((batch, row) for batch in batches for row in batch.rows), number, None))
         return batch.place(row), {name: batch.fields(row).get(name) for name in batch.shape.columns}
+
+    def fingerprints(self) -> list[tuple[str, str]]:
+        """Returns each file's name with a fingerprint of its content."""
+        with named_storage_errors(self.field):
+            return [(file.name, fingerprint(file.path)) for file in self.files]
 
     @cached_property
     def shapes(self) -> set[str]:

@@ -3,26 +3,16 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
-from upath import UPath
 
-from finetune_api.assignment import Assignment
 from finetune_api.base import ApiModel, is_none
-from finetune_api.errors import JobError
 from finetune_api.facts import DataFacts, Facts
 from finetune_api.paths import ConfinedPath
-from finetune_api.reasons import Reason
-from finetune_api.spec.fields import Affects, non_default_settings
-from finetune_trainer.base.storage.entries import content_key, local_copy, write_atomically
-from finetune_trainer.base.storage.failures import named_storage_errors
-from finetune_trainer.base.storage.locations import resolve, work_folder
 from finetune_trainer.data.examples import Examples
-from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
-from finetune_trainer.data.sources.model_identity import KnownFiles, KnownModel, identify
+from finetune_trainer.data.sources.model_identity import KnownFiles, KnownModel
 from finetune_trainer.data.sources.parent import Parent
-from finetune_trainer.data.trained_prompts import PROMPTS_FILE
 
 RECORD_FILE = "examples.json"
 TOKENS_FILE = "tokens.json"
@@ -124,5 +114,3 @@ class PreparationResult(ApiModel):
     base_uri: str | None = None
     adapter: StartingAdapter | None = Field(default=None, exclude_if=is_none)
     """An older trainer refuses the record for it, and so cannot train on the bare base by mistake."""
-
-

@@ -18,7 +18,6 @@ from finetune_trainer.base.storage.locations import resolve
 from finetune_trainer.checks.reference import StockForward
 from finetune_trainer.checks.startup import TrainingSetup, verify
 from finetune_trainer.data.prepared import Prepared
-from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.parameters import gathered
 from finetune_trainer.model.patches import recurrent_kernels, recurrent_state
@@ -30,6 +29,7 @@ from finetune_trainer.output.checkpoints.state import TrainingState
 from finetune_trainer.output.ownership import acquire_output
 from finetune_trainer.output.tensors import trainable_parameters
 from finetune_trainer.packing.documents import next_token_document
+from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.training.engine import Engine
 
 _HYBRIDS = ("nemotron_h", "qwen3_5_text")

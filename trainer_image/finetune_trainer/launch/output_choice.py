@@ -20,16 +20,16 @@ from finetune_api.uris import parse_uri
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve, work_folder
 from finetune_trainer.data.prepared import PreparationResult
-from finetune_trainer.preparation.records import preparation_path, read_preparation
 from finetune_trainer.data.sources.model_identity import first_difference
 from finetune_trainer.launch.failures import describe
 from finetune_trainer.monitoring.logs import configure_logs
 from finetune_trainer.output.contents import child_names, children, marker_of
 from finetune_trainer.output.files import remove_folder
-from finetune_trainer.output.identity import another_run, check_output_and_read_record, is_finished
+from finetune_trainer.output.identity import another_run, check_output_and_read_record, check_same_inputs, is_finished
 from finetune_trainer.output.ownership import wait_for_output
 from finetune_trainer.output.record import RunRecord
 from finetune_trainer.preparation.prepare import prepare
+from finetune_trainer.preparation.records import preparation_path, read_preparation
 
 log = logging.getLogger(__name__)
 
@@ -131,11 +131,12 @@ def _own_run(assignment: Assignment) -> RunRecord | None:
         raise another_run(spec, record, f"on another model ({record.spec['model']['uri']})")
     cached = _cache_entries(assignment)
     try:
-        return check_output_and_read_record(output, spec, _preparation(assignment, record))
+        check_same_inputs(output, record, spec, _preparation(assignment, record))
     except JobError:
         for entry in _cache_entries(assignment) - cached:  # That run has no use for this job's model and examples.
             remove_folder(entry)
         raise
+    return record
 
 
 def _differs_from_preparation(assignment: Assignment, owner: str) -> bool:
@@ -163,9 +164,8 @@ def _names_another_model(model: ModelSpec, record: RunRecord) -> bool:
 
 def _preparation(assignment: Assignment, record: RunRecord | None) -> PreparationResult:
     prepare(assignment, record)
-    preparation, path = read_preparation(assignment), preparation_path(assignment)
-    for file in (path, path.with_suffix(".full.json")):
-        file.unlink(missing_ok=True)
+    preparation = read_preparation(assignment)
+    preparation_path(assignment).unlink(missing_ok=True)
     return preparation
 
 

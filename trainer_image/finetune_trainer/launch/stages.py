@@ -15,7 +15,7 @@ from finetune_api.outcome import Outcome
 from finetune_api.reasons import Reason
 from finetune_trainer.base.mailbox import Mailbox
 from finetune_trainer.base.storage.locations import is_local, resolve
-from finetune_trainer.preparation.records import read_preparation
+from finetune_trainer.data.prepared import PreparationResult
 from finetune_trainer.launch.failures import describe
 from finetune_trainer.launch.installed_trackers import check_trackers
 from finetune_trainer.launch.kept_log import KeptLog
@@ -27,9 +27,11 @@ from finetune_trainer.launch.storage_probe import probe_large_copies, probe_stor
 from finetune_trainer.launch.watchdog import Watchdog
 from finetune_trainer.output.attempts import OutputAttempt, superseded
 from finetune_trainer.output.checkpoints.catalog import remove_unfinished
-from finetune_trainer.output.identity import check_output_and_read_record, is_finished
+from finetune_trainer.output.identity import check_output_and_read_record, check_same_inputs, is_finished
 from finetune_trainer.output.ownership import acquire_output, heartbeating, wait_for_output
+from finetune_trainer.output.record import RunRecord
 from finetune_trainer.preparation.prepare import prepare, prepare_again_if_needed
+from finetune_trainer.preparation.records import read_preparation
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +49,18 @@ def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
     if is_local(output) and any(path.is_file() for path in (output, *output.parents)):
         raise JobError(Reason.OUTPUT_NOT_WRITABLE, f"{output} is a file, or lies under one", "spec.output.uri")
     record = check_output_and_read_record(output, assignment.spec)
-    is_done = record is not None and is_finished(output, record, assignment.spec)
-    if not is_done:
-        check_trackers(assignment.spec.monitoring, in_pod=in_pod)
-        wait_for_output(output, assignment)
-        if in_pod:
-            probe_storage(assignment)
+    if record and is_finished(output, record, assignment.spec):
+        prepare(assignment, record)
+        check_same_inputs(output, record, assignment.spec, read_preparation(assignment))
+        return _finished(record)
+    check_trackers(assignment.spec.monitoring, in_pod=in_pod)
+    wait_for_output(output, assignment)
+    if in_pod:
+        probe_storage(assignment)
     facts = prepare(assignment, record)
-    if finished := _already_finished(output, assignment):
+    # Waiting and preparing take long, and the output's previous owner may have trained or finished meanwhile.
+    latest = check_output_and_read_record(output, assignment.spec)
+    if finished := _judge(output, latest, assignment, read_preparation(assignment)):
         return finished
     if in_pod:  # `finetune run` waits for no GPUs, and its trainer makes the same check a moment later.
         probe_large_copies(assignment, facts)
@@ -71,8 +77,8 @@ def _train(assignment: Assignment, node_rank: int) -> Outcome:
     plan = assignment.plan
     assert plan is not None
     output = resolve(assignment.spec.output.uri, assignment)
-    prepare_again_if_needed(assignment, check_output_and_read_record(output, assignment.spec))
-    if finished := _already_finished(output, assignment):
+    record = check_output_and_read_record(output, assignment.spec)
+    if finished := _judge_before_training(output, record, assignment):
         return finished
     with ExitStack() as stack:
         mailbox = Mailbox(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="finetune-"))))
@@ -87,8 +93,9 @@ def _train(assignment: Assignment, node_rank: int) -> Outcome:
             attempt = acquire_output(output, assignment)
             on_superseded = partial(watchdog.kill_ranks, describe(superseded(), "training"))
             stack.enter_context(heartbeating(attempt, mailbox.stop_requested, on_superseded))
-            # The previous owner may have finished the run while this attempt waited for the output.
-            if finished := _already_finished(output, assignment):
+            # The previous owner may have trained on, or finished the run, while this attempt waited for the output.
+            latest = check_output_and_read_record(output, assignment.spec)
+            if latest != record and (finished := _judge_before_training(output, latest, assignment)):
                 return finished
             if rendezvous:
                 rendezvous.announce_attempt(attempt)
@@ -118,10 +125,21 @@ def _clean_up_after(outcome: Outcome, attempt: OutputAttempt, node_rank: int) ->
     return outcome
 
 
-def _already_finished(output: UPath, assignment: Assignment) -> Outcome | None:
-    record = check_output_and_read_record(output, assignment.spec, read_preparation(assignment))
-    if record is None or not is_finished(output, record, assignment.spec):
+def _judge_before_training(output: UPath, record: RunRecord | None, assignment: Assignment) -> Outcome | None:
+    return _judge(output, record, assignment, prepare_again_if_needed(assignment, record))
+
+
+def _judge(
+    output: UPath, record: RunRecord | None, assignment: Assignment, prepared: PreparationResult
+) -> Outcome | None:
+    """Refuses an output that holds a run on other inputs. Returns the outcome if the run is finished already."""
+    if record is None:
         return None
+    check_same_inputs(output, record, assignment.spec, prepared)
+    return _finished(record) if is_finished(output, record, assignment.spec) else None
+
+
+def _finished(record: RunRecord) -> Outcome:
     log.info("the output is already finished, so nothing is trained")
     return Outcome(result="exported", facts=record.facts, progress=record.final)
 

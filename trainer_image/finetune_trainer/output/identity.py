@@ -18,12 +18,10 @@ from finetune_trainer.output.record import RunRecord, read_record, resolved_spec
 _RESULT_FOLDERS = ("model", "merged", "checkpoints")
 
 
-def check_output_and_read_record(
-    output: UPath, spec: FineTuneJobSpec, prepared: PreparationResult | None = None
-) -> RunRecord | None:
-    """The record of this job's earlier work, or None for an unused output. Any other work there is refused.
+def check_output_and_read_record(output: UPath, spec: FineTuneJobSpec) -> RunRecord | None:
+    """Returns the record of the output's run, or None for an unused output. A run with other settings is refused.
 
-    Without `prepared`, only the settings are compared.
+    The run's model and data can be compared only after preparation, by `check_same_inputs`.
     """
     refuse_links_out(output)
     record = read_record(output)
@@ -33,17 +31,24 @@ def check_output_and_read_record(
     if record is None:
         message = f"the output holds {results[0]}, but no run.json that says whose it is; {NEW_OUTPUT_ADVICE}"
         raise HoldsAnotherRun(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
-    if prepared and (difference := _changed_model(record, prepared)):
-        raise another_run(spec, record, f"on another model ({difference})")
     if difference := _changed_setting(record, spec):
-        raise another_run(spec, record, f"with {difference}", _way_on(output, record, spec))
-    if prepared and record.data_hash not in (prepared.data_hash, prepared.replaces_data_hash):
-        raise another_run(spec, record, "on other data", _way_on(output, record, spec))
+        raise another_run(spec, record, f"with {difference}", _advice_to_continue(output, record, spec))
     return record
 
 
+def check_same_inputs(output: UPath, record: RunRecord, spec: FineTuneJobSpec, prepared: PreparationResult) -> None:
+    """Refuses the output if its run was trained on another model or other data than this job has prepared."""
+    if difference := _changed_model(record, prepared):
+        raise another_run(spec, record, f"on another model ({difference})")
+    if record.data_hash not in (prepared.data_hash, prepared.replaces_data_hash):
+        raise another_run(spec, record, "on other data", _advice_to_continue(output, record, spec))
+
+
 def is_finished(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> bool:
-    """False if a missing or damaged export can be made from the last checkpoint. A finished run never retrains."""
+    """Tells whether the export is whole. It is not if a missing or damaged folder can be made from a checkpoint.
+
+    If that checkpoint is gone too, this raises, because a finished run is never trained again.
+    """
     if record.export is None:
         return False
     if not unfinished_folders(output, record.export, spec):
@@ -55,7 +60,7 @@ def is_finished(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> bool
 
 
 def cannot_export_again(output: UPath, record: RunRecord, spec: FineTuneJobSpec, step: int) -> JobError:
-    """For a finished run that lacks a whole checkpoint of `step`."""
+    """Returns the error for a finished run that lacks a whole checkpoint of `step`."""
     missing = min(unfinished_folders(output, record.export or {}, spec).values(), default="it is to be exported again")
     state = "damaged" if any(checkpoint.step == step for checkpoint in list_checkpoints(output)) else "gone"
     problem = f"{missing}, and the {'last' if step == record.last_step else 'best'} checkpoint is {state}"
@@ -70,9 +75,7 @@ def _changed_model(record: RunRecord, prepared: PreparationResult) -> str | None
         return f"{uri}, with other weights"
     if record.model_files is None:
         return None if prepared.model_hash == record.model_hash else str(uri)
-    if prepared.model_files is None:  # An older image has prepared it, and the trainer will do so again.
-        return None
-    name = first_difference(record.model_files, prepared.model_files)
+    name = first_difference(record.model_files, prepared.model_files or {})
     return f"{uri}, whose {name} differs" if name else None
 
 
@@ -111,7 +114,7 @@ def _shown(value: object) -> str:
     return "unset" if value is None else str(value)
 
 
-def _way_on(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> str:
+def _advice_to_continue(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> str:
     uri = spec.output.uri.rstrip("/")
     if record.export is not None:
         return f". To go on from its weights in another output, set model.uri to {uri}"
@@ -120,7 +123,7 @@ def _way_on(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> str:
     return ""
 
 
-def another_run(spec: FineTuneJobSpec, record: RunRecord, difference: str, way_on: str = "") -> HoldsAnotherRun:
+def another_run(spec: FineTuneJobSpec, record: RunRecord, difference: str, advice: str = "") -> HoldsAnotherRun:
     problem = f"the output belongs to a run of {record.name!r} {difference}"
     fix = f"{NEW_OUTPUT_ADVICE}, or delete this one with {removal_command(spec.output.uri)}"
-    return HoldsAnotherRun(Reason.OUTPUT_CONFLICT, f"{problem}; {fix}{way_on}", "spec.output.uri")
+    return HoldsAnotherRun(Reason.OUTPUT_CONFLICT, f"{problem}; {fix}{advice}", "spec.output.uri")

@@ -8,14 +8,13 @@ from upath import UPath
 from finetune_trainer.base.storage.entries import is_complete
 from finetune_trainer.base.storage.locations import WORK_FOLDER
 from finetune_trainer.data.sources.expected_base import ExpectedBase
-from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG
-from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.parent import BASE_FOLDER, ENTRY_NAME, PARENTS_FOLDER
 from finetune_trainer.output.checkpoints.catalog import Checkpoint
 from finetune_trainer.output.files import list_names
+from finetune_trainer.output.migrations.work_format_1 import find_base_by_content
 
 CACHE_FOLDER = f"{WORK_FOLDER}/{PARENTS_FOLDER}"
-"""Holds what preparation needs only for a while. Version 0.1.0 had no base/, and kept its only copies here."""
+"""This folder holds what preparation needs only for a while. In an output without base/, it has the only copies."""
 _FOLDERS = (BASE_FOLDER, CACHE_FOLDER)
 _ADDRESS = re.compile(rf".*/({'|'.join(map(re.escape, _FOLDERS))})/(?P<name>{ENTRY_NAME})/*")
 
@@ -28,7 +27,7 @@ def copy_name(uri: str) -> str | None:
 
 @dataclass(frozen=True)
 class OwnCopies:
-    """What it finds, it gives as a path inside the output."""
+    """Each method returns a path inside the output, or None if the output has no such copy."""
 
     output: UPath
 
@@ -40,11 +39,5 @@ class OwnCopies:
         """`base_uri` is the address that run.json or the adapter's config gives for the base."""
         if not (expected and Checkpoint.named(base_uri.rstrip("/").rpartition("/")[2])):
             return self.named(copy_name(base_uri))
-        # Version 0.1.0 gave the checkpoint's address, and did not always note which entry it had made of it.
         paths = (f"{folder}/{name}" for folder in _FOLDERS for name in list_names(self.output / folder))
-        return next((path for path in paths if copy_name(f"/{path}") and self._holds(path, expected)), None)
-
-    def _holds(self, path: str, expected: ExpectedBase) -> bool:
-        entry = self.output / path
-        is_whole_model = is_complete(entry) and not (entry / ADAPTER_CONFIG).exists()
-        return is_whole_model and expected.compare(ModelFolder(entry, trust_code=False))[0] is None
+        return find_base_by_content(self.output, (path for path in paths if copy_name(f"/{path}")), expected)

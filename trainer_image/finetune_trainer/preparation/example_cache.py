@@ -15,26 +15,24 @@ from finetune_trainer.base.storage.entries import content_key, ensure_entry, fin
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import work_folder
 from finetune_trainer.data.build import build_examples
-from finetune_trainer.data.dataset import Dataset, Source
+from finetune_trainer.data.dataset import Dataset
 from finetune_trainer.data.images.pixel_limit import with_pixel_limit
 from finetune_trainer.data.images.survey import ImageSurvey, survey_images
 from finetune_trainer.data.prepared import (
     LAST_LENIENT_RULES,
     RECORD_FILE,
     TOKEN_RULES,
-    TOKENS_FILE,
     DataRecord,
     TokenRecord,
 )
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
 from finetune_trainer.data.sources.model_folder import ModelFolder
-from finetune_trainer.preparation.verification import examples_are_whole
 from finetune_trainer.objectives.objective import Objective
+from finetune_trainer.output.migrations import work_format_1
+from finetune_trainer.preparation.verification import examples_are_whole
 
 logger = logging.getLogger(__name__)
-
-Fingerprints = list[tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class CachedExamples:
     record: DataRecord
     tokens: TokenRecord
     inputs_hash: str
-    """Of the files and the settings, and not of the code that tokenized them."""
+    """The hash of the files and the settings. Unlike `name`, it does not depend on the code that tokenized them."""
     token_rules: int = TOKEN_RULES
     replaces_data_hash: str | None = None
     """The hash of the examples on which a stored run began, if it goes on with these in their place."""
@@ -92,12 +90,13 @@ class ExampleCache:
 
     def open(self, entry: UPath, inputs_hash: str) -> CachedExamples:
         record = DataRecord.model_validate_json((entry / RECORD_FILE).read_bytes())
-        has_tokens = (entry / TOKENS_FILE).exists()  # Version 0.1.0 did not write this file.
-        tokens = TokenRecord.model_validate_json((entry / TOKENS_FILE).read_bytes()) if has_tokens else TokenRecord()
-        return CachedExamples(entry.name, record, tokens, inputs_hash)
+        return CachedExamples(entry.name, record, work_format_1.read_token_record(entry), inputs_hash)
 
     def inputs_hashes(self, dataset: Dataset) -> list[str]:
-        """The hash and, for a run that began under the lenient rules, what it was if those overlooked the images."""
+        """Returns each hash that a stored run may have for these inputs. The current one comes first.
+
+        The lenient rules overlooked some images, so a run that began under them may have a hash without its images.
+        """
         survey = self._survey(dataset)
         surveys = [survey, None] if survey and dataset.is_lenient else [survey]
         return [self._inputs_hash(dataset, own) for own in surveys]
@@ -108,14 +107,14 @@ class ExampleCache:
         return survey_images(dataset, config)
 
     def _inputs_hash(self, dataset: Dataset, survey: ImageSurvey | None) -> str:
-        """It is stored in run.json and compared before a resume, so the method must never change."""
+        """This hash is stored in run.json and compared before a resume, so the way it is made must never change."""
         spec = self.assignment.spec
         settings = non_default_settings(spec, Affects.TOKENS)
         for source in settings.get("dataset.mix", ()):
             del source["uri"]  # The files' content stands for it, so that they may move.
         if not spec.dataset.eval_fraction and not any(source.spec.repeat % 1 for source in dataset.train):
             settings.pop("training.seed", None)  # Preparation uses the seed only to draw rows.
-        files = [[fingerprints(source) for source in sources] for sources in (dataset.train, dataset.eval)]
+        files = [[source.fingerprints() for source in sources] for sources in (dataset.train, dataset.eval)]
         class_names = [source.scanner.card_class_names for source in dataset.train + dataset.eval]
         parts: list[object] = [files, class_names, self.model_files, settings]
         if survey:
@@ -123,8 +122,3 @@ class ExampleCache:
                 parts.append({name: content.hex() for name, content in self._model.own_processor_files().items()})
             parts.append(survey.fingerprints())
         return content_key(*parts)
-
-
-def fingerprints(source: Source) -> Fingerprints:
-    with named_storage_errors(source.field):
-        return [(file.name, fingerprint(file.path)) for file in source.files]

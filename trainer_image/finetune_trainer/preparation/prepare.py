@@ -3,118 +3,42 @@
 import logging
 
 from finetune_api.assignment import Assignment
-from finetune_api.errors import JobError
-from finetune_api.facts import MAX_WARNINGS, Facts, ModelFacts
+from finetune_api.facts import Facts
 from finetune_api.literal_fields import check_literal_fields
-from finetune_api.reasons import Reason
-from finetune_api.spec.job import FineTuneJobSpec
-from finetune_trainer.base.storage.entries import is_complete, local_copy
+from finetune_trainer.base.storage.entries import is_complete
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve, work_folder
 from finetune_trainer.data.dataset import Dataset, find_dataset
-from finetune_trainer.data.prepared import PreparationResult, StartingAdapter
-from finetune_trainer.preparation.records import model_folder, preparation_path, read_preparation, write_preparation
-from finetune_trainer.data.sources.adapter_folder import AdapterFolder
-from finetune_trainer.data.sources.model_config import ModelConfig
-from finetune_trainer.data.sources.model_facts import facts_of, with_adapter, with_own_head
+from finetune_trainer.data.prepared import PreparationResult
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
-from finetune_trainer.data.sources.model_folder import ModelFolder
-from finetune_trainer.data.sources.model_identity import KnownFiles, KnownModel, identify
-from finetune_trainer.data.sources.model_support import ModelTask
-from finetune_trainer.data.sources.untrained_tokens import added_after_training, unused_in_pretraining
-from finetune_trainer.preparation.verification import examples_are_whole
+from finetune_trainer.data.sources.model_identity import KnownModel
 from finetune_trainer.objectives.objective import find_objective
+from finetune_trainer.output.migrations import work_format_1
 from finetune_trainer.output.record import RunRecord
-from finetune_trainer.preparation.example_cache import CachedExamples, ExampleCache
+from finetune_trainer.preparation.fetching import fetch_start
 from finetune_trainer.preparation.keeping import keep_with_result
-from finetune_trainer.preparation.start import Start, fetch_start
-from finetune_trainer.preparation.stored_examples import examples_of_stored_run
+from finetune_trainer.preparation.records import model_folder, preparation_path, read_preparation
+from finetune_trainer.preparation.result import prepare_from
+from finetune_trainer.preparation.verification import examples_are_whole
 
 logger = logging.getLogger(__name__)
 
 
 def prepare(assignment: Assignment, stored_run: RunRecord | None = None) -> Facts:
-    """Writes only under the output's .work and base/ and in the model cache, and reuses what is there.
+    """Prepares a job. `stored_run` is the record of the run that the output holds, if any.
 
-    With everything in place it hashes files, and reads the weights' headers and a few embedding rows. It parses no row,
-    loads no tokenizer and asks the hub for no model. `stored_run` is the record of the work that the output holds.
+    This writes only to the model cache and to the output's .work and base/, and reuses what is there. When everything
+    is in place, it only hashes files and reads the weights' headers and a few embedding rows: it parses no row, loads
+    no tokenizer and asks the hub for no model.
     """
-    objective = find_objective(assignment.spec.training.objective)
-    dataset: Dataset | None = None
-    if stored_run is None:
-        check_literal_fields(assignment.spec)
-        dataset = find_dataset(assignment, objective.encoder)
-        with named_storage_errors("spec.output.uri", writing=True):
-            first_time = not preparation_path(assignment).exists()
-        if first_time:
-            dataset.check_first_rows()  # Most mistakes show here, so this comes before the model's download.
-    start = keep_with_result(fetch_start(assignment, stored_run, is_new_run=stored_run is None), assignment, stored_run)
-    model, spec = start.model, assignment.spec
-    known_files = _known_files(assignment, stored_run) | start.hashed_files
-    with named_storage_errors(MODEL_FIELD):
-        model_facts = facts_of(model)
-        model.check_weights()
-        model_hash = model.sampled_hash()
-        model_files = identify(model, known_files)
-    adapter, size = None, model_facts.vocabulary_size
-    if model.tuned and start.adapter_hash:
-        adapter = StartingAdapter(folder=str(model.tuned), hash=start.adapter_hash)
-        size = ModelConfig(model.tuned).vocabulary_size or size
-        if spec.lora:
-            folder = AdapterFolder(model.tuned)
-            model_facts = with_adapter(model_facts, folder.rank, folder.has_experts)
-    cache = ExampleCache(assignment, model, objective)
-    if dataset:
-        examples = cache.examples(dataset)
-    else:
-        assert stored_run is not None
-        examples = examples_of_stored_run(stored_run, cache)
-    # Remote code is left to the trainer, since it may need a GPU image's packages.
-    will_merge = spec.output.merged and stored_run is None  # A run that has begun must be able to resume.
-    may_be_refused = spec.lora and (spec.lora.target_modules or spec.lora.experts or will_merge)
-    if (adapter or may_be_refused) and not model_facts.remote_code:
-        model_facts = _check_adaptation(spec, objective.task, model, model_facts, examples.token_rules)
-    data_facts = examples.record.facts
-    if data_facts.images and data_facts.images.bidirectional and spec.runtime.context_parallel not in ("auto", 1):
-        message = (
-            "in this model the tokens of an image see each other, so they cannot be split among ranks; set it to 1"
-        )
-        raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.runtime.contextParallel")
-    run_warnings = [*examples.resume_warnings, *_other_base(start, spec)]
-    warnings = [*run_warnings, *data_facts.warnings][:MAX_WARNINGS]
-    with named_storage_errors(MODEL_FIELD):
-        new_token_ids = _new_token_ids(examples, model, model_facts.vocabulary_size)
-    size = max(max(examples.tokens.requested_ids, default=0) + 1, size)
-    is_elsewhere = model.commit or start.base_uri != spec.model.uri or work_folder(assignment) in model.path.parents
-    preparation = PreparationResult(
-        examples=examples.name,
-        downloaded_model=str(model.path) if is_elsewhere else None,
-        parent=start.parent,
-        base_uri=start.base_uri,
-        adapter=adapter,
-        new_token_ids=new_token_ids,
-        facts=Facts(model=model_facts, data=data_facts.model_copy(update={"warnings": warnings})),
-        data_hash=examples.record.data_hash,
-        model_hash=model_hash,
-        model_files=model_files,
-        inputs_hash=examples.inputs_hash,
-        replaces_data_hash=examples.replaces_data_hash,
-        token_rules=examples.token_rules,
-        vocabulary_size=size if size != model_facts.vocabulary_size else None,
-    )
-    with named_storage_errors("spec.output.uri", writing=True):
-        write_preparation(assignment, preparation)
-    for warning in (*run_warnings, *examples.record.warnings):
-        logger.warning("%s", warning)
-    return preparation.facts
+    return _prepare(assignment, stored_run).facts
 
 
-def prepare_again_if_needed(assignment: Assignment, stored_run: RunRecord | None) -> None:
-    """For the start of each attempt: the files may have been deleted, damaged or replaced since they were prepared."""
+def prepare_again_if_needed(assignment: Assignment, stored_run: RunRecord | None) -> PreparationResult:
+    """Each attempt calls this first, because files may have been deleted, damaged or replaced since preparation."""
     if stored_run is not None and not preparation_path(assignment).exists():
         logger.warning(".work is gone, so the model and the data are prepared again")
-        prepare(assignment, stored_run)
-        return
+        return _prepare(assignment, stored_run)
     preparation = read_preparation(assignment)
     with named_storage_errors("spec.output.uri"):
         has_examples = examples_are_whole(work_folder(assignment) / "examples" / preparation.examples)
@@ -124,53 +48,23 @@ def prepare_again_if_needed(assignment: Assignment, stored_run: RunRecord | None
         changed_file = base.changed_file()
     if changed_file:
         logger.warning("The model's %s has changed since it was prepared", changed_file)
-    # The preparation of an older image does not know the model well enough to resume a run that does.
-    lacks_hashes = preparation.model_files is None and stored_run is not None and stored_run.model_files is not None
-    if changed_file or lacks_hashes or not (has_examples and has_adapter):
-        prepare(assignment, stored_run)
+    if changed_file or not (has_examples and has_adapter) or work_format_1.lacks_hashes(preparation, stored_run):
+        return _prepare(assignment, stored_run)
+    return preparation
 
 
-def _other_base(start: Start, spec: FineTuneJobSpec) -> list[str]:
-    if not (start.adapter_hash and start.parent and start.parent.quantization and not spec.model.quantization):
-        return []
-    problem = "The adapter was trained on its base in NF4, and this job puts it on the unquantized base"
-    return [f"{problem}. To start from exactly that model, set model.quantization to nf4, or name the run's merged/."]
+def _prepare(assignment: Assignment, stored_run: RunRecord | None) -> PreparationResult:
+    data = stored_run or _checked_dataset(assignment)
+    start = fetch_start(assignment, stored_run, is_new_run=stored_run is None)
+    return prepare_from(keep_with_result(start, assignment, stored_run), data, assignment)
 
 
-def _check_adaptation(
-    spec: FineTuneJobSpec, task: ModelTask, model: ModelFolder, facts: ModelFacts, token_rules: int
-) -> ModelFacts:
-    """Returns the facts of the model that will be trained, which has a head more if the adapter unties it."""
-    from finetune_trainer.model.adaptation import find_adaptation  # It imports torch, which takes seconds.
-
-    with named_storage_errors(MODEL_FIELD):
-        directory = local_copy(model.tuned) if model.tuned else model.local(weights=False)
-    has_adapter = model.tuned is not None
-    _, earlier, width = find_adaptation(spec, task, directory, has_adapter=has_adapter, token_rules=token_rules)
-    if earlier is None:
-        return facts.model_copy(update={"lora_width": width or facts.lora_width})
-    with named_storage_errors(MODEL_FIELD):
-        earlier.tower_tensors(model.tensors)
-    return with_own_head(facts) if earlier.unties_head else facts
-
-
-def _known_files(assignment: Assignment, run: RunRecord | None) -> KnownFiles:
-    if run and run.model_files:
-        return run.model_files
+def _checked_dataset(assignment: Assignment) -> Dataset:
+    """Most mistakes show in the first rows, so those are checked before the model is downloaded."""
+    check_literal_fields(assignment.spec)
+    dataset = find_dataset(assignment, find_objective(assignment.spec.training.objective).encoder)
     with named_storage_errors("spec.output.uri", writing=True):
-        was_prepared = preparation_path(assignment).exists()
-    return (read_preparation(assignment).model_files or {}) if was_prepared else {}
-
-
-def _new_token_ids(examples: CachedExamples, model: ModelFolder, vocabulary_size: int) -> list[int]:
-    """The tokens whose rows LoRA trains. A run keeps its first rule, because its checkpoints hold those rows."""
-    record, tokens = examples.record, examples.tokens
-    stops = [token for token in record.stop_token_ids if token < vocabulary_size]
-    if examples.token_rules == 1:
-        return record.template_token_ids if unused_in_pretraining(model, stops) else []
-    trained = sorted({*stops, *(token for token in tokens.trained_added_ids if token < vocabulary_size)})
-    new = {*tokens.requested_ids, *unused_in_pretraining(model, trained), *added_after_training(model, trained)}
-    # A base that never learned to end a turn has not learned the template's other tokens either.
-    if new.intersection(record.stop_token_ids):
-        new.update(record.template_token_ids)
-    return sorted(new)
+        first_time = not preparation_path(assignment).exists()
+    if first_time:
+        dataset.check_first_rows()
+    return dataset

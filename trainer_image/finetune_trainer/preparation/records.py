@@ -1,77 +1,56 @@
 """Writes and reads the record of a job's preparation in the output's .work folder, and opens what it names."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
-from typing import Any, Literal
-
-from pydantic import Field
 from upath import UPath
 
 from finetune_api.assignment import Assignment
-from finetune_api.base import ApiModel, is_none
 from finetune_api.errors import JobError
-from finetune_api.facts import DataFacts, Facts
-from finetune_api.paths import ConfinedPath
 from finetune_api.reasons import Reason
 from finetune_api.spec.fields import Affects, non_default_settings
 from finetune_trainer.base.storage.entries import content_key, local_copy, write_atomically
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve, work_folder
 from finetune_trainer.data.examples import Examples
-from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
-from finetune_trainer.data.sources.model_identity import KnownFiles, KnownModel, identify
-from finetune_trainer.data.sources.parent import Parent
-from finetune_trainer.data.trained_prompts import PROMPTS_FILE
 from finetune_trainer.data.prepared import RECORD_FILE, TOKENIZER_FOLDER, DataRecord, PreparationResult, Prepared
+from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
+from finetune_trainer.data.sources.model_identity import KnownModel, identify
+from finetune_trainer.data.trained_prompts import PROMPTS_FILE
+from finetune_trainer.output.migrations import token_rules_1, work_format_1
 
-_FIRST_KEY = {
+_ALWAYS_HASHED = {
     "model": ("uri", "revision", "trustRemoteCode", "cacheUri", "chatTemplate"),
     "dataset": ("uri", "columns", "evalFraction", "evalUri", "maxBadRows"),
-    "columns": ("prompt", "completion", "messages", "text"),
     "training": ("objective", "maxLength", "seed"),
 }
-"""The settings that version 0.1.0 hashed into the name of a preparation record. Never add to these."""
-_LATER_FIELDS: dict[str, Any] = {
-    **dict.fromkeys(("inputs_hash", "replaces_data_hash", "token_rules", "vocabulary_size", "model_files"), True),
-    **dict.fromkeys(("parent", "base_uri"), True),
-    "facts": {"model": {"unused_parameters", "sublayers", "nf4_parameters"}},
-}
-"""What a trainer of version 0.1.0 would refuse in a preparation record."""
+"""These settings go into the name of a record even at their defaults. Adding one would rename every stored record."""
 
 
 def preparation_path(assignment: Assignment) -> UPath:
     """Each job has its own record, so that another job that names the same output cannot replace it."""
-    return work_folder(assignment) / "jobs" / f"{_preparation_key(assignment)}.json"
+    return work_format_1.complete_record(work_folder(assignment) / "jobs" / f"{_preparation_key(assignment)}.json")
 
 
 def _preparation_key(assignment: Assignment) -> str:
-    """A hash of the job's UID and of every setting that preparation reads.
+    """Returns a hash of the job's UID and of every setting that preparation reads.
 
-    A job may be prepared by one version of the trainer and trained by the next, so the key must never change. The
-    settings of version 0.1.0 keep the layout that it hashed, and a later one counts only when it is not at its default.
+    A job may be prepared before an upgrade and trained after it, so the key must never change. That is why a setting
+    outside `_ALWAYS_HASHED` counts only when it is not at its default.
     """
     spec = assignment.spec
     chosen = non_default_settings(spec, Affects.SOURCE | Affects.TOKENS)
-    model, dataset = spec.model.model_dump(mode="json"), spec.dataset.model_dump(mode="json")
-    if columns := dataset["columns"]:
-        dataset["columns"] = {k: v for k, v in columns.items() if v is not None or k in _FIRST_KEY["columns"]}
+    model, dataset = spec.model.model_dump(mode="json"), token_rules_1.dataset_settings(spec)
     sources = {
-        "model": {key: model[key] for key in _FIRST_KEY["model"]},
-        "dataset": {key: dataset[key] for key in _FIRST_KEY["dataset"]},
+        "model": {key: model[key] for key in _ALWAYS_HASHED["model"]},
+        "dataset": {key: dataset[key] for key in _ALWAYS_HASHED["dataset"]},
     }
     parts = [assignment.owner, sources, spec.training.objective, spec.training.max_length, spec.training.seed]
-    hashed = {f"{section}.{key}" for section, keys in _FIRST_KEY.items() for key in keys}
+    hashed = {f"{section}.{key}" for section, keys in _ALWAYS_HASHED.items() for key in keys}
     if later := {name: value for name, value in chosen.items() if name not in hashed}:
         parts.append(later)
     return content_key(*parts)
 
 
 def write_preparation(assignment: Assignment, preparation: PreparationResult) -> None:
-    """The GPU images may be older than the one that prepares, so the record is also written as they can read it."""
-    path = preparation_path(assignment)
-    write_atomically(path.with_suffix(".full.json"), preparation.model_dump_json())
-    write_atomically(path, preparation.model_dump_json(exclude=_LATER_FIELDS))
+    write_atomically(preparation_path(assignment), preparation.model_dump_json())
 
 
 def read_preparation(assignment: Assignment) -> PreparationResult:
@@ -79,8 +58,7 @@ def read_preparation(assignment: Assignment) -> PreparationResult:
         if not (path := preparation_path(assignment)).exists():
             message = "the prepared data is not in .work here; all pods need the same storage, and .work must stay"
             raise JobError(Reason.STORAGE_NOT_SHARED, message, "spec.output.uri")
-        full = path.with_suffix(".full.json")
-        return PreparationResult.model_validate_json((full if full.exists() else path).read_bytes())
+        return PreparationResult.model_validate_json(path.read_bytes())
 
 
 def model_folder(assignment: Assignment, preparation: PreparationResult) -> ModelFolder:

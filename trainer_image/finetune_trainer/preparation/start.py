@@ -1,189 +1,33 @@
-"""Fetches what a run starts from: a whole model, and perhaps an adapter on it.
+"""What a run starts from: a whole model, and perhaps an adapter on it."""
 
-Earlier work is copied into the output, so that its own job may prune it or go on meanwhile.
-"""
-
-import logging
-import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from posixpath import relpath
 
 from finetune_api.assignment import Assignment
-from finetune_api.errors import JobError
-from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import ModelSpec
-from finetune_trainer.base.storage.entries import content_key, ensure_entry, list_hashes, sha256_of
-from finetune_trainer.base.storage.failures import named_storage_errors
-from finetune_trainer.base.storage.locations import resolve
-from finetune_trainer.base.storage.scratch import check_disk_request
-from finetune_trainer.data.sources.adapter_folder import AdapterFolder
-from finetune_trainer.data.sources.model import fetch_model
-from finetune_trainer.data.sources.model_config import ModelConfig
-from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, CONFIG, MODEL_FIELD, IsAdapter
-from finetune_trainer.data.sources.model_folder import ModelFolder, log_left_out
+from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_identity import KnownFiles
-from finetune_trainer.data.sources.parent import BASE_FOLDER, Parent
-from finetune_trainer.output.checkpoints.catalog import MANIFEST_NAME
-from finetune_trainer.output.export.settings import tuned_config
-from finetune_trainer.output.origins import (
-    StoredAdapter,
-    StoredCheckpoint,
-    adapter_on_hub,
-    base_of_run,
-    files_with_adapter,
-    find_origin,
-    write_files,
-)
-from finetune_trainer.output.own_copies import CACHE_FOLDER, OwnCopies, copy_name
-from finetune_trainer.output.record import RunRecord
-
-logger = logging.getLogger(__name__)
-
-_BYTES_IN_FP32 = 4
+from finetune_trainer.data.sources.parent import Parent
 
 
 @dataclass(frozen=True)
 class Start:
     model: ModelFolder
-    """Its `tuned` folder holds the adapter."""
+    """The whole model. If there is an adapter, `model.tuned` is its folder."""
     base_uri: str
+    """The address of the whole model."""
     parent: Parent | None
     adapter_hash: str | None = None
     hashed_files: KnownFiles = field(default_factory=dict)
-    """Those of the model that were hashed to check it against the adapter."""
-
-
-def fetch_start(assignment: Assignment, stored_run: RunRecord | None = None, *, is_new_run: bool = False) -> Start:
-    """`stored_run` is the record of the work that the output holds.
-
-    For a new run, a model of a checkpoint is made in base/ at once, which saves copying it there.
-    """
-    spec = assignment.spec.model
-    if stored_run is None or not _names_same_model(stored_run, assignment.spec):
-        return _Fetcher(assignment, {}, BASE_FOLDER if is_new_run else CACHE_FOLDER).fetch(spec)
-    parent = stored_run.parent
-    # These are the commits that the branches stood for when the run began. .work knows the base's, but may be gone.
-    commits = ({parent.uri: parent.commit} if parent else {}) | {stored_run.base_address: stored_run.model_commit}
-    fetcher = _Fetcher(assignment, commits, CACHE_FOLDER)
-    try:
-        return fetcher.fetch(spec)
-    except JobError as error:
-        is_gone = error.reason in (Reason.MODEL_NOT_FOUND, Reason.STORAGE_UNAVAILABLE)
-        if not (is_gone and (start := fetcher.own_copy(stored_run))):
-            raise
-        logger.warning("The run goes on from its own copy of %s: %s", spec.uri, error.message)
-        return start
-
-
-def _names_same_model(run: RunRecord, spec: FineTuneJobSpec) -> bool:
-    """Also if a folder that held both the output and the model has been moved."""
-    stored, uri = run.spec["model"], spec.model.uri
-    moved_together = relpath(stored["uri"], run.spec["output"]["uri"]) == relpath(uri, spec.output.uri)
-    return bool(stored.get("revision") == spec.model.revision and (stored["uri"] == uri or moved_together))
+    """The model's files that were already hashed to check it against the adapter, so that none is read twice."""
 
 
 def scratch_assignment(model: ModelSpec, folder: Path, claims: dict[str, str]) -> Assignment:
-    """For fetching a model outside a job. `folder` stands for the output."""
+    """Returns an assignment with which a command can fetch a model outside a job. `folder` stands for the output."""
     sections = {"model": model, "dataset": {"uri": str(folder)}, "output": {"uri": str(folder)}}
     return Assignment(name="scratch", spec=FineTuneJobSpec.model_validate(sections), claims=claims)
 
 
 def with_model(assignment: Assignment, model: ModelSpec) -> Assignment:
     return assignment.model_copy(update={"spec": assignment.spec.model_copy(update={"model": model})})
-
-
-class _Fetcher:
-    def __init__(self, assignment: Assignment, commits: dict[str, str | None], models_folder: str) -> None:
-        """`models_folder` is the folder of the output in which whole models are made of checkpoints."""
-        self._assignment = assignment
-        self._commits = commits
-        self._models_folder = models_folder
-        self._output_uri = assignment.spec.output.uri.rstrip("/")
-        self._output = resolve(self._output_uri, assignment)
-
-    def fetch(self, spec: ModelSpec, *, is_base: bool = False) -> Start:
-        origin = find_origin(spec, self._assignment.claims)
-        if isinstance(origin, StoredCheckpoint):
-            return self._checkpoint(origin)
-        if isinstance(origin, StoredAdapter) and not is_base:
-            return self._adapter(origin)
-        commit = self._commits.get(origin.spec.uri)
-        try:
-            return Start(fetch_model(with_model(self._assignment, origin.spec), commit), origin.spec.uri, origin.parent)
-        except IsAdapter:
-            if is_base:
-                raise
-        with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
-            pinned = spec.model_copy(update={"revision": commit or spec.revision})
-            return self._adapter(adapter_on_hub(pinned, Path(scratch)))
-
-    def own_copy(self, run: RunRecord) -> Start | None:
-        """What the run began with, if the output has kept it."""
-        with named_storage_errors("spec.output.uri"):
-            base = base_of_run(run, self._assignment.spec.model, self._output_uri, self._output)
-            kept = OwnCopies(self._output).named(run.parent.kept if run.parent else None)
-        if not run.adapter_hash:
-            return replace(self.fetch(base, is_base=True), parent=run.parent) if copy_name(base.uri) else None
-        if kept is None:
-            return None
-        start, adapter = self.fetch(base, is_base=True), AdapterFolder(self._output / kept)
-        with named_storage_errors("spec.output.uri"):
-            return Start(replace(start.model, tuned=adapter.path), start.base_uri, run.parent, _hash_of(adapter))
-
-    def _entry(self, folder: str, name: str, build: Callable[[Path], None]) -> str:
-        """Returns its path in the output, which is in `folder` unless the output has it elsewhere already."""
-        with named_storage_errors("spec.output.uri", writing=True):
-            path = OwnCopies(self._output).named(name) or f"{folder}/{name}"
-            ensure_entry(self._output / path, build)
-        return path
-
-    def _checkpoint(self, origin: StoredCheckpoint) -> Start:
-        def build(folder: Path) -> None:
-            from finetune_trainer.preparation.checkpoint_export import export_checkpoint  # It imports torch.
-
-            if "lora" not in origin.record.spec:
-                check_disk_request(folder, _BYTES_IN_FP32 * origin.record.facts.model.parameters)
-            logger.info("Making a model of step %d of %s", origin.checkpoint.step, origin.record.name)
-            export_checkpoint(origin, self._assignment, folder)
-            list_hashes(folder)  # In base/, `finetune rm` tells the trainer's files from a user's by these.
-
-        with named_storage_errors(MODEL_FIELD):
-            name = content_key(sha256_of(origin.path / MANIFEST_NAME))
-        if "lora" in origin.record.spec:
-            adapter = AdapterFolder(self._output / self._entry(CACHE_FOLDER, name, build))
-            return self._adapter(StoredAdapter(origin.spec, adapter, origin.parent, origin.base, origin.expected_base))
-        uri = f"{self._output_uri}/{self._entry(self._models_folder, name, build)}"
-        start = self.fetch(origin.spec.model_copy(update={"uri": uri}))
-        return replace(start, parent=origin.parent.model_copy(update={"kept": name}))
-
-    def _adapter(self, origin: StoredAdapter) -> Start:
-        adapter = origin.folder
-        with named_storage_errors(MODEL_FIELD):
-            base = self.fetch(origin.base, is_base=True)
-            difference, hashed = origin.expected_base.compare(base.model) if origin.expected_base else (None, {})
-            if difference:
-                raise origin.wrong_base(difference)
-            files = files_with_adapter(base.model, adapter.tokenizer_files(), vocabulary_size=0)
-            if size := adapter.resized_vocabulary(base.model):
-                base_size = ModelConfig(base.model.path).vocabulary_size or 0
-                files[CONFIG] = tuned_config(files[CONFIG], in_fp32=False, base_size=base_size, grown_size=size)
-            files[ADAPTER_CONFIG] = (adapter.path / ADAPTER_CONFIG).read_bytes()
-            adapter_hash = _hash_of(adapter)
-            log_left_out(adapter.unknown_files(), origin.parent.uri)
-
-        def build(folder: Path) -> None:
-            write_files(files, folder)
-            adapter.path.fs.get_file((adapter.path / adapter.weights_file).path, str(folder / adapter.weights_file))
-
-        key = content_key(adapter_hash, {name: content.hex() for name, content in files.items()})
-        entry = self._output / self._entry(CACHE_FOLDER, key, build)
-        parent = origin.parent.model_copy(update={"kept": key})
-        return Start(replace(base.model, tuned=entry), base.base_uri, parent, adapter_hash, hashed)
-
-
-def _hash_of(adapter: AdapterFolder) -> str:
-    scale = [adapter.config.get(key) for key in ("r", "lora_alpha", "use_rslora", "alpha_pattern")]
-    return content_key(sha256_of(adapter.path / adapter.weights_file), scale)

@@ -3,15 +3,14 @@
 import logging
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from torch import nn
 from upath import UPath
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_api.spec.hardware import Precision
-from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.comparison import CheckFailed
 from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.peers import Peers
@@ -20,19 +19,19 @@ from finetune_trainer.checks.export import ExportCheck
 from finetune_trainer.checks.export_form import FormCheck
 from finetune_trainer.checks.exported_weights import Checksums, checksum, of_trained_adapter, of_trained_weights
 from finetune_trainer.data.examples import TokenSequence
-from finetune_trainer.data.prepared import Prepared
-from finetune_trainer.model.architecture import Architecture
+from finetune_trainer.data.sources.expected_base import ExpectedBase
+from finetune_trainer.data.sources.model_folder import ModelFolder
+from finetune_trainer.model.ties import was_untied
 from finetune_trainer.output.attempts import OutputAttempt
-from finetune_trainer.output.checkpoints.recipe import ExportRecipe
 from finetune_trainer.output.export.card import Usage
 from finetune_trainer.output.export.companions import Companions
 from finetune_trainer.output.export.completeness import export_folders
 from finetune_trainer.output.export.description import recipe_of, usage_of
-from finetune_trainer.output.export.exporter import Exporter
+from finetune_trainer.output.export.exporter import BaseSnapshot, Exporter, TrainedModel
 from finetune_trainer.output.export.folder import CARD, ExportFiles, ExportFolder
-from finetune_trainer.output.export.serving import serving_note
-from finetune_trainer.output.export.system_prompt import has_system_prompt
+from finetune_trainer.output.export.layout import Layout
 from finetune_trainer.output.export.towers import MergedTensor
+from finetune_trainer.output.export.weights import set_aside
 from finetune_trainer.output.files import Digest, make_folder
 from finetune_trainer.output.record import ExportCheckResult
 from finetune_trainer.training.engine import Engine
@@ -47,7 +46,7 @@ _CHECKED_TOKENS, _CHECKED_WITH_IMAGES = 256, 768
 class Published:
     files: dict[str, Digest]
     checks: dict[str, ExportCheckResult]
-    """By folder."""
+    """The result of the export check, by the folder's name."""
 
 
 class Export:
@@ -60,31 +59,46 @@ class Export:
         self._prepared = prepared
         self._peers = peers
         self._attempt = attempt
-        self._exporter = Exporter(
-            engine.model,
-            engine.architecture,
-            spec,
-            prepared,
-            attempt,
-            peers,
-            in_fp32=engine.precision == "fp32",
-            earlier_adapter=engine.earlier_adapter,
-        )
-        snapshot = self._exporter.snapshot
+        self._trained = TrainedModel(engine.model, engine.architecture, engine.earlier_adapter)
+        self._snapshot: BaseSnapshot | None = None
+        """Only rank 0 has it."""
+        layout = peers.compute_on_rank_zero(self._take_snapshot)
+        snapshot = self._snapshot
+        self._exporter = Exporter(self._trained, snapshot, layout)
         merged = (own for own in (snapshot.tensors.values() if snapshot else ()) if isinstance(own, MergedTensor))
         self._of_towers = {tensor.parameter: checksum(tensor.whole()) for tensor in merged}
         self.recipe = None
-        """On rank 0 only."""
+        """Each checkpoint stores this, so that it can be exported later. Only rank 0 has it."""
         if snapshot:
             self.recipe = recipe_of(
                 spec, prepared, snapshot.companions, engine.precision, changes_towers=bool(self._of_towers)
             )
         self.serving_note = self.recipe.serving_note if self.recipe else None
 
+    def _take_snapshot(self) -> Layout:
+        """Reads all that the export needs of the base's files, because they may change or go while the run trains."""
+        spec, prepared, trained = self._spec, self._prepared, self._trained
+        in_fp32 = self._engine.precision == "fp32"
+        base = ModelFolder(UPath(prepared.model_dir), spec.model.trust_remote_code)
+        companions = Companions.read(base, trained.stock_model, spec.model, prepared, in_fp32=in_fp32)
+        if was_untied(trained.stock_model, trained.architecture.config):
+            companions = companions.with_untied_head()
+        expected = ExpectedBase(prepared.model_commit, prepared.base_files)
+        snapshot = BaseSnapshot.take(
+            base, prepared.base_uri, expected, companions, trained.earlier_adapter, in_fp32=in_fp32
+        )
+        layout = snapshot.layout_of(trained, in_fp32=in_fp32) if spec.lora is None or spec.output.merged else {}
+        copies = set_aside(layout, snapshot.tensors, self._attempt.staging / "untrained-tensors")
+        self._snapshot = replace(snapshot, copies=copies)
+        return layout
+
+    def _is_adapter(self, name: str) -> bool:
+        return self._spec.lora is not None and name == "model"
+
     def rehearse(self) -> None:
         """Writes each folder without a whole model's values, and checks all that training will not change.
 
-        A fault in a name, a shape, a tie or a file so ends the job before it has cost any steps.
+        A fault in a name, a shape, a tie or a file then ends the job before it has cost any steps.
         """
         for name in export_folders(self._spec):
             if problem := self._rehearse(name):
@@ -92,21 +106,29 @@ class Export:
                 raise JobError(Reason.EXPORT_CHECK_FAILED, f"{message}; please report this with the model's name.")
 
     def _rehearse(self, name: str) -> str | None:
-        engine, exporter, snapshot = self._engine, self._exporter, self._exporter.snapshot
+        engine, exporter, snapshot = self._engine, self._exporter, self._snapshot
         # An adapter can be larger than the pod's own disk, so it goes to the output's volume if there is one.
         parent = self._attempt.staging if snapshot and is_local(self._attempt.staging) else None
         if parent:
             make_folder(parent)
         with tempfile.TemporaryDirectory(prefix="finetune-", dir=parent.path if parent else None) as scratch:
-            exporter.write_without_weights(ExportFiles(UPath(scratch)) if snapshot else None, name)
-            checksums = self._trained_checksums(name) if exporter.is_adapter(name) else None
+            folder, checksums = ExportFiles(UPath(scratch)) if snapshot else None, None
+            if self._is_adapter(name):
+                exporter.write_adapter(folder)
+                checksums = self._trained_checksums(name)
+            elif folder:
+                exporter.write_whole_model_without_values(folder)
 
             def find_problem() -> str | None:
                 assert snapshot is not None
                 check = FormCheck(engine.architecture, self._spec.model.trust_remote_code, self._prepared, snapshot)
                 try:
                     if checksums is None:
-                        check.rehearse_whole_model(Path(scratch), exporter.whole_parameters())
+                        tensors = self._trained.weights({}).tensors
+                        parameters = {
+                            own: tensor for own, tensor in tensors.items() if isinstance(tensor, nn.Parameter)
+                        }
+                        check.rehearse_whole_model(Path(scratch), parameters)
                     else:
                         check.rehearse_adapter(Path(scratch), checksums)
                 except CheckFailed as failure:
@@ -124,7 +146,7 @@ class Export:
         on_progress: Callable[[], None],
     ) -> Published:
         """Makes the folders `names` of the weights of `step`. Only rank 0 calls `card` and gets a full result."""
-        folders = [folder for name in names if (folder := self._exporter.write(name, step, on_progress))]
+        folders = [folder for name in names if (folder := self._write(name, step, on_progress))]
         for folder in folders:
             folder.write(CARD, card(self._usage(folder)))
         check = self._export_check(on_progress)
@@ -136,7 +158,7 @@ class Export:
             for folder in folders:
                 on_progress()
                 try:
-                    result = check.run(folder, trained[folder.name], is_adapter=self._exporter.is_adapter(folder.name))
+                    result = check.run(folder, trained[folder.name], is_adapter=self._is_adapter(folder.name))
                 except CheckFailed as failure:
                     for unverified in folders:
                         unverified.publish(f"{_UNVERIFIED_FOLDER}/{unverified.name}", earlier_export={})
@@ -152,14 +174,23 @@ class Export:
             raise JobError(Reason.EXPORT_CHECK_FAILED, f"{problem}. {kept}; please report this with the model's name.")
         return published
 
+    def _write(self, name: str, step: int, on_progress: Callable[[], None]) -> ExportFolder | None:
+        """Every rank calls this. Rank 0 gets the folder, which lies in the attempt's staging folder."""
+        folder = ExportFolder(self._attempt, name, step) if self._snapshot else None
+        if self._is_adapter(name):
+            self._exporter.write_adapter(folder)
+        else:
+            self._exporter.write_whole_model(folder, on_progress)
+        return folder
+
     def _trained_checksums(self, name: str) -> Checksums:
-        """Collective."""
-        if self._exporter.is_adapter(name):
+        """Every rank calls this, because it gathers sharded weights."""
+        if self._is_adapter(name):
             return of_trained_adapter(self._engine.model, self._engine.architecture, self._engine.earlier_adapter)
         return of_trained_weights(self._engine.model, self._exporter.dtypes) | self._of_towers
 
     def _export_check(self, on_progress: Callable[[], None]) -> ExportCheck | None:
-        """Collective. Every token of the example's start counts, whether or not it is trained."""
+        """Every rank calls this to score the start of one example. All its tokens count, trained or not."""
         engine = self._engine
         examples = self._prepared.train
         images = examples.images_of(0)
@@ -169,7 +200,7 @@ class Export:
             documents = [engine.image_feed.attach(own, images).start(_CHECKED_WITH_IMAGES) for own in documents]
         logprobs = engine.token_logprobs(documents)
         engine.optimizer.state.clear()  # The last checkpoint has it, and the check can use the room.
-        snapshot = self._exporter.snapshot
+        snapshot = self._snapshot
         if snapshot is None:
             return None
         return ExportCheck(
@@ -188,7 +219,7 @@ class Export:
 
     def _usage(self, folder: ExportFolder) -> Usage:
         assert self.recipe is not None
-        is_adapter = self._exporter.is_adapter(folder.name)
+        is_adapter = self._is_adapter(folder.name)
         return usage_of(self._engine.architecture, self.recipe, is_adapter=is_adapter)
 
 

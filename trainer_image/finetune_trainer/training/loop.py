@@ -12,7 +12,6 @@ from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_trainer.base.mailbox import RankChannel
 from finetune_trainer.base.peers import Peers
-from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.monitoring.progress import ProgressState
 from finetune_trainer.monitoring.utilization import peak_flops
 from finetune_trainer.output.attempts import OutputAttempt
@@ -24,6 +23,7 @@ from finetune_trainer.output.files import Digest
 from finetune_trainer.output.identity import cannot_export_again
 from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics, held_out_at
 from finetune_trainer.output.record import RunRecord, read_record
+from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.training.divergence import with_way_on
 from finetune_trainer.training.engine import Engine, StepResult
 from finetune_trainer.training.exporting import Export

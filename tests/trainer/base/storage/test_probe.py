@@ -15,10 +15,10 @@ from finetune_api.assignment import DISK_VARIABLE
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.base.storage.locations import resolve
-from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.launch.stages import prepare_stage
 from finetune_trainer.launch.storage_probe import SINGLE_WRITER_VARIABLE, probe_large_copies, probe_storage
 from finetune_trainer.output.files import open_durably, remove_folder
+from finetune_trainer.preparation.records import open_prepared
 from support.data import pairs
 from support.hub import files_of
 from support.placement import LLAMA_8B, with_data

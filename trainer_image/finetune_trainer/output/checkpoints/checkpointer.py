@@ -163,7 +163,7 @@ class Checkpointer:
     def _load(self, checkpoint: Checkpoint) -> None:
         stored = StoredTensors(self._attempt.output / checkpoint.path)
         tensors = self._state.tensors_to_load(stored.names)
-        difference = self._state.without_towers(stored.names) ^ tensors.keys()
+        difference = self._state.unmatched_names(stored.names, tensors.keys())
         difference = difference or {name for name, tensor in tensors.items() if tensor.shape != stored.shape(name)}
         if difference:
             message = (

@@ -17,9 +17,9 @@ from finetune_trainer.base.peers import Peers
 from finetune_trainer.base.tensor_files import DTYPE_NAMES, DTYPES, TensorHeader, file_order, file_start, tensor_bytes
 from finetune_trainer.data.sources.model_files import StoredTensor, read_tensors
 from finetune_trainer.output.checkpoints.catalog import not_as_written
-from finetune_trainer.output.checkpoints.format_1 import PickledShards
 from finetune_trainer.output.checkpoints.index import INDEX_NAME, Shard, ShardedTensor, ShardIndex, shard_file
 from finetune_trainer.output.files import Digest, open_durably, write_durably
+from finetune_trainer.output.migrations.checkpoint_format_1 import PickledShards
 from finetune_trainer.output.tensors import local_part
 
 T = TypeVar("T")

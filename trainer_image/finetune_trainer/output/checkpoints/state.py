@@ -2,13 +2,14 @@
 
 import logging
 import weakref
-from collections.abc import Collection
+from collections.abc import Set
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from finetune_trainer.model.towers import absent_paths, without_wrapper
+from finetune_trainer.model.towers import absent_paths
+from finetune_trainer.output.migrations.checkpoint_format_1 import as_stored, without_tower_tensors
 from finetune_trainer.output.tensors import local_part, trainable_parameters
 
 log = logging.getLogger(__name__)
@@ -16,17 +17,12 @@ log = logging.getLogger(__name__)
 _CUDA_HOST_REGISTER_PORTABLE = 1
 
 
-def as_stored(name: str, stored_names: Collection[str]) -> str:
-    former = without_wrapper(name)
-    return former if name not in stored_names and former in stored_names else name
-
-
 class TrainingState:
     """Each tensor may be a DTensor, or a plain tensor that is the same on every rank."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
         self._parameters = trainable_parameters(model)
-        self._tower_prefixes = tuple(f"{path}." for path in absent_paths(model))
+        self._tower_paths = absent_paths(model)
         self._optimizer = optimizer
         self._host_buffers: dict[str, Tensor] = {}
         self._pinning_works = True
@@ -72,9 +68,9 @@ class TrainingState:
                 }
         return {as_stored(name, stored_names): tensor for name, tensor in self.tensors().items()}
 
-    def without_towers(self, stored_names: set[str]) -> set[str]:
-        """Version 0.1.0 also stored the towers, or their adapters. No row reached them, so they never changed."""
-        return {name for name in stored_names if not name.partition("/")[2].startswith(self._tower_prefixes)}
+    def unmatched_names(self, stored_names: set[str], loaded_names: Set[str]) -> set[str]:
+        """Returns the names of the tensors that only the checkpoint has, or only this state."""
+        return without_tower_tensors(stored_names, self._tower_paths) ^ loaded_names
 
     def _new_host_buffer(self, tensor: Tensor) -> Tensor:
         # Writing zeros faults the pages in now, so that the first copy does not have to.

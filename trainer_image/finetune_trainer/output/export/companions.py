@@ -1,6 +1,7 @@
 """The files beside the weights. They are read when an attempt starts, as the base may change or go meanwhile."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from upath import UPath
@@ -10,11 +11,13 @@ from finetune_trainer.data.images.pixel_limit import with_pixel_limit
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.data.shared_system import read_shared_system
 from finetune_trainer.data.sources.known_files import known_files
+from finetune_trainer.data.sources.model_config import nested_sections
 from finetune_trainer.data.sources.model_files import ALL_PROCESSOR_FILES, CONFIG, PROCESSOR_FILES, settings_files
 from finetune_trainer.data.sources.model_folder import ModelFolder, listed_files
 from finetune_trainer.data.tokenizer import Tokenizer
+from finetune_trainer.model.ties import TIE_SETTING
 from finetune_trainer.output.export.folder import ExportFiles
-from finetune_trainer.output.export.settings import GENERATION_CONFIG, tuned_config, with_stop_tokens
+from finetune_trainer.output.export.settings import GENERATION_CONFIG, tuned_config, with_stop_tokens, with_value
 from finetune_trainer.output.export.system_prompt import with_system_prompt
 from finetune_trainer.output.export.tokenizer_files import (
     TEMPLATE,
@@ -31,7 +34,7 @@ class Companions:
     of_base: Files
     tuned: Files
     special_tokens: dict[str, int]
-    """Those of spec.model.specialTokens, with the ids under which they were trained."""
+    """The tokens of spec.model.specialTokens, with the ids under which they were trained."""
 
     @classmethod
     def read(cls, base: ModelFolder, model: Any, spec: ModelSpec, prepared: Prepared, *, in_fp32: bool) -> Self:
@@ -56,6 +59,13 @@ class Companions:
             special_tokens = dict(zip(spec.special_tokens, tokenizer.requested_ids, strict=True))
         return cls(of_base, tuned, special_tokens)
 
+    def with_untied_head(self) -> Self:
+        """A server that believed the base's config would use the embedding as the head."""
+        config = self.tuned[CONFIG]
+        for path in nested_sections(json.loads(config)):
+            config = with_value(config, (*path, TIE_SETTING), False)
+        return replace(self, tuned=self.tuned | {CONFIG: config})
+
     @property
     def changed(self) -> dict[str, bytes | None]:
         names = sorted({*self.of_base, *self.tuned})
@@ -67,7 +77,7 @@ class Companions:
 
     @property
     def changes_tokenizer(self) -> bool:
-        """Its chat template is part of it."""
+        """A changed chat template counts as a changed tokenizer."""
         names = self.tuned.keys() - {CONFIG, GENERATION_CONFIG, *ALL_PROCESSOR_FILES}
         return any(self.tuned[name] != self.of_base.get(name) for name in names)
 

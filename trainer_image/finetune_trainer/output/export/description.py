@@ -1,40 +1,14 @@
 """Describes an export: the recipe that a checkpoint keeps for it, and how its card says to load it."""
 
-import logging
-import tempfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-
-from upath import UPath
-
-from finetune_api.errors import JobError
-from finetune_api.reasons import Reason
 from finetune_api.spec.hardware import Precision
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_trainer.base.comparison import CheckFailed
-from finetune_trainer.base.devices import DTYPES
-from finetune_trainer.base.peers import Peers
-from finetune_trainer.base.storage.locations import is_local
-from finetune_trainer.checks.export import ExportCheck
-from finetune_trainer.checks.export_form import FormCheck
-from finetune_trainer.checks.exported_weights import Checksums, checksum, of_trained_adapter, of_trained_weights
-from finetune_trainer.data.examples import TokenSequence
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.model.architecture import Architecture
-from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.checkpoints.recipe import ExportRecipe
 from finetune_trainer.output.export.card import Usage
 from finetune_trainer.output.export.companions import Companions
-from finetune_trainer.output.export.completeness import export_folders
-from finetune_trainer.output.export.exporter import Exporter
-from finetune_trainer.output.export.folder import CARD, ExportFiles, ExportFolder
 from finetune_trainer.output.export.serving import serving_note
 from finetune_trainer.output.export.system_prompt import has_system_prompt
-from finetune_trainer.output.export.towers import MergedTensor
-from finetune_trainer.output.files import Digest, make_folder
-from finetune_trainer.output.record import ExportCheckResult
-from finetune_trainer.training.engine import Engine
 
 
 def recipe_of(
@@ -71,5 +45,3 @@ def usage_of(architecture: Architecture, recipe: ExportRecipe, *, is_adapter: bo
         adds_system_prompt=adds_system_prompt,
         serving_note=recipe.serving_note,
     )
-
-

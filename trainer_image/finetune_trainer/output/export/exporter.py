@@ -1,153 +1,145 @@
-"""Writes model/ and, if asked, merged/, into the attempt's staging folder."""
+"""Writes the files of an export, from a model that is being trained or from a checkpoint.
 
-import json
+The export at the end of a run reads the model in memory and not the last checkpoint. A LoRA checkpoint has none of the
+base's weights, which merged/ needs, and the base's files may be gone by then.
+"""
+
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
-from torch import Tensor, nn
-from upath import UPath
+from peft import PeftModel
+from torch import Tensor
 
-from finetune_api.spec.job import FineTuneJobSpec
-from finetune_trainer.base.peers import Peers
-from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.data.sources.expected_base import ExpectedBase
-from finetune_trainer.data.sources.model_config import nested_sections
-from finetune_trainer.data.sources.model_files import BASE_HASHES, CONFIG, WEIGHT_INDEX, WEIGHTS, StoredTensor
+from finetune_trainer.data.sources.model_files import BASE_HASHES, WEIGHT_INDEX, WEIGHTS, StoredTensor
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.parameters import gathered
 from finetune_trainer.model.plain_checkpoint import plain_tensors
-from finetune_trainer.model.ties import TIE_SETTING, was_untied
-from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.export.adapter import write_adapter
 from finetune_trainer.output.export.companions import Companions, write_companion_files
-from finetune_trainer.output.export.folder import ExportFiles, ExportFolder
-from finetune_trainer.output.export.json_edits import with_value
+from finetune_trainer.output.export.folder import ExportFiles
 from finetune_trainer.output.export.layout import Layout, StoredDtypes, plan_layout, stored_dtypes
 from finetune_trainer.output.export.merging import Merger
 from finetune_trainer.output.export.towers import with_merged_towers
-from finetune_trainer.output.export.weights import set_aside, tuned_index, write_headers, write_weights
+from finetune_trainer.output.export.weights import tuned_index, write_headers, write_weights
 from finetune_trainer.output.tensors import named_tensors
+
+
+class WholeWeights(NamedTuple):
+    """The tensors of the stock model, with any adapter merged in."""
+
+    tensors: dict[str, Tensor]
+    """They give the names, shapes and ties. Their values may be sharded or absent."""
+    changed: set[str]
+    """The names of the tensors that training changes."""
+    read: Callable[[Tensor], Tensor]
+    """Returns the whole value of one of `tensors`. For a sharded model it is a collective."""
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    model: Any
+    """A PeftModel after LoRA, and otherwise the stock model."""
+    architecture: Architecture
+    earlier_adapter: EarlierAdapter | None
+    """The adapter that the run started from. It holds any change to a tower, which `model` lacks."""
+    stored_weights: WholeWeights | None = None
+    """The weights in a checkpoint, if `model` is on the meta device."""
+
+    @property
+    def stock_model(self) -> Any:
+        return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+
+    def weights(self, dtypes: StoredDtypes) -> WholeWeights:
+        """`dtypes` gives the types to which merged weights are rounded. It may be empty if no value is read."""
+        if self.stored_weights:
+            return self.stored_weights
+        if not isinstance(self.model, PeftModel):
+            tensors = named_tensors(self.model)
+            return WholeWeights(tensors, {name for name, tensor in tensors.items() if tensor.requires_grad}, gathered)
+        merger = Merger(self.model, dtypes)
+        tensors = merger.base_tensors()
+        changed = {name for name, tensor in tensors.items() if merger.changes(tensor)}
+        return WholeWeights(tensors, changed, merger.gather)
 
 
 @dataclass(frozen=True)
 class BaseSnapshot:
     """All that an export needs of the base, besides what the model holds."""
 
+    uri: str
+    expected: ExpectedBase
     companions: Companions
     tensors: dict[str, StoredTensor]
-    """As the base's files describe them, or would if they were not quantized and had the earlier adapter's towers."""
-    copies: dict[str, StoredTensor]
+    """The base's tensors as its files describe them, but dequantized and with the earlier adapter's towers."""
     index: bytes | None
-    expected: ExpectedBase
+    """The base's index of its weight files, if it has several."""
+    copies: dict[str, StoredTensor]
+    """Where to read the tensors that the model does not hold. At first that is in the base's own files."""
+
+    @classmethod
+    def take(
+        cls,
+        base: ModelFolder,
+        uri: str,
+        expected: ExpectedBase,
+        companions: Companions,
+        earlier_adapter: EarlierAdapter | None,
+        *,
+        in_fp32: bool,
+    ) -> Self:
+        tensors = with_merged_towers(plain_tensors(base), earlier_adapter, in_fp32=in_fp32)
+        index = None if WEIGHTS in base.files else (base.path / WEIGHT_INDEX).read_bytes()
+        return cls(uri, expected, companions, tensors, index, copies=tensors)
+
+    def layout_of(self, trained: TrainedModel, *, in_fp32: bool) -> Layout:
+        tensors, changed, _ = trained.weights({})
+        return plan_layout(trained.stock_model, tensors, changed, self.tensors, in_fp32=in_fp32)
 
 
 class Exporter:
-    """Every rank builds one before step 1, so that a model that cannot be exported costs no training."""
+    """With a sharded model, every rank builds one and makes the same calls. Only rank 0 has a snapshot and a folder."""
 
-    def __init__(
-        self,
-        model: Any,
-        architecture: Architecture,
-        spec: FineTuneJobSpec,
-        prepared: Prepared,
-        attempt: OutputAttempt,
-        peers: Peers,
-        *,
-        in_fp32: bool,
-        earlier_adapter: EarlierAdapter | None,
-    ) -> None:
-        self._model = model
-        self._architecture = architecture
-        self._spec = spec
-        self._prepared = prepared
-        self._attempt = attempt
-        self._in_fp32 = in_fp32
-        self._earlier_adapter = earlier_adapter
-        self._base_model = model.get_base_model() if spec.lora else model
-        self.snapshot: BaseSnapshot | None = None
-        """On rank 0 only."""
-        self.dtypes: StoredDtypes = {}
-        self._layout = peers.compute_on_rank_zero(self._take_snapshot)
-        if self._layout:
-            self.dtypes = stored_dtypes(self._layout, self._whole_model()[0])
+    def __init__(self, trained: TrainedModel, snapshot: BaseSnapshot | None, layout: Layout) -> None:
+        """`layout` is that of the whole model, and is empty if only an adapter will be written."""
+        self._trained = trained
+        self._snapshot = snapshot
+        self._layout = layout
+        self.dtypes: StoredDtypes = stored_dtypes(layout, trained.weights({}).tensors) if layout else {}
 
-    def is_adapter(self, name: str) -> bool:
-        return self._spec.lora is not None and name == "model"
-
-    def write(self, name: str, step: int, on_progress: Callable[[], None]) -> ExportFolder | None:
-        """Collective. Writes all of the folder but its model card, and returns it on rank 0."""
-        folder = ExportFolder(self._attempt, name, step) if self.snapshot else None
-        if not self.is_adapter(name):
-            self._write_weights(folder, on_progress)
-        self._write_the_rest(folder, name)
-        return folder
-
-    def write_without_weights(self, folder: ExportFiles | None, name: str) -> None:
-        """Collective. Like `write`, but a whole model's weight files get only their headers."""
-        if folder and not self.is_adapter(name):
-            write_headers(folder, self._layout)
-        self._write_the_rest(folder, name)
-
-    def whole_parameters(self) -> dict[str, Tensor]:
-        """Those that a whole model's export takes from the trained one, under all their names."""
-        tensors, _, _ = self._whole_model()
-        return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
-
-    def _write_the_rest(self, folder: ExportFiles | None, name: str) -> None:
-        snapshot, is_adapter = self.snapshot, self.is_adapter(name)
-        if is_adapter:
-            base_name, commit = self._prepared.base_uri.removeprefix("hf://"), self._prepared.model_commit
-            write_adapter(folder, self._model, self._architecture, base_name, commit, self._earlier_adapter)
+    def write_adapter(self, folder: ExportFiles | None) -> None:
+        """Writes all of an adapter's folder but its model card."""
+        trained, snapshot = self._trained, self._snapshot
+        name, commit = (snapshot.uri.removeprefix("hf://"), snapshot.expected.commit) if snapshot else ("", None)
+        write_adapter(folder, trained.model, trained.architecture, name, commit, trained.earlier_adapter)
         if folder and snapshot:
-            if snapshot.index and not is_adapter:
-                folder.write(WEIGHT_INDEX, tuned_index(snapshot.index, self._layout, snapshot.tensors))
-            write_companion_files(folder, snapshot.companions.tuned, is_adapter=is_adapter)
-            if is_adapter:
-                folder.write(BASE_HASHES, snapshot.expected.to_bytes())
+            write_companion_files(folder, snapshot.companions.tuned, is_adapter=True)
+            folder.write(BASE_HASHES, snapshot.expected.to_bytes())
 
-    def _write_weights(self, folder: ExportFolder | None, on_progress: Callable[[], None]) -> None:
-        tensors, _, gather = self._whole_model()
+    def write_whole_model(self, folder: ExportFiles | None, on_progress: Callable[[], None] = lambda: None) -> None:
+        """Writes all of a whole model's folder but its model card, and holds one tensor at a time."""
+        weights = self._trained.weights(self.dtypes)
 
-        def gather_and_report(name: str) -> Tensor:
+        def read_and_report(name: str) -> Tensor:
             on_progress()
-            return gather(tensors[name])
+            return weights.read(weights.tensors[name])
 
-        copies = self.snapshot.copies if self.snapshot else {}
-        write_weights(folder, self._base_model, self._layout, copies, gather_and_report)
+        copies = self._snapshot.copies if self._snapshot else {}
+        write_weights(folder, self._trained.stock_model, self._layout, copies, read_and_report)
+        if folder:
+            self._write_index_and_companions(folder)
 
-    def _take_snapshot(self) -> Layout:
-        prepared, spec = self._prepared, self._spec
-        base = ModelFolder(UPath(prepared.model_dir), spec.model.trust_remote_code)
-        companions = Companions.read(base, self._base_model, spec.model, prepared, in_fp32=self._in_fp32)
-        if was_untied(self._base_model, self._architecture.config):
-            companions = replace(companions, tuned=companions.tuned | {CONFIG: _untied(companions.tuned[CONFIG])})
-        stored = with_merged_towers(plain_tensors(base), self._earlier_adapter, in_fp32=self._in_fp32)
-        layout: Layout = {}
-        if spec.lora is None or spec.output.merged:
-            tensors, changed, _ = self._whole_model()
-            layout = plan_layout(self._base_model, tensors, changed, stored, in_fp32=self._in_fp32)
-        copies = set_aside(layout, stored, self._attempt.staging / "untrained-tensors")
-        index = None if WEIGHTS in base.files else (base.path / WEIGHT_INDEX).read_bytes()
-        self.snapshot = BaseSnapshot(
-            companions, stored, copies, index, ExpectedBase(prepared.model_commit, prepared.base_files)
-        )
-        return layout
+    def write_whole_model_without_values(self, folder: ExportFiles) -> None:
+        """Writes the same files, but only the headers of the weights. Rank 0 can call this alone."""
+        write_headers(folder, self._layout)
+        self._write_index_and_companions(folder)
 
-    def _whole_model(self) -> tuple[dict[str, Tensor], set[str], Callable[[Tensor], Tensor]]:
-        """Its tensors, the names of those that training changes, and what makes one of them whole."""
-        if self._spec.lora is None:
-            tensors = named_tensors(self._model)
-            return tensors, {name for name, tensor in tensors.items() if tensor.requires_grad}, gathered
-        merger = Merger(self._model, self.dtypes)
-        tensors = merger.base_tensors()
-        return tensors, {name for name, tensor in tensors.items() if merger.changes(tensor)}, merger.gather
-
-
-def _untied(config: bytes) -> bytes:
-    """A server that believed the base's config would use the embedding as the head."""
-    for path in nested_sections(json.loads(config)):
-        config = with_value(config, (*path, TIE_SETTING), False)
-    return config
+    def _write_index_and_companions(self, folder: ExportFiles) -> None:
+        snapshot = self._snapshot
+        assert snapshot is not None
+        if snapshot.index:
+            folder.write(WEIGHT_INDEX, tuned_index(snapshot.index, self._layout, snapshot.tensors))
+        write_companion_files(folder, snapshot.companions.tuned, is_adapter=False)

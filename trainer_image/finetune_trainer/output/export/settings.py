@@ -1,22 +1,24 @@
 """The base's config and generation settings, with only the keys that training has changed."""
 
 import json
+from collections.abc import Sequence
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from finetune_trainer.data.sources.model_config import nested_sections, stop_token_ids
 from finetune_trainer.data.sources.quantized_files import QUANTIZATION_CONFIG
-from finetune_trainer.output.export.json_edits import with_value, without_key
 
 GENERATION_CONFIG = "generation_config.json"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 def tuned_config(config: bytes, *, in_fp32: bool, base_size: int, grown_size: int | None) -> bytes:
-    """The sizes are those of the vocabulary. A wrapper may state each setting at several levels."""
+    """`base_size` and `grown_size` are sizes of the vocabulary. A nested config may repeat a setting at each level."""
     sections = nested_sections(json.loads(config))
     for path, section in sections.items():
         if section.get(QUANTIZATION_CONFIG):  # An export's weights are never quantized.
-            config = without_key(config, (*path, QUANTIZATION_CONFIG))
+            config = _without_key(config, (*path, QUANTIZATION_CONFIG))
         for key in _DTYPE_KEYS:
             if in_fp32 and section.get(key):
                 config = with_value(config, (*path, key), "float32")
@@ -41,3 +43,24 @@ def with_stop_tokens(files: dict[str, bytes], defaults: dict[str, Any], trained_
     if settings.get("_from_model_config"):  # With it, transformers would rebuild the settings from config.json.
         content = with_value(content, ["_from_model_config"], False)
     return files | {GENERATION_CONFIG: content}
+
+
+def with_value(content: bytes, path: Sequence[str], value: Any) -> bytes:
+    """Sets a value in a JSON file, under the keys in `path`. A file that has the value already stays byte for byte."""
+    settings = json.loads(content)
+    section = reduce(getitem, path[:-1], settings)
+    if path[-1] in section and section[path[-1]] == value:
+        return content
+    section[path[-1]] = value
+    return _to_bytes(settings)
+
+
+def _without_key(content: bytes, path: Sequence[str]) -> bytes:
+    settings = json.loads(content)
+    del reduce(getitem, path[:-1], settings)[path[-1]]
+    return _to_bytes(settings)
+
+
+def _to_bytes(settings: Any) -> bytes:
+    """Indents as transformers does. A vocabulary may hold a lone surrogate, which can only be written as an escape."""
+    return (json.dumps(settings, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from finetune_trainer.data.sources.model_files import PROCESSOR_CONFIG, PROCESSOR_TEMPLATE, TEMPLATE_FOLDER
-from finetune_trainer.output.export.json_edits import with_value
+from finetune_trainer.output.export.settings import with_value
 
 TEMPLATE = "chat_template.jinja"
 _SETTINGS = "tokenizer_config.json"

@@ -12,8 +12,8 @@ from finetune_trainer.base.tensor_files import DTYPES, file_order, file_start, t
 from finetune_trainer.data.sources.model_files import StoredTensor, read_range
 from finetune_trainer.model.plain_checkpoint import ComputedTensor, DequantizedTensor
 from finetune_trainer.output.export.folder import ExportFiles
-from finetune_trainer.output.export.json_edits import with_value
 from finetune_trainer.output.export.layout import Layout, Origin, converted_back
+from finetune_trainer.output.export.settings import with_value
 from finetune_trainer.output.files import open_durably
 
 _CHUNK_BYTES = 64 * 2**20

@@ -1,4 +1,4 @@
-"""Reads the checkpoints of version 0.1.0, which torch.distributed.checkpoint wrote as pickles.
+"""Reads checkpoints of format 1, which torch.distributed.checkpoint wrote as pickles.
 
 A pickle can name any function and have it called. So each name that torch wrote is mapped to a class that only holds
 values, and any other name is refused.
@@ -6,6 +6,7 @@ values, and any other name is refused.
 
 import io
 import pickle
+from collections.abc import Collection
 from typing import IO, Any
 
 import torch
@@ -13,11 +14,27 @@ from torch import Tensor
 from upath import UPath
 
 from finetune_trainer.base.tensor_files import DTYPE_NAMES
+from finetune_trainer.model.towers import without_wrapper
 from finetune_trainer.output.checkpoints.catalog import not_as_written
 from finetune_trainer.output.checkpoints.index import Shard, ShardIndex
 
 _METADATA = ".metadata"
 _MALFORMED = (EOFError, AttributeError, LookupError, TypeError, ValueError, RuntimeError)
+
+
+def as_stored(name: str, stored_names: Collection[str]) -> str:
+    """Returns the name under which the checkpoint holds a tensor.
+
+    The language model of some multimodal classes, such as Qwen3.5's, used to be trained without its wrapper.
+    """
+    former = without_wrapper(name)
+    return former if name not in stored_names and former in stored_names else name
+
+
+def without_tower_tensors(stored_names: set[str], tower_paths: list[str]) -> set[str]:
+    """Leaves out the towers and their adapters, which used to be stored although training never changed them."""
+    prefixes = tuple(f"{path}." for path in tower_paths)
+    return {name for name in stored_names if not name.partition("/")[2].startswith(prefixes)}
 
 
 class _Values:

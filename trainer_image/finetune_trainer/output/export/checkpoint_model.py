@@ -1,0 +1,122 @@
+"""Rebuilds a checkpoint's model for the exporter, on the meta device, so that it never needs room for the weights."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import get_peft_model
+from torch import Tensor
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_trainer.base.devices import DTYPES
+from finetune_trainer.data.sources.model_files import MODEL_FIELD
+from finetune_trainer.data.sources.model_folder import ModelFolder
+from finetune_trainer.model.adapter_reader import PEFT_PREFIX
+from finetune_trainer.model.architecture import Architecture
+from finetune_trainer.model.earlier_adapter import EarlierAdapter
+from finetune_trainer.model.lora_targets import target_layers
+from finetune_trainer.model.parameters import replace_parameters
+from finetune_trainer.model.plain_checkpoint import dequantizing, plain_slices, plain_tensors
+from finetune_trainer.model.ties import has_own_head, untie_head
+from finetune_trainer.model.transforms.lora import ADAPTER, lora_config
+from finetune_trainer.model.vocabulary import with_mean_rows
+from finetune_trainer.output.checkpoints.recipe import ExportRecipe
+from finetune_trainer.output.checkpoints.shards import StoredTensors
+from finetune_trainer.output.export.exporter import TrainedModel, WholeWeights
+from finetune_trainer.output.export.layout import Origin, plan_layout
+from finetune_trainer.output.export.token_rows import ROWS_SUFFIX
+from finetune_trainer.output.migrations.checkpoint_format_1 import as_stored
+from finetune_trainer.output.origins import StoredCheckpoint
+from finetune_trainer.output.tensors import named_tensors, trainable_parameters
+
+
+def empty_model(base: ModelFolder, architecture: Architecture) -> Any:
+    """Loads the base without its values. Loading, unlike building, finds out how the files' tensors are converted."""
+    return dequantizing(architecture.class_to_build, Path(base.path.path), None).from_pretrained(
+        base.path.path,
+        config=architecture.config,
+        attn_implementation="eager",
+        dtype=torch.float32,
+        device_map="meta",
+        use_kernels=False,
+        local_files_only=True,
+    )
+
+
+def model_of_checkpoint(
+    origin: StoredCheckpoint,
+    model: Any,
+    architecture: Architecture,
+    base: ModelFolder,
+    recipe: ExportRecipe,
+    earlier_adapter: EarlierAdapter | None,
+) -> TrainedModel:
+    """Gives the empty `model` the ties, the vocabulary and the adapter with which it was trained."""
+    weights = _StoredWeights(origin)
+    _tie_as_trained(model, weights)
+    if recipe.vocabulary_size:
+        model.resize_token_embeddings(recipe.vocabulary_size, mean_resizing=False)
+    if recipe.lora:
+        return TrainedModel(_with_adapter(model, architecture, base, recipe, weights), architecture, earlier_adapter)
+    # A checkpoint holds tied weights once, under their first name.
+    first_names = {parameter: name for name, parameter in model.named_parameters() if parameter.is_floating_point()}
+    tensors = {name: tensor for name, tensor in named_tensors(model).items() if tensor in first_names}
+    stored = WholeWeights(tensors, set(tensors), lambda tensor: weights.read(first_names[tensor]))
+    return TrainedModel(model, architecture, earlier_adapter, stored)
+
+
+class _StoredWeights:
+    def __init__(self, origin: StoredCheckpoint) -> None:
+        self._tensors = StoredTensors(origin.path)
+        self._path = origin.checkpoint.path
+
+    def __contains__(self, name: str) -> bool:
+        return as_stored(f"weight/{name}", self._tensors.names) in self._tensors.names
+
+    def read(self, name: str) -> Tensor:
+        if name not in self:
+            message = f"{self._path} lacks {name}; export it with the version of the trainer that wrote it"
+            raise JobError(Reason.MODEL_UNSUPPORTED, message, MODEL_FIELD)
+        return self._tensors.read(as_stored(f"weight/{name}", self._tensors.names))
+
+
+def _tie_as_trained(model: Any, weights: _StoredWeights) -> None:
+    """Without values, transformers cannot see whether the files' two tables are equal. The checkpoint shows it."""
+    model.tie_weights()
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    paths = [path for path, layer in model.named_modules() if layer in tables]
+    apart = (f"{path}.weight" in weights or f"{PEFT_PREFIX}{path}{ROWS_SUFFIX}.{ADAPTER}" in weights for path in paths)
+    if len(paths) == 2 and all(apart) and not has_own_head(model):
+        untie_head(model)
+
+
+def _with_adapter(
+    model: Any, architecture: Architecture, base: ModelFolder, recipe: ExportRecipe, weights: _StoredWeights
+) -> Any:
+    assert recipe.lora is not None
+    paths = [
+        path for path in target_layers(model, None) if f"base_model.model.{path}.lora_A.{ADAPTER}.weight" in weights
+    ]
+    lora = recipe.lora.model_copy(update={"target_modules": paths})
+    if recipe.token_ids:
+        _load_token_tables(model, base, DTYPES[recipe.precision])
+    config = lora_config(model, lora, recipe.token_ids, causal=architecture.causal)
+    adapted = get_peft_model(model, config, low_cpu_mem_usage=True)
+    values = {parameter: weights.read(name) for name, parameter in trainable_parameters(adapted).items()}
+    replace_parameters(adapted, lambda _, parameter: values.get(parameter, parameter))
+    return adapted
+
+
+def _load_token_tables(model: Any, base: ModelFolder, dtype: torch.dtype) -> None:
+    """Trained rows are exported as differences from the base's, in the type in which the run held those."""
+    tables = (*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters())
+    tensors = {name: tensor for name, tensor in named_tensors(model).items() if any(tensor is t for t in tables)}
+    values: dict[Tensor, Tensor] = {}
+    stored = plain_slices(base, dtype)
+    for exported in plan_layout(model, tensors, (), plain_tensors(base), in_fp32=False).values():
+        for name, (_, origin) in exported.items():
+            if isinstance(origin, Origin):
+                table = tensors[origin.parameters[0]]
+                values[table] = with_mean_rows(stored[name][...].to(dtype), len(table))
+    replace_parameters(model, lambda _, parameter: values.get(parameter, parameter))
