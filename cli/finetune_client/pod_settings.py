@@ -10,7 +10,7 @@ _CRD = f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{PLURAL}.{GROUP
 
 
 def published_settings(cluster: ClusterClient) -> Settings | None:
-    """None under a chart of version 0.1.0, which publishes none."""
+    """Returns None if the CRD cannot be read, or if it carries no settings."""
     try:
         annotations = cluster.request("GET", _CRD)["metadata"].get("annotations", {})
     except ClusterError as error:

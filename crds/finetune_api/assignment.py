@@ -1,31 +1,32 @@
 """The input of a prepare or trainer process, which it gets as JSON in one environment variable."""
 
+import json
 import os
 from pathlib import PurePosixPath
 from typing import Self
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
+from finetune_api import __version__
 from finetune_api.base import ApiModel
 from finetune_api.errors import JobError
-from finetune_api.manifest_errors import field_path
 from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 
 ASSIGNMENT_VARIABLE = "FINETUNE_ASSIGNMENT"
-NETWORK_VARIABLE = "FINETUNE_NETWORK"
-"""Holds the plan's `network`. An older image ignores a variable, where it would refuse a field."""
-RECOMPUTE_VARIABLE = "FINETUNE_RECOMPUTED_PERCENT"
-"""Holds the plan's `recomputedPercent`. An older image ignores it and recomputes all blocks, in less memory."""
 DISK_VARIABLE = "FINETUNE_DISK_BYTES"
-"""Holds the prepare pod's request for disk, if the operator would replace the pod to give it more."""
+"""This holds the prepare pod's request for disk, if the operator would replace the pod to give it more.
+
+Like a limit of the container, it applies to every write of the process, whichever assignment that is made for.
+"""
 TERMINATION_LOG = "/dev/termination-log"
 CLAIMS_FOLDER = PurePosixPath("/mnt/finetune/claims")
 IMAGE_ID_FILE = PurePosixPath("/mnt/finetune/pod/image-id")
-"""Holds the digest of the image in rank 0's pod. It is empty until the operator has seen the pod running."""
+"""This file holds the digest of the image in rank 0's pod. It is empty until the operator has seen the pod running."""
 STOP_FILE = PurePosixPath("/mnt/finetune/pod/stop")
-"""Is empty in rank 0's pod until spec.stop is set."""
+"""This file in rank 0's pod is empty until spec.stop is set."""
+_VERSION_KEY = "operatorVersion"
 
 
 class Assignment(ApiModel):
@@ -56,31 +57,37 @@ class Assignment(ApiModel):
         return self.model_copy(update={"spec": self.spec.with_output(uri)})
 
     def to_variable(self) -> str:
-        """The JSON for a pod's environment.
+        """Returns the JSON for a pod's environment, which also states the version of this program.
 
-        Fields at their defaults are left out, so that an older image accepts every job that uses nothing new. Dollar
-        signs are escaped, because Kubernetes expands $(NAME) in the values of variables.
+        Fields at their defaults are left out, to keep the pod's description readable. Dollar signs are escaped, because
+        Kubernetes expands $(NAME) in the values of variables.
         """
-        return self.model_dump_json(exclude_defaults=True).replace("$", "\\u0024")
+        fields = {_VERSION_KEY: __version__} | self.model_dump(mode="json", exclude_defaults=True)
+        return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).replace("$", "\\u0024")
+
+    @classmethod
+    def from_variable(cls, text: str) -> Self:
+        """Raises JobError if another version wrote it, because that version may mean something else by the job."""
+        fields = json.loads(text)
+        sender = fields.pop(_VERSION_KEY, None)
+        if sender != __version__:
+            theirs = f"version {sender}" if sender else "an earlier version"
+            raise _wrong_image(f"the trainer image has version {__version__}, but its pod was made by {theirs}")
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            name = ".".join(map(str, error.errors()[0]["loc"]))
+            problem = f"the trainer image cannot read {name}, so it is another build of version {__version__}"
+            raise _wrong_image(problem) from error
 
     @classmethod
     def from_environment(cls) -> Self:
-        """Raises ValidationError for an unknown field or value. Ignoring one would silently train something else."""
-        assignment = cls.model_validate_json(os.environ[ASSIGNMENT_VARIABLE])
-        if assignment.plan and (percent := os.environ.get(RECOMPUTE_VARIABLE)):
-            plan = Plan.model_validate(assignment.plan.to_wire() | {"recomputedPercent": percent})
-            return assignment.model_copy(update={"plan": plan})
-        return assignment
+        return cls.from_variable(os.environ[ASSIGNMENT_VARIABLE])
 
 
-def image_too_old(location: tuple[int | str, ...], *, unknown_value: bool) -> JobError:
-    """The error for an assignment that the trainer image cannot read, from the place that pydantic refused in it."""
-    fix = "use trainer images of the operator's version (the chart's images values), and rebuild any pod.image on them"
-    if location[:1] == ("spec",):
-        name = field = field_path(location[1:])
-        fix = f"leave that field out, or {fix}"
-    else:
-        name, field = ".".join(map(str, location)) or ASSIGNMENT_VARIABLE, "spec.pod.image"
-    unknown = f"the value of {name}" if unknown_value else name
-    message = f"the trainer image is older than the operator and does not know {unknown}; {fix}"
-    return JobError(Reason.INVALID_SPEC, message, field)
+def _wrong_image(problem: str) -> JobError:
+    fix = (
+        "the operator, its trainer images and the command line must be of one version, "
+        "so change the chart's images values and rebuild any pod.image on them"
+    )
+    return JobError(Reason.INVALID_SPEC, f"{problem}; {fix}", "spec.pod.image")

@@ -23,11 +23,6 @@ class ApiModel(BaseModel):
         return self.model_dump(mode="json", exclude_none=True)
 
 
-def is_none(value: object) -> bool:
-    """For `exclude_if` on a field that is stored in files, where an older trainer would refuse even a null."""
-    return value is None
-
-
 def cel_rules(*rules: tuple[str, str]) -> dict[str, Any]:
     """Schema extras that make the API server enforce each (CEL expression, message)."""
     return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in rules]}

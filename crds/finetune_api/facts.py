@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from finetune_api.base import ApiModel, is_none
+from finetune_api.base import ApiModel
 
 # Facts travel in a termination message of 3 KB.
 MAX_WARNINGS = 5
@@ -98,17 +98,17 @@ class ModelFacts(ApiModel):
     """Whether attention scores are capped."""
     sinks: bool = False
     """Whether attention has learned sinks."""
-    sliding_window: bool | None = Field(default=None, exclude_if=is_none)
+    sliding_window: bool | None = None
     """True if any layer attends within a sliding window."""
     remote_code: bool = False
     """Whether the model's own code will run."""
     sublayers: SublayerFacts | None = None
-    """What the blocks are made of. Absent for a job that version 0.1.0 prepared."""
-    adapter_rank: int | None = Field(default=None, ge=1, exclude_if=is_none)
+    """What the blocks are made of. It may be absent for a job that was prepared before an upgrade."""
+    adapter_rank: int | None = Field(default=None, ge=1)
     """The rank of the adapter that a LoRA job goes on training, which holds instead of spec.lora.rank."""
-    adapter_has_experts: bool | None = Field(default=None, exclude_if=is_none)
+    adapter_has_experts: bool | None = None
     """True if that adapter adapts experts, which holds instead of spec.lora.experts."""
-    nf4_parameters: int | None = Field(default=None, ge=0, exclude_if=is_none)
+    nf4_parameters: int | None = Field(default=None, ge=0)
     """The parameters that model.quantization holds in 4 bits."""
 
 
@@ -146,13 +146,13 @@ class DataFacts(ApiModel):
     """Tokens that carry a loss."""
     longest: int = Field(ge=0)
     """Tokens in the longest example, held-out ones included."""
-    longest_computed: int | None = Field(default=None, ge=0, exclude_if=is_none)
+    longest_computed: int | None = Field(default=None, ge=0)
     """For pairs: the same, with each prompt counted once."""
     median_length: int = Field(default=0, ge=0)
     """Tokens in the median example."""
     eval_examples: int = Field(default=0, ge=0)
     """Examples held out for evaluation."""
-    images: ImageFacts | None = Field(default=None, exclude_if=is_none)
+    images: ImageFacts | None = None
     warnings: list[Annotated[str, Field(max_length=MAX_WARNING_LENGTH)]] = Field(default=[], max_length=MAX_WARNINGS)
     """What was skipped, changed or left out, most important first. `finetune check` lists all of it."""
 
@@ -175,6 +175,6 @@ class Facts(ApiModel):
 
     model: ModelFacts
     data: DataFacts
-    scratch_bytes: int | None = Field(default=None, ge=0, exclude_if=is_none)
+    scratch_bytes: int | None = Field(default=None, ge=0)
     """The size of the files that each trainer pod copies from S3 to its own disk."""
-    output: OutputFacts | None = Field(default=None, exclude_if=is_none)
+    output: OutputFacts | None = None

@@ -36,7 +36,10 @@ class Failure(ApiModel):
     @model_validator(mode="before")
     @classmethod
     def _accept_unknown_reason(cls, fields: Any) -> Any:
-        """A newer image may name a reason that this version lacks. It counts as a crash, and keeps its message."""
+        """A pod that runs on through an upgrade or a rollback may name a reason that this version lacks.
+
+        That counts as a crash, and keeps its message.
+        """
         reason = fields.get("reason") if isinstance(fields, dict) else None
         if isinstance(reason, str) and reason not in list(Reason):
             return fields | {"reason": Reason.CRASHED, "message": f"{reason}: {fields.get('message', '')}"}

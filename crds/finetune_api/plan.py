@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from finetune_api.base import ApiModel, is_none
+from finetune_api.base import ApiModel
 from finetune_api.spec.hardware import Attention, Precision
 
 Vendor = Literal["nvidia", "amd", "cpu"]
@@ -139,7 +139,7 @@ class Plan(ApiModel):
     """Tokens in one rank's micro-batch, the unit of gradient accumulation. A longer example gets one of its own."""
     activation_checkpointing: bool
     """Whether activations are recomputed in the backward pass."""
-    recomputed_percent: int | None = Field(default=None, ge=1, le=99, exclude_if=is_none)
+    recomputed_percent: int | None = Field(default=None, ge=1, le=99)
     """The share of each kind of block that activation checkpointing covers, rounded up. Absent if it is all or none."""
     keep_gathered: bool = False
     """Whether FSDP keeps weights and gradients unsharded through a step, so that ranks communicate once a step."""
@@ -154,13 +154,13 @@ class Plan(ApiModel):
     network: Literal["rdma", "tcp"] | None = None
     """What joins the nodes of a plan on several. rdma stands for InfiniBand, RoCE, EFA and NVLink."""
     estimate: Estimate | None = None
-    storage: Storage | None = Field(default=None, exclude_if=is_none)
-    stop_seconds: int | None = Field(default=None, ge=0, exclude_if=is_none)
+    storage: Storage | None = None
+    stop_seconds: int | None = Field(default=None, ge=0)
     """A rough estimate of the time that the pods need to finish a step and save it, once they are told to stop."""
     pod: PodPlacement = PodPlacement()
     reasons: list[str] = []
     """Why each choice was made, and the warnings."""
-    warnings: list[PlanWarning] | None = Field(default=None, exclude_if=is_none)
+    warnings: list[PlanWarning] | None = None
     """The risks that the job runs with this plan."""
 
     @property
@@ -177,11 +177,3 @@ class Plan(ApiModel):
     def with_warning(self, reason: str, message: str) -> "Plan":
         warnings = [*(self.warnings or ()), PlanWarning(reason=reason, message=message)]
         return self.with_reason(f"warning: {message}").model_copy(update={"warnings": warnings})
-
-    def for_trainer(self) -> "Plan":
-        """The plan without the fields that an older trainer image would refuse.
-
-        The trainer gets `network` and `recomputed_percent` in environment variables, and does not need the others.
-        """
-        left_out = ("domain", "network", "estimate", "recomputed_percent", "storage", "stop_seconds", "warnings")
-        return self.model_copy(update=dict.fromkeys(left_out) | {"pod": PodPlacement()})

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from finetune_api.base import ApiModel, is_none
+from finetune_api.base import ApiModel
 
 MAX_NOTES = 5
 MAX_NOTE_LENGTH = 300
@@ -43,9 +43,9 @@ class RuntimeReport(ApiModel):
     """Each fallback from the fastest path, and its cause."""
     serving_note: Note | None = None
     """Why a server may be unable to take the adapter, and what to serve instead."""
-    tracker_problems: list[Note] | None = Field(default=None, max_length=3, exclude_if=is_none)
+    tracker_problems: list[Note] | None = Field(default=None, max_length=3)
     """A sentence for each tracker that is off or down, or that lacks some of this attempt's steps."""
-    network: NetworkReport | None = Field(default=None, exclude_if=is_none)
+    network: NetworkReport | None = None
 
 
 class StepProgress(ApiModel):

@@ -13,7 +13,7 @@ STEPS = 150
 TRAINING = {"maxSteps": STEPS, "batchSize": 4, "learningRate": 3e-4, "warmupRatio": 0}
 
 
-def test_a_running_job_survives_the_upgrade_and_old_images_still_work(cluster, workspace):
+def test_a_running_job_survives_the_upgrade_and_old_images_are_refused(cluster, workspace):
     old_operator, old_trainer = setting("RELEASED_OPERATOR_IMAGE"), setting("RELEASED_TRAINER_IMAGE")
     try:
         old_images = f"images.operator={old_operator}", f"images.cpu={old_trainer}"
@@ -23,8 +23,9 @@ def test_a_running_job_survives_the_upgrade_and_old_images_still_work(cluster, w
     finally:
         cluster.install()
 
-    # The new operator prepares and trains a job with the old trainer image, and leaves the running attempt alone.
+    # The new operator refuses a new job on the old trainer image, and leaves the running attempt alone.
     workspace.submit("pinned", training=TRAINING, pod={"env": [ONE_THREAD], "image": old_trainer})
+    workspace.submit("new", training=TRAINING, pod={"env": [ONE_THREAD]})
     after = workspace.wait_step("old", workspace.status("old")["progress"]["step"])
     assert (after["attempt"]["uid"], after["plan"]["image"]) == (before["attempt"]["uid"], old_trainer)
 
@@ -37,7 +38,11 @@ def test_a_running_job_survives_the_upgrade_and_old_images_still_work(cluster, w
     assert first_start["fromStep"] == 0
     assert after["progress"]["step"] <= second_start["fromStep"] < STEPS
 
-    assert workspace.wait_phase("pinned", "Succeeded")["plan"]["image"] == old_trainer
-    curve, reference = workspace.metrics("old"), workspace.metrics("pinned")
+    refused = workspace.wait_phase("pinned", "Failed")
+    assert (refused["reason"], refused["field"]) == ("InvalidSpec", "spec.pod.image")
+    assert "use trainer images of the operator's version" in refused["message"]
+
+    workspace.wait_phase("new", "Succeeded")
+    curve, reference = workspace.metrics("old"), workspace.metrics("new")
     assert [line["step"] for line in curve] == list(range(1, STEPS + 1))
     assert [line["loss"] for line in curve] == pytest.approx([line["loss"] for line in reference], rel=1e-4)

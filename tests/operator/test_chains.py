@@ -19,7 +19,7 @@ def put_job(world, name, phase=None, model="hf://a/b", namespace="ml"):
 
 
 def assignment_of(world):
-    return Assignment.model_validate_json(variables_of(world.child)[ASSIGNMENT_VARIABLE])
+    return Assignment.from_variable(variables_of(world.child)[ASSIGNMENT_VARIABLE])
 
 
 def test_a_job_waits_for_its_parent_and_then_no_longer_needs_it():
@@ -126,15 +126,6 @@ def test_a_running_job_is_told_to_stop_through_its_pod():
     assert untold() == {}
     assert world.edit(stop=True).state == ("Running", None)
     assert (untold(), world.status.attempt.number) == ({STOP_ANNOTATION: "true"}, 1)
-
-
-def test_pods_from_before_an_upgrade_are_replaced_by_ones_that_stop():
-    world = World().running()
-    del world.pods[0]["metadata"]["annotations"][STOP_ANNOTATION]
-    world.put(world.pods[0])
-    world.edit(stop=True).stop(*world.pods)
-
-    assert (world.status.attempt.number, world.status.restarts, assignment_of(world).spec.stop) == (2, 0, True)
 
 
 def test_a_suspended_job_starts_once_more_to_stop():

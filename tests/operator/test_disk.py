@@ -23,7 +23,7 @@ def disk_of(child):
     ("spec", "scratch_bytes", "expected"),
     [
         (ON_S3, 30 * GIB, ["4Gi", "31Gi"]),
-        (ON_S3, None, ["4Gi", "16Gi"]),  # An older image does not measure the files.
+        (ON_S3, None, ["4Gi", "16Gi"]),  # A job that was prepared before an upgrade may lack the size.
         ({"model": {"uri": "hf://a/b", "cacheUri": "s3://bucket/cache"}}, None, ["4Gi", "16Gi"]),
         ({}, 0, [None, None]),
         (ON_S3 | {"pod": AT_TMP}, 30 * GIB, [None, None]),

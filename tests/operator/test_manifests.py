@@ -32,7 +32,7 @@ def test_the_pods_get_what_the_plan_says():
     settings = {"placement": {"images": {"amd": "rocm"}, "gpus": {"amd": {"runtimeClassName": "amd"}}}}
     prepare, service, job = children(nodes=gpu_nodes("MI300X", 2), resources=TWO_NODES, settings=settings)
     pod = job["spec"]["template"]["spec"]
-    assignment = Assignment.model_validate_json(variables_of(job)[ASSIGNMENT_VARIABLE])
+    assignment = Assignment.from_variable(variables_of(job)[ASSIGNMENT_VARIABLE])
 
     assert (container_of(job)["image"], container_of(job)["resources"]["limits"]) == ("rocm", {"amd.com/gpu": 8})
     assert (pod["runtimeClassName"], job["spec"]["completions"]) == ("amd", 2)
@@ -51,7 +51,7 @@ def test_user_text_is_never_expanded_and_the_assignment_holds_no_pod_settings():
         assert variables_of(child)["A"] == "$$(HF_TOKEN) hidden"
         assert "$" not in text
         assert "hidden" not in text
-        assert Assignment.model_validate_json(text).spec.dataset.uri == "pvc://work/$(HF_TOKEN)"
+        assert Assignment.from_variable(text).spec.dataset.uri == "pvc://work/$(HF_TOKEN)"
 
 
 def test_only_the_output_and_the_model_cache_are_writable():
@@ -62,7 +62,7 @@ def test_only_the_output_and_the_model_cache_are_writable():
     world.add_claim("cache")
     world.add_claim("data")
     prepare = world.settle().child
-    assignment = Assignment.model_validate_json(variables_of(prepare)[ASSIGNMENT_VARIABLE])
+    assignment = Assignment.from_variable(variables_of(prepare)[ASSIGNMENT_VARIABLE])
     read_only = {mount["mountPath"]: mount["readOnly"] for mount in container_of(prepare)["volumeMounts"]}
     folders = assignment.claims | assignment.config_maps
 

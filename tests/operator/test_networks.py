@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from finetune_api.assignment import ASSIGNMENT_VARIABLE
+from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
 from finetune_api.progress import NetworkReport, Progress, RuntimeReport
 from finetune_operator.placement import better_plan, plan_job
 from support.cluster import CHART
@@ -43,7 +43,8 @@ def test_each_pod_asks_for_its_share_of_the_cards_or_for_one_unit_of_a_shared_de
     prepare, _, job = world.created
 
     assert container_of(job)["resources"]["limits"] == asked | {"nvidia.com/gpu": gpus // 2}
-    assert world.status.plan.network == variables_of(job)["FINETUNE_NETWORK"] == ("rdma" if asked else "tcp")
+    sent = Assignment.from_variable(variables_of(job)[ASSIGNMENT_VARIABLE])
+    assert world.status.plan.network == sent.plan.network == ("rdma" if asked else "tcp")
     assert variables_of(job).get("NCCL_NET_PLUGIN") == ("ofi" if EFA in asked else None)
     assert container_of(prepare)["resources"]["limits"] == {}
 
@@ -188,9 +189,3 @@ def test_the_trainers_measurement_reaches_the_status_and_its_warnings_become_eve
 
     assert world.settle().job["status"]["runtime"]["network"]["gigabytesPerSecond"] == 1.5
     assert [(event.reason, event.message) for event in world.events if event.warning] == [("SlowNetwork", "Fell back.")]
-
-
-def test_the_assignment_holds_nothing_of_the_network_which_an_older_image_would_refuse():
-    world = World(nodes=in_zone("a", 2, allocatable={EFA: 4}), resources=TWO_NODES).prepared()
-
-    assert not json.loads(variables_of(world.child)[ASSIGNMENT_VARIABLE])["plan"].keys() & {"network", "domain", "pod"}

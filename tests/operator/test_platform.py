@@ -17,7 +17,7 @@ def variable(name, value):
 
 
 def cache_of(child):
-    return Assignment.model_validate_json(variables_of(child)[ASSIGNMENT_VARIABLE]).spec.model.cache_uri
+    return Assignment.from_variable(variables_of(child)[ASSIGNMENT_VARIABLE]).spec.model.cache_uri
 
 
 def test_a_job_goes_over_its_namespaces_defaults_and_those_over_the_general_ones():

@@ -5,7 +5,7 @@ import pytest
 from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
 from finetune_api.facts import MAX_WARNING_LENGTH, MAX_WARNINGS, OutputFacts
 from finetune_api.outcome import Outcome
-from finetune_operator.inputs.pod_reports import read_outcome
+from finetune_operator.inputs.pod_reports import read_report
 from support.placement import LLAMA_8B, SMALL, with_data
 from support.world import World, failure, pod_of, variables_of
 
@@ -73,7 +73,7 @@ def test_long_warnings_do_not_push_the_facts_out_of_a_termination_message():
     data = found.data.model_copy(update={"warnings": ["é" * MAX_WARNING_LENGTH] * MAX_WARNINGS})
     message = Outcome(result="prepared", facts=found.model_copy(update={"data": data})).to_message()
 
-    assert read_outcome(message.decode()).facts.output == found.output
+    assert read_report(Outcome, message.decode()).facts.output == found.output
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_long_warnings_do_not_push_the_facts_out_of_a_termination_message():
 )
 def test_the_grace_period_fits_the_last_save_unless_the_chart_sets_it(model, chosen, grace, expected):
     world = World(settings={"timing": {"gracePeriod": chosen}}).prepared(facts(model))
-    assignment = Assignment.model_validate_json(variables_of(world.child)[ASSIGNMENT_VARIABLE])
+    assignment = Assignment.from_variable(variables_of(world.child)[ASSIGNMENT_VARIABLE])
 
     assert pod_of(world.child)["spec"]["terminationGracePeriodSeconds"] == assignment.grace_seconds == grace
     assert warnings(world) == expected

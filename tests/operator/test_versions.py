@@ -1,4 +1,4 @@
-"""The operator, the trainer images and the CLI may be of different versions."""
+"""An image of another version is refused, and pods and statuses from before an upgrade or a rollback are still read."""
 
 import json
 import os
@@ -7,29 +7,20 @@ import sys
 
 import pytest
 
-from finetune_api.assignment import ASSIGNMENT_VARIABLE, RECOMPUTE_VARIABLE, Assignment
+from finetune_api import __version__
+from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
 from finetune_api.outcome import Outcome
 from finetune_trainer import __main__ as trainer
 from support.cluster import REPO, unavailable
 from support.placement import LLAMA_8B, job_spec, with_data
 from support.world import World, variables_of
 
-READ_AND_WRITE = "from finetune_api.assignment import Assignment; print(Assignment.from_environment().to_variable())"
-
-
-@pytest.fixture(scope="module")
-def released_api(tmp_path_factory):
-    """Passes an assignment through the released finetune_api, and returns the finished process."""
-    folder = tmp_path_factory.mktemp("released")
-    unpacked = subprocess.run([REPO / "hack/release.sh", folder], capture_output=True, text=True)
-    if unpacked.returncode:
-        unavailable(unpacked.stderr)
-
-    def run(assignment):
-        environment = os.environ | {"PYTHONPATH": str(folder / "crds"), ASSIGNMENT_VARIABLE: json.dumps(assignment)}
-        return subprocess.run([sys.executable, "-c", READ_AND_WRITE], env=environment, capture_output=True, text=True)
-
-    return run
+RELEASED_POD = """
+import sys
+from finetune_trainer import __main__ as trainer
+trainer.TERMINATION_LOG = sys.argv.pop()
+sys.exit(trainer.main())
+"""
 
 
 def assignment_in(pod):
@@ -52,61 +43,56 @@ def test_pods_get_only_what_differs_from_the_defaults():
     assert (sent["plan"]["processesPerNode"], "keepGathered" in sent["plan"]) == (1, False)
 
 
-@pytest.mark.parametrize("spec", [{"resources": {"gpus": 0}}, {"lora": {}}, {"lora": {}, "resources": {"gpus": 16}}])
-def test_the_released_version_and_this_one_read_each_others_assignments(released_api, spec):
-    sent = assignment_in(World(**spec).running().pods[0])
-    echo = released_api(sent)
-
-    assert echo.returncode == 0, echo.stderr
-    assert Assignment.model_validate_json(echo.stdout) == Assignment.model_validate(sent)
-
-
-def test_partial_recomputation_reaches_a_new_image_and_is_full_recomputation_in_the_released_one(
-    released_api, monkeypatch
-):
+def test_partial_recomputation_reaches_the_trainer():
     world = World(lora={}).prepared(with_data(LLAMA_8B, 32_768))
-    variables = variables_of(world.child)
-    for name in (ASSIGNMENT_VARIABLE, RECOMPUTE_VARIABLE):
-        monkeypatch.setenv(name, variables[name])
+    sent = Assignment.from_variable(variables_of(world.child)[ASSIGNMENT_VARIABLE])
 
-    assert 0 < Assignment.from_environment().plan.recomputed_percent == world.status.plan.recomputed_percent
-    echo = released_api(json.loads(variables[ASSIGNMENT_VARIABLE]))
-    assert echo.returncode == 0, echo.stderr
-    assert json.loads(echo.stdout)["plan"]["activationCheckpointing"]
+    assert 0 < sent.plan.recomputed_percent == world.status.plan.recomputed_percent
 
 
-TOO_NEW = [
-    ({"spec": {"training": {"unheardOf": 1}}}, "spec.training.unheardOf", "does not know spec.training.unheardOf;"),
-    ({"spec": {"resources": {"gpus": "all"}}}, "spec.resources.gpus", "the value of spec.resources.gpus;"),
-    ({"unheardOf": 1}, "spec.pod.image", "does not know unheardOf;"),
-]
-
-
-def too_new(change):
-    return {"name": "job"} | change | {"spec": job_spec().model_dump(exclude_defaults=True) | change.get("spec", {})}
-
-
-@pytest.mark.parametrize(("change", "field", "words"), TOO_NEW)
-def test_an_image_names_what_it_does_not_know_and_is_not_retried(change, field, words, tmp_path, monkeypatch):
-    monkeypatch.setenv(ASSIGNMENT_VARIABLE, json.dumps(too_new(change)))
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"operatorVersion": "9.0.0", "unheardOf": 1}, f"version {__version__}, but its pod was made by version 9.0.0"),
+        ({"operatorVersion": None}, f"version {__version__}, but its pod was made by an earlier version"),
+        ({"unheardOf": 1}, f"cannot read unheardOf, so it is another build of version {__version__}"),
+    ],
+)
+def test_an_image_refuses_the_pod_of_another_version_and_is_not_retried(change, words, tmp_path, monkeypatch):
+    world = World().settle()
+    sent = {key: value for key, value in (assignment_in(world.child) | change).items() if value is not None}
+    monkeypatch.setenv(ASSIGNMENT_VARIABLE, json.dumps(sent))
     monkeypatch.setattr(sys, "argv", ["finetune_trainer", "prepare"])
     monkeypatch.setattr(trainer, "TERMINATION_LOG", tmp_path / "outcome")
     monkeypatch.setattr(trainer, "configure_logs", lambda: None)
     code = trainer.main()
-    world = World().settle()
-    world.exit(world.child, Outcome.model_validate_json((tmp_path / "outcome").read_bytes()), code=code)
+    world.exit(world.child, (tmp_path / "outcome").read_text(), code=code)
 
-    assert (code, *world.settle().state, world.status.field) == (1, "Failed", "InvalidSpec", field)
+    assert (code, *world.settle().state, world.status.field) == (1, "Failed", "InvalidSpec", "spec.pod.image")
     assert words in world.status.message
+    assert "change the chart's images values and rebuild any pod.image" in world.status.message
 
 
-@pytest.mark.parametrize(("change", "field", "words"), TOO_NEW)
-def test_the_traceback_of_a_released_image_gives_the_same_verdict(released_api, change, field, words):
-    world = World().settle()
-    world.exit(world.child, released_api(too_new(change)).stderr[-2048:])
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", ["prepare", "train"])
+def test_an_image_of_the_last_release_refuses_the_pod_and_is_not_retried(stage, tmp_path):
+    release = tmp_path / "release"
+    unpacked = subprocess.run([REPO / "hack/release.sh", release], capture_output=True, text=True)
+    if unpacked.returncode:
+        unavailable(unpacked.stderr)
+    world = World().settle() if stage == "prepare" else World().running()
+    pod = world.child if stage == "prepare" else world.pods[0]
+    environment = os.environ | {
+        "PYTHONPATH": f"{release / 'crds'}:{release / 'trainer_image'}",
+        ASSIGNMENT_VARIABLE: json.dumps(assignment_in(pod)),
+    }
+    command = [sys.executable, "-c", RELEASED_POD, stage, tmp_path / "outcome"]
+    code = subprocess.run(command, env=environment, check=False).returncode
+    world.exit(pod, (tmp_path / "outcome").read_text(), code=code)
 
-    assert (*world.settle().state, world.status.field) == ("Failed", "InvalidSpec", field)
-    assert words in world.status.message
+    assert (code, *world.settle().state, world.status.field) == (1, "Failed", "InvalidSpec", "spec.pod.image")
+    assert "the trainer image is older than the operator" in world.status.message
+    assert "use trainer images of the operator's version" in world.status.message
 
 
 def test_an_unknown_reason_from_a_pod_keeps_its_message_and_its_checkpoint():

@@ -8,7 +8,7 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-import finetune_trainer
+import finetune_api
 from finetune_operator.placement.settings import Images
 from support.cluster import CHART, REPO
 
@@ -55,8 +55,8 @@ def test_each_trainer_image_copies_files_that_exist(flavour):
     assert [source for source in sources if not (REPO / source).exists()] == []
 
 
-def test_the_trainer_has_the_version_of_the_project():
-    assert finetune_trainer.__version__ == PROJECT["version"]
+def test_the_code_has_the_version_of_the_project():
+    assert finetune_api.__version__ == PROJECT["version"]
 
 
 def test_the_chart_has_the_version_of_the_project():

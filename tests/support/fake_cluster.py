@@ -98,7 +98,7 @@ class FakeCluster(ClusterClient):
         python, flag, module, *arguments = container["command"]
         assert (python, flag, module) == ("python", "-m", output_choice.__name__)
         variables = {variable["name"]: variable["value"] for variable in container["env"]}
-        assignment = Assignment.model_validate_json(variables[ASSIGNMENT_VARIABLE])
+        assignment = Assignment.from_variable(variables[ASSIGNMENT_VARIABLE])
         mounted = {mount["mountPath"] for mount in container["volumeMounts"]}
         assert {str(CLAIMS_FOLDER / claim) for claim in assignment.claims} <= mounted
         message = self.folder / ".termination-message"

@@ -13,9 +13,8 @@ import os
 import sys
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from finetune_api.assignment import ASSIGNMENT_VARIABLE, TERMINATION_LOG, Assignment, image_too_old
+from finetune_api.assignment import ASSIGNMENT_VARIABLE, TERMINATION_LOG, Assignment
+from finetune_api.errors import JobError
 from finetune_api.outcome import Failure, Outcome
 from finetune_trainer.launch.stages import prepare_stage, train_stage
 from finetune_trainer.launch.stall_guard import guard_against_stalls
@@ -36,8 +35,9 @@ def main() -> int:
     configure_logs()
     try:
         assignment = Assignment.from_environment()
-    except ValidationError as error:
-        return _finish(_refusal(error), TERMINATION_LOG)
+    except JobError as error:
+        failure = Failure(reason=error.reason, message=error.message, field=error.field)
+        return _finish(Outcome(result="failed", failure=failure), TERMINATION_LOG)
 
     def end_stalled(failure: Failure) -> None:
         # The main thread is stuck, so it cannot be asked to end the process.
@@ -49,14 +49,6 @@ def main() -> int:
     else:
         outcome = train_stage(assignment, node_rank=int(os.environ.get("JOB_COMPLETION_INDEX", "0")))
     return _finish(outcome, assignment.outcome_path)
-
-
-def _refusal(error: ValidationError) -> Outcome:
-    """The operator has validated the assignment, so what fails here is newer than this image."""
-    first = error.errors()[0]
-    refusal = image_too_old(first["loc"], unknown_value=first["type"] != "extra_forbidden")
-    failure = Failure(reason=refusal.reason, message=refusal.message, field=refusal.field)
-    return Outcome(result="failed", failure=failure)
 
 
 def _finish(outcome: Outcome, path: str) -> int:

@@ -1424,7 +1424,7 @@ spec:
                         description: Whether the model's own code will run.
                         type: boolean
                       sublayers:
-                        description: What the blocks are made of. Absent for a job that version 0.1.0 prepared.
+                        description: What the blocks are made of. It may be absent for a job that was prepared before an upgrade.
                         properties:
                           normWidth:
                             description: The values of one token that pass through a norm, summed over all blocks.

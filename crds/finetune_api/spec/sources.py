@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from finetune_api.base import ApiModel, cel_rules, is_none
+from finetune_api.base import ApiModel, cel_rules
 from finetune_api.spec.fields import Affects, Edit
 from finetune_api.uris import MAX_URI_LENGTH, Scheme, parse_uri
 
@@ -93,11 +93,11 @@ class Columns(ApiModel):
     """The column that holds a list of chat messages."""
     text: str | None = Field(default=None, min_length=1, max_length=256)
     """The column that holds plain text, all of which is trained."""
-    chosen: str | None = Field(default=None, min_length=1, max_length=256, exclude_if=is_none)
+    chosen: str | None = Field(default=None, min_length=1, max_length=256)
     """The column of a pair's better answer. Without prompt, it holds the whole chat."""
-    rejected: str | None = Field(default=None, min_length=1, max_length=256, exclude_if=is_none)
+    rejected: str | None = Field(default=None, min_length=1, max_length=256)
     """The column of a pair's worse answer."""
-    images: str | None = Field(default=None, min_length=1, max_length=256, exclude_if=is_none)
+    images: str | None = Field(default=None, min_length=1, max_length=256)
     """The column that holds a row's image or images. By default images, image or image_url."""
 
     @property

@@ -28,7 +28,6 @@ _EXPERT_DROPOUT = "PEFT has no dropout for adapters on experts; remove dropout o
 _ModuleName = Annotated[str, Field(min_length=1, max_length=256)]
 
 ObjectiveName = Literal["causal-lm", "masked-lm", "dpo", "simpo", "orpo"]
-Objective = ObjectiveName  # Version 0.1.0 exported it under this name, which in the trainer is the class.
 
 
 class LoraSpec(ApiModel):

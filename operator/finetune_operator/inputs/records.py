@@ -14,7 +14,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import FineTuneJobStatus, Stage
 from finetune_operator.inputs.defaults import JobDefaults, with_defaults
 from finetune_operator.inputs.parents import with_parent
-from finetune_operator.inputs.pod_reports import read_outcome, read_report
+from finetune_operator.inputs.pod_reports import read_report
 from finetune_operator.placement.quantities import parse_quantity
 
 Body = dict[str, Any]
@@ -196,7 +196,7 @@ class ContainerExit:
             code=state["exitCode"],
             notice=Notice(state.get("reason", ""), message),
             finished_at=datetime.fromisoformat(finished) if finished else None,
-            outcome=read_outcome(message),
+            outcome=read_report(Outcome, message),
         )
 
 

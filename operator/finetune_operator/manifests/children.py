@@ -3,7 +3,7 @@
 from typing import Any
 
 from finetune_api import labels
-from finetune_api.assignment import RECOMPUTE_VARIABLE, Assignment
+from finetune_api.assignment import Assignment
 from finetune_api.plan import Plan, PodPlacement
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.pod import PodResources, PodSpec
@@ -136,15 +136,13 @@ def _trainer_pod(job: JobRecord, spec: FineTuneJobSpec, number: int, plan: Plan,
         spec,
         number,
         plan.pod.grace_seconds,
-        plan=plan.for_trainer(),
+        plan=plan.model_copy(update={"pod": PodPlacement()}),  # The trainer has no use for where its pod goes.
         master_address=first_pod,
         progress_port=PROGRESS_PORT,
         train_on_cpu=settings.trainer.train_on_cpu,
     )
     assert plan.image, "a plan for a cluster names its image"
     pod = pod_spec(spec, assignment, plan.image, plan.pod, settings, job.namespace)
-    if plan.recomputed_percent:
-        pod["containers"][0]["env"].append({"name": RECOMPUTE_VARIABLE, "value": str(plan.recomputed_percent)})
     pod["subdomain"] = base_name(job)
     pod["volumes"].append(ANNOTATIONS_VOLUME)
     pod["containers"][0]["volumeMounts"].append(ANNOTATIONS_MOUNT)

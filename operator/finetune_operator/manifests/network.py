@@ -1,6 +1,5 @@
 """What the trainer pods of a plan on several nodes get for their network. The prepare pod gets none of it."""
 
-from finetune_api.assignment import NETWORK_VARIABLE
 from finetune_api.plan import Plan
 from finetune_api.spec.pod import PodSpec, Variable
 from finetune_operator.inputs.defaults import merged_pod
@@ -28,7 +27,7 @@ def with_network(pod: PodSpec, plan: Plan, settings: Settings) -> PodSpec:
     if plan.network is None:
         return pod
     network = network_of(plan, settings)
-    variables = [Variable(name=NETWORK_VARIABLE, value=plan.network)]
+    variables = []
     claims_efa = any(claim.device_class_name == _EFA_DEVICE_CLASS for claim in network.claims)
     if claims_efa or EFA in (plan.pod.network_resources or ()):
         # The image keeps AWS's plugin under this name alone, so that NCCL does not load it on other networks.

@@ -230,7 +230,7 @@ def test_the_chart_values_in_the_docs_are_valid():
     assert plan_job(job_spec(), SMALL, fleet_of(settings=values)).pod.runtime_class_name == "nvidia"
 
 
-def test_pools_keep_the_ids_that_plans_of_version_0_1_0_hold():
+def test_pools_keep_the_ids_that_stored_plans_hold():
     spare = {"name": "spare", "gpu": "L4", "gpusPerNode": 1, "labels": {"pool": "spare"}}
     fleet = fleet_of(gpu_nodes("H100"), gpu_nodes("MI300X"), settings={"gpus": {"pools": [spare]}})
     assert [pool.id for pool in fleet.pools] == ["cpu-4f186e", "h100-b7b974", "mi300x-2c64c2", "spare-890473"]

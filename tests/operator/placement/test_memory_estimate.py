@@ -92,7 +92,7 @@ def test_a_vision_tower_gets_no_room_in_a_plan():
 
 @pytest.mark.parametrize("lora", [None, {}])
 @pytest.mark.parametrize(("model", "lora_width"), [("Qwen3-4B", 2_064_384), ("Qwen3-30B-A3B", 52_844_544)])
-def test_facts_of_version_0_1_0_give_a_like_plan(model, lora_width, lora):
+def test_facts_without_sublayers_give_a_like_plan(model, lora_width, lora):
     from support.published_models import config_of, facts_of
 
     facts = facts_of(config_of(model))

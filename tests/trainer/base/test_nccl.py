@@ -5,7 +5,6 @@ import resource
 
 import pytest
 
-from finetune_api.assignment import NETWORK_VARIABLE
 from finetune_api.outcome import Failure, Outcome
 from finetune_trainer.base import nccl
 from finetune_trainer.launch.node import with_memlock_advice
@@ -54,8 +53,7 @@ def test_a_user_who_asks_for_nccls_log_keeps_it(tmp_path, monkeypatch):
     [("rdma", 2**23, True), ("rdma", resource.RLIM_INFINITY, False), ("tcp", 2**23, False)],
 )
 def test_a_crash_under_a_low_memlock_limit_names_the_remedy(monkeypatch, network, limit, advised):
-    monkeypatch.setenv(NETWORK_VARIABLE, network)
     monkeypatch.setattr(resource, "getrlimit", lambda _: (limit, limit))
     crash = Outcome(result="failed", failure=Failure(reason="Crashed", message="ncclSystemError"))
 
-    assert ("LimitMEMLOCK=infinity" in with_memlock_advice(crash).failure.message) == advised
+    assert ("LimitMEMLOCK=infinity" in with_memlock_advice(crash, network).failure.message) == advised

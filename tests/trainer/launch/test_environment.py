@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
+from finetune_api import __version__
 from finetune_api.assignment import Assignment
 from finetune_operator.placement import LocalMachine, plan_local
-from finetune_trainer import __version__
 from finetune_trainer.launch.node import rank_environment
 from support.records import FACTS, job_spec
 from support.runs import TinyJob

@@ -83,7 +83,7 @@ def change_weights(folder):
     save_file({name: tensor + 1 for name, tensor in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
 
 
-def as_version_0_1_0_wrote_it(output):
+def in_the_layout_without_base(output):
     """It named the checkpoint as the base, kept its copies in .work, and stored no hashes with the adapter."""
     checkpoint = str(output.parent / "job-output" / STEP_1)
     edit(output / "run.json", baseUri=checkpoint)
@@ -109,7 +109,7 @@ def test_an_output_works_without_its_parents_and_in_another_place(moved, chat, t
         shutil.rmtree(folder)
     (tmp_path / "copy").rename(output)
     if is_old:
-        as_version_0_1_0_wrote_it(output)
+        in_the_layout_without_base(output)
 
     for source in (output, output / STEP_2):
         assert chat(source).code == 0

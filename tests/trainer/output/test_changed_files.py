@@ -200,7 +200,7 @@ def test_adding_merged_leaves_the_adapters_folder_as_it_is(reference, unstarted)
 def test_a_copy_without_hidden_folders_goes_on_from_its_newest_step(unstarted):
     job = unstarted.variant("job", checkpoint={"everySteps": 1})
     job.train(1, lambda phase, step, channel: step == 2 and channel.request_stop())
-    # The copy of an output that had two attempts, which version 0.1.0 then went on with as attempt 1.
+    # The copy of an output that had two attempts, which a trainer of format 1 then went on with as attempt 1.
     older = min((job.output / "checkpoints").iterdir())
     shutil.copytree(older, older.with_name(older.name.replace("attempt-1", "attempt-2")))
     shutil.rmtree(job.output / ".attempts")

@@ -109,7 +109,7 @@ def test_the_references_key_follows_every_field_and_file_that_it_may_depend_on()
     assert key(job_spec(model={"uri": "moved"}, checkpoint={"keep": 5}, resources={"gpus": 2})) == key(job_spec())
 
 
-def test_preparation_records_keep_the_names_that_version_0_1_0_gave_them():
+def test_preparation_records_keep_the_names_under_which_they_were_stored():
     detailed = job_spec(
         model={"uri": "hf://a/b", "revision": "v2", "chatTemplate": "t"},
         dataset={"uri": "rows", "columns": {"text": "body"}, "evalFraction": 0.1},

@@ -89,7 +89,7 @@ def test_fresh_weights_are_known_by_the_hubs_hash_and_changed_ones_by_their_own(
     assert job.prepare(model=MODEL).base.files["model.safetensors"].sha256 == sha256_of(UPath(weights))
 
 
-def test_a_model_that_version_0_1_0_cached_gets_its_other_files_and_needs_no_hub(job, hub, commit, caplog):
+def test_a_model_that_was_cached_without_companions_gets_its_other_files_and_needs_no_hub(job, hub, commit, caplog):
     model_dir = job.prepare(model=MODEL).model_dir
     for name in (".companions", *COMPANIONS):
         (model_dir / name).unlink()

@@ -8,8 +8,6 @@ import re
 import resource
 from pathlib import Path
 
-from finetune_api.assignment import NETWORK_VARIABLE
-
 SOCKETS = "Socket"
 
 _LOG_VARIABLE = "NCCL_DEBUG_FILE"
@@ -50,18 +48,15 @@ def transport_in(log: str) -> str | None:
     return network[1].strip()
 
 
-def expects_rdma() -> bool:
-    return os.environ.get(NETWORK_VARIABLE) == "rdma"
-
-
 def raise_memlock_limit() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
 
 
-def memlock_warning() -> str | None:
+def memlock_warning(network: str | None) -> str | None:
+    """`network` is the one that the plan names."""
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    if not expects_rdma() or limit == resource.RLIM_INFINITY or limit >= _LEAST_LOCKED_BYTES:
+    if network != "rdma" or limit == resource.RLIM_INFINITY or limit >= _LEAST_LOCKED_BYTES:
         return None
     return (
         f"The pod may lock only {limit / 2**20:g} MiB of memory (memlock), which is too little for RDMA. "

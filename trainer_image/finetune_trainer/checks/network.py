@@ -30,11 +30,11 @@ def check_network(mesh: Mesh, plan: Plan) -> NetworkReport | None:
         return None
     on_cpu = mesh.device.type == "cpu"
     bandwidth = bus_bandwidth(mesh, _CPU_FLOATS if on_cpu else _GPU_FLOATS)
-    findings = mesh.world.all_gather(("gloo" if on_cpu else nccl.own_transport(), nccl.memlock_warning()))
+    findings = mesh.world.all_gather(("gloo" if on_cpu else nccl.own_transport(), nccl.memlock_warning(plan.network)))
     transports = sorted({transport for transport, _ in findings if transport})
     warnings = [warning for _, warning in findings if warning][:1]
     if plan.vendor != "cpu" and {nccl.SOCKETS, "gloo"}.intersection(transports):
-        warnings.append(_RDMA_UNUSED if nccl.expects_rdma() else _NO_RDMA)
+        warnings.append(_RDMA_UNUSED if plan.network == "rdma" else _NO_RDMA)
     report = NetworkReport(
         transport=" and ".join(transports)[:64] or "unknown",
         gigabytes_per_second=float(f"{bandwidth / 1e9:.3g}"),

@@ -5,9 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
-
-from finetune_api.base import ApiModel, is_none
+from finetune_api.base import ApiModel
 from finetune_api.facts import DataFacts, Facts
 from finetune_api.paths import ConfinedPath
 from finetune_trainer.data.examples import Examples
@@ -20,7 +18,9 @@ TOKENIZER_FOLDER = "tokenizer"
 TOKEN_RULES = 4
 """Raise this whenever the same files and settings give other examples, or other token rows for LoRA."""
 LAST_LENIENT_RULES = 3
-"""Up to these rules, what was lost was only warned of, chats were cut by default, and rows were held out singly."""
+"""Up to these rules, data that was left out drew only a warning, chats were cut by default, and rows with the same
+prompt could be split between training and evaluation.
+"""
 FORMAT_VERSION: Literal[1] = 1
 
 
@@ -39,7 +39,7 @@ class DataRecord(ApiModel):
 
 
 class TokenRecord(ApiModel):
-    """tokens.json, which is stored beside examples.json because older trainers refuse new fields in that."""
+    """tokens.json, which is stored beside examples.json and says what the examples hold of special tokens."""
 
     format_version: Literal[1] = 1
     requested_ids: list[int] = []
@@ -47,25 +47,25 @@ class TokenRecord(ApiModel):
     trained_added_ids: list[int] = []
     """The added tokens that carry a loss somewhere."""
     has_only_plain_rows: bool = False
-    """Whether every row is of a kind that all versions tokenize alike."""
+    """Whether every row is of a kind that all token rules tokenize alike."""
 
 
 class StartingAdapter(ApiModel):
     folder: str
-    """Its copy in the output, as the job's pods see it."""
+    """The address of the adapter's copy in the output, as the job's pods see it."""
     hash: str
 
 
 @dataclass(frozen=True)
 class Prepared:
     model_dir: Path
-    """Config and weights."""
+    """The folder with the whole model's config and weights."""
     tuned_dir: Path
     """The same, or the folder of the adapter that the job starts from, with its config and tokenizer."""
     base_uri: str
     """The address of the model in `model_dir`."""
     tokenizer_dir: Path | None
-    """With the chat template that was trained on. None when the model has no tokenizer."""
+    """The tokenizer, with the chat template of the examples. It is None if the model has no tokenizer."""
     stop_token_ids: list[int]
     """The tokens that end the trained turns. Empty when the rows are not chats."""
     new_token_ids: list[int]
@@ -88,7 +88,7 @@ class Prepared:
 
     @cached_property
     def base_files(self) -> KnownFiles:
-        """Each with its SHA-256, which for a model on S3 takes a reading of the local copy."""
+        """The base's files, each with its SHA-256. For a model on S3, this reads the local copy."""
         return self.base.with_all_hashes(self.model_dir)
 
 
@@ -103,7 +103,7 @@ class PreparationResult(ApiModel):
     facts: Facts
     data_hash: str
     model_hash: str
-    """Of samples of the weights, as version 0.1.0 knew a model."""
+    """A hash of samples of the weights, for comparison with a run whose run.json has no `modelFiles`."""
     model_files: KnownFiles | None = None
     inputs_hash: str | None = None
     replaces_data_hash: str | None = None
@@ -112,5 +112,4 @@ class PreparationResult(ApiModel):
     vocabulary_size: int | None = None
     parent: Parent | None = None
     base_uri: str | None = None
-    adapter: StartingAdapter | None = Field(default=None, exclude_if=is_none)
-    """An older trainer refuses the record for it, and so cannot train on the bare base by mistake."""
+    adapter: StartingAdapter | None = None

@@ -65,12 +65,13 @@ def run_ranks(
     ]
     for warning in nccl.logged_warnings(mailbox.folder)[:_MAX_NCCL_WARNINGS]:
         log.warning("%s", warning)
-    return with_memlock_advice(combine(outcomes, crashes, watchdog.failure, stopping=mailbox.stop_requested()))
+    outcome = combine(outcomes, crashes, watchdog.failure, stopping=mailbox.stop_requested())
+    return with_memlock_advice(outcome, plan.network)
 
 
-def with_memlock_advice(outcome: Outcome) -> Outcome:
+def with_memlock_advice(outcome: Outcome, network: str | None) -> Outcome:
     """With too little locked memory, NCCL fails in its first collective, before the network check can report that."""
-    failure, advice = outcome.failure, nccl.memlock_warning()
+    failure, advice = outcome.failure, nccl.memlock_warning(network)
     if advice is None or failure is None or failure.reason not in (Reason.CRASHED, Reason.PEER_LOST):
         return outcome
     if outcome.progress and outcome.progress.runtime:

@@ -182,7 +182,10 @@ def _output_of(assignment: Assignment) -> UPath:
 def main() -> None:
     """In a pod, the question is the only argument, and the answer is the termination message."""
     configure_logs()
-    assignment = Assignment.from_environment()
+    try:
+        assignment = Assignment.from_environment()
+    except JobError as error:
+        sys.exit(error.message)  # The kubelet puts the end of the log into the termination message.
     answer = choose_output(assignment, OutputQuestion.model_validate_json(sys.argv[1]))
     if answer.failure:
         message = answer.failure.message.encode()[:_LONGEST_MESSAGE].decode(errors="ignore")

@@ -80,7 +80,7 @@ def tower_paths(module: nn.Module, prefix: str = "") -> list[str]:
 
 
 def without_wrapper(name: str) -> str:
-    """Version 0.1.0 trained the language model of some wrappers, such as Qwen3.5's, without the wrapper."""
+    """Returns a tensor's name in a model that is only the language model of a wrapper, such as Qwen3.5's."""
     return _WRAPPER_PART.sub("", name, count=1)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ConfigDict, ValidationError
 from upath import UPath
 
+from finetune_api import __version__
 from finetune_api.assignment import IMAGE_ID_FILE
 from finetune_api.base import ApiModel
 from finetune_api.errors import NEW_OUTPUT_ADVICE, HoldsAnotherRun
@@ -18,7 +19,6 @@ from finetune_api.printable import printable
 from finetune_api.progress import Progress, RuntimeReport
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_trainer import __version__
 from finetune_trainer.data.sources.expected_base import ExpectedBase
 from finetune_trainer.data.sources.model_identity import KnownFiles
 from finetune_trainer.data.sources.parent import Parent
@@ -40,7 +40,7 @@ class AttemptStart(ApiModel):
     from_step: int
     hardware: str
     seconds: float | None = None
-    """From its start to its end. None while it runs, if it was killed, and in the runs of version 0.1.0."""
+    """The attempt's duration. It is None while the attempt runs, and if its end was not recorded."""
 
 
 class ExportCheckResult(ApiModel):
@@ -60,19 +60,19 @@ class RunRecord(ApiModel):
     format_version: int = FORMAT_VERSION
     name: str
     spec: dict[str, Any]
-    """With every default filled in."""
+    """The job's spec, with every default filled in."""
     parent: Parent | None = None
     base_uri: str | None = None
     """The whole model under the parent, or else spec.model.uri. The next three fields describe it."""
     model_commit: ConfinedPath | None
     model_hash: str
     model_files: KnownFiles | None = None
-    """Absent from the runs of version 0.1.0, whose `model_hash` covers only samples of the weights."""
+    """The hash of each of the model's files. In a record without these, `model_hash` covers samples of the weights."""
     adapter_hash: str | None = None
-    """Of the adapter that the run started from."""
+    """The hash of the adapter that the run started from."""
     data_hash: str
     inputs_hash: str | None = None
-    """Of the data files, the tokenizer's files and the settings from which the examples were made."""
+    """The hash of the data files, the tokenizer's files and the settings from which the examples were made."""
     token_rules: int = 1
     """The version of the rules for choosing and tokenizing data under which the run began."""
     facts: Facts
@@ -93,9 +93,9 @@ class RunRecord(ApiModel):
     export: dict[ConfinedPath, Digest] | None = None
     """Every exported file. Its presence commits the export."""
     export_checks: dict[str, ExportCheckResult] = {}
-    """By folder."""
+    """The result of the export check, by the folder's name."""
     worst_examples: list[WorstExample] = []
-    """Of the exported step."""
+    """The held-out examples with the highest loss at the exported step."""
 
     @property
     def last_step(self) -> int:

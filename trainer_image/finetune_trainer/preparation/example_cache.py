@@ -8,9 +8,9 @@ from pathlib import Path
 
 from upath import UPath
 
+from finetune_api import __version__
 from finetune_api.assignment import Assignment
 from finetune_api.spec.fields import Affects, non_default_settings
-from finetune_trainer import __version__
 from finetune_trainer.base.storage.entries import content_key, ensure_entry, fingerprint, is_complete, list_hashes
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import work_folder

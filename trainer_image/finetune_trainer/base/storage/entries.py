@@ -69,7 +69,7 @@ def ensure_entry(
 
 
 def list_hashes(folder: Path) -> None:
-    """For the end of a `build`: notes each file's hash in the marker, of which version 0.1.0 reads only the name."""
+    """Writes each file's hash into the entry's marker. A `build` calls this last."""
     hashes = {name: sha256_of(UPath(folder / name)) for name in _files_under(folder)}
     (folder / COMPLETE_MARKER).write_text(json.dumps(hashes))
 

@@ -66,7 +66,7 @@ class AdapterFolder:
 
     @property
     def expected_base(self) -> ExpectedBase | None:
-        """None for an adapter of another tool, or of version 0.1.0."""
+        """Returns None for an adapter without base_hashes.json, such as one that another tool made."""
         file = self.path / BASE_HASHES
         return ExpectedBase.read(file) if file.exists() else None
 

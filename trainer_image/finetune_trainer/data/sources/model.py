@@ -34,7 +34,7 @@ _COPIES_OF_PICKLES = 2
 """Pickled weights and their conversion lie on the disk together."""
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _HAS_COMPANIONS = ".companions"
-"""Marks a download as holding all that an export takes over. Version 0.1.0 fetched only what training reads."""
+"""This file marks a download that holds all that an export takes over. One without it has only what training reads."""
 
 
 def fetch_model(assignment: Assignment, commit: str | None = None) -> ModelFolder:

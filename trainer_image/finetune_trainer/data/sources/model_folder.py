@@ -99,7 +99,7 @@ class ModelFolder:
     def sampled_hash(self) -> str:
         """A hash of the config and of evenly spread samples of each weight file.
 
-        It is all that the runs of version 0.1.0 know of their model, so the method must never change.
+        A run.json without `modelFiles` knows its model by nothing else, so the way it is made must never change.
         """
         digest = hashlib.sha256((self.path / CONFIG).read_bytes())
         for file in (self.path / name for name in self.weight_files):

@@ -1,8 +1,6 @@
 """The earlier work whose weights a run starts from."""
 
-from pydantic import Field
-
-from finetune_api.base import ApiModel, is_none
+from finetune_api.base import ApiModel
 from finetune_api.paths import ConfinedPath
 
 PARENTS_FOLDER = "parents"
@@ -23,5 +21,5 @@ class Parent(ApiModel):
     """Of an adapter on the hub."""
     kept: ConfinedPath | None = None
     """The entry of base/ that holds a copy, from which the run resumes if the parent is gone."""
-    quantization: str | None = Field(default=None, exclude_if=is_none)
+    quantization: str | None = None
     """That of the base on which it was trained."""

@@ -40,7 +40,7 @@ class Run:
         return {name: value for step in self.history for name, value in step.named.items()} | self.held_out_after.named
 
     def progress(self) -> StepProgress:
-        """What version 0.1.0 stored as a run's final progress lacks the figures from before training."""
+        """The final progress in a stored run.json may lack the figures from before training."""
         record = self.record
         final = record.final.progress if record.final else None
         progress = final or StepProgress(step=len(self.history), total_steps=record.total_steps)

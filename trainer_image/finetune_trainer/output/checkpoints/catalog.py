@@ -37,7 +37,7 @@ class CheckpointManifest(ApiModel):
 
 @dataclass(frozen=True, order=True)
 class Checkpoint:
-    """Ordered by step, because version 0.1.0 numbered attempts from 1 again in an output copied without .attempts."""
+    """The step decides the order, because a copied output of format 1 may have numbered its attempts from 1 again."""
 
     step: int
     attempt: int

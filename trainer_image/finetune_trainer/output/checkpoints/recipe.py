@@ -48,7 +48,7 @@ class ExportRecipe(ApiModel):
 
 
 def read_recipe(checkpoint: UPath) -> ExportRecipe | None:
-    """None for a checkpoint of version 0.1.0."""
+    """Returns None for a checkpoint without the file, which only one of format 1 can be."""
     content = read_if_present(checkpoint / RECIPE_NAME)
     try:
         return ExportRecipe.model_validate_json(content) if content else None
