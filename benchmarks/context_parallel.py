@@ -35,12 +35,12 @@ def measure(case):
         return kernel(q, k, v, segments, scoring)
 
     choice.ADAPTERS["sdpa"] = counted
-    engine = case.engine()
-    engine.step(1)
+    trainer = case.trainer()
+    trainer.step(1)
     pairs.clear()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     at_rest = resident_megabytes("VmRSS")
-    engine.step(2)
+    trainer.step(2)
     return resident_megabytes("VmHWM") - at_rest, sum(pairs)
 
 

@@ -29,7 +29,7 @@ WORKLOADS = {
     "lora": {"lora": {"rank": 16, "dropout": 0.1}, "output": {"merged": True}},
     "dpo": {"dataset": {"uri": "pairs.jsonl"}, "training": {"objective": "dpo", "learningRate": 1e-4}},
 }
-MOMENTS = {"loading": 1, "scoring the reference": 4, "stepping": 3, "saving": 4, "exporting": 3}
+MOMENTS = {"loading": 1, "scoring": 4, "stepping": 3, "saving": 4, "exporting": 3}
 """How often each is aimed at. A start that will not come to the chosen one is killed in its next step or its export."""
 
 
@@ -79,7 +79,7 @@ class Start:
         from_step = newest_step(self.job) + chance.randint(1, 4) if moment in ("stepping", "saving") else 0
         share, victim, due = chance.random(), chance.random(), None
         for activity, step in self.watch():
-            has_passed = activity == "exporting" or (moment == "scoring the reference" and step)
+            has_passed = activity == "exporting" or (moment == "scoring" and step)
             if due is None and ((activity == moment and step >= from_step) or has_passed):
                 # The kill falls anywhere within the activity. A step or a save lasts a few hundredths of a second.
                 span = 0.02 if activity in ("stepping", "saving", "evaluating") else seconds[activity]

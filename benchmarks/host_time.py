@@ -31,11 +31,12 @@ from finetune_trainer.kernels.layers.cross_entropy import LogitTransform
 from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.assembly import build_model
 from finetune_trainer.model.build import BuildSettings
+from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.model.transforms import fusing
-from finetune_trainer.objectives.accumulation import Accumulator
 from finetune_trainer.objectives.causal_lm import CausalLm
 from finetune_trainer.packing.documents import next_token_document
 from finetune_trainer.packing.packer import Packer
+from finetune_trainer.training.accumulation import Accumulator
 from support.placement import job_spec
 from support.published_models import config_of
 from support.simulation import fake_ranks
@@ -55,7 +56,7 @@ def save_narrow_model(folder):
 def our_micro_batches(folder, plan, mesh):
     """Returns a function that takes a step's micro-batches through the model."""
     spec = job_spec()
-    architecture = find_architecture(folder, "causal-lm", trust_remote_code=False)
+    architecture = find_architecture(folder, CAUSAL_LM, trust_remote_code=False)
     settings = BuildSettings(spec, plan, mesh, PACKED_ATTENTION, sdpa, LogitTransform())
     with mock.patch.object(fusing, "fusions_for", return_value=fusing.GPU_FUSIONS):
         build = build_model(architecture, folder, settings)

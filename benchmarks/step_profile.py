@@ -18,7 +18,7 @@ from finetune_operator.placement import LocalMachine, plan_local
 from finetune_trainer.launch.node import rank_environment
 from finetune_trainer.preparation.prepare import prepare
 from finetune_trainer.preparation.records import open_prepared
-from finetune_trainer.training.engine import Engine
+from finetune_trainer.training.trainer import Trainer
 
 LONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 WARM_UP, STEPS = 2, 4
@@ -31,12 +31,12 @@ PARTS = {
 
 
 def profile_steps(assignment):
-    engine = Engine(assignment, open_prepared(assignment))
+    trainer = Trainer(assignment, open_prepared(assignment))
     for step in range(1, WARM_UP + 1):
-        engine.step(step)
+        trainer.step(step)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         started = time.perf_counter()
-        results = [engine.step(step) for step in range(WARM_UP + 1, STEPS + 1)]
+        results = [trainer.step(step) for step in range(WARM_UP + 1, STEPS + 1)]
         elapsed = time.perf_counter() - started
     seconds = Counter()
     for event in profile.key_averages():

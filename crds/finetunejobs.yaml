@@ -1969,6 +1969,42 @@ spec:
                   referencePercent:
                     type: integer
                     description: 'While dpo scores the pairs with the model that it starts from: how much of that is done.'
+                  metrics:
+                    additionalProperties:
+                      type: number
+                    type: object
+                    description: The objective's own metrics in the latest step, by their names in metrics.jsonl.
+                  evalMetrics:
+                    additionalProperties:
+                      type: number
+                    type: object
+                    description: The held-out metrics beside the loss, at the step of evalLoss.
+                  evalMetricsBefore:
+                    additionalProperties:
+                      type: number
+                    type: object
+                    description: The held-out metrics beside the loss, before step 1.
+                  bestMetric:
+                    description: 'The held-out metric that decides `select: best`, early stopping and the verdict. If absent,
+                      it is evalLoss.'
+                    properties:
+                      name:
+                        description: Its name in metrics.jsonl, which starts with eval.
+                        type: string
+                      higherIsBetter:
+                        description: False for a loss, and true for an accuracy or a score.
+                        type: boolean
+                    type: object
+                  scoring:
+                    description: The pass over the examples that the objective is making before step 1.
+                    properties:
+                      description:
+                        description: What is being scored.
+                        type: string
+                      percent:
+                        description: How much of that is done.
+                        type: integer
+                    type: object
                   tokensPerSecond:
                     type: number
                     description: Throughput over all ranks.

@@ -1,13 +1,24 @@
 """What rank 0 reports while it trains."""
 
-from typing import Annotated
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
+from pydantic.alias_generators import to_snake
 
 from finetune_api.base import ApiModel
+from finetune_api.metrics import LOWEST_LOSS, BestMetricField
 
 MAX_NOTES = 5
 MAX_NOTE_LENGTH = 300
+_METRIC_FIELD = re.compile(
+    "(eval_)?(loss|token_accuracy|exact_match|reward_(accuracy|margin))(_before)?|reference_percent"
+)
+_SINGLE_FIELDS = {
+    "metrics": ("rewardAccuracy", "rewardMargin"),
+    "evalMetrics": ("evalRewardAccuracy", "evalRewardMargin"),
+}
 
 Name = Annotated[str, Field(max_length=64)]
 Note = Annotated[str, Field(max_length=MAX_NOTE_LENGTH)]
@@ -48,6 +59,15 @@ class RuntimeReport(ApiModel):
     network: NetworkReport | None = None
 
 
+class ScoringProgress(ApiModel):
+    """The pass over the examples that the objective is making before step 1."""
+
+    description: Note
+    """What is being scored."""
+    percent: int = Field(ge=0, le=100)
+    """How much of that is done."""
+
+
 class StepProgress(ApiModel):
     """The latest step."""
 
@@ -83,6 +103,14 @@ class StepProgress(ApiModel):
     """The held-out reward margin before step 1."""
     reference_percent: int | None = Field(default=None, ge=0, le=100)
     """While dpo scores the pairs with the model that it starts from: how much of that is done."""
+    metrics: dict[str, float] | None = None
+    """The objective's own metrics in the latest step, by their names in metrics.jsonl."""
+    eval_metrics: dict[str, float] | None = None
+    """The held-out metrics beside the loss, at the step of evalLoss."""
+    eval_metrics_before: dict[str, float] | None = None
+    """The held-out metrics beside the loss, before step 1."""
+    best_metric: BestMetricField = LOWEST_LOSS
+    scoring: ScoringProgress | None = None
     tokens_per_second: float | None = None
     """Throughput over all ranks."""
     seconds_left: int | None = Field(default=None, ge=0)
@@ -91,6 +119,36 @@ class StepProgress(ApiModel):
     """stop or earlyStoppingPatience, if that field ended the run before its last step."""
     exported_step: int | None = Field(default=None, ge=1)
     """The step whose weights were exported."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_from_single_fields(cls, fields: Any) -> Any:
+        """A stored status, or the report of a pod that runs through an upgrade, may have only the single fields."""
+        if not isinstance(fields, dict):
+            return fields
+        filled: dict[str, Any] = {}
+        for whole, names in _SINGLE_FIELDS.items():
+            if values := {name: fields[name] for name in names if fields.get(name) is not None}:
+                filled[whole] = values
+        if (percent := fields.get("referencePercent")) is not None:
+            filled["scoring"] = {"description": "the pairs with the reference model", "percent": percent}
+        return filled | fields
+
+    def reward_clause(self) -> str | None:
+        """Puts the held-out reward accuracy in words, for the verdict."""
+        if self.eval_reward_accuracy is None:
+            return None
+        before = self.eval_reward_accuracy_before
+        against = f", against {before:.1%} before" if before else ""
+        return f"the chosen answer has the higher reward in {self.eval_reward_accuracy:.1%} of held-out pairs{against}"
+
+
+def metric_fields(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Some metrics also have a field of their own in `StepProgress`. This returns their values by field name."""
+    fields = {to_snake(name): value for name, value in metrics.items()}
+    return {
+        name: fields[name] for name in StepProgress.model_fields if name in fields and _METRIC_FIELD.fullmatch(name)
+    }
 
 
 class CheckpointReport(ApiModel):

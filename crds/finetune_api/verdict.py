@@ -1,15 +1,17 @@
 """Whether a run has helped, in the words that the status, the log, the report and the model card all use."""
 
 from finetune_api.facts import Facts
+from finetune_api.metrics import LOWEST_LOSS, metric_format, metric_label
 from finetune_api.progress import StepProgress
 
 _ENDINGS = {"stop": "It was stopped", "earlyStoppingPatience": "It stopped early"}
 
 
 def is_worse(progress: StepProgress) -> bool:
-    """Whether the held-out loss is above that of the model that the run started from."""
-    before, after = progress.eval_loss_before, progress.eval_loss
-    return before is not None and after is not None and after > before
+    """Whether the deciding held-out metric is worse than that of the model that the run started from."""
+    metric = progress.best_metric
+    before, after = _before_and_after(progress)
+    return before is not None and after is not None and metric.cost(after) > metric.cost(before)
 
 
 def verdict(progress: StepProgress, facts: Facts | None) -> str | None:
@@ -30,16 +32,18 @@ def left_out(facts: Facts | None) -> str | None:
 
 
 def held_out_verdict(progress: StepProgress) -> str | None:
-    """One sentence, or None if the held-out loss was not measured both before and after."""
-    before, after = progress.eval_loss_before, progress.eval_loss
+    """Returns one sentence, or None if the deciding metric was not measured both before and after."""
+    before, after = _before_and_after(progress)
     if before is None or after is None:
         return None
-    losses = f"from {_loss(before)} to {_loss(after)}{_accuracy(progress)}"
+    name = progress.best_metric.name
+    verb = "went" if after == before else "rose" if after > before else "fell"
+    change = f"{metric_label(name)} {verb} from {_number(name, before)} to {_number(name, after)}{_accuracy(progress)}"
     if is_worse(progress):
-        return f"The result is worse than its base: the held-out loss rose {losses}."
+        return f"The result is worse than its base: the {change}."
     if after == before:
-        return f"The result is no better than its base: the held-out loss went {losses}."
-    return f"The held-out loss fell {losses}."
+        return f"The result is no better than its base: the {change}."
+    return f"The {change}."
 
 
 def ending(progress: StepProgress) -> str | None:
@@ -49,16 +53,23 @@ def ending(progress: StepProgress) -> str | None:
         how = _ENDINGS.get(progress.ended_by, "It ended")
         sentences.append(f"{how} at step {progress.step:,} of {progress.total_steps:,}.")
     if progress.exported_step not in (None, progress.step):
-        sentences.append(f"The export is of step {progress.exported_step:,}, which had the lowest held-out loss.")
+        metric = progress.best_metric
+        best = f"{'highest' if metric.higher_is_better else 'lowest'} {metric_label(metric.name)}"
+        sentences.append(f"The export is of step {progress.exported_step:,}, which had the {best}.")
     return " ".join(sentences) or None
+
+
+def _before_and_after(progress: StepProgress) -> tuple[float | None, float | None]:
+    name = progress.best_metric.name
+    if name == LOWEST_LOSS.name:
+        return progress.eval_loss_before, progress.eval_loss
+    return (progress.eval_metrics_before or {}).get(name), (progress.eval_metrics or {}).get(name)
 
 
 def _accuracy(progress: StepProgress) -> str:
     """Free text is hardly ever right word for word, so there the share of tokens says more."""
-    if (accuracy := progress.eval_reward_accuracy) is not None:
-        earlier = progress.eval_reward_accuracy_before
-        against = f", against {earlier:.1%} before" if earlier else ""
-        return f", and the chosen answer has the higher reward in {accuracy:.1%} of held-out pairs{against}"
+    if clause := progress.reward_clause():
+        return f", and {clause}"
     before, after = progress.eval_exact_match_before, progress.eval_exact_match
     if before is not None and after is not None and (before or after):
         return f", and {after:.1%} of held-out examples are right word for word, against {before:.1%} before"
@@ -68,5 +79,7 @@ def _accuracy(progress: StepProgress) -> str:
     return ""
 
 
-def _loss(value: float) -> str:
+def _number(name: str, value: float) -> str:
+    if name != LOWEST_LOSS.name:
+        return format(value, metric_format(name))
     return f"{value:,.0f}" if 1000 <= value < 1e9 else f"{value:.4g}"

@@ -122,6 +122,14 @@ def test_a_held_out_loss_before_the_first_step_is_not_called_the_loss():
     assert pipe.getvalue() == "Running  step 0/10  held-out 4.0000  5s left\n"
 
 
+def test_an_objectives_metrics_are_shown_by_name_beside_their_held_out_values():
+    job, pipe = running(1, 2.0), io.StringIO()
+    held_out = {"evalToyAccuracy": 0.5, "evalTokenAccuracy": 0.1}
+    job["status"]["progress"] |= {"metrics": {"toyAccuracy": 0.75, "gap": 2}, "evalMetrics": held_out}
+    Display(pipe).show(job)
+    assert "loss 2.0000  toy accuracy 75.0%  held-out 50.0%  gap 2.0000  5s left" in pipe.getvalue()
+
+
 def test_a_terminal_gets_a_log_as_text_however_it_is_cut_into_chunks():
     at = datetime(2026, 1, 1, 9, 30).astimezone().isoformat()
     entries = [

@@ -76,7 +76,10 @@ def test_the_jobs_of_a_loop_are_refused(links, state):
 
 def test_the_status_says_how_far_the_reference_has_got():
     world = World(training={"objective": "dpo"}).running()
-    world.progress = Progress(progress=StepProgress(step=0, total_steps=9, reference_percent=40))
+    scoring = {"description": "the rows with the teacher", "percent": 30}
+    world.progress = Progress(progress=StepProgress(step=0, total_steps=9, scoring=scoring))
+    assert world.settle().status.message == "Scoring the rows with the teacher: 30%."
+    world.progress = Progress.model_validate({"progress": {"step": 0, "totalSteps": 9, "referencePercent": 40}})
     assert world.settle().status.message == "Scoring the pairs with the reference model: 40%."
 
     world.progress = Progress(progress=StepProgress(step=1, total_steps=9))

@@ -11,6 +11,7 @@ from finetune_trainer.checks.conditioning import condition_weights, well_conditi
 from finetune_trainer.checks.miniature import MiniatureScale, miniature, shrink_config
 from finetune_trainer.data.sources.model_parts import TEXT_CONFIGS
 from finetune_trainer.model.architecture import find_architecture
+from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.model.towers import drop_towers
 
 SCALE = MiniatureScale(vocabulary=256, threshold=32, rope_length=48)
@@ -83,7 +84,7 @@ def save_tiny_checkpoint(model_type, folder, lively=True, *, for_bf16=False):
     `for_bf16` makes it well conditioned, and has every token take every expert, so that rounding changes no route.
     """
     config = save_default_config(model_type, folder)
-    architecture = miniature(find_architecture(folder, "causal-lm", trust_remote_code=False), SCALE)
+    architecture = miniature(find_architecture(folder, CAUSAL_LM, trust_remote_code=False), SCALE)
     if for_bf16:
         architecture = well_conditioned(architecture, keep_top_k=False)
     model_class = architecture.outer_class or architecture.model_class

@@ -19,7 +19,8 @@ from finetune_trainer.data.sources.model_identity import KnownModel
 from finetune_trainer.kernels.layers.compiled import RowKernel
 from finetune_trainer.model.parameters import own_share
 from finetune_trainer.model.transforms import fusing
-from finetune_trainer.training.engine import Engine
+from finetune_trainer.training.scoring_passes import score_missing
+from finetune_trainer.training.trainer import Trainer
 from support.ranks import run_ranks
 from support.records import FACTS
 
@@ -42,6 +43,9 @@ class Case:
     """Values for LoRA's weights, by name."""
 
     def engine(self):
+        return self.trainer().engine
+
+    def trainer(self):
         """Call on a rank."""
         ranks = dist.get_world_size()
         training = {"shuffle": False, "maxGradNorm": 0, "warmupRatio": 0, "learningRate": 1e-2}
@@ -71,25 +75,27 @@ class Case:
             train=_examples(self.rows),
             eval=self.eval_rows and _examples(self.eval_rows),
         )
-        engine = Engine(assignment, prepared)
+        trainer = Trainer(assignment, prepared)
+        engine = trainer.engine
         assert self.may_be_unchecked or step_was_checked(engine.runtime), engine.runtime.notes
-        if engine.reference:
-            list(engine.reference.score())
+        for scoring in engine.objective.scoring_passes():
+            list(score_missing(scoring, trainer))
         with torch.no_grad():
             for name, value in self.adapters.items():
                 weight = engine.model.get_parameter(name)
                 weight.copy_(own_share(value.to(engine.device), getattr(weight, "device_mesh", None)))
-        return engine
+        return trainer
 
     def train(self, ranks=1, **options):
         return run_ranks(ranks, self.record, **options)[0]
 
     def record(self):
-        return record_steps(self.engine(), evaluates=bool(self.eval_rows))
+        return record_steps(self.trainer(), evaluates=bool(self.eval_rows))
 
 
-def record_steps(engine, evaluates=False):
+def record_steps(trainer, evaluates=False):
     """Run every step on this rank, and keep the whole weights and gradients that each one saw."""
+    engine = trainer.engine
     record = Record(engine.runtime)
 
     def keep(*_):
@@ -100,10 +106,10 @@ def record_steps(engine, evaluates=False):
         )
 
     engine.optimizer.register_step_pre_hook(keep)
-    for step in range(1, engine.total_steps + 1):
+    for step in range(1, trainer.source.total_steps + 1):
         if evaluates:
-            record.evaluations.append(engine.evaluate(step - 1))
-        record.steps.append(engine.step(step))
+            record.evaluations.append(trainer.evaluate(step - 1))
+        record.steps.append(trainer.step(step))
     record.final = {name: whole(weight) for name, weight in engine.model.named_parameters()}
     return record
 

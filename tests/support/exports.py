@@ -32,21 +32,21 @@ def token_job(folder, name, **sections):
 
 def train_for_logits(job, ranks=1):
     """The logits that the trainer's own model gives on TOKENS after its last step."""
-    engines = []
+    trainers = []
 
-    class KeptEngine(loop.Engine):
+    class KeptTrainer(loop.Trainer):
         def __init__(self, *arguments):
             super().__init__(*arguments)
-            engines.append(self)
+            trainers.append(self)
 
     @torch.no_grad()
     def logits():
-        (engine,) = engines
-        micro_batch = engine._packer.micro_batch([[next_token_document(TOKENS, TOKENS)]], 1)
-        root = engine._accumulator._build.fsdp_root.eval()
-        return root(lambda forward: forward._logits(micro_batch.packs[0]), micro_batch, torch.ones(()))
+        (trainer,) = trainers
+        micro_batch = trainer.engine.collator.packer.micro_batch([[next_token_document(TOKENS, TOKENS)]], 1)
+        root = trainer.engine._accumulator._build.fsdp_root.eval()
+        return root(lambda: root.logits(micro_batch.packs[0]))
 
-    with mock.patch.object(loop, "Engine", KeptEngine):
+    with mock.patch.object(loop, "Trainer", KeptTrainer):
         return job.train(ranks, after=logits)[2]
 
 

@@ -82,7 +82,9 @@ class HalfPrecisionCase:
             spec["lora"] = LORA
         rows = [row for batch in self._batches for row in batch]
         plan = {"precision": "bf16", "microBatchTokens": 128} | self.plan
-        engine = Case(self.folder, rows, spec, plan, adapters=adapters, may_be_unchecked=self.may_be_unchecked).engine()
+        case = Case(self.folder, rows, spec, plan, adapters=adapters, may_be_unchecked=self.may_be_unchecked)
+        trainer = case.trainer()
+        engine = trainer.engine
         gradients = {}
 
         def keep(*_):
@@ -92,7 +94,7 @@ class HalfPrecisionCase:
 
         engine.optimizer.register_step_pre_hook(keep)
         return engine.runtime, self._over_steps(
-            (engine.step(step).loss, gradients) for step in range(1, self.steps + 1)
+            (trainer.step(step).loss, gradients) for step in range(1, self.steps + 1)
         )
 
     def _over_steps(self, steps):

@@ -14,8 +14,8 @@ from transformers.integrations import hub_kernels, moe
 from finetune_trainer.model import assembly
 from finetune_trainer.model.parameters import gathered, named_slots
 from finetune_trainer.model.patches import recurrent_kernels
-from finetune_trainer.objectives.accumulation import Accumulator
 from finetune_trainer.output.export.merging import Merger
+from finetune_trainer.training.accumulation import Accumulator
 
 
 def scale_gradient(monkeypatch, ending, factor, dtype):

@@ -29,10 +29,10 @@ from finetune_trainer.model.loading import LoadedModel, kept_in_fp32
 from finetune_trainer.model.nf4_targets import nf4_targets
 from finetune_trainer.model.parameters import own_share, replace_parameters, slots
 from finetune_trainer.model.transforms.fusing import GPU_FUSIONS
-from finetune_trainer.objectives.accumulation import Accumulator, TokenCounts
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.packing.documents import next_token_document
 from finetune_trainer.packing.packer import Packer
+from finetune_trainer.training.accumulation import Accumulator, TokenCounts
 from finetune_trainer.training.optimizer import build_optimizer, clip_gradients
 from support.fake_kernels import gpu_kernels
 
@@ -70,11 +70,10 @@ class FakeTrainer:
         with gpu_kernels(fusions):
             self._build = assemble(_empty_model(config, settings), settings)
         self._training = spec.training.resolved(lora=spec.lora is not None)
-        self._accumulator = Accumulator(
-            self._build, find_objective(spec.training.objective)(self._training, config, None)
-        )
+        self._objective = find_objective(spec.training.objective)(self._training, config, None)
+        self._accumulator = Accumulator(self._build, self._objective)
         # The sum over the ranks cannot be read from a fake tensor.
-        self._accumulator._count = lambda _: (1, TokenCounts(0, 0, 0))
+        self._accumulator._count = lambda _: (1, TokenCounts(0, 0, 0, 0))
         self._micro_batch = self.micro_batch(plan.micro_batch_tokens, longest)
 
     def micro_batch(self, tokens, longest):
@@ -82,6 +81,8 @@ class FakeTrainer:
         context, has_pairs = self._build.settings.mesh.context, self._training.trains_on_pairs
         capacity, sharing = tokens * context.size, has_pairs and context.size == 1
         examples = _pairs(longest, capacity, sharing=sharing) if has_pairs else _examples(longest, capacity)
+        random = np.random.RandomState(0)
+        examples = [self._objective.check_example(example, random) for example in examples]
         return Packer(context_group=context.group, share_prefixes=sharing).micro_batch(examples, len(examples[0]))
 
     @contextmanager

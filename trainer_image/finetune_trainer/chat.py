@@ -28,6 +28,7 @@ from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_support import check_trainable
 from finetune_trainer.data.tokenizer import Tokenizer
 from finetune_trainer.model.architecture import find_architecture
+from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.model.images import ImageInputs, features_by
 from finetune_trainer.model.stock import load_stock
 from finetune_trainer.output.export.settings import GENERATION_CONFIG
@@ -73,7 +74,7 @@ class Chat:
         base = start.model.local(weights=True)
         self._images = _Images(images, start.model, scratch, self._tokenizer) if images else None
         self._model = load_stock(
-            find_architecture(base, "causal-lm", trust_remote_code=trust_code),
+            find_architecture(base, CAUSAL_LM, trust_remote_code=trust_code),
             base,
             adapter=tuned if start.model.tuned else None,
             vocabulary_size=self._config.vocabulary_size if start.model.tuned else None,

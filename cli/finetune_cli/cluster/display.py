@@ -9,6 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from finetune_api.metrics import held_out_name, metric_format, metric_label
 from finetune_api.printable import printable
 from finetune_client.cluster import Object
 
@@ -100,20 +101,18 @@ def _speed(summary: Object) -> list[str]:
 
 def _losses(status: Object, label: str = "") -> list[str]:
     progress = status.get("progress", {})
-    forms = {
-        "loss": label + "{:.4f}",
-        "evalLoss": "held-out {:.4f}",
-        "rewardAccuracy": "reward accuracy {:.0%}",
-        "evalRewardAccuracy": "held-out {:.0%}",
-        "rewardMargin": "margin {:.3f}",
-        "evalRewardMargin": "held-out {:.3f}",
-    }
-    return [form.format(progress[key]) for key, form in forms.items() if key in progress]
+    forms = {"loss": label + "{:.4f}", "evalLoss": "held-out {:.4f}"}
+    figures = [form.format(progress[key]) for key, form in forms.items() if key in progress]
+    for name, value in progress.get("metrics", {}).items():
+        figures.append(f"{metric_label(name)} {value:{metric_format(name)}}")
+        if (held_out := progress.get("evalMetrics", {}).get(held_out_name(name))) is not None:
+            figures.append(f"held-out {held_out:{metric_format(name)}}")
+    return figures
 
 
 def _line(status: Object) -> str:
     phase, summary = status.get("phase", "Pending"), status.get("summary", {})
-    is_scoring = "referencePercent" in status.get("progress", {})
+    is_scoring = "scoring" in status.get("progress", {})
     if phase not in ("Running", "Succeeded") or not summary.get("step") or is_scoring:
         return _join(phase, _message(status))
     figures = (f"step {summary['step']}", *_losses(status, "loss "), *_speed(summary), _restarts(status))

@@ -1,7 +1,7 @@
 """What each spec field declares about itself: when it may be edited, and what it affects.
 
 A field carries one `Edit` and one `Affects` in its annotation. The CRD's edit rules, the comparison before a resume and
-the keys of prepared data and of DPO's reference follow from those, so a new field needs no entry anywhere else.
+the keys of prepared data and of stored scores follow from those, so a new field needs no entry anywhere else.
 
 A field's default must mean what a manifest without the field has always meant, and must never change: pods and cache
 keys leave out the fields that are at their defaults.

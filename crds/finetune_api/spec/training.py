@@ -17,6 +17,8 @@ PREFERENCE_FULL_LEARNING_RATE = 1e-6
 PREFERENCE_LORA_LEARNING_RATE = 1e-5
 DEFAULT_BETAS = {"dpo": 0.1, "simpo": 2.0, "orpo": 0.1}
 PREFERENCE_OBJECTIVES = tuple(DEFAULT_BETAS)
+OBJECTIVE_FAMILIES = dict.fromkeys(PREFERENCE_OBJECTIVES, "preference")
+ADVICE_FOR_PAIRS = "set spec.training.objective to dpo, simpo or orpo"
 
 _ONE_DURATION = "set epochs or maxSteps, not both"
 _ONE_STEP_SIZE = "set batchSize or tokensPerStep, not both"
@@ -28,6 +30,11 @@ _EXPERT_DROPOUT = "PEFT has no dropout for adapters on experts; remove dropout o
 _ModuleName = Annotated[str, Field(min_length=1, max_length=256)]
 
 ObjectiveName = Literal["causal-lm", "masked-lm", "dpo", "simpo", "orpo"]
+
+
+def objective_family(objective: str) -> str:
+    """Objectives of one family share a module in the trainer and a block of `training`, both of the family's name."""
+    return OBJECTIVE_FAMILIES.get(objective, objective)
 
 
 class LoraSpec(ApiModel):
@@ -143,9 +150,9 @@ class TrainingSpec(ApiModel):
         return self.objective in PREFERENCE_OBJECTIVES
 
     @property
-    def uses_reference(self) -> bool:
-        """Whether the loss compares the model with the one that the run started from."""
-        return self.objective == "dpo"
+    def scoring_passes(self) -> int:
+        """How many forward passes over the examples come before step 1. The planner cannot ask the trainer."""
+        return 1 if self.objective == "dpo" else 0
 
     def window(self, context_length: int | None) -> int:
         """The length at which plain text is split, and for which a job is sized before its data is read."""

@@ -82,8 +82,8 @@ def _running(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) ->
         return with_phase(status, Phase.RUNNING, "Ending at the current step, to export it.")
     # status.progress may be left from an earlier attempt, so only a poll shows that this one has taken a step.
     report = observed.latest_report
-    if report and report.progress and (percent := report.progress.reference_percent) is not None:
-        return with_phase(status, Phase.RUNNING, f"Scoring the pairs with the reference model: {percent}%.")
+    if report and report.progress and (scoring := report.progress.scoring):
+        return with_phase(status, Phase.RUNNING, f"Scoring {scoring.description}: {scoring.percent}%.")
     if report and report.progress:
         attempt = changed(attempt, stepping_since=attempt.stepping_since or observed.now)
     message = "Training." if attempt.stepping_since else "Loading and checking the model."

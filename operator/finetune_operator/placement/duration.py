@@ -17,9 +17,8 @@ def estimate_duration(job: SizedJob, plan: Plan) -> Estimate | None:
     steps, amount = work_of(job.request)
     step_seconds, training = job.step_time.seconds, job.request.spec.training
     seconds = steps * step_seconds
-    if training.uses_reference:
-        # The reference model scores each example once, in a forward pass.
-        seconds *= 1 + 1 / matmul_passes(job.workload) / (training.epochs or 1)
+    # A scoring pass takes each example through the model once, with no backward pass.
+    seconds *= 1 + training.scoring_passes / matmul_passes(job.workload) / (training.epochs or 1)
     seconds = math.ceil(seconds)
     basis = f"{amount}, in {steps:,} steps of about {step_seconds:,.2f} s"
     return Estimate(seconds=seconds, gpu_hours=float(f"{seconds * plan.ranks / 3600:.3g}"), basis=basis)

@@ -119,11 +119,11 @@ def test_training_compiles_no_kernel_but_those_that_were_checked(tmp_path, monke
     case = Case(save_tiny_model(tmp_path), random_rows([9, 14, 30, 5, 21, 40, 2]), {"training": {"batchSize": 2}})
 
     def train():
-        engine = case.engine()
+        trainer = case.trainer()
         checked = len(graphs)
         for step in range(1, 5):
-            engine.step(step)
-        return engine.runtime, checked, len(graphs)
+            trainer.step(step)
+        return trainer.engine.runtime, checked, len(graphs)
 
     ((runtime, checked, last),) = run_ranks(1, train)
 

@@ -25,9 +25,9 @@ def test_one_compilation_serves_every_layer_and_length(tmp_path, monkeypatch):
     folder, plan = save_tiny_model(tmp_path), {"activationCheckpointing": True}
 
     def train_and_count():
-        engine, counts = Case(folder, ROWS, COMPILED, plan).engine(), []
-        engine.optimizer.register_step_pre_hook(lambda *_: counts.append(counter.frame_count))
-        return record_steps(engine), counts[0], counts[-1]
+        trainer, counts = Case(folder, ROWS, COMPILED, plan).trainer(), []
+        trainer.engine.optimizer.register_step_pre_hook(lambda *_: counts.append(counter.frame_count))
+        return record_steps(trainer), counts[0], counts[-1]
 
     record, first, last = run_ranks(2, train_and_count)[0]
 

@@ -11,6 +11,7 @@ from finetune_trainer.data.sources.adapter_folder import AdapterFolder
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
+from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.model.ties import untie_head
 from support.adapters import save_adapter, save_adapter_on_files
 from support.architectures import load_stock
@@ -27,7 +28,7 @@ def merged(folder):
     if size := AdapterFolder(UPath(folder / "adapter")).resized_vocabulary(ModelFolder(UPath(folder / "base"), False)):
         model.resize_token_embeddings(size, mean_resizing=False)
     model.config.save_pretrained(folder / "adapter")
-    architecture = find_architecture(folder / "adapter", "causal-lm", trust_remote_code=False)
+    architecture = find_architecture(folder / "adapter", CAUSAL_LM, trust_remote_code=False)
     adapter = EarlierAdapter.read(folder / "adapter", architecture)
     if adapter.unties_head:
         untie_head(model)

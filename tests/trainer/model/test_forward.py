@@ -5,6 +5,7 @@ from transformers import masking_utils
 from transformers.models.nemotron_h import modeling_nemotron_h
 
 from finetune_trainer.model.forward import ModelWithLoss, logits_of
+from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.packing.documents import next_token_document
 from finetune_trainer.packing.packer import Packer
 from support.models import tiny_model
@@ -19,7 +20,7 @@ def test_a_hybrid_does_not_search_its_mask_for_padding(monkeypatch):
     micro_batch = Packer().micro_batch([[document]], 1)
     (pack,) = micro_batch.packs
 
-    own = ModelWithLoss(model, None, None, None)(lambda forward: forward.token_logprobs(), micro_batch, torch.ones(()))
+    own = CAUSAL_LM.packed_forward(ModelWithLoss(model, None, None, None), micro_batch, torch.ones(())).token_logprobs()
     assert not searches
 
     stock = logits_of(model, pack.tokens[None]).log_softmax(-1)[pack.target_rows, pack.targets]

@@ -12,6 +12,7 @@ from finetune_trainer.data.sources.model_facts import facts_of
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.model import dequantizing
 from finetune_trainer.model.architecture import find_architecture
+from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.model.stock import load_stock
 from support.engines import Case
 from support.exports import logits_of, tensors_in, token_job, train_for_logits
@@ -26,7 +27,7 @@ ROWS = random_rows([2, 45, 5, 31])
 def test_the_weights_and_the_facts_are_those_of_the_plain_model(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(dequantizing, "_VALUES_AT_ONCE", 7 * 64)
     stock = save_quantized(tmp_path, kind)
-    architecture = find_architecture(tmp_path, "causal-lm", trust_remote_code=False)
+    architecture = find_architecture(tmp_path, CAUSAL_LM, trust_remote_code=False)
     options = {"device": torch.device("cpu"), "dtype": torch.float32, "trust_code": False, "in_nf4": False}
     model = load_stock(architecture, tmp_path, adapter=None, vocabulary_size=None, **options)
 

@@ -36,10 +36,10 @@ def test_each_kind_gives_its_share_and_a_miniature_keeps_a_plain_block(pattern, 
 
 
 def forward_passes_by_block(case):
-    engine, passes = case.engine(), Counter()
-    for number, block in enumerate(engine.model.model.layers):
+    trainer, passes = case.trainer(), Counter()
+    for number, block in enumerate(trainer.engine.model.model.layers):
         block.input_layernorm.register_forward_pre_hook(lambda *_, number=number: passes.update([number]))
-    engine.step(1)
+    trainer.step(1)
     return passes
 
 

@@ -13,6 +13,7 @@ from finetune_api.reasons import Reason
 from finetune_trainer.data.sources.model_parts import is_unused
 from finetune_trainer.model.adaptation import find_adaptation
 from finetune_trainer.model.architecture import find_architecture
+from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.model.towers import absent_paths
 from support.architectures import load_text_path, save_default_config, save_tiny_checkpoint
 from support.data import DataJob, chat, marked, save_model_stub
@@ -49,7 +50,7 @@ def test_an_adapter_has_the_wrappers_names_and_nothing_on_its_tower(tmp_path):
 @pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl", "llama4", "voxtral"])
 def test_the_plan_and_the_trainer_leave_out_the_same_tensors(tmp_path, model_type):
     save_tiny_checkpoint(model_type, tmp_path, lively=False)
-    architecture = find_architecture(tmp_path, "causal-lm", trust_remote_code=False)
+    architecture = find_architecture(tmp_path, CAUSAL_LM, trust_remote_code=False)
     model = architecture.class_to_build.from_pretrained(tmp_path)
     stored = load_file(tmp_path / "model.safetensors")
 
@@ -61,7 +62,7 @@ def test_the_plan_and_the_trainer_leave_out_the_same_tensors(tmp_path, model_typ
 @pytest.mark.parametrize("model_type", ["gemma3", "idefics3", "qwen3_5", "llama4", "qwen2_5_omni"])
 def test_a_miniature_is_in_fp32_whatever_type_the_parts_were_published_in(tmp_path, model_type):
     save_default_config(model_type, tmp_path)
-    architecture = find_architecture(tmp_path, "causal-lm", trust_remote_code=False)
+    architecture = find_architecture(tmp_path, CAUSAL_LM, trust_remote_code=False)
     architecture.config.dtype = architecture.config.get_text_config().dtype = torch.bfloat16
     with torch.device("meta"):
         model = architecture.build("eager")
@@ -72,7 +73,7 @@ def test_a_miniature_is_in_fp32_whatever_type_the_parts_were_published_in(tmp_pa
 def test_a_tower_from_timm_needs_no_timm(tmp_path):
     save_default_config("fast_vlm", tmp_path)
     with torch.device("meta"):
-        model = find_architecture(tmp_path, "causal-lm", trust_remote_code=False).build("eager")
+        model = find_architecture(tmp_path, CAUSAL_LM, trust_remote_code=False).build("eager")
 
     assert "model.vision_tower" in absent_paths(model)
 
@@ -80,7 +81,7 @@ def test_a_tower_from_timm_needs_no_timm(tmp_path):
 def test_a_checkpoint_of_the_language_model_alone_keeps_its_own_class(tmp_path):
     transformers.Qwen3_5Config(architectures=["Qwen3_5ForCausalLM"]).save_pretrained(tmp_path)
 
-    architecture = find_architecture(tmp_path, "causal-lm", trust_remote_code=False)
+    architecture = find_architecture(tmp_path, CAUSAL_LM, trust_remote_code=False)
     assert (architecture.model_class.__name__, architecture.multimodal) == ("Qwen3_5ForCausalLM", False)
 
 
@@ -136,7 +137,7 @@ def test_layers_that_share_a_weight_get_no_adapter_unless_the_run_began_with_one
 
     def adapted(rules, **sections):
         spec = load_manifest(job.variant("other", **sections).manifest).spec
-        return find_adaptation(spec, "causal-lm", job.base, has_adapter=False, token_rules=rules).lora.target_modules
+        return find_adaptation(spec, CAUSAL_LM, job.base, has_adapter=False, token_rules=rules).lora.target_modules
 
     assert export_faults(job, train_for_logits(job)) == []
     assert adapted(3) is None

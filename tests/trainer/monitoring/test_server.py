@@ -38,6 +38,8 @@ def test_progress_is_empty_while_loading_and_then_follows_the_run(served):
     assert (shown.progress.step, shown.progress.total_steps, shown.progress.loss) == (3, 10, 1.25)
     assert (shown.progress.eval_loss, shown.resumed_from_step, shown.checkpoint.step) == (2.5, 2, 2)
     assert shown.progress.seconds_left is not None
+    assert (shown.progress.metrics, shown.progress.reward_accuracy) == ({"rewardAccuracy": 0.75}, 0.75)
+    assert shown.progress.eval_metrics_before == {"evalRewardAccuracy": 0.5}
 
     samples = {s.name: s.value for family in text_string_to_metric_families(get("/metrics")) for s in family.samples}
     assert samples["finetune_trainer_loss"] == 1.25

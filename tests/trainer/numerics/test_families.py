@@ -12,6 +12,7 @@ from finetune_trainer.base.mesh import Mesh
 from finetune_trainer.checks import miniature_check
 from finetune_trainer.checks.execution_mode import find_execution_mode
 from finetune_trainer.model.architecture import find_architecture
+from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.model.patches import esm_token_dropout, recurrent_state, rope_length
 from finetune_trainer.objectives.masked_lm import masked_document
 from support.engines import Case
@@ -92,7 +93,7 @@ def test_a_threshold_far_beyond_the_checks_documents_is_still_found(tmp_path):
 @pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
 def test_the_miniature_of_a_full_size_config_packs(tmp_path, model_type):
     AutoConfig.for_model(model_type).save_pretrained(tmp_path)
-    architecture = find_architecture(tmp_path, "causal-lm", trust_remote_code=False)
+    architecture = find_architecture(tmp_path, CAUSAL_LM, trust_remote_code=False)
 
     def find():
         mesh = Mesh.arrange(torch.device("cpu"), shard_size=1, context_size=1)

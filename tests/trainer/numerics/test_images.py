@@ -8,7 +8,7 @@ from finetune_api.errors import JobError
 from finetune_trainer.data.sources.model_parts import is_unused
 from finetune_trainer.packing import images as packed_images
 from finetune_trainer.preparation.records import open_prepared
-from finetune_trainer.training.engine import Engine
+from finetune_trainer.training.trainer import Trainer
 from support.architectures import load_stock
 from support.data import jsonl
 from support.engines import record_steps, step_was_checked
@@ -49,7 +49,7 @@ def train(folder, model_type, ranks, plan=None, lora=None, config=None, **sectio
     spec = {"model": {"uri": "base"}, "dataset": {"uri": "rows.jsonl"}, "output": {"uri": "out"}, "training": training}
     assignment = TinyJob.write(folder, "job", spec | sections | ({"lora": lora} if lora else {})).planned(ranks)
     assignment = assignment.model_copy(update={"plan": assignment.plan.model_copy(update=plan)})
-    record = run_ranks(ranks, lambda: record_steps(Engine(assignment, open_prepared(assignment))))[0]
+    record = run_ranks(ranks, lambda: record_steps(Trainer(assignment, open_prepared(assignment))))[0]
 
     model, processor = load_stock(folder / "base"), stock_processor(folder / "base")
     for name, weight in model.named_parameters():

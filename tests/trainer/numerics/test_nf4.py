@@ -112,8 +112,8 @@ def test_the_backward_pass_keeps_no_copy_of_a_weight(tmp_path, quantized):
     spec = (NF4 if quantized else {}) | {"lora": LORA | {"experts": True}}
 
     def largest_kept():
-        engine = Case(tmp_path, random_rows([5]), spec, {"precision": "bf16"}).engine()
-        held = {weight.untyped_storage().data_ptr() for weight in engine.model.parameters()}
+        trainer = Case(tmp_path, random_rows([5]), spec, {"precision": "bf16"}).trainer()
+        held = {weight.untyped_storage().data_ptr() for weight in trainer.engine.model.parameters()}
         sizes = []
 
         def note(tensor):
@@ -122,7 +122,7 @@ def test_the_backward_pass_keeps_no_copy_of_a_weight(tmp_path, quantized):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            engine.step(1)
+            trainer.step(1)
         return max(sizes)
 
     (largest,) = run_ranks(1, largest_kept)

@@ -49,14 +49,14 @@ def test_every_weight_computes_in_the_type_that_stock_gives_it(tmp_path, spec, r
     case = Case(save_tiny_model(tmp_path, "glm4_moe", **ROUTED), ROWS, spec, BF16)
 
     def weights_in_the_forward_pass():
-        engine, seen = case.engine(), {}
-        for path, module in engine.model.named_modules():
+        trainer, seen = case.trainer(), {}
+        for path, module in trainer.engine.model.named_modules():
             path = path.removeprefix("base_model.model.")
             if path.endswith(("mlp.gate", "input_layernorm")):
                 module.register_forward_pre_hook(
                     lambda module, _, path=path: seen.update({f"{path}.weight": module.weight.detach().clone()})
                 )
-        engine.step(1)
+        trainer.step(1)
         return seen
 
     seen = run_ranks(ranks, weights_in_the_forward_pass)[0]
@@ -95,9 +95,9 @@ def test_weights_that_stay_gathered_are_gathered_once_in_the_evaluation_before_s
     case = Case(save_tiny_model(tmp_path), ROWS, plan=plan, eval_rows=random_rows([15] * 6))
 
     def count():
-        engine = case.engine()
+        trainer = case.trainer()
         calls.clear()
-        engine.evaluate(0)
+        trainer.evaluate(0)
         return len(calls)
 
     assert run_ranks(2, count) == [3, 3]  # The two blocks and the root.

@@ -12,9 +12,8 @@ from finetune_trainer.base.comparison import randomize
 from finetune_trainer.checks import conditioning, miniature, step
 from finetune_trainer.kernels.cpu.layers import CpuGate
 from finetune_trainer.model import compute_copies
-from finetune_trainer.objectives import accumulation
 from finetune_trainer.objectives.causal_lm import OBJECTIVE as CAUSAL_LM
-from finetune_trainer.training import engine
+from finetune_trainer.training import accumulation, engine
 from support.architectures import save_tiny_checkpoint
 from support.engines import Case, step_was_checked
 from support.models import save_tiny_model, tiny_model

@@ -70,10 +70,11 @@ def test_an_fp16_overflow_repeats_the_step_instead_of_skipping_it(tmp_path):
     case = Case(save_tiny_model(tmp_path), ROWS, plan={"precision": "fp16"})
 
     def step_at_too_high_a_scale():
-        engine = case.engine()
+        trainer = case.trainer()
+        engine = trainer.engine
         engine.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24)
         return (
-            engine.step(1),
+            trainer.step(1),
             engine.scaler.get_scale(),
             {int(state["step"]) for state in engine.optimizer.state.values()},
         )

@@ -12,7 +12,7 @@ import torch
 
 import finetune_api
 import finetune_trainer
-from finetune_trainer.training import engine
+from finetune_trainer.training import trainer
 from support.engines import Case
 from support.models import save_tiny_model, tiny_model
 from support.runs import TinyJob
@@ -67,7 +67,7 @@ def stock_result(family):
     ids=str,
 )
 def test_a_loss_on_pairs_matches_stock(tmp_path, monkeypatch, family, ranks, runtime, plan):
-    monkeypatch.setattr(engine, "find_objective", lambda _: runpy.run_path(MARGIN)["OBJECTIVE"])
+    monkeypatch.setattr(trainer, "find_objective", lambda _: runpy.run_path(MARGIN)["OBJECTIVE"])
 
     record = Case(save_tiny_model(tmp_path, family), PAIRS, {"runtime": runtime}, plan).train(ranks)
 

@@ -17,7 +17,7 @@ from support.runs import kill_at
 pytestmark = pytest.mark.slow
 
 PAIRS = random_pairs([(12, 5, 9), (1, 1, 20), (14, 25, 2), (20, 3, 3), (9, 12, 16), (10, 2, 6)])
-SCORING = "scoring the reference"
+SCORING = "scoring"
 
 
 def dpo_job(folder, name, **sections):
@@ -62,6 +62,7 @@ def test_a_run_that_is_interrupted_and_killed_ends_on_the_same_curve(tmp_path):
 
     result, report, _ = broken.train(before=interrupt_after_two_batches)
     assert (result, report.progress.reference_percent) == ("interrupted", 33)
+    assert report.progress.scoring.to_wire() == {"description": "the pairs with the reference model", "percent": 33}
     first_sums = np.load(broken.output / "reference.npz")["train"]
     with pytest.raises(Exception, match="Killed"):
         broken.train(2, before=kill_at(4))

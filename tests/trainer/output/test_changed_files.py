@@ -107,12 +107,12 @@ def test_a_run_does_not_depend_on_its_base_or_on_work_once_it_has_started(refere
 
 
 def test_weights_that_change_while_they_are_loaded_end_the_attempt(unstarted, monkeypatch):
-    class Overtaken(loop.Engine):
+    class Overtaken(loop.Trainer):
         def __init__(self, *arguments):
             save_file(load_file(unstarted.base / "model.safetensors"), unstarted.base / "model.safetensors")
             super().__init__(*arguments)
 
-    monkeypatch.setattr(loop, "Engine", Overtaken)
+    monkeypatch.setattr(loop, "Trainer", Overtaken)
     with pytest.raises(JobError, match=r"model\.safetensors changed") as raised:
         unstarted.train()
     assert raised.value.reason == Reason.FILES_CHANGED

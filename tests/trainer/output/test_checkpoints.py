@@ -84,10 +84,10 @@ def test_a_full_disk_is_named_and_keeps_the_last_checkpoint(job):
 def test_a_nan_loss_fails_at_once_and_keeps_the_last_good_checkpoint(job, monkeypatch):
     step = Engine.step
 
-    def poisoned(engine, number):
+    def poisoned(engine, micro_batches, number):
         if number == 5:
             next(engine.model.parameters()).data.fill_(float("nan"))
-        return step(engine, number)
+        return step(engine, micro_batches, number)
 
     monkeypatch.setattr(Engine, "step", poisoned)
     with pytest.raises(JobError) as caught:

@@ -16,7 +16,7 @@ from finetune_trainer.data.sources.model_identity import KnownFile
 from finetune_trainer.output.identity import check_output_and_read_record
 from finetune_trainer.preparation.example_cache import ExampleCache
 from finetune_trainer.preparation.records import preparation_path
-from finetune_trainer.training.reference_pass import reference_key
+from finetune_trainer.training.scoring_passes import scores_key
 from support.records import job_spec, run_record, step_metrics, write_run
 
 
@@ -90,7 +90,7 @@ def test_the_references_key_follows_every_field_and_file_that_it_may_depend_on()
         files = {"model.safetensors": KnownFile(stamp="", sha256=weights)}
         fields = {"adapter": None, "vocabulary_size": None, "new_token_ids": [], "data_hash": "rows"}
         prepared = SimpleNamespace(base_files=files, **fields | {"inputs_hash": keys(spec)[1]} | changes)
-        return reference_key(spec, prepared, precision)
+        return scores_key(spec, prepared, precision)
 
     different = [
         key(later_spec()),

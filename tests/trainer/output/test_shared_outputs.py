@@ -20,6 +20,7 @@ from finetune_trainer.data.sources.model_files import WEIGHT_INDEX, weight_files
 from finetune_trainer.data.tokenizer import load_tokenizer
 from finetune_trainer.launch.stages import prepare_stage
 from finetune_trainer.model.architecture import find_architecture
+from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.output.foreign_files import publish_report
 from finetune_trainer.output.ownership import acquire_output
 from finetune_trainer.output.record import read_record
@@ -177,7 +178,7 @@ def test_a_report_replaces_only_a_report(tmp_path):
 
 def test_a_models_settings_choose_no_kernel_from_the_hub(stored):
     edit_json(stored / "base/config.json", attn_implementation="owner/kernel", experts_implementation="sonicmoe")
-    config = find_architecture(stored / "base", "causal-lm", trust_remote_code=False).config
+    config = find_architecture(stored / "base", CAUSAL_LM, trust_remote_code=False).config
     assert (config._attn_implementation, config._experts_implementation) == (None, None)
 
 

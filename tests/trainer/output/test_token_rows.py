@@ -6,6 +6,7 @@ from upath import UPath
 
 from finetune_api.spec.training import LoraSpec
 from finetune_trainer.model.architecture import find_architecture
+from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.model.transforms.lora import lora_config
 from finetune_trainer.output.export.adapter import write_adapter
 from finetune_trainer.output.export.folder import ExportFiles
@@ -15,7 +16,7 @@ from support.exports import TOKENS, logits_of
 
 def test_peft_gives_the_trained_model_before_and_after_its_merge(tmp_path):
     save_tiny_checkpoint("kosmos-2.5", tmp_path / "base")
-    architecture = find_architecture(tmp_path / "base", "causal-lm", trust_remote_code=False)
+    architecture = find_architecture(tmp_path / "base", CAUSAL_LM, trust_remote_code=False)
     model = load_text_path(tmp_path / "base")
     trained = get_peft_model(model, lora_config(model, LoraSpec(), TOKENS.unique().tolist(), causal=True))
     model.get_input_embeddings().token_adapter.trainable_tokens_delta["default"].data *= 1.5

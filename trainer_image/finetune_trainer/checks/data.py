@@ -24,8 +24,8 @@ from finetune_trainer.data.sources.model import peek_model
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
 from finetune_trainer.data.sources.model_folder import ModelFolder
-from finetune_trainer.data.sources.model_support import ModelTask
 from finetune_trainer.data.tokenizer import Tokenizer, decode_runs
+from finetune_trainer.model.heads.head import Head
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.origins import open_base, write_files
 
@@ -68,9 +68,9 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
         files = base.model.processor_files() | base.tuned_files(base.model)
         write_files(with_pixel_limit(files, assignment.spec.model.max_image_pixels), folder / "model")
         model = ModelFolder(UPath(folder / "model"), base.model.trust_code)
-        lora_width = _check_lora(assignment.spec, objective.task, model)
+        lora_width = _check_lora(assignment.spec, objective.head, model)
         survey = survey_images(dataset, ModelConfig(model.path))
-        built = build_examples(dataset, model, assignment.spec, objective.task, folder, survey)
+        built = build_examples(dataset, model, assignment.spec, objective.head.task, folder, survey)
         record, tokenizer = built.record, built.tokenizer
         examples = Examples.open(folder, "train", record.facts.examples)
         lengths = np.percentile(examples.lengths, list(_PERCENTILES.values()), method="inverted_cdf")
@@ -93,14 +93,14 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
         )
 
 
-def _check_lora(spec: FineTuneJobSpec, task: ModelTask, model: ModelFolder) -> int | None:
+def _check_lora(spec: FineTuneJobSpec, head: Head, model: ModelFolder) -> int | None:
     """Refuses the layers that the prepare pod would. Remote code is not run, since it may need a GPU's packages."""
     runs_own_code = model.trust_code and ModelConfig(model.path).any_set("auto_map")
     if runs_own_code or not (spec.lora and (spec.lora.target_modules or spec.lora.experts)):
         return None
     from finetune_trainer.model.adaptation import find_adaptation  # It imports torch, which takes seconds.
 
-    return find_adaptation(spec, task, Path(model.path.path), has_adapter=False, token_rules=TOKEN_RULES).named_width
+    return find_adaptation(spec, head, Path(model.path.path), has_adapter=False, token_rules=TOKEN_RULES).named_width
 
 
 def _sample_indices(sources: list[SourceCounts], samples: int) -> Iterator[int]:

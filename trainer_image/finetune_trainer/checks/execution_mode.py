@@ -38,13 +38,15 @@ def find_execution_mode(
     images: ImageFamily | None = None,
 ) -> ExecutionMode:
     """Falls back from packs, to one document at a time, to the model's own attention."""
-    search = _Search(runtime, mesh, Packer(architecture.causal, packing=runtime.packing != "never"))
+    search = _Search(runtime, mesh, Packer(packing=runtime.packing != "never"))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         miniature, failure = _build_miniature(architecture, runtime, mesh, images)
+        if miniature is not None and _attends_to_later_tokens(miniature, mesh):
+            search = replace(search, wanted=replace(search.wanted, causal=False))
         if miniature is None:
             mode = search.with_own_attention(None, f"no miniature of it could be checked ({failure})")
-        elif architecture.causal and _attends_to_later_tokens(miniature, mesh):
+        elif architecture.head.predicts_next_token and not search.wanted.causal:
             message = (
                 "This model's attention is bidirectional, so it cannot learn to predict the next token. "
                 "Set training.objective to masked-lm."
@@ -53,8 +55,8 @@ def find_execution_mode(
         elif images and images.bidirectional and _has_images_beyond_its_window(architecture):
             mode = search.with_own_attention(miniature, "an image has more tokens than its sliding window")
         else:
-            mode = search.with_packed_attention(miniature, share_prefixes=share_prefixes and architecture.causal)
-    if architecture.causal and (miniature is None or miniature.logit_transform is None):
+            mode = search.with_packed_attention(miniature, share_prefixes=share_prefixes and search.wanted.causal)
+    if architecture.head.predicts_next_token and (miniature is None or miniature.logit_transform is None):
         return replace(mode, notes=[*mode.notes, _WHOLE_LOGITS])
     return mode
 

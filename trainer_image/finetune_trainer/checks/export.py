@@ -18,7 +18,6 @@ from finetune_trainer.base.storage.entries import local_copy
 from finetune_trainer.base.storage.locations import is_local
 from finetune_trainer.checks.export_form import FormCheck
 from finetune_trainer.checks.exported_weights import Checksums, of_exported_adapter, of_exported_weights, require_same
-from finetune_trainer.checks.reference import StockForward
 from finetune_trainer.data.images.families import ImageFamily
 from finetune_trainer.model.images import ImageInputs, features_by
 from finetune_trainer.model.stock import load_stock
@@ -140,4 +139,4 @@ class ExportCheck(FormCheck):
             images = None
             if self.image_family:
                 images = ImageInputs(self.image_family, partial(features_by, model.base_model), model.config)
-            return StockForward(model, [self.documents], images).token_logprobs().cpu()
+            return self.architecture.head.stock_forward(model, [self.documents], images).token_logprobs().cpu()

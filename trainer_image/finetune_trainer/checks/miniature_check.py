@@ -21,10 +21,10 @@ from finetune_trainer.base.comparison import (
     under_test,
 )
 from finetune_trainer.base.mesh import Axis
+from finetune_trainer.checks.gradients import named_gradients
 from finetune_trainer.checks.kernel import AttentionVariant
 from finetune_trainer.checks.miniature import MiniatureScale, miniature
 from finetune_trainer.checks.miniature_images import miniature_inputs, with_images
-from finetune_trainer.checks.reference import StockForward, named_gradients
 from finetune_trainer.data.images.families import ImageFamily
 from finetune_trainer.kernels.attention.interface import AttentionOptions
 from finetune_trainer.kernels.attention.segmentwise import eager
@@ -67,7 +67,7 @@ class MiniatureCheck:
         if not torch.equal(self._stock_logits(tokens), self._stock_logits(tokens)):
             self.stock.eval()  # It draws random numbers in training, which no two layouts draw alike.
         examples = [[document] for document in self._documents]
-        loss = StockForward(self.stock, examples, self.images).summed_cross_entropy()
+        loss = architecture.head.stock_forward(self.stock, examples, self.images).summed_cross_entropy()
         with stock_code():
             loss.backward()
         self._reference = _result(loss.detach(), named_gradients(self.stock))
@@ -106,8 +106,9 @@ class MiniatureCheck:
         budget = PackingBudget(ranks=1, capacity=2**20, pair_cost=0)
         loss = torch.zeros(())
         for micro_batch in packer.micro_batches(_LENGTHS[:, None], lambda index: [self._documents[index]], budget, 0):
+            forward = self.architecture.head.packed_forward(root, micro_batch, torch.ones(()))
             with under_test():
-                own = root(lambda forward: forward.summed_cross_entropy(), micro_batch, torch.ones(()))
+                own = root(forward.summed_cross_entropy)
                 own.backward()
             loss += own.detach()
         gradients = {name: Axis(packer.context_group).sum_(own) for name, own in named_gradients(model).items()}

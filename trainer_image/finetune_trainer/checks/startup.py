@@ -22,7 +22,7 @@ from finetune_trainer.checks.kernel import AttentionVariant, KernelCheck
 from finetune_trainer.checks.kernel_choice import choose_kernel
 from finetune_trainer.checks.miniature_check import MiniatureCheck
 from finetune_trainer.checks.nf4 import check_nf4
-from finetune_trainer.checks.step import StepCheck
+from finetune_trainer.checks.step import AccumulateGradients, StepCheck
 from finetune_trainer.checks.step_fallbacks import verify_step
 from finetune_trainer.data.images.families import ImageFamily
 from finetune_trainer.model.architecture import Architecture
@@ -57,7 +57,7 @@ class Verified:
     notes: list[str]
 
 
-def verify(setup: TrainingSetup) -> Verified:
+def verify(setup: TrainingSetup, accumulate: AccumulateGradients) -> Verified:
     """Finds the execution mode, then the attention kernel, and last checks the loss and gradients with both."""
     architecture, runtime, mesh = setup.architecture, setup.spec.runtime, setup.mesh
     patches = []
@@ -99,12 +99,19 @@ def verify(setup: TrainingSetup) -> Verified:
 
     transform = mode.miniature.logit_transform if mode.miniature else None
     settings = BuildSettings(
-        setup.spec, setup.plan, mesh, attention, kernel, transform, architecture.causal, setup.new_token_ids
+        setup.spec,
+        setup.plan,
+        mesh,
+        attention,
+        kernel,
+        transform,
+        architecture.head.predicts_next_token,
+        setup.new_token_ids,
     )
     if mode.miniature is None:
         step_notes = ["No step was checked, as this model has no miniature."]
     else:
-        make_check = partial(StepCheck, mode.miniature, setup.objective, mode.packer)
+        make_check = partial(StepCheck, mode.miniature, setup.objective, mode.packer, accumulate)
         has_kernels = bool(recurrent) and recurrent_kernels.are_in_use(mesh.device)
         with torch.random.fork_rng(devices=[]):
             settings, step_notes = verify_step(make_check, settings, has_recurrent_kernels=has_kernels)

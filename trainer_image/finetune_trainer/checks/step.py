@@ -6,7 +6,7 @@ never widens that tolerance: it only decides whether a gradient that misses it i
 """
 
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,17 +16,19 @@ import torch
 
 from finetune_trainer.base.comparison import TOLERANCES, CheckFailed, Tensors, stock_code, under_test
 from finetune_trainer.checks.conditioning import condition_weights, well_conditioned
+from finetune_trainer.checks.gradients import named_gradients
 from finetune_trainer.checks.miniature_check import MiniatureCheck
-from finetune_trainer.checks.reference import named_gradients
 from finetune_trainer.checks.stock_step import LOSS, Examples, StockStep, loss_scale
 from finetune_trainer.model.assembly import build_model
 from finetune_trainer.model.build import BuildSettings, ModelBuild
 from finetune_trainer.model.lora_targets import for_miniature
 from finetune_trainer.model.parameters import own_share
-from finetune_trainer.objectives.accumulation import Accumulator
 from finetune_trainer.objectives.objective import Objective
 from finetune_trainer.packing.documents import Document
 from finetune_trainer.packing.packer import MicroBatch, Packer
+
+AccumulateGradients = Callable[[ModelBuild, Objective, Sequence[MicroBatch], torch.amp.GradScaler], float]
+"""Training's own gradient accumulation, which returns the loss. It is passed in because it lies in a higher layer."""
 
 _ROUNDS = 3
 """A gradient can be nearly zero on one set of documents, which makes its relative error large. It gets further sets."""
@@ -41,7 +43,12 @@ class StepCheck:
     """Every method is collective. Only rank 0 computes references."""
 
     def __init__(
-        self, miniature: MiniatureCheck, objective: Objective, packer: Packer, settings: BuildSettings
+        self,
+        miniature: MiniatureCheck,
+        objective: Objective,
+        packer: Packer,
+        accumulate: AccumulateGradients,
+        settings: BuildSettings,
     ) -> None:
         self._miniature = miniature
         self._architecture = miniature.architecture
@@ -49,6 +56,7 @@ class StepCheck:
         self._folder = Path(self._scratch.name)
         self._objective = objective.for_miniature()
         self._packer = packer
+        self._accumulate = accumulate
         spec = settings.spec.model_copy(update={"lora": settings.spec.lora and for_miniature(settings.spec.lora)})
         new_token_ids = _NEW_TOKEN_IDS if settings.new_token_ids else ()
         self._settings = replace(settings, spec=spec, new_token_ids=new_token_ids, images=miniature.images)
@@ -149,8 +157,7 @@ class StepCheck:
         scaler = torch.amp.GradScaler(self._settings.mesh.device.type, init_scale=scale, enabled=scale != 1)
         build.checkpoint_model.zero_grad()
         with under_test():
-            means, _ = Accumulator(build, self._objective).backward(micro_batches, scaler)
-            loss, _ = means.read()
+            loss = self._accumulate(build, self._objective, micro_batches, scaler)
         gradients = {name: own / scale for name, own in named_gradients(build.checkpoint_model).items()}
         return {LOSS: torch.tensor(loss), **gradients}
 
@@ -168,8 +175,9 @@ class StepCheck:
         """Even and odd ranks differ, so that a missing reduction shows, at the cost of only two references."""
         seed = 2 * draw + data_rank % 2
         columns = [self._miniature.documents(seed + 100 * index) for index in range(self._sequences_per_example)]
+        random = np.random.RandomState(seed)
         return [
-            [_with_start_of(first, other) for other in (first, *others)]
+            self._objective.check_example([_with_start_of(first, other) for other in (first, *others)], random)
             for first, *others in zip(*columns, strict=True)
         ]
 

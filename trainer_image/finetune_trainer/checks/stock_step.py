@@ -9,7 +9,7 @@ import torch
 from peft import get_peft_model
 
 from finetune_trainer.base.comparison import Tensors, stock_code
-from finetune_trainer.checks.reference import StockForward, named_gradients
+from finetune_trainer.checks.gradients import named_gradients
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.nf4_targets import round_to_nf4
@@ -59,7 +59,8 @@ class StockStep:
         self.model.zero_grad()
         count = sum(ranks * sum(map(objective.count, examples)) for examples, ranks in batches)
         with recurrent_kernels.switched_off():
-            sums = [ranks * objective.loss(StockForward(self.model, own, self._images)).loss for own, ranks in batches]
+            forwards = ((objective.head.stock_forward(self.model, own, self._images), ranks) for own, ranks in batches)
+            sums = [ranks * objective.loss(forward).loss for forward, ranks in forwards]
             loss = torch.stack(sums).sum() / count
             with stock_code():
                 (loss * self._loss_scale).backward()

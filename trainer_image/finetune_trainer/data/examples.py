@@ -80,12 +80,6 @@ class Examples:
     def images_of(self, index: int) -> list[StoredImage]:
         return self.images.of(int(self._starts[index, 0])) if self.images else []
 
-    def mean_trained_tokens(self, indices: Tokens) -> float:
-        """In the first sequence of each of those examples."""
-        spans = zip(self._starts[indices, 0], self.sequence_lengths[indices, 0], strict=True)
-        counts = (np.count_nonzero(self._labels[start + 1 : start + length] != IGNORED) for start, length in spans)
-        return float(sum(counts) / len(indices))
-
     def _sequence(self, start: int, length: int) -> TokenSequence:
         """The arrays are writable int64 copies, as torch wants them."""
         span = slice(start, start + length)

@@ -15,10 +15,11 @@ from finetune_trainer.base.comparison import TOLERANCES, CheckFailed
 from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.mesh import Mesh
 from finetune_trainer.base.storage.locations import resolve
-from finetune_trainer.checks.reference import StockForward
 from finetune_trainer.checks.startup import TrainingSetup, verify
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.model.architecture import Architecture
+from finetune_trainer.model.heads.head import CAUSAL_LM
+from finetune_trainer.model.heads.language import StockForward
 from finetune_trainer.model.parameters import gathered
 from finetune_trainer.model.patches import recurrent_kernels, recurrent_state
 from finetune_trainer.model.transforms.lora import lora_config
@@ -30,7 +31,9 @@ from finetune_trainer.output.ownership import acquire_output
 from finetune_trainer.output.tensors import trainable_parameters
 from finetune_trainer.packing.documents import next_token_document
 from finetune_trainer.preparation.records import open_prepared
+from finetune_trainer.training.accumulation import accumulate_gradients
 from finetune_trainer.training.engine import Engine
+from finetune_trainer.training.trainer import Trainer
 
 _HYBRIDS = ("nemotron_h", "qwen3_5_text")
 _SAVED_STEP = 2
@@ -51,13 +54,14 @@ def check_steps(job: Assignment) -> str:
     """Trains beside a plain loop of stock transformers, PEFT and AdamW in fp32 on the CPU, from the same weights."""
     assert job.plan is not None
     prepared = open_prepared(job)
-    engine = Engine(job, prepared)
+    trainer = Trainer(job, prepared)
+    engine = trainer.engine
     stock = _stock_model(job, prepared, engine)
     optimizer = torch.optim.AdamW(trainable_parameters(stock).values(), weight_decay=0)
     examples = [[next_token_document(*sequence)] for (sequence,) in prepared.train]
     losses, expected_losses, norm_errors = [], [], []
-    for step in range(1, engine.total_steps + 1):
-        result = engine.step(step)
+    for step in range(1, trainer.source.total_steps + 1):
+        result = trainer.step(step)
         loss = -StockForward(stock, examples).token_logprobs().mean()
         loss.backward()
         norm = float(torch.nn.utils.clip_grad_norm_(stock.parameters(), job.spec.training.max_grad_norm))
@@ -81,25 +85,27 @@ def check_steps(job: Assignment) -> str:
 def check_resume(job: Assignment) -> str:
     """Saves in the background while training goes on, and then takes the same steps again from the checkpoint."""
     prepared = open_prepared(job)
-    first = Engine(job, prepared)
+    first = Trainer(job, prepared)
     output = resolve(job.spec.output.uri, job)
-    attempt = first.mesh.world.broadcast(acquire_output(output, job) if first.mesh.world.rank == 0 else None)
+    attempt = first.engine.mesh.world.broadcast(
+        acquire_output(output, job) if first.engine.mesh.world.rank == 0 else None
+    )
     assert attempt is not None
 
     def checkpointer_of(engine: Engine) -> Checkpointer:
         state = TrainingState(engine.model, engine.optimizer)
         return Checkpointer(attempt, job.spec.checkpoint, state, engine.scaler, on_commit=lambda _: None)
 
-    later_steps = range(_SAVED_STEP + 1, first.total_steps + 1)
+    later_steps = range(_SAVED_STEP + 1, first.source.total_steps + 1)
     for step in range(1, _SAVED_STEP + 1):
         first.step(step)
-    checkpointer = checkpointer_of(first)
+    checkpointer = checkpointer_of(first.engine)
     checkpointer.save_in_background(_SAVED_STEP, metrics=b"")
     expected = [first.step(step).loss for step in later_steps][-1]
     checkpointer.wait()
 
-    second = Engine(job, prepared)
-    checkpointer_of(second).restore()
+    second = Trainer(job, prepared)
+    checkpointer_of(second.engine).restore()
     resumed = [second.step(step).loss for step in later_steps][-1]
     detail = f"the last loss is {resumed:.5f} after resuming from step {_SAVED_STEP}, and {expected:.5f} without"
     if not abs(resumed / expected - 1) <= _RESUME_TOLERANCE:
@@ -115,14 +121,14 @@ def check_recurrent_kernels(job: Assignment, mesh: Mesh) -> str | None:
     facts, notes = open_prepared(job).facts, []
     for model_type in _HYBRIDS:
         config = AutoConfig.for_model(model_type)
-        architecture = Architecture(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, causal=True)
+        architecture = Architecture(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, CAUSAL_LM)
         with torch.device("meta"):
             layers = recurrent_state.recurrent_layers(architecture.build("eager"))
         for package, cause in recurrent_kernels.import_failures(layers).items():
             raise CheckFailed(f"{package} is installed but cannot be imported: {cause}")
         objective = find_objective(job.spec.training.objective)(job.spec.training, config, None)
         setup = TrainingSetup(job.spec, job.plan, mesh, facts, architecture, objective, [], has_shared_prefixes=False)
-        notes += verify(setup).notes
+        notes += verify(setup, accumulate_gradients).notes
         if not recurrent_kernels.are_in_use(mesh.device):
             raise CheckFailed(f"{model_type}: {' '.join(notes)}")
     return " ".join([f"a step of {' and of '.join(_HYBRIDS)} matches stock on the CPU.", *notes])
@@ -132,13 +138,14 @@ def measure_speed(job: Assignment) -> Speed:
     assert job.plan is not None
     gc.collect()  # The engines of earlier checks must not count towards the peak.
     prepared = open_prepared(job)
-    engine = Engine(job, prepared)
+    trainer = Trainer(job, prepared)
+    engine = trainer.engine
     if engine.device.type != "cpu":
         torch.cuda.reset_peak_memory_stats()
     durations = []
-    for step in range(1, engine.total_steps + 1):
+    for step in range(1, trainer.source.total_steps + 1):
         started = time.perf_counter()
-        result = engine.step(step)
+        result = trainer.step(step)
         durations.append(time.perf_counter() - started)
     seconds = statistics.median(durations[_WARM_UP_STEPS:])
     peak = peak_flops(job.plan, engine.device)

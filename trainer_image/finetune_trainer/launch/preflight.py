@@ -66,8 +66,8 @@ def _find_execution_mode(
 
     dist.init_process_group("gloo", (scratch / "store").as_uri(), _COLLECTIVE_TIMEOUT, ranks, rank)
     try:
-        task = find_objective(spec.training.objective).task
-        architecture = find_architecture(directory, task, trust_remote_code=False)
+        head = find_objective(spec.training.objective).head
+        architecture = find_architecture(directory, head, trust_remote_code=False)
         mesh = Mesh.arrange(torch.device("cpu"), shard_size=ranks, context_size=ranks)
         images = FAMILIES[architecture.config.model_type] if has_images else None
         find_execution_mode(architecture, spec.runtime, mesh, share_prefixes=False, images=images)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 STALL_VARIABLE = "FINETUNE_STALL_SECONDS"
 _DEFAULT_STALL_SECONDS = 600.0
-_PREDICTABLE: set[RankActivity] = {"stepping", "evaluating", "scoring the reference"}
+_PREDICTABLE: set[RankActivity] = {"stepping", "evaluating", "scoring"}
 _COMPUTE_ONLY_SECONDS = 3600.0
 """The limit for work of unknown length that runs code and moves no data, since that may be an endless loop."""
 _SAMPLE_SECONDS = 2.0

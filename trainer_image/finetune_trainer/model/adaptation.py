@@ -7,9 +7,9 @@ import torch
 
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.training import LoraSpec
-from finetune_trainer.data.sources.model_support import ModelTask
 from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
+from finetune_trainer.model.heads.head import Head
 from finetune_trainer.model.lora_targets import (
     check_mergeable,
     resolved_lora,
@@ -29,7 +29,7 @@ class Adaptation(NamedTuple):
 
 
 def find_adaptation(
-    spec: FineTuneJobSpec, task: ModelTask, directory: Path, *, has_adapter: bool, token_rules: int
+    spec: FineTuneJobSpec, head: Head, directory: Path, *, has_adapter: bool, token_rules: int
 ) -> Adaptation:
     """`directory` holds the model's config, and the adapter that the job starts from if it has one.
 
@@ -38,7 +38,7 @@ def find_adaptation(
     lora, on_every_layer = spec.lora, token_rules == 1
     if not (has_adapter or (lora and (lora.target_modules or lora.experts or not on_every_layer))):
         return Adaptation(lora, None)
-    architecture = find_architecture(directory, task, trust_remote_code=spec.model.trust_remote_code)
+    architecture = find_architecture(directory, head, trust_remote_code=spec.model.trust_remote_code)
     with torch.device("meta"):
         model = architecture.build("eager")
     earlier = EarlierAdapter.read(directory, architecture) if has_adapter else None

@@ -6,33 +6,25 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_MASKED_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForMaskedLM,
-)
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.data.sources.model_parts import TEXT_CONFIGS
-from finetune_trainer.data.sources.model_support import ModelTask, wrapper_class_name
+from finetune_trainer.data.sources.model_support import wrapper_class_name
 from finetune_trainer.data.sources.quantized_files import QUANTIZATION_CONFIG
+from finetune_trainer.model.heads.head import Head
 from finetune_trainer.model.towers import without_timm, without_towers
 
-_AUTO_CLASSES = {
-    "causal-lm": (AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING),
-    "masked-lm": (AutoModelForMaskedLM, MODEL_FOR_MASKED_LM_MAPPING),
-}
+_MODEL_CLASSES = {"causal-lm": MODEL_FOR_CAUSAL_LM_MAPPING, "masked-lm": MODEL_FOR_MASKED_LM_MAPPING}
 
 
 @dataclass(frozen=True)
 class Architecture:
     model_class: Any
     config: Any
-    causal: bool
+    head: Head
     remote: bool = False
     multimodal: bool = False
     """Whether the class wraps a language model, beside towers for images or sound."""
@@ -42,7 +34,7 @@ class Architecture:
 
     @property
     def class_to_build(self) -> Any:
-        """What it builds or loads is an instance of `model_class`."""
+        """A class that builds and loads instances of `model_class`, without their towers."""
         return without_towers(self.model_class) if self.multimodal else self.model_class
 
     @property
@@ -79,28 +71,26 @@ class Architecture:
         return config
 
 
-def find_architecture(directory: Path, task: ModelTask, *, trust_remote_code: bool) -> Architecture:
+def find_architecture(directory: Path, head: Head, *, trust_remote_code: bool) -> Architecture:
     """Chooses the checkpoint's own class, and does so before loading, so that patches and checks can see it."""
-    auto_class, model_classes = _AUTO_CLASSES[task]
-    causal = task == "causal-lm"
     config = AutoConfig.from_pretrained(directory, trust_remote_code=trust_remote_code, local_files_only=True)
     _forget_quantization(config)
     # A config can name kernels that transformers would download from the hub and run. This also resets its sections.
     config._attn_implementation = config._experts_implementation = None
-    if trust_remote_code and (reference := getattr(config, "auto_map", {}).get(auto_class.__name__)):
+    if trust_remote_code and (reference := getattr(config, "auto_map", {}).get(head.auto_class)):
         model_class = get_class_from_dynamic_module(reference, directory, local_files_only=True)
-        model_class.register_for_auto_class(auto_class)
-        return Architecture(model_class, config, causal, remote=True)
+        model_class.register_for_auto_class(head.auto_class)
+        return Architecture(model_class, config, head, remote=True)
 
-    model_class = model_classes.get(type(config), None)
-    if causal and (wrapper := _wrapper(config, model_class)):
+    model_class = _MODEL_CLASSES[head.task].get(type(config), None)
+    if head.task == "causal-lm" and (wrapper := _wrapper(config, head, model_class)):
         return wrapper
     if model_class is None:
-        message = f"Neither transformers nor the model's own code has a {task} class for {config.model_type}."
+        message = f"Neither transformers nor the model's own code has a {head.task} class for {config.model_type}."
         raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.training.objective")
     if model_class.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()
-    return Architecture(model_class, config, causal)
+    return Architecture(model_class, config, head)
 
 
 def _forget_dtype(config: Any) -> None:
@@ -119,7 +109,7 @@ def _forget_quantization(config: Any) -> None:
             _forget_quantization(section)
 
 
-def _wrapper(config: Any, causal_class: Any) -> Architecture | None:
+def _wrapper(config: Any, head: Head, causal_class: Any) -> Architecture | None:
     """AutoModelForCausalLM gives only the language model of some wrappers, under names that servers do not know."""
     name = wrapper_class_name(config.model_type)
     if name is None:
@@ -130,6 +120,6 @@ def _wrapper(config: Any, causal_class: Any) -> Architecture | None:
     if "thinker_config" in config.sub_configs:
         thinker = getattr(transformers, name.replace("ForConditional", "ThinkerForConditional"))
         return Architecture(
-            thinker, config.thinker_config, causal=True, multimodal=True, outer_class=wrapper, outer_config=config
+            thinker, config.thinker_config, head, multimodal=True, outer_class=wrapper, outer_config=config
         )
-    return Architecture(wrapper, config, causal=True, multimodal=True)
+    return Architecture(wrapper, config, head, multimodal=True)

@@ -1,7 +1,7 @@
 """Rounding a merged weight to the type of the base's files without losing the adapter's update.
 
 A base in bf16 lies exactly on that type's grid, so rounding to the nearest value erases every update of less than half
-a grid step. After a short or gentle run, as is usual for DPO, that is most of them.
+a grid step. After a short run, or one at a low learning rate, that is most of them.
 """
 
 from functools import cache

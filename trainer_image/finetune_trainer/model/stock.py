@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 from upath import UPath
 
 from finetune_trainer.data.sources.model_config import ModelConfig
@@ -38,7 +38,7 @@ def load_stock(
         model_class = dequantizing(model_class, directory, dtype if isinstance(dtype, torch.dtype) else None)
         config = architecture.outer_config or architecture.config
     elif architecture.remote:
-        model_class = AutoModelForCausalLM if architecture.causal else AutoModelForMaskedLM
+        model_class = getattr(transformers, architecture.head.auto_class)
     model = model_class.from_pretrained(
         directory,
         config=config,
@@ -66,9 +66,7 @@ def load_stock(
 
 def load_empty_stock(architecture: Architecture, directory: Path, *, trust_code: bool) -> tuple[Any, set[str]]:
     """The model that takes text, loaded from the names and shapes of the files' tensors, and the weights they lack."""
-    own = find_architecture(
-        directory, "causal-lm" if architecture.causal else "masked-lm", trust_remote_code=trust_code
-    )
+    own = find_architecture(directory, architecture.head, trust_remote_code=trust_code)
     stored = plain_tensors(ModelFolder(UPath(directory), trust_code=False))
     model, report = own.class_to_build.from_pretrained(
         None,

@@ -4,7 +4,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from finetune_api.progress import CheckpointReport, Progress, RuntimeReport, StepProgress
+from finetune_api.metrics import LOWEST_LOSS
+from finetune_api.progress import (
+    CheckpointReport,
+    Progress,
+    RuntimeReport,
+    ScoringProgress,
+    StepProgress,
+    metric_fields,
+)
 from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics, progress_fields
 
 _RECENT_STEPS = 50
@@ -19,9 +27,10 @@ class ProgressState:
         self.named_metrics: dict[str, float] = {}
         """The latest value of each of the objective's own metrics."""
         self.tracker_problems: Callable[[], list[str]] = list
-        """It is asked for each report, since a tracker can fail at any time."""
+        """This is called for each report, since a tracker can fail at any time."""
         self._before = self._held_out = HeldOutMetrics()
-        self._reference_percent: int | None = None
+        self.best_metric = LOWEST_LOSS
+        self._scoring: tuple[str, ScoringProgress] | None = None
         self._ended_by: str | None = None
         self._exported_step: int | None = None
         self._total_steps: int | None = None
@@ -35,7 +44,7 @@ class ProgressState:
     ) -> None:
         """`before` was measured before step 1, and `history` holds the steps of the checkpoint that was resumed."""
         self._runtime = runtime
-        self._reference_percent = None
+        self._scoring = None
         self._total_steps = total_steps
         self._resumed_from = len(history) or None
         self._before = self._held_out = before
@@ -52,8 +61,8 @@ class ProgressState:
             self._seconds_per_step = (self._step_ends[-1] - self._step_ends[0]) / (len(self._step_ends) - 1)
         self._update(metrics)
 
-    def record_reference(self, percent: int, total_steps: int) -> None:
-        self._reference_percent = percent
+    def record_scoring(self, name: str, description: str, percent: int, total_steps: int) -> None:
+        self._scoring = name, ScoringProgress(description=description, percent=percent)
         self._total_steps = total_steps
 
     def record_checkpoint(self, checkpoint: CheckpointReport) -> None:
@@ -97,16 +106,20 @@ class ProgressState:
         seconds_left = None
         if self._seconds_per_step is not None:
             seconds_left = round(self._seconds_per_step * (self._total_steps - step))
+        metrics = latest.named_in_training if latest else {}
         progress = StepProgress(
             step=step,
             total_steps=self._total_steps,
             loss=latest.loss if latest else None,
             tokens_per_second=latest.tokens_per_second if latest else None,
             seconds_left=seconds_left,
-            reward_accuracy=self.named_metrics.get("rewardAccuracy"),
-            reward_margin=self.named_metrics.get("rewardMargin"),
-            reference_percent=self._reference_percent,
+            metrics=metrics or None,
+            best_metric=self.best_metric,
             ended_by=self._ended_by,
             exported_step=self._exported_step,
         )
-        return progress.model_copy(update=progress_fields(self._before, self._held_out))
+        fields = progress_fields(self._before, self._held_out) | metric_fields(metrics)
+        if running_pass := self._scoring:
+            name, scoring = running_pass
+            fields |= {"scoring": scoring, **metric_fields({f"{name}Percent": scoring.percent})}
+        return progress.model_copy(update=fields)

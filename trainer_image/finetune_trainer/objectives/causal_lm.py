@@ -8,6 +8,7 @@ import numpy as np
 from finetune_trainer.data.encoder import ParsedRow, RowEncoder
 from finetune_trainer.data.examples import STORED, Example, Tokens, TokenSequence
 from finetune_trainer.data.shapes.tokens import read_tokens
+from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.objectives.objective import LossSums, Objective
 from finetune_trainer.packing.documents import Document, next_token_document
 
@@ -48,7 +49,7 @@ class CausalLmEncoder(RowEncoder):
 
 
 class CausalLm(Objective):
-    task = "causal-lm"
+    head = CAUSAL_LM
     encoder = CausalLmEncoder
 
     def documents(self, example: Example, epoch: int, index: int) -> Sequence[Document]:

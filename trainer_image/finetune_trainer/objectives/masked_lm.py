@@ -14,6 +14,7 @@ from finetune_trainer.data.encoder import ParsedRow, RowEncoder
 from finetune_trainer.data.examples import IGNORED, STORED, Example, Tokens, TokenSequence
 from finetune_trainer.data.shapes.tokens import read_tokens
 from finetune_trainer.data.tokenizer import load_tokenizer
+from finetune_trainer.model.heads.head import MASKED_LM
 from finetune_trainer.objectives.objective import LossSums, Objective
 from finetune_trainer.packing.documents import Document
 
@@ -55,7 +56,7 @@ class MaskedLmEncoder(RowEncoder):
 
 
 class MaskedLm(Objective):
-    task = "masked-lm"
+    head = MASKED_LM
     encoder = MaskedLmEncoder
 
     def documents(self, example: Example, epoch: int, index: int) -> Sequence[Document]:

@@ -4,17 +4,20 @@ An objective's module imports torch only for type checking, because preparation 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
-from finetune_api.spec.training import PREFERENCE_OBJECTIVES, TrainingSpec
+import numpy as np
+
+from finetune_api.metrics import LOWEST_LOSS, BestMetric
+from finetune_api.spec.training import TrainingSpec, objective_family
 from finetune_trainer.data.encoder import RowEncoder
-from finetune_trainer.data.examples import Example
-from finetune_trainer.data.sources.model_support import ModelTask
-from finetune_trainer.packing.documents import Document
+from finetune_trainer.data.examples import Example, Examples
+from finetune_trainer.model.heads.head import Head
+from finetune_trainer.packing.documents import Document, Indices
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,18 +30,35 @@ class LossSums(NamedTuple):
 
     loss: "Tensor"
     metrics: "dict[str, Tensor]"
-    """By camelCase name. They reach metrics.jsonl, the trackers, Prometheus and the report."""
+    """The keys are camelCase. These reach metrics.jsonl, the status, the trackers, Prometheus and the report."""
+
+
+@dataclass(frozen=True)
+class ScoringPass:
+    """A forward pass over the stored examples before step 1, with the weights that the run starts from.
+
+    Each sequence gets one number, which its document then carries as a sequence value. The numbers are kept in the
+    output, so that a restarted job need not compute them again.
+    """
+
+    name: str
+    """The name of the sequence value. The file in the output is NAME.npz."""
+    description: str
+    """It follows the word "Scoring" in the status and the log."""
+    score: "Callable[[Forward], Tensor]"
+    """Returns the numbers as [examples, sequences]."""
 
 
 @dataclass(frozen=True)
 class Objective(ABC):
     """Turns rows into examples, and gives the loss on them. It sees neither packing nor context parallelism."""
 
-    task: ClassVar[ModelTask]
-    """Which of transformers' model classes it trains."""
+    head: ClassVar[Head]
     encoder: ClassVar[type[RowEncoder]]
     allows_dropout: ClassVar[bool] = True
-    """Whether the model's own dropout stays on. In a difference of two long sums, its noise would drown the signal."""
+    """Whether the model's own dropout stays on."""
+    best_metric: ClassVar[BestMetric] = LOWEST_LOSS
+    """The held-out metric that decides `select: best`, early stopping and the verdict."""
 
     training: TrainingSpec
     model_config: Any
@@ -46,10 +66,23 @@ class Objective(ABC):
 
     @abstractmethod
     def documents(self, example: Example, epoch: int, index: int) -> Sequence[Document]:
-        """The inputs and targets of each sequence. Anything random must follow from the seed, epoch and index."""
+        """Returns each sequence's inputs, targets and named values.
+
+        Anything random must follow from the seed, epoch and index, so that a restart changes nothing.
+        """
+
+    def batch_values(self, examples: Examples, indices: Indices) -> dict[str, float]:
+        """Returns sequence values that depend on a whole batch, of which the loss sees only one micro-batch.
+
+        `indices` are the examples of a step over all ranks, or all held-out examples. Each document gets every value.
+        """
+        return {}
+
+    def scoring_passes(self) -> Sequence[ScoringPass]:
+        return ()
 
     def count(self, documents: Sequence[Document]) -> int:
-        """What one example adds to the number by which a step's loss is divided: by default, its trained tokens."""
+        """Returns what one example adds to the divisor of a step's loss. By default that is its trained tokens."""
         return sum(document.trained_tokens for document in documents)
 
     @abstractmethod
@@ -57,13 +90,19 @@ class Objective(ABC):
         """A rank with nothing to do has a micro-batch of no examples, whose sums must still come from `forward`."""
 
     def for_miniature(self) -> Self:
-        """The objective as the start-up check runs it, on random weights and tokens."""
+        """Returns the objective as the start-up check runs it, on random weights and tokens."""
         return self
+
+    def check_example(self, documents: Sequence[Document], random: np.random.RandomState) -> Sequence[Document]:
+        """Makes an example for the start-up check from random documents of one length that share their first half.
+
+        An objective whose loss reads named values must add them here, as the check has no stored examples.
+        """
+        return documents
 
 
 def find_objective(name: str) -> type[Objective]:
-    """The objective `masked-lm` is the class that the module `masked_lm` of this package names OBJECTIVE."""
-    module_name = "preference" if name in PREFERENCE_OBJECTIVES else name.replace("-", "_")
-    module = import_module(f"{__package__}.{module_name}")
+    """Each family of objectives has a module in this package, such as `masked_lm`, that names its class OBJECTIVE."""
+    module = import_module(f"{__package__}.{objective_family(name).replace('-', '_')}")
     objective: type[Objective] = module.OBJECTIVE
     return objective

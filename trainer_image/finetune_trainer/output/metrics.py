@@ -5,13 +5,14 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from pydantic import ConfigDict, ValidationError
-from pydantic.alias_generators import to_camel, to_snake
+from pydantic.alias_generators import to_camel
 
 from finetune_api.base import ApiModel
-from finetune_api.progress import StepProgress
+from finetune_api.metrics import held_out_name
+from finetune_api.progress import metric_fields
 from finetune_trainer.base.storage.locations import is_local
 from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.files import make_folder
@@ -39,7 +40,7 @@ class StepMetrics(ApiModel):
 
     @property
     def named(self) -> dict[str, float]:
-        """The objective's own metrics, such as `rewardAccuracy` and `evalRewardAccuracy`."""
+        """The objective's own metrics, both of the step and of the held-out rows."""
         return self.__pydantic_extra__
 
     def with_named(self, metrics: Mapping[str, float]) -> Self:
@@ -50,6 +51,10 @@ class StepMetrics(ApiModel):
 
     def with_held_out(self, held_out: "HeldOutMetrics") -> Self:
         return self.model_copy(update={"eval_loss": held_out.loss}).with_named(held_out.named)
+
+    @property
+    def named_in_training(self) -> dict[str, float]:
+        return {name: value for name, value in self.named.items() if not _HELD_OUT.match(name)}
 
     @property
     def held_out(self) -> "HeldOutMetrics":
@@ -65,12 +70,11 @@ class HeldOutMetrics:
 
     loss: float | None = None
     named: dict[str, float] = field(default_factory=dict)
-    """Under the names that they are written with."""
+    """The keys start with `eval`, as in metrics.jsonl."""
 
     @classmethod
     def of(cls, loss: float, metrics: Mapping[str, float]) -> Self:
-        """An objective's `rewardAccuracy` on the held-out rows is written as `evalRewardAccuracy`."""
-        return cls(loss, {f"eval{name[0].upper()}{name[1:]}": value for name, value in _finite(metrics).items()})
+        return cls(loss, {held_out_name(name): value for name, value in _finite(metrics).items()})
 
     def by_name(self) -> dict[str, float]:
         return self.named if self.loss is None else {"evalLoss": self.loss, **self.named}
@@ -82,20 +86,10 @@ def held_out_at(history: Sequence[StepMetrics], step: int | None = None) -> Held
     return next(evaluated, HeldOutMetrics())
 
 
-def progress_fields(before: HeldOutMetrics, after: HeldOutMetrics) -> dict[str, float]:
-    """Those of the metrics that the status has fields for."""
+def progress_fields(before: HeldOutMetrics, after: HeldOutMetrics) -> dict[str, Any]:
+    """Returns the held-out fields of `StepProgress`."""
     values = after.by_name() | {f"{name}Before": value for name, value in before.by_name().items()}
-    return {to_snake(name): value for name, value in values.items() if to_snake(name) in StepProgress.model_fields}
-
-
-def metric_label(name: str) -> str:
-    """A metric's name in words: `evalRewardAccuracy` is "held-out reward accuracy"."""
-    return re.sub("^eval ", "held-out ", to_snake(name).replace("_", " "))
-
-
-def metric_format(name: str) -> str:
-    """Shares are shown as percentages."""
-    return ".1%" if name.endswith(("Accuracy", "ExactMatch")) else ".4f"
+    return {"eval_metrics": after.named or None, "eval_metrics_before": before.named or None, **metric_fields(values)}
 
 
 def _finite(metrics: Mapping[str, float]) -> dict[str, float]:

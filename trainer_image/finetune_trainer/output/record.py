@@ -14,6 +14,7 @@ from finetune_api.assignment import IMAGE_ID_FILE
 from finetune_api.base import ApiModel
 from finetune_api.errors import NEW_OUTPUT_ADVICE, HoldsAnotherRun
 from finetune_api.facts import Facts
+from finetune_api.metrics import LOWEST_LOSS, BestMetricField
 from finetune_api.paths import ConfinedPath
 from finetune_api.printable import printable
 from finetune_api.progress import Progress, RuntimeReport
@@ -84,6 +85,7 @@ class RunRecord(ApiModel):
     eval_loss_before: float | None
     eval_metrics_before: dict[str, float] = {}
     """The objective's own held-out metrics before step 1, under their names in metrics.jsonl."""
+    best_metric: BestMetricField = LOWEST_LOSS
     starts: list[AttemptStart]
     image_id: str | None = None
     """The latest attempt's image, by digest, as the node reported it."""

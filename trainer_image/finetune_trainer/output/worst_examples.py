@@ -7,7 +7,7 @@ from finetune_api.base import ApiModel
 
 if TYPE_CHECKING:
     from finetune_trainer.data.tokenizer import Tokenizer
-    from finetune_trainer.objectives.scoring import Miss
+    from finetune_trainer.objectives.scorecard import Miss
 
 _TOKENS_AROUND = 128
 """This many are shown on each side of the first wrong token."""

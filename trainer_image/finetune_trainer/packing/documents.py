@@ -1,7 +1,7 @@
 """A sequence as the model sees it: inputs, and the token that each position should predict."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,26 +18,35 @@ TowerInputs = dict[str, Any]
 @dataclass(frozen=True)
 class DocumentImage:
     key: int
-    """Positive, and equal for equal images."""
+    """A positive number that is the same for equal images."""
     grid: tuple[int, int]
     load: Callable[[], TowerInputs]
     places: Indices
-    """The tokens that its features replace."""
+    """The positions in the document whose embeddings the image's features replace."""
 
 
 @dataclass(frozen=True)
 class Document:
     tokens: Indices
     targets: Indices
-    """Already shifted, so that a document can be cut anywhere."""
+    """The labels, already shifted, so that a document can be cut anywhere."""
     images: tuple[DocumentImage, ...] = ()
+    token_values: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """Named arrays with one number for each trained token. The loss reads them with `Forward.token_values`."""
+    sequence_values: Mapping[str, float] = field(default_factory=dict)
+    """Named numbers for the whole sequence. The loss reads them with `Forward.sequence_values`."""
+
+    def __post_init__(self) -> None:
+        for name, values in self.token_values.items():
+            if np.shape(values) != (self.trained_tokens,):
+                raise ValueError(f"{name} has the shape {np.shape(values)}, for {self.trained_tokens} trained tokens")
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     @cached_property
     def identity(self) -> Indices:
-        """Equal where two documents give the model the same input, which equal tokens of other images do not."""
+        """The tokens with each image's placeholders replaced by its key, so that equal values mean equal inputs."""
         if not self.images:
             return self.tokens
         identity = self.tokens.copy()
@@ -46,10 +55,15 @@ class Document:
         return identity
 
     def start(self, length: int) -> "Document":
-        """At most so many tokens, and no part of an image."""
+        """Truncates to `length` tokens, or to fewer if that would cut an image in two."""
         whole = tuple(image for image in self.images if image.places[-1] < length)
         end = min([length, *(int(image.places[0]) for image in self.images[len(whole) :])])
-        return Document(self.tokens[:end], self.targets[:end], whole)
+        trained = np.count_nonzero(self.targets[:end] != IGNORED)
+        values = {name: own[:trained] for name, own in self.token_values.items()}
+        return replace(self, tokens=self.tokens[:end], targets=self.targets[:end], images=whole, token_values=values)
+
+    def with_sequence_values(self, values: Mapping[str, float]) -> "Document":
+        return replace(self, sequence_values={**self.sequence_values, **values})
 
     @property
     def trained_tokens(self) -> int:
@@ -68,7 +82,7 @@ def next_token_document(input_ids: ArrayLike, labels: ArrayLike) -> Document:
 def place_images(
     tokens: Indices, feature_id: int, images: Iterable[tuple[int, tuple[int, int], Callable[[], TowerInputs]]]
 ) -> tuple[DocumentImage, ...]:
-    """Each image, given as its key, its grid and what loads it, takes the next of the tokens that stand for one."""
+    """Assigns the placeholder tokens to the images in order. Each image is given as its key, grid and loader."""
     places, placed = np.flatnonzero(tokens == feature_id), []
     for key, (rows, columns), load in images:
         own, places = np.split(places, [rows * columns])

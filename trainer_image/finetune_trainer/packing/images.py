@@ -18,13 +18,13 @@ _DECODING_THREADS = 4
 @dataclass(frozen=True)
 class PackImages:
     inputs: Sequence[TowerInputs]
-    """Of each distinct image of which this rank holds a token."""
+    """The vision tower's inputs for each distinct image of which this rank holds a token."""
     feature_count: int
-    """Of all those images."""
+    """The number of feature vectors that those images have together."""
     feature_indices: torch.Tensor
-    """For each row that holds an image's token, in order, its feature among them."""
+    """The index of the feature vector for each image token that this rank holds, in order."""
     grid_positions: torch.Tensor
-    """[3, rows], for the models that turn by time, row and column."""
+    """M-RoPE position ids as [3, tokens]: time, height and width."""
     block_rows: torch.Tensor
     blocks: Segments | None
     """One segment for each image in `block_rows`, with its document's keys up to its end. None if the pack is split."""
@@ -76,7 +76,10 @@ def pack_images(
 
 
 def _grid_positions(document: Document) -> Indices:
-    """Text counts up on all three axes. An image has one time, and the text after it goes on from its longer side."""
+    """Returns M-RoPE position ids. Text counts up on all three axes, and an image's tokens share one time.
+
+    The text after an image continues from the image's largest position.
+    """
     positions = np.tile(np.arange(len(document)), (3, 1))
     for image in document.images:
         rows, columns = image.grid

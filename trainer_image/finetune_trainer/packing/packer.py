@@ -16,6 +16,7 @@ from finetune_trainer.packing.balancing import (
 )
 from finetune_trainer.packing.documents import FILLER, Document, Indices
 from finetune_trainer.packing.packs import Pack, common_prefixes, pack_documents, prefix_order, shard_documents
+from finetune_trainer.packing.values import NamedValues
 
 ReadExample = Callable[[int], Sequence[Document]]
 """Gives the documents of the example at an index."""
@@ -26,19 +27,17 @@ class MicroBatch:
     """The examples that go through one backward pass together."""
 
     examples: Sequence[Sequence[Document]]
-    """Empty on a rank that has nothing to do."""
+    """This is empty on a rank that has nothing to do."""
     sequences_per_example: int
     packs: Sequence[Pack]
     """One pack of all documents, or one for each document if the model cannot be packed."""
-    places: Sequence[int] = ()
-    """Of its examples among those of the step."""
-    reference_logprobs: torch.Tensor | None = None
-    mean_trained_tokens: float = 1.0
-    """`Forward` describes these two."""
+    values: NamedValues
+    example_indices: Sequence[int] = ()
+    """The index of each example in the step's batch."""
 
     def map_tensors(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        reference = None if self.reference_logprobs is None else convert(self.reference_logprobs)
-        return replace(self, packs=[pack.map_tensors(convert) for pack in self.packs], reference_logprobs=reference)
+        packs = [pack.map_tensors(convert) for pack in self.packs]
+        return replace(self, packs=packs, values=self.values.map_tensors(convert))
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,7 @@ class Packer:
     """How documents are laid into packs."""
 
     causal: bool = True
+    """Whether the model's attention is causal, which decides the keys that a context-parallel chunk needs."""
     packing: bool = True
     share_prefixes: bool = False
     context_group: dist.ProcessGroup | None = None
@@ -53,14 +53,19 @@ class Packer:
     def micro_batches(self, lengths: Indices, read: ReadExample, budget: PackingBudget, rank: int) -> list[MicroBatch]:
         """`lengths` is [examples, sequences]. Every rank computes the same assignment, and builds only its share."""
         own = self._assign(lengths, read, budget)[rank :: budget.ranks]
-        return [replace(self.micro_batch(list(map(read, places)), lengths.shape[1]), places=places) for places in own]
+        return [
+            replace(self.micro_batch(list(map(read, indices)), lengths.shape[1]), example_indices=indices)
+            for indices in own
+        ]
 
     def micro_batch(self, examples: Sequence[Sequence[Document]], sequences_per_example: int) -> MicroBatch:
         # Under FSDP every rank must make the same number of forward passes, so an idle rank gets a filler
         # document for each sequence of an example.
         documents = [document for example in examples for document in example] or [FILLER] * sequences_per_example
         groups = [documents] if self.packing else [[document] for document in documents]
-        return MicroBatch(examples, sequences_per_example, [self._pack(group) for group in groups])
+        return MicroBatch(
+            examples, sequences_per_example, [self._pack(group) for group in groups], NamedValues.of(examples)
+        )
 
     def _pack(self, documents: Sequence[Document]) -> Pack:
         if self.context_group is not None:

@@ -29,16 +29,16 @@ class Pack:
     target_rows: torch.Tensor
     """The row that predicts each target. A row of a shared prefix can appear several times."""
     target_places: torch.Tensor
-    """The place of each target among those of all the documents. Under context parallelism a rank has only some."""
+    """The index of each target among all the documents' targets. Under context parallelism a rank has only some."""
     target_count: int
     """How many targets all the documents have."""
     segments: Segments
     document_lengths: tuple[int, ...]
-    """Without padding."""
+    """The lengths without the padding that context parallelism adds."""
     document_rows: torch.Tensor
     """The group's row of each token of the documents."""
     row_tokens: torch.Tensor
-    """The inverse: for each of this rank's rows, its place among the tokens of the documents."""
+    """For each of this rank's rows, the index of its token in the concatenated documents."""
     images: PackImages | None
 
     def map_tensors(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Self:
@@ -50,7 +50,7 @@ class Pack:
 
 
 def common_prefixes(documents: Sequence[Document]) -> Indices:
-    """For each document, the prefix worth sharing with the one before it."""
+    """Returns the length of the prefix that each document shares with the one before it, or 0 if that is too short."""
     shared = np.zeros(len(documents), np.int64)
     for index, (before, document) in enumerate(pairwise(documents), start=1):
         shared[index] = common_length(before.identity, document.identity)

@@ -17,16 +17,16 @@ class StepSchedule:
         self._latest_epoch: tuple[int, Indices, Indices] | None = None
         self._lock = threading.Lock()
         self._steps_before_epoch = [0]
-        """For the epochs that have been reached. With a token budget, each has its own number of steps."""
+        """This grows as epochs are reached, because with a token budget each has its own number of steps."""
         self.total = training.max_steps or sum(map(self._count_steps, range(training.epochs or 0)))
 
     def examples(self, step: int) -> tuple[int, Indices]:
         """The epoch (from 0) and the examples of a step (from 1)."""
-        epoch, place = self._epoch_and_place(step)
+        epoch, offset = self._epoch_and_offset(step)
         order, bounds = self._order_and_bounds(epoch)
-        return epoch, order[bounds[place] : bounds[place + 1]]
+        return epoch, order[bounds[offset] : bounds[offset + 1]]
 
-    def _epoch_and_place(self, step: int) -> tuple[int, int]:
+    def _epoch_and_offset(self, step: int) -> tuple[int, int]:
         if self._training.batch_size:
             return divmod(step - 1, self._count_steps(0))
         before = self._steps_before_epoch

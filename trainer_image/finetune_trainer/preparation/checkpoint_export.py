@@ -52,8 +52,8 @@ def export_checkpoint(origin: StoredCheckpoint, assignment: Assignment, folder: 
     is_through_pod = origin.output.protocol == POD_PROTOCOL and not origin.moved_base_uri
     record = origin.record if is_through_pod else origin.record.model_copy(update={"base_uri": origin.base.uri})
     base = ModelFolder(UPath(fetched.local(weights=True)), fetched.trust_code)
-    task = find_objective(record.spec["training"]["objective"]).task
-    architecture = find_architecture(Path(base.path.path), task, trust_remote_code=base.trust_code)
+    head = find_objective(record.spec["training"]["objective"]).head
+    architecture = find_architecture(Path(base.path.path), head, trust_remote_code=base.trust_code)
     model = empty_model(base, architecture)
 
     def prepare_again(spec: FineTuneJobSpec) -> Prepared:
@@ -79,7 +79,9 @@ def export_checkpoint(origin: StoredCheckpoint, assignment: Assignment, folder: 
         Exporter(trained, snapshot, snapshot.layout_of(trained, in_fp32=in_fp32)).write_whole_model(files)
 
     history = parse_metrics((origin.path / METRICS_NAME).read_bytes())
-    progress = StepProgress(step=len(history), total_steps=record.total_steps, exported_step=len(history))
+    progress = StepProgress(
+        step=len(history), total_steps=record.total_steps, exported_step=len(history), best_metric=record.best_metric
+    )
     progress = progress.model_copy(update=progress_fields(record.held_out_before, history[-1].held_out))
     usage = usage_of(architecture, recipe, is_adapter=is_adapter)
     files.write(CARD, model_card(record, history, usage, progress))
@@ -100,8 +102,8 @@ def _earlier_adapter(
             problem = f"{record.parent.uri} is not the adapter that {record.name!r} started from"
             raise JobError(Reason.MODEL_NOT_FOUND, f"{problem}; restore it, as it changed a tower", MODEL_FIELD)
         folder = start.model.tuned
-    directory, task = local_copy(folder), find_objective(record.spec["training"]["objective"]).task
-    return EarlierAdapter.read(directory, find_architecture(directory, task, trust_remote_code=base.trust_code))
+    directory, head = local_copy(folder), find_objective(record.spec["training"]["objective"]).head
+    return EarlierAdapter.read(directory, find_architecture(directory, head, trust_remote_code=base.trust_code))
 
 
 def _check_files(origin: StoredCheckpoint) -> None:

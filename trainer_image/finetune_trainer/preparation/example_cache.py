@@ -60,7 +60,7 @@ class ExampleCache:
 
     def examples(self, dataset: Dataset) -> CachedExamples:
         """Tokenizes the dataset, unless that has been done."""
-        spec, task = self.assignment.spec, self.objective.task
+        spec, task = self.assignment.spec, self.objective.head.task
         survey = self._survey(dataset)
         inputs_hash = self._inputs_hash(dataset, survey)
         inherited = hashlib.sha256(dataset.trained_before.tobytes()).hexdigest()

@@ -18,8 +18,8 @@ from finetune_trainer.data.sources.model_facts import facts_of, with_adapter, wi
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_identity import KnownFiles, identify
-from finetune_trainer.data.sources.model_support import ModelTask
 from finetune_trainer.data.sources.untrained_tokens import added_after_training, unused_in_pretraining
+from finetune_trainer.model.heads.head import Head
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.migrations import token_rules_1
 from finetune_trainer.output.record import RunRecord
@@ -55,7 +55,7 @@ def prepare_from(start: Start, data: Dataset | RunRecord, assignment: Assignment
     will_merge = spec.output.merged and stored_run is None  # A run that has begun must be able to resume.
     may_be_refused = spec.lora and (spec.lora.target_modules or spec.lora.experts or will_merge)
     if (adapter or may_be_refused) and not model_facts.remote_code:
-        model_facts = _check_adaptation(spec, objective.task, model, model_facts, examples.token_rules)
+        model_facts = _check_adaptation(spec, objective.head, model, model_facts, examples.token_rules)
     data_facts = examples.record.facts
     if data_facts.images and data_facts.images.bidirectional and spec.runtime.context_parallel not in ("auto", 1):
         message = (
@@ -99,7 +99,7 @@ def _quantization_warnings(start: Start, spec: FineTuneJobSpec) -> list[str]:
 
 
 def _check_adaptation(
-    spec: FineTuneJobSpec, task: ModelTask, model: ModelFolder, facts: ModelFacts, token_rules: int
+    spec: FineTuneJobSpec, head: Head, model: ModelFolder, facts: ModelFacts, token_rules: int
 ) -> ModelFacts:
     """Refuses LoRA settings or an adapter that do not fit the model, and returns the facts of the adapted model.
 
@@ -110,7 +110,7 @@ def _check_adaptation(
     with named_storage_errors(MODEL_FIELD):
         directory = local_copy(model.tuned) if model.tuned else model.local(weights=False)
     has_adapter = model.tuned is not None
-    _, earlier, width = find_adaptation(spec, task, directory, has_adapter=has_adapter, token_rules=token_rules)
+    _, earlier, width = find_adaptation(spec, head, directory, has_adapter=has_adapter, token_rules=token_rules)
     if earlier is None:
         return facts.model_copy(update={"lora_width": width or facts.lora_width})
     with named_storage_errors(MODEL_FIELD):

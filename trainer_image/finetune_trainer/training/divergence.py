@@ -1,4 +1,4 @@
-"""The way on from a run whose loss is no longer finite."""
+"""Tells the user how to restart a run whose loss is no longer finite."""
 
 from collections.abc import Sequence
 
@@ -10,8 +10,8 @@ from finetune_trainer.output.metrics import StepMetrics
 from finetune_trainer.training.engine import LEARNING_RATE_FIELD
 
 
-def with_way_on(error: JobError, uri: str, output: UPath, history: Sequence[StepMetrics]) -> JobError:
-    """Another learning rate makes another run, which this output would refuse."""
+def add_restart_advice(error: JobError, uri: str, output: UPath, history: Sequence[StepMetrics]) -> JobError:
+    """Names the last good checkpoint. Another learning rate makes a new run, which needs a new output."""
     if error.field != LEARNING_RATE_FIELD:
         return error
     message = f"{error.message} That is a new run, so change output.uri too."

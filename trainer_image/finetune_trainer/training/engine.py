@@ -1,47 +1,36 @@
-"""One rank's model, data and optimizer: patched, verified and loaded, and then stepped."""
+"""One rank's model and optimizer: verified and loaded, and then stepped."""
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
 from finetune_api.progress import MAX_NOTE_LENGTH, MAX_NOTES, RuntimeReport
 from finetune_api.reasons import Reason
-from finetune_trainer.base.devices import DTYPES
-from finetune_trainer.base.mesh import join_ranks
 from finetune_trainer.checks.loaded_weights import verify_loaded_weights
 from finetune_trainer.checks.network import check_network
 from finetune_trainer.checks.startup import TrainingSetup, Verified, verify
-from finetune_trainer.data.images.processor import ImageProcessor
-from finetune_trainer.data.prepared import LAST_LENIENT_RULES, Prepared
-from finetune_trainer.kernels.attention.segmentwise import avoid_cudnn
-from finetune_trainer.kernels.cpu.onednn import onednn_pays, use_onednn
-from finetune_trainer.model.adaptation import find_adaptation
-from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.assembly import build_model
-from finetune_trainer.model.build import ModelBuild
-from finetune_trainer.model.dropout import switch_off_dropout
+from finetune_trainer.model.build import BuildSettings, ModelBuild
+from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.flops import FlopsModel
+from finetune_trainer.model.forward import Forward
 from finetune_trainer.model.image_tower import load_tower
 from finetune_trainer.model.images import ImageInputs
-from finetune_trainer.model.ties import claims_tie
 from finetune_trainer.model.tower_merging import merge_into_tower
-from finetune_trainer.objectives.accumulation import Accumulator, Means, TokenCounts
-from finetune_trainer.objectives.objective import find_objective
-from finetune_trainer.objectives.scoring import Miss
+from finetune_trainer.objectives.scorecard import Miss
 from finetune_trainer.packing.balancing import PackingBudget
 from finetune_trainer.packing.documents import Document
 from finetune_trainer.packing.packer import MicroBatch
-from finetune_trainer.training.feed import Feed, Split, has_shared_prefixes
-from finetune_trainer.training.image_feed import ImageFeed
+from finetune_trainer.training.accumulation import Accumulator, Means, TokenCounts, accumulate_gradients
+from finetune_trainer.training.batch_source import Collator
 from finetune_trainer.training.optimizer import build_optimizer, clip_gradients, learning_rates
-from finetune_trainer.training.reference import Reference
 
 LEARNING_RATE_FIELD = "spec.training.learningRate"
 _MEMORIZED_LOSS = 0.01
@@ -49,20 +38,27 @@ _MEMORIZED_LOSS = 0.01
 
 logger = logging.getLogger(__name__)
 
-_LOST_HEAD = (
-    "When this run began, adding tokens replaced the model's head with its embedding. It goes on with that model, so "
-    "its loaded weights are unchecked. To keep the head, start again in a new output."
-)
+
+@dataclass(frozen=True)
+class StartingWeights:
+    """Where the model's weights come from, and how they are changed before step 1."""
+
+    directory: Path
+    vocabulary_size: int | None
+    earlier_adapter: EarlierAdapter | None
+    has_lost_head: bool
+    notes: list[str]
+    """These are added to the notes in the status."""
 
 
 @dataclass(frozen=True)
 class StepResult:
     loss: float
-    """Before the update."""
+    """The loss before the update."""
     metrics: dict[str, float]
-    """The objective's own, by name."""
+    """The objective's own metrics, by name."""
     grad_norm: float
-    """Before clipping."""
+    """The norm before clipping."""
     learning_rate: float
     tokens: int
     trained_tokens: int
@@ -76,48 +72,16 @@ class Evaluation(NamedTuple):
 
 
 class Engine:
-    """Holds one rank's model, optimizer and data, and takes optimizer steps.
+    """Holds one rank's model and optimizer, and steps on the micro-batches that it is given.
 
-    Data position, learning rate and random state all follow from the seed and the step, so none needs saving.
+    The learning rate and the random state follow from the seed and the step, so neither needs saving.
     """
 
-    def __init__(self, assignment: Assignment, prepared: Prepared) -> None:
-        task = find_objective(assignment.spec.training.objective).task
-        lora, earlier, _ = find_adaptation(
-            assignment.spec,
-            task,
-            prepared.tuned_dir,
-            has_adapter=bool(prepared.adapter),
-            token_rules=prepared.token_rules,
-        )
-        self.spec = assignment.spec.model_copy(update={"lora": lora})
-        """With the rank, the scale and the layers of the adapter that the job goes on from."""
-        if earlier and lora:
-            earlier_ids = earlier.token_ids(prepared.facts.model.vocabulary_size)
-            prepared = replace(prepared, new_token_ids=sorted({*prepared.new_token_ids, *earlier_ids}))
-        self.earlier_adapter = earlier
-        self.prepared = prepared
-        setup, self.image_feed = _set_up(assignment.model_copy(update={"spec": self.spec}), prepared)
+    def __init__(self, setup: TrainingSetup, start: StartingWeights, total_steps: int) -> None:
         plan, objective = setup.plan, setup.objective
         network = check_network(setup.mesh, plan)
-        verified = verify(setup)
-        settings = replace(verified.settings, vocabulary_size=prepared.vocabulary_size, earlier_adapter=earlier)
-        has_lost_head = _has_lost_its_head(prepared, setup.architecture.config)
-        settings = replace(settings, keeps_own_head=not has_lost_head)
-        if setup.images:
-            tower = load_tower(setup.architecture, prepared.model_dir, settings)
-            if earlier:
-                merge_into_tower(tower, earlier)
-            settings = replace(settings, images=ImageInputs(setup.images, tower, setup.architecture.config))
-        self.image_family = setup.images
-        build = build_model(setup.architecture, prepared.model_dir, settings)
-        if has_lost_head:
-            build.notes.append(_LOST_HEAD)
-        else:
-            verify_loaded_weights(build, prepared.model_dir)
-        asked = assignment.spec.lora
-        if lora and asked and (lora.rank, lora.alpha) != (asked.rank, asked.alpha):
-            build.notes.append(f"The adapter keeps its own rank {lora.rank} and alpha {lora.alpha:g}.")
+        verified = verify(setup, accumulate_gradients)
+        build = _load_model(setup, verified.settings, start)
         self.model = build.checkpoint_model
         self.architecture = setup.architecture
         self.objective = objective
@@ -125,30 +89,21 @@ class Engine:
         self.device = setup.mesh.device
         self.runtime = _report(verified, build).model_copy(update={"network": network})
         self.precision = plan.precision
-        self._packer = verified.packer
         self._training = objective.training
-        uses_reference = self._training.uses_reference
-        self._train = Split(prepared.train, uses_reference=uses_reference)
-        self._held_out = Split(prepared.eval, uses_reference=uses_reference) if prepared.eval else None
         self._accumulator = Accumulator(build, objective)
-
-        self._flops = FlopsModel.of(prepared.facts.model, frozen=assignment.spec.lora is not None)
+        self._flops = FlopsModel.of(setup.facts.model, frozen=setup.spec.lora is not None)
         budget = PackingBudget(
             ranks=self.mesh.data.size,
             capacity=plan.micro_batch_tokens * self.mesh.context.size,
             pair_cost=self._flops.per_pair / self._flops.per_token,
         )
-        self._feed = Feed(self._train, objective, verified.packer, budget, self.mesh, self.image_feed)
-        self.reference = None
-        if uses_reference:
-            self.reference = Reference(self._train, self._held_out, self._feed, self._accumulator, self.mesh)
-        self.total_steps = self._feed.schedule.total
+        self.collator = Collator(verified.packer, budget, self.mesh)
+        """Micro-batches for this engine must be built with this."""
         self.optimizer = build_optimizer(self.model, self._training)
         self.scaler = torch.amp.GradScaler(self.device.type, backoff_factor=0.25, enabled=plan.precision == "fp16")
-        self._learning_rate = learning_rates(self.optimizer, self._training, self.total_steps)
+        self._learning_rate = learning_rates(self.optimizer, self._training, total_steps)
 
-    def step(self, step: int) -> StepResult:
-        micro_batches = self._feed.training_step(step)
+    def step(self, micro_batches: Sequence[MicroBatch], step: int) -> StepResult:
         for group in self.optimizer.param_groups:
             group["lr"] = self._learning_rate(step)
         while True:
@@ -165,21 +120,19 @@ class Engine:
         if _has_diverged(loss, grad_norm):
             problem = f"At step {step} the loss is {loss:.4g} and the gradient norm {grad_norm:.4g}."
             raise self.non_finite(problem, updates=step - 1)
-        _, indices = self._feed.schedule.examples(step)
         return StepResult(
             loss=loss,
             metrics=metrics,
             grad_norm=grad_norm,
             learning_rate=self._learning_rate(step),
-            tokens=int(self._train.examples.lengths[indices].sum()),
+            tokens=counts.tokens,
             trained_tokens=counts.trained_tokens,
-            flops=self._flops.total(counts.computed_tokens, counts.pairs, counts.trained_tokens),
+            flops=self._flops.total(counts.computed_tokens, counts.query_key_pairs, counts.trained_tokens),
         )
 
-    def evaluate(self, step: int) -> Evaluation:
-        """The objective's loss and metrics on the held-out examples, after `step` steps."""
-        assert self._held_out is not None
-        means, scorecard = self._accumulator.evaluate(self._feed.evaluation(self._held_out))
+    def evaluate(self, micro_batches: Iterable[MicroBatch], step: int) -> Evaluation:
+        """Returns the objective's loss and metrics on held-out micro-batches, after `step` steps."""
+        means, scorecard = self._accumulator.evaluate(micro_batches)
         loss, metrics = means.read()
         if not math.isfinite(loss):
             raise self.non_finite(f"At step {step} the held-out loss is {loss}.", updates=step)
@@ -187,7 +140,13 @@ class Engine:
 
     def token_logprobs(self, example: Sequence[Document]) -> torch.Tensor:
         """Collective. Every rank passes the same example."""
-        return self._accumulator.token_logprobs(self._packer.micro_batch([example], len(example)))
+        micro_batch = self.collator.packer.micro_batch([example], len(example))
+        return self.infer(lambda forward: forward.token_logprobs(), [micro_batch])[0]
+
+    def infer(
+        self, compute: Callable[[Forward], torch.Tensor], micro_batches: Sequence[MicroBatch]
+    ) -> list[torch.Tensor]:
+        return self._accumulator.infer(compute, micro_batches)
 
     def _update(self, micro_batches: Sequence[MicroBatch], step: int) -> tuple[Means, TokenCounts, torch.Tensor]:
         dropout_seed = np.random.SeedSequence([self._training.seed, step, self.mesh.world.rank])
@@ -213,38 +172,23 @@ class Engine:
         return JobError(Reason.NON_FINITE_LOSS, f"{problem} Lower the learning rate.", LEARNING_RATE_FIELD)
 
 
-def _has_lost_its_head(prepared: Prepared, config: object) -> bool:
-    """Whether the run began when resizing overwrote a head that the files hold apart from a config that says tied."""
-    was_resized = prepared.vocabulary_size is not None and prepared.token_rules <= LAST_LENIENT_RULES
-    return was_resized and claims_tie(config) and not prepared.facts.model.tied_embeddings
-
-
-def _set_up(assignment: Assignment, prepared: Prepared) -> tuple[TrainingSetup, ImageFeed | None]:
-    spec, plan = assignment.spec, assignment.plan
-    assert plan is not None
-    if assignment.train_on_cpu:
-        plan = plan.model_copy(update={"precision": "fp32"})
-    mesh = join_ranks(plan, on_cpu=plan.vendor == "cpu" or assignment.train_on_cpu)
-    if mesh.device.type != "cpu":
-        avoid_cudnn()
-    elif onednn_pays():
-        use_onednn()
-
-    objective_class = find_objective(spec.training.objective)
-    trust_remote_code = spec.model.trust_remote_code
-    architecture = find_architecture(prepared.model_dir, objective_class.task, trust_remote_code=trust_remote_code)
-    if not objective_class.allows_dropout:
-        switch_off_dropout(architecture.config)
-    training = spec.training.resolved(lora=spec.lora is not None)
-    objective = objective_class(training, architecture.config, prepared.tokenizer_dir)
-    family = feed = None
-    if prepared.train.images:
-        processor = ImageProcessor(prepared.train.images.processor_dir)
-        family = processor.family
-        feed = ImageFeed(processor, architecture.config.image_token_id, DTYPES[plan.precision])
-    sharing = has_shared_prefixes(prepared.train, objective, feed)
-    new_ids = prepared.new_token_ids
-    return TrainingSetup(spec, plan, mesh, prepared.facts, architecture, objective, new_ids, sharing, family), feed
+def _load_model(setup: TrainingSetup, settings: BuildSettings, start: StartingWeights) -> ModelBuild:
+    settings = replace(
+        settings,
+        vocabulary_size=start.vocabulary_size,
+        earlier_adapter=start.earlier_adapter,
+        keeps_own_head=not start.has_lost_head,
+    )
+    if setup.images:
+        tower = load_tower(setup.architecture, start.directory, settings)
+        if start.earlier_adapter:
+            merge_into_tower(tower, start.earlier_adapter)
+        settings = replace(settings, images=ImageInputs(setup.images, tower, setup.architecture.config))
+    build = build_model(setup.architecture, start.directory, settings)
+    if not start.has_lost_head:
+        verify_loaded_weights(build, start.directory)
+    build.notes += start.notes
+    return build
 
 
 def _report(verified: Verified, build: ModelBuild) -> RuntimeReport:

@@ -34,7 +34,7 @@ from finetune_trainer.output.export.towers import MergedTensor
 from finetune_trainer.output.export.weights import set_aside
 from finetune_trainer.output.files import Digest, make_folder
 from finetune_trainer.output.record import ExportCheckResult
-from finetune_trainer.training.engine import Engine
+from finetune_trainer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +52,15 @@ class Published:
 class Export:
     """Every rank builds one and makes the same calls."""
 
-    def __init__(self, engine: Engine, attempt: OutputAttempt, peers: Peers) -> None:
-        spec, prepared = engine.spec, engine.prepared
+    def __init__(self, trainer: Trainer, attempt: OutputAttempt, peers: Peers) -> None:
+        engine, spec, prepared = trainer.engine, trainer.spec_as_trained, trainer.prepared
+        self._trainer = trainer
         self._engine = engine
         self._spec = spec
         self._prepared = prepared
         self._peers = peers
         self._attempt = attempt
-        self._trained = TrainedModel(engine.model, engine.architecture, engine.earlier_adapter)
+        self._trained = TrainedModel(engine.model, engine.architecture, trainer.earlier_adapter)
         self._snapshot: BaseSnapshot | None = None
         """Only rank 0 has it."""
         layout = peers.compute_on_rank_zero(self._take_snapshot)
@@ -186,7 +187,7 @@ class Export:
     def _trained_checksums(self, name: str) -> Checksums:
         """Every rank calls this, because it gathers sharded weights."""
         if self._is_adapter(name):
-            return of_trained_adapter(self._engine.model, self._engine.architecture, self._engine.earlier_adapter)
+            return of_trained_adapter(self._engine.model, self._engine.architecture, self._trainer.earlier_adapter)
         return of_trained_weights(self._engine.model, self._exporter.dtypes) | self._of_towers
 
     def _export_check(self, on_progress: Callable[[], None]) -> ExportCheck | None:
@@ -196,8 +197,8 @@ class Export:
         images = examples.images_of(0)
         starts = (ids if images else ids[:_CHECKED_TOKENS] for ids, _ in examples[0])
         documents = engine.objective.documents(tuple(TokenSequence(ids, ids) for ids in starts), 0, 0)
-        if engine.image_feed and images:
-            documents = [engine.image_feed.attach(own, images).start(_CHECKED_WITH_IMAGES) for own in documents]
+        if self._trainer.image_feed and images:
+            documents = [self._trainer.image_feed.attach(own, images).start(_CHECKED_WITH_IMAGES) for own in documents]
         logprobs = engine.token_logprobs(documents)
         engine.optimizer.state.clear()  # The last checkpoint has it, and the check can use the room.
         snapshot = self._snapshot
@@ -212,7 +213,7 @@ class Export:
             dtype=DTYPES[engine.precision],
             device=engine.device,
             documents=documents,
-            image_family=engine.image_family,
+            image_family=self._trainer.image_family,
             trained_logprobs=logprobs,
             on_progress=on_progress,
         )

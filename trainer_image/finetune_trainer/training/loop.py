@@ -24,12 +24,13 @@ from finetune_trainer.output.identity import cannot_export_again
 from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics, held_out_at
 from finetune_trainer.output.record import RunRecord, read_record
 from finetune_trainer.preparation.records import open_prepared
-from finetune_trainer.training.divergence import with_way_on
-from finetune_trainer.training.engine import Engine, StepResult
+from finetune_trainer.training.divergence import add_restart_advice
+from finetune_trainer.training.engine import StepResult
 from finetune_trainer.training.exporting import Export
 from finetune_trainer.training.held_out import Evaluations
 from finetune_trainer.training.recorder import RunRecorder, new_record
-from finetune_trainer.training.reference_pass import complete_reference
+from finetune_trainer.training.scoring_passes import complete_pass
+from finetune_trainer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +42,9 @@ def train(
 ) -> Literal["exported", "interrupted"]:
     assert assignment.plan is not None
     loop = _Loop(assignment, assignment.plan, attempt, channel, progress_state)
-    if not complete_reference(loop.engine, attempt, channel, loop.peers, progress_state):
-        return "interrupted"
+    for scoring in loop.engine.objective.scoring_passes():
+        if not complete_pass(scoring, loop.trainer, attempt, channel, loop.peers, progress_state):
+            return "interrupted"
     loop.resume()
     try:
         loop.take_steps()
@@ -52,7 +54,7 @@ def train(
             raise
         # Every rank raises this error at the same step, so together they can finish writing the last good checkpoint.
         loop.checkpoints.wait()
-        raise with_way_on(error, assignment.spec.output.uri, attempt.output, loop.history) from error
+        raise add_restart_advice(error, assignment.spec.output.uri, attempt.output, loop.history) from error
     finally:
         loop.close_recorder()
     if loop.has_ended:
@@ -80,11 +82,13 @@ class _Loop:
         self.channel = channel
         self.progress_state = progress_state
         self.prepared = open_prepared(assignment)
-        self.engine = Engine(assignment, self.prepared)
+        self.trainer = Trainer(assignment, self.prepared)
+        self.engine = self.trainer.engine
+        self.total_steps = self.trainer.source.total_steps
         self.peers = Peers()
-        self.exporting = Export(self.engine, attempt, self.peers)
+        self.exporting = Export(self.trainer, attempt, self.peers)
         self.exporting.rehearse()
-        self.evaluations = Evaluations(self.engine, self.spec, self.prepared, channel, self.peers)
+        self.evaluations = Evaluations(self.trainer, self.spec, self.prepared, channel, self.peers)
         self.prepared.base.ensure_unchanged()  # From here on, nothing depends on the base's files.
         self.peak_flops = peak_flops(plan, self.engine.device)
         state = TrainingState(self.engine.model, self.engine.optimizer)
@@ -100,9 +104,9 @@ class _Loop:
         self.ended_by: str | None = None
         """The spec field that ends the run before its last step."""
         self.recorder: RunRecorder | None = None
-        """On rank 0 only."""
+        """Only rank 0 has one."""
         self.finished_run: RunRecord | None = None
-        """The record of a run that had been exported. It takes no step, and makes only missing or damaged folders."""
+        """This is set if the run was already exported. The attempt then only remakes missing or damaged folders."""
 
     @property
     def step(self) -> int:
@@ -111,10 +115,10 @@ class _Loop:
 
     @property
     def has_ended(self) -> bool:
-        return self.step == self.engine.total_steps or self.ended_by is not None or self.finished_run is not None
+        return self.step == self.total_steps or self.ended_by is not None or self.finished_run is not None
 
     def resume(self) -> None:
-        total = self.engine.total_steps
+        total, best_metric = self.total_steps, self.engine.objective.best_metric
         self.channel.begin("loading", 0)
         self.history = self.checkpoints.restore()
         previous = self.peers.compute_on_rank_zero(lambda: read_record(self.attempt.output))
@@ -127,10 +131,11 @@ class _Loop:
         if self.history:
             self._conclude_resumed_step()
         runtime = self.engine.runtime.model_copy(update={"serving_note": self.exporting.serving_note})
+        self.progress_state.best_metric = best_metric
         self.progress_state.start(runtime, total, before, self.history)
         if self.peers.is_rank_zero:
             starts = previous.starts if previous else []
-            record = new_record(self.assignment, self.prepared, self.plan, runtime, total, before, starts)
+            record = new_record(self.assignment, self.prepared, self.plan, runtime, total, before, best_metric, starts)
             if self.finished_run:
                 # If this attempt is killed, the next must still know which files are the trainer's own.
                 kept = {name: getattr(self.finished_run, name) for name in _KEPT_OF_FINISHED_RUN}
@@ -148,7 +153,7 @@ class _Loop:
             step = self.step + 1
             self.channel.begin("stepping", step)
             started = time.perf_counter()
-            result = self.engine.step(step)
+            result = self.trainer.step(step)
             seconds = time.perf_counter() - started
             self.checkpoints.raise_if_failed()
             # Ranks see signals and clocks at different moments, so all act as soon as any one of them would.
@@ -156,14 +161,14 @@ class _Loop:
                 self.channel.stop_requested(), self.checkpoints.is_due(step), self._is_told_to_stop()
             )
             # A signal leaves only the grace period, which an evaluation must not use up. The next attempt makes it.
-            concluding = step == self.engine.total_steps or not interrupted
+            concluding = step == self.total_steps or not interrupted
             evaluating = concluding and (stopping or self.evaluations.is_due(step))
             self._record(step, result, seconds, self.evaluations.evaluate(step) if evaluating else HeldOutMetrics())
-            is_best = evaluating and self._judge(stopping=stopping)
+            is_best = evaluating and self._decide_after_evaluation(stopping=stopping)
             if (saving or is_best) and not (self.has_ended or interrupted):
                 self.channel.begin("saving", step)
                 self.checkpoints.save_in_background(step, self._metrics_so_far())
-            self.checkpoints.reserve_memory(self.engine.total_steps)
+            self.checkpoints.reserve_memory(self.total_steps)
 
     def save(self) -> None:
         self.channel.begin("saving", self.step)
@@ -204,9 +209,9 @@ class _Loop:
         is_due = self.ended_by or self.spec.stop or self.evaluations.is_due(self.step)
         if is_due and self.history[-1].eval_loss is None:
             self.history[-1] = self.history[-1].with_held_out(self.evaluations.evaluate(self.step))
-        self._judge(stopping=self.spec.stop)
+        self._decide_after_evaluation(stopping=self.spec.stop)
 
-    def _judge(self, *, stopping: bool) -> bool:
+    def _decide_after_evaluation(self, *, stopping: bool) -> bool:
         """Decides whether the run ends at this step. Returns whether the step must be saved as the best so far."""
         if not self.has_ended and self.evaluations.is_out_of_patience():
             self.ended_by = "earlyStoppingPatience"
@@ -226,7 +231,7 @@ class _Loop:
             if step != self.step and not self.checkpoints.go_back_to(step):
                 raise cannot_export_again(self.attempt.output, finished, self.spec, step)
             return step
-        candidates = self.evaluations.steps_by_loss if self.spec.output.select == "best" else [self.step]
+        candidates = self.evaluations.steps_best_first if self.spec.output.select == "best" else [self.step]
         chosen = next(step for step in candidates if step == self.step or self.checkpoints.go_back_to(step))
         if chosen != candidates[0] and self.peers.is_rank_zero:
             log.warning(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from finetune_api.assignment import Assignment
+from finetune_api.metrics import BestMetric, metric_format, metric_label
 from finetune_api.plan import Plan
 from finetune_api.progress import Progress, RuntimeReport, StepProgress
 from finetune_api.verdict import ending, is_worse, verdict
@@ -19,7 +20,7 @@ from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.export.card import Usage, model_card
 from finetune_trainer.output.files import Digest
 from finetune_trainer.output.foreign_files import publish_report
-from finetune_trainer.output.metrics import HeldOutMetrics, MetricsFile, StepMetrics, metric_format, metric_label
+from finetune_trainer.output.metrics import HeldOutMetrics, MetricsFile, StepMetrics
 from finetune_trainer.output.record import (
     RECORD_NAME,
     AttemptStart,
@@ -41,6 +42,7 @@ def new_record(
     runtime: RuntimeReport,
     total_steps: int,
     before: HeldOutMetrics,
+    best_metric: BestMetric,
     earlier_starts: Sequence[AttemptStart],
 ) -> RunRecord:
     model_files = prepared.base_files
@@ -64,6 +66,7 @@ def new_record(
         total_steps=total_steps,
         eval_loss_before=before.loss,
         eval_metrics_before=before.named,
+        best_metric=best_metric,
         starts=list(earlier_starts),
     )
 
@@ -114,7 +117,7 @@ class RunRecorder:
         self._trackers.close()
 
     def record_duration(self) -> None:
-        """For an attempt that ends before the run does."""
+        """An attempt that ends before the run does calls this in place of `commit`."""
         self._attempt.publish(self._attempt.output / RECORD_NAME, self._with_duration().to_bytes())
 
     def commit(

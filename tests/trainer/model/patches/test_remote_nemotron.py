@@ -10,6 +10,7 @@ from finetune_api.errors import JobError
 from finetune_trainer.checks import startup
 from finetune_trainer.checks.execution_mode import ExecutionMode
 from finetune_trainer.model.architecture import find_architecture
+from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.model.patches import nemotron_flash
 from support import remote_nemotron
 from support.engines import Case
@@ -48,7 +49,7 @@ def folder(model, tmp_path):
 
 def test_the_support_error_appears_without_the_patch_and_is_gone_with_it(folder):
     def load_with_flash_before_and_after():
-        model_class, errors = find_architecture(folder, "causal-lm", trust_remote_code=True).model_class, []
+        model_class, errors = find_architecture(folder, CAUSAL_LM, trust_remote_code=True).model_class, []
         for _ in range(2):
             try:
                 model_class.from_pretrained(folder, attn_implementation="flash_attention_2")
@@ -69,7 +70,7 @@ def test_the_support_error_appears_without_the_patch_and_is_gone_with_it(folder)
 def test_the_native_class_is_the_default(tmp_path):
     folder = save_with_code(tiny_model("nemotron_h"), tmp_path / "native")
 
-    architecture = find_architecture(folder, "causal-lm", trust_remote_code=False)
+    architecture = find_architecture(folder, CAUSAL_LM, trust_remote_code=False)
 
     assert architecture.model_class.__module__.startswith("transformers.models.nemotron_h")
 
@@ -112,7 +113,7 @@ def test_on_a_gpu_it_gets_stock_flash_attention_where_that_is_installed(folder, 
     monkeypatch.setattr(startup, "is_flash_attn_2_available", lambda: installed)
 
     def choose():
-        architecture = find_architecture(folder, "causal-lm", trust_remote_code=True)
+        architecture = find_architecture(folder, CAUSAL_LM, trust_remote_code=True)
         nemotron_flash.apply(architecture.model_class)
         return startup.stock_attention(architecture, ExecutionMode("eager", None, None), "auto", half_on_gpu=True)
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from finetune_api.spec.sources import Columns
+from finetune_api.spec.training import ADVICE_FOR_PAIRS
 from finetune_trainer.data.shapes.detect import RowShape, detect_shape, mapped_shape
 from finetune_trainer.data.shapes.fields import RowFields, WrongObjective
 from finetune_trainer.data.shapes.other_tasks import refuse_other_tasks
@@ -22,7 +23,7 @@ class ShapeFamily:
     def detect(self, names: Collection[str], columns: Columns | None, lists: Collection[str]) -> RowShape | None:
         """As `detect_shape`. Raises UnsupportedData for rows that another objective would take."""
         if columns and columns.chosen:
-            raise WrongObjective("its columns name preference pairs; set spec.training.objective to dpo, simpo or orpo")
+            raise WrongObjective(f"its columns name preference pairs; {ADVICE_FOR_PAIRS}")
         return detect_shape(names, columns, lists)
 
     def check_row(self, fields: RowFields) -> None:

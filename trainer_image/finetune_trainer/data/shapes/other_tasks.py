@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from finetune_api.spec.training import ADVICE_FOR_PAIRS
 from finetune_trainer.data.shapes.detect import RowShape
 from finetune_trainer.data.shapes.fields import MEDIA_REFUSAL, RowFields, UnsupportedData, WrongObjective
 
@@ -24,7 +25,6 @@ _RATINGS = _BAD | {"true", "1", "+1", "1.0", "yes", "good", "desirable", "chosen
 """As text, because every cell of a table is text."""
 _GROUNDING_TAG = re.compile("<bbox>|<ref-object>")
 _USUAL_SHARE = 0.9
-_USE_PAIRS = "set spec.training.objective to dpo, simpo or orpo"
 _MEDIA = frozenset({"audio", "audios", "video", "videos"})
 
 
@@ -32,12 +32,12 @@ def refuse_other_tasks(fields: RowFields) -> None:
     for better, worse in PAIR_COLUMNS:
         if better in fields and worse in fields:
             alone = f". To fine-tune on {better} alone, set spec.dataset.columns to {_columns_for(better, fields)}"
-            advice = _USE_PAIRS if better == "chosen_ids" else _USE_PAIRS + alone
+            advice = ADVICE_FOR_PAIRS if better == "chosen_ids" else ADVICE_FOR_PAIRS + alone
             raise WrongObjective(f"these are preference pairs ({better}, {worse}); {advice}")
     if worse_answers := [name for name in _WORSE_ANSWERS if fields.get(name)]:
         columns = "{messages: messages}" if "messages" in fields else _columns_for("response", fields)
         raise WrongObjective(
-            f"these are preference pairs ({worse_answers[0]}); {_USE_PAIRS}. "
+            f"these are preference pairs ({worse_answers[0]}); {ADVICE_FOR_PAIRS}. "
             f"To fine-tune on the better answer alone, set spec.dataset.columns to {columns}"
         )
     refuse_media(fields)

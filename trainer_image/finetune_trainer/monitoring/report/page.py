@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from finetune_api.metrics import metric_label
 from finetune_api.printable import printable
 from finetune_api.verdict import is_worse
 from finetune_trainer.monitoring.report import charts, tables
 from finetune_trainer.monitoring.report.tables import Run
-from finetune_trainer.output.metrics import metric_label
 
 MAX_RUNS = 8
 """The page has this many colours."""

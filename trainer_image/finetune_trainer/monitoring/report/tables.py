@@ -6,16 +6,10 @@ from statistics import median
 from typing import Any
 
 from finetune_api.base import ApiModel
+from finetune_api.metrics import metric_format, metric_label
 from finetune_api.progress import StepProgress
 from finetune_api.verdict import ending, held_out_verdict, is_worse, left_out
-from finetune_trainer.output.metrics import (
-    HeldOutMetrics,
-    StepMetrics,
-    held_out_at,
-    metric_format,
-    metric_label,
-    progress_fields,
-)
+from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics, held_out_at, progress_fields
 from finetune_trainer.output.record import RunRecord
 
 
@@ -26,7 +20,7 @@ class Run:
 
     @property
     def held_out_after(self) -> HeldOutMetrics:
-        """Of the exported step, or else the latest."""
+        """The evaluation of the exported step, or else the latest one."""
         return held_out_at(self.history, self.record.exported_step)
 
     @property
@@ -43,7 +37,9 @@ class Run:
         """The final progress in a stored run.json may lack the figures from before training."""
         record = self.record
         final = record.final.progress if record.final else None
-        progress = final or StepProgress(step=len(self.history), total_steps=record.total_steps)
+        progress = final or StepProgress(
+            step=len(self.history), total_steps=record.total_steps, best_metric=record.best_metric
+        )
         return progress.model_copy(update=progress_fields(record.held_out_before, self.held_out_after))
 
     def usage(self) -> tuple[float, float]:

@@ -7,6 +7,7 @@ from torch.nn import functional
 from finetune_api.spec.training import PreferenceSpec, TrainingSpec
 from finetune_trainer.model.forward import Forward
 from finetune_trainer.objectives.objective import LossSums
+from finetune_trainer.objectives.preference.values import MEAN_CHOSEN_TOKENS, REFERENCE
 
 _LEAST_NLL = 1e-7
 """The odds of an answer that the model is certain of would be infinite."""
@@ -20,7 +21,7 @@ def summed_loss(forward: Forward, training: TrainingSpec) -> LossSums:
     logprobs = forward.sequence_sums(token_logprobs)
     lengths = forward.sequence_sums(torch.ones_like(token_logprobs))
     if training.objective == "dpo":
-        scores = logprobs - forward.reference_logprobs
+        scores = logprobs - forward.sequence_values(REFERENCE)
         losses = _dpo(scores, lengths, preference, preference.beta)
     elif training.objective == "simpo":
         scores = logprobs / lengths
@@ -30,7 +31,8 @@ def summed_loss(forward: Forward, training: TrainingSpec) -> LossSums:
         losses = _orpo(scores, preference.beta)
     if preference.nll_weight:
         # The trainer divides by the step's pairs, which makes this a mean over all of the step's chosen tokens.
-        losses = losses - preference.nll_weight * logprobs[:, 0] / forward.mean_trained_tokens
+        mean_tokens = forward.sequence_values(MEAN_CHOSEN_TOKENS)[:, 0]
+        losses = losses - preference.nll_weight * logprobs[:, 0] / mean_tokens
     margins = preference.beta * _margin(scores.detach())
     return LossSums(losses.sum(), {"rewardAccuracy": (margins > 0).sum(), "rewardMargin": margins.sum()})
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import yaml
 
+from finetune_api.metrics import metric_format, metric_label
 from finetune_api.printable import printable
 from finetune_api.progress import StepProgress
-from finetune_api.spec.training import LoraSpec
+from finetune_api.spec.training import LoraSpec, objective_family
 from finetune_api.verdict import ending, verdict
 from finetune_trainer.objectives.objective import find_objective
-from finetune_trainer.output.metrics import StepMetrics, metric_format, metric_label
+from finetune_trainer.output.metrics import StepMetrics
 from finetune_trainer.output.own_copies import copy_name
 from finetune_trainer.output.record import RunRecord
 
@@ -40,10 +41,10 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
     training, lora = spec["training"], usage.lora
     base = record.base_address
     history = history[: progress.exported_step]
-    masked = find_objective(training["objective"]).task == "masked-lm"
+    head = find_objective(training["objective"]).head
     header: dict[str, object] = {
         "library_name": "peft" if usage.is_adapter else "transformers",
-        "pipeline_tag": "fill-mask" if masked else "image-text-to-text" if data.images else "text-generation",
+        "pipeline_tag": "image-text-to-text" if data.images else head.pipeline_tag,
         "tags": ["finetune-operator", *(["lora"] if lora else [])],
     }
     if base.startswith("hf://"):
@@ -66,13 +67,12 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
         facts["Method"] += ", on the experts too"
     if in_nf4 := bool(spec["model"].get("quantization")):
         facts["Method"] += ", with the base in NF4"
-    if preference := training.get("preference"):
+    if settings := training.get(objective_family(training["objective"])):
         facts["Objective"] = f"{training['objective']}: " + ", ".join(
-            f"{key} {value}" for key, value in preference.items()
+            f"{key} {value}" for key, value in settings.items()
         )
-    for name, value in history[-1].named.items():
-        if name not in history[-1].held_out.named:
-            facts[metric_label(name).capitalize()] = f"{value:{metric_format(name)}} at the last step"
+    for name, value in history[-1].named_in_training.items():
+        facts[metric_label(name).capitalize()] = f"{value:{metric_format(name)}} at the last step"
     after = history[-1].held_out.by_name()
     for name, before in record.held_out_before.by_name().items():
         if name in after:

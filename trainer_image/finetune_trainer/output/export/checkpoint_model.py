@@ -101,7 +101,7 @@ def _with_adapter(
     lora = recipe.lora.model_copy(update={"target_modules": paths})
     if recipe.token_ids:
         _load_token_tables(model, base, DTYPES[recipe.precision])
-    config = lora_config(model, lora, recipe.token_ids, causal=architecture.causal)
+    config = lora_config(model, lora, recipe.token_ids, causal=architecture.head.predicts_next_token)
     adapted = get_peft_model(model, config, low_cpu_mem_usage=True)
     values = {parameter: weights.read(name) for name, parameter in trainable_parameters(adapted).items()}
     replace_parameters(adapted, lambda _, parameter: values.get(parameter, parameter))

@@ -31,7 +31,7 @@ def recipe_of(
 
 
 def usage_of(architecture: Architecture, recipe: ExportRecipe, *, is_adapter: bool) -> Usage:
-    class_name = "AutoModelForCausalLM" if architecture.causal else "AutoModelForMaskedLM"
+    class_name = architecture.head.auto_class
     if architecture.multimodal:
         class_name = (architecture.outer_class or architecture.model_class).__name__
     adds_system_prompt = has_system_prompt(recipe.changed_files)

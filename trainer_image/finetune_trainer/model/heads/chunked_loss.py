@@ -117,7 +117,7 @@ def _through_head(
 ) -> tuple[torch.Tensor, _Gradients]:
     """Each token's loss, and the `wanted` gradients of the weighted losses: of `hidden`, the weight and the bias.
 
-    `choices` is filled with each token's first choice, which scaling and capping the logits do not change.
+    `choices` is filled with each token's argmax, which scaling and capping the logits do not change.
     """
     hidden, weight, bias, targets = inputs
     hidden_wanted, weight_wanted, bias_wanted = wanted

@@ -9,10 +9,10 @@ from typing import TypeVar
 import torch
 
 from finetune_trainer.model.build import ModelBuild
-from finetune_trainer.model.forward import PackedForward
+from finetune_trainer.model.forward import Forward
 from finetune_trainer.model.transforms.sharding import defer_communication, release_gathered
 from finetune_trainer.objectives.objective import LossSums, Objective
-from finetune_trainer.objectives.scoring import Scorecard, ScoredForward
+from finetune_trainer.objectives.scorecard import CachedForward, Scorecard
 from finetune_trainer.packing.packer import MicroBatch
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class Means:
     values: torch.Tensor
 
     def read(self) -> tuple[float, dict[str, float]]:
-        """The loss, and the named metrics."""
+        """Waits for the device, and returns the loss and the named metrics."""
         metrics = dict(zip(self.names, self.values.tolist(), strict=True))
         return metrics.pop(_LOSS), metrics
 
@@ -37,11 +37,12 @@ class Means:
 class TokenCounts:
     """What all ranks computed in a step."""
 
+    tokens: int
     trained_tokens: int
     computed_tokens: int
-    """With padding, and with a shared prefix counted once."""
-    pairs: int
-    """Queries times the keys that they see, windows aside."""
+    """This includes padding, and counts a shared prefix once."""
+    query_key_pairs: int
+    """This ignores sliding windows."""
 
 
 class Accumulator:
@@ -72,10 +73,10 @@ class Accumulator:
         unit_scale = torch.ones((), device=self._mesh.device)
         sums, own_count, scorecard = [], 0, Scorecard()
 
-        def scored_loss(forward: PackedForward) -> LossSums:
-            scored = ScoredForward(forward)
-            scorecard.add(scored)
-            return self._objective.loss(scored)
+        def scored_loss(forward: Forward) -> LossSums:
+            cached = CachedForward(forward)
+            scorecard.add(cached)
+            return self._objective.loss(cached)
 
         with self._inference():
             for micro_batch in micro_batches:
@@ -84,18 +85,11 @@ class Accumulator:
         means = self._means(sums, divisor=max(sum(self._mesh.data.all_gather(own_count)), 1))
         return means, Scorecard.total(self._mesh.data.all_gather(scorecard))
 
-    def token_logprobs(self, micro_batch: MicroBatch) -> torch.Tensor:
-        """Collective. Of every trained token, without dropout."""
-        return self._infer(lambda forward: forward.token_logprobs(), [micro_batch])[0]
-
-    def sequence_logprobs(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
-        """Collective. Their sums as [examples, sequences], for each micro-batch."""
-        return self._infer(lambda forward: forward.sequence_sums(forward.token_logprobs()), micro_batches)
-
     @torch.no_grad()
-    def _infer(
-        self, compute: Callable[[PackedForward], torch.Tensor], micro_batches: Sequence[MicroBatch]
+    def infer(
+        self, compute: Callable[[Forward], torch.Tensor], micro_batches: Sequence[MicroBatch]
     ) -> list[torch.Tensor]:
+        """Collective. Returns the result of `compute` for each micro-batch, without dropout and on the CPU."""
         unit_scale = torch.ones((), device=self._mesh.device)
         with self._inference():
             results = [self._forward(compute, micro_batch, unit_scale) for micro_batch in micro_batches]
@@ -112,10 +106,11 @@ class Accumulator:
         root.train()
         release_gathered(root)
 
-    def _forward(self, loss: Callable[[PackedForward], T], micro_batch: MicroBatch, gradient_scale: torch.Tensor) -> T:
+    def _forward(self, loss: Callable[[Forward], T], micro_batch: MicroBatch, gradient_scale: torch.Tensor) -> T:
+        root = self._build.fsdp_root
         on_device = micro_batch.map_tensors(lambda tensor: tensor.to(self._mesh.device, non_blocking=True))
-        # The root calls the objective's loss, which runs the model through the Forward that it is given.
-        sums: T = self._build.fsdp_root(loss, on_device, gradient_scale)
+        forward = self._objective.head.packed_forward(root, on_device, gradient_scale)
+        sums: T = root(lambda: loss(forward))
         return sums
 
     def _count(self, micro_batches: Sequence[MicroBatch]) -> tuple[int, TokenCounts]:
@@ -124,13 +119,14 @@ class Accumulator:
         packs = [pack for micro_batch in micro_batches for pack in micro_batch.packs]
         own = [
             sum(map(self._objective.count, examples)),
+            sum(len(document) for example in examples for document in example),
             sum(len(pack.targets) for pack in packs),
             sum(len(pack.tokens) for pack in packs),
             round(sum(pack.segments.pairs() for pack in packs)),
         ]
-        count, trained_tokens, computed_tokens, pairs = self._mesh.world.sum_(torch.tensor(own)).tolist()
-        divisor = count // self._mesh.context.size  # Every rank of a context group has counted the same examples.
-        return max(divisor, 1), TokenCounts(trained_tokens, computed_tokens, pairs)
+        count, tokens, *of_packs = self._mesh.world.sum_(torch.tensor(own)).tolist()
+        copies = self._mesh.context.size  # Every rank of a context group has the same examples, but its own packs.
+        return max(count // copies, 1), TokenCounts(tokens // copies, *of_packs)
 
     def _means(self, sums: list[dict[str, torch.Tensor]], divisor: int) -> Means:
         parts: dict[str, list[torch.Tensor]] = defaultdict(list)
@@ -139,6 +135,14 @@ class Accumulator:
                 parts[name].append(value)
         totals = torch.stack([torch.stack(values).double().sum() for values in parts.values()])
         return Means(list(parts), self._mesh.data.sum_(totals) / divisor)
+
+
+def accumulate_gradients(
+    build: ModelBuild, objective: Objective, micro_batches: Sequence[MicroBatch], scaler: torch.amp.GradScaler
+) -> float:
+    """Runs one step's backward passes and returns its loss. The start-up check tests training through this."""
+    means, _ = Accumulator(build, objective).backward(micro_batches, scaler)
+    return means.read()[0]
 
 
 def _detached(sums: LossSums) -> dict[str, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""How often the model's first choice is right on the held-out examples, and on which of them it does worst."""
+"""Token accuracy and exact match on the held-out examples, and the examples on which the model does worst."""
 
 import heapq
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from typing import Self
 import torch
 
 from finetune_trainer.data.examples import IGNORED
-from finetune_trainer.model.forward import Forward, PackedForward
+from finetune_trainer.model.forward import Forward, Predictions
 from finetune_trainer.packing.documents import Document, Indices
 
 WORST_EXAMPLES = 5
@@ -16,30 +16,30 @@ WORST_EXAMPLES = 5
 
 @dataclass(frozen=True)
 class Miss:
-    """An example in which some trained token is not the model's first choice."""
+    """An example in which some trained token is not the one with the highest logit."""
 
     document: Document
     choices: Indices
-    """For each trained token."""
+    """The token with the highest logit at each trained position."""
     loss: float
-    """The mean over those tokens."""
+    """The mean cross-entropy of the trained tokens."""
 
 
-class ScoredForward(Forward):
+class CachedForward(Forward):
     """Runs the model once, and gives that one result both to the objective and to the scorecard."""
 
-    def __init__(self, forward: PackedForward) -> None:
-        self.examples = forward.examples
-        self.sequences_per_example = forward.sequences_per_example
-        self.reference_logprobs = forward.reference_logprobs
-        self.mean_trained_tokens = forward.mean_trained_tokens
-        self.predictions = forward.predictions()
+    def __init__(self, forward: Forward) -> None:
+        super().__init__(forward.examples, forward.sequences_per_example, forward.values)
+        self._predictions = forward.predictions()
 
     def summed_cross_entropy(self) -> torch.Tensor:
-        return -self.predictions.logprobs.sum()
+        return -self._predictions.logprobs.sum()
 
     def token_logprobs(self) -> torch.Tensor:
-        return self.predictions.logprobs
+        return self._predictions.logprobs
+
+    def predictions(self) -> Predictions:
+        return self._predictions
 
 
 @dataclass
@@ -50,11 +50,11 @@ class Scorecard:
     right_tokens: int = 0
     worst: list[Miss] = field(default_factory=list)
 
-    def add(self, forward: ScoredForward) -> None:
+    def add(self, forward: CachedForward) -> None:
         """An example of several sequences, such as a pair, has no one right answer and is not scored."""
         if forward.sequences_per_example > 1:
             return
-        logprobs, choices = (tensor.cpu().numpy() for tensor in forward.predictions)
+        logprobs, choices = (tensor.cpu().numpy() for tensor in forward.predictions())
         misses = []
         end = 0
         for (document,) in forward.examples:
@@ -68,7 +68,7 @@ class Scorecard:
             if is_right.all():
                 self.right_examples += 1
             else:
-                text = replace(document, images=())  # It is sent to the other ranks.
+                text = replace(document, images=())  # A miss is pickled for the other ranks.
                 misses.append(Miss(text, choices[own].copy(), -float(logprobs[own].mean())))
         self.worst = _worst([*self.worst, *misses])
 

@@ -1,0 +1,23 @@
+"""Preference tuning is named only by its own folder, its part of the spec, and the status fields that it has."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[3]
+SOURCES = ("crds/finetune_api", "operator", "trainer_image", "cli")
+OWN_FOLDER = "trainer_image/finetune_trainer/objectives/preference/"
+# "Preference pairs" are not in this list: they are a shape of data, which the readers recognise in order to refuse it.
+NAMES = re.compile(
+    r"(?i:(?<![a-z])(dpo|simpo|orpo)(?![a-z])|reward[_ ]?(accuracy|margin)|reference[_ ]?(percent|logprobs|model)"
+    r"|scoring the reference|uses_reference|reference\.npz)"
+    r"|Preference(Spec)?\b|PREFERENCE_|[\"']preference[\"']|(training|objectives)\.preference"
+)
+
+
+def test_nothing_else_names_it():
+    files = [path for folder in SOURCES for pattern in ("*.py", "*.jinja") for path in (ROOT / folder).rglob(pattern)]
+    found = {str(path.relative_to(ROOT)): {match[0] for match in NAMES.finditer(path.read_text())} for path in files}
+    elsewhere = {path: names for path, names in found.items() if names and not path.startswith(OWN_FOLDER)}
+
+    assert elsewhere.pop("trainer_image/finetune_trainer/output/foreign_files.py") == {"reference.npz"}
+    assert elsewhere.keys() == {"crds/finetune_api/spec/training.py", "crds/finetune_api/progress.py"}, elsewhere

@@ -1,0 +1,66 @@
+"""What an objective declares about the model's output layer.
+
+This module imports torch only inside methods, because preparation reads these declarations too.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from finetune_trainer.data.sources.model_support import ModelTask
+from finetune_trainer.packing.documents import Document
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from finetune_trainer.model.forward import Forward, ModelWithLoss
+    from finetune_trainer.model.images import ImageInputs
+    from finetune_trainer.packing.packer import MicroBatch
+
+
+@dataclass(frozen=True)
+class Head(ABC):
+    """A head does not decide whether attention is causal. The start-up check measures that on the model."""
+
+    task: ModelTask
+    """Preparation refuses a model type for which transformers has no class for this task."""
+    auto_class: str
+    """The name of the auto class in transformers that loads a model with this head."""
+    pipeline_tag: str
+    """The Hugging Face Hub's name for the task, which goes into the model card."""
+    predicts_next_token: bool
+    """If true, a model with bidirectional attention is refused, because it could read its targets."""
+
+    @abstractmethod
+    def packed_forward(self, root: "ModelWithLoss", micro_batch: "MicroBatch", gradient_scale: "Tensor") -> "Forward":
+        """Reads the hidden states of packed documents, as training does. Use the result inside `root`'s forward.
+
+        `gradient_scale` is what `loss.backward` will be given, for heads that compute gradients in the forward pass.
+        """
+
+    @abstractmethod
+    def stock_forward(
+        self, model: Any, examples: Sequence[Sequence[Document]], images: "ImageInputs | None"
+    ) -> "Forward":
+        """Computes the same results with stock transformers. The checks compare `packed_forward` with this."""
+
+
+class LanguageHead(Head):
+    """Projects the hidden state of each trained token onto the vocabulary."""
+
+    def packed_forward(self, root: "ModelWithLoss", micro_batch: "MicroBatch", gradient_scale: "Tensor") -> "Forward":
+        from finetune_trainer.model.heads.language import PackedForward
+
+        return PackedForward(root, micro_batch, gradient_scale)
+
+    def stock_forward(
+        self, model: Any, examples: Sequence[Sequence[Document]], images: "ImageInputs | None"
+    ) -> "Forward":
+        from finetune_trainer.model.heads.language import StockForward
+
+        return StockForward(model, examples, images)
+
+
+CAUSAL_LM = LanguageHead("causal-lm", "AutoModelForCausalLM", "text-generation", predicts_next_token=True)
+MASKED_LM = LanguageHead("masked-lm", "AutoModelForMaskedLM", "fill-mask", predicts_next_token=False)

@@ -1,0 +1,122 @@
+"""The language head's forward pass, once on packs for training and once with stock transformers for the checks."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from finetune_trainer.base.comparison import stock_code
+from finetune_trainer.base.mesh import Axis
+from finetune_trainer.data.examples import IGNORED
+from finetune_trainer.model.forward import Forward, ModelWithLoss, Predictions, logits_of
+from finetune_trainer.model.heads import chunked_loss
+from finetune_trainer.model.images import ImageInputs
+from finetune_trainer.packing.documents import Document
+from finetune_trainer.packing.packer import MicroBatch
+from finetune_trainer.packing.packs import Pack
+from finetune_trainer.packing.values import NamedValues
+
+
+class PackedForward(Forward):
+    """Under context parallelism every method that runs the model is a collective over the context group."""
+
+    def __init__(self, root: ModelWithLoss, micro_batch: MicroBatch, gradient_scale: torch.Tensor) -> None:
+        super().__init__(micro_batch.examples, micro_batch.sequences_per_example, micro_batch.values)
+        self._root = root
+        self._packs = micro_batch.packs
+        self._context = Axis(micro_batch.packs[0].segments.group)
+        self._gradient_scale = gradient_scale
+
+    def summed_cross_entropy(self) -> torch.Tensor:
+        cross_entropy = self._root.cross_entropy
+        if cross_entropy is None:
+            return -self.token_logprobs().sum()
+        inputs = map(self._head_inputs, self._packs)
+        losses = [chunked_loss.summed_cross_entropy(own, cross_entropy, self._gradient_scale) for own in inputs]
+        return self._summed_over_context(torch.stack(losses).sum())
+
+    def token_logprobs(self) -> torch.Tensor:
+        return self._gathered([self._own_logprobs(pack) for pack in self._packs])
+
+    def predictions(self) -> Predictions:
+        logprobs, choices = zip(*map(self._own_predictions, self._packs), strict=True)
+        return Predictions(self._gathered(logprobs), self._gathered(choices))
+
+    def _gathered(self, values: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Takes, for each pack, the values of this rank's targets, and returns those of all targets in order."""
+        parts = [
+            own.new_zeros(pack.target_count).index_copy(0, pack.target_places, own)
+            for pack, own in zip(self._packs, values, strict=True)
+        ]
+        return self._summed_over_context(torch.cat(parts))
+
+    def _own_logprobs(self, pack: Pack) -> torch.Tensor:
+        if self._root.cross_entropy is not None:
+            return chunked_loss.token_logprobs(self._head_inputs(pack), self._root.cross_entropy)
+        return self._own_predictions(pack)[0]
+
+    def _own_predictions(self, pack: Pack) -> tuple[torch.Tensor, torch.Tensor]:
+        if self._root.cross_entropy is not None:
+            return chunked_loss.predictions(self._head_inputs(pack), self._root.cross_entropy)
+        logits = self._root.logits(pack).index_select(0, pack.target_rows)
+        return -functional.cross_entropy(logits.float(), pack.targets, reduction="none"), logits.argmax(dim=1)
+
+    def _head_inputs(self, pack: Pack) -> chunked_loss.HeadInputs:
+        layer = self._root.model.get_output_embeddings()
+        with _input_captured(layer) as captured:
+            self._root.logits(pack)
+        weight = layer.weight
+        hidden = captured[0].flatten(0, -2).index_select(0, pack.target_rows)
+        return chunked_loss.HeadInputs(hidden.to(weight.dtype), weight, getattr(layer, "bias", None), pack.targets)
+
+    def _summed_over_context(self, own: torch.Tensor) -> torch.Tensor:
+        """Every rank of the group computes the same loss from the sum, and backpropagates only through its own term."""
+        if self._context.size == 1:
+            return own
+        whole = self._context.sum_(own.detach().clone())
+        return whole + (own - own.detach())
+
+
+class StockForward(Forward):
+    """Runs one document at a time, with whole logits. Raises CheckFailed if stock transformers cannot run the model."""
+
+    def __init__(self, model: Any, examples: Sequence[Sequence[Document]], images: ImageInputs | None = None) -> None:
+        self._device = next(model.parameters()).device
+        values = NamedValues.of(examples).map_tensors(lambda tensor: tensor.to(self._device))
+        super().__init__(examples, len(examples[0]), values)
+        self._model = model
+        self._images = images
+
+    def summed_cross_entropy(self) -> torch.Tensor:
+        return -self.token_logprobs().sum()
+
+    def token_logprobs(self) -> torch.Tensor:
+        return self.predictions().logprobs
+
+    def predictions(self) -> Predictions:
+        parts = [self._predict(document) for example in self.examples for document in example]
+        return Predictions(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _predict(self, document: Document) -> Predictions:
+        tokens, targets = (torch.from_numpy(array).to(self._device) for array in (document.tokens, document.targets))
+        inputs = self._images.of_document(tokens, document.images) if self._images and document.images else {}
+        with stock_code():
+            logits = logits_of(self._model, tokens[None], **inputs).float()
+        logprobs, trained = -functional.cross_entropy(logits, targets, reduction="none"), targets != IGNORED
+        return Predictions(logprobs[trained], logits.argmax(dim=1)[trained])
+
+
+@contextmanager
+def _input_captured(layer: nn.Module) -> Iterator[list[torch.Tensor]]:
+    """Captures the head's input and passes on only its first token, so that the whole logits are never built."""
+    captured: list[torch.Tensor] = []
+
+    def capture(_: nn.Module, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+        captured.append(inputs[0])
+        return (inputs[0][..., :1, :].detach(),)
+
+    with layer.register_forward_pre_hook(capture):
+        yield captured

@@ -1,0 +1,44 @@
+"""The named values of a micro-batch's documents, as tensors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from finetune_trainer.packing.documents import Document
+
+
+@dataclass(frozen=True)
+class NamedValues:
+    """Each tensor is flat, fp32 and in the order of the documents.
+
+    A loss is computed from whole sequences on every rank of a context group, so the values are never packed or sharded.
+    """
+
+    for_tokens: dict[str, torch.Tensor]
+    for_sequences: dict[str, torch.Tensor]
+    empty: torch.Tensor
+    """An idle rank has no documents to learn the names from, so this tensor stands for every name there."""
+
+    @classmethod
+    def of(cls, examples: Sequence[Sequence[Document]]) -> Self:
+        documents = [document for example in examples for document in example]
+        for_tokens = _concatenated([document.token_values for document in documents])
+        return cls(for_tokens, _concatenated([document.sequence_values for document in documents]), torch.zeros(0))
+
+    def map_tensors(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        for_tokens, for_sequences = (
+            {name: convert(tensor) for name, tensor in tensors.items()}
+            for tensors in (self.for_tokens, self.for_sequences)
+        )
+        return type(self)(for_tokens, for_sequences, convert(self.empty))
+
+
+def _concatenated(by_document: Sequence[Mapping[str, ArrayLike]]) -> dict[str, torch.Tensor]:
+    """Raises KeyError for a name that only some of the documents have."""
+    names = {name for values in by_document for name in values}
+    arrays = {name: np.concatenate([np.ravel(values[name]) for values in by_document]) for name in names}
+    return {name: torch.from_numpy(array.astype(np.float32)) for name, array in arrays.items()}

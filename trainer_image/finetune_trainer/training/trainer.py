@@ -1,0 +1,109 @@
+"""Sets a job up on one rank, and connects its batch source to its engine."""
+
+from dataclasses import replace
+
+from finetune_api.assignment import Assignment
+from finetune_api.plan import Plan
+from finetune_api.spec.training import LoraSpec
+from finetune_trainer.base.devices import DTYPES
+from finetune_trainer.base.mesh import Mesh, join_ranks
+from finetune_trainer.checks.startup import TrainingSetup
+from finetune_trainer.data.images.processor import ImageProcessor
+from finetune_trainer.data.prepared import LAST_LENIENT_RULES, Prepared
+from finetune_trainer.kernels.attention.segmentwise import avoid_cudnn
+from finetune_trainer.kernels.cpu.onednn import onednn_pays, use_onednn
+from finetune_trainer.model.adaptation import find_adaptation
+from finetune_trainer.model.architecture import find_architecture
+from finetune_trainer.model.dropout import switch_off_dropout
+from finetune_trainer.model.ties import claims_tie
+from finetune_trainer.objectives.objective import find_objective
+from finetune_trainer.training.batch_source import BatchSource
+from finetune_trainer.training.engine import Engine, Evaluation, StartingWeights, StepResult
+from finetune_trainer.training.feed import Feed
+from finetune_trainer.training.image_feed import ImageFeed
+
+_LOST_HEAD = (
+    "When this run began, adding tokens replaced the model's head with its embedding. It goes on with that model, so "
+    "its loaded weights are unchecked. To keep the head, start again in a new output."
+)
+
+
+class Trainer:
+    """Every rank builds one and makes the same calls."""
+
+    def __init__(self, assignment: Assignment, prepared: Prepared) -> None:
+        spec = assignment.spec
+        objective_class = find_objective(spec.training.objective)
+        head = objective_class.head
+        lora, earlier, _ = find_adaptation(
+            spec, head, prepared.tuned_dir, has_adapter=bool(prepared.adapter), token_rules=prepared.token_rules
+        )
+        if earlier and lora:
+            earlier_ids = earlier.token_ids(prepared.facts.model.vocabulary_size)
+            prepared = replace(prepared, new_token_ids=sorted({*prepared.new_token_ids, *earlier_ids}))
+        self.spec_as_trained = spec.model_copy(update={"lora": lora})
+        """Its `lora` lists the adapted layers, and has the rank and alpha of any adapter that the job continues."""
+        self.prepared = prepared
+        self.earlier_adapter = earlier
+
+        plan, mesh = _set_up_device(assignment)
+        architecture = find_architecture(prepared.model_dir, head, trust_remote_code=spec.model.trust_remote_code)
+        config = architecture.config
+        if not objective_class.allows_dropout:
+            switch_off_dropout(config)
+        objective = objective_class(spec.training.resolved(lora=lora is not None), config, prepared.tokenizer_dir)
+        self.image_family = self.image_feed = None
+        if prepared.train.images:
+            processor = ImageProcessor(prepared.train.images.processor_dir)
+            self.image_family = processor.family
+            self.image_feed = ImageFeed(processor, config.image_token_id, DTYPES[plan.precision])
+
+        self.feed = Feed(prepared.train, prepared.eval, objective, self.image_feed)
+        """The stored examples, which scoring passes go over."""
+        self.source: BatchSource = self.feed
+        setup = TrainingSetup(
+            spec=self.spec_as_trained,
+            plan=plan,
+            mesh=mesh,
+            facts=prepared.facts,
+            architecture=architecture,
+            objective=objective,
+            new_token_ids=prepared.new_token_ids,
+            has_shared_prefixes=self.source.has_shared_prefixes(),
+            images=self.image_family,
+        )
+        has_lost_head = _has_lost_its_head(prepared, config)
+        notes = ([_LOST_HEAD] if has_lost_head else []) + _adapter_notes(spec.lora, lora)
+        start = StartingWeights(prepared.model_dir, prepared.vocabulary_size, earlier, has_lost_head, notes)
+        self.engine = Engine(setup, start, self.source.total_steps)
+
+    def step(self, step: int) -> StepResult:
+        return self.engine.step(self.source.training_step(step, self.engine.collator), step)
+
+    def evaluate(self, step: int) -> Evaluation:
+        return self.engine.evaluate(self.source.held_out(self.engine.collator), step)
+
+
+def _set_up_device(assignment: Assignment) -> tuple[Plan, Mesh]:
+    plan = assignment.plan
+    assert plan is not None
+    if assignment.train_on_cpu:
+        plan = plan.model_copy(update={"precision": "fp32"})
+    mesh = join_ranks(plan, on_cpu=plan.vendor == "cpu" or assignment.train_on_cpu)
+    if mesh.device.type != "cpu":
+        avoid_cudnn()
+    elif onednn_pays():
+        use_onednn()
+    return plan, mesh
+
+
+def _adapter_notes(asked: LoraSpec | None, used: LoraSpec | None) -> list[str]:
+    if asked and used and (used.rank, used.alpha) != (asked.rank, asked.alpha):
+        return [f"The adapter keeps its own rank {used.rank} and alpha {used.alpha:g}."]
+    return []
+
+
+def _has_lost_its_head(prepared: Prepared, config: object) -> bool:
+    """Whether the run began when resizing overwrote a head that the files hold apart from a config that says tied."""
+    was_resized = prepared.vocabulary_size is not None and prepared.token_rules <= LAST_LENIENT_RULES
+    return was_resized and claims_tie(config) and not prepared.facts.model.tied_embeddings
