@@ -16,7 +16,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from upath import UPath
 
 from finetune_api.errors import JobError
-from finetune_trainer.base.peers import Peers
+from finetune_trainer.base.mesh import new_host_axis
 from finetune_trainer.output.checkpoints.shards import StoredTensors, write_shards
 from finetune_trainer.output.tensors import local_part
 from support.crafted import WritesMarker
@@ -40,7 +40,7 @@ def laid_out(tensors, mesh_shape, placements):
 
 
 def write_and_read_in_other_layouts(folder):
-    peers = Peers()
+    peers = new_host_axis()
     write_shards(folder, laid_out(WHOLE, (2, 2), [Replicate(), Shard(0)]), peers)
     for layout in [((4,), [Shard(0)]), ((2, 2), [Shard(1), Shard(0)]), ((4,), [Replicate()])]:
         found = laid_out({name: torch.full_like(tensor, -1) for name, tensor in WHOLE.items()}, *layout)

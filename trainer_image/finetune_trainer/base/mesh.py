@@ -1,8 +1,9 @@
-"""How the ranks are arranged. Everything else asks an axis of the mesh for its rank and size."""
+"""How the ranks are arranged: one root mesh, its named views, and collectives along one axis of a view."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -13,8 +14,10 @@ from finetune_trainer.base.devices import select_gpu
 
 T = TypeVar("T")
 
-# Ranks wait in a collective while another loads or exports. The launcher's watchdog, not this limit, notices a stall.
+# Ranks wait in a collective while another one loads, saves or exports, so these limits are long. The launcher's
+# watchdog ends a stalled run much sooner, and says more about the cause than a timeout would.
 _COLLECTIVE_TIMEOUT = timedelta(hours=12)
+_HOST_TIMEOUT = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -32,31 +35,62 @@ class Axis:
     def size(self) -> int:
         return 1 if self.group is None else self.group.size()
 
+    @property
+    def is_rank_zero(self) -> bool:
+        return self.rank == 0
+
     def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sums the tensor over the axis, in place."""
         if self.group is not None:
             dist.all_reduce(tensor, group=self.group)
         return tensor
 
+    def any(self, *flags: bool) -> list[bool]:
+        """Returns, for each flag, whether it is true on at least one rank."""
+        return [count > 0 for count in self.sum_(torch.tensor(flags, dtype=torch.int32)).tolist()]
+
+    def barrier(self) -> None:
+        self.any(False)
+
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, in the order of the ranks."""
+        """Returns every rank's value, in the order of the ranks."""
         if self.group is None:
             return [value]
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def gather_on_rank_zero(self, value: T) -> list[T]:
+        """Returns every rank's value on rank 0, and an empty list on the others."""
+        if self.group is None:
+            return [value]
+        values: list[Any] | None = [None] * self.size if self.is_rank_zero else None
+        dist.gather_object(value, values, group=self.group, group_dst=0)
+        return values or []
+
     def broadcast(self, value: T) -> T:
-        """The first rank's value."""
+        """Returns rank 0's value on every rank."""
         values = [value]
         if self.group is not None:
             dist.broadcast_object_list(values, group=self.group, group_src=0)
         return values[0]
 
+    def compute_on_rank_zero(self, compute: Callable[[], T]) -> T:
+        """Calls `compute` on rank 0 only, and returns its result on every rank."""
+        return cast(T, self.broadcast(compute() if self.is_rank_zero else None))
+
+
+def new_host_axis() -> Axis:
+    """Collective. Returns all ranks over a new gloo group, whose collectives never wait for a GPU.
+
+    Every rank must issue a group's collectives in the same order, so each thread that communicates needs its own.
+    """
+    return Axis(cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)))
+
 
 @dataclass(frozen=True)
 class Mesh:
-    """Two views of the same ranks: (data, context) divides the examples, and (replicate, shard) the weights.
+    """Two views of one root mesh: (data, context) divides the examples, and (replicate, shard) the weights.
 
     In each view, neighbouring ranks lie along the second axis, which keeps its heavier traffic inside a node.
     """
@@ -73,16 +107,12 @@ class Mesh:
     @classmethod
     def arrange(cls, device: torch.device, *, shard_size: int, context_size: int) -> Self:
         """Collective over the default process group."""
-        ranks = torch.arange(dist.get_world_size())
-        examples_grid = ranks.view(-1, context_size)
-        weights_grid = ranks.view(-1, shard_size)
-        shard = _own_group(weights_grid)
-        if shard_size == len(ranks):
-            weights = DeviceMesh.from_group(shard, device.type, mesh_dim_names=("shard",))
-        else:
-            groups = [_own_group(weights_grid.T), shard]
-            weights = DeviceMesh.from_group(groups, device.type, weights_grid, mesh_dim_names=("replicate", "shard"))
-        return cls(device, _axis(ranks[None]), _axis(examples_grid.T), _axis(examples_grid), weights)
+        assert dist.group.WORLD is not None
+        root = DeviceMesh.from_group(dist.group.WORLD, device.type, mesh_dim_names=("world",))
+        replicas = root.size() // shard_size
+        weights = _view(root, replicate=replicas, shard=shard_size) if replicas > 1 else _view(root, shard=shard_size)
+        examples = _view(root, data=root.size() // context_size, context=context_size)
+        return cls(device, _axis(root, "world"), _axis(examples, "data"), _axis(examples, "context"), weights)
 
 
 def join_ranks(plan: Plan, *, on_cpu: bool) -> Mesh:
@@ -91,21 +121,20 @@ def join_ranks(plan: Plan, *, on_cpu: bool) -> Mesh:
         # The start-up check and checkpoints exchange CPU tensors on GPU nodes too.
         dist.init_process_group("gloo" if on_cpu else "cpu:gloo,cuda:nccl", timeout=_COLLECTIVE_TIMEOUT)
     mesh = Mesh.arrange(device, shard_size=plan.shard_size, context_size=plan.context_parallel)
-    # NCCL takes its buffers at a group's first collective. In the first step, torch's cache may have left it no room.
-    for axis in (mesh.world, mesh.data, mesh.context, *map(Axis, mesh.weights.get_all_groups())):
-        if axis.size > 1:
-            axis.sum_(torch.zeros(1, device=device))
+    for group in (mesh.world.group, mesh.data.group, mesh.context.group, *mesh.weights.get_all_groups()):
+        if group is not None and group.size() > 1:
+            # A view's groups do not inherit the timeout. They start with torch's default, which is 10 or 30 minutes.
+            group.set_timeout(_COLLECTIVE_TIMEOUT)
+            # NCCL allocates its buffers in a group's first collective. By step 1, torch's cache may have left no room.
+            Axis(group).sum_(torch.zeros(1, device=device))
     return mesh
 
 
-def _axis(grid: torch.Tensor) -> Axis:
-    return Axis(_own_group(grid)) if grid.size(1) > 1 else Axis()
+def _view(root: DeviceMesh, **sizes: int) -> DeviceMesh:
+    """Reshapes the root. torch has no public way to do that, and it combines only meshes that have one root."""
+    return root._unflatten(0, tuple(sizes.values()), tuple(sizes))
 
 
-def _own_group(grid: torch.Tensor) -> dist.ProcessGroup:
-    """Makes a group of each row of ranks, and returns this rank's. `init_device_mesh` would not pass on the timeout."""
-    if len(grid) == 1:
-        assert dist.group.WORLD is not None
-        return dist.group.WORLD
-    group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(grid.tolist(), timeout=_COLLECTIVE_TIMEOUT)[0]
-    return group
+def _axis(view: DeviceMesh, name: str) -> Axis:
+    group = view.get_group(name)
+    return Axis(group if group.size() > 1 else None)

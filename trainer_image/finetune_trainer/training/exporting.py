@@ -13,7 +13,7 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.base.comparison import CheckFailed
 from finetune_trainer.base.devices import DTYPES
-from finetune_trainer.base.peers import Peers
+from finetune_trainer.base.mesh import Axis
 from finetune_trainer.base.storage.locations import is_local
 from finetune_trainer.checks.export import ExportCheck
 from finetune_trainer.checks.export_form import FormCheck
@@ -52,7 +52,7 @@ class Published:
 class Export:
     """Every rank builds one and makes the same calls."""
 
-    def __init__(self, trainer: Trainer, attempt: OutputAttempt, peers: Peers) -> None:
+    def __init__(self, trainer: Trainer, attempt: OutputAttempt, peers: Axis) -> None:
         engine, spec, prepared = trainer.engine, trainer.spec_as_trained, trainer.prepared
         self._trainer = trainer
         self._engine = engine

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from finetune_api.metrics import held_out_name
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.mailbox import RankChannel
-from finetune_trainer.base.peers import Peers
+from finetune_trainer.base.mesh import Axis
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.data.tokenizer import Tokenizer
 from finetune_trainer.objectives.scorecard import Miss
@@ -24,7 +24,7 @@ class Evaluations:
     """Every rank builds one and makes the same calls."""
 
     def __init__(
-        self, trainer: Trainer, spec: FineTuneJobSpec, prepared: Prepared, channel: RankChannel, peers: Peers
+        self, trainer: Trainer, spec: FineTuneJobSpec, prepared: Prepared, channel: RankChannel, peers: Axis
     ) -> None:
         self._trainer = trainer
         self._metric = trainer.engine.objective.best_metric

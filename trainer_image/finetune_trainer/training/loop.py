@@ -11,7 +11,7 @@ from finetune_api.errors import JobError
 from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_trainer.base.mailbox import RankChannel
-from finetune_trainer.base.peers import Peers
+from finetune_trainer.base.mesh import new_host_axis
 from finetune_trainer.monitoring.progress import ProgressState
 from finetune_trainer.monitoring.utilization import peak_flops
 from finetune_trainer.output.attempts import OutputAttempt
@@ -85,7 +85,7 @@ class _Loop:
         self.trainer = Trainer(assignment, self.prepared)
         self.engine = self.trainer.engine
         self.total_steps = self.trainer.source.total_steps
-        self.peers = Peers()
+        self.peers = new_host_axis()
         self.exporting = Export(self.trainer, attempt, self.peers)
         self.exporting.rehearse()
         self.evaluations = Evaluations(self.trainer, self.spec, self.prepared, channel, self.peers)

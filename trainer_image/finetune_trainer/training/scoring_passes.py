@@ -11,7 +11,7 @@ from finetune_api.spec.fields import Affects, settings_of
 from finetune_api.spec.hardware import Precision
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.mailbox import RankChannel
-from finetune_trainer.base.peers import Peers
+from finetune_trainer.base.mesh import Axis
 from finetune_trainer.base.storage.entries import content_key
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.data.sources.model_identity import model_hash
@@ -32,7 +32,7 @@ def complete_pass(
     trainer: Trainer,
     attempt: OutputAttempt,
     channel: RankChannel,
-    peers: Peers,
+    peers: Axis,
     progress_state: ProgressState,
 ) -> bool:
     """Collective. Call it before a checkpoint is loaded. Returns False if a signal has interrupted it."""

@@ -12,7 +12,7 @@ from finetune_api.errors import JobError
 from finetune_api.progress import CheckpointReport
 from finetune_api.reasons import Reason
 from finetune_api.spec.output import CheckpointSpec
-from finetune_trainer.base.peers import Peers
+from finetune_trainer.base.mesh import new_host_axis
 from finetune_trainer.output.attempts import OutputAttempt, superseded
 from finetune_trainer.output.checkpoints import catalog
 from finetune_trainer.output.checkpoints.catalog import Checkpoint, CheckpointManifest
@@ -45,7 +45,7 @@ class Checkpointer:
         self._scaler = scaler
         self._on_commit = on_commit
         # The writer thread needs its own process group, because two threads' collectives on one would interleave.
-        self._peers = Peers()
+        self._peers = new_host_axis()
         self._writer = ThreadPoolExecutor(1, "checkpoint", initializer=_select_device, initargs=(state.device,))
         self._writing: Future[object] | None = None
         self._reserved = False

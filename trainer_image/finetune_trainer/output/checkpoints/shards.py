@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from upath import UPath
 
-from finetune_trainer.base.peers import Peers
+from finetune_trainer.base.mesh import Axis
 from finetune_trainer.base.tensor_files import DTYPE_NAMES, DTYPES, TensorHeader, file_order, file_start, tensor_bytes
 from finetune_trainer.data.sources.model_files import StoredTensor, read_tensors
 from finetune_trainer.output.checkpoints.catalog import not_as_written
@@ -44,7 +44,7 @@ class _Held(NamedTuple):
         return cls(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), tuple(offsets), tuple(local_part(tensor).shape))
 
 
-def write_shards(folder: UPath, tensors: dict[str, Tensor], peers: Peers) -> dict[str, Digest]:
+def write_shards(folder: UPath, tensors: dict[str, Tensor], peers: Axis) -> dict[str, Digest]:
     """Collective. Returns the files that this rank wrote."""
     held = peers.gather_on_rank_zero({name: _Held.of(tensor) for name, tensor in tensors.items()})
     index, names_by_rank = _assign_writers(held)
@@ -90,7 +90,7 @@ def _write_file(file: UPath, tensors: Mapping[str, Tensor]) -> Digest:
     return writer.digest()
 
 
-def _failing_together(peers: Peers, work: Callable[[], T]) -> T:
+def _failing_together(peers: Axis, work: Callable[[], T]) -> T:
     """Every rank raises the lowest failing rank's error, so that the job reports it and not a lost connection."""
     result, failure = None, None
     try:
@@ -158,7 +158,7 @@ class StoredTensors:
     def shape(self, name: str) -> tuple[int, ...]:
         return self._shards.index.tensors[name].shape
 
-    def load_into(self, tensors: Mapping[str, Tensor], peers: Peers) -> None:
+    def load_into(self, tensors: Mapping[str, Tensor], peers: Axis) -> None:
         """Collective. Each rank reads the rows that it holds of each tensor, which must have the stored shape."""
         _failing_together(peers, partial(self._fill, tensors))
 
