@@ -32,6 +32,7 @@ from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.assembly import build_model
 from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.heads.head import CAUSAL_LM
+from finetune_trainer.model.roles import tuned_role
 from finetune_trainer.model.transforms import fusing
 from finetune_trainer.objectives.causal_lm import CausalLm
 from finetune_trainer.packing.documents import next_token_document
@@ -57,7 +58,9 @@ def our_micro_batches(folder, plan, mesh):
     """Returns a function that takes a step's micro-batches through the model."""
     spec = job_spec()
     architecture = find_architecture(folder, CAUSAL_LM, trust_remote_code=False)
-    settings = BuildSettings(spec, plan, mesh, PACKED_ATTENTION, sdpa, LogitTransform())
+    settings = BuildSettings(
+        spec.model, tuned_role(spec), spec.runtime, plan, mesh, PACKED_ATTENTION, sdpa, LogitTransform()
+    )
     with mock.patch.object(fusing, "fusions_for", return_value=fusing.GPU_FUSIONS):
         build = build_model(architecture, folder, settings)
     if build.notes:

@@ -28,6 +28,7 @@ from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.loading import LoadedModel, kept_in_fp32
 from finetune_trainer.model.nf4_targets import nf4_targets
 from finetune_trainer.model.parameters import own_share, replace_parameters, slots
+from finetune_trainer.model.roles import Trained, tuned_role
 from finetune_trainer.model.transforms.fusing import GPU_FUSIONS
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.packing.documents import next_token_document
@@ -66,7 +67,9 @@ class FakeTrainer:
         self._fusions = fusions
         # Every varlen kernel keeps the same tensors, so torch's stands for flash-attn too.
         kernel = eager if plan.attention == "eager" else torch_varlen
-        settings = BuildSettings(spec, plan, mesh, PACKED_ATTENTION, kernel, LogitTransform())
+        settings = BuildSettings(
+            spec.model, tuned_role(spec), spec.runtime, plan, mesh, PACKED_ATTENTION, kernel, LogitTransform()
+        )
         with gpu_kernels(fusions):
             self._build = assemble(_empty_model(config, settings), settings)
         self._training = spec.training.resolved(lora=spec.lora is not None)
@@ -133,11 +136,11 @@ def _empty_model(config, settings):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, attn_implementation=PACKED_ATTENTION, dtype=settings.dtype)
     in_fp32 = kept_in_fp32(model, settings.dtype)
-    is_trained = settings.spec.lora is None
+    is_trained = isinstance(settings.role, Trained)
     replace_parameters(model, lambda slot, empty: empty.float() if is_trained or slot in in_fp32 else empty)
     values = {slot: own_share(getattr(*slot).detach(), settings.base_mesh) for slot in slots(model)}
     packed = {}
-    for slot in nf4_targets(model).slots if settings.spec.model.quantization else ():
+    for slot in nf4_targets(model).slots if settings.model.quantization else ():
         whole = Packed.empty(values.pop(slot).shape, torch.device("meta"))
         packed[slot] = Packed(*(own_share(part, settings.base_mesh) for part in whole))
     return LoadedModel(model, values, in_fp32, packed, [])

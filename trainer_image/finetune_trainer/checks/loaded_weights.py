@@ -15,6 +15,7 @@ from finetune_trainer.base.comparison import CheckFailed, first_failure
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.model.build import ModelBuild
 from finetune_trainer.model.plain_checkpoint import plain_slices
+from finetune_trainer.model.roles import Adapted
 from finetune_trainer.model.stored_names import StoredNames
 
 
@@ -30,11 +31,12 @@ def _check(build: ModelBuild, directory: Path) -> None:
     settings = build.settings
     named = build.hf_model.state_dict(keep_vars=True)
     weights = {name.replace(".token_adapter.", ".").replace(".base_layer", ""): named[name] for name in named}
-    merged = settings.earlier_adapter.changes if settings.earlier_adapter and not settings.spec.lora else {}
+    earlier = settings.earlier_adapter
+    merged = earlier.changes if earlier and not isinstance(settings.role, Adapted) else {}
     changed = {id(weights[name]) for name in merged}
-    plain_dtype = torch.float32 if settings.spec.lora is None else settings.dtype
     names = StoredNames(build.hf_model, weights)
-    for stored_name, stored in plain_slices(ModelFolder(UPath(directory), trust_code=False), plain_dtype).items():
+    folder = ModelFolder(UPath(directory), trust_code=False)
+    for stored_name, stored in plain_slices(folder, settings.weight_dtype).items():
         name, converter, _ = names.loaded_name(stored_name)
         weight, shape = weights.get(name), stored.get_shape()
         # A tensor that the loader splits or joins has no rows of its own in the model. The miniature has such too.

@@ -29,6 +29,7 @@ from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.experts import is_routed
 from finetune_trainer.model.patches import nemotron_flash, recurrent_kernels, recurrent_state, rocm_sdpa
+from finetune_trainer.model.roles import tuned_role
 from finetune_trainer.objectives.objective import Objective
 from finetune_trainer.packing.packer import Packer
 
@@ -99,7 +100,9 @@ def verify(setup: TrainingSetup, accumulate: AccumulateGradients) -> Verified:
 
     transform = mode.miniature.logit_transform if mode.miniature else None
     settings = BuildSettings(
-        setup.spec,
+        setup.spec.model,
+        tuned_role(setup.spec),
+        runtime,
         setup.plan,
         mesh,
         attention,

@@ -23,6 +23,7 @@ from finetune_trainer.model.assembly import build_model
 from finetune_trainer.model.build import BuildSettings, ModelBuild
 from finetune_trainer.model.lora_targets import for_miniature
 from finetune_trainer.model.parameters import own_share
+from finetune_trainer.model.roles import Adapted
 from finetune_trainer.objectives.objective import Objective
 from finetune_trainer.packing.documents import Document
 from finetune_trainer.packing.packer import MicroBatch, Packer
@@ -57,9 +58,11 @@ class StepCheck:
         self._objective = objective.for_miniature()
         self._packer = packer
         self._accumulate = accumulate
-        spec = settings.spec.model_copy(update={"lora": settings.spec.lora and for_miniature(settings.spec.lora)})
+        role = settings.role
+        if isinstance(role, Adapted):
+            role = replace(role, lora=for_miniature(role.lora))
         new_token_ids = _NEW_TOKEN_IDS if settings.new_token_ids else ()
-        self._settings = replace(settings, spec=spec, new_token_ids=new_token_ids, images=miniature.images)
+        self._settings = replace(settings, role=role, new_token_ids=new_token_ids, images=miniature.images)
         self._world = settings.mesh.world
         self._in_fp32 = settings.dtype == torch.float32
         self._references: dict[int, Tensors] = {}

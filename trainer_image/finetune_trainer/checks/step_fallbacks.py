@@ -52,10 +52,9 @@ def verify_step(
 
 def _in_fp32(settings: BuildSettings) -> BuildSettings:
     """Flash attention has no fp32, and compiling the blocks once more would only cost time."""
-    runtime = settings.spec.runtime.model_copy(update={"compile": False})
     return replace(
         settings,
-        spec=settings.spec.model_copy(update={"runtime": runtime}),
+        runtime=settings.runtime.model_copy(update={"compile": False}),
         plan=settings.plan.model_copy(update={"precision": "fp32"}),
         attention=settings.attention if settings.kernel else "eager",
         kernel=eager if settings.kernel else None,

@@ -14,6 +14,7 @@ from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.nf4_targets import round_to_nf4
 from finetune_trainer.model.patches import recurrent_kernels
+from finetune_trainer.model.roles import Adapted
 from finetune_trainer.model.transforms.lora import lora_config
 from finetune_trainer.objectives.objective import Objective
 from finetune_trainer.packing.documents import Document
@@ -44,10 +45,10 @@ class StockStep:
                 experts_implementation="eager",
                 dtype=dtype,
             )
-        if settings.spec.model.quantization:
+        if settings.model.quantization:
             round_to_nf4(self.model, settings.dtype)
-        if settings.spec.lora is not None:
-            config = lora_config(self.model, settings.spec.lora, settings.new_token_ids, causal=settings.causal)
+        if isinstance(settings.role, Adapted):
+            config = lora_config(self.model, settings.role.lora, settings.new_token_ids, causal=settings.causal)
             self.model = get_peft_model(self.model, config)
             self._randomize_adapters(config.lora_alpha / config.r, settings.dtype)
 

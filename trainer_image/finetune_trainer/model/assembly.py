@@ -9,8 +9,10 @@ from finetune_trainer.model.build import BuildSettings, ModelBuild
 from finetune_trainer.model.forward import ModelWithLoss
 from finetune_trainer.model.loading import LoadedModel, load_weights
 from finetune_trainer.model.parameters import replace_parameters
+from finetune_trainer.model.roles import Frozen
 from finetune_trainer.model.transforms.compiling import compile_blocks
 from finetune_trainer.model.transforms.expert_lora import adapt_experts
+from finetune_trainer.model.transforms.freezing import freeze
 from finetune_trainer.model.transforms.fusing import fuse_layers
 from finetune_trainer.model.transforms.idle_experts import give_idle_experts_gradients
 from finetune_trainer.model.transforms.isolation import isolate_documents
@@ -23,6 +25,7 @@ from finetune_trainer.model.vocabulary import resize_vocabulary
 
 TRANSFORMS: tuple[Callable[[ModelBuild], None], ...] = (
     merge_earlier_adapter,
+    freeze,
     isolate_documents,
     add_lora,
     adapt_experts,
@@ -45,7 +48,7 @@ def assemble(loaded: LoadedModel, settings: BuildSettings) -> ModelBuild:
         settings,
         fsdp_root=ModelWithLoss(loaded.model, settings.kernel, settings.logit_transform, settings.images),
         checkpoint_model=loaded.model,
-        blocks=find_blocks(loaded.model, settings.spec.runtime.fsdp_wrap),
+        blocks=find_blocks(loaded.model, settings.runtime.fsdp_wrap),
         values=loaded.values,
         kept_in_fp32=loaded.kept_in_fp32,
         packed=loaded.packed,
@@ -55,6 +58,7 @@ def assemble(loaded: LoadedModel, settings: BuildSettings) -> ModelBuild:
         transform(build)
     replace_parameters(build.hf_model, lambda slot, _: build.values[slot])
     build.values.clear()  # FSDP pads uneven shards into new tensors, and the old ones should then be freed.
-    build.checkpoint_model.train()
-    build.fsdp_root.train()
+    is_training = not isinstance(settings.role, Frozen)
+    build.checkpoint_model.train(is_training)
+    build.fsdp_root.train(is_training)
     return build

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from finetune_api.spec.sources import ModelSpec
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from finetune_api.plan import Plan
-from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.spec.hardware import RuntimeSpec
 from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.mesh import Mesh
 from finetune_trainer.kernels.attention.interface import AttentionKernel
@@ -20,27 +21,30 @@ from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.forward import ModelWithLoss
 from finetune_trainer.model.images import ImageInputs
 from finetune_trainer.model.parameters import Slot
+from finetune_trainer.model.roles import Role, Trained
 
 
 @dataclass(frozen=True)
 class BuildSettings:
-    spec: FineTuneJobSpec
+    model: ModelSpec
+    role: Role
+    runtime: RuntimeSpec
     plan: Plan
     mesh: Mesh
     attention: str
     """transformers' name for the attention implementation."""
     kernel: AttentionKernel | None
-    """What the packed attention function calls. None when the model runs its own attention."""
+    """The kernel that the packed attention function calls. None when the model runs its own attention."""
     logit_transform: LogitTransform | None
     """None when the chunked loss cannot follow the model's head."""
     causal: bool = True
     new_token_ids: Sequence[int] = ()
-    """Rows of the embedding and the head that LoRA trains too."""
+    """LoRA also trains these rows of the embedding and the head."""
     fuse: bool = True
     vocabulary_size: int | None = None
-    """The rows that the embedding and the head are resized to. None if they keep the base's."""
+    """The embedding and the head are resized to this many rows. None keeps the base's size."""
     keeps_own_head: bool = True
-    """False for a run that began when resizing tied the head if the config said so, as its checkpoints have it."""
+    """False only to resume an older run in which resizing tied the head to the embedding, as in its checkpoints."""
     earlier_adapter: EarlierAdapter | None = None
     images: ImageInputs | None = None
 
@@ -49,24 +53,29 @@ class BuildSettings:
         return DTYPES[self.plan.precision]
 
     @property
-    def trained_mesh(self) -> DeviceMesh | None:
-        """Where FSDP shards the trained weights, or None without FSDP.
+    def weight_dtype(self) -> torch.dtype:
+        """The type in which the model's own weights are held."""
+        return torch.float32 if isinstance(self.role, Trained) else self.dtype
 
-        On one rank FSDP only casts, at a high price in host time. It is worth that when a second, half-precision copy
-        of all weights does not fit.
+    @property
+    def trained_mesh(self) -> DeviceMesh | None:
+        """The mesh over which FSDP shards the trained weights, or None if the model does not use FSDP.
+
+        On one rank FSDP only casts, which costs much host time. That is worth it only when a second, half-precision
+        copy of all weights does not fit.
         """
-        has_room = self.spec.lora is not None or self.dtype == torch.float32 or self.plan.keep_gathered
+        has_room = self.weight_dtype == self.dtype or self.plan.keep_gathered
         return None if self.mesh.world.size == 1 and has_room else self.mesh.weights
 
     @property
     def base_mesh(self) -> DeviceMesh | None:
-        """Where FSDP shards the base model, or None if every rank holds it whole, so that it is never gathered."""
-        return None if self.spec.lora is not None and self.plan.shard_size == 1 else self.trained_mesh
+        """The mesh over which FSDP shards the model's own weights, or None if every rank holds them whole."""
+        return self.trained_mesh if isinstance(self.role, Trained) or self.plan.shard_size > 1 else None
 
 
 @dataclass
 class ModelBuild:
-    """While the transforms run, the modules' parameters are empty and `values` holds this rank's share of each."""
+    """While the transforms run, the modules' parameters are empty and `values` holds this rank's shard of each."""
 
     settings: BuildSettings
     fsdp_root: ModelWithLoss
@@ -77,7 +86,7 @@ class ModelBuild:
     kept_in_fp32: set[Slot]
     """The weights that the model wants in fp32 even when it computes in half precision."""
     packed: dict[Slot, Packed]
-    """This rank's share of the weights that are held in NF4, until those take their place in `values`."""
+    """This rank's shard of each NF4 weight. `hold_in_nf4` moves them into `values`."""
     compute_copies: ComputeCopies = field(default_factory=ComputeCopies)
     patches: list[str] = field(default_factory=list)
     fused_layers: list[str] = field(default_factory=list)

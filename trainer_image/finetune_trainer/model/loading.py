@@ -25,6 +25,7 @@ from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.nf4_targets import Nf4Targets, as_packed, is_packed_transposed, nf4_targets
 from finetune_trainer.model.parameters import Slot, named_slots, own_share, replace_parameters, slots
 from finetune_trainer.model.plain_checkpoint import dequantizing, kept_unquantized
+from finetune_trainer.model.roles import Trained
 from finetune_trainer.model.stored_names import stacks_experts
 from finetune_trainer.model.ties import keep_own_head
 
@@ -45,14 +46,14 @@ class LoadedModel(NamedTuple):
 def load_weights(architecture: Architecture, directory: Path, settings: BuildSettings) -> LoadedModel:
     """Loads the model as transformers would in the job's precision, except that weights to be trained are fp32."""
     shares = _Shares(settings, kept_unquantized(directory))
-    quantizes = settings.spec.model.quantization is not None
-    plain_dtype = torch.float32 if settings.spec.lora is None else settings.dtype
+    quantizes = settings.model.quantization is not None
     with (
         register_module_parameter_registration_hook(shares.on_arrival),  # type: ignore[arg-type]
         _without_allocator_warmup() if quantizes or settings.base_mesh is not None else nullcontext(),
         one_tensor_at_a_time() if quantizes else nullcontext(),
     ):
-        model, report = dequantizing(_with_hook(architecture, shares.mark), directory, plain_dtype).from_pretrained(
+        model_class = dequantizing(_with_hook(architecture, shares.mark), directory, settings.weight_dtype)
+        model, report = model_class.from_pretrained(
             directory,
             config=architecture.config,
             attn_implementation=architecture.attn_implementation(settings.attention),
@@ -153,7 +154,7 @@ class _Shares:
         for parameter in model.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
         self.kept_in_fp32 = kept_in_fp32(model, self._settings.dtype)
-        if self._settings.spec.model.quantization:
+        if self._settings.model.quantization:
             self.nf4 = nf4_targets(model, self._unquantized)
             self._to_pack = set(self.nf4.slots)
         if self._settings.base_mesh is not None:
@@ -187,7 +188,7 @@ class _Shares:
         return nn.Parameter(torch.empty(value.shape, dtype=value.dtype, device="meta"), value.requires_grad)
 
     def _empty_share(self, slot: Slot, empty: nn.Parameter) -> torch.Tensor:
-        is_trained = self._settings.spec.lora is None and empty.is_floating_point()
+        is_trained = isinstance(self._settings.role, Trained) and empty.is_floating_point()
         whole = empty.detach().float() if is_trained or slot in self.kept_in_fp32 else empty.detach()
         return whole if slot in self._read_whole else own_share(whole, self._settings.base_mesh)
 

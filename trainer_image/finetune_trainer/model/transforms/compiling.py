@@ -12,7 +12,7 @@ from finetune_trainer.model.build import ModelBuild
 
 
 def compile_blocks(build: ModelBuild) -> None:
-    if not build.settings.spec.runtime.compile:
+    if not build.settings.runtime.compile:
         return
     device = build.settings.mesh.device
     # Inductor builds C++ for a CPU, and Triton builds a C launcher for a GPU.

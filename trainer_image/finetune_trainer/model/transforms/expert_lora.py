@@ -9,15 +9,16 @@ from peft.tuners.lora import ParamWrapper
 from finetune_trainer.kernels.layers.adapted_experts import batched_forward, routed_forward
 from finetune_trainer.model.build import ModelBuild
 from finetune_trainer.model.experts import expert_stacks, is_routed
+from finetune_trainer.model.roles import Adapted
 
 _NOT_ADAPTED = "LoRA leaves this mixture's experts, which are most of its weights, as they are."
 
 
 def adapt_experts(build: ModelBuild) -> None:
-    lora = build.settings.spec.lora
-    if lora is None:
+    role = build.settings.role
+    if not isinstance(role, Adapted):
         return
-    if not lora.experts and expert_stacks(build.hf_model):
+    if not role.lora.experts and expert_stacks(build.hf_model):
         build.notes.append(f"{_NOT_ADAPTED} Set lora.experts to true to adapt them too.")
     wrappers: dict[Any, dict[str, Any]] = defaultdict(dict)
     for module in build.hf_model.modules():

@@ -30,7 +30,7 @@ def fuse_layers(build: ModelBuild) -> None:
     blocks = set(build.blocks)
     passed_over = {module for module in build.fsdp_root.modules() if getattr(module, "base_layer", None) in blocks}
     passed_over |= {module for module, _ in build.kept_in_fp32}
-    if settings.spec.runtime.compile:  # The compiler fuses what is inside a block by itself.
+    if settings.runtime.compile:  # The compiler fuses what is inside a block by itself.
         passed_over |= {module for block in blocks for module in block.modules()}
     modules = [module for module in build.fsdp_root.modules() if module not in passed_over]
     device = settings.mesh.device

@@ -14,7 +14,7 @@ def isolate_documents(build: ModelBuild) -> None:
     settings = build.settings
     if settings.kernel is None:
         return  # With its own attention, the model gets one document at a time.
-    disabled = settings.spec.runtime.disabled_patches
+    disabled = settings.runtime.disabled_patches
     if recurrent_state.NAME not in disabled:
         build.notes += recurrent_state.pass_boundaries(
             build.hf_model, build.kept_in_fp32, settings.mesh, settings.dtype

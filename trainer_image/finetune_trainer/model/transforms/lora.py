@@ -18,6 +18,7 @@ from finetune_trainer.model.experts import expert_stacks
 from finetune_trainer.model.lora_targets import cannot_go_on, target_layers
 from finetune_trainer.model.parameters import Slot, gathered, own_share
 from finetune_trainer.model.patches.peft_imports import spare_peft_the_import_of_bitsandbytes
+from finetune_trainer.model.roles import Adapted
 from finetune_trainer.model.ties import has_own_head, state_tie
 from finetune_trainer.model.weight_changes import ExpertLowRank, LowRank
 
@@ -27,17 +28,17 @@ _BF16_STEP, _FP16_UNDERFLOW = 2**-7, 1e-7
 
 
 def add_lora(build: ModelBuild) -> None:
-    settings = build.settings
-    if settings.spec.lora is None:
+    settings, role = build.settings, build.settings.role
+    if not isinstance(role, Adapted):
         return
     if settings.earlier_adapter and settings.earlier_adapter.unties_head and not has_own_head(build.hf_model):
         raise cannot_go_on("it changes the head apart from the embedding that it is tied to")
-    config = lora_config(build.hf_model, settings.spec.lora, settings.new_token_ids, causal=settings.causal)
+    config = lora_config(build.hf_model, role.lora, settings.new_token_ids, causal=settings.causal)
     build.checkpoint_model = get_peft_model(build.hf_model, config, low_cpu_mem_usage=True)
     for parameter in build.checkpoint_model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
-    for slot, whole in _initial_values(build).items():
+    for slot, whole in _initial_values(build, role.seed).items():
         build.values[slot] = own_share(whole.to(settings.mesh.device), settings.trained_mesh)
 
 
@@ -63,9 +64,9 @@ def lora_config(model: Any, lora: LoraSpec, new_token_ids: Sequence[int], *, cau
     )
 
 
-def _initial_values(build: ModelBuild) -> dict[Slot, torch.Tensor]:
-    """Whole tensors: the earlier adapter's, or else drawn as PEFT draws them but from the seed alone."""
-    generator = torch.Generator().manual_seed(build.settings.spec.training.seed)
+def _initial_values(build: ModelBuild, seed: int) -> dict[Slot, torch.Tensor]:
+    """Returns unsharded tensors: the earlier adapter's, or else new ones from PEFT's distribution and the seed."""
+    generator = torch.Generator().manual_seed(seed)
     earlier = build.settings.earlier_adapter or EarlierAdapter(changes={}, rows={})
     values: dict[Slot, torch.Tensor] = {}
     for path, module in build.hf_model.named_modules():

@@ -4,14 +4,15 @@ import torch
 
 from finetune_trainer.model.build import ModelBuild
 from finetune_trainer.model.parameters import gathered, named_slots, own_share
+from finetune_trainer.model.roles import Adapted
 from finetune_trainer.model.ties import has_own_head, untie_head
 
 
 @torch.no_grad()
 def merge_earlier_adapter(build: ModelBuild) -> None:
-    """Collective. One weight is whole at a time."""
+    """Collective. It gathers one weight at a time."""
     settings, adapter = build.settings, build.settings.earlier_adapter
-    if adapter is None or settings.spec.lora is not None:
+    if adapter is None or isinstance(settings.role, Adapted):
         return
     model = build.hf_model
     if adapter.unties_head and not has_own_head(model):

@@ -25,6 +25,8 @@ def shard(build: ModelBuild) -> None:
             build.values[slot] = value.full_tensor().detach()  # A frozen one is gathered once and for all.
     blocks = build.blocks
     if settings.base_mesh is None:
+        if not trained:
+            return
         # The frozen base stays whole on every rank. The adapters are small enough to be one unit.
         outside_fsdp |= set(slots(build.hf_model)) - set(trained)
         blocks = []
