@@ -15,6 +15,7 @@ from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.images import Tower, features_by
 from finetune_trainer.model.loading import copy_out_of_files
+from finetune_trainer.model.overrides import with_override
 from finetune_trainer.model.plain_checkpoint import dequantizing
 
 _LANGUAGE_MODELS = ("language_model", "text_model")
@@ -44,7 +45,6 @@ def load_tower(architecture: Architecture, directory: Path, settings: BuildSetti
 
 def _without_language_model(model_class: Any) -> Any:
     def __init__(model: Any, *arguments: Any, **options: Any) -> None:
-        model.__class__ = model_class
         model_class.__init__(model, *arguments, **options)
         for name in _LANGUAGE_MODELS:
             if hasattr(model.base_model, name):
@@ -53,4 +53,4 @@ def _without_language_model(model_class: Any) -> Any:
         model.all_tied_weights_keys = {}
         model._keys_to_ignore_on_load_unexpected = {".*"}
 
-    return type(model_class.__name__, (model_class,), {"__module__": model_class.__module__, "__init__": __init__})
+    return with_override(model_class, "__init__", __init__)

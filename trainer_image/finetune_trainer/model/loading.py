@@ -1,9 +1,9 @@
-"""Reading this rank's share of the weights through transformers' own loader, which converts their names and shapes."""
+"""Reads this rank's shard of the weights through transformers' own loader, which converts their names and shapes."""
 
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from finetune_trainer.kernels.nf4 import Packed, pack
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.nf4_targets import Nf4Targets, as_packed, is_packed_transposed, nf4_targets
+from finetune_trainer.model.overrides import overridden, with_override
 from finetune_trainer.model.parameters import Slot, named_slots, own_share, replace_parameters, slots
 from finetune_trainer.model.plain_checkpoint import dequantizing, kept_unquantized
 from finetune_trainer.model.roles import Trained
@@ -34,26 +35,27 @@ _SERIAL_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
 
 class LoadedModel(NamedTuple):
     model: Any
-    """With empty parameters, ready for LoRA and FSDP."""
+    """Its parameters are on the meta device, ready for LoRA and FSDP."""
     values: dict[Slot, torch.Tensor]
-    """This rank's share of each parameter."""
+    """This rank's shard of each parameter."""
     kept_in_fp32: set[Slot]
     packed: dict[Slot, Packed]
-    """This rank's share of each weight that is held in NF4. `values` lacks those."""
+    """This rank's shard of each NF4 weight. These weights are not in `values`."""
     notes: list[str]
 
 
 def load_weights(architecture: Architecture, directory: Path, settings: BuildSettings) -> LoadedModel:
     """Loads the model as transformers would in the job's precision, except that weights to be trained are fp32."""
-    shares = _Shares(settings, kept_unquantized(directory))
+    loader = _ShardedLoader(settings, kept_unquantized(directory))
     quantizes = settings.model.quantization is not None
+    # In this hook transformers would shard the model itself, which would fix FSDP's units before LoRA exists.
+    model_class = with_override(architecture.class_to_build, "maybe_distribute_model", loader.prepare_meta_model)
     with (
-        register_module_parameter_registration_hook(shares.on_arrival),  # type: ignore[arg-type]
+        register_module_parameter_registration_hook(loader.on_parameter_loaded),  # type: ignore[arg-type]
         _without_allocator_warmup() if quantizes or settings.base_mesh is not None else nullcontext(),
         one_tensor_at_a_time() if quantizes else nullcontext(),
     ):
-        model_class = dequantizing(_with_hook(architecture, shares.mark), directory, settings.weight_dtype)
-        model, report = model_class.from_pretrained(
+        model, report = dequantizing(model_class, directory, settings.weight_dtype).from_pretrained(
             directory,
             config=architecture.config,
             attn_implementation=architecture.attn_implementation(settings.attention),
@@ -65,9 +67,9 @@ def load_weights(architecture: Architecture, directory: Path, settings: BuildSet
             output_loading_info=True,
         )
     del model.config.distributed_config
-    for slot, parameter in shares.empty_experts.items():
+    for slot, parameter in loader.empty_experts.items():
         empty = nn.Parameter(torch.empty_like(parameter, device=settings.mesh.device))
-        setattr(*slot, shares.packed_if_asked(slot, empty))
+        setattr(*slot, loader.quantize_if_targeted(slot, empty))
     if missing := sorted(report["missing_keys"]):
         message = (
             f"Its files lack {len(missing)} of {type(model).__name__}'s weights, such as {', '.join(missing[:3])}, "
@@ -79,9 +81,9 @@ def load_weights(architecture: Architecture, directory: Path, settings: BuildSet
         keep_own_head(model)
     if settings.mesh.device.type == "cpu":
         copy_out_of_files(model)
-    values: dict[Slot, torch.Tensor] = {slot: getattr(*slot) for slot in slots(model) if slot not in shares.packed}
+    values: dict[Slot, torch.Tensor] = {slot: getattr(*slot) for slot in slots(model) if slot not in loader.packed}
     replace_parameters(model, lambda _, value: torch.empty(value.shape, dtype=value.dtype, device="meta"))
-    return LoadedModel(model, values, shares.kept_in_fp32, shares.packed, _notes(shares.nf4))
+    return LoadedModel(model, values, loader.kept_in_fp32, loader.packed, _notes(loader.nf4))
 
 
 def _notes(nf4: Nf4Targets) -> list[str]:
@@ -93,26 +95,20 @@ def _notes(nf4: Nf4Targets) -> list[str]:
 
 @torch.no_grad()
 def copy_out_of_files(model: nn.Module) -> None:
-    """A tensor that needed no cast is still a memory map of its file, and would change with it."""
+    """Copies the tensors, because one that needed no cast is still a memory map and would change with its file."""
     for tensor in (*model.parameters(), *model.buffers()):
         local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
         local.data = local.clone()
 
 
-@contextmanager
-def _without_allocator_warmup() -> Iterator[None]:
-    """transformers reserves GPU memory for weights that are read whole at their unsharded size, and has no switch."""
-    warmup = modeling_utils.caching_allocator_warmup
-    modeling_utils.caching_allocator_warmup = lambda *_: None
-    try:
-        yield
-    finally:
-        modeling_utils.caching_allocator_warmup = warmup
+def _without_allocator_warmup() -> AbstractContextManager[None]:
+    """transformers would reserve GPU memory for the unsharded, unquantized weights, and has no switch against that."""
+    return overridden(modeling_utils, "caching_allocator_warmup", lambda *_: None)
 
 
 @contextmanager
 def one_tensor_at_a_time() -> Iterator[None]:
-    """transformers' threads would read the whole model ahead of a hook that shrinks each tensor."""
+    """Loads serially. transformers' threads would read the whole model ahead of a hook that shrinks each tensor."""
     os.environ[_SERIAL_LOADING] = "1"
     try:
         yield
@@ -120,24 +116,12 @@ def one_tensor_at_a_time() -> Iterator[None]:
         del os.environ[_SERIAL_LOADING]
 
 
-def _with_hook(architecture: Architecture, hook: Callable[[Any], None]) -> Any:
-    """A subclass whose `from_pretrained` calls `hook` on the empty model, and returns one of the original class.
+class _ShardedLoader:
+    """Steers `from_pretrained` so that each rank reads and keeps only its own shards.
 
-    At that point transformers would shard the model itself, which would fix FSDP's units before LoRA exists.
+    transformers loads each parameter in the type of the meta tensor that it replaces, and if that is a DTensor, reads
+    only the local slice.
     """
-    model_class = architecture.model_class
-
-    def maybe_distribute_model(model: Any, *_: object) -> Any:
-        model.__class__ = model_class
-        hook(model)
-        return model
-
-    members = {"__module__": model_class.__module__, "maybe_distribute_model": staticmethod(maybe_distribute_model)}
-    return type(model_class.__name__, (architecture.class_to_build,), members)
-
-
-class _Shares:
-    """The loader gives each parameter the type of its empty one, and reads only the local slice of a DTensor."""
 
     def __init__(self, settings: BuildSettings, unquantized: list[str]) -> None:
         self._settings = settings
@@ -149,7 +133,7 @@ class _Shares:
         self._to_pack: set[Slot] = set()
         self.packed: dict[Slot, Packed] = {}
 
-    def mark(self, model: Any) -> None:
+    def prepare_meta_model(self, model: Any, *_: object) -> Any:
         # A plain load makes every parameter trainable and a sharded one does not, so the layouts would differ.
         for parameter in model.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
@@ -160,16 +144,17 @@ class _Shares:
         if self._settings.base_mesh is not None:
             self._read_whole = _converted_across_rows(model)
             self._read_whole |= {slot for slot in self._to_pack if is_packed_transposed(slot[0])}
-        replace_parameters(model, self._empty_share)
+        replace_parameters(model, self._empty_shard)
         self.empty_experts = _take_out_empty_experts(model)
         _skip_initialisers(model)
+        return model
 
-    def on_arrival(self, module: nn.Module, name: str, value: nn.Parameter) -> nn.Parameter | None:
+    def on_parameter_loaded(self, module: nn.Module, name: str, value: nn.Parameter) -> nn.Parameter | None:
         slot = module, name
         if value.is_meta:
             return None
         if slot in self._to_pack:
-            kept = self.packed_if_asked(slot, value)
+            kept = self.quantize_if_targeted(slot, value)
         elif slot in self._read_whole and not isinstance(value, DTensor):
             kept = nn.Parameter(own_share(value.detach(), self._settings.base_mesh).clone(), value.requires_grad)
         else:
@@ -177,23 +162,23 @@ class _Shares:
         vars(kept).update(vars(value))  # This carries over transformers' mark that it needs no initial value.
         return kept
 
-    def packed_if_asked(self, slot: Slot, value: nn.Parameter) -> nn.Parameter:
-        """A weight that is packed leaves an empty one in the model."""
+    def quantize_if_targeted(self, slot: Slot, value: nn.Parameter) -> nn.Parameter:
+        """Moves a weight that is to be held in NF4 into `packed`, and returns a meta tensor to take its place."""
         if slot not in self._to_pack:
             return value
         weight = value.detach()
         if not isinstance(weight, DTensor):
             weight = own_share(as_packed(slot[0], weight), self._settings.base_mesh)
-        self.packed[slot] = _packed_share(weight)
+        self.packed[slot] = _quantized_shard(weight)
         return nn.Parameter(torch.empty(value.shape, dtype=value.dtype, device="meta"), value.requires_grad)
 
-    def _empty_share(self, slot: Slot, empty: nn.Parameter) -> torch.Tensor:
+    def _empty_shard(self, slot: Slot, empty: nn.Parameter) -> torch.Tensor:
         is_trained = isinstance(self._settings.role, Trained) and empty.is_floating_point()
         whole = empty.detach().float() if is_trained or slot in self.kept_in_fp32 else empty.detach()
         return whole if slot in self._read_whole else own_share(whole, self._settings.base_mesh)
 
 
-def _packed_share(weight: torch.Tensor) -> Packed:
+def _quantized_shard(weight: torch.Tensor) -> Packed:
     if not isinstance(weight, DTensor):
         return pack(weight)
     whole = Packed.empty(weight.shape, torch.device("meta"))
@@ -221,9 +206,9 @@ def kept_in_fp32(empty_model: Any, dtype: torch.dtype) -> set[Slot]:
 
 
 def _converted_across_rows(model: nn.Module) -> set[Slot]:
-    """The parameters that have to be converted whole and cut afterwards.
+    """Returns the parameters that have to be converted whole and sharded afterwards.
 
-    transformers cuts each tensor of the file before it converts them. That is right for stacking experts, but it
+    transformers shards each tensor of the file before it converts them. That is right for stacking experts, but it
     silently mixes up rows where the conversion joins, splits or permutes them, as with fused projections.
     """
     converters = (rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightConverter))
@@ -248,7 +233,7 @@ def _take_out_empty_experts(model: nn.Module) -> dict[Slot, torch.Tensor]:
 
 
 def _skip_initialisers(model: nn.Module) -> None:
-    """Every parameter comes from the files, so only buffers need them, and some cannot compute with a DTensor."""
+    """Only buffers need initialising, since the files hold every parameter. Some initialisers fail on a DTensor."""
     for module in model.modules():
         if next(module.buffers(), None) is None:
             vars(module)["_is_hf_initialized"] = True

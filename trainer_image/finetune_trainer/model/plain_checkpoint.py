@@ -23,6 +23,7 @@ from finetune_trainer.data.sources.quantized_files import (
     unquantized_names,
 )
 from finetune_trainer.model.dequantizing import Parts, dequantize, plain_shape
+from finetune_trainer.model.overrides import with_override
 
 _PLAIN_DTYPES = {"float32": torch.float32, "float16": torch.float16}
 
@@ -88,7 +89,7 @@ def plain_tensors(model: ModelFolder) -> dict[str, StoredTensor]:
 
 
 def plain_slices(model: ModelFolder, dtype: torch.dtype | None) -> dict[str, Any]:
-    """Indexing one reads it. Quantized weights come in `dtype`, if that is given."""
+    """Returns tensors that are read only when they are indexed. Quantized weights come in `dtype`, if it is given."""
     files, slices = _open_files(model), {}
     for name, tensor in plain_tensors(model).items():
         if isinstance(tensor, DequantizedTensor):
@@ -99,22 +100,18 @@ def plain_slices(model: ModelFolder, dtype: torch.dtype | None) -> dict[str, Any
 
 
 def dequantizing(model_class: Any, directory: Path, dtype: torch.dtype | None) -> Any:
-    """A class whose `from_pretrained` reads the folder's weights as plain ones, and returns one of `model_class`.
+    """Returns a class like `model_class`, whose `from_pretrained` dequantizes the folder's weights as it reads them.
 
-    transformers' own ways need a package or a GPU for some schemes, and none of them reads only a rank's share.
+    transformers' own quantizers need a package or a GPU for some schemes, and none of them reads only a rank's shard.
     """
     model = ModelFolder(UPath(directory), trust_code=False)
     if find_scheme(ModelConfig(model.path)) is None:
         return model_class
 
-    def _load_pretrained_model(empty_model: Any, _: None, *arguments: Any) -> Any:
-        if type(empty_model) is subclass:
-            empty_model.__class__ = model_class
+    def load_plain_weights(empty_model: Any, _: None, *arguments: Any) -> Any:
         return model_class._load_pretrained_model(empty_model, plain_slices(model, dtype), *arguments)
 
-    members = {"__module__": model_class.__module__, "_load_pretrained_model": staticmethod(_load_pretrained_model)}
-    subclass = type(model_class.__name__, (model_class,), members)
-    return subclass
+    return with_override(model_class, "_load_pretrained_model", load_plain_weights)
 
 
 def _open_files(model: ModelFolder) -> dict[UPath, Any]:

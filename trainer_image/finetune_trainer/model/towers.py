@@ -11,6 +11,7 @@ from torch import nn
 from transformers import AutoModel
 
 from finetune_trainer.data.sources.model_parts import is_tower
+from finetune_trainer.model.overrides import with_override
 
 _IMAGE_ONLY_CLASSES = ("MllamaCrossAttentionDecoderLayer", "GraniteSpeechCTCEncoder", "GraniteSpeechPlusCTCEncoder")
 """Their names do not tell them from a part of the language model."""
@@ -33,12 +34,11 @@ def without_towers(model_class: Any) -> Any:
     """A subclass that builds an instance of the original class and drops its towers, before any weight is loaded."""
 
     def __init__(model: Any, *arguments: Any, **options: Any) -> None:
-        model.__class__ = model_class
         with without_timm():
             model_class.__init__(model, *arguments, **options)
         drop_towers(model)
 
-    return type(model_class.__name__, (model_class,), {"__module__": model_class.__module__, "__init__": __init__})
+    return with_override(model_class, "__init__", __init__)
 
 
 @contextmanager

@@ -4,14 +4,30 @@ That takes seconds and loads a GPU library, on which a job without a 4-bit base 
 """
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from peft.tuners.lora import model
 
+from finetune_trainer.model.overrides import Override
+
 
 def spare_peft_the_import_of_bitsandbytes() -> None:
-    model.is_bnb_available = model.is_bnb_4bit_available = _is_imported
+    """The overrides stay for the life of the process, since PEFT adapts layers in many places."""
+    model.is_bnb_available, model.is_bnb_4bit_available = _OVERRIDES
+
+
+@contextmanager
+def adapting_without_bitsandbytes() -> Iterator[None]:
+    """Fails unless PEFT consults both overrides during the block."""
+    spare_peft_the_import_of_bitsandbytes()
+    with _OVERRIDES[0].must_run(), _OVERRIDES[1].must_run():
+        yield
 
 
 def _is_imported() -> bool:
-    """Only then can a model hold one of its layers."""
+    """A model can hold a layer of bitsandbytes only if that has been imported already."""
     return "bitsandbytes" in sys.modules
+
+
+_OVERRIDES = [Override(model, name, _is_imported) for name in ("is_bnb_available", "is_bnb_4bit_available")]

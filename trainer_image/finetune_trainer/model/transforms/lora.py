@@ -17,7 +17,10 @@ from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.experts import expert_stacks
 from finetune_trainer.model.lora_targets import cannot_go_on, target_layers
 from finetune_trainer.model.parameters import Slot, gathered, own_share
-from finetune_trainer.model.patches.peft_imports import spare_peft_the_import_of_bitsandbytes
+from finetune_trainer.model.patches.peft_imports import (
+    adapting_without_bitsandbytes,
+    spare_peft_the_import_of_bitsandbytes,
+)
 from finetune_trainer.model.roles import Adapted
 from finetune_trainer.model.ties import has_own_head, state_tie
 from finetune_trainer.model.weight_changes import ExpertLowRank, LowRank
@@ -34,7 +37,8 @@ def add_lora(build: ModelBuild) -> None:
     if settings.earlier_adapter and settings.earlier_adapter.unties_head and not has_own_head(build.hf_model):
         raise cannot_go_on("it changes the head apart from the embedding that it is tied to")
     config = lora_config(build.hf_model, role.lora, settings.new_token_ids, causal=settings.causal)
-    build.checkpoint_model = get_peft_model(build.hf_model, config, low_cpu_mem_usage=True)
+    with adapting_without_bitsandbytes():
+        build.checkpoint_model = get_peft_model(build.hf_model, config, low_cpu_mem_usage=True)
     for parameter in build.checkpoint_model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
