@@ -17,7 +17,7 @@ from finetune_api.assignment import ASSIGNMENT_VARIABLE, TERMINATION_LOG, Assign
 from finetune_api.errors import JobError
 from finetune_api.outcome import Failure, Outcome
 from finetune_trainer.launch.stages import prepare_stage, train_stage
-from finetune_trainer.launch.stall_guard import guard_against_stalls
+from finetune_trainer.launch.watchdog import guard_against_stalls
 from finetune_trainer.monitoring.logs import configure_logs
 
 log = logging.getLogger("finetune_trainer")

@@ -64,14 +64,18 @@ def minutes_survived(watchdog, each_minute):
     return 200
 
 
-def test_code_that_runs_without_moving_data_gets_an_hour(mailbox, watchdog):
+def test_work_may_go_on_for_as_long_as_it_reports(mailbox, watchdog):
     RankChannel(mailbox, 0)
-    assert minutes_survived(watchdog, mailbox.report_running_code) == 60
+    assert minutes_survived(watchdog, mailbox.report_alive) == 200
+    assert minutes_survived(watchdog, lambda: None) == 10
 
 
 def test_a_node_waits_for_as_long_as_another_moves_data(mailbox, watchdog):
+    def other_node_moves_data():
+        watchdog.all_signs_of_life += 1
+
     RankChannel(mailbox, 0)
-    assert minutes_survived(watchdog, lambda: watchdog.all_activity.update(["data"])) == 200
+    assert minutes_survived(watchdog, other_node_moves_data) == 200
     assert minutes_survived(watchdog, lambda: None) == 10
 
 

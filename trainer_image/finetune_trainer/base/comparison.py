@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from finetune_api.errors import JobError
+from finetune_trainer.base.liveness import report_alive
 from finetune_trainer.base.memory_errors import is_gpu_oom, is_host_oom
 from finetune_trainer.base.mesh import Axis
 
@@ -81,6 +82,7 @@ def first_failure(check: Callable[[], object], ranks: Axis) -> str | None:
         own = None
     except CheckFailed as failure:
         own = str(failure)[:_LONGEST_REASON].rstrip(".")
+    report_alive()
     return next((reason for reason in ranks.all_gather(own) if reason), None)
 
 

@@ -47,13 +47,13 @@ class Mailbox:
         paths = self.folder.glob("*.heartbeat")
         return {int(path.stem): RankHeartbeat.model_validate_json(path.read_bytes()) for path in paths}
 
-    def report_running_code(self) -> None:
-        (self.folder / "running").touch()
+    def report_alive(self) -> None:
+        (self.folder / "alive").touch()
 
-    def take_running_code(self) -> bool:
-        """Whether some rank has reported since the previous call that its code runs."""
+    def take_alive(self) -> bool:
+        """Returns whether some rank has reported since the previous call. See `liveness.py`."""
         try:
-            (self.folder / "running").unlink()
+            (self.folder / "alive").unlink()
         except FileNotFoundError:
             return False
         return True

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.base.limits import threads_per_rank
+from finetune_trainer.base.liveness import report_alive
 
 # A single process reads the files, and it cannot keep more workers than this busy.
 _MAX_WORKERS = 32
@@ -27,6 +28,7 @@ _work: Callable[[Any], Any]
 
 def map_in_order(work: Callable[[Item], Result], items: Iterator[Item]) -> Generator[Result]:
     """The first batches run in this process, so that small files and early errors never wait for a pool."""
+    items = _with_heartbeats(items)
     yield from map(work, islice(items, _BATCHES_BEFORE_FORKING))
     following = list(islice(items, 1))
     workers = min(threads_per_rank(1), _MAX_WORKERS)
@@ -48,6 +50,12 @@ def map_in_order(work: Callable[[Item], Result], items: Iterator[Item]) -> Gener
         raise JobError(Reason.HOST_OUT_OF_MEMORY, message, "spec.pod.resources") from error
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _with_heartbeats(items: Iterator[Item]) -> Iterator[Item]:
+    for item in items:
+        report_alive()
+        yield item
 
 
 def _start_worker(work: Callable[[Any], Any]) -> None:

@@ -7,6 +7,8 @@ import logging
 import os
 import signal
 import sys
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,9 +16,9 @@ from pathlib import Path
 from finetune_api.assignment import Assignment
 from finetune_api.outcome import Outcome
 from finetune_api.reasons import Reason
+from finetune_trainer.base.liveness import take_alive
 from finetune_trainer.base.mailbox import Mailbox, RankChannel
 from finetune_trainer.base.storage.locations import resolve
-from finetune_trainer.launch.activity import report_running_code
 from finetune_trainer.launch.failures import describe
 from finetune_trainer.monitoring.logs import configure_logs
 from finetune_trainer.monitoring.progress import ProgressState
@@ -26,6 +28,7 @@ from finetune_trainer.output.attempts import OutputAttempt
 log = logging.getLogger("finetune_trainer.launch.rank")
 
 _PR_SET_PDEATHSIG = 1
+_FORWARDING_SECONDS = 0.5
 
 
 def main(mailbox: Mailbox, output_attempt_number: int, launcher_pid: int) -> None:
@@ -36,7 +39,7 @@ def main(mailbox: Mailbox, output_attempt_number: int, launcher_pid: int) -> Non
     configure_logs(rank, mailbox.log_spool)
     channel = RankChannel(mailbox, rank)
     signal.signal(signal.SIGTERM, lambda *_: _stop(channel))
-    report_running_code(mailbox.report_running_code)
+    threading.Thread(target=_forward_liveness, args=(mailbox,), name="liveness", daemon=True).start()
     outcome = _train(Assignment.from_environment(), output_attempt_number, rank, channel)
     mailbox.send_outcome(rank, outcome)
     logging.shutdown()
@@ -74,6 +77,12 @@ def _without_garbage_collection() -> Iterator[None]:
     yield
     gc.freeze()
     gc.enable()
+
+
+def _forward_liveness(mailbox: Mailbox) -> None:
+    while take_alive(wait_seconds=None):
+        mailbox.report_alive()
+        time.sleep(_FORWARDING_SECONDS)
 
 
 def _stop(channel: RankChannel) -> None:

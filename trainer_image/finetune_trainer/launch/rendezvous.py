@@ -7,7 +7,6 @@ import logging
 import socket
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -85,16 +84,15 @@ class Rendezvous:
 
     @contextmanager
     def sharing_activity(self, watchdog: Watchdog) -> Iterator[None]:
-        """Lets every node's watchdog see the work of all, since one that waits for another has not stalled."""
+        """Shares each node's signs of life with all watchdogs, since a node that waits for another has not stalled."""
         done = threading.Event()
 
         def share() -> None:
-            sent = Counter[str]()
+            sent = 0
             try:
                 while not done.wait(_SHARING_SECONDS * max(1, self._nodes / 16)):
-                    own = Counter({kind: watchdog.own_activity[kind] for kind in ("code", "data")})
-                    totals = {kind: self._store.add(f"finetune/{kind}", own[kind] - sent[kind]) for kind in own}
-                    watchdog.all_activity, sent = Counter(totals), own
+                    own = watchdog.own_signs_of_life
+                    watchdog.all_signs_of_life, sent = self._store.add("finetune/alive", own - sent), own
             except DistError as error:
                 log.info("node 0 has ended, so this node judges its progress alone: %s", str(error).partition("\n")[0])
 

@@ -1,12 +1,12 @@
-"""Kills ranks that have stalled, or that cannot stop in time. It runs in the launcher, which no rank can block."""
+"""Ends a pod's work when it has stalled or cannot stop in time. It runs in the launcher, which no rank can block."""
 
+import faulthandler
 import logging
 import os
 import signal
 import threading
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -14,16 +14,17 @@ import psutil
 from finetune_api.errors import JobError
 from finetune_api.outcome import Failure
 from finetune_api.reasons import Reason
+from finetune_trainer.base.liveness import take_alive
 from finetune_trainer.base.mailbox import Mailbox, RankActivity, RankHeartbeat
-from finetune_trainer.launch.activity import TrafficMeter
+from finetune_trainer.launch.traffic import TrafficMeter
 
 log = logging.getLogger(__name__)
 
 STALL_VARIABLE = "FINETUNE_STALL_SECONDS"
 _DEFAULT_STALL_SECONDS = 600.0
 _PREDICTABLE: set[RankActivity] = {"stepping", "evaluating", "scoring"}
-_COMPUTE_ONLY_SECONDS = 3600.0
-"""The limit for work of unknown length that runs code and moves no data, since that may be an endless loop."""
+_DEFAULT_SECONDS_WITHOUT_RANKS = 960.0
+"""This is a little more than the longest intended wait, which is for the hub's rate limit or for the other nodes."""
 _SAMPLE_SECONDS = 2.0
 _SLOWDOWN_ALLOWED = 10
 _TICK_SECONDS = 0.25
@@ -31,11 +32,11 @@ _EXIT_SECONDS = 5
 """The part of the grace period that is kept for writing the outcome."""
 
 
-WATCHING_RANKS = threading.Event()
+_WATCHING_RANKS = threading.Event()
 """Set while a watchdog runs in this process."""
 
 
-def stall_seconds(default: float = _DEFAULT_STALL_SECONDS) -> float:
+def _stall_seconds(default: float) -> float:
     text = os.environ.get(STALL_VARIABLE, str(default))
     with suppress(ValueError):
         if float(text) > 0:
@@ -43,24 +44,46 @@ def stall_seconds(default: float = _DEFAULT_STALL_SECONDS) -> float:
     raise JobError(Reason.INVALID_SPEC, f"{STALL_VARIABLE} must be a positive number, not {text!r}", "spec.pod.env")
 
 
+def guard_against_stalls(doing: str, end: Callable[[Failure], None]) -> None:
+    """Watches the launcher itself while it has no ranks, and calls `end` from a thread if it shows no sign of life."""
+
+    def guard() -> None:
+        try:
+            limit = _stall_seconds(_DEFAULT_SECONDS_WITHOUT_RANKS)
+        except JobError as error:
+            end(Failure(reason=error.reason, message=error.message, field=error.field))
+            return
+        traffic, idle, tick = TrafficMeter(include_self=True), 0.0, min(_SAMPLE_SECONDS, limit / 2)
+        while idle < limit:
+            time.sleep(tick)
+            idle = 0 if _WATCHING_RANKS.is_set() or take_alive() | traffic.moved(tick) else idle + tick
+        faulthandler.dump_traceback()
+        message = (
+            f"no progress for {limit:.0f} s while {doing}; the log has the stacks. Check the network and the volumes, "
+            f"or if such pauses are normal here, raise {STALL_VARIABLE}"
+        )
+        end(Failure(reason=Reason.STALLED, message=message, field="spec.pod.env", unix_time=time.time()))
+
+    threading.Thread(target=guard, name="stall-guard", daemon=True).start()
+
+
 class Watchdog:
-    """A step or an evaluation is judged by the earlier ones. Any other work has stalled once no node shows activity."""
+    """Judges a step or an evaluation by the earlier ones. Other work has stalled when no node shows a sign of life."""
 
     def __init__(self, mailbox: Mailbox, grace_seconds: float) -> None:
         self._mailbox = mailbox
-        self._least_limit = stall_seconds()
+        self._least_limit = _stall_seconds(_DEFAULT_STALL_SECONDS)
         self._grace_left = max(grace_seconds - _EXIT_SECONDS, grace_seconds / 2)
         self._heartbeats: dict[int, RankHeartbeat] = {}
         self._seconds_without_progress = 0.0
         self._seconds_idle = 0.0
-        self._seconds_without_data = 0.0
         self._seconds_unsampled = 0.0
-        self._traffic = TrafficMeter(lambda: psutil.Process().children(recursive=True))
-        self.own_activity = Counter[str]()
-        """How often this node's ranks were seen to run `code` and to move `data`."""
-        self.all_activity = Counter[str]()
-        """The same for all nodes, which the rendezvous keeps up to date."""
-        self._seen_activity = Counter[str]()
+        self._traffic = TrafficMeter(include_self=False)
+        self.own_signs_of_life = 0
+        """This counts the samples in which this node's ranks reported that they are alive, or moved data."""
+        self.all_signs_of_life = 0
+        """The rendezvous keeps this at the sum over all nodes."""
+        self._seen_signs_of_life = 0
         self.killed_ranks = False
         self.failure: Failure | None = None
 
@@ -74,14 +97,14 @@ class Watchdog:
                 self.tick(_TICK_SECONDS)
 
         thread = threading.Thread(target=watch, name="watchdog", daemon=True)
-        WATCHING_RANKS.set()
+        _WATCHING_RANKS.set()
         thread.start()
         try:
             yield
         finally:
             done.set()
             thread.join()
-            WATCHING_RANKS.clear()
+            _WATCHING_RANKS.clear()
 
     def kill_ranks(self, failure: Failure | None = None) -> None:
         """The ranks are killed at the next tick, and so is any that starts later. Only the first call counts."""
@@ -91,7 +114,7 @@ class Watchdog:
 
     def tick(self, seconds: float) -> None:
         self._read_heartbeats(seconds)
-        self._read_activity(seconds)
+        self._read_signs_of_life(seconds)
         if self.killed_ranks:
             self._signal_ranks(signal.SIGKILL)
             return
@@ -109,21 +132,17 @@ class Watchdog:
         if heartbeats == self._heartbeats:
             self._seconds_without_progress += seconds
         else:
-            self._seconds_without_progress = self._seconds_idle = self._seconds_without_data = 0.0
+            self._seconds_without_progress = self._seconds_idle = 0.0
         self._heartbeats = heartbeats
 
-    def _read_activity(self, seconds: float) -> None:
+    def _read_signs_of_life(self, seconds: float) -> None:
         self._seconds_unsampled += seconds
         if self._seconds_unsampled >= min(_SAMPLE_SECONDS, self._least_limit / 4):
-            if self._mailbox.take_running_code():
-                self.own_activity["code"] += 1
-            if self._traffic.moved(self._seconds_unsampled):
-                self.own_activity["data"] += 1
+            self.own_signs_of_life += self._mailbox.take_alive() | self._traffic.moved(self._seconds_unsampled)
             self._seconds_unsampled = 0.0
-        seen = self.own_activity + self.all_activity
-        new, self._seen_activity = seen - self._seen_activity, seen
-        self._seconds_idle = 0.0 if new else self._seconds_idle + seconds
-        self._seconds_without_data = 0.0 if new["data"] else self._seconds_without_data + seconds
+        seen = self.own_signs_of_life + self.all_signs_of_life
+        self._seconds_idle = self._seconds_idle + seconds if seen == self._seen_signs_of_life else 0.0
+        self._seen_signs_of_life = seen
 
     def _cannot_save(self) -> bool:
         """Whether it is useless to wait for the ranks to save a checkpoint and stop by themselves."""
@@ -138,8 +157,7 @@ class Watchdog:
         ]
         if len(allowed) == len(self._heartbeats):
             return self._seconds_without_progress > max(self._least_limit, *allowed)
-        loops = self._seconds_without_data > max(self._least_limit, _COMPUTE_ONLY_SECONDS)
-        return loops or self._seconds_idle > self._least_limit
+        return self._seconds_idle > self._least_limit
 
     def _stall(self) -> Failure:
         slowest = min(self._heartbeats.values(), key=lambda heartbeat: heartbeat.count)
@@ -168,7 +186,7 @@ class Watchdog:
 
 
 def _time_allowed(heartbeat: RankHeartbeat) -> float | None:
-    """None for work whose length is unknown: the first step and evaluation, and all that waits on storage."""
+    """Returns None for work whose length is unknown: the first step and evaluation, and all that waits on storage."""
     if heartbeat.activity in _PREDICTABLE and heartbeat.longest_seconds is not None:
         return _SLOWDOWN_ALLOWED * heartbeat.longest_seconds
     return None

@@ -14,6 +14,7 @@ from finetune_trainer.model.transforms.compiling import compile_blocks
 from finetune_trainer.model.transforms.expert_lora import adapt_experts
 from finetune_trainer.model.transforms.freezing import freeze
 from finetune_trainer.model.transforms.fusing import fuse_layers
+from finetune_trainer.model.transforms.heartbeats import send_heartbeats
 from finetune_trainer.model.transforms.idle_experts import give_idle_experts_gradients
 from finetune_trainer.model.transforms.isolation import isolate_documents
 from finetune_trainer.model.transforms.lora import add_lora
@@ -35,6 +36,7 @@ TRANSFORMS: tuple[Callable[[ModelBuild], None], ...] = (
     compile_blocks,
     checkpoint_activations,
     shard,
+    send_heartbeats,
 )
 """Each wraps what the earlier ones have made, and does nothing where the settings do not ask for it."""
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from finetune_api.spec.sources import ModelSpec
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from finetune_api.plan import Plan
 from finetune_api.spec.hardware import RuntimeSpec
+from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.mesh import Mesh
 from finetune_trainer.kernels.attention.interface import AttentionKernel

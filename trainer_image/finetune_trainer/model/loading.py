@@ -19,6 +19,7 @@ from transformers.distributed import DistributedConfig
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
+from finetune_trainer.base.liveness import report_alive
 from finetune_trainer.kernels.nf4 import Packed, pack
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.build import BuildSettings
@@ -153,6 +154,7 @@ class _ShardedLoader:
         slot = module, name
         if value.is_meta:
             return None
+        report_alive()
         if slot in self._to_pack:
             kept = self.quantize_if_targeted(slot, value)
         elif slot in self._read_whole and not isinstance(value, DTensor):

@@ -1,25 +1,29 @@
 """Cache entries: folders that are named by a hash of their inputs, built once, and committed atomically."""
 
 import hashlib
-import io
 import json
 import os
 import shutil
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import cast
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from upath import UPath
 
 from finetune_api.errors import JobError
 from finetune_api.paths import confined, is_confined
 from finetune_api.reasons import Reason
+from finetune_trainer.base.liveness import report_alive
 from finetune_trainer.base.storage.locations import POD_PROTOCOL, is_local
 
 COMPLETE_MARKER = ".complete"
+_HASHED_BYTES = 2**20
+_LOCK_POLL_SECONDS = 0.5
+_TEMPORARY_LOCK_SECONDS = 3600
 
 
 def content_key(*parts: object) -> str:
@@ -42,8 +46,12 @@ def stamp_of(file: UPath) -> str:
 def sha256_of(file: UPath) -> str:
     if file.protocol == POD_PROTOCOL:
         return str(file.fs.checksum(file.path))  # The pod reads the file, which saves downloading it.
+    digest = hashlib.sha256()
     with file.open("rb") as stream:
-        return hashlib.file_digest(cast(io.BufferedReader, stream), "sha256").hexdigest()
+        while chunk := stream.read(_HASHED_BYTES):
+            digest.update(chunk)
+            report_alive()
+    return digest.hexdigest()
 
 
 def is_complete(entry: UPath) -> bool:
@@ -118,8 +126,7 @@ def write_atomically(file: UPath, content: str | bytes) -> None:
 
 def _build_in_place(entry: Path, build: Callable[[Path], object], is_usable: Callable[[UPath], bool]) -> None:
     entry.parent.mkdir(parents=True, exist_ok=True)
-    # Everyone may write the lock file, because jobs that share a cache can run as different users.
-    with FileLock(entry.with_name(f".{entry.name}.lock"), mode=0o666):
+    with _lock(entry):
         if is_usable(UPath(entry)):
             return
         for abandoned in (entry, *entry.parent.glob(f".{entry.name}.*.partial")):
@@ -134,6 +141,23 @@ def _build_in_place(entry: Path, build: Callable[[Path], object], is_usable: Cal
             staging.rename(entry)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
+
+
+def _lock(entry: Path) -> AbstractContextManager[object]:
+    """Waiting for another job to fill a shared cache is no stall. If that job stalls, it is ended and frees the lock.
+
+    In the temporary folder the holder may be a rank of this very pod. Heartbeats would hide its stall, so they stop.
+    """
+    is_shared = not entry.is_relative_to(tempfile.gettempdir())
+    deadline = time.monotonic() + _TEMPORARY_LOCK_SECONDS
+    # Everyone may write the lock file, because jobs that share a cache can run as different users.
+    lock = FileLock(entry.with_name(f".{entry.name}.lock"), mode=0o666)
+    while True:
+        try:
+            return lock.acquire(timeout=_LOCK_POLL_SECONDS)
+        except Timeout:
+            if is_shared or time.monotonic() < deadline:
+                report_alive()
 
 
 def _files_under(folder: Path) -> list[str]:

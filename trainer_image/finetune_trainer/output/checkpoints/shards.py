@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from upath import UPath
 
+from finetune_trainer.base.liveness import report_alive
 from finetune_trainer.base.mesh import Axis
 from finetune_trainer.base.tensor_files import DTYPE_NAMES, DTYPES, TensorHeader, file_order, file_start, tensor_bytes
 from finetune_trainer.data.sources.model_files import StoredTensor, read_tensors
@@ -86,7 +87,9 @@ def _write_file(file: UPath, tensors: Mapping[str, Tensor]) -> Digest:
         writer.write(file_start(headers))
         for name in file_order(headers):
             content = tensor_bytes(tensors[name])
-            writer.writelines(content[start : start + _CHUNK_BYTES] for start in range(0, len(content), _CHUNK_BYTES))
+            for start in range(0, len(content), _CHUNK_BYTES):
+                writer.write(content[start : start + _CHUNK_BYTES])
+                report_alive()
     return writer.digest()
 
 
@@ -128,6 +131,7 @@ class _SafetensorsShards:
             part = content[start : start + _CHUNK_BYTES]
             if stream.readinto(part) != len(part):  # type: ignore[attr-defined]
                 raise not_as_written(self._folder / shard.file, f"it ends within {name}")
+            report_alive()
         return values
 
 

@@ -1,0 +1,20 @@
+"""Heartbeats from inside work of unknown length, so that slow work is not taken for a stall.
+
+Code that can run for minutes without reading or writing calls `report_alive` after each piece of its work. Transfers
+need no such call, because the watchdog also counts the bytes that move.
+"""
+
+import threading
+
+_reported = threading.Event()
+
+
+def report_alive() -> None:
+    _reported.set()
+
+
+def take_alive(wait_seconds: float | None = 0) -> bool:
+    """Returns whether this process has reported since the previous call. With None, it waits until it does."""
+    if is_alive := _reported.wait(wait_seconds):
+        _reported.clear()
+    return is_alive

@@ -1,0 +1,24 @@
+"""Heartbeats from the forward and backward passes. The watchdog has no earlier step to judge the first one by."""
+
+from typing import Any
+
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from finetune_trainer.base.liveness import report_alive
+from finetune_trainer.model.blocks import outermost
+from finetune_trainer.model.build import ModelBuild
+
+
+def send_heartbeats(build: ModelBuild) -> None:
+    build.fsdp_root.register_forward_pre_hook(lambda *_: report_alive())
+    if build.settings.mesh.device.type == "cpu":  # There a single micro-batch can take longer than the stall limit.
+        for block in outermost(build.blocks):
+            block.register_forward_hook(_report_in_both_passes)
+
+
+def _report_in_both_passes(block: nn.Module, inputs: object, output: Any) -> None:
+    report_alive()
+    hidden = tree_leaves(output)[0]
+    if getattr(hidden, "requires_grad", False):
+        hidden.register_hook(lambda _: report_alive())
