@@ -1,7 +1,7 @@
 """Which encoding a user's text file has. Manifests and data files are judged alike.
 
-charset_normalizer and chardet are not used, because they judge by how natural the text looks. Both take UTF-8 with one
-damaged byte for Windows-1252 and refuse some short Windows-1252 files, and the first misreads some valid UTF-8.
+charset_normalizer and chardet are not used, because they misread files that must be refused. Windows-1252 can decode
+nearly any bytes, so both choose it for UTF-8 with one damaged byte, and for a Russian word among English rows.
 """
 
 import codecs
