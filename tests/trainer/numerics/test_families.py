@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForMaskedLM
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
@@ -146,3 +146,11 @@ def test_masked_lm_matches_stock_with_new_masks_in_each_epoch(tmp_path, context)
         model.load_state_dict(record.weights[epoch], strict=False)
         masked = [(torch.from_numpy(document.tokens), document.targets) for document in documents]
         assert_matches_stock(record.result(epoch + 1), stock_step(model, masked, shift=False))
+
+
+@pytest.mark.parametrize("is_decoder", [False, True])
+def test_causality_is_the_models_own_and_not_the_objectives(tmp_path, is_decoder):
+    config = tiny_model("bert", is_decoder=is_decoder, mask_token_id=4).config
+    AutoModelForMaskedLM.from_config(config).save_pretrained(tmp_path)
+
+    assert run_ranks(1, lambda: Case(tmp_path, ROWS, MASKED).engine().collator.packer.causal) == [is_decoder]

@@ -1,8 +1,14 @@
 """Each loss on pairs, and every gradient, matches a plain loop over pairs on stock transformers."""
 
+from typing import get_args
+
 import pytest
 import torch
 
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_api.spec.training import ObjectiveName, TrainingSpec
+from finetune_trainer.objectives.objective import find_objective
 from support.engines import Case
 from support.models import save_tiny_model, tiny_model
 from support.pairs import random_pairs, stock_preference
@@ -75,3 +81,19 @@ def test_dpo_starts_at_a_tie_even_in_a_model_with_dropout_and_computes_each_prom
     assert shared.metrics == {"rewardAccuracy": 0, "rewardMargin": 0}
     assert shared.loss == pytest.approx(0.693147)
     assert shared.flops < 0.7 * unshared.flops
+
+
+@pytest.mark.parametrize("name", get_args(ObjectiveName))
+def test_the_planner_counts_the_scoring_passes_that_the_objective_makes(name):
+    training = TrainingSpec(objective=name)
+    assert training.scoring_passes == len(find_objective(name)(training, None, None).scoring_passes())
+
+
+def test_a_reference_that_is_not_finite_is_blamed_on_the_models_weights(tmp_path):
+    model = tiny_model("llama")
+    model.model.norm.weight.data.fill_(3e38)
+    model.save_pretrained(tmp_path)
+
+    with pytest.raises(JobError, match="Scoring the pairs with the reference model gave a value") as raised:
+        Case(tmp_path, PAIRS, {"training": {"objective": "dpo"}}).train()
+    assert (raised.value.reason, raised.value.field) == (Reason.NON_FINITE_LOSS, "spec.model.uri")
