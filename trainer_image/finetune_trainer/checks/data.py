@@ -49,7 +49,7 @@ class DataReport:
     samples: list[list[Stretch]]
     sources: list[SourceCounts]
     warning_samples: dict[str, list[list[Stretch]]]
-    """For each warning about rows, the first such row: its sequences or, if it gave none, its text."""
+    """Maps each warning to the first row that caused it: the row's sequences, or its text if it gave none."""
     sequence_names: tuple[str, ...]
     """If an example has several sequences, `samples` lists them one after another, and these are their names."""
     lora_width: int | None

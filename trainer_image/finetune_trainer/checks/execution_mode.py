@@ -25,7 +25,7 @@ class ExecutionMode:
     """PACKED_ATTENTION, or the name of one of transformers' own implementations."""
     packer: Packer
     miniature: MiniatureCheck | None
-    """The miniature that proved it. None if transformers could not run one."""
+    """The miniature on which this mode was checked. None if transformers could not run one."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -68,7 +68,7 @@ def _has_images_beyond_its_window(architecture: Architecture) -> bool:
 
 
 def _attends_to_later_tokens(miniature: MiniatureCheck, mesh: Mesh) -> bool:
-    return any(mesh.world.all_gather(miniature.sees_ahead()))
+    return any(mesh.world.all_gather(miniature.attends_to_later_tokens()))
 
 
 def _build_miniature(

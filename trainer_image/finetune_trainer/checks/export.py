@@ -33,9 +33,9 @@ _ALLOWED_IN_FP32, _ALLOWED_IN_HALF = 1e-3, 0.1
 The weights have been compared exactly by then, so this is left to find a model that is put together differently.
 """
 _ROOM_TO_LOAD = 1.5
-"""Times the size of the weights, since the loader holds a tensor twice while it converts it."""
+"""Loading needs this multiple of the weights' size, since the loader holds a tensor twice while it converts it."""
 _GPU_RESERVE = 2 * 2**30
-"""For the activations and the logits of one short example."""
+"""This much GPU memory is left free for the activations and the logits of one short example."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class ExportCheck(FormCheck):
     documents: Sequence[Document]
     image_family: ImageFamily | None
     trained_logprobs: torch.Tensor
-    """What the trainer's own model gives on the documents."""
+    """The log-probabilities that the trainer's own model gives the documents' targets."""
     on_progress: Callable[[], None]
 
     def run(self, folder: ExportFolder, trained: Checksums, *, is_adapter: bool) -> ExportCheckResult:

@@ -35,7 +35,7 @@ from finetune_trainer.output.export.merging import whole_factors
 from finetune_trainer.output.export.token_rows import token_tables
 
 Checksums = dict[str, int]
-"""By the names that the tensors have in the loaded model."""
+"""The keys are the names that the tensors have in the loaded model."""
 
 _FP32_INTEGERS = 2**24
 """A checksum stays below this, so that an fp32 tensor can hold it."""
@@ -44,7 +44,7 @@ _CHUNK = 2**22
 
 
 def checksum(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
-    """Of the values once they are rounded to `dtype`. Integer sums are exact, so every device gives the same.
+    """Sums the values' bits after rounding to `dtype`. Integer sums are exact, so every device gives the same.
 
     Each value's bits are weighted by its place, so that values in another order give another checksum.
     """

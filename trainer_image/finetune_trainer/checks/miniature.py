@@ -48,7 +48,7 @@ class MiniatureScale:
     threshold: int
     """Windows, chunks and the like are cut to this."""
     rope_length: int
-    """Where length-dependent RoPE switches."""
+    """The sequence length at which length-dependent RoPE switches to its long form."""
 
 
 def miniature(architecture: Architecture, scale: MiniatureScale) -> Architecture:

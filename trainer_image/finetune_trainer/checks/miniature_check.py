@@ -38,7 +38,7 @@ from finetune_trainer.packing.packer import Packer
 from finetune_trainer.packing.segments import Segments
 
 _SCALE = MiniatureScale(vocabulary=128, threshold=8, rope_length=16)
-# They lie on both sides of the RoPE switch, and rise, because stock dynamic RoPE remembers the longest it has seen.
+# The lengths lie on both sides of the RoPE switch. They ascend, because stock dynamic RoPE remembers the longest one.
 _LENGTHS = np.array([13, 21, 34])
 _SHARED_PREFIX = 10
 _SOFTCAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
@@ -88,7 +88,7 @@ class MiniatureCheck:
         documents = [Document(sequence, random.randint(vocabulary, size=len(sequence))) for sequence in sequences]
         return with_images(documents, self.architecture.config, seed) if self.images else documents
 
-    def sees_ahead(self) -> bool:
+    def attends_to_later_tokens(self) -> bool:
         """Whether changing the last tokens changes the logits before them."""
         tokens = self._documents[0].tokens
         changed = np.append(tokens[:-3], (tokens[-3:] + 1) % (_SCALE.vocabulary // 2))

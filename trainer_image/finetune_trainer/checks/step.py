@@ -189,7 +189,7 @@ class StepCheck:
         return self._objective.encoder.sequences_per_example
 
     def _micro_batches(self, examples: Examples) -> list[MicroBatch]:
-        """There is more than one, so that gradients are accumulated."""
+        """Makes several micro-batches, so that the check covers gradient accumulation."""
         groups = [examples[:2], examples[2:]] if self._packer.packing else [[example] for example in examples]
         return [self._packer.micro_batch(group, self._sequences_per_example) for group in groups]
 
@@ -217,6 +217,6 @@ def _stacked(steps: Iterable[Tensors]) -> Tensors:
 
 
 def _with_start_of(first: Document, document: Document) -> Document:
-    """An example's sequences begin with one prompt."""
+    """Copies the first half of `first` into the document, because an example's sequences share their prompt."""
     half = len(first) // 2
     return replace(document, tokens=np.append(first.tokens[:half], document.tokens[half:]))

@@ -55,7 +55,7 @@ class Trackers:
             thread.enqueue((step, values))
 
     def problems(self) -> list[str]:
-        """For the job's status. They never quote a library's error, whose text may hold a password."""
+        """Returns sentences for the job's status. None quotes a library's error, whose text may hold a password."""
         problems = {thread.tracker: thread.outage or thread.loss for thread in self._threads}
         return [f"The {name} tracker {problem}." for name, problem in problems.items() if problem]
 

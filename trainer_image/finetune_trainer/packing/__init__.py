@@ -1,1 +1,1 @@
-"""From examples to the packed micro-batches of each step and rank."""
+"""Turns examples into the packed micro-batches of each step and rank."""

@@ -1,4 +1,4 @@
-"""From the examples of a step to this rank's micro-batches."""
+"""Turns the examples of a step into this rank's micro-batches."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

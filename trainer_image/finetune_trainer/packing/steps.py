@@ -55,7 +55,7 @@ class StepSchedule:
 
 
 def step_bounds(lengths: Indices, training: TrainingSpec) -> Indices:
-    """Where each step starts, and where the last one ends."""
+    """Returns the index at which each step starts, followed by the end of the last one."""
     if training.tokens_per_step is None:
         return np.append(np.arange(0, len(lengths), training.batch_size), len(lengths))
     tokens_before = np.append(0, np.cumsum(lengths))

@@ -22,7 +22,7 @@ MAX_DEPTH = 5
 class ListedOutput(ApiModel):
     uri: str
     name: str | None = None
-    """That of its job. It and the steps are unknown without a readable run.json."""
+    """The job's name. The name and the steps are unknown without a readable run.json."""
     finished: bool = False
     steps: int | None = None
     total_steps: int | None = None
@@ -32,7 +32,7 @@ class ListedOutput(ApiModel):
 
 
 def find_outputs(folder: UPath, path: str = "", depth: int = 0) -> Iterator[ListedOutput]:
-    """Each one's `uri` is its path in the folder. An output may hold others, as that of a sweep does."""
+    """Each result's `uri` is relative to the folder. An output may hold others, as that of a sweep does."""
     try:
         found = children(folder)
     except PermissionError:

@@ -43,7 +43,7 @@ class Run:
         return progress.model_copy(update=progress_fields(record.held_out_before, self.held_out_after))
 
     def usage(self) -> tuple[float, float]:
-        """Seconds and GPU-hours over all attempts. Of one that was killed, only the steps that were kept count."""
+        """Returns seconds and GPU-hours over all attempts. A killed attempt counts only for its saved steps."""
         starts = self.record.starts
         ends = [*(start.from_step for start in starts[1:]), len(self.history)]
         total_seconds = gpu_hours = 0.0

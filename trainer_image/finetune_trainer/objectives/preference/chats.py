@@ -16,7 +16,7 @@ _UP_TO_LAST_SPACE = re.compile(r".*\s", re.DOTALL)
 
 
 def read_pair(row: ParsedRow) -> tuple[Chat, Chat] | None:
-    """None, with a note that says why, if the row is no pair of answers to one prompt."""
+    """Returns None, and adds a note that says why, if the row is not a pair of answers to one prompt."""
     *prompt_column, chosen_column, rejected_column = row.shape.columns
     prompt = row.fields.get(prompt_column[0]) if prompt_column else None
     chosen, rejected = row.fields.get(chosen_column), row.fields.get(rejected_column)
@@ -55,7 +55,7 @@ def read_pair(row: ParsedRow) -> tuple[Chat, Chat] | None:
 
 
 def _prompt_length(chosen: Chat, rejected: Chat, *, has_own_prompt: bool) -> int | RowWarning:
-    """In messages. Without a prompt of its own, a pair's prompt is all that its chats have in common."""
+    """Counts the prompt's messages. Without a prompt column, those are all that the two chats have in common."""
     first, second = ([_without_weight(message) for message in chat.messages] for chat in (chosen, rejected))
     if first == second:
         return RowWarning.EQUAL_ANSWERS
@@ -78,7 +78,7 @@ def _is_whole_chat(value: Any, column: str) -> bool:
 
 
 def _split_texts(chosen: str, rejected: str) -> tuple[str, str, str]:
-    """The whole words with which both begin, and the rest of each. A space belongs to the token after it."""
+    """Returns the whole words that both begin with, and the rest of each. A space belongs to the token after it."""
     common = _UP_TO_LAST_SPACE.match(chosen[: shared_length(chosen, rejected)])
     end = len(common[0].rstrip(" ")) if common else 0
     return chosen[:end], chosen[end:], rejected[end:]
