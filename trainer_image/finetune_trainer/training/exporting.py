@@ -66,13 +66,12 @@ class Export:
         layout = peers.compute_on_rank_zero(self._take_snapshot)
         snapshot = self._snapshot
         self._exporter = Exporter(self._trained, snapshot, layout)
-        merged = (own for own in (snapshot.tensors.values() if snapshot else ()) if isinstance(own, MergedTensor))
-        self._of_towers = {tensor.parameter: checksum(tensor.whole()) for tensor in merged}
+        self._tower_checksums = _checksums_of_towers(snapshot) if snapshot else {}
         self.recipe = None
         """Each checkpoint stores this, so that it can be exported later. Only rank 0 has it."""
         if snapshot:
             self.recipe = recipe_of(
-                spec, prepared, snapshot.companions, engine.precision, changes_towers=bool(self._of_towers)
+                spec, prepared, snapshot.companions, engine.precision, changes_towers=bool(self._tower_checksums)
             )
         self.serving_note = self.recipe.serving_note if self.recipe else None
 
@@ -188,7 +187,7 @@ class Export:
         """Every rank calls this, because it gathers sharded weights."""
         if self._is_adapter(name):
             return of_trained_adapter(self._engine.model, self._engine.architecture, self._trainer.earlier_adapter)
-        return of_trained_weights(self._engine.model, self._exporter.dtypes) | self._of_towers
+        return of_trained_weights(self._engine.model, self._exporter.dtypes) | self._tower_checksums
 
     def _export_check(self, on_progress: Callable[[], None]) -> ExportCheck | None:
         """Every rank calls this to score the start of one example. All its tokens count, trained or not."""
@@ -222,6 +221,12 @@ class Export:
         assert self.recipe is not None
         is_adapter = self._is_adapter(folder.name)
         return usage_of(self._engine.architecture, self.recipe, is_adapter=is_adapter)
+
+
+def _checksums_of_towers(snapshot: BaseSnapshot) -> Checksums:
+    """Returns the checksums of the tower weights into which an earlier adapter is merged."""
+    merged = (tensor for tensor in snapshot.tensors.values() if isinstance(tensor, MergedTensor))
+    return {tensor.parameter: checksum(tensor.whole()) for tensor in merged}
 
 
 def _log_result(name: str, result: ExportCheckResult) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Set
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -68,9 +68,9 @@ class TrainingState:
                 }
         return {as_stored(name, stored_names): tensor for name, tensor in self.tensors().items()}
 
-    def unmatched_names(self, stored_names: set[str], loaded_names: Set[str]) -> set[str]:
+    def unmatched_names(self, stored_names: set[str], loaded_names: Iterable[str]) -> set[str]:
         """Returns the names of the tensors that only the checkpoint has, or only this state."""
-        return without_tower_tensors(stored_names, self._tower_paths) ^ loaded_names
+        return without_tower_tensors(stored_names, self._tower_paths) ^ set(loaded_names)
 
     def _new_host_buffer(self, tensor: Tensor) -> Tensor:
         # Writing zeros faults the pages in now, so that the first copy does not have to.
