@@ -27,7 +27,7 @@ def is_conclusive(cause: Cause) -> bool:
 
 
 def diagnose(observed: Observed, attempt: Attempt, expected_pods: int) -> Cause | None:
-    """None while the attempt is healthy. The cause that the status already holds competes, as its pod may be gone."""
+    """Returns None while the attempt is healthy. A cause in the status counts too, because its pod may be gone."""
     pods = observed.active_pods(attempt)
     causes = [attempt.cause, _cause_in_child(observed, attempt, pods, expected_pods)]
     causes += [_cause_in_pod(observed, pod, pods) for pod in pods]

@@ -71,7 +71,7 @@ def _tracker_problems(status: FineTuneJobStatus) -> list[str]:
 
 
 def _as_verified(runtime: RuntimeReport | None) -> RuntimeReport | None:
-    """Without the part that changes after the start-up checks."""
+    """Returns the report without the part that changes after the start-up checks."""
     return runtime and runtime.model_copy(update={"tracker_problems": None})
 
 

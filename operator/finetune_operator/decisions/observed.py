@@ -55,7 +55,7 @@ class Observed:
         return next((child for child in self.children if child.uid == attempt.uid), None)
 
     def pods_of(self, attempt: Attempt) -> list[PodRecord]:
-        """By index. A Job that Kueue has suspended and admitted again has new pods, and the earlier are left out."""
+        """Returns the pods by index. If Kueue has suspended and resumed the Job, only its new pods are returned."""
         pods = [pod for pod in self.pods if pod.attempt_uid == attempt.uid]
         child = self.child_of(attempt)
         if child and child.queued and child.started_at:

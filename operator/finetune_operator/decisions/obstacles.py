@@ -87,7 +87,7 @@ def _released(observed: Observed, status: FineTuneJobStatus, attempt: Attempt, m
 
 
 def release_or_wait(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> Decision:
-    """For an attempt that is not fully scheduled: gives up its nodes, or else says when to look again."""
+    """Gives up the nodes of an attempt that is not fully scheduled, or else says when to look again."""
     child, timing = observed.child_of(attempt), observed.settings.timing
     if not (status.plan and attempt.blocked_since and child) or child.queued:
         return Decision(status)

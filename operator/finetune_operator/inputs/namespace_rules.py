@@ -17,7 +17,7 @@ _MEANS_REQUESTS = ("cpu", "memory", "ephemeral-storage")
 class Quota:
     name: str
     hard: dict[str, float]
-    """By names such as pods, requests.cpu and limits.memory."""
+    """The limits, by names such as pods, requests.cpu and limits.memory."""
     used: dict[str, float]
     scopes: list[Body]
 

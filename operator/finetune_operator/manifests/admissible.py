@@ -17,7 +17,7 @@ class _Resource(NamedTuple):
     unit: float
     suffix: str
     usual_request: float
-    """For a pod that has none where one is demanded."""
+    """The request for a pod that states none although the namespace demands one."""
     least_limit: float
     """A limit is twice the request and at least this, as far as the namespace allows."""
     demanded_by_quota: bool
@@ -39,7 +39,7 @@ _LEAST_SHARE_OF_CPU = 0.25
 def admissible_resources(
     resources: Body, asked: PodResources, rules: NamespaceRules, priority_class: str | None, pods: int = 1
 ) -> Body:
-    """For each of `pods` equal pods. What the user has `asked` for is never changed."""
+    """Fits the resources of `pods` equal pods to the namespace's rules. What the user has `asked` for stays."""
     requests, limits = dict(resources["requests"]), dict(resources["limits"])
     quotas = rules.quotas_for(priority_class)
     for name, resource in _RESOURCES.items():
@@ -80,7 +80,7 @@ def _request(name: str, planned: float, bounds: Bounds, quotas: list[Quota], pod
 
 
 def _shares(quotas: list[Quota], keys: list[str], pods: int) -> tuple[float, float]:
-    """What each pod could have of the whole quotas, and of the part that is not in use."""
+    """Returns each pod's share of the whole quotas, and its share of their unused part."""
     amounts = [(quota.hard[key], quota.used.get(key, 0)) for quota in quotas for key in keys if key in quota.hard]
     most = min((hard for hard, _ in amounts), default=math.inf)
     free = min((hard - used for hard, used in amounts), default=math.inf)

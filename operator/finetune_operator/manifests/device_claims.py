@@ -12,7 +12,7 @@ from finetune_operator.manifests.network import network_of
 
 class DeviceClaim(NamedTuple):
     name: str
-    """Its name in the pod."""
+    """The claim's name in the pod."""
     source: Body
     """The ResourceClaimTemplate, or the object for which a driver makes a template of the same name."""
 

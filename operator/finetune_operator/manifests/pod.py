@@ -55,7 +55,7 @@ def pod_metadata(job: JobRecord, pod: PodSpec, own_labels: dict[str, str]) -> Bo
 
 
 def missing_annotations(job: JobRecord, pod: PodRecord) -> dict[str, str]:
-    """What rank 0's pod has not been told yet: the digest of its image, for run.json, and that it should stop."""
+    """Returns the annotations that rank 0's pod still lacks: its image's digest, and the request to stop."""
     annotations = {}
     if pod.running and pod.unannotated_image_id:
         annotations[IMAGE_ANNOTATION] = pod.unannotated_image_id

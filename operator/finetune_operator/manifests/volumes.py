@@ -55,7 +55,7 @@ def output_capacity(spec: FineTuneJobSpec, claims: Iterable[ClaimRecord]) -> int
 
 
 def claim_folders(spec: FineTuneJobSpec) -> dict[str, str]:
-    """With those that were added for the base of an adapter or a checkpoint."""
+    """Returns where each claim is mounted, including those added for the base of an adapter or a checkpoint."""
     paths = (PurePosixPath(mount.mount_path) for mount in spec.pod.volume_mounts)
     added = [path.name for path in paths if path.parent == CLAIMS_FOLDER]
     return {name: str(CLAIMS_FOLDER / name) for name in (*_volumes_named(spec, "pvc"), *added)}

@@ -20,9 +20,9 @@ class ActivationPeaks(NamedTuple):
     in_last_block: int
     """While the last block runs, those before it still hold all that they keep."""
     in_earlier_block: int
-    """In the backward pass of the block before it."""
+    """The peak in the backward pass of the block before the last."""
     between_blocks: int
-    """After the backward pass of the last block."""
+    """The peak after the backward pass of the last block."""
 
 
 class _PerToken(NamedTuple):
@@ -39,9 +39,9 @@ class Sublayer(NamedTuple):
 
     layers: int = 0
     kept: int = 0
-    """From the forward pass until the backward pass."""
+    """The bytes that are kept from the forward pass until the backward pass."""
     transient: int = 0
-    """In addition, while the sublayer runs."""
+    """The further bytes that are needed only while the sublayer runs."""
 
 
 def activation_peaks(workload: Workload, layout: TrainingLayout, tokens: int) -> ActivationPeaks:
@@ -53,7 +53,7 @@ def activation_peaks(workload: Workload, layout: TrainingLayout, tokens: int) ->
 
 
 def sublayer_memory(workload: Workload, context_parallel: int = 1) -> tuple[Sublayer, Sublayer, Sublayer, Sublayer]:
-    """For attention, Mamba, dense feed-forward layers and experts."""
+    """Returns the memory of attention, Mamba, dense feed-forward layers and experts, in that order."""
     mixers = _attention(workload, context_parallel), _mamba(workload, context_parallel)
     return *mixers, _dense(workload), _experts(workload)
 

@@ -11,7 +11,7 @@ from typing import Any
 from finetune_operator.placement.quantities import parse_quantity
 
 Amounts = dict[tuple[str, str], int]
-"""In thousandths, by the name of a counter set and the name of a counter in it."""
+"""Amounts in thousandths, by the name of a counter set and the name of a counter in it."""
 
 
 def read_amounts(counter_sets: Iterable[Mapping[str, Any]] | None, name_field: str) -> Amounts:

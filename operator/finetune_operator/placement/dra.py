@@ -46,9 +46,9 @@ class _Slice(NamedTuple):
     generation: int
     devices: dict[DeviceId, _Model]
     counters: Amounts
-    """What this slice gives to the devices of its pool, which may be listed in other slices."""
+    """The counters that this slice offers to the devices of its pool, which may be listed in other slices."""
     consumption: dict[DeviceId, Amounts]
-    """For all devices, since one that no job could use still takes its share when it is claimed."""
+    """What each device consumes. Even one that no job could use takes its share when it is claimed."""
 
 
 class DeviceInventory:

@@ -11,7 +11,7 @@ _ASSUMED_EXAMPLES = 10_000
 
 
 def estimate_duration(job: SizedJob, plan: Plan) -> Estimate | None:
-    """None where the device's speed is unknown."""
+    """Returns None if the device's speed is unknown."""
     if plan.peak_tflops is None:
         return None
     steps, amount = work_of(job.request)

@@ -22,14 +22,14 @@ class Fleet:
         self.last_node_joined: datetime | None = None
         self._inventory = DeviceInventory()
         self._devices: dict[str, dict[PoolKind, list[DeviceId]]] = {}
-        """For each node with DRA devices, those in each pool."""
+        """The DRA devices of each node, by pool."""
         self._pools: dict[PoolKind, Pool] = {}
         self._pins: dict[str, Term] = {}
         self._pods: dict[str, tuple[str, dict[str, int]]] = {}
         self._used: Counter[tuple[str, str | None]] = Counter()
         self._expected: dict[str, tuple[set[tuple[str | None, str | None]], int]] = {}
         self._expected_gpus: Counter[tuple[str | None, str | None]] = Counter()
-        """By pool and domain. The domain None stands for the whole pool."""
+        """The GPUs that planned pods will take, by pool and domain. The domain None stands for the whole pool."""
         for declared in settings.gpus.pools:
             for node in declared_nodes(declared, settings):
                 self._join_pools(node)

@@ -137,7 +137,7 @@ class Pool:
         return self._index(key).get(value, [])
 
     def lacks_disk(self, size: int) -> bool:
-        """Whether some node is known to have less. Jobs for which none has can share their selections."""
+        """Tells whether some node has less disk than `size`. If none has, the size does not affect the selection."""
         return any(0 < disk < size for disk in self._nodes_by_disk)
 
     def _satisfying(self, term: Term) -> Set[str]:

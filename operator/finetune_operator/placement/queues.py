@@ -84,7 +84,7 @@ class Queues:
                 self._flavors.pop(name, None)
 
     def find(self, namespace: str, name: str | None) -> Queue | None:
-        """None if the queue is absent or incomplete. The job is then planned freely, and Kueue says why it waits."""
+        """Returns None for an absent or incomplete queue. The job is planned freely, and Kueue says why it waits."""
         name = name or DEFAULT_QUEUE
         quotas = self._quotas.get(self._local.get((namespace, name), ""))
         if not quotas or not quotas.keys() <= self._flavors.keys():

@@ -10,7 +10,7 @@ Network = Literal["nvlink", "rdma", "tcp"]
 """What joins the nodes."""
 
 SHARE_OF_PEAK = 0.55
-"""What matmuls and attention reach of a GPU's peak."""
+"""The share of a GPU's peak FLOP/s that matmuls and attention reach."""
 _ASSUMED_TFLOPS = 100
 _FLOPS_PER_BYTE = 250
 """Matmul speed over memory bandwidth. This is an H100's ratio, and most GPUs are within a factor of two of it."""

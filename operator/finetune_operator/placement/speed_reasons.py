@@ -16,7 +16,7 @@ _NETWORK_NAMES = {"nvlink": "NVLink", "rdma": "RDMA", "tcp": "TCP"}
 
 
 def speed_reasons(batch: Batch, rates: Rates, sizing: Sizing, time: StepTime) -> list[str]:
-    """For a GPU whose speed is known."""
+    """Explains what limits the speed of a plan, on a GPU whose speed is known."""
     parts = [f"computing ({time.device:,.2f} s)", f"launching kernels on the host ({time.host:,.2f} s)"]
     if sizing.allocation.ranks > 1:
         links = _NETWORK_NAMES[rates.network] if sizing.allocation.nodes > 1 else "the node's own links"

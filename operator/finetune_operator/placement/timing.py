@@ -36,7 +36,7 @@ _OPTIMIZER_BYTES = 40
 
 
 class _SublayerCost(NamedTuple):
-    """For the forward and backward passes together, as counted in the trainer's step."""
+    """The cost of a sublayer's forward and backward passes together, as counted in the trainer's step."""
 
     launches: int
     traffic: float
@@ -77,7 +77,7 @@ class _Communication(NamedTuple):
     """The memory traffic of FSDP's copies, and of accumulating gradients."""
     launches: float = 0
     seconds: float = 0
-    """On the links."""
+    """The time that the data spends on the links between ranks."""
 
 
 def step_time(
@@ -166,7 +166,7 @@ def _context_seconds(workload: Workload, degree: int, allocation: Allocation, to
 def _communication(
     workload: Workload, layout: TrainingLayout, allocation: Allocation, rates: Rates
 ) -> tuple[_Communication, _Communication]:
-    """That of a usual micro-batch, and that of one which also does all that is done once a step."""
+    """Returns the cost of a usual micro-batch, and of one that also does the collectives that run once a step."""
     shards, replicas = layout.shard_size, allocation.ranks // layout.shard_size
     workload = with_padded_experts(workload, shards)
     gradients = FP32 * workload.trained

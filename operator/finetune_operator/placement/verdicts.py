@@ -31,7 +31,7 @@ def why_no_plan(found: PoolSurvey, request: SizingRequest) -> JobError:
 
 
 def why_not_on_one_node(found: PoolSurvey, request: SizingRequest, claim: str, nodes: int) -> JobError:
-    """For a job with a ReadWriteOnce claim, when only plans on several nodes are left."""
+    """Returns the error for a job with a ReadWriteOnce claim that fits only on several nodes."""
     error = not_shared(claim, nodes)
     for pool in found.suitable:
         largest = tuple((size, 1) for size, _ in _all_nodes(request, pool)[:1])

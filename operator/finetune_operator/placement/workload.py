@@ -63,7 +63,7 @@ class Workload:
 
     @cached_property
     def has_one_sublayer_per_block(self) -> bool:
-        """As in NemotronH. Most models' blocks hold a token mixer and a feed-forward layer."""
+        """This is true of NemotronH. Most models' blocks hold a token mixer and a feed-forward layer."""
         facts = self.sublayers
         special_layers = sum(kind.layers for kind in (facts.experts, facts.mamba) if kind)
         return facts.attention_layers + facts.dense_layers + special_layers == self.model.layers
@@ -113,13 +113,13 @@ class Workload:
 
     @property
     def root_parameters(self) -> int:
-        """Those of the embedding and the head, which FSDP's root unit holds."""
+        """The parameters of the embedding and the head, which FSDP's root unit holds."""
         head = self.model.vocabulary_size * self.model.hidden_size
         return head if self.model.tied_embeddings else 2 * head
 
     @property
     def block_parameters(self) -> int:
-        """Those of the largest block."""
+        """The parameters of the largest block."""
         model = self.model
         return model.largest_block_parameters or max(0, model.parameters - self.root_parameters) // model.layers
 
@@ -162,7 +162,7 @@ class Workload:
         return self.base_bytes + self.trained * FP32
 
     def pixel_bytes(self, tokens: int) -> int:
-        """At most, for so many tokens."""
+        """Returns the most bytes that the pixels of so many image tokens can take."""
         return tokens * self.images.values_per_token * self.compute_bytes if self.images else 0
 
     @property

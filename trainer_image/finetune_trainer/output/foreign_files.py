@@ -37,7 +37,7 @@ def is_report(content: bytes) -> bool:
 
 
 def is_foreign(file: UPath) -> bool:
-    """For one of `RUN_FILES`: whether its content shows that no trainer wrote it."""
+    """Tells whether the content of one of the `RUN_FILES` shows that no trainer wrote it."""
     if file.name in _ARRAYS:
         return not _holds_our_arrays(file)
     return file.name == _REPORT and not _holds_a_report(file)

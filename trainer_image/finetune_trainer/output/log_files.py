@@ -23,6 +23,6 @@ def is_log_part(name: str) -> bool:
 
 
 def log_parts(names: Iterable[str], node: int) -> list[LogPart]:
-    """That node's, in the order in which they were written."""
+    """Returns the parts of one node's log, in the order in which they were written."""
     parts = (LogPart(*map(int, match.groups())) for match in map(_NAME.fullmatch, names) if match)
     return sorted(part for part in parts if part.node == node)

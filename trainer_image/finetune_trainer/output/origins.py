@@ -63,7 +63,7 @@ class StoredAdapter:
     parent: Parent
     base: ModelSpec
     expected_base: ExpectedBase | None
-    """None for an adapter of which nothing says what it was trained on."""
+    """This is None if nothing records which base the adapter was trained on."""
 
     def wrong_base(self, difference: str) -> JobError:
         problem = f"{self.base.uri} is not the model that {self.parent.uri} was trained on, as its {difference} shows"
@@ -136,7 +136,7 @@ def find_origin(spec: ModelSpec, claims: Mapping[str, str]) -> Origin:
 
 
 def find_checkpoint(spec: ModelSpec, claims: Mapping[str, str], step: int | None) -> StoredCheckpoint:
-    """That of `step`, or else the one that the address names, or else the output's newest."""
+    """Returns the checkpoint of `step`, or else the one that the address names, or else the output's newest."""
     uri = spec.uri.rstrip("/")
     if named := Checkpoint.named(uri.rpartition("/")[2]):
         uri, step = uri.removesuffix(f"/{named.path}"), step or named.step
@@ -186,7 +186,7 @@ class OpenedBase(NamedTuple, Generic[T]):
 def open_base(
     spec: ModelSpec, claims: Mapping[str, str], open_model: Callable[[ModelSpec], T], max_hashed_bytes: float = math.inf
 ) -> OpenedBase[T]:
-    """For commands that load no weights. A base of up to `max_hashed_bytes` is read, if need be, to check it."""
+    """Opens the base without loading weights. One of up to `max_hashed_bytes` may be read to check its hashes."""
     origin = find_origin(spec, claims)
     if isinstance(origin, StoredCheckpoint):
         recipe, under = read_recipe(origin.path), open_base(origin.base, claims, open_model, max_hashed_bytes)

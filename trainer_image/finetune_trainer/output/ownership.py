@@ -45,7 +45,7 @@ class LeaseHolder(ApiModel):
     process_started: float
 
     def is_process_alive(self) -> bool | None:
-        """None when the process is on another machine or in another container."""
+        """Returns None if the process is on another machine or in another container."""
         if self.machine != _this_machine():
             return None
         import psutil  # `finetune rm` needs this module without the trainer extra.
@@ -165,7 +165,7 @@ def _described(holder: LeaseHolder | None) -> str:
 
 
 def _is_released(attempt: OutputAttempt, holder: LeaseHolder | None) -> bool:
-    """True once the attempt has ended or is dead, and False if it runs. It waits for one that is stopping."""
+    """Tells whether the attempt has ended or is dead. If it is stopping, this waits for it."""
     previous = _read(attempt.heartbeat_path, OutputHeartbeat)
     new_heartbeats = 0
     changed_at = time.monotonic()

@@ -101,7 +101,7 @@ class RunRecord(ApiModel):
 
     @property
     def last_step(self) -> int:
-        """Less than `total_steps` in a finished run that was stopped."""
+        """The last step of the run, which is less than `total_steps` if it was stopped early."""
         return self.final.progress.step if self.final and self.final.progress else self.total_steps
 
     @property

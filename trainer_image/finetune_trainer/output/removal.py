@@ -58,7 +58,7 @@ _KNOWN_BY_PLACE = re.compile(
 
 class RemovalPlan(NamedTuple):
     files: list[Item]
-    """In the order in which they are deleted."""
+    """The files, in the order in which they are deleted."""
     kept: dict[str, str]
     """Why each other path stays."""
     losses: list[str]
@@ -158,7 +158,7 @@ def _has_export(record: RunRecord | None, items: Sequence[Item]) -> bool:
 
 
 def _adapters_on(output: UPath, prefix: str) -> Iterator[str]:
-    """Those whose base is under `prefix` in the output. Only the outputs beside it are searched."""
+    """Yields the neighbouring outputs with an adapter whose base lies under `prefix` in this output."""
     try:
         neighbours = children(output.parent)
     except PermissionError:

@@ -18,7 +18,7 @@ class Span(ApiModel):
     text: str
     trained: bool = False
     predicted: str | None = None
-    """For one trained token that is not the model's first choice: that choice."""
+    """The token that the model finds most likely, if the span is one trained token and differs from it."""
 
 
 class WorstExample(ApiModel):

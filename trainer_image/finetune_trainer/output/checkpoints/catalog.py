@@ -66,7 +66,7 @@ def list_checkpoints(output: UPath) -> list[Checkpoint]:
 
 
 def read_manifest(output: UPath, checkpoint: Checkpoint) -> CheckpointManifest | None:
-    """None when it is missing or was only partly written."""
+    """Returns None if the manifest is missing or was only partly written."""
     try:
         fields: Any = json.loads(read_if_present(output / checkpoint.path / MANIFEST_NAME) or b"")
     except ValueError:
@@ -89,7 +89,7 @@ def read_manifest(output: UPath, checkpoint: Checkpoint) -> CheckpointManifest |
 
 
 def not_as_written(file: UPath, problem: str | Exception) -> JobError:
-    """For a file of a committed checkpoint that must not be used, whatever its hash says."""
+    """Returns the error for a file of a committed checkpoint that must not be used, whatever its hash says."""
     if isinstance(problem, ValidationError):
         problem = problem.errors()[0]["msg"].removeprefix("Value error, ")
     cause = printable(f"{file.parent.name}/{file.name} is not as a trainer writes it: {problem}")
@@ -97,7 +97,7 @@ def not_as_written(file: UPath, problem: str | Exception) -> JobError:
 
 
 def whole_checkpoints(output: UPath) -> list[Checkpoint]:
-    """Those that were committed, newest first."""
+    """Returns the checkpoints that were committed, newest first."""
     return [checkpoint for checkpoint in list_checkpoints(output) if read_manifest(output, checkpoint)]
 
 

@@ -21,7 +21,7 @@ class Shard(NamedTuple):
 
 class ShardedTensor(ApiModel):
     dtype: str
-    """As safetensors names it."""
+    """The type, under the name that safetensors gives it."""
     shape: tuple[NonNegativeInt, ...]
     shards: list[Shard]
 

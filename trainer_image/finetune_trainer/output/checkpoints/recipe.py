@@ -22,11 +22,11 @@ class ExportRecipe(ApiModel):
     format_version: Literal[1] = 1
     precision: Precision
     lora: LoraSpec | None
-    """As it was trained. The names of the checkpoint's tensors say which layers it adapts."""
+    """The LoRA settings of the run. The names of the checkpoint's tensors say which layers it adapts."""
     token_ids: list[int]
     """The rows of the embedding and the head that LoRA trains."""
     vocabulary_size: int | None
-    """None unless the vocabulary was resized."""
+    """The size of the vocabulary if it was resized, and otherwise None."""
     changes_towers: bool = False
     """Whether the adapter that the run started from changed a tower, which no checkpoint holds."""
     serving_note: str | None

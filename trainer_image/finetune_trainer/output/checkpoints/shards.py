@@ -46,7 +46,7 @@ class _Held(NamedTuple):
 
 
 def write_shards(folder: UPath, tensors: dict[str, Tensor], peers: Axis) -> dict[str, Digest]:
-    """Collective. Returns the files that this rank wrote."""
+    """Every rank calls this. It returns the files that this rank wrote."""
     held = peers.gather_on_rank_zero({name: _Held.of(tensor) for name, tensor in tensors.items()})
     index, names_by_rank = _assign_writers(held)
     names = peers.compute_on_rank_zero(lambda: names_by_rank)[peers.rank]
@@ -136,7 +136,7 @@ class _SafetensorsShards:
 
 
 class _Overlap(NamedTuple):
-    """What a stored shard has in common with the block that is being filled."""
+    """The part of a stored shard that lies inside the block that is being filled."""
 
     name: str
     shard: Shard
@@ -163,7 +163,7 @@ class StoredTensors:
         return self._shards.index.tensors[name].shape
 
     def load_into(self, tensors: Mapping[str, Tensor], peers: Axis) -> None:
-        """Collective. Each rank reads the rows that it holds of each tensor, which must have the stored shape."""
+        """Every rank calls this, and reads the rows that it holds of each tensor, which must have the stored shape."""
         _failing_together(peers, partial(self._fill, tensors))
 
     @torch.no_grad()

@@ -33,7 +33,7 @@ def write_adapter(
     base_commit: str | None,
     earlier: EarlierAdapter | None,
 ) -> None:
-    """Collective. `earlier` is the adapter that the run started from, of which the model lacks the towers' part."""
+    """Every rank calls this. `earlier` is the adapter that the run started from, which holds any change to a tower."""
     config = copy.deepcopy(model.peft_config[ADAPTER])
     # The default, "auto", asks the hub whether the vocabulary has changed.
     held = get_peft_model_state_dict(model, state_dict=named_tensors(model), save_embedding_layers=False)

@@ -26,7 +26,7 @@ class Usage:
 
     class_name: str
     lora: LoraSpec | None = None
-    """As it was trained, which for a job that goes on from an adapter is that adapter's."""
+    """The LoRA settings of the run. A job that continues an adapter has that adapter's settings."""
     is_adapter: bool = False
     grown_size: int | None = None
     """The size of the vocabulary, if the base's must be resized to take the adapter."""

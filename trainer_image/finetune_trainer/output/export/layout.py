@@ -17,7 +17,7 @@ class Origin(NamedTuple):
     parameters: tuple[str, ...]
     """The model's names of the parameters that the tensor is made from."""
     converted_name: str | None = None
-    """Its name once those have been converted back, as when stacked experts are split. None if it is the one as is."""
+    """The tensor's name after a conversion, such as splitting stacked experts. It is None if none is needed."""
     transposed: bool = False
     """Whether its last two dimensions are then swapped. transformers loads some experts in either order, and always
     converts them back to the same one.
@@ -27,7 +27,7 @@ class Origin(NamedTuple):
 class ExportedTensor(NamedTuple):
     header: TensorHeader
     origin: Origin | None
-    """None for a tensor that is copied from the base."""
+    """This is None for a tensor that is copied from the base."""
 
 
 Layout = dict[str, dict[str, ExportedTensor]]
@@ -94,7 +94,7 @@ def stored_dtypes(layout: Layout, tensors: Mapping[str, Tensor]) -> StoredDtypes
 def _origins(
     model: Any, tensors: Mapping[str, Tensor], stored: Mapping[str, StoredTensor]
 ) -> dict[str, tuple[Origin, list[int]]]:
-    """For each stored tensor that was loaded into a parameter, its origin and the shape that it has now."""
+    """Returns the origin and the present shape of each stored tensor that was loaded into a parameter."""
     parameters = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
     origins = {}
     converted_by_block = defaultdict(list)

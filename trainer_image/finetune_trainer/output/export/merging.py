@@ -56,7 +56,7 @@ class Merger:
 
     @torch.no_grad()
     def gather(self, tensor: Tensor) -> Tensor:
-        """Collective."""
+        """Returns the whole tensor with the adapter's update added. Every rank calls this."""
         slot = self._packed_slots.get(id(tensor))
         whole = gathered_and_unpacked(slot) if slot else gathered(tensor)
         for layer in self._layers.get(id(tensor), ()):
@@ -79,7 +79,7 @@ def _with_trained_rows(whole: Tensor, layer: TrainableTokensLayer) -> Tensor:
 
 @contextmanager
 def whole_factors(layer: LoraLayer) -> Iterator[None]:
-    """Collective. For its duration, the layer's adapter has whole weights in place of its shards."""
+    """Every rank enters this. Inside it, the layer's adapter has whole weights in place of its shards."""
     shards = {factor[ADAPTER]: factor[ADAPTER].weight for factor in (layer.lora_A, layer.lora_B)}
     for linear, shard in shards.items():
         linear.weight = nn.Parameter(gathered(shard))

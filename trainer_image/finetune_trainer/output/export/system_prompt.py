@@ -42,7 +42,7 @@ _IN_FIRST_QUESTION = """\
     {%- set messages = [{'role': 'user', 'content': CONTENT}] + messages %}
 {%- endif %}
 """
-"""For a template without a system role. A chat's own system turn is folded in too, as it was in training."""
+"""A template without a system role gets this. It also folds in a chat's own system turn, as training did."""
 _PROBE_TOOL = {
     "type": "function",
     "function": {"name": "look", "description": "Look", "parameters": {"type": "object", "properties": {}}},
@@ -78,7 +78,7 @@ def takes_only_parts(template: str, tokenizer: Any, *, for_tools: bool = False) 
 
 
 def _rendered(template: str, tokenizer: Any, turns: list[tuple[str, str]], *, parts: bool, for_tools: bool) -> str:
-    """Empty if the template refuses the chat."""
+    """Returns the chat as text, or an empty string if the template refuses it."""
     messages = [{"role": role, "content": [{"type": "text", "text": text}] if parts else text} for role, text in turns]
     options = {"add_generation_prompt": turns[-1][0] == "user", "tools": [_PROBE_TOOL] if for_tools else None}
     try:

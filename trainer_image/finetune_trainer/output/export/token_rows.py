@@ -42,7 +42,7 @@ def token_tables(base: Any, architecture: Architecture) -> Iterator[tuple[str, A
 
 @torch.no_grad()
 def table_tensors(layer: Any, form: Form, rank: int, scaling: float) -> dict[str, Tensor]:
-    """Collective. By what each tensor's name adds to the layer's path."""
+    """Every rank calls this. Each key is the suffix that the tensor's name adds to the layer's path."""
     trained = gathered(layer.trainable_tokens_delta[ADAPTER]).float().cpu()
     if form == "rows":
         return {ROWS_SUFFIX: trained.clone()}  # Tied tables share it, which safetensors refuses.

@@ -102,7 +102,7 @@ def _extended(tokens: list[Any], contents: list[str]) -> list[Any]:
 
 
 def _own_templates(files: Files) -> dict[str, str]:
-    """By name, from the place that the trainer's tokenizer took them from."""
+    """Returns the chat templates by name, from the files in which the trainer's tokenizer found them."""
     if TEMPLATE in files:
         named = {name: files[name].decode() for name in files if name.startswith(f"{TEMPLATE_FOLDER}/")}
         return named | {"default": files[TEMPLATE].decode()}

@@ -40,7 +40,7 @@ def write_weights(
     copies: Mapping[str, StoredTensor],
     gather: Callable[[str], Tensor],
 ) -> None:
-    """Collective. `gather` gives a whole parameter, and only the rank with a folder keeps it."""
+    """Every rank calls this. `gather` gives a whole parameter, and only the rank with a folder keeps it."""
     source = _Source(model, gather, keeps=folder is not None)
     for file, tensors in layout.items():
         headers = {name: tensor.header for name, tensor in tensors.items()}
@@ -90,7 +90,7 @@ class _Source:
         self._held: dict[str, Tensor] = {}
 
     def gather(self, origin: Origin) -> None:
-        """Collective."""
+        """Every rank calls this, because the parameters may be sharded."""
         if origin.parameters == self._parameters:
             return
         self._parameters, self._held = origin.parameters, {}
