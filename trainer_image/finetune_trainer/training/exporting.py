@@ -66,7 +66,7 @@ class Export:
         layout = peers.compute_on_rank_zero(self._take_snapshot)
         snapshot = self._snapshot
         self._exporter = Exporter(self._trained, snapshot, layout)
-        self._tower_checksums = _checksums_of_towers(snapshot) if snapshot else {}
+        self._tower_checksums: Checksums = _checksums_of_towers(snapshot) if snapshot else {}
         self.recipe = None
         """Each checkpoint stores this, so that it can be exported later. Only rank 0 has it."""
         if snapshot:
