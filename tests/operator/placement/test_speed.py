@@ -47,7 +47,7 @@ def test_a_job_that_barely_fits_packs_short_examples_up_to_the_longest():
 
     assert reason(planned, "may run out of memory")
     assert (planned.micro_batch_tokens, planned.activation_checkpointing) == (4096, True)
-    assert "recomputedPercent" not in planned.model_dump()
+    assert "recomputedPercent" not in planned.to_wire()
 
 
 def test_the_plans_after_a_failure_recompute_all_or_nothing_and_end_at_the_longest_example():
