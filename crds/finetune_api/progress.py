@@ -21,6 +21,7 @@ _SINGLE_FIELDS = {
 }
 
 Name = Annotated[str, Field(max_length=64)]
+Metrics = Annotated[dict[Annotated[str, Field(min_length=1, max_length=64)], float], Field(max_length=64)]
 Note = Annotated[str, Field(max_length=MAX_NOTE_LENGTH)]
 
 
@@ -103,11 +104,11 @@ class StepProgress(ApiModel):
     """The held-out reward margin before step 1."""
     reference_percent: int | None = Field(default=None, ge=0, le=100)
     """While dpo scores the pairs with the model that it starts from: how much of that is done."""
-    metrics: dict[str, float] | None = None
+    metrics: Metrics | None = None
     """The objective's own metrics in the latest step, by their names in metrics.jsonl."""
-    eval_metrics: dict[str, float] | None = None
+    eval_metrics: Metrics | None = None
     """The held-out metrics beside the loss, at the step of evalLoss."""
-    eval_metrics_before: dict[str, float] | None = None
+    eval_metrics_before: Metrics | None = None
     """The held-out metrics beside the loss, before step 1."""
     best_metric: BestMetricField = LOWEST_LOSS
     scoring: ScoringProgress | None = None

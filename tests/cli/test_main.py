@@ -174,3 +174,11 @@ def test_a_terminal_gets_a_bar_and_a_sparkline(monkeypatch):
             display.show(running(step, loss, message="[bold]as written"))
     for shown in ("━", "█▁", "2/10", "2xH100", "[bold]as written"):
         assert shown in terminal.getvalue()
+
+
+def test_a_job_that_ended_with_only_the_single_fields_shows_its_rewards():
+    progress = {"step": 2, "totalSteps": 2, "loss": 0.5, "rewardAccuracy": 0.75, "evalRewardAccuracy": 0.5}
+    status = {"phase": "Succeeded", "summary": {"step": "2/2"}, "progress": progress}
+    stream = io.StringIO()
+    Display(stream).show({"metadata": {"name": "job"}, "status": status})
+    assert "reward accuracy 75.0%  held-out 50.0%" in stream.getvalue()

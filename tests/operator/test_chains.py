@@ -131,6 +131,15 @@ def test_a_running_job_is_told_to_stop_through_its_pod():
     assert (untold(), world.status.attempt.number) == ({STOP_ANNOTATION: "true"}, 1)
 
 
+def test_pods_from_before_an_upgrade_are_replaced_by_ones_that_stop():
+    world = World().running()
+    del world.pods[0]["metadata"]["annotations"][STOP_ANNOTATION]
+    world.put(world.pods[0])
+    world.edit(stop=True).stop(*world.pods)
+
+    assert (world.status.attempt.number, world.status.restarts, assignment_of(world).spec.stop) == (2, 0, True)
+
+
 def test_a_suspended_job_starts_once_more_to_stop():
     world = World().running()
     assert world.edit(suspend=True).stop(*world.pods).state == ("Suspended", None)

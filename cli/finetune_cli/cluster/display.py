@@ -11,6 +11,7 @@ from rich.text import Text
 
 from finetune_api.metrics import held_out_name, metric_format, metric_label
 from finetune_api.printable import printable
+from finetune_api.progress import StepProgress
 from finetune_client.cluster import Object
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -99,8 +100,13 @@ def _speed(summary: Object) -> list[str]:
     return [form.format(summary[key]) for key, form in forms.items() if summary.get(key)]
 
 
+def _progress(status: Object) -> Object:
+    """Returns the progress with its metrics by name, which the status of a job that ended before an upgrade lacks."""
+    return StepProgress.model_validate(status["progress"], extra="ignore").to_wire() if "progress" in status else {}
+
+
 def _losses(status: Object, label: str = "") -> list[str]:
-    progress = status.get("progress", {})
+    progress = _progress(status)
     forms = {"loss": label + "{:.4f}", "evalLoss": "held-out {:.4f}"}
     figures = [form.format(progress[key]) for key, form in forms.items() if key in progress]
     for name, value in progress.get("metrics", {}).items():
@@ -112,7 +118,7 @@ def _losses(status: Object, label: str = "") -> list[str]:
 
 def _line(status: Object) -> str:
     phase, summary = status.get("phase", "Pending"), status.get("summary", {})
-    is_scoring = "scoring" in status.get("progress", {})
+    is_scoring = "scoring" in _progress(status)
     if phase not in ("Running", "Succeeded") or not summary.get("step") or is_scoring:
         return _join(phase, _message(status))
     figures = (f"step {summary['step']}", *_losses(status, "loss "), *_speed(summary), _restarts(status))

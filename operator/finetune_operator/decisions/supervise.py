@@ -42,6 +42,9 @@ def supervise(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
     if observed.spec.is_suspended and not (cause and cause.reason in WOULD_REPEAT):
         status = with_attempt_ended(observed, status, _SUSPENDING)
         return Decision(with_phase(status, status.phase, _SUSPENDING))
+    if observed.spec.stop and not cause and _cannot_be_told_to_stop(observed, attempt):
+        cause = Cause(reason=Reason.INTERRUPTED, message="The pods are too old for spec.stop, so new ones take over.")
+        return Decision(restart_or_fail(observed, status, attempt, cause))
     if cause:
         decision = _stopping(observed, status, attempt, cause)
     elif attempt.running_since or sum(pod.running for pod in observed.active_pods(attempt)) >= expected_pods(status):
@@ -49,6 +52,11 @@ def supervise(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
     else:
         decision = _starting(observed, status, attempt)
     return Decision(decision.status, wake_at=[*decision.wake_at, *map(observed.lost_at, pods)])
+
+
+def _cannot_be_told_to_stop(observed: Observed, attempt: Attempt) -> bool:
+    """Returns whether a pod that has run through an upgrade lacks the annotation which tells it to stop."""
+    return attempt.stage == "train" and any(pod.stop_annotation is None for pod in observed.active_pods(attempt))
 
 
 def _was_evicted_by_queue(observed: Observed, attempt: Attempt) -> bool:

@@ -15,12 +15,13 @@ from finetune_api.reasons import Reason
 from finetune_trainer.base.liveness import report_alive, take_alive
 from finetune_trainer.base.mailbox import Mailbox
 from finetune_trainer.base.storage import entries
+from finetune_trainer.checks import export
 from finetune_trainer.launch import rank, rendezvous
 from finetune_trainer.launch.watchdog import STALL_VARIABLE, guard_against_stalls
 from support.engines import Case
 from support.models import save_tiny_model
 from support.ranks import run_ranks
-from support.runs import free_port, wait_until
+from support.runs import TinyJob, free_port, wait_until
 from support.stock import random_rows
 
 
@@ -77,6 +78,27 @@ def test_a_rank_reports_each_tensor_that_it_loads_and_each_block_in_both_passes(
     ((loaded, passes),) = run_ranks(1, load_and_step)
     assert loaded[-10:] == [True] * 10
     assert passes == [True, True, True]
+
+
+@pytest.mark.slow
+def test_the_export_check_reports_while_stock_transformers_loads_and_runs(tmp_path, monkeypatch):
+    load_stock, log = export.load_stock, tmp_path / "reports"
+
+    def note(*_):
+        with log.open("a") as file:
+            print(take_alive(), file=file)
+
+    def observed(*arguments, **options):
+        take_alive()
+        model = load_stock(*arguments, **options)
+        note()
+        for layer in model.model.layers:
+            layer.register_forward_hook(note)
+        return model
+
+    monkeypatch.setattr(export, "load_stock", observed)
+    TinyJob.create(tmp_path, training={"maxSteps": 1}).train()
+    assert log.read_text().split() == ["True"] * 3
 
 
 def test_a_ranks_reports_reach_its_launcher(tmp_path):

@@ -149,8 +149,10 @@ def test_masked_lm_matches_stock_with_new_masks_in_each_epoch(tmp_path, context)
 
 
 @pytest.mark.parametrize("is_decoder", [False, True])
-def test_causality_is_the_models_own_and_not_the_objectives(tmp_path, is_decoder):
-    config = tiny_model("bert", is_decoder=is_decoder, mask_token_id=4).config
+@pytest.mark.parametrize("vocabulary", [7, 512])
+def test_causality_is_the_models_own_and_not_the_objectives(tmp_path, is_decoder, vocabulary):
+    config = tiny_model("bert", is_decoder=is_decoder, mask_token_id=4, vocab_size=vocabulary).config
+    rows = random_rows([9, 14], vocabulary=vocabulary)
     AutoModelForMaskedLM.from_config(config).save_pretrained(tmp_path)
 
-    assert run_ranks(1, lambda: Case(tmp_path, ROWS, MASKED).engine().collator.packer.causal) == [is_decoder]
+    assert run_ranks(1, lambda: Case(tmp_path, rows, MASKED).engine().collator.packer.causal) == [is_decoder]

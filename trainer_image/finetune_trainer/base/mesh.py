@@ -122,9 +122,10 @@ def join_ranks(plan: Plan, *, on_cpu: bool) -> Mesh:
         dist.init_process_group("gloo" if on_cpu else "cpu:gloo,cuda:nccl", timeout=_COLLECTIVE_TIMEOUT)
     mesh = Mesh.arrange(device, shard_size=plan.shard_size, context_size=plan.context_parallel)
     for group in (mesh.world.group, mesh.data.group, mesh.context.group, *mesh.weights.get_all_groups()):
-        if group is not None and group.size() > 1:
+        if group is not None:
             # A view's groups do not inherit the timeout. They start with torch's default, which is 10 or 30 minutes.
             group.set_timeout(_COLLECTIVE_TIMEOUT)
+        if group is not None and group.size() > 1:
             # NCCL allocates its buffers in a group's first collective. By step 1, torch's cache may have left no room.
             Axis(group).sum_(torch.zeros(1, device=device))
     return mesh

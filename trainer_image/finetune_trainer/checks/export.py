@@ -21,6 +21,7 @@ from finetune_trainer.checks.exported_weights import Checksums, of_exported_adap
 from finetune_trainer.data.images.families import ImageFamily
 from finetune_trainer.model.images import ImageInputs, features_by
 from finetune_trainer.model.stock import load_stock
+from finetune_trainer.model.transforms.heartbeats import heartbeats_from_all_modules
 from finetune_trainer.output.export.folder import ExportFolder
 from finetune_trainer.output.record import ExportCheckResult
 from finetune_trainer.packing.documents import Document
@@ -125,7 +126,8 @@ class ExportCheck(FormCheck):
     def _logprobs(
         self, device: torch.device, dtype: torch.dtype, adapter: Path | None, directory: Path
     ) -> torch.Tensor:
-        with stock_code():
+        # A large model that does not fit the GPU loads and runs on the CPU for longer than the stall limit.
+        with heartbeats_from_all_modules(), stock_code():
             model = load_stock(
                 self.architecture,
                 directory,

@@ -62,6 +62,7 @@ class MiniatureCheck:
         with stock_code():
             self.stock = self.architecture.build("eager").train()
         randomize(self.stock)
+        self._vocabulary = min(self.architecture.config.get_text_config().vocab_size, _SCALE.vocabulary // 2)
         self._documents = self.documents(seed=0)
         tokens = self._documents[0].tokens
         if not torch.equal(self._stock_logits(tokens), self._stock_logits(tokens)):
@@ -78,7 +79,7 @@ class MiniatureCheck:
         """Three random documents. The first two start alike, and the last holds the model's special tokens."""
         config = self.architecture.config.get_text_config()
         random = np.random.RandomState(seed)
-        vocabulary = min(config.vocab_size, _SCALE.vocabulary // 2)
+        vocabulary = self._vocabulary
         sequences = [random.randint(vocabulary, size=int(length)) for length in _LENGTHS]
         sequences[1][:_SHARED_PREFIX] = sequences[0][:_SHARED_PREFIX]
         for place, name in enumerate(("mask_token_id", "eos_token_id", "pad_token_id", "bos_token_id"), start=2):
@@ -91,7 +92,7 @@ class MiniatureCheck:
     def attends_to_later_tokens(self) -> bool:
         """Whether changing the last tokens changes the logits before them."""
         tokens = self._documents[0].tokens
-        changed = np.append(tokens[:-3], (tokens[-3:] + 1) % (_SCALE.vocabulary // 2))
+        changed = np.append(tokens[:-3], (tokens[-3:] + 1) % self._vocabulary)
         before, after = ({"logits": self._stock_logits(sequence)[:-3]} for sequence in (tokens, changed))
         return relative_errors(after, before)["logits"] > TOLERANCES[torch.float32]
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_trainer.base.liveness import report_alive
 from finetune_trainer.data.dataset import EVAL_URI_FIELD, Dataset
 from finetune_trainer.data.mixing import drawn
 from finetune_trainer.data.trained_prompts import Hashes
@@ -50,11 +51,13 @@ class Prompts:
         """
         ends = np.cumsum(self.counts) - 1
         distinct, prompt = np.unique(self.hashes, return_inverse=True)
+        report_alive()  # Each sort takes minutes for hundreds of millions of rows.
         # Repeats of a chat, and rows that are its beginnings, count as that one chat.
         _, first_rows = np.unique(self.last, return_index=True)
         is_chat = np.zeros(len(self.counts), bool)
         is_chat[first_rows] = ~np.isin(self.last[first_rows], np.delete(self.hashes, ends))
         sharers = np.bincount(prompt[np.repeat(is_chat, self.counts)], minlength=len(distinct))
+        report_alive()
         chats = int(is_chat.sum())
         is_telling = sharers[prompt] <= min(max(_FEW_CHATS, _SHARE_OF_A_GREETING * chats), chats / 2)
         is_telling[ends] = True
@@ -64,12 +67,14 @@ class Prompts:
     def groups(self) -> NDArray[np.int64]:
         """The number of each row's key, counted in the order of the rows."""
         _, first_row, group = np.unique(self.keys, return_index=True, return_inverse=True)
+        report_alive()
         return np.argsort(np.argsort(first_row))[group].astype(np.int64)
 
     def answered(self, examples: Mask) -> Hashes:
         """The distinct prompts of those examples' rows."""
         rows = np.zeros(len(self.counts), bool)
         rows[self.row_of[examples]] = True
+        report_alive()
         return np.unique(self.hashes[np.repeat(rows, self.counts)])
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from finetune_api.facts import NF4_BLOCK
+from finetune_trainer.base.liveness import report_alive
 from finetune_trainer.kernels.nf4 import pack, unpack
 from finetune_trainer.model.experts import expert_stacks, routers
 from finetune_trainer.model.parameters import Slot, named_slots, slots
@@ -66,3 +67,4 @@ def round_to_nf4(model: Any, loaded_as: torch.dtype, unquantized: Collection[str
         weight = getattr(module, name)
         rounded = unpack(pack(as_packed(module, weight).to(loaded_as)), weight.dtype)
         weight.data = as_packed(module, rounded).contiguous()
+        report_alive()
