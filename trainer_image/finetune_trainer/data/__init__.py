@@ -1,1 +1,1 @@
-"""From files of rows to tokens and labels."""
+"""Reads dataset files and turns their rows into tokens and labels."""

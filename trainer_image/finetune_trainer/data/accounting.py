@@ -1,7 +1,7 @@
-"""Accounts for every part of a row: it is in the row's examples, or it is bookkeeping, or the user lets it go.
+"""Checks that every part of a row is in its examples, is metadata, or is listed in spec.dataset.ignore.
 
-This runs once a row is encoded. It walks the row as it was read and looks for each value in the text that was
-tokenized. It knows no shape of row, so a reader or a shape that overlooks something cannot lose it unnoticed.
+This runs after a row is encoded. It walks the row as it was read and looks for each value in the text that was
+tokenized. It does not rely on any one row shape, so a value that a reader or a shape overlooks is still noticed.
 """
 
 import json
@@ -25,7 +25,7 @@ from finetune_trainer.data.shapes.fields import RowFields, as_text, from_cell, i
 IGNORE_FIELD = "spec.dataset.ignore"
 _KEYWORDS = frozenset(normal_name(word) for word in LOSSES.values() if word)
 _CONTAINERS = frozenset({"messages", "content", "parts", "value", "text"})
-"""These name no field in particular, so a refusal names what lies inside them."""
+"""Generic container names. They identify no particular field, so an error names the field inside them instead."""
 _ANSWER_NAME = re.compile(r"(answer|completion|response|reply|output|ideal|target|expected|solution|truth)s?\Z")
 _FORMATTED_NAME = re.compile(r"((full|formatted|chat)_)?(text|prompt)|formatted(_chat)?")
 _WORD = re.compile(r"\w+")
@@ -37,33 +37,40 @@ Path = tuple[str, ...]
 
 
 class Loss(NamedTuple):
-    """Something in a row that would not reach the model."""
+    """A part of a row that would be left out of training."""
 
     warning: RowWarning
     names: Path
-    """The words of spec.dataset.ignore that allow it. The first is the one that a refusal suggests."""
+    """The entries of spec.dataset.ignore that each allow this loss. The error message suggests the first."""
     subject: str = ""
-    """The field that it is about."""
+    """The field that would be lost."""
 
 
 @dataclass(frozen=True)
 class Consent:
-    """What the user allows to be left out."""
+    """The data that the user allows to be left out, through spec.dataset.ignore."""
 
     words: Sequence[str] = ()
     to_everything: bool = False
-    """For a run that began when losses were only warned of, and has to get the same examples again."""
+    """Whether every loss is allowed, for resuming a run that began when losses only drew a warning.
+
+    Such a run has to get the same examples again.
+    """
 
     def allows(self, *names: str) -> bool:
         return self.to_everything or any(normal_name(word) in map(normal_name, names) for word in self.words)
 
     @property
     def columns(self) -> frozenset[str]:
-        """These are not read at all. A keyword such as `tools` only permits: what the template can write is trained."""
+        """The ignored columns, which are not read at all.
+
+        Keywords such as `tools` are excluded. They only permit a loss, and whatever the template can write is still
+        trained.
+        """
         return frozenset(map(normal_name, self.words)) - _KEYWORDS
 
     def refusal(self, losses: dict[Loss, str]) -> JobError:
-        """`losses` gives the first row of each."""
+        """Returns the error for these losses. `losses` maps each to the location of the first row that has it."""
         by_row: dict[tuple[str, RowWarning], list[str]] = {}
         for loss, place in losses.items():
             by_row.setdefault((place, loss.warning), []).extend(filter(None, [loss.subject]))
@@ -81,18 +88,18 @@ class Consent:
 
 @dataclass
 class Audit:
-    """One row, and the text that accounts for it."""
+    """Compares one row with the text that was tokenized from it, to find what was lost."""
 
     fields: RowFields
-    """Without the images that were taken."""
+    """The row's fields, without the images that were extracted for training."""
     shape: RowShape
     notes: RowNotes
-    """What the encoder knows that it has left out."""
+    """The encoder's warnings, which say what it knowingly left out."""
     accounted: str
     """The text that was tokenized, and the parts that were left out for a known reason."""
     has_chosen_columns: bool = False
     image_paths: Collection[str] = ()
-    """Of the images that were taken."""
+    """The paths of the images that were extracted for training."""
 
     def losses(self) -> Iterator[Loss]:
         for warning, subjects in self.notes.items():
@@ -105,7 +112,8 @@ class Audit:
                 if self.shape.name != "pre-tokenized" and column != "chat_template_kwargs":
                     yield from self._of_read_column(column, value)
             elif is_set(value) and value != "[]" and (lost := self._of_other_column(column, value)):
-                # Beside images that are trained, the word for all images would allow too much.
+                # If other images of the row are trained, suggest the column's name, since `images` would allow too
+                # much.
                 words = ("images", column) if lost is RowWarning.IMAGES_LOST else (column,)
                 yield Loss(lost, words[::-1] if self.image_paths else words, column)
 
@@ -135,7 +143,7 @@ class Audit:
             return RowWarning.COLUMN_LOST  # It answers the question with which the chat ends.
         lacks_prompt = self.notes.keys() & {RowWarning.NO_USER_TURN, RowWarning.NO_PROMPT_COLUMN}
         for _, leaf, kind in self._leaves(value, (column,), kind_of_field(column), inherits=True):
-            # That a prompt mentions a file does not account for a column that holds it, unless that is the prompt.
+            # An image column is lost even if the prompt mentions the file, unless the value is itself prompt text.
             if is_image(leaf) and not (self._was_taken(leaf) or (kind is Kind.CONTENT and self._has_whole(leaf))):
                 return RowWarning.IMAGES_LOST
             if isinstance(leaf, bytes) or is_image(leaf):
@@ -151,10 +159,13 @@ class Audit:
     def _leaves(
         self, value: Any, path: Path, kind: Kind, *, inherits: bool
     ) -> Iterator[tuple[Path, str | bytes, Kind]]:
-        """Each text or file in `value`. With `inherits`, all that lies inside content is content, numbers too."""
+        """Yields each string or bytes value nested in `value`, with its path and its kind.
+
+        With `inherits`, everything nested in a content field counts as content, including numbers.
+        """
         if isinstance(value, str):
             if value.lstrip().startswith(("[", "{")) and value not in self.accounted:
-                with suppress(BadRow):  # Then it is a text that only opens like a list or an object.
+                with suppress(BadRow):  # If parsing fails, it is text that only starts like a list or an object.
                     value = from_cell(value, "")
             if isinstance(value, str):
                 yield path, value, kind
@@ -177,11 +188,11 @@ class Audit:
             yield path, as_text(value, ""), kind
 
     def _has(self, leaf: str | bytes) -> bool:
-        """For what was read, which a template may have trimmed, quoted or rearranged."""
+        """Checks a value of a column that was read. The match is loose, as a template may trim, quote or reorder it."""
         return isinstance(leaf, str) and is_written(leaf, self.accounted)
 
     def _has_whole(self, leaf: str | bytes) -> bool:
-        """For what was not read, which is a copy only if its words are there in a row."""
+        """Checks a value of a column that was not read. It counts as a copy only if its words appear consecutively."""
         return isinstance(leaf, str) and (leaf in self.accounted or _words(leaf) in self._accounted_words)
 
     @cached_property
@@ -210,7 +221,7 @@ def _words(text: str) -> str:
 
 
 def _is_input(name: str) -> bool:
-    """A number under the name of an answer is more likely a score for it."""
+    """Returns whether a number in this field is content. Under a name such as `answer`, it is more likely a score."""
     return not _ANSWER_NAME.search(name)
 
 

@@ -1,4 +1,4 @@
-"""From data files and a tokenizer to a folder of examples. `prepare` keeps the folder; `finetune check` reads it."""
+"""Builds a folder of examples from data files and a tokenizer. `prepare` keeps it, and `finetune check` reads it."""
 
 import logging
 import sys

@@ -1,4 +1,4 @@
-"""A job's sources of data, with their files and the shapes that their first rows show."""
+"""Finds a job's data sources, with their files and the row shapes that their first rows show."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Source:
                 yield batch
 
     def row_at(self, file: int, number: int) -> tuple[str, RowFields]:
-        """Reads a row again, for a message. It gives the row's place and the columns that are trained."""
+        """Reads a row again for an error message, and returns its location and its trained columns."""
         batches = self.scanner.batches(self.files[file], lambda _: None, None)
         batch, row = next(islice(((batch, row) for batch in batches for row in batch.rows), number, None))
         return batch.place(row), {name: batch.fields(row).get(name) for name in batch.shape.columns}
@@ -64,7 +64,7 @@ class Dataset:
     file_warnings: list[str]
     """Warnings about the choice of files."""
     trained_before: Hashes
-    """The prompts that earlier stages have trained."""
+    """The hashes of the prompts that earlier stages have trained."""
     is_lenient: bool = False
     """Whether the examples are for a run that began under the lenient rules, and has to get the same ones again."""
 
@@ -73,7 +73,7 @@ class Dataset:
         return sorted({shape for source in self.train + self.eval for shape in source.shapes})
 
     def check_first_rows(self) -> None:
-        """Most mistakes show here, with no model needed."""
+        """Checks that the objective can train on the row shapes. This catches most mistakes, and needs no model."""
         self.encoder.check_shapes(self.shapes)
 
 
@@ -87,9 +87,9 @@ def find_dataset(
     choose: ChooseFiles = FileChoice.names,
     trained_before: Hashes | None = None,
 ) -> Dataset:
-    """Finds the files. It reads rows only to learn how many files `maxRows` needs.
+    """Finds the dataset's files. It reads rows only to learn how many files `maxRows` needs.
 
-    Without `trained_before`, those prompts are read from the output in which the model lies.
+    Without `trained_before`, the prompts of earlier stages are read from the output folder that contains the model.
     """
     spec = assignment.spec.dataset
     ignored = Consent(spec.ignore or ()).columns
@@ -119,7 +119,7 @@ def find_dataset(
 
 
 def _files_for(rows: int, files: Iterator[DataFile], scanner: Scanner) -> Iterator[DataFile]:
-    """The first files, until they hold so many rows. Later ones are then neither downloaded nor hashed."""
+    """Yields files until they hold `rows` rows in total, so that later files are neither downloaded nor hashed."""
     for file in files:
         yield file
         rows -= sum(not row.continues for batch in scanner.batches(file, lambda _: None, rows) for row in batch.rows)

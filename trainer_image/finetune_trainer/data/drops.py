@@ -10,7 +10,7 @@ from finetune_trainer.data.store import StoredSource, TokenStore
 
 _MOST_DROPPED = 0.1
 _FEW_ROWS = 3
-"""So many rows without an answer are a slip, even in a small file."""
+"""The number of rows with nothing to learn from that is always tolerated, even in a small file."""
 _MOST_UNKNOWN = 0.05
 _UNKNOWN_TOKENS = "unknownTokens"
 
@@ -28,7 +28,11 @@ def check_drops(source: Source, part: StoredSource, store: TokenStore, consent: 
 
 
 def check_unknown_tokens(store: TokenStore, consent: Consent) -> None:
-    """A rare symbol is read as unknown when the model is served too. Many mean that it cannot read the language."""
+    """Refuses data in which a large fraction of the tokens is the unknown token.
+
+    A few are harmless, since a rare symbol is unknown at inference too. Many mean that the model cannot read the
+    language.
+    """
     share = store.unknown_tokens / store.tokens
     if share > _MOST_UNKNOWN and not consent.allows(_UNKNOWN_TOKENS):
         rows = store.notes[RowWarning.UNKNOWN_TOKENS].sentence(RowWarning.UNKNOWN_TOKENS.value)

@@ -1,4 +1,4 @@
-"""Turns a batch of rows into examples. This is the work that runs on every core."""
+"""Turns a batch of rows into examples. This work runs in parallel, in the worker processes."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -38,11 +38,11 @@ from finetune_trainer.data.sources.model_files import unsupported
 from finetune_trainer.data.tokenizer import Tokenizer
 
 SUMMARY = np.dtype([("trained", "<i4"), ("truncated", "?"), ("computed", "<i4"), ("prompts", "<i2"), ("row", "<i4")])
-"""One for each example.
+"""The summary of one example.
 
-`computed` counts its tokens, with the prompt that its sequences share counted once. `prompts` counts the prompts that
-its row answers. Only a row's first example has any, so that those without belong to the one before. `row` is
-the number of rows before it in its file.
+`computed` counts its tokens, with the prefix that its sequences have in common counted once. `prompts` counts the
+prompts that its row answers. It is set only on a row's first example, so an example with 0 belongs to the same row as
+the one before. `row` is the row's index in its file.
 """
 
 TOO_LONG = (RowWarning.BEYOND_CONTEXT, RowWarning.ANSWER_CUT_OFF, RowWarning.CUT_BEFORE_DIFFERENCE)
@@ -64,14 +64,14 @@ class EncodedBatch:
     digests: bytearray = field(default_factory=bytearray)
     """Eight bytes of a hash for each example."""
     prompts: bytearray = field(default_factory=bytearray)
-    """The same for each prompt that the summaries count."""
+    """Eight bytes of a hash for each prompt that the summaries count."""
     class_labels: list[str | None] = field(default_factory=list)
     """For each example, its answer if that is short enough to be the name of a class."""
     drops: RowWarnings = field(default_factory=RowWarnings)
-    """The rows that gave no example, by the cause."""
+    """The rows that gave no example, grouped by cause."""
     unknown_tokens: int = 0
     images: list[tuple[int, EncodedImage]] = field(default_factory=list)
-    """Each with the start of its sequence among the batch's tokens."""
+    """The images, each with the offset of its sequence among the batch's tokens."""
     bad_rows: list[tuple[str, Finding]] = field(default_factory=list)
     """The problem of each row that could not be read, and its place."""
     notes: RowWarnings = field(default_factory=RowWarnings)
@@ -82,7 +82,7 @@ class EncodedBatch:
 
 @dataclass
 class ParsedRow:
-    """One row on its way through an encoder, which adds to `notes` and `stop_token_ids`."""
+    """One row while it is being encoded. The encoder adds to `notes` and `stop_token_ids`."""
 
     fields: RowFields
     shape: RowShape
@@ -94,14 +94,17 @@ class ParsedRow:
     notes: RowNotes = field(default_factory=RowNotes)
     stop_token_ids: set[int] = field(default_factory=set)
     is_plain: bool = True
-    """Whether all versions tokenize such a row alike. If they all are, another hash can only mean other data."""
+    """Whether all versions of the token rules tokenize this row alike.
+
+    If that holds for every row, a changed data hash means that the data has changed.
+    """
     images: list[RowImage] = field(default_factory=list)
     with_images: ChatWithImages | None = None
-    """In a job with images, the chat as it was read together with them."""
+    """The chat together with its image references. It is set only in a job with images."""
     accounted: list[str] = field(default_factory=list)
     """The text that was tokenized, and the parts that were left out for a known reason."""
     rendered_chat: Chat | None = None
-    """The row's chat or, of a pair, the first."""
+    """The row's chat or, for a preference pair, its first chat."""
 
     def chat(self) -> Chat:
         if self.with_images:
@@ -118,7 +121,10 @@ class _Cut(NamedTuple):
 
 @dataclass
 class RowEncoder(ABC):
-    """Each objective says in a subclass how a row becomes examples. This class cuts, counts and serializes them."""
+    """The base class of row encoders, which truncates, counts and serializes examples.
+
+    Each objective has a subclass that says how a row becomes examples.
+    """
 
     sequences_per_example: ClassVar[int] = 1
     sequence_names: ClassVar[tuple[str, ...]] = ()
@@ -135,12 +141,15 @@ class RowEncoder(ABC):
     max_length: int
     """The most tokens in a sequence."""
     cuts: bool
-    """Whether a longer one is cut, which takes the user's maxLength. Otherwise the limit is the model's context."""
+    """Whether longer sequences are truncated, which normally requires the user to set maxLength.
+
+    Otherwise `max_length` is the model's context length, and a longer row is refused or dropped.
+    """
     window: int
     """The length at which plain text is split."""
     consent: Consent
     images: ImageEncoder | None = None
-    """None unless the data has images."""
+    """The image encoder, or None if the data has no images."""
 
     @abstractmethod
     def examples(self, row: ParsedRow) -> list[Example]:
@@ -167,7 +176,7 @@ class RowEncoder(ABC):
             if len(result.summaries) == examples_before:
                 result.dropped += 1
         if refused:
-            raise self.consent.refusal(refused)  # The whole batch is read first, so that one line covers it all.
+            raise self.consent.refusal(refused)  # Raised after the whole batch, so one error lists every entry.
         ids = np.frombuffer(result.input_ids, STORED)
         highest = ids.max(initial=0)
         if highest >= self.vocabulary_size:
@@ -186,7 +195,7 @@ class RowEncoder(ABC):
         return ChatTemplate(self.tokenizer)
 
     def text_ids(self, row: ParsedRow) -> Tokens:
-        """The tokens of a row of plain text, without special tokens around them."""
+        """Returns the tokens of a row of plain text, without special tokens around them."""
         assert self.tokenizer is not None
         column = row.shape.columns[0]
         text = _whole_characters(as_text(row.fields.get(column), column))
@@ -200,7 +209,10 @@ class RowEncoder(ABC):
         return ids
 
     def chat_sequences(self, chat: Chat, row: ParsedRow) -> list[TokenSequence]:
-        """A chat with labels on its answers. It takes several sequences if the template rewrites earlier turns."""
+        """Tokenizes a chat, with labels on its answers.
+
+        It gives several sequences if the template rewrites earlier turns.
+        """
         assert self.tokenizer is not None
         if not (row.with_images or row.is_lenient):
             lists_images = any(
@@ -230,7 +242,10 @@ class RowEncoder(ABC):
         return sequences
 
     def _encode_row(self, row: Row, number: int, batch: RowBatch, result: EncodedBatch) -> list[Loss]:
-        """Stores the row's examples, unless they lack something that the user has not let go. That is returned."""
+        """Stores the row's examples.
+
+        If they lose data that the user has not allowed, it returns those losses instead.
+        """
         system, is_lenient = batch.reading.source.system, self.consent.to_everything
         parsed = ParsedRow(batch.fields(row), batch.shape, row.continues, system, is_lenient)
         if not is_lenient:
@@ -258,7 +273,10 @@ class RowEncoder(ABC):
         return []
 
     def _account(self, row: ParsedRow, batch: RowBatch, *, is_dropped: bool) -> list[Loss]:
-        """Every row passes through here. Returns the losses that have no consent, and notes the others."""
+        """Audits a row.
+
+        Returns the losses that the user has not allowed or, if there are none, notes the allowed ones.
+        """
         fields, paths = (row.with_images.rest, row.with_images.paths) if row.with_images else (row.fields, set())
         if is_dropped:  # The notes say why, and the store counts such rows.
             row.accounted += texts_of([fields.get(name) for name in (*row.shape.columns, *row.shape.extras)])
@@ -282,7 +300,10 @@ class RowEncoder(ABC):
                 row.notes.add(RowWarning.MARK_WITHOUT_IMAGE)
 
     def _cut(self, example: Example, row: ParsedRow) -> _Cut | None:
-        """Cuts each sequence at `max_length`. None if it may not be cut, or if one then has nothing to train."""
+        """Truncates each sequence to `max_length`.
+
+        Returns None if truncation is not allowed, or if a sequence is left with no token to train.
+        """
         truncated = any(len(ids) > self.max_length for ids, _ in example)
         if truncated and not self.cuts:
             row.notes.add(RowWarning.BEYOND_CONTEXT)
@@ -322,7 +343,10 @@ class RowEncoder(ABC):
 
     @cached_property
     def _unknown_id(self) -> int | None:
-        """GPT-2's unknown token is also its end token, and is never written for unknown text."""
+        """The id of the unknown token, or None if that is also the EOS or BOS token.
+
+        GPT-2's unknown token is its end token, for example, and is never produced for unknown text.
+        """
         assert self.tokenizer is not None
         stock = self.tokenizer.stock
         return None if stock.unk_token_id in (stock.eos_token_id, stock.bos_token_id) else stock.unk_token_id

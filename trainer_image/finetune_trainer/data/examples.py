@@ -24,7 +24,7 @@ Tokens = NDArray[np.signedinteger[Any]]
 class TokenSequence(NamedTuple):
     input_ids: Tokens
     labels: Tokens
-    """Unshifted, and IGNORED where there is no loss."""
+    """The labels, unshifted. Positions without a loss hold IGNORED."""
 
 
 Example = tuple[TokenSequence, ...]
@@ -32,9 +32,9 @@ Example = tuple[TokenSequence, ...]
 
 
 class Examples:
-    """Spans of two long arrays, which the training and held-out examples share.
+    """The examples of one split, as spans of two long arrays that both splits use.
 
-    `starts` and `lengths` have a row for each example and a column for each of its sequences.
+    `starts` and `lengths` have the shape (examples, sequences per example).
     """
 
     def __init__(self, input_ids: Tokens, labels: Tokens, starts: Tokens, lengths: Tokens) -> None:
@@ -58,7 +58,10 @@ class Examples:
         return examples
 
     def ensure_unchanged(self) -> None:
-        """A memory map follows writes to its file. It outlives the file's deletion or replacement, which do no harm."""
+        """Raises if a memory-mapped file has been written to in place, since the map would show the new bytes.
+
+        Deleting or replacing the file does no harm, because the map keeps the old content.
+        """
         for file, mapped in self._mapped_files.items():
             try:
                 now = file.stat()
@@ -81,18 +84,18 @@ class Examples:
         return self.images.of(int(self._starts[index, 0])) if self.images else []
 
     def _sequence(self, start: int, length: int) -> TokenSequence:
-        """The arrays are writable int64 copies, as torch wants them."""
+        """Returns a sequence as writable int64 copies, which is what torch needs."""
         span = slice(start, start + length)
         return TokenSequence(np.array(self._input_ids[span], np.int64), np.array(self._labels[span], np.int64))
 
 
 def common_length(first: Tokens, second: Tokens) -> int:
-    """Of the tokens with which both begin."""
+    """Returns the length of the common prefix of two token arrays."""
     overlap = min(len(first), len(second))
     differences = np.flatnonzero(first[:overlap] != second[:overlap])
     return int(differences[0]) if len(differences) else overlap
 
 
 def save_split(folder: Path, split: str, starts: Tokens, lengths: Tokens) -> None:
-    """The file lists the start and length of every sequence, example after example."""
+    """Writes the index of a split, which lists the start and length of every sequence, example after example."""
     np.save(folder / f"{split}.npy", np.stack([starts.ravel(), lengths.ravel()]).astype("<i8"))

@@ -1,4 +1,4 @@
-"""Chooses the held-out examples, so that none of them asks what the model is trained on."""
+"""Chooses the held-out examples, so that none of them has a prompt that is also trained."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,13 +25,17 @@ class Prompts:
 
     hashes: Hashes
     counts: NDArray[np.int64]
-    """How many each row has."""
+    """The number of prompts in each row."""
     row_of: NDArray[np.int64]
     """The row of each example."""
 
     @classmethod
     def of(cls, hashes: Hashes, counts_by_example: NDArray[np.int16], digests: Hashes, training_examples: int) -> Self:
-        """Where different training rows all have one prompt, it says nothing, so their whole tokens stand for it."""
+        """Builds the prompts from the store's arrays.
+
+        If different training rows all have the same prompt, it cannot tell them apart, so the hashes of their tokens
+        are used instead.
+        """
         opens_row = counts_by_example > 0
         counts, row_of = counts_by_example[opens_row].astype(np.int64), np.cumsum(opens_row) - 1
         if (hashes == hashes[0]).all() and len(np.unique(digests[:training_examples])) > 1:
@@ -45,14 +49,14 @@ class Prompts:
 
     @cached_property
     def keys(self) -> Hashes:
-        """For each row, the earliest prompt that identifies it. Rows with one key go together.
+        """The earliest prompt that identifies each row. Rows with the same key go into the same split.
 
-        Any prompt does, except an opening from which many different chats go on, such as a greeting.
+        Any prompt qualifies, except an opening that many different chats have in common, such as a greeting.
         """
         ends = np.cumsum(self.counts) - 1
         distinct, prompt = np.unique(self.hashes, return_inverse=True)
         report_alive()  # Each sort takes minutes for hundreds of millions of rows.
-        # Repeats of a chat, and rows that are its beginnings, count as that one chat.
+        # Duplicates of a chat, and rows that are prefixes of it, count as that one chat.
         _, first_rows = np.unique(self.last, return_index=True)
         is_chat = np.zeros(len(self.counts), bool)
         is_chat[first_rows] = ~np.isin(self.last[first_rows], np.delete(self.hashes, ends))
@@ -65,13 +69,13 @@ class Prompts:
         return self.hashes[telling[np.searchsorted(telling, ends + 1 - self.counts)]]
 
     def groups(self) -> NDArray[np.int64]:
-        """The number of each row's key, counted in the order of the rows."""
+        """Returns each row's group number. Rows with one key form a group, numbered in order of first appearance."""
         _, first_row, group = np.unique(self.keys, return_index=True, return_inverse=True)
         report_alive()
         return np.argsort(np.argsort(first_row))[group].astype(np.int64)
 
     def answered(self, examples: Mask) -> Hashes:
-        """The distinct prompts of those examples' rows."""
+        """Returns the distinct prompts of the rows that the selected examples belong to."""
         rows = np.zeros(len(self.counts), bool)
         rows[self.row_of[examples]] = True
         report_alive()
@@ -80,7 +84,7 @@ class Prompts:
 
 @dataclass(frozen=True)
 class Division:
-    """An example that is in neither is left out."""
+    """The split into training and held-out examples. An example that is in neither mask is left out."""
 
     is_trained: Mask
     is_held_out: Mask
@@ -88,7 +92,7 @@ class Division:
 
 
 def divide(prompts: Prompts, training_examples: int, dataset: Dataset, spec: FineTuneJobSpec) -> Division:
-    """The first examples are those of the training sources, and the rest are those of evalUri."""
+    """Splits the examples. The first `training_examples` come from the training sources, and the rest from evalUri."""
     is_trained = np.arange(len(prompts.row_of)) < training_examples
     is_held_out, warnings = ~is_trained, []
     fraction, seed = spec.dataset.eval_fraction, spec.training.seed
@@ -97,7 +101,7 @@ def divide(prompts: Prompts, training_examples: int, dataset: Dataset, spec: Fin
         is_held_out = drawn(prompts.row_of, rows, _held_out_count(fraction, rows), [seed])
     elif fraction:
         is_held_out = _draw(prompts, fraction, seed, dataset.trained_before)
-        # A row that is only a greeting has a group of its own, though every chat that opens with it trains it.
+        # A row that is only a greeting has its own group, but is trained by every chat that opens with that greeting.
         is_held_out &= ~_also_trained(prompts, ~is_held_out, dataset.trained_before)
         if not is_held_out.any():
             warnings.append("each prompt that could be held out is trained, by an earlier stage or in a longer chat")
@@ -127,7 +131,7 @@ def _draw(prompts: Prompts, fraction: float, seed: int, trained_before: Hashes) 
 
 
 def _also_trained(prompts: Prompts, is_trained: Mask, trained_before: Hashes) -> Mask:
-    """Marks the other examples whose prompt is trained, by this job or by an earlier stage."""
+    """Marks the examples outside `is_trained` whose prompt is trained, by this job or by an earlier stage."""
     known = np.union1d(prompts.answered(is_trained), trained_before)
     return np.isin(prompts.keys, known)[prompts.row_of] & ~is_trained
 

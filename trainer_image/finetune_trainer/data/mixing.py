@@ -1,4 +1,4 @@
-"""How often each of the examples that are not held out is trained in an epoch."""
+"""Decides how often each training example is repeated in an epoch."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ Indices = NDArray[np.int64]
 
 
 def repeated(examples: Indices, opens_group: NDArray[np.bool_], source: Source, seed: Sequence[int]) -> Indices:
-    """Whole copies of a source's examples, and then a seeded share of its rows for the fraction that is left."""
+    """Repeats a source's examples: whole copies, and then a seeded sample of its rows for the fractional part."""
     fraction, copies = math.modf(source.spec.repeat)
     if len(examples) * copies > MAX_EXAMPLES:
         message = f"repeating gives more than {MAX_EXAMPLES:,} examples; lower it, and raise training.epochs"
@@ -32,7 +32,10 @@ def repeated(examples: Indices, opens_group: NDArray[np.bool_], source: Source, 
 
 
 def overlap_warnings(source: Source, file_numbers: Indices, digests: NDArray[np.uint64]) -> list[str]:
-    """Finds files that only repeat others. Where those are subfolders of one folder, they are overlapping subsets."""
+    """Warns of a file whose examples all occur in other files.
+
+    If that is true of a whole subfolder, the folder holds overlapping subsets, and the job is refused.
+    """
     names = [file.name for file in source.files]
     folders = [str(PurePosixPath(name).parent) for name in names]
     if source.is_folder and (folder := _repeated_part(folders, file_numbers, digests)):
@@ -46,7 +49,7 @@ def overlap_warnings(source: Source, file_numbers: Indices, digests: NDArray[np.
 
 
 def _repeated_part(part_of_file: list[str], file_numbers: Indices, digests: NDArray[np.uint64]) -> str | None:
-    """The last part all of whose examples are in other parts too."""
+    """Returns the last file or folder whose examples all occur in other ones too, if there is one."""
     parts = list(dict.fromkeys(part_of_file))
     if len(parts) == 1:
         return None
@@ -62,7 +65,7 @@ def _repeated_part(part_of_file: list[str], file_numbers: Indices, digests: NDAr
 
 
 def drawn(group: NDArray[np.int64], groups: int, count: int, seed: Sequence[int]) -> NDArray[np.bool_]:
-    """Marks the members of `count` groups, out of those numbered from 0 to `groups`."""
+    """Draws `count` of the groups in `range(groups)` at random, and returns a mask of their members."""
     # RandomState's stream is frozen across numpy versions; the newer Generator's is not.
     random = np.random.RandomState(seed[0] if len(seed) == 1 else list(seed))
     return np.isin(group, np.flatnonzero(random.permutation(groups) < count))

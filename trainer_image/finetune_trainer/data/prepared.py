@@ -16,9 +16,14 @@ RECORD_FILE = "examples.json"
 TOKENS_FILE = "tokens.json"
 TOKENIZER_FOLDER = "tokenizer"
 TOKEN_RULES = 4
-"""Raise this whenever the same files and settings give other examples, or other token rows for LoRA."""
+"""The version of the tokenization rules.
+
+Raise it whenever the same files and settings give different examples, or different embedding rows for LoRA to train.
+"""
 LAST_LENIENT_RULES = 3
-"""Up to these rules, data that was left out drew only a warning, chats were cut by default, and rows with the same
+"""The last version of the token rules that was lenient.
+
+Up to this version, data that was left out drew only a warning, chats were truncated by default, and rows with the same
 prompt could be split between training and evaluation.
 """
 FORMAT_VERSION: Literal[1] = 1
@@ -39,7 +44,7 @@ class DataRecord(ApiModel):
 
 
 class TokenRecord(ApiModel):
-    """tokens.json, which is stored beside examples.json and says what the examples hold of special tokens."""
+    """tokens.json, which is stored beside examples.json and records the special tokens that the examples use."""
 
     format_version: Literal[1] = 1
     requested_ids: list[int] = []
@@ -47,7 +52,7 @@ class TokenRecord(ApiModel):
     trained_added_ids: list[int] = []
     """The added tokens that carry a loss somewhere."""
     has_only_plain_rows: bool = False
-    """Whether every row is of a kind that all token rules tokenize alike."""
+    """Whether every row is of a kind that all versions of the token rules tokenize alike."""
 
 
 class StartingAdapter(ApiModel):
@@ -61,7 +66,7 @@ class Prepared:
     model_dir: Path
     """The folder with the whole model's config and weights."""
     tuned_dir: Path
-    """The same, or the folder of the adapter that the job starts from, with its config and tokenizer."""
+    """The folder of the adapter that the job starts from, with its config and tokenizer, or else `model_dir`."""
     base_uri: str
     """The address of the model in `model_dir`."""
     tokenizer_dir: Path | None
@@ -69,18 +74,18 @@ class Prepared:
     stop_token_ids: list[int]
     """The tokens that end the trained turns. Empty when the rows are not chats."""
     new_token_ids: list[int]
-    """Rows of the embedding and the head that LoRA must train too, because the base model never learned them."""
+    """The tokens whose embedding and head rows LoRA must train too, because the base model never learned them."""
     facts: Facts
     data_hash: str
     base: KnownModel
-    """The folder of which `model_dir` may be a local copy, and the files that it must hold."""
+    """The base model's folder and the files that it must hold. `model_dir` may be a local copy of it."""
     model_commit: str | None
     train: Examples
     eval: Examples | None
     inputs_hash: str | None = None
     token_rules: int = 1
     vocabulary_size: int | None = None
-    """The rows that the embedding and the head must grow to. None if they have room for every token."""
+    """The size to which the embedding and the head must be resized, or None if they keep the base's size."""
     parent: Parent | None = None
     adapter: StartingAdapter | None = None
     prompts_file: Path | None = None
@@ -107,7 +112,7 @@ class PreparationResult(ApiModel):
     model_files: KnownFiles | None = None
     inputs_hash: str | None = None
     replaces_data_hash: str | None = None
-    """The hash of the examples on which the stored run began, if it goes on with these in their place."""
+    """The data hash that the stored run began with, if it resumes on these examples instead."""
     token_rules: int = 1
     vocabulary_size: int | None = None
     parent: Parent | None = None

@@ -1,4 +1,4 @@
-"""What a row asks, as hashes by which equal prompts are found in other rows, files and runs.
+"""Hashes the prompts of a row, so that equal prompts can be found in other rows, files and runs.
 
 A finished run stores these hashes for its next stage, so the method must never change.
 """
@@ -19,7 +19,7 @@ _LABEL_CHARACTERS, _LABEL_WORDS = 64, 6
 
 
 def prompt_hashes(chat: Chat, default_system: str | None, pixel_hashes: Sequence[bytes]) -> list[bytes]:
-    """One for each trained answer, of the messages before it.
+    """Returns one hash for each trained answer, computed from the messages before it.
 
     Neither the template nor the job's own system prompt counts, since another stage may use others.
     """
@@ -38,7 +38,7 @@ def prompt_hashes(chat: Chat, default_system: str | None, pixel_hashes: Sequence
         digest.update(f"\0{role}\0{text.strip()}{calls}".encode(errors="replace"))
         for _ in range(text.count(IMAGE_MARK) if chat.has_images else 0):
             digest.update(next(images))
-    # A chat that asks nothing is the same as another only if all of it is.
+    # A chat without any prompt is identified by the hash of all its messages.
     return hashes or [digest.digest()]
 
 
@@ -48,7 +48,7 @@ def _call_text(call: Message) -> str:
 
 
 def token_prompt_hash(sequence: TokenSequence) -> bytes:
-    """Of the tokens before the last trained stretch or, where all are trained, of all."""
+    """Returns a hash of the tokens before the last trained span, or of all tokens if all are trained."""
     is_trained = sequence.labels != IGNORED
     starts = np.flatnonzero(is_trained[1:] & ~is_trained[:-1]) + 1
     # A single untrained token at the start is BOS, and no prompt.
@@ -57,7 +57,7 @@ def token_prompt_hash(sequence: TokenSequence) -> bytes:
 
 
 def label_of(chat: Chat) -> str | None:
-    """The chat's last message, if that is an answer and short enough to be the name of a class."""
+    """Returns the chat's last message if it is an answer that is short enough to be a class label, or else None."""
     last = chat.messages[-1]
     text: str = last["content"].strip()
     is_short = 0 < len(text) <= _LABEL_CHARACTERS and len(text.split()) <= _LABEL_WORDS

@@ -12,7 +12,7 @@ _MOST_NAMES = 12
 
 
 class RowWarning(Enum):
-    """In order of importance, because the status has room for only a few."""
+    """The warnings about rows, in order of importance, because the job's status has room for only a few."""
 
     TOOL_CALLS_LOST = f"the chat template drops tool calls, so they are not trained; {_OTHER_TEMPLATE}"
     ARGUMENTS_LOST = f"the chat template drops or changes arguments of tool calls; {_OTHER_TEMPLATE}"
@@ -85,7 +85,10 @@ LOSSES: dict[RowWarning, str | None] = {
     RowWarning.DIFFERENT_PROMPTS: None,
     RowWarning.ANSWER_SPLIT: None,
 }
-"""These refuse the job, unless spec.dataset.ignore has the word. Those that have no word make the row a bad row."""
+"""The warnings that mean lost data, each with the entry of spec.dataset.ignore that allows it.
+
+Without that entry, the job is refused. A warning that maps to None makes the row a bad row.
+"""
 
 
 class RowNotes(dict[RowWarning, set[str]]):
@@ -104,9 +107,9 @@ class Finding:
     """The rows that one warning is about."""
 
     place: str
-    """Of the first row."""
+    """The location of the first such row."""
     sample: Example | str
-    """What the first row became or, if it gave no example, how it was written."""
+    """The first row's example or, if it gave none, its source text."""
     count: int = 1
     names: set[str] = field(default_factory=set)
 
@@ -121,26 +124,26 @@ class RowWarnings(dict[RowWarning, Finding]):
         if first is not finding:
             first.count += finding.count
             first.names |= finding.names
-        # One name more than is shown keeps the "and more".
+        # Keep one name more than is shown, so that `listed` still adds "and more".
         first.names = set(sorted(first.names)[: _MOST_NAMES + 1])
 
     def sentences(self) -> dict[str, Example | str]:
-        """Each warning's text and sample, the most important first."""
+        """Returns each warning's text and sample, the most important first."""
         found = (warning for warning in RowWarning if warning in self)
         return {self[warning].sentence(warning.value): self[warning].sample for warning in found}
 
     def total(self, warnings: Iterable[RowWarning]) -> tuple[int, str]:
-        """The rows that have any of these warnings, and a sentence about them."""
+        """Returns the total row count of these warnings, and a sentence that describes them."""
         found = [warning for warning in warnings if warning in self]
         count = sum(self[warning].count for warning in found)
         return count, "; ".join(self[warning].sentence(warning.value) for warning in found)
 
 
 class FileLoss(str):
-    """Said of whole files, in place of a warning: they would be lost or misread, so no new run may begin on them."""
+    """A message that whole files would be lost or misread. Unlike a plain warning, it stops a new run from starting."""
 
     words: tuple[str, ...] = ()
-    """Those of spec.dataset.ignore that allow it."""
+    """The entries of spec.dataset.ignore that allow this loss."""
 
 
 class ImagesInFile(FileLoss):

@@ -41,10 +41,10 @@ class FileReading:
     source: DataSource
     rating_columns: tuple[str, ...]
     class_names: ClassNames
-    """For the columns that are trained."""
+    """The class names of the columns that are trained."""
     family: ShapeFamily
     spellings: dict[str, Spelling]
-    """The columns whose text stands for messages."""
+    """The columns whose strings encode messages, each with the format that it uses."""
     ignored: frozenset[str]
     """The columns that are not read."""
 
@@ -130,10 +130,11 @@ class Scanner:
     def _reading(
         self, file: DataFile, rows: list[Row], class_names: ClassNames, warn: Callable[[str], object]
     ) -> FileReading:
-        """Uses the fields of all these rows, so that a field that the first row lacks does not mislead."""
+        """Detects how to read a file. It uses all of `rows`, because the first row alone may lack a field."""
         columns = self.source.shape_columns
         try:
-            # A column without which the rows have no shape is read, and naming it only allows what it then loses.
+            # If the rows have no shape without the ignored columns, those are read after all. Listing them in
+            # spec.dataset.ignore then only allows parts of them to be lost.
             for unread in (self._unread, frozenset[str]()):
                 first_rows = self._readable(file, rows, unread)
                 names = list(dict.fromkeys(name for fields in first_rows for name in fields))
@@ -151,14 +152,14 @@ class Scanner:
         for warning in self._unused_columns(first_rows, names, shape, ratings):
             warn(f"{file.name}: {warning}")
         trained = ClassNames({name: class_names[name] for name in shape.columns if name in class_names})
-        # Only the readers of tables and of Arrow give a row's fields as they are, and Arrow has lists of its own.
+        # Text formats that give parsed fields are tables, unlike JSON. Arrow gives fields too, but has native lists.
         is_table = format_of(file.path.name) not in ("parquet", "arrow") and not isinstance(rows[0].value, str)
         spellings = spelled_columns(first_rows, shape, is_table=is_table)
         return FileReading(file.name, file.field, shape, self.source, ratings, trained, self.family, spellings, unread)
 
     @property
     def _unread(self) -> frozenset[str]:
-        """A column that `columns` names is read, whatever `ignore` says."""
+        """The ignored columns that are not read. A column that `columns` names is read, whatever `ignore` says."""
         named = self.source.columns.model_dump(exclude_none=True).values() if self.source.columns else ()
         return self.ignored - set(map(normal_name, named))
 
@@ -198,7 +199,7 @@ class Scanner:
                 choice = f"trains on {' and '.join(shape.columns)}, and does not use {listed(unused)}"
                 yield f"{choice}; to choose otherwise, set {self._columns_field}"
             return
-        # The user has chosen the columns, so only those are named whose loss would change what an example means.
+        # The user has chosen the columns, so warn only about those whose loss would change what an example means.
         if rating := next(filter(None, (rating_in(fields, ratings) for fields in first_rows)), None):
             yield f"every row is trained, whatever its {rating}; if that rates the answer, keep only the good rows"
         parts = [name for name in _PARTS_OF_AN_INSTRUCTION if any(is_set(row.get(name)) for row in first_rows)]

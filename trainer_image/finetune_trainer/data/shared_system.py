@@ -9,7 +9,7 @@ _FILE = "system_prompt.txt"
 
 
 def save_shared_system(dataset: Dataset, folder: Path) -> None:
-    """Beside the tokenizer of the examples in `folder`. If the sources of a mix differ, none speaks for the model."""
+    """Saves the system prompt beside the tokenizer in `folder`, unless the sources of a mix have different ones."""
     systems = {source.spec.system for source in dataset.train if has_chats(source.shapes)}
     if len(systems) == 1 and (system := systems.pop()):
         (folder / TOKENIZER_FOLDER / _FILE).write_bytes(system.encode())

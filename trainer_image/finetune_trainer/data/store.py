@@ -29,13 +29,13 @@ class StoredSource:
     rows: int
     dropped: int
     examples: slice
-    """Its place among all stored examples."""
+    """The range of this source's examples among all stored examples."""
     file_numbers: NDArray[np.int64]
     """The file that each example came from."""
     digests: NDArray[np.uint64]
     """A hash of each example's tokens."""
     drops: RowWarnings
-    """The rows that gave no example, by the cause."""
+    """The rows that gave no example, grouped by cause."""
 
 
 class TokenStore:
@@ -48,7 +48,7 @@ class TokenStore:
         self._prompts = bytearray()
         self.notes = RowWarnings()
         self._bad_rows: tuple[str, Finding] | None = None
-        """The first one's problem, and their number."""
+        """The first bad row's problem, and a finding that counts all bad rows."""
         self._examples = self.tokens = self.unknown_tokens = 0
         self.class_labels = ClassLabels()
         self.images = ImageWriter(folder)
@@ -105,9 +105,9 @@ class TokenStore:
         return np.concatenate(self._sequence_lengths)
 
     def digest(self, held_out: NDArray[np.bool_], train: NDArray[np.int64], processor: bytes | None) -> str:
-        """A hash of the tokens, labels, pixels and split themselves, so saving a file another way does not change it.
+        """Returns a hash of the tokens, labels, pixels and split, which does not depend on how the files were saved.
 
-        `processor` stands for the image processor's settings, if there are images.
+        `processor` is the hash of the image processor's settings, if there are images.
         """
         tokens = self._ids_hash.digest() + self._labels_hash.digest()
         if processor is not None:
@@ -115,7 +115,7 @@ class TokenStore:
         return data_hash(tokens, self.sequence_lengths, held_out, train)
 
     def warnings(self) -> dict[str, Example | str]:
-        """Each warning's text and sample, the most important first."""
+        """Returns each warning's text and sample, the most important first."""
         if self._bad_rows is None:
             return self.notes.sentences()
         problem, finding = self._bad_rows
@@ -155,9 +155,9 @@ class TokenStore:
 
 
 def data_hash(token_hashes: bytes, lengths: Tokens, held_out: NDArray[np.bool_], train: NDArray[np.int64]) -> str:
-    """It is stored in run.json and compared before a resume, so the method must never change."""
+    """Returns the data hash. It is stored in run.json and compared before a resume, so the method must never change."""
     digest = hashlib.sha256(token_hashes + lengths.tobytes() + held_out.tobytes())
-    # Stored runs were hashed without this part, and none of them repeats or samples a source.
+    # Hash the order only if a source is repeated or sampled, so that the hashes of other stored runs stay valid.
     if not np.array_equal(train, np.flatnonzero(~held_out)):
         digest.update(train.astype("<i8").tobytes())
     return digest.hexdigest()

@@ -19,12 +19,12 @@ from finetune_trainer.data.sources.model_files import PROCESSOR_TEMPLATE, read_j
 
 _MATCHES_NOTHING = "(?!)"
 _PIECE_CHARACTERS = 2**20
-"""The tokenizers library takes hundreds of bytes for each character, so a longer text is given to it in pieces."""
+"""The size of the pieces in which long text is tokenized. The library needs hundreds of bytes for each character."""
 _BETWEEN_WORDS = re.compile(r"(?<=\w)(?= \w)|(?<=\S)(?=\n\w)")
 _CONTEXT_CHARACTERS = 256
 _CONTEXT_TOKENS = 16
 _REPEATED_TOKEN = re.compile(r"(<image>|<image_soft_token>|<\|image_pad\|>|\[IMG\])\1{3,}")
-"""An image is hundreds of these, which would bury the text around it."""
+"""A run of image tokens. It is abbreviated for display, since hundreds of them would bury the text around an image."""
 _SPARE_TOKENS = 256
 
 
@@ -48,10 +48,10 @@ class Tokenizer:
         """The tokenizer's added tokens, such as <|im_end|>, with their ids."""
         self._added_pattern = any_of(self.added)
         self.requested_ids: list[int] = self.stock.convert_tokens_to_ids(requested)
-        """Those of spec.model.specialTokens."""
+        """The ids of spec.model.specialTokens."""
         special = {token.content for token in self.stock.added_tokens_decoder.values() if token.special}
         self.control_tokens = (special & self.added.keys()) - {*requested, self.stock.unk_token}
-        """The tokens that have no place in text."""
+        """The special tokens that should not occur in ordinary text."""
         self.control_pattern = any_of(self.control_tokens)
         stop_ids = {self.stock.eos_token_id, *_declared_stop_ids(UPath(folder))}
         self.known_stops = [token for token, index in self.added.items() if index in stop_ids]
@@ -81,20 +81,20 @@ class Tokenizer:
 
     @cached_property
     def special_ids(self) -> list[int]:
-        """Without those of spec.model.specialTokens, which are there to be trained."""
+        """The ids of the special tokens, except for spec.model.specialTokens, which are meant to be trained."""
         return [token for token in self.stock.all_special_ids if token not in self.requested_ids]
 
     def added_in(self, text: str) -> list[str]:
         return self._added_pattern.findall(text)
 
     def encode(self, text: str) -> list[int]:
-        """Adds no special tokens."""
+        """Tokenizes the text without adding special tokens."""
         if self.backend:
             return list(self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         return list(self.stock.encode(text, add_special_tokens=False, verbose=False))
 
     def encode_long(self, text: str) -> Tokens:
-        """Like `encode`, in bounded memory however long the text is."""
+        """Works like `encode`, in bounded memory however long the text is."""
         pieces = [np.empty(0, STORED)]
         for start, end in _pieces(text):
             # The text before a piece keeps the tokenizer from treating it as the start of a text.
@@ -104,7 +104,7 @@ class Tokenizer:
         return np.concatenate(pieces)
 
     def covering(self, text: str, tokens: int) -> str:
-        """A start of the text that holds more than `tokens` tokens, or all of it. The rest need not be tokenized."""
+        """Returns a prefix with more than `tokens` tokens, or the whole text. The rest need not be tokenized."""
         size = 8 * (tokens + _SPARE_TOKENS)
         # The tokens next to a cut may differ from the whole text's, so some spare ones are required.
         while size < len(text) and len(self.encode_long(text[:size])) <= tokens + _SPARE_TOKENS:
@@ -116,11 +116,11 @@ class Tokenizer:
 
 
 def decode_runs(tokenizer: Tokenizer | None, ids: list[int], lengths: Iterable[int]) -> Iterator[str]:
-    """The text of each run of tokens. Without a tokenizer, their numbers."""
+    """Yields the text of each run of tokens or, without a tokenizer, the token ids as text."""
 
     def decoded(first: int, end: int) -> str:
         text = tokenizer.decode(ids[first:end]) if tokenizer else "".join(f" {token}" for token in ids[first:end])
-        return text.rstrip("\ufffd") if end < len(ids) else text  # The next run completes such a character.
+        return text.rstrip("\ufffd") if end < len(ids) else text  # The next run completes a partial character.
 
     end = 0
     for length in lengths:
@@ -137,7 +137,7 @@ def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
 
 
 def _pieces(text: str) -> Iterator[tuple[int, int]]:
-    """Ranges that end between two words, where no token crosses, unless the text has no such place nearby."""
+    """Yields ranges of the text that end between two words, so that no token is split, if such a place is nearby."""
     start = 0
     while start < len(text):
         end = start + _PIECE_CHARACTERS
@@ -163,9 +163,10 @@ def load_tokenizer(folder: Path, *, trust_code: bool) -> Any:
 
 
 def _settings_that_name_files(folder: Path) -> list[str]:
-    """transformers would open these paths as they stand. Without them, it takes the folder's own files.
+    """Returns the keys of tokenizer_config.json that hold file paths, so that the caller can unset them.
 
-    They are not refused, because old versions saved the paths of their own machine there.
+    transformers would open those paths wherever they point. Without them, it uses the folder's own files. They are not
+    refused, because old versions of transformers saved local paths there.
     """
     file = UPath(folder / "tokenizer_config.json")
     settings = read_json(file) if file.exists() else {}

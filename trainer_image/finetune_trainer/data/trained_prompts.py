@@ -29,7 +29,7 @@ _INSIDE_AN_OUTPUT = re.compile(r"(?<!/)/(model|merged|checkpoints/step-[^/]+)/*\
 class TrainedPrompts(NamedTuple):
     own: Hashes
     inherited: Hashes
-    """Those of the stages before."""
+    """The hashes of the prompts that earlier stages trained."""
 
     def to_bytes(self) -> bytes:
         content = io.BytesIO()
@@ -38,7 +38,7 @@ class TrainedPrompts(NamedTuple):
 
 
 def read_trained_prompts(output: UPath) -> TrainedPrompts | None:
-    """None unless a run has left them there."""
+    """Reads the prompt hashes from an output. Returns None if it has no such file."""
     try:
         with np.load(io.BytesIO((output / PROMPTS_FILE).read_bytes())) as stored:
             if stored["formatVersion"] != FORMAT_VERSION:
@@ -52,10 +52,13 @@ def read_trained_prompts(output: UPath) -> TrainedPrompts | None:
 
 
 def trained_by_parent(model: ModelSpec, claims: Mapping[str, str]) -> Hashes | None:
-    """By the run in whose output the model lies, and by that run's own parents. None if that run has not said."""
+    """Returns the prompts trained by the run whose output contains the model, and by that run's own parents.
+
+    Returns None if that run kept no list of its prompts.
+    """
     if parse_uri(model.uri).scheme in ("hf", "job"):
         return NO_PROMPTS
-    with named_storage_errors(MODEL_FIELD), suppress(PermissionError):  # A job may have leave to read the model alone.
+    with named_storage_errors(MODEL_FIELD), suppress(PermissionError):  # A job may have access to the model only.
         for uri in dict.fromkeys((model.uri, _INSIDE_AN_OUTPUT.sub("/", model.uri))):
             output = resolve_mounted(uri, claims, {})
             if (output / "run.json").is_file():

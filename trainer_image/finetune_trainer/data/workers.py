@@ -27,7 +27,10 @@ _work: Callable[[Any], Any]
 
 
 def map_in_order(work: Callable[[Item], Result], items: Iterator[Item]) -> Generator[Result]:
-    """The first batches run in this process, so that small files and early errors never wait for a pool."""
+    """Maps `work` over `items` in worker processes, and yields the results in order.
+
+    The first batches run in this process, so that small files and early errors never wait for a pool.
+    """
     items = _with_heartbeats(items)
     yield from map(work, islice(items, _BATCHES_BEFORE_FORKING))
     following = list(islice(items, 1))

@@ -1,1 +1,1 @@
-"""Chats rendered by the model's template, and the spans of them that are trained."""
+"""Renders chats with the model's chat template, and finds the spans that are trained."""

@@ -40,7 +40,10 @@ def has_several_parts(answer: Message) -> bool:
 
 
 def with_distinct_parts(answer: Message) -> Message:
-    """The answer with a unique word for each part, so that no part can be found inside another, or in a header."""
+    """Returns the answer with each part replaced by a unique word.
+
+    This way, no part can be found by accident inside another part or in a header.
+    """
     distinct = dict(answer)
     inline_reasoning, text = split_reasoning(answer["content"] or "")
     if text.strip():
@@ -55,11 +58,15 @@ def with_distinct_parts(answer: Message) -> Message:
 
 
 def note_lost_context(history: list[Message], chat: Chat, text: str, template: ChatTemplate, notes: RowNotes) -> None:
-    """The probes count too, because a short text or a tool's name may occur elsewhere in the chat."""
+    """Adds a warning for each earlier message or tool definition that is missing from the rendered `text`.
+
+    The results of probing the template count too, because a short text or a tool's name may occur elsewhere in the
+    chat.
+    """
     for message in history:
         role = message["role"]
         if message.get("weight") == 0 and role == "assistant":
-            # Templates leave out by design what an earlier turn thought, which includes the text beside a call.
+            # Templates deliberately drop the reasoning of earlier turns, including any text beside a tool call.
             lost = lost_from_answer(message, text) - {RowWarning.REASONING_LOST}
             if "tool_calls" in message:
                 lost = {RowWarning.TOOL_CALLS_LOST} if template.drops_calls else lost - {RowWarning.TEXT_LOST}
@@ -78,7 +85,7 @@ def note_lost_context(history: list[Message], chat: Chat, text: str, template: C
 
 
 def known_omissions(messages: list[Message], notes: RowNotes) -> Iterator[str]:
-    """The parts that the template may have left out, either by its own design or as `notes` say."""
+    """Yields the texts that the template may have left out, either by design or as reported in `notes`."""
     has_question = False
     for message in messages:
         role, content = message["role"], message["content"]
@@ -99,7 +106,7 @@ def known_omissions(messages: list[Message], notes: RowNotes) -> Iterator[str]:
 
 
 def texts_of(value: Any) -> Iterator[str]:
-    """Every string in a message, or in any other nested value."""
+    """Yields every string in a message, or in any other nested value."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
@@ -134,7 +141,11 @@ def _distinct_call(call: Message, number: int) -> Message:
 
 
 def is_written(text: str, written: str) -> bool:
-    """Templates trim text, quote it as JSON and act on tags in it, so in the end only its words are looked for."""
+    """Returns whether `text` appears in the template's output `written`.
+
+    Templates trim text, quote it as JSON and act on tags in it, so without an exact match only its words are looked
+    for.
+    """
     if text.strip() in written:
         return True
     words = set(_ANY_WORD.findall(without_markup(text)))
@@ -142,7 +153,7 @@ def is_written(text: str, written: str) -> bool:
 
 
 def without_markup(text: str) -> str:
-    """Without the tags that a template or a tokenizer may act on, and without the marks of images."""
+    """Removes the tags that a template or a tokenizer may act on, and the image marks."""
     return _MARKUP.sub(" ", text)
 
 

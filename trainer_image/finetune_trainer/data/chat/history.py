@@ -1,4 +1,4 @@
-"""The messages before an answer, with which that answer is rendered."""
+"""Keeps the messages before an answer, and renders the answer with them."""
 
 from dataclasses import replace
 
@@ -35,14 +35,14 @@ class History:
         """`answer` is about to be appended, and its end token stops at `end`."""
 
     def verify(self) -> None:
-        """Is called after the last answer."""
+        """Checks the renderings after the last answer. Only a subclass has anything to check."""
 
 
 class SlidingHistory(History):
-    """Renders each answer with the recent messages alone, and puts the text of the earlier ones before that.
+    """Renders each answer with a sliding window of recent messages, and prepends the text of the earlier ones.
 
-    This is right if the template only ever appends to what it has written. So each turn must extend the text before
-    it, and the last one must equal its rendering with the whole history.
+    This is correct only if the template never rewrites earlier text. So each turn must extend the text before it, and
+    the last turn must equal its rendering with the whole history.
     """
 
     def __init__(self, chat: Chat, template: ChatTemplate) -> None:
@@ -50,10 +50,10 @@ class SlidingHistory(History):
         self._first = 0
         """The index of the first recent message."""
         self._opening: list[Message] = []
-        """The system prompt and the last question before those, since templates look for them."""
+        """The system prompt and the last user message before the window, which templates look for."""
         self._question: list[Message] = []
         self._earlier = self._stand_in = ""
-        """The text up to the end of some answer, in the whole chat and in the window."""
+        """The text up to the end of the window's first answer, as rendered in the whole chat and in the window."""
         self._last: tuple[int, Message, Turn] | None = None
 
     def append(self, message: Message) -> None:

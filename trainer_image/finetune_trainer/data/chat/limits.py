@@ -23,18 +23,22 @@ T = TypeVar("T")
 
 
 class _OutOfTime(BaseException):
-    """Jinja swallows every Exception while it folds constants."""
+    """Raised on a timeout. It is a BaseException because Jinja swallows every Exception while it folds constants."""
 
 
 def within_limits(render: Callable[[], T]) -> T:
-    """For the main thread. The time is CPU time, so that a busy machine does not fail a sound template."""
+    """Calls `render` under time and memory limits.
+
+    It must be called on the main thread. The limit is on CPU time, so that a busy machine does not fail a correct
+    template.
+    """
     peak_before = _peak_bytes()
     try:
         try:
             return _limited(render)
         except MemoryError:
             if _peak_bytes() - peak_before > MAX_BYTES // 2:
-                raise  # A second try would get as much again.
+                raise  # The template really did allocate that much, and a retry would allocate as much again.
             _address_space.cache_clear()  # The process may have grown since it was measured, as when threads start.
         return _limited(render)
     except _OutOfTime:
@@ -58,7 +62,7 @@ def _limited(render: Callable[[], T]) -> T:
 
 
 def _peak_bytes() -> int:
-    """Linux, where alone the memory is limited, counts it in KiB."""
+    """Returns the peak resident memory. Linux, the only system on which memory is limited, reports it in KiB."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
@@ -72,12 +76,12 @@ def _interrupt(*_: object) -> None:
 
 @cache
 def _set_up() -> tuple[int, int]:
-    """Returns the process's own limits on its address space."""
+    """Installs the timer's signal handler, and returns the process's original limits on its address space."""
     signal.signal(signal.SIGPROF, _interrupt)
     return resource.getrlimit(resource.RLIMIT_AS)
 
 
 @lru_cache(maxsize=1)
 def _address_space(_moment: float) -> int:
-    """It is measured once a moment, because that takes as long as a short chat's rendering."""
+    """Returns the virtual memory in use, cached per time slot because measuring takes as long as a short rendering."""
     return int(psutil.Process().memory_info().vms)

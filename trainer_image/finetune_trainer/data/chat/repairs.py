@@ -14,7 +14,7 @@ _ID_LENGTH = 9
 
 
 def fit_to_template(messages: list[Message], template: ChatTemplate, notes: RowNotes) -> list[Message]:
-    """The repairs for what a template would get wrong without raising an error."""
+    """Repairs what the template would render incorrectly without raising an error."""
     messages = [_without_stop_tokens(m, template, notes) if m["role"] == "assistant" else m for m in messages]
     calls = [call for message in messages for call in message.get("tool_calls", ())]
     if len(calls) > 1 and template.takes_one_call_a_turn and (split := _split_calls(messages)) != messages:
@@ -29,7 +29,7 @@ def fit_to_template(messages: list[Message], template: ChatTemplate, notes: RowN
 
 
 def repaired_versions(messages: list[Message]) -> Iterator[tuple[list[Message], tuple[RowWarning, ...]]]:
-    """The chat as given, and then with ever more repairs, for a template that refuses it."""
+    """Yields the chat as given, and then versions with more and more repairs, for a template that refuses it."""
     yield messages, ()
     for count in range(1, len(_AFTER_REFUSAL) + 1):
         for warnings in combinations(_AFTER_REFUSAL, count):
@@ -37,7 +37,7 @@ def repaired_versions(messages: list[Message]) -> Iterator[tuple[list[Message], 
             for warning in warnings:
                 versions.append(_AFTER_REFUSAL[warning](versions[-1]))
                 if versions[-1] == versions[-2]:
-                    break  # Without this repair, the same version has been tried already.
+                    break  # This repair changes nothing, so the same version has been tried already.
             else:
                 yield versions[-1], warnings
 
@@ -72,7 +72,10 @@ def _results_of(messages: list[Message], index: int) -> list[Message]:
 
 
 def _call_of_each_result(calls: list[Message], results: list[Message]) -> list[int | None]:
-    """Results are matched by id, and the rest by name and order. None for a result that no call is left for."""
+    """Returns the index of the call that each tool result answers, or None if no call is left for it.
+
+    Results are matched by id first, and the rest by name and order.
+    """
     ids = [call.get("id") for call in calls]
     if len(set(ids)) < len(ids):
         ids = []  # Some data gives every call the same id, or none.
@@ -107,7 +110,10 @@ def _split_calls(messages: list[Message]) -> list[Message]:
 
 
 def _write_call_ids(messages: list[Message]) -> list[Message]:
-    """The ids follow from the chat, and differ between chats so that a model does not learn one by heart."""
+    """Gives new ids to tool calls and their results.
+
+    The ids are hashes of the calls, so they are deterministic but vary too much for a model to memorize one.
+    """
     written = list(messages)
     for index, message in enumerate(messages):
         if not (calls := message.get("tool_calls")):

@@ -1,4 +1,4 @@
-"""Finds the trained text of a chat: each answer as the template writes it, from the prompt's end to a stop token."""
+"""Finds the trained spans of a chat: each rendered answer, from the end of its prompt to its stop token."""
 
 from dataclasses import dataclass, field
 
@@ -19,7 +19,7 @@ class Passage:
 
     text: str
     spans: Spans
-    """The trained characters. Each answer's last range includes its end token."""
+    """The character ranges that are trained. Each answer's last range includes its end token."""
     images: int = 0
     """How many of the chat's images come before its last answer."""
 
@@ -30,13 +30,13 @@ class RenderedChat:
     notes: RowNotes = field(default_factory=RowNotes)
     end_tokens: set[str] = field(default_factory=set)
     extends_prompts: bool = True
-    """Whether the template wrote every turn as its prompt followed by more."""
+    """Whether every rendered turn starts with its generation prompt."""
     omitted: list[str] = field(default_factory=list)
-    """The texts that may be in no passage, for a reason that is known."""
+    """The texts that may be missing from the passages for a known reason."""
 
 
 def render_chat(chat: Chat, template: ChatTemplate, max_length: int, *, may_be_verbatim: bool = True) -> RenderedChat:
-    """The chat as given or, where the template refuses that, with the fewest repairs that it accepts."""
+    """Renders the chat as given or, if the template refuses it, with the fewest repairs that the template accepts."""
     if may_be_verbatim and verbatim.is_verbatim(chat, template):
         return _render_verbatim(chat, template)
     notes = RowNotes()
@@ -71,12 +71,12 @@ def _render_verbatim(chat: Chat, template: ChatTemplate) -> RenderedChat:
 
 
 def _render(messages: list[Message], chat: Chat, template: ChatTemplate, max_length: int) -> RenderedChat:
-    """Rendering each answer with its whole history costs the square of a chat's length, so long chats try a window."""
+    """Renders the messages. A long chat first tries a sliding window, since the whole history takes quadratic time."""
     if len(messages) > 2 * WINDOW_MESSAGES:
         try:
             return _ChatRenderer(chat, template, max_length, SlidingHistory(chat, template)).render(messages)
         except (NeedsWholeHistory, TemplateRefusal):
-            pass  # The whole history decides, and gives the refusal if there is one.
+            pass  # Fall back to the whole history, which raises the refusal again if it is real.
     return _ChatRenderer(chat, template, max_length, History(chat, template)).render(messages)
 
 
@@ -87,7 +87,7 @@ class _ChatRenderer:
         self._template = template
         self._max_length = max_length
         self._count_tokens_from = max_length
-        """The length of text, in characters, from which a prompt may have filled `max_length`."""
+        """The prompt length, in characters, from which tokens are counted to see whether `max_length` is reached."""
         self._result = RenderedChat()
         self._notes = self._result.notes
 
@@ -113,7 +113,7 @@ class _ChatRenderer:
         return self._template.adapt({key: value for key, value in message.items() if key != MARKED})
 
     def _add_answer(self, message: Message) -> Turn | None:
-        """None if the template writes nothing of it."""
+        """Adds an answer to the passages and returns its turn, or None if the template writes nothing of it."""
         answer = self._for_template(message)
         turn = self._history.turn(answer)
         lost = self._lost_parts(answer, turn)
@@ -140,7 +140,10 @@ class _ChatRenderer:
         return turn
 
     def _lost_parts(self, answer: Message, turn: Turn) -> set[RowWarning]:
-        """The parts that the template leaves out. One that it writes after a stop token could never be generated."""
+        """Returns warnings for the parts of the answer that the template drops.
+
+        A part that is written after a stop token could never be generated, so that raises TemplateRefusal.
+        """
         stop = self._template.stops.search(turn.text, turn.start)
         lost = coverage.lost_from_answer(answer, turn.text[turn.start : stop.start() if stop else None])
         if stop and lost and lost != coverage.lost_from_answer(answer, turn.text[turn.start :]):
@@ -163,7 +166,7 @@ class _ChatRenderer:
         return len(turn.text)
 
     def _add_to_passages(self, turn: Turn, spans: Spans, images: int) -> None:
-        """Turns share an example as long as the template leaves the earlier ones as the model wrote them."""
+        """Extends the last passage with the turn, or starts a new one if the template has rewritten earlier turns."""
         passages = self._result.passages
         if passages:
             previous = passages[-1]

@@ -1,4 +1,4 @@
-"""A chat template, run unmodified, and what it writes and how it ends turns, found by rendering probes."""
+"""Runs a chat template unmodified, and renders probe chats to find out what it writes and how it ends turns."""
 
 import re
 from functools import cached_property
@@ -15,7 +15,7 @@ from finetune_trainer.data.shapes.messages import Message
 from finetune_trainer.data.tokenizer import Tokenizer, any_of
 
 MARK = "Zq7marker"
-"""Stands for a message's text in probes. No template writes it itself, and `trim` and `tojson` leave it alone."""
+"""The placeholder for a message's text in probes. No template writes it, and `trim` and `tojson` leave it alone."""
 
 _RESERVED_OPTIONS = frozenset(
     {
@@ -28,7 +28,7 @@ _RESERVED_OPTIONS = frozenset(
         "return_assistant_tokens_mask",
     }
 )
-"""Names that the renderer takes for itself. A row's `chat_template_kwargs` may set only the template's variables."""
+"""The renderer's own argument names. A row's `chat_template_kwargs` may set only the template's variables."""
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 _QUESTION: Message = {"role": "user", "content": "Question"}
 _ANSWER: Message = {"role": "assistant", "content": "Answer"}
@@ -54,7 +54,7 @@ class ChatTemplate:
         self._special_tokens = {name: t for name, t in tokenizer.stock.special_tokens_map.items() if name in named}
         self._takes_parts = False
         if MARK not in self._try_render([_QUESTION, _MARKED_ANSWER]):
-            # Templates of models that also see images may read a message only as a list of typed parts.
+            # Templates of vision-language models may accept a message only as a list of typed parts.
             self._takes_parts = True
             self._takes_parts = MARK in self._try_render([_QUESTION, _MARKED_ANSWER])
         self.turn_openers: set[str] = set()
@@ -63,10 +63,10 @@ class ChatTemplate:
         """The token with which the model ends a plain answer."""
         self.call_end_token = self._find_call_end_token()
         self.stops = any_of([*tokenizer.known_stops, self.end_token, self.call_end_token])
-        """Matches every token at which a server stops generating."""
+        """A pattern that matches every token at which a server stops generating."""
 
     def render(self, messages: list[Message], chat: Chat, *, prompt: bool = False) -> str:
-        """`chat` gives the tools and options. With `prompt`, as a server renders it to ask for the next turn."""
+        """Renders `messages` with the tools and options of `chat`. With `prompt`, it adds the generation prompt."""
         options = {name: value for name, value in chat.options.items() if name not in _RESERVED_OPTIONS}
         if chat.has_images:
             messages = [with_image_parts(m) if IMAGE_MARK in (m["content"] or "") else m for m in messages]
@@ -93,7 +93,7 @@ class ChatTemplate:
         return str(text)
 
     def adapt(self, message: Message) -> Message:
-        """A message with its reasoning and tool calls in the form that this template reads."""
+        """Returns the message with its reasoning and tool calls in the form that this template reads."""
         if message["role"] != "assistant":
             return message
         reasoning, answer = split_reasoning(message["content"])
@@ -132,7 +132,10 @@ class ChatTemplate:
 
     @cached_property
     def control_tokens(self) -> re.Pattern[str]:
-        """Matches the tokens that mark turns. Some tokenizers do not call those special, as DeepSeek's does not."""
+        """A pattern that matches the tokens that mark turns, even if the tokenizer does not call them special.
+
+        DeepSeek's tokenizer does not, for example.
+        """
         tokens = self.tokenizer.control_tokens | {*self.written_tokens, self.end_token, self.call_end_token}
         return any_of(tokens - {"<think>", "</think>"})
 
@@ -172,7 +175,7 @@ class ChatTemplate:
         return with_ids != self._try_render([_QUESTION, anonymous, {"role": "tool", "content": "Result"}], _TOOL)
 
     def _try_render(self, messages: list[Message], tool: dict[str, Any] | None = None, *, prompt: bool = False) -> str:
-        """Empty if the template refuses."""
+        """Renders a probe chat. Returns an empty string if the template refuses it."""
         try:
             return self.render(messages, Chat(messages, [tool] if tool else None, {}), prompt=prompt)
         except TemplateRefusal:
@@ -201,7 +204,10 @@ class ChatTemplate:
         raise unusable_template("ends the assistant's turn with no token, and the tokenizer has no eos_token")
 
     def _find_call_end_token(self) -> str:
-        """The token that ends a turn of tool calls. gpt-oss writes one of its own, and GLM opens the tool's turn."""
+        """Returns the token that ends a turn of tool calls.
+
+        gpt-oss has a separate token for this, and GLM ends the turn by opening the tool's turn.
+        """
         alone = self._try_render([_QUESTION, self._calls(MARK)], _TOOL)
         tail = alone.rpartition(MARK)[2] if MARK in alone else ""
         written = self.tokenizer.added_in(tail)
@@ -212,12 +218,12 @@ class ChatTemplate:
             return stop
         if not written or not tail.rstrip().endswith(written[-1]):
             return self.end_token
-        # A token that also stands between two calls closes a call, and a server that stopped there would lose the next.
+        # A token that also appears between two calls only closes a call. Stopping there would lose the next call.
         between_calls = self._try_render([_QUESTION, self._calls(MARK, MARK)], _TOOL).split(MARK)[1:-1]
         return self.end_token if any(written[-1] in text for text in between_calls) else written[-1]
 
     def _turn_opener(self, next_turn: str) -> str | None:
-        """The stop token with which the next turn opens, if it does."""
+        """Returns the stop token that opens `next_turn`, if there is one, and adds it to `turn_openers`."""
         token = next((token for token in self.tokenizer.known_stops if next_turn.lstrip().startswith(token)), None)
         if token:
             self.turn_openers.add(token)
@@ -255,7 +261,7 @@ def with_image_parts(message: Message) -> Message:
 
 
 def split_reasoning(content: str) -> tuple[str, str]:
-    """The reasoning that an answer holds in <think> tags, and the rest of the answer."""
+    """Splits an answer into the reasoning in its <think> tags and the rest."""
     reasoning, tag, answer = content.partition("</think>")
     if not tag:
         return "", content

@@ -1,4 +1,4 @@
-"""Carries spans of characters over to the tokens of the whole text, which is never tokenized in pieces."""
+"""Maps character spans to token ranges. The text is always tokenized as a whole, and never span by span."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _FEW_SPANS = 32
 
 
 def encode_with_spans(text: str, spans: Spans, tokenizer: Tokenizer, max_length: int) -> tuple[list[int], Spans]:
-    """The text's tokens, and for each span of characters the range of tokens that covers it.
+    """Returns the text's tokens, and for each character span the range of tokens that covers it.
 
     What lies far beyond `max_length` is left out of both.
     """
@@ -36,7 +36,7 @@ def encode_with_spans(text: str, spans: Spans, tokenizer: Tokenizer, max_length:
 
 
 def _count_from_added_token(text: str, at: int, ids: list[int], tokenizer: Tokenizer) -> int | None:
-    """The number of tokens before `at`. None if no added token is near, or if a token lies across `at`."""
+    """Returns the number of tokens before `at`, or None if no added token is near or a token straddles `at`."""
     nearby = tokenizer.added_in(text[max(0, at - _HEADER_CHARACTERS) : at])
     if not nearby:
         return None
@@ -71,6 +71,6 @@ def _ranges_by_offsets(text: str, spans: Spans, tokenizer: Tokenizer) -> Spans:
 
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    """The length of the prefix that two texts, or two lists of tokens, have in common."""
+    """Returns the length of the common prefix of two texts, or of two lists of tokens."""
     differences = (index for index, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs)
     return next(differences, min(len(one), len(other)))

@@ -1,4 +1,4 @@
-"""The text of one answer: the prompt that a server would build, and then what the template writes for the turn."""
+"""Renders one answer: the prompt that a server would build, followed by what the template writes for the turn."""
 
 import re
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _LOOKAHEAD_CHARACTERS = 64
 class Turn:
     text: str
     start: int
-    """Where the server's prompt ends, or where the template's own turn departs from it."""
+    """The offset at which the generation prompt ends, or at which the finished turn diverges from that prompt."""
     departs: bool = False
     is_history_rewritten: bool = False
 
@@ -50,7 +50,7 @@ def render_turn(before: list[Message], answer: Message, chat: Chat, template: Ch
 
 
 def trained_spans(turn: Turn, end: int, marked_turn: Turn) -> Spans:
-    """The turn up to `end`, without the parts that `marked_turn` encloses in marks."""
+    """Returns the spans of the turn up to `end`, without the parts that `marked_turn` marks as untrained."""
     marked = marked_turn.text[turn.start :]
     unmarked = _UNTRAINED.sub(r"\1", marked)
     # An end token that the template does not write has been added to `turn` alone.
@@ -72,7 +72,10 @@ def trained_spans(turn: Turn, end: int, marked_turn: Turn) -> Spans:
 
 
 def _joins_newlines(text: str, start: int, answer: Message, template: ChatTemplate) -> bool:
-    """Qwen's prompt ends in `<think>\\n` and a turn without reasoning goes on with `\\n`, which makes another token."""
+    """Returns whether the prompt's last newline and the turn's first newline merge into a different token.
+
+    Qwen's prompt ends in `<think>\\n`, and a turn without reasoning continues with `\\n`.
+    """
     if text[start - 1 : start + 1] != "\n\n" or (answer["content"] or "").startswith("\n"):
         return False
     alone = template.tokenizer.encode("\n")
@@ -80,14 +83,17 @@ def _joins_newlines(text: str, start: int, answer: Message, template: ChatTempla
 
 
 def _with_mark_at_end(message: Message) -> Message:
-    """An empty answer stays empty, because templates write the calls of such a turn in another way."""
+    """Appends MARK to the content. An empty answer stays empty, or templates would write its tool calls differently."""
     if message["role"] == "assistant" and not (message["content"] or "").strip():
         return message
     return message | {"content": message["content"] + MARK}
 
 
 def _before_own_text(shared: int, turn_tail: str, answer: Message) -> int:
-    """An answer such as `<table>` can begin like the prompt's `<think>`, and is trained from its first character."""
+    """Moves the end of the shared prefix back to the start of the answer's own text, if it lies inside that text.
+
+    An answer such as `<table>` can begin like the prompt's `<think>`, and must be trained from its first character.
+    """
     for name in TEXT_FIELDS:
         text = (answer.get(name) or "").strip()
         found = turn_tail.rfind(text, max(0, shared - len(text) + 1), shared + len(text))

@@ -1,4 +1,4 @@
-"""A prompt and an answer that are joined as they stand, because they hold the template already or are one text."""
+"""Joins a prompt and an answer without the chat template, if they are already templated or are parts of one text."""
 
 import re
 
@@ -16,7 +16,7 @@ _COMMON_TURN_MARK = re.compile(
 
 
 def is_verbatim(chat: Chat, template: ChatTemplate) -> bool:
-    """Raises BadRow for text that is in a template and cannot be trained as it stands."""
+    """Returns whether to train the chat without the template. Raises BadRow for templated text that cannot be used."""
     turns = [message for message in chat.messages if message["role"] != "system"]
     opening = turns[0]["content"].lstrip(f" \n{IMAGE_MARK}") if turns else ""
     if not opening.startswith(("<", "[")):
@@ -36,7 +36,7 @@ def is_verbatim(chat: Chat, template: ChatTemplate) -> bool:
 
 
 def joined(prompt: str, answer: str, template: ChatTemplate) -> tuple[str, int, str]:
-    """The text, where its answer starts, and the token that it ends with."""
+    """Returns the joined text, the offset of its answer, and the token that it ends with."""
     stock = template.tokenizer.stock
     end_token = stock.eos_token or template.end_token
     needs_bos = template.tokenizer.adds_bos
@@ -54,7 +54,11 @@ def joined(prompt: str, answer: str, template: ChatTemplate) -> tuple[str, int, 
 
 
 def _is_templated(text: str, template: ChatTemplate) -> bool:
-    """A turn mark may be what a question is about, so the text also has to open an answer, or to end with a turn."""
+    """Returns whether the text is already in this chat template.
+
+    A question may merely be about a turn marker, so the text must also contain the answer's header or end with a
+    complete turn.
+    """
     rest = text.removeprefix(template.tokenizer.stock.bos_token or "").lstrip()
     header = template.answer_header.strip()
     if not any(own.startswith(template.turn_marks) for own in (text, rest)) or (header and rest.startswith(header)):

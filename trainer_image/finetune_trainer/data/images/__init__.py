@@ -1,1 +1,1 @@
-"""The images of chats: where a row names them, their tokens, and the file in which they are kept."""
+"""Finds the images that rows refer to, computes their tokens, and stores them with the examples."""

@@ -1,4 +1,4 @@
-"""A user's image as it looks in a viewer: upright, in 8-bit RGB, and with its transparency laid on white."""
+"""Decodes an image as a viewer shows it: upright, in 8-bit RGB, and with transparency composited onto white."""
 
 from typing import NamedTuple
 
@@ -9,9 +9,9 @@ from finetune_trainer.data.images.decoding import in_rgb, opened, upright
 from finetune_trainer.data.readers.rows import BadRow
 
 _THUMBNAIL_OR_MASK = 0b101
-"""The bits of a TIFF directory's NewSubfileType which say that it is no page of its own."""
+"""The bits of a TIFF directory's NewSubfileType that mark it as a thumbnail or a mask, and not a page."""
 _GREY_STEPS = {"L;2": 85, "L;4": 17}
-"""Pillow stretches the pixels of these PNGs to 8 bits by this factor, but not the grey that is transparent."""
+"""The factors by which Pillow scales these PNGs' pixels to 8 bits. It does not scale their transparent grey value."""
 
 
 class Appearance(NamedTuple):
@@ -21,7 +21,7 @@ class Appearance(NamedTuple):
 
 
 def appearance_of(content: bytes) -> Appearance:
-    """Raises BadRow."""
+    """Decodes an image file. Raises BadRow if it cannot be used."""
     with opened(content) as file:
         _refuse_other_frames(file)
     with opened(content) as file:
@@ -36,7 +36,10 @@ def appearance_of(content: bytes) -> Appearance:
 
 
 def _refuse_other_frames(file: Image.Image) -> None:
-    """The further frames of a phone's MPO file are previews, depth maps and gain maps of the photo in its first."""
+    """Refuses animations and multi-page TIFFs.
+
+    A phone's MPO file is accepted, because its extra frames are only previews, depth maps and gain maps of the first.
+    """
     if file.format == "MPO" or not getattr(file, "is_animated", False):
         return
     if file.format != "TIFF":

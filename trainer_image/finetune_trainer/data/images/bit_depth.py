@@ -12,16 +12,20 @@ from finetune_trainer.data.images.decoding import opened, upright
 from finetune_trainer.data.readers.rows import BadRow
 
 _DEPTHS = (8, 12, 16)
-"""Scanners and cameras store 12 bits, and some programs 8, in samples of 16 bits, and the file does not say so."""
+"""The possible bit depths of 16-bit samples.
+
+Scanners and cameras use 12 bits, and some programs 8, and the file does not say so.
+"""
 _DEEP_COLOUR = re.compile(r"(RGB|RGBA|RGBX|LA);16([BLN])")
-"""The raw modes of which Pillow keeps only each sample's high byte."""
+"""The raw modes for which Pillow keeps only each sample's high byte."""
 _WHITE_IS_ZERO, _SEPARATE_PLANES = 0, 2
 
 
 def in_eight_bits(file: Any, content: bytes) -> Image.Image | None:
-    """Upright, and with any transparency as an alpha channel. None for an image that has 8 bits or fewer.
+    """Returns the image scaled to 8 bits, or None if it already has 8 bits or fewer.
 
-    `file` has been opened from `content`, and not yet loaded.
+    The result is upright, with any transparency as an alpha channel. `file` must have been opened from `content`, and
+    not yet loaded.
     """
     tags = getattr(file, "tag_v2", {})
     key = file.info.get("transparency")
@@ -52,11 +56,11 @@ def _depth_of(samples: NDArray[np.uint16]) -> int:
 
 
 def _whole_numbers(values: NDArray[Any]) -> NDArray[np.uint16]:
-    """Floats run from 0 to 1, or else count as integers do."""
+    """Converts samples to uint16. Floats from 0 to 1 are scaled to 255, and larger ones are treated as integers."""
     low, high = values.min(), values.max()
     if values.dtype.kind == "f":
         is_fraction = high < 255.5 / 255
-        # Floats that end a little above 1 fit neither scale: as integers, they would be black.
+        # Floats with a maximum a little above 1 fit neither scale: as integers, they would be black.
         values = np.rint(values * 255 if is_fraction else values) if is_fraction or high >= 16 else np.array(np.nan)
     if not (values.min() >= 0 and values.max() < 2**16):
         problem = f"has values from {low:g} to {high:g}, and does not say which are black and white"
@@ -65,10 +69,10 @@ def _whole_numbers(values: NDArray[Any]) -> NDArray[np.uint16]:
 
 
 def _colour_samples(file: Any, content: bytes) -> NDArray[np.uint16]:
-    """Pillow gives the low bytes too, if the file is decoded a second time as if it had the other byte order."""
+    """Returns the full 16-bit samples. To get the low bytes, it decodes the file again with the opposite byte order."""
     bands, order = _raw_mode(file.tile[0]).split(";16")
     if bands == "LA":
-        # It has no decoder for that, but the four bytes of such a pixel can be read as if they were RGBA.
+        # Pillow has no such decoder for grey with alpha, but a pixel's four bytes can be read as if they were RGBA.
         grey_and_alpha = _decoded_as(content, "RGBA").view(">u2")
         return grey_and_alpha[..., [0, 0, 0, 1]].astype(np.uint16)
     is_big_endian = order == "B" or (order == "N" and sys.byteorder == "big")
@@ -90,5 +94,5 @@ def _decoded_as(content: bytes, raw_mode: str) -> NDArray[np.uint8]:
 
 
 def _raw_mode(tile: Any) -> str:
-    """The layout of the file's own pixels, which is the first argument of a PNG's or a TIFF's decoder."""
+    """Returns the layout of the file's own pixels, which is the first argument of a PNG or TIFF decoder."""
     return str(tile.args[0] if isinstance(tile.args, tuple) else tile.args)

@@ -1,4 +1,4 @@
-"""From an image file's bytes to its pixels."""
+"""Decodes the bytes of an image file into pixels."""
 
 import hashlib
 import io
@@ -13,9 +13,9 @@ from finetune_trainer.data.readers.rows import BadRow
 
 MAX_BYTES = 64 * 2**20
 MAX_PIXELS = 65_000_000
-"""A camera that is sold as one of 64 million pixels has a few more."""
+"""The pixel limit. It leaves some room, because a camera sold as 64 megapixels has slightly more."""
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-"""Pillow knows others, for some of which it would run a program."""
+"""The accepted formats. Pillow knows others, but would run an external program for some of them."""
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix")
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -26,15 +26,15 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-"""By the value of EXIF's orientation tag."""
+"""The transposition for each value of the EXIF orientation tag."""
 _HASHED_ROWS = 256
 
 
 def decode(content: bytes) -> Image.Image:
-    """For a file that is stored with the examples: upright and in RGB, as transformers' `load_image` gives it.
+    """Decodes an image that is stored with the examples, upright and in RGB, as transformers' `load_image` does.
 
-    This must never change, because a run that resumes has to get the pixels that it began with. Preparation stores a
-    converted copy of any image for which it is not enough.
+    This must never change, because a resumed run has to get the pixels that it began with. Preparation stores a
+    converted copy of any image that needs more than this.
     """
     with opened(content) as image:
         return in_rgb(upright(image))
@@ -42,10 +42,10 @@ def decode(content: bytes) -> Image.Image:
 
 @contextmanager
 def opened(content: bytes) -> Iterator[Image.Image]:
-    """Pillow reads pixels only when they are used, so its errors inside the block become BadRow too."""
+    """Opens an image. Pillow reads pixels lazily, so its errors inside the `with` block become BadRow too."""
     too_large = f"has more than {MAX_PIXELS // 10**6} million pixels; scale it down"
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of sizes that are refused below, and of odd metadata.
+        with warnings.catch_warnings(action="ignore"):  # They are about odd metadata, or sizes that are refused below.
             image = Image.open(io.BytesIO(content), formats=_FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise BadRow(too_large)
@@ -61,8 +61,11 @@ def opened(content: bytes) -> Iterator[Image.Image]:
 
 
 def upright(image: Image.Image) -> Image.Image:
-    """`ImageOps.exif_transpose` would copy every image, and write its tags again, which fails for some cameras'."""
-    image.load()  # This turns a TIFF, and removes its tag.
+    """Applies the EXIF orientation.
+
+    `ImageOps.exif_transpose` would copy every image and rewrite its tags, which fails for some cameras.
+    """
+    image.load()  # Loading rotates a TIFF and removes its orientation tag.
     turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return image if turn is None else image.transpose(turn)
 
@@ -72,8 +75,8 @@ def in_rgb(image: Image.Image) -> Image.Image:
 
 
 def pixel_hash(image: Image.Image) -> bytes:
-    """The same for the same pixels, whichever file holds them."""
+    """Returns a hash of the size and the pixels, which does not depend on the file format."""
     digest = hashlib.sha256(f"{image.width}x{image.height}".encode())
-    for top in range(0, image.height, _HASHED_ROWS):  # In strips, so that a large photo is not held three times.
+    for top in range(0, image.height, _HASHED_ROWS):  # Hash in strips, to avoid two more copies of a large photo.
         digest.update(image.crop((0, top, image.width, min(top + _HASHED_ROWS, image.height))).tobytes())
     return digest.digest()

@@ -1,4 +1,4 @@
-"""A chat's images on their way into examples."""
+"""Reads a chat's images, and expands their placeholders into image tokens."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -30,12 +30,12 @@ class RowImage(NamedTuple):
 class ImageEncoder:
     tokens: ImageTokens
     folders: Mapping[tuple[str, str], ImageFolder]
-    """By the field of the spec that names the data file, and the file's name. They are on this machine."""
+    """The local image folder of each data file, keyed by the spec field that names the file and by the file's name."""
     scratch: Path
-    """Converted images wait here until they are stored, so that a batch of rows does not hold them in memory."""
+    """The folder for converted images until they are stored, so that a batch of rows does not hold them in memory."""
 
     def read(self, references: Sequence[Reference], reading: FileReading) -> list[RowImage]:
-        """Each is decoded once here, so that a broken one is a bad row and not a crash at step 900."""
+        """Reads and decodes each image, so that a broken one is a bad row now and not a crash during training."""
         images, file = [], (reading.field, reading.file)
         for number, reference in enumerate(references, start=1):
             try:
@@ -53,14 +53,14 @@ class ImageEncoder:
     def _converted_copy(self, image: Image.Image, digest: bytes) -> Path:
         file = self.scratch / f"{digest.hex()}.png"
         if not file.exists():
-            image.info.clear()  # A tag that turns it or makes a colour transparent has been applied already.
+            image.info.clear()  # Any orientation or transparency tag has been applied already.
             partial = file.with_suffix(f".{os.getpid()}")  # Another worker may have met the same image.
             image.save(partial, "PNG", compress_level=1)
             partial.replace(file)
         return file
 
     def expanded(self, passage: Passage, images: Sequence[RowImage]) -> Passage:
-        """With each image's own text where the template has written its placeholder."""
+        """Returns the passage with each image placeholder replaced by that image's tokens, and its spans shifted."""
         tokens = self.tokens
         pieces = passage.text.split(tokens.placeholder)
         if len(pieces) - 1 < passage.images:
@@ -77,7 +77,7 @@ class ImageEncoder:
         return Passage(text, [(moved(start), moved(end)) for start, end in passage.spans], passage.images)
 
     def within(self, ids: Tokens, images: Sequence[RowImage], max_length: int) -> tuple[int, list[EncodedImage]]:
-        """Where to cut a sequence so that no image is cut, and the images before that."""
+        """Returns the position at which to truncate a sequence without splitting an image, and the images before it."""
         places = np.flatnonzero(ids[:max_length] == self.tokens.feature_id)
         kept: list[EncodedImage] = []
         used = 0

@@ -1,4 +1,4 @@
-"""What the planner has to know of a job's images."""
+"""Computes the facts about a job's images that the planner needs."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from finetune_trainer.data.images.processor import COLOURS, ImageProcessor
 
 
 def image_facts(index: NDArray[np.void], trained_starts: NDArray[np.int64], processor: ImageProcessor) -> ImageFacts:
-    """`trained_starts` has the start of each training example, as often as it is trained in an epoch."""
+    """Summarizes the images of an epoch. `trained_starts` has each training example's start, once for each repeat."""
     starts = np.sort(trained_starts)
     uses = np.searchsorted(starts, index["sequence"], "right") - np.searchsorted(starts, index["sequence"], "left")
     tokens = index["rows"] * index["columns"]
@@ -24,7 +24,10 @@ def image_facts(index: NDArray[np.void], trained_starts: NDArray[np.int64], proc
 
 
 def _tower_values(tower: dict[str, Any], pixel_values: int) -> int:
-    """A block holds about eight tensors of the tower's width and two of its feed-forward's. None outlives the block."""
+    """Estimates the number of activation values that the vision tower holds at once for one image.
+
+    A block holds about eight tensors of the hidden size and two of the feed-forward size, and none outlives the block.
+    """
     patch_values = COLOURS * tower.get("patch_size", 16) ** 2 * tower.get("temporal_patch_size", 1)
     hidden = tower.get("hidden_size", 1152)
     return int(pixel_values // patch_values * (8 * hidden + 2 * tower.get("intermediate_size", 4 * hidden)))

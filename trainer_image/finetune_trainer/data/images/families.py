@@ -8,9 +8,9 @@ from typing import Literal
 class ImageFamily:
     name: Literal["idefics3", "gemma3", "qwen3_vl", "mistral3"]
     bidirectional: bool = False
-    """Whether the tokens of one image see each other both ways."""
+    """Whether the tokens of one image attend to each other bidirectionally."""
     grid_positions: bool = False
-    """Whether RoPE turns an image's tokens by their row and column."""
+    """Whether the model uses M-RoPE, which gives an image's tokens position ids by height and width."""
 
 
 _QWEN = ImageFamily("qwen3_vl", grid_positions=True)
@@ -21,7 +21,7 @@ FAMILIES = {
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN),
     "mistral3": ImageFamily("mistral3"),
 }
-"""By `model_type`."""
+"""The family of each supported `model_type`."""
 
 IMAGE_REFUSAL = (
     "images are trained only in chats under causal-lm, with SmolVLM, Gemma 3, Qwen3-VL, Qwen3.5 or Mistral 3"

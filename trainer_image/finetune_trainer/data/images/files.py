@@ -19,14 +19,14 @@ _S3_THREADS = 16
 @dataclass(frozen=True)
 class ImageFolder:
     root: UPath
-    """No path may leave it: a claim, a bucket, a repository of the hub or, on this machine, the dataset's folder."""
+    """The root that no path may leave: a volume claim, a bucket, a hub repository or a local dataset's folder."""
     directory: str
-    """That of the data file, relative to `root`."""
+    """The data file's directory, relative to `root`."""
     follows_links: bool = False
-    """The hub's cache is made of links to files elsewhere."""
+    """Whether symlinks may lead outside `root`. The hub's cache consists of links to files elsewhere."""
 
     def name_of(self, path: str) -> str:
-        """Relative to `root`. Raises BadRow if it lies outside."""
+        """Returns the path relative to `root`. Raises BadRow if it lies outside."""
         if path.startswith(f"{self.root.path}/") and is_local(self.root):
             path = posixpath.relpath(path, posixpath.join(self.root.path, self.directory))
         name = posixpath.normpath(posixpath.join(self.directory, path))
@@ -38,7 +38,7 @@ class ImageFolder:
         return name
 
     def names_of(self, paths: Collection[str]) -> list[str]:
-        """Without those that lie outside, whose rows are refused when they are read."""
+        """Returns the paths relative to `root`, skipping any outside it. Their rows are refused when they are read."""
         names = set()
         for path in paths:
             try:
@@ -48,7 +48,7 @@ class ImageFolder:
         return sorted(names)
 
     def file(self, path: str) -> Path:
-        """For a folder on this machine. Raises BadRow."""
+        """Returns the image's file in a local folder. Raises BadRow if it is missing, unreadable or too large."""
         try:
             file = Path(self.root.path, self.name_of(path))
             if not file.is_file():
@@ -60,7 +60,10 @@ class ImageFolder:
         return file
 
     def fingerprints(self, paths: Collection[str]) -> list[tuple[str, str | None]]:
-        """By the path as the rows give it, so that the data may move. None for a file that cannot be used."""
+        """Returns each path with its file's fingerprint, or with None if the file cannot be used.
+
+        The paths are kept as the rows give them, so that moving the dataset does not change the result.
+        """
 
         def of(path: str) -> str | None:
             try:

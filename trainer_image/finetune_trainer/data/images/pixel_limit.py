@@ -1,4 +1,4 @@
-"""Says model.maxImagePixels in the settings of each family's own processor, so that serving scales as training did."""
+"""Writes model.maxImagePixels into the image processor's settings, so that serving resizes images as training did."""
 
 import json
 import math
@@ -20,7 +20,10 @@ _Changes = dict[str, Any]
 
 
 def with_pixel_limit(files: Mapping[str, bytes], limit: int | None) -> dict[str, bytes]:
-    """`files` hold the model's config and its processor's files. A processor that keeps the limit stays as it is."""
+    """Returns `files`, which hold the model's config and its processor's files, with the pixel limit applied.
+
+    A processor that already stays within the limit is left unchanged.
+    """
     if limit is None:
         return dict(files)
     config = json.loads(files[CONFIG])
@@ -42,7 +45,7 @@ def with_pixel_limit(files: Mapping[str, bytes], limit: int | None) -> dict[str,
 
 
 def _qwen3_vl(processor: ImageProcessor, limit: int) -> _Changes:
-    """Its two edges are in fact the fewest and the most pixels."""
+    """Sets Qwen's `shortest_edge` and `longest_edge`, which are really the minimum and maximum number of pixels."""
     stock = processor.stock
     _require(limit, (stock.patch_size * stock.merge_size) ** 2, "makes a token of")
     if stock.do_resize and stock.size.longest_edge <= limit:
@@ -68,7 +71,7 @@ def _gemma3(processor: ImageProcessor, limit: int) -> _Changes:
 
 
 def _longest_edge(stock: Any, limit: int, step: int) -> _Changes:
-    """For processors that bound only an image's longer side, and round both sides up to a multiple of `step`."""
+    """Limits a processor that bounds only an image's longer side, and rounds both sides up to a multiple of `step`."""
     edge = math.isqrt(limit) // step * step
     own_edge = stock.size.longest_edge or max(stock.size.height, stock.size.width)
     return {} if stock.do_resize and own_edge <= edge else {"size": {"longest_edge": edge}}

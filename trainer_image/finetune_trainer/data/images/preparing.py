@@ -19,7 +19,10 @@ from finetune_trainer.data.tokenizer import Tokenizer
 def image_encoder(
     survey: ImageSurvey, model: ModelFolder, spec: ModelSpec, tokenizer: Tokenizer | None, folder: Path
 ) -> Iterator[ImageEncoder]:
-    """Stores the processor's files with the examples in `folder`, so that the trainer's pixels fit their tokens."""
+    """Yields the image encoder, after storing the processor's files with the examples in `folder`.
+
+    The trainer uses those files, so that its pixel tensors match the image tokens in the examples.
+    """
     assert tokenizer is not None
     processor_dir = folder / PROCESSOR_FOLDER
     processor_dir.mkdir()

@@ -1,6 +1,6 @@
-"""An image's pixel tensors and the text that takes its place, as the model's own processor makes them.
+"""Computes an image's pixel tensors and the text that replaces its placeholder, as the model's processor does.
 
-Several of transformers' whole processors need torchvision, for video. Their image processors do not.
+It loads only the image processor, because several of transformers' full processors need torchvision for video.
 """
 
 import hashlib
@@ -22,13 +22,13 @@ _IDEFICS_EDGE, _IDEFICS_WHOLE = "<fake_token_around_image>", "<global-img>"
 
 
 class ImageLayout(NamedTuple):
-    """What an image of one size becomes."""
+    """The tokens and the tensor size that the processor gives to an image of one size."""
 
     text: str
     grid: tuple[int, int]
-    """The rows and columns of the tokens that its features replace."""
+    """The height and width of the grid of tokens that the image's features replace."""
     values: int
-    """In its pixel tensor."""
+    """The number of values in the image's pixel tensor."""
 
 
 class ImageProcessor:
@@ -41,7 +41,7 @@ class ImageProcessor:
         self.family = FAMILIES[self.config["model_type"]]
         self._settings = read_json(UPath(folder / PROCESSOR_CONFIG)) if (folder / PROCESSOR_CONFIG).exists() else {}
         try:
-            # With torchvision installed transformers would resize through that, and pixels would depend on the image.
+            # transformers would resize with torchvision if it is installed, so pixels would depend on the environment.
             self.stock = AutoImageProcessor.from_pretrained(
                 folder, backend="pil", trust_remote_code=False, local_files_only=True
             )
@@ -52,7 +52,7 @@ class ImageProcessor:
         self.settings_hash = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).digest()
 
     def tower_inputs(self, image: Image.Image) -> dict[str, Any]:
-        """The arguments of the model's `get_image_features`."""
+        """Returns the arguments for the model's `get_image_features`."""
         return {
             name: value for name, value in self._process(image).items() if name not in ("rows", "cols", "num_crops")
         }
@@ -72,7 +72,7 @@ class ImageProcessor:
 
 
 class ImageTokens(ImageProcessor):
-    """Also knows the tokenizer's part."""
+    """An image processor that also knows which of the tokenizer's tokens stand for an image."""
 
     def __init__(self, folder: Path, tokenizer: Any) -> None:
         super().__init__(folder)
@@ -81,7 +81,7 @@ class ImageTokens(ImageProcessor):
             "idefics3": "<image>",
             "mistral3": self._settings.get("image_token", "[IMG]"),
         }.get(self.family.name) or getattr(tokenizer, "image_token", "<|image_pad|>")
-        """Each of these tokens is replaced by one of an image's features."""
+        """The token whose embedding is replaced by one of an image's features."""
         self.feature_id: int = tokenizer.convert_tokens_to_ids(self.feature_token)
         self.placeholder: str = self.feature_token
         """What the chat template writes for an image."""
@@ -104,7 +104,10 @@ class ImageTokens(ImageProcessor):
         return ImageLayout(text, grid, inputs["pixel_values"].numel())
 
     def _resized_by_qwen(self, size: tuple[int, int]) -> ImageLayout:
-        """It keeps up to 16 million pixels, so a trial on a blank photo would take seconds and a gigabyte."""
+        """Computes Qwen's layout without processing an image.
+
+        Qwen keeps up to 16 million pixels, so processing a blank photo would take seconds and a gigabyte.
+        """
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         stock = self.stock
@@ -115,7 +118,7 @@ class ImageTokens(ImageProcessor):
         return ImageLayout(self.feature_token * rows * columns, (rows, columns), values)
 
     def _idefics3(self, inputs: dict[str, Any]) -> tuple[str, tuple[int, int]]:
-        """A large image is cut into tiles, row by row, which the whole of it follows in small."""
+        """Returns the text and the grid. A large image becomes tiles in raster order, followed by a thumbnail of it."""
         rows, columns = int(inputs["rows"][0][0]), int(inputs["cols"][0][0])
         per_tile = self._settings.get("image_seq_len", 169)
         features = self.feature_token * per_tile

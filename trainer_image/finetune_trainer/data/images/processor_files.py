@@ -35,7 +35,7 @@ def with_image_settings(files: Mapping[str, bytes], changes: Mapping[str, Any]) 
 
 
 def adapter_processor_files(of_base: Mapping[str, bytes], brought: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Those among an adapter's files, and those of the base's that have to change so as not to contradict them."""
+    """Returns the adapter's processor files, plus updated copies of any of the base's that would contradict them."""
     own = {name: brought[name] for name in ALL_PROCESSOR_FILES if name in brought}
     if not own or _json(of_base, CONFIG).get("model_type") not in FAMILIES:
         return own

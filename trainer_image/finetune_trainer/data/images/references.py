@@ -14,7 +14,7 @@ from finetune_trainer.data.shapes.detect import RowShape
 from finetune_trainer.data.shapes.fields import RowFields, from_cell, is_set, kind_of
 
 IMAGE_MARK = "\ufdd0"
-"""Stands for an image in a message's text. Unicode sets this character aside for such use inside a program."""
+"""The mark for an image in a message's text. It is a Unicode noncharacter, reserved for use inside a program."""
 TYPED_MARK = "<image>"
 MAX_IMAGES = 256
 
@@ -36,15 +36,15 @@ _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 class ChatWithImages(NamedTuple):
     chat: Chat
     references: list[Reference]
-    """In the order of their marks."""
+    """The images, in the order of their marks."""
     rest: RowFields
     """The row without these images."""
     paths: set[str]
-    """An image that has none gives an empty path."""
+    """The paths of the images. An image that is given as bytes alone contributes an empty path."""
 
 
 def may_have_images(row: object, shape: RowShape) -> bool:
-    """A quick look at a row that is not parsed yet."""
+    """Cheaply checks whether a row might refer to images, without parsing it."""
     text = str(row).lower()
     return any(word in text for word in ("image", "<img>", *(name.partition("_")[0] for name in shape.images)))
 
@@ -60,13 +60,13 @@ def read_chat_with_images(
     chat = read_chat(rest, shape, default_system, notes)
     listed, paths = _take_listed(rest, shape)
     pattern = _PLACE_OR_TYPED_MARK if listed else _PLACE
-    chat.messages = [dict(message) for message in chat.messages]  # Their texts change, and the row's own must not.
+    chat.messages = [dict(message) for message in chat.messages]  # Copy them, so the row's own texts do not change.
     context = [message for message in chat.messages if message["role"] != "assistant"]
     if any(_PLACE.search(message["content"]) for message in chat.messages if message["role"] == "assistant"):
         raise BadRow("an answer holds an image, which the model cannot write; put it in the user's turn")
     numbers = [found[1] for message in context for found in pattern.finditer(message["content"])]
     if listed and not numbers and (question := next((m for m in context if m["role"] == "user"), None)):
-        # As in TRL, images without marks open the first question.
+        # As in TRL, images without marks go at the start of the first user message.
         question["content"] = TYPED_MARK * len(listed) + question["content"]
         numbers = [None] * len(listed)
     marks = sum(not number for number in numbers)
@@ -88,7 +88,7 @@ def read_chat_with_images(
 
 
 def remove_image_marks(chat: Chat, notes: RowNotes, *, lists_images: bool) -> list[str]:
-    """For a chat whose images are not trained. Returns the tags that named some."""
+    """Removes the image marks from a chat whose images are not trained. Returns the <img> tags that it removed."""
     removed = []
     for index, message in enumerate(chat.messages):
         text = message["content"]
@@ -99,7 +99,7 @@ def remove_image_marks(chat: Chat, notes: RowNotes, *, lists_images: bool) -> li
             removed.append(tag)
             text = text.replace(tag, "")
         if not lists_images and TYPED_MARK in (text.strip()[: len(TYPED_MARK)], text.strip()[-len(TYPED_MARK) :]):
-            notes.add(RowWarning.IMAGES_LOST)  # In the middle of a text, it may be the tag of SVG.
+            notes.add(RowWarning.IMAGES_LOST)  # Only at either end, since in the middle of a text it may be an SVG tag.
         if lists_images or RowWarning.IMAGES_LOST in notes:
             text = text.replace(f"{TYPED_MARK}\n", "").replace(TYPED_MARK, "")
         chat.messages[index] = message | {"content": text}
@@ -122,7 +122,7 @@ def _path(path: object) -> str:
 
 
 def _with_places(value: Any, field: str, inline: list[Reference]) -> Any:
-    """Each image in `value` becomes a mark in its text. Adds to `inline` those that are given on the spot."""
+    """Replaces each image in `value` with a text mark, and appends to `inline` those that give their own source."""
 
     def place(source: object) -> str:
         inline.append(_reference(source, field))

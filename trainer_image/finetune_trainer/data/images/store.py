@@ -1,4 +1,4 @@
-"""The images of a set of examples, kept end to end as the files that they came in, or else as converted copies."""
+"""Stores the examples' images concatenated in one file, each as its original bytes or as a converted copy."""
 
 import hashlib
 import mmap
@@ -15,7 +15,10 @@ PROCESSOR_FOLDER = "processor"
 INDEX = np.dtype(
     [(name, "<i8") for name in ("sequence", "offset", "size", "rows", "columns", "values", "key")],
 )
-"""An entry for each use of an image, in order. `sequence` is where its sequence starts among all tokens."""
+"""The index entry for one use of an image.
+
+`sequence` is its sequence's offset among all tokens, and is the sort key.
+"""
 
 
 class EncodedImage(NamedTuple):
@@ -31,7 +34,7 @@ class EncodedImage(NamedTuple):
 
 class StoredImage(NamedTuple):
     key: int
-    """Positive, and equal for equal pixels."""
+    """A positive id that is equal for images with equal pixels."""
     grid: tuple[int, int]
     content: memoryview
 
@@ -45,7 +48,7 @@ class ImageWriter:
         self.pixel_hashes = hashlib.sha256()
 
     def add(self, sequence: int, image: EncodedImage) -> None:
-        """Equal images are kept once."""
+        """Records a use of the image. Images with equal pixels are stored only once."""
         if image.pixel_hash not in self._places:
             content = image.content.read_bytes() if isinstance(image.content, Path) else image.content
             with (self._folder / IMAGES_FILE).open("ab") as file:

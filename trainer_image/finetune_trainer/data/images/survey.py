@@ -39,7 +39,10 @@ class ImageSurvey:
 
     @contextmanager
     def on_this_machine(self) -> Iterator[dict[tuple[str, str], ImageFolder]]:
-        """The folder of each data file's images, by its field and name. Two sources may have files of one name."""
+        """Yields each data file's local image folder, keyed by spec field and file name.
+
+        The name alone is not enough, because two sources may have files of the same name.
+        """
         with TemporaryDirectory(prefix="finetune-") as scratch:
             folders = {}
             for number, file in enumerate(self.files):
@@ -49,7 +52,11 @@ class ImageSurvey:
 
 
 def survey_images(dataset: Dataset, config: ModelConfig) -> ImageSurvey | None:
-    """None if no row has an image, or if the job cannot train on one. The encoder then refuses any that it meets."""
+    """Finds the dataset's images.
+
+    Returns None if it has none, or if the job cannot train on images. In the second case, the encoder refuses any image
+    that it meets.
+    """
     sees_images = config.outer.get("model_type") in FAMILIES and config.outer.get("vision_config")
     if not (sees_images and dataset.encoder.takes_images):
         return None
@@ -74,5 +81,5 @@ def _references(row: Row, batch: RowBatch) -> list[Reference]:
         fields = batch.fields(row)
         return read_chat_with_images(fields, batch.shape, None, RowNotes()).references
     except (BadRow, UnsupportedData):
-        # The encoder names the row. It has to be ready for images, or it would name the wrong cause.
+        # The encoder reports this row later. It has to be set up for images then, or it would report the wrong cause.
         return [b""] if may_have_images(row.value, batch.shape) else []

@@ -1,1 +1,1 @@
-"""File formats, read row by row with no value retyped."""
+"""Readers for file formats. They read row by row, and never guess the type of a value."""

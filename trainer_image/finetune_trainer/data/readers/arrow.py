@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, without the nulls that a shared schema adds to nested values."""
+"""Reads Parquet and Arrow files, without the nulls that a shared schema adds to nested values."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -34,7 +34,7 @@ def read_parquet(stream: IO[bytes]) -> Iterator[Row | ClassNames]:
 
 
 def read_arrow(stream: IO[bytes]) -> Iterator[Row | ClassNames]:
-    """`save_to_disk` writes Arrow's streaming format, and pandas its file format."""
+    """Reads both of Arrow's formats: `save_to_disk` writes the streaming format, and pandas the file format."""
     is_file_format = stream.read(len(ARROW_FILE)) == ARROW_FILE
     stream.seek(0)
     try:
@@ -44,7 +44,7 @@ def read_arrow(stream: IO[bytes]) -> Iterator[Row | ClassNames]:
         yield from _rows(part for batch in stored for part in _in_parts(batch))
     except (pa.ArrowException, OSError) as error:
         if isinstance(error, OSError) and error.errno:
-            raise  # The storage failed. Arrow's own OSError, for a file that is cut short, has no number.
+            raise  # The storage failed. The OSError that Arrow raises for a truncated file has no errno.
         raise BadFile(f"not a readable Arrow file: {error}") from error
 
 
@@ -90,7 +90,10 @@ def _values(column: Any) -> list[Any]:
 
 
 def _without_null_fields(value: Any) -> Any:
-    """All rows share one schema, so each tool call would otherwise carry every other tool's arguments, as nulls."""
+    """Removes null fields from nested values.
+
+    All rows have one schema, so each tool call would otherwise carry every other tool's arguments, as nulls.
+    """
     if isinstance(value, dict):
         return {key: _without_null_fields(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):

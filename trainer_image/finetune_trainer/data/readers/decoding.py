@@ -1,4 +1,4 @@
-"""A file's bytes as text: decompressed, decoded, and split into lines."""
+"""Decompresses and decodes a file, and splits it into lines."""
 
 import gzip
 import io
@@ -25,7 +25,7 @@ _OTHER_FORMATS = {
 }
 _GZIP = b"\x1f\x8b"
 _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
-"""The start of a frame, and of the index that pzstd puts before it."""
+"""The magic numbers of a zstd frame, and of the index that pzstd puts before it."""
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -41,7 +41,7 @@ def open_bytes(path: UPath) -> Iterator[IO[bytes]]:
             if sys.version_info >= (3, 14):
                 from compression import zstd
             else:
-                from backports import zstd  # Machines with no network need not carry it for other files.
+                from backports import zstd  # Imported here, so that offline machines need it only for zstd files.
 
             # Large corpora are compressed with a window of 2 GiB, which zstd refuses unless asked.
             options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
@@ -62,13 +62,13 @@ def _damage_named(compression: str, *errors: type[Exception]) -> Iterator[None]:
 
 @contextmanager
 def open_text(path: UPath, encoding: str) -> Iterator[TextIO]:
-    """Every line ends in \\n. Bytes that the encoding does not know are kept, for `undecodable` to find."""
+    """Opens a file as text with universal newlines. Invalid bytes are kept as surrogates, for `undecodable` to find."""
     with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
         yield text
 
 
 def text_encoding(path: UPath) -> str:
-    """Refuses a file that is not text, naming its format if it is a common one."""
+    """Detects the encoding. It refuses a file that is not text, and names its format if that is a common one."""
     with open_bytes(path) as stream:
         head = stream.read(_SIGNATURE_BYTES)
         for signature, kind in _OTHER_FORMATS.items():
@@ -82,7 +82,7 @@ def text_encoding(path: UPath) -> str:
 
 
 def lines(text: TextIO) -> Iterator[str | BadRow]:
-    """A line beyond the limit is skipped without being held in memory."""
+    """Yields each line. For a line over the size limit it yields a BadRow, without holding that line in memory."""
     while line := text.readline(MAX_ROW_CHARACTERS):
         if len(line) < MAX_ROW_CHARACTERS or line.endswith("\n"):
             yield line

@@ -84,7 +84,10 @@ def _read_text(path: UPath, kind: str | None, is_header: tables.IsHeader, text_b
 
 
 def _format_by_content(head: str, kind: str | None, is_header: tables.IsHeader) -> str:
-    """Excel saves tables as .txt, JSON Lines gets that ending too, and a ConfigMap's key may have none."""
+    """Detects the format of a text file, or of a file with no known extension, from its content.
+
+    Excel saves tables as .txt, JSON Lines often gets that extension too, and a ConfigMap's key may have none.
+    """
     if kind not in (None, "text"):
         return kind
     if "".join(head.split()).startswith(('{"', '[{"')):

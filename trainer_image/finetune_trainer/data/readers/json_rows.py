@@ -1,4 +1,4 @@
-"""JSON Lines, JSON arrays and pretty-printed objects, told apart by content and read as a stream."""
+"""Streams rows from JSON Lines, JSON arrays and pretty-printed objects, which it tells apart by content."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _CHUNK = 2**18
 _NOT_SPACE = re.compile(r"\S")
 _WRAPPER_START = re.compile(r'\{\s*"(?:data|rows|examples|records|items|train)"\s*:\s*(?=\[\s*\{)')
 _VALUE_SCANNER = json.JSONDecoder(strict=False, parse_int=str)
-"""Only finds where a value ends. A worker parses the row later."""
+"""A decoder that is used only to find where a value ends. A worker parses the row later."""
 
 
 def read_json(text: TextIO) -> Iterator[Row]:
@@ -25,7 +25,7 @@ def read_json(text: TextIO) -> Iterator[Row]:
 
 
 def _is_json_lines(head: list[str]) -> bool:
-    """Judged by the first two lines that are not blank."""
+    """Decides from the first two non-blank lines whether the file is JSON Lines."""
     if not head:
         return True
     first, second = head[0].strip(), "".join(head[1:])
@@ -113,7 +113,7 @@ class _RowSplitter:
         self._at = to
 
     def _fill(self) -> bool:
-        """Reads more into the buffer. False at the end of the file."""
+        """Reads more into the buffer. Returns False at the end of the file."""
         held = len(self._buffer) - self._at
         if held >= MAX_ROW_CHARACTERS:
             raise BadFile(TOO_LARGE, self._line)

@@ -1,4 +1,4 @@
-"""One row of JSON, parsed with nothing lost: numbers keep their spelling, and a repeated key is refused."""
+"""Parses one row of JSON without losing anything: numbers keep their spelling, and a repeated key is refused."""
 
 import json
 from typing import Any, Self
@@ -61,5 +61,5 @@ def _too_deep(value: Any) -> bool:
 
 
 def to_json(value: Any) -> str:
-    """JSON in the form that chat templates and servers write."""
+    """Serializes a value as JSON, in the form that chat templates and servers write."""
     return json.dumps(value, ensure_ascii=False, default=str)

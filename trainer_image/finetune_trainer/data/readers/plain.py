@@ -1,4 +1,4 @@
-"""Plain text as one document or one a line, and FASTA sequences."""
+"""Reads plain text, as one document or as one row per line, and FASTA sequences."""
 
 from collections.abc import Iterator
 from typing import TextIO
@@ -10,7 +10,7 @@ _PIECE_CHARACTERS = 2**20
 
 
 def read_document(text: TextIO) -> Iterator[Row]:
-    """Yields the text in pieces that end with a line, so that a file of any size can be streamed."""
+    """Yields the text in pieces that end at a newline, so that a file of any size can be streamed."""
     line = 1
     piece = _piece(text)
     while piece:

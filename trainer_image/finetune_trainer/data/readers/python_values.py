@@ -1,4 +1,4 @@
-"""Lists and objects as pandas and `datasets` write them into a table's cell, which is as Python prints them."""
+"""Parses lists and dicts in Python's repr format, which is how pandas and `datasets` write them into a table's cell."""
 
 import ast
 import re
@@ -13,7 +13,7 @@ _CONSTANTS = {"True": True, "False": False, "None": None, "nan": None}
 
 
 def parse_python(text: str) -> Any:
-    """None if the text is no such value. Nothing is evaluated but single strings and numbers.
+    """Parses the text, or returns None if it is not such a value. Only single strings and numbers are evaluated.
 
     NumPy, through which `datasets` prints, puts no comma between the items of a list and wraps inner ones in
     `array(...)`. Python's own parser would refuse the second, and join neighbouring strings into one.

@@ -22,13 +22,13 @@ class BadFile(Exception):
 
 class Row(NamedTuple):
     line: int
-    """Where the row starts; in Parquet or Arrow, its number."""
+    """The line on which the row starts or, in Parquet and Arrow, the row's number."""
     value: dict[str, Any] | str | BadRow
-    """Its fields, or JSON that a worker will parse, or why it cannot be read."""
+    """The row's fields, or JSON text that a worker will parse, or the reason why it cannot be read."""
     continues: bool = False
     """Whether this is a piece of a long text that goes on in the next row."""
     size: int = 0
-    """In bytes, where a reader knows it."""
+    """The size in bytes, or 0 if the reader does not know it."""
 
 
 class FileWarning(NamedTuple):
@@ -36,7 +36,7 @@ class FileWarning(NamedTuple):
 
     text: str
     kind: type[str] = str
-    """A `FileLoss` refuses the job instead."""
+    """The class that wraps the text. With `FileLoss`, the job is refused and not just warned."""
 
 
 class ClassNames(dict[str, list[str]]):
@@ -63,5 +63,5 @@ class ClassNames(dict[str, list[str]]):
 
 
 def normal_name(name: str) -> str:
-    """Column names match whatever their case and spacing."""
+    """Normalizes a column name, so that names match whatever their case and spacing."""
     return "_".join(name.replace("\ufeff", "").casefold().split())

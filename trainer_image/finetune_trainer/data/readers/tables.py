@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them. Every cell stays text."""
+"""Reads CSV and TSV as spreadsheets save them. Every cell stays text."""
 
 import csv
 import re
@@ -25,7 +25,7 @@ _QUOTING_ADVICE = 'put a cell that holds quotes in quotes, and double each " ins
 class _TableFormat:
     delimiter: str
     header_line: int
-    """Counted from 0."""
+    """The index of the header's line, counted from 0."""
     width: int
     """The usual number of cells in a row."""
     quoted: bool = True
@@ -47,7 +47,11 @@ class _HeaderScore(NamedTuple):
 
 
 def read_table(text: TextIO, is_header: IsHeader) -> Iterator[Row | FileWarning]:
-    """`is_header` says whether column names fit a known shape. That finds both the delimiter and the header's line."""
+    """Reads a table.
+
+    `is_header` says whether column names fit a known shape, and guides the search for the format. That search finds
+    both the delimiter and the header's line.
+    """
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     sample = list(islice(_CountedLines(text), _SAMPLE_LINES))
     if not any(line.strip() for line in sample):
@@ -97,7 +101,10 @@ def _find_format(sample: list[str], is_header: IsHeader) -> _TableFormat:
 
 
 def _quotes_are_text(text: TextIO, table: _TableFormat) -> bool:
-    """Many programs write TSV with no quoting, so a cell may open with a quote and never close it."""
+    """Returns whether the quotes in a TSV file are literal text.
+
+    Many programs write TSV with no quoting, so a cell may open with a quote and never close it.
+    """
     text.seek(0)
     tab_counts = {line.count("\t") for line in islice(_CountedLines(text), table.header_line, None) if line.strip()}
     if len(tab_counts) > 1:
@@ -152,6 +159,6 @@ def named_cells(header: list[str], cells: Sequence[str | None], usual_width: int
     if len(cells) > max(len(header), usual_width) or any(cell and cell.strip() for cell in cells[named:]):
         return BadRow(f"it has {len(cells)} cells but the header has {named}; put cells with a delimiter in quotes")
     fields = {name: cells[index] if index < len(cells) else None for index, name in enumerate(header) if name.strip()}
-    # A column without a name is usually an index. It gets pandas' name for one, so that it is accounted for too.
+    # An unnamed column is usually an index. It gets the name that pandas would give it, so that the audit sees it too.
     unnamed = enumerate(zip(header, cells, strict=False))
     return {f"Unnamed: {index}": cell for index, (name, cell) in unnamed if cell and not name.strip()} | fields

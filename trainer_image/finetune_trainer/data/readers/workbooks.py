@@ -1,4 +1,4 @@
-"""One sheet of an Excel workbook, as a table of text."""
+"""Reads one sheet of an Excel workbook as a table of text."""
 
 import re
 import warnings
@@ -19,10 +19,13 @@ from finetune_trainer.data.row_warnings import FileLoss, ImagesInFile, listed
 from finetune_trainer.data.sources.splits import held_out_words
 
 MAX_SHARED_TEXT_BYTES = 256 * 2**20
-"""A workbook keeps all its text in one list, which has to be held in memory."""
+"""The limit on a workbook's text. Excel keeps all of it in one shared string table, which has to be held in memory."""
 _PLAIN_FORMATS = ("General", "@", "0")
 _CHANGES_THE_READING = re.compile(r"(00+)|0(?:\.(0+))?%")
-"""Leading zeros and percentages are applied, because 7 and 0.15 are other answers than 007 and 15%."""
+"""The number formats that are applied: leading zeros and percentages.
+
+As answers, 7 and 0.15 differ from 007 and 15%.
+"""
 _LINE_END = re.compile("\r\n?")
 
 
@@ -72,7 +75,11 @@ def _has_rows(sheet: Any, is_header: IsHeader) -> bool:
 
 
 def _other_sheets(chosen: str, others: list[str], with_rows: list[str]) -> FileWarning:
-    """Rows on another sheet may be meant too, unless the sheets' names say which is for training."""
+    """Reports the sheets that are not read.
+
+    If one holds rows and is not named like held-out data, the user may have meant to train on it, so the job is
+    refused.
+    """
     if lost := [name for name in with_rows if not held_out_words(name)]:
         problem = f"the sheets {listed([chosen, *lost])} all hold rows"
         return FileWarning(f"{problem}; name one in subset, or each as a source of a mix", FileLoss)
@@ -84,7 +91,7 @@ def _first_lines(sheet: Any) -> list[list[str]]:
 
 
 def _header_line(sheet: Any, is_header: IsHeader) -> int | None:
-    """Counted from 1. None for an empty sheet."""
+    """Returns the header's line number, counted from 1, or None for an empty sheet."""
     filled = {number: names for number, names in enumerate(_first_lines(sheet), start=1) if any(names)}
     return max(filled, key=lambda number: (is_header(filled[number]), sum(map(bool, filled[number]))), default=None)
 
@@ -115,7 +122,7 @@ def _is_shown_otherwise(cell: Any) -> bool:
 
 
 def _text(cell: Any) -> str | None:
-    """None for an error such as #N/A, which is then a missing value."""
+    """Returns the cell's text, or None for an error such as #N/A, which counts as a missing value."""
     value = cell.value
     if cell.data_type == "e":
         return None

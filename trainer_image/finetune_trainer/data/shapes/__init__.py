@@ -1,1 +1,1 @@
-"""What a row means: a chat, a text or token ids."""
+"""Interprets a row as a chat, a text or token ids."""

@@ -1,4 +1,4 @@
-"""Tells what a model could learn from apart from bookkeeping, by a field's name and by its value."""
+"""Tells trainable content apart from bookkeeping such as ids and scores, by a field's name and its value."""
 
 import re
 from enum import Enum, auto
@@ -55,7 +55,7 @@ _LONGEST_HASH = 64
 
 @lru_cache(maxsize=1024)
 def kind_of_field(name: str) -> Kind:
-    """The last word says most, so `prompt_id` is bookkeeping and `source_text` is content."""
+    """Classifies a field mainly by its name's last word, so `prompt_id` is bookkeeping and `source_text` is content."""
     words = [word.lower() for word in _WORDS_OF_A_NAME.findall(name)]
     if words and (_BOOKKEEPING.fullmatch(words[-1]) or _BOOKKEEPING_OPENS.fullmatch(words[0])):
         return Kind.BOOKKEEPING

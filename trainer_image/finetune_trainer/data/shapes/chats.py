@@ -27,11 +27,11 @@ class Chat:
     messages: list[Message]
     tools: list[dict[str, Any]] | None
     options: dict[str, Any]
-    """Variables for the template, such as enable_thinking."""
+    """The variables for the chat template, such as enable_thinking."""
     has_images: bool = False
     """Whether the messages hold a mark for each of the row's images."""
     is_verbatim: bool = False
-    """Whether the prompt and the answer are two parts of one text, which no template may come between."""
+    """Whether the prompt and the answer are two parts of one text, so that no chat template is applied."""
 
 
 def read_chat(fields: RowFields, shape: RowShape, default_system: str | None, notes: RowNotes) -> Chat:
@@ -54,7 +54,7 @@ def read_chat(fields: RowFields, shape: RowShape, default_system: str | None, no
 
 
 def _unwrapped(value: Any, column: str, extras: RowFields, notes: RowNotes) -> Any:
-    """A column may hold one message, or a whole request, as the `input` of OpenAI's pairs does."""
+    """Unwraps a column that holds one message, or a whole request like the `input` of OpenAI's preference pairs."""
     if not isinstance(value, dict):
         return value
     if "messages" not in value:
@@ -92,7 +92,7 @@ def _prompt_and_answer(values: list[Any], shape: RowShape, extras: RowFields, no
         return [*context, {"role": "assistant", "content": as_text(completion, answer_column)}]
     answer = read_messages(completion, answer_column, notes)
     if not _is_chat(prompt) and opens_with_question(answer):
-        return answer  # A text beside a whole chat is a copy of its prompt. If it says more, accounting finds that.
+        return answer  # The prompt column repeats the chat's own prompt. If it says more, the audit reports that.
     if answer[0]["role"] in ("system", "user"):
         # Some datasets repeat the prompt, or a part of it, at the start of the answer.
         repeated = {"", *(message["content"].strip() for message in answer)}

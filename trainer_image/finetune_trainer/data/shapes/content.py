@@ -1,4 +1,4 @@
-"""A message's content: text, or the typed parts of OpenAI and Anthropic, or the keyed parts of Bedrock and Vertex."""
+"""Reads a message's content: text, OpenAI's and Anthropic's typed parts, or Bedrock's and Vertex's keyed parts."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -15,7 +15,7 @@ _REASONING_TYPES = ("thinking", "reasoning", "reasoning_text")
 _CALL_TYPES = ("tool_use", "tool_call", "function_call")
 _MEDIA = ("audio", "video", "file", "document", "inlinedata", "inline_data")
 _SIGNATURES = ("signature", "thoughtsignature", "thought_signature")
-"""With these a provider checks that reasoning is its own. They mean nothing to another model."""
+"""The fields with which a provider verifies that reasoning is its own. They mean nothing to another model."""
 
 
 @dataclass
@@ -75,14 +75,14 @@ def read_content(value: Any, place: str, notes: RowNotes) -> Content:
 
 
 def vertex_image(part: dict[str, Any]) -> dict[str, Any] | None:
-    """The file that one of Vertex's parts holds or names, if it is an image."""
+    """Returns the file that one of Vertex's parts holds or names, if it is an image."""
     file = next(filter(None, map(part.get, ("inlineData", "inline_data", "fileData", "file_data"))), None)
     is_image = isinstance(file, dict) and str(file.get("mimeType") or file.get("mime_type")).startswith("image/")
     return file if is_image else None
 
 
 def read_result(value: Any, fields: TrackedFields, *id_names: str) -> dict[str, Any]:
-    """A message of the role `tool`. Its content may be any JSON."""
+    """Returns a tool result as a message with the role `tool`. The result may be any JSON value."""
     place = fields.path("content")
     if isinstance(value, list) and value and all(map(_is_part, value)):
         text = "".join(piece.text for piece in read_content(value, place, fields.notes).text)
@@ -93,7 +93,10 @@ def read_result(value: Any, fields: TrackedFields, *id_names: str) -> dict[str, 
 
 
 def _is_part(value: Any) -> bool:
-    """A result's own JSON may have a key `type` too."""
+    """Returns whether the value is a content part.
+
+    The key `type` is not enough, as a tool's own JSON may have it too.
+    """
     kind = str(value.get("type")) if isinstance(value, dict) else ""
     return (kind in _TEXT_TYPES and bool(value.keys() & {"text", "value"})) or kind.removeprefix("input_").startswith(
         ("image", "audio")
@@ -155,7 +158,7 @@ def _keyed_part(fields: TrackedFields) -> Content:
 
 
 def _left_out_image(fields: TrackedFields) -> Content:
-    """In a job that trains images, they have been taken out of the messages before this."""
+    """Notes an image part as lost. In a job that trains images, they have been extracted before this point."""
     fields.notes.add(RowWarning.IMAGES_LOST, fields.place)
     for name in fields.unused():
         fields.take(name)

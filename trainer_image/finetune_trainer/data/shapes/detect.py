@@ -16,9 +16,9 @@ class RowShape:
     columns: tuple[str, ...]
     """The columns that every row needs."""
     extras: tuple[str, ...] = ()
-    """Those that are read where a row has them."""
+    """The optional columns, which are read if a row has them."""
     images: tuple[str, ...] = ("images", "image", "image_url")
-    """Those that may hold a row's images."""
+    """The columns that may hold a row's images."""
 
     @property
     def is_chat(self) -> bool:
@@ -60,13 +60,13 @@ _KNOWN_IF_A_LIST = (
     RowShape("messages", ("input",), _RESPONSES_EXTRAS),
     RowShape("messages", ("texts",), CHAT_EXTRAS),
 )
-"""These names are as common for columns of plain text."""
+"""The shapes that apply only if their column holds a list, because these names are just as common for plain text."""
 
 
 def detect_shape(names: Collection[str], columns: Columns | None, lists: Collection[str] = ()) -> RowShape | None:
-    """`names` have been through `normal_name`, and `lists` are those that hold a list.
+    """Returns the shape that the column names fit, or None. If `columns` is set, only its shape is considered.
 
-    None when they fit no shape, or not the one that `columns` asks for.
+    `names` must have been through `normal_name`. `lists` names the columns that hold a list.
     """
     candidates = [*_KNOWN, *(shape for shape in _KNOWN_IF_A_LIST if shape.columns[0] in lists)]
     if columns is not None:

@@ -1,4 +1,4 @@
-"""The shapes of row that an objective takes, and what it says of the others."""
+"""Defines which row shapes an objective accepts, and how it refuses the others."""
 
 from collections.abc import Collection
 
@@ -10,22 +10,28 @@ from finetune_trainer.data.shapes.other_tasks import refuse_other_tasks
 
 
 class ShapeFamily:
-    """Chats, texts and tokens: rows that have one right answer."""
+    """The default family: chats, texts and token ids, in which each row has one correct answer."""
 
     example_columns = "{prompt: COLUMN, completion: COLUMN}"
 
     def is_header(self, names: Collection[str], columns: Columns | None) -> bool:
-        """A header of another objective's counts too, so that its table is refused for the right cause."""
+        """Returns whether the names form a table's header.
+
+        A header for another objective counts too, so that its table is refused with the right reason.
+        """
         if columns is None:
             return detect_shape(names, None, lists=names) is not None
         return all(name in names for name in mapped_shape(columns).columns)
 
     def detect(self, names: Collection[str], columns: Columns | None, lists: Collection[str]) -> RowShape | None:
-        """As `detect_shape`. Raises UnsupportedData for rows that another objective would take."""
+        """Detects the shape as `detect_shape` does. Raises UnsupportedData for rows that need another objective."""
         if columns and columns.chosen:
             raise WrongObjective(f"its columns name preference pairs; {ADVICE_FOR_PAIRS}")
         return detect_shape(names, columns, lists)
 
     def check_row(self, fields: RowFields) -> None:
-        """Not called when `columns` is set, because the user has then chosen which fields to train on."""
+        """Refuses a row that was made for another task.
+
+        It is not called when `columns` is set, because the user has then chosen which fields to train on.
+        """
         refuse_other_tasks(fields)

@@ -1,4 +1,4 @@
-"""Values of a row's fields, as the text or list that a shape needs."""
+"""Converts the values of a row's fields to the text or list that a shape needs."""
 
 from collections.abc import Collection
 from functools import lru_cache
@@ -26,7 +26,7 @@ class WrongObjective(UnsupportedData):
 
 
 class TrackedFields:
-    """The fields of a message or of one of its parts. Those that nothing takes are named in a warning."""
+    """The fields of a message or of one of its parts. It tracks which are read, so that a warning can name the rest."""
 
     def __init__(self, given: dict[str, Any], place: str, notes: RowNotes) -> None:
         self._values = with_normal_names(given)
@@ -45,13 +45,13 @@ class TrackedFields:
         return self._values.get(name)
 
     def take(self, *names: str) -> Any:
-        """The value of the first of `names` that is present, or None."""
+        """Returns the value of the first of `names` that is present, or None, and marks that field as read."""
         name = next((name for name in names if name in self), names[0])
         self._taken.add(name)
         return self._values.get(name)
 
     def take_first_set(self, *names: str) -> Any:
-        """Like `take`, but it passes over empty values, and also takes later names that repeat the value."""
+        """Works like `take`, but skips empty values, and also marks as read the other names with the same value."""
         value = next((self._values[name] for name in names if is_set(self.peek(name))), None)
         self._taken.update(name for name in names if self.peek(name) == value)
         return value
@@ -60,7 +60,7 @@ class TrackedFields:
         return as_text(self.take(*names), self.path(names[0]))
 
     def labels(self, **sources: str) -> dict[str, str]:
-        """Each of the named fields that is set, as text and under its keyword."""
+        """Reads each named field that is set as text, and returns it under the keyword that named it."""
         return {key: self.text(name) for key, name in sources.items() if self.peek(name)}
 
     def inner(self, *names: str) -> "TrackedFields | None":
@@ -77,7 +77,7 @@ class TrackedFields:
 
     def note_unused(self, harmless: Collection[str] = ()) -> None:
         for name in self.unused():
-            # A result that is said to be no error is what every result is taken for.
+            # `is_error: false` is the default for a tool result, so dropping it loses nothing.
             if name not in harmless and (name, self._values[name]) != ("is_error", False):
                 self.note(self._spellings[name])
 
@@ -87,7 +87,7 @@ def is_set(value: Any) -> bool:
 
 
 def fields_of(row: Row) -> RowFields:
-    """The row's fields, with their names passed through `normal_name`."""
+    """Returns the row's fields, with their names passed through `normal_name`."""
     if isinstance(row.value, BadRow):
         raise row.value
     value = parse_json(row.value) if isinstance(row.value, str) else row.value
@@ -131,7 +131,7 @@ def optional_text(value: Any, field: str) -> str:
 
 
 def from_cell(value: Any, field: str) -> Any:
-    """A table's cell holds a list or an object as JSON, or as Python prints it."""
+    """Parses a string that holds a list or an object, as JSON or as Python's repr. Other values are unchanged."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     try:

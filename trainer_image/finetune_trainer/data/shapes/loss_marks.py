@@ -1,4 +1,4 @@
-"""The ways in which data for other trainers says that a message, or a part of it, is not to be trained."""
+"""Reads the marks with which datasets for other trainers exclude a message, or a part of it, from the loss."""
 
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -8,10 +8,10 @@ from finetune_trainer.data.row_warnings import RowWarning
 from finetune_trainer.data.shapes.fields import TrackedFields, as_list, is_set
 
 UNTRAINED_START, UNTRAINED_END = "Zq7skip", "Zq7train"
-"""Put around an untrained part, these show where the template writes it."""
+"""The markers that enclose an untrained part, so that it can be found in the template's output."""
 
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-"""As text, because every cell of a table is text."""
+"""The spellings of true and false. They are strings, because every cell of a table is text."""
 _TRAINED_IF = {
     **dict.fromkeys(("weight", "train", "training", "trainable", "loss"), True),
     **dict.fromkeys(("loss_mask", "step_loss_mask", "loss_scale", "loss_weight"), True),
@@ -25,7 +25,7 @@ class Piece(NamedTuple):
 
 
 def loss_mark(fields: TrackedFields) -> bool | None:
-    """Whether these fields ask for training, or None if they do not say."""
+    """Returns whether these fields ask for training, or None if they do not say."""
     verdicts = []
     for name in filter(fields.__contains__, _TRAINED_IF):
         value = fields.peek(name)
@@ -43,7 +43,7 @@ def loss_mark(fields: TrackedFields) -> bool | None:
 
 
 def split_by_offsets(pieces: list[Piece], fields: TrackedFields, name: str) -> list[Piece]:
-    """Axolotl's ranges of characters. A range includes its end, and what no range covers is not trained."""
+    """Splits the text by Axolotl's character ranges. Ranges include their end, and uncovered text is not trained."""
     if not (ranges := fields.take(name)):
         return pieces
     text = "".join(piece.text for piece in pieces)
@@ -75,7 +75,10 @@ def split_by_offsets(pieces: list[Piece], fields: TrackedFields, name: str) -> l
 
 
 def with_untrained_marks(pieces: list[Piece]) -> str:
-    """No mark goes before white space that opens the text, or after white space that ends it, which templates trim."""
+    """Joins the pieces, with markers around the untrained ones.
+
+    The markers go inside any leading or trailing white space of the text, so that templates can still trim it.
+    """
     marked = "".join(
         piece.text if piece.is_trained or not piece.text.strip() else UNTRAINED_START + piece.text + UNTRAINED_END
         for piece in pieces

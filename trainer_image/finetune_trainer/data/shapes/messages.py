@@ -1,4 +1,4 @@
-"""Reads a list of messages, in any provider's form, as OpenAI's. A field that is not used is named."""
+"""Converts a list of messages from any provider's format to OpenAI's, and warns of fields that are not used."""
 
 from typing import Any
 
@@ -11,11 +11,14 @@ from finetune_trainer.data.shapes.loss_marks import Piece, loss_mark, split_by_o
 from finetune_trainer.data.shapes.tool_calls import read_tool_calls
 
 Message = dict[str, Any]
-"""role and content; where given, also reasoning_content, tool_calls, tool_call_id, name, weight 0, and MARKED."""
+"""A message with role and content, and optionally reasoning_content, tool_calls, tool_call_id, name, weight and MARKED.
+
+`weight` is present only with the value 0.
+"""
 
 TEXT_FIELDS = ("reasoning_content", "content")
 MARKED = "marked"
-"""The key under which an answer has its text fields once more, with marks around each part that is not trained."""
+"""The key under which an answer holds a second copy of its text fields, with markers around each untrained part."""
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -26,7 +29,7 @@ _ROLES = {
 _CALL_ROLES = ("function_call", "tool_call")
 """ShareGPT and ms-swift give a tool call a role of its own, with the call as its text."""
 _ITEM_TYPES = ("function_call", "function_call_output", "reasoning")
-"""OpenAI's Responses list these among the messages, with no role."""
+"""The item types that OpenAI's Responses API lists among the messages, with no role."""
 _ITEM_LABELS = ("id", "type", "status", "source")
 
 
@@ -48,13 +51,13 @@ def read_messages(value: Any, field: str, notes: RowNotes) -> list[Message]:
 
 
 def _is_plain(item: Any) -> bool:
-    """Most messages are already in the wanted form."""
+    """Returns whether the item is already a plain OpenAI message, as most are."""
     has_plain_keys = isinstance(item, dict) and item.keys() == {"role", "content"}
     return has_plain_keys and item["role"] in ("system", "user", "assistant") and type(item["content"]) is str
 
 
 def _read_item(fields: TrackedFields) -> list[Message | Content]:
-    """An answer stays a `Content` for now, since further items may belong to it."""
+    """Reads one item of the list. An answer stays a `Content` for now, since further items may belong to it."""
     if "assistant" in fields and ("human" in fields or "user" in fields):
         # ms-swift's ShareGPT and The Cauldron have a whole exchange in each item.
         question = {"role": "user", "content": fields.text("human", "user")}
@@ -113,7 +116,7 @@ def _answer(value: Any, fields: TrackedFields) -> Content:
 
 
 def _context(role: str, value: Any, fields: TrackedFields) -> list[Message]:
-    """Anthropic, Bedrock and Vertex put the results of tools among the parts of a turn."""
+    """Reads a turn that is not an answer. Anthropic, Bedrock and Vertex put tool results among its parts."""
     content = read_content(value, fields.path("content"), fields.notes)
     if content.calls or content.reasoning:
         raise BadRow(f"field {fields.path('content')} holds a call or reasoning, which belongs in the assistant's turn")
@@ -131,7 +134,7 @@ def _append(turns: list[Message | Content], turn: Message | Content) -> None:
 
 
 def _with_open_answers_joined(turns: list[Message | Content]) -> list[Message | Content]:
-    """Reasoning that is an item of its own belongs to the answer after it."""
+    """Joins reasoning that is a separate item to the answer after it."""
     joined: list[Message | Content] = []
     for turn in turns:
         previous = joined[-1] if joined else None

@@ -16,13 +16,13 @@ PAIR_COLUMNS = (
     ("chosen_ids", "rejected_ids"),
 )
 _WORSE_ANSWERS = ("rejected_response", "rejected_messages")
-"""ms-swift adds one of these to a row of any shape."""
+"""The columns for a rejected answer, which ms-swift adds to a row of any shape."""
 PROMPT_COLUMNS = ("prompt", "question", "instruction", "query", "input", "conversations", "messages")
 _RATING_COLUMNS = ("label", "labels", "kto_tag", "desirable", "is_good", "good", "is_correct", "thumbs_up")
 _MAY_BE_A_CLASS = ("label", "labels")
 _BAD = frozenset({"false", "0", "-1", "0.0", "-1.0", "no", "bad", "undesirable", "rejected", "incorrect"})
 _RATINGS = _BAD | {"true", "1", "+1", "1.0", "yes", "good", "desirable", "chosen", "accepted", "correct"}
-"""As text, because every cell of a table is text."""
+"""The values that count as a rating. They are strings, because every cell of a table is text."""
 _GROUNDING_TAG = re.compile("<bbox>|<ref-object>")
 _USUAL_SHARE = 0.9
 _MEDIA = frozenset({"audio", "audios", "video", "videos"})
@@ -49,7 +49,7 @@ def refuse_media(fields: RowFields) -> None:
 
 
 def rating_columns(first_rows: Sequence[RowFields], shape: RowShape) -> tuple[str, ...]:
-    """The columns that may say whether an answer is good. One that often holds other values is a class or a score."""
+    """Returns the columns that may rate an answer. A column that often holds other values is a class or a score."""
     if shape.name in ("text", "pre-tokenized", "pairs"):
         return ()
 
@@ -76,7 +76,10 @@ def refuse_ratings(fields: RowFields, columns: Sequence[str], shape: RowShape) -
 
 
 def refuse_bad_answers(fields: RowFields, columns: Sequence[str]) -> None:
-    """For rows whose columns the user has chosen. Only a rating that can mean nothing else is held against them."""
+    """Refuses a row whose answer is rated as bad, even if the user has chosen the columns.
+
+    Columns such as `label` do not count, because they may hold a class.
+    """
     for name in columns:
         if name not in _MAY_BE_A_CLASS and _value(fields, name) in _BAD:
             problem = f"its {name} rates the answer as bad, and it would be trained like a good one"
@@ -84,7 +87,7 @@ def refuse_bad_answers(fields: RowFields, columns: Sequence[str]) -> None:
 
 
 def refuse_grounding(fields: RowFields) -> None:
-    """ms-swift fills these in from `objects`, in a form that depends on the model."""
+    """Refuses ms-swift's grounding tags, which ms-swift fills in from `objects` in a form that depends on the model."""
     if fields.get("objects") and (found := _GROUNDING_TAG.search(str(fields))):
         problem = f"{found[0]} stands for an item of the column objects, which each model writes in a form of its own"
         raise UnsupportedData(f"{problem}; write the boxes and their names into the text as your model expects them")

@@ -1,4 +1,4 @@
-"""Columns whose text stands for messages. A string stays text unless its whole column says otherwise."""
+"""Parses columns whose strings encode messages. A string stays text unless most of its column is in such a format."""
 
 import re
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class Spelling(Enum):
 
 
 def spelled_columns(first_rows: Sequence[RowFields], shape: RowShape, *, is_table: bool) -> dict[str, Spelling]:
-    """Of the columns of a prompt and its answers, those that spell out messages."""
+    """Returns the prompt and answer columns whose strings encode messages, each with its format."""
     if not shape.is_chat or len(shape.columns) == 1:
         return {}
     is_pair = shape.name == "pairs"
@@ -34,7 +34,8 @@ def spelled_columns(first_rows: Sequence[RowFields], shape: RowShape, *, is_tabl
     if not is_pair:
         found = {name: spelling for name, spelling in found.items() if spelling is Spelling.MESSAGES}
     texts = [name for name in shape.columns if name not in found and any(isinstance(c, str) for c in cells[name])]
-    # A format that has lists of its own would have used them, so there an answer to a text may well be JSON itself.
+    # A format with native lists would have used them for messages. So there, an answer that follows a plain text prompt
+    # may be JSON that the model should learn to write.
     are_lists = all(str(cell).lstrip().startswith("[") for name in answers for cell in cells[name])
     beside_text = set(texts) - set(answers) and not is_table and not (is_pair and are_lists)
     if beside_text or (set(texts) & set(answers) and "messages" not in answers):
@@ -56,7 +57,7 @@ def with_messages(fields: RowFields, spellings: dict[str, Spelling]) -> RowField
 
 
 def _spelling_of_column(cells: list[Any]) -> Spelling | None:
-    """Most cells are enough, since the others are then refused by name and not trained as something else."""
+    """Returns the format of most of the cells. A majority is enough, since the other cells then become bad rows."""
     texts = [cell for cell in cells if isinstance(cell, str)]
     if 2 * sum(bool(_OPENS_MESSAGES.match(text) or _messages(text)) for text in texts) > len(texts):
         return Spelling.MESSAGES
@@ -64,7 +65,7 @@ def _spelling_of_column(cells: list[Any]) -> Spelling | None:
 
 
 def _messages(text: str) -> Any:
-    """A list of messages, one message, or a request that holds some. None for any other text."""
+    """Parses a list of messages, one message, or a request that holds some. Returns None for any other text."""
     try:
         value = from_cell(text, "")
     except BadRow:
@@ -77,7 +78,7 @@ def _messages(text: str) -> Any:
 
 
 def _transcript(text: str) -> list[Message] | None:
-    """As HH-RLHF writes a chat."""
+    """Parses a chat in the transcript format of HH-RLHF. Returns None for any other text."""
     if not _OPENS_TRANSCRIPT.match(text):
         return None
     _, *parts = _SPEAKER.split(text)
@@ -85,5 +86,5 @@ def _transcript(text: str) -> list[Message] | None:
         return None
     turns = zip(parts[::2], parts[1::2], strict=True)
     messages = [{"role": _ROLES[speaker], "content": content.strip()} for speaker, content in turns]
-    # A prompt ends with the mark of the answer that is to come.
+    # A prompt ends with an empty `Assistant:` turn, which is dropped.
     return messages[:-1] if messages[-1] == {"role": "assistant", "content": ""} else messages

@@ -22,7 +22,7 @@ def read_tokens(fields: RowFields, vocabulary_size: int) -> TokenSequence:
     for name in ("completion_mask", "assistant_masks"):
         if name in given:
             labels = np.where(given[name] == 0, IGNORED, labels)
-    # Examples are laid end to end, so padding has no place.
+    # Examples are packed end to end, so padding is removed.
     real = given["attention_mask"] != 0 if "attention_mask" in given else slice(None)
     return TokenSequence(ids[real], labels[real])
 

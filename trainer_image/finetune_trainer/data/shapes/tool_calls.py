@@ -1,4 +1,4 @@
-"""Tools and calls to them, in OpenAI's form whichever way they were written."""
+"""Converts tool definitions and tool calls from any provider's format to OpenAI's."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _SCHEMA_NAMES = ("input_schema", "inputSchema", "parametersJsonSchema")
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    """None if there are no tools, because some templates write instructions about tools even for an empty list."""
+    """Returns the tools, or None if there are none. Some templates write tool instructions even for an empty list."""
     value = from_cell(value, "tools")
     if isinstance(value, dict) and "tools" in value:  # Bedrock's toolConfig.
         value = value["tools"]
@@ -30,7 +30,10 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
 
 
 def read_tool_calls(value: Any, field: str, notes: RowNotes) -> list[dict[str, Any]]:
-    """Arguments stay a string or an object, as given; the template decides which it gets."""
+    """Returns the calls in OpenAI's format.
+
+    Arguments stay a string or an object, and are converted per template later.
+    """
     value = from_cell(value, field)
     calls = []
     for index, call in enumerate([value] if isinstance(value, dict) else as_list(value, field)):
@@ -55,7 +58,7 @@ def read_tool_calls(value: Any, field: str, notes: RowNotes) -> list[dict[str, A
 
 
 def _declarations(tool: Any, field: str) -> list[Any]:
-    """Vertex groups its tools, and Bedrock wraps each."""
+    """Unwraps the function declarations in a tool entry. Vertex groups its tools, and Bedrock wraps each one."""
     if not isinstance(tool, dict):
         return [tool]
     if group := tool.get("functionDeclarations") or tool.get("function_declarations"):

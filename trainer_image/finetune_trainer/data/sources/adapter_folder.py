@@ -1,4 +1,4 @@
-"""A PEFT adapter as a folder of files: which base it names, and what else it brings. Needs no torch."""
+"""Reads a PEFT adapter's folder: the base that it names, and the other files that it holds. It needs no torch."""
 
 import re
 from dataclasses import dataclass
@@ -71,7 +71,7 @@ class AdapterFolder:
         return ExpectedBase.read(file) if file.exists() else None
 
     def base(self, spec: ModelSpec) -> ModelSpec:
-        """`spec` with the address of the model that the adapter was trained on."""
+        """Returns `spec` with the address of the model that the adapter was trained on."""
         name = self.base_name
         if _ADDRESS.fullmatch(name) or (name and Path(name).is_dir()):
             return spec.model_copy(update={"uri": name, "revision": "main"})
@@ -82,17 +82,17 @@ class AdapterFolder:
         raise JobError(Reason.MODEL_NOT_FOUND, f"{problem}; {fix}", MODEL_FIELD)
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        """With the generation settings and the processor's files."""
+        """Returns the adapter's tokenizer files, together with its generation settings and its processor's files."""
         names = set(self.needed_files) - {ADAPTER_CONFIG, BASE_HASHES, self.weights_file}
         return {name: (self.path / name).read_bytes() for name in sorted(names)}
 
     def unknown_files(self) -> list[str]:
-        """Those that no export takes over, and that a user might expect it to."""
+        """Returns the files that no export copies, although a user might expect it to."""
         names = set(ModelFolder(self.path, trust_code=False).possible_companions).difference(self.needed_files)
         return [name for name in names if not is_known(name)]
 
     def vocabulary_size(self) -> int:
-        """Of the embedding that it was trained with, or 0 if none of its tensors shows that."""
+        """Returns the vocabulary size that the adapter was trained with, or 0 if none of its tensors shows it."""
         sizes = [0]
         for name, shape in self._shapes().items():
             layer, _, factor = _PEFT_WRAPPERS.sub("", name).partition(".lora_")
@@ -101,12 +101,12 @@ class AdapterFolder:
         return max(sizes)
 
     def resized_vocabulary(self, base: ModelFolder) -> int | None:
-        """The size that the base's vocabulary had when the adapter was trained, if that is not its own."""
+        """Returns the vocabulary size that the adapter was trained with, or None if that is the base's own size."""
         base_size = ModelConfig(base.path).vocabulary_size
         own_sizes = {base_size, *(tensor.shape[0] for name, tensor in base.tensors.items() if is_token_table(name))}
         indices = self.config.get("trainable_token_indices") or []
         lists = indices.values() if isinstance(indices, dict) else [indices]
-        # Trained rows alone show only that the vocabulary reached that far.
+        # The indices of trained embedding rows give only a lower bound on the size.
         size = self.vocabulary_size() or max([base_size or 0, *(index + 1 for own in lists for index in own)])
         return size if base_size and size not in own_sizes else None
 

@@ -1,4 +1,4 @@
-"""A folder of data files on a volume, on S3 or on the hub: what it lists, and how its files are fetched."""
+"""Lists and fetches the files of a dataset folder on a volume, on S3 or on the hub."""
 
 import glob
 import posixpath
@@ -32,18 +32,18 @@ _OUTPUT_ENTRIES = (*_OUTPUT_FOLDERS, "run.json", "metrics.jsonl", "report.html")
 
 class DataFolder(Protocol):
     names: list[str]
-    """Of all its files, relative to it."""
+    """The paths of all files, relative to the folder."""
     prefix: str
-    """Its path in a repository of the hub, with which messages name its files."""
+    """The folder's path in a hub repository, which messages put before the names of its files."""
     has_subset_folders: bool
 
     def address(self, name: str) -> str:
-        """The same for a file, whichever URI led to it."""
+        """Returns a canonical address for the file, which is the same whichever URI led to it."""
 
     def fetch(self, names: Sequence[str]) -> list[UPath]: ...
 
     def images(self, name: str, paths: Collection[str]) -> ImageFolder:
-        """Where to find the images that the data file `name` gives by these paths."""
+        """Returns the folder that holds the images to which the data file `name` refers by these paths."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class _HubFolder:
         name = self.prefix + name
         folder = ImageFolder(UPath("/"), posixpath.dirname(name), follows_links=True)
         present = sorted(set(folder.names_of(paths)).intersection(self.snapshot.files))
-        # With no image to fetch, the data file shows where the repository lies.
+        # If there is no image to fetch, the data file's path gives the repository's local root.
         first, *_ = self._download(present or [name])
         return replace(folder, root=first.parents[(present or [name])[0].count("/")])
 

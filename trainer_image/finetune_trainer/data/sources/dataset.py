@@ -1,4 +1,4 @@
-"""The files that a source of data stands for: one file, a glob, or a subset and split of a folder."""
+"""Chooses the files of a data source: one file, a glob, or a subset and split of a folder."""
 
 import json
 import re
@@ -44,9 +44,9 @@ class DataFile:
     field: str
     """The field of the spec that names it."""
     address: str
-    """The same for a file, whichever URI led to it."""
+    """The canonical address, which is the same whichever URI led to the file."""
     images: Callable[[Collection[str]], ImageFolder]
-    """Finds the images that its rows give by these paths."""
+    """A function that returns the folder of the images to which the file's rows refer by the given paths."""
 
 
 @dataclass
@@ -62,10 +62,10 @@ class FileChoice:
     reserved: Collection[str] = ()
     """The addresses of the files that `evalUri` has taken."""
     class_names: ClassNames = field(default_factory=ClassNames)
-    """Those that the dataset's card gives. `names` sets them."""
+    """The class names from the dataset card. Calling `names` sets them."""
 
     def names(self) -> list[str]:
-        """In the order in which they are read."""
+        """Returns the names of the chosen files, in the order in which they are read."""
         if self.listing.file:
             return self._single_file(self.listing.file)
         names = self.readable(format_of)
@@ -75,7 +75,7 @@ class FileChoice:
             return self._of_folder(self._without_caches(names))
 
     def readable(self, has_reader: Callable[[str], object]) -> list[str]:
-        """Every data file that the folder or glob holds."""
+        """Returns every data file that the folder or glob holds."""
         names, pattern, uri = self.listing.folder.names, self.listing.pattern, self.source.uri
         visible = sorted(n for n in names if not any(part.startswith((".", "_", "~$")) for part in n.split("/")))
         if pattern:
@@ -94,7 +94,7 @@ class FileChoice:
         return chosen
 
     def fetch(self, names: list[str], *, one_by_one: bool, label: str = "") -> Iterator[DataFile]:
-        """With `one_by_one`, a file of the hub is downloaded only when the iterator reaches it."""
+        """Yields the fetched files. With `one_by_one`, a hub file is downloaded only when the iterator reaches it."""
         folder = self.listing.folder
         for group in ([name] for name in names) if one_by_one else [names]:
             for name, path in zip(group, folder.fetch(group), strict=True):
@@ -109,7 +109,7 @@ class FileChoice:
         return [name]
 
     def _of_glob(self, names: list[str]) -> list[str]:
-        """A glob asks for all that it matches, unless a subset or split narrows it."""
+        """Chooses all the files that a glob matches, unless a subset or split narrows them."""
         names = self._unreserved(self._in_subset_folder(names))
         if self.source.split:
             return self._split(splits_by_name(names))
@@ -134,7 +134,7 @@ class FileChoice:
         return self._split(splits_by_name(names), is_declared=self.listing.folder.has_subset_folders)
 
     def _note_unread_rows(self, names: list[str]) -> None:
-        """A file of rows in another format may be a copy of one that is read, which its name shows."""
+        """Refuses files of rows in an unsupported format, unless they look like copies of files that are read."""
         stems = {name.partition(".")[0] for name in names}
         folders = {PurePosixPath(name).parent for name in names}
         for name in filter(_ROWS_IN_ANOTHER_FORMAT.search, self.listing.folder.names):
@@ -176,7 +176,7 @@ class FileChoice:
         return splits_by_name(inside) if inside else {TRAIN: []}
 
     def _in_subset_folder(self, names: list[str]) -> list[str]:
-        """Without a card, a subset is a folder of that name."""
+        """Returns the files of the chosen subset. Without a dataset card, a subset is a folder of that name."""
         folders = list(dict.fromkeys(part for name in names for part in name.split("/")[:-1]))
         subset = self.source.subset
         if self.listing.folder.has_subset_folders:
@@ -189,7 +189,10 @@ class FileChoice:
         return [name for name in names if subset in name.split("/")[:-1]]
 
     def _split(self, splits: dict[str, list[str]], *, is_declared: bool = False) -> list[str]:
-        """Where only the names of the files say that there are several splits, the user has to choose."""
+        """Chooses a split's files.
+
+        If only the file names imply that there are several splits, the user has to choose.
+        """
         if wanted := self.source.split:
             name = next((name for name in (wanted, standard_name(wanted)) if name in splits), None)
             if name is None:
@@ -212,13 +215,16 @@ class FileChoice:
         return self._unreserved(splits[name])
 
     def _unreserved(self, names: list[str]) -> list[str]:
-        """If `evalUri` has taken every file, they stay, and the caller warns."""
+        """Leaves out the files that `evalUri` has taken. If it has taken them all, they stay, and the caller warns."""
         if not self.reserved:
             return names
         return [name for name in names if self.listing.folder.address(name) not in self.reserved] or names
 
     def _without_caches(self, names: list[str]) -> list[str]:
-        """`save_to_disk` lists its files in state.json. Others beside them are caches, or left from an earlier save."""
+        """Keeps only the Arrow files that `save_to_disk` listed in state.json.
+
+        Other Arrow files beside them are caches, or are left from an earlier save.
+        """
         for state in (name for name in self.listing.folder.names if PurePosixPath(name).name == "state.json"):
             prefix = state.removesuffix("state.json")
             if beside := {name for name in names if re.fullmatch(rf"{re.escape(prefix)}[^/]*\.arrow", name)}:
@@ -258,7 +264,7 @@ class FileChoice:
 
 
 def _glob_for(wanted: list[str], names: list[str]) -> str | None:
-    """A path that matches the wanted files and no others, such as data/train* for data/train-0.parquet."""
+    """Returns a glob that matches only the wanted files, such as data/train* for data/train-0.parquet, or None."""
     if not wanted:
         return None
     candidates = (re.sub(r"(?i)(train)[^/]*$|(train[^/]*/).*", r"\1\2*", wanted[0], count=1), wanted[0])

@@ -1,4 +1,4 @@
-"""The model that an adapter or a checkpoint was trained on, known by its hashes, so that no other is put under it."""
+"""Identifies by its hashes the base model of an adapter or a checkpoint, so that no other base is used with it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ class ExpectedBase:
     commit: str | None
     files: KnownFiles | None
     sampled_hash: str | None = None
-    """It stands in for `files` in the oldest runs, which do not have those."""
+    """A hash of samples of the weights, which replaces `files` for runs whose run.json has no file hashes."""
 
     @classmethod
     def read(cls, file: UPath) -> "ExpectedBase":
@@ -53,23 +53,27 @@ class ExpectedBase:
         return _BaseHashes.model_validate({"commit": self.commit, "sha256": hashes}).model_dump_json(indent=2).encode()
 
     def with_stamps_of(self, known: KnownFiles) -> "ExpectedBase":
-        """A file that still has the stamp under which a run hashed it need not be read again."""
+        """Adopts the stamps of matching files in `known`, so that unchanged files are not hashed again."""
         files = self.files or {}
         same = {name: file for name, file in known.items() if name in files and file.is_same_as(files[name])}
         return replace(self, files=files | same)
 
     def compare(self, model: ModelFolder) -> tuple[str | None, KnownFiles]:
-        """The first file in which the model differs, and all files that were hashed to find that out."""
+        """Returns the first file in which the model differs, or None, and the files that were hashed to find out."""
         if self.files is None:
             return None if model.sampled_hash() == self.sampled_hash else "config or weights", {}
         found = identify(model, self.files)
-        # A model's code is listed only where it is trusted, and that may hold for only one of the two.
+        # A model's Python files are listed only if its code is trusted, which may be true for only one of the two.
         if all(any(name.endswith(".py") for name in files) for files in (self.files, found)):
             return first_difference(self.files, found), found
         return first_difference(_without_code(self.files), _without_code(found)), found
 
     def difference_without_fetching(self, spec: ModelSpec, claims: Mapping[str, str], max_bytes: float) -> str | None:
-        """Of weights that are larger than `max_bytes`, or that would have to be converted, only the config counts."""
+        """Returns the first file that differs, without downloading any weights.
+
+        Weights that are larger than `max_bytes`, or that would have to be converted, are not read. Then only the config
+        and any hashes that the hub gives are compared.
+        """
         is_on_hub = hub_repository(spec) is not None
         if is_on_hub and spec.revision == self.commit:
             return None

@@ -1,4 +1,4 @@
-"""The Hugging Face Hub: commits, listings and downloads, with retries, and what its errors mean for a job."""
+"""Lists and downloads from the Hugging Face Hub, with retries, and turns its errors into job errors."""
 
 import logging
 import time
@@ -22,11 +22,11 @@ logger = logging.getLogger(__name__)
 
 RETRY_SECONDS: tuple[float, ...] = (1, 2, 4, 8)
 MAX_REQUESTED_SECONDS = 900
-"""The longest wait that the hub may ask for. Its limits start afresh every five minutes."""
+"""The longest wait that is honoured when the hub asks for one. The hub's rate limits reset every five minutes."""
 _PARALLEL_FILES = 8
 _TOKEN_ADVICE = "set HF_TOKEN, in a cluster from a Secret in spec.pod.env"
 _CACHE_ERRORS = (errors.LocalEntryNotFoundError, errors.RevisionResolutionError)
-"""These say that the local cache has no copy either. Their cause is the error that matters."""
+"""Errors that only say that the local cache has no copy either. Their cause is the error that matters."""
 _HUB_ERRORS = (httpx2.HTTPError, errors.HFValidationError, errors.OfflineModeIsEnabled, *_CACHE_ERRORS)
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class Snapshot:
     repository: "Repository"
     commit: str
     sizes: dict[str, int]
-    """Of every file. It is 0 where a mirror does not say."""
+    """The size of every file, or 0 where a mirror does not give it."""
     hashes: dict[str, str]
     """The SHA-256 of each large file, where the hub gives it."""
 
@@ -48,7 +48,7 @@ class Snapshot:
         return list(self.sizes)
 
     def download(self, names: Sequence[str], folder: Path | None = None) -> list[Path]:
-        """Into `folder`, or else into the user's hub cache."""
+        """Downloads the files into `folder`, or else into the user's hub cache."""
         repo, api = self.repository, HfApi()
 
         def fetch(name: str) -> Path:
@@ -64,7 +64,7 @@ class Snapshot:
         return self._for_each(names, fetch)
 
     def tensor_shapes(self, names: Sequence[str]) -> dict[str, list[int]]:
-        """From the headers of safetensors files, without downloading them."""
+        """Reads the tensor shapes from the headers of safetensors files, without downloading the files."""
         api = HfApi()
 
         def read(name: str) -> dict[str, list[int]]:
@@ -100,7 +100,7 @@ class Repository:
         return Snapshot(self, commit, sizes, {file.path: file.lfs.sha256 for file in files if file.lfs})
 
     def _files(self, commit: str) -> list[RepoFile]:
-        """From the paged tree API. The `siblings` of a repository's description may be cut short without a sign."""
+        """Lists the files through the paged tree API, since the `siblings` of `repo_info` may be silently truncated."""
         try:
             tree = HfApi().list_repo_tree(self.name, recursive=True, revision=commit, repo_type=self.kind)
             return [entry for entry in tree if isinstance(entry, RepoFile)]
@@ -146,7 +146,7 @@ class Repository:
 
 
 def _refusal(error: BaseException, name: str, kind: str, field: str) -> JobError | None:
-    """The error for a request that the hub has refused. None if the failure may pass, so that a retry can help."""
+    """Returns the error for a request that the hub has refused, or None if the failure may be transient."""
     missing = Reason.MODEL_NOT_FOUND if kind == "model" else Reason.DATASET_NOT_FOUND
     if isinstance(error, errors.HFValidationError):
         return JobError(missing, f"{name!r} is not a repository's name; write owner/name", field)
@@ -167,7 +167,7 @@ def _refusal(error: BaseException, name: str, kind: str, field: str) -> JobError
 
 
 def _requested_wait(error: BaseException) -> float:
-    """The seconds that the hub, or a proxy before it, has asked to be left alone."""
+    """Returns the number of seconds that the hub, or a proxy in front of it, has asked the client to wait."""
     if not isinstance(error, errors.HfHubHTTPError):
         return 0
     headers = error.response.headers
@@ -181,7 +181,7 @@ def _requested_wait(error: BaseException) -> float:
 
 
 def _summary(error: BaseException) -> str:
-    """The error's own text is left out, because it can hold a signed URL or a proxy's password."""
+    """Describes an error without its own text, which can hold a signed URL or a proxy's password."""
     return f"HTTP {status}" if (status := _status(error)) else type(error).__name__
 
 

@@ -1,4 +1,4 @@
-"""What the `datasets` library makes of a dataset's card and of the names of its files.
+"""Uses the `datasets` library to find subsets and splits, from a dataset card and from file names.
 
 Importing that library takes a second, so this module is imported only for a folder of several files.
 """
@@ -29,13 +29,13 @@ class Subset:
 
     folder: str
     patterns: dict[str, list[str]] | None
-    """For each split. None if the card leaves the splits to the names of the files."""
+    """The file patterns of each split, or None if the splits are to be inferred from the file names."""
     reader_settings: list[str]
     """The names of its options for the library's own readers, such as `sep`."""
 
 
 class Card:
-    """Raises ValueError for a card that the library cannot use."""
+    """A parsed dataset card. The constructor raises ValueError for a card that the library cannot use."""
 
     def __init__(self, text: str) -> None:
         try:
@@ -65,7 +65,7 @@ def declared_splits(subset: Subset, names: Sequence[str]) -> Splits:
 
 
 def inferred_splits(names: Sequence[str]) -> Splits:
-    """A file may be in several of these splits, or in none."""
+    """Infers splits from the file names, as the library does. A file may be in several splits, or in none."""
     with _skeleton(names) as root, suppress(FileNotFoundError):
         return _resolved(get_data_patterns(str(root)), root, root)
     return {}
@@ -83,7 +83,10 @@ def _subset(settings: dict[str, Any]) -> Subset:
 
 @contextmanager
 def _skeleton(names: Sequence[str]) -> Iterator[Path]:
-    """Empty files under these names, so that the library judges a bucket or a repository without fetching from it."""
+    """Yields a temporary folder of empty files with these names.
+
+    The library can then resolve the layout of a bucket or a repository without fetching from it.
+    """
     with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
         root = Path(scratch).resolve()
         for name in names:

@@ -1,4 +1,4 @@
-"""The kinds of file that go from a model's folder into an export. Anything else there may be private."""
+"""Lists the kinds of file that are copied from a model's folder into an export. Any other file may be private."""
 
 import os
 import re
@@ -45,12 +45,12 @@ def is_known(name: str) -> bool:
 
 
 def is_settings_file(name: str) -> bool:
-    """Those that training may change: the config, and the files of the tokenizer and the processor."""
+    """Returns whether training may change this file, as it may the config and the tokenizer's and processor's files."""
     return name in ALL_PROCESSOR_FILES or bool(model_files.settings_files([name], code=False))
 
 
 def known_files(folder: UPath, names: Collection[str]) -> list[str]:
-    """Those of a known name, the modules that `auto_map` names, and the files that this code imports or names."""
+    """Returns the files with known names, the modules in `auto_map`, and the files that this code imports or names."""
 
     def text_of(name: str) -> str:
         return (folder / name).read_bytes().decode(errors="replace")
@@ -80,10 +80,11 @@ def _is_used_by(code: str) -> Callable[[str], bool]:
 
 
 def refuse_stray_links(folder: UPath, names: Iterable[str]) -> None:
-    """A link named LICENSE could put any of the reader's files into an export.
+    """Refuses symlinks out of the model's folder, since a link named LICENSE could leak any file into an export.
 
-    Models are often put together from links, so one may lead into a cache that names files by their hash, as the
-    hub's does, or to a file of its own name. That name must be a usual one, since a model's code can ask for any.
+    Models are often assembled from links, so two targets are allowed: a file that is named by its hash, as in the hub's
+    cache, and a file with the same name as the link. That name must be a usual one, since a model's code can ask for
+    any.
     """
     if not is_local(folder):
         return

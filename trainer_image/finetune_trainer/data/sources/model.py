@@ -31,14 +31,17 @@ logger = logging.getLogger(__name__)
 
 _CONVERTED_FOLDER = "converted"
 _COPIES_OF_PICKLES = 2
-"""Pickled weights and their conversion lie on the disk together."""
+"""The factor on disk space for pickled weights, which are on the disk together with their converted copy."""
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _HAS_COMPANIONS = ".companions"
-"""This file marks a download that holds all that an export takes over. One without it has only what training reads."""
+"""The marker file of a download that has all the files that an export copies.
+
+A download without it has only the files that training reads.
+"""
 
 
 def fetch_model(assignment: Assignment, commit: str | None = None) -> ModelFolder:
-    """The whole model as safetensors, where every pod of the job can read it. A stored run names its `commit`."""
+    """Fetches the whole model as safetensors, to where every pod can read it. A resumed run passes its `commit`."""
     model = _fetch(assignment, commit)
     with named_storage_errors(MODEL_FIELD):
         model_files.require_config(model.files)
@@ -53,7 +56,7 @@ def fetch_model(assignment: Assignment, commit: str | None = None) -> ModelFolde
 
 
 def _convert(model: ModelFolder, folder: Path) -> None:
-    """Every rank would read all of a pickle. Of a safetensors file it reads only its own share."""
+    """Converts pickles to safetensors, so that each rank can read only its own shard and not the whole file."""
     from finetune_trainer.data.sources.pickles import convert_pickles  # It imports torch, which takes seconds.
 
     logger.info("Converting the model's pickled weights to safetensors")
@@ -86,7 +89,7 @@ def _fetch(assignment: Assignment, commit: str | None) -> ModelFolder:
 
 
 def peek_model(spec: ModelSpec, claims: Mapping[str, str]) -> ModelFolder:
-    """Config and tokenizer, with no weights downloaded."""
+    """Returns the model's folder with its config and tokenizer, without downloading any weights."""
     repository = hub_repository(spec)
     if repository is None:
         return stored_model(spec, claims)
@@ -104,7 +107,7 @@ def hub_repository(spec: ModelSpec) -> Repository | None:
 
 
 def cached_instead(error: JobError, repository: Repository, revision: str, trust_code: bool) -> ModelFolder:
-    """The copy in the user's hub cache, if `error` says that the hub cannot be reached. Otherwise raises it."""
+    """Returns the copy in the user's hub cache if `error` says that the hub is unreachable, and otherwise raises it."""
     if error.reason != Reason.STORAGE_UNAVAILABLE:
         raise error
     config = huggingface_hub.try_to_load_from_cache(repository.name, CONFIG, revision=revision)
@@ -116,7 +119,10 @@ def cached_instead(error: JobError, repository: Repository, revision: str, trust
 
 
 def _in_user_cache(repository: Repository, revision: str, assignment: Assignment) -> ModelFolder:
-    """A commit never changes, so the hub is not asked about one whose files are all still there."""
+    """Fetches into the user's hub cache.
+
+    A commit never changes, so if its files are all there, the hub is not asked.
+    """
     trust_code = assignment.spec.model.trust_remote_code
 
     def listing(commit: str) -> UPath:
@@ -127,7 +133,7 @@ def _in_user_cache(repository: Repository, revision: str, assignment: Assignment
         known = json.loads(listing(revision).read_text()) if listing(revision).exists() else None
     snapshot_parts = (f"models--{repository.name.replace('/', '--')}", "snapshots", revision)
     if known and Path(known["folder"]).parts[-3:] != snapshot_parts:
-        known = None  # Whoever made this output does not get to choose another model for it.
+        known = None  # The listing comes from the output, and must not be able to point at a different model.
     # The folder may be in another user's cache. `Path.exists` would then raise, where `os.path.exists` says False.
     if known and all(os.path.exists(Path(known["folder"], name)) for name in known["files"]):  # noqa: PTH110
         return ModelFolder(UPath(known["folder"]), trust_code, revision)
@@ -167,7 +173,10 @@ def _in_shared_cache(repository: Repository, revision: str, assignment: Assignme
 
 
 def _add_companions(entry: UPath, repository: Repository, commit: str) -> None:
-    """The weights are there already, so a job that ran on them before must not now depend on the hub."""
+    """Downloads the companion files that a cached model lacks.
+
+    A failure is only a warning, because a job that already ran on these weights must not start to depend on the hub.
+    """
     try:
         snapshot = repository.snapshot(commit)
         missing = [name for name in model_files.possible_companions(snapshot.sizes) if not (entry / name).exists()]
@@ -180,7 +189,7 @@ def _add_companions(entry: UPath, repository: Repository, commit: str) -> None:
 
 
 def _download(snapshot: Snapshot, folder: Path | None, *, code: bool, weights: bool) -> ModelFolder:
-    """Into `folder`, or else into the user's hub cache."""
+    """Downloads the model into `folder`, or else into the user's hub cache."""
     names = set(model_files.small_files(snapshot.files, code=code))
     names.update(name for name in model_files.PROCESSOR_FILES if name in snapshot.files)
     # The config is fetched first and by itself, so that a gated model is refused after one request.

@@ -1,4 +1,4 @@
-"""What a model's blocks are made of, from the names and shapes of its tensors. Needs no torch."""
+"""Infers the structure of a model's blocks from the names and shapes of its tensors. It needs no torch."""
 
 import math
 import re
@@ -38,7 +38,11 @@ class ModelBlocks:
         return max((sum(map(math.prod, block.values())) for block in self.blocks), default=0)
 
     def lora_width(self, *, remote_code: bool) -> int:
-        """transformers loads experts and routers as bare tensors, but a model's own code makes them linear layers."""
+        """Returns the sum of the input and output sizes of all the matrices that LoRA can adapt.
+
+        transformers loads experts and routers as bare tensors, so they count only with remote code, which makes them
+        linear layers.
+        """
         left_out = [_MAMBA_OUTPUT] if remote_code else [_MAMBA_OUTPUT, _ROUTED_EXPERT, _ROUTER]
         width = 0
         for block in self.blocks:
@@ -78,7 +82,7 @@ class ModelBlocks:
 
 
 def active_width(config: ModelConfig, hidden: int) -> int:
-    """The feed-forward width that one token passes through."""
+    """Returns the feed-forward width that one token passes through."""
     experts = _experts(config, hidden, layers=1, parameters=0)
     if experts is None:
         return _dense_width(config, hidden)
@@ -160,7 +164,7 @@ def _has_feed_forward(block: Shapes) -> bool:
 
 
 def _expert_parameters(block: Shapes) -> int:
-    """Files hold experts either one by one, or stacked in tensors of three dimensions."""
+    """Counts the routed experts' parameters. Files store experts either one by one, or stacked in 3D tensors."""
     routed = (shape for name, shape in block.items() if _ROUTED_EXPERT.search(name) or _is_stack(name, shape))
     return sum(map(math.prod, routed))
 

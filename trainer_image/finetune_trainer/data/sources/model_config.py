@@ -16,7 +16,7 @@ class ModelConfig:
         if not all(is_confined(str(name)) for name in self.outer.get("configuration_files") or ()):
             raise damaged(CONFIG, "names a file under configuration_files that is not inside the model's folder")
         self.values = dict(self.outer)
-        """The language model's settings, laid over the outer ones."""
+        """The top-level settings, overridden by those of the nested language model."""
         for section in nested_sections(self.outer).values():
             self.values |= section
 
@@ -26,7 +26,7 @@ class ModelConfig:
         return any(name in TEXT_CONFIGS or is_tower(name) for name in sections)
 
     def number(self, *names: str) -> int | None:
-        """The value of the first of `names` that is set. If it is a list with one for each layer, the largest."""
+        """Returns the value of the first of `names` that is set. For a per-layer list, it returns the largest value."""
         for name in names:
             value = self.values.get(name)
             sizes = [size for size in (value if isinstance(value, list) else [value]) if type(size) is int and size > 0]
@@ -50,7 +50,7 @@ class ModelConfig:
 
 
 def nested_sections(config: dict[str, Any]) -> dict[tuple[str, ...], dict[str, Any]]:
-    """The config, and each section on the way to that of its language model, by the keys that lead there."""
+    """Returns the config and each nested section down to the language model's, by their key paths."""
     path: tuple[str, ...] = ()
     sections = {path: config}
     while key := next((key for key in TEXT_CONFIGS if isinstance(config.get(key), dict)), None):
@@ -60,7 +60,7 @@ def nested_sections(config: dict[str, Any]) -> dict[tuple[str, ...], dict[str, A
 
 
 def stop_token_ids(settings: dict[str, Any]) -> list[int]:
-    """In a config or a generation config, `eos_token_id` is one token, a list of them, or null."""
+    """Returns the `eos_token_id` of a config or a generation config as a list. It may be one id, several or null."""
     declared = settings.get("eos_token_id")
     if declared is None:
         return []

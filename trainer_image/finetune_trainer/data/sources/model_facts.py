@@ -1,4 +1,4 @@
-"""A model's size and shape, from its config and the headers of its weight files. Needs no torch."""
+"""Reads a model's size and shape from its config and the headers of its weight files. It needs no torch."""
 
 import math
 import re
@@ -28,7 +28,7 @@ _SAMPLE_BYTES = 2**16
 
 
 def read_model_facts(spec: ModelSpec, claims: Mapping[str, str]) -> ModelFacts:
-    """Downloads no weights, unless they are pickles, which have no header."""
+    """Reads the model's facts. It downloads no weights unless they are pickles, which have no header."""
     repository = hub_repository(spec)
     if repository is None:
         with named_storage_errors(model_files.MODEL_FIELD):
@@ -63,7 +63,10 @@ def is_token_table(name: str) -> bool:
 
 
 def _tables_differ(model: ModelFolder) -> bool:
-    """transformers does not tie a head that the files hold with other values. The first rows nearly always show it."""
+    """Returns whether the stored embedding and head differ, in which case transformers does not tie them.
+
+    It compares only their first bytes, which nearly always show a difference.
+    """
     tables = [tensor for name, tensor in model.tensors.items() if is_token_table(name)]
     if len(tables) != 2 or (tables[0].shape, tables[0].dtype) != (tables[1].shape, tables[1].dtype):
         return False

@@ -22,16 +22,16 @@ PICKLE_INDEX = "pytorch_model.bin.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 BASE_HASHES = "base_hashes.json"
-"""A file of its own in an adapter's folder, because PEFT warns of unknown keys in adapter_config.json."""
+"""The hashes of an adapter's base. It is a separate file because PEFT warns of unknown keys in adapter_config.json."""
 TEMPLATE_FOLDER = "additional_chat_templates"
 PROCESSOR_TEMPLATE = "chat_template.json"
 PROCESSOR_CONFIG = "processor_config.json"
 IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
 PROCESSOR_FILES = (IMAGE_PROCESSOR_CONFIG, PROCESSOR_CONFIG)
-"""Those that decide how images become pixel tensors."""
+"""The files that decide how images become pixel tensors."""
 ALL_PROCESSOR_FILES = (*PROCESSOR_FILES, "video_preprocessor_config.json")
 OMNI_VOICES = "spk_dict.pt"
-"""Qwen2.5-Omni does not load without it."""
+"""The speaker file without which Qwen2.5-Omni does not load."""
 MAX_COMPANION_BYTES = 128 * 2**20
 BLOCK = re.compile(r".*?\.\d+\.")
 """The start of a tensor's name, up to its layer's number."""
@@ -74,7 +74,7 @@ class IsAdapter(JobError):
 
 
 def is_adapter(files: Collection[str]) -> bool:
-    """Some tools save the base's config.json beside an adapter."""
+    """Returns whether the files are an adapter's. Some tools save the base's config.json beside an adapter."""
     has_weights = any(name in files for name in (WEIGHTS, WEIGHT_INDEX, PICKLE, PICKLE_INDEX))
     return ADAPTER_CONFIG in files and not (has_weights and CONFIG in files)
 
@@ -90,13 +90,13 @@ def require_config(files: Collection[str]) -> None:
 
 
 def small_files(files: Collection[str], *, code: bool) -> list[str]:
-    """Config, tokenizer and templates, and with `code` the model's Python files."""
+    """Returns the config, tokenizer and template files, and with `code` also the model's Python files."""
     require_config(files)
     return settings_files(files, code=code)
 
 
 def settings_files(files: Collection[str], *, code: bool) -> list[str]:
-    """Like `small_files`, for a folder that need not be a whole model."""
+    """Works like `small_files`, for a folder that need not be a whole model."""
     patterns = (*_SETTINGS, *_VOCABULARIES, *(["*.py"] if code else []))
     templates = list(filter(_NAMED_TEMPLATE.fullmatch, files))
     top_level = [name for name in files if "/" not in name]
@@ -104,9 +104,9 @@ def settings_files(files: Collection[str], *, code: bool) -> list[str]:
 
 
 def possible_companions(sizes: Mapping[str, int]) -> list[str]:
-    """What an export may take over from its base: all but the model card, hidden files and weights in any format.
+    """Returns the files that an export may copy from its base: all but the model card, hidden files and weights.
 
-    Another copy of the weights would be the base's, and some servers prefer it to the tuned ones.
+    Weights in another format would be the untuned ones, and some servers prefer them to the tuned ones.
     """
 
     def comes_along(name: str) -> bool:
@@ -122,7 +122,7 @@ def has_tokenizer(files: Collection[str]) -> bool:
 
 
 def weights_entry(files: Collection[str]) -> str:
-    """The one file of weights, or the index of several, in the order in which transformers looks for them."""
+    """Returns the single weight file or the index of several, trying the names in the same order as transformers."""
     for name in (WEIGHTS, WEIGHT_INDEX, PICKLE, PICKLE_INDEX):
         if name in files:
             return name
@@ -134,7 +134,7 @@ def has_pickles(files: Collection[str]) -> bool:
 
 
 def weight_files(files: Collection[str], get: Callable[[str], UPath]) -> list[str]:
-    """The files that transformers would load, without other copies of the same weights."""
+    """Returns the weight files that transformers would load, without other copies of the same weights."""
     entry = weights_entry(files)
     if entry in (WEIGHTS, PICKLE):
         return [entry]
@@ -165,7 +165,7 @@ def parse_json_object(content: bytes, name: str) -> dict[str, Any]:
 
 
 def read_tensors(file: UPath) -> dict[str, StoredTensor]:
-    """The header of a safetensors file."""
+    """Reads the header of a safetensors file."""
     size = int.from_bytes(read_range(file, 0, 8), "little")
     try:
         header = json.loads(read_range(file, 8, 8 + size) if size <= _MAX_HEADER_BYTES else b"")

@@ -36,7 +36,7 @@ class ModelFolder:
     hub_hashes: Mapping[str, str] = field(default_factory=dict)
     """The SHA-256 of each file for which the hub has just given one."""
     tuned: UPath | None = None
-    """The folder of an adapter on this model, with the config and the tokenizer that hold instead of the model's."""
+    """The folder of an adapter on this model. Its config and tokenizer override the model's."""
 
     @cached_property
     def files(self) -> list[str]:
@@ -54,7 +54,7 @@ class ModelFolder:
         return model_files.small_files(self.files, code=self.trust_code)
 
     def processor_files(self) -> dict[str, bytes]:
-        """All that decides how images become pixel tensors. An adapter's files hold instead of the model's."""
+        """Returns the files that decide how images become pixel tensors. An adapter's files override the model's."""
         names = set(listed_files(self.tuned)).intersection(model_files.PROCESSOR_FILES) if self.tuned else ()
         return self.own_processor_files() | {name: ((self.tuned or self.path) / name).read_bytes() for name in names}
 
@@ -72,7 +72,7 @@ class ModelFolder:
 
     @cached_property
     def companion_files(self) -> list[str]:
-        """What an export takes over beside the weights."""
+        """The files besides the weights that an export copies."""
         return known_files(self.path, self.possible_companions)
 
     @cached_property
@@ -88,7 +88,7 @@ class ModelFolder:
         return {name: tensor for header in headers for name, tensor in header.items()}
 
     def check_weights(self) -> None:
-        """An interrupted copy leaves a short file, which would otherwise show only once GPUs are held."""
+        """Refuses truncated or unreadable weight files, which would otherwise fail only after GPUs are allocated."""
         # The last tensor of each file comes last here, and so gives that file's expected size.
         ends = {tensor.file: tensor.end for tensor in sorted(self.tensors.values(), key=lambda tensor: tensor.end)}
         for file, end in ends.items():
@@ -97,9 +97,9 @@ class ModelFolder:
         check_tensors(find_scheme(ModelConfig(self.path)), self.tensors)
 
     def sampled_hash(self) -> str:
-        """A hash of the config and of evenly spread samples of each weight file.
+        """Returns a hash of the config and of evenly spaced samples of each weight file.
 
-        A run.json without `modelFiles` knows its model by nothing else, so the way it is made must never change.
+        A run.json without `modelFiles` identifies its model only by this hash, so the method must never change.
         """
         digest = hashlib.sha256((self.path / CONFIG).read_bytes())
         for file in (self.path / name for name in self.weight_files):

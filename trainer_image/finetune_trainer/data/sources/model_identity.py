@@ -1,4 +1,4 @@
-"""Knows a model by all of its bytes, and reads a file again only when it shows signs of a change."""
+"""Identifies a model by the SHA-256 of its files, and hashes a file again only when its stamp has changed."""
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +23,7 @@ class KnownFile(ApiModel):
     stamp: str
     """A hash of the file's path, size and times on a volume, and its ETag on S3."""
     sha256: str | None
-    """None for a file on S3 that has not been downloaded yet."""
+    """The hash of the content, or None for a file on S3 that has not been downloaded yet."""
 
     def is_same_as(self, other: "KnownFile") -> bool:
         if self.sha256 and other.sha256:
@@ -35,7 +35,10 @@ KnownFiles = dict[ConfinedPath, KnownFile]
 
 
 def identify(model: ModelFolder, earlier: Mapping[str, KnownFile]) -> KnownFiles:
-    """`earlier` is what was found before. A file that it knows under another stamp is always read again."""
+    """Returns the stamp and hash of each of the model's files, reusing the hashes in `earlier`.
+
+    A file whose stamp differs from the one in `earlier` is always read again.
+    """
 
     def identify_file(name: str) -> KnownFile:
         file = model.path / name
@@ -52,10 +55,10 @@ def identify(model: ModelFolder, earlier: Mapping[str, KnownFile]) -> KnownFiles
 
 
 def first_difference(stored: Mapping[str, KnownFile], found: Mapping[str, KnownFile]) -> str | None:
-    """The first file that decides what the model computes, and in which the two differ.
+    """Returns the first config, weight or code file in which the two models differ, or None.
 
-    A Python file that is gone is no difference. Copies of a model leave out the scripts that its code does not import,
-    and a model that lacks one which it does import cannot be loaded.
+    A missing Python file does not count. Copies of a model leave out the scripts that its code does not import, and a
+    model that lacks an imported one cannot be loaded anyway.
     """
     for name in computing_files({**stored, **found}):
         if name.endswith(".py") and name not in found:
@@ -70,7 +73,10 @@ def model_hash(files: Mapping[str, KnownFile]) -> str:
 
 
 def computing_files(files: Mapping[str, KnownFile]) -> list[str]:
-    """The tokenizer's files are left out, because the hash of the examples covers all that they decide."""
+    """Returns the files that decide what the model computes: its config, weights and code.
+
+    The tokenizer's files are left out, because the hash of the examples covers their effect.
+    """
     return sorted(name for name in files if name == CONFIG or name.endswith((".safetensors", ".py")))
 
 
@@ -90,7 +96,10 @@ class KnownModel:
             raise JobError(Reason.FILES_CHANGED, message, MODEL_FIELD)
 
     def with_all_hashes(self, local_copy: Path) -> KnownFiles:
-        """An ETag is not the same in every store, so a model that may be moved needs a hash of its own."""
+        """Returns the files with any missing SHA-256 computed from `local_copy`.
+
+        ETags differ between stores, so they cannot identify a model that has been moved.
+        """
 
         def with_hash(name: str) -> KnownFile:
             known = self.files[name]

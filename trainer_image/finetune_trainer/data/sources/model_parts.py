@@ -1,4 +1,4 @@
-"""The parts of a checkpoint that text never passes through, known by their names. Needs no torch."""
+"""Recognises by name the parts of a checkpoint that text never passes through. It needs no torch."""
 
 import re
 
@@ -16,11 +16,14 @@ _DRAFT_LAYERS = "mtp"
 
 
 def is_tower(module_name: str) -> bool:
-    """Whether a module of a multimodal model serves images or sound only. The name is the one that its parent uses."""
+    """Returns whether a multimodal model's module handles only images or sound. The name has no parent path."""
     return bool(_TOWER.fullmatch(module_name))
 
 
 def is_unused(tensor_name: str, *, multimodal: bool) -> bool:
-    """Draft layers, for multi-token prediction, are in the files but in none of transformers' models."""
+    """Returns whether text training skips the tensor, because it belongs to a tower or to a draft layer.
+
+    Draft layers, for multi-token prediction, are in the files but in none of transformers' models.
+    """
     modules = tensor_name.split(".")[:-1]
     return _DRAFT_LAYERS in modules or (multimodal and any(map(is_tower, modules)))

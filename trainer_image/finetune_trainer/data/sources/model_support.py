@@ -1,4 +1,4 @@
-"""Refuses, from its config alone and so before a GPU is held, a model that the trainer could not load."""
+"""Refuses a model that the trainer could not load. It needs only the config, so it runs before GPUs are allocated."""
 
 from typing import Literal
 
@@ -39,7 +39,7 @@ _AUDIO_WRAPPERS = ("audioflamingo3", "musicflamingo")
 
 
 def wrapper_class_name(model_type: str) -> str | None:
-    """The class of a multimodal model whose language model can be trained on text."""
+    """Returns the class name of a multimodal model whose language model can be trained on text, or else None."""
     from transformers.models.auto import modeling_auto
 
     if model_type in _NEED_MEDIA + _ENCODER_DECODERS:

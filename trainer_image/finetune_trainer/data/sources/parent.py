@@ -1,11 +1,11 @@
-"""The earlier work whose weights a run starts from."""
+"""Describes the earlier run or adapter whose weights a run starts from."""
 
 from finetune_api.base import ApiModel
 from finetune_api.paths import ConfinedPath
 
 PARENTS_FOLDER = "parents"
 BASE_FOLDER = "base"
-"""The top-level folder of an output that holds what its result needs and what may exist nowhere else.
+"""The output's top-level folder for the weights that its result depends on and that may exist nowhere else.
 
 The trainer writes only cache entries there (see `base/storage/entries.py`), whose names match `ENTRY_NAME`.
 """
@@ -15,11 +15,11 @@ ENTRY_NAME = "[0-9a-f]{32}"
 class Parent(ApiModel):
     uri: str
     name: str | None = None
-    """That of the job that made it. None for an adapter from elsewhere."""
+    """The name of the job that made it, or None for an adapter from elsewhere."""
     step: int | None = None
     commit: str | None = None
-    """Of an adapter on the hub."""
+    """The commit, if the parent is an adapter on the hub."""
     kept: ConfinedPath | None = None
     """The entry of base/ that holds a copy, from which the run resumes if the parent is gone."""
     quantization: str | None = None
-    """That of the base on which it was trained."""
+    """The quantization of the base on which the parent was trained."""

@@ -1,4 +1,4 @@
-"""Weights that were saved with torch.save. They are read as weights only, so no code in them runs."""
+"""Reads weights that were saved with torch.save. They are loaded with `weights_only`, so no code in them runs."""
 
 import json
 import pickle
@@ -18,7 +18,7 @@ def pickled_shapes(files: Iterable[Path]) -> dict[str, list[int]]:
 
 
 def convert_pickles(files: Sequence[Path], folder: Path) -> None:
-    """Writes each as a safetensors file with the same tensors under the same names."""
+    """Writes each pickle as a safetensors file with the same tensors under the same names."""
     weight_map: dict[str, str] = {}
     total_size = 0
     for number, file in enumerate(files, start=1):
@@ -38,7 +38,7 @@ def convert_pickles(files: Sequence[Path], folder: Path) -> None:
 
 def load_pickle(file: Path) -> dict[str, Tensor]:
     try:
-        # Files from before torch 1.6 are no zip archives, and cannot be mapped.
+        # Files from before torch 1.6 are not zip archives, and cannot be memory-mapped.
         content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except pickle.UnpicklingError as error:
         problem = f"{file.name} is not a pickle of weights only, and loading more could run code"

@@ -1,4 +1,4 @@
-"""Checkpoints that are published quantized: their scheme, and which tensors make up each weight. Needs no torch."""
+"""Finds a quantized checkpoint's scheme, and the stored tensors that make up each weight. It needs no torch."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from finetune_trainer.data.sources.model_files import StoredTensor, unsupported
 
 Method = Literal["bitsandbytes", "fp8", "mxfp4", "compressed-tensors"]
 Parts = dict[str, str]
-"""The names of a weight's stored tensors, by what each adds to the weight's own name."""
+"""The names of a quantized weight's stored tensors, keyed by the suffix that each adds to the weight's name."""
 
 QUANTIZATION_CONFIG = "quantization_config"
 
@@ -25,7 +25,7 @@ _PARTS: dict[Method, re.Pattern[str]] = {
 _FOR_ACTIVATIONS = re.compile(
     r".*(activation_scale|\.(input|output|[qkv]|kv)_(global_)?(scale|zero_point))",
 )
-"""Training computes in its own precision, so these have no use."""
+"""The scales and zero points for activations. They are ignored, because training computes in its own precision."""
 _COMPRESSED_FORMATS = (
     *("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
@@ -40,13 +40,13 @@ class Scheme(NamedTuple):
 
     @property
     def weight_settings(self) -> list[dict[str, Any]]:
-        """Of each of compressed-tensors' groups of layers."""
+        """The weight quantization settings of each of compressed-tensors' config groups."""
         groups = (self.settings.get("config_groups") or {}).values()
         return [group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")]
 
     @property
     def block_shapes(self) -> list[list[int]]:
-        """The rows and columns that share a scale, where the settings say so."""
+        """The shapes of the weight blocks that have one scale each, where the settings give them."""
         shapes = [self.settings.get("weight_block_size")]
         for weights in self.weight_settings:
             shapes += [weights.get("block_structure"), weights.get("group_size") and [1, weights["group_size"]]]
@@ -54,7 +54,7 @@ class Scheme(NamedTuple):
 
 
 def find_scheme(config: ModelConfig) -> Scheme | None:
-    """None for a checkpoint that is not quantized. Refuses a scheme that cannot be read."""
+    """Returns the quantization scheme, or None for an unquantized checkpoint. Refuses one that cannot be read."""
     settings = config.values.get(QUANTIZATION_CONFIG)
     if not settings:
         return None
@@ -86,7 +86,7 @@ def _check_compressed(scheme: Scheme) -> None:
 
 
 def quantized_weights(scheme: Scheme, names: Collection[str]) -> dict[str, Parts]:
-    """By the name that each has in an unquantized checkpoint."""
+    """Returns the parts of each quantized weight, keyed by the name that it has in an unquantized checkpoint."""
     weights: dict[str, Parts] = {}
     for name in names:
         if part := _PARTS[scheme.method].fullmatch(name):
@@ -103,15 +103,18 @@ def unquantized_names(scheme: Scheme, names: Collection[str]) -> list[str]:
 
 
 def kept_out_of_nf4(scheme: Scheme, names: Collection[str]) -> list[str]:
-    """What a checkpoint in bitsandbytes' 4 bits holds at full size, often because 4 bits harm those layers most.
+    """Returns the tensors that a 4-bit bitsandbytes checkpoint leaves unquantized, often as 4 bits harm them most.
 
-    Every other loader of the checkpoint leaves these as they are, so an adapter has to be trained on them as they are.
+    Every other loader of the checkpoint keeps them unquantized, so an adapter has to be trained on them that way too.
     """
     return unquantized_names(scheme, names) if scheme.method == "bitsandbytes" else []
 
 
 def check_tensors(scheme: Scheme | None, tensors: Mapping[str, StoredTensor]) -> None:
-    """Codes that were taken for plain values would load without an error, and train a model of noise."""
+    """Refuses quantized tensors that the scheme does not explain.
+
+    Read as plain values, they would load without an error, and the model would be noise.
+    """
     for name in unquantized_names(scheme, tensors) if scheme else tensors:
         dtype, is_matrix = tensors[name].dtype, len(tensors[name].shape) > 1
         if dtype.startswith(("F8", "F4")) or (dtype in ("U8", "I8") and is_matrix and name.endswith("weight")):
@@ -124,7 +127,7 @@ def check_tensors(scheme: Scheme | None, tensors: Mapping[str, StoredTensor]) ->
 
 
 def _is_complete(method: Method, dtypes: dict[str, str]) -> bool:
-    """`dtypes` are those of one weight's parts."""
+    """Returns whether a weight has all the parts that the method needs. `dtypes` gives the dtype of each part."""
     if method == "bitsandbytes":
         return {"", ".absmax", ".quant_map"} <= dtypes.keys() and any("quant_state" in part for part in dtypes)
     if method == "mxfp4":
@@ -136,7 +139,7 @@ def _is_complete(method: Method, dtypes: dict[str, str]) -> bool:
 
 
 def estimated_shapes(scheme: Scheme, shapes: Mapping[str, list[int]], hidden: int | None) -> dict[str, list[int]]:
-    """Those of the unquantized checkpoint, as far as the files' headers show them. They serve to size a job."""
+    """Estimates the shapes of the unquantized checkpoint from the files' headers. They are used to size a job."""
     plain = {name: shapes[name] for name in unquantized_names(scheme, shapes)}
     for name, parts in quantized_weights(scheme, shapes).items():
         own = {part: shapes[stored] for part, stored in parts.items()}
@@ -155,7 +158,10 @@ def estimated_shapes(scheme: Scheme, shapes: Mapping[str, list[int]], hidden: in
 
 
 def _matrix_of(name: str, size: int, hidden: int) -> list[int]:
-    """bitsandbytes stores a matrix flat. Nearly every layer either reads or writes the residual stream."""
+    """Guesses the shape of a matrix that bitsandbytes stores flat.
+
+    Nearly every layer either reads or writes the residual stream, so one side is usually the hidden size.
+    """
     side = math.gcd(size, hidden)
     return [side, size // side] if _WRITES_THE_STREAM.search(name) else [size // side, side]
 

@@ -1,4 +1,4 @@
-"""Which split each file of a folder belongs to, when only the names of the files say so."""
+"""Infers the split of each file in a folder from the file names."""
 
 import re
 from collections.abc import Sequence
@@ -17,9 +17,9 @@ HELD_OUT = tuple(_SPLIT_WORDS)
 
 
 def splits_by_name(names: Sequence[str]) -> dict[str, list[str]]:
-    """The library's splits, but no file is left out, and none that is called held-out is trained.
+    """Infers splits as `datasets` does, but leaves out no file, and trains none that is named like held-out data.
 
-    The library takes holdout.csv for training data, and passes over data.jsonl when test.jsonl is beside it.
+    The library would take holdout.csv for training data, and would skip data.jsonl when test.jsonl is beside it.
     """
     if len(names) == 1:
         inferred = {split: list(names) for split in sorted(held_out_words(names[0]))[:1]}
@@ -40,13 +40,13 @@ def splits_by_name(names: Sequence[str]) -> dict[str, list[str]]:
 
 
 def held_out_words(name: str) -> set[str]:
-    """The held-out splits that a file's path names."""
+    """Returns the held-out splits that a file's path names."""
     path = PurePosixPath(name)
     words = " ".join(_WORD.findall(f"{path.parent}/{path.stem}")).lower()
     return {split for split, pattern in _SPLIT_WORDS.items() if pattern.search(words)}
 
 
 def standard_name(split: str) -> str:
-    """`dev` is `validation`, for example."""
+    """Returns the standard name of a split, such as `validation` for `dev`."""
     names = _SPLIT_WORDS | {TRAIN: re.compile("train(?:ing)?")}
     return next((name for name, pattern in names.items() if pattern.fullmatch(split.lower())), split)

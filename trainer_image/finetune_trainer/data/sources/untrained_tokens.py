@@ -12,23 +12,33 @@ from finetune_trainer.data.sources.model_folder import ModelFolder
 
 Rows = NDArray[np.float32]
 
-# Relative to its norm, the row of <|im_end|> is 0.014 from another row in SmolLM2-135M, and 0.14 in its Instruct model.
+# Relative to its norm, the embedding row of <|im_end|> is 0.014 from another one in SmolLM2-135M, and 0.14 in its
+# Instruct model.
 _SAME_ROW_DISTANCE = 0.05
 _NEIGHBOURS = 256
 _SAMPLE_RUNS = _SAMPLE_RUN_ROWS = 32
 _NEAR_THE_MEAN = 0.15
-"""A share of the usual row's distance from the mean row. The sample's own mean is off by about 0.03 of it."""
+"""The distance from the mean embedding row that counts as near, as a fraction of the median distance.
+
+The sampled mean is itself off by about 0.03 of that median.
+"""
 _STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 def unused_in_pretraining(model: ModelFolder, token_ids: Collection[int]) -> set[int]:
-    """Unused tokens all get the same gradient in pre-training, so their rows end up almost equal."""
+    """Returns the tokens that pre-training never saw.
+
+    They all get the same gradient, so their embedding rows end up almost equal.
+    """
     table = _table(model, token_ids)
     return {token_id for token_id in token_ids if table and _has_near_duplicate(table, token_id)}
 
 
 def added_after_training(model: ModelFolder, token_ids: Collection[int]) -> set[int]:
-    """Resizing an embedding fills the new rows with the mean row, with zeros, or with the model's initial noise."""
+    """Returns the tokens that were added after training.
+
+    Resizing fills the new embedding rows with the mean, with zeros, or with the model's initial noise.
+    """
     table = _table(model, token_ids)
     if table is None or not token_ids:
         return set()
@@ -45,7 +55,10 @@ def added_after_training(model: ModelFolder, token_ids: Collection[int]) -> set[
 
 
 def _looks_like_noise(rows: Rows, mean: Rows, deviation: float) -> NDArray[np.bool_]:
-    """Whether each row has the size of initial noise and no share in the mean row, within four standard errors."""
+    """Returns whether each embedding row looks randomly initialized.
+
+    It must have the initializer's standard deviation and be orthogonal to the mean, both within four standard errors.
+    """
     width = rows.shape[1]
     has_its_size = np.abs(rows.std(axis=1) / deviation - 1) < 4 / np.sqrt(2 * width)
     is_unrelated = np.abs(rows @ mean) <= 4 * deviation * np.linalg.norm(mean)
@@ -53,7 +66,7 @@ def _looks_like_noise(rows: Rows, mean: Rows, deviation: float) -> NDArray[np.bo
 
 
 def _table(model: ModelFolder, token_ids: Collection[int]) -> StoredTensor | None:
-    """The head or, where that is tied and not stored, the embedding."""
+    """Returns the head or, if that is tied and not stored, the embedding."""
     matrices = {name: t for name, t in model.tensors.items() if len(t.shape) == 2 and t.dtype in _STORAGE}
     rows_needed = max(token_ids, default=0) + 1
     for pattern in (HEAD, EMBEDDING):
