@@ -1,4 +1,4 @@
-"""Numbered attempts on one output. Only the highest number may change what is shared.
+"""Fences the numbered attempts on one output, so that only the highest number may change its shared files.
 
 An attempt stages a file in its own folder, checks that it has no successor, and moves the file into place. A successor
 first takes its number and then removes the older folders. So however long the old attempt is frozen between those
@@ -73,7 +73,7 @@ class OutputAttempt:
         self.promote(staged, target)
 
     def set_aside(self, path: str) -> None:
-        """Makes room for a file of the trainer's. Damage cannot be told from a user's edit, so the old one is kept."""
+        """Moves a file to replaced/ to make room for the trainer's own. It is kept because it may be a user's edit."""
         kept = f"{REPLACED_FOLDER}/attempt-{self.number}/{path}"
         while (self.output / kept).exists():
             kept += "~"

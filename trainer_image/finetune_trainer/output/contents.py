@@ -1,4 +1,4 @@
-"""What lies in an output's folder, listed without following a link."""
+"""Lists the contents of an output folder, without following symlinks."""
 
 import os
 import re
@@ -16,21 +16,21 @@ from finetune_trainer.output.foreign_files import OWN_NAMES
 from finetune_trainer.output.record import RECORD_NAME
 
 _TRACE_OF_A_JOB = re.compile(rf"\.attempts/\d+\.json|\.work/\w+/(\.?{ENTRY_NAME}.*|[^/]+/\.?[0-9a-f]{{40}}.*)")
-"""A lease, a cache entry or a model from the hub."""
+"""The paths that only a job creates: a lease, a cache entry or a model downloaded from the hub."""
 
 
 class Item(NamedTuple):
     path: str
-    """Relative to the folder that was listed."""
+    """The path, relative to the folder that was listed."""
     kind: Literal["file", "folder", "link"]
-    """Whatever is neither a plain file nor a folder counts as a link."""
+    """The type of entry. Anything that is neither a regular file nor a folder counts as a link."""
     size: int
     stamp: str
-    """Changes whenever the file is written."""
+    """A value that changes whenever the file is written."""
 
 
 def children(folder: UPath) -> list[Item]:
-    """Sorted by name. A folder that does not exist has none."""
+    """Returns the folder's entries, sorted by name. A folder that does not exist has none."""
     try:
         return sorted(_local_children(folder) if is_local(folder) else _stored_children(folder))
     except (FileNotFoundError, NotADirectoryError):
@@ -42,13 +42,19 @@ def child_names(folder: UPath) -> list[str]:
 
 
 def output_items(output: UPath) -> Iterator[Item]:
-    """Everything under the trainer's names, each folder after its content. A user's folder is given but not entered."""
+    """Yields everything under the trainer's top-level names, each folder after its content.
+
+    A user's own folder is yielded, but not entered.
+    """
     for item in children(output):
         yield from _with_content(output, item) if item.path in OWN_NAMES else [item]
 
 
 def marker_of(output: UPath) -> str | None:
-    """A file which shows that the folder is an output. A job that never reached training has left no run.json."""
+    """Returns a file which shows that the folder is an output, or None.
+
+    That is usually run.json, but a job that never reached training has left only hidden files.
+    """
     top = children(output)
     if record := next((item for item in top if item.path == RECORD_NAME), None):
         return RECORD_NAME if record.kind == "file" else None

@@ -95,7 +95,7 @@ def list_names(folder: UPath) -> list[str]:
 
 
 def move(source: UPath, target: UPath) -> None:
-    """Replace the target in one step. Only a volume can move a folder."""
+    """Replaces the target in one step. A folder can be moved only on a volume, and not in an object store."""
     if is_local(source):
         os.replace(source.path, target.path)  # noqa: PTH105
     else:

@@ -1,4 +1,4 @@
-"""What others may have put at the names that the trainer uses in an output: their own files, and links."""
+"""Handles files and symlinks that others have put at the paths that the trainer uses in an output."""
 
 import io
 import zipfile
@@ -20,11 +20,14 @@ _ARRAYS = ("prompts.npz", "reference.npz")
 _FOLDERS = ("model", "merged", "base", "checkpoints", "unverified", LOGS_FOLDER)
 RUN_FILES = (_RECORD, "metrics.jsonl", _REPORT, *_ARRAYS)
 OWN_NAMES = frozenset({*RUN_FILES, *_FOLDERS, "tensorboard", "wandb", REPLACED_FOLDER, WORK_FOLDER, ATTEMPTS_FOLDER})
-"""All that the trainer makes at the top of an output."""
+"""The names of everything that the trainer creates at the top level of an output."""
 
 
 def refuse_links_out(output: UPath, names: Collection[str] = OWN_NAMES) -> None:
-    """The trainer writes no link. Through one, reading or resuming an output would reach the files of its reader."""
+    """Refuses symlinks that lead out of the output.
+
+    The trainer writes none, and following one would expose the files of whoever reads or resumes the output.
+    """
     if link := link_leading_out(output, names):
         problem = f"{link!r} in {output} is a link that leads out of that output"
         message = f"{problem}; delete the link, or replace it with a copy of what it stands for"
@@ -58,7 +61,7 @@ def set_aside_foreign_files(attempt: OutputAttempt) -> None:
 
 
 def publish_report(attempt: OutputAttempt, page: bytes) -> None:
-    """A user may have put a file of that name there while the run trained."""
+    """Publishes report.html, first setting aside any file of that name that a user has put there during the run."""
     file = attempt.output / _REPORT
     if file.exists() and not _holds_a_report(file):
         attempt.set_aside(_REPORT)

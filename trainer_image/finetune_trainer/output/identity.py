@@ -45,7 +45,7 @@ def check_same_inputs(output: UPath, record: RunRecord, spec: FineTuneJobSpec, p
 
 
 def is_finished(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> bool:
-    """Tells whether the export is whole. It is not if a missing or damaged folder can be made from a checkpoint.
+    """Returns whether the export is complete, or False if a missing or damaged folder can be made from a checkpoint.
 
     If that checkpoint is gone too, this raises, because a finished run is never trained again.
     """
@@ -101,7 +101,7 @@ def _changed_setting(record: RunRecord, spec: FineTuneJobSpec) -> str | None:
     stored, wanted = resolved_spec(stored_spec), resolved_spec(spec)
     context_length = record.facts.model.context_length
     if stored_spec.training.window(context_length) == spec.training.window(context_length):
-        # Stored runs may name the length at which they cut by default. Whether a cut matters shows in the data's hash.
+        # A stored run may give its default maxLength explicitly. Any real change in truncation shows in the data hash.
         fields = [field for field in fields if field.name != "training.maxLength"]
     for field in fields:
         old, new = field.value_in(stored), field.value_in(wanted)

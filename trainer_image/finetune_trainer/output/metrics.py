@@ -70,7 +70,7 @@ class HeldOutMetrics:
 
     loss: float | None = None
     named: dict[str, float] = field(default_factory=dict)
-    """The keys start with `eval`, as in metrics.jsonl."""
+    """The objective's own held-out metrics. The keys start with `eval`, as in metrics.jsonl."""
 
     @classmethod
     def of(cls, loss: float, metrics: Mapping[str, float]) -> Self:
@@ -81,7 +81,7 @@ class HeldOutMetrics:
 
 
 def held_out_at(history: Sequence[StepMetrics], step: int | None = None) -> HeldOutMetrics:
-    """The latest evaluation up to `step`, or of all."""
+    """Returns the latest evaluation up to `step`, or the latest of all if `step` is None."""
     evaluated = (metrics.held_out for metrics in reversed(history[:step]) if metrics.eval_loss is not None)
     return next(evaluated, HeldOutMetrics())
 
@@ -93,12 +93,12 @@ def progress_fields(before: HeldOutMetrics, after: HeldOutMetrics) -> dict[str, 
 
 
 def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
-    """JSON has no NaN, so a metric that is undefined in some step, such as a mean over nothing, is absent there."""
+    """Drops the metrics that are not finite, such as a mean over nothing, because JSON has no NaN."""
     return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
 
 def parse_metrics(content: bytes) -> list[StepMetrics]:
-    """A last line without its newline is still being written, and is left out."""
+    """Parses metrics.jsonl. A last line without a newline is still being written, and is left out."""
     history = []
     for number, line in enumerate(content.split(b"\n")[:-1], start=1):
         try:

@@ -1,4 +1,4 @@
-"""What a model's address names: a whole model, an adapter, or a run's checkpoint. An output stands for its model/."""
+"""Resolves a model's address to a whole model, an adapter or a checkpoint. An output folder resolves to its model/."""
 
 import json
 import math
@@ -50,7 +50,7 @@ _QUICKLY_HASHED_BYTES = 2**30
 
 @dataclass(frozen=True)
 class WholeModel:
-    """An address on the hub counts as one until it is opened."""
+    """A complete model. An address on the hub is assumed to be one until it is opened."""
 
     spec: ModelSpec
     parent: Parent | None = None
@@ -63,7 +63,7 @@ class StoredAdapter:
     parent: Parent
     base: ModelSpec
     expected_base: ExpectedBase | None
-    """This is None if nothing records which base the adapter was trained on."""
+    """The hashes of the base that the adapter was trained on, or None if nothing records them."""
 
     def wrong_base(self, difference: str) -> JobError:
         problem = f"{self.base.uri} is not the model that {self.parent.uri} was trained on, as its {difference} shows"
@@ -72,7 +72,7 @@ class StoredAdapter:
 
 
 class BaseNotFound(JobError):
-    """A checkpoint's base is gone, or is another model by now."""
+    """A checkpoint's base is gone, or has been replaced by a different model."""
 
 
 @dataclass(frozen=True)
@@ -156,14 +156,14 @@ def find_checkpoint(spec: ModelSpec, claims: Mapping[str, str], step: int | None
 
 
 def adapter_on_hub(spec: ModelSpec, folder: Path) -> StoredAdapter:
-    """Downloads it into `folder`."""
+    """Downloads an adapter from the hub into `folder`."""
     adapter = AdapterFolder.download(spec, folder)
     parent = Parent(uri=spec.uri, commit=adapter.commit)
     return StoredAdapter(spec, adapter, parent, adapter.base(spec), adapter.expected_base)
 
 
 def base_of_run(record: RunRecord, spec: ModelSpec, output_uri: str, output: UPath) -> ModelSpec:
-    """`spec` with the address of the run's base. The output's own copy of that is taken where it has one."""
+    """Returns `spec` with the address of the run's base, preferring the output's own copy if it has one."""
     uri = record.base_address
     changes = {"uri": uri, "revision": record.model_commit or "main"}
     download = f"models/{uri.removeprefix('hf://').strip('/').replace('/', '--')}/{record.model_commit}"
@@ -176,9 +176,9 @@ def base_of_run(record: RunRecord, spec: ModelSpec, output_uri: str, output: UPa
 
 class OpenedBase(NamedTuple, Generic[T]):
     model: T
-    """The whole model under an address."""
+    """The result of opening the base model."""
     tuned_files: Callable[[ModelFolder], Files]
-    """Makes of that model's small files those that hold for the address."""
+    """A function that returns the small files of the base's folder, with the adapter's or checkpoint's changes."""
     adapter_rank: int | None = None
     adapter_has_experts: bool = False
 
@@ -186,7 +186,10 @@ class OpenedBase(NamedTuple, Generic[T]):
 def open_base(
     spec: ModelSpec, claims: Mapping[str, str], open_model: Callable[[ModelSpec], T], max_hashed_bytes: float = math.inf
 ) -> OpenedBase[T]:
-    """Opens the base without loading weights. One of up to `max_hashed_bytes` may be read to check its hashes."""
+    """Opens the base without loading its weights.
+
+    A base of up to `max_hashed_bytes` may be read to check its hashes.
+    """
     origin = find_origin(spec, claims)
     if isinstance(origin, StoredCheckpoint):
         recipe, under = read_recipe(origin.path), open_base(origin.base, claims, open_model, max_hashed_bytes)
@@ -224,7 +227,10 @@ def small_files_of(model: ModelFolder) -> Files:
 
 
 def files_with_adapter(base: ModelFolder, brought: Files, vocabulary_size: int) -> Files:
-    """The config, tokenizer and processor that the adapter was trained with. `brought` are the adapter's own files."""
+    """Returns the config, tokenizer and processor files that the adapter was trained with.
+
+    `brought` holds the adapter's own files.
+    """
     files = small_files_of(base)
     if settings := brought.get("tokenizer_config.json"):
         # The base's templates would win over one that the adapter keeps in another place.
@@ -253,7 +259,7 @@ def _checkpoint_at(spec: ModelSpec, claims: Mapping[str, str], checkpoint: Check
     output_uri = spec.uri.rstrip("/").removesuffix(f"/{checkpoint.path}")
     output = stored_model(spec.model_copy(update={"uri": output_uri}), claims)
     if CONFIG in output.files and output_uri == spec.uri.rstrip("/"):
-        return WholeModel(spec)  # It only has the name of a checkpoint.
+        return WholeModel(spec)  # It is a model folder that is only named like a checkpoint.
     refuse_links_out(output.path)
     record = read_record(output.path)
     if record is None:
@@ -272,8 +278,8 @@ def _adapter_at(spec: ModelSpec, model: ModelFolder) -> StoredAdapter:
     if record and "lora" in record.spec:
         expected = expected.with_stamps_of(record.model_files or {}) if expected else record.expected_base
     own_copy = None
-    with suppress(PermissionError):  # The job may have leave to read nothing beside the adapter.
-        if parse_uri(uri).path:  # Nothing lies beside the root of a claim or a bucket.
+    with suppress(PermissionError):  # The job may have access to the adapter's folder only.
+        if parse_uri(uri).path:  # The root of a claim or a bucket has no parent folder.
             own_copy = OwnCopies(model.path.parent).of_base(adapter.base_name, expected)
     if own_copy is None:
         return StoredAdapter(spec, adapter, parent, adapter.base(spec), expected)
@@ -282,7 +288,10 @@ def _adapter_at(spec: ModelSpec, model: ModelFolder) -> StoredAdapter:
 
 
 def _check_base(origin: StoredAdapter | StoredCheckpoint, claims: Mapping[str, str], max_bytes: float) -> None:
-    """A base that is itself a checkpoint has no files to compare until a model has been made of it."""
+    """Refuses a base that does not match the recorded hashes.
+
+    A base that is itself a checkpoint is skipped, because it has no files to compare until it has been exported.
+    """
     base, expected = find_origin(origin.base, claims), origin.expected_base
     if expected and isinstance(base, WholeModel):
         with named_storage_errors(MODEL_FIELD):
@@ -292,13 +301,13 @@ def _check_base(origin: StoredAdapter | StoredCheckpoint, claims: Mapping[str, s
 
 
 def _exporter_of(model: ModelFolder) -> RunRecord | None:
-    """The run that exported the folder, if it still lies in that run's output."""
+    """Returns the record of the run that exported the folder, if the folder is still in that run's output."""
     if model.path.name not in ("model", "merged"):
         return None
     try:
         return RunRecord.model_validate_json(read_if_present(model.path.parent / RECORD_NAME) or b"")
     except (PermissionError, ValueError):
-        return None  # It is someone else's folder of that name, or the job may read nothing beside it.
+        return None  # The parent folder is not an output, or the job is not allowed to read it.
 
 
 def _made_by(record: RunRecord, uri: str, step: int | None) -> Parent:

@@ -1,4 +1,4 @@
-"""Finds an output's own copies of the earlier work that its run started from, wherever the output lies by now."""
+"""Finds an output's own copies of the base or adapter that its run started from, even if the output has moved."""
 
 import re
 from dataclasses import dataclass
@@ -14,13 +14,13 @@ from finetune_trainer.output.files import list_names
 from finetune_trainer.output.migrations.work_format_1 import find_base_by_content
 
 CACHE_FOLDER = f"{WORK_FOLDER}/{PARENTS_FOLDER}"
-"""This folder holds what preparation needs only for a while. In an output without base/, it has the only copies."""
+"""The folder for copies that preparation needs only temporarily. In an output without base/, it has the only copies."""
 _FOLDERS = (BASE_FOLDER, CACHE_FOLDER)
 _ADDRESS = re.compile(rf".*/({'|'.join(map(re.escape, _FOLDERS))})/(?P<name>{ENTRY_NAME})/*")
 
 
 def copy_name(uri: str) -> str | None:
-    """The name of the entry, if the address is that of some output's own copy."""
+    """Returns the entry's name if the address points at such a copy in any output, and otherwise None."""
     match = _ADDRESS.fullmatch(uri)
     return match["name"] if match else None
 
@@ -36,7 +36,7 @@ class OwnCopies:
         return next((path for path in paths if is_complete(self.output / path)), None)
 
     def of_base(self, base_uri: str, expected: ExpectedBase | None) -> str | None:
-        """`base_uri` is the address that run.json or the adapter's config gives for the base."""
+        """Finds the copy of the base. `base_uri` is the address that run.json or the adapter's config gives for it."""
         if not (expected and Checkpoint.named(base_uri.rstrip("/").rpartition("/")[2])):
             return self.named(copy_name(base_uri))
         paths = (f"{folder}/{name}" for folder in _FOLDERS for name in list_names(self.output / folder))

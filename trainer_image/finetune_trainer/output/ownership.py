@@ -116,7 +116,7 @@ def acquire_output(output: UPath, assignment: Assignment) -> OutputAttempt:
         except OSError:  # S3 servers have several errors for a name that is taken.
             if not attempt.holder_path.exists():
                 raise
-            if read_holder(attempt) != holder:  # It is our own if a request that had worked was retried.
+            if read_holder(attempt) != holder:  # The file is our own if a successful request was retried.
                 continue
         attempt.fence_predecessors()
         set_aside_foreign_files(attempt)
@@ -124,7 +124,7 @@ def acquire_output(output: UPath, assignment: Assignment) -> OutputAttempt:
 
 
 def _highest_stored_attempt(output: UPath) -> int:
-    """An output that was copied without its hidden folders has lost .attempts, but its checkpoints keep their names."""
+    """Returns the highest attempt number among the checkpoints, since a copied output may have lost .attempts."""
     return max((checkpoint.attempt for checkpoint in list_checkpoints(output)), default=0)
 
 

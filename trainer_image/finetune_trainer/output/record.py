@@ -52,7 +52,7 @@ class ExportCheckResult(ApiModel):
     not_loaded: str | None = None
     """Why the folder was not run on that example."""
     weights_compared: bool = False
-    """Whether stock loaded the trained weights from it, and they had the checksums of the trainer's."""
+    """Whether stock transformers loaded the folder's weights, and their checksums matched the trainer's."""
 
 
 class RunRecord(ApiModel):
@@ -64,7 +64,7 @@ class RunRecord(ApiModel):
     """The job's spec, with every default filled in."""
     parent: Parent | None = None
     base_uri: str | None = None
-    """The whole model under the parent, or else spec.model.uri. The next three fields describe it."""
+    """The address of the whole base model, with spec.model.uri as the fallback. The next three fields describe it."""
     model_commit: ConfinedPath | None
     model_hash: str
     model_files: KnownFiles | None = None
@@ -90,10 +90,10 @@ class RunRecord(ApiModel):
     image_id: str | None = None
     """The latest attempt's image, by digest, as the node reported it."""
     peak_memory_bytes: int | None = None
-    """The peak of rank 0 in the latest attempt, up to its last step."""
+    """The peak memory of rank 0 in the latest attempt, up to its last step."""
     final: Progress | None = None
     export: dict[ConfinedPath, Digest] | None = None
-    """Every exported file. Its presence commits the export."""
+    """The digest of every exported file. Writing this field commits the export."""
     export_checks: dict[str, ExportCheckResult] = {}
     """The result of the export check, by the folder's name."""
     worst_examples: list[WorstExample] = []

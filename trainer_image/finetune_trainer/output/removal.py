@@ -45,7 +45,10 @@ _CHANGED = "changed since the trainer wrote it"
 _UNLISTED = "the run kept no checksum of it"
 _LINK = "a link"
 _LARGEST_HASHED_SHARD = 2**28
-"""Checkpoints can be terabytes, and nobody edits a shard, so a larger one is known by its name and size."""
+"""The size above which a checkpoint file is recognised by its name and size alone, without being hashed.
+
+Checkpoints can be terabytes, and nobody edits a shard.
+"""
 _KNOWN_BY_PLACE = re.compile(
     rf"{re.escape(WORK_FOLDER)}/[^/]+/.+"
     rf"|{re.escape(ATTEMPTS_FOLDER)}/\d+(\.json|\.heartbeat|/.+)"
@@ -60,13 +63,13 @@ class RemovalPlan(NamedTuple):
     files: list[Item]
     """The files, in the order in which they are deleted."""
     kept: dict[str, str]
-    """Why each other path stays."""
+    """The paths that are kept, each with the reason."""
     losses: list[str]
-    """Sentences about work that exists nowhere else."""
+    """Warnings about work that would be lost because it exists nowhere else."""
 
 
 def plan_removal(output: UPath, *, only_checkpoints: bool) -> RemovalPlan:
-    """Changes nothing. It reads the exported files, to tell them from edited ones."""
+    """Plans a removal without changing anything. It hashes the exported files, to find any that were edited."""
     marker = _require_idle_output(output)
     record = read_record(output)
     judge, items = _Judge(output, record), list(output_items(output))
@@ -125,7 +128,11 @@ def _top(item: Item) -> str:
 
 
 def _turn(path: str, marker: str) -> int:
-    """A model stops loading first. What identifies other files goes after them, so that a second try knows them too."""
+    """Returns a file's sort key for deletion.
+
+    Configs go first, so that a partly deleted model cannot be loaded. Files that identify other files go last, so that
+    an interrupted removal can be run again.
+    """
     name = posixpath.basename(path)
     if path == marker:
         return 3
@@ -158,7 +165,7 @@ def _has_export(record: RunRecord | None, items: Sequence[Item]) -> bool:
 
 
 def _adapters_on(output: UPath, prefix: str) -> Iterator[str]:
-    """Yields the neighbouring outputs with an adapter whose base lies under `prefix` in this output."""
+    """Yields a warning for each neighbouring output with an adapter whose base lies under `prefix` in this output."""
     try:
         neighbours = children(output.parent)
     except PermissionError:

@@ -1,4 +1,4 @@
-"""The results of an objective's scoring pass, stored with a hash of all that they were computed from."""
+"""Stores the results of an objective's scoring pass, with a hash of everything that they were computed from."""
 
 import io
 import logging
@@ -38,7 +38,10 @@ def read_scores(output: UPath, name: str, key: str, splits: list[str]) -> dict[s
 
 
 def _file_name(name: str) -> str:
-    """Only the listed files are protected from links, kept from overwriting a user's file, and deleted with a run."""
+    """Returns the file's name, which must be in `RUN_FILES`.
+
+    Only those files are checked for symlinks, kept from overwriting a user's file, and deleted with a run.
+    """
     file_name = f"{name}.npz"
     if file_name not in RUN_FILES:
         raise ValueError(f"{file_name} must be listed among an output's files, in output/foreign_files.py")

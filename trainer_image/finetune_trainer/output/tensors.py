@@ -13,5 +13,5 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and persistent buffers. Tied names give the same object."""
+    """Returns the parameters and persistent buffers. The names of tied weights map to the same object."""
     return model.state_dict(keep_vars=True)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from finetune_trainer.objectives.scorecard import Miss
 
 _TOKENS_AROUND = 128
-"""This many are shown on each side of the first wrong token."""
+"""The number of tokens that are shown on each side of the first wrong token."""
 _CUT = "\u2026"
 
 
@@ -29,8 +29,8 @@ class WorstExample(ApiModel):
 
 
 def describe_miss(miss: "Miss", tokenizer: "Tokenizer | None", first_predicted: int) -> WorstExample:
-    """The target at position i is the text's token i + `first_predicted`."""
-    # `finetune report` reads these records without numpy.
+    """Renders the text around an example's first wrong token. Target i belongs to token i + `first_predicted`."""
+    # These are imported here, because `finetune report` must import this module without numpy.
     from finetune_trainer.data.examples import IGNORED
     from finetune_trainer.data.tokenizer import decode_runs
 
@@ -38,7 +38,7 @@ def describe_miss(miss: "Miss", tokenizer: "Tokenizer | None", first_predicted: 
     targets = {place + first_predicted: t for place, t in enumerate(miss.document.targets.tolist()) if t != IGNORED}
     wrong = {}
     for (place, target), choice in zip(targets.items(), miss.choices.tolist(), strict=True):
-        ids[place] = target  # A masked token is shown as it was.
+        ids[place] = target  # Show the original token in place of a mask token.
         if choice != target:
             wrong[place] = choice
     shown = range(max(0, min(wrong) - _TOKENS_AROUND), min(len(ids), min(wrong) + _TOKENS_AROUND))

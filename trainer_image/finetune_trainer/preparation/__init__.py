@@ -1,1 +1,1 @@
-"""From a spec to stored examples and facts: all that a job does before it holds a GPU."""
+"""Turns a spec into stored examples and facts. This is all that a job does before it holds a GPU."""

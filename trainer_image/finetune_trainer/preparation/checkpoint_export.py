@@ -1,4 +1,4 @@
-"""Makes from a checkpoint what model/ would be at that step, in one process and a tensor at a time."""
+"""Exports a checkpoint as model/ would be at that step, in one process and one tensor at a time."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -90,7 +90,7 @@ def export_checkpoint(origin: StoredCheckpoint, assignment: Assignment, folder: 
 def _earlier_adapter(
     origin: StoredCheckpoint, assignment: Assignment, base: ModelFolder, fetch: Fetch
 ) -> EarlierAdapter:
-    """Reads the adapter that the run started from, in the output's own copy or else in the original."""
+    """Reads the adapter that the run started from, preferring the output's own copy to the original."""
     record = origin.record
     assert record.parent is not None
     if kept := OwnCopies(origin.output).named(record.parent.kept):

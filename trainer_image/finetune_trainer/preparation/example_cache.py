@@ -1,4 +1,4 @@
-"""The tokenized examples in the output's .work folder, kept under a hash of all that they depend on."""
+"""Caches the tokenized examples in the output's .work folder, under a hash of everything that they depend on."""
 
 import hashlib
 import logging
@@ -44,7 +44,7 @@ class CachedExamples:
     """The hash of the files and the settings. Unlike `name`, it does not depend on the code that tokenized them."""
     token_rules: int = TOKEN_RULES
     replaces_data_hash: str | None = None
-    """The hash of the examples on which a stored run began, if it goes on with these in their place."""
+    """The data hash that a stored run began with, if it resumes on these examples instead."""
     resume_warnings: tuple[str, ...] = ()
 
 
@@ -66,7 +66,7 @@ class ExampleCache:
         inherited = hashlib.sha256(dataset.trained_before.tobytes()).hexdigest()
         rules = LAST_LENIENT_RULES if dataset.is_lenient else TOKEN_RULES
         code = (rules, __version__, version("transformers"), inherited)
-        # A job that judges by held-out rows is refused while its examples are built, if it turns out to have none.
+        # Building refuses a job that needs held-out rows and has none, so such a job must not reuse another's entry.
         demands = ["held-out rows"] if spec.judges_by_held_out_rows else []
         # An adapter's own processor is not in `inputs_hash`, whose method must not change.
         with named_storage_errors(MODEL_FIELD):
@@ -79,7 +79,8 @@ class ExampleCache:
         def build(folder: Path) -> None:
             if was_built:
                 logger.warning("The tokenized data in .work is damaged, so it is made again")
-            with_pixel_limit(processor, spec.model.max_image_pixels)  # The export needs it, with or without images.
+            # Fail early if the export could not apply the limit.
+            with_pixel_limit(processor, spec.model.max_image_pixels)
             build_examples(dataset, self._model, spec, task, folder, survey)
             list_hashes(folder)
 
@@ -107,7 +108,7 @@ class ExampleCache:
         return survey_images(dataset, config)
 
     def _inputs_hash(self, dataset: Dataset, survey: ImageSurvey | None) -> str:
-        """This hash is stored in run.json and compared before a resume, so the way it is made must never change."""
+        """Returns the inputs hash. It is stored in run.json and compared before a resume, so it must stay stable."""
         spec = self.assignment.spec
         settings = non_default_settings(spec, Affects.TOKENS)
         for source in settings.get("dataset.mix", ()):

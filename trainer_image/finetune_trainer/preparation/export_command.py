@@ -1,4 +1,4 @@
-"""What `finetune export` does."""
+"""Implements `finetune export`."""
 
 import logging
 import tempfile

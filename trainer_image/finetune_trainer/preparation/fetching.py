@@ -54,7 +54,8 @@ def fetch_start(assignment: Assignment, stored_run: RunRecord | None = None, *, 
     if stored_run is None or not _names_same_model(stored_run, assignment.spec):
         return _Fetcher(assignment, {}, BASE_FOLDER if is_new_run else CACHE_FOLDER).fetch(spec)
     parent = stored_run.parent
-    # These are the commits that the branches stood for when the run began. .work knows the base's, but may be gone.
+    # These are the commits that the branches pointed at when the run began. .work records the base's commit too, but it
+    # may have been deleted.
     commits = ({parent.uri: parent.commit} if parent else {}) | {stored_run.base_address: stored_run.model_commit}
     fetcher = _Fetcher(assignment, commits, CACHE_FOLDER)
     try:
@@ -68,7 +69,7 @@ def fetch_start(assignment: Assignment, stored_run: RunRecord | None = None, *, 
 
 
 def _names_same_model(run: RunRecord, spec: FineTuneJobSpec) -> bool:
-    """The model also counts as the same if a folder that holds both it and the output has been moved."""
+    """Returns whether the spec names the run's model, even if the model and the output have been moved together."""
     stored, uri = run.spec["model"], spec.model.uri
     moved_together = relpath(stored["uri"], run.spec["output"]["uri"]) == relpath(uri, spec.output.uri)
     return bool(stored.get("revision") == spec.model.revision and (stored["uri"] == uri or moved_together))
@@ -76,7 +77,7 @@ def _names_same_model(run: RunRecord, spec: FineTuneJobSpec) -> bool:
 
 class _Fetcher:
     def __init__(self, assignment: Assignment, commits: dict[str, str | None], models_folder: str) -> None:
-        """`models_folder` is the folder of the output into which a full run's checkpoint is exported."""
+        """`models_folder` is the output's folder into which a checkpoint of full fine-tuning is exported."""
         self._assignment = assignment
         self._commits = commits
         self._models_folder = models_folder

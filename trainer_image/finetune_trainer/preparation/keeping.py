@@ -1,7 +1,7 @@
-"""Copies into the output's base/ what a run starts from, if that would otherwise be lost with .work or with a parent.
+"""Copies a run's starting weights into the output's base/, if deleting .work or the parent would lose them.
 
-That is the adapter that it starts from, and a base that the trainer made from a checkpoint. A model that has an
-address of its own, such as another run's model/, is not copied.
+This applies to the adapter that the run starts from, and to a base that the trainer exported from a checkpoint. A model
+that has an address of its own, such as another run's model/, is not copied.
 """
 
 import logging
@@ -27,7 +27,10 @@ logger = logging.getLogger(__name__)
 
 
 def keep_with_result(start: Start, assignment: Assignment, stored_run: RunRecord | None) -> Start:
-    """Returns the same start, read from the copies. Nothing is added to the output of a run on another model."""
+    """Makes the copies, and returns `start` pointing at them.
+
+    It copies nothing if the stored run used another model.
+    """
     folder_uri = f"{assignment.spec.output.uri.rstrip('/')}/{BASE_FOLDER}"
     folder, model, name = resolve(folder_uri, assignment), start.model, copy_name(start.base_uri)
     base = folder / name if name else model.path

@@ -35,7 +35,7 @@ def prepare(assignment: Assignment, stored_run: RunRecord | None = None) -> Fact
 
 
 def prepare_again_if_needed(assignment: Assignment, stored_run: RunRecord | None) -> PreparationResult:
-    """Each attempt calls this first, because files may have been deleted, damaged or replaced since preparation."""
+    """Prepares the job again if files were deleted, damaged or replaced since. Each attempt calls this first."""
     if stored_run is not None and not preparation_path(assignment).exists():
         logger.warning(".work is gone, so the model and the data are prepared again")
         return _prepare(assignment, stored_run)

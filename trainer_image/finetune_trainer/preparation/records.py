@@ -21,11 +21,14 @@ _ALWAYS_HASHED = {
     "dataset": ("uri", "columns", "evalFraction", "evalUri", "maxBadRows"),
     "training": ("objective", "maxLength", "seed"),
 }
-"""These settings go into the name of a record even at their defaults. Adding one would rename every stored record."""
+"""The settings that are hashed into a record's name even at their defaults. Adding one would rename every record."""
 
 
 def preparation_path(assignment: Assignment) -> UPath:
-    """Each job has its own record, so that another job that names the same output cannot replace it."""
+    """Returns the path of the job's record.
+
+    Each job has its own, so another job on the same output cannot replace it.
+    """
     return work_format_1.complete_record(work_folder(assignment) / "jobs" / f"{_preparation_key(assignment)}.json")
 
 
@@ -69,7 +72,7 @@ def model_folder(assignment: Assignment, preparation: PreparationResult) -> Mode
 
 
 def open_prepared(assignment: Assignment) -> Prepared:
-    """Files on S3 are copied to this machine, once for all its ranks."""
+    """Opens what preparation stored. Files on S3 are copied to this machine, once for all its ranks."""
     preparation = read_preparation(assignment)
     with named_storage_errors("spec.output.uri"):
         folder = local_copy(work_folder(assignment) / "examples" / preparation.examples)

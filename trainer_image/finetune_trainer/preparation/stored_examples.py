@@ -1,4 +1,4 @@
-"""The examples for a run that is under way, which an earlier version may have chosen or tokenized in another way."""
+"""Finds the examples for a resumed run, whose data an earlier release may have chosen or tokenized differently."""
 
 from dataclasses import replace
 
@@ -58,7 +58,10 @@ def examples_of_stored_run(run: RunRecord, cache: ExampleCache) -> CachedExample
 
 
 def _dataset_of_run(cache: ExampleCache, choose: ChooseFiles) -> Dataset:
-    """The run's own output says what earlier stages had trained, since those may be gone or have changed."""
+    """Finds the run's dataset.
+
+    The prompts of earlier stages come from the run's own output, since those stages may have changed or been deleted.
+    """
     assignment = cache.assignment
     with named_storage_errors("spec.output.uri"):
         prompts = read_trained_prompts(resolve(assignment.spec.output.uri, assignment))

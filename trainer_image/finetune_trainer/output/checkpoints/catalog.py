@@ -1,4 +1,4 @@
-"""The checkpoints in an output: their names, their manifests, and which to prune."""
+"""Names and lists the checkpoints in an output, reads their manifests, and prunes old ones."""
 
 import json
 import re
@@ -37,7 +37,7 @@ class CheckpointManifest(ApiModel):
 
 @dataclass(frozen=True, order=True)
 class Checkpoint:
-    """The step decides the order, because a copied output of format 1 may have numbered its attempts from 1 again."""
+    """A checkpoint's identity. It sorts by step first, as a copied output of format 1 may restart its attempts at 1."""
 
     step: int
     attempt: int
@@ -56,12 +56,12 @@ class Checkpoint:
 
 
 def is_checkpoint_file(name: str) -> bool:
-    """Whether the trainer, in any format, gives a file of a checkpoint this name."""
+    """Returns whether the trainer uses this file name in a checkpoint of any format."""
     return bool(_OWN_FILE.fullmatch(name))
 
 
 def list_checkpoints(output: UPath) -> list[Checkpoint]:
-    """Newest first, complete or not."""
+    """Returns all checkpoints, complete or not, newest first."""
     return sorted(filter(None, map(Checkpoint.named, list_names(output / CHECKPOINTS_FOLDER))), reverse=True)
 
 
@@ -81,7 +81,8 @@ def read_manifest(output: UPath, checkpoint: Checkpoint) -> CheckpointManifest |
     try:
         manifest = CheckpointManifest.model_validate(fields)
     except ValidationError as error:
-        # No interrupted write gives such a name. Passing over the checkpoint would let the next save delete it.
+        # An interrupted write cannot produce an unsafe file name. Skipping the checkpoint would let the next save
+        # delete it.
         if any(entry["loc"][-1:] == ("[key]",) for entry in error.errors()):
             raise not_as_written(output / checkpoint.path / MANIFEST_NAME, error) from error
         return None
@@ -127,7 +128,7 @@ def remove_unfinished(attempt: OutputAttempt) -> None:
 
 
 def _remove(folder: UPath) -> None:
-    """A user may have put files of their own there, such as a model converted from the checkpoint. Those stay."""
+    """Deletes a checkpoint, but keeps any files that a user has put there, such as a model converted from it."""
     (folder / MANIFEST_NAME).unlink(missing_ok=True)
     names = list_names(folder)
     own_names = list(filter(is_checkpoint_file, names))

@@ -1,4 +1,4 @@
-"""Saving in the background, and resuming from the newest checkpoint that is whole."""
+"""Saves checkpoints in the background, and resumes from the newest one that is intact."""
 
 import logging
 import time
@@ -68,7 +68,7 @@ class Checkpointer:
         return []
 
     def go_back_to(self, step: int) -> bool:
-        """Load an earlier step for the export. False if it has no whole checkpoint."""
+        """Loads an earlier step for the export. Returns False if that step has no intact checkpoint."""
         checkpoints = self._peers.compute_on_rank_zero(lambda: catalog.list_checkpoints(self._attempt.output))
         for checkpoint in checkpoints:
             if checkpoint.step == step and self._verified_manifest(checkpoint):
@@ -77,7 +77,7 @@ class Checkpointer:
         return False
 
     def keep_as_best(self, step: int | None) -> None:
-        """Later saves do not prune that step. One that is under way is awaited, as it must keep the former best."""
+        """Protects `step` from pruning. It first waits for a running save, which must still keep the previous best."""
         if step != self._best_step:
             self.wait()
             self._best_step = step
@@ -101,7 +101,7 @@ class Checkpointer:
         self._writing = self._writer.submit(self._write, step, self._snapshot(), self._scaler.state_dict(), metrics)
 
     def save_now(self, step: int, metrics: bytes) -> None:
-        """The last save of an attempt. It returns once the checkpoint is committed."""
+        """Saves synchronously, as the last save of an attempt. It returns once the checkpoint is committed."""
         self.wait()
         if step == self._saved_step:
             return
@@ -121,7 +121,8 @@ class Checkpointer:
 
     def _snapshot(self) -> dict[str, Tensor]:
         tensors = self._state.tensors()
-        # CUDA keeps the last error for each thread. On this one, a failure to pin would fail the next kernel launch.
+        # CUDA keeps the last error per thread. Pin on the writer thread, since a failure on this one would fail the
+        # next kernel launch.
         self._writer.submit(self._state.allocate_host_buffers, tensors).result()
         self._reserved = True
         return self._state.snapshot(tensors)
@@ -144,7 +145,11 @@ class Checkpointer:
         self._peers.barrier()
 
     def _verified_manifest(self, checkpoint: Checkpoint) -> CheckpointManifest | None:
-        """Checks every file's hash, since zeroed or mixed-up shards would load. Each rank reads some files."""
+        """Returns the manifest if every file matches its hash, and otherwise None.
+
+        Zeroed or swapped shards would load without an error, so all files are hashed. The ranks divide the files among
+        them.
+        """
         output, peers = self._attempt.output, self._peers
         manifest = peers.compute_on_rank_zero(lambda: catalog.read_manifest(output, checkpoint))
         if manifest is None:

@@ -1,4 +1,4 @@
-"""shards.json in a checkpoint: which file holds which part of each tensor."""
+"""Defines a checkpoint's shards.json, which says which file holds which shard of each tensor."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class Shard(NamedTuple):
 
 class ShardedTensor(ApiModel):
     dtype: str
-    """The type, under the name that safetensors gives it."""
+    """The dtype, under the name that safetensors gives it."""
     shape: tuple[NonNegativeInt, ...]
     shards: list[Shard]
 

@@ -1,4 +1,4 @@
-"""export.json in a checkpoint: all that makes an export of it, besides its weights and the base's folder."""
+"""Defines a checkpoint's export.json: all that an export needs besides the weights and the base's folder."""
 
 from typing import Literal
 
@@ -24,19 +24,19 @@ class ExportRecipe(ApiModel):
     lora: LoraSpec | None
     """The LoRA settings of the run. The names of the checkpoint's tensors say which layers it adapts."""
     token_ids: list[int]
-    """The rows of the embedding and the head that LoRA trains."""
+    """The tokens whose embedding and head rows LoRA trains."""
     vocabulary_size: int | None
     """The size of the vocabulary if it was resized, and otherwise None."""
     changes_towers: bool = False
     """Whether the adapter that the run started from changed a tower, which no checkpoint holds."""
     serving_note: str | None
     changed_files: dict[ConfinedPath, bytes | None]
-    """The files beside the weights that are not the base's. None stands for one that the export leaves out."""
+    """The files besides the weights that differ from the base's. None marks a file that the export leaves out."""
 
     @field_validator("changed_files")
     @classmethod
     def _holds_only_settings(cls, files: dict[str, bytes | None]) -> dict[str, bytes | None]:
-        """Otherwise a checkpoint could bring code of its own into an export, or replace the weights."""
+        """Allows only settings files, so that a checkpoint cannot bring code into an export or replace the weights."""
         for name, content in files.items():
             if content is not None and not is_settings_file(name):
                 raise ValueError(f"{name!r} is not a file that training changes")

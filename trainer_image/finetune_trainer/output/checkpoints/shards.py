@@ -1,4 +1,4 @@
-"""A checkpoint's tensors: each rank writes its shards to one safetensors file, and any layout can read them."""
+"""Writes and reads a checkpoint's tensors. Each rank writes one safetensors file, and any layout can load them."""
 
 import math
 from collections import defaultdict
@@ -26,7 +26,7 @@ from finetune_trainer.output.tensors import local_part
 T = TypeVar("T")
 
 _CHUNK_BYTES = 16 * 2**20
-"""An upload to S3 copies what it is given, so a large tensor is written and read in parts."""
+"""The chunk size for writing and reading large tensors, because an upload to S3 copies the buffer that it is given."""
 
 
 class _Held(NamedTuple):
@@ -94,7 +94,10 @@ def _write_file(file: UPath, tensors: Mapping[str, Tensor]) -> Digest:
 
 
 def _failing_together(peers: Axis, work: Callable[[], T]) -> T:
-    """Every rank raises the lowest failing rank's error, so that the job reports it and not a lost connection."""
+    """Runs `work`, and raises the lowest failing rank's error on every rank.
+
+    This way the job reports the real error, and not a lost connection.
+    """
     result, failure = None, None
     try:
         result = work()
@@ -153,7 +156,7 @@ class StoredTensors:
         self.names = set(self._shards.index.tensors)
 
     def read(self, name: str) -> Tensor:
-        """A whole tensor, in a single process."""
+        """Reads a whole tensor, in a single process."""
         stored = self._shards.index.tensors[name]
         tensor = torch.empty(stored.shape, dtype=DTYPES[stored.dtype])
         self._fill({name: tensor})
@@ -163,7 +166,7 @@ class StoredTensors:
         return self._shards.index.tensors[name].shape
 
     def load_into(self, tensors: Mapping[str, Tensor], peers: Axis) -> None:
-        """Every rank calls this, and reads the rows that it holds of each tensor, which must have the stored shape."""
+        """Loads this rank's shard of each tensor, which must have the stored global shape. Every rank calls this."""
         _failing_together(peers, partial(self._fill, tensors))
 
     @torch.no_grad()
@@ -173,14 +176,17 @@ class StoredTensors:
             for overlap in self._overlaps(name, tensor):
                 by_file[overlap.shard.file].append(overlap)
         for file, overlaps in by_file.items():
-            # In the file's order, one request to S3 serves many small tensors.
+            # Read in file order, so that one request to S3 serves many small tensors.
             overlaps.sort(key=lambda overlap: self._shards.position(overlap.name, overlap.shard))
             with (self._folder / file).open("rb") as stream:
                 for name, shard, (rows, *columns), target in overlaps:
                     target.copy_(self._shards.read_rows(stream, name, shard, rows)[:, *columns])
 
     def _overlaps(self, name: str, tensor: Tensor) -> list[_Overlap]:
-        """A scalar is treated as one row."""
+        """Returns the parts of the stored shards that overlap this rank's shard.
+
+        A scalar is treated as having shape (1,).
+        """
         held, local, overlaps = _Held.of(tensor), torch.atleast_1d(local_part(tensor)), []
         for shard in self._shards.index.tensors[name].shards:
             in_shard, in_local = [], []

@@ -18,7 +18,10 @@ _CUDA_HOST_REGISTER_PORTABLE = 1
 
 
 class TrainingState:
-    """Each tensor may be a DTensor, or a plain tensor that is the same on every rank."""
+    """The trainable weights and their optimizer state.
+
+    Each is a DTensor, or a plain tensor that all ranks replicate.
+    """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
         self._parameters = trainable_parameters(model)
@@ -29,7 +32,7 @@ class TrainingState:
         self.device = next(iter(self._parameters.values())).device
 
     def tensors(self) -> dict[str, Tensor]:
-        """The live tensors, which the next step changes."""
+        """Returns the live tensors, which the next step changes."""
         tensors: dict[str, Tensor] = {}
         for name, parameter in self._parameters.items():
             tensors[f"weight/{name}"] = parameter.detach()
@@ -54,7 +57,7 @@ class TrainingState:
         return {name: self._host_buffers[name] for name in tensors}
 
     def tensors_to_load(self, stored_names: set[str]) -> dict[str, Tensor]:
-        """The live tensors under the checkpoint's names, after creating the optimizer state that it has.
+        """Creates the optimizer state that the checkpoint has, and returns the live tensors under their stored names.
 
         AdamW has no state before its first step, nor for a weight that never got a gradient.
         """
@@ -84,7 +87,10 @@ class TrainingState:
         return buffer
 
     def _pin_in_place(self, buffer: Tensor) -> None:
-        """`pin_memory()` rounds each size up to a power of two, which could nearly double the host memory."""
+        """Pins the buffer in place.
+
+        `pin_memory()` rounds sizes up to a power of two, which can nearly double the memory.
+        """
         cudart = torch.cuda.cudart()
         status = int(cudart.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, _CUDA_HOST_REGISTER_PORTABLE))
         if status != 0:

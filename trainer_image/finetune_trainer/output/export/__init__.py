@@ -1,1 +1,1 @@
-"""The tuned model, in the form that stock transformers and PEFT load."""
+"""Exports the tuned model in the form that stock transformers and PEFT load."""

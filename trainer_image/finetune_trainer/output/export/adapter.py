@@ -1,4 +1,4 @@
-"""The adapter alone: LoRA tensors and trained token rows, under the names that they have in the base's own class."""
+"""Writes an adapter's LoRA tensors and trained embedding rows, under their names in the base's own class."""
 
 import copy
 import tempfile
@@ -33,7 +33,10 @@ def write_adapter(
     base_commit: str | None,
     earlier: EarlierAdapter | None,
 ) -> None:
-    """Every rank calls this. `earlier` is the adapter that the run started from, which holds any change to a tower."""
+    """Writes the adapter's weights and config.
+
+    Every rank calls this. `earlier` is the adapter that the run started from, which holds any change to a tower.
+    """
     config = copy.deepcopy(model.peft_config[ADAPTER])
     # The default, "auto", asks the hub whether the vocabulary has changed.
     held = get_peft_model_state_dict(model, state_dict=named_tensors(model), save_embedding_layers=False)
@@ -54,7 +57,7 @@ def write_adapter(
         stored = _named_so_that_peft_loads(stored, model, config)
     folder.write(ADAPTER_WEIGHTS, save(stored, metadata={"format": "pt"}))
 
-    # PEFT shortens a list of names to their common endings, which would also match the layers of a tower.
+    # List full paths. PEFT shortens the names to their common suffixes, which would also match a tower's layers.
     adapted = {name.partition(".lora_")[0] for name in tensors | row_tensors if ".lora_" in name}
     stacks = config.target_parameters or []
     experts = {stack.rpartition(".")[0] for stack in stacks}
@@ -82,9 +85,10 @@ def write_adapter(
 
 
 def _named_so_that_peft_loads(tensors: dict[str, Tensor], model: PeftModel, config: Any) -> dict[str, Tensor]:
-    """PEFT renames an adapter's LoRA tensors by the rules for the base's files, which can spoil names that are right.
+    """Returns the tensors under names that PEFT will load correctly.
 
-    Where they would, the tensors get the names that those files use.
+    On loading, PEFT renames LoRA tensors by the conversion rules for the base's files, which can break names that are
+    already right. If that would happen, the tensors get the names that those files use.
     """
     if convert_peft_adapter_state_dict_for_transformers(model, config, tensors, ADAPTER).keys() == tensors.keys():
         return tensors

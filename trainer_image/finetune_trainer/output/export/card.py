@@ -31,12 +31,12 @@ class Usage:
     grown_size: int | None = None
     """The size of the vocabulary, if the base's must be resized to take the adapter."""
     adds_system_prompt: bool = False
-    """Whether the exported chat template carries dataset.system."""
+    """Whether the exported chat template inserts dataset.system."""
     serving_note: str | None = None
 
 
 def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, progress: StepProgress) -> bytes:
-    """`progress` is that of the exported step."""
+    """Returns the content of README.md. `progress` describes the exported step."""
     spec, data = record.spec, record.facts.data
     training, lora = spec["training"], usage.lora
     base = record.base_address
@@ -121,7 +121,7 @@ def _loading_code(usage: Usage, *, remote_code: bool, in_nf4: bool) -> str:
 
 
 def _code(text: str) -> str:
-    """A code span that the text cannot break out of."""
+    """Returns the text as a Markdown code span that it cannot break out of."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     padding = " " if "`" in text else ""
     return f"{fence}{padding}{printable(' '.join(text.split()))}{padding}{fence}"

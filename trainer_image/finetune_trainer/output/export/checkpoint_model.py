@@ -32,7 +32,7 @@ from finetune_trainer.output.tensors import named_tensors, trainable_parameters
 
 
 def empty_model(base: ModelFolder, architecture: Architecture) -> Any:
-    """Loads the base without its values. Loading, unlike building, finds out how the files' tensors are converted."""
+    """Loads the base on the meta device. Unlike building from the config, loading records the weight conversions."""
     return dequantizing(architecture.class_to_build, Path(base.path.path), None).from_pretrained(
         base.path.path,
         config=architecture.config,
@@ -82,7 +82,10 @@ class _StoredWeights:
 
 
 def _tie_as_trained(model: Any, weights: _StoredWeights) -> None:
-    """Without values, transformers cannot see whether the files' two tables are equal. The checkpoint shows it."""
+    """Ties the embedding and the head, unless the checkpoint stores both.
+
+    On the meta device, transformers cannot compare their values to decide that itself.
+    """
     model.tie_weights()
     tables = (model.get_input_embeddings(), model.get_output_embeddings())
     paths = [path for path, layer in model.named_modules() if layer in tables]
@@ -109,7 +112,10 @@ def _with_adapter(
 
 
 def _load_token_tables(model: Any, base: ModelFolder, dtype: torch.dtype) -> None:
-    """Trained rows are exported as differences from the base's, in the type in which the run held those."""
+    """Loads the base's embedding and head, in the dtype in which the run held them.
+
+    They are needed because trained embedding rows are exported as differences from the base's.
+    """
     tables = (*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters())
     tensors = {name: tensor for name, tensor in named_tensors(model).items() if any(tensor is t for t in tables)}
     values: dict[Tensor, Tensor] = {}

@@ -1,4 +1,7 @@
-"""The files beside the weights. They are read when an attempt starts, as the base may change or go meanwhile."""
+"""Collects the files that an export holds besides the weights.
+
+They are read when an attempt starts, because the base may change or be deleted during training.
+"""
 
 import json
 from dataclasses import dataclass, replace
@@ -60,7 +63,7 @@ class Companions:
         return cls(of_base, tuned, special_tokens)
 
     def with_untied_head(self) -> Self:
-        """A server that believed the base's config would use the embedding as the head."""
+        """Turns off weight tying in the config. Otherwise a server would use the embedding as the head."""
         config = self.tuned[CONFIG]
         for path in nested_sections(json.loads(config)):
             config = with_value(config, (*path, TIE_SETTING), False)
@@ -101,7 +104,7 @@ def write_companion_files(folder: ExportFiles, files: Files, *, is_adapter: bool
 
 
 def _with_settings_of(folder: UPath, files: Files) -> Files:
-    """The tokenizer, the processor and the generation settings become those in the folder."""
+    """Replaces the tokenizer, the processor and the generation settings in `files` with those in `folder`."""
     replaced = settings_files(files, code=False)
     kept = {name: content for name, content in files.items() if name not in replaced}
     listed = listed_files(folder)
@@ -119,7 +122,7 @@ def _with_trained_processor(files: Files, spec: ModelSpec, prepared: Prepared) -
 
 def _with_system(files: Files, system: str, tokenizer: Tokenizer) -> Files:
     def edit(name: str, template: str) -> str:
-        if name not in ("default", "tool_use"):  # transformers chooses no other by itself, so none was trained.
+        if name not in ("default", "tool_use"):  # transformers selects only these two itself, so no other was trained.
             return template
         return with_system_prompt(template, system, tokenizer.stock, for_tools=name == "tool_use")
 

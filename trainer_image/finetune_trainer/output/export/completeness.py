@@ -1,4 +1,4 @@
-"""Whether the files that run.json lists as exported are whole, and whether a checkpoint can make them again."""
+"""Checks whether the exported files in run.json are intact, and whether a checkpoint can recreate them."""
 
 from functools import cache
 
@@ -12,12 +12,12 @@ from finetune_trainer.output.files import Digest, matches_digest
 
 
 def export_folders(spec: FineTuneJobSpec) -> list[str]:
-    """merged/ is published first, so that it is there whenever model/ is."""
+    """Returns the export's folders in publishing order. merged/ comes first, so that it exists whenever model/ does."""
     return ["merged", "model"] if spec.lora and spec.output.merged else ["model"]
 
 
 def unfinished_folders(output: UPath, export: dict[str, Digest], spec: FineTuneJobSpec) -> dict[str, str]:
-    """The folders that have to be made, each with what is wrong with it."""
+    """Returns the folders that still have to be exported, each with what is wrong with it."""
     problems = {}
     for folder in export_folders(spec):
         paths = [path for path in export if path.startswith(f"{folder}/")]
@@ -44,5 +44,5 @@ def _is_whole(file: UPath, digest: Digest) -> bool:
 
 @cache
 def _matches(file: UPath, digest: Digest, stamp: str) -> bool:
-    """A start asks several times, and the weights are read again only if their stamp has changed meanwhile."""
+    """Checks a file's hash. Startup asks several times, so the result is cached until the file's stamp changes."""
     return matches_digest(file, digest)

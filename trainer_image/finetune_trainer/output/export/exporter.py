@@ -32,7 +32,7 @@ class WholeWeights(NamedTuple):
     """The tensors of the stock model, with any adapter merged in."""
 
     tensors: dict[str, Tensor]
-    """They give the names, shapes and ties. Their values may be sharded or absent."""
+    """The tensors by name, which give the shapes and the weight tying. Their values may be sharded or absent."""
     changed: set[str]
     """The names of the tensors that training changes."""
     read: Callable[[Tensor], Tensor]
@@ -54,7 +54,10 @@ class TrainedModel:
         return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
 
     def weights(self, dtypes: StoredDtypes) -> WholeWeights:
-        """`dtypes` gives the types to which merged weights are rounded. It may be empty if no value is read."""
+        """Returns the whole model's weights, with any adapter merged in.
+
+        `dtypes` gives the dtypes to which merged weights are rounded. It may be empty if no value is read.
+        """
         if self.stored_weights:
             return self.stored_weights
         if not isinstance(self.model, PeftModel):
@@ -78,7 +81,7 @@ class BaseSnapshot:
     index: bytes | None
     """The base's index of its weight files, if it has several."""
     copies: dict[str, StoredTensor]
-    """Where to read the tensors that the model does not hold. At first that is in the base's own files."""
+    """The locations of the tensors that the model does not hold. At first, they point into the base's own files."""
 
     @classmethod
     def take(
@@ -101,7 +104,10 @@ class BaseSnapshot:
 
 
 class Exporter:
-    """With a sharded model, every rank builds one and makes the same calls. Only rank 0 has a snapshot and a folder."""
+    """Writes an export.
+
+    With a sharded model, every rank builds one and makes the same calls. Only rank 0 has a snapshot and a folder.
+    """
 
     def __init__(self, trained: TrainedModel, snapshot: BaseSnapshot | None, layout: Layout) -> None:
         """`layout` is that of the whole model, and is empty if only an adapter will be written."""

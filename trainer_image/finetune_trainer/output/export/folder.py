@@ -1,4 +1,4 @@
-"""An exported folder. It loads only once it is whole, and takes nothing from a user who keeps files there."""
+"""Stages and publishes an exported folder. It cannot be loaded until it is complete, and no user's file is lost."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ from finetune_trainer.output.record import read_record
 
 CARD = "README.md"
 _CONFIG_FILES = ("config.json", "adapter_config.json")
-"""No library loads a folder without one of these, so they go first and arrive last."""
+"""The files without which no library loads a folder. They are therefore deleted first and published last."""
 
 
 class ExportFiles:
@@ -64,7 +64,10 @@ class ExportFolder(ExportFiles):
         return {f"{path}/{name}": digest for name, digest in sorted(self.files.items())}
 
     def _refuse_another_step(self) -> None:
-        """This reads run.json itself, so that no mistake of a caller can cost a finished export."""
+        """Refuses to replace a finished export with another step.
+
+        It reads run.json itself, so that a mistake in a caller cannot destroy that export.
+        """
         record = read_record(self._attempt.output)
         if record and record.export is not None and record.exported_step != self._step:
             problem = f"the output is finished with step {record.exported_step}, so step {self._step} is not exported"
@@ -85,7 +88,7 @@ class ExportFolder(ExportFiles):
                 self._attempt.ensure_current()
                 file.unlink()
             elif name == CARD:
-                to_publish.discard(name)  # A model card is there to be edited.
+                to_publish.discard(name)  # The user may have edited the model card, so it is kept.
             else:
                 self._attempt.set_aside(prefix + name)
         for name in sorted(to_publish, key=lambda name: name in _CONFIG_FILES):

@@ -1,4 +1,4 @@
-"""Where each tensor of the base's files comes from in an export: from the model, or unchanged from the base."""
+"""Plans whether each tensor in the base's files is exported from the model or copied unchanged from the base."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -27,11 +27,11 @@ class Origin(NamedTuple):
 class ExportedTensor(NamedTuple):
     header: TensorHeader
     origin: Origin | None
-    """This is None for a tensor that is copied from the base."""
+    """The parameters that the tensor is made from, or None if it is copied from the base."""
 
 
 Layout = dict[str, dict[str, ExportedTensor]]
-"""The tensors of each file, under the base's names for both."""
+"""The tensors of each weight file. Both the files and the tensors keep their names from the base."""
 
 StoredDtypes = Mapping[str, torch.dtype | None]
 """The type in which each of the model's tensors is written. None where a conversion leads to several types."""
@@ -45,10 +45,10 @@ def plan_layout(
     *,
     in_fp32: bool,
 ) -> Layout:
-    """`tensors` are the model's, and `changed` names those that training changes.
+    """Plans the export's weight files. `tensors` are the model's, and `changed` names those that training changes.
 
-    A tensor keeps the type that it has in the base, unless the run computed in fp32: rounding would then lose updates
-    that the run relied on.
+    A tensor keeps its dtype from the base, unless the run computed in fp32. Rounding would then lose updates that the
+    run relied on.
     """
     origins = _origins(model, tensors, stored)
     layout: Layout = defaultdict(dict)
@@ -74,14 +74,20 @@ def plan_layout(
 
 
 def _header_for_new(shape: list[int], layout: Layout) -> TensorHeader:
-    """A new matrix takes the type of a trained one of its shape, so a head that was untied takes the embedding's."""
+    """Returns the header for a tensor that the base's files lack.
+
+    A matrix takes the dtype of an exported one with the same shape, so an untied head takes the embedding's.
+    """
     headers = (header for tensors in layout.values() for header, origin in tensors.values() if origin)
     twins = (header for header in headers if header.shape == shape and len(shape) == 2)
     return next(twins, TensorHeader.of(shape, torch.float32))
 
 
 def stored_dtypes(layout: Layout, tensors: Mapping[str, Tensor]) -> StoredDtypes:
-    """A tied tensor is listed under each of its names, and one that is not written from the model counts as fp32."""
+    """Returns the dtype in which each of the model's tensors is written.
+
+    A tied tensor is listed under each of its names, and one that is not written from the model counts as fp32.
+    """
     kinds: dict[int, set[torch.dtype]] = defaultdict(set)
     for exported in layout.values():
         for header, origin in exported.values():
@@ -125,13 +131,16 @@ def _origins(
 
 
 def converted_back(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Whole parameters, under the names and in the forms that they have in the files."""
+    """Converts whole parameters back to the names and forms that they have in the base's files."""
     reverted: dict[str, Tensor] = revert_weight_conversion(_WithPlainParameters(model, tensors), tensors)
     return reverted
 
 
 class _WithPlainParameters:
-    """Some conversions look a parameter up by its name, which fails once LoRA has wrapped it or NF4 replaced it."""
+    """A proxy for the model, whose `get_parameter` returns the given plain tensors.
+
+    Some conversions look a parameter up by name, which fails once LoRA has wrapped it or NF4 has replaced it.
+    """
 
     def __init__(self, model: Any, parameters: Mapping[str, Tensor]) -> None:
         self._model = model
@@ -145,7 +154,10 @@ class _WithPlainParameters:
 
 
 def _matching_name(stored_name: str, reverted: Collection[str], prefix: str) -> str:
-    """The loader adds or removes the prefix of the base model as needed, and converting back does not undo that."""
+    """Finds a stored name among the reverted ones.
+
+    The loader adds or removes `base_model_prefix` as needed, and converting back does not undo that.
+    """
     for name in (stored_name, f"{prefix}.{stored_name}", stored_name.removeprefix(f"{prefix}.")):
         if name in reverted:
             return name

@@ -1,4 +1,4 @@
-"""The base's weights with the adapter folded in."""
+"""Merges a LoRA adapter into the base's weights."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class Merger:
         self._base = model.get_base_model()
         self._packed = nf4_slots(self._base)
         self._stand_ins = {slot: _empty_like(getattr(*slot)) for slot in self._packed.values()}
-        """A weight that is held in NF4 is no parameter, so an empty one stands for it."""
+        """A meta parameter for each NF4 weight, because the quantized weight is not a parameter itself."""
         self._packed_slots = {id(empty): slot for slot, empty in self._stand_ins.items()}
         self._layers: dict[int, list[nn.Module]] = defaultdict(list)
         for layer in self._base.modules():
@@ -36,7 +36,7 @@ class Merger:
         self._dtypes = {id(tensor): dtypes.get(name) or torch.float32 for name, tensor in self.base_tensors().items()}
 
     def base_tensors(self) -> dict[str, Tensor]:
-        """The base model's tensors, under the names that they had before PEFT wrapped their layers."""
+        """Returns the base model's tensors, under the names that they had before PEFT wrapped their layers."""
         tensors = named_tensors(self._base)
         for name, slot in self._packed.items():
             tensors[name] = self._weight(slot)
@@ -79,7 +79,7 @@ def _with_trained_rows(whole: Tensor, layer: TrainableTokensLayer) -> Tensor:
 
 @contextmanager
 def whole_factors(layer: LoraLayer) -> Iterator[None]:
-    """Every rank enters this. Inside it, the layer's adapter has whole weights in place of its shards."""
+    """Replaces the layer's sharded LoRA factors with all-gathered ones inside the block. Every rank enters this."""
     shards = {factor[ADAPTER]: factor[ADAPTER].weight for factor in (layer.lora_A, layer.lora_B)}
     for linear, shard in shards.items():
         linear.weight = nn.Parameter(gathered(shard))

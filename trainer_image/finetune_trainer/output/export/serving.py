@@ -1,4 +1,4 @@
-"""What keeps a server from taking an adapter as it is. The limits are those of vLLM's loader."""
+"""Explains what keeps a server from loading an adapter as it is. The limits are those of vLLM's loader."""
 
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.data.prepared import Prepared
@@ -50,4 +50,4 @@ def serving_note(
     advice = "Set output.merged to true, and serve merged/."
     if spec.output.merged:
         advice = "Serve merged/, which output.merged writes."
-    return " ".join([*limits[:2], advice])  # The status has room for two, and one is cause enough.
+    return " ".join([*limits[:2], advice])  # The status has room for two reasons, and any one justifies the advice.

@@ -1,4 +1,4 @@
-"""The base's config and generation settings, with only the keys that training has changed."""
+"""Edits the base's config and generation settings, changing only the keys that training affects."""
 
 import json
 from collections.abc import Sequence
@@ -14,7 +14,11 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 def tuned_config(config: bytes, *, in_fp32: bool, base_size: int, grown_size: int | None) -> bytes:
-    """`base_size` and `grown_size` are sizes of the vocabulary. A nested config may repeat a setting at each level."""
+    """Returns the export's config.json.
+
+    `base_size` and `grown_size` are vocabulary sizes. A nested config may repeat a setting at each level, so every
+    level is edited.
+    """
     sections = nested_sections(json.loads(config))
     for path, section in sections.items():
         if section.get(QUANTIZATION_CONFIG):  # An export's weights are never quantized.
@@ -29,7 +33,7 @@ def tuned_config(config: bytes, *, in_fp32: bool, base_size: int, grown_size: in
 
 
 def with_stop_tokens(files: dict[str, bytes], defaults: dict[str, Any], trained_stops: list[int]) -> dict[str, bytes]:
-    """Generation must stop at the token that ends a trained turn, and still at the model's own.
+    """Adds the tokens that end trained turns to the generation config's `eos_token_id`, keeping the model's own.
 
     `defaults` are the generation settings that transformers derives from the config of a base that has no such file.
     """

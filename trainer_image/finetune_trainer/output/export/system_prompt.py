@@ -42,7 +42,10 @@ _IN_FIRST_QUESTION = """\
     {%- set messages = [{'role': 'user', 'content': CONTENT}] + messages %}
 {%- endif %}
 """
-"""A template without a system role gets this. It also folds in a chat's own system turn, as training did."""
+"""The prelude for a template without a system role.
+
+It also moves a chat's own system turn into the first user turn, as training did.
+"""
 _PROBE_TOOL = {
     "type": "function",
     "function": {"name": "look", "description": "Look", "parameters": {"type": "object", "properties": {}}},
@@ -50,7 +53,10 @@ _PROBE_TOOL = {
 
 
 def with_system_prompt(template: str, system: str, tokenizer: Any, *, for_tools: bool = False) -> str:
-    """Replaces the prompt that an earlier stage has put there. `tokenizer` gives the template's special tokens."""
+    """Returns the template with a prelude that inserts `system`, replacing any prelude from an earlier stage.
+
+    `tokenizer` gives the template's special tokens.
+    """
     template = without_system_prompt(template)
     parts = takes_only_parts(template, tokenizer, for_tools=for_tools)
     probe = [("system", MARK), ("user", "Question")]
@@ -66,12 +72,12 @@ def without_system_prompt(template: str) -> str:
 
 
 def has_system_prompt(files: Mapping[str, bytes | None]) -> bool:
-    """Whether a template among these files carries one, be it in a file of its own or inside JSON."""
+    """Returns whether a template among these files has the prelude, either in its own file or inside JSON."""
     return any(_OPENING.strip().encode() in content for content in files.values() if content)
 
 
 def takes_only_parts(template: str, tokenizer: Any, *, for_tools: bool = False) -> bool:
-    """Templates of models that also see images may read a message only as a list of typed parts."""
+    """Returns whether the template accepts content only as a list of typed parts, as some multimodal ones do."""
     probe = [("user", "Question"), ("assistant", MARK)]
     as_text, as_parts = (_rendered(template, tokenizer, probe, parts=p, for_tools=for_tools) for p in (False, True))
     return MARK in as_parts and MARK not in as_text

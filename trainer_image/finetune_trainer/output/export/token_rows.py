@@ -1,4 +1,4 @@
-"""How an adapter stores the rows of the embedding and the head that LoRA has trained.
+"""Decides how an adapter stores the embedding and head rows that LoRA has trained.
 
 Each form must give the trained model in stock PEFT, both before and after `merge_and_unload`.
 """
@@ -16,16 +16,17 @@ from finetune_trainer.model.ties import states_tie, was_untied
 from finetune_trainer.model.transforms.lora import ADAPTER
 
 Form = Literal["lora", "rows", "whole"]
-"""An update of LoRA's own kind, PEFT's `trainable_token_indices`, or PEFT's `modules_to_save`."""
+"""The storage form: an ordinary LoRA update, PEFT's `trainable_token_indices`, or PEFT's `modules_to_save`."""
 
 ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
 
 
 def token_tables(base: Any, architecture: Architecture) -> Iterator[tuple[str, Any, Form]]:
-    """The path, PEFT's layer and the form of each table that the adapter stores.
+    """Yields the path, the PEFT layer and the storage form of each embedding or head that the adapter stores.
 
-    LoRA's form is the only one that vLLM reads. But PEFT would merge it twice into a tied weight, once for each of the
-    two layers. And when a base whose config wrongly says tied is resized, transformers overwrites its head.
+    The LoRA form is preferred, as the only one that vLLM reads. Tied weights use `rows`, because PEFT would merge a
+    LoRA update into them twice, once for each layer. The head is stored `whole` if the base is resized and its config
+    wrongly says tied, because transformers then overwrites the head.
     """
     layers = {path: layer for path, layer in base.named_modules() if isinstance(layer, TrainableTokensLayer)}
     is_tied = any(layer.tied_adapter for layer in layers.values())
@@ -35,23 +36,23 @@ def token_tables(base: Any, architecture: Architecture) -> Iterator[tuple[str, A
         form: Form = "rows" if is_tied else "lora"
         if loses_head and isinstance(layer.get_base_layer(), nn.Linear):
             form = "whole"
-        # PEFT gives a tied head the embedding's rows by itself, but only if the base states the tie.
+        # PEFT copies the embedding rows to a tied head by itself, but only if the base declares the tie.
         if not (layer.tied_adapter and states_tie(architecture.model_class, architecture.config)):
             yield path.removesuffix(".token_adapter"), layer, form
 
 
 @torch.no_grad()
 def table_tensors(layer: Any, form: Form, rank: int, scaling: float) -> dict[str, Tensor]:
-    """Every rank calls this. Each key is the suffix that the tensor's name adds to the layer's path."""
+    """Returns the tensors to store for a layer, keyed by the suffix to add to its path. Every rank calls this."""
     trained = gathered(layer.trainable_tokens_delta[ADAPTER]).float().cpu()
     if form == "rows":
-        return {ROWS_SUFFIX: trained.clone()}  # Tied tables share it, which safetensors refuses.
+        return {ROWS_SUFFIX: trained.clone()}  # Tied layers use one tensor, and safetensors refuses aliases.
     base_layer, rows = layer.get_base_layer(), torch.tensor(layer.token_indices[ADAPTER])
     if form == "whole":
         whole = {f".{name}": gathered(weight).float().cpu() for name, weight in base_layer.named_parameters()}
         return whole | {".weight": whole[".weight"].index_copy(0, rows, trained)}
-    # Changing n rows is an update of rank n: one factor picks the rows, and the other holds their changes. Both are
-    # padded to the adapter's rank, since some servers know only one rank for all layers.
+    # Changing n embedding rows is an update of rank n: one factor selects them, and the other holds their changes. Both
+    # are padded to the adapter's rank, since some servers support only one rank for all layers.
     table = gathered(base_layer.weight)
     changes = torch.zeros(max(rank, len(rows)), table.size(1))
     changes[: len(rows)] = (trained - table[rows.to(table.device)].float().cpu()) / scaling

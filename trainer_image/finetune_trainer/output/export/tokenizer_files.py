@@ -1,4 +1,4 @@
-"""The base's tokenizer files, with only the template and the tokens that training has changed.
+"""Edits the base's tokenizer files, changing only the template and the tokens that training affects.
 
 Saving the tokenizer instead would rewrite them in this version's format, which older libraries misread.
 """
@@ -22,7 +22,7 @@ Files = dict[str, bytes]
 
 
 def with_template(files: Files, trained: str, *, is_only_template: bool) -> Files:
-    """Libraries differ in where they look first, so the template goes into every place in which the base has one."""
+    """Writes the trained template to every place where the base has one, since libraries look in different places."""
     own = _own_templates(files)
     is_own = own.get("default", "").splitlines() == trained.splitlines()
     if is_own and not (is_only_template and len(own) > 1):
@@ -38,7 +38,7 @@ def with_template(files: Files, trained: str, *, is_only_template: bool) -> File
 
 
 def with_edited_templates(files: Files, edit: Callable[[str, str], str]) -> Files:
-    """`edit` takes a template's name and text. It is called for every template, wherever a library may look for it."""
+    """Applies `edit` to every template, wherever a library may look for it. `edit` takes its name and its text."""
     edited = dict(files)
     for name, content in files.items():
         if name == TEMPLATE or (name.startswith(f"{TEMPLATE_FOLDER}/") and name.endswith(".jinja")):
@@ -54,7 +54,7 @@ def with_edited_templates(files: Files, edit: Callable[[str, str], str]) -> File
 
 
 def with_adapters_template(files: Files, of_base: Files) -> Files:
-    """A processor prefers chat_template.json, so the base's must not stay beside an adapter's other template."""
+    """Writes an adapter's template into the base's chat_template.json, which a processor would otherwise prefer."""
     template = _own_templates(files).get("default")
     is_left_over = PROCESSOR_TEMPLATE in files and files[PROCESSOR_TEMPLATE] == of_base.get(PROCESSOR_TEMPLATE)
     if not is_left_over or template == _own_templates(of_base).get("default"):
@@ -63,7 +63,7 @@ def with_adapters_template(files: Files, of_base: Files) -> Files:
 
 
 def with_special_tokens(files: Files, added_tokens: Mapping[int, Any], requested_ids: list[int]) -> Files:
-    """`added_tokens` are all those of the tokenizer that was trained with, by id."""
+    """Adds the requested tokens to the files. `added_tokens` has all the training tokenizer's added tokens, by id."""
     files = {_SETTINGS: b"{}\n"} | files
     described = {index: {key: getattr(token, key) for key in _TOKEN_FIELDS} for index, token in added_tokens.items()}
     requested = {index: described[index] for index in requested_ids}
@@ -96,7 +96,7 @@ def with_special_tokens(files: Files, added_tokens: Mapping[int, Any], requested
 
 
 def _extended(tokens: list[Any], contents: list[str]) -> list[Any]:
-    """A token is listed either as its text or as an object that holds it."""
+    """Appends the tokens that are missing. An existing entry is either a token's text or an object that holds it."""
     known = {token["content"] if isinstance(token, dict) else token for token in tokens}
     return tokens + [content for content in contents if content not in known]
 

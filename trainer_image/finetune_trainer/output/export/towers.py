@@ -1,4 +1,4 @@
-"""The tensors of a tower that the adapter which a job started from has changed. The trained model holds no tower."""
+"""Merges the starting adapter's changes into the towers' tensors, since the trained model holds no tower."""
 
 from dataclasses import dataclass
 

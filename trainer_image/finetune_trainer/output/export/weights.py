@@ -1,4 +1,4 @@
-"""Whole weights in the base's own files, written a tensor at a time so that no rank holds the model."""
+"""Writes whole weights in the base's file layout, one tensor at a time, so that no rank holds the whole model."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -40,7 +40,10 @@ def write_weights(
     copies: Mapping[str, StoredTensor],
     gather: Callable[[str], Tensor],
 ) -> None:
-    """Every rank calls this. `gather` gives a whole parameter, and only the rank with a folder keeps it."""
+    """Writes the weight files.
+
+    Every rank calls this. `gather` returns a whole parameter, and only the rank that has a folder keeps it.
+    """
     source = _Source(model, gather, keeps=folder is not None)
     for file, tensors in layout.items():
         headers = {name: tensor.header for name, tensor in tensors.items()}
@@ -58,13 +61,13 @@ def write_weights(
 
 
 def write_headers(folder: ExportFiles, layout: Layout) -> None:
-    """The files as far as they name each tensor's type and shape, without any values."""
+    """Writes only the headers of the weight files, which give each tensor's dtype and shape."""
     for file, tensors in layout.items():
         folder.write(file, file_start({name: tensor.header for name, tensor in tensors.items()}))
 
 
 def tuned_index(index: bytes, layout: Layout, stored: Mapping[str, StoredTensor]) -> bytes:
-    """The base's index, with the size and the names that have changed."""
+    """Returns the base's weight index, updated for the export's total size and tensor names."""
     size = sum(tensor.header.size for tensors in layout.values() for tensor in tensors.values())
     if any(isinstance(tensor, DequantizedTensor) for tensor in stored.values()):
         files = {name: file for file, tensors in layout.items() for name in tensors}
@@ -80,7 +83,7 @@ def tuned_index(index: bytes, layout: Layout, stored: Mapping[str, StoredTensor]
 
 
 class _Source:
-    """Holds the tensors of one origin, since a block's experts are all made from the same few parameters."""
+    """Caches the gathered tensors of one origin, since a block's experts are all made from the same few parameters."""
 
     def __init__(self, model: Any, gather: Callable[[str], Tensor], *, keeps: bool) -> None:
         self._model = model

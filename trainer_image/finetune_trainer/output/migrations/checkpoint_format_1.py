@@ -75,7 +75,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class PickledShards:
-    """`.metadata` and a `.distcp` file for each rank, in which each shard is a `torch.save` archive."""
+    """Reads a `.metadata` file and one `.distcp` file per rank, in which each shard is a `torch.save` archive."""
 
     def __init__(self, folder: UPath) -> None:
         self._folder = folder

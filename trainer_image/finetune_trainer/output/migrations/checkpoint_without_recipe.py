@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 def recipe_from_data(
     record: RunRecord, base: ModelFolder, model: nn.Module, prepare: Callable[[FineTuneJobSpec], Prepared]
 ) -> ExportRecipe:
-    """The checkpoint does not say which template and tokens were trained, so the run's data is prepared again."""
+    """Builds the recipe by preparing the run's data again, to find the template and the tokens that it trained."""
     logger.info("Reading the run's data, to find the template and the tokens that it trained")
     model_spec = record.spec["model"] | {"uri": base.path.path, "trustRemoteCode": base.trust_code, "cacheUri": None}
     with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:

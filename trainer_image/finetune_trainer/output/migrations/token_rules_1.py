@@ -27,14 +27,14 @@ def apply_to(run: RunRecord, spec: FineTuneJobSpec) -> bool:
 
 
 def every_file(choice: FileChoice) -> list[str]:
-    """These rules read all files of a folder, and knew neither dataset cards nor splits."""
+    """Chooses every readable file of a folder, because token rules 1 knew neither dataset cards nor splits."""
     if choice.listing.file:
         return [choice.listing.file]
     return choice.readable(lambda name: PurePosixPath(name.lower().removesuffix(".gz")).suffix in _SUFFIXES)
 
 
 def dataset_settings(spec: FineTuneJobSpec) -> dict[str, Any]:
-    """Returns spec.dataset in the form that stored names hash, in which a later column appears only if it is set."""
+    """Returns spec.dataset as stored cache keys hash it. Columns outside `_COLUMNS` appear only if they are set."""
     settings = spec.dataset.model_dump(mode="json")
     if columns := settings["columns"]:
         settings["columns"] = {key: name for key, name in columns.items() if name is not None or key in _COLUMNS}
@@ -55,9 +55,10 @@ def entry_name(run: RunRecord, spec: FineTuneJobSpec, dataset: Dataset, model_fi
 
 
 def may_be_same_data(run: RunRecord, spec: FineTuneJobSpec, record: DataRecord, tokens: TokenRecord) -> bool:
-    """Judges examples whose hash is not the run's. Without .work, only the row count and the settings are left.
+    """Returns whether examples with a different hash may still come from the run's data.
 
-    Plain rows are tokenized alike under all rules, so if there are no others, another hash means other data.
+    Without .work, only the row count and the settings can be compared. Plain rows are tokenized alike under all rules,
+    so if every row is plain, a different hash means different data.
     """
     stored, wanted = run.spec, spec.to_wire()
     settings = [("model", "chatTemplate"), *(("dataset", key) for key in _SETTINGS)]

@@ -32,7 +32,7 @@ def lacks_hashes(preparation: PreparationResult, run: RunRecord | None) -> bool:
 
 
 def read_token_record(entry: UPath) -> TokenRecord:
-    """Examples that were made under token rules 1 have no tokens.json, and get its defaults."""
+    """Reads tokens.json. Examples that were made under token rules 1 have none, and get the defaults."""
     file = entry / TOKENS_FILE
     return TokenRecord.model_validate_json(file.read_bytes()) if file.exists() else TokenRecord()
 
