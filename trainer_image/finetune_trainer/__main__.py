@@ -3,8 +3,8 @@
 import signal
 
 if __name__ == "__main__":
-    # Process 1 of a container drops a signal for which it has no handler, and the imports take a second. A blocked
-    # signal is kept instead, until `on_stop_signal` has set the handler.
+    # A container's PID 1 drops any signal that it has no handler for, and the imports take a second. Block the stop
+    # signals so that they stay pending until `on_stop_signal` has installed its handler.
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
 
 import argparse

@@ -1,4 +1,4 @@
-"""Answers with a result as its users would: loaded by stock transformers and PEFT, and decoded greedily."""
+"""Chats with a trained model as its users would: it is loaded by stock transformers and PEFT, and decodes greedily."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -53,7 +53,7 @@ class Chat:
         *,
         trust_code: bool,
     ) -> None:
-        """What has to be fetched or converted goes into `scratch`. The images open the first message of each chat."""
+        """Loads the model. Downloads and conversions go into `scratch`, and `images` open each chat's first message."""
         spec = ModelSpec(uri=uri, trust_remote_code=trust_code)
         start = fetch_start(scratch_assignment(spec, scratch, claims))
         run = _spec_of_run(start, claims)
@@ -85,17 +85,17 @@ class Chat:
             in_nf4=bool(start.model.tuned and start.parent and start.parent.quantization),
         )
         own = self._model.generation_config
-        if (tuned / GENERATION_CONFIG).exists():  # PEFT does not read an adapter's.
+        if (tuned / GENERATION_CONFIG).exists():  # PEFT does not read an adapter's generation config.
             own = GenerationConfig.from_pretrained(tuned)
         stops = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
         self._stops = sorted({*stops, self._tokenizer.eos_token_id} - {None})
-        # The model's own settings may sample, or penalize repeats.
+        # Replace the model's generation config, which may turn on sampling or a repetition penalty.
         self._model.generation_config = GenerationConfig(
             eos_token_id=self._stops, pad_token_id=min(self._stops, default=0)
         )
 
     def answer(self, message: str, max_tokens: int, write: Callable[[str], None]) -> bool:
-        """Passes the answer to `write` piece by piece. Returns whether the model ended it by itself."""
+        """Streams the answer to `write`. Returns whether the model ended it with a stop token."""
         if self._images and not self._messages:
             message = self._images.marks + message
         messages = [*self._messages, {"role": "user", "content": message}]
@@ -166,7 +166,7 @@ class _Images:
 
 
 class _Streamer(TextStreamer):  # type: ignore[misc]
-    """Leaves out only the stop tokens, since other special tokens may be the very thing that was trained."""
+    """A streamer that hides only the stop tokens, since the model may be trained to emit other special tokens."""
 
     def __init__(self, tokenizer: Any, stops: list[int], write: Callable[[str], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)
@@ -184,7 +184,10 @@ class _Streamer(TextStreamer):  # type: ignore[misc]
 
 
 def _template_of(tokenizer: Any, system: str | None) -> str | None:
-    """Without `system`, a prompt that the export carries stays. An empty one takes it away."""
+    """Returns the chat template with `system` as its system prompt, or None if there is no template.
+
+    If `system` is None, a prompt that the export has built in stays. An empty string removes it.
+    """
     if not tokenizer.chat_template:
         return None
     template: str = tokenizer.get_chat_template()
@@ -194,14 +197,17 @@ def _template_of(tokenizer: Any, system: str | None) -> str | None:
 
 
 def _system_of(run: dict[str, Any]) -> str | None:
-    """The exports of earlier versions do not carry it in their template. None if the sources of a mix differ."""
+    """Returns the system prompt that the run trained with, or None if its dataset's sources disagree.
+
+    The spec is read because not every export has the prompt in its chat template.
+    """
     sources = DatasetSpec.model_validate(run["dataset"]).training_sources().values() if run else ()
     systems = {source.system for source in sources}
     return systems.pop() if len(systems) == 1 else None
 
 
 def _spec_of_run(start: Start, claims: dict[str, str]) -> dict[str, Any]:
-    """Empty for a model that does not lie in the output of the run that made it."""
+    """Returns the spec of the run that made the model, or an empty dict if the model is not in that run's output."""
     if start.parent is None or start.parent.name is None:
         return {}
     records = map(read_record, resolve_mounted(start.parent.uri, claims, {}).parents[:2])

@@ -1,4 +1,4 @@
-"""Comparing a fast path's results and gradients with a reference."""
+"""Helpers that compare a fast path's outputs and gradients with those of a plain implementation."""
 
 import logging
 import traceback
@@ -16,11 +16,12 @@ from finetune_trainer.base.mesh import Axis
 logger = logging.getLogger(__name__)
 
 Tensors = Mapping[str, torch.Tensor]
-"""Results by the words that a message uses for them, such as "the gradient of keys"."""
+"""Tensors keyed by the phrase that names them in a message, such as "the gradient of keys"."""
 
-# Each is several times the rounding of its type, and far below what a wrong mask or scale causes.
+# Each tolerance is several times its dtype's rounding error, and far below the error from a wrong mask or scale.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
-# Some gradients are zero in theory and all rounding in practice, so errors count against this share of all results too.
+# Some gradients are zero in theory and only rounding noise in practice. So this fraction of the norm of all results is
+# added to the denominator of each relative error.
 _FLOOR = 1e-3
 _LONGEST_REASON = 160
 _STOCK_PACKAGES = ("transformers", "peft", "torch.autograd")
@@ -28,15 +29,16 @@ _STOCK_PACKAGES = ("transformers", "peft", "torch.autograd")
 
 
 class CheckFailed(Exception):
-    """The code under test gave a wrong result or could not run. The text is a clause that says which."""
+    """The code under test gave a wrong result or could not run. The message is a clause that gives the cause."""
 
 
 @contextmanager
 def under_test() -> Iterator[None]:
-    """Wraps the code that a check judges, and nothing else: an error in the check itself must end the job.
+    """Turns an error from the code under test into CheckFailed.
 
-    Models and kernels refuse what they cannot do with errors of every type. An OOM says nothing about them, and is
-    raised as it is, so that the job gets a leaner plan.
+    Wrap only that code, because an error in the check itself must end the job. Models and kernels reject what they
+    cannot do with exceptions of every type. An OOM says nothing about their correctness, so it is re-raised and the job
+    gets a plan that needs less memory.
     """
     try:
         yield
@@ -54,10 +56,10 @@ def under_test() -> Iterator[None]:
 
 @contextmanager
 def stock_code() -> Iterator[None]:
-    """Wraps the reference side of a check, where a failure means that the check cannot be made.
+    """Wraps the stock side of a check, where CheckFailed means that the check cannot be made.
 
-    Only an error from inside transformers, PEFT or their backward pass counts as that. An error in the trainer's own
-    code is raised as it is and ends the job, because it must never switch a check off.
+    Only an error from inside transformers, PEFT or their backward pass becomes CheckFailed. An error in the trainer's
+    own code is re-raised and ends the job, because it must never switch a check off.
     """
     try:
         yield
@@ -71,12 +73,15 @@ def stock_code() -> Iterator[None]:
 
 
 def lasting_failure(check: Callable[[], object], ranks: Axis) -> str | None:
-    """Like `first_failure`, but tries twice, so that a passing error such as a full thread pool decides nothing."""
+    """Calls `first_failure` and retries once, so that a transient error, such as a full thread pool, is ignored."""
     return first_failure(check, ranks) and first_failure(check, ranks)
 
 
 def first_failure(check: Callable[[], object], ranks: Axis) -> str | None:
-    """Runs a check on every rank, and gives all of them the first one's reason, so that they take the same path."""
+    """Runs a check on every rank, and returns the reason of the lowest rank that failed, or None.
+
+    All ranks get the same result, so they take the same path afterwards.
+    """
     try:
         check()
         own = None
@@ -87,7 +92,7 @@ def first_failure(check: Callable[[], object], ranks: Axis) -> str | None:
 
 
 def relative_errors(found: Tensors, reference: Tensors) -> dict[str, float]:
-    """The distance of each tensor from its reference, in the 2-norm and relative to the reference."""
+    """Returns each tensor's L2 distance from the expected tensor, relative to the norm of the expected one."""
     norms = {name: float(expected.float().norm()) for name, expected in reference.items()}
     floor = _FLOOR * float(torch.tensor(list(norms.values())).norm())
     return {
@@ -97,14 +102,14 @@ def relative_errors(found: Tensors, reference: Tensors) -> dict[str, float]:
 
 
 def require_close(found: Tensors, reference: Tensors, dtype: torch.dtype) -> None:
-    """Raises CheckFailed for the first tensor that differs by more than `dtype` explains. NaN differs from all."""
+    """Raises CheckFailed for the first tensor whose error is NaN or exceeds the tolerance for `dtype`."""
     for name, error in relative_errors(found, reference).items():
         if not error <= TOLERANCES[dtype]:
             raise CheckFailed(f"{name} is off by {error:.2%}")
 
 
 def gradients_of(output: torch.Tensor, inputs: Tensors) -> Tensors:
-    """The output, and the gradients of a fixed random weighting of it."""
+    """Returns the output, and each input's gradient for a fixed random weighting of the output."""
     weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
     gradients = torch.autograd.grad(output, list(inputs.values()), weights)
     named = {f"the gradient of {name}": gradient for name, gradient in zip(inputs, gradients, strict=True)}
@@ -112,14 +117,14 @@ def gradients_of(output: torch.Tensor, inputs: Tensors) -> Tensors:
 
 
 def random_input(*shape: int, device: torch.device, dtype: torch.dtype, seed: int = 0) -> torch.Tensor:
-    """Standard normal values that are the same at every call, as a leaf that takes a gradient."""
+    """Returns a leaf tensor of standard normal values that requires grad. The seed determines the values."""
     generator = torch.Generator(device).manual_seed(seed)
     return torch.randn(shape, generator=generator, device=device).to(dtype).requires_grad_()
 
 
 @torch.no_grad()
 def randomize(model: nn.Module) -> None:
-    """Usual initial values are small or zero, and would hide a fault in whatever they multiply."""
+    """Randomizes all parameters, since the usual small or zero values would hide a fault in what they multiply."""
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         noise = torch.randn(parameter.shape, generator=generator)

@@ -34,7 +34,10 @@ def select_gpu(plan: Plan) -> torch.device:
 
 
 def device_access_problem() -> str | None:
-    """Names the groups that this process lacks for the GPU's device files. AMD's usually belong to `render`."""
+    """Returns advice on the groups that this process lacks to open the GPU's device files, or None.
+
+    AMD's device files usually belong to the group `render`.
+    """
     files = [*DEVICE_FOLDER.glob("kfd"), *DEVICE_FOLDER.glob("nvidiactl")]
     if DEVICE_FOLDER / "kfd" in files:
         files += sorted(DEVICE_FOLDER.glob("dri/renderD*"))
@@ -51,7 +54,7 @@ def device_access_problem() -> str | None:
 
 
 def gpu_architecture_of(device: torch.device) -> str:
-    """Such as sm_90 or gfx942."""
+    """Returns the name of the device's architecture, such as sm_90 or gfx942."""
     if device.type == "cpu":
         return CPU
     properties = torch.cuda.get_device_properties(device)

@@ -12,7 +12,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 def threads_per_rank(ranks: int, cgroup: Path = _CGROUP) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota_and_period = _words(cgroup / "cpu.max")
-    if not quota_and_period:  # cgroup v1 has a file for each.
+    if not quota_and_period:  # cgroup v1 keeps the quota and the period in separate files.
         quota_and_period = _words(cgroup / "cpu/cpu.cfs_quota_us") + _words(cgroup / "cpu/cpu.cfs_period_us")
     if len(quota_and_period) == 2 and quota_and_period[0].isdigit():
         quota, period = map(int, quota_and_period)
@@ -34,13 +34,16 @@ def usable_memory() -> int:
 
 
 def free_memory() -> int:
-    """What this process could still take. Of a container's limit, all its processes' own pages are counted as taken."""
+    """Returns the bytes that this process can still allocate.
+
+    In a container, the anonymous and shared memory of all its processes counts against the limit.
+    """
     available = psutil.virtual_memory().available
     if (limit := memory_limit()) is None:
         return available
     words = _words(_CGROUP / "memory.stat") or _words(_CGROUP / "memory/memory.stat")
     counters = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-    # The page cache is left out, because the kernel gives it back. cgroup v1 calls anonymous memory rss.
+    # The page cache is not counted, because the kernel can reclaim it. cgroup v1 calls anonymous memory rss.
     taken = counters.get("anon", counters.get("rss", 0)) + counters.get("shmem", 0)
     return min(available, limit - taken)
 

@@ -14,7 +14,7 @@ def report_alive() -> None:
 
 
 def take_alive(wait_seconds: float | None = 0) -> bool:
-    """Returns whether this process has reported since the previous call. With None, it waits until it does."""
+    """Returns whether `report_alive` was called since the last call. With None, it blocks until that happens."""
     if is_alive := _reported.wait(wait_seconds):
         _reported.clear()
     return is_alive

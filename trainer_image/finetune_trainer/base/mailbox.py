@@ -13,7 +13,7 @@ RankActivity = Literal["loading", "scoring", "evaluating", "stepping", "saving",
 
 
 class RankHeartbeat(ApiModel):
-    """A rank sends one whenever it begins a piece of work."""
+    """The message that a rank sends whenever it begins a piece of work."""
 
     pid: int
     count: int
@@ -66,7 +66,7 @@ class Mailbox:
         return {int(path.stem): Outcome.model_validate_json(path.read_bytes()) for path in paths}
 
     def _write(self, name: str, message: ApiModel) -> None:
-        """The rename keeps a reader from seeing half a message."""
+        """Writes a draft and renames it, so that a reader never sees half a message."""
         draft = self.folder / f"{name}.draft"
         draft.write_text(message.model_dump_json())
         draft.replace(self.folder / name)

@@ -53,7 +53,7 @@ class Axis:
         self.any(False)
 
     def all_gather(self, value: T) -> list[T]:
-        """Returns every rank's value, in the order of the ranks."""
+        """Returns every rank's value, in rank order."""
         if self.group is None:
             return [value]
         values: list[Any] = [None] * self.size
@@ -90,7 +90,7 @@ def new_host_axis() -> Axis:
 
 @dataclass(frozen=True)
 class Mesh:
-    """Two views of one root mesh: (data, context) divides the examples, and (replicate, shard) the weights.
+    """Two views of one root mesh: (data, context) splits the examples, and (replicate, shard) the weights.
 
     In each view, neighbouring ranks lie along the second axis, which keeps its heavier traffic inside a node.
     """
@@ -98,15 +98,15 @@ class Mesh:
     device: torch.device
     world: Axis
     data: Axis
-    """These ranks have different examples."""
+    """The data-parallel ranks, which get different examples."""
     context: Axis
-    """These ranks share the same examples, each computing a part of every sequence."""
+    """The context-parallel ranks, which get the same examples and each compute a part of every sequence."""
     weights: DeviceMesh
     """FSDP's mesh, with the axes (shard) or (replicate, shard)."""
 
     @classmethod
     def arrange(cls, device: torch.device, *, shard_size: int, context_size: int) -> Self:
-        """Collective over the default process group."""
+        """Builds the mesh. This is a collective over the default process group."""
         assert dist.group.WORLD is not None
         root = DeviceMesh.from_group(dist.group.WORLD, device.type, mesh_dim_names=("world",))
         replicas = root.size() // shard_size
@@ -126,13 +126,17 @@ def join_ranks(plan: Plan, *, on_cpu: bool) -> Mesh:
             # A view's groups do not inherit the timeout. They start with torch's default, which is 10 or 30 minutes.
             group.set_timeout(_COLLECTIVE_TIMEOUT)
         if group is not None and group.size() > 1:
-            # NCCL allocates its buffers in a group's first collective. By step 1, torch's cache may have left no room.
+            # NCCL allocates its buffers in a group's first collective. Run one now, because by step 1 torch's caching
+            # allocator may have taken all free memory.
             Axis(group).sum_(torch.zeros(1, device=device))
     return mesh
 
 
 def _view(root: DeviceMesh, **sizes: int) -> DeviceMesh:
-    """Reshapes the root. torch has no public way to do that, and it combines only meshes that have one root."""
+    """Returns a reshaped view of the root mesh.
+
+    This uses a private method, because torch has no public one and combines only meshes with a common root.
+    """
     return root._unflatten(0, tuple(sizes.values()), tuple(sizes))
 
 

@@ -17,20 +17,23 @@ _LEAST_LOCKED_BYTES = 2**30
 
 
 def logging_environment(folder: Path) -> dict[str, str]:
-    """Sends each rank's NCCL log to a file in `folder`, unless the user has asked for that log elsewhere."""
+    """Returns variables that send each rank's NCCL log to `folder`, unless the user has configured that log."""
     if _LOG_VARIABLE in os.environ or os.environ.get("NCCL_DEBUG", "").upper() not in _QUIET_LEVELS:
         return {}
     return {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", _LOG_VARIABLE: str(folder / _LOG_NAME)}
 
 
 def logged_warnings(folder: Path) -> list[str]:
-    """NCCL writes its warnings to the same files, where the user would not see them."""
+    """Returns the warnings from NCCL's log files, where the user would not otherwise see them."""
     logs = (path.read_text(errors="replace") for path in sorted(folder.glob(_LOG_NAME.replace("%p", "*"))))
     return [line for log in logs for line in log.splitlines() if "NCCL WARN" in line]
 
 
 def own_transport() -> str | None:
-    """The network of this process, once it has run a collective. None if its log cannot be read."""
+    """Returns the network that NCCL uses in this process, or None if its log does not say.
+
+    Call it after the first collective.
+    """
     path = Path(os.environ.get(_LOG_VARIABLE, "").replace("%p", str(os.getpid())))
     return transport_in(path.read_text(errors="replace")) if path.is_file() else None
 
@@ -54,7 +57,7 @@ def raise_memlock_limit() -> None:
 
 
 def memlock_warning(network: str | None) -> str | None:
-    """`network` is the one that the plan names."""
+    """Returns a warning if the plan's `network` is RDMA and the memlock limit is too low for it."""
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if network != "rdma" or limit == resource.RLIM_INFINITY or limit >= _LEAST_LOCKED_BYTES:
         return None

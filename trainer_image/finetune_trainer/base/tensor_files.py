@@ -27,7 +27,7 @@ class TensorHeader(NamedTuple):
     dtype: str
     shape: list[int]
     size: int
-    """In bytes."""
+    """The size in bytes."""
 
     @classmethod
     def of(cls, shape: list[int], dtype: torch.dtype) -> "TensorHeader":
@@ -35,7 +35,10 @@ class TensorHeader(NamedTuple):
 
 
 def file_order(headers: Mapping[str, TensorHeader]) -> list[str]:
-    """Wider types come first, which aligns every tensor. Then names decide, which keeps a block's tensors together."""
+    """Returns the tensors' names in the order in which they are written.
+
+    Wider dtypes come first, which aligns every tensor. Sorting by name after that keeps a block's tensors together.
+    """
 
     def item_size(name: str) -> int:
         return headers[name].size // max(1, math.prod(headers[name].shape))
@@ -44,7 +47,7 @@ def file_order(headers: Mapping[str, TensorHeader]) -> list[str]:
 
 
 def file_start(headers: Mapping[str, TensorHeader]) -> bytes:
-    """All that comes before the tensors' bytes, which must follow in `file_order`."""
+    """Returns the file's header and its length prefix. The tensors' bytes must follow in `file_order`."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
     for name in file_order(headers):

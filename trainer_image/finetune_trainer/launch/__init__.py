@@ -1,1 +1,1 @@
-"""Starting ranks, watching them, and naming how they ended."""
+"""Starts the ranks, watches them, and reports how they ended."""

@@ -32,7 +32,10 @@ class RankExit(NamedTuple):
 
 
 def describe(error: BaseException, doing: str, rank: int | None = None) -> Failure:
-    """`doing` completes "while ...". Libraries wrap errors, so the whole chain of causes is read."""
+    """Returns the Failure for an exception. `doing` completes the phrase "while ...".
+
+    Libraries wrap errors, so the whole chain of causes is searched.
+    """
     for cause in _chain(error):
         if named := _classify(cause, doing):
             break
@@ -52,7 +55,7 @@ def describe(error: BaseException, doing: str, rank: int | None = None) -> Failu
 
 
 def describe_exit(ended: RankExit, *, out_of_memory: bool) -> Failure:
-    """For a rank that exited without reporting an outcome."""
+    """Returns the Failure for a rank that exited without reporting an outcome."""
     rank, exit_code, unix_time = ended
     if out_of_memory and exit_code == -signal.SIGKILL:
         named = _host_memory("training")

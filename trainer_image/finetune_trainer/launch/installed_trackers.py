@@ -8,7 +8,10 @@ from finetune_api.spec.output import MonitoringSpec
 
 
 def check_trackers(spec: MonitoringSpec, *, in_pod: bool) -> None:
-    """Each tracker has the name of its Python package, which is not imported because that takes seconds."""
+    """Raises JobError if a tracker's package is missing.
+
+    Each tracker is named after its Python package. The package is not imported, because that takes seconds.
+    """
     if missing := [name for name in spec.trackers if find_spec(name) is None]:
         fix = "run pip install 'finetune-operator[trainer,trackers]'"
         if in_pod:

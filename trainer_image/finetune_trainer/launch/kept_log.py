@@ -19,7 +19,10 @@ _PART_BYTES = 2**20
 
 
 class KeptLog:
-    """Every process appends to one local file, so a slow store never holds up a rank."""
+    """A log that is copied to the output in the background.
+
+    Every process appends to one local file, so slow storage never blocks a rank.
+    """
 
     def __init__(self, spool: Path, attempt: OutputAttempt, node_rank: int) -> None:
         self._spool = spool
@@ -49,7 +52,7 @@ class KeptLog:
             thread.join(_COPY_SECONDS)  # A store that hangs must not keep the pod from reporting its outcome.
 
     def add(self, failure: Failure) -> None:
-        """The pod logs its failure only as it exits, which is too late for this copy."""
+        """Adds the failure to the kept log, because the pod logs it only on exit, after the last copy."""
         text = f"{failure.reason}: {failure.to_error()}"
         self._handler.handle(logging.LogRecord(log.name, logging.ERROR, __file__, 0, text, None, None))
 

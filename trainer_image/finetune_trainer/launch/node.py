@@ -28,10 +28,11 @@ from finetune_trainer.output.attempts import OutputAttempt
 _SAME_MOMENT_SECONDS = 3
 _MAX_NCCL_WARNINGS = 20
 _FLASH_ATTN_4 = {
-    # It compiles for seconds for each new kind of pack, and by default keeps the result only in memory. With its cache
-    # on disk, the start-up check's process and all ranks of a node share each compilation.
+    # flash-attn 4 compiles for seconds for each new kind of pack, and by default caches the result only in memory. With
+    # a cache on disk, the start-up check's process and all ranks of a node share each compilation.
     "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1",
-    # Python hides these by default. Unless that is spelled out, flash-attn's compiler prints a dozen in each process.
+    # Python hides these warnings by default, but without an explicit filter flash-attn's compiler prints a dozen in
+    # each process.
     "PYTHONWARNINGS": "ignore::DeprecationWarning",
 }
 
@@ -70,7 +71,10 @@ def run_ranks(
 
 
 def with_memlock_advice(outcome: Outcome, network: str | None) -> Outcome:
-    """With too little locked memory, NCCL fails in its first collective, before the network check can report that."""
+    """Adds advice about the memlock limit to an early failure that it may have caused.
+
+    With too little locked memory, NCCL fails in its first collective, before the network check can warn.
+    """
     failure, advice = outcome.failure, nccl.memlock_warning(network)
     if advice is None or failure is None or failure.reason not in (Reason.CRASHED, Reason.PEER_LOST):
         return outcome
@@ -80,14 +84,17 @@ def with_memlock_advice(outcome: Outcome, network: str | None) -> Outcome:
 
 
 def combine(outcomes: dict[int, Outcome], crashes: list[Failure], stall: Failure | None, *, stopping: bool) -> Outcome:
-    """`outcomes` are the ranks' reports, `crashes` stand for ranks that left none, and `stall` is the watchdog's."""
+    """Returns the node's outcome, with the first cause of any failure.
+
+    `outcomes` are the ranks' reports, `crashes` describe ranks that left none, and `stall` comes from the watchdog.
+    """
     progress = outcomes[0].progress if 0 in outcomes else None
     if any(outcome.result == "exported" for outcome in outcomes.values()):
         return Outcome(result="exported", progress=progress)
     reported = [outcome.failure for outcome in outcomes.values() if outcome.failure]
     failure = first_cause([*reported, stall] if stall else reported)
     if failure is None or failure.reason == Reason.PEER_LOST:
-        # Once a rank has failed, torchrun kills the others. A crash after the first report is therefore no cause.
+        # Once a rank has failed, torchrun kills the others, so a crash after the first report is only a consequence.
         first_report = min((report.unix_time or 0 for report in reported), default=math.inf)
         early_crashes = [crash for crash in crashes if (crash.unix_time or 0) <= first_report + _SAME_MOMENT_SECONDS]
         failure = first_cause([*early_crashes, *reported])
@@ -97,7 +104,7 @@ def combine(outcomes: dict[int, Outcome], crashes: list[Failure], stall: Failure
 
 
 def rank_environment(assignment: Assignment, plan: Plan) -> dict[str, str]:
-    """This process's variables, with a default for each one that the user has not set."""
+    """Returns the ranks' environment: this process's variables, and defaults for those the user has not set."""
     defaults = {
         "OMP_NUM_THREADS": str(limits.threads_per_rank(plan.processes_per_node)),
         "PYTHONUNBUFFERED": "1",
@@ -121,7 +128,7 @@ def _run_agent(
     arguments: Sequence[str], assignment: Assignment, plan: Plan, node_rank: int, logs: Path
 ) -> list[RankExit]:
     """Returns the ranks that did not exit with code 0."""
-    # A job on one node does not depend on the cluster's DNS.
+    # A single-node job uses the loopback address, so that it does not depend on the cluster's DNS.
     address = assignment.master_address if plan.nodes > 1 else "127.0.0.1"
     config = LaunchConfig(
         min_nodes=plan.nodes,

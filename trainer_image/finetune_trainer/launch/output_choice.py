@@ -1,7 +1,7 @@
 """Finds the output in which a job can train, for --new-output and --replace.
 
-`finetune run` calls it, and `submit` runs it in a pod. The comparison is made by the job's own preparation, so it
-agrees with what the job would find. In the output of another run it leaves nothing behind.
+`finetune run` calls this directly, and `submit` runs it in a pod. The comparison runs the job's own preparation, so it
+agrees with what the job would find. It leaves no files behind in the output of another run.
 """
 
 import itertools
@@ -35,11 +35,11 @@ log = logging.getLogger(__name__)
 
 _FIELD = "spec.output.uri"
 _LONGEST_MESSAGE = 1500
-"""With the address, this fits into the 4,096 bytes of a termination message."""
+"""The limit in bytes on a failure's message. With the URI, it fits in a 4,096-byte termination message."""
 
 
 def choose_output(assignment: Assignment, question: OutputQuestion) -> OutputAnswer:
-    # Under an owner of its own, the comparison cannot replace the preparation record of a run that is under way.
+    # Use a separate owner, so that the comparison cannot overwrite the preparation record of a running job.
     assignment = assignment.model_copy(update={"owner": f"{assignment.owner}-comparison"})
     try:
         with named_storage_errors(_FIELD):
@@ -57,7 +57,10 @@ def choose_output(assignment: Assignment, question: OutputQuestion) -> OutputAns
 
 
 def _first_usable(assignment: Assignment, taken: list[str]) -> OutputAnswer:
-    """The job's own run is found again, even if an output with a lower number has been deleted since."""
+    """Returns the first numbered output that the job can use.
+
+    An output that holds the job's own run is preferred, even if one with a lower number has been deleted since.
+    """
     uri = assignment.spec.output.uri
     refused = {number_in_series(uri, other) for other in taken}
     for number in _later_numbers(assignment):
@@ -98,14 +101,14 @@ def _may_hold_own_run(assignment: Assignment) -> bool:
 
 
 def _try(assignment: Assignment, *, is_first: bool) -> OutputAnswer | None:
-    """None if the job cannot have this output."""
+    """Returns the answer for this output, or None if the job cannot use it."""
     output = _output_of(assignment)
     if not is_first and output.is_file():
         return None
     try:
         record = _own_run(assignment)
         if record is None:
-            # The user chose the first folder, but not this one, which may hold anything of theirs.
+            # The user named only the first folder. A numbered one may hold unrelated files of theirs.
             if not is_first and child_names(output) and not marker_of(output):
                 return None
             wait_for_output(output, assignment)  # A job that has not finished its first step holds only the lease.
@@ -122,7 +125,10 @@ def _answer(assignment: Assignment, record: RunRecord | None) -> OutputAnswer:
 
 
 def _own_run(assignment: Assignment) -> RunRecord | None:
-    """The record of this job's earlier work in its output, or None for an unused output. Raises HoldsAnotherRun."""
+    """Returns the record of this job's earlier work in its output, or None if the output is unused.
+
+    Raises HoldsAnotherRun if the work is another run's.
+    """
     output, spec = _output_of(assignment), assignment.spec
     record = check_output_and_read_record(output, spec)
     if record is None:
@@ -133,14 +139,18 @@ def _own_run(assignment: Assignment) -> RunRecord | None:
     try:
         check_same_inputs(output, record, spec, _preparation(assignment, record))
     except JobError:
-        for entry in _cache_entries(assignment) - cached:  # That run has no use for this job's model and examples.
+        # Remove the model and examples that this comparison has cached in the other run's output.
+        for entry in _cache_entries(assignment) - cached:
             remove_folder(entry)
         raise
     return record
 
 
 def _differs_from_preparation(assignment: Assignment, owner: str) -> bool:
-    """`owner` is a job that has not trained yet. Without a record, nothing shows which files it has read."""
+    """Returns whether this job's inputs differ from those that `owner`, a job that has not trained yet, prepared.
+
+    If `owner` has no preparation record its inputs are unknown, and they count as different.
+    """
     theirs = assignment.model_copy(update={"owner": owner})
     if not preparation_path(theirs).exists():
         return True
@@ -150,10 +160,10 @@ def _differs_from_preparation(assignment: Assignment, owner: str) -> bool:
 
 
 def _names_another_model(model: ModelSpec, record: RunRecord) -> bool:
-    """Two cases are decided by the address alone.
+    """Returns whether the model's URI alone shows that the run used another model.
 
-    A job:// address is left only where that job has no result yet, so the run was made of something else. And another
-    model of the hub would have to be downloaded, into the output of a run that has no use for it.
+    A job:// URI is still unresolved only if that job has no result yet, so the run cannot have started from it. A
+    different Hub model is not compared by content, because it would have to be downloaded into the other run's output.
     """
     stored = record.spec["model"]
     if model.uri.startswith("hf://") and stored["uri"].startswith("hf://"):
@@ -180,7 +190,7 @@ def _output_of(assignment: Assignment) -> UPath:
 
 
 def main() -> None:
-    """In a pod, the question is the only argument, and the answer is the termination message."""
+    """Runs in a pod. It takes the question as its only argument, and writes the answer as the termination message."""
     configure_logs()
     try:
         assignment = Assignment.from_environment()

@@ -15,18 +15,19 @@ from finetune_trainer.output.checkpoints.catalog import list_checkpoints, whole_
 from finetune_trainer.output.record import RunRecord
 
 _LARGEST_JSON_NUMBER = 2**53
-"""An elastic file system such as EFS reports 8 EiB, which the operator would not accept in a report."""
+"""The cap on free bytes. An elastic file system such as EFS reports 8 EiB, which the operator would reject."""
 
 
 def with_output_space(facts: Facts, output: UPath, record: RunRecord | None) -> Facts:
-    """`record` is that of the work that the output holds."""
+    """Returns the facts with the output's free and used space added. `record` describes the run already there."""
     if not is_local(output):
         return facts
     with named_storage_errors("spec.output.uri"):
         usage, whole = shutil.disk_usage(output.path), whole_checkpoints(output)
         folders = (Path(output.path, checkpoint.path) for checkpoint in list_checkpoints(output))
         used = sum(file.lstat().st_size for folder in folders for file in folder.glob("*"))
-    # Some FUSE drivers report no size at all. A run that has been exported only replaces what is missing.
+    # Some FUSE drivers report no size at all. A run that is already exported only rewrites missing files, so its space
+    # is not checked.
     if usage.total == 0 or (record and record.export and whole):
         return facts
     space = OutputFacts(

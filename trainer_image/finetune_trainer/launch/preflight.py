@@ -1,6 +1,6 @@
 """If the spec demands packing or context parallelism, checks them in the prepare pod, on a miniature of the model.
 
-A model that cannot do them exactly is then refused before a GPU is held.
+A model that cannot run them exactly is then refused before any GPU is allocated.
 """
 
 import logging
@@ -23,7 +23,10 @@ logger = logging.getLogger(__name__)
 
 
 def preflight_check(assignment: Assignment) -> None:
-    """Raises what the trainer would. Remote code is left to the trainer, since it may need a GPU image's packages."""
+    """Raises the JobError that the trainer's start-up check would raise for these settings.
+
+    A model with remote code is left to the trainer, since it may need a GPU image's packages.
+    """
     spec = assignment.spec
     demands_context_parallel = spec.runtime.context_parallel not in ("auto", 1)
     if not demands_context_parallel and spec.runtime.packing != "always":

@@ -69,7 +69,7 @@ def _train(assignment: Assignment, output_attempt_number: int, rank: int, channe
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """Keeps the garbage collector away from the million objects that imports create, now and later.
+    """Disables garbage collection during the block, and then freezes the million objects that imports create.
 
     A full collection that scans them pauses one rank, and all the others then wait for it in the next collective.
     """
@@ -93,7 +93,10 @@ def _stop(channel: RankChannel) -> None:
 
 
 def _die_with(launcher_pid: int) -> None:
-    """torchrun puts each rank in a session of its own, where it would outlive a killed launcher and go on writing."""
+    """Makes this process die with the launcher.
+
+    torchrun puts each rank in its own session, where it would outlive a killed launcher and keep writing.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != launcher_pid:

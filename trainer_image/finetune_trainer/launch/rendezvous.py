@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 ARRIVAL_SECONDS = 900.0
 VISIBILITY_SECONDS = 65.0
-"""NFS clients keep a folder's listing for up to a minute."""
+"""How long to wait for node 0's file to appear. NFS clients cache a folder's listing for up to a minute."""
 _POLL_SECONDS = 0.2
 _REMINDER_SECONDS = 30
 _SHARING_SECONDS = 1.0
@@ -50,7 +50,7 @@ class Rendezvous:
         )
 
     def join_attempt(self, output: UPath) -> OutputAttempt:
-        """The attempt that node 0 announced, once this node has seen its holder file in the same folder."""
+        """Returns the attempt that node 0 announced, once its holder file is visible from this node."""
         self._wait(lambda: None if self._store.check(["finetune/attempt"]) else "node 0 to acquire the output")
         number, token = self._store.get("finetune/attempt").decode().split(" ")
         attempt = OutputAttempt(output, int(number))
@@ -66,7 +66,7 @@ class Rendezvous:
         return attempt
 
     def announce_attempt(self, attempt: OutputAttempt) -> None:
-        """Node 0 calls this once it has acquired the output."""
+        """Publishes the attempt to the other nodes. Node 0 calls this once it has acquired the output."""
         holder = read_holder(attempt)
         self._store.set("finetune/attempt", f"{attempt.number} {holder.token if holder else ''}")
 
@@ -106,7 +106,7 @@ class Rendezvous:
             thread.join(_SHARING_SECONDS)
 
     def _wait(self, absent: Callable[[], str | None]) -> None:
-        """Polls until `absent` returns None. Until then, it returns what is being waited for."""
+        """Polls until `absent` returns None. Any other result is a description of what is still being waited for."""
         remind_at = time.monotonic() + 2
         while who := absent():
             if time.monotonic() > self._deadline:

@@ -1,4 +1,4 @@
-"""How much each trainer pod will copy from S3 to its node's disk, which the operator then requests."""
+"""Computes how much each trainer pod will copy from S3 to its node's disk, so that the operator can request it."""
 
 from finetune_api.assignment import Assignment
 from finetune_api.facts import Facts

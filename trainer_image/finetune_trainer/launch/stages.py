@@ -1,4 +1,4 @@
-"""The two things that a pod, or `finetune run`, does. Each ends in an Outcome, whatever happens."""
+"""The prepare and train stages, which a pod or `finetune run` runs. Each always returns an Outcome."""
 
 import logging
 import tempfile
@@ -62,7 +62,7 @@ def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
     latest = check_output_and_read_record(output, assignment.spec)
     if finished := _judge(output, latest, assignment, read_preparation(assignment)):
         return finished
-    if in_pod:  # `finetune run` waits for no GPUs, and its trainer makes the same check a moment later.
+    if in_pod:  # `finetune run` skips these checks: it does not queue for GPUs, and its trainer starts a moment later.
         probe_large_copies(assignment, facts)
         preflight_check(assignment)
         facts = with_scratch_bytes(facts, assignment)

@@ -9,7 +9,7 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Interrupted(BaseException):
-    """Raised by a stop signal while there is nothing to save."""
+    """A stop signal arrived while there was nothing to save."""
 
 
 def interrupt(_: int) -> None:
@@ -18,7 +18,10 @@ def interrupt(_: int) -> None:
 
 @contextmanager
 def on_stop_signal(action: Callable[[int], None]) -> Iterator[None]:
-    """A handler is needed even to exit at once: process 1 of a container ignores signals that it does not handle."""
+    """Calls `action` for each stop signal during the block.
+
+    A handler is needed even to exit at once, because a container's PID 1 ignores signals that it does not handle.
+    """
 
     def handle(number: int, _: FrameType | None) -> None:
         action(number)
@@ -27,7 +30,7 @@ def on_stop_signal(action: Callable[[int], None]) -> Iterator[None]:
     handled = [s for s in _SIGNALS if not (s == signal.SIGHUP and signal.getsignal(s) == signal.SIG_IGN)]
     previous = {number: signal.signal(number, handle) for number in handled}
     try:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)  # A pod blocks them while it imports.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)  # `__main__` blocks them during its imports.
         yield
     finally:
         for number, handler in previous.items():

@@ -23,7 +23,7 @@ SINGLE_WRITER_VARIABLE = "FINETUNE_SINGLE_WRITER"
 _OUTPUT = "spec.output.uri"
 _CONTENT = b"probe"
 _LARGEST_SIMPLE_COPY = 150 * 2**20
-"""s3fs copies a larger object in parts."""
+"""The largest object that s3fs copies in one request. It uses a multipart copy above this size."""
 _UNSUPPORTED_ERRNOS = (
     errno.ENOSYS,
     errno.EOPNOTSUPP,
@@ -33,7 +33,7 @@ _UNSUPPORTED_ERRNOS = (
     errno.EMFILE,
     errno.ENOLCK,
 )
-"""gcsfuse answers EMFILE to the rename of a folder."""
+"""The errors of a volume that lacks an operation. gcsfuse returns EMFILE for renaming a folder."""
 _PASSING_HTTP_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
@@ -53,7 +53,7 @@ def probe_storage(assignment: Assignment) -> None:
 
 
 def probe_large_copies(assignment: Assignment, facts: Facts) -> None:
-    """Only a job that exports a large file needs this operation, which is known once the model has been read."""
+    """Tests UploadPartCopy if the export is large enough to need it, which is known only after preparation."""
     work, spec = work_folder(assignment), assignment.spec
     exported = 2 * facts.model.parameters
     if spec.lora and not spec.output.merged:
@@ -99,7 +99,8 @@ def _probe_volume(root: Path, field: str) -> None:
         with _volume_operation("delete a folder", field):
             shutil.rmtree(moved)
     finally:
-        shutil.rmtree(folder, ignore_errors=True)  # It is left only after a failure, which is the error to report.
+        # The folder remains only after a failure, which an error here must not hide.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _why_not_writable(root: Path) -> str:
@@ -164,7 +165,7 @@ def _probe_conditional_write(existing: UPath) -> None:
 
 @contextmanager
 def _multipart_upload(target: UPath) -> Iterator[dict[str, object]]:
-    """The arguments for the first part of an upload that is then aborted."""
+    """Starts a multipart upload, yields the arguments for its first part, and then aborts it."""
     bucket, key, _ = target.fs.split_path(target.path)
     upload: dict[str, object] = {"Bucket": bucket, "Key": key}
     upload["UploadId"] = target.fs.call_s3("create_multipart_upload", **upload)["UploadId"]

@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 
 _LEAST_BYTES_PER_SECOND = 50_000
-"""Heartbeats, logs and the operator's polls stay far below this."""
+"""The rate that counts as progress. Heartbeats, logs and the operator's polls stay far below it."""
 
 
 class TrafficMeter:
@@ -24,7 +24,8 @@ class TrafficMeter:
     def moved(self, seconds: float) -> bool:
         """Returns whether data has moved since the previous call, which was `seconds` ago."""
         moved = sum(count - self._counters.get(key, count) for key, count in self._read().items())
-        # Finding the processes reads a file for each one on the machine, so the counters are taken again after that.
+        # Listing processes reads a file for each one on the machine. Read the counters again afterwards, so that those
+        # reads do not count as progress.
         self._processes = self._own + psutil.Process().children(recursive=True)
         self._counters = self._read()
         return moved > _LEAST_BYTES_PER_SECOND * seconds
@@ -36,7 +37,8 @@ class TrafficMeter:
                 if sys.platform == "linux":
                     io = process.io_counters()
                     counters[process.pid] = io.read_chars + io.write_chars + io.read_bytes
-        # A process's own counters leave out sockets. Outside a pod, the network's would count other programs too.
+        # Per-process counters leave out sockets. The network's counters are used only in a pod, because elsewhere they
+        # would include other programs.
         if "KUBERNETES_SERVICE_HOST" in os.environ and (network := psutil.net_io_counters()):
             counters["network"] = network.bytes_sent + network.bytes_recv
         return counters

@@ -24,7 +24,10 @@ STALL_VARIABLE = "FINETUNE_STALL_SECONDS"
 _DEFAULT_STALL_SECONDS = 600.0
 _PREDICTABLE: set[RankActivity] = {"stepping", "evaluating", "scoring"}
 _DEFAULT_SECONDS_WITHOUT_RANKS = 960.0
-"""This is a little more than the longest intended wait, which is for the hub's rate limit or for the other nodes."""
+"""The launcher's own stall limit.
+
+It is a little above the longest intended wait, which is for the Hub's rate limit or for other nodes.
+"""
 _SAMPLE_SECONDS = 2.0
 _SLOWDOWN_ALLOWED = 10
 _TICK_SECONDS = 0.25
@@ -33,7 +36,7 @@ _EXIT_SECONDS = 5
 
 
 _WATCHING_RANKS = threading.Event()
-"""Set while a watchdog runs in this process."""
+"""An event that is set while a Watchdog runs in this process."""
 
 
 def _stall_seconds(default: float) -> float:
@@ -68,7 +71,11 @@ def guard_against_stalls(doing: str, end: Callable[[Failure], None]) -> None:
 
 
 class Watchdog:
-    """Judges a step or an evaluation by the earlier ones. Other work has stalled when no node shows a sign of life."""
+    """Kills the ranks when they stall or cannot stop within the grace period.
+
+    A step, evaluation or scoring batch has stalled when it takes far longer than earlier ones. Other work has stalled
+    when no node shows a sign of life.
+    """
 
     def __init__(self, mailbox: Mailbox, grace_seconds: float) -> None:
         self._mailbox = mailbox
@@ -80,9 +87,9 @@ class Watchdog:
         self._seconds_unsampled = 0.0
         self._traffic = TrafficMeter(include_self=False)
         self.own_signs_of_life = 0
-        """This counts the samples in which this node's ranks reported that they are alive, or moved data."""
+        """The number of samples in which this node's ranks reported that they are alive, or moved data."""
         self.all_signs_of_life = 0
-        """The rendezvous keeps this at the sum over all nodes."""
+        """The sum of `own_signs_of_life` over all nodes, which the rendezvous keeps up to date."""
         self._seen_signs_of_life = 0
         self.killed_ranks = False
         self.failure: Failure | None = None
@@ -107,7 +114,7 @@ class Watchdog:
             _WATCHING_RANKS.clear()
 
     def kill_ranks(self, failure: Failure | None = None) -> None:
-        """The ranks are killed at the next tick, and so is any that starts later. Only the first call counts."""
+        """Makes the next tick kill the ranks, including any that start later. Only the first call has an effect."""
         if not self.killed_ranks:
             self.failure = failure
             self.killed_ranks = True
@@ -169,7 +176,10 @@ class Watchdog:
         return Failure(reason=Reason.STALLED, message=message, field="spec.pod.env", rank=rank, unix_time=time.time())
 
     def _stalled_rank(self) -> int | None:
-        """Ranks that wait for a stalled one look stalled too, so one is named only if it is frozen or behind."""
+        """Returns the rank to blame for a stall, or None.
+
+        Ranks that wait for a stalled one look stalled too, so one of several is named only if it is frozen or behind.
+        """
         if frozen := [rank for rank, heartbeat in self._heartbeats.items() if _is_frozen(heartbeat.pid)]:
             return min(frozen)
         counts = {rank: heartbeat.count for rank, heartbeat in self._heartbeats.items()}
@@ -186,7 +196,10 @@ class Watchdog:
 
 
 def _time_allowed(heartbeat: RankHeartbeat) -> float | None:
-    """Returns None for work whose length is unknown: the first step and evaluation, and all that waits on storage."""
+    """Returns the time limit for the rank's current work, or None if its duration cannot be predicted.
+
+    That applies to the first step and evaluation, and to all work that waits on storage.
+    """
     if heartbeat.activity in _PREDICTABLE and heartbeat.longest_seconds is not None:
         return _SLOWDOWN_ALLOWED * heartbeat.longest_seconds
     return None

@@ -1,1 +1,1 @@
-"""Addresses turned into folders, on volumes and on S3."""
+"""Resolves storage URIs to folders on volumes and on S3."""

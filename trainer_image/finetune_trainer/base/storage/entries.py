@@ -31,12 +31,15 @@ def content_key(*parts: object) -> str:
 
 
 def fingerprint(file: UPath) -> str:
-    """Changes when the file's content does."""
+    """Returns a string that changes when the file's content does."""
     return sha256_of(file) if is_local(file) else stamp_of(file)
 
 
 def stamp_of(file: UPath) -> str:
-    """Changes whenever the file is written, and takes no reading. Unlike mtime, ctime cannot be set."""
+    """Returns a string that changes whenever the file is written, without reading the file.
+
+    For a local file it includes ctime, which unlike mtime cannot be set.
+    """
     if not is_local(file):
         return str(file.fs.info(file.path)["ETag"])
     status = Path(file.path).stat()
@@ -88,13 +91,17 @@ def listed_hashes(folder: Path) -> dict[str, str]:
 
 
 def local_copy(folder: UPath, names: Iterable[str] | None = None) -> Path:
-    """The folder as a local path. From S3, it (or only `names` in it) is downloaded once for all ranks here."""
+    """Returns the folder as a local path.
+
+    A remote folder, or only `names` in it, is downloaded once for all ranks of this pod.
+    """
     if is_local(folder):
         return Path(folder.path)
     prefix = folder.path.rstrip("/") + "/"
     versions = {key.removeprefix(prefix): info["ETag"] for key, info in folder.fs.find(prefix, detail=True).items()}
     wanted = {name: versions[name] for name in (versions if names is None else names)}
-    # A key may hold "..", which means nothing on S3 but would lead out of the copy. Some tools mark folders with keys.
+    # A key may contain "..", which means nothing on S3 but would escape the local copy. A trailing slash is allowed,
+    # because some tools create such keys to mark folders.
     if stray := next((name for name in wanted if name and not is_confined(name.removesuffix("/"))), None):
         message = f"{folder} holds {stray!r}, which is not a path inside it; delete that object"
         raise JobError(Reason.STORAGE_UNAVAILABLE, message)
@@ -144,9 +151,11 @@ def _build_in_place(entry: Path, build: Callable[[Path], object], is_usable: Cal
 
 
 def _lock(entry: Path) -> AbstractContextManager[object]:
-    """Waiting for another job to fill a shared cache is no stall. If that job stalls, it is ended and frees the lock.
+    """Acquires the entry's lock, and sends heartbeats while it waits.
 
-    In the temporary folder the holder may be a rank of this very pod. Heartbeats would hide its stall, so they stop.
+    Waiting for another job to fill a shared cache is not a stall: if that job stalls, it is ended and frees the lock.
+    In the temporary folder the holder may be a rank of this same pod, whose stall the heartbeats would hide, so there
+    they stop after `_TEMPORARY_LOCK_SECONDS`.
     """
     is_shared = not entry.is_relative_to(tempfile.gettempdir())
     deadline = time.monotonic() + _TEMPORARY_LOCK_SECONDS
@@ -165,6 +174,6 @@ def _files_under(folder: Path) -> list[str]:
 
 
 def _flush(file: Path) -> None:
-    """Without this, a node that loses power can leave an empty file under its final name."""
+    """Syncs the file to disk, so that a power loss cannot leave an empty file under its final name."""
     with file.open("rb") as stream:
         os.fsync(stream.fileno())

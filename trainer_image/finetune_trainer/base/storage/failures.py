@@ -14,7 +14,10 @@ _CANNOT_WRITE = (PermissionError, FileNotFoundError, FileExistsError, NotADirect
 
 @contextmanager
 def named_storage_errors(field: str, *, writing: bool = False) -> Iterator[None]:
-    """`field` is the address in the spec that the block reads or, with `writing`, writes to."""
+    """Turns storage errors in the block into a JobError.
+
+    `field` is the spec field whose URI the block reads or, with `writing`, writes to.
+    """
     try:
         yield
     except Exception as error:
@@ -24,7 +27,7 @@ def named_storage_errors(field: str, *, writing: bool = False) -> Iterator[None]
 
 
 def storage_error(error: BaseException, field: str, *, writing: bool) -> JobError | None:
-    """None if storage did not cause the error."""
+    """Returns the JobError that describes a storage error, or None if storage did not cause it."""
     cause = s3_cause(error)
     if cause and (code := _s3_code(cause)) in _S3_RATE_LIMITS:
         return RateLimited(f"S3 limits the rate of requests ({code}); try again later", field)
@@ -33,7 +36,10 @@ def storage_error(error: BaseException, field: str, *, writing: bool) -> JobErro
 
 
 def s3_cause(error: BaseException) -> BaseException | None:
-    """botocore's error, which s3fs may have wrapped. Its module's name is used, since it need not be installed."""
+    """Returns the botocore error that `error` is or wraps, or None.
+
+    The error is recognised by its module's name, because botocore may not be installed.
+    """
     for candidate in (error, error.__cause__):
         if type(candidate).__module__.startswith("botocore"):
             return candidate
@@ -57,7 +63,7 @@ def _s3_code(error: BaseException) -> str:
 
 
 def _classify_s3(error: BaseException, writing: bool) -> tuple[Reason, str]:
-    """Only the error's code is quoted: a server's reply can repeat the access key."""
+    """Returns a reason and a message. It quotes only the error code, since a reply can contain the access key."""
     kind, code = type(error).__name__, _s3_code(error)
     if "Credentials" in kind:
         return Reason.ACCESS_DENIED, f"found no S3 credentials; {_S3_KEYS}"

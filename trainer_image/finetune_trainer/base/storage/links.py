@@ -1,4 +1,4 @@
-"""Symbolic links in a folder that someone else may have made, which must not lead to the reader's own files."""
+"""Finds symbolic links that lead out of an untrusted folder, and so could expose the reader's own files."""
 
 import os
 from collections.abc import Collection, Iterator
@@ -10,7 +10,7 @@ from upath import UPath
 from finetune_trainer.base.storage.locations import POD_PROTOCOL, is_local
 
 WANDB_LOG_LINK = "debug-core.log"
-"""An offline run of Weights & Biases has this link to a cache on the machine that trained. Nothing here opens it."""
+"""A link that an offline Weights & Biases run makes to a cache on the training machine. It is never opened."""
 
 
 class _Child(NamedTuple):
@@ -20,7 +20,10 @@ class _Child(NamedTuple):
 
 
 def stays_inside(real_path: str, real_folder: str) -> bool:
-    """A snapshot in the hub's cache consists of links to the blobs of its repository, or of the whole cache."""
+    """Returns whether a resolved path is inside the folder, or is a blob that the folder may link to.
+
+    A snapshot in the Hub cache consists of links to the blobs of its repository, or of the whole cache.
+    """
     path, folder = PurePosixPath(real_path), PurePosixPath(real_folder)
     repositories = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
     blobs = [holder / "blobs" for repository in repositories for holder in (repository, repository.parent)]
@@ -28,7 +31,7 @@ def stays_inside(real_path: str, real_folder: str) -> bool:
 
 
 def link_leading_out(folder: UPath, names: Collection[str]) -> str | None:
-    """The first link that leaves the folder, among those of its entries and all that lies below them."""
+    """Returns the first link that points outside the folder, searching the entries `names` recursively."""
     if not (is_local(folder) or folder.protocol == POD_PROTOCOL) or not folder.is_dir():
         return None
     root = os.path.realpath(folder.path) if is_local(folder) else folder.fs.info(folder.path)["real_path"]
@@ -47,7 +50,7 @@ def link_leading_out(folder: UPath, names: Collection[str]) -> str | None:
 
 
 def _children(folder: UPath, real_folder: str) -> Iterator[_Child]:
-    """On this machine, plain files are passed over, since a cache may hold very many."""
+    """Lists a folder's entries. Local regular files are skipped, because a cache may hold very many."""
     try:
         if not is_local(folder):
             for info in folder.fs.ls(folder.path, detail=True):
@@ -59,4 +62,4 @@ def _children(folder: UPath, real_folder: str) -> Iterator[_Child]:
             elif entry.is_dir():
                 yield _Child(entry.name, True, f"{real_folder}/{entry.name}")
     except (FileNotFoundError, PermissionError):
-        return  # A running job has removed the folder, or it is one that this user cannot read anything from either.
+        return  # A running job has removed the folder, or this user cannot read it, so it exposes nothing.

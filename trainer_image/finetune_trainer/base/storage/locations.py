@@ -1,4 +1,4 @@
-"""An address from the spec as a path that can be read and written."""
+"""Resolves a URI from the spec to a path that can be read and written."""
 
 import base64
 import hashlib
@@ -17,11 +17,11 @@ from finetune_api.uris import parse_uri
 
 WORK_FOLDER = ".work"
 POD_PROTOCOL = "pod"
-"""Of a claim that the command line reads through a pod. Like S3, it gives each file an ETag."""
+"""The fsspec protocol of a PVC that the CLI reads through a pod. Like S3, it gives each file an ETag."""
 
 
 def resolve(uri: str, assignment: Assignment) -> UPath:
-    """For every scheme but hf://, whose files `sources.hub` fetches."""
+    """Returns the path for a URI of any scheme except hf://, whose files `sources.hub` fetches."""
     return resolve_mounted(uri, assignment.claims, assignment.config_maps)
 
 
@@ -44,7 +44,7 @@ def work_folder(assignment: Assignment) -> UPath:
 
 
 def runs_on_users_machine(assignment: Assignment) -> bool:
-    """Under `finetune run`, downloads belong in the user's own hub cache, where other runs find them."""
+    """Returns whether this is `finetune run`, whose downloads go to the user's Hub cache for other runs to reuse."""
     return assignment.owner.startswith("local")
 
 
@@ -69,7 +69,10 @@ def _s3_options() -> dict[str, Any]:
 
 @cache
 def _send_md5_with_deletions() -> None:
-    """Many stores demand Content-MD5 on DeleteObjects. botocore no longer sends it, and has no setting that does."""
+    """Adds a Content-MD5 header to DeleteObjects requests, which many stores require.
+
+    botocore no longer sends it, and has no setting that restores it.
+    """
     from botocore.handlers import BUILTIN_HANDLERS
 
     def add_header(params: dict[str, Any], **_: object) -> None:

@@ -22,7 +22,7 @@ class MoreDiskNeeded(JobError):
 
 
 def check_disk_request(folder: Path | None, size: int) -> None:
-    """Call it before `size` bytes are written to `folder`."""
+    """Raises MoreDiskNeeded if writing `size` bytes to `folder` would exceed the pod's disk request."""
     requested = os.environ.get(DISK_VARIABLE)
     if requested and folder and folder.is_relative_to(tempfile.gettempdir()) and size > int(requested):
         raise MoreDiskNeeded(size)
