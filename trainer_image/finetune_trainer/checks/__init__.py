@@ -1,1 +1,1 @@
-"""Start-up checks of the fast path against a plain reference."""
+"""Checks that compare the trainer's fast path and its export with plain implementations."""

@@ -1,6 +1,6 @@
-"""A miniature on which rounding moves every gradient by little, so that a small fault in any one of them shows.
+"""Makes a miniature well conditioned, so that rounding barely moves its gradients and a small fault shows.
 
-At plain random weights, bf16 moves the gradients of some models by more than their own size, and no comparison can
+With plain random weights, bf16 changes the gradients of some models by more than their own size, and no comparison can
 tell a fault from that. The causes are norms of nearly zero vectors, large attention scores, and top-k choices.
 """
 
@@ -16,16 +16,19 @@ from finetune_trainer.checks.miniature import EXPERT_COUNT, EXPERTS_PER_TOKEN, C
 from finetune_trainer.model.architecture import Architecture
 
 _NORM_EPSILON = 0.1
-"""A norm magnifies the rounding of a small input by up to one over the square root of this."""
+"""The epsilon for norm layers. A norm amplifies a small input's rounding error by up to 1 / sqrt(epsilon)."""
 _MATRIX_GAIN = 0.5
 _LARGEST_SCORES = 2
 """The standard deviation of attention scores, above which the softmax magnifies their rounding too much."""
 _INDEXED_TOKENS = 64
-"""More than any document of the check has, so that a sparse-attention indexer keeps every token."""
+"""A sparse-attention indexer's top-k. It exceeds every document of the check, so every token is kept."""
 
 
 def well_conditioned(miniature: Architecture, *, keep_top_k: bool) -> Architecture:
-    """Without `keep_top_k`, every token takes every expert, so that rounding cannot change a token's route."""
+    """Returns the miniature with a well-conditioned config.
+
+    Without `keep_top_k`, every token is routed to every expert, so that rounding cannot change the routing.
+    """
     if keep_top_k:
         return _with_conditioned_config(miniature, experts=None)
     try:
@@ -36,7 +39,7 @@ def well_conditioned(miniature: Architecture, *, keep_top_k: bool) -> Architectu
 
 @torch.no_grad()
 def condition_weights(model: Any, dtype: torch.dtype) -> None:
-    """Gives a new model random weights that `dtype` holds exactly, so that loading them rounds nothing."""
+    """Gives a new model random weights that `dtype` represents exactly, so that loading does not round them."""
     generator = torch.Generator().manual_seed(0)
     embedding = model.get_input_embeddings().weight
     for parameter in model.parameters():
@@ -47,12 +50,14 @@ def condition_weights(model: Any, dtype: torch.dtype) -> None:
         if parameter.ndim >= 2:
             values = noise * parameter.size(-1) ** -0.5 * (1 if parameter is embedding else _MATRIX_GAIN)
         elif initial and (parameter == initial).all():
-            values = initial * (1 + noise / 8)  # A constant is a scale that the model's authors chose, as a norm's is.
+            # A constant initial value, such as a norm's weight, is a scale that the model's authors chose, so stay near
+            # it.
+            values = initial * (1 + noise / 8)
         else:
             values = noise / 8
         parameter.copy_(values.to(dtype))
     for layer in model.modules():
-        # Gemma 4 does not divide its attention scores by the root of the head size, and leaves that to a norm's weight.
+        # Gemma 4 does not divide its attention scores by sqrt(head size). It relies on the query norm's weight.
         weight, scaling = getattr(getattr(layer, "q_norm", None), "weight", None), getattr(layer, "scaling", None)
         if weight is not None and isinstance(scaling, float) and hasattr(layer, "head_dim"):
             scores = scaling * math.sqrt(layer.head_dim)
@@ -76,7 +81,7 @@ def _conditioned_fields(fields: ConfigFields, experts: int | None) -> ConfigFiel
 
 
 def _conditioned_field(name: str, value: Any, experts: int | None) -> Any:
-    """With `experts`, a layer has that many and every token takes them all."""
+    """Returns a config field's conditioned value. If `experts` is set, it is both the expert count and top-k."""
     if isinstance(value, dict):
         return _conditioned_fields(value, experts)
     if isinstance(value, list):

@@ -34,7 +34,7 @@ _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 @dataclass(frozen=True)
 class Stretch:
-    """A run of tokens that are all trained, or all not."""
+    """A run of consecutive tokens that are either all trained or all untrained."""
 
     text: str
     trained: bool
@@ -53,7 +53,7 @@ class DataReport:
     sequence_names: tuple[str, ...]
     """If an example has several sequences, `samples` lists them one after another, and these are their names."""
     lora_width: int | None
-    """The model's fact of that name, if `lora.targetModules` narrows it."""
+    """The inputs plus outputs of the layers that `lora.targetModules` names. It overrides the model's facts."""
 
 
 def check_data(assignment: Assignment, samples: int) -> DataReport:
@@ -94,7 +94,10 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
 
 
 def _check_lora(spec: FineTuneJobSpec, head: Head, model: ModelFolder) -> int | None:
-    """Refuses the layers that the prepare pod would. Remote code is not run, since it may need a GPU's packages."""
+    """Validates the LoRA targets as the prepare pod would, and returns their `named_width`.
+
+    A model with remote code is skipped, because that code may need packages from a GPU image.
+    """
     runs_own_code = model.trust_code and ModelConfig(model.path).any_set("auto_map")
     if runs_own_code or not (spec.lora and (spec.lora.target_modules or spec.lora.experts)):
         return None
@@ -104,7 +107,7 @@ def _check_lora(spec: FineTuneJobSpec, head: Head, model: ModelFolder) -> int | 
 
 
 def _sample_indices(sources: list[SourceCounts], samples: int) -> Iterator[int]:
-    """The first examples of each source."""
+    """Yields the indices of the first `samples` examples of each source."""
     start = 0
     for source in sources:
         yield from range(start, start + min(samples, source.examples))

@@ -1,4 +1,4 @@
-"""The fastest way through this model that gives stock transformers' result."""
+"""Finds the fastest way to run a model that still matches stock transformers."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -37,7 +37,10 @@ def find_execution_mode(
     share_prefixes: bool,
     images: ImageFamily | None = None,
 ) -> ExecutionMode:
-    """Falls back from packs, to one document at a time, to the model's own attention."""
+    """Returns the fastest mode that passes its check on a miniature.
+
+    It tries packing first, then one document at a time, and last the model's own attention.
+    """
     search = _Search(runtime, mesh, Packer(packing=runtime.packing != "never"))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -62,7 +65,10 @@ def find_execution_mode(
 
 
 def _has_images_beyond_its_window(architecture: Architecture) -> bool:
-    """The kernels' window also limits how far a token sees ahead, which stock's does not."""
+    """Returns whether an image has more tokens than the sliding window.
+
+    The kernels' window also limits how far ahead a token attends, which that of stock transformers does not.
+    """
     window = architecture.config.get_text_config().sliding_window
     return bool(window and architecture.config.mm_tokens_per_image > window)
 
@@ -89,7 +95,7 @@ class _Search:
     runtime: RuntimeSpec
     mesh: Mesh
     wanted: Packer
-    """The packer to try first. Context parallelism comes last: a rank that raised would leave the others blocked."""
+    """The packer to try first. Context parallelism is tried last, since a rank that raises blocks the others."""
 
     def with_packed_attention(self, miniature: MiniatureCheck, *, share_prefixes: bool) -> ExecutionMode:
         def failure_of(packer: Packer) -> str | None:
@@ -109,7 +115,7 @@ class _Search:
             packer = replace(packer, context_group=self.mesh.context.group)
             if failure := failure_of(packer):
                 raise _context_parallel_refused(failure)
-        # A module that runs one document at a time would compute the prefix for each one anyway.
+        # A patched module runs one document at a time, so it would recompute the prefix for each one anyway.
         elif share_prefixes and packer.packing and not miniature.patches:
             sharing = replace(packer, share_prefixes=True)
             if failure := failure_of(sharing):
@@ -129,7 +135,7 @@ class _Search:
         for attention in ("eager",) if self.runtime.attention == "eager" else ("sdpa", "eager"):
             if not first_failure(partial(miniature.check, attention, packer), self.mesh.world):
                 return ExecutionMode(attention, packer, miniature, notes)
-        # Eager attention is the reference's own, which leaves only the chunked loss to blame.
+        # The stock side of the check also uses eager attention, so only the chunked loss can be at fault.
         miniature.logit_transform = None
         return ExecutionMode("eager", packer, miniature, notes)
 

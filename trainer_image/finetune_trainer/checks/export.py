@@ -1,4 +1,4 @@
-"""Compares an export with its base, and then loads it as a stranger would and compares it with the trained model."""
+"""Compares an export with its base, then loads it with stock transformers and compares it with the trained model."""
 
 import gc
 import logging
@@ -29,19 +29,19 @@ from finetune_trainer.packing.documents import Document
 log = logging.getLogger(__name__)
 
 _ALLOWED_IN_FP32, _ALLOWED_IN_HALF = 1e-3, 0.1
-"""The mean difference of the tokens' losses, for a loss of up to 1, and in proportion above that.
+"""The allowed mean difference in per-token loss. It is multiplied by the loss when that exceeds 1.
 
-The weights have been compared exactly by then, so this is left to find a model that is put together differently.
+The weights have already been compared exactly, so this only has to catch a model that is assembled differently.
 """
 _ROOM_TO_LOAD = 1.5
-"""Loading needs this multiple of the weights' size, since the loader holds a tensor twice while it converts it."""
+"""The memory for loading as a multiple of the weights' size. The loader holds a tensor twice to convert it."""
 _GPU_RESERVE = 2 * 2**30
-"""This much GPU memory is left free for the activations and the logits of one short example."""
+"""The GPU memory that is left free for the activations and logits of one short example."""
 
 
 @dataclass(frozen=True)
 class ExportCheck(FormCheck):
-    """Runs on rank 0, and raises CheckFailed."""
+    """The full check of an export. It runs on rank 0, and raises CheckFailed."""
 
     in_nf4: bool
     """Whether the adapter was trained on the base in 4 bits."""
@@ -65,7 +65,10 @@ class ExportCheck(FormCheck):
         return self._compare_outputs(directory, result, is_adapter=is_adapter)
 
     def _compare_weights(self, directory: Path, trained: Checksums, *, is_adapter: bool) -> bool:
-        """Returns False for a model whose base cannot be loaded a tensor at a time either."""
+        """Compares the exported weights' checksums with the trained ones, and returns whether that was possible.
+
+        It returns False if neither the export nor its base can be loaded one tensor at a time.
+        """
         try:
             loaded = self._checksums(directory, is_adapter=is_adapter)
         except CheckFailed as failure:
@@ -106,7 +109,10 @@ class ExportCheck(FormCheck):
         return of_exported_weights(self.architecture, directory, self.on_progress, trust_code=self.trusts_code)
 
     def _placement_with_room(self) -> tuple[torch.device, torch.dtype] | None:
-        """fp32 is preferred, because in half precision PEFT rounds away much of a young adapter's output."""
+        """Returns a device and dtype in which the model fits, or None.
+
+        fp32 is preferred, because in half precision PEFT rounds away much of a briefly trained adapter's output.
+        """
         rooms = {torch.device("cpu"): free_memory()}
         if self.device.type == "cuda":
             gc.collect()

@@ -28,7 +28,7 @@ _ADAPTER_TENSOR = re.compile(rf"base_model\.model\..+(\.lora_([AB]\.weight|embed
 
 @dataclass(frozen=True)
 class FormCheck:
-    """Runs on rank 0, and raises CheckFailed. Of the weight files it reads only the headers."""
+    """The check of an export's files, tensor names and shapes. It runs on rank 0, and raises CheckFailed."""
 
     architecture: Architecture
     trusts_code: bool
@@ -36,7 +36,7 @@ class FormCheck:
     base: BaseSnapshot
 
     def rehearse_adapter(self, directory: Path, trained: Checksums) -> None:
-        """`directory` holds the export of the adapter as it is before training."""
+        """Checks the export of the adapter as it is before training, which `directory` holds."""
         self.compare_with_base(UPath(directory), is_adapter=True)
         self.compare_special_tokens(directory)
         try:
@@ -47,7 +47,7 @@ class FormCheck:
             require_same(loaded, trained)
 
     def rehearse_whole_model(self, directory: Path, trained: Mapping[str, Tensor]) -> None:
-        """`directory` holds the export with only the headers of its weight files. `trained` are the parameters."""
+        """Checks a whole-model export whose weight files hold only headers, against the `trained` parameters."""
         self.compare_with_base(UPath(directory), is_adapter=False)
         self.compare_special_tokens(directory)
         try:
@@ -58,9 +58,12 @@ class FormCheck:
             _require_same_form(loaded, trained)
 
     def base_passes(self, load: Callable[[Path], object]) -> bool:
-        """Some models need a package, or a device, that only the trainer's own way through them does without."""
+        """Returns whether `load` works on the base model, in which case a failure is the export's fault.
+
+        Under stock transformers, some models need a package or a device that the trainer does not.
+        """
         if self.prepared.base.changed_file():
-            return True  # With nothing to show otherwise, the failure counts against the export.
+            return True  # The base has changed and cannot be tried, so the failure counts against the export.
         try:
             load(self.prepared.model_dir)
         except CheckFailed:
@@ -94,7 +97,7 @@ class FormCheck:
         log.info("The export's loading was not tried in advance, as the base does not load without values: %s", failure)
 
     def _load_without_values(self, directory: Path) -> dict[str, Tensor]:
-        """The empty parameters that stock transformers would fill from a whole model's files."""
+        """Returns the meta parameters that stock transformers would fill from a whole model's files."""
         with stock_code():
             model, missing = load_empty_stock(self.architecture, directory, trust_code=self.trusts_code)
         parameters = model.named_parameters(remove_duplicate=False)
@@ -111,7 +114,7 @@ class FormCheck:
 
 
 def _require_same_form(loaded: Mapping[str, Tensor], trained: Mapping[str, Tensor]) -> None:
-    """Each trained parameter must be loaded in its own shape, and must not be tied to another trained one."""
+    """Raises CheckFailed if a trained parameter would load in another shape, or wrongly tied to another one."""
     first_names: dict[Tensor, str] = {}
     for name, parameter in trained.items():
         if name not in loaded or loaded[name].shape != parameter.shape:

@@ -1,8 +1,8 @@
-"""The weights that stock transformers and PEFT load from an export, against the trainer's, by exact checksums.
+"""Compares exact checksums of the trainer's weights with those that stock transformers and PEFT load from an export.
 
-A comparison of outputs cannot tell a briefly trained model from its base in half precision, since rounding moves the
-outputs more than training did. Checksums of the weights can. They are taken one tensor at a time on both sides, so
-this works for a model of any size.
+In half precision, outputs cannot distinguish a briefly trained model from its base, since rounding moves them more than
+training did. Checksums of the weights can. Both sides are summed one tensor at a time, so this works for a model of any
+size.
 """
 
 import copy
@@ -35,18 +35,19 @@ from finetune_trainer.output.export.merging import whole_factors
 from finetune_trainer.output.export.token_rows import token_tables
 
 Checksums = dict[str, int]
-"""The keys are the names that the tensors have in the loaded model."""
+"""Checksums, keyed by each tensor's name in the loaded model."""
 
 _FP32_INTEGERS = 2**24
-"""A checksum stays below this, so that an fp32 tensor can hold it."""
+"""The upper bound on a checksum, chosen so that an fp32 tensor can hold one exactly."""
 _CHUNK = 2**22
-"""The values that are summed at once, which bounds the memory that a checksum takes."""
+"""The number of values that are summed at once, which bounds the memory that a checksum takes."""
 
 
 def checksum(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
-    """Sums the values' bits after rounding to `dtype`. Integer sums are exact, so every device gives the same.
+    """Returns a checksum of the values' bits after rounding to `dtype`.
 
-    Each value's bits are weighted by its place, so that values in another order give another checksum.
+    Integer sums are exact, so every device gives the same result. Each value is weighted by its index, so that
+    reordering the values changes the checksum.
     """
     chunks = tensor.detach().reshape(-1).split(_CHUNK)
     places = torch.arange(1, 2 * len(chunks[0]) + 1, 2, device=tensor.device)
@@ -61,7 +62,7 @@ def require_same(loaded: Checksums, trained: Checksums) -> None:
 
 
 def of_trained_adapter(model: Any, architecture: Architecture, earlier: EarlierAdapter | None) -> Checksums:
-    """Collective."""
+    """Collective. Returns the checksums of the trained adapter's tensors, in the form that the export gives them."""
     base, config = model.get_base_model(), model.peft_config[ADAPTER]
     checksums = _of_adapter(base, lambda slot: gathered(getattr(*slot)))
     scaling = config.lora_alpha / config.r
@@ -82,7 +83,7 @@ def of_trained_adapter(model: Any, architecture: Architecture, earlier: EarlierA
 
 @torch.no_grad()
 def of_trained_weights(model: Any, dtypes: StoredDtypes) -> Checksums:
-    """Collective. Of each weight that training changed, in the type in which `dtypes` says that it is stored."""
+    """Collective. Returns the checksum of each weight that training changed, in its stored dtype from `dtypes`."""
     if isinstance(model, PeftModel):
         return {name: checksum(weight) for name, weight in _merged_weights(model.get_base_model(), dtypes)}
     trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
@@ -98,7 +99,10 @@ def empty_stock_base(architecture: Architecture) -> Any:
 
 
 def of_exported_adapter(architecture: Architecture, directory: Path, vocabulary_size: int | None) -> Checksums:
-    """PEFT puts the adapter on a base without values, which needs neither memory nor the base's files."""
+    """Returns the checksums of an exported adapter as PEFT loads it.
+
+    The base is built on the meta device, so it needs neither memory nor its weight files.
+    """
     model = empty_stock_base(architecture)
     language_model = model.thinker if architecture.outer_class else model
     arrived: dict[Slot, Tensor] = {}
@@ -123,7 +127,7 @@ def of_exported_adapter(architecture: Architecture, directory: Path, vocabulary_
         copy_of_head = layer.modules_to_save[ADAPTER] if isinstance(layer, ModulesToSaveWrapper) else None
         if copy_of_head and (whole := arrived.get((copy_of_head, "weight"))) is not None:
             checksums[f"{path}.weight"] = checksum(whole)
-        # In LoRA's form, token rows are two factors: one picks the rows, and the other holds their changes.
+        # Embedding rows that are stored as LoRA have two factors: a one-hot selector, and the rows' changes.
         if isinstance(layer, Embedding):
             factors = arrived.get((layer.lora_embedding_A, ADAPTER)), arrived.get((layer.lora_embedding_B, ADAPTER))
             picker, changes = (None if factor is None else factor.T for factor in factors)
@@ -156,9 +160,10 @@ def of_exported_weights(
 
 @contextmanager
 def _keeping_only_checksums(on_progress: Callable[[], None]) -> Iterator[dict[Tensor, int]]:
-    """Replaces each parameter that the loader has read by one that takes no memory and holds its checksum.
+    """Replaces each loaded parameter with a broadcast scalar that holds its checksum and takes no memory.
 
-    transformers compares two loaded tensors before it ties them, and their replacements are equal just when they are.
+    transformers compares two loaded tensors before it ties them. Their replacements are equal exactly when the
+    originals are, so tying still works.
     """
     checksums: dict[Tensor, int] = {}
 
@@ -168,7 +173,8 @@ def _keeping_only_checksums(on_progress: Callable[[], None]) -> Iterator[dict[Te
         on_progress()
         own = checksum(value)
         replacement = nn.Parameter(torch.tensor(float(own)).expand(value.shape))
-        vars(replacement).update(vars(value))  # This carries over transformers' mark that it needs no initial value.
+        # Copy the flag with which transformers marks a parameter as already initialized.
+        vars(replacement).update(vars(value))
         checksums[replacement] = own
         return replacement
 
@@ -188,12 +194,18 @@ def _of_adapter(base: nn.Module, value_of: Callable[[Slot], Tensor | None]) -> C
 
 
 def _of_token_rows(path: str, tokens: Tensor, changes: Tensor, scaling: float) -> Checksums:
-    """`scaling` is 0 for rows that replace the base's. Adding zero makes a negative zero positive, as a matmul does."""
+    """Returns the checksum of trained embedding rows. `scaling` is 0 for rows that replace the base's.
+
+    Adding 0.0 turns a negative zero into a positive one, as a matmul does.
+    """
     return {f"{path} (token rows)": checksum(torch.cat([tokens, changes.flatten() + 0.0, torch.tensor([scaling])]))}
 
 
 def _merged_weights(base: nn.Module, dtypes: StoredDtypes) -> Iterator[tuple[str, Tensor]]:
-    """Collective. It finds the adapted weights by itself, so that one that the exporter's merge passes over shows."""
+    """Collective. Yields each adapted weight with its update merged in.
+
+    This does not reuse the exporter's merge, so that the check catches a weight which the exporter skips.
+    """
     packed = set(nf4_slots(base).values())
     for path, layer in base.named_modules():
         if not isinstance(layer, LoraLayer | TrainableTokensLayer):

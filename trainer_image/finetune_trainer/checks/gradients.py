@@ -6,7 +6,7 @@ from torch.distributed.tensor import DTensor
 
 
 def named_gradients(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The whole gradient of every trained weight, on the CPU. Collective for a sharded model."""
+    """Returns the full gradient of every trained weight, on the CPU. This is a collective for a sharded model."""
     gradients = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:

@@ -1,7 +1,7 @@
-"""The grouped matmul of a mixture's experts on this device, against one plain matmul for each expert on the CPU.
+"""Checks the grouped matmul of MoE experts on this device against one plain matmul per expert on the CPU.
 
-A GPU has a kernel of its own for bf16, which the step check in fp32 does not reach. The step check in half precision
-gives every expert every token, so uneven groups and idle experts are tried here.
+A GPU has a separate kernel for bf16, which the fp32 step check does not reach. The half-precision step check routes
+every token to every expert, so uneven groups and idle experts are tested here.
 """
 
 import torch
@@ -14,7 +14,7 @@ _INPUTS, _OUTPUTS = 64, 96
 
 
 def check_grouped_matmul(device: torch.device, dtype: torch.dtype) -> str:
-    """Returns a detail, or raises CheckFailed."""
+    """Returns a description of what passed, or raises CheckFailed."""
     counts = torch.tensor(_TOKENS_PER_EXPERT)
     ends = counts.cumsum(0, dtype=torch.int32).to(device)
     rows = random_input(int(counts.sum()), _INPUTS, device=device, dtype=dtype)
@@ -24,9 +24,10 @@ def check_grouped_matmul(device: torch.device, dtype: torch.dtype) -> str:
     products = [own @ weight for own, weight in zip(cpu_rows.split(_TOKENS_PER_EXPERT), cpu_stack, strict=True)]
     reference = gradients_of(torch.cat(products), {"the tokens": cpu_rows, "the experts": cpu_stack})
 
-    # Models store their experts with the inputs or with the outputs first, and each layout has its own kernel.
+    # Models store experts as [inputs, outputs] or as [outputs, inputs], and each layout has its own kernel.
     for weights in (stack, stack.mT.contiguous().mT):
-        # The allocator hands this memory out again, so a gradient that the kernel leaves unwritten is not zero by luck.
+        # Fill and free a block with NaN. The allocator reuses it, so a gradient that the kernel leaves unwritten cannot
+        # be zero by luck.
         torch.full_like(stack, torch.nan)
         with under_test():
             found = gradients_of(moe._grouped_mm(rows, weights, ends), {"the tokens": rows, "the experts": weights})

@@ -1,4 +1,4 @@
-"""Comparing an attention kernel's output and gradients with plain fp32 attention, on the device that will train."""
+"""Compares an attention kernel's output and gradients with plain fp32 attention, on the training device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +10,10 @@ from finetune_trainer.base.comparison import CheckFailed, Tensors, gradients_of,
 from finetune_trainer.kernels.attention.interface import AttentionKernel, AttentionOptions
 from finetune_trainer.packing.segments import Segments
 
-# These are squares, and the oblongs of context parallelism and shared prefixes, at sizes that straddle kernels' tiles.
+# The sizes straddle the kernels' tile boundaries. One segment has more keys than queries, as happens with context
+# parallelism and shared prefixes.
 _SHORT_SEGMENTS = Segments.of(query_lengths=(37, 1, 64, 130), key_lengths=(37, 1, 200, 130))
-# In a long segment only this many queries are compared, which keeps the reference's memory linear in the length.
+# In a long segment only this many queries are compared, so that plain attention needs memory linear in the length.
 _COMPARED_QUERIES = 64
 _DROPOUT = 0.5
 
@@ -24,7 +25,7 @@ class AttentionVariant:
     head_size: int
     value_size: int
     group_size: int = 1
-    """The query heads that share each key head."""
+    """The number of query heads that share each key head."""
     causal: bool = True
     windowed: bool = False
     softcap: bool = False
@@ -45,18 +46,18 @@ class AttentionVariant:
 
 @dataclass(frozen=True)
 class KernelCheck:
-    """What a kernel will be asked to do, and where."""
+    """The attention variants, device and dtype on which a kernel is checked."""
 
     variants: Sequence[AttentionVariant]
     device: torch.device
     dtype: torch.dtype
     dropout: bool = False
     longest: int = 0
-    """The tokens of the longest example."""
+    """The length of the longest example, in tokens."""
     context_parallel: int = 1
 
     def run(self, kernel: AttentionKernel) -> None:
-        """Raises CheckFailed."""
+        """Raises CheckFailed if the kernel fails or differs from plain attention in any variant."""
         for variant in self.variants:
             for strided in (False, True):
                 self._compare(kernel, variant, _SHORT_SEGMENTS, strided=strided)
@@ -86,11 +87,15 @@ class KernelCheck:
             output = kernel(inputs["queries"], inputs["keys"], inputs["values"], segments, options)
             found = gradients_of(output[rows], inputs)
             if self.device.type != "cpu":
-                torch.cuda.synchronize(self.device)  # A GPU reports a kernel's error only at the next wait.
+                torch.cuda.synchronize(self.device)  # A GPU reports a kernel's error only when it is synchronized.
         require_close(found, reference, self.dtype)
 
     def _inputs(self, variant: AttentionVariant, segments: Segments, *, strided: bool) -> Tensors:
-        """Strided inputs lie as in training: queries head by head, and keys and values side by side in one tensor."""
+        """Returns random inputs for a kernel.
+
+        With `strided` they are laid out as in training: queries are head-major, and keys and values are views of one
+        tensor.
+        """
 
         def draw(*shape: int, seed: int) -> torch.Tensor:
             return random_input(*shape, device=self.device, dtype=self.dtype, seed=seed)
@@ -107,7 +112,11 @@ class KernelCheck:
         return inputs if strided else {name: tensor.contiguous() for name, tensor in inputs.items()}
 
     def _check_dropout(self, kernel: AttentionKernel, variant: AttentionVariant) -> None:
-        """With values of 1, each output is the sum of the weights that were kept: 1 on average, but seldom exactly."""
+        """Checks that the kernel applies and rescales dropout.
+
+        When all values are 1, each output is the sum of the kept attention weights, which is 1 on average but seldom
+        exactly.
+        """
         segments = _SHORT_SEGMENTS.to(self.device)
         q, k, v = self._inputs(replace(variant, sinks=False), segments, strided=False).values()
         options = replace(_options(variant, segments, sinks=None), dropout=_DROPOUT)
@@ -120,7 +129,7 @@ class KernelCheck:
 
 
 def _options(variant: AttentionVariant, segments: Segments, sinks: torch.Tensor | None) -> AttentionOptions:
-    """The scale is not the default, and the window and cap are small enough to matter, so ignoring any has to show."""
+    """Returns options with an unusual scale and a small window and soft cap, so that ignoring any of them shows."""
     window_left = 7 if len(segments.key_lengths) > 1 else max(segments.key_lengths) // 4
     return AttentionOptions(
         scale=1.5 * variant.head_size**-0.5,
@@ -139,7 +148,10 @@ def plain_attention(
     options: AttentionOptions,
     rows: torch.Tensor | slice = slice(None),
 ) -> torch.Tensor:
-    """The definition, for the queries in `rows`, with one dense mask. It shares no code with the kernels it judges."""
+    """Computes attention by its definition, with one dense mask, for the queries at the indices `rows`.
+
+    It shares no code with the kernels that are checked against it.
+    """
     query_segment = torch.repeat_interleave(segments.query_bounds.diff().long())
     key_segment = torch.repeat_interleave(segments.key_bounds.diff().long())
     query_from_end = segments.query_bounds[1:][query_segment] - torch.arange(len(q), device=q.device)

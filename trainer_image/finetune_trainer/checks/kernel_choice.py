@@ -1,4 +1,4 @@
-"""Choosing the fastest attention kernel that proves right on every rank."""
+"""Chooses the fastest attention kernel that passes its check on every rank."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -40,7 +40,10 @@ class KernelChoice:
 
 
 def choose_kernel(plan: Plan, check: KernelCheck, ranks: Axis, *, explicit: bool) -> KernelChoice:
-    """Where the plan says `sdpa`, torch's varlen kernel comes first if it can serve."""
+    """Returns the plan's kernel if it passes, or else, unless `explicit`, the next slower one that does.
+
+    torch's varlen kernel is tried before `sdpa` wherever it supports the model.
+    """
     ranked = ranking(gpu_architecture_of(check.device))
     slower = ranked[ranked.index(plan.attention) + 1 :] if plan.attention in ranked else ranked
     candidates: list[str] = [plan.attention] if explicit else [plan.attention, *slower]
@@ -59,7 +62,7 @@ def choose_kernel(plan: Plan, check: KernelCheck, ranks: Axis, *, explicit: bool
 
 
 def limitation(name: str, check: KernelCheck) -> str | None:
-    """Why the kernel is known not to serve, without trying it."""
+    """Returns why the kernel is known not to support this check, or None. It does not run the kernel."""
     gpu_architecture = gpu_architecture_of(check.device)
     for variant in check.variants:
         needs = AttentionNeeds(
@@ -77,7 +80,7 @@ def is_installed(name: str) -> bool:
 
 
 def check_kernel(name: str, check: KernelCheck) -> None:
-    """Raises CheckFailed."""
+    """Raises CheckFailed if the kernel is unsupported, not installed or wrong."""
     if reason := limitation(name, check):
         raise CheckFailed(reason)
     if check.device.type == "cpu" or not KERNELS[name].flash:
@@ -89,7 +92,10 @@ def check_kernel(name: str, check: KernelCheck) -> None:
 
 
 def run_in_own_process(check: KernelCheck, kernel: AttentionKernel) -> None:
-    """After an illegal memory access a process cannot use its GPU again, and flash-attn 3 exits on any CUDA error."""
+    """Runs the check in a subprocess, so that a faulty kernel cannot take the rank down.
+
+    After an illegal memory access a process cannot use its GPU again, and flash-attn 3 exits on any CUDA error.
+    """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
             could_run = pool.submit(_run_on_device, check, kernel).result()
@@ -100,7 +106,7 @@ def run_in_own_process(check: KernelCheck, kernel: AttentionKernel) -> None:
 
 
 def _run_on_device(check: KernelCheck, kernel: AttentionKernel) -> bool:
-    """Returns False if the GPU is in exclusive-process mode, and so admits only the rank itself."""
+    """Runs the check. Returns False instead if the GPU is in exclusive-process mode and admits only the rank."""
     if check.device.type != "cpu":
         try:
             torch.cuda.set_device(check.device)

@@ -1,4 +1,4 @@
-"""The real model's weights on each rank against its files, which the check on a miniature never reads."""
+"""Compares the real model's weights on each rank with its files, which the checks on a miniature never read."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from finetune_trainer.model.stored_names import StoredNames
 
 
 def verify_loaded_weights(build: ModelBuild, directory: Path) -> None:
-    """Collective. Compares the first and the last row of every shard, which reads almost nothing."""
+    """Collective. Compares only the first and last row of each weight's shard, so it reads very little."""
     if failure := first_failure(lambda: _check(build, directory), build.settings.mesh.world):
         message = f"The model was not loaded as its files have it: {failure}. Please report this with the model's name."
         raise JobError(Reason.KERNEL_CHECK_FAILED, message)
@@ -39,7 +39,8 @@ def _check(build: ModelBuild, directory: Path) -> None:
     for stored_name, stored in plain_slices(folder, settings.weight_dtype).items():
         name, converter, _ = names.loaded_name(stored_name)
         weight, shape = weights.get(name), stored.get_shape()
-        # A tensor that the loader splits or joins has no rows of its own in the model. The miniature has such too.
+        # Skip tensors that the loader splits or joins, whose rows do not map directly to the model's. The check on the
+        # miniature covers such conversions.
         if converter or not isinstance(weight, torch.nn.Parameter) or id(weight) in changed or not shape:
             continue
         for row, values in _outer_rows(weight, stored_rows=shape[0]):
@@ -49,7 +50,10 @@ def _check(build: ModelBuild, directory: Path) -> None:
 
 
 def _outer_rows(weight: Tensor, stored_rows: int) -> Iterator[tuple[int, Tensor]]:
-    """The first and last row that this rank holds, by their numbers. Rows for new tokens are not in the files."""
+    """Yields the global index and values of the first and last row in this rank's shard of a weight.
+
+    Embedding rows for new tokens are left out, because the files do not have them.
+    """
     start, local = 0, weight
     if isinstance(weight, DTensor):
         mesh, local = weight.device_mesh, weight.to_local()

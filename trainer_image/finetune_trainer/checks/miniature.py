@@ -1,6 +1,7 @@
-"""A tiny model of the same architecture, whose windows and thresholds are short enough for a short document to cross.
+"""Builds a miniature: a tiny model of the same architecture, with windows that a short document exceeds.
 
-Config fields are known by their names, which transformers' models share widely. Head sizes stay as they are.
+Config fields are recognised by name, since most models in transformers use the same names. Attention head sizes are not
+changed.
 """
 
 import re
@@ -46,13 +47,13 @@ _TOWER_OUTPUT = re.compile(r"(out|text|decoder)\w*_(size|dim)$")
 class MiniatureScale:
     vocabulary: int
     threshold: int
-    """Windows, chunks and the like are cut to this."""
+    """The upper limit for sliding windows, attention chunks and similar lengths."""
     rope_length: int
     """The sequence length at which length-dependent RoPE switches to its long form."""
 
 
 def miniature(architecture: Architecture, scale: MiniatureScale) -> Architecture:
-    """The miniature has as few layers as still hold every kind of module that the real model has.
+    """Returns a miniature with few layers that still has every kind of module in the real model.
 
     Raises CheckFailed if transformers cannot build one.
     """
@@ -62,8 +63,8 @@ def miniature(architecture: Architecture, scale: MiniatureScale) -> Architecture
     real = architecture.config.to_dict()
     towers = architecture.tower_configs
     for depth, fits_towers in product((2, 4, 8, 16, None), (False, True) if towers else (False,)):
-        # No tower is ever built in memory, and each has its own rules for a valid config, so they stay as they
-        # are. Only some configs insist that a tower's output is as wide as the language model.
+        # Tower configs are not shrunk, because towers are never built in memory and each has its own rules for a valid
+        # config. Some configs require a tower's output to be as wide as the language model, so that is tried second.
         fields = shrink_config({name: value for name, value in real.items() if name not in towers}, scale, depth)
         for name in real.keys() & towers:
             fields[name] = _with_text_width(real[name], real, fields) if fits_towers else real[name]
@@ -105,7 +106,7 @@ def shrink_config(real: ConfigFields, scale: MiniatureScale, depth: int | None) 
 
 def _shrink_field(name: str, value: Any, real: ConfigFields, scale: MiniatureScale, depth: int | None) -> Any:
     if name == "vocabulary_map" and value:
-        # Chameleon rules out its image tokens in the logits. They get an id that no document of the check has.
+        # Chameleon masks its image tokens out of the logits, so map them to an id that the check does not use.
         return dict.fromkeys(value, scale.vocabulary - 1)
     if isinstance(value, dict) and name not in ("id2label", "label2id"):
         return shrink_config(value, scale, depth)
@@ -144,14 +145,15 @@ def _narrow_hidden(small: ConfigFields, real: ConfigFields) -> None:
     heads = _first(real, _QUERY_HEADS)
     narrow = hidden // heads * _first(small, _QUERY_HEADS) if heads else min(hidden, 2 * _WIDTH)
     if real.get("head_dim") not in (None, hidden // (heads or 1)) or "qk_nope_head_dim" in real:
-        narrow += -narrow % 8  # Grouped matmuls need aligned rows, and this width does not decide the head size.
+        # Grouped matmuls need an aligned width, and here the width does not determine the head size.
+        narrow += -narrow % 8
     for name, value in real.items():
         if (name in _HIDDEN or _LIKE_HIDDEN.search(name)) and "ffn" not in name and value in (hidden, 2 * hidden):
             small[name] = narrow * value // hidden
 
 
 def _fit_mamba_heads(small: ConfigFields) -> None:
-    """Mamba 2 needs heads x head size = expansion x hidden size."""
+    """Adjusts the config to Mamba 2's constraint: heads x head size = expansion x hidden size."""
     inner = _first(small, ("mamba_expand", "expand")) * _first(small, _HIDDEN)
     heads = _first(small, ("mamba_n_heads", "n_mamba_heads", "num_heads"))
     if not (inner and heads):
@@ -164,13 +166,13 @@ def _fit_mamba_heads(small: ConfigFields) -> None:
 
 
 def _cut_layers(small: ConfigFields, depth: int) -> None:
-    """Keep the first layers, as far as the last one that brings something new."""
+    """Keeps the first `depth` layers, or more if that is needed to include every kind of layer."""
     layers = _first(small, _DEPTH) or len(small.get("layers_block_type") or ())
     per_layer = {name: value for name, value in small.items() if isinstance(value, list) and len(value) == layers}
     indices = {name for name, value in per_layer.items() if value == list(range(layers))}
     kinds = [str([value[layer] for name, value in per_layer.items() if name not in indices]) for layer in range(layers)]
     depth = max([depth, *(kinds.index(kind) + 1 for kind in kinds)])
-    if small.get("num_kv_shared_layers"):  # Each kind of layer once to make keys, and once to borrow them.
+    if small.get("num_kv_shared_layers"):  # Each kind of layer is needed twice: to compute keys, and to reuse them.
         small["num_kv_shared_layers"] = min(small["num_kv_shared_layers"], depth)
         depth *= 2
     if depth >= layers:

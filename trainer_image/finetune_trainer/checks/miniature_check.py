@@ -1,6 +1,6 @@
-"""Trying each way of packing on a miniature of the model, against the same miniature as transformers runs it.
+"""Checks each way of packing on a miniature of the model, against the same miniature in stock transformers.
 
-This runs in fp32 on the CPU, where the smallest leak between documents shows. `step.py` then covers the device.
+This runs in fp32 on the CPU, where even a small leak between documents shows. `step.py` then covers the device.
 """
 
 from collections.abc import Collection
@@ -49,14 +49,17 @@ class MiniatureCheck:
     def __init__(
         self, architecture: Architecture, disabled_patches: Collection[str], family: ImageFamily | None = None
     ) -> None:
-        """Raises CheckFailed if transformers cannot build or run the miniature. With a `family`, it sees images."""
+        """Computes the stock loss and gradients. With a `family`, the documents contain images.
+
+        Raises CheckFailed if transformers cannot build or run the miniature.
+        """
         self._disabled_patches = disabled_patches
         self._models: dict[str, Any] = {}
         self.variants: dict[AttentionVariant, None] = {}
-        """How the checks so far called attention, in an order that is the same on every rank."""
+        """The attention variants that the checks have seen so far, as a set with the same order on every rank."""
         self.patches: list[str] = []
         self.architecture = miniature(architecture, _SCALE)
-        if family:  # No document of the check has this token otherwise.
+        if family:  # Use an id that the check's random documents do not contain.
             self.architecture.config.image_token_id = _SCALE.vocabulary - 1
         self.images = miniature_inputs(family, self.architecture.config) if family else None
         with stock_code():
@@ -66,17 +69,17 @@ class MiniatureCheck:
         self._documents = self.documents(seed=0)
         tokens = self._documents[0].tokens
         if not torch.equal(self._stock_logits(tokens), self._stock_logits(tokens)):
-            self.stock.eval()  # It draws random numbers in training, which no two layouts draw alike.
+            self.stock.eval()  # The model is random in training mode, and two layouts would draw different numbers.
         examples = [[document] for document in self._documents]
         loss = architecture.head.stock_forward(self.stock, examples, self.images).summed_cross_entropy()
         with stock_code():
             loss.backward()
         self._reference = _result(loss.detach(), named_gradients(self.stock))
         self.logit_transform = self._find_logit_transform()
-        """None if the chunked loss cannot follow what the model does to its logits."""
+        """The model's scale and soft cap on its logits. None if the chunked loss cannot reproduce them."""
 
     def documents(self, seed: int) -> list[Document]:
-        """Three random documents. The first two start alike, and the last holds the model's special tokens."""
+        """Returns three random documents. The first two share a prefix, and the last has the special tokens."""
         config = self.architecture.config.get_text_config()
         random = np.random.RandomState(seed)
         vocabulary = self._vocabulary
@@ -97,7 +100,7 @@ class MiniatureCheck:
         return relative_errors(after, before)["logits"] > TOLERANCES[torch.float32]
 
     def check(self, attention: str, packer: Packer) -> None:
-        """Raises CheckFailed unless the loss and every gradient are stock's.
+        """Raises CheckFailed unless the loss and every gradient match those of stock transformers.
 
         It also fills `variants` and `patches`, which the kernel check and the choice of execution mode read.
         """
@@ -139,7 +142,10 @@ class MiniatureCheck:
 
     @torch.no_grad()
     def _find_logit_transform(self) -> LogitTransform | None:
-        """The same config field multiplies the logits in one model and divides them in another, so both are tried."""
+        """Returns the scale and soft cap that reproduce the model's logits, or None.
+
+        The same config field multiplies the logits in one model and divides them in another, so both are tried.
+        """
         head, config = self.stock.get_output_embeddings(), self.architecture.config.get_text_config()
         if not isinstance(head, nn.Linear):
             return None

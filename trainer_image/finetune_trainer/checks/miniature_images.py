@@ -1,4 +1,4 @@
-"""Images for a miniature's documents. It has no tower, so their features are random."""
+"""Adds images to a miniature's documents. A miniature has no vision tower, so their features are random."""
 
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,8 @@ from finetune_trainer.data.images.families import ImageFamily
 from finetune_trainer.model.images import ImageInputs
 from finetune_trainer.packing.documents import Document, TowerInputs, place_images
 
-# Each is a first token, a grid and a key. The first two documents share an image, and then differ only in the next.
+# Each image is (first position, grid, key). The first two documents have the same first image, and the same tokens but
+# different features for their second one.
 _IMAGES = (
     ((1, (2, 3), 1), (8, (1, 2), 2)),
     ((1, (2, 3), 1), (8, (1, 2), 3)),

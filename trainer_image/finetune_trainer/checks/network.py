@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def check_network(mesh: Mesh, plan: Plan) -> NetworkReport | None:
-    """Collective. None on one node."""
+    """Collective. Returns the network's transport and bandwidth, or None for a job on one node."""
     if plan.nodes == 1:
         return None
     on_cpu = mesh.device.type == "cpu"
@@ -47,7 +47,7 @@ def check_network(mesh: Mesh, plan: Plan) -> NetworkReport | None:
 
 
 def bus_bandwidth(mesh: Mesh, floats: int) -> float:
-    """Bytes a second in an all-reduce over all ranks, as nccl-tests reports it."""
+    """Returns the bus bandwidth of an all-reduce over all ranks in bytes per second, as nccl-tests defines it."""
     world, tensor = mesh.world, torch.zeros(floats, device=mesh.device)
     # The first all-reduce opens the connections and lines the ranks up. Reading a result waits for the device.
     float(world.sum_(tensor)[0])

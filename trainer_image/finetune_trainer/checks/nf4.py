@@ -1,4 +1,4 @@
-"""bitsandbytes' kernels on this device, against NF4's definition in plain torch."""
+"""Checks bitsandbytes' kernels on this device against NF4's definition in plain torch."""
 
 import torch
 from torch.nn import functional
@@ -15,7 +15,7 @@ _TIE = 1e-5
 
 
 def check_nf4(device: torch.device, dtype: torch.dtype) -> str:
-    """Returns a detail, or raises CheckFailed."""
+    """Returns a description of what passed, or raises CheckFailed."""
     weight = random_input(_OUTPUTS, _INPUTS, device=device, dtype=dtype, seed=1).detach()
     x = random_input(_TOKENS, _INPUTS, device=device, dtype=dtype)
     with under_test():
@@ -35,7 +35,7 @@ def check_nf4(device: torch.device, dtype: torch.dtype) -> str:
 
 
 def _levels() -> torch.Tensor:
-    """Zero, and evenly spaced quantiles of the normal distribution: seven below it and eight above."""
+    """Returns NF4's 16 levels: zero, and 7 negative and 8 positive evenly spaced normal quantiles."""
     below, above = (torch.special.ndtri(torch.linspace(_TAIL, 0.5, count + 1)[:-1]) for count in (7, 8))
     levels: torch.Tensor = torch.cat([-below, torch.zeros(1), above]) / above.max()
     return levels

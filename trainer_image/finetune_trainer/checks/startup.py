@@ -1,4 +1,4 @@
-"""Everything that is patched and verified before the weights are loaded."""
+"""The start-up check, which applies patches and verifies the fast path before the real weights are loaded."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -36,7 +36,7 @@ from finetune_trainer.packing.packer import Packer
 
 @dataclass(frozen=True)
 class TrainingSetup:
-    """The job, as far as the start-up check needs to know it."""
+    """The parts of a job that the start-up check needs."""
 
     spec: FineTuneJobSpec
     plan: Plan
@@ -118,12 +118,12 @@ def verify(setup: TrainingSetup, accumulate: AccumulateGradients) -> Verified:
         has_kernels = bool(recurrent) and recurrent_kernels.are_in_use(mesh.device)
         with torch.random.fork_rng(devices=[]):
             settings, step_notes = verify_step(make_check, settings, has_recurrent_kernels=has_kernels)
-    # The status has room for only a few notes, and what was not checked must be among them.
+    # The step check's notes come first, because the status holds few notes and must say what was not checked.
     return Verified(settings, mode.packer, kernel_name, patches, step_notes + notes)
 
 
 def stock_attention(architecture: Architecture, mode: ExecutionMode, asked: str, *, half_on_gpu: bool) -> str:
-    """Which of transformers' own implementations serves a model that cannot take the packed attention function."""
+    """Returns the transformers attention implementation for a model that cannot use packed attention."""
     usable = ["eager"] if architecture.remote else [mode.attention, "eager"]
     declares_flash = architecture.remote and architecture.model_class._supports_flash_attn
     if declares_flash and half_on_gpu and is_flash_attn_2_available():
@@ -150,7 +150,7 @@ def _verify_grouped_matmul(setup: TrainingSetup) -> None:
 
 
 def _set_up_recurrent_kernels(layers: list[nn.Module], device: torch.device) -> list[str]:
-    """Returns a note for each installed kernel that these layers have to do without."""
+    """Switches off recurrent kernels that lack code for this GPU, and returns notes on all unusable ones."""
     if not (layers and recurrent_kernels.are_in_use(device)):
         return []
     cost = "layers run in plain torch, which is slower and takes more memory than planned"
@@ -165,7 +165,7 @@ def _kernel_check(setup: TrainingSetup, miniature: MiniatureCheck) -> KernelChec
     model = setup.facts.model
 
     def at_full_size(variant: AttentionVariant) -> AttentionVariant:
-        """The miniature has the model's head sizes, but at most two query heads for each key head."""
+        """Restores the real model's GQA group size, since the miniature has at most two query heads per key head."""
         if variant.group_size == 1 or not model.key_value_heads:
             return variant
         return replace(variant, group_size=max(model.attention_heads // model.key_value_heads, 2))

@@ -1,8 +1,9 @@
-"""A step's forward and backward passes on a miniature, as the job will run them, against stock transformers and PEFT.
+"""Compares a step's forward and backward passes on a miniature with stock transformers and PEFT.
 
-It goes through the job's own loader, transforms, attention kernel, objective and gradient accumulation, on its device
-and over all its ranks. Each gradient is judged against its own size, with a fixed tolerance. Stock's own rounding error
-never widens that tolerance: it only decides whether a gradient that misses it is wrong or is reported as unchecked.
+The step uses the job's own loader, transforms, attention kernel, objective and gradient accumulation, on its device and
+over all its ranks. Each gradient's error is relative to its own norm, and the tolerance is fixed. The rounding error of
+stock transformers never widens that tolerance. It only decides whether a gradient that misses the tolerance counts as
+wrong or is reported as unchecked.
 """
 
 import tempfile
@@ -29,19 +30,22 @@ from finetune_trainer.packing.documents import Document
 from finetune_trainer.packing.packer import MicroBatch, Packer
 
 AccumulateGradients = Callable[[ModelBuild, Objective, Sequence[MicroBatch], torch.amp.GradScaler], float]
-"""Training's own gradient accumulation, which returns the loss. It is passed in because it lies in a higher layer."""
+"""The trainer's gradient accumulation, which returns the loss. It is passed in because it lives in a higher layer."""
 
 _ROUNDS = 3
-"""A gradient can be nearly zero on one set of documents, which makes its relative error large. It gets further sets."""
+"""The number of sets of documents to try.
+
+A gradient can be nearly zero on one set, which inflates its relative error.
+"""
 _NEW_TOKEN_IDS = (3, 5)
 _ZERO_GRADIENT = 1e-8
-"""A gradient below this share of all gradients is zero but for fp32's rounding, as that of a key's bias is."""
+"""The fraction of the total gradient norm below which a gradient is only rounding noise, as for a key's bias."""
 _ZERO_GRADIENT_SCALE = 1e-2
-"""The error of such a gradient is measured against this share of all gradients, since it has no size of its own."""
+"""The fraction of the total gradient norm against which the error of such a zero gradient is measured."""
 
 
 class StepCheck:
-    """Every method is collective. Only rank 0 computes references."""
+    """The step check for one precision. All ranks take part, but only rank 0 runs stock transformers."""
 
     def __init__(
         self,
@@ -68,7 +72,10 @@ class StepCheck:
         self._references: dict[int, Tensors] = {}
 
     def save_miniature(self, *, condition_config: bool = True) -> None:
-        """Raises CheckFailed if stock transformers cannot. It writes on rank 0 only."""
+        """Saves the miniature with conditioned weights. Raises CheckFailed if stock transformers cannot.
+
+        transformers writes the files on rank 0 only.
+        """
         self._architecture = self._miniature.architecture
         self._references.clear()
         if condition_config:
@@ -81,7 +88,10 @@ class StepCheck:
             model.save_pretrained(self._folder)
 
     def prepare_reference(self) -> None:
-        """Raises CheckFailed on rank 0 if stock transformers cannot take the step in fp32."""
+        """Copies rank 0's miniature to every rank, and computes the fp32 result on rank 0.
+
+        Raises CheckFailed there if stock transformers cannot take the step.
+        """
         files = {file.name: file.read_bytes() for file in self._folder.iterdir() if file.is_file()}
         for name, content in self._world.broadcast(files).items():
             (self._folder / name).write_bytes(content)
@@ -114,10 +124,14 @@ class StepCheck:
         return self._world.broadcast(missed)
 
     def _first_fault(self, missed: list[str], errors: list[dict[str, float]]) -> str | None:
-        """A result is wrong if, in most rounds, twice stock's own error on the CPU does not explain the excess."""
+        """Returns a description of the first wrong result, or None.
+
+        A result is wrong if, in most rounds, its error exceeds the tolerance plus twice the error of stock transformers
+        on the CPU.
+        """
         try:
             stock_errors = self._stock_errors()
-        except CheckFailed:  # Stock cannot take the step in this precision, so it explains nothing.
+        except CheckFailed:  # Stock transformers cannot take the step in this precision, so it excuses no error.
             stock_errors = [dict.fromkeys(missed, 0.0)] * _ROUNDS
         tolerance = TOLERANCES[self._settings.dtype]
         for name in missed:
@@ -138,7 +152,10 @@ class StepCheck:
         return [gradient_errors(found, self._reference(number)) for number, found in enumerate(rounds)]
 
     def _round(self, number: int, step: Callable[[int], Tensors]) -> Tensors:
-        """In half precision a round stacks two steps, so that a gradient of few values is unlikely to pass by luck."""
+        """Returns one round's results.
+
+        In half precision it stacks two steps, so that a gradient with few elements is unlikely to pass by luck.
+        """
         steps = 1 if self._in_fp32 else 2
         return _stacked(step(draw) for draw in range(number * steps, (number + 1) * steps))
 
@@ -148,7 +165,11 @@ class StepCheck:
         return self._references[number]
 
     def _later_reference(self, number: int) -> Tensors:
-        """Stock has taken one step by now. If it fails another, that is no verdict, and the attempt must end."""
+        """Returns the fp32 result for a round, and raises RuntimeError if stock transformers fails.
+
+        Stock transformers has already taken one step, so a failure now says nothing about the fast path and must end
+        the attempt.
+        """
         try:
             return self._reference(number)
         except CheckFailed as failure:
@@ -175,7 +196,10 @@ class StepCheck:
         return stock
 
     def _examples(self, draw: int, data_rank: int) -> Examples:
-        """Even and odd ranks differ, so that a missing reduction shows, at the cost of only two references."""
+        """Returns random examples, which differ between even and odd data-parallel ranks.
+
+        That exposes a missing gradient reduction, while stock transformers has to run only two batches.
+        """
         seed = 2 * draw + data_rank % 2
         columns = [self._miniature.documents(seed + 100 * index) for index in range(self._sequences_per_example)]
         random = np.random.RandomState(seed)
@@ -201,7 +225,7 @@ class StepCheck:
 
 
 def gradient_errors(found: Tensors, reference: Tensors) -> dict[str, float]:
-    """The distance of each result from its reference, in the 2-norm and relative to that reference alone."""
+    """Returns each result's L2 distance from the fp32 result, relative to that fp32 tensor's own norm."""
     sizes = {name: float(tensor.norm()) for name, tensor in reference.items()}
     of_all = float(np.linalg.norm([size for name, size in sizes.items() if name != LOSS]))
     return {

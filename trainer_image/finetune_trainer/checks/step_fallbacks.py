@@ -1,4 +1,4 @@
-"""What follows from the step check: the job trains as planned, trains on a plainer path, or is refused."""
+"""Acts on the step check's result: the job trains as planned, falls back to a plainer path, or is refused."""
 
 import logging
 import re
@@ -33,8 +33,8 @@ def verify_step(
 ) -> tuple[BuildSettings, list[str]]:
     """Collective. Returns the settings to train with, and notes on what was left out or could not be checked.
 
-    A job in half precision first takes the step in fp32 on the plainest path. There a fault in loading, sharding,
-    routing or accumulation shows at a fortieth of the size that bf16 needs.
+    A half-precision job first takes the step in fp32 on the plainest path. The fp32 tolerance is a fortieth of bf16's,
+    so it exposes much smaller faults in loading, sharding, routing or accumulation.
     """
     plainest = _Path(fuse=False, recurrent_kernels=False)
     notes: list[str] = []
@@ -51,7 +51,10 @@ def verify_step(
 
 
 def _in_fp32(settings: BuildSettings) -> BuildSettings:
-    """Flash attention has no fp32, and compiling the blocks once more would only cost time."""
+    """Returns settings for the fp32 step, with eager attention and without torch.compile.
+
+    Flash attention does not support fp32, and compiling the blocks once more would only cost time.
+    """
     return replace(
         settings,
         runtime=settings.runtime.model_copy(update={"compile": False}),
@@ -68,7 +71,7 @@ def _first_right_path(make_check: MakeCheck, settings: BuildSettings, paths: lis
         save = partial(check.save_miniature, condition_config=condition_config)
         return lasting_failure(save, world) or lasting_failure(check.prepare_reference, world)
 
-    # A model that rejects the conditioned config is still checked on its plain miniature, if less sharply.
+    # A model that rejects the conditioned config is still checked on its plain miniature, though less precisely.
     if cause := reference_failure(condition_config=True) and reference_failure(condition_config=False):
         return paths[0], [f"No step in {precision} was checked, as stock transformers cannot take one: {cause}."]
     unchecked: list[str] = []
@@ -101,7 +104,7 @@ def _fallback_notes(path: _Path, failures: list[str]) -> list[str]:
 
 
 def _unchecked_notes(names: list[str], precision: str) -> list[str]:
-    """A note is short, so it names each kind of tensor once. The miniature's layer numbers would say nothing."""
+    """Returns a short note that names each kind of unchecked tensor once, without the miniature's layer numbers."""
     if not names:
         return []
     logger.info("Unchecked in %s: %s", precision, ", ".join(names))

@@ -1,4 +1,4 @@
-"""The reference side of the step check: stock transformers and PEFT on the CPU, with no kernel that a job would use."""
+"""The stock side of the step check: transformers and PEFT on the CPU, without any kernel that a job would use."""
 
 import copy
 from collections.abc import Sequence
@@ -27,12 +27,12 @@ _FP32_ROUNDING = 1e-6
 
 
 def loss_scale(dtype: torch.dtype) -> float:
-    """Small gradients underflow in fp16, so the check scales its loss as training does."""
+    """Returns the loss scale for the check. As in training, small fp16 gradients would underflow without one."""
     return 256.0 if dtype == torch.float16 else 1.0
 
 
 class StockStep:
-    """Its methods raise CheckFailed only where stock transformers itself fails."""
+    """A miniature in stock transformers. Its methods raise CheckFailed only when transformers or PEFT fails."""
 
     def __init__(self, architecture: Architecture, folder: Path, settings: BuildSettings, dtype: torch.dtype) -> None:
         self._images = settings.images
@@ -56,7 +56,7 @@ class StockStep:
         return {name: parameter.detach() for name, parameter in self.model.named_parameters() if ".lora_" in name}
 
     def take(self, objective: Objective, batches: Sequence[tuple[Examples, int]]) -> Tensors:
-        """The loss and gradients of a step. Each batch comes with the number of data ranks that take it."""
+        """Returns a step's loss and gradients. Each batch comes with the number of data-parallel ranks that run it."""
         self.model.zero_grad()
         count = sum(ranks * sum(map(objective.count, examples)) for examples, ranks in batches)
         with recurrent_kernels.switched_off():
@@ -77,7 +77,10 @@ class StockStep:
                 parameter *= 1 + _FP32_ROUNDING * torch.randn(parameter.shape, generator=generator)
 
     def _randomize_adapters(self, scaling: float, dtype: torch.dtype) -> None:
-        """B starts at zero, which would leave A without a gradient. Each adapter now adds about an eighth."""
+        """Randomizes the adapters so that each adds about an eighth to its layer's output.
+
+        LoRA's B starts at zero, which would leave A without a gradient.
+        """
         generator = torch.Generator().manual_seed(0)
         for weight in self.adapters().values():
             noise = torch.randn(weight.shape, generator=generator)

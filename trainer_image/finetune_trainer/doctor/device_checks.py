@@ -1,4 +1,4 @@
-"""The doctor's checks of single kernels and of collectives. Each returns a detail, or raises CheckFailed."""
+"""The doctor's checks of single kernels and of collectives. Each returns a description, or raises CheckFailed."""
 
 from dataclasses import replace
 
@@ -31,7 +31,7 @@ _REDUCED_FLOATS = 2**24
 def check_attention(name: str, device: torch.device, dtype: torch.dtype) -> str:
     """Tries every variant that the kernel is meant to serve on this device."""
     if device.type != "cpu":
-        avoid_cudnn()  # The engine does so too.
+        avoid_cudnn()  # Training also turns cuDNN attention off.
     check = KernelCheck([], device, dtype, longest=512 if device.type == "cpu" else 8192)
     served = {label: variant for label, variant in _VARIANTS.items() if serves(name, device, dtype, variant)}
     check_kernel(name, replace(check, variants=list(served.values())))

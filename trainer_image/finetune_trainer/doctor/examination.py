@@ -20,7 +20,7 @@ _LOG_LINES = 30
 
 
 def check_device_access(gpus: int) -> CheckResult:
-    """A machine without GPUs passes. One whose GPUs torch cannot use does not."""
+    """Checks that torch can use the machine's GPUs. A machine without GPUs passes."""
     present = [file for name in ("nvidiactl", "kfd") if (file := devices.DEVICE_FOLDER / name).exists()]
     masks = [name for name in _MASKS if name in os.environ]
     if gpus:
@@ -65,7 +65,7 @@ def examine(jobs: DoctorJobs, folder: Path, on_check: Callable[[str], None]) -> 
 
 
 def _follow(agent: "subprocess.Popen[bytes]", folder: Path, on_check: Callable[[str], None]) -> str:
-    """Waits for the ranks, and says how they ended."""
+    """Waits until the ranks exit or hang, and returns the explanation to give if a check was left unfinished."""
     running, deadline = None, time.monotonic() + SECONDS_FOR_A_CHECK
     while agent.poll() is None:
         if (now_running := Findings.load(folder).running) and now_running != running:

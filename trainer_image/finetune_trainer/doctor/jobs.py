@@ -21,7 +21,10 @@ _SMALL_LENGTHS = (2, 131, 17, 64, 40, 5, 90, 33)
 
 
 def write_small_jobs(folder: Path) -> tuple[Assignment, Assignment]:
-    """In full and with LoRA. Every step has the same rows, so that the loss falls far enough to compare."""
+    """Writes a full fine-tuning job and a LoRA job.
+
+    Every step uses the same rows, so that the loss falls far enough to compare.
+    """
     _write_inputs(folder, _SMALL | {"num_hidden_layers": 2, "vocab_size": 512}, _SMALL_LENGTHS)
     training = {
         "maxSteps": COMPARED_STEPS,
@@ -34,7 +37,7 @@ def write_small_jobs(folder: Path) -> tuple[Assignment, Assignment]:
 
 
 def write_speed_job(folder: Path, ranks: int, *, on_gpu: bool) -> Assignment:
-    """LoRA on four blocks of a real model's width, with enough tokens in a step to keep every rank busy."""
+    """Writes a LoRA job on four blocks of a real model's width, with enough tokens to keep every rank busy."""
     if on_gpu:
         shape, lengths = _LIKE_8B | {"vocab_size": 32_000}, (4096,) * 4 * ranks
     else:

@@ -23,7 +23,7 @@ from finetune_trainer.model.transforms.fusing import fusions_for
 logger = logging.getLogger(__name__)
 
 _MOST_MEMORY = 1.1
-"""The peak may pass the estimate by this factor. The planner keeps a larger margin than that."""
+"""The factor by which peak memory may exceed the estimate. The planner keeps a larger margin than this."""
 
 
 class _Examination:
@@ -33,7 +33,10 @@ class _Examination:
         self._findings = Findings()
 
     def check(self, name: str, run: Callable[[], str | None]) -> None:
-        """`run` returns a detail, or None if there was nothing to check. Whatever it raises is a finding."""
+        """Runs one check on every rank and records the result. Any exception counts as a failure.
+
+        `run` returns a description, or None if there was nothing to check.
+        """
         self.record(running=name)
         try:
             detail, passed = run(), True

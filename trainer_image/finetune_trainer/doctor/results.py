@@ -24,7 +24,7 @@ class CheckResult(ApiModel):
 class Findings(ApiModel):
     checks: list[CheckResult] = []
     not_installed: list[str] = []
-    """Attention kernels that this device could run."""
+    """The attention kernels that this device supports but that are not installed."""
     tokens_per_second: float | None = None
     mfu: float | None = None
     peak_memory_bytes: int | None = None

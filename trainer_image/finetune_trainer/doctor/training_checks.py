@@ -1,4 +1,4 @@
-"""The doctor's checks that train. Each is collective, and returns a detail or raises CheckFailed."""
+"""The doctor's checks that train. Each is collective, and returns a description or raises CheckFailed."""
 
 import gc
 import statistics
@@ -39,7 +39,11 @@ _HYBRIDS = ("nemotron_h", "qwen3_5_text")
 _SAVED_STEP = 2
 _WARM_UP_STEPS = 2
 _RESUME_TOLERANCE = 1e-3
-"""A GPU adds some gradients in no fixed order. Losing AdamW's state changes the loss by several percent."""
+"""The allowed relative difference in loss after a resume.
+
+It is not zero, because a GPU sums some gradients in no fixed order. Losing AdamW's state changes the loss by several
+percent.
+"""
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Speed:
 
 
 def check_steps(job: Assignment) -> str:
-    """Trains beside a plain loop of stock transformers, PEFT and AdamW in fp32 on the CPU, from the same weights."""
+    """Compares training with a plain fp32 loop of stock transformers, PEFT and AdamW on the CPU."""
     assert job.plan is not None
     prepared = open_prepared(job)
     trainer = Trainer(job, prepared)
@@ -114,7 +118,10 @@ def check_resume(job: Assignment) -> str:
 
 
 def check_recurrent_kernels(job: Assignment, mesh: Mesh) -> str | None:
-    """Runs the start-up check on a Mamba hybrid and on a linear-attention one. None if no such kernel is installed."""
+    """Runs the start-up check on a Mamba hybrid and a linear-attention hybrid.
+
+    Returns None if no recurrent kernel is installed for this device.
+    """
     if not recurrent_kernels.are_in_use(mesh.device) or recurrent_kernels.lack_code_for(mesh.device):
         return None
     assert job.plan is not None
