@@ -1,1 +1,1 @@
-"""The one attention function, and the description of who sees whom that it takes."""
+"""The attention function for packed sequences, and the gathering of keys and values that it needs."""

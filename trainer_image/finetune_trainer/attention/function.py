@@ -21,7 +21,10 @@ _HARMLESS_TENSORS = frozenset({"position_ids", "cache_position", "input_ids", "p
 
 @dataclass(frozen=True)
 class MaskPattern:
-    """Stands in for a mask. Some models state their window only there, so it has to reach the attention function."""
+    """A description that takes the place of an attention mask tensor.
+
+    Some models state their sliding window only when they build the mask, so this carries it to the attention function.
+    """
 
     causal: bool
     window_left: int | None = None
@@ -35,7 +38,7 @@ class AttentionContext:
     pack: Pack
     kernel: AttentionKernel
     checkpointed: bool = False
-    """Whether the block that is running will run again in the backward pass."""
+    """Whether the current block is under activation checkpointing, and so runs again in the backward pass."""
     bidirectional_images: bool = False
 
 
@@ -69,7 +72,7 @@ def packed_attention(
     s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Takes [1, H, T, D] and gives [1, T, H, D]."""
+    """Computes attention over the current pack. Inputs are [1, H, T, D], and the output is [1, T, H, D]."""
     current = _contexts[-1]
     assert current is not None
     if unknown := [name for name in others.keys() - _HARMLESS_TENSORS if isinstance(others[name], torch.Tensor)]:
@@ -89,7 +92,8 @@ def packed_attention(
     if current.bidirectional_images and (images := current.pack.images):
         if images.blocks is None:
             raise NotImplementedError("the tokens of an image see each other, and so cannot be split among ranks")
-        # An image's tokens see all that its last one does, so their rows are computed again without the causal mask.
+        # An image's tokens attend to every key that its last token does, so their outputs are computed again without
+        # the causal mask.
         within = _attend(current, q[images.block_rows], k, v, images.blocks, replace(options, causal=False))
         output = output.index_copy(0, images.block_rows, within)
     return output.unsqueeze(0), None
@@ -111,7 +115,8 @@ def _attend(
         return current.kernel(q, keys, values, segments, options)
 
     own = torch.cat([k, v], dim=-1)
-    if current.checkpointed:  # The block saves nothing anyway, and our saved-tensor hooks would displace its own.
+    # A checkpointed block saves no activations anyway, and our saved-tensor hooks would override its own.
+    if current.checkpointed:
         return attend(collect_rows(own, segments.key_rows, segments.group))
     with collected_without_saving(own, segments.key_rows, segments.group) as collected:
         return attend(collected)
@@ -129,6 +134,6 @@ def _describe_mask(config: Any, local_size: int | None = None, use_vmap: bool = 
     return MaskPattern(causal=True, window_left=local_size - 1)
 
 
-# Segments differ in every pack, so compiled blocks call this function as it is.
+# Segments differ in every pack and would cause recompiles, so this function is excluded from torch.compile.
 AttentionInterface.register(PACKED_ATTENTION, torch.compiler.disable(packed_attention))
 AttentionMaskInterface.register(PACKED_ATTENTION, _describe_mask)

@@ -1,4 +1,4 @@
-"""Collecting rows that other documents or other ranks hold, with gradients flowing back to their owners."""
+"""Gathers per-token tensors from other documents or ranks, and sends the gradients back to their owners."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,13 +8,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-# torch 2.13 has renamed these two, and warns of the names that 2.11 knows.
+# torch 2.13 renamed these two functions, and warns about the old names, which torch 2.11 needs.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def collect_rows(own: torch.Tensor, rows: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
-    """Pick `rows`, which may repeat, from the group's tensors laid rank after rank."""
+    """All-gathers `own` over the group, and selects the tokens at the indices `rows`, which may repeat."""
     collected: torch.Tensor = _CollectRows.apply(own, rows, group)  # type: ignore[no-untyped-call]
     return collected
 
@@ -23,10 +23,10 @@ def collect_rows(own: torch.Tensor, rows: torch.Tensor, group: dist.ProcessGroup
 def collected_without_saving(
     own: torch.Tensor, rows: torch.Tensor, group: dist.ProcessGroup | None
 ) -> Iterator[torch.Tensor]:
-    """Collect rows without keeping them for the backward pass, which collects them again.
+    """Yields the result of `collect_rows` without saving it for the backward pass, which gathers it again.
 
-    Otherwise every rank would hold every layer's keys for the whole document, and memory would not fall with
-    context parallelism. Unlike checkpointing, this does not run the kernel twice.
+    Otherwise every rank would hold every layer's keys for the whole document, and memory would not fall with context
+    parallelism. Unlike activation checkpointing, this does not run the kernel twice.
     """
     collected = collect_rows(own, rows, group)
     identity = id(collected)  # The hooks outlive this call, so they must not refer to the tensor itself.
@@ -57,7 +57,7 @@ class _CollectRows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         (gradient,) = gradients
-        # A row can collect hundreds of terms, too many to add in half precision.
+        # One token's gradient can be a sum of hundreds of terms, which is too many to add in half precision.
         own = gathered = gradient.new_zeros(ctx.gathered_shape, dtype=torch.float32)
         gathered.index_add_(0, ctx.rows, gradient.float())
         if ctx.group is not None:

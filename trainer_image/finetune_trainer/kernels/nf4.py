@@ -1,6 +1,7 @@
-"""NF4 in blocks of 64, through bitsandbytes' kernels.
+"""NF4 quantization in blocks of 64, through bitsandbytes' kernels.
 
-Its layers are not used. On some CPUs they repack their weights in an evaluation, and later gradients are then wrong.
+bitsandbytes' layers are not used. On some CPUs they change the layout of their weights during an evaluation, and later
+gradients are then wrong.
 """
 
 import importlib
@@ -13,15 +14,19 @@ from torch import Tensor
 
 from finetune_api.facts import NF4_BLOCK
 
-# The CPU's packing kernel makes several fp32 copies, and the GPU's kernels count values in 32 bits.
+# Work in chunks, because the CPU's quantization kernel makes several fp32 copies, and the GPU's kernels use 32-bit
+# element counts.
 _PACKED_AT_ONCE, _UNPACKED_AT_ONCE = 2**24, 2**30
 
 
 class Packed(NamedTuple):
-    """Blocks lie along the last dimension, so a slice of the first one of both tensors is that slice of the weight."""
+    """A weight quantized to NF4.
+
+    Blocks run along the last dimension, so slicing both tensors along the first dimension slices the weight.
+    """
 
     codes: Tensor
-    """Two in each byte."""
+    """The 4-bit codes, two in each byte."""
     scales: Tensor
     """The largest magnitude in each block. They are fp32 viewed as int32, which FSDP does not cast."""
 
@@ -38,7 +43,7 @@ class Packed(NamedTuple):
 
 @cache
 def bitsandbytes() -> Any:
-    """Importing it registers its kernels with torch."""
+    """Imports and returns bitsandbytes, which registers its kernels with torch."""
     # On some CPUs the import advises installing a kernel for inference, which training never calls.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     return importlib.import_module("bitsandbytes")

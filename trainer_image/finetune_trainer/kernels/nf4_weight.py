@@ -1,4 +1,4 @@
-"""A frozen weight that is unpacked for each operation on it, so that the backward pass keeps only its 4 bits."""
+"""A frozen NF4 weight that is dequantized for each operation, so that autograd saves only its 4-bit form."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,14 +13,14 @@ aten = torch.ops.aten
 
 
 class Nf4Weight(Tensor):
-    """It has the shape and the type of the unpacked weight, so a model's own code can use it in any way.
+    """A tensor subclass with the shape and dtype of the dequantized weight, so model code can use it freely.
 
-    Transposing it or taking one expert from it unpacks nothing, since autograd would keep that result.
+    Transposing it or selecting one expert does not dequantize, because autograd would save that result.
     """
 
     packed: Packed
     transposed: bool
-    """Whether its last two dimensions are those of `packed` swapped."""
+    """Whether the last two dimensions are swapped relative to `packed`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 

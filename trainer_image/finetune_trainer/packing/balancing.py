@@ -1,4 +1,4 @@
-"""Assigning a step's examples to micro-batches of even cost, the same number for every data-parallel rank.
+"""Assigns a step's examples to micro-batches of even cost, with the same number for every data-parallel rank.
 
 Rank r of n takes micro-batches r, r + n, r + 2n and so on. Ranks wait for each other after every round of n, so the
 micro-batches of one round should cost the same.
@@ -16,7 +16,8 @@ from finetune_trainer.packing.documents import Indices
 MicroBatchIndices = list[list[int]]
 """The indices of the examples in each micro-batch."""
 
-# A shared prefix is stored once, but one layer at a time copies its keys for each document that sees it.
+# A shared prefix is stored once, but each layer temporarily copies its keys for every document that uses it. This
+# limits those keys to a multiple of the pack's capacity.
 _MAX_KEYS_PER_ROW = 8
 
 
@@ -26,12 +27,12 @@ class PackingBudget:
 
     ranks: int
     capacity: int
-    """The most tokens in a pack. A longer example goes alone."""
+    """The most tokens in a pack. A longer example gets a pack to itself."""
     pair_cost: float
     """The FLOPs of one query attending to one key, relative to the FLOPs of a token outside attention."""
 
     def costs(self, lengths: Indices, skipped: Indices | int = 0) -> list[float]:
-        """The cost of each example, when its first `skipped` tokens have been computed for another."""
+        """Returns each example's cost, given that its first `skipped` tokens are a prefix shared with another."""
         rows = lengths - skipped
         mean_keys = (lengths + skipped) / 2
         costs: list[float] = (rows * (1 + self.pair_cost * mean_keys)).tolist()
@@ -54,7 +55,10 @@ def balance_by_cost(lengths: Indices, budget: PackingBudget) -> MicroBatchIndice
 
 
 def balance_by_prefix(lengths: Indices, shared: Indices, budget: PackingBudget) -> MicroBatchIndices:
-    """Cuts sorted examples into runs. `shared[i]` is the prefix that example i has in common with the one before."""
+    """Splits sorted examples into contiguous groups of even cost.
+
+    `shared[i]` is the length of the prefix that example i has in common with the one before it.
+    """
     columns = (lengths.tolist(), shared.tolist(), budget.costs(lengths), budget.costs(lengths, shared))
     examples = list(zip(*columns, strict=True))
 

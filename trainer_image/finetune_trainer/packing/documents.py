@@ -71,7 +71,7 @@ class Document:
 
 
 FILLER = Document(np.zeros(2, np.int64), np.full(2, IGNORED))
-"""A rank with nothing to do runs this document, because it must still join every collective."""
+"""The document that an idle rank runs, because it must still join every collective."""
 
 
 def next_token_document(input_ids: ArrayLike, labels: ArrayLike) -> Document:

@@ -1,4 +1,4 @@
-"""The images of a pack: their pixels, and which of their features goes into which row."""
+"""The images of a pack: their pixels, and the token position of each of their features."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +27,10 @@ class PackImages:
     """M-RoPE position ids as [3, tokens]: time, height and width."""
     block_rows: torch.Tensor
     blocks: Segments | None
-    """One segment for each image in `block_rows`, with its document's keys up to its end. None if the pack is split."""
+    """Attention segments: each image's tokens in `block_rows`, with its document's keys up to the image's end.
+
+    None under context parallelism.
+    """
 
     def map_tensors(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Self:
         names = ("inputs", "feature_indices", "grid_positions", "block_rows")
@@ -38,7 +41,11 @@ class PackImages:
 def pack_images(
     documents: Sequence[Document], rows: Sequence[Indices], row_tokens: Indices, *, is_split: bool
 ) -> PackImages | None:
-    """`rows` has each document's row for every token, and `row_tokens` each own row's place among all their tokens."""
+    """Returns the images that this rank needs for a pack, or None if the documents have none.
+
+    `rows` holds each document's pack index for every token. `row_tokens` holds the index of each of this rank's tokens
+    in the concatenated documents.
+    """
     if not any(document.images for document in documents):
         return None
     is_own = np.zeros(sum(map(len, documents)), bool)

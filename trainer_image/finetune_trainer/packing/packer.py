@@ -19,7 +19,7 @@ from finetune_trainer.packing.packs import Pack, common_prefixes, pack_documents
 from finetune_trainer.packing.values import NamedValues
 
 ReadExample = Callable[[int], Sequence[Document]]
-"""Gives the documents of the example at an index."""
+"""A function that returns the documents of the example at an index."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class MicroBatch:
     """The examples that go through one backward pass together."""
 
     examples: Sequence[Sequence[Document]]
-    """This is empty on a rank that has nothing to do."""
+    """The documents of each example. This is empty on an idle rank."""
     sequences_per_example: int
     packs: Sequence[Pack]
     """One pack of all documents, or one for each document if the model cannot be packed."""
@@ -51,7 +51,10 @@ class Packer:
     context_group: dist.ProcessGroup | None = None
 
     def micro_batches(self, lengths: Indices, read: ReadExample, budget: PackingBudget, rank: int) -> list[MicroBatch]:
-        """`lengths` is [examples, sequences]. Every rank computes the same assignment, and builds only its share."""
+        """Returns this rank's micro-batches. `lengths` is [examples, sequences].
+
+        Every rank computes the same assignment, and builds only its own micro-batches.
+        """
         own = self._assign(lengths, read, budget)[rank :: budget.ranks]
         return [
             replace(self.micro_batch(list(map(read, indices)), lengths.shape[1]), example_indices=indices)

@@ -21,13 +21,17 @@ MIN_SHARED_PREFIX = 8
 
 @dataclass(frozen=True)
 class Pack:
-    """One rank's input to one forward pass. A row is one token; a context group's rows are numbered rank after rank."""
+    """One rank's input to one forward pass.
+
+    In the field names, a "row" is a token's index in the pack. Under context parallelism, the indices run through the
+    ranks' shards in rank order.
+    """
 
     tokens: torch.Tensor
     positions: torch.Tensor
     targets: torch.Tensor
     target_rows: torch.Tensor
-    """The row that predicts each target. A row of a shared prefix can appear several times."""
+    """The local index of the token that predicts each target. A token of a shared prefix can appear several times."""
     target_places: torch.Tensor
     """The index of each target among all the documents' targets. Under context parallelism a rank has only some."""
     target_count: int
@@ -36,13 +40,13 @@ class Pack:
     document_lengths: tuple[int, ...]
     """The lengths without the padding that context parallelism adds."""
     document_rows: torch.Tensor
-    """The group's row of each token of the documents."""
+    """For each token of the concatenated documents, its index in the pack across the context group."""
     row_tokens: torch.Tensor
-    """For each of this rank's rows, the index of its token in the concatenated documents."""
+    """For each token that this rank holds, its index in the concatenated documents."""
     images: PackImages | None
 
     def map_tensors(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        """A copy whose tensors are pinned, or moved to a device."""
+        """Returns a copy with `convert` applied to every tensor, to pin them or move them to a device."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         tensors: dict[str, Any] = {name: convert(value) for name, value in values.items() if torch.is_tensor(value)}
         images = self.images and self.images.map_tensors(convert)
@@ -58,7 +62,7 @@ def common_prefixes(documents: Sequence[Document]) -> Indices:
 
 
 def prefix_order(documents: Sequence[Document]) -> list[int]:
-    """An order in which documents that start alike are neighbours."""
+    """Returns an order of the documents in which those with a common prefix are adjacent."""
     return sorted(range(len(documents)), key=lambda index: documents[index].identity.tobytes())
 
 
@@ -81,14 +85,20 @@ def pack_documents(documents: Sequence[Document], *, share_prefixes: bool = Fals
 
 
 def zigzag_positions(length: int, rank: int, ranks: int) -> tuple[Indices, Indices]:
-    """Chunks r and 2n - 1 - r of the padded document: an early one with few keys, and a late one with many."""
+    """Returns the positions in chunks r and 2n - 1 - r of the padded document, for rank r of n.
+
+    The early chunk attends to few keys and the late one to many, which balances the ranks.
+    """
     chunk = math.ceil(length / (2 * ranks))
     early, late = rank * chunk, (2 * ranks - 1 - rank) * chunk
     return np.arange(early, early + chunk), np.arange(late, late + chunk)
 
 
 def shard_documents(documents: Sequence[Document], group: dist.ProcessGroup, *, causal: bool) -> Pack:
-    """Padding trails each document, where no causal query sees it, and is left out of bidirectional keys."""
+    """Returns this rank's zigzag shard of the documents, for context parallelism.
+
+    Padding goes at the end of each document, where no causal query sees it, and is left out of bidirectional keys.
+    """
     rank, ranks = group.rank(), group.size()
     chunks = [zigzag_positions(len(document), rank, ranks) for document in documents]
     rows_per_rank = sum(2 * len(early) for early, _ in chunks)
@@ -116,9 +126,13 @@ def shard_documents(documents: Sequence[Document], group: dist.ProcessGroup, *, 
 def _assemble(
     documents: Sequence[Document], rows: list[Indices], positions: list[Indices], segments: Segments, first_row: int
 ) -> Pack:
-    """For each document, `rows` has the group's row of every token, and `positions` the tokens that this rank holds."""
+    """Builds the Pack from each document's layout.
+
+    For each document, `rows` holds every token's index across the context group, and `positions` holds the positions
+    that this rank computes.
+    """
     lengths = np.array([len(document) for document in documents])
-    # Padding repeats the last token at the last position, which every position table has.
+    # Padding repeats the last token and its position, so that it stays within any position embedding table.
     positions = [np.minimum(own, length - 1) for own, length in zip(positions, lengths, strict=True)]
     starts = lengths.cumsum() - lengths
     row_tokens = np.concatenate([own + start for own, start in zip(positions, starts, strict=True)])

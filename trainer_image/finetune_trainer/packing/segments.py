@@ -13,18 +13,18 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Segments:
-    """A segment's keys start at the beginning of its document. If causal, its last query sits on its last key."""
+    """Runs of queries, each with keys from the start of its document. A causal mask is aligned bottom-right."""
 
     query_lengths: tuple[int, ...]
     key_lengths: tuple[int, ...]
     query_bounds: torch.Tensor
-    """cu_seqlens_q."""
+    """The cumulative query lengths, which flash attention calls cu_seqlens_q."""
     key_bounds: torch.Tensor
-    """cu_seqlens_k."""
+    """The cumulative key lengths, which flash attention calls cu_seqlens_k."""
     key_rows: torch.Tensor | None
-    """The row of each key, segment after segment. None when each segment sees just its own rows."""
+    """The token index of each key, in segment order. None when each segment attends only to its own tokens."""
     group: dist.ProcessGroup | None
-    """The ranks whose rows `key_rows` counts through."""
+    """The context-parallel group whose all-gathered tokens `key_rows` indexes."""
 
     @classmethod
     def of(
@@ -49,11 +49,11 @@ class Segments:
         return self.map_tensors(lambda tensor: tensor.to(device, non_blocking=True))
 
     def pairs(self) -> float:
-        """How many keys all queries see together under plain causal attention."""
+        """Returns the number of query-key pairs under plain causal attention."""
         return sum(q * (k - (q - 1) / 2) for q, k in zip(self.query_lengths, self.key_lengths, strict=True))
 
     def within_chunks(self, size: int) -> Self:
-        """Cut causal segments at every multiple of `size` in their document, so that no query looks across one."""
+        """Splits causal segments at every multiple of `size` in their document, for chunked attention."""
         query_lengths: list[int] = []
         kept: list[NDArray[np.int64]] = []
         first_key = 0

@@ -17,11 +17,11 @@ class StepSchedule:
         self._latest_epoch: tuple[int, Indices, Indices] | None = None
         self._lock = threading.Lock()
         self._steps_before_epoch = [0]
-        """This grows as epochs are reached, because with a token budget each has its own number of steps."""
+        """The number of steps before each epoch, extended on demand because a token budget makes epochs differ."""
         self.total = training.max_steps or sum(map(self._count_steps, range(training.epochs or 0)))
 
     def examples(self, step: int) -> tuple[int, Indices]:
-        """The epoch (from 0) and the examples of a step (from 1)."""
+        """Returns the epoch (from 0) and the example indices of a step (from 1)."""
         epoch, offset = self._epoch_and_offset(step)
         order, bounds = self._order_and_bounds(epoch)
         return epoch, order[bounds[offset] : bounds[offset + 1]]
@@ -30,7 +30,7 @@ class StepSchedule:
         if self._training.batch_size:
             return divmod(step - 1, self._count_steps(0))
         before = self._steps_before_epoch
-        # Steps are also built ahead in another thread, and both would append the same epoch.
+        # Another thread prefetches steps, and without the lock both threads could append the same epoch.
         with self._lock:
             while before[-1] < step:
                 before.append(before[-1] + self._count_steps(len(before) - 1))
@@ -43,7 +43,7 @@ class StepSchedule:
         return len(self._order_and_bounds(epoch)[1]) - 1
 
     def _order_and_bounds(self, epoch: int) -> tuple[Indices, Indices]:
-        """The epoch's order of examples, and where each step starts in it."""
+        """Returns the epoch's order of examples, and the index in it at which each step starts."""
         latest = self._latest_epoch  # The other thread may replace it at any moment.
         if latest is None or latest[0] != epoch:
             order = np.arange(len(self._lengths))

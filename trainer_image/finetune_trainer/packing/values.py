@@ -13,7 +13,7 @@ from finetune_trainer.packing.documents import Document
 
 @dataclass(frozen=True)
 class NamedValues:
-    """Each tensor is flat, fp32 and in the order of the documents.
+    """The documents' named values as flat fp32 tensors, in document order.
 
     A loss is computed from whole sequences on every rank of a context group, so the values are never packed or sharded.
     """
@@ -21,7 +21,7 @@ class NamedValues:
     for_tokens: dict[str, torch.Tensor]
     for_sequences: dict[str, torch.Tensor]
     empty: torch.Tensor
-    """An idle rank has no documents to learn the names from, so this tensor stands for every name there."""
+    """An empty tensor that is returned for every name on an idle rank, which has no documents to supply names."""
 
     @classmethod
     def of(cls, examples: Sequence[Sequence[Document]]) -> Self:
@@ -38,7 +38,7 @@ class NamedValues:
 
 
 def _concatenated(by_document: Sequence[Mapping[str, ArrayLike]]) -> dict[str, torch.Tensor]:
-    """Raises KeyError for a name that only some of the documents have."""
+    """Concatenates the documents' values by name. Raises KeyError for a name that only some documents have."""
     names = {name for values in by_document for name in values}
     arrays = {name: np.concatenate([np.ravel(values[name]) for values in by_document]) for name in names}
     return {name: torch.from_numpy(array.astype(np.float32)) for name, array in arrays.items()}

@@ -1,4 +1,4 @@
-"""What a kernel is given."""
+"""The interface that every attention kernel implements."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,18 +15,18 @@ class AttentionOptions:
     scale: float
     causal: bool = True
     window_left: int | None = None
-    """How many positions away a key may be: 3 for a sliding window of 4 tokens."""
+    """The largest distance from a query to a key that it sees, such as 3 for a sliding window of 4 tokens."""
     softcap: float | None = None
     sinks: torch.Tensor | None = None
-    """One logit for each head, which takes weight but has no value."""
+    """The attention sinks: one extra logit per head, which takes part in the softmax but has no value vector."""
     dropout: float = 0.0
 
     def window(self) -> tuple[int, int]:
-        """(left, right) with -1 for no limit, as flash kernels take it."""
+        """Returns the window as flash kernels take it: (left, right), with -1 for no limit."""
         if self.window_left is None:
             return -1, -1
         return self.window_left, 0 if self.causal else self.window_left
 
 
 AttentionKernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Segments, AttentionOptions], torch.Tensor]
-"""Queries [Tq, H, D], keys [Tk, Hkv, D] and values [Tk, Hkv, Dv] give an output [Tq, H, Dv]."""
+"""A function from queries [Tq, H, D], keys [Tk, Hkv, D] and values [Tk, Hkv, Dv] to an output [Tq, H, Dv]."""

@@ -12,14 +12,14 @@ from finetune_trainer.packing.segments import Segments
 
 # Masks and eager scores exist for this many queries at a time, so memory stays linear in the length.
 _QUERY_BLOCK = 512
-# A segment's mask up to this size is kept for the backward pass. Larger ones are made again, with their attention.
+# A segment's mask up to this size is saved for the backward pass. Larger ones are recomputed with their attention.
 _LARGEST_KEPT_MASK = 512 * 512
 
 _Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, AttentionOptions], torch.Tensor]
 
 
 def avoid_cudnn() -> None:
-    """SDPA's cuDNN back end builds a plan for each new length, and nearly every segment has one."""
+    """Disables SDPA's cuDNN back end, which builds a plan for each new length, and so for nearly every segment."""
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
@@ -30,7 +30,7 @@ def sdpa(
         return cpu_attention.attend(q, k, v, segments, options)
     outputs = []
     for q_hqd, k_hkd, v_hkd in _split(q, k, v, segments):
-        # SDPA's own causal mask is aligned top-left, which is ours only for a square.
+        # SDPA's causal mask is aligned top-left and ours bottom-right. They agree only when the lengths are equal.
         square = q_hqd.size(1) == k_hkd.size(1)
         unlimited = options.window_left is None or options.window_left >= k_hkd.size(1) - 1
         if unlimited and (square or not options.causal):
@@ -109,9 +109,9 @@ def _sdpa_block(
 
 
 def with_key_heads_as_batch(q_hqd: torch.Tensor, k_hkd: torch.Tensor, v_hkd: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Views in which each key head is a batch entry, broadcast over the query heads of its group without a copy.
+    """Returns views in which each key head is a batch entry, broadcast over its query heads without a copy.
 
-    The GPU's memory-efficient back end has no grouped queries, and the one that would step in is quadratic in memory.
+    SDPA's memory-efficient GPU back end does not support GQA, and its fallback needs quadratic memory.
     """
     q = q_hqd.unflatten(0, (len(k_hkd), -1))
     k, v = (rows[:, None].expand(-1, q.size(1), -1, -1) for rows in (k_hkd, v_hkd))

@@ -56,7 +56,7 @@ def torch_varlen(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, options: AttentionOptions
 ) -> torch.Tensor:
     left, right = options.window()
-    # torch 2.11 has no such argument, and passes grouped heads on to the kernel unasked.
+    # torch 2.11 has no `enable_gqa` argument, and always passes grouped heads on to the kernel.
     grouped: dict[str, Any] = {"enable_gqa": k.size(1) != q.size(1)} if _TORCH_HAS_ENABLE_GQA else {}
     output: Any = varlen.varlen_attn(
         query=q,
@@ -92,5 +92,8 @@ def _flash_arguments(
 
 
 def _as_wide_as(v: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
-    """Latent attention has narrower values than queries, and these kernels want one head size."""
+    """Pads the values to the queries' head size.
+
+    Latent attention (MLA) has narrower values than queries, and these kernels need a single head size.
+    """
     return functional.pad(v, (0, q.size(-1) - v.size(-1))) if v.size(-1) < q.size(-1) else v

@@ -1,6 +1,7 @@
-"""Causal attention as plain 2-D matmuls, for the CPUs on which SDPA's fused kernel is tied to the slower library.
+"""Causal attention as plain 2-D matmuls, for CPUs on which oneDNN is faster than SDPA's fused kernel with MKL.
 
-The queries of all heads that share a key head are the rows of one matrix. Like the fused kernel, it keeps no scores.
+The queries of all heads that share a key head are stacked into one matrix. Like the fused kernel, this saves no
+attention scores for the backward pass.
 """
 
 from collections.abc import Iterator
@@ -14,10 +15,15 @@ from finetune_trainer.kernels.cpu.onednn import onednn_pays
 from finetune_trainer.packing.segments import Segments
 
 _QUERY_BLOCK = 256
-"""Queries that are multiplied with the same keys. oneDNN generates code for each shape, so there should be few."""
+"""The number of queries that are multiplied with the same keys.
+
+Fixed blocks keep the number of distinct shapes small, which matters because oneDNN generates code for each shape.
+"""
 _MOST_SCORES, _FEWEST_ROWS = 2**18, 64
-"""A block with many keys is taken a few rows at a time. Its scores would otherwise grow with the whole document, which
-context parallelism does not divide."""
+"""Limits for splitting a block with many keys into a few queries at a time.
+
+Its scores would otherwise grow with the length of the whole document, even under context parallelism.
+"""
 
 
 def serves(q: torch.Tensor, options: AttentionOptions) -> bool:
@@ -33,13 +39,17 @@ def attend(
 
 
 class _CausalAttention(torch.autograd.Function):
-    """In names, h is a key head, g a query head of its group, q and k are rows, and d is the head size."""
+    """Causal attention that recomputes its scores in the backward pass.
+
+    In the suffixes of names, h is a key head, g a query head of its group, q a query, k a key, and d the head size.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scale: float
     ) -> torch.Tensor:
-        ctx.save_for_backward(q, k, v)  # As given, since collected keys are recognised and dropped by identity.
+        # Save the inputs unchanged, because `collected_without_saving` recognises gathered keys by their identity.
+        ctx.save_for_backward(q, k, v)
         ctx.segments, ctx.scale = segments, scale
         q_hqgd, k_hkd, v_hkd = _by_key_head(q, k, v, scale)
         output = q.new_empty(*q.shape[:2], v.size(-1))
@@ -62,7 +72,7 @@ class _CausalAttention(torch.autograd.Function):
             d_q_qhgd[queries, head] = (d_scores @ k_hkd[head, keys]).unflatten(0, (-1, q_hqgd.size(2)))
             d_k_hkd[head, keys].addmm_(d_scores.T, q_hqgd[head, queries].flatten(0, 1))
             d_v_hkd[head, keys].addmm_(weights.T, d_block)
-            del d_scores  # Otherwise it would still be held while the next block's is made.
+            del d_scores  # Free it now, or it would still be held while the next block's scores are computed.
         return d_q_qhgd.flatten(1, 2).mul_(ctx.scale), d_k_hkd.transpose(0, 1), d_v_hkd.transpose(0, 1), None, None
 
 
@@ -73,7 +83,7 @@ def _by_key_head(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float
 def _blocks(
     q_hqgd: torch.Tensor, k_hkd: torch.Tensor, segments: Segments
 ) -> Iterator[tuple[int, slice, slice, torch.Tensor]]:
-    """Each key head and block of queries, with the keys that the block sees and its weights [q x g, k]."""
+    """Yields the key head, query slice, key slice and attention weights [q x g, k] of each block."""
     size, group = min(_QUERY_BLOCK, max(segments.query_lengths)), q_hqgd.size(2)
     ahead_qgk = q_hqgd.new_full((size, 1, size), -torch.inf)
     ahead_qgk[:, 0].triu_(1)

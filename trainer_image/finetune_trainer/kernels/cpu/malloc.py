@@ -4,6 +4,6 @@ MALLOC_ENVIRONMENT = {
     # By default glibc returns each large tensor to the kernel, and faulting its pages in again costs a tenth of a step.
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**40),
-    # Its caches of small chunks keep freed tensors from merging, which makes the heap a sixth larger.
+    # glibc's caches of small chunks keep freed blocks from coalescing, which makes the heap a sixth larger.
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
 }

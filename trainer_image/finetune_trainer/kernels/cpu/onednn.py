@@ -1,7 +1,7 @@
-"""fp32 matmuls through oneDNN, on the CPUs where that is much faster than torch's default.
+"""Runs fp32 matmuls through oneDNN, on the CPUs where that is much faster than torch's default.
 
-torch gives them to MKL, which runs at under half the speed of an AMD processor with AVX-512. oneDNN ships with torch
-too, but no setting selects it for exact fp32, so the kernels are replaced for the whole process.
+torch uses MKL, which reaches less than half the possible speed on an AMD processor with AVX-512. oneDNN ships with
+torch too, but no setting selects it for exact fp32, so the kernels are replaced for the whole process.
 """
 
 import warnings
@@ -13,23 +13,26 @@ import torch
 
 # For smaller or thinner products, calling oneDNN costs more than it saves.
 _FEWEST_MULTIPLICATIONS, _THINNEST = 2**23, 32
-# oneDNN cannot add in place, and a head's whole gradient would be a large temporary.
+# oneDNN cannot accumulate in place. Adding in chunks avoids a temporary as large as the LM head's gradient.
 _ROWS_ADDED_AT_ONCE = 2048
 
 
 @cache
 def onednn_pays() -> bool:
-    """By the processor and not by timing, so that a resumed run rounds as it did before."""
+    """Returns whether oneDNN is faster than MKL here.
+
+    The processor's type decides, and not a timing, so that a resumed run rounds as it did before.
+    """
     cpu = torch.cpu.get_capabilities()
     both_built_in = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     return bool(both_built_in and "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f"))
 
 
-@cache  # This also keeps the library alive, without which its kernels would go.
+@cache  # The cache also keeps the Library alive. Its kernels are unregistered when it is freed.
 def use_onednn() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     kernels: dict[str, Callable[..., Any]] = {"mm": _mm, "mm.out": _mm_out, "addmm": _addmm, "addmm_": _addmm_}
-    with warnings.catch_warnings(action="ignore"):  # That kernels are being replaced.
+    with warnings.catch_warnings(action="ignore"):  # torch warns that kernels are being overridden.
         for name, kernel in kernels.items():
             default = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
             library.impl(name, partial(_choose, kernel, default), "CPU", with_keyset=True)
@@ -47,14 +50,16 @@ def _choose(kernel: Callable[..., Any], default: Callable[..., Any], keys: Any, 
 
 
 def _mm(a: torch.Tensor, b: torch.Tensor) -> Any:
-    if a.stride(0) == 1 and b.is_contiguous():  # As in a weight's gradient. The other kernel would transpose `a` first.
+    # A weight's gradient has this layout. The kernel below would have to transpose `a` first.
+    if a.stride(0) == 1 and b.is_contiguous():
         return torch.ops.aten.mkldnn_linear_backward_weights(a.T.to_mkldnn(), b.to_mkldnn(), b, False)[0]
-    weight = b.T if b.T.is_contiguous() else b.contiguous().T  # Other strides would take a slow reference kernel.
+    # With other strides, oneDNN would fall back to a slow generic kernel.
+    weight = b.T if b.T.is_contiguous() else b.contiguous().T
     return torch.ops.mkldnn._linear_pointwise(a.contiguous(), weight, None, "none", [], "")
 
 
 def _mm_out(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
-    """The form that compiled blocks call."""
+    """Implements `mm.out`, which is the overload that compiled blocks call."""
     return out.resize_(a.size(0), b.size(1)).copy_(_mm(a, b))
 
 

@@ -1,7 +1,7 @@
 """Fused experts with a LoRA adapter for each expert.
 
 PEFT adds the update to the whole stack of experts in every forward pass, and keeps that copy for the backward pass.
-Here each token passes through its expert's two narrow factors instead.
+Here each token is multiplied by its expert's two low-rank factors instead.
 """
 
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ Adapters = Mapping[str, Any]
 """PEFT's wrapper of each adapted stack, by the stack's name."""
 
 _ALIGNED_RANK = 8
-"""A grouped matmul needs rows of a multiple of 16 bytes."""
+"""The multiple to which the LoRA rank is padded, because a grouped matmul needs 16-byte aligned strides."""
 
 
 def routed_forward(
@@ -63,12 +63,15 @@ def _adapted_product(
     *,
     inputs_first: bool,
 ) -> Tensor:
-    """`inputs_first` says that the stack is [experts, inputs, outputs]."""
+    """Multiplies the tokens by the expert stack `name`, and adds the adapter's output.
+
+    `inputs_first` means that the stack is [experts, inputs, outputs].
+    """
     stack = getattr(experts, name)
     output = multiply(rows, stack if inputs_first else stack.mT)
     if adapter.disable_adapters:
         return output
-    # The update of the stack is their product.
+    # The stack's update is `left @ right * scaling`.
     left, right, scaling = adapter.get_delta_factors(*adapter.active_adapters)
     down, up = (left, right) if inputs_first else (right.mT, left.mT)
     padding = -down.size(-1) % _ALIGNED_RANK

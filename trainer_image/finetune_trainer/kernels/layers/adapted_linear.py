@@ -1,11 +1,11 @@
 """Frozen linear layers and their LoRA adapters as one operation.
 
-PEFT scales each adapter's full-width output and adds it in passes of their own. Here the matmuls do the scaling, and
-the base layer's matmul adds into the adapter's result.
+PEFT scales each adapter's full-width output and adds it in separate kernels. Here the matmuls do the scaling, and the
+base layer's matmul accumulates into the adapter's result.
 
-Layers that read the same input (q, k and v, or gate and up) are also joined. Their A matrices are stacked for one
-matmul, so the input is read once, and their gradients of the input are summed by the matmuls that produce them. The
-parameters themselves stay apart, under PEFT's names.
+Layers that read the same input (q, k and v, or gate and up) are also fused with each other. Their A matrices are
+stacked for one matmul, so the input is read once, and their input gradients are summed by the matmuls that produce
+them. The parameters themselves stay separate, under PEFT's names.
 """
 
 from collections.abc import Hashable, Sequence
@@ -48,7 +48,7 @@ class FusedLora(Fusion):
                         layer.forward = partial(joined.forward, layer)
 
     def sample(self, layer: Any, device: torch.device, dtype: torch.dtype, *, fused: bool) -> Tensors:
-        """These are torch's own matmuls, so a few small layers stand for all."""
+        """Runs a few small layers in place of `layer`, which is enough because only torch's own matmuls are used."""
         config = LoraConfig(r=8, lora_alpha=24, target_modules=["first", "second", "last"])
         small = inject_adapter_in_model(config, _SampleLayers())
         randomize(small)
@@ -61,7 +61,7 @@ class FusedLora(Fusion):
 
 
 class _SampleLayers(nn.Module):
-    """Two layers that are joined, and one that runs alone."""
+    """Two layers that share an input and are fused together, and one that runs alone."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -75,8 +75,8 @@ class _SampleLayers(nn.Module):
 class _Siblings:
     """Layers that their parent calls one after another with the same input. The first call computes all outputs.
 
-    A later layer takes its output only if it gets the very tensor that the first got, unchanged. Otherwise it runs
-    alone, so a wrong guess about the parent's code costs time and never changes a result.
+    A later layer uses its precomputed output only if it gets the same tensor object, unmodified. Otherwise it runs
+    alone, so a wrong guess about the parent's code costs time but never changes a result.
     """
 
     def __init__(self, fusion: FusedLora, layers: Sequence[nn.Module]) -> None:
@@ -87,7 +87,8 @@ class _Siblings:
 
     def forward(self, layer: nn.Module, x: torch.Tensor) -> Any:
         if layer is self._layers[0]:
-            outputs = None if x.is_inference() else _joined_outputs(self._layers, x)  # It has no version counter.
+            # An inference tensor has no version counter, so an in-place change could not be detected.
+            outputs = None if x.is_inference() else _joined_outputs(self._layers, x)
             pairs = zip(self._layers, outputs, strict=True) if outputs else ()
             self._waiting = {sibling: (x, x._version, output) for sibling, output in pairs}
         if layer in self._waiting:
@@ -107,7 +108,10 @@ class _Weights(NamedTuple):
 
 
 def _joined_outputs(layers: Sequence[Any], x: torch.Tensor) -> list[torch.Tensor] | None:
-    """None where PEFT's own forward is needed. That includes dropout, which gives each layer an input of its own."""
+    """Returns the layers' outputs from one fused operation, or None if PEFT's own forward is needed.
+
+    Dropout is one such case, because it gives each layer a different input.
+    """
     if torch.is_autocast_enabled(x.device.type):
         return None
     scales: list[float] = []
@@ -128,7 +132,7 @@ def _joined_outputs(layers: Sequence[Any], x: torch.Tensor) -> list[torch.Tensor
 
 
 class _AdaptedLinears(torch.autograd.Function):
-    """`tensors` are the `_Weights` of each layer in turn."""
+    """The fused forward and backward pass. `tensors` holds the `_Weights` of each layer in turn."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, scales: Sequence[float], *tensors: Any) -> tuple[torch.Tensor, ...]:
@@ -143,7 +147,8 @@ class _AdaptedLinears(torch.autograd.Function):
                 output = _scaled_product(own_middle, layer.up.T, scale)
             else:
                 output = torch.addmm(layer.bias, own_middle, layer.up.T, alpha=scale)
-            # Added to a result that is already rounded to half precision, a young adapter's output would round away.
+            # The adapter's output is computed first and the base accumulates into it. A barely trained adapter's output
+            # would be lost if it were added to a result already rounded to half precision.
             outputs.append(output.addmm_(x, layer.base.T))
         return tuple(outputs)
 
@@ -185,10 +190,10 @@ def _joined(matrices: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _columns(middle: torch.Tensor, layers: Sequence[_Weights]) -> Sequence[torch.Tensor]:
-    """Each layer's part, as a view that a matmul can read or write without a copy."""
+    """Splits `middle` into one view per layer, which a matmul can read or write without a copy."""
     return [middle] if len(layers) == 1 else middle.split_with_sizes([layer.down.size(0) for layer in layers], dim=1)
 
 
 def _scaled_product(a: torch.Tensor, b: torch.Tensor, scale: float) -> torch.Tensor:
-    """With a `beta` of zero, `addmm_` does not read the uninitialized values."""
+    """Returns `scale * a @ b`. With a `beta` of zero, `addmm_` does not read the uninitialized output."""
     return a.new_empty(a.size(0), b.size(1)).addmm_(a, b, beta=0, alpha=scale)

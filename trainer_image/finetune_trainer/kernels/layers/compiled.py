@@ -1,7 +1,7 @@
-"""Small functions of rows, each turned into one GPU kernel by torch.compile.
+"""Small per-token functions, each compiled into one GPU kernel by torch.compile.
 
-Autograd never sees them. Each fused layer calls one in its forward pass and one in its backward pass, so what a layer
-keeps between the two does not depend on the compiler.
+Autograd never sees them. Each fused layer calls one in its forward pass and one in its backward pass, so the tensors
+that a layer saves between the two do not depend on the compiler.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -14,10 +14,10 @@ from torch._functorch import config as functorch_config
 # A function is compiled for each width and option that it meets, in the start-up check's miniature and in the model.
 _MOST_VARIANTS = 64
 _INDUCTOR_OPTIONS: dict[str, Any] = {
-    # By default each rank would start a pool of compiler processes, which a handful of kernels does not repay.
+    # By default each rank would start a pool of compiler processes, which is not worth it for a few kernels.
     "compile_threads": 1,
-    # This optimization depends on the number of rows. With it, the norm's backward pass would be compiled again for a
-    # larger micro-batch, and the job would train with a kernel that was never checked.
+    # This optimization depends on the number of tokens. With it, the norm's backward pass would recompile for a larger
+    # micro-batch, and the job would train with a kernel that was never checked.
     "triton.mix_order_reduction": False,
     # A graph gets only contiguous tensors of the shapes that the guards have seen, so it need not check them again.
     "size_asserts": False,
@@ -37,12 +37,12 @@ class _GraphCall(NamedTuple):
 
 
 class RowKernel:
-    """Wraps a function whose matrices, of which the first argument is one, all have a row for each token.
+    """Compiles a function whose matrix arguments, including the first argument, have tokens as dimension 0.
 
-    One compilation serves any number of rows, so the kernel that a check has seen is the one that trains.
+    One compilation serves any number of tokens, so training uses the same kernel that the check has tested.
 
-    The way through torch.compile to a graph costs the host several times as much as the graph's own launch. So only
-    the first call with given shapes takes it, and has its guards checked. The other layers go to that graph directly.
+    Dispatching through torch.compile costs several times as much host time as launching the graph. So only the first
+    call with given shapes is dispatched and has its guards checked. Later calls go directly to that graph.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -57,15 +57,17 @@ class RowKernel:
         signature = tuple([(v.shape, v.dtype, v.device) if isinstance(v, torch.Tensor) else v for v in arguments])
         if direct_call := self._direct_calls.get(signature):
             return direct_call(arguments)
-        if len(arguments[0]) < 2:  # torch.compile would make another kernel for these sizes, which nothing has checked.
+        # torch.compile specializes on sizes 0 and 1, and would build a kernel that has not been checked.
+        if len(arguments[0]) < 2:
             return self.function(*arguments)
         if len(self._direct_calls) == _MOST_VARIANTS:
-            self._direct_calls.clear()  # Nearly every pack has a length of its own.
+            # Nearly every pack has a different length, so the cache would grow without limit.
+            self._direct_calls.clear()
         marked = list(map(_with_dynamic_rows, arguments))
-        # The limit is set here, because the backward pass runs on another thread, with settings of its own.
+        # Set the limit on each call, because the backward pass runs on another thread with its own settings.
         with torch.no_grad(), torch.compiler.config.patch(recompile_limit=_MOST_VARIANTS):  # type: ignore[attr-defined]
             result = self._compiled(*marked)
-        if self._graph_calls:  # TORCH_COMPILE_DISABLE runs the function as it is.
+        if self._graph_calls:  # The list is empty if TORCH_COMPILE_DISABLE made the function run eagerly.
             self._direct_calls[signature] = _repetition(self._graph_calls.pop(), marked, result)
         return result
 
@@ -103,7 +105,10 @@ def _with_dynamic_rows(argument: Any) -> Any:
 
 
 def _repetition(call: _GraphCall, arguments: Sequence[Any], result: Any) -> Callable[[Sequence[Any]], Any]:
-    """Makes the same call for other arguments of the same shapes. It keeps none of this call's tensors."""
+    """Returns a function that repeats `call` on other arguments of the same shapes.
+
+    It keeps no reference to this call's tensors.
+    """
     graph, is_tuple = call.graph, isinstance(result, tuple)
     inputs_from = _selection(call.inputs, arguments)
     results_from = _selection(result if is_tuple else [result], call.outputs)
@@ -116,7 +121,10 @@ def _repetition(call: _GraphCall, arguments: Sequence[Any], result: Any) -> Call
 
 
 def _selection(chosen: Sequence[Any], offered: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]]:
-    """Takes tensors from the places that those in `chosen` have in `offered`. Sizes and None stay as they are."""
+    """Returns a function that picks from a list the items at the indices where `offered` has `chosen`'s tensors.
+
+    Items of `chosen` that are not tensors, such as sizes and None, are kept as constants.
+    """
     place_of = {id(value): place for place, value in enumerate(offered)}
     sources = [(place_of[id(value)], None) if isinstance(value, torch.Tensor) else (None, value) for value in chosen]
     return lambda others: [constant if place is None else others[place] for place, constant in sources]

@@ -1,4 +1,4 @@
-"""From a chunk of the head's output to its losses and their gradient: in plain torch, and as one kernel."""
+"""Computes the losses and their gradient for a chunk of logits, in plain torch or as one fused kernel."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ CHUNK_LOGITS = 2**27
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What a model does to its head's output: scale it, then perhaps cap it softly."""
+    """The scale and the optional soft cap that a model applies to its head's output."""
 
     scale: float = 1.0
     cap: float | None = None
@@ -46,9 +46,9 @@ class CrossEntropy(nn.Module):
     def forward(
         self, logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each row's loss in fp32, and the gradient of the weighted losses in the type of `logits`.
+        """Returns each token's loss in fp32, and the gradient of the weighted losses in the dtype of `logits`.
 
-        `targets` and `weights` are columns. This works in place, and overwrites logits that are fp32.
+        `targets` and `weights` are [tokens, 1]. This works in place, so it overwrites fp32 logits.
         """
         scores = self.transform.apply_(logits.float())
         slope = self.transform.slope(scores)

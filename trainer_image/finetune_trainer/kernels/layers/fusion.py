@@ -1,4 +1,4 @@
-"""Giving layers a fused forward, once it has matched their own on this device."""
+"""Replaces a layer's forward with a fused one, after checking on this device that the two match."""
 
 import dis
 from abc import ABC, abstractmethod
@@ -16,17 +16,23 @@ from finetune_trainer.base.mesh import Axis
 
 
 def sample_rows(device: torch.device) -> int:
-    """The tokens in a check's input. A GPU kernel is tuned for the size that it first meets, so that is realistic."""
+    """Returns the number of tokens in a check's input.
+
+    On a GPU the number is realistic, because a kernel is autotuned for the first size that it sees.
+    """
     return 9 if device.type == "cpu" else 1031
 
 
 class Fusion(ABC):
     name: ClassVar[str]
-    """As `status.runtime.fusedLayers` lists it."""
+    """The name under which `status.runtime.fusedLayers` lists this fusion."""
 
     @abstractmethod
     def variant(self, layer: Any) -> Hashable | None:
-        """None if this does not apply to the layer. Layers of the same variant are checked once."""
+        """Returns a key for the layer's variant, or None if this fusion does not apply.
+
+        Layers of the same variant are checked only once.
+        """
 
     @abstractmethod
     def forward(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -34,11 +40,15 @@ class Fusion(ABC):
 
     @abstractmethod
     def sample(self, layer: Any, device: torch.device, dtype: torch.dtype, *, fused: bool) -> Tensors:
-        """The outputs and gradients for a fixed input, fused or by the layer's own code. It may have no weights yet."""
+        """Returns the outputs and gradients for a fixed input, from the fused or the original code.
+
+        The layer's weights may still be on the meta device.
+        """
 
     def check(self, layer: Any, device: torch.device, dtype: torch.dtype) -> None:
         plain = self.sample(layer, device, dtype, fused=False)
-        for _ in range(2):  # A compiled kernel takes a shorter way from its second call on.
+        # Run twice, because a compiled kernel bypasses torch.compile's dispatch from its second call on.
+        for _ in range(2):
             with under_test():
                 fused = self.sample(layer, device, dtype, fused=True)
             require_close(fused, plain, dtype)
@@ -49,7 +59,7 @@ class Fusion(ABC):
             layer.forward = partial(self.forward, layer)
 
     def layers_by_variant(self, modules: Iterable[nn.Module]) -> list[list[nn.Module]]:
-        """Leaves out layers whose forward a patch has already replaced."""
+        """Groups the layers that can be fused by variant, skipping those whose forward is already patched."""
         layers: dict[Hashable, list[nn.Module]] = defaultdict(list)
         for module in modules:
             if "forward" not in vars(module) and (variant := self.variant(module)) is not None:
@@ -76,12 +86,16 @@ def fuse(
 
 
 def same_code(function: Callable[..., Any] | None, stock: Callable[..., Any]) -> bool:
-    """transformers copies a layer's code into each model that uses it, and one name can stand for different code."""
+    """Returns whether two functions have the same bytecode instructions.
+
+    Names cannot decide this: transformers copies a layer's code into each model that uses it, and one name can stand
+    for different code.
+    """
     own, wanted = getattr(function, "__code__", None), getattr(stock, "__code__", None)
     return own is not None and wanted is not None and _instructions(own) == _instructions(wanted)
 
 
 @cache
 def _instructions(code: CodeType) -> list[tuple[str, Any]]:
-    """Unlike the raw bytecode, these do not depend on whether the function has a docstring."""
+    """Returns the decoded instructions, which unlike raw bytecode are the same with or without a docstring."""
     return [(instruction.opname, instruction.argval) for instruction in dis.get_instructions(code)]

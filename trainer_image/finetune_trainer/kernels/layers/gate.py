@@ -26,9 +26,11 @@ class FusedGate(Fusion):
         return None
 
     def forward(self, layer: Any, x: torch.Tensor) -> Any:
-        rows = x.reshape(-1, x.size(-1))  # Otherwise each of the four steps would reshape its input and its output.
+        # Flatten once, or each of the four operations would reshape its input and output.
+        rows = x.reshape(-1, x.size(-1))
         output = layer.down_proj(self.activate(layer, layer.gate_proj(rows), layer.up_proj(rows)))
-        # Like `matmul`, this returns no view: changing a view in place would drop the hook that FSDP puts on it.
+        # Like `matmul`, return a tensor that autograd does not treat as a view. An in-place change to a view would drop
+        # the hook that FSDP puts on it.
         return torch.ops.aten._unsafe_view.default(output, (*x.shape[:-1], output.size(-1)))
 
     def activate(self, layer: Any, gate: torch.Tensor, up: torch.Tensor) -> Any:

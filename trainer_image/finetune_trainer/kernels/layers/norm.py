@@ -14,7 +14,7 @@ from finetune_trainer.kernels.layers.fusion import Fusion, same_code, sample_row
 
 
 class NormFamily(NamedTuple):
-    """One of the few ways in which transformers' models write RMSNorm, by a model that does so."""
+    """One of the few RMSNorm implementations in transformers, identified by a model that uses it."""
 
     model: str
     class_name: str
@@ -44,14 +44,14 @@ class FusedRmsNorm(Fusion):
 
     def forward(self, layer: Any, x: torch.Tensor) -> Any:
         weight = layer.weight
-        if x.dtype != weight.dtype:  # The families differ in the type that they then return.
+        if x.dtype != weight.dtype:  # The families differ in the dtype that they return for mixed inputs.
             return type(layer).forward(layer, x)
         family = _family_of(layer.__class__, self.families)
         assert family is not None
         return self.normalize(x, weight, getattr(layer, family.epsilon_attribute), family.weight_offset)
 
     def normalize(self, x: torch.Tensor, weight: torch.Tensor, epsilon: float, offset: float) -> Any:
-        # Some models put heads before tokens and only then normalize. Reading the rows as they lie avoids a copy.
+        # Some models transpose to [batch, heads, tokens, size] before the norm. Undoing that avoids a copy.
         if x.ndim == 4 and not x.is_contiguous() and x.transpose(1, 2).is_contiguous():
             return self.normalize(x.transpose(1, 2), weight, epsilon, offset).transpose(1, 2)
         rows = _RmsNorm.apply(x.reshape(-1, x.size(-1)), weight, epsilon, offset)  # type: ignore[no-untyped-call]
@@ -61,7 +61,7 @@ class FusedRmsNorm(Fusion):
         norm = copy.deepcopy(layer).to_empty(device=device).to(dtype)
         randomize(norm)
         x = random_input(1, sample_rows(device), len(norm.weight), device=device, dtype=dtype)
-        # The rows range down to a size at which epsilon matters.
+        # Scale the tokens down to magnitudes at which epsilon matters.
         rows = x * torch.logspace(0, -3, x.size(1), device=device, dtype=dtype)[:, None]
         inputs = {"its input": x, "its weight": norm.weight} if norm.weight.requires_grad else {"its input": x}
         return gradients_of(self.forward(norm, rows) if fused else norm(rows), inputs)

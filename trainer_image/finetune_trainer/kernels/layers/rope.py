@@ -16,7 +16,11 @@ _FUNCTION = "apply_rotary_pos_emb"
 
 
 class FusedRope(Fusion):
-    """RoPE is a global function of each model's module, so it is swapped only while an attention layer runs."""
+    """The fused RoPE.
+
+    transformers calls RoPE as a global function of each model's Python module, so that function is swapped only while
+    an attention layer runs.
+    """
 
     name = "rope"
 
@@ -51,7 +55,10 @@ class FusedRope(Fusion):
 
 
 def _head_counts(layer: Any) -> tuple[int, int]:
-    """Of queries and of keys. The kernel is compiled for these numbers, so the check has to use the layer's own."""
+    """Returns the numbers of query heads and key heads.
+
+    The kernel is compiled for these numbers, so the check has to use the layer's own.
+    """
     config = getattr(layer, "config", None)
     queries = getattr(layer, "num_heads", None) or getattr(config, "num_attention_heads", 1)
     return queries, max(queries // getattr(layer, "num_key_value_groups", 1), 1)
@@ -64,7 +71,10 @@ def _globals_of(layer_class: Any) -> dict[str, Any]:
 
 @cache
 def _calls_llamas_rope(layer_class: Any) -> bool:
-    """The function is judged by its results, because the `kernels` package hides its code in a wrapper."""
+    """Returns whether the class calls a RoPE function that is equivalent to Llama's.
+
+    Results are compared instead of bytecode, because the `kernels` package hides the code in a wrapper.
+    """
     code = getattr(inspect.unwrap(layer_class.forward), "__code__", None)
     if code is None or _FUNCTION not in code.co_names or not layer_class.__module__.startswith("transformers.models."):
         return False
@@ -78,7 +88,10 @@ def _calls_llamas_rope(layer_class: Any) -> bool:
 
 
 def _rotate(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    """Takes [1, H, T, D] and [1, T, D], and leaves any other call, such as an indexer's, to the model's function."""
+    """Applies the fused RoPE to q and k of [1, H, T, D], with cos and sin of [1, T, D].
+
+    Any other call, such as a sparse-attention indexer's, goes to the model's own function.
+    """
     if len(args) != 4 or kwargs not in ({}, {"unsqueeze_dim": 1}):
         return stock(*args, **kwargs)
     q, k, cos, sin = args
@@ -117,7 +130,7 @@ def _backward_kernel(
 
 
 def _half_turn(x: torch.Tensor) -> torch.Tensor:
-    """The same as `rotate_half`, without the concatenation, whose result the compiler would write to memory."""
+    """Computes `rotate_half` without its concatenation, whose result the compiler would write to memory."""
     half = x.size(-1) // 2
     sign = torch.where(torch.arange(2 * half, device=x.device) < half, -1.0, 1.0)
     swapped: torch.Tensor = x.unflatten(-1, (2, half)).flip(-2).flatten(-2)

@@ -1,7 +1,7 @@
-"""Finding the children that a module calls with the same input, such as the projections of queries, keys and values.
+"""Finds the children that a module calls with the same input, such as the query, key and value projections.
 
-Names do not tell this: in cross-attention, `k_proj` reads another tensor than `q_proj`. So the source of the module's
-`forward` is read. Watching a first pass instead would make that pass differ from the later ones, which activation
+Names are not enough: in cross-attention, `k_proj` and `q_proj` read different tensors. So the source of the module's
+`forward` is parsed. Tracing a first pass instead would make that pass differ from later ones, which activation
 checkpointing does not allow, and a resumed run would round differently.
 """
 
@@ -18,7 +18,7 @@ _MAY_NOT_RUN = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.SetComp, as
 
 @cache
 def children_with_shared_input(module_class: Any) -> list[list[str]]:
-    """Groups of names, each in the order of the calls. A group's calls pass one variable, with no branch between."""
+    """Returns groups of child names, in call order, that get the same variable with no branch in between."""
     try:
         source = inspect.getsource(module_class.forward)
     except (OSError, TypeError):
@@ -51,7 +51,7 @@ def _groups_in(block: list[ast.stmt]) -> Iterator[list[str]]:
 
 
 def _certain_calls(node: ast.AST) -> Iterator[tuple[str, str]]:
-    """The child and the variable of each `self.child(variable)` that runs whenever `node` does."""
+    """Yields the child and the variable of each `self.child(variable)` that runs whenever `node` does."""
     if isinstance(node, _MAY_NOT_RUN):
         return
     for inner in ast.iter_child_nodes(node):
