@@ -1,4 +1,7 @@
-"""What a job adapts, and from which values. The prepare pod works this out too, so that a refusal costs no GPU."""
+"""Decides which layers a job adapts, and reads the adapter that it starts from.
+
+The prepare pod runs this too, so that an invalid job is refused before it gets a GPU.
+"""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -25,15 +28,16 @@ class Adaptation(NamedTuple):
     lora: LoraSpec | None
     earlier: EarlierAdapter | None
     named_width: int | None = None
-    """For new adapters on the layers that `lora.targetModules` names: the inputs plus outputs of those layers."""
+    """The summed input and output sizes of the layers in `lora.targetModules`. It is set only for new adapters."""
 
 
 def find_adaptation(
     spec: FineTuneJobSpec, head: Head, directory: Path, *, has_adapter: bool, token_rules: int
 ) -> Adaptation:
-    """`directory` holds the model's config, and the adapter that the job starts from if it has one.
+    """Returns the resolved LoRA settings, and the adapter that the job starts from if it has one.
 
-    A run keeps the `token_rules` that it began with, and so the layers that its checkpoints hold adapters for.
+    `directory` holds the model's config and that adapter. A run keeps the `token_rules` that it began with, so that a
+    resume adapts the same layers as its checkpoints.
     """
     lora, on_every_layer = spec.lora, token_rules == 1
     if not (has_adapter or (lora and (lora.target_modules or lora.experts or not on_every_layer))):

@@ -42,7 +42,7 @@ _EXPERT_NUMBER = re.compile(r".*\.(\d+)\.")
 
 class AdapterReader:
     def __init__(self, config: dict[str, Any], tensors: dict[str, Tensor], model: Any) -> None:
-        """`model` may be empty, and has its towers."""
+        """`model` must include its towers, and may be on the meta device."""
         self._config = config
         self._tensors = {name.removeprefix(PEFT_PREFIX): tensor for name, tensor in tensors.items()}
         self._model = model
@@ -53,7 +53,10 @@ class AdapterReader:
         self._without_wrapper = {without_wrapper(name): name for name in self._parameters}
 
     def changes(self) -> Iterator[tuple[str, Change]]:
-        """In the order in which they apply. Whole tensors come first, because the others are relative to them."""
+        """Yields each weight's name and change, in the order in which the changes apply.
+
+        Whole tensors come first, because the other changes are relative to them.
+        """
         yield from self._replacements()
         for name, tensor in self._tensors.items():
             if rows := _ROWS.fullmatch(name):
@@ -66,7 +69,10 @@ class AdapterReader:
                 yield own, Magnitudes(tensor.flatten(), self._is_transposed(own))
 
     def _replacements(self) -> Iterator[tuple[str, Replacement]]:
-        """After a resize PEFT stores a module of `modules_to_save` three times: twice as trained, and as it was."""
+        """Yields the whole tensors that the adapter stores, with the trained ones last.
+
+        After a resize, PEFT stores a module of `modules_to_save` three times: two trained copies and the original.
+        """
         saved = tuple(self._config.get("modules_to_save") or ())
         frozen, trained = {}, {}
         for name, tensor in self._tensors.items():
@@ -101,7 +107,8 @@ class AdapterReader:
                 yield self._layer_update(module, down, up)
         for (stack, parts), updates in on_experts.items():
             yield stack, PerExpertLowRank(updates, parts)
-        # PEFT 0.18 took every stack for [experts, inputs, outputs]. A square stack cannot show that, but its pair does.
+        # PEFT 0.18 assumed that every stack is [experts, inputs, outputs]. A square stack fits either way, so one stack
+        # that does not fit decides for all of them.
         if not all(update.fits(self._parameters[stack].shape) for stack, update in on_stacks.items()):
             on_stacks = {stack: replace(update, transposed=True) for stack, update in on_stacks.items()}
         yield from on_stacks.items()
@@ -135,7 +142,10 @@ class AdapterReader:
         return any(f".{name}".endswith(f".{target}") for target in targets)
 
     def _adapted_stack(self, module: str) -> str | None:
-        """PEFT wraps the experts once for each adapted stack, so only the depth tells which one a tensor is for."""
+        """Returns the name of the expert stack that a LoRA module adapts, or None.
+
+        PEFT wraps the experts once per adapted stack, so only the nesting depth identifies the stack.
+        """
         path, depth = module.replace(".base_layer", ""), module.count(".base_layer")
         names = dict.fromkeys(name for _, name in self._stacks.values())
         stacks = (self._loaded_name(f"{path}.{name}").name for name in names)
@@ -143,7 +153,7 @@ class AdapterReader:
         return adapted[-1 - depth] if depth < len(adapted) else None
 
     def _factor(self, name: str) -> Tensor:
-        """A convolution's factor counts as the matrix that it is on flattened patches."""
+        """Returns a LoRA factor as an fp32 matrix. A convolution's factor is flattened to two dimensions."""
         if name not in self._tensors or self._tensors[name].ndim < 2:
             raise unsupported(f"the adapter has no matrix {name:.200}; {MERGE_WITH_PEFT}")
         return self._tensors[name].flatten(1).float()

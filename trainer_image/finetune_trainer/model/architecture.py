@@ -1,4 +1,4 @@
-"""Which class and config a model folder stands for."""
+"""Finds the model class and config for a model folder."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,18 +43,22 @@ class Architecture:
         return [name for name in self.config.sub_configs if self.multimodal and name not in TEXT_CONFIGS]
 
     def attn_implementation(self, attention: str) -> str | dict[str, str]:
-        """A tower is built before it is dropped, and some know only transformers' own implementations."""
+        """Returns transformers' `attn_implementation` argument, with eager attention for the towers.
+
+        A tower is built before it is dropped, and some accept only transformers' own implementations.
+        """
         if not self.tower_configs:
             return attention
         return dict.fromkeys(["", *self.config.sub_configs], attention) | dict.fromkeys(self.tower_configs, "eager")
 
     def build(self, attention: str) -> Any:
-        """A model with random weights, in torch's default type."""
+        """Returns a model with random weights, in torch's default dtype."""
         config = self._own_config(attention)
         if not self.multimodal:
             return self.model_class(config)
         device = torch.get_default_device()
-        with torch.device("meta"):  # The towers have their full size until they are dropped.
+        # Build on the meta device, because the towers have their full size until they are dropped.
+        with torch.device("meta"):
             model = self.class_to_build(config)
         model.to_empty(device=device)
         model.init_weights()
@@ -94,7 +98,7 @@ def find_architecture(directory: Path, head: Head, *, trust_remote_code: bool) -
 
 
 def _forget_dtype(config: Any) -> None:
-    """A part that has a config of its own would be built in the type that its weights were published in."""
+    """Clears the dtype in every sub-config, or those parts would be built in the checkpoint's dtype."""
     config.dtype = None
     for name in config.sub_configs:
         if (section := getattr(config, name, None)) is not None:
@@ -102,7 +106,7 @@ def _forget_dtype(config: Any) -> None:
 
 
 def _forget_quantization(config: Any) -> None:
-    """The weights are dequantized as they are read, so transformers must build plain layers."""
+    """Removes the quantization config, because weights are dequantized on reading and need plain layers."""
     vars(config).pop(QUANTIZATION_CONFIG, None)
     for name in TEXT_CONFIGS:
         if isinstance(section := getattr(config, name, None), transformers.PreTrainedConfig):
@@ -110,7 +114,11 @@ def _forget_quantization(config: Any) -> None:
 
 
 def _wrapper(config: Any, head: Head, causal_class: Any) -> Architecture | None:
-    """AutoModelForCausalLM gives only the language model of some wrappers, under names that servers do not know."""
+    """Returns the architecture of a multimodal wrapper, or None if the checkpoint is not one.
+
+    For some wrappers AutoModelForCausalLM builds only the language model, whose tensor names inference servers do not
+    know.
+    """
     name = wrapper_class_name(config.model_type)
     if name is None:
         return None

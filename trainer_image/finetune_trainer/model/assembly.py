@@ -1,4 +1,4 @@
-"""From a model's files to the module that trains: load it, apply each transform in turn, and put the weights in."""
+"""Builds the module that trains: loads the model, applies each transform in turn, and puts the weights in."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -38,7 +38,7 @@ TRANSFORMS: tuple[Callable[[ModelBuild], None], ...] = (
     shard,
     send_heartbeats,
 )
-"""Each wraps what the earlier ones have made, and does nothing where the settings do not ask for it."""
+"""The transforms in order. Each wraps the result of the earlier ones, and does nothing unless the settings need it."""
 
 
 def build_model(architecture: Architecture, directory: Path, settings: BuildSettings) -> ModelBuild:

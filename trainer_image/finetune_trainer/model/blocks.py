@@ -1,4 +1,4 @@
-"""Which modules are sharded, and checkpointed, one by one."""
+"""Finds the blocks, which are the units of FSDP sharding and of activation checkpointing."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ _FIELD = "spec.runtime.fsdpWrap"
 
 
 def find_blocks(model: nn.Module, fsdp_wrap: Sequence[str]) -> list[nn.Module]:
-    """In the order of the module tree, which is the same on every rank; the order of a set of names is not."""
+    """Returns the blocks in module tree order, which unlike a set's order is the same on every rank."""
     asked = _trimmed(fsdp_wrap) or _trimmed(os.environ.get(WRAP_VARIABLE, "").split(","))
     present = {type(module).__name__ for module in model.modules() if _can_be_a_block(module, model)}
     if asked and not asked & present:

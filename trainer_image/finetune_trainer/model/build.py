@@ -1,4 +1,4 @@
-"""A model on its way from loaded weights to training, and the settings that decide what is done to it."""
+"""The state of a model while it is being built for training, and the settings that control the build."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -36,15 +36,18 @@ class BuildSettings:
     kernel: AttentionKernel | None
     """The kernel that the packed attention function calls. None when the model runs its own attention."""
     logit_transform: LogitTransform | None
-    """None when the chunked loss cannot follow the model's head."""
+    """The scale and soft cap of the model's logits. None when the chunked loss cannot reproduce them."""
     causal: bool = True
     new_token_ids: Sequence[int] = ()
-    """LoRA also trains these rows of the embedding and the head."""
+    """The tokens whose rows in the embedding and the head are trained together with LoRA."""
     fuse: bool = True
     vocabulary_size: int | None = None
-    """The embedding and the head are resized to this many rows. None keeps the base's size."""
+    """The size to which the embedding and the head are resized. None keeps the base's size."""
     keeps_own_head: bool = True
-    """False only to resume an older run in which resizing tied the head to the embedding, as in its checkpoints."""
+    """Whether an untied head stays untied.
+
+    It is False only to resume a run in whose checkpoints resizing has tied the head to the embedding.
+    """
     earlier_adapter: EarlierAdapter | None = None
     images: ImageInputs | None = None
 
@@ -61,8 +64,8 @@ class BuildSettings:
     def trained_mesh(self) -> DeviceMesh | None:
         """The mesh over which FSDP shards the trained weights, or None if the model does not use FSDP.
 
-        On one rank FSDP only casts, which costs much host time. That is worth it only when a second, half-precision
-        copy of all weights does not fit.
+        On one rank FSDP only casts the weights, which costs a lot of host time. That is worth it only when a second,
+        half-precision copy of all weights does not fit in memory.
         """
         has_room = self.weight_dtype == self.dtype or self.plan.keep_gathered
         return None if self.mesh.world.size == 1 and has_room else self.mesh.weights
@@ -75,7 +78,10 @@ class BuildSettings:
 
 @dataclass
 class ModelBuild:
-    """While the transforms run, the modules' parameters are empty and `values` holds this rank's shard of each."""
+    """A model being built.
+
+    During the transforms its parameters are meta tensors, and `values` holds this rank's shards.
+    """
 
     settings: BuildSettings
     fsdp_root: ModelWithLoss
@@ -84,7 +90,7 @@ class ModelBuild:
     blocks: list[nn.Module]
     values: dict[Slot, torch.Tensor]
     kept_in_fp32: set[Slot]
-    """The weights that the model wants in fp32 even when it computes in half precision."""
+    """The weights that the model keeps in fp32 even when it computes in half precision."""
     packed: dict[Slot, Packed]
     """This rank's shard of each NF4 weight. `hold_in_nf4` moves them into `values`."""
     compute_copies: ComputeCopies = field(default_factory=ComputeCopies)

@@ -1,7 +1,7 @@
-"""Whole copies, in the type that they compute in, of the trained weights that FSDP does not gather and cast.
+"""Unsharded copies, in the compute dtype, of the trained weights that FSDP does not gather and cast.
 
-Those are all trained weights on a single rank without FSDP, and under FSDP the few that must stay in fp32. Between
-steps the modules hold the fp32 masters, which are what the optimizer, checkpoints and the export see.
+Without FSDP that means all trained weights, and under FSDP the few that must stay in fp32. Between steps the modules
+hold the fp32 master weights, which are what the optimizer, checkpoints and the export see.
 """
 
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ from finetune_trainer.base.mesh import Axis
 from finetune_trainer.model.parameters import Slot, own_share
 
 _BUCKET_VALUES = 2**21
-"""Smaller gradients, such as those of adapters and norms, wait until they have this many values together."""
+"""The bucket size in elements. Smaller gradients, such as those of adapters and norms, are accumulated together."""
 
 
 class ComputeCopies:
@@ -25,12 +25,12 @@ class ComputeCopies:
         """The weights to copy, and the type of each copy."""
         self._copies: dict[nn.Parameter, nn.Parameter] = {}
         self._bucket: dict[nn.Parameter, torch.Tensor] = {}
-        """Gradients of copies that are still to be added to those of their masters."""
+        """The copies' gradients that have not yet been added to the master weights' gradients."""
         self._bucket_values = 0
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Spans a step's forward and backward passes, or an evaluation. Collective."""
+        """Collective. Swaps the copies into the model for a step's forward and backward passes, or an evaluation."""
         masters = {slot: getattr(*slot) for slot in self.dtypes}
         for slot, master in masters.items():
             if master not in self._copies:
@@ -46,7 +46,7 @@ class ComputeCopies:
                 module._parameters[name] = master
 
     def reduce_gradients(self, world: Axis) -> None:
-        """Gives each sharded master its share of the ranks' mean gradient, as FSDP does for the other weights."""
+        """Gives each sharded master weight its shard of the mean gradient over ranks, as FSDP does for the others."""
         sharded = {master: copy for master, copy in self._copies.items() if isinstance(master, DTensor)}
         if not sharded:
             return
@@ -71,7 +71,10 @@ class ComputeCopies:
         return copy
 
     def _take_gradient(self, master: nn.Parameter, copy: torch.Tensor) -> None:
-        """Micro-batches are summed in fp32, and a large half-precision gradient is freed as soon as it exists."""
+        """Moves a copy's gradient to its master weight, so that micro-batches are summed in fp32.
+
+        A large half-precision gradient is freed at once, and small ones wait in the bucket.
+        """
         gradient, copy.grad = copy.grad, None
         assert gradient is not None
         if gradient.numel() >= _BUCKET_VALUES:
@@ -89,7 +92,7 @@ class ComputeCopies:
 
 
 def _add_gradients(gradients: Mapping[nn.Parameter, torch.Tensor]) -> None:
-    """Adds each to its master's gradient, with a few kernel launches however many there are."""
+    """Adds each gradient to its master weight's gradient, batching the work into few kernel launches."""
     terms = list(gradients.values())
     # On a GPU, `_foreach_add_` launches a kernel for each tensor unless the types agree, so the terms are cast first.
     if len(terms) > 1:

@@ -1,4 +1,4 @@
-"""The weights of a quantized checkpoint as plain values. Only the rows that a rank asks for are computed."""
+"""Dequantizes the weights of a quantized checkpoint, where possible only for the shard that a rank asks for."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from finetune_trainer.data.sources.quantized_files import Scheme
 from finetune_trainer.kernels.nf4 import bitsandbytes
 
 Parts = dict[str, Tensor]
-"""A weight's stored tensors, by what each adds to the weight's own name."""
+"""The tensors that store one quantized weight, keyed by the suffix that each adds to the weight's name."""
 
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 _E8M0_BIAS = 127
@@ -31,11 +31,11 @@ def plain_shape(scheme: Scheme, parts: Parts) -> list[int]:
 
 
 def dequantize(scheme: Scheme, parts: Parts, rows: range, dtype: torch.dtype) -> Tensor:
-    """`rows` index the first dimension."""
+    """Returns the dequantized slice `rows` of a weight's first dimension."""
     if scheme.method == "bitsandbytes":
         state = _quant_state(parts)
         state.dtype = dtype
-        # Its blocks run across rows, and its kernel is fast, so all of the weight is unpacked.
+        # bitsandbytes' blocks cross the matrix's rows, and its kernel is fast, so dequantize the whole weight.
         whole: Tensor = bitsandbytes().functional.dequantize_4bit(parts[""], state)
         return whole[rows.start : rows.stop].clone()
     shape = plain_shape(scheme, parts)
@@ -54,7 +54,10 @@ def _quant_state(parts: Parts) -> Any:
 
 
 class _Mxfp4:
-    """gpt-oss's experts: 32 inputs share a power of two, and the model holds each expert transposed."""
+    """Decodes gpt-oss's MXFP4 experts.
+
+    Each block of 32 inputs shares a power-of-two scale, and the model holds each expert transposed.
+    """
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
@@ -65,7 +68,7 @@ class _Mxfp4:
 
 
 class _Scaled:
-    """(code - zero point) x scale, where a grid of scales covers the weight in equal blocks."""
+    """Decodes a weight as (code - zero point) x scale, where a grid of scales covers it in equal blocks."""
 
     def __init__(self, scheme: Scheme, parts: Parts, shape: list[int]) -> None:
         self._parts = parts
@@ -94,7 +97,7 @@ class _Scaled:
         return _from_words(packed, self._bits, self._shape[-1]).float() if self._bits else _from_e2m1(packed)
 
     def _spread(self, grid: Tensor, rows: slice) -> Tensor:
-        """The grid's value for each weight in `rows`, or one that broadcasts to them."""
+        """Expands a grid of per-block values so that it broadcasts to the slice `rows` of the weight."""
         grid = grid.reshape(*grid.shape, *[1] * (len(self._shape) - grid.ndim))
         for dim, size in enumerate(self._shape):
             if grid.size(dim) == 1:
@@ -107,24 +110,27 @@ class _Scaled:
         return grid
 
     def _block_size(self, dim: int, cells: int) -> int:
-        """The last block may be cut short, and then only the config knows the size of the others."""
+        """Returns the block size along `dim`.
+
+        The config's size is preferred, because the shapes do not determine it when the last block is partial.
+        """
         size, from_end = self._shape[dim], dim - len(self._shape)
         stated = [shape[from_end] for shape in self._block_shapes if from_end >= -2]
         return next((block for block in stated if math.ceil(size / block) == cells), math.ceil(size / cells))
 
 
 def _as_factors(scales: Tensor) -> Tensor:
-    """A scale of one byte without a type of its own is a power of two."""
+    """Returns the scales as fp32 factors. A uint8 scale is an E8M0 exponent."""
     return (scales.float() - _E8M0_BIAS).exp2() if scales.dtype == torch.uint8 else scales.float()
 
 
 def _from_e2m1(packed: Tensor) -> Tensor:
-    """Two 4-bit floats in each byte, the first in its low half."""
+    """Decodes two E2M1 floats from each byte, low nibble first."""
     return _E2M1[torch.stack([packed & 0xF, packed >> 4], dim=-1).flatten(-2).int()]
 
 
 def _from_words(packed: Tensor, bits: int, width: int) -> Tensor:
-    """Signed integers that fill each int32 from its low end, each raised by half their range."""
+    """Decodes the signed integers in each int32, lowest bits first. They are stored offset by half their range."""
     shifts = torch.arange(0, 32, bits, dtype=torch.int32)
     codes: Tensor = (packed[..., None] >> shifts) & (2**bits - 1)
     return codes.flatten(-2)[..., :width] - (1 << (bits - 1))

@@ -7,7 +7,7 @@ RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|jitter|noise|drop_path")
 
 
 def switch_off_dropout(config: Any) -> None:
-    """In place, and in every section. An adapter's own dropout is not the model's, and stays."""
+    """Sets dropout and other noise to zero in a config and its sub-configs, in place. LoRA's dropout stays."""
     for name, value in list(vars(config).items()):
         if RANDOMNESS.search(name) and isinstance(value, float):
             setattr(config, name, 0.0)

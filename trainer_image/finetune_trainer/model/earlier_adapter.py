@@ -23,7 +23,7 @@ from finetune_trainer.model.towers import tower_paths
 from finetune_trainer.model.weight_changes import Change, LowRank, Replacement, TokenRows
 
 Changes = dict[str, list[Change]]
-"""By the parameter's name, in the order in which they apply."""
+"""The changes to each parameter by its name, in the order in which they apply."""
 
 _UNDERSTOOD_SETTINGS = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "lora_dropout", "fan_in_fan_out", "use_dora"),
@@ -31,26 +31,29 @@ _UNDERSTOOD_SETTINGS = {
     *("bias", "modules_to_save", "trainable_token_indices", "ensure_weight_tying", "eva_config"),
     *("base_model_name_or_path", "revision", "task_type", "auto_mapping", "inference_mode", "peft_version"),
 }
-"""Any other that is not at its default, such as lora_bias, could change what the tensors mean."""
+"""The adapter settings that are supported.
+
+Any other that is not at its default, such as lora_bias, could change what the tensors mean.
+"""
 _PLAIN_INITIALISATIONS = (True, "gaussian", "orthogonal", "eva")
-"""The others, such as PiSSA, also change the base."""
+"""The LoRA initializations that leave the base unchanged. Others, such as PiSSA, modify it."""
 
 
 @dataclass(frozen=True)
 class EarlierAdapter:
     changes: Changes
-    """To the language model. A change to a tied weight is listed under each of its names."""
+    """The changes to the language model. A change to a tied weight is listed under each of its names."""
     rows: dict[str, int]
-    """Of each of those parameters. An embedding may have grown further since."""
+    """The first dimension of each changed parameter in the adapter's base. An embedding may have grown since."""
     unties_head: bool = False
     """Whether it changes the head and the embedding differently, though the base's config ties them."""
     tower_changes: Changes = field(default_factory=dict)
     empty_base: Any = None
-    """With its towers."""
+    """The base model on the meta device, including its towers."""
 
     @classmethod
     def read(cls, folder: Path, architecture: Architecture) -> "EarlierAdapter":
-        """Refuses an adapter of which anything would be lost."""
+        """Reads the adapter in `folder`, and raises JobError if any part of it cannot be applied."""
         adapter = AdapterFolder(UPath(folder))
         _check_settings(adapter.config)
         model = architecture.empty_with_towers()
@@ -73,7 +76,7 @@ class EarlierAdapter:
         return cls(dict(changes), rows, unties_head, dict(tower_changes), model)
 
     def token_ids(self, base_size: int) -> set[int]:
-        """The rows of the embedding and the head that it trained, or added to the base's `base_size` rows."""
+        """Returns the ids of the tokens whose embedding rows the adapter trained, or added beyond `base_size`."""
         ids: set[int] = set()
         for changes in self.changes.values():
             for change in changes:
@@ -84,7 +87,7 @@ class EarlierAdapter:
         return ids
 
     def applied_to(self, name: str, weight: Tensor) -> Tensor:
-        """In fp32, if the adapter changes the weight."""
+        """Returns the weight with the adapter's changes applied in fp32, or the weight itself if there are none."""
         changes = self.changes.get(name) or self.tower_changes.get(name)
         if not changes:
             return weight
@@ -97,7 +100,7 @@ class EarlierAdapter:
         return weight
 
     def tower_tensors(self, stored_names: Iterable[str]) -> dict[str, str]:
-        """The model's name for each tensor of the base's files that the adapter changes in a tower."""
+        """Maps the stored name of each tower tensor that the adapter changes to its name in the model."""
         if not self.tower_changes:
             return {}
         names = StoredNames(self.empty_base, self.empty_base.state_dict())
@@ -132,7 +135,10 @@ def _load(file: Path) -> dict[str, Tensor]:
 
 
 def _follow_ties(changes: Changes, model: Any, *, keeps_ties: bool) -> bool:
-    """Lists under each name of a tied weight what PEFT does to it there. Returns whether the head has to be untied."""
+    """Updates `changes` so that each name of a tied weight lists the changes that PEFT applies under that name.
+
+    Returns whether the head has to be untied.
+    """
     names_by_parameter = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names_by_parameter[parameter].append(name)
@@ -156,8 +162,10 @@ def _follow_ties(changes: Changes, model: Any, *, keeps_ties: bool) -> bool:
 
 
 def _with_shared(own: list[Change], of_all_names: list[Change], *, keeps_ties: bool) -> list[Change]:
-    """PEFT loads a whole tensor into the one weight that all names share, unless it is a module's own copy. Trained
-    token rows follow ties as well, but a low-rank update holds only for the layer that has it.
+    """Returns the changes that apply under one name of a tied weight.
+
+    PEFT loads a whole tensor into the weight that all names share, unless it is a module's own copy. Trained embedding
+    rows also follow ties, but a low-rank update applies only to the layer that has it.
     """
     whole = [change for change in own if isinstance(change, Replacement)] or [
         change for change in of_all_names if isinstance(change, Replacement) and (keeps_ties or not change.is_own_copy)

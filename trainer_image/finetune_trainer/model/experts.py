@@ -1,4 +1,4 @@
-"""A mixture's experts, where transformers holds all of a layer's in one tensor, and the routers that choose them."""
+"""Finds the routers of a mixture of experts (MoE), and the stacks: tensors that hold all experts of a layer."""
 
 import re
 from typing import Any
@@ -9,7 +9,7 @@ _ROUTER = re.compile(r"gate|router|gating")
 
 
 def expert_stacks(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    """Each stack's module and name, by its path. PEFT nests a module's adapters in this order."""
+    """Returns each stack's module and parameter name by its path, in the order in which PEFT nests adapters."""
     return {
         f"{path}.{name}": (module, name)
         for path, module in model.named_modules()
@@ -20,12 +20,12 @@ def expert_stacks(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 
 
 def has_experts(model: nn.Module) -> bool:
-    """Stacked, or as modules of their own."""
+    """Returns whether the model has experts, either stacked or as separate modules."""
     return any(name.endswith("experts") or _holds_experts(module) for name, module in model.named_modules())
 
 
 def routers(model: nn.Module) -> set[nn.Module]:
-    """With the modules inside them."""
+    """Returns the MoE routers and all their submodules."""
     return {
         part
         for parent in model.modules()
@@ -36,12 +36,12 @@ def routers(model: nn.Module) -> set[nn.Module]:
 
 
 def is_routed(experts: Any) -> bool:
-    """Whether it follows transformers' common interface, which takes the tokens and each one's choice of experts."""
+    """Returns whether the module has transformers' common experts interface, which takes tokens and top-k ids."""
     return hasattr(experts, "has_gate") and hasattr(experts, "is_transposed")
 
 
 def is_batched(experts: Any) -> bool:
-    """Llama 4 passes every token through every expert."""
+    """Returns whether these are Llama 4's experts, which pass every token through every expert."""
     return type(experts).__name__ == "Llama4TextExperts"
 
 

@@ -1,4 +1,4 @@
-"""The arithmetic that a model does, for balancing packs and reporting MFU."""
+"""Estimates a model's FLOPs, for balancing packs and reporting MFU."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -11,18 +11,18 @@ class FlopsModel:
     """Floating-point operations, forward and backward, without recomputation."""
 
     per_token: float
-    """For a token's way through the blocks, outside attention."""
+    """The FLOPs for one token in the blocks, excluding attention between queries and keys."""
     per_pair: float
-    """For a query and one key that it sees."""
+    """The attention FLOPs for one query-key pair."""
     per_target: float
-    """For a trained token's way through the head."""
+    """The FLOPs for one trained token in the head."""
 
     @classmethod
     def of(cls, model: ModelFacts, *, frozen: bool) -> Self:
         embedding = model.vocabulary_size * model.hidden_size
         in_blocks = model.parameters - embedding * (1 if model.tied_embeddings else 2)
         attention_width = 2 * (model.attention_heads + model.key_value_heads) * model.head_size
-        # A token meets only some of a mixture's experts, which the facts' intermediate size accounts for.
+        # In an MoE a token uses only some of the experts. The facts' intermediate size accounts for that.
         active = model.layers * model.hidden_size * (attention_width + 3 * model.intermediate_size)
         met_by_a_token = min(in_blocks, active) if active else in_blocks
         per_weight = 4 if frozen else 6  # A frozen weight needs no gradient of its own.

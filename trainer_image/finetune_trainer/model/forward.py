@@ -25,7 +25,7 @@ _RECURRENT_MASK = "create_recurrent_attention_mask"
 
 
 class Predictions(NamedTuple):
-    """Both tensors have one entry for each trained token, sequence after sequence."""
+    """The model's predictions. Both tensors have one entry per trained token, in sequence order."""
 
     logprobs: torch.Tensor
     choices: torch.Tensor
@@ -45,31 +45,31 @@ class Forward(ABC):
 
     @abstractmethod
     def summed_cross_entropy(self) -> torch.Tensor:
-        """The negative sum of `token_logprobs`, which is cheaper to train on, since the head runs only once."""
+        """Returns the negative sum of `token_logprobs`. It is cheaper to train on, as the head runs only once."""
 
     @abstractmethod
     def token_logprobs(self) -> torch.Tensor:
-        """The log-probability of every trained token, sequence after sequence."""
+        """Returns the log-probability of every trained token, in sequence order."""
 
     @abstractmethod
     def predictions(self) -> Predictions:
-        """Evaluation calls this in place of the other two methods, and takes no gradient through it."""
+        """Returns log-probabilities and argmax tokens for evaluation, which takes no gradient through them."""
 
     def token_values(self, name: str) -> torch.Tensor:
-        """The documents' `token_values` of that name, in the order of `token_logprobs`."""
+        """Returns the documents' `token_values` of that name, in the order of `token_logprobs`."""
         return self.values.for_tokens[name] if self.examples else self.values.empty
 
     def sequence_values(self, name: str) -> torch.Tensor:
-        """The documents' `sequence_values` of that name, as [examples, sequences]."""
+        """Returns the documents' `sequence_values` of that name, as [examples, sequences]."""
         values = self.values.for_sequences[name] if self.examples else self.values.empty
         return values.view(len(self.examples), self.sequences_per_example)
 
     def sequence_sums(self, token_values: torch.Tensor) -> torch.Tensor:
-        """Sums a value for each trained token into [examples, sequences]."""
+        """Sums per-token values over each sequence, and returns them as [examples, sequences]."""
         counts = [document.trained_tokens for example in self.examples for document in example]
         owners = torch.repeat_interleave(torch.tensor(counts, dtype=torch.int64), output_size=sum(counts))
         owners = owners.to(token_values.device, non_blocking=True)
-        # In fp32, the order of a GPU's atomic additions would decide between sequences that should tie.
+        # Sum in fp64. In fp32, the order of a GPU's atomic additions would break ties between equal sequences.
         sums = token_values.new_zeros(len(counts), dtype=torch.float64).index_add(0, owners, token_values.double())
         return sums.float().view(len(self.examples), self.sequences_per_example)
 
@@ -105,7 +105,8 @@ class ModelWithLoss(nn.Module):
         if images and pack.images:
             inputs = images.of_pack(pack, own_attention=kernel is None)
         elif len(pack.document_lengths) > 1 or pack.segments.group is not None:
-            # One whole document gets no position ids, so that a model can number it its own way. RoBERTa starts at 2.
+            # A single unsharded document gets no position ids, so that the model can number the tokens itself. RoBERTa,
+            # for example, starts at 2.
             inputs = {"position_ids": pack.positions[None]}
         with _without_recurrent_masks(self.hybrid_sources):
             if kernel is None:
@@ -122,7 +123,7 @@ def logits_of(model: Any, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:
     if {"use_cache", "kwargs"} & parameters:
         options["use_cache"] = False
     if "attention_mask" in parameters:
-        # With no mask, transformers searches the positions for documents, which waits for the device.
+        # Without a mask, transformers scans the position ids for document boundaries, which synchronizes the GPU.
         options["attention_mask"] = torch.ones_like(tokens)
     logits: torch.Tensor = model(input_ids=tokens, **inputs, **options).logits
     return logits.squeeze(0)
@@ -135,7 +136,10 @@ def _forward_parameters(model_class: Any) -> frozenset[str]:
 
 @contextmanager
 def _without_recurrent_masks(sources: Sequence[str]) -> Iterator[None]:
-    """transformers gives recurrent layers no mask if ours is all ones, and waits for the device to find that out."""
+    """Skips building the padding mask for recurrent layers during the block.
+
+    Our mask is all ones, so transformers would drop it anyway, but only after synchronizing the GPU to check.
+    """
     stock = {sys.modules[name]: getattr(sys.modules[name], _RECURRENT_MASK) for name in sources}
     for source in stock:
         setattr(source, _RECURRENT_MASK, lambda *_, **__: None)

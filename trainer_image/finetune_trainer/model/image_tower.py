@@ -1,6 +1,6 @@
-"""Loads the frozen tower and its projector as a model of their own.
+"""Loads the frozen vision tower and its projector as a separate model.
 
-Every rank holds it whole and outside FSDP, so a rank without an image has nothing to keep in step with.
+Every rank holds a full copy outside FSDP, so a rank without an image has no collective to join.
 """
 
 from functools import partial

@@ -1,4 +1,4 @@
-"""How a language model is given the features of images, in the place of their tokens."""
+"""Builds the model inputs that replace image placeholder tokens with image features."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,10 @@ from finetune_trainer.packing.documents import DocumentImage, TowerInputs
 from finetune_trainer.packing.packs import Pack
 
 Tower = Callable[[TowerInputs], Tensor]
-"""Gives one image's features as [levels, tokens, width]. Qwen3-VL adds the further levels in its first layers."""
+"""A function that returns one image's features as [levels, tokens, width].
+
+Levels after the first are Qwen3-VL's DeepStack features, which it adds in its first layers.
+"""
 
 
 @dataclass(frozen=True)
@@ -21,10 +24,13 @@ class ImageInputs:
     family: ImageFamily
     tower: Tower
     config: Any
-    """The whole model's."""
+    """The config of the whole multimodal model."""
 
     def of_pack(self, pack: Pack, *, own_attention: bool) -> dict[str, Any]:
-        """The model's arguments besides the tokens. With `own_attention`, the pack is one document."""
+        """Returns the model's keyword arguments other than the tokens.
+
+        With `own_attention`, the pack is one document.
+        """
         images = pack.images
         assert images is not None
         inputs: dict[str, Any] = {"position_ids": pack.positions[None]}
@@ -38,7 +44,7 @@ class ImageInputs:
         return inputs
 
     def of_document(self, tokens: Tensor, images: Sequence[DocumentImage]) -> dict[str, Any]:
-        """As the model's processor would describe it, so that stock works out positions and masks by itself."""
+        """Returns inputs in the processor's form, so that stock transformers computes positions and masks itself."""
         loaded = [{name: value.to(tokens.device) for name, value in image.load().items()} for image in images]
         inputs = self._as_encoder_outputs(self._features(loaded, sum(len(image.places) for image in images)))
         if self.family.bidirectional:
@@ -71,7 +77,7 @@ class ImageInputs:
 
 @torch.no_grad()
 def features_by(base_model: Any, inputs: TowerInputs) -> Tensor:
-    """A Tower, given transformers' model without its head."""
+    """Returns one image's features. Binding `base_model`, a transformers model without its head, makes a Tower."""
     pixels = inputs["pixel_values"].to(base_model.dtype)
     outputs = base_model.get_image_features(**inputs | {"pixel_values": pixels}, return_dict=True)
     levels = [outputs.pooler_output, *(getattr(outputs, "deepstack_features", None) or ())]

@@ -36,7 +36,7 @@ _SERIAL_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
 
 class LoadedModel(NamedTuple):
     model: Any
-    """Its parameters are on the meta device, ready for LoRA and FSDP."""
+    """The model, with its parameters on the meta device, ready for LoRA and FSDP."""
     values: dict[Slot, torch.Tensor]
     """This rank's shard of each parameter."""
     kept_in_fp32: set[Slot]
@@ -49,7 +49,8 @@ def load_weights(architecture: Architecture, directory: Path, settings: BuildSet
     """Loads the model as transformers would in the job's precision, except that weights to be trained are fp32."""
     loader = _ShardedLoader(settings, kept_unquantized(directory))
     quantizes = settings.model.quantization is not None
-    # In this hook transformers would shard the model itself, which would fix FSDP's units before LoRA exists.
+    # Override the hook in which transformers would shard the model, as that would fix FSDP's units before LoRA is
+    # added.
     model_class = with_override(architecture.class_to_build, "maybe_distribute_model", loader.prepare_meta_model)
     with (
         register_module_parameter_registration_hook(loader.on_parameter_loaded),  # type: ignore[arg-type]
@@ -96,20 +97,26 @@ def _notes(nf4: Nf4Targets) -> list[str]:
 
 @torch.no_grad()
 def copy_out_of_files(model: nn.Module) -> None:
-    """Copies the tensors, because one that needed no cast is still a memory map and would change with its file."""
+    """Clones every tensor, because one that needed no cast is still memory-mapped and would change with its file."""
     for tensor in (*model.parameters(), *model.buffers()):
         local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
         local.data = local.clone()
 
 
 def _without_allocator_warmup() -> AbstractContextManager[None]:
-    """transformers would reserve GPU memory for the unsharded, unquantized weights, and has no switch against that."""
+    """Disables transformers' allocator warm-up, for which it has no setting.
+
+    The warm-up would reserve GPU memory for the unsharded, unquantized weights.
+    """
     return overridden(modeling_utils, "caching_allocator_warmup", lambda *_: None)
 
 
 @contextmanager
 def one_tensor_at_a_time() -> Iterator[None]:
-    """Loads serially. transformers' threads would read the whole model ahead of a hook that shrinks each tensor."""
+    """Makes transformers load tensors serially.
+
+    Its threads would otherwise read the whole model into memory ahead of the hook that shrinks each tensor.
+    """
     os.environ[_SERIAL_LOADING] = "1"
     try:
         yield
@@ -135,7 +142,8 @@ class _ShardedLoader:
         self.packed: dict[Slot, Packed] = {}
 
     def prepare_meta_model(self, model: Any, *_: object) -> Any:
-        # A plain load makes every parameter trainable and a sharded one does not, so the layouts would differ.
+        # A plain load sets `requires_grad` on every parameter and a sharded load does not. Set it here so that all
+        # layouts train the same weights.
         for parameter in model.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
         self.kept_in_fp32 = kept_in_fp32(model, self._settings.dtype)
@@ -161,7 +169,8 @@ class _ShardedLoader:
             kept = nn.Parameter(own_share(value.detach(), self._settings.base_mesh).clone(), value.requires_grad)
         else:
             return None
-        vars(kept).update(vars(value))  # This carries over transformers' mark that it needs no initial value.
+        # Copy the flag with which transformers marks a parameter as already initialized.
+        vars(kept).update(vars(value))
         return kept
 
     def quantize_if_targeted(self, slot: Slot, value: nn.Parameter) -> nn.Parameter:
@@ -193,7 +202,7 @@ def _quantized_shard(weight: torch.Tensor) -> Packed:
 
 
 def kept_in_fp32(empty_model: Any, dtype: torch.dtype) -> set[Slot]:
-    """The parameters that transformers would load in fp32 into a model that was built in the half-precision `dtype`."""
+    """Returns the parameters that transformers would keep in fp32 when it loads the model in `dtype`."""
     if dtype == torch.float32:
         return set()
     patterns = list(empty_model._keep_in_fp32_modules_strict or ())
@@ -224,7 +233,10 @@ def _converted_across_rows(model: nn.Module) -> set[Slot]:
 
 
 def _take_out_empty_experts(model: nn.Module) -> dict[Slot, torch.Tensor]:
-    """With more ranks than experts some ranks hold none, and transformers fails when it stacks their zero tensors."""
+    """Detaches and returns the expert stacks whose shard on this rank is empty.
+
+    That happens with more ranks than experts, and transformers fails when it stacks an empty list of tensors.
+    """
     taken: dict[Slot, torch.Tensor] = {}
     for module, name in slots(model):
         parameter = getattr(module, name)
@@ -235,7 +247,10 @@ def _take_out_empty_experts(model: nn.Module) -> dict[Slot, torch.Tensor]:
 
 
 def _skip_initialisers(model: nn.Module) -> None:
-    """Only buffers need initialising, since the files hold every parameter. Some initialisers fail on a DTensor."""
+    """Marks modules without buffers as initialized.
+
+    The files hold every parameter, so only buffers need initializing, and some initializers fail on a DTensor.
+    """
     for module in model.modules():
         if next(module.buffers(), None) is None:
             vars(module)["_is_hf_initialized"] = True

@@ -29,14 +29,17 @@ _UP_TO_LAST_NUMBER = re.compile(r".*(^|\.)\d+\.")
 
 
 def target_layers(model: Any, names: list[str] | None) -> dict[str, nn.Module]:
-    """By path. As in PEFT, a name stands for each layer whose path is that name, or ends in it after a dot."""
+    """Returns the layers to adapt, by path. As in PEFT, a name matches a whole path, or its suffix after a dot."""
     left_out = {model.get_output_embeddings(), *_mamba_output_projections(model)}
     layers = {path: layer for path, layer in model.named_modules() if _is_plain_linear(layer) and layer not in left_out}
     return {path: layer for path, layer in layers.items() if names is None or _is_named(path, set(names))}
 
 
 def resolved_lora(lora: LoraSpec, model: Any, adapter: EarlierAdapter | None) -> LoraSpec:
-    """Refuses a name that matches no layer. Given an adapter, it takes that adapter's rank, scale and layers."""
+    """Validates the LoRA settings against the model, and returns them.
+
+    If the job continues an adapter, the result has that adapter's rank, alpha and layers.
+    """
     layers = target_layers(model, None)
     for name in lora.target_modules or ():
         if not any(_is_named(path, {name}) for path in layers):
@@ -73,7 +76,10 @@ def resolved_lora(lora: LoraSpec, model: Any, adapter: EarlierAdapter | None) ->
 
 
 def _check_experts(model: Any) -> None:
-    """Experts that are modules of their own are linear layers, which need nothing more."""
+    """Raises JobError unless the model has experts that LoRA can adapt.
+
+    Experts that are separate modules consist of linear layers, so they need no special support.
+    """
     stacks = expert_stacks(model).values()
     kinds = {type(experts).__name__ for experts, _ in stacks if not (is_routed(experts) or is_batched(experts))}
     as_layers = any(".experts." in path for path in target_layers(model, None))
@@ -85,10 +91,10 @@ def _check_experts(model: Any) -> None:
 
 
 def without_unloadable(lora: LoraSpec, model: Any) -> LoraSpec:
-    """Leaves out the layers whose adapter PEFT could not load under any name.
+    """Returns `lora` without the layers whose adapter PEFT could not load under any name.
 
-    PEFT renames an adapter's tensors by the rules for the base's files. A rule that appends `.weight` to a layer's
-    path spoils every name of that layer's adapter.
+    PEFT renames an adapter's tensors with the rules meant for the base's files. A rule that appends `.weight` to a
+    layer's path corrupts the name of every adapter tensor of that layer.
     """
     rules = [rule for rule in get_model_conversion_mapping(model, add_legacy=False) if isinstance(rule, WeightRenaming)]
     layers = target_layers(model, lora.target_modules)
@@ -102,7 +108,10 @@ def without_unloadable(lora: LoraSpec, model: Any) -> LoraSpec:
 
 
 def without_shared(lora: LoraSpec, model: Any) -> LoraSpec:
-    """Leaves out layers that share a weight. Each would get its own adapter, and a merge would add them all to it."""
+    """Returns `lora` without the layers that share a weight.
+
+    Each would get its own adapter, and a merge would add all of them to the one weight.
+    """
     shared = _shared_layers(lora, model)
     if not shared:
         return lora
@@ -120,7 +129,7 @@ def _shared_layers(lora: LoraSpec, model: Any) -> list[str]:
 
 
 def check_mergeable(lora: LoraSpec, model: Any) -> None:
-    """A run that began with adapters on shared layers keeps them."""
+    """Raises JobError if an adapted layer shares its weight, as it can in a run that began with such adapters."""
     if tied := _shared_layers(lora, model):
         cause = f"{tied[0]} shares its weight with another layer, so its adapter cannot be merged"
         message = f"{cause}; serve the adapter, or name only other layers in lora.targetModules"
@@ -128,13 +137,16 @@ def check_mergeable(lora: LoraSpec, model: Any) -> None:
 
 
 def for_miniature(lora: LoraSpec) -> LoraSpec:
-    """A miniature numbers its layers anew, and two runs with dropout could not be compared."""
+    """Returns LoRA settings for a miniature, without layer numbers and without dropout.
+
+    A miniature numbers its layers differently, and two runs with dropout could not be compared.
+    """
     names = lora.target_modules and sorted({_UP_TO_LAST_NUMBER.sub("", name) for name in lora.target_modules})
     return lora.model_copy(update={"target_modules": names, "dropout": 0})
 
 
 def tower_updates(adapter: EarlierAdapter) -> dict[str, LowRank]:
-    """By the layer's path. They stay frozen, and the new adapter holds them as they are."""
+    """Returns the adapter's updates to tower layers, by path. They stay frozen, and are exported unchanged."""
     updates = {}
     for name, changes in adapter.tower_changes.items():
         path = name.rpartition(".")[0]
@@ -157,7 +169,8 @@ def _updates(adapter: EarlierAdapter, model: Any) -> dict[str, LowRank | ExpertL
                 updates[path] = update
             case [ExpertLowRank() as update] if update.transposed == _is_transposed(model, name):
                 updates[name] = update
-            # A table that was saved only for its new size is the base's, but for rows that LoRA can train.
+            # PEFT also saves an embedding or head just because it was resized. Such a copy equals the base's, apart
+            # from embedding rows that LoRA can train.
             case [TokenRows()] | [Replacement(is_own_copy=False)] | [Replacement(is_own_copy=False), TokenRows()] if (
                 is_table
             ):
@@ -188,7 +201,10 @@ def _is_named(path: str, names: set[str]) -> bool:
 
 
 def _is_plain_linear(module: nn.Module) -> bool:
-    """Falcon's subclass of nn.Linear is one. A router that returns its choices, or a grouped projection, is not."""
+    """Returns whether the module acts as a plain linear layer.
+
+    Falcon's subclass of nn.Linear does. A router that returns its choices, or a grouped projection, does not.
+    """
     if isinstance(module, Conv1D) or type(module).forward is nn.Linear.forward:
         return True
     if not isinstance(module, nn.Linear):
@@ -202,7 +218,10 @@ def _is_plain_linear(module: nn.Module) -> bool:
 
 
 def _mamba_output_projections(model: nn.Module) -> set[object]:
-    """Mamba's fused kernel reads this layer's weight directly and would pass over an adapter, so PEFT refuses one."""
+    """Returns the Mamba mixers' output projections, which PEFT refuses to adapt.
+
+    Mamba's fused kernel reads their weights directly, and would bypass an adapter.
+    """
     mixers = (
         module for module in model.modules() if "Mamba" in type(module).__name__ or "Mixer" in type(module).__name__
     )

@@ -1,4 +1,4 @@
-"""Which weights a 4-bit base holds in NF4: those of linear layers and experts, but no head's, router's or tower's."""
+"""Chooses the weights to hold in NF4: those of linear layers and experts, except in the head, routers and towers."""
 
 import re
 from collections import Counter
@@ -21,13 +21,14 @@ from finetune_trainer.model.towers import tower_paths
 class Nf4Targets(NamedTuple):
     slots: list[Slot]
     left_out: dict[str, int]
-    """The parameters of each weight whose rows are no whole number of blocks."""
+    """The parameter count of each weight that stays unquantized because the block size does not divide its width."""
 
 
 def nf4_targets(model: Any, unquantized: Collection[str] = ()) -> Nf4Targets:
-    """The same in every precision, so a weight that the model wants in fp32 in any of them is not quantized.
+    """Returns the weights to quantize.
 
-    `unquantized` are the names, in the files, of further weights that stay as they are.
+    The choice is the same in every precision, so a weight that the model keeps in fp32 in any precision is left out.
+    `unquantized` holds the stored names of further weights to leave out.
     """
     names = StoredNames(model, dict(model.named_parameters(remove_duplicate=False)))
     kept = {names.loaded_name(name.removeprefix("thinker.")).name for name in unquantized}
@@ -52,7 +53,10 @@ def nf4_targets(model: Any, unquantized: Collection[str] = ()) -> Nf4Targets:
 
 
 def is_packed_transposed(module: nn.Module) -> bool:
-    """GPT-2's layers hold [inputs, outputs]. bitsandbytes packs them as it does any other linear layer."""
+    """Returns whether the weight is transposed before it is quantized.
+
+    GPT-2's layers hold [inputs, outputs], but bitsandbytes quantizes them in the layout of any other linear layer.
+    """
     return isinstance(module, Conv1D)
 
 
@@ -62,7 +66,7 @@ def as_packed(module: nn.Module, weight: Tensor) -> Tensor:
 
 @torch.no_grad()
 def round_to_nf4(model: Any, loaded_as: torch.dtype, unquantized: Collection[str] = ()) -> None:
-    """Gives a stock model, at its full size, the values that a job in the precision `loaded_as` trains on."""
+    """Rounds a stock model's weights in place to the NF4 values that a job in the precision `loaded_as` uses."""
     for module, name in nf4_targets(model, unquantized).slots:
         weight = getattr(module, name)
         rounded = unpack(pack(as_packed(module, weight).to(loaded_as)), weight.dtype)

@@ -54,10 +54,10 @@ def overridden(module: Any, name: str, replacement: Callable[..., Any]) -> Itera
 
 
 def with_override(parent: Any, name: str, replacement: Callable[..., Any]) -> Any:
-    """Returns a subclass for loading, in which `replacement` stands for `__init__` or for a hook of `from_pretrained`.
+    """Returns a subclass for loading, in which `replacement` overrides `__init__` or a hook of `from_pretrained`.
 
-    `replacement` gets the model as its first argument. By then the model is an instance of the stock class again,
-    because transformers, PEFT and the patches look a model up by its class. `parent` may itself be such a subclass.
+    `replacement` gets the model as its first argument. The model's class is first reset to the stock class, because
+    transformers, PEFT and the patches look a model up by its class. `parent` may itself be such a subclass.
     """
     stock_class = vars(parent).get("_stock_class", parent)
     override = Override(parent, name, replacement)

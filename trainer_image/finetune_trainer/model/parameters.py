@@ -1,4 +1,4 @@
-"""A model's parameters by where they sit, so that their values can be swapped for empty, sharded or loaded ones."""
+"""Addresses parameters by module and name, so that their values can be swapped for meta, sharded or loaded ones."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ Slot = tuple[nn.Module, str]
 
 
 def own_share(whole: torch.Tensor, mesh: DeviceMesh | None) -> torch.Tensor:
-    """The slice that FSDP gives this rank, of a tensor that every rank has."""
+    """Returns this rank's FSDP shard of a tensor that every rank has in full."""
     if mesh is None:
         return whole
     placements = [Replicate()] * (mesh.ndim - 1) + [Shard(0)]
@@ -21,7 +21,7 @@ def own_share(whole: torch.Tensor, mesh: DeviceMesh | None) -> torch.Tensor:
 
 @torch.no_grad()
 def gathered(tensor: torch.Tensor) -> torch.Tensor:
-    """Collective for a sharded tensor."""
+    """Returns the full tensor, detached. For a sharded tensor this is an all-gather."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint as it would be without quantization, for transformers' loader and for the export."""
+"""Presents a quantized checkpoint as an unquantized one, for transformers' loader and for the export."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -37,11 +37,11 @@ class ComputedTensor(StoredTensor, ABC):
 
 @dataclass(frozen=True)
 class DequantizedTensor(ComputedTensor):
-    """Its type, shape and size are those of its plain values. It can be indexed like a slice of a safetensors file."""
+    """A quantized weight with its dequantized dtype, shape and size. It is indexed like a safetensors slice."""
 
     scheme: Scheme
     parts: Parts
-    """Memory maps of the files."""
+    """The stored tensors, memory-mapped from the files."""
 
     def get_shape(self) -> list[int]:
         return self.shape
@@ -66,13 +66,13 @@ def read_whole(tensor: StoredTensor) -> Tensor:
 
 
 def kept_unquantized(directory: Path) -> list[str]:
-    """The tensors of the folder's files that a 4-bit base leaves as they are."""
+    """Returns the names of the folder's tensors that a 4-bit base leaves unquantized."""
     scheme = find_scheme(ModelConfig(UPath(directory)))
     return kept_out_of_nf4(scheme, ModelFolder(UPath(directory), trust_code=False).tensors) if scheme else []
 
 
 def plain_tensors(model: ModelFolder) -> dict[str, StoredTensor]:
-    """`model` is on this machine. A quantized weight gets the type that the config names, or else bf16."""
+    """Returns a local model's tensors. A quantized weight is presented in the config's dtype, or else in bf16."""
     config = ModelConfig(model.path)
     scheme, stored = find_scheme(config), model.tensors
     if scheme is None:

@@ -1,7 +1,7 @@
-"""Rounding a merged weight to the type of the base's files without losing the adapter's update.
+"""Rounds a merged weight to the dtype of the base's files without losing the adapter's update.
 
-A base in bf16 lies exactly on that type's grid, so rounding to the nearest value erases every update of less than half
-a grid step. After a short run, or one at a low learning rate, that is most of them.
+A bf16 base is exactly representable in bf16, so rounding to nearest erases every update of less than half a unit in the
+last place. After a short run, or one at a low learning rate, that is most of the updates.
 """
 
 from functools import cache
@@ -14,7 +14,7 @@ _CHUNK = 2**22
 
 
 def add_and_round(base: Tensor, update: Tensor, dtype: torch.dtype) -> Tensor:
-    """`base + update` in `dtype`. The result is the same in every run and layout."""
+    """Returns `base + update` in `dtype`. The result is the same in every run and layout."""
     result = torch.empty(base.shape, dtype=dtype, device=base.device)
     chunks = (tensor.reshape(-1).split(_CHUNK) for tensor in (result, base, update))
     for rounded, own_base, given_update in zip(*chunks, strict=True):
@@ -23,7 +23,8 @@ def add_and_round(base: Tensor, update: Tensor, dtype: torch.dtype) -> Tensor:
         rounded.copy_(exact)
         lost = exact - rounded
         if lost @ own_update > _LARGEST_LOST_SHARE * (own_update @ own_update):
-            # Stochastic rounding keeps the update on average: the nearer the other neighbour is, the likelier it is.
+            # Stochastic rounding keeps the update on average. It picks the other neighbouring value with a probability
+            # that grows as the exact sum gets closer to it.
             other = torch.nextafter(rounded, (lost.sign() * torch.inf).to(dtype))
             draws = _uniform_draws()[: len(exact)].to(exact.device)
             rounded.copy_(torch.where(draws < lost / (other.float() - rounded), other, rounded))

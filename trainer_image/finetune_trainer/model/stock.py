@@ -29,9 +29,10 @@ def load_stock(
     trust_code: bool,
     in_nf4: bool,
 ) -> Any:
-    """The model that takes text, ready to evaluate. Its vocabulary is first resized to `vocabulary_size`.
+    """Returns the text model in eval mode, with its vocabulary resized before any adapter is loaded.
 
-    Quantized weights get their plain values, and with `in_nf4` those of a 4-bit base, in stock's plain layers.
+    Quantized checkpoints are dequantized into plain layers. With `in_nf4`, the weights are then rounded to the values
+    that a 4-bit base has.
     """
     model_class, config = architecture.outer_class or architecture.model_class, None
     if find_scheme(ModelConfig(UPath(directory))):
@@ -65,7 +66,10 @@ def load_stock(
 
 
 def load_empty_stock(architecture: Architecture, directory: Path, *, trust_code: bool) -> tuple[Any, set[str]]:
-    """The model that takes text, loaded from the names and shapes of the files' tensors, and the weights they lack."""
+    """Loads the text model on the meta device, from only the names and shapes of the stored tensors.
+
+    Returns it with the names of the weights that are missing or have the wrong shape.
+    """
     own = find_architecture(directory, architecture.head, trust_remote_code=trust_code)
     stored = plain_tensors(ModelFolder(UPath(directory), trust_code=False))
     model, report = own.class_to_build.from_pretrained(

@@ -1,4 +1,4 @@
-"""Which of a model's tensors transformers' loader makes from a tensor of the files."""
+"""Maps the name of a stored tensor to the model tensor that transformers' loader makes from it."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,12 +19,12 @@ class LoadedName(NamedTuple):
     converter: Any = None
     """The rule that stacks, joins, splits or transposes the values. None if they are loaded as they are."""
     pattern: str | None = None
-    """Which of that rule's sources the tensor is."""
+    """The source pattern of that rule that the stored name matches."""
 
 
 class StoredNames:
     def __init__(self, model: Any, tensors: Mapping[str, Tensor]) -> None:
-        """`tensors` are the model's. A model that was loaded knows which rules its files needed."""
+        """`tensors` holds the model's tensors by name. A loaded model supplies the conversion rules that it used."""
         rules = getattr(model, "_weight_conversions", None)
         rules = get_model_conversion_mapping(model) if rules is None else rules
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]

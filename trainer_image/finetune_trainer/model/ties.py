@@ -1,7 +1,7 @@
-"""Whether the head shares its weight with the embedding.
+"""Determines and corrects whether the head is tied to the embedding.
 
-The config does not settle that. transformers leaves the two apart if the files hold different tables, but both
-`resize_token_embeddings` and PEFT believe the config, and would then overwrite the head with the embedding.
+The config is not reliable. transformers leaves the two untied if the files hold different weights, but both
+`resize_token_embeddings` and PEFT trust the config, and would then overwrite the head with the embedding.
 """
 
 from typing import Any
@@ -21,12 +21,18 @@ def claims_tie(config: Any) -> bool:
 
 
 def states_tie(model_class: Any, config: Any) -> bool:
-    """PEFT follows a tie only if the outermost class and config state it, which Kosmos-2.5's leave to their parts."""
+    """Returns whether the outermost class and config both declare the tie, which PEFT needs to follow it.
+
+    Kosmos-2.5, for example, declares it only in its submodels.
+    """
     return claims_tie(config) and model_class._tied_weights_keys is not None
 
 
 def state_tie(model: Any) -> None:
-    """Makes PEFT follow the tie of a model whose head is tied. Given a mapping, it also reads those of the parts."""
+    """Declares a tied head on the outermost model, so that PEFT follows the tie.
+
+    Once the model has a mapping of tied keys, even an empty one, PEFT also reads those of its submodels.
+    """
     setattr(model.config, TIE_SETTING, True)
     if model._tied_weights_keys is None:
         model._tied_weights_keys = {}
@@ -53,7 +59,7 @@ def keep_own_head(model: Any) -> None:
 
 
 def _would_tie_head(model: Any) -> bool:
-    """Some models use the setting for other ties only, such as those between their layers."""
+    """Returns whether the config's tie setting ties the head. Some models use it only for ties between layers."""
     tables = (model.get_input_embeddings(), model.get_output_embeddings())
     names = {f"{path}.weight" for path, module in model.named_modules() if module in tables}
     return any({*tie} == names for tie in model.get_expanded_tied_weights_keys(all_submodels=True).items())

@@ -12,7 +12,7 @@ from finetune_trainer.model.weight_changes import Replacement
 
 
 def merged_weight(adapter: EarlierAdapter, name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """It is computed on the CPU, so that training and the export round it alike."""
+    """Returns a tower weight with the adapter merged in, on the CPU so that training and the export round alike."""
     weight = weight.cpu()
     exact = adapter.applied_to(name, weight)
     if dtype == torch.float32 or isinstance(adapter.tower_changes[name][-1], Replacement):
@@ -22,7 +22,7 @@ def merged_weight(adapter: EarlierAdapter, name: str, weight: Tensor, dtype: tor
 
 @torch.no_grad()
 def merge_into_tower(tower: Tower, adapter: EarlierAdapter) -> None:
-    """`tower` is what `load_tower` gave: a function of transformers' model without its head."""
+    """Merges the adapter in place into a tower from `load_tower`, which is a partial over the base model."""
     assert isinstance(tower, partial)
     (base_model,) = tower.args
     for name in adapter.tower_changes:

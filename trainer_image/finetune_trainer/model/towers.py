@@ -14,16 +14,19 @@ from finetune_trainer.data.sources.model_parts import is_tower
 from finetune_trainer.model.overrides import with_override
 
 _IMAGE_ONLY_CLASSES = ("MllamaCrossAttentionDecoderLayer", "GraniteSpeechCTCEncoder", "GraniteSpeechPlusCTCEncoder")
-"""Their names do not tell them from a part of the language model."""
+"""Tower classes whose attribute names do not distinguish them from parts of the language model."""
 _NEEDED_CLASSES = ("Gemma3nMultimodalEmbedder", "Ernie4_5_VLMoeSparseMoeBlock")
-"""Gemma 3n looks every token up in the first. Ernie's experts for images are loaded together with those for text."""
+"""Classes that look like towers but must stay.
+
+Gemma 3n looks every token up in the first, and Ernie's image experts are loaded together with its text experts.
+"""
 _WRAPPER_PART = re.compile(r"(?:^|(?<=[./]))(language_model|text_model)\.")
 _TIMM_TOWERS = ("timm_wrapper", "gemma3n_vision")
 
 
 class AbsentTower(nn.Module):
     device = torch.device("cpu")
-    """Qwen2-Audio reads this before it looks whether there is any sound."""
+    """A placeholder device, which Qwen2-Audio reads before it checks whether the input has audio."""
 
     def forward(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError("it runs a tower for images or sound even on text")
@@ -31,7 +34,7 @@ class AbsentTower(nn.Module):
 
 @cache
 def without_towers(model_class: Any) -> Any:
-    """A subclass that builds an instance of the original class and drops its towers, before any weight is loaded."""
+    """Returns a subclass that builds the original model and drops its towers before any weight is loaded."""
 
     def __init__(model: Any, *arguments: Any, **options: Any) -> None:
         with without_timm():
@@ -43,7 +46,7 @@ def without_towers(model_class: Any) -> Any:
 
 @contextmanager
 def without_timm() -> Iterator[None]:
-    """A tower from timm cannot even be built without that package and torchvision, which the images do not hold."""
+    """Builds placeholders for timm towers, which need timm and torchvision. The trainer images have neither."""
     from_config = AutoModel.from_config
 
     def unless_from_timm(config: Any, **options: Any) -> Any:

@@ -10,12 +10,16 @@ from finetune_trainer.model.parameters import gathered, named_slots, own_share
 
 
 def resize_vocabulary(loaded: LoadedModel, settings: BuildSettings) -> LoadedModel:
-    """Collective. Each new row starts as the mean of the old ones, which barely changes the base's predictions."""
+    """Collective. Resizes the embedding and the head.
+
+    Each new embedding row starts as the mean of the old ones, which barely changes the base's predictions.
+    """
     if settings.vocabulary_size is None:
         return loaded
     model: Any = loaded.model
     before = named_slots(model)
-    # The model is empty, so transformers only reshapes it and its config. It knows each family's further tables.
+    # The model is on the meta device, so this changes only shapes and the config. transformers knows which other
+    # tensors of each model family depend on the vocabulary size.
     model.resize_token_embeddings(settings.vocabulary_size, mean_resizing=False)
     after = named_slots(model)
     grown: dict[torch.Tensor, torch.Tensor] = {}

@@ -13,7 +13,7 @@ class LowRank:
     up: Tensor
     scaling: float
     transposed: bool
-    """Embeddings and GPT-2's layers hold their weights as [inputs, outputs]."""
+    """Whether the weight is [inputs, outputs], as in embeddings and GPT-2's layers."""
 
     @property
     def rank(self) -> int:
@@ -32,7 +32,7 @@ class LowRank:
         return LowRank(self.up.T, self.down.T, self.scaling, transposed=False) if self.transposed else self
 
     def as_token_rows(self) -> "TokenRows | None":
-        """For an embedding or a head: the same change, if one factor only picks rows, as in our own exports."""
+        """Returns the same change as TokenRows if one factor only selects embedding rows, as in our own exports."""
         picker, changes = (self.down, self.up.T) if self.transposed else (self.up.T, self.down)
         ranks, ids = picker.nonzero(as_tuple=True)
         if not (picker[ranks, ids] == 1).all() or len(ids) > min(len(ranks.unique()), len(ids.unique())):
@@ -45,9 +45,9 @@ class ExpertLowRank:
     """An update for each expert of a stack, as PEFT lays them out."""
 
     down: Tensor
-    """[experts x rank, inputs]"""
+    """LoRA's A, as [experts x rank, inputs]."""
     up: Tensor
-    """[outputs, rank x experts]"""
+    """LoRA's B, as [outputs, rank x experts]."""
     scaling: float
     experts: int
     transposed: bool
@@ -74,9 +74,9 @@ class PerExpertLowRank:
     """Updates for experts that were linear layers of their own, and are now a stack of [experts, outputs, inputs]."""
 
     updates: dict[tuple[int, int], LowRank]
-    """By the expert and the part."""
+    """The updates, keyed by (expert, part)."""
     parts: int
-    """The layers whose outputs the stack joins: two for gate and up."""
+    """The number of layers whose outputs the stack concatenates, such as two for gate and up."""
 
     def fits(self, shape: torch.Size) -> bool:
         part = torch.Size([shape[1] // self.parts, shape[2]])

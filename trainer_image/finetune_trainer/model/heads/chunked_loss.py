@@ -23,10 +23,10 @@ _NO_GRADIENTS = (False, False, False)
 
 
 def summed_cross_entropy(inputs: HeadInputs, cross_entropy: CrossEntropy, gradient_scale: torch.Tensor) -> torch.Tensor:
-    """Forms each chunk's gradients while its logits exist, so that nothing is computed twice.
+    """Returns the summed loss, and computes each chunk's gradients while its logits exist to avoid recomputing them.
 
-    `gradient_scale` is the gradient that the result is expected to get. Any other is right too. But fp16 holds the
-    gradients only at their true size, which is the one that loss scaling keeps in range.
+    `gradient_scale` is the gradient that the result is expected to receive. The backward pass corrects for any other
+    value, but fp16 gradients stay in range only at their final scale, which loss scaling controls.
     """
     loss: torch.Tensor = _SummedCrossEntropy.apply(  # type: ignore[no-untyped-call]
         *inputs, cross_entropy, gradient_scale, torch.is_grad_enabled()
@@ -35,9 +35,10 @@ def summed_cross_entropy(inputs: HeadInputs, cross_entropy: CrossEntropy, gradie
 
 
 def token_logprobs(inputs: HeadInputs, cross_entropy: CrossEntropy) -> torch.Tensor:
-    """Each target's log-probability. Its weight in the loss is known only in the backward pass.
+    """Returns each target's log-probability, whose weight in the loss is known only in the backward pass.
 
-    A frozen head then scales each row's gradient. A trained one has to compute the logits again.
+    With a frozen head, the backward pass just scales each token's saved gradient. With a trained head, it has to
+    recompute the logits.
     """
     is_frozen = not any(tensor is not None and tensor.requires_grad for tensor in (inputs.weight, inputs.bias))
     function = _FrozenTokenLogprobs if is_frozen and inputs.hidden.requires_grad else _TokenLogprobs
@@ -47,7 +48,7 @@ def token_logprobs(inputs: HeadInputs, cross_entropy: CrossEntropy) -> torch.Ten
 
 @torch.no_grad()
 def predictions(inputs: HeadInputs, cross_entropy: CrossEntropy) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each target's log-probability, and the token that the model would choose in its place."""
+    """Returns each target's log-probability, and the argmax token at its position."""
     weights = torch.ones_like(inputs.targets, dtype=torch.float32)
     choices = torch.empty_like(inputs.targets)
     losses, _ = _through_head(inputs, cross_entropy, weights, _NO_GRADIENTS, choices)
@@ -103,7 +104,7 @@ class _FrozenTokenLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (d_hidden,) = ctx.saved_tensors
-        # The product is taken in fp32, since a weight times fp16's loss scale may be too large for fp16.
+        # Multiply in fp32, because a token's weight times the loss scale may overflow fp16.
         scaled = torch.mul(d_hidden, -d_outputs[0][:, None], out=torch.empty_like(d_hidden))
         return scaled, None, None, None, None
 
@@ -115,7 +116,7 @@ def _through_head(
     wanted: tuple[bool, ...],
     choices: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, _Gradients]:
-    """Each token's loss, and the `wanted` gradients of the weighted losses: of `hidden`, the weight and the bias.
+    """Returns each token's loss, and the `wanted` gradients of the weighted losses for (hidden, weight, bias).
 
     `choices` is filled with each token's argmax, which scaling and capping the logits do not change.
     """
@@ -124,7 +125,7 @@ def _through_head(
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     d_hidden = torch.empty_like(hidden) if hidden_wanted else None
     d_bias = weight.new_zeros(len(weight), dtype=torch.float32) if bias_wanted else None
-    d_weight = None  # The first chunk makes it, which spares filling the model's largest tensor with zeros.
+    d_weight = None  # The first chunk allocates it, which avoids zero-filling the model's largest tensor.
     for start in range(0, len(hidden), cross_entropy.chunk_rows):
         chunk = slice(start, start + cross_entropy.chunk_rows)
         logits = functional.linear(hidden[chunk], weight, bias)
@@ -137,14 +138,14 @@ def _through_head(
             d_bias += d_logits.sum(0, dtype=torch.float32)
         if weight_wanted:
             d_weight = _plus_product(d_weight, d_logits.T, hidden[chunk])
-        del logits, d_logits  # Otherwise they would still be held while the next chunk's are made.
+        del logits, d_logits  # Free them now, or they would still be held while the next chunk is computed.
     if weight_wanted and d_weight is None:
         d_weight = torch.zeros_like(weight)
     return losses, (d_hidden, d_weight, d_bias)
 
 
 def _plus_product(total: torch.Tensor | None, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """Adds `a @ b` to a total that is fp32, whatever the factors are."""
+    """Returns `total + a @ b` in fp32, whatever the factors' dtype. It updates `total` in place."""
     if total is None:
         return (a @ b).float()
     return total.addmm_(a, b) if a.dtype == torch.float32 else total.add_(a @ b)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Head(ABC):
-    """A head does not decide whether attention is causal. The start-up check measures that on the model."""
+    """An output layer. It does not say whether attention is causal, which the start-up check measures."""
 
     task: ModelTask
     """Preparation refuses a model type for which transformers has no class for this task."""
@@ -34,7 +34,7 @@ class Head(ABC):
 
     @abstractmethod
     def packed_forward(self, root: "ModelWithLoss", micro_batch: "MicroBatch", gradient_scale: "Tensor") -> "Forward":
-        """Reads the hidden states of packed documents, as training does. Use the result inside `root`'s forward.
+        """Returns the Forward that training uses on packed documents. Call its methods inside `root`'s forward.
 
         `gradient_scale` is what `loss.backward` will be given, for heads that compute gradients in the forward pass.
         """
@@ -43,7 +43,7 @@ class Head(ABC):
     def stock_forward(
         self, model: Any, examples: Sequence[Sequence[Document]], images: "ImageInputs | None"
     ) -> "Forward":
-        """Computes the same results with stock transformers. The checks compare `packed_forward` with this."""
+        """Returns a Forward that uses stock transformers. The checks compare `packed_forward` with it."""
 
 
 class LanguageHead(Head):

@@ -21,7 +21,7 @@ from finetune_trainer.packing.values import NamedValues
 
 
 class PackedForward(Forward):
-    """Under context parallelism every method that runs the model is a collective over the context group."""
+    """The Forward for training. Under context parallelism, each method that runs the model is a collective."""
 
     def __init__(self, root: ModelWithLoss, micro_batch: MicroBatch, gradient_scale: torch.Tensor) -> None:
         super().__init__(micro_batch.examples, micro_batch.sequences_per_example, micro_batch.values)
@@ -73,7 +73,7 @@ class PackedForward(Forward):
         return chunked_loss.HeadInputs(hidden.to(weight.dtype), weight, getattr(layer, "bias", None), pack.targets)
 
     def _summed_over_context(self, own: torch.Tensor) -> torch.Tensor:
-        """Every rank of the group computes the same loss from the sum, and backpropagates only through its own term."""
+        """Returns the sum over the context group, with a gradient that flows only through this rank's own term."""
         if self._context.size == 1:
             return own
         whole = self._context.sum_(own.detach().clone())

@@ -1,1 +1,1 @@
-"""Corrections to upstream behaviour. Each file says when it applies, what it does and which fault it answers."""
+"""Workarounds for upstream behaviour. Each file says when it applies, what it does and which fault it fixes."""

@@ -1,4 +1,4 @@
-"""ESM rescales its embeddings by the share of mask tokens in the whole row, so packed sequences affect each other.
+"""ESM rescales its embeddings by the fraction of mask tokens in its input, so packed sequences affect each other.
 
 The embedding runs one document at a time instead.
 """

@@ -9,10 +9,13 @@ NAME = "nemotron-h-flash-attention"
 
 
 def apply(model_class: Any) -> bool:
-    """Takes remote code, before loading. The MRO names the very class in use, which a search of sys.modules may not."""
+    """Patches a remote-code model class before loading, and returns whether it is a NemotronH.
+
+    The base class is taken from the MRO, because a search of sys.modules could find another copy of it.
+    """
     base = next((cls for cls in model_class.__mro__ if cls.__name__ == "NemotronHPreTrainedModel"), None)
     if base is None:
         return False
     base._supports_flash_attn_2 = True
-    base._supports_flash_attn = True  # The flag that transformers 5 reads.
+    base._supports_flash_attn = True  # transformers 5 reads this flag.
     return True

@@ -13,7 +13,7 @@ from finetune_trainer.model.overrides import Override
 
 
 def spare_peft_the_import_of_bitsandbytes() -> None:
-    """The overrides stay for the life of the process, since PEFT adapts layers in many places."""
+    """Stops PEFT from importing bitsandbytes for the life of the process, since it adapts layers in many places."""
     model.is_bnb_available, model.is_bnb_4bit_available = _OVERRIDES
 
 
@@ -26,7 +26,7 @@ def adapting_without_bitsandbytes() -> Iterator[None]:
 
 
 def _is_imported() -> bool:
-    """A model can hold a layer of bitsandbytes only if that has been imported already."""
+    """Returns whether bitsandbytes is imported. If it is not, the model cannot contain any of its layers."""
     return "bitsandbytes" in sys.modules
 
 

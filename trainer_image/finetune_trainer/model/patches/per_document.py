@@ -1,4 +1,4 @@
-"""Running a module on one document at a time, for modules that would otherwise mix the documents of a pack."""
+"""Runs a module on one document at a time, for modules that would otherwise mix the documents of a pack."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ from finetune_trainer.attention.rows import collect_rows
 from finetune_trainer.packing.packs import Pack
 
 DocumentRunner = Callable[[Callable[..., Any], tuple[int, ...], tuple[Any, ...], dict[str, Any]], Any]
-"""Takes a forward, the documents' lengths, and arguments that hold whole documents end to end."""
+"""A function that takes a forward, the documents' lengths, and arguments that hold the concatenated documents."""
 
 
 def one_by_one(
@@ -30,7 +30,7 @@ def one_by_one(
     def join(*parts: Any) -> Any:
         if all(_is_per_token(part, length) for part, length in zip(parts, lengths, strict=True)):
             return torch.cat(parts, dim=1)
-        return None  # A final state or the like, which training does not use.
+        return None  # This output is not per token, such as a final state, and training does not use it.
 
     return tree_map(join, *outputs)
 
@@ -47,7 +47,7 @@ def run_per_document(module: nn.Module, run: DocumentRunner = one_by_one) -> Non
         if pack.segments.key_rows is None:
             return run(forward, pack.document_lengths, args, kwargs)
         on_whole_documents = partial(_on_whole_documents, run, forward, pack, args, kwargs)
-        # Every rank runs the whole of each document, so keeping the activations would undo context parallelism.
+        # Every rank runs each whole document, so saving the activations would undo context parallelism's memory saving.
         if current.checkpointed:
             return on_whole_documents()
         return checkpoint(on_whole_documents, use_reentrant=False)
@@ -70,5 +70,5 @@ def _on_whole_documents(
 
 
 def _is_per_token(leaf: Any, tokens: int) -> bool:
-    """Whether an argument or result has an entry for each of so many tokens."""
+    """Returns whether an argument or result is a tensor whose shape starts with [1, tokens]."""
     return isinstance(leaf, torch.Tensor) and leaf.shape[:2] == (1, tokens)

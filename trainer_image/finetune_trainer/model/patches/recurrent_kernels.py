@@ -17,7 +17,7 @@ from finetune_trainer.base.comparison import CheckFailed, under_test
 
 PACKAGES = ("mamba_ssm", "causal_conv1d", "fla")
 _OLDEST_NVIDIA_GPU = (7, 5)
-"""causal-conv1d and mamba-ssm are compiled for Turing and later."""
+"""The lowest compute capability (Turing) for which causal-conv1d and mamba-ssm are compiled."""
 
 
 def are_in_use(device: torch.device) -> bool:
@@ -31,7 +31,7 @@ def lack_code_for(device: torch.device) -> bool:
 
 
 def switch_off() -> None:
-    """From now on this process runs transformers' own torch functions, which it otherwise keeps for torch.export."""
+    """Makes this process use transformers' plain torch fallbacks, by pretending that torch.export is running."""
     hub_kernels.is_torchdynamo_exporting = _always
 
 
@@ -46,7 +46,7 @@ def switched_off() -> Iterator[None]:
 
 
 def import_failures(layers: Iterable[nn.Module]) -> dict[str, str]:
-    """Why each installed package that these layers ask for cannot be imported. transformers swallows that error."""
+    """Returns the import error of each installed package that these layers use, which transformers would hide."""
     sources = [inspect.getsource(import_module(name)) for name in {type(layer).__module__ for layer in layers}]
     failures = {}
     for package in PACKAGES:

@@ -42,7 +42,10 @@ def apply(model: nn.Module) -> bool:
 
 
 def pass_boundaries(model: nn.Module, kept_in_fp32: Collection[Slot], mesh: Mesh, dtype: torch.dtype) -> list[str]:
-    """Patches the layers whose fused kernels prove to respect boundaries, and returns a note on each other kind."""
+    """Passes document boundaries to the layers whose fused kernels are verified to respect them.
+
+    Returns a note for each kind of layer that fails the check.
+    """
     if not fused_kernels_installed(mesh.device):
         return []
     mixers, notes = recurrent_layers(model), []
@@ -73,7 +76,10 @@ def _with_boundaries(
 
 @lru_cache(maxsize=1)
 def _boundaries(lengths: tuple[int, ...], device: torch.device) -> dict[str, torch.Tensor]:
-    """All layers get the very same tensors, because fla caches what it derives from them by their identity."""
+    """Returns the document boundaries as the fused kernels take them.
+
+    All layers get the same tensor objects, because fla caches what it derives from them by identity.
+    """
     documents = torch.arange(len(lengths), dtype=torch.int32).repeat_interleave(torch.tensor(lengths))
     bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
     return {

@@ -1,7 +1,7 @@
-"""LongRoPE and dynamic RoPE choose their frequencies by the largest position in the row.
+"""LongRoPE and dynamic RoPE choose their frequencies by the largest position in their input.
 
-One long document would change them for its whole pack, and a shard would not see its document's length. The rotary
-embedding runs one document at a time instead.
+One long document would change them for its whole pack, and a context-parallel shard would not see its document's
+length. The rotary embedding runs one document at a time instead.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def _depends_on_length(rope_type: str | dict[str, str] | None) -> bool:
 
 
 def _without_memory(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamic RoPE keeps the frequencies of the longest row so far until it sees a short one."""
+    """Wraps `forward` to reset dynamic RoPE, which keeps its longest input's frequencies until it sees a short one."""
 
     def reset_and_run(x: torch.Tensor, position_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         forward(x[:, :1], torch.zeros_like(position_ids[..., :1]), *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Gives experts that PEFT has wrapped a forward pass that makes no copy of them."""
+"""Gives PEFT-wrapped experts a forward pass that does not copy their weights."""
 
 from collections import defaultdict
 from functools import partial

@@ -1,4 +1,4 @@
-"""Which fused layers a device gets."""
+"""Chooses the fused layers for a device, and installs them."""
 
 import torch
 
@@ -26,7 +26,7 @@ def fuse_layers(build: ModelBuild) -> None:
     settings = build.settings
     if not settings.fuse:
         return
-    # A layer that is an FSDP unit of its own has to be called, or its weight is not gathered.
+    # A base layer that is its own FSDP unit must be called, or its weight is not all-gathered, so it is not fused.
     blocks = set(build.blocks)
     passed_over = {module for module in build.fsdp_root.modules() if getattr(module, "base_layer", None) in blocks}
     passed_over |= {module for module, _ in build.kept_in_fp32}

@@ -15,7 +15,7 @@ from finetune_trainer.model.build import ModelBuild
 
 def send_heartbeats(build: ModelBuild) -> None:
     build.fsdp_root.register_forward_pre_hook(lambda *_: report_alive())
-    if build.settings.mesh.device.type == "cpu":  # There a single micro-batch can take longer than the stall limit.
+    if build.settings.mesh.device.type == "cpu":  # On a CPU, a single micro-batch can take longer than the stall limit.
         for block in outermost(build.blocks):
             block.register_forward_hook(_report_in_both_passes)
 

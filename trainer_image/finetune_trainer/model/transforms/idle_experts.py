@@ -1,7 +1,7 @@
-"""A zero gradient for experts that no token reached, in models that keep each expert as a module of its own.
+"""Gives a zero gradient to experts that received no token, in models that keep each expert as a separate module.
 
-Without it, ranks whose tokens took different routes would send FSDP messages of different lengths, and AdamW would
-update an idle expert in some layouts and not in others.
+Without it, ranks with different routing would reduce gradients of different sizes in FSDP, and AdamW would update an
+idle expert in some layouts but not in others.
 """
 
 from collections.abc import Callable
@@ -33,7 +33,9 @@ class _ZeroGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
         ctx.zeros = [partial(torch.zeros, own.shape, dtype=own.dtype, device=own.device) for own in parameters]
-        return hidden.clone()  # Autograd forbids changing a returned input in place, as a residual connection may.
+        # Clone, because a residual connection may modify the result in place, which autograd forbids for a returned
+        # input.
+        return hidden.clone()
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: torch.Tensor) -> tuple[torch.Tensor, ...]:

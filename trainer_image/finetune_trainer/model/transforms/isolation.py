@@ -23,5 +23,5 @@ def isolate_documents(build: ModelBuild) -> None:
 
 
 def apply_patches(model: nn.Module, disabled: Collection[str]) -> list[str]:
-    """Returns the names of those that found something to patch."""
+    """Applies the enabled patches, and returns the names of those that changed the model."""
     return [patch.NAME for patch in PATCHES if patch.NAME not in disabled and patch.apply(model)]

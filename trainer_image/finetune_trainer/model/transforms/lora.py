@@ -27,7 +27,7 @@ from finetune_trainer.model.weight_changes import ExpertLowRank, LowRank
 
 ADAPTER = "default"
 _BF16_STEP, _FP16_UNDERFLOW = 2**-7, 1e-7
-"""An adapter may hold its copy of a table in another precision than the job loads the base in."""
+"""Tolerances for comparing an adapter's copy of an embedding with the base's, which may have another precision."""
 
 
 def add_lora(build: ModelBuild) -> None:
@@ -47,7 +47,7 @@ def add_lora(build: ModelBuild) -> None:
 
 
 def lora_config(model: Any, lora: LoraSpec, new_token_ids: Sequence[int], *, causal: bool) -> Any:
-    """`new_token_ids` are rows of the embedding and head to train as well, because the base never learned them."""
+    """Returns PEFT's config. The embedding and head rows of `new_token_ids` train too, as the base never saw them."""
     names = {module: name for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     tables = [embedding] if head is None or head.weight is embedding.weight else [embedding, head]

@@ -10,7 +10,7 @@ from finetune_trainer.model.ties import has_own_head, untie_head
 
 @torch.no_grad()
 def merge_earlier_adapter(build: ModelBuild) -> None:
-    """Collective. It gathers one weight at a time."""
+    """Collective. Merges the adapter into the loaded weights, gathering one weight at a time."""
     settings, adapter = build.settings, build.settings.earlier_adapter
     if adapter is None or isinstance(settings.role, Adapted):
         return

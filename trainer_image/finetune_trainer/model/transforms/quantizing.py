@@ -1,6 +1,6 @@
-"""Puts NF4 codes and scales in the place of each weight that the loader has packed.
+"""Replaces each weight that the loader has quantized with its NF4 codes and scales.
 
-They are plain frozen parameters, which FSDP shards by rows like any other.
+They are plain frozen parameters, which FSDP shards along the first dimension like any other.
 """
 
 from functools import cache, partial
@@ -17,8 +17,8 @@ from finetune_trainer.model.parameters import Slot, gathered, slots
 
 
 def hold_in_nf4(build: ModelBuild) -> None:
-    """It follows LoRA, because PEFT looks for the weights that it adapts among the parameters."""
-    # FSDP needs the same order on every rank, and that in which the weights arrived is not.
+    """Installs the NF4 parameters. This must run after LoRA, as PEFT looks for its targets among the parameters."""
+    # Use the model's order, because FSDP needs the same order on every rank and the loading order can differ.
     for module, name in [slot for slot in slots(build.hf_model) if slot in build.packed]:
         packed = build.packed.pop((module, name))
         dtype = getattr(module, name).dtype
@@ -37,7 +37,7 @@ def packed_names(name: str) -> list[str]:
 
 
 def nf4_slots(model: nn.Module) -> dict[str, Slot]:
-    """The weights that are held in NF4, by their paths."""
+    """Returns the weights that are held in NF4, by their paths."""
     return {
         f"{path}.{name}": (module, name)
         for path, module in model.named_modules()
@@ -46,7 +46,7 @@ def nf4_slots(model: nn.Module) -> dict[str, Slot]:
 
 
 def gathered_and_unpacked(slot: Slot) -> torch.Tensor:
-    """Collective. In fp32."""
+    """Collective. Returns a whole NF4 weight, dequantized to fp32."""
     module, name = slot
     packed = Packed(*(gathered(getattr(module, part)) for part in packed_names(name)))
     return as_packed(module, unpack(packed, torch.float32))
@@ -54,7 +54,10 @@ def gathered_and_unpacked(slot: Slot) -> torch.Tensor:
 
 @cache
 def _with_unpacking(module_class: Any, name: str, dtype: torch.dtype) -> Any:
-    """The subclass keeps the name, by which patches and `runtime.fsdpWrap` know a class."""
+    """Returns a subclass in which `name` is a property that gives an Nf4Weight.
+
+    The subclass keeps the class name, because patches and `runtime.fsdpWrap` match classes by name.
+    """
     members = {
         name: property(partial(_weight, name, dtype)),
         "nf4_weights": (*getattr(module_class, "nf4_weights", ()), name),

@@ -23,11 +23,11 @@ def checkpoint_activations(build: ModelBuild) -> None:
 
 
 def blocks_to_recompute(blocks: Sequence[nn.Module], percent: int | None) -> list[nn.Module]:
-    """The first `percent` of the blocks of each kind, rounded up, or all blocks if it is None.
+    """Returns the first `percent` of the blocks of each kind, rounded up, or all blocks if it is None.
 
-    A hybrid's blocks differ in what they keep, and the planner knows only how many there are of each kind, so every
-    kind gives the same share. The first blocks are taken because the backward pass reaches them last, when the plain
-    blocks have freed their activations.
+    A hybrid's blocks differ in activation memory, and the planner knows only how many there are of each kind, so the
+    same fraction is taken from every kind. The first blocks are chosen because the backward pass reaches them last,
+    when the other blocks have freed their activations.
     """
     if percent is None:
         return list(blocks)
@@ -43,7 +43,7 @@ def blocks_to_recompute(blocks: Sequence[nn.Module], percent: int | None) -> lis
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The block runs again in the backward pass, and must then attend within the same pack."""
+    """Checkpoints a block's forward, and restores the same pack's attention context when it is recomputed."""
     current = current_attention_context()
     context = None if current is None else replace(current, checkpointed=True)
 

@@ -1,4 +1,4 @@
-"""FSDP2, block by block, and what takes its place where there is nothing to shard."""
+"""Applies FSDP2 block by block, or sets up compute copies when there is nothing to shard."""
 
 import torch
 from torch import nn
@@ -17,12 +17,12 @@ def shard(build: ModelBuild) -> None:
             build.compute_copies.dtypes = {slot: settings.dtype for slot in trained if slot not in build.kept_in_fp32}
         return
 
-    # FSDP casts all of a unit's weights to one type, so those that stay in fp32 are kept from it.
+    # FSDP casts all of a unit's weights to one dtype, so it must ignore those that stay in fp32.
     outside_fsdp = set(build.kept_in_fp32)
     build.compute_copies.dtypes = {slot: torch.float32 for slot in trained if slot in build.kept_in_fp32}
     for slot, value in build.values.items():
         if slot in build.kept_in_fp32 and slot not in build.compute_copies.dtypes and isinstance(value, DTensor):
-            build.values[slot] = value.full_tensor().detach()  # A frozen one is gathered once and for all.
+            build.values[slot] = value.full_tensor().detach()  # A frozen weight is gathered only once.
     blocks = build.blocks
     if settings.base_mesh is None:
         if not trained:
@@ -46,7 +46,10 @@ def shard(build: ModelBuild) -> None:
 
 
 def defer_communication(root: nn.Module, *, is_last: bool, keep_gathered: bool) -> None:
-    """Set before each micro-batch. Replicas reduce their gradients once a step, and so do shards if `keep_gathered`."""
+    """Configures FSDP before each micro-batch, so that replicas all-reduce only after the last one.
+
+    With `keep_gathered`, resharding and the reduce-scatter also wait for the last one.
+    """
     if not isinstance(root, FSDPModule):
         return
     if keep_gathered:
@@ -57,7 +60,7 @@ def defer_communication(root: nn.Module, *, is_last: bool, keep_gathered: bool) 
 
 
 def release_gathered(root: nn.Module) -> None:
-    """A forward pass with no backward pass leaves whole weights in place of the shards."""
+    """Reshards every unit, because a forward pass without a backward pass leaves the weights gathered."""
     for module in root.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
