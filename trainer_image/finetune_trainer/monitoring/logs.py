@@ -13,7 +13,7 @@ FORMAT_VARIABLE = "FINETUNE_LOG_FORMAT"
 
 
 class PrintableFormatter(logging.Formatter):
-    """Messages quote names and values from users' files, which must not steer the terminal."""
+    """A formatter that neutralizes control characters, since messages quote text from users' files."""
 
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
@@ -27,7 +27,7 @@ class _TextFormatter(PrintableFormatter):
 
 
 def configure_logs(rank: int | None = None, spool: Path | None = None) -> None:
-    """Ranks other than 0 log only warnings, since they would all say the same."""
+    """Sets up logging. Ranks other than 0 log only warnings and errors, since they would repeat rank 0's lines."""
     hide_passwords_in_logs()
     handler = logging.StreamHandler()
     if os.environ.get(FORMAT_VARIABLE) == "text":

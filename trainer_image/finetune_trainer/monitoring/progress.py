@@ -16,7 +16,7 @@ from finetune_api.progress import (
 from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics, progress_fields
 
 _RECENT_STEPS = 50
-"""The time left is estimated from the pace of this many steps."""
+"""The number of recent steps from whose pace the remaining time is estimated."""
 
 
 class ProgressState:
@@ -27,7 +27,7 @@ class ProgressState:
         self.named_metrics: dict[str, float] = {}
         """The latest value of each of the objective's own metrics."""
         self.tracker_problems: Callable[[], list[str]] = list
-        """This is called for each report, since a tracker can fail at any time."""
+        """A function that lists tracker problems. Each report calls it, since a tracker can fail at any time."""
         self._before = self._held_out = HeldOutMetrics()
         self.best_metric = LOWEST_LOSS
         self._scoring: tuple[str, ScoringProgress] | None = None
@@ -42,7 +42,7 @@ class ProgressState:
     def start(
         self, runtime: RuntimeReport, total_steps: int, before: HeldOutMetrics, history: Sequence[StepMetrics]
     ) -> None:
-        """`before` was measured before step 1, and `history` holds the steps of the checkpoint that was resumed."""
+        """Starts reporting. `before` was measured before step 1, and `history` holds the steps before a resume."""
         self._runtime = runtime
         self._scoring = None
         self._total_steps = total_steps
@@ -69,7 +69,7 @@ class ProgressState:
         self.checkpoint = checkpoint
 
     def finish(self, ended_by: str | None, exported_step: int, held_out: HeldOutMetrics) -> StepProgress:
-        """`held_out` was measured at the exported step."""
+        """Records the end of the run and returns the final progress. `held_out` was measured at the exported step."""
         self._ended_by = ended_by
         self._exported_step = exported_step
         self._held_out = held_out

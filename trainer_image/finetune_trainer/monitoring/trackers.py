@@ -55,7 +55,7 @@ class Trackers:
             thread.enqueue((step, values))
 
     def problems(self) -> list[str]:
-        """Returns sentences for the job's status. None quotes a library's error, whose text may hold a password."""
+        """Returns sentences for the job's status. They never quote a library's error, which may contain a password."""
         problems = {thread.tracker: thread.outage or thread.loss for thread in self._threads}
         return [f"The {name} tracker {problem}." for name, problem in problems.items() if problem]
 
@@ -72,7 +72,7 @@ class Trackers:
             self._upload(self._scratch)
 
     def _upload(self, scratch: Path) -> None:
-        """Trackers write only to local folders, so for an output on S3 their files are copied at the end."""
+        """Copies the trackers' files to an output on S3, since trackers can write only to local folders."""
         try:
             for file in scratch.rglob("*"):
                 if file.is_file() and not file.is_symlink():
@@ -82,10 +82,10 @@ class Trackers:
             for thread in self._threads:
                 if (scratch / thread.tracker).exists():  # Each tracker that writes files has a folder of its name.
                     thread.loss = "lacks its files, which could not be copied to the output"
-        shutil.rmtree(scratch, ignore_errors=True)  # A tracker that is late may still be writing.
+        shutil.rmtree(scratch, ignore_errors=True)  # A tracker that missed the deadline may still be writing.
 
     def _start(self, name: TrackerName) -> GeneralTracker:
-        """This is called again after a failure. A run that has started is reused, as MLflow allows only one."""
+        """Starts a tracker. On a retry after a failure it reuses the started run, because MLflow allows only one."""
         if name not in self._started:
             tracker = self._create(name)
             tracker.start()
@@ -104,14 +104,14 @@ class Trackers:
             return TensorBoardTracker(_TENSORBOARD_FOLDER, folder, purge_step=resumed + 1 if resumed else 0)
         if name == "mlflow":
             return MLflowTracker(_PROJECT, run_name=record.name)
-        # An offline run exists only as files, which by default would go with the pod.
+        # An offline run exists only as files, which by default would be deleted with the pod.
         keep_in_output = os.environ.get("WANDB_MODE") == "offline" and "WANDB_DIR" not in os.environ
         project = os.environ.get("WANDB_PROJECT", _PROJECT)
         return WandBTracker(project, name=record.name, group=record.name, dir=folder if keep_in_output else None)
 
 
 class _TrackerThread(threading.Thread):
-    """Sends steps to one tracker. While that is down they are queued, and beyond the limit they are dropped."""
+    """Sends steps to one tracker. While the tracker is down, steps are queued up to a limit and then dropped."""
 
     def __init__(self, name: TrackerName, start: Callable[[TrackerName], GeneralTracker]) -> None:
         super().__init__(name=f"tracker-{name}", daemon=True)
@@ -121,9 +121,9 @@ class _TrackerThread(threading.Thread):
         self._client: GeneralTracker | None = None
         self._undelivered: _LoggedStep | None = None
         self.outage: str | None = None
-        """Why it takes no steps at present."""
+        """The reason why the tracker currently accepts no steps."""
         self.loss: str | None = None
-        """Why it will never have all of the steps."""
+        """The reason why the tracker has permanently lost data."""
         self.closing = threading.Event()
         self.start()
 
@@ -144,7 +144,7 @@ class _TrackerThread(threading.Thread):
                 return
             except Exception as error:  # Each tracker's library has exceptions of its own.
                 self.outage = f"is down ({type(error).__name__:.60}); check {_SETTINGS_TO_CHECK[self.tracker]}"
-                cause = without_passwords(str(error))  # Before it is shortened, which could cut an address.
+                cause = without_passwords(str(error))  # Redact before truncating, which could cut a URL in two.
                 log.warning("the %s tracker %s. Training goes on. %.300s", self.tracker, self.outage, cause)
                 if self.closing.wait(RETRY_SECONDS):
                     return

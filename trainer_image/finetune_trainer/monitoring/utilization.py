@@ -1,4 +1,4 @@
-"""How much of its hardware a run uses: the peak against which MFU is taken, and the peak of its memory."""
+"""Measures the hardware's peak FLOP/s, which is the denominator of MFU, and a run's peak memory."""
 
 import resource
 import sys
@@ -13,7 +13,7 @@ _TRIES = 4
 
 
 def peak_flops(plan: Plan, device: torch.device) -> float | None:
-    """The peak of all ranks together. A GPU has a rated one; on CPU it is the best of a few timed fp32 matmuls."""
+    """Returns the peak FLOP/s of all ranks together: a GPU's rating, or on CPU the best of a few fp32 matmuls."""
     if device.type != "cpu":
         return plan.peak_tflops * 1e12 * plan.ranks if plan.peak_tflops else None
     matrix = torch.ones(_SIZE, _SIZE)
@@ -26,7 +26,7 @@ def peak_flops(plan: Plan, device: torch.device) -> float | None:
 
 
 def peak_memory() -> int:
-    """This rank's peak so far, in bytes. It counts the tensors on a GPU, and the whole process on CPU."""
+    """Returns this rank's peak memory in bytes: that of its tensors on a GPU, or of the whole process on CPU."""
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated()
     bytes_per_unit = 1 if sys.platform == "darwin" else 1024

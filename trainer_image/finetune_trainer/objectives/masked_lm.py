@@ -21,7 +21,7 @@ from finetune_trainer.packing.documents import Document
 if TYPE_CHECKING:
     from finetune_trainer.model.forward import Forward
 
-# These shares are BERT's recipe, which ESM's token dropout also assumes.
+# These fractions are BERT's recipe, which ESM's token dropout also assumes.
 _CHOSEN = 0.15
 _MASKED = 0.8
 _REPLACED = 0.1

@@ -30,7 +30,10 @@ class LossSums(NamedTuple):
 
     loss: "Tensor"
     metrics: "dict[str, Tensor]"
-    """The keys are camelCase. These reach metrics.jsonl, the status, the trackers, Prometheus and the report."""
+    """The objective's metrics by camelCase name.
+
+    They reach metrics.jsonl, the status, the trackers, Prometheus and the report.
+    """
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,9 @@ class ScoringPass:
     name: str
     """The name of the sequence value. The file in the output is NAME.npz."""
     description: str
-    """It follows the word "Scoring" in the status and the log."""
+    """The phrase that follows the word "Scoring" in the status and the log."""
     score: "Callable[[Forward], Tensor]"
-    """Returns the numbers as [examples, sequences]."""
+    """The function that computes the scores, as [examples, sequences]."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,11 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, forward: "Forward") -> LossSums:
-        """A rank with nothing to do has a micro-batch of no examples, whose sums must still come from `forward`."""
+        """Returns the summed loss and metrics of one micro-batch.
+
+        An idle rank has a micro-batch without examples. Its sums must still be computed from `forward`, so that it
+        joins every collective.
+        """
 
     def for_miniature(self) -> Self:
         """Returns the objective as the start-up check runs it, on random weights and tokens."""
@@ -102,7 +109,7 @@ class Objective(ABC):
 
 
 def find_objective(name: str) -> type[Objective]:
-    """Each family of objectives has a module in this package, such as `masked_lm`, that names its class OBJECTIVE."""
+    """Returns the class `OBJECTIVE` from this package's module for the objective's family, such as `masked_lm`."""
     module = import_module(f"{__package__}.{objective_family(name).replace('-', '_')}")
     objective: type[Objective] = module.OBJECTIVE
     return objective

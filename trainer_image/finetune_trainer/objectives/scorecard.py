@@ -51,7 +51,10 @@ class Scorecard:
     worst: list[Miss] = field(default_factory=list)
 
     def add(self, forward: CachedForward) -> None:
-        """An example of several sequences, such as a pair, has no one right answer and is not scored."""
+        """Scores a micro-batch.
+
+        Examples of several sequences, such as pairs, have no single right answer and are skipped.
+        """
         if forward.sequences_per_example > 1:
             return
         logprobs, choices = (tensor.cpu().numpy() for tensor in forward.predictions())
@@ -68,7 +71,8 @@ class Scorecard:
             if is_right.all():
                 self.right_examples += 1
             else:
-                text = replace(document, images=())  # A miss is pickled for the other ranks.
+                # Drop the images, because a miss is pickled and sent to other ranks.
+                text = replace(document, images=())
                 misses.append(Miss(text, choices[own].copy(), -float(logprobs[own].mean())))
         self.worst = _worst([*self.worst, *misses])
 

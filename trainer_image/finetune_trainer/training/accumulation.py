@@ -40,9 +40,9 @@ class TokenCounts:
     tokens: int
     trained_tokens: int
     computed_tokens: int
-    """This includes padding, and counts a shared prefix once."""
+    """The number of tokens that went through the model, including padding and counting a shared prefix once."""
     query_key_pairs: int
-    """This ignores sliding windows."""
+    """The number of query-key pairs under causal attention, ignoring sliding windows."""
 
 
 class Accumulator:
@@ -55,7 +55,7 @@ class Accumulator:
         """Leaves the gradient of the whole step's loss, times the scaler's scale, on the trained weights."""
         root, mesh = self._build.fsdp_root, self._mesh
         divisor, counts = self._count(micro_batches)
-        # FSDP averages gradients over the ranks, where their sum is wanted.
+        # FSDP averages gradients over the ranks, so multiply by the world size to get their sum.
         gradient_scale = scaler.scale(torch.full((), mesh.world.size / divisor, device=mesh.device))
         sums = []
         with self._build.compute_copies.in_use():
@@ -114,7 +114,7 @@ class Accumulator:
         return sums
 
     def _count(self, micro_batches: Sequence[MicroBatch]) -> tuple[int, TokenCounts]:
-        """The step's divisor and counts. They are all-reduced as CPU tensors over gloo, which waits for no GPU."""
+        """Returns the step's divisor and counts. They are all-reduced over gloo, which avoids a GPU synchronization."""
         examples = [example for micro_batch in micro_batches for example in micro_batch.examples]
         packs = [pack for micro_batch in micro_batches for pack in micro_batch.packs]
         own = [

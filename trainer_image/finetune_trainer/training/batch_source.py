@@ -25,7 +25,8 @@ class Collator:
         micro_batches = self.packer.micro_batches(lengths, read, self.budget, self.mesh.data.rank)
         if self.mesh.device.type == "cpu":
             return micro_batches
-        # Only pinned memory is copied without blocking. A new thread would pin it through GPU 0, and take memory there.
+        # Only pinned memory can be copied asynchronously. Select the device first, because a new thread defaults to GPU
+        # 0 and would allocate memory there.
         with torch.cuda.device(self.mesh.device):
             return [micro_batch.map_tensors(torch.Tensor.pin_memory) for micro_batch in micro_batches]
 
@@ -39,7 +40,7 @@ class BatchSource(Protocol):
     total_steps: int
 
     def has_shared_prefixes(self) -> bool:
-        """Whether a step's examples start alike often enough that computing each prefix once pays."""
+        """Returns whether a step's examples share enough of their prefixes to make computing each once worthwhile."""
 
     def training_step(self, step: int, collator: Collator) -> list[MicroBatch]:
         """Returns this rank's micro-batches for a step, which counts from 1."""

@@ -1,4 +1,4 @@
-"""One rank's model and optimizer: verified and loaded, and then stepped."""
+"""The engine, which verifies and loads one rank's model and then takes optimizer steps."""
 
 import logging
 import math
@@ -34,7 +34,7 @@ from finetune_trainer.training.optimizer import build_optimizer, clip_gradients,
 
 LEARNING_RATE_FIELD = "spec.training.learningRate"
 _MEMORIZED_LOSS = 0.01
-"""Below this loss, a gradient norm of zero means that the model has fitted its data, and not an overflow."""
+"""The loss below which a gradient norm of zero means that the model has fitted its data, and not an overflow."""
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class StartingWeights:
     earlier_adapter: EarlierAdapter | None
     has_lost_head: bool
     notes: list[str]
-    """These are added to the notes in the status."""
+    """Notes to add to those in the status."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Engine:
             pair_cost=self._flops.per_pair / self._flops.per_token,
         )
         self.collator = Collator(verified.packer, budget, self.mesh)
-        """Micro-batches for this engine must be built with this."""
+        """The collator with which this engine's micro-batches must be built."""
         self.optimizer = build_optimizer(self.model, self._training)
         self.scaler = torch.amp.GradScaler(self.device.type, backoff_factor=0.25, enabled=plan.precision == "fp16")
         self._learning_rate = learning_rates(self.optimizer, self._training, total_steps)
@@ -139,7 +139,7 @@ class Engine:
         return Evaluation(loss, metrics | scorecard.metrics(), scorecard.worst)
 
     def token_logprobs(self, example: Sequence[Document]) -> torch.Tensor:
-        """Collective. Every rank passes the same example."""
+        """Collective. Returns the log-probabilities of an example's targets. Every rank must pass the same example."""
         micro_batch = self.collator.packer.micro_batch([example], len(example))
         return self.infer(lambda forward: forward.token_logprobs(), [micro_batch])[0]
 
@@ -160,7 +160,10 @@ class Engine:
         return means, counts, norm
 
     def non_finite(self, problem: str, updates: int) -> JobError:
-        """The error for a loss that is not finite. Naming the precision makes a job with `auto` retry in fp32."""
+        """Returns the error for a non-finite loss.
+
+        In fp16 it names the precision field, which makes a job with `auto` precision retry in fp32.
+        """
         if self.precision == "fp16":
             advice = (
                 "fp16 cannot hold values above 65,504. Set runtime.precision to fp32, or to bf16 if the GPU has it."
@@ -212,5 +215,8 @@ def _report(verified: Verified, build: ModelBuild) -> RuntimeReport:
 
 
 def _has_diverged(loss: float, grad_norm: float) -> bool:
-    """A norm layer turns activations that overflow into zeros, which leaves a finite loss and no gradient at all."""
+    """Returns whether the step shows divergence, which includes a high loss with a zero gradient.
+
+    A norm layer turns activations that overflow into zeros, which leaves a finite loss and no gradient at all.
+    """
     return not (math.isfinite(loss) and math.isfinite(grad_norm)) or (grad_norm == 0 and loss > _MEMORIZED_LOSS)

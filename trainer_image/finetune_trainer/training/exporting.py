@@ -50,7 +50,7 @@ class Published:
 
 
 class Export:
-    """Every rank builds one and makes the same calls."""
+    """The export of one run. Every rank builds one and makes the same calls."""
 
     def __init__(self, trainer: Trainer, attempt: OutputAttempt, peers: Axis) -> None:
         engine, spec, prepared = trainer.engine, trainer.spec_as_trained, trainer.prepared
@@ -62,13 +62,13 @@ class Export:
         self._attempt = attempt
         self._trained = TrainedModel(engine.model, engine.architecture, trainer.earlier_adapter)
         self._snapshot: BaseSnapshot | None = None
-        """Only rank 0 has it."""
+        """The parts of the base's files that the export needs. Only rank 0 has them."""
         layout = peers.compute_on_rank_zero(self._take_snapshot)
         snapshot = self._snapshot
         self._exporter = Exporter(self._trained, snapshot, layout)
         self._tower_checksums: Checksums = _checksums_of_towers(snapshot) if snapshot else {}
         self.recipe = None
-        """Each checkpoint stores this, so that it can be exported later. Only rank 0 has it."""
+        """The recipe that each checkpoint stores, so that it can be exported later. Only rank 0 has it."""
         if snapshot:
             self.recipe = recipe_of(
                 spec, prepared, snapshot.companions, engine.precision, changes_towers=bool(self._tower_checksums)
@@ -76,7 +76,7 @@ class Export:
         self.serving_note = self.recipe.serving_note if self.recipe else None
 
     def _take_snapshot(self) -> Layout:
-        """Reads all that the export needs of the base's files, because they may change or go while the run trains."""
+        """Reads what the export needs from the base's files, which may be changed or deleted during training."""
         spec, prepared, trained = self._spec, self._prepared, self._trained
         in_fp32 = self._engine.precision == "fp32"
         base = ModelFolder(UPath(prepared.model_dir), spec.model.trust_remote_code)
@@ -96,9 +96,9 @@ class Export:
         return self._spec.lora is not None and name == "model"
 
     def rehearse(self) -> None:
-        """Writes each folder without a whole model's values, and checks all that training will not change.
+        """Dry-runs the export, omitting a whole model's weight values, and checks all that training cannot change.
 
-        A fault in a name, a shape, a tie or a file then ends the job before it has cost any steps.
+        A wrong name, shape, tie or file then fails the job before it has taken any step.
         """
         for name in export_folders(self._spec):
             if problem := self._rehearse(name):
@@ -145,7 +145,10 @@ class Export:
         earlier_export: Mapping[str, Digest],
         on_progress: Callable[[], None],
     ) -> Published:
-        """Makes the folders `names` of the weights of `step`. Only rank 0 calls `card` and gets a full result."""
+        """Writes, checks and publishes the folders `names` with the weights of `step`.
+
+        Only rank 0 calls `card` and gets a full result.
+        """
         folders = [folder for name in names if (folder := self._write(name, step, on_progress))]
         for folder in folders:
             folder.write(CARD, card(self._usage(folder)))
@@ -175,7 +178,7 @@ class Export:
         return published
 
     def _write(self, name: str, step: int, on_progress: Callable[[], None]) -> ExportFolder | None:
-        """Every rank calls this. Rank 0 gets the folder, which lies in the attempt's staging folder."""
+        """Collective. Writes one folder in the attempt's staging folder, and returns it on rank 0."""
         folder = ExportFolder(self._attempt, name, step) if self._snapshot else None
         if self._is_adapter(name):
             self._exporter.write_adapter(folder)
@@ -184,13 +187,16 @@ class Export:
         return folder
 
     def _trained_checksums(self, name: str) -> Checksums:
-        """Every rank calls this, because it gathers sharded weights."""
+        """Collective. Returns the checksums of the trained weights, which it gathers from their shards."""
         if self._is_adapter(name):
             return of_trained_adapter(self._engine.model, self._engine.architecture, self._trainer.earlier_adapter)
         return of_trained_weights(self._engine.model, self._exporter.dtypes) | self._tower_checksums
 
     def _export_check(self, on_progress: Callable[[], None]) -> ExportCheck | None:
-        """Every rank calls this to score the start of one example. All its tokens count, trained or not."""
+        """Collective. Scores the start of one example, and returns the export check on rank 0.
+
+        All of the example's tokens count, whether or not they are trained.
+        """
         engine = self._engine
         examples = self._prepared.train
         images = examples.images_of(0)
@@ -199,7 +205,7 @@ class Export:
         if self._trainer.image_feed and images:
             documents = [self._trainer.image_feed.attach(own, images).start(_CHECKED_WITH_IMAGES) for own in documents]
         logprobs = engine.token_logprobs(documents)
-        engine.optimizer.state.clear()  # The last checkpoint has it, and the check can use the room.
+        engine.optimizer.state.clear()  # The last checkpoint holds this state, and the check needs the memory.
         snapshot = self._snapshot
         if snapshot is None:
             return None

@@ -36,10 +36,14 @@ class Feed(BatchSource):
         self._ahead: dict[int, Future[list[MicroBatch]]] = {}
         self.total_steps = self._schedule.total
         self.scores = {scoring.name: self._unknown_scores() for scoring in objective.scoring_passes()}
-        """The objective's scoring passes fill these in before step 1. A score is NaN until then."""
+        """The scores of each of the objective's scoring passes. They are NaN until the pass runs before step 1."""
 
     def has_shared_prefixes(self) -> bool:
-        """An example's own sequences share their prompt. Otherwise one step's worth, drawn evenly, decides."""
+        """Returns whether computing shared prefixes once is worthwhile.
+
+        The sequences of one example always share their prompt. Otherwise the decision rests on one step's worth of
+        examples, sampled evenly from the dataset.
+        """
         if self._objective.encoder.sequences_per_example > 1:
             return True
         examples = self._splits[_TRAIN]
@@ -57,7 +61,7 @@ class Feed(BatchSource):
         return wanted.result()
 
     def held_out(self, collator: Collator) -> Iterator[MicroBatch]:
-        """The documents are always those of the first epoch, so that masked-lm losses can be compared over time."""
+        """Yields the held-out micro-batches, always for epoch 0, so that masked-lm masks the same tokens each time."""
         values = self._batch_values(_HELD_OUT, np.arange(len(self._splits[_HELD_OUT])))
         for indices in self._held_out_batches():
             yield from self._collate(_HELD_OUT, indices, 0, values, collator)

@@ -1,4 +1,4 @@
-"""A run's evaluations: when they are due, which step is the best, and when its patience runs out.
+"""Decides when a run evaluates, which step is the best, and when early stopping ends the run.
 
 All of that follows from the metrics that checkpoints hold, so a restart changes none of it.
 """
@@ -21,7 +21,7 @@ _DEFAULT_EVALUATIONS = 4
 
 
 class Evaluations:
-    """Every rank builds one and makes the same calls."""
+    """The evaluations of one run. Every rank builds one and makes the same calls."""
 
     def __init__(
         self, trainer: Trainer, spec: FineTuneJobSpec, prepared: Prepared, channel: RankChannel, peers: Axis
@@ -38,7 +38,8 @@ class Evaluations:
         self._worst: dict[int, list[Miss]] = {}
         self._tokenizer = None
         if self._has_rows and prepared.tokenizer_dir and peers.is_rank_zero:
-            self._tokenizer = Tokenizer(prepared.tuned_dir, spec.model)  # Its files may be gone when the run ends.
+            # Load it now, because its files may be gone when the run ends.
+            self._tokenizer = Tokenizer(prepared.tuned_dir, spec.model)
 
     def restore(self, before: HeldOutMetrics, history: Sequence[StepMetrics]) -> None:
         by_step = {0: before} | {metrics.step: metrics.held_out for metrics in history}
@@ -48,7 +49,7 @@ class Evaluations:
         return step % self._every == 0 or step == self._trainer.source.total_steps
 
     def evaluate(self, step: int) -> HeldOutMetrics:
-        """A whole pass over the held-out examples, if there are any."""
+        """Evaluates all held-out examples, and returns empty metrics if there are none."""
         if not self._has_rows:
             return HeldOutMetrics()
         self._channel.begin("evaluating", step)
@@ -56,7 +57,7 @@ class Evaluations:
         if self._metric.name not in map(held_out_name, ("loss", *evaluation.metrics)):
             raise ValueError(f"the objective's best_metric is {self._metric.name}, which it does not report")
         held_out = HeldOutMetrics.of(evaluation.loss, evaluation.metrics)
-        # The ranks decide by this number, so they must agree on its last bit.
+        # Broadcast rank 0's value, because every rank bases decisions on it and they must agree exactly.
         self._costs[step] = self._peers.compute_on_rank_zero(lambda: self._cost(held_out))
         self._worst[step] = evaluation.worst
         self._worst = {kept: self._worst[kept] for kept in self._worst.keys() & {step, self.best_step}}
@@ -64,7 +65,7 @@ class Evaluations:
 
     @property
     def steps_best_first(self) -> list[int]:
-        """The evaluated steps. In a tie the earlier step comes first."""
+        """The evaluated steps from best to worst. In a tie the earlier step comes first."""
         return sorted(self._costs.keys() - {0}, key=lambda step: (self._costs[step], step))
 
     @property
@@ -72,20 +73,29 @@ class Evaluations:
         return next(iter(self.steps_best_first), None)
 
     def is_out_of_patience(self) -> bool:
-        """The evaluation before training counts too, so a run that never improves on its base ends as well."""
+        """Returns whether early stopping should end the run.
+
+        The evaluation before training counts too, so a run that never improves on its base also ends.
+        """
         if self._patience is None:
             return False
         best = min(self._costs, key=lambda step: (self._costs[step], step))
         return sum(step > best for step in self._costs) >= self._patience
 
     def worst_examples(self, step: int) -> list[WorstExample]:
-        """The model must hold that step's weights, since an earlier attempt's evaluation has to be repeated."""
+        """Returns the worst held-out examples at `step`.
+
+        The model must hold that step's weights, because the evaluation is repeated if an earlier attempt made it.
+        """
         if step not in self._worst:
             self.evaluate(step)
         first_predicted = self._trainer.engine.objective.encoder.first_predicted
         return [describe_miss(miss, self._tokenizer, first_predicted) for miss in self._worst.get(step, ())]
 
     def _cost(self, held_out: HeldOutMetrics) -> float:
-        """A metric that was not finite is absent, and counts as the worst."""
+        """Returns the deciding metric, signed so that lower is better.
+
+        A non-finite one is absent, and counts as worst.
+        """
         value = held_out.by_name().get(self._metric.name)
         return math.inf if value is None else self._metric.cost(value)

@@ -102,11 +102,11 @@ class _Loop:
         )
         self.history: list[StepMetrics] = []
         self.ended_by: str | None = None
-        """The spec field that ends the run before its last step."""
+        """The spec field that ended the run before its last step, if any."""
         self.recorder: RunRecorder | None = None
-        """Only rank 0 has one."""
+        """The recorder, which only rank 0 has."""
         self.finished_run: RunRecord | None = None
-        """This is set if the run was already exported. The attempt then only remakes missing or damaged folders."""
+        """The run's record if it was already exported. The attempt then only rewrites missing or damaged folders."""
 
     @property
     def step(self) -> int:
@@ -137,7 +137,8 @@ class _Loop:
             starts = previous.starts if previous else []
             record = new_record(self.assignment, self.prepared, self.plan, runtime, total, before, best_metric, starts)
             if self.finished_run:
-                # If this attempt is killed, the next must still know which files are the trainer's own.
+                # Keep the earlier export's record, so that if this attempt is killed, the next one still knows which
+                # files the trainer wrote.
                 kept = {name: getattr(self.finished_run, name) for name in _KEPT_OF_FINISHED_RUN}
                 record = record.model_copy(update=kept)
             if prompts := self.prepared.prompts_file:
@@ -160,7 +161,7 @@ class _Loop:
             interrupted, saving, stopping = self.peers.any(
                 self.channel.stop_requested(), self.checkpoints.is_due(step), self._is_told_to_stop()
             )
-            # A signal leaves only the grace period, which an evaluation must not use up. The next attempt makes it.
+            # After a signal, an evaluation must not use up the grace period. The next attempt runs it on resuming.
             concluding = step == self.total_steps or not interrupted
             evaluating = concluding and (stopping or self.evaluations.is_due(step))
             self._record(step, result, seconds, self.evaluations.evaluate(step) if evaluating else HeldOutMetrics())
@@ -202,7 +203,7 @@ class _Loop:
         self.peers.barrier()
 
     def _conclude_resumed_step(self) -> None:
-        """Does what the attempt that took the step would have done next, had it not been interrupted."""
+        """Runs the evaluation and stopping decision that an interrupted attempt may have skipped."""
         final = self.finished_run.final if self.finished_run else None
         if final and final.progress:
             self.ended_by = final.progress.ended_by

@@ -25,12 +25,12 @@ def build_optimizer(model: nn.Module, training: TrainingSpec) -> torch.optim.Ada
 
 
 def learning_rates(optimizer: torch.optim.Optimizer, training: TrainingSpec, steps: int) -> Callable[[int], float]:
-    """The rate as a function of the step (from 1), so that there is no schedule state to save."""
+    """Returns the learning rate as a function of the step (from 1), so there is no scheduler state to save."""
     warmup_steps = math.ceil(training.warmup_ratio * steps)
     scheduler = get_scheduler(_SCHEDULERS[training.schedule], optimizer, warmup_steps, steps)
 
     def rate(step: int) -> float:
-        # transformers' warm-up starts at 0, which wastes the first step, and in a run of one step all of it.
+        # transformers' warm-up starts at a rate of 0, which wastes the first step, and so the whole of a one-step run.
         share = step / (warmup_steps + 1) if step <= warmup_steps else scheduler.lr_lambdas[0](step - 1)
         return float(scheduler.base_lrs[0] * share)
 
@@ -38,7 +38,7 @@ def learning_rates(optimizer: torch.optim.Optimizer, training: TrainingSpec, ste
 
 
 def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float) -> torch.Tensor:
-    """Returns the norm before clipping, still on the device. A `max_norm` of 0 only measures."""
+    """Clips the gradients, unless `max_norm` is 0, and returns the norm before clipping as a device tensor."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
     if isinstance(norm, DTensor):

@@ -117,7 +117,7 @@ class RunRecorder:
         self._trackers.close()
 
     def record_duration(self) -> None:
-        """An attempt that ends before the run does calls this in place of `commit`."""
+        """Records the duration of an attempt that ends before the run does. It is called in place of `commit`."""
         self._attempt.publish(self._attempt.output / RECORD_NAME, self._with_duration().to_bytes())
 
     def commit(
@@ -127,7 +127,7 @@ class RunRecorder:
         final: Progress,
         worst: list[WorstExample],
     ) -> None:
-        """Writing run.json with the list of exported files is what finishes a run."""
+        """Finishes the run by writing the report, and then run.json with the list of exported files."""
         results = {"export": export, "export_checks": checks, "final": final, "image_id": image_id()}
         record = self._with_duration().model_copy(update=results | {"worst_examples": worst})
         output = self._attempt.output

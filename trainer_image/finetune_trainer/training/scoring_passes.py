@@ -35,7 +35,10 @@ def complete_pass(
     peers: Axis,
     progress_state: ProgressState,
 ) -> bool:
-    """Collective. Call it before a checkpoint is loaded. Returns False if a signal has interrupted it."""
+    """Collective. Finishes a scoring pass, and returns False if a signal interrupts it.
+
+    Call it before a checkpoint is loaded, because the scores must come from the starting weights.
+    """
     scores = trainer.feed.scores[scoring.name]
     key = peers.compute_on_rank_zero(
         lambda: scores_key(trainer.spec_as_trained, trainer.prepared, trainer.engine.precision)
@@ -61,7 +64,7 @@ def complete_pass(
 
 
 def score_missing(scoring: ScoringPass, trainer: Trainer) -> Iterator[float]:
-    """Collective. Scores the batches that lack scores, and yields the share done before each one and at the end."""
+    """Collective. Scores the batches that lack scores, and yields the fraction done before each and at the end."""
     feed, engine = trainer.feed, trainer.engine
     scores, batches = feed.scores[scoring.name], feed.batches_to_score()
     missing = [(split, indices) for split, indices in batches if np.isnan(scores[split][indices]).any()]
@@ -82,10 +85,11 @@ def score_missing(scoring: ScoringPass, trainer: Trainer) -> Iterator[float]:
 
 
 def scores_key(spec: FineTuneJobSpec, prepared: Prepared, precision: Precision) -> str:
-    """Hashes all that scores may depend on. A needless change of the key only costs another pass.
+    """Returns a hash of everything that scores may depend on. A needless change only costs another pass.
 
-    `inputs_hash` covers the tokenizer and every field that affects the tokens, and an adapter's copy is named by a
-    hash of all its files. The precision counts, since a loss would take a change in rounding for a change in the model.
+    `inputs_hash` covers the tokenizer and every field that affects the tokens, and an adapter's copy is named by a hash
+    of all its files. The precision is included, because a loss would mistake a change in rounding for a change in the
+    model.
     """
     adapter = PurePosixPath(prepared.adapter.folder).name if prepared.adapter else None
     weights = model_hash(prepared.base_files), adapter, prepared.vocabulary_size, prepared.new_token_ids

@@ -29,7 +29,7 @@ _LOST_HEAD = (
 
 
 class Trainer:
-    """Every rank builds one and makes the same calls."""
+    """One rank's batch source and engine. Every rank builds one and makes the same calls."""
 
     def __init__(self, assignment: Assignment, prepared: Prepared) -> None:
         spec = assignment.spec
@@ -42,7 +42,7 @@ class Trainer:
             earlier_ids = earlier.token_ids(prepared.facts.model.vocabulary_size)
             prepared = replace(prepared, new_token_ids=sorted({*prepared.new_token_ids, *earlier_ids}))
         self.spec_as_trained = spec.model_copy(update={"lora": lora})
-        """Its `lora` lists the adapted layers, and has the rank and alpha of any adapter that the job continues."""
+        """The spec with `lora` resolved: the adapted layers, and the rank and alpha of an adapter that is continued."""
         self.prepared = prepared
         self.earlier_adapter = earlier
 
@@ -104,6 +104,9 @@ def _adapter_notes(asked: LoraSpec | None, used: LoraSpec | None) -> list[str]:
 
 
 def _has_lost_its_head(prepared: Prepared, config: object) -> bool:
-    """Whether the run began when resizing overwrote a head that the files hold apart from a config that says tied."""
+    """Returns whether this run began under token rules in which resizing overwrote the head with the embedding.
+
+    That affects a model whose config says tied although its files hold a separate head.
+    """
     was_resized = prepared.vocabulary_size is not None and prepared.token_rules <= LAST_LENIENT_RULES
     return was_resized and claims_tie(config) and not prepared.facts.model.tied_embeddings

@@ -33,7 +33,7 @@ class Chart:
 
 
 def line_chart(title: str, series: Sequence[Sequence[Point]], last_step: int, restarts: Sequence[int]) -> Chart | None:
-    """One series of (step, value) for each run. None when all are empty."""
+    """Returns a chart of one (step, value) series per run, or None if all series are empty."""
     series = [_downsample(points) for points in series]
     values = [value for points in series for _, value in points]
     if not values:
@@ -64,7 +64,7 @@ def _downsample(points: Sequence[Point]) -> list[Point]:
 
 
 def _tick_values(low: float, high: float) -> list[float]:
-    """About five round numbers that enclose the range."""
+    """Returns about five round numbers that enclose the range."""
     span = max(high - low, abs(high) * 1e-3) or 1.0
     power = 10.0 ** math.floor(math.log10(span / 5))
     gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 5)

@@ -16,7 +16,7 @@ from finetune_trainer.output.metrics import METRICS_NAME, parse_metrics
 from finetune_trainer.output.record import read_record
 
 MAX_DEPTH = 5
-"""A claim also holds datasets, whose folders may be nested without end."""
+"""The limit on the search depth, because a volume also holds datasets whose folders may nest very deeply."""
 
 
 class ListedOutput(ApiModel):
@@ -32,7 +32,7 @@ class ListedOutput(ApiModel):
 
 
 def find_outputs(folder: UPath, path: str = "", depth: int = 0) -> Iterator[ListedOutput]:
-    """Each result's `uri` is relative to the folder. An output may hold others, as that of a sweep does."""
+    """Yields the outputs under a folder, with relative URIs. An output may contain others, as a sweep's does."""
     try:
         found = children(folder)
     except PermissionError:

@@ -1,4 +1,4 @@
-"""report.html: no scripts and no outside files, so it opens anywhere and shows users' text only as text."""
+"""Renders report.html. It has no scripts or external files, so it opens anywhere, and it escapes users' text."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from finetune_trainer.monitoring.report import charts, tables
 from finetune_trainer.monitoring.report.tables import Run
 
 MAX_RUNS = 8
-"""The page has this many colours."""
+"""The most runs on one page, which is the number of colours that it has."""
 
 _LOSS_CHARTS = {"evalLoss": "Held-out loss", "loss": "Training loss"}
 _OTHER_CHARTS = {"gradNorm": "Gradient norm", "tokensPerSecond": "Tokens per second", "learningRate": "Learning rate"}
@@ -60,7 +60,7 @@ def _charts(runs: Sequence[Run]) -> list[charts.Chart]:
 
 
 def _curves(run: Run) -> defaultdict[str, list[charts.Point]]:
-    """Each metric's points, by its name in metrics.jsonl. What was measured before training is at step 0."""
+    """Returns each metric's points by its name in metrics.jsonl. Values from before training are at step 0."""
     curves: defaultdict[str, list[charts.Point]] = defaultdict(list)
     for name, value in run.record.held_out_before.by_name().items():
         curves[name].append((0, value))

@@ -30,11 +30,11 @@ class Run:
         return next((metrics.step for metrics in reversed(steps) if metrics.eval_loss is not None), None)
 
     def last_named_metrics(self) -> dict[str, float]:
-        """The last value of each of the objective's own metrics. Held-out ones are the exported step's."""
+        """Returns the last value of each of the objective's metrics. Held-out values come from the exported step."""
         return {name: value for step in self.history for name, value in step.named.items()} | self.held_out_after.named
 
     def progress(self) -> StepProgress:
-        """The final progress in a stored run.json may lack the figures from before training."""
+        """Returns the run's progress with its held-out figures filled in, since a stored run.json may lack some."""
         record = self.record
         final = record.final.progress if record.final else None
         progress = final or StepProgress(
@@ -80,7 +80,7 @@ class RunSummary(ApiModel):
     mfu: float | None
     starts: int
     restarts: int
-    """The starts after an attempt that crashed or was killed. One that was suspended or stopped has saved its step."""
+    """The number of starts after a crash or a kill. An attempt that was suspended or stopped is not counted."""
     data_hash: str
     metrics: dict[str, float]
     eval_metrics_before: dict[str, float]
@@ -131,7 +131,7 @@ def _verdict(run: Run) -> str:
 
 
 def headline(run: Run) -> str:
-    """The verdict, the duration and the GPU-hours."""
+    """Returns the verdict, the duration and the GPU-hours as text."""
     summary = summarize(run)
     cost = f" and {_gpu_hours(summary)} GPU-hours" if summary.gpu_hours else " on CPU, and no GPU-hours"
     return f"{summary.verdict} It took {_duration(summary)}{cost}."

@@ -20,13 +20,16 @@ _GENTLE_BETA = 0.1
 _REFERENCE_PASS = ScoringPass(
     REFERENCE, "the pairs with the reference model", lambda forward: forward.sequence_sums(forward.token_logprobs())
 )
-"""DPO's reference model is the model before step 1, so this pass saves holding a second model."""
+"""The pass that scores the pairs with DPO's reference model.
+
+That is the model before step 1, so no second model has to be held in memory.
+"""
 
 
 class Preference(Objective):
     head = CAUSAL_LM
     encoder = PairEncoder
-    allows_dropout = False  # The loss is a difference of two long sums, which dropout's noise would drown.
+    allows_dropout = False  # The loss is a difference of two long sums, which dropout's noise would swamp.
 
     def documents(self, example: Example, epoch: int, index: int) -> Sequence[Document]:
         return [next_token_document(*sequence) for sequence in example]
@@ -50,7 +53,10 @@ class Preference(Objective):
         return summed_loss(forward, self.training)
 
     def for_miniature(self) -> Self:
-        """A steep loss would magnify rounding, or leave random pairs with no gradient to compare."""
+        """Returns the objective with a small beta.
+
+        A steep loss would amplify rounding errors, or leave random pairs with no gradient to compare.
+        """
         assert self.training.preference is not None
         preference = self.training.preference.model_copy(update={"beta": _GENTLE_BETA})
         return replace(self, training=self.training.model_copy(update={"preference": preference}))

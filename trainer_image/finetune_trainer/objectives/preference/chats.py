@@ -1,4 +1,4 @@
-"""Reads a row of any shape of pair as two chats, in which only the answers are trained."""
+"""Reads a preference row of any supported shape as two chats, in which only the answers are trained."""
 
 import re
 from dataclasses import replace
@@ -16,7 +16,10 @@ _UP_TO_LAST_SPACE = re.compile(r".*\s", re.DOTALL)
 
 
 def read_pair(row: ParsedRow) -> tuple[Chat, Chat] | None:
-    """Returns None, and adds a note that says why, if the row is not a pair of answers to one prompt."""
+    """Returns the chosen and the rejected chat.
+
+    If the row is not two answers to one prompt, it adds a note that says why and returns None.
+    """
     *prompt_column, chosen_column, rejected_column = row.shape.columns
     prompt = row.fields.get(prompt_column[0]) if prompt_column else None
     chosen, rejected = row.fields.get(chosen_column), row.fields.get(rejected_column)
@@ -24,7 +27,8 @@ def read_pair(row: ParsedRow) -> tuple[Chat, Chat] | None:
         *prompt, chosen = as_list(chosen, chosen_column) or [None]
     has_own_prompt = prompt not in (None, "") or (bool(prompt_column) and not isinstance(chosen, list))
     if isinstance(prompt, str) and _is_whole_chat(chosen, chosen_column) and _is_whole_chat(rejected, rejected_column):
-        row.accounted.append(prompt)  # As in TRL, the chats are the prompt. Such a column is a flattened copy.
+        # As in TRL, whole chats carry their own prompt. The prompt column is then only a flattened copy.
+        row.accounted.append(prompt)
     is_verbatim = not has_own_prompt and isinstance(chosen, str) and isinstance(rejected, str)
     if is_verbatim:
         row.notes.add(RowWarning.NO_PROMPT_COLUMN)
@@ -55,7 +59,10 @@ def read_pair(row: ParsedRow) -> tuple[Chat, Chat] | None:
 
 
 def _prompt_length(chosen: Chat, rejected: Chat, *, has_own_prompt: bool) -> int | RowWarning:
-    """Counts the prompt's messages. Without a prompt column, those are all that the two chats have in common."""
+    """Returns the number of messages in the prompt, or a warning if the chats do not form a pair.
+
+    Without a prompt column, the prompt is the chats' common prefix.
+    """
     first, second = ([_without_weight(message) for message in chat.messages] for chat in (chosen, rejected))
     if first == second:
         return RowWarning.EQUAL_ANSWERS
@@ -78,7 +85,10 @@ def _is_whole_chat(value: Any, column: str) -> bool:
 
 
 def _split_texts(chosen: str, rejected: str) -> tuple[str, str, str]:
-    """Returns the whole words that both begin with, and the rest of each. A space belongs to the token after it."""
+    """Returns the texts' common prefix in whole words, and the rest of each.
+
+    A trailing space goes with the rest, because tokenizers attach a space to the next token.
+    """
     common = _UP_TO_LAST_SPACE.match(chosen[: shared_length(chosen, rejected)])
     end = len(common[0].rstrip(" ")) if common else 0
     return chosen[:end], chosen[end:], rejected[end:]

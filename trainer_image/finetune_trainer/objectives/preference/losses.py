@@ -10,7 +10,7 @@ from finetune_trainer.objectives.objective import LossSums
 from finetune_trainer.objectives.preference.values import MEAN_CHOSEN_TOKENS, REFERENCE
 
 _LEAST_NLL = 1e-7
-"""The odds of an answer that the model is certain of would be infinite."""
+"""The lower bound on an answer's mean NLL, without which the odds of a certain answer would be infinite."""
 
 
 def summed_loss(forward: Forward, training: TrainingSpec) -> LossSums:

@@ -10,7 +10,7 @@ from finetune_trainer.data.shapes.other_tasks import PAIR_COLUMNS, PROMPT_COLUMN
 
 TOKEN_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
 LAST_ANSWER_REPLACED = ("messages", "rejected_response")
-"""ms-swift's format holds a whole chat, and a worse answer to its last turn."""
+"""The columns of ms-swift's format: a whole chat, and a worse answer to its last turn."""
 
 _ANSWERS = (*(pair for pair in PAIR_COLUMNS if pair != TOKEN_COLUMNS[1:]), ("response", "rejected_response"))
 _EXTRAS = {"instruction": ("input", "context", "history"), "query": ("history",)}
