@@ -16,9 +16,9 @@ from finetune_api.spec.job import FineTuneJobSpec
 
 ASSIGNMENT_VARIABLE = "FINETUNE_ASSIGNMENT"
 DISK_VARIABLE = "FINETUNE_DISK_BYTES"
-"""This holds the prepare pod's request for disk, if the operator would replace the pod to give it more.
+"""This variable holds the prepare pod's disk request, if the operator would replace the pod to give it more.
 
-Like a limit of the container, it applies to every write of the process, whichever assignment that is made for.
+Like a container limit, it applies to everything that the process writes, for any assignment.
 """
 TERMINATION_LOG = "/dev/termination-log"
 CLAIMS_FOLDER = PurePosixPath("/mnt/finetune/claims")
@@ -67,7 +67,10 @@ class Assignment(ApiModel):
 
     @classmethod
     def from_variable(cls, text: str) -> Self:
-        """Raises JobError if another version wrote it, because that version may mean something else by the job."""
+        """Parses the JSON of `to_variable`.
+
+        Raises JobError if another version wrote it, because that version may interpret the spec differently.
+        """
         fields = json.loads(text)
         sender = fields.pop(_VERSION_KEY, None)
         if sender != __version__:

@@ -24,5 +24,5 @@ class ApiModel(BaseModel):
 
 
 def cel_rules(*rules: tuple[str, str]) -> dict[str, Any]:
-    """Schema extras that make the API server enforce each (CEL expression, message)."""
+    """Returns the schema extras that make the API server enforce each (CEL expression, message) rule."""
     return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in rules]}

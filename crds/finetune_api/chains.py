@@ -1,4 +1,4 @@
-"""Jobs that start from one another through job://name."""
+"""Detects cycles among jobs that start from one another through job://name."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from finetune_api.reasons import Reason
 
 
 def refuse_loop(name: str, parent_of: Callable[[str], str | None]) -> None:
-    """Raises if the job waits, through any number of others, for itself."""
+    """Raises JobError if the job waits for itself, directly or through other jobs."""
     chain = {name: None}
     parent = parent_of(name)
     while parent is not None and parent not in chain:

@@ -7,7 +7,7 @@ from finetune_api.reasons import Reason
 
 
 class JobError(Exception):
-    """`message` gives the cause and the fix; `field` is the manifest path to change, such as `spec.model.uri`."""
+    """An error for the user. `message` gives the cause and the fix, and `field` is the manifest path to change."""
 
     def __init__(self, reason: Reason, message: str, field: str | None = None) -> None:
         message = without_passwords(message)  # It may quote a library's error, and is shown in the job's status.
@@ -21,7 +21,7 @@ class JobError(Exception):
 
 
 class NotMounted(JobError):
-    """An address names a claim that is not mounted here. Whoever can mount it may try again."""
+    """A URI names a PersistentVolumeClaim that is not mounted here. A caller that can mount it may try again."""
 
     def __init__(self, uri: str, claim: str) -> None:
         super().__init__(Reason.CLAIM_NOT_FOUND, f"{uri} is not mounted here; pass --mount {claim}=FOLDER")
@@ -30,7 +30,10 @@ class NotMounted(JobError):
 
 
 class HoldsAnotherRun(JobError):
-    """The one kind of OutputConflict that --new-output gets past. A busy or a damaged output is not of this kind."""
+    """The output holds a different run. This is the only OutputConflict that --new-output resolves.
+
+    An output that is in use or damaged raises a plain JobError.
+    """
 
 
 NEW_OUTPUT_ADVICE = "pass --new-output to `finetune run` or `kubectl finetune submit` to train into a new one"
@@ -41,10 +44,10 @@ def removal_command(output_uri: str) -> str:
 
 
 class RateLimited(JobError):
-    """The hub or a bucket refuses requests for now. The operator tries again after `seconds`, and counts no restart."""
+    """The hub or a bucket is rate-limiting requests. The operator retries after `seconds`, and counts no restart."""
 
     USUAL_SECONDS = 300
-    """The hub's limits start afresh every five minutes."""
+    """The shortest wait, chosen because the hub's rate limits reset every five minutes."""
 
     def __init__(self, message: str, field: str, requested_seconds: float = 0) -> None:
         super().__init__(Reason.STORAGE_UNAVAILABLE, message, field)
@@ -53,7 +56,10 @@ class RateLimited(JobError):
 
 
 class ClusterError(Exception):
-    """`status` is the HTTP status, 0 for a server that does not answer, or None for a bad kubeconfig."""
+    """A call to the cluster failed.
+
+    `status` is the HTTP status, 0 for a server that does not answer, or None for a bad kubeconfig.
+    """
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""What preparation learns about the model and the data. The plan is made from these."""
+"""What preparation learns about the model and the data. The planner makes its plan from these facts."""
 
 from typing import Annotated, Literal
 
@@ -6,12 +6,12 @@ from pydantic import Field
 
 from finetune_api.base import ApiModel
 
-# Facts travel in a termination message of 3 KB.
+# These limits keep the facts small enough for a termination message of 3 KB.
 MAX_WARNINGS = 5
 MAX_WARNING_LENGTH = 280
 
 NF4_BLOCK = 64
-"""The values that share one scale."""
+"""The number of weights that share one scale in NF4 quantization."""
 
 
 class ExpertFacts(ApiModel):

@@ -1,4 +1,4 @@
-"""What each attention kernel supports: the one table behind the plan and the trainer's fallbacks.
+"""What each attention kernel supports. The planner and the trainer's fallbacks both use this table.
 
 An architecture is "sm_90", "gfx942" and so on, CPU, or None for a GPU that could not be identified.
 """
@@ -19,7 +19,7 @@ _MAX_FLASH_HEAD_SIZE = 256
 
 @dataclass(frozen=True)
 class AttentionNeeds:
-    """What a model asks of a kernel."""
+    """The features that a model needs from an attention kernel."""
 
     precision: Precision
     head_size: int
@@ -35,7 +35,10 @@ class AttentionNeeds:
 
 
 def cuda_capability(architecture: str | None) -> int:
-    """90 for sm_90, and 0 for anything but NVIDIA's: MI300 reports capability 9 too, but is no Hopper."""
+    """Returns the compute capability, such as 90 for sm_90, or 0 for anything but an NVIDIA GPU.
+
+    AMD's MI300 also reports capability 9, and must not be mistaken for Hopper.
+    """
     return int(architecture[3:]) if architecture and architecture.startswith("sm_") else 0
 
 
@@ -51,7 +54,7 @@ def _runs_flash_2(architecture: str) -> bool:
 
 def _flash_2_lacks(architecture: str | None, needs: AttentionNeeds) -> str | None:
     if needs.softcap and architecture in ROCM_FLASH_ARCHITECTURES:
-        return "softcap on ROCm"  # The CK back end takes the argument and ignores it.
+        return "softcap on ROCm"  # The Composable Kernel back end accepts the argument and ignores it.
     if needs.softcap and needs.dropout:
         return "softcap together with attention dropout"
     if needs.dropout and needs.head_size > 192 and cuda_capability(architecture) in (86, 89, 120):
@@ -78,7 +81,7 @@ class Kernel:
     hardware: str
     runs_on: Callable[[str], bool]
     flash: bool = True
-    """Takes 16-bit inputs only, and heads up to 256."""
+    """Whether it has FlashAttention's limits: 16-bit inputs only, and a head size of at most 256."""
     head_multiple: int = 1
     dropout: bool = False
     softcap: bool = False
@@ -105,7 +108,7 @@ KERNELS: dict[str, Kernel] = {
         softcap=True,
         also_lacks=_flash_2_lacks,
     ),
-    # torch's own varlen kernel is no choice in the spec: the trainer may use it where the plan says sdpa.
+    # The spec cannot name torch's own varlen kernel, but the trainer may use it where the plan says sdpa.
     "torch_varlen": Kernel("an NVIDIA Ampere, AMD MI200 or RDNA 3 GPU, or newer", _runs_flash_2, head_multiple=8),
     "sdpa": Kernel("any device", lambda _: True, flash=False, dropout=True),
     "eager": Kernel("any device", lambda _: True, flash=False, dropout=True, softcap=True, sinks=True),
@@ -113,7 +116,10 @@ KERNELS: dict[str, Kernel] = {
 
 
 def obstacle(name: str, architecture: str | None, needs: AttentionNeeds) -> str | None:
-    """Why the kernel cannot serve, as a clause that follows its name. An unidentified GPU rules nothing out."""
+    """Returns why the kernel cannot be used, as a clause that follows its name, or None if it can.
+
+    An unidentified GPU rules out no kernel.
+    """
     kernel = KERNELS[name]
     if architecture is not None and not kernel.runs_on(architecture):
         return f"needs {kernel.hardware}"
@@ -134,7 +140,7 @@ def obstacle(name: str, architecture: str | None, needs: AttentionNeeds) -> str 
 
 
 def ranking(architecture: str | None) -> list[Attention]:
-    """The kernels for this hardware in the order that `auto` tries them, whatever the model."""
+    """Returns the kernels for this hardware in the order that `auto` tries them, regardless of the model."""
     if architecture is None:
         return ["sdpa", "eager"]
     order: list[Attention] = ["flash_attention_3", "flash_attention_2", "flash_attention_4", "sdpa", "eager"]
@@ -144,5 +150,5 @@ def ranking(architecture: str | None) -> list[Attention]:
 
 
 def candidates(architecture: str | None, needs: AttentionNeeds) -> list[Attention]:
-    """The kernels that can serve, best first. Never empty, since eager always can."""
+    """Returns the usable kernels, best first. The list is never empty, because eager attention always works."""
     return [name for name in ranking(architecture) if obstacle(name, architecture, needs) is None]

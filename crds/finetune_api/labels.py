@@ -10,10 +10,13 @@ ATTEMPT = f"{GROUP}/attempt"
 POD_INDEX = "batch.kubernetes.io/job-completion-index"
 CONTAINER = "trainer"
 SWEEP = f"{GROUP}/sweep"
-"""On the jobs of a sweep: the name that their manifest gave."""
+"""The label on each job of a sweep. Its value is the job name in the sweep's manifest."""
 FILE_ACCESS = f"{GROUP}/file-access"
-"""On the pods through which the commands reach files."""
+"""The label on the short-lived pods through which CLI commands reach files."""
 FIRST_OUTPUT_ANNOTATION = f"{GROUP}/first-output"
-"""On a job that `--new-output` has given a later output: the one that its manifest names."""
+"""The annotation on a job that `--new-output` has moved. It holds the output URI that the manifest names."""
 POD_SETTINGS_ANNOTATION = f"{GROUP}/pod-settings"
-"""On the CRD, where every user may read it: those of the chart's settings that such a pod needs."""
+"""The annotation that holds the chart settings which file-access pods need.
+
+It is on the CRD, because every user may read that.
+"""

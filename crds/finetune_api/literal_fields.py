@@ -1,6 +1,6 @@
 """Refuses values that other tools would take for a pattern or a name, in fields that are read literally here.
 
-These are no rules of the spec's own, so that a stored job with such a value can still be read and shown.
+These checks are not validators of the spec, so that a stored job with such a value can still be read and shown.
 """
 
 import re
@@ -30,7 +30,10 @@ def check_literal_fields(spec: FineTuneJobSpec) -> None:
 
 
 def refuse_all_linear(spec: FineTuneJobSpec) -> None:
-    """For PEFT's keyword, in a command that does not build the model. The others refuse any name that no layer has."""
+    """Refuses PEFT's keyword `all-linear` as a target module.
+
+    Only a command that does not build the model needs this. The others refuse any name that matches no layer.
+    """
     if spec.lora and "all-linear" in (spec.lora.target_modules or ()):
         message = "'all-linear' is not the name of a layer; leave the field out to adapt all linear layers"
         raise JobError(Reason.INVALID_SPEC, message, "spec.lora.targetModules")

@@ -24,7 +24,7 @@ class Manifest:
     name: str
     namespace: str | None
     spec: FineTuneJobSpec
-    """Plain paths in it are absolute, resolved from the manifest's folder."""
+    """The validated spec. Its plain paths have been made absolute, relative to the manifest's folder."""
     document: dict[str, Any]
     """The object as it was written, to send to the API server."""
     other_objects: tuple[str, ...] = ()
@@ -32,7 +32,7 @@ class Manifest:
 
     @property
     def has_generated_name(self) -> bool:
-        """Whether the API server names the job, so that `name` is not the job's."""
+        """Whether the manifest uses generateName, in which case `name` is not the name that the job will get."""
         metadata = self.document.get("metadata") or {}
         return "generateName" in metadata and "name" not in metadata
 
@@ -42,7 +42,10 @@ class Manifest:
 
 
 def load_manifest(path: Path, overrides: Sequence[Override] = ()) -> Manifest:
-    """Read the one FineTuneJob in a YAML or JSON file, or with - on standard input. Other objects are ignored."""
+    """Reads the only FineTuneJob in a YAML or JSON file, or on standard input if the path is `-`.
+
+    Only the kinds of the file's other objects are kept.
+    """
     jobs, others = read_objects(path)
     if len(jobs) > 1:
         raise invalid(f"{path} holds {len(jobs)} {KIND} objects; only `submit` takes several")
@@ -51,7 +54,7 @@ def load_manifest(path: Path, overrides: Sequence[Override] = ()) -> Manifest:
 
 
 def read_objects(path: Path) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The file's FineTuneJobs, of which there is at least one, and its other objects."""
+    """Returns the file's FineTuneJobs, of which there is at least one, and its other objects."""
     objects = [item for document in read_documents(path) for item in _items(document) if isinstance(item, dict)]
     jobs = [item for item in objects if item.get("kind") == KIND]
     if not jobs:
@@ -76,7 +79,7 @@ def to_manifest(document: dict[str, Any], path: Path = STANDARD_INPUT) -> Manife
 
 
 def plain_paths(spec: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """For each address of a valid spec that has no scheme: its field's path, its section and its key there."""
+    """Yields (field path, section, key in the section) for each URI of a valid spec that has no scheme."""
     sections = [(f"spec.{name}", spec[name], keys) for name, keys in _PATH_FIELDS.items()]
     mix = spec["dataset"].get("mix") or ()
     sections += [(f"spec.dataset.mix[{index}]", source, ("uri",)) for index, source in enumerate(mix)]
@@ -87,13 +90,13 @@ def plain_paths(spec: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str
 
 
 def _items(document: Any) -> list[Any]:
-    """`kubectl get -o yaml` wraps several objects in a List."""
+    """Returns the objects in a document, unwrapping the List in which `kubectl get -o yaml` puts several."""
     is_list = isinstance(document, dict) and document.get("kind") == "List" and isinstance(document.get("items"), list)
     return document["items"] if is_list else [document]
 
 
 def _without_nulls(spec: Any) -> Any:
-    """The API server treats a field with no value as absent."""
+    """Drops null sections and fields, because the API server treats a field with no value as absent."""
     if not isinstance(spec, dict):
         return spec
     # Treating an empty `lora:` as absent would silently train all weights.

@@ -15,7 +15,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 
 def validated(spec: Any) -> FineTuneJobSpec:
     try:
-        # Strict, as the API server is: `epochs: yes` is not 1.
+        # Validate strictly, as the API server does, so that `epochs: yes` is not read as 1.
         return FineTuneJobSpec.model_validate_json(json.dumps(spec, default=str), strict=True, by_name=False)
     except ValidationError as error:
         # A misspelt field is reported both as unknown and as missing. The unknown one is the better clue.
@@ -30,7 +30,7 @@ def validated(spec: Any) -> FineTuneJobSpec:
 
 
 def field_path(location: tuple[int | str, ...]) -> str:
-    """The manifest path for a location in the spec, without the names of the union members that pydantic tried."""
+    """Returns the manifest path for a pydantic error location, without the names of the union members it tried."""
     parts = [
         f"[{part}]" if isinstance(part, int) else f".{part}"
         for depth, part in enumerate(location)
@@ -72,7 +72,7 @@ def _all_fields(location: tuple[str, ...], depth: int) -> Iterator[str]:
 
 
 def _fields_at(location: tuple[int | str, ...]) -> dict[str, Any]:
-    """The names and types of the fields under a place in the spec."""
+    """Returns the names and types of the fields under a place in the spec."""
     fields = _fields_of(FineTuneJobSpec)
     for part in location:
         if isinstance(part, str):

@@ -16,14 +16,17 @@ from finetune_api.text_encoding import detect_encoding
 MAX_MANIFEST_BYTES = 4 * 2**20
 STANDARD_INPUT = Path("-")
 _NODE_BYTES = 32
-"""What a value counts for besides its text, so that aliases of empty values have a size too."""
+"""The size that each YAML node counts for besides its text, so that aliases of empty values add up too."""
 
 
 class _Loader(yaml.SafeLoader):
     """Reads scalars as kubectl does, and refuses a key that is given twice."""
 
     def construct_document(self, node: yaml.Node) -> Any:
-        """Aliases of aliases multiply, so a few hundred bytes could stand for gigabytes."""
+        """Refuses a document whose aliases expand too far.
+
+        With nested aliases, a few hundred bytes can be gigabytes.
+        """
         sizes: dict[yaml.Node, int] = {}
         expanded = _expanded_size(node, sizes)
         if expanded - sum(map(_own_size, sizes)) > MAX_MANIFEST_BYTES:
@@ -32,7 +35,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_document(node)
 
     def construct_number(self, node: yaml.ScalarNode) -> float:
-        """A whole number becomes an int, so that a count may be written as 1e6."""
+        """Reads a float, but returns a whole number as an int, so that a count may be written as 1e6."""
         number = self.construct_yaml_float(node)
         return int(number) if number.is_integer() else number
 
@@ -90,7 +93,7 @@ def read_documents(path: Path) -> list[Any]:
 
 
 def read_value(text: str, field: str) -> Any:
-    """A value that was typed on the command line."""
+    """Parses a value that was typed on the command line as YAML."""
     try:
         return yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
@@ -98,7 +101,7 @@ def read_value(text: str, field: str) -> Any:
 
 
 def _decode(content: bytes) -> str:
-    """Bytes that fit no known encoding do no harm in a comment. In a key or a value they are refused."""
+    """Decodes a manifest. Bytes that cannot be decoded are allowed in a comment, but refused in a key or a value."""
     encoding = detect_encoding(io.BytesIO(content)) or "utf-8"
     try:
         return content.decode(encoding)

@@ -24,11 +24,11 @@ class BestMetric(ApiModel):
 
 LOWEST_LOSS = BestMetric(name="evalLoss", higher_is_better=False)
 BestMetricField = Annotated[BestMetric, Field(exclude_if=lambda metric: metric == LOWEST_LOSS)]
-"""The status and run.json name the metric only when it is not the loss."""
+"""A field for the deciding metric. It is left out of the status and run.json when the metric is the loss."""
 
 
 def held_out_name(name: str) -> str:
-    """An objective's `accuracy` on the held-out rows is written as `evalAccuracy`."""
+    """Returns the name of a metric on the held-out rows, such as `evalAccuracy` for `accuracy`."""
     return f"eval{name[0].upper()}{name[1:]}"
 
 
@@ -38,5 +38,5 @@ def metric_label(name: str) -> str:
 
 
 def metric_format(name: str) -> str:
-    """Shares are shown as percentages."""
+    """Returns the format spec for a metric's value. Accuracy and exact match are shown as percentages."""
     return ".1%" if name.endswith(("Accuracy", "ExactMatch")) else ".4f"

@@ -14,7 +14,7 @@ from finetune_api.reasons import Reason
 from finetune_api.uris import OBJECT_NAME
 
 MAX_OUTCOME_BYTES = 3000
-"""The kubelet keeps only the last 4,096 bytes of a termination message."""
+"""The size limit of an outcome. The kubelet keeps only the last 4,096 bytes of a termination message."""
 
 
 class Failure(ApiModel):
@@ -36,9 +36,9 @@ class Failure(ApiModel):
     @model_validator(mode="before")
     @classmethod
     def _accept_unknown_reason(cls, fields: Any) -> Any:
-        """A pod that runs on through an upgrade or a rollback may name a reason that this version lacks.
+        """Turns an unknown reason into Crashed, and keeps its message.
 
-        That counts as a crash, and keeps its message.
+        A pod that keeps running through an upgrade or a rollback may report a reason that this version lacks.
         """
         reason = fields.get("reason") if isinstance(fields, dict) else None
         if isinstance(reason, str) and reason not in list(Reason):
@@ -60,7 +60,7 @@ class Outcome(ApiModel):
     failure: Failure | None = None
 
     def to_message(self) -> bytes:
-        """JSON that fits a termination message. If need be, notes and warnings are dropped and the message is cut."""
+        """Returns JSON that fits a termination message. If needed, it drops notes and warnings and cuts the message."""
         outcome = self
         while True:
             message = outcome.model_dump_json(exclude_none=True).encode()
@@ -85,7 +85,7 @@ class Outcome(ApiModel):
 
 
 def first_cause(failures: Iterable[Failure]) -> Failure | None:
-    """The earliest failure that is not merely the loss of a peer, or else the earliest of all."""
+    """Returns the earliest failure that is not merely the loss of a peer, or else the earliest of all."""
     return min(
         failures,
         key=lambda failure: (failure.reason == Reason.PEER_LOST, failure.unix_time or math.inf),

@@ -1,4 +1,4 @@
-"""What a command asks the trainer before it starts a job: in which output can this job train?"""
+"""The question that a command asks the trainer before it starts a job, and the answer: which output to use."""
 
 import re
 
@@ -26,11 +26,11 @@ class OutputAnswer(ApiModel):
 
 
 def numbered(uri: str, number: int) -> str:
-    """The first output of a series is the address itself."""
+    """Returns an output of the series URI, URI-2, URI-3 and so on. Number 1 is the URI itself."""
     return uri.rstrip("/") if number == 1 else f"{uri.rstrip('/')}-{number}"
 
 
 def number_in_series(uri: str, other: str) -> int | None:
-    """The number for which `numbered` gives `other`, if there is one."""
+    """Returns the number for which `numbered` gives `other`, if there is one."""
     match = re.fullmatch(rf"{re.escape(uri.rstrip('/'))}(?:-([2-9]|[1-9][0-9]+))?", other.rstrip("/"))
     return int(match[1] or 1) if match else None

@@ -12,14 +12,14 @@ from finetune_api.manifest_files import read_value
 from finetune_api.spec.job import FineTuneJobSpec
 
 MAX_JOBS = 256
-"""The most that one sweep may make."""
+"""The most jobs that one sweep may make."""
 _REMOVE = "null"
 
 
 class Override(NamedTuple):
     path: tuple[str | int, ...]
     value: Any
-    """None removes the field."""
+    """The new value, or None to remove the field."""
     text: str
     """The value as it was typed."""
 
@@ -53,7 +53,7 @@ def require_few_jobs(count: int) -> None:
 
 
 def overridden(document: dict[str, Any], overrides: Sequence[Override]) -> dict[str, Any]:
-    """A copy of a FineTuneJob. Sections that it lacks are made."""
+    """Returns a copy of a FineTuneJob with the overrides applied. Missing sections are created."""
     document = copy.deepcopy(document)
     for change in overrides:
         _set(document, ("spec", *change.path), change)
@@ -92,13 +92,14 @@ def _typed(name: str, text: str) -> Override:
     path, schema = _find(name)
     if not text.strip():
         raise invalid(f"has an empty value; to remove the field, write {_REMOVE}", _field(path))
-    # Read as YAML, a revision of digits would become a number, and a prompt with a colon a mapping.
+    # String fields are not parsed as YAML, which would turn a revision of digits into a number, and a prompt with a
+    # colon into a mapping.
     is_text = schema.get("type") == "string" and text != _REMOVE
     return Override(path, text if is_text else read_value(text, _field(path)), text)
 
 
 def _split_at_commas(text: str) -> list[str]:
-    """Commas inside brackets belong to one value."""
+    """Splits a sweep's values at commas, except at those inside brackets or braces."""
     pieces, start, depth = [], 0, 0
     for index, character in enumerate(text):
         if character in "[{":

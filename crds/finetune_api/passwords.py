@@ -1,4 +1,4 @@
-"""Keeps the passwords in addresses, such as that of a hub's mirror or of a proxy, out of messages and logs."""
+"""Keeps the passwords in URLs, such as that of a hub mirror or a proxy, out of messages and logs."""
 
 import logging
 import os
@@ -15,7 +15,8 @@ _HIDDEN = "***@"
 def without_passwords(text: str) -> str:
     if "@" not in text:
         return text
-    # A variable may have no scheme, as a proxy's often has, or a password with a slash that was not escaped.
+    # The general pattern misses a URL without a scheme, as a proxy's often is, and a password with an unescaped slash.
+    # So the credentials found in environment variables are also replaced literally.
     for match in filter(None, map(_ADDRESS_WITH_PASSWORD.fullmatch, os.environ.values())):
         text = text.replace(match[1], _HIDDEN)
     return _USER_INFO.sub(_HIDDEN, text)
@@ -32,10 +33,14 @@ class _RecordWithoutPasswords(logging.LogRecord):
 
 
 def print_crash(_kind: object, error: BaseException, _traceback: object) -> None:
-    """For `sys.excepthook`."""
+    """Prints a traceback with its passwords hidden. It has the signature of `sys.excepthook`."""
     print(without_passwords("".join(traceback.format_exception(error))), end="", file=sys.stderr)
 
 
 def hide_passwords_in_logs() -> None:
-    """It changes the records, not a formatter, because libraries such as the hub's client add handlers of their own."""
+    """Hides passwords in all log records of this process.
+
+    It replaces the record factory and not a formatter, because libraries such as the hub's client add their own
+    handlers.
+    """
     logging.setLogRecordFactory(_RecordWithoutPasswords)

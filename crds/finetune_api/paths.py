@@ -1,4 +1,4 @@
-"""Paths that come from a stored file or from a listing, and so must not lead out of the folder that they belong to."""
+"""Guards against path traversal in the paths that come from a stored file or from a listing."""
 
 from typing import Annotated
 
@@ -6,7 +6,7 @@ from pydantic import AfterValidator
 
 
 def is_confined(path: str) -> bool:
-    """Whether `path` names something below a folder. A backslash separates too, because it does on Windows."""
+    """Returns whether `path` stays below its folder. A backslash counts as a separator, as it does on Windows."""
     parts = path.replace("\\", "/").split("/")
     return "\0" not in path and "://" not in path and all(part not in ("", ".", "..") for part in parts)
 

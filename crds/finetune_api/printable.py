@@ -2,7 +2,8 @@
 
 import re
 
-# Control characters but tab and newline, overrides of the writing direction, and the bytes of an undecodable file name.
+# This matches control characters other than tab and newline, bidirectional overrides, and the surrogates that stand for
+# the bytes of an undecodable file name.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

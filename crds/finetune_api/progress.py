@@ -124,7 +124,10 @@ class StepProgress(ApiModel):
     @model_validator(mode="before")
     @classmethod
     def _fill_from_single_fields(cls, fields: Any) -> Any:
-        """A stored status, or the report of a pod that runs through an upgrade, may have only the single fields."""
+        """Fills `metrics`, `evalMetrics` and `scoring` from the fields that each hold a single value.
+
+        A stored status, or the report of a pod that keeps running through an upgrade, may have only those fields.
+        """
         if not isinstance(fields, dict):
             return fields
         filled: dict[str, Any] = {}
@@ -145,7 +148,7 @@ class StepProgress(ApiModel):
 
 
 def metric_fields(metrics: Mapping[str, float]) -> dict[str, float]:
-    """Some metrics also have a field of their own in `StepProgress`. This returns their values by field name."""
+    """Returns the values of the metrics that also have their own field in `StepProgress`, by field name."""
     fields = {to_snake(name): value for name, value in metrics.items()}
     return {
         name: fields[name] for name in StepProgress.model_fields if name in fields and _METRIC_FIELD.fullmatch(name)

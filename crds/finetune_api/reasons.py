@@ -15,7 +15,7 @@ class Reason(StrEnum):
     OUTPUT_CONFLICT = "OutputConflict"
     OUTPUT_NOT_WRITABLE = "OutputNotWritable"
 
-    # The job that spec.model.uri names
+    # The parent job, which spec.model.uri names
     WAITING_FOR_JOB = "WaitingForJob"
     PARENT_FAILED = "ParentFailed"
 
@@ -57,7 +57,7 @@ class Reason(StrEnum):
     STALLED = "Stalled"
     CRASHED = "Crashed"
 
-    # Of a job that has succeeded
+    # A warning about a job that has succeeded
     WORSE_THAN_BASE = "WorseThanBase"
 
 
@@ -79,7 +79,7 @@ BAD_INPUT = frozenset(
         Reason.STORAGE_NOT_SHARED,
     }
 )
-"""What the user has to change before the job can run. The CLI exits 2 on these."""
+"""The reasons for which the user has to change something before the job can run. The CLI exits 2 on these."""
 
 WOULD_REPEAT = BAD_INPUT | {
     Reason.GPU_NOT_FOUND,

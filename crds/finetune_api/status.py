@@ -13,7 +13,7 @@ from finetune_api.reasons import Reason
 
 Stage = Literal["prepare", "train"]
 StoredReason = Annotated[Reason | str, Field(union_mode="left_to_right"), WithJsonSchema({"type": "string"})]
-"""A reason that a newer operator wrote stays as text, so that the job is still read and the reason is kept."""
+"""A reason in the status. One that only a newer operator knows stays a string, so the job can still be read."""
 
 
 class Phase(StrEnum):

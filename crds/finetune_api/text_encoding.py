@@ -1,4 +1,4 @@
-"""Which encoding a user's text file has. Manifests and data files are judged alike.
+"""Detects the encoding of a user's text file, in the same way for manifests and data files.
 
 charset_normalizer and chardet are not used, because they misread files that must be refused. Windows-1252 can decode
 nearly any bytes, so both choose it for UTF-8 with one damaged byte, and for a Russian word among English rows.
@@ -24,7 +24,10 @@ _ASCII_RUN = re.compile(rb"[\x00-\x7f]+")
 
 
 def detect_encoding(stream: IO[bytes]) -> str | None:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252. None for binary data, and for a code page that is clearly another."""
+    """Returns the codec of a UTF-8, UTF-16, UTF-32 or Windows-1252 file.
+
+    Returns None for binary data, and for text that is clearly in another code page.
+    """
     head = stream.read(_HEAD_BYTES)
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
@@ -41,7 +44,10 @@ def detect_encoding(stream: IO[bytes]) -> str | None:
 
 
 def _non_ascii_runs(stream: IO[bytes]) -> list[bytes]:
-    """A file's only accent may be in its last line, so this reads on until it has enough to judge by."""
+    """Returns a sample of the file's runs of non-ASCII bytes.
+
+    A file's only accent may be in its last line, so this keeps reading until the sample is large enough.
+    """
     # Each stretch of ASCII becomes one space. A character that lies across two chunks stays in one piece.
     sample = b""
     while len(sample) - sample.count(b" ") < _ENOUGH_BYTES and (chunk := stream.read(_CHUNK_BYTES)):

@@ -8,7 +8,7 @@ _ENDINGS = {"stop": "It was stopped", "earlyStoppingPatience": "It stopped early
 
 
 def is_worse(progress: StepProgress) -> bool:
-    """Whether the deciding held-out metric is worse than that of the model that the run started from."""
+    """Returns whether the deciding held-out metric is worse than that of the model that the run started from."""
     metric = progress.best_metric
     before, after = _before_and_after(progress)
     return before is not None and after is not None and metric.cost(after) > metric.cost(before)
@@ -19,7 +19,7 @@ def verdict(progress: StepProgress, facts: Facts | None) -> str | None:
 
 
 def left_out(facts: Facts | None) -> str | None:
-    """How much of the data the result was not trained on."""
+    """Returns a sentence on how many rows were dropped and how many examples were truncated, or None if none were."""
     if facts is None:
         return None
     data, parts = facts.data, []
@@ -47,7 +47,7 @@ def held_out_verdict(progress: StepProgress) -> str | None:
 
 
 def ending(progress: StepProgress) -> str | None:
-    """Which step the result is, unless it is simply the last of the whole run."""
+    """Returns sentences that say which step was exported and why, or None if it is the last step of a full run."""
     sentences = []
     if progress.ended_by:
         how = _ENDINGS.get(progress.ended_by, "It ended")
@@ -67,7 +67,10 @@ def _before_and_after(progress: StepProgress) -> tuple[float | None, float | Non
 
 
 def _accuracy(progress: StepProgress) -> str:
-    """Free text is hardly ever right word for word, so there the share of tokens says more."""
+    """Returns a clause about held-out accuracy, or an empty string if none was measured.
+
+    Free text hardly ever matches exactly, so token accuracy is given when exact match is 0 before and after.
+    """
     if clause := progress.reward_clause():
         return f", and {clause}"
     before, after = progress.eval_exact_match_before, progress.eval_exact_match

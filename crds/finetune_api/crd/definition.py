@@ -12,7 +12,10 @@ from finetune_api.status import FineTuneJobStatus
 
 
 def fields_with(edit: Edit, model: type[BaseModel] = FineTuneJobSpec) -> tuple[str, ...]:
-    """The dotted names of the fields with this edit rule. A section whose fields all have it is named as a whole."""
+    """Returns the dotted names of the fields with this edit rule.
+
+    A section whose fields all have it is named as a whole.
+    """
     names = []
     for section, members in groupby(spec_fields(model), key=lambda field: field.path[0]):
         fields = list(members)
@@ -51,7 +54,7 @@ _COLUMNS = (
 
 
 def _unchanged(name: str) -> str:
-    """A CEL expression that holds if the field is absent from both versions of the spec, or equal in both."""
+    """Returns a CEL expression that holds if the field is absent from both versions of the spec, or equal in both."""
     paths = list(accumulate(name.split("."), lambda parent, key: f"{parent}.{key}"))
     in_new = " && ".join(f"has(self.spec.{path})" for path in paths)
     in_old = " && ".join(f"has(oldSelf.spec.{path})" for path in paths)
@@ -59,7 +62,10 @@ def _unchanged(name: str) -> str:
 
 
 def _edit_rules() -> list[Schema]:
-    """These rules go at the schema's root, which is the only place where a rule sees both spec and status."""
+    """Returns the CEL rules that limit edits of the spec.
+
+    They go at the schema's root, which is the only place where a rule sees both spec and status.
+    """
     idle = "!has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase in ['Pending', 'Suspended']"
     fixed = [
         {
@@ -81,7 +87,10 @@ def _edit_rules() -> list[Schema]:
 
 
 def _address_rules(schemes: tuple[str, ...]) -> list[Schema]:
-    """A URI cannot be edited afterwards, so a typo in one is refused when the job is applied."""
+    """Returns the CEL rules for a URI field.
+
+    A URI cannot be edited afterwards, so a typo in one is refused when the job is applied.
+    """
     forms = ", ".join(f"{scheme}://" for scheme in schemes)
     return [
         {

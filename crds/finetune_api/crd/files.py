@@ -12,7 +12,7 @@ _ANNOTATIONS = "  annotations:\n"
 
 
 def generated_files() -> dict[str, str]:
-    # Through JSON, so that objects that occur twice are not written as YAML aliases.
+    # The round trip through JSON keeps objects that occur twice from being written as YAML aliases.
     document = yaml.safe_dump(json.loads(json.dumps(definition())), sort_keys=False, width=120)
     crd = f"# Generated from crds/finetune_api by `make generate`. Do not edit.\n{document}"
     annotation = f'    {POD_SETTINGS_ANNOTATION}: {{{{ include "finetune.podSettings" . | quote }}}}\n'

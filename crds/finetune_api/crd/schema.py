@@ -13,7 +13,7 @@ _SHAPE = {"type", "format", "description", "properties", "items", "additionalPro
 
 
 def plain_schema(model: type[BaseModel]) -> Schema:
-    """The model's JSON Schema without references, titles and nulls."""
+    """Returns the model's JSON Schema without references, titles and nulls."""
     schema = model.model_json_schema()
     return _flatten(schema, schema.pop("$defs", {}))
 
@@ -74,6 +74,9 @@ def _int_or_string(choices: list[Schema]) -> Schema:
 
 
 def shape_only(node: Schema) -> Schema:
-    """The schema without limits and defaults, for the status: a refused write by the operator would stall the job."""
+    """Returns the schema without validation limits and defaults.
+
+    The status uses this form, because the job would stall if the API server refused the operator's write.
+    """
     kept = {key: value for key, value in node.items() if key in _SHAPE or (key.startswith("x-") and key != RULES)}
     return _map_children(kept, shape_only)

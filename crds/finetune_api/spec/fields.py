@@ -20,7 +20,7 @@ class Edit(Enum):
 
     NEVER = auto()
     WHILE_IDLE = auto()
-    """While the job is Pending or Suspended."""
+    """The field may change while the job is Pending or Suspended."""
     ALWAYS = auto()
 
 
@@ -28,19 +28,22 @@ class Affects(Flag):
     """What depends on the field's value."""
 
     NOTHING = 0
-    """Neither the tokens nor, beyond rounding, the trained weights."""
+    """The field affects neither the tokens nor, beyond rounding, the trained weights."""
     SOURCE = auto()
-    """Where the model or the data is read from. Their content is compared instead, so files may move."""
+    """The field says where the model or the data is read from. A resume compares their content, so files may move."""
     TOKENS = auto()
-    """The examples that preparation makes. Another value prepares again, and a resume needs the same examples."""
+    """The field affects the tokenized examples.
+
+    A new value prepares the data again, and a resume needs the same examples.
+    """
     RESULT = auto()
-    """What is learned from those examples. A resume needs the same value."""
+    """The field affects what is learned from the examples. A resume needs the same value."""
 
 
 @dataclass(frozen=True)
 class SpecField:
     path: tuple[str, ...]
-    """As in a manifest, such as ("training", "maxLength")."""
+    """The field's keys in a manifest, such as ("training", "maxLength")."""
     edit: Edit
     affects: Affects
 
@@ -49,7 +52,7 @@ class SpecField:
         return ".".join(self.path)
 
     def value_in(self, spec: dict[str, Any]) -> Any:
-        """The field's value in a spec that was dumped as JSON, or None if it is absent."""
+        """Returns the field's value in a spec that was dumped as JSON, or None if it is absent."""
         *sections, key = self.path
         for section in sections:
             spec = spec.get(section) or {}
@@ -57,7 +60,7 @@ class SpecField:
 
 
 def spec_fields(model: type[BaseModel], parents: tuple[str, ...] = ()) -> Iterator[SpecField]:
-    """Every declared field. A declaration on an object, such as `pod`, covers everything inside it."""
+    """Yields every declared field. A declaration on an object, such as `pod`, covers everything inside it."""
     for name, field in model.model_fields.items():
         path = (*parents, field.alias or name)
         edit = next((mark for mark in field.metadata if isinstance(mark, Edit)), None)
@@ -72,12 +75,15 @@ def spec_fields(model: type[BaseModel], parents: tuple[str, ...] = ()) -> Iterat
 
 
 def settings_of(spec: BaseModel, affecting: Affects) -> dict[str, Any]:
-    """Like `non_default_settings`, but with the defaults, so that it also tells `lora: {}` from no LoRA."""
+    """Returns the values, by dotted name, of the fields that affect any of `affecting`.
+
+    Unlike `non_default_settings` it includes defaults, so it can tell `lora: {}` from no LoRA.
+    """
     return _values(spec, affecting, spec.model_dump(mode="json"))
 
 
 def non_default_settings(spec: BaseModel, affecting: Affects) -> dict[str, Any]:
-    """The values, by dotted name, of the fields that affect any of `affecting` and are not at their defaults."""
+    """Returns the non-default values, by dotted name, of the fields that affect any of `affecting`."""
     return _values(spec, affecting, spec.model_dump(mode="json", exclude_defaults=True))
 
 
@@ -87,7 +93,7 @@ def _values(spec: BaseModel, affecting: Affects, dumped: dict[str, Any]) -> dict
 
 
 def _section_type(annotation: Any) -> type[BaseModel] | None:
-    """The model in `Section` or `Section | None`."""
+    """Returns the model class of an annotation such as `Section` or `Section | None`, or None if it has none."""
     members = get_args(annotation)
     candidates = members if type(None) in members else (annotation,)
     return next((member for member in candidates if isinstance(member, type) and issubclass(member, BaseModel)), None)

@@ -23,7 +23,7 @@ _QUANTIZATION_NEEDS_LORA = "model.quantization needs lora, since 4-bit weights c
 class FineTuneJobSpec(ApiModel):
     """What to fine-tune, on which data, and where the result goes."""
 
-    # The planner refuses these too, because `finetune run` has no API server to apply the rules.
+    # The planner or the validators below check these rules too, because `finetune run` has no API server to apply them.
     model_config = ConfigDict(
         json_schema_extra=cel_rules(
             (
@@ -74,7 +74,10 @@ class FineTuneJobSpec(ApiModel):
 
     @property
     def is_suspended(self) -> bool:
-        """A job that is told to stop has to run once more, to export."""
+        """Whether the job should be suspended.
+
+        `stop` overrides `suspend`, because the job has to run again to export.
+        """
         return self.suspend and not self.stop
 
     @property
@@ -85,7 +88,7 @@ class FineTuneJobSpec(ApiModel):
         return self.model_copy(update={"output": self.output.model_copy(update={"uri": uri})})
 
     def resolved(self) -> Self:
-        """With the defaults that depend on other fields."""
+        """Returns a copy with the defaults that depend on other fields filled in."""
         training = self.training.resolved(lora=self.lora is not None)
         return self.model_copy(update={"training": training})
 

@@ -51,7 +51,7 @@ class ModelSpec(ApiModel):
 
     @property
     def parent_job(self) -> str | None:
-        """The name in job://name."""
+        """The name of the job in a job://name URI, or None for any other URI."""
         return parse_uri(self.uri).root if self.uri.startswith("job://") else None
 
     @field_validator("uri")
@@ -136,7 +136,7 @@ class DataSource(ApiModel):
 
     @property
     def shape_columns(self) -> Columns | None:
-        """The columns, if they say which shape the rows have. Otherwise the shape is detected."""
+        """The columns if they determine the format of the rows, or None if the format has to be detected."""
         return self.columns if self.columns and self.columns.names_shape else None
 
     @field_validator("uri")
@@ -210,7 +210,10 @@ class DatasetSpec(ApiModel):
         return self
 
     def training_sources(self) -> dict[str, DataSource]:
-        """By the path of each one's uri field, and with the dataset's values for the fields that it leaves out."""
+        """Returns the training sources, keyed by the manifest path of each one's uri field.
+
+        A field that a source leaves out takes the dataset's value.
+        """
         shared = {name: getattr(self, name) for name in ("columns", "subset", "split", "max_rows", "system")}
         if self.uri is not None:
             return {"spec.dataset.uri": DataSource(uri=self.uri, **shared)}

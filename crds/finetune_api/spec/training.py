@@ -33,7 +33,7 @@ ObjectiveName = Literal["causal-lm", "masked-lm", "dpo", "simpo", "orpo"]
 
 
 def objective_family(objective: str) -> str:
-    """Objectives of one family share a module in the trainer and a block of `training`, both of the family's name."""
+    """Returns the objective's family, which names both its module in the trainer and its section of `training`."""
     return OBJECTIVE_FAMILIES.get(objective, objective)
 
 
@@ -151,15 +151,18 @@ class TrainingSpec(ApiModel):
 
     @property
     def scoring_passes(self) -> int:
-        """How many forward passes over the examples come before step 1. The planner cannot ask the trainer."""
+        """The number of forward passes over the examples before step 1.
+
+        It is stated here because the planner cannot import the trainer.
+        """
         return 1 if self.objective == "dpo" else 0
 
     def window(self, context_length: int | None) -> int:
-        """The length at which plain text is split, and for which a job is sized before its data is read."""
+        """Returns the length at which plain text is split, and for which a job is sized before its data is read."""
         return self.max_length or min(DEFAULT_WINDOW, context_length or DEFAULT_WINDOW)
 
     def resolved(self, *, lora: bool) -> Self:
-        """A copy with the defaults that the schema cannot hold, because they depend on other fields."""
+        """Returns a copy with the defaults that the schema cannot hold, because they depend on other fields."""
         given = {name: value for name, value in self if value is not None}
         defaults: dict[str, float] = {
             "learning_rate": DEFAULT_LORA_LEARNING_RATE if lora else DEFAULT_FULL_LEARNING_RATE,
