@@ -1,4 +1,4 @@
-"""The bytes that a micro-batch's activations take, added up from what each kind of sublayer keeps for one token."""
+"""Estimates a micro-batch's activation memory, from what each kind of sublayer saves per token for backward."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from finetune_operator.placement.workload import FP32, TrainingLayout, Workload
 
 _EAGER_QUERY_BLOCK = 512
 _SMALL_TENSORS = 1.02
-"""Allows for what is too small to list: softmax statistics, routing, RoPE's tables and LoRA's narrow products."""
+"""A factor for tensors too small to list: softmax statistics, routing, RoPE tables and LoRA's low-rank products."""
 
 # For each activation function, how many tensors of the feed-forward's width are kept, its output included, and how
 # many more exist while it runs forward or backward. A dense layer's gated activation is fused, and an expert's is not.
@@ -18,7 +18,7 @@ _EXPERT_TENSORS = {"gated": (4, 0), "clamped": (7, 3), "relu2": (2, 0), "other":
 class ActivationPeaks(NamedTuple):
     in_loss: int
     in_last_block: int
-    """While the last block runs, those before it still hold all that they keep."""
+    """The peak while the last block runs, when all earlier blocks still hold their saved activations."""
     in_earlier_block: int
     """The peak in the backward pass of the block before the last."""
     between_blocks: int
@@ -30,12 +30,12 @@ class _PerToken(NamedTuple):
     in_feed_forward: int
     in_attention: int
     kept: int
-    """What all blocks keep until the backward pass."""
+    """The bytes that all blocks together save for the backward pass."""
     kept_by_last_block: int
 
 
 class Sublayer(NamedTuple):
-    """Bytes for one token in one such sublayer."""
+    """The number of sublayers of one kind, and the bytes that one of them needs per token."""
 
     layers: int = 0
     kept: int = 0
@@ -47,7 +47,7 @@ class Sublayer(NamedTuple):
 def activation_peaks(workload: Workload, layout: TrainingLayout, tokens: int) -> ActivationPeaks:
     if layout.recomputed_percent is None:
         return _peaks(workload, layout, tokens)
-    # By the time that the backward pass reaches the recomputed blocks, the plain ones have freed what they kept.
+    # By the time that the backward pass reaches the recomputed blocks, the other blocks have freed their activations.
     in_recomputed_blocks = _peaks(workload, layout._replace(recomputed_percent=None), tokens)
     return ActivationPeaks(*map(max, _peaks(workload, layout, tokens), in_recomputed_blocks))
 
@@ -59,7 +59,7 @@ def sublayer_memory(workload: Workload, context_parallel: int = 1) -> tuple[Subl
 
 
 def _peaks(workload: Workload, layout: TrainingLayout, tokens: int) -> ActivationPeaks:
-    # The size of the shards and of the micro-batch does not matter here, so layouts that differ in them share an entry.
+    # The shard size and the micro-batch size do not matter here, so they are normalized to get more cache hits.
     per_token = _per_token(workload, layout._replace(shard_size=1, micro_batch_tokens=1, keep_gathered=False))
     scores = 0
     if workload.eager:
@@ -90,13 +90,14 @@ def _per_token(workload: Workload, layout: TrainingLayout) -> _PerToken:
         # The last feed-forward layer has freed what it kept before the backward pass reaches a token mixer.
         in_feed_forward = kept + max(feed_forward.transient, mamba.transient - feed_forward.kept)
         in_attention = kept - feed_forward.kept + attention.transient
-        # If all blocks of a kind are recomputed, one of them may be the last, and run while all is still kept.
+        # If all blocks of a kind are recomputed, one of them may be the last block, and run again while all other
+        # activations are still held.
         for kind in sublayers:
             if layout.recomputed(kind.layers) == kind.layers:
                 in_feed_forward = max(in_feed_forward, kept + kind.kept + kind.transient)
     else:
         kept_by_last_block = residual
-        # One block at a time runs again.
+        # Every block is recomputed, one at a time.
         shared = kept + norms // model.layers
         in_attention = shared + attention.kept + attention.transient
         in_mamba = shared + mamba.kept + mamba.transient
@@ -105,7 +106,7 @@ def _per_token(workload: Workload, layout: TrainingLayout) -> _PerToken:
             in_feed_forward += max(attention.kept, mamba.kept) + collected_keys(workload, context_parallel)
         in_feed_forward = max(in_feed_forward, in_mamba)
 
-    # The last norm's input and output, the rows of the trained tokens, and their gradient.
+    # The loss adds the last norm's input and output, the hidden states of the trained tokens, and their gradient.
     in_loss = kept + 4 * residual
     if workload.on_cpu:
         in_loss += 4 * model.hidden_size * FP32  # An unfused norm's backward pass makes four fp32 temporaries.
@@ -114,7 +115,10 @@ def _per_token(workload: Workload, layout: TrainingLayout) -> _PerToken:
 
 
 def _bytes_per_normalized_value(workload: Workload) -> int:
-    """A fused norm keeps its input. An unfused one keeps it in fp32, and also its result if its weight is trained."""
+    """Returns the bytes that a norm saves for each input value.
+
+    A fused norm saves its input. An unfused one saves it in fp32, and also its result if its weight is trained.
+    """
     if not (workload.on_cpu and workload.half_precision):
         return workload.compute_bytes
     return FP32 if workload.lora_rank else FP32 + workload.compute_bytes
@@ -126,7 +130,7 @@ def _attention(workload: Workload, context_parallel: int) -> Sublayer:
         return Sublayer()
     projections = 2 * (model.attention_heads + model.key_value_heads) * model.head_size
     gradients = (projections + model.hidden_size) * size
-    # The gradient of the collected keys and values is summed in fp32, from an fp32 copy.
+    # The gradient of the all-gathered keys and values is summed in fp32, from an fp32 copy.
     collected = collected_keys(workload, context_parallel)
     collected += 2 * FP32 * collected // size
     return Sublayer(
@@ -135,7 +139,7 @@ def _attention(workload: Workload, context_parallel: int) -> Sublayer:
 
 
 def collected_keys(workload: Workload, context_parallel: int) -> int:
-    """The keys and values of the whole context-parallel group, for each of this rank's tokens."""
+    """Returns the bytes of keys and values that context parallelism all-gathers, per token of this rank."""
     if context_parallel == 1:
         return 0
     return 2 * workload.model.key_value_heads * workload.model.head_size * context_parallel * workload.compute_bytes
@@ -155,7 +159,10 @@ def _feed_forward(workload: Workload, layers: int, width: int) -> Sublayer:
 
 
 def _experts(workload: Workload) -> Sublayer:
-    """transformers copies each token once for each of its experts, and runs the experts as grouped matmuls."""
+    """Returns the memory of a mixture-of-experts layer.
+
+    transformers copies each token once for each of its experts, and runs the experts as grouped matmuls.
+    """
     experts = workload.sublayers.experts
     if experts is None:
         return Sublayer()
@@ -165,7 +172,7 @@ def _experts(workload: Workload) -> Sublayer:
     routed = 3 * hidden + kept * experts.width
     if workload.lora_rank and not workload.adapts_experts:
         routed -= hidden + experts.width  # A frozen matmul does not keep its input.
-    # The most is held either in the activation function, or when the outputs are weighted and summed.
+    # Memory peaks either in the activation function, or when the outputs are weighted and summed.
     in_activation = hidden + (kept + transient) * experts.width
     routed_transient = max(in_activation - routed, 2 * hidden)
     shared = _feed_forward(workload, experts.layers, experts.shared_width)
@@ -175,16 +182,20 @@ def _experts(workload: Workload) -> Sublayer:
 
 
 def _mamba(workload: Workload, context_parallel: int) -> Sublayer:
-    """mamba-ssm's fused kernel keeps its input and the scan's output, and computes the rest again."""
+    """Returns the memory of a Mamba layer.
+
+    mamba-ssm's fused kernel saves its input and the scan's output, and recomputes the rest.
+    """
     mamba = workload.sublayers.mamba
     if mamba is None:
         return Sublayer()
     hidden, size = workload.model.hidden_size, workload.compute_bytes
     kept = (hidden + mamba.projection_width + mamba.width) * size
     recomputed = (hidden + 3 * mamba.projection_width + mamba.width) * size
-    # Each chunk has a state and a gradient, in both precisions. A chunk is taken to be as long as the state is large.
+    # Each chunk has a state and a gradient, in both precisions. The chunk length is assumed to equal the state size.
     states = 2 * mamba.width * (FP32 + size)
     if context_parallel == 1:
         return Sublayer(mamba.layers, kept, recomputed + states)
-    # Every rank of the group scans the whole of each example, so it keeps only its own input and scans again later.
+    # Under context parallelism every rank scans each whole example, so it saves only its own input and repeats the scan
+    # in the backward pass.
     return Sublayer(mamba.layers, hidden * size, context_parallel * (kept + recomputed + states))

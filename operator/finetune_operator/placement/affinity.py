@@ -24,7 +24,8 @@ class Affinity(NamedTuple):
 
 def node_affinity(best: PoolOption, options: Sequence[PoolOption], fleet: Fleet, limits: Limits) -> Affinity:
     pool = best.candidate.pool
-    # By the time that Kueue admits the job, another flavor or domain may have room, so all that are as good stay open.
+    # By the time that Kueue admits the job, another flavor or domain may have room, so the affinity allows all that are
+    # equally good.
     equals = [option for option in options if _interchangeable(option, best)] if limits.queue else [best]
     pins, shared_labels, domain = _domain_affinity(best, equals, fleet)
     if domain:
@@ -75,7 +76,10 @@ def _domain_affinity(
 
 
 def _zone_if_labelled(fleet: Fleet) -> list[str]:
-    """The nodes of a declared pool do not exist yet. They are taken to get a zone if the cluster's others have one."""
+    """Returns the zone label as a topology key for a declared pool, if its nodes are likely to have it.
+
+    Those nodes do not exist yet, so they are assumed to get a zone if any existing node has one.
+    """
     labelled = any(ZONE_LABEL in node.labels for node in fleet.nodes.values())
     return [ZONE_LABEL] if labelled and ZONE_LABEL in fleet.settings.gpus.domain_labels else []
 

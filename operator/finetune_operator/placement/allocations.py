@@ -12,11 +12,11 @@ from finetune_operator.placement.quantities import GIB
 
 ASSUMED_GPU_MEMORY = 15 * GIB
 PROCESS_MEMORY = GIB
-"""What torch and transformers take on the host before the first tensor."""
+"""The host memory that torch and transformers take before the first tensor is allocated."""
 _DRIVER_MEMORY = GIB
-"""The CUDA context, the libraries' workspaces and the communication buffers."""
+"""The GPU memory for the CUDA context, the libraries' workspaces and the communication buffers."""
 _USABLE_SHARE = 0.87
-"""The rest allows for the estimate's error and for fragmentation in the allocator."""
+"""The fraction of memory that a plan may fill. The rest allows for estimation error and allocator fragmentation."""
 _MAX_AUTO_RANKS = 1024
 _MAX_AUTO_CPU_NODES = 64
 
@@ -31,7 +31,10 @@ class Allocation(NamedTuple):
     budget: float
     """The bytes that each rank's tensors may take."""
     node_gpus: int | None = None
-    """All GPUs of such a node, if the planner chose the count. A context-parallel group must tile them."""
+    """The number of GPUs on such a node, if the planner chose the count.
+
+    The size of a context-parallel group inside a node must divide it.
+    """
 
     @property
     def ranks(self) -> int:
@@ -39,7 +42,7 @@ class Allocation(NamedTuple):
 
     @property
     def capacity(self) -> float:
-        """The budget together with its margin."""
+        """The bytes that a rank really has, which is the budget plus the safety margin."""
         return self.budget / _USABLE_SHARE
 
 
@@ -49,7 +52,7 @@ def gpu_budget(gpu: Gpu) -> float:
 
 
 def cpu_budget(memory: int, processes: int) -> float:
-    """There is no limit on a machine whose memory is unknown, which is given as 0."""
+    """Returns the bytes that each CPU process's tensors may take. A `memory` of 0 means unknown, and sets no limit."""
     if not memory:
         return math.inf
     return max(0, memory / processes - PROCESS_MEMORY) * _USABLE_SHARE
@@ -59,7 +62,10 @@ def cpu_budget(memory: int, processes: int) -> float:
 def gpu_allocations(
     gpu: Gpu, sizes: NodeSizes, gpus: int | None, nodes: int | None, multiple: int
 ) -> tuple[Allocation, ...]:
-    """`gpus` and `nodes` are None where the spec leaves them open. The total is a multiple of `multiple`."""
+    """Returns the possible allocations on GPU nodes of these sizes, smallest first.
+
+    `gpus` and `nodes` are None where the spec leaves them open. The number of ranks is a multiple of `multiple`.
+    """
     # The nodes come largest first, so the entry at index n - 1 is the most that each of n nodes can give.
     gpus_by_node = [1] if gpu.sharing else [size.gpus for size in _each_node(sizes)]
     budget = gpu_budget(gpu)
@@ -75,9 +81,9 @@ def gpu_allocations(
         # Pods on several nodes take them whole, since the rest of such a node is of little use to another job.
         counts = range(1, node_gpus + 1) if used == 1 else [node_gpus]
         if nodes and used * node_gpus % multiple:
-            counts = range(1, node_gpus)  # The spec's own node count and degree leave no way to take whole nodes.
+            counts = range(1, node_gpus)  # Whole nodes would not give a multiple of the spec's context-parallel degree.
         for per_node in counts:
-            # One more node is worth having only for more ranks than fewer nodes can give.
+            # Use one more node only if that gives more ranks than fewer nodes can.
             if used * per_node > ranks_so_far and used * per_node % multiple == 0:
                 allocations.append(Allocation(used, per_node, budget, node_gpus))
     return tuple(allocations)
@@ -85,7 +91,10 @@ def gpu_allocations(
 
 @lru_cache(maxsize=256)
 def cpu_allocations(sizes: NodeSizes, nodes: int | None, multiple: int) -> tuple[Allocation, ...]:
-    """Each node runs one process, unless context parallelism asks for more ranks than there are nodes."""
+    """Returns the possible allocations on CPU nodes.
+
+    Each node runs one process, unless context parallelism asks for more ranks than there are nodes.
+    """
     by_memory = tuple(sorted(sizes, key=lambda entry: entry[0].memory, reverse=True))
     largest_nodes = islice(_each_node(by_memory), nodes or _MAX_AUTO_CPU_NODES)
     allocations = []

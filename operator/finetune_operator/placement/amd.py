@@ -48,7 +48,7 @@ def read_amd(reader: LabelReader, resource: str, units: int, catalogue: Catalogu
 
 
 def _values(reader: LabelReader, name: str) -> list[str]:
-    """The values of one property, which the labeller writes in two forms.
+    """Returns the values of one property, which the labeller writes in two forms.
 
     A node with one GPU model has `gpu.NAME=VALUE`. With several models, or an old labeller, it has
     `gpu.NAME.VALUE=COUNT`.
@@ -82,7 +82,7 @@ def _read_model(reader: LabelReader, device_ids: list[str], catalogue: Catalogue
 
 
 def _partitions(reader: LabelReader, resource: str, units: int, model: GpuModel | None) -> int:
-    """The number of devices into which each GPU is partitioned.
+    """Returns the number of devices into which each GPU is partitioned.
 
     The label that gives the partition mode is off by default, so the compute units and the device count are read too.
     """
@@ -102,7 +102,7 @@ def _partitions(reader: LabelReader, resource: str, units: int, model: GpuModel 
 
 
 def _common_denominator(models: list[GpuModel | None], labelled_memory: list[int]) -> Gpu:
-    """The device plugin may hand out any of a node's models, so only what they have in common counts."""
+    """Returns a GPU with only what a node's models have in common, since the device plugin may assign any of them."""
     architectures = {model.architecture if model else None for model in models}
     architecture = architectures.pop() if len(architectures) == 1 else None
     sizes = labelled_memory or [model.memory for model in models if model]

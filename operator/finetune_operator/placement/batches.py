@@ -4,11 +4,11 @@ import math
 from typing import NamedTuple
 
 _ALIKE = 0.75
-"""Examples count as equally long if their mean is at least this share of the longest."""
+"""The ratio of mean to longest length from which examples count as equally long."""
 _PACK_FILL = 0.85
-"""How full the micro-batches of a step can be made, where examples differ in length."""
+"""The fraction of a micro-batch that packing fills, when examples differ in length."""
 _LONGEST_IN_A_STEP = 2
-"""Where examples differ in length, a step is taken to have one of this many times the mean."""
+"""The assumed length of a step's longest example, as a multiple of the mean, when examples differ in length."""
 
 
 class Batch(NamedTuple):
@@ -27,14 +27,20 @@ class Batch(NamedTuple):
         return self.mean_length >= _ALIKE * self.longest
 
     def busiest_examples(self, groups: int) -> float:
-        """The work of the busiest data-parallel group, in mean examples. The other groups wait for it."""
+        """Returns the work of the busiest data-parallel group, in examples of mean length.
+
+        The other groups wait for it.
+        """
         if self.has_equal_lengths:
             return math.ceil(self.examples / groups)
         longest_in_step = min(_LONGEST_IN_A_STEP, self.longest / self.mean_length, self.examples)
         return max(self.examples / groups, longest_in_step)
 
     def micro_batches(self, groups: int, longest_examples: float) -> int:
-        """The micro-batches of each rank, if one has room for `longest_examples` times the longest example."""
+        """Returns the number of micro-batches that each rank runs in a step.
+
+        `longest_examples` is the size of a micro-batch, as a multiple of the longest example.
+        """
         if self.has_equal_lengths:
             examples = float(math.floor(longest_examples))
         else:

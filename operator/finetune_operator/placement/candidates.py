@@ -65,7 +65,10 @@ class PoolSurvey:
     """The pools whose hardware the spec allows, whatever the state of their nodes, each with its preference."""
 
     def no_match(self, reason: Reason = Reason.NO_MATCHING_NODES) -> JobError:
-        """The error that says what was asked for and what exists. Pools that failed only at sizing come first."""
+        """Returns the error that says what was asked for and what exists.
+
+        Pools that failed only at sizing come first.
+        """
         refusals = sorted(self.refusals, key=lambda refusal: refusal[1].reason == Reason.NO_MATCHING_NODES)
         found = [f"{pool}: {error.message}." for pool, error in refusals[:_MAX_POOLS_NAMED]]
         if len(refusals) > _MAX_POOLS_NAMED:
@@ -80,7 +83,7 @@ class PoolSurvey:
 
 
 def survey(spec: FineTuneJobSpec, model: ModelFacts | None, fleet: Fleet, limits: Limits) -> PoolSurvey:
-    """Raises JobError for a spec that no cluster could serve."""
+    """Sorts the pools into candidates and refusals. Raises JobError for a spec that no cluster could serve."""
     resources, degree = spec.resources, spec.runtime.context_parallel
     if resources.gpus != "auto" and degree != "auto" and resources.gpus % degree:
         message = f"{degree} does not divide resources.gpus ({resources.gpus})"
@@ -116,7 +119,7 @@ def _check_hardware(pool: Pool, spec: FineTuneJobSpec, fleet: Fleet) -> int:
 
 
 def _candidates(pool: Pool, preference: int, spec: FineTuneJobSpec, fleet: Fleet, limits: Limits) -> list[Candidate]:
-    """One candidate for each flavor of the job's queue that can serve, or just one without a queue."""
+    """Returns one candidate for each usable flavor of the job's queue, or a single candidate if it has no queue."""
     constraints = constraints_of(pool, spec.pod, fleet, limits)
     if limits.queue is None:
         return [_candidate(pool, preference, spec, constraints, None)]
@@ -165,7 +168,7 @@ def allocations_on(gpu: Gpu | None, sizes: NodeSizes, spec: FineTuneJobSpec) -> 
 
 
 def in_each_domain(candidate: Candidate, spec: FineTuneJobSpec, fleet: Fleet, queue: Queue | None) -> list[Candidate]:
-    """The candidate, split into the domains that are large enough for the spec."""
+    """Splits the candidate into one for each zone or NVLink domain that is large enough for the spec."""
     pool, most_ranks = candidate.pool, candidate.allocations[-1].ranks
     parts = []
     for domain in split_into_domains(pool, candidate.selection, fleet.settings.gpus.domain_labels):
@@ -178,7 +181,10 @@ def in_each_domain(candidate: Candidate, spec: FineTuneJobSpec, fleet: Fleet, qu
 
 
 def _uncovered_devices(domain: Domain, queue: Queue | None) -> tuple[str, ...]:
-    """The network devices that Kueue would never admit. With an entry in gpus.networks, the site has seen to them."""
+    """Returns the network devices that the queue has no quota for, so that Kueue would never admit a request for them.
+
+    A network with an entry in gpus.networks is assumed to have been set up by the administrator.
+    """
     if queue is None or domain.network is None or domain.network.name:
         return ()
     return tuple(name for name, _ in domain.network.devices if not queue.covers(name))

@@ -40,7 +40,7 @@ class GpuModel(ApiModel):
 
 
 def words(name: str) -> frozenset[str]:
-    """Names are compared by whole words, so that A10 is not A100 and H200 is not GH200."""
+    """Splits a name into words. Names are compared by whole words, so that A10 is not A100 and H200 is not GH200."""
     return frozenset(re.findall(r"[A-Z0-9]+", name.upper()))
 
 

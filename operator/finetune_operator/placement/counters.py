@@ -24,7 +24,7 @@ def read_amounts(counter_sets: Iterable[Mapping[str, Any]] | None, name_field: s
 
 
 def count_that_fit(wanted: Iterable[Amounts], capacity: Amounts, consumed: Iterable[Amounts]) -> int:
-    """How many of the wanted devices can be allocated, one after another, beside those that are consumed."""
+    """Returns how many of the wanted devices can be allocated, in order, from the counters that `consumed` leaves."""
     left: Counter[tuple[str, str]] = Counter(capacity)
     for amounts in consumed:
         left.subtract(amounts)

@@ -1,4 +1,4 @@
-"""The node's disk that a pod uses. Files on S3 pass through /tmp, and files on a volume are used where they lie."""
+"""Estimates a pod's ephemeral storage. Files on S3 pass through /tmp, and files on a volume are used in place."""
 
 import math
 
@@ -11,13 +11,13 @@ SCRATCH = "/tmp"
 DISK_RESOURCE = "ephemeral-storage"
 
 _CACHES = GIB
-"""Compiled kernels and logs."""
+"""The disk space for compiled kernels and logs."""
 _USUAL_WEIGHT_BYTES = 2
 _STORED_TOKEN_BYTES = 8
 
 
 def trainer_disk(spec: FineTuneJobSpec, facts: Facts | ModelFacts) -> int:
-    """The bytes that each trainer pod needs, or 0 if it copies nothing to the node's disk."""
+    """Returns the bytes that each trainer pod needs, or 0 if it copies nothing to the node's disk."""
     if isinstance(facts, Facts) and facts.scratch_bytes is not None:
         copied = facts.scratch_bytes
     else:
@@ -33,18 +33,21 @@ def prepare_uses_disk(spec: FineTuneJobSpec) -> bool:
 
 
 def with_caches(size: int) -> int:
-    """Rounded up to whole GiB, so that similar jobs ask for the same."""
+    """Adds room for caches and rounds up to whole GiB, so that similar jobs request the same amount."""
     return math.ceil((size + _CACHES) / GIB) * GIB
 
 
 def may_request_disk(spec: FineTuneJobSpec, queue: Queue | None) -> bool:
-    """The job's own request or limit stands, and a request that the queue does not cover would never be admitted."""
+    """Returns whether the operator may add a request for ephemeral storage.
+
+    The job's own request or limit wins, and Kueue would never admit a request that the queue does not cover.
+    """
     asked = spec.pod.resources
     return DISK_RESOURCE not in asked.requests | asked.limits and (queue is None or queue.covers(DISK_RESOURCE))
 
 
 def _model_location(spec: FineTuneJobSpec) -> str:
-    """Where the trainer pods read the model."""
+    """Returns where the trainer pods read the model."""
     if spec.model.uri.startswith("hf://"):
         return spec.model.cache_uri or spec.output.uri
     return spec.model.uri
@@ -55,7 +58,7 @@ def _on_s3(uri: str) -> bool:
 
 
 def _mounts_scratch(spec: FineTuneJobSpec) -> bool:
-    """Whether /tmp lies elsewhere than on the node's disk."""
+    """Returns whether the job mounts a volume at /tmp that does not use the node's disk."""
     on_disk = {volume.name for volume in spec.pod.volumes if volume.empty_dir and not volume.empty_dir.medium}
     mounts = [mount for mount in spec.pod.volume_mounts if mount.mount_path.rstrip("/") == SCRATCH]
     return any(mount.name not in on_disk for mount in mounts)

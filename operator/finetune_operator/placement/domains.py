@@ -42,13 +42,16 @@ class Domain(NamedTuple):
 
 @lru_cache(maxsize=64)
 def split_into_domains(pool: Pool, selection: NodeSelection, labels: tuple[str, ...]) -> list[Domain]:
-    """Where only some nodes of a zone have a fast network, those are one domain, and all together are another."""
+    """Groups the selected nodes into domains, by the values of `labels` and by their fast network.
+
+    Where only some nodes of a zone have a fast network, those form one domain, and all of its nodes form another.
+    """
     nodes = [pool.nodes[name] for name in sorted(selection.names)]
     keys = [key for key in labels if any(key in node.labels for node in nodes)]
     has_nvlink = pool.kind.gpu is not None and pool.kind.gpu.name in _NVLINK_ACROSS_NODES
     if CLIQUE_LABEL in keys and not has_nvlink:
         cliques = [node.labels[CLIQUE_LABEL] for node in nodes if CLIQUE_LABEL in node.labels]
-        if len(set(cliques)) == len(cliques):  # Each node's NVLink ends at its own GPUs, so the label means nothing.
+        if len(set(cliques)) == len(cliques):  # No two nodes share an NVLink clique, so the label does not group them.
             keys.remove(CLIQUE_LABEL)
     groups: defaultdict[Term, defaultdict[FastNetwork | None, set[str]]] = defaultdict(lambda: defaultdict(set))
     for node in nodes:

@@ -48,11 +48,11 @@ class _Slice(NamedTuple):
     counters: Amounts
     """The counters that this slice offers to the devices of its pool, which may be listed in other slices."""
     consumption: dict[DeviceId, Amounts]
-    """What each device consumes. Even one that no job could use takes its share when it is claimed."""
+    """The counters that each device consumes. Even a device that no job could use consumes them when it is claimed."""
 
 
 class DeviceInventory:
-    """Each method that changes it returns the names of the nodes that the change concerns."""
+    """The DRA devices and their claims. Each method that changes it returns the names of the affected nodes."""
 
     def __init__(self) -> None:
         self._slices: defaultdict[str, dict[str, _Slice]] = defaultdict(dict)
@@ -106,11 +106,11 @@ class DeviceInventory:
         return {self._node_of_pool[pool] for pool in pools if pool in self._node_of_pool}
 
     def at_once(self, node: str, devices: list[DeviceId]) -> int:
-        """How many of the node's devices could be allocated together if no claim held any."""
+        """Returns how many of the node's devices could be allocated together if no claim held any."""
         return self._allocatable(node, devices, ())
 
     def free(self, node: str, devices: list[DeviceId]) -> int:
-        """How many of the node's devices could be allocated together now."""
+        """Returns how many of the node's devices could be allocated together now."""
         return self._allocatable(node, devices, self._held)
 
     def _allocatable(self, node: str, devices: list[DeviceId], held: Container[DeviceId]) -> int:
@@ -125,12 +125,15 @@ class DeviceInventory:
         return total
 
     def _current_slices(self, node: str) -> list[_Slice]:
-        """The node's slices that belong to the newest generation of their pool."""
+        """Returns the node's slices that belong to the newest generation of their pool."""
         slices = self._slices.get(node, {}).values()
         return [one for one in slices if one.generation == max(o.generation for o in slices if o.pool == one.pool)]
 
     def offers(self, node: Node, settings: PlacementSettings) -> dict[PoolKind, list[DeviceId]]:
-        """The node's devices in each pool. Where a device plugin offers a vendor's GPUs too, that one is used."""
+        """Returns the node's DRA devices by pool.
+
+        If a device plugin also offers a vendor's GPUs, the plugin is used.
+        """
         plugin_vendors = {kind.gpu.vendor for kind in node.offers if kind.gpu and kind.resource}
         by_model = defaultdict(list)
         for one in self._current_slices(node.name):
@@ -173,7 +176,7 @@ def _consumption(spec: Mapping[str, Any]) -> Iterator[tuple[DeviceId, Amounts]]:
 
 
 def _values(entries: Mapping[str, Mapping[str, Any]] | None, driver: str) -> dict[str, str]:
-    """Attributes or capacities as text. A name may carry the driver's domain, which is the default."""
+    """Returns a device's attributes or capacities as text, without the optional driver prefix in their names."""
     values = {}
     for name, entry in (entries or {}).items():
         value = entry.get("string") or entry.get("version") or entry.get("value")
@@ -197,7 +200,7 @@ def _gpu(model: _Model, sharing: str | None, catalogue: Catalogue) -> Gpu:
     vendor = _VENDORS[model.driver]
     known = catalogue.by_device_id(model.pci_id.removeprefix("0x")) if model.pci_id else None
     known = known or catalogue.by_name(model.product or "", vendor)
-    # The compute capability is surer than a name.
+    # The compute capability is more reliable than the product name.
     if known is None or model.architecture not in (None, known.architecture):
         return Gpu(vendor, model.product or UNKNOWN, model.architecture, model.memory or None, sharing=sharing)
     if sharing:
@@ -207,7 +210,10 @@ def _gpu(model: _Model, sharing: str | None, catalogue: Catalogue) -> Gpu:
 
 
 def _selector(model: _Model, min_driver: int) -> str:
-    """CEL for such a device. A missing attribute would be an error that stops all scheduling of the pod."""
+    """Returns a CEL selector for devices of this model.
+
+    Each attribute is guarded with has(), because a missing one is an error that stops all scheduling of the pod.
+    """
     attributes, capacity = f'device.attributes["{model.driver}"]', f'device.capacity["{model.driver}"]'
     # A JSON string is also a CEL string.
     conditions = [(f"{attributes}.type", f" == {json.dumps(model.type)}")]

@@ -11,7 +11,7 @@ _ASSUMED_EXAMPLES = 10_000
 
 
 def estimate_duration(job: SizedJob, plan: Plan) -> Estimate | None:
-    """Returns None if the device's speed is unknown."""
+    """Estimates the time and the GPU-hours of training. Returns None if the device's speed is unknown."""
     if plan.peak_tflops is None:
         return None
     steps, amount = work_of(job.request)
@@ -25,7 +25,7 @@ def estimate_duration(job: SizedJob, plan: Plan) -> Estimate | None:
 
 
 def work_of(request: SizingRequest) -> tuple[int, str]:
-    """The steps of the whole run, and the amount of data that is taken to be in them."""
+    """Returns the number of steps in the whole run, and a phrase for the amount of data that this assumes."""
     training, batch = request.spec.training.resolved(lora=False), request.batch
     if training.max_steps:
         tokens = training.max_steps * batch.examples * batch.mean_length

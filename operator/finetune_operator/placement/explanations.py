@@ -16,7 +16,7 @@ _AVAILABILITY_TEXT = {
 
 
 def choice_reasons(options: Sequence[PoolOption], affinity: Affinity, limits: Limits) -> list[str]:
-    """Why the first of the options was chosen."""
+    """Returns the reasons for which the first option was chosen."""
     best = options[0]
     allocation, pool = best.allocation, best.candidate.pool
     if best.job.gpu is None:

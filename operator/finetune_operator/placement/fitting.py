@@ -31,7 +31,7 @@ class SizedJob:
     options: LayoutOptions
     sizing: Sizing
     advice: str = ""
-    """What would give a job that barely fits more room."""
+    """Advice on how to free memory, for a job that barely fits."""
 
     @property
     def step_time(self) -> StepTime:
@@ -43,7 +43,7 @@ class SizedJob:
         return self.gpu.tflops if self.gpu and self.numerics.precision != "fp32" else None
 
     def plan(self, *reasons: str) -> Plan:
-        """The plan, apart from the pool, the image and the pod's placement."""
+        """Returns the plan without the pool, the image and the pod's placement, which the caller adds."""
         allocation, layout, expected = self.sizing
         return Plan(
             vendor=self.gpu.vendor if self.gpu else "cpu",
@@ -70,7 +70,10 @@ class SizedJob:
 def fit(
     request: SizingRequest, gpu: Gpu | None, allocations: tuple[Allocation, ...], network: Network = "rdma"
 ) -> SizedJob:
-    """Raises a JobError that gives the memory needed and available if the job fits none of the allocations."""
+    """Chooses the precision, the attention kernel, the allocation and the layout for one kind of device.
+
+    Raises a JobError that gives the memory needed and available if the job fits none of the allocations.
+    """
     spec = request.spec
     numerics = choose_numerics(spec.runtime, request.model, gpu)
     workload = Workload(
@@ -78,7 +81,8 @@ def fit(
         lora_rank=(request.model.adapter_rank or spec.lora.rank) if spec.lora else None,
         compute_bytes=4 if numerics.precision == "fp32" else 2,
         longest=request.longest,
-        # Only the start-up check knows whether a pair's prompt is computed once. After an OOM that is not relied on.
+        # Only the start-up check knows whether the prompt of a preference pair is computed once. After an OOM, assume
+        # that it is not.
         longest_computed=None if request.out_of_memory else _longest_computed(request),
         eager=numerics.attention == "eager",
         on_cpu=gpu is None,
@@ -112,7 +116,10 @@ def _adapts_experts(request: SizingRequest) -> bool:
 def _advice_on_nf4(
     workload: Workload, options: LayoutOptions, allocations: tuple[Allocation, ...], out_of_memory: int
 ) -> str:
-    """Quantizing changes the result, so it is only ever advised, and only where LoRA alone would not do."""
+    """Returns a clause that suggests NF4 if the job would fit with it but not with LoRA alone, or an empty string.
+
+    Quantization changes the result, so the planner never turns it on by itself.
+    """
     with_lora = replace(workload, lora_rank=workload.lora_rank or LoraSpec().rank)
     if workload.nf4 or size(with_lora, options, allocations, out_of_memory):
         return ""
@@ -122,7 +129,7 @@ def _advice_on_nf4(
 
 
 def _longest_computed(request: SizingRequest) -> int | None:
-    """Tokens in the longest pair with its prompt counted once, if the model may be able to share a prefix."""
+    """Returns the tokens in the longest preference pair with its prompt counted once, if prefix sharing may apply."""
     model = request.model
     has_only_attention = model.sublayers is not None and model.sublayers.attention_layers == model.layers
     may_share = has_only_attention and not model.remote_code and request.spec.runtime.packing != "never"
@@ -130,7 +137,10 @@ def _longest_computed(request: SizingRequest) -> int | None:
 
 
 def _worth_trying(leanest_sizing: Sizing, gpu: Gpu | None, spec: FineTuneJobSpec) -> bool:
-    """A job that leaves no margin may still fit, and an assumed memory size may be far too small."""
+    """Returns whether to run a job whose estimate exceeds the budget.
+
+    It may still fit without the safety margin, and the memory assumed for an unknown GPU may be far too small.
+    """
     if gpu and gpu.memory is None:
         return spec.resources.gpus != "auto"
     return leanest_sizing.estimate.total <= leanest_sizing.allocation.capacity
@@ -138,8 +148,8 @@ def _worth_trying(leanest_sizing: Sizing, gpu: Gpu | None, spec: FineTuneJobSpec
 
 def _layout_options(request: SizingRequest, rates: Rates, *, on_cpu: bool) -> LayoutOptions:
     runtime = request.spec.runtime
-    # A model's own code may bypass the attention function that context parallelism needs, and an image whose
-    # tokens see each other cannot be split.
+    # Remote code may bypass the attention function that context parallelism needs, and an image with bidirectional
+    # attention cannot be split across ranks.
     cannot_split = request.model.remote_code or (request.images is not None and request.images.bidirectional)
     degree = 1 if runtime.context_parallel == "auto" and cannot_split else runtime.context_parallel
     options = LayoutOptions(
@@ -168,7 +178,7 @@ def _too_large(request: SizingRequest, gpu: Gpu | None, sizing: Sizing) -> str:
 
 
 def _long_row_reasons(request: SizingRequest) -> list[str]:
-    """Every rank has to have room for the longest example, however few there are like it."""
+    """Returns a note if a few long rows decide the plan, since every rank needs room for the longest example."""
     data = request.data
     if not (data and data.median_length) or data.longest <= max(
         DEFAULT_WINDOW, _FAR_ABOVE_THE_MEDIAN * data.median_length

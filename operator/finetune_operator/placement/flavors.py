@@ -25,8 +25,9 @@ def asks_for_topology(pod: PodSpec) -> bool:
 def flavors_for(
     pool: Pool, queue: Queue, pod: PodSpec, tolerations: Sequence[Toleration | GpuToleration]
 ) -> list[Flavor]:
-    """The flavors in which Kueue could admit the job on some of the pool's nodes, in the queue's order."""
-    # The quota for a DeviceClass may have any name. If none looks like one, every flavor is taken to have it.
+    """Returns the flavors in which Kueue could admit the job on some of the pool's nodes, in the queue's order."""
+    # The quota for a DeviceClass may have any name. If no quota looks like one for GPUs, every flavor is assumed to
+    # have quota.
     unknown_quota = pool.kind.claim and not any(flavor.quota_for(pool.kind) for flavor in queue.flavors)
     usable = []
     for flavor in queue.flavors:
@@ -40,7 +41,10 @@ def flavors_for(
 
 
 def node_labels_of(flavor: Flavor, pool: Pool) -> Term:
-    """The nodes of a declared pool will have more labels than it declares, so only the declared ones are compared."""
+    """Returns the flavor's node labels as requirements on the pool's nodes.
+
+    The nodes of a declared pool will have more labels than it declares, so only the declared ones are compared.
+    """
     if pool.kind.declared is None:
         return having(flavor.labels)
     declared = {pin.key for pin in pool.kind.pins}
@@ -48,10 +52,10 @@ def node_labels_of(flavor: Flavor, pool: Pool) -> Term:
 
 
 def flavor_pins(chosen: Sequence[Flavor], queue: Queue, pool: Pool, names: Set[str]) -> Term:
-    """Node affinity that leaves Kueue only the chosen flavors, whose nodes are `names`.
+    """Returns node affinity that lets Kueue admit the job only in the chosen flavors, whose nodes are `names`.
 
-    Kueue compares a pod's affinity with a flavor on that flavor's own label keys alone. So the pool's labels do not
-    keep it from another flavor, and each of those is ruled out by one of its own.
+    Kueue compares a pod's affinity with a flavor only on that flavor's own label keys. The pool's labels therefore do
+    not exclude other flavors, and each of those has to be excluded by one of its own labels.
     """
     pins = []
     for key in sorted(set.intersection(*(set(flavor.labels) for flavor in chosen))):
@@ -68,7 +72,10 @@ def flavor_pins(chosen: Sequence[Flavor], queue: Queue, pool: Pool, names: Set[s
 
 
 def flavor_tolerations(flavor: Flavor | None) -> list[GpuToleration]:
-    """Kueue adds these to the pods that it admits, but the prepare pod is not one of them."""
+    """Returns the flavor's tolerations.
+
+    Kueue adds them to the pods that it admits, but the prepare pod does not go through the job's queue.
+    """
     return [
         GpuToleration(key=given.key, operator=given.operator or "Equal", value=given.value, effect=given.effect or None)
         for given in (flavor.tolerations if flavor else ())

@@ -156,7 +156,7 @@ class Fleet:
     def has_room(
         self, pool: Pool, selection: NodeSelection, nodes: int, gpus_per_node: int, domain: str | None = None
     ) -> bool:
-        """Whether the pods are likely to be scheduled now. The scheduler decides, and nothing is reserved."""
+        """Returns whether the pods are likely to be scheduled now. The scheduler decides, and nothing is reserved."""
         roomy = {free: number for free, number in pool.free_gpus(selection).items() if free >= gpus_per_node}
         if sum(roomy.values()) < nodes:
             return False
@@ -165,7 +165,7 @@ class Fleet:
         return spare_gpus >= self._expected_gpus[pool.id, domain]
 
     def pins(self, pool: Pool) -> Term:
-        """Node affinity that no node of another pool with the same resource satisfies."""
+        """Returns node affinity that no node of another pool with the same resource satisfies."""
         if pool.id not in self._pins:
             # A claim selects its devices by their attributes, so it needs no labels to tell pools apart.
             exact = pool.kind.declared or pool.kind.claim
@@ -173,9 +173,10 @@ class Fleet:
         return self._pins[pool.id]
 
     def _exclusive_pins(self, pool: Pool) -> Term:
-        """Another pool's nodes can match this pool's labels when they have more of them.
+        """Returns the pool's node affinity, extended to exclude the nodes of other pools.
 
-        They are kept out by a label that only they have, or else by name.
+        Another pool's nodes match too if they have all of this pool's labels and more. They are excluded by a label
+        that only they have, or else by name.
         """
         pins = list(pool.kind.pins)
         lookalikes: list[str] = []
@@ -202,7 +203,10 @@ def _label_only_on(other: Pool, pool: Pool) -> str | None:
 
 
 def _pod_gpus(spec: Mapping[str, Any]) -> dict[str, int]:
-    """Containers and sidecars add up. Init containers run one at a time, so only the largest request counts."""
+    """Returns the GPUs that a pod holds, by resource name.
+
+    Containers and sidecars add up. Init containers run one at a time, so only the largest request counts.
+    """
     init_containers = spec.get("initContainers") or ()
     sidecars = [container for container in init_containers if container.get("restartPolicy") == "Always"]
     gpus: Counter[str] = Counter()

@@ -61,7 +61,7 @@ class LabelReader:
         self.pins: dict[str, Requirement] = {}
 
     def text(self, *keys: str) -> str | None:
-        """The first of these labels that is present and not empty."""
+        """Returns the value of the first of these labels that is present and not empty, and records it in `pins`."""
         key = next((key for key in keys if self.labels.get(key)), None)
         if key is None:
             return None
@@ -78,7 +78,7 @@ class LabelReader:
 
 
 def read_cloud_model(reader: LabelReader, catalogue: Catalogue, vendor: GpuVendor) -> tuple[GpuModel | None, str]:
-    """The model and its name according to the cloud, for nodes without the vendor's own labeller."""
+    """Returns the model and its name according to the cloud, for nodes without the vendor's own labeller."""
     if name := reader.text(*_CLOUD_NAMES):
         model = catalogue.by_name(name, vendor)
         return model, model.name if model else name

@@ -1,4 +1,4 @@
-"""The layouts that a workload can have on given devices: the leanest of them, and the fastest that fits."""
+"""Searches a workload's layouts on given devices, for the one with the least memory and the fastest that fits."""
 
 import bisect
 import math
@@ -20,9 +20,9 @@ _MICRO_BATCHES = tuple(size << power for power in range(8) for size in (256, 384
 """The sizes that are tried, in tokens: the powers of two and those halfway between, up to 49,152."""
 _USUAL_MICRO_BATCH = 16_384
 _GAIN_FOR_MORE = 1.05
-"""A micro-batch above the usual size seldom gains enough to be worth its memory, so it must be this much faster."""
+"""The speed-up that a micro-batch above the usual size must bring, because it seldom repays its memory."""
 _GAIN_FOR_TWICE_THE_NODES = 1.01
-"""Shards on twice as many nodes depend more on a network whose speed is a guess, so they must be this much faster."""
+"""The speed-up that sharding over twice as many nodes must bring, because the network's speed is only a guess."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,10 @@ class LayoutOptions:
     rates: Rates
     max_micro_batch: int = _MICRO_BATCHES[-1]
     longest_computed: int | None = None
-    """Tokens in the longest pair if its prompt is computed once. Unlike the workload's, this holds after an OOM too."""
+    """The tokens in the longest preference pair if its prompt is computed once.
+
+    Unlike `Workload.longest_computed`, this stays set after an OOM.
+    """
     partial_checkpointing: bool = True
     """Whether `auto` may recompute only some of the blocks."""
 
@@ -53,7 +56,10 @@ class Sizing(NamedTuple):
 def leanest_on(
     workload: Workload, options: LayoutOptions, allocation: Allocation, degree: int, most_shards: int
 ) -> Sizing:
-    """Shards are not always leanest: FSDP's buffers for a large embedding can outweigh what a few ranks save."""
+    """Returns the layout that needs the least memory on this allocation.
+
+    Sharding does not always win, because FSDP's buffers for a large embedding can outweigh what a few ranks save.
+    """
     tokens, checkpointing = _smallest_micro_batch(workload, options, degree), options.checkpointing != "never"
     layouts = (
         TrainingLayout(shard_size, degree, tokens, checkpointing, keep_gathered)
@@ -71,7 +77,7 @@ def fastest_on(
     most_shards: int,
     budget: float,
 ) -> Sizing | None:
-    """The layout with the shortest step among those that fit `budget`. Of equals, it takes the largest micro-batch."""
+    """Returns the layout with the shortest step among those that fit `budget`. Ties go to the largest micro-batch."""
 
     def cost(layout: TrainingLayout) -> float:
         seconds = step_time(workload, layout, allocation, options.batch, options.rates).seconds
@@ -79,7 +85,8 @@ def fastest_on(
         usual = max(_USUAL_MICRO_BATCH, workload.longest_share(layout.context_parallel))
         return seconds * _GAIN_FOR_MORE if layout.micro_batch_tokens > usual else seconds
 
-    # Recomputation only adds time, so a layout's cost without it is a lower bound, and few need their memory searched.
+    # Recomputation only adds time, so a layout's cost without it is a lower bound. That bound spares most layouts the
+    # search for how many blocks to recompute.
     bounds = [
         (cost(layout), layout) for layout in _layouts(workload, options, allocation, degrees, most_shards, budget)
     ]
@@ -94,7 +101,7 @@ def fastest_on(
 
 
 def context_parallel_degrees(options: LayoutOptions, allocation: Allocation) -> list[int]:
-    """Lowest first. A context-parallel group lies inside one node, or takes whole nodes."""
+    """Returns the possible context-parallel degrees, lowest first. A group fits in one node or takes whole nodes."""
     if options.context_parallel != "auto":
         return [options.context_parallel]
     inside_a_node = _divisors(math.gcd(allocation.per_node, allocation.node_gpus or allocation.per_node))
@@ -110,7 +117,10 @@ def _layouts(
     most_shards: int,
     budget: float,
 ) -> Iterator[TrainingLayout]:
-    """The layouts that fit if they recompute all that they may. Each is yielded with the least that it may."""
+    """Yields the layouts that fit `budget` with as much activation checkpointing as the spec allows.
+
+    Each is yielded with as little checkpointing as the spec allows, so it may not fit as it is.
+    """
     may_recompute, must_recompute = options.checkpointing != "never", options.checkpointing == "always"
 
     def is_too_large(layout: TrainingLayout) -> bool:
@@ -129,7 +139,7 @@ def _layouts(
 def _with_least_recomputation(
     workload: Workload, options: LayoutOptions, layout: TrainingLayout, ranks: int, budget: float
 ) -> TrainingLayout:
-    """`layout` is known to fit if every block is recomputed."""
+    """Returns the layout with the fewest recomputed blocks that fits. It must fit with every block recomputed."""
     if estimate(workload, layout, ranks).total <= budget:
         return layout
 
@@ -145,13 +155,17 @@ def _with_least_recomputation(
 
 @lru_cache(maxsize=256)
 def _partial_percents(block_kinds: tuple[int, ...]) -> tuple[int, ...]:
-    """For each number of recomputed blocks short of all, the highest percentage that the trainer rounds up to it."""
+    """Returns the percentages to try for partial activation checkpointing, lowest first.
+
+    For each number of recomputed blocks short of all, this is the highest percentage that the trainer rounds up to that
+    number.
+    """
     by_count = {sum(math.ceil(blocks * percent / 100) for blocks in block_kinds): percent for percent in range(1, 100)}
     return tuple(percent for count, percent in by_count.items() if count < sum(block_kinds))
 
 
 def _unsharded_weights(workload: Workload, allocation: Allocation) -> list[tuple[int, bool]]:
-    """The shard size and `keep_gathered` with which the trainer never gathers the base model, if there are any."""
+    """Returns the (shard size, `keep_gathered`) options, if any, with which the base model is never all-gathered."""
     if allocation.ranks > 1:
         return [(1, True)] if workload.lora_rank else []
     # One rank needs FSDP only to cast all weights to half precision, unless it has room to keep a copy of them.
@@ -160,7 +174,7 @@ def _unsharded_weights(workload: Workload, allocation: Allocation) -> list[tuple
 
 
 def _sharded_weights(workload: Workload, allocation: Allocation) -> list[tuple[int, bool]]:
-    """Each shard size and `keep_gathered`, with shards on the fewest nodes first."""
+    """Returns the (shard size, `keep_gathered`) options that use FSDP, with the smallest shard group first."""
     if allocation.ranks == 1:
         return [(1, False)]
     shard_sizes = [nodes * allocation.per_node for nodes in _divisors(allocation.nodes)]
@@ -170,15 +184,18 @@ def _sharded_weights(workload: Workload, allocation: Allocation) -> list[tuple[i
 
 
 def _smallest_micro_batch(workload: Workload, options: LayoutOptions, degree: int) -> int:
-    """The longest example is computed whole, so a micro-batch that is smaller than it would save no memory."""
+    """Returns the smallest micro-batch size to try, in tokens.
+
+    The longest example is computed whole, so a smaller micro-batch would save no memory.
+    """
     longest = options.longest_computed if degree == 1 and options.longest_computed else workload.longest_share(degree)
     return min(max(_MICRO_BATCHES[0], longest), options.max_micro_batch)
 
 
 def _micro_batches(workload: Workload, options: LayoutOptions, allocation: Allocation, degree: int) -> list[int]:
-    """Sizes in tokens, smallest first, up to the first that holds a rank's share of any step."""
+    """Returns the micro-batch sizes to try, in tokens, up to the first that holds a rank's part of any step."""
     batch, groups = options.batch, allocation.ranks // degree
-    # Examples are not cut, so the busiest rank can have up to one more than its even share.
+    # Examples are assigned whole, so the busiest rank can get up to one more than an even split would give it.
     share = math.ceil(batch.most_tokens / batch.longest / groups) * workload.longest_share(degree)
     sizes = [_smallest_micro_batch(workload, options, degree)]
     for tokens in _MICRO_BATCHES:

@@ -35,7 +35,9 @@ class LocalMachine:
 def plan_local(
     spec: FineTuneJobSpec, facts: Facts, machine: LocalMachine, processes: int | None = None, out_of_memory: int = 0
 ) -> Plan:
-    """By default there is one process for each GPU, or one on CPU. Of `spec.resources`, only `gpus: 0` is used.
+    """Plans a job for this machine.
+
+    By default there is one process for each GPU, or one on CPU. `spec.resources` is ignored, except for `gpus: 0`.
 
     `out_of_memory` counts past GPU OOMs, each of which asks for a leaner plan.
     """

@@ -49,7 +49,7 @@ def estimate(workload: Workload, layout: TrainingLayout, ranks: int) -> MemoryEs
         (activations.in_earlier_block, buffers.in_block + workload.unpacked_bytes + buffers.reduction),
         (activations.between_blocks, buffers.between_blocks),
     ]
-    if workload.images:  # The tower runs before the first block, and keeps nothing.
+    if workload.images:  # The vision tower runs before the first block, and saves no activations.
         moments.append((workload.images.tower_values * workload.compute_bytes, buffers.at_edges))
     peak_activations, peak_buffers = max(moments, key=sum)
 
@@ -65,7 +65,7 @@ def estimate(workload: Workload, layout: TrainingLayout, ranks: int) -> MemoryEs
 
 
 def _logits(workload: Workload, tokens: int) -> int:
-    """One chunk of logits and their gradient. Without the fused loss there is an fp32 copy too."""
+    """Returns the bytes of one chunk of logits and their gradient. Without the fused loss there is an fp32 copy too."""
     vocabulary = workload.model.vocabulary_size
     rows = min(tokens, max(1, _LOSS_CHUNK_LOGITS // vocabulary))
     bytes_per_logit = 2 * workload.compute_bytes + (FP32 if workload.on_cpu else 0)
@@ -79,7 +79,7 @@ def _buffers(workload: Workload, layout: TrainingLayout, ranks: int) -> _Buffers
     block = workload.block_parameters
 
     if workload.lora_rank and layout.shard_size == 1:
-        # The frozen base is used where it lies. The adapters have a copy and a gradient in the compute precision.
+        # The frozen base is used in place. The adapters have a copy and a gradient in the compute precision.
         adapters = 2 * workload.trained * size
         return _Buffers(adapters + 2 * workload.trained * FP32, adapters, adapters)
     uses_fsdp = workload.uses_fsdp(layout, ranks)
@@ -89,7 +89,8 @@ def _buffers(workload: Workload, layout: TrainingLayout, ranks: int) -> _Buffers
 
     # The head's gradient is summed over the chunks in fp32, from products in the compute precision.
     in_loss = head * (FP32 + size if workload.half_precision else FP32)
-    # A tied head's gradient waits for the embedding's, and the two are added into a third tensor.
+    # With tied embeddings, the head's gradient is held until the embedding's is ready, and the two are added into a
+    # third tensor.
     tied_gradients = 3 * head * size
     if not uses_fsdp:
         in_embedding = tied_gradients if model.tied_embeddings else head * size
@@ -111,14 +112,14 @@ def _buffers(workload: Workload, layout: TrainingLayout, ranks: int) -> _Buffers
 
 
 def _weight_copies(workload: Workload) -> _Buffers:
-    """Without FSDP, a rank that computes in half precision keeps a copy of all weights in that precision."""
+    """Returns the buffers of a rank without FSDP, which copies all weights if it computes in half precision."""
     copies = workload.model.parameters * workload.compute_bytes if workload.half_precision else 0
     return _Buffers(copies, copies, copies)
 
 
 def _gathered_weights(workload: Workload, layout: TrainingLayout) -> _Buffers:
     root, block = workload.root_parameters * workload.compute_bytes, workload.block_bytes
-    # Several shards are gathered into a buffer and then copied out of it. A single one is only cast.
+    # With several shards, FSDP all-gathers into a buffer and copies out of it. A single shard is only cast.
     copies = 2 if layout.shard_size > 1 else 1
     at_edges = copies * (root + block)
     if layout.keep_gathered:

@@ -45,7 +45,10 @@ def read_network(
 def network_resources(
     network: FastNetwork, gpus: int, node_gpus: int, networks: Mapping[str, NetworkSettings]
 ) -> dict[str, str]:
-    """What a pod with `gpus` of its node's GPUs asks for: its share of the cards, or one unit of a shared device."""
+    """Returns the network resources to request for a pod that uses `gpus` of its node's GPUs.
+
+    The pod gets a proportional number of the cards, or one unit of a shared device.
+    """
     resources = {}
     for name, units in network.devices:
         # The shared device plugin advertises how many pods may use the cards, and one unit gives a pod all of them.

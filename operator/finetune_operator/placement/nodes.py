@@ -42,7 +42,10 @@ class PoolKind:
 
     @property
     def pool_id(self) -> str:
-        """Running jobs hold this in `status.plan.pool`, so the text that is hashed must not change between releases."""
+        """The pool's ID.
+
+        Running jobs store it in `status.plan.pool`, so the hashed text must stay the same in every release.
+        """
         values = ", ".join(f"{name}={getattr(self, name)!r}" for name in _FIELDS_IN_POOL_ID)
         if self.claim:
             values += f", claim={self.claim.selector}"
@@ -131,7 +134,10 @@ def read_platform(reader: LabelReader) -> str | None:
 def choose_image(
     gpu: Gpu | None, cpu: str, driver: int | None, settings: PlacementSettings
 ) -> tuple[ImageKey, str | None]:
-    """The trainer image for a node, or the nearest one and why it does not suit. An unknown value rules nothing out."""
+    """Returns the trainer image for a node and None, or the closest image and why it cannot run there.
+
+    An unknown GPU architecture or driver version rules out no image.
+    """
     keys = _IMAGES[gpu.vendor if gpu else "cpu"]
     support = settings.image_support
     architecture = gpu.architecture if gpu else None
@@ -150,7 +156,7 @@ def choose_image(
 
 
 def declared_nodes(pool: DeclaredPool, settings: PlacementSettings) -> Iterator[Node]:
-    """The nodes that the pool would have at its largest."""
+    """Yields the nodes that a declared pool would have when it is fully scaled up."""
     model = settings.catalogue.by_name(pool.gpu)
     assert model is not None  # PlacementSettings refuses an unknown GPU.
     gpu = Gpu(model.vendor, model.name, model.architecture, model.memory, model.tflops, link_gbps=model.link_gbps)

@@ -21,7 +21,10 @@ class Numerics:
 
 
 def choose_numerics(runtime: RuntimeSpec, model: ModelFacts | None, gpu: Gpu | None) -> Numerics:
-    """Without `model`, only the hardware counts. Raises JobError for an explicit choice that cannot run."""
+    """Chooses the precision and the attention kernel. Without `model`, only the hardware counts.
+
+    Raises JobError if the spec names one that cannot run.
+    """
     architecture = gpu.architecture if gpu else kernels.CPU
     precision, why_precision = _precision(runtime, architecture)
     needs = AttentionNeeds.of(model, precision) if model else AttentionNeeds(precision, head_size=128)
@@ -41,7 +44,7 @@ def choose_numerics(runtime: RuntimeSpec, model: ModelFacts | None, gpu: Gpu | N
 
 
 def as_asked(choice: str) -> str:
-    """The plan's reason for a choice that the spec made."""
+    """Returns the plan's reason for a choice that the spec made."""
     return f"{choice}: as asked"
 
 

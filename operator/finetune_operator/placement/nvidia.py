@@ -26,7 +26,7 @@ _STRATEGY_LABELS = (f"{WHOLE}.sharing-strategy", "cloud.google.com/gke-gpu-shari
 _FAMILIES = {"volta": "sm_70", "turing": "sm_75", "ampere": "sm_80", "ada-lovelace": "sm_89", "hopper": "sm_90"}
 _MIG = "MIG slice"
 _AZURE_A10_PART = re.compile(r"Standard_NV(6|12|18)ads_A10_v5")
-"""These sizes get a part of an A10, in proportion to their cores."""
+"""The Azure VM sizes that get a fraction of an A10, in proportion to their cores."""
 _AZURE_CORES_PER_A10 = 36
 
 
@@ -62,7 +62,7 @@ def _read_model(reader: LabelReader, catalogue: Catalogue) -> Gpu:
     major, minor = reader.number(f"{WHOLE}.compute.major"), reader.number(f"{WHOLE}.compute.minor")
     architecture = f"sm_{major}{minor or 0}" if major else None
     if model and architecture and model.architecture != architecture:
-        # The compute capability is surer than a name, so the catalogue's entry is for some other product.
+        # The compute capability is more reliable than a name, so the catalogue's entry must be for another product.
         model, name = None, product or architecture
     if model:
         architecture = model.architecture
@@ -82,7 +82,7 @@ def _slice(gpu: Gpu, memory: int | None) -> Gpu:
 
 
 def _profile_memory(profile: str) -> int | None:
-    """The name of a MIG profile rounds its memory up: 1g.5gb has 4,864 MiB."""
+    """Estimates the bytes of a MIG profile. Its name rounds the memory up: 1g.5gb has 4,864 MiB."""
     match = _PROFILE_GIGABYTES.search(profile)
     return int(match[1]) * 950 * MIB if match else None
 

@@ -47,7 +47,10 @@ class PoolOption:
 
 
 def options_in(candidate: Candidate, request: SizingRequest, fleet: Fleet, limits: Limits) -> list[PoolOption]:
-    """Raises JobError if the job does not fit. A job on several GPU nodes has an option in each domain."""
+    """Returns the ways to run the job on a candidate, or raises JobError if it does not fit.
+
+    A job on several GPU nodes has one option for each domain.
+    """
 
     def option(part: Candidate, job: SizedJob) -> PoolOption:
         return PoolOption(part, job, availability(part, job.sizing.allocation, fleet))
@@ -95,7 +98,7 @@ def availability(candidate: Candidate, allocation: Allocation, fleet: Fleet) -> 
 
 
 def best_first(option: PoolOption) -> tuple[float, ...]:
-    """A sort key."""
+    """Returns a sort key that puts the best option first."""
     gpu, (allocation, layout, _) = option.job.gpu, option.job.sizing
     lacks_margin = not option.job.sizing.has_margin
     if gpu is None:

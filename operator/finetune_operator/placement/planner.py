@@ -31,7 +31,9 @@ def plan_job(
     queue: Queue | None = None,
     avoided_nodes: Sequence[str] = (),
 ) -> Plan:
-    """The best plan. NoMatchingNodes means that other nodes could serve; any other JobError, that none could.
+    """Returns the best plan for the job, or raises JobError.
+
+    NoMatchingNodes means that other nodes could run the job. Any other reason means that no nodes could.
 
     `out_of_memory` counts past failures, each of which asks for a leaner plan. `single_node_claim` names a
     ReadWriteOnce claim of the job.
@@ -48,7 +50,7 @@ def better_plan(
     limits: Limits | None = None,
     out_of_memory: int = 0,
 ) -> Plan | None:
-    """A plan that has room now, if there is one, in another pool or domain than the current plan."""
+    """Returns a plan that has room now in another pool or domain than the current plan, or None."""
     limits = replace(limits or Limits(), disk=trainer_disk(spec, facts))
     try:
         options = _options(SizingRequest.of(spec, facts, out_of_memory), fleet, limits)
@@ -73,7 +75,7 @@ def prepare_placement(spec: FineTuneJobSpec, fleet: Fleet, limits: Limits | None
         raise found.no_match()
 
     def sort_key(candidate: Candidate) -> tuple[float, ...]:
-        # The model's size is not known yet, and the volume stays where it binds: the largest pool is the safest.
+        # The model's size is not known yet and a bound volume cannot move, so the largest pool is the safest.
         largest = candidate.allocations[-1]
         total_memory = largest.ranks * largest.budget
         return candidate.preference, -total_memory, availability(candidate, candidate.allocations[0], fleet)
@@ -81,7 +83,7 @@ def prepare_placement(spec: FineTuneJobSpec, fleet: Fleet, limits: Limits | None
     best = min(found.candidates, key=sort_key)
     pins = fleet.pins(best.pool)
     if best.pool.kind.claim:
-        # No label tells a DRA pool's nodes from others, so the pod is held to the nodes themselves.
+        # No label identifies a DRA pool's nodes, so the pod is pinned to them by host name.
         pins += (on_nodes(best.selection.names, fleet),)
     return PodPlacement(match_expressions=as_requirements(pins), tolerations=tolerations_for(best, fleet))
 
@@ -93,7 +95,7 @@ def _survey(spec: FineTuneJobSpec, model: ModelFacts | None, fleet: Fleet, limit
 
 
 def _options(request: SizingRequest, fleet: Fleet, limits: Limits) -> list[PoolOption]:
-    """The places in which the job fits, best first. Raises JobError if there is none."""
+    """Returns the places in which the job fits, best first. Raises JobError if there is none."""
     found = _survey(request.spec, request.model, fleet, limits)
     options = []
     for candidate in found.candidates:
@@ -112,7 +114,7 @@ def _options(request: SizingRequest, fleet: Fleet, limits: Limits) -> list[PoolO
 
 
 def _plan(options: list[PoolOption], fleet: Fleet, limits: Limits) -> Plan:
-    """The plan for the first of the options."""
+    """Returns the plan for the first of the options."""
     best = options[0]
     candidate, job = best.candidate, best.job
     kind, spec = candidate.pool.kind, job.request.spec

@@ -14,15 +14,18 @@ from finetune_operator.placement.quantities import GIB, MIB, gib
 
 _CORES_PER_RANK = 4
 _MAX_CPU_SHARE = 0.4
-"""The request is kept small so that the pod fits a busy node. It is no limit, so the trainer uses idle cores too."""
+"""The most CPU to request, as a fraction of the cores that go with the pod's GPUs, or of all on a CPU node.
+
+It is small so that the pod fits a busy node. A request is not a limit, so the trainer uses idle cores too.
+"""
 _MAX_MEMORY_SHARE = 0.85
 _GPU_PROCESS_MEMORY = 3 * GIB
 _EXPORT_MEMORY = 5 * GIB
-"""Rank 0 gathers the export one file at a time."""
+"""The host memory for the export, which rank 0 gathers one file at a time."""
 
 
 def trainer_requests(option: PoolOption, fleet: Fleet, limits: Limits) -> tuple[PodPlacement, list[str]]:
-    """The requests, with the job's own in place of the planned ones, and warnings where they fall short."""
+    """Returns the pod's requests, and warnings where they fall short. The job's own requests replace planned ones."""
     job, claim = option.job, option.candidate.pool.kind.claim
     spec, ranks = job.request.spec, option.allocation.per_node
     export_memory = min(_EXPORT_MEMORY, 4 * job.workload.model.parameters)
@@ -55,7 +58,7 @@ def trainer_requests(option: PoolOption, fleet: Fleet, limits: Limits) -> tuple[
 
 
 def _own_request(asked: PodResources, name: str) -> str | None:
-    """Where only a limit is given, Kubernetes makes it the request."""
+    """Returns the job's own request for a resource, or else its limit, which Kubernetes then uses as the request."""
     amount = asked.requests.get(name, asked.limits.get(name))
     return None if amount is None else str(amount)
 
@@ -83,7 +86,11 @@ def _share_of_node(size: NodeSize, job: SizedJob) -> float:
 
 
 def _host_memory(job: SizedJob) -> int:
-    """Checkpoints are written from one host copy of the rank's share, which every save reuses, even the only one."""
+    """Returns the host memory that one rank needs.
+
+    Checkpoints are written from a host copy of the rank's shard. Every save reuses that copy, and a run that saves only
+    once needs it too.
+    """
     host_copy = job.workload.checkpoint_bytes // job.sizing.layout.shard_size
     if job.gpu:
         return _GPU_PROCESS_MEMORY + host_copy + _decoded_images(job)
@@ -91,7 +98,10 @@ def _host_memory(job: SizedJob) -> int:
 
 
 def _decoded_images(job: SizedJob) -> int:
-    """A rank holds the pixels of its share of this step and of the next. Pinning them for a GPU makes a copy."""
+    """Returns the host memory for one rank's decoded images.
+
+    A rank holds its pixels for this step and the next. Pinning them for a GPU makes a third copy.
+    """
     request = job.request
     if request.data is None or request.images is None:
         return 0

@@ -26,10 +26,10 @@ class NodeConstraints:
     avoided: tuple[str, ...] = ()
     disk: int = 0
     any_state: bool = False
-    """Whether to count nodes that are down, cordoned or tainted, as such a state may pass."""
+    """Whether to include nodes that are down, cordoned or tainted, because such a state may be temporary."""
 
     def exclusion(self, node: Node) -> str | None:
-        """Why the scheduler would avoid this node even if its labels match, or None."""
+        """Returns why the scheduler would avoid this node even if its labels match, or None."""
         if self.any_state:
             return None
         if not satisfies(node.name, node.labels, self.flavor):
@@ -141,7 +141,11 @@ class Pool:
         return any(0 < disk < size for disk in self._nodes_by_disk)
 
     def _satisfying(self, term: Term) -> Set[str]:
-        """Uses an index of labels, because each job with a node-local volume has its own term and misses the cache."""
+        """Returns the names of the nodes that match a term.
+
+        It uses a label index, because each job with a node-local volume has its own term and misses the selection
+        cache.
+        """
         if not term:
             return self.nodes.keys()
         names: Iterable[str] = self.nodes
@@ -157,7 +161,7 @@ class Pool:
         return self._names_by_label[key]
 
     def free_gpus(self, selection: NodeSelection) -> dict[int, int]:
-        """For each number of free GPUs, how many of the selected nodes have that many."""
+        """Maps each number of free GPUs to how many of the selected nodes have that many."""
         whole = len(selection.names) == len(self.nodes)
         by_free = self._names_by_free_gpus.items()
         return {free: len(names if whole else names & selection.names) for free, names in by_free if free}

@@ -15,7 +15,7 @@ _SCALES: dict[str, float] = {"": 1, "m": 1e-3, **_DECIMAL, **_BINARY}
 
 
 def parse_quantity(quantity: object) -> float:
-    """Returns 0, which callers take as unknown, for a value that is absent or is not a quantity."""
+    """Parses a quantity such as 500m or 2Gi. Returns 0, which callers treat as unknown, if it is absent or invalid."""
     match = _QUANTITY.fullmatch(str(quantity))
     return float(match[1]) * _SCALES[match[2] or ""] if match else 0
 

@@ -11,7 +11,7 @@ from finetune_operator.placement.quantities import parse_quantity
 from finetune_operator.placement.selectors import Taint, read_taints
 
 DEFAULT_QUEUE = "default"
-"""Kueue puts the Jobs and pods that name no queue into the LocalQueue of this name, if there is one."""
+"""The LocalQueue that Kueue uses, if it exists, for Jobs and pods that name no queue."""
 
 
 class Quota(NamedTuple):
@@ -32,7 +32,10 @@ class Flavor:
     quotas: Mapping[str, Quota] = field(default_factory=dict)
 
     def quota_for(self, kind: PoolKind) -> Quota | None:
-        """The quota for a pool's GPUs, or for cores in a CPU pool. None if this flavor is for other resources."""
+        """Returns the quota for a pool's GPUs, or for a CPU pool's cores.
+
+        Returns None if this flavor has no such quota.
+        """
         if kind.claim is None:
             return self.quotas.get(kind.resource or "cpu")
         # Kueue's own configuration maps a DeviceClass to a name of the administrator's choice, so this is a guess.
@@ -46,7 +49,10 @@ class Queue:
     flavors: tuple[Flavor, ...]
 
     def covers(self, resource: str) -> bool:
-        """By default, Kueue never admits a workload that requests a resource which its queue does not cover."""
+        """Returns whether the queue lists the resource.
+
+        By default, Kueue never admits a request for an unlisted one.
+        """
         return any(resource in flavor.quotas for flavor in self.flavors)
 
 
@@ -84,7 +90,10 @@ class Queues:
                 self._flavors.pop(name, None)
 
     def find(self, namespace: str, name: str | None) -> Queue | None:
-        """Returns None for an absent or incomplete queue. The job is planned freely, and Kueue says why it waits."""
+        """Returns a LocalQueue with its flavors, or None if it, its ClusterQueue or one of its flavors is missing.
+
+        The job is then planned without a queue, and Kueue reports why it waits.
+        """
         name = name or DEFAULT_QUEUE
         quotas = self._quotas.get(self._local.get((namespace, name), ""))
         if not quotas or not quotas.keys() <= self._flavors.keys():
@@ -93,7 +102,7 @@ class Queues:
 
 
 def _read_quotas(spec: Mapping[str, Any], status: Mapping[str, Any]) -> dict[str, dict[str, Quota]]:
-    """For each flavor, the quota of each resource."""
+    """Returns a ClusterQueue's quotas, by flavor and then by resource."""
     can_borrow = bool(spec.get("cohortName") or spec.get("cohort"))
     reserved = {
         (flavor["name"], resource["name"]): parse_quantity(resource.get("total"))

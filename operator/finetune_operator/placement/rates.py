@@ -1,4 +1,4 @@
-"""How fast a device, its host and its links are taken to be. None of these rates was measured on a GPU."""
+"""The assumed speeds of a device, its host and its links. None of these rates was measured on a GPU."""
 
 from typing import Literal, NamedTuple
 
@@ -7,15 +7,15 @@ from finetune_api.spec.hardware import Precision
 from finetune_operator.placement.labels import Gpu
 
 Network = Literal["nvlink", "rdma", "tcp"]
-"""What joins the nodes."""
+"""The interconnect between nodes."""
 
 SHARE_OF_PEAK = 0.55
-"""The share of a GPU's peak FLOP/s that matmuls and attention reach."""
+"""The fraction of a GPU's peak FLOP/s that matmuls and attention reach."""
 _ASSUMED_TFLOPS = 100
 _FLOPS_PER_BYTE = 250
 """Matmul speed over memory bandwidth. This is an H100's ratio, and most GPUs are within a factor of two of it."""
 _FP32_SLOWDOWN = 15
-"""Matmuls in fp32 do not use the tensor cores."""
+"""How many times slower matmuls are in fp32, which does not use the tensor cores."""
 _LAUNCH_SECONDS = 40e-6
 """The host's time in Python, autograd and the dispatcher for each kernel that it launches."""
 _SHARE_OF_LINK = 0.7
@@ -25,25 +25,26 @@ _TCP_BYTES_PER_NODE = 2e9
 
 
 class Rates(NamedTuple):
-    """Amounts are for one second."""
+    """The speeds of one rank. `flops` and the byte counts are per second."""
 
     flops: float
     memory_bytes: float
     launch_seconds: float
     link_bytes: float
-    """What one rank can send to the other ranks of its node."""
+    """The bytes per second that one rank can send to the other ranks of its node."""
     network: Network
     grouped_matmul: bool
     """Whether one kernel multiplies by all of a layer's experts. Otherwise torch loops over them on the host."""
 
     def network_bytes(self, ranks_per_node: int) -> float:
-        """What a node with so many of the job's ranks can send to the other nodes."""
+        """Returns the bytes per second that a node with this many of the job's ranks can send to the other nodes."""
         if self.network == "tcp":
             return _TCP_BYTES_PER_NODE
         return ranks_per_node * (self.link_bytes if self.network == "nvlink" else _RDMA_BYTES_PER_GPU)
 
 
-# A CPU launches nothing. These rates only have to put its layouts in order, since it gets no estimate.
+# A CPU has no kernel launch overhead. These rates only have to rank its layouts, because a CPU plan gets no time
+# estimate.
 _CPU = Rates(flops=2e11, memory_bytes=2e10, launch_seconds=0, link_bytes=1e9, network="tcp", grouped_matmul=True)
 
 

@@ -28,7 +28,10 @@ class SizingRequest:
 
     @classmethod
     def of(cls, spec: FineTuneJobSpec, facts: Facts | ModelFacts, out_of_memory: int = 0) -> "SizingRequest":
-        """With the model's facts alone, examples are taken to be as long as maxLength or its stand-in."""
+        """Builds the request.
+
+        Without facts about the data, every example is assumed to be maxLength or the default window.
+        """
         model = facts.model if isinstance(facts, Facts) else facts
         training = spec.training.resolved(lora=spec.lora is not None)
         data = facts.data if isinstance(facts, Facts) else None

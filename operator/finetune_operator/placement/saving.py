@@ -20,7 +20,10 @@ _STORE_WRITE_BYTES = 2e9
 
 
 def with_storage(plan: Plan, job: SizedJob) -> Plan:
-    """The plan with the space that the run needs. A short run saves fewer checkpoints than it may keep."""
+    """Returns the plan with the output space that the run needs.
+
+    A short run saves fewer checkpoints than it may keep.
+    """
     found = job.request.output or OutputFacts(free_bytes=0)
     size, export = job.workload.checkpoint_bytes, _export_bytes(job)
     saves, may_keep = _saves(job), _kept_checkpoints(job.request.spec)
@@ -55,7 +58,11 @@ def refuse_without_space(plan: Plan, spec: FineTuneJobSpec, facts: Facts) -> Non
 
 
 def with_space_warning(plan: Plan, spec: FineTuneJobSpec, measured: OutputFacts | None, capacity: int | None) -> Plan:
-    """`capacity` is what the output's claim states. Many volumes ignore that, so it counts only without a measure."""
+    """Returns the plan with a LowDiskSpace warning if the output may run out of space.
+
+    `capacity` is what the output's claim states. Many volumes do not enforce it, so it is used only if the free space
+    was not measured.
+    """
     if plan.storage is None:
         return plan
     total, most = plan.storage.total_bytes, _kept_checkpoints(spec) + 1
@@ -70,7 +77,7 @@ def with_space_warning(plan: Plan, spec: FineTuneJobSpec, measured: OutputFacts 
 
 
 def stop_seconds(job: SizedJob) -> int:
-    """The time to finish one step and write its checkpoint."""
+    """Returns the time to finish one step and write its checkpoint."""
     rate = min(job.sizing.allocation.nodes * _NODE_WRITE_BYTES, _STORE_WRITE_BYTES)
     return math.ceil(job.step_time.seconds + job.workload.checkpoint_bytes / rate)
 
@@ -84,7 +91,7 @@ def _kept_checkpoints(spec: FineTuneJobSpec) -> int:
 
 
 def _saves(job: SizedJob) -> int:
-    """How often the rest of the run saves if nothing interrupts it."""
+    """Returns how many checkpoints the rest of the run saves if nothing interrupts it."""
     spec, found = job.request.spec, job.request.output
     steps = found.steps_left if found and found.steps_left is not None else work_of(job.request)[0]
     if spec.stop:

@@ -41,7 +41,7 @@ def parse_term(term: Mapping[str, Any]) -> Term:
 
 
 def having(labels: Mapping[str, str]) -> Term:
-    """The term for nodes that have all of these labels."""
+    """Returns the term for nodes that have all of these labels."""
     return tuple(Requirement(key, "In", (value,)) for key, value in sorted(labels.items()))
 
 
@@ -63,7 +63,7 @@ def read_taints(raw: Iterable[Mapping[str, Any]] | None) -> tuple[Taint, ...]:
 
 
 def untolerated(taints: Iterable[Taint], tolerations: Sequence[Toleration | GpuToleration]) -> Taint | None:
-    """The first taint that keeps a pod with these tolerations away."""
+    """Returns the first taint that keeps a pod with these tolerations away."""
     for taint in taints:
         if taint.effect != "PreferNoSchedule" and not any(tolerates(toleration, taint) for toleration in tolerations):
             return taint

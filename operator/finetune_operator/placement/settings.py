@@ -39,7 +39,7 @@ class ImageSupport(ApiModel):
 
 
 _NOT_ON_ARM = ("sm_70", "sm_75")
-"""torch's CUDA wheels for Arm start at sm_80."""
+"""The architectures that the images lack on Arm, where torch's CUDA wheels start at sm_80."""
 _TURING_TO_HOPPER = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90")
 _IMAGE_SUPPORT: dict[ImageKey, ImageSupport] = {
     "cpu": ImageSupport(),
@@ -52,7 +52,7 @@ _IMAGE_SUPPORT: dict[ImageKey, ImageSupport] = {
 class VendorSettings(ApiModel):
     runtime_class_name: str | None = None
     tolerations: tuple[GpuToleration, ...] = ()
-    """Added to those for the usual GPU taints."""
+    """Tolerations that are added to those for the usual GPU taints."""
 
 
 class DeclaredTaint(ApiModel):
@@ -82,9 +82,9 @@ class NetworkSettings(ApiModel):
     """What the trainer pods of a job on several nodes need to use a site's fast network."""
 
     node_selector: dict[str, str] = {}
-    """The labels of the nodes that have this network. Empty: the nodes that offer RDMA or EFA devices."""
+    """The labels of the nodes that have this network. If empty, it applies to nodes that offer RDMA or EFA devices."""
     resources: dict[str, Quantity] = {}
-    """What each pod asks for. The entry applies only to nodes that have this much."""
+    """The resources that each pod requests. The entry applies only to nodes that have at least these amounts."""
     claims: tuple[DeviceRequest, ...] = ()
     annotations: dict[str, str] = {}
     env: tuple[Variable, ...] = ()
@@ -101,7 +101,7 @@ class GpuSettings(ApiModel):
     domain_labels: tuple[str, ...] = (ZONE_LABEL, CLIQUE_LABEL)
     """The node labels whose values all nodes of an attempt share."""
     image_support: dict[ImageKey, ImageSupport] = {}
-    """Fields given here replace those of the images that this project builds."""
+    """Overrides of what each image supports. A field given here replaces the value for this project's own image."""
 
 
 class PlacementSettings(ApiModel):

@@ -12,15 +12,15 @@ from finetune_operator.placement.layouts import LayoutOptions, Sizing, context_p
 from finetune_operator.placement.workload import Workload
 
 SHARE_WITH_HEADROOM = 0.93
-"""The share of its budget that a plan takes where it can, so that a slightly low estimate does not cost a restart."""
+"""The fraction of its budget that a plan uses if it can, so that a slightly low estimate does not cost a restart."""
 _MAX_NODES_FACTOR = 2
-"""A plan takes up to this many times the fewest nodes to keep its headroom, or to do without context parallelism."""
+"""How many times the fewest nodes a plan may take to keep its headroom, or to avoid context parallelism."""
 _SHARE_AFTER_OOM = 0.8
-"""After an OOM, the next plan may take this share of the memory that was estimated for the failed one."""
+"""The fraction of the failed plan's estimated memory that the next plan may use after an OOM."""
 
 
 class _Search(NamedTuple):
-    """One pass over the allocations, which admits only some layouts."""
+    """The limits on the layouts that one pass over the allocations considers."""
 
     share: float = 1.0
     split_sequences: Literal["never", "inside a node", "anywhere"] = "anywhere"
@@ -39,13 +39,17 @@ class _Search(NamedTuple):
 def size(
     workload: Workload, options: LayoutOptions, allocations: tuple[Allocation, ...], out_of_memory: int = 0
 ) -> Sizing | None:
-    """The best allocation that fits. Each out-of-memory failure asks for clearly less than the plan before it."""
+    """Returns the best allocation and layout that fit, or None.
+
+    After each of the `out_of_memory` failures, the plan has to need clearly less memory than the one before it.
+    """
     if not out_of_memory:
         return _best_fit(workload, options, allocations, math.inf)
     failed = size(workload, options, allocations, out_of_memory - 1)
     if failed is None:
         return None
-    # The estimate has proved too low, most likely in what a block keeps, so no block is left plain to fill the memory.
+    # The estimate has proved too low, most likely for a block's activations, so partial checkpointing is no longer used
+    # to fill spare memory.
     options = replace(options, partial_checkpointing=False)
     if sizing := _best_fit(workload, options, allocations, failed.estimate.total * _SHARE_AFTER_OOM):
         return sizing
@@ -54,7 +58,7 @@ def size(
 
 
 def leanest(workload: Workload, options: LayoutOptions, allocations: Iterable[Allocation]) -> Sizing:
-    """The least memory that any of the allocations allows, whether or not it fits."""
+    """Returns the sizing with the least memory on any of the allocations, whether or not it fits."""
     sizings = (
         leanest_on(workload, options, allocation, degree, allocation.ranks)
         for allocation in allocations
@@ -71,12 +75,12 @@ def _best_fit(
         return None
     allocation, search = found
     searches = [search]
-    # Context parallelism is never taken for speed alone, because some models are refused under it. Once it is
-    # needed, time decides its degree.
+    # Context parallelism is never chosen for speed alone, because some models are refused under it. Once it is needed,
+    # the estimated step time decides its degree.
     if search.split_sequences == "inside a node":
         searches = [search._replace(split_sequences="anywhere")]
-    # Shards stay off TCP wherever they can, even if a step is estimated to be a little faster with them. TCP's speed
-    # is a guess, and every evaluation would have to gather all weights over it.
+    # Avoid sharding over TCP where possible, even if the estimated step is a little faster with it. TCP's speed is a
+    # guess, and every evaluation would have to all-gather all weights over it.
     if options.rates.network == "tcp":
         searches.insert(0, search._replace(shard_across_nodes=False))
     for admitted, share in product(searches, (SHARE_WITH_HEADROOM, search.share)):
@@ -89,7 +93,7 @@ def _best_fit(
 def _fewest_devices(
     workload: Workload, options: LayoutOptions, allocations: tuple[Allocation, ...], ceiling: float
 ) -> tuple[Allocation, _Search] | None:
-    """Finds the fewest devices that fit in any way, and then looks a little above them for a plainer plan."""
+    """Finds the fewest devices on which the job fits at all, then checks whether a few more allow a simpler layout."""
     fewest = _first_fit(workload, options, allocations, ceiling, _Search())
     if fewest is None:
         return None

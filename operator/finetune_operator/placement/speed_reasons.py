@@ -11,7 +11,7 @@ from finetune_operator.placement.workload import Workload
 
 _IDLE_SHARE_WORTH_NAMING = 0.05
 _HOST_BOUND = 1.2
-"""The host is named as the limit if it takes this many times as long as the GPU."""
+"""The ratio of host time to GPU time above which a step is reported as host-bound."""
 _NETWORK_NAMES = {"nvlink": "NVLink", "rdma": "RDMA", "tcp": "TCP"}
 
 
@@ -62,5 +62,5 @@ def idle_reasons(batch: Batch, sizing: Sizing) -> list[str]:
 
 
 def _step_tokens_to_hide_the_host(batch: Batch, time: StepTime) -> int:
-    """The next power of two at which the GPU's work, which grows with the tokens, would outlast the host's."""
+    """Returns the smallest power of two of tokens per step at which the GPU's work would outlast the host's."""
     return 1 << math.ceil(math.log2(batch.examples * batch.mean_length * time.host / time.device))

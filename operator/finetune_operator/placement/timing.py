@@ -15,24 +15,24 @@ from finetune_operator.placement.rates import Rates
 from finetune_operator.placement.workload import FP32, TrainingLayout, Workload, with_padded_experts
 
 _FORWARD_SHARE = 0.4
-"""The forward pass's share of a block's launches and memory traffic, which recomputation repeats."""
+"""The forward pass's fraction of a block's kernel launches and memory traffic. Recomputation repeats this part."""
 _UNHIDDEN_TRAFFIC = 0.1
-"""The share of overlapped traffic that still delays the step, since collectives take some of the GPU's cores."""
+"""The fraction of overlapped communication that still delays the step, because collectives occupy some SMs."""
 _LAUNCHES_OUTSIDE_BLOCKS = 150
 _LAUNCHES_PER_COLLECTIVE = 25
-"""FSDP's hooks and copies around one collective cost the host as much as this many launches."""
+"""The host time of FSDP's hooks and copies around one collective, in kernel launches."""
 _LAUNCHES_PER_LOOPED_MATMUL = 0.25
-"""torch's loop over the experts is in C++, so each of its launches is cheaper than one from Python."""
+"""The host time of one matmul in torch's loop over experts, in launches from Python. The loop is in C++."""
 _LAUNCHES_PER_EXPERT_MODULE = 20
-"""A model's own code keeps each expert as a module, and loops over them in Python."""
+"""The kernel launches per expert in remote code, which keeps each expert as a module and loops in Python."""
 _HOP_SECONDS = 5e-6
-"""The latency that each rank of a ring adds to a collective, which tells against very large shard groups."""
+"""The latency that each rank of a ring adds to a collective. It penalizes very large shard groups."""
 _EAGER_SCORE_BYTES = 140
 """Eager attention's memory traffic for each score, in both passes, as counted for gpt-oss."""
 _ACCUMULATION_BYTES = 10
-"""Adding a half-precision gradient to an fp32 sum reads both and writes the sum."""
+"""The memory traffic per parameter of adding a half-precision gradient to an fp32 sum: two reads and a write."""
 _OPTIMIZER_BYTES = 40
-"""Clipping and AdamW read and write a parameter's weight, gradient and moments."""
+"""The memory traffic per parameter of clipping and AdamW, which read and write weight, gradient and moments."""
 
 
 class _SublayerCost(NamedTuple):
@@ -40,10 +40,11 @@ class _SublayerCost(NamedTuple):
 
     launches: int
     traffic: float
-    """The bytes that its operations other than large matmuls move, for each byte that it keeps."""
+    """The memory traffic of its operations other than large matmuls, per byte of activations that it saves."""
 
 
-# For attention, Mamba, a dense feed-forward layer and experts: the layer itself, and what its adapters add.
+# Each tuple lists attention, Mamba, a dense feed-forward layer and experts. The first is the cost of the layer itself,
+# and the second is what its LoRA adapters add.
 _PLAIN = (_SublayerCost(35, 4), _SublayerCost(50, 4), _SublayerCost(15, 4), _SublayerCost(90, 6))
 _ADAPTERS = (_SublayerCost(20, 4), _SublayerCost(15, 3), _SublayerCost(15, 4), _SublayerCost(70, 2.5))
 
@@ -61,7 +62,7 @@ class StepTime(NamedTuple):
 
 
 class _Work(NamedTuple):
-    """What one micro-batch asks of the blocks and the head, in any layout."""
+    """The work of the blocks for one micro-batch, which does not depend on the layout."""
 
     block_parameters_met: float
     """The parameters of the blocks that one token is multiplied by."""
@@ -113,7 +114,7 @@ def step_time(
 
 
 def matmul_passes(workload: Workload) -> int:
-    """A weight is used forward and backward, and a trained one also gets a gradient."""
+    """Returns the matmuls per weight: the forward, the input gradient and, without LoRA, the weight gradient."""
     return 2 if workload.lora_rank else 3
 
 
@@ -147,7 +148,7 @@ def _compute_seconds(
     # With few tokens for each weight, as in a mixture, reading the weights takes longer than multiplying by them.
     one_pass = max(2 * work.block_parameters_met * tokens / rates.flops, weight_bytes / rates.memory_bytes)
     head = 2 * model.vocabulary_size * model.hidden_size * passes
-    # A token meets half of its sequence on average, in two matmuls forward and five backward.
+    # On average a token attends to half of its sequence, in two matmuls forward and five backward.
     scores = workload.sublayers.attention_layers * model.attention_heads * length / 2
     flops = tokens * (head + 2 * scores * model.head_size * (7 + 2 * recomputed))
     bytes_per_token = work.activation_bytes + (scores * _EAGER_SCORE_BYTES if workload.eager else 0)
@@ -158,7 +159,10 @@ def _compute_seconds(
 
 
 def _context_seconds(workload: Workload, degree: int, allocation: Allocation, tokens: float, rates: Rates) -> float:
-    """Attention waits while the keys are gathered, in both passes, and while their fp32 gradient is reduced."""
+    """Returns the time that attention waits for context-parallel communication.
+
+    The keys and values are all-gathered in both passes, and their fp32 gradient is reduced once.
+    """
     gathered = workload.sublayers.attention_layers * collected_keys(workload, degree) * tokens
     return _ring_seconds(gathered * (2 + FP32 / workload.compute_bytes), degree, allocation, rates)
 
@@ -197,7 +201,7 @@ def _communication(
 
 
 def _ring_seconds(size: float, ranks: int, allocation: Allocation, rates: Rates) -> float:
-    """An all-gather or a reduce-scatter of `size` bytes among neighbouring ranks, which goes at its slowest link."""
+    """Returns the time of an all-gather or reduce-scatter of `size` bytes, at the speed of the ring's slowest link."""
     rate = rates.link_bytes
     if ranks > allocation.per_node:
         network = rates.network_bytes(allocation.per_node)

@@ -1,4 +1,4 @@
-"""Says why a job has no plan, and tells a state that may pass from one that never will."""
+"""Explains why a job has no plan, and distinguishes temporary causes from permanent ones."""
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
@@ -17,7 +17,10 @@ class NodesUnavailable(JobError):
 
 
 def why_no_plan(found: PoolSurvey, request: SizingRequest) -> JobError:
-    """NoMatchingNodes if nodes that come back or are added could hold the job, and otherwise an error that ends it."""
+    """Returns the error for a job without a plan.
+
+    Its reason is NoMatchingNodes if nodes that recover or are added could hold the job. Any other reason is permanent.
+    """
     if any(_fits(request, pool, _all_nodes(request, pool)) for pool in found.suitable):
         return NodesUnavailable(*found.no_match().args)
     for _, refusal in found.refusals:

@@ -23,7 +23,7 @@ class TrainingLayout(NamedTuple):
     recomputed_percent: int | None = None
 
     def recomputed(self, blocks: int) -> int:
-        """How many of so many blocks of one kind the trainer recomputes."""
+        """Returns how many of `blocks` blocks of one kind the trainer recomputes."""
         if not self.activation_checkpointing:
             return 0
         return math.ceil(blocks * (self.recomputed_percent or 100) / 100)
@@ -38,19 +38,19 @@ class Workload:
     longest: int
     """Tokens in the longest example."""
     eager: bool = False
-    """Whether attention builds its scores, a block of queries at a time."""
+    """Whether attention is eager, and so materializes its scores for one block of queries at a time."""
     on_cpu: bool = False
-    """A CPU lacks most of the fused layers."""
+    """Whether the job trains on CPU, where most fused layers are unavailable."""
     longest_computed: int | None = None
-    """Tokens in the longest pair if its prompt is computed once, which context parallelism rules out."""
+    """The tokens in the longest preference pair if its prompt is computed once. Context parallelism rules that out."""
     nf4: bool = False
     adapts_experts: bool = False
     images: ImageFacts | None = None
     tower_parameters: int = 0
-    """Every rank holds the tower whole, if there are images."""
+    """The parameters of the vision tower, which every rank holds unsharded. It is 0 if the data has no images."""
 
     def __hash__(self) -> int:
-        """Planning looks a workload up in caches many times, and hashing all of the model's facts is slow."""
+        """Hashes only a few fields, because planning does many cache lookups and hashing all the facts is slow."""
         return hash((self.model.parameters, self.lora_rank, self.longest))
 
     @property
@@ -63,7 +63,7 @@ class Workload:
 
     @cached_property
     def has_one_sublayer_per_block(self) -> bool:
-        """This is true of NemotronH. Most models' blocks hold a token mixer and a feed-forward layer."""
+        """Whether each block is a single sublayer, as in NemotronH, and not a token mixer plus a feed-forward layer."""
         facts = self.sublayers
         special_layers = sum(kind.layers for kind in (facts.experts, facts.mamba) if kind)
         return facts.attention_layers + facts.dense_layers + special_layers == self.model.layers
@@ -81,18 +81,21 @@ class Workload:
         return sum(map(layout.recomputed, self.block_kinds))
 
     def longest_share(self, context_parallel: int) -> int:
-        """The tokens of the longest example that one rank computes."""
+        """Returns the tokens of the longest example that one rank computes."""
         if context_parallel == 1 and self.longest_computed:
             return self.longest_computed
         return -(-self.longest // context_parallel)
 
     def uses_fsdp(self, layout: TrainingLayout, ranks: int) -> bool:
-        """One rank uses it only to cast all weights to half precision, if it has no room for a copy of them."""
+        """Returns whether the trainer uses FSDP.
+
+        A single rank uses it only to cast the weights to half precision, if it has no room for a copy of them all.
+        """
         return ranks > 1 or (self.lora_rank is None and self.half_precision and not layout.keep_gathered)
 
     @cached_property
     def trained(self) -> int:
-        """The parameters that get gradients and AdamW moments."""
+        """The number of parameters that get gradients and AdamW moments."""
         model = self.model
         if self.lora_rank is None:
             return model.parameters - (model.unused_parameters or 0)
@@ -105,7 +108,10 @@ class Workload:
 
     @property
     def _expert_lora_width(self) -> int:
-        """Each expert has two matrices, each with one side as wide as the residual stream."""
+        """What adapters on experts add to `lora_width`.
+
+        Each expert has two matrices, each with one hidden-size side.
+        """
         experts, hidden = self.sublayers.experts, self.model.hidden_size
         if not (self.adapts_experts and experts) or self.model.remote_code:
             return 0
@@ -125,7 +131,7 @@ class Workload:
 
     @cached_property
     def base_bytes(self) -> int:
-        """The base's weights as they are held to compute with."""
+        """The bytes of the base model's weights in the compute precision, or in NF4 where they are quantized."""
         model = self.model
         in_blocks = max(0, model.parameters - self.root_parameters)
         packed = 0
@@ -135,7 +141,7 @@ class Workload:
 
     @cached_property
     def block_bytes(self) -> int:
-        """The largest block, once it is gathered."""
+        """The bytes of the largest block once it is all-gathered."""
         block, size = self.block_parameters, self.compute_bytes
         if self.nf4:
             in_blocks = max(1, self.model.parameters - self.root_parameters)
@@ -144,7 +150,10 @@ class Workload:
 
     @cached_property
     def unpacked_bytes(self) -> int:
-        """The largest weight that is unpacked from NF4 at once. A layer's experts are one weight."""
+        """The bytes of the largest weight that is dequantized from NF4 at once.
+
+        A layer's experts count as one weight.
+        """
         if not self.nf4:
             return 0
         model, experts = self.model, self.sublayers.experts
@@ -167,18 +176,21 @@ class Workload:
 
     @property
     def state_bytes(self) -> int:
-        """Weights, gradients and moments. All ranks together hold at least this, in any layout."""
+        """The bytes of weights, gradients and AdamW moments. All ranks together hold at least this, in any layout."""
         return self.weight_bytes + 3 * FP32 * self.trained
 
     @property
     def checkpoint_bytes(self) -> int:
-        """The weights that are not frozen, and their moments."""
+        """The bytes of a checkpoint, which holds the weights that are not frozen and their AdamW moments."""
         weights = self.model.parameters if self.lora_rank is None else self.trained
         return FP32 * (weights + 2 * self.trained)
 
 
 def as_loaded(model: ModelFacts) -> ModelFacts:
-    """The trainer leaves out the parts that text does not pass through, unless the model runs its own code."""
+    """Returns the facts of the model as the trainer loads it.
+
+    The trainer leaves out the parts that text does not pass through, unless the model runs remote code.
+    """
     if model.remote_code or not model.unused_parameters:
         return model
     parameters = max(1, model.parameters - model.unused_parameters)
@@ -187,9 +199,13 @@ def as_loaded(model: ModelFacts) -> ModelFacts:
 
 @lru_cache(maxsize=1024)
 def with_padded_experts(workload: Workload, shard_size: int) -> Workload:
-    """FSDP gives each shard whole experts, so it pads their number to a multiple of the shards."""
+    """Returns the workload with FSDP's padding of the experts added.
+
+    FSDP gives each shard whole experts, so it pads their number to a multiple of the shard size.
+    """
     model, experts = workload.model, workload.sublayers.experts
-    if experts is None or model.remote_code:  # A model's own code keeps each expert as a layer, which is cut by rows.
+    # Remote code keeps each expert as its own layer, whose weights are sharded along dimension 0.
+    if experts is None or model.remote_code:
         return workload
     padding = experts.parameters * (-experts.count % shard_size) // experts.count
     sizes = {
@@ -201,18 +217,21 @@ def with_padded_experts(workload: Workload, shard_size: int) -> Workload:
 
 
 def _attention_width(model: ModelFacts) -> int:
-    """Queries, keys, values and the output of attention, for one token."""
+    """Returns the combined width of one token's queries, keys, values and attention output."""
     return 2 * (model.attention_heads + model.key_value_heads) * model.head_size
 
 
 def _guessed_sublayers(model: ModelFacts) -> SublayerFacts:
-    """Takes the blocks to be like Llama's, or to have experts if the model has far more parameters than those would."""
+    """Guesses the sublayers for facts that lack them.
+
+    It assumes Llama's blocks, or a mixture of experts if the model has far more parameters than those would give.
+    """
     llama_block = model.hidden_size * (_attention_width(model) + 3 * model.intermediate_size)
     llama = model.layers * llama_block + 2 * model.vocabulary_size * model.hidden_size
     experts = None
     if model.parameters > 2 * llama:
         width = max(1, model.intermediate_size // _USUAL_EXPERTS_PER_TOKEN)
-        # With no parameters given, the unknown count of experts changes nothing.
+        # The number of experts is unknown, but it has no effect while `parameters` is 0.
         experts = ExpertFacts(
             layers=model.layers, count=1, parameters=0, per_token=_USUAL_EXPERTS_PER_TOKEN, width=width, shared_width=0
         )
