@@ -30,7 +30,7 @@ class ResourceType:
     namespaced: bool = True
     label_selector: str = ""
     field_selector: str = ""
-    """Lists and watches of this type see only the objects that match both selectors."""
+    """The field selector. Lists and watches of this type see only the objects that match both selectors."""
 
     def path(self, namespace: str | None = None, name: str | None = None) -> str:
         root = "apis" if "/" in self.api_version else "api"
@@ -94,7 +94,7 @@ class Api:
         return cls(configuration)
 
     async def authorization(self) -> str | None:
-        """The value of the Authorization header. The client reads the token again after it has been rotated."""
+        """Returns the value of the Authorization header. The client reads the token again after it has been rotated."""
         settings = await self.configuration.auth_settings()
         return str(settings["BearerToken"]["value"]).strip() if settings else None
 

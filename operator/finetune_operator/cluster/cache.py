@@ -126,7 +126,8 @@ class ClusterCache:
         for uid in (*children, *pods):
             if warning := self._warnings.get((job.namespace, uid)):
                 at, notice = warning
-                # A refused claim is retried ever more rarely, and the pod's status shows when it has been created.
+                # The Event about a refused ResourceClaim does not expire, because its retries back off ever further.
+                # The pod's status shows when the claim has been created.
                 if now - at < _WARNING_LIFETIME or notice.reason == CLAIM_NOT_CREATED:
                     warnings[uid] = notice
         return Observed(
@@ -150,7 +151,10 @@ class ClusterCache:
         return list(self._pods.get(JobKey(job.namespace, job.uid), {}).values())
 
     def record_outage(self) -> None:
-        """No kubelet can report while the API server is down, so healthy nodes may be NotReady just afterwards."""
+        """Starts a grace period in which no node counts as down.
+
+        No kubelet can report while the API server is down, so healthy nodes may be NotReady just afterwards.
+        """
         self._node_grace_until = datetime.now(UTC) + _NODE_GRACE_AFTER_OUTAGE
 
     def prune(self) -> None:
@@ -262,7 +266,10 @@ class ClusterCache:
                     self._enqueue(uid, 0)
 
     def _put_warning(self, body: Body) -> None:
-        """Only Events say why a Job gets no pods, or why a container is still being created."""
+        """Records a warning Event.
+
+        Only Events say why a Job gets no pods, or why a container is still being created.
+        """
         if body.get("reason") not in _RELEVANT_WARNINGS or not body.get("lastTimestamp"):
             return
         subject = body["involvedObject"].get("uid", "")

@@ -39,7 +39,7 @@ class Chains:
         if not self._waiting[key]:
             del self._waiting[key]
             if parent := jobs.get(key[1]):
-                self._wake(parent.uid)  # Its time to live may have run out meanwhile.
+                self._wake(parent.uid)  # The parent's TTL may have expired while other jobs waited for it.
 
     def _wake_waiting_for(self, job: JobRecord) -> None:
         for uid in self._waiting.get((job.namespace, job.name), ()):

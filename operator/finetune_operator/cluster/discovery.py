@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 
 async def served_kinds(api: Api) -> list[ResourceType]:
-    """Waits until the API server answers."""
+    """Returns the optional kinds that the cluster serves, retrying until the API server answers."""
     while True:
         try:
             return await _served_kinds(api)
@@ -56,7 +56,10 @@ async def _served_kinds(api: Api) -> list[ResourceType]:
 
 
 async def until_changed(api: Api, known: list[ResourceType]) -> None:
-    """Returns when one of the APIs has come or gone. kopf looks for its kinds only once, so it has to restart."""
+    """Returns when an optional API has been installed or removed.
+
+    The operator then has to restart, because kopf looks for its kinds only once.
+    """
     differences = 0
     # An API server that has just started lists its custom resources a moment late, so one difference is not enough.
     while differences < 2:

@@ -22,7 +22,7 @@ async def post_event(api: Api, job: JobRecord, event: Event) -> None:
     logger.log(logging.WARNING if event.warning else logging.INFO, "%s", message, extra=about)
     subject = {"apiVersion": API_VERSION, "kind": KIND, "namespace": job.namespace, "name": job.name, "uid": job.uid}
     body = {
-        # Named by time, as client-go does, so that Events of the same second are listed in order.
+        # The name includes the time, as in client-go, so that Events of the same second are listed in order.
         "metadata": {"namespace": job.namespace, "name": f"{job.name[:200].rstrip('.-')}.{time.time_ns():x}"},
         "involvedObject": subject,
         "type": "Warning" if event.warning else "Normal",

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from finetune_operator.cluster.api import LEASES, UNAVAILABLE, Api, ApiError, is_outage
 from finetune_operator.inputs.records import Body
 
-# In seconds. These are client-go's defaults.
+# These durations are in seconds, and are client-go's defaults.
 _DURATION = 15
 _RENEW_DEADLINE = 10
 _RETRY = 2
@@ -61,11 +61,15 @@ class Lease:
             return True
         if self._is_held_by_another(lease):
             return False
-        await self._api.call("PUT", self._path, lease | {"spec": own_spec})  # A conflict if another replica was faster.
+        # This fails with a conflict if another replica took the Lease first.
+        await self._api.call("PUT", self._path, lease | {"spec": own_spec})
         return True
 
     def _is_held_by_another(self, lease: Body) -> bool:
-        """Expiry is measured on this replica's clock from the last change seen, because nodes' clocks may differ."""
+        """Returns whether another replica holds the Lease and it has not expired.
+
+        Expiry is measured on this replica's clock from the last change seen, because nodes' clocks may differ.
+        """
         if lease["metadata"]["resourceVersion"] != self._seen_version:
             self._seen_version, self._seen_at = lease["metadata"]["resourceVersion"], time.monotonic()
         holder = lease["spec"].get("holderIdentity")

@@ -22,7 +22,10 @@ logger = logging.getLogger(__name__)
 class Resync:
     def __init__(self, api: Api, cache: ClusterCache, namespaces: list[str]) -> None:
         self.complete = asyncio.Event()
-        """Set once the cache is filled. Before that, a decision would mistake a missing object for a deleted one."""
+        """The event that is set once the cache is filled.
+
+        Until then, a missing object would look like a deleted one.
+        """
         self._api = api
         self._cache = cache
         self._namespaces: list[str | None] = [*namespaces] or [None]

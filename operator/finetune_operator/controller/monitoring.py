@@ -44,7 +44,7 @@ def count_transition(job: JobRecord, new: FineTuneJobStatus) -> None:
 
 
 def _measure(cache: ClusterCache, queue: WorkQueue, *, leading: bool) -> None:
-    """Only the leader counts jobs, so that a sum over replicas is right."""
+    """Updates the gauges. Only the leader counts jobs, so that a sum over replicas is right."""
     statuses = [job.status for job in cache.jobs.values()] if leading else []
     phases = collections.Counter(status.phase for status in statuses)
     for phase in Phase:
@@ -60,7 +60,10 @@ def _measure(cache: ClusterCache, queue: WorkQueue, *, leading: bool) -> None:
 async def serve(
     port: int, cache: ClusterCache, queue: WorkQueue, leading: asyncio.Event, ready: Callable[[], bool]
 ) -> None:
-    """The process ends when any of its tasks does, so /healthz only has to show that the event loop runs."""
+    """Serves /healthz, /readyz and /metrics.
+
+    The process ends when any of its tasks does, so /healthz only has to show that the event loop runs.
+    """
 
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="ok")

@@ -26,7 +26,10 @@ logger = logging.getLogger(__name__)
 
 
 async def fetch_progress(session: aiohttp.ClientSession, url: URL) -> Progress | None:
-    """Returns None for anything but a short, valid answer, since an unreachable port must not harm the job."""
+    """Returns the pod's progress, or None for anything but a short, valid answer.
+
+    Errors are not raised, because an unreachable port must not harm the job.
+    """
     try:
         async with session.get(url, allow_redirects=False, auto_decompress=False, timeout=_TIMEOUT) as response:
             body = b""

@@ -151,7 +151,7 @@ class Reconciler:
         return existing
 
     async def _annotate_first_pod(self, observed: Observed) -> bool:
-        """Returns False if that has to be tried again."""
+        """Puts the image digest and the stop request on rank 0's pod. Returns False if that has to be retried."""
         job, attempt = observed.job, observed.job.status.attempt
         if attempt is None or attempt.stage != "train":
             return True

@@ -18,7 +18,10 @@ class WorkQueue:
         return len(self._dirty)
 
     def add(self, key: str, delay: float = 0) -> None:
-        """Queues the key after a delay. Only the earliest time is kept, as each reconcile asks for the later ones."""
+        """Queues the key after a delay.
+
+        Only the key's earliest timer is kept, because each reconcile schedules the later ones again.
+        """
         if key in self._dirty:
             return
         loop = asyncio.get_running_loop()

@@ -12,7 +12,8 @@ from finetune_operator.inputs.pod_reports import one_line
 from finetune_operator.inputs.records import ContainerExit, Notice, PodRecord
 
 DISRUPTIONS = (Reason.NODE_LOST, Reason.DISRUPTED)
-# The peers of a pod that is evicted for a full disk are deleted too, which must not hide that.
+# DiskPressure comes first. The peers of a pod that is evicted for a full disk are deleted too, and their deletion must
+# not hide the cause.
 _FROM_OUTSIDE = (Reason.DISK_PRESSURE, *DISRUPTIONS)
 # When one pod is lost, the others stall, get SIGTERM or lose their peer. These count only if nothing else is known.
 _SYMPTOMS = (Reason.STALLED, Reason.INTERRUPTED, Reason.PEER_LOST)
@@ -22,12 +23,15 @@ _LOG_TAIL_CHARACTERS = 500
 
 
 def is_conclusive(cause: Cause) -> bool:
-    """Whether the next step is decided, whatever the remaining pods report."""
+    """Returns whether this cause decides what happens next, regardless of what the remaining pods report."""
     return cause.reason in _DETERMINISTIC or cause.reason in _FROM_OUTSIDE
 
 
 def diagnose(observed: Observed, attempt: Attempt, expected_pods: int) -> Cause | None:
-    """Returns None while the attempt is healthy. A cause in the status counts too, because its pod may be gone."""
+    """Returns the root cause of the attempt's end, or None while the attempt is healthy.
+
+    A cause that is already in the status counts too, because its pod may be gone.
+    """
     pods = observed.active_pods(attempt)
     causes = [attempt.cause, _cause_in_child(observed, attempt, pods, expected_pods)]
     causes += [_cause_in_pod(observed, pod, pods) for pod in pods]
@@ -35,7 +39,7 @@ def diagnose(observed: Observed, attempt: Attempt, expected_pods: int) -> Cause 
 
 
 def _precedence(cause: Cause) -> tuple[int, int, float]:
-    """Sorts the likeliest root cause first, and among equals the earliest."""
+    """Returns a sort key that puts the likeliest root cause first, and among equals the earliest."""
     when = cause.unix_time or math.inf
     if cause.reason in WOULD_REPEAT:
         return 0, 0, when

@@ -46,14 +46,20 @@ def plan_cleanup(observed: Observed) -> Cleanup:
 
 
 def _kept_for_logs(observed: Observed, attempt: Attempt, child: Child, wound_down_at: datetime) -> bool:
-    """An attempt that ended by itself is kept until the next one starts, unless some of its pods keep running."""
+    """Returns whether to keep an ended attempt's pod or Job, so that its logs can be read.
+
+    An attempt that ended by itself is kept until the next one starts, unless some of its pods keep running.
+    """
     pods = [pod for pod in observed.pods_of(attempt) if not pod.gone and pod.deleted_at is None]
     lingers = any(pod.alive for pod in pods) and observed.now >= wound_down_at
     return not child.suspended and any(pod.ended for pod in pods) and not lingers
 
 
 def _unable_to_save(observed: Observed, attempt: Attempt) -> list[PodRecord]:
-    """A checkpoint needs every rank. Once one is gone, the others would only wait out their grace period."""
+    """Returns the live pods that can no longer save a checkpoint.
+
+    A checkpoint needs every rank. Once one is gone, the others would only wait out their grace period.
+    """
     pods = observed.pods_of(attempt)
 
     def is_dead(pod: PodRecord) -> bool:

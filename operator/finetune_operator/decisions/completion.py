@@ -16,7 +16,7 @@ from finetune_operator.placement.quantities import count, parse_quantity, size_t
 from finetune_operator.placement.saving import with_space_warning
 
 _MAX_GRACE_SECONDS = 3600
-"""A node that is being drained, and a job that preempts this one, may have to wait for all of it."""
+"""The longest default grace period. A node drain or a preempting job may have to wait for all of it."""
 
 
 def completed_plan(
@@ -27,7 +27,10 @@ def completed_plan(
     rules: NamespaceRules,
     output_capacity: int | None,
 ) -> Plan:
-    """Raises JobError if the namespace could never admit all of the plan's pods."""
+    """Returns the plan with resources that the namespace admits, a grace period and any disk-space warning.
+
+    Raises JobError if the namespace could never admit all of the plan's pods.
+    """
     plan = _with_admissible_resources(plan, spec, rules)
     _refuse_beyond_rules(plan, spec, rules)
     plan = _with_grace_period(plan, settings.timing.grace_period)
@@ -53,7 +56,10 @@ def _with_admissible_resources(plan: Plan, spec: FineTuneJobSpec, rules: Namespa
 
 
 def _refuse_beyond_rules(plan: Plan, spec: FineTuneJobSpec, rules: NamespaceRules) -> None:
-    """Otherwise a quota would admit some of the pods, which would hold their GPUs while they waited for the rest."""
+    """Raises JobError if the pods exceed a LimitRange or the hard limit of a ResourceQuota.
+
+    Otherwise the quota would admit some of the pods, which would hold their GPUs while they waited for the rest.
+    """
     resources = train_resources(spec.pod.resources, plan, plan.pod)
     limits = {name: parse_quantity(amount) for name, amount in resources["limits"].items()}
     requests = limits | {name: parse_quantity(amount) for name, amount in resources["requests"].items()}
@@ -83,7 +89,10 @@ def _refusal(problem: str, rule: str) -> JobError:
 
 
 def _with_grace_period(plan: Plan, chosen: int | None) -> Plan:
-    """`chosen` is the chart's value. The default allows twice the estimate, as an earlier save may still be running."""
+    """Returns the plan with its termination grace period. `chosen` is the chart's value, if it sets one.
+
+    The default allows twice the estimated time to stop, because an earlier save may still be running.
+    """
     needed = plan.stop_seconds or 0
     grace = chosen or min(max(USUAL_GRACE_SECONDS, 60 * math.ceil(2 * needed / 60)), _MAX_GRACE_SECONDS)
     plan = plan.model_copy(update={"pod": plan.pod.model_copy(update={"grace_seconds": grace})})

@@ -59,7 +59,10 @@ def _invalid(error: ValidationError) -> Cause:
 
 
 def _after_export(observed: Observed, status: FineTuneJobStatus) -> Decision | None:
-    """Only a pod that reports the export means success, since a Job can also complete when its pods are evicted."""
+    """Returns the decision for a job whose export a pod has reported, or None if no pod has.
+
+    Only that report means success, because a Job can also complete when its pods are evicted.
+    """
     attempt = status.attempt
     if not attempt or not any(pod.outcome and pod.outcome.result == "exported" for pod in observed.pods_of(attempt)):
         return None

@@ -17,12 +17,12 @@ _MAX_BACKOFF_AFTER_CRASH = 300
 _MAX_BACKOFF_AFTER_DISRUPTION = 40
 _NODE_FAULTS = (Reason.GPU_NOT_FOUND, Reason.DEVICE_NOT_PREPARED)
 _MAX_FAULTY_NODES = 2
-"""If the GPUs fail on more nodes than this, the fault lies with the cluster's set-up and not with a node."""
+"""The most nodes to avoid. If GPUs fail on more, the cluster's set-up is at fault and not a node."""
 _REPAIR_SECONDS = 600
 _MAX_RATE_LIMIT_SECONDS = 3600
 _STABLE_SECONDS = 3600
 _START_AGAIN = "Then use `kubectl finetune submit --replace`, or delete the job and apply it again."
-"""A job that has failed does not start again when it is edited."""
+"""The advice for a failed job, which does not start again when it is edited."""
 
 
 def with_attempt_ended(observed: Observed, status: FineTuneJobStatus, cause: Cause | None) -> FineTuneJobStatus:
@@ -138,10 +138,10 @@ def _retry_in_fp32(observed: Observed, status: FineTuneJobStatus, cause: Cause) 
 
 
 def _why_retry_cannot_fit(observed: Observed, status: FineTuneJobStatus, retry: FineTuneJobStatus) -> JobError | None:
-    """The error that rules out the retry, or None.
+    """Returns the error that rules out the retry, or None.
 
-    The retry waits for nodes that are cordoned or down. If even the plan that just ran has no nodes now, they have
-    been removed, and it waits for others.
+    Nodes that are only cordoned or down do not rule it out, because the retry waits for them. If even the plan that
+    just ran has no nodes now, its nodes have been removed, and the retry waits for new ones.
     """
     error = _planning_error(observed, retry)
     if error is None or isinstance(error, NodesUnavailable) or _planning_error(observed, status):

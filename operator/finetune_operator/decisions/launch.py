@@ -35,7 +35,7 @@ def between_attempts(observed: Observed, status: FineTuneJobStatus) -> Decision:
     try:
         return _next_attempt(observed, status)
     except JobError as error:
-        # A job that has trained has had its nodes, which an autoscaler or a cloud may give back.
+        # A job that has trained did fit once, so it waits for an autoscaler or a cloud to bring its nodes back.
         has_fitted = error.reason == Reason.DOES_NOT_FIT and attempt is not None and attempt.stage == "train"
         if error.reason == Reason.ADMISSION_REFUSED:  # Quotas are not watched, so nothing reports a change of one.
             try_again_at = after(observed.now, observed.settings.timing.replan)
@@ -98,7 +98,7 @@ def _released_too_often(status: FineTuneJobStatus) -> bool:
 
 
 def with_new_attempt(status: FineTuneJobStatus, child: Child) -> FineTuneJobStatus:
-    """The status once a new attempt's pod or Job exists."""
+    """Returns the status once a new attempt's pod or Job exists."""
     attempt = Attempt(
         stage=child.stage,
         number=child.number,
@@ -114,5 +114,5 @@ def with_new_attempt(status: FineTuneJobStatus, child: Child) -> FineTuneJobStat
 
 
 def attempt_order(attempt: Attempt | Child | None) -> tuple[bool, int]:
-    """A sort key that puts attempts in the order in which they are made."""
+    """Returns a sort key that puts attempts in the order in which they are made."""
     return (attempt.stage == "train", attempt.number) if attempt else (False, 0)

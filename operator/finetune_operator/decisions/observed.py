@@ -28,7 +28,7 @@ class Observed:
     claims: Mapping[str, ClaimRecord] = field(default_factory=dict)
     nodes_down_since: Mapping[str, datetime] = field(default_factory=dict)
     latest_report: Progress | None = None
-    """The latest answer of the current attempt's rank 0."""
+    """The latest progress that was polled from the current attempt's rank 0."""
     warnings: Mapping[str, Notice] = field(default_factory=dict)
     """The latest warning Event about each child or pod, by UID."""
     queues: Queues = field(default_factory=Queues)
@@ -36,9 +36,9 @@ class Observed:
     """Why Kueue keeps each Job suspended, by the Job's UID."""
     has_compute_domains: bool = False
     neighbours: Mapping[str, JobRecord] = field(default_factory=dict)
-    """The jobs of its namespace, by name."""
+    """The jobs in this job's namespace, by name."""
     is_awaited: bool = False
-    """Whether another job has yet to learn where this one's output is."""
+    """Whether another job starts from this one through job://name and has not resolved its output yet."""
     rules: NamespaceRules = field(default_factory=NamespaceRules)
     """The namespace's quotas and LimitRanges. They are read only when an attempt is about to be created."""
 
@@ -63,9 +63,10 @@ class Observed:
         return sorted(pods, key=lambda pod: (pod.index, pod.deleted_at is not None))
 
     def active_pods(self, attempt: Attempt) -> list[PodRecord]:
-        """The attempt's pods, without those that may only be leaving because Kueue has suspended their Job.
+        """Returns the attempt's pods, except those that may be terminating only because Kueue suspended their Job.
 
-        Their deletion can be seen before the suspension. If it has another cause, the Job fails, and then they count.
+        The watch can deliver their deletion before the Job's suspension. If they were deleted for another reason, the
+        Job fails, and they are returned again.
         """
         child, pods = self.child_of(attempt), self.pods_of(attempt)
         if child is None or not child.outlives_its_pods:
@@ -75,7 +76,7 @@ class Observed:
         return [pod for pod in pods if not pod.leaving or pod.disruption or (pod.alive and self.is_lost(pod))]
 
     def lost_at(self, pod: PodRecord) -> datetime | None:
-        """When the pod's node counts as lost, if it stays down."""
+        """Returns when the pod's node will count as lost if it stays down, or None if the node is up."""
         since = self.nodes_down_since.get(pod.node or "")
         return after(since, self.settings.timing.node_loss) if since else None
 
@@ -84,11 +85,11 @@ class Observed:
         return lost_at is not None and lost_at <= self.now
 
     def still_working(self, attempt: Attempt) -> list[PodRecord]:
-        """The pods that have not ended, without those on a lost node, which may never report their end."""
+        """Returns the pods that have not ended, except those on a lost node, which may never report their end."""
         return [pod for pod in self.pods_of(attempt) if pod.alive and not self.is_lost(pod)]
 
     def jitter(self, attempt: Attempt) -> float:
-        """A pseudo-random number from 0 to 1 for this attempt, which stays the same when the operator restarts."""
+        """Returns a pseudo-random number from 0 to 1 for this attempt, which is the same after an operator restart."""
         return hashlib.sha256(f"{self.job.uid}/{attempt.number}".encode()).digest()[0] / 255
 
 

@@ -74,7 +74,7 @@ def _obstacle_of_pod(observed: Observed, pod: PodRecord, attempt: Attempt) -> Ca
 
 
 def late_pods(pods: Sequence[PodRecord]) -> str | None:
-    """A message that names the pods that the others wait for, if some run and some do not."""
+    """Returns a message that names the pods that the others wait for, if some run and some do not."""
     late = [pod for pod in pods if not pod.running]
     if not late or len(late) == len(pods):
         return None
@@ -113,6 +113,9 @@ def release_or_wait(observed: Observed, status: FineTuneJobStatus, attempt: Atte
 
 
 def _nodes_may_be_booting(observed: Observed, attempt: Attempt, plan: Plan) -> bool:
-    """An autoscaler would remove a released node that stands empty, and the gang would never have all of its nodes."""
+    """Returns whether an autoscaler may still be adding nodes for the attempt.
+
+    Releasing nodes then would let the autoscaler remove them as empty, and the gang would never be complete.
+    """
     joined = observed.fleet.last_node_joined
     return observed.fleet.is_declared(plan.pool) or (joined is not None and joined > attempt.created_at)

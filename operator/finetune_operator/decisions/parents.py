@@ -12,7 +12,7 @@ _FIELD = "spec.model.uri"
 
 
 def parent_output(observed: Observed, name: str) -> str:
-    """Raises a JobError until that job has succeeded."""
+    """Returns the output URI of the job `name`. Raises JobError until that job has succeeded."""
     neighbours = observed.neighbours
     refuse_loop(observed.job.name, lambda job: neighbours[job].awaited_job if job in neighbours else None)
     parent = neighbours.get(name)
@@ -35,7 +35,11 @@ def parent_output(observed: Observed, name: str) -> str:
 
 
 def _has_overwritten(job: JobRecord, earlier: JobRecord, output: str) -> bool:
-    """The output must have been deleted for that. A job that finds the same run there reports its step and loss."""
+    """Returns whether `job` has trained a different run in the output of `earlier`.
+
+    That can happen only after the output was deleted. A job that finds the same run there reports that run's step and
+    loss, so these are compared.
+    """
     if not isinstance(job.spec, FineTuneJobSpec) or job.spec.output.uri.rstrip("/") != output:
         return False
     own, theirs = job.status.progress, earlier.status.progress

@@ -14,7 +14,10 @@ from finetune_operator.placement.disk import may_request_disk, prepare_uses_disk
 from finetune_operator.placement.quantities import GIB
 
 _FIRST_PREPARE_DISK = 3 * GIB
-"""Only the prepare pod can learn the model's size. If this is too little, it says so, and gets more."""
+"""The prepare pod's first disk request.
+
+Only that pod can learn the model's size. If it needs more disk, it reports that and is replaced.
+"""
 
 
 def check_claims(observed: Observed) -> None:
@@ -25,7 +28,10 @@ def check_claims(observed: Observed) -> None:
 
 
 def place_prepare(observed: Observed, status: FineTuneJobStatus) -> PodPlacement:
-    """The prepare pod may run on any node, unless it will bind a claim and so decide where training can run."""
+    """Returns the placement of the prepare pod.
+
+    It may run on any node, unless it will bind a PersistentVolumeClaim and so decide where training can run.
+    """
     placement = prepare_placement(observed.spec, observed.fleet, _limits(observed))
     binds_a_claim = any(claim.volume is None and not claim.shared for claim in observed.claims.values())
     # Kueue puts a pod that names no queue into the namespace's default one, if there is one.
@@ -41,7 +47,7 @@ def place_prepare(observed: Observed, status: FineTuneJobStatus) -> PodPlacement
 
 
 def make_plan(observed: Observed, status: FineTuneJobStatus) -> Plan:
-    """The nodes whose GPUs have failed are used again only if the job fits nowhere else."""
+    """Plans the next attempt. Nodes whose GPUs have failed are used again only if the job fits nowhere else."""
     return _plan(observed, status, status.avoided_nodes if can_avoid_nodes(observed, status) else None)
 
 
@@ -74,7 +80,7 @@ def _plan(observed: Observed, status: FineTuneJobStatus, avoided_nodes: list[str
 
 
 def plan_elsewhere(observed: Observed, status: FineTuneJobStatus, current: Plan | None) -> Plan | None:
-    """A plan that has room now, in another place than `current`, if there is one."""
+    """Returns a plan that has room now in another pool or domain than `current`, or None."""
     assert status.facts, "planning follows preparation"
     fall_back = _falls_back_to_fp32(observed, status)
     spec = in_fp32(observed.spec) if fall_back else observed.spec
@@ -84,7 +90,7 @@ def plan_elsewhere(observed: Observed, status: FineTuneJobStatus, current: Plan 
 
 
 def _falls_back_to_fp32(observed: Observed, status: FineTuneJobStatus) -> bool:
-    """The user may have named a precision since the overflow, and that choice wins."""
+    """Returns whether to plan in fp32 after an fp16 overflow. A precision that the user has set since then wins."""
     return status.fp16_overflowed and observed.spec.runtime.precision == "auto"
 
 

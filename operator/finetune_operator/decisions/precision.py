@@ -15,13 +15,13 @@ FP32_DOES_NOT_FIT = (
 
 
 def should_retry_in_fp32(spec: FineTuneJobSpec, plan: Plan | None, failure: Cause | Failure) -> bool:
-    """Whether the trainer blamed fp16, and it was the planner that chose fp16 and not the user."""
+    """Returns whether the trainer blamed fp16, and it was the planner that chose fp16 and not the user."""
     overflowed = failure.reason == Reason.NON_FINITE_LOSS and failure.field == PRECISION_FIELD
     return overflowed and spec.runtime.precision == "auto" and plan is not None and plan.precision == "fp16"
 
 
 def in_fp32(spec: FineTuneJobSpec) -> FineTuneJobSpec:
-    """The spec to give the planner after an overflow."""
+    """Returns the spec to give the planner after an overflow."""
     return spec.model_copy(update={"runtime": spec.runtime.model_copy(update={"precision": "fp32"})})
 
 

@@ -60,7 +60,11 @@ def _cannot_be_told_to_stop(observed: Observed, attempt: Attempt) -> bool:
 
 
 def _was_evicted_by_queue(observed: Observed, attempt: Attempt) -> bool:
-    """The attempt then goes on with the same Job. If the operator was down meanwhile, that has been resumed already."""
+    """Returns whether Kueue has suspended the attempt's Job after its pods ran.
+
+    The attempt then continues with the same Job. If the operator was down meanwhile, Kueue may have resumed the Job
+    already, which shows in its later start time.
+    """
     child = observed.child_of(attempt)
     since = attempt.running_since or attempt.stopping_since
     if child is None or since is None or not child.outlives_its_pods:
@@ -69,7 +73,10 @@ def _was_evicted_by_queue(observed: Observed, attempt: Attempt) -> bool:
 
 
 def _stopping(observed: Observed, status: FineTuneJobStatus, attempt: Attempt, cause: Cause) -> Decision:
-    """The first pod to exit has often only lost a peer, so this waits for the other pods and the node controller."""
+    """Decides what to do once a pod has stopped.
+
+    The first pod to exit has often only lost a peer, so this waits for the other pods and the node controller.
+    """
     since = attempt.stopping_since or observed.now
     settled_at = after(since, observed.settings.timing.settle)
     if not is_conclusive(cause) and observed.still_working(attempt) and observed.now < settled_at:

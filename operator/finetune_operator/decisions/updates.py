@@ -75,7 +75,7 @@ def changed(model: BaseModel, /, **fields: Any) -> BaseModel:
 
 
 def with_phase(status: FineTuneJobStatus, phase: Phase, why: Cause | str) -> FineTuneJobStatus:
-    """The status in that phase. A Cause also sets the reason and the field, and a plain message clears them."""
+    """Returns the status in that phase. A Cause also sets the reason and the field, and a plain message clears them."""
     if isinstance(why, str):
         return changed(status, phase=phase, reason=None, message=why, field=None)
     return changed(status, phase=phase, reason=why.reason, message=one_line(_with_origin(why)), field=why.field)

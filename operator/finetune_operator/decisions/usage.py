@@ -1,4 +1,4 @@
-"""Counts a job's GPU-hours. The count moves on whenever the status is written anyway, so it seldom costs a write."""
+"""Counts a job's GPU-hours. The count is updated when the status is written anyway, so it seldom costs a write."""
 
 from finetune_api.status import FineTuneJobStatus, GpuUse
 from finetune_operator.decisions.observed import Decision, Observed, after

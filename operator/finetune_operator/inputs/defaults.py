@@ -1,4 +1,4 @@
-"""The chart's defaults for jobs, and how a job's own settings go over them."""
+"""The chart's defaults for jobs, and how a job's own settings override them."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -18,11 +18,11 @@ _NO_POD_SETTINGS = PodSpec()
 class JobDefaults(ApiModel):
     pod: PodSpec = PodSpec()
     cache_uri: str | None = Field(default=None, min_length=1)
-    """The model cache of jobs with an hf:// model, and of job:// ones, whose base may be one."""
+    """The model cache for jobs with an hf:// model, and for jobs with a job:// model, whose base may be on the hub."""
     queue: LabelValue | None = None
     """The Kueue LocalQueue of jobs that name none."""
     pod_security_context: dict[str, Any] = {}
-    """Goes over trainer.podSecurityContext. A job cannot set its user or groups itself."""
+    """Fields that override trainer.podSecurityContext. A job cannot set its user or groups itself."""
 
     @field_validator("cache_uri")
     @classmethod
@@ -56,7 +56,7 @@ def with_defaults(spec: FineTuneJobSpec, pod: PodSpec, cache_uri: str | None) ->
 
 
 def merged_pod(own: PodSpec, defaults: PodSpec) -> PodSpec:
-    """Maps and lists are joined. Where both name the same key, variable, volume or path, `own` wins."""
+    """Merges two pod specs. Where both name the same key, variable, volume or path, `own` wins."""
     merged = {
         "labels": defaults.labels | own.labels,
         "annotations": defaults.annotations | own.annotations,
@@ -74,13 +74,17 @@ def merged_pod(own: PodSpec, defaults: PodSpec) -> PodSpec:
 
 
 def _joined(defaults: Sequence[T], own: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:
-    """The defaults come first, because of two sources of a variable Kubernetes takes the later."""
+    """Joins two lists, with the defaults first, because Kubernetes takes the later of two sources of a variable."""
     replaced = {key(item) for item in own}
     return [*(item for item in defaults if key(item) not in replaced), *own]
 
 
 def _merged_resources(own: PodResources, defaults: PodResources) -> PodResources:
-    """A resource that the job names takes neither default, since a request above its limit would be refused."""
+    """Merges the job's requests and limits with the defaults.
+
+    A resource that the job names gets neither the default request nor the default limit, because a request above its
+    limit would be refused.
+    """
     named = own.requests.keys() | own.limits.keys()
     requests = {name: amount for name, amount in defaults.requests.items() if name not in named}
     limits = {name: amount for name, amount in defaults.limits.items() if name not in named}

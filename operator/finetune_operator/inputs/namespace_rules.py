@@ -49,7 +49,7 @@ def _is_in_scope(scope: Body, priority_class: str | None) -> bool:
 
 @dataclass(frozen=True)
 class Bounds:
-    """What the LimitRanges say of one resource."""
+    """The bounds and defaults that the LimitRanges set for one resource."""
 
     least: float
     most: float

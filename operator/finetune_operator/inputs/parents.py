@@ -1,4 +1,4 @@
-"""Puts into a job's spec what the operator has found out about the earlier work that it starts from."""
+"""Adds to a job's spec what its status has resolved: the parent job's output and the base model's claims."""
 
 from finetune_api.assignment import CLAIMS_FOLDER
 from finetune_api.spec.job import FineTuneJobSpec
@@ -15,7 +15,10 @@ def with_parent(spec: FineTuneJobSpec, status: FineTuneJobStatus) -> FineTuneJob
 
 
 def _with_claim(pod: PodSpec, claim: str, volume: str) -> PodSpec:
-    """The kubelet never starts a pod that lists one claim as two volumes, so a declared one is reused."""
+    """Mounts a claim read-only.
+
+    The kubelet never starts a pod that lists one claim as two volumes, so a declared volume is reused.
+    """
     volumes = pod.volumes
     if claim not in pod.claim_volumes:
         source = {"claimName": claim, "readOnly": True}

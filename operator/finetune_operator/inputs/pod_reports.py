@@ -11,9 +11,9 @@ _LONGEST_MESSAGE = 1500
 
 
 def read_report(model: type[Report], text: str | bytes) -> Report | None:
-    """The report in a form that is safe to store and print, or None if the text is not such a report.
+    """Returns the report in a form that is safe to store and print, or None if the text is not such a report.
 
-    Unknown fields are ignored, because a pod that runs on through an upgrade or a rollback is of another version.
+    Unknown fields are ignored, because a pod that keeps running through an upgrade or a rollback has another version.
     """
     try:
         report = model.model_validate_json(text, extra="ignore")
@@ -23,7 +23,7 @@ def read_report(model: type[Report], text: str | bytes) -> Report | None:
 
 
 def _sanitized(value: Any) -> Any:
-    """A JSON value without control characters. Raises ValueError for a number that the API server could not store."""
+    """Returns a JSON value without control characters. Raises ValueError for a number too large for the API server."""
     if isinstance(value, dict):
         return {one_line(key): _sanitized(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -36,7 +36,7 @@ def _sanitized(value: Any) -> Any:
 
 
 def one_line(text: str) -> str:
-    """The text as one line of limited length, without the control characters that a terminal would obey."""
+    """Returns the text as one line of limited length, without the control characters that a terminal would obey."""
     printable = "".join(character if character.isprintable() else " " for character in text)
     line = " ".join(printable.split())
     return line if len(line) <= _LONGEST_MESSAGE else f"{line[:_LONGEST_MESSAGE]}..."

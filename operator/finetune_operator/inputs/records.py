@@ -46,7 +46,7 @@ def _conditions(body: Body, value: str) -> dict[str, Body]:
 
 
 def _read_status(job: Body) -> FineTuneJobStatus:
-    """A newer operator may have written the status. Parts that this one cannot read are dropped, never the job."""
+    """Parses the status, which a newer operator may have written. Unreadable fields are dropped, never the job."""
     status = job.get("status", {})
     try:
         return FineTuneJobStatus.model_validate(status, extra="ignore")
@@ -97,7 +97,7 @@ class JobRecord:
         )
 
     def with_defaults(self, defaults: JobDefaults) -> Self:
-        """The job as it runs. The defaults are never written to the stored object."""
+        """Returns the job with the chart's defaults applied. They are never written to the stored object."""
         if not isinstance(self.spec, FineTuneJobSpec):
             return self
         # The prepared data is found by a key that includes the cache, so a job keeps the cache that it began with.
@@ -162,7 +162,10 @@ class Child:
 
     @property
     def outlives_its_pods(self) -> bool:
-        """Kueue keeps a Job's place in line, back-off and time limit only as long as the Job itself is kept."""
+        """Whether Kueue manages the Job and it is still live, so that it must be kept when its pods go.
+
+        Kueue keeps a Job's place in the queue, backoff and time limit only as long as the Job exists.
+        """
         return self.queued and not self.finishing and not self.deleting
 
     @property
@@ -278,7 +281,7 @@ class PodRecord:
 
 
 def node_terms(volume: Body) -> list[Body]:
-    """The node affinity terms of a PersistentVolume. Empty if every node can mount it."""
+    """Returns the node affinity terms of a PersistentVolume, which are empty if every node can mount it."""
     return volume["spec"].get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms") or []
 
 
@@ -291,7 +294,7 @@ class ClaimRecord:
     node_terms: list[Body] | None = None
     """The node affinity of its volume."""
     capacity: int | None = None
-    """The bytes that it states once it is bound."""
+    """Its capacity in bytes, once it is bound."""
 
     @classmethod
     def read(cls, body: Body) -> Self:

@@ -31,7 +31,7 @@ class TimingSettings(ApiModel):
     """Every value is in seconds."""
 
     grace_period: int | None = Field(default=None, ge=1)
-    """By default each plan chooses its own."""
+    """The termination grace period. By default each plan chooses its own."""
     node_loss: int = Field(default=10, ge=0)
     settle: int = Field(default=70, ge=0)
     backoff: int = Field(default=10, ge=0)

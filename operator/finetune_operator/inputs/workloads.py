@@ -6,7 +6,7 @@ _TIME_LIMIT = "maximum execution time"
 
 
 def waiting_message(workload: Body) -> str | None:
-    """Kueue's own words, or None for a Workload that is admitted or has not been looked at yet."""
+    """Returns Kueue's explanation of the wait, or None for a Workload that is admitted or not yet processed."""
     status = workload.get("status") or {}
     evicted = _said(status, "Evicted", "True")
     if workload["spec"].get("active") is False:
@@ -22,7 +22,7 @@ def waiting_message(workload: Body) -> str | None:
 
 
 def _said(status: Body, kind: str, value: str) -> str | None:
-    """The words of a condition that has this value, without a full stop."""
+    """Returns the message or reason of the condition with this type and status, without its full stop."""
     for condition in status.get("conditions") or ():
         if (condition["type"], condition["status"]) == (kind, value):
             words: str = condition.get("message") or condition.get("reason") or ""

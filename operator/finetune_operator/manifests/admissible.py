@@ -19,9 +19,12 @@ class _Resource(NamedTuple):
     usual_request: float
     """The request for a pod that states none although the namespace demands one."""
     least_limit: float
-    """A limit is twice the request and at least this, as far as the namespace allows."""
+    """The lowest limit to set. A limit is twice the request and at least this, as far as the namespace allows."""
     demanded_by_quota: bool
-    """Kubernetes refuses a pod that does not state CPU or memory under a quota on them. It counts no disk for one."""
+    """Whether a ResourceQuota on this resource refuses pods that do not state it.
+
+    That holds for CPU and memory only.
+    """
 
     def text(self, amount: float) -> str:
         return f"{math.floor(amount / self.unit + 1e-6)}{self.suffix}"
@@ -33,13 +36,13 @@ _RESOURCES = {
     DISK_RESOURCE: _Resource(MIB, "Mi", GIB, 4 * GIB, demanded_by_quota=False),
 }
 _LEAST_SHARE_OF_CPU = 0.25
-"""While other pods use the quota, a pod waits rather than start with less than this share of its planned cores."""
+"""The smallest fraction of its planned cores that a pod starts with. If less quota is free, the pod waits."""
 
 
 def admissible_resources(
     resources: Body, asked: PodResources, rules: NamespaceRules, priority_class: str | None, pods: int = 1
 ) -> Body:
-    """Fits the resources of `pods` equal pods to the namespace's rules. What the user has `asked` for stays."""
+    """Fits the resources of `pods` equal pods to the namespace's rules. Values in `asked`, the user's own, are kept."""
     requests, limits = dict(resources["requests"]), dict(resources["limits"])
     quotas = rules.quotas_for(priority_class)
     for name, resource in _RESOURCES.items():
@@ -68,7 +71,10 @@ def admissible_resources(
 
 
 def _request(name: str, planned: float, bounds: Bounds, quotas: list[Quota], pods: int) -> float:
-    """Only the CPU is ever lowered, since a pod with less of it is slower and one with less of another fails."""
+    """Returns the request for one resource that the namespace admits.
+
+    Only CPU is ever lowered, because a pod with less CPU is slower, while one with less memory or disk fails.
+    """
     resource = _RESOURCES[name]
     most, free = _shares(quotas, [f"requests.{name}", f"limits.{name}"], pods)
     # A pod that got a limit and had no request would request all of that limit.
@@ -80,7 +86,7 @@ def _request(name: str, planned: float, bounds: Bounds, quotas: list[Quota], pod
 
 
 def _shares(quotas: list[Quota], keys: list[str], pods: int) -> tuple[float, float]:
-    """Returns each pod's share of the whole quotas, and its share of their unused part."""
+    """Returns the amount per pod that the quotas allow in all, and the amount per pod that is still unused."""
     amounts = [(quota.hard[key], quota.used.get(key, 0)) for quota in quotas for key in keys if key in quota.hard]
     most = min((hard for hard, _ in amounts), default=math.inf)
     free = min((hard - used for hard, used in amounts), default=math.inf)

@@ -68,7 +68,7 @@ def prepare_pod(
 
 
 def outside_gang(metadata: dict[str, str]) -> dict[str, str]:
-    """Labels or annotations without those for topology, queue and network, which describe the gang of trainers."""
+    """Drops the labels or annotations for topology, queue and network, which apply only to the trainer pods."""
     for_trainers = (KUEUE_PREFIX, PROVISIONING_PREFIX, *INTERFACE_ANNOTATIONS)
     return {key: value for key, value in metadata.items() if not key.startswith(for_trainers)}
 
@@ -94,7 +94,7 @@ def training_job(
     name = attempt_name(job, "train", number)
     own_labels = attempt_labels(job, "train", number)
     queue_labels = job.queue_labels
-    # With the plan on the Job, an operator that dies before it has written the status can pick the attempt up.
+    # The plan is stored on the Job, so that an operator that dies before it writes the status can adopt the attempt.
     annotations = {PLAN_ANNOTATION: plan.model_dump_json(exclude_none=True)}
     annotations |= job.provisioning_annotations | with_prefix(PROVISIONING_PREFIX, spec.pod.annotations)
     if spec.pod.scheduler_name == VOLCANO:

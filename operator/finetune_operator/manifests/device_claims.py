@@ -21,7 +21,7 @@ def device_claims(job: JobRecord, plan: Plan, settings: Settings, *, has_compute
     requests = {"gpus": plan.pod.gpu_claim} if plan.pod.gpu_claim else {}
     requests |= {f"network-{index}": request for index, request in enumerate(network_of(plan, settings).claims)}
     claims = [DeviceClaim(name, _template(job, name, request)) for name, request in requests.items()]
-    # Without NVIDIA's driver, the channels are the host's business.
+    # Without NVIDIA's DRA driver, the NVLink channels have to be set up on the host.
     if plan.pod.compute_domain and has_compute_domains:
         claims.append(DeviceClaim("nvlink", _compute_domain(job)))
     return claims
@@ -59,6 +59,6 @@ def _compute_domain(job: JobRecord) -> Body:
         "apiVersion": "resource.nvidia.com/v1beta1",
         "kind": "ComputeDomain",
         "metadata": owned(job, name) | {"labels": job_labels(job)},
-        # With 0 nodes, the domain follows the pods, and serves attempts of any size.
+        # With numNodes 0, the domain grows with the pods that claim it, so it serves attempts of any size.
         "spec": {"numNodes": 0, "channel": {"resourceClaimTemplate": {"name": name}}},
     }

@@ -11,7 +11,10 @@ _STEM_LENGTH = 40  # This leaves room for the hash, the attempt and the pod's in
 
 
 def base_name(job: JobRecord) -> str:
-    """A DNS label. The hash of the UID keeps jobs apart whose names start alike, or that reuse a name."""
+    """Returns the DNS label that the names of the job's children start with.
+
+    The hash of the UID tells apart jobs whose names start alike, or that reuse a name.
+    """
     stem = job.name.replace(".", "-")
     if not stem[0].isalpha():
         stem = f"ftj-{stem}"
@@ -36,7 +39,7 @@ def attempt_labels(job: JobRecord, stage: Stage, number: int) -> dict[str, str]:
 
 
 def owned(job: JobRecord, name: str) -> Body:
-    """The metadata of an object that is garbage-collected with the job."""
+    """Returns the metadata of an object that is garbage-collected with the job."""
     owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": job.uid}
     return {
         "name": name,

@@ -13,7 +13,7 @@ INTERFACE_ANNOTATIONS = (
     "networking.gke.io/interfaces",
     "networking.gke.io/default-interface",
 )
-"""These attach network cards, which only the trainers' nodes may have."""
+"""The annotations that attach network cards, which may exist only on the trainers' nodes."""
 
 _EFA_DEVICE_CLASS = "efa.networking.k8s.aws"
 
@@ -23,7 +23,7 @@ def network_of(plan: Plan, settings: Settings) -> NetworkSettings:
 
 
 def with_network(pod: PodSpec, plan: Plan, settings: Settings) -> PodSpec:
-    """The job's own pod settings go over those of the network."""
+    """Adds the fast network's annotations, variables and volumes to the pod. The job's own settings win."""
     if plan.network is None:
         return pod
     network = network_of(plan, settings)

@@ -22,7 +22,8 @@ CONTAINER_SECURITY_CONTEXT = {
 _HOST_RESOURCES = ("cpu", "memory", DISK_RESOURCE)
 # Karpenter and the Cluster Autoscaler would otherwise move a running pod to empty its node.
 _KEEP_IN_PLACE = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
-# Kueue's labels go on the Job. With the others, Argo CD or kubectl would prune the children as objects of their own.
+# Kueue's labels go on the Job only. If children inherited the other labels here, Argo CD or kubectl would take them for
+# objects that it manages, and prune them.
 _LABELS_NOT_INHERITED = (KUEUE_PREFIX, "app.kubernetes.io/instance", "argocd.argoproj.io/", "applyset.kubernetes.io/")
 _JOB_CONTROLLER_LABELS = ("controller-uid", "job-name")
 # Any UID must work, with no entry in /etc/passwd and a read-only root.
@@ -39,7 +40,7 @@ _ENVIRONMENT = {
 
 
 def inherited_labels(job: JobRecord) -> dict[str, str]:
-    """The job's own labels that its children get too."""
+    """Returns the job's own labels that its children get too."""
     prefixes = (*_LABELS_NOT_INHERITED, "batch.kubernetes.io/")
     return {k: v for k, v in job.labels.items() if not k.startswith(prefixes) and k not in _JOB_CONTROLLER_LABELS}
 
@@ -155,7 +156,7 @@ def train_resources(asked: PodResources, plan: Plan, placement: PodPlacement) ->
 
 
 def _prepare_resources(asked: PodResources, placement: PodPlacement, settings: Settings) -> Body:
-    """The chart's requests for the prepare pod, lowered to the job's own requests and limits where those are less."""
+    """Returns the chart's resources for the prepare pod, with each request capped by the job's request and limit."""
     chart = settings.trainer.prepare_resources
     limits = chart.limits | {name: asked.limits[name] for name in _HOST_RESOURCES if name in asked.limits}
     wanted = dict(chart.requests)

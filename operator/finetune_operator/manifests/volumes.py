@@ -10,7 +10,8 @@ from finetune_api.uris import Scheme, parse_uri
 from finetune_operator.inputs.records import IMAGE_ANNOTATION, STOP_ANNOTATION, Body, ClaimRecord
 from finetune_operator.placement.disk import SCRATCH
 
-# A running pod sees changes to its annotations, so through them the operator tells it its image's digest, and to stop.
+# The downward API updates these files in a running pod. The operator uses them to pass the image's digest and the
+# request to stop.
 _ANNOTATION_FILES = [
     {"path": file.name, "fieldRef": {"fieldPath": f"metadata.annotations['{annotation}']"}}
     for file, annotation in ((IMAGE_ID_FILE, IMAGE_ANNOTATION), (STOP_FILE, STOP_ANNOTATION))
@@ -49,7 +50,7 @@ def all_claims(spec: FineTuneJobSpec) -> dict[str, VolumeUse]:
 
 
 def output_capacity(spec: FineTuneJobSpec, claims: Iterable[ClaimRecord]) -> int | None:
-    """The stated capacity of the claim that the output's address names."""
+    """Returns the stated capacity of the claim that the output's address names."""
     output = parse_uri(spec.output.uri)
     return next((claim.capacity for claim in claims if (output.scheme, output.root) == ("pvc", claim.name)), None)
 
@@ -89,6 +90,7 @@ def volumes_and_mounts(spec: FineTuneJobSpec) -> tuple[list[Body], list[Body]]:
             add(f"finetune-claim-{index}", source, folders[claim.name], written=claim.written)
 
     for index, (name, folder) in enumerate(config_map_folders(spec).items()):
-        # Optional, so that prepare reports a missing one as a missing dataset and does not hang.
+        # The volume is optional, so that preparation reports a missing ConfigMap as a missing dataset and the pod does
+        # not hang.
         add(f"finetune-configmap-{index}", {"configMap": {"name": name, "optional": True}}, folder, written=False)
     return volumes, mounts
