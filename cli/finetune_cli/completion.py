@@ -14,7 +14,7 @@ _OFFER_FILES, _NO_FILES = ":0", ":4"
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """The last argument is the word being typed. The answer is one choice a line, then a directive for the shell."""
+    """Prints one completion per line, and then a directive for the shell. The last argument is the word being typed."""
     *typed, last = (sys.argv[1:] if arguments is None else arguments) or [""]
     words = [*command_first(typed), last]
     os.environ.update({_VARIABLE: "complete_bash", "COMP_WORDS": shlex.join(["finetune", *words])})

@@ -34,7 +34,7 @@ def export(
         base_uri = output_address(base, access) if base else None
         require_room(Place(*access.locate(to, writable=True), to))
         is_here = "://" not in to
-        # On the target's own disk, since the temporary folder may be small, or held in memory.
+        # A local export is staged on the target's own disk, because the temporary folder may be small or in memory.
         target = Path(to).expanduser().absolute()
         nearest = next(folder for folder in (target, *target.parents) if folder.is_dir()) if is_here else None
         with scratch_folder(nearest) as scratch:

@@ -1,4 +1,4 @@
-"""The folder that `finetune export` fills. What a killed export left there does not stand in the way of the next."""
+"""The target folder of `finetune export`. Files left by a killed export do not block the next one."""
 
 import re
 import shutil
@@ -19,13 +19,16 @@ from finetune_trainer.data.sources.known_files import is_known
 
 _PREFIX = ".finetune-"
 _DRAFT = re.compile(r"\.finetune-\w+|\.[0-9a-f]{32}\.partial")
-"""The scratch folder of an export, or a file that is being copied."""
+"""The names of temporary entries: an export's scratch folder, or a file that is being copied."""
 _IN_SCRATCH = re.compile(r"lock|model|work-\w+")
 
 
 @contextmanager
 def scratch_folder(parent: Path | None) -> Iterator[Path]:
-    """It is locked while in use. The system releases the lock of a killed process, which shows it to be abandoned."""
+    """Yields a scratch folder that is locked while in use, after removing abandoned ones.
+
+    The system releases the lock of a killed process, so a folder whose lock is free has been abandoned.
+    """
     for other in (parent or Path(tempfile.gettempdir())).glob(f"{_PREFIX}*"):
         with suppress(Timeout, PermissionError, FileNotFoundError):  # It is in use, another user's, or just gone.
             _remove_if_abandoned(other)
@@ -42,9 +45,10 @@ def _remove_if_abandoned(folder: Path) -> None:
 
 
 def require_room(target: Place, draft: Path | None = None) -> None:
-    """The target must be new or empty, or hold a part of this very export without the config, which arrives last.
+    """Raises JobError unless the target is new, is empty, or holds an interrupted copy of this same export.
 
-    Until there is a `draft` to compare with, only the names of its files are judged.
+    An interrupted copy has no config, because that is written last. Without a `draft` to compare with, only the names
+    of the target's files are checked.
     """
     entry = target.folder.entry(target.path)
     if entry is None:
@@ -61,7 +65,7 @@ def require_room(target: Place, draft: Path | None = None) -> None:
 
 
 def move_into(draft: Path, target: Path) -> None:
-    """No library loads a folder without its config, so that comes last."""
+    """Moves the draft's files into the target. The config goes last, so that no library loads a partial folder."""
     for file in sorted(filter(Path.is_file, draft.rglob("*")), key=lambda file: file.name in CONFIGS):
         moved = target / file.relative_to(draft)
         moved.parent.mkdir(parents=True, exist_ok=True)

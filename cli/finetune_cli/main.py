@@ -75,7 +75,7 @@ for command in (init, check, plan, *_ON_A_CLUSTER, run, report, chat, export, do
 
 
 def _program_name(arguments: list[str]) -> str:
-    """The name in usage texts. Completion needs a name without a space, or it would break kubectl's own."""
+    """Returns the name for usage texts. Completion needs a name without a space, or it would break kubectl's own."""
     about_completion = {"--install-completion", "--show-completion"}.intersection(arguments)
     as_plugin = Path(sys.argv[0]).stem == "kubectl-finetune"
     return "kubectl finetune" if as_plugin and not about_completion else "finetune"
@@ -83,7 +83,10 @@ def _program_name(arguments: list[str]) -> str:
 
 @contextmanager
 def _unwinding_on_signals() -> Iterator[None]:
-    """By default these end the process at once, which would leave a command's pod and its drafts behind."""
+    """Turns SIGTERM and SIGHUP into SystemExit, so that cleanup code runs.
+
+    By default they end the process at once, which would leave a command's pod and its temporary files behind.
+    """
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     defaults = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
     for number in defaults:

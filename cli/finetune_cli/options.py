@@ -40,7 +40,7 @@ def read_manifest(file: Path, settings: list[str] | None) -> "Manifest":
 
 
 def parse_mounts(mounts: list[str] | None) -> dict[str, str]:
-    """The absolute folder of each claim."""
+    """Returns the absolute folder of each claim."""
     folders = {}
     for mount in mounts or ():
         claim, _, folder = mount.partition("=")

@@ -77,7 +77,7 @@ def print_client_notes(show: Callable[[logging.LogRecord], None] | None = None) 
 
 
 def print_trainer_notes() -> None:
-    """For commands that run parts of the trainer."""
+    """Prints the trainer's log records on standard error, for commands that run parts of the trainer."""
     logging.basicConfig(handlers=[_Notes(_print_record)])
     logging.getLogger("finetune_trainer").setLevel(logging.INFO)
 

@@ -33,7 +33,7 @@ class _Surroundings(NamedTuple):
     """All that a plan depends on, besides the model and the data."""
 
     spec: "FineTuneJobSpec"
-    """With the chart's defaults."""
+    """The job's spec, with the chart's defaults applied."""
     fleet: "Fleet"
     limits: "Limits"
     settings: "chart.Settings"
@@ -92,7 +92,7 @@ def plan(
 
 
 def _with_data(model: "ModelFacts", name: str, spec: "FineTuneJobSpec", access: "FileAccess") -> "Facts":
-    """The facts that the prepare pod would report."""
+    """Tokenizes the data, and returns the facts that the prepare pod would report."""
     from finetune_api.assignment import Assignment
     from finetune_api.facts import Facts
     from finetune_trainer.checks.data import check_data

@@ -91,7 +91,7 @@ def _show(runs: list["Run"], html: Path | None, output: Format) -> None:
 
 
 def _shortened(cell: str) -> str:
-    """Addresses differ at their ends."""
+    """Shortens a long cell by cutting out its middle, because addresses tend to differ at their ends."""
     half = _WIDEST_CELL // 2
     return cell if len(cell) <= _WIDEST_CELL else f"{cell[: half - 1]}\u2026{cell[-half:]}"
 

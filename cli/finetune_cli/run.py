@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 INTERRUPTED_EXIT = 143
 _GRACE_SECONDS = 24 * 3600
-"""No kubelet follows SIGTERM with SIGKILL here, so the last step and its checkpoint may take their time."""
+"""The grace period of a local run. No kubelet sends SIGKILL here, so the last step and its save may take long."""
 
 
 def run(

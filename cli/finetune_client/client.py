@@ -1,4 +1,4 @@
-"""What can be done with the jobs of one namespace."""
+"""The Python client for the FineTuneJobs of one namespace."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,9 +19,9 @@ from finetune_client.submission import submit_all
 
 
 class Client:
-    """Finds the cluster as kubectl does, or in a pod uses its service account.
+    """Manages the jobs of one namespace. It finds the cluster as kubectl does, or in a pod uses its service account.
 
-    A refusal by the API server raises ClusterError, and a bad manifest JobError.
+    A refusal by the API server raises ClusterError, and a bad manifest raises JobError.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class Client:
         replace: bool = False,
         new_output: bool = False,
     ) -> Job:
-        """Creates or updates the job in a file or a mapping. An override is such as {"training.epochs": 2}."""
+        """Creates or updates the job in a file or a mapping. `overrides` looks like {"training.epochs": 2}."""
         changes = [override(path, value) for path, value in (overrides or {}).items()]
         if isinstance(manifest, Mapping):
             loaded = to_manifest(overridden(dict(manifest), changes))
@@ -52,11 +52,14 @@ class Client:
         return Job(self.cluster.get_job(name))
 
     def jobs(self, selector: str | None = None) -> Sequence[Job]:
-        """`selector` is a label selector, such as team=risk."""
+        """Returns the jobs of the namespace, or those that match a label selector such as team=risk."""
         return [Job(body) for body in self.cluster.list_jobs(selector)]
 
     def wait(self, name: str, timeout: float | None = None) -> Job:
-        """Returns the job once it has succeeded. Raises JobFailed, or after `timeout` seconds TimeoutError."""
+        """Returns the job once it has succeeded.
+
+        Raises JobFailed if it fails, or TimeoutError after `timeout` seconds.
+        """
         began = time.monotonic()
         for (job,) in follow(self.cluster, [self.get(name)]):
             if not job.has_ended and timeout is not None and time.monotonic() - began >= timeout:
@@ -68,12 +71,12 @@ class Client:
     def logs(
         self, name: str, *, follow: bool = False, rank: int | None = None, tail: int | None = None
     ) -> Iterator[str]:
-        """The lines of the log, most of which are JSON objects."""
+        """Yields the lines of the log, most of which are JSON objects."""
         for line in split_lines(log_chunks(self.cluster, name, follow=follow, rank=rank, tail=tail)):
             yield line.decode(errors="replace")
 
     def stop(self, name: str) -> Job:
-        """Has the job end at its current step, export that and succeed. `wait` waits for it."""
+        """Tells the job to end at its current step, export that step and succeed. Call `wait` to wait for that."""
         return self._set(name, "stop", value=True)
 
     def suspend(self, name: str) -> Job:
@@ -83,7 +86,7 @@ class Client:
         return self._set(name, "suspend", value=False)
 
     def delete(self, name: str) -> None:
-        """Its output is kept."""
+        """Deletes the job. Its output is kept."""
         job = self.get(name)
         self.cluster.delete_job(job.name, job.uid)
 
@@ -95,5 +98,5 @@ class Client:
             message = f"{job.name} has {job.phase.lower()}, which is final; `submit --replace` resumes from its output"
             raise JobError(Reason.INVALID_SPEC, message)
         patch = {"spec": {field: value}}
-        # Without strict validation, a CRD from an older chart would drop the field without a word.
+        # Without strict validation, a CRD from an older chart would silently drop the field.
         return Job(self.cluster.patch_job(name, patch, "application/merge-patch+json", field_validation="Strict"))

@@ -16,7 +16,7 @@ from finetune_api.errors import ClusterError
 Object = dict[str, Any]
 
 POLL_SECONDS = 1.0
-"""The commands poll instead of watching, so that a restart of the API server only delays them."""
+"""The time between polls. Commands poll instead of watching, so that an API server restart only delays them."""
 
 _SERVICE_ACCOUNT_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _CONNECT_SECONDS = 10
@@ -28,7 +28,10 @@ _JOB_PREFIXES = ("ftj", KIND.lower(), PLURAL, f"{KIND.lower()}.{GROUP}")
 
 
 class ClusterClient:
-    """Every method raises ClusterError. A job may be named `ftj/NAME`, as kubectl prints it."""
+    """A connection to one namespace.
+
+    Failures raise ClusterError. A job may be named `ftj/NAME`, as kubectl prints it.
+    """
 
     def __init__(self, kubeconfig: Path | None, context: str | None, namespace: str | None) -> None:
         from kubernetes import client
@@ -40,7 +43,10 @@ class ClusterClient:
 
     @property
     def core(self) -> Any:
-        """The client's CoreV1Api. Importing it takes half a second, which completing a job's name should not cost."""
+        """The client's CoreV1Api.
+
+        It is imported lazily, because that takes half a second and would slow tab completion.
+        """
         from kubernetes.client import CoreV1Api
 
         return CoreV1Api(self._api_client)
@@ -64,9 +70,9 @@ class ClusterClient:
                 return
 
     def optional_items(self, group: str, versions: tuple[str, ...], plural: str, *, here: bool = False) -> list[Object]:
-        """The objects of a kind that the cluster may lack, in the first version that it serves.
+        """Returns the objects of a kind that the cluster may lack, in the first version that it serves.
 
-        With `here`, only those in this client's namespace.
+        With `here`, only the objects in this client's namespace are returned.
         """
         for version in versions:
             try:
@@ -81,7 +87,7 @@ class ClusterClient:
         return []
 
     def request(self, method: str, path: str, body: Object | None = None, **query: str) -> Object:
-        """For a kind that the official client has no method for. PATCH applies the body on the server's side."""
+        """Sends a raw request, for a kind that the official client has no method for. PATCH is a server-side apply."""
         headers = {"Accept": "application/json", "Content-Type": _APPLY if method == "PATCH" else "application/json"}
         request = self._api_client.param_serialize(
             method, path, query_params=list(query.items()), header_params=headers, body=body, auth_settings=_AUTH
@@ -123,7 +129,7 @@ class ClusterClient:
         self.call(self._custom.delete_namespaced_custom_object, *self._jobs, name, body=body)
 
     def list_events(self, uids: Collection[str]) -> list[Object]:
-        """Those of the jobs with these UIDs."""
+        """Returns the Events of the jobs with these UIDs."""
         about = f"involvedObject.uid={min(uids)}" if len(uids) == 1 else f"involvedObject.kind={KIND}"
         events = self.items(self.core.list_namespaced_event, self.namespace, field_selector=about)
         return [event for event in events if event["involvedObject"].get("uid") in uids]
@@ -168,7 +174,7 @@ def _refusal(body: str, status: int) -> str:
 
 
 def _connect(kubeconfig: Path | None, context: str | None) -> tuple[Any, str]:
-    """The client's connection and the default namespace, found as kubectl finds them."""
+    """Returns the client's connection and the default namespace, found as kubectl finds them."""
     import yaml
     from kubernetes import client, config
 

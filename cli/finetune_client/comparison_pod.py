@@ -28,7 +28,10 @@ _COMMAND = ["python", "-m", "finetune_trainer.launch.output_choice"]
 def ask_pod(
     cluster: ClusterClient, name: str, spec: FineTuneJobSpec, question: OutputQuestion, known: FineTuneJobStatus
 ) -> OutputAnswer:
-    """`known` has what the operator would add to the spec: the parent's output, the model cache and further claims."""
+    """Runs a pod that compares the job with its output, and returns the pod's answer.
+
+    `known` holds what the operator would add to the spec: the parent's output, the model cache and further claims.
+    """
     settings = required_settings(cluster)
     defaults = settings.defaults_in(cluster.namespace)
     spec = with_defaults(spec, defaults.pod, known.model_cache_uri or defaults.cache_uri)

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 def follow(cluster: ClusterClient, jobs: Sequence[Job]) -> Iterator[Sequence[Job]]:
-    """Their state about once a second, until all have ended. Raises JobFailed if one is deleted before its end."""
+    """Yields the jobs about once a second, until all have ended. Raises JobFailed if one is deleted before it ends."""
     reachable = True
     while True:
         try:

@@ -10,7 +10,7 @@ from finetune_client.cluster import Object
 
 @dataclass(frozen=True)
 class Job:
-    """Fields that only a newer operator knows are left out of `spec` and `status`. `body` has them all."""
+    """A snapshot of a job. Fields that only a newer operator knows are in `body`, but not in `spec` and `status`."""
 
     body: Object = field(repr=False)
 
@@ -46,7 +46,7 @@ class Job:
 
     @property
     def awaits_first_step(self) -> bool:
-        """Whether it may have chosen its parent or read its files, and has not trained on them yet."""
+        """Whether the job may have resolved its parent or read its model and data, but has not started to train."""
         has_begun = self.phase != Phase.PENDING or self.status.parent_uri is not None
         return has_begun and not (self.has_ended or self.has_trained)
 

@@ -1,4 +1,4 @@
-"""Whether what lies in a job's output is that job's work, since a folder outlives the jobs that name it."""
+"""Checks that a job's output holds that job's own work, because an output outlives the jobs that use it."""
 
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class NotItsResult(JobError):
-    """`problem` is a sentence without the advice."""
+    """A job's output holds something other than its own work. `problem` is the message without the advice."""
 
     def __init__(self, job: Job, problem: str) -> None:
         advice = f"To use what lies there all the same, name it by its address, {job.spec.output.uri}"
@@ -28,13 +28,14 @@ def require_takeover(job: Job) -> None:
 
 
 def require_own_record(job: Job, record: "RunRecord | None") -> None:
-    """For a job that has trained. A later job may have used its output since."""
+    """Raises NotItsResult if the output of a job that has trained has since been used by a later job."""
     if record is None:
         return
     if job.phase == Phase.FAILED and record.export is not None:
         raise NotItsResult(job, f"{state_of(job)}, so the model in its output is the work of another job")
     ended = job.status.completion_time
-    # A node's clock may be ahead of the operator's, so a run that ended as the job did is its own, whatever the times.
+    # A node's clock may be ahead of the operator's, so a run with the job's final step and loss counts as its own,
+    # whatever the times say.
     if ended and record.starts[0].time > ended and not _ended_alike(job, record):
         raise NotItsResult(job, f"the output of {job.name} holds a run of {record.name} that began after it had ended")
 

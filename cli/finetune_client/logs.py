@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 def log_chunks(
     cluster: ClusterClient, name: str, *, follow: bool, rank: int | None, tail: int | None
 ) -> Generator[bytes, None, None]:
-    """That of rank 0's pod, of the pod that failed, or of the prepare pod."""
+    """Yields the log of the pod of `rank`. By default that is the failed pod, rank 0's pod or the prepare pod."""
     shown: set[str] = set()
     announced_state = None
     while True:
@@ -53,7 +53,7 @@ def split_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _kept_log(cluster: ClusterClient, job: Job, rank: int | None) -> Iterator[bytes]:
-    """That node's, of every attempt."""
+    """Yields the logs that the output holds for the node of `rank`, from every attempt."""
     attempt, parts = job.status.attempt, []
     with FileAccess(lambda: cluster) as access:
         if attempt and attempt.stage == "train":
@@ -76,7 +76,7 @@ def _kept_log(cluster: ClusterClient, job: Job, rank: int | None) -> Iterator[by
 
 
 def _is_suspended(job: Job) -> bool:
-    """The spec counts too: just after `resume`, the status still says Suspended."""
+    """Returns whether both spec and status say suspended. Just after `resume`, only the status still does."""
     return job.spec.is_suspended and job.phase == Phase.SUSPENDED
 
 
@@ -95,7 +95,7 @@ def _pod_log(cluster: ClusterClient, pod: str, *, follow: bool, tail: int | None
 
 
 def _choose_pod(cluster: ClusterClient, job: Job, rank: int | None) -> str | None:
-    """The pod whose log to show, among the pods of the latest attempt that have started."""
+    """Returns the pod whose log to show, among the pods of the latest attempt that have started."""
     if not (attempt := job.status.attempt):
         return None
     wanted = {labels.JOB_UID: job.uid, labels.STAGE: attempt.stage, labels.ATTEMPT: attempt.number}

@@ -31,7 +31,7 @@ def check_together(manifests: Sequence[Manifest]) -> None:
 
 
 def check_paths(cluster: ClusterClient, manifest: Manifest) -> None:
-    """A plain path is read in the pod, where it must lie on a mounted volume or in the image."""
+    """Refuses a plain path that the pods cannot see. In a pod, it has to be on a mounted volume or in the image."""
     resolved = {field: section[key] for field, section, key in plain_paths(manifest.spec.to_wire())}
     if not resolved:
         return

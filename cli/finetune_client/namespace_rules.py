@@ -9,7 +9,10 @@ from finetune_operator.inputs.namespace_rules import NamespaceRules
 
 
 def namespace_rules(cluster: ClusterClient) -> NamespaceRules:
-    """Kubernetes' `view` role may read both. For a user who may not, the API server names what a pod lacks."""
+    """Returns the namespace's ResourceQuotas and LimitRanges, which Kubernetes' `view` role may read.
+
+    A kind that the user may not list counts as empty. The API server's refusal then says what a pod lacks.
+    """
 
     def listed(method: Callable[..., Any]) -> list[Object]:
         try:

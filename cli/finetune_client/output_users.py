@@ -8,7 +8,7 @@ from finetune_client.job import Job
 
 
 def users_of(cluster: ClusterClient, uri: str) -> Iterator[str]:
-    """A clause for each, such as "the job a writes to it"."""
+    """Yields a clause for each unfinished job that uses the output, such as "the job a is Running and writes to it"."""
     jobs = {job.name: job for job in map(Job, cluster.list_jobs())}
     for job in jobs.values():
         if job.has_ended:
@@ -21,7 +21,7 @@ def users_of(cluster: ClusterClient, uri: str) -> Iterator[str]:
 
 
 def _models_under(job: Job, jobs: dict[str, Job]) -> Iterator[str]:
-    """The job's model and, where that is the adapter of another job here, the models under that adapter."""
+    """Yields the job's model and, if that is the adapter of another job here, the base models of that adapter."""
     parent = jobs.get(job.spec.model.parent_job or "")
     model = job.status.parent_uri or (parent.spec.output.uri if parent else job.spec.model.uri)
     yield model

@@ -23,7 +23,7 @@ _WAY_AROUND = "To do without the comparison, delete the job first"
 
 
 def in_output_of_namesake(cluster: ClusterClient, manifest: Manifest) -> Manifest:
-    """A job that --new-output has moved is started again where it was."""
+    """Returns the manifest with the output to which --new-output moved the existing job of its name, if it did."""
     body = None if manifest.has_generated_name else cluster.find_job(manifest.name)
     if body and body["metadata"].get("annotations", {}).get(FIRST_OUTPUT_ANNOTATION) == manifest.spec.output.uri:
         return _moved(manifest, Job(body).spec.output.uri)
@@ -42,7 +42,10 @@ def _moved(manifest: Manifest, uri: str) -> Manifest:
 
 
 class Outputs:
-    """Each job is compared at most once. A second stage needs the answer for its first, whose result is its model."""
+    """Compares each job of a submission with its output, at most once.
+
+    A job that starts from another job of the submission needs that job's answer, because that result is its model.
+    """
 
     def __init__(self, cluster: ClusterClient, manifests: Sequence[Manifest], *, may_move: bool) -> None:
         self._cluster = cluster
@@ -55,7 +58,7 @@ class Outputs:
         return {job.name: job for job in map(Job, self._cluster.list_jobs())}
 
     def with_usable_output(self, index: int) -> Manifest:
-        """That manifest, with the first output of its series that is free or holds its own run."""
+        """Returns the manifest at `index`, with the first of URI, URI-2 and so on that is free or holds its own run."""
         manifest, answer = self._manifests[index], self._answer(index)
         if answer.failure:
             raise answer.failure.to_error()
@@ -64,11 +67,11 @@ class Outputs:
         return _moved(manifest, answer.uri)
 
     def is_prepared_otherwise(self, index: int) -> bool:
-        """Whether the job of that name is about to train on files that have changed since it read them."""
+        """Returns whether the job of the same name is about to train on files that changed after it read them."""
         return self._answer(index).is_prepared_otherwise
 
     def check_replacement(self, index: int, old: Job) -> None:
-        """Refuses to delete a job that has trained for one that its output would turn away."""
+        """Refuses to replace a job that has trained if the new job would conflict with what the output holds."""
         if not old.has_trained:
             return
         try:
@@ -118,7 +121,7 @@ class Outputs:
         return None if manifest.has_generated_name else self._jobs.get(manifest.name)
 
     def _result_of(self, name: str) -> str | None:
-        """The output that job://name will stand for, if its model is there already."""
+        """Returns the output that job://name will resolve to if it already holds the finished model, or else None."""
         for index, manifest in enumerate(self._manifests):
             if manifest.name == name:
                 answer = self._answer(index)
@@ -127,7 +130,7 @@ class Outputs:
         return job.spec.output.uri.rstrip("/") if job and job.phase == Phase.SUCCEEDED else None
 
     def _taken(self, index: int) -> list[str]:
-        """The outputs in this job's series to which other jobs are going to write."""
+        """Returns the outputs in this job's series to which other jobs are going to write."""
         manifest = self._manifests[index]
         before = self._namesake(manifest)
         uris = [job.spec.output.uri for job in self._jobs.values() if not job.has_ended and job is not before]

@@ -10,7 +10,7 @@ _CRD = f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{PLURAL}.{GROUP
 
 
 def published_settings(cluster: ClusterClient) -> Settings | None:
-    """Returns None if the CRD cannot be read, or if it carries no settings."""
+    """Returns the settings in the CRD's annotation, or None if the CRD cannot be read or has none."""
     try:
         annotations = cluster.request("GET", _CRD)["metadata"].get("annotations", {})
     except ClusterError as error:

@@ -24,7 +24,7 @@ Change = Literal["created", "configured", "unchanged", "replaced"]
 _WRITE = {"field_manager": "finetune", "field_validation": "Strict"}
 _DRY_RUN = _WRITE | {"dry_run": "All"}
 _HOLD_NO_WORK = (Phase.PENDING, Phase.PREPARING, Phase.QUEUED, Phase.SUSPENDED)
-"""In these phases, deleting a job loses no step."""
+"""The phases in which deleting a job loses no training step."""
 _INVALID = 422
 
 
@@ -61,7 +61,7 @@ def submit_all(
             outputs.check_replacement(index, job.replaced)
     if dry_run:
         return [job.dry_run for job in checked]
-    # All old jobs go first, or a new second stage could start from the first stage's old result.
+    # Delete all old jobs first, or a new job could start from the old result of its job:// parent.
     for job in checked:
         if job.replaced:
             _delete(cluster, job.replaced)
@@ -69,7 +69,7 @@ def submit_all(
 
 
 def apply_objects(cluster: ClusterClient, documents: Sequence[Object], *, dry_run: bool) -> Iterator[str]:
-    """Of any kind, as `kubectl apply --server-side` does it. Yields the kind and name of each."""
+    """Applies objects of any kind, as `kubectl apply --server-side` does. Yields the kind and name of each."""
     for document in documents:
         metadata = document.get("metadata")
         name = metadata.get("name") if isinstance(metadata, dict) else None
@@ -140,7 +140,7 @@ def _check(
 
 
 def _as_replacement(cluster: ClusterClient, old: Job, document: Object) -> _Checked:
-    """The dry run is under another name, since the old job still has this one."""
+    """Checks the job that will replace `old`. The dry run uses another name, because `old` still has this one."""
     spare = {key: value for key, value in document["metadata"].items() if key != "name"} | {"generateName": "check-"}
     new = _write(cluster, document | {"metadata": spare}, _DRY_RUN)
     return _Checked(document, Submitted(Job(new.body | {"metadata": document["metadata"]}), "replaced"), old)
@@ -158,5 +158,5 @@ def _delete(cluster: ClusterClient, job: Job) -> None:
 
 
 def _declared(job: Job) -> tuple[object, ...]:
-    """The parts of a job that its manifest sets."""
+    """Returns the parts of a job that its manifest sets."""
     return job.body["spec"], job.body["metadata"].get("labels"), job.body["metadata"].get("annotations")

@@ -1,4 +1,4 @@
-"""Makes of a file's jobs one set for each combination of swept values."""
+"""Expands a file's jobs into one set of jobs for each combination of swept values."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ _LONGEST_LABEL = 63
 
 
 def swept(manifests: Sequence[Manifest], sweeps: Sequence[Sequence[Override]]) -> list[Object]:
-    """Each job gets a name, and a folder in the manifest's output, that end in its values."""
+    """Returns the jobs of a sweep. Each gets a name and a subfolder of the output that end in its swept values."""
     require_few_jobs(len(manifests) * math.prod(map(len, sweeps)))
     fields = [values[0].field for values in sweeps]
     if repeated := next((field for field in fields if fields.count(field) > 1), None):
@@ -53,7 +53,7 @@ def _label(manifest: Manifest) -> str:
 
 
 def _suffixes(combinations: Sequence[Sequence[Override]]) -> list[str]:
-    """Values that would make long or equal names, as addresses do, are numbered instead."""
+    """Returns a name suffix for each combination. If any would be too long, empty or repeated, all are numbered."""
     texts = ("-".join(value.text for value in values) for values in combinations)
     suffixes = [re.sub("[^a-z0-9]+", "-", text.lower()).strip("-") for text in texts]
     are_usable = len(set(suffixes)) == len(suffixes) and all(0 < len(text) <= _LONGEST_SUFFIX for text in suffixes)

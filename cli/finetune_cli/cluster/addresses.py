@@ -18,7 +18,7 @@ _JOB = re.compile(rf"((ftj|finetunejobs?|finetunejob\.finetune\.dev)/)?(?P<name>
 
 
 def output_address(argument: str, access: "FileAccess") -> str:
-    """A word names a job, unless there is a file or folder of that name here."""
+    """Returns the address that an argument names. A bare name is a job, unless a local file or folder has that name."""
     if "://" in argument:
         address = access.resolve(argument)
         try:
@@ -45,7 +45,10 @@ def selected_jobs(client: "Client", selector: str) -> list["Job"]:
 
 
 def with_parent_resolved(spec: "FineTuneJobSpec", access: "FileAccess") -> "FineTuneJobSpec":
-    """Until the job that a spec starts from has succeeded, that job's own model stands in for its result."""
+    """Returns the spec with a job:// model replaced by an address that can be read now.
+
+    Until the parent job has succeeded, the model that it starts from stands in for its result.
+    """
     from finetune_client import Job
 
     model, seen = spec.model, set()

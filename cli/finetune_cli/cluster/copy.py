@@ -46,7 +46,7 @@ def copy(access: "FileAccess", source: str, target: str, *, overwrite: bool) -> 
 
     with named_file_errors():
         origin = Place(*access.locate(source), source)
-        require(origin)  # A mistyped name here should not have to wait for a pod.
+        require(origin)  # Check the source first, so that a mistyped local path fails without waiting for a pod.
         plan = plan_copy(origin, Place(*access.locate(target, writable=True), target), overwrite=overwrite)
         for file, kept in make_room(plan):
             print_note(f"{file.address} belonged to the model that is replaced, and is now {kept.address}")

@@ -20,7 +20,7 @@ _PHASE_STYLES = {"Running": "cyan", "Succeeded": "green", "Failed": "red", "Rest
 
 
 def sparkline(values: Sequence[float], width: int = _WIDTH) -> str:
-    """A long series is averaged down to `width` bars."""
+    """Draws the values as a line of bars. A long series is averaged down to `width` bars."""
     bars = min(width, len(values))
     buckets = [values[bar * len(values) // bars : (bar + 1) * len(values) // bars] for bar in range(bars)]
     means = [sum(bucket) / len(bucket) for bucket in buckets]
@@ -87,7 +87,7 @@ def _join(*parts: Any) -> str:
 
 
 def _message(status: Object) -> str:
-    """A failed job's message is printed as the error that ends the watch, so it is not shown here too."""
+    """Returns the status message, unless the job failed. That message is printed as the error that ends the watch."""
     return "" if status.get("phase") == "Failed" else printable(status.get("message", ""))
 
 

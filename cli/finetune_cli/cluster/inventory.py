@@ -80,14 +80,15 @@ def fleet_from_cluster(cluster: ClusterClient, settings: Settings) -> Fleet:
 
 
 def find_queue(cluster: ClusterClient, name: str | None) -> Queue | None:
-    """The Kueue queue that a job which names `name`, or none, would wait in."""
+    """Returns the Kueue queue `name`, or the namespace's default queue if no name is given."""
     queues = Queues()
     try:
         for plural in ("localqueues", "clusterqueues", "resourceflavors"):
             for item in cluster.optional_items(*_KUEUE, plural, here=plural == "localqueues"):
                 queues.put(item)
     except ClusterError as error:
-        # The API server refuses a request before it looks for the API, so this cluster need not have Kueue at all.
+        # The API server checks authorization before it looks for the API, so a 403 does not even mean that Kueue is
+        # installed.
         if error.status != 403:
             raise
     queue = queues.find(cluster.namespace, name)
@@ -145,7 +146,7 @@ def operator_settings(cluster: ClusterClient) -> Settings:
 
 @contextmanager
 def _if_allowed(consequence: str) -> Iterator[None]:
-    """Most users may not read the whole cluster, and a plan without those parts is still useful."""
+    """Turns a 403 into a warning. Most users may not read the whole cluster, and a partial plan is still useful."""
     try:
         yield
     except ClusterError as error:

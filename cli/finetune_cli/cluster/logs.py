@@ -35,7 +35,7 @@ def logs(
 
 
 def print_log(chunks: Iterable[bytes], stream: TextIO) -> None:
-    """Pods log JSON lines. A terminal gets them as readable text, and a pipe gets them byte for byte."""
+    """Prints a pod's JSON log lines: as readable text on a terminal, and byte for byte in a pipe."""
     from finetune_client.logs import split_lines
 
     if stream.isatty():

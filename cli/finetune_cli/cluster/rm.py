@@ -55,7 +55,7 @@ def rm(
         if plan.files:
             if not yes:
                 _ask()
-            users.refuse()  # A job may have been made while the files were read or the question waited.
+            users.refuse()  # A job may have been created while the files were listed or the prompt was open.
             with _naming(address):
                 folder.remove_output(path, plan.files, checkpoints)
     size = sum(file.size for file in plan.files)
@@ -68,7 +68,10 @@ def rm(
 
 
 class _Users:
-    """The jobs of the namespace that need the output. A bucket or a mounted claim can be reached without a cluster."""
+    """Checks whether an unfinished job in the namespace needs the output.
+
+    A bucket or a mounted claim can be reached without a cluster, so for those the check is best-effort.
+    """
 
     def __init__(self, access: "FileAccess", address: str, *, needs_cluster: bool) -> None:
         self._access = access

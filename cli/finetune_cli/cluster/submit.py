@@ -56,7 +56,7 @@ def submit(
         raise typer.BadParameter(f"the file holds {len(jobs)} jobs, which need a name each", param_hint="--name")
     overrides = [parse_override(setting) for setting in settings or ()]
     values = [parse_sweep(sweep) for sweep in sweeps or ()]
-    # A swept field may be one that the manifest lacks, and needs.
+    # Validate with the first swept values applied, because the manifest may leave out a required field that is swept.
     first_values = [first for first, *_ in values]
     written = _validated([overridden(job, [*overrides, *first_values]) for job in jobs], file)
     if name:
@@ -96,7 +96,7 @@ def _validated(jobs: list[dict[str, Any]], file: Path) -> list["Manifest"]:
 
 
 def _namespace(manifests: list["Manifest"], connection: Connection) -> str | None:
-    """The one that the manifests name, if any does."""
+    """Returns the namespace that the manifests name, or None if none of them names one."""
     named = sorted({manifest.namespace for manifest in manifests if manifest.namespace})
     if len(named) > 1:
         raise typer.BadParameter(f"its jobs are in {' and '.join(named)}; use a file for each", param_hint="--filename")

@@ -31,11 +31,11 @@ T = TypeVar("T")
 
 class FileAccess:
     def __init__(self, connect: Callable[[], ClusterClient], mounts: Mapping[str, str] | None = None) -> None:
-        """`mounts` has the folders of this machine that stand in for claims. `connect` is called only if need be."""
+        """Takes the local folders that stand in for claims as `mounts`. `connect` is called only when it is needed."""
         self.connect = cache(connect)
         self._mounts = dict(mounts or {})
         self._outputs: dict[str, Job] = {}
-        """The jobs whose outputs are not on a claim, by the name under which they pass for one."""
+        """The jobs whose outputs are not on a claim, by the made-up claim name under which each output is addressed."""
         self._open: dict[tuple[str, bool], Folder] = {}
         self._stack = ExitStack()
 
@@ -46,9 +46,10 @@ class FileAccess:
         self._stack.close()
 
     def resolve(self, address: str, *, writing: bool = False) -> str:
-        """job://name/path as an address on a claim. Any other stays as it is.
+        """Turns job://name/path into a pvc:// address. Any other address is returned unchanged.
 
-        To be read, the output must hold that job's own work. The logs of a job that never trained can be read too.
+        Unless `writing` is set, the output must hold that job's own work. Logs are exempt, so that those of a job that
+        never trained can be read.
         """
         if not address.startswith("job://"):
             return address
@@ -67,7 +68,7 @@ class FileAccess:
         return f"{output}/{inside}".rstrip("/")
 
     def stored_address(self, address: str) -> str:
-        """job://name/path as the job's manifest would write it. Any other stays as it is."""
+        """Turns job://name/path into an address under the job's output.uri. Any other address is returned unchanged."""
         if not address.startswith("job://"):
             return address
         job, inside = self._job_and_path(address)
@@ -78,7 +79,7 @@ class FileAccess:
         return Job(self.connect().get_job(name)), inside
 
     def locate_outputs(self, address: str, *, writable: bool = False) -> tuple[Folder, str]:
-        """Like `locate`, but job:// must name the job's own work, and s3:// is reached with this machine's keys."""
+        """Works like `locate`, but job:// must name the job's own work, and s3:// uses this machine's credentials."""
         try:
             uri = parse_uri(resolved := self.resolve(address), ("pvc", "s3", "job", "path"))
         except ValueError as error:
@@ -88,7 +89,7 @@ class FileAccess:
         return self.locate(resolved, writable=writable)
 
     def locate(self, address: str, *, writable: bool = False) -> tuple[Folder, str]:
-        """A folder, and the address's path in it."""
+        """Returns the folder that holds an address, and the address's path inside that folder."""
         try:
             uri = parse_uri(self.resolve(address, writing=writable), ("pvc", "job", "path"))
         except ValueError as error:
@@ -99,7 +100,7 @@ class FileAccess:
         return self._folder(uri.root, writable=writable), posixpath.normpath(f"/{uri.path}").lstrip("/")
 
     def reading(self, read: Callable[[dict[str, str]], T]) -> T:
-        """Calls `read` with the folder of each claim, and again whenever it has found that it needs another."""
+        """Calls `read` with the folder of each claim. If it raises NotMounted, mounts that claim and calls it again."""
         while True:
             try:
                 return read(dict(self._mounts))

@@ -20,7 +20,10 @@ from finetune_trainer.output.attempts import ATTEMPTS_FOLDER
 MAX_FILES = 100_000
 _REPLACED = ".replaced"
 _LEFT_OUT = (WORK_FOLDER, ATTEMPTS_FOLDER, _REPLACED, WANDB_LOG_LINK, "lost+found")
-"""An output or a model is whole without the first four, and only root may read the last."""
+"""The entries that are not copied.
+
+An output or a model does not need the first four, and only root may read lost+found.
+"""
 _RECORD = "run.json"
 _RESULTS = ("model", "merged", "prompts.npz")
 
@@ -30,7 +33,7 @@ class Place:
     folder: Folder
     path: str
     address: str
-    """As the user knows it."""
+    """The address as the user wrote it, for messages."""
 
     def __truediv__(self, name: str) -> "Place":
         return Place(self.folder, posixpath.join(self.path, name), posixpath.join(self.address, name))
@@ -47,9 +50,12 @@ class FileCopy(NamedTuple):
 class CopyPlan(NamedTuple):
     copies: list[FileCopy]
     leftovers: list[tuple[Place, str]]
-    """A model's folder in the target, and a file in it that belongs only to the model that is replaced."""
+    """The files that belong only to a model that is being replaced, each as (model folder in the target, name)."""
     old_configs: list[Place]
-    """Those of the models that are replaced. They are deleted first and copied last."""
+    """The config files of the models that are being replaced.
+
+    They are deleted first, and the new ones are copied last.
+    """
 
 
 def require(place: Place) -> Entry:
@@ -60,9 +66,10 @@ def require(place: Place) -> Entry:
 
 
 def plan_copy(source: Place, target: Place, *, overwrite: bool) -> CopyPlan:
-    """Refuses, before anything is written, a copy that would lose a file or follow a link out of its folder.
+    """Plans a copy, and refuses one that would lose a file or follow a link out of its folder. Nothing is written.
 
-    The target becomes the copy. The copy goes inside it if it ends in / or ., or if a file meets a folder.
+    The target is the path of the copy. The copy goes inside the target instead if that ends in / or ., or if the source
+    is a file and the target is a folder.
     """
     entry, existing = require(source), target.folder.entry(target.path)
     meets_folder = entry.kind != "directory" and existing is not None and existing.kind == "directory"
@@ -77,7 +84,10 @@ def plan_copy(source: Place, target: Place, *, overwrite: bool) -> CopyPlan:
 
 
 def make_room(plan: CopyPlan) -> list[tuple[Place, Place]]:
-    """Call it before the first file is copied. Returns each leftover with the place that it was moved to."""
+    """Deletes the old configs and moves the leftovers aside. Call it before the first file is copied.
+
+    Returns each leftover with the place that it was moved to.
+    """
     for config in plan.old_configs:
         config.folder.remove_file(config.path)
     kept_in = f"{_REPLACED}/{uuid.uuid4().hex[:8]}"
@@ -88,7 +98,7 @@ def make_room(plan: CopyPlan) -> list[tuple[Place, Place]]:
 
 
 def copy_file(copy: FileCopy, on_progress: Callable[[int], object]) -> str:
-    """Returns the file's SHA-256."""
+    """Copies one file, verifies the copy, and returns its SHA-256."""
     source, target = copy.source, copy.target
     digest = hashlib.sha256()
     try:
@@ -123,7 +133,8 @@ class _Planner:
             message = f"{source.address} is a {entry.kind}, and {target.address} is not; choose another target"
             raise JobError(Reason.OUTPUT_CONFLICT, message)
         if entry.kind == "directory":
-            if existing:  # A link to a file is itself replaced, but one to a folder would be written through.
+            # A link to a file is itself replaced, but a copy into a linked folder would write wherever the link leads.
+            if existing:
                 require_inside(target, existing, self._target_boundary)
             self._add_folder(source, target, exists=existing is not None)
             return
@@ -147,7 +158,10 @@ class _Planner:
             _refuse_two_runs(source, target)
 
     def _replace_model(self, target: Place, present: list[str], first: int) -> None:
-        """`first` is the index of the folder's first copy. Its config is copied last."""
+        """Plans the removal of what an older model left in the target folder.
+
+        `first` is the index of the folder's first file in the plan's copies. The folder's config is copied last.
+        """
         copies = self.plan.copies
         copied = {copy.target.path for copy in copies[first:]}
         loaded = [file for name in filter(is_loaded, present) for file in self._files_at(target, name)]
@@ -171,9 +185,9 @@ class _Planner:
 
 
 def boundary_of(place: Place) -> Entry | None:
-    """The folder that no link may leave: the output in which the place lies, or else the place itself.
+    """Returns the folder that no symlink may leave: the output that contains the place, or else the place itself.
 
-    Users may name a link of their own, but `model` in someone else's output is not theirs.
+    A user may name a symlink of their own, but a link such as `model` in someone else's output cannot be trusted.
     """
     parent = place.path
     while parent not in ("", "/"):
@@ -190,7 +204,7 @@ def require_inside(place: Place, entry: Entry, boundary: Entry | None) -> None:
 
 
 def _checked_name(folder: Place, child: Entry) -> str:
-    """A listing comes from a pod or from S3, where a name can be anything."""
+    """Returns an entry's name after checking it for path traversal. A listing from a pod or S3 can hold any name."""
     if "/" in child.name or not is_confined(child.name):
         raise invalid(f"{folder.address} lists {child.name!r}, which is not a name inside it; remove that entry")
     return child.name
@@ -201,7 +215,10 @@ def _names_in(place: Place) -> list[str]:
 
 
 def _refuse_two_runs(source: Place, target: Place) -> None:
-    """Under the new run.json, what is left of another run would be resumed, exported and served as this one's."""
+    """Refuses a copy that would leave another run's results or checkpoints in the target.
+
+    Under the new run.json, they would be resumed, exported and served as if they were this run's.
+    """
     records = (place.folder.read((place / _RECORD).path, 0, None) for place in (source, target))
     new, old = map(run_of, records)
     if new == old:

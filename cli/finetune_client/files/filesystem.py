@@ -1,4 +1,4 @@
-"""Folders that pods serve, as a read-only file system, so that the trainer's readers take them as they take S3."""
+"""A read-only fsspec file system over the folders that pods serve, so that the trainer reads them as it reads S3."""
 
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ _READ_AHEAD_BYTES = 2**20
 
 
 class PodFileSystem(AbstractFileSystem):  # type: ignore[misc]
-    """The first part of a path names one of `folders`."""
+    """A file system in which the first part of a path names one of `folders`."""
 
     protocol = POD_PROTOCOL
     root_marker = "/"

@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # Reading run.json imports the hub's client, which only `ls` 
     from finetune_trainer.output.removal import RemovalPlan
 
 CHUNK_BYTES = 4 * 2**20
-"""The most that one call should read or append."""
+"""The most bytes that one call should read or append."""
 
 
 class Entry(NamedTuple):
@@ -29,13 +29,13 @@ class Entry(NamedTuple):
     kind: Literal["file", "directory", "other"]
     size: int = 0
     stamp: str = ""
-    """Changes whenever the file is written."""
+    """A value that changes whenever the file is written."""
     real_path: str = ""
-    """With every link resolved. Empty on S3, which has no links."""
+    """The path with every symlink resolved. It is empty on S3, which has no links."""
 
 
 class Folder(ABC):
-    """Paths are relative to it. Failures are OSErrors."""
+    """A folder on this machine or in a pod. Paths are relative to it, and failed file operations raise OSError."""
 
     @abstractmethod
     def entry(self, path: str) -> Entry | None: ...
@@ -57,7 +57,7 @@ class Folder(ABC):
 
     @abstractmethod
     def begin(self, path: str) -> None:
-        """Starts a hidden draft of that file."""
+        """Starts writing a hidden temporary file, the draft, which `commit` renames to `path`."""
 
     @abstractmethod
     def append(self, content: bytes) -> None: ...
@@ -72,11 +72,14 @@ class Folder(ABC):
 
     @abstractmethod
     def outputs(self, path: str) -> list[dict[str, Any]]:
-        """Each `ListedOutput` at and under the path, as JSON."""
+        """Returns each `ListedOutput` at and under the path, as JSON."""
 
     @abstractmethod
     def plan_removal(self, path: str, only_checkpoints: bool) -> "RemovalPlan":
-        """Raises a JobError unless the path is an output that no job is writing to. So does `remove_output`."""
+        """Returns what deleting the output would remove and keep.
+
+        Like `remove_output`, it raises JobError unless the path is an output that no job is writing to.
+        """
 
     @abstractmethod
     def remove_output(self, path: str, files: Sequence["Item"], only_checkpoints: bool) -> None: ...
@@ -104,7 +107,7 @@ class DirectFolder(Folder):
         return Entry(file.name, "file", status.st_size, stamp_of(file), _real_path(file))
 
     def children(self, path: str) -> list[Entry]:
-        """A link that leads nowhere is of the kind `other`, and so is a key on S3 with a part such as `..`."""
+        """Lists a folder. A broken link has the kind `other`, and so has an S3 key with a part such as `..`."""
         folder = self._root / path
 
         def child(name: str) -> Entry:
@@ -146,7 +149,7 @@ class DirectFolder(Folder):
 
     def discard(self) -> None:
         draft, self._draft = self._draft, None
-        with suppress(OSError):  # Closing fails again on the full disk that may be why the draft is discarded.
+        with suppress(OSError):  # If the draft is discarded because the disk is full, closing it fails too.
             self._writing.close()
         if draft and draft.exists():
             draft.unlink()

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, BASE_HASHES, CONFIG, TEMPLATE_FOLDER
 
 CONFIGS = (CONFIG, ADAPTER_CONFIG)
-"""No library loads a folder without one of these."""
+"""The config files of a model and of an adapter. No library loads a folder without one of them."""
 _WEIGHTS = re.compile(
     r"(model|pytorch_model|adapter_model|consolidated)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
@@ -23,17 +23,17 @@ def is_weights(name: str) -> bool:
 
 
 def is_model(names: Collection[str]) -> bool:
-    """Whether a folder of these entries is a whole model or an adapter."""
+    """Returns whether a folder with these entries holds a model or an adapter."""
     return any(name in names for name in CONFIGS) and any(map(is_weights, names))
 
 
 def is_loaded(name: str) -> bool:
-    """Whether transformers, PEFT, vLLM or the trainer reads an entry of this name merely because it is there."""
+    """Returns whether transformers, PEFT, vLLM or the trainer reads an entry of this name whenever it is present."""
     return is_weights(name) or name == BASE_HASHES or bool(_SETTINGS.fullmatch(name))
 
 
 def run_of(record: bytes) -> object:
-    """What tells one run's run.json from another's, and stays the same while a run goes on."""
+    """Returns the fields of a run.json that identify its run and never change, or None if it cannot be read."""
     try:
         fields = json.loads(record)
         return fields["modelHash"], fields["dataHash"], fields["starts"][0]["time"]

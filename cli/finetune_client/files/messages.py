@@ -12,7 +12,7 @@ def encode(header: dict[str, Any], payload: bytes = b"") -> bytes:
 
 
 def receive(stream: IO[bytes]) -> tuple[dict[str, Any], bytes]:
-    """Raises EOFError once the other side has gone."""
+    """Reads one message, and returns its header and payload. Raises EOFError once the other side has gone."""
     while (line := stream.readline()) == KEEP_ALIVE:
         pass
     if not line.endswith(b"\n"):

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 _CONTAINER = "files"
 _COMMAND = ["python", "-m", "finetune_client.files.server", messages.VERSION]
 _RESOURCES = {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
-# A volume may lie on a GPU node.
+# A volume may be reachable only from a GPU node.
 GPU_TOLERATIONS = [{"key": key, "operator": "Exists"} for key in ("nvidia.com/gpu", "amd.com/gpu")]
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing", "ErrImagePull")
 _START_SECONDS = 600
@@ -44,7 +44,10 @@ _ENDED = ("Succeeded", "Failed")
 
 @contextmanager
 def served_folder(cluster: ClusterClient, uri: str, job_pod: PodSpec, *, writable: bool) -> Iterator[Folder]:
-    """`uri` is a claim's root, or an output that can be reached with the variables and volumes of `job_pod`."""
+    """Starts a pod that serves `uri`, yields the folder, and deletes the pod afterwards.
+
+    `uri` is a claim's root, or an output that can be reached with the variables and volumes of `job_pod`.
+    """
     spec = _pod_spec(uri, job_pod, required_settings(cluster), cluster.namespace, writable=writable)
     spec["containers"][0]["resources"] = admissible_resources(
         _RESOURCES, PodResources(), namespace_rules(cluster), None
@@ -68,7 +71,10 @@ def required_settings(cluster: ClusterClient) -> Settings:
 def running_pod(
     cluster: ClusterClient, spec: Object, metadata: Object, purpose: str, *, may_end: bool = False
 ) -> Iterator[str]:
-    """Yields the pod's name once it runs, or with `may_end` once it has run, and removes it after the block."""
+    """Creates a pod, yields its name once it runs, and deletes it after the block.
+
+    With `may_end`, a pod that has already finished is accepted too.
+    """
     pods = list(cluster.items(cluster.core.list_namespaced_pod, cluster.namespace))
     for pod in pods:
         if labels.FILE_ACCESS in pod["metadata"].get("labels", {}) and _is_abandoned(pod["status"]):
@@ -79,7 +85,7 @@ def running_pod(
     metadata = metadata | {"name": name, "labels": metadata.get("labels", {}) | own_labels}
     manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
     logger.info("Starting the pod %s, to %s", name, purpose)
-    may_exist = True  # The pod may be made though the call loses its connection or is interrupted.
+    may_exist = True  # The pod may be created even if the call loses its connection or is interrupted.
     try:
         try:
             cluster.call(cluster.core.create_namespaced_pod, cluster.namespace, manifest)
@@ -94,7 +100,7 @@ def running_pod(
 
 
 def _is_abandoned(status: Object) -> bool:
-    """A pod that has only just ended may hold an answer which its command has not read yet."""
+    """Returns whether a pod ended long enough ago to delete it. One that just ended may hold an unread answer."""
     states = (entry["state"].get("terminated", {}) for entry in status.get("containerStatuses", ()))
     ends = (datetime.fromisoformat(state["finishedAt"]) for state in states if state.get("finishedAt"))
     return status.get("phase") in _ENDED and all(datetime.now(UTC) - end > _TIME_TO_READ for end in ends)
@@ -143,7 +149,7 @@ def _pod_spec(uri: str, job_pod: PodSpec, settings: Settings, namespace: str, *,
 
 
 def _place_beside_volumes(cluster: ClusterClient, spec: Object, pods: list[Object]) -> None:
-    """A claim that only one node can attach is reached on the node that has it now."""
+    """Pins the pod to the node on which another pod has one of its ReadWriteOnce claims attached, if there is one."""
     for claim in _claims(spec):
         if _read_claim(cluster, claim).shared:
             continue

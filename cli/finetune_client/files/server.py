@@ -32,7 +32,7 @@ def serve(folder: Folder, requests: IO[bytes], answers: IO[bytes]) -> None:
             answers.flush()
 
     def keep_alive() -> None:
-        """Load balancers cut a connection that is silent, as this one is while a large file is hashed."""
+        """Sends keep-alives, because load balancers cut an idle connection, such as this one while a file is hashed."""
         while not ended.wait(_KEEP_ALIVE_SECONDS):
             _IN_USE.touch()
             send(messages.KEEP_ALIVE)
@@ -65,7 +65,7 @@ def _answer(folder: Folder, request: dict[str, Any], payload: bytes) -> bytes:
 
 
 def wait() -> None:
-    """Ends the pod of a command that was killed, and so frees its volume."""
+    """Returns once the pod has been idle for a while, so that the pod of a killed command ends and frees its volume."""
     _IN_USE.touch()
     while time.time() - _IN_USE.stat().st_mtime < _IDLE_SECONDS:
         time.sleep(_KEEP_ALIVE_SECONDS)
