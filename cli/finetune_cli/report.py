@@ -67,7 +67,7 @@ def _show(runs: list["Run"], html: Path | None, output: Format) -> None:
     if html and len(runs) > MAX_RUNS:
         print_warning(f"the page shows the {MAX_RUNS} runs with the lowest held-out loss, of {len(runs)}")
     if html:
-        best = sorted(runs, key=lambda run: run.held_out_after.loss or math.inf)[:MAX_RUNS]
+        best = sorted(runs, key=lambda run: math.inf if (loss := run.held_out_after.loss) is None else loss)[:MAX_RUNS]
         try:
             if html.is_file() and (content := html.read_bytes()) and not is_report(content):
                 raise JobError(Reason.OUTPUT_CONFLICT, f"{html} is not a report; name another file", "--html")

@@ -9,7 +9,7 @@ from finetune_api.errors import ClusterError
 from finetune_api.output_choice import OutputAnswer, OutputQuestion
 from finetune_api.plan import PodPlacement
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_api.spec.pod import PodSpec
+from finetune_api.spec.pod import PodResources, PodSpec
 from finetune_api.status import FineTuneJobStatus
 from finetune_client.cluster import POLL_SECONDS, ClusterClient, Object
 from finetune_client.files.pod import GPU_TOLERATIONS, required_settings, running_pod
@@ -37,11 +37,12 @@ def ask_pod(
     spec = with_defaults(spec, defaults.pod, known.model_cache_uri or defaults.cache_uri)
     # Network policies and workload identity go by a pod's labels and annotations.
     metadata = {"labels": outside_gang(spec.pod.labels), "annotations": outside_gang(spec.pod.annotations)}
+    asked = PodResources(limits=spec.pod.resources.limits)  # The job's own requests are those of its trainer pods.
     while True:
         body = _pod_spec(name, with_parent(spec, known), question, settings, cluster.namespace)
         (container,) = body["containers"]
         container["resources"] = admissible_resources(
-            container["resources"], spec.pod.resources, namespace_rules(cluster), spec.pod.priority_class_name
+            container["resources"], asked, namespace_rules(cluster), spec.pod.priority_class_name
         )
         with running_pod(cluster, body, metadata, f"compare {name} with {spec.output.uri}", may_end=True) as pod:
             answer = _answer_of(cluster, pod)

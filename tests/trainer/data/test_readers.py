@@ -239,3 +239,10 @@ def test_damage_anywhere_is_read_or_reported_and_never_crashes(read, name, start
         outcome = [error.message]
 
     assert all(isinstance(row, dict) or row.startswith((name, "line ")) for row in outcome)
+
+
+def test_a_map_that_holds_a_key_twice_is_refused(read):
+    column, file = pa.array([[("a", 1), ("a", 2)]], pa.map_(pa.string(), pa.int64())), io.BytesIO()
+    pq.write_table(pa.table({"text": ["A"], "counts": column}), file)
+    with pytest.raises(JobError, match="holds a key twice"):
+        read("a.parquet", file.getvalue())

@@ -7,11 +7,14 @@ import socket
 import pytest
 from peft import get_peft_model
 from torch import nn
+from upath import UPath
 
+from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import ModelSpec
 from finetune_api.spec.training import LoraSpec
 from finetune_trainer.data.sources.model_facts import read_model_facts
+from finetune_trainer.data.sources.model_files import read_tensors
 from finetune_trainer.data.sources.model_identity import model_hash
 from finetune_trainer.model.transforms.lora import lora_config
 from support.data import pairs, save_model_stub
@@ -164,3 +167,10 @@ def test_a_models_own_tokenizer_code_runs_only_when_trusted(job, monkeypatch):
     assert "trustRemoteCode" in job.refusal(rows).message
     labels = job.prepare(rows, model={"trustRemoteCode": True}).train[0][0].labels
     assert labels[labels != -100].tolist() == [ord("H"), ord("i"), 128]
+
+
+@pytest.mark.parametrize("header", [b"[]", b"1", b'{"weight": {}}', b'{"weight": {"data_offsets": ["a", "b"]}}'])
+def test_a_weight_file_with_a_malformed_header_is_named(tmp_path, header):
+    (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(JobError, match="is not a safetensors file"):
+        read_tensors(UPath(tmp_path / "model.safetensors"))

@@ -11,7 +11,7 @@ from finetune_trainer.data.sources.expected_base import ExpectedBase
 from finetune_trainer.data.sources.parent import BASE_FOLDER, ENTRY_NAME, PARENTS_FOLDER
 from finetune_trainer.output.checkpoints.catalog import Checkpoint
 from finetune_trainer.output.files import list_names
-from finetune_trainer.output.migrations.work_format_1 import find_base_by_content
+from finetune_trainer.output.migrations.checkpoint_as_base import find_base_by_content
 
 CACHE_FOLDER = f"{WORK_FOLDER}/{PARENTS_FOLDER}"
 """The folder for copies that preparation needs only temporarily. In an output without base/, it has the only copies."""

@@ -85,7 +85,10 @@ def _values(column: Any) -> list[Any]:
         return [None if text == "nan" else text for text in column.cast(pa.string()).to_pylist()]
     if pa.types.is_decimal(kind) or pa.types.is_date(kind) or pa.types.is_time(kind) or pa.types.is_timestamp(kind):
         return list(column.cast(pa.string()).to_pylist())
-    values = list(column.to_pylist(maps_as_pydicts="strict"))
+    try:
+        values = list(column.to_pylist(maps_as_pydicts="strict"))
+    except KeyError as error:
+        raise BadFile("one of its maps holds a key twice; write the file again with distinct keys") from error
     return [_without_null_fields(value) for value in values] if "struct" in str(kind) else values
 
 

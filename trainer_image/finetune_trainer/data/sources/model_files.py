@@ -167,16 +167,15 @@ def parse_json_object(content: bytes, name: str) -> dict[str, Any]:
 def read_tensors(file: UPath) -> dict[str, StoredTensor]:
     """Reads the header of a safetensors file."""
     size = int.from_bytes(read_range(file, 0, 8), "little")
+    data_start, tensors = 8 + size, {}
     try:
         header = json.loads(read_range(file, 8, 8 + size) if size <= _MAX_HEADER_BYTES else b"")
-    except ValueError as error:
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            start, end = entry["data_offsets"]
+            tensors[name] = StoredTensor(file, entry["dtype"], entry["shape"], data_start + start, data_start + end)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise damaged(file.name, "is not a safetensors file; it may be a Git LFS pointer") from error
-    header.pop("__metadata__", None)
-    data_start = 8 + size
-    tensors = {}
-    for name, entry in header.items():
-        start, end = entry["data_offsets"]
-        tensors[name] = StoredTensor(file, entry["dtype"], entry["shape"], data_start + start, data_start + end)
     return tensors
 
 

@@ -1,17 +1,13 @@
 """Reads the earlier layouts of an output's .work folder, whose records all state format 1."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 from upath import UPath
 
-from finetune_trainer.base.storage.entries import is_complete, sha256_of
+from finetune_trainer.base.storage.entries import sha256_of
 from finetune_trainer.data.examples import IDS_FILE, LABELS_FILE, STORED
 from finetune_trainer.data.prepared import RECORD_FILE, TOKENS_FILE, DataRecord, PreparationResult, TokenRecord
-from finetune_trainer.data.sources.expected_base import ExpectedBase
-from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG
-from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.store import data_hash
 from finetune_trainer.output.record import RunRecord
 
@@ -49,16 +45,3 @@ def has_its_data_hash(folder: Path) -> bool:
     tokens = b"".join(bytes.fromhex(sha256_of(UPath(folder / name))) for name in (IDS_FILE, LABELS_FILE))
     found = data_hash(tokens, lengths[order].astype(STORED), is_held_out, np.flatnonzero(~is_held_out))
     return found == record.data_hash
-
-
-def find_base_by_content(output: UPath, paths: Iterable[str], expected: ExpectedBase) -> str | None:
-    """Returns the first of the output's `paths` that holds the expected model.
-
-    A run that started from a checkpoint used to name that as its base, and not the model that was exported from it.
-    """
-    for path in paths:
-        entry = output / path
-        is_whole_model = is_complete(entry) and not (entry / ADAPTER_CONFIG).exists()
-        if is_whole_model and expected.compare(ModelFolder(entry, trust_code=False))[0] is None:
-            return path
-    return None
