@@ -125,3 +125,15 @@ def test_anything_else_in_format_1_is_refused_and_does_not_run(tmp_path, craft, 
     with pytest.raises(JobError, match=problem):
         StoredTensors(UPath(folder)).read(min(metadata.state_dict_metadata))
     assert not marker.exists()
+
+
+def test_format_1_opens_as_debians_python_pickled_it(tmp_path, monkeypatch):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "step")
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    encoding = dcp.metadata._MEM_FORMAT_ENCODING
+    monkeypatch.setattr(encoding, "__reduce_ex__", lambda member, _: (getattr, (encoding, member.name)))
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    assert b"getattr" in (folder / ".metadata").read_bytes()
+
+    name = min(metadata.state_dict_metadata)
+    assert torch.equal(StoredTensors(UPath(folder)).read(name), StoredTensors(UPath(FORMAT_1)).read(name))

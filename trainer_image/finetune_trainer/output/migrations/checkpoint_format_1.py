@@ -64,6 +64,7 @@ _ALLOWED: dict[str, object] = {
     "torch.Size": tuple,
     "pathlib.PosixPath": _Values,
     "pathlib._local.PosixPath": _Values,  # Its module in Python 3.13.
+    "builtins.getattr": _Values,  # Early versions of Python 3.11, such as Debian's, pickle an enum's member with it.
 }
 
 
