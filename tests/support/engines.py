@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from upath import UPath
 
@@ -17,7 +16,7 @@ from finetune_trainer.data.examples import Examples
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.data.sources.model_identity import KnownModel
 from finetune_trainer.kernels.layers.compiled import RowKernel
-from finetune_trainer.model.parameters import own_share
+from finetune_trainer.model.parameters import gathered, local_shard
 from finetune_trainer.model.transforms import fusing
 from finetune_trainer.training.scoring_passes import score_missing
 from finetune_trainer.training.trainer import Trainer
@@ -83,7 +82,7 @@ class Case:
         with torch.no_grad():
             for name, value in self.adapters.items():
                 weight = engine.model.get_parameter(name)
-                weight.copy_(own_share(value.to(engine.device), getattr(weight, "device_mesh", None)))
+                weight.copy_(local_shard(value.to(engine.device), getattr(weight, "device_mesh", None)))
         return trainer
 
     def train(self, ranks=1, **options):
@@ -144,7 +143,7 @@ def use_gpu_fusions(monkeypatch, compiled=False):
 
 
 def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().to("cpu", copy=True)
+    return gathered(tensor).to("cpu", copy=True)
 
 
 def _examples(rows):

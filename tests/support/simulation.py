@@ -27,7 +27,7 @@ from finetune_trainer.model.assembly import assemble
 from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.loading import LoadedModel, kept_in_fp32
 from finetune_trainer.model.nf4_targets import nf4_targets
-from finetune_trainer.model.parameters import own_share, replace_parameters, slots
+from finetune_trainer.model.parameters import local_shard, replace_parameters, slots
 from finetune_trainer.model.roles import Trained, tuned_role
 from finetune_trainer.model.transforms.fusing import GPU_FUSIONS
 from finetune_trainer.objectives.objective import find_objective
@@ -138,11 +138,11 @@ def _empty_model(config, settings):
     in_fp32 = kept_in_fp32(model, settings.dtype)
     is_trained = isinstance(settings.role, Trained)
     replace_parameters(model, lambda slot, empty: empty.float() if is_trained or slot in in_fp32 else empty)
-    values = {slot: own_share(getattr(*slot).detach(), settings.base_mesh) for slot in slots(model)}
+    values = {slot: local_shard(getattr(*slot).detach(), settings.base_mesh) for slot in slots(model)}
     packed = {}
     for slot in nf4_targets(model).slots if settings.model.quantization else ():
         whole = Packed.empty(values.pop(slot).shape, torch.device("meta"))
-        packed[slot] = Packed(*(own_share(part, settings.base_mesh) for part in whole))
+        packed[slot] = Packed(*(local_shard(part, settings.base_mesh) for part in whole))
     return LoadedModel(model, values, in_fp32, packed, [])
 
 

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-# torch 2.13 renamed these two functions, and warns about the old names, which torch 2.11 needs.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+from finetune_trainer.base.mesh import all_gather_into, reduce_scatter_into
 
 
 def collect_rows(own: torch.Tensor, rows: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
@@ -50,7 +48,7 @@ class _CollectRows(torch.autograd.Function):
         gathered = own
         if group is not None:
             gathered = own.new_empty(group.size() * own.size(0), *own.shape[1:])
-            _all_gather(gathered, own.contiguous(), group)
+            all_gather_into(gathered, own.contiguous(), group)
         ctx.rows, ctx.group, ctx.own_shape, ctx.gathered_shape = rows, group, own.shape, gathered.shape
         return gathered.index_select(0, rows)
 
@@ -62,5 +60,5 @@ class _CollectRows(torch.autograd.Function):
         gathered.index_add_(0, ctx.rows, gradient.float())
         if ctx.group is not None:
             own = gathered.new_empty(ctx.own_shape)
-            _reduce_scatter(own, gathered, group=ctx.group)
+            reduce_scatter_into(own, gathered, group=ctx.group)
         return own.to(gradient.dtype), None, None

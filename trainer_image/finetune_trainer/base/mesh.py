@@ -19,6 +19,10 @@ T = TypeVar("T")
 _COLLECTIVE_TIMEOUT = timedelta(hours=12)
 _HOST_TIMEOUT = timedelta(days=1)
 
+# torch 2.13 renamed these two functions, and warns about the old names, which torch 2.11 needs.
+all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 @dataclass(frozen=True)
 class Axis:

@@ -2,7 +2,8 @@
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
+
+from finetune_trainer.model.parameters import gathered
 
 
 def named_gradients(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -11,6 +12,5 @@ def named_gradients(model: nn.Module) -> dict[str, torch.Tensor]:
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            whole = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
-            gradients[f"the gradient of {name}"] = whole.cpu().contiguous()
+            gradients[f"the gradient of {name}"] = gathered(gradient).cpu().contiguous()
     return gradients

@@ -23,7 +23,7 @@ from finetune_trainer.checks.stock_step import LOSS, Examples, StockStep, loss_s
 from finetune_trainer.model.assembly import build_model
 from finetune_trainer.model.build import BuildSettings, ModelBuild
 from finetune_trainer.model.lora_targets import for_miniature
-from finetune_trainer.model.parameters import own_share
+from finetune_trainer.model.parameters import local_shard
 from finetune_trainer.model.roles import Adapted
 from finetune_trainer.objectives.objective import Objective
 from finetune_trainer.packing.documents import Document
@@ -221,7 +221,7 @@ class StepCheck:
     def _copy_adapters(self, adapters: Tensors, build: ModelBuild) -> None:
         for name, parameter in build.checkpoint_model.named_parameters():
             if ".lora_" in name:
-                parameter.copy_(own_share(adapters[name].to(self._settings.mesh.device), self._settings.trained_mesh))
+                parameter.copy_(local_shard(adapters[name].to(self._settings.mesh.device), self._settings.trained_mesh))
 
 
 def gradient_errors(found: Tensors, reference: Tensors) -> dict[str, float]:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from finetune_trainer.base.mesh import Axis
-from finetune_trainer.model.parameters import Slot, own_share
+from finetune_trainer.model.parameters import Slot, gathered, local_shard
 
 _BUCKET_VALUES = 2**21
 """The bucket size in elements. Smaller gradients, such as those of adapters and norms, are accumulated together."""
@@ -55,13 +55,13 @@ class ComputeCopies:
         for (master, copy), used in zip(sharded.items(), zip(*used_by_rank, strict=True), strict=True):
             if any(used):
                 own = torch.zeros_like(copy) if copy.grad is None else copy.grad
-                master.grad = own_share(world.sum_(own) / world.size, master.device_mesh)
+                master.grad = local_shard(world.sum_(own) / world.size, master.device_mesh)
                 copy.grad = None
 
     @torch.no_grad()
     def _refresh(self) -> None:
         if self._copies:
-            whole = [master.full_tensor() if isinstance(master, DTensor) else master for master in self._copies]
+            whole = [gathered(master) if isinstance(master, DTensor) else master for master in self._copies]
             torch._foreach_copy_(list(self._copies.values()), whole)
 
     def _empty_copy(self, master: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:

@@ -25,7 +25,7 @@ from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.nf4_targets import Nf4Targets, as_packed, is_packed_transposed, nf4_targets
 from finetune_trainer.model.overrides import overridden, with_override
-from finetune_trainer.model.parameters import Slot, named_slots, own_share, replace_parameters, slots
+from finetune_trainer.model.parameters import Slot, local_shard, named_slots, replace_parameters, slots
 from finetune_trainer.model.plain_checkpoint import dequantizing, kept_unquantized
 from finetune_trainer.model.roles import Trained
 from finetune_trainer.model.stored_names import stacks_experts
@@ -166,7 +166,7 @@ class _ShardedLoader:
         if slot in self._to_pack:
             kept = self.quantize_if_targeted(slot, value)
         elif slot in self._read_whole and not isinstance(value, DTensor):
-            kept = nn.Parameter(own_share(value.detach(), self._settings.base_mesh).clone(), value.requires_grad)
+            kept = nn.Parameter(local_shard(value.detach(), self._settings.base_mesh).clone(), value.requires_grad)
         else:
             return None
         # Copy the flag with which transformers marks a parameter as already initialized.
@@ -179,14 +179,14 @@ class _ShardedLoader:
             return value
         weight = value.detach()
         if not isinstance(weight, DTensor):
-            weight = own_share(as_packed(slot[0], weight), self._settings.base_mesh)
+            weight = local_shard(as_packed(slot[0], weight), self._settings.base_mesh)
         self.packed[slot] = _quantized_shard(weight)
         return nn.Parameter(torch.empty(value.shape, dtype=value.dtype, device="meta"), value.requires_grad)
 
     def _empty_shard(self, slot: Slot, empty: nn.Parameter) -> torch.Tensor:
         is_trained = isinstance(self._settings.role, Trained) and empty.is_floating_point()
         whole = empty.detach().float() if is_trained or slot in self.kept_in_fp32 else empty.detach()
-        return whole if slot in self._read_whole else own_share(whole, self._settings.base_mesh)
+        return whole if slot in self._read_whole else local_shard(whole, self._settings.base_mesh)
 
 
 def _quantized_shard(weight: torch.Tensor) -> Packed:

@@ -1,5 +1,6 @@
 """Addresses parameters by module and name, so that their values can be swapped for meta, sharded or loaded ones."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -7,11 +8,13 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
+from finetune_trainer.base.mesh import all_gather_into
+
 Slot = tuple[nn.Module, str]
 """A parameter's module and name, which stay the same when LoRA wraps that module."""
 
 
-def own_share(whole: torch.Tensor, mesh: DeviceMesh | None) -> torch.Tensor:
+def local_shard(whole: torch.Tensor, mesh: DeviceMesh | None) -> torch.Tensor:
     """Returns this rank's FSDP shard of a tensor that every rank has in full."""
     if mesh is None:
         return whole
@@ -21,8 +24,27 @@ def own_share(whole: torch.Tensor, mesh: DeviceMesh | None) -> torch.Tensor:
 
 @torch.no_grad()
 def gathered(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns the full tensor, detached. For a sharded tensor this is an all-gather."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+    """Returns the full tensor, detached. For a sharded tensor this is an all-gather.
+
+    Use this and not `DTensor.full_tensor`, whose coalesced all-gather sometimes corrupts the heap on gloo. Gloo's two
+    worker threads write the name of their last collective to one string without a lock, and only the names of the
+    coalesced collectives are long enough to be allocated on the heap, where both threads may free them.
+    """
+    if not isinstance(tensor, DTensor):
+        return tensor.detach()
+    *replicated, sharded = tensor.placements
+    assert sharded == Shard(0), tensor.placements
+    assert all(placement.is_replicate() for placement in replicated), tensor.placements
+    group, shard = tensor.device_mesh.get_group(len(replicated)), tensor.to_local().detach()
+    if group.size() == 1:
+        return shard
+    # The last ranks' shards may be shorter or empty, and an all-gather needs equal sizes.
+    rows = math.ceil(len(tensor) / group.size())
+    whole = shard.new_empty(rows * group.size(), *tensor.shape[1:])
+    own = whole[rows * group.rank() :][:rows]
+    own[: len(shard)] = shard
+    all_gather_into(whole, own, group)
+    return whole[: len(tensor)]
 
 
 def slots(model: nn.Module) -> list[Slot]:

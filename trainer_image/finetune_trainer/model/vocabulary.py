@@ -6,7 +6,7 @@ import torch
 
 from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.loading import LoadedModel
-from finetune_trainer.model.parameters import gathered, named_slots, own_share
+from finetune_trainer.model.parameters import gathered, local_shard, named_slots
 
 
 def resize_vocabulary(loaded: LoadedModel, settings: BuildSettings) -> LoadedModel:
@@ -29,7 +29,7 @@ def resize_vocabulary(loaded: LoadedModel, settings: BuildSettings) -> LoadedMod
             continue
         value, empty = loaded.values[before[name]], getattr(*slot)
         if empty.shape != value.shape and value not in grown:
-            grown[value] = own_share(with_mean_rows(gathered(value), len(empty)), settings.base_mesh).clone()
+            grown[value] = local_shard(with_mean_rows(gathered(value), len(empty)), settings.base_mesh).clone()
         values[slot] = grown.get(value, value)
         empty.data = empty.data.to(value.dtype)
     kept_in_fp32 = {after[name] for name, slot in before.items() if slot in loaded.kept_in_fp32}

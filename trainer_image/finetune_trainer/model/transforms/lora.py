@@ -16,7 +16,7 @@ from finetune_trainer.model.build import ModelBuild
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.experts import expert_stacks
 from finetune_trainer.model.lora_targets import cannot_go_on, target_layers
-from finetune_trainer.model.parameters import Slot, gathered, own_share
+from finetune_trainer.model.parameters import Slot, gathered, local_shard
 from finetune_trainer.model.patches.peft_imports import (
     adapting_without_bitsandbytes,
     spare_peft_the_import_of_bitsandbytes,
@@ -43,7 +43,7 @@ def add_lora(build: ModelBuild) -> None:
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
     for slot, whole in _initial_values(build, role.seed).items():
-        build.values[slot] = own_share(whole.to(settings.mesh.device), settings.trained_mesh)
+        build.values[slot] = local_shard(whole.to(settings.mesh.device), settings.trained_mesh)
 
 
 def lora_config(model: Any, lora: LoraSpec, new_token_ids: Sequence[int], *, causal: bool) -> Any:

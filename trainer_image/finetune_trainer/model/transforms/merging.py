@@ -3,7 +3,7 @@
 import torch
 
 from finetune_trainer.model.build import ModelBuild
-from finetune_trainer.model.parameters import gathered, named_slots, own_share
+from finetune_trainer.model.parameters import gathered, local_shard, named_slots
 from finetune_trainer.model.roles import Adapted
 from finetune_trainer.model.ties import has_own_head, untie_head
 
@@ -22,4 +22,4 @@ def merge_earlier_adapter(build: ModelBuild) -> None:
     slots = named_slots(model)
     # A weight that is tied has the same changes under each of its names, and gets them once.
     for share, name in {build.values[slots[name]]: name for name in adapter.changes}.items():
-        share.copy_(own_share(adapter.applied_to(name, gathered(share)), settings.base_mesh))
+        share.copy_(local_shard(adapter.applied_to(name, gathered(share)), settings.base_mesh))

@@ -6,7 +6,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from finetune_trainer.model.build import ModelBuild
-from finetune_trainer.model.parameters import slots
+from finetune_trainer.model.parameters import gathered, slots
 
 
 def shard(build: ModelBuild) -> None:
@@ -22,7 +22,7 @@ def shard(build: ModelBuild) -> None:
     build.compute_copies.dtypes = {slot: torch.float32 for slot in trained if slot in build.kept_in_fp32}
     for slot, value in build.values.items():
         if slot in build.kept_in_fp32 and slot not in build.compute_copies.dtypes and isinstance(value, DTensor):
-            build.values[slot] = value.full_tensor().detach()  # A frozen weight is gathered only once.
+            build.values[slot] = gathered(value)  # A frozen weight is gathered only once.
     blocks = build.blocks
     if settings.base_mesh is None:
         if not trained:
