@@ -31,7 +31,7 @@ def measure(case):
     pairs, kernel = [], choice.ADAPTERS["sdpa"]
 
     def counted(q, k, v, segments, scoring):
-        pairs.append(segments.pairs())
+        pairs.append(segments.attention_area())
         return kernel(q, k, v, segments, scoring)
 
     choice.ADAPTERS["sdpa"] = counted

@@ -16,7 +16,7 @@ def main():
     parser.add_argument("--documents", type=int, default=8192)
     arguments = parser.parse_args()
     lengths = np.random.RandomState(0).lognormal(6.5, 0.8, arguments.documents).clip(64, 8192).astype(np.int64)
-    budget = PackingBudget(arguments.ranks, capacity=16_384, pair_cost=4e-5)  # The pair cost of an 8B Llama.
+    budget = PackingBudget(arguments.ranks, capacity=16_384, query_key_cost=4e-5)  # The pair cost of an 8B Llama.
     shared = np.append(0, np.full(len(lengths) - 1, 48))
     methods = {
         "by cost": partial(balance_by_cost, lengths, budget),

@@ -25,7 +25,7 @@ from workloads import BATCH, WORKLOADS, add_options, download_model, rows_of, sp
 from finetune_api.spec.sources import ModelSpec
 from finetune_operator.placement.catalogue import Catalogue
 from finetune_trainer.data.sources.model_facts import read_model_facts
-from finetune_trainer.kernels.cpu.onednn import onednn_pays, use_onednn
+from finetune_trainer.kernels.cpu.onednn import onednn_is_faster, use_onednn
 from finetune_trainer.model.flops import FlopsModel
 
 # torch reads this when it first looks for a GPU.
@@ -140,7 +140,7 @@ def main():
     arguments = parser.parse_args()
     smollm = download_model() if set(arguments.workloads) & set(WORKLOADS) else None
     os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="NO")
-    if not ON_GPU and onednn_pays():
+    if not ON_GPU and onednn_is_faster():
         use_onednn()
     ceiling = matmul_flops()
     print(f"{describe_processor()}; a large matmul runs at {ceiling / 1e9:.0f} GFLOP/s")

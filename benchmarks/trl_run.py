@@ -13,7 +13,7 @@ from trl import SFTConfig, SFTTrainer
 from finetune_trainer.kernels.attention.interface import AttentionOptions
 from finetune_trainer.kernels.attention.segmentwise import sdpa
 from finetune_trainer.kernels.attention.varlen import torch_varlen
-from finetune_trainer.kernels.cpu.onednn import onednn_pays, use_onednn
+from finetune_trainer.kernels.cpu.onednn import onednn_is_faster, use_onednn
 from finetune_trainer.packing.segments import Segments
 
 ON_GPU = torch.cuda.is_available()
@@ -33,7 +33,7 @@ class Lines(TrainerCallback):
 
 def use_our_matmuls():
     """`finetune run` replaces torch's fp32 matmuls on some processors. That gain is open to TRL too, so it gets it."""
-    if not ON_GPU and onednn_pays():
+    if not ON_GPU and onednn_is_faster():
         use_onednn()
 
 

@@ -21,7 +21,7 @@ from cuda_standin import runtime
 from cuda_standin.values import without_values
 from finetune_operator.placement import plan_job
 from finetune_operator.placement.quantities import GIB
-from finetune_trainer.kernels.layers.compiled import RowKernel
+from finetune_trainer.kernels.layers.compiled import TokenwiseKernel
 from finetune_trainer.training.optimizer import build_optimizer
 from support import fake_kernels, simulation
 from support.placement import fleet_of, gpu_nodes, job_spec
@@ -60,7 +60,7 @@ def measure(config, spec, plan):
     """The first step creates AdamW's moments, and the second is counted. The peaks are those of both."""
     with (
         mock.patch.object(simulation, "CPU", CUDA),
-        mock.patch.object(RowKernel, "launch", launch_uncompiled),
+        mock.patch.object(TokenwiseKernel, "launch", launch_uncompiled),
         simulation.fake_ranks(plan) as mesh,
     ):
         trainer = simulation.FakeTrainer(config, spec, plan, mesh, TOKENS)

@@ -15,7 +15,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.data.sources.model_identity import KnownModel
-from finetune_trainer.kernels.layers.compiled import RowKernel
+from finetune_trainer.kernels.layers.compiled import TokenwiseKernel
 from finetune_trainer.model.parameters import gathered, local_shard
 from finetune_trainer.model.transforms import fusing
 from finetune_trainer.training.scoring_passes import score_missing
@@ -139,7 +139,7 @@ def use_gpu_fusions(monkeypatch, compiled=False):
     """Gives a job on the CPU the fused layers of a GPU, by default as plain functions, which saves compiling them."""
     monkeypatch.setattr(fusing, "fusions_for", lambda *_: fusing.GPU_FUSIONS)
     if not compiled:
-        monkeypatch.setattr(RowKernel, "launch", lambda kernel, *arguments: kernel.function(*arguments))
+        monkeypatch.setattr(TokenwiseKernel, "launch", lambda kernel, *arguments: kernel.function(*arguments))
 
 
 def whole(tensor):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.models.nemotron_h import modeling_nemotron_h
 
-from finetune_trainer.kernels.layers.compiled import RowKernel
+from finetune_trainer.kernels.layers.compiled import TokenwiseKernel
 from finetune_trainer.kernels.layers.fusion import Fusion
 from finetune_trainer.model.patches import recurrent_state
 from finetune_trainer.model.transforms import fusing
@@ -22,7 +22,7 @@ def gpu_kernels(fusions=fusing.GPU_FUSIONS):
     with (
         mock.patch.object(fusing, "fusions_for", return_value=fusions),
         mock.patch.object(Fusion, "check"),
-        mock.patch.object(RowKernel, "launch", _launch),
+        mock.patch.object(TokenwiseKernel, "launch", _launch),
         mock.patch.object(recurrent_state, "fused_kernels_installed", return_value=True),
         mock.patch.object(recurrent_state, "_check_boundaries"),
         mock.patch.object(recurrent_state, "_boundaries", return_value={}),

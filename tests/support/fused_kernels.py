@@ -20,7 +20,7 @@ from triton.runtime.interpreter import TensorHandle
 from cuda_standin.memory import on_device, on_host
 from cuda_standin.values import without_values
 from finetune_trainer import kernels
-from finetune_trainer.kernels.layers.compiled import RowKernel
+from finetune_trainer.kernels.layers.compiled import TokenwiseKernel
 from finetune_trainer.kernels.layers.cross_entropy import CrossEntropy, LogitTransform
 from finetune_trainer.model.transforms.fusing import GPU_FUSIONS
 from support.published_models import shortened
@@ -38,7 +38,7 @@ _INTERPRETED_ROWS = 3
 
 @dataclass(frozen=True)
 class Call:
-    kernel: RowKernel
+    kernel: TokenwiseKernel
     arguments: tuple
 
     @property
@@ -58,9 +58,9 @@ def name_of(kernel):
 
 
 def defined_kernels():
-    """The name of every RowKernel in the trainer's kernels/ folder."""
+    """The name of every TokenwiseKernel in the trainer's kernels/ folder."""
     modules = (import_module(own.name) for own in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."))
-    return {name_of(own) for module in modules for own in vars(module).values() if isinstance(own, RowKernel)}
+    return {name_of(own) for module in modules for own in vars(module).values() if isinstance(own, TokenwiseKernel)}
 
 
 def checked_calls():
@@ -69,13 +69,13 @@ def checked_calls():
         llama, gemma = (AutoModelForCausalLM.from_config(shortened(name, 1)) for name in ("Llama-3.1-8B", "Gemma-3-1B"))
     losses = CrossEntropy(llama.config.vocab_size, LogitTransform()), CrossEntropy(5003, LogitTransform(0.5, cap=3.0))
     modules = list(nn.ModuleList([llama, gemma.requires_grad_(False), *losses]).modules())
-    calls, launch = [], RowKernel.launch
+    calls, launch = [], TokenwiseKernel.launch
 
     def record(kernel, *arguments):
         calls.append(Call(kernel, tuple(own.detach() if torch.is_tensor(own) else own for own in arguments)))
         return launch(kernel, *arguments)
 
-    with mock.patch.object(RowKernel, "launch", record):
+    with mock.patch.object(TokenwiseKernel, "launch", record):
         for fusion in GPU_FUSIONS:
             for layers in fusion.layers_by_variant(modules):
                 fusion.sample(layers[0], CUDA, torch.bfloat16, fused=True)

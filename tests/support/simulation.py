@@ -21,7 +21,7 @@ from finetune_trainer.base.mesh import Axis, Mesh
 from finetune_trainer.kernels.attention.segmentwise import eager
 from finetune_trainer.kernels.attention.varlen import torch_varlen
 from finetune_trainer.kernels.layers.cross_entropy import LogitTransform
-from finetune_trainer.kernels.nf4 import Packed
+from finetune_trainer.kernels.nf4 import Nf4Data
 from finetune_trainer.kernels.nf4_weight import Nf4Weight
 from finetune_trainer.model.assembly import assemble
 from finetune_trainer.model.build import BuildSettings
@@ -139,11 +139,11 @@ def _empty_model(config, settings):
     is_trained = isinstance(settings.role, Trained)
     replace_parameters(model, lambda slot, empty: empty.float() if is_trained or slot in in_fp32 else empty)
     values = {slot: local_shard(getattr(*slot).detach(), settings.base_mesh) for slot in slots(model)}
-    packed = {}
+    quantized = {}
     for slot in nf4_targets(model).slots if settings.model.quantization else ():
-        whole = Packed.empty(values.pop(slot).shape, torch.device("meta"))
-        packed[slot] = Packed(*(local_shard(part, settings.base_mesh) for part in whole))
-    return LoadedModel(model, values, in_fp32, packed, [])
+        whole = Nf4Data.empty(values.pop(slot).shape, torch.device("meta"))
+        quantized[slot] = Nf4Data(*(local_shard(part, settings.base_mesh) for part in whole))
+    return LoadedModel(model, values, in_fp32, quantized, [])
 
 
 def _make_fake(model):
@@ -198,7 +198,7 @@ class _Meter(MemTracker):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if Nf4Weight in types:
-            return NotImplemented  # It holds no memory itself, and what it unpacks comes back here.
+            return NotImplemented  # It holds no memory itself, and what it dequantizes comes back here.
         if func is torch.ops.c10d._allgather_base_.default:
             self._count("weights", args[0].nbytes, args[2])
         elif func is torch.ops.c10d._reduce_scatter_base_.default:

@@ -29,7 +29,7 @@ from finetune_trainer.data.sources.model_support import check_trainable
 from finetune_trainer.data.tokenizer import Tokenizer
 from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.heads.head import CAUSAL_LM
-from finetune_trainer.model.images import ImageInputs, features_by
+from finetune_trainer.model.images import ImageInputs, image_features
 from finetune_trainer.model.stock import load_stock
 from finetune_trainer.output.export.settings import GENERATION_CONFIG
 from finetune_trainer.output.export.system_prompt import takes_only_parts, with_system_prompt, without_system_prompt
@@ -100,15 +100,15 @@ class Chat:
             message = self._images.marks + message
         messages = [*self._messages, {"role": "user", "content": message}]
         prompt = torch.tensor([self._prompt(messages)], device=self._model.device)
-        room = (self._config.context_length or prompt.size(1) + max_tokens) - prompt.size(1)
-        if room < 1:
+        tokens_left = (self._config.context_length or prompt.size(1) + max_tokens) - prompt.size(1)
+        if tokens_left < 1:
             problem = f"the chat has {prompt.size(1):,} tokens, and the model takes {self._config.context_length:,}"
             raise JobError(Reason.INVALID_SPEC, f"{problem}; shorten it")
         streamer = _Streamer(self._tokenizer, self._stops, write)
         tokens = self._model.generate(
             input_ids=prompt,
             attention_mask=torch.ones_like(prompt),
-            max_new_tokens=min(max_tokens, room),
+            max_new_tokens=min(max_tokens, tokens_left),
             streamer=streamer,
             **self._images.inputs(self._model, prompt[0]) if self._images else {},
         )
@@ -161,8 +161,8 @@ class _Images:
             for image, layout in zip(self._images, self._layouts, strict=True)
         ]
         images = place_images(prompt.cpu().numpy(), self._tokens.feature_id, loaders)
-        tower = partial(features_by, model.base_model)
-        return ImageInputs(self._tokens.family, tower, model.config).of_document(prompt, images)
+        tower = partial(image_features, model.base_model)
+        return ImageInputs(self._tokens.family, tower, model.config).for_document(prompt, images)
 
 
 class _Streamer(TextStreamer):  # type: ignore[misc]

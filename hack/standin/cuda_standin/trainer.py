@@ -14,7 +14,7 @@ _LONG_EXAMPLE, _SHORTENED_EXAMPLE = 1024, 8
 
 def compute_row_kernels(compiled: Any) -> None:
     """A compiled kernel would compute nothing here, so with values the CPU runs the function that it is made from."""
-    launch = compiled.RowKernel.launch
+    launch = compiled.TokenwiseKernel.launch
 
     def launch_or_compute(kernel: Any, *arguments: Any) -> Any:
         if not (arguments[0].is_cuda and computes_values()):
@@ -23,13 +23,13 @@ def compute_row_kernels(compiled: Any) -> None:
         with without_values():
             return on_device(kernel.function(*on_host(arguments)))
 
-    compiled.RowKernel.launch = launch_or_compute
+    compiled.TokenwiseKernel.launch = launch_or_compute
 
 
 def shorten_fusion_samples(fusion: Any) -> None:
     """The samples are large so that the compiler tunes for a realistic size, and with values nothing is compiled."""
-    sample_rows = fusion.sample_rows
-    fusion.sample_rows = lambda device: min(sample_rows(device), _MOST_SAMPLE_ROWS)
+    sample_token_count = fusion.sample_token_count
+    fusion.sample_token_count = lambda device: min(sample_token_count(device), _MOST_SAMPLE_ROWS)
 
 
 def shorten_attention_check(kernel: Any) -> None:

@@ -24,7 +24,7 @@ VARIANTS = [{}, {"windowed": True}, {"causal": False}, {"causal": False, "window
 @pytest.mark.parametrize("features", VARIANTS, ids=str)
 @pytest.mark.parametrize("kernel", [segmentwise.sdpa, segmentwise.eager])
 def test_kernels_agree_with_the_definition(kernel, features, monkeypatch):
-    monkeypatch.setattr(cpu_attention, "onednn_pays", lambda: False)
+    monkeypatch.setattr(cpu_attention, "onednn_is_faster", lambda: False)
     monkeypatch.setattr(segmentwise, "_QUERY_BLOCK", 50)
     monkeypatch.setattr(segmentwise, "_LARGEST_KEPT_MASK", 50 * 50)
 
@@ -33,10 +33,10 @@ def test_kernels_agree_with_the_definition(kernel, features, monkeypatch):
 
 @pytest.mark.parametrize("features", [*VARIANTS, {"group_size": 1}], ids=str)
 def test_sdpa_agrees_too_on_a_processor_where_it_takes_plain_matmuls(features, monkeypatch):
-    monkeypatch.setattr(cpu_attention, "onednn_pays", lambda: True)
+    monkeypatch.setattr(cpu_attention, "onednn_is_faster", lambda: True)
     monkeypatch.setattr(cpu_attention, "_QUERY_BLOCK", 50)
-    monkeypatch.setattr(cpu_attention, "_MOST_SCORES", 2000)
-    monkeypatch.setattr(cpu_attention, "_FEWEST_ROWS", 33)
+    monkeypatch.setattr(cpu_attention, "_MAX_SCORES", 2000)
+    monkeypatch.setattr(cpu_attention, "_MIN_QUERIES", 33)
 
     assert kernel_fault(segmentwise.sdpa, replace(PLAIN, **features), CPU, torch.float32) is None
 

@@ -4,7 +4,7 @@ import weakref
 
 import torch
 
-from finetune_trainer.kernels.layers.compiled import RowKernel
+from finetune_trainer.kernels.layers.compiled import TokenwiseKernel
 from support.ranks import run_ranks
 from support.tracing import skip_code_generation
 
@@ -15,7 +15,7 @@ def scaled_difference(first, unused, second, scale, with_sum):
 
 
 def compare_calls():
-    kernel = RowKernel(scaled_difference)
+    kernel = TokenwiseKernel(scaled_difference)
     for rows, scale, with_sum in [(5, 2.0, True), (9, 2.0, True), (1, 2.0, True), (5, 3.0, False), (5, 2.0, True)]:
         for _ in range(2):
             first, unused, second = (torch.randn(4, rows, requires_grad=True).T for _ in range(3))

@@ -12,7 +12,7 @@ from finetune_trainer.base.comparison import gradients_of, random_input, randomi
 from finetune_trainer.base.mesh import Axis
 from finetune_trainer.kernels.cpu.layers import CpuGate, CpuRmsNorm
 from finetune_trainer.kernels.layers.adapted_linear import FusedLora
-from finetune_trainer.kernels.layers.compiled import RowKernel
+from finetune_trainer.kernels.layers.compiled import TokenwiseKernel
 from finetune_trainer.kernels.layers.fusion import fuse
 from finetune_trainer.kernels.layers.gate import FusedGate
 from finetune_trainer.kernels.layers.norm import FusedRmsNorm
@@ -162,7 +162,7 @@ def test_without_a_compiler_one_note_names_all_that_is_left_out(tmp_path, monkey
         raise RuntimeError("Failed to find C compiler.")
 
     use_gpu_fusions(monkeypatch)
-    monkeypatch.setattr(RowKernel, "launch", launch)
+    monkeypatch.setattr(TokenwiseKernel, "launch", launch)
 
     record = Case(save_tiny_model(tmp_path), ROWS, {"lora": {}}).train()
 

@@ -23,8 +23,8 @@ LAYOUTS = (
 
 @pytest.fixture
 def for_every_size(monkeypatch):
-    monkeypatch.setattr(cpu_matmul, "_FEWEST_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(cpu_matmul, "_THINNEST", 1)
+    monkeypatch.setattr(cpu_matmul, "_MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(cpu_matmul, "_MIN_DIMENSION", 1)
     monkeypatch.setattr(cpu_matmul, "_ROWS_ADDED_AT_ONCE", 16)
 
 
@@ -75,4 +75,4 @@ def test_only_amd_processors_with_avx_512_take_it(cpu, pays, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
     monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
 
-    assert cpu_matmul.onednn_pays.__wrapped__() == pays
+    assert cpu_matmul.onednn_is_faster.__wrapped__() == pays

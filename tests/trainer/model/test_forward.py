@@ -23,7 +23,7 @@ def test_a_hybrid_does_not_search_its_mask_for_padding(monkeypatch):
     own = CAUSAL_LM.packed_forward(ModelWithLoss(model, None, None, None), micro_batch, torch.ones(())).token_logprobs()
     assert not searches
 
-    stock = logits_of(model, pack.tokens[None]).log_softmax(-1)[pack.target_rows, pack.targets]
+    stock = logits_of(model, pack.tokens[None]).log_softmax(-1)[pack.predictor_indices, pack.targets]
     assert len(searches) == 1
     assert modeling_nemotron_h.create_recurrent_attention_mask is masking_utils.create_recurrent_attention_mask
     torch.testing.assert_close(own, stock)

@@ -44,7 +44,7 @@ def test_a_4_bit_base_matches_bitsandbytes_also_after_an_evaluation(tmp_path, mo
     assert not record.runtime.notes
 
 
-def test_gpt_2_is_packed_along_its_inputs_as_in_bitsandbytes(tmp_path):
+def test_gpt_2_is_quantized_along_its_inputs_as_in_bitsandbytes(tmp_path):
     save_tiny_model(tmp_path, "gpt2", n_embd=64, n_head=4)
     stock, adapters = with_peft(load_in_nf4(tmp_path), "all-linear")
 
@@ -129,10 +129,12 @@ def test_the_backward_pass_keeps_no_copy_of_a_weight(tmp_path, quantized):
     assert largest < 4 * 64 * 128  # The smaller of a layer's two stacks.
 
 
-def test_each_weight_is_packed_before_the_next_one_is_read(tmp_path, monkeypatch):
+def test_each_weight_is_quantized_before_the_next_one_is_read(tmp_path, monkeypatch):
     save_tiny_model(tmp_path, **WIDE)
     events = []
-    monkeypatch.setattr(loading, "pack", lambda weight: events.append(weight.numel()) or nf4.pack(weight))
+    monkeypatch.setattr(
+        loading, "quantize_nf4", lambda weight: events.append(weight.numel()) or nf4.quantize_nf4(weight)
+    )
 
     class Reads(TorchDispatchMode):
         """A dispatch mode sees only its own thread."""
@@ -155,18 +157,20 @@ def test_each_weight_is_packed_before_the_next_one_is_read(tmp_path, monkeypatch
         assert ("read", "read") not in pairwise(seen)
 
 
-def test_large_weights_are_packed_and_unpacked_in_parts(monkeypatch):
+def test_large_weights_are_quantized_and_dequantized_in_parts(monkeypatch):
     weight = torch.randn(3, 5, 128)
-    whole = nf4.unpack(nf4.pack(weight), torch.float32)
-    monkeypatch.setattr(nf4, "_PACKED_AT_ONCE", 7 * 64)
-    monkeypatch.setattr(nf4, "_UNPACKED_AT_ONCE", 4 * 64)
+    whole = nf4.dequantize_nf4(nf4.quantize_nf4(weight), torch.float32)
+    monkeypatch.setattr(nf4, "_QUANTIZED_AT_ONCE", 7 * 64)
+    monkeypatch.setattr(nf4, "_DEQUANTIZED_AT_ONCE", 4 * 64)
 
-    assert torch.equal(nf4.unpack(nf4.pack(weight), torch.float32), whole)
+    assert torch.equal(nf4.dequantize_nf4(nf4.quantize_nf4(weight), torch.float32), whole)
 
 
 def test_a_faulty_4_bit_kernel_is_refused_before_the_first_step(tmp_path, monkeypatch):
-    unpack = nf4._unpack_blocks
-    monkeypatch.setattr(nf4, "_unpack_blocks", lambda *arguments: unpack(*arguments).bfloat16().to(arguments[-1]))
+    dequantize = nf4._dequantize_blocks
+    monkeypatch.setattr(
+        nf4, "_dequantize_blocks", lambda *arguments: dequantize(*arguments).bfloat16().to(arguments[-1])
+    )
 
     with pytest.raises(JobError, match=r"spec\.model\.quantization: .* not rounded to the nearest NF4 value"):
         Case(save_tiny_model(tmp_path, **WIDE), ROWS, NF4).train()

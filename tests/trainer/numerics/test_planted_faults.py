@@ -50,13 +50,13 @@ def test_each_gradient_is_caught_if_zeroed_negated_or_a_tenth_too_large(tmp_path
     def plant_each_fault(make_check, settings, **_):
         check = make_check(settings)
         check.save_miniature()
-        check.prepare_reference()
+        check.prepare_stock_reference()
         build = step.build_model(check._architecture, check._folder, check._settings)
         monkeypatch.setattr(step, "build_model", lambda *_: build)
         right = cache(partial(check._own_step, build))
         check._own_step, check._stock_errors = lambda _, draw: right(draw), cache(check._stock_errors)
         assert check.run(fuse=True) == []
-        for name in check._reference(0).keys() - {LOSS}:
+        for name in check._fp32_result(0).keys() - {LOSS}:
             for fault, factor in FACTORS.items():
                 check._own_step = lambda _, draw, n=name, f=factor: right(draw) | {n: right(draw)[n] * f}
                 try:

@@ -88,7 +88,7 @@ def test_token_values_fit_the_trained_tokens_even_after_a_cut():
     with pytest.raises(ValueError, match="for 3 trained tokens"):
         replace(document, token_values={"weight": np.ones(5)})
 
-    start = replace(document, token_values={"weight": np.array([7, 8, 9])}).start(3)
+    start = replace(document, token_values={"weight": np.array([7, 8, 9])}).truncated(3)
     assert start.token_values["weight"].tolist() == [7, 8]
 
 

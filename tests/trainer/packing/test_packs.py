@@ -54,14 +54,16 @@ def lessons(documents):
 
 def lessons_in(pack, group_tokens):
     segments = pack.segments
-    keys = group_tokens if segments.key_rows is None else group_tokens[segments.key_rows]
+    keys = group_tokens if segments.key_indices is None else group_tokens[segments.key_indices]
     seen = [
         tuple(own[: len(own) - after].tolist())
         for own, queries in zip(keys.split(segments.key_lengths), segments.query_lengths, strict=True)
         for after in reversed(range(queries))
     ]
-    assert all(pack.positions[row] == len(seen[row]) - 1 for row in pack.target_rows)
-    return Counter((seen[row], target) for row, target in zip(pack.target_rows, pack.targets.tolist(), strict=True))
+    assert all(pack.positions[row] == len(seen[row]) - 1 for row in pack.predictor_indices)
+    return Counter(
+        (seen[row], target) for row, target in zip(pack.predictor_indices, pack.targets.tolist(), strict=True)
+    )
 
 
 @given(
@@ -72,7 +74,7 @@ def lessons_in(pack, group_tokens):
 )
 def test_the_ranks_together_learn_exactly_the_examples_and_keep_each_whole(examples, ranks, capacity, options):
     lengths = np.array([[len(document) for document in example] for example in examples])
-    budget = PackingBudget(ranks, capacity, pair_cost=0.01)
+    budget = PackingBudget(ranks, capacity, query_key_cost=0.01)
     by_rank = [Packer(**options).micro_batches(lengths, examples.__getitem__, budget, rank) for rank in range(ranks)]
 
     micro_batches = [micro_batch for own in by_rank for micro_batch in own]
@@ -90,10 +92,10 @@ def test_shards_together_learn_exactly_the_documents_with_equal_work(documents, 
 
     tokens = torch.cat([shard.tokens for shard in shards])
     assert sum((lessons_in(shard, tokens) for shard in shards), Counter()) == lessons(documents)
-    assert len({(len(shard.tokens), shard.segments.pairs()) for shard in shards}) == 1
+    assert len({(len(shard.tokens), shard.segments.attention_area()) for shard in shards}) == 1
     for shard in shards:
-        assert tokens[shard.document_rows].tolist() == [token for document in documents for token in document.tokens]
-        assert torch.equal(tokens[shard.document_rows][shard.row_tokens], shard.tokens)
+        assert tokens[shard.pack_indices].tolist() == [token for document in documents for token in document.tokens]
+        assert torch.equal(tokens[shard.pack_indices][shard.source_indices], shard.tokens)
 
 
 def test_each_document_is_cut_in_zigzag():
@@ -105,6 +107,6 @@ def test_each_document_is_cut_in_zigzag():
 
 
 def test_a_long_document_counts_for_its_attention_in_the_balance():
-    assignment = balance_by_cost(np.array([100, 50, 50, 50]), PackingBudget(ranks=2, capacity=200, pair_cost=1))
+    assignment = balance_by_cost(np.array([100, 50, 50, 50]), PackingBudget(ranks=2, capacity=200, query_key_cost=1))
 
     assert sorted(assignment) == [[0], [1, 2, 3]]

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from finetune_trainer.attention.rows import collect_rows, collected_without_saving
+from finetune_trainer.attention.gathering import gather_tokens, gathered_without_saving
 from finetune_trainer.kernels.attention.interface import AttentionKernel, AttentionOptions
 from finetune_trainer.packing.packs import Pack
 from finetune_trainer.packing.segments import Segments
@@ -94,8 +94,8 @@ def packed_attention(
             raise NotImplementedError("the tokens of an image see each other, and so cannot be split among ranks")
         # An image's tokens attend to every key that its last token does, so their outputs are computed again without
         # the causal mask.
-        within = _attend(current, q[images.block_rows], k, v, images.blocks, replace(options, causal=False))
-        output = output.index_copy(0, images.block_rows, within)
+        within = _attend(current, q[images.block_indices], k, v, images.blocks, replace(options, causal=False))
+        output = output.index_copy(0, images.block_indices, within)
     return output.unsqueeze(0), None
 
 
@@ -107,7 +107,7 @@ def _attend(
     segments: Segments,
     options: AttentionOptions,
 ) -> torch.Tensor:
-    if segments.key_rows is None:
+    if segments.key_indices is None:
         return current.kernel(q, k, v, segments, options)
 
     def attend(kv: torch.Tensor) -> torch.Tensor:
@@ -117,9 +117,9 @@ def _attend(
     own = torch.cat([k, v], dim=-1)
     # A checkpointed block saves no activations anyway, and our saved-tensor hooks would override its own.
     if current.checkpointed:
-        return attend(collect_rows(own, segments.key_rows, segments.group))
-    with collected_without_saving(own, segments.key_rows, segments.group) as collected:
-        return attend(collected)
+        return attend(gather_tokens(own, segments.key_indices, segments.group))
+    with gathered_without_saving(own, segments.key_indices, segments.group) as gathered:
+        return attend(gathered)
 
 
 def _describe_mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **others: Any) -> MaskPattern:

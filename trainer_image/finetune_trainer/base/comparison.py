@@ -72,7 +72,7 @@ def stock_code() -> Iterator[None]:
             raise
 
 
-def lasting_failure(check: Callable[[], object], ranks: Axis) -> str | None:
+def persistent_failure(check: Callable[[], object], ranks: Axis) -> str | None:
     """Calls `first_failure` and retries once, so that a transient error, such as a full thread pool, is ignored."""
     return first_failure(check, ranks) and first_failure(check, ranks)
 
@@ -91,19 +91,19 @@ def first_failure(check: Callable[[], object], ranks: Axis) -> str | None:
     return next((reason for reason in ranks.all_gather(own) if reason), None)
 
 
-def relative_errors(found: Tensors, reference: Tensors) -> dict[str, float]:
+def relative_errors(found: Tensors, expected: Tensors) -> dict[str, float]:
     """Returns each tensor's L2 distance from the expected tensor, relative to the norm of the expected one."""
-    norms = {name: float(expected.float().norm()) for name, expected in reference.items()}
+    norms = {name: float(tensor.float().norm()) for name, tensor in expected.items()}
     floor = _FLOOR * float(torch.tensor(list(norms.values())).norm())
     return {
-        name: float((found[name].float() - expected.float()).norm()) / (norms[name] + floor)
-        for name, expected in reference.items()
+        name: float((found[name].float() - tensor.float()).norm()) / (norms[name] + floor)
+        for name, tensor in expected.items()
     }
 
 
-def require_close(found: Tensors, reference: Tensors, dtype: torch.dtype) -> None:
+def require_close(found: Tensors, expected: Tensors, dtype: torch.dtype) -> None:
     """Raises CheckFailed for the first tensor whose error is NaN or exceeds the tolerance for `dtype`."""
-    for name, error in relative_errors(found, reference).items():
+    for name, error in relative_errors(found, expected).items():
         if not error <= TOLERANCES[dtype]:
             raise CheckFailed(f"{name} is off by {error:.2%}")
 

@@ -13,7 +13,7 @@ SOCKETS = "Socket"
 _LOG_VARIABLE = "NCCL_DEBUG_FILE"
 _LOG_NAME = "nccl.%p.log"
 _QUIET_LEVELS = ("", "NONE", "VERSION", "WARN")
-_LEAST_LOCKED_BYTES = 2**30
+_MIN_LOCKED_BYTES = 2**30
 
 
 def logging_environment(folder: Path) -> dict[str, str]:
@@ -59,7 +59,7 @@ def raise_memlock_limit() -> None:
 def memlock_warning(network: str | None) -> str | None:
     """Returns a warning if the plan's `network` is RDMA and the memlock limit is too low for it."""
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    if network != "rdma" or limit == resource.RLIM_INFINITY or limit >= _LEAST_LOCKED_BYTES:
+    if network != "rdma" or limit == resource.RLIM_INFINITY or limit >= _MIN_LOCKED_BYTES:
         return None
     return (
         f"The pod may lock only {limit / 2**20:g} MiB of memory (memlock), which is too little for RDMA. "

@@ -18,7 +18,7 @@ from finetune_trainer.model.architecture import Architecture
 _NORM_EPSILON = 0.1
 """The epsilon for norm layers. A norm amplifies a small input's rounding error by up to 1 / sqrt(epsilon)."""
 _MATRIX_GAIN = 0.5
-_LARGEST_SCORES = 2
+_MAX_SCORE_STD = 2
 """The standard deviation of attention scores, above which the softmax magnifies their rounding too much."""
 _INDEXED_TOKENS = 64
 """A sparse-attention indexer's top-k. It exceeds every document of the check, so every token is kept."""
@@ -61,7 +61,7 @@ def condition_weights(model: Any, dtype: torch.dtype) -> None:
         weight, scaling = getattr(getattr(layer, "q_norm", None), "weight", None), getattr(layer, "scaling", None)
         if weight is not None and isinstance(scaling, float) and hasattr(layer, "head_dim"):
             scores = scaling * math.sqrt(layer.head_dim)
-            if scores > _LARGEST_SCORES:
+            if scores > _MAX_SCORE_STD:
                 weight.copy_((weight / scores).to(dtype))
 
 

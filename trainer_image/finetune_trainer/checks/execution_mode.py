@@ -9,7 +9,7 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.hardware import RuntimeSpec
 from finetune_trainer.attention.function import PACKED_ATTENTION
-from finetune_trainer.base.comparison import CheckFailed, first_failure, lasting_failure
+from finetune_trainer.base.comparison import CheckFailed, first_failure, persistent_failure
 from finetune_trainer.base.mesh import Mesh
 from finetune_trainer.checks.miniature_check import MiniatureCheck
 from finetune_trainer.data.images.families import ImageFamily
@@ -86,7 +86,7 @@ def _build_miniature(
         nonlocal miniature
         miniature = MiniatureCheck(architecture, runtime.disabled_patches, images)
 
-    failure = lasting_failure(build, mesh.world)
+    failure = persistent_failure(build, mesh.world)
     return (None, failure) if failure else (miniature, None)
 
 

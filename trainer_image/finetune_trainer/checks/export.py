@@ -17,9 +17,14 @@ from finetune_trainer.base.limits import free_memory
 from finetune_trainer.base.storage.entries import local_copy
 from finetune_trainer.base.storage.locations import is_local
 from finetune_trainer.checks.export_form import FormCheck
-from finetune_trainer.checks.exported_weights import Checksums, of_exported_adapter, of_exported_weights, require_same
+from finetune_trainer.checks.exported_weights import (
+    Checksums,
+    exported_adapter_checksums,
+    exported_weight_checksums,
+    require_same,
+)
 from finetune_trainer.data.images.families import ImageFamily
-from finetune_trainer.model.images import ImageInputs, features_by
+from finetune_trainer.model.images import ImageInputs, image_features
 from finetune_trainer.model.stock import load_stock
 from finetune_trainer.model.transforms.heartbeats import heartbeats_from_all_modules
 from finetune_trainer.output.export.folder import ExportFolder
@@ -33,7 +38,7 @@ _ALLOWED_IN_FP32, _ALLOWED_IN_HALF = 1e-3, 0.1
 
 The weights have already been compared exactly, so this only has to catch a model that is assembled differently.
 """
-_ROOM_TO_LOAD = 1.5
+_LOADING_OVERHEAD = 1.5
 """The memory for loading as a multiple of the weights' size. The loader holds a tensor twice to convert it."""
 _GPU_RESERVE = 2 * 2**30
 """The GPU memory that is left free for the activations and logits of one short example."""
@@ -81,7 +86,7 @@ class ExportCheck(FormCheck):
 
     def _compare_outputs(self, directory: Path, result: ExportCheckResult, *, is_adapter: bool) -> ExportCheckResult:
         trained_loss = result.trained_loss
-        placement = self._placement_with_room()
+        placement = self._placement_that_fits()
         if placement is None:
             return result.model_copy(update={"not_loaded": "one process has no room for the model"})
         if is_adapter and (name := self.prepared.base.changed_file()):
@@ -105,26 +110,28 @@ class ExportCheck(FormCheck):
 
     def _checksums(self, directory: Path, *, is_adapter: bool) -> Checksums:
         if is_adapter:
-            return of_exported_adapter(self.architecture, directory, self.prepared.vocabulary_size)
-        return of_exported_weights(self.architecture, directory, self.on_progress, trust_code=self.trusts_code)
+            return exported_adapter_checksums(self.architecture, directory, self.prepared.vocabulary_size)
+        return exported_weight_checksums(self.architecture, directory, self.on_progress, trust_code=self.trusts_code)
 
-    def _placement_with_room(self) -> tuple[torch.device, torch.dtype] | None:
+    def _placement_that_fits(self) -> tuple[torch.device, torch.dtype] | None:
         """Returns a device and dtype in which the model fits, or None.
 
         fp32 is preferred, because in half precision PEFT rounds away much of a briefly trained adapter's output.
         """
-        rooms = {torch.device("cpu"): free_memory()}
+        free_bytes = {torch.device("cpu"): free_memory()}
         if self.device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
-            rooms = {self.device: torch.cuda.mem_get_info(self.device)[0] - _GPU_RESERVE, **rooms}
-        values = _ROOM_TO_LOAD * self.prepared.facts.model.parameters
-        choices = product(rooms, (torch.float32, self.dtype))
-        return next(((device, dtype) for device, dtype in choices if values * dtype.itemsize < rooms[device]), None)
+            free_bytes = {self.device: torch.cuda.mem_get_info(self.device)[0] - _GPU_RESERVE, **free_bytes}
+        values = _LOADING_OVERHEAD * self.prepared.facts.model.parameters
+        choices = product(free_bytes, (torch.float32, self.dtype))
+        return next(
+            ((device, dtype) for device, dtype in choices if values * dtype.itemsize < free_bytes[device]), None
+        )
 
     def _obstacle_to_reading(self, folder: ExportFolder) -> str | None:
         size = sum(digest.size for digest in folder.files.values())
-        if not is_local(folder.staged) and _ROOM_TO_LOAD * size > shutil.disk_usage(tempfile.gettempdir()).free:
+        if not is_local(folder.staged) and _LOADING_OVERHEAD * size > shutil.disk_usage(tempfile.gettempdir()).free:
             return "the local disk has no room for a copy of it"
         return None
 
@@ -146,5 +153,5 @@ class ExportCheck(FormCheck):
             )
             images = None
             if self.image_family:
-                images = ImageInputs(self.image_family, partial(features_by, model.base_model), model.config)
+                images = ImageInputs(self.image_family, partial(image_features, model.base_model), model.config)
             return self.architecture.head.stock_forward(model, [self.documents], images).token_logprobs().cpu()

@@ -10,7 +10,12 @@ from torch import Tensor
 from upath import UPath
 
 from finetune_trainer.base.comparison import CheckFailed, stock_code, under_test
-from finetune_trainer.checks.exported_weights import Checksums, empty_stock_base, of_exported_adapter, require_same
+from finetune_trainer.checks.exported_weights import (
+    Checksums,
+    empty_stock_base,
+    exported_adapter_checksums,
+    require_same,
+)
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, read_json, read_tensors
 from finetune_trainer.data.sources.model_folder import ModelFolder
@@ -40,9 +45,9 @@ class FormCheck:
         self.compare_with_base(UPath(directory), is_adapter=True)
         self.compare_special_tokens(directory)
         try:
-            loaded = of_exported_adapter(self.architecture, directory, self.prepared.vocabulary_size)
+            loaded = exported_adapter_checksums(self.architecture, directory, self.prepared.vocabulary_size)
         except CheckFailed as failure:
-            self._excuse(failure, lambda _: empty_stock_base(self.architecture))
+            self._raise_if_base_loads(failure, lambda _: empty_stock_base(self.architecture))
         else:
             require_same(loaded, trained)
 
@@ -53,7 +58,7 @@ class FormCheck:
         try:
             loaded = self._load_without_values(directory)
         except CheckFailed as failure:
-            self._excuse(failure, self._load_without_values)
+            self._raise_if_base_loads(failure, self._load_without_values)
         else:
             _require_same_form(loaded, trained)
 
@@ -91,7 +96,7 @@ class FormCheck:
             if index not in tokenizer.encode(token, add_special_tokens=False):
                 raise CheckFailed(f"its tokenizer does not give {token!r} the id {index} that was trained")
 
-    def _excuse(self, failure: CheckFailed, load_base: Callable[[Path], object]) -> None:
+    def _raise_if_base_loads(self, failure: CheckFailed, load_base: Callable[[Path], object]) -> None:
         if self.base_passes(load_base):
             raise CheckFailed(f"stock transformers loads the base but not this: {failure}") from failure
         log.info("The export's loading was not tried in advance, as the base does not load without values: %s", failure)

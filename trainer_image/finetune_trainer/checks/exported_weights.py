@@ -29,7 +29,7 @@ from finetune_trainer.model.parameters import Slot, gathered
 from finetune_trainer.model.rounding import add_and_round
 from finetune_trainer.model.stock import load_stock
 from finetune_trainer.model.transforms.lora import ADAPTER
-from finetune_trainer.model.transforms.quantizing import gathered_and_unpacked, nf4_slots
+from finetune_trainer.model.transforms.quantizing import gathered_and_dequantized, nf4_slots
 from finetune_trainer.output.export.layout import StoredDtypes
 from finetune_trainer.output.export.merging import whole_factors
 from finetune_trainer.output.export.token_rows import token_tables
@@ -50,8 +50,8 @@ def checksum(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
     reordering the values changes the checksum.
     """
     chunks = tensor.detach().reshape(-1).split(_CHUNK)
-    places = torch.arange(1, 2 * len(chunks[0]) + 1, 2, device=tensor.device)
-    sums = [(chunk.to(dtype).float().view(torch.int32) * places[: len(chunk)]).sum() for chunk in chunks]
+    multipliers = torch.arange(1, 2 * len(chunks[0]) + 1, 2, device=tensor.device)
+    sums = [(chunk.to(dtype).float().view(torch.int32) * multipliers[: len(chunk)]).sum() for chunk in chunks]
     return zlib.crc32(torch.stack(sums).cpu().numpy().tobytes()) % _FP32_INTEGERS
 
 
@@ -61,10 +61,10 @@ def require_same(loaded: Checksums, trained: Checksums) -> None:
         raise CheckFailed(f"its {wrong[0]} does not load with the trained values{others}")
 
 
-def of_trained_adapter(model: Any, architecture: Architecture, earlier: EarlierAdapter | None) -> Checksums:
+def trained_adapter_checksums(model: Any, architecture: Architecture, earlier: EarlierAdapter | None) -> Checksums:
     """Collective. Returns the checksums of the trained adapter's tensors, in the form that the export gives them."""
     base, config = model.get_base_model(), model.peft_config[ADAPTER]
-    checksums = _of_adapter(base, lambda slot: gathered(getattr(*slot)))
+    checksums = _adapter_checksums(base, lambda slot: gathered(getattr(*slot)))
     scaling = config.lora_alpha / config.r
     for path, update in (tower_updates(earlier) if earlier else {}).items():
         checksums |= {f"{path}.lora_A": checksum(update.down), f"{path}.lora_B": checksum(update.up)}
@@ -73,16 +73,16 @@ def of_trained_adapter(model: Any, architecture: Architecture, earlier: EarlierA
         table = gathered(layer.get_base_layer().weight)
         trained = gathered(layer.trainable_tokens_delta[ADAPTER]).float().cpu()[order]
         if form == "lora":
-            checksums |= _of_token_rows(path, tokens, (trained - table[tokens].float().cpu()) / scaling, scaling)
+            checksums |= _token_row_checksums(path, tokens, (trained - table[tokens].float().cpu()) / scaling, scaling)
         elif form == "rows":
-            checksums |= _of_token_rows(path, tokens, trained, scaling=0)
+            checksums |= _token_row_checksums(path, tokens, trained, scaling=0)
         else:
             checksums[f"{path}.weight"] = checksum(table.float().cpu().index_copy(0, tokens, trained))
     return checksums
 
 
 @torch.no_grad()
-def of_trained_weights(model: Any, dtypes: StoredDtypes) -> Checksums:
+def trained_weight_checksums(model: Any, dtypes: StoredDtypes) -> Checksums:
     """Collective. Returns the checksum of each weight that training changed, in its stored dtype from `dtypes`."""
     if isinstance(model, PeftModel):
         return {name: checksum(weight) for name, weight in _merged_weights(model.get_base_model(), dtypes)}
@@ -98,50 +98,50 @@ def empty_stock_base(architecture: Architecture) -> Any:
         return model_class(config)
 
 
-def of_exported_adapter(architecture: Architecture, directory: Path, vocabulary_size: int | None) -> Checksums:
+def exported_adapter_checksums(architecture: Architecture, directory: Path, vocabulary_size: int | None) -> Checksums:
     """Returns the checksums of an exported adapter as PEFT loads it.
 
     The base is built on the meta device, so it needs neither memory nor its weight files.
     """
     model = empty_stock_base(architecture)
     language_model = model.thinker if architecture.outer_class else model
-    arrived: dict[Slot, Tensor] = {}
+    loaded: dict[Slot, Tensor] = {}
 
-    def note(module: nn.Module, name: str, value: nn.Parameter) -> None:
+    def record(module: nn.Module, name: str, value: nn.Parameter) -> None:
         if not value.is_meta:
-            arrived[module, name] = value.data
+            loaded[module, name] = value.data
 
     with stock_code():
         if vocabulary_size:
             with torch.device("meta"):
                 language_model.resize_token_embeddings(vocabulary_size, mean_resizing=False)
-        with register_module_parameter_registration_hook(note):
+        with register_module_parameter_registration_hook(record):
             PeftModel.from_pretrained(model, str(directory), torch_device="cpu", low_cpu_mem_usage=True)
-    checksums = _of_adapter(language_model, arrived.get)
+    checksums = _adapter_checksums(language_model, loaded.get)
     head = language_model.get_output_embeddings()
     for path, layer in language_model.named_modules():
         if isinstance(layer, TrainableTokensLayer):
             tokens, order = torch.tensor(layer.token_indices[ADAPTER]).sort()
-            if (rows := arrived.get((layer.trainable_tokens_delta, ADAPTER))) is not None:
-                checksums |= _of_token_rows(path.removesuffix(".token_adapter"), tokens, rows[order], scaling=0)
+            if (rows := loaded.get((layer.trainable_tokens_delta, ADAPTER))) is not None:
+                checksums |= _token_row_checksums(path.removesuffix(".token_adapter"), tokens, rows[order], scaling=0)
         copy_of_head = layer.modules_to_save[ADAPTER] if isinstance(layer, ModulesToSaveWrapper) else None
-        if copy_of_head and (whole := arrived.get((copy_of_head, "weight"))) is not None:
+        if copy_of_head and (whole := loaded.get((copy_of_head, "weight"))) is not None:
             checksums[f"{path}.weight"] = checksum(whole)
         # Embedding rows that are stored as LoRA have two factors: a one-hot selector, and the rows' changes.
         if isinstance(layer, Embedding):
-            factors = arrived.get((layer.lora_embedding_A, ADAPTER)), arrived.get((layer.lora_embedding_B, ADAPTER))
-            picker, changes = (None if factor is None else factor.T for factor in factors)
+            factors = loaded.get((layer.lora_embedding_A, ADAPTER)), loaded.get((layer.lora_embedding_B, ADAPTER))
+            selector, changes = (None if factor is None else factor.T for factor in factors)
         elif isinstance(layer, LoraLayer) and layer is head:
-            picker, changes = (arrived.get((factor[ADAPTER], "weight")) for factor in (layer.lora_B, layer.lora_A))
+            selector, changes = (loaded.get((factor[ADAPTER], "weight")) for factor in (layer.lora_B, layer.lora_A))
         else:
             continue
-        if picker is not None and changes is not None:
-            tokens = picker.any(dim=1).nonzero().flatten()
-            checksums |= _of_token_rows(path, tokens, picker[tokens] @ changes, layer.scaling[ADAPTER])
+        if selector is not None and changes is not None:
+            tokens = selector.any(dim=1).nonzero().flatten()
+            checksums |= _token_row_checksums(path, tokens, selector[tokens] @ changes, layer.scaling[ADAPTER])
     return checksums
 
 
-def of_exported_weights(
+def exported_weight_checksums(
     architecture: Architecture, directory: Path, on_progress: Callable[[], None], *, trust_code: bool
 ) -> Checksums:
     with stock_code(), one_tensor_at_a_time(), _keeping_only_checksums(on_progress) as checksums:
@@ -182,7 +182,7 @@ def _keeping_only_checksums(on_progress: Callable[[], None]) -> Iterator[dict[Te
         yield checksums
 
 
-def _of_adapter(base: nn.Module, value_of: Callable[[Slot], Tensor | None]) -> Checksums:
+def _adapter_checksums(base: nn.Module, value_of: Callable[[Slot], Tensor | None]) -> Checksums:
     checksums = {}
     for path, layer in base.named_modules():
         if isinstance(layer, LoraLayer) and ADAPTER in layer.lora_A:
@@ -193,7 +193,7 @@ def _of_adapter(base: nn.Module, value_of: Callable[[Slot], Tensor | None]) -> C
     return checksums
 
 
-def _of_token_rows(path: str, tokens: Tensor, changes: Tensor, scaling: float) -> Checksums:
+def _token_row_checksums(path: str, tokens: Tensor, changes: Tensor, scaling: float) -> Checksums:
     """Returns the checksum of trained embedding rows. `scaling` is 0 for rows that replace the base's.
 
     Adding 0.0 turns a negative zero into a positive one, as a matmul does.
@@ -206,7 +206,7 @@ def _merged_weights(base: nn.Module, dtypes: StoredDtypes) -> Iterator[tuple[str
 
     This does not reuse the exporter's merge, so that the check catches a weight which the exporter skips.
     """
-    packed = set(nf4_slots(base).values())
+    quantized = set(nf4_slots(base).values())
     for path, layer in base.named_modules():
         if not isinstance(layer, LoraLayer | TrainableTokensLayer):
             continue
@@ -214,7 +214,7 @@ def _merged_weights(base: nn.Module, dtypes: StoredDtypes) -> Iterator[tuple[str
         name = f"{path.removesuffix('.token_adapter').replace('.base_layer', '')}.{slot[1]}"
         if (dtype := dtypes[name]) is None:
             continue
-        weight = gathered_and_unpacked(slot) if slot in packed else gathered(getattr(*slot))
+        weight = gathered_and_dequantized(slot) if slot in quantized else gathered(getattr(*slot))
         if isinstance(layer, LoraLayer):
             yield name, add_and_round(weight, _update(layer), dtype)
         else:

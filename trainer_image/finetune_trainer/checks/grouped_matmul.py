@@ -17,12 +17,12 @@ def check_grouped_matmul(device: torch.device, dtype: torch.dtype) -> str:
     """Returns a description of what passed, or raises CheckFailed."""
     counts = torch.tensor(_TOKENS_PER_EXPERT)
     ends = counts.cumsum(0, dtype=torch.int32).to(device)
-    rows = random_input(int(counts.sum()), _INPUTS, device=device, dtype=dtype)
+    tokens = random_input(int(counts.sum()), _INPUTS, device=device, dtype=dtype)
     stack = random_input(len(counts), _INPUTS, _OUTPUTS, device=device, dtype=dtype, seed=1)
 
-    cpu_rows, cpu_stack = (tensor.detach().float().cpu().requires_grad_() for tensor in (rows, stack))
-    products = [own @ weight for own, weight in zip(cpu_rows.split(_TOKENS_PER_EXPERT), cpu_stack, strict=True)]
-    reference = gradients_of(torch.cat(products), {"the tokens": cpu_rows, "the experts": cpu_stack})
+    cpu_tokens, cpu_stack = (tensor.detach().float().cpu().requires_grad_() for tensor in (tokens, stack))
+    products = [own @ weight for own, weight in zip(cpu_tokens.split(_TOKENS_PER_EXPERT), cpu_stack, strict=True)]
+    expected = gradients_of(torch.cat(products), {"the tokens": cpu_tokens, "the experts": cpu_stack})
 
     # Models store experts as [inputs, outputs] or as [outputs, inputs], and each layout has its own kernel.
     for weights in (stack, stack.mT.contiguous().mT):
@@ -30,9 +30,9 @@ def check_grouped_matmul(device: torch.device, dtype: torch.dtype) -> str:
         # be zero by luck.
         torch.full_like(stack, torch.nan)
         with under_test():
-            found = gradients_of(moe._grouped_mm(rows, weights, ends), {"the tokens": rows, "the experts": weights})
+            found = gradients_of(moe._grouped_mm(tokens, weights, ends), {"the tokens": tokens, "the experts": weights})
         found = {name: tensor.cpu() for name, tensor in found.items()}
         if found["the gradient of the experts"][counts == 0].any():
             raise CheckFailed("an expert that got no token has a gradient")
-        require_close(found, reference, dtype)
+        require_close(found, expected, dtype)
     return "output and gradients match one matmul for each expert, with uneven groups and idle experts"

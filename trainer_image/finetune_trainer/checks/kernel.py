@@ -77,18 +77,20 @@ class KernelCheck:
         options = _options(variant, segments, inputs.get("sinks"))
         queries = len(inputs["queries"])
         compared = queries if len(segments.query_lengths) > 1 else min(queries, _COMPARED_QUERIES)
-        rows = torch.linspace(0, queries - 1, compared, dtype=torch.float64).round().long().to(self.device)
+        query_indices = torch.linspace(0, queries - 1, compared, dtype=torch.float64).round().long().to(self.device)
 
         exact = {name: tensor.detach().float().requires_grad_() for name, tensor in inputs.items()}
         exact_options = replace(options, sinks=exact.get("sinks"))
-        expected = plain_attention(exact["queries"], exact["keys"], exact["values"], segments, exact_options, rows)
-        reference = gradients_of(expected, exact)
+        expected = plain_attention(
+            exact["queries"], exact["keys"], exact["values"], segments, exact_options, query_indices
+        )
+        expected_results = gradients_of(expected, exact)
         with under_test():
             output = kernel(inputs["queries"], inputs["keys"], inputs["values"], segments, options)
-            found = gradients_of(output[rows], inputs)
+            found = gradients_of(output[query_indices], inputs)
             if self.device.type != "cpu":
                 torch.cuda.synchronize(self.device)  # A GPU reports a kernel's error only when it is synchronized.
-        require_close(found, reference, self.dtype)
+        require_close(found, expected_results, self.dtype)
 
     def _inputs(self, variant: AttentionVariant, segments: Segments, *, strided: bool) -> Tensors:
         """Returns random inputs for a kernel.
@@ -146,9 +148,9 @@ def plain_attention(
     v: torch.Tensor,
     segments: Segments,
     options: AttentionOptions,
-    rows: torch.Tensor | slice = slice(None),
+    query_indices: torch.Tensor | slice = slice(None),
 ) -> torch.Tensor:
-    """Computes attention by its definition, with one dense mask, for the queries at the indices `rows`.
+    """Computes attention by its definition, with one dense mask, for the queries at the indices `query_indices`.
 
     It shares no code with the kernels that are checked against it.
     """
@@ -156,15 +158,15 @@ def plain_attention(
     key_segment = torch.repeat_interleave(segments.key_bounds.diff().long())
     query_from_end = segments.query_bounds[1:][query_segment] - torch.arange(len(q), device=q.device)
     key_from_end = segments.key_bounds[1:][key_segment] - torch.arange(len(k), device=q.device)
-    distance = key_from_end[None, :] - query_from_end[rows, None]
-    visible = query_segment[rows, None] == key_segment[None, :]
+    distance = key_from_end[None, :] - query_from_end[query_indices, None]
+    visible = query_segment[query_indices, None] == key_segment[None, :]
     if options.causal:
         visible &= distance >= 0
     if options.window_left is not None:
         visible &= distance.abs() <= options.window_left
 
     # In subscripts, h is a key head and g a query head of its group.
-    q_qhgd = q[rows].unflatten(1, (k.size(1), -1))
+    q_qhgd = q[query_indices].unflatten(1, (k.size(1), -1))
     scores = torch.einsum("qhgd,khd->hgqk", q_qhgd, k) * options.scale
     if options.softcap:
         scores = options.softcap * torch.tanh(scores / options.softcap)

@@ -98,7 +98,7 @@ def shrink_config(real: ConfigFields, scale: MiniatureScale, depth: int | None) 
     _narrow_hidden(small, real)
     _fit_mamba_heads(small)
     if depth is not None:
-        _cut_layers(small, depth)
+        _truncate_layers(small, depth)
     if "'dynamic'" in str(real.get("rope_parameters")):
         small["max_position_embeddings"] = scale.rope_length
     return small
@@ -165,7 +165,7 @@ def _fit_mamba_heads(small: ConfigFields) -> None:
         small[head_size] = inner // heads
 
 
-def _cut_layers(small: ConfigFields, depth: int) -> None:
+def _truncate_layers(small: ConfigFields, depth: int) -> None:
     """Keeps the first `depth` layers, or more if that is needed to include every kind of layer."""
     layers = _first(small, _DEPTH) or len(small.get("layers_block_type") or ())
     per_layer = {name: value for name, value in small.items() if isinstance(value, list) and len(value) == layers}

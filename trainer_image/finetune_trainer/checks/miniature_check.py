@@ -74,7 +74,7 @@ class MiniatureCheck:
         loss = architecture.head.stock_forward(self.stock, examples, self.images).summed_cross_entropy()
         with stock_code():
             loss.backward()
-        self._reference = _result(loss.detach(), named_gradients(self.stock))
+        self._stock_result = _result(loss.detach(), named_gradients(self.stock))
         self.logit_transform = self._find_logit_transform()
         """The model's scale and soft cap on its logits. None if the chunked loss cannot reproduce them."""
 
@@ -85,10 +85,10 @@ class MiniatureCheck:
         vocabulary = self._vocabulary
         sequences = [random.randint(vocabulary, size=int(length)) for length in _LENGTHS]
         sequences[1][:_SHARED_PREFIX] = sequences[0][:_SHARED_PREFIX]
-        for place, name in enumerate(("mask_token_id", "eos_token_id", "pad_token_id", "bos_token_id"), start=2):
+        for offset, name in enumerate(("mask_token_id", "eos_token_id", "pad_token_id", "bos_token_id"), start=2):
             token = getattr(config, name, None)
             if isinstance(token, int) and 0 <= token < config.vocab_size:
-                sequences[2][place::11] = token
+                sequences[2][offset::11] = token
         documents = [Document(sequence, random.randint(vocabulary, size=len(sequence))) for sequence in sequences]
         return with_images(documents, self.architecture.config, seed) if self.images else documents
 
@@ -107,7 +107,7 @@ class MiniatureCheck:
         model = self._model(attention)
         kernel = self._observed_kernel if attention == PACKED_ATTENTION else None
         root = ModelWithLoss(model, kernel, self.logit_transform, self.images)
-        budget = PackingBudget(ranks=1, capacity=2**20, pair_cost=0)
+        budget = PackingBudget(ranks=1, capacity=2**20, query_key_cost=0)
         loss = torch.zeros(())
         for micro_batch in packer.micro_batches(_LENGTHS[:, None], lambda index: [self._documents[index]], budget, 0):
             forward = self.architecture.head.packed_forward(root, micro_batch, torch.ones(()))
@@ -116,7 +116,7 @@ class MiniatureCheck:
                 own.backward()
             loss += own.detach()
         gradients = {name: Axis(packer.context_group).sum_(own) for name, own in named_gradients(model).items()}
-        require_close(_result(loss, gradients), self._reference, torch.float32)
+        require_close(_result(loss, gradients), self._stock_result, torch.float32)
 
     def _model(self, attention: str) -> Any:
         if attention not in self._models:

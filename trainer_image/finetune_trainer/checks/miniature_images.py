@@ -32,13 +32,11 @@ def with_images(documents: list[Document], config: Any, seed: int) -> list[Docum
         generator = torch.Generator().manual_seed(100 * seed + key)
         return {"features": torch.randn(levels, count, width, generator=generator) * width**-0.5}
 
-    illustrated = []
+    result = []
     for document, images in zip(documents, _IMAGES, strict=True):
         tokens = np.array(document.tokens)
         for first, (rows, columns), _ in images:
             tokens[first : first + rows * columns] = config.image_token_id
         loaders = [(key, grid, partial(features, key, grid[0] * grid[1])) for _, grid, key in images]
-        illustrated.append(
-            replace(document, tokens=tokens, images=place_images(tokens, config.image_token_id, loaders))
-        )
-    return illustrated
+        result.append(replace(document, tokens=tokens, images=place_images(tokens, config.image_token_id, loaders)))
+    return result

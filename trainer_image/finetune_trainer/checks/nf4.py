@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from finetune_api.facts import NF4_BLOCK
 from finetune_trainer.base.comparison import CheckFailed, gradients_of, random_input, require_close, under_test
-from finetune_trainer.kernels.nf4 import pack
+from finetune_trainer.kernels.nf4 import quantize_nf4
 from finetune_trainer.kernels.nf4_weight import Nf4Weight
 
 _TAIL = 0.9677083
@@ -19,9 +19,9 @@ def check_nf4(device: torch.device, dtype: torch.dtype) -> str:
     weight = random_input(_OUTPUTS, _INPUTS, device=device, dtype=dtype, seed=1).detach()
     x = random_input(_TOKENS, _INPUTS, device=device, dtype=dtype)
     with under_test():
-        held = Nf4Weight(pack(weight), dtype)
+        held = Nf4Weight(quantize_nf4(weight), dtype)
         found = gradients_of(functional.linear(x, held), {"its input": x})
-        values = Nf4Weight(held.packed, torch.float32).unpacked().cpu()
+        values = Nf4Weight(held.quantized, torch.float32).dequantized().cpu()
 
     blocks = weight.float().cpu().view(-1, NF4_BLOCK)
     scales = blocks.abs().amax(dim=1, keepdim=True)

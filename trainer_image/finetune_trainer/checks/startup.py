@@ -154,7 +154,7 @@ def _set_up_recurrent_kernels(layers: list[nn.Module], device: torch.device) -> 
     if not (layers and recurrent_kernels.are_in_use(device)):
         return []
     cost = "layers run in plain torch, which is slower and takes more memory than planned"
-    if recurrent_kernels.lack_code_for(device):
+    if recurrent_kernels.are_unsupported_on(device):
         recurrent_kernels.switch_off()
         return [f"Recurrent {cost}: their kernels have no code for this GPU."]
     failures = recurrent_kernels.import_failures(layers)

@@ -69,7 +69,7 @@ class StepCheck:
         self._settings = replace(settings, role=role, new_token_ids=new_token_ids, images=miniature.images)
         self._world = settings.mesh.world
         self._in_fp32 = settings.dtype == torch.float32
-        self._references: dict[int, Tensors] = {}
+        self._fp32_results: dict[int, Tensors] = {}
 
     def save_miniature(self, *, condition_config: bool = True) -> None:
         """Saves the miniature with conditioned weights. Raises CheckFailed if stock transformers cannot.
@@ -77,7 +77,7 @@ class StepCheck:
         transformers writes the files on rank 0 only.
         """
         self._architecture = self._miniature.architecture
-        self._references.clear()
+        self._fp32_results.clear()
         if condition_config:
             self._architecture = well_conditioned(self._architecture, keep_top_k=self._in_fp32)
         torch.default_generator.manual_seed(0)
@@ -87,7 +87,7 @@ class StepCheck:
         with stock_code():
             model.save_pretrained(self._folder)
 
-    def prepare_reference(self) -> None:
+    def prepare_stock_reference(self) -> None:
         """Copies rank 0's miniature to every rank, and computes the fp32 result on rank 0.
 
         Raises CheckFailed there if stock transformers cannot take the step.
@@ -97,7 +97,7 @@ class StepCheck:
             (self._folder / name).write_bytes(content)
         if self._world.rank == 0:
             self._stock = self._load_stock(torch.float32)
-            if not all(tensor.isfinite().all() for tensor in self._reference(0).values()):
+            if not all(tensor.isfinite().all() for tensor in self._fp32_result(0).values()):
                 raise CheckFailed("its gradients on the miniature are not finite")
 
     def run(self, *, fuse: bool) -> list[str]:
@@ -115,7 +115,7 @@ class StepCheck:
             if not_finite := self._world.broadcast([name for name, own in found.items() if not own.isfinite().all()]):
                 raise CheckFailed(f"{not_finite[0]} is not finite")
             if self._world.rank == 0:
-                errors.append(gradient_errors(found, self._later_reference(number)))
+                errors.append(gradient_errors(found, self._required_fp32_result(number)))
                 missed = [name for name in errors[0] if not any(own[name] <= tolerance for own in errors)]
             if not self._world.broadcast(missed):
                 return []
@@ -137,8 +137,8 @@ class StepCheck:
         for name in missed:
             unexplained = [
                 own[name]
-                for own, of_stock in zip(errors, stock_errors, strict=True)
-                if not own[name] <= tolerance + 2 * of_stock[name]
+                for own, stock_error in zip(errors, stock_errors, strict=True)
+                if not own[name] <= tolerance + 2 * stock_error[name]
             ]
             if len(unexplained) > _ROUNDS / 2:
                 return f"{name} is off by {min(unexplained):.2%}"
@@ -149,7 +149,7 @@ class StepCheck:
         if self._in_fp32:
             stock.perturb_weights()
         rounds = (self._round(number, partial(self._stock_step, stock)) for number in range(_ROUNDS))
-        return [gradient_errors(found, self._reference(number)) for number, found in enumerate(rounds)]
+        return [gradient_errors(found, self._fp32_result(number)) for number, found in enumerate(rounds)]
 
     def _round(self, number: int, step: Callable[[int], Tensors]) -> Tensors:
         """Returns one round's results.
@@ -159,19 +159,19 @@ class StepCheck:
         steps = 1 if self._in_fp32 else 2
         return _stacked(step(draw) for draw in range(number * steps, (number + 1) * steps))
 
-    def _reference(self, number: int) -> Tensors:
-        if number not in self._references:
-            self._references[number] = self._round(number, partial(self._stock_step, self._stock))
-        return self._references[number]
+    def _fp32_result(self, number: int) -> Tensors:
+        if number not in self._fp32_results:
+            self._fp32_results[number] = self._round(number, partial(self._stock_step, self._stock))
+        return self._fp32_results[number]
 
-    def _later_reference(self, number: int) -> Tensors:
+    def _required_fp32_result(self, number: int) -> Tensors:
         """Returns the fp32 result for a round, and raises RuntimeError if stock transformers fails.
 
         Stock transformers has already taken one step, so a failure now says nothing about the fast path and must end
         the attempt.
         """
         try:
-            return self._reference(number)
+            return self._fp32_result(number)
         except CheckFailed as failure:
             raise RuntimeError(f"stock transformers failed during the start-up check: {failure}") from failure
 
@@ -224,13 +224,13 @@ class StepCheck:
                 parameter.copy_(local_shard(adapters[name].to(self._settings.mesh.device), self._settings.trained_mesh))
 
 
-def gradient_errors(found: Tensors, reference: Tensors) -> dict[str, float]:
+def gradient_errors(found: Tensors, expected: Tensors) -> dict[str, float]:
     """Returns each result's L2 distance from the fp32 result, relative to that fp32 tensor's own norm."""
-    sizes = {name: float(tensor.norm()) for name, tensor in reference.items()}
-    of_all = float(np.linalg.norm([size for name, size in sizes.items() if name != LOSS]))
+    sizes = {name: float(tensor.norm()) for name, tensor in expected.items()}
+    total_norm = float(np.linalg.norm([size for name, size in sizes.items() if name != LOSS]))
     return {
-        name: float((found[name] - reference[name]).norm())
-        / (size if size > _ZERO_GRADIENT * of_all else _ZERO_GRADIENT_SCALE * of_all)
+        name: float((found[name] - expected[name]).norm())
+        / (size if size > _ZERO_GRADIENT * total_norm else _ZERO_GRADIENT_SCALE * total_norm)
         for name, size in sizes.items()
     }
 

@@ -12,7 +12,7 @@ import torch
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_trainer.base.comparison import first_failure, lasting_failure
+from finetune_trainer.base.comparison import first_failure, persistent_failure
 from finetune_trainer.checks.step import StepCheck
 from finetune_trainer.kernels.attention.segmentwise import eager
 from finetune_trainer.model.build import BuildSettings
@@ -40,11 +40,11 @@ def verify_step(
     notes: list[str] = []
     if settings.plan.precision != "fp32":
         with torch.backends.cudnn.flags(enabled=False):  # In a half-precision job, cuDNN may round fp32 to TF32.
-            _, notes = _first_right_path(make_check, _in_fp32(settings), [plainest])
+            _, notes = _first_passing_path(make_check, _in_fp32(settings), [plainest])
     paths = [_Path(fuse, recurrent_kernels=True) for fuse in (True, False)]
     if has_recurrent_kernels:
         paths += [_Path(fuse=True, recurrent_kernels=False), plainest]
-    path, own_notes = _first_right_path(make_check, settings, paths)
+    path, own_notes = _first_passing_path(make_check, settings, paths)
     if not path.recurrent_kernels:
         recurrent_kernels.switch_off()
     return replace(settings, fuse=path.fuse), notes + own_notes
@@ -64,15 +64,15 @@ def _in_fp32(settings: BuildSettings) -> BuildSettings:
     )
 
 
-def _first_right_path(make_check: MakeCheck, settings: BuildSettings, paths: list[_Path]) -> tuple[_Path, list[str]]:
+def _first_passing_path(make_check: MakeCheck, settings: BuildSettings, paths: list[_Path]) -> tuple[_Path, list[str]]:
     check, world, precision = make_check(settings), settings.mesh.world, settings.plan.precision
 
-    def reference_failure(*, condition_config: bool) -> str | None:
+    def stock_failure(*, condition_config: bool) -> str | None:
         save = partial(check.save_miniature, condition_config=condition_config)
-        return lasting_failure(save, world) or lasting_failure(check.prepare_reference, world)
+        return persistent_failure(save, world) or persistent_failure(check.prepare_stock_reference, world)
 
     # A model that rejects the conditioned config is still checked on its plain miniature, though less precisely.
-    if cause := reference_failure(condition_config=True) and reference_failure(condition_config=False):
+    if cause := stock_failure(condition_config=True) and stock_failure(condition_config=False):
         return paths[0], [f"No step in {precision} was checked, as stock transformers cannot take one: {cause}."]
     unchecked: list[str] = []
 

@@ -22,7 +22,7 @@ from finetune_trainer.model.transforms.fusing import fusions_for
 
 logger = logging.getLogger(__name__)
 
-_MOST_MEMORY = 1.1
+_MAX_MEMORY_RATIO = 1.1
 """The factor by which peak memory may exceed the estimate. The planner keeps a larger margin than this."""
 
 
@@ -69,7 +69,7 @@ class _Examination:
             estimated_memory_bytes=estimate,
         )
         # On CPU the peak is the whole process's, which the estimate of its tensors does not try to match.
-        if jobs.speed.plan.vendor != "cpu" and estimate and speed.peak_memory_bytes > _MOST_MEMORY * estimate:
+        if jobs.speed.plan.vendor != "cpu" and estimate and speed.peak_memory_bytes > _MAX_MEMORY_RATIO * estimate:
             raise CheckFailed(
                 f"the peak is {speed.peak_memory_bytes / estimate:.0%} of the estimate; {speed.description}"
             )

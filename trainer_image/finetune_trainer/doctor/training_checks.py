@@ -122,7 +122,7 @@ def check_recurrent_kernels(job: Assignment, mesh: Mesh) -> str | None:
 
     Returns None if no recurrent kernel is installed for this device.
     """
-    if not recurrent_kernels.are_in_use(mesh.device) or recurrent_kernels.lack_code_for(mesh.device):
+    if not recurrent_kernels.are_in_use(mesh.device) or recurrent_kernels.are_unsupported_on(mesh.device):
         return None
     assert job.plan is not None
     facts, notes = open_prepared(job).facts, []

@@ -16,10 +16,10 @@ from finetune_api.facts import NF4_BLOCK
 
 # Work in chunks, because the CPU's quantization kernel makes several fp32 copies, and the GPU's kernels use 32-bit
 # element counts.
-_PACKED_AT_ONCE, _UNPACKED_AT_ONCE = 2**24, 2**30
+_QUANTIZED_AT_ONCE, _DEQUANTIZED_AT_ONCE = 2**24, 2**30
 
 
-class Packed(NamedTuple):
+class Nf4Data(NamedTuple):
     """A weight quantized to NF4.
 
     Blocks run along the last dimension, so slicing both tensors along the first dimension slices the weight.
@@ -35,7 +35,7 @@ class Packed(NamedTuple):
         return torch.Size((*self.codes.shape[:-1], 2 * self.codes.size(-1)))
 
     @classmethod
-    def empty(cls, shape: torch.Size, device: torch.device) -> "Packed":
+    def empty(cls, shape: torch.Size, device: torch.device) -> "Nf4Data":
         *rows, width = shape
         codes = torch.empty(*rows, width // 2, dtype=torch.uint8, device=device)
         return cls(codes, torch.empty(*rows, width // NF4_BLOCK, dtype=torch.int32, device=device))
@@ -50,32 +50,32 @@ def bitsandbytes() -> Any:
 
 
 @torch.no_grad()
-def pack(weight: Tensor) -> Packed:
+def quantize_nf4(weight: Tensor) -> Nf4Data:
     bitsandbytes()
-    packed = Packed.empty(weight.shape, weight.device)
+    quantized = Nf4Data.empty(weight.shape, weight.device)
     values = weight.reshape(-1)
-    for start in range(0, len(values), _PACKED_AT_ONCE):
-        part = values[start : start + _PACKED_AT_ONCE]
+    for start in range(0, len(values), _QUANTIZED_AT_ONCE):
+        part = values[start : start + _QUANTIZED_AT_ONCE]
         codes, scales = torch.ops.bitsandbytes.quantize_4bit(part, NF4_BLOCK, "nf4", torch.uint8)
-        packed.codes.view(-1).narrow(0, start // 2, len(codes)).copy_(codes.view(-1))
-        packed.scales.view(-1).narrow(0, start // NF4_BLOCK, len(scales)).copy_(scales.view(torch.int32))
-    return packed
+        quantized.codes.view(-1).narrow(0, start // 2, len(codes)).copy_(codes.view(-1))
+        quantized.scales.view(-1).narrow(0, start // NF4_BLOCK, len(scales)).copy_(scales.view(torch.int32))
+    return quantized
 
 
-def unpack(packed: Packed, dtype: torch.dtype) -> Tensor:
+def dequantize_nf4(quantized: Nf4Data, dtype: torch.dtype) -> Tensor:
     bitsandbytes()
-    codes, scales = packed.codes.view(-1, NF4_BLOCK // 2), packed.scales.view(-1).view(torch.float32)
-    blocks = _UNPACKED_AT_ONCE // NF4_BLOCK
+    codes, scales = quantized.codes.view(-1, NF4_BLOCK // 2), quantized.scales.view(-1).view(torch.float32)
+    blocks = _DEQUANTIZED_AT_ONCE // NF4_BLOCK
     if len(scales) <= blocks:
-        return _unpack_blocks(codes, scales, dtype).view(packed.shape)
+        return _dequantize_blocks(codes, scales, dtype).view(quantized.shape)
     weight = codes.new_empty(len(scales), NF4_BLOCK, dtype=dtype)
     for start in range(0, len(scales), blocks):
         part = slice(start, start + blocks)
-        weight[part] = _unpack_blocks(codes[part], scales[part], dtype)
-    return weight.view(packed.shape)
+        weight[part] = _dequantize_blocks(codes[part], scales[part], dtype)
+    return weight.view(quantized.shape)
 
 
-def _unpack_blocks(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+def _dequantize_blocks(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     shape = (len(scales), NF4_BLOCK)
     weight: Tensor = torch.ops.bitsandbytes.dequantize_4bit.default(codes, scales, NF4_BLOCK, "nf4", shape, dtype)
     return weight

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from finetune_trainer.kernels.nf4 import Packed, unpack
+from finetune_trainer.kernels.nf4 import Nf4Data, dequantize_nf4
 
 aten = torch.ops.aten
 
@@ -18,31 +18,31 @@ class Nf4Weight(Tensor):
     Transposing it or selecting one expert does not dequantize, because autograd would save that result.
     """
 
-    packed: Packed
+    quantized: Nf4Data
     transposed: bool
-    """Whether the last two dimensions are swapped relative to `packed`."""
+    """Whether the last two dimensions are swapped relative to `quantized`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, packed: Packed, dtype: torch.dtype, transposed: bool = False) -> "Nf4Weight":
-        *experts, rows, columns = packed.shape
+    def __new__(cls, quantized: Nf4Data, dtype: torch.dtype, transposed: bool = False) -> "Nf4Weight":
+        *experts, rows, columns = quantized.shape
         shape, strides = ((columns, rows), (1, columns)) if transposed else ((rows, columns), (columns, 1))
         weight = Tensor._make_wrapper_subclass(
             cls,
             (*experts, *shape),
             (*(rows * columns for _ in experts), *strides),
             dtype=dtype,
-            device=packed.codes.device,
+            device=quantized.codes.device,
         )
-        weight.packed, weight.transposed = packed, transposed
+        weight.quantized, weight.transposed = quantized, transposed
         return weight
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"Nf4Weight({list(self.shape)}, {self.dtype})"
 
-    def unpacked(self) -> Tensor:
-        weight = unpack(self.packed, self.dtype)
+    def dequantized(self) -> Tensor:
+        weight = dequantize_nf4(self.quantized, self.dtype)
         return weight.mT if self.transposed else weight
 
     @classmethod
@@ -51,16 +51,16 @@ class Nf4Weight(Tensor):
     ) -> Any:
         if isinstance(args[0], cls) and (view := args[0]._view(func, *args[1:])) is not None:
             return view
-        args, kwargs = tree_map_only(cls, cls.unpacked, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, cls.dequantized, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def _view(self, func: Callable[..., Any], *args: Any) -> "Nf4Weight | None":
         if func in (aten.detach.default, aten.alias.default):
-            return Nf4Weight(self.packed, self.dtype, self.transposed)
+            return Nf4Weight(self.quantized, self.dtype, self.transposed)
         if func is aten.select.int and self.ndim > 2 and args[0] == 0:
-            return Nf4Weight(Packed(*(part[args[1]] for part in self.packed)), self.dtype, self.transposed)
+            return Nf4Weight(Nf4Data(*(part[args[1]] for part in self.quantized)), self.dtype, self.transposed)
         if self._swaps_last_two(func, *args):
-            return Nf4Weight(self.packed, self.dtype, not self.transposed)
+            return Nf4Weight(self.quantized, self.dtype, not self.transposed)
         return None
 
     def _swaps_last_two(self, func: Callable[..., Any], *args: Any) -> bool:

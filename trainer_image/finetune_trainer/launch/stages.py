@@ -60,7 +60,7 @@ def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
     facts = prepare(assignment, record)
     # Waiting and preparing take long, and the output's previous owner may have trained or finished meanwhile.
     latest = check_output_and_read_record(output, assignment.spec)
-    if finished := _judge(output, latest, assignment, read_preparation(assignment)):
+    if finished := _check_existing_run(output, latest, assignment, read_preparation(assignment)):
         return finished
     if in_pod:  # `finetune run` skips these checks: it does not queue for GPUs, and its trainer starts a moment later.
         probe_large_copies(assignment, facts)
@@ -78,7 +78,7 @@ def _train(assignment: Assignment, node_rank: int) -> Outcome:
     assert plan is not None
     output = resolve(assignment.spec.output.uri, assignment)
     record = check_output_and_read_record(output, assignment.spec)
-    if finished := _judge_before_training(output, record, assignment):
+    if finished := _check_existing_run_before_training(output, record, assignment):
         return finished
     with ExitStack() as stack:
         mailbox = Mailbox(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="finetune-"))))
@@ -95,7 +95,7 @@ def _train(assignment: Assignment, node_rank: int) -> Outcome:
             stack.enter_context(heartbeating(attempt, mailbox.stop_requested, on_superseded))
             # The previous owner may have trained on, or finished the run, while this attempt waited for the output.
             latest = check_output_and_read_record(output, assignment.spec)
-            if latest != record and (finished := _judge_before_training(output, latest, assignment)):
+            if latest != record and (finished := _check_existing_run_before_training(output, latest, assignment)):
                 return finished
             if rendezvous:
                 rendezvous.announce_attempt(attempt)
@@ -125,11 +125,13 @@ def _clean_up_after(outcome: Outcome, attempt: OutputAttempt, node_rank: int) ->
     return outcome
 
 
-def _judge_before_training(output: UPath, record: RunRecord | None, assignment: Assignment) -> Outcome | None:
-    return _judge(output, record, assignment, prepare_again_if_needed(assignment, record))
+def _check_existing_run_before_training(
+    output: UPath, record: RunRecord | None, assignment: Assignment
+) -> Outcome | None:
+    return _check_existing_run(output, record, assignment, prepare_again_if_needed(assignment, record))
 
 
-def _judge(
+def _check_existing_run(
     output: UPath, record: RunRecord | None, assignment: Assignment, prepared: PreparationResult
 ) -> Outcome | None:
     """Refuses an output that holds a run on other inputs. Returns the outcome if the run is finished already."""

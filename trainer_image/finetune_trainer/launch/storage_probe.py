@@ -34,7 +34,7 @@ _UNSUPPORTED_ERRNOS = (
     errno.ENOLCK,
 )
 """The errors of a volume that lacks an operation. gcsfuse returns EMFILE for renaming a folder."""
-_PASSING_HTTP_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_HTTP_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 def probe_storage(assignment: Assignment) -> None:
@@ -142,7 +142,7 @@ def _probe_bucket(folder: UPath) -> None:
         with _s3_operation("DeleteObjects", "removing old checkpoints"):
             files.rm([copy.path], expand=False)
         if copy.exists():  # s3fs ignores a refusal for a single key.
-            raise _lacks("DeleteObjects", "removing old checkpoints", "the object stayed")
+            raise _unsupported_operation("DeleteObjects", "removing old checkpoints", "the object stayed")
     finally:
         with _s3_operation("DeleteObject", "committing a file"):
             for file in (first, copy):
@@ -159,8 +159,8 @@ def _probe_conditional_write(existing: UPath) -> None:
             if isinstance(error, FileExistsError) or _http_status(error) in (409, 412):
                 return
             raise
-    remedy = f"If no two jobs ever start on one output together, set {SINGLE_WRITER_VARIABLE}=1 in spec.pod.env"
-    raise _lacks(operation, purpose, "it replaced an object that existed", remedy)
+    fix = f"If no two jobs ever start on one output together, set {SINGLE_WRITER_VARIABLE}=1 in spec.pod.env"
+    raise _unsupported_operation(operation, purpose, "it replaced an object that existed", fix)
 
 
 @contextmanager
@@ -182,9 +182,9 @@ def _s3_operation(operation: str, purpose: str) -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:  # s3fs turns the refusal of a copy into a ValueError.
         status = _http_status(error)
-        if status is None or status in _PASSING_HTTP_STATUSES:
+        if status is None or status in _TRANSIENT_HTTP_STATUSES:
             raise
-        raise _lacks(operation, purpose, f"HTTP {status}") from error
+        raise _unsupported_operation(operation, purpose, f"HTTP {status}") from error
 
 
 def _http_status(error: BaseException) -> int | None:
@@ -193,7 +193,9 @@ def _http_status(error: BaseException) -> int | None:
     return status
 
 
-def _lacks(operation: str, purpose: str, answer: str, remedy: str = "Allow it in the bucket's policy") -> JobError:
-    message = f"the bucket does not do {operation} ({answer}), which the job needs for {purpose}. {remedy}"
+def _unsupported_operation(
+    operation: str, purpose: str, answer: str, fix: str = "Allow it in the bucket's policy"
+) -> JobError:
+    message = f"the bucket does not do {operation} ({answer}), which the job needs for {purpose}. {fix}"
     message += ", or use another store"
     return JobError(Reason.OUTPUT_NOT_WRITABLE, message, _OUTPUT)

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import psutil
 
-_LEAST_BYTES_PER_SECOND = 50_000
+_MIN_BYTES_PER_SECOND = 50_000
 """The rate that counts as progress. Heartbeats, logs and the operator's polls stay far below it."""
 
 
@@ -28,7 +28,7 @@ class TrafficMeter:
         # reads do not count as progress.
         self._processes = self._own + psutil.Process().children(recursive=True)
         self._counters = self._read()
-        return moved > _LEAST_BYTES_PER_SECOND * seconds
+        return moved > _MIN_BYTES_PER_SECOND * seconds
 
     def _read(self) -> dict[int | str, int]:
         counters: dict[int | str, int] = {}

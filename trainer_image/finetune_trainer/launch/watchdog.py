@@ -79,7 +79,7 @@ class Watchdog:
 
     def __init__(self, mailbox: Mailbox, grace_seconds: float) -> None:
         self._mailbox = mailbox
-        self._least_limit = _stall_seconds(_DEFAULT_STALL_SECONDS)
+        self._min_stall_seconds = _stall_seconds(_DEFAULT_STALL_SECONDS)
         self._grace_left = max(grace_seconds - _EXIT_SECONDS, grace_seconds / 2)
         self._heartbeats: dict[int, RankHeartbeat] = {}
         self._seconds_without_progress = 0.0
@@ -144,7 +144,7 @@ class Watchdog:
 
     def _read_signs_of_life(self, seconds: float) -> None:
         self._seconds_unsampled += seconds
-        if self._seconds_unsampled >= min(_SAMPLE_SECONDS, self._least_limit / 4):
+        if self._seconds_unsampled >= min(_SAMPLE_SECONDS, self._min_stall_seconds / 4):
             self.own_signs_of_life += self._mailbox.take_alive() | self._traffic.moved(self._seconds_unsampled)
             self._seconds_unsampled = 0.0
         seen = self.own_signs_of_life + self.all_signs_of_life
@@ -163,8 +163,8 @@ class Watchdog:
             seconds for heartbeat in self._heartbeats.values() if (seconds := _time_allowed(heartbeat)) is not None
         ]
         if len(allowed) == len(self._heartbeats):
-            return self._seconds_without_progress > max(self._least_limit, *allowed)
-        return self._seconds_idle > self._least_limit
+            return self._seconds_without_progress > max(self._min_stall_seconds, *allowed)
+        return self._seconds_idle > self._min_stall_seconds
 
     def _stall(self) -> Failure:
         slowest = min(self._heartbeats.values(), key=lambda heartbeat: heartbeat.count)

@@ -178,7 +178,7 @@ class AdapterReader:
     def _own_name(self, name: str) -> str:
         loaded = self._loaded_name(name)
         if loaded.name not in self._parameters:
-            raise other_base(f"it changes {name:.200}, which its base does not have")
+            raise base_mismatch(f"it changes {name:.200}, which its base does not have")
         if loaded.converter:
             problem = f"the adapter changes {name:.200}, which transformers now holds in another form"
             raise unsupported(f"{problem}; merge it with the versions that made it, and name the merged model")
@@ -189,5 +189,5 @@ def _joins_outputs(converter: Any) -> bool:
     return stacks_experts(converter) and all(operation.dim == 1 for operation in converter.operations[1:])
 
 
-def other_base(problem: str) -> JobError:
+def base_mismatch(problem: str) -> JobError:
     return unsupported(f"the adapter does not fit: {problem}; check base_model_name_or_path in its {ADAPTER_CONFIG}")

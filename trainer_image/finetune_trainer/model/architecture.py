@@ -81,8 +81,8 @@ def find_architecture(directory: Path, head: Head, *, trust_remote_code: bool) -
     _forget_quantization(config)
     # A config can name kernels that transformers would download from the hub and run. This also resets its sections.
     config._attn_implementation = config._experts_implementation = None
-    if trust_remote_code and (reference := getattr(config, "auto_map", {}).get(head.auto_class)):
-        model_class = get_class_from_dynamic_module(reference, directory, local_files_only=True)
+    if trust_remote_code and (class_path := getattr(config, "auto_map", {}).get(head.auto_class)):
+        model_class = get_class_from_dynamic_module(class_path, directory, local_files_only=True)
         model_class.register_for_auto_class(head.auto_class)
         return Architecture(model_class, config, head, remote=True)
 

@@ -53,7 +53,7 @@ def assemble(loaded: LoadedModel, settings: BuildSettings) -> ModelBuild:
         blocks=find_blocks(loaded.model, settings.runtime.fsdp_wrap),
         values=loaded.values,
         kept_in_fp32=loaded.kept_in_fp32,
-        packed=loaded.packed,
+        quantized=loaded.quantized,
         notes=loaded.notes,
     )
     for transform in TRANSFORMS:

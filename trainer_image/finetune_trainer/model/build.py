@@ -15,7 +15,7 @@ from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.mesh import Mesh
 from finetune_trainer.kernels.attention.interface import AttentionKernel
 from finetune_trainer.kernels.layers.cross_entropy import LogitTransform
-from finetune_trainer.kernels.nf4 import Packed
+from finetune_trainer.kernels.nf4 import Nf4Data
 from finetune_trainer.model.compute_copies import ComputeCopies
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.forward import ModelWithLoss
@@ -91,7 +91,7 @@ class ModelBuild:
     values: dict[Slot, torch.Tensor]
     kept_in_fp32: set[Slot]
     """The weights that the model keeps in fp32 even when it computes in half precision."""
-    packed: dict[Slot, Packed]
+    quantized: dict[Slot, Nf4Data]
     """This rank's shard of each NF4 weight. `hold_in_nf4` moves them into `values`."""
     compute_copies: ComputeCopies = field(default_factory=ComputeCopies)
     patches: list[str] = field(default_factory=list)

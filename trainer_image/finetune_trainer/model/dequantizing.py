@@ -93,8 +93,8 @@ class _Scaled:
     def _codes(self, rows: slice) -> Tensor:
         if "_packed" not in self._parts:
             return self._parts[""][rows].float()
-        packed = self._parts["_packed"][rows]
-        return _from_words(packed, self._bits, self._shape[-1]).float() if self._bits else _from_e2m1(packed)
+        stored = self._parts["_packed"][rows]
+        return _from_words(stored, self._bits, self._shape[-1]).float() if self._bits else _from_e2m1(stored)
 
     def _spread(self, grid: Tensor, rows: slice) -> Tensor:
         """Expands a grid of per-block values so that it broadcasts to the slice `rows` of the weight."""
@@ -124,13 +124,13 @@ def _as_factors(scales: Tensor) -> Tensor:
     return (scales.float() - _E8M0_BIAS).exp2() if scales.dtype == torch.uint8 else scales.float()
 
 
-def _from_e2m1(packed: Tensor) -> Tensor:
+def _from_e2m1(stored: Tensor) -> Tensor:
     """Decodes two E2M1 floats from each byte, low nibble first."""
-    return _E2M1[torch.stack([packed & 0xF, packed >> 4], dim=-1).flatten(-2).int()]
+    return _E2M1[torch.stack([stored & 0xF, stored >> 4], dim=-1).flatten(-2).int()]
 
 
-def _from_words(packed: Tensor, bits: int, width: int) -> Tensor:
+def _from_words(stored: Tensor, bits: int, width: int) -> Tensor:
     """Decodes the signed integers in each int32, lowest bits first. They are stored offset by half their range."""
     shifts = torch.arange(0, 32, bits, dtype=torch.int32)
-    codes: Tensor = (packed[..., None] >> shifts) & (2**bits - 1)
+    codes: Tensor = (stored[..., None] >> shifts) & (2**bits - 1)
     return codes.flatten(-2)[..., :width] - (1 << (bits - 1))

@@ -16,7 +16,7 @@ from upath import UPath
 from finetune_trainer.data.sources.adapter_folder import AdapterFolder
 from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, damaged, unsupported
 from finetune_trainer.data.sources.pickles import load_pickle
-from finetune_trainer.model.adapter_reader import MERGE_WITH_PEFT, AdapterReader, other_base
+from finetune_trainer.model.adapter_reader import MERGE_WITH_PEFT, AdapterReader, base_mismatch
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.stored_names import StoredNames
 from finetune_trainer.model.towers import tower_paths
@@ -63,7 +63,7 @@ class EarlierAdapter:
         tower_changes: Changes = defaultdict(list)
         for name, change in AdapterReader(adapter.config, _load(folder / adapter.weights_file), model).changes():
             if not change.fits(parameters[name].shape):
-                raise other_base(f"its {name} has another shape than the base's")
+                raise base_mismatch(f"its {name} has another shape than the base's")
             if not name.startswith(towers):
                 changes[name].append(change)
             # Training on text alone leaves the adapters of a tower at zero.
@@ -71,7 +71,7 @@ class EarlierAdapter:
                 tower_changes[name].append(change)
         if not (changes or tower_changes):
             raise unsupported("the adapter holds no tensors that change its base")
-        unties_head = _follow_ties(changes, model, keeps_ties=bool(adapter.config.get("ensure_weight_tying")))
+        unties_head = _apply_ties(changes, model, keeps_ties=bool(adapter.config.get("ensure_weight_tying")))
         rows = {name: len(parameters[name]) for name in changes if parameters[name].ndim}
         return cls(dict(changes), rows, unties_head, dict(tower_changes), model)
 
@@ -134,7 +134,7 @@ def _load(file: Path) -> dict[str, Tensor]:
         raise damaged(file.name, "is cut short or damaged") from error
 
 
-def _follow_ties(changes: Changes, model: Any, *, keeps_ties: bool) -> bool:
+def _apply_ties(changes: Changes, model: Any, *, keeps_ties: bool) -> bool:
     """Updates `changes` so that each name of a tied weight lists the changes that PEFT applies under that name.
 
     Returns whether the head has to be untied.

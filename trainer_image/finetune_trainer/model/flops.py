@@ -12,8 +12,8 @@ class FlopsModel:
 
     per_token: float
     """The FLOPs for one token in the blocks, excluding attention between queries and keys."""
-    per_pair: float
-    """The attention FLOPs for one query-key pair."""
+    per_query_key: float
+    """The attention FLOPs for one query-key product."""
     per_target: float
     """The FLOPs for one trained token in the head."""
 
@@ -24,10 +24,10 @@ class FlopsModel:
         attention_width = 2 * (model.attention_heads + model.key_value_heads) * model.head_size
         # In an MoE a token uses only some of the experts. The facts' intermediate size accounts for that.
         active = model.layers * model.hidden_size * (attention_width + 3 * model.intermediate_size)
-        met_by_a_token = min(in_blocks, active) if active else in_blocks
+        active_parameters = min(in_blocks, active) if active else in_blocks
         per_weight = 4 if frozen else 6  # A frozen weight needs no gradient of its own.
-        per_pair = 12 * model.layers * model.attention_heads * model.head_size
-        return cls(per_weight * max(met_by_a_token, 1), per_pair, per_weight * embedding)
+        per_query_key = 12 * model.layers * model.attention_heads * model.head_size
+        return cls(per_weight * max(active_parameters, 1), per_query_key, per_weight * embedding)
 
-    def total(self, tokens: float, pairs: float, targets: float) -> float:
-        return self.per_token * tokens + self.per_pair * pairs + self.per_target * targets
+    def total(self, tokens: float, attention_area: float, targets: float) -> float:
+        return self.per_token * tokens + self.per_query_key * attention_area + self.per_target * targets

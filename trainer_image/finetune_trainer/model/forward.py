@@ -28,7 +28,7 @@ class Predictions(NamedTuple):
     """The model's predictions. Both tensors have one entry per trained token, in sequence order."""
 
     logprobs: torch.Tensor
-    choices: torch.Tensor
+    top_tokens: torch.Tensor
     """The token with the highest logit."""
 
 
@@ -103,7 +103,7 @@ class ModelWithLoss(nn.Module):
         kernel, images = self.kernel, self.images
         inputs: dict[str, Any] = {}
         if images and pack.images:
-            inputs = images.of_pack(pack, own_attention=kernel is None)
+            inputs = images.for_pack(pack, own_attention=kernel is None)
         elif len(pack.document_lengths) > 1 or pack.segments.group is not None:
             # A single unsharded document gets no position ids, so that the model can number the tokens itself. RoBERTa,
             # for example, starts at 2.

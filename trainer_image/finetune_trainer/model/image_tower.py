@@ -13,7 +13,7 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.build import BuildSettings
-from finetune_trainer.model.images import Tower, features_by
+from finetune_trainer.model.images import Tower, image_features
 from finetune_trainer.model.loading import copy_out_of_files
 from finetune_trainer.model.overrides import with_override
 from finetune_trainer.model.plain_checkpoint import dequantizing
@@ -40,7 +40,7 @@ def load_tower(architecture: Architecture, directory: Path, settings: BuildSetti
         raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.model.uri")
     if settings.mesh.device.type == "cpu":
         copy_out_of_files(model)
-    return partial(features_by, model.base_model.requires_grad_(False))
+    return partial(image_features, model.base_model.requires_grad_(False))
 
 
 def _without_language_model(model_class: Any) -> Any:

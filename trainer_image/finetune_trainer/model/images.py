@@ -26,7 +26,7 @@ class ImageInputs:
     config: Any
     """The config of the whole multimodal model."""
 
-    def of_pack(self, pack: Pack, *, own_attention: bool) -> dict[str, Any]:
+    def for_pack(self, pack: Pack, *, own_attention: bool) -> dict[str, Any]:
         """Returns the model's keyword arguments other than the tokens.
 
         With `own_attention`, the pack is one document.
@@ -43,10 +43,10 @@ class ImageInputs:
             inputs |= self._as_encoder_outputs(features.index_select(1, images.feature_indices))
         return inputs
 
-    def of_document(self, tokens: Tensor, images: Sequence[DocumentImage]) -> dict[str, Any]:
+    def for_document(self, tokens: Tensor, images: Sequence[DocumentImage]) -> dict[str, Any]:
         """Returns inputs in the processor's form, so that stock transformers computes positions and masks itself."""
         loaded = [{name: value.to(tokens.device) for name, value in image.load().items()} for image in images]
-        inputs = self._as_encoder_outputs(self._features(loaded, sum(len(image.places) for image in images)))
+        inputs = self._as_encoder_outputs(self._features(loaded, sum(len(image.positions) for image in images)))
         if self.family.bidirectional:
             inputs["token_type_ids"] = self._token_types(tokens)
         if self.family.grid_positions:
@@ -76,7 +76,7 @@ class ImageInputs:
 
 
 @torch.no_grad()
-def features_by(base_model: Any, inputs: TowerInputs) -> Tensor:
+def image_features(base_model: Any, inputs: TowerInputs) -> Tensor:
     """Returns one image's features. Binding `base_model`, a transformers model without its head, makes a Tower."""
     pixels = inputs["pixel_values"].to(base_model.dtype)
     outputs = base_model.get_image_features(**inputs | {"pixel_values": pixels}, return_dict=True)

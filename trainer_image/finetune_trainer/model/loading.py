@@ -20,10 +20,10 @@ from transformers.distributed import DistributedConfig
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.base.liveness import report_alive
-from finetune_trainer.kernels.nf4 import Packed, pack
+from finetune_trainer.kernels.nf4 import Nf4Data, quantize_nf4
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.build import BuildSettings
-from finetune_trainer.model.nf4_targets import Nf4Targets, as_packed, is_packed_transposed, nf4_targets
+from finetune_trainer.model.nf4_targets import Nf4Targets, in_nf4_layout, is_quantized_transposed, nf4_targets
 from finetune_trainer.model.overrides import overridden, with_override
 from finetune_trainer.model.parameters import Slot, local_shard, named_slots, replace_parameters, slots
 from finetune_trainer.model.plain_checkpoint import dequantizing, kept_unquantized
@@ -40,7 +40,7 @@ class LoadedModel(NamedTuple):
     values: dict[Slot, torch.Tensor]
     """This rank's shard of each parameter."""
     kept_in_fp32: set[Slot]
-    packed: dict[Slot, Packed]
+    quantized: dict[Slot, Nf4Data]
     """This rank's shard of each NF4 weight. These weights are not in `values`."""
     notes: list[str]
 
@@ -83,9 +83,9 @@ def load_weights(architecture: Architecture, directory: Path, settings: BuildSet
         keep_own_head(model)
     if settings.mesh.device.type == "cpu":
         copy_out_of_files(model)
-    values: dict[Slot, torch.Tensor] = {slot: getattr(*slot) for slot in slots(model) if slot not in loader.packed}
+    values: dict[Slot, torch.Tensor] = {slot: getattr(*slot) for slot in slots(model) if slot not in loader.quantized}
     replace_parameters(model, lambda _, value: torch.empty(value.shape, dtype=value.dtype, device="meta"))
-    return LoadedModel(model, values, loader.kept_in_fp32, loader.packed, _notes(loader.nf4))
+    return LoadedModel(model, values, loader.kept_in_fp32, loader.quantized, _notes(loader.nf4))
 
 
 def _notes(nf4: Nf4Targets) -> list[str]:
@@ -138,8 +138,8 @@ class _ShardedLoader:
         self.kept_in_fp32: set[Slot] = set()
         self.empty_experts: dict[Slot, torch.Tensor] = {}
         self.nf4 = Nf4Targets([], {})
-        self._to_pack: set[Slot] = set()
-        self.packed: dict[Slot, Packed] = {}
+        self._to_quantize: set[Slot] = set()
+        self.quantized: dict[Slot, Nf4Data] = {}
 
     def prepare_meta_model(self, model: Any, *_: object) -> Any:
         # A plain load sets `requires_grad` on every parameter and a sharded load does not. Set it here so that all
@@ -149,10 +149,10 @@ class _ShardedLoader:
         self.kept_in_fp32 = kept_in_fp32(model, self._settings.dtype)
         if self._settings.model.quantization:
             self.nf4 = nf4_targets(model, self._unquantized)
-            self._to_pack = set(self.nf4.slots)
+            self._to_quantize = set(self.nf4.slots)
         if self._settings.base_mesh is not None:
             self._read_whole = _converted_across_rows(model)
-            self._read_whole |= {slot for slot in self._to_pack if is_packed_transposed(slot[0])}
+            self._read_whole |= {slot for slot in self._to_quantize if is_quantized_transposed(slot[0])}
         replace_parameters(model, self._empty_shard)
         self.empty_experts = _take_out_empty_experts(model)
         _skip_initialisers(model)
@@ -163,7 +163,7 @@ class _ShardedLoader:
         if value.is_meta:
             return None
         report_alive()
-        if slot in self._to_pack:
+        if slot in self._to_quantize:
             kept = self.quantize_if_targeted(slot, value)
         elif slot in self._read_whole and not isinstance(value, DTensor):
             kept = nn.Parameter(local_shard(value.detach(), self._settings.base_mesh).clone(), value.requires_grad)
@@ -174,13 +174,13 @@ class _ShardedLoader:
         return kept
 
     def quantize_if_targeted(self, slot: Slot, value: nn.Parameter) -> nn.Parameter:
-        """Moves a weight that is to be held in NF4 into `packed`, and returns a meta tensor to take its place."""
-        if slot not in self._to_pack:
+        """Moves a weight that is to be held in NF4 into `quantized`, and returns a meta tensor to take its place."""
+        if slot not in self._to_quantize:
             return value
         weight = value.detach()
         if not isinstance(weight, DTensor):
-            weight = local_shard(as_packed(slot[0], weight), self._settings.base_mesh)
-        self.packed[slot] = _quantized_shard(weight)
+            weight = local_shard(in_nf4_layout(slot[0], weight), self._settings.base_mesh)
+        self.quantized[slot] = _quantized_shard(weight)
         return nn.Parameter(torch.empty(value.shape, dtype=value.dtype, device="meta"), value.requires_grad)
 
     def _empty_shard(self, slot: Slot, empty: nn.Parameter) -> torch.Tensor:
@@ -189,14 +189,14 @@ class _ShardedLoader:
         return whole if slot in self._read_whole else local_shard(whole, self._settings.base_mesh)
 
 
-def _quantized_shard(weight: torch.Tensor) -> Packed:
+def _quantized_shard(weight: torch.Tensor) -> Nf4Data:
     if not isinstance(weight, DTensor):
-        return pack(weight)
-    whole = Packed.empty(weight.shape, torch.device("meta"))
-    return Packed(
+        return quantize_nf4(weight)
+    whole = Nf4Data.empty(weight.shape, torch.device("meta"))
+    return Nf4Data(
         *(
             DTensor.from_local(own, weight.device_mesh, weight.placements, shape=form.shape, stride=form.stride())
-            for own, form in zip(pack(weight.to_local()), whole, strict=True)
+            for own, form in zip(quantize_nf4(weight.to_local()), whole, strict=True)
         )
     )
 

@@ -60,7 +60,7 @@ def resolved_lora(lora: LoraSpec, model: Any, adapter: EarlierAdapter | None) ->
     rank, scaling = next((update.rank, update.scaling) for update in updates.values())
     every_update = (*updates.values(), *tower_updates(adapter).values())
     if any(update.rank != rank or not math.isclose(update.scaling, scaling) for update in every_update):
-        raise cannot_go_on("its layers differ in their rank or alpha")
+        raise cannot_continue_adapter("its layers differ in their rank or alpha")
     own: dict[str, Any] = {"rank": rank, "alpha": rank * scaling}
     for field, value in own.items():
         # The API server fills in defaults, so a default cannot be told from a field that was left out.
@@ -154,7 +154,7 @@ def tower_updates(adapter: EarlierAdapter) -> dict[str, LowRank]:
             case [LowRank() as update] if isinstance(adapter.empty_base.get_submodule(path), nn.Linear):
                 updates[path] = update
             case _:
-                raise cannot_go_on(f"it also trains {name}")
+                raise cannot_continue_adapter(f"it also trains {name}")
     return updates
 
 
@@ -176,13 +176,13 @@ def _updates(adapter: EarlierAdapter, model: Any) -> dict[str, LowRank | ExpertL
             ):
                 pass
             case [ExpertLowRank() | PerExpertLowRank()]:
-                raise cannot_go_on("it adapts the experts in the form of an older PEFT")
+                raise cannot_continue_adapter("it adapts the experts in the form of an older PEFT")
             case [*_, Magnitudes()]:
-                raise cannot_go_on("it uses DoRA")
+                raise cannot_continue_adapter("it uses DoRA")
             case _:
-                raise cannot_go_on(f"it also trains {name}")
+                raise cannot_continue_adapter(f"it also trains {name}")
     if not updates:
-        raise cannot_go_on("it adapts no linear layer")
+        raise cannot_continue_adapter("it adapts no linear layer")
     return updates
 
 
@@ -190,7 +190,7 @@ def _is_transposed(model: Any, stack: str) -> bool:
     return getattr(model.get_submodule(stack.rpartition(".")[0]), "is_transposed", False)
 
 
-def cannot_go_on(cause: str) -> JobError:
+def cannot_continue_adapter(cause: str) -> JobError:
     message = f"this adapter cannot be trained further, because {cause}; remove lora to merge it and train all weights"
     return JobError(Reason.MODEL_UNSUPPORTED, message, "spec.lora")
 

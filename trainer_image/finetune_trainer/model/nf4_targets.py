@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from finetune_api.facts import NF4_BLOCK
 from finetune_trainer.base.liveness import report_alive
-from finetune_trainer.kernels.nf4 import pack, unpack
+from finetune_trainer.kernels.nf4 import dequantize_nf4, quantize_nf4
 from finetune_trainer.model.experts import expert_stacks, routers
 from finetune_trainer.model.parameters import Slot, named_slots, slots
 from finetune_trainer.model.stored_names import StoredNames
@@ -33,26 +33,26 @@ def nf4_targets(model: Any, unquantized: Collection[str] = ()) -> Nf4Targets:
     names = StoredNames(model, dict(model.named_parameters(remove_duplicate=False)))
     kept = {names.loaded_name(name.removeprefix("thinker.")).name for name in unquantized}
     uses = Counter(getattr(*slot) for slot in slots(model))
-    passed_over = {model.get_output_embeddings(), *routers(model)}
-    passed_over.update(module for path in tower_paths(model) for module in model.get_submodule(path).modules())
+    skipped = {model.get_output_embeddings(), *routers(model)}
+    skipped.update(module for path in tower_paths(model) for module in model.get_submodule(path).modules())
     stacks = set(expert_stacks(model).values())
     in_fp32 = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
     targets = Nf4Targets([], {})
     for path, slot in named_slots(model).items():
         (module, name), weight = slot, getattr(*slot)
         is_linear = isinstance(module, nn.Linear | Conv1D) and name == "weight"
-        if not (is_linear or slot in stacks) or module in passed_over or uses[weight] > 1:
+        if not (is_linear or slot in stacks) or module in skipped or uses[weight] > 1:
             continue
         if path in kept or any(re.search(part.replace("*", ".*"), path) for part in in_fp32):
             continue
-        if as_packed(module, weight).size(-1) % NF4_BLOCK:
+        if in_nf4_layout(module, weight).size(-1) % NF4_BLOCK:
             targets.left_out[path] = weight.numel()
         else:
             targets.slots.append(slot)
     return targets
 
 
-def is_packed_transposed(module: nn.Module) -> bool:
+def is_quantized_transposed(module: nn.Module) -> bool:
     """Returns whether the weight is transposed before it is quantized.
 
     GPT-2's layers hold [inputs, outputs], but bitsandbytes quantizes them in the layout of any other linear layer.
@@ -60,8 +60,8 @@ def is_packed_transposed(module: nn.Module) -> bool:
     return isinstance(module, Conv1D)
 
 
-def as_packed(module: nn.Module, weight: Tensor) -> Tensor:
-    return weight.T if is_packed_transposed(module) else weight
+def in_nf4_layout(module: nn.Module, weight: Tensor) -> Tensor:
+    return weight.T if is_quantized_transposed(module) else weight
 
 
 @torch.no_grad()
@@ -69,6 +69,6 @@ def round_to_nf4(model: Any, loaded_as: torch.dtype, unquantized: Collection[str
     """Rounds a stock model's weights in place to the NF4 values that a job in the precision `loaded_as` uses."""
     for module, name in nf4_targets(model, unquantized).slots:
         weight = getattr(module, name)
-        rounded = unpack(pack(as_packed(module, weight).to(loaded_as)), weight.dtype)
-        weight.data = as_packed(module, rounded).contiguous()
+        rounded = dequantize_nf4(quantize_nf4(in_nf4_layout(module, weight).to(loaded_as)), weight.dtype)
+        weight.data = in_nf4_layout(module, rounded).contiguous()
         report_alive()

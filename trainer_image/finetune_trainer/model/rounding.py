@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-_LARGEST_LOST_SHARE = 0.1
+_MAX_LOST_FRACTION = 0.1
 _CHUNK = 2**22
 
 
@@ -22,7 +22,7 @@ def add_and_round(base: Tensor, update: Tensor, dtype: torch.dtype) -> Tensor:
         exact = own_base.float() + own_update
         rounded.copy_(exact)
         lost = exact - rounded
-        if lost @ own_update > _LARGEST_LOST_SHARE * (own_update @ own_update):
+        if lost @ own_update > _MAX_LOST_FRACTION * (own_update @ own_update):
             # Stochastic rounding keeps the update on average. It picks the other neighbouring value with a probability
             # that grows as the exact sum gets closer to it.
             other = torch.nextafter(rounded, (lost.sign() * torch.inf).to(dtype))

@@ -14,7 +14,7 @@ from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.quantized_files import find_scheme
 from finetune_trainer.model.architecture import Architecture, find_architecture
 from finetune_trainer.model.nf4_targets import round_to_nf4
-from finetune_trainer.model.patches.peft_imports import spare_peft_the_import_of_bitsandbytes
+from finetune_trainer.model.patches.peft_imports import stop_peft_importing_bitsandbytes
 from finetune_trainer.model.plain_checkpoint import dequantizing, kept_unquantized, plain_tensors
 
 
@@ -58,7 +58,7 @@ def load_stock(
     if vocabulary_size and vocabulary_size != language_model.config.get_text_config().vocab_size:
         language_model.resize_token_embeddings(vocabulary_size)
     if adapter:
-        spare_peft_the_import_of_bitsandbytes()
+        stop_peft_importing_bitsandbytes()
         # PEFT warns about merging token rows into tied weights. Nothing is merged here.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             PeftModel.from_pretrained(model, str(adapter), torch_device=str(device))  # It adapts in place.

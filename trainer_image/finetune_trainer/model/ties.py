@@ -16,19 +16,19 @@ def has_own_head(model: Any) -> bool:
     return head is not None and head.weight is not model.get_input_embeddings().weight
 
 
-def claims_tie(config: Any) -> bool:
+def config_ties_embeddings(config: Any) -> bool:
     return bool(getattr(config, TIE_SETTING, False))
 
 
-def states_tie(model_class: Any, config: Any) -> bool:
+def peft_sees_tie(model_class: Any, config: Any) -> bool:
     """Returns whether the outermost class and config both declare the tie, which PEFT needs to follow it.
 
     Kosmos-2.5, for example, declares it only in its submodels.
     """
-    return claims_tie(config) and model_class._tied_weights_keys is not None
+    return config_ties_embeddings(config) and model_class._tied_weights_keys is not None
 
 
-def state_tie(model: Any) -> None:
+def declare_tie_for_peft(model: Any) -> None:
     """Declares a tied head on the outermost model, so that PEFT follows the tie.
 
     Once the model has a mapping of tied keys, even an empty one, PEFT also reads those of its submodels.
@@ -39,7 +39,7 @@ def state_tie(model: Any) -> None:
 
 
 def was_untied(model: Any, base_config: Any) -> bool:
-    return claims_tie(base_config) and not claims_tie(model.config)
+    return config_ties_embeddings(base_config) and not config_ties_embeddings(model.config)
 
 
 def untie_head(model: Any) -> None:
@@ -48,13 +48,13 @@ def untie_head(model: Any) -> None:
         head = model.get_output_embeddings()
         head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
     for config in (model.config, model.config.get_text_config()):
-        if claims_tie(config):
+        if config_ties_embeddings(config):
             setattr(config, TIE_SETTING, False)
 
 
 def keep_own_head(model: Any) -> None:
     """Corrects the config of a model that was loaded untied although the config says tied."""
-    if claims_tie(model.config) and _would_tie_head(model) and has_own_head(model):
+    if config_ties_embeddings(model.config) and _would_tie_head(model) and has_own_head(model):
         untie_head(model)
 
 

@@ -25,7 +25,7 @@ def resize_vocabulary(loaded: LoadedModel, settings: BuildSettings) -> LoadedMod
     grown: dict[torch.Tensor, torch.Tensor] = {}
     values = {}
     for name, slot in after.items():
-        if slot in loaded.packed:
+        if slot in loaded.quantized:
             continue
         value, empty = loaded.values[before[name]], getattr(*slot)
         if empty.shape != value.shape and value not in grown:

@@ -33,9 +33,9 @@ class LowRank:
 
     def as_token_rows(self) -> "TokenRows | None":
         """Returns the same change as TokenRows if one factor only selects embedding rows, as in our own exports."""
-        picker, changes = (self.down, self.up.T) if self.transposed else (self.up.T, self.down)
-        ranks, ids = picker.nonzero(as_tuple=True)
-        if not (picker[ranks, ids] == 1).all() or len(ids) > min(len(ranks.unique()), len(ids.unique())):
+        selector, changes = (self.down, self.up.T) if self.transposed else (self.up.T, self.down)
+        ranks, ids = selector.nonzero(as_tuple=True)
+        if not (selector[ranks, ids] == 1).all() or len(ids) > min(len(ranks.unique()), len(ids.unique())):
             return None
         return TokenRows(ids.tolist(), changes[ranks] * self.scaling, are_differences=True)
 
@@ -84,8 +84,8 @@ class PerExpertLowRank:
 
     def applied_to(self, weight: Tensor) -> Tensor:
         parts: Tensor = weight.unflatten(1, (self.parts, -1)).clone()
-        for place, update in self.updates.items():
-            parts[place] = update.applied_to(parts[place])
+        for index, update in self.updates.items():
+            parts[index] = update.applied_to(parts[index])
         return parts.flatten(1, 2)
 
 

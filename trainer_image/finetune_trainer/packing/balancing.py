@@ -18,7 +18,7 @@ MicroBatchIndices = list[list[int]]
 
 # A shared prefix is stored once, but each layer temporarily copies its keys for every document that uses it. This
 # limits those keys to a multiple of the pack's capacity.
-_MAX_KEYS_PER_ROW = 8
+_MAX_KEYS_PER_TOKEN = 8
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,14 @@ class PackingBudget:
     ranks: int
     capacity: int
     """The most tokens in a pack. A longer example gets a pack to itself."""
-    pair_cost: float
+    query_key_cost: float
     """The FLOPs of one query attending to one key, relative to the FLOPs of a token outside attention."""
 
     def costs(self, lengths: Indices, skipped: Indices | int = 0) -> list[float]:
         """Returns each example's cost, given that its first `skipped` tokens are a prefix shared with another."""
-        rows = lengths - skipped
+        tokens = lengths - skipped
         mean_keys = (lengths + skipped) / 2
-        costs: list[float] = (rows * (1 + self.pair_cost * mean_keys)).tolist()
+        costs: list[float] = (tokens * (1 + self.query_key_cost * mean_keys)).tolist()
         return costs
 
 
@@ -62,25 +62,25 @@ def balance_by_prefix(lengths: Indices, shared: Indices, budget: PackingBudget) 
     columns = (lengths.tolist(), shared.tolist(), budget.costs(lengths), budget.costs(lengths, shared))
     examples = list(zip(*columns, strict=True))
 
-    def cut(cost_limit: float) -> MicroBatchIndices:
+    def split(cost_limit: float) -> MicroBatchIndices:
         groups: MicroBatchIndices = []
-        rows = keys = cost = math.inf
+        tokens = keys = cost = math.inf
         for index, (length, prefix, cost_alone, cost_when_sharing) in enumerate(examples):
-            rows += length - prefix
+            tokens += length - prefix
             keys += length
             cost += cost_when_sharing
-            if rows > budget.capacity or keys > _MAX_KEYS_PER_ROW * budget.capacity or cost > cost_limit:
+            if tokens > budget.capacity or keys > _MAX_KEYS_PER_TOKEN * budget.capacity or cost > cost_limit:
                 groups.append([])
-                rows, keys, cost = length, length, cost_alone
+                tokens, keys, cost = length, length, cost_alone
             groups[-1].append(index)
         return groups
 
     # The lowest cost limit that needs no further round gives the most even packs.
-    packs = len(_fill_last_round(cut(math.inf), budget.ranks))
+    packs = len(_fill_last_round(split(math.inf), budget.ranks))
     total = sum(budget.costs(lengths))
-    limits = np.geomspace(total / packs / _MAX_KEYS_PER_ROW, total * 1.01, 512)
-    lowest = bisect.bisect_left(limits, True, key=lambda limit: len(cut(limit)) <= packs)
-    return _fill_last_round(cut(limits[lowest]), budget.ranks)
+    limits = np.geomspace(total / packs / _MAX_KEYS_PER_TOKEN, total * 1.01, 512)
+    lowest = bisect.bisect_left(limits, True, key=lambda limit: len(split(limit)) <= packs)
+    return _fill_last_round(split(limits[lowest]), budget.ranks)
 
 
 def _longest_first(lengths: Indices) -> list[int]:

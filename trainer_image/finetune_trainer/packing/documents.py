@@ -21,7 +21,7 @@ class DocumentImage:
     """A positive number that is the same for equal images."""
     grid: tuple[int, int]
     load: Callable[[], TowerInputs]
-    places: Indices
+    positions: Indices
     """The positions in the document whose embeddings the image's features replace."""
 
 
@@ -29,7 +29,7 @@ class DocumentImage:
 class Document:
     tokens: Indices
     targets: Indices
-    """The labels, already shifted, so that a document can be cut anywhere."""
+    """The labels, already shifted, so that a document can be split anywhere."""
     images: tuple[DocumentImage, ...] = ()
     token_values: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     """Named arrays with one number for each trained token. The loss reads them with `Forward.token_values`."""
@@ -51,13 +51,13 @@ class Document:
             return self.tokens
         identity = self.tokens.copy()
         for image in self.images:
-            identity[image.places] = -image.key
+            identity[image.positions] = -image.key
         return identity
 
-    def start(self, length: int) -> "Document":
-        """Truncates to `length` tokens, or to fewer if that would cut an image in two."""
-        whole = tuple(image for image in self.images if image.places[-1] < length)
-        end = min([length, *(int(image.places[0]) for image in self.images[len(whole) :])])
+    def truncated(self, length: int) -> "Document":
+        """Truncates to `length` tokens, or to fewer if that would split an image."""
+        whole = tuple(image for image in self.images if image.positions[-1] < length)
+        end = min([length, *(int(image.positions[0]) for image in self.images[len(whole) :])])
         trained = np.count_nonzero(self.targets[:end] != IGNORED)
         values = {name: own[:trained] for name, own in self.token_values.items()}
         return replace(self, tokens=self.tokens[:end], targets=self.targets[:end], images=whole, token_values=values)
@@ -83,8 +83,8 @@ def place_images(
     tokens: Indices, feature_id: int, images: Iterable[tuple[int, tuple[int, int], Callable[[], TowerInputs]]]
 ) -> tuple[DocumentImage, ...]:
     """Assigns the placeholder tokens to the images in order. Each image is given as its key, grid and loader."""
-    places, placed = np.flatnonzero(tokens == feature_id), []
+    positions, placed = np.flatnonzero(tokens == feature_id), []
     for key, (rows, columns), load in images:
-        own, places = np.split(places, [rows * columns])
+        own, positions = np.split(positions, [rows * columns])
         placed.append(DocumentImage(key, (rows, columns), load, own))
     return tuple(placed)

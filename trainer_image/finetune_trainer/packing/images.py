@@ -25,59 +25,61 @@ class PackImages:
     """The index of the feature vector for each image token that this rank holds, in order."""
     grid_positions: torch.Tensor
     """M-RoPE position ids as [3, tokens]: time, height and width."""
-    block_rows: torch.Tensor
+    block_indices: torch.Tensor
     blocks: Segments | None
-    """Attention segments: each image's tokens in `block_rows`, with its document's keys up to the image's end.
+    """Attention segments: each image's tokens in `block_indices`, with its document's keys up to the image's end.
 
     None under context parallelism.
     """
 
     def map_tensors(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        names = ("inputs", "feature_indices", "grid_positions", "block_rows")
+        names = ("inputs", "feature_indices", "grid_positions", "block_indices")
         converted = {name: tree_map_only(torch.Tensor, convert, getattr(self, name)) for name in names}
         return replace(self, blocks=self.blocks and self.blocks.map_tensors(convert), **converted)
 
 
 def pack_images(
-    documents: Sequence[Document], rows: Sequence[Indices], row_tokens: Indices, *, is_split: bool
+    documents: Sequence[Document], indices: Sequence[Indices], source_indices: Indices, *, is_split: bool
 ) -> PackImages | None:
     """Returns the images that this rank needs for a pack, or None if the documents have none.
 
-    `rows` holds each document's pack index for every token. `row_tokens` holds the index of each of this rank's tokens
-    in the concatenated documents.
+    `indices` holds each document's pack index for every token. `source_indices` holds the index of each of this rank's
+    tokens in the concatenated documents.
     """
     if not any(document.images for document in documents):
         return None
     is_own = np.zeros(sum(map(len, documents)), bool)
-    is_own[row_tokens] = True
+    is_own[source_indices] = True
     feature_of_token = np.full(len(is_own), -1)
     first_features: dict[int, int] = {}
     needed: list[DocumentImage] = []
-    block_rows: list[Indices] = []
+    block_indices: list[Indices] = []
     block_keys: list[Indices] = []
     start = count = 0
-    for document, own_rows in zip(documents, rows, strict=True):
-        for image in (image for image in document.images if is_own[start + image.places].any()):
+    for document, own_indices in zip(documents, indices, strict=True):
+        for image in (image for image in document.images if is_own[start + image.positions].any()):
             if image.key not in first_features:
                 first_features[image.key] = count
                 needed.append(image)
-                count += len(image.places)
-            feature_of_token[start + image.places] = first_features[image.key] + np.arange(len(image.places))
-            block_rows.append(own_rows[image.places])
-            block_keys.append(own_rows[: image.places[-1] + 1])
+                count += len(image.positions)
+            feature_of_token[start + image.positions] = first_features[image.key] + np.arange(len(image.positions))
+            block_indices.append(own_indices[image.positions])
+            block_keys.append(own_indices[: image.positions[-1] + 1])
         start += len(document)
-    features = feature_of_token[row_tokens]
+    features = feature_of_token[source_indices]
     blocks = None
     if not is_split:
-        blocks = Segments.of(list(map(len, block_rows)), list(map(len, block_keys)), np.concatenate(block_keys))
+        blocks = Segments.of(list(map(len, block_indices)), list(map(len, block_keys)), np.concatenate(block_keys))
     with ThreadPoolExecutor(_DECODING_THREADS) as pool:
         inputs = list(pool.map(lambda image: image.load(), needed))
     return PackImages(
         inputs=inputs,
         feature_count=count,
         feature_indices=torch.from_numpy(features[features >= 0]),
-        grid_positions=torch.from_numpy(np.concatenate(list(map(_grid_positions, documents)), axis=1)[:, row_tokens]),
-        block_rows=torch.from_numpy(np.concatenate([np.empty(0, np.int64), *block_rows])),
+        grid_positions=torch.from_numpy(
+            np.concatenate(list(map(_grid_positions, documents)), axis=1)[:, source_indices]
+        ),
+        block_indices=torch.from_numpy(np.concatenate([np.empty(0, np.int64), *block_indices])),
         blocks=blocks,
     )
 
@@ -90,7 +92,7 @@ def _grid_positions(document: Document) -> Indices:
     positions = np.tile(np.arange(len(document)), (3, 1))
     for image in document.images:
         rows, columns = image.grid
-        start = positions[0, image.places[0]]
-        positions[:, image.places] = start + np.indices((1, rows, columns)).reshape(3, -1)
-        positions[:, image.places[-1] + 1 :] -= rows * columns - max(rows, columns)
+        start = positions[0, image.positions[0]]
+        positions[:, image.positions] = start + np.indices((1, rows, columns)).reshape(3, -1)
+        positions[:, image.positions[-1] + 1 :] -= rows * columns - max(rows, columns)
     return positions

@@ -93,4 +93,6 @@ def _assign_by_prefix(lengths: Indices, read: ReadExample, budget: PackingBudget
     documents = [document for index in order for document in examples[index]]
     shared = common_prefixes(documents).reshape(len(examples), -1)
     computed_alone = lengths[order] - shared[:, 1:].sum(axis=1)
-    return [[order[place] for place in places] for places in balance_by_prefix(computed_alone, shared[:, 0], budget)]
+    return [
+        [order[position] for position in group] for group in balance_by_prefix(computed_alone, shared[:, 0], budget)
+    ]

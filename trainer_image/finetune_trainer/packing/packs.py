@@ -23,25 +23,24 @@ MIN_SHARED_PREFIX = 8
 class Pack:
     """One rank's input to one forward pass.
 
-    In the field names, a "row" is a token's index in the pack. Under context parallelism, the indices run through the
-    ranks' shards in rank order.
+    Under context parallelism, a token's index in the pack runs through the ranks' shards in rank order.
     """
 
     tokens: torch.Tensor
     positions: torch.Tensor
     targets: torch.Tensor
-    target_rows: torch.Tensor
+    predictor_indices: torch.Tensor
     """The local index of the token that predicts each target. A token of a shared prefix can appear several times."""
-    target_places: torch.Tensor
+    target_indices: torch.Tensor
     """The index of each target among all the documents' targets. Under context parallelism a rank has only some."""
     target_count: int
     """How many targets all the documents have."""
     segments: Segments
     document_lengths: tuple[int, ...]
     """The lengths without the padding that context parallelism adds."""
-    document_rows: torch.Tensor
+    pack_indices: torch.Tensor
     """For each token of the concatenated documents, its index in the pack across the context group."""
-    row_tokens: torch.Tensor
+    source_indices: torch.Tensor
     """For each token that this rank holds, its index in the concatenated documents."""
     images: PackImages | None
 
@@ -68,20 +67,20 @@ def prefix_order(documents: Sequence[Document]) -> list[int]:
 
 def pack_documents(documents: Sequence[Document], *, share_prefixes: bool = False) -> Pack:
     shared = common_prefixes(documents) if share_prefixes else np.zeros(len(documents), np.int64)
-    rows: list[Indices] = []
+    indices: list[Indices] = []
     used = 0
     for document, prefix in zip(documents, shared, strict=True):
         own = np.arange(used, used + len(document) - prefix)
-        rows.append(np.concatenate([rows[-1][:prefix], own]) if prefix else own)
+        indices.append(np.concatenate([indices[-1][:prefix], own]) if prefix else own)
         used += len(own)
     positions = [np.arange(prefix, len(document)) for document, prefix in zip(documents, shared, strict=True)]
     computed = [index for index, own in enumerate(positions) if len(own)]
     segments = Segments.of(
         query_lengths=[len(positions[index]) for index in computed],
-        key_lengths=[len(rows[index]) for index in computed],
-        key_rows=np.concatenate([rows[index] for index in computed]) if shared.any() else None,
+        key_lengths=[len(indices[index]) for index in computed],
+        key_indices=np.concatenate([indices[index] for index in computed]) if shared.any() else None,
     )
-    return _assemble(documents, rows, positions, segments, first_row=0)
+    return _assemble(documents, indices, positions, segments, first_index=0)
 
 
 def zigzag_positions(length: int, rank: int, ranks: int) -> tuple[Indices, Indices]:
@@ -101,56 +100,60 @@ def shard_documents(documents: Sequence[Document], group: dist.ProcessGroup, *, 
     """
     rank, ranks = group.rank(), group.size()
     chunks = [zigzag_positions(len(document), rank, ranks) for document in documents]
-    rows_per_rank = sum(2 * len(early) for early, _ in chunks)
-    rows: list[Indices] = []
+    tokens_per_rank = sum(2 * len(early) for early, _ in chunks)
+    indices: list[Indices] = []
     keys: list[Indices] = []
     used = 0
     for document, (early, late) in zip(documents, chunks, strict=True):
         chunk, offset = np.divmod(np.arange(2 * ranks * len(early)), len(early))
         owner = np.minimum(chunk, 2 * ranks - 1 - chunk)
         chunk_start = np.where(chunk < ranks, 0, len(early))  # A rank holds its late chunk after its early one.
-        padded_rows = owner * rows_per_rank + used + chunk_start + offset
-        rows.append(padded_rows[: len(document)])
-        keys += [padded_rows[: own[-1] + 1] if causal else rows[-1] for own in (early, late)]
+        padded_indices = owner * tokens_per_rank + used + chunk_start + offset
+        indices.append(padded_indices[: len(document)])
+        keys += [padded_indices[: own[-1] + 1] if causal else indices[-1] for own in (early, late)]
         used += 2 * len(early)
     segments = Segments.of(
-        query_lengths=[len(own) for pair in chunks for own in pair],
+        query_lengths=[len(own) for own_chunks in chunks for own in own_chunks],
         key_lengths=[len(seen) for seen in keys],
-        key_rows=np.concatenate(keys),
+        key_indices=np.concatenate(keys),
         group=group,
     )
-    positions = [np.concatenate(pair) for pair in chunks]
-    return _assemble(documents, rows, positions, segments, first_row=rank * rows_per_rank)
+    positions = [np.concatenate(own_chunks) for own_chunks in chunks]
+    return _assemble(documents, indices, positions, segments, first_index=rank * tokens_per_rank)
 
 
 def _assemble(
-    documents: Sequence[Document], rows: list[Indices], positions: list[Indices], segments: Segments, first_row: int
+    documents: Sequence[Document],
+    indices: list[Indices],
+    positions: list[Indices],
+    segments: Segments,
+    first_index: int,
 ) -> Pack:
     """Builds the Pack from each document's layout.
 
-    For each document, `rows` holds every token's index across the context group, and `positions` holds the positions
+    For each document, `indices` holds every token's index across the context group, and `positions` holds the positions
     that this rank computes.
     """
     lengths = np.array([len(document) for document in documents])
     # Padding repeats the last token and its position, so that it stays within any position embedding table.
     positions = [np.minimum(own, length - 1) for own, length in zip(positions, lengths, strict=True)]
     starts = lengths.cumsum() - lengths
-    row_tokens = np.concatenate([own + start for own, start in zip(positions, starts, strict=True)])
-    document_rows = np.concatenate(rows)
+    source_indices = np.concatenate([own + start for own, start in zip(positions, starts, strict=True)])
+    pack_indices = np.concatenate(indices)
     targets = np.concatenate([document.targets for document in documents])
-    own_rows = document_rows - first_row
+    local_indices = pack_indices - first_index
     trained = targets != IGNORED
-    trained_here = trained & (own_rows >= 0) & (own_rows < len(row_tokens))
+    trained_here = trained & (local_indices >= 0) & (local_indices < len(source_indices))
     return Pack(
-        tokens=torch.from_numpy(np.concatenate([document.tokens for document in documents])[row_tokens]),
+        tokens=torch.from_numpy(np.concatenate([document.tokens for document in documents])[source_indices]),
         positions=torch.from_numpy(np.concatenate(positions)),
         targets=torch.from_numpy(targets[trained_here]),
-        target_rows=torch.from_numpy(own_rows[trained_here]),
-        target_places=torch.from_numpy(np.flatnonzero(trained_here[trained])),
+        predictor_indices=torch.from_numpy(local_indices[trained_here]),
+        target_indices=torch.from_numpy(np.flatnonzero(trained_here[trained])),
         target_count=int(trained.sum()),
         segments=segments,
         document_lengths=tuple(lengths.tolist()),
-        document_rows=torch.from_numpy(document_rows),
-        row_tokens=torch.from_numpy(row_tokens),
-        images=pack_images(documents, rows, row_tokens, is_split=segments.group is not None),
+        pack_indices=torch.from_numpy(pack_indices),
+        source_indices=torch.from_numpy(source_indices),
+        images=pack_images(documents, indices, source_indices, is_split=segments.group is not None),
     )

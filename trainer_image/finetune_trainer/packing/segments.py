@@ -21,35 +21,37 @@ class Segments:
     """The cumulative query lengths, which flash attention calls cu_seqlens_q."""
     key_bounds: torch.Tensor
     """The cumulative key lengths, which flash attention calls cu_seqlens_k."""
-    key_rows: torch.Tensor | None
+    key_indices: torch.Tensor | None
     """The token index of each key, in segment order. None when each segment attends only to its own tokens."""
     group: dist.ProcessGroup | None
-    """The context-parallel group whose all-gathered tokens `key_rows` indexes."""
+    """The context-parallel group whose all-gathered tokens `key_indices` indexes."""
 
     @classmethod
     def of(
         cls,
         query_lengths: Sequence[int],
         key_lengths: Sequence[int],
-        key_rows: NDArray[np.int64] | None = None,
+        key_indices: NDArray[np.int64] | None = None,
         group: dist.ProcessGroup | None = None,
     ) -> Self:
-        rows = None if key_rows is None else torch.from_numpy(key_rows)
-        return cls(tuple(query_lengths), tuple(key_lengths), _bounds(query_lengths), _bounds(key_lengths), rows, group)
+        indices = None if key_indices is None else torch.from_numpy(key_indices)
+        return cls(
+            tuple(query_lengths), tuple(key_lengths), _bounds(query_lengths), _bounds(key_lengths), indices, group
+        )
 
     def map_tensors(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Self:
         return replace(
             self,
             query_bounds=convert(self.query_bounds),
             key_bounds=convert(self.key_bounds),
-            key_rows=None if self.key_rows is None else convert(self.key_rows),
+            key_indices=None if self.key_indices is None else convert(self.key_indices),
         )
 
     def to(self, device: torch.device) -> Self:
         return self.map_tensors(lambda tensor: tensor.to(device, non_blocking=True))
 
-    def pairs(self) -> float:
-        """Returns the number of query-key pairs under plain causal attention."""
+    def attention_area(self) -> float:
+        """Returns the number of query-key products under plain causal attention."""
         return sum(q * (k - (q - 1) / 2) for q, k in zip(self.query_lengths, self.key_lengths, strict=True))
 
     def within_chunks(self, size: int) -> Self:
@@ -64,9 +66,9 @@ class Segments:
                 query_lengths.append(end - start)
                 kept.append(first_key + np.arange(start // size * size, end))
             first_key += keys
-        cut = self.of(query_lengths, [len(seen) for seen in kept], np.concatenate(kept), self.group)
-        cut = cut.to(self.query_bounds.device)
-        return replace(cut, key_rows=None if self.key_rows is None else self.key_rows[cut.key_rows])
+        chunked = self.of(query_lengths, [len(seen) for seen in kept], np.concatenate(kept), self.group)
+        chunked = chunked.to(self.query_bounds.device)
+        return replace(chunked, key_indices=None if self.key_indices is None else self.key_indices[chunked.key_indices])
 
 
 def _bounds(lengths: Sequence[int]) -> torch.Tensor:

@@ -41,8 +41,8 @@ class TokenCounts:
     trained_tokens: int
     computed_tokens: int
     """The number of tokens that went through the model, including padding and counting a shared prefix once."""
-    query_key_pairs: int
-    """The number of query-key pairs under causal attention, ignoring sliding windows."""
+    attention_area: int
+    """The number of query-key products under causal attention, ignoring sliding windows."""
 
 
 class Accumulator:
@@ -122,16 +122,16 @@ class Accumulator:
             sum(len(document) for example in examples for document in example),
             sum(len(pack.targets) for pack in packs),
             sum(len(pack.tokens) for pack in packs),
-            round(sum(pack.segments.pairs() for pack in packs)),
+            round(sum(pack.segments.attention_area() for pack in packs)),
         ]
-        count, tokens, *of_packs = self._mesh.world.sum_(torch.tensor(own)).tolist()
+        count, tokens, *pack_counts = self._mesh.world.sum_(torch.tensor(own)).tolist()
         copies = self._mesh.context.size  # Every rank of a context group has the same examples, but its own packs.
-        return max(count // copies, 1), TokenCounts(tokens // copies, *of_packs)
+        return max(count // copies, 1), TokenCounts(tokens // copies, *pack_counts)
 
     def _means(self, sums: list[dict[str, torch.Tensor]], divisor: int) -> Means:
         parts: dict[str, list[torch.Tensor]] = defaultdict(list)
-        for of_micro_batch in sums:
-            for name, value in of_micro_batch.items():
+        for micro_batch_sums in sums:
+            for name, value in micro_batch_sums.items():
                 parts[name].append(value)
         totals = torch.stack([torch.stack(values).double().sum() for values in parts.values()])
         return Means(list(parts), self._mesh.data.sum_(totals) / divisor)

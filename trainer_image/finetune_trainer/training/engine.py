@@ -95,7 +95,7 @@ class Engine:
         budget = PackingBudget(
             ranks=self.mesh.data.size,
             capacity=plan.micro_batch_tokens * self.mesh.context.size,
-            pair_cost=self._flops.per_pair / self._flops.per_token,
+            query_key_cost=self._flops.per_query_key / self._flops.per_token,
         )
         self.collator = Collator(verified.packer, budget, self.mesh)
         """The collator with which this engine's micro-batches must be built."""
@@ -127,7 +127,7 @@ class Engine:
             learning_rate=self._learning_rate(step),
             tokens=counts.tokens,
             trained_tokens=counts.trained_tokens,
-            flops=self._flops.total(counts.computed_tokens, counts.query_key_pairs, counts.trained_tokens),
+            flops=self._flops.total(counts.computed_tokens, counts.attention_area, counts.trained_tokens),
         )
 
     def evaluate(self, micro_batches: Iterable[MicroBatch], step: int) -> Evaluation:

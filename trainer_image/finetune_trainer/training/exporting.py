@@ -17,7 +17,12 @@ from finetune_trainer.base.mesh import Axis
 from finetune_trainer.base.storage.locations import is_local
 from finetune_trainer.checks.export import ExportCheck
 from finetune_trainer.checks.export_form import FormCheck
-from finetune_trainer.checks.exported_weights import Checksums, checksum, of_trained_adapter, of_trained_weights
+from finetune_trainer.checks.exported_weights import (
+    Checksums,
+    checksum,
+    trained_adapter_checksums,
+    trained_weight_checksums,
+)
 from finetune_trainer.data.examples import TokenSequence
 from finetune_trainer.data.sources.expected_base import ExpectedBase
 from finetune_trainer.data.sources.model_folder import ModelFolder
@@ -189,8 +194,10 @@ class Export:
     def _trained_checksums(self, name: str) -> Checksums:
         """Collective. Returns the checksums of the trained weights, which it gathers from their shards."""
         if self._is_adapter(name):
-            return of_trained_adapter(self._engine.model, self._engine.architecture, self._trainer.earlier_adapter)
-        return of_trained_weights(self._engine.model, self._exporter.dtypes) | self._tower_checksums
+            return trained_adapter_checksums(
+                self._engine.model, self._engine.architecture, self._trainer.earlier_adapter
+            )
+        return trained_weight_checksums(self._engine.model, self._exporter.dtypes) | self._tower_checksums
 
     def _export_check(self, on_progress: Callable[[], None]) -> ExportCheck | None:
         """Collective. Scores the start of one example, and returns the export check on rank 0.
@@ -203,7 +210,9 @@ class Export:
         starts = (ids if images else ids[:_CHECKED_TOKENS] for ids, _ in examples[0])
         documents = engine.objective.documents(tuple(TokenSequence(ids, ids) for ids in starts), 0, 0)
         if self._trainer.image_feed and images:
-            documents = [self._trainer.image_feed.attach(own, images).start(_CHECKED_WITH_IMAGES) for own in documents]
+            documents = [
+                self._trainer.image_feed.attach(own, images).truncated(_CHECKED_WITH_IMAGES) for own in documents
+            ]
         logprobs = engine.token_logprobs(documents)
         engine.optimizer.state.clear()  # The last checkpoint holds this state, and the check needs the memory.
         snapshot = self._snapshot

@@ -21,7 +21,7 @@ Scores = dict[str, NDArray[np.float32]]
 
 _TRAIN, _HELD_OUT = "train", "eval"
 _PREFIX_SAMPLE = 256
-_WORTHWHILE_PREFIX_SHARE = 0.05
+_MIN_SHARED_PREFIX_FRACTION = 0.05
 
 
 class Feed(BatchSource):
@@ -51,7 +51,7 @@ class Feed(BatchSource):
         indices = np.linspace(0, len(examples) - 1, examples_in_a_step, dtype=int).tolist()
         sample = [document for index in indices for document in self._documents(_TRAIN, index, epoch=0)]
         shared = common_prefixes([sample[index] for index in prefix_order(sample)])
-        return bool(shared.sum() >= _WORTHWHILE_PREFIX_SHARE * sum(map(len, sample)))
+        return bool(shared.sum() >= _MIN_SHARED_PREFIX_FRACTION * sum(map(len, sample)))
 
     def training_step(self, step: int, collator: Collator) -> list[MicroBatch]:
         wanted = self._ahead.get(step) or self._builder.submit(self._build_step, step, collator)

@@ -31,8 +31,8 @@ def learning_rates(optimizer: torch.optim.Optimizer, training: TrainingSpec, ste
 
     def rate(step: int) -> float:
         # transformers' warm-up starts at a rate of 0, which wastes the first step, and so the whole of a one-step run.
-        share = step / (warmup_steps + 1) if step <= warmup_steps else scheduler.lr_lambdas[0](step - 1)
-        return float(scheduler.base_lrs[0] * share)
+        factor = step / (warmup_steps + 1) if step <= warmup_steps else scheduler.lr_lambdas[0](step - 1)
+        return float(scheduler.base_lrs[0] * factor)
 
     return rate
 

@@ -47,15 +47,15 @@ def complete_pass(
         for split, own in scores.items():
             own[:] = stored[split]
     saved_at, logged = time.monotonic(), -_LOGGED_PERCENT
-    for share in score_missing(scoring, trainer):
+    for fraction in score_missing(scoring, trainer):
         channel.begin("scoring", 0)
-        percent = int(100 * share)
+        percent = int(100 * fraction)
         progress_state.record_scoring(scoring.name, scoring.description, percent, trainer.source.total_steps)
-        if percent >= logged + _LOGGED_PERCENT or share == 1:
+        if percent >= logged + _LOGGED_PERCENT or fraction == 1:
             log.info("scored %d%% of %s", percent, scoring.description)
             logged = percent
         (interrupted,) = peers.any(channel.stop_requested())
-        if peers.is_rank_zero and (interrupted or share == 1 or time.monotonic() - saved_at > _SAVE_SECONDS):
+        if peers.is_rank_zero and (interrupted or fraction == 1 or time.monotonic() - saved_at > _SAVE_SECONDS):
             write_scores(attempt, scoring.name, key, scores)
             saved_at = time.monotonic()
         if interrupted:
@@ -73,8 +73,8 @@ def score_missing(scoring: ScoringPass, trainer: Trainer) -> Iterator[float]:
         micro_batches = feed.scoring_batch(split, indices, engine.collator)
         results = zip(micro_batches, engine.infer(scoring.score, micro_batches), strict=True)
         own = [(indices[list(micro_batch.example_indices)], result.numpy()) for micro_batch, result in results]
-        for of_rank in engine.mesh.data.all_gather(own):
-            for scored, values in of_rank:
+        for rank_results in engine.mesh.data.all_gather(own):
+            for scored, values in rank_results:
                 if not np.isfinite(values).all():
                     raise engine.non_finite(
                         f"Scoring {scoring.description} gave a value that is not finite.", updates=0

@@ -11,11 +11,11 @@ from finetune_trainer.checks.startup import TrainingSetup
 from finetune_trainer.data.images.processor import ImageProcessor
 from finetune_trainer.data.prepared import LAST_LENIENT_RULES, Prepared
 from finetune_trainer.kernels.attention.segmentwise import avoid_cudnn
-from finetune_trainer.kernels.cpu.onednn import onednn_pays, use_onednn
+from finetune_trainer.kernels.cpu.onednn import onednn_is_faster, use_onednn
 from finetune_trainer.model.adaptation import find_adaptation
 from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.dropout import switch_off_dropout
-from finetune_trainer.model.ties import claims_tie
+from finetune_trainer.model.ties import config_ties_embeddings
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.training.batch_source import BatchSource
 from finetune_trainer.training.engine import Engine, Evaluation, StartingWeights, StepResult
@@ -92,7 +92,7 @@ def _set_up_device(assignment: Assignment) -> tuple[Plan, Mesh]:
     mesh = join_ranks(plan, on_cpu=plan.vendor == "cpu" or assignment.train_on_cpu)
     if mesh.device.type != "cpu":
         avoid_cudnn()
-    elif onednn_pays():
+    elif onednn_is_faster():
         use_onednn()
     return plan, mesh
 
@@ -109,4 +109,4 @@ def _has_lost_its_head(prepared: Prepared, config: object) -> bool:
     That affects a model whose config says tied although its files hold a separate head.
     """
     was_resized = prepared.vocabulary_size is not None and prepared.token_rules <= LAST_LENIENT_RULES
-    return was_resized and claims_tie(config) and not prepared.facts.model.tied_embeddings
+    return was_resized and config_ties_embeddings(config) and not prepared.facts.model.tied_embeddings

@@ -23,14 +23,14 @@ ROWS = random_rows([9, 14])
 def test_the_kernels_have_no_code_for_a_v100(monkeypatch, capability, lacks_code):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
 
-    assert recurrent_kernels.lack_code_for(torch.device("cuda")) == lacks_code
+    assert recurrent_kernels.are_unsupported_on(torch.device("cuda")) == lacks_code
 
 
 def test_a_hybrid_trains_in_plain_torch_on_a_gpu_that_the_kernels_have_no_code_for(tmp_path, monkeypatch):
     calls = tmp_path / "calls"
     expected = stock_step(tiny_model("nemotron_h"), ROWS)
     install_recurrent_kernel(monkeypatch, "nemotron_h", "causal_conv1d_fn", lambda _: calls.touch())
-    monkeypatch.setattr(recurrent_kernels, "lack_code_for", lambda _: True)
+    monkeypatch.setattr(recurrent_kernels, "are_unsupported_on", lambda _: True)
 
     record = Case(save_tiny_model(tmp_path, "nemotron_h"), ROWS).train()
 

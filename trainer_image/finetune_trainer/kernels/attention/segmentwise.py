@@ -114,7 +114,7 @@ def with_key_heads_as_batch(q_hqd: torch.Tensor, k_hkd: torch.Tensor, v_hkd: tor
     SDPA's memory-efficient GPU back end does not support GQA, and its fallback needs quadratic memory.
     """
     q = q_hqd.unflatten(0, (len(k_hkd), -1))
-    k, v = (rows[:, None].expand(-1, q.size(1), -1, -1) for rows in (k_hkd, v_hkd))
+    k, v = (tensor[:, None].expand(-1, q.size(1), -1, -1) for tensor in (k_hkd, v_hkd))
     if not q.requires_grad and not k.requires_grad and not v.requires_grad:
         # Without gradients, that back end has a shortcut for broadcast heads that reads the wrong row of a mask.
         return q, k.contiguous(), v.contiguous()

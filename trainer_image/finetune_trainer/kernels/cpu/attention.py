@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from finetune_trainer.kernels.attention.interface import AttentionOptions
-from finetune_trainer.kernels.cpu.onednn import onednn_pays
+from finetune_trainer.kernels.cpu.onednn import onednn_is_faster
 from finetune_trainer.packing.segments import Segments
 
 _QUERY_BLOCK = 256
@@ -19,7 +19,7 @@ _QUERY_BLOCK = 256
 
 Fixed blocks keep the number of distinct shapes small, which matters because oneDNN generates code for each shape.
 """
-_MOST_SCORES, _FEWEST_ROWS = 2**18, 64
+_MAX_SCORES, _MIN_QUERIES = 2**18, 64
 """Limits for splitting a block with many keys into a few queries at a time.
 
 Its scores would otherwise grow with the length of the whole document, even under context parallelism.
@@ -28,7 +28,7 @@ Its scores would otherwise grow with the length of the whole document, even unde
 
 def serves(q: torch.Tensor, options: AttentionOptions) -> bool:
     plain = options.causal and options.window_left is None and not options.dropout
-    return plain and q.device.type == "cpu" and q.dtype == torch.float32 and onednn_pays()
+    return plain and q.device.type == "cpu" and q.dtype == torch.float32 and onednn_is_faster()
 
 
 def attend(
@@ -48,7 +48,7 @@ class _CausalAttention(torch.autograd.Function):
     def forward(
         ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scale: float
     ) -> torch.Tensor:
-        # Save the inputs unchanged, because `collected_without_saving` recognises gathered keys by their identity.
+        # Save the inputs unchanged, because `gathered_without_saving` recognises gathered keys by their identity.
         ctx.save_for_backward(q, k, v)
         ctx.segments, ctx.scale = segments, scale
         q_hqgd, k_hkd, v_hkd = _by_key_head(q, k, v, scale)
@@ -77,7 +77,7 @@ class _CausalAttention(torch.autograd.Function):
 
 
 def _by_key_head(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> tuple[torch.Tensor, ...]:
-    return tuple(rows.transpose(0, 1).contiguous() for rows in ((q * scale).unflatten(1, (k.size(1), -1)), k, v))
+    return tuple(tensor.transpose(0, 1).contiguous() for tensor in ((q * scale).unflatten(1, (k.size(1), -1)), k, v))
 
 
 def _blocks(
@@ -93,7 +93,7 @@ def _blocks(
             length = min(size, query_count - start)
             seen = key_count - query_count + start + length
             keys = slice(first_key, first_key + seen)
-            step = -(-max(_MOST_SCORES // seen, _FEWEST_ROWS) // group)
+            step = -(-max(_MAX_SCORES // seen, _MIN_QUERIES) // group)
             for head, offset in product(range(len(k_hkd)), range(0, length, step)):
                 end = min(offset + step, length)
                 queries = slice(first_query + start + offset, first_query + start + end)

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 # For smaller or thinner products, calling oneDNN costs more than it saves.
-_FEWEST_MULTIPLICATIONS, _THINNEST = 2**23, 32
+_MIN_MULTIPLICATIONS, _MIN_DIMENSION = 2**23, 32
 # oneDNN cannot accumulate in place. Adding in chunks avoids a temporary as large as the LM head's gradient.
 _ROWS_ADDED_AT_ONCE = 2048
 
 
 @cache
-def onednn_pays() -> bool:
+def onednn_is_faster() -> bool:
     """Returns whether oneDNN is faster than MKL here.
 
     The processor's type decides, and not a timing, so that a resumed run rounds as it did before.
@@ -41,8 +41,8 @@ def use_onednn() -> torch.library.Library:
 
 def _choose(kernel: Callable[..., Any], default: Callable[..., Any], keys: Any, *tensors: Any, **options: Any) -> Any:
     a, b = tensors[-2:]
-    large = a.ndim == b.ndim == 2 and a.numel() * b.size(1) >= _FEWEST_MULTIPLICATIONS
-    if large and min(*a.shape, *b.shape) >= _THINNEST:
+    large = a.ndim == b.ndim == 2 and a.numel() * b.size(1) >= _MIN_MULTIPLICATIONS
+    if large and min(*a.shape, *b.shape) >= _MIN_DIMENSION:
         scaled = "alpha" in options or "beta" in options
         if not scaled and all(tensor.dtype == torch.float32 for tensor in tensors):
             return kernel(*tensors, **options)

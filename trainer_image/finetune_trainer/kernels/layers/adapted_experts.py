@@ -28,34 +28,34 @@ def routed_forward(
     all_ids = torch.arange(experts.num_experts, device=expert_ids.device)
     ends = torch.searchsorted(expert_ids, all_ids, right=True, out_int32=True)
 
-    def project(rows: Tensor, name: str) -> Tensor:
+    def project(states: Tensor, name: str) -> Tensor:
         multiply = partial(_grouped_mm, offs=ends)
-        output = _adapted_product(rows, experts, name, adapters[name], multiply, inputs_first=experts.is_transposed)
+        output = _adapted_product(states, experts, name, adapters[name], multiply, inputs_first=experts.is_transposed)
         return output.add_(getattr(experts, f"{name}_bias")[expert_ids]) if experts.has_bias else output
 
-    rows = hidden_states[order // top_k]
+    states = hidden_states[order // top_k]
     if experts.has_gate:
-        rows = experts._apply_gate(project(rows, "gate_up_proj"))
+        states = experts._apply_gate(project(states, "gate_up_proj"))
     else:
-        rows = experts.act_fn(project(rows, "up_proj"))
-    rows = project(rows, "down_proj")
+        states = experts.act_fn(project(states, "up_proj"))
+    states = project(states, "down_proj")
     if experts.has_post_expert_norm:
-        rows = experts._apply_post_expert_norm(rows, expert_ids)
-    rows = _unsort(rows, order)
-    output: Tensor = _weighted_sum(rows.view(tokens, top_k, -1), top_k_weights)
+        states = experts._apply_post_expert_norm(states, expert_ids)
+    states = _unsort(states, order)
+    output: Tensor = _weighted_sum(states.view(tokens, top_k, -1), top_k_weights)
     return output.to(hidden_states.dtype)
 
 
 def batched_forward(experts: Any, adapters: Adapters, hidden_states: Tensor) -> Tensor:
-    def project(rows: Tensor, name: str) -> Tensor:
-        return _adapted_product(rows, experts, name, adapters[name], torch.bmm, inputs_first=True)
+    def project(states: Tensor, name: str) -> Tensor:
+        return _adapted_product(states, experts, name, adapters[name], torch.bmm, inputs_first=True)
 
     gate, up = project(hidden_states.view(experts.num_experts, -1, experts.hidden_size), "gate_up_proj").chunk(2, -1)
     return project(up * experts.act_fn(gate), "down_proj").view(-1, experts.hidden_size)
 
 
 def _adapted_product(
-    rows: Tensor,
+    states: Tensor,
     experts: Any,
     name: str,
     adapter: Any,
@@ -68,7 +68,7 @@ def _adapted_product(
     `inputs_first` means that the stack is [experts, inputs, outputs].
     """
     stack = getattr(experts, name)
-    output = multiply(rows, stack if inputs_first else stack.mT)
+    output = multiply(states, stack if inputs_first else stack.mT)
     if adapter.disable_adapters:
         return output
     # The stack's update is `left @ right * scaling`.
@@ -76,4 +76,4 @@ def _adapted_product(
     down, up = (left, right) if inputs_first else (right.mT, left.mT)
     padding = -down.size(-1) % _ALIGNED_RANK
     down, up = functional.pad(down, (0, padding)).contiguous(), functional.pad(up, (0, 0, 0, padding)).contiguous()
-    return output.add_(multiply(multiply(rows, down) * scaling, up))
+    return output.add_(multiply(multiply(states, down) * scaling, up))

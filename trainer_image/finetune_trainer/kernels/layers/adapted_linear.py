@@ -18,7 +18,7 @@ from peft.tuners import lora
 from torch import nn
 
 from finetune_trainer.base.comparison import Tensors, gradients_of, random_input, randomize
-from finetune_trainer.kernels.layers.fusion import Fusion, sample_rows
+from finetune_trainer.kernels.layers.fusion import Fusion, sample_token_count
 from finetune_trainer.kernels.layers.shared_inputs import children_with_shared_input
 
 _SAMPLE_WIDTH = 48
@@ -55,7 +55,7 @@ class FusedLora(Fusion):
         small.to(device, dtype)
         if fused:
             self.install(list(small.children()), [small])
-        x = random_input(1, sample_rows(device), _SAMPLE_WIDTH, device=device, dtype=dtype)
+        x = random_input(1, sample_token_count(device), _SAMPLE_WIDTH, device=device, dtype=dtype)
         trained = {name: weight for name, weight in small.named_parameters() if weight.requires_grad}
         return gradients_of(small(x), {"its input": x, **trained})
 
@@ -89,8 +89,8 @@ class _Siblings:
         if layer is self._layers[0]:
             # An inference tensor has no version counter, so an in-place change could not be detected.
             outputs = None if x.is_inference() else _joined_outputs(self._layers, x)
-            pairs = zip(self._layers, outputs, strict=True) if outputs else ()
-            self._waiting = {sibling: (x, x._version, output) for sibling, output in pairs}
+            results = zip(self._layers, outputs, strict=True) if outputs else ()
+            self._waiting = {sibling: (x, x._version, output) for sibling, output in results}
         if layer in self._waiting:
             given, version, output = self._waiting.pop(layer)
             if given is x and version == x._version:
@@ -126,8 +126,8 @@ def _joined_outputs(layers: Sequence[Any], x: torch.Tensor) -> list[torch.Tensor
             return None
         scales.append(layer.scaling[adapter])
         tensors.extend(own)
-    rows = x if x.ndim == 2 else x.reshape(-1, x.size(-1))
-    outputs = _AdaptedLinears.apply(rows, scales, *tensors)  # type: ignore[no-untyped-call]
+    flat = x if x.ndim == 2 else x.reshape(-1, x.size(-1))
+    outputs = _AdaptedLinears.apply(flat, scales, *tensors)  # type: ignore[no-untyped-call]
     return [output if x.ndim == 2 else output.view(*x.shape[:-1], output.size(-1)) for output in outputs]
 
 

@@ -12,7 +12,7 @@ import torch
 from torch._functorch import config as functorch_config
 
 # A function is compiled for each width and option that it meets, in the start-up check's miniature and in the model.
-_MOST_VARIANTS = 64
+_MAX_VARIANTS = 64
 _INDUCTOR_OPTIONS: dict[str, Any] = {
     # By default each rank would start a pool of compiler processes, which is not worth it for a few kernels.
     "compile_threads": 1,
@@ -36,7 +36,7 @@ class _GraphCall(NamedTuple):
     outputs: Sequence[Any]
 
 
-class RowKernel:
+class TokenwiseKernel:
     """Compiles a function whose matrix arguments, including the first argument, have tokens as dimension 0.
 
     One compilation serves any number of tokens, so training uses the same kernel that the check has tested.
@@ -60,15 +60,15 @@ class RowKernel:
         # torch.compile specializes on sizes 0 and 1, and would build a kernel that has not been checked.
         if len(arguments[0]) < 2:
             return self.function(*arguments)
-        if len(self._direct_calls) == _MOST_VARIANTS:
+        if len(self._direct_calls) == _MAX_VARIANTS:
             # Nearly every pack has a different length, so the cache would grow without limit.
             self._direct_calls.clear()
-        marked = list(map(_with_dynamic_rows, arguments))
+        marked = list(map(_with_dynamic_token_count, arguments))
         # Set the limit on each call, because the backward pass runs on another thread with its own settings.
-        with torch.no_grad(), torch.compiler.config.patch(recompile_limit=_MOST_VARIANTS):  # type: ignore[attr-defined]
+        with torch.no_grad(), torch.compiler.config.patch(recompile_limit=_MAX_VARIANTS):  # type: ignore[attr-defined]
             result = self._compiled(*marked)
         if self._graph_calls:  # The list is empty if TORCH_COMPILE_DISABLE made the function run eagerly.
-            self._direct_calls[signature] = _repetition(self._graph_calls.pop(), marked, result)
+            self._direct_calls[signature] = _direct_call_for(self._graph_calls.pop(), marked, result)
         return result
 
     @cached_property
@@ -93,7 +93,7 @@ class RowKernel:
         return outputs
 
 
-def _with_dynamic_rows(argument: Any) -> Any:
+def _with_dynamic_token_count(argument: Any) -> Any:
     if not isinstance(argument, torch.Tensor):
         return argument
     # A change of `requires_grad`, of the storage offset or of the stride in a dimension of size 1 causes a recompile.
@@ -104,14 +104,14 @@ def _with_dynamic_rows(argument: Any) -> Any:
     return tensor
 
 
-def _repetition(call: _GraphCall, arguments: Sequence[Any], result: Any) -> Callable[[Sequence[Any]], Any]:
+def _direct_call_for(call: _GraphCall, arguments: Sequence[Any], result: Any) -> Callable[[Sequence[Any]], Any]:
     """Returns a function that repeats `call` on other arguments of the same shapes.
 
     It keeps no reference to this call's tensors.
     """
     graph, is_tuple = call.graph, isinstance(result, tuple)
-    inputs_from = _selection(call.inputs, arguments)
-    results_from = _selection(result if is_tuple else [result], call.outputs)
+    inputs_from = _selector(call.inputs, arguments)
+    results_from = _selector(result if is_tuple else [result], call.outputs)
 
     def repeat(others: Sequence[Any]) -> Any:
         results = results_from(graph(inputs_from(others)))
@@ -120,11 +120,11 @@ def _repetition(call: _GraphCall, arguments: Sequence[Any], result: Any) -> Call
     return repeat
 
 
-def _selection(chosen: Sequence[Any], offered: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]]:
+def _selector(chosen: Sequence[Any], offered: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]]:
     """Returns a function that picks from a list the items at the indices where `offered` has `chosen`'s tensors.
 
     Items of `chosen` that are not tensors, such as sizes and None, are kept as constants.
     """
-    place_of = {id(value): place for place, value in enumerate(offered)}
-    sources = [(place_of[id(value)], None) if isinstance(value, torch.Tensor) else (None, value) for value in chosen]
-    return lambda others: [constant if place is None else others[place] for place, constant in sources]
+    index_of = {id(value): index for index, value in enumerate(offered)}
+    sources = [(index_of[id(value)], None) if isinstance(value, torch.Tensor) else (None, value) for value in chosen]
+    return lambda others: [constant if index is None else others[index] for index, constant in sources]

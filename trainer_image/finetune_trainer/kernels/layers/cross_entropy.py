@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from finetune_trainer.base.comparison import Tensors, random_input
-from finetune_trainer.kernels.layers.compiled import RowKernel
-from finetune_trainer.kernels.layers.fusion import Fusion, sample_rows
+from finetune_trainer.kernels.layers.compiled import TokenwiseKernel
+from finetune_trainer.kernels.layers.fusion import Fusion, sample_token_count
 
 # This is 512 MB in fp32, and about 1,000 tokens of a 128k vocabulary, which is enough to keep the matmuls efficient.
 CHUNK_LOGITS = 2**27
@@ -40,7 +40,7 @@ class CrossEntropy(nn.Module):
         self.transform = transform
 
     @property
-    def chunk_rows(self) -> int:
+    def chunk_tokens(self) -> int:
         return max(CHUNK_LOGITS // self.vocabulary_size, 1)
 
     def forward(
@@ -53,12 +53,12 @@ class CrossEntropy(nn.Module):
         scores = self.transform.apply_(logits.float())
         slope = self.transform.slope(scores)
         scores -= scores.amax(dim=1, keepdim=True)
-        right = scores.gather(1, targets)
+        target_scores = scores.gather(1, targets)
         total = scores.exp_().sum(dim=1, keepdim=True)
         gradient = scores.mul_(weights / total).scatter_add_(1, targets, -weights)
         if self.transform != LogitTransform():
             gradient *= slope
-        return (total.log() - right).squeeze(1), gradient.to(logits.dtype)
+        return (total.log() - target_scores).squeeze(1), gradient.to(logits.dtype)
 
 
 class FusedCrossEntropy(Fusion):
@@ -71,15 +71,15 @@ class FusedCrossEntropy(Fusion):
         return _kernel(logits, targets, weights, layer.transform.scale, layer.transform.cap)
 
     def sample(self, layer: Any, device: torch.device, dtype: torch.dtype, *, fused: bool) -> Tensors:
-        rows = min(sample_rows(device), layer.chunk_rows)
-        logits = 4 * random_input(rows, layer.vocabulary_size, device=device, dtype=dtype).detach()
-        targets = torch.linspace(0, layer.vocabulary_size - 1, rows, device=device).long()[:, None]
-        weights = torch.linspace(0.5, 2, rows, device=device)[:, None]
+        tokens = min(sample_token_count(device), layer.chunk_tokens)
+        logits = 4 * random_input(tokens, layer.vocabulary_size, device=device, dtype=dtype).detach()
+        targets = torch.linspace(0, layer.vocabulary_size - 1, tokens, device=device).long()[:, None]
+        weights = torch.linspace(0.5, 2, tokens, device=device)[:, None]
         losses, gradient = self.forward(layer, logits, targets, weights) if fused else layer(logits, targets, weights)
         return {"the loss": losses, "the gradient of the logits": gradient}
 
 
-@RowKernel
+@TokenwiseKernel
 def _kernel(
     logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor, scale: float, cap: float | None
 ) -> tuple[torch.Tensor, torch.Tensor]:

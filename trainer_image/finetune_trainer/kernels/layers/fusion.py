@@ -15,7 +15,7 @@ from finetune_trainer.base.comparison import Tensors, first_failure, require_clo
 from finetune_trainer.base.mesh import Axis
 
 
-def sample_rows(device: torch.device) -> int:
+def sample_token_count(device: torch.device) -> int:
     """Returns the number of tokens in a check's input.
 
     On a GPU the number is realistic, because a kernel is autotuned for the first size that it sees.

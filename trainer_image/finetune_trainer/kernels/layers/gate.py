@@ -10,8 +10,8 @@ from transformers.activations import GELUTanh, SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from finetune_trainer.base.comparison import Tensors, gradients_of, random_input
-from finetune_trainer.kernels.layers.compiled import RowKernel
-from finetune_trainer.kernels.layers.fusion import Fusion, same_code, sample_rows
+from finetune_trainer.kernels.layers.compiled import TokenwiseKernel
+from finetune_trainer.kernels.layers.fusion import Fusion, same_code, sample_token_count
 
 SILU: dict[type, str] = {SiLUActivation: "silu", nn.SiLU: "silu"}
 
@@ -27,8 +27,8 @@ class FusedGate(Fusion):
 
     def forward(self, layer: Any, x: torch.Tensor) -> Any:
         # Flatten once, or each of the four operations would reshape its input and output.
-        rows = x.reshape(-1, x.size(-1))
-        output = layer.down_proj(self.activate(layer, layer.gate_proj(rows), layer.up_proj(rows)))
+        flat = x.reshape(-1, x.size(-1))
+        output = layer.down_proj(self.activate(layer, layer.gate_proj(flat), layer.up_proj(flat)))
         # Like `matmul`, return a tensor that autograd does not treat as a view. An in-place change to a view would drop
         # the hook that FSDP puts on it.
         return torch.ops.aten._unsafe_view.default(output, (*x.shape[:-1], output.size(-1)))
@@ -37,7 +37,7 @@ class FusedGate(Fusion):
         return _Gate.apply(gate, up, self.activations[type(layer.act_fn)])  # type: ignore[no-untyped-call]
 
     def sample(self, layer: Any, device: torch.device, dtype: torch.dtype, *, fused: bool) -> Tensors:
-        shape = (sample_rows(device), layer.gate_proj.out_features)
+        shape = (sample_token_count(device), layer.gate_proj.out_features)
         gate, up = (random_input(*shape, device=device, dtype=dtype, seed=seed) for seed in range(2))
         output = self.activate(layer, gate, up) if fused else layer.act_fn(gate) * up
         return gradients_of(output, {"the gate": gate, "the gated input": up})
@@ -56,12 +56,12 @@ class _Gate(torch.autograd.Function):
         return d_gate, d_up, None
 
 
-@RowKernel
+@TokenwiseKernel
 def _forward_kernel(gate: torch.Tensor, up: torch.Tensor, activation: str) -> torch.Tensor:
     return (_activated(gate.float(), activation) * up.float()).to(gate.dtype)
 
 
-@RowKernel
+@TokenwiseKernel
 def _backward_kernel(
     d_output: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, activation: str
 ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from finetune_trainer.base.comparison import Tensors, gradients_of, random_input, randomize
-from finetune_trainer.kernels.layers.compiled import RowKernel
-from finetune_trainer.kernels.layers.fusion import Fusion, same_code, sample_rows
+from finetune_trainer.kernels.layers.compiled import TokenwiseKernel
+from finetune_trainer.kernels.layers.fusion import Fusion, same_code, sample_token_count
 
 
 class NormFamily(NamedTuple):
@@ -54,17 +54,17 @@ class FusedRmsNorm(Fusion):
         # Some models transpose to [batch, heads, tokens, size] before the norm. Undoing that avoids a copy.
         if x.ndim == 4 and not x.is_contiguous() and x.transpose(1, 2).is_contiguous():
             return self.normalize(x.transpose(1, 2), weight, epsilon, offset).transpose(1, 2)
-        rows = _RmsNorm.apply(x.reshape(-1, x.size(-1)), weight, epsilon, offset)  # type: ignore[no-untyped-call]
-        return rows.view(*x.shape)
+        flat = _RmsNorm.apply(x.reshape(-1, x.size(-1)), weight, epsilon, offset)  # type: ignore[no-untyped-call]
+        return flat.view(*x.shape)
 
     def sample(self, layer: Any, device: torch.device, dtype: torch.dtype, *, fused: bool) -> Tensors:
         norm = copy.deepcopy(layer).to_empty(device=device).to(dtype)
         randomize(norm)
-        x = random_input(1, sample_rows(device), len(norm.weight), device=device, dtype=dtype)
+        x = random_input(1, sample_token_count(device), len(norm.weight), device=device, dtype=dtype)
         # Scale the tokens down to magnitudes at which epsilon matters.
-        rows = x * torch.logspace(0, -3, x.size(1), device=device, dtype=dtype)[:, None]
+        scaled = x * torch.logspace(0, -3, x.size(1), device=device, dtype=dtype)[:, None]
         inputs = {"its input": x, "its weight": norm.weight} if norm.weight.requires_grad else {"its input": x}
-        return gradients_of(self.forward(norm, rows) if fused else norm(rows), inputs)
+        return gradients_of(self.forward(norm, scaled) if fused else norm(scaled), inputs)
 
 
 @cache
@@ -93,13 +93,13 @@ class _RmsNorm(torch.autograd.Function):
         return d_x, d_weight, None, None
 
 
-@RowKernel
+@TokenwiseKernel
 def _forward_kernel(x: torch.Tensor, weight: torch.Tensor, epsilon: float, offset: float) -> torch.Tensor:
     normed = x.float() * _inverse_rms(x, epsilon)
     return (normed * (weight.float() + offset)).to(x.dtype)
 
 
-@RowKernel
+@TokenwiseKernel
 def _backward_kernel(
     d_output: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, epsilon: float, offset: float, trains_weight: bool
 ) -> tuple[torch.Tensor, torch.Tensor | None]:

@@ -9,8 +9,8 @@ import torch
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from finetune_trainer.base.comparison import Tensors, gradients_of, random_input
-from finetune_trainer.kernels.layers.compiled import RowKernel
-from finetune_trainer.kernels.layers.fusion import Fusion, sample_rows
+from finetune_trainer.kernels.layers.compiled import TokenwiseKernel
+from finetune_trainer.kernels.layers.fusion import Fusion, sample_token_count
 
 _FUNCTION = "apply_rotary_pos_emb"
 
@@ -42,7 +42,7 @@ class FusedRope(Fusion):
             names[_FUNCTION] = stock
 
     def sample(self, layer: Any, device: torch.device, dtype: torch.dtype, *, fused: bool) -> Tensors:
-        tokens, size = sample_rows(device), layer.head_dim
+        tokens, size = sample_token_count(device), layer.head_dim
         q_thd, k_thd = (
             random_input(1, tokens, heads, size, device=device, dtype=dtype, seed=3 + index)
             for index, heads in enumerate(_head_counts(layer))
@@ -117,19 +117,19 @@ class _Rope(torch.autograd.Function):
         return d_q, d_k, None, None
 
 
-@RowKernel
+@TokenwiseKernel
 def _forward_kernel(q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return tuple((x.float() * cos + _half_turn(x.float()) * sin).to(x.dtype) for x in (q, k))
+    return tuple((x.float() * cos + _rotate_half(x.float()) * sin).to(x.dtype) for x in (q, k))
 
 
-@RowKernel
+@TokenwiseKernel
 def _backward_kernel(
     d_q: torch.Tensor, d_k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
 ) -> tuple[torch.Tensor, ...]:
-    return tuple((d.float() * cos - _half_turn(d.float() * sin)).to(d.dtype) for d in (d_q, d_k))
+    return tuple((d.float() * cos - _rotate_half(d.float() * sin)).to(d.dtype) for d in (d_q, d_k))
 
 
-def _half_turn(x: torch.Tensor) -> torch.Tensor:
+def _rotate_half(x: torch.Tensor) -> torch.Tensor:
     """Computes `rotate_half` without its concatenation, whose result the compiler would write to memory."""
     half = x.size(-1) // 2
     sign = torch.where(torch.arange(2 * half, device=x.device) < half, -1.0, 1.0)

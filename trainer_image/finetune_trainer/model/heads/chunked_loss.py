@@ -50,9 +50,9 @@ def token_logprobs(inputs: HeadInputs, cross_entropy: CrossEntropy) -> torch.Ten
 def predictions(inputs: HeadInputs, cross_entropy: CrossEntropy) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns each target's log-probability, and the argmax token at its position."""
     weights = torch.ones_like(inputs.targets, dtype=torch.float32)
-    choices = torch.empty_like(inputs.targets)
-    losses, _ = _through_head(inputs, cross_entropy, weights, _NO_GRADIENTS, choices)
-    return -losses, choices
+    top_tokens = torch.empty_like(inputs.targets)
+    losses, _ = _through_head(inputs, cross_entropy, weights, _NO_GRADIENTS, top_tokens)
+    return -losses, top_tokens
 
 
 class _SummedCrossEntropy(torch.autograd.Function):
@@ -114,11 +114,11 @@ def _through_head(
     cross_entropy: CrossEntropy,
     weights: torch.Tensor,
     wanted: tuple[bool, ...],
-    choices: torch.Tensor | None = None,
+    top_tokens: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, _Gradients]:
     """Returns each token's loss, and the `wanted` gradients of the weighted losses for (hidden, weight, bias).
 
-    `choices` is filled with each token's argmax, which scaling and capping the logits do not change.
+    `top_tokens` is filled with each token's argmax, which scaling and capping the logits do not change.
     """
     hidden, weight, bias, targets = inputs
     hidden_wanted, weight_wanted, bias_wanted = wanted
@@ -126,11 +126,11 @@ def _through_head(
     d_hidden = torch.empty_like(hidden) if hidden_wanted else None
     d_bias = weight.new_zeros(len(weight), dtype=torch.float32) if bias_wanted else None
     d_weight = None  # The first chunk allocates it, which avoids zero-filling the model's largest tensor.
-    for start in range(0, len(hidden), cross_entropy.chunk_rows):
-        chunk = slice(start, start + cross_entropy.chunk_rows)
+    for start in range(0, len(hidden), cross_entropy.chunk_tokens):
+        chunk = slice(start, start + cross_entropy.chunk_tokens)
         logits = functional.linear(hidden[chunk], weight, bias)
-        if choices is not None:
-            choices[chunk] = logits.argmax(dim=1)
+        if top_tokens is not None:
+            top_tokens[chunk] = logits.argmax(dim=1)
         losses[chunk], d_logits = cross_entropy(logits, targets[chunk, None], weights[chunk, None])
         if d_hidden is not None:
             d_hidden[chunk] = d_logits @ weight

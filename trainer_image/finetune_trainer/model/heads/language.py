@@ -42,13 +42,13 @@ class PackedForward(Forward):
         return self._gathered([self._own_logprobs(pack) for pack in self._packs])
 
     def predictions(self) -> Predictions:
-        logprobs, choices = zip(*map(self._own_predictions, self._packs), strict=True)
-        return Predictions(self._gathered(logprobs), self._gathered(choices))
+        logprobs, top_tokens = zip(*map(self._own_predictions, self._packs), strict=True)
+        return Predictions(self._gathered(logprobs), self._gathered(top_tokens))
 
     def _gathered(self, values: Sequence[torch.Tensor]) -> torch.Tensor:
         """Takes, for each pack, the values of this rank's targets, and returns those of all targets in order."""
         parts = [
-            own.new_zeros(pack.target_count).index_copy(0, pack.target_places, own)
+            own.new_zeros(pack.target_count).index_copy(0, pack.target_indices, own)
             for pack, own in zip(self._packs, values, strict=True)
         ]
         return self._summed_over_context(torch.cat(parts))
@@ -61,7 +61,7 @@ class PackedForward(Forward):
     def _own_predictions(self, pack: Pack) -> tuple[torch.Tensor, torch.Tensor]:
         if self._root.cross_entropy is not None:
             return chunked_loss.predictions(self._head_inputs(pack), self._root.cross_entropy)
-        logits = self._root.logits(pack).index_select(0, pack.target_rows)
+        logits = self._root.logits(pack).index_select(0, pack.predictor_indices)
         return -functional.cross_entropy(logits.float(), pack.targets, reduction="none"), logits.argmax(dim=1)
 
     def _head_inputs(self, pack: Pack) -> chunked_loss.HeadInputs:
@@ -69,7 +69,7 @@ class PackedForward(Forward):
         with _input_captured(layer) as captured:
             self._root.logits(pack)
         weight = layer.weight
-        hidden = captured[0].flatten(0, -2).index_select(0, pack.target_rows)
+        hidden = captured[0].flatten(0, -2).index_select(0, pack.predictor_indices)
         return chunked_loss.HeadInputs(hidden.to(weight.dtype), weight, getattr(layer, "bias", None), pack.targets)
 
     def _summed_over_context(self, own: torch.Tensor) -> torch.Tensor:
@@ -102,7 +102,7 @@ class StockForward(Forward):
 
     def _predict(self, document: Document) -> Predictions:
         tokens, targets = (torch.from_numpy(array).to(self._device) for array in (document.tokens, document.targets))
-        inputs = self._images.of_document(tokens, document.images) if self._images and document.images else {}
+        inputs = self._images.for_document(tokens, document.images) if self._images and document.images else {}
         with stock_code():
             logits = logits_of(self._model, tokens[None], **inputs).float()
         logprobs, trained = -functional.cross_entropy(logits, targets, reduction="none"), targets != IGNORED

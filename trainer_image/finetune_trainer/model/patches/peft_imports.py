@@ -12,7 +12,7 @@ from peft.tuners.lora import model
 from finetune_trainer.model.overrides import Override
 
 
-def spare_peft_the_import_of_bitsandbytes() -> None:
+def stop_peft_importing_bitsandbytes() -> None:
     """Stops PEFT from importing bitsandbytes for the life of the process, since it adapts layers in many places."""
     model.is_bnb_available, model.is_bnb_4bit_available = _OVERRIDES
 
@@ -20,7 +20,7 @@ def spare_peft_the_import_of_bitsandbytes() -> None:
 @contextmanager
 def adapting_without_bitsandbytes() -> Iterator[None]:
     """Fails unless PEFT consults both overrides during the block."""
-    spare_peft_the_import_of_bitsandbytes()
+    stop_peft_importing_bitsandbytes()
     with _OVERRIDES[0].must_run(), _OVERRIDES[1].must_run():
         yield
 

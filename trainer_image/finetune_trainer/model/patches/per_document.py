@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from finetune_trainer.attention.function import MaskPattern, current_attention_context
-from finetune_trainer.attention.rows import collect_rows
+from finetune_trainer.attention.gathering import gather_tokens
 from finetune_trainer.packing.packs import Pack
 
 DocumentRunner = Callable[[Callable[..., Any], tuple[int, ...], tuple[Any, ...], dict[str, Any]], Any]
@@ -44,7 +44,7 @@ def run_per_document(module: nn.Module, run: DocumentRunner = one_by_one) -> Non
         if current is None:
             return forward(*args, **kwargs)
         pack = current.pack
-        if pack.segments.key_rows is None:
+        if pack.segments.key_indices is None:
             return run(forward, pack.document_lengths, args, kwargs)
         on_whole_documents = partial(_on_whole_documents, run, forward, pack, args, kwargs)
         # Every rank runs each whole document, so saving the activations would undo context parallelism's memory saving.
@@ -61,10 +61,10 @@ def _on_whole_documents(
     def collect(leaf: Any) -> Any:
         if not _is_per_token(leaf, len(pack.tokens)):
             return leaf
-        return collect_rows(leaf.squeeze(0), pack.document_rows, pack.segments.group)[None]
+        return gather_tokens(leaf.squeeze(0), pack.pack_indices, pack.segments.group)[None]
 
     def keep_own(leaf: Any) -> Any:
-        return leaf.index_select(1, pack.row_tokens) if _is_per_token(leaf, len(pack.document_rows)) else leaf
+        return leaf.index_select(1, pack.source_indices) if _is_per_token(leaf, len(pack.pack_indices)) else leaf
 
     return tree_map(keep_own, run(forward, pack.document_lengths, *tree_map(collect, (args, kwargs))))
 

@@ -25,7 +25,7 @@ def are_in_use(device: torch.device) -> bool:
     return device.type == "cuda" and not is_switched_off and any(map(find_spec, PACKAGES))
 
 
-def lack_code_for(device: torch.device) -> bool:
+def are_unsupported_on(device: torch.device) -> bool:
     is_nvidia = device.type == "cuda" and torch.version.hip is None
     return is_nvidia and torch.cuda.get_device_capability(device) < _OLDEST_NVIDIA_GPU
 

@@ -18,7 +18,7 @@ NAME = "rope-length-per-document"
 def apply(model: nn.Module) -> bool:
     rotaries = [module for module in model.modules() if _depends_on_length(getattr(module, "rope_type", None))]
     for module in rotaries:
-        module.forward = _without_memory(module.forward)
+        module.forward = _with_frequency_reset(module.forward)
         run_per_document(module)
     return bool(rotaries)
 
@@ -28,7 +28,7 @@ def _depends_on_length(rope_type: str | dict[str, str] | None) -> bool:
     return any(kind in ("longrope", "dynamic") for kind in kinds)
 
 
-def _without_memory(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _with_frequency_reset(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps `forward` to reset dynamic RoPE, which keeps its longest input's frequencies until it sees a short one."""
 
     def reset_and_run(x: torch.Tensor, position_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -28,11 +28,11 @@ def fuse_layers(build: ModelBuild) -> None:
         return
     # A base layer that is its own FSDP unit must be called, or its weight is not all-gathered, so it is not fused.
     blocks = set(build.blocks)
-    passed_over = {module for module in build.fsdp_root.modules() if getattr(module, "base_layer", None) in blocks}
-    passed_over |= {module for module, _ in build.kept_in_fp32}
+    skipped = {module for module in build.fsdp_root.modules() if getattr(module, "base_layer", None) in blocks}
+    skipped |= {module for module, _ in build.kept_in_fp32}
     if settings.runtime.compile:  # The compiler fuses what is inside a block by itself.
-        passed_over |= {module for block in blocks for module in block.modules()}
-    modules = [module for module in build.fsdp_root.modules() if module not in passed_over]
+        skipped |= {module for block in blocks for module in block.modules()}
+    modules = [module for module in build.fsdp_root.modules() if module not in skipped]
     device = settings.mesh.device
     in_use, notes = fuse(fusions_for(device, settings.dtype), modules, device, settings.dtype, settings.mesh.world)
     build.fused_layers += in_use

@@ -15,14 +15,14 @@ from finetune_api.spec.training import LoraSpec
 from finetune_trainer.model.build import ModelBuild
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.experts import expert_stacks
-from finetune_trainer.model.lora_targets import cannot_go_on, target_layers
+from finetune_trainer.model.lora_targets import cannot_continue_adapter, target_layers
 from finetune_trainer.model.parameters import Slot, gathered, local_shard
 from finetune_trainer.model.patches.peft_imports import (
     adapting_without_bitsandbytes,
-    spare_peft_the_import_of_bitsandbytes,
+    stop_peft_importing_bitsandbytes,
 )
 from finetune_trainer.model.roles import Adapted
-from finetune_trainer.model.ties import has_own_head, state_tie
+from finetune_trainer.model.ties import declare_tie_for_peft, has_own_head
 from finetune_trainer.model.weight_changes import ExpertLowRank, LowRank
 
 ADAPTER = "default"
@@ -35,7 +35,7 @@ def add_lora(build: ModelBuild) -> None:
     if not isinstance(role, Adapted):
         return
     if settings.earlier_adapter and settings.earlier_adapter.unties_head and not has_own_head(build.hf_model):
-        raise cannot_go_on("it changes the head apart from the embedding that it is tied to")
+        raise cannot_continue_adapter("it changes the head apart from the embedding that it is tied to")
     config = lora_config(build.hf_model, role.lora, settings.new_token_ids, causal=settings.causal)
     with adapting_without_bitsandbytes():
         build.checkpoint_model = get_peft_model(build.hf_model, config, low_cpu_mem_usage=True)
@@ -52,10 +52,10 @@ def lora_config(model: Any, lora: LoraSpec, new_token_ids: Sequence[int], *, cau
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     tables = [embedding] if head is None or head.weight is embedding.weight else [embedding, head]
     if new_token_ids and head is not None and head.weight is embedding.weight:
-        state_tie(model)
+        declare_tie_for_peft(model)
     targets = target_layers(model, lora.target_modules)
     stacks = list(expert_stacks(model)) if lora.experts else []
-    spare_peft_the_import_of_bitsandbytes()
+    stop_peft_importing_bitsandbytes()
     return LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
@@ -86,8 +86,8 @@ def _initial_values(build: ModelBuild, seed: int) -> dict[Slot, torch.Tensor]:
                 assert isinstance(update, LowRank | ExpertLowRank)
                 values[down, "weight"], values[up, "weight"] = update.down, update.up
         elif isinstance(module, TrainableTokensLayer):
-            share = build.values[module.get_base_layer(), "weight"]
-            table, rows = gathered(share), module.token_indices[ADAPTER]
+            shard = build.values[module.get_base_layer(), "weight"]
+            table, rows = gathered(shard), module.token_indices[ADAPTER]
             trained = earlier.applied_to(name, table)
             if name in earlier.changes:
                 _require_only_rows_changed(name, table, trained, rows)
@@ -103,4 +103,4 @@ def _require_only_rows_changed(name: str, table: torch.Tensor, trained: torch.Te
     is_kept = torch.isclose(trained, table.float(), rtol=_BF16_STEP, atol=_FP16_UNDERFLOW).all(dim=1)
     is_kept[rows] = True
     if not is_kept.all():
-        raise cannot_go_on(f"its copy of {name} is not the base's")
+        raise cannot_continue_adapter(f"its copy of {name} is not the base's")

@@ -21,5 +21,5 @@ def merge_earlier_adapter(build: ModelBuild) -> None:
         build.values[head] = build.values[head].detach().clone()
     slots = named_slots(model)
     # A weight that is tied has the same changes under each of its names, and gets them once.
-    for share, name in {build.values[slots[name]]: name for name in adapter.changes}.items():
-        share.copy_(local_shard(adapter.applied_to(name, gathered(share)), settings.base_mesh))
+    for shard, name in {build.values[slots[name]]: name for name in adapter.changes}.items():
+        shard.copy_(local_shard(adapter.applied_to(name, gathered(shard)), settings.base_mesh))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from finetune_trainer.model.parameters import Slot, gathered
 from finetune_trainer.model.rounding import add_and_round
 from finetune_trainer.model.transforms.lora import ADAPTER
-from finetune_trainer.model.transforms.quantizing import gathered_and_unpacked, nf4_slots, packed_names
+from finetune_trainer.model.transforms.quantizing import gathered_and_dequantized, nf4_parameter_names, nf4_slots
 from finetune_trainer.output.export.layout import StoredDtypes
 from finetune_trainer.output.tensors import named_tensors
 
@@ -40,7 +40,7 @@ class Merger:
         tensors = named_tensors(self._base)
         for name, slot in self._packed.items():
             tensors[name] = self._weight(slot)
-            for part in packed_names(name):
+            for part in nf4_parameter_names(name):
                 del tensors[part]
         return {
             name.replace(".token_adapter.", ".").replace(".base_layer", ""): tensor
@@ -58,7 +58,7 @@ class Merger:
     def gather(self, tensor: Tensor) -> Tensor:
         """Returns the whole tensor with the adapter's update added. Every rank calls this."""
         slot = self._packed_slots.get(id(tensor))
-        whole = gathered_and_unpacked(slot) if slot else gathered(tensor)
+        whole = gathered_and_dequantized(slot) if slot else gathered(tensor)
         for layer in self._layers.get(id(tensor), ()):
             if isinstance(layer, LoraLayer):
                 with whole_factors(layer):

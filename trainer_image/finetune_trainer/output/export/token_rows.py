@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.parameters import gathered
-from finetune_trainer.model.ties import states_tie, was_untied
+from finetune_trainer.model.ties import peft_sees_tie, was_untied
 from finetune_trainer.model.transforms.lora import ADAPTER
 
 Form = Literal["lora", "rows", "whole"]
@@ -37,7 +37,7 @@ def token_tables(base: Any, architecture: Architecture) -> Iterator[tuple[str, A
         if loses_head and isinstance(layer.get_base_layer(), nn.Linear):
             form = "whole"
         # PEFT copies the embedding rows to a tied head by itself, but only if the base declares the tie.
-        if not (layer.tied_adapter and states_tie(architecture.model_class, architecture.config)):
+        if not (layer.tied_adapter and peft_sees_tie(architecture.model_class, architecture.config)):
             yield path.removesuffix(".token_adapter"), layer, form
 
 

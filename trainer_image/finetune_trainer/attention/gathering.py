@@ -11,24 +11,24 @@ import torch.distributed as dist
 from finetune_trainer.base.mesh import all_gather_into, reduce_scatter_into
 
 
-def collect_rows(own: torch.Tensor, rows: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
-    """All-gathers `own` over the group, and selects the tokens at the indices `rows`, which may repeat."""
-    collected: torch.Tensor = _CollectRows.apply(own, rows, group)  # type: ignore[no-untyped-call]
-    return collected
+def gather_tokens(own: torch.Tensor, indices: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
+    """All-gathers `own` over the group, and selects the tokens at the indices `indices`, which may repeat."""
+    selected: torch.Tensor = _GatherTokens.apply(own, indices, group)  # type: ignore[no-untyped-call]
+    return selected
 
 
 @contextmanager
-def collected_without_saving(
-    own: torch.Tensor, rows: torch.Tensor, group: dist.ProcessGroup | None
+def gathered_without_saving(
+    own: torch.Tensor, indices: torch.Tensor, group: dist.ProcessGroup | None
 ) -> Iterator[torch.Tensor]:
-    """Yields the result of `collect_rows` without saving it for the backward pass, which gathers it again.
+    """Yields the result of `gather_tokens` without saving it for the backward pass, which gathers it again.
 
     Otherwise every rank would hold every layer's keys for the whole document, and memory would not fall with context
     parallelism. Unlike activation checkpointing, this does not run the kernel twice.
     """
-    collected = collect_rows(own, rows, group)
-    identity = id(collected)  # The hooks outlive this call, so they must not refer to the tensor itself.
-    collect_again = cache(lambda: collect_rows(own.detach(), rows, group))
+    selected = gather_tokens(own, indices, group)
+    identity = id(selected)  # The hooks outlive this call, so they must not refer to the tensor itself.
+    gather_again = cache(lambda: gather_tokens(own.detach(), indices, group))
 
     def pack(tensor: torch.Tensor) -> Any:
         if id(tensor._base) == identity:
@@ -36,28 +36,28 @@ def collected_without_saving(
         return tensor.detach()
 
     def unpack(saved: Any) -> Any:
-        return saved if isinstance(saved, torch.Tensor) else collect_again().as_strided(*saved)
+        return saved if isinstance(saved, torch.Tensor) else gather_again().as_strided(*saved)
 
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        yield collected
+        yield selected
 
 
-class _CollectRows(torch.autograd.Function):
+class _GatherTokens(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, own: torch.Tensor, rows: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
+    def forward(ctx: Any, own: torch.Tensor, indices: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
         gathered = own
         if group is not None:
             gathered = own.new_empty(group.size() * own.size(0), *own.shape[1:])
             all_gather_into(gathered, own.contiguous(), group)
-        ctx.rows, ctx.group, ctx.own_shape, ctx.gathered_shape = rows, group, own.shape, gathered.shape
-        return gathered.index_select(0, rows)
+        ctx.indices, ctx.group, ctx.own_shape, ctx.gathered_shape = indices, group, own.shape, gathered.shape
+        return gathered.index_select(0, indices)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         (gradient,) = gradients
         # One token's gradient can be a sum of hundreds of terms, which is too many to add in half precision.
         own = gathered = gradient.new_zeros(ctx.gathered_shape, dtype=torch.float32)
-        gathered.index_add_(0, ctx.rows, gradient.float())
+        gathered.index_add_(0, ctx.indices, gradient.float())
         if ctx.group is not None:
             own = gathered.new_empty(ctx.own_shape)
             reduce_scatter_into(own, gathered, group=ctx.group)
