@@ -17,7 +17,7 @@ import psutil
 from forked_runs import start_command
 
 from finetune_trainer.base.mailbox import Mailbox
-from finetune_trainer.output.checkpoints.catalog import whole_checkpoints
+from finetune_trainer.output.checkpoints.catalog import committed_checkpoints
 from support.runs import DEADLINE_SECONDS, TinyJob, write_rows
 
 STEPS = 16
@@ -100,7 +100,7 @@ class Start:
 
 
 def newest_step(job):
-    return max((checkpoint.step for checkpoint in whole_checkpoints(job.output)), default=0)
+    return max((checkpoint.step for checkpoint in committed_checkpoints(job.output)), default=0)
 
 
 def exported_weights(job, folder):

@@ -62,7 +62,7 @@ class Case:
         )
         prepared = Prepared(
             model_dir=self.model_dir,
-            tuned_dir=self.model_dir,
+            config_dir=self.model_dir,
             base_uri="model",
             tokenizer_dir=None,
             stop_token_ids=[],

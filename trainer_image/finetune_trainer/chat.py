@@ -18,9 +18,9 @@ from finetune_api.spec.sources import DatasetSpec, ModelSpec
 from finetune_trainer.base.storage.locations import resolve_mounted
 from finetune_trainer.data.chat.template import with_image_parts
 from finetune_trainer.data.images.appearance import appearance_of
+from finetune_trainer.data.images.extraction import IMAGE_MARK
 from finetune_trainer.data.images.families import FAMILIES, IMAGE_REFUSAL
 from finetune_trainer.data.images.processor import ImageTokens
-from finetune_trainer.data.images.references import IMAGE_MARK
 from finetune_trainer.data.readers.rows import BadRow
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import has_tokenizer, unsupported
@@ -32,7 +32,11 @@ from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.model.images import ImageInputs, image_features
 from finetune_trainer.model.stock import load_stock
 from finetune_trainer.output.export.settings import GENERATION_CONFIG
-from finetune_trainer.output.export.system_prompt import takes_only_parts, with_system_prompt, without_system_prompt
+from finetune_trainer.output.export.system_prompt import (
+    requires_content_parts,
+    with_system_prompt,
+    without_system_prompt,
+)
 from finetune_trainer.output.origins import write_files
 from finetune_trainer.output.record import read_record
 from finetune_trainer.packing.documents import place_images
@@ -68,7 +72,7 @@ class Chat:
             raise unsupported("it has no tokenizer, so it cannot read text")
         self._tokenizer = Tokenizer(tuned, spec).stock
         self._template = _template_of(self._tokenizer, _system_of(run) if system is None else system)
-        self._takes_parts = bool(self._template and takes_only_parts(self._template, self._tokenizer))
+        self._takes_parts = bool(self._template and requires_content_parts(self._template, self._tokenizer))
         if not self._template:
             logger.info("The model has no chat template, so it continues each message as plain text")
         base = start.model.local(weights=True)
@@ -76,13 +80,13 @@ class Chat:
         self._model = load_stock(
             find_architecture(base, CAUSAL_LM, trust_remote_code=trust_code),
             base,
-            adapter=tuned if start.model.tuned else None,
-            vocabulary_size=self._config.vocabulary_size if start.model.tuned else None,
+            adapter=tuned if start.model.adapter_path else None,
+            vocabulary_size=self._config.vocabulary_size if start.model.adapter_path else None,
             device=torch.device("cuda" if torch.cuda.is_available() else "cpu"),
             # On a CPU half precision is slow, and changes answers.
             dtype="auto" if torch.cuda.is_available() else torch.float32,
             trust_code=trust_code,
-            in_nf4=bool(start.model.tuned and start.parent and start.parent.quantization),
+            in_nf4=bool(start.model.adapter_path and start.parent and start.parent.quantization),
         )
         own = self._model.generation_config
         if (tuned / GENERATION_CONFIG).exists():  # PEFT does not read an adapter's generation config.

@@ -64,7 +64,7 @@ def rm(
         return
     kept = [{"path": path, "reason": reason} for path, reason in plan.kept.items()]
     deleted = sorted(file.path for file in plan.files)
-    emit({"uri": address, "deleted": deleted, "sizeBytes": size, "kept": kept, "warnings": plan.losses}, output)
+    emit({"uri": address, "deleted": deleted, "sizeBytes": size, "kept": kept, "warnings": plan.warnings}, output)
 
 
 class _Users:
@@ -125,8 +125,8 @@ def _show(plan: "RemovalPlan", address: str) -> None:
     if len(plan.kept) > _MOST_KEPT_SHOWN:
         print(f"   and {len(plan.kept) - _MOST_KEPT_SHOWN:,} more")
     sys.stdout.flush()
-    for loss in plan.losses:
-        print_warning(loss)
+    for warning in plan.warnings:
+        print_warning(warning)
 
 
 def _ask() -> None:

@@ -56,8 +56,8 @@ class RemoteFolder(Folder):
         return list(self._call("outputs", path))
 
     def plan_removal(self, path: str, only_checkpoints: bool) -> RemovalPlan:
-        files, kept, losses = self._call("plan_removal", path, only_checkpoints)
-        return RemovalPlan([Item(*fields) for fields in files], kept, losses)
+        files, kept, warnings = self._call("plan_removal", path, only_checkpoints)
+        return RemovalPlan([Item(*fields) for fields in files], kept, warnings)
 
     def remove_output(self, path: str, files: Sequence[Item], only_checkpoints: bool) -> None:
         self._call("remove_output", path, files, only_checkpoints)

@@ -57,8 +57,8 @@ def test_a_config_from_transformers_4_keeps_its_rope_and_changes_only_its_type_a
     }
     base = json.dumps(config, indent=4).replace("250000.0", "2.5e5").encode()
 
-    assert tuned_config(base, in_fp32=False, base_size=100, grown_size=None) == base
-    tuned = tuned_config(base, in_fp32=True, base_size=100, grown_size=102)
+    assert tuned_config(base, in_fp32=False, base_size=100, resized_vocabulary=None) == base
+    tuned = tuned_config(base, in_fp32=True, base_size=100, resized_vocabulary=102)
     assert json.loads(tuned) == json.loads(base.replace(b"bfloat16", b"float32").replace(b": 100", b": 102"))
 
 

@@ -18,7 +18,7 @@ from upath import UPath
 from finetune_api.errors import JobError
 from finetune_trainer.base.mesh import new_host_axis
 from finetune_trainer.output.checkpoints.shards import StoredTensors, write_shards
-from finetune_trainer.output.tensors import local_part
+from finetune_trainer.output.tensors import local_shard
 from support.crafted import WritesMarker
 from support.ranks import run_ranks
 
@@ -46,7 +46,7 @@ def write_and_read_in_other_layouts(folder):
         found = laid_out({name: torch.full_like(tensor, -1) for name, tensor in WHOLE.items()}, *layout)
         StoredTensors(folder).load_into(found, peers)
         for name, expected in laid_out(WHOLE, *layout).items():
-            assert torch.equal(local_part(found[name]), local_part(expected)), (name, layout, dist.get_rank())
+            assert torch.equal(local_shard(found[name]), local_shard(expected)), (name, layout, dist.get_rank())
 
 
 @pytest.fixture(scope="module")

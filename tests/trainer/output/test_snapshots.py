@@ -15,7 +15,7 @@ from finetune_trainer.output.checkpoints import checkpointer
 from finetune_trainer.output.checkpoints.checkpointer import Checkpointer
 from finetune_trainer.output.checkpoints.state import TrainingState
 from finetune_trainer.output.files import write_durably
-from finetune_trainer.output.tensors import local_part
+from finetune_trainer.output.tensors import local_shard
 from support.ranks import run_ranks
 
 pytestmark = pytest.mark.slow
@@ -48,7 +48,7 @@ def save_and_restore(attempt, device):
     saves, write_shards = [], checkpointer.write_shards
 
     def spy(folder, tensors, group):
-        parts = [local_part(tensor) for tensor in tensors.values()]
+        parts = [local_shard(tensor) for tensor in tensors.values()]
         assert all(part.is_cpu for part in parts)
         saves.append([(part.data_ptr(), device == "cuda" and part.is_pinned()) for part in parts])
         return write_shards(folder, tensors, group)

@@ -19,7 +19,7 @@ from upath import UPath
 from finetune_api.assignment import Assignment
 from finetune_api.manifest import load_manifest
 from finetune_trainer.launch.stages import prepare_stage
-from finetune_trainer.preparation.verification import examples_are_whole
+from finetune_trainer.preparation.verification import examples_are_intact
 from support.exports import tensors_in
 from support.runs import TinyJob
 
@@ -63,7 +63,7 @@ def test_the_token_store_of_format_1_is_verified_by_its_data_hash(chats, damaged
         content = (entry / damaged).read_bytes()
         (entry / damaged).write_bytes(content[:-8] + bytes([content[-8] ^ 1]) + content[-7:])
 
-    assert examples_are_whole(UPath(entry)) == (damaged is None)
+    assert examples_are_intact(UPath(entry)) == (damaged is None)
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ from finetune_trainer.model.stock import load_stock
 from finetune_trainer.model.transforms.lora import ADAPTER
 from finetune_trainer.model.transforms.quantizing import gathered_and_dequantized, nf4_slots
 from finetune_trainer.output.export.layout import StoredDtypes
-from finetune_trainer.output.export.merging import whole_factors
+from finetune_trainer.output.export.merging import gathered_factors
 from finetune_trainer.output.export.token_rows import token_tables
 
 Checksums = dict[str, int]
@@ -224,7 +224,7 @@ def _merged_weights(base: nn.Module, dtypes: StoredDtypes) -> Iterator[tuple[str
 
 
 def _update(layer: Any) -> Any:
-    with whole_factors(layer):
+    with gathered_factors(layer):
         if isinstance(layer, ParamWrapper):
             return layer.get_delta_weight(ADAPTER)
         update = layer.lora_B[ADAPTER].weight @ layer.lora_A[ADAPTER].weight * layer.scaling[ADAPTER]

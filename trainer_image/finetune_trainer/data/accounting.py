@@ -17,13 +17,13 @@ from finetune_api.reasons import Reason
 from finetune_trainer.data.chat.coverage import is_written, without_markup
 from finetune_trainer.data.readers.json_values import Number
 from finetune_trainer.data.readers.rows import BadRow, normal_name
-from finetune_trainer.data.row_warnings import LOSSES, RowNotes, RowWarning, listed
+from finetune_trainer.data.row_warnings import OMISSIONS, RowNotes, RowWarning, listed
 from finetune_trainer.data.shapes.bookkeeping import Kind, is_image, is_prose, is_recording, kind_of_field, names_images
 from finetune_trainer.data.shapes.detect import TOOL_COLUMNS, RowShape
 from finetune_trainer.data.shapes.fields import RowFields, as_text, from_cell, is_set
 
 IGNORE_FIELD = "spec.dataset.ignore"
-_KEYWORDS = frozenset(normal_name(word) for word in LOSSES.values() if word)
+_KEYWORDS = frozenset(normal_name(word) for word in OMISSIONS.values() if word)
 _CONTAINERS = frozenset({"messages", "content", "parts", "value", "text"})
 """Generic container names. They identify no particular field, so an error names the field inside them instead."""
 _ANSWER_NAME = re.compile(r"(answer|completion|response|reply|output|ideal|target|expected|solution|truth)s?\Z")
@@ -31,56 +31,58 @@ _FORMATTED_NAME = re.compile(r"((full|formatted|chat)_)?(text|prompt)|formatted(
 _WORD = re.compile(r"\w+")
 _LONGEST_ROLE = 20
 _PLAIN_WORD = re.compile(r"(?!(true|false|null|yes|no|on|off|y|n)\Z)[a-z_]\w*\Z", re.IGNORECASE | re.ASCII)
-_LOSSES_NAMED = 3
+_MAX_PROBLEMS_SHOWN = 3
 
-Path = tuple[str, ...]
+FieldPath = tuple[str, ...]
 
 
-class Loss(NamedTuple):
+class Omission(NamedTuple):
     """A part of a row that would be left out of training."""
 
     warning: RowWarning
-    names: Path
-    """The entries of spec.dataset.ignore that each allow this loss. The error message suggests the first."""
+    names: FieldPath
+    """The entries of spec.dataset.ignore that each allow this omission. The error message suggests the first."""
     subject: str = ""
     """The field that would be lost."""
 
 
 @dataclass(frozen=True)
-class Consent:
+class IgnoreList:
     """The data that the user allows to be left out, through spec.dataset.ignore."""
 
     words: Sequence[str] = ()
-    to_everything: bool = False
-    """Whether every loss is allowed, for resuming a run that began when losses only drew a warning.
+    allows_all: bool = False
+    """Whether every omission is allowed, for resuming a run that began when omissions only drew a warning.
 
     Such a run has to get the same examples again.
     """
 
     def allows(self, *names: str) -> bool:
-        return self.to_everything or any(normal_name(word) in map(normal_name, names) for word in self.words)
+        return self.allows_all or any(normal_name(word) in map(normal_name, names) for word in self.words)
 
     @property
     def columns(self) -> frozenset[str]:
         """The ignored columns, which are not read at all.
 
-        Keywords such as `tools` are excluded. They only permit a loss, and whatever the template can write is still
-        trained.
+        Keywords such as `tools` are excluded. They only permit an omission, and whatever the template can write is
+        still trained.
         """
         return frozenset(map(normal_name, self.words)) - _KEYWORDS
 
-    def refusal(self, losses: dict[Loss, str]) -> JobError:
-        """Returns the error for these losses. `losses` maps each to the location of the first row that has it."""
+    def refusal(self, omissions: dict[Omission, str]) -> JobError:
+        """Returns the error for these omissions, each of which maps to the location of the first row that has it."""
         by_row: dict[tuple[str, RowWarning], list[str]] = {}
-        for loss, place in losses.items():
-            by_row.setdefault((place, loss.warning), []).extend(filter(None, [loss.subject]))
+        for omission, place in omissions.items():
+            by_row.setdefault((place, omission.warning), []).extend(filter(None, [omission.subject]))
         problems = [
             f"{place}: field {listed(subjects)}: {warning.value}" if subjects else f"{place}: {warning.value}"
             for (place, warning), subjects in by_row.items()
         ]
-        return self.refusal_of(". ".join(problems[:_LOSSES_NAMED]), *(loss.names[0] for loss in losses))
+        return self.refusal_for(
+            ". ".join(problems[:_MAX_PROBLEMS_SHOWN]), *(omission.names[0] for omission in omissions)
+        )
 
-    def refusal_of(self, problem: str, *names: str) -> JobError:
+    def refusal_for(self, problem: str, *names: str) -> JobError:
         words = (word if _PLAIN_WORD.match(word) else json.dumps(word) for word in dict.fromkeys([*self.words, *names]))
         line = f"ignore: [{', '.join(words)}]"
         return JobError(Reason.DATASET_INVALID, f"{problem}. To go without, set in spec.dataset: {line}", IGNORE_FIELD)
@@ -101,64 +103,70 @@ class Audit:
     image_paths: Collection[str] = ()
     """The paths of the images that were extracted for training."""
 
-    def losses(self) -> Iterator[Loss]:
+    def omissions(self) -> Iterator[Omission]:
         for warning, subjects in self.notes.items():
-            if word := LOSSES.get(warning):
-                yield Loss(warning, (word,), min(subjects, default="") if warning is RowWarning.IMAGES_LOST else "")
+            if word := OMISSIONS.get(warning):
+                yield Omission(warning, (word,), min(subjects, default="") if warning is RowWarning.IMAGES_LOST else "")
             elif warning is RowWarning.WEIGHT_NOT_APPLIED:
-                yield from (Loss(warning, (name,), name) for name in sorted(subjects))
+                yield from (Omission(warning, (name,), name) for name in sorted(subjects))
         for column, value in self.fields.items():
             if column in self.shape.columns or column in self.shape.extras:
                 if self.shape.name != "pre-tokenized" and column != "chat_template_kwargs":
-                    yield from self._of_read_column(column, value)
-            elif is_set(value) and value != "[]" and (lost := self._of_other_column(column, value)):
+                    yield from self._omissions_in_read_column(column, value)
+            elif is_set(value) and value != "[]" and (lost := self._omission_in_unread_column(column, value)):
                 # If other images of the row are trained, suggest the column's name, since `images` would allow too
                 # much.
                 words = ("images", column) if lost is RowWarning.IMAGES_LOST else (column,)
-                yield Loss(lost, words[::-1] if self.image_paths else words, column)
+                yield Omission(lost, words[::-1] if self.image_paths else words, column)
 
-    def _of_read_column(self, column: str, value: Any) -> Iterator[Loss]:
+    def _omissions_in_read_column(self, column: str, value: Any) -> Iterator[Omission]:
         for path, leaf, kind in self._leaves(value, (column,), Kind.CONTENT, inherits=False):
             if _is_tool_definition(path):
                 # Templates write a tool's schema in forms of their own, so only its name can be looked for.
-                if path[-1] == "name" and RowWarning.TOOLS_LOST not in self.notes and not self._has(leaf):
-                    yield Loss(RowWarning.TOOLS_LOST, ("tools", column), column)
-            elif kind is Kind.CONTENT and self._has(leaf):
+                if path[-1] == "name" and RowWarning.TOOLS_LOST not in self.notes and not self._is_accounted(leaf):
+                    yield Omission(RowWarning.TOOLS_LOST, ("tools", column), column)
+            elif kind is Kind.CONTENT and self._is_accounted(leaf):
                 continue
             elif is_image(leaf):
-                if not (self._was_taken(leaf) or (self._has(leaf) and not names_images(path[-1]))):
-                    yield Loss(RowWarning.IMAGES_LOST, ("images", *path), ".".join(path))
-            elif isinstance(leaf, str) and (_has_content(leaf, kind) or is_recording(leaf)) and not self._has(leaf):
+                if not (self._is_trained_image(leaf) or (self._is_accounted(leaf) and not names_images(path[-1]))):
+                    yield Omission(RowWarning.IMAGES_LOST, ("images", *path), ".".join(path))
+            elif (
+                isinstance(leaf, str)
+                and (_has_content(leaf, kind) or is_recording(leaf))
+                and not self._is_accounted(leaf)
+            ):
                 field = next((name for name in path[1:] if name not in _CONTAINERS), path[-1])
-                yield Loss(RowWarning.FIELD_LOST, (field, *path), ".".join(path))
+                yield Omission(RowWarning.FIELD_LOST, (field, *path), ".".join(path))
 
-    def _of_other_column(self, column: str, value: Any) -> RowWarning | None:
+    def _omission_in_unread_column(self, column: str, value: Any) -> RowWarning | None:
         is_tokenized = self.shape.name == "pre-tokenized"
-        is_free = self.has_chosen_columns or is_tokenized
+        may_be_unread = self.has_chosen_columns or is_tokenized
         if column in self.shape.images or (names_images(column) and not self.image_paths):
             return RowWarning.IMAGES_LOST
         if is_tokenized and _changes_tokens(column):
             return RowWarning.COLUMN_LOST
-        if RowWarning.TRAILING_TURNS in self.notes and _ANSWER_NAME.search(column) and not is_free:
+        if RowWarning.TRAILING_TURNS in self.notes and _ANSWER_NAME.search(column) and not may_be_unread:
             return RowWarning.COLUMN_LOST  # It answers the question with which the chat ends.
         lacks_prompt = self.notes.keys() & {RowWarning.NO_USER_TURN, RowWarning.NO_PROMPT_COLUMN}
         for _, leaf, kind in self._leaves(value, (column,), kind_of_field(column), inherits=True):
             # An image column is lost even if the prompt mentions the file, unless the value is itself prompt text.
-            if is_image(leaf) and not (self._was_taken(leaf) or (kind is Kind.CONTENT and self._has_whole(leaf))):
+            if is_image(leaf) and not (
+                self._is_trained_image(leaf) or (kind is Kind.CONTENT and self._is_accounted_verbatim(leaf))
+            ):
                 return RowWarning.IMAGES_LOST
             if isinstance(leaf, bytes) or is_image(leaf):
                 continue
-            if is_recording(leaf) and not self._has_whole(leaf):
+            if is_recording(leaf) and not self._is_accounted_verbatim(leaf):
                 return RowWarning.RECORDING_LOST
-            may_ask = lacks_prompt and (is_prose(leaf) or (kind is not Kind.BOOKKEEPING and _is_wordy(leaf)))
-            is_content = may_ask or (not is_free and _has_content(leaf, kind))
-            if is_content and not (self._has_whole(leaf) or self._is_formatted_row(column, leaf)):
-                return RowWarning.PROMPT_LOST if may_ask else RowWarning.COLUMN_LOST
+            may_be_prompt = lacks_prompt and (is_prose(leaf) or (kind is not Kind.BOOKKEEPING and _has_letters(leaf)))
+            is_content = may_be_prompt or (not may_be_unread and _has_content(leaf, kind))
+            if is_content and not (self._is_accounted_verbatim(leaf) or self._is_formatted_row(column, leaf)):
+                return RowWarning.PROMPT_LOST if may_be_prompt else RowWarning.COLUMN_LOST
         return None
 
     def _leaves(
-        self, value: Any, path: Path, kind: Kind, *, inherits: bool
-    ) -> Iterator[tuple[Path, str | bytes, Kind]]:
+        self, value: Any, path: FieldPath, kind: Kind, *, inherits: bool
+    ) -> Iterator[tuple[FieldPath, str | bytes, Kind]]:
         """Yields each string or bytes value nested in `value`, with its path and its kind.
 
         With `inherits`, everything nested in a content field counts as content, including numbers.
@@ -187,11 +195,11 @@ class Audit:
         elif inherits and kind is Kind.CONTENT and type(value) in (int, Number) and _is_input(path[-1]):
             yield path, as_text(value, ""), kind
 
-    def _has(self, leaf: str | bytes) -> bool:
+    def _is_accounted(self, leaf: str | bytes) -> bool:
         """Checks a value of a column that was read. The match is loose, as a template may trim, quote or reorder it."""
         return isinstance(leaf, str) and is_written(leaf, self.accounted)
 
-    def _has_whole(self, leaf: str | bytes) -> bool:
+    def _is_accounted_verbatim(self, leaf: str | bytes) -> bool:
         """Checks a value of a column that was not read. It counts as a copy only if its words appear consecutively."""
         return isinstance(leaf, str) and (leaf in self.accounted or _words(leaf) in self._accounted_words)
 
@@ -199,7 +207,7 @@ class Audit:
     def _accounted_words(self) -> str:
         return _words(self.accounted)
 
-    def _was_taken(self, image: str | bytes) -> bool:
+    def _is_trained_image(self, image: str | bytes) -> bool:
         """Datasets often repeat the path of a row's image, or the end of it, in another column."""
         ending = f"/{image.strip()}".replace("\\", "/") if isinstance(image, str) else None
         return ending is not None and any(f"/{path}".endswith(ending) for path in self.image_paths)
@@ -225,11 +233,11 @@ def _is_input(name: str) -> bool:
     return not _ANSWER_NAME.search(name)
 
 
-def _is_wordy(text: str) -> bool:
+def _has_letters(text: str) -> bool:
     return any(map(str.isalpha, text[:100]))
 
 
-def _is_tool_definition(path: Path) -> bool:
+def _is_tool_definition(path: FieldPath) -> bool:
     return path[0] in TOOL_COLUMNS or path[1:2] == ("tools",)
 
 

@@ -17,18 +17,18 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.training import LONGEST_EXAMPLE
 from finetune_trainer.data import mixing
-from finetune_trainer.data.accounting import Consent
+from finetune_trainer.data.accounting import IgnoreList
 from finetune_trainer.data.dataset import Dataset, Source, has_chats
 from finetune_trainer.data.drops import check_drops, check_unknown_tokens
 from finetune_trainer.data.encoder import RowEncoder
 from finetune_trainer.data.examples import Example, save_split
-from finetune_trainer.data.held_out import Prompts, divide
+from finetune_trainer.data.held_out import Prompts, split_held_out
 from finetune_trainer.data.images.facts import image_facts
 from finetune_trainer.data.images.preparing import image_encoder
 from finetune_trainer.data.images.survey import ImageSurvey
 from finetune_trainer.data.prepared import RECORD_FILE, TOKENIZER_FOLDER, TOKENS_FILE, DataRecord, TokenRecord
 from finetune_trainer.data.readers.json_values import to_json
-from finetune_trainer.data.row_warnings import FileLoss, RowWarning
+from finetune_trainer.data.row_warnings import FileOmission, RowWarning
 from finetune_trainer.data.shared_system import save_shared_system
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import has_tokenizer, unsupported
@@ -78,24 +78,24 @@ def build_examples(
 ) -> BuiltExamples:
     dataset.check_first_rows()
     file_warnings = [*dataset.file_warnings, *_shape_warnings(dataset)]
-    consent = Consent(spec.dataset.ignore or (), to_everything=dataset.is_lenient)
-    _refuse_lost_files(file_warnings, consent)
-    encoder = _encoder(dataset, model, spec, task, consent, file_warnings)
+    ignore_list = IgnoreList(spec.dataset.ignore or (), allows_all=dataset.is_lenient)
+    _refuse_omitted_files(file_warnings, ignore_list)
+    encoder = _encoder(dataset, model, spec, task, ignore_list, file_warnings)
     store = TokenStore(folder, sys.maxsize if dataset.is_lenient else spec.dataset.max_bad_rows)
     with ExitStack() as stack:
         if survey:
             encoder.images = stack.enter_context(image_encoder(survey, model, spec.model, encoder.tokenizer, folder))
         stored = [_add(source, encoder, store, file_warnings) for source in dataset.train + dataset.eval]
-    _refuse_lost_files(file_warnings, consent)
-    check_unknown_tokens(store, consent)
+    _refuse_omitted_files(file_warnings, ignore_list)
+    check_unknown_tokens(store, ignore_list)
     summaries = store.summaries
     training_examples = stored[len(dataset.train) - 1].examples.stop
     digests = np.concatenate([part.digests for part in stored])
     prompts = Prompts.of(store.prompts, summaries["prompts"], digests, training_examples)
     label_warnings = list(_label_warnings(store, prompts, dataset, stored))
     stored = stored[: len(dataset.train)]
-    division = divide(prompts, training_examples, dataset, spec)
-    held_out = division.is_held_out
+    split = split_held_out(prompts, training_examples, dataset, spec)
+    held_out = split.is_held_out
     lengths = store.sequence_lengths.astype(np.int64).reshape(len(summaries), encoder.sequences_per_example)
     example_lengths = lengths.sum(axis=1)
 
@@ -128,7 +128,7 @@ def build_examples(
         images = image_facts(index, starts[train, 0], encoder.images.tokens)
         processor = encoder.images.tokens.settings_hash
     samples = {printable(warning): sample for warning, sample in store.warnings().items()}
-    warnings = [*division.warnings, *samples, *dict.fromkeys(map(printable, label_warnings + file_warnings))]
+    warnings = [*split.warnings, *samples, *dict.fromkeys(map(printable, label_warnings + file_warnings))]
     facts = DataFacts(
         format="+".join(dataset.shapes),
         rows=sum(source.rows for source in counts),
@@ -154,7 +154,7 @@ def build_examples(
     _save(folder, record, encoder.tokenizer, store)
     if not store.notes.keys() & {RowWarning.SYSTEM_LOST, RowWarning.SYSTEM_NOT_ADDED}:
         save_shared_system(dataset, folder)  # An export must not add a prompt that training has left out.
-    trained_prompts = TrainedPrompts(prompts.answered(division.is_trained), dataset.trained_before)
+    trained_prompts = TrainedPrompts(prompts.answered(split.is_trained), dataset.trained_before)
     (folder / PROMPTS_FILE).write_bytes(trained_prompts.to_bytes())
     if spec.dataset.mix:
         for count in counts:
@@ -168,16 +168,18 @@ def _add(source: Source, encoder: RowEncoder, store: TokenStore, file_warnings: 
     if part.examples.start == part.examples.stop:
         cause = "; ".join(list(store.warnings())[:2]) if part.rows else "it has no rows"
         raise JobError(Reason.DATASET_INVALID, f"the dataset has nothing to train on: {cause}", source.field)
-    check_drops(source, part, store, encoder.consent)
+    check_drops(source, part, store, encoder.ignore_list)
     file_warnings += mixing.overlap_warnings(source, part.file_numbers, part.digests)
     return part
 
 
-def _refuse_lost_files(warnings: list[str], consent: Consent) -> None:
-    for loss in (text for text in warnings if isinstance(text, FileLoss) and not consent.allows(*text.words)):
-        if loss.words:
-            raise consent.refusal_of(str(loss), *loss.words)
-        raise JobError(Reason.DATASET_INVALID, str(loss), "spec.dataset")
+def _refuse_omitted_files(warnings: list[str], ignore_list: IgnoreList) -> None:
+    for omission in (
+        text for text in warnings if isinstance(text, FileOmission) and not ignore_list.allows(*text.words)
+    ):
+        if omission.words:
+            raise ignore_list.refusal_for(str(omission), *omission.words)
+        raise JobError(Reason.DATASET_INVALID, str(omission), "spec.dataset")
 
 
 def _label_warnings(store: TokenStore, prompts: Prompts, dataset: Dataset, parts: list[StoredSource]) -> Iterator[str]:
@@ -209,7 +211,7 @@ def _shape_warnings(dataset: Dataset) -> list[str]:
         if "text" in source.shapes and has_chats(source.shapes):
             problem = f"some files of {source.spec.uri} are plain text, which is trained beside the chats"
             advice = "name the files that you mean with a glob, or as sources of a mix"
-            warnings.append(FileLoss(f"{problem}; {advice}") if source.is_folder else problem)
+            warnings.append(FileOmission(f"{problem}; {advice}") if source.is_folder else problem)
         if source.spec.system and source.shapes and not has_chats(source.shapes):
             warnings.append(f"{source.spec.uri} holds no chats, so its system prompt is not used")
     return warnings
@@ -220,7 +222,7 @@ def _encoder(
     model: ModelFolder,
     spec: FineTuneJobSpec,
     task: ModelTask,
-    consent: Consent,
+    ignore_list: IgnoreList,
     file_warnings: list[str],
 ) -> RowEncoder:
     folder = model.local(weights=False)
@@ -233,15 +235,15 @@ def _encoder(
         tokenizer.use_default_template()
         file_warnings.append("the model has no chat template, so a plain one is used and exported with it")
     window = spec.training.window(config.context_length)
-    cuts = spec.training.max_length is not None or dataset.is_lenient
-    max_length = window if cuts else config.context_length or LONGEST_EXAMPLE
+    truncates = spec.training.max_length is not None or dataset.is_lenient
+    max_length = window if truncates else config.context_length or LONGEST_EXAMPLE
     if config.context_length and max_length > config.context_length:
         file_warnings.append(
             f"maxLength is {max_length:,}, beyond the {config.context_length:,} that the model was built for"
         )
     requested = tokenizer.requested_ids if tokenizer else []
     vocabulary_size = max(config.vocabulary_size or _ANY_TOKEN, max(requested, default=0) + 1)
-    return dataset.encoder(tokenizer, vocabulary_size, max_length, cuts, window, consent)
+    return dataset.encoder(tokenizer, vocabulary_size, max_length, truncates, window, ignore_list)
 
 
 def _template_token_ids(encoder: RowEncoder, stop_token_ids: set[int]) -> list[int]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from finetune_trainer.data.row_warnings import listed
 
 _MOST_CLASSES = 10_000
-_USUAL_SHARE = 0.9
+_MIN_FRACTION = 0.9
 _NO_LABEL = -1
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])[ _-]+(?=[^\W\d_])")
 
@@ -26,7 +26,7 @@ class ClassLabels:
         """`prompt_of` has the hash of each example's prompt, and `describe` names an example's row."""
         numbers = np.concatenate(self._of_examples)
         labelled = np.flatnonzero(numbers != _NO_LABEL)
-        if len(labelled) < _USUAL_SHARE * len(numbers):
+        if len(labelled) < _MIN_FRACTION * len(numbers):
             return
         names = list(self._numbers)
         ordered = labelled[np.argsort(prompt_of[labelled], kind="stable")]

@@ -9,7 +9,7 @@ from finetune_api.assignment import Assignment
 from finetune_api.spec.sources import DataSource
 from finetune_trainer.base.storage.entries import fingerprint
 from finetune_trainer.base.storage.failures import named_storage_errors
-from finetune_trainer.data.accounting import Consent
+from finetune_trainer.data.accounting import IgnoreList
 from finetune_trainer.data.encoder import RowEncoder
 from finetune_trainer.data.scan import RowBatch, Scanner
 from finetune_trainer.data.shapes.fields import RowFields
@@ -92,7 +92,7 @@ def find_dataset(
     Without `trained_before`, the prompts of earlier stages are read from the output folder that contains the model.
     """
     spec = assignment.spec.dataset
-    ignored = Consent(spec.ignore or ()).columns
+    ignored = IgnoreList(spec.ignore or ()).columns
 
     def find(source: DataSource, field: str, warnings: list[str], reserved: Collection[str] = ()) -> Source:
         listing = list_data(source.uri, field, assignment)

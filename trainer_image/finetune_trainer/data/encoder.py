@@ -10,14 +10,14 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from finetune_trainer.data.accounting import Audit, Consent, Loss
+from finetune_trainer.data.accounting import Audit, IgnoreList, Omission
 from finetune_trainer.data.chat.coverage import texts_of
 from finetune_trainer.data.chat.spans import render_chat
 from finetune_trainer.data.chat.template import ChatTemplate
 from finetune_trainer.data.chat.token_spans import encode_with_spans
 from finetune_trainer.data.examples import IGNORED, STORED, Example, Tokens, TokenSequence, common_length
 from finetune_trainer.data.images.encoding import ImageEncoder, RowImage
-from finetune_trainer.data.images.references import (
+from finetune_trainer.data.images.extraction import (
     TYPED_MARK,
     ChatWithImages,
     read_chat_with_images,
@@ -27,7 +27,7 @@ from finetune_trainer.data.images.store import EncodedImage
 from finetune_trainer.data.prompts import label_of, prompt_hashes, token_prompt_hash
 from finetune_trainer.data.readers.json_values import to_json
 from finetune_trainer.data.readers.rows import BadRow, Row
-from finetune_trainer.data.row_warnings import LOSSES, Finding, RowNotes, RowWarning, RowWarnings
+from finetune_trainer.data.row_warnings import OMISSIONS, Finding, RowNotes, RowWarning, RowWarnings
 from finetune_trainer.data.scan import RowBatch
 from finetune_trainer.data.shapes.chats import Chat, read_chat
 from finetune_trainer.data.shapes.detect import RowShape
@@ -45,7 +45,7 @@ prompts that its row answers. It is set only on a row's first example, so an exa
 the one before. `row` is the row's index in its file.
 """
 
-TOO_LONG = (RowWarning.BEYOND_CONTEXT, RowWarning.ANSWER_CUT_OFF, RowWarning.CUT_BEFORE_DIFFERENCE)
+TOO_LONG = (RowWarning.BEYOND_CONTEXT, RowWarning.ANSWER_BEYOND_MAX_LENGTH, RowWarning.TRUNCATED_BEFORE_DIFFERENCE)
 NOTHING_TO_LEARN = (RowWarning.EQUAL_ANSWERS, RowWarning.EMPTY_ANSWER, RowWarning.NOTHING_TO_TRAIN)
 _NO_PAIR = (RowWarning.NO_COMMON_PROMPT, RowWarning.DIFFERENT_PROMPTS, RowWarning.ANSWER_SPLIT)
 _CAUSES_OF_A_DROP = (*TOO_LONG, *_NO_PAIR, RowWarning.TOOL_CALLS_LOST, *NOTHING_TO_LEARN)
@@ -87,7 +87,7 @@ class ParsedRow:
     fields: RowFields
     shape: RowShape
     continues: bool
-    """Whether this is a piece of a long text that goes on in the next row."""
+    """Whether this is a piece of a long text that continues in the next row."""
     default_system: str | None = None
     is_lenient: bool = False
     """Whether the row is for a run that began under the lenient rules, and has to be read as it was then."""
@@ -100,7 +100,7 @@ class ParsedRow:
     """
     images: list[RowImage] = field(default_factory=list)
     with_images: ChatWithImages | None = None
-    """The chat together with its image references. It is set only in a job with images."""
+    """The chat together with its images. It is set only in a job with images."""
     accounted: list[str] = field(default_factory=list)
     """The text that was tokenized, and the parts that were left out for a known reason."""
     rendered_chat: Chat | None = None
@@ -112,7 +112,7 @@ class ParsedRow:
         return read_chat(self.fields, self.shape, self.default_system, self.notes)
 
 
-class _Cut(NamedTuple):
+class _FittedExample(NamedTuple):
     example: Example
     images: list[EncodedImage]
     trained: int
@@ -140,14 +140,14 @@ class RowEncoder(ABC):
     vocabulary_size: int
     max_length: int
     """The most tokens in a sequence."""
-    cuts: bool
+    truncates: bool
     """Whether longer sequences are truncated, which normally requires the user to set maxLength.
 
     Otherwise `max_length` is the model's context length, and a longer row is refused or dropped.
     """
     window: int
     """The length at which plain text is split."""
-    consent: Consent
+    ignore_list: IgnoreList
     images: ImageEncoder | None = None
     """The image encoder, or None if the data has no images."""
 
@@ -161,14 +161,14 @@ class RowEncoder(ABC):
 
     def encode(self, batch: RowBatch) -> EncodedBatch:
         result = EncodedBatch(batch.reading.file)
-        refused: dict[Loss, str] = {}
+        refused: dict[Omission, str] = {}
         for number, row in enumerate(batch.rows, batch.first):
             if not row.continues:
                 result.rows += 1
             examples_before = len(result.summaries)
             try:
-                for loss in self._encode_row(row, number, batch, result):
-                    refused.setdefault(loss, batch.place(row))
+                for omission in self._encode_row(row, number, batch, result):
+                    refused.setdefault(omission, batch.place(row))
             except BadRow as error:
                 result.bad_rows.append((str(error), Finding(batch.place(row), _excerpt(row))))
             except UnsupportedData as error:
@@ -176,7 +176,7 @@ class RowEncoder(ABC):
             if len(result.summaries) == examples_before:
                 result.dropped += 1
         if refused:
-            raise self.consent.refusal(refused)  # Raised after the whole batch, so one error lists every entry.
+            raise self.ignore_list.refusal(refused)  # Raised after the whole batch, so one error lists every entry.
         ids = np.frombuffer(result.input_ids, STORED)
         highest = ids.max(initial=0)
         if highest >= self.vocabulary_size:
@@ -198,7 +198,7 @@ class RowEncoder(ABC):
         """Returns the tokens of a row of plain text, without special tokens around them."""
         assert self.tokenizer is not None
         column = row.shape.columns[0]
-        text = _whole_characters(as_text(row.fields.get(column), column))
+        text = _checked_unicode(as_text(row.fields.get(column), column))
         ids = self.tokenizer.encode_long(text if text.strip() else "")
         row.accounted.append(text)
         stock = self.tokenizer.stock
@@ -216,7 +216,7 @@ class RowEncoder(ABC):
         assert self.tokenizer is not None
         if not (row.with_images or row.is_lenient):
             lists_images = any(
-                is_set(row.fields.get(name)) or name in self.consent.columns for name in row.shape.images
+                is_set(row.fields.get(name)) or name in self.ignore_list.columns for name in row.shape.images
             )
             row.accounted += remove_image_marks(chat, row.notes, lists_images=lists_images)
         rendered = render_chat(chat, self.template, self.max_length, may_be_verbatim=not row.is_lenient)
@@ -227,7 +227,7 @@ class RowEncoder(ABC):
             row.accounted.append(passage.text)
             if self.images:
                 passage = self.images.expanded(passage, row.images)
-            text = _whole_characters(passage.text)
+            text = _checked_unicode(passage.text)
             tokens, ranges = encode_with_spans(text, passage.spans, self.tokenizer, self.max_length)
             ids = np.array(tokens, STORED)
             self._note_unknown(tokens, row)
@@ -241,101 +241,105 @@ class RowEncoder(ABC):
         row.stop_token_ids.update(self.tokenizer.added[token] for token in rendered.end_tokens)
         return sequences
 
-    def _encode_row(self, row: Row, number: int, batch: RowBatch, result: EncodedBatch) -> list[Loss]:
+    def _encode_row(self, row: Row, number: int, batch: RowBatch, result: EncodedBatch) -> list[Omission]:
         """Stores the row's examples.
 
-        If they lose data that the user has not allowed, it returns those losses instead.
+        If they leave out data without the user allowing it, this returns those omissions instead.
         """
-        system, is_lenient = batch.reading.source.system, self.consent.to_everything
+        system, is_lenient = batch.reading.source.system, self.ignore_list.allows_all
         parsed = ParsedRow(batch.fields(row), batch.shape, row.continues, system, is_lenient)
         if not is_lenient:
             refuse_bad_answers(parsed.fields, batch.reading.rating_columns)
             refuse_grounding(parsed.fields)
         self._read_images(parsed, batch)
-        kept = [cut for example in self.examples(parsed) if (cut := self._cut(example, parsed))]
+        kept = [fitted for example in self.examples(parsed) if (fitted := self._truncate(example, parsed))]
         if RowWarning.BEYOND_CONTEXT in parsed.notes:
             kept = []
         if not kept and not parsed.notes.keys() & _CAUSES_OF_A_DROP:
             parsed.notes.add(RowWarning.NOTHING_TO_TRAIN)
-        if refused := self._account(parsed, batch, is_dropped=not kept):
+        if refused := self._audit(parsed, batch, is_dropped=not kept):
             return refused
-        for cut in kept:
+        for fitted in kept:
             # The windows of a plain text are held out one by one, since the data may be a single text.
-            self._store(cut, result, parsed, number, opens_row=cut is kept[0] or batch.shape.name == "text")
+            self._store(fitted, result, parsed, number, opens_row=fitted is kept[0] or batch.shape.name == "text")
         for warning, names in parsed.notes.items():
             sample = "" if warning in result.notes else kept[-1].example if kept else _excerpt(row)
             result.notes.add(warning, Finding(batch.place(row), sample, names=names))
-        if not kept and batch.shape.name != "text":  # An empty line of a corpus is no loss.
+        if not kept and batch.shape.name != "text":  # An empty line of a corpus omits nothing.
             cause = next(cause for cause in _CAUSES_OF_A_DROP if cause in parsed.notes)
             result.drops.add(cause, Finding(batch.place(row), ""))
         result.stop_token_ids |= parsed.stop_token_ids
         result.has_only_plain_rows &= parsed.is_plain and not batch.reading.class_names
         return []
 
-    def _account(self, row: ParsedRow, batch: RowBatch, *, is_dropped: bool) -> list[Loss]:
+    def _audit(self, row: ParsedRow, batch: RowBatch, *, is_dropped: bool) -> list[Omission]:
         """Audits a row.
 
-        Returns the losses that the user has not allowed or, if there are none, notes the allowed ones.
+        Returns the omissions that the user has not allowed or, if there are none, notes the allowed ones.
         """
         fields, paths = (row.with_images.rest, row.with_images.paths) if row.with_images else (row.fields, set())
         if is_dropped:  # The notes say why, and the store counts such rows.
             row.accounted += texts_of([fields.get(name) for name in (*row.shape.columns, *row.shape.extras)])
         has_chosen_columns = batch.reading.source.shape_columns is not None
         audit = Audit(fields, row.shape, row.notes, "\n".join(row.accounted), has_chosen_columns, paths)
-        losses = list(audit.losses())
-        if refused := [loss for loss in losses if not self.consent.allows(*loss.names)]:
+        omissions = list(audit.omissions())
+        if refused := [omission for omission in omissions if not self.ignore_list.allows(*omission.names)]:
             return refused
-        for loss in losses:
-            row.notes.add(loss.warning, *filter(None, [loss.subject]))
+        for omission in omissions:
+            row.notes.add(omission.warning, *filter(None, [omission.subject]))
         for warning in row.notes:
-            if warning in LOSSES and not LOSSES[warning] and not row.is_lenient:
+            if warning in OMISSIONS and not OMISSIONS[warning] and not row.is_lenient:
                 raise BadRow(warning.value)
         return []
 
     def _read_images(self, row: ParsedRow, batch: RowBatch) -> None:
         if self.images and row.shape.is_chat:
             row.with_images = found = read_chat_with_images(row.fields, row.shape, row.default_system, row.notes)
-            row.images = self.images.read(found.references, batch.reading)
+            row.images = self.images.read(found.sources, batch.reading)
             if not row.images and any(TYPED_MARK in message["content"] for message in found.chat.messages):
                 row.notes.add(RowWarning.MARK_WITHOUT_IMAGE)
 
-    def _cut(self, example: Example, row: ParsedRow) -> _Cut | None:
+    def _truncate(self, example: Example, row: ParsedRow) -> _FittedExample | None:
         """Truncates each sequence to `max_length`.
 
         Returns None if truncation is not allowed, or if a sequence is left with no token to train.
         """
         truncated = any(len(ids) > self.max_length for ids, _ in example)
-        if truncated and not self.cuts:
+        if truncated and not self.truncates:
             row.notes.add(RowWarning.BEYOND_CONTEXT)
             return None
         end, images = self.max_length, list[EncodedImage]()
         if self.images:
-            end, images = self.images.within(example[0].input_ids, row.images, self.max_length)
-        cut = tuple(TokenSequence(ids[:end], labels[:end]) for ids, labels in example)
-        trained = [int(np.count_nonzero(labels[self.first_predicted :] != IGNORED)) for _, labels in cut]
+            end, images = self.images.truncation_point(example[0].input_ids, row.images, self.max_length)
+        fitted = tuple(TokenSequence(ids[:end], labels[:end]) for ids, labels in example)
+        trained = [int(np.count_nonzero(labels[self.first_predicted :] != IGNORED)) for _, labels in fitted]
         if truncated:
-            row.notes.add(RowWarning.TRUNCATED if all(trained) else RowWarning.ANSWER_CUT_OFF)
-        return _Cut(cut, images, sum(trained), truncated) if all(trained) else None
+            row.notes.add(RowWarning.TRUNCATED if all(trained) else RowWarning.ANSWER_BEYOND_MAX_LENGTH)
+        return _FittedExample(fitted, images, sum(trained), truncated) if all(trained) else None
 
-    def _store(self, cut: _Cut, result: EncodedBatch, row: ParsedRow, number: int, *, opens_row: bool) -> None:
+    def _store(
+        self, fitted: _FittedExample, result: EncodedBatch, row: ParsedRow, number: int, *, opens_row: bool
+    ) -> None:
         start = len(result.input_ids)
-        for ids, labels in cut.example:
+        for ids, labels in fitted.example:
             result.input_ids += ids.astype(STORED, copy=False).tobytes()
             result.labels += labels.astype(STORED, copy=False).tobytes()
             result.sequence_lengths.append(len(ids))
-        result.images += [(start // STORED.itemsize, image) for image in cut.images]
-        pixels = b"".join(image.pixel_hash for image in cut.images)
+        result.images += [(start // STORED.itemsize, image) for image in fitted.images]
+        pixels = b"".join(image.pixel_hash for image in fitted.images)
         result.digests += hashlib.blake2b(result.input_ids[start:] + pixels, digest_size=8).digest()
         prompts = []
         if opens_row and row.rendered_chat:
             images = [image.encoded.pixel_hash for image in row.images]
             prompts = prompt_hashes(row.rendered_chat, row.default_system, images)
         elif opens_row:
-            prompts = [token_prompt_hash(cut.example[0])]
+            prompts = [token_prompt_hash(fitted.example[0])]
         result.prompts += b"".join(prompts)
-        is_single = len(prompts) == len(cut.example) == 1
+        is_single = len(prompts) == len(fitted.example) == 1
         result.class_labels.append(label_of(row.rendered_chat) if row.rendered_chat and is_single else None)
-        result.summaries.append((cut.trained, cut.truncated, _computed_tokens(cut.example), len(prompts), number))
+        result.summaries.append(
+            (fitted.trained, fitted.truncated, _computed_tokens(fitted.example), len(prompts), number)
+        )
 
     def _note_unknown(self, ids: Tokens | list[int], row: ParsedRow) -> None:
         if self._unknown_id is not None and self._unknown_id in ids:
@@ -363,7 +367,7 @@ def _excerpt(row: Row) -> str:
     return (row.value if isinstance(row.value, str) else to_json(row.value))[:_EXCERPT_CHARACTERS]
 
 
-def _whole_characters(text: str) -> str:
+def _checked_unicode(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:

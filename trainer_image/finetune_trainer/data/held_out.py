@@ -12,11 +12,11 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.liveness import report_alive
 from finetune_trainer.data.dataset import EVAL_URI_FIELD, Dataset
-from finetune_trainer.data.mixing import drawn
+from finetune_trainer.data.mixing import draw_groups
 from finetune_trainer.data.trained_prompts import Hashes
 
 Mask = NDArray[np.bool_]
-_FEW_CHATS, _SHARE_OF_A_GREETING = 5, 0.05
+_FEW_CHATS, _GREETING_FRACTION = 5, 0.05
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,13 @@ class Prompts:
         _, first_rows = np.unique(self.last, return_index=True)
         is_chat = np.zeros(len(self.counts), bool)
         is_chat[first_rows] = ~np.isin(self.last[first_rows], np.delete(self.hashes, ends))
-        sharers = np.bincount(prompt[np.repeat(is_chat, self.counts)], minlength=len(distinct))
+        chats_per_prompt = np.bincount(prompt[np.repeat(is_chat, self.counts)], minlength=len(distinct))
         report_alive()
         chats = int(is_chat.sum())
-        is_telling = sharers[prompt] <= min(max(_FEW_CHATS, _SHARE_OF_A_GREETING * chats), chats / 2)
-        is_telling[ends] = True
-        telling = np.flatnonzero(is_telling)
-        return self.hashes[telling[np.searchsorted(telling, ends + 1 - self.counts)]]
+        is_distinctive = chats_per_prompt[prompt] <= min(max(_FEW_CHATS, _GREETING_FRACTION * chats), chats / 2)
+        is_distinctive[ends] = True
+        distinctive = np.flatnonzero(is_distinctive)
+        return self.hashes[distinctive[np.searchsorted(distinctive, ends + 1 - self.counts)]]
 
     def groups(self) -> NDArray[np.int64]:
         """Returns each row's group number. Rows with one key form a group, numbered in order of first appearance."""
@@ -83,7 +83,7 @@ class Prompts:
 
 
 @dataclass(frozen=True)
-class Division:
+class HeldOutSplit:
     """The split into training and held-out examples. An example that is in neither mask is left out."""
 
     is_trained: Mask
@@ -91,14 +91,14 @@ class Division:
     warnings: list[str]
 
 
-def divide(prompts: Prompts, training_examples: int, dataset: Dataset, spec: FineTuneJobSpec) -> Division:
+def split_held_out(prompts: Prompts, training_examples: int, dataset: Dataset, spec: FineTuneJobSpec) -> HeldOutSplit:
     """Splits the examples. The first `training_examples` come from the training sources, and the rest from evalUri."""
     is_trained = np.arange(len(prompts.row_of)) < training_examples
     is_held_out, warnings = ~is_trained, []
     fraction, seed = spec.dataset.eval_fraction, spec.training.seed
     if fraction and dataset.is_lenient:
         rows = len(prompts.counts)
-        is_held_out = drawn(prompts.row_of, rows, _held_out_count(fraction, rows), [seed])
+        is_held_out = draw_groups(prompts.row_of, rows, _held_out_count(fraction, rows), [seed])
     elif fraction:
         is_held_out = _draw(prompts, fraction, seed, dataset.trained_before)
         # A row that is only a greeting has its own group, but is trained by every chat that opens with that greeting.
@@ -116,7 +116,7 @@ def divide(prompts: Prompts, training_examples: int, dataset: Dataset, spec: Fin
     if warnings and not is_held_out.any() and spec.judges_by_held_out_rows:
         problem = "output.select best and training.earlyStoppingPatience need held-out rows"
         raise JobError(Reason.DATASET_INVALID, f"{warnings[0]}. But {problem}; give other rows", EVAL_URI_FIELD)
-    return Division(is_trained & ~is_held_out, is_held_out, warnings)
+    return HeldOutSplit(is_trained & ~is_held_out, is_held_out, warnings)
 
 
 def _draw(prompts: Prompts, fraction: float, seed: int, trained_before: Hashes) -> Mask:
@@ -124,10 +124,10 @@ def _draw(prompts: Prompts, fraction: float, seed: int, trained_before: Hashes) 
     group = prompts.groups()
     groups = int(group.max()) + 1
     count = _held_out_count(fraction, groups)
-    is_free = np.ones(groups, bool)
-    is_free[group[np.isin(prompts.keys, trained_before)]] = False
-    number_among_free = np.where(is_free, np.cumsum(is_free) - 1, -1)
-    return drawn(number_among_free[group], int(is_free.sum()), count, [seed])[prompts.row_of]
+    is_eligible = np.ones(groups, bool)
+    is_eligible[group[np.isin(prompts.keys, trained_before)]] = False
+    eligible_number = np.where(is_eligible, np.cumsum(is_eligible) - 1, -1)
+    return draw_groups(eligible_number[group], int(is_eligible.sum()), count, [seed])[prompts.row_of]
 
 
 def _also_trained(prompts: Prompts, is_trained: Mask, trained_before: Hashes) -> Mask:

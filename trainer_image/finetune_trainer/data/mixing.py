@@ -28,7 +28,7 @@ def repeated(examples: Indices, opens_group: NDArray[np.bool_], source: Source, 
     group = np.cumsum(opens_group[examples]) - 1
     groups = int(group[-1]) + 1
     count = max(round(fraction * groups), 0 if copies else 1)
-    return np.concatenate([whole, examples[drawn(group, groups, count, seed)]])
+    return np.concatenate([whole, examples[draw_groups(group, groups, count, seed)]])
 
 
 def overlap_warnings(source: Source, file_numbers: Indices, digests: NDArray[np.uint64]) -> list[str]:
@@ -64,7 +64,7 @@ def _repeated_part(part_of_file: list[str], file_numbers: Indices, digests: NDAr
     return parts[without[-1]] if len(without) else None
 
 
-def drawn(group: NDArray[np.int64], groups: int, count: int, seed: Sequence[int]) -> NDArray[np.bool_]:
+def draw_groups(group: NDArray[np.int64], groups: int, count: int, seed: Sequence[int]) -> NDArray[np.bool_]:
     """Draws `count` of the groups in `range(groups)` at random, and returns a mask of their members."""
     # RandomState's stream is frozen across numpy versions; the newer Generator's is not.
     random = np.random.RandomState(seed[0] if len(seed) == 1 else list(seed))

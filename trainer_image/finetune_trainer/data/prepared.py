@@ -65,7 +65,7 @@ class StartingAdapter(ApiModel):
 class Prepared:
     model_dir: Path
     """The folder with the whole model's config and weights."""
-    tuned_dir: Path
+    config_dir: Path
     """The folder of the adapter that the job starts from, with its config and tokenizer, or else `model_dir`."""
     base_uri: str
     """The address of the model in `model_dir`."""

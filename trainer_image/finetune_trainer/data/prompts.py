@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from finetune_trainer.data.examples import IGNORED, STORED, TokenSequence
-from finetune_trainer.data.images.references import IMAGE_MARK
+from finetune_trainer.data.images.extraction import IMAGE_MARK
 from finetune_trainer.data.readers.json_values import parse_json, to_json
 from finetune_trainer.data.shapes.chats import Chat
 from finetune_trainer.data.shapes.messages import Message

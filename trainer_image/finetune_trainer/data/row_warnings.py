@@ -33,7 +33,7 @@ class RowWarning(Enum):
     NO_COMMON_PROMPT = "the pair has no prompt, and its two texts open differently; name one in spec.dataset.columns"
     DIFFERENT_PROMPTS = "the pair's two chats differ before their answers, or in a later user turn"
     EQUAL_ANSWERS = "the pair's two answers are equal, at least as the chat template writes them, so it teaches nothing"
-    CUT_BEFORE_DIFFERENCE = (
+    TRUNCATED_BEFORE_DIFFERENCE = (
         "dropped, since maxLength cuts the pair before its answers differ; raise spec.training.maxLength"
     )
     ANSWER_SPLIT = "the template rewrites an answer's earlier turns; put all but the last into the prompt"
@@ -45,7 +45,9 @@ class RowWarning(Enum):
     CONTROL_TOKENS = "the text holds control tokens, which the model reads as such and not as text"
     MARK_WITHOUT_IMAGE = "the text holds <image>, but the row has no image, so that is trained as text"
     FIELDS_UNUSED = "these fields of a message are not used"
-    ANSWER_CUT_OFF = "an answer lies wholly beyond maxLength and is not trained; raise spec.training.maxLength"
+    ANSWER_BEYOND_MAX_LENGTH = (
+        "an answer lies wholly beyond maxLength and is not trained; raise spec.training.maxLength"
+    )
     TRUNCATED = "cut at maxLength, so the end is not trained; raise spec.training.maxLength"
     NOTHING_TO_TRAIN = "the row has no token to train on"
     EMPTY_ANSWER = "an empty answer is not trained"
@@ -67,7 +69,7 @@ class RowWarning(Enum):
 
 
 LONG_ROWS = "longRows"
-LOSSES: dict[RowWarning, str | None] = {
+OMISSIONS: dict[RowWarning, str | None] = {
     RowWarning.TOOL_CALLS_LOST: "tools",
     RowWarning.ARGUMENTS_LOST: "tools",
     RowWarning.TOOLS_LOST: "tools",
@@ -139,14 +141,14 @@ class RowWarnings(dict[RowWarning, Finding]):
         return count, "; ".join(self[warning].sentence(warning.value) for warning in found)
 
 
-class FileLoss(str):
+class FileOmission(str):
     """A message that whole files would be lost or misread. Unlike a plain warning, it stops a new run from starting."""
 
     words: tuple[str, ...] = ()
-    """The entries of spec.dataset.ignore that allow this loss."""
+    """The entries of spec.dataset.ignore that allow this omission."""
 
 
-class ImagesInFile(FileLoss):
+class ImagesInFile(FileOmission):
     words = ("images",)
 
 

@@ -18,7 +18,7 @@ from finetune_trainer.data.shapes.detect import RowShape, mapped_shape
 from finetune_trainer.data.shapes.family import ShapeFamily
 from finetune_trainer.data.shapes.fields import RowFields, UnsupportedData, fields_of, is_set
 from finetune_trainer.data.shapes.other_tasks import rating_columns, rating_in, refuse_ratings
-from finetune_trainer.data.shapes.text_columns import Spelling, spelled_columns, with_messages
+from finetune_trainer.data.shapes.text_columns import MessageFormat, message_columns, with_messages
 from finetune_trainer.data.sources.dataset import DataFile
 
 _BATCH_ROWS = 500
@@ -43,7 +43,7 @@ class FileReading:
     class_names: ClassNames
     """The class names of the columns that are trained."""
     family: ShapeFamily
-    spellings: dict[str, Spelling]
+    message_formats: dict[str, MessageFormat]
     """The columns whose strings encode messages, each with the format that it uses."""
     ignored: frozenset[str]
     """The columns that are not read."""
@@ -70,8 +70,8 @@ class RowBatch:
         if reading.source.shape_columns is None:
             reading.family.check_row(fields)
             refuse_ratings(fields, reading.rating_columns, reading.shape)
-        if reading.spellings:
-            fields = with_messages(fields, reading.spellings)
+        if reading.message_formats:
+            fields = with_messages(fields, reading.message_formats)
         return reading.class_names.applied_to(fields) if reading.class_names else fields
 
     def refusal(self, row: Row, problem: UnsupportedData) -> JobError:
@@ -154,8 +154,10 @@ class Scanner:
         trained = ClassNames({name: class_names[name] for name in shape.columns if name in class_names})
         # Text formats that give parsed fields are tables, unlike JSON. Arrow gives fields too, but has native lists.
         is_table = format_of(file.path.name) not in ("parquet", "arrow") and not isinstance(rows[0].value, str)
-        spellings = spelled_columns(first_rows, shape, is_table=is_table)
-        return FileReading(file.name, file.field, shape, self.source, ratings, trained, self.family, spellings, unread)
+        message_formats = message_columns(first_rows, shape, is_table=is_table)
+        return FileReading(
+            file.name, file.field, shape, self.source, ratings, trained, self.family, message_formats, unread
+        )
 
     @property
     def _unread(self) -> frozenset[str]:
@@ -199,7 +201,7 @@ class Scanner:
                 choice = f"trains on {' and '.join(shape.columns)}, and does not use {listed(unused)}"
                 yield f"{choice}; to choose otherwise, set {self._columns_field}"
             return
-        # The user has chosen the columns, so warn only about those whose loss would change what an example means.
+        # The user has chosen the columns, so warn only about those whose omission would change what an example means.
         if rating := next(filter(None, (rating_in(fields, ratings) for fields in first_rows)), None):
             yield f"every row is trained, whatever its {rating}; if that rates the answer, keep only the good rows"
         parts = [name for name in _PARTS_OF_AN_INSTRUCTION if any(is_set(row.get(name)) for row in first_rows)]

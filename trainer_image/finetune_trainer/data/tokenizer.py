@@ -70,14 +70,14 @@ class Tokenizer:
 
     @property
     def adds_bos(self) -> bool:
-        return self.frame[0][:1] == [self.stock.bos_token_id]
+        return self.surrounding_special_ids[0][:1] == [self.stock.bos_token_id]
 
     @cached_property
-    def frame(self) -> tuple[list[int], list[int]]:
+    def surrounding_special_ids(self) -> tuple[list[int], list[int]]:
         """The special tokens that the tokenizer puts before and after plain text."""
-        bare, framed = self.encode("A"), self.stock.encode("A")
-        start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
-        return framed[:start], framed[start + len(bare) :]
+        bare, with_special = self.encode("A"), self.stock.encode("A")
+        start = next((i for i in range(len(with_special)) if with_special[i : i + len(bare)] == bare), 0)
+        return with_special[:start], with_special[start + len(bare) :]
 
     @cached_property
     def special_ids(self) -> list[int]:
@@ -103,7 +103,7 @@ class Tokenizer:
             pieces.append(np.array(self.encode(context + text[start:end])[skipped:], STORED))
         return np.concatenate(pieces)
 
-    def covering(self, text: str, tokens: int) -> str:
+    def prefix_with_tokens(self, text: str, tokens: int) -> str:
         """Returns a prefix with more than `tokens` tokens, or the whole text. The rest need not be tokenized."""
         size = 8 * (tokens + _SPARE_TOKENS)
         # The tokens next to a cut may differ from the whole text's, so some spare ones are required.

@@ -11,7 +11,7 @@ from upath import UPath
 from finetune_api.facts import Facts, OutputFacts
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import is_local
-from finetune_trainer.output.checkpoints.catalog import list_checkpoints, whole_checkpoints
+from finetune_trainer.output.checkpoints.catalog import committed_checkpoints, list_checkpoints
 from finetune_trainer.output.record import RunRecord
 
 _LARGEST_JSON_NUMBER = 2**53
@@ -23,7 +23,7 @@ def with_output_space(facts: Facts, output: UPath, record: RunRecord | None) -> 
     if not is_local(output):
         return facts
     with named_storage_errors("spec.output.uri"):
-        usage, whole = shutil.disk_usage(output.path), whole_checkpoints(output)
+        usage, whole = shutil.disk_usage(output.path), committed_checkpoints(output)
         folders = (Path(output.path, checkpoint.path) for checkpoint in list_checkpoints(output))
         used = sum(file.lstat().st_size for folder in folders for file in folder.glob("*"))
     # Some FUSE drivers report no size at all. A run that is already exported only rewrites missing files, so its space

@@ -34,7 +34,7 @@ class ImageInputs:
         images = pack.images
         assert images is not None
         inputs: dict[str, Any] = {"position_ids": pack.positions[None]}
-        if self.family.grid_positions:
+        if self.family.uses_mrope:
             inputs["position_ids"] = torch.cat([pack.positions[None], images.grid_positions])[:, None]
         if self.family.bidirectional and own_attention:
             inputs["token_type_ids"] = self._token_types(pack.tokens)
@@ -49,7 +49,7 @@ class ImageInputs:
         inputs = self._as_encoder_outputs(self._features(loaded, sum(len(image.positions) for image in images)))
         if self.family.bidirectional:
             inputs["token_type_ids"] = self._token_types(tokens)
-        if self.family.grid_positions:
+        if self.family.uses_mrope:
             merge = self.config.vision_config.spatial_merge_size
             grids = [[1, merge * image.grid[0], merge * image.grid[1]] for image in images]
             inputs["image_grid_thw"] = torch.tensor(grids, device=tokens.device)

@@ -56,7 +56,7 @@ class Trackers:
 
     def problems(self) -> list[str]:
         """Returns sentences for the job's status. They never quote a library's error, which may contain a password."""
-        problems = {thread.tracker: thread.outage or thread.loss for thread in self._threads}
+        problems = {thread.tracker: thread.outage or thread.data_gap for thread in self._threads}
         return [f"The {name} tracker {problem}." for name, problem in problems.items() if problem]
 
     def close(self) -> None:
@@ -66,7 +66,7 @@ class Trackers:
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
             if thread.is_alive():
-                thread.loss = _LACKS_STEPS
+                thread.data_gap = _LACKS_STEPS
                 log.warning("the %s tracker %s", thread.tracker, _LACKS_STEPS)
         if self._scratch:
             self._upload(self._scratch)
@@ -81,7 +81,7 @@ class Trackers:
             log.warning("the trackers' files could not be copied to the output (%s)", type(error).__name__)
             for thread in self._threads:
                 if (scratch / thread.tracker).exists():  # Each tracker that writes files has a folder of its name.
-                    thread.loss = "lacks its files, which could not be copied to the output"
+                    thread.data_gap = "lacks its files, which could not be copied to the output"
         shutil.rmtree(scratch, ignore_errors=True)  # A tracker that missed the deadline may still be writing.
 
     def _start(self, name: TrackerName) -> GeneralTracker:
@@ -122,14 +122,14 @@ class _TrackerThread(threading.Thread):
         self._undelivered: _LoggedStep | None = None
         self.outage: str | None = None
         """The reason why the tracker currently accepts no steps."""
-        self.loss: str | None = None
+        self.data_gap: str | None = None
         """The reason why the tracker has permanently lost data."""
         self.closing = threading.Event()
         self.start()
 
     def enqueue(self, entry: _LoggedStep) -> None:
         if self._entries.full():
-            self.loss = _LACKS_STEPS
+            self.data_gap = _LACKS_STEPS
         else:
             self._entries.put(entry)
 

@@ -31,7 +31,7 @@ class CausalLmEncoder(RowEncoder):
     def _windows(self, ids: Tokens, *, ends: bool) -> list[TokenSequence]:
         """Splits a text at `window`. Each window opens with BOS if the model uses one, and EOS ends the text."""
         assert self.tokenizer is not None
-        opening, _ = self.tokenizer.frame
+        opening, _ = self.tokenizer.surrounding_special_ids
         if ids[: len(opening)].tolist() == opening:
             ids = ids[len(opening) :]
         end_token = self.tokenizer.stock.eos_token_id

@@ -45,7 +45,7 @@ class MaskedLmEncoder(RowEncoder):
     def _windows(self, ids: Tokens) -> list[Tokens]:
         """Splits a text at `window`, and puts the model's special tokens around each window."""
         assert self.tokenizer is not None
-        opening, closing = (np.array(tokens, STORED) for tokens in self.tokenizer.frame)
+        opening, closing = (np.array(tokens, STORED) for tokens in self.tokenizer.surrounding_special_ids)
         size = max(1, self.window - len(opening) - len(closing))
         return [np.concatenate([opening, ids[start : start + size], closing]) for start in range(0, len(ids), size)]
 

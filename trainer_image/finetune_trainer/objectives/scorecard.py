@@ -19,7 +19,7 @@ class Miss:
     """An example in which some trained token is not the one with the highest logit."""
 
     document: Document
-    choices: Indices
+    top_ids: Indices
     """The token with the highest logit at each trained position."""
     loss: float
     """The mean cross-entropy of the trained tokens."""
@@ -57,14 +57,14 @@ class Scorecard:
         """
         if forward.sequences_per_example > 1:
             return
-        logprobs, choices = (tensor.cpu().numpy() for tensor in forward.predictions())
+        logprobs, top_ids = (tensor.cpu().numpy() for tensor in forward.predictions())
         misses = []
         end = 0
         for (document,) in forward.examples:
             targets = document.targets[document.targets != IGNORED]
             own = slice(end, end + len(targets))
             end = own.stop
-            is_right = choices[own] == targets
+            is_right = top_ids[own] == targets
             self.examples += 1
             self.tokens += len(targets)
             self.right_tokens += int(is_right.sum())
@@ -73,7 +73,7 @@ class Scorecard:
             else:
                 # Drop the images, because a miss is pickled and sent to other ranks.
                 text = replace(document, images=())
-                misses.append(Miss(text, choices[own].copy(), -float(logprobs[own].mean())))
+                misses.append(Miss(text, top_ids[own].copy(), -float(logprobs[own].mean())))
         self.worst = _worst([*self.worst, *misses])
 
     @classmethod

@@ -72,7 +72,7 @@ class OutputAttempt:
         write_durably(staged, content)
         self.promote(staged, target)
 
-    def set_aside(self, path: str) -> None:
+    def back_up(self, path: str) -> None:
         """Moves a file to replaced/ to make room for the trainer's own. It is kept because it may be a user's edit."""
         kept = f"{REPLACED_FOLDER}/attempt-{self.number}/{path}"
         while (self.output / kept).exists():

@@ -15,7 +15,7 @@ from finetune_trainer.output.attempts import ATTEMPTS_FOLDER
 from finetune_trainer.output.foreign_files import OWN_NAMES
 from finetune_trainer.output.record import RECORD_NAME
 
-_TRACE_OF_A_JOB = re.compile(rf"\.attempts/\d+\.json|\.work/\w+/(\.?{ENTRY_NAME}.*|[^/]+/\.?[0-9a-f]{{40}}.*)")
+_JOB_ONLY_PATHS = re.compile(rf"\.attempts/\d+\.json|\.work/\w+/(\.?{ENTRY_NAME}.*|[^/]+/\.?[0-9a-f]{{40}}.*)")
 """The paths that only a job creates: a lease, a cache entry or a model downloaded from the hub."""
 
 
@@ -60,7 +60,7 @@ def marker_of(output: UPath) -> str | None:
         return RECORD_NAME if record.kind == "file" else None
     hidden = (item for item in top if item.path in (ATTEMPTS_FOLDER, WORK_FOLDER))
     files = (item.path for folder in hidden for item in _with_content(output, folder) if item.kind == "file")
-    return next(filter(_TRACE_OF_A_JOB.fullmatch, files), None)
+    return next(filter(_JOB_ONLY_PATHS.fullmatch, files), None)
 
 
 def _with_content(output: UPath, item: Item) -> Iterator[Item]:

@@ -46,7 +46,7 @@ def is_foreign(file: UPath) -> bool:
     return file.name == _REPORT and not _holds_a_report(file)
 
 
-def set_aside_foreign_files(attempt: OutputAttempt) -> None:
+def back_up_foreign_files(attempt: OutputAttempt) -> None:
     """Moves to replaced/ whatever this attempt would overwrite although no trainer wrote it for this output."""
     output = attempt.output
     names = [name for name in _ARRAYS if (output / name).exists() and not _holds_our_arrays(output / name)]
@@ -57,14 +57,14 @@ def set_aside_foreign_files(attempt: OutputAttempt) -> None:
     if is_local(output):
         names += [name for name in _FOLDERS if (output / name).is_file()]
     for name in names:
-        attempt.set_aside(name)
+        attempt.back_up(name)
 
 
 def publish_report(attempt: OutputAttempt, page: bytes) -> None:
-    """Publishes report.html, first setting aside any file of that name that a user has put there during the run."""
+    """Publishes report.html, first backing up any file of that name that a user has put there during the run."""
     file = attempt.output / _REPORT
     if file.exists() and not _holds_a_report(file):
-        attempt.set_aside(_REPORT)
+        attempt.back_up(_REPORT)
     attempt.publish(file, page)
 
 

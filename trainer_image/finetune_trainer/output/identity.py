@@ -9,8 +9,8 @@ from finetune_api.spec.fields import Affects, spec_fields
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.data.prepared import PreparationResult
 from finetune_trainer.data.sources.model_identity import first_difference
-from finetune_trainer.output.checkpoints.catalog import list_checkpoints, whole_checkpoints
-from finetune_trainer.output.export.completeness import has_undamaged_checkpoint, unfinished_folders
+from finetune_trainer.output.checkpoints.catalog import committed_checkpoints, list_checkpoints
+from finetune_trainer.output.export.completeness import has_intact_checkpoint, unfinished_folders
 from finetune_trainer.output.files import list_names, read_if_present
 from finetune_trainer.output.foreign_files import refuse_links_out
 from finetune_trainer.output.record import RunRecord, read_record, resolved_spec
@@ -54,13 +54,13 @@ def is_finished(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> bool
     if not unfinished_folders(output, record.export, spec):
         return True
     for step in (record.last_step, record.exported_step):
-        if not has_undamaged_checkpoint(output, step):
+        if not has_intact_checkpoint(output, step):
             raise cannot_export_again(output, record, spec, step)
     return False
 
 
 def cannot_export_again(output: UPath, record: RunRecord, spec: FineTuneJobSpec, step: int) -> JobError:
-    """Returns the error for a finished run that lacks a whole checkpoint of `step`."""
+    """Returns the error for a finished run that lacks an intact checkpoint of `step`."""
     missing = min(unfinished_folders(output, record.export or {}, spec).values(), default="it is to be exported again")
     state = "damaged" if any(checkpoint.step == step for checkpoint in list_checkpoints(output)) else "gone"
     problem = f"{missing}, and the {'last' if step == record.last_step else 'best'} checkpoint is {state}"
@@ -118,7 +118,7 @@ def _advice_to_continue(output: UPath, record: RunRecord, spec: FineTuneJobSpec)
     uri = spec.output.uri.rstrip("/")
     if record.export is not None:
         return f". To go on from its weights in another output, set model.uri to {uri}"
-    if checkpoints := whole_checkpoints(output):
+    if checkpoints := committed_checkpoints(output):
         return f". To go on from its weights in another output, set model.uri to {uri}/{checkpoints[0].path}"
     return ""
 

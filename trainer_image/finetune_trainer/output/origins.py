@@ -35,7 +35,7 @@ from finetune_trainer.data.sources.model_files import (
 )
 from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
 from finetune_trainer.data.sources.parent import Parent
-from finetune_trainer.output.checkpoints.catalog import Checkpoint, read_manifest, whole_checkpoints
+from finetune_trainer.output.checkpoints.catalog import Checkpoint, committed_checkpoints, read_manifest
 from finetune_trainer.output.checkpoints.recipe import read_recipe
 from finetune_trainer.output.export.settings import tuned_config
 from finetune_trainer.output.export.tokenizer_files import TEMPLATE, Files
@@ -146,7 +146,7 @@ def find_checkpoint(spec: ModelSpec, claims: Mapping[str, str], step: int | None
         record = read_record(output)
         if record is None:
             raise JobError(Reason.MODEL_NOT_FOUND, f"{uri} holds no {RECORD_NAME}; name the folder of a job's output")
-        checkpoint = next((found for found in whole_checkpoints(output) if step in (None, found.step)), None)
+        checkpoint = next((found for found in committed_checkpoints(output) if step in (None, found.step)), None)
         if checkpoint is None:
             which = f"step {step} of {uri}" if step else uri
             raise JobError(Reason.MODEL_NOT_FOUND, f"{which} cannot be exported; {listed_steps(output)}")
@@ -205,7 +205,7 @@ def open_base(
             except IsAdapter:
                 origin = adapter_on_hub(spec, Path(scratch))
         adapter = origin.folder
-        brought, size = adapter.tokenizer_files(), adapter.vocabulary_size()
+        adapter_files, size = adapter.tokenizer_files(), adapter.vocabulary_size()
         base_origin = find_origin(origin.base, claims)
         if isinstance(base_origin, StoredCheckpoint):
             model = open_base(origin.base, claims, open_model, max_hashed_bytes).model
@@ -213,7 +213,7 @@ def open_base(
             model = open_model(base_origin.spec)  # This refuses a base that is an adapter too.
         _check_base(origin, claims, max_hashed_bytes)
         return OpenedBase(
-            model, lambda base: files_with_adapter(base, brought, size), adapter.rank, adapter.has_experts
+            model, lambda base: files_with_adapter(base, adapter_files, size), adapter.rank, adapter.has_experts
         )
 
 
@@ -226,22 +226,22 @@ def small_files_of(model: ModelFolder) -> Files:
     return {name: (model.path / name).read_bytes() for name in model.small_files}
 
 
-def files_with_adapter(base: ModelFolder, brought: Files, vocabulary_size: int) -> Files:
+def files_with_adapter(base: ModelFolder, adapter_files: Files, vocabulary_size: int) -> Files:
     """Returns the config, tokenizer and processor files that the adapter was trained with.
 
-    `brought` holds the adapter's own files.
+    `adapter_files` holds the adapter's own files.
     """
     files = small_files_of(base)
-    if settings := brought.get("tokenizer_config.json"):
+    if settings := adapter_files.get("tokenizer_config.json"):
         # The base's templates would win over one that the adapter keeps in another place.
         files = {name: content for name, content in files.items() if not name.startswith(f"{TEMPLATE_FOLDER}/")}
         template = json.loads(settings).get("chat_template")
         if isinstance(template, str) and TEMPLATE in files:
             files[TEMPLATE] = template.encode()
     base_size = ModelConfig(base.path).vocabulary_size or 0
-    grown_size = vocabulary_size if vocabulary_size > base_size > 0 else None
-    config = tuned_config(files[CONFIG], in_fp32=False, base_size=base_size, grown_size=grown_size)
-    return files | brought | adapter_processor_files(base.processor_files(), brought) | {CONFIG: config}
+    resized_vocabulary = vocabulary_size if vocabulary_size > base_size > 0 else None
+    config = tuned_config(files[CONFIG], in_fp32=False, base_size=base_size, resized_vocabulary=resized_vocabulary)
+    return files | adapter_files | adapter_processor_files(base.processor_files(), adapter_files) | {CONFIG: config}
 
 
 def write_files(files: Files, folder: Path) -> None:
@@ -251,7 +251,7 @@ def write_files(files: Files, folder: Path) -> None:
 
 
 def listed_steps(output: UPath) -> str:
-    names = [checkpoint.path for checkpoint in whole_checkpoints(output)]
+    names = [checkpoint.path for checkpoint in committed_checkpoints(output)]
     return f"its checkpoints are {', '.join(names):.600}" if names else "it has no checkpoint"
 
 

@@ -21,7 +21,7 @@ from finetune_api.reasons import Reason
 from finetune_trainer.output.attempts import OutputAttempt, superseded
 from finetune_trainer.output.checkpoints.catalog import list_checkpoints
 from finetune_trainer.output.files import make_folder, read_if_present, remove_folder
-from finetune_trainer.output.foreign_files import refuse_links_out, set_aside_foreign_files
+from finetune_trainer.output.foreign_files import back_up_foreign_files, refuse_links_out
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +119,7 @@ def acquire_output(output: UPath, assignment: Assignment) -> OutputAttempt:
             if read_holder(attempt) != holder:  # The file is our own if a successful request was retried.
                 continue
         attempt.fence_predecessors()
-        set_aside_foreign_files(attempt)
+        back_up_foreign_files(attempt)
         return attempt
 
 

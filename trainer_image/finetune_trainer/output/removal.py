@@ -49,7 +49,7 @@ _LARGEST_HASHED_SHARD = 2**28
 
 Checkpoints can be terabytes, and nobody edits a shard.
 """
-_KNOWN_BY_PLACE = re.compile(
+_OWN_PATHS = re.compile(
     rf"{re.escape(WORK_FOLDER)}/[^/]+/.+"
     rf"|{re.escape(ATTEMPTS_FOLDER)}/\d+(\.json|\.heartbeat|/.+)"
     rf"|{BASE_FOLDER}/\.{ENTRY_NAME}\.(lock|\w+\.partial/.+)"
@@ -64,7 +64,7 @@ class RemovalPlan(NamedTuple):
     """The files, in the order in which they are deleted."""
     kept: dict[str, str]
     """The paths that are kept, each with the reason."""
-    losses: list[str]
+    warnings: list[str]
     """Warnings about work that would be lost because it exists nowhere else."""
 
 
@@ -72,7 +72,7 @@ def plan_removal(output: UPath, *, only_checkpoints: bool) -> RemovalPlan:
     """Plans a removal without changing anything. It hashes the exported files, to find any that were edited."""
     marker = _require_idle_output(output)
     record = read_record(output)
-    judge, items = _Judge(output, record), list(output_items(output))
+    classifier, items = _FileClassifier(output, record), list(output_items(output))
     files, kept = [], {}
     for item in items:
         if only_checkpoints and _top(item) != CHECKPOINTS_FOLDER:
@@ -80,15 +80,17 @@ def plan_removal(output: UPath, *, only_checkpoints: bool) -> RemovalPlan:
         if item.kind == "folder":
             if _top(item) not in OWN_NAMES:
                 kept[f"{item.path}/"] = _NOT_OURS
-        elif reason := judge.reason_to_keep(item):
+        elif reason := classifier.reason_to_keep(item):
             kept[item.path] = reason
         else:
             files.append(item)
-    files.sort(key=lambda item: _turn(item.path, marker))
-    losses = list(_adapters_on(output, f"{CHECKPOINTS_FOLDER}/" if only_checkpoints else ""))
+    files.sort(key=lambda item: _deletion_order(item.path, marker))
+    warnings = list(_adapters_on(output, f"{CHECKPOINTS_FOLDER}/" if only_checkpoints else ""))
     if any(_top(item) == CHECKPOINTS_FOLDER for item in files) and not _has_export(record, items):
-        losses.append("this run has no whole export, so its checkpoints are its only result, and it cannot be resumed")
-    return RemovalPlan(files, kept, losses)
+        warnings.append(
+            "this run has no whole export, so its checkpoints are its only result, and it cannot be resumed"
+        )
+    return RemovalPlan(files, kept, warnings)
 
 
 def remove_files(output: UPath, files: Sequence[Item], *, only_checkpoints: bool, with_folder: bool) -> None:
@@ -127,7 +129,7 @@ def _top(item: Item) -> str:
     return item.path.partition("/")[0]
 
 
-def _turn(path: str, marker: str) -> int:
+def _deletion_order(path: str, marker: str) -> int:
     """Returns a file's sort key for deletion.
 
     Configs go first, so that a partly deleted model cannot be loaded. Files that identify other files go last, so that
@@ -181,7 +183,7 @@ def _adapters_on(output: UPath, prefix: str) -> Iterator[str]:
                 yield f"the adapter in {item.path} has its base here, and cannot be loaded without that"
 
 
-class _Judge:
+class _FileClassifier:
     """Tells the trainer's files from those that a user has added or edited."""
 
     def __init__(self, output: UPath, record: RunRecord | None) -> None:
@@ -191,7 +193,7 @@ class _Judge:
         self._entry_hashes = cache(self._read_entry_hashes)
 
     def reason_to_keep(self, item: Item) -> str | None:
-        if _KNOWN_BY_PLACE.fullmatch(item.path):
+        if _OWN_PATHS.fullmatch(item.path):
             return None
         if item.kind == "link":
             return _LINK

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 _TOKENS_AROUND = 128
 """The number of tokens that are shown on each side of the first wrong token."""
-_CUT = "\u2026"
+_ELLIPSIS = "\u2026"
 
 
 class Span(ApiModel):
@@ -37,10 +37,10 @@ def describe_miss(miss: "Miss", tokenizer: "Tokenizer | None", first_predicted: 
     ids: list[int] = miss.document.tokens.tolist()
     targets = {place + first_predicted: t for place, t in enumerate(miss.document.targets.tolist()) if t != IGNORED}
     wrong = {}
-    for (place, target), choice in zip(targets.items(), miss.choices.tolist(), strict=True):
+    for (place, target), top_id in zip(targets.items(), miss.top_ids.tolist(), strict=True):
         ids[place] = target  # Show the original token in place of a mask token.
-        if choice != target:
-            wrong[place] = choice
+        if top_id != target:
+            wrong[place] = top_id
     shown = range(max(0, min(wrong) - _TOKENS_AROUND), min(len(ids), min(wrong) + _TOKENS_AROUND))
 
     def run_of(place: int) -> tuple[bool, int | None]:
@@ -49,10 +49,10 @@ def describe_miss(miss: "Miss", tokenizer: "Tokenizer | None", first_predicted: 
 
     runs = [list(run) for _, run in groupby(shown, key=run_of)]
     texts = decode_runs(tokenizer, ids[shown.start : shown.stop], map(len, runs))
-    spans = [Span(text=_CUT)] if shown.start else []
+    spans = [Span(text=_ELLIPSIS)] if shown.start else []
     for (place, *_), text in zip(runs, texts, strict=True):
         predicted = next(decode_runs(tokenizer, [wrong[place]], [1])) if place in wrong else None
         spans.append(Span(text=text, trained=place in targets, predicted=predicted))
     if shown.stop < len(ids):
-        spans.append(Span(text=_CUT))
+        spans.append(Span(text=_ELLIPSIS))
     return WorstExample(loss=miss.loss, wrong_tokens=len(wrong), trained_tokens=len(targets), spans=spans)

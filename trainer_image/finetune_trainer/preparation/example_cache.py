@@ -30,7 +30,7 @@ from finetune_trainer.data.sources.model_files import MODEL_FIELD
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.objectives.objective import Objective
 from finetune_trainer.output.migrations import work_format_1
-from finetune_trainer.preparation.verification import examples_are_whole
+from finetune_trainer.preparation.verification import examples_are_intact
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class ExampleCache:
 
         with named_storage_errors("spec.output.uri", writing=True):
             was_built = is_complete(entry)
-            ensure_entry(entry, build, examples_are_whole)
+            ensure_entry(entry, build, examples_are_intact)
             return self.open(entry, inputs_hash)
 
     def open(self, entry: UPath, inputs_hash: str) -> CachedExamples:

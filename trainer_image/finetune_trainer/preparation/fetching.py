@@ -1,6 +1,6 @@
 """Fetches what a run starts from: a whole model, and perhaps an adapter on it.
 
-Earlier work is copied into the output, so that its own job may prune it or go on meanwhile.
+Earlier work is copied into the output, so that its own job may prune it or keep training meanwhile.
 """
 
 import logging
@@ -111,7 +111,7 @@ class _Fetcher:
             return None
         start, adapter = self.fetch(base, is_base=True), AdapterFolder(self._output / kept)
         with named_storage_errors("spec.output.uri"):
-            return Start(replace(start.model, tuned=adapter.path), start.base_uri, run.parent, _hash_of(adapter))
+            return Start(replace(start.model, adapter_path=adapter.path), start.base_uri, run.parent, _hash_of(adapter))
 
     def _entry(self, folder: str, name: str, build: Callable[[Path], None]) -> str:
         """Builds the entry `name` in `folder`, unless the output has it already. Returns its path in the output."""
@@ -149,7 +149,7 @@ class _Fetcher:
             files = files_with_adapter(base.model, adapter.tokenizer_files(), vocabulary_size=0)
             if size := adapter.resized_vocabulary(base.model):
                 base_size = ModelConfig(base.model.path).vocabulary_size or 0
-                files[CONFIG] = tuned_config(files[CONFIG], in_fp32=False, base_size=base_size, grown_size=size)
+                files[CONFIG] = tuned_config(files[CONFIG], in_fp32=False, base_size=base_size, resized_vocabulary=size)
             files[ADAPTER_CONFIG] = (adapter.path / ADAPTER_CONFIG).read_bytes()
             adapter_hash = _hash_of(adapter)
             log_left_out(adapter.unknown_files(), origin.parent.uri)
@@ -161,7 +161,7 @@ class _Fetcher:
         key = content_key(adapter_hash, {name: content.hex() for name, content in files.items()})
         entry = self._output / self._entry(CACHE_FOLDER, key, build)
         parent = origin.parent.model_copy(update={"kept": key})
-        return Start(replace(base.model, tuned=entry), base.base_uri, parent, adapter_hash, hashed)
+        return Start(replace(base.model, adapter_path=entry), base.base_uri, parent, adapter_hash, hashed)
 
 
 def _hash_of(adapter: AdapterFolder) -> str:

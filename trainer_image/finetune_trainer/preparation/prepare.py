@@ -16,10 +16,10 @@ from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.migrations import work_format_1
 from finetune_trainer.output.record import RunRecord
 from finetune_trainer.preparation.fetching import fetch_start
-from finetune_trainer.preparation.keeping import keep_with_result
 from finetune_trainer.preparation.records import model_folder, preparation_path, read_preparation
 from finetune_trainer.preparation.result import prepare_from
-from finetune_trainer.preparation.verification import examples_are_whole
+from finetune_trainer.preparation.start_copies import copy_start_into_output
+from finetune_trainer.preparation.verification import examples_are_intact
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def prepare_again_if_needed(assignment: Assignment, stored_run: RunRecord | None
         return _prepare(assignment, stored_run)
     preparation = read_preparation(assignment)
     with named_storage_errors("spec.output.uri"):
-        has_examples = examples_are_whole(work_folder(assignment) / "examples" / preparation.examples)
+        has_examples = examples_are_intact(work_folder(assignment) / "examples" / preparation.examples)
         has_adapter = preparation.adapter is None or is_complete(resolve(preparation.adapter.folder, assignment))
     with named_storage_errors(MODEL_FIELD):
         base = KnownModel(model_folder(assignment, preparation).path, preparation.model_files or {})
@@ -56,7 +56,7 @@ def prepare_again_if_needed(assignment: Assignment, stored_run: RunRecord | None
 def _prepare(assignment: Assignment, stored_run: RunRecord | None) -> PreparationResult:
     data = stored_run or _checked_dataset(assignment)
     start = fetch_start(assignment, stored_run, is_new_run=stored_run is None)
-    return prepare_from(keep_with_result(start, assignment, stored_run), data, assignment)
+    return prepare_from(copy_start_into_output(start, assignment, stored_run), data, assignment)
 
 
 def _checked_dataset(assignment: Assignment) -> Dataset:

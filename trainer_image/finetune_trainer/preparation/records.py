@@ -84,7 +84,7 @@ def open_prepared(assignment: Assignment) -> Prepared:
     record = DataRecord.model_validate_json((folder / RECORD_FILE).read_bytes())
     return Prepared(
         model_dir=model_dir,
-        tuned_dir=adapter_dir or model_dir,
+        config_dir=adapter_dir or model_dir,
         base_uri=preparation.base_uri or assignment.spec.model.uri,
         parent=preparation.parent,
         adapter=preparation.adapter,

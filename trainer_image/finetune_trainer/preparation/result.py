@@ -43,11 +43,11 @@ def prepare_from(start: Start, data: Dataset | RunRecord, assignment: Assignment
         model_hash = model.sampled_hash()
         model_files = identify(model, known_files)
     adapter, size = None, model_facts.vocabulary_size
-    if model.tuned and start.adapter_hash:
-        adapter = StartingAdapter(folder=str(model.tuned), hash=start.adapter_hash)
-        size = ModelConfig(model.tuned).vocabulary_size or size
+    if model.adapter_path and start.adapter_hash:
+        adapter = StartingAdapter(folder=str(model.adapter_path), hash=start.adapter_hash)
+        size = ModelConfig(model.adapter_path).vocabulary_size or size
         if spec.lora:
-            folder = AdapterFolder(model.tuned)
+            folder = AdapterFolder(model.adapter_path)
             model_facts = with_adapter(model_facts, folder.rank, folder.has_experts)
     cache = ExampleCache(assignment, model, objective)
     examples = examples_of_stored_run(data, cache) if isinstance(data, RunRecord) else cache.examples(data)
@@ -108,8 +108,8 @@ def _check_adaptation(
     from finetune_trainer.model.adaptation import find_adaptation  # It imports torch, which takes seconds.
 
     with named_storage_errors(MODEL_FIELD):
-        directory = local_copy(model.tuned) if model.tuned else model.local(weights=False)
-    has_adapter = model.tuned is not None
+        directory = local_copy(model.adapter_path) if model.adapter_path else model.local(weights=False)
+    has_adapter = model.adapter_path is not None
     _, earlier, width = find_adaptation(spec, head, directory, has_adapter=has_adapter, token_rules=token_rules)
     if earlier is None:
         return facts.model_copy(update={"lora_width": width or facts.lora_width})

@@ -14,7 +14,7 @@ from finetune_trainer.data.sources.parent import Parent
 @dataclass(frozen=True)
 class Start:
     model: ModelFolder
-    """The whole model. If there is an adapter, `model.tuned` is its folder."""
+    """The whole model. If there is an adapter, `model.adapter_path` is its folder."""
     base_uri: str
     """The address of the whole model."""
     parent: Parent | None

@@ -13,7 +13,7 @@ from finetune_trainer.data.trained_prompts import NO_PROMPTS, read_trained_promp
 from finetune_trainer.output.migrations import token_rules_1
 from finetune_trainer.output.record import RunRecord
 from finetune_trainer.preparation.example_cache import CachedExamples, ExampleCache
-from finetune_trainer.preparation.verification import examples_are_whole
+from finetune_trainer.preparation.verification import examples_are_intact
 
 _KEPT = (
     "this version reads or tokenizes the rows differently, so the run goes on with the examples that it began on; "
@@ -34,7 +34,7 @@ def examples_of_stored_run(run: RunRecord, cache: ExampleCache) -> CachedExample
     current = _current_examples(cache)
     if current and current.record.data_hash == run.data_hash:
         return replace(current, token_rules=run.token_rules)
-    uses_first_rules = token_rules_1.apply_to(run, spec)
+    uses_first_rules = token_rules_1.began_under_these_rules(run, spec)
     dataset = _dataset_of_run(cache, token_rules_1.every_file if uses_first_rules else FileChoice.names)
     dataset = replace(dataset, is_lenient=run.token_rules <= LAST_LENIENT_RULES)
     inputs_hashes = cache.inputs_hashes(dataset)
@@ -80,7 +80,7 @@ def _current_examples(cache: ExampleCache) -> CachedExamples | None:
 
 def _entries_of(run: RunRecord, cache: ExampleCache) -> list[str]:
     """Returns the names of the undamaged cache entries that hold the run's own examples."""
-    entries = filter(examples_are_whole, cache.folder.iterdir()) if cache.folder.exists() else ()
+    entries = filter(examples_are_intact, cache.folder.iterdir()) if cache.folder.exists() else ()
     hashes = {
         entry.name: DataRecord.model_validate_json((entry / RECORD_FILE).read_bytes()).data_hash for entry in entries
     }

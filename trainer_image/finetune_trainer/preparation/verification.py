@@ -7,13 +7,13 @@ from finetune_trainer.base.storage.entries import is_complete, listed_hashes, lo
 from finetune_trainer.output.migrations import work_format_1
 
 
-def examples_are_whole(entry: UPath) -> bool:
+def examples_are_intact(entry: UPath) -> bool:
     if not is_complete(entry):
         return False
     folder = local_copy(entry)
     try:
         if hashes := listed_hashes(folder):
             return all(sha256_of(UPath(folder / name)) == listed for name, listed in hashes.items())
-        return work_format_1.has_its_data_hash(folder)
+        return work_format_1.matches_data_hash(folder)
     except (FileNotFoundError, EOFError, ValueError, ValidationError):
         return False

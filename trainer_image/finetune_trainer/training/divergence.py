@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from upath import UPath
 
 from finetune_api.errors import JobError
-from finetune_trainer.output.checkpoints.catalog import whole_checkpoints
+from finetune_trainer.output.checkpoints.catalog import committed_checkpoints
 from finetune_trainer.output.metrics import StepMetrics
 from finetune_trainer.training.engine import LEARNING_RATE_FIELD
 
@@ -15,7 +15,7 @@ def add_restart_advice(error: JobError, uri: str, output: UPath, history: Sequen
     if error.field != LEARNING_RATE_FIELD:
         return error
     message = f"{error.message} That is a new run, so change output.uri too."
-    for checkpoint in whole_checkpoints(output):
+    for checkpoint in committed_checkpoints(output):
         # A step's loss is taken before its update, so the next step's loss judges the checkpoint's weights.
         if checkpoint.step < len(history) and history[checkpoint.step].loss < history[0].loss:
             message += f" To keep the steps before it diverged, set model.uri to {uri.rstrip('/')}/{checkpoint.path}."

@@ -36,7 +36,7 @@ from finetune_trainer.output.export.exporter import BaseSnapshot, Exporter, Trai
 from finetune_trainer.output.export.folder import CARD, ExportFiles, ExportFolder
 from finetune_trainer.output.export.layout import Layout
 from finetune_trainer.output.export.towers import MergedTensor
-from finetune_trainer.output.export.weights import set_aside
+from finetune_trainer.output.export.weights import copy_base_tensors
 from finetune_trainer.output.files import Digest, make_folder
 from finetune_trainer.output.record import ExportCheckResult
 from finetune_trainer.training.trainer import Trainer
@@ -93,7 +93,7 @@ class Export:
             base, prepared.base_uri, expected, companions, trained.earlier_adapter, in_fp32=in_fp32
         )
         layout = snapshot.layout_of(trained, in_fp32=in_fp32) if spec.lora is None or spec.output.merged else {}
-        copies = set_aside(layout, snapshot.tensors, self._attempt.staging / "untrained-tensors")
+        copies = copy_base_tensors(layout, snapshot.tensors, self._attempt.staging / "untrained-tensors")
         self._snapshot = replace(snapshot, copies=copies)
         return layout
 

@@ -39,7 +39,7 @@ class Evaluations:
         self._tokenizer = None
         if self._has_rows and prepared.tokenizer_dir and peers.is_rank_zero:
             # Load it now, because its files may be gone when the run ends.
-            self._tokenizer = Tokenizer(prepared.tuned_dir, spec.model)
+            self._tokenizer = Tokenizer(prepared.config_dir, spec.model)
 
     def restore(self, before: HeldOutMetrics, history: Sequence[StepMetrics]) -> None:
         by_step = {0: before} | {metrics.step: metrics.held_out for metrics in history}

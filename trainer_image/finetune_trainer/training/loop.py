@@ -229,11 +229,11 @@ class _Loop:
     def _load_selected_step(self) -> int:
         if finished := self.finished_run:
             step = finished.exported_step
-            if step != self.step and not self.checkpoints.go_back_to(step):
+            if step != self.step and not self.checkpoints.load_step(step):
                 raise cannot_export_again(self.attempt.output, finished, self.spec, step)
             return step
         candidates = self.evaluations.steps_best_first if self.spec.output.select == "best" else [self.step]
-        chosen = next(step for step in candidates if step == self.step or self.checkpoints.go_back_to(step))
+        chosen = next(step for step in candidates if step == self.step or self.checkpoints.load_step(step))
         if chosen != candidates[0] and self.peers.is_rank_zero:
             log.warning(
                 "step %d was the best, but its checkpoint is lost, so step %d is exported", candidates[0], chosen

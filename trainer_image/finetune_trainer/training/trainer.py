@@ -36,7 +36,7 @@ class Trainer:
         objective_class = find_objective(spec.training.objective)
         head = objective_class.head
         lora, earlier, _ = find_adaptation(
-            spec, head, prepared.tuned_dir, has_adapter=bool(prepared.adapter), token_rules=prepared.token_rules
+            spec, head, prepared.config_dir, has_adapter=bool(prepared.adapter), token_rules=prepared.token_rules
         )
         if earlier and lora:
             earlier_ids = earlier.token_ids(prepared.facts.model.vocabulary_size)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from finetune_trainer.data.chat.template import ChatTemplate, split_reasoning
-from finetune_trainer.data.images.references import IMAGE_MARK
+from finetune_trainer.data.images.extraction import IMAGE_MARK
 from finetune_trainer.data.readers.json_values import parse_json, to_json
 from finetune_trainer.data.row_warnings import RowNotes, RowWarning
 from finetune_trainer.data.shapes.chats import Chat

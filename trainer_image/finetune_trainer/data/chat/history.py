@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from finetune_trainer.data.chat.template import ChatTemplate
 from finetune_trainer.data.chat.turns import Turn, render_turn
-from finetune_trainer.data.images.references import IMAGE_MARK
+from finetune_trainer.data.images.extraction import IMAGE_MARK
 from finetune_trainer.data.shapes.chats import Chat
 from finetune_trainer.data.shapes.messages import Message
 
@@ -52,7 +52,7 @@ class SlidingHistory(History):
         self._opening: list[Message] = []
         """The system prompt and the last user message before the window, which templates look for."""
         self._question: list[Message] = []
-        self._earlier = self._stand_in = ""
+        self._earlier = self._earlier_in_window = ""
         """The text up to the end of the window's first answer, as rendered in the whole chat and in the window."""
         self._last: tuple[int, Message, Turn] | None = None
 
@@ -63,10 +63,10 @@ class SlidingHistory(History):
 
     def turn(self, answer: Message) -> Turn:
         turn = self._in_window(answer)
-        if not turn.text.startswith(self._stand_in):
+        if not turn.text.startswith(self._earlier_in_window):
             raise NeedsWholeHistory
-        shift = len(self._earlier) - len(self._stand_in)
-        return replace(turn, text=self._earlier + turn.text[len(self._stand_in) :], start=turn.start + shift)
+        shift = len(self._earlier) - len(self._earlier_in_window)
+        return replace(turn, text=self._earlier + turn.text[len(self._earlier_in_window) :], start=turn.start + shift)
 
     def note_trained(self, answer: Message, turn: Turn, end: int) -> None:
         self._last = len(self._messages), answer, turn
@@ -75,7 +75,10 @@ class SlidingHistory(History):
         self._first = len(self._messages)
         self._opening = [message for message in self._messages[:1] if message["role"] == "system"] + self._question
         window = self._in_window(answer)
-        self._earlier, self._stand_in = turn.text[:end], window.text[: window.start] + turn.text[turn.start : end]
+        self._earlier, self._earlier_in_window = (
+            turn.text[:end],
+            window.text[: window.start] + turn.text[turn.start : end],
+        )
 
     def verify(self) -> None:
         assert self._last is not None

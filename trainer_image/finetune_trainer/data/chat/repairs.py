@@ -45,8 +45,8 @@ def repaired_versions(messages: list[Message]) -> Iterator[tuple[list[Message], 
 def _without_stop_tokens(answer: Message, template: ChatTemplate, notes: RowNotes) -> Message:
     def cleaned(text: str) -> str:
         if first := template.stops.search(text):
-            goes_on = template.stops.sub("", text[first.end() :]).strip()
-            warning = RowWarning.STOP_TOKEN_INSIDE if goes_on else RowWarning.STOP_TOKEN_DOUBLED
+            text_after = template.stops.sub("", text[first.end() :]).strip()
+            warning = RowWarning.STOP_TOKEN_INSIDE if text_after else RowWarning.STOP_TOKEN_DOUBLED
             notes.add(warning, *template.stops.findall(text))
         return template.stops.sub("", text)
 

@@ -126,9 +126,9 @@ class _ChatRenderer:
             self._notes.add(warning)
         if RowWarning.TOOL_CALLS_LOST in lost and not (answer["content"] or "").strip():
             return None
-        if turn.departs:
+        if turn.differs_from_prompt:
             self._notes.add(RowWarning.PROMPT_DIFFERS)
-        if turn.departs or turn.is_history_rewritten:
+        if turn.differs_from_prompt or turn.is_history_rewritten:
             self._result.extends_prompts = False
         end = self._end_turn(turn, has_calls="tool_calls" in answer)
         spans = [(turn.start, end)]
@@ -180,7 +180,7 @@ class _ChatRenderer:
         if turn.start < self._count_tokens_from:
             return False
         tokenizer = self._template.tokenizer
-        count = len(tokenizer.encode(tokenizer.covering(turn.text[: turn.start], self._max_length)))
+        count = len(tokenizer.encode(tokenizer.prefix_with_tokens(turn.text[: turn.start], self._max_length)))
         self._count_tokens_from = turn.start * self._max_length // max(count, 1)
         return count > self._max_length
 

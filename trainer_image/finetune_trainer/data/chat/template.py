@@ -6,8 +6,8 @@ from itertools import product
 from typing import Any
 
 from finetune_trainer.data.chat.limits import MAX_CHARACTERS, unusable_template, within_limits
-from finetune_trainer.data.chat.token_spans import shared_length
-from finetune_trainer.data.images.references import IMAGE_MARK
+from finetune_trainer.data.chat.token_spans import common_prefix_length
+from finetune_trainer.data.images.extraction import IMAGE_MARK
 from finetune_trainer.data.readers.json_values import parse_json, to_json
 from finetune_trainer.data.readers.rows import BadRow
 from finetune_trainer.data.shapes.chats import Chat
@@ -123,7 +123,7 @@ class ChatTemplate:
         question = _QUESTION | {"content": MARK}
         prompt = self._try_render([question], prompt=True).rpartition(MARK)[2]
         finished = self._try_render([question, _ANSWER]).rpartition(MARK)[2]
-        return self.stops.split(prompt[: shared_length(prompt, finished)])[-1].partition("<think>")[0]
+        return self.stops.split(prompt[: common_prefix_length(prompt, finished)])[-1].partition("<think>")[0]
 
     @cached_property
     def writes_bos(self) -> bool:
@@ -193,7 +193,7 @@ class ChatTemplate:
         # `tail` follows an answer that ends the chat, and `between` follows one that has a next question.
         between = (self._try_render([*chat.messages, _QUESTION]) or text).rpartition(MARK)[2]
         # Some templates close the whole text with a token of its own, which is not the end of a turn.
-        shared = tail[: shared_length(tail, between)]
+        shared = tail[: common_prefix_length(tail, between)]
         if written := self.tokenizer.added_in(shared) or self.tokenizer.added_in(tail):
             # If the tail names the assistant, it already holds the next turn's header, so the end token comes first.
             last = written[0] if "assistant" in tail else written[-1]
@@ -214,7 +214,7 @@ class ChatTemplate:
         if stop := next((token for token in written if token in (self.end_token, *self.tokenizer.known_stops)), None):
             return stop
         answered = self._try_render([_QUESTION, self._calls(MARK), _RESULT], _TOOL)
-        if stop := self._turn_opener(answered[shared_length(alone, answered) :]):
+        if stop := self._turn_opener(answered[common_prefix_length(alone, answered) :]):
             return stop
         if not written or not tail.rstrip().endswith(written[-1]):
             return self.end_token

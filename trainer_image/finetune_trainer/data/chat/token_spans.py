@@ -16,9 +16,9 @@ _FEW_SPANS = 32
 def encode_with_spans(text: str, spans: Spans, tokenizer: Tokenizer, max_length: int) -> tuple[list[int], Spans]:
     """Returns the text's tokens, and for each character span the range of tokens that covers it.
 
-    What lies far beyond `max_length` is left out of both.
+    Text far beyond `max_length` is left out of both.
     """
-    text = tokenizer.covering(text, max_length)
+    text = tokenizer.prefix_with_tokens(text, max_length)
     spans = [(start, end) for start, end in spans if start < len(text)]
     ids = tokenizer.encode(text)
     # Asking for offsets makes tokenizing a third slower, and nearly every boundary lies just after an added token.
@@ -31,7 +31,7 @@ def encode_with_spans(text: str, spans: Spans, tokenizer: Tokenizer, max_length:
         if tokenizer.backend:
             return ids, _ranges_by_offsets(text, spans, tokenizer)
         # A tokenizer that is written in Python gives no offsets, so the text up to each boundary is tokenized too.
-        boundaries = [shared_length(tokenizer.encode(text[:at]), ids) for span in spans for at in span]
+        boundaries = [common_prefix_length(tokenizer.encode(text[:at]), ids) for span in spans for at in span]
     return ids, list(zip(boundaries[::2], boundaries[1::2], strict=True))
 
 
@@ -70,7 +70,7 @@ def _ranges_by_offsets(text: str, spans: Spans, tokenizer: Tokenizer) -> Spans:
     return ranges
 
 
-def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+def common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
     """Returns the length of the common prefix of two texts, or of two lists of tokens."""
     differences = (index for index, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs)
     return next(differences, min(len(one), len(other)))

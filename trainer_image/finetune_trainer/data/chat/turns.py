@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from finetune_trainer.data.chat.template import MARK, ChatTemplate, TemplateRefusal
-from finetune_trainer.data.chat.token_spans import Spans, shared_length
+from finetune_trainer.data.chat.token_spans import Spans, common_prefix_length
 from finetune_trainer.data.shapes.chats import Chat
 from finetune_trainer.data.shapes.loss_marks import UNTRAINED_END, UNTRAINED_START
 from finetune_trainer.data.shapes.messages import TEXT_FIELDS, Message
@@ -18,7 +18,7 @@ class Turn:
     text: str
     start: int
     """The offset at which the generation prompt ends, or at which the finished turn diverges from that prompt."""
-    departs: bool = False
+    differs_from_prompt: bool = False
     is_history_rewritten: bool = False
 
 
@@ -27,10 +27,10 @@ def render_turn(before: list[Message], answer: Message, chat: Chat, template: Ch
     if not before:
         # No server asks for an opening answer, so there is no prompt. The turn starts where its text would.
         marked = template.render([{"role": "assistant", "content": MARK}], chat)
-        return Turn(text, shared_length(marked.rpartition(MARK)[0], text))
+        return Turn(text, common_prefix_length(marked.rpartition(MARK)[0], text))
     prompt = template.render(before, chat, prompt=True)
     if text.startswith(prompt):
-        return Turn(text, len(prompt), departs=_joins_newlines(text, len(prompt), answer, template))
+        return Turn(text, len(prompt), differs_from_prompt=_joins_newlines(text, len(prompt), answer, template))
 
     # The two may differ in the history as well: once an answer follows, Mistral's template drops the system prompt and
     # gpt-oss's drops earlier reasoning. So they are compared from the end of the last message that the template writes.
@@ -40,11 +40,11 @@ def render_turn(before: list[Message], answer: Message, chat: Chat, template: Ch
     if not (found and prompt.endswith(prompt_tail) and text.endswith(turn_tail)):
         raise TemplateRefusal("the chat template writes it so that its answer cannot be told from its prompt")
     history = prompt.removesuffix(prompt_tail)
-    shared = _before_own_text(shared_length(prompt_tail, turn_tail), turn_tail, answer)
+    shared = _before_own_text(common_prefix_length(prompt_tail, turn_tail), turn_tail, answer)
     return Turn(
         history + turn_tail,
         len(history) + shared,
-        departs=shared < len(prompt_tail),
+        differs_from_prompt=shared < len(prompt_tail),
         is_history_rewritten=not text.startswith(history),
     )
 

@@ -3,7 +3,7 @@
 import re
 
 from finetune_trainer.data.chat.template import ChatTemplate
-from finetune_trainer.data.images.references import IMAGE_MARK
+from finetune_trainer.data.images.extraction import IMAGE_MARK
 from finetune_trainer.data.readers.rows import BadRow
 from finetune_trainer.data.shapes.chats import Chat
 

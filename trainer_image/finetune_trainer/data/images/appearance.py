@@ -26,7 +26,7 @@ def appearance_of(content: bytes) -> Appearance:
         _refuse_other_frames(file)
     with opened(content) as file:
         scaled = in_eight_bits(file, content)
-        image = scaled or upright(_with_stretched_key(file))
+        image = scaled or upright(_with_scaled_transparency(file))
         if image.has_transparency_data:
             layer = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
             if layer.getchannel("A").getextrema() != (255, 255) or image.mode == "La":
@@ -50,7 +50,7 @@ def _refuse_other_frames(file: Image.Image) -> None:
         raise BadRow("is a TIFF of several pages, of which the model would see only one; save each as an image")
 
 
-def _with_stretched_key(file: Image.Image) -> Image.Image:
+def _with_scaled_transparency(file: Image.Image) -> Image.Image:
     if file.format == "PNG" and file.mode == "L" and "transparency" in file.info:
         step = _GREY_STEPS.get(file.tile[0].args, 1)  # type: ignore[attr-defined]
         if file.info["transparency"] * step <= 255:

@@ -17,7 +17,7 @@ MAX_PIXELS = 65_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 """The accepted formats. Pillow knows others, but would run an external program for some of them."""
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix")
-_TURNS = {
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -66,8 +66,8 @@ def upright(image: Image.Image) -> Image.Image:
     `ImageOps.exif_transpose` would copy every image and rewrite its tags, which fails for some cameras.
     """
     image.load()  # Loading rotates a TIFF and removes its orientation tag.
-    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if turn is None else image.transpose(turn)
+    transpose = _EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if transpose is None else image.transpose(transpose)
 
 
 def in_rgb(image: Image.Image) -> Image.Image:

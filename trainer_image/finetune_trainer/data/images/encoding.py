@@ -13,9 +13,9 @@ from finetune_trainer.data.chat.spans import Passage
 from finetune_trainer.data.examples import Tokens
 from finetune_trainer.data.images.appearance import appearance_of
 from finetune_trainer.data.images.decoding import pixel_hash
+from finetune_trainer.data.images.extraction import ImageSource
 from finetune_trainer.data.images.files import ImageFolder
 from finetune_trainer.data.images.processor import ImageTokens
-from finetune_trainer.data.images.references import Reference
 from finetune_trainer.data.images.store import EncodedImage
 from finetune_trainer.data.readers.rows import BadRow
 from finetune_trainer.data.scan import FileReading
@@ -34,16 +34,16 @@ class ImageEncoder:
     scratch: Path
     """The folder for converted images until they are stored, so that a batch of rows does not hold them in memory."""
 
-    def read(self, references: Sequence[Reference], reading: FileReading) -> list[RowImage]:
+    def read(self, sources: Sequence[ImageSource], reading: FileReading) -> list[RowImage]:
         """Reads and decodes each image, so that a broken one is a bad row now and not a crash during training."""
         images, file = [], (reading.field, reading.file)
-        for number, reference in enumerate(references, start=1):
+        for number, source in enumerate(sources, start=1):
             try:
-                content = self.folders[file].file(reference) if isinstance(reference, str) else reference
+                content = self.folders[file].file(source) if isinstance(source, str) else source
                 image, is_converted = appearance_of(content if isinstance(content, bytes) else content.read_bytes())
                 layout = self.tokens.layout(image.size)
             except (BadRow, PermissionError) as error:
-                name = f"{reference!r:.120}" if isinstance(reference, str) else number
+                name = f"{source!r:.120}" if isinstance(source, str) else number
                 raise BadRow(f"the image {name} {error if isinstance(error, BadRow) else 'may not be read'}") from error
             digest = pixel_hash(image)
             stored = self._converted_copy(image, digest) if is_converted else content
@@ -69,14 +69,16 @@ class ImageEncoder:
             raise self._stray_token()
         texts = [image.text for image in images[: passage.images]]
 
-        def moved(place: int) -> int:
+        def shifted(place: int) -> int:
             before = texts[: passage.text.count(tokens.placeholder, 0, place)]
             return place + sum(len(text) - len(tokens.placeholder) for text in before)
 
         text = "".join(piece + text for piece, text in zip(pieces, [*texts, ""], strict=True))
-        return Passage(text, [(moved(start), moved(end)) for start, end in passage.spans], passage.images)
+        return Passage(text, [(shifted(start), shifted(end)) for start, end in passage.spans], passage.images)
 
-    def within(self, ids: Tokens, images: Sequence[RowImage], max_length: int) -> tuple[int, list[EncodedImage]]:
+    def truncation_point(
+        self, ids: Tokens, images: Sequence[RowImage], max_length: int
+    ) -> tuple[int, list[EncodedImage]]:
         """Returns the position at which to truncate a sequence without splitting an image, and the images before it."""
         places = np.flatnonzero(ids[:max_length] == self.tokens.feature_id)
         kept: list[EncodedImage] = []

@@ -9,11 +9,11 @@ class ImageFamily:
     name: Literal["idefics3", "gemma3", "qwen3_vl", "mistral3"]
     bidirectional: bool = False
     """Whether the tokens of one image attend to each other bidirectionally."""
-    grid_positions: bool = False
+    uses_mrope: bool = False
     """Whether the model uses M-RoPE, which gives an image's tokens position ids by height and width."""
 
 
-_QWEN = ImageFamily("qwen3_vl", grid_positions=True)
+_QWEN = ImageFamily("qwen3_vl", uses_mrope=True)
 FAMILIES = {
     "idefics3": ImageFamily("idefics3"),
     "smolvlm": ImageFamily("idefics3"),

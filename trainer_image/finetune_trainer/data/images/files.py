@@ -73,7 +73,7 @@ class ImageFolder:
 
         return list(zip(sorted(paths), self._map(of, sorted(paths)), strict=True))
 
-    def on_this_machine(self, paths: Collection[str], scratch: Path) -> "ImageFolder":
+    def local_copy(self, paths: Collection[str], scratch: Path) -> "ImageFolder":
         if is_local(self.root):
             return self
 

@@ -28,5 +28,5 @@ def image_encoder(
     processor_dir.mkdir()
     for name, content in with_pixel_limit(model.processor_files(), spec.max_image_pixels).items():
         (processor_dir / name).write_bytes(content)
-    with survey.on_this_machine() as folders, TemporaryDirectory(prefix="converted-", dir=folder) as scratch:
+    with survey.local_copy() as folders, TemporaryDirectory(prefix="converted-", dir=folder) as scratch:
         yield ImageEncoder(ImageTokens(processor_dir, tokenizer.stock), folders, Path(scratch))

@@ -34,9 +34,9 @@ def with_image_settings(files: Mapping[str, bytes], changes: Mapping[str, Any]) 
     return changed
 
 
-def adapter_processor_files(of_base: Mapping[str, bytes], brought: Mapping[str, bytes]) -> dict[str, bytes]:
+def adapter_processor_files(of_base: Mapping[str, bytes], of_adapter: Mapping[str, bytes]) -> dict[str, bytes]:
     """Returns the adapter's processor files, plus updated copies of any of the base's that would contradict them."""
-    own = {name: brought[name] for name in ALL_PROCESSOR_FILES if name in brought}
+    own = {name: of_adapter[name] for name in ALL_PROCESSOR_FILES if name in of_adapter}
     if not own or _json(of_base, CONFIG).get("model_type") not in FAMILIES:
         return own
     settings = image_settings(own) or image_settings(of_base)

@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.dataset import Dataset
+from finetune_trainer.data.images.extraction import ImageSource, may_have_images, read_chat_with_images
 from finetune_trainer.data.images.families import FAMILIES
 from finetune_trainer.data.images.files import ImageFolder
-from finetune_trainer.data.images.references import Reference, may_have_images, read_chat_with_images
 from finetune_trainer.data.readers.rows import BadRow, Row
 from finetune_trainer.data.row_warnings import RowNotes
 from finetune_trainer.data.scan import RowBatch
@@ -38,7 +38,7 @@ class ImageSurvey:
         return prints
 
     @contextmanager
-    def on_this_machine(self) -> Iterator[dict[tuple[str, str], ImageFolder]]:
+    def local_copy(self) -> Iterator[dict[tuple[str, str], ImageFolder]]:
         """Yields each data file's local image folder, keyed by spec field and file name.
 
         The name alone is not enough, because two sources may have files of the same name.
@@ -47,7 +47,7 @@ class ImageSurvey:
             folders = {}
             for number, file in enumerate(self.files):
                 with named_storage_errors(file.field):
-                    folders[file.field, file.name] = file.folder.on_this_machine(file.paths, Path(scratch, str(number)))
+                    folders[file.field, file.name] = file.folder.local_copy(file.paths, Path(scratch, str(number)))
             yield folders
 
 
@@ -64,22 +64,22 @@ def survey_images(dataset: Dataset, config: ModelConfig) -> ImageSurvey | None:
     for source in dataset.train + dataset.eval:
         paths: dict[str, set[str]] = {}
         for batch in source.batches(lambda _: None):
-            for reference in (reference for row in batch.rows for reference in _references(row, batch)):
+            for image in (image for row in batch.rows for image in _image_sources(row, batch)):
                 has_images = True
-                if isinstance(reference, str):
-                    paths.setdefault(batch.reading.file, set()).add(reference)
+                if isinstance(image, str):
+                    paths.setdefault(batch.reading.file, set()).add(image)
         for file in (file for file in source.files if file.name in paths):
             files.append(_FileImages(file.name, file.field, file.images(paths[file.name]), paths[file.name]))
     return ImageSurvey(files) if has_images else None
 
 
-def _references(row: Row, batch: RowBatch) -> list[Reference]:
+def _image_sources(row: Row, batch: RowBatch) -> list[ImageSource]:
     is_plainly_text = isinstance(row.value, str) and not may_have_images(row.value, batch.shape)
     if is_plainly_text or not batch.shape.is_chat:
         return []
     try:
         fields = batch.fields(row)
-        return read_chat_with_images(fields, batch.shape, None, RowNotes()).references
+        return read_chat_with_images(fields, batch.shape, None, RowNotes()).sources
     except (BadRow, UnsupportedData):
         # The encoder reports this row later. It has to be set up for images then, or it would report the wrong cause.
         return [b""] if may_have_images(row.value, batch.shape) else []

@@ -35,7 +35,7 @@ def open_bytes(path: UPath) -> Iterator[IO[bytes]]:
         head = stream.read(4)
         stream.seek(0)
         if head.startswith(_GZIP):
-            with _damage_named("gzip", gzip.BadGzipFile, zlib.error):
+            with _decompression_errors("gzip", gzip.BadGzipFile, zlib.error):
                 yield cast(IO[bytes], gzip.GzipFile(fileobj=stream))
         elif head in _ZSTD:
             if sys.version_info >= (3, 14):
@@ -45,14 +45,14 @@ def open_bytes(path: UPath) -> Iterator[IO[bytes]]:
 
             # Large corpora are compressed with a window of 2 GiB, which zstd refuses unless asked.
             options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
-            with _damage_named("zstd", zstd.ZstdError):
+            with _decompression_errors("zstd", zstd.ZstdError):
                 yield cast(IO[bytes], zstd.ZstdFile(stream, options=options))
         else:
             yield stream
 
 
 @contextmanager
-def _damage_named(compression: str, *errors: type[Exception]) -> Iterator[None]:
+def _decompression_errors(compression: str, *errors: type[Exception]) -> Iterator[None]:
     damage: tuple[type[Exception], ...] = (EOFError, *errors)
     try:
         yield

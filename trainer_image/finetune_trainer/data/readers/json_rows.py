@@ -86,8 +86,8 @@ class _RowSplitter:
             except json.JSONDecodeError as error:
                 line = self._line + self._buffer.count("\n", self._at, error.pos)
                 # An error at the buffer's end may only mean that the rest of the row has not been read yet.
-                cut_off = error.msg.startswith("Unterminated") or len(self._buffer) - error.pos < 16
-                if not cut_off or not self._fill():
+                is_incomplete = error.msg.startswith("Unterminated") or len(self._buffer) - error.pos < 16
+                if not is_incomplete or not self._fill():
                     raise BadFile(f"not valid JSON: {error.msg.removesuffix(' at')}", line) from error
         content = self._buffer[self._at : end]
         row = Row(self._line, undecodable(content) or content)

@@ -34,11 +34,11 @@ def parse_python(text: str) -> Any:
             opened.append((sign, []))
         elif sign in _CLOSING.values():
             opening, items = opened.pop()
-            if _CLOSING.get(opening) != sign or (sign == "}" and not _are_pairs(items)):
+            if _CLOSING.get(opening) != sign or (sign == "}" and not _are_keys_and_values(items)):
                 return None
             opened[-1][1].append(items if sign == "]" else dict(zip(items[::2], items[1::2], strict=True)))
     return opened[0][1][0] if len(opened) == len(opened[0][1]) == 1 else None
 
 
-def _are_pairs(items: list[Any]) -> bool:
+def _are_keys_and_values(items: list[Any]) -> bool:
     return len(items) % 2 == 0 and all(isinstance(key, str) for key in items[::2])

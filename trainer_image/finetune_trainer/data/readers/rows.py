@@ -26,7 +26,7 @@ class Row(NamedTuple):
     value: dict[str, Any] | str | BadRow
     """The row's fields, or JSON text that a worker will parse, or the reason why it cannot be read."""
     continues: bool = False
-    """Whether this is a piece of a long text that goes on in the next row."""
+    """Whether this is a piece of a long text that continues in the next row."""
     size: int = 0
     """The size in bytes, or 0 if the reader does not know it."""
 
@@ -36,7 +36,7 @@ class FileWarning(NamedTuple):
 
     text: str
     kind: type[str] = str
-    """The class that wraps the text. With `FileLoss`, the job is refused and not just warned."""
+    """The class that wraps the text. With `FileOmission`, the job is refused and not just warned."""
 
 
 class ClassNames(dict[str, list[str]]):

@@ -15,13 +15,13 @@ from openpyxl.utils.escape import unescape
 
 from finetune_trainer.data.readers.rows import BadFile, FileWarning, Row
 from finetune_trainer.data.readers.tables import MAX_TITLE_LINES, IsHeader, checked_header, named_cells
-from finetune_trainer.data.row_warnings import FileLoss, ImagesInFile, listed
+from finetune_trainer.data.row_warnings import FileOmission, ImagesInFile, listed
 from finetune_trainer.data.sources.splits import held_out_words
 
 MAX_SHARED_TEXT_BYTES = 256 * 2**20
 """The limit on a workbook's text. Excel keeps all of it in one shared string table, which has to be held in memory."""
 _PLAIN_FORMATS = ("General", "@", "0")
-_CHANGES_THE_READING = re.compile(r"(00+)|0(?:\.(0+))?%")
+_APPLIED_FORMATS = re.compile(r"(00+)|0(?:\.(0+))?%")
 """The number formats that are applied: leading zeros and percentages.
 
 As answers, 7 and 0.15 differ from 007 and 15%.
@@ -82,7 +82,7 @@ def _other_sheets(chosen: str, others: list[str], with_rows: list[str]) -> FileW
     """
     if lost := [name for name in with_rows if not held_out_words(name)]:
         problem = f"the sheets {listed([chosen, *lost])} all hold rows"
-        return FileWarning(f"{problem}; name one in subset, or each as a source of a mix", FileLoss)
+        return FileWarning(f"{problem}; name one in subset, or each as a source of a mix", FileOmission)
     return FileWarning(f"the sheet {chosen:.40} is read, and not {listed(others)}; subset names another")
 
 
@@ -109,15 +109,15 @@ def _rows(sheet: Any, is_header: IsHeader) -> Iterator[Row | FileWarning]:
         if not any(text is None or text.strip() for text in texts):
             continue
         for name, cell in zip(header, cells, strict=False):
-            if name not in formatted and _is_shown_otherwise(cell):
+            if name not in formatted and _has_unapplied_format(cell):
                 formatted.add(name)
                 yield FileWarning(f"column {name:.40} is read as stored, not in its display format; make it text")
         texts += [""] * (len(header) - len(texts))
         yield Row(number, named_cells(header, texts, len(texts)))
 
 
-def _is_shown_otherwise(cell: Any) -> bool:
-    is_applied = cell.number_format in _PLAIN_FORMATS or _CHANGES_THE_READING.fullmatch(cell.number_format)
+def _has_unapplied_format(cell: Any) -> bool:
+    is_applied = cell.number_format in _PLAIN_FORMATS or _APPLIED_FORMATS.fullmatch(cell.number_format)
     return cell.value is not None and not isinstance(cell.value, str) and not is_applied
 
 
@@ -130,7 +130,7 @@ def _text(cell: Any) -> str | None:
         return _LINE_END.sub("\n", unescape(value))
     if isinstance(value, bool):
         return "TRUE" if value else "FALSE"
-    if isinstance(value, int | float) and (shown := _CHANGES_THE_READING.fullmatch(cell.number_format)):
+    if isinstance(value, int | float) and (shown := _APPLIED_FORMATS.fullmatch(cell.number_format)):
         digits, decimals = shown.groups()
         return f"{value:0{len(digits)}.0f}" if digits else f"{value:.{len(decimals or '')}%}"
     if isinstance(value, float):

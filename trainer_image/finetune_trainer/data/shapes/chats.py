@@ -110,9 +110,9 @@ def _is_chat(value: Any) -> bool:
 
 def _history(history: Any) -> list[Message]:
     messages = []
-    for index, pair in enumerate(as_list(history, "history")):
-        if not isinstance(pair, list) or len(pair) != 2:
+    for index, exchange in enumerate(as_list(history, "history")):
+        if not isinstance(exchange, list) or len(exchange) != 2:
             raise BadRow(f"field history[{index}] must be a pair of question and answer")
-        for role, content in zip(("user", "assistant"), pair, strict=True):
+        for role, content in zip(("user", "assistant"), exchange, strict=True):
             messages.append({"role": role, "content": as_text(content, f"history[{index}]")})
     return messages

@@ -30,7 +30,7 @@ TOOL_COLUMNS = ("tools", "functions", "toolconfig")
 CHAT_EXTRAS = ("system", "system_prompt", *TOOL_COLUMNS, "chat_template_kwargs")
 _VERTEX_EXTRAS = ("systeminstruction", "system_instruction", "system", "tools", "chat_template_kwargs")
 _RESPONSES_EXTRAS = ("instructions", *CHAT_EXTRAS)
-_PAIRS = (
+_PROMPT_AND_ANSWER_COLUMNS = (
     ("prompt", "completion"),
     ("prompt", "response"),
     ("prompt", "answer"),
@@ -43,7 +43,7 @@ _PAIRS = (
     ("input", "output"),
     ("user", "assistant"),
 )
-_EXTRAS_OF_PAIR = {("query", "response"): ("history", *CHAT_EXTRAS), ("input", "output"): _RESPONSES_EXTRAS}
+_EXTRAS_BY_COLUMNS = {("query", "response"): ("history", *CHAT_EXTRAS), ("input", "output"): _RESPONSES_EXTRAS}
 _KNOWN = (
     RowShape("pre-tokenized", ("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks")),
     RowShape("messages", ("messages",), CHAT_EXTRAS),
@@ -51,7 +51,10 @@ _KNOWN = (
     RowShape("sharegpt", ("conversations",), CHAT_EXTRAS),
     RowShape("alpaca", ("instruction", "output"), ("input", "context", "history", *CHAT_EXTRAS)),
     RowShape("alpaca", ("instruction", "response"), ("input", "context", "history", *CHAT_EXTRAS)),
-    *(RowShape("prompt-completion", pair, _EXTRAS_OF_PAIR.get(pair, CHAT_EXTRAS)) for pair in _PAIRS),
+    *(
+        RowShape("prompt-completion", columns, _EXTRAS_BY_COLUMNS.get(columns, CHAT_EXTRAS))
+        for columns in _PROMPT_AND_ANSWER_COLUMNS
+    ),
     *(RowShape("text", (name,)) for name in ("text", "sequence")),
     RowShape("prompt-completion", ("input_text", "output_text"), CHAT_EXTRAS),
 )

@@ -30,7 +30,7 @@ class TrackedFields:
 
     def __init__(self, given: dict[str, Any], place: str, notes: RowNotes) -> None:
         self._values = with_normal_names(given)
-        self._spellings = dict(zip(self._values, given, strict=True))
+        self._original_names = dict(zip(self._values, given, strict=True))
         self._taken: set[str] = set()
         self.place = place
         self.notes = notes
@@ -79,7 +79,7 @@ class TrackedFields:
         for name in self.unused():
             # `is_error: false` is the default for a tool result, so dropping it loses nothing.
             if name not in harmless and (name, self._values[name]) != ("is_error", False):
-                self.note(self._spellings[name])
+                self.note(self._original_names[name])
 
 
 def is_set(value: Any) -> bool:

@@ -26,7 +26,7 @@ class Piece(NamedTuple):
 
 def loss_mark(fields: TrackedFields) -> bool | None:
     """Returns whether these fields ask for training, or None if they do not say."""
-    verdicts = []
+    marks = []
     for name in filter(fields.__contains__, _TRAINED_IF):
         value = fields.peek(name)
         truth = _truth(value)
@@ -35,11 +35,11 @@ def loss_mark(fields: TrackedFields) -> bool | None:
         is_recorded_loss = name == "loss" and isinstance(value, float)
         if truth is not None and not is_recorded_loss:
             fields.take(name)
-            verdicts.append(truth == _TRAINED_IF[name])
+            marks.append(truth == _TRAINED_IF[name])
         elif is_set(value) and not is_recorded_loss:
             fields.take(name)
             fields.notes.add(RowWarning.WEIGHT_NOT_APPLIED, name)
-    return all(verdicts) if verdicts else None
+    return all(marks) if marks else None
 
 
 def split_by_offsets(pieces: list[Piece], fields: TrackedFields, name: str) -> list[Piece]:
@@ -70,7 +70,7 @@ def split_by_offsets(pieces: list[Piece], fields: TrackedFields, name: str) -> l
         at += len(piece.text)
     for begin, end in untrained:
         trained[begin:end] = bytes(end - begin)
-    runs = groupby(zip(text, trained, strict=True), key=lambda pair: pair[1])
+    runs = groupby(zip(text, trained, strict=True), key=lambda item: item[1])
     return [Piece("".join(character for character, _ in run), bool(flag)) for flag, run in runs]
 
 

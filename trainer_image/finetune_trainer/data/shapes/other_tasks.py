@@ -24,7 +24,7 @@ _BAD = frozenset({"false", "0", "-1", "0.0", "-1.0", "no", "bad", "undesirable",
 _RATINGS = _BAD | {"true", "1", "+1", "1.0", "yes", "good", "desirable", "chosen", "accepted", "correct"}
 """The values that count as a rating. They are strings, because every cell of a table is text."""
 _GROUNDING_TAG = re.compile("<bbox>|<ref-object>")
-_USUAL_SHARE = 0.9
+_MIN_FRACTION = 0.9
 _MEDIA = frozenset({"audio", "audios", "video", "videos"})
 
 
@@ -55,7 +55,7 @@ def rating_columns(first_rows: Sequence[RowFields], shape: RowShape) -> tuple[st
 
     def holds_ratings(name: str) -> bool:
         values = [value for row in first_rows if (value := _value(row, name))]
-        return sum(value in _RATINGS for value in values) >= _USUAL_SHARE * len(values)
+        return sum(value in _RATINGS for value in values) >= _MIN_FRACTION * len(values)
 
     return tuple(name for name in _RATING_COLUMNS if name not in shape.columns and holds_ratings(name))
 

@@ -18,50 +18,50 @@ _BODY = frozenset({"content", "value", "parts", "tool_calls"})
 _OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
 
 
-class Spelling(Enum):
+class MessageFormat(Enum):
     MESSAGES = "messages, as JSON or as Python prints them"
     TRANSCRIPT = "transcripts with Human: and Assistant:"
 
 
-def spelled_columns(first_rows: Sequence[RowFields], shape: RowShape, *, is_table: bool) -> dict[str, Spelling]:
+def message_columns(first_rows: Sequence[RowFields], shape: RowShape, *, is_table: bool) -> dict[str, MessageFormat]:
     """Returns the prompt and answer columns whose strings encode messages, each with its format."""
     if not shape.is_chat or len(shape.columns) == 1:
         return {}
     is_pair = shape.name == "pairs"
     answers = shape.columns[-2:] if is_pair else shape.columns[1:]
     cells = {name: [row[name] for row in first_rows if row.get(name) not in (None, "")] for name in shape.columns}
-    found = {name: spelling for name in shape.columns if (spelling := _spelling_of_column(cells[name]))}
+    found = {name: cell_format for name in shape.columns if (cell_format := _format_of_column(cells[name]))}
     if not is_pair:
-        found = {name: spelling for name, spelling in found.items() if spelling is Spelling.MESSAGES}
+        found = {name: cell_format for name, cell_format in found.items() if cell_format is MessageFormat.MESSAGES}
     texts = [name for name in shape.columns if name not in found and any(isinstance(c, str) for c in cells[name])]
     # A format with native lists would have used them for messages. So there, an answer that follows a plain text prompt
     # may be JSON that the model should learn to write.
     are_lists = all(str(cell).lstrip().startswith("[") for name in answers for cell in cells[name])
     beside_text = set(texts) - set(answers) and not is_table and not (is_pair and are_lists)
     if beside_text or (set(texts) & set(answers) and "messages" not in answers):
-        return {name: spelling for name, spelling in found.items() if name not in answers}
+        return {name: cell_format for name, cell_format in found.items() if name not in answers}
     return found
 
 
-def with_messages(fields: RowFields, spellings: dict[str, Spelling]) -> RowFields:
+def with_messages(fields: RowFields, message_formats: dict[str, MessageFormat]) -> RowFields:
     read = dict(fields)
-    for name, spelling in spellings.items():
+    for name, cell_format in message_formats.items():
         if isinstance(text := fields.get(name), str) and text:
-            read[name] = _transcript(text) if spelling is Spelling.TRANSCRIPT else _messages(text)
+            read[name] = _transcript(text) if cell_format is MessageFormat.TRANSCRIPT else _messages(text)
             if read[name] is None:
                 raise BadRow(
-                    f"field {name} is plain text or damaged, though most of its column holds {spelling.value}; "
+                    f"field {name} is plain text or damaged, though most of its column holds {cell_format.value}; "
                     "write the whole column in one way"
                 )
     return read
 
 
-def _spelling_of_column(cells: list[Any]) -> Spelling | None:
+def _format_of_column(cells: list[Any]) -> MessageFormat | None:
     """Returns the format of most of the cells. A majority is enough, since the other cells then become bad rows."""
     texts = [cell for cell in cells if isinstance(cell, str)]
     if 2 * sum(bool(_OPENS_MESSAGES.match(text) or _messages(text)) for text in texts) > len(texts):
-        return Spelling.MESSAGES
-    return Spelling.TRANSCRIPT if 2 * sum(_transcript(text) is not None for text in texts) > len(texts) else None
+        return MessageFormat.MESSAGES
+    return MessageFormat.TRANSCRIPT if 2 * sum(_transcript(text) is not None for text in texts) > len(texts) else None
 
 
 def _messages(text: str) -> Any:

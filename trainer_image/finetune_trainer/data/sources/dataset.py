@@ -18,7 +18,7 @@ from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.images.files import ImageFolder
 from finetune_trainer.data.readers.formats import FORMATS, format_of
 from finetune_trainer.data.readers.rows import ClassNames
-from finetune_trainer.data.row_warnings import FileLoss, listed
+from finetune_trainer.data.row_warnings import FileOmission, listed
 from finetune_trainer.data.sources.data_folders import Listing
 from finetune_trainer.data.sources.splits import HELD_OUT, TRAIN, held_out_words, splits_by_name, standard_name
 
@@ -141,7 +141,7 @@ class FileChoice:
             is_hidden = PurePosixPath(name).name.startswith((".", "_", "~$"))
             if PurePosixPath(name).parent in folders and name.partition(".")[0] not in stems and not is_hidden:
                 advice = "save it as JSON Lines, CSV or Parquet, or name the other files with a glob"
-                self.warn(FileLoss(f"{name} may hold rows, in a format that is not read; {advice}"))
+                self.warn(FileOmission(f"{name} may hold rows, in a format that is not read; {advice}"))
 
     def _card(self) -> "Card | None":
         text = self._read(_CARD).decode("utf-8-sig", "replace") if _CARD in self.listing.folder.names else ""
@@ -169,7 +169,7 @@ class FileChoice:
         if subset.reader_settings:
             problem = f"{_CARD} gives reader settings, which are not applied: {listed(subset.reader_settings)}"
             changes_rows = not _SETTINGS_THAT_ARE_DETECTED.issuperset(subset.reader_settings)
-            self.warn(FileLoss(f"{problem}; name the files with a glob to go without") if changes_rows else problem)
+            self.warn(FileOmission(f"{problem}; name the files with a glob to go without") if changes_rows else problem)
         if subset.patterns is not None:
             return declared_splits(subset, names)
         inside = [name for name in names if PurePosixPath(name).is_relative_to(subset.folder)]

@@ -18,9 +18,9 @@ from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_identity import (
     KnownFile,
     KnownFiles,
-    computing_files,
     first_difference,
     identify,
+    model_defining_files,
 )
 
 _NO_STAMP = ""
@@ -49,7 +49,7 @@ class ExpectedBase:
 
     def to_bytes(self) -> bytes:
         files = self.files or {}
-        hashes = {name: files[name].sha256 for name in computing_files(files)}
+        hashes = {name: files[name].sha256 for name in model_defining_files(files)}
         return _BaseHashes.model_validate({"commit": self.commit, "sha256": hashes}).model_dump_json(indent=2).encode()
 
     def with_stamps_of(self, known: KnownFiles) -> "ExpectedBase":
@@ -84,7 +84,7 @@ class ExpectedBase:
                 return self.compare(model)[0]
         files, found = self.files or {}, {**model.hub_hashes, CONFIG: sha256_of(model.path / CONFIG)}
         return next(
-            (name for name in computing_files(files) if name in found and found[name] != files[name].sha256), None
+            (name for name in model_defining_files(files) if name in found and found[name] != files[name].sha256), None
         )
 
 

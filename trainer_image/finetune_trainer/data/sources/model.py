@@ -96,7 +96,7 @@ def peek_model(spec: ModelSpec, claims: Mapping[str, str]) -> ModelFolder:
     try:
         snapshot = repository.snapshot(spec.revision)
     except JobError as error:
-        return cached_instead(error, repository, spec.revision, spec.trust_remote_code)
+        return fall_back_to_cache(error, repository, spec.revision, spec.trust_remote_code)
     return _download(snapshot, None, code=spec.trust_remote_code, weights=False)
 
 
@@ -106,7 +106,7 @@ def hub_repository(spec: ModelSpec) -> Repository | None:
     return Repository(spec.uri.removeprefix("hf://").strip("/"), "model", MODEL_FIELD)
 
 
-def cached_instead(error: JobError, repository: Repository, revision: str, trust_code: bool) -> ModelFolder:
+def fall_back_to_cache(error: JobError, repository: Repository, revision: str, trust_code: bool) -> ModelFolder:
     """Returns the copy in the user's hub cache if `error` says that the hub is unreachable, and otherwise raises it."""
     if error.reason != Reason.STORAGE_UNAVAILABLE:
         raise error
@@ -140,7 +140,7 @@ def _in_user_cache(repository: Repository, revision: str, assignment: Assignment
     try:
         snapshot = repository.snapshot(revision)
     except JobError as error:
-        return cached_instead(error, repository, revision, trust_code)
+        return fall_back_to_cache(error, repository, revision, trust_code)
     model = _download(snapshot, None, code=trust_code, weights=True)
     repository.cache_revision(revision)
     files = [*model.needed_files, *model.companion_files]

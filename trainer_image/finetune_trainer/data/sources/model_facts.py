@@ -13,7 +13,7 @@ from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.sources import model_files
 from finetune_trainer.data.sources.hub import Repository
-from finetune_trainer.data.sources.model import cached_instead, hub_repository
+from finetune_trainer.data.sources.model import fall_back_to_cache, hub_repository
 from finetune_trainer.data.sources.model_blocks import ModelBlocks, Shapes, active_width
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import BLOCK
@@ -36,7 +36,7 @@ def read_model_facts(spec: ModelSpec, claims: Mapping[str, str]) -> ModelFacts:
     try:
         return _facts_from_hub(repository, spec)
     except JobError as error:
-        return facts_of(cached_instead(error, repository, spec.revision, spec.trust_remote_code))
+        return facts_of(fall_back_to_cache(error, repository, spec.revision, spec.trust_remote_code))
 
 
 def facts_of(model: ModelFolder) -> ModelFacts:

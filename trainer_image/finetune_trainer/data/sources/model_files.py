@@ -109,12 +109,12 @@ def possible_companions(sizes: Mapping[str, int]) -> list[str]:
     Weights in another format would be the untuned ones, and some servers prefer them to the tuned ones.
     """
 
-    def comes_along(name: str) -> bool:
+    def is_copied(name: str) -> bool:
         is_weights = _OTHER_WEIGHTS.fullmatch(name) and name != OMNI_VOICES
         is_left_out = "/" in name or name.startswith(".") or name.lower() == "readme.md"
         return not (is_weights or is_left_out) and sizes[name] <= MAX_COMPANION_BYTES
 
-    return sorted({*settings_files(sizes, code=False), *filter(comes_along, sizes)})
+    return sorted({*settings_files(sizes, code=False), *filter(is_copied, sizes)})
 
 
 def has_tokenizer(files: Collection[str]) -> bool:

@@ -35,7 +35,7 @@ class ModelFolder:
     commit: str | None = None
     hub_hashes: Mapping[str, str] = field(default_factory=dict)
     """The SHA-256 of each file for which the hub has just given one."""
-    tuned: UPath | None = None
+    adapter_path: UPath | None = None
     """The folder of an adapter on this model. Its config and tokenizer override the model's."""
 
     @cached_property
@@ -45,9 +45,9 @@ class ModelFolder:
     @property
     def tokenizing_files(self) -> tuple[UPath, list[str]]:
         """The folder and the names of the files that decide how rows become tokens."""
-        if self.tuned is None:
+        if self.adapter_path is None:
             return self.path, self.small_files
-        return self.tuned, model_files.settings_files(listed_files(self.tuned), code=self.trust_code)
+        return self.adapter_path, model_files.settings_files(listed_files(self.adapter_path), code=self.trust_code)
 
     @property
     def small_files(self) -> list[str]:
@@ -55,8 +55,12 @@ class ModelFolder:
 
     def processor_files(self) -> dict[str, bytes]:
         """Returns the files that decide how images become pixel tensors. An adapter's files override the model's."""
-        names = set(listed_files(self.tuned)).intersection(model_files.PROCESSOR_FILES) if self.tuned else ()
-        return self.own_processor_files() | {name: ((self.tuned or self.path) / name).read_bytes() for name in names}
+        names = (
+            set(listed_files(self.adapter_path)).intersection(model_files.PROCESSOR_FILES) if self.adapter_path else ()
+        )
+        return self.own_processor_files() | {
+            name: ((self.adapter_path or self.path) / name).read_bytes() for name in names
+        }
 
     def own_processor_files(self) -> dict[str, bytes]:
         names = [CONFIG, *(name for name in model_files.PROCESSOR_FILES if name in self.files)]

@@ -60,7 +60,7 @@ def first_difference(stored: Mapping[str, KnownFile], found: Mapping[str, KnownF
     A missing Python file does not count. Copies of a model leave out the scripts that its code does not import, and a
     model that lacks an imported one cannot be loaded anyway.
     """
-    for name in computing_files({**stored, **found}):
+    for name in model_defining_files({**stored, **found}):
         if name.endswith(".py") and name not in found:
             continue
         if name not in stored or name not in found or not stored[name].is_same_as(found[name]):
@@ -69,10 +69,10 @@ def first_difference(stored: Mapping[str, KnownFile], found: Mapping[str, KnownF
 
 
 def model_hash(files: Mapping[str, KnownFile]) -> str:
-    return content_key([(name, files[name].sha256) for name in computing_files(files)])
+    return content_key([(name, files[name].sha256) for name in model_defining_files(files)])
 
 
-def computing_files(files: Mapping[str, KnownFile]) -> list[str]:
+def model_defining_files(files: Mapping[str, KnownFile]) -> list[str]:
     """Returns the files that decide what the model computes: its config, weights and code.
 
     The tokenizer's files are left out, because the hash of the examples covers their effect.

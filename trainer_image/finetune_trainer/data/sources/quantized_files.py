@@ -31,7 +31,7 @@ _COMPRESSED_FORMATS = (
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
 )
 _STORAGE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-_WRITES_THE_STREAM = re.compile(r"(down|out|o)_proj\.|\.(w2|fc2|dense|dense_4h_to_h)\.")
+_OUTPUT_PROJECTION = re.compile(r"(down|out|o)_proj\.|\.(w2|fc2|dense|dense_4h_to_h)\.")
 
 
 class Scheme(NamedTuple):
@@ -163,7 +163,7 @@ def _matrix_of(name: str, size: int, hidden: int) -> list[int]:
     Nearly every layer either reads or writes the residual stream, so one side is usually the hidden size.
     """
     side = math.gcd(size, hidden)
-    return [side, size // side] if _WRITES_THE_STREAM.search(name) else [size // side, side]
+    return [side, size // side] if _OUTPUT_PROJECTION.search(name) else [size // side, side]
 
 
 def _refused(how: str) -> JobError:

@@ -10,7 +10,7 @@ from finetune_trainer.data.sources.model_facts import EMBEDDING, HEAD
 from finetune_trainer.data.sources.model_files import StoredTensor, read_range
 from finetune_trainer.data.sources.model_folder import ModelFolder
 
-Rows = NDArray[np.float32]
+Embeddings = NDArray[np.float32]
 
 # Relative to its norm, the embedding row of <|im_end|> is 0.014 from another one in SmolLM2-135M, and 0.14 in its
 # Instruct model.
@@ -54,7 +54,7 @@ def added_after_training(model: ModelFolder, token_ids: Collection[int]) -> set[
     return {token_id for token_id, flag in zip(token_ids, is_new, strict=True) if flag}
 
 
-def _looks_like_noise(rows: Rows, mean: Rows, deviation: float) -> NDArray[np.bool_]:
+def _looks_like_noise(rows: Embeddings, mean: Embeddings, deviation: float) -> NDArray[np.bool_]:
     """Returns whether each embedding row looks randomly initialized.
 
     It must have the initializer's standard deviation and be orthogonal to the mean, both within four standard errors.
@@ -83,7 +83,7 @@ def _has_near_duplicate(table: StoredTensor, token_id: int) -> bool:
     return int(close.sum()) > 1
 
 
-def _rows(table: StoredTensor, first: int, end: int) -> Rows:
+def _rows(table: StoredTensor, first: int, end: int) -> Embeddings:
     end = min(end, table.shape[0])
     row_bytes = (table.end - table.start) // table.shape[0]
     content = read_range(table.file, table.start + first * row_bytes, table.start + end * row_bytes)

@@ -16,7 +16,7 @@ from finetune_trainer.packing.documents import Document, Indices, next_token_doc
 if TYPE_CHECKING:
     from finetune_trainer.model.forward import Forward
 
-_GENTLE_BETA = 0.1
+_CHECK_BETA = 0.1
 _REFERENCE_PASS = ScoringPass(
     REFERENCE, "the pairs with the reference model", lambda forward: forward.sequence_sums(forward.token_logprobs())
 )
@@ -58,7 +58,7 @@ class Preference(Objective):
         A steep loss would amplify rounding errors, or leave random pairs with no gradient to compare.
         """
         assert self.training.preference is not None
-        preference = self.training.preference.model_copy(update={"beta": _GENTLE_BETA})
+        preference = self.training.preference.model_copy(update={"beta": _CHECK_BETA})
         return replace(self, training=self.training.model_copy(update={"preference": preference}))
 
     def check_example(self, documents: Sequence[Document], random: np.random.RandomState) -> Sequence[Document]:

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from finetune_trainer.data.chat.token_spans import shared_length
+from finetune_trainer.data.chat.token_spans import common_prefix_length
 from finetune_trainer.data.encoder import ParsedRow
 from finetune_trainer.data.row_warnings import RowNotes, RowWarning
 from finetune_trainer.data.shapes.chats import Chat, opens_with_question, read_chat
@@ -66,7 +66,7 @@ def _prompt_length(chosen: Chat, rejected: Chat, *, has_own_prompt: bool) -> int
     first, second = ([_without_weight(message) for message in chat.messages] for chat in (chosen, rejected))
     if first == second:
         return RowWarning.EQUAL_ANSWERS
-    common = shared_length(first, second)
+    common = common_prefix_length(first, second)
     for rest in (first[common:], second[common:]):
         roles = [message["role"] for message in rest]
         if "user" in roles or "system" in roles:
@@ -89,6 +89,6 @@ def _split_texts(chosen: str, rejected: str) -> tuple[str, str, str]:
 
     A trailing space goes with the rest, because tokenizers attach a space to the next token.
     """
-    common = _UP_TO_LAST_SPACE.match(chosen[: shared_length(chosen, rejected)])
+    common = _UP_TO_LAST_SPACE.match(chosen[: common_prefix_length(chosen, rejected)])
     end = len(common[0].rstrip(" ")) if common else 0
     return chosen[:end], chosen[end:], rejected[end:]

@@ -21,8 +21,8 @@ class PairEncoder(RowEncoder):
             return []
         chosen, rejected = (sequence.input_ids for sequence in pair)
         common = common_length(chosen, rejected)
-        if self.cuts and common >= self.max_length:
-            row.notes.add(RowWarning.CUT_BEFORE_DIFFERENCE)
+        if self.truncates and common >= self.max_length:
+            row.notes.add(RowWarning.TRUNCATED_BEFORE_DIFFERENCE)
         elif common == len(chosen) == len(rejected) <= self.max_length:
             row.notes.add(RowWarning.EQUAL_ANSWERS)
         else:

@@ -84,12 +84,12 @@ def read_manifest(output: UPath, checkpoint: Checkpoint) -> CheckpointManifest |
         # An interrupted write cannot produce an unsafe file name. Skipping the checkpoint would let the next save
         # delete it.
         if any(entry["loc"][-1:] == ("[key]",) for entry in error.errors()):
-            raise not_as_written(output / checkpoint.path / MANIFEST_NAME, error) from error
+            raise malformed_checkpoint(output / checkpoint.path / MANIFEST_NAME, error) from error
         return None
     return manifest if manifest.step == checkpoint.step else None
 
 
-def not_as_written(file: UPath, problem: str | Exception) -> JobError:
+def malformed_checkpoint(file: UPath, problem: str | Exception) -> JobError:
     """Returns the error for a file of a committed checkpoint that must not be used, whatever its hash says."""
     if isinstance(problem, ValidationError):
         problem = problem.errors()[0]["msg"].removeprefix("Value error, ")
@@ -97,7 +97,7 @@ def not_as_written(file: UPath, problem: str | Exception) -> JobError:
     return JobError(Reason.OUTPUT_CONFLICT, f"{cause}; copy that checkpoint again, or delete it to use an older one")
 
 
-def whole_checkpoints(output: UPath) -> list[Checkpoint]:
+def committed_checkpoints(output: UPath) -> list[Checkpoint]:
     """Returns the checkpoints that were committed, newest first."""
     return [checkpoint for checkpoint in list_checkpoints(output) if read_manifest(output, checkpoint)]
 

@@ -55,7 +55,7 @@ class Checkpointer:
         self._best_step: int | None = None
 
     def restore(self) -> list[StepMetrics]:
-        """Load the newest whole checkpoint, and return the metrics of the steps that it holds."""
+        """Load the newest intact checkpoint, and return the metrics of the steps that it holds."""
         output = self._attempt.output
         for checkpoint in self._peers.compute_on_rank_zero(lambda: catalog.list_checkpoints(output)):
             manifest = self._verified_manifest(checkpoint)
@@ -67,7 +67,7 @@ class Checkpointer:
             return parse_metrics((output / checkpoint.path / METRICS_NAME).read_bytes())
         return []
 
-    def go_back_to(self, step: int) -> bool:
+    def load_step(self, step: int) -> bool:
         """Loads an earlier step for the export. Returns False if that step has no intact checkpoint."""
         checkpoints = self._peers.compute_on_rank_zero(lambda: catalog.list_checkpoints(self._attempt.output))
         for checkpoint in checkpoints:
@@ -87,7 +87,7 @@ class Checkpointer:
         return overdue or step % self._spec.every_steps == 0
 
     def reserve_memory(self, total_steps: int) -> None:
-        """If a background save is likely to come, allocate its host buffers now, while training goes on."""
+        """If a background save is likely to come, allocate its host buffers now, while training continues."""
         half_due = time.monotonic() - self._saved_at >= self._spec.every_minutes * 60 / 2
         if not self._reserved and (half_due or self._spec.every_steps < total_steps):
             self._reserved = True
@@ -155,8 +155,10 @@ class Checkpointer:
         if manifest is None:
             problem = "it was never finished"
         else:
-            share = sorted(manifest.files.items())[peers.rank :: peers.size]
-            damaged = [name for name, digest in share if not matches_digest(output / checkpoint.path / name, digest)]
+            own_files = sorted(manifest.files.items())[peers.rank :: peers.size]
+            damaged = [
+                name for name, digest in own_files if not matches_digest(output / checkpoint.path / name, digest)
+            ]
             damaged = [name for of_rank in peers.all_gather(damaged) for name in of_rank]
             if not damaged:
                 return manifest

@@ -10,7 +10,7 @@ from finetune_api.paths import ConfinedPath
 from finetune_api.spec.hardware import Precision
 from finetune_api.spec.training import LoraSpec
 from finetune_trainer.data.sources.known_files import is_settings_file
-from finetune_trainer.output.checkpoints.catalog import not_as_written
+from finetune_trainer.output.checkpoints.catalog import malformed_checkpoint
 from finetune_trainer.output.files import read_if_present
 
 RECIPE_NAME = "export.json"
@@ -53,4 +53,4 @@ def read_recipe(checkpoint: UPath) -> ExportRecipe | None:
     try:
         return ExportRecipe.model_validate_json(content) if content else None
     except ValidationError as error:
-        raise not_as_written(checkpoint / RECIPE_NAME, error) from error
+        raise malformed_checkpoint(checkpoint / RECIPE_NAME, error) from error

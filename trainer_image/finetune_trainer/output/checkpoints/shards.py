@@ -17,11 +17,11 @@ from finetune_trainer.base.liveness import report_alive
 from finetune_trainer.base.mesh import Axis
 from finetune_trainer.base.tensor_files import DTYPE_NAMES, DTYPES, TensorHeader, file_order, file_start, tensor_bytes
 from finetune_trainer.data.sources.model_files import StoredTensor, read_tensors
-from finetune_trainer.output.checkpoints.catalog import not_as_written
+from finetune_trainer.output.checkpoints.catalog import malformed_checkpoint
 from finetune_trainer.output.checkpoints.index import INDEX_NAME, Shard, ShardedTensor, ShardIndex, shard_file
 from finetune_trainer.output.files import Digest, open_durably, write_durably
 from finetune_trainer.output.migrations.checkpoint_format_1 import PickledShards
-from finetune_trainer.output.tensors import local_part
+from finetune_trainer.output.tensors import local_shard
 
 T = TypeVar("T")
 
@@ -29,41 +29,41 @@ _CHUNK_BYTES = 16 * 2**20
 """The chunk size for writing and reading large tensors, because an upload to S3 copies the buffer that it is given."""
 
 
-class _Held(NamedTuple):
+class _LocalShard(NamedTuple):
     """The block of a tensor that one rank holds."""
 
     dtype: str
-    whole_shape: tuple[int, ...]
+    global_shape: tuple[int, ...]
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "_Held":
+    def of(cls, tensor: Tensor) -> "_LocalShard":
         offsets = (0,) * tensor.ndim
         if isinstance(tensor, DTensor):
             _, offsets = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
-        return cls(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), tuple(offsets), tuple(local_part(tensor).shape))
+        return cls(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), tuple(offsets), tuple(local_shard(tensor).shape))
 
 
 def write_shards(folder: UPath, tensors: dict[str, Tensor], peers: Axis) -> dict[str, Digest]:
     """Every rank calls this. It returns the files that this rank wrote."""
-    held = peers.gather_on_rank_zero({name: _Held.of(tensor) for name, tensor in tensors.items()})
+    held = peers.gather_on_rank_zero({name: _LocalShard.of(tensor) for name, tensor in tensors.items()})
     index, names_by_rank = _assign_writers(held)
     names = peers.compute_on_rank_zero(lambda: names_by_rank)[peers.rank]
 
     def write() -> dict[str, Digest]:
         file = shard_file(peers.rank)
-        written = {file: _write_file(folder / file, {name: local_part(tensors[name]) for name in names})}
+        written = {file: _write_file(folder / file, {name: local_shard(tensors[name]) for name in names})}
         if peers.is_rank_zero:
             written[INDEX_NAME] = write_durably(folder / INDEX_NAME, index.model_dump_json().encode())
         return written
 
-    return _failing_together(peers, write)
+    return _raising_on_all_ranks(peers, write)
 
 
-def _assign_writers(held_by_rank: list[dict[str, _Held]]) -> tuple[ShardIndex, list[list[str]]]:
+def _assign_writers(held_by_rank: list[dict[str, _LocalShard]]) -> tuple[ShardIndex, list[list[str]]]:
     """A block that several ranks hold is written once, by the one that has the least to write so far."""
-    holders: dict[tuple[str, _Held], list[int]] = defaultdict(list)
+    holders: dict[tuple[str, _LocalShard], list[int]] = defaultdict(list)
     for rank, held in enumerate(held_by_rank):
         for name, block in held.items():
             holders[name, block].append(rank)
@@ -72,7 +72,7 @@ def _assign_writers(held_by_rank: list[dict[str, _Held]]) -> tuple[ShardIndex, l
     loads = [0] * len(held_by_rank)
     for (name, block), ranks in holders.items():
         if name not in tensors:
-            tensors[name] = ShardedTensor(dtype=block.dtype, shape=block.whole_shape, shards=[])
+            tensors[name] = ShardedTensor(dtype=block.dtype, shape=block.global_shape, shards=[])
         if size := math.prod(block.shape):
             writer = min(ranks, key=loads.__getitem__)
             loads[writer] += size
@@ -93,7 +93,7 @@ def _write_file(file: UPath, tensors: Mapping[str, Tensor]) -> Digest:
     return writer.digest()
 
 
-def _failing_together(peers: Axis, work: Callable[[], T]) -> T:
+def _raising_on_all_ranks(peers: Axis, work: Callable[[], T]) -> T:
     """Runs `work`, and raises the lowest failing rank's error on every rank.
 
     This way the job reports the real error, and not a lost connection.
@@ -116,14 +116,14 @@ class _SafetensorsShards:
         try:
             self.index = ShardIndex.model_validate_json((folder / INDEX_NAME).read_bytes())
         except ValidationError as error:
-            raise not_as_written(folder / INDEX_NAME, error) from error
+            raise malformed_checkpoint(folder / INDEX_NAME, error) from error
 
     def position(self, name: str, shard: Shard) -> int:
         if shard.file not in self._headers:
             self._headers[shard.file] = read_tensors(self._folder / shard.file)
         stored = self._headers[shard.file].get(name)
         if stored is None or (stored.dtype, tuple(stored.shape)) != (self.index.tensors[name].dtype, shard.shape):
-            raise not_as_written(self._folder / shard.file, f"{name} is not what {INDEX_NAME} says")
+            raise malformed_checkpoint(self._folder / shard.file, f"{name} is not what {INDEX_NAME} says")
         return stored.start
 
     def read_rows(self, stream: IO[bytes], name: str, shard: Shard, rows: slice) -> Tensor:
@@ -133,7 +133,7 @@ class _SafetensorsShards:
         for start in range(0, len(content), _CHUNK_BYTES):
             part = content[start : start + _CHUNK_BYTES]
             if stream.readinto(part) != len(part):  # type: ignore[attr-defined]
-                raise not_as_written(self._folder / shard.file, f"it ends within {name}")
+                raise malformed_checkpoint(self._folder / shard.file, f"it ends within {name}")
             report_alive()
         return values
 
@@ -167,7 +167,7 @@ class StoredTensors:
 
     def load_into(self, tensors: Mapping[str, Tensor], peers: Axis) -> None:
         """Loads this rank's shard of each tensor, which must have the stored global shape. Every rank calls this."""
-        _failing_together(peers, partial(self._fill, tensors))
+        _raising_on_all_ranks(peers, partial(self._fill, tensors))
 
     @torch.no_grad()
     def _fill(self, tensors: Mapping[str, Tensor]) -> None:
@@ -187,7 +187,7 @@ class StoredTensors:
 
         A scalar is treated as having shape (1,).
         """
-        held, local, overlaps = _Held.of(tensor), torch.atleast_1d(local_part(tensor)), []
+        held, local, overlaps = _LocalShard.of(tensor), torch.atleast_1d(local_shard(tensor)), []
         for shard in self._shards.index.tensors[name].shards:
             in_shard, in_local = [], []
             for stored_at, stored_size, at, size in zip(
@@ -199,5 +199,5 @@ class StoredTensors:
             if all(part.start < part.stop for part in in_shard):
                 overlaps.append(_Overlap(name, shard, tuple(in_shard) or (slice(0, 1),), local[tuple(in_local)]))
         if sum(overlap.target.numel() for overlap in overlaps) != local.numel():
-            raise not_as_written(self._folder / INDEX_NAME, f"its shards do not add up to {name}")
+            raise malformed_checkpoint(self._folder / INDEX_NAME, f"its shards do not add up to {name}")
         return overlaps

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from finetune_trainer.model.towers import absent_paths
 from finetune_trainer.output.migrations.checkpoint_format_1 import as_stored, without_tower_tensors
-from finetune_trainer.output.tensors import local_part, trainable_parameters
+from finetune_trainer.output.tensors import local_shard, trainable_parameters
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class TrainingState:
     def snapshot(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Copy `tensors` into their host buffers. From a GPU, all the copies are queued and then awaited once."""
         for name, tensor in tensors.items():
-            local_part(self._host_buffers[name]).copy_(local_part(tensor), non_blocking=True)
+            local_shard(self._host_buffers[name]).copy_(local_shard(tensor), non_blocking=True)
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
         return {name: self._host_buffers[name] for name in tensors}
@@ -82,8 +82,8 @@ class TrainingState:
             return buffer
         if tensor.ndim == 0:
             return buffer.pin_memory()
-        if self._pinning_works and local_part(buffer).nbytes > 0:
-            self._pin_in_place(local_part(buffer))
+        if self._pinning_works and local_shard(buffer).nbytes > 0:
+            self._pin_in_place(local_shard(buffer))
         return buffer
 
     def _pin_in_place(self, buffer: Tensor) -> None:

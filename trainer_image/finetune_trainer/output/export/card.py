@@ -28,7 +28,7 @@ class Usage:
     lora: LoraSpec | None = None
     """The LoRA settings of the run. A job that continues an adapter has that adapter's settings."""
     is_adapter: bool = False
-    grown_size: int | None = None
+    resized_vocabulary: int | None = None
     """The size of the vocabulary, if the base's must be resized to take the adapter."""
     adds_system_prompt: bool = False
     """Whether the exported chat template inserts dataset.system."""
@@ -107,7 +107,7 @@ def _loading_code(usage: Usage, *, remote_code: bool, in_nf4: bool) -> str:
     trust = ", trust_remote_code=True" if remote_code else ""
     if not usage.is_adapter:
         return f'from transformers import {name}\n\nmodel = {name}.from_pretrained("path/to/this/folder"{trust})'
-    resize = f"base.resize_token_embeddings({usage.grown_size})\n" if usage.grown_size else ""
+    resize = f"base.resize_token_embeddings({usage.resized_vocabulary})\n" if usage.resized_vocabulary else ""
     imports, setup, options = name, "", trust
     if in_nf4:
         imports = f"{name}, BitsAndBytesConfig"

@@ -24,7 +24,7 @@ from finetune_trainer.model.vocabulary import with_mean_rows
 from finetune_trainer.output.checkpoints.recipe import ExportRecipe
 from finetune_trainer.output.checkpoints.shards import StoredTensors
 from finetune_trainer.output.export.exporter import TrainedModel, WholeWeights
-from finetune_trainer.output.export.layout import Origin, plan_layout
+from finetune_trainer.output.export.layout import TensorSource, plan_layout
 from finetune_trainer.output.export.token_rows import ROWS_SUFFIX
 from finetune_trainer.output.migrations.checkpoint_format_1 import as_stored
 from finetune_trainer.output.origins import StoredCheckpoint
@@ -121,8 +121,8 @@ def _load_token_tables(model: Any, base: ModelFolder, dtype: torch.dtype) -> Non
     values: dict[Tensor, Tensor] = {}
     stored = plain_slices(base, dtype)
     for exported in plan_layout(model, tensors, (), plain_tensors(base), in_fp32=False).values():
-        for name, (_, origin) in exported.items():
-            if isinstance(origin, Origin):
-                table = tensors[origin.parameters[0]]
+        for name, (_, source) in exported.items():
+            if isinstance(source, TensorSource):
+                table = tensors[source.parameters[0]]
                 values[table] = with_mean_rows(stored[name][...].to(dtype), len(table))
     replace_parameters(model, lambda _, parameter: values.get(parameter, parameter))

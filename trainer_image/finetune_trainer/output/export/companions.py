@@ -43,10 +43,10 @@ class Companions:
     def read(cls, base: ModelFolder, model: Any, spec: ModelSpec, prepared: Prepared, *, in_fp32: bool) -> Self:
         of_base = read_companion_files(base, remote_code=prepared.facts.model.remote_code)
         sizes = prepared.facts.model.vocabulary_size, prepared.vocabulary_size
-        config = tuned_config(of_base[CONFIG], in_fp32=in_fp32, base_size=sizes[0], grown_size=sizes[1])
+        config = tuned_config(of_base[CONFIG], in_fp32=in_fp32, base_size=sizes[0], resized_vocabulary=sizes[1])
         tuned = of_base
         if prepared.adapter:
-            tuned = with_adapters_template(_with_settings_of(UPath(prepared.tuned_dir), tuned), of_base)
+            tuned = with_adapters_template(_with_settings_of(UPath(prepared.config_dir), tuned), of_base)
         tuned = _with_trained_processor(tuned | {CONFIG: config}, spec, prepared)
         if model.can_generate():
             tuned = with_stop_tokens(tuned, model.generation_config.to_diff_dict(), prepared.stop_token_ids)
@@ -54,10 +54,10 @@ class Companions:
             template = (prepared.tokenizer_dir / TEMPLATE).read_bytes().decode()
             tuned = with_template(tuned, template, is_only_template=spec.chat_template is not None)
         if system := read_shared_system(prepared.tokenizer_dir):
-            tuned = _with_system(tuned, system, Tokenizer(prepared.tuned_dir, spec))
+            tuned = _with_system(tuned, system, Tokenizer(prepared.config_dir, spec))
         special_tokens = {}
         if spec.special_tokens:
-            tokenizer = Tokenizer(prepared.tuned_dir, spec)
+            tokenizer = Tokenizer(prepared.config_dir, spec)
             tuned = with_special_tokens(tuned, tokenizer.stock.added_tokens_decoder, tokenizer.requested_ids)
             special_tokens = dict(zip(spec.special_tokens, tokenizer.requested_ids, strict=True))
         return cls(of_base, tuned, special_tokens)

@@ -23,20 +23,20 @@ def unfinished_folders(output: UPath, export: dict[str, Digest], spec: FineTuneJ
         paths = [path for path in export if path.startswith(f"{folder}/")]
         if not paths:
             problems[folder] = f"{folder}/ has not been exported"
-        elif path := next((path for path in paths if not _is_whole(output / path, export[path])), None):
+        elif path := next((path for path in paths if not _is_intact(output / path, export[path])), None):
             problems[folder] = f"{path} is missing or has changed"
     return problems
 
 
-def has_undamaged_checkpoint(output: UPath, step: int) -> bool:
+def has_intact_checkpoint(output: UPath, step: int) -> bool:
     for checkpoint in list_checkpoints(output):
         manifest = read_manifest(output, checkpoint) if checkpoint.step == step else None
-        if manifest and all(_is_whole(output / checkpoint.path / name, own) for name, own in manifest.files.items()):
+        if manifest and all(_is_intact(output / checkpoint.path / name, own) for name, own in manifest.files.items()):
             return True
     return False
 
 
-def _is_whole(file: UPath, digest: Digest) -> bool:
+def _is_intact(file: UPath, digest: Digest) -> bool:
     if not file.is_file():
         return False
     return file.name == CARD or _matches(file, digest, stamp_of(file))

@@ -41,7 +41,7 @@ def usage_of(architecture: Architecture, recipe: ExportRecipe, *, is_adapter: bo
         class_name,
         recipe.lora,
         is_adapter=True,
-        grown_size=recipe.vocabulary_size,
+        resized_vocabulary=recipe.vocabulary_size,
         adds_system_prompt=adds_system_prompt,
         serving_note=recipe.serving_note,
     )

@@ -90,7 +90,7 @@ class ExportFolder(ExportFiles):
             elif name == CARD:
                 to_publish.discard(name)  # The user may have edited the model card, so it is kept.
             else:
-                self._attempt.set_aside(prefix + name)
+                self._attempt.back_up(prefix + name)
         for name in sorted(to_publish, key=lambda name: name in _CONFIG_FILES):
             make_folder((target / name).parent)
             self._attempt.promote(self.staged / name, target / name)

@@ -13,7 +13,7 @@ from finetune_trainer.data.sources.model_files import BLOCK, StoredTensor, unsup
 from finetune_trainer.model.stored_names import StoredNames
 
 
-class Origin(NamedTuple):
+class TensorSource(NamedTuple):
     parameters: tuple[str, ...]
     """The model's names of the parameters that the tensor is made from."""
     converted_name: str | None = None
@@ -26,7 +26,7 @@ class Origin(NamedTuple):
 
 class ExportedTensor(NamedTuple):
     header: TensorHeader
-    origin: Origin | None
+    source: TensorSource | None
     """The parameters that the tensor is made from, or None if it is copied from the base."""
 
 
@@ -50,26 +50,26 @@ def plan_layout(
     A tensor keeps its dtype from the base, unless the run computed in fp32. Rounding would then lose updates that the
     run relied on.
     """
-    origins = _origins(model, tensors, stored)
+    sources = _tensor_sources(model, tensors, stored)
     layout: Layout = defaultdict(dict)
     for name, tensor in stored.items():
         exported = ExportedTensor(TensorHeader(tensor.dtype, tensor.shape, tensor.end - tensor.start), None)
-        if name in origins:
-            origin, shape = origins[name]
+        if name in sources:
+            source, shape = sources[name]
             dtype = DTYPES[tensor.dtype]
-            is_exact = all(tensors[own].dtype in (dtype, torch.float32) for own in origin.parameters)
-            if is_exact or any(own in changed for own in origin.parameters):
+            is_exact = all(tensors[own].dtype in (dtype, torch.float32) for own in source.parameters)
+            if is_exact or any(own in changed for own in source.parameters):
                 widened = in_fp32 and dtype.is_floating_point
-                exported = ExportedTensor(TensorHeader.of(shape, torch.float32 if widened else dtype), origin)
+                exported = ExportedTensor(TensorHeader.of(shape, torch.float32 if widened else dtype), source)
         layout[tensor.file.name][name] = exported
 
     # The files lack a head that was tied until now, and a few parameters that transformers gives initial values.
-    placed = {id(tensors[own]) for origin, _ in origins.values() for own in origin.parameters}
+    placed = {id(tensors[own]) for source, _ in sources.values() for own in source.parameters}
     for own in sorted(changed):
         if id(tensors[own]) not in placed:
             placed.add(id(tensors[own]))
             header = _header_for_new(list(tensors[own].shape), layout)
-            layout[max(layout)][own] = ExportedTensor(header, Origin((own,)))
+            layout[max(layout)][own] = ExportedTensor(header, TensorSource((own,)))
     return dict(layout)
 
 
@@ -78,7 +78,7 @@ def _header_for_new(shape: list[int], layout: Layout) -> TensorHeader:
 
     A matrix takes the dtype of an exported one with the same shape, so an untied head takes the embedding's.
     """
-    headers = (header for tensors in layout.values() for header, origin in tensors.values() if origin)
+    headers = (header for tensors in layout.values() for header, source in tensors.values() if source)
     twins = (header for header in headers if header.shape == shape and len(shape) == 2)
     return next(twins, TensorHeader.of(shape, torch.float32))
 
@@ -90,19 +90,19 @@ def stored_dtypes(layout: Layout, tensors: Mapping[str, Tensor]) -> StoredDtypes
     """
     kinds: dict[int, set[torch.dtype]] = defaultdict(set)
     for exported in layout.values():
-        for header, origin in exported.values():
-            for own in origin.parameters if origin else ():
+        for header, source in exported.values():
+            for own in source.parameters if source else ():
                 kinds[id(tensors[own])].add(DTYPES[header.dtype])
     of_names = {name: kinds.get(id(tensor), {torch.float32}) for name, tensor in tensors.items()}
     return {name: next(iter(own)) if len(own) == 1 else None for name, own in of_names.items()}
 
 
-def _origins(
+def _tensor_sources(
     model: Any, tensors: Mapping[str, Tensor], stored: Mapping[str, StoredTensor]
-) -> dict[str, tuple[Origin, list[int]]]:
+) -> dict[str, tuple[TensorSource, list[int]]]:
     """Returns the origin and the present shape of each stored tensor that was loaded into a parameter."""
     parameters = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
-    origins = {}
+    sources = {}
     converted_by_block = defaultdict(list)
     stored_names = StoredNames(model, tensors)
     for name in stored:
@@ -110,10 +110,10 @@ def _origins(
         if own in parameters and converter:
             converted_by_block[_block_of(own)].append(name)
         elif own in parameters:
-            origins[name] = Origin((own,)), list(parameters[own].shape)
+            sources[name] = TensorSource((own,)), list(parameters[own].shape)
 
     # A conversion can make several parameters from one tensor, or one from several, but only within a block.
-    as_is = {id(parameters[origin.parameters[0]]) for origin, _ in origins.values()}
+    as_is = {id(parameters[source.parameters[0]]) for source, _ in sources.values()}
     made_by_block = defaultdict(list)
     for own, parameter in parameters.items():
         if id(parameter) not in as_is:
@@ -126,8 +126,8 @@ def _origins(
             converted_name = _matching_name(name, reverted, model.base_model_prefix)
             shape = list(reverted[converted_name].shape)
             transposed = shape != stored[name].shape == [*shape[:-2], *shape[:-3:-1]]
-            origins[name] = Origin(made, converted_name, transposed), stored[name].shape if transposed else shape
-    return origins
+            sources[name] = TensorSource(made, converted_name, transposed), stored[name].shape if transposed else shape
+    return sources
 
 
 def converted_back(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

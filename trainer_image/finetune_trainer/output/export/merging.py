@@ -24,10 +24,10 @@ class Merger:
     def __init__(self, model: PeftModel, dtypes: StoredDtypes) -> None:
         """`dtypes` gives the type in which each weight will be stored. Only `gather` needs it."""
         self._base = model.get_base_model()
-        self._packed = nf4_slots(self._base)
-        self._stand_ins = {slot: _empty_like(getattr(*slot)) for slot in self._packed.values()}
+        self._nf4_slots = nf4_slots(self._base)
+        self._placeholders = {slot: _empty_like(getattr(*slot)) for slot in self._nf4_slots.values()}
         """A meta parameter for each NF4 weight, because the quantized weight is not a parameter itself."""
-        self._packed_slots = {id(empty): slot for slot, empty in self._stand_ins.items()}
+        self._slot_by_placeholder = {id(empty): slot for slot, empty in self._placeholders.items()}
         self._layers: dict[int, list[nn.Module]] = defaultdict(list)
         for layer in self._base.modules():
             if isinstance(layer, LoraLayer | TrainableTokensLayer):
@@ -38,7 +38,7 @@ class Merger:
     def base_tensors(self) -> dict[str, Tensor]:
         """Returns the base model's tensors, under the names that they had before PEFT wrapped their layers."""
         tensors = named_tensors(self._base)
-        for name, slot in self._packed.items():
+        for name, slot in self._nf4_slots.items():
             tensors[name] = self._weight(slot)
             for part in nf4_parameter_names(name):
                 del tensors[part]
@@ -49,19 +49,19 @@ class Merger:
         }
 
     def changes(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._layers or id(tensor) in self._packed_slots
+        return id(tensor) in self._layers or id(tensor) in self._slot_by_placeholder
 
     def _weight(self, slot: Slot) -> Tensor:
-        return self._stand_ins[slot] if slot in self._stand_ins else getattr(*slot)
+        return self._placeholders[slot] if slot in self._placeholders else getattr(*slot)
 
     @torch.no_grad()
     def gather(self, tensor: Tensor) -> Tensor:
         """Returns the whole tensor with the adapter's update added. Every rank calls this."""
-        slot = self._packed_slots.get(id(tensor))
+        slot = self._slot_by_placeholder.get(id(tensor))
         whole = gathered_and_dequantized(slot) if slot else gathered(tensor)
         for layer in self._layers.get(id(tensor), ()):
             if isinstance(layer, LoraLayer):
-                with whole_factors(layer):
+                with gathered_factors(layer):
                     whole = add_and_round(whole, layer.get_delta_weight(ADAPTER), self._dtypes[id(tensor)])
             else:
                 whole = _with_trained_rows(whole, layer)
@@ -78,7 +78,7 @@ def _with_trained_rows(whole: Tensor, layer: TrainableTokensLayer) -> Tensor:
 
 
 @contextmanager
-def whole_factors(layer: LoraLayer) -> Iterator[None]:
+def gathered_factors(layer: LoraLayer) -> Iterator[None]:
     """Replaces the layer's sharded LoRA factors with all-gathered ones inside the block. Every rank enters this."""
     shards = {factor[ADAPTER]: factor[ADAPTER].weight for factor in (layer.lora_A, layer.lora_B)}
     for linear, shard in shards.items():

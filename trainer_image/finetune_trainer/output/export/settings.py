@@ -13,11 +13,11 @@ GENERATION_CONFIG = "generation_config.json"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
-def tuned_config(config: bytes, *, in_fp32: bool, base_size: int, grown_size: int | None) -> bytes:
+def tuned_config(config: bytes, *, in_fp32: bool, base_size: int, resized_vocabulary: int | None) -> bytes:
     """Returns the export's config.json.
 
-    `base_size` and `grown_size` are vocabulary sizes. A nested config may repeat a setting at each level, so every
-    level is edited.
+    `base_size` and `resized_vocabulary` are vocabulary sizes. A nested config may repeat a setting at each level,
+    so every level is edited.
     """
     sections = nested_sections(json.loads(config))
     for path, section in sections.items():
@@ -27,8 +27,8 @@ def tuned_config(config: bytes, *, in_fp32: bool, base_size: int, grown_size: in
             if in_fp32 and section.get(key):
                 config = with_value(config, (*path, key), "float32")
         is_innermost = path == max(sections, key=len)
-        if grown_size and (is_innermost or section.get("vocab_size") == base_size):
-            config = with_value(config, (*path, "vocab_size"), grown_size)
+        if resized_vocabulary and (is_innermost or section.get("vocab_size") == base_size):
+            config = with_value(config, (*path, "vocab_size"), resized_vocabulary)
     return config
 
 

@@ -58,7 +58,7 @@ def with_system_prompt(template: str, system: str, tokenizer: Any, *, for_tools:
     `tokenizer` gives the template's special tokens.
     """
     template = without_system_prompt(template)
-    parts = takes_only_parts(template, tokenizer, for_tools=for_tools)
+    parts = requires_content_parts(template, tokenizer, for_tools=for_tools)
     probe = [("system", MARK), ("user", "Question")]
     has_role = MARK in _rendered(template, tokenizer, probe, parts=parts, for_tools=for_tools)
     content = "[{'type': 'text', 'text': trained_system}]" if parts else "trained_system"
@@ -76,7 +76,7 @@ def has_system_prompt(files: Mapping[str, bytes | None]) -> bool:
     return any(_OPENING.strip().encode() in content for content in files.values() if content)
 
 
-def takes_only_parts(template: str, tokenizer: Any, *, for_tools: bool = False) -> bool:
+def requires_content_parts(template: str, tokenizer: Any, *, for_tools: bool = False) -> bool:
     """Returns whether the template accepts content only as a list of typed parts, as some multimodal ones do."""
     probe = [("user", "Question"), ("assistant", MARK)]
     as_text, as_parts = (_rendered(template, tokenizer, probe, parts=p, for_tools=for_tools) for p in (False, True))

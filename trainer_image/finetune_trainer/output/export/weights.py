@@ -12,16 +12,16 @@ from finetune_trainer.base.tensor_files import DTYPES, file_order, file_start, t
 from finetune_trainer.data.sources.model_files import StoredTensor, read_range
 from finetune_trainer.model.plain_checkpoint import ComputedTensor, DequantizedTensor
 from finetune_trainer.output.export.folder import ExportFiles
-from finetune_trainer.output.export.layout import Layout, Origin, converted_back
+from finetune_trainer.output.export.layout import Layout, TensorSource, converted_back
 from finetune_trainer.output.export.settings import with_value
 from finetune_trainer.output.files import open_durably
 
 _CHUNK_BYTES = 64 * 2**20
 
 
-def set_aside(layout: Layout, stored: Mapping[str, StoredTensor], file: UPath) -> dict[str, StoredTensor]:
+def copy_base_tensors(layout: Layout, stored: Mapping[str, StoredTensor], file: UPath) -> dict[str, StoredTensor]:
     """Copies the tensors that the model does not hold into `file`, as the base may change or go before the export."""
-    names = [name for tensors in layout.values() for name, tensor in tensors.items() if tensor.origin is None]
+    names = [name for tensors in layout.values() for name, tensor in tensors.items() if tensor.source is None]
     copies: dict[str, StoredTensor] = {}
     if not names:
         return copies
@@ -44,18 +44,18 @@ def write_weights(
 
     Every rank calls this. `gather` returns a whole parameter, and only the rank that has a folder keeps it.
     """
-    source = _Source(model, gather, keeps=folder is not None)
+    cache = _GatherCache(model, gather, keeps=folder is not None)
     for file, tensors in layout.items():
         headers = {name: tensor.header for name, tensor in tensors.items()}
         with folder.open(file) if folder else nullcontext() as writer:
             if writer:
                 writer.write(file_start(headers))
             for name in file_order(headers):
-                header, origin = tensors[name]
-                if origin:
-                    source.gather(origin)
-                if writer and origin:
-                    writer.write(tensor_bytes(source.tensor(origin).to(DTYPES[header.dtype])))
+                header, source = tensors[name]
+                if source:
+                    cache.gather(source)
+                if writer and source:
+                    writer.write(tensor_bytes(cache.tensor(source).to(DTYPES[header.dtype])))
                 elif writer:
                     writer.writelines(_chunks(copies[name]))
 
@@ -82,7 +82,7 @@ def tuned_index(index: bytes, layout: Layout, stored: Mapping[str, StoredTensor]
     return index
 
 
-class _Source:
+class _GatherCache:
     """Caches the gathered tensors of one origin, since a block's experts are all made from the same few parameters."""
 
     def __init__(self, model: Any, gather: Callable[[str], Tensor], *, keeps: bool) -> None:
@@ -92,21 +92,21 @@ class _Source:
         self._parameters: tuple[str, ...] = ()
         self._held: dict[str, Tensor] = {}
 
-    def gather(self, origin: Origin) -> None:
+    def gather(self, source: TensorSource) -> None:
         """Every rank calls this, because the parameters may be sharded."""
-        if origin.parameters == self._parameters:
+        if source.parameters == self._parameters:
             return
-        self._parameters, self._held = origin.parameters, {}
-        for name in origin.parameters:
+        self._parameters, self._held = source.parameters, {}
+        for name in source.parameters:
             whole = self._gather(name)
             if self._keeps:
                 self._held[name] = whole.cpu()
-        if self._keeps and origin.converted_name:
+        if self._keeps and source.converted_name:
             self._held = converted_back(self._model, self._held)
 
-    def tensor(self, origin: Origin) -> Tensor:
-        tensor = self._held[origin.converted_name or origin.parameters[0]]
-        return tensor.mT if origin.transposed else tensor
+    def tensor(self, source: TensorSource) -> Tensor:
+        tensor = self._held[source.converted_name or source.parameters[0]]
+        return tensor.mT if source.transposed else tensor
 
 
 def _chunks(tensor: StoredTensor) -> Iterator[bytes]:

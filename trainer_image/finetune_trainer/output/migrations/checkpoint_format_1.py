@@ -15,7 +15,7 @@ from upath import UPath
 
 from finetune_trainer.base.tensor_files import DTYPE_NAMES
 from finetune_trainer.model.towers import without_wrapper
-from finetune_trainer.output.checkpoints.catalog import not_as_written
+from finetune_trainer.output.checkpoints.catalog import malformed_checkpoint
 from finetune_trainer.output.checkpoints.index import Shard, ShardIndex
 
 _METADATA = ".metadata"
@@ -85,7 +85,7 @@ class PickledShards:
         try:
             self.index = self._read_index(_Unpickler(io.BytesIO(content)).load().state)
         except (pickle.UnpicklingError, *_MALFORMED) as error:
-            raise not_as_written(folder / _METADATA, error) from error
+            raise malformed_checkpoint(folder / _METADATA, error) from error
 
     def position(self, name: str, shard: Shard) -> int:
         return self._ranges[name, shard.offsets][0]
@@ -97,11 +97,13 @@ class PickledShards:
         try:
             tensor = torch.load(content, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
-            raise not_as_written(file, "its pickle holds more than a tensor, and loading it could run code") from error
+            raise malformed_checkpoint(
+                file, "its pickle holds more than a tensor, and loading it could run code"
+            ) from error
         except _MALFORMED as error:
-            raise not_as_written(file, f"{name} cannot be read") from error
+            raise malformed_checkpoint(file, f"{name} cannot be read") from error
         if not isinstance(tensor, Tensor) or tensor.shape != shard.shape:
-            raise not_as_written(file, f"{name} is not what {_METADATA} says")
+            raise malformed_checkpoint(file, f"{name} is not what {_METADATA} says")
         return tensor[rows] if tensor.ndim else tensor[None]
 
     def _read_index(self, metadata: dict[str, Any]) -> ShardIndex:

@@ -19,7 +19,7 @@ _SETTINGS = ("columns", "evalFraction", "maxBadRows")
 _COLUMNS = ("prompt", "completion", "messages", "text")
 
 
-def apply_to(run: RunRecord, spec: FineTuneJobSpec) -> bool:
+def began_under_these_rules(run: RunRecord, spec: FineTuneJobSpec) -> bool:
     """Tells whether the run began under these rules, and the job uses no setting that they lacked."""
     names = non_default_settings(spec, Affects.TOKENS)
     later = {name for name in names if name.startswith("dataset.")} - {f"dataset.{key}" for key in _SETTINGS}

@@ -16,7 +16,7 @@ def complete_record(path: UPath) -> UPath:
     """Returns the file that holds the whole preparation record of `path`.
 
     A record used to be stored twice: whole as NAME.full.json, and with fewer fields as NAME.json. Where the first
-    exists, it goes on being the one that is read and replaced.
+    exists, it remains the one that is read and replaced.
     """
     full = path.with_suffix(".full.json")
     return full if full.exists() else path
@@ -33,7 +33,7 @@ def read_token_record(entry: UPath) -> TokenRecord:
     return TokenRecord.model_validate_json(file.read_bytes()) if file.exists() else TokenRecord()
 
 
-def has_its_data_hash(folder: Path) -> bool:
+def matches_data_hash(folder: Path) -> bool:
     """Verifies examples whose entry lists no hashes, by computing the data hash in their record from the files."""
     record = DataRecord.model_validate_json((folder / RECORD_FILE).read_bytes())
     train, held_out = (np.load(folder / f"{split}.npy") for split in ("train", "eval"))

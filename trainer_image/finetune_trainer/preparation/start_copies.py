@@ -26,7 +26,7 @@ from finetune_trainer.preparation.start import Start
 logger = logging.getLogger(__name__)
 
 
-def keep_with_result(start: Start, assignment: Assignment, stored_run: RunRecord | None) -> Start:
+def copy_start_into_output(start: Start, assignment: Assignment, stored_run: RunRecord | None) -> Start:
     """Makes the copies, and returns `start` pointing at them.
 
     It copies nothing if the stored run used another model.
@@ -34,16 +34,16 @@ def keep_with_result(start: Start, assignment: Assignment, stored_run: RunRecord
     folder_uri = f"{assignment.spec.output.uri.rstrip('/')}/{BASE_FOLDER}"
     folder, model, name = resolve(folder_uri, assignment), start.model, copy_name(start.base_uri)
     base = folder / name if name else model.path
-    adapter = folder / model.tuned.name if model.tuned else None
+    adapter = folder / model.adapter_path.name if model.adapter_path else None
     with named_storage_errors("spec.output.uri", writing=True):
         lacks_copy = (name and not is_complete(base)) or (adapter and not is_complete(adapter))
         if lacks_copy and stored_run and not _is_start_of(stored_run, start):
             return start
         if name:
             ensure_entry(base, partial(_copy_model, model))
-        if adapter and model.tuned:
-            ensure_entry(adapter, partial(_copy_adapter, model.tuned))
-    start = replace(start, model=replace(model, path=base, tuned=adapter))
+        if adapter and model.adapter_path:
+            ensure_entry(adapter, partial(_copy_adapter, model.adapter_path))
+    start = replace(start, model=replace(model, path=base, adapter_path=adapter))
     return replace(start, base_uri=f"{folder_uri}/{name}", hashed_files={}) if name else start
 
 

@@ -18,24 +18,24 @@ IMAGE_MARK = "\ufdd0"
 TYPED_MARK = "<image>"
 MAX_IMAGES = 256
 
-Reference = str | bytes
+ImageSource = str | bytes
 """A path relative to the row's file, or the content of an image file."""
 
 _PART_TYPES = ("image", "image_url", "input_image")
 _SOURCE_KEYS = ("bytes", "base64", "data", "image_url", "url", "path", "image", "source", "value")
-_HOLDERS = ("messages", "content", "value", "parts", "text", "user", "human", "output", "toolResult")
-"""The fields of a message or a part under which an image may lie."""
+_CONTAINER_KEYS = ("messages", "content", "value", "parts", "text", "user", "human", "output", "toolResult")
+"""The fields of a message or a part that may contain an image."""
 _TAG = re.compile(r"<img>([^<>]+)</img>")
 """Qwen-VL's and ms-swift's way to name an image inside a text."""
-_PLACE = re.compile(f"{IMAGE_MARK}(\\d{{0,9}}){IMAGE_MARK}")
-_PLACE_OR_TYPED_MARK = re.compile(f"{_PLACE.pattern}|{TYPED_MARK}")
+_NUMBERED_MARK = re.compile(f"{IMAGE_MARK}(\\d{{0,9}}){IMAGE_MARK}")
+_NUMBERED_OR_TYPED_MARK = re.compile(f"{_NUMBERED_MARK.pattern}|{TYPED_MARK}")
 _DATA_URL = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
 class ChatWithImages(NamedTuple):
     chat: Chat
-    references: list[Reference]
+    sources: list[ImageSource]
     """The images, in the order of their marks."""
     rest: RowFields
     """The row without these images."""
@@ -52,17 +52,17 @@ def may_have_images(row: object, shape: RowShape) -> bool:
 def read_chat_with_images(
     fields: RowFields, shape: RowShape, default_system: str | None, notes: RowNotes
 ) -> ChatWithImages:
-    inline: list[Reference] = []
+    inline: list[ImageSource] = []
     columns = {name: fields.get(name) for name in shape.columns}
     if len(columns) == 1:
         columns = {name: from_cell(value, name) for name, value in columns.items()}
-    rest = fields | {name: _with_places(value, name, inline) for name, value in columns.items()}
+    rest = fields | {name: _with_marks(value, name, inline) for name, value in columns.items()}
     chat = read_chat(rest, shape, default_system, notes)
     listed, paths = _take_listed(rest, shape)
-    pattern = _PLACE_OR_TYPED_MARK if listed else _PLACE
+    pattern = _NUMBERED_OR_TYPED_MARK if listed else _NUMBERED_MARK
     chat.messages = [dict(message) for message in chat.messages]  # Copy them, so the row's own texts do not change.
     context = [message for message in chat.messages if message["role"] != "assistant"]
-    if any(_PLACE.search(message["content"]) for message in chat.messages if message["role"] == "assistant"):
+    if any(_NUMBERED_MARK.search(message["content"]) for message in chat.messages if message["role"] == "assistant"):
         raise BadRow("an answer holds an image, which the model cannot write; put it in the user's turn")
     numbers = [found[1] for message in context for found in pattern.finditer(message["content"])]
     if listed and not numbers and (question := next((m for m in context if m["role"] == "user"), None)):
@@ -83,8 +83,8 @@ def read_chat_with_images(
         notes.add(RowWarning.IMAGES_LOST)  # It was taken from a field that the chat does not read.
     chat.has_images = bool(numbers)
     remaining = iter(listed)
-    references = [inline[int(number)] if number else next(remaining) for number in numbers]
-    return ChatWithImages(chat, references, rest, paths | set(map(_path, inline)))
+    sources = [inline[int(number)] if number else next(remaining) for number in numbers]
+    return ChatWithImages(chat, sources, rest, paths | set(map(_path, inline)))
 
 
 def remove_image_marks(chat: Chat, notes: RowNotes, *, lists_images: bool) -> list[str]:
@@ -106,7 +106,7 @@ def remove_image_marks(chat: Chat, notes: RowNotes, *, lists_images: bool) -> li
     return removed
 
 
-def _take_listed(fields: RowFields, shape: RowShape) -> tuple[list[Reference], set[str]]:
+def _take_listed(fields: RowFields, shape: RowShape) -> tuple[list[ImageSource], set[str]]:
     """Removes the first column that has images from `fields`, and any other that only repeats them."""
     values = {name: from_cell(fields.get(name), name) for name in shape.images if name not in shape.columns}
     lists = {name: value if isinstance(value, list) else [value] for name, value in values.items() if is_set(value)}
@@ -114,24 +114,24 @@ def _take_listed(fields: RowFields, shape: RowShape) -> tuple[list[Reference], s
     for name in [name for name, own in lists.items() if all(item in items for item in own)]:
         del fields[name]
     paths = {_path(item.get("path") if isinstance(item, dict) else item) for item in items}
-    return [_reference(item, column) for item in items], paths
+    return [_image_source(item, column) for item in items], paths
 
 
 def _path(path: object) -> str:
     return path.strip().replace("\\", "/") if isinstance(path, str) else ""
 
 
-def _with_places(value: Any, field: str, inline: list[Reference]) -> Any:
+def _with_marks(value: Any, field: str, inline: list[ImageSource]) -> Any:
     """Replaces each image in `value` with a text mark, and appends to `inline` those that give their own source."""
 
     def place(source: object) -> str:
-        inline.append(_reference(source, field))
+        inline.append(_image_source(source, field))
         return f"{IMAGE_MARK}{len(inline) - 1}{IMAGE_MARK}"
 
     if isinstance(value, str):
         return _TAG.sub(lambda tag: place(tag[1]) if is_image(tag[1]) else tag[0], value)
     if isinstance(value, list):
-        return [_with_places(item, field, inline) for item in value]
+        return [_with_marks(item, field, inline) for item in value]
     if not isinstance(value, dict):
         return value
     if source := vertex_image(value):
@@ -140,13 +140,13 @@ def _with_places(value: Any, field: str, inline: list[Reference]) -> Any:
         mark = place(value) if any(is_set(value.get(key)) for key in _SOURCE_KEYS) else IMAGE_MARK * 2
         others = {key: item for key, item in value.items() if key not in _SOURCE_KEYS and is_prose(str(item))}
         return others | {"type": "text", "text": mark + str(value.get("text") or "")}
-    return {key: _with_places(item, field, inline) if key in _HOLDERS else item for key, item in value.items()}
+    return {key: _with_marks(item, field, inline) if key in _CONTAINER_KEYS else item for key, item in value.items()}
 
 
-def _reference(value: object, field: str) -> Reference:
+def _image_source(value: object, field: str) -> ImageSource:
     if isinstance(value, dict) and (key := next((key for key in _SOURCE_KEYS if is_set(value.get(key))), None)):
         is_encoded = key in ("bytes", "base64", "data") and isinstance(value[key], str)
-        return _decoded(_DATA_URL.sub("", value[key]), field) if is_encoded else _reference(value[key], field)
+        return _decoded(_DATA_URL.sub("", value[key]), field) if is_encoded else _image_source(value[key], field)
     if isinstance(value, bytes):
         return value
     if not isinstance(value, str):
