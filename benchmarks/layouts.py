@@ -21,7 +21,7 @@ from finetune_operator.placement.allocations import Allocation, gpu_budget
 from finetune_operator.placement.fitting import fit
 from finetune_operator.placement.memory import estimate
 from finetune_operator.placement.request import SizingRequest
-from finetune_operator.placement.sizing import SHARE_WITH_HEADROOM
+from finetune_operator.placement.sizing import FRACTION_WITH_HEADROOM
 from finetune_operator.placement.workload import TrainingLayout
 from support.published_models import CONFIGS
 
@@ -76,8 +76,8 @@ def measure(case):
     def over_the_best(layouts, host_slowdown=1):
         return seconds(planned, host_slowdown) / min(seconds(layout, host_slowdown) for layout in layouts)
 
-    keeps_headroom = plan.estimated_memory_bytes <= SHARE_WITH_HEADROOM * budget
-    fitting = [planned, *rivals(job, sized.workload, SHARE_WITH_HEADROOM * budget if keeps_headroom else budget)]
+    keeps_headroom = plan.estimated_memory_bytes <= FRACTION_WITH_HEADROOM * budget
+    fitting = [planned, *rivals(job, sized.workload, FRACTION_WITH_HEADROOM * budget if keeps_headroom else budget)]
     cells = (
         case,
         f"{plan.ranks} {case.gpu}",

@@ -80,7 +80,7 @@ def _converse(loaded: "Chat", max_tokens: int) -> None:
 
 
 def _answer(loaded: "Chat", message: str, max_tokens: int) -> None:
-    is_whole = loaded.answer(message, max_tokens, lambda text: print(printable(text), end="", flush=True))
+    is_complete = loaded.answer(message, max_tokens, lambda text: print(printable(text), end="", flush=True))
     print()
-    if not is_whole:
+    if not is_complete:
         print_warning("the answer was cut off, by --max-tokens or the model's context length")

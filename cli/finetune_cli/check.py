@@ -83,15 +83,15 @@ def _print(report: "DataReport") -> None:
         _print_sources(report)
     names = [f" ({name})" for name in report.sequence_names] or [""]
     for index, sample in enumerate(report.samples):
-        number, place = divmod(index, len(names))
-        print(f"\nExample {number + 1}{names[place]}, with trained text in {_OPEN} {_CLOSE}:")
-        typer.echo("".join(map(_marked, sample)).rstrip("\n"))
+        number, position = divmod(index, len(names))
+        print(f"\nExample {number + 1}{names[position]}, with trained text in {_OPEN} {_CLOSE}:")
+        typer.echo("".join(map(_highlighted, sample)).rstrip("\n"))
     if report.warnings:
         print()
     for warning in report.warnings:
         print(f"warning: {printable(warning)}")
         for sequence in report.warning_samples.get(warning, ()):
-            typer.echo(textwrap.indent("".join(map(_marked, sequence)).rstrip("\n"), "  | ", lambda _: True))
+            typer.echo(textwrap.indent("".join(map(_highlighted, sequence)).rstrip("\n"), "  | ", lambda _: True))
 
 
 def _print_sources(report: "DataReport") -> None:
@@ -106,7 +106,7 @@ def _print_sources(report: "DataReport") -> None:
     print_table(rows)
 
 
-def _marked(stretch: "Stretch") -> str:
+def _highlighted(stretch: "Stretch") -> str:
     text, half = printable(stretch.text), _SHOWN_CHARACTERS // 2
     if len(text) > _SHOWN_CHARACTERS + 100:
         text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"

@@ -23,7 +23,7 @@ def export(
     mount: Mounts = None,
 ) -> None:
     """Make a model, or with LoRA an adapter, from a checkpoint. It holds one tensor in memory at a time."""
-    from finetune_cli.export_target import move_into, require_room, scratch_folder
+    from finetune_cli.export_target import move_into, require_empty_target, scratch_folder
     from finetune_client.files.copying import Place
     from finetune_trainer.base.storage.failures import named_storage_errors
     from finetune_trainer.preparation.export_command import export_step
@@ -32,18 +32,18 @@ def export(
     with connection.files(mount) as access, named_storage_errors("--to", writing=True):
         source = output_address(output, access)
         base_uri = output_address(base, access) if base else None
-        require_room(Place(*access.locate(to, writable=True), to))
-        is_here = "://" not in to
+        require_empty_target(Place(*access.locate(to, writable=True), to))
+        is_local = "://" not in to
         # A local export is staged on the target's own disk, because the temporary folder may be small or in memory.
         target = Path(to).expanduser().absolute()
-        nearest = next(folder for folder in (target, *target.parents) if folder.is_dir()) if is_here else None
+        nearest = next(folder for folder in (target, *target.parents) if folder.is_dir()) if is_local else None
         with scratch_folder(nearest) as scratch:
             draft = scratch / "model"
             exported = access.reading(
                 lambda claims: export_step(source, step, draft, claims, base_uri=base_uri, trust_code=trust_code)
             )
-            require_room(Place(*access.locate(to, writable=True), to), draft)
-            if is_here:
+            require_empty_target(Place(*access.locate(to, writable=True), to), draft)
+            if is_local:
                 move_into(draft, target)
             else:
                 copy(access, str(draft), to.rstrip("/"), overwrite=False)

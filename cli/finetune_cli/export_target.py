@@ -13,7 +13,7 @@ from upath import UPath
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_client.files.copying import Place
-from finetune_client.files.leftovers import CONFIGS, is_loaded
+from finetune_client.files.leftovers import CONFIGS, is_model_file
 from finetune_trainer.base.storage.entries import sha256_of
 from finetune_trainer.data.sources.known_files import is_known
 
@@ -44,7 +44,7 @@ def _remove_if_abandoned(folder: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def require_room(target: Place, draft: Path | None = None) -> None:
+def require_empty_target(target: Place, draft: Path | None = None) -> None:
     """Raises JobError unless the target is new, is empty, or holds an interrupted copy of this same export.
 
     An interrupted copy has no config, because that is written last. Without a `draft` to compare with, only the names
@@ -55,12 +55,12 @@ def require_room(target: Place, draft: Path | None = None) -> None:
         return
     names = _names_in(target) if entry.kind == "directory" else None
     if names is None or any(name in CONFIGS for name in names):
-        has_room = False
+        is_usable = False
     elif draft:
-        has_room = all(_is_part_of(target / name, draft / name) for name in names)
+        is_usable = all(_is_part_of(target / name, draft / name) for name in names)
     else:
-        has_room = all(is_loaded(name) or is_known(name) or name.endswith((".py", "README.md")) for name in names)
-    if not has_room:
+        is_usable = all(is_model_file(name) or is_known(name) or name.endswith((".py", "README.md")) for name in names)
+    if not is_usable:
         raise JobError(Reason.OUTPUT_CONFLICT, f"{target.address} is not empty; name a new folder", "--to")
 
 

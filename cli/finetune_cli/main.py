@@ -17,13 +17,13 @@ from finetune_api.passwords import hide_passwords_in_logs, print_crash
 from finetune_cli.chat import chat
 from finetune_cli.check import check
 from finetune_cli.cluster.copy import cp
+from finetune_cli.cluster.lifecycle import resume, stop, suspend
 from finetune_cli.cluster.logs import logs
 from finetune_cli.cluster.ls import ls
 from finetune_cli.cluster.nodes import nodes
 from finetune_cli.cluster.options import command_first
 from finetune_cli.cluster.rm import rm
 from finetune_cli.cluster.submit import submit
-from finetune_cli.cluster.switches import resume, stop, suspend
 from finetune_cli.cluster.watch import watch
 from finetune_cli.doctor import doctor
 from finetune_cli.export import export
@@ -82,7 +82,7 @@ def _program_name(arguments: list[str]) -> str:
 
 
 @contextmanager
-def _unwinding_on_signals() -> Iterator[None]:
+def _exit_on_signals() -> Iterator[None]:
     """Turns SIGTERM and SIGHUP into SystemExit, so that cleanup code runs.
 
     By default they end the process at once, which would leave a command's pod and its temporary files behind.
@@ -102,7 +102,7 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     hide_passwords_in_logs()
     try:
-        with print_client_notes(), _unwinding_on_signals():
+        with print_client_notes(), _exit_on_signals():
             app(command_first(arguments), prog_name=_program_name(arguments))
     except ClusterError as error:
         print_error(str(error))

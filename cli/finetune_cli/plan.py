@@ -29,7 +29,7 @@ ReadData = Annotated[
 ]
 
 
-class _Surroundings(NamedTuple):
+class _PlanInputs(NamedTuple):
     """All that a plan depends on, besides the model and the data."""
 
     spec: "FineTuneJobSpec"
@@ -68,7 +68,7 @@ def plan(
         found = _from_file(manifest, nodes_file)
     else:
         try:
-            found = _as_the_operator_sees_it(manifest, connection.open(manifest.namespace).cluster)
+            found = _from_cluster(manifest, connection.open(manifest.namespace).cluster)
         except ClusterError as error:
             raise ClusterError(f"{error}. To plan without a cluster, pass --nodes nodes.yaml") from error
     facts: Facts | ModelFacts
@@ -106,16 +106,16 @@ def _with_data(model: "ModelFacts", name: str, spec: "FineTuneJobSpec", access: 
     )
 
 
-def _from_file(manifest: "Manifest", nodes_file: "Path") -> _Surroundings:
+def _from_file(manifest: "Manifest", nodes_file: "Path") -> _PlanInputs:
     from finetune_cli.cluster.inventory import fleet_from_file
     from finetune_operator.inputs import settings as chart
     from finetune_operator.inputs.namespace_rules import NamespaceRules
     from finetune_operator.placement import Limits
 
-    return _Surroundings(manifest.spec, fleet_from_file(nodes_file), Limits(), chart.Settings(), NamespaceRules())
+    return _PlanInputs(manifest.spec, fleet_from_file(nodes_file), Limits(), chart.Settings(), NamespaceRules())
 
 
-def _as_the_operator_sees_it(manifest: "Manifest", cluster: "ClusterClient") -> _Surroundings:
+def _from_cluster(manifest: "Manifest", cluster: "ClusterClient") -> _PlanInputs:
     from finetune_cli.cluster.inventory import find_queue, fleet_from_cluster, operator_settings, storage_limits
     from finetune_client.namespace_rules import namespace_rules
     from finetune_operator.inputs.defaults import with_defaults
@@ -129,7 +129,7 @@ def _as_the_operator_sees_it(manifest: "Manifest", cluster: "ClusterClient") -> 
     queue = find_queue(cluster, labels.get(KUEUE_QUEUE, defaults.queue))
     fleet, storage = fleet_from_cluster(cluster, settings), storage_limits(cluster, spec)
     limits = Limits(storage.volumes, storage.single_node_claim, queue)
-    return _Surroundings(spec, fleet, limits, settings, namespace_rules(cluster), storage.output_capacity)
+    return _PlanInputs(spec, fleet, limits, settings, namespace_rules(cluster), storage.output_capacity)
 
 
 def _print_plan(planned: "Plan", spec: "FineTuneJobSpec") -> None:

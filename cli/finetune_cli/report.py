@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from finetune_client.files.access import FileAccess
     from finetune_trainer.monitoring.report.tables import Run
 
-_WIDEST_CELL = 60
+_MAX_CELL_WIDTH = 60
 
 
 @connected
@@ -34,7 +34,7 @@ def report(
     output: OutputFormat = Format.TEXT,
 ) -> None:
     """Show whether a run has worked, or compare runs. The settings in which they differ come first."""
-    from finetune_client.job_results import NotItsResult
+    from finetune_client.job_results import OutputNotFromJob
     from finetune_trainer.monitoring.report.page import MAX_RUNS
 
     named = list(outputs or ())
@@ -47,7 +47,7 @@ def report(
         for job in selected_jobs(connection.open(), selector) if selector else ():
             try:
                 run = _read_run(f"job://{job.name}", access)
-            except NotItsResult as error:
+            except OutputNotFromJob as error:
                 print_warning(f"{error.problem}. It is left out.")
                 continue
             if run:
@@ -92,8 +92,8 @@ def _show(runs: list["Run"], html: Path | None, output: Format) -> None:
 
 def _shortened(cell: str) -> str:
     """Shortens a long cell by cutting out its middle, because addresses tend to differ at their ends."""
-    half = _WIDEST_CELL // 2
-    return cell if len(cell) <= _WIDEST_CELL else f"{cell[: half - 1]}\u2026{cell[-half:]}"
+    half = _MAX_CELL_WIDTH // 2
+    return cell if len(cell) <= _MAX_CELL_WIDTH else f"{cell[: half - 1]}\u2026{cell[-half:]}"
 
 
 def _read_run(name: str, access: "FileAccess") -> "Run | None":

@@ -122,16 +122,16 @@ def _train(assignment: "Assignment", facts: "Facts", machine: "LocalMachine", pr
             return outcome
         if failure.reason == Reason.GPU_OUT_OF_MEMORY:
             out_of_memory += 1
-            retry, dead_end = "with a leaner plan", "No leaner plan is left."
+            retry, no_plan_message = "with a leaner plan", "No leaner plan is left."
         elif should_retry_in_fp32(spec, plan, failure):
             spec, fp16_overflowed = in_fp32(spec), True
-            retry, dead_end = "in fp32", FP32_DOES_NOT_FIT
+            retry, no_plan_message = "in fp32", FP32_DOES_NOT_FIT
         else:
             return outcome
         try:
             plan = plan_local(spec, facts, machine, processes, out_of_memory)
         except JobError as error:
-            message = f"{failure.to_error().message.rstrip('.')}. {dead_end}"
+            message = f"{failure.to_error().message.rstrip('.')}. {no_plan_message}"
             raise RunFailed(JobError(failure.reason, message, failure.field)) from error
         if fp16_overflowed:
             plan = with_fp32_reason(plan)
@@ -150,7 +150,7 @@ def _raise(failure: "Failure") -> NoReturn:
 
 
 def _print_result(assignment: "Assignment", outcome: "Outcome") -> None:
-    from finetune_api.verdict import ending, verdict
+    from finetune_api.verdict import ending_summary, verdict
 
     if outcome.failure:
         _raise(outcome.failure)
@@ -167,7 +167,7 @@ def _print_result(assignment: "Assignment", outcome: "Outcome") -> None:
             "Loss": f"{steps.loss:.4f}" if steps and steps.loss is not None else None,
             "Held-out loss": f"{steps.eval_loss:.4f}" if steps and steps.eval_loss is not None else None,
             "Verdict": steps and verdict(steps, outcome.facts),
-            "Ending": steps and ending(steps),
+            "Ending": steps and ending_summary(steps),
             "Model": f"{output}/model",
             "Report": f"{output}/report.html",
         }

@@ -18,7 +18,7 @@ from finetune_operator.inputs.defaults import with_defaults
 from finetune_operator.inputs.parents import with_parent
 from finetune_operator.inputs.settings import Settings
 from finetune_operator.manifests.admissible import admissible_resources
-from finetune_operator.manifests.children import outside_gang
+from finetune_operator.manifests.children import without_trainer_keys
 from finetune_operator.manifests.pod import pod_spec
 from finetune_operator.manifests.volumes import claim_folders, config_map_folders
 
@@ -36,7 +36,10 @@ def ask_pod(
     defaults = settings.defaults_in(cluster.namespace)
     spec = with_defaults(spec, defaults.pod, known.model_cache_uri or defaults.cache_uri)
     # Network policies and workload identity go by a pod's labels and annotations.
-    metadata = {"labels": outside_gang(spec.pod.labels), "annotations": outside_gang(spec.pod.annotations)}
+    metadata = {
+        "labels": without_trainer_keys(spec.pod.labels),
+        "annotations": without_trainer_keys(spec.pod.annotations),
+    }
     asked = PodResources(limits=spec.pod.resources.limits)  # The job's own requests are those of its trainer pods.
     while True:
         body = _pod_spec(name, with_parent(spec, known), question, settings, cluster.namespace)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from finetune_trainer.output.record import RunRecord
 
 
-class NotItsResult(JobError):
+class OutputNotFromJob(JobError):
     """A job's output holds something other than its own work. `problem` is the message without the advice."""
 
     def __init__(self, job: Job, problem: str) -> None:
@@ -21,23 +21,25 @@ class NotItsResult(JobError):
         self.problem = problem
 
 
-def require_takeover(job: Job) -> None:
+def require_has_trained(job: Job) -> None:
     if not job.has_trained:
         problem = f"{state_of(job)} and has not begun to train, so whatever its output holds is not its work"
-        raise NotItsResult(job, problem)
+        raise OutputNotFromJob(job, problem)
 
 
 def require_own_record(job: Job, record: "RunRecord | None") -> None:
-    """Raises NotItsResult if the output of a job that has trained has since been used by a later job."""
+    """Raises OutputNotFromJob if the output of a job that has trained has since been used by a later job."""
     if record is None:
         return
     if job.phase == Phase.FAILED and record.export is not None:
-        raise NotItsResult(job, f"{state_of(job)}, so the model in its output is the work of another job")
+        raise OutputNotFromJob(job, f"{state_of(job)}, so the model in its output is the work of another job")
     ended = job.status.completion_time
     # A node's clock may be ahead of the operator's, so a run with the job's final step and loss counts as its own,
     # whatever the times say.
-    if ended and record.starts[0].time > ended and not _ended_alike(job, record):
-        raise NotItsResult(job, f"the output of {job.name} holds a run of {record.name} that began after it had ended")
+    if ended and record.starts[0].time > ended and not _has_same_final_step(job, record):
+        raise OutputNotFromJob(
+            job, f"the output of {job.name} holds a run of {record.name} that began after it had ended"
+        )
 
 
 def state_of(job: Job) -> str:
@@ -46,6 +48,6 @@ def state_of(job: Job) -> str:
     return f"{job.name} is {job.phase}"
 
 
-def _ended_alike(job: Job, record: "RunRecord") -> bool:
+def _has_same_final_step(job: Job, record: "RunRecord") -> bool:
     own, stored = job.status.progress, record.final.progress if record.final else None
     return own is not None and stored is not None and (own.step, own.loss) == (stored.step, stored.loss)

@@ -11,7 +11,7 @@ from finetune_api.reasons import Reason
 from finetune_api.status import Phase
 from finetune_client.cluster import POLL_SECONDS, ClusterClient, Object
 from finetune_client.files.access import FileAccess
-from finetune_client.files.copying import Place, boundary_of, require_inside
+from finetune_client.files.copying import Place, require_inside, symlink_boundary
 from finetune_client.job import Job
 from finetune_trainer.output.log_files import LOGS_FOLDER, log_parts
 
@@ -39,7 +39,7 @@ def log_chunks(
             announced_state = state
         time.sleep(POLL_SECONDS)
     if not shown:
-        lines = split_lines(_kept_log(cluster, job, rank))
+        lines = split_lines(_stored_log(cluster, job, rank))
         yield from (line + b"\n" for line in (lines if tail is None else deque(lines, maxlen=tail)))
 
 
@@ -52,7 +52,7 @@ def split_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield rest
 
 
-def _kept_log(cluster: ClusterClient, job: Job, rank: int | None) -> Iterator[bytes]:
+def _stored_log(cluster: ClusterClient, job: Job, rank: int | None) -> Iterator[bytes]:
     """Yields the logs that the output holds for the node of `rank`, from every attempt."""
     attempt, parts = job.status.attempt, []
     with FileAccess(lambda: cluster) as access:
@@ -62,7 +62,7 @@ def _kept_log(cluster: ClusterClient, job: Job, rank: int | None) -> Iterator[by
             entries = {entry.name: entry for entry in folder.children(path)} if folder.entry(path) else {}
             parts = log_parts(entries, node=_node_of(rank or 0, job))
             logs = Place(folder, path, address)
-            boundary = boundary_of(logs)
+            boundary = symlink_boundary(logs)
             for part in parts:
                 require_inside(logs / part.name, entries[part.name], boundary)
         if not parts:

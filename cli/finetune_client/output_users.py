@@ -13,14 +13,14 @@ def users_of(cluster: ClusterClient, uri: str) -> Iterator[str]:
     for job in jobs.values():
         if job.has_ended:
             continue
-        sources = (*_models_under(job, jobs), job.status.model_cache_uri or job.spec.model.cache_uri)
+        sources = (*_model_and_bases(job, jobs), job.status.model_cache_uri or job.spec.model.cache_uri)
         if _as_prefix(job.spec.output.uri) == _as_prefix(uri):
             yield f"the job {job.name} is {job.phase} and writes to it"
         elif any(source and _as_prefix(source).startswith(_as_prefix(uri)) for source in sources):
             yield f"the job {job.name} is {job.phase} and reads its model from it"
 
 
-def _models_under(job: Job, jobs: dict[str, Job]) -> Iterator[str]:
+def _model_and_bases(job: Job, jobs: dict[str, Job]) -> Iterator[str]:
     """Yields the job's model and, if that is the adapter of another job here, the base models of that adapter."""
     parent = jobs.get(job.spec.model.parent_job or "")
     model = job.status.parent_uri or (parent.spec.output.uri if parent else job.spec.model.uri)
@@ -28,7 +28,7 @@ def _models_under(job: Job, jobs: dict[str, Job]) -> Iterator[str]:
     others = {name: other for name, other in jobs.items() if other is not job}
     for other in others.values():
         if other.spec.lora and _as_prefix(model).startswith(_as_prefix(other.spec.output.uri)):
-            yield from _models_under(other, others)
+            yield from _model_and_bases(other, others)
 
 
 def _as_prefix(uri: str) -> str:

@@ -18,11 +18,11 @@ logger = logging.getLogger(__name__)
 
 _FORBIDDEN = 403
 _FOUND_BY_COMPARING = (Reason.OUTPUT_CONFLICT, Reason.DATASET_INVALID)
-_UNCOMPARED = "%s is replaced without a look at its output: %s"
-_WAY_AROUND = "To do without the comparison, delete the job first"
+_NOT_COMPARED_WARNING = "%s is replaced without a look at its output: %s"
+_SKIP_COMPARISON_ADVICE = "To do without the comparison, delete the job first"
 
 
-def in_output_of_namesake(cluster: ClusterClient, manifest: Manifest) -> Manifest:
+def with_moved_output(cluster: ClusterClient, manifest: Manifest) -> Manifest:
     """Returns the manifest with the output to which --new-output moved the existing job of its name, if it did."""
     body = None if manifest.has_generated_name else cluster.find_job(manifest.name)
     if body and body["metadata"].get("annotations", {}).get(FIRST_OUTPUT_ANNOTATION) == manifest.spec.output.uri:
@@ -66,7 +66,7 @@ class Outputs:
             return manifest
         return _moved(manifest, answer.uri)
 
-    def is_prepared_otherwise(self, index: int) -> bool:
+    def has_stale_preparation(self, index: int) -> bool:
         """Returns whether the job of the same name is about to train on files that changed after it read them."""
         return self._answer(index).is_prepared_otherwise
 
@@ -80,8 +80,10 @@ class Outputs:
             # A pipeline that may only manage FineTuneJobs must be able to retry one, and a failed job is no loss.
             # The new job makes the same comparison before it touches the output.
             if error.status != _FORBIDDEN and old.phase != Phase.FAILED:
-                raise ClusterError(f"{old.name} was not replaced: {error}. {_WAY_AROUND}", error.status) from error
-            logger.warning(_UNCOMPARED, old.name, error)
+                raise ClusterError(
+                    f"{old.name} was not replaced: {error}. {_SKIP_COMPARISON_ADVICE}", error.status
+                ) from error
+            logger.warning(_NOT_COMPARED_WARNING, old.name, error)
             return
         if failure is None:
             return
@@ -89,9 +91,9 @@ class Outputs:
             raise JobError(failure.reason, f"{old.name} was not replaced: {failure.message}", failure.field)
         # The pod lacks the chart's default variables, so it may fail where the job would not.
         if old.phase != Phase.FAILED:
-            message = f"{old.name} was not replaced: {failure.message}. {_WAY_AROUND}"
+            message = f"{old.name} was not replaced: {failure.message}. {_SKIP_COMPARISON_ADVICE}"
             raise JobError(failure.reason, message, failure.field)
-        logger.warning(_UNCOMPARED, old.name, failure.message)
+        logger.warning(_NOT_COMPARED_WARNING, old.name, failure.message)
 
     def _answer(self, index: int) -> OutputAnswer:
         if index not in self._answers:
@@ -102,7 +104,7 @@ class Outputs:
         from finetune_client.comparison_pod import ask_pod  # Its imports take a second, and few submissions need it.
 
         manifest = self._manifests[index]
-        name, spec, before = manifest.name, manifest.spec, self._namesake(manifest)
+        name, spec, before = manifest.name, manifest.spec, self._job_with_same_name(manifest)
         known = FineTuneJobStatus(
             parent_uri=self._result_of(spec.model.parent_job) if spec.model.parent_job else None,
             model_cache_uri=before.status.model_cache_uri if before and before.spec.model == spec.model else None,
@@ -117,7 +119,7 @@ class Outputs:
                 return answer
         return ask_pod(self._cluster, name, spec, OutputQuestion(may_move=True, taken=self._taken(index)), known)
 
-    def _namesake(self, manifest: Manifest) -> Job | None:
+    def _job_with_same_name(self, manifest: Manifest) -> Job | None:
         return None if manifest.has_generated_name else self._jobs.get(manifest.name)
 
     def _result_of(self, name: str) -> str | None:
@@ -132,7 +134,7 @@ class Outputs:
     def _taken(self, index: int) -> list[str]:
         """Returns the outputs in this job's series to which other jobs are going to write."""
         manifest = self._manifests[index]
-        before = self._namesake(manifest)
+        before = self._job_with_same_name(manifest)
         uris = [job.spec.output.uri for job in self._jobs.values() if not job.has_ended and job is not before]
         uris += [other.spec.output.uri for other in self._manifests if other is not manifest]
         uris += [answer.uri for answer in self._answers.values()]

@@ -14,8 +14,8 @@ from finetune_api.reasons import Reason
 from finetune_api.status import Phase
 from finetune_client.cluster import ClusterClient, Object
 from finetune_client.job import Job
-from finetune_client.mistakes import check_paths, check_together
-from finetune_client.outputs import Outputs, in_output_of_namesake
+from finetune_client.manifest_checks import check_job_conflicts, check_paths
+from finetune_client.outputs import Outputs, with_moved_output
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ Change = Literal["created", "configured", "unchanged", "replaced"]
 
 _WRITE = {"field_manager": "finetune", "field_validation": "Strict"}
 _DRY_RUN = _WRITE | {"dry_run": "All"}
-_HOLD_NO_WORK = (Phase.PENDING, Phase.PREPARING, Phase.QUEUED, Phase.SUSPENDED)
+_NOT_TRAINING_PHASES = (Phase.PENDING, Phase.PREPARING, Phase.QUEUED, Phase.SUSPENDED)
 """The phases in which deleting a job loses no training step."""
 _INVALID = 422
 
@@ -44,17 +44,17 @@ class _Checked:
 def submit_all(
     cluster: ClusterClient, manifests: Sequence[Manifest], *, replace: bool, new_output: bool, dry_run: bool = False
 ) -> list[Submitted]:
-    check_together(manifests)
+    check_job_conflicts(manifests)
     for manifest in manifests:
         check_paths(cluster, manifest)
     if replace and not new_output:
-        manifests = [in_output_of_namesake(cluster, manifest) for manifest in manifests]
+        manifests = [with_moved_output(cluster, manifest) for manifest in manifests]
     outputs = Outputs(cluster, manifests, may_move=new_output)
     if new_output:
         manifests = [outputs.with_usable_output(index) for index in range(len(manifests))]
     checked = []
     for index, manifest in enumerate(manifests):
-        is_outdated = new_output and outputs.is_prepared_otherwise(index)
+        is_outdated = new_output and outputs.has_stale_preparation(index)
         checked.append(_check(cluster, manifest, replace=replace, new_output=new_output, is_outdated=is_outdated))
     for index, job in enumerate(checked):
         if job.replaced:
@@ -112,7 +112,7 @@ def _check(
     document = manifest.renamed(manifest.name).document
     body = cluster.find_job(manifest.name)
     before = Job(body) if body else None
-    if before and before.awaits_first_step and (is_outdated or (replace and before.phase in _HOLD_NO_WORK)):
+    if before and before.awaits_first_step and (is_outdated or (replace and before.phase in _NOT_TRAINING_PHASES)):
         # Even with the same spec, it would train on the files as they were when it read them.
         return _as_replacement(cluster, before, document)
     if before and before.has_ended:
@@ -125,7 +125,7 @@ def _check(
     except ClusterError as error:
         if not (before and error.status == _INVALID):
             raise
-        if before.phase in _HOLD_NO_WORK:
+        if before.phase in _NOT_TRAINING_PHASES:
             replacement = _as_replacement(cluster, before, document)
             if replace:
                 return replacement

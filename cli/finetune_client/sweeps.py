@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from finetune_api import labels
 from finetune_api.manifest import Manifest
 from finetune_api.manifest_errors import invalid
-from finetune_api.overrides import Override, overridden, override, require_few_jobs
+from finetune_api.overrides import Override, check_sweep_size, overridden, override
 from finetune_client.cluster import Object
 
-_LONGEST_SUFFIX = 24
-_LONGEST_LABEL = 63
+_MAX_SUFFIX_LENGTH = 24
+_MAX_LABEL_LENGTH = 63
 
 
 def swept(manifests: Sequence[Manifest], sweeps: Sequence[Sequence[Override]]) -> list[Object]:
     """Returns the jobs of a sweep. Each gets a name and a subfolder of the output that end in its swept values."""
-    require_few_jobs(len(manifests) * math.prod(map(len, sweeps)))
+    check_sweep_size(len(manifests) * math.prod(map(len, sweeps)))
     fields = [values[0].field for values in sweeps]
     if repeated := next((field for field in fields if fields.count(field) > 1), None):
         raise invalid("is swept twice; give all of its values in one list", repeated)
@@ -49,12 +49,12 @@ def _variant(manifest: Manifest, values: Sequence[Override], suffix: str, names:
 
 
 def _label(manifest: Manifest) -> str:
-    return manifest.name[:_LONGEST_LABEL].rstrip("-.")
+    return manifest.name[:_MAX_LABEL_LENGTH].rstrip("-.")
 
 
 def _suffixes(combinations: Sequence[Sequence[Override]]) -> list[str]:
     """Returns a name suffix for each combination. If any would be too long, empty or repeated, all are numbered."""
     texts = ("-".join(value.text for value in values) for values in combinations)
     suffixes = [re.sub("[^a-z0-9]+", "-", text.lower()).strip("-") for text in texts]
-    are_usable = len(set(suffixes)) == len(suffixes) and all(0 < len(text) <= _LONGEST_SUFFIX for text in suffixes)
+    are_usable = len(set(suffixes)) == len(suffixes) and all(0 < len(text) <= _MAX_SUFFIX_LENGTH for text in suffixes)
     return suffixes if are_usable else [str(number) for number in range(1, len(suffixes) + 1)]

@@ -52,7 +52,7 @@ def _runs_flash_2(architecture: str) -> bool:
     return cuda_capability(architecture) >= 80 or architecture in ROCM_FLASH_ARCHITECTURES
 
 
-def _flash_2_lacks(architecture: str | None, needs: AttentionNeeds) -> str | None:
+def _flash_2_unsupported(architecture: str | None, needs: AttentionNeeds) -> str | None:
     if needs.softcap and architecture in ROCM_FLASH_ARCHITECTURES:
         return "softcap on ROCm"  # The Composable Kernel back end accepts the argument and ignores it.
     if needs.softcap and needs.dropout:
@@ -62,7 +62,7 @@ def _flash_2_lacks(architecture: str | None, needs: AttentionNeeds) -> str | Non
     return None
 
 
-def _flash_4_lacks(architecture: str | None, needs: AttentionNeeds) -> str | None:
+def _flash_4_unsupported(architecture: str | None, needs: AttentionNeeds) -> str | None:
     generation = cuda_capability(architecture) // 10
     if needs.sinks and generation == 12:
         return f"attention sinks on {architecture}"
@@ -86,7 +86,7 @@ class Kernel:
     dropout: bool = False
     softcap: bool = False
     sinks: bool = False
-    also_lacks: Callable[[str | None, AttentionNeeds], str | None] = lambda *_: None
+    unsupported_case: Callable[[str | None, AttentionNeeds], str | None] = lambda *_: None
 
 
 KERNELS: dict[str, Kernel] = {
@@ -96,7 +96,7 @@ KERNELS: dict[str, Kernel] = {
         head_multiple=8,
         softcap=True,
         sinks=True,
-        also_lacks=_flash_4_lacks,
+        unsupported_case=_flash_4_unsupported,
     ),
     "flash_attention_3": Kernel(
         "an NVIDIA Hopper GPU", lambda architecture: cuda_capability(architecture) == 90, head_multiple=8, softcap=True
@@ -106,7 +106,7 @@ KERNELS: dict[str, Kernel] = {
         _runs_flash_2,
         dropout=True,
         softcap=True,
-        also_lacks=_flash_2_lacks,
+        unsupported_case=_flash_2_unsupported,
     ),
     # The spec cannot name torch's own varlen kernel, but the trainer may use it where the plan says sdpa.
     "torch_varlen": Kernel("an NVIDIA Ampere, AMD MI200 or RDNA 3 GPU, or newer", _runs_flash_2, head_multiple=8),
@@ -135,7 +135,7 @@ def obstacle(name: str, architecture: str | None, needs: AttentionNeeds) -> str 
     for feature, needed, present in features:
         if needed and not present:
             return f"does not support {feature}"
-    lacking = kernel.also_lacks(architecture, needs)
+    lacking = kernel.unsupported_case(architecture, needs)
     return f"does not support {lacking}" if lacking else None
 
 

@@ -39,7 +39,7 @@ def parse_override(setting: str) -> Override:
 def parse_sweep(setting: str) -> list[Override]:
     name, texts = _split(setting, "training.learningRate=1e-4,3e-4")
     pieces = _split_at_commas(texts)
-    require_few_jobs(len(pieces))  # Reading and comparing thousands of values would take many seconds.
+    check_sweep_size(len(pieces))  # Reading and comparing thousands of values would take many seconds.
     values = [_typed(name, text.strip()) for text in pieces]
     for index, value in enumerate(values):
         if any(value.value == earlier.value for earlier in values[:index]):
@@ -47,7 +47,7 @@ def parse_sweep(setting: str) -> list[Override]:
     return values
 
 
-def require_few_jobs(count: int) -> None:
+def check_sweep_size(count: int) -> None:
     if count > MAX_JOBS:
         raise invalid(f"the sweep would make {count:,} jobs, and at most {MAX_JOBS} are submitted at once")
 

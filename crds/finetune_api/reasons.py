@@ -81,7 +81,7 @@ BAD_INPUT = frozenset(
 )
 """The reasons for which the user has to change something before the job can run. The CLI exits 2 on these."""
 
-WOULD_REPEAT = BAD_INPUT | {
+NOT_RETRYABLE = BAD_INPUT | {
     Reason.GPU_NOT_FOUND,
     Reason.KERNEL_CHECK_FAILED,
     Reason.EXPORT_CHECK_FAILED,

@@ -15,10 +15,10 @@ def is_worse(progress: StepProgress) -> bool:
 
 
 def verdict(progress: StepProgress, facts: Facts | None) -> str | None:
-    return " ".join(filter(None, (held_out_verdict(progress), left_out(facts)))) or None
+    return " ".join(filter(None, (held_out_verdict(progress), omission_summary(facts)))) or None
 
 
-def left_out(facts: Facts | None) -> str | None:
+def omission_summary(facts: Facts | None) -> str | None:
     """Returns a sentence on how many rows were dropped and how many examples were truncated, or None if none were."""
     if facts is None:
         return None
@@ -46,7 +46,7 @@ def held_out_verdict(progress: StepProgress) -> str | None:
     return f"The {change}."
 
 
-def ending(progress: StepProgress) -> str | None:
+def ending_summary(progress: StepProgress) -> str | None:
     """Returns sentences that say which step was exported and why, or None if it is the last step of a full run."""
     sentences = []
     if progress.ended_by:

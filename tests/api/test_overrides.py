@@ -5,7 +5,7 @@ import pytest
 from finetune_api.errors import JobError
 from finetune_api.manifest import to_manifest
 from finetune_api.overrides import overridden, parse_override, parse_sweep
-from finetune_client.mistakes import check_together
+from finetune_client.manifest_checks import check_job_conflicts
 from finetune_client.sweeps import swept
 
 
@@ -111,7 +111,7 @@ def test_a_bad_sweep_is_refused(settings, complaint):
 )
 def test_jobs_that_cannot_run_together_are_refused(jobs, complaint):
     with pytest.raises(JobError, match=complaint):
-        check_together([to_manifest(document) for document in jobs])
+        check_job_conflicts([to_manifest(document) for document in jobs])
 
 
 def test_a_sweep_of_too_many_values_is_refused_before_any_is_read():

@@ -7,8 +7,8 @@ import pytest
 from prometheus_client import REGISTRY
 
 import finetune_operator.controller.reconcile  # noqa: F401  # registers the metrics
-from finetune_api.reasons import WOULD_REPEAT, Reason
-from finetune_operator.decisions.endings import NOT_CHARGED
+from finetune_api.reasons import NOT_RETRYABLE, Reason
+from finetune_operator.decisions.endings import UNCOUNTED_RESTARTS
 from finetune_operator.decisions.launch import WORTH_WAITING
 from support.world import World, failure
 
@@ -19,8 +19,8 @@ def test_the_table_of_reasons_is_complete_and_says_what_the_operator_does():
     table = dict(re.findall(r"^\| `([A-Z]\w+)` \| ([^|]+) \|", MANUAL, re.MULTILINE))
 
     assert table.keys() == set(Reason)
-    assert {reason for reason, effect in table.items() if effect == "restarts"} == set(NOT_CHARGED)
-    assert all(table[reason].startswith("waits" if reason in WORTH_WAITING else "fails") for reason in WOULD_REPEAT)
+    assert {reason for reason, effect in table.items() if effect == "restarts"} == set(UNCOUNTED_RESTARTS)
+    assert all(table[reason].startswith("waits" if reason in WORTH_WAITING else "fails") for reason in NOT_RETRYABLE)
 
 
 def test_every_metric_is_listed():

@@ -42,13 +42,13 @@ def cp(
 def copy(access: "FileAccess", source: str, target: str, *, overwrite: bool) -> None:
     from rich.filesize import decimal
 
-    from finetune_client.files.copying import Place, make_room, plan_copy, require
+    from finetune_client.files.copying import Place, move_old_model_aside, plan_copy, require
 
     with named_file_errors():
         origin = Place(*access.locate(source), source)
         require(origin)  # Check the source first, so that a mistyped local path fails without waiting for a pod.
         plan = plan_copy(origin, Place(*access.locate(target, writable=True), target), overwrite=overwrite)
-        for file, kept in make_room(plan):
+        for file, kept in move_old_model_aside(plan):
             print_note(f"{file.address} belonged to the model that is replaced, and is now {kept.address}")
         copies = plan.copies
         needed = [file for file in copies if file.is_needed]

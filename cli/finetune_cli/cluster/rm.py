@@ -19,21 +19,21 @@ if TYPE_CHECKING:
     from finetune_client.files.access import FileAccess
     from finetune_trainer.output.removal import RemovalPlan
 
-_MOST_KEPT_SHOWN = 50
+_MAX_KEPT_SHOWN = 50
 
 
 @connected
 def rm(
     connection: Connection,
     uri: Annotated[str, typer.Argument(metavar="URI", help="A path, pvc://CLAIM/PATH, s3://BUCKET/KEY or job://NAME.")],
-    checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Delete only its checkpoints.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Delete only the checkpoints.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")] = False,
     mount: Mounts = None,
     output: OutputFormat = Format.TEXT,
 ) -> None:
-    """Delete an output. It lists what will go, and asks. Files that you have added or edited stay.
+    """Delete an output, after listing its files and asking for confirmation. Files that you added or edited are kept.
 
-    If it is cut off, run it again.
+    If the command is interrupted, run it again.
     """
     from rich.filesize import decimal
 
@@ -45,18 +45,18 @@ def rm(
         address = access.stored_address(uri)
         is_mounted = address.removeprefix("pvc://").partition("/")[0] in parse_mounts(mount)
         needs_cluster = uri.startswith("job://") or (uri.startswith("pvc://") and not is_mounted)
-        users = _Users(access, address, needs_cluster=needs_cluster)
-        users.refuse()
+        users = _UsageCheck(access, address, needs_cluster=needs_cluster)
+        users.refuse_if_in_use()
         folder, path = access.locate_outputs(uri, writable=True)
-        with _naming(address):
+        with _not_deleted_errors(address):
             plan = folder.plan_removal(path, checkpoints)
         with redirect_stdout(sys.stdout if output == Format.TEXT else sys.stderr):
             _show(plan, address)
         if plan.files:
             if not yes:
                 _ask()
-            users.refuse()  # A job may have been created while the files were listed or the prompt was open.
-            with _naming(address):
+            users.refuse_if_in_use()  # A job may have been created while the files were listed or the prompt was open.
+            with _not_deleted_errors(address):
                 folder.remove_output(path, plan.files, checkpoints)
     size = sum(file.size for file in plan.files)
     if output == Format.TEXT:
@@ -67,7 +67,7 @@ def rm(
     emit({"uri": address, "deleted": deleted, "sizeBytes": size, "kept": kept, "warnings": plan.warnings}, output)
 
 
-class _Users:
+class _UsageCheck:
     """Checks whether an unfinished job in the namespace needs the output.
 
     A bucket or a mounted claim can be reached without a cluster, so for those the check is best-effort.
@@ -79,7 +79,7 @@ class _Users:
         self._needs_cluster = needs_cluster
         self._asks_cluster = needs_cluster or "://" in address
 
-    def refuse(self) -> None:
+    def refuse_if_in_use(self) -> None:
         from finetune_client.output_users import users_of
 
         if not self._asks_cluster:
@@ -90,7 +90,7 @@ class _Users:
             if self._needs_cluster:
                 raise
             if error.status is not None:  # Otherwise no cluster is configured.
-                print_warning(f"a job that waits to use this output would not be noticed: {error}")
+                print_warning(f"could not check whether a job is waiting to use this output: {error}")
             self._asks_cluster = False
             return
         if user:
@@ -99,7 +99,7 @@ class _Users:
 
 
 @contextmanager
-def _naming(address: str) -> Iterator[None]:
+def _not_deleted_errors(address: str) -> Iterator[None]:
     try:
         yield
     except JobError as error:
@@ -121,9 +121,9 @@ def _show(plan: "RemovalPlan", address: str) -> None:
         )
     if plan.kept:
         print("To keep:")
-        print_table([["", *kept] for kept in list(plan.kept.items())[:_MOST_KEPT_SHOWN]])
-    if len(plan.kept) > _MOST_KEPT_SHOWN:
-        print(f"   and {len(plan.kept) - _MOST_KEPT_SHOWN:,} more")
+        print_table([["", *kept] for kept in list(plan.kept.items())[:_MAX_KEPT_SHOWN]])
+    if len(plan.kept) > _MAX_KEPT_SHOWN:
+        print(f"   and {len(plan.kept) - _MAX_KEPT_SHOWN:,} more")
     sys.stdout.flush()
     for warning in plan.warnings:
         print_warning(warning)

@@ -48,13 +48,13 @@ def follow(cluster: "ClusterClient", jobs: Sequence["Job"], output: Format, *, a
 
 
 def _print_result(job: "Job") -> None:
-    from finetune_api.verdict import ending, verdict
+    from finetune_api.verdict import ending_summary, verdict
 
     status, progress = job.status, job.status.progress
     print_fields(
         {
             "Verdict": progress and verdict(progress, status.facts),
-            "Ending": progress and ending(progress),
+            "Ending": progress and ending_summary(progress),
             "Model": status.model_uri,
         }
     )

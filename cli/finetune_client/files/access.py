@@ -20,7 +20,7 @@ from finetune_client.cluster import ClusterClient
 from finetune_client.files.filesystem import PodFileSystem
 from finetune_client.files.folder import DirectFolder, Folder
 from finetune_client.job import Job
-from finetune_client.job_results import require_own_record, require_takeover, state_of
+from finetune_client.job_results import require_has_trained, require_own_record, state_of
 from finetune_trainer.base.storage.locations import POD_PROTOCOL, resolve_mounted
 from finetune_trainer.output.log_files import LOGS_FOLDER
 
@@ -61,7 +61,7 @@ class FileAccess:
         if not writing and posixpath.normpath(inside).partition("/")[0] != LOGS_FOLDER:
             from finetune_trainer.output.record import read_record
 
-            require_takeover(job)
+            require_has_trained(job)
             require_own_record(job, self.reading(lambda claims: read_record(resolve_mounted(output, claims, {}))))
             if job.phase == Phase.FAILED:
                 logger.warning("%s: %s", state_of(job), job.status.message)

@@ -12,14 +12,14 @@ from finetune_api.manifest_errors import invalid
 from finetune_api.paths import is_confined
 from finetune_api.reasons import Reason
 from finetune_client.files.folder import CHUNK_BYTES, Entry, Folder
-from finetune_client.files.leftovers import CONFIGS, is_loaded, is_model, run_of
+from finetune_client.files.leftovers import CONFIGS, is_model, is_model_file, run_identity
 from finetune_trainer.base.storage.links import WANDB_LOG_LINK, stays_inside
 from finetune_trainer.base.storage.locations import WORK_FOLDER
 from finetune_trainer.output.attempts import ATTEMPTS_FOLDER
 
 MAX_FILES = 100_000
 _REPLACED = ".replaced"
-_LEFT_OUT = (WORK_FOLDER, ATTEMPTS_FOLDER, _REPLACED, WANDB_LOG_LINK, "lost+found")
+_NOT_COPIED = (WORK_FOLDER, ATTEMPTS_FOLDER, _REPLACED, WANDB_LOG_LINK, "lost+found")
 """The entries that are not copied.
 
 An output or a model does not need the first four, and only root may read lost+found.
@@ -61,7 +61,7 @@ class CopyPlan(NamedTuple):
 def require(place: Place) -> Entry:
     entry = place.folder.entry(place.path)
     if entry is None:
-        raise invalid(f"{place.address} does not exist{_neighbours(place)}")
+        raise invalid(f"{place.address} does not exist{_sibling_hint(place)}")
     return entry
 
 
@@ -72,18 +72,18 @@ def plan_copy(source: Place, target: Place, *, overwrite: bool) -> CopyPlan:
     is a file and the target is a folder.
     """
     entry, existing = require(source), target.folder.entry(target.path)
-    meets_folder = entry.kind != "directory" and existing is not None and existing.kind == "directory"
+    is_file_into_folder = entry.kind != "directory" and existing is not None and existing.kind == "directory"
     named_target = target
-    if meets_folder or posixpath.basename(target.address) in ("", ".", ".."):
+    if is_file_into_folder or posixpath.basename(target.address) in ("", ".", ".."):
         target /= posixpath.basename(source.path) or _checked_name(source, entry)
-    planner = _Planner(boundary_of(source), boundary_of(named_target), overwrite=overwrite)
+    planner = _Planner(symlink_boundary(source), symlink_boundary(named_target), overwrite=overwrite)
     planner.add(source, entry, target)
     if not planner.plan.copies:
         raise invalid(f"{source.address} holds no files")
     return planner.plan
 
 
-def make_room(plan: CopyPlan) -> list[tuple[Place, Place]]:
+def move_old_model_aside(plan: CopyPlan) -> list[tuple[Place, Place]]:
     """Deletes the old configs and moves the leftovers aside. Call it before the first file is copied.
 
     Returns each leftover with the place that it was moved to.
@@ -150,7 +150,7 @@ class _Planner:
         children = {_checked_name(source, child): child for child in source.folder.children(source.path)}
         present = _names_in(target) if exists else []
         first = len(self.plan.copies)
-        for name in sorted(children.keys() - set(_LEFT_OUT), key=lambda name: (name in CONFIGS, name)):
+        for name in sorted(children.keys() - set(_NOT_COPIED), key=lambda name: (name in CONFIGS, name)):
             self.add(source / name, children[name], target / name)
         if is_model(children):
             self._replace_model(target, present, first)
@@ -164,7 +164,7 @@ class _Planner:
         """
         copies = self.plan.copies
         copied = {copy.target.path for copy in copies[first:]}
-        loaded = [file for name in filter(is_loaded, present) for file in self._files_at(target, name)]
+        loaded = [file for name in filter(is_model_file, present) for file in self._files_at(target, name)]
         leftovers = [name for name in loaded if (target / name).path not in copied]
         if leftovers and not self._overwrite:
             problem = f"{(target / leftovers[0]).address} is of another model, and would be loaded with the copy"
@@ -184,7 +184,7 @@ class _Planner:
         return [f"{name}/{inner}" for inner in _names_in(model / name) if inner.endswith(".jinja")]
 
 
-def boundary_of(place: Place) -> Entry | None:
+def symlink_boundary(place: Place) -> Entry | None:
     """Returns the folder that no symlink may leave: the output that contains the place, or else the place itself.
 
     A user may name a symlink of their own, but a link such as `model` in someone else's output cannot be trusted.
@@ -220,7 +220,7 @@ def _refuse_two_runs(source: Place, target: Place) -> None:
     Under the new run.json, they would be resumed, exported and served as if they were this run's.
     """
     records = (place.folder.read((place / _RECORD).path, 0, None) for place in (source, target))
-    new, old = map(run_of, records)
+    new, old = map(run_identity, records)
     if new == old:
         return
     left = [name for name in _RESULTS if name in _names_in(target) and name not in _names_in(source)]
@@ -234,7 +234,7 @@ def _have_same_hash(first: Place, second: Place) -> bool:
     return first.folder.sha256(first.path) == second.folder.sha256(second.path)
 
 
-def _neighbours(missing: Place) -> str:
+def _sibling_hint(missing: Place) -> str:
     parent = posixpath.dirname(missing.path)
     names = [entry.name for entry in missing.folder.children(parent) if not entry.name.startswith(".")]
     return f"; beside it are {', '.join(names):.300}" if names else ""

@@ -12,7 +12,7 @@ from finetune_api.errors import ClusterError
 from finetune_client.cluster import ClusterClient
 
 _STDIN, _STDOUT = b"\0", b"\1"
-_SILENT_SECONDS = 120
+_READ_TIMEOUT_SECONDS = 120
 _CLOSING_SECONDS = 2
 _KEPT_ERROR_BYTES = 600
 
@@ -38,7 +38,7 @@ class ExecStream(io.RawIOBase):
             problem = f"cannot run a process in the pod {pod}, which takes the right to create and get pods/exec"
             raise ClusterError(f"{problem}: {error.reason:.400}") from error
         self._socket = self._client.sock
-        self._socket.settimeout(_SILENT_SECONDS)
+        self._socket.settimeout(_READ_TIMEOUT_SECONDS)
 
     def readable(self) -> bool:
         return True

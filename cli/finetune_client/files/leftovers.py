@@ -27,12 +27,12 @@ def is_model(names: Collection[str]) -> bool:
     return any(name in names for name in CONFIGS) and any(map(is_weights, names))
 
 
-def is_loaded(name: str) -> bool:
+def is_model_file(name: str) -> bool:
     """Returns whether transformers, PEFT, vLLM or the trainer reads an entry of this name whenever it is present."""
     return is_weights(name) or name == BASE_HASHES or bool(_SETTINGS.fullmatch(name))
 
 
-def run_of(record: bytes) -> object:
+def run_identity(record: bytes) -> object:
     """Returns the fields of a run.json that identify its run and never change, or None if it cannot be read."""
     try:
         fields = json.loads(record)

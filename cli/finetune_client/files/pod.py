@@ -37,8 +37,8 @@ GPU_TOLERATIONS = [{"key": key, "operator": "Exists"} for key in ("nvidia.com/gp
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing", "ErrImagePull")
 _START_SECONDS = 600
 _POLL_SECONDS = 0.2
-_PATIENT_SECONDS = 10
-_TIME_TO_READ = timedelta(minutes=5)
+_REPORT_WAIT_AFTER_SECONDS = 10
+_ENDED_POD_RETENTION = timedelta(minutes=5)
 _ENDED = ("Succeeded", "Failed")
 
 
@@ -79,7 +79,7 @@ def running_pod(
     for pod in pods:
         if labels.FILE_ACCESS in pod["metadata"].get("labels", {}) and _is_abandoned(pod["status"]):
             _remove(cluster, pod["metadata"]["name"])
-    _place_beside_volumes(cluster, spec, pods)
+    _pin_to_volume_node(cluster, spec, pods)
     name = f"finetune-files-{uuid.uuid4().hex[:8]}"
     own_labels = {labels.FILE_ACCESS: "true", "sidecar.istio.io/inject": "false"}
     metadata = metadata | {"name": name, "labels": metadata.get("labels", {}) | own_labels}
@@ -103,7 +103,7 @@ def _is_abandoned(status: Object) -> bool:
     """Returns whether a pod ended long enough ago to delete it. One that just ended may hold an unread answer."""
     states = (entry["state"].get("terminated", {}) for entry in status.get("containerStatuses", ()))
     ends = (datetime.fromisoformat(state["finishedAt"]) for state in states if state.get("finishedAt"))
-    return status.get("phase") in _ENDED and all(datetime.now(UTC) - end > _TIME_TO_READ for end in ends)
+    return status.get("phase") in _ENDED and all(datetime.now(UTC) - end > _ENDED_POD_RETENTION for end in ends)
 
 
 def _pod_spec(uri: str, job_pod: PodSpec, settings: Settings, namespace: str, *, writable: bool) -> Object:
@@ -148,7 +148,7 @@ def _pod_spec(uri: str, job_pod: PodSpec, settings: Settings, namespace: str, *,
     }
 
 
-def _place_beside_volumes(cluster: ClusterClient, spec: Object, pods: list[Object]) -> None:
+def _pin_to_volume_node(cluster: ClusterClient, spec: Object, pods: list[Object]) -> None:
     """Pins the pod to the node on which another pod has one of its ReadWriteOnce claims attached, if there is one."""
     for claim in _claims(spec):
         if _read_claim(cluster, claim).shared:
@@ -189,10 +189,10 @@ def _wait_until_running(cluster: ClusterClient, name: str, *, may_end: bool) -> 
         notice = state.get("terminated") or state.get("waiting") or next(conditions, status)
         why = ": ".join(filter(None, (notice.get("reason"), notice.get("message")))) or "it is pending"
         waited = time.monotonic() - began
-        is_hopeless = status.get("phase") in _ENDED or (state and notice.get("reason") not in _ORDINARY_WAITS)
-        if is_hopeless or waited > _START_SECONDS:
+        cannot_start = status.get("phase") in _ENDED or (state and notice.get("reason") not in _ORDINARY_WAITS)
+        if cannot_start or waited > _START_SECONDS:
             raise ClusterError(f"the pod {name} did not start: {why:.800}", 0)
-        if waited > _PATIENT_SECONDS and why != announced:
+        if waited > _REPORT_WAIT_AFTER_SECONDS and why != announced:
             logger.info("Waiting for the pod: %s", why)
             announced = why
         time.sleep(_POLL_SECONDS)

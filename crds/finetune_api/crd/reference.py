@@ -10,7 +10,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import FineTuneJobStatus
 
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
-_MOST_CHOICES = 10
+_MAX_CHOICES = 10
 
 
 def _code(names: tuple[str, ...]) -> str:
@@ -20,7 +20,7 @@ def _code(names: tuple[str, ...]) -> str:
 def _type(node: Schema) -> str:
     if "anyOf" in node:
         return " or ".join(_type(choice) for choice in node["anyOf"])
-    if 0 < len(node.get("enum", ())) <= _MOST_CHOICES:
+    if 0 < len(node.get("enum", ())) <= _MAX_CHOICES:
         return _code(tuple(word or '""' for word in node["enum"]))
     if "items" in node:
         return f"list of {_type(node['items'])}"

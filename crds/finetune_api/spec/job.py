@@ -81,7 +81,7 @@ class FineTuneJobSpec(ApiModel):
         return self.suspend and not self.stop
 
     @property
-    def judges_by_held_out_rows(self) -> bool:
+    def needs_held_out_rows(self) -> bool:
         return self.output.select == "best" or self.training.early_stopping_patience is not None
 
     def with_output(self, uri: str) -> Self:
@@ -93,8 +93,8 @@ class FineTuneJobSpec(ApiModel):
         return self.model_copy(update={"training": training})
 
     @model_validator(mode="after")
-    def _has_rows_to_judge_by(self) -> Self:
-        if self.judges_by_held_out_rows and not (self.dataset.eval_uri or self.dataset.eval_fraction):
+    def _has_held_out_rows(self) -> Self:
+        if self.needs_held_out_rows and not (self.dataset.eval_uri or self.dataset.eval_fraction):
             raise ValueError(_NEEDS_HELD_OUT_ROWS)
         return self
 

@@ -101,7 +101,7 @@ class Columns(ApiModel):
     """The column that holds a row's image or images. By default images, image or image_url."""
 
     @property
-    def names_shape(self) -> bool:
+    def determines_format(self) -> bool:
         return bool(self.completion or self.messages or self.text or self.chosen)
 
     @model_validator(mode="after")
@@ -137,7 +137,7 @@ class DataSource(ApiModel):
     @property
     def shape_columns(self) -> Columns | None:
         """The columns if they determine the format of the rows, or None if the format has to be detected."""
-        return self.columns if self.columns and self.columns.names_shape else None
+        return self.columns if self.columns and self.columns.determines_format else None
 
     @field_validator("uri")
     @classmethod

@@ -21,10 +21,10 @@ OBJECTIVE_FAMILIES = dict.fromkeys(PREFERENCE_OBJECTIVES, "preference")
 ADVICE_FOR_PAIRS = "set spec.training.objective to dpo, simpo or orpo"
 
 _ONE_DURATION = "set epochs or maxSteps, not both"
-_ONE_STEP_SIZE = "set batchSize or tokensPerStep, not both"
+_ONE_BATCH_SIZE = "set batchSize or tokensPerStep, not both"
 _NEEDS_PAIRS = "preference needs the objective dpo, simpo or orpo"
-_LOSS_IS_DPOS = "preference.loss applies only to the objective dpo"
-_GAMMA_IS_SIMPOS = "preference.gamma applies only to the objective simpo"
+_LOSS_NEEDS_DPO = "preference.loss applies only to the objective dpo"
+_GAMMA_NEEDS_SIMPO = "preference.gamma applies only to the objective simpo"
 _EXPERT_DROPOUT = "PEFT has no dropout for adapters on experts; remove dropout or experts"
 
 _ModuleName = Annotated[str, Field(min_length=1, max_length=256)]
@@ -81,10 +81,10 @@ class TrainingSpec(ApiModel):
     model_config = ConfigDict(
         json_schema_extra=cel_rules(
             ("!(has(self.epochs) && has(self.maxSteps))", _ONE_DURATION),
-            ("!(has(self.batchSize) && has(self.tokensPerStep))", _ONE_STEP_SIZE),
+            ("!(has(self.batchSize) && has(self.tokensPerStep))", _ONE_BATCH_SIZE),
             (f"!has(self.preference) || self.objective in {list(PREFERENCE_OBJECTIVES)}", _NEEDS_PAIRS),
-            ("!has(self.preference) || self.preference.loss == 'sigmoid' || self.objective == 'dpo'", _LOSS_IS_DPOS),
-            ("!has(self.preference) || self.preference.gamma == 1.0 || self.objective == 'simpo'", _GAMMA_IS_SIMPOS),
+            ("!has(self.preference) || self.preference.loss == 'sigmoid' || self.objective == 'dpo'", _LOSS_NEEDS_DPO),
+            ("!has(self.preference) || self.preference.gamma == 1.0 || self.objective == 'simpo'", _GAMMA_NEEDS_SIMPO),
         )
     )
 
@@ -130,7 +130,7 @@ class TrainingSpec(ApiModel):
         if self.epochs is not None and self.max_steps is not None:
             raise ValueError(_ONE_DURATION)
         if self.batch_size is not None and self.tokens_per_step is not None:
-            raise ValueError(_ONE_STEP_SIZE)
+            raise ValueError(_ONE_BATCH_SIZE)
         return self
 
     @model_validator(mode="after")
@@ -140,9 +140,9 @@ class TrainingSpec(ApiModel):
         if not self.trains_on_pairs:
             raise ValueError(_NEEDS_PAIRS)
         if self.preference.loss != PreferenceSpec().loss and self.objective != "dpo":
-            raise ValueError(_LOSS_IS_DPOS)
+            raise ValueError(_LOSS_NEEDS_DPO)
         if self.preference.gamma != PreferenceSpec().gamma and self.objective != "simpo":
-            raise ValueError(_GAMMA_IS_SIMPOS)
+            raise ValueError(_GAMMA_NEEDS_SIMPO)
         return self
 
     @property

@@ -143,8 +143,8 @@ class ClusterCache:
             queues=self._queues,
             queue_messages=self._queue_messages,
             has_compute_domains=self._has_compute_domains,
-            neighbours=self._chains.jobs_in(job.namespace),
-            is_awaited=self._chains.is_awaited(job),
+            jobs_in_namespace=self._chains.jobs_in(job.namespace),
+            has_dependents=self._chains.has_dependents(job),
         )
 
     def pods_of(self, job: JobRecord) -> list[PodRecord]:

@@ -16,15 +16,15 @@ class Chains:
     def jobs_in(self, namespace: str) -> dict[str, JobRecord]:
         return self._by_namespace[namespace]
 
-    def is_awaited(self, job: JobRecord) -> bool:
+    def has_dependents(self, job: JobRecord) -> bool:
         return (job.namespace, job.name) in self._waiting
 
     def put(self, job: JobRecord) -> None:
         if before := self.jobs_in(job.namespace).get(job.name):
             self.drop(before)
         self.jobs_in(job.namespace)[job.name] = job
-        if job.awaited_job and not job.status.phase.final:
-            self._waiting.setdefault((job.namespace, job.awaited_job), set()).add(job.uid)
+        if job.unresolved_parent and not job.status.phase.final:
+            self._waiting.setdefault((job.namespace, job.unresolved_parent), set()).add(job.uid)
         self._wake_waiting_for(job)
 
     def drop(self, job: JobRecord) -> None:
@@ -32,7 +32,7 @@ class Chains:
         if job.name in jobs and jobs[job.name].uid == job.uid:
             del jobs[job.name]
             self._wake_waiting_for(job)
-        key = job.namespace, job.awaited_job or ""
+        key = job.namespace, job.unresolved_parent or ""
         if job.uid not in self._waiting.get(key, ()):
             return
         self._waiting[key].remove(job.uid)

@@ -19,7 +19,7 @@ from finetune_operator.manifests.pod import PROGRESS_PORT
 
 _POLLS_PER_SECOND = 10
 """The limit over all jobs. Each poll causes at most one status write, so it limits those too."""
-_LARGEST_ANSWER = 16_384
+_MAX_RESPONSE_BYTES = 16_384
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ async def fetch_progress(session: aiohttp.ClientSession, url: URL) -> Progress |
             body = b""
             async for chunk in response.content.iter_any():
                 body += chunk
-                if len(body) > _LARGEST_ANSWER:
+                if len(body) > _MAX_RESPONSE_BYTES:
                     return None
             return read_report(Progress, body) if response.status == 200 else None
     except (aiohttp.ClientError, HttpProcessingError, ValueError, TimeoutError) as error:

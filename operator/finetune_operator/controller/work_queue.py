@@ -3,7 +3,7 @@
 import asyncio
 
 _FIRST_RETRY_SECONDS = 0.25
-_LONGEST_RETRY_SECONDS = 30
+_MAX_RETRY_SECONDS = 30
 
 
 class WorkQueue:
@@ -50,4 +50,4 @@ class WorkQueue:
         failures = self._failures.pop(key, 0)
         if retry:
             self._failures[key] = min(failures + 1, 16)
-            self.add(key, min(_FIRST_RETRY_SECONDS * 2**failures, _LONGEST_RETRY_SECONDS))
+            self.add(key, min(_FIRST_RETRY_SECONDS * 2**failures, _MAX_RETRY_SECONDS))

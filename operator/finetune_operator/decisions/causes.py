@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from finetune_api.reasons import WOULD_REPEAT, Reason
+from finetune_api.reasons import NOT_RETRYABLE, Reason
 from finetune_api.status import Attempt, Cause
 from finetune_operator.decisions.observed import Observed
 from finetune_operator.decisions.updates import followed_by
@@ -14,17 +14,17 @@ from finetune_operator.inputs.records import ContainerExit, Notice, PodRecord
 DISRUPTIONS = (Reason.NODE_LOST, Reason.DISRUPTED)
 # DiskPressure comes first. The peers of a pod that is evicted for a full disk are deleted too, and their deletion must
 # not hide the cause.
-_FROM_OUTSIDE = (Reason.DISK_PRESSURE, *DISRUPTIONS)
+_EXTERNAL_CAUSES = (Reason.DISK_PRESSURE, *DISRUPTIONS)
 # When one pod is lost, the others stall, get SIGTERM or lose their peer. These count only if nothing else is known.
 _SYMPTOMS = (Reason.STALLED, Reason.INTERRUPTED, Reason.PEER_LOST)
 # The same plan would fail in the same way again, so these count whatever else happened to the pods.
-_DETERMINISTIC = WOULD_REPEAT | {Reason.GPU_OUT_OF_MEMORY}
+_DETERMINISTIC = NOT_RETRYABLE | {Reason.GPU_OUT_OF_MEMORY}
 _LOG_TAIL_CHARACTERS = 500
 
 
 def is_conclusive(cause: Cause) -> bool:
     """Returns whether this cause decides what happens next, regardless of what the remaining pods report."""
-    return cause.reason in _DETERMINISTIC or cause.reason in _FROM_OUTSIDE
+    return cause.reason in _DETERMINISTIC or cause.reason in _EXTERNAL_CAUSES
 
 
 def diagnose(observed: Observed, attempt: Attempt, expected_pods: int) -> Cause | None:
@@ -41,12 +41,12 @@ def diagnose(observed: Observed, attempt: Attempt, expected_pods: int) -> Cause 
 def _precedence(cause: Cause) -> tuple[int, int, float]:
     """Returns a sort key that puts the likeliest root cause first, and among equals the earliest."""
     when = cause.unix_time or math.inf
-    if cause.reason in WOULD_REPEAT:
+    if cause.reason in NOT_RETRYABLE:
         return 0, 0, when
     if cause.reason == Reason.GPU_OUT_OF_MEMORY:
         return 0, 1, when
-    if cause.reason in _FROM_OUTSIDE:
-        return 1, _FROM_OUTSIDE.index(cause.reason), when
+    if cause.reason in _EXTERNAL_CAUSES:
+        return 1, _EXTERNAL_CAUSES.index(cause.reason), when
     if cause.reason in _SYMPTOMS:
         return 3, _SYMPTOMS.index(cause.reason), when
     return 2, 0, when
@@ -58,7 +58,7 @@ def _cause_in_child(observed: Observed, attempt: Attempt, pods: Sequence[PodReco
         if attempt.stage == "prepare" and pods:
             return None  # The child is the pod itself, whose own record says more.
         return Cause(reason=Reason.DISRUPTED, message=f"{attempt.name} was deleted.")
-    if child.outlives_its_pods:
+    if child.is_live_in_kueue:
         return None
     if child.suspended and (pods or attempt.running_since):
         return Cause(reason=Reason.DISRUPTED, message=f"{attempt.name} was suspended.")

@@ -26,7 +26,7 @@ def plan_cleanup(observed: Observed) -> Cleanup:
     cleanup = Cleanup()
     if status.completion_time and isinstance(spec, FineTuneJobSpec) and spec.ttl_seconds_after_finished is not None:
         expiry = after(status.completion_time, spec.ttl_seconds_after_finished)
-        cleanup.job_expired = observed.now >= expiry and not observed.is_awaited
+        cleanup.job_expired = observed.now >= expiry and not observed.has_dependents
         cleanup.wake_at.append(expiry)
     attempt = status.attempt
     if attempt is None:

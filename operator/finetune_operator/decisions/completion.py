@@ -32,7 +32,7 @@ def completed_plan(
     Raises JobError if the namespace could never admit all of the plan's pods.
     """
     plan = _with_admissible_resources(plan, spec, rules)
-    _refuse_beyond_rules(plan, spec, rules)
+    _check_namespace_limits(plan, spec, rules)
     plan = _with_grace_period(plan, settings.timing.grace_period)
     return with_space_warning(plan, spec, facts.output if isinstance(facts, Facts) else None, output_capacity)
 
@@ -55,7 +55,7 @@ def _with_admissible_resources(plan: Plan, spec: FineTuneJobSpec, rules: Namespa
     return plan.model_copy(update={"pod": pod}).with_reason(reason)
 
 
-def _refuse_beyond_rules(plan: Plan, spec: FineTuneJobSpec, rules: NamespaceRules) -> None:
+def _check_namespace_limits(plan: Plan, spec: FineTuneJobSpec, rules: NamespaceRules) -> None:
     """Raises JobError if the pods exceed a LimitRange or the hard limit of a ResourceQuota.
 
     Otherwise the quota would admit some of the pods, which would hold their GPUs while they waited for the rest.

@@ -69,7 +69,7 @@ def _after_export(observed: Observed, status: FineTuneJobStatus) -> Decision | N
     # Rank 0's pod reports the final metrics, which should be in the status by the time that it says Succeeded.
     since = attempt.stopping_since or observed.now
     latest = after(since, observed.settings.timing.settle)
-    if observed.now < latest and any(pod.index == 0 for pod in observed.still_working(attempt)):
+    if observed.now < latest and any(pod.index == 0 for pod in observed.live_pods(attempt)):
         return Decision(changed(status, attempt=changed(attempt, stopping_since=since)), wake_at=[latest])
     return Decision(as_succeeded(observed, status))
 

@@ -1,17 +1,17 @@
 """What the end of an attempt means for the job: success, failure, or a restart after some backoff."""
 
 from finetune_api.errors import JobError
-from finetune_api.reasons import WOULD_REPEAT, Reason
+from finetune_api.reasons import NOT_RETRYABLE, Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase
-from finetune_api.verdict import ending, is_worse, verdict
+from finetune_api.verdict import ending_summary, is_worse, verdict
 from finetune_operator.decisions.causes import DISRUPTIONS
 from finetune_operator.decisions.observed import Observed, after
 from finetune_operator.decisions.planning import can_avoid_nodes, make_plan
 from finetune_operator.decisions.precision import FP32_DOES_NOT_FIT, should_retry_in_fp32
 from finetune_operator.decisions.updates import changed, followed_by, with_phase
-from finetune_operator.placement.verdicts import NodesUnavailable
+from finetune_operator.placement.no_plan import NodesUnavailable
 
-NOT_CHARGED = (*DISRUPTIONS, Reason.INTERRUPTED, Reason.RELEASED)
+UNCOUNTED_RESTARTS = (*DISRUPTIONS, Reason.INTERRUPTED, Reason.RELEASED)
 """The causes whose restarts do not count against spec.maxRestarts."""
 _MAX_BACKOFF_AFTER_CRASH = 300
 _MAX_BACKOFF_AFTER_DISRUPTION = 40
@@ -38,7 +38,7 @@ def as_succeeded(observed: Observed, status: FineTuneJobStatus) -> FineTuneJobSt
     progress = status.progress
     sentences = [
         verdict(progress, status.facts) if progress else None,
-        ending(progress) if progress else None,
+        ending_summary(progress) if progress else None,
         f"The tuned model is in {model}.",
         status.runtime.serving_note if status.runtime else None,
     ]
@@ -60,12 +60,12 @@ def restart_or_fail(observed: Observed, status: FineTuneJobStatus, attempt: Atte
         return as_failed(observed, status, _with_sentence(cause, f"Raise its memory limit of {memory_limit}."))
     if should_retry_in_fp32(observed.spec, status.plan, cause):
         return _retry_in_fp32(observed, status, cause)
-    if cause.reason in WOULD_REPEAT and cause.reason not in _NODE_FAULTS:
+    if cause.reason in NOT_RETRYABLE and cause.reason not in _NODE_FAULTS:
         return as_failed(observed, status, cause)
     if cause.reason == Reason.GPU_OUT_OF_MEMORY and attempt.stage == "train":
-        return _retry_leaner(observed, status, cause)
-    status = _with_progress_counted(observed, status, attempt)
-    if cause.retry_after_seconds is None and cause.reason not in (*NOT_CHARGED, *_NODE_FAULTS):
+        return _retry_with_less_memory(observed, status, cause)
+    status = _with_setbacks_updated(observed, status, attempt)
+    if cause.retry_after_seconds is None and cause.reason not in (*UNCOUNTED_RESTARTS, *_NODE_FAULTS):
         return _restart_after_crash(observed, status, cause)
     if status.setbacks >= observed.settings.max_setbacks:
         sentence = f"{status.setbacks} attempts in a row have ended without a new checkpoint (chart value maxSetbacks)."
@@ -79,7 +79,7 @@ def restart_or_fail(observed: Observed, status: FineTuneJobStatus, attempt: Atte
     return _restart_after_disruption(observed, status, attempt, cause)
 
 
-def _with_progress_counted(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> FineTuneJobStatus:
+def _with_setbacks_updated(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> FineTuneJobStatus:
     if status.checkpoint is None or status.checkpoint.step <= attempt.checkpoint_step:
         return changed(status, setbacks=status.setbacks + 1)
     was_stable = attempt.running_since is not None and observed.now >= after(attempt.running_since, _STABLE_SECONDS)
@@ -106,7 +106,7 @@ def _restart_after_disruption(
     backoff = observed.settings.timing.backoff
     delay = 0.0
     if status.setbacks > 1:
-        delay = min(_doubled(backoff, status.setbacks - 2), _MAX_BACKOFF_AFTER_DISRUPTION)
+        delay = min(_exponential_backoff(backoff, status.setbacks - 2), _MAX_BACKOFF_AFTER_DISRUPTION)
     if cause.reason == Reason.RELEASED:
         # Two jobs that each held half of a pool must not come back at the same moment.
         delay += 3 * backoff * observed.jitter(attempt)
@@ -118,11 +118,11 @@ def _restart_after_crash(observed: Observed, status: FineTuneJobStatus, cause: C
     counted = status.restarts - status.restarts_forgiven
     if counted >= allowed:
         return as_failed(observed, status, _with_sentence(cause, f"No restart is left: spec.maxRestarts is {allowed}."))
-    delay = min(_doubled(observed.settings.timing.backoff, counted), _MAX_BACKOFF_AFTER_CRASH)
+    delay = min(_exponential_backoff(observed.settings.timing.backoff, counted), _MAX_BACKOFF_AFTER_CRASH)
     return _as_restarting(observed, changed(status, restarts=status.restarts + 1, failure=cause), cause, delay)
 
 
-def _retry_leaner(observed: Observed, status: FineTuneJobStatus, cause: Cause) -> FineTuneJobStatus:
+def _retry_with_less_memory(observed: Observed, status: FineTuneJobStatus, cause: Cause) -> FineTuneJobStatus:
     retry = changed(status, leaner_plans=status.leaner_plans + 1, failure=cause)
     if error := _why_retry_cannot_fit(observed, status, retry):
         final = _with_sentence(cause, f"The job cannot be planned again: {error.message}")
@@ -164,7 +164,7 @@ def _as_restarting(observed: Observed, status: FineTuneJobStatus, cause: Cause, 
     return with_phase(status, Phase.RESTARTING, cause)
 
 
-def _doubled(seconds: int, times: int) -> int:
+def _exponential_backoff(seconds: int, times: int) -> int:
     return seconds << min(times, 16)
 
 

@@ -48,7 +48,7 @@ def _training(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]
     for problem in _tracker_problems(new):
         if problem not in known_problems:
             yield Event("TrackerFailed", problem, warning=True)
-    if new.runtime and _as_verified(new.runtime) != _as_verified(old.runtime):
+    if new.runtime and _startup_report(new.runtime) != _startup_report(old.runtime):
         patches = ", ".join(new.runtime.patches) or "none"
         yield Event("Verified", f"The start-up checks passed. Attention: {new.runtime.attention}. Patches: {patches}.")
         yield from (Event("Fallback", note, warning=True) for note in new.runtime.notes)
@@ -70,7 +70,7 @@ def _tracker_problems(status: FineTuneJobStatus) -> list[str]:
     return (status.runtime.tracker_problems or []) if status.runtime else []
 
 
-def _as_verified(runtime: RuntimeReport | None) -> RuntimeReport | None:
+def _startup_report(runtime: RuntimeReport | None) -> RuntimeReport | None:
     """Returns the report without the part that changes after the start-up checks."""
     return runtime and runtime.model_copy(update={"tracker_problems": None})
 

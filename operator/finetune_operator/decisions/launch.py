@@ -24,9 +24,9 @@ _SETBACKS_BEFORE_WAITING_FOR_ROOM = 3
 
 def between_attempts(observed: Observed, status: FineTuneJobStatus) -> Decision:
     attempt = status.attempt
-    if attempt and (remaining := observed.still_working(attempt)):
+    if attempt and (remaining := observed.live_pods(attempt)):
         return Decision(status, wake_at=[observed.lost_at(pod) for pod in remaining])
-    if parent := observed.job.awaited_job:
+    if parent := observed.job.unresolved_parent:
         return _awaiting(observed, status, parent)
     if observed.spec.is_suspended:
         return Decision(_as_suspended(status))

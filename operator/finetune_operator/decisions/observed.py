@@ -35,9 +35,9 @@ class Observed:
     queue_messages: Mapping[str, str] = field(default_factory=dict)
     """Why Kueue keeps each Job suspended, by the Job's UID."""
     has_compute_domains: bool = False
-    neighbours: Mapping[str, JobRecord] = field(default_factory=dict)
+    jobs_in_namespace: Mapping[str, JobRecord] = field(default_factory=dict)
     """The jobs in this job's namespace, by name."""
-    is_awaited: bool = False
+    has_dependents: bool = False
     """Whether another job starts from this one through job://name and has not resolved its output yet."""
     rules: NamespaceRules = field(default_factory=NamespaceRules)
     """The namespace's quotas and LimitRanges. They are read only when an attempt is about to be created."""
@@ -69,7 +69,7 @@ class Observed:
         Job fails, and they are returned again.
         """
         child, pods = self.child_of(attempt), self.pods_of(attempt)
-        if child is None or not child.outlives_its_pods:
+        if child is None or not child.is_live_in_kueue:
             return pods
         if child.suspended:
             return []
@@ -84,7 +84,7 @@ class Observed:
         lost_at = self.lost_at(pod)
         return lost_at is not None and lost_at <= self.now
 
-    def still_working(self, attempt: Attempt) -> list[PodRecord]:
+    def live_pods(self, attempt: Attempt) -> list[PodRecord]:
         """Returns the pods that have not ended, except those on a lost node, which may never report their end."""
         return [pod for pod in self.pods_of(attempt) if pod.alive and not self.is_lost(pod)]
 

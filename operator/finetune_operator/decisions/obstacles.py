@@ -13,7 +13,7 @@ from finetune_operator.inputs.records import CLAIM_NOT_CREATED, Notice, PodRecor
 from finetune_operator.manifests.children import VOLCANO
 
 # While a container cannot start, its pod and all of its peers keep their GPUs, so these have a time limit.
-HOLD_GPUS_IDLE = (
+CONTAINER_START_FAILURES = (
     Reason.IMAGE_PULL_FAILED,
     Reason.SECRET_NOT_FOUND,
     Reason.CONTAINER_NOT_STARTED,
@@ -35,7 +35,7 @@ def find_obstacle(observed: Observed, attempt: Attempt, expected_pods: int) -> C
     if len(pods) < expected_pods and attempt.stage == "train" and (warning := observed.warnings.get(attempt.uid)):
         return Cause(reason=Reason.ADMISSION_REFUSED, message=warning.message, field="spec.pod")
     found = [obstacle for pod in pods if (obstacle := _obstacle_of_pod(observed, pod, attempt))]
-    return min(found, key=lambda cause: cause.reason not in HOLD_GPUS_IDLE, default=None)
+    return min(found, key=lambda cause: cause.reason not in CONTAINER_START_FAILURES, default=None)
 
 
 def _obstacle_of_pod(observed: Observed, pod: PodRecord, attempt: Attempt) -> Cause | None:
@@ -102,10 +102,10 @@ def release_or_wait(observed: Observed, status: FineTuneJobStatus, attempt: Atte
         return Decision(status, wake_at=[replan_at])
     # Two jobs that hold half a pool each must not both give up at the same moment.
     since = max([attempt.blocked_since, *(pod.placed_at for pod in pods if pod.placed_at)])
-    patience = timing.partly_scheduled * (1 + observed.jitter(attempt) / 2)
+    timeout = timing.partly_scheduled * (1 + observed.jitter(attempt) / 2)
     if _nodes_may_be_booting(observed, attempt, status.plan):
-        patience = max(patience, timing.node_boot)
-    release_at = after(since, patience)
+        timeout = max(timeout, timing.node_boot)
+    release_at = after(since, timeout)
     if observed.now < release_at:
         return Decision(status, wake_at=[replan_at, release_at])
     message = f"Only {placed} of {status.plan.nodes} pods were placed, so their nodes were given back. {status.message}"

@@ -13,9 +13,11 @@ _FIELD = "spec.model.uri"
 
 def parent_output(observed: Observed, name: str) -> str:
     """Returns the output URI of the job `name`. Raises JobError until that job has succeeded."""
-    neighbours = observed.neighbours
-    refuse_loop(observed.job.name, lambda job: neighbours[job].awaited_job if job in neighbours else None)
-    parent = neighbours.get(name)
+    jobs_in_namespace = observed.jobs_in_namespace
+    refuse_loop(
+        observed.job.name, lambda job: jobs_in_namespace[job].unresolved_parent if job in jobs_in_namespace else None
+    )
+    parent = jobs_in_namespace.get(name)
     if parent is None:
         message = f"The job {name} does not exist in {observed.job.namespace}. If it is gone, name its output instead."
         raise JobError(Reason.WAITING_FOR_JOB, message, _FIELD)
@@ -25,7 +27,7 @@ def parent_output(observed: Observed, name: str) -> str:
     if parent.status.phase != Phase.SUCCEEDED or not isinstance(parent.spec, FineTuneJobSpec):
         raise JobError(Reason.WAITING_FOR_JOB, f"Waiting for the job {name} to succeed.")
     output = parent.spec.output.uri.rstrip("/")
-    if later := next((job for job in neighbours.values() if _has_overwritten(job, parent, output)), None):
+    if later := next((job for job in jobs_in_namespace.values() if _has_overwritten(job, parent, output)), None):
         message = (
             f"The result of {name} is gone: the job {later.name} has since trained another run in {output}. "
             f"To start from that one, write job://{later.name}."

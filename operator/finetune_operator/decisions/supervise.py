@@ -1,12 +1,12 @@
 """Follows an attempt from its creation until the cause of its end is known."""
 
-from finetune_api.reasons import WOULD_REPEAT, Reason
+from finetune_api.reasons import NOT_RETRYABLE, Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase
 from finetune_operator.decisions.causes import diagnose, is_conclusive
 from finetune_operator.decisions.endings import as_failed, restart_or_fail, with_attempt_ended
 from finetune_operator.decisions.launch import PREPARING, STARTING
 from finetune_operator.decisions.observed import Decision, Observed, after
-from finetune_operator.decisions.obstacles import HOLD_GPUS_IDLE, find_obstacle, late_pods, release_or_wait
+from finetune_operator.decisions.obstacles import CONTAINER_START_FAILURES, find_obstacle, late_pods, release_or_wait
 from finetune_operator.decisions.updates import changed, with_phase
 
 # A pod is often unschedulable for a moment, while a new claim binds or a finished pod leaves its node.
@@ -39,10 +39,10 @@ def supervise(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
         )
         status = changed(status, attempt=attempt, disruptions=status.disruptions + 1)
     cause = diagnose(observed, attempt, expected_pods(status))
-    if observed.spec.is_suspended and not (cause and cause.reason in WOULD_REPEAT):
+    if observed.spec.is_suspended and not (cause and cause.reason in NOT_RETRYABLE):
         status = with_attempt_ended(observed, status, _SUSPENDING)
         return Decision(with_phase(status, status.phase, _SUSPENDING))
-    if observed.spec.stop and not cause and _cannot_be_told_to_stop(observed, attempt):
+    if observed.spec.stop and not cause and _lacks_stop_annotation(observed, attempt):
         cause = Cause(reason=Reason.INTERRUPTED, message="The pods are too old for spec.stop, so new ones take over.")
         return Decision(restart_or_fail(observed, status, attempt, cause))
     if cause:
@@ -54,7 +54,7 @@ def supervise(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
     return Decision(decision.status, wake_at=[*decision.wake_at, *map(observed.lost_at, pods)])
 
 
-def _cannot_be_told_to_stop(observed: Observed, attempt: Attempt) -> bool:
+def _lacks_stop_annotation(observed: Observed, attempt: Attempt) -> bool:
     """Returns whether a pod that has run through an upgrade lacks the annotation which tells it to stop."""
     return attempt.stage == "train" and any(pod.stop_annotation is None for pod in observed.active_pods(attempt))
 
@@ -67,7 +67,7 @@ def _was_evicted_by_queue(observed: Observed, attempt: Attempt) -> bool:
     """
     child = observed.child_of(attempt)
     since = attempt.running_since or attempt.stopping_since
-    if child is None or since is None or not child.outlives_its_pods:
+    if child is None or since is None or not child.is_live_in_kueue:
         return False
     return child.suspended or (child.started_at is not None and child.started_at > after(since, _CLOCK_SKEW_SECONDS))
 
@@ -79,7 +79,7 @@ def _stopping(observed: Observed, status: FineTuneJobStatus, attempt: Attempt, c
     """
     since = attempt.stopping_since or observed.now
     settled_at = after(since, observed.settings.timing.settle)
-    if not is_conclusive(cause) and observed.still_working(attempt) and observed.now < settled_at:
+    if not is_conclusive(cause) and observed.live_pods(attempt) and observed.now < settled_at:
         status = changed(status, attempt=changed(attempt, cause=cause, stopping_since=since))
         status = with_phase(status, status.phase, "A pod has stopped. Waiting for the others.")
         return Decision(status, wake_at=[settled_at])
@@ -118,7 +118,7 @@ def _starting(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
         since = attempt.blocked_since
     attempt = changed(attempt, blocked_since=since)
     status = with_phase(changed(status, attempt=attempt), phase, obstacle)
-    if obstacle.reason in HOLD_GPUS_IDLE:
+    if obstacle.reason in CONTAINER_START_FAILURES:
         give_up_at = after(since, observed.settings.timing.container_start)
         if observed.now >= give_up_at and obstacle.reason == Reason.DEVICE_NOT_PREPARED:
             return Decision(restart_or_fail(observed, status, attempt, obstacle))

@@ -4,7 +4,7 @@ from finetune_api.status import FineTuneJobStatus, GpuUse
 from finetune_operator.decisions.observed import Decision, Observed, after
 from finetune_operator.decisions.updates import changed
 
-_LONGEST_UNCOUNTED_SECONDS = 900
+_MAX_UNCOUNTED_SECONDS = 900
 
 
 def with_gpu_hours(observed: Observed, decision: Decision) -> Decision:
@@ -16,17 +16,17 @@ def with_gpu_hours(observed: Observed, decision: Decision) -> Decision:
         # A job that was already running under an older operator is counted from the start of its attempt.
         started = stored.attempt.running_since if stored.attempt and stored.gpu_hours is None else None
         use = GpuUse(gpus=gpus, counted_until=started or observed.now)
-    due_at = after(use.counted_until, _LONGEST_UNCOUNTED_SECONDS)
+    due_at = after(use.counted_until, _MAX_UNCOUNTED_SECONDS)
     if status != stored or stored.gpu_use is None or gpus != use.gpus or observed.now >= due_at:
         status = _counted(observed, status, use, gpus)
-        due_at = after(observed.now, _LONGEST_UNCOUNTED_SECONDS)
+        due_at = after(observed.now, _MAX_UNCOUNTED_SECONDS)
     return Decision(status, decision.create, [*decision.wake_at, due_at if gpus else None])
 
 
 def _gpus_held(observed: Observed, status: FineTuneJobStatus) -> int:
     if not (status.attempt and status.plan and status.plan.gpus):
         return 0
-    return status.plan.processes_per_node * sum(pod.running for pod in observed.still_working(status.attempt))
+    return status.plan.processes_per_node * sum(pod.running for pod in observed.live_pods(status.attempt))
 
 
 def _counted(observed: Observed, status: FineTuneJobStatus, use: GpuUse, gpus: int) -> FineTuneJobStatus:

@@ -61,19 +61,23 @@ def merged_pod(own: PodSpec, defaults: PodSpec) -> PodSpec:
         "labels": defaults.labels | own.labels,
         "annotations": defaults.annotations | own.annotations,
         "node_selector": defaults.node_selector | own.node_selector,
-        "env": _joined(defaults.env, own.env, lambda variable: variable.name),
-        "env_from": _joined(defaults.env_from, own.env_from, lambda source: source),
-        "tolerations": _joined(defaults.tolerations, own.tolerations, lambda toleration: toleration),
-        "volumes": _joined(defaults.volumes, own.volumes, lambda volume: volume.name),
-        "volume_mounts": _joined(defaults.volume_mounts, own.volume_mounts, lambda mount: mount.mount_path.rstrip("/")),
-        "image_pull_secrets": _joined(defaults.image_pull_secrets, own.image_pull_secrets, lambda secret: secret.name),
+        "env": _merged_list(defaults.env, own.env, lambda variable: variable.name),
+        "env_from": _merged_list(defaults.env_from, own.env_from, lambda source: source),
+        "tolerations": _merged_list(defaults.tolerations, own.tolerations, lambda toleration: toleration),
+        "volumes": _merged_list(defaults.volumes, own.volumes, lambda volume: volume.name),
+        "volume_mounts": _merged_list(
+            defaults.volume_mounts, own.volume_mounts, lambda mount: mount.mount_path.rstrip("/")
+        ),
+        "image_pull_secrets": _merged_list(
+            defaults.image_pull_secrets, own.image_pull_secrets, lambda secret: secret.name
+        ),
         "resources": _merged_resources(own.resources, defaults.resources),
     }
     unset = {name: getattr(defaults, name) for name, value in own if value is None}
     return own.model_copy(update=unset | merged)
 
 
-def _joined(defaults: Sequence[T], own: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:
+def _merged_list(defaults: Sequence[T], own: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:
     """Joins two lists, with the defaults first, because Kubernetes takes the later of two sources of a variable."""
     replaced = {key(item) for item in own}
     return [*(item for item in defaults if key(item) not in replaced), *own]

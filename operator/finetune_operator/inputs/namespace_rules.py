@@ -10,7 +10,7 @@ from finetune_operator.placement.quantities import parse_quantity
 
 # Our pods have requests, no deadline of their own and no affinity to other namespaces.
 _SCOPES_OF_OUR_PODS = ("NotTerminating", "NotBestEffort")
-_MEANS_REQUESTS = ("cpu", "memory", "ephemeral-storage")
+_BARE_REQUEST_NAMES = ("cpu", "memory", "ephemeral-storage")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Quota:
 
 def _amounts(quantities: Body | None) -> dict[str, float]:
     return {
-        f"requests.{name}" if name in _MEANS_REQUESTS else name: parse_quantity(quantity)
+        f"requests.{name}" if name in _BARE_REQUEST_NAMES else name: parse_quantity(quantity)
         for name, quantity in (quantities or {}).items()
     }
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 Report = TypeVar("Report", bound=BaseModel)
 
 _LARGEST_NUMBER = 2**53
-_LONGEST_MESSAGE = 1500
+_MAX_MESSAGE_LENGTH = 1500
 
 
 def read_report(model: type[Report], text: str | bytes) -> Report | None:
@@ -39,4 +39,4 @@ def one_line(text: str) -> str:
     """Returns the text as one line of limited length, without the control characters that a terminal would obey."""
     printable = "".join(character if character.isprintable() else " " for character in text)
     line = " ".join(printable.split())
-    return line if len(line) <= _LONGEST_MESSAGE else f"{line[:_LONGEST_MESSAGE]}..."
+    return line if len(line) <= _MAX_MESSAGE_LENGTH else f"{line[:_MAX_MESSAGE_LENGTH]}..."

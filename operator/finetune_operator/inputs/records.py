@@ -109,7 +109,7 @@ class JobRecord:
         return replace(self, labels=job_labels, spec=with_parent(spec, self.status))
 
     @property
-    def awaited_job(self) -> str | None:
+    def unresolved_parent(self) -> str | None:
         """The job that this one starts from, until its output is known."""
         return self.spec.model.parent_job if isinstance(self.spec, FineTuneJobSpec) else None
 
@@ -161,7 +161,7 @@ class Child:
         )
 
     @property
-    def outlives_its_pods(self) -> bool:
+    def is_live_in_kueue(self) -> bool:
         """Whether Kueue manages the Job and it is still live, so that it must be kept when its pods go.
 
         Kueue keeps a Job's place in the queue, backoff and time limit only as long as the Job exists.

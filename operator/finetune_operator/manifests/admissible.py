@@ -18,7 +18,7 @@ class _Resource(NamedTuple):
     suffix: str
     usual_request: float
     """The request for a pod that states none although the namespace demands one."""
-    least_limit: float
+    min_limit: float
     """The lowest limit to set. A limit is twice the request and at least this, as far as the namespace allows."""
     demanded_by_quota: bool
     """Whether a ResourceQuota on this resource refuses pods that do not state it.
@@ -35,7 +35,7 @@ _RESOURCES = {
     "memory": _Resource(MIB, "Mi", GIB, 4 * GIB, demanded_by_quota=True),
     DISK_RESOURCE: _Resource(MIB, "Mi", GIB, 4 * GIB, demanded_by_quota=False),
 }
-_LEAST_SHARE_OF_CPU = 0.25
+_MIN_CPU_FRACTION = 0.25
 """The smallest fraction of its planned cores that a pod starts with. If less quota is free, the pod waits."""
 
 
@@ -58,13 +58,13 @@ def admissible_resources(
             continue
         own = parse_quantity(limits.get(name))
         present = own or bounds.default_limit
-        most, free = _shares(quotas, [f"limits.{name}"], pods)
+        most, free = _quota_per_pod(quotas, [f"limits.{name}"], pods)
         is_demanded = min(bounds.most, bounds.ratio) < math.inf or (resource.demanded_by_quota and most < math.inf)
         ceiling = min(bounds.most, most, request * bounds.ratio if request else math.inf)
         is_admitted = (request <= present <= min(ceiling, free if own else math.inf)) if present else not is_demanded
         if is_admitted:
             continue
-        limit = min(own or max(2 * request, resource.least_limit), ceiling, free)
+        limit = min(own or max(2 * request, resource.min_limit), ceiling, free)
         has_headroom = limit >= request + resource.unit
         limits[name] = resource.text(limit) if has_headroom else str(requests.get(name, resource.text(request)))
     return resources | {"requests": requests, "limits": limits}
@@ -76,16 +76,16 @@ def _request(name: str, planned: float, bounds: Bounds, quotas: list[Quota], pod
     Only CPU is ever lowered, because a pod with less CPU is slower, while one with less memory or disk fails.
     """
     resource = _RESOURCES[name]
-    most, free = _shares(quotas, [f"requests.{name}", f"limits.{name}"], pods)
+    most, free = _quota_per_pod(quotas, [f"requests.{name}", f"limits.{name}"], pods)
     # A pod that got a limit and had no request would request all of that limit.
     is_demanded = min(bounds.most, bounds.ratio) < math.inf or (resource.demanded_by_quota and most < math.inf)
     request = planned or (resource.usual_request if is_demanded else 0)
     if name == "cpu" and min(most, bounds.most) >= resource.unit:
-        request = min(request, bounds.most, most, max(free, _LEAST_SHARE_OF_CPU * request))
+        request = min(request, bounds.most, most, max(free, _MIN_CPU_FRACTION * request))
     return request if request >= bounds.least else math.ceil(bounds.least / resource.unit - 1e-6) * resource.unit
 
 
-def _shares(quotas: list[Quota], keys: list[str], pods: int) -> tuple[float, float]:
+def _quota_per_pod(quotas: list[Quota], keys: list[str], pods: int) -> tuple[float, float]:
     """Returns the amount per pod that the quotas allow in all, and the amount per pod that is still unused."""
     amounts = [(quota.hard[key], quota.used.get(key, 0)) for quota in quotas for key in keys if key in quota.hard]
     most = min((hard for hard, _ in amounts), default=math.inf)

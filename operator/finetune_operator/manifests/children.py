@@ -53,7 +53,7 @@ def prepare_pod(
     rules: NamespaceRules,
 ) -> Body:
     metadata = pod_metadata(job, spec.pod, attempt_labels(job, "prepare", number))
-    metadata["annotations"] = outside_gang(metadata["annotations"])
+    metadata["annotations"] = without_trainer_keys(metadata["annotations"])
     assignment = _assignment(job, spec, number, settings.timing.grace_period)
     pod = pod_spec(spec, assignment, settings.placement.images.cpu, placement, settings, job.namespace)
     (container,) = pod["containers"]
@@ -67,7 +67,7 @@ def prepare_pod(
     }
 
 
-def outside_gang(metadata: dict[str, str]) -> dict[str, str]:
+def without_trainer_keys(metadata: dict[str, str]) -> dict[str, str]:
     """Drops the labels or annotations for topology, queue and network, which apply only to the trainer pods."""
     for_trainers = (KUEUE_PREFIX, PROVISIONING_PREFIX, *INTERFACE_ANNOTATIONS)
     return {key: value for key, value in metadata.items() if not key.startswith(for_trainers)}
@@ -150,13 +150,13 @@ def _trainer_pod(job: JobRecord, spec: FineTuneJobSpec, number: int, plan: Plan,
         pod["schedulerName"] = spec.pod.scheduler_name
     # Kueue's topology-aware scheduling may put two small pods on one node, where anti-affinity would block the second.
     if plan.nodes > 1 and not (plan.pod.topology_aware or asks_for_topology(spec.pod)):
-        pod["affinity"]["podAntiAffinity"] = _among_peers(job, number, [HOSTNAME_LABEL])
+        pod["affinity"]["podAntiAffinity"] = _peer_affinity_terms(job, number, [HOSTNAME_LABEL])
     if plan.pod.shared_labels:
-        pod["affinity"]["podAffinity"] = _among_peers(job, number, plan.pod.shared_labels)
+        pod["affinity"]["podAffinity"] = _peer_affinity_terms(job, number, plan.pod.shared_labels)
     return pod
 
 
-def _among_peers(job: JobRecord, number: int, node_labels: list[str]) -> Body:
+def _peer_affinity_terms(job: JobRecord, number: int, node_labels: list[str]) -> Body:
     peers = {"matchLabels": {labels.JOB_UID: job.uid, labels.STAGE: "train", labels.ATTEMPT: str(number)}}
     terms = [{"labelSelector": peers, "topologyKey": key} for key in node_labels]
     return {"requiredDuringSchedulingIgnoredDuringExecution": terms}

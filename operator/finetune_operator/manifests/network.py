@@ -32,7 +32,7 @@ def with_network(pod: PodSpec, plan: Plan, settings: Settings) -> PodSpec:
     if claims_efa or EFA in (plan.pod.network_resources or ()):
         # The image keeps AWS's plugin under this name alone, so that NCCL does not load it on other networks.
         variables.append(Variable(name="NCCL_NET_PLUGIN", value="ofi"))
-    site = PodSpec(
+    network_pod = PodSpec(
         annotations=network.annotations,
         env=[*variables, *network.env],
         volumes=[volume.model_copy(update={"name": VOLUME_PREFIX + volume.name}) for volume in network.volumes],
@@ -40,4 +40,4 @@ def with_network(pod: PodSpec, plan: Plan, settings: Settings) -> PodSpec:
             mount.model_copy(update={"name": VOLUME_PREFIX + mount.name}) for mount in network.volume_mounts
         ],
     )
-    return merged_pod(pod, site)
+    return merged_pod(pod, network_pod)

@@ -21,7 +21,10 @@ CONTAINER_SECURITY_CONTEXT = {
 
 _HOST_RESOURCES = ("cpu", "memory", DISK_RESOURCE)
 # Karpenter and the Cluster Autoscaler would otherwise move a running pod to empty its node.
-_KEEP_IN_PLACE = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+_NO_SCALE_DOWN_ANNOTATIONS = {
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+}
 # Kueue's labels go on the Job only. If children inherited the other labels here, Argo CD or kubectl would take them for
 # objects that it manages, and prune them.
 _LABELS_NOT_INHERITED = (KUEUE_PREFIX, "app.kubernetes.io/instance", "argocd.argoproj.io/", "applyset.kubernetes.io/")
@@ -51,7 +54,7 @@ def pod_metadata(job: JobRecord, pod: PodSpec, own_labels: dict[str, str]) -> Bo
     inject = {"sidecar.istio.io/inject": pod.annotations.get("sidecar.istio.io/inject", "false")}
     return {
         "labels": inject | inherited_labels(job) | user_labels | own_labels,
-        "annotations": _KEEP_IN_PLACE | pod.annotations,
+        "annotations": _NO_SCALE_DOWN_ANNOTATIONS | pod.annotations,
     }
 
 

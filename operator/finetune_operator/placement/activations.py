@@ -103,7 +103,7 @@ def _per_token(workload: Workload, layout: TrainingLayout) -> _PerToken:
         in_mamba = shared + mamba.kept + mamba.transient
         in_feed_forward = shared + feed_forward.kept + feed_forward.transient
         if not workload.has_one_sublayer_per_block:
-            in_feed_forward += max(attention.kept, mamba.kept) + collected_keys(workload, context_parallel)
+            in_feed_forward += max(attention.kept, mamba.kept) + gathered_kv_bytes(workload, context_parallel)
         in_feed_forward = max(in_feed_forward, in_mamba)
 
     # The loss adds the last norm's input and output, the hidden states of the trained tokens, and their gradient.
@@ -131,14 +131,12 @@ def _attention(workload: Workload, context_parallel: int) -> Sublayer:
     projections = 2 * (model.attention_heads + model.key_value_heads) * model.head_size
     gradients = (projections + model.hidden_size) * size
     # The gradient of the all-gathered keys and values is summed in fp32, from an fp32 copy.
-    collected = collected_keys(workload, context_parallel)
-    collected += 2 * FP32 * collected // size
-    return Sublayer(
-        workload.sublayers.attention_layers, (model.hidden_size + projections) * size, gradients + collected
-    )
+    gathered = gathered_kv_bytes(workload, context_parallel)
+    gathered += 2 * FP32 * gathered // size
+    return Sublayer(workload.sublayers.attention_layers, (model.hidden_size + projections) * size, gradients + gathered)
 
 
-def collected_keys(workload: Workload, context_parallel: int) -> int:
+def gathered_kv_bytes(workload: Workload, context_parallel: int) -> int:
     """Returns the bytes of keys and values that context parallelism all-gathers, per token of this rank."""
     if context_parallel == 1:
         return 0

@@ -8,7 +8,7 @@ from finetune_operator.placement.candidates import Candidate, Limits
 from finetune_operator.placement.flavors import REQUIRED_TOPOLOGY, flavor_pins, flavor_tolerations
 from finetune_operator.placement.fleet import Fleet
 from finetune_operator.placement.options import PoolOption
-from finetune_operator.placement.selectors import HOSTNAME_LABEL, Requirement, Term, having
+from finetune_operator.placement.selectors import HOSTNAME_LABEL, Requirement, Term, term_for_labels
 from finetune_operator.placement.settings import ZONE_LABEL
 from finetune_operator.placement.taints import gpu_tolerations
 
@@ -60,7 +60,7 @@ def _domain_affinity(
     if domain is None or best.allocation.nodes == 1:
         return (), [], None
     network_name = domain.network.name if domain.network else None
-    pins = having(fleet.settings.gpus.networks[network_name].node_selector) if network_name else ()
+    pins = term_for_labels(fleet.settings.gpus.networks[network_name].node_selector) if network_name else ()
     if flavor and flavor.topology_aware:
         # Kueue assigns the nodes without reading pod affinity, so the domain is pinned unless the job names a level.
         if REQUIRED_TOPOLOGY in best.job.request.spec.pod.annotations:

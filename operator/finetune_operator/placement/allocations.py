@@ -15,7 +15,7 @@ PROCESS_MEMORY = GIB
 """The host memory that torch and transformers take before the first tensor is allocated."""
 _DRIVER_MEMORY = GIB
 """The GPU memory for the CUDA context, the libraries' workspaces and the communication buffers."""
-_USABLE_SHARE = 0.87
+_USABLE_FRACTION = 0.87
 """The fraction of memory that a plan may fill. The rest allows for estimation error and allocator fragmentation."""
 _MAX_AUTO_RANKS = 1024
 _MAX_AUTO_CPU_NODES = 64
@@ -43,19 +43,19 @@ class Allocation(NamedTuple):
     @property
     def capacity(self) -> float:
         """The bytes that a rank really has, which is the budget plus the safety margin."""
-        return self.budget / _USABLE_SHARE
+        return self.budget / _USABLE_FRACTION
 
 
 def gpu_budget(gpu: Gpu) -> float:
     memory = gpu.memory or ASSUMED_GPU_MEMORY
-    return max(0, memory - _DRIVER_MEMORY) * _USABLE_SHARE
+    return max(0, memory - _DRIVER_MEMORY) * _USABLE_FRACTION
 
 
 def cpu_budget(memory: int, processes: int) -> float:
     """Returns the bytes that each CPU process's tensors may take. A `memory` of 0 means unknown, and sets no limit."""
     if not memory:
         return math.inf
-    return max(0, memory / processes - PROCESS_MEMORY) * _USABLE_SHARE
+    return max(0, memory / processes - PROCESS_MEMORY) * _USABLE_FRACTION
 
 
 @lru_cache(maxsize=256)

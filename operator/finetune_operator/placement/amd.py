@@ -31,7 +31,7 @@ def read_amd(reader: LabelReader, resource: str, units: int, catalogue: Catalogu
     device_ids = _values(reader, "device-id")
     labelled_memory = [size * GIB for size in _numbers(reader, "vram")]
     if len(device_ids) > 1:
-        return _common_denominator([catalogue.by_device_id(device_id) for device_id in device_ids], labelled_memory)
+        return _common_gpu([catalogue.by_device_id(device_id) for device_id in device_ids], labelled_memory)
     model, name = _read_model(reader, device_ids, catalogue)
     architecture = model.architecture if model else None
     partitions = _partitions(reader, resource, units, model)
@@ -101,7 +101,7 @@ def _partitions(reader: LabelReader, resource: str, units: int, model: GpuModel 
     return max(by_mode, by_compute_units, math.ceil(units / physical_gpus))
 
 
-def _common_denominator(models: list[GpuModel | None], labelled_memory: list[int]) -> Gpu:
+def _common_gpu(models: list[GpuModel | None], labelled_memory: list[int]) -> Gpu:
     """Returns a GPU with only what a node's models have in common, since the device plugin may assign any of them."""
     architectures = {model.architecture if model else None for model in models}
     architecture = architectures.pop() if len(architectures) == 1 else None

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-_ALIKE = 0.75
+_EQUAL_LENGTH_RATIO = 0.75
 """The ratio of mean to longest length from which examples count as equally long."""
 _PACK_FILL = 0.85
 """The fraction of a micro-batch that packing fills, when examples differ in length."""
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
 
     @property
     def has_equal_lengths(self) -> bool:
-        return self.mean_length >= _ALIKE * self.longest
+        return self.mean_length >= _EQUAL_LENGTH_RATIO * self.longest
 
     def busiest_examples(self, groups: int) -> float:
         """Returns the work of the busiest data-parallel group, in examples of mean length.

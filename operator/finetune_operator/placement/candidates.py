@@ -13,7 +13,7 @@ from finetune_api.spec.pod import PodSpec
 from finetune_operator.placement.allocations import Allocation, NodeSizes, cpu_allocations, gpu_allocations
 from finetune_operator.placement.catalogue import words
 from finetune_operator.placement.domains import Domain, split_into_domains
-from finetune_operator.placement.fitting import ways_to_fit
+from finetune_operator.placement.fitting import memory_advice
 from finetune_operator.placement.flavors import flavors_for, node_labels_of
 from finetune_operator.placement.fleet import Fleet
 from finetune_operator.placement.labels import Gpu
@@ -21,7 +21,7 @@ from finetune_operator.placement.numerics import choose_numerics, refuse_impossi
 from finetune_operator.placement.pools import NodeConstraints, NodeSelection, Pool
 from finetune_operator.placement.quantities import count
 from finetune_operator.placement.queues import Flavor, Queue
-from finetune_operator.placement.selectors import having, parse_term
+from finetune_operator.placement.selectors import parse_term, term_for_labels
 from finetune_operator.placement.taints import gpu_tolerations
 
 VolumeTerms = Sequence[Sequence[Mapping[str, Any]]]
@@ -74,10 +74,10 @@ class PoolSurvey:
         if len(refusals) > _MAX_POOLS_NAMED:
             found.append(f"And {count(len(refusals) - _MAX_POOLS_NAMED, 'other pool')}.")
         if any(error.reason == Reason.DOES_NOT_FIT for _, error in refusals):
-            found.append(f"To make it fit, {ways_to_fit(self.spec)}.")
+            found.append(f"To make it fit, {memory_advice(self.spec)}.")
         if not found:
             found.append("no nodes." if self.spec.resources.gpus == 0 else _NO_GPUS)
-        message = f"Asked for {_asked(self.spec.resources)}. The cluster has {' '.join(found)}"
+        message = f"Asked for {_describe_request(self.spec.resources)}. The cluster has {' '.join(found)}"
         spec_field = refusals[0][1].field if refusals else "spec.resources.gpus"
         return JobError(reason, message, spec_field)
 
@@ -207,7 +207,7 @@ def _preference(gpu: Gpu, wanted: list[str], fleet: Fleet) -> int:
 
 def constraints_of(pool: Pool, pod: PodSpec, fleet: Fleet, limits: Limits) -> NodeConstraints:
     return NodeConstraints(
-        selector=having(pod.node_selector),
+        selector=term_for_labels(pod.node_selector),
         tolerations=(*pod.tolerations, *gpu_tolerations(pool.kind, fleet.settings)),
         volumes=tuple(tuple(map(parse_term, terms)) for terms in limits.volumes),
         avoided=limits.avoided_nodes,
@@ -215,7 +215,7 @@ def constraints_of(pool: Pool, pod: PodSpec, fleet: Fleet, limits: Limits) -> No
     )
 
 
-def _asked(resources: ResourcesSpec) -> str:
+def _describe_request(resources: ResourcesSpec) -> str:
     nodes = f" on {count(resources.nodes, 'node')}" if resources.nodes else ""
     if resources.gpus == 0:
         return f"CPU{nodes}"

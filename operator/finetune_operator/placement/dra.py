@@ -105,7 +105,7 @@ class DeviceInventory:
         pools = {(device.driver, device.pool) for device in set(before) ^ set(devices)}
         return {self._node_of_pool[pool] for pool in pools if pool in self._node_of_pool}
 
-    def at_once(self, node: str, devices: list[DeviceId]) -> int:
+    def max_allocatable(self, node: str, devices: list[DeviceId]) -> int:
         """Returns how many of the node's devices could be allocated together if no claim held any."""
         return self._allocatable(node, devices, ())
 
@@ -144,7 +144,7 @@ class DeviceInventory:
         for model, devices in by_model.items():
             offers[_kind(model, node, settings)] += devices
         # A device cannot be allocated before the slice with its counters has been published.
-        return {kind: devices for kind, devices in offers.items() if self.at_once(node.name, devices)}
+        return {kind: devices for kind, devices in offers.items() if self.max_allocatable(node.name, devices)}
 
 
 def _devices(spec: Mapping[str, Any]) -> Iterator[tuple[DeviceId, _Model]]:

@@ -14,7 +14,7 @@ def estimate_duration(job: SizedJob, plan: Plan) -> Estimate | None:
     """Estimates the time and the GPU-hours of training. Returns None if the device's speed is unknown."""
     if plan.peak_tflops is None:
         return None
-    steps, amount = work_of(job.request)
+    steps, amount = training_length(job.request)
     step_seconds, training = job.step_time.seconds, job.request.spec.training
     seconds = steps * step_seconds
     # A scoring pass takes each example through the model once, with no backward pass.
@@ -24,7 +24,7 @@ def estimate_duration(job: SizedJob, plan: Plan) -> Estimate | None:
     return Estimate(seconds=seconds, gpu_hours=float(f"{seconds * plan.ranks / 3600:.3g}"), basis=basis)
 
 
-def work_of(request: SizingRequest) -> tuple[int, str]:
+def training_length(request: SizingRequest) -> tuple[int, str]:
     """Returns the number of steps in the whole run, and a phrase for the amount of data that this assumes."""
     training, batch = request.spec.training.resolved(lora=False), request.batch
     if training.max_steps:

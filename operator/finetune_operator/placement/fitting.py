@@ -14,12 +14,12 @@ from finetune_operator.placement.numerics import Numerics, choose_numerics
 from finetune_operator.placement.quantities import count, gib
 from finetune_operator.placement.rates import Network, Rates, rates_of
 from finetune_operator.placement.request import SizingRequest
-from finetune_operator.placement.sizing import leanest, size
+from finetune_operator.placement.sizing import least_memory_sizing, size
 from finetune_operator.placement.speed_reasons import expert_reasons, idle_reasons, speed_reasons
 from finetune_operator.placement.timing import StepTime, step_time
 from finetune_operator.placement.workload import Workload, as_loaded
 
-_FAR_ABOVE_THE_MEDIAN = 8
+_OUTLIER_LENGTH_RATIO = 8
 
 
 @dataclass(frozen=True)
@@ -96,11 +96,11 @@ def fit(
     in_nf4 = ""
     if sizing is None:
         # The least memory is reached on one of the largest allocations.
-        sizing = leanest(workload, options, allocations[-8:])
+        sizing = least_memory_sizing(workload, options, allocations[-8:])
         worth_trying = _worth_trying(sizing, gpu, spec)
         in_nf4 = _advice_on_nf4(workload, options, allocations, request.out_of_memory)
         if request.out_of_memory and (worth_trying or size(workload, options, allocations)):
-            message = f"no leaner plan is left; {ways_to_fit(spec)}{in_nf4}"
+            message = f"no leaner plan is left; {memory_advice(spec)}{in_nf4}"
             raise JobError(Reason.GPU_OUT_OF_MEMORY, message, "spec.resources.gpus")
         if not worth_trying:
             message = "; ".join([_too_large(request, gpu, sizing) + in_nf4, *_long_row_reasons(request)])
@@ -136,14 +136,14 @@ def _longest_computed(request: SizingRequest) -> int | None:
     return request.data.longest_computed if request.data and may_share else None
 
 
-def _worth_trying(leanest_sizing: Sizing, gpu: Gpu | None, spec: FineTuneJobSpec) -> bool:
+def _worth_trying(smallest_sizing: Sizing, gpu: Gpu | None, spec: FineTuneJobSpec) -> bool:
     """Returns whether to run a job whose estimate exceeds the budget.
 
     It may still fit without the safety margin, and the memory assumed for an unknown GPU may be far too small.
     """
     if gpu and gpu.memory is None:
         return spec.resources.gpus != "auto"
-    return leanest_sizing.estimate.total <= leanest_sizing.allocation.capacity
+    return smallest_sizing.estimate.total <= smallest_sizing.allocation.capacity
 
 
 def _layout_options(request: SizingRequest, rates: Rates, *, on_cpu: bool) -> LayoutOptions:
@@ -181,7 +181,7 @@ def _long_row_reasons(request: SizingRequest) -> list[str]:
     """Returns a note if a few long rows decide the plan, since every rank needs room for the longest example."""
     data = request.data
     if not (data and data.median_length) or data.longest <= max(
-        DEFAULT_WINDOW, _FAR_ABOVE_THE_MEDIAN * data.median_length
+        DEFAULT_WINDOW, _OUTLIER_LENGTH_RATIO * data.median_length
     ):
         return []
     return [
@@ -190,7 +190,7 @@ def _long_row_reasons(request: SizingRequest) -> list[str]:
     ]
 
 
-def ways_to_fit(spec: FineTuneJobSpec) -> str:
+def memory_advice(spec: FineTuneJobSpec) -> str:
     options = {
         "raise resources.gpus or set it to auto": spec.resources.gpus not in ("auto", 0),
         "use more or larger GPUs": spec.resources.gpus in ("auto", 0),
@@ -256,7 +256,7 @@ def _warnings(job: SizedJob) -> list[str]:
     gpu, context = job.gpu, job.request.model.context_length
     warnings = []
     if not job.sizing.has_margin:
-        ways = ways_to_fit(job.request.spec)
+        ways = memory_advice(job.request.spec)
         warnings.append(f"even the leanest layout may run out of memory; to be safe, {ways}{job.advice}")
     model = job.workload.model
     has_fused_experts = model.sublayers and model.sublayers.experts and not model.remote_code

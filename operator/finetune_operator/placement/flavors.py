@@ -6,7 +6,7 @@ from finetune_api.plan import GpuToleration
 from finetune_api.spec.pod import PodSpec, Toleration
 from finetune_operator.placement.pools import Pool
 from finetune_operator.placement.queues import Flavor, Queue
-from finetune_operator.placement.selectors import Requirement, Term, having, untolerated
+from finetune_operator.placement.selectors import Requirement, Term, term_for_labels, untolerated
 
 REQUIRED_TOPOLOGY = "kueue.x-k8s.io/podset-required-topology"
 UNCONSTRAINED_TOPOLOGY = "kueue.x-k8s.io/podset-unconstrained-topology"
@@ -46,9 +46,9 @@ def node_labels_of(flavor: Flavor, pool: Pool) -> Term:
     The nodes of a declared pool will have more labels than it declares, so only the declared ones are compared.
     """
     if pool.kind.declared is None:
-        return having(flavor.labels)
+        return term_for_labels(flavor.labels)
     declared = {pin.key for pin in pool.kind.pins}
-    return having({key: value for key, value in flavor.labels.items() if key in declared})
+    return term_for_labels({key: value for key, value in flavor.labels.items() if key in declared})
 
 
 def flavor_pins(chosen: Sequence[Flavor], queue: Queue, pool: Pool, names: Set[str]) -> Term:

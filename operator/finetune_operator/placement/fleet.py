@@ -51,7 +51,7 @@ class Fleet:
         devices = self._inventory.offers(node, self.settings)
         if devices or node.name in self._devices:
             offers = {kind: gpus for kind, gpus in node.offers.items() if kind.claim is None}
-            offers |= {kind: self._inventory.at_once(node.name, ids) for kind, ids in devices.items()}
+            offers |= {kind: self._inventory.max_allocatable(node.name, ids) for kind, ids in devices.items()}
             node = replace(node, offers=offers)
         if self.nodes.get(node.name) == node and self._devices.get(node.name, {}) == devices:
             return False

@@ -19,9 +19,9 @@ from finetune_operator.placement.workload import TrainingLayout, Workload
 _MICRO_BATCHES = tuple(size << power for power in range(8) for size in (256, 384))
 """The sizes that are tried, in tokens: the powers of two and those halfway between, up to 49,152."""
 _USUAL_MICRO_BATCH = 16_384
-_GAIN_FOR_MORE = 1.05
+_MIN_GAIN_FOR_LARGE_MICRO_BATCH = 1.05
 """The speed-up that a micro-batch above the usual size must bring, because it seldom repays its memory."""
-_GAIN_FOR_TWICE_THE_NODES = 1.01
+_MIN_GAIN_PER_NODE_DOUBLING = 1.01
 """The speed-up that sharding over twice as many nodes must bring, because the network's speed is only a guess."""
 
 
@@ -53,8 +53,8 @@ class Sizing(NamedTuple):
         return self.estimate.total <= self.allocation.budget
 
 
-def leanest_on(
-    workload: Workload, options: LayoutOptions, allocation: Allocation, degree: int, most_shards: int
+def least_memory_on(
+    workload: Workload, options: LayoutOptions, allocation: Allocation, degree: int, max_shard_size: int
 ) -> Sizing:
     """Returns the layout that needs the least memory on this allocation.
 
@@ -63,7 +63,7 @@ def leanest_on(
     tokens, checkpointing = _smallest_micro_batch(workload, options, degree), options.checkpointing != "never"
     layouts = (
         TrainingLayout(shard_size, degree, tokens, checkpointing, keep_gathered)
-        for shard_size, keep_gathered in [(most_shards, False), *_unsharded_weights(workload, allocation)]
+        for shard_size, keep_gathered in [(max_shard_size, False), *_unsharded_weights(workload, allocation)]
     )
     sizings = (Sizing(allocation, layout, estimate(workload, layout, allocation.ranks)) for layout in layouts)
     return min(sizings, key=lambda sizing: sizing.estimate.total)
@@ -74,21 +74,21 @@ def fastest_on(
     options: LayoutOptions,
     allocation: Allocation,
     degrees: Sequence[int],
-    most_shards: int,
+    max_shard_size: int,
     budget: float,
 ) -> Sizing | None:
     """Returns the layout with the shortest step among those that fit `budget`. Ties go to the largest micro-batch."""
 
     def cost(layout: TrainingLayout) -> float:
         seconds = step_time(workload, layout, allocation, options.batch, options.rates).seconds
-        seconds *= math.pow(_GAIN_FOR_TWICE_THE_NODES, math.log2(max(1, layout.shard_size // allocation.per_node)))
-        usual = max(_USUAL_MICRO_BATCH, workload.longest_share(layout.context_parallel))
-        return seconds * _GAIN_FOR_MORE if layout.micro_batch_tokens > usual else seconds
+        seconds *= math.pow(_MIN_GAIN_PER_NODE_DOUBLING, math.log2(max(1, layout.shard_size // allocation.per_node)))
+        usual = max(_USUAL_MICRO_BATCH, workload.longest_per_rank(layout.context_parallel))
+        return seconds * _MIN_GAIN_FOR_LARGE_MICRO_BATCH if layout.micro_batch_tokens > usual else seconds
 
     # Recomputation only adds time, so a layout's cost without it is a lower bound. That bound spares most layouts the
     # search for how many blocks to recompute.
     bounds = [
-        (cost(layout), layout) for layout in _layouts(workload, options, allocation, degrees, most_shards, budget)
+        (cost(layout), layout) for layout in _layouts(workload, options, allocation, degrees, max_shard_size, budget)
     ]
     best, lowest_cost = None, math.inf
     for bound, layout in sorted(bounds, key=lambda pair: pair[0]):
@@ -114,7 +114,7 @@ def _layouts(
     options: LayoutOptions,
     allocation: Allocation,
     degrees: Sequence[int],
-    most_shards: int,
+    max_shard_size: int,
     budget: float,
 ) -> Iterator[TrainingLayout]:
     """Yields the layouts that fit `budget` with as much activation checkpointing as the spec allows.
@@ -128,7 +128,7 @@ def _layouts(
 
     weights = dict.fromkeys(_unsharded_weights(workload, allocation) + _sharded_weights(workload, allocation))
     for degree, (shard_size, keep_gathered) in product(degrees, weights):
-        if shard_size > most_shards:
+        if shard_size > max_shard_size:
             continue
         sizes = _micro_batches(workload, options, allocation, degree)
         layouts = [TrainingLayout(shard_size, degree, tokens, may_recompute, keep_gathered) for tokens in sizes]
@@ -188,7 +188,9 @@ def _smallest_micro_batch(workload: Workload, options: LayoutOptions, degree: in
 
     The longest example is computed whole, so a smaller micro-batch would save no memory.
     """
-    longest = options.longest_computed if degree == 1 and options.longest_computed else workload.longest_share(degree)
+    longest = (
+        options.longest_computed if degree == 1 and options.longest_computed else workload.longest_per_rank(degree)
+    )
     return min(max(_MICRO_BATCHES[0], longest), options.max_micro_batch)
 
 
@@ -196,10 +198,10 @@ def _micro_batches(workload: Workload, options: LayoutOptions, allocation: Alloc
     """Returns the micro-batch sizes to try, in tokens, up to the first that holds a rank's part of any step."""
     batch, groups = options.batch, allocation.ranks // degree
     # Examples are assigned whole, so the busiest rank can get up to one more than an even split would give it.
-    share = math.ceil(batch.most_tokens / batch.longest / groups) * workload.longest_share(degree)
+    rank_tokens = math.ceil(batch.most_tokens / batch.longest / groups) * workload.longest_per_rank(degree)
     sizes = [_smallest_micro_batch(workload, options, degree)]
     for tokens in _MICRO_BATCHES:
-        if sizes[-1] < min(tokens, share, options.max_micro_batch):
+        if sizes[-1] < min(tokens, rank_tokens, options.max_micro_batch):
             sizes.append(min(tokens, options.max_micro_batch))
     return sizes
 

@@ -10,7 +10,7 @@ from finetune_api.spec.hardware import ResourcesSpec
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_operator.placement.allocations import Allocation, cpu_budget, gpu_budget
 from finetune_operator.placement.catalogue import Catalogue, GpuVendor
-from finetune_operator.placement.fitting import fit, ways_to_fit
+from finetune_operator.placement.fitting import fit, memory_advice
 from finetune_operator.placement.labels import Gpu
 from finetune_operator.placement.quantities import count
 from finetune_operator.placement.request import SizingRequest
@@ -58,7 +58,7 @@ def plan_local(
     except JobError as error:
         if error.reason != Reason.DOES_NOT_FIT:
             raise
-        raise JobError(error.reason, f"{error.message}; {ways_to_fit(spec)}", "spec.training.maxLength") from None
+        raise JobError(error.reason, f"{error.message}; {memory_advice(spec)}", "spec.training.maxLength") from None
     return with_storage(job.plan(f"{count(processes, 'rank')} on this machine's {gpu or 'CPU'}"), job)
 
 

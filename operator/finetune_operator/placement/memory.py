@@ -39,14 +39,14 @@ class _Buffers(NamedTuple):
 
 def estimate(workload: Workload, layout: TrainingLayout, ranks: int) -> MemoryEstimate:
     workload = with_padded_experts(workload, layout.shard_size)
-    tokens = max(layout.micro_batch_tokens, workload.longest_share(layout.context_parallel))
+    tokens = max(layout.micro_batch_tokens, workload.longest_per_rank(layout.context_parallel))
     activations = activation_peaks(workload, layout, tokens)
     buffers = _buffers(workload, layout, ranks)
     moments = [
         (0, buffers.at_edges),
         (activations.in_loss, buffers.in_loss + _logits(workload, tokens)),
-        (activations.in_last_block, buffers.in_block + workload.unpacked_bytes),
-        (activations.in_earlier_block, buffers.in_block + workload.unpacked_bytes + buffers.reduction),
+        (activations.in_last_block, buffers.in_block + workload.dequantized_bytes),
+        (activations.in_earlier_block, buffers.in_block + workload.dequantized_bytes + buffers.reduction),
         (activations.between_blocks, buffers.between_blocks),
     ]
     if workload.images:  # The vision tower runs before the first block, and saves no activations.

@@ -11,7 +11,7 @@ from finetune_operator.placement import amd, nvidia
 from finetune_operator.placement.labels import Gpu, LabelReader
 from finetune_operator.placement.networks import FastNetwork, read_network
 from finetune_operator.placement.quantities import parse_quantity
-from finetune_operator.placement.selectors import Requirement, Taint, Term, having, read_taints
+from finetune_operator.placement.selectors import Requirement, Taint, Term, read_taints, term_for_labels
 from finetune_operator.placement.settings import DeclaredPool, ImageKey, PlacementSettings
 
 _ARCHITECTURE = "kubernetes.io/arch"
@@ -161,7 +161,7 @@ def declared_nodes(pool: DeclaredPool, settings: PlacementSettings) -> Iterator[
     assert model is not None  # PlacementSettings refuses an unknown GPU.
     gpu = Gpu(model.vendor, model.name, model.architecture, model.memory, model.tflops, link_gbps=model.link_gbps)
     image, unsuitable = choose_image(gpu, pool.labels.get(_ARCHITECTURE, model.cpu), None, settings)
-    pins = having(pool.labels)
+    pins = term_for_labels(pool.labels)
     resource = nvidia.WHOLE if model.vendor == "nvidia" else amd.WHOLE
     offers = {PoolKind(gpu, resource, image, pins, unsuitable, declared=pool.name): pool.gpus_per_node}
     taints = tuple(Taint(taint.key, taint.value, taint.effect) for taint in pool.taints)

@@ -45,10 +45,12 @@ def read_nvidia(reader: LabelReader, resource: str, units: int, catalogue: Catal
     if "MIG" in words(product) or any(key in reader.labels for key in _MIG_ONLY_LABELS):
         labelled = reader.number(f"{WHOLE}.memory")
         return _slice(gpu, labelled * MIB if labelled else _profile_memory(product))
-    part = _AZURE_A10_PART.fullmatch(reader.labels.get(INSTANCE_TYPE, ""))
-    if part and gpu.memory and not product:
+    fractional_vm = _AZURE_A10_PART.fullmatch(reader.labels.get(INSTANCE_TYPE, ""))
+    if fractional_vm and gpu.memory and not product:
         reader.text(INSTANCE_TYPE)
-        return replace(gpu, memory=gpu.memory * int(part[1]) // _AZURE_CORES_PER_A10, tflops=None, sharing="vGPU")
+        return replace(
+            gpu, memory=gpu.memory * int(fractional_vm[1]) // _AZURE_CORES_PER_A10, tflops=None, sharing="vGPU"
+        )
     named_shared = resource != WHOLE or "SHARED" in words(product)
     return _with_sharing(gpu, reader, units, named_shared=named_shared)
 

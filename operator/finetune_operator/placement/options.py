@@ -97,7 +97,7 @@ def availability(candidate: Candidate, allocation: Allocation, fleet: Fleet) -> 
     return Availability.AFTER_SCALING_UP if pool.kind.declared else Availability.NOW
 
 
-def best_first(option: PoolOption) -> tuple[float, ...]:
+def option_sort_key(option: PoolOption) -> tuple[float, ...]:
     """Returns a sort key that puts the best option first."""
     gpu, (allocation, layout, _) = option.job.gpu, option.job.sizing
     lacks_margin = not option.job.sizing.has_margin

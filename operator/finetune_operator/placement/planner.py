@@ -13,12 +13,12 @@ from finetune_operator.placement.disk import trainer_disk
 from finetune_operator.placement.duration import estimate_duration
 from finetune_operator.placement.explanations import choice_reasons, image_reason, network_reasons, slow_network_warning
 from finetune_operator.placement.fleet import Fleet
-from finetune_operator.placement.options import Availability, PoolOption, availability, best_first, options_in
+from finetune_operator.placement.no_plan import storage_not_shared_error, why_no_plan, why_not_on_one_node
+from finetune_operator.placement.options import Availability, PoolOption, availability, option_sort_key, options_in
 from finetune_operator.placement.pods import trainer_requests
 from finetune_operator.placement.queues import Queue
 from finetune_operator.placement.request import SizingRequest
 from finetune_operator.placement.saving import stop_seconds, with_storage
-from finetune_operator.placement.verdicts import not_shared, why_no_plan, why_not_on_one_node
 
 
 def plan_job(
@@ -58,11 +58,15 @@ def better_plan(
         return None
     # Waiting for a fast network is better than sharding over TCP.
     as_fast = [option for option in options if option.shards_over_tcp == options[0].shards_over_tcp]
-    others = [option for option in as_fast if option.availability == Availability.NOW and not _is(option, current)]
+    others = [
+        option
+        for option in as_fast
+        if option.availability == Availability.NOW and not _is_same_placement(option, current)
+    ]
     return _plan(others, fleet, limits) if others else None
 
 
-def _is(option: PoolOption, plan: Plan | None) -> bool:
+def _is_same_placement(option: PoolOption, plan: Plan | None) -> bool:
     domain = option.candidate.domain
     same_domain = plan is None or plan.domain is None or (domain is not None and domain.name == plan.domain)
     return plan is not None and option.candidate.pool.id == plan.pool and same_domain
@@ -90,7 +94,7 @@ def prepare_placement(spec: FineTuneJobSpec, fleet: Fleet, limits: Limits | None
 
 def _survey(spec: FineTuneJobSpec, model: ModelFacts | None, fleet: Fleet, limits: Limits) -> PoolSurvey:
     if limits.single_node_claim and (spec.resources.nodes or 1) > 1:
-        raise not_shared(limits.single_node_claim, spec.resources.nodes or 1)
+        raise storage_not_shared_error(limits.single_node_claim, spec.resources.nodes or 1)
     return survey(spec, model, fleet, limits)
 
 
@@ -110,7 +114,7 @@ def _options(request: SizingRequest, fleet: Fleet, limits: Limits) -> list[PoolO
         if fewest_nodes > 1:
             raise why_not_on_one_node(found, request, limits.single_node_claim, fewest_nodes)
         options = [option for option in options if option.allocation.nodes == 1]
-    return sorted(options, key=best_first)
+    return sorted(options, key=option_sort_key)
 
 
 def _plan(options: list[PoolOption], fleet: Fleet, limits: Limits) -> Plan:

@@ -13,12 +13,12 @@ from finetune_operator.placement.pools import NodeSize
 from finetune_operator.placement.quantities import GIB, MIB, gib
 
 _CORES_PER_RANK = 4
-_MAX_CPU_SHARE = 0.4
+_MAX_CPU_FRACTION = 0.4
 """The most CPU to request, as a fraction of the cores that go with the pod's GPUs, or of all on a CPU node.
 
 It is small so that the pod fits a busy node. A request is not a limit, so the trainer uses idle cores too.
 """
-_MAX_MEMORY_SHARE = 0.85
+_MAX_MEMORY_FRACTION = 0.85
 _GPU_PROCESS_MEMORY = 3 * GIB
 _EXPORT_MEMORY = 5 * GIB
 """The host memory for the export, which rank 0 gathers one file at a time."""
@@ -31,8 +31,8 @@ def trainer_requests(option: PoolOption, fleet: Fleet, limits: Limits) -> tuple[
     export_memory = min(_EXPORT_MEMORY, 4 * job.workload.model.parameters)
     wanted = ranks * _host_memory(job) + export_memory
     sizes = [size for size, _ in option.candidate.selection.sizes if _can_host(size, job)]
-    core_limits = [size.cpu * _MAX_CPU_SHARE * _share_of_node(size, job) for size in sizes if size.cpu]
-    memory_limits = [size.memory * _MAX_MEMORY_SHARE for size in sizes if size.memory]
+    core_limits = [size.cpu * _MAX_CPU_FRACTION * _fraction_of_node(size, job) for size in sizes if size.cpu]
+    memory_limits = [size.memory * _MAX_MEMORY_FRACTION for size in sizes if size.memory]
     cores = min([_CORES_PER_RANK * ranks, *core_limits])
     memory = min([wanted, *memory_limits])
     tenths_of_a_core = max(1, int(10 * cores))
@@ -81,7 +81,7 @@ def _can_host(size: NodeSize, job: SizedJob) -> bool:
     return cpu_budget(size.memory, allocation.per_node) >= allocation.budget
 
 
-def _share_of_node(size: NodeSize, job: SizedJob) -> float:
+def _fraction_of_node(size: NodeSize, job: SizedJob) -> float:
     return job.sizing.allocation.per_node / size.gpus if job.gpu else 1
 
 

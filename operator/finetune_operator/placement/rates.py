@@ -9,7 +9,7 @@ from finetune_operator.placement.labels import Gpu
 Network = Literal["nvlink", "rdma", "tcp"]
 """The interconnect between nodes."""
 
-SHARE_OF_PEAK = 0.55
+FRACTION_OF_PEAK = 0.55
 """The fraction of a GPU's peak FLOP/s that matmuls and attention reach."""
 _ASSUMED_TFLOPS = 100
 _FLOPS_PER_BYTE = 250
@@ -18,7 +18,7 @@ _FP32_SLOWDOWN = 15
 """How many times slower matmuls are in fp32, which does not use the tensor cores."""
 _LAUNCH_SECONDS = 40e-6
 """The host's time in Python, autograd and the dispatcher for each kernel that it launches."""
-_SHARE_OF_LINK = 0.7
+_FRACTION_OF_LINK = 0.7
 _PCIE_BYTES = 16e9
 _RDMA_BYTES_PER_GPU = 25e9
 _TCP_BYTES_PER_NODE = 2e9
@@ -51,12 +51,12 @@ _CPU = Rates(flops=2e11, memory_bytes=2e10, launch_seconds=0, link_bytes=1e9, ne
 def rates_of(gpu: Gpu | None, precision: Precision, network: Network) -> Rates:
     if gpu is None:
         return _CPU
-    flops = (gpu.tflops or _ASSUMED_TFLOPS) * 1e12 * SHARE_OF_PEAK
+    flops = (gpu.tflops or _ASSUMED_TFLOPS) * 1e12 * FRACTION_OF_PEAK
     return Rates(
         flops=flops / _FP32_SLOWDOWN if precision == "fp32" else flops,
         memory_bytes=flops / _FLOPS_PER_BYTE,
         launch_seconds=_LAUNCH_SECONDS,
-        link_bytes=gpu.link_gbps * 1e9 * _SHARE_OF_LINK if gpu.link_gbps else _PCIE_BYTES,
+        link_bytes=gpu.link_gbps * 1e9 * _FRACTION_OF_LINK if gpu.link_gbps else _PCIE_BYTES,
         network=network,
         grouped_matmul=precision == "bf16" and cuda_capability(gpu.architecture) // 10 in (9, 10),
     )

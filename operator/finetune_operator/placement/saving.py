@@ -7,7 +7,7 @@ from finetune_api.facts import Facts, OutputFacts
 from finetune_api.plan import Plan, Storage
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_operator.placement.duration import work_of
+from finetune_operator.placement.duration import training_length
 from finetune_operator.placement.fitting import SizedJob
 from finetune_operator.placement.quantities import count, size_text
 from finetune_operator.placement.workload import FP32
@@ -51,9 +51,9 @@ def refuse_without_space(plan: Plan, spec: FineTuneJobSpec, facts: Facts) -> Non
     # Preparation does not measure the adapters in these cases, so only merged/ is sure to need its space.
     if spec.lora and (facts.model.adapter_rank or (facts.model.remote_code and spec.lora.target_modules)):
         needed = _HALF * facts.model.parameters if spec.output.merged else 0
-    if needed > _room(facts.output):
+    if needed > _available_bytes(facts.output):
         problem = f"the output needs {_describe(plan.storage)}, but its volume has room for only"
-        message = f"{problem} {size_text(_room(facts.output))}; {_ways_to_make_room(spec)}"
+        message = f"{problem} {size_text(_available_bytes(facts.output))}; {_disk_space_advice(spec)}"
         raise JobError(Reason.DISK_FULL, message, "spec.output.uri")
 
 
@@ -66,14 +66,14 @@ def with_space_warning(plan: Plan, spec: FineTuneJobSpec, measured: OutputFacts 
     if plan.storage is None:
         return plan
     total, most = plan.storage.total_bytes, _kept_checkpoints(spec) + 1
-    if measured and _room(measured) < max(total, most * plan.storage.checkpoint_bytes):
-        problem = f"the output's volume has room for {size_text(_room(measured))}, which may not be enough"
+    if measured and _available_bytes(measured) < max(total, most * plan.storage.checkpoint_bytes):
+        problem = f"the output's volume has room for {size_text(_available_bytes(measured))}, which may not be enough"
         problem += f": a run that is slow or interrupted holds up to {count(most, 'checkpoint')} at once"
     elif measured is None and capacity and capacity < total:
         problem = f"the output needs {size_text(total)}, but its claim states a capacity of {size_text(capacity)}"
     else:
         return plan
-    return plan.with_warning("LowDiskSpace", f"{problem}; {_ways_to_make_room(spec)}")
+    return plan.with_warning("LowDiskSpace", f"{problem}; {_disk_space_advice(spec)}")
 
 
 def stop_seconds(job: SizedJob) -> int:
@@ -82,7 +82,7 @@ def stop_seconds(job: SizedJob) -> int:
     return math.ceil(job.step_time.seconds + job.workload.checkpoint_bytes / rate)
 
 
-def _room(output: OutputFacts) -> int:
+def _available_bytes(output: OutputFacts) -> int:
     return output.free_bytes + output.checkpoint_bytes
 
 
@@ -93,7 +93,7 @@ def _kept_checkpoints(spec: FineTuneJobSpec) -> int:
 def _saves(job: SizedJob) -> int:
     """Returns how many checkpoints the rest of the run saves if nothing interrupts it."""
     spec, found = job.request.spec, job.request.output
-    steps = found.steps_left if found and found.steps_left is not None else work_of(job.request)[0]
+    steps = found.steps_left if found and found.steps_left is not None else training_length(job.request)[0]
     if spec.stop:
         return 0 if found and found.checkpoints else 1
     saves = [steps / spec.checkpoint.every_steps]
@@ -113,7 +113,7 @@ def _export_bytes(job: SizedJob) -> int:
     return FP32 * job.workload.trained + (whole_model if spec.output.merged else 0)
 
 
-def _ways_to_make_room(spec: FineTuneJobSpec) -> str:
+def _disk_space_advice(spec: FineTuneJobSpec) -> str:
     options = {
         "enlarge the volume": True,
         "delete other files from it": True,

@@ -40,7 +40,7 @@ def parse_term(term: Mapping[str, Any]) -> Term:
     return tuple(Requirement(e["key"], e["operator"], tuple(e.get("values") or ())) for e in expressions)
 
 
-def having(labels: Mapping[str, str]) -> Term:
+def term_for_labels(labels: Mapping[str, str]) -> Term:
     """Returns the term for nodes that have all of these labels."""
     return tuple(Requirement(key, "In", (value,)) for key, value in sorted(labels.items()))
 

@@ -8,25 +8,31 @@ from itertools import product
 from typing import Literal, NamedTuple
 
 from finetune_operator.placement.allocations import Allocation
-from finetune_operator.placement.layouts import LayoutOptions, Sizing, context_parallel_degrees, fastest_on, leanest_on
+from finetune_operator.placement.layouts import (
+    LayoutOptions,
+    Sizing,
+    context_parallel_degrees,
+    fastest_on,
+    least_memory_on,
+)
 from finetune_operator.placement.workload import Workload
 
-SHARE_WITH_HEADROOM = 0.93
+FRACTION_WITH_HEADROOM = 0.93
 """The fraction of its budget that a plan uses if it can, so that a slightly low estimate does not cost a restart."""
 _MAX_NODES_FACTOR = 2
 """How many times the fewest nodes a plan may take to keep its headroom, or to avoid context parallelism."""
-_SHARE_AFTER_OOM = 0.8
+_FRACTION_AFTER_OOM = 0.8
 """The fraction of the failed plan's estimated memory that the next plan may use after an OOM."""
 
 
 class _Search(NamedTuple):
     """The limits on the layouts that one pass over the allocations considers."""
 
-    share: float = 1.0
+    budget_fraction: float = 1.0
     split_sequences: Literal["never", "inside a node", "anywhere"] = "anywhere"
     shard_across_nodes: bool = True
 
-    def most_shards(self, allocation: Allocation) -> int:
+    def max_shard_size(self, allocation: Allocation) -> int:
         return allocation.ranks if self.shard_across_nodes else allocation.per_node
 
     def degrees(self, options: LayoutOptions, allocation: Allocation) -> list[int]:
@@ -51,16 +57,16 @@ def size(
     # The estimate has proved too low, most likely for a block's activations, so partial checkpointing is no longer used
     # to fill spare memory.
     options = replace(options, partial_checkpointing=False)
-    if sizing := _best_fit(workload, options, allocations, failed.estimate.total * _SHARE_AFTER_OOM):
+    if sizing := _best_fit(workload, options, allocations, failed.estimate.total * _FRACTION_AFTER_OOM):
         return sizing
-    last = leanest(workload, options, allocations)
+    last = least_memory_sizing(workload, options, allocations)
     return last if last.estimate.total < failed.estimate.total and last.has_margin else None
 
 
-def leanest(workload: Workload, options: LayoutOptions, allocations: Iterable[Allocation]) -> Sizing:
+def least_memory_sizing(workload: Workload, options: LayoutOptions, allocations: Iterable[Allocation]) -> Sizing:
     """Returns the sizing with the least memory on any of the allocations, whether or not it fits."""
     sizings = (
-        leanest_on(workload, options, allocation, degree, allocation.ranks)
+        least_memory_on(workload, options, allocation, degree, allocation.ranks)
         for allocation in allocations
         for degree in context_parallel_degrees(options, allocation)
     )
@@ -83,9 +89,9 @@ def _best_fit(
     # guess, and every evaluation would have to all-gather all weights over it.
     if options.rates.network == "tcp":
         searches.insert(0, search._replace(shard_across_nodes=False))
-    for admitted, share in product(searches, (SHARE_WITH_HEADROOM, search.share)):
-        degrees, budget = admitted.degrees(options, allocation), min(allocation.budget * share, ceiling)
-        if sizing := fastest_on(workload, options, allocation, degrees, admitted.most_shards(allocation), budget):
+    for allowed, budget_fraction in product(searches, (FRACTION_WITH_HEADROOM, search.budget_fraction)):
+        degrees, budget = allowed.degrees(options, allocation), min(allocation.budget * budget_fraction, ceiling)
+        if sizing := fastest_on(workload, options, allocation, degrees, allowed.max_shard_size(allocation), budget):
             return sizing
     return None
 
@@ -104,8 +110,8 @@ def _fewest_devices(
     if options.rates.network == "tcp" and not workload.on_cpu:
         preferences.append((near, unsplit._replace(shard_across_nodes=False)))
     preferences += [(near, unsplit), (one_node, split_inside_a_node), (near, split_inside_a_node), (near, _Search())]
-    for (candidates, preferred), share in product(preferences, (SHARE_WITH_HEADROOM, 1.0)):
-        search = preferred._replace(share=share)
+    for (candidates, preferred), budget_fraction in product(preferences, (FRACTION_WITH_HEADROOM, 1.0)):
+        search = preferred._replace(budget_fraction=budget_fraction)
         if allocation := _first_fit(workload, options, candidates, ceiling, search):
             return allocation, search
     return fewest, _Search()
@@ -115,10 +121,13 @@ def _first_fit(
     workload: Workload, options: LayoutOptions, allocations: Iterable[Allocation], ceiling: float, search: _Search
 ) -> Allocation | None:
     for allocation in allocations:
-        budget, most_shards = min(allocation.budget * search.share, ceiling), search.most_shards(allocation)
-        if workload.state_bytes > budget * most_shards:
+        budget, max_shard_size = (
+            min(allocation.budget * search.budget_fraction, ceiling),
+            search.max_shard_size(allocation),
+        )
+        if workload.state_bytes > budget * max_shard_size:
             continue
         for degree in search.degrees(options, allocation):
-            if leanest_on(workload, options, allocation, degree, most_shards).estimate.total <= budget:
+            if least_memory_on(workload, options, allocation, degree, max_shard_size).estimate.total <= budget:
                 return allocation
     return None

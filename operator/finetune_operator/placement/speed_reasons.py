@@ -9,7 +9,7 @@ from finetune_operator.placement.rates import Rates
 from finetune_operator.placement.timing import StepTime
 from finetune_operator.placement.workload import Workload
 
-_IDLE_SHARE_WORTH_NAMING = 0.05
+_MIN_IDLE_FRACTION_REPORTED = 0.05
 _HOST_BOUND = 1.2
 """The ratio of host time to GPU time above which a step is reported as host-bound."""
 _NETWORK_NAMES = {"nvlink": "NVLink", "rdma": "RDMA", "tcp": "TCP"}
@@ -28,7 +28,7 @@ def speed_reasons(batch: Batch, rates: Rates, sizing: Sizing, time: StepTime) ->
     ]
     is_host_bound = time.host > _HOST_BOUND * max(time.device, time.traffic)
     if is_host_bound and time.micro_batches == 1:
-        tokens = _step_tokens_to_hide_the_host(batch, time)
+        tokens = _step_tokens_for_gpu_bound(batch, time)
         examples = math.ceil(tokens / batch.mean_length)
         reasons.append(
             f"the GPU waits for the host, because a step gives each rank only about {time.tokens:,.0f} tokens; "
@@ -55,12 +55,12 @@ def idle_reasons(batch: Batch, sizing: Sizing) -> list[str]:
     if batch.examples < groups:
         return [f"{step} leaves {idle_groups * degree} of {ranks} ranks idle; {remedy}"]
     # Examples of different lengths are balanced by their tokens, so their number need not divide evenly.
-    if batch.has_equal_lengths and idle_groups > _IDLE_SHARE_WORTH_NAMING * (batch.examples + idle_groups):
+    if batch.has_equal_lengths and idle_groups > _MIN_IDLE_FRACTION_REPORTED * (batch.examples + idle_groups):
         part = f"1/{math.ceil(batch.examples / groups)}"
         return [f"{step} leaves {idle_groups * degree} of {ranks} ranks idle for {part} of its time; {remedy}"]
     return []
 
 
-def _step_tokens_to_hide_the_host(batch: Batch, time: StepTime) -> int:
+def _step_tokens_for_gpu_bound(batch: Batch, time: StepTime) -> int:
     """Returns the smallest power of two of tokens per step at which the GPU's work would outlast the host's."""
     return 1 << math.ceil(math.log2(batch.examples * batch.mean_length * time.host / time.device))

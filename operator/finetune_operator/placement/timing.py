@@ -8,13 +8,13 @@ trainer's real step, and checks the layouts that this model chooses against thei
 from functools import lru_cache
 from typing import NamedTuple
 
-from finetune_operator.placement.activations import collected_keys, sublayer_memory
+from finetune_operator.placement.activations import gathered_kv_bytes, sublayer_memory
 from finetune_operator.placement.allocations import Allocation
 from finetune_operator.placement.batches import Batch
 from finetune_operator.placement.rates import Rates
 from finetune_operator.placement.workload import FP32, TrainingLayout, Workload, with_padded_experts
 
-_FORWARD_SHARE = 0.4
+_FORWARD_FRACTION = 0.4
 """The forward pass's fraction of a block's kernel launches and memory traffic. Recomputation repeats this part."""
 _UNHIDDEN_TRAFFIC = 0.1
 """The fraction of overlapped communication that still delays the step, because collectives occupy some SMs."""
@@ -64,7 +64,7 @@ class StepTime(NamedTuple):
 class _Work(NamedTuple):
     """The work of the blocks for one micro-batch, which does not depend on the layout."""
 
-    block_parameters_met: float
+    active_block_parameters: float
     """The parameters of the blocks that one token is multiplied by."""
     activation_bytes: float
     """Memory traffic for each token."""
@@ -85,9 +85,9 @@ def step_time(
     workload: Workload, layout: TrainingLayout, allocation: Allocation, batch: Batch, rates: Rates
 ) -> StepTime:
     degree = layout.context_parallel
-    groups, longest_share = allocation.ranks // degree, workload.longest_share(degree)
-    micro_batches = batch.micro_batches(groups, layout.micro_batch_tokens / longest_share)
-    step_tokens = batch.busiest_examples(groups) * batch.mean_length * longest_share / batch.longest
+    groups, longest_per_rank = allocation.ranks // degree, workload.longest_per_rank(degree)
+    micro_batches = batch.micro_batches(groups, layout.micro_batch_tokens / longest_per_rank)
+    step_tokens = batch.busiest_examples(groups) * batch.mean_length * longest_per_rank / batch.longest
     tokens = step_tokens / micro_batches
     recomputed = workload.recomputed_blocks(layout) / workload.model.layers
 
@@ -95,7 +95,7 @@ def step_time(
     sequence_length = batch.mean_length // batch.sequences_per_example
     device = _compute_seconds(workload, work, tokens, sequence_length, recomputed, rates)
     device += _context_seconds(workload, degree, allocation, tokens, rates)
-    launches = _LAUNCHES_OUTSIDE_BLOCKS + work.launches * (1 + _FORWARD_SHARE * recomputed)
+    launches = _LAUNCHES_OUTSIDE_BLOCKS + work.launches * (1 + _FORWARD_FRACTION * recomputed)
 
     def micro_batch(communication: _Communication) -> tuple[float, float, float, float]:
         own_device = device + communication.copied_bytes / rates.memory_bytes
@@ -128,16 +128,16 @@ def _work(workload: Workload, grouped_matmul: bool) -> _Work:
             activation_bytes += memory.layers * memory.kept * cost.traffic
             launches += memory.layers * cost.launches
 
-    met: float = model.parameters - workload.root_parameters
+    active: float = model.parameters - workload.root_parameters
     if experts:
-        met -= experts.parameters * max(0, 1 - experts.per_token / experts.count)
+        active -= experts.parameters * max(0, 1 - experts.per_token / experts.count)
         if model.remote_code:
             launches += experts.layers * experts.count * _LAUNCHES_PER_EXPERT_MODULE
         elif not grouped_matmul:
             # An expert has two matrices. An adapter adds two to each, which are trained.
             matmuls = 2 * matmul_passes(workload) + (12 if workload.adapts_experts else 0)
             launches += experts.layers * experts.count * matmuls * _LAUNCHES_PER_LOOPED_MATMUL
-    return _Work(max(0, met), activation_bytes, launches)
+    return _Work(max(0, active), activation_bytes, launches)
 
 
 def _compute_seconds(
@@ -146,13 +146,13 @@ def _compute_seconds(
     model, passes = workload.model, matmul_passes(workload)
     weight_bytes = (model.parameters - workload.root_parameters) * workload.compute_bytes
     # With few tokens for each weight, as in a mixture, reading the weights takes longer than multiplying by them.
-    one_pass = max(2 * work.block_parameters_met * tokens / rates.flops, weight_bytes / rates.memory_bytes)
+    one_pass = max(2 * work.active_block_parameters * tokens / rates.flops, weight_bytes / rates.memory_bytes)
     head = 2 * model.vocabulary_size * model.hidden_size * passes
     # On average a token attends to half of its sequence, in two matmuls forward and five backward.
     scores = workload.sublayers.attention_layers * model.attention_heads * length / 2
     flops = tokens * (head + 2 * scores * model.head_size * (7 + 2 * recomputed))
     bytes_per_token = work.activation_bytes + (scores * _EAGER_SCORE_BYTES if workload.eager else 0)
-    moved = tokens * bytes_per_token * (1 + _FORWARD_SHARE * recomputed)
+    moved = tokens * bytes_per_token * (1 + _FORWARD_FRACTION * recomputed)
     if workload.nf4:
         moved += (passes + recomputed) * (workload.base_bytes + weight_bytes)
     return (passes + recomputed) * one_pass + flops / rates.flops + moved / rates.memory_bytes
@@ -163,7 +163,7 @@ def _context_seconds(workload: Workload, degree: int, allocation: Allocation, to
 
     The keys and values are all-gathered in both passes, and their fp32 gradient is reduced once.
     """
-    gathered = workload.sublayers.attention_layers * collected_keys(workload, degree) * tokens
+    gathered = workload.sublayers.attention_layers * gathered_kv_bytes(workload, degree) * tokens
     return _ring_seconds(gathered * (2 + FP32 / workload.compute_bytes), degree, allocation, rates)
 
 

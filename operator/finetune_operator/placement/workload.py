@@ -80,7 +80,7 @@ class Workload:
     def recomputed_blocks(self, layout: TrainingLayout) -> int:
         return sum(map(layout.recomputed, self.block_kinds))
 
-    def longest_share(self, context_parallel: int) -> int:
+    def longest_per_rank(self, context_parallel: int) -> int:
         """Returns the tokens of the longest example that one rank computes."""
         if context_parallel == 1 and self.longest_computed:
             return self.longest_computed
@@ -134,10 +134,10 @@ class Workload:
         """The bytes of the base model's weights in the compute precision, or in NF4 where they are quantized."""
         model = self.model
         in_blocks = max(0, model.parameters - self.root_parameters)
-        packed = 0
+        quantized = 0
         if self.nf4:
-            packed = in_blocks if model.nf4_parameters is None else model.nf4_parameters
-        return int(packed * _NF4 + (model.parameters - packed) * self.compute_bytes)
+            quantized = in_blocks if model.nf4_parameters is None else model.nf4_parameters
+        return int(quantized * _NF4 + (model.parameters - quantized) * self.compute_bytes)
 
     @cached_property
     def block_bytes(self) -> int:
@@ -149,7 +149,7 @@ class Workload:
         return block * size
 
     @cached_property
-    def unpacked_bytes(self) -> int:
+    def dequantized_bytes(self) -> int:
         """The bytes of the largest weight that is dequantized from NF4 at once.
 
         A layer's experts count as one weight.

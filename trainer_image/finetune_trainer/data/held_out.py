@@ -113,7 +113,7 @@ def split_held_out(prompts: Prompts, training_examples: int, dataset: Dataset, s
             problem = f"{count:,} of the {rows:,} rows of evalUri have a prompt that is also trained{stages}"
             warnings.append(f"{problem}, so they are left out of the held-out rows")
         is_held_out &= ~is_known
-    if warnings and not is_held_out.any() and spec.judges_by_held_out_rows:
+    if warnings and not is_held_out.any() and spec.needs_held_out_rows:
         problem = "output.select best and training.earlyStoppingPatience need held-out rows"
         raise JobError(Reason.DATASET_INVALID, f"{warnings[0]}. But {problem}; give other rows", EVAL_URI_FIELD)
     return HeldOutSplit(is_trained & ~is_held_out, is_held_out, warnings)

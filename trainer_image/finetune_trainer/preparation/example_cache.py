@@ -67,7 +67,7 @@ class ExampleCache:
         rules = LAST_LENIENT_RULES if dataset.is_lenient else TOKEN_RULES
         code = (rules, __version__, version("transformers"), inherited)
         # Building refuses a job that needs held-out rows and has none, so such a job must not reuse another's entry.
-        demands = ["held-out rows"] if spec.judges_by_held_out_rows else []
+        demands = ["held-out rows"] if spec.needs_held_out_rows else []
         # An adapter's own processor is not in `inputs_hash`, whose method must not change.
         with named_storage_errors(MODEL_FIELD):
             processor = self._model.processor_files() if survey or spec.model.max_image_pixels else {}

@@ -9,7 +9,7 @@ from finetune_api.assignment import Assignment
 from finetune_api.metrics import BestMetric, metric_format, metric_label
 from finetune_api.plan import Plan
 from finetune_api.progress import Progress, RuntimeReport, StepProgress
-from finetune_api.verdict import ending, is_worse, verdict
+from finetune_api.verdict import ending_summary, is_worse, verdict
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.data.sources.model_identity import model_hash
 from finetune_trainer.monitoring.report.page import render_report
@@ -137,7 +137,7 @@ class RunRecorder:
         if record.runtime.serving_note:
             log.warning("%s", record.runtime.serving_note)
         assert final.progress is not None
-        if sentence := ending(final.progress):
+        if sentence := ending_summary(final.progress):
             log.info("%s", sentence)
         if sentence := verdict(final.progress, record.facts):
             log.log(logging.WARNING if is_worse(final.progress) else logging.INFO, "%s", sentence)

@@ -8,7 +8,7 @@ from typing import Any
 from finetune_api.base import ApiModel
 from finetune_api.metrics import metric_format, metric_label
 from finetune_api.progress import StepProgress
-from finetune_api.verdict import ending, held_out_verdict, is_worse, left_out
+from finetune_api.verdict import ending_summary, held_out_verdict, is_worse, omission_summary
 from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics, held_out_at, progress_fields
 from finetune_trainer.output.record import RunRecord
 
@@ -122,7 +122,7 @@ def summarize(run: Run) -> RunSummary:
 def _verdict(run: Run) -> str:
     progress = run.progress()
     judged = held_out_verdict(progress) or "No held-out loss shows whether training helped."
-    sentences = [judged, left_out(run.record.facts), ending(progress)]
+    sentences = [judged, omission_summary(run.record.facts), ending_summary(progress)]
     if run.record.export is None:
         sentences.append(f"The run has not finished: it is at step {progress.step:,} of {progress.total_steps:,}.")
         if run.held_out_step not in (None, progress.step):

@@ -10,7 +10,7 @@ from finetune_api.metrics import metric_format, metric_label
 from finetune_api.printable import printable
 from finetune_api.progress import StepProgress
 from finetune_api.spec.training import LoraSpec, objective_family
-from finetune_api.verdict import ending, verdict
+from finetune_api.verdict import ending_summary, verdict
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.metrics import StepMetrics
 from finetune_trainer.output.own_copies import copy_name
@@ -87,7 +87,7 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
     lines = [
         f"---\n{yaml.safe_dump(header)}---\n",
         f"# {_code(record.name)}\n",
-        *(f"{sentence}\n" for sentence in (verdict(progress, record.facts), ending(progress)) if sentence),
+        *(f"{sentence}\n" for sentence in (verdict(progress, record.facts), ending_summary(progress)) if sentence),
         *(f"- **{label}:** {value}" for label, value in facts.items()),
         "\nThe licences of the base model and of the data apply.\n",
         f"```python\n{_loading_code(usage, remote_code=record.facts.model.remote_code, in_nf4=in_nf4)}\n```\n",

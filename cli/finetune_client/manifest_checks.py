@@ -14,7 +14,7 @@ from finetune_operator.inputs.defaults import merged_pod
 from finetune_operator.inputs.settings import Settings
 
 
-def check_together(manifests: Sequence[Manifest]) -> None:
+def check_job_conflicts(manifests: Sequence[Manifest]) -> None:
     parents = {manifest.name: manifest.spec.model.parent_job for manifest in manifests}
     names: set[str] = set()
     outputs: dict[str, str] = {}
@@ -41,9 +41,9 @@ def check_paths(cluster: ClusterClient, manifest: Manifest) -> None:
         written = PurePosixPath(section[key])
         if any(written.is_relative_to(mount.mount_path) for mount in pod.volume_mounts):
             continue
-        is_here = Path(resolved[field]).exists()
+        is_local = Path(resolved[field]).exists()
         may_be_in_image = pod.image is not None or written.is_absolute()
-        if is_here or not may_be_in_image:
+        if is_local or not may_be_in_image:
             raise invalid(f"{section[key]} is a path on this machine, which the pods cannot see; {_fix(field)}", field)
 
 

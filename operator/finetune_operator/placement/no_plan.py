@@ -7,7 +7,7 @@ from finetune_operator.placement.candidates import PoolSurvey, allocations_on
 from finetune_operator.placement.fitting import fit
 from finetune_operator.placement.pools import NodeConstraints, Pool
 from finetune_operator.placement.request import SizingRequest
-from finetune_operator.placement.selectors import having
+from finetune_operator.placement.selectors import term_for_labels
 
 _ANY_NUMBER_OF_NODES = 8192
 
@@ -27,15 +27,15 @@ def why_no_plan(found: PoolSurvey, request: SizingRequest) -> JobError:
         if refusal.reason == Reason.GPU_OUT_OF_MEMORY:
             return refusal
     too_large = any(refusal.reason == Reason.DOES_NOT_FIT for _, refusal in found.refusals)
-    awaits_a_model = len(set(found.suitable.values())) < len(request.spec.resources.gpu_models or ())
-    if not too_large or awaits_a_model or any(_could_ever_hold(request, pool) for pool in found.suitable):
+    lacks_a_gpu_model = len(set(found.suitable.values())) < len(request.spec.resources.gpu_models or ())
+    if not too_large or lacks_a_gpu_model or any(_could_fit_with_more_nodes(request, pool) for pool in found.suitable):
         return found.no_match()
     return found.no_match(Reason.DOES_NOT_FIT)
 
 
 def why_not_on_one_node(found: PoolSurvey, request: SizingRequest, claim: str, nodes: int) -> JobError:
     """Returns the error for a job with a ReadWriteOnce claim that fits only on several nodes."""
-    error = not_shared(claim, nodes)
+    error = storage_not_shared_error(claim, nodes)
     for pool in found.suitable:
         largest = tuple((size, 1) for size, _ in _all_nodes(request, pool)[:1])
         if _fits(request, pool, largest):
@@ -45,7 +45,7 @@ def why_not_on_one_node(found: PoolSurvey, request: SizingRequest, claim: str, n
     return error
 
 
-def not_shared(claim: str, nodes: int) -> JobError:
+def storage_not_shared_error(claim: str, nodes: int) -> JobError:
     message = (
         f"the job needs {nodes} nodes, but only one can mount the claim {claim}; "
         "use a ReadWriteMany claim or s3://, or make the job fit one node"
@@ -53,7 +53,7 @@ def not_shared(claim: str, nodes: int) -> JobError:
     return JobError(Reason.STORAGE_NOT_SHARED, message, "spec.resources.nodes")
 
 
-def _could_ever_hold(request: SizingRequest, pool: Pool) -> bool:
+def _could_fit_with_more_nodes(request: SizingRequest, pool: Pool) -> bool:
     if pool.kind.gpu and pool.kind.gpu.memory is None:
         return True  # A labeller may yet report more memory than is assumed.
     grown = tuple((size, _ANY_NUMBER_OF_NODES) for size, _ in _all_nodes(request, pool)[:1])
@@ -61,7 +61,7 @@ def _could_ever_hold(request: SizingRequest, pool: Pool) -> bool:
 
 
 def _all_nodes(request: SizingRequest, pool: Pool) -> NodeSizes:
-    return pool.select(NodeConstraints(selector=having(request.spec.pod.node_selector), any_state=True)).sizes
+    return pool.select(NodeConstraints(selector=term_for_labels(request.spec.pod.node_selector), any_state=True)).sizes
 
 
 def _fits(request: SizingRequest, pool: Pool, sizes: NodeSizes) -> bool:
