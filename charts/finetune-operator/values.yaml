@@ -1,30 +1,30 @@
 images:
-  # Moves every image below to this registry, such as registry.example.com/ml. Only the last part of each name is kept.
+  # Pulls every image below from this registry, such as registry.example.com/ml. Only the last part of each name is kept.
   registry: ""
   operator: finetune-operator:0.2.0
   # Also runs the prepare pod of every job.
   cpu: finetune-trainer:0.2.0-cpu
   nvidia: finetune-trainer:0.2.0-cuda12
-  # For Blackwell.
+  # Used for Blackwell GPUs.
   nvidiaCuda13: finetune-trainer:0.2.0-cuda13
   amd: finetune-trainer:0.2.0-rocm
   pullPolicy: IfNotPresent
-  # Such as [{name: my-registry}]. They must exist in this namespace and in those of the jobs.
+  # Image pull Secrets, such as [{name: my-registry}]. They must exist in this namespace and in the jobs' namespaces.
   pullSecrets: []
 
-# The namespaces to serve. Empty: all.
+# The namespaces in which the operator manages jobs. If it is empty, the operator manages all of them.
 namespaces: []
 
 # Runtime classes, tolerations, more GPU models and pools scaled to zero: see docs/gpus.md.
-# gpus.networks holds what pods need for a fast network: see docs/networks.md, and the ready values in networks/.
+# gpus.networks configures pods for a fast network: see docs/networks.md, and the values files in networks/.
 gpus: {}
 
-# What a job gets unless it says otherwise: pod, cacheUri, queue and podSecurityContext. See docs/platform.md.
+# Defaults for jobs that do not set their own: pod, cacheUri, queue and podSecurityContext. See docs/platform.md.
 defaults: {}
-# The same by namespace, such as {team-a: {queue: research}}. These go over `defaults`.
+# Defaults for each namespace, such as {team-a: {queue: research}}. These override `defaults`.
 namespaceDefaults: {}
 
-# A job fails once this many attempts in a row have ended without a new checkpoint, even if no restart was charged.
+# A job fails once this many attempts in a row end without a new checkpoint, even if none counted against maxRestarts.
 maxSetbacks: 20
 
 operator:
@@ -40,7 +40,7 @@ operator:
   priorityClassName: ""
 
 trainer:
-  # On OpenShift, which assigns its own, set this to null.
+  # Set this to null on OpenShift, which assigns its own security context.
   podSecurityContext:
     fsGroup: 65532
     fsGroupChangePolicy: OnRootMismatch
@@ -52,25 +52,25 @@ security:
   allowRemoteCode: true
   allowCustomImages: true
   allowedServiceAccounts: []
-  # Folders of the nodes. Each also allows everything below it.
+  # The folders that jobs may mount with hostPath. Each entry also allows everything below it.
   allowedHostPaths: []
 
-# In seconds.
+# All timing values are in seconds.
 timing:
   # The time from SIGTERM to SIGKILL, in which the last step and its checkpoint must finish. If it is not set, a job
   # gets 120, or up to 3600 if its plan needs longer.
   # gracePeriod: 120
   # How long a node is NotReady before its pod counts as lost.
   nodeLoss: 10
-  # How long to wait for the other pods, or for the node controller, to say why one pod has stopped.
+  # After one pod stops, how long to wait for the other pods or the node controller to report the root cause.
   settle: 70
   # The backoff after the first crash. It doubles with each crash, up to five minutes.
   backoff: 10
   # How long pods stay unschedulable before another pool is considered.
   replan: 30
-  # How long an attempt without a queue may hold some of its nodes while it lacks the rest.
+  # How long an attempt without a Kueue queue may hold nodes while some of its pods are still unscheduled.
   partlyScheduled: 120
-  # The same in a declared pool, or while nodes are joining the cluster.
+  # Replaces partlyScheduled, if it is longer, in a pool from gpus.pools or while nodes are joining the cluster.
   nodeBoot: 900
   # How long a missing image, Secret or volume may keep a container from starting before the job fails.
   containerStart: 600
@@ -80,7 +80,7 @@ timing:
 networkPolicy:
   # Lets only trainer pods reach the ranks' ports. It covers `namespaces`, or the chart's own namespace if that is empty.
   enabled: true
-  # More namespaces that run jobs and need the policy.
+  # Additional namespaces that run jobs and need the policy.
   extraNamespaces: []
 
 monitors:

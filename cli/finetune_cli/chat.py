@@ -23,16 +23,18 @@ MAX_MESSAGE_BYTES = 4 * 2**20
 def chat(
     connection: Connection,
     output: Output,
-    system: Annotated[str | None, typer.Option(help="The system prompt. By default the one that was trained.")] = None,
+    system: Annotated[str | None, typer.Option(help="The system prompt. By default, the one used in training.")] = None,
     image: Annotated[
         list[Path] | None,
-        typer.Option(exists=True, dir_okay=False, help="An image to open each chat with. Repeatable."),
+        typer.Option(
+            exists=True, dir_okay=False, help="An image to attach at the start of each chat. May be repeated."
+        ),
     ] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in one answer.")] = 512,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The maximum number of tokens in one answer.")] = 512,
     trust_code: TrustCode = False,
     mount: Mounts = None,
 ) -> None:
-    """Talk to a result on this machine, or answer standard input. It decodes greedily, as evalExactMatch does.
+    """Chat with a tuned model on this machine, or answer a message from standard input. Decoding is greedy.
 
     OUTPUT may also be a checkpoint, an adapter or any model. An empty line starts a new chat, and Ctrl-D ends.
     """
@@ -59,7 +61,7 @@ def _read_message() -> str:
     try:
         message = content.decode("utf-8-sig").replace("\r\n", "\n").strip()
     except UnicodeDecodeError as error:
-        raise typer.BadParameter("standard input is not UTF-8 text; convert it to that") from error
+        raise typer.BadParameter("standard input is not UTF-8 text; convert it to UTF-8") from error
     if not message:
         raise typer.BadParameter("standard input is empty; pipe a message in, or run this in a terminal")
     return message
@@ -83,4 +85,4 @@ def _answer(loaded: "Chat", message: str, max_tokens: int) -> None:
     is_complete = loaded.answer(message, max_tokens, lambda text: print(printable(text), end="", flush=True))
     print()
     if not is_complete:
-        print_warning("the answer was cut off, by --max-tokens or the model's context length")
+        print_warning("the answer was truncated by --max-tokens or the model's context length")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from finetune_trainer.checks.data import DataReport, Stretch
 
 Samples = Annotated[
-    int, typer.Option(min=0, help="How many examples to show of each source. 0 also hides those under warnings.")
+    int, typer.Option(min=0, help="How many examples to show from each source. 0 also hides those shown for warnings.")
 ]
 
 _OPEN, _CLOSE = "\u27e6", "\u27e7"
@@ -32,7 +32,7 @@ def check(
     samples: Samples = 3,
     settings: Settings = None,
 ) -> None:
-    """Show what the data holds and which tokens are trained. It loads no weights."""
+    """Tokenize the dataset, and show its statistics and which tokens are trained. No weights are loaded."""
 
     from pydantic.alias_generators import to_camel
 

@@ -24,10 +24,10 @@ _PACKAGES = ("triton", "flash-attn", "flash-attn-3", "flash-attn-4", "mamba-ssm"
 def doctor(
     output: OutputFormat = Format.TEXT,
     processes: Annotated[
-        int | None, typer.Option(min=1, max=1024, help="Ranks to start. One for each GPU, or one on CPU, by default.")
+        int | None, typer.Option(min=1, max=1024, help="The number of ranks. By default, one per GPU, or one on CPU.")
     ] = None,
 ) -> None:
-    """Test this machine's GPUs, or with none its CPU, with no network, model or data. Exits 1 if a check fails."""
+    """Test this machine's GPUs, or else its CPU. It needs no network, model or data. Exits 1 if a check fails."""
     from finetune_trainer.base.environment import OFFLINE
 
     os.environ.update(OFFLINE, HF_HUB_DISABLE_PROGRESS_BARS="1")  # transformers reads these as it is imported.
@@ -38,7 +38,7 @@ def doctor(
 
     machine = LocalMachine(local_gpus(), usable_memory())
     with tempfile.TemporaryDirectory(prefix="finetune-doctor-") as scratch:
-        print_note("Making random models")
+        print_note("Creating test models with random weights")
         jobs = _plan_jobs(Path(scratch), machine, processes)
         findings, log = examine(jobs, Path(scratch), on_check=lambda name: print_note(f"Checking: {name}"))
     assert jobs.full.plan is not None

@@ -17,12 +17,14 @@ def export(
     connection: Connection,
     output: Output,
     to: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder: a path, pvc:// or job://.")],
-    step: Annotated[int | None, typer.Option(min=1, help="By default that of the newest checkpoint.")] = None,
-    base: Annotated[str | None, typer.Option(help="Where the run's base model is now, if it has moved.")] = None,
+    step: Annotated[
+        int | None, typer.Option(min=1, help="The step to export. By default, the newest checkpoint.")
+    ] = None,
+    base: Annotated[str | None, typer.Option(help="The new location of the base model, if it has moved.")] = None,
     trust_code: TrustCode = False,
     mount: Mounts = None,
 ) -> None:
-    """Make a model, or with LoRA an adapter, from a checkpoint. It holds one tensor in memory at a time."""
+    """Export a checkpoint as a model, or as an adapter for a LoRA run. Only one tensor is in memory at a time."""
     from finetune_cli.export_target import move_into, require_empty_target, scratch_folder
     from finetune_client.files.copying import Place
     from finetune_trainer.base.storage.failures import named_storage_errors

@@ -18,11 +18,15 @@ _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
 def init(
     name: Annotated[str, typer.Argument(help="The job's name.")] = "my-job",
-    model: Annotated[str, typer.Option(metavar="URI")] = "hf://HuggingFaceTB/SmolLM2-135M-Instruct",
-    dataset: Annotated[str, typer.Option(metavar="URI")] = "pvc://data/train.jsonl",
-    output_uri: Annotated[str | None, typer.Option(metavar="URI", help="By default pvc://models/NAME.")] = None,
+    model: Annotated[
+        str, typer.Option(metavar="URI", help="The model to start from.")
+    ] = "hf://HuggingFaceTB/SmolLM2-135M-Instruct",
+    dataset: Annotated[str, typer.Option(metavar="URI", help="The training data.")] = "pvc://data/train.jsonl",
+    output_uri: Annotated[
+        str | None, typer.Option(metavar="URI", help="The output folder. By default pvc://models/NAME.")
+    ] = None,
     file: Annotated[
-        Path | None, typer.Option("--filename", "-f", help="Write this new file instead of standard output.")
+        Path | None, typer.Option("--filename", "-f", help="Write to this new file instead of standard output.")
     ] = None,
 ) -> None:
     """Write a commented manifest to start from."""

@@ -19,17 +19,22 @@ class Format(StrEnum):
 ManifestFile = Annotated[Path, typer.Option("--filename", "-f", help="The manifest, or - for standard input.")]
 Mounts = Annotated[
     list[str] | None,
-    typer.Option("--mount", metavar="CLAIM=DIR", help="A folder that stands in for a claim. May be repeated."),
+    typer.Option("--mount", metavar="CLAIM=DIR", help="Use a local folder in place of a claim (PVC). May be repeated."),
 ]
 Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="PATH=VALUE", help="Override a field of spec; null removes it. May be repeated."),
 ]
 NewOutput = Annotated[
-    bool, typer.Option("--new-output", help="If the output holds another run, take the first free of URI-2, URI-3, ...")
+    bool,
+    typer.Option(
+        "--new-output", help="If the output holds another run, use the first free one of URI-2, URI-3 and so on."
+    ),
 ]
 TrustCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the Python code that ships with the model.")]
-OutputFormat = Annotated[Format, typer.Option("--output", "-o", help="With json or yaml, print only that object.")]
+OutputFormat = Annotated[
+    Format, typer.Option("--output", "-o", help="The output format. json and yaml print only the result.")
+]
 
 
 def read_manifest(file: Path, settings: list[str] | None) -> "Manifest":

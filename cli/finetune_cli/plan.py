@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from finetune_operator.placement import Fleet, Limits
 
 ReadData = Annotated[
-    bool, typer.Option("--read-data", help="Tokenize the rows, as check does, and size and time the job from them.")
+    bool, typer.Option("--read-data", help="Tokenize the dataset, and estimate memory and time from its real examples.")
 ]
 
 

@@ -26,14 +26,15 @@ _MAX_CELL_WIDTH = 60
 def report(
     connection: Connection,
     outputs: Annotated[
-        list[str] | None, typer.Argument(metavar="OUTPUT...", help="Jobs' names, or paths, pvc://, s3:// or job://.")
+        list[str] | None,
+        typer.Argument(metavar="OUTPUT...", help="Job names, or outputs: paths, pvc://, s3:// or job://."),
     ] = None,
     selector: Selector = None,
-    html: Annotated[Path | None, typer.Option(help="Also write a page with the curves to this file.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Also write an HTML report with charts to this file.")] = None,
     mount: Mounts = None,
     output: OutputFormat = Format.TEXT,
 ) -> None:
-    """Show whether a run has worked, or compare runs. The settings in which they differ come first."""
+    """Show whether a run improved the model, or compare several runs. The settings that differ are listed first."""
     from finetune_client.job_results import OutputNotFromJob
     from finetune_trainer.monitoring.report.page import MAX_RUNS
 

@@ -27,7 +27,7 @@ _GRACE_SECONDS = 24 * 3600
 def run(
     file: ManifestFile,
     processes: Annotated[
-        int | None, typer.Option(min=1, max=1024, help="Ranks to start. One for each GPU, or one on CPU, by default.")
+        int | None, typer.Option(min=1, max=1024, help="The number of ranks. By default, one per GPU, or one on CPU.")
     ] = None,
     mount: Mounts = None,
     port: Annotated[
@@ -104,7 +104,7 @@ def _prepare_and_train(assignment: "Assignment", processes: int | None) -> "Outc
 
 
 def _train(assignment: "Assignment", facts: "Facts", machine: "LocalMachine", processes: int | None) -> "Outcome":
-    """Trains, and plans again as the operator does: leaner after a GPU OOM, and in fp32 after an overflow of fp16."""
+    """Trains, and plans again as the operator does after a GPU OOM or an fp16 overflow."""
     from finetune_operator.decisions.precision import FP32_DOES_NOT_FIT, in_fp32, should_retry_in_fp32, with_fp32_reason
     from finetune_operator.placement import plan_local
     from finetune_operator.placement.saving import refuse_without_space, with_space_warning
@@ -122,7 +122,7 @@ def _train(assignment: "Assignment", facts: "Facts", machine: "LocalMachine", pr
             return outcome
         if failure.reason == Reason.GPU_OUT_OF_MEMORY:
             out_of_memory += 1
-            retry, no_plan_message = "with a leaner plan", "No leaner plan is left."
+            retry, no_plan_message = "with a plan that needs less memory", "No plan needs less memory."
         elif should_retry_in_fp32(spec, plan, failure):
             spec, fp16_overflowed = in_fp32(spec), True
             retry, no_plan_message = "in fp32", FP32_DOES_NOT_FIT

@@ -63,7 +63,7 @@ class Client:
         began = time.monotonic()
         for (job,) in follow(self.cluster, [self.get(name)]):
             if not job.has_ended and timeout is not None and time.monotonic() - began >= timeout:
-                raise TimeoutError(f"{job.name} is still {job.phase} after {timeout:g} s, and goes on")
+                raise TimeoutError(f"{job.name} is still {job.phase} after {timeout:g} s; it was not stopped")
         if job.phase == Phase.FAILED:
             raise JobFailed.of(job)
         return job

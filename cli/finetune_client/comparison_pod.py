@@ -52,7 +52,7 @@ def ask_pod(
         claim, mounted = answer.failure.claim if answer.failure else None, known.base_claims or []
         if claim is None or claim in mounted:
             return answer
-        # The model is an adapter or a checkpoint, and its base lies on another claim.
+        # The model is an adapter or a checkpoint, and its base is stored on another claim.
         known = known.model_copy(update={"base_claims": [*mounted, claim]})
 
 

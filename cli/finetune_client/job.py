@@ -40,7 +40,7 @@ class Job:
 
     @property
     def has_trained(self) -> bool:
-        """Whether the trainer has taken over the output. Until then, what lies there is not this job's work."""
+        """Whether the trainer has taken over the output. Until then, the files there are not this job's work."""
         status = self.status
         return self.phase == Phase.SUCCEEDED or any((status.runtime, status.progress, status.checkpoint))
 

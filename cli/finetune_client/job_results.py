@@ -15,7 +15,7 @@ class OutputNotFromJob(JobError):
     """A job's output holds something other than its own work. `problem` is the message without the advice."""
 
     def __init__(self, job: Job, problem: str) -> None:
-        advice = f"To use what lies there all the same, name it by its address, {job.spec.output.uri}"
+        advice = f"To use the files there anyway, pass the output's address, {job.spec.output.uri}"
         super().__init__(Reason.OUTPUT_CONFLICT, f"{problem}. {advice}")
         self.args = job, problem
         self.problem = problem
@@ -23,7 +23,7 @@ class OutputNotFromJob(JobError):
 
 def require_has_trained(job: Job) -> None:
     if not job.has_trained:
-        problem = f"{state_of(job)} and has not begun to train, so whatever its output holds is not its work"
+        problem = f"{state_of(job)} and has not begun to train, so the files in its output are not from this job"
         raise OutputNotFromJob(job, problem)
 
 

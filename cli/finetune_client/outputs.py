@@ -18,8 +18,8 @@ logger = logging.getLogger(__name__)
 
 _FORBIDDEN = 403
 _FOUND_BY_COMPARING = (Reason.OUTPUT_CONFLICT, Reason.DATASET_INVALID)
-_NOT_COMPARED_WARNING = "%s is replaced without a look at its output: %s"
-_SKIP_COMPARISON_ADVICE = "To do without the comparison, delete the job first"
+_NOT_COMPARED_WARNING = "%s is replaced without checking its output: %s"
+_SKIP_COMPARISON_ADVICE = "To skip the comparison, delete the job first"
 
 
 def with_moved_output(cluster: ClusterClient, manifest: Manifest) -> Manifest:
@@ -112,7 +112,7 @@ class Outputs:
         if not self._may_move:
             return ask_pod(self._cluster, name, spec, OutputQuestion(may_move=False), known)
         if before and not before.has_ended and number_in_series(spec.output.uri, before.spec.output.uri):
-            # The same command may have made that job, which then goes on where it is.
+            # The same command may have made that job, which then keeps its current output.
             stay = OutputQuestion(may_move=False, prepared_by=before.uid if before.awaits_first_step else None)
             answer = ask_pod(self._cluster, name, spec.with_output(before.spec.output.uri), stay, known)
             if not (answer.failure and answer.failure.holds_another_run):

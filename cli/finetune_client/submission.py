@@ -129,7 +129,7 @@ def _check(
             replacement = _as_replacement(cluster, before, document)
             if replace:
                 return replacement
-            raise ClusterError(f"{error}. Or pass --replace, to make {before.name} anew", error.status) from error
+            raise ClusterError(f"{error}. Or pass --replace, to recreate {before.name}", error.status) from error
         if new_output and before.spec.output.uri != manifest.spec.output.uri:
             message = f"{before.name} is still training another run; let it end, or give the new job another --name"
             raise JobError(Reason.OUTPUT_CONFLICT, message, "metadata.name") from error

@@ -80,7 +80,7 @@ class Assignment(ApiModel):
             return cls.model_validate(fields)
         except ValidationError as error:
             name = ".".join(map(str, error.errors()[0]["loc"]))
-            problem = f"the trainer image cannot read {name}, so it is another build of version {__version__}"
+            problem = f"the trainer image cannot read {name}, so it is a different build of version {__version__}"
             raise _wrong_image(problem) from error
 
     @classmethod
@@ -90,7 +90,7 @@ class Assignment(ApiModel):
 
 def _wrong_image(problem: str) -> JobError:
     fix = (
-        "the operator, its trainer images and the command line must be of one version, "
+        "the operator, its trainer images and the command line must have the same version, "
         "so change the chart's images values and rebuild any pod.image on them"
     )
     return JobError(Reason.INVALID_SPEC, f"{problem}; {fix}", "spec.pod.image")

@@ -18,7 +18,7 @@ class ExpertFacts(ApiModel):
     """The mixture-of-experts layers."""
 
     layers: int = Field(ge=1)
-    """The number of such layers."""
+    """The number of layers of this kind."""
     count: int = Field(ge=1)
     """The routed experts in each layer."""
     parameters: int = Field(ge=0)
@@ -35,7 +35,7 @@ class MambaFacts(ApiModel):
     """The Mamba layers."""
 
     layers: int = Field(ge=1)
-    """The number of such layers."""
+    """The number of layers of this kind."""
     width: int = Field(ge=1)
     """The width of the scan's output."""
     projection_width: int = Field(ge=1)
@@ -46,13 +46,13 @@ class SublayerFacts(ApiModel):
     """What the blocks are made of, which decides how much memory their activations take."""
 
     norm_width: int = Field(ge=0)
-    """The values of one token that pass through a norm, summed over all blocks."""
+    """The number of values per token that pass through a normalization layer, summed over all blocks."""
     attention_layers: int = Field(ge=0)
-    """Attention layers, and other layers that mix tokens and are not Mamba."""
+    """The number of attention layers, including other token mixers that are not Mamba."""
     dense_layers: int = Field(ge=0)
-    """Feed-forward layers without experts."""
+    """The number of feed-forward layers without experts."""
     dense_width: int = Field(ge=0)
-    """The width of those layers."""
+    """The intermediate size of the feed-forward layers without experts."""
     activation: Literal["gated", "clamped", "relu2", "other"]
     """The feed-forward activation: SwiGLU or GeGLU, gpt-oss's clamped SwiGLU, squared ReLU, or any other."""
     experts: ExpertFacts | None = None
@@ -67,13 +67,16 @@ class ModelFacts(ApiModel):
     commit: str | None = Field(default=None, max_length=64)
     """The commit of a hub model."""
     parameters: int = Field(ge=1)
-    """All parameters, tied ones counted once."""
+    """The total number of parameters. Tied parameters are counted once."""
     unused_parameters: int | None = Field(default=None, ge=0)
-    """Those of the parameters that text does not pass through, such as a vision tower's. They are not loaded."""
+    """The number of parameters that text does not pass through, such as those of a vision tower. They are not loaded.
+    """
     largest_block_parameters: int = Field(default=0, ge=0)
     """Parameters of the largest block."""
     lora_width: int = Field(default=0, ge=0)
-    """Inputs plus outputs, summed over the layers that LoRA adapts. Times the LoRA rank, it is the adapters' size."""
+    """The input size plus the output size, summed over the layers that LoRA adapts. Multiplied by the LoRA rank, it
+    gives the number of adapter parameters.
+    """
     layers: int = Field(ge=1)
     """The number of blocks."""
     hidden_size: int = Field(ge=1)
@@ -81,21 +84,21 @@ class ModelFacts(ApiModel):
     intermediate_size: int = Field(ge=0)
     """The feed-forward width that one token passes through, summed over its active experts."""
     attention_heads: int = Field(ge=0)
-    """Query heads; 0 for a model without attention."""
+    """The number of query heads, or 0 for a model without attention."""
     key_value_heads: int = Field(ge=0)
-    """Key and value heads."""
+    """The number of key and value heads."""
     head_size: int = Field(ge=0)
-    """The size of one head."""
+    """The dimension of one attention head."""
     vocabulary_size: int = Field(ge=1)
-    """Rows of the embedding."""
+    """The number of rows in the embedding matrix."""
     tied_embeddings: bool
-    """Whether the head shares the embedding's weights."""
+    """Whether the LM head is tied to the input embedding."""
     context_length: int | None = Field(default=None, ge=1)
     """The longest sequence that the model was built for."""
     attention_dropout: bool = False
-    """Whether attention weights are dropped in training."""
+    """Whether the model uses attention dropout."""
     softcap: bool = False
-    """Whether attention scores are capped."""
+    """Whether attention scores are soft-capped."""
     sinks: bool = False
     """Whether attention has learned sinks."""
     sliding_window: bool | None = None
@@ -105,11 +108,11 @@ class ModelFacts(ApiModel):
     sublayers: SublayerFacts | None = None
     """What the blocks are made of. It may be absent for a job that was prepared before an upgrade."""
     adapter_rank: int | None = Field(default=None, ge=1)
-    """The rank of the adapter that a LoRA job goes on training, which holds instead of spec.lora.rank."""
+    """The rank of the adapter that a LoRA job continues to train. It overrides spec.lora.rank."""
     adapter_has_experts: bool | None = None
-    """True if that adapter adapts experts, which holds instead of spec.lora.experts."""
+    """True if the adapter that the job continues to train also adapts experts. It overrides spec.lora.experts."""
     nf4_parameters: int | None = Field(default=None, ge=0)
-    """The parameters that model.quantization holds in 4 bits."""
+    """The number of parameters that model.quantization stores in 4 bits."""
 
 
 class ImageFacts(ApiModel):
@@ -118,36 +121,36 @@ class ImageFacts(ApiModel):
     count: int = Field(ge=0)
     """Images in the examples to train on."""
     tokens: int = Field(ge=0)
-    """The tokens that their features replace."""
+    """The number of placeholder tokens that image features replace."""
     values_per_token: int = Field(ge=0)
-    """The most pixel values behind one such token."""
+    """The largest number of pixel values per image token."""
     tower_values: int = Field(ge=0)
-    """About how many values the tower holds at once, for the largest image."""
+    """The approximate peak number of activation values in the vision tower, for the largest image."""
     bidirectional: bool
-    """Whether an image's tokens see each other both ways, which rules out context parallelism."""
+    """Whether attention among an image's tokens is bidirectional, which rules out context parallelism."""
 
 
 class DataFacts(ApiModel):
     """Counts of the training data."""
 
     format: str = Field(max_length=64)
-    """The shape of the rows."""
+    """The format of the dataset's rows, such as prompt-completion."""
     rows: int = Field(ge=0)
-    """Rows read."""
+    """The number of rows that were read."""
     examples: int = Field(ge=0)
     """Examples to train on."""
     dropped: int = Field(ge=0)
-    """Rows that gave no example."""
+    """The number of rows that were dropped, and so produced no example."""
     truncated: int = Field(ge=0)
-    """Examples cut at maxLength."""
+    """The number of examples that were truncated at maxLength."""
     tokens: int = Field(ge=0)
     """Tokens in the examples."""
     trained_tokens: int = Field(ge=0)
-    """Tokens that carry a loss."""
+    """The number of tokens on which the loss is computed."""
     longest: int = Field(ge=0)
     """Tokens in the longest example, held-out ones included."""
     longest_computed: int | None = Field(default=None, ge=0)
-    """For pairs: the same, with each prompt counted once."""
+    """For preference pairs, the number of tokens in the longest pair when its prompt is counted once."""
     median_length: int = Field(default=0, ge=0)
     """Tokens in the median example."""
     eval_examples: int = Field(default=0, ge=0)
@@ -158,20 +161,20 @@ class DataFacts(ApiModel):
 
 
 class OutputFacts(ApiModel):
-    """The volume of the output, as preparation found it after writing the model and the examples."""
+    """The state of the output's volume after preparation wrote the model and the examples to it."""
 
     free_bytes: int = Field(ge=0)
-    """The space that was free."""
+    """The free space on the volume, in bytes."""
     checkpoints: int = Field(default=0, ge=0)
-    """The complete checkpoints of an earlier attempt at this run."""
+    """The number of complete checkpoints from earlier attempts at this run."""
     checkpoint_bytes: int = Field(default=0, ge=0)
-    """The space that the run's checkpoints took, which later ones will reuse."""
+    """The size of those checkpoints in bytes. Later checkpoints will reuse this space."""
     steps_left: int | None = Field(default=None, ge=0)
-    """The steps after the newest of those checkpoints."""
+    """The number of steps that remain after the newest of those checkpoints."""
 
 
 class Facts(ApiModel):
-    """What preparation found."""
+    """What the prepare pod found out about the model, the data and the output."""
 
     model: ModelFacts
     data: DataFacts

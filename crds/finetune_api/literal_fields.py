@@ -17,7 +17,7 @@ def check_literal_fields(spec: FineTuneJobSpec) -> None:
     for name in (spec.lora.target_modules if spec.lora else None) or ():
         if _PATTERN.search(name):
             message = (
-                f"{name!r} is a pattern, and patterns are not accepted; list the layers' names or their ends, such as "
+                f"{name!r} is a pattern, and patterns are not accepted; list the layers' names or suffixes, such as "
                 "[q_proj, v_proj], or leave the field out to adapt all linear layers"
             )
             raise JobError(Reason.INVALID_SPEC, message, "spec.lora.targetModules")

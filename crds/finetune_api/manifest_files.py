@@ -30,7 +30,7 @@ class _Loader(yaml.SafeLoader):
         sizes: dict[yaml.Node, int] = {}
         expanded = _expanded_size(node, sizes)
         if expanded - sum(map(_own_size, sizes)) > MAX_MANIFEST_BYTES:
-            problem = f"its aliases stand for more than {MAX_MANIFEST_BYTES >> 20} MiB; write the values out"
+            problem = f"its aliases expand to more than {MAX_MANIFEST_BYTES >> 20} MiB; write the values out"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
         return super().construct_document(node)
 

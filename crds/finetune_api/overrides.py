@@ -64,7 +64,9 @@ def _set(holder: Any, path: Sequence[str | int], change: Override) -> None:
     key, *rest = path
     container: type[Any] = list if isinstance(key, int) else dict
     if not isinstance(holder, container):
-        raise invalid("cannot be set, because the manifest has another kind of value on the way to it", change.field)
+        raise invalid(
+            "cannot be set, because one of its parent fields has the wrong type in the manifest", change.field
+        )
     if isinstance(key, int) and key >= len(holder):
         raise invalid(f"the list has {len(holder)} item(s), counted from 0; set the whole list instead", change.field)
     is_absent = isinstance(key, str) and holder.get(key) is None

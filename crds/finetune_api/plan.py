@@ -27,11 +27,11 @@ class GpuToleration(ApiModel):
     key: str = Field(min_length=1)
     """The taint's key."""
     operator: Literal["Equal", "Exists"] = "Equal"
-    """Whether the taint's value has to match."""
+    """Equal requires the taint's value to match, and Exists accepts any value."""
     value: str | None = None
     """The taint's value."""
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
-    """The taint's effect; any when absent."""
+    """The taint's effect. If it is absent, all effects are tolerated."""
 
 
 class DeviceRequest(ApiModel):
@@ -46,12 +46,12 @@ class DeviceRequest(ApiModel):
 
 
 class Estimate(ApiModel):
-    """A rough estimate of the training steps, from the GPU's peak speed. Loading, evaluation and saving come on top."""
+    """A rough estimate of the training time, from the GPU's peak speed. It excludes loading, evaluation and saving."""
 
     seconds: int = Field(ge=0)
-    """The time that the steps take."""
+    """The estimated time for all training steps."""
     gpu_hours: float = Field(ge=0)
-    """That time on all of the plan's GPUs."""
+    """The estimated time in hours, multiplied by the number of GPUs."""
     basis: str
     """What the estimate assumes."""
 
@@ -60,20 +60,20 @@ class Storage(ApiModel):
     """The space that the run needs in its output, besides the downloaded model and the tokenized data."""
 
     total_bytes: int = Field(ge=0)
-    """The most that checkpoints and the export take together."""
+    """The peak size of the checkpoints and the export together."""
     checkpoints: int = Field(ge=0)
     """The most checkpoints that exist at once, including one that is being written."""
     checkpoint_bytes: int = Field(ge=0)
     """The size of one checkpoint."""
     export_bytes: int = Field(ge=0)
-    """The size of the export, with merged/."""
+    """The size of the export, including merged/."""
 
 
 class PlanWarning(ApiModel):
-    """A risk that the job runs with this plan. Each is also posted as an Event."""
+    """A warning about this plan. Each is also posted as an Event."""
 
     reason: str
-    """The risk, as one CamelCase word: NoFastNetwork, LowDiskSpace or ShortGracePeriod."""
+    """The kind of warning: NoFastNetwork, LowDiskSpace or ShortGracePeriod."""
     message: str
     """What may happen, and what to do."""
 
@@ -86,13 +86,13 @@ class PodPlacement(ApiModel):
     tolerations: list[GpuToleration] = []
     """Tolerations for the taints of GPU nodes, added to those in spec.pod."""
     runtime_class_name: str | None = None
-    """The vendor's runtime class, where the chart names one."""
+    """The RuntimeClass for the GPU vendor, if the chart sets one."""
     cpu: str | None = None
     """The CPU request."""
     memory: str | None = None
     """The host memory request."""
     ephemeral_storage: str | None = None
-    """The request for the node's disk, where files are copied from S3."""
+    """The ephemeral-storage request, for the files that are copied from S3."""
     limits: dict[str, str] | None = None
     """The limits that a ResourceQuota or LimitRange of the namespace makes necessary."""
     grace_seconds: int | None = None
@@ -103,9 +103,9 @@ class PodPlacement(ApiModel):
     network_name: str | None = None
     """The entry of the chart's gpus.networks that applies to the pods."""
     shared_labels: list[str] | None = None
-    """Node labels, such as the zone, whose value the scheduler chooses and all pods share."""
+    """Node labels, such as the zone, that must have the same value for all pods. The scheduler chooses the value."""
     compute_domain: bool | None = None
-    """Whether NVLink joins the nodes, so that the pods need a ComputeDomain."""
+    """Whether the nodes are connected by NVLink, so that the pods need a ComputeDomain."""
     topology_aware: bool | None = None
     """Whether Kueue's topology-aware scheduling assigns the nodes."""
 
@@ -140,7 +140,9 @@ class Plan(ApiModel):
     activation_checkpointing: bool
     """Whether activations are recomputed in the backward pass."""
     recomputed_percent: int | None = Field(default=None, ge=1, le=99)
-    """The share of each kind of block that activation checkpointing covers, rounded up. Absent if it is all or none."""
+    """The percentage of each kind of block that activation checkpointing recomputes, rounded up. It is absent if all
+    blocks or none are recomputed.
+    """
     keep_gathered: bool = False
     """Whether FSDP keeps weights and gradients unsharded through a step, so that ranks communicate once a step."""
     estimated_memory_bytes: int | None = Field(default=None, ge=0)
@@ -150,9 +152,9 @@ class Plan(ApiModel):
     pool: str | None = None
     """The ID of the chosen pool, which is a group of nodes with the same hardware."""
     domain: str | None = None
-    """The zone and NVLink domain to which a plan on several nodes is pinned."""
+    """The zone and NVLink domain to which a multi-node plan is pinned."""
     network: Literal["rdma", "tcp"] | None = None
-    """What joins the nodes of a plan on several. rdma stands for InfiniBand, RoCE, EFA and NVLink."""
+    """The network between the nodes of a multi-node plan. rdma includes InfiniBand, RoCE, EFA and NVLink."""
     estimate: Estimate | None = None
     storage: Storage | None = None
     stop_seconds: int | None = Field(default=None, ge=0)
@@ -161,7 +163,7 @@ class Plan(ApiModel):
     reasons: list[str] = []
     """Why each choice was made, and the warnings."""
     warnings: list[PlanWarning] | None = None
-    """The risks that the job runs with this plan."""
+    """The warnings about this plan."""
 
     @property
     def ranks(self) -> int:

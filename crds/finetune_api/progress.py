@@ -29,7 +29,9 @@ class NetworkReport(ApiModel):
     """The network between the nodes, as measured before step 1."""
 
     transport: Name
-    """NCCL's name for it, such as IB, Libfabric or Socket. NVLink inside an NVLink domain, and gloo on CPU."""
+    """NCCL's name for the transport, such as IB, Libfabric or Socket. It is NVLink inside an NVLink domain, and gloo on
+    CPU.
+    """
     gigabytes_per_second: float = Field(ge=0)
     """The bus bandwidth of one all-reduce over all ranks, as nccl-tests defines it."""
     warnings: list[Note] = Field(default=[], max_length=2)
@@ -37,53 +39,61 @@ class NetworkReport(ApiModel):
 
 
 class RuntimeReport(ApiModel):
-    """What really ran, after the start-up checks."""
+    """The kernels and features that the trainer uses, as decided by its start-up checks."""
 
     attention: Name
-    """The attention kernel in use. torch_varlen is torch's kernel for a whole pack; sdpa is one call an example."""
+    """The attention kernel in use. torch_varlen is PyTorch's variable-length kernel, which runs once for a whole pack.
+    sdpa runs once for each example.
+    """
     patches: list[Name] = Field(default=[], max_length=16)
-    """The patches applied."""
+    """The model patches that were applied."""
     fused_layers: list[Name] = Field(default=[], max_length=16)
     """The kinds of layer that run as fused kernels."""
     packing: bool = True
-    """Whether examples are laid end to end."""
+    """Whether several examples are packed into one sequence, without padding."""
     context_parallel: int = Field(default=1, ge=1)
-    """The number of ranks that share each example."""
+    """The context-parallel degree: the number of ranks over which each sequence is split."""
     shared_prefixes: bool = False
     """Whether a prefix that examples have in common is computed once."""
     notes: list[Note] = Field(default=[], max_length=MAX_NOTES)
     """Each fallback from the fastest path, and its cause."""
     serving_note: Note | None = None
-    """Why a server may be unable to take the adapter, and what to serve instead."""
+    """Why an inference server may be unable to load the adapter, and what to serve instead."""
     tracker_problems: list[Note] | None = Field(default=None, max_length=3)
-    """A sentence for each tracker that is off or down, or that lacks some of this attempt's steps."""
+    """A message for each experiment tracker that is disabled, is unreachable or has missed some of this attempt's
+    steps.
+    """
     network: NetworkReport | None = None
 
 
 class ScoringProgress(ApiModel):
-    """The pass over the examples that the objective is making before step 1."""
+    """The progress of a scoring pass over the examples, which some objectives make before step 1."""
 
     description: Note
     """What is being scored."""
     percent: int = Field(ge=0, le=100)
-    """How much of that is done."""
+    """The percentage of the pass that is done."""
 
 
 class StepProgress(ApiModel):
-    """The latest step."""
+    """The progress and metrics of training, as of the latest step."""
 
     step: int = Field(ge=0)
-    """Steps done."""
+    """The number of completed steps."""
     total_steps: int = Field(ge=1)
     """Steps in the whole run."""
     loss: float | None = None
     """The loss of the latest step."""
     eval_loss: float | None = None
-    """The latest loss on held-out rows. Once the run has ended, this and the next two are the exported step's."""
+    """The latest loss on the held-out rows. Once the run has ended, evalLoss, evalTokenAccuracy and evalExactMatch are
+    those of the exported step.
+    """
     eval_token_accuracy: float | None = None
-    """The share of the held-out rows' trained tokens that are the model's first choice."""
+    """Top-1 accuracy on the trained tokens of the held-out rows, as a fraction."""
     eval_exact_match: float | None = None
-    """The share of held-out examples in which all are, which greedy decoding would get word for word."""
+    """The fraction of held-out examples in which every trained token is the model's top-1 prediction, so that greedy
+    decoding would reproduce the answer exactly.
+    """
     eval_loss_before: float | None = None
     """The held-out loss before step 1."""
     eval_token_accuracy_before: float | None = None
@@ -91,25 +101,27 @@ class StepProgress(ApiModel):
     eval_exact_match_before: float | None = None
     """The held-out exact match before step 1."""
     reward_accuracy: float | None = None
-    """The share of the latest step's pairs whose chosen answer has the higher reward."""
+    """The fraction of the latest step's preference pairs whose chosen answer has the higher reward."""
     reward_margin: float | None = None
-    """The mean of the chosen answer's reward less the rejected one's, in that step."""
+    """The chosen answer's reward minus the rejected answer's, averaged over the latest step."""
     eval_reward_accuracy: float | None = None
     """The reward accuracy on held-out pairs, at the step of evalLoss."""
     eval_reward_margin: float | None = None
-    """The reward margin on those pairs."""
+    """The reward margin on held-out pairs, at the step of evalLoss."""
     eval_reward_accuracy_before: float | None = None
-    """The held-out reward accuracy before step 1. It is 0 with dpo, whose rewards all start as ties."""
+    """The held-out reward accuracy before step 1. It is 0 with dpo, where chosen and rejected answers start with equal
+    rewards.
+    """
     eval_reward_margin_before: float | None = None
     """The held-out reward margin before step 1."""
     reference_percent: int | None = Field(default=None, ge=0, le=100)
-    """While dpo scores the pairs with the model that it starts from: how much of that is done."""
+    """The percentage of pairs that dpo's reference model has scored. It is present only during that pass."""
     metrics: Metrics | None = None
     """The objective's own metrics in the latest step, by their names in metrics.jsonl."""
     eval_metrics: Metrics | None = None
-    """The held-out metrics beside the loss, at the step of evalLoss."""
+    """The held-out metrics other than the loss, at the step of evalLoss."""
     eval_metrics_before: Metrics | None = None
-    """The held-out metrics beside the loss, before step 1."""
+    """The held-out metrics other than the loss, before step 1."""
     best_metric: BestMetricField = LOWEST_LOSS
     scoring: ScoringProgress | None = None
     tokens_per_second: float | None = None
@@ -117,7 +129,7 @@ class StepProgress(ApiModel):
     seconds_left: int | None = Field(default=None, ge=0)
     """The estimated time to the last step."""
     ended_by: Name | None = None
-    """stop or earlyStoppingPatience, if that field ended the run before its last step."""
+    """The spec field that ended the run before its last step, if any: stop or earlyStoppingPatience."""
     exported_step: int | None = Field(default=None, ge=1)
     """The step whose weights were exported."""
 
@@ -159,7 +171,7 @@ class CheckpointReport(ApiModel):
     """The latest complete checkpoint."""
 
     step: int = Field(ge=0)
-    """The step that it holds."""
+    """The step at which it was saved."""
     path: str = Field(max_length=128)
     """Its folder, relative to the output."""
 

@@ -83,7 +83,7 @@ class Attempt(ApiModel):
     resumed_from_step: int | None = None
     """The step of the checkpoint that it resumed from."""
     blocked_since: AwareDatetime | None = None
-    """Since when status.reason has kept its pods from starting."""
+    """When its pods were first blocked from starting by the cause in status.reason."""
     running_since: AwareDatetime | None = None
     """When all of its pods were first running."""
     stepping_since: AwareDatetime | None = None
@@ -102,7 +102,7 @@ class GpuUse(ApiModel):
     """The GPUs that the job's running pods hold."""
 
     gpus: int
-    """Their number."""
+    """The number of GPUs."""
     counted_until: AwareDatetime
     """The time up to which status.gpuHours includes them."""
 
@@ -113,7 +113,7 @@ class Summary(ApiModel):
     gpus: str | None = None
     """The hardware, such as 16xH100."""
     step: str | None = None
-    """Steps done and steps in all, such as 120/500."""
+    """The completed steps and the total steps, such as 120/500."""
     loss: str | None = None
     """The latest loss, rounded."""
     time_left: str | None = None
@@ -144,7 +144,9 @@ class FineTuneJobStatus(ApiModel):
     restarts: int = 0
     """Restarts after a crash. These count against spec.maxRestarts."""
     restarts_forgiven: int = 0
-    """Those of the restarts that no longer count, because the job has since trained for an hour and saved."""
+    """The number of restarts that no longer count against spec.maxRestarts, because the job has since trained for an
+    hour and saved a checkpoint.
+    """
     disruptions: int = 0
     """Restarts after an eviction, a lost node or a failure to schedule. spec.maxRestarts does not limit these."""
     setbacks: int = 0
@@ -156,15 +158,17 @@ class FineTuneJobStatus(ApiModel):
     avoided_nodes: list[str] | None = None
     """The nodes on which a pod could not use its GPUs. Later attempts use other nodes if there are any."""
     prepare_disk_bytes: int | None = None
-    """The disk that the prepare pod has asked for, to pass the model on to S3."""
+    """The ephemeral storage that the prepare pod needs to copy the model to S3."""
     model_cache_uri: str | None = None
     """The model cache: spec.model.cacheUri, or else the chart's default when the job started."""
     parent_uri: str | None = None
     """The output of the job that spec.model.uri names, once that job has succeeded."""
     base_claims: list[str] | None = None
-    """Further claims that the pods mount, because they hold the base of the adapter or checkpoint to start from."""
+    """Additional PersistentVolumeClaims that the pods mount, because they hold the base model of the adapter or
+    checkpoint that the job starts from.
+    """
     gpu_hours: float | None = None
-    """The time for which the job's trainer pods have run, times their GPUs, over all attempts."""
+    """The GPU-hours that the job's trainer pods have used, over all attempts."""
     gpu_use: GpuUse | None = None
     facts: Facts | None = None
     plan: Plan | None = None

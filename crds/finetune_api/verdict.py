@@ -27,7 +27,7 @@ def omission_summary(facts: Facts | None) -> str | None:
         parts.append(f"{data.dropped:,} of {data.rows:,} rows {'was' if data.dropped == 1 else 'were'} dropped")
     if data.truncated:
         were = "was" if data.truncated == 1 else "were"
-        parts.append(f"{data.truncated:,} of {data.examples:,} examples {were} cut at maxLength")
+        parts.append(f"{data.truncated:,} of {data.examples:,} examples {were} truncated at maxLength")
     return f"{', and '.join(parts)}." if parts else None
 
 
@@ -55,7 +55,7 @@ def ending_summary(progress: StepProgress) -> str | None:
     if progress.exported_step not in (None, progress.step):
         metric = progress.best_metric
         best = f"{'highest' if metric.higher_is_better else 'lowest'} {metric_label(metric.name)}"
-        sentences.append(f"The export is of step {progress.exported_step:,}, which had the {best}.")
+        sentences.append(f"The export is from step {progress.exported_step:,}, which had the {best}.")
     return " ".join(sentences) or None
 
 
@@ -75,10 +75,10 @@ def _accuracy(progress: StepProgress) -> str:
         return f", and {clause}"
     before, after = progress.eval_exact_match_before, progress.eval_exact_match
     if before is not None and after is not None and (before or after):
-        return f", and {after:.1%} of held-out examples are right word for word, against {before:.1%} before"
+        return f", and {after:.1%} of held-out examples match exactly, against {before:.1%} before"
     before, after = progress.eval_token_accuracy_before, progress.eval_token_accuracy
     if before is not None and after is not None:
-        return f", and {after:.1%} of held-out tokens are the model's first choice, against {before:.1%} before"
+        return f", and {after:.1%} of held-out tokens are the model's top-1 prediction, against {before:.1%} before"
     return ""
 
 

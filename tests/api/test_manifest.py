@@ -117,7 +117,7 @@ def test_a_file_that_is_not_one_job_is_refused(load, content, message):
 def test_aliases_that_multiply_are_refused_and_plain_ones_work(load):
     levels = "".join(f"    l{n}: &l{n} [{', '.join([f'*l{n - 1}'] * 9)}]\n" for n in range(1, 12))
 
-    with pytest.raises(JobError, match="its aliases stand for more than 4 MiB"):
+    with pytest.raises(JobError, match="its aliases expand to more than 4 MiB"):
         load(f"{MANIFEST}  training:\n    l0: &l0 []\n{levels}    seed: *l11\n")
     assert load(f"{MANIFEST}  training: {{seed: &n 7, maxSteps: *n}}\n").spec.training.max_steps == 7
 

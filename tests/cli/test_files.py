@@ -113,7 +113,7 @@ def test_a_model_that_is_copied_over_another_loads_as_the_copy_and_nothing_is_lo
     target = write(claim / "served", ADAPTER | {"notes.txt": b"mine"})
     source = write(tmp_path / "model", MODEL)
 
-    assert "adapter_config.json is of another model" in finetune("cp", source, "pvc://work/served").err
+    assert "adapter_config.json belongs to another model" in finetune("cp", source, "pvc://work/served").err
     code, _, notes = finetune("cp", source, "pvc://work/served", "--overwrite")
     (kept,) = (target / ".replaced").iterdir()
     assert (code, read(kept)) == (0, ADAPTER)
@@ -187,7 +187,7 @@ def test_a_listing_cannot_name_a_file_outside_the_target(claim, monkeypatch, nam
         (["pvc://work/../x", "x"], "must not contain '..'"),
         (["absent.csv", "pvc://work/"], "absent.csv does not exist"),
         (["s3://bucket/key", "x"], "not supported here"),
-        (["a", "b"], "neither is in the cluster"),
+        (["a", "b"], "both paths are local"),
     ],
 )
 def test_a_copy_that_cannot_work_is_refused(claim, arguments, complaint):
@@ -205,7 +205,7 @@ def test_bytes_that_are_damaged_on_the_way_never_get_the_files_name(claim, tmp_p
     monkeypatch.setattr(side, "append", lambda folder, content: append(folder, content.upper()))
 
     arguments = ("mine", "pvc://work/copy") if side is RemoteFolder else ("pvc://work/theirs", "copy")
-    assert "reads back differently" in finetune("cp", *arguments).err
+    assert "does not match the source's SHA-256" in finetune("cp", *arguments).err
     assert (list(read(claim)), list(read(here))) == (["theirs"], ["mine"])
 
 

@@ -33,7 +33,7 @@ def job(tmp_path_factory):
     job = TinyJob.create(folder, model={"specialTokens": ["<tag>"]}, dataset=dataset, lora={"rank": 8})
     options = "--set", "training.maxSteps=60", "--set", "spec.training.learningRate=1e-2"
     ran = subprocess.run(job.command(*options), capture_output=True, text=True, check=True)
-    assert "100.0% of held-out examples are right word for word, against 0.0% before" in ran.stdout
+    assert "100.0% of held-out examples match exactly, against 0.0% before" in ran.stdout
     return job
 
 
@@ -57,7 +57,7 @@ def test_chat_gives_stocks_greedy_answer_and_says_when_it_is_cut_off(job, monkey
 
     _, answer, warning = chat(monkeypatch, b"Is it red?", job.output, "--max-tokens", 2)
     assert answer == tokenizer.decode(stock[0, -2:]) + "\n"
-    assert "cut off" in warning
+    assert "truncated" in warning
 
 
 def test_on_a_terminal_an_empty_line_starts_a_new_chat(job, monkeypatch):

@@ -137,14 +137,14 @@ def test_a_run_goes_on_in_fp32_after_an_overflow_and_with_a_leaner_plan_after_an
     assert (code, [plan.precision for plan in attempts.plans]) == (0, ["fp16", "fp32", "fp32"]), error
     assert attempts.plans[2].estimated_memory_bytes < attempts.plans[1].estimated_memory_bytes
     assert "fp32: the model overflowed fp16 in an earlier attempt" in job.record()["plan"]["reasons"]
-    assert "Starting again with a leaner plan." in error
+    assert "Starting again with a plan that needs less memory." in error
 
 
 def test_a_run_that_keeps_running_out_of_gpu_memory_ends_when_no_leaner_plan_is_left(tmp_path, attempts):
     attempts.failures = itertools.repeat(OUT_OF_MEMORY, 50)
     code, _, error = finetune("run", "-f", TinyJob.create(tmp_path, training=LARGE_STEPS).manifest)
 
-    assert (code, error.endswith("No leaner plan is left.\n")) == (1, True)
+    assert (code, error.endswith("No plan needs less memory.\n")) == (1, True)
     assert len({plan.estimated_memory_bytes for plan in attempts.plans}) == len(attempts.plans) > 1
 
 

@@ -181,7 +181,7 @@ def test_a_pipeline_without_the_right_to_make_pods_can_retry_its_job(cluster):
     cluster.may_make_pods = False
     _, printed, error = submit("--replace")
     assert printed.endswith("/job replaced\n")
-    assert ("without a look at its output" in error, "could not remove" in error) == (True, False)
+    assert ("without checking its output" in error, "could not remove" in error) == (True, False)
 
 
 def test_only_a_failed_job_is_replaced_if_the_comparison_itself_fails(cluster, folder):
@@ -315,7 +315,7 @@ def test_an_older_runs_result_is_never_handed_out_as_the_jobs(cluster, folder, m
         assert (code, printed) == (2, ""), command
         assert words in error or command[0] == "rm" or ".." in command[1]
     assert "It is left out" in on_claim("report", "-l", "any").err
-    assert "stands in for its result" in on_claim("check", "-f", "next.yaml").err
+    assert "is used in place of its result" in on_claim("check", "-f", "next.yaml").err
     assert (on_claim("report", "pvc://work/job-output").code, (folder / "copy").exists()) == (0, False)
 
 

@@ -83,9 +83,9 @@ def said(kind, status, message):
         (
             {"active": False},
             {"conditions": [said("Evicted", "True", "exceeding the maximum execution time")]},
-            "execution time. To go on with a new allowance, suspend and resume the job",
+            "execution time. To continue with a new time limit, suspend and resume the job",
         ),
-        ({"active": False}, {}, "deactivated. To go on, set spec.active of the Workload job-x to true"),
+        ({"active": False}, {}, "deactivated. To continue, set spec.active of the Workload job-x to true"),
         (
             {},
             {

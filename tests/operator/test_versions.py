@@ -55,7 +55,7 @@ def test_partial_recomputation_reaches_the_trainer():
     [
         ({"operatorVersion": "9.0.0", "unheardOf": 1}, f"version {__version__}, but its pod was made by version 9.0.0"),
         ({"operatorVersion": None}, f"version {__version__}, but its pod was made by an earlier version"),
-        ({"unheardOf": 1}, f"cannot read unheardOf, so it is another build of version {__version__}"),
+        ({"unheardOf": 1}, f"cannot read unheardOf, so it is a different build of version {__version__}"),
     ],
 )
 def test_an_image_refuses_the_pod_of_another_version_and_is_not_retried(change, words, tmp_path, monkeypatch):

@@ -82,9 +82,9 @@ spec:
                 description: The model to start from.
                 properties:
                   uri:
-                    description: hf://owner/name, pvc://claim/path, s3://bucket/key or a path, of a model, a PEFT adapter,
-                      an output or one of its checkpoints. job://name is the output of that job in the same namespace, which
-                      this one waits for.
+                    description: 'The location of a model, a PEFT adapter, a job''s output or one of its checkpoints: hf://owner/name,
+                      pvc://claim/path, s3://bucket/key or a path. With job://name, this job waits for that job in the same
+                      namespace, and starts from its output.'
                     maxLength: 1024
                     minLength: 1
                     type: string
@@ -95,7 +95,8 @@ spec:
                       message: must not contain '..'
                   revision:
                     default: main
-                    description: The branch, tag or commit of an hf:// model. The commit it resolves to is recorded and kept.
+                    description: The branch, tag or commit of an hf:// model. It is resolved to a commit once, and the job
+                      keeps using that commit.
                     maxLength: 256
                     minLength: 1
                     type: string
@@ -127,18 +128,20 @@ spec:
                       type: string
                     maxItems: 1024
                     type: array
-                    description: Texts to add to the tokenizer as one token each. They are trained, under LoRA too, and exported.
+                    description: Strings to add to the tokenizer as one token each. Their embeddings are trained, also with
+                      LoRA, and exported.
                   maxImagePixels:
                     maximum: 64000000
                     minimum: 1
                     type: integer
-                    description: Larger images are scaled down to this many pixels, and the exported processor says the same.
-                      By default the model's own processor decides.
+                    description: The maximum number of pixels in an image. Larger images are scaled down, and the exported
+                      processor gets the same limit. By default the model's own processor decides.
                   quantization:
                     type: string
                     enum:
                     - nf4
-                    description: Hold the frozen base in 4 bits (QLoRA), which takes under a third of its memory. Needs lora.
+                    description: Quantize the frozen base model to 4 bits (QLoRA), so that it takes less than a third of the
+                      memory. It requires spec.lora.
                 required:
                 - uri
                 type: object
@@ -197,17 +200,19 @@ spec:
                               maxLength: 256
                               minLength: 1
                               type: string
-                              description: The column of a pair's better answer. Without prompt, it holds the whole chat.
+                              description: The column that holds the preferred answer of a preference pair. If prompt is not
+                                set, it holds the whole chat.
                             rejected:
                               maxLength: 256
                               minLength: 1
                               type: string
-                              description: The column of a pair's worse answer.
+                              description: The column that holds the rejected answer of a preference pair.
                             images:
                               maxLength: 256
                               minLength: 1
                               type: string
-                              description: The column that holds a row's image or images. By default images, image or image_url.
+                              description: The column that holds a row's image or images. By default, the column named images,
+                                image or image_url.
                           type: object
                           x-kubernetes-validations:
                           - message: prompt and completion go together
@@ -221,7 +226,7 @@ spec:
                           maxLength: 256
                           minLength: 1
                           type: string
-                          description: A config of the dataset's card.
+                          description: The name of a config in the dataset card.
                         split:
                           maxLength: 256
                           minLength: 1
@@ -230,7 +235,7 @@ spec:
                         maxRows:
                           minimum: 1
                           type: integer
-                          description: Read only the first so many rows.
+                          description: The maximum number of rows to read. They are taken from the start of the data.
                         system:
                           maxLength: 16384
                           minLength: 1
@@ -238,8 +243,8 @@ spec:
                           description: The system prompt for chats that have none.
                         repeat:
                           default: 1
-                          description: How often its rows are trained in an epoch. A fraction is a seeded share. Rows are
-                            held out first.
+                          description: How many times the source's rows are trained in each epoch. A fractional part selects
+                            that fraction of the rows, chosen by the seed. Held-out rows are removed first.
                           exclusiveMinimum: true
                           maximum: 1000
                           type: number
@@ -252,7 +257,7 @@ spec:
                     type: array
                     description: Several sources to train on together, instead of uri.
                   columns:
-                    description: Which columns hold the examples. Detected when absent.
+                    description: Which columns hold the examples. By default they are detected.
                     properties:
                       prompt:
                         maxLength: 256
@@ -278,17 +283,19 @@ spec:
                         maxLength: 256
                         minLength: 1
                         type: string
-                        description: The column of a pair's better answer. Without prompt, it holds the whole chat.
+                        description: The column that holds the preferred answer of a preference pair. If prompt is not set,
+                          it holds the whole chat.
                       rejected:
                         maxLength: 256
                         minLength: 1
                         type: string
-                        description: The column of a pair's worse answer.
+                        description: The column that holds the rejected answer of a preference pair.
                       images:
                         maxLength: 256
                         minLength: 1
                         type: string
-                        description: The column that holds a row's image or images. By default images, image or image_url.
+                        description: The column that holds a row's image or images. By default, the column named images, image
+                          or image_url.
                     type: object
                     x-kubernetes-validations:
                     - message: prompt and completion go together
@@ -302,16 +309,18 @@ spec:
                     maxLength: 256
                     minLength: 1
                     type: string
-                    description: A config of the dataset's card. Without a card it is a subfolder, and in a workbook a sheet.
+                    description: The name of a config in the dataset card. For a dataset without a card it names a subfolder,
+                      and for a workbook it names a sheet.
                   split:
                     maxLength: 256
                     minLength: 1
                     type: string
-                    description: The split to train on. By default train, where a card or save_to_disk declares the splits.
+                    description: The split to train on. By default it is train, if a dataset card or save_to_disk declares
+                      splits.
                   maxRows:
                     minimum: 1
                     type: integer
-                    description: Read only the first so many rows.
+                    description: The maximum number of rows to read. They are taken from the start of the data.
                   system:
                     maxLength: 16384
                     minLength: 1
@@ -341,11 +350,11 @@ spec:
                     maxItems: 256
                     type: array
                     description: 'What may be left out of the examples: reasoning, tools, images, longRows, or the name of
-                      a column or of a message''s field. A job that would lose anything else is refused, with the word to
-                      add here.'
+                      a column or of a message''s field. A job that would omit anything else is refused, and the error names
+                      the value to add here.'
                   maxBadRows:
                     default: 0
-                    description: How many unreadable rows may be skipped. One more fails the job.
+                    description: How many unreadable rows may be skipped. The job fails if there are more.
                     minimum: 0
                     type: integer
                 type: object
@@ -374,7 +383,8 @@ spec:
                     type: boolean
                   select:
                     default: last
-                    description: 'The step to export: the last, or the one with the lowest held-out loss.'
+                    description: Which step to export. last exports the final step, and best exports the step with the lowest
+                      held-out loss.
                     enum:
                     - last
                     - best
@@ -405,18 +415,18 @@ spec:
                     maxItems: 1024
                     minItems: 1
                     type: array
-                    description: The layers to adapt, each by its name or the end of it, such as q_proj. By default all but
-                      the head.
+                    description: The layers to adapt, each given by its full name or a suffix such as q_proj. By default,
+                      all linear layers except the head.
                   dropout:
                     default: 0
-                    description: The share of each adapter's inputs that is dropped in training.
+                    description: The dropout probability for each adapter's input.
                     exclusiveMaximum: true
                     minimum: 0
                     type: number
                     maximum: 1
                   experts:
                     default: false
-                    description: Also adapt each of a mixture's fused experts, which hold most of its weights.
+                    description: Also adapt the fused experts of a mixture-of-experts model, which hold most of its weights.
                     type: boolean
                 type: object
                 x-kubernetes-validations:
@@ -443,12 +453,12 @@ spec:
                       beta:
                         exclusiveMinimum: true
                         type: number
-                        description: Scales the difference between the answers, or in ORPO weighs that term. By default 0.1,
-                          or 2 with simpo.
+                        description: The beta of the loss. With dpo and simpo it scales the difference between the two answers,
+                          and with orpo it is the weight of the odds-ratio term. By default 0.1, or 2 with simpo.
                         minimum: 0
                       loss:
                         default: sigmoid
-                        description: DPO's loss.
+                        description: The variant of the DPO loss.
                         enum:
                         - sigmoid
                         - ipo
@@ -456,12 +466,13 @@ spec:
                         type: string
                       gamma:
                         default: 1
-                        description: The margin that SimPO asks for.
+                        description: SimPO's target reward margin.
                         minimum: 0
                         type: number
                       nllWeight:
                         default: 0
-                        description: Adds this many times the mean negative log-likelihood of the step's chosen tokens.
+                        description: 'The weight of an additional loss term: the mean negative log-likelihood of the chosen
+                          answers'' tokens in the step.'
                         minimum: 0
                         type: number
                     type: object
@@ -491,14 +502,14 @@ spec:
                     maximum: 16777216
                     minimum: 2
                     type: integer
-                    description: The most tokens in one example, or in a pair's prompt and either answer. Longer examples
-                      are truncated on the right, and plain text is split. By default nothing is cut, and plain text is split
-                      at 4096, or at the model's context length if that is less.
+                    description: The maximum number of tokens in one example, or in a pair's prompt plus either answer. Longer
+                      examples are truncated on the right, and plain text is split. By default nothing is truncated, and plain
+                      text is split at 4096 tokens, or at the model's context length if that is less.
                   learningRate:
                     exclusiveMinimum: true
                     type: number
-                    description: The peak learning rate. By default 2e-5, or 2e-4 with LoRA. On pairs it is 1e-6, or 1e-5
-                      with LoRA.
+                    description: The peak learning rate. By default 2e-5, or 2e-4 with LoRA. With dpo, simpo and orpo the
+                      default is 1e-6, or 1e-5 with LoRA.
                     minimum: 0
                   schedule:
                     default: cosine
@@ -510,8 +521,8 @@ spec:
                     type: string
                   warmupRatio:
                     default: 0.03
-                    description: The fraction of steps over which the learning rate rises. Of w such steps, step k has k /
-                      (w + 1) of it.
+                    description: The fraction of steps used for linear warm-up. With w warm-up steps, step k uses k / (w +
+                      1) of the peak learning rate.
                     maximum: 1
                     minimum: 0
                     type: number
@@ -531,14 +542,15 @@ spec:
                     type: boolean
                   seed:
                     default: 0
-                    description: Seeds the order of examples, the held-out rows, LoRA's initial values and dropout.
+                    description: The random seed for the order of examples, the choice of held-out rows, LoRA's initial values
+                      and dropout.
                     maximum: 4294967295
                     minimum: 0
                     type: integer
                   earlyStoppingPatience:
                     minimum: 1
                     type: integer
-                    description: End the run after this many evaluations in a row without a better held-out loss.
+                    description: End the run after this many consecutive evaluations without a better held-out loss.
                 type: object
                 x-kubernetes-validations:
                 - message: set epochs or maxSteps, not both
@@ -570,8 +582,8 @@ spec:
                     - rule: type(self) == int || self == 'auto'
                       message: must be auto or an integer
                     default: auto
-                    description: The total number of GPUs. auto takes the fewest that fit, in whole nodes if it needs several.
-                      0 trains on CPU.
+                    description: The total number of GPUs. auto chooses the fewest on which the job fits, and uses whole nodes
+                      if it needs more than one. 0 trains on CPU.
                   vendor:
                     default: any
                     description: The GPU vendor.
@@ -608,8 +620,8 @@ spec:
                 properties:
                   attention:
                     default: auto
-                    description: The attention kernel. auto takes the fastest that passes the start-up check. A named one
-                      never falls back.
+                    description: The attention kernel. auto chooses the fastest that passes the start-up check. If you name
+                      a kernel, the trainer never falls back to another.
                     enum:
                     - auto
                     - flash_attention_4
@@ -620,8 +632,8 @@ spec:
                     type: string
                   precision:
                     default: auto
-                    description: The floating-point type of the forward and backward passes. auto takes bf16 where the GPU
-                      has it. On older GPUs it takes fp16, and moves to fp32 if the model overflows that. Trained weights
+                    description: The floating-point type of the forward and backward passes. auto uses bf16 where the GPU
+                      supports it. On older GPUs it uses fp16, and switches to fp32 if the model overflows fp16. Trained weights
                       and optimizer state are always fp32.
                     enum:
                     - auto
@@ -631,8 +643,8 @@ spec:
                     type: string
                   packing:
                     default: auto
-                    description: Pack several examples into one sequence, without padding. auto packs if that gives the model
-                      the same result. With always, the job fails if it does not.
+                    description: Pack several examples into one sequence, without padding. auto packs them if a start-up check
+                      shows that this does not change the model's result. With always, the job fails if that check fails.
                     enum:
                     - auto
                     - always
@@ -646,12 +658,12 @@ spec:
                     - rule: type(self) == int || self == 'auto'
                       message: must be auto or an integer
                     default: auto
-                    description: The number of ranks over which each sequence is split. auto splits only if the longest does
-                      not fit otherwise.
+                    description: 'The context-parallel degree: the number of ranks over which each sequence is split. auto
+                      splits sequences only if the longest example would not fit in memory otherwise.'
                   activationCheckpointing:
                     default: auto
-                    description: Recompute activations in the backward pass to save memory. auto recomputes only the blocks
-                      that it must.
+                    description: Recompute activations in the backward pass to save memory. auto recomputes only as many blocks
+                      as it needs to.
                     enum:
                     - auto
                     - always
@@ -659,8 +671,8 @@ spec:
                     type: string
                   compile:
                     default: false
-                    description: Run each block through torch.compile. It adds about a minute at the start, and needs a compiler
-                      in the image.
+                    description: Compile each block with torch.compile. This adds about a minute to start-up, and needs a
+                      compiler in the image.
                     type: boolean
                   fsdpWrap:
                     default: []
@@ -674,7 +686,7 @@ spec:
                     type: array
                   disabledPatches:
                     default: []
-                    description: Model patches to turn off. Each works around a fault in transformers or torch.
+                    description: Model patches to disable. Each patch works around a bug in transformers or PyTorch.
                     items:
                       enum:
                       - nemotron-h-flash-attention
@@ -699,7 +711,7 @@ spec:
                   fsdpWrap: []
                   disabledPatches: []
               checkpoint:
-                description: 'When to save a checkpoint: after a number of steps or of minutes, whichever comes first.'
+                description: 'When to save a checkpoint: after everySteps steps or everyMinutes minutes, whichever comes first.'
                 properties:
                   everySteps:
                     default: 500
@@ -728,7 +740,8 @@ spec:
                   evalEverySteps:
                     minimum: 1
                     type: integer
-                    description: Steps between evaluations on the held-out rows. By default, a quarter of the run.
+                    description: Steps between evaluations on the held-out rows. By default, a quarter of the run's total
+                      steps.
                   trackers:
                     default: []
                     description: Experiment trackers, each configured by its own environment variables in spec.pod.env.
@@ -749,13 +762,13 @@ spec:
                 type: boolean
               stop:
                 default: false
-                description: End the run at its current step, export it and succeed. A suspended job starts once more to do
-                  that.
+                description: End the run at its current step, export that step and succeed. A suspended job is started again
+                  for the export.
                 type: boolean
               maxRestarts:
                 default: 3
-                description: How many crashes are retried. The count starts again after an hour of training that saved a checkpoint.
-                  Lost nodes and evictions are not counted, except evictions for a full disk.
+                description: How many times the job is restarted after a crash. The count is reset after an hour of training
+                  that saved a checkpoint. Lost nodes and evictions are not counted, except evictions for a full disk.
                 maximum: 1000
                 minimum: 0
                 type: integer
@@ -815,7 +828,7 @@ spec:
                                   type: string
                                 optional:
                                   type: boolean
-                                  description: Start even if it does not exist.
+                                  description: Start the pod even if the object does not exist.
                                 key:
                                   description: The key.
                                   maxLength: 253
@@ -835,7 +848,7 @@ spec:
                                   type: string
                                 optional:
                                   type: boolean
-                                  description: Start even if it does not exist.
+                                  description: Start the pod even if the object does not exist.
                                 key:
                                   description: The key.
                                   maxLength: 253
@@ -882,7 +895,7 @@ spec:
                               type: string
                             optional:
                               type: boolean
-                              description: Start even if it does not exist.
+                              description: Start the pod even if the object does not exist.
                           required:
                           - name
                           type: object
@@ -896,7 +909,7 @@ spec:
                               type: string
                             optional:
                               type: boolean
-                              description: Start even if it does not exist.
+                              description: Start the pod even if the object does not exist.
                           required:
                           - name
                           type: object
@@ -919,13 +932,13 @@ spec:
                         key:
                           maxLength: 317
                           type: string
-                          description: The taint's key. Empty, with Exists, matches all taints.
+                          description: The taint's key. An empty key with the operator Exists matches all taints.
                         operator:
                           enum:
                           - Equal
                           - Exists
                           type: string
-                          description: Equal by default.
+                          description: Equal (the default) requires the taint's value to match, and Exists accepts any value.
                         value:
                           maxLength: 63
                           type: string
@@ -937,7 +950,7 @@ spec:
                           - PreferNoSchedule
                           - NoExecute
                           type: string
-                          description: The taint's effect. Empty matches all.
+                          description: The taint's effect. An empty effect matches all effects.
                         tolerationSeconds:
                           type: integer
                           description: How many seconds a pod stays on a node after a NoExecute taint is added.
@@ -964,7 +977,7 @@ spec:
                               type: string
                             readOnly:
                               type: boolean
-                              description: Attach it read-only.
+                              description: Attach the volume read-only.
                           required:
                           - claimName
                           type: object
@@ -998,7 +1011,7 @@ spec:
                               description: The files' permission bits.
                             optional:
                               type: boolean
-                              description: Start even if it does not exist.
+                              description: Start the pod even if the object does not exist.
                             name:
                               description: The object's name.
                               maxLength: 253
@@ -1037,7 +1050,7 @@ spec:
                               description: The files' permission bits.
                             optional:
                               type: boolean
-                              description: Start even if it does not exist.
+                              description: Start the pod even if the object does not exist.
                             secretName:
                               description: The object's name.
                               maxLength: 253
@@ -1072,7 +1085,7 @@ spec:
                               type: string
                             readOnly:
                               type: boolean
-                              description: Attach it read-only.
+                              description: Attach the volume read-only.
                             volumeAttributes:
                               additionalProperties:
                                 maxLength: 1024
@@ -1096,10 +1109,11 @@ spec:
                           - driver
                           type: object
                         hostPath:
-                          description: A folder of the node. Refused unless the chart's security.allowedHostPaths covers it.
+                          description: A folder on the node. The job is refused unless the chart's security.allowedHostPaths
+                            allows the path.
                           properties:
                             path:
-                              description: Its path.
+                              description: The path on the node.
                               maxLength: 1024
                               minLength: 1
                               type: string
@@ -1141,7 +1155,7 @@ spec:
                           description: Mount only this folder or file of the volume.
                         readOnly:
                           type: boolean
-                          description: Mount it read-only.
+                          description: Mount the volume read-only.
                       required:
                       - name
                       - mountPath
@@ -1149,7 +1163,8 @@ spec:
                     maxItems: 32
                     type: array
                   resources:
-                    description: Host resources of each trainer pod, in place of the planned ones. GPUs belong in spec.resources.
+                    description: The host resources of each trainer pod, which override the planned ones. Request GPUs in
+                      spec.resources.
                     properties:
                       requests:
                         additionalProperties:
@@ -1177,7 +1192,7 @@ spec:
                     maxLength: 512
                     minLength: 1
                     type: string
-                    description: An image built on a trainer image, in place of the planned one.
+                    description: A custom image, built on a trainer image, to use instead of the planned one.
                   imagePullSecrets:
                     default: []
                     description: Secrets for pulling the image.
@@ -1203,13 +1218,13 @@ spec:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: The trainer pods' scheduler. volcano schedules them as one gang.
+                    description: The scheduler for the trainer pods. With volcano, they are gang-scheduled.
                   serviceAccountName:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: A ServiceAccount, for cloud identity. Refused unless the chart's security.allowedServiceAccounts
-                      names it.
+                    description: The pods' ServiceAccount, such as one for cloud workload identity. The job is refused unless
+                      the chart's security.allowedServiceAccounts lists it.
                 type: object
                 default:
                   labels: {}
@@ -1303,8 +1318,8 @@ spec:
                 description: Restarts after a crash. These count against spec.maxRestarts.
                 type: integer
               restartsForgiven:
-                description: Those of the restarts that no longer count, because the job has since trained for an hour and
-                  saved.
+                description: The number of restarts that no longer count against spec.maxRestarts, because the job has since
+                  trained for an hour and saved a checkpoint.
                 type: integer
               disruptions:
                 description: Restarts after an eviction, a lost node or a failure to schedule. spec.maxRestarts does not limit
@@ -1328,7 +1343,7 @@ spec:
                   any.
               prepareDiskBytes:
                 type: integer
-                description: The disk that the prepare pod has asked for, to pass the model on to S3.
+                description: The ephemeral storage that the prepare pod needs to copy the model to S3.
               modelCacheUri:
                 type: string
                 description: 'The model cache: spec.model.cacheUri, or else the chart''s default when the job started.'
@@ -1339,16 +1354,16 @@ spec:
                 items:
                   type: string
                 type: array
-                description: Further claims that the pods mount, because they hold the base of the adapter or checkpoint to
-                  start from.
+                description: Additional PersistentVolumeClaims that the pods mount, because they hold the base model of the
+                  adapter or checkpoint that the job starts from.
               gpuHours:
                 type: number
-                description: The time for which the job's trainer pods have run, times their GPUs, over all attempts.
+                description: The GPU-hours that the job's trainer pods have used, over all attempts.
               gpuUse:
                 description: The GPUs that the job's running pods hold.
                 properties:
                   gpus:
-                    description: Their number.
+                    description: The number of GPUs.
                     type: integer
                   countedUntil:
                     description: The time up to which status.gpuHours includes them.
@@ -1356,7 +1371,7 @@ spec:
                     type: string
                 type: object
               facts:
-                description: What preparation found.
+                description: What the prepare pod found out about the model, the data and the output.
                 properties:
                   model:
                     description: The model's shape, from its config and the headers of its weight files.
@@ -1368,18 +1383,18 @@ spec:
                         type: string
                         description: The commit of a hub model.
                       parameters:
-                        description: All parameters, tied ones counted once.
+                        description: The total number of parameters. Tied parameters are counted once.
                         type: integer
                       unusedParameters:
                         type: integer
-                        description: Those of the parameters that text does not pass through, such as a vision tower's. They
-                          are not loaded.
+                        description: The number of parameters that text does not pass through, such as those of a vision tower.
+                          They are not loaded.
                       largestBlockParameters:
                         description: Parameters of the largest block.
                         type: integer
                       loraWidth:
-                        description: Inputs plus outputs, summed over the layers that LoRA adapts. Times the LoRA rank, it
-                          is the adapters' size.
+                        description: The input size plus the output size, summed over the layers that LoRA adapts. Multiplied
+                          by the LoRA rank, it gives the number of adapter parameters.
                         type: integer
                       layers:
                         description: The number of blocks.
@@ -1391,28 +1406,28 @@ spec:
                         description: The feed-forward width that one token passes through, summed over its active experts.
                         type: integer
                       attentionHeads:
-                        description: Query heads; 0 for a model without attention.
+                        description: The number of query heads, or 0 for a model without attention.
                         type: integer
                       keyValueHeads:
-                        description: Key and value heads.
+                        description: The number of key and value heads.
                         type: integer
                       headSize:
-                        description: The size of one head.
+                        description: The dimension of one attention head.
                         type: integer
                       vocabularySize:
-                        description: Rows of the embedding.
+                        description: The number of rows in the embedding matrix.
                         type: integer
                       tiedEmbeddings:
-                        description: Whether the head shares the embedding's weights.
+                        description: Whether the LM head is tied to the input embedding.
                         type: boolean
                       contextLength:
                         type: integer
                         description: The longest sequence that the model was built for.
                       attentionDropout:
-                        description: Whether attention weights are dropped in training.
+                        description: Whether the model uses attention dropout.
                         type: boolean
                       softcap:
-                        description: Whether attention scores are capped.
+                        description: Whether attention scores are soft-capped.
                         type: boolean
                       sinks:
                         description: Whether attention has learned sinks.
@@ -1427,16 +1442,17 @@ spec:
                         description: What the blocks are made of. It may be absent for a job that was prepared before an upgrade.
                         properties:
                           normWidth:
-                            description: The values of one token that pass through a norm, summed over all blocks.
+                            description: The number of values per token that pass through a normalization layer, summed over
+                              all blocks.
                             type: integer
                           attentionLayers:
-                            description: Attention layers, and other layers that mix tokens and are not Mamba.
+                            description: The number of attention layers, including other token mixers that are not Mamba.
                             type: integer
                           denseLayers:
-                            description: Feed-forward layers without experts.
+                            description: The number of feed-forward layers without experts.
                             type: integer
                           denseWidth:
-                            description: The width of those layers.
+                            description: The intermediate size of the feed-forward layers without experts.
                             type: integer
                           activation:
                             description: 'The feed-forward activation: SwiGLU or GeGLU, gpt-oss''s clamped SwiGLU, squared
@@ -1446,7 +1462,7 @@ spec:
                             description: The mixture-of-experts layers.
                             properties:
                               layers:
-                                description: The number of such layers.
+                                description: The number of layers of this kind.
                                 type: integer
                               count:
                                 description: The routed experts in each layer.
@@ -1468,7 +1484,7 @@ spec:
                             description: The Mamba layers.
                             properties:
                               layers:
-                                description: The number of such layers.
+                                description: The number of layers of this kind.
                                 type: integer
                               width:
                                 description: The width of the scan's output.
@@ -1480,44 +1496,46 @@ spec:
                         type: object
                       adapterRank:
                         type: integer
-                        description: The rank of the adapter that a LoRA job goes on training, which holds instead of spec.lora.rank.
+                        description: The rank of the adapter that a LoRA job continues to train. It overrides spec.lora.rank.
                       adapterHasExperts:
                         type: boolean
-                        description: True if that adapter adapts experts, which holds instead of spec.lora.experts.
+                        description: True if the adapter that the job continues to train also adapts experts. It overrides
+                          spec.lora.experts.
                       nf4Parameters:
                         type: integer
-                        description: The parameters that model.quantization holds in 4 bits.
+                        description: The number of parameters that model.quantization stores in 4 bits.
                     type: object
                   data:
                     description: Counts of the training data.
                     properties:
                       format:
-                        description: The shape of the rows.
+                        description: The format of the dataset's rows, such as prompt-completion.
                         type: string
                       rows:
-                        description: Rows read.
+                        description: The number of rows that were read.
                         type: integer
                       examples:
                         description: Examples to train on.
                         type: integer
                       dropped:
-                        description: Rows that gave no example.
+                        description: The number of rows that were dropped, and so produced no example.
                         type: integer
                       truncated:
-                        description: Examples cut at maxLength.
+                        description: The number of examples that were truncated at maxLength.
                         type: integer
                       tokens:
                         description: Tokens in the examples.
                         type: integer
                       trainedTokens:
-                        description: Tokens that carry a loss.
+                        description: The number of tokens on which the loss is computed.
                         type: integer
                       longest:
                         description: Tokens in the longest example, held-out ones included.
                         type: integer
                       longestComputed:
                         type: integer
-                        description: 'For pairs: the same, with each prompt counted once.'
+                        description: For preference pairs, the number of tokens in the longest pair when its prompt is counted
+                          once.
                       medianLength:
                         description: Tokens in the median example.
                         type: integer
@@ -1531,16 +1549,18 @@ spec:
                             description: Images in the examples to train on.
                             type: integer
                           tokens:
-                            description: The tokens that their features replace.
+                            description: The number of placeholder tokens that image features replace.
                             type: integer
                           valuesPerToken:
-                            description: The most pixel values behind one such token.
+                            description: The largest number of pixel values per image token.
                             type: integer
                           towerValues:
-                            description: About how many values the tower holds at once, for the largest image.
+                            description: The approximate peak number of activation values in the vision tower, for the largest
+                              image.
                             type: integer
                           bidirectional:
-                            description: Whether an image's tokens see each other both ways, which rules out context parallelism.
+                            description: Whether attention among an image's tokens is bidirectional, which rules out context
+                              parallelism.
                             type: boolean
                         type: object
                       warnings:
@@ -1554,20 +1574,20 @@ spec:
                     type: integer
                     description: The size of the files that each trainer pod copies from S3 to its own disk.
                   output:
-                    description: The volume of the output, as preparation found it after writing the model and the examples.
+                    description: The state of the output's volume after preparation wrote the model and the examples to it.
                     properties:
                       freeBytes:
-                        description: The space that was free.
+                        description: The free space on the volume, in bytes.
                         type: integer
                       checkpoints:
-                        description: The complete checkpoints of an earlier attempt at this run.
+                        description: The number of complete checkpoints from earlier attempts at this run.
                         type: integer
                       checkpointBytes:
-                        description: The space that the run's checkpoints took, which later ones will reuse.
+                        description: The size of those checkpoints in bytes. Later checkpoints will reuse this space.
                         type: integer
                       stepsLeft:
                         type: integer
-                        description: The steps after the newest of those checkpoints.
+                        description: The number of steps that remain after the newest of those checkpoints.
                     type: object
                 type: object
               plan:
@@ -1616,8 +1636,8 @@ spec:
                     type: boolean
                   recomputedPercent:
                     type: integer
-                    description: The share of each kind of block that activation checkpointing covers, rounded up. Absent
-                      if it is all or none.
+                    description: The percentage of each kind of block that activation checkpointing recomputes, rounded up.
+                      It is absent if all blocks or none are recomputed.
                   keepGathered:
                     description: Whether FSDP keeps weights and gradients unsharded through a step, so that ranks communicate
                       once a step.
@@ -1633,19 +1653,20 @@ spec:
                     description: The ID of the chosen pool, which is a group of nodes with the same hardware.
                   domain:
                     type: string
-                    description: The zone and NVLink domain to which a plan on several nodes is pinned.
+                    description: The zone and NVLink domain to which a multi-node plan is pinned.
                   network:
                     type: string
-                    description: What joins the nodes of a plan on several. rdma stands for InfiniBand, RoCE, EFA and NVLink.
+                    description: The network between the nodes of a multi-node plan. rdma includes InfiniBand, RoCE, EFA and
+                      NVLink.
                   estimate:
-                    description: A rough estimate of the training steps, from the GPU's peak speed. Loading, evaluation and
-                      saving come on top.
+                    description: A rough estimate of the training time, from the GPU's peak speed. It excludes loading, evaluation
+                      and saving.
                     properties:
                       seconds:
-                        description: The time that the steps take.
+                        description: The estimated time for all training steps.
                         type: integer
                       gpuHours:
-                        description: That time on all of the plan's GPUs.
+                        description: The estimated time in hours, multiplied by the number of GPUs.
                         type: number
                       basis:
                         description: What the estimate assumes.
@@ -1656,7 +1677,7 @@ spec:
                       data.
                     properties:
                       totalBytes:
-                        description: The most that checkpoints and the export take together.
+                        description: The peak size of the checkpoints and the export together.
                         type: integer
                       checkpoints:
                         description: The most checkpoints that exist at once, including one that is being written.
@@ -1665,7 +1686,7 @@ spec:
                         description: The size of one checkpoint.
                         type: integer
                       exportBytes:
-                        description: The size of the export, with merged/.
+                        description: The size of the export, including merged/.
                         type: integer
                     type: object
                   stopSeconds:
@@ -1702,19 +1723,19 @@ spec:
                               description: The taint's key.
                               type: string
                             operator:
-                              description: Whether the taint's value has to match.
+                              description: Equal requires the taint's value to match, and Exists accepts any value.
                               type: string
                             value:
                               type: string
                               description: The taint's value.
                             effect:
                               type: string
-                              description: The taint's effect; any when absent.
+                              description: The taint's effect. If it is absent, all effects are tolerated.
                           type: object
                         type: array
                       runtimeClassName:
                         type: string
-                        description: The vendor's runtime class, where the chart names one.
+                        description: The RuntimeClass for the GPU vendor, if the chart sets one.
                       cpu:
                         type: string
                         description: The CPU request.
@@ -1723,7 +1744,7 @@ spec:
                         description: The host memory request.
                       ephemeralStorage:
                         type: string
-                        description: The request for the node's disk, where files are copied from S3.
+                        description: The ephemeral-storage request, for the files that are copied from S3.
                       limits:
                         additionalProperties:
                           type: string
@@ -1758,10 +1779,11 @@ spec:
                         items:
                           type: string
                         type: array
-                        description: Node labels, such as the zone, whose value the scheduler chooses and all pods share.
+                        description: Node labels, such as the zone, that must have the same value for all pods. The scheduler
+                          chooses the value.
                       computeDomain:
                         type: boolean
-                        description: Whether NVLink joins the nodes, so that the pods need a ComputeDomain.
+                        description: Whether the nodes are connected by NVLink, so that the pods need a ComputeDomain.
                       topologyAware:
                         type: boolean
                         description: Whether Kueue's topology-aware scheduling assigns the nodes.
@@ -1773,17 +1795,17 @@ spec:
                     type: array
                   warnings:
                     items:
-                      description: A risk that the job runs with this plan. Each is also posted as an Event.
+                      description: A warning about this plan. Each is also posted as an Event.
                       properties:
                         reason:
-                          description: 'The risk, as one CamelCase word: NoFastNetwork, LowDiskSpace or ShortGracePeriod.'
+                          description: 'The kind of warning: NoFastNetwork, LowDiskSpace or ShortGracePeriod.'
                           type: string
                         message:
                           description: What may happen, and what to do.
                           type: string
                       type: object
                     type: array
-                    description: The risks that the job runs with this plan.
+                    description: The warnings about this plan.
                 type: object
               attempt:
                 description: The latest attempt, which is one run of the prepare pod or of the trainer pods.
@@ -1813,7 +1835,7 @@ spec:
                   blockedSince:
                     format: date-time
                     type: string
-                    description: Since when status.reason has kept its pods from starting.
+                    description: When its pods were first blocked from starting by the cause in status.reason.
                   runningSince:
                     format: date-time
                     type: string
@@ -1861,14 +1883,14 @@ spec:
                     description: The end of the backoff, before which the next attempt does not start.
                 type: object
               runtime:
-                description: What really ran, after the start-up checks.
+                description: The kernels and features that the trainer uses, as decided by its start-up checks.
                 properties:
                   attention:
-                    description: The attention kernel in use. torch_varlen is torch's kernel for a whole pack; sdpa is one
-                      call an example.
+                    description: The attention kernel in use. torch_varlen is PyTorch's variable-length kernel, which runs
+                      once for a whole pack. sdpa runs once for each example.
                     type: string
                   patches:
-                    description: The patches applied.
+                    description: The model patches that were applied.
                     items:
                       type: string
                     type: array
@@ -1878,10 +1900,10 @@ spec:
                       type: string
                     type: array
                   packing:
-                    description: Whether examples are laid end to end.
+                    description: Whether several examples are packed into one sequence, without padding.
                     type: boolean
                   contextParallel:
-                    description: The number of ranks that share each example.
+                    description: 'The context-parallel degree: the number of ranks over which each sequence is split.'
                     type: integer
                   sharedPrefixes:
                     description: Whether a prefix that examples have in common is computed once.
@@ -1893,18 +1915,19 @@ spec:
                     type: array
                   servingNote:
                     type: string
-                    description: Why a server may be unable to take the adapter, and what to serve instead.
+                    description: Why an inference server may be unable to load the adapter, and what to serve instead.
                   trackerProblems:
                     items:
                       type: string
                     type: array
-                    description: A sentence for each tracker that is off or down, or that lacks some of this attempt's steps.
+                    description: A message for each experiment tracker that is disabled, is unreachable or has missed some
+                      of this attempt's steps.
                   network:
                     description: The network between the nodes, as measured before step 1.
                     properties:
                       transport:
-                        description: NCCL's name for it, such as IB, Libfabric or Socket. NVLink inside an NVLink domain,
-                          and gloo on CPU.
+                        description: NCCL's name for the transport, such as IB, Libfabric or Socket. It is NVLink inside an
+                          NVLink domain, and gloo on CPU.
                         type: string
                       gigabytesPerSecond:
                         description: The bus bandwidth of one all-reduce over all ranks, as nccl-tests defines it.
@@ -1917,10 +1940,10 @@ spec:
                     type: object
                 type: object
               progress:
-                description: The latest step.
+                description: The progress and metrics of training, as of the latest step.
                 properties:
                   step:
-                    description: Steps done.
+                    description: The number of completed steps.
                     type: integer
                   totalSteps:
                     description: Steps in the whole run.
@@ -1930,15 +1953,15 @@ spec:
                     description: The loss of the latest step.
                   evalLoss:
                     type: number
-                    description: The latest loss on held-out rows. Once the run has ended, this and the next two are the exported
-                      step's.
+                    description: The latest loss on the held-out rows. Once the run has ended, evalLoss, evalTokenAccuracy
+                      and evalExactMatch are those of the exported step.
                   evalTokenAccuracy:
                     type: number
-                    description: The share of the held-out rows' trained tokens that are the model's first choice.
+                    description: Top-1 accuracy on the trained tokens of the held-out rows, as a fraction.
                   evalExactMatch:
                     type: number
-                    description: The share of held-out examples in which all are, which greedy decoding would get word for
-                      word.
+                    description: The fraction of held-out examples in which every trained token is the model's top-1 prediction,
+                      so that greedy decoding would reproduce the answer exactly.
                   evalLossBefore:
                     type: number
                     description: The held-out loss before step 1.
@@ -1950,26 +1973,27 @@ spec:
                     description: The held-out exact match before step 1.
                   rewardAccuracy:
                     type: number
-                    description: The share of the latest step's pairs whose chosen answer has the higher reward.
+                    description: The fraction of the latest step's preference pairs whose chosen answer has the higher reward.
                   rewardMargin:
                     type: number
-                    description: The mean of the chosen answer's reward less the rejected one's, in that step.
+                    description: The chosen answer's reward minus the rejected answer's, averaged over the latest step.
                   evalRewardAccuracy:
                     type: number
                     description: The reward accuracy on held-out pairs, at the step of evalLoss.
                   evalRewardMargin:
                     type: number
-                    description: The reward margin on those pairs.
+                    description: The reward margin on held-out pairs, at the step of evalLoss.
                   evalRewardAccuracyBefore:
                     type: number
-                    description: The held-out reward accuracy before step 1. It is 0 with dpo, whose rewards all start as
-                      ties.
+                    description: The held-out reward accuracy before step 1. It is 0 with dpo, where chosen and rejected answers
+                      start with equal rewards.
                   evalRewardMarginBefore:
                     type: number
                     description: The held-out reward margin before step 1.
                   referencePercent:
                     type: integer
-                    description: 'While dpo scores the pairs with the model that it starts from: how much of that is done.'
+                    description: The percentage of pairs that dpo's reference model has scored. It is present only during
+                      that pass.
                   metrics:
                     additionalProperties:
                       type: number
@@ -1979,12 +2003,12 @@ spec:
                     additionalProperties:
                       type: number
                     type: object
-                    description: The held-out metrics beside the loss, at the step of evalLoss.
+                    description: The held-out metrics other than the loss, at the step of evalLoss.
                   evalMetricsBefore:
                     additionalProperties:
                       type: number
                     type: object
-                    description: The held-out metrics beside the loss, before step 1.
+                    description: The held-out metrics other than the loss, before step 1.
                   bestMetric:
                     description: 'The held-out metric that decides `select: best`, early stopping and the verdict. If absent,
                       it is evalLoss.'
@@ -1997,13 +2021,14 @@ spec:
                         type: boolean
                     type: object
                   scoring:
-                    description: The pass over the examples that the objective is making before step 1.
+                    description: The progress of a scoring pass over the examples, which some objectives make before step
+                      1.
                     properties:
                       description:
                         description: What is being scored.
                         type: string
                       percent:
-                        description: How much of that is done.
+                        description: The percentage of the pass that is done.
                         type: integer
                     type: object
                   tokensPerSecond:
@@ -2014,7 +2039,7 @@ spec:
                     description: The estimated time to the last step.
                   endedBy:
                     type: string
-                    description: stop or earlyStoppingPatience, if that field ended the run before its last step.
+                    description: 'The spec field that ended the run before its last step, if any: stop or earlyStoppingPatience.'
                   exportedStep:
                     type: integer
                     description: The step whose weights were exported.
@@ -2023,7 +2048,7 @@ spec:
                 description: The latest complete checkpoint.
                 properties:
                   step:
-                    description: The step that it holds.
+                    description: The step at which it was saved.
                     type: integer
                   path:
                     description: Its folder, relative to the output.
@@ -2065,7 +2090,7 @@ spec:
                     description: The hardware, such as 16xH100.
                   step:
                     type: string
-                    description: Steps done and steps in all, such as 120/500.
+                    description: The completed steps and the total steps, such as 120/500.
                   loss:
                     type: string
                     description: The latest loss, rounded.

@@ -58,7 +58,7 @@ def with_parent_resolved(spec: "FineTuneJobSpec", access: "FileAccess") -> "Fine
         if parent.phase == "Succeeded":
             model = model.model_copy(update={"uri": access.resolve(model.uri)})
         else:
-            print_note(f"{name} is {parent.phase}, so the model that it starts from stands in for its result")
+            print_note(f"{name} is {parent.phase}, so the model that it starts from is used in place of its result")
             source = {"uri": parent.spec.model.uri, "revision": parent.spec.model.revision}
             model = model.model_copy(update=source)
     return spec.model_copy(update={"model": model})

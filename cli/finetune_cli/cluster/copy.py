@@ -18,23 +18,23 @@ if TYPE_CHECKING:
     from finetune_client.files.access import FileAccess
     from finetune_client.files.copying import FileCopy
 
-_PLACES = "A path here, pvc://CLAIM/PATH, or job://NAME/PATH in a job's output."
+_PLACES = "A local path, pvc://CLAIM/PATH, or job://NAME/PATH in a job's output."
 
 
 @connected
 def cp(
     connection: Connection,
     source: Annotated[str, typer.Argument(metavar="FROM", help=_PLACES)],
-    target: Annotated[str, typer.Argument(metavar="TO", help="The same. If it ends in /, the copy goes inside it.")],
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that have other content.")] = False,
+    target: Annotated[str, typer.Argument(metavar="TO", help="Like FROM. If it ends in /, FROM is copied into it.")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files whose content differs.")] = False,
     mount: Mounts = None,
 ) -> None:
     """Copy a file or a folder to or from the cluster, and print each file's SHA-256.
 
-    Files that are there already are skipped, so running it again finishes a copy that was cut off.
+    Files that already have the same content are skipped, so you can run it again to finish an interrupted copy.
     """
     if "://" not in source and "://" not in target:
-        raise typer.BadParameter("neither is in the cluster; write pvc://CLAIM/PATH or job://NAME/PATH for one")
+        raise typer.BadParameter("both paths are local; write FROM or TO as pvc://CLAIM/PATH or job://NAME/PATH")
     with connection.files(mount) as access:
         copy(access, source, target, overwrite=overwrite)
 

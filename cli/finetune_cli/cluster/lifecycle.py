@@ -27,7 +27,7 @@ def resume(connection: Connection, name: JobName, output: OutputFormat = Format.
 
 @connected
 def stop(connection: Connection, name: JobName, output: OutputFormat = Format.TEXT) -> None:
-    """End the job at its current step. It exports the model and succeeds."""
+    """End the job early, at its current step. The job exports the model and succeeds."""
     client = connection.open()
     _switch(client.get(name), client.stop, "stopping", output)
 

@@ -20,12 +20,12 @@ def logs(
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Follow the log across restarts, until the job ends or is suspended.")
     ] = False,
-    rank: Annotated[int | None, typer.Option(min=0, help="Show the pod of this rank.")] = None,
+    rank: Annotated[int | None, typer.Option(min=0, help="Show the log of the pod that runs this rank.")] = None,
     tail: Annotated[int, typer.Option(help="Show only this many recent lines; -1 shows all.")] = -1,
 ) -> None:
     """Print the log of rank 0's pod, of the pod that failed, or of the prepare pod.
 
-    Once the pods are gone, it is read from the job's output.
+    Once the pods are gone, the log is read from the job's output.
     """
     from finetune_client.logs import log_chunks
 

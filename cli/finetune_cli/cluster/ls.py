@@ -19,7 +19,7 @@ def ls(
     mount: Mounts = None,
     output: OutputFormat = Format.TEXT,
 ) -> None:
-    """List the outputs at and under an address, with their verdict and size."""
+    """List the training outputs at or below a URI, with their verdict and size."""
     from rich.filesize import decimal
 
     from finetune_trainer.base.storage.failures import named_storage_errors

@@ -28,7 +28,7 @@ _COLUMNS = {
 
 @connected
 def nodes(connection: Connection, nodes_file: NodesFile = None, output: OutputFormat = Format.TEXT) -> None:
-    """List the GPU pools, and what a job would get on each."""
+    """List the GPU pools, with the attention kernel, precision and image that a job would get on each."""
     from finetune_cli.cluster.inventory import fleet_from_cluster, fleet_from_file, operator_settings
 
     if nodes_file:

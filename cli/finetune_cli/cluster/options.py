@@ -17,17 +17,19 @@ if TYPE_CHECKING:
     from finetune_client.files.access import FileAccess
 
 NodesFile = Annotated[
-    Path | None, typer.Option("--nodes", help="Use this saved `kubectl get nodes -o yaml`, and no cluster.")
+    Path | None, typer.Option("--nodes", help="Use a file from `kubectl get nodes -o yaml` instead of a cluster.")
 ]
 CONNECTION_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")
 
 
 @dataclass(frozen=True)
 class Connection:
-    namespace: Annotated[str | None, typer.Option("--namespace", "-n", help="By default that of the context.")] = None
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="The namespace. By default, the context's.")
+    ] = None
     context: Annotated[str | None, typer.Option("--context", help="The kubeconfig context to use.")] = None
     kubeconfig: Annotated[
-        Path | None, typer.Option("--kubeconfig", help="By default $KUBECONFIG or ~/.kube/config.")
+        Path | None, typer.Option("--kubeconfig", help="The kubeconfig file. By default $KUBECONFIG or ~/.kube/config.")
     ] = None
 
     def open(self, default_namespace: str | None = None) -> "Client":
@@ -72,12 +74,12 @@ def _job_names(ctx: typer.Context, incomplete: str) -> list[str]:
     return [name for name in names if name.startswith(incomplete)]
 
 
-JobName = Annotated[str, typer.Argument(metavar="NAME", help="The FineTuneJob.", autocompletion=_job_names)]
+JobName = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.", autocompletion=_job_names)]
 JobNames = Annotated[
-    list[str] | None, typer.Argument(metavar="NAME...", help="The FineTuneJobs.", autocompletion=_job_names)
+    list[str] | None, typer.Argument(metavar="NAME...", help="The jobs' names.", autocompletion=_job_names)
 ]
 Selector = Annotated[
-    str | None, typer.Option("--selector", "-l", help="Take the jobs with this label, such as finetune.dev/sweep=NAME.")
+    str | None, typer.Option("--selector", "-l", help="Select jobs by label, such as finetune.dev/sweep=NAME.")
 ]
 Output = Annotated[
     str, typer.Argument(metavar="OUTPUT", help="A job's name, or its output: a path, pvc://, s3:// or job://.")

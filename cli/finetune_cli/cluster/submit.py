@@ -15,12 +15,14 @@ if TYPE_CHECKING:
 
 Sweeps = Annotated[
     list[str] | None,
-    typer.Option("--sweep", metavar="PATH=A,B,C", help="Make a job for each value. Repeat it for all combinations."),
+    typer.Option(
+        "--sweep", metavar="PATH=A,B,C", help="Create a job for each value. Repeat it to get all combinations."
+    ),
 ]
 Replace = Annotated[
     bool,
     typer.Option(
-        "--replace", help="Make a job anew that has ended, or that waits and cannot be edited. Its output is kept."
+        "--replace", help="Recreate a job that has ended, or a waiting job that cannot be edited. Its output is kept."
     ),
 ]
 
@@ -36,7 +38,7 @@ def submit(
     replace: Replace = False,
     new_output: NewOutput = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Have the API server check it, and store nothing.")
+        bool, typer.Option("--dry-run", help="Validate the file with the API server, but create nothing.")
     ] = False,
     output: OutputFormat = Format.TEXT,
 ) -> None:
@@ -53,7 +55,9 @@ def submit(
         raise typer.BadParameter("a dry run leaves nothing to watch", param_hint="--watch")
     jobs, others = read_objects(file)
     if name and len(jobs) > 1:
-        raise typer.BadParameter(f"the file holds {len(jobs)} jobs, which need a name each", param_hint="--name")
+        raise typer.BadParameter(
+            f"the file holds {len(jobs)} jobs, so one name cannot apply to all", param_hint="--name"
+        )
     overrides = [parse_override(setting) for setting in settings or ()]
     values = [parse_sweep(sweep) for sweep in sweeps or ()]
     # Validate with the first swept values applied, because the manifest may leave out a required field that is swept.

@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 def watch(
     connection: Connection, names: JobNames = None, selector: Selector = None, output: OutputFormat = Format.TEXT
 ) -> None:
-    """Show progress, loss and Events until the jobs end. The exit code is that of their result.
+    """Show progress, loss and Events until the jobs end. The exit code shows whether they succeeded.
 
-    Ctrl-C stops watching and leaves them running.
+    Ctrl-C stops watching and leaves the jobs running.
     """
     if bool(names) == bool(selector):
         raise typer.BadParameter("either name a job, or pass --selector")

@@ -111,7 +111,9 @@ def copy_file(copy: FileCopy, on_progress: Callable[[int], object]) -> str:
         if source.folder.sha256(source.path) != digest.hexdigest():
             raise JobError(Reason.FILES_CHANGED, f"{source.address} changed while it was copied; copy it again")
         if not target.folder.commit(digest.hexdigest()):
-            raise JobError(Reason.STORAGE_UNAVAILABLE, f"{target.address} reads back differently; copy it again")
+            raise JobError(
+                Reason.STORAGE_UNAVAILABLE, f"{target.address} does not match the source's SHA-256; copy it again"
+            )
     finally:
         target.folder.discard()
     return digest.hexdigest()
@@ -167,7 +169,7 @@ class _Planner:
         loaded = [file for name in filter(is_model_file, present) for file in self._files_at(target, name)]
         leftovers = [name for name in loaded if (target / name).path not in copied]
         if leftovers and not self._overwrite:
-            problem = f"{(target / leftovers[0]).address} is of another model, and would be loaded with the copy"
+            problem = f"{(target / leftovers[0]).address} belongs to another model, and would be loaded with the copy"
             raise JobError(Reason.OUTPUT_CONFLICT, f"{problem}; choose another target, or pass --overwrite")
         self.plan.leftovers.extend((target, name) for name in leftovers)
         if self._overwrite and any(copy.is_needed for copy in copies[first:]):

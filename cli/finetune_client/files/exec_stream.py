@@ -35,7 +35,7 @@ class ExecStream(io.RawIOBase):
                 **channels,
             )
         except ApiException as error:
-            problem = f"cannot run a process in the pod {pod}, which takes the right to create and get pods/exec"
+            problem = f"cannot run a process in the pod {pod}, which needs permission to create and get pods/exec"
             raise ClusterError(f"{problem}: {error.reason:.400}") from error
         self._socket = self._client.sock
         self._socket.settimeout(_READ_TIMEOUT_SECONDS)

@@ -46,7 +46,7 @@ class PodFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def _open(self, path: str, mode: str = "rb", **_: Any) -> AbstractBufferedFile:
         if mode != "rb":
-            raise PermissionError(f"{path} is only read from here")
+            raise PermissionError(f"{path} is read-only")
         return _PodFile(self, path, block_size=_READ_AHEAD_BYTES)
 
     def _locate(self, path: str) -> tuple[Folder, str]:

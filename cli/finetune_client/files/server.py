@@ -73,8 +73,8 @@ def wait() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("version", help="of the messages that the command sends")
-    parser.add_argument("uri", nargs="?", help="the folder to serve; without one, wait")
+    parser.add_argument("version", help="the protocol version of the command line")
+    parser.add_argument("uri", nargs="?", help="the folder to serve; without it, wait until the pod is idle")
     arguments = parser.parse_args()
     if arguments.version != messages.VERSION:
         sys.exit(f"this cluster runs version {version('finetune-operator')}; install that version of the command line")

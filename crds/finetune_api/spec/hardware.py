@@ -41,7 +41,9 @@ class ResourcesSpec(ApiModel):
     )
 
     gpus: Annotated[Literal["auto"] | _GpuCount, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
-    """The total number of GPUs. auto takes the fewest that fit, in whole nodes if it needs several. 0 trains on CPU."""
+    """The total number of GPUs. auto chooses the fewest on which the job fits, and uses whole nodes if it needs more
+    than one. 0 trains on CPU.
+    """
     vendor: Annotated[Literal["any", "nvidia", "amd"], Edit.WHILE_IDLE, Affects.NOTHING] = "any"
     """The GPU vendor."""
     gpu_models: Annotated[list[ShortName] | None, Edit.WHILE_IDLE, Affects.NOTHING] = Field(default=None, max_length=32)
@@ -68,25 +70,31 @@ class RuntimeSpec(ApiModel):
     )
 
     attention: Annotated[Literal["auto", Attention], Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
-    """The attention kernel. auto takes the fastest that passes the start-up check. A named one never falls back."""
+    """The attention kernel. auto chooses the fastest that passes the start-up check. If you name a kernel, the trainer
+    never falls back to another.
+    """
     precision: Annotated[Literal["auto", Precision], Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
-    """The floating-point type of the forward and backward passes. auto takes bf16 where the GPU has it. On older GPUs
-    it takes fp16, and moves to fp32 if the model overflows that. Trained weights and optimizer state are always fp32.
+    """The floating-point type of the forward and backward passes. auto uses bf16 where the GPU supports it. On older
+    GPUs it uses fp16, and switches to fp32 if the model overflows fp16. Trained weights and optimizer state are always
+    fp32.
     """
     packing: Annotated[Switch, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
-    """Pack several examples into one sequence, without padding. auto packs if that gives the model the same result.
-    With always, the job fails if it does not.
+    """Pack several examples into one sequence, without padding. auto packs them if a start-up check shows that this
+    does not change the model's result. With always, the job fails if that check fails.
     """
     context_parallel: Annotated[Literal["auto"] | _Degree, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
-    """The number of ranks over which each sequence is split. auto splits only if the longest does not fit otherwise."""
+    """The context-parallel degree: the number of ranks over which each sequence is split. auto splits sequences only if
+    the longest example would not fit in memory otherwise.
+    """
     activation_checkpointing: Annotated[Switch, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
-    """Recompute activations in the backward pass to save memory. auto recomputes only the blocks that it must."""
+    """Recompute activations in the backward pass to save memory. auto recomputes only as many blocks as it needs to."""
     compile: Annotated[bool, Edit.WHILE_IDLE, Affects.NOTHING] = False
-    """Run each block through torch.compile. It adds about a minute at the start, and needs a compiler in the image."""
+    """Compile each block with torch.compile. This adds about a minute to start-up, and needs a compiler in the image.
+    """
     fsdp_wrap: Annotated[list[ShortName], Edit.WHILE_IDLE, Affects.NOTHING] = Field(default=[], max_length=32)
     """The names of the module classes that FSDP wraps as units. When empty, the model's blocks are detected."""
     disabled_patches: Annotated[list[PatchName], Edit.WHILE_IDLE, Affects.NOTHING] = Field(default=[], max_length=32)
-    """Model patches to turn off. Each works around a fault in transformers or torch."""
+    """Model patches to disable. Each patch works around a bug in transformers or PyTorch."""
 
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:

@@ -57,10 +57,11 @@ class FineTuneJobSpec(ApiModel):
     suspend: Annotated[bool, Edit.ALWAYS, Affects.NOTHING] = False
     """Save a checkpoint and free the GPUs. Set it to false to resume."""
     stop: Annotated[bool, Edit.ALWAYS, Affects.NOTHING] = False
-    """End the run at its current step, export it and succeed. A suspended job starts once more to do that."""
+    """End the run at its current step, export that step and succeed. A suspended job is started again for the export.
+    """
     max_restarts: Annotated[int, Edit.ALWAYS, Affects.NOTHING] = Field(default=3, ge=0, le=1000)
-    """How many crashes are retried. The count starts again after an hour of training that saved a checkpoint. Lost
-    nodes and evictions are not counted, except evictions for a full disk.
+    """How many times the job is restarted after a crash. The count is reset after an hour of training that saved a
+    checkpoint. Lost nodes and evictions are not counted, except evictions for a full disk.
     """
     active_deadline_seconds: Annotated[int | None, Edit.ALWAYS, Affects.NOTHING] = Field(
         default=None, ge=1, le=MAX_SECONDS

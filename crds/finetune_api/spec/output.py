@@ -19,7 +19,7 @@ class OutputSpec(ApiModel):
     merged: Annotated[bool, Edit.NEVER, Affects.NOTHING] = False
     """With LoRA, also write merged/: the base model with the adapter merged into its weights."""
     select: Annotated[Literal["last", "best"], Edit.NEVER, Affects.RESULT] = "last"
-    """The step to export: the last, or the one with the lowest held-out loss."""
+    """Which step to export. last exports the final step, and best exports the step with the lowest held-out loss."""
 
     @field_validator("uri")
     @classmethod
@@ -29,7 +29,7 @@ class OutputSpec(ApiModel):
 
 
 class CheckpointSpec(ApiModel):
-    """When to save a checkpoint: after a number of steps or of minutes, whichever comes first."""
+    """When to save a checkpoint: after everySteps steps or everyMinutes minutes, whichever comes first."""
 
     every_steps: Annotated[int, Edit.ALWAYS, Affects.NOTHING] = Field(default=500, ge=1)
     """Steps between checkpoints."""
@@ -43,6 +43,6 @@ class MonitoringSpec(ApiModel):
     """What is measured during training, and where else it is sent."""
 
     eval_every_steps: Annotated[int | None, Edit.ALWAYS, Affects.NOTHING] = Field(default=None, ge=1)
-    """Steps between evaluations on the held-out rows. By default, a quarter of the run."""
+    """Steps between evaluations on the held-out rows. By default, a quarter of the run's total steps."""
     trackers: Annotated[list[TrackerName], Edit.ALWAYS, Affects.NOTHING] = Field(default=[], max_length=3)
     """Experiment trackers, each configured by its own environment variables in spec.pod.env."""

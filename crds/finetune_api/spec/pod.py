@@ -28,7 +28,7 @@ class OptionalReference(Reference):
     """An object in the job's namespace."""
 
     optional: bool | None = None
-    """Start even if it does not exist."""
+    """Start the pod even if the object does not exist."""
 
 
 class KeyReference(OptionalReference):
@@ -70,13 +70,13 @@ class VariableSet(ApiModel):
 
 class Toleration(ApiModel):
     key: Annotated[str, Field(max_length=317)] | None = None
-    """The taint's key. Empty, with Exists, matches all taints."""
+    """The taint's key. An empty key with the operator Exists matches all taints."""
     operator: Literal["Equal", "Exists"] | None = None
-    """Equal by default."""
+    """Equal (the default) requires the taint's value to match, and Exists accepts any value."""
     value: LabelValue | None = None
     """The taint's value."""
     effect: Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
-    """The taint's effect. Empty matches all."""
+    """The taint's effect. An empty effect matches all effects."""
     toleration_seconds: int | None = None
     """How many seconds a pod stays on a node after a NoExecute taint is added."""
 
@@ -94,7 +94,7 @@ class ClaimSource(ApiModel):
     claim_name: ObjectName
     """The object's name."""
     read_only: bool | None = None
-    """Attach it read-only."""
+    """Attach the volume read-only."""
 
 
 class KeyFiles(ApiModel):
@@ -103,7 +103,7 @@ class KeyFiles(ApiModel):
     default_mode: int | None = Field(default=None, ge=0, le=0o777)
     """The files' permission bits."""
     optional: bool | None = None
-    """Start even if it does not exist."""
+    """Start the pod even if the object does not exist."""
 
 
 class ConfigMapSource(KeyFiles):
@@ -135,17 +135,17 @@ class CsiSource(ApiModel):
     driver: ObjectName
     """The driver's name."""
     read_only: bool | None = None
-    """Attach it read-only."""
+    """Attach the volume read-only."""
     volume_attributes: dict[str, FilePath] | None = Field(default=None, max_length=32)
     """The driver's own settings."""
     node_publish_secret_ref: Reference | None = None
 
 
 class HostPathSource(ApiModel):
-    """A folder of the node. Refused unless the chart's security.allowedHostPaths covers it."""
+    """A folder on the node. The job is refused unless the chart's security.allowedHostPaths allows the path."""
 
     path: FilePath
-    """Its path."""
+    """The path on the node."""
     type: LabelValue | None = None
     """The type that the path must have, such as Directory."""
 
@@ -181,11 +181,11 @@ class VolumeMount(ApiModel):
     sub_path: FilePath | None = None
     """Mount only this folder or file of the volume."""
     read_only: bool | None = None
-    """Mount it read-only."""
+    """Mount the volume read-only."""
 
 
 class PodResources(ApiModel):
-    """Host resources of each trainer pod, in place of the planned ones. GPUs belong in spec.resources."""
+    """The host resources of each trainer pod, which override the planned ones. Request GPUs in spec.resources."""
 
     requests: dict[str, Quantity] = Field(default={}, max_length=16)
     """Resource requests, such as cpu and memory."""
@@ -214,15 +214,17 @@ class PodSpec(ApiModel):
     """Where the extra volumes are mounted."""
     resources: PodResources = PodResources()
     image: Annotated[str, Field(min_length=1, max_length=512)] | None = None
-    """An image built on a trainer image, in place of the planned one."""
+    """A custom image, built on a trainer image, to use instead of the planned one."""
     image_pull_secrets: list[Reference] = Field(default=[], max_length=16)
     """Secrets for pulling the image."""
     priority_class_name: ObjectName | None = None
     """The pods' PriorityClass."""
     scheduler_name: ObjectName | None = None
-    """The trainer pods' scheduler. volcano schedules them as one gang."""
+    """The scheduler for the trainer pods. With volcano, they are gang-scheduled."""
     service_account_name: ObjectName | None = None
-    """A ServiceAccount, for cloud identity. Refused unless the chart's security.allowedServiceAccounts names it."""
+    """The pods' ServiceAccount, such as one for cloud workload identity. The job is refused unless the chart's
+    security.allowedServiceAccounts lists it.
+    """
 
     @property
     def claim_volumes(self) -> dict[str, str]:

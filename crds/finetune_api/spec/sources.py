@@ -25,11 +25,14 @@ class ModelSpec(ApiModel):
     """The model to start from."""
 
     uri: Annotated[str, Edit.NEVER, Affects.SOURCE] = Field(min_length=1, max_length=MAX_URI_LENGTH)
-    """hf://owner/name, pvc://claim/path, s3://bucket/key or a path, of a model, a PEFT adapter, an output or one of its
-    checkpoints. job://name is the output of that job in the same namespace, which this one waits for.
+    """The location of a model, a PEFT adapter, a job's output or one of its checkpoints: hf://owner/name,
+    pvc://claim/path, s3://bucket/key or a path. With job://name, this job waits for that job in the same namespace, and
+    starts from its output.
     """
     revision: Annotated[str, Edit.NEVER, Affects.SOURCE] = Field(default="main", min_length=1, max_length=256)
-    """The branch, tag or commit of an hf:// model. The commit it resolves to is recorded and kept."""
+    """The branch, tag or commit of an hf:// model. It is resolved to a commit once, and the job keeps using that
+    commit.
+    """
     trust_remote_code: Annotated[bool, Edit.NEVER, Affects.TOKENS] = False
     """Run the Python code that ships with the model instead of transformers' own class."""
     cache_uri: Annotated[str | None, Edit.NEVER, Affects.SOURCE] = Field(
@@ -41,13 +44,15 @@ class ModelSpec(ApiModel):
     )
     """The text of a Jinja chat template to train and export with, instead of the model's own."""
     special_tokens: Annotated[list[_Token] | None, Edit.NEVER, Affects.TOKENS] = Field(default=None, max_length=1024)
-    """Texts to add to the tokenizer as one token each. They are trained, under LoRA too, and exported."""
+    """Strings to add to the tokenizer as one token each. Their embeddings are trained, also with LoRA, and exported."""
     max_image_pixels: Annotated[int | None, Edit.NEVER, Affects.TOKENS] = Field(default=None, ge=1, le=64_000_000)
-    """Larger images are scaled down to this many pixels, and the exported processor says the same. By default the
-    model's own processor decides.
+    """The maximum number of pixels in an image. Larger images are scaled down, and the exported processor gets the same
+    limit. By default the model's own processor decides.
     """
     quantization: Annotated[Literal["nf4"] | None, Edit.NEVER, Affects.RESULT] = None
-    """Hold the frozen base in 4 bits (QLoRA), which takes under a third of its memory. Needs lora."""
+    """Quantize the frozen base model to 4 bits (QLoRA), so that it takes less than a third of the memory. It requires
+    spec.lora.
+    """
 
     @property
     def parent_job(self) -> str | None:
@@ -69,8 +74,8 @@ class ModelSpec(ApiModel):
 
 
 class Columns(ApiModel):
-    """Which columns hold the examples: prompt and completion, messages, text, or chosen and rejected. With images
-    alone, the others are detected.
+    """Which columns hold the examples: prompt and completion, messages, text, or chosen and rejected. If only images is
+    set, the other columns are detected.
     """
 
     model_config = ConfigDict(
@@ -94,11 +99,12 @@ class Columns(ApiModel):
     text: str | None = Field(default=None, min_length=1, max_length=256)
     """The column that holds plain text, all of which is trained."""
     chosen: str | None = Field(default=None, min_length=1, max_length=256)
-    """The column of a pair's better answer. Without prompt, it holds the whole chat."""
+    """The column that holds the preferred answer of a preference pair. If prompt is not set, it holds the whole chat.
+    """
     rejected: str | None = Field(default=None, min_length=1, max_length=256)
-    """The column of a pair's worse answer."""
+    """The column that holds the rejected answer of a preference pair."""
     images: str | None = Field(default=None, min_length=1, max_length=256)
-    """The column that holds a row's image or images. By default images, image or image_url."""
+    """The column that holds a row's image or images. By default, the column named images, image or image_url."""
 
     @property
     def determines_format(self) -> bool:
@@ -124,15 +130,17 @@ class DataSource(ApiModel):
     columns: Columns | None = None
     """Which columns hold the examples."""
     subset: _Name | None = None
-    """A config of the dataset's card."""
+    """The name of a config in the dataset card."""
     split: _Name | None = None
     """The split to train on."""
     max_rows: _RowCount | None = None
-    """Read only the first so many rows."""
+    """The maximum number of rows to read. They are taken from the start of the data."""
     system: _System | None = None
     """The system prompt for chats that have none."""
     repeat: float = Field(default=1, gt=0, le=1000)
-    """How often its rows are trained in an epoch. A fraction is a seeded share. Rows are held out first."""
+    """How many times the source's rows are trained in each epoch. A fractional part selects that fraction of the rows,
+    chosen by the seed. Held-out rows are removed first.
+    """
 
     @property
     def shape_columns(self) -> Columns | None:
@@ -168,13 +176,15 @@ class DatasetSpec(ApiModel):
     )
     """Several sources to train on together, instead of uri."""
     columns: Annotated[Columns | None, Edit.NEVER, Affects.TOKENS] = None
-    """Which columns hold the examples. Detected when absent."""
+    """Which columns hold the examples. By default they are detected."""
     subset: Annotated[_Name | None, Edit.NEVER, Affects.TOKENS] = None
-    """A config of the dataset's card. Without a card it is a subfolder, and in a workbook a sheet."""
+    """The name of a config in the dataset card. For a dataset without a card it names a subfolder, and for a workbook
+    it names a sheet.
+    """
     split: Annotated[_Name | None, Edit.NEVER, Affects.TOKENS] = None
-    """The split to train on. By default train, where a card or save_to_disk declares the splits."""
+    """The split to train on. By default it is train, if a dataset card or save_to_disk declares splits."""
     max_rows: Annotated[_RowCount | None, Edit.NEVER, Affects.TOKENS] = None
-    """Read only the first so many rows."""
+    """The maximum number of rows to read. They are taken from the start of the data."""
     system: Annotated[_System | None, Edit.NEVER, Affects.TOKENS] = None
     """The system prompt for chats that have none."""
     eval_fraction: Annotated[float | None, Edit.NEVER, Affects.TOKENS] = Field(default=None, ge=0, lt=1)
@@ -185,10 +195,10 @@ class DatasetSpec(ApiModel):
     """A separate dataset for evaluation, with the same columns, subset and system prompt."""
     ignore: Annotated[list[_Name] | None, Edit.NEVER, Affects.TOKENS] = Field(default=None, max_length=256)
     """What may be left out of the examples: reasoning, tools, images, longRows, or the name of a column or of a
-    message's field. A job that would lose anything else is refused, with the word to add here.
+    message's field. A job that would omit anything else is refused, and the error names the value to add here.
     """
     max_bad_rows: Annotated[int, Edit.NEVER, Affects.TOKENS] = Field(default=0, ge=0)
-    """How many unreadable rows may be skipped. One more fails the job."""
+    """How many unreadable rows may be skipped. The job fails if there are more."""
 
     @field_validator("uri", "eval_uri")
     @classmethod

@@ -49,11 +49,13 @@ class LoraSpec(ApiModel):
     target_modules: Annotated[list[_ModuleName] | None, Edit.NEVER, Affects.RESULT] = Field(
         default=None, min_length=1, max_length=1024
     )
-    """The layers to adapt, each by its name or the end of it, such as q_proj. By default all but the head."""
+    """The layers to adapt, each given by its full name or a suffix such as q_proj. By default, all linear layers except
+    the head.
+    """
     dropout: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=0, ge=0, lt=1)
-    """The share of each adapter's inputs that is dropped in training."""
+    """The dropout probability for each adapter's input."""
     experts: Annotated[bool, Edit.NEVER, Affects.RESULT] = False
-    """Also adapt each of a mixture's fused experts, which hold most of its weights."""
+    """Also adapt the fused experts of a mixture-of-experts model, which hold most of its weights."""
 
     @model_validator(mode="after")
     def _loadable_by_peft(self) -> Self:
@@ -66,13 +68,17 @@ class PreferenceSpec(ApiModel):
     """The loss of the objectives dpo, simpo and orpo."""
 
     beta: float | None = Field(default=None, gt=0)
-    """Scales the difference between the answers, or in ORPO weighs that term. By default 0.1, or 2 with simpo."""
+    """The beta of the loss. With dpo and simpo it scales the difference between the two answers, and with orpo it is
+    the weight of the odds-ratio term. By default 0.1, or 2 with simpo.
+    """
     loss: Literal["sigmoid", "ipo", "hinge"] = "sigmoid"
-    """DPO's loss."""
+    """The variant of the DPO loss."""
     gamma: float = Field(default=1, ge=0)
-    """The margin that SimPO asks for."""
+    """SimPO's target reward margin."""
     nll_weight: float = Field(default=0, ge=0)
-    """Adds this many times the mean negative log-likelihood of the step's chosen tokens."""
+    """The weight of an additional loss term: the mean negative log-likelihood of the chosen answers' tokens in the
+    step.
+    """
 
 
 class TrainingSpec(ApiModel):
@@ -104,16 +110,20 @@ class TrainingSpec(ApiModel):
     max_length: Annotated[int | None, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = Field(
         default=None, ge=2, le=LONGEST_EXAMPLE
     )
-    """The most tokens in one example, or in a pair's prompt and either answer. Longer examples are truncated on the
-    right, and plain text is split. By default nothing is cut, and plain text is split at 4096, or at the model's
-    context length if that is less.
+    """The maximum number of tokens in one example, or in a pair's prompt plus either answer. Longer examples are
+    truncated on the right, and plain text is split. By default nothing is truncated, and plain text is split at 4096
+    tokens, or at the model's context length if that is less.
     """
     learning_rate: Annotated[float | None, Edit.NEVER, Affects.RESULT] = Field(default=None, gt=0)
-    """The peak learning rate. By default 2e-5, or 2e-4 with LoRA. On pairs it is 1e-6, or 1e-5 with LoRA."""
+    """The peak learning rate. By default 2e-5, or 2e-4 with LoRA. With dpo, simpo and orpo the default is 1e-6, or 1e-5
+    with LoRA.
+    """
     schedule: Annotated[Literal["cosine", "linear", "constant"], Edit.NEVER, Affects.RESULT] = "cosine"
     """The learning-rate schedule after warm-up."""
     warmup_ratio: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=0.03, ge=0, le=1)
-    """The fraction of steps over which the learning rate rises. Of w such steps, step k has k / (w + 1) of it."""
+    """The fraction of steps used for linear warm-up. With w warm-up steps, step k uses k / (w + 1) of the peak learning
+    rate.
+    """
     weight_decay: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=0, ge=0)
     """AdamW's weight decay, which applies to parameters of two or more dimensions."""
     max_grad_norm: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=1.0, ge=0)
@@ -121,9 +131,9 @@ class TrainingSpec(ApiModel):
     shuffle: Annotated[bool, Edit.NEVER, Affects.RESULT] = True
     """Shuffle the examples in each epoch. false keeps the order of the files."""
     seed: Annotated[int, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = Field(default=0, ge=0, le=2**32 - 1)
-    """Seeds the order of examples, the held-out rows, LoRA's initial values and dropout."""
+    """The random seed for the order of examples, the choice of held-out rows, LoRA's initial values and dropout."""
     early_stopping_patience: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1)
-    """End the run after this many evaluations in a row without a better held-out loss."""
+    """End the run after this many consecutive evaluations without a better held-out loss."""
 
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:

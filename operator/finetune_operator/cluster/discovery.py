@@ -65,4 +65,4 @@ async def until_changed(api: Api, known: list[ResourceType]) -> None:
     while differences < 2:
         await asyncio.sleep(_RETRY_SECONDS * 5 if differences else _PERIOD_SECONDS)
         differences = differences + 1 if await served_kinds(api) != known else 0
-    logger.info("Kueue or a DRA API was installed or removed; restarting to follow that")
+    logger.info("Kueue or a DRA API was installed or removed; restarting to watch the new set of APIs")

@@ -129,7 +129,7 @@ def _reported_failure(pod: PodRecord) -> Cause | None:
 def _cause_of_exit(pod: PodRecord, exit: ContainerExit) -> Cause:
     when = exit.finished_at.timestamp() if exit.finished_at else None
     if exit.notice.reason == "OOMKilled":
-        message, field = "The kernel killed the trainer for lack of host memory.", "spec.pod.resources"
+        message, field = "The trainer ran out of host memory and was OOM-killed.", "spec.pod.resources"
         return Cause(reason=Reason.HOST_OUT_OF_MEMORY, message=message, field=field, pod=pod.name, unix_time=when)
     if reported := _reported_failure(pod):
         return reported

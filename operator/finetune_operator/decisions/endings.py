@@ -96,7 +96,7 @@ def _retry_on_other_nodes(
     retry = changed(status, avoided_nodes=avoided, disruptions=status.disruptions + 1, failure=cause)
     if node and can_avoid_nodes(observed, retry):
         return _as_restarting(observed, retry, _with_sentence(cause, f"The next attempt avoids {node}."), delay=0)
-    sentence = f"The job cannot do without {node}, and tries again in {_REPAIR_SECONDS // 60} minutes."
+    sentence = f"The job needs {node}, and tries again in {_REPAIR_SECONDS // 60} minutes."
     return _as_restarting(observed, retry, _with_sentence(cause, sentence), _REPAIR_SECONDS)
 
 
@@ -127,7 +127,9 @@ def _retry_with_less_memory(observed: Observed, status: FineTuneJobStatus, cause
     if error := _why_retry_cannot_fit(observed, status, retry):
         final = _with_sentence(cause, f"The job cannot be planned again: {error.message}")
         return as_failed(observed, status, changed(final, field=cause.field or error.field))
-    return _as_restarting(observed, retry, _with_sentence(cause, "The next attempt gets a leaner plan."), delay=0)
+    return _as_restarting(
+        observed, retry, _with_sentence(cause, "The next attempt gets a plan that needs less memory."), delay=0
+    )
 
 
 def _retry_in_fp32(observed: Observed, status: FineTuneJobStatus, cause: Cause) -> FineTuneJobStatus:

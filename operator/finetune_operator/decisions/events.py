@@ -31,7 +31,7 @@ def _milestones(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Even
     if new.facts and not old.facts:
         data = new.facts.data
         counts = f"{data.examples} examples with {data.tokens} tokens from {data.rows} rows ({data.format})"
-        yield Event("Prepared", f"{counts}; {data.dropped} rows dropped, {data.truncated} examples cut.")
+        yield Event("Prepared", f"{counts}; {data.dropped} rows dropped, {data.truncated} examples truncated.")
         yield from (Event("DataWarning", warning, warning=True) for warning in data.warnings)
     attempt = new.attempt
     if attempt and (old.attempt is None or old.attempt.uid != attempt.uid):

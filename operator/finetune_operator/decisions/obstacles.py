@@ -108,7 +108,7 @@ def release_or_wait(observed: Observed, status: FineTuneJobStatus, attempt: Atte
     release_at = after(since, timeout)
     if observed.now < release_at:
         return Decision(status, wake_at=[replan_at, release_at])
-    message = f"Only {placed} of {status.plan.nodes} pods were placed, so their nodes were given back. {status.message}"
+    message = f"Only {placed} of {status.plan.nodes} pods were placed, so their nodes were released. {status.message}"
     return _released(observed, status, attempt, message)
 
 

@@ -22,7 +22,7 @@ def parent_output(observed: Observed, name: str) -> str:
         message = f"The job {name} does not exist in {observed.job.namespace}. If it is gone, name its output instead."
         raise JobError(Reason.WAITING_FOR_JOB, message, _FIELD)
     if parent.status.phase == Phase.FAILED:
-        message = f"The job {name}, which this one starts from, has failed with {parent.status.reason}. Mend it first."
+        message = f"The job {name}, which this one starts from, has failed with {parent.status.reason}. Fix it first."
         raise JobError(Reason.PARENT_FAILED, message, _FIELD)
     if parent.status.phase != Phase.SUCCEEDED or not isinstance(parent.spec, FineTuneJobSpec):
         raise JobError(Reason.WAITING_FOR_JOB, f"Waiting for the job {name} to succeed.")

@@ -39,7 +39,7 @@ def _is_within(path: str, folder: str) -> bool:
 
 def _check_allowances(pod: PodSpec, security: SecuritySettings) -> None:
     if pod.image and not security.allow_custom_images:
-        raise _not_allowed("an image of the job's choice", "allowCustomImages", "spec.pod.image")
+        raise _not_allowed("a custom image", "allowCustomImages", "spec.pod.image")
     account = pod.service_account_name
     if account not in (None, "default", *security.allowed_service_accounts):
         raise _not_allowed(f"the service account {account}", "allowedServiceAccounts", "spec.pod.serviceAccountName")
@@ -64,7 +64,7 @@ def _check_privileges(pod: PodSpec) -> None:
             raise JobError(Reason.FORBIDDEN, message, "spec.pod.volumeMounts")
     for variable in pod.env:
         if variable.name in _DEVICE_VARIABLES:
-            message = f"{variable.name} reaches GPUs that the pod was not given. Set spec.resources.gpus instead."
+            message = f"{variable.name} exposes GPUs that the pod was not given. Set spec.resources.gpus instead."
             raise JobError(Reason.FORBIDDEN, message, "spec.pod.env")
     for name in pod.resources.requests | pod.resources.limits:
         if name.startswith(_GPU_RESOURCES):

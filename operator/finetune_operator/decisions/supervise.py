@@ -43,7 +43,7 @@ def supervise(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
         status = with_attempt_ended(observed, status, _SUSPENDING)
         return Decision(with_phase(status, status.phase, _SUSPENDING))
     if observed.spec.stop and not cause and _lacks_stop_annotation(observed, attempt):
-        cause = Cause(reason=Reason.INTERRUPTED, message="The pods are too old for spec.stop, so new ones take over.")
+        cause = Cause(reason=Reason.INTERRUPTED, message="The pods predate spec.stop, so they are replaced.")
         return Decision(restart_or_fail(observed, status, attempt, cause))
     if cause:
         decision = _stopping(observed, status, attempt, cause)

@@ -33,5 +33,5 @@ def _condition_message(status: Body, kind: str, value: str) -> str | None:
 def _deactivated(name: str, why: str) -> str:
     # A Workload remembers the time that it has used, so Kueue would deactivate it again at once.
     if _TIME_LIMIT in why:
-        return f"{why}. To go on with a new allowance, suspend and resume the job."
-    return f"{why}. To go on, set spec.active of the Workload {name} to true."
+        return f"{why}. To continue with a new time limit, suspend and resume the job."
+    return f"{why}. To continue, set spec.active of the Workload {name} to true."

@@ -23,7 +23,7 @@ def choice_reasons(options: Sequence[PoolOption], affinity: Affinity, limits: Li
         return [f"CPU on {count(allocation.nodes, 'node')}: resources.gpus is 0"]
     why = "as asked"
     if best.job.request.spec.resources.gpus == "auto":
-        why = "the fewest that fit well" if allocation.nodes == 1 else "a job on several nodes takes them whole"
+        why = "the fewest that fit well" if allocation.nodes == 1 else "a multi-node job uses whole nodes"
     reasons = [
         f"pool: {pool} {_AVAILABILITY_TEXT[best.availability]}",
         f"{count(allocation.ranks, 'GPU')} on {count(allocation.nodes, 'node')}: {why}",
@@ -52,7 +52,9 @@ def network_reasons(option: PoolOption, limits: Limits) -> list[str]:
     if option.shards_over_tcp:
         return []  # The plan gets `slow_network_warning` instead.
     remedy = _network_remedy(option, limits)
-    return [f"network: TCP, so shards stay inside a node and only gradients cross; for more speed, {remedy}"]
+    return [
+        f"network: TCP, so weights are sharded within a node and only gradients cross nodes; for more speed, {remedy}"
+    ]
 
 
 def slow_network_warning(option: PoolOption, limits: Limits) -> str:

@@ -100,7 +100,7 @@ def fit(
         worth_trying = _worth_trying(sizing, gpu, spec)
         in_nf4 = _advice_on_nf4(workload, options, allocations, request.out_of_memory)
         if request.out_of_memory and (worth_trying or size(workload, options, allocations)):
-            message = f"no leaner plan is left; {memory_advice(spec)}{in_nf4}"
+            message = f"no plan needs less memory; {memory_advice(spec)}{in_nf4}"
             raise JobError(Reason.GPU_OUT_OF_MEMORY, message, "spec.resources.gpus")
         if not worth_trying:
             message = "; ".join([_too_large(request, gpu, sizing) + in_nf4, *_long_row_reasons(request)])
@@ -186,7 +186,7 @@ def _long_row_reasons(request: SizingRequest) -> list[str]:
         return []
     return [
         f"a few long rows decide the size: the longest example has {data.longest:,} tokens and the median "
-        f"{data.median_length:,}; to plan for less, remove those rows or cut them with training.maxLength"
+        f"{data.median_length:,}; to plan for less, remove those rows or truncate them with training.maxLength"
     ]
 
 
@@ -217,7 +217,7 @@ def _layout_reasons(job: SizedJob) -> list[str]:
         blocks = f"{job.workload.recomputed_blocks(layout)} of {count(job.workload.model.layers, 'block')}"
         reasons.append(f"activation checkpointing in {blocks}: a layout with less would not fit, or would be slower")
     if layout.context_parallel > 1 and runtime.context_parallel == "auto":
-        why = "the longest example does not fit unsplit, and this degree is the fastest"
+        why = "the longest example does not fit on one rank, and this degree is the fastest"
         reasons.append(f"context parallelism {layout.context_parallel}: {why}")
     reasons += _weight_reasons(job)
     if request.out_of_memory:
@@ -244,7 +244,7 @@ def _weight_reasons(job: SizedJob) -> list[str]:
     if job.workload.lora_rank:
         reasons.append("the frozen base is sharded: a copy on each rank would not fit, or would be slower")
     if layout.keep_gathered:
-        reasons.append("whole weights and gradients fit on each rank, so shards communicate once a step")
+        reasons.append("whole weights and gradients fit on each rank, so ranks communicate only once per step")
     if layout.shard_size < allocation.ranks:
         replicas = allocation.ranks // layout.shard_size
         shards = count(layout.shard_size, "rank")
@@ -257,11 +257,11 @@ def _warnings(job: SizedJob) -> list[str]:
     warnings = []
     if not job.sizing.has_margin:
         ways = memory_advice(job.request.spec)
-        warnings.append(f"even the leanest layout may run out of memory; to be safe, {ways}{job.advice}")
+        warnings.append(f"even the layout with the least memory may run out of memory; to be safe, {ways}{job.advice}")
     model = job.workload.model
     has_fused_experts = model.sublayers and model.sublayers.experts and not model.remote_code
     if job.workload.lora_rank and has_fused_experts and not job.workload.adapts_experts:
-        warnings.append("LoRA leaves this mixture's experts as they are; set lora.experts to true to adapt them too")
+        warnings.append("LoRA does not adapt this model's experts; set lora.experts to true to adapt them too")
     if gpu and not (gpu.memory and gpu.architecture):
         assumed = "" if gpu.memory else f", so {gib(ASSUMED_GPU_MEMORY)} of memory is assumed"
         labeller = "GPU Feature Discovery" if gpu.vendor == "nvidia" else "AMD's node labeller"

@@ -39,7 +39,7 @@ def plan_local(
 
     By default there is one process for each GPU, or one on CPU. `spec.resources` is ignored, except for `gpus: 0`.
 
-    `out_of_memory` counts past GPU OOMs, each of which asks for a leaner plan.
+    `out_of_memory` counts past GPU OOMs, each of which makes the plan use less memory.
     """
     gpus = () if spec.resources.gpus == 0 else machine.gpus
     degree = 1 if spec.runtime.context_parallel == "auto" else spec.runtime.context_parallel

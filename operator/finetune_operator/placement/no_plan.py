@@ -40,7 +40,7 @@ def why_not_on_one_node(found: PoolSurvey, request: SizingRequest, claim: str, n
         largest = tuple((size, 1) for size, _ in _all_nodes(request, pool)[:1])
         if _fits(request, pool, largest):
             return NodesUnavailable(
-                Reason.NO_MATCHING_NODES, f"{pool}: none is usable now. Elsewhere {error.message}", error.field
+                Reason.NO_MATCHING_NODES, f"{pool}: none is usable now. On other nodes {error.message}", error.field
             )
     return error
 

@@ -35,7 +35,7 @@ def plan_job(
 
     NoMatchingNodes means that other nodes could run the job. Any other reason means that no nodes could.
 
-    `out_of_memory` counts past failures, each of which asks for a leaner plan. `single_node_claim` names a
+    `out_of_memory` counts past failures, each of which lowers the memory limit. `single_node_claim` names a
     ReadWriteOnce claim of the job.
     """
     limits = Limits(volumes, single_node_claim, queue, tuple(avoided_nodes), trainer_disk(spec, facts))

@@ -52,7 +52,7 @@ def trainer_requests(option: PoolOption, fleet: Fleet, limits: Limits) -> tuple[
         )
     if limits.disk and requests.ephemeral_storage is None:
         warnings.append(
-            f"disk: each pod uses {gib(limits.disk)} unrequested, as the queue does not cover {DISK_RESOURCE}"
+            f"disk: each pod uses {gib(limits.disk)} without a request, as the queue does not cover {DISK_RESOURCE}"
         )
     return requests, warnings
 

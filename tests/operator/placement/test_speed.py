@@ -36,7 +36,7 @@ def reason(planned, words):
 
 def plans_after_each_failure(facts, **spec):
     plans = []
-    with pytest.raises(JobError, match="no leaner plan is left"):  # noqa: PT012
+    with pytest.raises(JobError, match="no plan needs less memory"):  # noqa: PT012
         for failures in range(20):
             plans.append(plan(facts, out_of_memory=failures, **spec))
     return plans

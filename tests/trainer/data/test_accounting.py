@@ -406,7 +406,7 @@ def test_max_length_may_drop_a_tenth_and_the_verdict_counts_what_it_took(job):
     prepared = job.prepare(rows, training=training)
 
     assert verdict(StepProgress(step=1, total_steps=1), prepared.facts) == (
-        "1 of 10 rows was dropped, and 1 of 9 examples was cut at maxLength."
+        "1 of 10 rows was dropped, and 1 of 9 examples was truncated at maxLength."
     )
     assert warned(job.prepare_without(["longRows"], rows[1:], training=training), "wholly beyond maxLength")
 

@@ -94,7 +94,7 @@ def test_the_best_step_is_exported_after_patience_has_run_out_across_a_restart(j
     assert (progress.exported_step, progress.step) == (best, best + 3 * 2)
     assert loss_of(job.output / "model") == pytest.approx(losses[best], rel=1e-4) == progress.eval_loss
     assert [int(name.split("-")[1]) for name in job.checkpoints()] == [best, progress.step]
-    assert f"The export is of step {best}" in (job.output / "model/README.md").read_text()
+    assert f"The export is from step {best}" in (job.output / "model/README.md").read_text()
     assert job.record()["worstExamples"]
     assert is_finished(job)
 
