@@ -205,7 +205,7 @@ def test_a_shape_that_overlooks_a_message_is_caught(job, monkeypatch, lost):
     monkeypatch.setattr(encoder, "read_chat", forgetful)
     error = job.refusal([chat("system: Brief", "user: Why", "assistant: Because", "user: Sure", "assistant: Quite")])
 
-    assert "line 1: field messages.content: a field is in no example" in error.message
+    assert "line 1: field messages.content: a field would not be trained" in error.message
 
 
 QUESTION, ANSWER = "Where is my parcel now?", "It left our depot today."
@@ -408,7 +408,7 @@ def test_max_length_may_drop_a_tenth_and_the_verdict_counts_what_it_took(job):
     assert verdict(StepProgress(step=1, total_steps=1), prepared.facts) == (
         "1 of 10 rows was dropped, and 1 of 9 examples was truncated at maxLength."
     )
-    assert warned(job.prepare_without(["longRows"], rows[1:], training=training), "wholly beyond maxLength")
+    assert warned(job.prepare_without(["longRows"], rows[1:], training=training), "starts beyond maxLength")
 
 
 def test_messages_that_the_template_reformats_are_no_loss(tmp_path):

@@ -116,20 +116,20 @@ def test_images_beside_rows_on_s3_are_fetched(job, s3, s3_server):  # noqa: F811
     [
         (ROW | {"images": ["gone.png"]}, "'gone.png' does not exist"),
         (ROW | {"images": ["pictures"]}, "does not exist"),
-        (ROW | {"images": ["cut.png"]}, "cut short or damaged"),
-        (ROW | {"images": ["rows.jsonl"]}, "is none of JPEG, PNG"),
+        (ROW | {"images": ["cut.png"]}, "truncated or damaged"),
+        (ROW | {"images": ["rows.jsonl"]}, "is not in a supported format (JPEG, PNG"),
         (ROW | {"images": ["huge.png"]}, "million pixels; scale it down"),
         (ROW | {"images": ["thin.png"]}, "is 500 x 1, which the model's processor refuses"),
         (ROW | {"images": ["../outside.png"]}, "outside the dataset's volume"),
         (ROW | {"images": ["link.png"]}, "outside the dataset's volume"),
         (ROW | {"images": ["https://example.invalid/a.png"]}, "is a URL, which is not fetched"),
-        (ROW | {"images": ["data:image/png;base64,abcde"]}, "base64 is cut short"),
+        (ROW | {"images": ["data:image/png;base64,abcde"]}, "base64 is truncated"),
         (ROW | {"images": [7]}, "must be a path"),
-        (ROW | {"images": []}, "places for 1 of the row's images, and it lists 0"),
-        (ROW | {"images": ["pictures/a.png"] * 2}, "places for 1 of the row's images, and it lists 2"),
+        (ROW | {"images": []}, "placeholders for 1 of the row's images, and it lists 0"),
+        (ROW | {"images": ["pictures/a.png"] * 2}, "placeholders for 1 of the row's images, and it lists 2"),
         (ROW | {"messages": [turn("user", "Draw"), turn("assistant", None)]}, "an answer holds an image"),
-        (chat("user: What is <|image_pad|>?", "assistant: A token"), "stands for an image"),
-        (chat("user: <image>\ufdd0", "assistant: A cat", images=ROW["images"]), "is no character"),
+        (chat("user: What is <|image_pad|>?", "assistant: A token"), "holds an image token"),
+        (chat("user: <image>\ufdd0", "assistant: A cat", images=ROW["images"]), "is a Unicode noncharacter"),
     ],
 )
 def test_a_row_whose_image_cannot_be_used_is_a_bad_row_with_its_line(job, row, words):
@@ -167,7 +167,7 @@ def test_a_cut_never_falls_inside_an_image(job):
     for length, kept, images in [(second[2], second[0], 1), (second[-1], second[0], 1), (second[-1] + 1, None, 2)]:
         prepared = job.prepare([row], training={"maxLength": length})
         assert (prepared.train.lengths.tolist(), len(prepared.train.images_of(0))) == ([kept or length], images)
-        assert warned(prepared, "cut at maxLength")
+        assert warned(prepared, "truncated at maxLength")
 
 
 @pytest.mark.parametrize(

@@ -214,7 +214,7 @@ def test_text_in_another_models_template_is_refused(job):
 
 def test_a_pair_that_is_cut_after_its_answers_differ_is_kept(job):
     prepared = job.prepare([PLAIN | {"chosen": "b" * 99}], training={"objective": "orpo", "maxLength": 64})
-    assert (prepared.facts.data.truncated, warned(prepared, "cut at maxLength")) == (1, True)
+    assert (prepared.facts.data.truncated, warned(prepared, "truncated at maxLength")) == (1, True)
 
 
 @pytest.mark.parametrize(

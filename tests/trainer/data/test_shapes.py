@@ -134,7 +134,7 @@ def test_other_tasks_are_refused_by_name_whatever_is_tolerated(job, row, words):
         ('{"messages": [{"role": "user"}]}', "messages[0].content is missing"),
         ('{"messages": [{"role": "user", "content": {"a": 1}}]}', "messages[0].content must be text"),
         ('{"messages": [{"role": "assistant", "content": "A", "weight": 0.5}]}', "weight must be 0 or 1"),
-        ('{"messages": [{"role": "assistant", "content": "\\ud83d"}]}', "half of a character"),
+        ('{"messages": [{"role": "assistant", "content": "\\ud83d"}]}', "half of a surrogate pair"),
         ('{"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}]}', "[0].arguments"),
         ('{"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "params": {"a": 1}}]}]}', "has 'params'"),
         ('{"messages": [], "messages": []}', "given twice"),
@@ -177,7 +177,7 @@ def test_cut_and_dropped_rows_are_counted(job):
     facts = prepared.facts.data
     assert (facts.rows, facts.examples, facts.dropped, facts.truncated) == (4, 2, 2, 1)
     assert (facts.tokens, facts.trained_tokens, facts.longest) == (12 + 20, 2 + 11, 20)
-    assert warned(prepared, "line 3): an answer lies wholly beyond maxLength")
+    assert warned(prepared, "line 3): an answer starts beyond maxLength")
 
 
 @pytest.mark.parametrize("rows", [[], [chat("user: A")], [{"text": " "}], [{"input_ids": [1, 2], "labels": [1, -100]}]])
@@ -238,7 +238,7 @@ def test_tokenized_rows_are_used_as_given_and_need_no_tokenizer(job):
         ({"input_ids": [1, 2], "labels": [1, -1]}, "labels holds -1"),
         ({"input_ids": [1, 2], "labels": [1]}, "labels has 1 values"),
         ({"input_ids": [1, 2.5]}, "whole numbers"),
-        ({"input_ids": [1, 10**30]}, "no token"),
+        ({"input_ids": [1, 10**30]}, "too large to be a token id"),
     ],
 )
 def test_impossible_tokens_are_refused(job, row, words):

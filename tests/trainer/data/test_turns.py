@@ -150,7 +150,7 @@ def test_a_stop_token_in_an_answers_own_text_is_refused_unless_it_ends_it(job):
     prepared = job.prepare_without(["endTokens"], [chat("user: A", "assistant: B<|im_end|>C<|im_end|>")])
 
     assert trained(prepared) == ["BC<|im_end|>"]
-    assert warned(prepared, "goes on after an end token")
+    assert warned(prepared, "has text after an end token")
     assert trained(job.prepare([chat("user: A", "assistant: B<|im_end|>")])) == ["B<|im_end|>"]
 
 

@@ -78,8 +78,8 @@ def test_a_tracker_that_hangs_holds_up_neither_steps_nor_the_end(tmp_path, monke
         feeds.log(step, {"loss": 1.0})
     feeds.close()
     assert service.steps == []
-    assert "lacks steps that metrics.jsonl has" in caplog.text
-    assert "lacks steps" in feeds.problems()[0]
+    assert "missing steps that are in metrics.jsonl" in caplog.text
+    assert "missing steps" in feeds.problems()[0]
     released.set()
 
 

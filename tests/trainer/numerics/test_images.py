@@ -102,7 +102,7 @@ def test_an_image_beyond_the_window_goes_one_example_at_a_time(tmp_path):
 
 
 def test_context_parallelism_is_refused_in_preparation_where_an_images_tokens_see_each_other(tmp_path):
-    with pytest.raises(JobError, match=r"spec\.runtime\.contextParallel: .* see each other"):
+    with pytest.raises(JobError, match=r"spec\.runtime\.contextParallel: .* attend to each other"):
         train(tmp_path, "gemma3", 2, runtime={"contextParallel": 2})
 
 

@@ -82,7 +82,7 @@ def test_only_known_kinds_of_file_come_along_and_the_log_names_the_others(tmp_pa
         name: file for name, file in files_of(job.model).items() if name not in weights_and_left
     }
     assert note is None
-    assert f"no known kind: {', '.join(private)}" in caplog.text
+    assert f"type is unknown: {', '.join(private)}" in caplog.text
 
 
 def test_every_name_that_transformers_gives_to_a_tokenizers_file_is_known():

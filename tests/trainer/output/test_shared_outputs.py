@@ -78,7 +78,7 @@ def test_export_json_can_change_only_settings_inside_the_export(output, tmp_path
         ["export", output, "--to", tmp_path / "model", "--base", output.parent / "base"],
         ["check", "-f", output.parent / "lenient.yaml", "--set", f"model.uri={output / CHECKPOINT}"],
     ):
-        assert "export.json is not as a trainer writes it" in finetune(*command).err
+        assert "export.json is malformed" in finetune(*command).err
     assert [file.name for file in tmp_path.iterdir()] == ["stored"]
 
 

@@ -86,7 +86,7 @@ def test_a_run_whose_data_is_now_read_differently_goes_on_with_its_own_examples(
     if not has_cache:
         shutil.rmtree(job.output / ".work")
 
-    assert "goes on with the examples that it began on" in resume(job)
+    assert "continues with its original examples" in resume(job)
     curve = json.loads((chats / f"{name}-curve.json").read_text())
     stored_metrics = [{key: line[key] for key in line.keys() - LATER_METRICS} for line in job.curve()]
     assert stored_metrics == [pytest.approx(line, rel=1e-4) for line in curve]
@@ -102,7 +102,7 @@ def test_a_run_whose_data_is_now_refused_goes_on_with_its_own_examples(chats, ha
     stored = load_manifest(job.manifest).spec
 
     assert "ignore: [notes, longRows]" in prepare_stage(Assignment(name="anew", spec=anew)).failure.message
-    assert "goes on with the examples that it began on" in resume(job)
+    assert "continues with its original examples" in resume(job)
     curve = json.loads((chats / "lenient-curve.json").read_text())
     assert job.curve() == [pytest.approx(line, rel=1e-4) for line in curve]
     assert prepare_stage(Assignment(name="lenient", spec=stored)).result == "exported"

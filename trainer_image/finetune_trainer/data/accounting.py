@@ -85,7 +85,9 @@ class IgnoreList:
     def refusal_for(self, problem: str, *names: str) -> JobError:
         words = (word if _PLAIN_WORD.match(word) else json.dumps(word) for word in dict.fromkeys([*self.words, *names]))
         line = f"ignore: [{', '.join(words)}]"
-        return JobError(Reason.DATASET_INVALID, f"{problem}. To go without, set in spec.dataset: {line}", IGNORE_FIELD)
+        return JobError(
+            Reason.DATASET_INVALID, f"{problem}. To leave this data out, set in spec.dataset: {line}", IGNORE_FIELD
+        )
 
 
 @dataclass

@@ -37,5 +37,6 @@ def check_unknown_tokens(store: TokenStore, ignore_list: IgnoreList) -> None:
     if fraction > _MAX_UNKNOWN_FRACTION and not ignore_list.allows(_UNKNOWN_TOKENS):
         rows = store.notes[RowWarning.UNKNOWN_TOKENS].sentence(RowWarning.UNKNOWN_TOKENS.value)
         raise ignore_list.refusal_for(
-            f"{rows}, for {fraction:.0%} of all tokens; choose a model that knows it", _UNKNOWN_TOKENS
+            f"{rows}, for {fraction:.0%} of all tokens; choose a model whose tokenizer covers this text",
+            _UNKNOWN_TOKENS,
         )

@@ -371,5 +371,7 @@ def _checked_unicode(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise BadRow(f"its text holds {text[error.start]!a}, half of a character that was cut in two") from error
+        raise BadRow(
+            f"its text holds {text[error.start]!a}, which is half of a surrogate pair and not valid Unicode"
+        ) from error
     return text

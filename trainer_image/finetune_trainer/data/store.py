@@ -148,7 +148,7 @@ class TokenStore:
         count = self._bad_rows[1].count
         if count > self._max_bad_rows:
             limit = f"that makes {count} unreadable rows; " if self._max_bad_rows else ""
-            message = f"{row.place}: {problem} ({limit}mend the row, or raise spec.dataset.maxBadRows to skip it)"
+            message = f"{row.place}: {problem} ({limit}fix the row, or raise spec.dataset.maxBadRows to skip it)"
             raise JobError(Reason.DATASET_INVALID, message, field)
         if count <= _BAD_ROWS_LOGGED:
             logger.warning("Skipped %s: %s", row.place, problem)

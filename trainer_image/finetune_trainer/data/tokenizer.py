@@ -172,7 +172,7 @@ def _settings_that_name_files(folder: Path) -> list[str]:
     settings = read_json(file) if file.exists() else {}
     paths = [*(settings.get("fast_tokenizer_files") or ()), *(settings.get("init_inputs") or ())]
     if settings.get("init_inputs") or not all(isinstance(path, str) and is_confined(path) for path in paths):
-        problem = f"{file.name} names {paths!r:.200}, which need not be inside the model's folder"
+        problem = f"{file.name} names {paths!r:.200}, which might not be inside the model's folder"
         raise unsupported(f"{problem}; remove fast_tokenizer_files and init_inputs from it")
     paths_by_key = (key for key, value in settings.items() if isinstance(value, str))
     return [key for key in paths_by_key if key.endswith("_file") or key in ("vocab", "merges")]

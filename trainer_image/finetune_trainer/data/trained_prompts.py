@@ -47,7 +47,8 @@ def read_trained_prompts(output: UPath) -> TrainedPrompts | None:
     except FileNotFoundError:
         return None
     except (BadZipFile, EOFError, KeyError, TypeError, ValueError) as error:
-        message = f"{output / PROMPTS_FILE} cannot be read ({error!s:.80}); restore it, or delete it to go without"
+        fix = "restore it, or delete it to train without that list of prompts"
+        message = f"{output / PROMPTS_FILE} cannot be read ({error!s:.80}); {fix}"
         raise JobError(Reason.MODEL_UNSUPPORTED, message, MODEL_FIELD) from error
 
 

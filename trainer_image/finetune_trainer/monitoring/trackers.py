@@ -27,7 +27,7 @@ CLOSE_SECONDS = 15.0
 _MAX_QUEUED_STEPS = 10_000
 _PROJECT = "finetune"
 _TENSORBOARD_FOLDER = "tensorboard"
-_LACKS_STEPS = "is too slow or down, and lacks steps that metrics.jsonl has"
+_LACKS_STEPS = "is too slow or down, so it is missing steps that are in metrics.jsonl"
 _SETTINGS_TO_CHECK = {
     "tensorboard": "the output",
     "mlflow": "MLFLOW_TRACKING_URI",
@@ -145,7 +145,7 @@ class _TrackerThread(threading.Thread):
             except Exception as error:  # Each tracker's library has exceptions of its own.
                 self.outage = f"is down ({type(error).__name__:.60}); check {_SETTINGS_TO_CHECK[self.tracker]}"
                 cause = without_passwords(str(error))  # Redact before truncating, which could cut a URL in two.
-                log.warning("the %s tracker %s. Training goes on. %.300s", self.tracker, self.outage, cause)
+                log.warning("the %s tracker %s. Training continues. %.300s", self.tracker, self.outage, cause)
                 if self.closing.wait(RETRY_SECONDS):
                     return
 

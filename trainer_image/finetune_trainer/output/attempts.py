@@ -79,7 +79,7 @@ class OutputAttempt:
             kept += "~"
         make_folder((self.output / kept).parent)
         self.promote(self.output / path, self.output / kept)
-        log.warning("%s was not as the trainer wrote it, and is now %s", path, kept)
+        log.warning("%s was added or changed by someone else, so it was moved to %s", path, kept)
 
     def fence_predecessors(self) -> None:
         """Remove the staging folders of older attempts, so that none of them can still move a file into place."""

@@ -30,7 +30,7 @@ def refuse_links_out(output: UPath, names: Collection[str] = OWN_NAMES) -> None:
     """
     if link := link_leading_out(output, names):
         problem = f"{link!r} in {output} is a link that leads out of that output"
-        message = f"{problem}; delete the link, or replace it with a copy of what it stands for"
+        message = f"{problem}; delete the link, or replace it with a copy of its target"
         raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
 
 

@@ -29,7 +29,9 @@ def check_output_and_read_record(output: UPath, spec: FineTuneJobSpec) -> RunRec
     if not results and (record is None or record.export is None):
         return None  # A run that never finished a step has left nothing to protect.
     if record is None:
-        message = f"the output holds {results[0]}, but no run.json that says whose it is; {NEW_OUTPUT_ADVICE}"
+        message = (
+            f"the output holds {results[0]}, but no run.json to identify the run that wrote it; {NEW_OUTPUT_ADVICE}"
+        )
         raise HoldsAnotherRun(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
     if difference := _changed_setting(record, spec):
         raise another_run(spec, record, f"with {difference}", _advice_to_continue(output, record, spec))
@@ -65,7 +67,7 @@ def cannot_export_again(output: UPath, record: RunRecord, spec: FineTuneJobSpec,
     state = "damaged" if any(checkpoint.step == step for checkpoint in list_checkpoints(output)) else "gone"
     problem = f"{missing}, and the {'last' if step == record.last_step else 'best'} checkpoint is {state}"
     fix = f"to train again, change output.uri or delete this output with {removal_command(spec.output.uri)}"
-    message = f"the output is finished, but {problem}; restore either or, {fix}"
+    message = f"the output is finished, but {problem}; restore one of them or, {fix}"
     return JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
 
 
@@ -117,9 +119,9 @@ def _shown(value: object) -> str:
 def _advice_to_continue(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> str:
     uri = spec.output.uri.rstrip("/")
     if record.export is not None:
-        return f". To go on from its weights in another output, set model.uri to {uri}"
+        return f". To continue from its weights in another output, set model.uri to {uri}"
     if checkpoints := committed_checkpoints(output):
-        return f". To go on from its weights in another output, set model.uri to {uri}/{checkpoints[0].path}"
+        return f". To continue from its weights in another output, set model.uri to {uri}/{checkpoints[0].path}"
     return ""
 
 

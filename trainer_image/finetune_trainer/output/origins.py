@@ -266,7 +266,7 @@ def _checkpoint_at(spec: ModelSpec, claims: Mapping[str, str], checkpoint: Check
         message = f"a checkpoint is read in its output's checkpoints folder, beside {RECORD_NAME}; copy that file too"
         raise JobError(Reason.MODEL_NOT_FOUND, message, MODEL_FIELD)
     if not read_manifest(output.path, checkpoint):
-        message = f"{output_uri} has no whole {checkpoint.path}; {listed_steps(output.path)}"
+        message = f"{output_uri} has no complete {checkpoint.path}; {listed_steps(output.path)}"
         raise JobError(Reason.MODEL_NOT_FOUND, message, MODEL_FIELD)
     return StoredCheckpoint(spec, output_uri, output.path, record, checkpoint)
 

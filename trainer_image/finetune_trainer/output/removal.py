@@ -88,7 +88,7 @@ def plan_removal(output: UPath, *, only_checkpoints: bool) -> RemovalPlan:
     warnings = list(_adapters_on(output, f"{CHECKPOINTS_FOLDER}/" if only_checkpoints else ""))
     if any(_top(item) == CHECKPOINTS_FOLDER for item in files) and not _has_export(record, items):
         warnings.append(
-            "this run has no whole export, so its checkpoints are its only result, and it cannot be resumed"
+            "this run has no complete export, so its checkpoints are its only result, and it cannot be resumed"
         )
     return RemovalPlan(files, kept, warnings)
 
@@ -118,7 +118,7 @@ def _require_idle_output(output: UPath) -> str:
         raise JobError(Reason.INVALID_SPEC, message)
     marker = marker_of(output)
     if marker is None:
-        problem = f"it holds no {RECORD_NAME}, so it is no output" if output.exists() else "it does not exist"
+        problem = f"it holds no {RECORD_NAME}, so it is not a job's output" if output.exists() else "it does not exist"
         raise JobError(Reason.INVALID_SPEC, f"{problem}; `kubectl finetune ls` lists the outputs in a folder")
     if job := running_job(output):
         raise JobError(Reason.OUTPUT_CONFLICT, f"{job} is still training into it; stop that first")

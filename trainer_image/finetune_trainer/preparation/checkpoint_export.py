@@ -100,7 +100,11 @@ def _earlier_adapter(
         start = fetch(with_model(assignment, origin.spec.model_copy(update=changes)))
         if start.model.adapter_path is None or start.adapter_hash != record.adapter_hash:
             problem = f"{record.parent.uri} is not the adapter that {record.name!r} started from"
-            raise JobError(Reason.MODEL_NOT_FOUND, f"{problem}; restore it, as it changed a tower", MODEL_FIELD)
+            raise JobError(
+                Reason.MODEL_NOT_FOUND,
+                f"{problem}; restore it, because the export needs its changes to a vision or audio tower",
+                MODEL_FIELD,
+            )
         folder = start.model.adapter_path
     directory, head = local_copy(folder), find_objective(record.spec["training"]["objective"]).head
     return EarlierAdapter.read(directory, find_architecture(directory, head, trust_remote_code=base.trust_code))

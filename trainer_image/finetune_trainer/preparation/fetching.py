@@ -64,7 +64,7 @@ def fetch_start(assignment: Assignment, stored_run: RunRecord | None = None, *, 
         is_gone = error.reason in (Reason.MODEL_NOT_FOUND, Reason.STORAGE_UNAVAILABLE)
         if not (is_gone and (start := fetcher.own_copy(stored_run))):
             raise
-        logger.warning("The run goes on from its own copy of %s: %s", spec.uri, error.message)
+        logger.warning("The run resumes from its own copy of %s: %s", spec.uri, error.message)
         return start
 
 
@@ -126,7 +126,7 @@ class _Fetcher:
 
             if "lora" not in origin.record.spec:
                 check_disk_request(folder, _BYTES_IN_FP32 * origin.record.facts.model.parameters)
-            logger.info("Making a model of step %d of %s", origin.checkpoint.step, origin.record.name)
+            logger.info("Exporting step %d of %s", origin.checkpoint.step, origin.record.name)
             export_checkpoint(origin, self._assignment, folder, fetch_start)
             list_hashes(folder)  # In base/, `finetune rm` tells the trainer's files from a user's by these.
 

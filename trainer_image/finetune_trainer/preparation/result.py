@@ -59,7 +59,7 @@ def prepare_from(start: Start, data: Dataset | RunRecord, assignment: Assignment
     data_facts = examples.record.facts
     if data_facts.images and data_facts.images.bidirectional and spec.runtime.context_parallel not in ("auto", 1):
         message = (
-            "in this model the tokens of an image see each other, so they cannot be split among ranks; set it to 1"
+            "in this model an image's tokens attend to each other, so they cannot be split among ranks; set it to 1"
         )
         raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.runtime.contextParallel")
     run_warnings = [*examples.resume_warnings, *_quantization_warnings(start, spec)]

@@ -16,7 +16,7 @@ from finetune_trainer.preparation.example_cache import CachedExamples, ExampleCa
 from finetune_trainer.preparation.verification import examples_are_intact
 
 _KEPT = (
-    "this version reads or tokenizes the rows differently, so the run goes on with the examples that it began on; "
+    "this version reads or tokenizes the rows differently, so the run continues with its original examples; "
     "to train on the corrected ones, start again in a new output"
 )
 _REPLACED = (

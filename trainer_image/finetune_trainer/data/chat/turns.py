@@ -38,7 +38,9 @@ def render_turn(before: list[Message], answer: Message, chat: Chat, template: Ch
     _, found, prompt_tail = template.render(marked_history, chat, prompt=True).rpartition(MARK)
     turn_tail = template.render([*marked_history, answer], chat).rpartition(MARK)[2]
     if not (found and prompt.endswith(prompt_tail) and text.endswith(turn_tail)):
-        raise TemplateRefusal("the chat template writes it so that its answer cannot be told from its prompt")
+        raise TemplateRefusal(
+            "the chat template writes it in a way that leaves no clear boundary between its prompt and its answer"
+        )
     history = prompt.removesuffix(prompt_tail)
     shared = _before_own_text(common_prefix_length(prompt_tail, turn_tail), turn_tail, answer)
     return Turn(

@@ -46,7 +46,7 @@ def joined(prompt: str, answer: str, template: ChatTemplate) -> tuple[str, int, 
     if stop := template.stops.search(answer):
         end_token = stop[0]
         if template.stops.sub("", answer[stop.end() :]).strip():
-            raise BadRow(f"its answer goes on after {end_token}, at which a server stops; give the turns as messages")
+            raise BadRow(f"its answer continues after {end_token}, at which a server stops; give the turns as messages")
         answer = answer[: stop.start()]
     if needs_bos and not prompt.startswith(stock.bos_token):
         prompt = stock.bos_token + prompt

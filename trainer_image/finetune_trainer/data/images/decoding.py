@@ -55,9 +55,9 @@ def opened(content: bytes) -> Iterator[Image.Image]:
     except UnidentifiedImageError as error:
         if content[4:12] in _HEIC_BRANDS:
             raise BadRow("is a HEIC file, which Pillow cannot read; convert it to JPEG") from error
-        raise BadRow(f"is none of {', '.join(_FORMATS)}") from error
+        raise BadRow(f"is not in a supported format ({', '.join(_FORMATS)})") from error
     except (OSError, SyntaxError, ValueError, EOFError, TypeError, IndexError, struct.error) as error:
-        raise BadRow(f"is cut short or damaged ({error!s:.80})") from error
+        raise BadRow(f"is truncated or damaged ({error!s:.80})") from error
 
 
 def upright(image: Image.Image) -> Image.Image:

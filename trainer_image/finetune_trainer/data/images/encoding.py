@@ -94,4 +94,4 @@ class ImageEncoder:
 
     def _stray_token(self) -> BadRow:
         token = self.tokens.placeholder
-        return BadRow(f"its text holds a token that stands for an image, such as {token}, and no image goes with it")
+        return BadRow(f"its text holds an image token, such as {token}, without a matching image")

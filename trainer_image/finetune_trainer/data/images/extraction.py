@@ -71,14 +71,14 @@ def read_chat_with_images(
         numbers = [None] * len(listed)
     marks = sum(not number for number in numbers)
     if marks != len(listed):
-        raise BadRow(f"its messages have places for {marks} of the row's images, and it lists {len(listed)}")
+        raise BadRow(f"its messages have placeholders for {marks} of the row's images, and it lists {len(listed)}")
     if len(numbers) > MAX_IMAGES:
         raise BadRow(f"it has more than {MAX_IMAGES} images; split it")
     for message in context if numbers else ():
         message["content"] = pattern.sub(IMAGE_MARK, message["content"])
     is_forged = any(number and int(number) >= len(inline) for number in numbers)
     if is_forged or sum(message["content"].count(IMAGE_MARK) for message in chat.messages) != len(numbers):
-        raise BadRow(f"its text holds {IMAGE_MARK!a}, which is no character; remove it")
+        raise BadRow(f"its text holds {IMAGE_MARK!a}, which is a Unicode noncharacter; remove it")
     if {int(number) for number in numbers if number} != set(range(len(inline))):
         notes.add(RowWarning.IMAGES_LOST)  # It was taken from a field that the chat does not read.
     chat.has_images = bool(numbers)
@@ -163,4 +163,4 @@ def _decoded(text: str, field: str) -> bytes:
     try:
         return base64.b64decode(text)
     except (binascii.Error, ValueError) as error:
-        raise BadRow(f"field {field}: an image's base64 is cut short or damaged") from error
+        raise BadRow(f"field {field}: an image's base64 is truncated or damaged") from error

@@ -34,7 +34,7 @@ class ImageFolder:
         if not is_outside and is_local(self.root) and not self.follows_links:
             is_outside = not (self.root / name).resolve().is_relative_to(self.root.resolve())
         if is_outside:
-            raise BadRow("lies outside the dataset's volume or folder; give a path inside it, relative to this file")
+            raise BadRow("is outside the dataset's volume or folder; give a path inside it, relative to this file")
         return name
 
     def names_of(self, paths: Collection[str]) -> list[str]:

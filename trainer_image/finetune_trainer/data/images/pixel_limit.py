@@ -79,7 +79,7 @@ def _longest_edge(stock: Any, limit: int, step: int) -> _Changes:
 
 def _require(limit: int, least: int, reason: str) -> None:
     if limit < least:
-        message = f"the model's processor {reason} {least:,} pixels, so it cannot keep to fewer; set {least} or more"
+        message = f"the model's processor {reason} {least:,} pixels, so the limit cannot be lower; set {least} or more"
         raise JobError(Reason.MODEL_UNSUPPORTED, message, _FIELD)
 
 

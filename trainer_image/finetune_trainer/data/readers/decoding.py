@@ -57,7 +57,7 @@ def _decompression_errors(compression: str, *errors: type[Exception]) -> Iterato
     try:
         yield
     except damage as error:
-        raise BadFile(f"the {compression} data is damaged or cut short ({error})") from error
+        raise BadFile(f"the {compression} data is damaged or truncated ({error})") from error
 
 
 @contextmanager

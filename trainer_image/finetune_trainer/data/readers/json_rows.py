@@ -73,7 +73,7 @@ class _RowSplitter:
         while self._peek() != "]":
             yield self._value()
             if self._peek() != "]":
-                self._expect(",", "not valid JSON: expected ',' or ']' after a row; the file may be cut short")
+                self._expect(",", "not valid JSON: expected ',' or ']' after a row; the file may be truncated")
         self._advance(self._at + 1)
 
     def _value(self) -> Row:

@@ -57,7 +57,7 @@ class ClassNames(dict[str, list[str]]):
             if value is None or value in names:
                 continue
             if not (str(value).isascii() and str(value).isdigit() and int(value) < len(names)):
-                raise BadRow(f"field {column} is {value!s:.40}, which is none of its {len(names)} classes")
+                raise BadRow(f"field {column} is {value!s:.40}, which is not one of its {len(names)} classes")
             named[column] = names[int(value)]
         return named
 

@@ -83,7 +83,7 @@ def _other_sheets(chosen: str, others: list[str], with_rows: list[str]) -> FileW
     if lost := [name for name in with_rows if not held_out_words(name)]:
         problem = f"the sheets {listed([chosen, *lost])} all hold rows"
         return FileWarning(f"{problem}; name one in subset, or each as a source of a mix", FileOmission)
-    return FileWarning(f"the sheet {chosen:.40} is read, and not {listed(others)}; subset names another")
+    return FileWarning(f"the sheet {chosen:.40} is read, and not {listed(others)}; set subset to read another")
 
 
 def _first_lines(sheet: Any) -> list[list[str]]:

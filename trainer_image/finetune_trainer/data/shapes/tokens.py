@@ -48,4 +48,4 @@ def _integers(fields: RowFields, name: str) -> Tokens:
     try:
         return np.array(values, np.int64)
     except OverflowError as error:
-        raise BadRow(f"field {name} holds a number that is no token") from error
+        raise BadRow(f"field {name} holds a number that is too large to be a token id") from error

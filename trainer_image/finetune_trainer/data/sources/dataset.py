@@ -152,7 +152,9 @@ class FileChoice:
         try:
             return Card(text)
         except ValueError as error:
-            raise self._refusal(f"{_CARD} cannot be read as a dataset card: {error}; mend it, or name files") from error
+            raise self._refusal(
+                f"{_CARD} cannot be read as a dataset card: {error}; fix it, or name the data files"
+            ) from error
 
     def _subset_name(self, card: "Card") -> str:
         name = self.source.subset or card.default
@@ -169,7 +171,11 @@ class FileChoice:
         if subset.reader_settings:
             problem = f"{_CARD} gives reader settings, which are not applied: {listed(subset.reader_settings)}"
             changes_rows = not _SETTINGS_THAT_ARE_DETECTED.issuperset(subset.reader_settings)
-            self.warn(FileOmission(f"{problem}; name the files with a glob to go without") if changes_rows else problem)
+            self.warn(
+                FileOmission(f"{problem}; to read them without these settings, name the files with a glob")
+                if changes_rows
+                else problem
+            )
         if subset.patterns is not None:
             return declared_splits(subset, names)
         inside = [name for name in names if PurePosixPath(name).is_relative_to(subset.folder)]
@@ -238,7 +244,9 @@ class FileChoice:
         try:
             return list(json.loads(self._read(name))[key])
         except (ValueError, KeyError, TypeError) as error:
-            raise self._refusal(f"{name} is not as save_to_disk writes it; save the dataset again") from error
+            raise self._refusal(
+                f"{name} is not in the format that save_to_disk writes; save the dataset again"
+            ) from error
 
     def _read(self, name: str) -> bytes:
         (path,) = self.listing.folder.fetch([name])

@@ -81,7 +81,7 @@ def is_adapter(files: Collection[str]) -> bool:
 
 def require_config(files: Collection[str]) -> None:
     if is_adapter(files):
-        message = "the adapter's base is an adapter too; name a whole model in its base_model_name_or_path"
+        message = "the adapter's base is an adapter too; name a full model in its base_model_name_or_path"
         raise IsAdapter(Reason.MODEL_UNSUPPORTED, message, MODEL_FIELD)
     if CONFIG not in files:
         if any(name.endswith(".gguf") for name in files):

@@ -133,7 +133,9 @@ def log_left_out(names: Collection[str], uri: str) -> None:
     if names:
         listed = ", ".join(sorted(names)[:_LISTED_NAMES])
         more = f" and {len(names) - _LISTED_NAMES} more" if len(names) > _LISTED_NAMES else ""
-        logger.info("No export takes these files from %s, as they are of no known kind: %s%s", uri, listed, more)
+        logger.info(
+            "These files of %s are not copied into the export, because their type is unknown: %s%s", uri, listed, more
+        )
 
 
 def stored_model(spec: ModelSpec, claims: Mapping[str, str]) -> ModelFolder:

@@ -92,7 +92,7 @@ class KnownModel:
 
     def ensure_unchanged(self) -> None:
         if name := self.changed_file():
-            message = f"the model's {name} changed after it was checked; leave its files alone while a job starts"
+            message = f"the model's {name} changed after it was checked; do not modify its files while a job starts"
             raise JobError(Reason.FILES_CHANGED, message, MODEL_FIELD)
 
     def with_all_hashes(self, local_copy: Path) -> KnownFiles:

@@ -44,7 +44,7 @@ def load_pickle(file: Path) -> dict[str, Tensor]:
         problem = f"{file.name} is not a pickle of weights only, and loading more could run code"
         raise unsupported(f"{problem}; copy it again, or save the model as safetensors") from error
     except (RuntimeError, EOFError) as error:
-        raise damaged(file.name, "is cut short or damaged") from error
+        raise damaged(file.name, "is truncated or damaged") from error
     if not isinstance(content, dict) or not all(isinstance(value, Tensor) for value in content.values()):
         raise unsupported(f"{file.name} is not a plain state dict; load the model and call save_pretrained")
     return content

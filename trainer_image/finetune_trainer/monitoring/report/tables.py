@@ -184,7 +184,7 @@ def settings(run: Run) -> dict[str, str]:
     sections = {key: spec.get(key, {}) for key in ("model", "dataset", "lora", "training")}
     sections["output"] = {"select": spec["output"].get("select", "last")}
     if parent and parent.name:
-        sections["goes on from"] = f"{parent.name}, step {parent.step:,}"
+        sections["continues from"] = f"{parent.name}, step {parent.step:,}"
     return dict(_flattened(sections))
 
 
@@ -227,7 +227,7 @@ def caveat(runs: Sequence[Run]) -> str | None:
     steps = {run.record.name: run.held_out_step for run in runs if run.held_out_step}
     if len(set(steps.values())) > 1 and any(run.record.export is None for run in runs):
         named = ", ".join(f"step {step:,} of {name}" for name, step in steps.items())
-        return f"Not all of these runs have finished, and their held-out figures are of different steps: {named}."
+        return f"Not all of these runs have finished, and their held-out figures are from different steps: {named}."
     if all(run.record.eval_loss_before is None for run in runs):
         return "No rows were held out. Set dataset.evalFraction or dataset.evalUri to see whether training helped."
     return None

@@ -93,7 +93,7 @@ def malformed_checkpoint(file: UPath, problem: str | Exception) -> JobError:
     """Returns the error for a file of a committed checkpoint that must not be used, whatever its hash says."""
     if isinstance(problem, ValidationError):
         problem = problem.errors()[0]["msg"].removeprefix("Value error, ")
-    cause = printable(f"{file.parent.name}/{file.name} is not as a trainer writes it: {problem}")
+    cause = printable(f"{file.parent.name}/{file.name} is malformed: {problem}")
     return JobError(Reason.OUTPUT_CONFLICT, f"{cause}; copy that checkpoint again, or delete it to use an older one")
 
 

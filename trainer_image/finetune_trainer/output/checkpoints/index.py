@@ -28,9 +28,9 @@ class ShardedTensor(ApiModel):
     @model_validator(mode="after")
     def _is_consistent(self) -> "ShardedTensor":
         if self.dtype not in DTYPES:
-            raise ValueError(f"{self.dtype!r} is not a type of tensor")
+            raise ValueError(f"{self.dtype!r} is not a tensor dtype")
         if any(not len(shard.offsets) == len(shard.shape) == len(self.shape) for shard in self.shards):
-            raise ValueError("a shard has other dimensions than its tensor")
+            raise ValueError("a shard and its tensor have different numbers of dimensions")
         return self
 
 

@@ -133,7 +133,7 @@ class _SafetensorsShards:
         for start in range(0, len(content), _CHUNK_BYTES):
             part = content[start : start + _CHUNK_BYTES]
             if stream.readinto(part) != len(part):  # type: ignore[attr-defined]
-                raise malformed_checkpoint(self._folder / shard.file, f"it ends within {name}")
+                raise malformed_checkpoint(self._folder / shard.file, f"it is truncated inside {name}")
             report_alive()
         return values
 

@@ -17,7 +17,7 @@ from finetune_trainer.output.own_copies import copy_name
 from finetune_trainer.output.record import RunRecord
 
 _SYSTEM_IS_ADDED = "The chat template adds it to every chat that has no system turn of its own."
-_SEND_THE_SYSTEM = "The chat template does not add it, so send the one that fits as the system turn."
+_SEND_THE_SYSTEM = "The chat template does not add it, so send the appropriate one as the system turn."
 
 
 @dataclass(frozen=True)

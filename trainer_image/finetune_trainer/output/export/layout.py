@@ -161,7 +161,7 @@ def _matching_name(stored_name: str, reverted: Collection[str], prefix: str) -> 
     for name in (stored_name, f"{prefix}.{stored_name}", stored_name.removeprefix(f"{prefix}.")):
         if name in reverted:
             return name
-    problem = f"transformers can load its tensor {stored_name} but cannot write it again, so no export could be made"
+    problem = f"transformers can load its tensor {stored_name} but cannot save it again, so no export could be made"
     raise unsupported(f"{problem}; load the model, call save_pretrained, and name that folder")
 
 

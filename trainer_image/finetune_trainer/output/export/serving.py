@@ -20,17 +20,18 @@ def serving_note(
         change = "enlarges" if prepared.vocabulary_size > prepared.facts.model.vocabulary_size else "shrinks"
         limits.append(f"vLLM cannot load this adapter, because it {change} the vocabulary.")
     elif prepared.new_token_ids and prepared.facts.model.tied_embeddings:
-        limits.append("vLLM cannot load this adapter, because it changes token rows of a tied embedding.")
+        limits.append("vLLM cannot load this adapter, because it changes rows of a tied embedding matrix.")
     elif rank > _RANKS[-1]:
         limits.append(f"vLLM cannot load this adapter, because its rank is above {_RANKS[-1]}.")
     elif prepared.new_token_ids:
         limits.append(
-            "This adapter changes token rows, which vLLM takes only for some models, "
+            "This adapter changes embedding rows, which vLLM supports only for some models, "
             f"with --enable-lora-embedding-modules and --max-lora-rank {min(own for own in _RANKS if own >= rank)}."
         )
     if changes_towers:
         limits.append(
-            "This adapter changes a tower, which vLLM takes only for some models, with --enable-tower-connector-lora."
+            "This adapter changes a tower, which vLLM supports only for some models, "
+            "with --enable-tower-connector-lora."
         )
     if Checkpoint.named(prepared.base_uri.rstrip("/").rpartition("/")[2]):
         limits.append("The adapter's base is a checkpoint, which no server loads.")
