@@ -124,7 +124,7 @@ def test_the_root_of_a_claim_has_no_next_output(folder):
     mend(folder)
     options = "--set", "output.uri=pvc://out", "--mount", "out=job-output"
     code, _, error = finetune("run", "-f", "job.yaml", "--new-output", *options)
-    assert (code, "name a folder inside a claim" in error) == (2, True)
+    assert (code, "use a subfolder of the claim" in error) == (2, True)
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ class Chat:
         start = fetch_start(scratch_assignment(spec, scratch, claims))
         run = _spec_of_run(start, claims)
         if run and run["training"]["objective"] == "masked-lm":
-            raise unsupported("it was trained as a masked language model, which cannot answer")
+            raise unsupported("it was trained as a masked language model, which cannot generate text")
         self._messages: list[dict[str, str]] = []
 
         tuned = start.model.local(weights=False)
@@ -139,7 +139,7 @@ class Chat:
 class _Images:
     def __init__(self, files: Sequence[Path], model: ModelFolder, scratch: Path, tokenizer: Any) -> None:
         if ModelConfig(model.path).outer.get("model_type") not in FAMILIES or not tokenizer.chat_template:
-            raise JobError(Reason.MODEL_UNSUPPORTED, f"it cannot be shown an image: {IMAGE_REFUSAL}")
+            raise JobError(Reason.MODEL_UNSUPPORTED, f"it cannot take an image as input: {IMAGE_REFUSAL}")
         with TemporaryDirectory(dir=scratch) as folder:
             write_files(model.processor_files(), Path(folder))
             self._tokens = ImageTokens(Path(folder), tokenizer)

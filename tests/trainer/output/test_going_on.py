@@ -114,7 +114,7 @@ def test_an_adapter_on_the_hub_is_checked_and_prepared_on_its_base_there(tmp_pat
         ({"modules_to_save": ["norm"]}, {}, {}, "remove lora to merge it"),
         ({}, {"lora_alpha": "32"}, {}, "alpha '32', which is not a number"),
         ({}, {}, {"rank": 8}, "the adapter has rank 3"),
-        ({}, {}, {"targetModules": ["q_proj"]}, "name that too"),
+        ({}, {}, {"targetModules": ["q_proj"]}, "add it to the list"),
         ({}, {"base_model_name_or_path": "/content/drive/base"}, {}, "set base_model_name_or_path"),
     ],
 )

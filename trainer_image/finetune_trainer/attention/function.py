@@ -76,7 +76,7 @@ def packed_attention(
     current = _contexts[-1]
     assert current is not None
     if unknown := [name for name in others.keys() - _HARMLESS_TENSORS if isinstance(others[name], torch.Tensor)]:
-        raise NotImplementedError(f"its attention takes {', '.join(sorted(unknown))}")
+        raise NotImplementedError(f"its attention takes the unsupported tensors {', '.join(sorted(unknown))}")
     if isinstance(attention_mask, torch.Tensor):
         raise NotImplementedError("it builds its own attention mask")
     pattern = attention_mask or MaskPattern(causal=getattr(module, "is_causal", True))
@@ -124,7 +124,7 @@ def _attend(
 
 def _describe_mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **others: Any) -> MaskPattern:
     if use_vmap:
-        raise NotImplementedError("it lays a pattern of its own over the attention mask")
+        raise NotImplementedError("it adds a custom pattern to the attention mask")
     if "allow_is_bidirectional_skip" in others:
         return MaskPattern(causal=False, window_left=local_size)
     if local_size is None:

@@ -96,7 +96,7 @@ def new_host_axis() -> Axis:
 class Mesh:
     """Two views of one root mesh: (data, context) splits the examples, and (replicate, shard) the weights.
 
-    In each view, neighbouring ranks lie along the second axis, which keeps its heavier traffic inside a node.
+    In each view, neighbouring ranks are along the second axis, which keeps its heavier traffic inside a node.
     """
 
     device: torch.device

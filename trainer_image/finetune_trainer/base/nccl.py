@@ -63,5 +63,5 @@ def memlock_warning(network: str | None) -> str | None:
         return None
     return (
         f"The pod may lock only {limit / 2**20:g} MiB of memory (memlock), which is too little for RDMA. "
-        "Set LimitMEMLOCK=infinity in the systemd unit of the nodes' container runtime, and restart that."
+        "Set LimitMEMLOCK=infinity in the systemd unit of the nodes' container runtime, and restart the runtime."
     )

@@ -16,7 +16,9 @@ from finetune_trainer.data.images.families import ImageFamily
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.packing.packer import Packer
 
-_WHOLE_LOGITS = "The chunked loss cannot follow this model's head, so whole logits are built, which takes more memory."
+_WHOLE_LOGITS = (
+    "The chunked loss cannot reproduce this model's head, so whole logits are built, which takes more memory."
+)
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,7 @@ class _Search:
         elif share_prefixes and packer.packing and not miniature.patches:
             sharing = replace(packer, share_prefixes=True)
             if failure := failure_of(sharing):
-                notes.append(f"Prefixes that examples have in common are not shared, because then {failure}.")
+                notes.append(f"Common prefixes are computed once per example: with prefix sharing, {failure}.")
             else:
                 packer = sharing
         return ExecutionMode(PACKED_ATTENTION, packer, miniature, notes)

@@ -78,8 +78,11 @@ class ExportCheck(FormCheck):
             loaded = self._checksums(directory, is_adapter=is_adapter)
         except CheckFailed as failure:
             if self.base_passes(partial(self._checksums, is_adapter=False)):
-                raise CheckFailed(f"stock transformers loads the base but not this: {failure}") from failure
-            log.warning("The export's weights were not compared, as the base's cannot be read that way: %s", failure)
+                raise CheckFailed(f"stock transformers loads the base but not the export: {failure}") from failure
+            log.warning(
+                "The export's weights were not compared, because the base cannot be loaded one tensor at a time: %s",
+                failure,
+            )
             return False
         require_same(loaded, trained)
         return True
@@ -104,7 +107,7 @@ class ExportCheck(FormCheck):
         if not difference <= allowed * max(1, trained_loss):
             raise CheckFailed(
                 f"its loss on one example is {loaded_loss:.4f} and the trainer's {trained_loss:.4f}, "
-                f"with a mean difference of {difference:.2g} a token"
+                f"with a mean difference of {difference:.2g} per token"
             )
         return result.model_copy(update={"loaded_loss": loaded_loss})
 

@@ -98,8 +98,8 @@ class FormCheck:
 
     def _raise_if_base_loads(self, failure: CheckFailed, load_base: Callable[[Path], object]) -> None:
         if self.base_passes(load_base):
-            raise CheckFailed(f"stock transformers loads the base but not this: {failure}") from failure
-        log.info("The export's loading was not tried in advance, as the base does not load without values: %s", failure)
+            raise CheckFailed(f"stock transformers loads the base but not the export: {failure}") from failure
+        log.info("Loading the export was not tested before training, as the base fails on the meta device: %s", failure)
 
     def _load_without_values(self, directory: Path) -> dict[str, Tensor]:
         """Returns the meta parameters that stock transformers would fill from a whole model's files."""
@@ -126,11 +126,11 @@ def _require_same_form(loaded: Mapping[str, Tensor], trained: Mapping[str, Tenso
             raise CheckFailed(f"its {name} would not load in the shape {list(parameter.shape)} that is trained")
         first = first_names.setdefault(loaded[name], name)
         if trained[first] is not parameter:
-            raise CheckFailed(f"its {name} would load tied to {first}, though the two are trained apart")
+            raise CheckFailed(f"its {name} would load tied to {first}, though the two are trained separately")
 
 
 def _check_adapter_names(folder: UPath) -> None:
     whole = tuple(f"{PEFT_PREFIX}{path}." for path in read_json(folder / ADAPTER_CONFIG).get("modules_to_save") or ())
     for name in read_tensors(folder / ADAPTER_WEIGHTS):
         if not (_ADAPTER_TENSOR.fullmatch(name) or name.startswith(whole)):
-            raise CheckFailed(f"{name} is neither a LoRA tensor nor one for token rows")
+            raise CheckFailed(f"{name} is neither a LoRA tensor nor a tensor of trained embedding rows")

@@ -127,7 +127,7 @@ class KernelCheck:
             (gradient,) = torch.autograd.grad(output.sum(), q)
         mean, spread = float(output.detach().mean()), float(output.detach().std())
         if not (abs(mean - 1) < 0.2 and spread > 0.05 and gradient.isfinite().all()):
-            raise CheckFailed(f"with dropout, its weights sum to {mean:.2f} with a spread of {spread:.2f}")
+            raise CheckFailed(f"with dropout, its attention weights sum to {mean:.2f} on average (std {spread:.2f})")
 
 
 def _options(variant: AttentionVariant, segments: Segments, sinks: torch.Tensor | None) -> AttentionOptions:

@@ -22,7 +22,9 @@ from finetune_trainer.model.stored_names import StoredNames
 def verify_loaded_weights(build: ModelBuild, directory: Path) -> None:
     """Collective. Compares only the first and last row of each weight's shard, so it reads very little."""
     if failure := first_failure(lambda: _check(build, directory), build.settings.mesh.world):
-        message = f"The model was not loaded as its files have it: {failure}. Please report this with the model's name."
+        message = (
+            f"The loaded weights differ from the model's files: {failure}. Please report this with the model's name."
+        )
         raise JobError(Reason.KERNEL_CHECK_FAILED, message)
 
 

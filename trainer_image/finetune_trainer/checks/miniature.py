@@ -73,7 +73,7 @@ def miniature(architecture: Architecture, scale: MiniatureScale) -> Architecture
                 small = replace(architecture, config=type(architecture.config).from_dict(fields))
                 if _module_kinds(small) >= kinds:
                     return small
-        except CheckFailed as error:  # A config can refer to layers that were cut; the next try has more.
+        except CheckFailed as error:  # A config can refer to layers that were removed; the next try has more.
             failure = error
     raise failure
 
@@ -125,7 +125,7 @@ def _shrink_count(name: str, value: int, real: ConfigFields, scale: MiniatureSca
     if name.endswith(("token_id", "token_index")):
         return value if value < scale.vocabulary else value % (scale.vocabulary // 2)
     if "vocab" in name and "divisible" not in name:
-        # Some models cut their logits to a smaller, unpadded vocabulary.
+        # Some models truncate their logits to a smaller, unpadded vocabulary.
         is_unpadded = value < (real.get("vocab_size") or 0)
         return min(value, scale.vocabulary - 8 if is_unpadded else scale.vocabulary)
     if name == "original_max_position_embeddings":

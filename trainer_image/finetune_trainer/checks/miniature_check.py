@@ -38,7 +38,7 @@ from finetune_trainer.packing.packer import Packer
 from finetune_trainer.packing.segments import Segments
 
 _SCALE = MiniatureScale(vocabulary=128, threshold=8, rope_length=16)
-# The lengths lie on both sides of the RoPE switch. They ascend, because stock dynamic RoPE remembers the longest one.
+# The lengths are on both sides of the RoPE switch. They ascend, because stock dynamic RoPE remembers the longest one.
 _LENGTHS = np.array([13, 21, 34])
 _SHARED_PREFIX = 10
 _SOFTCAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")

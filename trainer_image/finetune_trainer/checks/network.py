@@ -17,8 +17,8 @@ _RDMA_UNUSED = (
     "image's libraries and the chart's gpus.networks. NCCL_DEBUG=INFO in spec.pod.env logs the cause."
 )
 _NO_RDMA = (
-    "The nodes talk over TCP sockets, at perhaps a tenth of the speed of RDMA. Install an RDMA or EFA device plugin, "
-    "set the chart's gpus.networks, or make the job fit one node."
+    "The nodes communicate over TCP sockets, at perhaps a tenth of the speed of RDMA. Install an RDMA or EFA device "
+    "plugin, set the chart's gpus.networks, or make the job fit one node."
 )
 
 logger = logging.getLogger(__name__)

@@ -130,7 +130,7 @@ def stock_attention(architecture: Architecture, mode: ExecutionMode, asked: str,
         usable.insert(0, "flash_attention_2")
     if asked not in ("auto", *usable):
         choices = " or ".join(dict.fromkeys(usable))
-        message = f"This model runs its own attention, here only as {choices}. Set runtime.attention to auto."
+        message = f"This model uses its own attention, which here can only be {choices}. Set runtime.attention to auto."
         raise JobError(Reason.ATTENTION_UNSUPPORTED, message, "spec.runtime.attention")
     return usable[0] if asked == "auto" else asked
 

@@ -109,4 +109,6 @@ def _unchecked_notes(names: list[str], precision: str) -> list[str]:
         return []
     logger.info("Unchecked in %s: %s", precision, ", ".join(names))
     kinds = dict.fromkeys(re.sub(r"^the gradient of (.*?\.\d+\.)?|\.default|\.weight$", "", name) for name in names)
-    return [f"Unchecked in {precision}, where stock's own rounding is as large: the gradients of {', '.join(kinds)}."]
+    return [
+        f"Unchecked in {precision}, as rounding in stock transformers is as large: the gradients of {', '.join(kinds)}."
+    ]

@@ -73,4 +73,4 @@ def check_collectives(mesh: Mesh) -> str:
     bytes_per_second = bus_bandwidth(mesh, _REDUCED_FLOATS)
     if wrong := [name for name, is_right in right.items() if not is_right]:
         raise CheckFailed(f"{' and '.join(wrong)} gave wrong values on rank {world.rank}")
-    return f"{', '.join(right)} are right on {world.size} ranks; all-reduce at {bytes_per_second / 1e9:.1f} GB/s"
+    return f"{', '.join(right)} are correct on {world.size} ranks; all-reduce at {bytes_per_second / 1e9:.1f} GB/s"

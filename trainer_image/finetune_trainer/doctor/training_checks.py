@@ -80,14 +80,14 @@ def check_steps(job: Assignment) -> str:
     fall = expected_losses[0] - expected_losses[-1]
     loss_errors = [abs(own - expected) / fall for own, expected in zip(losses, expected_losses, strict=True)]
     worst = max(loss_errors + norm_errors)
-    detail = f"loss {losses[0]:.3f} to {losses[-1]:.3f}, and {worst:.2%} from stock at most; {_what_ran(engine)}"
+    detail = f"loss {losses[0]:.3f} to {losses[-1]:.3f}, within {worst:.2%} of stock transformers; {_what_ran(engine)}"
     if not worst <= TOLERANCES[DTYPES[job.plan.precision]]:
         raise CheckFailed(detail)
     return detail
 
 
 def check_resume(job: Assignment) -> str:
-    """Saves in the background while training goes on, and then takes the same steps again from the checkpoint."""
+    """Saves in the background while training continues, and then takes the same steps again from the checkpoint."""
     prepared = open_prepared(job)
     first = Trainer(job, prepared)
     output = resolve(job.spec.output.uri, job)

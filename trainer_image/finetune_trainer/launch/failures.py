@@ -60,7 +60,7 @@ def describe_exit(ended: RankExit, *, out_of_memory: bool) -> Failure:
     if out_of_memory and exit_code == -signal.SIGKILL:
         named = _host_memory("training")
     elif exit_code == -signal.SIGBUS:
-        message = "the process died of SIGBUS: /dev/shm is full, or a file that it had mapped was cut short"
+        message = "the process died of SIGBUS: /dev/shm is full, or a file that it had memory-mapped was truncated"
         named = JobError(Reason.CRASHED, message)
     elif exit_code < 0:
         named = JobError(
@@ -100,7 +100,7 @@ def _classify(error: BaseException, doing: str) -> JobError | None:
 def _host_memory(doing: str) -> JobError:
     limit = memory_limit()
     which = f"the limit of {limit / 2**30:.1f} GiB" if limit else "the machine's memory"
-    message = f"host memory ran out while {doing}, at {which}; give the pod more, or use more nodes"
+    message = f"host memory ran out while {doing}, at {which}; give the pod more memory, or use more nodes"
     return JobError(Reason.HOST_OUT_OF_MEMORY, message, "spec.pod.resources")
 
 

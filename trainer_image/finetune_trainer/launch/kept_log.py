@@ -66,7 +66,7 @@ class KeptLog:
         try:
             write_atomically(self._folder / self._part.name, content)
         except Exception as error:  # If storage stays down, the next checkpoint fails the job with a proper reason.
-            log.warning("could not keep the log in the output: %s", error)
+            log.warning("could not copy the log to the output: %s", error)
             return
         self._copied = self._part_start + len(content)
         if len(content) >= _PART_BYTES:

@@ -71,7 +71,9 @@ def _first_usable(assignment: Assignment, taken: list[str]) -> OutputAnswer:
             refused.add(number)
     for number in itertools.count(1):
         if number == 2 and not _has_siblings(uri):
-            message = f"{uri} holds another run, and nothing can lie beside it; name a folder inside a claim or bucket"
+            message = (
+                f"{uri} holds another run, and no folder can be made next to it; use a subfolder of the claim or bucket"
+            )
             raise JobError(Reason.OUTPUT_CONFLICT, message, _FIELD)
         candidate = assignment.with_output(numbered(uri, number))
         if number not in refused and (answer := _try(candidate, is_first=number == 1)):

@@ -94,7 +94,10 @@ class Rendezvous:
                     own = watchdog.own_signs_of_life
                     watchdog.all_signs_of_life, sent = self._store.add("finetune/alive", own - sent), own
             except DistError as error:
-                log.info("node 0 has ended, so this node judges its progress alone: %s", str(error).partition("\n")[0])
+                log.info(
+                    "node 0 has ended, so stall detection now uses only this node's activity: %s",
+                    str(error).partition("\n")[0],
+                )
 
         # The store blocks while node 0 is frozen, so the watchdog's own thread must not ask it.
         thread = threading.Thread(target=share, name="activity", daemon=True)

@@ -47,7 +47,9 @@ def train_stage(assignment: Assignment, node_rank: int) -> Outcome:
 def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
     output = resolve(assignment.spec.output.uri, assignment)
     if is_local(output) and any(path.is_file() for path in (output, *output.parents)):
-        raise JobError(Reason.OUTPUT_NOT_WRITABLE, f"{output} is a file, or lies under one", "spec.output.uri")
+        raise JobError(
+            Reason.OUTPUT_NOT_WRITABLE, f"{output} or one of its parents is a file; name a folder", "spec.output.uri"
+        )
     record = check_output_and_read_record(output, assignment.spec)
     if record and is_finished(output, record, assignment.spec):
         prepare(assignment, record)

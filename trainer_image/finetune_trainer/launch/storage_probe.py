@@ -88,7 +88,7 @@ def _probe_volume(root: Path, field: str) -> None:
             os.fsync(file.fileno())
         with _volume_operation("lock a file", field), (folder / "lock").open("wb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        with _volume_operation("write a file again", field):
+        with _volume_operation("overwrite a file", field):
             (folder / "draft").write_bytes(_CONTENT)
         with _volume_operation("append to a file", field), (folder / "draft").open("ab") as file:
             file.write(_CONTENT)
@@ -142,7 +142,7 @@ def _probe_bucket(folder: UPath) -> None:
         with _s3_operation("DeleteObjects", "removing old checkpoints"):
             files.rm([copy.path], expand=False)
         if copy.exists():  # s3fs ignores a refusal for a single key.
-            raise _unsupported_operation("DeleteObjects", "removing old checkpoints", "the object stayed")
+            raise _unsupported_operation("DeleteObjects", "removing old checkpoints", "the object was not deleted")
     finally:
         with _s3_operation("DeleteObject", "committing a file"):
             for file in (first, copy):
@@ -196,6 +196,6 @@ def _http_status(error: BaseException) -> int | None:
 def _unsupported_operation(
     operation: str, purpose: str, answer: str, fix: str = "Allow it in the bucket's policy"
 ) -> JobError:
-    message = f"the bucket does not do {operation} ({answer}), which the job needs for {purpose}. {fix}"
+    message = f"the bucket does not support {operation} ({answer}), which the job needs for {purpose}. {fix}"
     message += ", or use another store"
     return JobError(Reason.OUTPUT_NOT_WRITABLE, message, _OUTPUT)

@@ -31,7 +31,7 @@ from finetune_trainer.model.weight_changes import (
 )
 
 PEFT_PREFIX = "base_model.model."
-MERGE_WITH_PEFT = "merge it with PEFT, and name the merged model"
+MERGE_WITH_PEFT = "merge it with PEFT, and set model.uri to the merged model"
 _FACTOR = re.compile(r"(.+)\.(lora_[AB]\.weight|lora_embedding_[AB])")
 _ROWS = re.compile(r"(.+?)(\.token_adapter)?\.trainable_tokens_delta")
 _MAGNITUDES = re.compile(r"(.+)\.lora_magnitude_vector(\.weight)?")
@@ -181,7 +181,7 @@ class AdapterReader:
             raise base_mismatch(f"it changes {name:.200}, which its base does not have")
         if loaded.converter:
             problem = f"the adapter changes {name:.200}, which transformers now holds in another form"
-            raise unsupported(f"{problem}; merge it with the versions that made it, and name the merged model")
+            raise unsupported(f"{problem}; merge it with the library versions that made it, and train from the result")
         return loaded.name
 
 

@@ -131,7 +131,7 @@ def _load(file: Path) -> dict[str, Tensor]:
     try:
         return load_file(file)
     except SafetensorError as error:
-        raise damaged(file.name, "is cut short or damaged") from error
+        raise damaged(file.name, "is truncated or damaged") from error
 
 
 def _apply_ties(changes: Changes, model: Any, *, keeps_ties: bool) -> bool:
@@ -154,7 +154,7 @@ def _apply_ties(changes: Changes, model: Any, *, keeps_ties: bool) -> bool:
             continue
         if parameter is not head or len(names) > 2:
             problem = f"the adapter changes {' and '.join(names[:2])} differently, though its base ties them"
-            raise unsupported(f"{problem}; merge it with PEFT into an untied model, and name that")
+            raise unsupported(f"{problem}; merge it with PEFT into an untied model, and set model.uri to that")
         unties_head = True
     for name in [name for name, own in changes.items() if not own]:
         del changes[name]

@@ -35,7 +35,7 @@ def load_tower(architecture: Architecture, directory: Path, settings: BuildSetti
     )
     if missing := sorted(report["missing_keys"]):
         message = (
-            f"Its files lack {len(missing)} of the tower's weights, such as {missing[0]}. Name a whole checkpoint."
+            f"Its files lack {len(missing)} of the tower's weights, such as {missing[0]}. Use a complete checkpoint."
         )
         raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.model.uri")
     if settings.mesh.device.type == "cpu":

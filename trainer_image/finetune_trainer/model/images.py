@@ -63,7 +63,9 @@ class ImageInputs:
     def _features(self, inputs: Sequence[TowerInputs], count: int) -> Tensor:
         features = torch.cat([self.tower(own) for own in inputs], dim=1)
         if features.size(1) != count:
-            raise ValueError(f"the tower gives {features.size(1)} features where the processor's files mean {count}")
+            raise ValueError(
+                f"the vision tower returned {features.size(1)} features, but the processor expects {count}"
+            )
         return features
 
     def _as_encoder_outputs(self, features: Tensor) -> dict[str, Any]:

@@ -75,7 +75,7 @@ def load_weights(architecture: Architecture, directory: Path, settings: BuildSet
     if missing := sorted(report["missing_keys"]):
         message = (
             f"Its files lack {len(missing)} of {type(model).__name__}'s weights, such as {', '.join(missing[:3])}, "
-            "which would start at random. Name a complete checkpoint of a language model."
+            "which would be randomly initialized. Use a complete checkpoint of a language model."
         )
         raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.model.uri")
 

@@ -70,7 +70,7 @@ def resolved_lora(lora: LoraSpec, model: Any, adapter: EarlierAdapter | None) ->
     adapted = [path for path in updates if path not in on_experts]
     paths = list(target_layers(model, lora.target_modules)) if lora.target_modules else adapted
     if left_out := set(adapted) - set(paths):
-        message = f"the adapter also adapts {min(left_out)}; name that too, or leave the field out"
+        message = f"the adapter also adapts {min(left_out)}; add it to the list, or leave the field out"
         raise JobError(Reason.INVALID_SPEC, message, "spec.lora.targetModules")
     return lora.model_copy(update=own | {"target_modules": paths, "experts": lora.experts or bool(on_experts)})
 

@@ -29,7 +29,7 @@ class AbsentTower(nn.Module):
     """A placeholder device, which Qwen2-Audio reads before it checks whether the input has audio."""
 
     def forward(self, *_: object, **__: object) -> NoReturn:
-        raise NotImplementedError("it runs a tower for images or sound even on text")
+        raise NotImplementedError("it runs a vision or audio tower even on text-only input")
 
 
 @cache

@@ -245,7 +245,7 @@ class _Loop:
             return export_folders(self.spec)
         problems = unfinished_folders(self.attempt.output, earlier_files, self.spec)
         for name, problem in problems.items():
-            log.warning("%s, so %s/ is made from the checkpoint of step %d", problem, name, step)
+            log.warning("%s, so %s/ is exported from the checkpoint of step %d", problem, name, step)
         return list(problems)
 
     def _record(self, step: int, result: StepResult, seconds: float, held_out: HeldOutMetrics) -> None:

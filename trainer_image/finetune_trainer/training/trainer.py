@@ -23,7 +23,7 @@ from finetune_trainer.training.feed import Feed
 from finetune_trainer.training.image_feed import ImageFeed
 
 _LOST_HEAD = (
-    "When this run began, adding tokens replaced the model's head with its embedding. It goes on with that model, so "
+    "When this run began, adding tokens replaced the model's head with its embedding. It resumes with that model, so "
     "its loaded weights are unchecked. To keep the head, start again in a new output."
 )
 

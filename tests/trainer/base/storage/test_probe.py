@@ -72,7 +72,7 @@ def test_a_complete_store_passes_and_keeps_nothing(job, s3, s3_server, tmp_path)
 @pytest.mark.parametrize("operation", ["CopyObject", "DeleteObjects", "UploadPartCopy"])
 def test_a_bucket_that_lacks_an_operation_is_refused_by_its_name(job, s3, s3_server, intercept, operation):
     intercept(refusing(operation))
-    with pytest.raises(JobError, match=f"does not do {operation} .HTTP 501") as raised:
+    with pytest.raises(JobError, match=f"does not support {operation} .HTTP 501") as raised:
         probe_for_a_large_model(job.assignment(output={"uri": s3}))
 
     assert (raised.value.reason, objects_in(s3, s3_server)) == (Reason.OUTPUT_NOT_WRITABLE, [])

@@ -30,7 +30,7 @@ def storage_error(error: BaseException, field: str, *, writing: bool) -> JobErro
     """Returns the JobError that describes a storage error, or None if storage did not cause it."""
     cause = s3_cause(error)
     if cause and (code := _s3_code(cause)) in _S3_RATE_LIMITS:
-        return RateLimited(f"S3 limits the rate of requests ({code}); try again later", field)
+        return RateLimited(f"S3 is rate-limiting requests ({code}); try again later", field)
     classified = _classify_s3(cause, writing) if cause else _classify_disk(error, writing)
     return JobError(*classified, field) if classified else None
 

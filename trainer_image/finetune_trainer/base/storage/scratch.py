@@ -14,7 +14,7 @@ class MoreDiskNeeded(JobError):
 
     def __init__(self, size: int) -> None:
         message = (
-            f"{size / 2**30:.1f} GiB pass through the node's disk on their way to S3, which is more than the pod "
+            f"{size / 2**30:.1f} GiB must be staged on the node's disk for the upload to S3, more than the pod "
             "requested; request that much ephemeral-storage, or mount a volume at /tmp"
         )
         super().__init__(Reason.DISK_FULL, message, "spec.pod.resources")

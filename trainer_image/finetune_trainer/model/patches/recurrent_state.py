@@ -51,7 +51,7 @@ def pass_boundaries(model: nn.Module, kept_in_fp32: Collection[Slot], mesh: Mesh
     mixers, notes = recurrent_layers(model), []
     for kind, sample in {type(mixer): mixer for mixer in mixers}.items():
         if failure := first_failure(partial(_check_boundaries, sample, kept_in_fp32, mesh.device, dtype), mesh.world):
-            notes.append(f"{kind.__name__} runs one example at a time, because given their boundaries, {failure}.")
+            notes.append(f"{kind.__name__} runs one example at a time: with packed examples, {failure}.")
             continue
         for mixer in mixers:
             if type(mixer) is kind:

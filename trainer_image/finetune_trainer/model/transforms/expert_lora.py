@@ -11,7 +11,7 @@ from finetune_trainer.model.build import ModelBuild
 from finetune_trainer.model.experts import expert_stacks, is_routed
 from finetune_trainer.model.roles import Adapted
 
-_NOT_ADAPTED = "LoRA leaves this mixture's experts, which are most of its weights, as they are."
+_NOT_ADAPTED = "LoRA does not adapt this model's experts, which are most of its weights."
 
 
 def adapt_experts(build: ModelBuild) -> None:

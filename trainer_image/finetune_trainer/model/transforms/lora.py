@@ -35,7 +35,7 @@ def add_lora(build: ModelBuild) -> None:
     if not isinstance(role, Adapted):
         return
     if settings.earlier_adapter and settings.earlier_adapter.unties_head and not has_own_head(build.hf_model):
-        raise cannot_continue_adapter("it changes the head apart from the embedding that it is tied to")
+        raise cannot_continue_adapter("it changes the head and its tied embedding differently")
     config = lora_config(build.hf_model, role.lora, settings.new_token_ids, causal=settings.causal)
     with adapting_without_bitsandbytes():
         build.checkpoint_model = get_peft_model(build.hf_model, config, low_cpu_mem_usage=True)
