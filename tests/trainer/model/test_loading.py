@@ -1,4 +1,6 @@
-"""Each rank reads only its share, and gets the weights that the files hold."""
+"""Each rank reads only its shard, and gets the weights that the files hold."""
+
+import os
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from transformers import core_model_loading
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.model.assembly import build_model
+from finetune_trainer.model.loading import one_tensor_at_a_time
 from finetune_trainer.training import engine
 from support.engines import Case, whole
 from support.models import save_tiny_model, tiny_model
@@ -108,3 +111,16 @@ def test_a_rank_planned_for_gpus_that_finds_none_says_so(tmp_path, monkeypatch):
         Case(tmp_path, ROWS, plan={"vendor": "nvidia"}).train()
 
     assert raised.value.reason == Reason.GPU_NOT_FOUND
+
+
+@pytest.mark.parametrize("before", [None, "0", "1"])
+def test_serial_loading_restores_the_users_variable(monkeypatch, before):
+    variable = "HF_DEACTIVATE_ASYNC_LOAD"
+    monkeypatch.delenv(variable, raising=False)
+    if before is not None:
+        monkeypatch.setenv(variable, before)
+
+    with one_tensor_at_a_time():
+        assert os.environ[variable] == "1"
+
+    assert os.environ.get(variable) == before

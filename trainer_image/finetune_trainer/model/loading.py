@@ -117,11 +117,15 @@ def one_tensor_at_a_time() -> Iterator[None]:
 
     Its threads would otherwise read the whole model into memory ahead of the hook that shrinks each tensor.
     """
+    before = os.environ.get(_SERIAL_LOADING)
     os.environ[_SERIAL_LOADING] = "1"
     try:
         yield
     finally:
-        del os.environ[_SERIAL_LOADING]
+        if before is None:
+            del os.environ[_SERIAL_LOADING]
+        else:
+            os.environ[_SERIAL_LOADING] = before
 
 
 class _ShardedLoader:
