@@ -21,6 +21,7 @@ from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.model.roles import Frozen
 from finetune_trainer.packing.documents import next_token_document
 from finetune_trainer.packing.packer import Packer
+from support.engines import Case
 from support.models import save_tiny_model
 from support.ranks import run_ranks
 from support.records import job_spec
@@ -74,3 +75,18 @@ def test_a_frozen_model_gives_stocks_outputs_and_holds_nothing_for_training(tmp_
         torch.testing.assert_close(found, reference, rtol=1e-4, atol=0)
     else:
         assert (found - reference).norm() <= 2 * (stock_logprobs(folder, torch.bfloat16) - reference).norm()
+
+
+def test_inference_restores_the_mode_that_the_model_had(tmp_path):
+    case = Case(save_tiny_model(tmp_path), ROWS_OF_RANK[0])
+
+    def modes_after_inference():
+        engine, modes = case.engine(), {}
+        root = engine._accumulator._build.fsdp_root
+        for is_training in (True, False):
+            root.train(is_training)
+            engine.token_logprobs([next_token_document(*case.rows[0])])
+            modes[is_training] = {module.training for module in root.modules()}
+        return modes
+
+    assert run_ranks(1, modes_after_inference) == [{True: {True}, False: {False}}]

@@ -100,10 +100,13 @@ class Accumulator:
         """Switches dropout off. Where the plan has room for whole weights, they are gathered only once."""
         root = self._build.fsdp_root
         defer_communication(root, is_last=True, keep_gathered=self._build.settings.plan.keep_gathered)
+        was_training = root.training
         root.eval()
-        with self._build.compute_copies.in_use():
-            yield
-        root.train()
+        try:
+            with self._build.compute_copies.in_use():
+                yield
+        finally:
+            root.train(was_training)
         release_gathered(root)
 
     def _forward(self, loss: Callable[[Forward], T], micro_batch: MicroBatch, gradient_scale: torch.Tensor) -> T:
