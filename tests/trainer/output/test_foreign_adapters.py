@@ -40,7 +40,7 @@ def test_an_adapter_with_its_own_head_and_fewer_rows_gives_an_untied_model_of_th
     job = child(tmp_path, tmp_path / "adapter")
     job.train(2)
 
-    assert "no known kind: customers.csv" in caplog.text
+    assert "type is unknown: customers.csv" in caplog.text
     assert not list(job.output.rglob("customers.csv"))
     config = json.loads((job.output / "model/config.json").read_text())
     assert (config["tie_word_embeddings"], config["vocab_size"]) == (False, 501)
