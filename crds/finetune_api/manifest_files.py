@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from finetune_api.manifest_errors import invalid
-from finetune_api.text_encoding import detect_encoding
+from finetune_api.text_encoding import WINDOWS_1252, detect_encoding, find_mojibake
 
 MAX_MANIFEST_BYTES = 4 * 2**20
 STANDARD_INPUT = Path("-")
@@ -104,9 +104,14 @@ def _decode(content: bytes) -> str:
     """Decodes a manifest. Bytes that cannot be decoded are allowed in a comment, but refused in a key or a value."""
     encoding = detect_encoding(io.BytesIO(content)) or "utf-8"
     try:
-        return content.decode(encoding)
+        text = content.decode(encoding)
     except UnicodeDecodeError:
         text = content.decode(encoding, "replace")
+    else:
+        if encoding != WINDOWS_1252:
+            return text
+    if encoding == WINDOWS_1252 and find_mojibake(text):
+        text = content.decode("ascii", "replace")  # None of its other characters can be trusted either.
     for token in yaml.scan(text):
         if isinstance(token, yaml.ScalarToken) and "\ufffd" in token.value:
             problem = "this text is damaged or in an unknown encoding; save the file as UTF-8"

@@ -1,66 +1,63 @@
-"""Detects the encoding of a user's text file, in the same way for manifests and data files.
+"""Names the encoding of a user's text file, in the same way for manifests and data files."""
 
-charset_normalizer and chardet are not used, because they misread files that must be refused. Windows-1252 can decode
-nearly any bytes, so both choose it for UTF-8 with one damaged byte, and for a Russian word among English rows.
-"""
-
-import codecs
 import re
 from typing import IO
 
 WINDOWS_1252 = "cp1252"
 
-_HEAD_BYTES = 4096
-_CHUNK_BYTES = 2**20
-_ENOUGH_BYTES = 4000
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_BLOCK_BYTES = 4096
+_DECIDING_BYTES = 128
+_NOT_ASCII = re.compile(rb"[\x80-\xff]")
+
+# These classes describe decoded text. A continuation byte of UTF-8 decodes to one of _CONTINUATION.
+_CONTINUATION = f"[{bytes(range(0x80, 0xC0)).decode(WINDOWS_1252, 'ignore')}]"
+_PUNCTUATION = "\xa0\xad\u2018\u2019\u2013\u203a\u00d7«»„“”…—•·¡¿§€°²³®™"
+_MOJIBAKE = {
+    # An accented letter before punctuation, as in "Fuß“", is also valid UTF-8, but is ordinary text.
+    "looks like UTF-8, but the file also has bytes that are not": re.compile(
+        f"ï»¿|([ÂÃ]|â€){_CONTINUATION}|"
+        f"(?<![^\0-\x7f])(?![Ä-ß][{_PUNCTUATION}]|[à-ô][{_PUNCTUATION}]{{2}})"
+        f"([Ä-ß]{_CONTINUATION}|[à-ï]{_CONTINUATION}{{2}}|[ð-ô]{_CONTINUATION}{{3}})"
+    ),
+    # Western words have an accent here and there, while Cyrillic, Greek and Asian words have no ASCII in them at all.
+    "looks like a word in a code page other than Windows-1252": re.compile(
+        f"(?<![A-Za-z])[^\0-\x7f{_PUNCTUATION}]{{4,}}(?![A-Za-z])"
+    ),
 }
-_ASCII_RUN = re.compile(rb"[\x00-\x7f]+")
 
 
 def detect_encoding(stream: IO[bytes]) -> str | None:
-    """Returns the codec of a UTF-8, UTF-16, UTF-32 or Windows-1252 file.
+    """Returns the codec of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, or None if chardet names none of them.
 
-    Returns None for binary data, and for text that is clearly in another code page.
+    Windows-1252 can decode nearly any bytes, so check the text that it gives with `find_mojibake`.
     """
-    head = stream.read(_HEAD_BYTES)
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # In UTF-16 each ASCII character has a zero byte, always on the same side.
-    even_zeros, odd_zeros = head[::2].count(0), head[1::2].count(0)
-    fewer, more = sorted((even_zeros, odd_zeros))
-    if more > len(head) // 20 and more > 4 * fewer:
-        return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
-    if fewer + more > len(head) // 100 + 1:
-        return None
-    stream.seek(0)
-    return _utf8_or_windows_1252(_non_ascii_runs(stream))
+    import chardet  # Imported here, because the operator and most commands read no file.
+
+    sample = _sample(stream)
+    # ASCII is UTF-8, even if it quotes a web page that declares Windows-1252.
+    accepted = _UNICODE if sample.isascii() else (*_UNICODE, WINDOWS_1252)
+    return chardet.detect(sample, include_encodings=accepted, no_match_encoding=None, compat_names=False)["encoding"]
 
 
-def _non_ascii_runs(stream: IO[bytes]) -> list[bytes]:
-    """Returns a sample of the file's runs of non-ASCII bytes.
+def _sample(stream: IO[bytes]) -> bytes:
+    """Returns the file's first block and its first bytes beyond ASCII, which may be in its last line.
 
-    A file's only accent may be in its last line, so this keeps reading until the sample is large enough.
+    The sample ends soon after those, so that a damaged byte further down spoils its own row and not the whole file.
     """
-    # Each stretch of ASCII becomes one space. A character that lies across two chunks stays in one piece.
-    sample = b""
-    while len(sample) - sample.count(b" ") < _ENOUGH_BYTES and (chunk := stream.read(_CHUNK_BYTES)):
-        sample += b" " if chunk.isascii() else _ASCII_RUN.sub(b" ", chunk)
-    return sample.split(b" ")
+    head = block = stream.read(_BLOCK_BYTES)
+    while block and block.isascii():
+        block = stream.read(_BLOCK_BYTES)
+    sample = (head if block is head else head + block) + stream.read(_DECIDING_BYTES)
+    if first := _NOT_ASCII.search(sample):
+        sample = sample[: first.start() + _DECIDING_BYTES]
+    # chardet needs ten bytes to recognize UTF-16 that has no byte order mark.
+    return sample * 2 if len(sample) < 10 else sample
 
 
-def _utf8_or_windows_1252(runs: list[bytes]) -> str | None:
-    valid_text = b" ".join(runs).decode("utf-8", "ignore").replace(" ", "")
-    valid = len(valid_text)
-    invalid = sum(map(len, runs)) - len(valid_text.encode())
-    # Western words have an accent here and there, while Cyrillic, Greek and Asian words have no ASCII in them at all.
-    in_foreign_words = sum(len(run) // 4 * 4 for run in runs)
-    if valid >= invalid or (valid > invalid / 20 and in_foreign_words < invalid / 2):
-        return "utf-8"  # The invalid bytes are damage, which the reader reports with its line.
-    return None if in_foreign_words > invalid / 4 else WINDOWS_1252
+def find_mojibake(text: str) -> tuple[int, str] | None:
+    """Returns the offset and the cause, if text that was decoded as Windows-1252 is really in another encoding."""
+    for cause, pattern in _MOJIBAKE.items():
+        if found := pattern.search(text):
+            return found.start(), f"{found.group()[:20]!r} {cause}; save it as UTF-8"
+    return None
