@@ -4,23 +4,20 @@ import time
 
 from pydantic import ValidationError
 
-from finetune_api.assignment import Assignment
 from finetune_api.errors import ClusterError
 from finetune_api.output_choice import OutputAnswer, OutputQuestion
 from finetune_api.plan import PodPlacement
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_api.spec.pod import PodResources, PodSpec
 from finetune_api.status import FineTuneJobStatus
 from finetune_client.cluster import POLL_SECONDS, ClusterClient, Object
 from finetune_client.files.pod import GPU_TOLERATIONS, required_settings, running_pod
 from finetune_client.namespace_rules import namespace_rules
 from finetune_operator.inputs.defaults import with_defaults
+from finetune_operator.inputs.namespace_rules import NamespaceRules
 from finetune_operator.inputs.parents import with_parent
 from finetune_operator.inputs.settings import Settings
-from finetune_operator.manifests.admissible import admissible_resources
 from finetune_operator.manifests.children import without_trainer_keys
-from finetune_operator.manifests.pod import pod_spec
-from finetune_operator.manifests.volumes import claim_folders, config_map_folders
+from finetune_operator.manifests.pod import assignment_for, prepare_pod_spec
 
 _COMMAND = ["python", "-m", "finetune_trainer.launch.output_choice"]
 
@@ -40,13 +37,9 @@ def ask_pod(
         "labels": without_trainer_keys(spec.pod.labels),
         "annotations": without_trainer_keys(spec.pod.annotations),
     }
-    asked = PodResources(limits=spec.pod.resources.limits)  # The job's own requests are those of its trainer pods.
+    rules = namespace_rules(cluster)
     while True:
-        body = _pod_spec(name, with_parent(spec, known), question, settings, cluster.namespace)
-        (container,) = body["containers"]
-        container["resources"] = admissible_resources(
-            container["resources"], asked, namespace_rules(cluster), spec.pod.priority_class_name
-        )
+        body = _pod_spec(name, with_parent(spec, known), question, settings, cluster.namespace, rules)
         with running_pod(cluster, body, metadata, f"compare {name} with {spec.output.uri}", may_end=True) as pod:
             answer = _answer_of(cluster, pod)
         claim, mounted = answer.failure.claim if answer.failure else None, known.base_claims or []
@@ -56,16 +49,16 @@ def ask_pod(
         known = known.model_copy(update={"base_claims": [*mounted, claim]})
 
 
-def _pod_spec(name: str, spec: FineTuneJobSpec, question: OutputQuestion, settings: Settings, namespace: str) -> Object:
-    assignment = Assignment(
-        name=name,
-        spec=spec.model_copy(update={"pod": PodSpec()}),
-        owner="submit",
-        claims=claim_folders(spec),
-        config_maps=config_map_folders(spec),
-        grace_seconds=0,
-    )
-    body = pod_spec(spec, assignment, settings.placement.images.cpu, PodPlacement(), settings, namespace)
+def _pod_spec(
+    name: str,
+    spec: FineTuneJobSpec,
+    question: OutputQuestion,
+    settings: Settings,
+    namespace: str,
+    rules: NamespaceRules,
+) -> Object:
+    assignment = assignment_for(name, "submit", spec, grace_seconds=0)
+    body = prepare_pod_spec(spec, assignment, PodPlacement(), settings, namespace, rules)
     # Kubernetes would expand $(NAME) in an argument.
     body["containers"][0]["command"] = [*_COMMAND, question.model_dump_json().replace("$", "\\u0024")]
     return body | {"tolerations": [*GPU_TOLERATIONS, *body["tolerations"]]}

@@ -10,7 +10,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 from finetune_operator.inputs.namespace_rules import NamespaceRules
 from finetune_operator.inputs.settings import USUAL_GRACE_SECONDS, Settings
 from finetune_operator.manifests.admissible import admissible_resources
-from finetune_operator.manifests.pod import train_resources
+from finetune_operator.manifests.pod import requested_cores, train_resources
 from finetune_operator.placement.disk import DISK_RESOURCE
 from finetune_operator.placement.quantities import count, parse_quantity, size_text
 from finetune_operator.placement.saving import with_space_warning
@@ -33,6 +33,7 @@ def completed_plan(
     """
     plan = _with_admissible_resources(plan, spec, rules)
     _check_namespace_limits(plan, spec, rules)
+    plan = _with_thread_count(plan, spec)
     plan = _with_grace_period(plan, settings.timing.grace_period)
     return with_space_warning(plan, spec, facts.output if isinstance(facts, Facts) else None, output_capacity)
 
@@ -53,6 +54,19 @@ def _with_admissible_resources(plan: Plan, spec: FineTuneJobSpec, rules: Namespa
     pod = plan.pod.model_copy(update={fields[name]: requests[name] for name in requests} | {"limits": limits or None})
     reason = f"for the namespace's ResourceQuota or LimitRange, each pod {' and '.join(changes)}"
     return plan.model_copy(update={"pod": pod}).with_reason(reason)
+
+
+def _with_thread_count(plan: Plan, spec: FineTuneJobSpec) -> Plan:
+    """Adds the reason for a CPU job's thread count, which decides its speed."""
+    cores = requested_cores(train_resources(spec.pod.resources, plan, plan.pod))
+    if plan.vendor != "cpu" or cores is None:
+        return plan
+    if any(variable.name == "OMP_NUM_THREADS" for variable in spec.pod.env):
+        return plan.with_reason("threads: as OMP_NUM_THREADS in pod.env says")
+    return plan.with_reason(
+        f"threads: {max(1, cores // plan.processes_per_node)} for each rank, from the pod's CPU request of "
+        f"{plan.pod.cpu}; raise pod.resources.requests.cpu for more"
+    )
 
 
 def _check_namespace_limits(plan: Plan, spec: FineTuneJobSpec, rules: NamespaceRules) -> None:

@@ -6,7 +6,6 @@ from finetune_api import labels
 from finetune_api.assignment import Assignment
 from finetune_api.plan import Plan, PodPlacement
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_api.spec.pod import PodResources, PodSpec
 from finetune_operator.inputs.namespace_rules import NamespaceRules
 from finetune_operator.inputs.records import (
     KUEUE_PREFIX,
@@ -19,12 +18,19 @@ from finetune_operator.inputs.records import (
     with_prefix,
 )
 from finetune_operator.inputs.settings import USUAL_GRACE_SECONDS, Settings
-from finetune_operator.manifests.admissible import admissible_resources
 from finetune_operator.manifests.device_claims import DeviceClaim, attach
 from finetune_operator.manifests.names import attempt_labels, attempt_name, base_name, job_labels, owned
 from finetune_operator.manifests.network import INTERFACE_ANNOTATIONS, with_network
-from finetune_operator.manifests.pod import PROGRESS_PORT, inherited_labels, pod_metadata, pod_spec
-from finetune_operator.manifests.volumes import ANNOTATIONS_MOUNT, ANNOTATIONS_VOLUME, claim_folders, config_map_folders
+from finetune_operator.manifests.pod import (
+    PROGRESS_PORT,
+    assignment_for,
+    inherited_labels,
+    pod_metadata,
+    pod_spec,
+    prepare_pod_spec,
+    train_resources,
+)
+from finetune_operator.manifests.volumes import ANNOTATIONS_MOUNT, ANNOTATIONS_VOLUME
 from finetune_operator.placement.flavors import UNCONSTRAINED_TOPOLOGY, asks_for_topology
 from finetune_operator.placement.selectors import HOSTNAME_LABEL
 
@@ -32,16 +38,8 @@ VOLCANO = "volcano"
 
 
 def _assignment(job: JobRecord, spec: FineTuneJobSpec, number: int, grace: int | None, **training: Any) -> Assignment:
-    return Assignment(
-        name=job.name,
-        spec=spec.model_copy(update={"pod": PodSpec()}),
-        owner=job.uid,
-        attempt=number,
-        claims=claim_folders(spec),
-        config_maps=config_map_folders(spec),
-        grace_seconds=grace or USUAL_GRACE_SECONDS,
-        **training,
-    )
+    grace = grace or USUAL_GRACE_SECONDS
+    return assignment_for(job.name, job.uid, spec, attempt=number, grace_seconds=grace, **training)
 
 
 def prepare_pod(
@@ -55,15 +53,11 @@ def prepare_pod(
     metadata = pod_metadata(job, spec.pod, attempt_labels(job, "prepare", number))
     metadata["annotations"] = without_trainer_keys(metadata["annotations"])
     assignment = _assignment(job, spec, number, settings.timing.grace_period)
-    pod = pod_spec(spec, assignment, settings.placement.images.cpu, placement, settings, job.namespace)
-    (container,) = pod["containers"]
-    asked = PodResources(limits=spec.pod.resources.limits)  # The job's own requests are those of its trainer pods.
-    container["resources"] = admissible_resources(container["resources"], asked, rules, spec.pod.priority_class_name)
     return {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": metadata | owned(job, attempt_name(job, "prepare", number)),
-        "spec": pod,
+        "spec": prepare_pod_spec(spec, assignment, placement, settings, job.namespace, rules),
     }
 
 
@@ -142,7 +136,8 @@ def _trainer_pod(job: JobRecord, spec: FineTuneJobSpec, number: int, plan: Plan,
         train_on_cpu=settings.trainer.train_on_cpu,
     )
     assert plan.image, "a plan for a cluster names its image"
-    pod = pod_spec(spec, assignment, plan.image, plan.pod, settings, job.namespace)
+    resources = train_resources(spec.pod.resources, plan, plan.pod)
+    pod = pod_spec(spec, assignment, plan.image, plan.pod, resources, settings, job.namespace)
     pod["subdomain"] = base_name(job)
     pod["volumes"].append(ANNOTATIONS_VOLUME)
     pod["containers"][0]["volumeMounts"].append(ANNOTATIONS_MOUNT)

@@ -1,14 +1,18 @@
 """The pod spec that the prepare pod and the trainer pods share."""
 
+from typing import Any
+
 from finetune_api import labels
-from finetune_api.assignment import ASSIGNMENT_VARIABLE, DISK_VARIABLE, Assignment
+from finetune_api.assignment import ASSIGNMENT_VARIABLE, CORES_VARIABLE, DISK_VARIABLE, Assignment
 from finetune_api.plan import Plan, PodPlacement
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.pod import PodResources, PodSpec
 from finetune_api.status import Stage
+from finetune_operator.inputs.namespace_rules import NamespaceRules
 from finetune_operator.inputs.records import IMAGE_ANNOTATION, KUEUE_PREFIX, STOP_ANNOTATION, Body, JobRecord, PodRecord
 from finetune_operator.inputs.settings import Settings
-from finetune_operator.manifests.volumes import volumes_and_mounts
+from finetune_operator.manifests.admissible import admissible_resources
+from finetune_operator.manifests.volumes import claim_folders, config_map_folders, volumes_and_mounts
 from finetune_operator.placement.disk import DISK_RESOURCE, SCRATCH
 from finetune_operator.placement.quantities import parse_quantity
 
@@ -73,27 +77,50 @@ def pod_security_context(settings: Settings, namespace: str) -> Body:
     return restricted | settings.trainer.pod_security_context | settings.defaults_in(namespace).pod_security_context
 
 
+def assignment_for(name: str, owner: str, spec: FineTuneJobSpec, **fields: Any) -> Assignment:
+    """Returns what a pod is told. It leaves out the pod settings, whose variables may hold secrets."""
+    return Assignment(
+        name=name,
+        spec=spec.model_copy(update={"pod": PodSpec()}),
+        owner=owner,
+        claims=claim_folders(spec),
+        config_maps=config_map_folders(spec),
+        **fields,
+    )
+
+
+def prepare_pod_spec(
+    spec: FineTuneJobSpec,
+    assignment: Assignment,
+    placement: PodPlacement,
+    settings: Settings,
+    namespace: str,
+    rules: NamespaceRules,
+) -> Body:
+    asked = PodResources(limits=spec.pod.resources.limits)  # The job's own requests are those of its trainer pods.
+    wanted = _prepare_resources(spec.pod.resources, placement, settings)
+    resources = admissible_resources(wanted, asked, rules, spec.pod.priority_class_name)
+    return pod_spec(spec, assignment, settings.placement.images.cpu, placement, resources, settings, namespace)
+
+
 def pod_spec(
     spec: FineTuneJobSpec,
     assignment: Assignment,
     image: str,
     placement: PodPlacement,
+    resources: Body,
     settings: Settings,
     namespace: str,
 ) -> Body:
     pod, plan = spec.pod, assignment.plan
     stage: Stage = "train" if plan else "prepare"
-    if plan:
-        resources = train_resources(pod.resources, plan, placement)
-    else:
-        resources = _prepare_resources(pod.resources, placement, settings)
     volumes, mounts = volumes_and_mounts(spec)
     container = {
         "name": labels.CONTAINER,
         "image": pod.image or image,
         "imagePullPolicy": settings.trainer.image_pull_policy,
         "command": ["python", "-m", "finetune_trainer", stage],
-        "env": _variables(pod, assignment, placement),
+        "env": _variables(pod, assignment, placement, resources),
         "envFrom": [source.to_wire() for source in pod.env_from],
         "ports": [{"name": "progress", "containerPort": PROGRESS_PORT}] if plan else [],
         "resources": resources,
@@ -129,8 +156,10 @@ def _placement(pod: PodSpec, placement: PodPlacement) -> Body:
     }
 
 
-def _variables(pod: PodSpec, assignment: Assignment, placement: PodPlacement) -> list[Body]:
+def _variables(pod: PodSpec, assignment: Assignment, placement: PodPlacement, resources: Body) -> list[Body]:
     defaults = dict(_ENVIRONMENT)
+    if cores := requested_cores(resources):
+        defaults[CORES_VARIABLE] = str(cores)
     if not (assignment.plan and assignment.plan.gpus):
         defaults["NVIDIA_VISIBLE_DEVICES"] = "void"  # A CUDA image that asks for no GPU would otherwise see them all.
     if assignment.plan is None and placement.ephemeral_storage:
@@ -156,6 +185,12 @@ def train_resources(asked: PodResources, plan: Plan, placement: PodPlacement) ->
     gpus = {plan.resource_name: plan.processes_per_node} if plan.resource_name else {}
     devices = placement.network_resources or {}
     return {"requests": requests | asked.requests, "limits": devices | (placement.limits or {}) | asked.limits | gpus}
+
+
+def requested_cores(resources: Body) -> int | None:
+    """Returns a container's CPU request in whole cores, rounded down but at least 1, or None if it requests none."""
+    request = parse_quantity(resources["requests"].get("cpu", resources["limits"].get("cpu")))
+    return max(1, int(request)) if request else None
 
 
 def _prepare_resources(asked: PodResources, placement: PodPlacement, settings: Settings) -> Body:

@@ -16,7 +16,7 @@ _CORES_PER_RANK = 4
 _MAX_CPU_FRACTION = 0.4
 """The most CPU to request, as a fraction of the cores that go with the pod's GPUs, or of all on a CPU node.
 
-It is small so that the pod fits a busy node. A request is not a limit, so the trainer uses idle cores too.
+It is small so that the pod fits a busy node. The trainer runs one thread for each whole core that it requests.
 """
 _MAX_MEMORY_FRACTION = 0.85
 _GPU_PROCESS_MEMORY = 3 * GIB

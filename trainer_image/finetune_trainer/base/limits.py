@@ -6,11 +6,21 @@ from pathlib import Path
 
 import psutil
 
+from finetune_api.assignment import CORES_VARIABLE
+
 _CGROUP = Path("/sys/fs/cgroup")
 
 
 def threads_per_rank(ranks: int, cgroup: Path = _CGROUP) -> int:
+    """Returns a rank's share of the cores. A pod counts only those that it requested, or its own OMP_NUM_THREADS.
+
+    On a busy node a pod gets no more than its request, and threads beyond that spend their time waiting for each other.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if requested := os.environ.get(CORES_VARIABLE):
+        if (own := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+            return max(1, int(own))
+        cores = min(cores, int(requested))
     quota_and_period = _words(cgroup / "cpu.max")
     if not quota_and_period:  # cgroup v1 keeps the quota and the period in separate files.
         quota_and_period = _words(cgroup / "cpu/cpu.cfs_quota_us") + _words(cgroup / "cpu/cpu.cfs_period_us")
@@ -18,6 +28,12 @@ def threads_per_rank(ranks: int, cgroup: Path = _CGROUP) -> int:
         quota, period = map(int, quota_and_period)
         cores = min(cores, math.ceil(quota / period))
     return max(1, cores // ranks)
+
+
+def thread_environment(ranks: int) -> dict[str, str]:
+    """Returns the variables that size the thread pools of torch and of the tokenizers, with the user's own kept."""
+    threads = str(threads_per_rank(ranks))
+    return {name: os.environ.get(name, threads) for name in ("OMP_NUM_THREADS", "RAYON_NUM_THREADS")}
 
 
 def memory_limit(cgroup: Path = _CGROUP) -> int | None:

@@ -106,7 +106,7 @@ def combine(outcomes: dict[int, Outcome], crashes: list[Failure], stall: Failure
 def rank_environment(assignment: Assignment, plan: Plan) -> dict[str, str]:
     """Returns the ranks' environment: this process's variables, and defaults for those the user has not set."""
     defaults = {
-        "OMP_NUM_THREADS": str(limits.threads_per_rank(plan.processes_per_node)),
+        **limits.thread_environment(plan.processes_per_node),
         "PYTHONUNBUFFERED": "1",
         "TOKENIZERS_PARALLELISM": "false",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
