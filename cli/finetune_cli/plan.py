@@ -70,7 +70,8 @@ def plan(
         try:
             found = _from_cluster(manifest, connection.open(manifest.namespace).cluster)
         except ClusterError as error:
-            raise ClusterError(f"{error}. To plan without a cluster, pass --nodes nodes.yaml") from error
+            advice = "To plan without a cluster, pass --nodes nodes.yaml"
+            raise ClusterError(f"{error}. {advice}", error.status) from error
     facts: Facts | ModelFacts
     if nodes_file and not read_data:
         facts = facts_without_weights(manifest.spec.model, parse_mounts(mount))

@@ -1,6 +1,7 @@
 """A job's log: from its pods while they exist, and otherwise from its output."""
 
 import logging
+import re
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -53,14 +54,16 @@ def split_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _stored_log(cluster: ClusterClient, job: Job, rank: int | None) -> Iterator[bytes]:
-    """Yields the logs that the output holds for the node of `rank`, from every attempt."""
+    """Yields the logs that the output holds for the node of `rank`, or else the failed node, from every attempt."""
     attempt, parts = job.status.attempt, []
     with FileAccess(lambda: cluster) as access:
         if attempt and attempt.stage == "train":
             address = f"job://{job.name}/{LOGS_FOLDER}"
             folder, path = access.locate(address)
             entries = {entry.name: entry for entry in folder.children(path)} if folder.entry(path) else {}
-            parts = log_parts(entries, node=_node_of(rank or 0, job))
+            # A node that was lost early may have kept no log.
+            nodes = (_failed_node(job), 0) if rank is None else (_node_of(rank, job),)
+            parts = next(filter(None, (log_parts(entries, node) for node in nodes)), [])
             logs = Place(folder, path, address)
             boundary = symlink_boundary(logs)
             for part in parts:
@@ -70,9 +73,18 @@ def _stored_log(cluster: ClusterClient, job: Job, rank: int | None) -> Iterator[
             raise ClusterError(
                 f"{job.name} has no pod{of_rank} to read from, and kept no log. It is {_state(job)}", 404
             )
-        logger.info("Log from the job's output")
+        logger.info("Log from the job's output, of node %d", parts[0].node)
         for part in parts:
             yield folder.read(f"{path}/{part.name}", 0, None)
+
+
+def _failed_node(job: Job) -> int:
+    """Returns the node on which the latest attempt failed, or else 0. An Indexed Job puts it in its pods' names."""
+    attempt = job.status.attempt
+    if not (attempt and attempt.cause):
+        return 0
+    named = re.fullmatch(rf"{re.escape(attempt.name)}-(\d+)-\w+", attempt.cause.pod or "")
+    return int(named[1]) if named else 0
 
 
 def _is_suspended(job: Job) -> bool:

@@ -22,11 +22,11 @@ _NOT_COMPARED_WARNING = "%s is replaced without checking its output: %s"
 _SKIP_COMPARISON_ADVICE = "To skip the comparison, delete the job first"
 
 
-def with_moved_output(cluster: ClusterClient, manifest: Manifest) -> Manifest:
+def with_moved_output(manifest: Manifest, before: Job | None) -> Manifest:
     """Returns the manifest with the output to which --new-output moved the existing job of its name, if it did."""
-    body = None if manifest.has_generated_name else cluster.find_job(manifest.name)
-    if body and body["metadata"].get("annotations", {}).get(FIRST_OUTPUT_ANNOTATION) == manifest.spec.output.uri:
-        return _moved(manifest, Job(body).spec.output.uri)
+    annotations = before.body["metadata"].get("annotations", {}) if before else {}
+    if before and annotations.get(FIRST_OUTPUT_ANNOTATION) == manifest.spec.output.uri:
+        return _moved(manifest, before.spec.output.uri)
     return manifest
 
 
@@ -75,7 +75,7 @@ class Outputs:
         if not old.has_trained:
             return
         try:
-            failure = self._answer(index).failure
+            failure = self._answer(index, old).failure
         except ClusterError as error:
             # A pipeline that may only manage FineTuneJobs must be able to retry one, and a failed job is no loss.
             # The new job makes the same comparison before it touches the output.
@@ -95,16 +95,16 @@ class Outputs:
             raise JobError(failure.reason, message, failure.field)
         logger.warning(_NOT_COMPARED_WARNING, old.name, failure.message)
 
-    def _answer(self, index: int) -> OutputAnswer:
+    def _answer(self, index: int, before: Job | None = None) -> OutputAnswer:
         if index not in self._answers:
-            self._answers[index] = self._ask(index)
+            self._answers[index] = self._ask(index, before or self._job_with_same_name(self._manifests[index]))
         return self._answers[index]
 
-    def _ask(self, index: int) -> OutputAnswer:
+    def _ask(self, index: int, before: Job | None) -> OutputAnswer:
         from finetune_client.comparison_pod import ask_pod  # Its imports take a second, and few submissions need it.
 
         manifest = self._manifests[index]
-        name, spec, before = manifest.name, manifest.spec, self._job_with_same_name(manifest)
+        name, spec = manifest.name, manifest.spec
         known = FineTuneJobStatus(
             parent_uri=self._result_of(spec.model.parent_job) if spec.model.parent_job else None,
             model_cache_uri=before.status.model_cache_uri if before and before.spec.model == spec.model else None,

@@ -47,15 +47,19 @@ def submit_all(
     check_job_conflicts(manifests)
     for manifest in manifests:
         check_paths(cluster, manifest)
-    if replace and not new_output:
-        manifests = [with_moved_output(cluster, manifest) for manifest in manifests]
-    outputs = Outputs(cluster, manifests, may_move=new_output)
     if new_output:
+        outputs = Outputs(cluster, manifests, may_move=True)
         manifests = [outputs.with_usable_output(index) for index in range(len(manifests))]
+    # Choosing outputs can take minutes, in which a job may start to train. So the jobs are looked up after that.
+    existing = [_existing_job(cluster, manifest) for manifest in manifests]
+    if not new_output:
+        if replace:
+            manifests = list(map(with_moved_output, manifests, existing))
+        outputs = Outputs(cluster, manifests, may_move=False)
     checked = []
-    for index, manifest in enumerate(manifests):
-        is_outdated = new_output and outputs.has_stale_preparation(index)
-        checked.append(_check(cluster, manifest, replace=replace, new_output=new_output, is_outdated=is_outdated))
+    for index, (manifest, before) in enumerate(zip(manifests, existing, strict=True)):
+        outdated = new_output and outputs.has_stale_preparation(index)
+        checked.append(_check(cluster, manifest, before, replace=replace, new_output=new_output, is_outdated=outdated))
     for index, job in enumerate(checked):
         if job.replaced:
             outputs.check_replacement(index, job.replaced)
@@ -104,14 +108,23 @@ def _apply_object(cluster: ClusterClient, document: Object, *, dry_run: bool) ->
     cluster.request("PATCH", f"{root}{scope}/{resource['name']}/{name}", document, **query)
 
 
+def _existing_job(cluster: ClusterClient, manifest: Manifest) -> Job | None:
+    body = None if manifest.has_generated_name else cluster.find_job(manifest.name)
+    return Job(body) if body else None
+
+
 def _check(
-    cluster: ClusterClient, manifest: Manifest, *, replace: bool, new_output: bool, is_outdated: bool
+    cluster: ClusterClient,
+    manifest: Manifest,
+    before: Job | None,
+    *,
+    replace: bool,
+    new_output: bool,
+    is_outdated: bool,
 ) -> _Checked:
     if manifest.has_generated_name:
         return _Checked(manifest.document, Submitted(_write(cluster, manifest.document, _DRY_RUN), "created"))
     document = manifest.renamed(manifest.name).document
-    body = cluster.find_job(manifest.name)
-    before = Job(body) if body else None
     if before and before.awaits_first_step and (is_outdated or (replace and before.phase in _NOT_TRAINING_PHASES)):
         # Even with the same spec, it would train on the files as they were when it read them.
         return _as_replacement(cluster, before, document)

@@ -5,11 +5,14 @@ import json
 import struct
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import yaml
 
+from finetune_api.errors import ClusterError
 from finetune_api.manifest import load_manifest
+from finetune_client import client
 from support.commands import finetune
 from support.dra import allocated_claim, nvidia_gpu, resource_slice
 from support.placement import gpu_nodes, node
@@ -167,3 +170,12 @@ def test_the_saved_list_may_hold_resource_slices_and_claims(folder):
 
     assert (pool["gpu"], pool["gpus"], pool["free"], pool["notes"]) == ("H100", 8, 5, ["DRA class gpu.nvidia.com"])
     assert "1 x H100 (DRA class gpu.nvidia.com)" in finetune(*plan_arguments(folder)).out
+
+
+@pytest.mark.parametrize(("status", "code"), [(503, 1), (0, 1), (403, 2)])
+def test_a_cluster_that_is_down_has_another_exit_code_than_one_that_refuses(folder, monkeypatch, status, code):
+    monkeypatch.setattr(client, "ClusterClient", mock.Mock(side_effect=ClusterError("no answer", status)))
+    plan_arguments(folder)
+    result = finetune("plan", "-f", "job.yaml")
+
+    assert (result.code, "pass --nodes" in result.err) == (code, True)

@@ -6,6 +6,7 @@ import logging
 import shutil
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import yaml
@@ -15,7 +16,7 @@ from finetune_api.labels import FILE_ACCESS
 from finetune_api.manifest import load_manifest
 from finetune_api.outcome import Outcome
 from finetune_api.progress import Progress
-from finetune_client import Job, client
+from finetune_client import Job, client, comparison_pod
 from finetune_trainer.launch import stages
 from finetune_trainer.output.ownership import acquire_output, heartbeating
 from finetune_trainer.preparation.prepare import prepare
@@ -175,6 +176,13 @@ def test_replace_goes_ahead_on_the_same_files_and_on_an_output_that_was_deleted(
     mend(folder)
     assert on_claim("rm", "job://job", "--yes").code == 0
     assert submit("--replace", "--set", "training.maxSteps=3").out.endswith("/job replaced\n")
+
+
+def test_replace_looks_its_job_up_once(cluster):
+    cluster.get_job, cluster.list_jobs = mock.Mock(wraps=cluster.get_job), mock.Mock(wraps=cluster.list_jobs)
+
+    assert submit("--replace", "--dry-run").code == 0
+    assert (cluster.pods_made, cluster.get_job.call_count, cluster.list_jobs.call_count) == (1, 1, 0)
 
 
 def test_a_pipeline_without_the_right_to_make_pods_can_retry_its_job(cluster):
@@ -345,5 +353,7 @@ def test_the_base_of_an_adapter_on_another_claim_is_mounted_for_the_comparison(c
     manifest["spec"]["model"]["uri"] = "pvc://work/adapter"
     (folder / "job.yaml").write_text(yaml.safe_dump(manifest))
 
-    error = submit("--replace").err
+    with mock.patch.object(comparison_pod, "namespace_rules", wraps=comparison_pod.namespace_rules) as read_rules:
+        error = submit("--replace").err
+    assert read_rules.call_count == 1
     assert (cluster.pods_made, "ModelNotFound" in error, "pvc://models/absent" in error) == (2, True, True), error
