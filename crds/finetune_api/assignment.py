@@ -16,7 +16,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 
 ASSIGNMENT_VARIABLE = "FINETUNE_ASSIGNMENT"
 CORES_VARIABLE = "FINETUNE_CORES"
-"""This variable holds the pod's CPU request in whole cores, from which the trainer takes its thread count."""
+"""This variable holds a trainer pod's CPU request in whole cores, from which the trainer takes its thread count."""
 DISK_VARIABLE = "FINETUNE_DISK_BYTES"
 """This variable holds the prepare pod's disk request, if the operator would replace the pod to give it more.
 

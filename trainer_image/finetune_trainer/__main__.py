@@ -16,7 +16,6 @@ from pathlib import Path
 from finetune_api.assignment import ASSIGNMENT_VARIABLE, TERMINATION_LOG, Assignment
 from finetune_api.errors import JobError
 from finetune_api.outcome import Failure, Outcome
-from finetune_trainer.base.limits import thread_environment
 from finetune_trainer.launch.stages import prepare_stage, train_stage
 from finetune_trainer.launch.watchdog import guard_against_stalls
 from finetune_trainer.monitoring.logs import configure_logs
@@ -46,9 +45,6 @@ def main() -> int:
 
     guard_against_stalls("preparing" if stage == "prepare" else "starting or ending the ranks", end_stalled)
     if stage == "prepare":
-        os.environ.update(thread_environment(1))  # torch and the tokenizers read these later, as they load.
-        advice = "for more, raise the chart's trainer.prepareResources, or set OMP_NUM_THREADS in pod.env"
-        log.info("threads for preparing: %s; %s", os.environ["OMP_NUM_THREADS"], advice)
         outcome = prepare_stage(assignment, in_pod=True)
     else:
         outcome = train_stage(assignment, node_rank=int(os.environ.get("JOB_COMPLETION_INDEX", "0")))

@@ -158,7 +158,8 @@ def _placement(pod: PodSpec, placement: PodPlacement) -> Body:
 
 def _variables(pod: PodSpec, assignment: Assignment, placement: PodPlacement, resources: Body) -> list[Body]:
     defaults = dict(_ENVIRONMENT)
-    if cores := requested_cores(resources):
+    # The prepare pod's workers never wait for each other, so they may use the cores that its node has to spare.
+    if assignment.plan and (cores := requested_cores(resources)):
         defaults[CORES_VARIABLE] = str(cores)
     if not (assignment.plan and assignment.plan.gpus):
         defaults["NVIDIA_VISIBLE_DEVICES"] = "void"  # A CUDA image that asks for no GPU would otherwise see them all.
