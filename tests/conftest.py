@@ -17,6 +17,9 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 import pytest
 from hypothesis import settings
 
+from finetune_api.garbage_collection import reduce_full_collections
+
+reduce_full_collections()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from finetune_api.assignment import ASSIGNMENT_VARIABLE, TERMINATION_LOG, Assignment
 from finetune_api.errors import JobError
+from finetune_api.garbage_collection import reduce_full_collections
 from finetune_api.outcome import Failure, Outcome
 from finetune_trainer.launch.stages import prepare_stage, train_stage
 from finetune_trainer.launch.watchdog import guard_against_stalls
@@ -33,6 +34,7 @@ def main() -> int:
     if ASSIGNMENT_VARIABLE not in os.environ:
         parser.error(f"{ASSIGNMENT_VARIABLE} is not set; outside a cluster, use `finetune run`")
     configure_logs()
+    reduce_full_collections()
     try:
         assignment = Assignment.from_environment()
     except JobError as error:

@@ -13,6 +13,7 @@ from upath import UPath
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
+from finetune_api.garbage_collection import reduce_full_collections
 from finetune_api.output_choice import OutputAnswer, OutputQuestion, number_in_series, numbered
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import ModelSpec
@@ -194,6 +195,7 @@ def _output_of(assignment: Assignment) -> UPath:
 def main() -> None:
     """Runs in a pod. It takes the question as its only argument, and writes the answer as the termination message."""
     configure_logs()
+    reduce_full_collections()
     try:
         assignment = Assignment.from_environment()
     except JobError as error:

@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from finetune_api.assignment import Assignment
+from finetune_api.garbage_collection import reduce_full_collections
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.environment import OFFLINE
 from finetune_trainer.data.images.families import FAMILIES
@@ -42,7 +43,7 @@ def preflight_check(assignment: Assignment) -> None:
         directory = model_folder(assignment, preparation).local(weights=False)
         with (
             tempfile.TemporaryDirectory(prefix="finetune-") as scratch,
-            ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool,
+            ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn"), reduce_full_collections) as pool,
         ):
             futures = [
                 pool.submit(_find_execution_mode, directory, spec, has_images, Path(scratch), rank, ranks)
