@@ -114,6 +114,7 @@ run() {
     up
     load
     load_release
+    driver_unpack "$(sed -n 's/^FINETUNE_E2E_TRAINER_IMAGE=//p' "$STATE/images.env")"
   fi
   execute "$@"
 }

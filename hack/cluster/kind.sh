@@ -40,6 +40,9 @@ driver_down() {
   kind delete cluster --name "$NAME" --kubeconfig "$KUBECONFIG"
 }
 
+# Loading has already unpacked the image on every node.
+driver_unpack() { :; }
+
 driver_load() { kind load docker-image --name "$NAME" "$@"; }
 
 driver_on_node() { docker exec "$@"; }

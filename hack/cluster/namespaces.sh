@@ -98,19 +98,39 @@ start_nodes() {
   PAUSE_IMAGE=$("$REPO/hack/images.sh" buildah pause)
   driver_load "$PAUSE_IMAGE"
   echo "$PAUSE_IMAGE" >"$STATE/pause-image"
-  for node in "${NODES[@]}"; do
-    keep_images_in_memory "$node"
-    driver_start_node "$node"
-  done
+  keep_images_in_memory
+  for node in "${NODES[@]}"; do driver_start_node "$node"; done
   await 180 driver_exec kubectl wait --for=condition=Ready --timeout=0 "${NODES[@]/#/node/}"
 }
 
 # Writing and deleting a node's 3 GB of small files takes minutes on a slow disk.
 keep_images_in_memory() {
+  mkdir -p "$STATE/containerd"
   (($(awk '/^MemTotal/ {print $2}' /proc/meminfo) > 20 * 2 ** 20)) || return 0
-  mkdir -p "$STATE/$1/containerd"
-  inside mount -t tmpfs tmpfs "$STATE/$1/containerd"
+  inside mount -t tmpfs tmpfs "$STATE/containerd"
 }
+
+# Unpacking the trainer image takes most of a minute, so one node does it and the others get hard links to its files.
+# The image is unpacked under another name, so that the kubelets still pull it. This reboots the nodes.
+driver_unpack() {
+  local node first=${NODES[0]} alias=$1-unpacked
+  "$REPO/hack/images.sh" buildah tag "$1" "$alias"
+  driver_load "$alias"
+  inside nsenter --target "$(<"$STATE/$first.pid")" --mount -- \
+    ctr --namespace k8s.io images pull --plain-http "$alias" >/dev/null
+  for node in "${NODES[@]}"; do driver_kill_node "$node"; done
+  await 60 containerd_has_ended
+  for node in "${NODES[@]:1}"; do
+    inside rm -r "$STATE/containerd/$node"
+    inside cp --archive --link "$STATE/containerd/$first" "$STATE/containerd/$node"
+    # Layers never change, but containerd writes to its databases, so each node needs its own copy of those.
+    # shellcheck disable=SC2016  # expanded by the inner shell
+    inside find "$STATE/containerd/$node" -maxdepth 2 -name '*.db' -exec sh -ec 'cp "$0" "$0.new"; mv "$0.new" "$0"' {} \;
+  done
+  for node in "${NODES[@]}"; do driver_start_node "$node"; done
+}
+
+containerd_has_ended() { ! inside pgrep --exact --runstates R,S,D containerd; }
 
 driver_down() {
   local pid

@@ -40,7 +40,7 @@ END
 configure_containerd() {
   cat >"$home/containerd.toml" <<END
 version = 2
-root = "$home/containerd"
+root = "$STATE/containerd/$name"
 disabled_plugins = ["io.containerd.internal.v1.opt"]
 
 [plugins."io.containerd.grpc.v1.cri"]
