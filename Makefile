@@ -29,8 +29,10 @@ test-fast: venv clients ## The tests that need no cluster, download or trainer p
 test-local: venv clients ## The tests that need no cluster
 	$(YIELD) $(PYTEST) -m 'not e2e and not gpu'
 
+# Collecting the other files would import every model.
+test-e2e: E2E_TESTS = $(sort $(shell grep -rl --include='test_*.py' 'mark\.e2e' tests))
 test-e2e: images venv ## The tests that need a cluster, on a throwaway one
-	if hack/cluster.sh check; then hack/cluster.sh run pytest -m e2e; else $(BIN)/pytest -m e2e -rs; fi
+	if hack/cluster.sh check; then hack/cluster.sh run pytest -m e2e $(E2E_TESTS); else $(BIN)/pytest -m e2e -rs $(E2E_TESTS); fi
 
 # The two architectures take different attention kernels, and different ways through a mixture's experts.
 # The doctor is the longest test, and on two GPUs it checks all that it does on one.
@@ -43,7 +45,7 @@ test-cuda: ## The GPU tests, the kernels' compilation and a real job, on a stand
 lint: venv clients ## Style, types, import layers, scripts and workflows
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(YIELD) $(BIN)/mypy
+	$(YIELD) $(BIN)/mypy --cache-dir '$(FINETUNE_CACHE)/mypy'
 	$(BIN)/lint-imports
 	shellcheck --external-sources --source-path=SCRIPTDIR .ci/run hack/*.sh hack/cluster/*.sh
 	actionlint .github/workflows/*.yaml
