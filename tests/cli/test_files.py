@@ -19,7 +19,6 @@ from finetune_client.files.remote_folder import RemoteFolder
 from support.commands import finetune
 from support.records import run_record, step_metrics, write_run
 from support.runs import TinyJob
-from support.s3 import s3, s3_server  # noqa: F401
 
 FILES = {"empty": b"", "a b/$(é)*[1].csv": b"\0\r\n\xff", "a b/.hidden": b"x", "large": os.urandom(CHUNK_BYTES + 7)}
 
@@ -222,7 +221,7 @@ def test_a_connection_that_breaks_leaves_no_draft(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_output_on_s3_is_served_like_a_claim(tmp_path, s3):  # noqa: F811
+def test_an_output_on_s3_is_served_like_a_claim(tmp_path, s3):
     def copy(source, target):
         for file in copying.plan_copy(source, target, overwrite=False).copies:
             copying.copy_file(file, lambda size: None)
@@ -236,7 +235,7 @@ def test_an_output_on_s3_is_served_like_a_claim(tmp_path, s3):  # noqa: F811
 
 
 @pytest.mark.slow
-def test_an_output_on_s3_is_listed_and_deleted(s3, s3_server):  # noqa: F811
+def test_an_output_on_s3_is_listed_and_deleted(s3, s3_server):
     bucket, mine = s3_server.files, [f"{s3}/out-2/model/config.json", f"{s3}/out/checkpoints/mine"]
     for name, content in read(Path(__file__).parents[1] / "trainer/output/format_1/full-output").items():
         bucket.pipe_file(f"{s3}/out/{name}", content)

@@ -1,4 +1,4 @@
-"""A real S3 server, SeaweedFS, on loopback. Import both fixtures into a conftest.py and ask for `s3`."""
+"""A real S3 server, SeaweedFS, on loopback. A test asks for the fixture `s3`."""
 
 import json
 import os
@@ -38,8 +38,9 @@ class S3Server:
         )
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
+    """All tests share it, because a new server makes its first writers wait for 15 seconds."""
     if not _weed():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("SeaweedFS is not installed; `make test` installs it")
     with running_s3(tmp_path_factory.mktemp("s3")) as server:

@@ -16,7 +16,6 @@ from support.data import DataJob, chat, jsonl, marked, warned
 from support.hub import hub  # noqa: F401
 from support.images import save_picture, save_vision_model, turn
 from support.runs import TinyJob
-from support.s3 import s3, s3_server  # noqa: F401
 
 ANSWER = turn("assistant", "A cat")
 ROW = {"messages": [turn("user", None, "What is it?"), ANSWER], "images": ["pictures/a.png"]}
@@ -101,7 +100,7 @@ def test_images_beside_rows_on_the_hub_are_fetched(job, hub, owner):  # noqa: F8
 
 
 @pytest.mark.slow
-def test_images_beside_rows_on_s3_are_fetched(job, s3, s3_server):  # noqa: F811
+def test_images_beside_rows_on_s3_are_fetched(job, s3, s3_server):
     rows = jsonl([ROW, ROW | {"images": ["gone.png"]}, ROW | {"images": ["../../other/a.png"]}]).encode()
     content = (job.folder / "pictures/a.png").read_bytes()
     s3_server.files.pipe({f"{s3}/data/rows.jsonl": rows, f"{s3}/data/pictures/a.png": content})

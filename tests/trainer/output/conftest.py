@@ -1,1 +1,0 @@
-from support.s3 import s3, s3_server  # noqa: F401
