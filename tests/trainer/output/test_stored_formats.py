@@ -9,8 +9,8 @@ held out singly.
 """
 
 import json
+import logging
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -20,6 +20,7 @@ from finetune_api.assignment import Assignment
 from finetune_api.manifest import load_manifest
 from finetune_trainer.launch.stages import prepare_stage
 from finetune_trainer.preparation.verification import examples_are_intact
+from support.commands import finetune
 from support.exports import tensors_in
 from support.runs import TinyJob
 
@@ -71,17 +72,29 @@ def chats(tmp_path):
     return shutil.copytree(Path(__file__).parent / "format_1_chats", tmp_path / "stored")
 
 
-def resume(job):
-    """Returns the log of `finetune run`."""
-    finished = subprocess.run(job.command(), capture_output=True, text=True, check=False)
-    assert finished.returncode == 0, finished.stderr
-    assert job.record()["starts"][-1]["fromStep"] == 2
-    return finished.stderr
+@pytest.fixture
+def run(monkeypatch):
+    """`finetune run` in this process, which has already imported the libraries. The rank is a process of its own."""
+    monkeypatch.setattr(logging, "basicConfig", lambda **_: None)
+    return lambda job: finetune("run", "-f", job.manifest)
+
+
+@pytest.fixture
+def resume(run, caplog):
+    def resume(job):
+        """Returns the warnings of `finetune run`."""
+        caplog.clear()
+        code, _, error = run(job)
+        assert code == 0, error
+        assert job.record()["starts"][-1]["fromStep"] == 2
+        return caplog.text
+
+    return resume
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "has_cache"), [("think-block", True), ("held-out", True), ("held-out", False)])
-def test_a_run_whose_data_is_now_read_differently_goes_on_with_its_own_examples(chats, name, has_cache):
+def test_a_run_whose_data_is_now_read_differently_goes_on_with_its_own_examples(chats, resume, name, has_cache):
     job = TinyJob(chats / f"{name}.yaml")
     if not has_cache:
         shutil.rmtree(job.output / ".work")
@@ -94,7 +107,7 @@ def test_a_run_whose_data_is_now_read_differently_goes_on_with_its_own_examples(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("has_cache", [True, False])
-def test_a_run_whose_data_is_now_refused_goes_on_with_its_own_examples(chats, has_cache):
+def test_a_run_whose_data_is_now_refused_goes_on_with_its_own_examples(chats, resume, has_cache):
     job = TinyJob(chats / "lenient.yaml")
     if not has_cache:
         shutil.rmtree(job.output / ".work")
@@ -110,7 +123,7 @@ def test_a_run_whose_data_is_now_refused_goes_on_with_its_own_examples(chats, ha
 
 
 @pytest.mark.slow
-def test_without_its_cache_such_a_run_goes_on_with_the_new_examples(chats):
+def test_without_its_cache_such_a_run_goes_on_with_the_new_examples(chats, resume):
     job = TinyJob(chats / "think-block.yaml")
     shutil.rmtree(job.output / ".work")
 
@@ -124,10 +137,10 @@ def test_without_its_cache_such_a_run_goes_on_with_the_new_examples(chats):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["think-block", "held-out"])
-def test_edited_data_is_still_another_runs(chats, name):
+def test_edited_data_is_still_another_runs(chats, run, name):
     rows = chats / "data/training.jsonl"
     rows.write_text(rows.read_text().replace("It is", "It was"))
-    finished = subprocess.run(TinyJob(chats / f"{name}.yaml").command(), capture_output=True, text=True, check=False)
+    error = run(TinyJob(chats / f"{name}.yaml")).err
 
-    assert "OutputConflict" in finished.stderr
-    assert "on other data" in finished.stderr
+    assert "OutputConflict" in error
+    assert "on other data" in error
