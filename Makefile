@@ -16,8 +16,9 @@ PYTEST := env OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 12
 
-demo: venv ## Fine-tune a small model on a throwaway cluster, and compare its answers
-	@hack/demo.sh
+# The script sets up .venv itself, so that it can first say what it will install.
+demo: ## Fine-tune a small model on a throwaway cluster, and compare its answers. KEEP=1 keeps the cluster
+	@hack/demo.sh $(if $(filter-out 0,$(KEEP)),--keep)
 
 # Building the images and the cluster's tests are the longest chain, so they start first and the rest gives way to them.
 test: ## Every check and every test that needs no GPU
