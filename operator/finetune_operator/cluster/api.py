@@ -1,4 +1,8 @@
-"""Calls the API server through the official client, in plain JSON. Its typed models cost several times the CPU."""
+"""Calls the API server through the official client, in plain JSON. Its typed models cost several times the CPU.
+
+The client's informers would keep every pod and node whole, and its dynamic client would run API discovery and keep a
+cache file for a few types that are known in advance, so neither is used.
+"""
 
 import json
 import os

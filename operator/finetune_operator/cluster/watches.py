@@ -1,4 +1,13 @@
-"""Runs kopf, which keeps the watches open and feeds their events to the cache."""
+"""Runs kopf, which keeps the watches open and feeds their events to the cache.
+
+Only kopf's watches are used. Its create, update and timer handlers react to changes of one object, whereas a decision
+here depends on pods, Jobs, nodes and claims together. Its indexes are updated only by watch events, whereas the cache
+also takes lists and the replies to our own writes.
+
+Its peering needs a CRD of its own and pauses a standby replica's watches. Its Events have random names, so those of one
+second are listed out of order. Its probe server has no readiness or metrics, and its built-in logins fall back to
+~/.kube/config, which the operator must never use by accident.
+"""
 
 import asyncio
 import itertools

@@ -1,4 +1,7 @@
-"""Reads this rank's shard of the weights through transformers' own loader, which converts their names and shapes."""
+"""Reads this rank's shard of the weights through transformers' own loader, which converts their names and shapes.
+
+transformers' own FSDP loading is not used, because it fixes FSDP's units before LoRA has been added.
+"""
 
 import os
 import re

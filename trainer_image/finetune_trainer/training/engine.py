@@ -1,4 +1,8 @@
-"""The engine, which verifies and loads one rank's model and then takes optimizer steps."""
+"""The engine, which verifies and loads one rank's model and then takes optimizer steps.
+
+accelerate's `Accelerator` is not used, because it would own the data loader, gradient accumulation and checkpoints.
+Here packing decides the first two, and checkpoints need hashes and fencing.
+"""
 
 import logging
 import math

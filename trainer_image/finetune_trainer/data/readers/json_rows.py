@@ -1,4 +1,7 @@
-"""Streams rows from JSON Lines, JSON arrays and pretty-printed objects, which it tells apart by content."""
+"""Streams rows from JSON Lines, JSON arrays and pretty-printed objects, which it tells apart by content.
+
+ijson is not used, because it gives no line number for a row or an error, and refuses the NaN that pandas writes.
+"""
 
 import json
 import re

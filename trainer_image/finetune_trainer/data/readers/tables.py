@@ -1,4 +1,7 @@
-"""Reads CSV and TSV as spreadsheets save them. Every cell stays text."""
+"""Reads CSV and TSV as spreadsheets save them. Every cell stays text.
+
+`csv.Sniffer` is not used, because it fails on files with a title above the header, and on some plain ones.
+"""
 
 import csv
 import re

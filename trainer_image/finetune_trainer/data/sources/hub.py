@@ -1,4 +1,7 @@
-"""Lists and downloads from the Hugging Face Hub, with retries, and turns its errors into job errors."""
+"""Lists and downloads from the Hugging Face Hub, with retries, and turns its errors into job errors.
+
+`snapshot_download` is not used. When the hub is unreachable it may return an incomplete folder, where a job must retry.
+"""
 
 import logging
 import time

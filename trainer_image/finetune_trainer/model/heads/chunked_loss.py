@@ -1,6 +1,8 @@
 """The loss through the model's head, a chunk of tokens at a time, without ever holding all logits.
 
 In every function `hidden` holds only the trained tokens, and may hold none.
+
+torch's `linear_cross_entropy` is not used, because torch 2.11 lacks it and it has no soft cap.
 """
 
 from typing import Any, NamedTuple

@@ -1,4 +1,8 @@
-"""Writes and reads a checkpoint's tensors. Each rank writes one safetensors file, and any layout can load them."""
+"""Writes and reads a checkpoint's tensors. Each rank writes one safetensors file, and any layout can load them.
+
+`torch.distributed.checkpoint` is not used, because its index and its shards are pickles. Its safetensors writer builds
+a rank's whole file in memory, and its stager copies whole storages.
+"""
 
 import math
 from collections import defaultdict

@@ -2,6 +2,9 @@
 
 The export at the end of a run reads the model in memory and not the last checkpoint. A LoRA checkpoint has none of the
 base's weights, which merged/ needs, and the base's files may be gone by then.
+
+`save_pretrained` is not used. It needs the whole model on one rank, drops tensors that the class does not hold, and
+rewrites the config and the tokenizer in a form that older libraries misread.
 """
 
 from collections.abc import Callable
