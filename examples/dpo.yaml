@@ -45,7 +45,7 @@ spec:
   dataset:
     uri: configmap://bakery/pairs.jsonl
     evalUri: configmap://bakery/held-out.jsonl
-  lora: {}   # goes on training the first stage's adapter
+  lora: {}   # continues to train the first stage's adapter
   training:
     objective: dpo
     preference: {beta: 0.1}

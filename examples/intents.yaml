@@ -1,11 +1,12 @@
-# A classifier from a CSV with the columns text and category. docs/experiments.md sweeps it and goes on from it.
+# The job that docs/experiments.md sweeps. As written, it runs on the cluster of `make demo KEEP=1`.
+# On another cluster, create the claim `work`, name a model such as hf://Qwen/Qwen3-0.6B, and remove `resources`.
 apiVersion: finetune.dev/v1alpha1
 kind: FineTuneJob
 metadata:
   name: intents
 spec:
   model:
-    uri: hf://HuggingFaceTB/SmolLM2-135M-Instruct
+    uri: pvc://demo/model
   dataset:
     uri: pvc://work/tickets.csv
     columns: {prompt: text, completion: category}
@@ -17,3 +18,4 @@ spec:
   output:
     uri: pvc://work/intents
     select: best
+  resources: {gpus: 0}

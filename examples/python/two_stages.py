@@ -1,4 +1,4 @@
-"""Tries two learning rates, goes on from the better one, and prints the result. It fits into a notebook's cell."""
+"""Tries two learning rates, continues from the better one, and prints the result. It fits in a notebook's cell."""
 
 from finetune_client import Client
 

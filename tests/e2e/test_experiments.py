@@ -18,7 +18,7 @@ from support.workspace import ONE_THREAD
 pytestmark = pytest.mark.e2e
 
 MANUAL = (REPO / "docs/experiments.md").read_text(encoding="utf-8")
-INTENTS = {"When will my card arrive?": "card_arrival", "I lost my phone": "lost_phone"}
+INTENTS = {"Where is my parcel?": "delivery", "My brakes squeak.": "repair"}
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def manifest(workspace, tiny_model, tmp_path):
 
     workspace.add_folder("chat-model", save_tiny_tokenizer(shutil.copytree(tiny_model, tmp_path / "chat-model")))
     workspace.add_claim("models")
-    rows = [f'"{text} ({number})",{intent}\n' for number in range(200) for text, intent in INTENTS.items()]
+    rows = [f'"{text} ({number})",{intent}\n' for number in range(160) for text, intent in INTENTS.items()]
     (tmp_path / "tickets.csv").write_text("".join(["text,category\n", *rows]))
     job = yaml.safe_load((REPO / "examples/intents.yaml").read_text())
     pod = {"env": [*workspace.slow_down()["env"], ONE_THREAD]}
