@@ -1,4 +1,4 @@
-"""The cluster under test, reached through kubectl and helm and never through the user's own kubeconfig."""
+"""The cluster under test, which is never reached through the user's own kubeconfig."""
 
 import json
 import os
@@ -6,14 +6,18 @@ import signal
 import subprocess
 import time
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
+import kubernetes
 import pytest
 
 REPO = Path(__file__).parents[2]
 CHART = REPO / "charts" / "finetune-operator"
 RELEASE = "finetune-operator"
 OPERATOR_NAMESPACE = "finetune-system"
+# The tests would spend minutes waiting for the next poll of a job's progress. No timeout is shortened.
+QUICK_TIMING = ("timing.progress=1", "timing.backoff=2")
 
 
 def unavailable(why):
@@ -35,7 +39,7 @@ def wait_for(probe, what, timeout=300):
     deadline = time.monotonic() + timeout
     while not (value := probe()):
         assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
-        time.sleep(1)
+        time.sleep(0.5)
     return value
 
 
@@ -59,6 +63,16 @@ class Cluster:
         """One object, or None if it is absent."""
         text = self.kubectl("get", *arguments, "--ignore-not-found", "-o", "json").stdout
         return json.loads(text) if text else None
+
+    def job(self, namespace, name):
+        """One FineTuneJob. The tests poll this all the time, and starting kubectl costs twenty times the request."""
+        return self._custom_objects.get_namespaced_custom_object(
+            "finetune.dev", "v1alpha1", namespace, "finetunejobs", name, _request_timeout=120
+        )
+
+    @cached_property
+    def _custom_objects(self):
+        return kubernetes.client.CustomObjectsApi(kubernetes.config.new_client_from_config(self.kubeconfig))
 
     def list(self, *arguments):
         return json.loads(self.kubectl("get", *arguments, "-o", "json").stdout)["items"]
@@ -97,7 +111,7 @@ class Cluster:
         trainer = setting("TRAINER_IMAGE")
         values = [f"images.operator={setting('OPERATOR_IMAGE')}", f"images.cpu={trainer}"]
         self.restricted_namespace(OPERATOR_NAMESPACE)
-        flags = [f"--set={value}" for value in (*values, *settings)]
+        flags = [f"--set={value}" for value in (*values, *QUICK_TIMING, *settings)]
         flags += ["--reset-values", "--force-conflicts"]  # a test may have scaled the operator
         self.run("helm", "upgrade", "--install", RELEASE, chart, "-n", OPERATOR_NAMESPACE, *flags)
         rollout = self.kubectl("rollout", "status", "deploy", "-n", OPERATOR_NAMESPACE, "--timeout=240s", check=False)

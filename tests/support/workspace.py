@@ -112,7 +112,7 @@ class Workspace:
         self.cluster.patch("-n", self.namespace, "ftj", name, changes={"spec": spec})
 
     def status(self, name):
-        return self.cluster.get("-n", self.namespace, "ftj", name).get("status", {})
+        return self.cluster.job(self.namespace, name).get("status", {})
 
     def wait(self, name, holds, what, timeout=600):
         """Returns the first status for which `holds` is true, and gives up at once if the job ends otherwise."""
