@@ -155,6 +155,10 @@ class DataFacts(ApiModel):
     """Tokens in the median example."""
     eval_examples: int = Field(default=0, ge=0)
     """Examples held out for evaluation."""
+    graded_rows: int | None = Field(default=None, ge=1)
+    """The number of held-out rows whose prompts the model answers for the graders."""
+    longest_prompt: int | None = Field(default=None, ge=1)
+    """Tokens in the longest of those prompts."""
     images: ImageFacts | None = None
     warnings: list[Annotated[str, Field(max_length=MAX_WARNING_LENGTH)]] = Field(default=[], max_length=MAX_WARNINGS)
     """What was skipped, changed or left out, most important first. `finetune check` lists all of it."""

@@ -23,6 +23,7 @@ class BestMetric(ApiModel):
 
 
 LOWEST_LOSS = BestMetric(name="evalLoss", higher_is_better=False)
+HIGHEST_SCORE = BestMetric(name="evalScore", higher_is_better=True)
 BestMetricField = Annotated[BestMetric, Field(exclude_if=lambda metric: metric == LOWEST_LOSS)]
 """A field for the deciding metric. It is left out of the status and run.json when the metric is the loss."""
 

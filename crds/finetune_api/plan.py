@@ -110,6 +110,18 @@ class PodPlacement(ApiModel):
     """Whether Kueue's topology-aware scheduling assigns the nodes."""
 
 
+class Sampling(ApiModel):
+    """How each rank generates the answers that graders score."""
+
+    batch_tokens: int = Field(ge=1)
+    """The most tokens in a batch: its answers times the length of the longest prompt plus maxNewTokens. The KV cache
+    and the prompts' activations of that many tokens fit in memory. A longer prompt gets a batch of its own.
+    """
+    keep_gathered: bool
+    """Whether FSDP keeps the whole weights on each rank while it generates. Otherwise they are gathered for each token.
+    """
+
+
 class Plan(ApiModel):
     """The hardware and layout chosen for the job, and why."""
 
@@ -145,6 +157,7 @@ class Plan(ApiModel):
     """
     keep_gathered: bool = False
     """Whether FSDP keeps weights and gradients unsharded through a step, so that ranks communicate once a step."""
+    sampling: Sampling | None = None
     estimated_memory_bytes: int | None = Field(default=None, ge=0)
     """The estimated peak memory of one rank's tensors."""
     peak_tflops: float | None = Field(default=None, gt=0)

@@ -80,8 +80,8 @@ class StepProgress(ApiModel):
 
     step: int = Field(ge=0)
     """The number of completed steps."""
-    total_steps: int = Field(ge=1)
-    """Steps in the whole run."""
+    total_steps: int = Field(ge=0)
+    """Steps in the whole run. A job that only evaluates has 0."""
     loss: float | None = None
     """The loss of the latest step."""
     eval_loss: float | None = None

@@ -53,6 +53,7 @@ class Reason(StrEnum):
     STORAGE_UNAVAILABLE = "StorageUnavailable"
     FILES_CHANGED = "FilesChanged"
     NON_FINITE_LOSS = "NonFiniteLoss"
+    GRADER_FAILED = "GraderFailed"
     PEER_LOST = "PeerLost"
     STALLED = "Stalled"
     CRASHED = "Crashed"
@@ -87,5 +88,6 @@ NOT_RETRYABLE = BAD_INPUT | {
     Reason.EXPORT_CHECK_FAILED,
     Reason.DISK_FULL,
     Reason.NON_FINITE_LOSS,
+    Reason.GRADER_FAILED,
 }
 """Failures that would happen again after a restart with the same plan."""

@@ -213,6 +213,12 @@ spec:
                               type: string
                               description: The column that holds a row's image or images. By default, the column named images,
                                 image or image_url.
+                            answer:
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                              description: The column with which built-in graders compare the model's answer. By default,
+                                the column named answer, or else the row's own last answer.
                           type: object
                           x-kubernetes-validations:
                           - message: prompt and completion go together
@@ -221,7 +227,7 @@ spec:
                             rule: has(self.chosen) == has(self.rejected)
                           - message: name either prompt and completion, or messages, or text, or chosen and rejected
                             rule: '[has(self.completion), has(self.messages), has(self.text), has(self.chosen)].filter(x,
-                              x).size() in (has(self.images) ? [0, 1] : [1])'
+                              x).size() in (has(self.images) || has(self.answer) ? [0, 1] : [1])'
                         subset:
                           maxLength: 256
                           minLength: 1
@@ -296,6 +302,12 @@ spec:
                         type: string
                         description: The column that holds a row's image or images. By default, the column named images, image
                           or image_url.
+                      answer:
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                        description: The column with which built-in graders compare the model's answer. By default, the column
+                          named answer, or else the row's own last answer.
                     type: object
                     x-kubernetes-validations:
                     - message: prompt and completion go together
@@ -304,7 +316,7 @@ spec:
                       rule: has(self.chosen) == has(self.rejected)
                     - message: name either prompt and completion, or messages, or text, or chosen and rejected
                       rule: '[has(self.completion), has(self.messages), has(self.text), has(self.chosen)].filter(x, x).size()
-                        in (has(self.images) ? [0, 1] : [1])'
+                        in (has(self.images) || has(self.answer) ? [0, 1] : [1])'
                   subset:
                     maxLength: 256
                     minLength: 1
@@ -384,7 +396,7 @@ spec:
                   select:
                     default: last
                     description: Which step to export. last exports the final step, and best exports the step with the lowest
-                      held-out loss.
+                      held-out loss or, with graders, the highest score.
                     enum:
                     - last
                     - best
@@ -483,9 +495,10 @@ spec:
                     description: Passes over the data. By default 1, unless maxSteps is set.
                   maxSteps:
                     maximum: 100000000
-                    minimum: 1
+                    minimum: 0
                     type: integer
-                    description: The number of optimizer steps, instead of epochs. The data repeats as often as needed.
+                    description: The number of optimizer steps, instead of epochs. The data repeats as often as needed. With
+                      0 the job only evaluates the model, and trains and exports nothing.
                   batchSize:
                     maximum: 1000000
                     minimum: 1
@@ -550,7 +563,8 @@ spec:
                   earlyStoppingPatience:
                     minimum: 1
                     type: integer
-                    description: End the run after this many consecutive evaluations without a better held-out loss.
+                    description: End the run after this many consecutive evaluations without a better held-out loss or, with
+                      graders, score.
                 type: object
                 x-kubernetes-validations:
                 - message: set epochs or maxSteps, not both
@@ -571,6 +585,84 @@ spec:
                   maxGradNorm: 1.0
                   shuffle: true
                   seed: 0
+              graders:
+                items:
+                  description: One way to score an answer.
+                  properties:
+                    builtin:
+                      enum:
+                      - exact-match
+                      - contains
+                      - number
+                      - math
+                      - json
+                      - regex
+                      type: string
+                      description: A grader that needs no code. It gives 1 or 0, by comparing the answer with the row's answer
+                        column, or else with the row's own last answer.
+                    function:
+                      maxLength: 256
+                      pattern: ^[A-Za-z_][\w.-]*:[A-Za-z_][\w.]*$
+                      type: string
+                      description: A function in spec.code, written module:name. It has TRL's signature, f(prompts, completions,
+                        completion_ids, **columns), and returns a list with a number or None for each completion.
+                    pattern:
+                      maxLength: 1024
+                      minLength: 1
+                      type: string
+                      description: The regular expression of builtin regex, in Python's syntax.
+                    weight:
+                      default: 1
+                      description: The factor of this grader's result in an answer's score, which is the weighted sum over
+                        all graders.
+                      type: number
+                    timeoutSeconds:
+                      default: 120
+                      description: The time limit for one call of the grader.
+                      maximum: 3600
+                      minimum: 1
+                      type: integer
+                  type: object
+                  x-kubernetes-validations:
+                  - message: set either builtin or function
+                    rule: has(self.builtin) != has(self.function)
+                  - message: builtin regex needs a pattern, and no other grader takes one
+                    rule: has(self.pattern) == (has(self.builtin) && self.builtin == 'regex')
+                maxItems: 16
+                minItems: 1
+                type: array
+                description: How answers are scored. With graders, the model answers each held-out prompt before step 1 and
+                  at every evaluation. The mean score is evalScore, which then decides output.select best, early stopping
+                  and the verdict.
+              code:
+                description: The Python code that holds the job's grader functions. It runs in the job's pods.
+                properties:
+                  uri:
+                    description: A .py file or a folder, at any address that a dataset may have, such as configmap://graders/rewards.py.
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                required:
+                - uri
+                type: object
+              generation:
+                description: How the model generates the answers that graders score.
+                properties:
+                  maxNewTokens:
+                    default: 256
+                    description: The most tokens in one answer, including its end token. A longer answer is truncated, and
+                      graded as it is.
+                    maximum: 1048576
+                    minimum: 1
+                    type: integer
+                  temperature:
+                    default: 1
+                    description: The temperature at which answers are sampled for training. Held-out answers are always greedy.
+                    exclusiveMinimum: true
+                    maximum: 100
+                    type: number
+                    minimum: 0
+                type: object
               resources:
                 description: Limits on the hardware that the operator may choose.
                 properties:
@@ -1253,7 +1345,15 @@ spec:
             - message: output.select best and training.earlyStoppingPatience need held-out rows; set dataset.evalFraction
                 or evalUri
               rule: (self.output.select == 'last' && !has(self.training.earlyStoppingPatience)) || has(self.dataset.evalUri)
-                || (has(self.dataset.evalFraction) && self.dataset.evalFraction > 0.0)
+                || (has(self.dataset.evalFraction) && self.dataset.evalFraction > 0.0) || (has(self.training.maxSteps) &&
+                self.training.maxSteps == 0)
+            - message: graders score the answers to held-out rows; set dataset.evalFraction or evalUri
+              rule: '!has(self.graders) || has(self.dataset.evalUri) || (has(self.dataset.evalFraction) && self.dataset.evalFraction
+                > 0.0) || (has(self.training.maxSteps) && self.training.maxSteps == 0)'
+            - message: 'generation has no effect without graders; add graders: [{builtin: exact-match}]'
+              rule: '!has(self.generation) || has(self.graders)'
+            - message: a masked language model generates no answers for graders to score; remove graders
+              rule: '!has(self.graders) || self.training.objective != ''masked-lm'''
             - message: 'model.quantization needs lora, since 4-bit weights cannot be trained; add lora: {}'
               rule: '!has(self.model.quantization) || has(self.lora)'
           status:
@@ -1542,6 +1642,12 @@ spec:
                       evalExamples:
                         description: Examples held out for evaluation.
                         type: integer
+                      gradedRows:
+                        type: integer
+                        description: The number of held-out rows whose prompts the model answers for the graders.
+                      longestPrompt:
+                        type: integer
+                        description: Tokens in the longest of those prompts.
                       images:
                         description: The images in the data.
                         properties:
@@ -1642,6 +1748,19 @@ spec:
                     description: Whether FSDP keeps weights and gradients unsharded through a step, so that ranks communicate
                       once a step.
                     type: boolean
+                  sampling:
+                    description: How each rank generates the answers that graders score.
+                    properties:
+                      batchTokens:
+                        description: 'The most tokens in a batch: its answers times the length of the longest prompt plus
+                          maxNewTokens. The KV cache and the prompts'' activations of that many tokens fit in memory. A longer
+                          prompt gets a batch of its own.'
+                        type: integer
+                      keepGathered:
+                        description: Whether FSDP keeps the whole weights on each rank while it generates. Otherwise they
+                          are gathered for each token.
+                        type: boolean
+                    type: object
                   estimatedMemoryBytes:
                     type: integer
                     description: The estimated peak memory of one rank's tensors.
@@ -1946,7 +2065,7 @@ spec:
                     description: The number of completed steps.
                     type: integer
                   totalSteps:
-                    description: Steps in the whole run.
+                    description: Steps in the whole run. A job that only evaluates has 0.
                     type: integer
                   loss:
                     type: number
@@ -2118,6 +2237,16 @@ spec:
         - rule: 'has(self.spec.training) ? has(oldSelf.spec.training) && self.spec.training == oldSelf.spec.training : !(has(oldSelf.spec.training))'
           message: training cannot change; create a new job with its own output
           fieldPath: .spec.training
+        - rule: 'has(self.spec.graders) ? has(oldSelf.spec.graders) && self.spec.graders == oldSelf.spec.graders : !(has(oldSelf.spec.graders))'
+          message: graders cannot change; create a new job with its own output
+          fieldPath: .spec.graders
+        - rule: 'has(self.spec.code) ? has(oldSelf.spec.code) && self.spec.code == oldSelf.spec.code : !(has(oldSelf.spec.code))'
+          message: code cannot change; create a new job with its own output
+          fieldPath: .spec.code
+        - rule: 'has(self.spec.generation) ? has(oldSelf.spec.generation) && self.spec.generation == oldSelf.spec.generation
+            : !(has(oldSelf.spec.generation))'
+          message: generation cannot change; create a new job with its own output
+          fieldPath: .spec.generation
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase in [''Pending'', ''Suspended'']
             || (has(self.spec.resources) ? has(oldSelf.spec.resources) && self.spec.resources == oldSelf.spec.resources :
             !(has(oldSelf.spec.resources)))'

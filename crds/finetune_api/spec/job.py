@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from finetune_api.base import ApiModel, cel_rules
 from finetune_api.spec.fields import Affects, Edit
+from finetune_api.spec.grading import MAX_GRADERS, CodeSpec, GenerationSpec, Grader
 from finetune_api.spec.hardware import ResourcesSpec, RuntimeSpec
 from finetune_api.spec.output import CheckpointSpec, MonitoringSpec, OutputSpec
 from finetune_api.spec.pod import PodSpec
@@ -16,6 +17,13 @@ MAX_SECONDS = 2**31 - 1
 
 _NEEDS_HELD_OUT_ROWS = (
     "output.select best and training.earlyStoppingPatience need held-out rows; set dataset.evalFraction or evalUri"
+)
+_NOTHING_TO_GRADE = "graders score the answers to held-out rows; set dataset.evalFraction or evalUri"
+_GENERATION_NEEDS_GRADERS = "generation has no effect without graders; add graders: [{builtin: exact-match}]"
+_GRADERS_NEED_A_GENERATOR = "a masked language model generates no answers for graders to score; remove graders"
+_HOLDS_OUT_ROWS = (
+    "has(self.dataset.evalUri) || (has(self.dataset.evalFraction) && self.dataset.evalFraction > 0.0)"
+    " || (has(self.training.maxSteps) && self.training.maxSteps == 0)"
 )
 _QUANTIZATION_NEEDS_LORA = "model.quantization needs lora, since 4-bit weights cannot be trained; add lora: {}"
 
@@ -37,10 +45,12 @@ class FineTuneJobSpec(ApiModel):
                 "flash attention needs a GPU; with resources.gpus 0 set runtime.attention to auto or sdpa",
             ),
             (
-                "(self.output.select == 'last' && !has(self.training.earlyStoppingPatience))"
-                " || has(self.dataset.evalUri) || (has(self.dataset.evalFraction) && self.dataset.evalFraction > 0.0)",
+                f"(self.output.select == 'last' && !has(self.training.earlyStoppingPatience)) || {_HOLDS_OUT_ROWS}",
                 _NEEDS_HELD_OUT_ROWS,
             ),
+            (f"!has(self.graders) || {_HOLDS_OUT_ROWS}", _NOTHING_TO_GRADE),
+            ("!has(self.generation) || has(self.graders)", _GENERATION_NEEDS_GRADERS),
+            ("!has(self.graders) || self.training.objective != 'masked-lm'", _GRADERS_NEED_A_GENERATOR),
             ("!has(self.model.quantization) || has(self.lora)", _QUANTIZATION_NEEDS_LORA),
         )
     )
@@ -50,6 +60,14 @@ class FineTuneJobSpec(ApiModel):
     output: OutputSpec
     lora: LoraSpec | None = None
     training: TrainingSpec = TrainingSpec()
+    graders: Annotated[list[Grader] | None, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = Field(
+        default=None, min_length=1, max_length=MAX_GRADERS
+    )
+    """How answers are scored. With graders, the model answers each held-out prompt before step 1 and at every
+    evaluation. The mean score is evalScore, which then decides output.select best, early stopping and the verdict.
+    """
+    code: CodeSpec | None = None
+    generation: GenerationSpec | None = None
     resources: ResourcesSpec = ResourcesSpec()
     runtime: RuntimeSpec = RuntimeSpec()
     checkpoint: CheckpointSpec = CheckpointSpec()
@@ -83,7 +101,13 @@ class FineTuneJobSpec(ApiModel):
 
     @property
     def needs_held_out_rows(self) -> bool:
-        return self.output.select == "best" or self.training.early_stopping_patience is not None
+        selects = self.output.select == "best" or self.training.early_stopping_patience is not None
+        return selects or bool(self.graders) or self.training.only_evaluates
+
+    @property
+    def holds_out_all_rows(self) -> bool:
+        """Whether the whole dataset is evaluated, as in a job of no steps that names no held-out rows."""
+        return self.training.only_evaluates and not (self.dataset.eval_uri or self.dataset.eval_fraction)
 
     def with_output(self, uri: str) -> Self:
         return self.model_copy(update={"output": self.output.model_copy(update={"uri": uri})})
@@ -91,12 +115,22 @@ class FineTuneJobSpec(ApiModel):
     def resolved(self) -> Self:
         """Returns a copy with the defaults that depend on other fields filled in."""
         training = self.training.resolved(lora=self.lora is not None)
-        return self.model_copy(update={"training": training})
+        generation = self.generation or (GenerationSpec() if self.graders else None)
+        return self.model_copy(update={"training": training, "generation": generation})
 
     @model_validator(mode="after")
     def _has_held_out_rows(self) -> Self:
-        if self.needs_held_out_rows and not (self.dataset.eval_uri or self.dataset.eval_fraction):
-            raise ValueError(_NEEDS_HELD_OUT_ROWS)
+        has_rows = self.dataset.eval_uri or self.dataset.eval_fraction or self.holds_out_all_rows
+        if self.needs_held_out_rows and not has_rows:
+            raise ValueError(_NOTHING_TO_GRADE if self.graders else _NEEDS_HELD_OUT_ROWS)
+        return self
+
+    @model_validator(mode="after")
+    def _can_generate(self) -> Self:
+        if self.generation and not self.graders:
+            raise ValueError(_GENERATION_NEEDS_GRADERS)
+        if self.graders and self.training.objective == "masked-lm":
+            raise ValueError(_GRADERS_NEED_A_GENERATOR)
         return self
 
     @model_validator(mode="after")

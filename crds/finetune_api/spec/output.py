@@ -19,7 +19,9 @@ class OutputSpec(ApiModel):
     merged: Annotated[bool, Edit.NEVER, Affects.NOTHING] = False
     """With LoRA, also write merged/: the base model with the adapter merged into its weights."""
     select: Annotated[Literal["last", "best"], Edit.NEVER, Affects.RESULT] = "last"
-    """Which step to export. last exports the final step, and best exports the step with the lowest held-out loss."""
+    """Which step to export. last exports the final step, and best exports the step with the lowest held-out loss or,
+    with graders, the highest score.
+    """
 
     @field_validator("uri")
     @classmethod

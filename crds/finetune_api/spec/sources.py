@@ -14,7 +14,7 @@ _Token = Annotated[str, Field(min_length=1, max_length=128, pattern=r"\S")]
 _Name = Annotated[str, Field(min_length=1, max_length=256)]
 _System = Annotated[str, Field(min_length=1, max_length=MAX_SYSTEM_LENGTH)]
 _RowCount = Annotated[int, Field(ge=1)]
-_DATA_SCHEMES: tuple[Scheme, ...] = ("hf", "pvc", "s3", "configmap", "path")
+DATA_SCHEMES: tuple[Scheme, ...] = ("hf", "pvc", "s3", "configmap", "path")
 _PROMPT_WITH_COMPLETION = "prompt and completion go together"
 _CHOSEN_WITH_REJECTED = "chosen and rejected go together"
 _ONE_SHAPE = "name either prompt and completion, or messages, or text, or chosen and rejected"
@@ -74,8 +74,8 @@ class ModelSpec(ApiModel):
 
 
 class Columns(ApiModel):
-    """Which columns hold the examples: prompt and completion, messages, text, or chosen and rejected. If only images is
-    set, the other columns are detected.
+    """Which columns hold the examples: prompt and completion, messages, text, or chosen and rejected. If only images or
+    answer is set, the other columns are detected.
     """
 
     model_config = ConfigDict(
@@ -84,7 +84,7 @@ class Columns(ApiModel):
             ("has(self.chosen) == has(self.rejected)", _CHOSEN_WITH_REJECTED),
             (
                 "[has(self.completion), has(self.messages), has(self.text), has(self.chosen)].filter(x, x).size() "
-                "in (has(self.images) ? [0, 1] : [1])",
+                "in (has(self.images) || has(self.answer) ? [0, 1] : [1])",
                 _ONE_SHAPE,
             ),
         )
@@ -105,6 +105,10 @@ class Columns(ApiModel):
     """The column that holds the rejected answer of a preference pair."""
     images: str | None = Field(default=None, min_length=1, max_length=256)
     """The column that holds a row's image or images. By default, the column named images, image or image_url."""
+    answer: str | None = Field(default=None, min_length=1, max_length=256)
+    """The column with which built-in graders compare the model's answer. By default, the column named answer, or else
+    the row's own last answer.
+    """
 
     @property
     def determines_format(self) -> bool:
@@ -117,7 +121,7 @@ class Columns(ApiModel):
         if self.chosen is None and (self.prompt is None) != (self.completion is None):
             raise ValueError(_PROMPT_WITH_COMPLETION)
         shapes = sum(column is not None for column in (self.completion, self.messages, self.text, self.chosen))
-        if shapes > 1 or not (shapes or self.images):
+        if shapes > 1 or not (shapes or self.images or self.answer):
             raise ValueError(_ONE_SHAPE)
         return self
 
@@ -150,7 +154,7 @@ class DataSource(ApiModel):
     @field_validator("uri")
     @classmethod
     def _readable(cls, uri: str) -> str:
-        parse_uri(uri, _DATA_SCHEMES)
+        parse_uri(uri, DATA_SCHEMES)
         return uri
 
 
@@ -204,7 +208,7 @@ class DatasetSpec(ApiModel):
     @classmethod
     def _readable(cls, uri: str | None) -> str | None:
         if uri is not None:
-            parse_uri(uri, _DATA_SCHEMES)
+            parse_uri(uri, DATA_SCHEMES)
         return uri
 
     @model_validator(mode="after")

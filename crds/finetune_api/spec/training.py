@@ -101,8 +101,10 @@ class TrainingSpec(ApiModel):
     preference: Annotated[PreferenceSpec | None, Edit.NEVER, Affects.RESULT] = None
     epochs: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=10_000)
     """Passes over the data. By default 1, unless maxSteps is set."""
-    max_steps: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=100_000_000)
-    """The number of optimizer steps, instead of epochs. The data repeats as often as needed."""
+    max_steps: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=0, le=100_000_000)
+    """The number of optimizer steps, instead of epochs. The data repeats as often as needed. With 0 the job only
+    evaluates the model, and trains and exports nothing.
+    """
     batch_size: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=1_000_000)
     """The global batch size: examples in one step, over all ranks. By default 32, unless tokensPerStep is set."""
     tokens_per_step: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=1_000_000_000)
@@ -133,7 +135,7 @@ class TrainingSpec(ApiModel):
     seed: Annotated[int, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = Field(default=0, ge=0, le=2**32 - 1)
     """The random seed for the order of examples, the choice of held-out rows, LoRA's initial values and dropout."""
     early_stopping_patience: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1)
-    """End the run after this many consecutive evaluations without a better held-out loss."""
+    """End the run after this many consecutive evaluations without a better held-out loss or, with graders, score."""
 
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:
@@ -154,6 +156,10 @@ class TrainingSpec(ApiModel):
         if self.preference.gamma != PreferenceSpec().gamma and self.objective != "simpo":
             raise ValueError(_GAMMA_NEEDS_SIMPO)
         return self
+
+    @property
+    def only_evaluates(self) -> bool:
+        return self.max_steps == 0
 
     @property
     def trains_on_pairs(self) -> bool:

@@ -1,6 +1,6 @@
 """The types of what preparation leaves in the output's .work folder, and of what training gets from there."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -9,6 +9,7 @@ from finetune_api.base import ApiModel
 from finetune_api.facts import DataFacts, Facts
 from finetune_api.paths import ConfinedPath
 from finetune_trainer.data.examples import Examples
+from finetune_trainer.data.held_out_rows import HeldOutRow
 from finetune_trainer.data.sources.model_identity import KnownFiles, KnownModel
 from finetune_trainer.data.sources.parent import Parent
 
@@ -90,6 +91,10 @@ class Prepared:
     adapter: StartingAdapter | None = None
     prompts_file: Path | None = None
     """The hashes of the trained prompts. Examples that were made under the lenient rules may lack them."""
+    held_out_rows: list[HeldOutRow] = field(default_factory=list)
+    """The rows whose prompts the model answers. A job without graders has none."""
+    code_dir: Path | None = None
+    """The local copy of spec.code, from which grader functions are imported."""
 
     @cached_property
     def base_files(self) -> KnownFiles:

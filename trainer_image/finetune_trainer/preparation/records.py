@@ -10,6 +10,7 @@ from finetune_trainer.base.storage.entries import content_key, local_copy, write
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve, work_folder
 from finetune_trainer.data.examples import Examples
+from finetune_trainer.data.held_out_rows import read_held_out_rows
 from finetune_trainer.data.prepared import RECORD_FILE, TOKENIZER_FOLDER, DataRecord, PreparationResult, Prepared
 from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
 from finetune_trainer.data.sources.model_identity import KnownModel, identify
@@ -100,5 +101,6 @@ def open_prepared(assignment: Assignment) -> Prepared:
         inputs_hash=preparation.inputs_hash,
         token_rules=preparation.token_rules,
         vocabulary_size=preparation.vocabulary_size,
+        held_out_rows=read_held_out_rows(folder),
         prompts_file=folder / PROMPTS_FILE if (folder / PROMPTS_FILE).exists() else None,
     )

@@ -1,0 +1,1 @@
+"""The sampler, which generates answers with the weights that are being trained."""

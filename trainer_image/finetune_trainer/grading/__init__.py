@@ -1,0 +1,1 @@
+"""Graders, which score generated answers in processes of their own."""
