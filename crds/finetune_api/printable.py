@@ -9,3 +9,9 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 
 def printable(text: object) -> str:
     return _UNPRINTABLE.sub("?", str(text))
+
+
+def shortened(text: str, length: int) -> str:
+    """Cuts the middle out of a long text, because addresses, prompts and answers tend to differ at their ends."""
+    half = length // 2
+    return text if len(text) <= length else f"{text[: half - 1]}\u2026{text[-half:]}"

@@ -75,6 +75,37 @@ class ScoringProgress(ApiModel):
     """The percentage of the pass that is done."""
 
 
+class ScoreReport(ApiModel):
+    """How the graders scored the held-out answers of the exported step. It is present once the run has ended. "Before"
+    is the model that the run started from.
+    """
+
+    rows: int = Field(ge=0)
+    """The number of held-out rows that the model answered."""
+    graded: int = Field(ge=0)
+    """The number of rows that got a score. On the others a grader failed, or none applied."""
+    graded_before: int = Field(ge=0)
+    """The number of rows that got a score before step 1."""
+    mean: float | None = None
+    """The mean score of the graded rows."""
+    mean_before: float | None = None
+    """The mean score before step 1."""
+    right: int | None = Field(default=None, ge=0)
+    """The number of right answers. It is present only if every score is either 0 or the full mark."""
+    right_before: int | None = Field(default=None, ge=0)
+    """The number of right answers before step 1."""
+    failures: int = Field(default=0, ge=0)
+    """The number of rows on which a grader raised an exception or timed out."""
+    failures_before: int = Field(default=0, ge=0)
+    """The number of such rows before step 1."""
+    truncated: int = Field(default=0, ge=0)
+    """The number of answers that reached the length limit before the model ended them."""
+    p_value: float | None = None
+    """The two-sided p-value of a paired test on the rows that have a score both before and after."""
+    within_chance: bool | None = None
+    """Whether the p-value is above 0.05, so that these rows do not show that either model is better."""
+
+
 class StepProgress(ApiModel):
     """The progress and metrics of training, as of the latest step."""
 
@@ -123,6 +154,7 @@ class StepProgress(ApiModel):
     eval_metrics_before: Metrics | None = None
     """The held-out metrics other than the loss, before step 1."""
     best_metric: BestMetricField = LOWEST_LOSS
+    score: ScoreReport | None = None
     scoring: ScoringProgress | None = None
     tokens_per_second: float | None = None
     """Throughput over all ranks."""

@@ -6,6 +6,7 @@ from finetune_api.facts import DataFacts, Facts
 from finetune_api.progress import RuntimeReport
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.output.metrics import StepMetrics
+from finetune_trainer.output.predictions import Prediction
 from finetune_trainer.output.record import AttemptStart, RunRecord, resolved_spec
 from support.placement import llama
 
@@ -44,6 +45,14 @@ def run_record(spec=None, **fields):
         "starts": [AttemptStart(attempt=1, time=datetime(2026, 1, 1, tzinfo=UTC), from_step=0, hardware="1 x CPU")],
     }
     return RunRecord(**defaults | fields)
+
+
+def prediction(expected, before, answer, **fields):
+    """A row as exact-match grades it."""
+    score, score_before = float(answer == expected), float(before == expected)
+    defaults = {"file": "rows.jsonl", "line": 1, "prompt": "Which?", "truncated": False, "score_before": score_before}
+    defaults |= {"score": score, "scores": {"exact-match": fields.get("score", score)}}
+    return Prediction(expected=expected, before=before, answer=answer, **defaults | fields)
 
 
 def write_run(output, record, history):

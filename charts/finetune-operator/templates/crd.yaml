@@ -2139,6 +2139,50 @@ spec:
                         description: False for a loss, and true for an accuracy or a score.
                         type: boolean
                     type: object
+                  score:
+                    description: How the graders scored the held-out answers of the exported step. It is present once the
+                      run has ended. "Before" is the model that the run started from.
+                    properties:
+                      rows:
+                        description: The number of held-out rows that the model answered.
+                        type: integer
+                      graded:
+                        description: The number of rows that got a score. On the others a grader failed, or none applied.
+                        type: integer
+                      gradedBefore:
+                        description: The number of rows that got a score before step 1.
+                        type: integer
+                      mean:
+                        type: number
+                        description: The mean score of the graded rows.
+                      meanBefore:
+                        type: number
+                        description: The mean score before step 1.
+                      right:
+                        type: integer
+                        description: The number of right answers. It is present only if every score is either 0 or the full
+                          mark.
+                      rightBefore:
+                        type: integer
+                        description: The number of right answers before step 1.
+                      failures:
+                        description: The number of rows on which a grader raised an exception or timed out.
+                        type: integer
+                      failuresBefore:
+                        description: The number of such rows before step 1.
+                        type: integer
+                      truncated:
+                        description: The number of answers that reached the length limit before the model ended them.
+                        type: integer
+                      pValue:
+                        type: number
+                        description: The two-sided p-value of a paired test on the rows that have a score both before and
+                          after.
+                      withinChance:
+                        type: boolean
+                        description: Whether the p-value is above 0.05, so that these rows do not show that either model is
+                          better.
+                    type: object
                   scoring:
                     description: The progress of a scoring pass over the examples, which some objectives make before step
                       1.

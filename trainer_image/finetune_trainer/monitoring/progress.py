@@ -9,6 +9,7 @@ from finetune_api.progress import (
     CheckpointReport,
     Progress,
     RuntimeReport,
+    ScoreReport,
     ScoringProgress,
     StepProgress,
     metric_fields,
@@ -33,6 +34,7 @@ class ProgressState:
         self._scoring: tuple[str, ScoringProgress] | None = None
         self._ended_by: str | None = None
         self._exported_step: int | None = None
+        self._score: ScoreReport | None = None
         self._total_steps: int | None = None
         self._runtime: RuntimeReport | None = None
         self._resumed_from: int | None = None
@@ -68,10 +70,16 @@ class ProgressState:
     def record_checkpoint(self, checkpoint: CheckpointReport) -> None:
         self.checkpoint = checkpoint
 
-    def finish(self, ended_by: str | None, exported_step: int, held_out: HeldOutMetrics) -> StepProgress:
-        """Records the end of the run and returns the final progress. `held_out` was measured at the exported step."""
+    def finish(
+        self, ended_by: str | None, exported_step: int, held_out: HeldOutMetrics, score: ScoreReport | None = None
+    ) -> StepProgress:
+        """Records the end of the run and returns the final progress.
+
+        `held_out` and `score` were measured at the exported step, which is 0 in a job that only evaluates.
+        """
         self._ended_by = ended_by
-        self._exported_step = exported_step
+        self._exported_step = exported_step or None
+        self._score = score
         self._held_out = held_out
         self._seconds_per_step = 0
         progress = self._step_progress()
@@ -115,6 +123,7 @@ class ProgressState:
             seconds_left=seconds_left,
             metrics=metrics or None,
             best_metric=self.best_metric,
+            score=self._score,
             ended_by=self._ended_by,
             exported_step=self._exported_step,
         )

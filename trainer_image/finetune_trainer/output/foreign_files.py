@@ -1,8 +1,9 @@
 """Handles files and symlinks that others have put at the paths that the trainer uses in an output."""
 
 import io
+import json
 import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from upath import UPath
 
@@ -11,14 +12,15 @@ from finetune_api.reasons import Reason
 from finetune_trainer.base.storage.links import link_leading_out
 from finetune_trainer.base.storage.locations import WORK_FOLDER, is_local
 from finetune_trainer.output.attempts import ATTEMPTS_FOLDER, REPLACED_FOLDER, OutputAttempt
-from finetune_trainer.output.files import list_names, read_if_present
+from finetune_trainer.output.files import Digest, list_names, matches_digest, read_if_present
 from finetune_trainer.output.log_files import LOGS_FOLDER
+from finetune_trainer.output.predictions import PREDICTIONS_NAME, Prediction, predictions_file
 
 _RECORD = "run.json"
 _REPORT = "report.html"
 _ARRAYS = ("prompts.npz", "reference.npz")
 _FOLDERS = ("model", "merged", "base", "checkpoints", "unverified", LOGS_FOLDER)
-RUN_FILES = (_RECORD, "metrics.jsonl", _REPORT, *_ARRAYS)
+RUN_FILES = (_RECORD, "metrics.jsonl", _REPORT, PREDICTIONS_NAME, *_ARRAYS)
 OWN_NAMES = frozenset({*RUN_FILES, *_FOLDERS, "tensorboard", "wandb", REPLACED_FOLDER, WORK_FOLDER, ATTEMPTS_FOLDER})
 """The names of everything that the trainer creates at the top level of an output."""
 
@@ -43,6 +45,8 @@ def is_foreign(file: UPath) -> bool:
     """Tells whether the content of one of the `RUN_FILES` shows that no trainer wrote it."""
     if file.name in _ARRAYS:
         return not _holds_our_arrays(file)
+    if file.name == PREDICTIONS_NAME:
+        return not _holds_our_predictions(file)
     return file.name == _REPORT and not _holds_a_report(file)
 
 
@@ -66,6 +70,26 @@ def publish_report(attempt: OutputAttempt, page: bytes) -> None:
     if file.exists() and not _holds_a_report(file):
         attempt.back_up(_REPORT)
     attempt.publish(file, page)
+
+
+def publish_predictions(attempt: OutputAttempt, predictions: Sequence[Prediction]) -> None:
+    """Publishes predictions.jsonl, first backing up a user's file of that name.
+
+    That is done only now, and not when the attempt starts, because a job without graders never writes the file.
+    """
+    file, content = attempt.output / PREDICTIONS_NAME, predictions_file(predictions)
+    if file.exists() and not (file.is_file() and file.read_bytes() == content) and not _holds_our_predictions(file):
+        attempt.back_up(PREDICTIONS_NAME)
+    attempt.publish(file, content)
+
+
+def _holds_our_predictions(file: UPath) -> bool:
+    """Whether the file is the one that run.json describes, and so neither another run's nor one that was edited."""
+    try:
+        recorded = json.loads(read_if_present(file.parent / _RECORD) or b"{}")["answers"]["predictions"]
+        return file.is_file() and matches_digest(file, Digest.model_validate(recorded))
+    except (KeyError, TypeError, ValueError):
+        return False
 
 
 def _holds_a_report(file: UPath) -> bool:

@@ -23,6 +23,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.data.sources.expected_base import ExpectedBase
 from finetune_trainer.data.sources.model_identity import KnownFiles
 from finetune_trainer.data.sources.parent import Parent
+from finetune_trainer.output.answer_summary import AnswerSummary
 from finetune_trainer.output.files import Digest, read_if_present
 from finetune_trainer.output.foreign_files import refuse_links_out
 from finetune_trainer.output.metrics import METRICS_NAME, HeldOutMetrics
@@ -98,6 +99,8 @@ class RunRecord(ApiModel):
     """The result of the export check, by the folder's name."""
     worst_examples: list[WorstExample] = []
     """The held-out examples with the highest loss at the exported step."""
+    answers: AnswerSummary | None = None
+    """With graders, a summary of the held-out answers at the exported step."""
 
     @property
     def last_step(self) -> int:

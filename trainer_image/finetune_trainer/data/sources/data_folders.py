@@ -27,7 +27,7 @@ PARQUET_BRANCH = "refs/convert/parquet"
 _GLOB = re.compile(r"[*?\[]")
 _HUB_ADDRESS = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/convert/[^/]+|refs/pr/\d+|[^/]+))?/?(.*)")
 _OUTPUT_FOLDERS = ("model", "merged", "checkpoints", "tensorboard", "logs")
-_OUTPUT_ENTRIES = (*_OUTPUT_FOLDERS, "run.json", "metrics.jsonl", "report.html")
+_OUTPUT_ENTRIES = (*_OUTPUT_FOLDERS, "run.json", "metrics.jsonl", "predictions.jsonl", "report.html")
 
 
 class DataFolder(Protocol):
