@@ -14,6 +14,9 @@ WITHOUT_TF32 = {"TRITON_F32_DEFAULT": "ieee", "NVIDIA_TF32_OVERRIDE": "0"}
 By default Triton's matmuls and cuDNN's convolutions round fp32 to TF32, which has the precision of fp16.
 """
 
+RANK_DEFAULTS_VARIABLE = "FINETUNE_RANK_DEFAULTS"
+"""Lists the variables that the launcher has added for its ranks, so that a grader's process can do without them."""
+
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 """The current name, and two older ones that torch still reads."""
 

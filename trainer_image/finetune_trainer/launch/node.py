@@ -17,7 +17,7 @@ from finetune_api.outcome import Failure, Outcome, first_cause
 from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_trainer.base import limits, nccl
-from finetune_trainer.base.environment import OFFLINE, WITHOUT_TF32, allocator_environment
+from finetune_trainer.base.environment import OFFLINE, RANK_DEFAULTS_VARIABLE, WITHOUT_TF32, allocator_environment
 from finetune_trainer.base.mailbox import Mailbox
 from finetune_trainer.kernels.cpu.malloc import MALLOC_ENVIRONMENT
 from finetune_trainer.launch.failures import RankExit, describe_exit
@@ -121,7 +121,8 @@ def rank_environment(assignment: Assignment, plan: Plan) -> dict[str, str]:
         defaults |= _FLASH_ATTN_4
     if plan.nodes == 1 and sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"  # gloo would look up the host's own name, which need not resolve.
-    return defaults | dict(os.environ) | {ASSIGNMENT_VARIABLE: assignment.to_variable()}
+    added = {RANK_DEFAULTS_VARIABLE: " ".join(name for name in defaults if name not in os.environ)}
+    return defaults | added | dict(os.environ) | {ASSIGNMENT_VARIABLE: assignment.to_variable()}
 
 
 def _run_agent(

@@ -1,0 +1,226 @@
+"""Scores completions with a job's graders. Each grader has one process, and all of them work at the same time."""
+
+import itertools
+import logging
+import math
+import re
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from finetune_api.errors import JobError
+from finetune_api.printable import printable
+from finetune_api.reasons import Reason
+from finetune_api.spec.grading import Grader
+from finetune_trainer.grading.grades import Completion, Grade
+from finetune_trainer.grading.process import GraderError, GraderProcess, ProcessLost
+
+log = logging.getLogger(__name__)
+
+ALLOWED_FAILURES = 0.05
+"""The share of answers on which graders may fail before the job does."""
+BATCH_SIZE = 32
+"""The completions in one call of a grader. The answers to one row stay together, even if they are more."""
+_LEAST_START_SECONDS = 60
+_MAX_LOSSES_IN_A_ROW = 3
+_LOSSES_TO_ESTIMATE_A_SHARE = 10
+_MAX_ERROR_LENGTH = 500
+_LOGGED_FAILURES = 5
+_HOW_TO_GO_ON = (
+    "Fix the cause and run the job again, and it resumes from its last checkpoint. If the fix changes the code or the "
+    "graders (other than timeoutSeconds), keep the training by setting model.uri to the newest folder in the output's "
+    "checkpoints/, with a new output"
+)
+
+_Result = float | None | GraderError
+_Batch = list[int]
+
+
+class CannotLoad(JobError):
+    """A grader could not be imported."""
+
+    def __init__(self, problem: str, field: str) -> None:
+        super().__init__(Reason.GRADER_FAILED, f"{problem}. {_HOW_TO_GO_ON}", field)
+        self.args = problem, field
+        self.problem = problem
+
+
+class Graders:
+    """A context manager that may stay open for a whole run. A grader's process starts when it is first needed."""
+
+    def __init__(self, graders: Sequence[Grader], code_dir: Path | None) -> None:
+        self._graders, self._code_dir = graders, code_dir
+        self.names = _unique_names(graders)
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            # Graders run in a copy of the code, so that a file which they write does not change the job's own copy.
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="finetune-graders-")))
+            if self._code_dir:
+                shutil.copytree(self._code_dir, folder, dirs_exist_ok=True)
+            cancelled = threading.Event()
+            self._runners = [
+                _Runner(grader, name, f"spec.graders[{index}]", folder, cancelled)
+                for index, (grader, name) in enumerate(zip(self._graders, self.names, strict=True))
+            ]
+            for runner in self._runners:
+                stack.callback(runner.stop)
+            self._threads = stack.enter_context(ThreadPoolExecutor(len(self._runners), "grader"))
+            stack.callback(cancelled.set)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def grade(self, completions: Sequence[Completion], *, step: int, total_steps: int) -> list[Grade]:
+        """Returns a grade for each completion. Pass them to `check_failures`, since a failure does not raise here."""
+        results = self._threads.map(lambda runner: runner.grade(completions, step, total_steps), self._runners)
+        return [self._combine(of_one_answer) for of_one_answer in zip(*results, strict=True)]
+
+    def _combine(self, results: Sequence[_Result]) -> Grade:
+        named = dict(zip(self.names, results, strict=True))
+        scores = {name: None if isinstance(result, GraderError) else result for name, result in named.items()}
+        errors = [f"{name}: {_one_line(result)}" for name, result in named.items() if isinstance(result, GraderError)]
+        weighted = zip(self._graders, scores.values(), strict=True)
+        terms = [grader.weight * score for grader, score in weighted if score is not None]
+        if not math.isfinite(sum(terms)):
+            errors.append("the weighted sum of the scores is not finite")
+        return Grade(score=sum(terms) if terms and not errors else None, scores=scores, error="; ".join(errors) or None)
+
+
+def check_failures(completions: Sequence[Completion], grades: Sequence[Grade]) -> None:
+    """Logs the answers on which a grader failed, and fails the job if they are too many.
+
+    One failure is always allowed, unless it is the only answer, so that a single odd row does not end a small job.
+    """
+    pairs = zip(completions, grades, strict=True)
+    failures = [printable(f"{completion.row.place}: {grade.error}") for completion, grade in pairs if grade.error]
+    for failure in failures[:_LOGGED_FAILURES]:
+        log.warning("A grader failed on the answer to %s", failure)
+    summary = f"graders failed on {len(failures)} of {len(grades)} answers"
+    if len(failures) > max(1, ALLOWED_FAILURES * len(grades)) or len(failures) == len(grades) > 0:
+        message = f"{summary}, and {ALLOWED_FAILURES:.0%} may fail. The first is {failures[0][:600]}. {_HOW_TO_GO_ON}"
+        raise JobError(Reason.GRADER_FAILED, message, "spec.graders")
+    if failures:
+        log.warning("The %s. Those have no score, and are left out of the mean", summary)
+    if unscored := sum(grade.score is None and not grade.error for grade in grades):
+        log.warning("No grader applied to %d of %d answers: each returned None or NaN", unscored, len(grades))
+
+
+class _Runner:
+    """Calls one grader, and replaces its process whenever that is lost."""
+
+    def __init__(self, grader: Grader, name: str, field: str, code_dir: Path, cancelled: threading.Event) -> None:
+        self._grader, self._name, self._field = grader, name, field
+        self._code_dir, self._cancelled = code_dir, cancelled
+        self._process: GraderProcess | None = None
+
+    def grade(self, completions: Sequence[Completion], step: int, total_steps: int) -> list[_Result]:
+        columns = list(dict.fromkeys(name for completion in completions for name in completion.row.columns))
+        results: dict[int, _Result] = {}
+        losses = losses_in_a_row = 0
+        pending = list(_batches(completions))
+        while pending:
+            batch = pending.pop(0)
+            request = self._request([completions[index] for index in batch], columns)
+            try:
+                results.update(zip(batch, self._ask(request | {"step": step, "totalSteps": total_steps}), strict=True))
+                losses_in_a_row = 0
+            except GraderError as error:
+                is_lost = isinstance(error, ProcessLost)
+                if len(batch) > 1:
+                    pending[:0] = [[index] for index in _rows_in_turn(completions, batch)]
+                    if is_lost:
+                        log.warning("Grader %s gets %d answers singly, since %s", self._name, len(batch), error)
+                    continue
+                results[batch[0]] = error
+                losses, losses_in_a_row = losses + is_lost, losses_in_a_row + 1 if is_lost else 0
+                # Each loss may take a whole time limit, so we stop as soon as the job is bound to fail.
+                is_frequent = losses >= _LOSSES_TO_ESTIMATE_A_SHARE and losses > 2 * ALLOWED_FAILURES * len(results)
+                if is_lost and (losses_in_a_row >= _MAX_LOSSES_IN_A_ROW or is_frequent):
+                    skipped = GraderError(f"it was not called, because on {losses} other answers {error}")
+                    return [results.get(index, skipped) for index in range(len(completions))]
+        return [results[index] for index in range(len(completions))]
+
+    def stop(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process = None
+
+    def _request(self, batch: list[Completion], columns: list[str]) -> dict[str, Any]:
+        if self._grader.builtin:
+            return {"pairs": [(completion.text, completion.row.expected) for completion in batch]}
+        keywords: dict[str, Any] = {"expected": [completion.row.expected for completion in batch]}
+        keywords |= {name: [completion.row.columns.get(name) for completion in batch] for name in columns}
+        keywords["prompts"] = [completion.row.prompt for completion in batch]
+        keywords["completions"] = [
+            each.text if isinstance(each.row.prompt, str) else [{"role": "assistant", "content": each.text}]
+            for each in batch
+        ]
+        keywords["completion_ids"] = [completion.ids for completion in batch]
+        return {"keywords": keywords}
+
+    def _ask(self, request: dict[str, Any]) -> list[float | None]:
+        if self._cancelled.is_set():
+            raise CancelledError
+        process = self._process or self._start()
+        try:
+            return process.ask(request, self._grader.timeout_seconds)
+        except ProcessLost:
+            self.stop()
+            raise
+
+    def _start(self) -> GraderProcess:
+        self._process = GraderProcess(self._code_dir, self._cancelled)
+        seconds = max(self._grader.timeout_seconds, _LEAST_START_SECONDS)
+        try:
+            self._process.ask({"grader": self._grader.to_wire()}, seconds)
+        except GraderError as error:
+            self.stop()
+            name = self._grader.function or self._name
+            raise CannotLoad(f"{name} cannot be loaded: {_one_line(error)}", self._field) from error
+        return self._process
+
+
+def _batches(completions: Sequence[Completion]) -> Iterator[_Batch]:
+    batch: _Batch = []
+    for group in _groups(completions, range(len(completions))):
+        if batch and len(batch) + len(group) > BATCH_SIZE:
+            yield batch
+            batch = []
+        batch += group
+    if batch:
+        yield batch
+
+
+def _groups(completions: Sequence[Completion], indexes: Sequence[int]) -> list[list[int]]:
+    """Splits the indexes into runs of answers to the same row."""
+    return [list(group) for _, group in itertools.groupby(indexes, lambda index: completions[index].row)]
+
+
+def _rows_in_turn(completions: Sequence[Completion], batch: _Batch) -> list[int]:
+    """Takes one answer of each row in turn, so that one bad row does not look like a grader that always hangs."""
+    turns = itertools.zip_longest(*_groups(completions, batch))
+    return [index for turn in turns for index in turn if index is not None]
+
+
+def _unique_names(graders: Sequence[Grader]) -> list[str]:
+    """Numbers the names that repeat. Case and punctuation do not count, since a metric's name leaves them out."""
+    names: dict[str, str] = {}
+    for grader in graders:
+        name, number = grader.name, 1
+        while (key := re.sub(r"[\W_]", "", name).lower()) in names:
+            number += 1
+            name = f"{grader.name}-{number}"
+        names[key] = name
+    return list(names.values())
+
+
+def _one_line(error: GraderError) -> str:
+    return printable(" ".join(str(error).split())[:_MAX_ERROR_LENGTH])
