@@ -1762,7 +1762,7 @@ spec:
                     type: object
                   estimatedMemoryBytes:
                     type: integer
-                    description: The estimated peak memory of one rank's tensors.
+                    description: The estimated peak memory of one rank's tensors, in a step or while it generates answers.
                   peakTflops:
                     type: number
                     description: One GPU's peak dense 16-bit TFLOP/s, for MFU. Absent if it is not known.
@@ -1777,11 +1777,11 @@ spec:
                     description: The network between the nodes of a multi-node plan. rdma includes InfiniBand, RoCE, EFA and
                       NVLink.
                   estimate:
-                    description: A rough estimate of the training time, from the GPU's peak speed. It excludes loading, evaluation
-                      and saving.
+                    description: A rough estimate of the time to train and to generate answers, from the GPU's peak speed.
+                      It excludes loading, saving and a run's evaluations of the loss.
                     properties:
                       seconds:
-                        description: The estimated time for all training steps.
+                        description: The estimated time for all training steps and generated answers.
                         type: integer
                       gpuHours:
                         description: The estimated time in hours, multiplied by the number of GPUs.

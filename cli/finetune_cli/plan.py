@@ -178,4 +178,4 @@ def _requests(planned: "Plan", spec: "FineTuneJobSpec") -> str:
 def _estimate(estimate: "Estimate") -> str:
     minutes = estimate.seconds / 60
     time = f"{minutes / 60:,.1f} hours" if minutes >= 90 else f"{max(1, round(minutes))} min"
-    return f"{time} of training and {estimate.gpu_hours:,g} GPU-hours, for {estimate.basis}"
+    return f"{time} and {estimate.gpu_hours:,g} GPU-hours, for {estimate.basis}"

@@ -8,6 +8,8 @@ from finetune_api.base import ApiModel
 from finetune_api.spec.hardware import Attention, Precision
 
 Vendor = Literal["nvidia", "amd", "cpu"]
+MAX_ANSWERS_PER_BATCH = 256
+"""The most answers that a rank generates at once, however many `Sampling.batch_tokens` would allow."""
 
 
 class NodeRequirement(ApiModel):
@@ -46,10 +48,12 @@ class DeviceRequest(ApiModel):
 
 
 class Estimate(ApiModel):
-    """A rough estimate of the training time, from the GPU's peak speed. It excludes loading, evaluation and saving."""
+    """A rough estimate of the time to train and to generate answers, from the GPU's peak speed. It excludes loading,
+    saving and a run's evaluations of the loss.
+    """
 
     seconds: int = Field(ge=0)
-    """The estimated time for all training steps."""
+    """The estimated time for all training steps and generated answers."""
     gpu_hours: float = Field(ge=0)
     """The estimated time in hours, multiplied by the number of GPUs."""
     basis: str
@@ -159,7 +163,7 @@ class Plan(ApiModel):
     """Whether FSDP keeps weights and gradients unsharded through a step, so that ranks communicate once a step."""
     sampling: Sampling | None = None
     estimated_memory_bytes: int | None = Field(default=None, ge=0)
-    """The estimated peak memory of one rank's tensors."""
+    """The estimated peak memory of one rank's tensors, in a step or while it generates answers."""
     peak_tflops: float | None = Field(default=None, gt=0)
     """One GPU's peak dense 16-bit TFLOP/s, for MFU. Absent if it is not known."""
     pool: str | None = None

@@ -13,6 +13,8 @@ _SMALL_TENSORS = 1.02
 # many more exist while it runs forward or backward. A dense layer's gated activation is fused, and an expert's is not.
 _DENSE_TENSORS = {"gated": (3, 2), "clamped": (7, 3), "relu2": (2, 3), "other": (4, 2)}
 _EXPERT_TENSORS = {"gated": (4, 0), "clamped": (7, 3), "relu2": (2, 0), "other": (4, 0)}
+_INFERENCE_TENSORS = {"gated": 3, "clamped": 7, "relu2": 3, "other": 3}
+"""How many tensors of the feed-forward's width exist at once when nothing is kept for a backward pass."""
 
 
 class ActivationPeaks(NamedTuple):
@@ -58,13 +60,36 @@ def sublayer_memory(workload: Workload, context_parallel: int = 1) -> tuple[Subl
     return *mixers, _dense(workload), _experts(workload)
 
 
+def inference_bytes_per_token(workload: Workload, context_parallel: int = 1) -> int:
+    """Returns the peak activations per token of a forward pass without gradients, which holds one sublayer's."""
+    model, facts, size = workload.model, workload.sublayers, workload.compute_bytes
+    hidden, tensors = model.hidden_size, _INFERENCE_TENSORS[facts.activation]
+    # RoPE makes three temporaries of the size of the queries.
+    attention = (4 * model.attention_heads + 2 * model.key_value_heads) * model.head_size * size
+    norm = 3 * hidden * FP32
+    peaks = [attention + gathered_kv_bytes(workload, context_parallel), norm]
+    if facts.dense_layers:
+        peaks.append(tensors * facts.dense_width * size)
+    if experts := facts.experts:
+        routed = max(hidden + (tensors + 1) * experts.width, 4 * hidden)
+        peaks.append(max(experts.per_token * routed, tensors * experts.shared_width) * size)
+    if mamba := facts.mamba:
+        peaks.append(context_parallel * (2 * (mamba.projection_width + mamba.width) * size + 2 * mamba.width * FP32))
+    # The embeddings, the block's input, the residual stream and the sublayer's normalized input are held throughout.
+    return int((4 * hidden * size + max(peaks)) * _SMALL_TENSORS)
+
+
+def eager_score_bytes(workload: Workload) -> int:
+    """Returns the bytes of the scores that the trainer's eager attention holds for one block of queries."""
+    if not workload.eager:
+        return 0
+    return 4 * FP32 * workload.model.attention_heads * min(_EAGER_QUERY_BLOCK, workload.longest) * workload.longest
+
+
 def _peaks(workload: Workload, layout: TrainingLayout, tokens: int) -> ActivationPeaks:
     # The shard size and the micro-batch size do not matter here, so they are normalized to get more cache hits.
     per_token = _per_token(workload, layout._replace(shard_size=1, micro_batch_tokens=1, keep_gathered=False))
-    scores = 0
-    if workload.eager:
-        queries = min(_EAGER_QUERY_BLOCK, workload.longest)
-        scores = 4 * FP32 * workload.model.attention_heads * queries * workload.longest
+    scores = eager_score_bytes(workload)
     in_last_block = max(tokens * per_token.in_feed_forward, tokens * per_token.in_attention + scores)
     kept, freed = tokens * per_token.kept, tokens * per_token.kept_by_last_block
     return ActivationPeaks(tokens * per_token.in_loss, in_last_block, in_last_block - freed, kept - freed)

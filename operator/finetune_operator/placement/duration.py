@@ -4,30 +4,59 @@ import math
 
 from finetune_api.plan import Estimate, Plan
 from finetune_operator.placement.fitting import SizedJob
+from finetune_operator.placement.quantities import count
 from finetune_operator.placement.request import SizingRequest
-from finetune_operator.placement.timing import matmul_passes
+from finetune_operator.placement.sampling import batches_per_rank
+from finetune_operator.placement.timing import generation_seconds, matmul_passes
 
 _ASSUMED_EXAMPLES = 10_000
+_DEFAULT_EVALUATIONS = 4
 
 
 def estimate_duration(job: SizedJob, plan: Plan) -> Estimate | None:
     """Estimates the time and the GPU-hours of training. Returns None if the device's speed is unknown."""
     if plan.peak_tflops is None:
         return None
+    seconds, basis = _evaluation(job) if job.workload.only_evaluates else _training(job)
+    if job.sampler and job.workload.generation:
+        allocation, layout, _ = job.sizing
+        sampling, rounds = job.sampler.settings, 1 + evaluations(job.request)
+        one_batch = generation_seconds(job.workload, layout, allocation, sampling, job.options.rates)
+        one_round = batches_per_rank(job.workload, sampling, allocation.ranks) * one_batch
+        seconds += rounds * one_round
+        answers = count(job.workload.generation.prompts, "answer")
+        basis += f", and {count(rounds, 'round')} of {answers} in up to {one_round:,.0f} s each"
+    seconds = math.ceil(seconds)
+    return Estimate(seconds=seconds, gpu_hours=float(f"{seconds * plan.ranks / 3600:.3g}"), basis=basis)
+
+
+def _training(job: SizedJob) -> tuple[float, str]:
     steps, amount = training_length(job.request)
     step_seconds, training = job.step_time.seconds, job.request.spec.training
     seconds = steps * step_seconds
     # A scoring pass takes each example through the model once, with no backward pass.
     seconds *= 1 + training.scoring_passes / matmul_passes(job.workload) / (training.epochs or 1)
-    seconds = math.ceil(seconds)
-    basis = f"{amount}, in {steps:,} steps of about {step_seconds:,.2f} s"
-    return Estimate(seconds=seconds, gpu_hours=float(f"{seconds * plan.ranks / 3600:.3g}"), basis=basis)
+    return seconds, f"{amount}, in {steps:,} steps of about {step_seconds:,.2f} s"
+
+
+def _evaluation(job: SizedJob) -> tuple[float, str]:
+    request = job.request
+    batches = math.ceil(request.held_out_examples / request.batch.examples)
+    seconds = (1 + request.spec.training.scoring_passes) * batches * job.step_time.seconds
+    assumed = "" if request.data else f" of {request.batch.mean_length:,} tokens, since the data has not been read"
+    return seconds, f"the loss of {count(request.held_out_examples, 'example')}{assumed}"
+
+
+def evaluations(request: SizingRequest) -> int:
+    """Returns how many evaluations follow the one before step 1."""
+    steps, every = training_length(request)[0], request.spec.monitoring.eval_every_steps
+    return math.ceil(steps / every) if every else min(steps, _DEFAULT_EVALUATIONS)
 
 
 def training_length(request: SizingRequest) -> tuple[int, str]:
     """Returns the number of steps in the whole run, and a phrase for the amount of data that this assumes."""
     training, batch = request.spec.training.resolved(lora=False), request.batch
-    if training.max_steps:
+    if training.max_steps is not None:
         tokens = training.max_steps * batch.examples * batch.mean_length
         return training.max_steps, f"{tokens:,} tokens" if request.data else f"up to {tokens:,} tokens"
     examples = max(1, request.data.examples) if request.data else request.spec.dataset.max_rows or _ASSUMED_EXAMPLES

@@ -10,10 +10,12 @@ from finetune_api.spec.training import DEFAULT_WINDOW, LoraSpec
 from finetune_operator.placement.allocations import ASSUMED_GPU_MEMORY, Allocation
 from finetune_operator.placement.labels import Gpu
 from finetune_operator.placement.layouts import LayoutOptions, Sizing
+from finetune_operator.placement.memory import MemoryEstimate, micro_batch_estimate
 from finetune_operator.placement.numerics import Numerics, choose_numerics
 from finetune_operator.placement.quantities import count, gib
 from finetune_operator.placement.rates import Network, Rates, rates_of
 from finetune_operator.placement.request import SizingRequest
+from finetune_operator.placement.sampling import SamplerSizing, sampling_reasons, size_sampler
 from finetune_operator.placement.sizing import least_memory_sizing, size
 from finetune_operator.placement.speed_reasons import expert_reasons, idle_reasons, speed_reasons
 from finetune_operator.placement.timing import StepTime, step_time
@@ -30,6 +32,7 @@ class SizedJob:
     workload: Workload
     options: LayoutOptions
     sizing: Sizing
+    sampler: SamplerSizing | None
     advice: str = ""
     """Advice on how to free memory, for a job that barely fits."""
 
@@ -39,12 +42,17 @@ class SizedJob:
         return step_time(self.workload, layout, allocation, self.options.batch, self.options.rates)
 
     @property
+    def peak_memory(self) -> int:
+        """The bytes of one rank's tensors in a step or while it generates, whichever is more."""
+        return max(self.sizing.estimate.total, self.sampler.estimate.total if self.sampler else 0)
+
+    @property
     def peak_tflops(self) -> float | None:
         return self.gpu.tflops if self.gpu and self.numerics.precision != "fp32" else None
 
     def plan(self, *reasons: str) -> Plan:
         """Returns the plan without the pool, the image and the pod's placement, which the caller adds."""
-        allocation, layout, expected = self.sizing
+        allocation, layout, _ = self.sizing
         return Plan(
             vendor=self.gpu.vendor if self.gpu else "cpu",
             gpu=self.gpu.name if self.gpu else None,
@@ -53,12 +61,14 @@ class SizedJob:
             precision=self.numerics.precision,
             nodes=allocation.nodes,
             processes_per_node=allocation.per_node,
-            estimated_memory_bytes=expected.total,
+            sampling=self.sampler.settings if self.sampler else None,
+            estimated_memory_bytes=self.peak_memory,
             peak_tflops=self.peak_tflops,
             reasons=[
                 *reasons,
                 *self.numerics.reasons,
                 *_layout_reasons(self),
+                *sampling_reasons(self.workload, self.sizing, self.sampler),
                 *_long_row_reasons(self.request),
                 *_speed_reasons(self),
                 *_warnings(self),
@@ -90,9 +100,19 @@ def fit(
         adapts_experts=_adapts_experts(request),
         images=request.images,
         tower_parameters=(request.model.unused_parameters or 0) if request.images else 0,
+        generation=request.generation,
+        only_evaluates=spec.training.only_evaluates,
     )
     options = _layout_options(request, rates_of(gpu, numerics.precision, network), on_cpu=gpu is None)
     sizing = size(workload, options, allocations, request.out_of_memory)
+    failed = None
+    if request.out_of_memory and workload.generation:
+        failed = fit(replace(request, out_of_memory=request.out_of_memory - 1), gpu, allocations, network)
+        if sizing is None:
+            # No layout needs less memory, but it may have been the sampler's batch that did not fit.
+            sampler = size_sampler(workload, failed.sizing, request.out_of_memory, failed.sampler)
+            if sampler != failed.sampler:
+                return replace(failed, request=request, sampler=sampler)
     in_nf4 = ""
     if sizing is None:
         # The least memory is reached on one of the largest allocations.
@@ -103,9 +123,10 @@ def fit(
             message = f"no plan needs less memory; {memory_advice(spec)}{in_nf4}"
             raise JobError(Reason.GPU_OUT_OF_MEMORY, message, "spec.resources.gpus")
         if not worth_trying:
-            message = "; ".join([_too_large(request, gpu, sizing) + in_nf4, *_long_row_reasons(request)])
+            message = "; ".join([_too_large(request, gpu, workload, sizing) + in_nf4, *_long_row_reasons(request)])
             raise JobError(Reason.DOES_NOT_FIT, message, "spec.resources.gpus")
-    return SizedJob(request, gpu, numerics, workload, options, sizing, in_nf4)
+    sampler = size_sampler(workload, sizing, request.out_of_memory, failed.sampler if failed else None)
+    return SizedJob(request, gpu, numerics, workload, options, sizing, sampler, in_nf4)
 
 
 def _adapts_experts(request: SizingRequest) -> bool:
@@ -152,28 +173,36 @@ def _layout_options(request: SizingRequest, rates: Rates, *, on_cpu: bool) -> La
     # attention cannot be split across ranks.
     cannot_split = request.model.remote_code or (request.images is not None and request.images.bidirectional)
     degree = 1 if runtime.context_parallel == "auto" and cannot_split else runtime.context_parallel
-    options = LayoutOptions(
-        degree, runtime.activation_checkpointing, request.batch, rates, longest_computed=_longest_computed(request)
-    )
+    checkpointing = "never" if request.spec.training.only_evaluates else runtime.activation_checkpointing
+    options = LayoutOptions(degree, checkpointing, request.batch, rates, longest_computed=_longest_computed(request))
     if on_cpu:
         # Small micro-batches stay in a CPU's caches, but a shared prefix saves work only across several examples.
         return replace(options, max_micro_batch=min(max(3 * request.batch.mean_length, 512), 4096))
     return options
 
 
-def _breakdown(sizing: Sizing) -> str:
-    parts = sizing.estimate
+def _breakdown(parts: MemoryEstimate) -> str:
+    optimizer = f"gradients and optimizer {gib(parts.optimizer)}, " if parts.optimizer else ""
     return (
-        f"{gib(parts.total)} (weights {gib(parts.weights)}, gradients and optimizer {gib(parts.optimizer)}, "
+        f"{gib(parts.total)} (weights {gib(parts.weights)}, {optimizer}"
         f"activations {gib(parts.activations)}, buffers {gib(parts.buffers)})"
     )
 
 
-def _too_large(request: SizingRequest, gpu: Gpu | None, sizing: Sizing) -> str:
-    ranks = count(sizing.allocation.ranks, "GPU" if gpu else "CPU rank")
+def _too_large(request: SizingRequest, gpu: Gpu | None, workload: Workload, sizing: Sizing) -> str:
+    allocation, layout, needed = sizing
+    ranks, available = count(allocation.ranks, "GPU" if gpu else "CPU rank"), gib(allocation.capacity)
+    in_micro_batch, generation = micro_batch_estimate(workload, layout, allocation.ranks), workload.generation
+    if generation and in_micro_batch.total <= allocation.capacity:
+        return (
+            f"with {ranks}, each needs {gib(needed.total)} to generate one answer of {generation.new_tokens:,} tokens "
+            f"to the longest held-out prompt of {generation.longest_prompt:,} (the KV cache and activations take "
+            f"{gib(needed.activations)}, and no other rank can share them) but has {available} to use; "
+            "lower generation.maxNewTokens, remove the longest held-out rows, or remove graders"
+        )
     return (
-        f"with {ranks} and examples of {request.longest:,} tokens, each needs {_breakdown(sizing)} "
-        f"but has {gib(sizing.allocation.capacity)} to use"
+        f"with {ranks} and examples of {request.longest:,} tokens, each needs {_breakdown(in_micro_batch)} "
+        f"but has {available} to use"
     )
 
 
@@ -191,14 +220,16 @@ def _long_row_reasons(request: SizingRequest) -> list[str]:
 
 
 def memory_advice(spec: FineTuneJobSpec) -> str:
+    trains = not spec.training.only_evaluates
     options = {
         "raise resources.gpus or set it to auto": spec.resources.gpus not in ("auto", 0),
         "use more or larger GPUs": spec.resources.gpus in ("auto", 0),
         "raise or remove resources.nodes": spec.resources.nodes is not None,
-        "set lora": spec.lora is None,
-        "allow runtime.activationCheckpointing": spec.runtime.activation_checkpointing == "never",
+        "set lora": trains and spec.lora is None,
+        "allow runtime.activationCheckpointing": trains and spec.runtime.activation_checkpointing == "never",
         "set runtime.contextParallel to auto": spec.runtime.context_parallel != "auto",
         "set runtime.precision to auto": spec.runtime.precision == "fp32" and spec.resources.gpus != 0,
+        "lower generation.maxNewTokens": bool(spec.graders),
     }
     applicable = [option for option, applies in options.items() if applies]
     return f"{', '.join(applicable)}, or lower training.maxLength"
@@ -209,8 +240,9 @@ def _layout_reasons(job: SizedJob) -> list[str]:
     request = job.request
     runtime = request.spec.runtime
     limit = f" of {gib(allocation.budget)} usable" if allocation.budget != float("inf") else ""
+    needed = micro_batch_estimate(job.workload, layout, allocation.ranks)
     reasons = [
-        f"memory: each rank needs about {_breakdown(job.sizing)}{limit}, "
+        f"memory: each rank needs about {_breakdown(needed)}{limit}, "
         f"with micro-batches of {layout.micro_batch_tokens:,} tokens and examples of up to {request.longest:,}"
     ]
     if layout.activation_checkpointing and runtime.activation_checkpointing == "auto":
@@ -227,6 +259,8 @@ def _layout_reasons(job: SizedJob) -> list[str]:
 
 
 def _speed_reasons(job: SizedJob) -> list[str]:
+    if job.workload.only_evaluates:
+        return []
     time = job.step_time if job.peak_tflops else None
     reasons = speed_reasons(job.options.batch, job.options.rates, job.sizing, time) if time else []
     if job.gpu and job.gpu.architecture:
@@ -236,6 +270,9 @@ def _speed_reasons(job: SizedJob) -> list[str]:
 
 def _weight_reasons(job: SizedJob) -> list[str]:
     allocation, layout, _ = job.sizing
+    if job.workload.only_evaluates:
+        sharded = f", and sharded over {count(layout.shard_size, 'rank')}" if layout.shard_size > 1 else ""
+        return [f"the job only evaluates, so the weights are frozen in {job.numerics.precision}{sharded}"]
     if allocation.ranks == 1:
         return ["a half-precision copy of the weights fits, so FSDP is not needed"] if layout.keep_gathered else []
     if layout.shard_size == 1 and job.workload.lora_rank:
@@ -260,7 +297,7 @@ def _warnings(job: SizedJob) -> list[str]:
         warnings.append(f"even the layout with the least memory may run out of memory; to be safe, {ways}{job.advice}")
     model = job.workload.model
     has_fused_experts = model.sublayers and model.sublayers.experts and not model.remote_code
-    if job.workload.lora_rank and has_fused_experts and not job.workload.adapts_experts:
+    if job.workload.lora_rank and job.workload.trained and has_fused_experts and not job.workload.adapts_experts:
         warnings.append("LoRA does not adapt this model's experts; set lora.experts to true to adapt them too")
     if gpu and not (gpu.memory and gpu.architecture):
         assumed = "" if gpu.memory else f", so {gib(ASSUMED_GPU_MEMORY)} of memory is assumed"

@@ -167,9 +167,9 @@ def _partial_percents(block_kinds: tuple[int, ...]) -> tuple[int, ...]:
 def _unsharded_weights(workload: Workload, allocation: Allocation) -> list[tuple[int, bool]]:
     """Returns the (shard size, `keep_gathered`) options, if any, with which the base model is never all-gathered."""
     if allocation.ranks > 1:
-        return [(1, True)] if workload.lora_rank else []
+        return [(1, True)] if workload.frozen_base else []
     # One rank needs FSDP only to cast all weights to half precision, unless it has room to keep a copy of them.
-    casts_all_weights = workload.lora_rank is None and workload.half_precision
+    casts_all_weights = not workload.frozen_base and workload.half_precision
     return [(1, casts_all_weights)]
 
 
@@ -179,7 +179,7 @@ def _sharded_weights(workload: Workload, allocation: Allocation) -> list[tuple[i
         return [(1, False)]
     shard_sizes = [nodes * allocation.per_node for nodes in _divisors(allocation.nodes)]
     # FSDP fails when it defers the reduction of a unit that has never run, such as a block of a vision tower.
-    keep_gathered = (False,) if workload.model.unused_parameters else (True, False)
+    keep_gathered = (False,) if workload.model.unused_parameters or workload.only_evaluates else (True, False)
     return list(product(shard_sizes, keep_gathered))
 
 

@@ -1,16 +1,20 @@
-"""The peak memory of one rank's tensors in a training step.
+"""The peak memory of one rank's tensors in a training step, in an evaluation, and while it generates answers.
 
-Memory peaks in the loss, in a block, between two blocks while gradients are reduced, or at the edges of a micro-batch,
-where the embedding is gathered or gets its gradient. Each of these is added up from what the trainer holds then.
+In a step, memory peaks in the loss, in a block, between two blocks while gradients are reduced, or at the edges of a
+micro-batch, where the embedding is gathered or gets its gradient. Each is added up from what the trainer holds then.
 benchmarks/memory_estimate.py compares the result with torch's own tracking of the real step.
 """
 
 from typing import NamedTuple
 
-from finetune_operator.placement.activations import activation_peaks
+from finetune_operator.placement.activations import activation_peaks, eager_score_bytes, inference_bytes_per_token
 from finetune_operator.placement.workload import FP32, TrainingLayout, Workload, with_padded_experts
 
 _LOSS_CHUNK_LOGITS = 2**27
+_SAMPLER_BYTES_PER_LOGIT = 24
+"""The sampler holds an answer's logits, their fp32 copies and the temporaries of drawing from them."""
+_MAMBA_STATE_SIZE = 128
+"""The usual number of state values for each channel of a Mamba layer. The facts do not record it."""
 
 
 class MemoryEstimate(NamedTuple):
@@ -38,8 +42,91 @@ class _Buffers(NamedTuple):
 
 
 def estimate(workload: Workload, layout: TrainingLayout, ranks: int) -> MemoryEstimate:
+    """Returns the memory that a layout must have room for: a micro-batch, and one answer to the longest prompt."""
+    in_micro_batch = micro_batch_estimate(workload, layout, ranks)
+    if workload.generation is None:
+        return in_micro_batch
+    in_sampler = sampling_estimate(workload, layout, ranks, workload.generation.longest, keep_gathered=False)
+    return max(in_micro_batch, in_sampler, key=sum)
+
+
+def micro_batch_estimate(workload: Workload, layout: TrainingLayout, ranks: int) -> MemoryEstimate:
+    """Returns the peak in a training step or, for a job of no steps, in the evaluation of the loss."""
     workload = with_padded_experts(workload, layout.shard_size)
     tokens = max(layout.micro_batch_tokens, workload.longest_per_rank(layout.context_parallel))
+    if not workload.only_evaluates:
+        return _step_estimate(workload, layout, ranks, tokens)
+    in_block = tokens * inference_bytes_per_token(workload, layout.context_parallel) + eager_score_bytes(workload)
+    in_loss = 2 * tokens * workload.model.hidden_size * workload.compute_bytes + _logits(workload, tokens)
+    activations = max(in_block, in_loss, _tower_bytes(workload)) + workload.pixel_bytes(tokens)
+    return _without_gradients(workload, layout, ranks, activations)
+
+
+def sampling_estimate(
+    workload: Workload, layout: TrainingLayout, ranks: int, batch_tokens: int, *, keep_gathered: bool
+) -> MemoryEstimate:
+    """Returns the peak while the sampler generates a batch, between two steps."""
+    workload = with_padded_experts(workload, layout.shard_size)
+    if workload.gathers_blocks(layout, ranks):
+        layout = layout._replace(keep_gathered=keep_gathered)
+    return _without_gradients(workload, layout, ranks, _sampler_bytes(workload, ranks, batch_tokens))
+
+
+def _sampler_bytes(workload: Workload, ranks: int, tokens: int) -> int:
+    """Returns the most bytes that a batch takes in the KV cache and in activations.
+
+    The peak is either in the prefill, which computes all prompts at once, or at the last token, when the cache is full.
+    """
+    model, size, generation = workload.model, workload.compute_bytes, workload.generation
+    assert generation is not None, "only a job with graders has a sampler"
+    # Long prompts give a batch the most prompt tokens, and short ones the most answers.
+    prompt_tokens = tokens * generation.longest_prompt // generation.longest
+    answers = min(generation.most_answers(ranks), tokens // (generation.new_tokens + 1))
+
+    # One layer's cache is copied while it grows, and attention repeats its keys and values for every query head.
+    cache = (workload.sublayers.attention_layers + 1) * workload.layer_cache_bytes
+    cache += 2 * model.attention_heads * model.head_size * size
+    # The mask of padding and windows is boolean, and attention converts it to the compute precision.
+    per_pair = (2 if model.sliding_window else 1) + size
+    if model.softcap or model.sinks:  # Only eager attention has these, and it holds the scores and their softmax.
+        per_pair += model.attention_heads * (FP32 + 2 * size)
+    in_prefill = prompt_tokens * (cache + inference_bytes_per_token(workload) + per_pair * generation.longest_prompt)
+    in_prefill += workload.pixel_bytes(prompt_tokens) + _tower_bytes(workload)
+
+    per_answer = _SAMPLER_BYTES_PER_LOGIT * model.vocabulary_size
+    if mamba := workload.sublayers.mamba:
+        per_answer += (mamba.layers + 1) * mamba.width * _MAMBA_STATE_SIZE * FP32
+    return max(in_prefill, tokens * cache) + answers * per_answer
+
+
+def _without_gradients(workload: Workload, layout: TrainingLayout, ranks: int, activations: int) -> MemoryEstimate:
+    """Returns the peak of a forward pass between steps, when the optimizer's moments are held but no gradients."""
+    if workload.gathers_blocks(layout, ranks):
+        gathered = _gathered_weights(workload, layout)
+        # A block is all-gathered into a buffer before it joins the others.
+        in_block = gathered.in_block + (workload.block_bytes if layout.keep_gathered else 0)
+        moments = [(0, gathered.at_edges), (activations, in_block + workload.dequantized_bytes)]
+        activations, buffers = max(moments, key=sum)
+    elif workload.frozen_base:
+        buffers = workload.adapter_parameters * workload.compute_bytes + workload.dequantized_bytes
+    else:
+        buffers = _weight_copies(workload).in_block
+    return MemoryEstimate(_weights(workload, layout), _moments(workload, layout), activations, buffers)
+
+
+def _weights(workload: Workload, layout: TrainingLayout) -> int:
+    return workload.weight_bytes // layout.shard_size + workload.tower_parameters * workload.compute_bytes
+
+
+def _moments(workload: Workload, layout: TrainingLayout) -> int:
+    return 2 * workload.trained * FP32 // layout.shard_size
+
+
+def _tower_bytes(workload: Workload) -> int:
+    return workload.images.tower_values * workload.compute_bytes if workload.images else 0
+
+
+def _step_estimate(workload: Workload, layout: TrainingLayout, ranks: int, tokens: int) -> MemoryEstimate:
     activations = activation_peaks(workload, layout, tokens)
     buffers = _buffers(workload, layout, ranks)
     moments = [
@@ -50,15 +137,15 @@ def estimate(workload: Workload, layout: TrainingLayout, ranks: int) -> MemoryEs
         (activations.between_blocks, buffers.between_blocks),
     ]
     if workload.images:  # The vision tower runs before the first block, and saves no activations.
-        moments.append((workload.images.tower_values * workload.compute_bytes, buffers.at_edges))
+        moments.append((_tower_bytes(workload), buffers.at_edges))
     peak_activations, peak_buffers = max(moments, key=sum)
 
     gradients = workload.trained * FP32
     if not layout.keep_gathered:
         gradients //= layout.shard_size
     return MemoryEstimate(
-        weights=workload.weight_bytes // layout.shard_size + workload.tower_parameters * workload.compute_bytes,
-        optimizer=gradients + 2 * workload.trained * FP32 // layout.shard_size,
+        weights=_weights(workload, layout),
+        optimizer=gradients + _moments(workload, layout),
         activations=peak_activations + workload.pixel_bytes(tokens),
         buffers=peak_buffers,
     )

@@ -28,7 +28,7 @@ def trainer_requests(option: PoolOption, fleet: Fleet, limits: Limits) -> tuple[
     """Returns the pod's requests, and warnings where they fall short. The job's own requests replace planned ones."""
     job, claim = option.job, option.candidate.pool.kind.claim
     spec, ranks = job.request.spec, option.allocation.per_node
-    export_memory = min(_EXPORT_MEMORY, 4 * job.workload.model.parameters)
+    export_memory = 0 if job.workload.only_evaluates else min(_EXPORT_MEMORY, 4 * job.workload.model.parameters)
     wanted = ranks * _host_memory(job) + export_memory
     sizes = [size for size, _ in option.candidate.selection.sizes if _can_host(size, job)]
     core_limits = [size.cpu * _MAX_CPU_FRACTION * _fraction_of_node(size, job) for size in sizes if size.cpu]
@@ -94,7 +94,7 @@ def _host_memory(job: SizedJob) -> int:
     host_copy = job.workload.checkpoint_bytes // job.sizing.layout.shard_size
     if job.gpu:
         return _GPU_PROCESS_MEMORY + host_copy + _decoded_images(job)
-    return PROCESS_MEMORY + job.sizing.estimate.total + host_copy + _decoded_images(job)
+    return PROCESS_MEMORY + job.peak_memory + host_copy + _decoded_images(job)
 
 
 def _decoded_images(job: SizedJob) -> int:

@@ -7,12 +7,11 @@ from finetune_api.facts import Facts, OutputFacts
 from finetune_api.plan import Plan, Storage
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_operator.placement.duration import training_length
+from finetune_operator.placement.duration import evaluations, training_length
 from finetune_operator.placement.fitting import SizedJob
 from finetune_operator.placement.quantities import count, size_text
 from finetune_operator.placement.workload import FP32
 
-_DEFAULT_EVALUATIONS = 4
 _HALF = 2
 # These rates of writing are assumed and not measured. They are about those of a network disk and of a file server.
 _NODE_WRITE_BYTES = 250e6
@@ -22,8 +21,10 @@ _STORE_WRITE_BYTES = 2e9
 def with_storage(plan: Plan, job: SizedJob) -> Plan:
     """Returns the plan with the output space that the run needs.
 
-    A short run saves fewer checkpoints than it may keep.
+    A short run saves fewer checkpoints than it may keep. A job of no steps writes neither checkpoints nor an export.
     """
+    if job.workload.only_evaluates:
+        return plan
     found = job.request.output or OutputFacts(free_bytes=0)
     size, export = job.workload.checkpoint_bytes, _export_bytes(job)
     saves, may_keep = _saves(job), _kept_checkpoints(job.request.spec)
@@ -100,8 +101,7 @@ def _saves(job: SizedJob) -> int:
     if job.peak_tflops:
         saves.append(steps * job.step_time.seconds / 60 / spec.checkpoint.every_minutes)
     if spec.output.select == "best":  # Any evaluation may find a new best step, which is then saved.
-        every = spec.monitoring.eval_every_steps
-        saves.append(steps / every if every else _DEFAULT_EVALUATIONS)
+        saves.append(evaluations(job.request))
     return min(steps, math.ceil(max(saves)))
 
 

@@ -21,7 +21,7 @@ FRACTION_WITH_HEADROOM = 0.93
 """The fraction of its budget that a plan uses if it can, so that a slightly low estimate does not cost a restart."""
 _MAX_NODES_FACTOR = 2
 """How many times the fewest nodes a plan may take to keep its headroom, or to avoid context parallelism."""
-_FRACTION_AFTER_OOM = 0.8
+FRACTION_AFTER_OOM = 0.8
 """The fraction of the failed plan's estimated memory that the next plan may use after an OOM."""
 
 
@@ -57,7 +57,7 @@ def size(
     # The estimate has proved too low, most likely for a block's activations, so partial checkpointing is no longer used
     # to fill spare memory.
     options = replace(options, partial_checkpointing=False)
-    if sizing := _best_fit(workload, options, allocations, failed.estimate.total * _FRACTION_AFTER_OOM):
+    if sizing := _best_fit(workload, options, allocations, failed.estimate.total * FRACTION_AFTER_OOM):
         return sizing
     last = least_memory_sizing(workload, options, allocations)
     return last if last.estimate.total < failed.estimate.total and last.has_margin else None

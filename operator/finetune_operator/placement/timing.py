@@ -8,6 +8,7 @@ trainer's real step, and checks the layouts that this model chooses against thei
 from functools import lru_cache
 from typing import NamedTuple
 
+from finetune_api.plan import Sampling
 from finetune_operator.placement.activations import gathered_kv_bytes, sublayer_memory
 from finetune_operator.placement.allocations import Allocation
 from finetune_operator.placement.batches import Batch
@@ -115,7 +116,28 @@ def step_time(
 
 def matmul_passes(workload: Workload) -> int:
     """Returns the matmuls per weight: the forward, the input gradient and, without LoRA, the weight gradient."""
+    if workload.only_evaluates:
+        return 1
     return 2 if workload.lora_rank else 3
+
+
+def generation_seconds(
+    workload: Workload, layout: TrainingLayout, allocation: Allocation, sampling: Sampling, rates: Rates
+) -> float:
+    """Returns the time in which a rank generates one batch, if an answer in it runs to the limit.
+
+    Each new token takes a forward pass, which waits for the host's launches, for memory, or for gathered weights.
+    """
+    generation, work = workload.generation, _work(workload, rates.grouped_matmul)
+    assert generation is not None, "only a job with graders has a sampler"
+    prompt_tokens = sampling.batch_tokens * generation.longest_prompt / generation.longest
+    prefill = 2 * work.active_block_parameters * prompt_tokens / rates.flops
+    host = (_LAUNCHES_OUTSIDE_BLOCKS + _FORWARD_FRACTION * work.launches) * rates.launch_seconds
+    # The cache is read and written when it grows, and read again by attention.
+    cache = 3 * sampling.batch_tokens * workload.sublayers.attention_layers * workload.layer_cache_bytes
+    device = (workload.base_bytes + cache) / rates.memory_bytes
+    traffic = 0 if sampling.keep_gathered else _ring_seconds(workload.base_bytes, layout.shard_size, allocation, rates)
+    return prefill + generation.new_tokens * max(host, device, traffic)
 
 
 @lru_cache(maxsize=1024)
@@ -178,7 +200,7 @@ def _communication(
     if not workload.uses_fsdp(layout, allocation.ranks):
         return accumulation, accumulation
 
-    gathers_base = shards > 1 or not workload.lora_rank
+    gathers_base = shards > 1 or not workload.frozen_base
     weights = workload.base_bytes if gathers_base else 0
     units = workload.model.layers if gathers_base else 1
     gathers = 1 if layout.keep_gathered else 2

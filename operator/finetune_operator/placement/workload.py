@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from finetune_api.facts import NF4_BLOCK, ExpertFacts, ImageFacts, ModelFacts, SublayerFacts
+from finetune_api.plan import MAX_ANSWERS_PER_BATCH
 
 FP32 = 4
 _NF4 = 0.5 + FP32 / NF4_BLOCK
@@ -29,6 +30,24 @@ class TrainingLayout(NamedTuple):
         return math.ceil(blocks * (self.recomputed_percent or 100) / 100)
 
 
+class Generation(NamedTuple):
+    """The answers that the model generates at each evaluation."""
+
+    prompts: int
+    longest_prompt: int
+    new_tokens: int
+    """The most tokens in one answer."""
+
+    @property
+    def longest(self) -> int:
+        """Tokens in the longest prompt and its answer."""
+        return self.longest_prompt + self.new_tokens
+
+    def most_answers(self, ranks: int) -> int:
+        """Returns the most answers in a batch. Each rank has prompts of its own, also under context parallelism."""
+        return min(MAX_ANSWERS_PER_BATCH, math.ceil(self.prompts / ranks))
+
+
 @dataclass(frozen=True)
 class Workload:
     model: ModelFacts
@@ -48,6 +67,9 @@ class Workload:
     images: ImageFacts | None = None
     tower_parameters: int = 0
     """The parameters of the vision tower, which every rank holds unsharded. It is 0 if the data has no images."""
+    generation: Generation | None = None
+    only_evaluates: bool = False
+    """Whether the job has no steps, and so no gradients, optimizer state or checkpoints."""
 
     def __hash__(self) -> int:
         """Hashes only a few fields, because planning does many cache lookups and hashing all the facts is slow."""
@@ -56,6 +78,11 @@ class Workload:
     @property
     def half_precision(self) -> bool:
         return self.compute_bytes < FP32
+
+    @property
+    def frozen_base(self) -> bool:
+        """Whether the base model's weights are held in the compute precision, with no fp32 master weights."""
+        return self.lora_rank is not None or self.only_evaluates
 
     @cached_property
     def sublayers(self) -> SublayerFacts:
@@ -91,14 +118,26 @@ class Workload:
 
         A single rank uses it only to cast the weights to half precision, if it has no room for a copy of them all.
         """
-        return ranks > 1 or (self.lora_rank is None and self.half_precision and not layout.keep_gathered)
+        return ranks > 1 or (not self.frozen_base and self.half_precision and not layout.keep_gathered)
+
+    def gathers_blocks(self, layout: TrainingLayout, ranks: int) -> bool:
+        """Returns whether FSDP manages the blocks' weights. A frozen base that is not sharded is used in place."""
+        return layout.shard_size > 1 if self.frozen_base else self.uses_fsdp(layout, ranks)
 
     @cached_property
     def trained(self) -> int:
         """The number of parameters that get gradients and AdamW moments."""
+        if self.only_evaluates:
+            return 0
+        if self.lora_rank is None:
+            return self.model.parameters - (self.model.unused_parameters or 0)
+        return self.adapter_parameters
+
+    @cached_property
+    def adapter_parameters(self) -> int:
         model = self.model
         if self.lora_rank is None:
-            return model.parameters - (model.unused_parameters or 0)
+            return 0
         # Facts without `sublayers` count every expert's matrices in `lora_width`, though LoRA adapts none of them.
         counts_experts = model.sublayers is None and self.sublayers.experts and not model.remote_code
         if model.lora_width and not counts_experts:
@@ -166,9 +205,14 @@ class Workload:
 
     @cached_property
     def weight_bytes(self) -> int:
-        if self.lora_rank is None:
+        if not self.frozen_base:
             return self.model.parameters * FP32
-        return self.base_bytes + self.trained * FP32
+        return self.base_bytes + self.adapter_parameters * FP32
+
+    @property
+    def layer_cache_bytes(self) -> int:
+        """The bytes of one token's keys and values in one attention layer."""
+        return 2 * self.model.key_value_heads * self.model.head_size * self.compute_bytes
 
     def pixel_bytes(self, tokens: int) -> int:
         """Returns the most bytes that the pixels of so many image tokens can take."""
@@ -182,7 +226,7 @@ class Workload:
     @property
     def checkpoint_bytes(self) -> int:
         """The bytes of a checkpoint, which holds the weights that are not frozen and their AdamW moments."""
-        weights = self.model.parameters if self.lora_rank is None else self.trained
+        weights = self.trained if self.frozen_base else self.model.parameters
         return FP32 * (weights + 2 * self.trained)
 
 

@@ -1,0 +1,116 @@
+"""The memory and the time of generating answers, and plans for jobs that only evaluate."""
+
+from itertools import pairwise
+
+import pytest
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_operator.placement import LocalMachine, plan_job, plan_local
+from finetune_operator.placement.quantities import GIB, parse_quantity
+from support.placement import LLAMA_1B, LLAMA_8B, LLAMA_70B, SMALL, fleet_of, gpu_nodes, job_spec, with_data
+
+H100S = fleet_of(gpu_nodes("H100", 8))
+USABLE = 68.4 * GIB
+NO_STEPS = {"maxSteps": 0}
+
+
+def graded(new_tokens=256, **spec):
+    dataset = {"uri": "hf://owner/rows", "evalFraction": 0.1}
+    return job_spec(graders=[{"builtin": "math"}], generation={"maxNewTokens": new_tokens}, dataset=dataset, **spec)
+
+
+def with_prompts(model, prompt=512, rows=2000, **data):
+    facts = with_data(model, prompt + 64, prompt // 2)
+    data |= {"graded_rows": rows, "eval_examples": rows, "longest_prompt": prompt}
+    return facts.model_copy(update={"data": facts.data.model_copy(update=data)})
+
+
+def only_held_out(model, **arguments):
+    return with_prompts(model, examples=0, tokens=0, trained_tokens=0, median_length=0, **arguments)
+
+
+def test_a_job_with_graders_gets_a_batch_whose_cache_fits_and_keeps_its_layout():
+    facts = with_prompts(LLAMA_8B, prompt=2048)
+    plain, planned = plan_job(job_spec(lora={}), facts, H100S), plan_job(graded(lora={}), facts, H100S)
+
+    assert plain.sampling is None
+    assert (planned.ranks, planned.micro_batch_tokens) == (plain.ranks, plain.micro_batch_tokens)
+    # Llama-3.1-8B has 32 layers of 8 key and value heads of size 128.
+    weights_and_cache = 2 * LLAMA_8B.parameters + planned.sampling.batch_tokens * 32 * 2 * 8 * 128 * 2
+    assert 30 * GIB < weights_and_cache < planned.estimated_memory_bytes < USABLE
+    assert planned.estimate.seconds > plain.estimate.seconds
+    assert "5 rounds of 2,000 answers" in planned.estimate.basis
+    assert any(reason.startswith("generation: ") for reason in planned.reasons)
+
+
+def test_a_batch_is_no_larger_than_a_ranks_part_of_the_prompts():
+    planned = plan_job(graded(resources={"gpus": 4}), with_prompts(LLAMA_1B, rows=10), H100S)
+
+    assert planned.sampling.batch_tokens == 3 * (512 + 256)
+
+
+def test_a_job_is_planned_before_its_data_is_read():
+    assert plan_job(graded(lora={}), LLAMA_8B, H100S).sampling.batch_tokens % (4096 + 256) == 0
+
+
+@pytest.mark.parametrize(("model", "has_room"), [(LLAMA_8B, True), (LLAMA_70B, False)])
+def test_weights_stay_gathered_where_they_fit_and_otherwise_the_plan_says_so(model, has_room):
+    planned = plan_job(graded(), with_prompts(model), H100S)
+
+    assert planned.shard_size > 1
+    assert planned.sampling.keep_gathered == has_room
+    assert any("generation is slow" in reason for reason in planned.reasons) != has_room
+    assert planned.estimated_memory_bytes < USABLE
+
+
+def test_a_long_answer_takes_more_gpus_and_one_that_no_gpu_holds_is_refused():
+    facts = with_prompts(LLAMA_8B)
+    assert plan_job(graded(), facts, H100S).ranks < plan_job(graded(300_000), facts, H100S).ranks
+
+    with pytest.raises(JobError, match=r"one answer of 1,000,000 tokens.*lower generation.maxNewTokens") as raised:
+        plan_job(graded(1_000_000), facts, H100S)
+    assert raised.value.reason == Reason.DOES_NOT_FIT
+
+
+@pytest.mark.parametrize("spec", [{}, {"lora": {}, "resources": {"gpus": 1}}, {"training": NO_STEPS}])
+def test_each_out_of_memory_failure_gives_a_smaller_batch_until_one_answer_is_left(spec):
+    def batch_after(failures):
+        return plan_job(graded(**spec), with_prompts(LLAMA_8B, rows=500), H100S, (), failures).sampling.batch_tokens
+
+    batches = []
+    with pytest.raises(JobError) as raised:
+        batches.extend(map(batch_after, range(30)))
+
+    assert raised.value.reason == Reason.GPU_OUT_OF_MEMORY
+    assert batches[-1] == 512 + 256
+    assert all(after <= max(before // 2, 512 + 256) for before, after in pairwise(batches))
+
+
+def test_a_cpu_job_gets_a_modest_batch_and_host_memory_for_it():
+    facts, on_cpu = with_prompts(SMALL, prompt=16), {"resources": {"gpus": 0}, "lora": {}, "training": {"batchSize": 1}}
+    plain, planned = plan_job(job_spec(**on_cpu), facts, H100S), plan_job(graded(16, **on_cpu), facts, H100S)
+
+    assert 4096 < planned.sampling.batch_tokens <= 8192
+    more = planned.estimated_memory_bytes - plain.estimated_memory_bytes
+    assert more > 0
+    assert parse_quantity(planned.pod.memory) - parse_quantity(plain.pod.memory) == pytest.approx(more, abs=2**20)
+    assert plan_local(graded(16, **on_cpu), facts, LocalMachine()).sampling == planned.sampling
+
+
+@pytest.mark.parametrize("spec", [job_spec(training=NO_STEPS), graded(training=NO_STEPS)], ids=["loss", "graders"])
+def test_a_job_of_no_steps_holds_only_frozen_weights(spec):
+    planned = plan_job(spec, only_held_out(LLAMA_8B, rows=8), H100S)
+
+    assert (planned.ranks, planned.activation_checkpointing, planned.storage) == (1, False, None)
+    assert 1 < planned.estimated_memory_bytes / (2 * LLAMA_8B.parameters) < 1.15
+    assert parse_quantity(planned.pod.memory) == 3 * GIB
+    assert planned.estimate.basis.startswith("the loss of 8 examples")
+    assert not any(word in reason for reason in planned.reasons for word in ("gradient", "export", "a step"))
+
+
+def test_frozen_weights_are_sharded_only_if_they_do_not_fit():
+    spec = graded(training=NO_STEPS, resources={"gpus": 4})
+
+    assert plan_job(spec, only_held_out(LLAMA_8B), H100S).shard_size == 1
+    assert plan_job(spec, only_held_out(LLAMA_70B), H100S).shard_size == 4
