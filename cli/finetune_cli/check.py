@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from finetune_api.facts import DataFacts
 from finetune_api.printable import printable
 from finetune_cli.cluster.addresses import with_parent_resolved
 from finetune_cli.cluster.options import Connection, connected
@@ -13,7 +14,7 @@ from finetune_cli.options import Format, ManifestFile, Mounts, OutputFormat, Set
 from finetune_cli.output import emit, print_fields, print_table, print_trainer_notes
 
 if TYPE_CHECKING:
-    from finetune_trainer.checks.data import DataReport, Stretch
+    from finetune_trainer.checks.data import DataReport, GradedSample, Stretch
 
 Samples = Annotated[
     int, typer.Option(min=0, help="How many examples to show from each source. 0 also hides those shown for warnings.")
@@ -47,7 +48,7 @@ def check(
             lambda claims: check_data(Assignment(name=manifest.name, spec=spec, claims=claims), samples)
         )
     if output == Format.TEXT:
-        _print(report)
+        _print(report, only_evaluates=spec.training.only_evaluates)
         return
     details = {
         "warnings": report.warnings,
@@ -57,6 +58,8 @@ def check(
         "sources": [{to_camel(name): value for name, value in asdict(source).items()} for source in report.sources],
         "warningSamples": {warning: _as_data(sample) for warning, sample in report.warning_samples.items()},
     }
+    if report.graded_sample:
+        details["gradedSample"] = asdict(report.graded_sample)
     emit(report.facts.to_wire() | details, output)
 
 
@@ -64,28 +67,36 @@ def _as_data(sequences: "list[list[Stretch]]") -> list[list[dict[str, object]]]:
     return [[asdict(stretch) for stretch in sequence] for sequence in sequences]
 
 
-def _print(report: "DataReport") -> None:
-    facts = report.facts
-    held_out = f", and {facts.eval_examples:,} held out" if facts.eval_examples else ""
-    images = {"Images": f"{facts.images.count:,}, as {facts.images.tokens:,} tokens"} if facts.images else {}
-    print_fields(
-        {
-            "Format": facts.format,
-            "Rows": f"{facts.rows:,} read, {facts.dropped:,} dropped",
-            "Examples": f"{facts.examples:,} ({facts.truncated:,} truncated){held_out}",
-            "Tokens": f"{facts.tokens:,}, of which {facts.trained_tokens:,} trained "
-            f"({facts.trained_tokens / facts.tokens:.1%})",
-            **images,
-            "Lengths": ", ".join(f"{name} {length:,}" for name, length in report.lengths.items()),
-        }
-    )
+def _counts(facts: DataFacts, *, only_evaluates: bool) -> dict[str, str]:
+    counts = {"Format": facts.format, "Rows": f"{facts.rows:,} read, {facts.dropped:,} dropped"}
+    if only_evaluates:
+        counts["Examples"] = f"{facts.eval_examples:,} evaluated, and none trained"
+    else:
+        held_out = f", and {facts.eval_examples:,} held out" if facts.eval_examples else ""
+        counts["Examples"] = f"{facts.examples:,} ({facts.truncated:,} truncated){held_out}"
+        trained = f"{facts.trained_tokens:,} trained ({facts.trained_tokens / facts.tokens:.1%})"
+        counts["Tokens"] = f"{facts.tokens:,}, of which {trained}"
+        if facts.images:
+            counts["Images"] = f"{facts.images.count:,}, as {facts.images.tokens:,} tokens"
+    if facts.graded_rows:
+        rows = "1 held-out row" if facts.graded_rows == 1 else f"{facts.graded_rows:,} held-out rows"
+        counts["Graded"] = f"{rows}, with prompts of up to {facts.longest_prompt:,} tokens"
+    return counts
+
+
+def _print(report: "DataReport", *, only_evaluates: bool) -> None:
+    lengths = ", ".join(f"{name} {length:,}" for name, length in report.lengths.items())
+    print_fields(_counts(report.facts, only_evaluates=only_evaluates) | {"Lengths": lengths})
     if len(report.sources) > 1 or report.sources[0].repeat != 1:
-        _print_sources(report)
+        _print_sources(report, only_evaluates=only_evaluates)
+    marked = "the text that the loss covers" if only_evaluates else "trained text"
     names = [f" ({name})" for name in report.sequence_names] or [""]
     for index, sample in enumerate(report.samples):
         number, position = divmod(index, len(names))
-        print(f"\nExample {number + 1}{names[position]}, with trained text in {_OPEN} {_CLOSE}:")
+        print(f"\nExample {number + 1}{names[position]}, with {marked} in {_OPEN} {_CLOSE}:")
         typer.echo("".join(map(_highlighted, sample)).rstrip("\n"))
+    if report.graded_sample:
+        _print_graded(report.graded_sample)
     if report.warnings:
         print()
     for warning in report.warnings:
@@ -94,20 +105,33 @@ def _print(report: "DataReport") -> None:
             typer.echo(textwrap.indent("".join(map(_highlighted, sequence)).rstrip("\n"), "  | ", lambda _: True))
 
 
-def _print_sources(report: "DataReport") -> None:
-    rows: list[list[object]] = [
-        ["SOURCE", "FORMAT", "ROWS", "DROPPED", "HELD OUT", "REPEAT", "EXAMPLES", "TRAINED TOKENS"]
-    ]
+def _print_graded(sample: "GradedSample") -> None:
+    print(f"\nThe model will answer this prompt ({printable(sample.place)}):")
+    print(_abridged(sample.prompt).rstrip("\n"))
+    print("\nThe expected answer:")
+    print("(none)" if sample.expected is None else _abridged(sample.expected))
+
+
+def _print_sources(report: "DataReport", *, only_evaluates: bool) -> None:
+    training = [] if only_evaluates else ["REPEAT", "EXAMPLES", "TRAINED TOKENS"]
+    rows: list[list[object]] = [["SOURCE", "FORMAT", "ROWS", "DROPPED", "HELD OUT", *training]]
     for source in report.sources:
         counts = (f"{count:,}" for count in (source.rows, source.dropped, source.eval_examples))
-        trained = f"{source.trained_tokens:,} ({source.trained_tokens / report.facts.trained_tokens:.1%})"
-        rows.append([source.uri, source.format, *counts, f"{source.repeat:g}", f"{source.examples:,}", trained])
+        rows.append([source.uri, source.format, *counts])
+        if training:
+            trained = f"{source.trained_tokens:,} ({source.trained_tokens / report.facts.trained_tokens:.1%})"
+            rows[-1] += [f"{source.repeat:g}", f"{source.examples:,}", trained]
     print()
     print_table(rows)
 
 
-def _highlighted(stretch: "Stretch") -> str:
-    text, half = printable(stretch.text), _SHOWN_CHARACTERS // 2
+def _abridged(text: str) -> str:
+    text, half = printable(text), _SHOWN_CHARACTERS // 2
     if len(text) > _SHOWN_CHARACTERS + 100:
-        text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
+        return f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
+    return text
+
+
+def _highlighted(stretch: "Stretch") -> str:
+    text = _abridged(stretch.text)
     return typer.style(f"{_OPEN}{text}{_CLOSE}", fg="green") if stretch.trained else text

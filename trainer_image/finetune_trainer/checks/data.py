@@ -17,6 +17,7 @@ from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.build import SourceCounts, build_examples
 from finetune_trainer.data.dataset import find_dataset
 from finetune_trainer.data.examples import IGNORED, Example, Examples, TokenSequence
+from finetune_trainer.data.held_out_rows import HeldOutRow, read_held_out_rows
 from finetune_trainer.data.images.pixel_limit import with_pixel_limit
 from finetune_trainer.data.images.survey import survey_images
 from finetune_trainer.data.prepared import TOKEN_RULES
@@ -41,6 +42,14 @@ class Stretch:
 
 
 @dataclass(frozen=True)
+class GradedSample:
+    place: str
+    prompt: str
+    """The decoded tokens that the model will get."""
+    expected: str | None
+
+
+@dataclass(frozen=True)
 class DataReport:
     facts: DataFacts
     data_hash: str
@@ -54,6 +63,8 @@ class DataReport:
     """If an example has several sequences, `samples` lists them one after another, and these are their names."""
     lora_width: int | None
     """The inputs plus outputs of the layers that `lora.targetModules` names. It overrides the model's facts."""
+    graded_sample: GradedSample | None
+    """The first row that graders will score."""
 
 
 def check_data(assignment: Assignment, samples: int) -> DataReport:
@@ -72,7 +83,11 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
         survey = survey_images(dataset, ModelConfig(model.path))
         built = build_examples(dataset, model, assignment.spec, objective.head.task, folder, survey)
         record, tokenizer = built.record, built.tokenizer
-        examples = Examples.open(folder, "train", record.facts.examples)
+        counts = [source.examples for source in built.sources]
+        if assignment.spec.holds_out_all_rows:
+            counts = [source.eval_examples for source in built.sources]
+        examples = Examples.open(folder, "eval" if assignment.spec.holds_out_all_rows else "train", sum(counts))
+        graded = read_held_out_rows(folder)[:1] if samples else []
         lengths = np.percentile(examples.lengths, list(_PERCENTILES.values()), method="inverted_cdf")
 
         def shown(sample: Example | str) -> list[list[Stretch]]:
@@ -85,12 +100,18 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
             record.data_hash,
             dict(zip(_PERCENTILES, map(int, lengths), strict=True)),
             record.warnings,
-            [sequence for index in _sample_indices(built.sources, samples) for sequence in shown(examples[index])],
+            [sequence for index in _sample_indices(counts, samples) for sequence in shown(examples[index])],
             built.sources,
             {warning: shown(sample) for warning, sample in built.warning_samples.items()} if samples else {},
             objective.encoder.sequence_names,
             None if base.adapter_rank else lora_width,
+            _graded_sample(graded[0], tokenizer) if graded else None,
         )
+
+
+def _graded_sample(row: HeldOutRow, tokenizer: Tokenizer | None) -> GradedSample:
+    (prompt,) = decode_runs(tokenizer, row.prompt_ids, [len(row.prompt_ids)])
+    return GradedSample(row.place, prompt, row.expected)
 
 
 def _check_lora(spec: FineTuneJobSpec, head: Head, model: ModelFolder) -> int | None:
@@ -106,12 +127,12 @@ def _check_lora(spec: FineTuneJobSpec, head: Head, model: ModelFolder) -> int | 
     return find_adaptation(spec, head, Path(model.path.path), has_adapter=False, token_rules=TOKEN_RULES).named_width
 
 
-def _sample_indices(sources: list[SourceCounts], samples: int) -> Iterator[int]:
-    """Yields the indices of the first `samples` examples of each source."""
+def _sample_indices(counts: list[int], samples: int) -> Iterator[int]:
+    """Yields the indices of the first `samples` examples of each source. `counts` has the sources' sizes."""
     start = 0
-    for source in sources:
-        yield from range(start, start + min(samples, source.examples))
-        start += source.examples
+    for count in counts:
+        yield from range(start, start + min(samples, count))
+        start += count
 
 
 def _stretches(sequence: TokenSequence, tokenizer: Tokenizer | None, first_predicted: int) -> list[Stretch]:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
+from finetune_trainer.data.answer_column import AnswerUse
 from finetune_trainer.data.chat.coverage import is_written, without_markup
 from finetune_trainer.data.readers.json_values import Number
 from finetune_trainer.data.readers.rows import BadRow, normal_name
@@ -104,6 +105,7 @@ class Audit:
     has_chosen_columns: bool = False
     image_paths: Collection[str] = ()
     """The paths of the images that were extracted for training."""
+    answers: AnswerUse = AnswerUse()  # noqa: RUF009
 
     def omissions(self) -> Iterator[Omission]:
         for warning, subjects in self.notes.items():
@@ -149,6 +151,9 @@ class Audit:
             return RowWarning.COLUMN_LOST
         if RowWarning.TRAILING_TURNS in self.notes and _ANSWER_NAME.search(column) and not may_be_unread:
             return RowWarning.COLUMN_LOST  # It answers the question with which the chat ends.
+        is_graded = self.answers.graders_read(column, self.shape)
+        if is_graded and column == self.answers.column:
+            return None
         lacks_prompt = self.notes.keys() & {RowWarning.NO_USER_TURN, RowWarning.NO_PROMPT_COLUMN}
         for _, leaf, kind in self._leaves(value, (column,), kind_of_field(column), inherits=True):
             # An image column is lost even if the prompt mentions the file, unless the value is itself prompt text.
@@ -161,7 +166,7 @@ class Audit:
             if is_recording(leaf) and not self._is_accounted_verbatim(leaf):
                 return RowWarning.RECORDING_LOST
             may_be_prompt = lacks_prompt and (is_prose(leaf) or (kind is not Kind.BOOKKEEPING and _has_letters(leaf)))
-            is_content = may_be_prompt or (not may_be_unread and _has_content(leaf, kind))
+            is_content = may_be_prompt or (not (may_be_unread or is_graded) and _has_content(leaf, kind))
             if is_content and not (self._is_accounted_verbatim(leaf) or self._is_formatted_row(column, leaf)):
                 return RowWarning.PROMPT_LOST if may_be_prompt else RowWarning.COLUMN_LOST
         return None

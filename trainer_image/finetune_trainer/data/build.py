@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from upath import UPath
 
 from finetune_api.errors import JobError
@@ -21,7 +22,8 @@ from finetune_trainer.data.accounting import IgnoreList
 from finetune_trainer.data.dataset import Dataset, Source, has_chats
 from finetune_trainer.data.drops import check_drops, check_unknown_tokens
 from finetune_trainer.data.encoder import RowEncoder
-from finetune_trainer.data.examples import Example, save_split
+from finetune_trainer.data.examples import Example, save_places, save_split
+from finetune_trainer.data.graded_rows import HeldOutOrigins, write_graded_rows
 from finetune_trainer.data.held_out import Prompts, split_held_out
 from finetune_trainer.data.images.facts import image_facts
 from finetune_trainer.data.images.preparing import image_encoder
@@ -36,7 +38,7 @@ from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_support import ModelTask, check_trainable
 from finetune_trainer.data.store import StoredSource, TokenStore
 from finetune_trainer.data.tokenizer import Tokenizer
-from finetune_trainer.data.trained_prompts import PROMPTS_FILE, TrainedPrompts
+from finetune_trainer.data.trained_prompts import NO_PROMPTS, PROMPTS_FILE, TrainedPrompts
 from finetune_trainer.data.workers import map_in_order
 
 logger = logging.getLogger(__name__)
@@ -80,12 +82,24 @@ def build_examples(
     file_warnings = [*dataset.file_warnings, *_shape_warnings(dataset)]
     ignore_list = IgnoreList(spec.dataset.ignore or (), allows_all=dataset.is_lenient)
     _refuse_omitted_files(file_warnings, ignore_list)
-    encoder = _encoder(dataset, model, spec, task, ignore_list, file_warnings)
-    store = TokenStore(folder, sys.maxsize if dataset.is_lenient else spec.dataset.max_bad_rows)
+    encoder, context_length = _encoder(dataset, model, spec, task, ignore_list, file_warnings)
     with ExitStack() as stack:
         if survey:
             encoder.images = stack.enter_context(image_encoder(survey, model, spec.model, encoder.tokenizer, folder))
-        stored = [_add(source, encoder, store, file_warnings) for source in dataset.train + dataset.eval]
+        return _build(dataset, encoder, context_length, spec, folder, file_warnings)
+
+
+def _build(
+    dataset: Dataset,
+    encoder: RowEncoder,
+    context_length: int | None,
+    spec: FineTuneJobSpec,
+    folder: Path,
+    file_warnings: list[str],
+) -> BuiltExamples:
+    sources, ignore_list = dataset.train + dataset.eval, encoder.ignore_list
+    store = TokenStore(folder, sys.maxsize if dataset.is_lenient else spec.dataset.max_bad_rows)
+    stored = [_add(source, encoder, store, file_warnings) for source in sources]
     _refuse_omitted_files(file_warnings, ignore_list)
     check_unknown_tokens(store, ignore_list)
     summaries = store.summaries
@@ -93,17 +107,16 @@ def build_examples(
     digests = np.concatenate([part.digests for part in stored])
     prompts = Prompts.of(store.prompts, summaries["prompts"], digests, training_examples)
     label_warnings = list(_label_warnings(store, prompts, dataset, stored))
-    stored = stored[: len(dataset.train)]
     split = split_held_out(prompts, training_examples, dataset, spec)
     held_out = split.is_held_out
     lengths = store.sequence_lengths.astype(np.int64).reshape(len(summaries), encoder.sequences_per_example)
     example_lengths = lengths.sum(axis=1)
 
     chosen, counts = [], []
-    for number, (source, part) in enumerate(zip(dataset.train, stored, strict=True)):
+    for number, (source, part) in enumerate(zip(dataset.train, stored, strict=False)):
         kept = np.flatnonzero(~held_out[part.examples]) + part.examples.start
         chosen.append(mixing.repeated(kept, summaries["prompts"] > 0, source, (spec.training.seed, number)))
-        if not len(kept):
+        if not len(kept) and not spec.holds_out_all_rows:
             file_warnings.append(f"every row of {source.spec.uri} is held out; lower evalFraction, or change the seed")
         counts.append(
             SourceCounts(
@@ -112,7 +125,7 @@ def build_examples(
                 rows=part.rows,
                 dropped=part.dropped,
                 eval_examples=int(held_out[part.examples].sum()),
-                repeat=source.spec.repeat,
+                repeat=1 if spec.holds_out_all_rows else source.spec.repeat,
                 examples=len(chosen[-1]),
                 tokens=int(example_lengths[chosen[-1]].sum()),
                 trained_tokens=int(summaries["trained"][chosen[-1]].sum()),
@@ -122,13 +135,27 @@ def build_examples(
     starts = np.cumsum(lengths).reshape(lengths.shape) - lengths
     save_split(folder, "train", starts[train], lengths[train])
     save_split(folder, "eval", starts[held_out], lengths[held_out])
+    files = _file_numbers(sources, stored, held_out)
+    if held_out.any():
+        names = [file.name for source in sources for file in source.files]
+        save_places(folder, "eval", names, files, summaries["line"][held_out])
 
     index, images, processor = store.images.finish(), None, None
     if encoder.images and len(index):
         images = image_facts(index, starts[train, 0], encoder.images.tokens)
         processor = encoder.images.tokens.settings_hash
+    graded = None
+    if spec.graders:
+        origins = HeldOutOrigins(files, summaries["row"][held_out].astype(np.int64))
+        graded = write_graded_rows(sources, origins, encoder, spec, context_length, folder)
     samples = {printable(warning): sample for warning, sample in store.warnings().items()}
-    warnings = [*split.warnings, *samples, *dict.fromkeys(map(printable, label_warnings + file_warnings))]
+    grading_warnings = map(printable, graded.warnings if graded else ())
+    warnings = [
+        *split.warnings,
+        *grading_warnings,
+        *samples,
+        *dict.fromkeys(map(printable, label_warnings + file_warnings)),
+    ]
     facts = DataFacts(
         format="+".join(dataset.shapes),
         rows=sum(source.rows for source in counts),
@@ -137,10 +164,12 @@ def build_examples(
         truncated=int(summaries["truncated"][train].sum()),
         tokens=sum(source.tokens for source in counts),
         trained_tokens=sum(source.trained_tokens for source in counts),
-        longest=int(max(example_lengths[train].max(), example_lengths[held_out].max(initial=0))),
+        longest=int(max(example_lengths[train].max(initial=0), example_lengths[held_out].max(initial=0))),
         longest_computed=int(summaries["computed"].max()) if encoder.sequences_per_example > 1 else None,
-        median_length=int(np.percentile(example_lengths[train], 50, method="inverted_cdf")),
+        median_length=int(np.percentile(example_lengths[train if len(train) else held_out], 50, method="inverted_cdf")),
         eval_examples=int(held_out.sum()),
+        graded_rows=graded.count if graded else None,
+        longest_prompt=graded.longest_prompt if graded else None,
         images=images,
         warnings=[_shortened(warning) for warning in warnings[:MAX_WARNINGS]],
     )
@@ -154,9 +183,10 @@ def build_examples(
     _save(folder, record, encoder.tokenizer, store)
     if not store.notes.keys() & {RowWarning.SYSTEM_LOST, RowWarning.SYSTEM_NOT_ADDED}:
         save_shared_system(dataset, folder)  # An export must not add a prompt that training has left out.
-    trained_prompts = TrainedPrompts(prompts.answered(split.is_trained), dataset.trained_before)
+    own_prompts = NO_PROMPTS if spec.training.only_evaluates else prompts.answered(split.is_trained)
+    trained_prompts = TrainedPrompts(own_prompts, dataset.trained_before)
     (folder / PROMPTS_FILE).write_bytes(trained_prompts.to_bytes())
-    if spec.dataset.mix:
+    if spec.dataset.mix and not spec.training.only_evaluates:
         for count in counts:
             logger.info("%s gives %s examples of the mix", count.uri, f"{count.examples:,}")
     return BuiltExamples(record, encoder.tokenizer, counts, samples)
@@ -167,10 +197,18 @@ def _add(source: Source, encoder: RowEncoder, store: TokenStore, file_warnings: 
         part = store.add(encoded, source.field, [file.name for file in source.files])
     if part.examples.start == part.examples.stop:
         cause = "; ".join(list(store.warnings())[:2]) if part.rows else "it has no rows"
-        raise JobError(Reason.DATASET_INVALID, f"the dataset has nothing to train on: {cause}", source.field)
+        action = "evaluate" if source.scanner.answers.is_only_evaluated else "train on"
+        raise JobError(Reason.DATASET_INVALID, f"the dataset has nothing to {action}: {cause}", source.field)
     check_drops(source, part, store, encoder.ignore_list)
     file_warnings += mixing.overlap_warnings(source, part.file_numbers, part.digests)
     return part
+
+
+def _file_numbers(sources: list[Source], parts: list[StoredSource], chosen: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """Returns the file of each chosen example, as an index among the files of all sources."""
+    firsts = np.cumsum([0, *(len(source.files) for source in sources[:-1])])
+    numbers = [part.file_numbers[chosen[part.examples]] + first for part, first in zip(parts, firsts, strict=True)]
+    return np.concatenate(numbers, dtype=np.int64)
 
 
 def _refuse_omitted_files(warnings: list[str], ignore_list: IgnoreList) -> None:
@@ -209,7 +247,8 @@ def _shape_warnings(dataset: Dataset) -> list[str]:
     warnings = []
     for source in dataset.train:
         if "text" in source.shapes and has_chats(source.shapes):
-            problem = f"some files of {source.spec.uri} are plain text, which is trained beside the chats"
+            used = "evaluated" if source.scanner.answers.is_only_evaluated else "trained"
+            problem = f"some files of {source.spec.uri} are plain text, which is {used} beside the chats"
             advice = "name the files that you mean with a glob, or as sources of a mix"
             warnings.append(FileOmission(f"{problem}; {advice}") if source.is_folder else problem)
         if source.spec.system and source.shapes and not has_chats(source.shapes):
@@ -224,13 +263,16 @@ def _encoder(
     task: ModelTask,
     ignore_list: IgnoreList,
     file_warnings: list[str],
-) -> RowEncoder:
+) -> tuple[RowEncoder, int | None]:
+    """Returns the job's encoder and the model's context length."""
     folder = model.local(weights=False)
     config = ModelConfig(UPath(folder))
     check_trainable(config, task, trust_code=spec.model.trust_remote_code)
     tokenizer = Tokenizer(folder, spec.model) if has_tokenizer(model.tokenizing_files[1]) else None
     if tokenizer is None and (set(dataset.shapes) - {"pre-tokenized"} or spec.model.special_tokens):
         raise unsupported("it has no tokenizer; save one into its folder, or give rows of token ids")
+    if tokenizer is None and spec.graders:
+        raise unsupported("it has no tokenizer to decode answers for the graders; save one into its folder")
     if tokenizer and has_chats(dataset.shapes) and not tokenizer.stock.chat_template:
         tokenizer.use_default_template()
         file_warnings.append("the model has no chat template, so a plain one is used and exported with it")
@@ -243,7 +285,9 @@ def _encoder(
         )
     requested = tokenizer.requested_ids if tokenizer else []
     vocabulary_size = max(config.vocabulary_size or _ANY_TOKEN, max(requested, default=0) + 1)
-    return dataset.encoder(tokenizer, vocabulary_size, max_length, truncates, window, ignore_list)
+    return dataset.encoder(
+        tokenizer, vocabulary_size, max_length, truncates, window, ignore_list
+    ), config.context_length
 
 
 def _template_token_ids(encoder: RowEncoder, stop_token_ids: set[int]) -> list[int]:

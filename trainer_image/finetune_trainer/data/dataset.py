@@ -6,10 +6,13 @@ from functools import cached_property
 from itertools import islice
 
 from finetune_api.assignment import Assignment
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
 from finetune_api.spec.sources import DataSource
 from finetune_trainer.base.storage.entries import fingerprint
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.accounting import IgnoreList
+from finetune_trainer.data.answer_column import AnswerUse
 from finetune_trainer.data.encoder import RowEncoder
 from finetune_trainer.data.scan import RowBatch, Scanner
 from finetune_trainer.data.shapes.fields import RowFields
@@ -75,6 +78,18 @@ class Dataset:
     def check_first_rows(self) -> None:
         """Checks that the objective can train on the row shapes. This catches most mistakes, and needs no model."""
         self.encoder.check_shapes(self.shapes)
+        graded = [source for source in self.eval or self.train if source.scanner.answers.has_graders]
+        if graded and all(source.shapes == {"text"} for source in graded):
+            raise nothing_to_grade("they are plain text, which has no prompt to answer", graded[0].field)
+
+
+def nothing_to_grade(cause: str, field: str) -> JobError:
+    fix = (
+        "give chats or rows with a prompt and an answer, name their columns in spec.dataset.columns, or remove graders"
+    )
+    return JobError(
+        Reason.DATASET_INVALID, f"none of the held-out rows can be graded: {cause}. To fix it, {fix}", field
+    )
 
 
 def has_chats(shapes: Collection[str]) -> bool:
@@ -99,7 +114,10 @@ def find_dataset(
         choice = FileChoice(listing, source, field, warnings.append, field == EVAL_URI_FIELD, reserved)
         names = choose(choice)
         sheet = source.subset if listing.file and not choice.is_held_out else None
-        scanner = Scanner(source, field, encoder.text_by_line, sheet, choice.class_names, encoder.shapes, ignored)
+        answers = AnswerUse.of(assignment.spec, source, is_eval_uri=choice.is_held_out)
+        scanner = Scanner(
+            source, field, encoder.text_by_line, sheet, choice.class_names, encoder.shapes, ignored, answers
+        )
         label = f"{field.split('.')[-2]} " if spec.mix and not choice.is_held_out else ""
         files = choice.fetch(names, one_by_one=source.max_rows is not None, label=label)
         needed = _files_for(source.max_rows, files, scanner) if source.max_rows and len(names) > 1 else files
@@ -113,7 +131,7 @@ def find_dataset(
     warnings += eval_warnings
     if trained_before is None:
         trained_before = trained_by_parent(assignment.spec.model, assignment.claims)
-    if trained_before is None and (spec.eval_fraction or spec.eval_uri):
+    if trained_before is None and (spec.eval_fraction or spec.eval_uri or assignment.spec.holds_out_all_rows):
         warnings.append("the earlier stage kept no list of its prompts, so it may have trained some held-out rows")
     return Dataset(train, held_out, encoder, warnings, NO_PROMPTS if trained_before is None else trained_before)
 

@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import ClassVar, NamedTuple
@@ -11,8 +11,9 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from finetune_trainer.data.accounting import Audit, IgnoreList, Omission
+from finetune_trainer.data.answer_column import NEEDS_AN_ANSWER
 from finetune_trainer.data.chat.coverage import texts_of
-from finetune_trainer.data.chat.spans import render_chat
+from finetune_trainer.data.chat.spans import RenderedChat, render_chat
 from finetune_trainer.data.chat.template import ChatTemplate
 from finetune_trainer.data.chat.token_spans import encode_with_spans
 from finetune_trainer.data.examples import IGNORED, STORED, Example, Tokens, TokenSequence, common_length
@@ -37,12 +38,14 @@ from finetune_trainer.data.shapes.other_tasks import refuse_bad_answers, refuse_
 from finetune_trainer.data.sources.model_files import unsupported
 from finetune_trainer.data.tokenizer import Tokenizer
 
-SUMMARY = np.dtype([("trained", "<i4"), ("truncated", "?"), ("computed", "<i4"), ("prompts", "<i2"), ("row", "<i4")])
+SUMMARY = np.dtype(
+    [("trained", "<i4"), ("truncated", "?"), ("computed", "<i4"), ("prompts", "<i2"), ("row", "<i4"), ("line", "<u4")]
+)
 """The summary of one example.
 
 `computed` counts its tokens, with the prefix that its sequences have in common counted once. `prompts` counts the
 prompts that its row answers. It is set only on a row's first example, so an example with 0 belongs to the same row as
-the one before. `row` is the row's index in its file.
+the one before. `row` is the row's index in its file, and `line` is the line on which it starts.
 """
 
 TOO_LONG = (RowWarning.BEYOND_CONTEXT, RowWarning.ANSWER_BEYOND_MAX_LENGTH, RowWarning.TRUNCATED_BEFORE_DIFFERENCE)
@@ -60,7 +63,7 @@ class EncodedBatch:
     input_ids: bytearray = field(default_factory=bytearray)
     labels: bytearray = field(default_factory=bytearray)
     sequence_lengths: list[int] = field(default_factory=list)
-    summaries: list[tuple[int, bool, int, int, int]] = field(default_factory=list)
+    summaries: list[tuple[int, bool, int, int, int, int]] = field(default_factory=list)
     digests: bytearray = field(default_factory=bytearray)
     """Eight bytes of a hash for each example."""
     prompts: bytearray = field(default_factory=bytearray)
@@ -105,11 +108,20 @@ class ParsedRow:
     """The text that was tokenized, and the parts that were left out for a known reason."""
     rendered_chat: Chat | None = None
     """The row's chat or, for a preference pair, its first chat."""
+    rendering: RenderedChat | None = None
+    """What the template made of `rendered_chat`."""
+    given_answer: str | None = None
+    """The text of the answer column, if it is to be the last turn of a chat that ends without an answer."""
 
     def chat(self) -> Chat:
         if self.with_images:
-            return self.with_images.chat
-        return read_chat(self.fields, self.shape, self.default_system, self.notes)
+            chat = self.with_images.chat
+        else:
+            chat = read_chat(self.fields, self.shape, self.default_system, self.notes)
+        if self.given_answer and chat.messages and chat.messages[-1]["role"] != "assistant":
+            self.notes.pop(RowWarning.ANSWER_COLUMN_UNUSED, None)
+            return replace(chat, messages=[*chat.messages, {"role": "assistant", "content": self.given_answer}])
+        return chat
 
 
 class _FittedExample(NamedTuple):
@@ -220,7 +232,8 @@ class RowEncoder(ABC):
             )
             row.accounted += remove_image_marks(chat, row.notes, lists_images=lists_images)
         rendered = render_chat(chat, self.template, self.max_length, may_be_verbatim=not row.is_lenient)
-        row.rendered_chat = row.rendered_chat or chat
+        if row.rendered_chat is None:
+            row.rendered_chat, row.rendering = chat, rendered
         row.accounted += rendered.omitted
         sequences = []
         for passage in rendered.passages:
@@ -241,27 +254,40 @@ class RowEncoder(ABC):
         row.stop_token_ids.update(self.tokenizer.added[token] for token in rendered.end_tokens)
         return sequences
 
-    def _encode_row(self, row: Row, number: int, batch: RowBatch, result: EncodedBatch) -> list[Omission]:
-        """Stores the row's examples.
-
-        If they leave out data without the user allowing it, this returns those omissions instead.
-        """
+    def parse(self, row: Row, batch: RowBatch) -> ParsedRow:
+        """Reads a row's fields and images, as `examples` needs them."""
         system, is_lenient = batch.reading.source.system, self.ignore_list.allows_all
         parsed = ParsedRow(batch.fields(row), batch.shape, row.continues, system, is_lenient)
         if not is_lenient:
             refuse_bad_answers(parsed.fields, batch.reading.rating_columns)
             refuse_grounding(parsed.fields)
+        answers = batch.reading.answers
+        if answers.is_only_evaluated:
+            parsed.given_answer = batch.answer(row)
+        if answers.column and not answers.has_graders and batch.answer(row):
+            parsed.notes.add(RowWarning.ANSWER_COLUMN_UNUSED, answers.column)
         self._read_images(parsed, batch)
+        return parsed
+
+    def _encode_row(self, row: Row, number: int, batch: RowBatch, result: EncodedBatch) -> list[Omission]:
+        """Stores the row's examples.
+
+        If they leave out data without the user allowing it, this returns those omissions instead.
+        """
+        parsed = self.parse(row, batch)
         kept = [fitted for example in self.examples(parsed) if (fitted := self._truncate(example, parsed))]
         if RowWarning.BEYOND_CONTEXT in parsed.notes:
             kept = []
         if not kept and not parsed.notes.keys() & _CAUSES_OF_A_DROP:
+            if parsed.rendered_chat and batch.reading.answers.is_only_evaluated:
+                raise BadRow(f"the chat has no answer; {NEEDS_AN_ANSWER}, or as the assistant's last turn")
             parsed.notes.add(RowWarning.NOTHING_TO_TRAIN)
         if refused := self._audit(parsed, batch, is_dropped=not kept):
             return refused
         for fitted in kept:
             # The windows of a plain text are held out one by one, since the data may be a single text.
-            self._store(fitted, result, parsed, number, opens_row=fitted is kept[0] or batch.shape.name == "text")
+            opens_row = fitted is kept[0] or batch.shape.name == "text"
+            self._store(fitted, result, parsed, number, row.line, opens_row=opens_row)
         for warning, names in parsed.notes.items():
             sample = "" if warning in result.notes else kept[-1].example if kept else _excerpt(row)
             result.notes.add(warning, Finding(batch.place(row), sample, names=names))
@@ -281,7 +307,8 @@ class RowEncoder(ABC):
         if is_dropped:  # The notes say why, and the store counts such rows.
             row.accounted += texts_of([fields.get(name) for name in (*row.shape.columns, *row.shape.extras)])
         has_chosen_columns = batch.reading.source.shape_columns is not None
-        audit = Audit(fields, row.shape, row.notes, "\n".join(row.accounted), has_chosen_columns, paths)
+        accounted = "\n".join(row.accounted)
+        audit = Audit(fields, row.shape, row.notes, accounted, has_chosen_columns, paths, batch.reading.answers)
         omissions = list(audit.omissions())
         if refused := [omission for omission in omissions if not self.ignore_list.allows(*omission.names)]:
             return refused
@@ -318,7 +345,7 @@ class RowEncoder(ABC):
         return _FittedExample(fitted, images, sum(trained), truncated) if all(trained) else None
 
     def _store(
-        self, fitted: _FittedExample, result: EncodedBatch, row: ParsedRow, number: int, *, opens_row: bool
+        self, fitted: _FittedExample, result: EncodedBatch, row: ParsedRow, number: int, line: int, *, opens_row: bool
     ) -> None:
         start = len(result.input_ids)
         for ids, labels in fitted.example:
@@ -338,7 +365,7 @@ class RowEncoder(ABC):
         is_single = len(prompts) == len(fitted.example) == 1
         result.class_labels.append(label_of(row.rendered_chat) if row.rendered_chat and is_single else None)
         result.summaries.append(
-            (fitted.trained, fitted.truncated, _computed_tokens(fitted.example), len(prompts), number)
+            (fitted.trained, fitted.truncated, _computed_tokens(fitted.example), len(prompts), number, line)
         )
 
     def _note_unknown(self, ids: Tokens | list[int], row: ParsedRow) -> None:

@@ -1,7 +1,7 @@
 """Tokenized examples, and the files in which they are kept and memory-mapped."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -45,14 +45,18 @@ class Examples:
         self.lengths = self.sequence_lengths.sum(axis=1)
         self._mapped_files: dict[Path, os.stat_result] = {}
         self.images: StoredImages | None = None
+        self._places: dict[str, NDArray[Any]] = {}
 
     @classmethod
     def open(cls, folder: Path, split: str, count: int) -> Self:
         """Opens the `count` examples that `save_split` listed."""
-        starts, lengths = np.load(folder / f"{split}.npy").reshape(2, count, -1)
+        starts, lengths = np.load(folder / f"{split}.npy").reshape(2, count, -1 if count else 1)
         ids, labels = (np.memmap(folder / name, STORED, mode="r") for name in (IDS_FILE, LABELS_FILE))
         examples = cls(ids, labels, starts, lengths)
         examples.images = StoredImages.open(folder)
+        if (places := _places_file(folder, split)).exists():
+            with np.load(places) as stored:
+                examples._places = dict(stored)
         mapped = [IDS_FILE, LABELS_FILE, *([IMAGES_FILE] if examples.images else [])]
         examples._mapped_files = {folder / name: (folder / name).stat() for name in mapped}
         return examples
@@ -83,6 +87,12 @@ class Examples:
     def images_of(self, index: int) -> list[StoredImage]:
         return self.images.of(int(self._starts[index, 0])) if self.images else []
 
+    def place_of(self, index: int) -> tuple[str, int] | None:
+        """Returns the file and line of an example's row, if `save_places` has stored them."""
+        if not self._places:
+            return None
+        return str(self._places["names"][self._places["files"][index]]), int(self._places["lines"][index])
+
     def _sequence(self, start: int, length: int) -> TokenSequence:
         """Returns a sequence as writable int64 copies, which is what torch needs."""
         span = slice(start, start + length)
@@ -99,3 +109,13 @@ def common_length(first: Tokens, second: Tokens) -> int:
 def save_split(folder: Path, split: str, starts: Tokens, lengths: Tokens) -> None:
     """Writes the index of a split, which lists the start and length of every sequence, example after example."""
     np.save(folder / f"{split}.npy", np.stack([starts.ravel(), lengths.ravel()]).astype("<i8"))
+
+
+def save_places(folder: Path, split: str, names: Sequence[str], files: Tokens, lines: Tokens) -> None:
+    """Writes where each example of a split came from: its file, as an index into `names`, and its line."""
+    valid_names = [name.encode(errors="replace").decode() for name in names]
+    np.savez(_places_file(folder, split), names=valid_names, files=files.astype("<u4"), lines=lines.astype("<u4"))
+
+
+def _places_file(folder: Path, split: str) -> Path:
+    return folder / f"{split}_places.npz"

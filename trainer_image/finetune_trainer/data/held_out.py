@@ -96,7 +96,12 @@ def split_held_out(prompts: Prompts, training_examples: int, dataset: Dataset, s
     is_trained = np.arange(len(prompts.row_of)) < training_examples
     is_held_out, warnings = ~is_trained, []
     fraction, seed = spec.dataset.eval_fraction, spec.training.seed
-    if fraction and dataset.is_lenient:
+    if spec.holds_out_all_rows:
+        is_held_out = is_trained
+        if count := int(np.isin(prompts.keys, dataset.trained_before).sum()):
+            problem = f"{count:,} of the {len(prompts.counts):,} rows have a prompt that this model was trained on"
+            warnings.append(f"{problem}, so the result may overstate how well it does on new rows")
+    elif fraction and dataset.is_lenient:
         rows = len(prompts.counts)
         is_held_out = draw_groups(prompts.row_of, rows, _held_out_count(fraction, rows), [seed])
     elif fraction:
@@ -114,9 +119,16 @@ def split_held_out(prompts: Prompts, training_examples: int, dataset: Dataset, s
             warnings.append(f"{problem}, so they are left out of the held-out rows")
         is_held_out &= ~is_known
     if warnings and not is_held_out.any() and spec.needs_held_out_rows:
-        problem = "output.select best and training.earlyStoppingPatience need held-out rows"
-        raise JobError(Reason.DATASET_INVALID, f"{warnings[0]}. But {problem}; give other rows", EVAL_URI_FIELD)
+        raise JobError(Reason.DATASET_INVALID, f"{warnings[0]}. But {_need_for_rows(spec)}", EVAL_URI_FIELD)
     return HeldOutSplit(is_trained & ~is_held_out, is_held_out, warnings)
+
+
+def _need_for_rows(spec: FineTuneJobSpec) -> str:
+    if spec.training.only_evaluates:
+        fix = "give other rows, or remove evalUri and evalFraction to evaluate all of the dataset"
+        return f"a job of no steps needs held-out rows; {fix}"
+    needed_by = "graders" if spec.graders else "output.select best and training.earlyStoppingPatience"
+    return f"{needed_by} need held-out rows; give other rows"
 
 
 def _draw(prompts: Prompts, fraction: float, seed: int, trained_before: Hashes) -> Mask:

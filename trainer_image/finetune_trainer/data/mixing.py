@@ -38,14 +38,15 @@ def overlap_warnings(source: Source, file_numbers: Indices, digests: NDArray[np.
     """
     names = [file.name for file in source.files]
     folders = [str(PurePosixPath(name).parent) for name in names]
+    used = "evaluated" if source.scanner.answers.is_only_evaluated else "trained"
     if source.is_folder and (folder := _repeated_part(folders, file_numbers, digests)):
         message = (
-            f"every row in the folder {folder} is also elsewhere in {source.spec.uri}, and would be trained twice; "
+            f"every row in the folder {folder} is also elsewhere in {source.spec.uri}, and would be {used} twice; "
             "choose one folder with subset, or several with a glob"
         )
         raise JobError(Reason.DATASET_INVALID, message, source.field)
     name = _repeated_part(names, file_numbers, digests)
-    return [f"every row of {name} is in another file too, and is trained twice; leave one out"] if name else []
+    return [f"every row of {name} is in another file too, and is {used} twice; leave one out"] if name else []
 
 
 def _repeated_part(part_of_file: list[str], file_numbers: Indices, digests: NDArray[np.uint64]) -> str | None:

@@ -28,6 +28,22 @@ class RowWarning(Enum):
         "the row is longer than the model's context; set spec.training.maxLength to truncate it, or for large images "
         "spec.model.maxImagePixels"
     )
+    NO_ROOM_TO_ANSWER = "the prompt fills the model's context, so the row cannot be graded"
+    PROMPT_IMAGES_TRUNCATED = (
+        "maxLength cuts off an image of the prompt, so the row cannot be graded; raise spec.training.maxLength"
+    )
+    NO_PROMPT_TO_ANSWER = "held out but not graded, because plain text has no prompt to answer"
+    EXPECTED_TOO_LONG = (
+        "the expected answer is longer than generation.maxNewTokens, so exact-match can never find it right; "
+        "raise spec.generation.maxNewTokens"
+    )
+    ANSWER_CELL_EMPTY = "the answer column is empty, so graders compare with the row's own last answer"
+    ANSWER_CELL_NOT_TEXT = (
+        "the answer column holds a list or an object, so built-in graders compare with its JSON text; "
+        "to accept any of several answers, use a grader function"
+    )
+    ANSWER_COLUMN_UNUSED = "the job has no graders, so the answer column is not used; add spec.graders"
+    LITTLE_ROOM_TO_ANSWER = "the model's context ends before an answer to this prompt reaches generation.maxNewTokens"
     NO_USER_TURN = "an answer has no user turn before it; a question in another column goes in spec.dataset.columns"
     NO_PROMPT_COLUMN = "the pair has no prompt of its own, so its two texts are trained verbatim, with no template"
     NO_COMMON_PROMPT = "the pair has no prompt, and its two texts start differently; name one in spec.dataset.columns"

@@ -2,14 +2,16 @@
 
 import difflib
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
+from typing import Any
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import DataSource
 from finetune_trainer.base.storage.failures import named_storage_errors
+from finetune_trainer.data.answer_column import NEEDS_AN_ANSWER, AnswerUse, answer_text
 from finetune_trainer.data.readers.formats import format_of, read_rows
 from finetune_trainer.data.readers.rows import BadFile, BadRow, ClassNames, FileWarning, Row, normal_name
 from finetune_trainer.data.row_warnings import listed
@@ -47,6 +49,12 @@ class FileReading:
     """The columns whose strings encode messages, each with the format that it uses."""
     ignored: frozenset[str]
     """The columns that are not read."""
+    is_table: bool
+    """Whether the file's format stores every cell as text."""
+    answers: AnswerUse
+    has_answer_column: bool
+    """Whether the first rows have an answer column that is not one of the shape's own columns."""
+    answer_class_names: ClassNames
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,20 @@ class RowBatch:
             fields = with_messages(fields, reading.message_formats)
         return reading.class_names.applied_to(fields) if reading.class_names else fields
 
+    def answer_cell(self, row: Row) -> Any:
+        """Returns the value of the answer column, or None if the job reads none or if the shape reads it already.
+
+        Listing the column in spec.dataset.ignore only keeps it out of the examples, so it is still read here.
+        """
+        column = self.reading.answers.column
+        if column is None or column in self.shape.columns:
+            return None
+        value = fields_of(row).get(column)
+        return self.reading.answer_class_names.applied_to({column: value})[column]
+
+    def answer(self, row: Row) -> str | None:
+        return answer_text(self.answer_cell(row))
+
     def refusal(self, row: Row, problem: UnsupportedData) -> JobError:
         return JobError(Reason.DATASET_INVALID, f"{self.place(row)}: {problem}", problem.field or self.reading.field)
 
@@ -87,6 +109,7 @@ class Scanner:
     card_class_names: ClassNames
     family: ShapeFamily = ShapeFamily()  # noqa: RUF009
     ignored: frozenset[str] = frozenset()
+    answers: AnswerUse = AnswerUse()  # noqa: RUF009
 
     def batches(self, file: DataFile, warn: Callable[[str], object], max_rows: int | None) -> Iterator[RowBatch]:
         reading, count = None, 0
@@ -139,12 +162,16 @@ class Scanner:
                 first_rows = self._readable(file, rows, unread)
                 names = list(dict.fromkeys(name for fields in first_rows for name in fields))
                 lists = {name for fields in first_rows for name, value in fields.items() if _is_list(value)}
-                if shape := self.family.detect(names, columns, lists):
+                if shape := self.family.detect(names, columns, lists) or self.answers.question_shape(names, columns):
                     break
             else:
+                self._check_answer_column(file, names)
                 raise JobError(Reason.DATASET_INVALID, f"{file.name}: {self._no_shape(names)}", self._columns_field)
             shape = self._with_image_columns(shape, file, names)
-            ratings = rating_columns(first_rows, shape)
+            all_names = _column_names(rows) if unread else names
+            if shape.name != "text":
+                self._check_answer_column(file, all_names)
+            ratings = tuple(name for name in rating_columns(first_rows, shape) if not self._reads_as_answer(name))
             for fields in first_rows if columns is None else ():
                 refuse_ratings(fields, ratings, shape)
         except UnsupportedData as error:
@@ -155,9 +182,30 @@ class Scanner:
         # Text formats that give parsed fields are tables, unlike JSON. Arrow gives fields too, but has native lists.
         is_table = format_of(file.path.name) not in ("parquet", "arrow") and not isinstance(rows[0].value, str)
         message_formats = message_columns(first_rows, shape, is_table=is_table)
+        answer = self.answers.column
         return FileReading(
-            file.name, file.field, shape, self.source, ratings, trained, self.family, message_formats, unread
+            file.name,
+            file.field,
+            shape,
+            self.source,
+            ratings,
+            trained,
+            self.family,
+            message_formats,
+            unread,
+            is_table,
+            self.answers,
+            has_answer_column=answer in all_names and answer not in shape.columns,
+            answer_class_names=ClassNames({name: own for name, own in class_names.items() if name == answer}),
         )
+
+    def _check_answer_column(self, file: DataFile, names: list[str]) -> None:
+        if self.answers.is_required and self.answers.column not in names:
+            message = f"{file.name}: {_no_column(str(self.answers.column), names)}"
+            raise JobError(Reason.DATASET_INVALID, message, f"{self._columns_field}.answer")
+
+    def _reads_as_answer(self, column: str) -> bool:
+        return column == self.answers.column and (self.answers.has_graders or self.answers.is_only_evaluated)
 
     @property
     def _unread(self) -> frozenset[str]:
@@ -195,10 +243,11 @@ class Scanner:
     ) -> Iterator[str]:
         quiet = [name for name in _METADATA_COLUMNS if not any(is_prose(str(row.get(name))) for row in first_rows)]
         unused = [name for name in names if name not in (*shape.columns, *shape.extras, *quiet)]
-        unused = [name for name in unused if name not in shape.images]
+        unused = [name for name in unused if name not in shape.images and not self._reads_as_answer(name)]
+        action = "evaluates" if self.answers.is_only_evaluated else "trains on"
         if self.source.shape_columns is None:
-            if unused:
-                choice = f"trains on {' and '.join(shape.columns)}, and does not use {listed(unused)}"
+            if unused := [name for name in unused if not self.answers.graders_read(name, shape)]:
+                choice = f"{action} {' and '.join(shape.columns)}, and does not use {listed(unused)}"
                 yield f"{choice}; to choose otherwise, set {self._columns_field}"
             return
         # The user has chosen the columns, so warn only about those whose omission would change what an example means.
@@ -211,9 +260,20 @@ class Scanner:
     def _no_shape(self, names: list[str]) -> str:
         if self.source.shape_columns is None:
             found = f"its columns are {listed(names) or 'unnamed'}"
-            return f"{found}, which fit no known shape; name them, as in {self.family.example_columns}"
+            problem = f"{found}, which fit no known shape; name them, as in {self.family.example_columns}"
+            is_evaluated = self.answers.has_graders or self.answers.is_only_evaluated
+            return f"{problem}. Note that {NEEDS_AN_ANSWER}" if is_evaluated else problem
         wanted = mapped_shape(self.source.shape_columns).columns
         return _no_column(next((name for name in wanted if name not in names), wanted[0]), names)
+
+
+def _column_names(rows: list[Row]) -> list[str]:
+    """Returns the names of all columns, including the ignored ones."""
+    names: dict[str, Any] = {}
+    for row in rows:
+        with suppress(BadRow):  # The encoder reports such a row.
+            names |= fields_of(row)
+    return list(names)
 
 
 def _is_list(value: object) -> bool:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from finetune_api.base import ApiModel
 
 if TYPE_CHECKING:
+    from finetune_trainer.data.examples import Examples
     from finetune_trainer.data.tokenizer import Tokenizer
     from finetune_trainer.objectives.scorecard import Miss
 
@@ -26,9 +27,17 @@ class WorstExample(ApiModel):
     wrong_tokens: int
     trained_tokens: int
     spans: list[Span]
+    example: int | None = None
+    """The index among the held-out examples."""
+    file: str | None = None
+    """The file of the example's row. Examples that an earlier release prepared have neither a file nor a line."""
+    line: int | None = None
+    """The line on which the row starts or, in a file without lines, the row's number."""
 
 
-def describe_miss(miss: "Miss", tokenizer: "Tokenizer | None", first_predicted: int) -> WorstExample:
+def describe_miss(
+    miss: "Miss", tokenizer: "Tokenizer | None", first_predicted: int, held_out: "Examples | None"
+) -> WorstExample:
     """Renders the text around an example's first wrong token. Target i belongs to token i + `first_predicted`."""
     # These are imported here, because `finetune report` must import this module without numpy.
     from finetune_trainer.data.examples import IGNORED
@@ -55,4 +64,15 @@ def describe_miss(miss: "Miss", tokenizer: "Tokenizer | None", first_predicted: 
         spans.append(Span(text=text, trained=place in targets, predicted=predicted))
     if shown.stop < len(ids):
         spans.append(Span(text=_ELLIPSIS))
-    return WorstExample(loss=miss.loss, wrong_tokens=len(wrong), trained_tokens=len(targets), spans=spans)
+    example = miss.document.example
+    origin = held_out.place_of(example) if held_out and example is not None else None
+    file, line = origin or (None, None)
+    return WorstExample(
+        loss=miss.loss,
+        wrong_tokens=len(wrong),
+        trained_tokens=len(targets),
+        spans=spans,
+        example=example,
+        file=file,
+        line=line,
+    )

@@ -35,6 +35,8 @@ class Document:
     """Named arrays with one number for each trained token. The loss reads them with `Forward.token_values`."""
     sequence_values: Mapping[str, float] = field(default_factory=dict)
     """Named numbers for the whole sequence. The loss reads them with `Forward.sequence_values`."""
+    example: int | None = None
+    """The index of the stored example within its split, by which the report finds its row."""
 
     def __post_init__(self) -> None:
         for name, values in self.token_values.items():

@@ -11,6 +11,7 @@ from upath import UPath
 from finetune_api import __version__
 from finetune_api.assignment import Assignment
 from finetune_api.spec.fields import Affects, non_default_settings
+from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.storage.entries import content_key, ensure_entry, fingerprint, is_complete, list_hashes
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import work_folder
@@ -66,14 +67,12 @@ class ExampleCache:
         inherited = hashlib.sha256(dataset.trained_before.tobytes()).hexdigest()
         rules = LAST_LENIENT_RULES if dataset.is_lenient else TOKEN_RULES
         code = (rules, __version__, version("transformers"), inherited)
-        # Building refuses a job that needs held-out rows and has none, so such a job must not reuse another's entry.
-        demands = ["held-out rows"] if spec.needs_held_out_rows else []
         # An adapter's own processor is not in `inputs_hash`, whose method must not change.
         with named_storage_errors(MODEL_FIELD):
             processor = self._model.processor_files() if survey or spec.model.max_image_pixels else {}
         hexed = {name: content.hex() for name, content in processor.items()}
         entry = self.folder / content_key(
-            code, inputs_hash, dataset.file_warnings, *([hexed] if hexed else []), *demands
+            code, inputs_hash, dataset.file_warnings, *([hexed] if hexed else []), *_demands(spec)
         )
 
         def build(folder: Path) -> None:
@@ -123,3 +122,14 @@ class ExampleCache:
                 parts.append({name: content.hex() for name, content in self._model.own_processor_files().items()})
             parts.append(survey.fingerprints())
         return content_key(*parts)
+
+
+def _demands(spec: FineTuneJobSpec) -> list[str]:
+    """Returns the settings that change a cache entry although they do not change the inputs hash."""
+    # Building refuses a job that needs held-out rows and has none, so such a job must not reuse another's entry.
+    demands = ["held-out rows"] if spec.needs_held_out_rows else []
+    if spec.training.only_evaluates:
+        demands.append("no steps")  # It lists no trained prompts, and may hold out every row.
+    if generation := spec.resolved().generation:
+        demands.append(f"answers of {generation.max_new_tokens} tokens")  # The warnings depend on that.
+    return demands

@@ -50,6 +50,8 @@ def _preparation_key(assignment: Assignment) -> str:
     hashed = {f"{section}.{key}" for section, keys in _ALWAYS_HASHED.items() for key in keys}
     if later := {name: value for name, value in chosen.items() if name not in hashed}:
         parts.append(later)
+    if spec.training.only_evaluates:
+        parts.append("no steps")
     return content_key(*parts)
 
 

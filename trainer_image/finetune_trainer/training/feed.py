@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from itertools import pairwise, takewhile
 
 import numpy as np
@@ -115,7 +116,7 @@ class Feed(BatchSource):
 
     def _documents(self, split: str, index: int, epoch: int) -> Sequence[Document]:
         examples = self._splits[split]
-        documents = self._objective.documents(examples[index], epoch, index)
+        documents = [replace(own, example=index) for own in self._objective.documents(examples[index], epoch, index)]
         if self._images is None:
             return documents
         return [self._images.attach(document, examples.images_of(index)) for document in documents]

@@ -31,6 +31,7 @@ class Evaluations:
         self._channel = channel
         self._peers = peers
         self._has_rows = prepared.eval is not None
+        self._examples = prepared.eval
         self._every = spec.monitoring.eval_every_steps or math.ceil(trainer.source.total_steps / _DEFAULT_EVALUATIONS)
         self._patience = spec.training.early_stopping_patience
         self._costs: dict[int, float] = {}
@@ -90,7 +91,9 @@ class Evaluations:
         if step not in self._worst:
             self.evaluate(step)
         first_predicted = self._trainer.engine.objective.encoder.first_predicted
-        return [describe_miss(miss, self._tokenizer, first_predicted) for miss in self._worst.get(step, ())]
+        return [
+            describe_miss(miss, self._tokenizer, first_predicted, self._examples) for miss in self._worst.get(step, ())
+        ]
 
     def _cost(self, held_out: HeldOutMetrics) -> float:
         """Returns the deciding metric, signed so that lower is better.

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from finetune_trainer.data.chat import coverage, verbatim
 from finetune_trainer.data.chat.history import WINDOW_MESSAGES, History, NeedsWholeHistory, SlidingHistory
 from finetune_trainer.data.chat.repairs import fit_to_template, repaired_versions
-from finetune_trainer.data.chat.template import ChatTemplate, TemplateRefusal
+from finetune_trainer.data.chat.template import ChatTemplate, TemplateRefusal, split_reasoning
 from finetune_trainer.data.chat.token_spans import Spans
-from finetune_trainer.data.chat.turns import Turn, trained_spans
+from finetune_trainer.data.chat.turns import Turn, render_turn, trained_spans
+from finetune_trainer.data.images.extraction import IMAGE_MARK
 from finetune_trainer.data.row_warnings import RowNotes, RowWarning
 from finetune_trainer.data.shapes.chats import Chat
 from finetune_trainer.data.shapes.messages import MARKED, Message
@@ -33,6 +34,11 @@ class RenderedChat:
     """Whether every rendered turn starts with its generation prompt."""
     omitted: list[str] = field(default_factory=list)
     """The texts that may be missing from the passages for a known reason."""
+    messages: list[Message] = field(default_factory=list)
+    """The chat's messages after any repairs."""
+    answers: list[int] = field(default_factory=list)
+    """The indices of those messages that are trained."""
+    is_verbatim: bool = False
 
 
 def render_chat(chat: Chat, template: ChatTemplate, max_length: int, *, may_be_verbatim: bool = True) -> RenderedChat:
@@ -55,14 +61,47 @@ def render_chat(chat: Chat, template: ChatTemplate, max_length: int, *, may_be_v
     raise refusals[-1]
 
 
+def render_prompt(rendered: RenderedChat, answer: int, chat: Chat, template: ChatTemplate) -> Passage:
+    """Returns the text that a server would give the model to get the message with the index `answer`."""
+    if rendered.is_verbatim:
+        (passage,) = rendered.passages
+        return Passage(passage.text[: passage.spans[0][0]], [])
+    before = [_for_template(message, template) for message in rendered.messages[:answer]]
+    images = sum((message["content"] or "").count(IMAGE_MARK) for message in before) if chat.has_images else 0
+    return Passage(template.render(before, chat, prompt=True), [], images)
+
+
+def render_answer(rendered: RenderedChat, answer: int, chat: Chat, template: ChatTemplate) -> str:
+    """Returns what the model should write for that message, without reasoning and without the end token.
+
+    Each template has its own syntax for tool calls, so an answer with calls is taken from the rendered turn.
+    """
+    message = rendered.messages[answer]
+    text = message["content"]
+    if rendered.is_verbatim:
+        (passage,) = rendered.passages
+        text = passage.text[passage.spans[0][0] :].removesuffix(*rendered.end_tokens)
+    elif "tool_calls" in message:
+        before = [_for_template(earlier, template) for earlier in rendered.messages[:answer]]
+        bare = {key: value for key, value in message.items() if key != "reasoning_content"}
+        turn = render_turn(before, _for_template(bare, template), chat, template)
+        text = template.stops.split(turn.text[turn.start :])[0].strip()
+    return split_reasoning(text)[1]
+
+
+def _for_template(message: Message, template: ChatTemplate) -> Message:
+    return template.adapt({key: value for key, value in message.items() if key != MARKED})
+
+
 def _render_verbatim(chat: Chat, template: ChatTemplate) -> RenderedChat:
     *system, prompt, answer = (message["content"] for message in chat.messages)
-    rendered = RenderedChat(extends_prompts=False)
+    rendered = RenderedChat(extends_prompts=False, messages=chat.messages, is_verbatim=True)
     if not answer.strip() or chat.messages[-1].get("weight") == 0:
         rendered.notes.add(RowWarning.EMPTY_ANSWER)
         return rendered
     text, start, end_token = verbatim.joined(prompt, answer, template)
     rendered.passages.append(Passage(text, [(start, len(text))]))
+    rendered.answers.append(len(chat.messages) - 1)
     rendered.end_tokens.add(end_token)
     if not all(coverage.is_written(own, text) for own in system):
         rendered.notes.add(RowWarning.SYSTEM_NOT_ADDED)
@@ -92,6 +131,7 @@ class _ChatRenderer:
         self._notes = self._result.notes
 
     def render(self, messages: list[Message]) -> RenderedChat:
+        self._result.messages = messages
         last_answer = None
         for index, message in enumerate(messages):
             if message["role"] == "assistant" and message.get("weight") != 0:
@@ -99,9 +139,10 @@ class _ChatRenderer:
                     self._notes.add(RowWarning.EMPTY_ANSWER)
                 elif turn := self._add_answer(message):
                     last_answer = index
+                    self._result.answers.append(index)
                     if self._is_beyond_max_length(turn):
                         break
-            self._history.append(self._for_template(message))
+            self._history.append(_for_template(message, self._template))
         if last_answer is not None:
             self._history.verify()
             self._note_context(messages, last_answer)
@@ -109,12 +150,9 @@ class _ChatRenderer:
         self._result.omitted += coverage.texts_of(messages[0 if last_answer is None else last_answer + 1 :])
         return self._result
 
-    def _for_template(self, message: Message) -> Message:
-        return self._template.adapt({key: value for key, value in message.items() if key != MARKED})
-
     def _add_answer(self, message: Message) -> Turn | None:
         """Adds an answer to the passages and returns its turn, or None if the template writes nothing of it."""
-        answer = self._for_template(message)
+        answer = _for_template(message, self._template)
         turn = self._history.turn(answer)
         lost = self._lost_parts(answer, turn)
         if coverage.has_several_parts(answer):
@@ -133,7 +171,7 @@ class _ChatRenderer:
         end = self._end_turn(turn, has_calls="tool_calls" in answer)
         spans = [(turn.start, end)]
         if MARKED in message:
-            marked = self._for_template(message | message[MARKED])
+            marked = _for_template(message | message[MARKED], self._template)
             spans = trained_spans(turn, end, self._history.turn(marked))
         self._add_to_passages(turn, spans, self._history.images)
         self._history.note_trained(answer, turn, end)

@@ -9,6 +9,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from finetune_trainer.data.readers.json_values import NumberText
 from finetune_trainer.data.readers.rows import (
     ARROW_FILE,
     MAX_ROW_CHARACTERS,
@@ -81,9 +82,9 @@ def _rows(batches: Iterable[Any]) -> Iterator[Row]:
 
 def _values(column: Any) -> list[Any]:
     kind = column.type
-    if pa.types.is_floating(kind):
-        return [None if text == "nan" else text for text in column.cast(pa.string()).to_pylist()]
-    if pa.types.is_decimal(kind) or pa.types.is_date(kind) or pa.types.is_time(kind) or pa.types.is_timestamp(kind):
+    if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        return [None if text in (None, "nan") else NumberText(text) for text in column.cast(pa.string()).to_pylist()]
+    if pa.types.is_date(kind) or pa.types.is_time(kind) or pa.types.is_timestamp(kind):
         return list(column.cast(pa.string()).to_pylist())
     try:
         values = list(column.to_pylist(maps_as_pydicts="strict"))

@@ -19,6 +19,10 @@ class Number(float):
         return number
 
 
+class NumberText(str):
+    """A number that a reader gives as the text to train on, although the file stores it as a number."""
+
+
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):

@@ -89,5 +89,9 @@ def is_image(value: str | bytes) -> bool:
     return value.startswith(_ENCODED_IMAGE) or (len(value) <= _LONGEST_PATH and bool(_IMAGE_ENDING.search(value)))
 
 
+def is_encoded_image(text: str) -> bool:
+    return text.startswith(_ENCODED_IMAGE) and len(text) > _LONGEST_HASH
+
+
 def is_recording(text: str) -> bool:
     return len(text) <= _LONGEST_PATH and bool(_RECORDING_ENDING.search(text))

@@ -88,6 +88,11 @@ def is_set(value: Any) -> bool:
 
 def fields_of(row: Row) -> RowFields:
     """Returns the row's fields, with their names passed through `normal_name`."""
+    return with_normal_names(fields_as_named(row))
+
+
+def fields_as_named(row: Row) -> dict[str, Any]:
+    """Returns the row's fields under the names that the file gives them."""
     if isinstance(row.value, BadRow):
         raise row.value
     value = parse_json(row.value) if isinstance(row.value, str) else row.value
@@ -95,7 +100,7 @@ def fields_of(row: Row) -> RowFields:
         return {"messages": value}
     if not isinstance(value, dict):
         raise BadRow(f"a row must be an object with named fields, not {kind_of(value)}")
-    return with_normal_names(value)
+    return value
 
 
 def with_normal_names(value: dict[str, Any]) -> RowFields:
