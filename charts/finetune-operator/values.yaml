@@ -50,6 +50,8 @@ trainer:
 # What a job may ask for: see docs/security.md.
 security:
   allowRemoteCode: true
+  # Whether a job may have spec.code and grader functions. If it is not set, it follows allowRemoteCode.
+  # allowGraderCode: true
   allowCustomImages: true
   allowedServiceAccounts: []
   # The folders that jobs may mount with hostPath. Each entry also allows everything below it.

@@ -6,7 +6,7 @@ import pytest
 
 from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
 from support.placement import gpu_nodes
-from support.world import TWO_NODES, World, container_of, variables_of
+from support.world import TWO_NODES, World, container_of, pod_of, variables_of
 
 DNS_1035_LABEL = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
 LABEL_VALUE = re.compile(r"[a-z0-9]([-a-z0-9.]{0,61}[a-z0-9])?")
@@ -73,6 +73,21 @@ def test_only_the_output_and_the_model_cache_are_writable():
         "rows": True,
     }
     assert (read_only["/tmp"], read_only["/dev/shm"]) == (False, False)
+
+
+@pytest.mark.parametrize("scheme", ["configmap", "pvc"])
+def test_every_pod_reads_the_code_and_gets_no_token(scheme):
+    dataset = {"uri": "pvc://work/rows.jsonl", "evalFraction": 0.1}
+    world = World(code={"uri": f"{scheme}://graders/r.py"}, graders=[{"function": "r:f"}], dataset=dataset)
+    if scheme == "pvc":
+        assert world.settle().status.field == "spec.code.uri"
+        world.add_claim("graders")
+
+    for child in (world.settle().child, world.running().child):
+        assignment = Assignment.from_variable(variables_of(child)[ASSIGNMENT_VARIABLE])
+        read_only = {mount["mountPath"]: mount["readOnly"] for mount in container_of(child)["volumeMounts"]}
+        assert read_only[(assignment.claims | assignment.config_maps)["graders"]]
+        assert pod_of(child)["spec"]["automountServiceAccountToken"] is False
 
 
 def test_a_claim_or_a_path_that_the_job_mounts_itself_is_not_listed_twice():

@@ -4,6 +4,8 @@ import pytest
 
 from support.world import World
 
+GRADED = {"graders": [{"function": "rewards:f"}], "dataset": {"uri": "hf://datasets/a/b", "evalFraction": 0.1}}
+
 
 def host_path(path):
     return {"pod": {"volumes": [{"name": "host", "hostPath": {"path": path}}]}}
@@ -13,6 +15,8 @@ def host_path(path):
     ("spec", "value", "closed", "opened"),
     [
         ({"model": {"uri": "hf://a/b", "trustRemoteCode": True}}, "allowRemoteCode", False, True),
+        (GRADED | {"code": {"uri": "configmap://graders/rewards.py"}}, "allowGraderCode", False, True),
+        (GRADED, "allowGraderCode", False, True),
         ({"pod": {"image": "mine"}}, "allowCustomImages", False, True),
         ({"pod": {"serviceAccountName": "s3"}}, "allowedServiceAccounts", ["other"], ["s3"]),
         (host_path("/mnt/models/a"), "allowedHostPaths", [], ["/mnt/models"]),
@@ -26,6 +30,15 @@ def test_the_chart_decides(spec, value, closed, opened):
     assert value in refused.status.message
 
     assert World(settings={"security": {value: opened}}, **spec).settle().status.phase == "Preparing"
+
+
+def test_a_cluster_without_remote_code_allows_only_built_in_graders_unless_it_says_otherwise():
+    def phase(spec, **security):
+        return World(settings={"security": {"allowRemoteCode": False} | security}, **spec).settle().status.phase
+
+    assert phase(GRADED) == "Failed"
+    assert phase(GRADED, allowGraderCode=True) == "Preparing"
+    assert phase(GRADED | {"graders": [{"builtin": "math"}]}) == "Preparing"
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ _DEVICE_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "AMD_VISIBLE_DEVICES")
 def check_policy(spec: FineTuneJobSpec, security: SecuritySettings) -> None:
     if spec.model.trust_remote_code and not security.allow_remote_code:
         raise _not_allowed("a model's own code", "allowRemoteCode", "spec.model.trustRemoteCode")
+    _check_grader_code(spec, security)
     _check_allowances(spec.pod, security)
     _check_privileges(spec.pod)
     _check_output_persists(spec)
@@ -31,6 +32,17 @@ def check_policy(spec: FineTuneJobSpec, security: SecuritySettings) -> None:
 def _not_allowed(what: str, value: str, field: str) -> JobError:
     message = f"This cluster does not allow {what}. Remove it, or ask for the chart value security.{value}."
     return JobError(Reason.FORBIDDEN, message, field)
+
+
+def _check_grader_code(spec: FineTuneJobSpec, security: SecuritySettings) -> None:
+    if security.allow_remote_code if security.allow_grader_code is None else security.allow_grader_code:
+        return
+    if spec.code:
+        raise _not_allowed("a job's own code", "allowGraderCode", "spec.code")
+    # A function needs no spec.code: it may name any installed module, or one on a volume through PYTHONPATH.
+    for index, grader in enumerate(spec.graders or ()):
+        if grader.function:
+            raise _not_allowed("a grader function", "allowGraderCode", f"spec.graders[{index}].function")
 
 
 def _is_within(path: str, folder: str) -> bool:

@@ -14,6 +14,8 @@ USUAL_GRACE_SECONDS = 120
 
 class SecuritySettings(ApiModel):
     allow_remote_code: bool = True
+    allow_grader_code: bool | None = None
+    """Unless it is set, it follows `allow_remote_code`, so a cluster that forbids users' code still does so."""
     allow_custom_images: bool = True
     allowed_service_accounts: list[str] = []
     allowed_host_paths: list[str] = []
