@@ -2,6 +2,7 @@
 
 import textwrap
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -33,12 +34,16 @@ def check(
     samples: Samples = 3,
     settings: Settings = None,
 ) -> None:
-    """Tokenize the dataset, and show its statistics and which tokens are trained. No weights are loaded."""
+    """Tokenize the dataset, and show its statistics and which tokens are trained. No weights are loaded.
+
+    The job's graders are tried on held-out rows, so their code runs on this machine.
+    """
 
     from pydantic.alias_generators import to_camel
 
     from finetune_api.assignment import Assignment
     from finetune_trainer.checks.data import check_data
+    from finetune_trainer.grading.trial import try_unprepared_graders
 
     manifest = read_manifest(file, settings)
     print_trainer_notes()
@@ -47,6 +52,9 @@ def check(
         report = access.reading(
             lambda claims: check_data(Assignment(name=manifest.name, spec=spec, claims=claims), samples)
         )
+        if spec.graders:
+            job = partial(Assignment, name=manifest.name, spec=spec)
+            access.reading(lambda claims: try_unprepared_graders(job(claims=claims), report.held_out_rows))
     if output == Format.TEXT:
         _print(report, only_evaluates=spec.training.only_evaluates)
         return

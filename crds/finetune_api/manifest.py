@@ -15,6 +15,7 @@ _TOP_LEVEL_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
 _PATH_FIELDS: dict[str, tuple[str, ...]] = {
     "model": ("uri", "cacheUri"),
     "dataset": ("uri", "evalUri"),
+    "code": ("uri",),
     "output": ("uri",),
 }
 
@@ -80,7 +81,7 @@ def to_manifest(document: dict[str, Any], path: Path = STANDARD_INPUT) -> Manife
 
 def plain_paths(spec: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
     """Yields (field path, section, key in the section) for each URI of a valid spec that has no scheme."""
-    sections = [(f"spec.{name}", spec[name], keys) for name, keys in _PATH_FIELDS.items()]
+    sections = [(f"spec.{name}", spec.get(name) or {}, keys) for name, keys in _PATH_FIELDS.items()]
     mix = spec["dataset"].get("mix") or ()
     sections += [(f"spec.dataset.mix[{index}]", source, ("uri",)) for index, source in enumerate(mix)]
     for name, section, keys in sections:

@@ -79,3 +79,16 @@ def test_escapes_in_names_never_reach_the_terminal(check, tmp_path, row):
 
     assert "?[2Jrows.jsonl" in result.out + result.err
     assert not {"\x1b", "\x07"} & set(result.out + result.err)
+
+
+def test_graders_are_tried_and_their_code_is_found_beside_the_manifest(check, tmp_path):
+    dataset = {"uri": "pvc://data/rows.jsonl", "evalFraction": 0.5}
+    sections = {"dataset": dataset, "code": {"uri": "rewards.py"}, "graders": [{"function": "rewards:f"}]}
+    (tmp_path / "rewards.py").write_text("def f(completions):\n    return [lenn(c) for c in completions]")
+    result = check(jsonl(pairs(4)), **sections)
+
+    assert result.code == 2
+    assert "rewards.py, line 2: NameError" in result.err
+    (tmp_path / "rewards.py").write_text("def f(completions):\n    return [len(c) for c in completions]")
+    assert check(jsonl(pairs(4)), **sections).code == 0
+    assert not check.job.output.exists()

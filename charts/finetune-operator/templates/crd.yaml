@@ -642,6 +642,11 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
+                    x-kubernetes-validations:
+                    - rule: '!self.contains(''://'') || self.matches(''^(hf|pvc|s3|configmap)://[^/]'')'
+                      message: use hf://, pvc://, s3://, configmap:// or a plain path
+                    - rule: '!self.contains(''://'') || !self.matches(''/[.][.](/|$)'')'
+                      message: must not contain '..'
                 required:
                 - uri
                 type: object

@@ -34,6 +34,7 @@ SCHEMES = {
     ("model", "cacheUri"): ("pvc", "s3"),
     ("dataset", "uri"): ("hf", "pvc", "s3", "configmap"),
     ("dataset", "evalUri"): ("hf", "pvc", "s3", "configmap"),
+    ("code", "uri"): ("hf", "pvc", "s3", "configmap"),
     ("output", "uri"): ("pvc", "s3"),
 }
 

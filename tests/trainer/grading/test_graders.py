@@ -128,6 +128,11 @@ def test_a_failure_is_named_and_stays_with_its_row(grade, statement, error):
     assert error in grades[1].error
 
 
+def test_a_list_that_is_too_short_is_not_excused_by_the_single_retries(grade):
+    errors = {each.error for each in grade("def f(): return [1]", answers("a", "b"))}
+    assert errors == {"f: rewards.py, line 1: it returned a list of length 1, but `completions` has length 2"}
+
+
 def test_a_grader_that_takes_too_much_memory_is_killed(grade, monkeypatch):
     monkeypatch.setattr(process, "_LEAST_MEMORY", 0)
     monkeypatch.setattr(process, "free_memory", lambda: 200 * 2**20)

@@ -65,6 +65,7 @@ class DataReport:
     """The inputs plus outputs of the layers that `lora.targetModules` names. It overrides the model's facts."""
     graded_sample: GradedSample | None
     """The first row that graders will score."""
+    held_out_rows: list[HeldOutRow]
 
 
 def check_data(assignment: Assignment, samples: int) -> DataReport:
@@ -87,7 +88,7 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
         if assignment.spec.holds_out_all_rows:
             counts = [source.eval_examples for source in built.sources]
         examples = Examples.open(folder, "eval" if assignment.spec.holds_out_all_rows else "train", sum(counts))
-        graded = read_held_out_rows(folder)[:1] if samples else []
+        held_out_rows = read_held_out_rows(folder)
         lengths = np.percentile(examples.lengths, list(_PERCENTILES.values()), method="inverted_cdf")
 
         def shown(sample: Example | str) -> list[list[Stretch]]:
@@ -105,7 +106,8 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
             {warning: shown(sample) for warning, sample in built.warning_samples.items()} if samples else {},
             objective.encoder.sequence_names,
             None if base.adapter_rank else lora_width,
-            _graded_sample(graded[0], tokenizer) if graded else None,
+            _graded_sample(held_out_rows[0], tokenizer) if held_out_rows and samples else None,
+            held_out_rows,
         )
 
 

@@ -5,6 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from finetune_api.base import ApiModel
 from finetune_api.facts import DataFacts, Facts
 from finetune_api.paths import ConfinedPath
@@ -95,6 +97,7 @@ class Prepared:
     """The rows whose prompts the model answers. A job without graders has none."""
     code_dir: Path | None = None
     """The local copy of spec.code, from which grader functions are imported."""
+    code_hash: str | None = None
 
     @cached_property
     def base_files(self) -> KnownFiles:
@@ -123,3 +126,5 @@ class PreparationResult(ApiModel):
     parent: Parent | None = None
     base_uri: str | None = None
     adapter: StartingAdapter | None = None
+    code_hash: ConfinedPath | None = Field(default=None, exclude_if=lambda value: value is None)
+    """The hash of spec.code, which names its copy in .work/code."""

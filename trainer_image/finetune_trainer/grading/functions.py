@@ -22,6 +22,10 @@ class BadGrader(Exception):
     """The function cannot be found or called, or its result is not a list of scores."""
 
 
+class WrongLength(BadGrader):
+    """The function's list does not have one score for each completion."""
+
+
 class GraderFunction:
     def __init__(self, reference: str, code_dir: Path) -> None:
         # One loop serves all calls, because an HTTP client that a module keeps is bound to the first loop that uses it.
@@ -45,7 +49,7 @@ class GraderFunction:
             raise BadGrader(f"it returned {_shown(result)}, not a list with a number or None for each completion")
         scores = list(result)
         if len(scores) != count:
-            raise BadGrader(f"it returned a list of length {len(scores)}, but `completions` has length {count}")
+            raise WrongLength(f"it returned a list of length {len(scores)}, but `completions` has length {count}")
         return [_score(value) for value in scores]
 
     @property

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +19,7 @@ from finetune_api.printable import printable
 from finetune_api.reasons import Reason
 from finetune_api.spec.grading import Grader
 from finetune_trainer.grading.grades import Completion, Grade
-from finetune_trainer.grading.process import GraderError, GraderProcess, ProcessLost
+from finetune_trainer.grading.process import GraderError, GraderProcess, MiscountedBatch, ProcessLost
 
 log = logging.getLogger(__name__)
 
@@ -113,6 +114,26 @@ def check_failures(completions: Sequence[Completion], grades: Sequence[Grade]) -
         log.warning("No grader applied to %d of %d answers: each returned None or NaN", unscored, len(grades))
 
 
+@dataclass
+class _Losses:
+    """Counts the single answers on which a grader's process hung or died. Each may have taken a whole time limit."""
+
+    total: int = 0
+    in_a_row: int = 0
+    latest: ProcessLost | None = None
+
+    def count(self, error: GraderError | None) -> None:
+        if isinstance(error, ProcessLost):
+            self.total, self.in_a_row, self.latest = self.total + 1, self.in_a_row + 1, error
+        else:
+            self.in_a_row = 0
+
+    def are_hopeless(self, answers: int) -> bool:
+        """Whether the job is bound to fail, so that grading more answers would only waste time."""
+        is_frequent = self.total >= _LOSSES_TO_ESTIMATE_A_SHARE and self.total > 2 * ALLOWED_FAILURES * answers
+        return is_frequent or self.in_a_row >= _MAX_LOSSES_IN_A_ROW
+
+
 class _Runner:
     """Calls one grader, and replaces its process whenever that is lost."""
 
@@ -124,29 +145,36 @@ class _Runner:
     def grade(self, completions: Sequence[Completion], step: int, total_steps: int) -> list[_Result]:
         columns = list(dict.fromkeys(name for completion in completions for name in completion.row.columns))
         results: dict[int, _Result] = {}
-        losses = losses_in_a_row = 0
-        pending = list(_batches(completions))
-        while pending:
-            batch = pending.pop(0)
+        losses = _Losses()
+
+        def call(batch: _Batch) -> GraderError | None:
             request = self._request([completions[index] for index in batch], columns)
             try:
                 results.update(zip(batch, self._ask(request | {"step": step, "totalSteps": total_steps}), strict=True))
-                losses_in_a_row = 0
             except GraderError as error:
-                is_lost = isinstance(error, ProcessLost)
-                if len(batch) > 1:
-                    pending[:0] = [[index] for index in _rows_in_turn(completions, batch)]
-                    if is_lost:
-                        log.warning("Grader %s gets %d answers singly, since %s", self._name, len(batch), error)
-                    continue
-                results[batch[0]] = error
-                losses, losses_in_a_row = losses + is_lost, losses_in_a_row + 1 if is_lost else 0
-                # Each loss may take a whole time limit, so we stop as soon as the job is bound to fail.
-                is_frequent = losses >= _LOSSES_TO_ESTIMATE_A_SHARE and losses > 2 * ALLOWED_FAILURES * len(results)
-                if is_lost and (losses_in_a_row >= _MAX_LOSSES_IN_A_ROW or is_frequent):
-                    skipped = GraderError(f"it was not called, because on {losses} other answers {error}")
-                    return [results.get(index, skipped) for index in range(len(completions))]
-        return [results[index] for index in range(len(completions))]
+                if len(batch) == 1:
+                    results[batch[0]] = error
+                    losses.count(error)
+                return error
+            losses.count(None)
+            return None
+
+        for batch in _batches(completions):
+            if losses.are_hopeless(len(results)):
+                break
+            if (batch_error := call(batch)) is None or len(batch) == 1:
+                continue
+            singles = _rows_in_turn(completions, batch)
+            errors = [call([index]) for index in singles if not losses.are_hopeless(len(results))]
+            if any(errors):
+                continue
+            if isinstance(batch_error, MiscountedBatch):
+                results.update(dict.fromkeys(batch, batch_error))  # No row is to blame, so the function is wrong.
+            else:
+                problem = f"Grader {self._name} failed on {len(batch)} answers together, but on none of them alone"
+                log.warning("%s: %s", problem, _one_line(batch_error))
+        skipped = GraderError(f"it was not called, because on {losses.total} other answers {losses.latest}")
+        return [results.get(index, skipped) for index in range(len(completions))]
 
     def stop(self) -> None:
         if self._process:

@@ -35,6 +35,10 @@ class GraderError(Exception):
     """A call gave no scores. The message says why."""
 
 
+class MiscountedBatch(GraderError):
+    """The function returned more or fewer scores than it got completions."""
+
+
 class ProcessLost(GraderError):
     """The process died or had to be killed."""
 
@@ -86,7 +90,7 @@ class GraderProcess:
                 time.sleep(_POLL_SECONDS)
         reply = json.loads(received)
         if "error" in reply:
-            raise GraderError(reply["error"])
+            raise (MiscountedBatch if reply["wrongLength"] else GraderError)(reply["error"])
         return list(reply["scores"])
 
     def kill(self) -> None:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune_trainer.grading.builtin import UnusableExpectedAnswer, is_right
-from finetune_trainer.grading.functions import BadGrader, GraderFunction
+from finetune_trainer.grading.functions import BadGrader, GraderFunction, WrongLength
 
 
 class _Grader:
@@ -30,7 +30,7 @@ class _Grader:
         try:
             return {"scores": self._load(request["grader"]) if "grader" in request else self._grade(request)}
         except BaseException as error:  # sys.exit() and a cancelled task raise errors that are not Exceptions.
-            return {"error": self._describe(error)}
+            return {"error": self._describe(error), "wrongLength": isinstance(error, WrongLength)}
 
     def _load(self, spec: dict[str, Any]) -> list[float | None]:
         self._spec = spec
@@ -59,7 +59,7 @@ class _Grader:
             text = f"{type(error).__name__}: {error.msg}"
             places.append((error.filename or "", error.lineno or 0))
         elif isinstance(error, ModuleNotFoundError):
-            text += ". It is neither in spec.code nor installed where the job runs"
+            text += ". Install it in the job's image, or put it beside the code and name their folder in spec.code.uri"
         elif isinstance(error, ImportError | AttributeError) and (hidden := self._hidden_module(str(error))):
             text += f". Rename {hidden}.py, since `import {hidden}` finds the standard library's module"
         for file, line in filter(None, reversed(places)):

@@ -159,7 +159,8 @@ def _differs_from_preparation(assignment: Assignment, owner: str) -> bool:
         return True
     before, now = read_preparation(theirs), _preparation(assignment, None)
     changed_file = first_difference(before.model_files or {}, now.model_files or {})
-    return changed_file is not None or (before.data_hash, before.adapter) != (now.data_hash, now.adapter)
+    old, new = ((each.data_hash, each.adapter, each.code_hash) for each in (before, now))
+    return changed_file is not None or old != new
 
 
 def _names_another_model(model: ModelSpec, record: RunRecord) -> bool:

@@ -16,6 +16,7 @@ from finetune_api.reasons import Reason
 from finetune_trainer.base.mailbox import Mailbox
 from finetune_trainer.base.storage.locations import is_local, resolve
 from finetune_trainer.data.prepared import PreparationResult
+from finetune_trainer.grading.trial import try_prepared_graders
 from finetune_trainer.launch.failures import describe
 from finetune_trainer.launch.installed_trackers import check_trackers
 from finetune_trainer.launch.kept_log import KeptLog
@@ -64,6 +65,7 @@ def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
     latest = check_output_and_read_record(output, assignment.spec)
     if finished := _check_existing_run(output, latest, assignment, read_preparation(assignment)):
         return finished
+    try_prepared_graders(assignment)
     if in_pod:  # `finetune run` skips these checks: it does not queue for GPUs, and its trainer starts a moment later.
         probe_large_copies(assignment, facts)
         preflight_check(assignment)

@@ -44,6 +44,8 @@ def check_same_inputs(output: UPath, record: RunRecord, spec: FineTuneJobSpec, p
         raise another_run(spec, record, f"on another model ({difference})")
     if record.data_hash not in (prepared.data_hash, prepared.replaces_data_hash):
         raise another_run(spec, record, "on other data", _advice_to_continue(output, record, spec))
+    if record.code_hash != prepared.code_hash:
+        raise another_run(spec, record, "with other files in spec.code", _advice_to_continue(output, record, spec))
 
 
 def is_finished(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> bool:
@@ -101,6 +103,8 @@ def _changed_setting(record: RunRecord, spec: FineTuneJobSpec) -> str | None:
         name = ".".join(map(str, error.errors()[0]["loc"]))
         return f"a value of {name} that this version of the trainer does not know"
     stored, wanted = resolved_spec(stored_spec), resolved_spec(spec)
+    for grader in (*stored.get("graders", ()), *wanted.get("graders", ())):
+        del grader["timeoutSeconds"]  # A run that failed on a time limit must be able to resume with a longer one.
     context_length = record.facts.model.context_length
     if stored_spec.training.window(context_length) == spec.training.window(context_length):
         # A stored run may give its default maxLength explicitly. Any real change in truncation shows in the data hash.

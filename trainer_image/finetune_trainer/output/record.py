@@ -75,6 +75,8 @@ class RunRecord(ApiModel):
     data_hash: str
     inputs_hash: str | None = None
     """The hash of the data files, the tokenizer's files and the settings from which the examples were made."""
+    code_hash: str | None = None
+    """The hash of the names and the contents of the files in spec.code."""
     token_rules: int = 1
     """The version of the rules for choosing and tokenizing data under which the run began."""
     facts: Facts

@@ -15,6 +15,7 @@ from finetune_trainer.data.sources.model_identity import KnownModel
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.migrations import work_format_1
 from finetune_trainer.output.record import RunRecord
+from finetune_trainer.preparation.code import code_entry, code_is_intact, read_code, store_code
 from finetune_trainer.preparation.fetching import fetch_start
 from finetune_trainer.preparation.records import model_folder, preparation_path, read_preparation
 from finetune_trainer.preparation.result import prepare_from
@@ -43,20 +44,23 @@ def prepare_again_if_needed(assignment: Assignment, stored_run: RunRecord | None
     with named_storage_errors("spec.output.uri"):
         has_examples = examples_are_intact(work_folder(assignment) / "examples" / preparation.examples)
         has_adapter = preparation.adapter is None or is_complete(resolve(preparation.adapter.folder, assignment))
+        has_code = preparation.code_hash is None or code_is_intact(code_entry(assignment, preparation.code_hash))
     with named_storage_errors(MODEL_FIELD):
         base = KnownModel(model_folder(assignment, preparation).path, preparation.model_files or {})
         changed_file = base.changed_file()
     if changed_file:
         logger.warning("The model's %s has changed since it was prepared", changed_file)
-    if changed_file or not (has_examples and has_adapter) or work_format_1.lacks_hashes(preparation, stored_run):
+    is_intact = has_examples and has_adapter and has_code
+    if changed_file or not is_intact or work_format_1.lacks_hashes(preparation, stored_run):
         return _prepare(assignment, stored_run)
     return preparation
 
 
 def _prepare(assignment: Assignment, stored_run: RunRecord | None) -> PreparationResult:
     data = stored_run or _checked_dataset(assignment)
+    code_hash = store_code(read_code(assignment), assignment)
     start = fetch_start(assignment, stored_run, is_new_run=stored_run is None)
-    return prepare_from(copy_start_into_output(start, assignment, stored_run), data, assignment)
+    return prepare_from(copy_start_into_output(start, assignment, stored_run), data, assignment, code_hash)
 
 
 def _checked_dataset(assignment: Assignment) -> Dataset:

@@ -1,5 +1,7 @@
 """Writes and reads the record of a job's preparation in the output's .work folder, and opens what it names."""
 
+from pathlib import Path
+
 from upath import UPath
 
 from finetune_api.assignment import Assignment
@@ -10,12 +12,13 @@ from finetune_trainer.base.storage.entries import content_key, local_copy, write
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve, work_folder
 from finetune_trainer.data.examples import Examples
-from finetune_trainer.data.held_out_rows import read_held_out_rows
+from finetune_trainer.data.held_out_rows import HeldOutRow, read_held_out_rows
 from finetune_trainer.data.prepared import RECORD_FILE, TOKENIZER_FOLDER, DataRecord, PreparationResult, Prepared
 from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
 from finetune_trainer.data.sources.model_identity import KnownModel, identify
 from finetune_trainer.data.trained_prompts import PROMPTS_FILE
 from finetune_trainer.output.migrations import token_rules_1, work_format_1
+from finetune_trainer.preparation.code import code_entry
 
 _ALWAYS_HASHED = {
     "model": ("uri", "revision", "trustRemoteCode", "cacheUri", "chatTemplate"),
@@ -74,12 +77,25 @@ def model_folder(assignment: Assignment, preparation: PreparationResult) -> Mode
     return stored_model(spec, assignment.claims)
 
 
+def open_for_grading(assignment: Assignment) -> tuple[list[HeldOutRow], Path | None]:
+    """Returns the held-out rows and the folder of the code. Unlike `open_prepared`, this copies no weights."""
+    preparation = read_preparation(assignment)
+    with named_storage_errors("spec.output.uri"):
+        rows = read_held_out_rows(local_copy(work_folder(assignment) / "examples" / preparation.examples))
+        return rows, _code_dir(assignment, preparation)
+
+
+def _code_dir(assignment: Assignment, preparation: PreparationResult) -> Path | None:
+    return local_copy(code_entry(assignment, preparation.code_hash)) if preparation.code_hash else None
+
+
 def open_prepared(assignment: Assignment) -> Prepared:
     """Opens what preparation stored. Files on S3 are copied to this machine, once for all its ranks."""
     preparation = read_preparation(assignment)
     with named_storage_errors("spec.output.uri"):
         folder = local_copy(work_folder(assignment) / "examples" / preparation.examples)
         adapter_dir = local_copy(resolve(preparation.adapter.folder, assignment)) if preparation.adapter else None
+        code_dir = _code_dir(assignment, preparation)
     with named_storage_errors("spec.model.uri"):
         model = model_folder(assignment, preparation)
         base = KnownModel(model.path, preparation.model_files or identify(model, earlier={}))
@@ -104,5 +120,7 @@ def open_prepared(assignment: Assignment) -> Prepared:
         token_rules=preparation.token_rules,
         vocabulary_size=preparation.vocabulary_size,
         held_out_rows=read_held_out_rows(folder),
+        code_dir=code_dir,
+        code_hash=preparation.code_hash,
         prompts_file=folder / PROMPTS_FILE if (folder / PROMPTS_FILE).exists() else None,
     )

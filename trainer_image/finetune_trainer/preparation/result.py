@@ -31,7 +31,9 @@ from finetune_trainer.preparation.stored_examples import examples_of_stored_run
 logger = logging.getLogger(__name__)
 
 
-def prepare_from(start: Start, data: Dataset | RunRecord, assignment: Assignment) -> PreparationResult:
+def prepare_from(
+    start: Start, data: Dataset | RunRecord, assignment: Assignment, code_hash: str | None = None
+) -> PreparationResult:
     """Writes the job's preparation record. `data` is a new run's dataset, or the record of a run that resumes."""
     stored_run = data if isinstance(data, RunRecord) else None
     model, spec = start.model, assignment.spec
@@ -77,6 +79,7 @@ def prepare_from(start: Start, data: Dataset | RunRecord, assignment: Assignment
         new_token_ids=new_token_ids,
         facts=Facts(model=model_facts, data=data_facts.model_copy(update={"warnings": warnings})),
         data_hash=examples.record.data_hash,
+        code_hash=code_hash,
         model_hash=model_hash,
         model_files=model_files,
         inputs_hash=examples.inputs_hash,

@@ -57,6 +57,7 @@ def new_record(
         model_files=model_files,
         data_hash=prepared.data_hash,
         inputs_hash=prepared.inputs_hash,
+        code_hash=prepared.code_hash,
         token_rules=prepared.token_rules,
         facts=prepared.facts,
         versions=library_versions(),

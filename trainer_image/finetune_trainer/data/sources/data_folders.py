@@ -40,6 +40,8 @@ class DataFolder(Protocol):
     def address(self, name: str) -> str:
         """Returns a canonical address for the file, which is the same whichever URI led to it."""
 
+    def size(self, name: str) -> int: ...
+
     def fetch(self, names: Sequence[str]) -> list[UPath]: ...
 
     def images(self, name: str, paths: Collection[str]) -> ImageFolder:
@@ -91,6 +93,9 @@ class _StoredFolder:
     def address(self, name: str) -> str:
         return _canonical(self.path / name)
 
+    def size(self, name: str) -> int:
+        return (self.path / name).stat().st_size
+
     def fetch(self, names: Sequence[str]) -> list[UPath]:
         return [self.path / name for name in names]
 
@@ -109,6 +114,9 @@ class _HubFolder:
 
     def address(self, name: str) -> str:
         return f"{self.snapshot.repository.name}@{self.snapshot.commit}/{self.prefix}{name}"
+
+    def size(self, name: str) -> int:
+        return self.snapshot.sizes[self.prefix + name]
 
     def fetch(self, names: Sequence[str]) -> list[UPath]:
         return self._download([self.prefix + name for name in names])
@@ -161,15 +169,20 @@ def _without_outputs(names: list[str], folder: UPath, assignment: Assignment) ->
     listed = set(names)
     records = (name for name in names if Path(name).name == "run.json")
     outputs = {prefix for name in records if f"{(prefix := name.removesuffix('run.json'))}metrics.jsonl" in listed}
-    output = parse_uri(assignment.spec.output.uri)
-    # `finetune check` writes nothing, so it may run without the output's claim.
-    if output.scheme != "pvc" or output.root in assignment.claims:
-        own = _as_prefix(_canonical(resolve(assignment.spec.output.uri, assignment)))
-        root = _as_prefix(_canonical(folder))
-        if own.startswith(root):
-            outputs.add(own.removeprefix(root))
+    if (own := output_inside(folder, assignment)) is not None:
+        outputs.add(own)
     written = tuple(f"{prefix}{entry}/" for prefix in outputs for entry in _OUTPUT_ENTRIES)
     return [name for name in names if not f"{name}/".startswith(written)]
+
+
+def output_inside(folder: UPath, assignment: Assignment) -> str | None:
+    """Returns the job's output as a prefix of names in the folder, or None if the output lies elsewhere."""
+    output = parse_uri(assignment.spec.output.uri)
+    # `finetune check` writes nothing, so it may run without the output's claim.
+    if output.scheme == "pvc" and output.root not in assignment.claims:
+        return None
+    own, root = _as_prefix(_canonical(resolve(assignment.spec.output.uri, assignment))), _as_prefix(_canonical(folder))
+    return own.removeprefix(root) if own.startswith(root) else None
 
 
 def _canonical(path: UPath) -> str:

@@ -1,0 +1,5 @@
+"""Fixtures shared with other folders."""
+
+from support.data import job  # noqa: F401
+from support.hub import hub  # noqa: F401
+from support.s3 import s3, s3_server  # noqa: F401
