@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from finetune_api.facts import DataFacts
 from finetune_api.printable import printable
 from finetune_cli.cluster.addresses import with_parent_resolved
 from finetune_cli.cluster.options import Connection, connected
@@ -15,6 +14,7 @@ from finetune_cli.options import Format, ManifestFile, Mounts, OutputFormat, Set
 from finetune_cli.output import emit, print_fields, print_table, print_trainer_notes
 
 if TYPE_CHECKING:
+    from finetune_api.facts import DataFacts
     from finetune_trainer.checks.data import DataReport, GradedSample, Stretch
 
 Samples = Annotated[
@@ -75,7 +75,7 @@ def _as_data(sequences: "list[list[Stretch]]") -> list[list[dict[str, object]]]:
     return [[asdict(stretch) for stretch in sequence] for sequence in sequences]
 
 
-def _counts(facts: DataFacts, *, only_evaluates: bool) -> dict[str, str]:
+def _counts(facts: "DataFacts", *, only_evaluates: bool) -> dict[str, str]:
     counts = {"Format": facts.format, "Rows": f"{facts.rows:,} read, {facts.dropped:,} dropped"}
     if only_evaluates:
         counts["Examples"] = f"{facts.eval_examples:,} evaluated, and none trained"
