@@ -65,10 +65,13 @@ def micro_batch_estimate(workload: Workload, layout: TrainingLayout, ranks: int)
 def sampling_estimate(
     workload: Workload, layout: TrainingLayout, ranks: int, batch_tokens: int, *, keep_gathered: bool
 ) -> MemoryEstimate:
-    """Returns the peak while the sampler generates a batch, between two steps."""
+    """Returns the peak while the sampler generates a batch, between two steps.
+
+    A layout that keeps the weights gathered through a step does so here too, whatever `keep_gathered` says.
+    """
     workload = with_padded_experts(workload, layout.shard_size)
-    if workload.gathers_blocks(layout, ranks):
-        layout = layout._replace(keep_gathered=keep_gathered)
+    if keep_gathered and workload.gathers_blocks(layout, ranks):
+        layout = layout._replace(keep_gathered=True)
     return _without_gradients(workload, layout, ranks, _sampler_bytes(workload, ranks, batch_tokens))
 
 

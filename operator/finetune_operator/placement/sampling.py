@@ -51,7 +51,8 @@ def size_sampler(
         return bisect.bisect_right(choices, budget, key=lambda answers: sized(answers, keep_gathered).estimate.total)
 
     answers = fitting_answers(keep_gathered=True)
-    if answers >= min(_SENSIBLE_ANSWERS, most_answers) or not workload.gathers_blocks(layout, allocation.ranks):
+    is_whole_anyway = layout.keep_gathered or not workload.gathers_blocks(layout, allocation.ranks)
+    if is_whole_anyway or answers >= min(_SENSIBLE_ANSWERS, most_answers):
         return sized(max(1, answers), keep_gathered=True)
     return sized(max(1, fitting_answers(keep_gathered=False)), keep_gathered=False)
 
