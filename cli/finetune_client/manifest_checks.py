@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from finetune_api.chains import refuse_loop
+from finetune_api.chains import refuse_loop, refuse_parent_without_model
 from finetune_api.errors import JobError
 from finetune_api.manifest import Manifest, plain_paths
 from finetune_api.manifest_errors import invalid
@@ -20,6 +20,8 @@ def check_job_conflicts(manifests: Sequence[Manifest]) -> None:
     outputs: dict[str, str] = {}
     for manifest in manifests:
         refuse_loop(manifest.name, parents.get)
+        for parent in (other for other in manifests if other.name == manifest.spec.model.parent_job):
+            refuse_parent_without_model(parent.name, parent.spec)
         if manifest.name in names and not manifest.has_generated_name:
             raise invalid(f"two jobs are named {manifest.name}; give each its own name", "metadata.name")
         output = manifest.spec.output.uri.rstrip("/")

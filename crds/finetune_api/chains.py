@@ -1,9 +1,18 @@
-"""Detects cycles among jobs that start from one another through job://name."""
+"""Refuses chains of jobs, linked through job://name, that could never start."""
 
 from collections.abc import Callable
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
+from finetune_api.spec.job import FineTuneJobSpec
+
+
+def refuse_parent_without_model(name: str, parent: FineTuneJobSpec) -> None:
+    if parent.training.only_evaluates:
+        message = (
+            f"The job {name} only evaluates, so it has no model. The model that it evaluates is {parent.model.uri}."
+        )
+        raise JobError(Reason.MODEL_NOT_FOUND, message, "spec.model.uri")
 
 
 def refuse_loop(name: str, parent_of: Callable[[str], str | None]) -> None:

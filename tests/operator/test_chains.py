@@ -1,5 +1,7 @@
 """Jobs that start from other jobs, jobs that are told to stop, and what a success says."""
 
+import re
+
 import pytest
 
 from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
@@ -8,7 +10,7 @@ from finetune_api.progress import Progress, StepProgress
 from finetune_api.reasons import Reason
 from finetune_operator.inputs.records import STOP_ANNOTATION
 from finetune_operator.manifests.pod import missing_annotations
-from support.world import World, failure, pod_of, variables_of
+from support.world import FACTS, World, failure, pod_of, variables_of
 
 
 def put_job(world, name, phase=None, model="hf://a/b", namespace="ml"):
@@ -90,6 +92,34 @@ def exported(world, **progress):
     report = Progress(progress=StepProgress(step=4, total_steps=9, **progress))
     world.exit(world.running().pods[0], Outcome(result="exported", progress=report), code=0)
     return world.settle()
+
+
+def test_a_job_of_no_steps_claims_no_training_and_no_model():
+    world = World(training={"maxSteps": 0}, graders=[{"builtin": "exact-match"}])
+    data = {"examples": 0, "tokens": 0, "trained_tokens": 0, "eval_examples": 24, "graded_rows": 24}
+    world.prepared(FACTS.model_copy(update={"data": FACTS.data.model_copy(update=data)}))
+    progress = Progress(progress=StepProgress(step=0, total_steps=0, eval_loss=0.5, eval_loss_before=0.5))
+    world.progress = progress
+    world.running().settle()
+    world.exit(world.pods[0], Outcome(result="exported", progress=progress), code=0)
+
+    assert (world.settle().state, world.status.model_uri) == (("Succeeded", None), None)
+    assert world.status.plan.sampling
+    said = " ".join(event.message for event in world.events).replace("trainer", "")
+    assert "24 held-out examples" in said
+    assert "/predictions.jsonl" in said
+    assert not re.search("(?i)train|export|tuned|checkpoint", said)
+
+
+def test_a_job_does_not_wait_for_a_parent_that_only_evaluates():
+    world = World(model={"uri": "job://first"})
+    first = put_job(world, "first", "Running")
+    world.put(
+        first
+        | {"spec": first["spec"] | {"training": {"maxSteps": 0}}, "metadata": first["metadata"] | {"generation": 2}}
+    )
+
+    assert (world.settle().state, "only evaluates" in world.status.message) == (("Failed", "ModelNotFound"), True)
 
 
 def test_a_job_outlives_its_ttl_until_the_next_stage_has_read_it():

@@ -40,9 +40,9 @@ def _transition(observed: Observed) -> Decision:
     if spec.active_deadline_seconds and not spec.is_suspended:
         deadline = after(start, spec.active_deadline_seconds)
     if deadline and observed.now >= deadline:
-        message = (
-            f"Not done after {spec.active_deadline_seconds} s. A new job on this output resumes from its checkpoint."
-        )
+        message = f"Not done after {spec.active_deadline_seconds} s."
+        if not spec.training.only_evaluates:
+            message += " A new job on this output resumes from its checkpoint."
         late = Cause(reason=Reason.DEADLINE_EXCEEDED, message=message, field="spec.activeDeadlineSeconds")
         return Decision(as_failed(observed, status, late))
     if status.attempt and status.attempt.ended_at is None:

@@ -32,15 +32,18 @@ def with_attempt_ended(observed: Observed, status: FineTuneJobStatus, cause: Cau
 
 
 def as_succeeded(observed: Observed, status: FineTuneJobStatus) -> FineTuneJobStatus:
-    model = f"{observed.spec.output.uri.rstrip('/')}/model"
+    spec = observed.spec
+    output = spec.output.uri.rstrip("/")
+    model = None if spec.training.only_evaluates else f"{output}/model"
     status = with_attempt_ended(observed, status, None)
     status = changed(status, completion_time=observed.now, model_uri=model)
     progress = status.progress
     sentences = [
         verdict(progress, status.facts) if progress else None,
         ending_summary(progress) if progress else None,
-        f"The tuned model is in {model}.",
-        status.runtime.serving_note if status.runtime else None,
+        f"The tuned model is in {model}." if model else f"The report is in {output}/report.html.",
+        f"The answers are in {output}/predictions.jsonl." if spec.graders else None,
+        status.runtime.serving_note if status.runtime and model else None,
     ]
     message = " ".join(filter(None, sentences))
     if progress and is_worse(progress):

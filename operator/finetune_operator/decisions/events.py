@@ -30,7 +30,9 @@ def _milestones(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Even
         yield Event("Resumed", "The job is no longer suspended.")
     if new.facts and not old.facts:
         data = new.facts.data
-        counts = f"{data.examples} examples with {data.tokens} tokens from {data.rows} rows ({data.format})"
+        examples = f"{data.examples} examples with {data.tokens} tokens"
+        counts = f"{examples if data.examples else f'{data.eval_examples} held-out examples'} from {data.rows} rows"
+        counts += f" ({data.format})"
         yield Event("Prepared", f"{counts}; {data.dropped} rows dropped, {data.truncated} examples truncated.")
         yield from (Event("DataWarning", warning, warning=True) for warning in data.warnings)
     attempt = new.attempt

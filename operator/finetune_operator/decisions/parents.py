@@ -1,6 +1,6 @@
 """A job whose model is job://name waits for that job, and then starts from its output."""
 
-from finetune_api.chains import refuse_loop
+from finetune_api.chains import refuse_loop, refuse_parent_without_model
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
@@ -21,6 +21,8 @@ def parent_output(observed: Observed, name: str) -> str:
     if parent is None:
         message = f"The job {name} does not exist in {observed.job.namespace}. If it is gone, name its output instead."
         raise JobError(Reason.WAITING_FOR_JOB, message, _FIELD)
+    if isinstance(parent.spec, FineTuneJobSpec):
+        refuse_parent_without_model(name, parent.spec)
     if parent.status.phase == Phase.FAILED:
         message = f"The job {name}, which this one starts from, has failed with {parent.status.reason}. Fix it first."
         raise JobError(Reason.PARENT_FAILED, message, _FIELD)

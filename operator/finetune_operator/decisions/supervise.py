@@ -14,6 +14,7 @@ _USUAL_SCHEDULING_SECONDS = 5
 _CLOCK_SKEW_SECONDS = 5
 _MAX_BASE_CLAIMS = 8
 _SUSPENDING = Cause(reason=Reason.SUSPENDED, message="Stopping the pods, which save a checkpoint first.")
+_SUSPENDING_EVALUATION = Cause(reason=Reason.SUSPENDED, message="Stopping the pods. The evaluation will start over.")
 
 
 def expected_pods(status: FineTuneJobStatus) -> int:
@@ -40,8 +41,9 @@ def supervise(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
         status = changed(status, attempt=attempt, disruptions=status.disruptions + 1)
     cause = diagnose(observed, attempt, expected_pods(status))
     if observed.spec.is_suspended and not (cause and cause.reason in NOT_RETRYABLE):
-        status = with_attempt_ended(observed, status, _SUSPENDING)
-        return Decision(with_phase(status, status.phase, _SUSPENDING))
+        suspending = _SUSPENDING_EVALUATION if observed.spec.training.only_evaluates else _SUSPENDING
+        status = with_attempt_ended(observed, status, suspending)
+        return Decision(with_phase(status, status.phase, suspending))
     if observed.spec.stop and not cause and _lacks_stop_annotation(observed, attempt):
         cause = Cause(reason=Reason.INTERRUPTED, message="The pods predate spec.stop, so they are replaced.")
         return Decision(restart_or_fail(observed, status, attempt, cause))
@@ -93,6 +95,8 @@ def _running(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) ->
     status = changed(status, attempt=attempt)
     if attempt.stage == "prepare":
         return with_phase(status, Phase.PREPARING, PREPARING)
+    if observed.spec.training.only_evaluates:
+        return with_phase(status, Phase.RUNNING, "Loading and evaluating the model.")
     if observed.spec.stop:
         return with_phase(status, Phase.RUNNING, "Ending at the current step, to export it.")
     # status.progress may be left from an earlier attempt, so only a poll shows that this one has taken a step.

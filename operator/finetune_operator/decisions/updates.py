@@ -43,7 +43,7 @@ class StatusChanges(TypedDict, total=False):
     progress: StepProgress | None
     checkpoint: CheckpointReport | None
     failure: Cause
-    model_uri: str
+    model_uri: str | None
     summary: Summary
 
 

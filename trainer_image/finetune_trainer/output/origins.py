@@ -131,6 +131,7 @@ def find_origin(spec: ModelSpec, claims: Mapping[str, str]) -> Origin:
             return WholeModel(spec, _made_by(record, uri, record.exported_step) if record else None)
         refuse_links_out(model.path)
         if not (model.path / "model").is_dir():
+            _refuse_evaluation(read_record(model.path), uri)
             raise _unfinished(model.path, uri)
     return find_origin(spec.model_copy(update={"uri": f"{uri}/model"}), claims)
 
@@ -146,6 +147,7 @@ def find_checkpoint(spec: ModelSpec, claims: Mapping[str, str], step: int | None
         record = read_record(output)
         if record is None:
             raise JobError(Reason.MODEL_NOT_FOUND, f"{uri} holds no {RECORD_NAME}; name the folder of a job's output")
+        _refuse_evaluation(record, uri)
         checkpoint = next((found for found in committed_checkpoints(output) if step in (None, found.step)), None)
         if checkpoint is None:
             which = f"step {step} of {uri}" if step else uri
@@ -312,6 +314,13 @@ def _exporter_of(model: ModelFolder) -> RunRecord | None:
 
 def _made_by(record: RunRecord, uri: str, step: int | None) -> Parent:
     return Parent(uri=uri, name=record.name, step=step, quantization=record.spec["model"].get("quantization"))
+
+
+def _refuse_evaluation(record: RunRecord | None, uri: str) -> None:
+    if record and record.total_steps == 0:
+        problem = f"{uri} holds only an evaluation, which has no model or checkpoint of its own"
+        message = f"{problem}; the model that it evaluated is {record.spec['model']['uri']}"
+        raise JobError(Reason.MODEL_NOT_FOUND, message, MODEL_FIELD)
 
 
 def _unfinished(output: UPath, uri: str) -> JobError:
