@@ -27,6 +27,7 @@ from finetune_cli.cluster.rm import rm
 from finetune_cli.cluster.submit import submit
 from finetune_cli.cluster.watch import watch
 from finetune_cli.doctor import doctor
+from finetune_cli.evaluation.command import evaluate
 from finetune_cli.export import export
 from finetune_cli.init import init
 from finetune_cli.output import RunFailed, print_client_notes, print_error
@@ -71,7 +72,7 @@ def _print_version(wanted: Annotated[bool, typer.Option("--version", help="Print
 
 
 _ON_A_CLUSTER = (submit, watch, logs, suspend, resume, stop, cp, ls, rm, nodes)
-for command in (init, check, plan, *_ON_A_CLUSTER, run, report, chat, export, doctor):
+for command in (init, check, plan, *_ON_A_CLUSTER, run, report, evaluate, chat, export, doctor):
     app.command()(command)
 
 

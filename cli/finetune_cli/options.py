@@ -31,6 +31,9 @@ NewOutput = Annotated[
         "--new-output", help="If the output holds another run, use the first free one of URI-2, URI-3 and so on."
     ),
 ]
+Processes = Annotated[
+    int | None, typer.Option(min=1, max=1024, help="The number of ranks. By default, one per GPU, or one on CPU.")
+]
 TrustCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the Python code that ships with the model.")]
 OutputFormat = Annotated[
     Format, typer.Option("--output", "-o", help="The output format. json and yaml print only the result.")

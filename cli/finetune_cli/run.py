@@ -9,14 +9,16 @@ import typer
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import BAD_INPUT, Reason
-from finetune_cli.options import ManifestFile, Mounts, NewOutput, Settings, parse_mounts, read_manifest
+from finetune_cli.options import ManifestFile, Mounts, NewOutput, Processes, Settings, parse_mounts, read_manifest
 from finetune_cli.output import RunFailed, print_fields, print_note, print_warning
+from finetune_cli.results import result_fields
 
 if TYPE_CHECKING:
     from finetune_api.assignment import Assignment
     from finetune_api.facts import Facts
     from finetune_api.manifest import Manifest
     from finetune_api.outcome import Failure, Outcome
+    from finetune_api.spec.job import FineTuneJobSpec
     from finetune_operator.placement import LocalMachine
 
 INTERRUPTED_EXIT = 143
@@ -26,9 +28,7 @@ _GRACE_SECONDS = 24 * 3600
 
 def run(
     file: ManifestFile,
-    processes: Annotated[
-        int | None, typer.Option(min=1, max=1024, help="The number of ranks. By default, one per GPU, or one on CPU.")
-    ] = None,
+    processes: Processes = None,
     mount: Mounts = None,
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="Serve /progress and /metrics on this port.")
@@ -40,18 +40,27 @@ def run(
 
     SIGTERM or Ctrl-C saves a checkpoint and exits 143. A second Ctrl-C stops at once.
     """
+    manifest = read_manifest(file, settings)
+    _print_result(*run_locally(manifest, mount, processes=processes, new_output=new_output, port=port))
+
+
+def run_locally(
+    manifest: "Manifest", mount: Mounts, *, processes: int | None, new_output: bool, port: int | None = None
+) -> tuple["FineTuneJobSpec", "Outcome"]:
+    """Runs a job to its end, and returns its spec with the output that it used. Raises unless the job succeeds."""
     from finetune_trainer.launch.stopping import Interrupted, interrupt, on_stop_signal
 
     try:
         with on_stop_signal(interrupt):
-            assignment = _assignment(read_manifest(file, settings), mount, port)
+            assignment = _assignment(manifest, mount, port)
             _set_up_trainer()
             if new_output:
                 assignment = _with_usable_output(assignment)
             outcome = _prepare_and_train(assignment, processes)
     except Interrupted:
         raise typer.Exit(INTERRUPTED_EXIT) from None
-    _print_result(assignment, outcome)
+    _require_success(assignment, outcome)
+    return assignment.spec, outcome
 
 
 def _assignment(manifest: "Manifest", mount: Mounts, port: int | None) -> "Assignment":
@@ -149,26 +158,24 @@ def _raise(failure: "Failure") -> NoReturn:
     raise error if error.reason in BAD_INPUT else RunFailed(error)
 
 
-def _print_result(assignment: "Assignment", outcome: "Outcome") -> None:
-    from finetune_api.verdict import ending_summary, verdict
-
+def _require_success(assignment: "Assignment", outcome: "Outcome") -> None:
     if outcome.failure:
         _raise(outcome.failure)
     if outcome.result == "interrupted":
         checkpoint = outcome.progress and outcome.progress.checkpoint
         saved = f" after saving step {checkpoint.step}" if checkpoint else ""
-        print_note(f"Stopped{saved}. Run the same command to resume.")
+        what_next = "start again" if assignment.spec.training.only_evaluates else "resume"
+        print_note(f"Stopped{saved}. Run the same command to {what_next}.")
         raise typer.Exit(INTERRUPTED_EXIT)
+
+
+def _print_result(spec: "FineTuneJobSpec", outcome: "Outcome") -> None:
     steps = outcome.progress.progress if outcome.progress else None
-    output = assignment.spec.output.uri.rstrip("/")
     print_fields(
         {
-            "Steps": steps and steps.step,
+            "Steps": None if spec.training.only_evaluates else steps and steps.step,
             "Loss": f"{steps.loss:.4f}" if steps and steps.loss is not None else None,
             "Held-out loss": f"{steps.eval_loss:.4f}" if steps and steps.eval_loss is not None else None,
-            "Verdict": steps and verdict(steps, outcome.facts),
-            "Ending": steps and ending_summary(steps),
-            "Model": f"{output}/model",
-            "Report": f"{output}/report.html",
+            **result_fields(spec, steps, outcome.facts),
         }
     )

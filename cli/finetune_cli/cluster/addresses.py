@@ -19,13 +19,18 @@ _JOB = re.compile(rf"((ftj|finetunejobs?|finetunejob\.finetune\.dev)/)?(?P<name>
 
 def output_address(argument: str, access: "FileAccess") -> str:
     """Returns the address that an argument names. A bare name is a job, unless a local file or folder has that name."""
+    address = access.resolve(job_address(argument, access))
+    try:
+        parse_uri(address)
+    except ValueError as error:
+        raise JobError(Reason.INVALID_SPEC, str(error)) from error
+    return address
+
+
+def job_address(argument: str, access: "FileAccess") -> str:
+    """Turns a job's name into job://name, and a path into an absolute one. Any other address is returned unchanged."""
     if "://" in argument:
-        address = access.resolve(argument)
-        try:
-            parse_uri(address)
-        except ValueError as error:
-            raise JobError(Reason.INVALID_SPEC, str(error)) from error
-        return address
+        return argument
     job = _JOB.fullmatch(argument)
     if Path(argument).exists() or not job:
         return str(Path(argument).expanduser().absolute())
@@ -34,7 +39,7 @@ def output_address(argument: str, access: "FileAccess") -> str:
     except ClusterError as error:
         problem = f"{argument} holds no run.json, since there is no such folder here, and it names no job"
         raise ClusterError(f"{problem}: {error}", error.status) from error
-    return access.resolve(f"job://{job['name']}")
+    return f"job://{job['name']}"
 
 
 def selected_jobs(client: "Client", selector: str) -> list["Job"]:
@@ -49,12 +54,14 @@ def with_parent_resolved(spec: "FineTuneJobSpec", access: "FileAccess") -> "Fine
 
     Until the parent job has succeeded, the model that it starts from stands in for its result.
     """
+    from finetune_api.chains import refuse_parent_without_model
     from finetune_client import Job
 
     model, seen = spec.model, set()
     while (name := model.parent_job) and name not in seen:
         seen.add(name)
         parent = Job(access.connect().get_job(name))
+        refuse_parent_without_model(name, parent.spec)
         if parent.phase == "Succeeded":
             model = model.model_copy(update={"uri": access.resolve(model.uri)})
         else:

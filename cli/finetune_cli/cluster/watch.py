@@ -13,6 +13,7 @@ from finetune_cli.cluster.addresses import selected_jobs
 from finetune_cli.cluster.options import Connection, JobNames, Selector, connected
 from finetune_cli.options import Format, OutputFormat
 from finetune_cli.output import RunFailed, emit_objects, print_client_notes, print_fields, print_table
+from finetune_cli.results import result_fields
 
 if TYPE_CHECKING:
     from finetune_cli.cluster.display import Display
@@ -42,22 +43,17 @@ def follow(cluster: "ClusterClient", jobs: Sequence["Job"], output: Format, *, a
     elif as_list:
         print_table([(job.name, job.phase, job.status.message) for job in jobs])
     elif jobs[0].phase == "Succeeded":
-        _print_result(jobs[0])
+        print_fields(result_fields(jobs[0].spec, jobs[0].status.progress, jobs[0].status.facts))
     if failed := [job for job in jobs if job.phase == "Failed"]:
         raise _failure(failed[0], named=as_list)
 
 
-def _print_result(job: "Job") -> None:
-    from finetune_api.verdict import ending_summary, verdict
-
-    status, progress = job.status, job.status.progress
-    print_fields(
-        {
-            "Verdict": progress and verdict(progress, status.facts),
-            "Ending": progress and ending_summary(progress),
-            "Model": status.model_uri,
-        }
-    )
+def follow_to_success(cluster: "ClusterClient", job: "Job", output: Format) -> "Job":
+    """Shows the job's progress, and returns the job once it has succeeded."""
+    (job,) = _until_final(cluster, [job], output)
+    if job.phase == "Failed":
+        raise _failure(job, named=False)
+    return job
 
 
 def _failure(job: "Job", *, named: bool) -> Exception:

@@ -1,0 +1,1 @@
+"""`finetune evaluate`: judges a result on new rows, with a job of no steps."""

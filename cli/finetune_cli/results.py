@@ -1,0 +1,22 @@
+"""What a command prints about a job that has succeeded."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from finetune_api.facts import Facts
+    from finetune_api.progress import StepProgress
+    from finetune_api.spec.job import FineTuneJobSpec
+
+
+def result_fields(spec: "FineTuneJobSpec", progress: "StepProgress | None", facts: "Facts | None") -> dict[str, object]:
+    """Returns the verdict and the addresses of the job's results. A value is None where the job has no such thing."""
+    from finetune_api.verdict import ending_summary, verdict
+
+    output = spec.output.uri.rstrip("/")
+    return {
+        "Verdict": progress and verdict(progress, facts),
+        "Ending": progress and ending_summary(progress),
+        "Model": None if spec.training.only_evaluates else f"{output}/model",
+        "Predictions": f"{output}/predictions.jsonl" if spec.graders else None,
+        "Report": f"{output}/report.html",
+    }

@@ -1,0 +1,83 @@
+"""A classifier that is judged by its answers, in its own job and then on new rows."""
+
+import csv
+import io
+import json
+import os
+import shutil
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.e2e
+
+# These rows are model-written, with the columns and two of the labels of BANKING77.
+REQUESTS = {"card_arrival": "when will my card arrive", "exchange_rate": "what rate do I get for euros"}
+OPENINGS = ("", "Hi, ", "Hello, ", "Please, ", "Tell me, ", "Sorry, ", "So, ", "Well, ")
+ENDINGS = ("?", " today?", " now?", " then?", "??")
+REWARDS = f"""
+def is_a_label(completions, **columns):
+    return [float(messages[-1]["content"] in {list(REQUESTS)}) for messages in completions]
+"""
+
+
+def tickets():
+    """Returns (text, category) pairs. FINETUNE_E2E_BANKING77 may name a CSV file of that dataset to take them from."""
+    if file := os.environ.get("FINETUNE_E2E_BANKING77"):
+        with Path(file).open(newline="", encoding="utf-8") as lines:
+            return [(row["text"], row["category"]) for row in csv.DictReader(lines) if row["category"] in REQUESTS]
+    return [(start + text + end, label) for (label, text), start, end in product(REQUESTS.items(), OPENINGS, ENDINGS)]
+
+
+def as_csv(rows):
+    text = io.StringIO()
+    csv.writer(text).writerows([("text", "category"), *rows])
+    return text.getvalue()
+
+
+def checked_score(folder):
+    """Returns the lines of predictions.jsonl and their mean score, after grading each of them again."""
+    lines = [json.loads(line) for line in (folder / "predictions.jsonl").read_text().splitlines()]
+    for line in lines:
+        assert line["score"] == (line["answer"].strip() == line["expected"]) + 0.5 * (line["answer"] in REQUESTS)
+    return lines, sum(line["score"] for line in lines) / len(lines)
+
+
+def test_a_classifier_reports_its_score_and_is_evaluated_on_new_rows(workspace, tiny_model, tmp_path):
+    from support.tokenizers import save_tiny_tokenizer
+
+    rows = tickets()
+    held_out, new = rows[0::10], rows[3::10]
+    workspace.add_folder("chat-model", save_tiny_tokenizer(shutil.copytree(tiny_model, tmp_path / "chat-model")))
+    workspace.add_file("train.csv", as_csv(row for row in rows if row not in held_out + new))
+    workspace.add_file("held-out.csv", as_csv(held_out))
+    workspace.add_file("new.csv", as_csv(new))
+    workspace.kubectl("create", "configmap", "graders", f"--from-literal=rewards.py={REWARDS}")
+    columns = {"prompt": "text", "completion": "category"}
+    workspace.submit(
+        "intents",
+        model={"uri": "pvc://work/chat-model"},
+        dataset={"uri": "pvc://work/train.csv", "evalUri": "pvc://work/held-out.csv", "columns": columns},
+        training={"maxSteps": 60, "batchSize": 8, "learningRate": 1e-2},
+        graders=[{"builtin": "exact-match"}, {"function": "rewards:is_a_label", "weight": 0.5}],
+        code={"uri": "configmap://graders/rewards.py"},
+        generation={"maxNewTokens": 16},
+    )
+    progress = workspace.wait_phase("intents", "Succeeded")["progress"]
+
+    lines, score = checked_score(workspace.path / "intents")
+    assert [line["expected"] for line in lines] == [label for _, label in held_out]
+    assert progress["evalMetrics"]["evalScore"] == pytest.approx(score)
+    assert progress["evalMetricsBefore"]["evalScore"] == 0 < score
+
+    command = "kubectl", "finetune", "evaluate", "job://intents", "-n", workspace.namespace, "-o", "json"
+    command += "--data", "pvc://work/new.csv", "--to", "pvc://work/on-new-rows"
+    assert "--trust-remote-code" in workspace.cluster.run(*command, check=False).stderr
+    metrics = json.loads(workspace.cluster.run(*command, "--trust-remote-code").stdout)
+
+    lines, score = checked_score(workspace.path / "on-new-rows")
+    assert [line["expected"] for line in lines] == [label for _, label in new]
+    assert metrics["evalScore"] == pytest.approx(score)
+    assert score > 0
+    assert not {"model", "checkpoints"} & {entry.name for entry in (workspace.path / "on-new-rows").iterdir()}
