@@ -37,6 +37,10 @@ spec:
       type: string
       jsonPath: .status.summary.loss
       priority: 0
+    - name: Score
+      type: string
+      jsonPath: .status.summary.score
+      priority: 0
     - name: Left
       type: string
       jsonPath: .status.summary.timeLeft
@@ -1370,7 +1374,7 @@ spec:
               reason:
                 type: string
                 description: Why the job waits, restarts or has failed. WorseThanBase if it has succeeded with a higher held-out
-                  loss.
+                  loss or, with graders, with a score that fell by more than chance.
               message:
                 description: The current state, for people to read.
                 type: string
@@ -1680,6 +1684,10 @@ spec:
                           type: string
                         type: array
                     type: object
+                  hasParent:
+                    type: boolean
+                    description: True if the job starts from the result of an earlier run or from an adapter, and not from
+                      a base model.
                   scratchBytes:
                     type: integer
                     description: The size of the files that each trainer pod copies from S3 to its own disk.
@@ -2261,6 +2269,10 @@ spec:
                   loss:
                     type: string
                     description: The latest loss, rounded.
+                  score:
+                    type: string
+                    description: With graders, the latest mean score on the held-out rows or, at the end, the right answers,
+                      such as 18/24.
                   timeLeft:
                     type: string
                     description: The estimated time to the last step, such as 1h05m.

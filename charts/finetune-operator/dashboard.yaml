@@ -58,9 +58,17 @@ panels:
     targets:
       - expr: max by (namespace, finetune_dev_job) (finetune_trainer_eval_loss{namespace=~"$namespace"})
         legendFormat: "{{namespace}}/{{finetune_dev_job}}"
-  - title: Time left
+  - title: Held-out score
     type: timeseries
     gridPos: {x: 16, y: 8, w: 8, h: 8}
+    datasource: *prometheus
+    fieldConfig: {defaults: {unit: short}}
+    targets:
+      - expr: max by (namespace, finetune_dev_job) (finetune_trainer_eval_score{namespace=~"$namespace"})
+        legendFormat: "{{namespace}}/{{finetune_dev_job}}"
+  - title: Time left
+    type: timeseries
+    gridPos: {x: 0, y: 24, w: 8, h: 8}
     datasource: *prometheus
     fieldConfig: {defaults: {unit: s}}
     targets:

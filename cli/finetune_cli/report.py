@@ -1,6 +1,7 @@
 """`finetune report`: how a run went, or how several compare."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from finetune_api.errors import JobError
-from finetune_api.printable import printable
+from finetune_api.printable import printable, shortened
 from finetune_api.reasons import Reason
 from finetune_cli.cluster.addresses import output_address, selected_jobs
 from finetune_cli.cluster.options import Connection, Selector, connected
@@ -17,7 +18,7 @@ from finetune_cli.output import emit, print_fields, print_table, print_warning
 
 if TYPE_CHECKING:
     from finetune_client.files.access import FileAccess
-    from finetune_trainer.monitoring.report.tables import Run
+    from finetune_trainer.monitoring.report.tables import Run, TableRow
 
 _MAX_CELL_WIDTH = 60
 
@@ -66,9 +67,10 @@ def _show(runs: list["Run"], html: Path | None, output: Format) -> None:
     from finetune_trainer.output.foreign_files import is_report
 
     if html and len(runs) > MAX_RUNS:
-        print_warning(f"the page shows the {MAX_RUNS} runs with the lowest held-out loss, of {len(runs)}")
+        order = "highest score" if any(_score(run) is not None for run in runs) else "lowest held-out loss"
+        print_warning(f"the page shows the {MAX_RUNS} runs with the {order}, of {len(runs)}")
     if html:
-        best = sorted(runs, key=lambda run: math.inf if (loss := run.held_out_after.loss) is None else loss)[:MAX_RUNS]
+        best = sorted(runs, key=_rank)[:MAX_RUNS]
         try:
             if html.is_file() and (content := html.read_bytes()) and not is_report(content):
                 raise JobError(Reason.OUTPUT_CONFLICT, f"{html} is not a report; name another file", "--html")
@@ -78,23 +80,36 @@ def _show(runs: list["Run"], html: Path | None, output: Format) -> None:
     if output != Format.TEXT:
         emit({"runs": [tables.summarize(run).to_wire() for run in runs]}, output)
         return
-    rows = [[row.label, *row.cells] for row in (*tables.differences(runs), *tables.side_by_side(runs, tables.results))]
     if len(runs) == 1:
-        print(f"{tables.headline(runs[0])}\n")
-    header = ["", *(run.record.name for run in runs)]
-    print_table([header, *([_shortened(cell) for cell in row] for row in rows)])
+        print(f"{printable(tables.headline(runs[0]))}\n")
+        if rows := tables.before_and_after(runs[0]):
+            _print_rows(tables.BEFORE_AND_AFTER, rows)
+            print()
+    _print_rows([run.record.name for run in runs], [*tables.differences(runs), *tables.results_of(runs)])
     if len(runs) > 1:
         print()
         print_fields({run.record.name: tables.headline(run) for run in runs})
     if caveat := tables.caveat(runs):
         print(f"\n{caveat}")
-    print(f"\nCurves: {printable(html)}" if html else "\nAdd --html FILE for the curves and the worst examples.")
+    curves = "the curves and " if any(run.record.total_steps for run in runs) else ""
+    examples = "the answers" if any(run.record.answers for run in runs) else "the worst examples"
+    print(f"\nReport: {printable(html)}" if html else f"\nAdd --html FILE for {curves}{examples}.")
 
 
-def _shortened(cell: str) -> str:
-    """Shortens a long cell by cutting out its middle, because addresses tend to differ at their ends."""
-    half = _MAX_CELL_WIDTH // 2
-    return cell if len(cell) <= _MAX_CELL_WIDTH else f"{cell[: half - 1]}\u2026{cell[-half:]}"
+def _score(run: "Run") -> float | None:
+    from finetune_api.metrics import HIGHEST_SCORE
+
+    return run.held_out_after.named.get(HIGHEST_SCORE.name)
+
+
+def _rank(run: "Run") -> tuple[float, float]:
+    score, loss = _score(run), run.held_out_after.loss
+    return math.inf if score is None else -score, math.inf if loss is None else loss
+
+
+def _print_rows(header: Sequence[str], rows: Sequence["TableRow"]) -> None:
+    lines = ([shortened(cell, _MAX_CELL_WIDTH) for cell in (row.label, *row.cells)] for row in rows)
+    print_table([["", *header], *lines])
 
 
 def _read_run(name: str, access: "FileAccess") -> "Run | None":

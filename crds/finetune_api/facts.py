@@ -182,6 +182,8 @@ class Facts(ApiModel):
 
     model: ModelFacts
     data: DataFacts
+    has_parent: bool | None = None
+    """True if the job starts from the result of an earlier run or from an adapter, and not from a base model."""
     scratch_bytes: int | None = Field(default=None, ge=0)
     """The size of the files that each trainer pod copies from S3 to its own disk."""
     output: OutputFacts | None = None

@@ -1,6 +1,7 @@
 """How a named metric is shown, and which metric decides that one step is better than another."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated
 
 from pydantic import Field
@@ -27,6 +28,14 @@ HIGHEST_SCORE = BestMetric(name="evalScore", higher_is_better=True)
 BestMetricField = Annotated[BestMetric, Field(exclude_if=lambda metric: metric == LOWEST_LOSS)]
 """A field for the deciding metric. It is left out of the status and run.json when the metric is the loss."""
 
+GRADER_FAILURES = "evalGraderFailures"
+TRUNCATED_ANSWERS = "evalTruncatedAnswers"
+ANSWER_PROBLEMS = (GRADER_FAILURES, TRUNCATED_ANSWERS)
+"""The metrics that are worth a reader's attention only when they are not 0."""
+_MARGINS = {"rewardAccuracy": "rewardMargin", "evalRewardAccuracy": "evalRewardMargin"}
+_TIED_MARGIN = 1e-5
+"""A mean reward margin below this is rounding."""
+
 
 def held_out_name(name: str) -> str:
     """Returns the name of a metric on the held-out rows, such as `evalAccuracy` for `accuracy`."""
@@ -39,5 +48,28 @@ def metric_label(name: str) -> str:
 
 
 def metric_format(name: str) -> str:
-    """Returns the format spec for a metric's value. Accuracy and exact match are shown as percentages."""
-    return ".1%" if name.endswith(("Accuracy", "ExactMatch")) else ".4f"
+    """Returns the format spec for a metric's value. Fractions such as an accuracy are shown as percentages."""
+    if name == GRADER_FAILURES:
+        return ",.0f"
+    is_fraction = name == TRUNCATED_ANSWERS or name.endswith(("Accuracy", "ExactMatch"))
+    return ".1%" if is_fraction and not is_grader_mean(name) else ".4f"
+
+
+def is_grader_mean(name: str) -> bool:
+    """Returns whether the metric is the mean result of one of several graders."""
+    return name.startswith("evalGrader") and name != GRADER_FAILURES
+
+
+def without_ties(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Leaves out a reward accuracy that was measured while all pairs tied.
+
+    Until its first update, DPO's model equals its reference, so every reward is 0 and no chosen answer has the higher
+    one. That is stored as an accuracy of 0, which would read as a model that gets every pair wrong.
+    """
+    tied = {name for name, margin in _MARGINS.items() if abs(metrics.get(margin, 1)) < _TIED_MARGIN}
+    return {name: value for name, value in metrics.items() if name not in tied}
+
+
+def for_display(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Returns the metrics without ties, and with the score first."""
+    return dict(sorted(without_ties(metrics).items(), key=lambda metric: metric[0] != HIGHEST_SCORE.name))

@@ -9,7 +9,8 @@ from pydantic import Field, model_validator
 from finetune_api.base import ApiModel
 from finetune_api.errors import HoldsAnotherRun, JobError
 from finetune_api.facts import Facts
-from finetune_api.progress import Progress
+from finetune_api.metrics import is_grader_mean
+from finetune_api.progress import Progress, StepProgress
 from finetune_api.reasons import Reason
 from finetune_api.uris import OBJECT_NAME
 
@@ -60,7 +61,10 @@ class Outcome(ApiModel):
     failure: Failure | None = None
 
     def to_message(self) -> bytes:
-        """Returns JSON that fits a termination message. If needed, it drops notes and warnings and cuts the message."""
+        """Returns JSON that fits a termination message.
+
+        If needed, it drops the means of single graders, then notes and warnings, and then cuts the failure's message.
+        """
         outcome = self
         while True:
             message = outcome.model_dump_json(exclude_none=True).encode()
@@ -70,6 +74,8 @@ class Outcome(ApiModel):
 
     def _shortened(self) -> "Outcome":
         progress, failure = self.progress, self.failure
+        if progress and progress.progress and (steps := _without_a_grader_mean(progress.progress)):
+            return self.model_copy(update={"progress": progress.model_copy(update={"progress": steps})})
         if progress and progress.runtime and progress.runtime.notes:
             runtime = progress.runtime.model_copy(update={"notes": progress.runtime.notes[:-1]})
             return self.model_copy(update={"progress": progress.model_copy(update={"runtime": runtime})})
@@ -82,6 +88,15 @@ class Outcome(ApiModel):
         if failure:
             failure = Failure(reason=failure.reason, message=failure.message)
         return Outcome(result=self.result, failure=failure)
+
+
+def _without_a_grader_mean(progress: StepProgress) -> StepProgress | None:
+    """Drops the last grader's mean, which run.json has too. Returns None if none is left."""
+    for field in ("eval_metrics_before", "eval_metrics"):
+        metrics = getattr(progress, field) or {}
+        if last := next(filter(is_grader_mean, reversed(metrics)), None):
+            return progress.model_copy(update={field: {name: v for name, v in metrics.items() if name != last}})
+    return None
 
 
 def first_cause(failures: Iterable[Failure]) -> Failure | None:

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from pydantic.alias_generators import to_snake
 
 from finetune_api.base import ApiModel
-from finetune_api.metrics import LOWEST_LOSS, BestMetricField
+from finetune_api.metrics import LOWEST_LOSS, BestMetricField, without_ties
 
 MAX_NOTES = 5
 MAX_NOTE_LENGTH = 300
@@ -184,11 +184,18 @@ class StepProgress(ApiModel):
 
     def reward_clause(self) -> str | None:
         """Puts the held-out reward accuracy in words, for the verdict."""
-        if self.eval_reward_accuracy is None:
+        after = _unless_tied(self.eval_reward_accuracy, self.eval_reward_margin)
+        if after is None:
             return None
-        before = self.eval_reward_accuracy_before
-        against = f", against {before:.1%} before" if before else ""
-        return f"the chosen answer has the higher reward in {self.eval_reward_accuracy:.1%} of held-out pairs{against}"
+        before = _unless_tied(self.eval_reward_accuracy_before, self.eval_reward_margin_before)
+        against = f", against {before:.1%} before" if before and self.total_steps else ""
+        return f"the chosen answer has the higher reward in {after:.1%} of held-out pairs{against}"
+
+
+def _unless_tied(accuracy: float | None, margin: float | None) -> float | None:
+    if accuracy is None or margin is None:
+        return accuracy
+    return without_ties({"rewardAccuracy": accuracy, "rewardMargin": margin}).get("rewardAccuracy")
 
 
 def metric_fields(metrics: Mapping[str, float]) -> dict[str, float]:

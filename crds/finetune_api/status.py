@@ -116,6 +116,8 @@ class Summary(ApiModel):
     """The completed steps and the total steps, such as 120/500."""
     loss: str | None = None
     """The latest loss, rounded."""
+    score: str | None = None
+    """With graders, the latest mean score on the held-out rows or, at the end, the right answers, such as 18/24."""
     time_left: str | None = None
     """The estimated time to the last step, such as 1h05m."""
     tokens_per_second: str | None = None
@@ -128,7 +130,9 @@ class FineTuneJobStatus(ApiModel):
     phase: Phase = Phase.PENDING
     """Pending, Preparing, Queued, Running, Restarting, Suspended, Succeeded or Failed. The last two are final."""
     reason: StoredReason | None = None
-    """Why the job waits, restarts or has failed. WorseThanBase if it has succeeded with a higher held-out loss."""
+    """Why the job waits, restarts or has failed. WorseThanBase if it has succeeded with a higher held-out loss or, with
+    graders, with a score that fell by more than chance.
+    """
     message: str = ""
     """The current state, for people to read."""
     field: str | None = None

@@ -1,21 +1,35 @@
 """Whether a run has helped, in the words that the status, the log, the report and the model card all use."""
 
 from finetune_api.facts import Facts
-from finetune_api.metrics import LOWEST_LOSS, metric_format, metric_label
-from finetune_api.progress import StepProgress
+from finetune_api.metrics import (
+    GRADER_FAILURES,
+    HIGHEST_SCORE,
+    LOWEST_LOSS,
+    TRUNCATED_ANSWERS,
+    metric_format,
+    metric_label,
+)
+from finetune_api.progress import ScoreReport, StepProgress
 
 _ENDINGS = {"stop": "It was stopped", "earlyStoppingPatience": "It stopped early"}
+_MANY_TRUNCATED = 0.1
+"""The share of truncated answers from which the verdict mentions them."""
 
 
 def is_worse(progress: StepProgress) -> bool:
-    """Returns whether the deciding held-out metric is worse than that of the model that the run started from."""
+    """Returns whether the deciding held-out metric is worse than that of the model that the run started from.
+
+    A fall of the score that is within chance does not count.
+    """
+    if progress.score and progress.score.within_chance is not False:
+        return False
     metric = progress.best_metric
-    before, after = _before_and_after(progress)
+    before, after = _before_and_after(progress, metric.name)
     return before is not None and after is not None and metric.cost(after) > metric.cost(before)
 
 
 def verdict(progress: StepProgress, facts: Facts | None) -> str | None:
-    return " ".join(filter(None, (held_out_verdict(progress), omission_summary(facts)))) or None
+    return _joined(held_out_verdict(progress, facts), omission_summary(facts))
 
 
 def omission_summary(facts: Facts | None) -> str | None:
@@ -24,26 +38,35 @@ def omission_summary(facts: Facts | None) -> str | None:
         return None
     data, parts = facts.data, []
     if data.dropped:
-        parts.append(f"{data.dropped:,} of {data.rows:,} rows {'was' if data.dropped == 1 else 'were'} dropped")
+        parts.append(f"{data.dropped:,} of {data.rows:,} rows {_was(data.dropped)} dropped")
     if data.truncated:
-        were = "was" if data.truncated == 1 else "were"
-        parts.append(f"{data.truncated:,} of {data.examples:,} examples {were} truncated at maxLength")
+        examples = data.examples or data.eval_examples
+        parts.append(f"{data.truncated:,} of {examples:,} examples {_was(data.truncated)} truncated at maxLength")
     return f"{', and '.join(parts)}." if parts else None
 
 
-def held_out_verdict(progress: StepProgress) -> str | None:
-    """Returns one sentence, or None if the deciding metric was not measured both before and after."""
-    before, after = _before_and_after(progress)
-    if before is None or after is None:
-        return None
-    name = progress.best_metric.name
-    verb = "went" if after == before else "rose" if after > before else "fell"
-    change = f"{metric_label(name)} {verb} from {_number(name, before)} to {_number(name, after)}{_accuracy(progress)}"
-    if is_worse(progress):
-        return f"The result is worse than its base: the {change}."
-    if after == before:
-        return f"The result is no better than its base: the {change}."
-    return f"The {change}."
+def held_out_verdict(progress: StepProgress, facts: Facts | None) -> str | None:
+    """Returns what the held-out rows show, or None if the deciding metric was not measured both before and after."""
+    has_parent = bool(facts and facts.has_parent)
+    start = "its parent" if has_parent else "its base"
+    if progress.score is None and progress.best_metric != HIGHEST_SCORE:
+        return _comparison(progress, start) if progress.total_steps else _loss_sentence(progress, _accuracy(progress))
+    if progress.score is None:
+        lead = _untested_score(progress, start)
+    else:
+        before = "before this stage" if has_parent else "before"
+        lead = _joined(_score_sentence(progress, progress.score, before), _judgement(progress, progress.score, start))
+    rewards = progress.reward_clause()
+    loss = _loss_sentence(progress, f", and {rewards}" if rewards else "")
+    return _joined(lead, _ungraded_rows(progress), _truncated_answers(progress), loss)
+
+
+def short_score(progress: StepProgress) -> str | None:
+    """Returns the latest score for a column, such as 18/24 or 0.625."""
+    if (score := progress.score) and score.graded and score.right is not None:
+        return f"{score.right}/{score.graded}"
+    _, mean = _before_and_after(progress, HIGHEST_SCORE.name)
+    return None if mean is None else _number(HIGHEST_SCORE.name, mean)
 
 
 def ending_summary(progress: StepProgress) -> str | None:
@@ -56,13 +79,102 @@ def ending_summary(progress: StepProgress) -> str | None:
         metric = progress.best_metric
         best = f"{'highest' if metric.higher_is_better else 'lowest'} {metric_label(metric.name)}"
         sentences.append(f"The export is from step {progress.exported_step:,}, which had the {best}.")
-    return " ".join(sentences) or None
+    return _joined(*sentences)
 
 
-def _before_and_after(progress: StepProgress) -> tuple[float | None, float | None]:
+def _score_sentence(progress: StepProgress, score: ScoreReport, before: str) -> str | None:
+    if score.mean is None:
+        return None
+    if score.right is None:
+        rows = f"{score.graded:,} held-out row{'' if score.graded == 1 else 's'}"
+        sentence = f"The mean score on {rows} is {_number(HIGHEST_SCORE.name, score.mean)}"
+    else:
+        sentence = f"{score.right:,} of {score.graded:,} right"
+    if not progress.total_steps or score.mean_before is None:
+        return f"{sentence}."
+    if score.right_before is None:
+        return f"{sentence}, against {_number(HIGHEST_SCORE.name, score.mean_before)} {before}."
+    of_rows = "" if score.graded_before == score.graded else f" of {score.graded_before:,}"
+    return f"{sentence}, against {score.right_before:,}{of_rows} {before}."
+
+
+def _judgement(progress: StepProgress, score: ScoreReport, start: str) -> str | None:
+    if not progress.total_steps or score.within_chance is None:
+        return None
+    if score.mean == score.mean_before:
+        return f"The result is no better than {start}: any difference is within chance."
+    if score.within_chance:
+        return "The difference is within chance."
+    return f"The result is worse than {start}." if is_worse(progress) else None
+
+
+def _untested_score(progress: StepProgress, start: str) -> str | None:
+    """Describes the mean score of an unfinished run or a checkpoint, whose rows have not been compared one by one."""
+    change = _change(progress, HIGHEST_SCORE.name)
+    if change and is_worse(progress):
+        return f"The {change}. That is worse than {start}, but may be within chance."
+    return change and f"The {change}."
+
+
+def _ungraded_rows(progress: StepProgress) -> str | None:
+    score = progress.score
+    if score is None:
+        failures = (progress.eval_metrics or {}).get(GRADER_FAILURES)
+        return f"A grader failed on {failures:,.0f} of the held-out rows." if failures else None
+    sentences = []
+    if ungraded := score.rows - score.graded:
+        counts = {"a grader failed on": score.failures, "no grader applied to": ungraded - score.failures}
+        causes = " and ".join(f"{cause} {count:,} of them" for cause, count in counts.items() if count)
+        sentences.append(f"{ungraded:,} of {score.rows:,} rows could not be graded: {causes}.")
+    if score.failures_before and progress.total_steps:
+        sentences.append(f"Before training, a grader failed on {score.failures_before:,} of {score.rows:,} rows.")
+    return _joined(*sentences)
+
+
+def _truncated_answers(progress: StepProgress) -> str | None:
+    if score := progress.score:
+        share = score.truncated / max(score.rows, 1)
+        answers = f"{score.truncated:,} of {score.rows:,} answers {_was(score.truncated)}"
+    else:
+        share = (progress.eval_metrics or {}).get(TRUNCATED_ANSWERS, 0)
+        answers = f"{share:.0%} of the answers were"
+    if share < _MANY_TRUNCATED:
+        return None
+    return f"{answers} truncated at the length limit; if answers need more tokens, raise generation.maxNewTokens."
+
+
+def _comparison(progress: StepProgress, start: str) -> str | None:
     name = progress.best_metric.name
+    if (change := _change(progress, name)) is None:
+        return None
+    change += _accuracy(progress)
+    if is_worse(progress):
+        return f"The result is worse than {start}: the {change}."
+    before, after = _before_and_after(progress, name)
+    return f"The result is no better than {start}: the {change}." if after == before else f"The {change}."
+
+
+def _loss_sentence(progress: StepProgress, clause: str) -> str | None:
+    change = _change(progress, LOWEST_LOSS.name)
+    return change and f"The {change}{clause}."
+
+
+def _change(progress: StepProgress, name: str) -> str | None:
+    """Returns a clause on how a metric changed or, for a job that only evaluates, on what it is."""
+    before, after = _before_and_after(progress, name)
+    if before is None or after is None:
+        return None
+    if not progress.total_steps:
+        return f"{metric_label(name)} is {_number(name, after)}"
+    verb = "went" if after == before else "rose" if after > before else "fell"
+    return f"{metric_label(name)} {verb} from {_number(name, before)} to {_number(name, after)}"
+
+
+def _before_and_after(progress: StepProgress, name: str) -> tuple[float | None, float | None]:
     if name == LOWEST_LOSS.name:
         return progress.eval_loss_before, progress.eval_loss
+    if name == HIGHEST_SCORE.name and progress.score:
+        return progress.score.mean_before, progress.score.mean
     return (progress.eval_metrics_before or {}).get(name), (progress.eval_metrics or {}).get(name)
 
 
@@ -74,15 +186,24 @@ def _accuracy(progress: StepProgress) -> str:
     if clause := progress.reward_clause():
         return f", and {clause}"
     before, after = progress.eval_exact_match_before, progress.eval_exact_match
-    if before is not None and after is not None and (before or after):
-        return f", and {after:.1%} of held-out examples match exactly, against {before:.1%} before"
-    before, after = progress.eval_token_accuracy_before, progress.eval_token_accuracy
-    if before is not None and after is not None:
-        return f", and {after:.1%} of held-out tokens are the model's top-1 prediction, against {before:.1%} before"
-    return ""
+    claim = "held-out examples match exactly"
+    if before is None or after is None or not (before or after):
+        before, after = progress.eval_token_accuracy_before, progress.eval_token_accuracy
+        claim = "held-out tokens are the model's top-1 prediction"
+    if before is None or after is None:
+        return ""
+    return f", and {after:.1%} of {claim}" + (f", against {before:.1%} before" if progress.total_steps else "")
 
 
 def _number(name: str, value: float) -> str:
-    if name != LOWEST_LOSS.name:
+    if name not in (LOWEST_LOSS.name, HIGHEST_SCORE.name):
         return format(value, metric_format(name))
-    return f"{value:,.0f}" if 1000 <= value < 1e9 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def _was(count: int) -> str:
+    return "was" if count == 1 else "were"
+
+
+def _joined(*sentences: str | None) -> str | None:
+    return " ".join(filter(None, sentences)) or None

@@ -21,7 +21,9 @@ def test_two_runs_stand_side_by_side_with_the_settings_that_differ(runs):
     code, printed, _ = finetune("report", "slow", "fast", "--html", "both.html")
     rows = [" ".join(line.split()) for line in printed.splitlines()]
     assert code == 0
-    assert {"slow fast", "Held-out loss after 1.9000 1.2000", "training.learningRate 1e-05 0.001"} <= set(rows)
+    assert {"slow fast", "Held-out loss 2.0000 → 1.9000 2.0000 → 1.2000", "training.learningRate 1e-05 0.001"} <= set(
+        rows
+    )
     assert "training.seed" not in printed
     assert "slow vs fast" in (runs / "both.html").read_text()
 

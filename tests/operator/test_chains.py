@@ -6,7 +6,7 @@ import pytest
 
 from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
 from finetune_api.outcome import Outcome
-from finetune_api.progress import Progress, StepProgress
+from finetune_api.progress import Progress, ScoreReport, StepProgress
 from finetune_api.reasons import Reason
 from finetune_operator.inputs.records import STOP_ANNOTATION
 from finetune_operator.manifests.pod import missing_annotations
@@ -89,7 +89,7 @@ def test_the_status_says_how_far_the_reference_has_got():
 
 
 def exported(world, **progress):
-    report = Progress(progress=StepProgress(step=4, total_steps=9, **progress))
+    report = Progress(progress=StepProgress(**{"step": 4, "total_steps": 9} | progress))
     world.exit(world.running().pods[0], Outcome(result="exported", progress=report), code=0)
     return world.settle()
 
@@ -192,3 +192,12 @@ def test_a_result_that_is_worse_than_its_base_is_a_warning():
         ("WorseThanBase", True),
     ]
     assert all("worse than its base" in event.message for event in world.events[-2:])
+
+
+def test_a_job_of_no_steps_shows_its_score_and_names_no_model():
+    world = World(training={"maxSteps": 0}, graders=[{"builtin": "exact-match"}])
+    score = ScoreReport(rows=24, graded=24, graded_before=24, mean=0.75, mean_before=0.75, right=18, right_before=18)
+    world = exported(world, step=0, total_steps=0, score=score)
+
+    assert (world.state, world.status.summary.score, world.status.model_uri) == (("Succeeded", None), "18/24", None)
+    assert world.events[-1].message.startswith("18 of 24 right. The report is ")

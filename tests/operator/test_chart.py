@@ -117,7 +117,7 @@ def test_the_dashboard_asks_only_for_metrics_that_exist():
         for name in re.findall(r"finetune_(?:operator|trainer)_\w+", panel["targets"][0]["expr"])
     }
     state = ProgressState()
-    state.start(RuntimeReport(attention="sdpa"), 9, HeldOutMetrics(loss=1), [])
+    state.start(RuntimeReport(attention="sdpa"), 9, HeldOutMetrics.of(1, {"score": 1}), [])
     for step in (1, 2):
         numbers = dict.fromkeys(
             ("loss", "grad_norm", "learning_rate", "tokens", "trained_tokens", "tokens_per_second", "mfu"), 1

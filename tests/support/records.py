@@ -3,8 +3,11 @@
 from datetime import UTC, datetime
 
 from finetune_api.facts import DataFacts, Facts
+from finetune_api.metrics import HIGHEST_SCORE
 from finetune_api.progress import RuntimeReport
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_trainer.monitoring.report.tables import Run
+from finetune_trainer.output.answer_summary import summarize_answers
 from finetune_trainer.output.metrics import StepMetrics
 from finetune_trainer.output.predictions import Prediction
 from finetune_trainer.output.record import AttemptStart, RunRecord, resolved_spec
@@ -53,6 +56,24 @@ def prediction(expected, before, answer, **fields):
     defaults = {"file": "rows.jsonl", "line": 1, "prompt": "Which?", "truncated": False, "score_before": score_before}
     defaults |= {"score": score, "scores": {"exact-match": fields.get("score", score)}}
     return Prediction(expected=expected, before=before, answer=answer, **defaults | fields)
+
+
+def graded_run(predictions, steps=1, images=(), **fields):
+    """A finished run with these predictions, whose held-out loss fell from 2 to 1.5."""
+    answers = summarize_answers(predictions, lambda _: images)
+    dataset = {"uri": "pvc://data/rows.jsonl", "evalFraction": 0.1}
+    defaults = {
+        "spec": job_spec(dataset=dataset, graders=[{"builtin": "exact-match"}], training={"maxSteps": steps}),
+        "facts": FACTS.model_copy(update={"data": FACTS.data.model_copy(update={"dropped": 0})}),
+        "total_steps": steps,
+        "eval_loss_before": 2.0,
+        "eval_metrics_before": {"evalScore": answers.score.mean_before},
+        "best_metric": HIGHEST_SCORE,
+        "answers": answers,
+        "export": {},
+    }
+    history = [step_metrics(step + 1, eval_loss=1.5, evalScore=answers.score.mean) for step in range(steps)]
+    return Run(run_record(**defaults | fields), history)
 
 
 def write_run(output, record, history):

@@ -9,9 +9,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from finetune_api.metrics import held_out_name, metric_format, metric_label
+from finetune_api.metrics import held_out_name, metric_format, metric_label, without_ties
 from finetune_api.printable import printable
 from finetune_api.progress import StepProgress
+from finetune_api.verdict import short_score
 from finetune_client.cluster import Object
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -74,9 +75,11 @@ class Display:
         details = (summary.get("gpus"), status.get("runtime", {}).get("attention"), _restarts(status))
         title = Text.assemble((name, "bold"), "  ", (phase, _PHASE_STYLES.get(phase, "")), "  ", _join(*details))
         rows = Table.grid(padding=(0, 2))
-        if progress:
+        if progress and progress["totalSteps"]:
             bar = ProgressBar(progress["totalSteps"], progress["step"], width=_WIDTH)
             rows.add_row("step", bar, Text(_join(summary.get("step"), *_speed(summary))))
+        if score := _score(status):
+            rows.add_row("score", Text(score))
         if losses := self._losses.get(name):
             rows.add_row("loss", sparkline(list(losses.values())), Text(_join(*_losses(status))))
         return Group(title, rows, Text(_message(status)))
@@ -105,13 +108,19 @@ def _progress(status: Object) -> Object:
     return StepProgress.model_validate(status["progress"], extra="ignore").to_wire() if "progress" in status else {}
 
 
+def _score(status: Object, label: str = "") -> str:
+    score = short_score(StepProgress.model_validate(_progress(status))) if "progress" in status else None
+    return label + score if score else ""
+
+
 def _losses(status: Object, label: str = "") -> list[str]:
     progress = _progress(status)
     forms = {"loss": label + "{:.4f}", "evalLoss": "held-out {:.4f}"}
     figures = [form.format(progress[key]) for key, form in forms.items() if key in progress]
-    for name, value in progress.get("metrics", {}).items():
+    held_out_metrics = without_ties(progress.get("evalMetrics", {}))
+    for name, value in without_ties(progress.get("metrics", {})).items():
         figures.append(f"{metric_label(name)} {value:{metric_format(name)}}")
-        if (held_out := progress.get("evalMetrics", {}).get(held_out_name(name))) is not None:
+        if (held_out := held_out_metrics.get(held_out_name(name))) is not None:
             figures.append(f"held-out {held_out:{metric_format(name)}}")
     return figures
 
@@ -121,5 +130,6 @@ def _line(status: Object) -> str:
     is_scoring = "scoring" in _progress(status)
     if phase not in ("Running", "Succeeded") or not summary.get("step") or is_scoring:
         return _join(phase, _message(status))
-    figures = (f"step {summary['step']}", *_losses(status, "loss "), *_speed(summary), _restarts(status))
+    step = "evaluation only" if status.get("progress", {}).get("totalSteps") == 0 else f"step {summary['step']}"
+    figures = (step, _score(status, "score "), *_losses(status, "loss "), *_speed(summary), _restarts(status))
     return _join(phase, status.get("reason"), *figures)

@@ -45,6 +45,7 @@ _COLUMNS = (
     ("GPUs", "string", ".status.summary.gpus", 0),
     ("Step", "string", ".status.summary.step", 0),
     ("Loss", "string", ".status.summary.loss", 0),
+    ("Score", "string", ".status.summary.score", 0),
     ("Left", "string", ".status.summary.timeLeft", 0),
     ("Reason", "string", ".status.reason", 0),
     ("Attention", "string", ".status.runtime.attention", _WIDE),

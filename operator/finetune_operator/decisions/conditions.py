@@ -4,6 +4,7 @@ from datetime import datetime
 
 from finetune_api.plan import Plan
 from finetune_api.status import Condition, FineTuneJobStatus, Phase, Summary
+from finetune_api.verdict import short_score
 from finetune_operator.decisions.updates import changed
 
 
@@ -48,6 +49,7 @@ def _summary(status: FineTuneJobStatus) -> Summary:
         gpus=gpus,
         step=f"{progress.step}/{progress.total_steps}",
         loss=None if progress.loss is None else f"{progress.loss:.4g}",
+        score=short_score(progress),
         time_left=None if seconds_left is None else _duration(seconds_left),
         tokens_per_second=None if progress.tokens_per_second is None else f"{progress.tokens_per_second:.0f}",
     )

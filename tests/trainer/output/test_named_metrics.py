@@ -51,8 +51,8 @@ def test_they_survive_a_resume_and_reach_the_file_the_log_a_tracker_and_the_repo
     rows = {" ".join(line.split()) for line in finetune("report", str(tmp_path))[1].splitlines()}
     assert rows >= {
         "Last reward accuracy 75.0%",
-        "Held-out reward accuracy before 50.0%",
-        "Held-out reward accuracy after 87.5%",
+        "Before After",
+        "Held-out reward accuracy 50.0% 87.5%",
     }
 
 

@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from pydantic.alias_generators import to_snake
 
-from finetune_api.metrics import metric_label
+from finetune_api.metrics import for_display, metric_label
 from finetune_trainer.monitoring.progress import ProgressState
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class _ProgressCollector(Collector):
             yield "mfu_ratio", latest.mfu, "Model FLOPs over the hardware's peak"
         if checkpoint := self._state.checkpoint:
             yield "checkpoint_step", checkpoint.step, "Step of the latest complete checkpoint"
-        for name, value in self._state.named_metrics.items():
+        for name, value in for_display(self._state.named_metrics).items():
             yield to_snake(name), value, f"Latest {metric_label(name)}"
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from accelerate import PartialState
 from accelerate.tracking import GeneralTracker, MLflowTracker, TensorBoardTracker, WandBTracker
 
+from finetune_api.metrics import for_display
 from finetune_api.passwords import without_passwords
 from finetune_api.spec.output import TrackerName
 from finetune_trainer.base.storage.locations import is_local
@@ -52,7 +53,7 @@ class Trackers:
 
     def log(self, step: int, values: dict[str, float]) -> None:
         for thread in self._threads:
-            thread.enqueue((step, values))
+            thread.enqueue((step, for_display(values)))
 
     def problems(self) -> list[str]:
         """Returns sentences for the job's status. They never quote a library's error, which may contain a password."""

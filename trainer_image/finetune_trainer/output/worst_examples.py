@@ -4,6 +4,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from finetune_api.base import ApiModel
+from finetune_trainer.output.thumbnails import Pictures, pictures_of
 
 if TYPE_CHECKING:
     from finetune_trainer.data.examples import Examples
@@ -33,6 +34,7 @@ class WorstExample(ApiModel):
     """The file of the example's row. Examples that an earlier release prepared have neither a file nor a line."""
     line: int | None = None
     """The line on which the row starts or, in a file without lines, the row's number."""
+    pictures: Pictures | None = None
 
 
 def describe_miss(
@@ -67,6 +69,7 @@ def describe_miss(
     example = miss.document.example
     origin = held_out.place_of(example) if held_out and example is not None else None
     file, line = origin or (None, None)
+    images = held_out.images_of(example) if held_out and example is not None else []
     return WorstExample(
         loss=miss.loss,
         wrong_tokens=len(wrong),
@@ -75,4 +78,5 @@ def describe_miss(
         example=example,
         file=file,
         line=line,
+        pictures=pictures_of([bytes(image.content) for image in images]),
     )

@@ -77,7 +77,11 @@ def prepare_from(
         base_uri=start.base_uri,
         adapter=adapter,
         new_token_ids=new_token_ids,
-        facts=Facts(model=model_facts, data=data_facts.model_copy(update={"warnings": warnings})),
+        facts=Facts(
+            model=model_facts,
+            data=data_facts.model_copy(update={"warnings": warnings}),
+            has_parent=True if start.parent else None,
+        ),
         data_hash=examples.record.data_hash,
         code_hash=code_hash,
         model_hash=model_hash,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from finetune_api.assignment import Assignment
-from finetune_api.metrics import BestMetric, metric_format, metric_label
+from finetune_api.metrics import ANSWER_PROBLEMS, BestMetric, for_display, metric_format, metric_label
 from finetune_api.plan import Plan
 from finetune_api.progress import Progress, RuntimeReport, StepProgress
 from finetune_api.verdict import ending_summary, is_worse, verdict
@@ -101,7 +101,7 @@ class RunRecorder:
     def add(self, metrics: StepMetrics) -> None:
         self._history.append(metrics)
         self._metrics.add(metrics)
-        values = metrics.to_wire()
+        values = for_display(metrics.to_wire())
         log.info("%s", _step_line(metrics, self._record.total_steps), extra=values)
         del values["step"]
         self._trackers.log(metrics.step, values)
@@ -157,7 +157,8 @@ def _step_line(metrics: StepMetrics, total_steps: int) -> str:
     ]
     if metrics.mfu is not None:
         parts.append(f"MFU {metrics.mfu:.0%}")
-    if metrics.eval_loss is not None:
-        parts.append(f"held-out loss {metrics.eval_loss:.4f}")
-    parts += [f"{metric_label(name)} {value:{metric_format(name)}}" for name, value in metrics.named.items()]
+    held_out_loss = {} if metrics.eval_loss is None else {"evalLoss": metrics.eval_loss}
+    for name, value in for_display(held_out_loss | metrics.named).items():
+        if value or name not in ANSWER_PROBLEMS:
+            parts.append(f"{metric_label(name)} {value:{metric_format(name)}}")
     return ", ".join(parts)

@@ -76,7 +76,7 @@ def test_a_comparison_marks_the_settings_that_differ_and_warns_of_other_data():
     faster = run(spec=job_spec(training={"learningRate": 1e-3}))
     html = render_report([run(), faster])
     assert re.findall(r'class="differs"><th scope="row">(.*?)<', html) == ["training.learningRate"] * 2
-    assert html.index("training.learningRate") < html.index("Held-out loss before")
+    assert html.index("training.learningRate") < html.index("Held-out loss")
     assert "may not be comparable" not in html
     assert "may not be comparable" in render_report([run(), run(data_hash="other")])
 

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from finetune_api.metrics import metric_label
+from finetune_api.metrics import ANSWER_PROBLEMS, HIGHEST_SCORE, metric_label, without_ties
 from finetune_api.printable import printable
 from finetune_api.verdict import is_worse
-from finetune_trainer.monitoring.report import charts, tables
+from finetune_trainer.monitoring.report import answers, charts, tables
 from finetune_trainer.monitoring.report.tables import Run
 
 MAX_RUNS = 8
 """The most runs on one page, which is the number of colours that it has."""
 
-_LOSS_CHARTS = {"evalLoss": "Held-out loss", "loss": "Training loss"}
+_FIRST_CHARTS = {HIGHEST_SCORE.name: "Held-out score", "evalLoss": "Held-out loss", "loss": "Training loss"}
 _OTHER_CHARTS = {"gradNorm": "Gradient norm", "tokensPerSecond": "Tokens per second", "learningRate": "Learning rate"}
 _SECTIONS = {
     "Settings": tables.settings,
@@ -33,12 +33,16 @@ def render_report(runs: Sequence[Run]) -> str:
         undefined=StrictUndefined,
         trim_blocks=True,
     )
+    environment.globals["words"] = answers
     page = environment.get_template("page.html.jinja").render(
         names=[run.record.name for run in runs],
         caveat=tables.caveat(runs),
         headlines=[(tables.headline(run), is_worse(run.progress())) for run in runs],
         differences=tables.differences(runs),
-        results=tables.side_by_side(runs, tables.results),
+        before_and_after=tables.before_and_after(runs[0]) if len(runs) == 1 else [],
+        before_and_after_header=tables.BEFORE_AND_AFTER,
+        results=tables.results_of(runs),
+        records=[run.record for run in runs],
         worst_examples=[run.record.worst_examples for run in runs],
         charts=_charts(runs),
         sections={title: tables.side_by_side(runs, section) for title, section in _SECTIONS.items()},
@@ -51,10 +55,13 @@ def _charts(runs: Sequence[Run]) -> list[charts.Chart]:
     named = {name: metric_label(name).capitalize() for run in runs for name in run.last_named_metrics()}
     curves = [_curves(run) for run in runs]
     last_step = max(run.record.last_step for run in runs)
+    if not last_step:
+        return []
     restarts = [start.from_step for start in runs[0].record.starts[1:]] if len(runs) == 1 else []
     drawn = (
         charts.line_chart(title, [of_run[name] for of_run in curves], last_step, restarts)
-        for name, title in (_LOSS_CHARTS | named | _OTHER_CHARTS).items()
+        for name, title in (_FIRST_CHARTS | named | _OTHER_CHARTS).items()
+        if name not in ANSWER_PROBLEMS or any(value for of_run in curves for _, value in of_run[name])
     )
     return [chart for chart in drawn if chart]
 
@@ -62,9 +69,9 @@ def _charts(runs: Sequence[Run]) -> list[charts.Chart]:
 def _curves(run: Run) -> defaultdict[str, list[charts.Point]]:
     """Returns each metric's points by its name in metrics.jsonl. Values from before training are at step 0."""
     curves: defaultdict[str, list[charts.Point]] = defaultdict(list)
-    for name, value in run.record.held_out_before.by_name().items():
+    for name, value in without_ties(run.record.held_out_before.by_name()).items():
         curves[name].append((0, value))
     for metrics in run.history:
-        for name, value in metrics.to_wire().items():
+        for name, value in without_ties(metrics.to_wire()).items():
             curves[name].append((metrics.step, value))
     return curves

@@ -6,11 +6,15 @@ from statistics import median
 from typing import Any
 
 from finetune_api.base import ApiModel
-from finetune_api.metrics import metric_format, metric_label
-from finetune_api.progress import StepProgress
+from finetune_api.metrics import ANSWER_PROBLEMS, for_display, metric_format, metric_label, without_ties
+from finetune_api.progress import ScoreReport, StepProgress
 from finetune_api.verdict import ending_summary, held_out_verdict, is_worse, omission_summary
+from finetune_trainer.output.answer_summary import GraderMean
+from finetune_trainer.output.label_results import LabelResults
 from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics, held_out_at, progress_fields
 from finetune_trainer.output.record import RunRecord
+
+BEFORE_AND_AFTER = ("Before", "After")
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class Run:
     @property
     def held_out_after(self) -> HeldOutMetrics:
         """The evaluation of the exported step, or else the latest one."""
+        if not self.record.total_steps:
+            return self.record.held_out_before
         return held_out_at(self.history, self.record.exported_step)
 
     @property
@@ -31,7 +37,8 @@ class Run:
 
     def last_named_metrics(self) -> dict[str, float]:
         """Returns the last value of each of the objective's metrics. Held-out values come from the exported step."""
-        return {name: value for step in self.history for name, value in step.named.items()} | self.held_out_after.named
+        last = {name: value for step in self.history for name, value in step.named.items()}
+        return for_display(last | self.held_out_after.named)
 
     def progress(self) -> StepProgress:
         """Returns the run's progress with its held-out figures filled in, since a stored run.json may lack some."""
@@ -40,7 +47,8 @@ class Run:
         progress = final or StepProgress(
             step=len(self.history), total_steps=record.total_steps, best_metric=record.best_metric
         )
-        return progress.model_copy(update=progress_fields(record.held_out_before, self.held_out_after))
+        score = {"score": record.answers.score} if record.answers else {}
+        return progress.model_copy(update=progress_fields(record.held_out_before, self.held_out_after) | score)
 
     def usage(self) -> tuple[float, float]:
         """Returns seconds and GPU-hours over all attempts. A killed attempt counts only for its saved steps."""
@@ -69,6 +77,8 @@ class TableRow:
 
 class RunSummary(ApiModel):
     name: str
+    verdict: str
+    score: ScoreReport | None
     finished: bool
     steps: int
     total_steps: int
@@ -84,11 +94,12 @@ class RunSummary(ApiModel):
     data_hash: str
     metrics: dict[str, float]
     eval_metrics_before: dict[str, float]
-    verdict: str
     worse_than_base: bool
     exported_step: int | None
     seconds: float
     gpu_hours: float
+    graders: dict[str, GraderMean] | None
+    labels: LabelResults | None
 
 
 def summarize(run: Run) -> RunSummary:
@@ -110,20 +121,25 @@ def summarize(run: Run) -> RunSummary:
         restarts=sum(start.seconds is None for start in record.starts[:-1]),
         data_hash=record.data_hash,
         metrics=run.last_named_metrics(),
-        eval_metrics_before=record.eval_metrics_before,
+        eval_metrics_before=for_display(record.eval_metrics_before),
         verdict=_verdict(run),
+        score=run.progress().score,
         worse_than_base=is_worse(run.progress()),
         exported_step=record.exported_step if record.export else None,
         seconds=seconds,
         gpu_hours=gpu_hours,
+        graders=record.answers.graders if record.answers else None,
+        labels=record.answers.labels if record.answers else None,
     )
 
 
 def _verdict(run: Run) -> str:
     progress = run.progress()
-    judged = held_out_verdict(progress) or "No held-out loss shows whether training helped."
+    judged = held_out_verdict(progress, run.record.facts) or "No held-out loss shows whether training helped."
     sentences = [judged, omission_summary(run.record.facts), ending_summary(progress)]
-    if run.record.export is None:
+    if run.record.export is None and not progress.total_steps:
+        sentences.append("The evaluation has not finished.")
+    elif run.record.export is None:
         sentences.append(f"The run has not finished: it is at step {progress.step:,} of {progress.total_steps:,}.")
         if run.held_out_step not in (None, progress.step):
             sentences.append(f"It was last evaluated at step {run.held_out_step:,}.")
@@ -149,28 +165,62 @@ def _gpu_hours(summary: RunSummary) -> str:
     return f"{summary.gpu_hours:,.0f}" if summary.gpu_hours >= 100 else f"{summary.gpu_hours:.3g}"
 
 
-def results(run: Run) -> dict[str, str]:
+def before_and_after(run: Run) -> list[TableRow]:
+    """Returns the held-out figures of a run that trains, in the columns `BEFORE_AND_AFTER`."""
+    figures = _held_out_figures(run) if run.record.total_steps else {}
+    return [TableRow(label, list(cells)) for label, cells in figures.items()]
+
+
+def results_of(runs: Sequence[Run]) -> list[TableRow]:
+    """Returns the results in one column for each run. They leave out what `before_and_after` shows for a single run."""
+
+    def held_out(run: Run) -> dict[str, str]:
+        figures = _held_out_figures(run)
+        if not run.record.total_steps:
+            return {label: after for label, (_, after) in figures.items()}
+        return {label: " \u2192 ".join(cells) for label, cells in figures.items()} if len(runs) > 1 else {}
+
+    return [*side_by_side(runs, held_out), *side_by_side(runs, _results)]
+
+
+def _held_out_figures(run: Run) -> dict[str, tuple[str, str]]:
+    """Returns each held-out figure before and after training, by its label."""
+    figures = {}
+    if (score := run.progress().score) and score.right is not None:
+        right_before = f"{score.right_before:,} of {score.graded_before:,}"
+        figures["Right answers"] = (right_before, f"{score.right:,} of {score.graded:,}")
+    sides = run.record.held_out_before.by_name(), run.held_out_after.by_name()
+    for name in for_display(dict.fromkeys([*sides[0], *sides[1]], 1)):
+        if name not in ANSWER_PROBLEMS or any(side.get(name) for side in sides):
+            figures[metric_label(name).capitalize()] = (_figure(name, sides[0]), _figure(name, sides[1]))
+    if labels := run.record.answers and run.record.answers.labels:
+        figures["Invented labels"] = (f"{labels.invented_before:,}", f"{labels.invented:,}")
+    return figures
+
+
+def _figure(name: str, metrics: dict[str, float]) -> str:
+    if name not in metrics:
+        return "-"
+    return format(metrics[name], metric_format(name)) if name in without_ties(metrics) else "all tied"
+
+
+def _results(run: Run) -> dict[str, str]:
     summary = summarize(run)
-    before, after = summary.eval_loss_before, summary.eval_loss
-    figures = {
-        "Held-out loss before": (before, ".4f"),
-        "Held-out loss after": (after, ".4f"),
+    figures: dict[str, tuple[float | None, str]] = {
         "Evaluated at step": (summary.eval_step, ","),
+        "Last training loss": (summary.loss, ".4f"),
     }
-    for name, value in summary.eval_metrics_before.items():
-        label = metric_label(name).capitalize()
-        figures[f"{label} before"] = (value, metric_format(name))
-        figures[f"{label} after"] = (summary.metrics.get(name), metric_format(name))
-    figures["Last training loss"] = (summary.loss, ".4f")
+    held_out = run.record.eval_metrics_before | run.held_out_after.named
     for name, value in summary.metrics.items():
-        if name not in summary.eval_metrics_before:
+        if name not in held_out:
             figures[f"Last {metric_label(name)}"] = (value, metric_format(name))
     if summary.exported_step != summary.steps:
         figures["Exported step"] = (summary.exported_step, ",")
     figures["Median tokens/s"] = (summary.tokens_per_second, ",.0f")
     figures["Median MFU"] = (summary.mfu, ".0%")
+    steps = f"{summary.steps:,} of {summary.total_steps:,}" + ("" if summary.finished else ", not exported")
     return {
-        "Steps": f"{summary.steps:,} of {summary.total_steps:,}" + ("" if summary.finished else ", not exported"),
+        "Steps": steps if summary.total_steps else "0, evaluation only",
         **{label: format(value, style) for label, (value, style) in figures.items() if value is not None},
         "Duration": _duration(summary),
         "GPU-hours": _gpu_hours(summary),
@@ -183,6 +233,10 @@ def settings(run: Run) -> dict[str, str]:
     spec, parent = run.record.spec, run.record.parent
     sections = {key: spec.get(key, {}) for key in ("model", "dataset", "lora", "training")}
     sections["output"] = {"select": spec["output"].get("select", "last")}
+    if not run.record.total_steps:
+        sections |= {"training": {key: spec["training"][key] for key in ("objective", "maxSteps")}, "output": {}}
+    sections["graders"] = {str(number): grader for number, grader in enumerate(spec.get("graders", ()), start=1)}
+    sections |= {key: spec.get(key, {}) for key in ("code", "generation")}
     if parent and parent.name:
         sections["continues from"] = f"{parent.name}, step {parent.step:,}"
     return dict(_flattened(sections))
@@ -223,7 +277,10 @@ def side_by_side(runs: Sequence[Run], section: Callable[[Run], dict[str, str]]) 
 
 def caveat(runs: Sequence[Run]) -> str | None:
     if len({run.record.data_hash for run in runs}) > 1:
-        return "These runs differ in their data, tokenizer or held-out rows, so their losses may not be comparable."
+        return "These runs differ in their data, tokenizer or held-out rows, so their results may not be comparable."
+    graders = [run.record.spec["graders"] for run in runs if "graders" in run.record.spec]
+    if any(of_run != graders[0] for of_run in graders):
+        return "These runs differ in their graders, so their scores may not be comparable."
     steps = {run.record.name: run.held_out_step for run in runs if run.held_out_step}
     if len(set(steps.values())) > 1 and any(run.record.export is None for run in runs):
         named = ", ".join(f"step {step:,} of {name}" for name, step in steps.items())

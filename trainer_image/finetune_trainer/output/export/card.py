@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import yaml
 
-from finetune_api.metrics import metric_format, metric_label
+from finetune_api.metrics import ANSWER_PROBLEMS, for_display, metric_format, metric_label
 from finetune_api.printable import printable
 from finetune_api.progress import StepProgress
 from finetune_api.spec.training import LoraSpec, objective_family
@@ -71,13 +71,16 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
         facts["Objective"] = f"{training['objective']}: " + ", ".join(
             f"{key} {value}" for key, value in settings.items()
         )
-    for name, value in history[-1].named_in_training.items():
+    for name, value in for_display(history[-1].named_in_training).items():
         facts[metric_label(name).capitalize()] = f"{value:{metric_format(name)}} at the last step"
-    after = history[-1].held_out.by_name()
-    for name, before in record.held_out_before.by_name().items():
-        if name in after:
+    if graders := spec.get("graders"):
+        facts["Graders"] = ", ".join(_code(grader.get("builtin") or grader["function"]) for grader in graders)
+    before = for_display(record.held_out_before.by_name())
+    for name, after in for_display(history[-1].held_out.by_name()).items():
+        if name not in ANSWER_PROBLEMS or after or before.get(name):
             style = metric_format(name)
-            facts[metric_label(name).capitalize()] = f"{before:{style}} before, {after[name]:{style}} after"
+            earlier = f"{before[name]:{style}} before, " if name in before else ""
+            facts[metric_label(name).capitalize()] = f"{earlier}{after:{style}} after"
     if record.parent:
         of_run = f" (step {record.parent.step:,} of {_code(record.parent.name)})" if record.parent.name else ""
         facts["Started from"] = _code(record.parent.uri) + of_run
