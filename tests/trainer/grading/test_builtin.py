@@ -42,6 +42,8 @@ CASES = {
         (r"2\sqrt{2}", r"\sqrt{8}", True),
         (r"2\sqrt{3}", r"2\sqrt{2}", False),
         ("The answer is 72.", "She sold 48/2 = <<48/2=24>>24, for $3.\n#### 72", True),
+        ("A: 7", "7", True),
+        ("So, 7", "7", True),
         ("It is 1000", "1,000", True),
         ("(1, 2)", "(2, 1)", False),
         ("I do not know", "4", False),

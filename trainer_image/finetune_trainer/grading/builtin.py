@@ -25,7 +25,7 @@ _LATEX_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,|\u202f)(?=\d{3})")
 _FENCE = re.compile(r"```(?:json)?(.*?)```", re.DOTALL | re.IGNORECASE)
 _MARKED_MATH = re.compile(r"\$|\\boxed|\\\(|\\\[")
 _LATEX_NAMES = re.compile(r"\\(?:text\w*|math\w+|mbox|begin|end)\{[^}]*\}|\\[A-Za-z]+|\b(?:sqrt|sin|cos|tan|log|exp)\b")
-_WORDS = re.compile(r"\b[^\W\d_]{3,}|\b[^\W\d_]{2} +\w")
+_PROSE = re.compile(r"\b[^\W\d_]{3,}|\b[^\W\d_]{2},? +\w|[^\W\d]: |^\*\*|\n")
 
 
 class UnusableExpectedAnswer(Exception):
@@ -100,7 +100,7 @@ def _parse_math(text: str) -> list[Any]:
 
     if "\\boxed" not in text:
         text = re.split(r"(?<!#)####(?= *[-$\d])", text)[-1].strip()  # GSM8K's final answer follows this mark.
-    is_bare = not _MARKED_MATH.search(text) and not _WORDS.search(_LATEX_NAMES.sub("", text)) and "\n" not in text
+    is_bare = not _MARKED_MATH.search(text) and not _PROSE.search(_LATEX_NAMES.sub("", text))
     return list(parse(f"${text.removesuffix('.')}$" if is_bare else text, parsing_timeout=None))
 
 
