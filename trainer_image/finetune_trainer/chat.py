@@ -1,7 +1,8 @@
-"""Chats with a trained model as its users would: it is loaded by stock transformers and PEFT, and decodes greedily."""
+"""Chats with a trained model as its users would load it, with stock transformers and PEFT. It decodes greedily."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,29 +10,35 @@ from typing import Any
 
 import torch
 from jinja2 import TemplateError
-from transformers import GenerationConfig, TextStreamer
+from transformers import TextStreamer
 from upath import UPath
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import DatasetSpec, ModelSpec
+from finetune_trainer.base.comparison import CheckFailed
+from finetune_trainer.base.mesh import Axis
 from finetune_trainer.base.storage.locations import resolve_mounted
+from finetune_trainer.checks.miniature_check import MiniatureCheck
 from finetune_trainer.data.chat.template import with_image_parts
 from finetune_trainer.data.images.appearance import appearance_of
 from finetune_trainer.data.images.extraction import IMAGE_MARK
-from finetune_trainer.data.images.families import FAMILIES, IMAGE_REFUSAL
+from finetune_trainer.data.images.families import FAMILIES, IMAGE_REFUSAL, ImageFamily
 from finetune_trainer.data.images.processor import ImageTokens
 from finetune_trainer.data.readers.rows import BadRow
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import has_tokenizer, unsupported
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_support import check_trainable
-from finetune_trainer.data.tokenizer import Tokenizer
-from finetune_trainer.model.architecture import find_architecture
+from finetune_trainer.data.tokenizer import Tokenizer, declared_stop_ids
+from finetune_trainer.generation.decoding import DecodingMode
+from finetune_trainer.generation.mode_check import find_decoding_mode
+from finetune_trainer.generation.requests import Request, prompt_document
+from finetune_trainer.generation.sampler import GREEDY, Sampler
+from finetune_trainer.model.architecture import Architecture, find_architecture
 from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.model.images import ImageInputs, image_features
 from finetune_trainer.model.stock import load_stock
-from finetune_trainer.output.export.settings import GENERATION_CONFIG
 from finetune_trainer.output.export.system_prompt import (
     requires_content_parts,
     with_system_prompt,
@@ -39,7 +46,7 @@ from finetune_trainer.output.export.system_prompt import (
 )
 from finetune_trainer.output.origins import write_files
 from finetune_trainer.output.record import read_record
-from finetune_trainer.packing.documents import place_images
+from finetune_trainer.packing.documents import Document, place_images
 from finetune_trainer.preparation.fetching import fetch_start
 from finetune_trainer.preparation.start import Start, scratch_assignment
 
@@ -77,8 +84,9 @@ class Chat:
             logger.info("The model has no chat template, so it continues each message as plain text")
         base = start.model.local(weights=True)
         self._images = _Images(images, start.model, scratch, self._tokenizer) if images else None
-        self._model = load_stock(
-            find_architecture(base, CAUSAL_LM, trust_remote_code=trust_code),
+        architecture = find_architecture(base, CAUSAL_LM, trust_remote_code=trust_code)
+        model = load_stock(
+            architecture,
             base,
             adapter=tuned if start.model.adapter_path else None,
             vocabulary_size=self._config.vocabulary_size if start.model.adapter_path else None,
@@ -88,36 +96,27 @@ class Chat:
             trust_code=trust_code,
             in_nf4=bool(start.model.adapter_path and start.parent and start.parent.quantization),
         )
-        own = self._model.generation_config
-        if (tuned / GENERATION_CONFIG).exists():  # PEFT does not read an adapter's generation config.
-            own = GenerationConfig.from_pretrained(tuned)
-        stops = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
-        self._stops = sorted({*stops, self._tokenizer.eos_token_id} - {None})
-        # Replace the model's generation config, which may turn on sampling or a repetition penalty.
-        self._model.generation_config = GenerationConfig(
-            eos_token_id=self._stops, pad_token_id=min(self._stops, default=0)
-        )
+        self._stops = {*declared_stop_ids(tuned), self._tokenizer.eos_token_id} - {None}
+        mode = _decoding_mode(architecture, self._images.family if self._images else None)
+        image_inputs = self._images.inputs_for(model) if self._images else None
+        self._sampler = Sampler(model, mode, self._stops, batch_tokens=1, images=image_inputs)
 
     def answer(self, message: str, max_tokens: int, write: Callable[[str], None]) -> bool:
         """Streams the answer to `write`. Returns whether the model ended it with a stop token."""
         if self._images and not self._messages:
             message = self._images.marks + message
         messages = [*self._messages, {"role": "user", "content": message}]
-        prompt = torch.tensor([self._prompt(messages)], device=self._model.device)
-        tokens_left = (self._config.context_length or prompt.size(1) + max_tokens) - prompt.size(1)
+        prompt = prompt_document(self._prompt(messages))
+        tokens_left = (self._config.context_length or len(prompt) + max_tokens) - len(prompt)
         if tokens_left < 1:
-            problem = f"the chat has {prompt.size(1):,} tokens, and the model takes {self._config.context_length:,}"
+            problem = f"the chat has {len(prompt):,} tokens, and the model takes {self._config.context_length:,}"
             raise JobError(Reason.INVALID_SPEC, f"{problem}; shorten it")
+        request = Request(self._images.attach(prompt) if self._images else prompt, min(max_tokens, tokens_left))
         streamer = _Streamer(self._tokenizer, self._stops, write)
-        tokens = self._model.generate(
-            input_ids=prompt,
-            attention_mask=torch.ones_like(prompt),
-            max_new_tokens=min(max_tokens, tokens_left),
-            streamer=streamer,
-            **self._images.inputs(self._model, prompt[0]) if self._images else {},
-        )
+        ((answer,),) = self._sampler.sample([request], GREEDY, streamer.add)
+        streamer.end()
         self._messages = [*messages, {"role": "assistant", "content": streamer.text}]
-        return int(tokens[0, -1]) in self._stops
+        return answer.is_complete
 
     def forget(self) -> None:
         self._messages = []
@@ -150,6 +149,7 @@ class _Images:
                 self._layouts.append(self._tokens.layout(self._images[-1].size))
             except BadRow as error:
                 raise JobError(Reason.INVALID_SPEC, f"the image {file} {error}") from error
+        self.family = self._tokens.family
         self.marks = IMAGE_MARK * len(files)
 
     def expanded(self, text: str) -> str:
@@ -159,32 +159,44 @@ class _Images:
             raise JobError(Reason.INVALID_SPEC, f"{problem}; leave it out of the message")
         return "".join(piece + layout.text for piece, layout in zip(pieces, self._layouts, strict=True)) + last
 
-    def inputs(self, model: Any, prompt: torch.Tensor) -> dict[str, Any]:
+    def attach(self, prompt: Document) -> Document:
         loaders = [
             (1, layout.grid, partial(self._tokens.tower_inputs, image))
             for image, layout in zip(self._images, self._layouts, strict=True)
         ]
-        images = place_images(prompt.cpu().numpy(), self._tokens.feature_id, loaders)
-        tower = partial(image_features, model.base_model)
-        return ImageInputs(self._tokens.family, tower, model.config).for_document(prompt, images)
+        return replace(prompt, images=place_images(prompt.tokens, self._tokens.feature_id, loaders))
+
+    def inputs_for(self, model: Any) -> ImageInputs:
+        return ImageInputs(self.family, partial(image_features, model.base_model), model.config)
 
 
 class _Streamer(TextStreamer):  # type: ignore[misc]
     """A streamer that hides only the stop tokens, since the model may be trained to emit other special tokens."""
 
-    def __init__(self, tokenizer: Any, stops: list[int], write: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)
+    def __init__(self, tokenizer: Any, stops: Collection[int], write: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, clean_up_tokenization_spaces=False)
         self._stops = stops
         self._write = write
         self.text = ""
 
-    def put(self, value: torch.Tensor) -> None:
-        if self.next_tokens_are_prompt or int(value) not in self._stops:
-            super().put(value)
+    def add(self, tokens: list[int]) -> None:
+        if tokens[0] not in self._stops:
+            self.put(torch.tensor(tokens))
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self.text += text
         self._write(text)
+
+
+def _decoding_mode(architecture: Architecture, family: ImageFamily | None) -> DecodingMode:
+    try:
+        miniature = MiniatureCheck(architecture, (), family)
+    except CheckFailed:
+        miniature = None
+    mode, notes = find_decoding_mode(miniature, "eager", Axis())
+    if not mode.caches:  # A chat has one prompt at a time, so a note on batches would not concern it.
+        logger.warning("%s", *notes)
+    return mode
 
 
 def _template_of(tokenizer: Any, system: str | None) -> str | None:

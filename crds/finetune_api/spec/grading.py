@@ -11,6 +11,7 @@ from finetune_api.spec.sources import DATA_SCHEMES
 from finetune_api.uris import MAX_URI_LENGTH, parse_uri
 
 MAX_GRADERS = 16
+GRADERS_FIELD = "spec.graders"
 
 _ONE_KIND = "set either builtin or function"
 _PATTERN_WITH_REGEX = "builtin regex needs a pattern, and no other grader takes one"

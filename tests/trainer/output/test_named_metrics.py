@@ -12,6 +12,7 @@ from finetune_api.progress import Progress, StepProgress
 from finetune_operator.placement import LocalMachine, plan_local
 from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.metrics import HeldOutMetrics, parse_metrics
+from finetune_trainer.training.held_out import HeldOutResults
 from finetune_trainer.training.recorder import RunRecorder
 from support.commands import finetune
 from support.records import FACTS, job_spec, run_record, step_metrics
@@ -40,7 +41,7 @@ def test_they_survive_a_resume_and_reach_the_file_the_log_a_tracker_and_the_repo
     after = HeldOutMetrics.of(1.0, {"rewardAccuracy": 0.875})
     resumed.add(step_metrics(2, eval_loss=after.loss).with_named({"rewardAccuracy": 0.75} | after.named))
     resumed.close()
-    resumed.commit({}, {}, Progress(progress=StepProgress(step=2, total_steps=2)), worst=[])
+    resumed.commit({}, {}, Progress(progress=StepProgress(step=2, total_steps=2)), HeldOutResults(after, [], None))
 
     lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert [(line["rewardAccuracy"], line.get("evalRewardAccuracy")) for line in lines] == [(0.25, None), (0.75, 0.875)]

@@ -104,7 +104,7 @@ class MiniatureCheck:
 
         It also fills `variants` and `patches`, which the kernel check and the choice of execution mode read.
         """
-        model = self._model(attention)
+        model = self.model(attention)
         kernel = self._observed_kernel if attention == PACKED_ATTENTION else None
         root = ModelWithLoss(model, kernel, self.logit_transform, self.images)
         budget = PackingBudget(ranks=1, capacity=2**20, query_key_cost=0)
@@ -118,7 +118,8 @@ class MiniatureCheck:
         gradients = {name: Axis(packer.context_group).sum_(own) for name, own in named_gradients(model).items()}
         require_close(_result(loss, gradients), self._stock_result, torch.float32)
 
-    def _model(self, attention: str) -> Any:
+    def model(self, attention: str) -> Any:
+        """Returns the miniature as training would build it with this attention, with the weights of `stock`."""
         if attention not in self._models:
             with under_test():
                 model = self.architecture.build(attention).train(self.stock.training)

@@ -56,6 +56,7 @@ class Verified:
     kernel_name: str
     patches: list[str]
     notes: list[str]
+    miniature: MiniatureCheck | None
 
 
 def verify(setup: TrainingSetup, accumulate: AccumulateGradients) -> Verified:
@@ -119,7 +120,7 @@ def verify(setup: TrainingSetup, accumulate: AccumulateGradients) -> Verified:
         with torch.random.fork_rng(devices=[]):
             settings, step_notes = verify_step(make_check, settings, has_recurrent_kernels=has_kernels)
     # The step check's notes come first, because the status holds few notes and must say what was not checked.
-    return Verified(settings, mode.packer, kernel_name, patches, step_notes + notes)
+    return Verified(settings, mode.packer, kernel_name, patches, step_notes + notes, mode.miniature)
 
 
 def stock_attention(architecture: Architecture, mode: ExecutionMode, asked: str, *, half_on_gpu: bool) -> str:

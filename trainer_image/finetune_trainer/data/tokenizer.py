@@ -53,7 +53,7 @@ class Tokenizer:
         self.control_tokens = (special & self.added.keys()) - {*requested, self.stock.unk_token}
         """The special tokens that should not occur in ordinary text."""
         self.control_pattern = any_of(self.control_tokens)
-        stop_ids = {self.stock.eos_token_id, *_declared_stop_ids(UPath(folder))}
+        stop_ids = {self.stock.eos_token_id, *declared_stop_ids(folder)}
         self.known_stops = [token for token, index in self.added.items() if index in stop_ids]
         self.backend = self.stock.backend_tokenizer if self.stock.is_fast else None
         if self.backend:
@@ -178,6 +178,7 @@ def _settings_that_name_files(folder: Path) -> list[str]:
     return [key for key in paths_by_key if key.endswith("_file") or key in ("vocab", "merges")]
 
 
-def _declared_stop_ids(folder: UPath) -> list[int]:
-    generation = folder / "generation_config.json"
-    return stop_token_ids(read_json(generation) if generation.exists() else ModelConfig(folder).values)
+def declared_stop_ids(folder: Path) -> list[int]:
+    """Returns the tokens at which transformers' `generate` stops for the model in this folder."""
+    generation = UPath(folder / "generation_config.json")
+    return stop_token_ids(read_json(generation) if generation.exists() else ModelConfig(UPath(folder)).values)

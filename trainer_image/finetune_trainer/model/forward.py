@@ -118,7 +118,7 @@ class ModelWithLoss(nn.Module):
 
 def logits_of(model: Any, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:
     """Takes tokens as [1, T], and returns logits as [T, vocabulary]."""
-    parameters = _forward_parameters(model.__class__)
+    parameters = forward_parameters(model.__class__)
     options: dict[str, Any] = {}
     if {"use_cache", "kwargs"} & parameters:
         options["use_cache"] = False
@@ -130,7 +130,7 @@ def logits_of(model: Any, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:
 
 
 @cache
-def _forward_parameters(model_class: Any) -> frozenset[str]:
+def forward_parameters(model_class: Any) -> frozenset[str]:
     return frozenset(inspect.signature(model_class.forward).parameters)
 
 

@@ -37,7 +37,7 @@ class ImageInputs:
         if self.family.uses_mrope:
             inputs["position_ids"] = torch.cat([pack.positions[None], images.grid_positions])[:, None]
         if self.family.bidirectional and own_attention:
-            inputs["token_type_ids"] = self._token_types(pack.tokens)
+            inputs["token_type_ids"] = self._token_types(pack.tokens[None])
         if images.inputs:
             features = self._features(images.inputs, images.feature_count)
             inputs |= self._as_encoder_outputs(features.index_select(1, images.feature_indices))
@@ -45,19 +45,24 @@ class ImageInputs:
 
     def for_document(self, tokens: Tensor, images: Sequence[DocumentImage]) -> dict[str, Any]:
         """Returns inputs in the processor's form, so that stock transformers computes positions and masks itself."""
-        loaded = [{name: value.to(tokens.device) for name, value in image.load().items()} for image in images]
-        inputs = self._as_encoder_outputs(self._features(loaded, sum(len(image.positions) for image in images)))
-        if self.family.bidirectional:
-            inputs["token_type_ids"] = self._token_types(tokens)
+        inputs = self.for_batch(tokens[None], images)
         if self.family.uses_mrope:
             merge = self.config.vision_config.spatial_merge_size
             grids = [[1, merge * image.grid[0], merge * image.grid[1]] for image in images]
             inputs["image_grid_thw"] = torch.tensor(grids, device=tokens.device)
-            inputs["mm_token_type_ids"] = self._token_types(tokens)
+            inputs["mm_token_type_ids"] = self._token_types(tokens[None])
+        return inputs
+
+    def for_batch(self, tokens: Tensor, images: Sequence[DocumentImage]) -> dict[str, Any]:
+        """Returns the image inputs for tokens of [sequences, length], without M-RoPE positions."""
+        loaded = [{name: value.to(tokens.device) for name, value in image.load().items()} for image in images]
+        inputs = self._as_encoder_outputs(self._features(loaded, sum(len(image.positions) for image in images)))
+        if self.family.bidirectional:
+            inputs["token_type_ids"] = self._token_types(tokens)
         return inputs
 
     def _token_types(self, tokens: Tensor) -> Tensor:
-        is_image: Tensor = tokens[None] == self.config.image_token_id
+        is_image: Tensor = tokens == self.config.image_token_id
         return is_image.long()
 
     def _features(self, inputs: Sequence[TowerInputs], count: int) -> Tensor:

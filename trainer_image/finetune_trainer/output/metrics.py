@@ -73,8 +73,12 @@ class HeldOutMetrics:
     """The objective's own held-out metrics. The keys start with `eval`, as in metrics.jsonl."""
 
     @classmethod
-    def of(cls, loss: float, metrics: Mapping[str, float]) -> Self:
+    def of(cls, loss: float | None, metrics: Mapping[str, float]) -> Self:
         return cls(loss, {held_out_name(name): value for name, value in _finite(metrics).items()})
+
+    def updated(self, other: "HeldOutMetrics") -> "HeldOutMetrics":
+        """Returns these metrics with the named ones of `other` laid over them."""
+        return HeldOutMetrics(self.loss, self.named | other.named)
 
     def by_name(self) -> dict[str, float]:
         return self.named if self.loss is None else {"evalLoss": self.loss, **self.named}

@@ -77,14 +77,14 @@ def pack_images(
         feature_count=count,
         feature_indices=torch.from_numpy(features[features >= 0]),
         grid_positions=torch.from_numpy(
-            np.concatenate(list(map(_grid_positions, documents)), axis=1)[:, source_indices]
+            np.concatenate(list(map(grid_positions, documents)), axis=1)[:, source_indices]
         ),
         block_indices=torch.from_numpy(np.concatenate([np.empty(0, np.int64), *block_indices])),
         blocks=blocks,
     )
 
 
-def _grid_positions(document: Document) -> Indices:
+def grid_positions(document: Document) -> Indices:
     """Returns M-RoPE position ids. Text counts up on all three axes, and an image's tokens share one time.
 
     The text after an image continues from the image's largest position.

@@ -1,8 +1,7 @@
 """Gradient accumulation: taking a step's micro-batches through the model, without waiting for the device."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -10,7 +9,8 @@ import torch
 
 from finetune_trainer.model.build import ModelBuild
 from finetune_trainer.model.forward import Forward
-from finetune_trainer.model.transforms.sharding import defer_communication, release_gathered
+from finetune_trainer.model.inference import inference
+from finetune_trainer.model.transforms.sharding import defer_communication
 from finetune_trainer.objectives.objective import LossSums, Objective
 from finetune_trainer.objectives.scorecard import CachedForward, Scorecard
 from finetune_trainer.packing.packer import MicroBatch
@@ -78,7 +78,7 @@ class Accumulator:
             scorecard.add(cached)
             return self._objective.loss(cached)
 
-        with self._inference():
+        with inference(self._build):
             for micro_batch in micro_batches:
                 sums.append(_detached(self._forward(scored_loss, micro_batch, unit_scale)))
                 own_count += sum(map(self._objective.count, micro_batch.examples))
@@ -91,23 +91,9 @@ class Accumulator:
     ) -> list[torch.Tensor]:
         """Collective. Returns the result of `compute` for each micro-batch, without dropout and on the CPU."""
         unit_scale = torch.ones((), device=self._mesh.device)
-        with self._inference():
+        with inference(self._build):
             results = [self._forward(compute, micro_batch, unit_scale) for micro_batch in micro_batches]
         return [result.cpu() for result in results]
-
-    @contextmanager
-    def _inference(self) -> Iterator[None]:
-        """Switches dropout off. Where the plan has room for whole weights, they are gathered only once."""
-        root = self._build.fsdp_root
-        defer_communication(root, is_last=True, keep_gathered=self._build.settings.plan.keep_gathered)
-        was_training = root.training
-        root.eval()
-        try:
-            with self._build.compute_copies.in_use():
-                yield
-        finally:
-            root.train(was_training)
-        release_gathered(root)
 
     def _forward(self, loss: Callable[[Forward], T], micro_batch: MicroBatch, gradient_scale: torch.Tensor) -> T:
         root = self._build.fsdp_root

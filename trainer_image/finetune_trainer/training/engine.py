@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from finetune_trainer.model.flops import FlopsModel
 from finetune_trainer.model.forward import Forward
 from finetune_trainer.model.image_tower import load_tower
 from finetune_trainer.model.images import ImageInputs
+from finetune_trainer.model.roles import Frozen
 from finetune_trainer.model.tower_merging import merge_into_tower
 from finetune_trainer.objectives.scorecard import Miss
 from finetune_trainer.packing.balancing import PackingBudget
@@ -86,6 +88,8 @@ class Engine:
         network = check_network(setup.mesh, plan)
         verified = verify(setup, accumulate_gradients)
         build = _load_model(setup, verified.settings, start)
+        self.build = build
+        self.miniature = verified.miniature
         self.model = build.checkpoint_model
         self.architecture = setup.architecture
         self.objective = objective
@@ -103,9 +107,17 @@ class Engine:
         )
         self.collator = Collator(verified.packer, budget, self.mesh)
         """The collator with which this engine's micro-batches must be built."""
-        self.optimizer = build_optimizer(self.model, self._training)
+        self._total_steps = total_steps
         self.scaler = torch.amp.GradScaler(self.device.type, backoff_factor=0.25, enabled=plan.precision == "fp16")
-        self._learning_rate = learning_rates(self.optimizer, self._training, total_steps)
+
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """The optimizer is built on first use, because a job of no steps has no weights to give it."""
+        return build_optimizer(self.model, self._training)
+
+    @cached_property
+    def _learning_rate(self) -> Callable[[int], float]:
+        return learning_rates(self.optimizer, self._training, self._total_steps)
 
     def step(self, micro_batches: Sequence[MicroBatch], step: int) -> StepResult:
         for group in self.optimizer.param_groups:
@@ -186,6 +198,8 @@ def _load_model(setup: TrainingSetup, settings: BuildSettings, start: StartingWe
         earlier_adapter=start.earlier_adapter,
         keeps_own_head=not start.has_lost_head,
     )
+    if setup.spec.training.only_evaluates and setup.spec.lora is None:
+        settings = replace(settings, role=Frozen())
     if setup.images:
         tower = load_tower(setup.architecture, start.directory, settings)
         if start.earlier_adapter:

@@ -47,10 +47,11 @@ class Feed(BatchSource):
         """
         if self._objective.encoder.sequences_per_example > 1:
             return True
-        examples = self._splits[_TRAIN]
+        split = _TRAIN if self.total_steps else _HELD_OUT
+        examples = self._splits[split]
         examples_in_a_step = int(step_bounds(examples.lengths[:_PREFIX_SAMPLE], self._objective.training)[1])
         indices = np.linspace(0, len(examples) - 1, examples_in_a_step, dtype=int).tolist()
-        sample = [document for index in indices for document in self._documents(_TRAIN, index, epoch=0)]
+        sample = [document for index in indices for document in self._documents(split, index, epoch=0)]
         shared = common_prefixes([sample[index] for index in prefix_order(sample)])
         return bool(shared.sum() >= _MIN_SHARED_PREFIX_FRACTION * sum(map(len, sample)))
 

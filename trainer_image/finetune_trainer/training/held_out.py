@@ -3,31 +3,49 @@
 All of that follows from the metrics that checkpoints hold, so a restart changes none of it.
 """
 
+import logging
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from finetune_api.metrics import held_out_name
-from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.metrics import HIGHEST_SCORE, held_out_name
+from finetune_api.progress import MAX_NOTE_LENGTH, MAX_NOTES, RuntimeReport, ScoreReport
 from finetune_trainer.base.mailbox import RankChannel
 from finetune_trainer.base.mesh import Axis
-from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.data.tokenizer import Tokenizer
 from finetune_trainer.objectives.scorecard import Miss
+from finetune_trainer.output.answer_summary import AnswerSummary
+from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics
 from finetune_trainer.output.worst_examples import WorstExample, describe_miss
+from finetune_trainer.training.held_out_scores import HeldOutScores
 from finetune_trainer.training.trainer import Trainer
 
+log = logging.getLogger(__name__)
+
 _DEFAULT_EVALUATIONS = 4
+
+
+@dataclass(frozen=True)
+class HeldOutResults:
+    """How the exported step does on the held-out rows. Only rank 0 has `answers`."""
+
+    held_out: HeldOutMetrics
+    worst: list[WorstExample]
+    answers: AnswerSummary | None
+
+    @property
+    def score(self) -> ScoreReport | None:
+        return self.answers.score if self.answers else None
 
 
 class Evaluations:
     """The evaluations of one run. Every rank builds one and makes the same calls."""
 
-    def __init__(
-        self, trainer: Trainer, spec: FineTuneJobSpec, prepared: Prepared, channel: RankChannel, peers: Axis
-    ) -> None:
+    def __init__(self, trainer: Trainer, attempt: OutputAttempt, channel: RankChannel, peers: Axis) -> None:
+        spec, prepared = trainer.spec_as_trained, trainer.prepared
         self._trainer = trainer
-        self._metric = trainer.engine.objective.best_metric
+        self.best_metric = HIGHEST_SCORE if spec.graders else trainer.engine.objective.best_metric
         self._channel = channel
         self._peers = peers
         self._has_rows = prepared.eval is not None
@@ -41,6 +59,22 @@ class Evaluations:
         if self._has_rows and prepared.tokenizer_dir and peers.is_rank_zero:
             # Load it now, because its files may be gone when the run ends.
             self._tokenizer = Tokenizer(prepared.config_dir, spec.model)
+        self._scores = HeldOutScores(trainer, attempt, channel, peers, self._tokenizer) if spec.graders else None
+        self._scores_before: dict[str, float] = {}
+
+    def with_notes(self, runtime: RuntimeReport) -> RuntimeReport:
+        """Logs the notes on how answers are generated, and adds them to the report if it has room."""
+        notes = self._scores.answering.notes if self._scores else []
+        for note in notes:
+            log.warning("%s", note)
+        notes = runtime.notes + [note[:MAX_NOTE_LENGTH] for note in notes]
+        return runtime.model_copy(update={"notes": notes[:MAX_NOTES]})
+
+    def answer_before_training(self) -> HeldOutMetrics:
+        """Gets the graded answers of the starting weights, and so must be called before a checkpoint is loaded."""
+        if self._scores:
+            self._scores_before = self._scores.recall(0) or self._scores.measure(0)
+        return HeldOutMetrics.of(None, self._scores_before)
 
     def restore(self, before: HeldOutMetrics, history: Sequence[StepMetrics]) -> None:
         by_step = {0: before} | {metrics.step: metrics.held_out for metrics in history}
@@ -55,13 +89,17 @@ class Evaluations:
             return HeldOutMetrics()
         self._channel.begin("evaluating", step)
         evaluation = self._trainer.evaluate(step)
-        if self._metric.name not in map(held_out_name, ("loss", *evaluation.metrics)):
-            raise ValueError(f"the objective's best_metric is {self._metric.name}, which it does not report")
-        held_out = HeldOutMetrics.of(evaluation.loss, evaluation.metrics)
+        scores = self._scores.measure(step) if self._scores and step else self._scores_before
+        metrics = scores | evaluation.metrics
+        if self.best_metric.name not in map(held_out_name, ("loss", *metrics)):
+            raise ValueError(f"the objective's best_metric is {self.best_metric.name}, which it does not report")
+        held_out = HeldOutMetrics.of(evaluation.loss, metrics)
         # Broadcast rank 0's value, because every rank bases decisions on it and they must agree exactly.
         self._costs[step] = self._peers.compute_on_rank_zero(lambda: self._cost(held_out))
         self._worst[step] = evaluation.worst
         self._worst = {kept: self._worst[kept] for kept in self._worst.keys() & {step, self.best_step}}
+        if self._scores:
+            self._scores.keep_only({0, step, self.best_step or 0})
         return held_out
 
     @property
@@ -83,13 +121,22 @@ class Evaluations:
         best = min(self._costs, key=lambda step: (self._costs[step], step))
         return sum(step > best for step in self._costs) >= self._patience
 
-    def worst_examples(self, step: int) -> list[WorstExample]:
-        """Returns the worst held-out examples at `step`.
+    def conclude(self, step: int, held_out: HeldOutMetrics) -> HeldOutResults:
+        """Writes predictions.jsonl for the exported step, whose recorded metrics are `held_out`.
 
-        The model must hold that step's weights, because the evaluation is repeated if an earlier attempt made it.
+        The model must hold that step's weights, because what an earlier attempt has not kept is computed again.
         """
-        if step not in self._worst:
-            self.evaluate(step)
+        if self._has_rows and step not in self._worst:
+            self._channel.begin("evaluating", step)
+            self._worst[step] = self._trainer.evaluate(step).worst
+        answers = None
+        if scores := self._scores:
+            metrics = scores.recall(step, held_out.named.get(HIGHEST_SCORE.name)) or scores.measure(step)
+            held_out = held_out.updated(HeldOutMetrics.of(None, metrics))
+            answers = scores.publish(step) if self._peers.is_rank_zero else None
+        return HeldOutResults(held_out, self._worst_examples(step), answers)
+
+    def _worst_examples(self, step: int) -> list[WorstExample]:
         first_predicted = self._trainer.engine.objective.encoder.first_predicted
         return [
             describe_miss(miss, self._tokenizer, first_predicted, self._examples) for miss in self._worst.get(step, ())
@@ -100,5 +147,5 @@ class Evaluations:
 
         A non-finite one is absent, and counts as worst.
         """
-        value = held_out.by_name().get(self._metric.name)
-        return math.inf if value is None else self._metric.cost(value)
+        value = held_out.by_name().get(self.best_metric.name)
+        return math.inf if value is None else self.best_metric.cost(value)

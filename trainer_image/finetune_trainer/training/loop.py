@@ -8,10 +8,10 @@ from typing import Literal
 
 from finetune_api.assignment import STOP_FILE, Assignment
 from finetune_api.errors import JobError
-from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
+from finetune_api.spec.grading import GRADERS_FIELD
 from finetune_trainer.base.mailbox import RankChannel
-from finetune_trainer.base.mesh import new_host_axis
+from finetune_trainer.base.mesh import Axis, new_host_axis
 from finetune_trainer.monitoring.progress import ProgressState
 from finetune_trainer.monitoring.utilization import peak_flops
 from finetune_trainer.output.attempts import OutputAttempt
@@ -24,8 +24,10 @@ from finetune_trainer.output.identity import cannot_export_again
 from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics, held_out_at
 from finetune_trainer.output.record import RunRecord, read_record
 from finetune_trainer.preparation.records import open_prepared
+from finetune_trainer.training.answering import Interrupted
 from finetune_trainer.training.divergence import add_restart_advice
 from finetune_trainer.training.engine import StepResult
+from finetune_trainer.training.evaluation_job import evaluate_once
 from finetune_trainer.training.exporting import Export
 from finetune_trainer.training.held_out import Evaluations
 from finetune_trainer.training.recorder import RunRecorder, new_record
@@ -34,17 +36,38 @@ from finetune_trainer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_KEPT_OF_FINISHED_RUN = ("export", "export_checks", "final", "total_steps", "worst_examples")
+_KEPT_OF_FINISHED_RUN = ("export", "export_checks", "final", "total_steps", "worst_examples", "answers")
 
 
 def train(
     assignment: Assignment, attempt: OutputAttempt, channel: RankChannel, progress_state: ProgressState
 ) -> Literal["exported", "interrupted"]:
-    assert assignment.plan is not None
-    loop = _Loop(assignment, assignment.plan, attempt, channel, progress_state)
-    for scoring in loop.engine.objective.scoring_passes():
-        if not complete_pass(scoring, loop.trainer, attempt, channel, loop.peers, progress_state):
+    began, prepared = time.time(), open_prepared(assignment)
+    trainer, peers = Trainer(assignment, prepared), new_host_axis()
+    evaluations = Evaluations(trainer, attempt, channel, peers)
+    loop = None
+    if not assignment.spec.training.only_evaluates:
+        loop = _Loop(assignment, trainer, evaluations, attempt, channel, peers, progress_state, began)
+    prepared.base.ensure_unchanged()  # From here on, nothing depends on the base's files.
+    for scoring in trainer.engine.objective.scoring_passes():
+        if not complete_pass(scoring, trainer, attempt, channel, peers, progress_state):
             return "interrupted"
+    try:
+        if loop is None:
+            evaluate_once(assignment, trainer, evaluations, attempt, peers, progress_state, began)
+            return "exported"
+        if _run_to_its_end(loop):
+            loop.export()
+            return "exported"
+    except Interrupted:
+        log.info("generating was interrupted, so the next attempt repeats this evaluation")
+    if loop and loop.recorder:
+        loop.recorder.record_duration()
+    return "interrupted"
+
+
+def _run_to_its_end(loop: "_Loop") -> bool:
+    """Returns False if a signal interrupts the run."""
     loop.resume()
     try:
         loop.take_steps()
@@ -54,43 +77,41 @@ def train(
             raise
         # Every rank raises this error at the same step, so together they can finish writing the last good checkpoint.
         loop.checkpoints.wait()
-        raise add_restart_advice(error, assignment.spec.output.uri, attempt.output, loop.history) from error
+        raise add_restart_advice(error, loop.spec.output.uri, loop.attempt.output, loop.history) from error
     finally:
         loop.close_recorder()
-    if loop.has_ended:
-        loop.export()
-        return "exported"
-    if loop.recorder:
-        loop.recorder.record_duration()
-    return "interrupted"
+    return loop.has_ended
 
 
 class _Loop:
     def __init__(
         self,
         assignment: Assignment,
-        plan: Plan,
+        trainer: Trainer,
+        evaluations: Evaluations,
         attempt: OutputAttempt,
         channel: RankChannel,
+        peers: Axis,
         progress_state: ProgressState,
+        began: float,
     ) -> None:
-        self.began = time.time()
+        assert assignment.plan is not None
+        self.began = began
         self.assignment = assignment
         self.spec = assignment.spec
-        self.plan = plan
+        self.plan = assignment.plan
         self.attempt = attempt
         self.channel = channel
         self.progress_state = progress_state
-        self.prepared = open_prepared(assignment)
-        self.trainer = Trainer(assignment, self.prepared)
+        self.prepared = trainer.prepared
+        self.trainer = trainer
         self.engine = self.trainer.engine
         self.total_steps = self.trainer.source.total_steps
-        self.peers = new_host_axis()
+        self.peers = peers
         self.exporting = Export(self.trainer, attempt, self.peers)
         self.exporting.rehearse()
-        self.evaluations = Evaluations(self.trainer, self.spec, self.prepared, channel, self.peers)
-        self.prepared.base.ensure_unchanged()  # From here on, nothing depends on the base's files.
-        self.peak_flops = peak_flops(plan, self.engine.device)
+        self.evaluations = evaluations
+        self.peak_flops = peak_flops(self.plan, self.engine.device)
         state = TrainingState(self.engine.model, self.engine.optimizer)
         self.checkpoints = Checkpointer(
             attempt,
@@ -118,7 +139,8 @@ class _Loop:
         return self.step == self.total_steps or self.ended_by is not None or self.finished_run is not None
 
     def resume(self) -> None:
-        total, best_metric = self.total_steps, self.engine.objective.best_metric
+        total, best_metric = self.total_steps, self.evaluations.best_metric
+        scores_before = self.evaluations.answer_before_training()
         self.channel.begin("loading", 0)
         self.history = self.checkpoints.restore()
         previous = self.peers.compute_on_rank_zero(lambda: read_record(self.attempt.output))
@@ -127,10 +149,12 @@ class _Loop:
             if self.step != previous.last_step:
                 raise cannot_export_again(self.attempt.output, previous, self.spec, previous.last_step)
         before = previous.held_out_before if self.history and previous else self.evaluations.evaluate(0)
+        before = before.updated(scores_before)  # They differ only if the stored answers were lost.
         self.evaluations.restore(before, self.history)
         if self.history:
             self._conclude_resumed_step()
-        runtime = self.engine.runtime.model_copy(update={"serving_note": self.exporting.serving_note})
+        runtime = self.evaluations.with_notes(self.engine.runtime)
+        runtime = runtime.model_copy(update={"serving_note": self.exporting.serving_note})
         self.progress_state.best_metric = best_metric
         self.progress_state.start(runtime, total, before, self.history)
         if self.peers.is_rank_zero:
@@ -164,7 +188,15 @@ class _Loop:
             # After a signal, an evaluation must not use up the grace period. The next attempt runs it on resuming.
             concluding = step == self.total_steps or not interrupted
             evaluating = concluding and (stopping or self.evaluations.is_due(step))
-            self._record(step, result, seconds, self.evaluations.evaluate(step) if evaluating else HeldOutMetrics())
+            try:
+                held_out = self.evaluations.evaluate(step) if evaluating else HeldOutMetrics()
+            except (Interrupted, JobError) as error:
+                # Every rank raises these together, and the weights are sound, so no step is lost with the evaluation.
+                if isinstance(error, Interrupted) or error.field == GRADERS_FIELD:
+                    self._record(step, result, seconds, HeldOutMetrics())
+                    self.save()
+                raise
+            self._record(step, result, seconds, held_out)
             is_best = evaluating and self._decide_after_evaluation(stopping=stopping)
             if (saving or is_best) and not (self.has_ended or interrupted):
                 self.channel.begin("saving", step)
@@ -183,8 +215,9 @@ class _Loop:
         send_heartbeat = partial(self.channel.begin, "exporting", self.step)
         send_heartbeat()
         chosen = self._load_selected_step()
-        worst = self.evaluations.worst_examples(chosen)
-        progress = self.progress_state.finish(self.ended_by, chosen, held_out_at(self.history, chosen))
+        results = self.evaluations.conclude(chosen, held_out_at(self.history, chosen))
+        send_heartbeat()
+        progress = self.progress_state.finish(self.ended_by, chosen, results.held_out, results.score)
         finished = self.finished_run
         earlier_files = (finished.export or {}) if finished else {}
         names = self.peers.compute_on_rank_zero(lambda: self._folders_to_export(earlier_files, chosen))
@@ -199,7 +232,7 @@ class _Loop:
             if finished:
                 files |= {path: digest for path, digest in earlier_files.items() if path.split("/")[0] not in names}
                 checks = finished.export_checks | checks
-            self.recorder.commit(files, checks, self.progress_state.progress, worst)
+            self.recorder.commit(files, checks, self.progress_state.progress, results)
         self.peers.barrier()
 
     def _conclude_resumed_step(self) -> None:

@@ -30,7 +30,7 @@ from finetune_trainer.output.record import (
     library_versions,
     resolved_spec,
 )
-from finetune_trainer.output.worst_examples import WorstExample
+from finetune_trainer.training.held_out import HeldOutResults
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,8 @@ class RunRecorder:
         self._metrics = MetricsFile(attempt, history)
         self._trackers = Trackers(attempt, self._record)
         self.tracker_problems = self._trackers.problems
-        log.info("training %d steps on %s", record.total_steps, start.hardware)
+        if record.total_steps:
+            log.info("training %d steps on %s", record.total_steps, start.hardware)
         before = record.held_out_before.by_name()
         if before and not history:
             for name, value in before.items():
@@ -126,15 +127,18 @@ class RunRecorder:
         export: dict[str, Digest],
         checks: dict[str, ExportCheckResult],
         final: Progress,
-        worst: list[WorstExample],
+        held_out: HeldOutResults,
     ) -> None:
         """Finishes the run by writing the report, and then run.json with the list of exported files."""
         results = {"export": export, "export_checks": checks, "final": final, "image_id": image_id()}
-        record = self._with_duration().model_copy(update=results | {"worst_examples": worst})
+        record = self._with_duration().model_copy(
+            update=results | {"worst_examples": held_out.worst, "answers": held_out.answers}
+        )
         output = self._attempt.output
         publish_report(self._attempt, render_report([Run(record, self._history)]).encode())
         self._attempt.publish(output / RECORD_NAME, record.to_bytes())
-        log.info("exported the model to %s", output / "model")
+        if export:
+            log.info("exported the model to %s", output / "model")
         if record.runtime.serving_note:
             log.warning("%s", record.runtime.serving_note)
         assert final.progress is not None

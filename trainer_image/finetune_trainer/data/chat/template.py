@@ -126,6 +126,14 @@ class ChatTemplate:
         return self.stops.split(prompt[: common_prefix_length(prompt, finished)])[-1].partition("<think>")[0]
 
     @cached_property
+    def answer_frame(self) -> tuple[str, str]:
+        """What a model must generate before and after the text of a plain answer, such as gpt-oss's channel header."""
+        prompt, finished = self._try_render([_QUESTION], prompt=True), self._try_render([_QUESTION, _MARKED_ANSWER])
+        opening, _, closing = finished.rpartition(MARK)
+        opening = opening[len(prompt) :] if opening.startswith(prompt) else ""
+        return opening.strip(), self.stops.split(closing)[0].strip()
+
+    @cached_property
     def writes_bos(self) -> bool:
         bos = self.tokenizer.stock.bos_token
         return bool(bos) and self._try_render([_QUESTION], prompt=True).startswith(bos)

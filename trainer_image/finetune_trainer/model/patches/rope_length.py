@@ -23,6 +23,14 @@ def apply(model: nn.Module) -> bool:
     return bool(rotaries)
 
 
+def long_rope_threshold(model: Any) -> int | None:
+    """Returns the length beyond which the model's LongRoPE takes its long frequencies, or None if it has none."""
+    parameters = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    by_layer_type = [own for own in parameters.values() if isinstance(own, dict)] or [parameters]
+    long_ropes = [own for own in by_layer_type if own.get("rope_type") == "longrope"]
+    return min((own["original_max_position_embeddings"] for own in long_ropes), default=None)
+
+
 def _depends_on_length(rope_type: str | dict[str, str] | None) -> bool:
     kinds = rope_type.values() if isinstance(rope_type, dict) else [rope_type]
     return any(kind in ("longrope", "dynamic") for kind in kinds)

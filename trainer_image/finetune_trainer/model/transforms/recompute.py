@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -44,6 +45,8 @@ def blocks_to_recompute(blocks: Sequence[nn.Module], percent: int | None) -> lis
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Checkpoints a block's forward, and restores the same pack's attention context when it is recomputed."""
+    if not torch.is_grad_enabled():  # Nothing is saved, and the checkpoint's bookkeeping would slow down decoding.
+        return forward(*args, **kwargs)
     current = current_attention_context()
     context = None if current is None else replace(current, checkpointed=True)
 

@@ -13,6 +13,8 @@ from finetune_trainer.output.files import Digest, matches_digest
 
 def export_folders(spec: FineTuneJobSpec) -> list[str]:
     """Returns the export's folders in publishing order. merged/ comes first, so that it exists whenever model/ does."""
+    if spec.training.only_evaluates:
+        return []
     return ["merged", "model"] if spec.lora and spec.output.merged else ["model"]
 
 

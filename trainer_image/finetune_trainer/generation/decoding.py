@@ -1,0 +1,147 @@
+"""Runs a model on a batch of sequences that grow by one token at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig
+
+from finetune_trainer.data.examples import IGNORED
+from finetune_trainer.model.forward import forward_parameters
+from finetune_trainer.model.images import ImageInputs
+from finetune_trainer.packing.documents import Document
+from finetune_trainer.packing.images import grid_positions
+
+
+@dataclass(frozen=True)
+class DecodingMode:
+    """How a model is run to generate. Not every model is right in the fastest mode, so `find_decoding_mode` decides."""
+
+    attention: str
+    """transformers' name for the attention implementation."""
+    caches: bool = True
+    """Whether the model keeps a KV cache. Otherwise it computes the whole sequence again for each token."""
+    pads: bool = True
+    """Whether prompts of different lengths share a batch, padded on the left."""
+
+
+class Decoding(Protocol):
+    def prefill(self) -> torch.Tensor:
+        """Returns the logits of the token after each prompt, as [sequences, vocabulary]."""
+
+    def select(self, sequences: list[int]) -> None:
+        """Keeps only these sequences. An index that repeats copies its sequence."""
+
+    def extend(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Appends one token to each sequence, and returns the logits of the next."""
+
+
+class CachedDecoding:
+    """Decodes with transformers' own cache, which also holds sliding windows and the state of recurrent layers."""
+
+    def __init__(self, model: Any, prompts: Sequence[Document], images: ImageInputs | None) -> None:
+        self._model = model
+        self._device = next(model.parameters()).device
+        lengths = np.array([len(prompt) for prompt in prompts])
+        padding = lengths.max() - lengths
+        # The padding repeats a prompt's last token, because the model's own pad token may be missing or out of range.
+        tokens = [np.pad(p.tokens, (n, 0), constant_values=p.tokens[-1]) for p, n in zip(prompts, padding, strict=True)]
+        positions = np.arange(lengths.max()) - padding[:, None]
+        self._tokens = self._on_device(np.stack(tokens))
+        self._cache: Any = None
+        self._image_inputs: dict[str, Any] = {}
+        # Without padding the model gets no mask, and numbers the tokens itself. RoBERTa, for example, starts at 2.
+        self._mask = self._on_device(positions >= 0).long() if padding.any() else None
+        self._positions = self._on_device(positions.clip(min=0)) if padding.any() else None
+        if images and (own_images := [image for prompt in prompts for image in prompt.images]):
+            self._image_inputs = images.for_batch(self._tokens, own_images)
+            if images.family.uses_mrope:
+                grids = [np.pad(grid_positions(p), ((0, 0), (n, 0))) for p, n in zip(prompts, padding, strict=True)]
+                self._positions = self._on_device(np.concatenate([positions.clip(min=0)[None], np.stack(grids, 1)]))
+
+    def prefill(self) -> torch.Tensor:
+        image_inputs, self._image_inputs = self._image_inputs, {}
+        return self._forward(self._tokens, **image_inputs)
+
+    def select(self, sequences: list[int]) -> None:
+        indices = self._on_device(np.array(sequences))
+        self._cache.reorder_cache(indices)
+        if self._mask is not None:
+            self._mask = self._mask[indices]
+        if self._positions is not None:
+            self._positions = self._positions[..., indices, -1:]
+
+    def extend(self, tokens: torch.Tensor) -> torch.Tensor:
+        if self._mask is not None:
+            self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        if self._positions is not None:
+            self._positions = self._positions[..., -1:] + 1
+        return self._forward(tokens[:, None], cache=self._cache)
+
+    def _forward(self, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:
+        if self._positions is not None:
+            inputs["position_ids"] = self._positions
+        output = _run(self._model, tokens, attention_mask=self._mask, use_cache=True, **inputs)
+        self._cache = output.cache
+        logits: torch.Tensor = output.logits[:, -1]
+        return logits
+
+    def _on_device(self, array: Any) -> torch.Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+
+class UncachedDecoding:
+    """Runs each sequence whole and alone for every token. That is slow, but needs no more of a model than training."""
+
+    def __init__(self, model: Any, prompts: Sequence[Document], images: ImageInputs | None) -> None:
+        self._model = model
+        self._images = images
+        self._sequences = list(prompts)
+
+    def prefill(self) -> torch.Tensor:
+        return torch.cat([self._next_logits(sequence) for sequence in self._sequences])
+
+    def select(self, sequences: list[int]) -> None:
+        self._sequences = [self._sequences[index] for index in sequences]
+
+    def extend(self, tokens: torch.Tensor) -> torch.Tensor:
+        self._sequences = [continued(own, [token]) for own, token in zip(self._sequences, tokens.tolist(), strict=True)]
+        return self.prefill()
+
+    def _next_logits(self, sequence: Document) -> torch.Tensor:
+        tokens = torch.from_numpy(sequence.tokens).to(next(self._model.parameters()).device)
+        inputs = self._images.for_document(tokens, sequence.images) if self._images and sequence.images else {}
+        output = _run(
+            self._model, tokens[None], attention_mask=torch.ones_like(tokens)[None], use_cache=False, **inputs
+        )
+        logits: torch.Tensor = output.logits[:, -1]
+        return logits
+
+
+def continued(prompt: Document, ids: Sequence[int]) -> Document:
+    tokens = np.append(prompt.tokens, np.array(ids, np.int64))
+    return replace(prompt, tokens=tokens, targets=np.full(len(tokens), IGNORED))
+
+
+@contextmanager
+def using_attention(model: Any, implementation: str) -> Iterator[None]:
+    """Switches the model from packed attention, which has no KV cache, to one of transformers' own implementations."""
+    configs = (getattr(module, "config", None) for module in model.modules())
+    before = {id(own): (own, own._attn_implementation) for own in configs if isinstance(own, PreTrainedConfig)}
+    # A dict sets only this config. A plain string would also overwrite its sections, such as a tower's.
+    for config, _ in before.values():
+        config._attn_implementation = {"": implementation}
+    try:
+        yield
+    finally:
+        for config, earlier in before.values():
+            config._attn_implementation = {"": earlier}
+
+
+def _run(model: Any, tokens: torch.Tensor, **inputs: Any) -> Any:
+    if "logits_to_keep" in forward_parameters(model.__class__):
+        inputs["logits_to_keep"] = 1
+    return model(input_ids=tokens, **inputs)

@@ -1,0 +1,150 @@
+"""Has the held-out answers generated and graded, and turns the grades into metrics and predictions."""
+
+import re
+from collections.abc import Collection, Iterator
+from statistics import fmean
+
+import numpy as np
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_api.spec.grading import GRADERS_FIELD
+from finetune_trainer.base.mailbox import RankChannel
+from finetune_trainer.base.mesh import Axis
+from finetune_trainer.base.storage.entries import content_key
+from finetune_trainer.data.examples import IGNORED
+from finetune_trainer.data.tokenizer import Tokenizer
+from finetune_trainer.generation.requests import Answer
+from finetune_trainer.generation.text import AnswerText
+from finetune_trainer.grading.graders import Graders, check_failures
+from finetune_trainer.grading.grades import Completion
+from finetune_trainer.output.answer_summary import AnswerSummary, summarize_answers
+from finetune_trainer.output.attempts import OutputAttempt
+from finetune_trainer.output.foreign_files import publish_predictions
+from finetune_trainer.output.predictions import Prediction
+from finetune_trainer.output.stored_answers import GradedAnswer, StoredAnswers
+from finetune_trainer.training.answering import Answering
+from finetune_trainer.training.scoring_passes import scores_key
+from finetune_trainer.training.trainer import Trainer
+
+_LONGEST_GRADER_NAME = 48
+
+
+class HeldOutScores:
+    """The graded answers of one run. Every rank builds one and makes the same calls, but only rank 0 holds answers."""
+
+    def __init__(
+        self, trainer: Trainer, attempt: OutputAttempt, channel: RankChannel, peers: Axis, tokenizer: Tokenizer | None
+    ) -> None:
+        self._trainer = trainer
+        self._prepared = prepared = trainer.prepared
+        self._attempt = attempt
+        self._channel = channel
+        self._peers = peers
+        self.answering = Answering(trainer, channel, peers)
+        self._text_of = AnswerText(tokenizer, is_chat=bool(prepared.stop_token_ids))
+        code = prepared.code_dir.name if prepared.code_dir else None  # The copy is named by a hash of its files.
+        key = peers.compute_on_rank_zero(
+            lambda: content_key(scores_key(trainer.spec_as_trained, prepared, trainer.engine.precision), code)
+        )
+        self._stored = StoredAnswers(attempt, key)
+        self._answers: dict[int, list[GradedAnswer]] = {}
+
+    def measure(self, step: int) -> dict[str, float]:
+        """Generates and grades the answers of the model as it is now, and returns their metrics."""
+        answers = self.answering.answers(step)
+        self._channel.begin("grading", step)
+        if problem := self._peers.compute_on_rank_zero(lambda: self._grade(answers, step)):
+            raise JobError(Reason.GRADER_FAILED, problem, GRADERS_FIELD)
+        return self._peers.compute_on_rank_zero(lambda: _metrics(self._answers[step]))
+
+    def recall(self, step: int, score: float | None = None) -> dict[str, float] | None:
+        """Returns the metrics of the answers that this or an earlier attempt got at `step`, or None if they are gone.
+
+        Answers whose mean is not `score` are from another attempt than the one that the run continues.
+        """
+
+        def find() -> dict[str, float] | None:
+            answers = self._answers.get(step) or self._stored.read(step)
+            if answers is None or score not in (None, _metrics(answers)["score"]):
+                return None
+            self._answers[step] = answers
+            return _metrics(answers)
+
+        return self._peers.compute_on_rank_zero(find)
+
+    def keep_only(self, steps: Collection[int]) -> None:
+        if self._peers.is_rank_zero:
+            self._answers = {step: answers for step, answers in self._answers.items() if step in steps}
+            self._stored.keep_only(steps)
+
+    def publish(self, step: int) -> AnswerSummary:
+        """Writes predictions.jsonl for the answers at `step`, and returns their summary. Only rank 0 calls this."""
+        rows, examples = self._prepared.held_out_rows, self._prepared.eval
+        assert examples is not None
+        predictions = [
+            Prediction(
+                file=row.file,
+                line=row.line,
+                prompt=row.prompt,
+                expected=row.expected,
+                before=before.text,
+                answer=after.text,
+                score=after.score,
+                score_before=before.score,
+                scores=after.scores,
+                truncated=after.truncated,
+                error=after.error,
+                error_before=before.error,
+            )
+            for row, before, after in zip(rows, self._answers[0], self._answers[step], strict=True)
+        ]
+        publish_predictions(self._attempt, predictions)
+        return summarize_answers(
+            predictions,
+            lambda index: [bytes(image.content) for image in examples.images_of(rows[index].example)],
+            self._trained_answers(),
+        )
+
+    def _grade(self, answers: list[Answer], step: int) -> str | None:
+        """Grades and stores the answers. It returns a failure's message, so that every rank can raise it and save."""
+        prepared, graders = self._prepared, self._trainer.spec_as_trained.graders
+        assert graders is not None
+        rows = zip(prepared.held_out_rows, answers, strict=True)
+        completions = [Completion(row, self._text_of(answer), answer.ids) for row, answer in rows]
+        try:
+            with Graders(graders, prepared.code_dir) as running:
+                grades = running.grade(completions, step=step, total_steps=self._trainer.source.total_steps)
+            check_failures(completions, grades)
+        except JobError as error:
+            return error.message
+        if all(grade.score is None for grade in grades):
+            return "every grader returned None for every held-out row, so there is no score; return a number"
+        self._answers[step] = [
+            GradedAnswer(text=completion.text, truncated=not answer.is_complete, **dict(grade))
+            for completion, answer, grade in zip(completions, answers, grades, strict=True)
+        ]
+        self._stored.write(step, self._answers[step])
+        return None
+
+    def _trained_answers(self) -> Iterator[str]:
+        """Yields the last answer of each training example, from which the summary learns which labels exist."""
+        for (ids, labels), *_ in self._prepared.train:
+            trained = np.flatnonzero(labels != IGNORED)
+            last_span = np.split(trained, np.flatnonzero(np.diff(trained) > 1) + 1)[-1]
+            yield self._text_of(Answer(ids[last_span].tolist(), is_complete=True))
+
+
+def _metrics(answers: list[GradedAnswer]) -> dict[str, float]:
+    metrics = {
+        "score": fmean(answer.score for answer in answers if answer.score is not None),
+        "truncatedAnswers": fmean(answer.truncated for answer in answers),
+        "graderFailures": float(sum(answer.error is not None for answer in answers)),
+    }
+    names = list(answers[0].scores)
+    for number, name in enumerate(names if len(names) > 1 else (), start=1):
+        metric = "grader" + "".join(word[0].upper() + word[1:] for word in re.findall("[A-Za-z0-9]+", name))
+        metric = metric[:_LONGEST_GRADER_NAME]
+        if values := [value for answer in answers if (value := answer.scores[name]) is not None]:
+            metrics[f"{metric}{number}" if metric in metrics else metric] = fmean(values)
+    return metrics
