@@ -92,3 +92,28 @@ def test_graders_are_tried_and_their_code_is_found_beside_the_manifest(check, tm
     (tmp_path / "rewards.py").write_text("def f(completions):\n    return [len(c) for c in completions]")
     assert check(jsonl(pairs(4)), **sections).code == 0
     assert not check.job.output.exists()
+
+
+def test_with_graders_it_counts_the_graded_rows_and_shows_a_prompt_with_its_answer(check):
+    rows = jsonl(row | {"answer": "Gold \x1b[2J"} for row in pairs(8))
+    sections = {
+        "graders": [{"builtin": "exact-match"}],
+        "dataset": {"uri": "pvc://data/rows.jsonl", "evalFraction": 0.25},
+    }
+    printed, report = check(rows, **sections).out, json.loads(check(rows, "-o", "json", **sections).out)
+    first = check.job.prepare(**sections).held_out_rows[0]
+
+    assert "2 held-out rows, with prompts of up to 18 tokens" in printed
+    assert f"{first.prompt}<|im_end|>\n<|im_start|>assistant\n\nThe expected answer:\nGold ?[2J\n" in printed
+    assert (report["gradedRows"], report["gradedSample"]["place"]) == (2, first.place)
+
+
+def test_a_job_of_no_steps_shows_the_rows_that_it_evaluates(check, tmp_path):
+    (tmp_path / "text.jsonl").write_text(jsonl([{"text": "Plain words"}]))
+    dataset = {"mix": [{"uri": "pvc://data/rows.jsonl", "repeat": 2}, {"uri": "pvc://data/text.jsonl"}]}
+    result = check(jsonl(pairs(3)), dataset=dataset, training={"maxSteps": 0})
+
+    assert (result.code, result.out.lower().count("train")) == (0, 1)
+    assert "4 evaluated, and none trained" in result.out
+    assert "\u27e6Answer 2" in result.out
+    assert "P\u27e6lain words" in result.out

@@ -100,6 +100,7 @@ def test_exact_match_is_that_of_greedy_decoding_when_prompts_repeat(llama, runti
     assert evaluation.metrics["exactMatch"] == 3 / 6
     losses = sorted((stock_loss(tiny_model(), [row]).item() for row in rows[1::2]), reverse=True)
     assert [miss.loss for miss in evaluation.worst] == pytest.approx(losses, rel=1e-4)
+    assert all(miss.document.tokens.tolist() == list(rows[miss.document.example][0]) for miss in evaluation.worst)
 
 
 def test_a_rank_whose_shard_has_no_trained_token(llama):

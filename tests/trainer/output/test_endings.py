@@ -95,7 +95,9 @@ def test_the_best_step_is_exported_after_patience_has_run_out_across_a_restart(j
     assert loss_of(job.output / "model") == pytest.approx(losses[best], rel=1e-4) == progress.eval_loss
     assert [int(name.split("-")[1]) for name in job.checkpoints()] == [best, progress.step]
     assert f"The export is from step {best}" in (job.output / "model/README.md").read_text()
-    assert job.record()["worstExamples"]
+    places = {(worst["file"], worst["line"], worst["trainedTokens"]) for worst in job.record()["worstExamples"]}
+    trained = [len(labels) - labels.count(-100) for _, labels in HELD_OUT]
+    assert places == {("held-out.jsonl", 1, trained[0]), ("held-out.jsonl", 2, trained[1])}
     assert is_finished(job)
 
     assert_refused_if_cut_short(job, f"checkpoints/{job.checkpoints()[0]}/*", "best")

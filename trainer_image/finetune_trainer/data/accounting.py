@@ -70,13 +70,14 @@ class IgnoreList:
         """
         return frozenset(map(normal_name, self.words)) - _KEYWORDS
 
-    def refusal(self, omissions: dict[Omission, str]) -> JobError:
+    def refusal(self, omissions: dict[Omission, str], *, only_evaluated: bool) -> JobError:
         """Returns the error for these omissions, each of which maps to the location of the first row that has it."""
         by_row: dict[tuple[str, RowWarning], list[str]] = {}
         for omission, place in omissions.items():
             by_row.setdefault((place, omission.warning), []).extend(filter(None, [omission.subject]))
         problems = [
-            f"{place}: field {listed(subjects)}: {warning.value}" if subjects else f"{place}: {warning.value}"
+            (f"{place}: field {listed(subjects)}: " if subjects else f"{place}: ")
+            + warning.text(only_evaluated=only_evaluated)
             for (place, warning), subjects in by_row.items()
         ]
         return self.refusal_for(

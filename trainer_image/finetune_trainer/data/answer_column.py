@@ -11,6 +11,10 @@ from finetune_trainer.data.shapes.detect import CHAT_EXTRAS, RowShape
 from finetune_trainer.data.shapes.fields import as_text, is_set
 
 NEEDS_AN_ANSWER = "a row that is evaluated needs its expected answer, in a column named answer or in columns.answer"
+ONLY_FOR_EVALUATION = (
+    "add it as the assistant's last turn. The answer column replaces that turn only in evalUri, and in a job of no "
+    "steps that evaluates all rows"
+)
 _DEFAULT_COLUMN = "answer"
 _QUESTION_COLUMNS = ("prompt", "question", "query", "problem", "instruction", "input")
 
@@ -32,7 +36,8 @@ class AnswerUse:
     @classmethod
     def of(cls, spec: FineTuneJobSpec, source: DataSource, *, is_eval_uri: bool) -> Self:
         named = source.columns.answer if source.columns else None
-        is_only_evaluated = spec.holds_out_all_rows or (is_eval_uri and bool(spec.graders))
+        # Without graders, evalUri is read as it always has been, so that stored runs keep their examples.
+        is_only_evaluated = spec.holds_out_all_rows or (is_eval_uri and bool(named or spec.graders))
         if not (named or spec.graders or is_only_evaluated):
             return cls()
         # evalUri shares the dataset's columns, and the training rows beside it are never graded.

@@ -148,7 +148,8 @@ def _build(
     if spec.graders:
         origins = HeldOutOrigins(files, summaries["row"][held_out].astype(np.int64))
         graded = write_graded_rows(sources, origins, encoder, spec, context_length, folder)
-    samples = {printable(warning): sample for warning, sample in store.warnings().items()}
+    row_warnings = store.warnings(only_evaluated=spec.training.only_evaluates)
+    samples = {printable(warning): sample for warning, sample in row_warnings.items()}
     grading_warnings = map(printable, graded.warnings if graded else ())
     warnings = [
         *split.warnings,
@@ -196,8 +197,9 @@ def _add(source: Source, encoder: RowEncoder, store: TokenStore, file_warnings: 
     with closing(map_in_order(encoder.encode, source.batches(file_warnings.append))) as encoded:
         part = store.add(encoded, source.field, [file.name for file in source.files])
     if part.examples.start == part.examples.stop:
-        cause = "; ".join(list(store.warnings())[:2]) if part.rows else "it has no rows"
-        action = "evaluate" if source.scanner.answers.is_only_evaluated else "train on"
+        only_evaluated = source.scanner.answers.is_only_evaluated
+        cause = "; ".join(list(store.warnings(only_evaluated=only_evaluated))[:2]) if part.rows else "it has no rows"
+        action = "evaluate" if only_evaluated else "train on"
         raise JobError(Reason.DATASET_INVALID, f"the dataset has nothing to {action}: {cause}", source.field)
     check_drops(source, part, store, encoder.ignore_list)
     file_warnings += mixing.overlap_warnings(source, part.file_numbers, part.digests)

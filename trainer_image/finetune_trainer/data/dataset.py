@@ -84,12 +84,8 @@ class Dataset:
 
 
 def nothing_to_grade(cause: str, field: str) -> JobError:
-    fix = (
-        "give chats or rows with a prompt and an answer, name their columns in spec.dataset.columns, or remove graders"
-    )
-    return JobError(
-        Reason.DATASET_INVALID, f"none of the held-out rows can be graded: {cause}. To fix it, {fix}", field
-    )
+    fix = "Hold out chats, or rows whose prompt and answer spec.dataset.columns names, or remove spec.graders"
+    return JobError(Reason.DATASET_INVALID, f"none of the held-out rows can be graded: {cause}. {fix}", field)
 
 
 def has_chats(shapes: Collection[str]) -> bool:

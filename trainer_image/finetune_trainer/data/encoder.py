@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from finetune_trainer.data.accounting import Audit, IgnoreList, Omission
-from finetune_trainer.data.answer_column import NEEDS_AN_ANSWER
+from finetune_trainer.data.answer_column import NEEDS_AN_ANSWER, ONLY_FOR_EVALUATION
 from finetune_trainer.data.chat.coverage import texts_of
 from finetune_trainer.data.chat.spans import RenderedChat, render_chat
 from finetune_trainer.data.chat.template import ChatTemplate
@@ -188,7 +188,8 @@ class RowEncoder(ABC):
             if len(result.summaries) == examples_before:
                 result.dropped += 1
         if refused:
-            raise self.ignore_list.refusal(refused)  # Raised after the whole batch, so one error lists every entry.
+            # This is raised after the whole batch, so that one error lists every entry.
+            raise self.ignore_list.refusal(refused, only_evaluated=batch.reading.answers.is_only_evaluated)
         ids = np.frombuffer(result.input_ids, STORED)
         highest = ids.max(initial=0)
         if highest >= self.vocabulary_size:
@@ -262,10 +263,10 @@ class RowEncoder(ABC):
             refuse_bad_answers(parsed.fields, batch.reading.rating_columns)
             refuse_grounding(parsed.fields)
         answers = batch.reading.answers
-        if answers.is_only_evaluated:
-            parsed.given_answer = batch.answer(row)
-        if answers.column and not answers.has_graders and batch.answer(row):
-            parsed.notes.add(RowWarning.ANSWER_COLUMN_UNUSED, answers.column)
+        if answers.column and (answer := batch.answer(row)):
+            parsed.given_answer = answer if answers.is_only_evaluated else None
+            if not answers.has_graders:
+                parsed.notes.add(RowWarning.ANSWER_COLUMN_UNUSED, answers.column)
         self._read_images(parsed, batch)
         return parsed
 
@@ -281,6 +282,8 @@ class RowEncoder(ABC):
         if not kept and not parsed.notes.keys() & _CAUSES_OF_A_DROP:
             if parsed.rendered_chat and batch.reading.answers.is_only_evaluated:
                 raise BadRow(f"the chat has no answer; {NEEDS_AN_ANSWER}, or as the assistant's last turn")
+            if parsed.rendered_chat and batch.answer(row):
+                raise BadRow(f"the chat has no answer to train on; {ONLY_FOR_EVALUATION}")
             parsed.notes.add(RowWarning.NOTHING_TO_TRAIN)
         if refused := self._audit(parsed, batch, is_dropped=not kept):
             return refused

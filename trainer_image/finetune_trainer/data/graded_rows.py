@@ -23,7 +23,7 @@ from finetune_api.spec.training import LONGEST_EXAMPLE
 from finetune_trainer.data.dataset import Source, nothing_to_grade
 from finetune_trainer.data.encoder import RowEncoder
 from finetune_trainer.data.examples import Examples
-from finetune_trainer.data.grader_columns import ColumnTypes, json_value
+from finetune_trainer.data.grader_columns import ColumnTypes, json_value, without_images
 from finetune_trainer.data.held_out_rows import HELD_OUT_ROWS_FILE, HeldOutRow
 from finetune_trainer.data.questions import question_of
 from finetune_trainer.data.readers.rows import BadRow, Row
@@ -172,7 +172,7 @@ class _RowReader:
             prompt_ids=question.prompt_ids,
             prompt=json_value(question.prompt),
             expected=json_value(parsed.given_answer or question.own_answer or None),
-            columns={name: json_value(value) for name, value in fields_as_named(row).items()},
+            columns={name: without_images(json_value(value)) for name, value in fields_as_named(row).items()},
         )
         return graded, list(self._warnings(graded, row, batch))
 

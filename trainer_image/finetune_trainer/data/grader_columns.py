@@ -21,7 +21,7 @@ class ColumnTypes(dict[str, set[type]]):
     def add(self, fields: Mapping[str, Any], *, is_table: bool) -> None:
         for name, value in fields.items():
             types = self.setdefault(name, set())
-            if is_table and value:
+            if is_table and value and isinstance(value, str):
                 types.add(_type_of_cell(value))
 
     def include(self, other: "ColumnTypes") -> None:
@@ -35,8 +35,10 @@ class ColumnTypes(dict[str, set[type]]):
             values = {name: self._typed(name, cell) for name, cell in values.items()}
         return {json_value(name.lstrip("\ufeff")): value for name, value in values.items()}
 
-    def _typed(self, name: str, cell: str | None) -> Any:
+    def _typed(self, name: str, cell: Any) -> Any:
         """Converts a cell of a table. Like pandas, it does so only if the whole column has one type."""
+        if not isinstance(cell, str):
+            return cell
         if not cell:
             return None
         types = self[name]
@@ -53,8 +55,17 @@ def _type_of_cell(cell: str) -> type:
     return bool if cell.lower() in _BOOLEANS else str
 
 
+def without_images(value: Any) -> Any:
+    """Replaces each image that is given in base64 or as a data URL with None."""
+    if isinstance(value, dict):
+        return {name: without_images(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(without_images, value))
+    return None if isinstance(value, str) and is_encoded_image(value) else value
+
+
 def json_value(value: Any) -> Any:
-    """Returns a value in JSON's own types. Binary data and encoded images become None."""
+    """Returns a value in JSON's own types. Binary data becomes None."""
     if isinstance(value, dict):
         return {json_value(str(name)): json_value(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -63,6 +74,6 @@ def json_value(value: Any) -> Any:
         return float(value) if math.isfinite(float(value)) else None
     if value is None or isinstance(value, int):
         return value
-    if isinstance(value, bytes) or is_encoded_image(str(value)):
+    if isinstance(value, bytes):
         return None
     return str(value).encode(errors="replace").decode()  # JSON may spell half of a surrogate pair, but UTF-8 cannot.

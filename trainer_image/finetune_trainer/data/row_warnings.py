@@ -81,6 +81,12 @@ class RowWarning(Enum):
     CHAT_SPLIT = "split into several examples, because the template renders a turn differently once others follow"
     TRAILING_TURNS = "turns after the last answer are left out, since no trained token could depend on them"
 
+    def text(self, *, only_evaluated: bool) -> str:
+        """Returns the warning, reworded if it is about rows that are evaluated and never trained."""
+        return (
+            self.value.replace("trained", "evaluated").replace("train on", "evaluate") if only_evaluated else self.value
+        )
+
 
 LONG_ROWS = "longRows"
 OMISSIONS: dict[RowWarning, str | None] = {
@@ -143,10 +149,10 @@ class RowWarnings(dict[RowWarning, Finding]):
         # Keep one name more than is shown, so that `listed` still adds "and more".
         first.names = set(sorted(first.names)[: _MOST_NAMES + 1])
 
-    def sentences(self) -> dict[str, Example | str]:
+    def sentences(self, *, only_evaluated: bool = False) -> dict[str, Example | str]:
         """Returns each warning's text and sample, the most important first."""
         found = (warning for warning in RowWarning if warning in self)
-        return {self[warning].sentence(warning.value): self[warning].sample for warning in found}
+        return {self[own].sentence(own.text(only_evaluated=only_evaluated)): self[own].sample for own in found}
 
     def total(self, warnings: Iterable[RowWarning]) -> tuple[int, str]:
         """Returns the total row count of these warnings, and a sentence that describes them."""

@@ -193,7 +193,7 @@ class Scanner:
             self.family,
             message_formats,
             unread,
-            is_table,
+            is_table and not any(isinstance(row.value, str) for row in rows),  # A JSON file's first row may be bad.
             self.answers,
             has_answer_column=answer in all_names and answer not in shape.columns,
             answer_class_names=ClassNames({name: own for name, own in class_names.items() if name == answer}),
@@ -209,8 +209,9 @@ class Scanner:
 
     @property
     def _unread(self) -> frozenset[str]:
-        """The ignored columns that are not read. A column that `columns` names is read, whatever `ignore` says."""
-        named = self.source.columns.model_dump(exclude_none=True).values() if self.source.columns else ()
+        """The ignored columns that are not read. A column that `columns` names for the examples is read anyway."""
+        columns = self.source.columns
+        named = columns.model_dump(exclude_none=True, exclude={"answer"}).values() if columns else ()
         return self.ignored - set(map(normal_name, named))
 
     def _with_image_columns(self, shape: RowShape, file: DataFile, names: list[str]) -> RowShape:
@@ -245,12 +246,13 @@ class Scanner:
         unused = [name for name in names if name not in (*shape.columns, *shape.extras, *quiet)]
         unused = [name for name in unused if name not in shape.images and not self._reads_as_answer(name)]
         action = "evaluates" if self.answers.is_only_evaluated else "trains on"
-        if self.source.shape_columns is None:
-            if unused := [name for name in unused if not self.answers.graders_read(name, shape)]:
-                choice = f"{action} {' and '.join(shape.columns)}, and does not use {listed(unused)}"
-                yield f"{choice}; to choose otherwise, set {self._columns_field}"
+        unread = [name for name in unused if not self.answers.graders_read(name, shape)]
+        if self.source.shape_columns is None and unread:
+            choice = f"{action} {' and '.join(shape.columns)}, and does not use {listed(unread)}"
+            yield f"{choice}; to choose otherwise, set {self._columns_field}"
             return
-        # The user has chosen the columns, so warn only about those whose omission would change what an example means.
+        # The user has chosen the columns, or a grader function gets the others. So warn only about those whose omission
+        # would change what an example means.
         if rating := next(filter(None, (rating_in(fields, ratings) for fields in first_rows)), None):
             yield f"every row is trained, whatever its {rating}; if that rates the answer, keep only the good rows"
         parts = [name for name in _PARTS_OF_AN_INSTRUCTION if any(is_set(row.get(name)) for row in first_rows)]

@@ -114,12 +114,13 @@ class TokenStore:
             tokens += self.images.pixel_hashes.digest() + processor
         return data_hash(tokens, self.sequence_lengths, held_out, train)
 
-    def warnings(self) -> dict[str, Example | str]:
+    def warnings(self, *, only_evaluated: bool) -> dict[str, Example | str]:
         """Returns each warning's text and sample, the most important first."""
+        notes = self.notes.sentences(only_evaluated=only_evaluated)
         if self._bad_rows is None:
-            return self.notes.sentences()
+            return notes
         problem, finding = self._bad_rows
-        return {finding.sentence(f"unreadable and skipped: {problem}"): finding.sample} | self.notes.sentences()
+        return {finding.sentence(f"unreadable and skipped: {problem}"): finding.sample} | notes
 
     @property
     def spare_bad_rows(self) -> int:
