@@ -131,7 +131,7 @@ def test_the_report_needs_neither_pillow_nor_numpy_and_keeps_text_as_text(tmp_pa
     command = [sys.executable, "-c", program, "report", tmp_path / "out", "--html", tmp_path / "page.html"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
-    assert {"Right answers 4 of 25 18 of 25", "Invented labels 6 7"} <= {
+    assert {"Right answers 4 of 25 18 of 25", "Answers outside held-out labels 6 7"} <= {
         " ".join(x.split()) for x in printed.split("\n")
     }
     page = (tmp_path / "page.html").read_text()

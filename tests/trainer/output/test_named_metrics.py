@@ -57,6 +57,24 @@ def test_they_survive_a_resume_and_reach_the_file_the_log_a_tracker_and_the_repo
     }
 
 
+def test_pairs_that_all_tie_reach_the_file_but_neither_the_log_nor_a_tracker(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "finetune_trainer")
+    spec, tied = job_spec(monitoring={"trackers": ["tensorboard"]}), {"rewardAccuracy": 0, "rewardMargin": 0}
+    record = run_record(spec, eval_loss_before=0.69, eval_metrics_before=HeldOutMetrics.of(0.69, tied).named, starts=[])
+    attempt = OutputAttempt(UPath(tmp_path), 1)
+    attempt.holder_path.parent.mkdir()
+    attempt.holder_path.touch()
+
+    recorder = RunRecorder(attempt, plan_local(spec, FACTS, LocalMachine(), 1), record, [], began=time.time())
+    recorder.add(step_metrics(1).with_named(tied))
+    recorder.close()
+
+    tracked = " ".join(EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tags()["scalars"])
+    for text in (caplog.text.lower(), tracked.lower()):
+        assert ("margin" in text, "accuracy" in text) == (True, False)
+    assert json.loads(recorder.metrics_so_far())["rewardAccuracy"] == 0
+
+
 def test_a_metric_that_is_undefined_in_a_step_is_absent_there():
     line = step_metrics(1).with_named({"mean": float("nan"), "count": 0}).to_line()
     assert parse_metrics(line)[0].named == {"count": 0}

@@ -95,8 +95,8 @@ class RunRecorder:
             log.info("training %d steps on %s", record.total_steps, start.hardware)
         before = record.held_out_before.by_name()
         if before and not history:
-            for name, value in before.items():
-                log.info("%s before training %s", metric_label(name), format(value, metric_format(name)))
+            for figure in _figures(before, " before training" if record.total_steps else ""):
+                log.info("%s", figure)
             self._trackers.log(0, before)
 
     def add(self, metrics: StepMetrics) -> None:
@@ -162,7 +162,12 @@ def _step_line(metrics: StepMetrics, total_steps: int) -> str:
     if metrics.mfu is not None:
         parts.append(f"MFU {metrics.mfu:.0%}")
     held_out_loss = {} if metrics.eval_loss is None else {"evalLoss": metrics.eval_loss}
-    for name, value in for_display(held_out_loss | metrics.named).items():
-        if value or name not in ANSWER_PROBLEMS:
-            parts.append(f"{metric_label(name)} {value:{metric_format(name)}}")
-    return ", ".join(parts)
+    return ", ".join([*parts, *_figures(held_out_loss | metrics.named)])
+
+
+def _figures(metrics: dict[str, float], when: str = "") -> list[str]:
+    return [
+        f"{metric_label(name)}{when} {value:{metric_format(name)}}"
+        for name, value in for_display(metrics).items()
+        if value or name not in ANSWER_PROBLEMS
+    ]

@@ -194,7 +194,8 @@ def _held_out_figures(run: Run) -> dict[str, tuple[str, str]]:
         if name not in ANSWER_PROBLEMS or any(side.get(name) for side in sides):
             figures[metric_label(name).capitalize()] = (_figure(name, sides[0]), _figure(name, sides[1]))
     if labels := run.record.answers and run.record.answers.labels:
-        figures["Invented labels"] = (f"{labels.invented_before:,}", f"{labels.invented:,}")
+        title = "Invented labels" if labels.includes_trained_labels else "Answers outside held-out labels"
+        figures[title] = (f"{labels.invented_before:,}", f"{labels.invented:,}")
     return figures
 
 
