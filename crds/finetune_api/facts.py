@@ -57,6 +57,8 @@ class SublayerFacts(ApiModel):
     """The feed-forward activation: SwiGLU or GeGLU, gpt-oss's clamped SwiGLU, squared ReLU, or any other."""
     experts: ExpertFacts | None = None
     mamba: MambaFacts | None = None
+    linear_attention_state: int | None = Field(default=None, ge=1)
+    """The number of values that the linear attention layers together hold for each answer that is being generated."""
 
 
 class ModelFacts(ApiModel):

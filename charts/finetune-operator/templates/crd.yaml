@@ -1602,6 +1602,10 @@ spec:
                                 description: The width of the input projection's output.
                                 type: integer
                             type: object
+                          linearAttentionState:
+                            type: integer
+                            description: The number of values that the linear attention layers together hold for each answer
+                              that is being generated.
                         type: object
                       adapterRank:
                         type: integer

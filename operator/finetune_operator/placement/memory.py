@@ -97,6 +97,7 @@ def _sampler_bytes(workload: Workload, ranks: int, tokens: int) -> int:
     in_prefill += workload.pixel_bytes(prompt_tokens) + _tower_bytes(workload)
 
     per_answer = _SAMPLER_BYTES_PER_LOGIT * model.vocabulary_size
+    per_answer += (workload.sublayers.linear_attention_state or 0) * FP32
     if mamba := workload.sublayers.mamba:
         per_answer += (mamba.layers + 1) * mamba.width * _MAMBA_STATE_SIZE * FP32
     return max(in_prefill, tokens * cache) + answers * per_answer

@@ -78,6 +78,7 @@ class ModelBlocks:
             activation=_activation(config, feed_forward_blocks),
             experts=experts,
             mamba=_mamba(mamba_blocks),
+            linear_attention_state=_linear_attention_state(config) or None,
         )
 
 
@@ -113,6 +114,17 @@ def _mamba(blocks: list[Shapes]) -> MambaFacts | None:
     (projection_width, _), *_ = _find(blocks[0], _MAMBA_INPUT)
     (_, width), *_ = _find(blocks[0], _MAMBA_OUTPUT)
     return MambaFacts(layers=len(blocks), width=max(1, width), projection_width=max(1, projection_width))
+
+
+def _linear_attention_state(config: ModelConfig) -> int:
+    """Each value head of a gated delta-rule layer, as in Qwen3-Next, holds a matrix of key size by value size."""
+    sizes = (config.number(f"linear_{name}") or 0 for name in ("num_value_heads", "key_head_dim", "value_head_dim"))
+    layer_types = config.values.get("layer_types")
+    # A config may give only the interval between the full attention layers, so then every layer is counted.
+    layers = (
+        layer_types.count("linear_attention") if isinstance(layer_types, list) else config.number("num_hidden_layers")
+    )
+    return (layers or 0) * math.prod(sizes)
 
 
 def _activation(config: ModelConfig, blocks: list[Shapes]) -> Literal["gated", "clamped", "relu2", "other"]:
