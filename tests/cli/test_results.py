@@ -73,6 +73,27 @@ def test_chat_refuses_what_it_cannot_answer(job, monkeypatch, typed, complaint):
     assert (code, complaint in error) == (2, True)
 
 
+def test_evaluate_grades_new_rows_with_the_adapter_and_keeps_an_earlier_evaluation(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("logging.basicConfig", lambda **_: None)
+    rows = [{"question": "Is it red?", "answer": "yes <tag>"}, {"question": "Is it blue?", "answer": "maybe"}]
+    (tmp_path / "new.jsonl").write_text(jsonl(rows))
+    arguments = "evaluate", job.output, "--data", tmp_path / "new.jsonl", "--to", tmp_path / "judged"
+    ran = subprocess.run(
+        [sys.executable, "-m", "finetune_cli", *arguments, "-o", "json"], capture_output=True, text=True
+    )
+
+    assert ran.returncode == 0, ran.stderr
+    assert json.loads(ran.stdout)["evalScore"] == 0.5
+    predictions = (tmp_path / "judged/predictions.jsonl").read_text()
+    assert [json.loads(line)["answer"] for line in predictions.splitlines()] == list(ANSWERS.values())
+    assert f"{tmp_path}/judged/predictions.jsonl" in finetune(*arguments).out
+
+    (tmp_path / "new.jsonl").write_text(jsonl(rows[:1]))
+    code, _, error = finetune(*arguments)
+    assert (code, "OutputConflict: --to: " in error, "pass --new-output or another --to" in error) == (2, True, True)
+    assert (tmp_path / "judged/predictions.jsonl").read_text() == predictions
+
+
 def test_export_needs_none_of_the_images_variables(job, tmp_path, monkeypatch):
     monkeypatch.delenv("USE_HUB_KERNELS")
     subprocess.run([sys.executable, "-m", "finetune_cli", "export", job.output, "--to", tmp_path], check=True)

@@ -108,7 +108,7 @@ def test_a_job_of_no_steps_claims_no_training_and_no_model():
     said = " ".join(event.message for event in world.events).replace("trainer", "")
     assert "24 held-out examples" in said
     assert "/predictions.jsonl" in said
-    assert not re.search("(?i)train|export|tuned|checkpoint", said)
+    assert not re.search("(?i)train|export|tuned|checkpoint|base", said)
 
 
 def test_a_job_does_not_wait_for_a_parent_that_only_evaluates():

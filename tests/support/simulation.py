@@ -18,6 +18,9 @@ from transformers import AutoModelForCausalLM
 
 from finetune_trainer.attention.function import PACKED_ATTENTION
 from finetune_trainer.base.mesh import Axis, Mesh
+from finetune_trainer.generation.decoding import CachedDecoding, using_attention
+from finetune_trainer.generation.requests import prompt_document
+from finetune_trainer.generation.training_model import generate_with_trained_weights
 from finetune_trainer.kernels.attention.segmentwise import eager
 from finetune_trainer.kernels.attention.varlen import torch_varlen
 from finetune_trainer.kernels.layers.cross_entropy import LogitTransform
@@ -28,7 +31,7 @@ from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.loading import LoadedModel, kept_in_fp32
 from finetune_trainer.model.nf4_targets import nf4_targets
 from finetune_trainer.model.parameters import local_shard, replace_parameters, slots
-from finetune_trainer.model.roles import Trained, tuned_role
+from finetune_trainer.model.roles import Frozen, Trained, tuned_role
 from finetune_trainer.model.transforms.fusing import GPU_FUSIONS
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.packing.documents import next_token_document
@@ -60,6 +63,19 @@ def simulate(config, spec, plan, longest):
         return Measurement(meter.get_tracker_snapshot("peak")[CPU]["Total"], meter.sent)
 
 
+def simulate_sampling(config, spec, plan, answers, prompt_length, new_tokens):
+    """Returns the peak bytes while a padded batch is generated, after a step unless the job only evaluates."""
+    with fake_ranks(plan) as mesh:
+        trainer = FakeTrainer(config, spec, plan, mesh, prompt_length)
+        prompts = [prompt_document(np.ones(prompt_length - row % 2)) for row in range(answers)]
+        with trainer.running(_Meter(mesh.context.group)) as meter:
+            if not spec.training.only_evaluates:
+                trainer.step(micro_batches=1)
+            meter.start_over()
+            trainer.generate(prompts, new_tokens)
+        return meter.get_tracker_snapshot("peak")[CPU]["Total"]
+
+
 class FakeTrainer:
     """Assembles a model as on a GPU, and trains it on full micro-batches in which every token is trained."""
 
@@ -67,9 +83,8 @@ class FakeTrainer:
         self._fusions = fusions
         # Every varlen kernel keeps the same tensors, so torch's stands for flash-attn too.
         kernel = eager if plan.attention == "eager" else torch_varlen
-        settings = BuildSettings(
-            spec.model, tuned_role(spec), spec.runtime, plan, mesh, PACKED_ATTENTION, kernel, LogitTransform()
-        )
+        role = Frozen() if spec.training.only_evaluates and spec.lora is None else tuned_role(spec)
+        settings = BuildSettings(spec.model, role, spec.runtime, plan, mesh, PACKED_ATTENTION, kernel, LogitTransform())
         with gpu_kernels(fusions):
             self._build = assemble(_empty_model(config, settings), settings)
         self._training = spec.training.resolved(lora=spec.lora is not None)
@@ -93,7 +108,8 @@ class FakeTrainer:
         """`observer` is a dispatch mode, which sees every operation from the creation of the weights on."""
         with gpu_kernels(self._fusions), FakeTensorMode(allow_non_fake_inputs=True), observer:
             _make_fake(self._build.hf_model)
-            self._optimizer = build_optimizer(self._build.checkpoint_model, self._training)
+            if not self._training.only_evaluates:
+                self._optimizer = build_optimizer(self._build.checkpoint_model, self._training)
             yield observer
 
     def step(self, micro_batches):
@@ -102,6 +118,21 @@ class FakeTrainer:
 
     def backward(self, micro_batches):
         self._accumulator.backward(micro_batches, torch.amp.GradScaler("cpu", enabled=False))
+
+    def generate(self, prompts, new_tokens):
+        """Runs the sampler's own passes. Its loop needs the tokens' values, so every answer runs to the limit here."""
+        model = self._build.hf_model
+        attention = "sdpa" if model._supports_sdpa else "eager"
+
+        def decode():
+            with using_attention(model, attention):
+                decoding = CachedDecoding(model, prompts, None)
+                logits = decoding.prefill()
+                for _ in range(new_tokens - 1):
+                    logits = decoding.extend(logits.float().log_softmax(dim=1).argmax(dim=1))
+
+        peers = mock.Mock(any=lambda value: [value])
+        generate_with_trained_weights(self._build, attention, peers, decode)
 
     def before_each_micro_batch(self, callback):
         """It is called ahead of FSDP's own hook, which gathers the embedding."""

@@ -15,6 +15,8 @@ _DENSE_TENSORS = {"gated": (3, 2), "clamped": (7, 3), "relu2": (2, 3), "other": 
 _EXPERT_TENSORS = {"gated": (4, 0), "clamped": (7, 3), "relu2": (2, 0), "other": (4, 0)}
 _INFERENCE_TENSORS = {"gated": 3, "clamped": 7, "relu2": 3, "other": 3}
 """How many tensors of the feed-forward's width exist at once when nothing is kept for a backward pass."""
+_UNFUSED_SCAN_TENSORS = 24
+"""The peak of transformers' own Mamba scan, which runs without mamba-ssm, in fp32 tensors of the layer's width."""
 
 
 class ActivationPeaks(NamedTuple):
@@ -74,7 +76,8 @@ def inference_bytes_per_token(workload: Workload, context_parallel: int = 1) -> 
         routed = max(hidden + (tensors + 1) * experts.width, 4 * hidden)
         peaks.append(max(experts.per_token * routed, tensors * experts.shared_width) * size)
     if mamba := facts.mamba:
-        peaks.append(context_parallel * (2 * (mamba.projection_width + mamba.width) * size + 2 * mamba.width * FP32))
+        in_scan = (_UNFUSED_SCAN_TENSORS if workload.on_cpu else 2) * mamba.width * FP32
+        peaks.append(context_parallel * (2 * (mamba.projection_width + mamba.width) * size + in_scan))
     # The embeddings, the block's input, the residual stream and the sublayer's normalized input are held throughout.
     return int((4 * hidden * size + max(peaks)) * _SMALL_TENSORS)
 

@@ -91,8 +91,9 @@ def _sampler_bytes(workload: Workload, ranks: int, tokens: int) -> int:
     cache += 2 * model.attention_heads * model.head_size * size
     # The mask of padding and windows is boolean, and attention converts it to the compute precision.
     per_pair = (2 if model.sliding_window else 1) + size
-    if model.softcap or model.sinks:  # Only eager attention has these, and it holds the scores and their softmax.
-        per_pair += model.attention_heads * (FP32 + 2 * size)
+    # Only eager attention has these. It holds the scores and their softmax, which is in fp32 unless there are sinks.
+    if model.softcap or model.sinks:
+        per_pair += model.attention_heads * (2 * size + (FP32 if model.softcap else size))
     in_prefill = prompt_tokens * (cache + inference_bytes_per_token(workload) + per_pair * generation.longest_prompt)
     in_prefill += workload.pixel_bytes(prompt_tokens) + _tower_bytes(workload)
 

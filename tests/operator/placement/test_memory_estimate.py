@@ -9,10 +9,10 @@ import pytest
 
 from finetune_api.facts import MAX_WARNING_LENGTH, MAX_WARNINGS, DataFacts, Facts, ImageFacts
 from finetune_api.outcome import Outcome
-from finetune_api.plan import Plan
+from finetune_api.plan import Plan, Sampling
 from finetune_operator.placement import plan_job
-from finetune_operator.placement.memory import estimate
-from finetune_operator.placement.workload import TrainingLayout, Workload
+from finetune_operator.placement.memory import estimate, sampling_estimate
+from finetune_operator.placement.workload import Generation, TrainingLayout, Workload
 from support.placement import fleet_of, gpu_nodes, job_spec
 
 pytestmark = pytest.mark.slow
@@ -70,6 +70,34 @@ def test_the_estimate_is_at_most_5_percent_under_and_10_over_the_tracked_peak(mo
     peak = simulate(config, spec, plan, job["longest"]).peak_bytes
 
     assert 0.95 <= estimate(workload, layout, ranks).total / peak <= 1.10
+
+
+# Each case ends with whether the sampler keeps the weights gathered, and its answers, prompt length and new tokens.
+SAMPLER_CASES = {
+    "Llama, LoRA": ("Llama-3.1-8B", {"lora": {}}, 1, True, (64, 1024, 3)),
+    "Llama, gathered once": ("Llama-3.1-8B", {}, 8, True, (64, 1024, 3)),
+    "Llama, frozen and in lockstep": ("Llama-3.1-70B", {"training": {"maxSteps": 0}}, 4, False, (16, 1024, 3)),
+    "gpt-oss, eager": ("gpt-oss-20b", {"lora": {}}, 1, True, (8, 2048, 3)),
+}
+
+
+@pytest.mark.parametrize(("model", "sections", "ranks", "gathered", "batch"), SAMPLER_CASES.values(), ids=SAMPLER_CASES)
+def test_the_samplers_estimate_is_at_most_5_percent_under_and_20_over(model, sections, ranks, gathered, batch):
+    from support.published_models import facts_of, shortened
+    from support.simulation import simulate_sampling
+
+    config, spec, layout = shortened(model, 2), job_spec(**sections), TrainingLayout(ranks, 1, 1024, False, ranks == 1)
+    answers, *lengths = batch
+    generation = Generation(answers * ranks, *lengths)
+    sampling = Sampling(batch_tokens=answers * generation.longest, keep_gathered=gathered)
+    hardware = {"vendor": "nvidia", "nodes": 1, "processes_per_node": ranks, "attention": "sdpa", "precision": "bf16"}
+    workload = Workload(facts_of(config), spec.lora and spec.lora.rank, 2, 1024, generation=generation)
+    workload = replace(workload, only_evaluates=spec.training.only_evaluates)
+
+    peak = simulate_sampling(config, spec, Plan(sampling=sampling, **hardware, **layout._asdict()), *batch)
+
+    expected = sampling_estimate(workload, layout, ranks, sampling.batch_tokens, keep_gathered=gathered)
+    assert 0.95 <= expected.total / peak <= 1.20
 
 
 def test_a_vision_tower_gets_no_room_in_a_plan():

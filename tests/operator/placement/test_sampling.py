@@ -1,5 +1,6 @@
 """The memory and the time of generating answers, and plans for jobs that only evaluate."""
 
+import json
 from itertools import pairwise
 
 import pytest
@@ -48,6 +49,23 @@ def test_a_batch_is_no_larger_than_a_ranks_part_of_the_prompts():
     planned = plan_job(graded(resources={"gpus": 4}), with_prompts(LLAMA_1B, rows=10), H100S)
 
     assert planned.sampling.batch_tokens == 3 * (512 + 256)
+
+
+def test_the_state_of_linear_attention_counts_for_each_answer(tmp_path):
+    from upath import UPath
+
+    from finetune_trainer.data.sources.model_blocks import ModelBlocks
+    from finetune_trainer.data.sources.model_config import ModelConfig
+
+    def planned(layer_type):
+        sizes = {"linear_num_value_heads": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+        (tmp_path / "config.json").write_text(json.dumps(sizes | {"layer_types": [layer_type] * 16}))
+        blocks = ModelBlocks({f"model.layers.{n}.mlp.up.weight": [8192, 2048] for n in range(16)}, multimodal=False)
+        sublayers = blocks.sublayers(ModelConfig(UPath(tmp_path)), 2048, 32, 8, 64)
+        facts = with_prompts(LLAMA_1B.model_copy(update={"sublayers": sublayers}), prompt=64)
+        return plan_job(graded(training=NO_STEPS), facts, H100S).estimated_memory_bytes
+
+    assert planned("linear_attention") - planned("full_attention") == 256 * 16 * 32 * 128 * 128 * 4
 
 
 def test_a_job_is_planned_before_its_data_is_read():
