@@ -180,7 +180,10 @@ def test_a_models_own_code_needs_consent(result, evaluated):
     assert evaluated("run", "questions.jsonl", "--trust-remote-code").model.trust_remote_code
 
 
-def test_an_evaluation_has_no_model(folder):
+def test_an_evaluation_and_an_unused_output_have_no_model(folder):
+    (folder / "unused/.work").mkdir(parents=True)
+    assert "ModelNotFound: OUTPUT: " in refusal("unused", "tickets.csv")
+
     write_run(folder / "old", run_record(job_spec(training={"maxSteps": 0}), total_steps=0, export={}), [])
 
     assert f"OUTPUT: {folder}/old holds only an evaluation" in refusal("old", "questions.jsonl")

@@ -18,7 +18,7 @@ OPENINGS = ("", "Hi, ", "Hello, ", "Please, ", "Tell me, ", "Sorry, ", "So, ", "
 ENDINGS = ("?", " today?", " now?", " then?", "??")
 REWARDS = f"""
 def is_a_label(completions, **columns):
-    return [float(messages[-1]["content"] in {list(REQUESTS)}) for messages in completions]
+    return [float(completion in {list(REQUESTS)}) for completion in completions]
 """
 
 

@@ -14,6 +14,8 @@ from finetune_client.cluster import ClusterClient
 from finetune_client.job import Job
 from finetune_operator.inputs.records import KUEUE_PREFIX
 from finetune_trainer.base.storage.locations import resolve_mounted
+from finetune_trainer.data.sources.model_files import require_config
+from finetune_trainer.data.sources.model_folder import stored_model
 from finetune_trainer.output.origins import Origin, StoredAdapter, StoredCheckpoint, WholeModel, find_origin
 from finetune_trainer.output.record import RunRecord, read_record
 
@@ -55,6 +57,9 @@ def subject_at(uri: str, claims: Mapping[str, str]) -> Subject:
     origin = find_origin(ModelSpec(uri=uri), claims)
     record = _record_of(origin, claims)
     if record is None:
+        if isinstance(origin, WholeModel) and not uri.startswith("hf://"):
+            # An output whose job never began has no run.json, and its rows must not be blamed for that.
+            require_config(stored_model(origin.spec, claims).files)
         return Subject(uri, is_adapter=isinstance(origin, StoredAdapter))
     run = _spec_of(record)
     is_adapter = run.lora is not None and not isinstance(origin, WholeModel)
