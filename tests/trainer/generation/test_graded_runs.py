@@ -8,7 +8,7 @@ import torch
 import yaml
 from peft import PeftModel
 from transformers import AutoTokenizer, GenerationConfig
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import Cache
 
 from finetune_api.errors import JobError
 from finetune_api.plan import Sampling
@@ -221,15 +221,15 @@ def test_a_grader_that_fails_late_costs_no_step(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_cache_that_is_wrong_only_at_full_size_fails_the_job(tmp_path, monkeypatch, precision):
-    job, update = graded_job(tmp_path, training={"maxSteps": 1}, runtime={"precision": precision}), DynamicLayer.update
+    job, update = graded_job(tmp_path, training={"maxSteps": 1}, runtime={"precision": precision}), Cache.update
     job.train()  # Without the fault it passes.
     shutil.rmtree(job.output)
 
-    def forgetful(layer, keys, values, *args, **kwargs):
-        keys, values = update(layer, keys, values, *args, **kwargs)
+    def forgetful(cache, keys, values, *args, **kwargs):
+        keys, values = update(cache, keys, values, *args, **kwargs)
         return keys, values.roll(1, dims=0) if keys.size(2) > 20 else values
 
-    monkeypatch.setattr(DynamicLayer, "update", forgetful)
+    monkeypatch.setattr(Cache, "update", forgetful)
     with pytest.raises(JobError, match="other log-probabilities than training") as raised:
         job.train()
 

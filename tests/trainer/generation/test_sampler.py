@@ -49,7 +49,7 @@ def ids_of(results):
 )
 def test_greedy_answers_equal_stocks_for_each_prompt_alone(family, mode):
     """Phi-3's LongRoPE switches at 32 tokens, so its prompts are short, long, and growing past that length."""
-    model = tiny_model(family).eval()
+    model = tiny_model(family, tie_word_embeddings=False).eval()  # A tied random model only repeats its last token.
     options = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": list(STOPS)}
     expected = [model.generate(torch.tensor([ids]), **options)[0, len(ids) :].tolist() for ids in PROMPTS]
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-MAX_ANSWERS = 256
-"""The most answers in a batch, which bounds the memory of their logits. The planner assumes the same number."""
+from finetune_api.plan import MAX_ANSWERS_PER_BATCH
+
 _EXPECTED_STEPS = 32
 
 
@@ -17,7 +17,7 @@ class BatchLimits:
     """The fixed cost of one decoding step, as the number of prompt tokens that take as long."""
 
     def max_answers(self, prompt_length: int, new_tokens: int) -> int:
-        return max(1, min(MAX_ANSWERS, self.tokens // (prompt_length + new_tokens)))
+        return max(1, min(MAX_ANSWERS_PER_BATCH, self.tokens // (prompt_length + new_tokens)))
 
 
 def form_batches(

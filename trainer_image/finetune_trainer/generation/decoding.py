@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from finetune_trainer.data.examples import IGNORED
+from finetune_trainer.generation.cache import append_in_place
 from finetune_trainer.model.forward import forward_parameters
 from finetune_trainer.model.images import ImageInputs
 from finetune_trainer.packing.documents import Document
@@ -42,8 +43,9 @@ class Decoding(Protocol):
 class CachedDecoding:
     """Decodes with transformers' own cache, which also holds sliding windows and the state of recurrent layers."""
 
-    def __init__(self, model: Any, prompts: Sequence[Document], images: ImageInputs | None) -> None:
+    def __init__(self, model: Any, prompts: Sequence[Document], images: ImageInputs | None, new_tokens: int) -> None:
         self._model = model
+        self._new_tokens = new_tokens
         self._device = next(model.parameters()).device
         lengths = np.array([len(prompt) for prompt in prompts])
         padding = lengths.max() - lengths
@@ -64,7 +66,9 @@ class CachedDecoding:
 
     def prefill(self) -> torch.Tensor:
         image_inputs, self._image_inputs = self._image_inputs, {}
-        return self._forward(self._tokens, **image_inputs)
+        logits = self._forward(self._tokens, **image_inputs)
+        append_in_place(self._cache, self._new_tokens)
+        return logits
 
     def select(self, sequences: list[int]) -> None:
         indices = self._on_device(np.array(sequences))

@@ -40,8 +40,8 @@ class _Sequence(NamedTuple):
     max_tokens: int
 
     @property
-    def is_finished(self) -> bool:
-        return self.answer.is_complete or len(self.answer.ids) >= self.max_tokens
+    def tokens_left(self) -> int:
+        return 0 if self.answer.is_complete else self.max_tokens - len(self.answer.ids)
 
 
 class _Group(NamedTuple):
@@ -77,7 +77,7 @@ class Sampler:
     def _batches(self, groups: list[_Group]) -> Iterator[list[_Group]]:
         is_cpu = next(self.model.parameters()).device.type == "cpu"
         limits = BatchLimits(self.batch_tokens, self.mode.pads, _CPU_STEP_COST if is_cpu else _GPU_STEP_COST)
-        new_tokens = max((own.max_tokens - len(own.answer.ids) for g in groups for own in g.sequences), default=0)
+        new_tokens = max((own.tokens_left for group in groups for own in group.sequences), default=0)
         parts = []
         for prompt, sequences in groups:  # A group that does not fit in one batch is divided among several.
             size = limits.max_answers(len(prompt), new_tokens)
@@ -87,9 +87,10 @@ class Sampler:
             yield [parts[index] for index in indices]
 
     def _decode(self, groups: list[_Group], temperature: float, on_tokens: OnTokens) -> None:
-        kind = CachedDecoding if self.mode.caches else UncachedDecoding
-        decoding: Decoding = kind(self.model, [group.prompt for group in groups], self.images)
-        sequences = [sequence for group in groups for sequence in group.sequences]
+        prompts, sequences = [group.prompt for group in groups], [own for group in groups for own in group.sequences]
+        decoding: Decoding = UncachedDecoding(self.model, prompts, self.images)
+        if self.mode.caches:
+            decoding = CachedDecoding(self.model, prompts, self.images, max(own.tokens_left for own in sequences))
         # These are the sequences' rows in `decoding`, in which the answers to a prompt share one at first.
         rows = [row for row, group in enumerate(groups) for _ in group.sequences]
         logits, batch_size = decoding.prefill()[rows], len(groups)
@@ -102,7 +103,7 @@ class Sampler:
                 answer.is_complete = token in self.stop_ids
             report_alive()
             on_tokens(drawn)
-            going = [index for index, sequence in enumerate(sequences) if not sequence.is_finished]
+            going = [index for index, sequence in enumerate(sequences) if sequence.tokens_left]
             if not going:
                 return
             if (kept := [rows[index] for index in going]) != list(range(batch_size)):
@@ -131,21 +132,20 @@ def _phases(groups: list[_Group], threshold: int | None) -> Iterator[list[_Group
         _Group(prompt, [own._replace(max_tokens=min(own.max_tokens, threshold + 1 - len(prompt))) for own in sequences])
         for prompt, sequences in short
     ]
-    unfinished = [(prompt, own) for prompt, sequences in short for own in sequences if not own.is_finished]
+    unfinished = [(prompt, own) for prompt, sequences in short for own in sequences if own.tokens_left]
     grown = [_Group(continued(prompt, own.answer.ids), [own]) for prompt, own in unfinished]
     yield grown + [group for group in groups if len(group.prompt) > threshold]
 
 
 def _draw(logits: torch.Tensor, temperature: float, sequences: list[_Sequence]) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns one token for each row of logits, and its log-probability."""
+    probabilities = (logits if temperature in (GREEDY, 1) else logits.float() / temperature).softmax(1, torch.float32)
     if temperature == GREEDY:
-        logprobs = logits.float().log_softmax(dim=1)
-        tokens = logits.argmax(dim=1, keepdim=True)
+        tokens = logits.max(dim=1, keepdim=True).indices
     else:
-        logprobs = (logits.float() / temperature).log_softmax(dim=1)
         # Inverting the distribution function takes one number from each answer's own stream, whatever its batch and
         # device. The sums are in fp64, because in fp32 a rare token would add nothing to them and never be drawn.
-        sums = logprobs.exp().cumsum(dim=1, dtype=torch.float64)
+        sums = probabilities.double().cumsum_(dim=1)
         uniform = sums.new_tensor([[own.random.random_sample()] for own in sequences if own.random])
         tokens = torch.searchsorted(sums, uniform * sums[:, -1:], right=True).clamp(max=sums.size(1) - 1)
-    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+    return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()
