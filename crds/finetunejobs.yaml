@@ -628,7 +628,7 @@ spec:
                   type: object
                   x-kubernetes-validations:
                   - message: set either builtin or function
-                    rule: has(self.builtin) != has(self.function)
+                    rule: has(self.builtin) != has(self.__function__)
                   - message: builtin regex needs a pattern, and no other grader takes one
                     rule: has(self.pattern) == (has(self.builtin) && self.builtin == 'regex')
                 maxItems: 16

@@ -6,6 +6,7 @@ import uuid
 import pytest
 
 from finetune_api.crd.definition import definition
+from finetune_api.spec.grading import MAX_GRADERS
 from finetune_api.spec.job import FineTuneJobSpec
 from support.cluster import Cluster
 
@@ -20,6 +21,9 @@ FIXED = {
     "output": {"uri": "pvc://out/other"},
     "lora": {"rank": 8},
     "training": {"learningRate": 1e-3},
+    "graders": [{"builtin": "json"}],
+    "code": {"uri": "configmap://graders/other.py"},
+    "generation": {"maxNewTokens": 8},
 }
 FIXED_WHILE_ACTIVE = {
     "resources": {"gpus": 2},
@@ -27,6 +31,7 @@ FIXED_WHILE_ACTIVE = {
     "pod": {"env": [{"name": "A", "value": "b"}]},
 }
 FREE = {"suspend": True, "maxRestarts": 9, "checkpoint": {"keep": 5}, "ttlSecondsAfterFinished": 1}
+GRADED = {"training": {"maxSteps": 0}, "graders": [{"builtin": "exact-match"}]}
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +100,19 @@ def test_the_server_fills_in_the_same_defaults_as_the_models(api):
         ({"pod": {"securityContext": {"privileged": True}}}, "unknown field"),
         ({"pod": {"volumes": [{"name": "v"}]}}, "exactly one"),
         ({"pod": {"resources": {"limits": {"memory": "8 GB"}}}}, "should match"),
+        ({"training": {"maxSteps": -1}}, "greater than or equal to 0"),
+        ({"dataset": {"uri": "a", "columns": {}}}, "name either"),
+        ({"output": {"uri": "a", "select": "best"}}, "need held-out rows"),
+        (GRADED | {"training": {"maxSteps": 1}}, "graders score the answers to held-out rows"),
+        (GRADED | {"training": {}, "dataset": {"uri": "a", "evalFraction": 0}}, "graders score the answers"),
+        (GRADED | {"training": {"maxSteps": 0, "objective": "masked-lm"}}, "generates no answers"),
+        (GRADED | {"graders": [{"weight": 1}]}, "either builtin or function"),
+        (GRADED | {"graders": [{"builtin": "json", "function": "a:b"}]}, "either builtin or function"),
+        (GRADED | {"graders": [{"builtin": "regex"}]}, "needs a pattern"),
+        (GRADED | {"graders": [{"function": "a:b", "pattern": "c"}]}, "needs a pattern"),
+        (GRADED | {"graders": [{"function": "rewards.py"}]}, "should match"),
+        (GRADED | {"code": {"uri": "gs://a/b"}}, "configmap://"),
+        ({"generation": {}}, "no effect without graders"),
     ],
 )
 def test_a_contradictory_or_out_of_range_spec_is_refused(api, change, words):
@@ -120,3 +138,29 @@ def test_lora_cannot_be_removed_and_applying_the_same_values_again_is_no_edit(ap
 
     assert refusal(api, name, same | FREE) == ""
     assert "lora cannot change" in refusal(api, name, {"lora": None})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        GRADED | {"output": {"uri": "a", "select": "best"}},
+        GRADED | {"training": {}, "dataset": {"uri": "a", "evalUri": "b", "columns": {"answer": "solution"}}},
+        GRADED | {"training": {}, "dataset": {"uri": "a", "evalFraction": 0.1}, "generation": {}},
+    ],
+)
+def test_held_out_rows_of_any_kind_allow_graders_and_get_the_models_defaults(api, change):
+    stored = json.loads(create(api, URIS | change, "--dry-run=server").stdout)["spec"]
+
+    assert stored == FineTuneJobSpec.model_validate(URIS | change).to_wire()
+
+
+def test_the_most_graders_are_stored_with_their_weights_and_cannot_change(api):
+    graders = [{"builtin": "json"}, {"function": "rewards:short", "weight": 0.5}, {"builtin": "math", "weight": -2}]
+    graders += [{"builtin": "regex", "pattern": "a" * 1024, "weight": 1}] * (MAX_GRADERS - len(graders))
+    name = job_in(api, "Running", **GRADED | {"graders": graders})
+    assert [grader["weight"] for grader in api.get(RESOURCE, name)["spec"]["graders"][:4]] == [1, 0.5, -2, 1]
+
+    as_floats = [grader | {"weight": float(grader.get("weight", 1))} for grader in graders]
+    assert refusal(api, name, {"graders": as_floats} | FREE) == ""
+    for changed in (None, graders[1:], graders[::-1], [graders[0] | {"weight": 0.5}, *graders[1:]]):
+        assert "graders cannot change" in refusal(api, name, {"graders": changed})

@@ -1,5 +1,7 @@
 """What is generated from the models is up to date and complete."""
 
+import json
+import re
 from pathlib import Path
 
 import pytest
@@ -46,3 +48,13 @@ def test_helm_finds_only_the_pod_settings_to_expand_in_the_crd():
     lines = generated_files()["charts/finetune-operator/templates/crd.yaml"].splitlines()
 
     assert [line.split(":")[0].strip() for line in lines if "{{" in line] == ["finetune.dev/pod-settings"]
+
+
+def test_no_rule_names_a_field_by_a_reserved_word_of_cel():
+    """Kubernetes 1.31 refuses such a CRD, though the later version on which the tests run accepts it."""
+    reserved = "as break const continue else for function if import in let loop namespace package return var void while"
+    rules = re.findall(r'"rule": "(.*?)"[,}]', json.dumps(object_schema()))
+    fields = {word for rule in rules for word in re.findall(r"\.(\w+)", rule)}
+
+    assert "builtin" in fields
+    assert not fields & set(reserved.split())

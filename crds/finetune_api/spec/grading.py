@@ -37,7 +37,8 @@ class Grader(ApiModel):
 
     model_config = ConfigDict(
         json_schema_extra=cel_rules(
-            ("has(self.builtin) != has(self.function)", _ONE_KIND),
+            # `function` is a reserved word in CEL, and Kubernetes 1.31 refuses a CRD that does not escape it.
+            ("has(self.builtin) != has(self.__function__)", _ONE_KIND),
             ("has(self.pattern) == (has(self.builtin) && self.builtin == 'regex')", _PATTERN_WITH_REGEX),
         )
     )
