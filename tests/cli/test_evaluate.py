@@ -113,6 +113,14 @@ def test_a_model_without_a_run_gets_exact_match(result, evaluated, folder):
         assert ([grader.name for grader in spec.graders], spec.lora is not None) == (["exact-match"], is_adapter)
 
 
+def test_a_runs_settings_are_never_lost_in_silence(result, evaluated):
+    (result(dataset={"system": "Add."}) / "run.json").write_text("{")
+
+    assert "run.json that this version cannot read" in refusal("run", "questions.jsonl")
+    assert evaluated("run/model", "questions.jsonl").dataset.system is None
+    assert "No run.json comes" in finetune("evaluate", "run/model", "--data", "questions.jsonl", "--to", "new").err
+
+
 def test_rows_without_the_runs_columns_are_detected_or_refused(result, evaluated):
     result(dataset={"columns": TICKETS})
 

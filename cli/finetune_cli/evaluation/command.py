@@ -205,6 +205,8 @@ def _fitted_to_rows(
 def _describe(evaluation: "Evaluation", manifest: "Manifest", *, is_as_trained: bool) -> None:
     """Says what the command has chosen that neither the run nor the user did."""
     spec, run = manifest.spec, evaluation.subject.run
+    if run is None:
+        print_note("No run.json comes with this model, so no run's columns, system prompt or graders are applied.")
     if evaluation.split:
         print_note(f"Evaluating the {evaluation.split} split. To choose another, pass --set dataset.split=NAME.")
     if run and not is_as_trained:
@@ -230,6 +232,7 @@ def _errors_for_this_command() -> Iterator[None]:
         yield
     except JobError as error:
         message = error.message.replace(NEW_OUTPUT_ADVICE, "pass --new-output or another --to")
+        message = message.replace("remove spec.graders", "pass --set graders=null to measure only the loss")
         field = _ARGUMENTS.get(error.field or "", error.field)
         if "--set" not in message and ("spec." in message or (field or "").startswith("spec.")):
             message = f"{message.rstrip('.')}. This command takes a field of spec as --set PATH=VALUE"

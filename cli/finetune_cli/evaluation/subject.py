@@ -57,6 +57,10 @@ def subject_at(uri: str, claims: Mapping[str, str]) -> Subject:
     origin = find_origin(ModelSpec(uri=uri), claims)
     record = _record_of(origin, claims)
     if record is None:
+        if origin.spec.uri.rstrip("/") != uri.rstrip("/"):
+            problem = f"{uri} has a run.json that this version cannot read, so the run's settings are unknown"
+            fix = f"restore that file, upgrade finetune-operator, or name {origin.spec.uri} to evaluate without them"
+            raise JobError(Reason.MODEL_UNSUPPORTED, f"{problem}; {fix}", "spec.model.uri")
         if isinstance(origin, WholeModel) and not uri.startswith("hf://"):
             # An output whose job never began has no run.json, and its rows must not be blamed for that.
             require_config(stored_model(origin.spec, claims).files)

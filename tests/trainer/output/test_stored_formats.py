@@ -20,9 +20,11 @@ from finetune_api.assignment import Assignment
 from finetune_api.manifest import load_manifest
 from finetune_trainer.launch.stages import prepare_stage
 from finetune_trainer.preparation.verification import examples_are_intact
+from support.architectures import load_stock
 from support.commands import finetune
 from support.exports import tensors_in
 from support.runs import TinyJob
+from support.stock import stock_loss
 
 LATER_METRICS = {"evalTokenAccuracy", "evalExactMatch"}
 
@@ -55,6 +57,26 @@ def test_a_wrapper_of_format_1_resumes_on_its_own_curve_and_is_exported_in_the_b
         assert all(".language_model." in tensor for tensor in job.weights())
     else:
         assert job.weights().keys() == tensors_in(Path(manifest.spec.model.uri)).keys()
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_format_1_is_evaluated_and_no_copy_of_its_model_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(logging, "basicConfig", lambda **_: None)
+    folder = shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "stored")
+    record = folder / "full-output/run.json"
+    record.write_text(record.read_text().replace("/tmp/job", str(folder)))
+    (checkpoint,) = folder.glob("full-output/checkpoints/*")
+    assert finetune("export", checkpoint, "--to", tmp_path / "model").code == 0
+    rows = map(json.loads, (folder / "rows.jsonl").read_text().splitlines())
+    loss = stock_loss(load_stock(tmp_path / "model"), [(row["input_ids"], row["labels"]) for row in rows]).item()
+    command = "evaluate", checkpoint, "--data", folder / "rows.jsonl", "--to", tmp_path / "judged", "-o", "json"
+
+    assert "--set graders=null" in finetune(*command).err  # The model has no tokenizer.
+    for _ in ("evaluates", "finds the finished evaluation"):
+        code, printed, error = finetune(*command, "--set", "graders=null")
+        assert code == 0, error
+        assert json.loads(printed)["evalLoss"] == pytest.approx(loss, rel=1e-5)
+        assert not list((tmp_path / "judged").rglob("*.safetensors"))
 
 
 @pytest.mark.parametrize("damaged", [None, "labels.bin", "input_ids.bin", "train.npy"])

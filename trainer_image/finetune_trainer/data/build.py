@@ -274,7 +274,7 @@ def _encoder(
     if tokenizer is None and (set(dataset.shapes) - {"pre-tokenized"} or spec.model.special_tokens):
         raise unsupported("it has no tokenizer; save one into its folder, or give rows of token ids")
     if tokenizer is None and spec.graders:
-        raise unsupported("it has no tokenizer to decode answers for the graders; save one into its folder")
+        raise unsupported("it has no tokenizer to decode answers; save one into its folder, or remove spec.graders")
     if tokenizer and has_chats(dataset.shapes) and not tokenizer.stock.chat_template:
         tokenizer.use_default_template()
         file_warnings.append("the model has no chat template, so a plain one is used and exported with it")

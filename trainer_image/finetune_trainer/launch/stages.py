@@ -28,7 +28,9 @@ from finetune_trainer.launch.storage_probe import probe_large_copies, probe_stor
 from finetune_trainer.launch.watchdog import Watchdog
 from finetune_trainer.output.attempts import OutputAttempt, superseded
 from finetune_trainer.output.checkpoints.catalog import remove_unfinished
+from finetune_trainer.output.files import remove_folder
 from finetune_trainer.output.identity import check_output_and_read_record, check_same_inputs, is_finished
+from finetune_trainer.output.own_copies import CACHE_FOLDER
 from finetune_trainer.output.ownership import acquire_output, heartbeating, wait_for_output
 from finetune_trainer.output.record import RunRecord
 from finetune_trainer.preparation.prepare import prepare, prepare_again_if_needed
@@ -53,8 +55,11 @@ def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
         )
     record = check_output_and_read_record(output, assignment.spec)
     if record and is_finished(output, record, assignment.spec):
-        prepare(assignment, record)
-        check_same_inputs(output, record, assignment.spec, read_preparation(assignment))
+        try:
+            prepare(assignment, record)
+            check_same_inputs(output, record, assignment.spec, read_preparation(assignment))
+        finally:
+            _remove_evaluated_copy(assignment, output)
         return _finished(record)
     check_trackers(assignment.spec.monitoring, in_pod=in_pod)
     wait_for_output(output, assignment)
@@ -110,7 +115,18 @@ def _train(assignment: Assignment, node_rank: int) -> Outcome:
         outcome = run_ranks(assignment, plan, attempt, node_rank, mailbox, watchdog)
         if outcome.failure:
             kept_log.add(outcome.failure)
+        if outcome.result == "exported" and node_rank == 0:
+            _remove_evaluated_copy(assignment, output)
         return _clean_up_after(outcome, attempt, node_rank)
+
+
+def _remove_evaluated_copy(assignment: Assignment, output: UPath) -> None:
+    """Frees the space of a finished evaluation's copy of a checkpoint or an adapter, which may be a whole model."""
+    if assignment.spec.training.only_evaluates:
+        try:
+            remove_folder(output / CACHE_FOLDER)
+        except Exception as error:  # The evaluation is complete, and must not fail for this.
+            log.warning("could not remove %s from the output: %s", CACHE_FOLDER, error)
 
 
 def _clean_up_after(outcome: Outcome, attempt: OutputAttempt, node_rank: int) -> Outcome:

@@ -59,8 +59,12 @@ def prepare_again_if_needed(assignment: Assignment, stored_run: RunRecord | None
 def _prepare(assignment: Assignment, stored_run: RunRecord | None) -> PreparationResult:
     data = stored_run or _checked_dataset(assignment)
     code_hash = store_code(read_code(assignment), assignment)
-    start = fetch_start(assignment, stored_run, is_new_run=stored_run is None)
-    return prepare_from(copy_start_into_output(start, assignment, stored_run), data, assignment, code_hash)
+    if assignment.spec.training.only_evaluates:  # It leaves no result that depends on a copy in base/.
+        start = fetch_start(assignment, stored_run)
+    else:
+        start = fetch_start(assignment, stored_run, is_new_run=stored_run is None)
+        start = copy_start_into_output(start, assignment, stored_run)
+    return prepare_from(start, data, assignment, code_hash)
 
 
 def _checked_dataset(assignment: Assignment) -> Dataset:

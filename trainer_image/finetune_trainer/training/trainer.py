@@ -73,7 +73,8 @@ class Trainer:
             images=self.image_family,
         )
         has_lost_head = _has_lost_its_head(prepared, config)
-        notes = ([_LOST_HEAD] if has_lost_head else []) + _adapter_notes(spec.lora, lora)
+        asked = None if spec.training.only_evaluates else spec.lora  # An evaluation asks for no rank.
+        notes = ([_LOST_HEAD] if has_lost_head else []) + _adapter_notes(asked, lora)
         start = StartingWeights(prepared.model_dir, prepared.vocabulary_size, earlier, has_lost_head, notes)
         self.engine = Engine(setup, start, self.source.total_steps)
 
