@@ -4,19 +4,20 @@ import io
 import re
 import sys
 from collections.abc import Hashable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from finetune_api.manifest_errors import invalid
-from finetune_api.text_encoding import WINDOWS_1252, detect_encoding, find_mojibake
+from finetune_api.text_encoding import OtherCodePage, detect_encoding
 
 MAX_MANIFEST_BYTES = 4 * 2**20
 STANDARD_INPUT = Path("-")
 _NODE_BYTES = 32
 """The size that each YAML node counts for besides its text, so that aliases of empty values add up too."""
+_MISPLACED_NO_BREAK_SPACE = re.compile(r"^[ -]*(?:[a-z][\w./-]*:)?\xa0", re.MULTILINE)
 
 
 class _Loader(yaml.SafeLoader):
@@ -80,6 +81,7 @@ def read_documents(path: Path) -> list[Any]:
         raise invalid(f"{path} is larger than {MAX_MANIFEST_BYTES >> 20} MiB, so it is not a manifest")
     try:
         text = _decode(content)
+        _refuse_no_break_spaces(text)
         if text.lstrip().startswith("{"):
             # JSON may be indented with tabs, which YAML forbids. It has no raw tabs inside its strings.
             text = text.replace("\t", " ")
@@ -102,18 +104,29 @@ def read_value(text: str, field: str) -> Any:
 
 def _decode(content: bytes) -> str:
     """Decodes a manifest. Bytes that cannot be decoded are allowed in a comment, but refused in a key or a value."""
-    encoding = detect_encoding(io.BytesIO(content)) or "utf-8"
     try:
-        text = content.decode(encoding)
+        encoding = detect_encoding(io.BytesIO(content)) or "utf-8"
+    except OtherCodePage:
+        encoding = "ascii"
+    try:
+        return content.decode(encoding)
     except UnicodeDecodeError:
         text = content.decode(encoding, "replace")
-    else:
-        if encoding != WINDOWS_1252:
-            return text
-    if encoding == WINDOWS_1252 and find_mojibake(text):
-        text = content.decode("ascii", "replace")  # None of its other characters can be trusted either.
     for token in yaml.scan(text):
         if isinstance(token, yaml.ScalarToken) and "\ufffd" in token.value:
             problem = "this text is damaged or in an unknown encoding; save the file as UTF-8"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)
     return text
+
+
+def _refuse_no_break_spaces(text: str) -> None:
+    """Text from a web page may have them in its indentation or after a key, where YAML reads them as letters."""
+    suspects = [found.end() - 1 for found in _MISPLACED_NO_BREAK_SPACE.finditer(text)]
+    with suppress(yaml.YAMLError):  # Loading reports any error that such a space does not explain.
+        for token in yaml.scan(text) if suspects else ():
+            if isinstance(token, yaml.ScalarToken) and not token.plain:  # It is in quotes, or a block of text.
+                suspects = [index for index in suspects if not token.start_mark.index <= index < token.end_mark.index]
+    if suspects:
+        problem = "a no-break space (U+00A0) stands where YAML needs an ordinary space; replace it"
+        mark = yaml.Mark("", suspects[0], text.count("\n", 0, suspects[0]), 0, None, 0)
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)

@@ -67,6 +67,12 @@ def test_other_ways_to_save_it_give_the_same_spec(load, content):
     assert load(content).spec == load(MANIFEST).spec
 
 
+def test_no_break_spaces_in_a_value_are_kept(load):
+    dataset = "dataset:\n    uri: a:\xa0b\n    system: |\n      note:\xa0be brief\n      \xa0and kind\n  #"
+
+    assert load(MANIFEST.replace("dataset:", dataset)).spec.dataset.system == "note:\xa0be brief\n\xa0and kind\n"
+
+
 def test_an_unknown_code_page_passes_in_a_comment_and_is_refused_in_a_value(load):
     assert load(MANIFEST.replace("café", "Спасибо").encode("cp1251")).spec == load(MANIFEST).spec
     with pytest.raises(JobError, match=r"line \d+: .* save the file as UTF-8"):
@@ -89,6 +95,9 @@ def test_an_unknown_code_page_passes_in_a_comment_and_is_refused_in_a_value(load
         ("resources: {gpus: many}", "spec.resources.gpus: must be"),
         ("output: {uri: twice}", "line 8: output is given twice"),
         ("training:\n\tepochs: 1", "indent with spaces"),
+        ("training:\n    epochs:\xa01", "line 9: a no-break space"),
+        ("training:\n\xa0\xa0\xa0\xa0epochs: 1", "line 9: a no-break space"),
+        ("lora:\xa0{}\n  training: {}", "line 8: a no-break space"),
     ],
 )
 def test_a_mistake_names_its_field_and_the_fix(load, line, message):

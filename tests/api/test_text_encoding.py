@@ -67,25 +67,35 @@ def test_the_only_accent_may_come_after_100_megabytes(saved, encoding):
 
 
 @pytest.mark.parametrize(
-    "text", ["«\xa0À\xa0» et «\xa0café\xa0», l\u2019été…”", "„Fuß“ weiß…", "NESTLÉ® ———— ••••", "hääyö", "óþægilegt"]
+    "text",
+    [
+        "«\xa0À\xa0» et «\xa0café\xa0», l\u2019été…”",
+        "„Fuß“ weiß…",
+        "NESTLÉ® ———— ••••",
+        "hääyö",
+        "óþægilegt",
+        "ATÉ AMANHÃ… “MAÇÃ”",
+        "Très célèbre café à côté. " * 3 + "££££",
+    ],
 )
 def test_western_typography_is_not_taken_for_mojibake(saved, text):
     assert text_encoding(saved(f"é\n{text}\n".encode("cp1252"))) == "cp1252"
 
 
 @pytest.mark.parametrize(
-    ("word", "encoding", "cause"),
-    [
-        *((word, "utf-8", "like UTF-8,") for word in ("café", "voilà", "it\u2019s", "日", "🙂", "łza", "\ufeffa")),
-        ("Спасибо", "cp1251", "code page other than"),
-        ("καλημέρα", "cp1253", "code page other than"),
-        ("こんにちは", "shift_jis", "code page other than"),
-    ],
+    "word", ["café", "voilà", "Só", "Спасибо", "it\u2019s", "日", "日本語", "🙂", "łza", "\ufeffa"]
 )
-def test_mojibake_is_refused_with_its_line_and_cause(saved, word, encoding, cause):
+def test_utf_8_whose_first_accent_is_damaged_is_still_utf_8(saved, word):
+    assert text_encoding(saved(b"caf\xe9\n" + b"Plain words in between.\n" * 50_000 + word.encode())) == "utf-8"
+
+
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("Спасибо", "cp1251"), ("καλημέρα", "cp1253"), ("こんにちは", "shift_jis")]
+)
+def test_another_code_page_is_refused_with_its_line(saved, word, encoding):
     content = b"caf\xe9\n" + b"Plain words in between.\n" * 50_000 + word.encode(encoding)
 
-    with pytest.raises(BadFile, match=f"{cause} .*; save it as UTF-8") as raised:
+    with pytest.raises(BadFile, match="code page other than Windows-1252; save it as UTF-8") as raised:
         text_encoding(saved(content))
     assert raised.value.line == 50_002
 
@@ -95,7 +105,11 @@ def test_a_manifest_in_utf_32_or_windows_1252_keeps_its_accents(saved):
         assert read_documents(saved("system: café\n".encode(encoding))) == [{"system": "café"}]
 
 
-@pytest.mark.parametrize("content", [b"# caf\xe9\nsystem: caf\xc3\xa9\n", "# Спасибо\nsystem: да\n".encode("cp1251")])
+def test_a_damaged_comment_leaves_a_manifest_in_utf_8(saved):
+    assert read_documents(saved(b"# caf\xe9\nsystem: caf\xc3\xa9\n")) == [{"system": "café"}]
+
+
+@pytest.mark.parametrize("content", [b"# caf\xc3\xa9\nsystem: caf\xe9\n", "# Спасибо\nsystem: да\n".encode("cp1251")])
 def test_a_manifest_with_mojibake_is_refused_at_its_first_doubtful_value(saved, content):
     with pytest.raises(JobError, match=r"line 2: .* save the file as UTF-8"):
         read_documents(saved(content))

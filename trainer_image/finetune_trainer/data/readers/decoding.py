@@ -11,7 +11,7 @@ from typing import IO, TextIO, cast
 
 from upath import UPath
 
-from finetune_api.text_encoding import WINDOWS_1252, detect_encoding, find_mojibake
+from finetune_api.text_encoding import OtherCodePage, detect_encoding
 from finetune_trainer.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadFile, BadRow
 
 _CHUNK_BYTES = 2**20
@@ -77,25 +77,16 @@ def text_encoding(path: UPath) -> str:
             if head.startswith(signature):
                 raise BadFile(f"this is {kind}")
         stream.seek(0)
-        detected = detect_encoding(stream)
+        try:
+            detected = detect_encoding(stream)
+        except OtherCodePage as error:
+            raise BadFile(str(error), error.line) from error
     # chardet names no encoding for text with many control characters, or that starts like a binary format.
     encoding = detected or "utf-8"
     with open_text(path, encoding) as text:
         if (_NUL_PADDING if detected else "\0") in text.read(_HEAD_CHARACTERS):
             raise BadFile("this is not a text file in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
-        if encoding == WINDOWS_1252:
-            text.seek(0)
-            _refuse_mojibake(text)
     return encoding
-
-
-def _refuse_mojibake(text: TextIO) -> None:
-    line = 1
-    while piece := text.read(_CHUNK_BYTES) + text.readline(_CHUNK_BYTES):
-        if not piece.isascii() and (found := find_mojibake(piece)):
-            offset, problem = found
-            raise BadFile(problem, line + piece.count("\n", 0, offset))
-        line += piece.count("\n")
 
 
 def lines(text: TextIO) -> Iterator[str | BadRow]:
