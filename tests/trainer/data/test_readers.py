@@ -77,6 +77,7 @@ LAYOUTS = {
     "hinted.csv": "sep=;\n" + table(delimiter=";"),
     "titled.csv": "Support answers, May\nText\n,\n" + table(),
     "titled-semicolons.csv": "Support answers;\n\n" + table(delimiter=";") + ";\n\n",
+    "fenced.csv": f"```csv\n{table()}```\n",
     "header.csv": table(header=(" Prompt ", "COMPLETION")),
     "joined.csv": table(ROWS[:1]) + table(ROWS[1:]),
     "tabs.tsv": table(delimiter="\t"),

@@ -21,6 +21,7 @@ _DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 200
 MAX_TITLE_LINES = 20
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_FENCE = "```"
 _QUOTING_ADVICE = 'put a cell that holds quotes in quotes, and double each " inside it'
 
 
@@ -66,7 +67,9 @@ def read_table(text: TextIO, is_header: IsHeader) -> Iterator[Row | FileWarning]
     if any(not _EXCEL_HINT.fullmatch(line) for line in titles):
         yield FileWarning(f"the header is on line {table.header_line + 1}; the lines above it are not read")
     text.seek(0)
-    yield from _rows(_CountedLines(text), table)
+    # A table that was copied from Markdown may still be inside its code fence.
+    is_fenced = any(line.startswith(_FENCE) for line in titles)
+    yield from _rows(_CountedLines(text), table, is_fenced=is_fenced)
 
 
 class _CountedLines(Iterator[str]):
@@ -127,7 +130,7 @@ def _quotes_are_text(text: TextIO, table: _TableFormat) -> bool:
     return False
 
 
-def _rows(source: _CountedLines, table: _TableFormat) -> Iterator[Row | FileWarning]:
+def _rows(source: _CountedLines, table: _TableFormat, *, is_fenced: bool) -> Iterator[Row | FileWarning]:
     records = table.records(islice(source, table.header_line, None))
     header: list[str] | None = None
     while True:
@@ -145,7 +148,7 @@ def _rows(source: _CountedLines, table: _TableFormat) -> Iterator[Row | FileWarn
             header = checked_header(cells, line)
         elif len(cells) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
             yield FileWarning("the header is repeated further down, and skipped there")
-        elif content := "".join(cells).strip():
+        elif (content := "".join(cells).strip()) and not (is_fenced and content == _FENCE):
             yield Row(line, undecodable(content) or named_cells(header, cells, table.width))
 
 
