@@ -71,10 +71,12 @@ def test_trainers_use_the_copy_and_a_changed_copy_is_made_again(job):
     assert [file.name for file in copy.glob("*.py")] == ["rewards.py"]
 
 
-def test_other_code_is_another_run_but_another_time_limit_is_not(job):
-    first, output = graded(job), UPath(job.output)
+def stored_run(job, first):
+    """Puts a run of `first` into the output, and returns a function that tries to resume it with another job."""
+    output = UPath(job.output)
     prepare(first)
-    hashes = read_preparation(first).model_dump(include={"code_hash", "data_hash", "model_hash"}, by_alias=False)
+    names = {"code_hash", "data_hash", "graded_rows_hash", "model_hash"}
+    hashes = read_preparation(first).model_dump(include=names, by_alias=False)
     record = run_record().model_copy(update=hashes | {"spec": resolved_spec(first.spec)})
     (output / "run.json").write_bytes(record.to_bytes())
     (output / "metrics.jsonl").write_text("{}\n")
@@ -82,6 +84,27 @@ def test_other_code_is_another_run_but_another_time_limit_is_not(job):
     def resume(assignment):
         prepare(assignment, check_output_and_read_record(output, assignment.spec))
         check_same_inputs(output, record, assignment.spec, read_preparation(assignment))
+
+    return resume
+
+
+@pytest.mark.parametrize(
+    ("grader", "harmless", "change"),
+    [({"builtin": "contains"}, {"topic": "u"}, {"answer": "2"}), ({"function": "rewards:f"}, {}, {"topic": "u"})],
+)
+def test_a_change_in_a_column_that_only_graders_read_is_another_run(job, grader, harmless, change):
+    def with_columns(columns):
+        return graded(job, graders=[grader], rows=[row | {"answer": "1"} | columns for row in ROWS])
+
+    resume = stored_run(job, with_columns({}))
+
+    resume(with_columns(harmless))
+    with pytest.raises(HoldsAnotherRun, match="other expected answers or columns"):
+        resume(with_columns(change))
+
+
+def test_other_code_is_another_run_but_another_time_limit_is_not(job):
+    resume = stored_run(job, graded(job))
 
     resume(graded(job, graders=[{"function": "rewards:f", "timeoutSeconds": 900}]))
     with pytest.raises(HoldsAnotherRun, match="with graders"):

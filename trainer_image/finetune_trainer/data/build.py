@@ -177,6 +177,7 @@ def _build(
     record = DataRecord(
         facts=facts,
         data_hash=store.digest(held_out, train, processor),
+        graded_rows_hash=graded.hash if graded else None,
         warnings=warnings,
         stop_token_ids=sorted(store.stop_token_ids),
         template_token_ids=_template_token_ids(encoder, store.stop_token_ids) if has_chats(dataset.shapes) else [],

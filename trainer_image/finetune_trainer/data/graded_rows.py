@@ -4,6 +4,8 @@ Which rows are held out is known only after all of them are tokenized. So this i
 spares the first pass from keeping every row's prompt.
 """
 
+import hashlib
+import json
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -50,6 +52,8 @@ class GradedRows:
     count: int
     longest_prompt: int
     warnings: list[str]
+    hash: str
+    """A hash of all that graders get from the rows, which does not depend on how the files were saved."""
 
 
 class _Task(NamedTuple):
@@ -81,6 +85,7 @@ def write_graded_rows(
     reader = _RowReader(replace(encoder, max_length=context), examples, spec)
     columns, notes = ColumnTypes(), RowWarnings()
     count = longest = 0
+    digest, has_function = hashlib.sha256(), any(grader.function for grader in spec.graders or ())
     # A row can be completed only when all columns are known, so the rows wait in a temporary file.
     with TemporaryFile(dir=folder) as waiting:
         batches = 0
@@ -99,13 +104,15 @@ def write_graded_rows(
                 for row in rows:
                     whole = row.model_copy(update={"columns": columns.completed(row.columns, is_table=is_table)})
                     file.write(whole.model_dump_json().encode() + b"\n")
+                    seen = whole.prompt, whole.expected, whole.columns if has_function else None
+                    digest.update(json.dumps(seen, sort_keys=True).encode())
                     count, longest = count + 1, max(longest, len(row.prompt_ids))
     too_long, causes = notes.total(_TOO_LONG_TO_GRADE)
     if too_long and not encoder.ignore_list.allows(LONG_ROWS):
         raise encoder.ignore_list.refusal_for(causes, LONG_ROWS)
     if not count:
         raise nothing_to_grade("; ".join(notes.sentences()), sources[-1].field)
-    return GradedRows(count, longest, list(notes.sentences()))
+    return GradedRows(count, longest, list(notes.sentences()), digest.hexdigest())
 
 
 def _tasks(sources: Sequence[Source], origins: HeldOutOrigins, *, has_eval_uri: bool) -> Iterator[_Task]:

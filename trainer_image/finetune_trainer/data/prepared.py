@@ -38,6 +38,7 @@ class DataRecord(ApiModel):
     format_version: Literal[1] = FORMAT_VERSION
     facts: DataFacts
     data_hash: str
+    graded_rows_hash: str | None = Field(default=None, exclude_if=lambda value: value is None)
     warnings: list[str]
     """All warnings in full. `facts` holds only the first few, shortened."""
     stop_token_ids: list[int]
@@ -98,6 +99,7 @@ class Prepared:
     code_dir: Path | None = None
     """The local copy of spec.code, from which grader functions are imported."""
     code_hash: str | None = None
+    graded_rows_hash: str | None = None
 
     @cached_property
     def base_files(self) -> KnownFiles:
@@ -128,3 +130,4 @@ class PreparationResult(ApiModel):
     adapter: StartingAdapter | None = None
     code_hash: ConfinedPath | None = Field(default=None, exclude_if=lambda value: value is None)
     """The hash of spec.code, which names its copy in .work/code."""
+    graded_rows_hash: str | None = Field(default=None, exclude_if=lambda value: value is None)

@@ -159,7 +159,7 @@ def _differs_from_preparation(assignment: Assignment, owner: str) -> bool:
         return True
     before, now = read_preparation(theirs), _preparation(assignment, None)
     changed_file = first_difference(before.model_files or {}, now.model_files or {})
-    old, new = ((each.data_hash, each.adapter, each.code_hash) for each in (before, now))
+    old, new = ((each.data_hash, each.graded_rows_hash, each.adapter, each.code_hash) for each in (before, now))
     return changed_file is not None or old != new
 
 

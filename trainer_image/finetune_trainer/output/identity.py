@@ -44,6 +44,9 @@ def check_same_inputs(output: UPath, record: RunRecord, spec: FineTuneJobSpec, p
         raise another_run(spec, record, f"on another model ({difference})")
     if record.data_hash not in (prepared.data_hash, prepared.replaces_data_hash):
         raise another_run(spec, record, "on other data", _advice_to_continue(output, record, spec))
+    if record.graded_rows_hash != prepared.graded_rows_hash:
+        difference = "whose held-out rows had other expected answers or columns"
+        raise another_run(spec, record, difference, _advice_to_continue(output, record, spec))
     if record.code_hash != prepared.code_hash:
         raise another_run(spec, record, "with other files in spec.code", _advice_to_continue(output, record, spec))
 
@@ -122,7 +125,7 @@ def _shown(value: object) -> str:
 
 def _advice_to_continue(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> str:
     uri = spec.output.uri.rstrip("/")
-    if record.export is not None:
+    if record.export:  # A job of no steps has an empty export, and no weights.
         return f". To continue from its weights in another output, set model.uri to {uri}"
     if checkpoints := committed_checkpoints(output):
         return f". To continue from its weights in another output, set model.uri to {uri}/{checkpoints[0].path}"

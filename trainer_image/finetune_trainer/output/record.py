@@ -77,6 +77,8 @@ class RunRecord(ApiModel):
     """The hash of the data files, the tokenizer's files and the settings from which the examples were made."""
     code_hash: str | None = None
     """The hash of the names and the contents of the files in spec.code."""
+    graded_rows_hash: str | None = None
+    """The hash of what graders get from the held-out rows. `data_hash` misses a column that is not tokenized."""
     token_rules: int = 1
     """The version of the rules for choosing and tokenizing data under which the run began."""
     facts: Facts

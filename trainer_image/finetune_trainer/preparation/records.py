@@ -122,5 +122,6 @@ def open_prepared(assignment: Assignment) -> Prepared:
         held_out_rows=read_held_out_rows(folder),
         code_dir=code_dir,
         code_hash=preparation.code_hash,
+        graded_rows_hash=preparation.graded_rows_hash,
         prompts_file=folder / PROMPTS_FILE if (folder / PROMPTS_FILE).exists() else None,
     )

@@ -84,6 +84,7 @@ def prepare_from(
         ),
         data_hash=examples.record.data_hash,
         code_hash=code_hash,
+        graded_rows_hash=examples.record.graded_rows_hash,
         model_hash=model_hash,
         model_files=model_files,
         inputs_hash=examples.inputs_hash,

@@ -58,6 +58,7 @@ def new_record(
         data_hash=prepared.data_hash,
         inputs_hash=prepared.inputs_hash,
         code_hash=prepared.code_hash,
+        graded_rows_hash=prepared.graded_rows_hash,
         token_rules=prepared.token_rules,
         facts=prepared.facts,
         versions=library_versions(),
