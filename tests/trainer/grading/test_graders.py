@@ -153,14 +153,30 @@ def test_a_grader_that_always_hangs_is_called_a_few_times_and_killed_with_its_ch
             print(child.pid, file=open({str(tmp_path / "pids")!r}, "a"), flush=True)
             child.wait()
     """
-    completions = answers(*"x" * 200)
+    completions = answers(*"x" * 40)
     grades = grade(source, completions, timeout_seconds=1)
     children = (tmp_path / "pids").read_text().split()
     assert len(children) <= 4
     assert all(has_ended(int(pid)) for pid in children)
-    with pytest.raises(JobError, match=r"200 of 200 .* rows.jsonl, line 1: f: it timed out .* model.uri") as failure:
+    with pytest.raises(JobError, match=r"40 of 40 .* rows.jsonl, line 1: f: it timed out") as failure:
         check_failures(completions, grades)
     assert failure.value.reason == Reason.GRADER_FAILED
+
+
+def test_a_few_adjacent_rows_that_crash_a_grader_leave_the_others_their_scores(grade):
+    source = "import os\ndef f(completions): return [os._exit(1) if text == 'b' else 1 for text in completions]"
+    completions = answers(*"abbb", *"a" * 96)
+    grades = grade(source, completions)
+    assert [each.score for each in grades] == [1, None, None, None, *[1] * 96]
+    check_failures(completions, grades)
+
+
+@pytest.mark.parametrize(("slow_seconds", "called"), [(0, 10), (600, 400)])
+def test_a_grader_that_is_slow_to_fail_is_not_called_for_every_row(grade, monkeypatch, slow_seconds, called):
+    monkeypatch.setattr("finetune_trainer.grading.graders._SLOW_FAILURE_SECONDS", slow_seconds)
+    grades = grade("def f(): raise OSError('the judge is down')", answers(*"x" * 400))
+    assert all("the judge is down" in each.error for each in grades)
+    assert sum("it was not called" not in each.error for each in grades) == called
 
 
 def test_a_grader_and_its_children_die_with_the_rank(tmp_path):
@@ -232,6 +248,13 @@ def test_layouts_of_code(tmp_path, files, module):
     with Graders([Grader(function=f"{module}:f")], tmp_path) as graders:
         assert graders.grade(answers("a"), step=0, total_steps=1) == [Grade(score=1, scores={"f": 1})]
     assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_code_in_another_encoding_is_refused_with_the_fix(tmp_path, encoding):
+    (tmp_path / "r.py").write_text("def f(): return [len('café')]", encoding=encoding)
+    with Graders([Grader(function="r:f")], tmp_path) as graders, pytest.raises(JobError, match="as UTF-8"):
+        graders.grade(answers("a"), step=0, total_steps=1)
 
 
 def test_a_function_may_come_from_an_installed_module(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import re
 import shutil
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -17,7 +18,7 @@ from typing import Any, Self
 from finetune_api.errors import JobError
 from finetune_api.printable import printable
 from finetune_api.reasons import Reason
-from finetune_api.spec.grading import Grader
+from finetune_api.spec.grading import GRADERS_FIELD, Grader
 from finetune_trainer.grading.grades import Completion, Grade
 from finetune_trainer.grading.process import GraderError, GraderProcess, MiscountedBatch, ProcessLost
 
@@ -28,27 +29,13 @@ ALLOWED_FAILURES = 0.05
 BATCH_SIZE = 32
 """The completions in one call of a grader. The answers to one row stay together, even if they are more."""
 _LEAST_START_SECONDS = 60
-_MAX_LOSSES_IN_A_ROW = 3
-_LOSSES_TO_ESTIMATE_A_SHARE = 10
+_SLOW_FAILURE_SECONDS = 5
+_FAILURES_TO_SEE_A_PATTERN = 10
 _MAX_ERROR_LENGTH = 500
 _LOGGED_FAILURES = 5
-_HOW_TO_GO_ON = (
-    "Fix the cause and run the job again, and it resumes from its last checkpoint. If the fix changes the code or the "
-    "graders (other than timeoutSeconds), keep the training by setting model.uri to the newest folder in the output's "
-    "checkpoints/, with a new output"
-)
 
 _Result = float | None | GraderError
 _Batch = list[int]
-
-
-class CannotLoad(JobError):
-    """A grader could not be imported."""
-
-    def __init__(self, problem: str, field: str) -> None:
-        super().__init__(Reason.GRADER_FAILED, f"{problem}. {_HOW_TO_GO_ON}", field)
-        self.args = problem, field
-        self.problem = problem
 
 
 class Graders:
@@ -65,10 +52,8 @@ class Graders:
             if self._code_dir:
                 shutil.copytree(self._code_dir, folder, dirs_exist_ok=True)
             cancelled = threading.Event()
-            self._runners = [
-                _Runner(grader, name, f"spec.graders[{index}]", folder, cancelled)
-                for index, (grader, name) in enumerate(zip(self._graders, self.names, strict=True))
-            ]
+            named = zip(self._graders, self.names, strict=True)
+            self._runners = [_Runner(grader, name, folder, cancelled) for grader, name in named]
             for runner in self._runners:
                 stack.callback(runner.stop)
             self._threads = stack.enter_context(ThreadPoolExecutor(len(self._runners), "grader"))
@@ -80,7 +65,7 @@ class Graders:
         self._stack.close()
 
     def grade(self, completions: Sequence[Completion], *, step: int, total_steps: int) -> list[Grade]:
-        """Returns a grade for each completion. Pass them to `check_failures`, since a failure does not raise here."""
+        """Returns a grade for each completion. Pass them to `check_failures`, since only a failed import raises."""
         results = self._threads.map(lambda runner: runner.grade(completions, step, total_steps), self._runners)
         return [self._combine(of_one_answer) for of_one_answer in zip(*results, strict=True)]
 
@@ -96,76 +81,78 @@ class Graders:
 
 
 def check_failures(completions: Sequence[Completion], grades: Sequence[Grade]) -> None:
-    """Logs the answers on which a grader failed, and fails the job if they are too many.
-
-    One failure is always allowed, unless it is the only answer, so that a single odd row does not end a small job.
-    """
+    """Logs the answers on which a grader failed, and fails the job if they are too many."""
     pairs = zip(completions, grades, strict=True)
     failures = [printable(f"{completion.row.place}: {grade.error}") for completion, grade in pairs if grade.error]
     for failure in failures[:_LOGGED_FAILURES]:
         log.warning("A grader failed on the answer to %s", failure)
     summary = f"graders failed on {len(failures)} of {len(grades)} answers"
-    if len(failures) > max(1, ALLOWED_FAILURES * len(grades)) or len(failures) == len(grades) > 0:
-        message = f"{summary}, and {ALLOWED_FAILURES:.0%} may fail. The first is {failures[0][:600]}. {_HOW_TO_GO_ON}"
-        raise JobError(Reason.GRADER_FAILED, message, "spec.graders")
+    if len(failures) > _allowed_failures(len(grades)) or len(failures) == len(grades) > 0:
+        message = f"{summary}, and {ALLOWED_FAILURES:.0%} may fail. The first is {failures[0][:600]}"
+        raise JobError(Reason.GRADER_FAILED, message, GRADERS_FIELD)
     if failures:
         log.warning("The %s. Those have no score, and are left out of the mean", summary)
     if unscored := sum(grade.score is None and not grade.error for grade in grades):
         log.warning("No grader applied to %d of %d answers: each returned None or NaN", unscored, len(grades))
 
 
-@dataclass
-class _Losses:
-    """Counts the single answers on which a grader's process hung or died. Each may have taken a whole time limit."""
+def _allowed_failures(answers: int) -> float:
+    """At least one failure is allowed, so that a single odd row does not end a small job."""
+    return max(1, ALLOWED_FAILURES * answers)
 
+
+@dataclass
+class _SlowFailures:
+    """Counts the answers on which a grader hung, died or took long to fail, while the job's GPUs wait for it."""
+
+    allowed: float
     total: int = 0
     in_a_row: int = 0
-    latest: ProcessLost | None = None
+    latest: GraderError | None = None
 
-    def count(self, error: GraderError | None) -> None:
-        if isinstance(error, ProcessLost):
+    def count(self, error: GraderError, seconds: float) -> None:
+        if isinstance(error, ProcessLost) or seconds > _SLOW_FAILURE_SECONDS:
             self.total, self.in_a_row, self.latest = self.total + 1, self.in_a_row + 1, error
-        else:
-            self.in_a_row = 0
 
-    def are_hopeless(self, answers: int) -> bool:
-        """Whether the job is bound to fail, so that grading more answers would only waste time."""
-        is_frequent = self.total >= _LOSSES_TO_ESTIMATE_A_SHARE and self.total > 2 * ALLOWED_FAILURES * answers
-        return is_frequent or self.in_a_row >= _MAX_LOSSES_IN_A_ROW
+    def are_hopeless(self, graded: int) -> bool:
+        """Whether the job is certain or very likely to fail, so that grading more answers would only waste time."""
+        is_frequent = self.total >= _FAILURES_TO_SEE_A_PATTERN and self.total > 2 * ALLOWED_FAILURES * graded
+        return self.total > self.allowed or is_frequent or self.in_a_row >= _FAILURES_TO_SEE_A_PATTERN
 
 
 class _Runner:
     """Calls one grader, and replaces its process whenever that is lost."""
 
-    def __init__(self, grader: Grader, name: str, field: str, code_dir: Path, cancelled: threading.Event) -> None:
-        self._grader, self._name, self._field = grader, name, field
+    def __init__(self, grader: Grader, name: str, code_dir: Path, cancelled: threading.Event) -> None:
+        self._grader, self._name = grader, name
         self._code_dir, self._cancelled = code_dir, cancelled
         self._process: GraderProcess | None = None
 
     def grade(self, completions: Sequence[Completion], step: int, total_steps: int) -> list[_Result]:
         columns = list(dict.fromkeys(name for completion in completions for name in completion.row.columns))
         results: dict[int, _Result] = {}
-        losses = _Losses()
+        slow = _SlowFailures(_allowed_failures(len(completions)))
 
         def call(batch: _Batch) -> GraderError | None:
             request = self._request([completions[index] for index in batch], columns)
+            started = time.monotonic()
             try:
                 results.update(zip(batch, self._ask(request | {"step": step, "totalSteps": total_steps}), strict=True))
             except GraderError as error:
                 if len(batch) == 1:
                     results[batch[0]] = error
-                    losses.count(error)
+                    slow.count(error, time.monotonic() - started)
                 return error
-            losses.count(None)
+            slow.in_a_row = 0
             return None
 
         for batch in _batches(completions):
-            if losses.are_hopeless(len(results)):
+            if slow.are_hopeless(len(results)):
                 break
             if (batch_error := call(batch)) is None or len(batch) == 1:
                 continue
             singles = _rows_in_turn(completions, batch)
-            errors = [call([index]) for index in singles if not losses.are_hopeless(len(results))]
+            errors = [call([index]) for index in singles if not slow.are_hopeless(len(results))]
             if any(errors):
                 continue
             if isinstance(batch_error, MiscountedBatch):
@@ -173,7 +160,7 @@ class _Runner:
             else:
                 problem = f"Grader {self._name} failed on {len(batch)} answers together, but on none of them alone"
                 log.warning("%s: %s", problem, _one_line(batch_error))
-        skipped = GraderError(f"it was not called, because on {losses.total} other answers {losses.latest}")
+        skipped = GraderError(f"it was not called, because it failed on {slow.total} other answers: {slow.latest}")
         return [results.get(index, skipped) for index in range(len(completions))]
 
     def stop(self) -> None:
@@ -212,7 +199,8 @@ class _Runner:
         except GraderError as error:
             self.stop()
             name = self._grader.function or self._name
-            raise CannotLoad(f"{name} cannot be loaded: {_one_line(error)}", self._field) from error
+            message = f"{name} cannot be loaded: {_one_line(error)}"
+            raise JobError(Reason.GRADER_FAILED, message, GRADERS_FIELD) from error
         return self._process
 
 

@@ -12,7 +12,7 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.grading import Grader
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.data.held_out_rows import HeldOutRow
-from finetune_trainer.grading.graders import CannotLoad, Graders
+from finetune_trainer.grading.graders import Graders
 from finetune_trainer.grading.grades import Completion
 from finetune_trainer.preparation.code import read_code, write_code
 from finetune_trainer.preparation.records import open_for_grading
@@ -46,8 +46,8 @@ def _try_graders(spec: FineTuneJobSpec, rows: Sequence[HeldOutRow], code_dir: Pa
         try:
             with Graders([grader], code_dir) as graders:
                 grades = graders.grade(completions, step=0, total_steps=total_steps)
-        except CannotLoad as error:
-            raise JobError(Reason.INVALID_SPEC, error.problem, field) from error
+        except JobError as error:
+            raise JobError(Reason.INVALID_SPEC, error.message, field) from error
         pairs = zip(tried, grades, strict=True)
         failures = [printable(f"{row.place}: {grade.error}") for row, grade in pairs if grade.error]
         if grader.builtin:

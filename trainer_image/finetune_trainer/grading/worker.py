@@ -9,6 +9,7 @@ import faulthandler
 import json
 import os
 import random
+import re
 import socket
 import sys
 import traceback
@@ -18,6 +19,9 @@ from typing import Any
 
 from finetune_trainer.grading.builtin import UnusableExpectedAnswer, is_right
 from finetune_trainer.grading.functions import BadGrader, GraderFunction, WrongLength
+
+_BAD_ENCODING = re.compile(r"source code .*null bytes|\(unicode error\) 'utf-8'")
+"""What Python says about a source file in UTF-16 or in a Windows code page."""
 
 
 class _Grader:
@@ -62,6 +66,8 @@ class _Grader:
             text += ". Install it in the job's image, or put it beside the code and name their folder in spec.code.uri"
         elif isinstance(error, ImportError | AttributeError) and (hidden := self._hidden_module(str(error))):
             text += f". Rename {hidden}.py, since `import {hidden}` finds the standard library's module"
+        if isinstance(error, SyntaxError | ValueError) and not self._function and _BAD_ENCODING.search(text):
+            text += ". Save the code as UTF-8"
         for file, line in filter(None, reversed(places)):
             if Path(file).is_relative_to(self._code_dir):
                 text = f"{file}, line {line}: {text}"

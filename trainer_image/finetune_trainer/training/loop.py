@@ -29,6 +29,7 @@ from finetune_trainer.training.divergence import add_restart_advice
 from finetune_trainer.training.engine import StepResult
 from finetune_trainer.training.evaluation_job import evaluate_once
 from finetune_trainer.training.exporting import Export
+from finetune_trainer.training.grader_failure import add_grader_advice
 from finetune_trainer.training.held_out import Evaluations
 from finetune_trainer.training.recorder import RunRecorder, new_record
 from finetune_trainer.training.scoring_passes import complete_pass
@@ -61,6 +62,11 @@ def train(
             return "exported"
     except Interrupted:
         log.info("generating was interrupted, so the next attempt repeats this evaluation")
+    except JobError as error:
+        if error.reason != Reason.GRADER_FAILED:
+            raise
+        total_steps = loop.total_steps if loop else 0
+        raise add_grader_advice(error, assignment.spec.output.uri, attempt.output, total_steps) from error
     if loop and loop.recorder:
         loop.recorder.record_duration()
     return "interrupted"
