@@ -13,6 +13,8 @@ from transformers.cache_utils import Cache
 from finetune_api.errors import JobError
 from finetune_api.plan import Sampling
 from finetune_api.reasons import Reason
+from finetune_trainer.generation.sampler import Sampler
+from finetune_trainer.generation.text import AnswerText
 from finetune_trainer.grading.graders import Graders
 from finetune_trainer.grading.grades import Grade
 from finetune_trainer.model.nf4_targets import round_to_nf4
@@ -20,7 +22,7 @@ from finetune_trainer.training.answering import Answering
 from support.architectures import load_stock
 from support.data import jsonl
 from support.images import save_picture, save_vision_model, stock_inputs, stock_processor, turn
-from support.runs import Killed, TinyJob, kill_at, write_rows
+from support.runs import Killed, TinyJob, kill_at, wait_until, write_rows
 
 pytestmark = pytest.mark.slow
 
@@ -107,6 +109,19 @@ def test_greedy_answers_equal_stocks_on_the_base_and_on_the_export(tmp_path, gen
     assert answers[0] == stock_answers(load_stock(job.base), job.base, inputs)
     assert answers[2] == stock_answers(model, exported, inputs)
     assert answers[0] != answers[2]
+
+
+def test_a_model_with_dynamic_rope_answers_each_prompt_as_it_would_alone(tmp_path, generated):
+    rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 10000.0}
+    settings = {"max_position_embeddings": 24, "tie_word_embeddings": False, "rope_parameters": rope}
+    job = graded_job(tmp_path, model_settings=settings, training={"maxSteps": 0, "maxLength": 128})
+
+    write_rows(tmp_path / "held-out.jsonl", 12, seed=1)
+
+    *_, answers = job.train(after=generated)
+
+    # Stock's dynamic RoPE remembers its longest input, so each prompt gets a model of its own.
+    assert answers[0] == [stock_answers(load_stock(job.base), job.base, [own])[0] for own in chat_inputs(job)]
 
 
 def test_a_4_bit_base_answers_as_stock_does_with_the_same_rounded_weights(tmp_path, generated):
@@ -199,6 +214,43 @@ def test_a_signal_while_generating_saves_the_step_and_the_next_attempt_evaluates
 
     assert job.record()["starts"][-1]["fromStep"] == 2
     assert job.metrics()[-1]["evalScore"] > 0
+
+
+@pytest.mark.parametrize("phase", ["generating", "grading"])
+def test_a_signal_to_one_pod_ends_the_work_of_another_that_would_outlast_the_grace_period(tmp_path, monkeypatch, phase):
+    job = graded_job(tmp_path, training={"maxSteps": 1})
+
+    def sample_until_interrupted(_, requests, temperature, on_tokens):
+        wait_until(lambda: on_tokens([]), "the signal")
+
+    def signal_rank_1(current, step, channel):
+        if (current, step) != (phase, 1):
+            return
+        if torch.distributed.get_rank() == 1:
+            channel.request_stop()
+        elif phase == "generating":
+            monkeypatch.setattr(Sampler, "sample", sample_until_interrupted)
+        else:  # This pattern backtracks until the grader's time limit.
+            monkeypatch.setattr(AnswerText, "__call__", lambda *_: "a" * 60 + "b")
+
+    spec = yaml.safe_load(job.manifest.read_text())["spec"]
+    job = TinyJob.write(tmp_path, "job", spec | {"graders": [{"builtin": "regex", "pattern": "^(?:a+)+$"}]})
+
+    assert job.train(2, before=signal_rank_1)[0] == "interrupted"
+    assert len(job.checkpoints()) == 1
+
+
+def test_logits_that_overflow_fp16_name_the_precision_so_that_the_job_is_retried_in_fp32(tmp_path):
+    job = graded_job(tmp_path, runtime={"precision": "fp16"})
+    model = load_stock(job.base)
+    model.model.layers[0].mlp.up_proj.weight.data *= 1e3
+    model.model.layers[0].mlp.down_proj.weight.data *= 1e4
+    model.save_pretrained(job.base)
+
+    with pytest.raises(JobError, match="generated answer") as raised:
+        job.train()
+
+    assert (raised.value.reason, raised.value.field) == (Reason.NON_FINITE_LOSS, "spec.runtime.precision")
 
 
 def test_a_grader_that_fails_late_costs_no_step(tmp_path, monkeypatch):

@@ -5,10 +5,12 @@ import pytest
 import torch
 from transformers.cache_utils import Cache
 
+from finetune_api.spec.grading import Grader
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.attention.function import PACKED_ATTENTION
 from finetune_trainer.base.mesh import Axis
 from finetune_trainer.checks.miniature_check import MiniatureCheck
+from finetune_trainer.data.held_out_rows import HeldOutRow
 from finetune_trainer.data.tokenizer import Tokenizer
 from finetune_trainer.generation.batching import BatchLimits, form_batches
 from finetune_trainer.generation.decoding import DecodingMode
@@ -16,6 +18,8 @@ from finetune_trainer.generation.mode_check import find_decoding_mode
 from finetune_trainer.generation.requests import Answer, Request, answer_seeds, prompt_document
 from finetune_trainer.generation.sampler import GREEDY, Sampler
 from finetune_trainer.generation.text import AnswerText
+from finetune_trainer.grading.graders import Graders
+from finetune_trainer.grading.grades import Completion
 from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.heads.head import CAUSAL_LM
 from support.models import save_tiny_model, tiny_model
@@ -70,6 +74,10 @@ def test_sampled_log_probabilities_are_those_of_a_plain_forward_pass(family):
             logits = model(torch.tensor([prompt + answer.ids])).logits[0, len(prompt) - 1 : -1]
             expected = (logits / 0.7).log_softmax(dim=1)[range(len(answer.ids)), answer.ids]
             assert answer.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_mixture_whose_config_asks_for_the_routers_loss_is_decoded_in_padded_batches():
+    assert ids_of(sample(tiny_model("mixtral", output_router_logits=True))) == ids_of(sample(tiny_model("mixtral")))
 
 
 @torch.no_grad()
@@ -159,3 +167,37 @@ def test_an_answers_text_keeps_special_tokens_but_not_what_the_template_puts_aro
 
     assert text_of("Let me think.<|start|>yes <b><|done|><|im_end|>", is_complete=True) == "yes <b>"
     assert text_of("no, and", is_complete=False) == "no, and"
+
+
+def template(prompt_ends, answer_starts):
+    return (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        f"{{% if m.role == 'assistant' %}}{answer_starts}{{% endif %}}{{{{ m.content }}}}<|im_end|>{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}<|im_start|>assistant\n{prompt_ends}{{% endif %}}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("chat_template", "reasoning", "then", "text"),
+    [
+        (template("<think>\n", ""), "It may be 4", "</think>It is 4", "It may be 4</think>It is 4"),
+        (template("<think>\n", "<think>\n</think>"), "It may be 4", "</think>It is 4", "It may be 4</think>It is 4"),
+        (template("", "<|channel|>final:"), "<|channel|>analysis:It may be 4", "<|channel|>final:It is 4", "It is 4"),
+    ],
+    ids=["like DeepSeek-R1", "like Qwen3-Thinking", "like gpt-oss"],
+)
+def test_reasoning_that_is_truncated_is_not_graded_as_the_answer(tmp_path, chat_template, reasoning, then, text):
+    save_tiny_tokenizer(save_tiny_model(tmp_path), chat_template=chat_template, extra_tokens=["<|channel|>"])
+    tokenizer = Tokenizer(tmp_path, ModelSpec(uri="model"))
+    chat, text_of = [{"role": "user", "content": "2 + 2?"}], AnswerText(tokenizer, is_chat=True)
+    prompt = tokenizer.stock.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    row = HeldOutRow(file="f", line=1, place="f", example=0, prompt_ids=prompt, prompt=chat, expected="4", columns={})
+    answers = [Answer(tokenizer.encode(reasoning)), Answer(tokenizer.encode(reasoning + then))]
+    answers.append(Answer(tokenizer.encode("4<|im_end|>"), is_complete=True))
+    completions = [Completion(row, text_of(own), own.ids, text_of.ends_in_reasoning(prompt, own)) for own in answers]
+
+    with Graders([Grader(builtin="number")], None) as graders:
+        grades = graders.grade(completions, step=0, total_steps=1)
+
+    assert [grade.score for grade in grades] == [0, 1, 1]
+    assert completions[1].text == text

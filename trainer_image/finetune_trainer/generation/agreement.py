@@ -15,7 +15,7 @@ from finetune_api.spec.grading import GRADERS_FIELD
 from finetune_api.spec.hardware import Precision
 from finetune_trainer.generation.mode_check import answered, without_image_tokens
 from finetune_trainer.generation.requests import Answer
-from finetune_trainer.model.patches.rope_length import long_rope_threshold
+from finetune_trainer.model.patches.rope_length import dynamic_rope_threshold, long_rope_threshold
 from finetune_trainer.packing.documents import Document
 
 # These limit the mean difference of log-probabilities. A token that was generated from a wrong context is off by
@@ -31,11 +31,14 @@ def require_agreement(
     precision: Precision,
 ) -> None:
     """Raises JobError unless the trainer gives the start of each greedy answer the sampler's log-probabilities."""
-    threshold, gaps = long_rope_threshold(model), []
+    long_rope, dynamic_rope, gaps = long_rope_threshold(model), dynamic_rope_threshold(model), []
     for prompt, answer in samples:
         ids = without_image_tokens(answer.ids[:_COMPARED_TOKENS], model)
-        if threshold and len(prompt) <= threshold:  # One pass over a longer sequence would use other frequencies.
-            ids = ids[: threshold + 1 - len(prompt)]
+        # One pass over a longer sequence would use other RoPE frequencies than generating did.
+        if long_rope and len(prompt) <= long_rope:
+            ids = ids[: long_rope + 1 - len(prompt)]
+        if dynamic_rope:
+            ids = ids[: max(1, dynamic_rope + 1 - len(prompt))]
         gaps.append(token_logprobs(answered(prompt, ids)) - torch.tensor(answer.logprobs[: len(ids)]))
     gap = float(torch.cat(gaps).abs().mean())
     if not gap <= _TOLERANCES[precision]:

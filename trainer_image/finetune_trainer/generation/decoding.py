@@ -148,4 +148,7 @@ def using_attention(model: Any, implementation: str) -> Iterator[None]:
 def _run(model: Any, tokens: torch.Tensor, **inputs: Any) -> Any:
     if "logits_to_keep" in forward_parameters(model.__class__):
         inputs["logits_to_keep"] = 1
+    if getattr(model.config.get_text_config(), "output_router_logits", False):
+        # The router's balancing loss would fail on one token with the whole sequence's mask.
+        inputs["output_router_logits"] = False
     return model(input_ids=tokens, **inputs)

@@ -19,7 +19,7 @@ from finetune_trainer.generation.decoding import (
 )
 from finetune_trainer.generation.requests import Answer, Request
 from finetune_trainer.model.images import ImageInputs
-from finetune_trainer.model.patches.rope_length import long_rope_threshold
+from finetune_trainer.model.patches.rope_length import dynamic_rope_threshold, long_rope_threshold
 from finetune_trainer.packing.documents import Document
 
 GREEDY = 0.0
@@ -82,6 +82,10 @@ class Sampler:
         for prompt, sequences in groups:  # A group that does not fit in one batch is divided among several.
             size = limits.max_answers(len(prompt), new_tokens)
             parts += [_Group(prompt, sequences[start : start + size]) for start in range(0, len(sequences), size)]
+        if threshold := dynamic_rope_threshold(self.model):
+            # A sequence beyond this length would change the RoPE frequencies of the shorter ones in its batch.
+            yield from ([part] for part in parts if len(part.prompt) + new_tokens > threshold)
+            parts = [part for part in parts if len(part.prompt) + new_tokens <= threshold]
         lengths, answers = [len(part.prompt) for part in parts], [len(part.sequences) for part in parts]
         for indices in form_batches(lengths, answers, new_tokens, limits):
             yield [parts[index] for index in indices]

@@ -170,7 +170,7 @@ class _Runner:
 
     def _request(self, batch: list[Completion], columns: list[str]) -> dict[str, Any]:
         if self._grader.builtin:
-            return {"pairs": [(completion.text, completion.row.expected) for completion in batch]}
+            return {"pairs": [("" if each.ends_in_reasoning else each.text, each.row.expected) for each in batch]}
         keywords: dict[str, Any] = {"expected": [completion.row.expected for completion in batch]}
         keywords |= {name: [completion.row.columns.get(name) for completion in batch] for name in columns}
         keywords["prompts"] = [completion.row.prompt for completion in batch]

@@ -13,6 +13,8 @@ class Completion:
     """The decoded answer, without its end token."""
     ids: list[int]
     """The generated tokens, including the end token if the model wrote one."""
+    ends_in_reasoning: bool = False
+    """Whether the length limit cut the text off before the model's reasoning ended, so that it holds no answer."""
 
 
 class Grade(ApiModel):

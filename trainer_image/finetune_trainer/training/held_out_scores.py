@@ -1,7 +1,8 @@
 """Has the held-out answers generated and graded, and turns the grades into metrics and predictions."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from statistics import fmean
 
 import numpy as np
@@ -25,6 +26,7 @@ from finetune_trainer.output.predictions import Prediction
 from finetune_trainer.output.stored_answers import GradedAnswer, StoredAnswers
 from finetune_trainer.training.answering import Answering
 from finetune_trainer.training.scoring_passes import scores_key
+from finetune_trainer.training.signals import POLL_SECONDS, Interrupted, SharedSignals
 from finetune_trainer.training.trainer import Trainer
 
 _LONGEST_GRADER_NAME = 48
@@ -41,7 +43,8 @@ class HeldOutScores:
         self._attempt = attempt
         self._channel = channel
         self._peers = peers
-        self.answering = Answering(trainer, channel, peers)
+        self._signals = SharedSignals(channel)
+        self.answering = Answering(trainer, channel, peers, self._signals)
         self._text_of = AnswerText(tokenizer, is_chat=bool(prepared.stop_token_ids))
         code = prepared.code_dir.name if prepared.code_dir else None  # The copy is named by a hash of its files.
         key = peers.compute_on_rank_zero(
@@ -54,7 +57,11 @@ class HeldOutScores:
         """Generates and grades the answers of the model as it is now, and returns their metrics."""
         answers = self.answering.answers(step)
         self._channel.begin("grading", step)
-        if problem := self._peers.compute_on_rank_zero(lambda: self._grade(answers, step)):
+        with self._signals.watching() as raise_if_signalled:
+            problem = self._peers.compute_on_rank_zero(lambda: self._grade(answers, step, raise_if_signalled))
+        if isinstance(problem, Interrupted):
+            raise problem
+        if problem:
             raise JobError(Reason.GRADER_FAILED, problem, GRADERS_FIELD)
         return self._peers.compute_on_rank_zero(lambda: _metrics(self._answers[step]))
 
@@ -106,16 +113,28 @@ class HeldOutScores:
             self._trained_answers(),
         )
 
-    def _grade(self, answers: list[Answer], step: int) -> str | None:
-        """Grades and stores the answers. It returns a failure's message, so that every rank can raise it and save."""
+    def _grade(
+        self, answers: list[Answer], step: int, raise_if_signalled: Callable[[], None]
+    ) -> str | Interrupted | None:
+        """Grades and stores the answers. A failure's message or an interruption is returned for every rank to raise."""
         prepared, graders = self._prepared, self._trainer.spec_as_trained.graders
         assert graders is not None
         rows = zip(prepared.held_out_rows, answers, strict=True)
-        completions = [Completion(row, self._text_of(answer), answer.ids) for row, answer in rows]
+        completions = [
+            Completion(row, self._text_of(answer), answer.ids, self._text_of.ends_in_reasoning(row.prompt_ids, answer))
+            for row, answer in rows
+        ]
+        total_steps = self._trainer.source.total_steps
         try:
-            with Graders(graders, prepared.code_dir) as running:
-                grades = running.grade(completions, step=step, total_steps=self._trainer.source.total_steps)
+            # Leaving this block cancels the graders, and with that the thread ends.
+            with ThreadPoolExecutor(1) as thread, Graders(graders, prepared.code_dir) as running:
+                grading = thread.submit(running.grade, completions, step=step, total_steps=total_steps)
+                while wait([grading], POLL_SECONDS).not_done:
+                    raise_if_signalled()
+            grades = grading.result()
             check_failures(completions, grades)
+        except Interrupted as interruption:
+            return interruption
         except JobError as error:
             return error.message
         if all(grade.score is None for grade in grades):

@@ -24,7 +24,6 @@ from finetune_trainer.output.identity import cannot_export_again
 from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics, held_out_at
 from finetune_trainer.output.record import RunRecord, read_record
 from finetune_trainer.preparation.records import open_prepared
-from finetune_trainer.training.answering import Interrupted
 from finetune_trainer.training.divergence import add_restart_advice
 from finetune_trainer.training.engine import StepResult
 from finetune_trainer.training.evaluation_job import evaluate_once
@@ -33,6 +32,7 @@ from finetune_trainer.training.grader_failure import add_grader_advice
 from finetune_trainer.training.held_out import Evaluations
 from finetune_trainer.training.recorder import RunRecorder, new_record
 from finetune_trainer.training.scoring_passes import complete_pass
+from finetune_trainer.training.signals import Interrupted
 from finetune_trainer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def train(
             loop.export()
             return "exported"
     except Interrupted:
-        log.info("generating was interrupted, so the next attempt repeats this evaluation")
+        log.info("the evaluation was interrupted, so the next attempt repeats it")
     except JobError as error:
         if error.reason != Reason.GRADER_FAILED:
             raise

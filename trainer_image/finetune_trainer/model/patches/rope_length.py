@@ -25,10 +25,18 @@ def apply(model: nn.Module) -> bool:
 
 def long_rope_threshold(model: Any) -> int | None:
     """Returns the length beyond which the model's LongRoPE takes its long frequencies, or None if it has none."""
+    return min((own["original_max_position_embeddings"] for own in _ropes(model, "longrope")), default=None)
+
+
+def dynamic_rope_threshold(model: Any) -> int | None:
+    """Returns the length beyond which dynamic RoPE has other frequencies at each length, or None if it has none."""
+    return model.config.get_text_config().max_position_embeddings if _ropes(model, "dynamic") else None
+
+
+def _ropes(model: Any, rope_type: str) -> list[dict[str, Any]]:
     parameters = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     by_layer_type = [own for own in parameters.values() if isinstance(own, dict)] or [parameters]
-    long_ropes = [own for own in by_layer_type if own.get("rope_type") == "longrope"]
-    return min((own["original_max_position_embeddings"] for own in long_ropes), default=None)
+    return [own for own in by_layer_type if own.get("rope_type") == rope_type]
 
 
 def _depends_on_length(rope_type: str | dict[str, str] | None) -> bool:
