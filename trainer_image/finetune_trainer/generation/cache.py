@@ -22,7 +22,7 @@ class _InPlaceLayer(DynamicLayer):  # type: ignore[misc]
     """Its keys and values are views of the start of longer buffers, of [sequences, heads, tokens, size]."""
 
     def __init__(self, filled: Any, max_length: int) -> None:
-        vars(self).update(vars(filled))
+        self.__dict__.update(vars(filled))
         self._max_length = max_length
         self._buffers: list[torch.Tensor] = [filled.keys, filled.values]
 
