@@ -364,9 +364,9 @@ spec:
                       type: string
                     maxItems: 256
                     type: array
-                    description: 'What may be left out of the examples: reasoning, tools, images, longRows, or the name of
-                      a column or of a message''s field. A job that would omit anything else is refused, and the error names
-                      the value to add here.'
+                    description: 'What may be left out of the examples: reasoning, tools, images, longRows, system, openingTurns,
+                      endTokens, unknownTokens, or the name of a column or of a message''s field. A job that would omit anything
+                      else is refused, and the error names the value to add here.'
                   maxBadRows:
                     default: 0
                     description: How many unreadable rows may be skipped. The job fails if there are more.

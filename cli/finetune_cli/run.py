@@ -99,6 +99,7 @@ def _with_usable_output(assignment: "Assignment") -> "Assignment":
 
 def _prepare_and_train(assignment: "Assignment", processes: int | None) -> "Outcome":
     from finetune_cli.local_gpus import local_gpus
+    from finetune_cli.own_graders import remember_graders
     from finetune_operator.placement import LocalMachine
     from finetune_trainer.base.limits import usable_memory
     from finetune_trainer.launch.stages import prepare_stage
@@ -107,6 +108,7 @@ def _prepare_and_train(assignment: "Assignment", processes: int | None) -> "Outc
     if outcome.result != "prepared":
         return outcome
     assert outcome.facts is not None
+    remember_graders(assignment)
     gpus = () if assignment.spec.resources.gpus == 0 else local_gpus()
     trained = _train(assignment, outcome.facts, LocalMachine(gpus, usable_memory()), processes)
     return trained.model_copy(update={"facts": outcome.facts})

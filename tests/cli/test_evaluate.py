@@ -2,14 +2,18 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
+from finetune_api.assignment import Assignment
 from finetune_api.outcome import Outcome
 from finetune_api.progress import Progress, StepProgress
 from finetune_cli.evaluation import command
+from finetune_cli.own_graders import remember_graders
 from finetune_client import Job, client
 from finetune_trainer.data.sources.parent import Parent
+from finetune_trainer.preparation.code import hash_of_code
 from support.commands import finetune
 from support.data import jsonl
 from support.fake_cluster import FakeCluster
@@ -30,6 +34,7 @@ ROWS = {
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FINETUNE_CACHE", str(tmp_path / "cache"))
     for name, content in ROWS.items():
         (tmp_path / name).write_text(content)
     return tmp_path
@@ -180,6 +185,22 @@ def test_a_runs_grader_functions_need_consent(result, evaluated):
     assert evaluated("run", "questions.jsonl", "--set", "graders=[{builtin: exact-match}]").code is None
 
 
+def test_graders_that_the_user_has_run_here_need_no_consent_and_are_run_as_they_were(result, evaluated, folder):
+    code = folder / "rewards.py"
+    code.write_text("# The user's own.")
+    sections = FUNCTION | {"code": {"uri": str(code)}}
+    remember_graders(Assignment(name="run", spec=job_spec(training={"maxSteps": 0}, **sections)))
+    record = {"code_hash": hash_of_code({"rewards.py": code.read_bytes()})}
+    code.write_text("# Changed since.")
+    result(record=record, **sections)
+    result("other-code", record={"code_hash": hash_of_code({"rewards.py": code.read_bytes()})}, **sections)
+    result("other-function", record=record, **sections | {"graders": [{"function": "os:system"}]})
+
+    assert Path(evaluated("run", "questions.jsonl").code.uri, "rewards.py").read_text() == "# The user's own."
+    assert "--trust-remote-code" in refusal("other-code", "questions.jsonl")
+    assert "--trust-remote-code" in refusal("other-function", "questions.jsonl")
+
+
 def test_a_models_own_code_needs_consent(result, evaluated):
     facts = FACTS.model_copy(update={"model": FACTS.model.model_copy(update={"remote_code": True})})
     result(model={"uri": "hf://owner/base", "trustRemoteCode": True}, record={"facts": facts})
@@ -204,9 +225,10 @@ def cluster(folder, monkeypatch):
     cluster = FakeCluster(folder)
     monkeypatch.setattr(client, "ClusterClient", lambda *_: cluster)
     spec = job_spec(
-        dataset={"uri": "pvc://work/old.csv", "columns": TICKETS},
+        dataset={"uri": "pvc://work/old.csv", "columns": TICKETS, "evalFraction": 0.1},
         output={"uri": "pvc://work/run"},
         lora={},
+        **FUNCTION,
         resources={"gpus": 16, "nodes": 2, "gpuModels": ["H100"]},
         pod={"env": [{"name": "HF_HOME", "value": "/tmp/hub"}], "nodeSelector": {"team": "risk"}},
     )
@@ -231,6 +253,7 @@ def test_in_a_cluster_the_evaluation_is_a_job_with_its_parents_pod_queue_and_kin
     assert (job.spec.model.uri, job.spec.output.uri, job.spec.pod) == ("job://tuned", "pvc://work/new", parent.spec.pod)
     assert job.spec.resources.to_wire() == {"gpus": "auto", "vendor": "any", "gpuModels": ["H100"]}
     assert (job.spec.lora is not None, job.spec.dataset.columns.to_wire()) == (True, TICKETS)
+    assert (job.spec.graders, job.spec.code) == (parent.spec.graders, parent.spec.code)
     assert job.body["metadata"]["labels"] == {"kueue.x-k8s.io/queue-name": "batch"}
     assert "only evaluates, so it has no model" in refusal(job.name, "pvc://data/tickets.csv")
 

@@ -73,8 +73,7 @@ def test_a_classifier_reports_its_score_and_is_evaluated_on_new_rows(workspace, 
 
     command = "kubectl", "finetune", "evaluate", "job://intents", "-n", workspace.namespace, "-o", "json"
     command += "--data", "pvc://work/new.csv", "--to", "pvc://work/on-new-rows"
-    assert "--trust-remote-code" in workspace.cluster.run(*command, check=False).stderr
-    metrics = json.loads(workspace.cluster.run(*command, "--trust-remote-code").stdout)
+    metrics = json.loads(workspace.cluster.run(*command).stdout)
 
     lines, score = checked_score(workspace.path / "on-new-rows")
     assert [line["expected"] for line in lines] == [label for _, label in new]

@@ -19,6 +19,7 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_cli.evaluation.readings import Reading, system_prompts
 from finetune_cli.evaluation.subject import Subject
+from finetune_cli.own_graders import remembered_graders
 
 Section = dict[str, Any]
 _DEFAULT_GRADER = {"builtin": "exact-match"}
@@ -56,7 +57,9 @@ class Evaluation:
             raise JobError(Reason.FORBIDDEN, "the run used the model's own code; pass --trust-remote-code to run it")
         functions = [grader.function for grader in spec.graders or () if grader.function]
         are_users_own = self.sets("graders") and (spec.code is None or self.sets("code", "uri"))
-        if functions and not are_users_own:
+        # In the cluster, the functions run again where the job ran them, with the same policy and rights.
+        have_run_here = self.subject.is_job if self.in_cluster else self._own_copy_of_code() is not None
+        if functions and not (are_users_own or (have_run_here and not self.sets("graders"))):
             source = f" from {spec.code.uri}" if spec.code else ""
             message = (
                 f"the graders {', '.join(functions)} would run the run's own code{source}; pass --trust-remote-code "
@@ -73,6 +76,11 @@ class Evaluation:
         if run.dataset.system not in prompts:
             raise invalid(f"{problem}; {fix}, or null for none")
         return f"{problem}, and these rows get {'its dataset.system' if run.dataset.system else 'none'}; {fix}"
+
+    def _own_copy_of_code(self) -> str | None:
+        """Returns this machine's copy of the run's grader code, if the user has run it here."""
+        run = self.subject.run
+        return remembered_graders(run, self.subject.code_hash) if run and not self.in_cluster else None
 
     def _name(self) -> str:
         name = f"{re.sub('[^a-z0-9]+', '-', self.subject.name.lower())[:40]}-eval".lstrip("-")
@@ -116,6 +124,8 @@ class Evaluation:
             spec["training"] |= _fields(run.training, "preference")
         if reading.has_answers:
             spec |= _fields(run, "graders", "code", "generation")
+            if run.code and (own_copy := self._own_copy_of_code()):
+                spec["code"] = {"uri": own_copy}  # The file that the run named may have changed since.
         else:
             # The loss of plain text depends on where it is split. Chats are not cut, so that no prompt is lost.
             spec["training"] |= _fields(run.training, "max_length")

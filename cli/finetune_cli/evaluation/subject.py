@@ -35,6 +35,9 @@ class Subject:
     """The earlier stages that can still be found, the latest first."""
     queue_labels: dict[str, str] = field(default_factory=dict)
     """The labels with which Kueue admitted the job that made the model."""
+    is_job: bool = False
+    """Whether `run` comes from a job in the cluster, and not from a file that anyone may have written."""
+    code_hash: str | None = None
 
 
 def subject_of_job(cluster: ClusterClient, job: Job) -> Subject:
@@ -49,6 +52,7 @@ def subject_of_job(cluster: ClusterClient, job: Job) -> Subject:
         is_adapter=job.spec.lora is not None,
         earlier_runs=list(_earlier_jobs(cluster, job.spec)),
         queue_labels={key: value for key, value in labels.items() if key.startswith(KUEUE_PREFIX)},
+        is_job=True,
     )
 
 
@@ -67,7 +71,8 @@ def subject_at(uri: str, claims: Mapping[str, str]) -> Subject:
         return Subject(uri, is_adapter=isinstance(origin, StoredAdapter))
     run = _spec_of(record)
     is_adapter = run.lora is not None and not isinstance(origin, WholeModel)
-    return Subject(uri, record.name, run, record.facts, is_adapter, list(_earlier_runs(record, claims)))
+    earlier_runs = list(_earlier_runs(record, claims))
+    return Subject(uri, record.name, run, record.facts, is_adapter, earlier_runs, code_hash=record.code_hash)
 
 
 def _record_of(origin: Origin, claims: Mapping[str, str]) -> RunRecord | None:

@@ -198,8 +198,9 @@ class DatasetSpec(ApiModel):
     )
     """A separate dataset for evaluation, with the same columns, subset and system prompt."""
     ignore: Annotated[list[_Name] | None, Edit.NEVER, Affects.TOKENS] = Field(default=None, max_length=256)
-    """What may be left out of the examples: reasoning, tools, images, longRows, or the name of a column or of a
-    message's field. A job that would omit anything else is refused, and the error names the value to add here.
+    """What may be left out of the examples: reasoning, tools, images, longRows, system, openingTurns, endTokens,
+    unknownTokens, or the name of a column or of a message's field. A job that would omit anything else is refused, and
+    the error names the value to add here.
     """
     max_bad_rows: Annotated[int, Edit.NEVER, Affects.TOKENS] = Field(default=0, ge=0)
     """How many unreadable rows may be skipped. The job fails if there are more."""

@@ -65,7 +65,7 @@ def store_code(files: CodeFiles, assignment: Assignment) -> str | None:
     """Returns the code's hash, or None for a job without code."""
     if not files:
         return None
-    code_hash = _hash_of(files)
+    code_hash = hash_of_code(files)
     entry = code_entry(assignment, code_hash)
     with named_storage_errors("spec.output.uri", writing=True):
         ensure_entry(entry, lambda folder: write_code(files, folder), code_is_intact)
@@ -85,10 +85,10 @@ def code_is_intact(entry: UPath) -> bool:
         return False
     folder = local_copy(entry)
     files = (file for file in folder.rglob("*") if file.is_file() and file != folder / COMPLETE_MARKER)
-    return _hash_of({file.relative_to(folder).as_posix(): file.read_bytes() for file in files}) == entry.name
+    return hash_of_code({file.relative_to(folder).as_posix(): file.read_bytes() for file in files}) == entry.name
 
 
-def _hash_of(files: CodeFiles) -> str:
+def hash_of_code(files: CodeFiles) -> str:
     return content_key({name: hashlib.sha256(content).hexdigest() for name, content in files.items()})
 
 

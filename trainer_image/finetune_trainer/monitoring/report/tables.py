@@ -279,9 +279,10 @@ def side_by_side(runs: Sequence[Run], section: Callable[[Run], dict[str, str]]) 
 def caveat(runs: Sequence[Run]) -> str | None:
     if len({run.record.data_hash for run in runs}) > 1:
         return "These runs differ in their data, tokenizer or held-out rows, so their results may not be comparable."
-    graders = [run.record.spec["graders"] for run in runs if "graders" in run.record.spec]
+    graded = [run.record for run in runs if "graders" in run.record.spec]
+    graders = [(record.spec["graders"], record.code_hash, record.graded_rows_hash) for record in graded]
     if any(of_run != graders[0] for of_run in graders):
-        return "These runs differ in their graders, so their scores may not be comparable."
+        return "These runs differ in their graders or expected answers, so their scores may not be comparable."
     steps = {run.record.name: run.held_out_step for run in runs if run.held_out_step}
     if len(set(steps.values())) > 1 and any(run.record.export is None for run in runs):
         named = ", ".join(f"step {step:,} of {name}" for name, step in steps.items())
