@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,6 +15,20 @@ from finetune_api.spec.training import TrainingSpec
 _SCHEDULERS = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
 
 
+class _LocalAdamW(torch.optim.AdamW):
+    """AdamW that gives its kernel this rank's shards as plain tensors. Its state is still made of DTensors.
+
+    A weight, its gradient and its moments are sharded alike, and the update is elementwise. DTensor takes much longer
+    to work that out for every parameter than the kernel takes to update a small one.
+    """
+
+    def _init_group(self, group: dict[str, Any], *kernel_inputs: list[torch.Tensor]) -> Any:
+        has_complex = super()._init_group(group, *kernel_inputs)  # type: ignore[no-untyped-call]
+        for tensors in kernel_inputs:
+            tensors[:] = map(_local, tensors)
+        return has_complex
+
+
 def build_optimizer(model: nn.Module, training: TrainingSpec) -> torch.optim.AdamW:
     assert training.learning_rate is not None
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -21,7 +36,7 @@ def build_optimizer(model: nn.Module, training: TrainingSpec) -> torch.optim.Ada
         {"params": [parameter for parameter in trained if parameter.ndim >= 2], "weight_decay": training.weight_decay},
         {"params": [parameter for parameter in trained if parameter.ndim < 2], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW([group for group in groups if group["params"]], lr=training.learning_rate, fused=True)
+    return _LocalAdamW([group for group in groups if group["params"]], lr=training.learning_rate, fused=True)
 
 
 def learning_rates(optimizer: torch.optim.Optimizer, training: TrainingSpec, steps: int) -> Callable[[int], float]:
@@ -37,12 +52,20 @@ def learning_rates(optimizer: torch.optim.Optimizer, training: TrainingSpec, ste
     return rate
 
 
+@torch.no_grad()
 def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float) -> torch.Tensor:
     """Clips the gradients, unless `max_norm` is 0, and returns the norm before clipping as a device tensor."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    norm = torch.nn.utils.get_total_norm(gradients)
     if isinstance(norm, DTensor):
         norm = norm.full_tensor()  # This is an all-reduce of the shards' norms.
-    if max_norm > 0:
-        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    if max_norm > 0 and gradients:
+        # This is the factor of torch's `clip_grads_with_norm_`, which cannot be given the shards as plain tensors.
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        torch._foreach_mul_(list(map(_local, gradients)), factor)
     return norm
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
