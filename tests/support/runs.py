@@ -21,6 +21,8 @@ from finetune_operator.placement import LocalMachine, plan_local
 from finetune_trainer.base.mailbox import Mailbox, RankChannel
 from finetune_trainer.base.storage.locations import resolve, resolve_mounted
 from finetune_trainer.monitoring.progress import ProgressState
+from finetune_trainer.monitoring.report.page import page_template
+from finetune_trainer.monitoring.utilization import measure_cpu_flops
 from finetune_trainer.output.files import list_names
 from finetune_trainer.output.ownership import acquire_output, heartbeating
 from finetune_trainer.preparation.prepare import prepare
@@ -115,6 +117,9 @@ class TinyJob:
 
         `plan` changes fields of the plan. Returns rank 0's result, its progress and what `after` gave.
         """
+        # Both are cached, so the forked ranks of every job inherit the results.
+        measure_cpu_flops()
+        page_template()
         assignment = self.planned(ranks, **fields)
         assignment = assignment.model_copy(update={"plan": assignment.plan.model_copy(update=plan)})
         attempt = acquire_output(resolve(assignment.spec.output.uri, assignment), assignment)

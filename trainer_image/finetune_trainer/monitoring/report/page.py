@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from finetune_api.metrics import ANSWER_PROBLEMS, HIGHEST_SCORE, metric_label, without_ties
 from finetune_api.printable import printable
@@ -26,7 +27,9 @@ _SECTIONS = {
 }
 
 
-def render_report(runs: Sequence[Run]) -> str:
+@cache
+def page_template() -> Template:
+    """Compiles the page and the templates that it uses once for all reports."""
     environment = Environment(
         loader=PackageLoader("finetune_trainer.monitoring.report", "."),
         autoescape=True,
@@ -34,7 +37,13 @@ def render_report(runs: Sequence[Run]) -> str:
         trim_blocks=True,
     )
     environment.globals["words"] = answers
-    page = environment.get_template("page.html.jinja").render(
+    for name in environment.list_templates(extensions=["jinja"]):
+        environment.get_template(name)
+    return environment.get_template("page.html.jinja")
+
+
+def render_report(runs: Sequence[Run]) -> str:
+    page = page_template().render(
         names=[run.record.name for run in runs],
         caveat=tables.caveat(runs),
         headlines=[(tables.headline(run), is_worse(run.progress())) for run in runs],
