@@ -28,6 +28,7 @@ from finetune_trainer.kernels.nf4 import Nf4Data
 from finetune_trainer.kernels.nf4_weight import Nf4Weight
 from finetune_trainer.model.assembly import assemble
 from finetune_trainer.model.build import BuildSettings
+from finetune_trainer.model.heads import chunked_loss
 from finetune_trainer.model.loading import LoadedModel, kept_in_fp32
 from finetune_trainer.model.nf4_targets import nf4_targets
 from finetune_trainer.model.parameters import local_shard, replace_parameters, slots
@@ -56,7 +57,7 @@ def simulate(config, spec, plan, longest):
     """Tracks the second step, which is the first to hold AdamW's moments throughout."""
     with fake_ranks(plan) as mesh:
         trainer = FakeTrainer(config, spec, plan, mesh, longest)
-        with trainer.running(_Meter(mesh.context.group)) as meter:
+        with trainer.running(_Meter(mesh.context.group)) as meter, _without_repeated_chunks(meter):
             trainer.step(micro_batches=1)
             meter.start_over()
             trainer.step(MICRO_BATCHES)
@@ -142,6 +143,25 @@ class FakeTrainer:
         clip_gradients(self._optimizer, self._training.max_grad_norm)
         self._optimizer.step()
         self._optimizer.zero_grad()
+
+
+def _without_repeated_chunks(meter):
+    """Makes the loss jump to its last chunk once a whole chunk has left the memory in use as it found it.
+
+    The chunks between would only repeat that one's allocations. If memory grows from chunk to chunk, none is skipped.
+    """
+
+    def chunk_starts(*bounds):
+        starts, in_use_before = range(*bounds), None
+        for start in starts[:-1]:
+            in_use = meter.get_tracker_snapshot("current")[CPU]["Total"]
+            if in_use == in_use_before:
+                break
+            in_use_before = in_use
+            yield start
+        yield from starts[-1:]
+
+    return mock.patch.object(chunked_loss, "range", chunk_starts, create=True)
 
 
 def _examples(longest, capacity):
