@@ -127,7 +127,7 @@ class FakeTrainer:
 
         def decode():
             with using_attention(model, attention):
-                decoding = CachedDecoding(model, prompts, None)
+                decoding = CachedDecoding(model, prompts, None, new_tokens)
                 logits = decoding.prefill()
                 for _ in range(new_tokens - 1):
                     logits = decoding.extend(logits.float().log_softmax(dim=1).argmax(dim=1))
