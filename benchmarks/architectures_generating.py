@@ -29,7 +29,8 @@ from support.engines import Case
 from support.ranks import run_ranks
 from support.stock import random_rows
 
-ROWS = random_rows([4, 36, 29, 29], vocabulary=64)
+ROWS = [([7, 8, *ids], [7, 8, *labels]) for ids, labels in random_rows([2, 44, 27, 27], vocabulary=64)]
+"""They have a common prefix, and differ enough in length to be prefilled apart."""
 NEW_TOKENS = (8, 5, 8, 3)
 BATCH_TOKENS = 1024
 
@@ -56,7 +57,7 @@ def own_answers(folder):
     requests = [Request(prompt_document(prompt), count) for (prompt, _), count in zip(ROWS, NEW_TOKENS, strict=True)]
     results = generate_with_trained_weights(build, mode.attention, Axis(), lambda: sampler.sample(requests, GREEDY))
     way = "padded batches" if mode.pads else "batches of equal length" if mode.caches else "no cache"
-    return [answer.ids for (answer,) in results], way, " ".join(notes)
+    return [answer.ids for (answer,) in results], "joined caches" if mode.joins else way, " ".join(notes)
 
 
 def judge(model_type):

@@ -1,6 +1,6 @@
 """The built-in sampler, on the model as a job holds it, beside transformers' own ways to generate.
 
-Both sides run in one process, with the same threads and matmuls, and take turns. Figures are medians of the rounds.
+Both sides run in one process, with the same threads, and take turns. Figures are medians of the rounds.
 """
 
 import argparse
@@ -119,7 +119,7 @@ def main():
         chats = [[{"role": "user", "content": text}] for text in texts]
         return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
 
-    print(describe_processor())
+    print(describe_processor().partition(" cores")[0], "cores")
     title = f"{len(GROUP_QUESTIONS)} prompts x {GROUP} answers x {GROUP_TOKENS} tokens"
     compare(title, group_sides(ours, model, tokenizer, prompts_of(GROUP_QUESTIONS)), options.rounds)
     prompts = prompts_of(questions)

@@ -64,7 +64,8 @@ def test_the_readme_gives_a_model_and_the_tutorial_judges_and_merges_it(follow, 
 
     counts = [line for line in TUTORIAL.splitlines() if line.startswith(("Format:", "Rows:", "Examples:"))]
     assert printed["check"].splitlines()[:3] == counts
-    assert ("Held-out exact match after" in printed["report"], bool(printed["chat"].strip())) == (True, True)
+    assert (" of 20 right, against " in printed["report"], bool(printed["chat"].strip())) == (True, True)
+    assert " of 12 right." in printed["evaluate"]
     assert ((second / "report.html").exists(), (second / "merged/config.json").exists()) == (True, True)
     assert (second / "metrics.jsonl").read_text() == (first / "metrics.jsonl").read_text()
 

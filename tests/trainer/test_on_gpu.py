@@ -16,8 +16,14 @@ from transformers import AutoModelForCausalLM
 
 from finetune_api.kernels import AttentionNeeds, candidates, has_bf16, obstacle
 from finetune_trainer.base.devices import DTYPES, gpu_architecture_of
+from finetune_trainer.base.mesh import new_host_axis
 from finetune_trainer.checks.kernel_choice import ADAPTERS, is_installed
 from finetune_trainer.doctor import device_checks
+from finetune_trainer.generation.mode_check import answered, find_decoding_mode
+from finetune_trainer.generation.requests import Request, prompt_document
+from finetune_trainer.generation.sampler import Sampler
+from finetune_trainer.generation.training_model import generate_with_trained_weights
+from finetune_trainer.model.heads.language import StockForward
 from support.engines import Case
 from support.half_precision import HalfPrecisionCase
 from support.models import save_tiny_model, tiny_model
@@ -145,6 +151,35 @@ def test_shared_prefixes_give_the_loss_of_separate_examples(hardware, tmp_path):
     assert (record.runtime.attention, record.runtime.shared_prefixes) == (kernel, True)
     assert record.steps[0].loss == pytest.approx(loss, rel=1e-2)
     assert (found - expected).norm() <= 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "keep_gathered"), [("llama", True, True), ("mixtral", False, True), ("nemotron_h", False, False)]
+)
+def test_sampled_answers_have_the_log_probabilities_of_stock(hardware, tmp_path, family, lora, keep_gathered):
+    plan, _ = hardware.plan(hardware.half, sampling={"batchTokens": 1024, "keepGathered": keep_gathered})
+    run_ranks(1, save_tiny_model, tmp_path, family)
+    case = Case(tmp_path, ROWS[2:], {"lora": {"rank": 4}} if lora else {}, plan)
+    prompts = [prompt_document([5, 6, *ids]) for ids, _ in random_rows([3, 30, 21])]
+
+    def sample_and_compare():
+        engine, peers = case.engine(), new_host_axis()
+        mode, _ = find_decoding_mode(engine.miniature, engine.build.settings.attention, peers)
+        sampler = Sampler(engine.build.hf_model, mode, range(0, 512, 9), 1024)
+        requests = [Request(prompt, 6, seeds=(1, 2)) for prompt in prompts[peers.rank :]]
+        results = generate_with_trained_weights(
+            engine.build, mode.attention, peers, lambda: sampler.sample(requests, 1)
+        )
+        stock, gaps = tiny_model(family), []
+        for request, answers in zip(requests, results, strict=True):
+            for answer in answers:
+                expected = StockForward(stock, [[answered(request.prompt, answer.ids)]]).token_logprobs()
+                gaps += (expected - torch.tensor(answer.logprobs)).abs().tolist()
+        return mode.caches, sum(gaps) / len(gaps)
+
+    for caches, gap in run_ranks(hardware.ranks, sample_and_compare, backend=hardware.backend):
+        assert caches
+        assert gap < 0.05  # A token that saw a wrong context would be off by about 0.7.
 
 
 def test_a_lora_job_saves_checkpoints_and_exports_what_it_trained(hardware, tmp_path):

@@ -26,10 +26,11 @@ from support.models import save_tiny_model, tiny_model
 from support.tokenizers import CHATML, save_tiny_tokenizer
 
 _RANDOM = np.random.RandomState(0)
-PROMPTS = [_RANDOM.randint(5, 512, length).tolist() for length in (3, 40, 17, 17, 28, 9)]
+PROMPTS = [[8, 9, *_RANDOM.randint(5, 512, length).tolist()] for length in (1, 38, 15, 15, 26, 7)]
 STOPS = set(range(0, 512, 9))
 """So many stop tokens end the answers at different steps."""
 PADDED, UNPADDED = DecodingMode("eager"), DecodingMode("eager", pads=False)
+JOINED = DecodingMode("eager", joins=True)
 UNCACHED = DecodingMode("eager", caches=False, pads=False)
 
 
@@ -47,6 +48,7 @@ def ids_of(results):
     ("family", "mode"),
     [
         *((family, PADDED) for family in ("llama", "gemma2", "gpt_oss", "qwen3_5_text", "lfm2", "gpt2", "phi3")),
+        *((family, JOINED) for family in ("llama", "gpt2", "phi3", "mixtral")),
         ("llama4_text", UNPADDED),
         ("phi3", UNCACHED),
     ],
@@ -113,6 +115,17 @@ def test_a_prompt_is_computed_once_and_a_finished_answer_leaves_the_batch():
     assert shapes[-1][0] < 12
 
 
+def test_joined_prompts_have_their_common_prefix_computed_once_and_little_padding():
+    model, shapes = tiny_model(), []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: shapes.append(tuple(inputs[0].shape)))
+    prompts = [[*range(10, 40), *[token] * length] for token, length in ((5, 100), (6, 4), (7, 98), (8, 5))]
+
+    joined = ids_of(sample(model, prompts, mode=JOINED))
+
+    assert shapes[:4] == [(1, 30), (2, 100), (2, 5), (4, 1)]
+    assert joined == ids_of(sample(model, prompts, mode=UNCACHED))
+
+
 def test_batches_hold_every_prompt_once_and_stay_within_their_tokens():
     random = np.random.RandomState(0)
     lengths, answers = random.randint(1, 300, 200).tolist(), random.randint(1, 4, 200).tolist()
@@ -133,6 +146,7 @@ def decoding_mode(folder, family):
 @pytest.mark.parametrize(
     ("family", "mode"),
     [
+        ("llama", DecodingMode("sdpa", joins=True)),
         ("mistral", DecodingMode("sdpa")),
         ("gemma2", PADDED),  # SDPA has no soft cap.
         ("llama4_text", DecodingMode("sdpa", pads=False)),  # It scales attention by a position that counts the padding.

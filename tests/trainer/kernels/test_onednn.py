@@ -76,3 +76,26 @@ def test_only_amd_processors_with_avx_512_take_it(cpu, pays, monkeypatch):
     monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
 
     assert cpu_matmul.onednn_is_faster.__wrapped__() == pays
+
+
+@pytest.mark.parametrize("is_on_for_training", [False, True])
+def test_thin_products_take_it_only_inside_the_block(monkeypatch, is_on_for_training):
+    monkeypatch.setattr(cpu_matmul, "_is_amd_with_both", lambda: True)
+    weight, bias = torch.randn(300, 256) / 16, torch.randn(300)
+
+    def takes_onednn(rows):
+        x = torch.randn(rows, 256)
+        with torch.profiler.profile() as profile:
+            found = torch.nn.functional.linear(x, weight, bias)
+        torch.testing.assert_close(found, (x.double() @ weight.double().T + bias).float())
+        return any("mkldnn" in event.key for event in profile.key_averages())
+
+    def around_and_inside():
+        if is_on_for_training:
+            cpu_matmul.use_onednn()
+        for _ in range(2):
+            with cpu_matmul.thin_matmuls():
+                inside = takes_onednn(1), takes_onednn(5), takes_onednn(400)
+        return inside, (takes_onednn(5), takes_onednn(400))
+
+    assert run_ranks(1, around_and_inside) == [((True, True, is_on_for_training), (False, is_on_for_training))]

@@ -11,6 +11,7 @@ from transformers import AutoProcessor
 
 from finetune_api.errors import JobError
 from finetune_trainer.data.sources.model_parts import is_unused
+from finetune_trainer.generation.sampler import Sampler
 from finetune_trainer.preparation.records import open_prepared
 from support.architectures import load_stock
 from support.commands import finetune
@@ -65,9 +66,14 @@ def chat_tokens(monkeypatch, *arguments):
     """Those of the prompt and of the answer."""
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"What is it?")))
     written = []
-    monkeypatch.setattr(
-        "finetune_trainer.chat._Streamer.put", lambda _, tokens: written.extend(tokens.flatten().tolist())
-    )
+
+    class Recording(Sampler):
+        def sample(self, requests, *arguments):
+            results = super().sample(requests, *arguments)
+            written.extend([*requests[0].prompt.tokens.tolist(), *results[0][0].ids])
+            return results
+
+    monkeypatch.setattr("finetune_trainer.chat.Sampler", Recording)
     assert finetune("chat", *arguments).code == 0
     return written
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from finetune_api.plan import MAX_ANSWERS_PER_BATCH
 
-_EXPECTED_STEPS = 32
+_EXPECTED_STEPS = 64
 
 
 @dataclass(frozen=True)

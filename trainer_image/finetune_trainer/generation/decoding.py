@@ -27,6 +27,8 @@ class DecodingMode:
     """Whether the model keeps a KV cache. Otherwise it computes the whole sequence again for each token."""
     pads: bool = True
     """Whether prompts of different lengths share a batch, padded on the left."""
+    joins: bool = False
+    """Whether prompts are prefilled with little padding and their common prefix once, and their caches then joined."""
 
 
 class Decoding(Protocol):
@@ -43,30 +45,35 @@ class Decoding(Protocol):
 class CachedDecoding:
     """Decodes with transformers' own cache, which also holds sliding windows and the state of recurrent layers."""
 
-    def __init__(self, model: Any, prompts: Sequence[Document], images: ImageInputs | None, new_tokens: int) -> None:
+    def __init__(
+        self, model: Any, prompts: Sequence[Document], images: ImageInputs | None, new_tokens: int, shared: int = 0
+    ) -> None:
+        """Shorter prompts are padded after their first `shared` tokens."""
         self._model = model
+        self._prompts = prompts
+        self._images = images
         self._new_tokens = new_tokens
+        self._shared = shared
         self._device = next(model.parameters()).device
-        lengths = np.array([len(prompt) for prompt in prompts])
-        padding = lengths.max() - lengths
-        # The padding repeats a prompt's last token, because the model's own pad token may be missing or out of range.
-        tokens = [np.pad(p.tokens, (n, 0), constant_values=p.tokens[-1]) for p, n in zip(prompts, padding, strict=True)]
-        positions = np.arange(lengths.max()) - padding[:, None]
-        self._tokens = self._on_device(np.stack(tokens))
         self._cache: Any = None
-        self._image_inputs: dict[str, Any] = {}
+        width = max(map(len, prompts))
+
+        def padded(values: Any, filler: int = 0) -> Any:
+            return np.insert(values, [shared] * (width - values.shape[-1]), filler, axis=-1)
+
+        # The padding repeats a prompt's last token, because the model's own pad token may be missing or out of range.
+        self._tokens = self._on_device(np.stack([padded(prompt.tokens, prompt.tokens[-1]) for prompt in prompts]))
+        mask = np.stack([padded(np.ones(len(prompt), np.int64)) for prompt in prompts])
+        positions = np.stack([padded(np.arange(len(prompt))) for prompt in prompts])
         # Without padding the model gets no mask, and numbers the tokens itself. RoBERTa, for example, starts at 2.
-        self._mask = self._on_device(positions >= 0).long() if padding.any() else None
-        self._positions = self._on_device(positions.clip(min=0)) if padding.any() else None
-        if images and (own_images := [image for prompt in prompts for image in prompt.images]):
-            self._image_inputs = images.for_batch(self._tokens, own_images)
-            if images.family.uses_mrope:
-                grids = [np.pad(grid_positions(p), ((0, 0), (n, 0))) for p, n in zip(prompts, padding, strict=True)]
-                self._positions = self._on_device(np.concatenate([positions.clip(min=0)[None], np.stack(grids, 1)]))
+        self._mask = None if mask.all() else self._on_device(mask)
+        self._positions = None if mask.all() else self._on_device(positions)
+        if images and images.family.uses_mrope and any(prompt.images for prompt in prompts):
+            grids = np.stack([padded(grid_positions(prompt)) for prompt in prompts], axis=1)
+            self._positions = self._on_device(np.concatenate([positions[None], grids]))
 
     def prefill(self) -> torch.Tensor:
-        image_inputs, self._image_inputs = self._image_inputs, {}
-        logits = self._forward(self._tokens, **image_inputs)
+        logits = self._forward(self._tokens, **self._image_inputs(self._tokens, self._prompts))
         append_in_place(self._cache, self._new_tokens)
         return logits
 
@@ -88,10 +95,14 @@ class CachedDecoding:
     def _forward(self, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:
         if self._positions is not None:
             inputs["position_ids"] = self._positions
-        output = _run(self._model, tokens, attention_mask=self._mask, use_cache=True, **inputs)
+        output = run_model(self._model, tokens, attention_mask=self._mask, use_cache=True, **inputs)
         self._cache = output.cache
         logits: torch.Tensor = output.logits[:, -1]
         return logits
+
+    def _image_inputs(self, tokens: torch.Tensor, prompts: Sequence[Document]) -> dict[str, Any]:
+        images = [image for prompt in prompts for image in prompt.images]
+        return self._images.for_batch(tokens, images) if self._images and images else {}
 
     def _on_device(self, array: Any) -> torch.Tensor:
         return torch.from_numpy(array).to(self._device)
@@ -118,7 +129,7 @@ class UncachedDecoding:
     def _next_logits(self, sequence: Document) -> torch.Tensor:
         tokens = torch.from_numpy(sequence.tokens).to(next(self._model.parameters()).device)
         inputs = self._images.for_document(tokens, sequence.images) if self._images and sequence.images else {}
-        output = _run(
+        output = run_model(
             self._model, tokens[None], attention_mask=torch.ones_like(tokens)[None], use_cache=False, **inputs
         )
         logits: torch.Tensor = output.logits[:, -1]
@@ -145,7 +156,7 @@ def using_attention(model: Any, implementation: str) -> Iterator[None]:
             config._attn_implementation = {"": earlier}
 
 
-def _run(model: Any, tokens: torch.Tensor, **inputs: Any) -> Any:
+def run_model(model: Any, tokens: torch.Tensor, **inputs: Any) -> Any:
     if "logits_to_keep" in forward_parameters(model.__class__):
         inputs["logits_to_keep"] = 1
     if getattr(model.config.get_text_config(), "output_router_logits", False):

@@ -26,6 +26,7 @@ from finetune_trainer.packing.documents import Document
 _PROMPT_LENGTHS, _LENGTHS_WITH_IMAGES = (3, 10, 10), (12, 21, 21)
 _NEW_TOKENS = (6, 3, 6)
 _BATCH_TOKENS = 1024
+_FIRST_TOKEN = 7
 
 
 def find_decoding_mode(miniature: MiniatureCheck | None, attention: str, ranks: Axis) -> tuple[DecodingMode, list[str]]:
@@ -43,6 +44,8 @@ def find_decoding_mode(miniature: MiniatureCheck | None, attention: str, ranks: 
                 return mode
         return str(failure)
 
+    if isinstance(joined := first_right(joins=True), DecodingMode):
+        return joined, []
     padded = first_right()
     if isinstance(padded, DecodingMode):
         return padded, []
@@ -70,7 +73,10 @@ def _check(miniature: MiniatureCheck, attention: str, mode: DecodingMode) -> Non
     model, stock, images = miniature.model(attention).eval(), miniature.stock.eval(), miniature.images
     if mode.attention == "sdpa" and not model._supports_sdpa:
         raise CheckFailed("it does not support SDPA")
-    prompts = map(Document.truncated, miniature.documents(seed=1), _LENGTHS_WITH_IMAGES if images else _PROMPT_LENGTHS)
+    lengths = _LENGTHS_WITH_IMAGES if images else _PROMPT_LENGTHS
+    documents = map(Document.truncated, miniature.documents(seed=1), lengths)
+    # All prompts get a common first token, which comes before their images.
+    prompts = [replace(prompt, tokens=np.append(_FIRST_TOKEN, prompt.tokens[1:])) for prompt in documents]
     requests = [Request(prompt, count, seeds=(0, 1)) for prompt, count in zip(prompts, _NEW_TOKENS, strict=True)]
     with under_test():
         results = Sampler(model, mode, (), _BATCH_TOKENS, images).sample(requests, temperature=1)

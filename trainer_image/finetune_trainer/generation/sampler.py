@@ -1,7 +1,8 @@
 """The built-in sampler: batched decoding that computes a prompt once for all of its answers."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,9 @@ from finetune_trainer.generation.decoding import (
     continued,
     using_attention,
 )
+from finetune_trainer.generation.joined_decoding import JoinedDecoding
 from finetune_trainer.generation.requests import Answer, Request
+from finetune_trainer.kernels.cpu.onednn import thin_matmuls
 from finetune_trainer.model.images import ImageInputs
 from finetune_trainer.model.patches.rope_length import dynamic_rope_threshold, long_rope_threshold
 from finetune_trainer.packing.documents import Document
@@ -29,7 +32,7 @@ OnTokens = Callable[[list[int]], None]
 
 # A decoding step reads all weights and launches every kernel, however few tokens it has. A GPU could have computed
 # hundreds of tokens in that time.
-_CPU_STEP_COST, _GPU_STEP_COST = 16, 512
+_CPU_STEP_COST, _GPU_STEP_COST = 32, 512
 
 
 class _Sequence(NamedTuple):
@@ -68,15 +71,30 @@ class Sampler:
             _Group(own.prompt, [_Sequence(Answer(), _random(s, temperature), own.max_new_tokens) for s in own.seeds])
             for own in requests
         ]
-        with using_attention(self.model, self.mode.attention):
+        with using_attention(self.model, self.mode.attention), thin_matmuls() if self._is_on_cpu else nullcontext():
             for phase in _phases(groups, long_rope_threshold(self.model)):
                 for batch in self._batches(phase):
                     self._decode(batch, temperature, on_tokens)
         return [[sequence.answer for sequence in group.sequences] for group in groups]
 
+    @property
+    def _is_on_cpu(self) -> bool:
+        return bool(next(self.model.parameters()).device.type == "cpu")
+
+    @property
+    def _limits(self) -> BatchLimits:
+        return BatchLimits(self.batch_tokens, self.mode.pads, _CPU_STEP_COST if self._is_on_cpu else _GPU_STEP_COST)
+
+    def _decoding(self, prompts: list[Document], new_tokens: int) -> Decoding:
+        if self.mode.joins:
+            return JoinedDecoding(self.model, prompts, self.images, new_tokens, self._limits)
+        if self.mode.caches:
+            return CachedDecoding(self.model, prompts, self.images, new_tokens)
+        return UncachedDecoding(self.model, prompts, self.images)
+
     def _batches(self, groups: list[_Group]) -> Iterator[list[_Group]]:
-        is_cpu = next(self.model.parameters()).device.type == "cpu"
-        limits = BatchLimits(self.batch_tokens, self.mode.pads, _CPU_STEP_COST if is_cpu else _GPU_STEP_COST)
+        # If caches are joined, padding costs no work on the prompts, and so is no reason for another batch.
+        limits = replace(self._limits, step_cost=self.batch_tokens) if self.mode.joins else self._limits
         new_tokens = max((own.tokens_left for group in groups for own in group.sequences), default=0)
         parts = []
         for prompt, sequences in groups:  # A group that does not fit in one batch is divided among several.
@@ -92,9 +110,7 @@ class Sampler:
 
     def _decode(self, groups: list[_Group], temperature: float, on_tokens: OnTokens) -> None:
         prompts, sequences = [group.prompt for group in groups], [own for group in groups for own in group.sequences]
-        decoding: Decoding = UncachedDecoding(self.model, prompts, self.images)
-        if self.mode.caches:
-            decoding = CachedDecoding(self.model, prompts, self.images, max(own.tokens_left for own in sequences))
+        decoding = self._decoding(prompts, max(sequence.tokens_left for sequence in sequences))
         # These are the sequences' rows in `decoding`, in which the answers to a prompt share one at first.
         rows = [row for row, group in enumerate(groups) for _ in group.sequences]
         logits, batch_size = decoding.prefill()[rows], len(groups)

@@ -22,7 +22,10 @@ class _LocalAdamW(torch.optim.AdamW):
     to work that out for every parameter than the kernel takes to update a small one.
     """
 
+    has_unwrapped_shards = False
+
     def _init_group(self, group: dict[str, Any], *kernel_inputs: list[torch.Tensor]) -> Any:
+        self.has_unwrapped_shards = True
         has_complex = super()._init_group(group, *kernel_inputs)  # type: ignore[no-untyped-call]
         for tensors in kernel_inputs:
             tensors[:] = map(_local, tensors)
@@ -36,7 +39,13 @@ def build_optimizer(model: nn.Module, training: TrainingSpec) -> torch.optim.Ada
         {"params": [parameter for parameter in trained if parameter.ndim >= 2], "weight_decay": training.weight_decay},
         {"params": [parameter for parameter in trained if parameter.ndim < 2], "weight_decay": 0.0},
     ]
-    return _LocalAdamW([group for group in groups if group["params"]], lr=training.learning_rate, fused=True)
+    optimizer = _LocalAdamW([group for group in groups if group["params"]], lr=training.learning_rate, fused=True)
+    optimizer.register_step_post_hook(_assert_override_ran)
+    return optimizer
+
+
+def _assert_override_ran(optimizer: Any, *_: object) -> None:
+    assert optimizer.has_unwrapped_shards, "this version of torch's AdamW does not call _init_group"
 
 
 def learning_rates(optimizer: torch.optim.Optimizer, training: TrainingSpec, steps: int) -> Callable[[int], float]:

@@ -5,7 +5,8 @@ torch too, but no setting selects it for exact fp32, so the kernels are replaced
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -15,34 +16,63 @@ import torch
 _MIN_MULTIPLICATIONS, _MIN_DIMENSION = 2**23, 32
 # oneDNN cannot accumulate in place. Adding in chunks avoids a temporary as large as the LM head's gradient.
 _ROWS_ADDED_AT_ONCE = 2048
+_MAX_THIN_ROWS, _MIN_THIN_WEIGHT = 256, 2**16
+
+_Suits = Callable[[torch.Tensor, torch.Tensor], bool]
 
 
 @cache
 def onednn_is_faster() -> bool:
-    """Returns whether oneDNN is faster than MKL here.
+    """Returns whether oneDNN is faster than MKL here for large products.
 
     The processor's type decides, and not a timing, so that a resumed run rounds as it did before.
     """
-    cpu = torch.cpu.get_capabilities()
-    both_built_in = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return bool(both_built_in and "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f"))
+    return _is_amd_with_both() and bool(torch.cpu.get_capabilities().get("avx512_f"))
 
 
 @cache  # The cache also keeps the Library alive. Its kernels are unregistered when it is freed.
 def use_onednn() -> torch.library.Library:
+    return _replace_matmuls(_is_large)
+
+
+@contextmanager
+def thin_matmuls() -> Iterator[None]:
+    """Multiplies a few rows by a weight with oneDNN during the block. On AMD that makes decoding much faster."""
+    library = _replace_matmuls(_is_thin) if _is_amd_with_both() else None
+    try:
+        yield
+    finally:
+        del library
+
+
+def _is_amd_with_both() -> bool:
+    both_built_in = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return bool(both_built_in and "AMD" in torch.cpu.get_capabilities().get("cpu_name", ""))
+
+
+def _is_large(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.numel() * b.size(1) >= _MIN_MULTIPLICATIONS and min(*a.shape, *b.shape) >= _MIN_DIMENSION
+
+
+def _is_thin(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return 0 < len(a) <= _MAX_THIN_ROWS and b.numel() >= _MIN_THIN_WEIGHT and b.T.is_contiguous()
+
+
+def _replace_matmuls(suits: _Suits) -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     kernels: dict[str, Callable[..., Any]] = {"mm": _mm, "mm.out": _mm_out, "addmm": _addmm, "addmm_": _addmm_}
     with warnings.catch_warnings(action="ignore"):  # torch warns that kernels are being overridden.
         for name, kernel in kernels.items():
             default = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
-            library.impl(name, partial(_choose, kernel, default), "CPU", with_keyset=True)
+            library.impl(name, partial(_choose, suits, kernel, default), "CPU", with_keyset=True, allow_override=True)
     return library
 
 
-def _choose(kernel: Callable[..., Any], default: Callable[..., Any], keys: Any, *tensors: Any, **options: Any) -> Any:
+def _choose(
+    suits: _Suits, kernel: Callable[..., Any], default: Callable[..., Any], keys: Any, *tensors: Any, **options: Any
+) -> Any:
     a, b = tensors[-2:]
-    large = a.ndim == b.ndim == 2 and a.numel() * b.size(1) >= _MIN_MULTIPLICATIONS
-    if large and min(*a.shape, *b.shape) >= _MIN_DIMENSION:
+    if a.ndim == b.ndim == 2 and suits(a, b):
         scaled = "alpha" in options or "beta" in options
         if not scaled and all(tensor.dtype == torch.float32 for tensor in tensors):
             return kernel(*tensors, **options)
