@@ -107,7 +107,7 @@ def test_context_parallelism_is_refused_in_preparation_where_an_images_tokens_se
 
 
 def test_the_start_up_check_finds_wrong_positions(tmp_path, monkeypatch):
-    monkeypatch.setattr(packed_images, "_grid_positions", lambda document: torch.arange(len(document)).expand(3, -1))
+    monkeypatch.setattr(packed_images, "grid_positions", lambda document: torch.arange(len(document)).expand(3, -1))
 
     with pytest.raises(JobError, match="cannot be packed exactly"):
         train(tmp_path, "qwen3_vl", 1, runtime={"packing": "always"})

@@ -21,6 +21,12 @@ from support.stock import stock_loss
 TOKENS = ["<intent>", "</intent>"]
 
 
+@pytest.fixture(autouse=True)
+def _resizing_without_noise(monkeypatch):
+    """transformers draws a base's added rows from close around their mean, anew at each load and without a seed."""
+    monkeypatch.setattr(torch.distributions.MultivariateNormal, "sample", lambda self, **_: self.mean)
+
+
 def tagging_job(folder, vocabulary, tied=True, **sections):
     job = TinyJob.create(
         folder,
