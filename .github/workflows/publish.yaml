@@ -37,6 +37,9 @@ jobs:
           - {suffix: -cuda12, file: trainer_image/Dockerfile.cuda, arguments: CUDA=12, large: true}
           - {suffix: -cuda13, file: trainer_image/Dockerfile.cuda, arguments: CUDA=13, large: true}
           - {suffix: -rocm, file: trainer_image/Dockerfile.rocm, architectures: '["amd64"]', large: true}
+          - {suffix: -cuda12-vllm, file: trainer_image/Dockerfile.cuda, arguments: CUDA=12, target: vllm, large: true}
+          - {suffix: -cuda13-vllm, file: trainer_image/Dockerfile.cuda, arguments: CUDA=13, target: vllm, large: true}
+          - {suffix: -rocm-vllm, file: trainer_image/Dockerfile.rocm, architectures: '["amd64"]', target: vllm, large: true}
           - {suffix: -cuda12-quick, file: trainer_image/Dockerfile.cuda, arguments: CUDA=12, target: quick}
           - {suffix: -cuda13-quick, file: trainer_image/Dockerfile.cuda, arguments: CUDA=13, target: quick}
           - {suffix: -rocm-quick, file: trainer_image/Dockerfile.rocm, architectures: '["amd64"]', target: quick, large: true}

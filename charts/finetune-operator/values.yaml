@@ -8,6 +8,10 @@ images:
   # Used for Blackwell GPUs.
   nvidiaCuda13: finetune-trainer:0.2.0-cuda13
   amd: finetune-trainer:0.2.0-rocm
+  # The same images with vLLM added, for GRPO jobs. If one is empty, those jobs use the built-in sampler on its GPUs.
+  nvidiaVllm: finetune-trainer:0.2.0-cuda12-vllm
+  nvidiaCuda13Vllm: finetune-trainer:0.2.0-cuda13-vllm
+  amdVllm: finetune-trainer:0.2.0-rocm-vllm
   pullPolicy: IfNotPresent
   # Image pull Secrets, such as [{name: my-registry}]. They must exist in this namespace and in the jobs' namespaces.
   pullSecrets: []

@@ -54,7 +54,8 @@ def check(
         )
         if spec.graders:
             job = partial(Assignment, name=manifest.name, spec=spec)
-            access.reading(lambda claims: try_unprepared_graders(job(claims=claims), report.held_out_rows))
+            rows = report.held_out_rows, report.training_rows
+            access.reading(lambda claims: try_unprepared_graders(job(claims=claims), *rows))
     if output == Format.TEXT:
         _print(report, only_evaluates=spec.training.only_evaluates)
         return
@@ -83,7 +84,7 @@ def _counts(facts: "DataFacts", *, only_evaluates: bool) -> dict[str, str]:
         held_out = f", and {facts.eval_examples:,} held out" if facts.eval_examples else ""
         counts["Examples"] = f"{facts.examples:,} ({facts.truncated:,} truncated){held_out}"
         trained = f"{facts.trained_tokens:,} trained ({facts.trained_tokens / facts.tokens:.1%})"
-        counts["Tokens"] = f"{facts.tokens:,}, of which {trained}"
+        counts["Tokens"] = f"{facts.tokens:,}" + (f", of which {trained}" if facts.trained_tokens else " in prompts")
         if facts.images:
             counts["Images"] = f"{facts.images.count:,}, as {facts.images.tokens:,} tokens"
     if facts.graded_rows:
@@ -101,7 +102,8 @@ def _print(report: "DataReport", *, only_evaluates: bool) -> None:
     names = [f" ({name})" for name in report.sequence_names] or [""]
     for index, sample in enumerate(report.samples):
         number, position = divmod(index, len(names))
-        print(f"\nExample {number + 1}{names[position]}, with {marked} in {_OPEN} {_CLOSE}:")
+        legend = f", with {marked} in {_OPEN} {_CLOSE}" if any(stretch.trained for stretch in sample) else ", a prompt"
+        print(f"\nExample {number + 1}{names[position]}{legend}:")
         typer.echo("".join(map(_highlighted, sample)).rstrip("\n"))
     if report.graded_sample:
         _print_graded(report.graded_sample)

@@ -17,6 +17,7 @@ def result_fields(spec: "FineTuneJobSpec", progress: "StepProgress | None", fact
         "Verdict": progress and verdict(progress, facts),
         "Ending": progress and ending_summary(progress),
         "Model": None if spec.training.only_evaluates else f"{output}/model",
-        "Predictions": f"{output}/predictions.jsonl" if spec.graders else None,
+        "Predictions": f"{output}/predictions.jsonl" if progress and progress.score else None,
+        "Samples": f"{output}/samples.jsonl" if spec.training.answers_per_prompt else None,
         "Report": f"{output}/report.html",
     }

@@ -176,6 +176,7 @@ def _print_result(spec: "FineTuneJobSpec", outcome: "Outcome") -> None:
     print_fields(
         {
             "Steps": None if spec.training.only_evaluates else steps and steps.step,
+            "Reward": f"{steps.reward:.4f}" if steps and steps.reward is not None else None,
             "Loss": f"{steps.loss:.4f}" if steps and steps.loss is not None else None,
             "Held-out loss": f"{steps.eval_loss:.4f}" if steps and steps.eval_loss is not None else None,
             **result_fields(spec, steps, outcome.facts),

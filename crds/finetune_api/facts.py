@@ -160,7 +160,7 @@ class DataFacts(ApiModel):
     graded_rows: int | None = Field(default=None, ge=1)
     """The number of held-out rows whose prompts the model answers for the graders."""
     longest_prompt: int | None = Field(default=None, ge=1)
-    """Tokens in the longest of those prompts."""
+    """Tokens in the longest prompt that the model answers."""
     images: ImageFacts | None = None
     warnings: list[Annotated[str, Field(max_length=MAX_WARNING_LENGTH)]] = Field(default=[], max_length=MAX_WARNINGS)
     """What was skipped, changed or left out, most important first. `finetune check` lists all of it."""

@@ -91,8 +91,8 @@ class Outcome(ApiModel):
 
 
 def _without_a_grader_mean(progress: StepProgress) -> StepProgress | None:
-    """Drops the last grader's mean, which run.json has too. Returns None if none is left."""
-    for field in ("eval_metrics_before", "eval_metrics"):
+    """Drops the last grader's mean, which the output has too. Returns None if none is left."""
+    for field in ("eval_metrics_before", "eval_metrics", "metrics"):
         metrics = getattr(progress, field) or {}
         if last := next(filter(is_grader_mean, reversed(metrics)), None):
             return progress.model_copy(update={field: {name: v for name, v in metrics.items() if name != last}})

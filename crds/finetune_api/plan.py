@@ -124,6 +124,10 @@ class Sampling(ApiModel):
     keep_gathered: bool
     """Whether FSDP keeps the whole weights on each rank while it generates. Otherwise they are gathered for each token.
     """
+    vllm_bytes: int | None = Field(default=None, ge=1)
+    """The memory that each rank's vLLM takes while it is awake. It is absent if the job does not sample with vLLM."""
+    why_no_vllm: str | None = None
+    """Why a job that samples its answers cannot use vLLM on this hardware."""
 
 
 class Plan(ApiModel):

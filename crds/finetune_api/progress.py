@@ -8,17 +8,20 @@ from pydantic import Field, model_validator
 from pydantic.alias_generators import to_snake
 
 from finetune_api.base import ApiModel
-from finetune_api.metrics import LOWEST_LOSS, BestMetricField, without_ties
+from finetune_api.metrics import HIGHEST_SCORE, LOWEST_LOSS, REWARD, BestMetricField
 
 MAX_NOTES = 5
 MAX_NOTE_LENGTH = 300
 _METRIC_FIELD = re.compile(
-    "(eval_)?(loss|token_accuracy|exact_match|reward_(accuracy|margin))(_before)?|reference_percent"
+    "(eval_)?(loss|token_accuracy|exact_match|reward_(accuracy|margin))(_before)?|reference_percent|reward"
 )
 _SINGLE_FIELDS = {
     "metrics": ("rewardAccuracy", "rewardMargin"),
     "evalMetrics": ("evalRewardAccuracy", "evalRewardMargin"),
 }
+_MARGINS = {"rewardAccuracy": "rewardMargin", "evalRewardAccuracy": "evalRewardMargin"}
+_TIED_MARGIN = 1e-5
+"""A mean reward margin below this is rounding."""
 
 Name = Annotated[str, Field(max_length=64)]
 Metrics = Annotated[dict[Annotated[str, Field(min_length=1, max_length=64)], float], Field(max_length=64)]
@@ -55,6 +58,8 @@ class RuntimeReport(ApiModel):
     """The context-parallel degree: the number of ranks over which each sequence is split."""
     shared_prefixes: bool = False
     """Whether a prefix that examples have in common is computed once."""
+    sampler: Name | None = None
+    """What generates the answers that are trained: builtin or vllm."""
     notes: list[Note] = Field(default=[], max_length=MAX_NOTES)
     """Each fallback from the fastest path, and its cause."""
     serving_note: Note | None = None
@@ -73,6 +78,15 @@ class ScoringProgress(ApiModel):
     """What is being scored."""
     percent: int = Field(ge=0, le=100)
     """The percentage of the pass that is done."""
+
+
+class RunWarning(ApiModel):
+    """A sign that the run is not learning what it should. It also becomes an Event."""
+
+    reason: Name
+    """The Event's reason: GroupsTied or AnswersTruncated."""
+    message: Note
+    """What was seen, in which steps, and the remedy."""
 
 
 class ScoreReport(ApiModel):
@@ -115,6 +129,10 @@ class StepProgress(ApiModel):
     """Steps in the whole run. A job that only evaluates has 0."""
     loss: float | None = None
     """The loss of the latest step."""
+    reward: float | None = None
+    """The mean reward of the answers that the latest step has sampled."""
+    first_reward: float | None = None
+    """The mean reward in step 1."""
     eval_loss: float | None = None
     """The latest loss on the held-out rows. Once the run has ended, evalLoss, evalTokenAccuracy and evalExactMatch are
     those of the exported step.
@@ -156,6 +174,8 @@ class StepProgress(ApiModel):
     best_metric: BestMetricField = LOWEST_LOSS
     score: ScoreReport | None = None
     scoring: ScoringProgress | None = None
+    warnings: list[RunWarning] | None = Field(default=None, max_length=4)
+    """What the sampled answers have shown to be wrong, at any step so far."""
     tokens_per_second: float | None = None
     """Throughput over all ranks."""
     seconds_left: int | None = Field(default=None, ge=0)
@@ -190,6 +210,21 @@ class StepProgress(ApiModel):
         before = _unless_tied(self.eval_reward_accuracy_before, self.eval_reward_margin_before)
         against = f", against {before:.1%} before" if before and self.total_steps else ""
         return f"the chosen answer has the higher reward in {after:.1%} of held-out pairs{against}"
+
+
+def without_ties(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Leaves out a reward accuracy that was measured while all pairs tied.
+
+    Until its first update, DPO's model equals its reference, so every reward is 0 and no chosen answer has the higher
+    one. That is stored as an accuracy of 0, which would read as a model that gets every pair wrong.
+    """
+    tied = {name for name, margin in _MARGINS.items() if abs(metrics.get(margin, 1)) < _TIED_MARGIN}
+    return {name: value for name, value in metrics.items() if name not in tied}
+
+
+def for_display(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Returns the metrics without ties, and with the reward and the score first."""
+    return dict(sorted(without_ties(metrics).items(), key=lambda metric: metric[0] not in (REWARD, HIGHEST_SCORE.name)))
 
 
 def _unless_tied(accuracy: float | None, margin: float | None) -> float | None:

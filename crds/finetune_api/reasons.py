@@ -54,6 +54,7 @@ class Reason(StrEnum):
     FILES_CHANGED = "FilesChanged"
     NON_FINITE_LOSS = "NonFiniteLoss"
     GRADER_FAILED = "GraderFailed"
+    SAMPLER_MISMATCH = "SamplerMismatch"
     PEER_LOST = "PeerLost"
     STALLED = "Stalled"
     CRASHED = "Crashed"
@@ -89,5 +90,6 @@ NOT_RETRYABLE = BAD_INPUT | {
     Reason.DISK_FULL,
     Reason.NON_FINITE_LOSS,
     Reason.GRADER_FAILED,
+    Reason.SAMPLER_MISMATCH,
 }
 """Failures that would happen again after a restart with the same plan."""

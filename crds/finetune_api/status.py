@@ -114,6 +114,8 @@ class Summary(ApiModel):
     """The hardware, such as 16xH100."""
     step: str | None = None
     """The completed steps and the total steps, such as 120/500."""
+    reward: str | None = None
+    """In a job that samples its answers, the latest mean reward, rounded."""
     loss: str | None = None
     """The latest loss, rounded."""
     score: str | None = None

@@ -29,7 +29,17 @@ def is_worse(progress: StepProgress) -> bool:
 
 
 def verdict(progress: StepProgress, facts: Facts | None) -> str | None:
-    return _joined(held_out_verdict(progress, facts), omission_summary(facts))
+    return _joined(reward_summary(progress), held_out_verdict(progress, facts), omission_summary(facts))
+
+
+def reward_summary(progress: StepProgress) -> str | None:
+    """Returns a sentence on the mean reward of the sampled answers, or None for a job that samples none."""
+    if progress.reward is None:
+        return None
+    last = f"{progress.reward:.4g} in step {progress.step:,}"
+    if progress.first_reward is None or progress.step == 1:
+        return f"The mean reward was {last}."
+    return f"The mean reward went from {progress.first_reward:.4g} in step 1 to {last}."
 
 
 def omission_summary(facts: Facts | None) -> str | None:

@@ -8,7 +8,7 @@ import pytest
 from finetune_api.crd.definition import definition
 from finetune_api.spec.grading import MAX_GRADERS
 from finetune_api.spec.job import FineTuneJobSpec
-from support.cluster import Cluster
+from support.cluster import Cluster, wait_for
 
 pytestmark = pytest.mark.e2e
 
@@ -32,6 +32,7 @@ FIXED_WHILE_ACTIVE = {
 }
 FREE = {"suspend": True, "maxRestarts": 9, "checkpoint": {"keep": 5}, "ttlSecondsAfterFinished": 1}
 GRADED = {"training": {"maxSteps": 0}, "graders": [{"builtin": "exact-match"}]}
+GRPO = GRADED | {"training": {"objective": "grpo"}}
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +41,8 @@ def api():
     crd["metadata"]["name"] = RESOURCE
     crd["spec"] |= {"group": GROUP, "names": {"kind": "Trial", "plural": "trials"}}
     cluster.kubectl("apply", "--server-side", "-f", "-", stdin=json.dumps(crd))
+    # `kubectl wait` fails, and does not wait, if the CRD has no conditions yet.
+    wait_for(lambda: cluster.kubectl("get", "crd", RESOURCE, "-o=jsonpath={.status.conditions[*]}").stdout, "the CRD")
     cluster.kubectl("wait", "--for=condition=Established", f"crd/{RESOURCE}", "--timeout=120s")
     yield cluster
     cluster.kubectl("delete", "crd", RESOURCE, "--wait=false")
@@ -112,6 +115,13 @@ def test_the_server_fills_in_the_same_defaults_as_the_models(api):
         (GRADED | {"graders": [{"function": "a:b", "pattern": "c"}]}, "needs a pattern"),
         (GRADED | {"graders": [{"function": "rewards.py"}]}, "should match"),
         (GRADED | {"code": {"uri": "gs://a/b"}}, "configmap://"),
+        ({"training": {"objective": "grpo"}}, "takes its rewards from graders"),
+        ({"training": {"reinforcement": {}}}, "needs the objective grpo"),
+        (GRPO | {"training": {"objective": "grpo", "tokensPerStep": 9}}, "set batchSize, which counts prompts"),
+        (GRPO | {"lora": {"dropout": 0.1}}, "remove lora.dropout"),
+        ({"dataset": {"uri": "a", "columns": {"prompt": "b"}}}, "prompt and completion go together"),
+        ({"dataset": {"mix": [{"uri": "a", "columns": {"prompt": "b"}}]}}, "prompt and completion go together"),
+        ({"runtime": {"sampler": "vllm"}}, "vllm needs the objective grpo"),
         ({"generation": {}}, "no effect without graders"),
     ],
 )
@@ -164,3 +174,13 @@ def test_the_most_graders_are_stored_with_their_weights_and_cannot_change(api):
     assert refusal(api, name, {"graders": as_floats} | FREE) == ""
     for changed in (None, graders[1:], graders[::-1], [graders[0] | {"weight": 0.5}, *graders[1:]]):
         assert "graders cannot change" in refusal(api, name, {"graders": changed})
+
+
+def test_grpo_needs_no_held_out_rows_and_its_settings_cannot_change(api):
+    spec = GRPO | {"training": {"objective": "grpo", "reinforcement": {"kl": 1}}}
+    spec["dataset"] = {"uri": "a", "columns": {"prompt": "question", "answer": "solution"}}
+    name = job_in(api, "Running", **spec)
+
+    assert api.get(RESOURCE, name)["spec"] == FineTuneJobSpec.model_validate(URIS | spec).to_wire()
+    assert refusal(api, name, {"training": {"reinforcement": {"kl": 1.0}}} | FREE) == ""
+    assert "cannot change" in refusal(api, name, {"training": {"reinforcement": {"kl": 0.5}}})

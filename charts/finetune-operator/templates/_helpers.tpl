@@ -17,12 +17,12 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- define "finetune.image" -}}
 {{- $images := first . }}
 {{- $image := get $images (last .) }}
-{{- if $images.registry }}{{ trimSuffix "/" $images.registry }}/{{ base $image }}{{ else }}{{ $image }}{{ end }}
+{{- if and $images.registry $image }}{{ trimSuffix "/" $images.registry }}/{{ base $image }}{{ else }}{{ $image }}{{ end }}
 {{- end }}
 
 {{- define "finetune.settings" -}}
 {{- $images := dict }}
-{{- range list "cpu" "nvidia" "nvidiaCuda13" "amd" }}
+{{- range list "cpu" "nvidia" "nvidiaCuda13" "amd" "nvidiaVllm" "nvidiaCuda13Vllm" "amdVllm" }}
 {{- $_ := set $images . (include "finetune.image" (list $.Values.images .)) }}
 {{- end }}
 {{- $trainer := dict

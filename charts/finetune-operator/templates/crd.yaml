@@ -34,6 +34,10 @@ spec:
       type: string
       jsonPath: .status.summary.step
       priority: 0
+    - name: Reward
+      type: string
+      jsonPath: .status.summary.reward
+      priority: 0
     - name: Loss
       type: string
       jsonPath: .status.summary.loss
@@ -184,7 +188,7 @@ spec:
                               maxLength: 256
                               minLength: 1
                               type: string
-                              description: The column that becomes the user's turn.
+                              description: The column that becomes the user's turn. With grpo, it needs no completion.
                             completion:
                               maxLength: 256
                               minLength: 1
@@ -226,12 +230,12 @@ spec:
                           type: object
                           x-kubernetes-validations:
                           - message: prompt and completion go together
-                            rule: has(self.chosen) || has(self.prompt) == has(self.completion)
+                            rule: has(self.prompt) || !has(self.completion)
                           - message: chosen and rejected go together
                             rule: has(self.chosen) == has(self.rejected)
                           - message: name either prompt and completion, or messages, or text, or chosen and rejected
-                            rule: '[has(self.completion), has(self.messages), has(self.text), has(self.chosen)].filter(x,
-                              x).size() in (has(self.images) || has(self.answer) ? [0, 1] : [1])'
+                            rule: '[has(self.completion) || (has(self.prompt) && !has(self.chosen)), has(self.messages), has(self.text),
+                              has(self.chosen)].filter(x, x).size() in (has(self.images) || has(self.answer) ? [0, 1] : [1])'
                         subset:
                           maxLength: 256
                           minLength: 1
@@ -273,7 +277,7 @@ spec:
                         maxLength: 256
                         minLength: 1
                         type: string
-                        description: The column that becomes the user's turn.
+                        description: The column that becomes the user's turn. With grpo, it needs no completion.
                       completion:
                         maxLength: 256
                         minLength: 1
@@ -315,12 +319,12 @@ spec:
                     type: object
                     x-kubernetes-validations:
                     - message: prompt and completion go together
-                      rule: has(self.chosen) || has(self.prompt) == has(self.completion)
+                      rule: has(self.prompt) || !has(self.completion)
                     - message: chosen and rejected go together
                       rule: has(self.chosen) == has(self.rejected)
                     - message: name either prompt and completion, or messages, or text, or chosen and rejected
-                      rule: '[has(self.completion), has(self.messages), has(self.text), has(self.chosen)].filter(x, x).size()
-                        in (has(self.images) || has(self.answer) ? [0, 1] : [1])'
+                      rule: '[has(self.completion) || (has(self.prompt) && !has(self.chosen)), has(self.messages), has(self.text),
+                        has(self.chosen)].filter(x, x).size() in (has(self.images) || has(self.answer) ? [0, 1] : [1])'
                   subset:
                     maxLength: 256
                     minLength: 1
@@ -455,13 +459,15 @@ spec:
                   objective:
                     default: causal-lm
                     description: causal-lm predicts the next token; masked-lm predicts masked tokens, for encoders such as
-                      ESM. dpo, simpo and orpo train on pairs of a chosen and a rejected answer.
+                      ESM. dpo, simpo and orpo train on pairs of a chosen and a rejected answer. grpo samples answers to prompts,
+                      and trains on the rewards that graders give them.
                     enum:
                     - causal-lm
                     - masked-lm
                     - dpo
                     - simpo
                     - orpo
+                    - grpo
                     type: string
                   preference:
                     description: The loss of the objectives dpo, simpo and orpo.
@@ -492,6 +498,26 @@ spec:
                         minimum: 0
                         type: number
                     type: object
+                  reinforcement:
+                    description: The advantages and the loss of the objective grpo.
+                    properties:
+                      groupSize:
+                        default: 8
+                        description: The number of answers that are sampled for each prompt.
+                        maximum: 1024
+                        minimum: 2
+                        type: integer
+                      scaleRewards:
+                        default: true
+                        description: Divide each advantage by the standard deviation of its group's rewards.
+                        type: boolean
+                      kl:
+                        default: 0
+                        description: The weight of the KL penalty against the model that the run starts from. TRL calls it
+                          beta.
+                        minimum: 0
+                        type: number
+                    type: object
                   epochs:
                     maximum: 10000
                     minimum: 1
@@ -507,8 +533,8 @@ spec:
                     maximum: 1000000
                     minimum: 1
                     type: integer
-                    description: 'The global batch size: examples in one step, over all ranks. By default 32, unless tokensPerStep
-                      is set.'
+                    description: 'The global batch size: examples in one step, over all ranks. With grpo it counts prompts.
+                      By default 32, unless tokensPerStep is set.'
                   tokensPerStep:
                     maximum: 1000000000
                     minimum: 1
@@ -525,8 +551,8 @@ spec:
                   learningRate:
                     exclusiveMinimum: true
                     type: number
-                    description: The peak learning rate. By default 2e-5, or 2e-4 with LoRA. With dpo, simpo and orpo the
-                      default is 1e-6, or 1e-5 with LoRA.
+                    description: The peak learning rate. By default 2e-5, or 2e-4 with LoRA. With dpo, simpo, orpo and grpo
+                      the default is 1e-6, or 1e-5 with LoRA.
                     minimum: 0
                   schedule:
                     default: cosine
@@ -559,8 +585,8 @@ spec:
                     type: boolean
                   seed:
                     default: 0
-                    description: The random seed for the order of examples, the choice of held-out rows, LoRA's initial values
-                      and dropout.
+                    description: The random seed for the order of examples, the choice of held-out rows, LoRA's initial values,
+                      dropout and sampled answers.
                     maximum: 4294967295
                     minimum: 0
                     type: integer
@@ -581,6 +607,10 @@ spec:
                   rule: '!has(self.preference) || self.preference.loss == ''sigmoid'' || self.objective == ''dpo'''
                 - message: preference.gamma applies only to the objective simpo
                   rule: '!has(self.preference) || self.preference.gamma == 1.0 || self.objective == ''simpo'''
+                - message: reinforcement needs the objective grpo
+                  rule: '!has(self.reinforcement) || self.objective == ''grpo'''
+                - message: grpo cannot know a step's tokens before it samples; set batchSize, which counts prompts
+                  rule: '!has(self.tokensPerStep) || self.objective != ''grpo'''
                 default:
                   objective: causal-lm
                   schedule: cosine
@@ -637,7 +667,7 @@ spec:
                 type: array
                 description: How answers are scored. With graders, the model answers each held-out prompt before step 1 and
                   at every evaluation. The mean score is evalScore, which then decides output.select best, early stopping
-                  and the verdict.
+                  and the verdict. With grpo, an answer's score is also its reward.
               code:
                 description: The Python code that holds the job's grader functions. It runs in the job's pods.
                 properties:
@@ -775,6 +805,16 @@ spec:
                     description: Compile each block with torch.compile. This adds about a minute to start-up, and needs a
                       compiler in the image.
                     type: boolean
+                  sampler:
+                    default: auto
+                    description: What generates the answers that are trained. auto takes vLLM where it is installed, fits
+                      in memory and gives the trainer's log-probabilities, and otherwise the built-in sampler. With vllm,
+                      the job fails instead.
+                    enum:
+                    - auto
+                    - builtin
+                    - vllm
+                    type: string
                   fsdpWrap:
                     default: []
                     description: The names of the module classes that FSDP wraps as units. When empty, the model's blocks
@@ -809,6 +849,7 @@ spec:
                   contextParallel: auto
                   activationCheckpointing: auto
                   compile: false
+                  sampler: auto
                   fsdpWrap: []
                   disabledPatches: []
               checkpoint:
@@ -843,6 +884,12 @@ spec:
                     type: integer
                     description: Steps between evaluations on the held-out rows. By default, a quarter of the run's total
                       steps.
+                  samplesPerStep:
+                    default: 1
+                    description: How many of a step's prompts have their sampled answers written to samples.jsonl.
+                    maximum: 1000000
+                    minimum: 0
+                    type: integer
                   trackers:
                     default: []
                     description: Experiment trackers, each configured by its own environment variables in spec.pod.env.
@@ -856,6 +903,7 @@ spec:
                     type: array
                 type: object
                 default:
+                  samplesPerStep: 1
                   trackers: []
               suspend:
                 default: false
@@ -1357,8 +1405,20 @@ spec:
                 || (has(self.dataset.evalFraction) && self.dataset.evalFraction > 0.0) || (has(self.training.maxSteps) &&
                 self.training.maxSteps == 0)
             - message: graders score the answers to held-out rows; set dataset.evalFraction or evalUri
-              rule: '!has(self.graders) || has(self.dataset.evalUri) || (has(self.dataset.evalFraction) && self.dataset.evalFraction
-                > 0.0) || (has(self.training.maxSteps) && self.training.maxSteps == 0)'
+              rule: '!has(self.graders) || self.training.objective == ''grpo'' || has(self.dataset.evalUri) || (has(self.dataset.evalFraction)
+                && self.dataset.evalFraction > 0.0) || (has(self.training.maxSteps) && self.training.maxSteps == 0)'
+            - message: 'the objective grpo takes its rewards from graders; add graders: [{builtin: exact-match}]'
+              rule: '!(self.training.objective == ''grpo'') || has(self.graders)'
+            - message: with dropout, the objective grpo would train another model than the one that it samples; remove lora.dropout
+              rule: '!(self.training.objective == ''grpo'') || !has(self.lora) || self.lora.dropout == 0.0'
+            - message: prompt and completion go together in dataset.columns, except with the objective grpo
+              rule: self.training.objective == 'grpo' || ((!has(self.dataset.columns) || !has(self.dataset.columns.prompt)
+                || has(self.dataset.columns.completion) || has(self.dataset.columns.chosen)) && (!has(self.dataset.mix) ||
+                self.dataset.mix.all(s, !has(s.columns) || !has(s.columns.prompt) || has(s.columns.completion) || has(s.columns.chosen))))
+            - message: runtime.sampler vllm needs the objective grpo; held-out answers use the built-in sampler
+              rule: self.runtime.sampler != 'vllm' || self.training.objective == 'grpo'
+            - message: vLLM cannot hold the same 4-bit weights as the trainer; set runtime.sampler to auto
+              rule: self.runtime.sampler != 'vllm' || !has(self.model.quantization)
             - message: 'generation has no effect without graders; add graders: [{builtin: exact-match}]'
               rule: '!has(self.generation) || has(self.graders)'
             - message: a masked language model generates no answers for graders to score; remove graders
@@ -1660,7 +1720,7 @@ spec:
                         description: The number of held-out rows whose prompts the model answers for the graders.
                       longestPrompt:
                         type: integer
-                        description: Tokens in the longest of those prompts.
+                        description: Tokens in the longest prompt that the model answers.
                       images:
                         description: The images in the data.
                         properties:
@@ -1777,6 +1837,13 @@ spec:
                         description: Whether FSDP keeps the whole weights on each rank while it generates. Otherwise they
                           are gathered for each token.
                         type: boolean
+                      vllmBytes:
+                        type: integer
+                        description: The memory that each rank's vLLM takes while it is awake. It is absent if the job does
+                          not sample with vLLM.
+                      whyNoVllm:
+                        type: string
+                        description: Why a job that samples its answers cannot use vLLM on this hardware.
                     type: object
                   estimatedMemoryBytes:
                     type: integer
@@ -2044,6 +2111,9 @@ spec:
                   sharedPrefixes:
                     description: Whether a prefix that examples have in common is computed once.
                     type: boolean
+                  sampler:
+                    type: string
+                    description: 'What generates the answers that are trained: builtin or vllm.'
                   notes:
                     description: Each fallback from the fastest path, and its cause.
                     items:
@@ -2087,6 +2157,12 @@ spec:
                   loss:
                     type: number
                     description: The loss of the latest step.
+                  reward:
+                    type: number
+                    description: The mean reward of the answers that the latest step has sampled.
+                  firstReward:
+                    type: number
+                    description: The mean reward in step 1.
                   evalLoss:
                     type: number
                     description: The latest loss on the held-out rows. Once the run has ended, evalLoss, evalTokenAccuracy
@@ -2211,6 +2287,19 @@ spec:
                         description: The percentage of the pass that is done.
                         type: integer
                     type: object
+                  warnings:
+                    items:
+                      description: A sign that the run is not learning what it should. It also becomes an Event.
+                      properties:
+                        reason:
+                          description: 'The Event''s reason: GroupsTied or AnswersTruncated.'
+                          type: string
+                        message:
+                          description: What was seen, in which steps, and the remedy.
+                          type: string
+                      type: object
+                    type: array
+                    description: What the sampled answers have shown to be wrong, at any step so far.
                   tokensPerSecond:
                     type: number
                     description: Throughput over all ranks.
@@ -2271,6 +2360,9 @@ spec:
                   step:
                     type: string
                     description: The completed steps and the total steps, such as 120/500.
+                  reward:
+                    type: string
+                    description: In a job that samples its answers, the latest mean reward, rounded.
                   loss:
                     type: string
                     description: The latest loss, rounded.

@@ -9,9 +9,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from finetune_api.metrics import held_out_name, metric_format, metric_label, without_ties
+from finetune_api.metrics import ANSWER_PROBLEMS, REWARD, held_out_name, metric_format, metric_label
 from finetune_api.printable import printable
-from finetune_api.progress import StepProgress
+from finetune_api.progress import StepProgress, without_ties
 from finetune_api.verdict import short_score
 from finetune_client.cluster import Object
 
@@ -35,7 +35,8 @@ class Display:
         self._with_names = with_names
         self._console = Console(file=stream, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False) if self._console.is_interactive else None
-        self._losses: dict[str, dict[int, float]] = {}
+        self._curves: dict[tuple[str, str], dict[int, float]] = {}
+        """The values by step, for a job's name and a field of its progress."""
         self._last_lines: dict[str, str] = {}
 
     def __enter__(self) -> "Display":
@@ -53,7 +54,8 @@ class Display:
     def show(self, *jobs: Object) -> None:
         statuses = {job["metadata"]["name"]: job.get("status", {}) for job in jobs}
         for name, status in statuses.items():
-            self._record_loss(name, status.get("progress", {}))
+            for field in ("reward", "loss"):
+                self._record(name, field, status.get("progress", {}))
         if self._live:
             self._live.update(Group(*(self._panel(*job) for job in statuses.items())), refresh=True)
             return
@@ -63,11 +65,12 @@ class Display:
                 self._console.print(Text(line), soft_wrap=True)
                 self._last_lines[name] = line
 
-    def _record_loss(self, name: str, progress: Object) -> None:
-        if "loss" in progress:
+    def _record(self, name: str, field: str, progress: Object) -> None:
+        if field in progress:
             # After a restart the steps since the checkpoint are trained again.
-            earlier = {step: loss for step, loss in self._losses.get(name, {}).items() if step < progress["step"]}
-            self._losses[name] = earlier | {progress["step"]: progress["loss"]}
+            curve = self._curves.get((name, field), {})
+            earlier = {step: value for step, value in curve.items() if step < progress["step"]}
+            self._curves[name, field] = earlier | {progress["step"]: progress[field]}
 
     def _panel(self, name: str, status: Object) -> RenderableType:
         phase = status.get("phase", "Pending")
@@ -78,9 +81,11 @@ class Display:
         if progress and progress["totalSteps"]:
             bar = ProgressBar(progress["totalSteps"], progress["step"], width=_WIDTH)
             rows.add_row("step", bar, Text(_join(summary.get("step"), *_speed(summary))))
+        if rewards := self._curves.get((name, "reward")):
+            rows.add_row("reward", sparkline(list(rewards.values())), Text(_reward(status)))
         if score := _score(status):
             rows.add_row("score", Text(score))
-        if losses := self._losses.get(name):
+        if losses := self._curves.get((name, "loss")):
             rows.add_row("loss", sparkline(list(losses.values())), Text(_join(*_losses(status))))
         return Group(title, rows, Text(_message(status)))
 
@@ -108,6 +113,11 @@ def _progress(status: Object) -> Object:
     return StepProgress.model_validate(status["progress"], extra="ignore").to_wire() if "progress" in status else {}
 
 
+def _reward(status: Object, label: str = "") -> str:
+    reward = status.get("progress", {}).get("reward")
+    return "" if reward is None else f"{label}{reward:{metric_format(REWARD)}}"
+
+
 def _score(status: Object, label: str = "") -> str:
     score = short_score(StepProgress.model_validate(_progress(status))) if "progress" in status else None
     return label + score if score else ""
@@ -119,6 +129,8 @@ def _losses(status: Object, label: str = "") -> list[str]:
     figures = [form.format(progress[key]) for key, form in forms.items() if key in progress]
     held_out_metrics = without_ties(progress.get("evalMetrics", {}))
     for name, value in without_ties(progress.get("metrics", {})).items():
+        if name == REWARD or (name in ANSWER_PROBLEMS and not value):
+            continue
         figures.append(f"{metric_label(name)} {value:{metric_format(name)}}")
         if (held_out := held_out_metrics.get(held_out_name(name))) is not None:
             figures.append(f"held-out {held_out:{metric_format(name)}}")
@@ -131,5 +143,6 @@ def _line(status: Object) -> str:
     if phase not in ("Running", "Succeeded") or not summary.get("step") or is_scoring:
         return _join(phase, _message(status))
     step = "evaluation only" if status.get("progress", {}).get("totalSteps") == 0 else f"step {summary['step']}"
-    figures = (step, _score(status, "score "), *_losses(status, "loss "), *_speed(summary), _restarts(status))
+    leading = (step, _reward(status, "reward "), _score(status, "score "))
+    figures = (*leading, *_losses(status, "loss "), *_speed(summary), _restarts(status))
     return _join(phase, status.get("reason"), *figures)

@@ -13,6 +13,7 @@ import typer
 
 from finetune_api.errors import NEW_OUTPUT_ADVICE, ClusterError, JobError
 from finetune_api.reasons import Reason
+from finetune_api.spec.training import objective_to_evaluate_pairs
 from finetune_cli.cluster.addresses import job_address
 from finetune_cli.cluster.options import Connection, Output, connected
 from finetune_cli.cluster.watch import follow_to_success
@@ -213,10 +214,9 @@ def _describe(evaluation: "Evaluation", manifest: "Manifest", *, is_as_trained: 
         columns = spec.dataset.columns
         named = ", ".join(f"{role}: {name}" for role, name in columns.to_wire().items()) if columns else None
         print_note(f"The rows are read with {f'the columns {{{named}}}' if named else 'the columns that they have'}.")
-    if spec.training.objective == "simpo" and not (run and run.training.objective == "simpo"):
-        print_note(
-            "Pairs are compared by the mean log-probability of each answer, as in SimPO, with no reference model."
-        )
+    for_pairs, note = objective_to_evaluate_pairs(run.training.objective if run else None)
+    if note and spec.training.objective == for_pairs:
+        print_note(note)
 
 
 def _metrics(progress: "StepProgress | None") -> dict[str, float]:

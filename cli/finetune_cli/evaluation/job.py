@@ -17,6 +17,7 @@ from finetune_api.manifest_errors import invalid
 from finetune_api.overrides import Override, overridden
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.spec.training import objective_family
 from finetune_cli.evaluation.readings import Reading, system_prompts
 from finetune_cli.evaluation.subject import Subject
 from finetune_cli.own_graders import remembered_graders
@@ -121,7 +122,7 @@ class Evaluation:
         if self.subject.is_adapter:
             spec["model"] |= _fields(run.model, "quantization")
         if reading.objective == run.training.objective:
-            spec["training"] |= _fields(run.training, "preference")
+            spec["training"] |= _fields(run.training, objective_family(reading.objective))
         if reading.has_answers:
             spec |= _fields(run, "graders", "code", "generation")
             if run.code and (own_copy := self._own_copy_of_code()):

@@ -8,7 +8,7 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import Columns
-from finetune_api.spec.training import ObjectiveName
+from finetune_api.spec.training import ObjectiveName, objective_to_evaluate_pairs
 from finetune_cli.evaluation.subject import Subject
 
 _DATA_FIELD = "spec.dataset.uri"
@@ -29,10 +29,12 @@ def possible_readings(subject: Subject) -> list[Reading]:
     own = _columns_of(run) if run else [None]
     if run and run.training.objective == "masked-lm":
         return [Reading("masked-lm", columns, has_answers=False) for columns in dict.fromkeys([*own, None])]
-    # DPO compares a model with its start, and a job of no steps would only compare the model with itself.
-    for_pairs: ObjectiveName = "orpo" if run and run.training.objective == "orpo" else "simpo"
-    trained_on_pairs = run is not None and run.training.trains_on_pairs
     earlier = [columns for stage in subject.earlier_runs for columns in _columns_of(stage)]
+    if run and run.training.samples_answers:  # Its rows need no answers, but may have them.
+        return [Reading(run.training.objective, columns) for columns in dict.fromkeys([*own, None, *earlier])]
+    for_pairs, _ = objective_to_evaluate_pairs(run.training.objective if run else None)
+    trained_on_pairs = run is not None and run.training.trains_on_pairs
+    earlier = [columns for columns in earlier if not (columns and columns.names_only_a_prompt)]
     readings = [Reading(for_pairs if trained_on_pairs else "causal-lm", columns) for columns in own]
     for columns in (*own, None, *earlier):
         readings += [Reading("causal-lm", columns), Reading(for_pairs, columns)]

@@ -44,6 +44,7 @@ _COLUMNS = (
     ("Phase", "string", ".status.phase", 0),
     ("GPUs", "string", ".status.summary.gpus", 0),
     ("Step", "string", ".status.summary.step", 0),
+    ("Reward", "string", ".status.summary.reward", 0),
     ("Loss", "string", ".status.summary.loss", 0),
     ("Score", "string", ".status.summary.score", 0),
     ("Left", "string", ".status.summary.timeLeft", 0),

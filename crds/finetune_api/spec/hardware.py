@@ -91,6 +91,10 @@ class RuntimeSpec(ApiModel):
     compile: Annotated[bool, Edit.WHILE_IDLE, Affects.NOTHING] = False
     """Compile each block with torch.compile. This adds about a minute to start-up, and needs a compiler in the image.
     """
+    sampler: Annotated[Literal["auto", "builtin", "vllm"], Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
+    """What generates the answers that are trained. auto takes vLLM where it is installed, fits in memory and gives the
+    trainer's log-probabilities, and otherwise the built-in sampler. With vllm, the job fails instead.
+    """
     fsdp_wrap: Annotated[list[ShortName], Edit.WHILE_IDLE, Affects.NOTHING] = Field(default=[], max_length=32)
     """The names of the module classes that FSDP wraps as units. When empty, the model's blocks are detected."""
     disabled_patches: Annotated[list[PatchName], Edit.WHILE_IDLE, Affects.NOTHING] = Field(default=[], max_length=32)

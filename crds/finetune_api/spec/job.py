@@ -10,8 +10,8 @@ from finetune_api.spec.grading import MAX_GRADERS, CodeSpec, GenerationSpec, Gra
 from finetune_api.spec.hardware import ResourcesSpec, RuntimeSpec
 from finetune_api.spec.output import CheckpointSpec, MonitoringSpec, OutputSpec
 from finetune_api.spec.pod import PodSpec
-from finetune_api.spec.sources import DatasetSpec, ModelSpec
-from finetune_api.spec.training import LoraSpec, TrainingSpec
+from finetune_api.spec.sources import PROMPT_WITH_COMPLETION, DatasetSpec, ModelSpec
+from finetune_api.spec.training import SAMPLES_ANSWERS, SAMPLING_OBJECTIVE, LoraSpec, TrainingSpec
 
 MAX_SECONDS = 2**31 - 1
 
@@ -25,6 +25,16 @@ _HOLDS_OUT_ROWS = (
     "has(self.dataset.evalUri) || (has(self.dataset.evalFraction) && self.dataset.evalFraction > 0.0)"
     " || (has(self.training.maxSteps) && self.training.maxSteps == 0)"
 )
+_SAMPLES_NEED_GRADERS = f"{SAMPLING_OBJECTIVE} takes its rewards from graders; add graders: [{{builtin: exact-match}}]"
+_SAMPLES_WITH_DROPOUT = (
+    f"with dropout, {SAMPLING_OBJECTIVE} would train another model than the one that it samples; remove lora.dropout"
+)
+_PROMPT_WITHOUT_ANSWER = f"{PROMPT_WITH_COMPLETION} in dataset.columns, except with {SAMPLING_OBJECTIVE}"
+_COLUMNS_HAVE_AN_ANSWER = (
+    "!has({0}.columns) || !has({0}.columns.prompt) || has({0}.columns.completion) || has({0}.columns.chosen)"
+)
+_VLLM_NEEDS_SAMPLES = f"runtime.sampler vllm needs {SAMPLING_OBJECTIVE}; held-out answers use the built-in sampler"
+_VLLM_WITHOUT_NF4 = "vLLM cannot hold the same 4-bit weights as the trainer; set runtime.sampler to auto"
 _QUANTIZATION_NEEDS_LORA = "model.quantization needs lora, since 4-bit weights cannot be trained; add lora: {}"
 
 
@@ -48,7 +58,16 @@ class FineTuneJobSpec(ApiModel):
                 f"(self.output.select == 'last' && !has(self.training.earlyStoppingPatience)) || {_HOLDS_OUT_ROWS}",
                 _NEEDS_HELD_OUT_ROWS,
             ),
-            (f"!has(self.graders) || {_HOLDS_OUT_ROWS}", _NOTHING_TO_GRADE),
+            (f"!has(self.graders) || {SAMPLES_ANSWERS} || {_HOLDS_OUT_ROWS}", _NOTHING_TO_GRADE),
+            (f"!({SAMPLES_ANSWERS}) || has(self.graders)", _SAMPLES_NEED_GRADERS),
+            (f"!({SAMPLES_ANSWERS}) || !has(self.lora) || self.lora.dropout == 0.0", _SAMPLES_WITH_DROPOUT),
+            (
+                f"{SAMPLES_ANSWERS} || (({_COLUMNS_HAVE_AN_ANSWER.format('self.dataset')}) && "
+                f"(!has(self.dataset.mix) || self.dataset.mix.all(s, {_COLUMNS_HAVE_AN_ANSWER.format('s')})))",
+                _PROMPT_WITHOUT_ANSWER,
+            ),
+            (f"self.runtime.sampler != 'vllm' || {SAMPLES_ANSWERS}", _VLLM_NEEDS_SAMPLES),
+            ("self.runtime.sampler != 'vllm' || !has(self.model.quantization)", _VLLM_WITHOUT_NF4),
             ("!has(self.generation) || has(self.graders)", _GENERATION_NEEDS_GRADERS),
             ("!has(self.graders) || self.training.objective != 'masked-lm'", _GRADERS_NEED_A_GENERATOR),
             ("!has(self.model.quantization) || has(self.lora)", _QUANTIZATION_NEEDS_LORA),
@@ -65,6 +84,7 @@ class FineTuneJobSpec(ApiModel):
     )
     """How answers are scored. With graders, the model answers each held-out prompt before step 1 and at every
     evaluation. The mean score is evalScore, which then decides output.select best, early stopping and the verdict.
+    With grpo, an answer's score is also its reward.
     """
     code: CodeSpec | None = None
     generation: GenerationSpec | None = None
@@ -102,7 +122,8 @@ class FineTuneJobSpec(ApiModel):
     @property
     def needs_held_out_rows(self) -> bool:
         selects = self.output.select == "best" or self.training.early_stopping_patience is not None
-        return selects or bool(self.graders) or self.training.only_evaluates
+        only_grades_them = bool(self.graders) and not self.training.samples_answers
+        return selects or only_grades_them or self.training.only_evaluates
 
     @property
     def holds_out_all_rows(self) -> bool:
@@ -122,7 +143,23 @@ class FineTuneJobSpec(ApiModel):
     def _has_held_out_rows(self) -> Self:
         has_rows = self.dataset.eval_uri or self.dataset.eval_fraction or self.holds_out_all_rows
         if self.needs_held_out_rows and not has_rows:
-            raise ValueError(_NOTHING_TO_GRADE if self.graders else _NEEDS_HELD_OUT_ROWS)
+            only_grades_them = self.graders and not self.training.samples_answers
+            raise ValueError(_NOTHING_TO_GRADE if only_grades_them else _NEEDS_HELD_OUT_ROWS)
+        return self
+
+    @model_validator(mode="after")
+    def _can_sample(self) -> Self:
+        if self.runtime.sampler == "vllm" and self.model.quantization:
+            raise ValueError(_VLLM_WITHOUT_NF4)
+        if self.training.samples_answers:
+            if not self.graders:
+                raise ValueError(_SAMPLES_NEED_GRADERS)
+            if self.lora and self.lora.dropout:
+                raise ValueError(_SAMPLES_WITH_DROPOUT)
+        elif self.runtime.sampler == "vllm":
+            raise ValueError(_VLLM_NEEDS_SAMPLES)
+        elif any(own.columns and own.columns.names_only_a_prompt for own in (self.dataset, *(self.dataset.mix or ()))):
+            raise ValueError(_PROMPT_WITHOUT_ANSWER)
         return self
 
     @model_validator(mode="after")

@@ -46,5 +46,7 @@ class MonitoringSpec(ApiModel):
 
     eval_every_steps: Annotated[int | None, Edit.ALWAYS, Affects.NOTHING] = Field(default=None, ge=1)
     """Steps between evaluations on the held-out rows. By default, a quarter of the run's total steps."""
+    samples_per_step: Annotated[int, Edit.ALWAYS, Affects.NOTHING] = Field(default=1, ge=0, le=1_000_000)
+    """How many of a step's prompts have their sampled answers written to samples.jsonl."""
     trackers: Annotated[list[TrackerName], Edit.ALWAYS, Affects.NOTHING] = Field(default=[], max_length=3)
     """Experiment trackers, each configured by its own environment variables in spec.pod.env."""

@@ -15,7 +15,7 @@ _Name = Annotated[str, Field(min_length=1, max_length=256)]
 _System = Annotated[str, Field(min_length=1, max_length=MAX_SYSTEM_LENGTH)]
 _RowCount = Annotated[int, Field(ge=1)]
 DATA_SCHEMES: tuple[Scheme, ...] = ("hf", "pvc", "s3", "configmap", "path")
-_PROMPT_WITH_COMPLETION = "prompt and completion go together"
+PROMPT_WITH_COMPLETION = "prompt and completion go together"
 _CHOSEN_WITH_REJECTED = "chosen and rejected go together"
 _ONE_SHAPE = "name either prompt and completion, or messages, or text, or chosen and rejected"
 _ONE_SOURCE = "set either uri or mix"
@@ -80,18 +80,18 @@ class Columns(ApiModel):
 
     model_config = ConfigDict(
         json_schema_extra=cel_rules(
-            ("has(self.chosen) || has(self.prompt) == has(self.completion)", _PROMPT_WITH_COMPLETION),
+            ("has(self.prompt) || !has(self.completion)", PROMPT_WITH_COMPLETION),
             ("has(self.chosen) == has(self.rejected)", _CHOSEN_WITH_REJECTED),
             (
-                "[has(self.completion), has(self.messages), has(self.text), has(self.chosen)].filter(x, x).size() "
-                "in (has(self.images) || has(self.answer) ? [0, 1] : [1])",
+                "[has(self.completion) || (has(self.prompt) && !has(self.chosen)), has(self.messages), has(self.text), "
+                "has(self.chosen)].filter(x, x).size() in (has(self.images) || has(self.answer) ? [0, 1] : [1])",
                 _ONE_SHAPE,
             ),
         )
     )
 
     prompt: str | None = Field(default=None, min_length=1, max_length=256)
-    """The column that becomes the user's turn."""
+    """The column that becomes the user's turn. With grpo, it needs no completion."""
     completion: str | None = Field(default=None, min_length=1, max_length=256)
     """The column that becomes the assistant's turn."""
     messages: str | None = Field(default=None, min_length=1, max_length=256)
@@ -112,15 +112,19 @@ class Columns(ApiModel):
 
     @property
     def determines_format(self) -> bool:
-        return bool(self.completion or self.messages or self.text or self.chosen)
+        return bool(self.prompt or self.messages or self.text or self.chosen)
+
+    @property
+    def names_only_a_prompt(self) -> bool:
+        return bool(self.prompt) and not (self.completion or self.chosen)
 
     @model_validator(mode="after")
     def _one_shape(self) -> Self:
         if (self.chosen is None) != (self.rejected is None):
             raise ValueError(_CHOSEN_WITH_REJECTED)
-        if self.chosen is None and (self.prompt is None) != (self.completion is None):
-            raise ValueError(_PROMPT_WITH_COMPLETION)
-        shapes = sum(column is not None for column in (self.completion, self.messages, self.text, self.chosen))
+        if self.completion and not self.prompt:
+            raise ValueError(PROMPT_WITH_COMPLETION)
+        shapes = sum(map(bool, (self.completion, self.names_only_a_prompt, self.messages, self.text, self.chosen)))
         if shapes > 1 or not (shapes or self.images or self.answer):
             raise ValueError(_ONE_SHAPE)
         return self

@@ -13,28 +13,46 @@ DEFAULT_WINDOW = 4096
 LONGEST_EXAMPLE = 16_777_216
 DEFAULT_FULL_LEARNING_RATE = 2e-5
 DEFAULT_LORA_LEARNING_RATE = 2e-4
-PREFERENCE_FULL_LEARNING_RATE = 1e-6
-PREFERENCE_LORA_LEARNING_RATE = 1e-5
+POST_TRAINING_FULL_LEARNING_RATE = 1e-6
+POST_TRAINING_LORA_LEARNING_RATE = 1e-5
 DEFAULT_BETAS = {"dpo": 0.1, "simpo": 2.0, "orpo": 0.1}
 PREFERENCE_OBJECTIVES = tuple(DEFAULT_BETAS)
-OBJECTIVE_FAMILIES = dict.fromkeys(PREFERENCE_OBJECTIVES, "preference")
+OBJECTIVE_FAMILIES = dict.fromkeys(PREFERENCE_OBJECTIVES, "preference") | {"grpo": "reinforcement"}
 ADVICE_FOR_PAIRS = "set spec.training.objective to dpo, simpo or orpo"
+SAMPLES_ANSWERS = "self.training.objective == 'grpo'"
+"""`TrainingSpec.samples_answers`, in CEL, for rules on the whole spec."""
+SAMPLING_OBJECTIVE = "the objective grpo"
 
 _ONE_DURATION = "set epochs or maxSteps, not both"
 _ONE_BATCH_SIZE = "set batchSize or tokensPerStep, not both"
 _NEEDS_PAIRS = "preference needs the objective dpo, simpo or orpo"
 _LOSS_NEEDS_DPO = "preference.loss applies only to the objective dpo"
 _GAMMA_NEEDS_SIMPO = "preference.gamma applies only to the objective simpo"
+_NEEDS_GRPO = "reinforcement needs the objective grpo"
+_GRPO_COUNTS_PROMPTS = "grpo cannot know a step's tokens before it samples; set batchSize, which counts prompts"
 _EXPERT_DROPOUT = "PEFT has no dropout for adapters on experts; remove dropout or experts"
 
 _ModuleName = Annotated[str, Field(min_length=1, max_length=256)]
 
-ObjectiveName = Literal["causal-lm", "masked-lm", "dpo", "simpo", "orpo"]
+ObjectiveName = Literal["causal-lm", "masked-lm", "dpo", "simpo", "orpo", "grpo"]
 
 
 def objective_family(objective: str) -> str:
     """Returns the objective's family, which names both its module in the trainer and its section of `training`."""
     return OBJECTIVE_FAMILIES.get(objective, objective)
+
+
+def objective_to_evaluate_pairs(trained_with: str | None) -> tuple[ObjectiveName, str | None]:
+    """Returns the objective with which a job of no steps judges a result on pairs, and a note if that is another one.
+
+    DPO compares a model with its start, and such a job would only compare the model with itself.
+    """
+    if trained_with in ("orpo", "simpo"):
+        return "orpo" if trained_with == "orpo" else "simpo", None
+    return (
+        "simpo",
+        "Pairs are compared by the mean log-probability of each answer, as in SimPO, with no reference model.",
+    )
 
 
 class LoraSpec(ApiModel):
@@ -81,6 +99,17 @@ class PreferenceSpec(ApiModel):
     """
 
 
+class ReinforcementSpec(ApiModel):
+    """The advantages and the loss of the objective grpo."""
+
+    group_size: int = Field(default=8, ge=2, le=1024)
+    """The number of answers that are sampled for each prompt."""
+    scale_rewards: bool = True
+    """Divide each advantage by the standard deviation of its group's rewards."""
+    kl: float = Field(default=0, ge=0)
+    """The weight of the KL penalty against the model that the run starts from. TRL calls it beta."""
+
+
 class TrainingSpec(ApiModel):
     """The objective, duration, batch size and optimizer. The result depends on these and not on the hardware."""
 
@@ -91,14 +120,18 @@ class TrainingSpec(ApiModel):
             (f"!has(self.preference) || self.objective in {list(PREFERENCE_OBJECTIVES)}", _NEEDS_PAIRS),
             ("!has(self.preference) || self.preference.loss == 'sigmoid' || self.objective == 'dpo'", _LOSS_NEEDS_DPO),
             ("!has(self.preference) || self.preference.gamma == 1.0 || self.objective == 'simpo'", _GAMMA_NEEDS_SIMPO),
+            ("!has(self.reinforcement) || self.objective == 'grpo'", _NEEDS_GRPO),
+            ("!has(self.tokensPerStep) || self.objective != 'grpo'", _GRPO_COUNTS_PROMPTS),
         )
     )
 
     objective: Annotated[ObjectiveName, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = "causal-lm"
     """causal-lm predicts the next token; masked-lm predicts masked tokens, for encoders such as ESM. dpo, simpo and
-    orpo train on pairs of a chosen and a rejected answer.
+    orpo train on pairs of a chosen and a rejected answer. grpo samples answers to prompts, and trains on the rewards
+    that graders give them.
     """
     preference: Annotated[PreferenceSpec | None, Edit.NEVER, Affects.RESULT] = None
+    reinforcement: Annotated[ReinforcementSpec | None, Edit.NEVER, Affects.RESULT] = None
     epochs: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=10_000)
     """Passes over the data. By default 1, unless maxSteps is set."""
     max_steps: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=0, le=100_000_000)
@@ -106,7 +139,9 @@ class TrainingSpec(ApiModel):
     evaluates the model, and trains and exports nothing.
     """
     batch_size: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=1_000_000)
-    """The global batch size: examples in one step, over all ranks. By default 32, unless tokensPerStep is set."""
+    """The global batch size: examples in one step, over all ranks. With grpo it counts prompts. By default 32, unless
+    tokensPerStep is set.
+    """
     tokens_per_step: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=1_000_000_000)
     """The global batch size in tokens, instead of batchSize. Each step takes as many whole examples as fit."""
     max_length: Annotated[int | None, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = Field(
@@ -117,8 +152,8 @@ class TrainingSpec(ApiModel):
     tokens, or at the model's context length if that is less.
     """
     learning_rate: Annotated[float | None, Edit.NEVER, Affects.RESULT] = Field(default=None, gt=0)
-    """The peak learning rate. By default 2e-5, or 2e-4 with LoRA. With dpo, simpo and orpo the default is 1e-6, or 1e-5
-    with LoRA.
+    """The peak learning rate. By default 2e-5, or 2e-4 with LoRA. With dpo, simpo, orpo and grpo the default is 1e-6,
+    or 1e-5 with LoRA.
     """
     schedule: Annotated[Literal["cosine", "linear", "constant"], Edit.NEVER, Affects.RESULT] = "cosine"
     """The learning-rate schedule after warm-up."""
@@ -133,7 +168,9 @@ class TrainingSpec(ApiModel):
     shuffle: Annotated[bool, Edit.NEVER, Affects.RESULT] = True
     """Shuffle the examples in each epoch. false keeps the order of the files."""
     seed: Annotated[int, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = Field(default=0, ge=0, le=2**32 - 1)
-    """The random seed for the order of examples, the choice of held-out rows, LoRA's initial values and dropout."""
+    """The random seed for the order of examples, the choice of held-out rows, LoRA's initial values, dropout and
+    sampled answers.
+    """
     early_stopping_patience: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1)
     """End the run after this many consecutive evaluations without a better held-out loss or, with graders, score."""
 
@@ -143,10 +180,14 @@ class TrainingSpec(ApiModel):
             raise ValueError(_ONE_DURATION)
         if self.batch_size is not None and self.tokens_per_step is not None:
             raise ValueError(_ONE_BATCH_SIZE)
+        if self.samples_answers and self.tokens_per_step is not None:
+            raise ValueError(_GRPO_COUNTS_PROMPTS)
         return self
 
     @model_validator(mode="after")
     def _no_setting_without_effect(self) -> Self:
+        if self.reinforcement is not None and self.objective != "grpo":
+            raise ValueError(_NEEDS_GRPO)
         if self.preference is None:
             return self
         if not self.trains_on_pairs:
@@ -164,6 +205,22 @@ class TrainingSpec(ApiModel):
     @property
     def trains_on_pairs(self) -> bool:
         return self.objective in PREFERENCE_OBJECTIVES
+
+    @property
+    def samples_answers(self) -> bool:
+        """Whether the rows are prompts, and each step trains on answers that the model has just generated."""
+        return self.objective == "grpo"
+
+    @property
+    def answers_per_prompt(self) -> int:
+        """The number of answers that a step samples for each of its prompts, or 0 if the job samples none."""
+        samples = self.samples_answers and not self.only_evaluates
+        return (self.reinforcement or ReinforcementSpec()).group_size if samples else 0
+
+    @property
+    def keeps_reference(self) -> bool:
+        """Whether each step also scores its answers with the starting weights, of which the trainer keeps a copy."""
+        return bool(self.reinforcement and self.reinforcement.kl) and not self.only_evaluates
 
     @property
     def scoring_passes(self) -> int:
@@ -187,9 +244,11 @@ class TrainingSpec(ApiModel):
             defaults["epochs"] = DEFAULT_EPOCHS
         if self.tokens_per_step is None:
             defaults["batch_size"] = DEFAULT_BATCH_SIZE
-        if not self.trains_on_pairs:
+        if not (self.trains_on_pairs or self.samples_answers):
             return self.model_copy(update=defaults | given)
-        defaults["learning_rate"] = PREFERENCE_LORA_LEARNING_RATE if lora else PREFERENCE_FULL_LEARNING_RATE
+        defaults["learning_rate"] = POST_TRAINING_LORA_LEARNING_RATE if lora else POST_TRAINING_FULL_LEARNING_RATE
+        if self.samples_answers:
+            return self.model_copy(update={**defaults, "reinforcement": ReinforcementSpec(), **given})
         preference = self.preference or PreferenceSpec()
         preference = preference.model_copy(update={"beta": preference.beta or DEFAULT_BETAS[self.objective]})
         return self.model_copy(update=defaults | given | {"preference": preference})

@@ -48,6 +48,7 @@ def _summary(status: FineTuneJobStatus) -> Summary:
     return Summary(
         gpus=gpus,
         step=f"{progress.step}/{progress.total_steps}",
+        reward=None if progress.reward is None else f"{progress.reward:.4g}",
         loss=None if progress.loss is None else f"{progress.loss:.4g}",
         score=short_score(progress),
         time_left=None if seconds_left is None else _duration(seconds_left),

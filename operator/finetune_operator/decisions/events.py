@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from finetune_api.progress import RuntimeReport
+from finetune_api.progress import RuntimeReport, RunWarning
 from finetune_api.reasons import Reason
 from finetune_api.status import FineTuneJobStatus, Phase
 from finetune_operator.decisions.conditions import hardware
@@ -50,6 +50,10 @@ def _training(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]
     for problem in _tracker_problems(new):
         if problem not in known_problems:
             yield Event("TrackerFailed", problem, warning=True)
+    known_warnings = {warning.reason for warning in _run_warnings(old)}
+    for warning in _run_warnings(new):
+        if warning.reason not in known_warnings:
+            yield Event(warning.reason, warning.message, warning=True)
     if new.runtime and _startup_report(new.runtime) != _startup_report(old.runtime):
         patches = ", ".join(new.runtime.patches) or "none"
         yield Event("Verified", f"The start-up checks passed. Attention: {new.runtime.attention}. Patches: {patches}.")
@@ -70,6 +74,10 @@ def _training(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]
 
 def _tracker_problems(status: FineTuneJobStatus) -> list[str]:
     return (status.runtime.tracker_problems or []) if status.runtime else []
+
+
+def _run_warnings(status: FineTuneJobStatus) -> list[RunWarning]:
+    return (status.progress.warnings or []) if status.progress else []
 
 
 def _startup_report(runtime: RuntimeReport | None) -> RuntimeReport | None:

@@ -25,6 +25,10 @@ def trainer_disk(spec: FineTuneJobSpec, facts: Facts | ModelFacts) -> int:
         copied = _USUAL_WEIGHT_BYTES * model.parameters if _on_s3(_model_location(spec)) else 0
         if isinstance(facts, Facts) and _on_s3(spec.output.uri):
             copied += _STORED_TOKEN_BYTES * facts.data.tokens
+    if spec.training.answers_per_prompt and spec.runtime.sampler != "builtin" and spec.resources.gpus != 0:
+        # vLLM compiles kernels and, without LoRA, loads the whole model from the disk in each step.
+        parameters = (facts.model if isinstance(facts, Facts) else facts).parameters
+        copied += _CACHES + (0 if spec.lora else _USUAL_WEIGHT_BYTES * parameters)
     return with_caches(copied) if copied and not _mounts_scratch(spec) else 0
 
 

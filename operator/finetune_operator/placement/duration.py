@@ -6,7 +6,7 @@ from finetune_api.plan import Estimate, Plan
 from finetune_operator.placement.fitting import SizedJob
 from finetune_operator.placement.quantities import count
 from finetune_operator.placement.request import SizingRequest
-from finetune_operator.placement.sampling import batches_per_rank
+from finetune_operator.placement.sampling import batches_for
 from finetune_operator.placement.timing import generation_seconds, matmul_passes
 
 _ASSUMED_EXAMPLES = 10_000
@@ -18,13 +18,11 @@ def estimate_duration(job: SizedJob, plan: Plan) -> Estimate | None:
     if plan.peak_tflops is None:
         return None
     seconds, basis = _evaluation(job) if job.workload.only_evaluates else _training(job)
-    if job.sampler and job.workload.generation:
-        allocation, layout, _ = job.sizing
-        sampling, rounds = job.sampler.settings, 1 + evaluations(job.request)
-        one_batch = generation_seconds(job.workload, layout, allocation, sampling, job.options.rates)
-        one_round = batches_per_rank(job.workload, sampling, allocation.ranks) * one_batch
+    if (generation := job.workload.generation) and generation.prompts:
+        rounds = 1 + evaluations(job.request)
+        one_round = _sampling_seconds(job, math.ceil(generation.prompts / plan.ranks))
         seconds += rounds * one_round
-        answers = count(job.workload.generation.prompts, "answer")
+        answers = count(generation.prompts, "answer")
         basis += f", and {count(rounds, 'round')} of {answers} in up to {one_round:,.0f} s each"
     seconds = math.ceil(seconds)
     return Estimate(seconds=seconds, gpu_hours=float(f"{seconds * plan.ranks / 3600:.3g}"), basis=basis)
@@ -33,10 +31,24 @@ def estimate_duration(job: SizedJob, plan: Plan) -> Estimate | None:
 def _training(job: SizedJob) -> tuple[float, str]:
     steps, amount = training_length(job.request)
     step_seconds, training = job.step_time.seconds, job.request.spec.training
+    if (generation := job.workload.generation) and generation.step_prompts:
+        step_seconds *= 1 + job.workload.keeps_reference / matmul_passes(job.workload)
+        sampling = _sampling_seconds(job, generation.step_answers(job.sizing.allocation.ranks))
+        parts = f"{step_seconds:,.2f} s of training and {sampling:,.1f} s of sampling"
+        return steps * (step_seconds + sampling), f"{amount}, in {steps:,} steps of up to {parts}"
     seconds = steps * step_seconds
     # A scoring pass takes each example through the model once, with no backward pass.
     seconds *= 1 + training.scoring_passes / matmul_passes(job.workload) / (training.epochs or 1)
     return seconds, f"{amount}, in {steps:,} steps of about {step_seconds:,.2f} s"
+
+
+def _sampling_seconds(job: SizedJob, answers: int) -> float:
+    """Returns the time in which a rank generates so many answers with the built-in sampler. vLLM should take less."""
+    assert job.sampler is not None
+    assert job.workload.generation is not None
+    (allocation, layout, _), sampling = job.sizing, job.sampler.settings
+    one_batch = generation_seconds(job.workload, layout, allocation, sampling, job.options.rates)
+    return batches_for(answers, job.workload.generation, sampling) * one_batch
 
 
 def _evaluation(job: SizedJob) -> tuple[float, str]:
@@ -61,6 +73,7 @@ def training_length(request: SizingRequest) -> tuple[int, str]:
         return training.max_steps, f"{tokens:,} tokens" if request.data else f"up to {tokens:,} tokens"
     examples = max(1, request.data.examples) if request.data else request.spec.dataset.max_rows or _ASSUMED_EXAMPLES
     epochs = training.epochs or 1
+    examples *= training.answers_per_prompt or 1
     amount = f"{epochs * examples * batch.mean_length:,} tokens"
     if request.data is None:
         amount = f"{examples:,} examples of {batch.mean_length:,} tokens, since the data has not been read"

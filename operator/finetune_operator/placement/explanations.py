@@ -71,10 +71,10 @@ def _network_remedy(option: PoolOption, limits: Limits) -> str:
     return "install an RDMA or EFA device plugin, or set the chart's gpus.networks"
 
 
-def image_reason(option: PoolOption) -> str:
+def image_reason(option: PoolOption, *, has_vllm: bool) -> str:
     kind, spec = option.candidate.pool.kind, option.job.request.spec
     if not spec.pod.image:
-        return f"image: images.{kind.image} suits these nodes"
+        return f"image: images.{kind.image}{'Vllm' if has_vllm else ''} suits these nodes"
     reason = "image: from pod.image"
     if kind.gpu and spec.resources.vendor == "any" and not spec.resources.gpu_models:
         reason += "; set resources.vendor to the one it was built for, or a restart may move the job to the other"

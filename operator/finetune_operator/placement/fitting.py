@@ -7,6 +7,7 @@ from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.training import DEFAULT_WINDOW, LoraSpec
+from finetune_operator.placement import vllm
 from finetune_operator.placement.allocations import ASSUMED_GPU_MEMORY, Allocation
 from finetune_operator.placement.labels import Gpu
 from finetune_operator.placement.layouts import LayoutOptions, Sizing
@@ -35,6 +36,8 @@ class SizedJob:
     sampler: SamplerSizing | None
     advice: str = ""
     """Advice on how to free memory, for a job that barely fits."""
+    vllm_bytes: int | None = None
+    why_no_vllm: str | None = None
 
     @property
     def step_time(self) -> StepTime:
@@ -52,6 +55,7 @@ class SizedJob:
 
     def plan(self, *reasons: str) -> Plan:
         """Returns the plan without the pool, the image and the pod's placement, which the caller adds."""
+        vllm_fields = {"vllm_bytes": self.vllm_bytes, "why_no_vllm": self.why_no_vllm}
         allocation, layout, _ = self.sizing
         return Plan(
             vendor=self.gpu.vendor if self.gpu else "cpu",
@@ -61,7 +65,7 @@ class SizedJob:
             precision=self.numerics.precision,
             nodes=allocation.nodes,
             processes_per_node=allocation.per_node,
-            sampling=self.sampler.settings if self.sampler else None,
+            sampling=self.sampler and self.sampler.settings.model_copy(update=vllm_fields),
             estimated_memory_bytes=self.peak_memory,
             peak_tflops=self.peak_tflops,
             reasons=[
@@ -69,6 +73,7 @@ class SizedJob:
                 *self.numerics.reasons,
                 *_layout_reasons(self),
                 *sampling_reasons(self.workload, self.sizing, self.sampler),
+                *_vllm_reasons(self),
                 *_long_row_reasons(self.request),
                 *_speed_reasons(self),
                 *_warnings(self),
@@ -80,10 +85,53 @@ class SizedJob:
 def fit(
     request: SizingRequest, gpu: Gpu | None, allocations: tuple[Allocation, ...], network: Network = "rdma"
 ) -> SizedJob:
-    """Chooses the precision, the attention kernel, the allocation and the layout for one kind of device.
+    """Chooses the precision, the attention kernel, the allocation, the layout and the sampler for one kind of device.
 
     Raises a JobError that gives the memory needed and available if the job fits none of the allocations.
     """
+    job, wanted = _fit_trainer(request, gpu, allocations, network), request.spec.runtime.sampler
+    if wanted == "builtin" or not request.spec.training.answers_per_prompt:
+        return job
+    if not (problem := vllm.unsuitable(request, gpu, job.workload)):
+        needed = vllm.least_bytes(job.workload)
+        if gpu is None:
+            return replace(job, vllm_bytes=needed)
+        # With auto, vLLM is no reason to take more GPUs.
+        usable = [own for own in allocations if wanted == "vllm" or own.ranks == job.sizing.allocation.ranks]
+        if with_vllm := _fit_beside_vllm(job, vllm.beside_sleeping_vllm(tuple(usable)), network):
+            return with_vllm
+        problem = (
+            f"it needs {gib(needed)} of each GPU for the whole model and a few answers, beside the trainer's state"
+        )
+    if wanted == "vllm":
+        message = f"vLLM cannot sample for this job on {gpu or 'CPU'}: {problem}; set runtime.sampler to auto"
+        raise JobError(Reason.DOES_NOT_FIT, message, "spec.runtime.sampler")
+    return replace(job, why_no_vllm=problem)
+
+
+def _fit_beside_vllm(job: SizedJob, allocations: tuple[Allocation, ...], network: Network) -> SizedJob | None:
+    """Returns the job on the fewest GPUs that leave vLLM enough memory, or None."""
+    request, workload, needed = job.request, job.workload, vllm.least_bytes(job.workload)
+    allocations = tuple(own for own in allocations if own.budget > needed)
+    while allocations and size(workload, job.options, allocations, request.out_of_memory):
+        job = _fit_trainer(request, job.gpu, allocations, network)
+        if (available := vllm.available_bytes(workload, job.sizing, request.out_of_memory)) >= needed:
+            return replace(job, vllm_bytes=available)
+        allocations = tuple(own for own in allocations if own.ranks > job.sizing.allocation.ranks)
+    return None
+
+
+def _vllm_reasons(job: SizedJob) -> list[str]:
+    if job.why_no_vllm:
+        return [f"answers are sampled by the built-in sampler and not by vLLM: {job.why_no_vllm}"]
+    if not (job.vllm_bytes and job.gpu):
+        return []
+    return [f"vLLM samples in {gib(job.vllm_bytes)} of each GPU, and keeps {gib(vllm.ASLEEP_BYTES)} while it sleeps"]
+
+
+def _fit_trainer(
+    request: SizingRequest, gpu: Gpu | None, allocations: tuple[Allocation, ...], network: Network
+) -> SizedJob:
     spec = request.spec
     numerics = choose_numerics(spec.runtime, request.model, gpu)
     workload = Workload(
@@ -102,12 +150,13 @@ def fit(
         tower_parameters=(request.model.unused_parameters or 0) if request.images else 0,
         generation=request.generation,
         only_evaluates=spec.training.only_evaluates,
+        keeps_reference=spec.training.keeps_reference,
     )
     options = _layout_options(request, rates_of(gpu, numerics.precision, network), on_cpu=gpu is None)
     sizing = size(workload, options, allocations, request.out_of_memory)
     failed = None
     if request.out_of_memory and workload.generation:
-        failed = fit(replace(request, out_of_memory=request.out_of_memory - 1), gpu, allocations, network)
+        failed = _fit_trainer(replace(request, out_of_memory=request.out_of_memory - 1), gpu, allocations, network)
         if sizing is None:
             # No layout needs less memory, but it may have been the sampler's batch that did not fit.
             sampler = size_sampler(workload, failed.sizing, request.out_of_memory, failed.sampler)
@@ -177,7 +226,10 @@ def _layout_options(request: SizingRequest, rates: Rates, *, on_cpu: bool) -> La
     options = LayoutOptions(degree, checkpointing, request.batch, rates, longest_computed=_longest_computed(request))
     if on_cpu:
         # Small micro-batches stay in a CPU's caches, but a shared prefix saves work only across several examples.
-        return replace(options, max_micro_batch=min(max(3 * request.batch.mean_length, 512), 4096))
+        generation, group = request.generation, 0
+        if generation and generation.answers_per_prompt:
+            group = generation.longest_prompt + generation.answers_per_prompt * generation.new_tokens
+        return replace(options, max_micro_batch=min(max(3 * request.batch.mean_length, group, 512), 4096))
     return options
 
 

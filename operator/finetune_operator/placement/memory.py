@@ -120,7 +120,8 @@ def _without_gradients(workload: Workload, layout: TrainingLayout, ranks: int, a
 
 
 def _weights(workload: Workload, layout: TrainingLayout) -> int:
-    return workload.weight_bytes // layout.shard_size + workload.tower_parameters * workload.compute_bytes
+    reference = workload.trained * FP32 if workload.keeps_reference else 0
+    return (workload.weight_bytes + reference) // layout.shard_size + workload.tower_parameters * workload.compute_bytes
 
 
 def _moments(workload: Workload, layout: TrainingLayout) -> int:

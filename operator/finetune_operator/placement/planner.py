@@ -138,11 +138,13 @@ def _plan(options: list[PoolOption], fleet: Fleet, limits: Limits) -> Plan:
     network = None
     if best.allocation.nodes > 1:
         network = "tcp" if best.over_tcp else "rdma"
-    plan = job.plan(*choice_reasons(options, affinity, limits), *network_reasons(best, limits), image_reason(best))
+    vllm_image = fleet.settings.images.with_vllm(kind.image) if job.vllm_bytes else ""
+    reasons = [*choice_reasons(options, affinity, limits), *network_reasons(best, limits)]
+    plan = job.plan(*reasons, image_reason(best, has_vllm=bool(vllm_image)))
     plan = plan.model_copy(
         update={
             "resource_name": kind.resource,
-            "image": spec.pod.image or fleet.settings.images.reference(kind.image),
+            "image": spec.pod.image or vllm_image or fleet.settings.images.reference(kind.image),
             "pool": candidate.pool.id,
             "domain": affinity.domain,
             "network": network,

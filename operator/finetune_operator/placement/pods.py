@@ -2,6 +2,7 @@
 
 from finetune_api.plan import PodPlacement
 from finetune_api.spec.pod import PodResources
+from finetune_operator.placement import vllm
 from finetune_operator.placement.allocations import PROCESS_MEMORY, cpu_budget
 from finetune_operator.placement.candidates import Limits
 from finetune_operator.placement.disk import DISK_RESOURCE, may_request_disk
@@ -92,9 +93,16 @@ def _host_memory(job: SizedJob) -> int:
     once needs it too.
     """
     host_copy = job.workload.checkpoint_bytes // job.sizing.layout.shard_size
-    if job.gpu:
-        return _GPU_PROCESS_MEMORY + host_copy + _decoded_images(job)
-    return PROCESS_MEMORY + job.peak_memory + host_copy + _decoded_images(job)
+    beside_tensors = host_copy + _decoded_images(job) + _vllm_host_memory(job)
+    return beside_tensors + (_GPU_PROCESS_MEMORY if job.gpu else PROCESS_MEMORY + job.peak_memory)
+
+
+def _vllm_host_memory(job: SizedJob) -> int:
+    """A frozen base waits in host memory while vLLM sleeps. The CPU image has no vLLM, unless a job insists on it."""
+    if job.vllm_bytes and job.gpu:
+        return vllm.HOST_BYTES + (job.workload.base_bytes if job.workload.lora_rank else 0)
+    insists = job.request.spec.runtime.sampler == "vllm"
+    return vllm.HOST_BYTES + job.workload.base_bytes + job.vllm_bytes if job.vllm_bytes and insists else 0
 
 
 def _decoded_images(job: SizedJob) -> int:

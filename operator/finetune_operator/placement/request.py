@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 
 from finetune_api.facts import DataFacts, Facts, ImageFacts, ModelFacts, OutputFacts
+from finetune_api.spec.grading import GenerationSpec
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.spec.training import LONGEST_EXAMPLE
 from finetune_operator.placement.batches import Batch
 from finetune_operator.placement.workload import Generation
 
 _ASSUMED_HELD_OUT_ROWS = 1000
+_ASSUMED_PROMPT_LENGTH = 1024
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,14 @@ class SizingRequest:
         settings, data = self.spec.resolved().generation, self.data
         if settings is None:
             return None
-        prompts = (data and data.graded_rows) or max(1, self.held_out_examples)
-        longest_prompt = (data and data.longest_prompt) or max(1, self.longest // self.batch.sequences_per_example)
-        return Generation(prompts, longest_prompt, settings.max_new_tokens)
+        size, new_tokens = self.spec.training.answers_per_prompt, settings.max_new_tokens
+        longest_example = self.longest - new_tokens if size else self.longest // self.batch.sequences_per_example
+        longest_prompt = (data and data.longest_prompt) or max(1, longest_example)
+        if not size:
+            return Generation((data and data.graded_rows) or max(1, self.held_out_examples), longest_prompt, new_tokens)
+        holds_out_rows = self.spec.dataset.eval_uri or self.spec.dataset.eval_fraction
+        held_out = self.held_out_examples if holds_out_rows else 0
+        return Generation(held_out, longest_prompt, new_tokens, self.batch.examples // size, size)
 
     @classmethod
     def of(cls, spec: FineTuneJobSpec, facts: Facts | ModelFacts, out_of_memory: int = 0) -> "SizingRequest":
@@ -64,4 +72,16 @@ class SizingRequest:
         if data:
             examples = min(examples, data.eval_examples if training.only_evaluates else data.examples)
         batch = Batch(max(1, examples), mean_length, longest, most_tokens, sequences)
+        if training.answers_per_prompt:
+            batch = _with_sampled_answers(batch, spec, model, knows_prompts=data is not None)
         return cls(spec, model, batch, out_of_memory, data, facts.output if isinstance(facts, Facts) else None)
+
+
+def _with_sampled_answers(prompts: Batch, spec: FineTuneJobSpec, model: ModelFacts, *, knows_prompts: bool) -> Batch:
+    """Returns the batch in which each answer is an example. Any of them may run to the length limit."""
+    training, new_tokens = spec.training, (spec.generation or GenerationSpec()).max_new_tokens
+    lengths = (prompts.mean_length, prompts.longest) if knows_prompts else (_ASSUMED_PROMPT_LENGTH,) * 2
+    limit = training.max_length or model.context_length or LONGEST_EXAMPLE
+    mean_length, longest = (min(length + new_tokens, limit) for length in lengths)
+    answers = prompts.examples * training.answers_per_prompt
+    return Batch(answers, mean_length, longest, answers * longest, sequences_per_example=1)

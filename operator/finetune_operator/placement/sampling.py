@@ -9,7 +9,7 @@ from finetune_operator.placement.layouts import Sizing
 from finetune_operator.placement.memory import MemoryEstimate, sampling_estimate
 from finetune_operator.placement.quantities import count, gib
 from finetune_operator.placement.sizing import FRACTION_AFTER_OOM, FRACTION_WITH_HEADROOM
-from finetune_operator.placement.workload import Workload
+from finetune_operator.placement.workload import Generation, Workload
 
 _MAX_GPU_BATCH_TOKENS = 131_072
 _MAX_CPU_BATCH_TOKENS = 8192
@@ -57,11 +57,9 @@ def size_sampler(
     return sized(max(1, fitting_answers(keep_gathered=False)), keep_gathered=False)
 
 
-def batches_per_rank(workload: Workload, sampling: Sampling, ranks: int) -> int:
-    """Returns the most batches in which a rank answers its part of the prompts."""
-    generation = workload.generation
-    assert generation is not None, "only a job with graders has a sampler"
-    return math.ceil(math.ceil(generation.prompts / ranks) / (sampling.batch_tokens // generation.longest))
+def batches_for(answers: int, generation: Generation, sampling: Sampling) -> int:
+    """Returns the number of batches in which a rank generates so many answers."""
+    return math.ceil(answers / (sampling.batch_tokens // generation.longest))
 
 
 def sampling_reasons(workload: Workload, sizing: Sizing, sampler: SamplerSizing | None) -> list[str]:

@@ -24,6 +24,13 @@ class Images(ApiModel):
     nvidia: str = "finetune-trainer:0.2.0-cuda12"
     nvidia_cuda13: str = "finetune-trainer:0.2.0-cuda13"
     amd: str = "finetune-trainer:0.2.0-rocm"
+    nvidia_vllm: str = "finetune-trainer:0.2.0-cuda12-vllm"
+    nvidia_cuda13_vllm: str = "finetune-trainer:0.2.0-cuda13-vllm"
+    amd_vllm: str = "finetune-trainer:0.2.0-rocm-vllm"
+
+    def with_vllm(self, key: ImageKey) -> str:
+        """Returns the same image with vLLM added, or an empty string if the chart names none."""
+        return {"nvidia": self.nvidia_vllm, "nvidiaCuda13": self.nvidia_cuda13_vllm, "amd": self.amd_vllm}.get(key, "")
 
     def reference(self, key: ImageKey) -> str:
         return {"cpu": self.cpu, "nvidia": self.nvidia, "nvidiaCuda13": self.nvidia_cuda13, "amd": self.amd}[key]

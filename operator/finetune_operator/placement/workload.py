@@ -31,12 +31,15 @@ class TrainingLayout(NamedTuple):
 
 
 class Generation(NamedTuple):
-    """The answers that the model generates at each evaluation."""
+    """The answers that the model generates at each evaluation and, if it trains on them, in each step."""
 
     prompts: int
+    """The number of held-out prompts."""
     longest_prompt: int
     new_tokens: int
     """The most tokens in one answer."""
+    step_prompts: int = 0
+    answers_per_prompt: int = 0
 
     @property
     def longest(self) -> int:
@@ -45,7 +48,11 @@ class Generation(NamedTuple):
 
     def most_answers(self, ranks: int) -> int:
         """Returns the most answers in a batch. Each rank has prompts of its own, also under context parallelism."""
-        return min(MAX_ANSWERS_PER_BATCH, math.ceil(self.prompts / ranks))
+        return min(MAX_ANSWERS_PER_BATCH, max(math.ceil(self.prompts / ranks), self.step_answers(ranks)))
+
+    def step_answers(self, ranks: int) -> int:
+        """Returns the most answers that a rank samples in a step. It takes all answers to each of its prompts."""
+        return math.ceil(self.step_prompts / ranks) * self.answers_per_prompt
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,8 @@ class Workload:
     generation: Generation | None = None
     only_evaluates: bool = False
     """Whether the job has no steps, and so no gradients, optimizer state or checkpoints."""
+    keeps_reference: bool = False
+    """Whether each rank keeps a copy of its shard of the trained weights, and runs it on every example."""
 
     def __hash__(self) -> int:
         """Hashes only a few fields, because planning does many cache lookups and hashing all the facts is slow."""

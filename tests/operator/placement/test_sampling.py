@@ -132,3 +132,66 @@ def test_frozen_weights_are_sharded_only_if_they_do_not_fit():
 
     assert plan_job(spec, only_held_out(LLAMA_8B), H100S).shard_size == 1
     assert plan_job(spec, only_held_out(LLAMA_70B), H100S).shard_size == 4
+
+
+def grpo(training=None, new_tokens=512, **spec):
+    training = {"objective": "grpo"} | (training or {})
+    return job_spec(graders=[{"builtin": "math"}], generation={"maxNewTokens": new_tokens}, training=training, **spec)
+
+
+def only_prompts(model):
+    facts = with_data(model, 512, 128)
+    return facts.model_copy(update={"data": facts.data.model_copy(update={"longest_prompt": 512})})
+
+
+def test_a_job_that_samples_gets_the_image_with_vllm_and_the_memory_that_the_trainer_leaves():
+    facts = only_prompts(LLAMA_8B)
+    planned = plan_job(grpo(lora={}), facts, H100S)
+    builtin = plan_job(grpo(lora={}, runtime={"sampler": "builtin"}), facts, H100S)
+
+    assert (planned.image, builtin.sampling.vllm_bytes) == (f"{builtin.image}-vllm", None)
+    weights = 2 * LLAMA_8B.parameters
+    assert 2 * weights < planned.sampling.vllm_bytes < USABLE - weights
+    assert planned.estimated_memory_bytes < USABLE - 2 * GIB
+    assert parse_quantity(planned.pod.memory) > parse_quantity(builtin.pod.memory) + weights
+    assert builtin.sampling.batch_tokens == 128 * 1024
+    assert "of sampling" in planned.estimate.basis
+    assert "round" not in planned.estimate.basis
+
+
+@pytest.mark.parametrize(
+    ("model", "spec", "cause"),
+    [
+        (LLAMA_70B, {}, "GiB of each GPU for the whole model"),
+        (LLAMA_8B, {"model": {"uri": "hf://a/b", "quantization": "nf4"}}, "4-bit"),
+    ],
+)
+def test_the_plan_says_why_vllm_cannot_sample(model, spec, cause):
+    planned = plan_job(grpo(lora={}, **spec), only_prompts(model), H100S)
+
+    assert (planned.sampling.vllm_bytes, planned.image.endswith("vllm")) == (None, False)
+    assert cause in planned.sampling.why_no_vllm
+    assert any(cause in reason for reason in planned.reasons)
+
+
+def test_a_job_that_insists_on_vllm_gets_more_gpus_or_is_refused():
+    facts, insists = only_prompts(LLAMA_8B), {"runtime": {"sampler": "vllm"}}
+    long_answers = {"new_tokens": 60_000, "lora": {}}
+    auto, planned = (plan_job(grpo(**long_answers, **spec), facts, H100S) for spec in ({}, insists))
+
+    assert planned.sampling.vllm_bytes
+    assert planned.ranks >= auto.ranks
+    with pytest.raises(JobError, match=r"set runtime\.sampler to auto") as failure:
+        plan_job(grpo(lora={}, **insists), only_prompts(LLAMA_70B), H100S)
+    assert failure.value.reason == Reason.DOES_NOT_FIT
+
+
+def test_the_plan_counts_the_answers_and_the_reference_of_a_full_fine_tune():
+    facts, fixed = only_prompts(LLAMA_1B), {"resources": {"gpus": 1}, "runtime": {"sampler": "builtin"}}
+    training = {"batchSize": 1, "reinforcement": {"groupSize": 2}}
+    plain = plan_job(grpo(training, **fixed), facts, H100S)
+    with_kl = plan_job(grpo(training | {"reinforcement": {"groupSize": 2, "kl": 0.1}}, **fixed), facts, H100S)
+
+    assert with_kl.estimated_memory_bytes - plain.estimated_memory_bytes == 4 * LLAMA_1B.parameters
+    assert (plain.sampling.batch_tokens, plain.micro_batch_tokens) == (2 * 1024, 2 * 1024)
+    assert parse_quantity(plan_job(grpo(), facts, H100S).pod.ephemeral_storage) > 2 * LLAMA_1B.parameters

@@ -17,10 +17,10 @@ from finetune_trainer.data.images import encoding
 from finetune_trainer.data.images.appearance import Appearance, appearance_of
 from finetune_trainer.data.images.processor import ImageProcessor
 from finetune_trainer.data.readers.rows import BadRow
+from finetune_trainer.packing.image_feed import ImageFeed
 from finetune_trainer.preparation import example_cache
 from finetune_trainer.preparation.prepare import prepare
 from finetune_trainer.preparation.records import open_prepared
-from finetune_trainer.training.image_feed import ImageFeed
 from support import image_files
 from support.companions import companions_of
 from support.data import DataJob, chat

@@ -18,7 +18,7 @@ from finetune_trainer.generation.text import AnswerText
 from finetune_trainer.grading.graders import Graders
 from finetune_trainer.grading.grades import Grade
 from finetune_trainer.model.nf4_targets import round_to_nf4
-from finetune_trainer.training.answering import Answering
+from finetune_trainer.training import held_out_scores
 from support.architectures import load_stock
 from support.data import jsonl
 from support.images import save_picture, save_vision_model, stock_inputs, stock_processor, turn
@@ -49,14 +49,14 @@ def predictions(job):
 @pytest.fixture
 def generated(monkeypatch):
     """The ids of every row's answer, by step. A rank's copy is returned through `train(after=...)`."""
-    by_step, answers = {}, Answering.answers
+    by_step, answers = {}, held_out_scores.held_out_answers
 
-    def recording(answering, step):
-        found = answers(answering, step)
+    def recording(trainer, generation, peers, step):
+        found = answers(trainer, generation, peers, step)
         by_step[step] = [answer.ids for answer in found]
         return found
 
-    monkeypatch.setattr(Answering, "answers", recording)
+    monkeypatch.setattr(held_out_scores, "held_out_answers", recording)
     return lambda: by_step
 
 

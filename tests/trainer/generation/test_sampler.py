@@ -10,7 +10,7 @@ from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.attention.function import PACKED_ATTENTION
 from finetune_trainer.base.mesh import Axis
 from finetune_trainer.checks.miniature_check import MiniatureCheck
-from finetune_trainer.data.held_out_rows import HeldOutRow
+from finetune_trainer.data.prompt_rows import PromptRow
 from finetune_trainer.data.tokenizer import Tokenizer
 from finetune_trainer.generation.batching import BatchLimits, form_batches
 from finetune_trainer.generation.decoding import DecodingMode
@@ -205,7 +205,7 @@ def test_reasoning_that_is_truncated_is_not_graded_as_the_answer(tmp_path, chat_
     tokenizer = Tokenizer(tmp_path, ModelSpec(uri="model"))
     chat, text_of = [{"role": "user", "content": "2 + 2?"}], AnswerText(tokenizer, is_chat=True)
     prompt = tokenizer.stock.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    row = HeldOutRow(file="f", line=1, place="f", example=0, prompt_ids=prompt, prompt=chat, expected="4", columns={})
+    row = PromptRow(file="f", line=1, place="f", example=0, prompt_ids=prompt, prompt=chat, expected="4", columns={})
     answers = [Answer(tokenizer.encode(reasoning)), Answer(tokenizer.encode(reasoning + then))]
     answers.append(Answer(tokenizer.encode("4<|im_end|>"), is_complete=True))
     completions = [Completion(row, text_of(own), own.ids, text_of.ends_in_reasoning(prompt, own)) for own in answers]

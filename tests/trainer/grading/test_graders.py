@@ -10,7 +10,7 @@ import pytest
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.grading import Grader
-from finetune_trainer.data.held_out_rows import HeldOutRow
+from finetune_trainer.data.prompt_rows import PromptRow
 from finetune_trainer.grading import process
 from finetune_trainer.grading.graders import Graders, check_failures
 from finetune_trainer.grading.grades import Completion, Grade
@@ -18,7 +18,7 @@ from finetune_trainer.grading.grades import Completion, Grade
 
 def answers(*texts, prompt="Q", **columns):
     rows = [
-        HeldOutRow(
+        PromptRow(
             file="rows.jsonl",
             line=line,
             place=f"rows.jsonl, line {line}",

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from finetune_api.manifest import load_manifest
-from finetune_trainer.data.held_out_rows import HeldOutRow
+from finetune_trainer.data.prompt_rows import PromptRow
 from finetune_trainer.grading.graders import Graders
 from finetune_trainer.grading.grades import Completion
 
@@ -41,7 +41,7 @@ def grade(tmp_path, monkeypatch):
     (tmp_path / "judge.py").write_text(config_map["data"]["judge.py"])
     spec = load_manifest(EXAMPLE).spec
     prompt = [{"role": "user", "content": "When?"}]
-    row = HeldOutRow(file="f", line=1, place="f", example=0, prompt_ids=[1], prompt=prompt, expected="Nine", columns={})
+    row = PromptRow(file="f", line=1, place="f", example=0, prompt_ids=[1], prompt=prompt, expected="Nine", columns={})
     server = ThreadingHTTPServer(("127.0.0.1", 0), Judge)
     server.has_been_busy = False
     threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -1,4 +1,4 @@
-"""Preference tuning is named only by its own folder, its part of the spec, and the status fields that it has."""
+"""An objective is named only by its own folder, its part of the spec, and the status fields that it has."""
 
 import re
 from pathlib import Path
@@ -14,10 +14,20 @@ NAMES = re.compile(
 )
 
 
-def test_nothing_else_names_it():
+def mentions(names, outside):
     files = [path for folder in SOURCES for pattern in ("*.py", "*.jinja") for path in (ROOT / folder).rglob(pattern)]
-    found = {str(path.relative_to(ROOT)): {match[0] for match in NAMES.finditer(path.read_text())} for path in files}
-    elsewhere = {path: names for path, names in found.items() if names and not path.startswith(OWN_FOLDER)}
+    found = {str(path.relative_to(ROOT)): {match[0] for match in names.finditer(path.read_text())} for path in files}
+    return {path: own for path, own in found.items() if own and not path.startswith(outside)}
+
+
+def test_nothing_else_names_grpo():
+    own = ("trainer_image/finetune_trainer/objectives/reinforcement/", "crds/finetune_api/spec/")
+
+    assert mentions(re.compile("(?i)grpo|reinforcement"), outside=own) == {}
+
+
+def test_nothing_else_names_preference_tuning():
+    elsewhere = mentions(NAMES, outside=OWN_FOLDER)
 
     assert elsewhere.pop("trainer_image/finetune_trainer/output/foreign_files.py") == {"reference.npz"}
     assert elsewhere.keys() == {"crds/finetune_api/spec/training.py", "crds/finetune_api/progress.py"}, elsewhere

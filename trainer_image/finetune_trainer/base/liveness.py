@@ -6,6 +6,9 @@ need no such call, because the watchdog also counts the bytes that move.
 
 import threading
 
+POLL_SECONDS = 1.0
+"""How often work that waits looks for a signal. Much more often would make traffic that looks like progress."""
+
 _reported = threading.Event()
 
 

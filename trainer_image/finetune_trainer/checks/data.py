@@ -17,10 +17,10 @@ from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.build import SourceCounts, build_examples
 from finetune_trainer.data.dataset import find_dataset
 from finetune_trainer.data.examples import IGNORED, Example, Examples, TokenSequence
-from finetune_trainer.data.held_out_rows import HeldOutRow, read_held_out_rows
 from finetune_trainer.data.images.pixel_limit import with_pixel_limit
 from finetune_trainer.data.images.survey import survey_images
 from finetune_trainer.data.prepared import TOKEN_RULES
+from finetune_trainer.data.prompt_rows import PromptRow, TrainingRows, open_training_rows, read_held_out_rows
 from finetune_trainer.data.sources.model import peek_model
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
@@ -65,7 +65,8 @@ class DataReport:
     """The inputs plus outputs of the layers that `lora.targetModules` names. It overrides the model's facts."""
     graded_sample: GradedSample | None
     """The first row that graders will score."""
-    held_out_rows: list[HeldOutRow]
+    held_out_rows: list[PromptRow]
+    training_rows: TrainingRows | None
 
 
 def check_data(assignment: Assignment, samples: int) -> DataReport:
@@ -88,7 +89,8 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
         if assignment.spec.holds_out_all_rows:
             counts = [source.eval_examples for source in built.sources]
         examples = Examples.open(folder, "eval" if assignment.spec.holds_out_all_rows else "train", sum(counts))
-        held_out_rows = read_held_out_rows(folder)
+        held_out_rows, training_rows = read_held_out_rows(folder), open_training_rows(folder)
+        first_graded = next(iter(training_rows or held_out_rows), None)
         lengths = np.percentile(examples.lengths, list(_PERCENTILES.values()), method="inverted_cdf")
 
         def shown(sample: Example | str) -> list[list[Stretch]]:
@@ -106,12 +108,13 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
             {warning: shown(sample) for warning, sample in built.warning_samples.items()} if samples else {},
             objective.encoder.sequence_names,
             None if base.adapter_rank else lora_width,
-            _graded_sample(held_out_rows[0], tokenizer) if held_out_rows and samples else None,
+            _graded_sample(first_graded, tokenizer) if first_graded and samples else None,
             held_out_rows,
+            training_rows,
         )
 
 
-def _graded_sample(row: HeldOutRow, tokenizer: Tokenizer | None) -> GradedSample:
+def _graded_sample(row: PromptRow, tokenizer: Tokenizer | None) -> GradedSample:
     (prompt,) = decode_runs(tokenizer, row.prompt_ids, [len(row.prompt_ids)])
     return GradedSample(row.place, prompt, row.expected)
 

@@ -163,7 +163,8 @@ def _set_up_recurrent_kernels(layers: list[nn.Module], device: torch.device) -> 
 
 
 def _kernel_check(setup: TrainingSetup, miniature: MiniatureCheck) -> KernelCheck:
-    model = setup.facts.model
+    model, generation = setup.facts.model, setup.spec.resolved().generation
+    new_tokens = generation.max_new_tokens if generation and setup.spec.training.answers_per_prompt else 0
 
     def at_full_size(variant: AttentionVariant) -> AttentionVariant:
         """Restores the real model's GQA group size, since the miniature has at most two query heads per key head."""
@@ -176,6 +177,6 @@ def _kernel_check(setup: TrainingSetup, miniature: MiniatureCheck) -> KernelChec
         device=setup.mesh.device,
         dtype=DTYPES[setup.plan.precision],
         dropout=model.attention_dropout,
-        longest=setup.facts.data.longest,
+        longest=setup.facts.data.longest + new_tokens,
         context_parallel=setup.mesh.context.size,
     )

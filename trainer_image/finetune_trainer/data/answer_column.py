@@ -7,7 +7,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import Columns, DataSource
 from finetune_trainer.data.readers.json_values import to_json
 from finetune_trainer.data.readers.rows import normal_name
-from finetune_trainer.data.shapes.detect import CHAT_EXTRAS, RowShape
+from finetune_trainer.data.shapes.detect import CHAT_EXTRAS, PARTS_OF_AN_INSTRUCTION, QUESTION_COLUMNS, RowShape
 from finetune_trainer.data.shapes.fields import as_text, is_set
 
 NEEDS_AN_ANSWER = "a row that is evaluated needs its expected answer, in a column named answer or in columns.answer"
@@ -15,8 +15,7 @@ ONLY_FOR_EVALUATION = (
     "add it as the assistant's last turn. The answer column replaces that turn only in evalUri, and in a job of no "
     "steps that evaluates all rows"
 )
-_DEFAULT_COLUMN = "answer"
-_QUESTION_COLUMNS = ("prompt", "question", "query", "problem", "instruction", "input")
+DEFAULT_ANSWER_COLUMN = "answer"
 
 
 @dataclass(frozen=True)
@@ -40,11 +39,11 @@ class AnswerUse:
         is_only_evaluated = spec.holds_out_all_rows or (is_eval_uri and bool(named or spec.graders))
         if not (named or spec.graders or is_only_evaluated):
             return cls()
-        # evalUri shares the dataset's columns, and the training rows beside it are never graded.
+        # evalUri shares the dataset's columns, and the training rows beside it are graded only if they are prompts.
         is_for_eval_uri = spec.dataset.eval_uri and not is_eval_uri and source.columns == spec.dataset.columns
         return cls(
-            column=normal_name(named or _DEFAULT_COLUMN),
-            is_required=bool(named) and not is_for_eval_uri,
+            column=normal_name(named or DEFAULT_ANSWER_COLUMN),
+            is_required=bool(named) and (spec.training.samples_answers or not is_for_eval_uri),
             has_graders=bool(spec.graders),
             has_function=any(grader.function for grader in spec.graders or ()),
             is_only_evaluated=is_only_evaluated,
@@ -57,11 +56,11 @@ class AnswerUse:
         """Returns the shape of rows that have only a question and an expected answer, if such rows are allowed."""
         if not self.is_only_evaluated or self.column not in names or (columns and not columns.completion):
             return None
-        candidates = [normal_name(columns.prompt or "")] if columns else _QUESTION_COLUMNS
+        candidates = [normal_name(columns.prompt or "")] if columns else QUESTION_COLUMNS
         question = next((name for name in candidates if name in names and name != self.column), None)
         if question is None:
             return None
-        parts = ("input", "context", "history") if question == "instruction" and not columns else ()
+        parts = PARTS_OF_AN_INSTRUCTION if question == "instruction" and not columns else ()
         return RowShape("prompt-completion", (question, self.column), (*parts, *CHAT_EXTRAS))
 
 

@@ -23,12 +23,13 @@ from finetune_trainer.data.dataset import Dataset, Source, has_chats
 from finetune_trainer.data.drops import check_drops, check_unknown_tokens
 from finetune_trainer.data.encoder import RowEncoder
 from finetune_trainer.data.examples import Example, save_places, save_split
-from finetune_trainer.data.graded_rows import HeldOutOrigins, write_graded_rows
+from finetune_trainer.data.graded_rows import GradedRows, RowOrigins, write_graded_rows
 from finetune_trainer.data.held_out import Prompts, split_held_out
 from finetune_trainer.data.images.facts import image_facts
 from finetune_trainer.data.images.preparing import image_encoder
 from finetune_trainer.data.images.survey import ImageSurvey
 from finetune_trainer.data.prepared import RECORD_FILE, TOKENIZER_FOLDER, TOKENS_FILE, DataRecord, TokenRecord
+from finetune_trainer.data.prompt_rows import HELD_OUT_ROWS_FILE, TRAINING_OFFSETS_FILE, TRAINING_ROWS_FILE
 from finetune_trainer.data.readers.json_values import to_json
 from finetune_trainer.data.row_warnings import FileOmission, RowWarning
 from finetune_trainer.data.shared_system import save_shared_system
@@ -135,22 +136,30 @@ def _build(
     starts = np.cumsum(lengths).reshape(lengths.shape) - lengths
     save_split(folder, "train", starts[train], lengths[train])
     save_split(folder, "eval", starts[held_out], lengths[held_out])
-    files = _file_numbers(sources, stored, held_out)
     if held_out.any():
         names = [file.name for source in sources for file in source.files]
-        save_places(folder, "eval", names, files, summaries["line"][held_out])
+        save_places(folder, "eval", names, _file_numbers(sources, stored, held_out), summaries["line"][held_out])
 
     index, images, processor = store.images.finish(), None, None
     if encoder.images and len(index):
         images = image_facts(index, starts[train, 0], encoder.images.tokens)
         processor = encoder.images.tokens.settings_hash
-    graded = None
-    if spec.graders:
-        origins = HeldOutOrigins(files, summaries["row"][held_out].astype(np.int64))
-        graded = write_graded_rows(sources, origins, encoder, spec, context_length, folder)
+
+    def graded_rows(chosen: NDArray[np.bool_], name: str) -> GradedRows:
+        first, end = (np.searchsorted(index["sequence"], starts[chosen, 0], side) for side in ("left", "right"))
+        rows = summaries["row"][chosen].astype(np.int64)
+        origins = RowOrigins(_file_numbers(sources, stored, chosen), rows, end - first)
+        return write_graded_rows(sources, origins, encoder, spec, context_length, folder / name)
+
+    graded = graded_rows(held_out, HELD_OUT_ROWS_FILE) if spec.graders and held_out.any() else None
+    sampled = None
+    if encoder.stores_prompts and not spec.training.only_evaluates:
+        sampled = graded_rows(np.isin(np.arange(len(summaries)), train), TRAINING_ROWS_FILE)
+        np.save(folder / TRAINING_OFFSETS_FILE, np.array(sampled.offsets)[np.unique(train, return_inverse=True)[1]])
+    all_graded = [rows for rows in (graded, sampled) if rows]
     row_warnings = store.warnings(only_evaluated=spec.training.only_evaluates)
     samples = {printable(warning): sample for warning, sample in row_warnings.items()}
-    grading_warnings = map(printable, graded.warnings if graded else ())
+    grading_warnings = (printable(warning) for rows in all_graded for warning in rows.warnings)
     warnings = [
         *split.warnings,
         *grading_warnings,
@@ -169,15 +178,15 @@ def _build(
         longest_computed=int(summaries["computed"].max()) if encoder.sequences_per_example > 1 else None,
         median_length=int(np.percentile(example_lengths[train if len(train) else held_out], 50, method="inverted_cdf")),
         eval_examples=int(held_out.sum()),
-        graded_rows=graded.count if graded else None,
-        longest_prompt=graded.longest_prompt if graded else None,
+        graded_rows=len(graded.offsets) if graded else None,
+        longest_prompt=max((rows.longest_prompt for rows in all_graded), default=None),
         images=images,
         warnings=[_shortened(warning) for warning in warnings[:MAX_WARNINGS]],
     )
     record = DataRecord(
         facts=facts,
         data_hash=store.digest(held_out, train, processor),
-        graded_rows_hash=graded.hash if graded else None,
+        graded_rows_hash="".join(rows.hash for rows in all_graded) or None,
         warnings=warnings,
         stop_token_ids=sorted(store.stop_token_ids),
         template_token_ids=_template_token_ids(encoder, store.stop_token_ids) if has_chats(dataset.shapes) else [],

@@ -13,7 +13,7 @@ import numpy as np
 from finetune_trainer.data.accounting import Audit, IgnoreList, Omission
 from finetune_trainer.data.answer_column import NEEDS_AN_ANSWER, ONLY_FOR_EVALUATION
 from finetune_trainer.data.chat.coverage import texts_of
-from finetune_trainer.data.chat.spans import RenderedChat, render_chat
+from finetune_trainer.data.chat.spans import RenderedChat, render_chat, render_prompt
 from finetune_trainer.data.chat.template import ChatTemplate
 from finetune_trainer.data.chat.token_spans import encode_with_spans
 from finetune_trainer.data.examples import IGNORED, STORED, Example, Tokens, TokenSequence, common_length
@@ -112,6 +112,8 @@ class ParsedRow:
     """What the template made of `rendered_chat`."""
     given_answer: str | None = None
     """The text of the answer column, if it is to be the last turn of a chat that ends without an answer."""
+    has_own_answer: bool = True
+    """False if the last turn of `rendered_chat` only stands in for the answer that the model will generate."""
 
     def chat(self) -> Chat:
         if self.with_images:
@@ -147,6 +149,8 @@ class RowEncoder(ABC):
     text_by_line: ClassVar[bool] = False
     """Whether each line of a plain text file is a row of its own."""
     takes_images: ClassVar[bool] = False
+    stores_prompts: ClassVar[bool] = False
+    """Whether an example is only a prompt, in which no token is trained."""
 
     tokenizer: Tokenizer | None
     vocabulary_size: int
@@ -227,18 +231,8 @@ class RowEncoder(ABC):
         It gives several sequences if the template rewrites earlier turns.
         """
         assert self.tokenizer is not None
-        if not (row.with_images or row.is_lenient):
-            lists_images = any(
-                is_set(row.fields.get(name)) or name in self.ignore_list.columns for name in row.shape.images
-            )
-            row.accounted += remove_image_marks(chat, row.notes, lists_images=lists_images)
-        rendered = render_chat(chat, self.template, self.max_length, may_be_verbatim=not row.is_lenient)
-        if row.rendered_chat is None:
-            row.rendered_chat, row.rendering = chat, rendered
-        row.accounted += rendered.omitted
         sequences = []
-        for passage in rendered.passages:
-            row.accounted.append(passage.text)
+        for passage in self.render(chat, row).passages:
             if self.images:
                 passage = self.images.expanded(passage, row.images)
             text = _checked_unicode(passage.text)
@@ -249,11 +243,40 @@ class RowEncoder(ABC):
             for first, end in ranges:
                 labels[first:end] = ids[first:end]
             sequences.append(TokenSequence(ids, labels))
+        return sequences
+
+    def render(self, chat: Chat, row: ParsedRow) -> RenderedChat:
+        """Applies the chat template, and records in `row` what it has written and what it has left out."""
+        assert self.tokenizer is not None
+        if not (row.with_images or row.is_lenient):
+            lists_images = any(
+                is_set(row.fields.get(name)) or name in self.ignore_list.columns for name in row.shape.images
+            )
+            row.accounted += remove_image_marks(chat, row.notes, lists_images=lists_images)
+        rendered = render_chat(chat, self.template, self.max_length, may_be_verbatim=not row.is_lenient)
+        if row.rendered_chat is None:
+            row.rendered_chat, row.rendering = chat, rendered
+        row.accounted += [*rendered.omitted, *(passage.text for passage in rendered.passages)]
         row.notes.include(rendered.notes)
         has_only_text = all(len(message) == 2 for message in chat.messages)
         row.is_plain &= has_only_text and rendered.extends_prompts and not rendered.notes and not chat.tools
         row.stop_token_ids.update(self.tokenizer.added[token] for token in rendered.end_tokens)
-        return sequences
+        return rendered
+
+    def prompt_ids(self, answer: int, row: ParsedRow) -> tuple[Tokens, int]:
+        """Returns the tokens that a server would give the model to get a message of the row's rendered chat.
+
+        The second value is the number of images among them.
+        """
+        assert self.tokenizer is not None
+        assert row.rendering is not None
+        assert row.rendered_chat is not None
+        passage = render_prompt(row.rendering, answer, row.rendered_chat, self.template)
+        if self.images:
+            passage = self.images.expanded(passage, row.images)
+        ids = self.tokenizer.encode_long(_checked_unicode(passage.text))
+        self._note_unknown(ids, row)
+        return ids, passage.images
 
     def parse(self, row: Row, batch: RowBatch) -> ParsedRow:
         """Reads a row's fields and images, as `examples` needs them."""
@@ -345,7 +368,7 @@ class RowEncoder(ABC):
         trained = [int(np.count_nonzero(labels[self.first_predicted :] != IGNORED)) for _, labels in fitted]
         if truncated:
             row.notes.add(RowWarning.TRUNCATED if all(trained) else RowWarning.ANSWER_BEYOND_MAX_LENGTH)
-        return _FittedExample(fitted, images, sum(trained), truncated) if all(trained) else None
+        return _FittedExample(fitted, images, sum(trained), truncated) if all(trained) or self.stores_prompts else None
 
     def _store(
         self, fitted: _FittedExample, result: EncodedBatch, row: ParsedRow, number: int, line: int, *, opens_row: bool
@@ -365,7 +388,7 @@ class RowEncoder(ABC):
         elif opens_row:
             prompts = [token_prompt_hash(fitted.example[0])]
         result.prompts += b"".join(prompts)
-        is_single = len(prompts) == len(fitted.example) == 1
+        is_single = len(prompts) == len(fitted.example) == 1 and row.has_own_answer
         result.class_labels.append(label_of(row.rendered_chat) if row.rendered_chat and is_single else None)
         result.summaries.append(
             (fitted.trained, fitted.truncated, _computed_tokens(fitted.example), len(prompts), number, line)

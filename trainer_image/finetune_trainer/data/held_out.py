@@ -127,7 +127,8 @@ def _need_for_rows(spec: FineTuneJobSpec) -> str:
     if spec.training.only_evaluates:
         fix = "give other rows, or remove evalUri and evalFraction to evaluate all of the dataset"
         return f"a job of no steps needs held-out rows; {fix}"
-    needed_by = "graders" if spec.graders else "output.select best and training.earlyStoppingPatience"
+    only_grades_them = spec.graders and not spec.training.samples_answers
+    needed_by = "graders" if only_grades_them else "output.select best and training.earlyStoppingPatience"
     return f"{needed_by} need held-out rows; give other rows"
 
 

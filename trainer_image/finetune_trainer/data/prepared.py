@@ -11,7 +11,7 @@ from finetune_api.base import ApiModel
 from finetune_api.facts import DataFacts, Facts
 from finetune_api.paths import ConfinedPath
 from finetune_trainer.data.examples import Examples
-from finetune_trainer.data.held_out_rows import HeldOutRow
+from finetune_trainer.data.prompt_rows import PromptRow, TrainingRows
 from finetune_trainer.data.sources.model_identity import KnownFiles, KnownModel
 from finetune_trainer.data.sources.parent import Parent
 
@@ -94,8 +94,10 @@ class Prepared:
     adapter: StartingAdapter | None = None
     prompts_file: Path | None = None
     """The hashes of the trained prompts. Examples that were made under the lenient rules may lack them."""
-    held_out_rows: list[HeldOutRow] = field(default_factory=list)
+    held_out_rows: list[PromptRow] = field(default_factory=list)
     """The rows whose prompts the model answers. A job without graders has none."""
+    training_rows: TrainingRows | None = None
+    """What graders get of each training example, in a job that samples its answers."""
     code_dir: Path | None = None
     """The local copy of spec.code, from which grader functions are imported."""
     code_hash: str | None = None

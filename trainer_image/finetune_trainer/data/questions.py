@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from finetune_trainer.data.chat.spans import RenderedChat, render_answer, render_prompt
+from finetune_trainer.data.chat.spans import RenderedChat, render_answer
 from finetune_trainer.data.chat.template import split_reasoning, with_image_parts
 from finetune_trainer.data.encoder import ParsedRow, RowEncoder
 from finetune_trainer.data.examples import IGNORED, TokenSequence
@@ -39,14 +39,12 @@ def question_of(row: ParsedRow, encoder: RowEncoder) -> Question | None:
     answer = rendered.answers[0 if encoder.sequences_per_example > 1 else -1]
     if answer == 0:
         return None
-    passage = render_prompt(rendered, answer, chat, encoder.template)
-    if encoder.images:
-        passage = encoder.images.expanded(passage, row.images)
+    ids, images = encoder.prompt_ids(answer, row)
     return Question(
-        encoder.tokenizer.encode_long(passage.text).tolist(),
+        ids.tolist(),
         _prompt_for_graders(row, chat, _messages_before(answer, chat, rendered)),
-        render_answer(rendered, answer, chat, encoder.template),
-        passage.images,
+        render_answer(rendered, answer, chat, encoder.template) if row.has_own_answer else "",
+        images,
     )
 
 
@@ -75,7 +73,7 @@ def _messages_before(answer: int, chat: Chat, rendered: RenderedChat) -> list[Me
 def _prompt_for_graders(row: ParsedRow, chat: Chat, messages: list[Message]) -> str | list[Message]:
     turns = [message for message in messages if message["role"] != "system"]
     first_column = row.fields.get(row.shape.columns[0])
-    is_text = len(row.shape.columns) > 1 and not isinstance(first_column, list | dict | None)
+    is_text = not row.shape.is_whole_chat and not isinstance(first_column, list | dict | None)
     if is_text and len(turns) == 1:
         return str(turns[0]["content"]).replace(IMAGE_MARK, "")
     plain = [{key: value for key, value in message.items() if key not in ("weight", MARKED)} for message in messages]

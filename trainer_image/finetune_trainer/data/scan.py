@@ -16,7 +16,7 @@ from finetune_trainer.data.readers.formats import format_of, read_rows
 from finetune_trainer.data.readers.rows import BadFile, BadRow, ClassNames, FileWarning, Row, normal_name
 from finetune_trainer.data.row_warnings import listed
 from finetune_trainer.data.shapes.bookkeeping import is_prose
-from finetune_trainer.data.shapes.detect import RowShape, mapped_shape
+from finetune_trainer.data.shapes.detect import PARTS_OF_AN_INSTRUCTION, RowShape, mapped_shape
 from finetune_trainer.data.shapes.family import ShapeFamily
 from finetune_trainer.data.shapes.fields import RowFields, UnsupportedData, fields_of, is_set
 from finetune_trainer.data.shapes.other_tasks import rating_columns, rating_in, refuse_ratings
@@ -30,7 +30,6 @@ _METADATA_COLUMNS = frozenset(
     {"id", "idx", "index", "uuid", "source", "unnamed:_0", "parallel_tool_calls", "schemaversion"}
 )
 """Columns that are left unused without a warning."""
-_PARTS_OF_AN_INSTRUCTION = ("input", "context", "history")
 
 
 @dataclass(frozen=True)
@@ -255,7 +254,7 @@ class Scanner:
         # would change what an example means.
         if rating := next(filter(None, (rating_in(fields, ratings) for fields in first_rows)), None):
             yield f"every row is trained, whatever its {rating}; if that rates the answer, keep only the good rows"
-        parts = [name for name in _PARTS_OF_AN_INSTRUCTION if any(is_set(row.get(name)) for row in first_rows)]
+        parts = [name for name in PARTS_OF_AN_INSTRUCTION if any(is_set(row.get(name)) for row in first_rows)]
         if lost := [name for name in parts if name in unused and shape.name != "text"]:
             yield f"the prompt does not include {listed(lost)}; if the answer needs it, put both in one column"
 
@@ -264,7 +263,8 @@ class Scanner:
             found = f"its columns are {listed(names) or 'unnamed'}"
             problem = f"{found}, which fit no known shape; name them, as in {self.family.example_columns}"
             is_evaluated = self.answers.has_graders or self.answers.is_only_evaluated
-            return f"{problem}. Note that {NEEDS_AN_ANSWER}" if is_evaluated else problem
+            needs_an_answer = is_evaluated and self.family.has_answers
+            return f"{problem}. Note that {NEEDS_AN_ANSWER}" if needs_an_answer else problem
         wanted = mapped_shape(self.source.shape_columns).columns
         return _no_column(next((name for name in wanted if name not in names), wanted[0]), names)
 

@@ -31,14 +31,10 @@ def require_agreement(
     precision: Precision,
 ) -> None:
     """Raises JobError unless the trainer gives the start of each greedy answer the sampler's log-probabilities."""
-    long_rope, dynamic_rope, gaps = long_rope_threshold(model), dynamic_rope_threshold(model), []
+    gaps = []
     for prompt, answer in samples:
         ids = without_image_tokens(answer.ids[:_COMPARED_TOKENS], model)
-        # One pass over a longer sequence would use other RoPE frequencies than generating did.
-        if long_rope and len(prompt) <= long_rope:
-            ids = ids[: long_rope + 1 - len(prompt)]
-        if dynamic_rope:
-            ids = ids[: max(1, dynamic_rope + 1 - len(prompt))]
+        ids = ids[: comparable_tokens(model, len(prompt))]
         gaps.append(token_logprobs(answered(prompt, ids)) - torch.tensor(answer.logprobs[: len(ids)]))
     gap = float(torch.cat(gaps).abs().mean())
     if not gap <= _TOLERANCES[precision]:
@@ -46,3 +42,14 @@ def require_agreement(
         advice = "" if precision == "fp32" else "Set runtime.precision to fp32, or remove graders. "
         message = f"{problem}, so its answers cannot be trusted. {advice}Please report this with the model's name."
         raise JobError(Reason.KERNEL_CHECK_FAILED, message, GRADERS_FIELD)
+
+
+def comparable_tokens(model: Any, prompt_length: int) -> int | None:
+    """Returns the length of the longest answer to which one forward pass gives the probabilities that generated it.
+
+    Beyond it, that pass uses other RoPE frequencies than generating did. Most models have no such limit.
+    """
+    if dynamic_rope := dynamic_rope_threshold(model):
+        return max(1, dynamic_rope + 1 - prompt_length)
+    long_rope = long_rope_threshold(model)
+    return long_rope + 1 - prompt_length if long_rope and prompt_length <= long_rope else None

@@ -1,6 +1,6 @@
-"""Lets a sampler run on the model that is being trained, where FSDP may hold only a shard of each weight."""
+"""Runs the built-in sampler on the model that is being trained, where FSDP may hold only a shard of each weight."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
@@ -8,13 +8,49 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 
 from finetune_trainer.base.mesh import Axis
+from finetune_trainer.base.signals import Interrupted, SharedSignals
+from finetune_trainer.checks.miniature_check import MiniatureCheck
 from finetune_trainer.generation.decoding import using_attention
+from finetune_trainer.generation.mode_check import find_decoding_mode
+from finetune_trainer.generation.policy import PolicySampler, Sampled
+from finetune_trainer.generation.requests import Request
+from finetune_trainer.generation.sampler import Sampler
 from finetune_trainer.model.build import ModelBuild
 from finetune_trainer.model.forward import logits_of
 from finetune_trainer.model.inference import inference
 from finetune_trainer.packing.documents import FILLER
 
 T = TypeVar("T")
+
+
+class BuiltinSampler(PolicySampler):
+    name = "builtin"
+
+    def __init__(
+        self,
+        build: ModelBuild,
+        miniature: MiniatureCheck | None,
+        stop_ids: Collection[int],
+        peers: Axis,
+        signals: SharedSignals,
+    ) -> None:
+        super().__init__(peers, signals)
+        settings = build.settings
+        assert settings.plan.sampling is not None
+        mode, self.notes = find_decoding_mode(miniature, settings.attention, peers)
+        self._build = build
+        self._sampler = Sampler(build.hf_model, mode, stop_ids, settings.plan.sampling.batch_tokens, settings.images)
+
+    def _sample_own(
+        self, requests: Sequence[Request], temperature: float, updates: int, raise_if_signalled: Callable[[], None]
+    ) -> Sampled | Interrupted:
+        def generate() -> Sampled | Interrupted:
+            try:
+                return Sampled(self._sampler.sample(requests, temperature, lambda _: raise_if_signalled()), updates)
+            except Interrupted as interruption:
+                return interruption
+
+        return generate_with_trained_weights(self._build, self._sampler.mode.attention, self._peers, generate)
 
 
 @torch.no_grad()

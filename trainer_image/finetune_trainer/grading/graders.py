@@ -8,8 +8,8 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from finetune_api.errors import JobError
 from finetune_api.printable import printable
 from finetune_api.reasons import Reason
 from finetune_api.spec.grading import GRADERS_FIELD, Grader
+from finetune_trainer.base.liveness import POLL_SECONDS
 from finetune_trainer.grading.grades import Completion, Grade
 from finetune_trainer.grading.process import GraderError, GraderProcess, MiscountedBatch, ProcessLost
 
@@ -64,9 +65,22 @@ class Graders:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def grade(self, completions: Sequence[Completion], *, step: int, total_steps: int) -> list[Grade]:
-        """Returns a grade for each completion. Pass them to `check_failures`, since only a failed import raises."""
-        results = self._threads.map(lambda runner: runner.grade(completions, step, total_steps), self._runners)
+    def grade(
+        self,
+        completions: Sequence[Completion],
+        *,
+        step: int,
+        total_steps: int,
+        while_waiting: Callable[[], None] = lambda: None,
+    ) -> list[Grade]:
+        """Returns a grade for each completion. Pass them to `check_failures`, since only a failed import raises.
+
+        If `while_waiting` raises, the graders work on until this context manager is left.
+        """
+        running = [self._threads.submit(runner.grade, completions, step, total_steps) for runner in self._runners]
+        while wait(running, POLL_SECONDS).not_done:
+            while_waiting()
+        results = [future.result() for future in running]
         return [self._combine(of_one_answer) for of_one_answer in zip(*results, strict=True)]
 
     def _combine(self, results: Sequence[_Result]) -> Grade:

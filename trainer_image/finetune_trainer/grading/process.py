@@ -1,11 +1,8 @@
 """Starts a grader's process, exchanges requests with it, and kills it when it passes its time or memory limit."""
 
-import contextlib
 import json
-import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -15,19 +12,13 @@ from typing import Any
 
 import psutil
 
-from finetune_api.assignment import ASSIGNMENT_VARIABLE
-from finetune_trainer.base.environment import RANK_DEFAULTS_VARIABLE
+from finetune_trainer.base.child_process import ChildProcess, environment_without_rank
 from finetune_trainer.base.limits import free_memory
 from finetune_trainer.base.liveness import report_alive
 
 _POLL_SECONDS = 0.1
 _LEAST_MEMORY = 2**29
 _STANDARD_ERROR = 2
-_RANK_VARIABLES = (
-    *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"),
-    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
-    *(ASSIGNMENT_VARIABLE, RANK_DEFAULTS_VARIABLE),
-)
 _NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
 
 
@@ -50,23 +41,12 @@ class GraderProcess:
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_POLL_SECONDS)
         with theirs:
-            self._process = subprocess.Popen(
+            self._process = ChildProcess(
                 [sys.executable, "-P", "-u", "-m", "finetune_trainer.grading.worker", str(theirs.fileno()), code_dir],
-                stdin=subprocess.DEVNULL,
+                {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"} | environment_without_rank() | _NO_GPUS,
                 stdout=_STANDARD_ERROR,  # What a grader prints belongs in the log, not in a command's JSON output.
                 pass_fds=[theirs.fileno()],
-                env=_environment(),
-                start_new_session=True,
             )
-        # The guard's input closes when this process dies, however it dies. PR_SET_PDEATHSIG would miss the grader's
-        # children, and a thread in the grader's process cannot run while a regular expression holds the GIL.
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", f"read _; kill -s KILL -- -{self._process.pid}"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
 
     def ask(self, request: dict[str, Any], seconds: float) -> list[float | None]:
         """Returns the reply's scores. After ProcessLost, the caller must call `kill`."""
@@ -94,31 +74,18 @@ class GraderProcess:
         return list(reply["scores"])
 
     def kill(self) -> None:
-        for process in self._family()[1:]:  # A child may have left the process group.
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS raises the latter for a dead group.
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._guard.kill()
-        self._guard.communicate()
-        self._process.wait()
+        self._process.kill()
         self._socket.close()
 
     def _check_limits(self, deadline: float, seconds: float) -> None:
         if self._cancelled.is_set():
             raise CancelledError
-        if (status := self._process.poll()) is not None:
+        if (status := self._process.exit_status) is not None:
             raise ProcessLost(_describe_exit(status))
         if time.monotonic() > deadline:
             raise ProcessLost(f"it timed out after {seconds:g} s (timeoutSeconds)")
-        if sum(map(_resident_bytes, self._family())) > self._memory_limit:
+        if sum(map(_resident_bytes, self._process.family())) > self._memory_limit:
             raise ProcessLost(f"it used more than {self._memory_limit / 2**30:.1f} GiB, half of the free memory")
-
-    def _family(self) -> list[psutil.Process]:
-        if self._process.poll() is not None:
-            return []
-        process = psutil.Process(self._process.pid)
-        return [process, *process.children(recursive=True)]
 
 
 def _resident_bytes(process: psutil.Process) -> int:
@@ -134,10 +101,3 @@ def _describe_exit(status: int) -> str:
     if status == -signal.SIGKILL:
         return "its process was killed, probably because memory ran out"
     return f"its process crashed with signal {-status} ({signal.strsignal(-status)})"
-
-
-def _environment() -> dict[str, str]:
-    """Returns the pod's environment without what makes a rank, so that a grader runs alike in every stage."""
-    dropped = {*_RANK_VARIABLES, *os.environ.get(RANK_DEFAULTS_VARIABLE, "").split()}
-    kept = {name: value for name, value in os.environ.items() if name not in dropped and "TORCHELASTIC_" not in name}
-    return {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"} | kept | _NO_GPUS

@@ -48,8 +48,8 @@ class Forward(ABC):
         """Returns the negative sum of `token_logprobs`. It is cheaper to train on, as the head runs only once."""
 
     @abstractmethod
-    def token_logprobs(self) -> torch.Tensor:
-        """Returns the log-probability of every trained token, in sequence order."""
+    def token_logprobs(self, temperature: float = 1) -> torch.Tensor:
+        """Returns the log-probability of each trained token in sequence order, from logits over `temperature`."""
 
     @abstractmethod
     def predictions(self) -> Predictions:

@@ -22,6 +22,11 @@ def local_shard(whole: torch.Tensor, mesh: DeviceMesh | None) -> torch.Tensor:
     return distribute_tensor(whole, mesh, placements, src_data_rank=None)
 
 
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the part of the tensor that this rank holds, as a view."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 @torch.no_grad()
 def gathered(tensor: torch.Tensor) -> torch.Tensor:
     """Returns the full tensor, detached. For a sharded tensor this is an all-gather.

@@ -4,16 +4,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from finetune_api.metrics import LOWEST_LOSS
+from finetune_api.metrics import LOWEST_LOSS, REWARD
 from finetune_api.progress import (
     CheckpointReport,
     Progress,
     RuntimeReport,
+    RunWarning,
     ScoreReport,
     ScoringProgress,
     StepProgress,
     metric_fields,
 )
+from finetune_trainer.monitoring.run_warnings import RunWarnings
 from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics, progress_fields
 
 _RECENT_STEPS = 50
@@ -40,6 +42,8 @@ class ProgressState:
         self._resumed_from: int | None = None
         self._step_ends: deque[float] = deque(maxlen=_RECENT_STEPS + 1)
         self._seconds_per_step: float | None = None
+        self._first_reward: float | None = None
+        self._warnings = RunWarnings(0)
 
     def start(
         self, runtime: RuntimeReport, total_steps: int, before: HeldOutMetrics, history: Sequence[StepMetrics]
@@ -51,17 +55,19 @@ class ProgressState:
         self._resumed_from = len(history) or None
         self._before = self._held_out = before
         self.named_metrics = before.named
+        self._warnings = RunWarnings(total_steps)
         for metrics in history:
             self._update(metrics)
 
     def start_clock(self) -> None:
         self._step_ends.append(time.monotonic())
 
-    def record_step(self, metrics: StepMetrics) -> None:
+    def record_step(self, metrics: StepMetrics) -> list[RunWarning]:
+        """Returns the warnings that this step adds."""
         self._step_ends.append(time.monotonic())
         if len(self._step_ends) > 1:
             self._seconds_per_step = (self._step_ends[-1] - self._step_ends[0]) / (len(self._step_ends) - 1)
-        self._update(metrics)
+        return self._update(metrics)
 
     def record_scoring(self, name: str, description: str, percent: int, total_steps: int) -> None:
         self._scoring = name, ScoringProgress(description=description, percent=percent)
@@ -98,13 +104,16 @@ class ProgressState:
             resumed_from_step=self._resumed_from,
         )
 
-    def _update(self, metrics: StepMetrics) -> None:
+    def _update(self, metrics: StepMetrics) -> list[RunWarning]:
         self.latest = metrics
         self.tokens += metrics.tokens
+        if metrics.step == 1:
+            self._first_reward = metrics.named.get(REWARD)
         # This makes a new dict, because another thread may be iterating over the old one.
         self.named_metrics = self.named_metrics | metrics.named
-        if metrics.eval_loss is not None:
+        if metrics.was_evaluated:
             self._held_out = metrics.held_out
+        return self._warnings.add(metrics, self._first_reward)
 
     def _step_progress(self) -> StepProgress | None:
         if self._total_steps is None:
@@ -120,10 +129,12 @@ class ProgressState:
             total_steps=self._total_steps,
             loss=latest.loss if latest else None,
             tokens_per_second=latest.tokens_per_second if latest else None,
+            first_reward=self._first_reward,
             seconds_left=seconds_left,
             metrics=metrics or None,
             best_metric=self.best_metric,
             score=self._score,
+            warnings=self._warnings.given or None,
             ended_by=self._ended_by,
             exported_step=self._exported_step,
         )

@@ -12,7 +12,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from pydantic.alias_generators import to_snake
 
-from finetune_api.metrics import for_display, metric_label
+from finetune_api.metrics import metric_label
+from finetune_api.progress import for_display
 from finetune_trainer.monitoring.progress import ProgressState
 
 log = logging.getLogger(__name__)

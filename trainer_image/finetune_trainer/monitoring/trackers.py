@@ -13,8 +13,8 @@ from pathlib import Path
 from accelerate import PartialState
 from accelerate.tracking import GeneralTracker, MLflowTracker, TensorBoardTracker, WandBTracker
 
-from finetune_api.metrics import for_display
 from finetune_api.passwords import without_passwords
+from finetune_api.progress import for_display
 from finetune_api.spec.output import TrackerName
 from finetune_trainer.base.storage.locations import is_local
 from finetune_trainer.output.attempts import OutputAttempt

@@ -66,6 +66,8 @@ class Objective(ABC):
     training: TrainingSpec
     model_config: Any
     tokenizer_dir: Path | None
+    temperature: float = 1
+    """The temperature at which answers are sampled, for an objective that trains on them."""
 
     @abstractmethod
     def documents(self, example: Example, epoch: int, index: int) -> Sequence[Document]:

@@ -35,7 +35,8 @@ class CachedForward(Forward):
     def summed_cross_entropy(self) -> torch.Tensor:
         return -self._predictions.logprobs.sum()
 
-    def token_logprobs(self) -> torch.Tensor:
+    def token_logprobs(self, temperature: float = 1) -> torch.Tensor:
+        assert temperature == 1, "the held-out examples are scored at temperature 1"
         return self._predictions.logprobs
 
     def predictions(self) -> Predictions:

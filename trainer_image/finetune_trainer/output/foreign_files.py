@@ -15,12 +15,13 @@ from finetune_trainer.output.attempts import ATTEMPTS_FOLDER, REPLACED_FOLDER, O
 from finetune_trainer.output.files import Digest, list_names, matches_digest, read_if_present
 from finetune_trainer.output.log_files import LOGS_FOLDER
 from finetune_trainer.output.predictions import PREDICTIONS_NAME, Prediction, predictions_file
+from finetune_trainer.output.samples import SAMPLES_NAME, holds_samples
 
 _RECORD = "run.json"
 _REPORT = "report.html"
 _ARRAYS = ("prompts.npz", "reference.npz")
 _FOLDERS = ("model", "merged", "base", "checkpoints", "unverified", LOGS_FOLDER)
-RUN_FILES = (_RECORD, "metrics.jsonl", _REPORT, PREDICTIONS_NAME, *_ARRAYS)
+RUN_FILES = (_RECORD, "metrics.jsonl", _REPORT, PREDICTIONS_NAME, SAMPLES_NAME, *_ARRAYS)
 OWN_NAMES = frozenset({*RUN_FILES, *_FOLDERS, "tensorboard", "wandb", REPLACED_FOLDER, WORK_FOLDER, ATTEMPTS_FOLDER})
 """The names of everything that the trainer creates at the top level of an output."""
 
@@ -47,6 +48,8 @@ def is_foreign(file: UPath) -> bool:
         return not _holds_our_arrays(file)
     if file.name == PREDICTIONS_NAME:
         return not _holds_our_predictions(file)
+    if file.name == SAMPLES_NAME:
+        return not holds_samples(file)
     return file.name == _REPORT and not _holds_a_report(file)
 
 

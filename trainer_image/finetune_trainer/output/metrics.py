@@ -13,9 +13,8 @@ from pydantic.alias_generators import to_camel
 from finetune_api.base import ApiModel
 from finetune_api.metrics import held_out_name
 from finetune_api.progress import metric_fields
-from finetune_trainer.base.storage.locations import is_local
 from finetune_trainer.output.attempts import OutputAttempt
-from finetune_trainer.output.files import make_folder
+from finetune_trainer.output.growing_file import GrowingFile
 
 METRICS_NAME = "metrics.jsonl"
 _UPLOAD_SECONDS = 30
@@ -60,6 +59,10 @@ class StepMetrics(ApiModel):
     def held_out(self) -> "HeldOutMetrics":
         return HeldOutMetrics(self.eval_loss, {name: v for name, v in self.named.items() if _HELD_OUT.match(name)})
 
+    @property
+    def was_evaluated(self) -> bool:
+        return not self.held_out.is_empty
+
     def to_line(self) -> bytes:
         return self.model_dump_json(exclude_none=True).encode() + b"\n"
 
@@ -76,6 +79,11 @@ class HeldOutMetrics:
     def of(cls, loss: float | None, metrics: Mapping[str, float]) -> Self:
         return cls(loss, {held_out_name(name): value for name, value in _finite(metrics).items()})
 
+    @property
+    def is_empty(self) -> bool:
+        """Held-out prompts give a score but no loss."""
+        return self.loss is None and not self.named
+
     def updated(self, other: "HeldOutMetrics") -> "HeldOutMetrics":
         """Returns these metrics with the named ones of `other` laid over them."""
         return HeldOutMetrics(self.loss, self.named | other.named)
@@ -86,7 +94,7 @@ class HeldOutMetrics:
 
 def held_out_at(history: Sequence[StepMetrics], step: int | None = None) -> HeldOutMetrics:
     """Returns the latest evaluation up to `step`, or the latest of all if `step` is None."""
-    evaluated = (metrics.held_out for metrics in reversed(history[:step]) if metrics.eval_loss is not None)
+    evaluated = (metrics.held_out for metrics in reversed(history[:step]) if metrics.was_evaluated)
     return next(evaluated, HeldOutMetrics())
 
 
@@ -117,38 +125,17 @@ class MetricsFile:
     """Replaces the file with the steps of the checkpoint that was resumed, then adds this attempt's."""
 
     def __init__(self, attempt: OutputAttempt, history: Sequence[StepMetrics]) -> None:
-        self._attempt = attempt
-        self._path = attempt.output / METRICS_NAME
         self.content = bytearray(b"".join(metrics.to_line() for metrics in history))
+        self._file = GrowingFile(attempt, METRICS_NAME, [bytes(self.content)])
         self._upload_at = 0.0
-        self._stream = None
-        if is_local(self._path):
-            # The file is written through this handle and never opened by name again. An attempt that has been
-            # superseded therefore appends to a file that is no longer in the output, and not to its successor's.
-            staged = attempt.staging / "live-metrics.jsonl"
-            make_folder(staged.parent)
-            self._stream = staged.open("wb")
-            self._stream.write(self.content)
-            self._stream.flush()
-            attempt.promote(staged, self._path)
-        else:
-            self._upload()
 
     def add(self, metrics: StepMetrics) -> None:
         line = metrics.to_line()
         self.content += line
-        if self._stream:
-            self._stream.write(line)
-            self._stream.flush()
-        elif time.monotonic() >= self._upload_at:
-            self._upload()
+        self._file.add(line)
+        if time.monotonic() >= self._upload_at:
+            self._file.upload()
             self._upload_at = time.monotonic() + _UPLOAD_SECONDS
 
     def close(self) -> None:
-        if self._stream:
-            self._stream.close()
-        else:
-            self._upload()
-
-    def _upload(self) -> None:
-        self._attempt.publish(self._path, bytes(self.content))
+        self._file.close()

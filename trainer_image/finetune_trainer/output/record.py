@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from pydantic import ConfigDict, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 from upath import UPath
 
 from finetune_api import __version__
@@ -27,6 +27,7 @@ from finetune_trainer.output.answer_summary import AnswerSummary
 from finetune_trainer.output.files import Digest, read_if_present
 from finetune_trainer.output.foreign_files import refuse_links_out
 from finetune_trainer.output.metrics import METRICS_NAME, HeldOutMetrics
+from finetune_trainer.output.samples import ShownGroup
 from finetune_trainer.output.worst_examples import WorstExample
 
 RECORD_NAME = "run.json"
@@ -78,7 +79,7 @@ class RunRecord(ApiModel):
     code_hash: str | None = None
     """The hash of the names and the contents of the files in spec.code."""
     graded_rows_hash: str | None = None
-    """The hash of what graders get from the held-out rows. `data_hash` misses a column that is not tokenized."""
+    """The hash of what graders get from the rows. `data_hash` misses a column that is not tokenized."""
     token_rules: int = 1
     """The version of the rules for choosing and tokenizing data under which the run began."""
     facts: Facts
@@ -105,6 +106,8 @@ class RunRecord(ApiModel):
     """The held-out examples with the highest loss at the exported step."""
     answers: AnswerSummary | None = None
     """With graders, a summary of the held-out answers at the exported step."""
+    samples: list[ShownGroup] = Field(default=[], exclude_if=lambda groups: not groups)
+    """Some of the sampled answers, from the first step to the last."""
 
     @property
     def last_step(self) -> int:

@@ -83,6 +83,24 @@ def balance_by_prefix(lengths: Indices, shared: Indices, budget: PackingBudget) 
     return _fill_last_round(split(limits[lowest]), budget.ranks)
 
 
+def balance_whole_groups(
+    lengths: Indices, shared: Indices, groups: Indices, budget: PackingBudget
+) -> MicroBatchIndices | None:
+    """Puts each group of sorted examples into one pack, so that its prefix is computed only once.
+
+    Returns None if a group fits in no pack, or if some ranks would then be idle.
+    """
+    starts = np.flatnonzero(np.diff(groups, prepend=-1))
+    tokens = np.add.reduceat(lengths - shared, starts) + shared[starts]
+    sizes = np.maximum(tokens, -(-np.add.reduceat(lengths, starts) // _MAX_KEYS_PER_TOKEN))
+    if len(starts) < budget.ranks or sizes.max() > budget.capacity:
+        return None
+    members = np.split(np.arange(len(lengths)), starts[1:])
+    return [
+        [int(index) for group in sorted(pack) for index in members[group]] for pack in balance_by_cost(sizes, budget)
+    ]
+
+
 def _longest_first(lengths: Indices) -> list[int]:
     order: list[int] = np.argsort(-lengths, kind="stable").tolist()
     return order

@@ -13,6 +13,7 @@ from finetune_trainer.packing.balancing import (
     assign_singly,
     balance_by_cost,
     balance_by_prefix,
+    balance_whole_groups,
 )
 from finetune_trainer.packing.documents import FILLER, Document, Indices
 from finetune_trainer.packing.packs import Pack, common_prefixes, pack_documents, prefix_order, shard_documents
@@ -50,12 +51,15 @@ class Packer:
     share_prefixes: bool = False
     context_group: dist.ProcessGroup | None = None
 
-    def micro_batches(self, lengths: Indices, read: ReadExample, budget: PackingBudget, rank: int) -> list[MicroBatch]:
+    def micro_batches(
+        self, lengths: Indices, read: ReadExample, budget: PackingBudget, rank: int, groups: Indices | None = None
+    ) -> list[MicroBatch]:
         """Returns this rank's micro-batches. `lengths` is [examples, sequences].
 
-        Every rank computes the same assignment, and builds only its own micro-batches.
+        Every rank computes the same assignment, and builds only its own micro-batches. Examples with the same number in
+        `groups` have one prompt, and stay in one pack where they can.
         """
-        own = self._assign(lengths, read, budget)[rank :: budget.ranks]
+        own = self._assign(lengths, read, budget, groups)[rank :: budget.ranks]
         return [
             replace(self.micro_batch(list(map(read, indices)), lengths.shape[1]), example_indices=indices)
             for indices in own
@@ -75,24 +79,30 @@ class Packer:
             return shard_documents(documents, self.context_group, causal=self.causal)
         return pack_documents(documents, share_prefixes=self.share_prefixes)
 
-    def _assign(self, lengths: Indices, read: ReadExample, budget: PackingBudget) -> MicroBatchIndices:
+    def _assign(
+        self, lengths: Indices, read: ReadExample, budget: PackingBudget, groups: Indices | None
+    ) -> MicroBatchIndices:
         if not self.packing:
             return assign_singly(lengths.sum(axis=1), budget.ranks)
         if self.share_prefixes:
-            return _assign_by_prefix(lengths.sum(axis=1), read, budget)
+            return _assign_by_prefix(lengths.sum(axis=1), read, budget, groups)
         if self.context_group is not None:
             padding = -lengths % (2 * self.context_group.size())
             lengths = lengths + padding
         return balance_by_cost(lengths.sum(axis=1), budget)
 
 
-def _assign_by_prefix(lengths: Indices, read: ReadExample, budget: PackingBudget) -> MicroBatchIndices:
+def _assign_by_prefix(
+    lengths: Indices, read: ReadExample, budget: PackingBudget, groups: Indices | None
+) -> MicroBatchIndices:
     examples = [read(index) for index in range(len(lengths))]
     order = prefix_order([example[0] for example in examples])
     # In a pack, an example's first document follows the last one of the example before it.
     documents = [document for index in order for document in examples[index]]
     shared = common_prefixes(documents).reshape(len(examples), -1)
     computed_alone = lengths[order] - shared[:, 1:].sum(axis=1)
+    packs = None if groups is None else balance_whole_groups(computed_alone, shared[:, 0], groups[order], budget)
     return [
-        [order[position] for position in group] for group in balance_by_prefix(computed_alone, shared[:, 0], budget)
+        [order[position] for position in pack]
+        for pack in packs or balance_by_prefix(computed_alone, shared[:, 0], budget)
     ]

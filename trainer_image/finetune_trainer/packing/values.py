@@ -1,7 +1,7 @@
 """The named values of a micro-batch's documents, as tensors."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -28,6 +28,9 @@ class NamedValues:
         documents = [document for example in examples for document in example]
         for_tokens = _concatenated([document.token_values for document in documents])
         return cls(for_tokens, _concatenated([document.sequence_values for document in documents]), torch.zeros(0))
+
+    def with_token_values(self, name: str, values: torch.Tensor) -> Self:
+        return replace(self, for_tokens=self.for_tokens | {name: values})
 
     def map_tensors(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Self:
         for_tokens, for_sequences = (

@@ -12,8 +12,8 @@ from finetune_trainer.base.storage.entries import content_key, local_copy, write
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve, work_folder
 from finetune_trainer.data.examples import Examples
-from finetune_trainer.data.held_out_rows import HeldOutRow, read_held_out_rows
 from finetune_trainer.data.prepared import RECORD_FILE, TOKENIZER_FOLDER, DataRecord, PreparationResult, Prepared
+from finetune_trainer.data.prompt_rows import open_training_rows, read_held_out_rows
 from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
 from finetune_trainer.data.sources.model_identity import KnownModel, identify
 from finetune_trainer.data.trained_prompts import PROMPTS_FILE
@@ -77,12 +77,13 @@ def model_folder(assignment: Assignment, preparation: PreparationResult) -> Mode
     return stored_model(spec, assignment.claims)
 
 
-def open_for_grading(assignment: Assignment) -> tuple[list[HeldOutRow], Path | None]:
-    """Returns the held-out rows and the folder of the code. Unlike `open_prepared`, this copies no weights."""
+def open_for_grading(assignment: Assignment) -> tuple[Path, Path | None]:
+    """Returns the folders of the examples and of the code. Unlike `open_prepared`, this copies no weights."""
     preparation = read_preparation(assignment)
     with named_storage_errors("spec.output.uri"):
-        rows = read_held_out_rows(local_copy(work_folder(assignment) / "examples" / preparation.examples))
-        return rows, _code_dir(assignment, preparation)
+        return local_copy(work_folder(assignment) / "examples" / preparation.examples), _code_dir(
+            assignment, preparation
+        )
 
 
 def _code_dir(assignment: Assignment, preparation: PreparationResult) -> Path | None:
@@ -120,6 +121,7 @@ def open_prepared(assignment: Assignment) -> Prepared:
         token_rules=preparation.token_rules,
         vocabulary_size=preparation.vocabulary_size,
         held_out_rows=read_held_out_rows(folder),
+        training_rows=open_training_rows(folder),
         code_dir=code_dir,
         code_hash=preparation.code_hash,
         graded_rows_hash=preparation.graded_rows_hash,

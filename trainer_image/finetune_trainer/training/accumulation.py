@@ -13,6 +13,7 @@ from finetune_trainer.model.inference import inference
 from finetune_trainer.model.transforms.sharding import defer_communication
 from finetune_trainer.objectives.objective import LossSums, Objective
 from finetune_trainer.objectives.scorecard import CachedForward, Scorecard
+from finetune_trainer.packing.batch_source import StepBatch
 from finetune_trainer.packing.packer import MicroBatch
 
 T = TypeVar("T")
@@ -26,6 +27,10 @@ class Means:
 
     names: list[str]
     values: torch.Tensor
+
+    @classmethod
+    def of(cls, loss: float, metrics: dict[str, float]) -> "Means":
+        return cls([_LOSS, *metrics], torch.tensor([loss, *metrics.values()], dtype=torch.float64))
 
     def read(self) -> tuple[float, dict[str, float]]:
         """Waits for the device, and returns the loss and the named metrics."""
@@ -51,12 +56,17 @@ class Accumulator:
         self._objective = objective
         self._mesh = build.settings.mesh
 
-    def backward(self, micro_batches: Sequence[MicroBatch], scaler: torch.amp.GradScaler) -> tuple[Means, TokenCounts]:
+    def backward(self, batch: StepBatch, scaler: torch.amp.GradScaler) -> tuple[Means, TokenCounts]:
         """Leaves the gradient of the whole step's loss, times the scaler's scale, on the trained weights."""
-        root, mesh = self._build.fsdp_root, self._mesh
-        divisor, counts = self._count(micro_batches)
+        root, mesh, micro_batches = self._build.fsdp_root, self._mesh, batch.micro_batches
+        divisor, counts = self._count(batch)
         # FSDP averages gradients over the ranks, so multiply by the world size to get their sum.
         gradient_scale = scaler.scale(torch.full((), mesh.world.size / divisor, device=mesh.device))
+        if not micro_batches:
+            # The gradients are zeros and not None, so that AdamW's momentum acts as it would after a backward pass.
+            for parameter in root.parameters():
+                parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+            return Means.of(0, {}), counts
         sums = []
         with self._build.compute_copies.in_use():
             for number, micro_batch in enumerate(micro_batches, start=1):
@@ -102,10 +112,11 @@ class Accumulator:
         sums: T = root(lambda: loss(forward))
         return sums
 
-    def _count(self, micro_batches: Sequence[MicroBatch]) -> tuple[int, TokenCounts]:
+    def _count(self, batch: StepBatch) -> tuple[int, TokenCounts]:
         """Returns the step's divisor and counts. They are all-reduced over gloo, which avoids a GPU synchronization."""
-        examples = [example for micro_batch in micro_batches for example in micro_batch.examples]
-        packs = [pack for micro_batch in micro_batches for pack in micro_batch.packs]
+        examples = [example for micro_batch in batch.micro_batches for example in micro_batch.examples]
+        examples += batch.skipped if self._mesh.data.is_rank_zero else ()
+        packs = [pack for micro_batch in batch.micro_batches for pack in micro_batch.packs]
         own = [
             sum(map(self._objective.count, examples)),
             sum(len(document) for example in examples for document in example),
@@ -130,7 +141,7 @@ def accumulate_gradients(
     build: ModelBuild, objective: Objective, micro_batches: Sequence[MicroBatch], scaler: torch.amp.GradScaler
 ) -> float:
     """Runs one step's backward passes and returns its loss. The start-up check tests training through this."""
-    means, _ = Accumulator(build, objective).backward(micro_batches, scaler)
+    means, _ = Accumulator(build, objective).backward(StepBatch(micro_batches), scaler)
     return means.read()[0]
 
 

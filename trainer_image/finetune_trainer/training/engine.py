@@ -32,10 +32,10 @@ from finetune_trainer.model.roles import Frozen
 from finetune_trainer.model.tower_merging import merge_into_tower
 from finetune_trainer.objectives.scorecard import Miss
 from finetune_trainer.packing.balancing import PackingBudget
+from finetune_trainer.packing.batch_source import Collator, StepBatch
 from finetune_trainer.packing.documents import Document
 from finetune_trainer.packing.packer import MicroBatch
 from finetune_trainer.training.accumulation import Accumulator, Means, TokenCounts, accumulate_gradients
-from finetune_trainer.training.batch_source import Collator
 from finetune_trainer.training.optimizer import build_optimizer, clip_gradients, learning_rates
 
 LEARNING_RATE_FIELD = "spec.training.learningRate"
@@ -72,7 +72,7 @@ class StepResult:
 
 
 class Evaluation(NamedTuple):
-    loss: float
+    loss: float | None
     metrics: dict[str, float]
     worst: list[Miss]
 
@@ -119,12 +119,12 @@ class Engine:
     def _learning_rate(self) -> Callable[[int], float]:
         return learning_rates(self.optimizer, self._training, self._total_steps)
 
-    def step(self, micro_batches: Sequence[MicroBatch], step: int) -> StepResult:
+    def step(self, batch: StepBatch, step: int) -> StepResult:
         for group in self.optimizer.param_groups:
             group["lr"] = self._learning_rate(step)
         while True:
             can_lower_scale = self.scaler.get_scale() > 1
-            means, counts, norm = self._update(micro_batches, step)
+            means, counts, norm = self._update(batch, step)
             # This is the step's one wait for the device. The update is already queued behind the backward pass.
             loss, metrics = means.read()
             grad_norm = float(norm)
@@ -136,13 +136,14 @@ class Engine:
         if _has_diverged(loss, grad_norm):
             problem = f"At step {step} the loss is {loss:.4g} and the gradient norm {grad_norm:.4g}."
             raise self.non_finite(problem, updates=step - 1)
+        skipped_tokens = sum(document.trained_tokens for example in batch.skipped for document in example)
         return StepResult(
             loss=loss,
             metrics=metrics,
             grad_norm=grad_norm,
             learning_rate=self._learning_rate(step),
             tokens=counts.tokens,
-            trained_tokens=counts.trained_tokens,
+            trained_tokens=counts.trained_tokens + skipped_tokens,
             flops=self._flops.total(counts.computed_tokens, counts.attention_area, counts.trained_tokens),
         )
 
@@ -164,10 +165,14 @@ class Engine:
     ) -> list[torch.Tensor]:
         return self._accumulator.infer(compute, micro_batches)
 
-    def _update(self, micro_batches: Sequence[MicroBatch], step: int) -> tuple[Means, TokenCounts, torch.Tensor]:
+    def _update(self, batch: StepBatch, step: int) -> tuple[Means, TokenCounts, torch.Tensor]:
         dropout_seed = np.random.SeedSequence([self._training.seed, step, self.mesh.world.rank])
         torch.manual_seed(int(dropout_seed.generate_state(1)[0]))
-        means, counts = self._accumulator.backward(micro_batches, self.scaler)
+        means, counts = self._accumulator.backward(batch, self.scaler)
+        if batch.review:
+            loss, metrics = means.read()
+            if math.isfinite(loss):  # Otherwise the step fails for that reason.
+                means = Means.of(loss, batch.review(metrics))
         self.scaler.unscale_(self.optimizer)
         norm = clip_gradients(self.optimizer, self._training.max_grad_norm)
         self.scaler.step(self.optimizer)

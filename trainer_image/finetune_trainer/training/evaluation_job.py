@@ -1,6 +1,7 @@
 """A job of no steps, which evaluates its model once and exports nothing."""
 
 from finetune_api.assignment import Assignment
+from finetune_api.progress import RuntimeReport
 from finetune_trainer.base.mesh import Axis
 from finetune_trainer.monitoring.progress import ProgressState
 from finetune_trainer.output.attempts import OutputAttempt
@@ -13,12 +14,13 @@ def evaluate_once(
     assignment: Assignment,
     trainer: Trainer,
     evaluations: Evaluations,
+    runtime: RuntimeReport,
     attempt: OutputAttempt,
     peers: Axis,
     progress_state: ProgressState,
     began: float,
 ) -> None:
-    plan, runtime = assignment.plan, evaluations.with_notes(trainer.engine.runtime)
+    plan = assignment.plan
     assert plan is not None
     evaluations.answer_before_training()
     held_out = evaluations.evaluate(0)

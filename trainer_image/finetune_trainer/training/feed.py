@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.objectives.objective import Objective
+from finetune_trainer.packing.batch_source import BatchSource, Collator, StepBatch
 from finetune_trainer.packing.documents import Document, Indices
+from finetune_trainer.packing.image_feed import ImageFeed
 from finetune_trainer.packing.packer import MicroBatch
 from finetune_trainer.packing.packs import common_prefixes, prefix_order
 from finetune_trainer.packing.steps import StepSchedule, step_bounds
-from finetune_trainer.training.batch_source import BatchSource, Collator
-from finetune_trainer.training.image_feed import ImageFeed
 
 Scores = dict[str, NDArray[np.float32]]
 """The results of one scoring pass: an array of [examples, sequences] for each split."""
@@ -42,10 +42,11 @@ class Feed(BatchSource):
     def has_shared_prefixes(self) -> bool:
         """Returns whether computing shared prefixes once is worthwhile.
 
-        The sequences of one example always share their prompt. Otherwise the decision rests on one step's worth of
-        examples, sampled evenly from the dataset.
+        The sequences of one example always share their prompt, and so do the answers that are sampled for one.
+        Otherwise the decision rests on one step's worth of examples, taken evenly from the dataset.
         """
-        if self._objective.encoder.sequences_per_example > 1:
+        encoder = self._objective.encoder
+        if encoder.sequences_per_example > 1 or encoder.stores_prompts:
             return True
         split = _TRAIN if self.total_steps else _HELD_OUT
         examples = self._splits[split]
@@ -55,18 +56,24 @@ class Feed(BatchSource):
         shared = common_prefixes([sample[index] for index in prefix_order(sample)])
         return bool(shared.sum() >= _MIN_SHARED_PREFIX_FRACTION * sum(map(len, sample)))
 
-    def training_step(self, step: int, collator: Collator) -> list[MicroBatch]:
+    def training_step(self, step: int, collator: Collator) -> StepBatch:
         wanted = self._ahead.get(step) or self._builder.submit(self._build_step, step, collator)
         self._ahead = {}
         if step < self.total_steps:
             self._ahead[step + 1] = self._builder.submit(self._build_step, step + 1, collator)
-        return wanted.result()
+        return StepBatch(wanted.result())
 
     def held_out(self, collator: Collator) -> Iterator[MicroBatch]:
         """Yields the held-out micro-batches, always for epoch 0, so that masked-lm masks the same tokens each time."""
         values = self._batch_values(_HELD_OUT, np.arange(len(self._splits[_HELD_OUT])))
         for indices in self._held_out_batches():
             yield from self._collate(_HELD_OUT, indices, 0, values, collator)
+
+    def prompts(self, step: int) -> list[Document]:
+        """Returns a step's examples, for a source that samples answers to them."""
+        epoch, indices = self._schedule.examples(step)
+        self._splits[_TRAIN].ensure_unchanged()
+        return [document for index in indices.tolist() for document in self._documents(_TRAIN, index, epoch)]
 
     def batches_to_score(self) -> list[tuple[str, Indices]]:
         """Returns the split and the examples of each first-epoch step that the run reaches, and of each held-out batch.

@@ -3,13 +3,12 @@
 All of that follows from the metrics that checkpoints hold, so a restart changes none of it.
 """
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from finetune_api.metrics import HIGHEST_SCORE, held_out_name
-from finetune_api.progress import MAX_NOTE_LENGTH, MAX_NOTES, RuntimeReport, ScoreReport
+from finetune_api.progress import ScoreReport
 from finetune_trainer.base.mailbox import RankChannel
 from finetune_trainer.base.mesh import Axis
 from finetune_trainer.data.tokenizer import Tokenizer
@@ -18,10 +17,9 @@ from finetune_trainer.output.answer_summary import AnswerSummary
 from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics
 from finetune_trainer.output.worst_examples import WorstExample, describe_miss
+from finetune_trainer.training.generation import Generation
 from finetune_trainer.training.held_out_scores import HeldOutScores
 from finetune_trainer.training.trainer import Trainer
-
-log = logging.getLogger(__name__)
 
 _DEFAULT_EVALUATIONS = 4
 
@@ -42,7 +40,9 @@ class HeldOutResults:
 class Evaluations:
     """The evaluations of one run. Every rank builds one and makes the same calls."""
 
-    def __init__(self, trainer: Trainer, attempt: OutputAttempt, channel: RankChannel, peers: Axis) -> None:
+    def __init__(
+        self, trainer: Trainer, generation: Generation | None, attempt: OutputAttempt, channel: RankChannel, peers: Axis
+    ) -> None:
         spec, prepared = trainer.spec_as_trained, trainer.prepared
         self._trainer = trainer
         self.best_metric = HIGHEST_SCORE if spec.graders else trainer.engine.objective.best_metric
@@ -59,16 +59,10 @@ class Evaluations:
         if self._has_rows and prepared.tokenizer_dir and peers.is_rank_zero:
             # Load it now, because its files may be gone when the run ends.
             self._tokenizer = Tokenizer(prepared.config_dir, spec.model)
-        self._scores = HeldOutScores(trainer, attempt, channel, peers, self._tokenizer) if spec.graders else None
+        self._scores = None
+        if generation and self._has_rows:
+            self._scores = HeldOutScores(trainer, attempt, channel, peers, generation)
         self._scores_before: dict[str, float] = {}
-
-    def with_notes(self, runtime: RuntimeReport) -> RuntimeReport:
-        """Logs the notes on how answers are generated, and adds them to the report if it has room."""
-        notes = self._scores.answering.notes if self._scores else []
-        for note in notes:
-            log.warning("%s", note)
-        notes = runtime.notes + [note[:MAX_NOTE_LENGTH] for note in notes]
-        return runtime.model_copy(update={"notes": notes[:MAX_NOTES]})
 
     def answer_before_training(self) -> HeldOutMetrics:
         """Gets the graded answers of the starting weights, and so must be called before a checkpoint is loaded."""
@@ -78,7 +72,7 @@ class Evaluations:
 
     def restore(self, before: HeldOutMetrics, history: Sequence[StepMetrics]) -> None:
         by_step = {0: before} | {metrics.step: metrics.held_out for metrics in history}
-        self._costs = {step: self._cost(held_out) for step, held_out in by_step.items() if held_out.loss is not None}
+        self._costs = {step: self._cost(held_out) for step, held_out in by_step.items() if not held_out.is_empty}
 
     def is_due(self, step: int) -> bool:
         return step % self._every == 0 or step == self._trainer.source.total_steps

@@ -1,8 +1,6 @@
 """Has the held-out answers generated and graded, and turns the grades into metrics and predictions."""
 
-import re
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from statistics import fmean
 
 import numpy as np
@@ -12,40 +10,36 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.grading import GRADERS_FIELD
 from finetune_trainer.base.mailbox import RankChannel
 from finetune_trainer.base.mesh import Axis
+from finetune_trainer.base.signals import Interrupted
 from finetune_trainer.base.storage.entries import content_key
 from finetune_trainer.data.examples import IGNORED
-from finetune_trainer.data.tokenizer import Tokenizer
 from finetune_trainer.generation.requests import Answer
-from finetune_trainer.generation.text import AnswerText
 from finetune_trainer.grading.graders import Graders, check_failures
-from finetune_trainer.grading.grades import Completion
+from finetune_trainer.grading.grades import Completion, grader_means
 from finetune_trainer.output.answer_summary import AnswerSummary, summarize_answers
 from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.foreign_files import publish_predictions
 from finetune_trainer.output.predictions import Prediction
 from finetune_trainer.output.stored_answers import GradedAnswer, StoredAnswers
-from finetune_trainer.training.answering import Answering
+from finetune_trainer.training.answering import held_out_answers
+from finetune_trainer.training.generation import Generation
 from finetune_trainer.training.scoring_passes import scores_key
-from finetune_trainer.training.signals import POLL_SECONDS, Interrupted, SharedSignals
 from finetune_trainer.training.trainer import Trainer
-
-_LONGEST_GRADER_NAME = 48
 
 
 class HeldOutScores:
     """The graded answers of one run. Every rank builds one and makes the same calls, but only rank 0 holds answers."""
 
     def __init__(
-        self, trainer: Trainer, attempt: OutputAttempt, channel: RankChannel, peers: Axis, tokenizer: Tokenizer | None
+        self, trainer: Trainer, attempt: OutputAttempt, channel: RankChannel, peers: Axis, generation: Generation
     ) -> None:
         self._trainer = trainer
         self._prepared = prepared = trainer.prepared
         self._attempt = attempt
         self._channel = channel
         self._peers = peers
-        self._signals = SharedSignals(channel)
-        self.answering = Answering(trainer, channel, peers, self._signals)
-        self._text_of = AnswerText(tokenizer, is_chat=bool(prepared.stop_token_ids))
+        self._generation = generation
+        self._text_of = generation.text_of
         code = prepared.code_dir.name if prepared.code_dir else None  # The copy is named by a hash of its files.
         key = peers.compute_on_rank_zero(
             lambda: content_key(scores_key(trainer.spec_as_trained, prepared, trainer.engine.precision), code)
@@ -55,9 +49,10 @@ class HeldOutScores:
 
     def measure(self, step: int) -> dict[str, float]:
         """Generates and grades the answers of the model as it is now, and returns their metrics."""
-        answers = self.answering.answers(step)
+        self._channel.begin("generating", step)
+        answers = held_out_answers(self._trainer, self._generation, self._peers, step)
         self._channel.begin("grading", step)
-        with self._signals.watching() as raise_if_signalled:
+        with self._generation.signals.watching() as raise_if_signalled:
             problem = self._peers.compute_on_rank_zero(lambda: self._grade(answers, step, raise_if_signalled))
         if isinstance(problem, Interrupted):
             raise problem
@@ -126,12 +121,10 @@ class HeldOutScores:
         ]
         total_steps = self._trainer.source.total_steps
         try:
-            # Leaving this block cancels the graders, and with that the thread ends.
-            with ThreadPoolExecutor(1) as thread, Graders(graders, prepared.code_dir) as running:
-                grading = thread.submit(running.grade, completions, step=step, total_steps=total_steps)
-                while wait([grading], POLL_SECONDS).not_done:
-                    raise_if_signalled()
-            grades = grading.result()
+            with Graders(graders, prepared.code_dir) as running:
+                grades = running.grade(
+                    completions, step=step, total_steps=total_steps, while_waiting=raise_if_signalled
+                )
             check_failures(completions, grades)
         except Interrupted as interruption:
             return interruption
@@ -148,6 +141,9 @@ class HeldOutScores:
 
     def _trained_answers(self) -> Iterator[str]:
         """Yields the last answer of each training example, from which the summary learns which labels exist."""
+        if self._trainer.engine.objective.encoder.stores_prompts:
+            yield from (row.expected for row in self._prepared.training_rows or () if row.expected)
+            return
         for (ids, labels), *_ in self._prepared.train:
             trained = np.flatnonzero(labels != IGNORED)
             last_span = np.split(trained, np.flatnonzero(np.diff(trained) > 1) + 1)[-1]
@@ -155,15 +151,9 @@ class HeldOutScores:
 
 
 def _metrics(answers: list[GradedAnswer]) -> dict[str, float]:
-    metrics = {
+    return {
         "score": fmean(answer.score for answer in answers if answer.score is not None),
         "truncatedAnswers": fmean(answer.truncated for answer in answers),
         "graderFailures": float(sum(answer.error is not None for answer in answers)),
+        **grader_means([answer.scores for answer in answers]),
     }
-    names = list(answers[0].scores)
-    for number, name in enumerate(names if len(names) > 1 else (), start=1):
-        metric = "grader" + "".join(word[0].upper() + word[1:] for word in re.findall("[A-Za-z0-9]+", name))
-        metric = metric[:_LONGEST_GRADER_NAME]
-        if values := [value for answer in answers if (value := answer.scores[name]) is not None]:
-            metrics[f"{metric}{number}" if metric in metrics else metric] = fmean(values)
-    return metrics

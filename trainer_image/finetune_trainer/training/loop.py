@@ -2,16 +2,20 @@
 
 import logging
 import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from finetune_api.assignment import STOP_FILE, Assignment
 from finetune_api.errors import JobError
+from finetune_api.progress import RuntimeReport
 from finetune_api.reasons import Reason
 from finetune_api.spec.grading import GRADERS_FIELD
 from finetune_trainer.base.mailbox import RankChannel
 from finetune_trainer.base.mesh import Axis, new_host_axis
+from finetune_trainer.base.signals import Interrupted
 from finetune_trainer.monitoring.progress import ProgressState
 from finetune_trainer.monitoring.utilization import peak_flops
 from finetune_trainer.output.attempts import OutputAttempt
@@ -24,15 +28,17 @@ from finetune_trainer.output.identity import cannot_export_again
 from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics, held_out_at
 from finetune_trainer.output.record import RunRecord, read_record
 from finetune_trainer.preparation.records import open_prepared
+from finetune_trainer.rollouts.comparison import SAMPLER_FIELD
+from finetune_trainer.rollouts.source import Rollouts
 from finetune_trainer.training.divergence import add_restart_advice
 from finetune_trainer.training.engine import StepResult
 from finetune_trainer.training.evaluation_job import evaluate_once
 from finetune_trainer.training.exporting import Export
+from finetune_trainer.training.generation import Generation
 from finetune_trainer.training.grader_failure import add_grader_advice
 from finetune_trainer.training.held_out import Evaluations
 from finetune_trainer.training.recorder import RunRecorder, new_record
 from finetune_trainer.training.scoring_passes import complete_pass
-from finetune_trainer.training.signals import Interrupted
 from finetune_trainer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -43,9 +49,25 @@ _KEPT_OF_FINISHED_RUN = ("export", "export_checks", "final", "total_steps", "wor
 def train(
     assignment: Assignment, attempt: OutputAttempt, channel: RankChannel, progress_state: ProgressState
 ) -> Literal["exported", "interrupted"]:
+    with ExitStack() as processes:
+        return _train(assignment, attempt, channel, progress_state, processes)
+
+
+def _train(
+    assignment: Assignment,
+    attempt: OutputAttempt,
+    channel: RankChannel,
+    progress_state: ProgressState,
+    processes: ExitStack,
+) -> Literal["exported", "interrupted"]:
     began, prepared = time.time(), open_prepared(assignment)
     trainer, peers = Trainer(assignment, prepared), new_host_axis()
-    evaluations = Evaluations(trainer, attempt, channel, peers)
+    try:
+        generation = Generation(trainer, channel, peers, processes) if assignment.spec.graders else None
+    except Interrupted:
+        return "interrupted"
+    runtime = generation.with_samplers(trainer.engine.runtime) if generation else trainer.engine.runtime
+    evaluations = Evaluations(trainer, generation, attempt, channel, peers)
     loop = None
     if not assignment.spec.training.only_evaluates:
         loop = _Loop(assignment, trainer, evaluations, attempt, channel, peers, progress_state, began)
@@ -55,13 +77,14 @@ def train(
             return "interrupted"
     try:
         if loop is None:
-            evaluate_once(assignment, trainer, evaluations, attempt, peers, progress_state, began)
+            evaluate_once(assignment, trainer, evaluations, runtime, attempt, peers, progress_state, began)
             return "exported"
-        if _run_to_its_end(loop):
+        if _run_to_its_end(loop, runtime):
+            processes.close()  # The export's check needs their memory.
             loop.export()
             return "exported"
     except Interrupted:
-        log.info("the evaluation was interrupted, so the next attempt repeats it")
+        log.info("generating or grading was interrupted, so the next attempt repeats it")
     except JobError as error:
         if error.reason != Reason.GRADER_FAILED:
             raise
@@ -72,9 +95,9 @@ def train(
     return "interrupted"
 
 
-def _run_to_its_end(loop: "_Loop") -> bool:
+def _run_to_its_end(loop: "_Loop", runtime: RuntimeReport) -> bool:
     """Returns False if a signal interrupts the run."""
-    loop.resume()
+    loop.resume(runtime)
     try:
         loop.take_steps()
         loop.save()
@@ -144,7 +167,7 @@ class _Loop:
     def has_ended(self) -> bool:
         return self.step == self.total_steps or self.ended_by is not None or self.finished_run is not None
 
-    def resume(self) -> None:
+    def resume(self, runtime: RuntimeReport) -> None:
         total, best_metric = self.total_steps, self.evaluations.best_metric
         scores_before = self.evaluations.answer_before_training()
         self.channel.begin("loading", 0)
@@ -159,7 +182,6 @@ class _Loop:
         self.evaluations.restore(before, self.history)
         if self.history:
             self._conclude_resumed_step()
-        runtime = self.evaluations.with_notes(self.engine.runtime)
         runtime = runtime.model_copy(update={"serving_note": self.exporting.serving_note})
         self.progress_state.best_metric = best_metric
         self.progress_state.start(runtime, total, before, self.history)
@@ -184,7 +206,8 @@ class _Loop:
             step = self.step + 1
             self.channel.begin("stepping", step)
             started = time.perf_counter()
-            result = self.trainer.step(step)
+            with self._saving_if_abandoned():
+                result = self.trainer.step(step)
             seconds = time.perf_counter() - started
             self.checkpoints.raise_if_failed()
             # Ranks see signals and clocks at different moments, so all act as soon as any one of them would.
@@ -194,14 +217,8 @@ class _Loop:
             # After a signal, an evaluation must not use up the grace period. The next attempt runs it on resuming.
             concluding = step == self.total_steps or not interrupted
             evaluating = concluding and (stopping or self.evaluations.is_due(step))
-            try:
+            with self._saving_if_abandoned(first=partial(self._record, step, result, seconds, HeldOutMetrics())):
                 held_out = self.evaluations.evaluate(step) if evaluating else HeldOutMetrics()
-            except (Interrupted, JobError) as error:
-                # Every rank raises these together, and the weights are sound, so no step is lost with the evaluation.
-                if isinstance(error, Interrupted) or error.field == GRADERS_FIELD:
-                    self._record(step, result, seconds, HeldOutMetrics())
-                    self.save()
-                raise
             self._record(step, result, seconds, held_out)
             is_best = evaluating and self._decide_after_evaluation(stopping=stopping)
             if (saving or is_best) and not (self.has_ended or interrupted):
@@ -241,13 +258,27 @@ class _Loop:
             self.recorder.commit(files, checks, self.progress_state.progress, results)
         self.peers.barrier()
 
+    @contextmanager
+    def _saving_if_abandoned(self, first: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Saves the steps so far if generating or grading fails or is interrupted.
+
+        Every rank raises those errors together, and the weights are sound.
+        """
+        try:
+            yield
+        except (Interrupted, JobError) as error:
+            if isinstance(error, Interrupted) or error.field in (GRADERS_FIELD, SAMPLER_FIELD):
+                first()
+                self.save()
+            raise
+
     def _conclude_resumed_step(self) -> None:
         """Runs the evaluation and stopping decision that an interrupted attempt may have skipped."""
         final = self.finished_run.final if self.finished_run else None
         if final and final.progress:
             self.ended_by = final.progress.ended_by
         is_due = self.ended_by or self.spec.stop or self.evaluations.is_due(self.step)
-        if is_due and self.history[-1].eval_loss is None:
+        if is_due and not self.history[-1].was_evaluated:
             self.history[-1] = self.history[-1].with_held_out(self.evaluations.evaluate(self.step))
         self._decide_after_evaluation(stopping=self.spec.stop)
 
@@ -300,9 +331,11 @@ class _Loop:
         )
         metrics = metrics.with_named(result.metrics).with_held_out(held_out)
         self.history.append(metrics)
-        self.progress_state.record_step(metrics)
+        warnings, source = self.progress_state.record_step(metrics), self.trainer.source
         if self.recorder:
-            self.recorder.add(metrics)
+            self.recorder.add(metrics, source.samples if isinstance(source, Rollouts) else ())
+            for warning in warnings:
+                log.warning("%s", warning.message)
 
     def _metrics_so_far(self) -> bytes:
-        return self.recorder.metrics_so_far() if self.recorder else b""
+        return self.recorder.prepare_checkpoint() if self.recorder else b""

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from transformers import get_scheduler
 
 from finetune_api.spec.training import TrainingSpec
+from finetune_trainer.model.parameters import local
 
 # transformers' plain "constant" would silently drop warmupRatio.
 _SCHEDULERS = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
@@ -28,7 +29,7 @@ class _LocalAdamW(torch.optim.AdamW):
         self.has_unwrapped_shards = True
         has_complex = super()._init_group(group, *kernel_inputs)  # type: ignore[no-untyped-call]
         for tensors in kernel_inputs:
-            tensors[:] = map(_local, tensors)
+            tensors[:] = map(local, tensors)
         return has_complex
 
 
@@ -72,9 +73,5 @@ def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float) -> torch.T
     if max_norm > 0 and gradients:
         # This is the factor of torch's `clip_grads_with_norm_`, which cannot be given the shards as plain tensors.
         factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        torch._foreach_mul_(list(map(_local, gradients)), factor)
+        torch._foreach_mul_(list(map(local, gradients)), factor)
     return norm
-
-
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

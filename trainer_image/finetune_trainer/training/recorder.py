@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from finetune_api.assignment import Assignment
-from finetune_api.metrics import ANSWER_PROBLEMS, BestMetric, for_display, metric_format, metric_label
+from finetune_api.metrics import ANSWER_PROBLEMS, REWARD, BestMetric, metric_format, metric_label
 from finetune_api.plan import Plan
-from finetune_api.progress import Progress, RuntimeReport, StepProgress
+from finetune_api.progress import Progress, RuntimeReport, StepProgress, for_display
 from finetune_api.verdict import ending_summary, is_worse, verdict
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.data.sources.model_identity import model_hash
@@ -30,6 +30,7 @@ from finetune_trainer.output.record import (
     library_versions,
     resolved_spec,
 )
+from finetune_trainer.output.samples import SampleLine, SamplesFile
 from finetune_trainer.training.held_out import HeldOutResults
 
 log = logging.getLogger(__name__)
@@ -90,6 +91,7 @@ class RunRecorder:
         self._history = list(history)
         attempt.publish(attempt.output / RECORD_NAME, self._record.to_bytes())
         self._metrics = MetricsFile(attempt, history)
+        self._samples = SamplesFile(attempt, len(history)) if record.runtime.sampler else None
         self._trackers = Trackers(attempt, self._record)
         self.tracker_problems = self._trackers.problems
         if record.total_steps:
@@ -100,22 +102,28 @@ class RunRecorder:
                 log.info("%s", figure)
             self._trackers.log(0, before)
 
-    def add(self, metrics: StepMetrics) -> None:
+    def add(self, metrics: StepMetrics, samples: Sequence[SampleLine]) -> None:
         self._history.append(metrics)
+        if self._samples:
+            self._samples.add(samples)
         self._metrics.add(metrics)
         values = for_display(metrics.to_wire())
         log.info("%s", _step_line(metrics, self._record.total_steps), extra=values)
         del values["step"]
         self._trackers.log(metrics.step, values)
 
-    def metrics_so_far(self) -> bytes:
+    def prepare_checkpoint(self) -> bytes:
+        """Stores the samples so far, and returns the metrics so far, of which each checkpoint holds a copy."""
+        if self._samples:
+            self._samples.upload()
         return bytes(self._metrics.content)
 
     def card(self, usage: Usage, progress: StepProgress) -> bytes:
         return model_card(self._record, self._history, usage, progress)
 
     def close(self) -> None:
-        self._record = self._record.model_copy(update={"peak_memory_bytes": peak_memory()})
+        samples = self._samples.close(len(self._history)) if self._samples else []
+        self._record = self._record.model_copy(update={"peak_memory_bytes": peak_memory(), "samples": samples})
         self._metrics.close()
         self._trackers.close()
 
@@ -157,13 +165,15 @@ class RunRecorder:
 def _step_line(metrics: StepMetrics, total_steps: int) -> str:
     parts = [
         f"step {metrics.step}/{total_steps}",
+        *_figures({name: value for name, value in metrics.named.items() if name == REWARD}),
         f"loss {metrics.loss:.4f}",
         f"{metrics.tokens_per_second:,.0f} tokens/s",
     ]
     if metrics.mfu is not None:
         parts.append(f"MFU {metrics.mfu:.0%}")
     held_out_loss = {} if metrics.eval_loss is None else {"evalLoss": metrics.eval_loss}
-    return ", ".join([*parts, *_figures(held_out_loss | metrics.named)])
+    others = {name: value for name, value in metrics.named.items() if name != REWARD}
+    return ", ".join([*parts, *_figures(held_out_loss | others)])
 
 
 def _figures(metrics: dict[str, float], when: str = "") -> list[str]:

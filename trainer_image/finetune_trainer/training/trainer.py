@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from finetune_api.assignment import Assignment
 from finetune_api.plan import Plan
+from finetune_api.spec.grading import GenerationSpec
 from finetune_api.spec.training import LoraSpec
 from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.mesh import Mesh, join_ranks
@@ -17,10 +18,10 @@ from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.dropout import switch_off_dropout
 from finetune_trainer.model.ties import config_ties_embeddings
 from finetune_trainer.objectives.objective import find_objective
-from finetune_trainer.training.batch_source import BatchSource
+from finetune_trainer.packing.batch_source import BatchSource
+from finetune_trainer.packing.image_feed import ImageFeed
 from finetune_trainer.training.engine import Engine, Evaluation, StartingWeights, StepResult
 from finetune_trainer.training.feed import Feed
-from finetune_trainer.training.image_feed import ImageFeed
 
 _LOST_HEAD = (
     "When this run began, adding tokens replaced the model's head with its embedding. It resumes with that model, so "
@@ -51,7 +52,8 @@ class Trainer:
         config = architecture.config
         if not objective_class.allows_dropout:
             switch_off_dropout(config)
-        objective = objective_class(spec.training.resolved(lora=lora is not None), config, prepared.tokenizer_dir)
+        training, generation = spec.training.resolved(lora=lora is not None), spec.generation or GenerationSpec()
+        objective = objective_class(training, config, prepared.tokenizer_dir, generation.temperature)
         self.image_family = self.image_feed = None
         if prepared.train.images:
             processor = ImageProcessor(prepared.train.images.processor_dir)
@@ -61,6 +63,7 @@ class Trainer:
         self.feed = Feed(prepared.train, prepared.eval, objective, self.image_feed)
         """The stored examples, which scoring passes go over."""
         self.source: BatchSource = self.feed
+        """Where steps get their batches. `Generation` replaces it in a job that samples its answers."""
         setup = TrainingSetup(
             spec=self.spec_as_trained,
             plan=plan,
@@ -69,7 +72,7 @@ class Trainer:
             architecture=architecture,
             objective=objective,
             new_token_ids=prepared.new_token_ids,
-            has_shared_prefixes=self.source.has_shared_prefixes(),
+            has_shared_prefixes=self.feed.has_shared_prefixes(),
             images=self.image_family,
         )
         has_lost_head = _has_lost_its_head(prepared, config)
@@ -82,7 +85,10 @@ class Trainer:
         return self.engine.step(self.source.training_step(step, self.engine.collator), step)
 
     def evaluate(self, step: int) -> Evaluation:
-        return self.engine.evaluate(self.source.held_out(self.engine.collator), step)
+        """Measures the loss on the held-out examples. Prompts have none."""
+        if self.engine.objective.encoder.stores_prompts:
+            return Evaluation(None, {}, [])
+        return self.engine.evaluate(self.feed.held_out(self.engine.collator), step)
 
 
 def _set_up_device(assignment: Assignment) -> tuple[Plan, Mesh]:

@@ -54,7 +54,7 @@ def read_chat_with_images(
 ) -> ChatWithImages:
     inline: list[ImageSource] = []
     columns = {name: fields.get(name) for name in shape.columns}
-    if len(columns) == 1:
+    if shape.is_whole_chat:
         columns = {name: from_cell(value, name) for name, value in columns.items()}
     rest = fields | {name: _with_marks(value, name, inline) for name, value in columns.items()}
     chat = read_chat(rest, shape, default_system, notes)

@@ -37,7 +37,9 @@ class Chat:
 def read_chat(fields: RowFields, shape: RowShape, default_system: str | None, notes: RowNotes) -> Chat:
     extras = {name: fields[name] for name in shape.extras if fields.get(name) not in (None, "")}
     values = [_unwrapped(fields.get(column), column, extras, notes) for column in shape.columns]
-    if len(values) == 1:
+    if shape.name == "prompt":
+        messages = _history(extras.get("history", [])) + _prompt(values[0], shape.columns[0], extras, notes)
+    elif len(values) == 1:
         messages = read_messages(values[0], shape.columns[0], notes)
     else:
         messages = _history(extras.get("history", [])) + _prompt_and_answer(values, shape, extras, notes)
@@ -77,17 +79,16 @@ def _system(extras: RowFields, notes: RowNotes) -> str:
     return text if text.strip() else ""
 
 
+def _prompt(prompt: Any, column: str, extras: RowFields, notes: RowNotes) -> list[Message]:
+    if _is_chat(prompt):
+        return [message | {"weight": 0} for message in read_messages(prompt, column, notes)]
+    parts = [as_text(prompt, column), *(optional_text(extras.get(name), name) for name in ("input", "context"))]
+    return [{"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}]
+
+
 def _prompt_and_answer(values: list[Any], shape: RowShape, extras: RowFields, notes: RowNotes) -> list[Message]:
     (prompt, completion), (prompt_column, answer_column) = values, shape.columns
-    context: list[Message]
-    if _is_chat(prompt):
-        context = [message | {"weight": 0} for message in read_messages(prompt, prompt_column, notes)]
-    else:
-        parts = [
-            as_text(prompt, prompt_column),
-            *(optional_text(extras.get(name), name) for name in ("input", "context")),
-        ]
-        context = [{"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}]
+    context = _prompt(prompt, prompt_column, extras, notes)
     if not _is_chat(completion):
         return [*context, {"role": "assistant", "content": as_text(completion, answer_column)}]
     answer = read_messages(completion, answer_column, notes)

@@ -7,7 +7,7 @@ from typing import Literal
 from finetune_api.spec.sources import Columns
 from finetune_trainer.data.readers.rows import normal_name
 
-ShapeName = Literal["messages", "sharegpt", "alpaca", "prompt-completion", "text", "pre-tokenized", "pairs"]
+ShapeName = Literal["messages", "sharegpt", "alpaca", "prompt-completion", "text", "pre-tokenized", "pairs", "prompt"]
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,17 @@ class RowShape:
     def is_chat(self) -> bool:
         return self.name not in ("text", "pre-tokenized")
 
+    @property
+    def is_whole_chat(self) -> bool:
+        """Whether one column holds all messages. Any other column of a chat may also be plain text."""
+        return self.name in ("messages", "sharegpt")
+
 
 SYSTEM_COLUMNS = ("system", "system_prompt", "systeminstruction", "system_instruction", "instructions")
 TOOL_COLUMNS = ("tools", "functions", "toolconfig")
 CHAT_EXTRAS = ("system", "system_prompt", *TOOL_COLUMNS, "chat_template_kwargs")
+QUESTION_COLUMNS = ("prompt", "question", "query", "problem", "instruction", "input")
+PARTS_OF_AN_INSTRUCTION = ("input", "context", "history")
 _VERTEX_EXTRAS = ("systeminstruction", "system_instruction", "system", "tools", "chat_template_kwargs")
 _RESPONSES_EXTRAS = ("instructions", *CHAT_EXTRAS)
 _PROMPT_AND_ANSWER_COLUMNS = (
@@ -85,4 +92,6 @@ def mapped_shape(columns: Columns) -> RowShape:
     extras = tuple(extra for extra in dict.fromkeys(CHAT_EXTRAS + _VERTEX_EXTRAS) if extra not in names)
     if columns.chosen:
         return RowShape("pairs", names, extras)
+    if columns.names_only_a_prompt:
+        return RowShape("prompt", names, extras)
     return RowShape("messages" if columns.messages else "prompt-completion", names, extras)

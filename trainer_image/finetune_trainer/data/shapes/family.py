@@ -13,6 +13,8 @@ class ShapeFamily:
     """The default family: chats, texts and token ids, in which each row has one correct answer."""
 
     example_columns = "{prompt: COLUMN, completion: COLUMN}"
+    has_answers = True
+    """Whether every row needs an answer of its own."""
 
     def is_header(self, names: Collection[str], columns: Columns | None) -> bool:
         """Returns whether the names form a table's header.

@@ -50,7 +50,7 @@ def refuse_media(fields: RowFields) -> None:
 
 def rating_columns(first_rows: Sequence[RowFields], shape: RowShape) -> tuple[str, ...]:
     """Returns the columns that may rate an answer. A column that often holds other values is a class or a score."""
-    if shape.name in ("text", "pre-tokenized", "pairs"):
+    if shape.name in ("text", "pre-tokenized", "pairs", "prompt"):
         return ()
 
     def holds_ratings(name: str) -> bool:

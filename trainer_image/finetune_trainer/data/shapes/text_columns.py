@@ -25,7 +25,7 @@ class MessageFormat(Enum):
 
 def message_columns(first_rows: Sequence[RowFields], shape: RowShape, *, is_table: bool) -> dict[str, MessageFormat]:
     """Returns the prompt and answer columns whose strings encode messages, each with its format."""
-    if not shape.is_chat or len(shape.columns) == 1:
+    if not shape.is_chat or shape.is_whole_chat:
         return {}
     is_pair = shape.name == "pairs"
     answers = shape.columns[-2:] if is_pair else shape.columns[1:]

@@ -22,6 +22,10 @@ class LogitTransform:
     scale: float = 1.0
     cap: float | None = None
 
+    def at_temperature(self, temperature: float) -> "LogitTransform":
+        """Returns the transform whose result is this one's, divided by `temperature`."""
+        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+
     def apply_(self, logits: torch.Tensor) -> torch.Tensor:
         if self.cap:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
@@ -44,19 +48,20 @@ class CrossEntropy(nn.Module):
         return max(CHUNK_LOGITS // self.vocabulary_size, 1)
 
     def forward(
-        self, logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor
+        self, logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor, temperature: float = 1
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns each token's loss in fp32, and the gradient of the weighted losses in the dtype of `logits`.
 
         `targets` and `weights` are [tokens, 1]. This works in place, so it overwrites fp32 logits.
         """
-        scores = self.transform.apply_(logits.float())
-        slope = self.transform.slope(scores)
+        transform = self.transform.at_temperature(temperature)
+        scores = transform.apply_(logits.float())
+        slope = transform.slope(scores)
         scores -= scores.amax(dim=1, keepdim=True)
         target_scores = scores.gather(1, targets)
         total = scores.exp_().sum(dim=1, keepdim=True)
         gradient = scores.mul_(weights / total).scatter_add_(1, targets, -weights)
-        if self.transform != LogitTransform():
+        if transform != LogitTransform():
             gradient *= slope
         return (total.log() - target_scores).squeeze(1), gradient.to(logits.dtype)
 
@@ -67,8 +72,11 @@ class FusedCrossEntropy(Fusion):
     def variant(self, layer: Any) -> Hashable | None:
         return layer.vocabulary_size if isinstance(layer, CrossEntropy) else None
 
-    def forward(self, layer: Any, logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> Any:
-        return _kernel(logits, targets, weights, layer.transform.scale, layer.transform.cap)
+    def forward(
+        self, layer: Any, logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor, temperature: float = 1
+    ) -> Any:
+        transform = layer.transform.at_temperature(temperature)
+        return _kernel(logits, targets, weights, transform.scale, transform.cap)
 
     def sample(self, layer: Any, device: torch.device, dtype: torch.dtype, *, fused: bool) -> Tensors:
         tokens = min(sample_token_count(device), layer.chunk_tokens)

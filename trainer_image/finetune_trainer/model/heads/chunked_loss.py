@@ -36,7 +36,7 @@ def summed_cross_entropy(inputs: HeadInputs, cross_entropy: CrossEntropy, gradie
     return loss
 
 
-def token_logprobs(inputs: HeadInputs, cross_entropy: CrossEntropy) -> torch.Tensor:
+def token_logprobs(inputs: HeadInputs, cross_entropy: CrossEntropy, temperature: float = 1) -> torch.Tensor:
     """Returns each target's log-probability, whose weight in the loss is known only in the backward pass.
 
     With a frozen head, the backward pass just scales each token's saved gradient. With a trained head, it has to
@@ -44,7 +44,7 @@ def token_logprobs(inputs: HeadInputs, cross_entropy: CrossEntropy) -> torch.Ten
     """
     is_frozen = not any(tensor is not None and tensor.requires_grad for tensor in (inputs.weight, inputs.bias))
     function = _FrozenTokenLogprobs if is_frozen and inputs.hidden.requires_grad else _TokenLogprobs
-    logprobs: torch.Tensor = function.apply(*inputs, cross_entropy)  # type: ignore[no-untyped-call]
+    logprobs: torch.Tensor = function.apply(*inputs, cross_entropy, temperature)  # type: ignore[no-untyped-call]
     return logprobs
 
 
@@ -53,7 +53,7 @@ def predictions(inputs: HeadInputs, cross_entropy: CrossEntropy) -> tuple[torch.
     """Returns each target's log-probability, and the argmax token at its position."""
     weights = torch.ones_like(inputs.targets, dtype=torch.float32)
     top_tokens = torch.empty_like(inputs.targets)
-    losses, _ = _through_head(inputs, cross_entropy, weights, _NO_GRADIENTS, top_tokens)
+    losses, _ = _through_head(inputs, cross_entropy, weights, _NO_GRADIENTS, top_tokens=top_tokens)
     return -losses, top_tokens
 
 
@@ -79,27 +79,29 @@ class _SummedCrossEntropy(torch.autograd.Function):
 class _TokenLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
-        *tensors, ctx.cross_entropy = arguments
+        *tensors, ctx.cross_entropy, ctx.temperature = arguments
         inputs = HeadInputs(*tensors)
         ctx.save_for_backward(*inputs)
         weights = torch.ones_like(inputs.targets, dtype=torch.float32)
-        losses, _ = _through_head(inputs, ctx.cross_entropy, weights, _NO_GRADIENTS)
+        losses, _ = _through_head(inputs, ctx.cross_entropy, weights, _NO_GRADIENTS, ctx.temperature)
         return -losses
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs = HeadInputs(*ctx.saved_tensors)
-        _, gradients = _through_head(inputs, ctx.cross_entropy, -d_outputs[0], ctx.needs_input_grad[:3])
-        return *gradients, None, None
+        _, gradients = _through_head(
+            inputs, ctx.cross_entropy, -d_outputs[0], ctx.needs_input_grad[:3], ctx.temperature
+        )
+        return *gradients, None, None, None
 
 
 class _FrozenTokenLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
-        *tensors, cross_entropy = arguments
+        *tensors, cross_entropy, temperature = arguments
         inputs = HeadInputs(*tensors)
         weights = torch.ones_like(inputs.targets, dtype=torch.float32)
-        losses, (d_hidden, _, _) = _through_head(inputs, cross_entropy, weights, (True, False, False))
+        losses, (d_hidden, _, _) = _through_head(inputs, cross_entropy, weights, (True, False, False), temperature)
         ctx.save_for_backward(d_hidden)
         return -losses
 
@@ -108,7 +110,7 @@ class _FrozenTokenLogprobs(torch.autograd.Function):
         (d_hidden,) = ctx.saved_tensors
         # Multiply in fp32, because a token's weight times the loss scale may overflow fp16.
         scaled = torch.mul(d_hidden, -d_outputs[0][:, None], out=torch.empty_like(d_hidden))
-        return scaled, None, None, None, None
+        return scaled, None, None, None, None, None
 
 
 def _through_head(
@@ -116,6 +118,7 @@ def _through_head(
     cross_entropy: CrossEntropy,
     weights: torch.Tensor,
     wanted: tuple[bool, ...],
+    temperature: float = 1,
     top_tokens: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, _Gradients]:
     """Returns each token's loss, and the `wanted` gradients of the weighted losses for (hidden, weight, bias).
@@ -133,7 +136,7 @@ def _through_head(
         logits = functional.linear(hidden[chunk], weight, bias)
         if top_tokens is not None:
             top_tokens[chunk] = logits.argmax(dim=1)
-        losses[chunk], d_logits = cross_entropy(logits, targets[chunk, None], weights[chunk, None])
+        losses[chunk], d_logits = cross_entropy(logits, targets[chunk, None], weights[chunk, None], temperature)
         if d_hidden is not None:
             d_hidden[chunk] = d_logits @ weight
         if d_bias is not None:

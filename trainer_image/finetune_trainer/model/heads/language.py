@@ -38,8 +38,8 @@ class PackedForward(Forward):
         losses = [chunked_loss.summed_cross_entropy(own, cross_entropy, self._gradient_scale) for own in inputs]
         return self._summed_over_context(torch.stack(losses).sum())
 
-    def token_logprobs(self) -> torch.Tensor:
-        return self._gathered([self._own_logprobs(pack) for pack in self._packs])
+    def token_logprobs(self, temperature: float = 1) -> torch.Tensor:
+        return self._gathered([self._own_logprobs(pack, temperature) for pack in self._packs])
 
     def predictions(self) -> Predictions:
         logprobs, top_tokens = zip(*map(self._own_predictions, self._packs), strict=True)
@@ -53,16 +53,19 @@ class PackedForward(Forward):
         ]
         return self._summed_over_context(torch.cat(parts))
 
-    def _own_logprobs(self, pack: Pack) -> torch.Tensor:
+    def _own_logprobs(self, pack: Pack, temperature: float) -> torch.Tensor:
         if self._root.cross_entropy is not None:
-            return chunked_loss.token_logprobs(self._head_inputs(pack), self._root.cross_entropy)
-        return self._own_predictions(pack)[0]
+            return chunked_loss.token_logprobs(self._head_inputs(pack), self._root.cross_entropy, temperature)
+        return _logprobs(self._whole_logits(pack), pack.targets, temperature)
 
     def _own_predictions(self, pack: Pack) -> tuple[torch.Tensor, torch.Tensor]:
         if self._root.cross_entropy is not None:
             return chunked_loss.predictions(self._head_inputs(pack), self._root.cross_entropy)
-        logits = self._root.logits(pack).index_select(0, pack.predictor_indices)
-        return -functional.cross_entropy(logits.float(), pack.targets, reduction="none"), logits.argmax(dim=1)
+        logits = self._whole_logits(pack)
+        return _logprobs(logits, pack.targets), logits.argmax(dim=1)
+
+    def _whole_logits(self, pack: Pack) -> torch.Tensor:
+        return self._root.logits(pack).index_select(0, pack.predictor_indices)
 
     def _head_inputs(self, pack: Pack) -> chunked_loss.HeadInputs:
         layer = self._root.model.get_output_embeddings()
@@ -93,20 +96,25 @@ class StockForward(Forward):
     def summed_cross_entropy(self) -> torch.Tensor:
         return -self.token_logprobs().sum()
 
-    def token_logprobs(self) -> torch.Tensor:
-        return self.predictions().logprobs
+    def token_logprobs(self, temperature: float = 1) -> torch.Tensor:
+        return self.predictions(temperature).logprobs
 
-    def predictions(self) -> Predictions:
-        parts = [self._predict(document) for example in self.examples for document in example]
+    def predictions(self, temperature: float = 1) -> Predictions:
+        parts = [self._predict(document, temperature) for example in self.examples for document in example]
         return Predictions(*map(torch.cat, zip(*parts, strict=True)))
 
-    def _predict(self, document: Document) -> Predictions:
+    def _predict(self, document: Document, temperature: float) -> Predictions:
         tokens, targets = (torch.from_numpy(array).to(self._device) for array in (document.tokens, document.targets))
         inputs = self._images.for_document(tokens, document.images) if self._images and document.images else {}
         with stock_code():
             logits = logits_of(self._model, tokens[None], **inputs).float()
-        logprobs, trained = -functional.cross_entropy(logits, targets, reduction="none"), targets != IGNORED
+        logprobs, trained = _logprobs(logits, targets, temperature), targets != IGNORED
         return Predictions(logprobs[trained], logits.argmax(dim=1)[trained])
+
+
+def _logprobs(logits: torch.Tensor, targets: torch.Tensor, temperature: float = 1) -> torch.Tensor:
+    scores = logits.float() if temperature == 1 else logits.float() / temperature
+    return -functional.cross_entropy(scores, targets, reduction="none")
 
 
 @contextmanager

@@ -6,8 +6,9 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from finetune_api.metrics import ANSWER_PROBLEMS, HIGHEST_SCORE, metric_label, without_ties
+from finetune_api.metrics import ANSWER_PROBLEMS, HIGHEST_SCORE, REWARD, metric_title
 from finetune_api.printable import printable
+from finetune_api.progress import without_ties
 from finetune_api.verdict import is_worse
 from finetune_trainer.monitoring.report import answers, charts, tables
 from finetune_trainer.monitoring.report.tables import Run
@@ -15,7 +16,12 @@ from finetune_trainer.monitoring.report.tables import Run
 MAX_RUNS = 8
 """The most runs on one page, which is the number of colours that it has."""
 
-_FIRST_CHARTS = {HIGHEST_SCORE.name: "Held-out score", "evalLoss": "Held-out loss", "loss": "Training loss"}
+_FIRST_CHARTS = {
+    REWARD: "Reward",
+    HIGHEST_SCORE.name: "Held-out score",
+    "evalLoss": "Held-out loss",
+    "loss": "Training loss",
+}
 _OTHER_CHARTS = {"gradNorm": "Gradient norm", "tokensPerSecond": "Tokens per second", "learningRate": "Learning rate"}
 _SECTIONS = {
     "Settings": tables.settings,
@@ -61,7 +67,7 @@ def render_report(runs: Sequence[Run]) -> str:
 
 
 def _charts(runs: Sequence[Run]) -> list[charts.Chart]:
-    named = {name: metric_label(name).capitalize() for run in runs for name in run.last_named_metrics()}
+    named = {name: metric_title(name) for run in runs for name in run.last_named_metrics()}
     curves = [_curves(run) for run in runs]
     last_step = max(run.record.last_step for run in runs)
     if not last_step:

@@ -6,9 +6,9 @@ from statistics import median
 from typing import Any
 
 from finetune_api.base import ApiModel
-from finetune_api.metrics import ANSWER_PROBLEMS, for_display, metric_format, metric_label, without_ties
-from finetune_api.progress import ScoreReport, StepProgress
-from finetune_api.verdict import ending_summary, held_out_verdict, is_worse, omission_summary
+from finetune_api.metrics import ANSWER_PROBLEMS, REWARD, metric_format, metric_label, metric_title
+from finetune_api.progress import ScoreReport, StepProgress, for_display, without_ties
+from finetune_api.verdict import ending_summary, held_out_verdict, is_worse, omission_summary, reward_summary
 from finetune_trainer.output.answer_summary import GraderMean
 from finetune_trainer.output.label_results import LabelResults
 from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics, held_out_at, progress_fields
@@ -33,7 +33,7 @@ class Run:
     def held_out_step(self) -> int | None:
         """The step at which `held_out_after` was measured."""
         steps = self.history[: self.record.exported_step]
-        return next((metrics.step for metrics in reversed(steps) if metrics.eval_loss is not None), None)
+        return next((metrics.step for metrics in reversed(steps) if metrics.was_evaluated), None)
 
     def last_named_metrics(self) -> dict[str, float]:
         """Returns the last value of each of the objective's metrics. Held-out values come from the exported step."""
@@ -135,8 +135,9 @@ def summarize(run: Run) -> RunSummary:
 
 def _verdict(run: Run) -> str:
     progress = run.progress()
-    judged = held_out_verdict(progress, run.record.facts) or "No held-out loss shows whether training helped."
-    sentences = [judged, omission_summary(run.record.facts), ending_summary(progress)]
+    judged = held_out_verdict(progress, run.record.facts) or "No held-out rows show whether training helped."
+    sentences = [reward_summary(progress), judged, omission_summary(run.record.facts), ending_summary(progress)]
+    sentences += [warning.message for warning in progress.warnings or ()]
     if run.record.export is None and not progress.total_steps:
         sentences.append("The evaluation has not finished.")
     elif run.record.export is None:
@@ -192,7 +193,7 @@ def _held_out_figures(run: Run) -> dict[str, tuple[str, str]]:
     sides = run.record.held_out_before.by_name(), run.held_out_after.by_name()
     for name in for_display(dict.fromkeys([*sides[0], *sides[1]], 1)):
         if name not in ANSWER_PROBLEMS or any(side.get(name) for side in sides):
-            figures[metric_label(name).capitalize()] = (_figure(name, sides[0]), _figure(name, sides[1]))
+            figures[metric_title(name)] = (_figure(name, sides[0]), _figure(name, sides[1]))
     if labels := run.record.answers and run.record.answers.labels:
         title = "Invented labels" if labels.includes_trained_labels else "Answers outside held-out labels"
         figures[title] = (f"{labels.invented_before:,}", f"{labels.invented:,}")
@@ -209,11 +210,12 @@ def _results(run: Run) -> dict[str, str]:
     summary = summarize(run)
     figures: dict[str, tuple[float | None, str]] = {
         "Evaluated at step": (summary.eval_step, ","),
+        "Last reward": (summary.metrics.get(REWARD), metric_format(REWARD)),
         "Last training loss": (summary.loss, ".4f"),
     }
     held_out = run.record.eval_metrics_before | run.held_out_after.named
     for name, value in summary.metrics.items():
-        if name not in held_out:
+        if name not in held_out and (value or name not in ANSWER_PROBLEMS):
             figures[f"Last {metric_label(name)}"] = (value, metric_format(name))
     if summary.exported_step != summary.steps:
         figures["Exported step"] = (summary.exported_step, ",")
@@ -287,7 +289,7 @@ def caveat(runs: Sequence[Run]) -> str | None:
     if len(set(steps.values())) > 1 and any(run.record.export is None for run in runs):
         named = ", ".join(f"step {step:,} of {name}" for name, step in steps.items())
         return f"Not all of these runs have finished, and their held-out figures are from different steps: {named}."
-    if all(run.record.eval_loss_before is None for run in runs):
+    if all(run.record.held_out_before.is_empty for run in runs):
         return "No rows were held out. Set dataset.evalFraction or dataset.evalUri to see whether training helped."
     return None
 

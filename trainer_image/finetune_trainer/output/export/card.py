@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import yaml
 
-from finetune_api.metrics import ANSWER_PROBLEMS, for_display, metric_format, metric_label
+from finetune_api.metrics import ANSWER_PROBLEMS, metric_format, metric_title
 from finetune_api.printable import printable
-from finetune_api.progress import StepProgress
+from finetune_api.progress import StepProgress, for_display
 from finetune_api.spec.training import LoraSpec, objective_family
 from finetune_api.verdict import ending_summary, verdict
 from finetune_trainer.objectives.objective import find_objective
@@ -72,7 +72,7 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
             f"{key} {value}" for key, value in settings.items()
         )
     for name, value in for_display(history[-1].named_in_training).items():
-        facts[metric_label(name).capitalize()] = f"{value:{metric_format(name)}} at the last step"
+        facts[metric_title(name)] = f"{value:{metric_format(name)}} at the last step"
     if graders := spec.get("graders"):
         facts["Graders"] = ", ".join(_code(grader.get("builtin") or grader["function"]) for grader in graders)
     before = for_display(record.held_out_before.by_name())
@@ -80,7 +80,7 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
         if name not in ANSWER_PROBLEMS or after or before.get(name):
             style = metric_format(name)
             earlier = f"{before[name]:{style}} before, " if name in before else ""
-            facts[metric_label(name).capitalize()] = f"{earlier}{after:{style}} after"
+            facts[metric_title(name)] = f"{earlier}{after:{style}} after"
     if record.parent:
         of_run = f" (step {record.parent.step:,} of {_code(record.parent.name)})" if record.parent.name else ""
         facts["Started from"] = _code(record.parent.uri) + of_run

@@ -5,7 +5,7 @@ from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.output.checkpoints.catalog import Checkpoint
 from finetune_trainer.output.export.companions import Companions
 
-_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """The values that --max-lora-rank takes."""
 
 
@@ -21,12 +21,13 @@ def serving_note(
         limits.append(f"vLLM cannot load this adapter, because it {change} the vocabulary.")
     elif prepared.new_token_ids and prepared.facts.model.tied_embeddings:
         limits.append("vLLM cannot load this adapter, because it changes rows of a tied embedding matrix.")
-    elif rank > _RANKS[-1]:
-        limits.append(f"vLLM cannot load this adapter, because its rank is above {_RANKS[-1]}.")
+    elif rank > VLLM_LORA_RANKS[-1]:
+        limits.append(f"vLLM cannot load this adapter, because its rank is above {VLLM_LORA_RANKS[-1]}.")
     elif prepared.new_token_ids:
+        max_rank = min(own for own in VLLM_LORA_RANKS if own >= rank)
         limits.append(
             "This adapter changes embedding rows, which vLLM supports only for some models, "
-            f"with --enable-lora-embedding-modules and --max-lora-rank {min(own for own in _RANKS if own >= rank)}."
+            f"with --enable-lora-embedding-modules and --max-lora-rank {max_rank}."
         )
     if changes_towers:
         limits.append(

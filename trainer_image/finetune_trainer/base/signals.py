@@ -8,11 +8,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from finetune_trainer.base.liveness import POLL_SECONDS
 from finetune_trainer.base.mailbox import RankChannel
 from finetune_trainer.base.mesh import new_host_axis
-
-POLL_SECONDS = 1.0
-"""Polling much more often would make traffic that the watchdog takes for progress."""
 
 
 class Interrupted(Exception):

@@ -1,0 +1,1 @@
+"""The vLLM sampler. vLLM pins another torch, so it is a program on the PATH and is never imported."""

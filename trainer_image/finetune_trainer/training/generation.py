@@ -1,0 +1,140 @@
+"""Sets up what a job with graders needs in order to generate: its samplers and, if it trains on them, its rollouts."""
+
+import logging
+import shutil
+from contextlib import ExitStack
+
+from upath import UPath
+
+from finetune_api.errors import JobError
+from finetune_api.progress import MAX_NOTE_LENGTH, MAX_NOTES, RuntimeReport
+from finetune_api.reasons import Reason
+from finetune_api.spec.training import LONGEST_EXAMPLE
+from finetune_trainer.base.mailbox import RankChannel
+from finetune_trainer.base.mesh import Axis
+from finetune_trainer.base.signals import SharedSignals
+from finetune_trainer.data.sources.model_folder import ModelFolder
+from finetune_trainer.data.tokenizer import Tokenizer, declared_stop_ids
+from finetune_trainer.generation.policy import PolicySampler, SamplerFailed
+from finetune_trainer.generation.text import AnswerText
+from finetune_trainer.generation.training_model import BuiltinSampler
+from finetune_trainer.generation.vllm.sampler import VllmSampler, VllmSettings
+from finetune_trainer.generation.vllm.weights import WeightFiles
+from finetune_trainer.grading.graders import Graders
+from finetune_trainer.model.reference_weights import ReferenceWeights
+from finetune_trainer.objectives.on_policy import OnPolicyObjective
+from finetune_trainer.output.export.exporter import TrainedModel
+from finetune_trainer.rollouts.collector import Collector
+from finetune_trainer.rollouts.comparison import SAMPLER_FIELD, Comparison
+from finetune_trainer.rollouts.sampler_trial import TRIAL_TOKENS, try_sampler
+from finetune_trainer.rollouts.source import Rollouts
+from finetune_trainer.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class Generation:
+    """Every rank builds one, before a checkpoint is loaded. `stack` ends the processes that it starts."""
+
+    def __init__(self, trainer: Trainer, channel: RankChannel, peers: Axis, stack: ExitStack) -> None:
+        engine, prepared = trainer.engine, trainer.prepared
+        self.spec = spec = trainer.spec_as_trained.resolved()
+        self.signals = SharedSignals(channel)
+        self.context = max(prepared.facts.model.context_length or LONGEST_EXAMPLE, spec.training.max_length or 0)
+        # Load the tokenizer now, because its files may be gone when the run ends.
+        tokenizer = Tokenizer(prepared.config_dir, spec.model)
+        self.text_of = AnswerText(tokenizer, is_chat=bool(prepared.stop_token_ids))
+        # These are the tokens that the export's generation config will list.
+        self._stop_ids = stop_ids = {*declared_stop_ids(prepared.config_dir), *prepared.stop_token_ids}
+        if trainer.image_feed and spec.training.answers_per_prompt:
+            # A forward pass would take an image token inside an answer for an image that is missing.
+            stop_ids.add(engine.architecture.config.image_token_id)
+        self.builtin = BuiltinSampler(engine.build, engine.miniature, stop_ids, peers, self.signals)
+        self._notes = list(self.builtin.notes)
+        self.rollouts = None
+        if spec.training.answers_per_prompt:
+            self.rollouts = trainer.source = self._rollouts(trainer, channel, peers, stack)
+
+    def with_samplers(self, runtime: RuntimeReport) -> RuntimeReport:
+        """Logs the notes on how answers are generated, and adds them to the report if it has room."""
+        for note in self._notes:
+            log.warning("%s", note)
+        notes = runtime.notes + [note[:MAX_NOTE_LENGTH] for note in self._notes]
+        sampler = self.rollouts.sampler.name if self.rollouts else None
+        return runtime.model_copy(update={"notes": notes[:MAX_NOTES], "sampler": sampler})
+
+    def _rollouts(self, trainer: Trainer, channel: RankChannel, peers: Axis, stack: ExitStack) -> Rollouts:
+        engine, prepared, spec, feed = trainer.engine, trainer.prepared, self.spec, trainer.feed
+        objective = engine.objective
+        assert isinstance(objective, OnPolicyObjective)
+        assert prepared.training_rows is not None
+        assert spec.graders is not None
+        comparison = Comparison(engine, objective.temperature)
+        collector = Collector(
+            spec=spec,
+            rows=prepared.training_rows,
+            max_length=spec.training.max_length or self.context,
+            total_steps=feed.total_steps,
+            graders=stack.enter_context(Graders(spec.graders, prepared.code_dir)),
+            text_of=self.text_of,
+            channel=channel,
+            peers=peers,
+            signals=self.signals,
+        )
+        return Rollouts(
+            total_steps=feed.total_steps,
+            prompts=feed.prompts,
+            sampler=self._chosen_sampler(trainer, collector, comparison, stack),
+            collector=collector,
+            comparison=comparison,
+            objective=objective,
+            hf_model=engine.build.hf_model,
+            reference=ReferenceWeights(engine.model) if spec.training.keeps_reference else None,
+        )
+
+    def _chosen_sampler(
+        self, trainer: Trainer, collector: Collector, comparison: Comparison, stack: ExitStack
+    ) -> PolicySampler:
+        wanted = self.spec.runtime.sampler
+        if wanted == "builtin":
+            return self.builtin
+        try:
+            with ExitStack() as on_failure:
+                sampler = self._start_vllm(trainer, collector)
+                on_failure.callback(sampler.close)
+                try_sampler(sampler, trainer.feed.prompts(1), collector.max_length, trainer.engine.build, comparison)
+                stack.push(on_failure.pop_all())
+        except SamplerFailed as failure:
+            if wanted == "vllm":
+                message = f"vLLM cannot sample for this job: {failure}. Set runtime.sampler to auto."
+                raise JobError(Reason.SAMPLER_MISMATCH, message, SAMPLER_FIELD) from failure
+            self._notes.insert(0, f"Sampling with the built-in sampler and not with vLLM: {failure}.")
+            return self.builtin
+        return sampler
+
+    def _start_vllm(self, trainer: Trainer, collector: Collector) -> VllmSampler:
+        """Raises SamplerFailed on all ranks if it is known in advance that vLLM cannot be used."""
+        engine, prepared, spec, peers = trainer.engine, trainer.prepared, self.spec, collector.peers
+        plan, executable = engine.build.settings.plan, shutil.which("vllm")
+        assert plan.sampling is not None
+        assert spec.generation is not None
+        if plan.sampling.vllm_bytes is None:
+            raise SamplerFailed(plan.sampling.why_no_vllm)
+        if peers.any(executable is None) == [True] or executable is None:
+            raise SamplerFailed("it is not installed, as there is no program vllm on the PATH")
+        if spec.lora and prepared.new_token_ids:
+            raise SamplerFailed("the adapter also trains embedding rows, which vLLM does not load")
+        longest = prepared.facts.data.longest + max(spec.generation.max_new_tokens, TRIAL_TOKENS)
+        settings = VllmSettings(
+            executable=executable,
+            model_dir=prepared.model_dir,
+            runs_remote_code=prepared.facts.model.remote_code,
+            lora_rank=spec.lora.rank if spec.lora else None,
+            max_length=min(longest, collector.max_length),
+            stop_ids=self._stop_ids,
+            plan=plan,
+            device=engine.device,
+        )
+        base = None if spec.lora else ModelFolder(UPath(prepared.model_dir), spec.model.trust_remote_code)
+        weights = WeightFiles(TrainedModel(engine.model, engine.architecture, None), base, engine.precision)
+        return VllmSampler(settings, weights, peers, self.signals)
