@@ -92,7 +92,7 @@ def _show(runs: list["Run"], html: Path | None, output: Format) -> None:
     if caveat := tables.caveat(runs):
         print(f"\n{caveat}")
     curves = "the curves and " if any(run.record.total_steps for run in runs) else ""
-    examples = "the answers" if any(run.record.answers for run in runs) else "the worst examples"
+    examples = "the answers" if any(run.record.answers or run.record.samples for run in runs) else "the worst examples"
     print(f"\nReport: {printable(html)}" if html else f"\nAdd --html FILE for {curves}{examples}.")
 
 

@@ -16,7 +16,7 @@ from finetune_trainer.data.answer_column import AnswerUse
 from finetune_trainer.data.encoder import RowEncoder
 from finetune_trainer.data.scan import RowBatch, Scanner
 from finetune_trainer.data.shapes.fields import RowFields
-from finetune_trainer.data.sources.data_folders import list_data
+from finetune_trainer.data.sources.data_folders import SAMPLES_NAME, list_data, output_inside
 from finetune_trainer.data.sources.dataset import DataFile, FileChoice
 from finetune_trainer.data.trained_prompts import NO_PROMPTS, Hashes, trained_by_parent
 
@@ -125,11 +125,20 @@ def find_dataset(
     reserved = {file.address: file.name for source in held_out for file in source.files}
     train = [find(source, field, warnings, reserved) for field, source in spec.training_sources().items()]
     warnings += eval_warnings
+    if assignment.spec.training.answers_per_prompt:
+        _refuse_file_in_place_of_samples([*train, *held_out], assignment)
     if trained_before is None:
         trained_before = trained_by_parent(assignment.spec.model, assignment.claims)
     if trained_before is None and (spec.eval_fraction or spec.eval_uri or assignment.spec.holds_out_all_rows):
         warnings.append("the earlier stage kept no list of its prompts, so it may have trained some held-out rows")
     return Dataset(train, held_out, encoder, warnings, NO_PROMPTS if trained_before is None else trained_before)
+
+
+def _refuse_file_in_place_of_samples(sources: list[Source], assignment: Assignment) -> None:
+    for file in (file for source in sources for file in source.files):
+        if file.path.name == SAMPLES_NAME and output_inside(file.path.parent, assignment) == "":
+            message = f"{file.name} lies where this job writes its sampled answers; rename it, or choose another output"
+            raise JobError(Reason.OUTPUT_CONFLICT, message, file.field)
 
 
 def _files_for(rows: int, files: Iterator[DataFile], scanner: Scanner) -> Iterator[DataFile]:

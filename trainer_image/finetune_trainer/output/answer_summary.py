@@ -162,7 +162,7 @@ def _lowest(ranks: Mapping[int, float], predictions: Sequence[Prediction]) -> li
 def _answered_row(prediction: Prediction, images: Sequence[bytes]) -> AnsweredRow:
     fields = dict(prediction)
     if not isinstance(prediction.prompt, str):
-        fields["prompt"] = "\n".join(map(_message_text, prediction.prompt))
+        fields["prompt"] = "\n".join(map(message_text, prediction.prompt))
     limits = {"prompt": _PROMPT_LENGTH} | dict.fromkeys(("expected", "before", "answer"), _ANSWER_LENGTH)
     for name, value in fields.items():
         if isinstance(value, str):
@@ -170,7 +170,7 @@ def _answered_row(prediction: Prediction, images: Sequence[bytes]) -> AnsweredRo
     return AnsweredRow(**fields, pictures=pictures_of(images))
 
 
-def _message_text(message: Mapping[str, Any]) -> str:
+def message_text(message: Mapping[str, Any]) -> str:
     content = message.get("content") or ""
     if isinstance(content, list):
         content = " ".join(part.get("text") or f"[{part.get('type')}]" for part in content)

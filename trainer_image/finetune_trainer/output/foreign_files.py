@@ -49,16 +49,18 @@ def is_foreign(file: UPath) -> bool:
     if file.name == PREDICTIONS_NAME:
         return not _holds_our_predictions(file)
     if file.name == SAMPLES_NAME:
-        return not holds_samples(file)
+        return not (_run_has_sampled(file.parent) and holds_samples(file))
     return file.name == _REPORT and not _holds_a_report(file)
 
 
-def back_up_foreign_files(attempt: OutputAttempt) -> None:
+def back_up_foreign_files(attempt: OutputAttempt, *, writes_samples: bool) -> None:
     """Moves to replaced/ whatever this attempt would overwrite although no trainer wrote it for this output."""
     output = attempt.output
     names = [name for name in _ARRAYS if (output / name).exists() and not _holds_our_arrays(output / name)]
     if (output / _REPORT).exists() and not ((output / _RECORD).exists() and _holds_a_report(output / _REPORT)):
         names.append(_REPORT)
+    if writes_samples and (output / SAMPLES_NAME).exists() and not _run_has_sampled(output):
+        names.append(SAMPLES_NAME)
     own_logs = f"attempt-{attempt.number}-node-"
     names += [f"{LOGS_FOLDER}/{name}" for name in list_names(output / LOGS_FOLDER) if name.startswith(own_logs)]
     if is_local(output):
@@ -91,6 +93,14 @@ def _holds_our_predictions(file: UPath) -> bool:
     try:
         recorded = json.loads(read_if_present(file.parent / _RECORD) or b"{}")["answers"]["predictions"]
         return file.is_file() and matches_digest(file, Digest.model_validate(recorded))
+    except (KeyError, TypeError, ValueError):
+        return False
+
+
+def _run_has_sampled(output: UPath) -> bool:
+    """Whether the run in run.json samples answers. If not, samples.jsonl is a user's, perhaps from another run."""
+    try:
+        return bool(json.loads(read_if_present(output / _RECORD) or b"{}")["runtime"]["sampler"])
     except (KeyError, TypeError, ValueError):
         return False
 

@@ -45,7 +45,7 @@ def check_same_inputs(output: UPath, record: RunRecord, spec: FineTuneJobSpec, p
     if record.data_hash not in (prepared.data_hash, prepared.replaces_data_hash):
         raise another_run(spec, record, "on other data", _advice_to_continue(output, record, spec))
     if record.graded_rows_hash != prepared.graded_rows_hash:
-        difference = "whose held-out rows had other expected answers or columns"
+        difference = "whose graded rows had other expected answers or columns"
         raise another_run(spec, record, difference, _advice_to_continue(output, record, spec))
     if record.code_hash != prepared.code_hash:
         raise another_run(spec, record, "with other files in spec.code", _advice_to_continue(output, record, spec))

@@ -119,7 +119,7 @@ def acquire_output(output: UPath, assignment: Assignment) -> OutputAttempt:
             if read_holder(attempt) != holder:  # The file is our own if a successful request was retried.
                 continue
         attempt.fence_predecessors()
-        back_up_foreign_files(attempt)
+        back_up_foreign_files(attempt, writes_samples=bool(assignment.spec.training.answers_per_prompt))
         return attempt
 
 

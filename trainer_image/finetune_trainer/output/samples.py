@@ -1,14 +1,16 @@
 """samples.jsonl: one line for each answer in the first few groups of every step."""
 
+import io
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
-import numpy as np
 from pydantic import ValidationError
 from upath import UPath
 
 from finetune_api.base import ApiModel
+from finetune_api.printable import shortened
+from finetune_trainer.output.answer_summary import message_text
 from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.growing_file import GrowingFile
 
@@ -79,7 +81,7 @@ class SamplesFile:
 
     def close(self, last_step: int) -> list[ShownGroup]:
         """Returns the groups of a few steps, spread evenly from the first to the last."""
-        steps = set(np.linspace(1, last_step, _SHOWN_STEPS).round().tolist())
+        steps = {1 + round(index * (last_step - 1) / (_SHOWN_STEPS - 1)) for index in range(_SHOWN_STEPS)}
         self._file.stream.seek(0)
         samples = map(SampleLine.model_validate_json, self._file.stream)
         shown = [_shown(list(of_step)) for step, of_step in groupby(samples, lambda own: own.step) if step in steps]
@@ -88,7 +90,8 @@ class SamplesFile:
 
 
 def _lines(file: UPath) -> Iterator[bytes]:
-    with file.open("rb") as stream:
+    with file.open("rb") as raw:
+        stream = io.BufferedReader(cast(io.RawIOBase, raw))  # The readline of a file on S3 takes no limit.
         for line in iter(lambda: stream.readline(_LONGEST_LINE), b""):
             # An attempt that was killed may have left half a line.
             if line.endswith(b"\n") or not b'{"formatVersion":1,"step":'.startswith(line[:26]):
@@ -100,11 +103,6 @@ def _shown(of_step: list[SampleLine]) -> ShownGroup:
     group = [sample for sample in of_step if sample.prompt_ids == first.prompt_ids]
     ranked = sorted(group, key=lambda sample: (sample.reward is not None, sample.reward or 0), reverse=True)
     chosen = [ranked[0]] if ranked[0].reward == ranked[-1].reward else [ranked[0], ranked[-1]]
-    prompt = first.prompt if isinstance(first.prompt, str) else str(first.prompt[-1].get("content"))
-    answers = [ShownAnswer(text=_shortened(sample.answer), reward=sample.reward) for sample in chosen]
-    return ShownGroup(step=first.step, prompt=_shortened(prompt), answers=answers)
-
-
-def _shortened(text: str) -> str:
-    half = _SHOWN_CHARACTERS // 2
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+    prompt = first.prompt if isinstance(first.prompt, str) else message_text(first.prompt[-1])
+    answers = [ShownAnswer(text=shortened(sample.answer, _SHOWN_CHARACTERS), reward=sample.reward) for sample in chosen]
+    return ShownGroup(step=first.step, prompt=shortened(prompt, _SHOWN_CHARACTERS), answers=answers)

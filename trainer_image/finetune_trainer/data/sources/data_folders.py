@@ -28,6 +28,8 @@ _GLOB = re.compile(r"[*?\[]")
 _HUB_ADDRESS = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/convert/[^/]+|refs/pr/\d+|[^/]+))?/?(.*)")
 _OUTPUT_FOLDERS = ("model", "merged", "checkpoints", "tensorboard", "logs")
 _OUTPUT_ENTRIES = (*_OUTPUT_FOLDERS, "run.json", "metrics.jsonl", "predictions.jsonl", "report.html")
+SAMPLES_NAME = "samples.jsonl"
+_SAMPLE_OPENING = b'{"formatVersion":1,"step":'
 
 
 class DataFolder(Protocol):
@@ -172,7 +174,14 @@ def _without_outputs(names: list[str], folder: UPath, assignment: Assignment) ->
     if (own := output_inside(folder, assignment)) is not None:
         outputs.add(own)
     written = tuple(f"{prefix}{entry}/" for prefix in outputs for entry in _OUTPUT_ENTRIES)
-    return [name for name in names if not f"{name}/".startswith(written)]
+    samples = {name for prefix in outputs if (name := prefix + SAMPLES_NAME) in listed and _is_sampled(folder / name)}
+    return [name for name in names if name not in samples and not f"{name}/".startswith(written)]
+
+
+def _is_sampled(file: UPath) -> bool:
+    """Tells the trainer's samples.jsonl by its content, because users give that name to their data too."""
+    with file.open("rb") as stream:
+        return _SAMPLE_OPENING.startswith(stream.read(len(_SAMPLE_OPENING)))
 
 
 def output_inside(folder: UPath, assignment: Assignment) -> str | None:

@@ -72,7 +72,8 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
             f"{key} {value}" for key, value in settings.items()
         )
     for name, value in for_display(history[-1].named_in_training).items():
-        facts[metric_title(name)] = f"{value:{metric_format(name)}} at the last step"
+        if value or name not in ANSWER_PROBLEMS:
+            facts[metric_title(name)] = f"{value:{metric_format(name)}} at the last step"
     if graders := spec.get("graders"):
         facts["Graders"] = ", ".join(_code(grader.get("builtin") or grader["function"]) for grader in graders)
     before = for_display(record.held_out_before.by_name())
