@@ -4,14 +4,16 @@ import csv
 import io
 import json
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 from transformers import AutoTokenizer
 
 from finetune_api.errors import JobError
 from finetune_trainer.data.examples import IGNORED
 from finetune_trainer.grading.trial import try_prepared_graders
 from support.commands import finetune
-from support.data import DataJob, jsonl, save_model_stub
+from support.data import DataJob, jsonl, save_model_stub, warned
 from support.reinforcement import grpo_job
 
 ASKED = [{"role": "user", "content": "Two and two?"}]
@@ -55,6 +57,11 @@ def table(*rows):
         ([{"messages": LONGER, "answer": "4"}], None, LONGER, LONGER, "4"),
         ([{"ask": "Two and two?", "gold": 4}], {"prompt": "ask", "answer": "gold"}, ASKED, "Two and two?", "4"),
         ([{"prompt": "[1, 2]"}], None, [{"role": "user", "content": "[1, 2]"}], "[1, 2]", None),
+        ([{"prompt": "Two and two?", "completion": None}], None, ASKED, "Two and two?", None),
+        ([{"problem": "Two and two?", "solution": None, "answer": 4}], None, ASKED, "Two and two?", "4"),
+        ([{"input": "Two and two?", "output": {"sum": 4}}], None, ASKED, "Two and two?", '{"sum": 4}'),
+        ([{"prompt": ASKED, "completion": [ANSWERED]}], None, ASKED, ASKED, "4"),
+        ([{"question": "Two and two?", "solution": "I add the two of them up.", "answer": 4}], None, ASKED, None, "4"),
         (table(["Prompt"], ["Two and two?"]), None, ASKED, "Two and two?", None),
         (table(["prompt", "answer"], [json.dumps(LONGER), "4"]), None, LONGER, LONGER, "4"),
     ],
@@ -69,6 +76,32 @@ def test_a_row_becomes_the_served_prompt(job, content, columns, messages, prompt
     assert set(labels) == {IGNORED}
     assert (row.prompt, row.expected) == (prompt or "Two and two?", expected)
     assert prepared.stop_token_ids == AutoTokenizer.from_pretrained(job.model).encode("<|im_end|>")
+
+
+@pytest.mark.parametrize("objective", ["grpo", "causal-lm"])
+def test_a_float_in_parquet_is_an_expected_answer(job, objective):
+    rows = [{"prompt": "Half of three?", "completion": "It is 1.5.", "answer": 1.5}]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), job.folder / "rows.parquet")
+
+    (row,) = job.prepare(None, "rows.parquet", **grpo({"objective": objective, "maxSteps": 0})).held_out_rows
+
+    assert (row.expected, row.columns["answer"]) == ("1.5", 1.5)
+
+
+def test_each_line_of_a_text_file_is_a_prompt(job):
+    prepared = job.prepare("Why?\n\nWhy not?\n", "rows.txt", **grpo(dataset={"columns": {"prompt": "text"}}))
+
+    assert [(row.line, row.prompt) for row in prepared.training_rows] == [(1, "Why?"), (3, "Why not?")]
+
+
+@pytest.mark.parametrize("column", ["instruction", "choices"])
+def test_a_part_of_the_question_that_only_a_function_gets_is_warned_of(job, column):
+    (job.folder / "rewards.py").touch()
+    function = {"graders": [{"function": "rewards:any"}], "code": {"uri": str(job.folder / "rewards.py")}}
+
+    prepared = job.prepare([{"question": "Who?", column: "Say Tom or Bob."}], **grpo(**function))
+
+    assert warned(prepared, f"the prompt does not include {column}")
 
 
 def test_each_example_keeps_its_own_row_through_a_mix_bad_rows_and_holding_out(job):

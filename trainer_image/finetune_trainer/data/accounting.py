@@ -152,7 +152,9 @@ class Audit:
             return RowWarning.COLUMN_LOST
         if RowWarning.TRAILING_TURNS in self.notes and _ANSWER_NAME.search(column) and not may_be_unread:
             return RowWarning.COLUMN_LOST  # It answers the question with which the chat ends.
-        is_graded = self.answers.graders_read(column, self.shape)
+        # A job that samples its answers trains none of the row's own, so a worked solution is no loss to it.
+        is_spare_answer = self.shape.name == "prompt" and bool(_ANSWER_NAME.search(column))
+        is_graded = is_spare_answer or self.answers.graders_read(column, self.shape)
         if is_graded and column == self.answers.column:
             return None
         lacks_prompt = self.notes.keys() & {RowWarning.NO_USER_TURN, RowWarning.NO_PROMPT_COLUMN}

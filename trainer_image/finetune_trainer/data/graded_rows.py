@@ -179,7 +179,8 @@ class _RowReader:
             example=example,
             prompt_ids=question.prompt_ids,
             prompt=json_value(question.prompt),
-            expected=json_value(parsed.given_answer or question.own_answer or None),
+            # Without str, json_value would turn the text of a Parquet file's float back into a number.
+            expected=json_value(str(parsed.given_answer or question.own_answer)) or None,
             columns={name: without_images(json_value(value)) for name, value in fields_as_named(row).items()},
         )
         return graded, list(self._warnings(graded, row, batch))

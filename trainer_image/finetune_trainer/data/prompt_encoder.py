@@ -23,6 +23,7 @@ class PromptEncoder(RowEncoder):
     """
 
     shapes = PromptShapes()
+    text_by_line = True
     takes_images = True
     stores_prompts = True
 

@@ -30,6 +30,7 @@ _METADATA_COLUMNS = frozenset(
     {"id", "idx", "index", "uuid", "source", "unnamed:_0", "parallel_tool_calls", "schemaversion"}
 )
 """Columns that are left unused without a warning."""
+_PARTS_OF_A_PROMPT = ("instruction", *PARTS_OF_AN_INSTRUCTION, "passage", "choices", "options")
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,9 @@ class RowBatch:
             refuse_ratings(fields, reading.rating_columns, reading.shape)
         if reading.message_formats:
             fields = with_messages(fields, reading.message_formats)
-        return reading.class_names.applied_to(fields) if reading.class_names else fields
+        if reading.class_names:
+            fields = reading.class_names.applied_to(fields)
+        return reading.family.adapted(fields, reading.shape)
 
     def answer_cell(self, row: Row) -> Any:
         """Returns the value of the answer column, or None if the job reads none or if the shape reads it already.
@@ -254,7 +257,7 @@ class Scanner:
         # would change what an example means.
         if rating := next(filter(None, (rating_in(fields, ratings) for fields in first_rows)), None):
             yield f"every row is trained, whatever its {rating}; if that rates the answer, keep only the good rows"
-        parts = [name for name in PARTS_OF_AN_INSTRUCTION if any(is_set(row.get(name)) for row in first_rows)]
+        parts = [name for name in _PARTS_OF_A_PROMPT if any(is_set(row.get(name)) for row in first_rows)]
         if lost := [name for name in parts if name in unused and shape.name != "text"]:
             yield f"the prompt does not include {listed(lost)}; if the answer needs it, put both in one column"
 

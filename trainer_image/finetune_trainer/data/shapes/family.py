@@ -31,6 +31,10 @@ class ShapeFamily:
             raise WrongObjective(f"its columns name preference pairs; {ADVICE_FOR_PAIRS}")
         return detect_shape(names, columns, lists)
 
+    def adapted(self, fields: RowFields, shape: RowShape) -> RowFields:
+        """Returns a row's fields in the form in which its shape reads them."""
+        return fields
+
     def check_row(self, fields: RowFields) -> None:
         """Refuses a row that was made for another task.
 

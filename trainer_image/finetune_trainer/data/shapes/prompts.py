@@ -1,8 +1,10 @@
 """Which columns of a file hold its prompts, for a job that samples the answers."""
 
 from collections.abc import Collection
+from typing import Any
 
 from finetune_api.spec.sources import Columns
+from finetune_trainer.data.answer_column import answer_text
 from finetune_trainer.data.shapes.detect import (
     CHAT_EXTRAS,
     PARTS_OF_AN_INSTRUCTION,
@@ -36,8 +38,19 @@ class PromptShapes(ShapeFamily):
             return _prompt_shape(names)
         return with_answer if "prompt" in with_answer.columns or "prompt" not in names else _prompt_shape(names)
 
+    def adapted(self, fields: RowFields, shape: RowShape) -> RowFields:
+        """The row's own answer is not trained, so it may be missing, or be a list or an object for the graders."""
+        if len(shape.columns) == 1 or _holds_messages(answer := fields.get(shape.columns[1])):
+            return fields
+        return fields | {shape.columns[1]: answer_text(answer) or ""}
+
     def check_row(self, fields: RowFields) -> None:
         refuse_media(fields)
+
+
+def _holds_messages(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and bool(first.keys() & {"role", "from", "messages"})
 
 
 def _prompt_shape(names: Collection[str]) -> RowShape | None:
