@@ -3,6 +3,7 @@
 import math
 
 from finetune_api.facts import Facts, ModelFacts
+from finetune_api.spec.hardware import Precision
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_operator.placement.quantities import GIB
 from finetune_operator.placement.queues import Queue
@@ -25,11 +26,13 @@ def trainer_disk(spec: FineTuneJobSpec, facts: Facts | ModelFacts) -> int:
         copied = _USUAL_WEIGHT_BYTES * model.parameters if _on_s3(_model_location(spec)) else 0
         if isinstance(facts, Facts) and _on_s3(spec.output.uri):
             copied += _STORED_TOKEN_BYTES * facts.data.tokens
-    if spec.training.answers_per_prompt and spec.runtime.sampler != "builtin" and spec.resources.gpus != 0:
-        # vLLM compiles kernels and, without LoRA, loads the whole model from the disk in each step.
-        parameters = (facts.model if isinstance(facts, Facts) else facts).parameters
-        copied += _CACHES + (0 if spec.lora else _USUAL_WEIGHT_BYTES * parameters)
     return with_caches(copied) if copied and not _mounts_scratch(spec) else 0
+
+
+def disk_with_vllm(trainer_bytes: int, spec: FineTuneJobSpec, model: ModelFacts, precision: Precision) -> int:
+    """Adds vLLM's compiled kernels and, without LoRA, the whole model, which it loads from the disk in each step."""
+    weights = 0 if spec.lora else model.parameters * (2 if precision == "bf16" else 4)
+    return 0 if _mounts_scratch(spec) else with_caches(max(trainer_bytes, _CACHES) + weights)
 
 
 def prepare_uses_disk(spec: FineTuneJobSpec) -> bool:

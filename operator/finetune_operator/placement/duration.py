@@ -53,6 +53,8 @@ def _sampling_seconds(job: SizedJob, answers: int) -> float:
 
 def _evaluation(job: SizedJob) -> tuple[float, str]:
     request = job.request
+    if request.spec.training.samples_answers:
+        return 0, "no loss, as the rows are only prompts"
     batches = math.ceil(request.held_out_examples / request.batch.examples)
     seconds = (1 + request.spec.training.scoring_passes) * batches * job.step_time.seconds
     assumed = "" if request.data else f" of {request.batch.mean_length:,} tokens, since the data has not been read"

@@ -98,11 +98,11 @@ def fit(
             return replace(job, vllm_bytes=needed)
         # With auto, vLLM is no reason to take more GPUs.
         usable = [own for own in allocations if wanted == "vllm" or own.ranks == job.sizing.allocation.ranks]
-        if with_vllm := _fit_beside_vllm(job, vllm.beside_sleeping_vllm(tuple(usable)), network):
+        with_vllm = _fit_beside_vllm(job, vllm.beside_sleeping_vllm(tuple(usable)), network)
+        if with_vllm and not request.vllm_obstacle:
             return with_vllm
-        problem = (
-            f"it needs {gib(needed)} of each GPU for the whole model and a few answers, beside the trainer's state"
-        )
+        memory = f"it needs {gib(needed)} of each GPU for the whole model and a few answers, beside the trainer's state"
+        problem = request.vllm_obstacle if with_vllm else memory
     if wanted == "vllm":
         message = f"vLLM cannot sample for this job on {gpu or 'CPU'}: {problem}; set runtime.sampler to auto"
         raise JobError(Reason.DOES_NOT_FIT, message, "spec.runtime.sampler")
@@ -246,11 +246,14 @@ def _too_large(request: SizingRequest, gpu: Gpu | None, workload: Workload, sizi
     ranks, available = count(allocation.ranks, "GPU" if gpu else "CPU rank"), gib(allocation.capacity)
     in_micro_batch, generation = micro_batch_estimate(workload, layout, allocation.ranks), workload.generation
     if generation and in_micro_batch.total <= allocation.capacity:
+        prompt, remedy = "held-out prompt", "remove the longest held-out rows, or remove graders"
+        if request.spec.training.samples_answers:
+            prompt, remedy = "prompt", "or remove the longest rows"
         return (
             f"with {ranks}, each needs {gib(needed.total)} to generate one answer of {generation.new_tokens:,} tokens "
-            f"to the longest held-out prompt of {generation.longest_prompt:,} (the KV cache and activations take "
+            f"to the longest {prompt} of {generation.longest_prompt:,} (the KV cache and activations take "
             f"{gib(needed.activations)}, and no other rank can share them) but has {available} to use; "
-            "lower generation.maxNewTokens, remove the longest held-out rows, or remove graders"
+            f"lower generation.maxNewTokens, {remedy}"
         )
     return (
         f"with {ranks} and examples of {request.longest:,} tokens, each needs {_breakdown(in_micro_batch)} "
@@ -314,7 +317,8 @@ def _speed_reasons(job: SizedJob) -> list[str]:
     if job.workload.only_evaluates:
         return []
     time = job.step_time if job.peak_tflops else None
-    reasons = speed_reasons(job.options.batch, job.options.rates, job.sizing, time) if time else []
+    group_size = job.request.spec.training.answers_per_prompt
+    reasons = speed_reasons(job.options.batch, job.options.rates, job.sizing, time, group_size) if time else []
     if job.gpu and job.gpu.architecture:
         reasons += expert_reasons(job.workload, job.options.rates)
     return reasons + idle_reasons(job.options.batch, job.sizing)

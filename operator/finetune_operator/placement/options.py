@@ -1,14 +1,18 @@
 """Sizes a job for each candidate, and puts the options in order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_operator.placement.allocations import Allocation
 from finetune_operator.placement.candidates import Candidate, Limits, in_each_domain, refusal
+from finetune_operator.placement.disk import SCRATCH, disk_with_vllm
 from finetune_operator.placement.fitting import SizedJob, fit
 from finetune_operator.placement.fleet import Fleet
+from finetune_operator.placement.numerics import choose_numerics
+from finetune_operator.placement.pools import Pool
+from finetune_operator.placement.quantities import gib
 from finetune_operator.placement.request import SizingRequest
 
 
@@ -56,6 +60,7 @@ def options_in(candidate: Candidate, request: SizingRequest, fleet: Fleet, limit
         return PoolOption(part, job, availability(part, job.sizing.allocation, fleet))
 
     gpu = candidate.pool.kind.gpu
+    request = replace(request, vllm_obstacle=_vllm_obstacle(candidate.pool, request, fleet, limits))
     job = fit(request, gpu, candidate.allocations)
     if limits.single_node_claim and job.sizing.allocation.nodes > 1:
         one_node = tuple(allocation for allocation in candidate.allocations if allocation.nodes == 1)
@@ -70,6 +75,18 @@ def options_in(candidate: Candidate, request: SizingRequest, fleet: Fleet, limit
         labels = " and ".join(fleet.settings.gpus.domain_labels)
         raise refusal(f"too few in one zone or NVLink domain (by the labels {labels})", "spec.resources")
     return options
+
+
+def _vllm_obstacle(pool: Pool, request: SizingRequest, fleet: Fleet, limits: Limits) -> str | None:
+    spec, kind = request.spec, pool.kind
+    if not (kind.gpu and spec.training.answers_per_prompt):
+        return None
+    if not (spec.pod.image or fleet.settings.images.with_vllm(kind.image)):
+        return f"the chart's images.{kind.image}Vllm is empty"
+    precision = choose_numerics(spec.runtime, request.model, kind.gpu).precision
+    if pool.lacks_disk(disk := disk_with_vllm(limits.disk, spec, request.model, precision)):
+        return f"it needs {gib(disk)} of disk, which some of these nodes lack, or a volume at {SCRATCH}"
+    return None
 
 
 def _fit_if_possible(
@@ -117,6 +134,7 @@ def option_sort_key(option: PoolOption) -> tuple[float, ...]:
         layout.context_parallel > 1,
         allocation.ranks,
         allocation.nodes,
+        option.job.why_no_vllm is not None,
         -(gpu.tflops or 0),
         allocation.budget,
     )

@@ -5,7 +5,7 @@ from finetune_api.spec.pod import PodResources
 from finetune_operator.placement import vllm
 from finetune_operator.placement.allocations import PROCESS_MEMORY, cpu_budget
 from finetune_operator.placement.candidates import Limits
-from finetune_operator.placement.disk import DISK_RESOURCE, may_request_disk
+from finetune_operator.placement.disk import DISK_RESOURCE, disk_with_vllm, may_request_disk
 from finetune_operator.placement.fitting import SizedJob
 from finetune_operator.placement.fleet import Fleet
 from finetune_operator.placement.networks import network_resources
@@ -37,7 +37,10 @@ def trainer_requests(option: PoolOption, fleet: Fleet, limits: Limits) -> tuple[
     cores = min([_CORES_PER_RANK * ranks, *core_limits])
     memory = min([wanted, *memory_limits])
     tenths_of_a_core = max(1, int(10 * cores))
-    disk = f"{limits.disk // GIB}Gi" if limits.disk and may_request_disk(spec, limits.queue) else None
+    disk_bytes = limits.disk
+    if job.vllm_bytes and job.gpu:
+        disk_bytes = disk_with_vllm(limits.disk, spec, job.request.model, job.numerics.precision)
+    disk = f"{disk_bytes // GIB}Gi" if disk_bytes and may_request_disk(spec, limits.queue) else None
     asked = spec.pod.resources
     requests = PodPlacement(
         cpu=_own_request(asked, "cpu") or f"{tenths_of_a_core * 100}m",
@@ -51,9 +54,9 @@ def trainer_requests(option: PoolOption, fleet: Fleet, limits: Limits) -> tuple[
         warnings.append(
             f"host memory: each pod may use {gib(wanted)}, but some of these nodes can give only {gib(memory)}"
         )
-    if limits.disk and requests.ephemeral_storage is None:
+    if disk_bytes and requests.ephemeral_storage is None:
         warnings.append(
-            f"disk: each pod uses {gib(limits.disk)} without a request, as the queue does not cover {DISK_RESOURCE}"
+            f"disk: each pod uses {gib(disk_bytes)} without a request, as the queue does not cover {DISK_RESOURCE}"
         )
     return requests, warnings
 

@@ -22,6 +22,8 @@ class SizingRequest:
     """How many earlier attempts ran out of memory."""
     data: DataFacts | None = None
     output: OutputFacts | None = None
+    vllm_obstacle: str | None = None
+    """Why vLLM cannot run on the nodes in question, even if it fits their GPUs."""
 
     @property
     def longest(self) -> int:
@@ -43,12 +45,15 @@ class SizingRequest:
         if settings is None:
             return None
         size, new_tokens = self.spec.training.answers_per_prompt, settings.max_new_tokens
-        longest_example = self.longest - new_tokens if size else self.longest // self.batch.sequences_per_example
-        longest_prompt = (data and data.longest_prompt) or max(1, longest_example)
+        longest_example = self.longest // self.batch.sequences_per_example
+        assumed = min(_ASSUMED_PROMPT_LENGTH, longest_example - 1) if size else longest_example
+        longest_prompt = (data and data.longest_prompt) or max(1, assumed)
         if not size:
             return Generation((data and data.graded_rows) or max(1, self.held_out_examples), longest_prompt, new_tokens)
         holds_out_rows = self.spec.dataset.eval_uri or self.spec.dataset.eval_fraction
         held_out = self.held_out_examples if holds_out_rows else 0
+        if not held_out:  # maxLength limits only the answers that are trained.
+            new_tokens = min(new_tokens, self.longest)
         return Generation(held_out, longest_prompt, new_tokens, self.batch.examples // size, size)
 
     @classmethod

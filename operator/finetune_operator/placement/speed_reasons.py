@@ -15,7 +15,7 @@ _HOST_BOUND = 1.2
 _NETWORK_NAMES = {"nvlink": "NVLink", "rdma": "RDMA", "tcp": "TCP"}
 
 
-def speed_reasons(batch: Batch, rates: Rates, sizing: Sizing, time: StepTime) -> list[str]:
+def speed_reasons(batch: Batch, rates: Rates, sizing: Sizing, time: StepTime, answers_per_prompt: int) -> list[str]:
     """Explains what limits the speed of a plan, on a GPU whose speed is known."""
     parts = [f"computing ({time.device:,.2f} s)", f"launching kernels on the host ({time.host:,.2f} s)"]
     if sizing.allocation.ranks > 1:
@@ -29,11 +29,11 @@ def speed_reasons(batch: Batch, rates: Rates, sizing: Sizing, time: StepTime) ->
     is_host_bound = time.host > _HOST_BOUND * max(time.device, time.traffic)
     if is_host_bound and time.micro_batches == 1:
         tokens = _step_tokens_for_gpu_bound(batch, time)
-        examples = math.ceil(tokens / batch.mean_length)
+        batch_size = math.ceil(tokens / batch.mean_length / (answers_per_prompt or 1))
+        by_tokens = "" if answers_per_prompt else f"training.tokensPerStep to {tokens} or more, or "
         reasons.append(
             f"the GPU waits for the host, because a step gives each rank only about {time.tokens:,.0f} tokens; "
-            f"if larger steps suit the training, set training.tokensPerStep to {tokens} or more, "
-            f"or training.batchSize to {examples}"
+            f"if larger steps suit the training, set {by_tokens}training.batchSize to {batch_size}"
         )
     return reasons
 

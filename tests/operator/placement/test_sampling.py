@@ -195,3 +195,64 @@ def test_the_plan_counts_the_answers_and_the_reference_of_a_full_fine_tune():
     assert with_kl.estimated_memory_bytes - plain.estimated_memory_bytes == 4 * LLAMA_1B.parameters
     assert (plain.sampling.batch_tokens, plain.micro_batch_tokens) == (2 * 1024, 2 * 1024)
     assert parse_quantity(plan_job(grpo(), facts, H100S).pod.ephemeral_storage) > 2 * LLAMA_1B.parameters
+
+
+@pytest.mark.parametrize(
+    ("fleet", "cause"),
+    [
+        (fleet_of(gpu_nodes("H100"), settings={"images": {"nvidiaVllm": ""}}), "images.nvidiaVllm is empty"),
+        (fleet_of(gpu_nodes("H100", allocatable={"ephemeral-storage": "10Gi"})), "17.0 GiB of disk"),
+    ],
+)
+def test_nodes_that_cannot_run_vllm_get_the_plan_of_the_built_in_sampler(fleet, cause):
+    facts = only_prompts(LLAMA_8B)
+    planned, builtin = (plan_job(grpo(runtime={"sampler": own}), facts, fleet) for own in ("auto", "builtin"))
+
+    assert cause in planned.sampling.why_no_vllm
+    assert (planned.sampling.vllm_bytes, planned.image, planned.pod) == (None, builtin.image, builtin.pod)
+    with pytest.raises(JobError, match=cause):
+        plan_job(grpo(runtime={"sampler": "vllm"}), facts, fleet)
+
+
+def test_a_job_with_its_own_image_may_use_vllm_whatever_the_chart_says():
+    fleet = fleet_of(gpu_nodes("H100"), settings={"images": {"nvidiaVllm": ""}})
+
+    assert plan_job(grpo(pod={"image": "mine"}), only_prompts(LLAMA_8B), fleet).sampling.vllm_bytes
+
+
+def test_the_disk_is_requested_for_the_weights_that_vllm_loads():
+    def disk(model, gpu):
+        return plan_job(grpo(), only_prompts(model), fleet_of(gpu_nodes(gpu, 8))).pod.ephemeral_storage
+
+    # In fp16 the weights are written in fp32, and 70B does not fit beside the trainer.
+    assert (disk(LLAMA_1B, "H100"), disk(LLAMA_1B, "T4"), disk(LLAMA_70B, "H100")) == ("5Gi", "7Gi", None)
+
+
+def test_of_two_pools_that_need_as_many_gpus_the_one_with_room_for_vllm_wins():
+    fleet, facts = fleet_of(gpu_nodes("MI210"), gpu_nodes("RTX-5090")), only_prompts(LLAMA_8B)
+    plans = [plan_job(grpo(lora={}, runtime={"sampler": own}), facts, fleet) for own in ("auto", "builtin")]
+
+    assert [plan.gpu for plan in plans] == ["MI210", "RTX-5090"]
+
+
+def test_max_length_limits_the_answers_that_are_planned():
+    facts = only_prompts(LLAMA_8B)
+    capped, plain = (plan_job(grpo({"maxLength": 1024}, tokens, lora={}), facts, H100S) for tokens in (100_000, 1024))
+
+    assert (capped.sampling, capped.estimate) == (plain.sampling, plain.estimate)
+
+
+def test_an_answer_that_no_gpu_holds_is_refused_with_advice_that_suits_grpo():
+    facts = only_prompts(LLAMA_8B.model_copy(update={"context_length": 2_000_000}))
+
+    with pytest.raises(JobError, match=r"the longest prompt of 512.*maxNewTokens, or remove the longest rows"):
+        plan_job(grpo(new_tokens=600_000, lora={}), facts, H100S)
+
+
+def test_advice_on_larger_steps_counts_prompts():
+    planned = plan_job(grpo({"batchSize": 1}, 16, lora={}), only_prompts(SMALL), H100S)
+    (advice,) = (reason for reason in planned.reasons if "waits for the host" in reason)
+
+    setting, size = advice.rpartition(", set ")[2].split(" to ")
+
+    assert (setting, 8 < int(size) < 256) == ("training.batchSize", True)
