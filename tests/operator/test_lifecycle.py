@@ -3,7 +3,7 @@
 import pytest
 
 from finetune_api.outcome import Outcome
-from finetune_api.progress import CheckpointReport, Progress, RuntimeReport, StepProgress
+from finetune_api.progress import CheckpointReport, Progress, RuntimeReport, RunWarning, StepProgress
 from finetune_operator.decisions.decide import decide
 from support.placement import gpu_nodes
 from support.world import FACTS, TWO_NODES, World, failure
@@ -208,3 +208,28 @@ def test_a_spec_that_the_schema_let_through_fails_with_its_field():
 
 def test_defaults_from_a_newer_crd_do_not_fail_a_running_job():
     assert World().running().edit(checkpoint={"addedLater": True}).state == ("Running", None)
+
+
+def test_each_warning_about_sampled_answers_is_posted_once_and_stays():
+    tied, truncated = (RunWarning(reason=reason, message="Do this.") for reason in ("GroupsTied", "AnswersTruncated"))
+
+    def at(step, *warnings):
+        steps = StepProgress(step=step, total_steps=9, reward=0.123456, warnings=list(warnings) or None)
+        return Progress(progress=steps)
+
+    world = World().running()
+    world.progress = at(5, tied)
+    assert world.settle().status.summary.reward == "0.1235"
+    world.restart_operator()
+    world.progress = None
+    world.stop(*world.pods)
+    world.wait(600)
+    world.running()
+    world.progress = at(3)  # The checkpoint is older than the warning.
+    assert (world.settle().status.progress.step, world.status.progress.warnings) == (3, [tied])
+    world.progress = at(5, tied)
+    world.settle().exit(world.pods[0], Outcome(result="exported", progress=at(9, tied, truncated)), code=0)
+
+    assert world.settle().state == ("Succeeded", None)
+    assert world.status.message.startswith("The mean reward was 0.1235 in step 9.")
+    assert [event.reason for event in world.events if event.message == "Do this."] == ["GroupsTied", "AnswersTruncated"]

@@ -2,6 +2,7 @@
 
 from pydantic import ValidationError
 
+from finetune_api.progress import StepProgress
 from finetune_api.reasons import Reason
 from finetune_api.status import Cause, FineTuneJobStatus
 from finetune_operator.decisions.endings import as_failed, as_succeeded, with_attempt_ended
@@ -94,7 +95,15 @@ def _with_reports(observed: Observed, status: FineTuneJobStatus) -> FineTuneJobS
     return changed(
         status,
         runtime=report.runtime or status.runtime,
-        progress=report.progress or status.progress,
+        progress=_with_earlier_warnings(report.progress, status.progress),
         checkpoint=report.checkpoint or status.checkpoint,
         attempt=changed(attempt, resumed_from_step=resumed_from_step),
     )
+
+
+def _with_earlier_warnings(new: StepProgress | None, old: StepProgress | None) -> StepProgress | None:
+    """A run that resumes from before a warning reports none for a while, and would then get its Event again."""
+    if not (new and old and old.warnings):
+        return new or old
+    by_reason = {warning.reason: warning for warning in (*old.warnings, *(new.warnings or ()))}
+    return new.model_copy(update={"warnings": list(by_reason.values())})
