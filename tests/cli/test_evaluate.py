@@ -261,3 +261,13 @@ def test_in_a_cluster_the_evaluation_is_a_job_with_its_parents_pod_queue_and_kin
 def test_addresses_in_a_cluster_and_on_this_machine_do_not_mix(cluster):
     assert "tickets.csv is on this machine" in refusal("tuned", "tickets.csv")
     assert list(cluster.jobs) == ["tuned"]
+
+
+def test_a_grpo_result_is_graded_on_prompts_or_else_gets_the_loss_of_the_expected_answers(result, evaluated):
+    columns = {"prompt": "text", "answer": "category"}
+    result(dataset={"columns": columns}, training={"objective": "grpo"}, graders=[{"builtin": "contains"}])
+
+    graded, plain = (evaluated("run", "tickets.csv", *options) for options in ([], ["--set", "graders=null"]))
+
+    assert (graded.training.objective, graded.dataset.columns.to_wire()) == ("grpo", columns)
+    assert (plain.training.objective, plain.dataset.columns.to_wire(), plain.graders) == ("causal-lm", TICKETS, None)

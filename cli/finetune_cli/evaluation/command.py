@@ -150,7 +150,7 @@ def _refuse_local_paths(addresses: Mapping[str, str], subject: "Subject") -> Non
 def _manifest(evaluation: "Evaluation", access: "FileAccess") -> "Manifest":
     from finetune_cli.evaluation.readings import possible_readings
 
-    readings = possible_readings(evaluation.subject)
+    readings = possible_readings(evaluation.subject, has_graders=not evaluation.removes_graders)
     evaluation.require_consent(evaluation.manifest(readings[0]).spec)
     reading = readings[0]
     if obstacle := _why_rows_are_not_read_here(evaluation):

@@ -48,6 +48,10 @@ class Evaluation:
         """Returns whether --set gives the whole of a field, alone or with its section."""
         return any(path[: len(change.path)] == change.path for change in self.overrides)
 
+    @property
+    def removes_graders(self) -> bool:
+        return any(change.path == ("graders",) and change.value is None for change in self.overrides)
+
     def require_consent(self, spec: FineTuneJobSpec) -> None:
         """Refuses to run any code that comes with the result, unless the command line allows it."""
         run, facts = self.subject.run, self.subject.facts

@@ -23,18 +23,18 @@ class Reading(NamedTuple):
     """Whether the rows have answers to grade. Plain text has none, so only its loss is measured."""
 
 
-def possible_readings(subject: Subject) -> list[Reading]:
+def possible_readings(subject: Subject, *, has_graders: bool) -> list[Reading]:
     """Returns the ways to read new rows that suit the model, starting with those of its own run."""
     run = subject.run
     own = _columns_of(run) if run else [None]
     if run and run.training.objective == "masked-lm":
         return [Reading("masked-lm", columns, has_answers=False) for columns in dict.fromkeys([*own, None])]
     earlier = [columns for stage in subject.earlier_runs for columns in _columns_of(stage)]
-    if run and run.training.samples_answers:  # Its rows need no answers, but may have them.
+    if run and run.training.samples_answers and has_graders:  # Its rows need no answers, but may have them.
         return [Reading(run.training.objective, columns) for columns in dict.fromkeys([*own, None, *earlier])]
     for_pairs, _ = objective_to_evaluate_pairs(run.training.objective if run else None)
     trained_on_pairs = run is not None and run.training.trains_on_pairs
-    earlier = [columns for columns in earlier if not (columns and columns.names_only_a_prompt)]
+    own, earlier = list(map(_with_completion, own)), list(map(_with_completion, earlier))
     readings = [Reading(for_pairs if trained_on_pairs else "causal-lm", columns) for columns in own]
     for columns in (*own, None, *earlier):
         readings += [Reading("causal-lm", columns), Reading(for_pairs, columns)]
@@ -44,6 +44,13 @@ def possible_readings(subject: Subject) -> list[Reading]:
     if subject.facts and "text" in subject.facts.data.format.split("+"):
         readings += [Reading("causal-lm", columns, has_answers=False) for columns in (*own, None)]
     return list(dict.fromkeys(readings))
+
+
+def _with_completion(columns: Columns | None) -> Columns | None:
+    """A loss needs an answer, so columns that name only a prompt take the expected answer for it."""
+    if columns and columns.names_only_a_prompt:
+        return columns.model_copy(update={"completion": columns.answer or "answer", "answer": None})
+    return columns
 
 
 def system_prompts(run: FineTuneJobSpec, reading: Reading) -> set[str | None]:
