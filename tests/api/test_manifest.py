@@ -135,3 +135,33 @@ def test_the_paths_of_a_mix_start_at_the_manifest_too(load, tmp_path):
     manifest = load(MANIFEST.replace("uri: data/rows.jsonl", "mix: [{uri: a.csv, repeat: 2}]"))
 
     assert [source.uri for source in manifest.spec.dataset.mix] == [f"{tmp_path}/a.csv"]
+
+
+GRPO = {"training": {"objective": "grpo"}, "graders": [{"builtin": "number"}]}
+ONLY_A_PROMPT = {"uri": "a", "columns": {"prompt": "b"}}
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"training": {"objective": "grpo"}}, "takes its rewards from graders"),
+        ({"training": {"reinforcement": {}}}, "needs the objective grpo"),
+        (GRPO | {"training": {"objective": "grpo", "tokensPerStep": 9}}, "set batchSize, which counts prompts"),
+        (GRPO | {"training": {"objective": "grpo", "reinforcement": {"groupSize": 1}}}, "equal to 2|at least 2"),
+        (GRPO | {"lora": {"dropout": 0.1}}, "remove lora.dropout"),
+        (GRPO | {"output": {"uri": "c", "select": "best"}}, "output.select best and"),
+        (GRPO | {"dataset": {"uri": "a", "columns": {"prompt": "b", "messages": "c"}}}, "name either"),
+        (GRPO | {"model": {"uri": "a", "quantization": "nf4"}, "lora": {}, "runtime": {"sampler": "vllm"}}, "4-bit"),
+        ({"dataset": ONLY_A_PROMPT}, "prompt and completion go together"),
+        ({"dataset": {"mix": [ONLY_A_PROMPT]}}, "prompt and completion go together"),
+        ({"runtime": {"sampler": "vllm"}}, "vllm needs the objective grpo"),
+    ],
+)
+def test_settings_for_sampling_are_checked_without_a_cluster(load, spec, message):
+    def manifest(sections):
+        document = yaml.safe_load(MANIFEST)
+        return json.dumps(document | {"spec": document["spec"] | {"dataset": {"uri": "a"}} | sections})
+
+    assert load(manifest(GRPO | {"dataset": ONLY_A_PROMPT})).spec.training.answers_per_prompt == 8
+    with pytest.raises(JobError, match=message):
+        load(manifest(spec))

@@ -60,8 +60,20 @@ def test_one_value_moves_every_image():
     images = settings_in(objects).placement.images.to_wire()
     images["operator"] = objects["Deployment"][0]["spec"]["template"]["spec"]["containers"][0]["image"]
 
-    assert [image.rpartition("/")[0] for image in images.values()] == ["store.example.com/ml"] * 5
+    assert [image.rpartition("/")[0] for image in images.values()] == ["store.example.com/ml"] * 8
     assert images["amd"].endswith("/rocm@sha256:ab")
+
+
+@pytest.mark.parametrize("registry", ["", "store.example.com/"])
+def test_an_image_with_vllm_may_be_replaced_or_left_empty(registry):
+    objects = render(f"images.registry={registry}", "images.nvidiaVllm=", "images.amdVllm=mine:1")
+    images = settings_in(objects).placement.images
+
+    assert [images.with_vllm(key) for key in ("nvidia", "amd", "nvidiaCuda13")] == [
+        "",
+        f"{registry}mine:1",
+        f"{images.nvidia_cuda13}-vllm",
+    ]
 
 
 def test_the_manuals_command_lists_every_image_without_a_cluster():
@@ -70,7 +82,7 @@ def test_the_manuals_command_lists_every_image_without_a_cluster():
     objects = render()
     operator = objects["Deployment"][0]["spec"]["template"]["spec"]["containers"][0]["image"]
 
-    assert notes.split()[-5:] == [operator, *settings_in(objects).placement.images.to_wire().values()]
+    assert notes.split()[-8:] == [operator, *settings_in(objects).placement.images.to_wire().values()]
 
 
 def test_naming_namespaces_keeps_rights_policies_and_monitors_to_them():

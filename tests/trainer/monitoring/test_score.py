@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 from PIL import Image
 
 from finetune_api.outcome import Outcome
-from finetune_api.progress import CheckpointReport, Progress, RuntimeReport, StepProgress
+from finetune_api.progress import CheckpointReport, Progress, RuntimeReport, RunWarning, StepProgress
 from finetune_api.verdict import is_worse, verdict
 from finetune_cli.cluster.display import Display
 from finetune_trainer.monitoring.progress import ProgressState
@@ -21,6 +22,7 @@ from finetune_trainer.output.metrics import HeldOutMetrics
 from finetune_trainer.output.thumbnails import pictures_of
 from finetune_trainer.output.worst_examples import WorstExample
 from support.commands import finetune
+from support.placement import QWEN3_30B, with_data
 from support.records import graded_run, prediction, run_record, step_metrics, write_run
 
 GAIN, FALL = prediction("yes", "no", "yes"), prediction("no", "no", "yes")
@@ -178,3 +180,36 @@ def test_pairs_that_all_tie_are_not_shown_as_an_accuracy_of_0(tmp_path):
     for text in (printed, card_of(run), render_report([run])):
         assert ("87.5%" in text, "0.0%" in text) == (True, False)
     assert "Held-out reward accuracy all tied 87.5%" in " ".join(printed.split())
+
+
+def test_watch_leads_with_the_reward():
+    metrics = {"tiedGroups": 0.25, "reward": 0.5, "graderFailures": 0}
+    progress = StepProgress(step=1, total_steps=1, loss=0.1, reward=0.5, metrics=metrics, eval_metrics={"evalScore": 1})
+
+    figures = re.split(r"\s\s+|, | · ", watched(progress).strip())
+
+    assert [figure.split()[0] for figure in figures[-4:]] == ["reward", "score", "loss", "tied"]
+
+
+def test_the_outcome_of_a_run_with_the_most_graders_keeps_its_reward_and_both_warnings():
+    third, means = 1 / 3, [f"Grader{'X' * 48}{number}" for number in range(16)]
+    own = ["reward", "answerLength", "truncatedAnswers", "tiedGroups", "entropy", "kl", "samplerGap", "graderFailures"]
+    held_out = dict.fromkeys([f"eval{name}" for name in ("Score", "TruncatedAnswers", "GraderFailures", *means)], third)
+    run = graded_run(CLASSIFIER)
+    fields = {
+        "metrics": dict.fromkeys([*own, *(f"g{name[1:]}" for name in means)], third),
+        "eval_metrics": held_out,
+        "eval_metrics_before": held_out,
+        "warnings": [RunWarning(reason=reason, message="w" * 300) for reason in ("GroupsTied", "AnswersTruncated")],
+    }
+    steps = run.progress().model_copy(update=fields | dict.fromkeys(("reward", "first_reward", "loss"), third))
+    runtime = RuntimeReport(
+        attention="flash_attention_3", sampler="builtin", notes=["n" * 300] * 5, serving_note="s" * 300
+    )
+    facts = with_data(QWEN3_30B, 512)
+    outcome = Outcome(result="exported", facts=facts, progress=Progress(runtime=runtime, progress=steps))
+
+    kept = Outcome.model_validate_json(outcome.to_message())
+
+    assert (kept.progress.progress.warnings, kept.facts) == (steps.warnings, facts)
+    assert list(kept.progress.progress.metrics) == own
