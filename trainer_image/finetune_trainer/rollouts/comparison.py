@@ -7,6 +7,7 @@ draws from another model, whose answers teach little or the wrong thing.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -15,16 +16,21 @@ import torch
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.hardware import Precision
+from finetune_trainer.data.examples import common_length
 from finetune_trainer.model.forward import Forward
-from finetune_trainer.objectives.on_policy import COMPARED_TOKENS, GAP_SUM, comparison_sums
+from finetune_trainer.objectives.on_policy import COMPARED_TOKENS, GAP_SUM, IS_COMPARED, comparison_sums
 from finetune_trainer.packing.batch_source import Collator
 from finetune_trainer.packing.documents import Document
 from finetune_trainer.packing.packer import MicroBatch
+from finetune_trainer.packing.packs import prefix_order
 
 SAMPLER_FIELD = "spec.runtime.sampler"
-TOLERANCES: dict[Precision, float] = {"fp32": 0.001, "fp16": 0.025, "bf16": 0.1}
-"""The limits of the mean absolute difference between the two log-probabilities of a token."""
+_TOLERANCES: dict[Precision, float] = {"fp32": 0.001, "fp16": 0.025, "bf16": 0.1}
+"""The limits of the mean absolute difference between the two log-probabilities of a token, over many tokens."""
+_SCATTER = 3
+"""How far the difference at a single position may exceed that limit, as a multiple of it."""
 
+_DIAGNOSED_ANSWERS = 8
 _TEMPERATURE_RANGE, _BISECTIONS = 16, 8
 _EXPLAINED = 0.5
 """Another temperature is the cause if it leaves at most this fraction of the gap."""
@@ -54,6 +60,19 @@ def mean_gap(sums: Mapping[str, float]) -> float:
     return sums[GAP_SUM] / sums[COMPARED_TOKENS] if sums[COMPARED_TOKENS] else 0
 
 
+def tolerance(documents: Sequence[Document], precision: Precision, temperature: float) -> float:
+    """Returns the largest mean gap that rounding explains in these samples.
+
+    A mean over few positions scatters, and a low temperature magnifies the rounding at the rare positions where two
+    tokens nearly tie. Answers that begin alike get the same logits there, so such positions count once.
+    """
+    compared = [own for own in documents if np.any(own.token_values[IS_COMPARED])]
+    ordered = [compared[index] for index in prefix_order(compared)]
+    shared = [0, *(common_length(before.identity, own.identity) for before, own in pairwise(ordered))]
+    positions = sum(min(own.trained_tokens, len(own) - prefix) for own, prefix in zip(ordered, shared, strict=False))
+    return _TOLERANCES[precision] * (1 + _SCATTER / min(temperature, 1) / math.sqrt(max(positions, 1)))
+
+
 @dataclass(frozen=True)
 class Comparison:
     """Every method is collective, and gives the same result on all ranks."""
@@ -75,14 +94,15 @@ class Comparison:
         return mean_gap({GAP_SUM: gap_sum, COMPARED_TOKENS: tokens})
 
     def problem(self, gap: float, documents: Sequence[Document]) -> str | None:
-        """Returns what is wrong if the gap is beyond rounding. `documents` are some of the samples that show it."""
+        """Returns what is wrong if the gap is beyond rounding. `documents` are the samples that it is the mean of."""
         precision = self.model.precision
-        if gap <= TOLERANCES[precision]:
+        if gap <= _TOLERANCES[precision] or gap <= (limit := tolerance(documents, precision, self.temperature)):
             return None
         problem = (
             f"its log-probabilities differ from the trainer's by {gap:.2g} on average, and rounding in {precision} "
-            f"explains at most {TOLERANCES[precision]}"
+            f"explains at most {limit:.2g}"
         )
+        documents = documents[:_DIAGNOSED_ANSWERS]
         temperature = self._likeliest_temperature(documents)
         if self.gap(documents, temperature) <= _EXPLAINED * self.gap(documents):
             return f"{problem}. They are those of temperature {temperature:.2g}, and not {self.temperature:g}"

@@ -41,7 +41,7 @@ def try_sampler(
             for prompt, answers in zip(prompts, groups, strict=True)
             for answer in answers
         ]
-        if problem := comparison.problem(comparison.gap(documents), documents[:_ANSWERS]):
+        if problem := comparison.problem(comparison.gap(documents), documents):
             raise SamplerFailed(problem)
 
 

@@ -52,7 +52,7 @@ class Rollouts:
             for document, advantage in zip(own_documents, own_advantages, strict=True):
                 (trained if advantage or self.reference else skipped).append(document)
         micro_batches = self._with_reference(collate(trained, collator))
-        review = partial(self._review, step, sample_metrics(groups), documents[0])
+        review = partial(self._review, step, sample_metrics(groups), trained or documents[0])
         return StepBatch(micro_batches, [[document] for document in skipped], review)
 
     def _groups(self, step: int) -> list[Group]:
@@ -81,11 +81,11 @@ class Rollouts:
         ]
 
     def _review(
-        self, step: int, of_samples: dict[str, float], first_group: list[Document], of_loss: dict[str, float]
+        self, step: int, of_samples: dict[str, float], compared: list[Document], of_loss: dict[str, float]
     ) -> dict[str, float]:
         """Checks the sampler on the answers that were trained or, in a step without any, on the first group."""
-        gap = mean_gap(of_loss) if of_loss else self.comparison.gap(first_group)
-        if problem := self.comparison.problem(gap, first_group):
+        gap = mean_gap(of_loss) if of_loss else self.comparison.gap(compared)
+        if problem := self.comparison.problem(gap, compared):
             raise mismatch(self.sampler.name, step, problem, self.comparison.model.precision)
         of_loss = {name: value for name, value in of_loss.items() if name not in (GAP_SUM, COMPARED_TOKENS)}
         return of_samples | of_loss | {SAMPLER_GAP: gap}
