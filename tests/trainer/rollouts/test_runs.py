@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from itertools import pairwise
 
 import pytest
 from peft import PeftModel
@@ -9,8 +10,10 @@ from transformers import AutoTokenizer
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
+from finetune_trainer.base.mailbox import Mailbox, RankChannel
 from finetune_trainer.generation.sampler import Sampler
 from finetune_trainer.generation.training_model import BuiltinSampler
+from finetune_trainer.launch.watchdog import Watchdog
 from finetune_trainer.model.reference_weights import ReferenceWeights
 from support.architectures import load_stock
 from support.commands import finetune
@@ -112,6 +115,22 @@ def test_a_killed_or_interrupted_run_skips_and_repeats_no_prompt(tmp_path, ranks
     assert samples_by_step(job) == samples_by_step(whole)
     assert sorted(line["line"] for lines in samples_by_step(job)[:3] for line in lines[::GROUP_SIZE]) == [*range(1, 8)]
     assert not (job.output / "replaced").exists()
+
+
+def test_a_long_step_that_shows_progress_is_not_taken_for_a_stall(tmp_path):
+    activities = []
+    _, _, begun = grpo_job(tmp_path).train(before=lambda *own: activities.append(own[:2]), after=lambda: activities)
+    mailbox = Mailbox(tmp_path)
+    channel, watchdog = RankChannel(mailbox, 0), Watchdog(mailbox, grace_seconds=120)
+
+    for (before, _), (activity, step) in pairwise(begun):
+        channel.begin(activity, step)
+        for _ in range(60 if before == "grading" else 0):
+            mailbox.report_alive()
+            watchdog.tick(60)
+
+    assert ("grading", 2) in begun
+    assert watchdog.failure is None
 
 
 def test_a_users_file_named_samples_is_kept(tmp_path):

@@ -9,7 +9,9 @@ from typing import Literal
 from finetune_api.base import ApiModel
 from finetune_api.outcome import Outcome
 
-RankActivity = Literal["loading", "scoring", "evaluating", "generating", "grading", "stepping", "saving", "exporting"]
+RankActivity = Literal[
+    "loading", "scoring", "evaluating", "generating", "grading", "stepping", "training", "saving", "exporting"
+]
 
 
 class RankHeartbeat(ApiModel):

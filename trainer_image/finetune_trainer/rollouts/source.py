@@ -44,7 +44,8 @@ class Rollouts:
         documents = [group.documents(own, self.hf_model) for group, own in zip(groups, advantages, strict=True)]
         logged = zip(groups[: self.collector.spec.monitoring.samples_per_step], advantages, strict=False)
         self.samples = [line for group, own in logged for line in sample_lines(group, own, step)]
-        self.collector.channel.begin("stepping", step)
+        # The watchdog limits "stepping" by the longest earlier step. Here, one step may train nothing and the next a lot.
+        self.collector.channel.begin("training", step)
 
         # An answer without an advantage adds nothing to the loss, unless there is a KL term.
         trained, skipped = list[Document](), list[Document]()
