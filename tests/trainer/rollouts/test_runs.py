@@ -214,6 +214,17 @@ def test_answers_that_cross_the_switch_of_long_rope_raise_no_false_alarm(tmp_pat
     assert all(metrics["samplerGap"] < 1e-5 for metrics in job.metrics())
 
 
+def test_prompts_and_answers_of_one_token_are_trained_and_exported(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' }}{% endfor %}"
+    rows = [{"prompt": str(digit), "ties": False} for digit in range(6)]
+    job = grpo_job(tmp_path, rows=rows, model={"chatTemplate": template}, generation={"maxNewTokens": 1}, training=KL)
+
+    assert job.train()[0] == "exported"
+
+    assert {(len(prompt), len(answer)) for step in sampled_ids(job) for prompt, answer in step} == {(1, 1)}
+    assert job.metrics()[0]["gradNorm"] > 0
+
+
 def test_ties_and_truncated_answers_are_warned_of_once(tmp_path):
     job = grpo_job(tmp_path, graders=["constant"], training={"maxSteps": 6}, generation={"maxNewTokens": 1})
 

@@ -208,6 +208,8 @@ class Export:
         examples = self._prepared.train
         images = examples.images_of(0)
         starts = (ids if images else ids[:_CHECKED_TOKENS] for ids, _ in examples[0])
+        # A prompt may be a single token, which leaves nothing to predict.
+        starts = (ids if len(ids) > 1 else ids.repeat(2) for ids in starts)
         documents = engine.objective.documents(tuple(TokenSequence(ids, ids) for ids in starts), 0, 0)
         if self._trainer.image_feed and images:
             documents = [
