@@ -24,10 +24,12 @@ from finetune_trainer.generation.requests import Request, prompt_document
 from finetune_trainer.generation.sampler import Sampler
 from finetune_trainer.generation.training_model import generate_with_trained_weights
 from finetune_trainer.model.heads.language import StockForward
+from support.architectures import load_stock
 from support.engines import Case
 from support.half_precision import HalfPrecisionCase
 from support.models import save_tiny_model, tiny_model
 from support.ranks import run_ranks
+from support.reinforcement import GROUP_SIZE, grpo_job, plain_step, samples_by_step
 from support.runs import TinyJob
 from support.stock import assert_matches_stock, random_rows, stock_step
 
@@ -201,6 +203,25 @@ def test_a_lora_job_saves_checkpoints_and_exports_what_it_trained(hardware, tmp_
     assert job.record()["runtime"]["attention"] == hardware.plan(hardware.half)[1]
     assert len(job.checkpoints()) == 2
     assert (merged - adapted).norm() < 0.01 * (before - adapted).norm()
+
+
+def test_a_grpo_job_trains_on_what_it_samples_and_leaves_its_reference_behind(hardware, tmp_path):
+    training = {"reinforcement": {"groupSize": GROUP_SIZE, "kl": 0.5}}
+    runtime = {"precision": hardware.half, "sampler": "builtin"}
+    job = grpo_job(tmp_path, training=training, runtime=runtime, generation={"temperature": 0.8})
+
+    subprocess.run(job.command("--processes", str(hardware.ranks)), check=True)
+
+    def first_gradient_norm_of_stock():
+        model = load_stock(job.base)
+        weights = {name: own.detach().clone() for name, own in model.named_parameters()}
+        _, gradients = plain_step(model, samples_by_step(job)[0], weights, weights, kl=0.5, temperature=0.8)
+        return torch.nn.utils.get_total_norm(gradients.values()).item()
+
+    first, second = job.metrics()
+    assert first["gradNorm"] == pytest.approx(run_ranks(1, first_gradient_norm_of_stock)[0], rel=0.02)
+    assert first["kl"] < 1e-3 < second["kl"]
+    assert max(first["samplerGap"], second["samplerGap"]) < 0.05
 
 
 def test_the_doctor_finds_nothing_wrong(hardware):
