@@ -16,7 +16,7 @@ from finetune_cli import local_gpus
 from finetune_operator.placement import LocalGpu
 from finetune_trainer.launch import stages
 from support.commands import finetune
-from support.runs import Processes, TinyJob, contents, wait_until, write_rows
+from support.runs import Processes, TinyJob, contents, has_ended, wait_until, write_rows
 from support.world import failure
 
 pytestmark = pytest.mark.slow
@@ -49,13 +49,6 @@ def finished(tmp_path_factory):
 def job(finished, tmp_path):
     """A copy of the finished job, in another place."""
     return TinyJob(shutil.copytree(finished.manifest.parent, tmp_path / "moved") / "job.yaml")
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_run_survives_sigterm_and_sigkill_and_ends_with_the_uninterrupted_curve(tmp_path):

@@ -40,6 +40,8 @@ class Engine:
     def handle(self, path, body):
         if path != "/health" and not path.startswith("/v1/") and not os.environ.get("VLLM_SERVER_DEV_MODE"):
             raise Refused("Not Found")
+        if path.startswith("/v1/") and os.environ.get("VLLM_API_KEY"):
+            raise Refused("Unauthorized")
         return getattr(self, path.rpartition("/")[2])(**body) or {}
 
     def health(self):
@@ -83,6 +85,12 @@ class Engine:
         if FAULT == "dies in step 2" and new_version == "step-1":
             print("RuntimeError: the engine has died", flush=True)
             os._exit(3)
+        if FAULT == "runs out of memory in step 2" and new_version == "step-1":
+            print("RuntimeError: GPU driver error 2: out of memory", flush=True)
+            os._exit(1)
+        if FAULT == "hangs in step 2" and new_version == "step-1":
+            Path(self.options.calls).with_name("hanging").touch()
+            threading.Event().wait()
         self.version = new_version
 
     def weight_info(self):

@@ -11,6 +11,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch.distributed as dist
 import yaml
 from safetensors.torch import load
@@ -187,6 +188,13 @@ class Processes:
             process.wait()
             if self._print_logs:
                 print(process.log())
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def free_port():

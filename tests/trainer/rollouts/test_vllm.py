@@ -1,6 +1,8 @@
 """The vLLM sampler, against a small server of our own and, if FINETUNE_TEST_VLLM names its program, against vLLM."""
 
 import os
+import signal
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -15,6 +17,7 @@ from finetune_trainer.generation.vllm.sampler import VllmSettings
 from support import fake_vllm
 from support.architectures import load_stock
 from support.reinforcement import grpo_job, plain_step, record_updates, samples_by_step
+from support.runs import Processes, has_ended, wait_until
 from support.stock import assert_matches_stock
 
 pytestmark = pytest.mark.slow
@@ -53,6 +56,7 @@ def assert_trains_on_its_samples(job, ranks, monkeypatch, sections):
 def test_it_gets_new_weights_in_every_step_and_sleeps_in_between(tmp_path, monkeypatch, ranks, sections):
     fake_vllm.install(tmp_path, monkeypatch)
     monkeypatch.setattr(VllmSettings, "sleeps", True)
+    monkeypatch.setenv("VLLM_API_KEY", "of a judge")
     job = grpo_job(tmp_path, generation={"temperature": 0.8}, **sections)
 
     assert_trains_on_its_samples(job, ranks, monkeypatch, sections)
@@ -107,6 +111,15 @@ def test_auto_takes_the_built_in_sampler_if_vllm_fails_its_trial(tmp_path, monke
     assert len(calls(tmp_path)) == 1
 
 
+def test_auto_takes_the_built_in_sampler_if_vllms_python_is_gone(tmp_path, monkeypatch):
+    fake_vllm.install(tmp_path, monkeypatch)
+    (tmp_path / "bin/vllm").write_text(f"#!{tmp_path}/python\n")
+
+    _, progress, _ = grpo_job(tmp_path).train()
+
+    assert "vLLM did not start, and exited with status 12" in progress.runtime.notes[0]
+
+
 def test_a_job_that_insists_on_vllm_fails_without_it(tmp_path):
     with pytest.raises(JobError, match=r"it is not installed.*Set runtime\.sampler to auto") as failure:
         grpo_job(tmp_path, **INSISTS).train()
@@ -119,6 +132,7 @@ def test_a_job_that_insists_on_vllm_fails_without_it(tmp_path):
     [
         ("stale from step 2", Reason.SAMPLER_MISMATCH, r"stale or other weights.*Set runtime\.sampler to builtin"),
         ("dies in step 2", Reason.CRASHED, "vLLM was lost during /update_weight_version.*the engine has died"),
+        ("runs out of memory in step 2", Reason.GPU_OUT_OF_MEMORY, "GPU driver error 2: out of memory"),
     ],
 )
 def test_a_later_fault_ends_the_attempt_and_keeps_the_steps_before_it(tmp_path, monkeypatch, fault, reason, cause):
@@ -131,6 +145,26 @@ def test_a_later_fault_ends_the_attempt_and_keeps_the_steps_before_it(tmp_path, 
     assert (failure.value.reason, len(job.checkpoints()), len(calls(tmp_path))) == (reason, 1, 1)
     spec = job.variant("job", runtime={"sampler": "builtin"})
     assert spec.train()[1].resumed_from_step == 1
+
+
+@pytest.mark.parametrize(("number", "checkpoints"), [(signal.SIGTERM, 1), (signal.SIGKILL, 0)], ids=["term", "kill"])
+def test_a_signal_ends_a_hung_vllm_and_leaves_no_copy_of_the_weights(tmp_path, monkeypatch, number, checkpoints):
+    fake_vllm.install(tmp_path, monkeypatch, "hangs in step 2")
+    job = grpo_job(tmp_path)
+
+    # The path of `tmp_path` is too long for a Unix socket.
+    with tempfile.TemporaryDirectory() as scratch, Processes(tmp_path) as processes:
+        run = processes.start(job.command(), env=os.environ | {"TMPDIR": scratch})
+        wait_until((tmp_path / "hanging").exists, "vLLM to hang")
+        family = psutil.Process(run.pid).children(recursive=True)
+        assert list(Path(scratch).rglob("*.safetensors"))
+
+        run.send_signal(number)
+
+        processes.finish(run)
+        wait_until(lambda: all(map(has_ended, family)), "all processes to end")
+        assert not list(Path(scratch).rglob("*.safetensors"))
+    assert len(job.checkpoints()) == checkpoints
 
 
 @pytest.mark.parametrize(

@@ -27,14 +27,17 @@ def environment_without_rank() -> dict[str, str]:
 
 
 class ChildProcess:
-    def __init__(self, command: Sequence[str | Path], environment: Mapping[str, str], **streams: Any) -> None:
+    def __init__(
+        self, command: Sequence[str | Path], environment: Mapping[str, str], scratch: Path | None = None, **streams: Any
+    ) -> None:
+        """The folder `scratch` is deleted if this process dies without having called `kill`."""
         self._process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, env=environment, start_new_session=True, **streams
         )
         # The guard's input closes when this process dies, however it dies. PR_SET_PDEATHSIG would miss the child's own
         # children, and a thread in the child cannot run while a regular expression holds the GIL.
         self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", f"read _; kill -s KILL -- -{self._process.pid}"],
+            ["/bin/sh", "-c", f'read _; kill -s KILL -- -{self._process.pid}; rm -rf -- "$1"', "guard", scratch or ""],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

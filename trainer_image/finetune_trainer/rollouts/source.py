@@ -44,7 +44,7 @@ class Rollouts:
         documents = [group.documents(own, self.hf_model) for group, own in zip(groups, advantages, strict=True)]
         logged = zip(groups[: self.collector.spec.monitoring.samples_per_step], advantages, strict=False)
         self.samples = [line for group, own in logged for line in sample_lines(group, own, step)]
-        # The watchdog limits "stepping" by the longest earlier step. Here, one step may train nothing and the next a lot.
+        # The watchdog limits "stepping" by the longest earlier step, which here may have had nothing to train.
         self.collector.channel.begin("training", step)
 
         # An answer without an advantage adds nothing to the loss, unless there is a KL term.
@@ -61,7 +61,9 @@ class Rollouts:
         try:
             answers, weights_step = self.collector.sample(self.sampler, prompts, step)
         except SamplerFailed as failure:
-            raise JobError(Reason.CRASHED, f"At step {step}, {failure}", SAMPLER_FIELD) from failure
+            # After running out of memory, the job is planned again and leaves more room.
+            reason = Reason.GPU_OUT_OF_MEMORY if "out of memory" in str(failure) else Reason.CRASHED
+            raise JobError(reason, f"At step {step}, {failure}", SAMPLER_FIELD) from failure
         if weights_step != step - 1:
             problem = f"it has stale weights, those of step {weights_step} and not of step {step - 1}"
             raise mismatch(self.sampler.name, step, problem, model.precision)

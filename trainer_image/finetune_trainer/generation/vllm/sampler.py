@@ -4,6 +4,7 @@ import math
 import os
 import tempfile
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 
 from finetune_api.plan import Plan
 from finetune_trainer.base.devices import DTYPES
+from finetune_trainer.base.liveness import POLL_SECONDS
 from finetune_trainer.base.mesh import Axis
 from finetune_trainer.base.signals import Interrupted, SharedSignals
 from finetune_trainer.generation.policy import PolicySampler, Sampled, SamplerFailed
@@ -102,15 +104,24 @@ class VllmSampler(PolicySampler):
         self._peers.barrier()
         if failure:
             return failure
+        self._free_cached_memory()
+        # Any call may take long or hang, and this thread must stay free to notice a signal.
+        with ThreadPoolExecutor(1, "vllm-calls") as thread:
+            running = thread.submit(self._load_and_sample, requests, temperature, updates)
+            try:
+                while wait([running], POLL_SECONDS).not_done:
+                    raise_if_signalled()
+                return running.result()
+            except (Interrupted, SamplerFailed) as error:
+                self._server.stop()  # This ends the calls, and the checkpoint that is saved next may need its memory.
+                return error
+
+    def _load_and_sample(self, requests: Sequence[Request], temperature: float, updates: int) -> Sampled:
         settings, server = self._settings, self._server
-        try:
-            model = self._load(f"{_VERSION_PREFIX}{updates}")
-            replies = server.complete(model, requests, temperature, settings.stop_ids, raise_if_signalled)
-            versions = [name for name, _ in replies] or [model] if settings.lora_rank else [server.weights_version()]
-            self._sleep()
-        except (Interrupted, SamplerFailed) as error:
-            server.stop()  # The checkpoint that is saved next may need its memory.
-            return error
+        model = self._load(f"{_VERSION_PREFIX}{updates}")
+        replies = server.complete(model, requests, temperature, settings.stop_ids)
+        versions = [name for name, _ in replies] or [model] if settings.lora_rank else [server.weights_version()]
+        self._sleep()
         steps = [version.removeprefix(_VERSION_PREFIX) for version in versions]
         return Sampled([answers for _, answers in replies], min(0 if own == BASE_MODEL else int(own) for own in steps))
 
@@ -127,7 +138,6 @@ class VllmSampler(PolicySampler):
         """Wakes vLLM with the new weights, and returns the model's name for requests."""
         server = self._server
         if self._settings.sleeps:
-            self._free_cached_memory()
             server.wake_up("weights")
         if self._settings.lora_rank:
             server.replace_adapter(self._adapter, version, self._folder)

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ _ENVIRONMENT = {
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
+    "VLLM_API_KEY": "",  # The pod may have one for a grader's judge, and this server would then demand it.
     # Even a single worker opens a process group, which must not listen on the pod's address.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -48,11 +49,22 @@ class VllmServer:
         self, executable: str, model: Path, options: Sequence[str], environment: Mapping[str, str], folder: Path
     ) -> None:
         socket, self._log = folder / "vllm.sock", folder / "vllm.log"
-        command = [executable, "serve", str(model), "--uds", str(socket), "--served-model-name", BASE_MODEL]
+        # Through `env`, a program that cannot be run fails like one that exits, and says why in its log.
+        command = [
+            "/usr/bin/env",
+            executable,
+            "serve",
+            str(model),
+            "--uds",
+            str(socket),
+            "--served-model-name",
+            BASE_MODEL,
+        ]
         with self._log.open("wb") as stream:
             self._process = ChildProcess(
                 [*command, *_OPTIONS, "--disable-uvicorn-access-log", *options],
                 {**environment_without_rank(), **environment, **_ENVIRONMENT},
+                scratch=folder,
                 stdout=stream,
                 stderr=stream,
             )
@@ -104,12 +116,7 @@ class VllmServer:
         return str(self._call("GET", "/weight_info").json()["weight_version"])
 
     def complete(
-        self,
-        model: str,
-        requests: Sequence[Request],
-        temperature: float,
-        stop_ids: Collection[int],
-        while_waiting: Callable[[], None],
+        self, model: str, requests: Sequence[Request], temperature: float, stop_ids: Collection[int]
     ) -> list[tuple[str, list[Answer]]]:
         """Returns the answers to each request, with the name of the model or adapter that vLLM used for them."""
         running = [self._threads.submit(self._complete, model, own, temperature, stop_ids) for own in requests]
@@ -120,7 +127,6 @@ class VllmServer:
                 future.result()
             if not waiting:
                 return [future.result() for future in running]
-            while_waiting()
             if time.monotonic() - checked_at > _PROGRESS_SECONDS:
                 before, generated = generated, _GENERATED_TOKENS.findall(self._call("GET", "/metrics").text)
                 checked_at = time.monotonic()
