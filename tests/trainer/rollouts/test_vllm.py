@@ -24,6 +24,8 @@ pytestmark = pytest.mark.slow
 
 REAL = os.environ.get("FINETUNE_TEST_VLLM")
 LORA = {"lora": {"rank": 4}}
+# The first disturbance of so few layers is lost in bf16's rounding, as that of all layers is in SmolLM2.
+LORA_IN_BF16 = {"lora": {"rank": 4, "targetModules": ["q_proj"]}, "runtime": {"precision": "bf16"}}
 INSISTS = {"runtime": {"sampler": "vllm"}}
 # vLLM's attention kernels take no smaller heads. The long prompts fill whole blocks of its prefix cache.
 WIDE = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -95,6 +97,8 @@ def test_with_vllm_itself_a_tied_head_is_either_reloaded_or_noticed_before_step_
         ("does not start", {}, "vLLM did not start, and exited with status 1: ValueError: Model architectures"),
         ("raw logprobs", {"generation": {"temperature": 0.5}}, "They are those of temperature 1, and not 0.5"),
         ("ignores weights", LORA, "it has stale or other weights"),
+        ("ignores weights", LORA_IN_BF16, "it has stale or other weights"),
+        ("keeps its embedding", {"runtime": {"precision": "bf16"}}, "it has stale or other weights"),
     ],
 )
 def test_auto_takes_the_built_in_sampler_if_vllm_fails_its_trial(tmp_path, monkeypatch, fault, sections, cause):
@@ -109,6 +113,15 @@ def test_auto_takes_the_built_in_sampler_if_vllm_fails_its_trial(tmp_path, monke
     assert cause in progress.runtime.notes[0]
     assert job.curve() == builtin.curve()
     assert len(calls(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("sections", [LORA_IN_BF16, {"runtime": {"precision": "bf16"}}], ids=["lora", "full"])
+def test_a_sound_vllm_passes_a_trial_that_grows_beyond_the_rounding_of_bf16(tmp_path, monkeypatch, sections):
+    fake_vllm.install(tmp_path, monkeypatch)
+
+    _, progress, _ = grpo_job(tmp_path, **sections).train()
+
+    assert (progress.runtime.sampler, progress.runtime.notes) == ("vllm", [])
 
 
 def test_auto_takes_the_built_in_sampler_if_vllms_python_is_gone(tmp_path, monkeypatch):
