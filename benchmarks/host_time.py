@@ -35,6 +35,7 @@ from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.model.roles import tuned_role
 from finetune_trainer.model.transforms import fusing
 from finetune_trainer.objectives.causal_lm import CausalLm
+from finetune_trainer.packing.batch_source import StepBatch
 from finetune_trainer.packing.documents import next_token_document
 from finetune_trainer.packing.packer import Packer
 from finetune_trainer.training.accumulation import Accumulator
@@ -72,7 +73,7 @@ def our_micro_batches(folder, plan, mesh):
     scaler = torch.amp.GradScaler("cpu", enabled=False)
 
     def run():
-        accumulator.backward([micro_batch] * MICRO_BATCHES, scaler)
+        accumulator.backward(StepBatch([micro_batch] * MICRO_BATCHES), scaler)
         build.checkpoint_model.zero_grad()
 
     return run

@@ -69,7 +69,7 @@ def test_the_default_images_have_the_version_of_the_project():
     chart = yaml.safe_load((CHART / "values.yaml").read_text())["images"]
     names = [image for image in (*chart.values(), *Images().model_dump().values()) if ":" in str(image)]
 
-    assert len(names) == 9
+    assert len(names) == 15
     assert {re.search(r":([\d.]+)", name)[1] for name in names} == {PROJECT["version"]}
 
 

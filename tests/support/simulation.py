@@ -35,6 +35,7 @@ from finetune_trainer.model.parameters import local_shard, replace_parameters, s
 from finetune_trainer.model.roles import Frozen, Trained, tuned_role
 from finetune_trainer.model.transforms.fusing import GPU_FUSIONS
 from finetune_trainer.objectives.objective import find_objective
+from finetune_trainer.packing.batch_source import StepBatch
 from finetune_trainer.packing.documents import next_token_document
 from finetune_trainer.packing.packer import Packer
 from finetune_trainer.training.accumulation import Accumulator, TokenCounts
@@ -118,7 +119,7 @@ class FakeTrainer:
         self.update()
 
     def backward(self, micro_batches):
-        self._accumulator.backward(micro_batches, torch.amp.GradScaler("cpu", enabled=False))
+        self._accumulator.backward(StepBatch(micro_batches), torch.amp.GradScaler("cpu", enabled=False))
 
     def generate(self, prompts, new_tokens):
         """Runs the sampler's own passes. Its loop needs the tokens' values, so every answer runs to the limit here."""

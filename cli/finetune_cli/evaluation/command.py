@@ -13,7 +13,6 @@ import typer
 
 from finetune_api.errors import NEW_OUTPUT_ADVICE, ClusterError, JobError
 from finetune_api.reasons import Reason
-from finetune_api.spec.training import objective_to_evaluate_pairs
 from finetune_cli.cluster.addresses import job_address
 from finetune_cli.cluster.options import Connection, Output, connected
 from finetune_cli.cluster.watch import follow_to_success
@@ -205,6 +204,8 @@ def _fitted_to_rows(
 
 def _describe(evaluation: "Evaluation", manifest: "Manifest", *, is_as_trained: bool) -> None:
     """Says what the command has chosen that neither the run nor the user did."""
+    from finetune_api.spec.training import objective_to_evaluate_pairs
+
     spec, run = manifest.spec, evaluation.subject.run
     if run is None:
         print_note("No run.json comes with this model, so no run's columns, system prompt or graders are applied.")

@@ -42,7 +42,7 @@ def as_succeeded(observed: Observed, status: FineTuneJobStatus) -> FineTuneJobSt
         verdict(progress, status.facts) if progress else None,
         ending_summary(progress) if progress else None,
         f"The tuned model is in {model}." if model else f"The report is in {output}/report.html.",
-        f"The answers are in {output}/predictions.jsonl." if progress and progress.score else None,
+        f"The answers are in {output}/predictions.jsonl." if status.facts and status.facts.data.graded_rows else None,
         status.runtime.serving_note if status.runtime and model else None,
     ]
     message = " ".join(filter(None, sentences))

@@ -256,9 +256,9 @@ def test_logits_that_overflow_fp16_name_the_precision_so_that_the_job_is_retried
 def test_a_grader_that_fails_late_costs_no_step(tmp_path, monkeypatch):
     job, grade = graded_job(tmp_path), Graders.grade
 
-    def down_at_step_2(graders, completions, *, step, total_steps):
+    def down_at_step_2(graders, completions, *, step, **options):
         if step < 2:
-            return grade(graders, completions, step=step, total_steps=total_steps)
+            return grade(graders, completions, step=step, **options)
         return [Grade(score=None, scores={}, error="the judge is down") for _ in completions]
 
     with monkeypatch.context() as patches:

@@ -37,7 +37,7 @@ def test_they_survive_a_resume_and_reach_the_file_the_log_a_tracker_and_the_repo
     assert [(event.step, event.value) for event in events.Scalars("rewardAccuracy")] == [(1, 0.25)]
     assert [(event.step, event.value) for event in events.Scalars("evalRewardAccuracy")] == [(0, 0.5)]
 
-    resumed = RunRecorder(attempt, plan, record, parse_metrics(first.metrics_so_far()), began=time.time())
+    resumed = RunRecorder(attempt, plan, record, parse_metrics(first.prepare_checkpoint()), began=time.time())
     after = HeldOutMetrics.of(1.0, {"rewardAccuracy": 0.875})
     resumed.add(step_metrics(2, eval_loss=after.loss).with_named({"rewardAccuracy": 0.75} | after.named))
     resumed.close()
@@ -72,7 +72,7 @@ def test_pairs_that_all_tie_reach_the_file_but_neither_the_log_nor_a_tracker(tmp
     tracked = " ".join(EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tags()["scalars"])
     for text in (caplog.text.lower(), tracked.lower()):
         assert ("margin" in text, "accuracy" in text) == (True, False)
-    assert json.loads(recorder.metrics_so_far())["rewardAccuracy"] == 0
+    assert json.loads(recorder.prepare_checkpoint())["rewardAccuracy"] == 0
 
 
 def test_a_metric_that_is_undefined_in_a_step_is_absent_there():

@@ -16,7 +16,7 @@ LONG = [[first] * 64 for first in range(16)]
     ("prompts", "answers", "temperature", "limit"),
     [
         (1, [[token] for token in range(8)], 1, 0.4),
-        (1, [[token] for token in range(8)], 0.3, 1.1),
+        (1, [[token] for token in range(8)], 0.3, 0.5),
         (1, [[token] for token in range(8)], 2, 0.4),
         (3, [[7, 2], [7, 2], [8, 2], [7]], 1, 0.2),
         (9, LONG, 1, 0.103),

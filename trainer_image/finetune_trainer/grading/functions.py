@@ -1,4 +1,4 @@
-"""Imports a user's grader function and calls it as TRL's GRPOTrainer does. This runs only in a grader's process."""
+"""Imports a user's grader function and calls it as TRL calls a reward function. It runs in a grader's process."""
 
 import asyncio
 import functools

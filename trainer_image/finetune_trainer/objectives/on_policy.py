@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # These name the token values of a sampled document.
 SAMPLER_LOGPROBS = "samplerLogprobs"
-REFERENCE_LOGPROBS = "referenceLogprobs"
+REFERENCE_TOKEN_LOGPROBS = "referenceTokenLogprobs"
 """The log-probabilities under the starting weights. They are present only if `TrainingSpec.keeps_reference`."""
 ADVANTAGES = "advantages"
 IS_COMPARED = "isCompared"
@@ -49,7 +49,9 @@ class OnPolicyObjective(Objective):
     def check_example(self, documents: Sequence[Document], random: np.random.RandomState) -> Sequence[Document]:
         (document,) = documents
         tokens = document.trained_tokens
-        values = {name: random.normal(_CHECK_LOGPROB, 0.5, tokens) for name in (SAMPLER_LOGPROBS, REFERENCE_LOGPROBS)}
+        values = {
+            name: random.normal(_CHECK_LOGPROB, 0.5, tokens) for name in (SAMPLER_LOGPROBS, REFERENCE_TOKEN_LOGPROBS)
+        }
         # Advantages of both signs could cancel, and leave a loss whose relative error means nothing.
         values |= {ADVANTAGES: random.uniform(0.5, 1.5, tokens), IS_COMPARED: np.ones(tokens)}
         return [replace(document, token_values=values)]

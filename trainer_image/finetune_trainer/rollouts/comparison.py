@@ -29,6 +29,8 @@ _TOLERANCES: dict[Precision, float] = {"fp32": 0.001, "fp16": 0.025, "bf16": 0.1
 """The limits of the mean absolute difference between the two log-probabilities of a token, over many tokens."""
 _SCATTER = 3
 """How far the difference at a single position may exceed that limit, as a multiple of it."""
+_MAX_WIDENING = 5
+"""The cap on that. Samples that would need more cannot show that the sampler is sound, and so do not pass."""
 
 _DIAGNOSED_ANSWERS = 8
 _TEMPERATURE_RANGE, _BISECTIONS = 16, 8
@@ -70,7 +72,8 @@ def tolerance(documents: Sequence[Document], precision: Precision, temperature: 
     ordered = [compared[index] for index in prefix_order(compared)]
     shared = [0, *(common_length(before.identity, own.identity) for before, own in pairwise(ordered))]
     positions = sum(min(own.trained_tokens, len(own) - prefix) for own, prefix in zip(ordered, shared, strict=False))
-    return _TOLERANCES[precision] * (1 + _SCATTER / min(temperature, 1) / math.sqrt(max(positions, 1)))
+    widening = 1 + _SCATTER / min(temperature, 1) / math.sqrt(max(positions, 1))
+    return _TOLERANCES[precision] * min(widening, _MAX_WIDENING)
 
 
 @dataclass(frozen=True)

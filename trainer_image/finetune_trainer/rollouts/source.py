@@ -12,7 +12,7 @@ from finetune_api.metrics import SAMPLER_GAP
 from finetune_api.reasons import Reason
 from finetune_trainer.generation.policy import PolicySampler, SamplerFailed
 from finetune_trainer.model.reference_weights import ReferenceWeights
-from finetune_trainer.objectives.on_policy import COMPARED_TOKENS, GAP_SUM, REFERENCE_LOGPROBS, OnPolicyObjective
+from finetune_trainer.objectives.on_policy import COMPARED_TOKENS, GAP_SUM, REFERENCE_TOKEN_LOGPROBS, OnPolicyObjective
 from finetune_trainer.output.samples import SampleLine
 from finetune_trainer.packing.batch_source import Collator, StepBatch
 from finetune_trainer.packing.documents import Document
@@ -79,7 +79,7 @@ class Rollouts:
             temperature = self.objective.temperature
             scores = self.comparison.model.infer(lambda forward: forward.token_logprobs(temperature), micro_batches)
         return [
-            replace(micro_batch, values=micro_batch.values.with_token_values(REFERENCE_LOGPROBS, own))
+            replace(micro_batch, values=micro_batch.values.with_token_values(REFERENCE_TOKEN_LOGPROBS, own))
             for micro_batch, own in zip(micro_batches, scores, strict=True)
         ]
 

@@ -102,7 +102,7 @@ class RunRecorder:
                 log.info("%s", figure)
             self._trackers.log(0, before)
 
-    def add(self, metrics: StepMetrics, samples: Sequence[SampleLine]) -> None:
+    def add(self, metrics: StepMetrics, samples: Sequence[SampleLine] = ()) -> None:
         self._history.append(metrics)
         if self._samples:
             self._samples.add(samples)

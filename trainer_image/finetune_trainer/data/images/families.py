@@ -24,5 +24,5 @@ FAMILIES = {
 """The family of each supported `model_type`."""
 
 IMAGE_REFUSAL = (
-    "images are trained only in chats under causal-lm or grpo, with SmolVLM, Gemma 3, Qwen3-VL, Qwen3.5 or Mistral 3"
+    "images are trained only in chats, not in pairs, and with SmolVLM, Gemma 3, Qwen3-VL, Qwen3.5 or Mistral 3"
 )

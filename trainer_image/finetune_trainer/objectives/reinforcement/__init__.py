@@ -9,7 +9,7 @@ from finetune_api.spec.training import ReinforcementSpec
 from finetune_trainer.objectives.objective import LossSums
 from finetune_trainer.objectives.on_policy import (
     ADVANTAGES,
-    REFERENCE_LOGPROBS,
+    REFERENCE_TOKEN_LOGPROBS,
     SAMPLER_LOGPROBS,
     OnPolicyObjective,
     comparison_sums,
@@ -44,7 +44,7 @@ class Reinforcement(OnPolicyObjective):
         losses = -weights * forward.token_values(ADVANTAGES) * logprobs
         metrics = comparison_sums(forward, logprobs)
         if self._settings.kl:
-            log_ratios = forward.token_values(REFERENCE_LOGPROBS) - logprobs
+            log_ratios = forward.token_values(REFERENCE_TOKEN_LOGPROBS) - logprobs
             # The last factor is PPO's ratio. Its value is 1, but without its gradient the KL's would be biased.
             kl = (log_ratios.expm1() - log_ratios) * (logprobs - logprobs.detach()).exp()
             losses = losses + self._settings.kl * kl
