@@ -152,6 +152,23 @@ spec:
                 required:
                 - uri
                 type: object
+              teacher:
+                description: The model that the objective distillation imitates. It must have the same tokens as spec.model.
+                properties:
+                  uri:
+                    description: The location of the model, in any form that model.uri takes.
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                  revision:
+                    default: main
+                    description: The branch, tag or commit of an hf:// model. It is resolved to a commit once.
+                    maxLength: 256
+                    minLength: 1
+                    type: string
+                required:
+                - uri
+                type: object
               dataset:
                 description: The examples to train on.
                 properties:
@@ -187,7 +204,7 @@ spec:
                               maxLength: 256
                               minLength: 1
                               type: string
-                              description: The column that becomes the user's turn. With grpo, it needs no completion.
+                              description: The column that becomes the user's turn. If answers are sampled, it needs no completion.
                             completion:
                               maxLength: 256
                               minLength: 1
@@ -202,7 +219,7 @@ spec:
                               maxLength: 256
                               minLength: 1
                               type: string
-                              description: The column that holds plain text, all of which is trained.
+                              description: The column that holds plain text, all of which is trained or classified.
                             chosen:
                               maxLength: 256
                               minLength: 1
@@ -226,6 +243,12 @@ spec:
                               type: string
                               description: The column with which built-in graders compare the model's answer. By default,
                                 the column named answer, or else the row's own last answer.
+                            label:
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                              description: The column that holds a row's class, or a list of its classes, for the objective
+                                classification.
                           type: object
                           x-kubernetes-validations:
                           - message: prompt and completion go together
@@ -234,7 +257,8 @@ spec:
                             rule: has(self.chosen) == has(self.rejected)
                           - message: name either prompt and completion, or messages, or text, or chosen and rejected
                             rule: '[has(self.completion) || (has(self.prompt) && !has(self.chosen)), has(self.messages), has(self.text),
-                              has(self.chosen)].filter(x, x).size() in (has(self.images) || has(self.answer) ? [0, 1] : [1])'
+                              has(self.chosen)].filter(x, x).size() in (has(self.images) || has(self.answer) || has(self.label)
+                              ? [0, 1] : [1])'
                         subset:
                           maxLength: 256
                           minLength: 1
@@ -276,7 +300,7 @@ spec:
                         maxLength: 256
                         minLength: 1
                         type: string
-                        description: The column that becomes the user's turn. With grpo, it needs no completion.
+                        description: The column that becomes the user's turn. If answers are sampled, it needs no completion.
                       completion:
                         maxLength: 256
                         minLength: 1
@@ -291,7 +315,7 @@ spec:
                         maxLength: 256
                         minLength: 1
                         type: string
-                        description: The column that holds plain text, all of which is trained.
+                        description: The column that holds plain text, all of which is trained or classified.
                       chosen:
                         maxLength: 256
                         minLength: 1
@@ -315,6 +339,11 @@ spec:
                         type: string
                         description: The column with which built-in graders compare the model's answer. By default, the column
                           named answer, or else the row's own last answer.
+                      label:
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                        description: The column that holds a row's class, or a list of its classes, for the objective classification.
                     type: object
                     x-kubernetes-validations:
                     - message: prompt and completion go together
@@ -323,7 +352,8 @@ spec:
                       rule: has(self.chosen) == has(self.rejected)
                     - message: name either prompt and completion, or messages, or text, or chosen and rejected
                       rule: '[has(self.completion) || (has(self.prompt) && !has(self.chosen)), has(self.messages), has(self.text),
-                        has(self.chosen)].filter(x, x).size() in (has(self.images) || has(self.answer) ? [0, 1] : [1])'
+                        has(self.chosen)].filter(x, x).size() in (has(self.images) || has(self.answer) || has(self.label)
+                        ? [0, 1] : [1])'
                   subset:
                     maxLength: 256
                     minLength: 1
@@ -459,7 +489,9 @@ spec:
                     default: causal-lm
                     description: causal-lm predicts the next token; masked-lm predicts masked tokens, for encoders such as
                       ESM. dpo, simpo and orpo train on pairs of a chosen and a rejected answer. grpo samples answers to prompts,
-                      and trains on the rewards that graders give them.
+                      and trains on the rewards that graders give them. distillation imitates the next-token distributions
+                      of spec.teacher. classification predicts a row's label, and reward gives a higher score to a pair's
+                      chosen answer.
                     enum:
                     - causal-lm
                     - masked-lm
@@ -467,6 +499,9 @@ spec:
                     - simpo
                     - orpo
                     - grpo
+                    - distillation
+                    - classification
+                    - reward
                     type: string
                   preference:
                     description: The loss of the objectives dpo, simpo and orpo.
@@ -517,6 +552,29 @@ spec:
                         minimum: 0
                         type: number
                     type: object
+                  distillation:
+                    description: The loss of the objective distillation.
+                    properties:
+                      beta:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: Chooses the divergence. 0 is the forward KL(teacher || student), 1 is the reverse KL(student
+                          || teacher), and a value between them is the generalized Jensen-Shannon divergence. By default 0,
+                          or 1 with onPolicy.
+                      temperature:
+                        default: 1
+                        description: Both models' logits are divided by this. The loss is not multiplied by its square.
+                        exclusiveMinimum: true
+                        maximum: 100
+                        type: number
+                        minimum: 0
+                      onPolicy:
+                        default: false
+                        description: Train on one answer that the student samples for each prompt, instead of the rows' own
+                          answers.
+                        type: boolean
+                    type: object
                   epochs:
                     maximum: 10000
                     minimum: 1
@@ -532,8 +590,8 @@ spec:
                     maximum: 1000000
                     minimum: 1
                     type: integer
-                    description: 'The global batch size: examples in one step, over all ranks. With grpo it counts prompts.
-                      By default 32, unless tokensPerStep is set.'
+                    description: 'The global batch size: examples in one step, over all ranks. If answers are sampled, it
+                      counts prompts. By default 32, unless tokensPerStep is set.'
                   tokensPerStep:
                     maximum: 1000000000
                     minimum: 1
@@ -608,8 +666,10 @@ spec:
                   rule: '!has(self.preference) || self.preference.gamma == 1.0 || self.objective == ''simpo'''
                 - message: reinforcement needs the objective grpo
                   rule: '!has(self.reinforcement) || self.objective == ''grpo'''
-                - message: grpo cannot know a step's tokens before it samples; set batchSize, which counts prompts
-                  rule: '!has(self.tokensPerStep) || self.objective != ''grpo'''
+                - message: training.distillation needs the objective distillation
+                  rule: '!has(self.distillation) || self.objective == ''distillation'''
+                - message: a job cannot know a step's tokens before it samples; set batchSize, which counts prompts
+                  rule: '!has(self.tokensPerStep) || !(self.objective == ''grpo'' || (has(self.distillation) && self.distillation.onPolicy))'
                 default:
                   objective: causal-lm
                   schedule: cosine
@@ -639,6 +699,12 @@ spec:
                       type: string
                       description: A function in spec.code, written module:name. It has TRL's signature, f(prompts, completions,
                         completion_ids, **columns), and returns a list with a number or None for each completion.
+                    model:
+                      maxLength: 1024
+                      minLength: 1
+                      type: string
+                      description: A reward model, in any form that model.uri takes, such as job://name. It scores the prompt
+                        with its answer.
                     pattern:
                       maxLength: 1024
                       minLength: 1
@@ -657,8 +723,8 @@ spec:
                       type: integer
                   type: object
                   x-kubernetes-validations:
-                  - message: set either builtin or function
-                    rule: has(self.builtin) != has(self.__function__)
+                  - message: set one of builtin, function and model
+                    rule: '[has(self.builtin), has(self.__function__), has(self.model)].filter(x, x).size() == 1'
                   - message: builtin regex needs a pattern, and no other grader takes one
                     rule: has(self.pattern) == (has(self.builtin) && self.builtin == 'regex')
                 maxItems: 16
@@ -684,7 +750,7 @@ spec:
                 - uri
                 type: object
               generation:
-                description: How the model generates the answers that graders score.
+                description: How the model generates answers, for graders or for training.
                 properties:
                   maxNewTokens:
                     default: 256
@@ -1408,20 +1474,32 @@ spec:
                 && self.dataset.evalFraction > 0.0) || (has(self.training.maxSteps) && self.training.maxSteps == 0)'
             - message: 'the objective grpo takes its rewards from graders; add graders: [{builtin: exact-match}]'
               rule: '!(self.training.objective == ''grpo'') || has(self.graders)'
-            - message: with dropout, the objective grpo would train another model than the one that it samples; remove lora.dropout
-              rule: '!(self.training.objective == ''grpo'') || !has(self.lora) || self.lora.dropout == 0.0'
-            - message: prompt and completion go together in dataset.columns, except with the objective grpo
-              rule: self.training.objective == 'grpo' || ((!has(self.dataset.columns) || !has(self.dataset.columns.prompt)
-                || has(self.dataset.columns.completion) || has(self.dataset.columns.chosen)) && (!has(self.dataset.mix) ||
-                self.dataset.mix.all(s, !has(s.columns) || !has(s.columns.prompt) || has(s.columns.completion) || has(s.columns.chosen))))
-            - message: runtime.sampler vllm needs the objective grpo; held-out answers use the built-in sampler
-              rule: self.runtime.sampler != 'vllm' || self.training.objective == 'grpo'
+            - message: with dropout, the job would train another model than the one that it samples; remove lora.dropout
+              rule: '!(self.training.objective == ''grpo'' || (has(self.training.distillation) && self.training.distillation.onPolicy))
+                || !has(self.lora) || self.lora.dropout == 0.0'
+            - message: prompt and completion go together in dataset.columns, except with the objective grpo or distillation.onPolicy
+              rule: (self.training.objective == 'grpo' || (has(self.training.distillation) && self.training.distillation.onPolicy))
+                || ((!has(self.dataset.columns) || !has(self.dataset.columns.prompt) || has(self.dataset.columns.completion)
+                || has(self.dataset.columns.chosen)) && (!has(self.dataset.mix) || self.dataset.mix.all(s, !has(s.columns)
+                || !has(s.columns.prompt) || has(s.columns.completion) || has(s.columns.chosen))))
+            - message: columns.label needs the objective classification
+              rule: self.training.objective == 'classification' || ((!has(self.dataset.columns) || !has(self.dataset.columns.label))
+                && (!has(self.dataset.mix) || self.dataset.mix.all(s, !has(s.columns) || !has(s.columns.label))))
+            - message: 'the objective distillation needs a model to imitate; add teacher: {uri: ...}'
+              rule: '!(self.training.objective == ''distillation'') || has(self.teacher)'
+            - message: teacher has no effect without training.objective distillation
+              rule: self.training.objective == 'distillation' || !has(self.teacher)
+            - message: runtime.sampler vllm needs the objective grpo or distillation.onPolicy; otherwise the built-in sampler
+                is used
+              rule: self.runtime.sampler != 'vllm' || (self.training.objective == 'grpo' || (has(self.training.distillation)
+                && self.training.distillation.onPolicy))
             - message: vLLM cannot hold the same 4-bit weights as the trainer; set runtime.sampler to auto
               rule: self.runtime.sampler != 'vllm' || !has(self.model.quantization)
             - message: 'generation has no effect without graders; add graders: [{builtin: exact-match}]'
-              rule: '!has(self.generation) || has(self.graders)'
-            - message: a masked language model generates no answers for graders to score; remove graders
-              rule: '!has(self.graders) || self.training.objective != ''masked-lm'''
+              rule: '!has(self.generation) || has(self.graders) || (self.training.objective == ''grpo'' || (has(self.training.distillation)
+                && self.training.distillation.onPolicy))'
+            - message: a masked language model, a classifier or a reward model generates no answers to grade; remove graders
+              rule: '!has(self.graders) || !(self.training.objective in [''masked-lm'', ''classification'', ''reward''])'
             - message: 'model.quantization needs lora, since 4-bit weights cannot be trained; add lora: {}'
               rule: '!has(self.model.quantization) || has(self.lora)'
           status:
@@ -1542,6 +1620,142 @@ spec:
                 description: What the prepare pod found out about the model, the data and the output.
                 properties:
                   model:
+                    description: The model's shape, from its config and the headers of its weight files.
+                    properties:
+                      modelType:
+                        description: The `model_type` of its config.
+                        type: string
+                      commit:
+                        type: string
+                        description: The commit of a hub model.
+                      parameters:
+                        description: The total number of parameters. Tied parameters are counted once.
+                        type: integer
+                      unusedParameters:
+                        type: integer
+                        description: The number of parameters that text does not pass through, such as those of a vision tower.
+                          They are not loaded.
+                      largestBlockParameters:
+                        description: Parameters of the largest block.
+                        type: integer
+                      loraWidth:
+                        description: The input size plus the output size, summed over the layers that LoRA adapts. Multiplied
+                          by the LoRA rank, it gives the number of adapter parameters.
+                        type: integer
+                      layers:
+                        description: The number of blocks.
+                        type: integer
+                      hiddenSize:
+                        description: The width of the residual stream.
+                        type: integer
+                      intermediateSize:
+                        description: The feed-forward width that one token passes through, summed over its active experts.
+                        type: integer
+                      attentionHeads:
+                        description: The number of query heads, or 0 for a model without attention.
+                        type: integer
+                      keyValueHeads:
+                        description: The number of key and value heads.
+                        type: integer
+                      headSize:
+                        description: The dimension of one attention head.
+                        type: integer
+                      vocabularySize:
+                        description: The number of rows in the embedding matrix.
+                        type: integer
+                      tiedEmbeddings:
+                        description: Whether the LM head is tied to the input embedding.
+                        type: boolean
+                      contextLength:
+                        type: integer
+                        description: The longest sequence that the model was built for.
+                      attentionDropout:
+                        description: Whether the model uses attention dropout.
+                        type: boolean
+                      softcap:
+                        description: Whether attention scores are soft-capped.
+                        type: boolean
+                      sinks:
+                        description: Whether attention has learned sinks.
+                        type: boolean
+                      slidingWindow:
+                        type: boolean
+                        description: True if any layer attends within a sliding window.
+                      remoteCode:
+                        description: Whether the model's own code will run.
+                        type: boolean
+                      sublayers:
+                        description: What the blocks are made of. It may be absent for a job that was prepared before an upgrade.
+                        properties:
+                          normWidth:
+                            description: The number of values per token that pass through a normalization layer, summed over
+                              all blocks.
+                            type: integer
+                          attentionLayers:
+                            description: The number of attention layers, including other token mixers that are not Mamba.
+                            type: integer
+                          denseLayers:
+                            description: The number of feed-forward layers without experts.
+                            type: integer
+                          denseWidth:
+                            description: The intermediate size of the feed-forward layers without experts.
+                            type: integer
+                          activation:
+                            description: 'The feed-forward activation: SwiGLU or GeGLU, gpt-oss''s clamped SwiGLU, squared
+                              ReLU, or any other.'
+                            type: string
+                          experts:
+                            description: The mixture-of-experts layers.
+                            properties:
+                              layers:
+                                description: The number of layers of this kind.
+                                type: integer
+                              count:
+                                description: The routed experts in each layer.
+                                type: integer
+                              parameters:
+                                description: Parameters of the routed experts of all layers.
+                                type: integer
+                              perToken:
+                                description: The experts to which each token is routed.
+                                type: integer
+                              width:
+                                description: The feed-forward width of one routed expert.
+                                type: integer
+                              sharedWidth:
+                                description: The feed-forward width of the shared experts, which every token passes through.
+                                type: integer
+                            type: object
+                          mamba:
+                            description: The Mamba layers.
+                            properties:
+                              layers:
+                                description: The number of layers of this kind.
+                                type: integer
+                              width:
+                                description: The width of the scan's output.
+                                type: integer
+                              projectionWidth:
+                                description: The width of the input projection's output.
+                                type: integer
+                            type: object
+                          linearAttentionState:
+                            type: integer
+                            description: The number of values that the linear attention layers together hold for each answer
+                              that is being generated.
+                        type: object
+                      adapterRank:
+                        type: integer
+                        description: The rank of the adapter that a LoRA job continues to train. It overrides spec.lora.rank.
+                      adapterHasExperts:
+                        type: boolean
+                        description: True if the adapter that the job continues to train also adapts experts. It overrides
+                          spec.lora.experts.
+                      nf4Parameters:
+                        type: integer
+                        description: The number of parameters that model.quantization stores in 4 bits.
+                    type: object
+                  teacher:
                     description: The model's shape, from its config and the headers of its weight files.
                     properties:
                       modelType:
@@ -2381,6 +2595,9 @@ spec:
         - rule: 'has(self.spec.model) ? has(oldSelf.spec.model) && self.spec.model == oldSelf.spec.model : !(has(oldSelf.spec.model))'
           message: model cannot change; create a new job with its own output
           fieldPath: .spec.model
+        - rule: 'has(self.spec.teacher) ? has(oldSelf.spec.teacher) && self.spec.teacher == oldSelf.spec.teacher : !(has(oldSelf.spec.teacher))'
+          message: teacher cannot change; create a new job with its own output
+          fieldPath: .spec.teacher
         - rule: 'has(self.spec.dataset) ? has(oldSelf.spec.dataset) && self.spec.dataset == oldSelf.spec.dataset : !(has(oldSelf.spec.dataset))'
           message: dataset cannot change; create a new job with its own output
           fieldPath: .spec.dataset

@@ -183,6 +183,7 @@ class Facts(ApiModel):
     """What the prepare pod found out about the model, the data and the output."""
 
     model: ModelFacts
+    teacher: ModelFacts | None = None
     data: DataFacts
     has_parent: bool | None = None
     """True if the job starts from the result of an earlier run or from an adapter, and not from a base model."""

@@ -32,6 +32,7 @@ FIXED_WHILE_ACTIVE = {
 }
 FREE = {"suspend": True, "maxRestarts": 9, "checkpoint": {"keep": 5}, "ttlSecondsAfterFinished": 1}
 GRADED = {"training": {"maxSteps": 0}, "graders": [{"builtin": "exact-match"}]}
+ON_POLICY = {"teacher": {"uri": "b"}, "training": {"objective": "distillation", "distillation": {"onPolicy": True}}}
 GRPO = GRADED | {"training": {"objective": "grpo"}}
 
 
@@ -109,8 +110,8 @@ def test_the_server_fills_in_the_same_defaults_as_the_models(api):
         (GRADED | {"training": {"maxSteps": 1}}, "graders score the answers to held-out rows"),
         (GRADED | {"training": {}, "dataset": {"uri": "a", "evalFraction": 0}}, "graders score the answers"),
         (GRADED | {"training": {"maxSteps": 0, "objective": "masked-lm"}}, "generates no answers"),
-        (GRADED | {"graders": [{"weight": 1}]}, "either builtin or function"),
-        (GRADED | {"graders": [{"builtin": "json", "function": "a:b"}]}, "either builtin or function"),
+        (GRADED | {"graders": [{"weight": 1}]}, "one of builtin, function and model"),
+        (GRADED | {"graders": [{"builtin": "json", "function": "a:b"}]}, "one of builtin, function and model"),
         (GRADED | {"graders": [{"builtin": "regex"}]}, "needs a pattern"),
         (GRADED | {"graders": [{"function": "a:b", "pattern": "c"}]}, "needs a pattern"),
         (GRADED | {"graders": [{"function": "rewards.py"}]}, "should match"),
@@ -122,6 +123,16 @@ def test_the_server_fills_in_the_same_defaults_as_the_models(api):
         ({"dataset": {"uri": "a", "columns": {"prompt": "b"}}}, "prompt and completion go together"),
         ({"dataset": {"mix": [{"uri": "a", "columns": {"prompt": "b"}}]}}, "prompt and completion go together"),
         ({"runtime": {"sampler": "vllm"}}, "vllm needs the objective grpo"),
+        ({"training": {"objective": "distillation"}}, "needs a model to imitate"),
+        ({"teacher": {"uri": "b"}}, "teacher has no effect"),
+        ({"training": {"distillation": {}}}, "needs the objective distillation"),
+        (ON_POLICY | {"lora": {"dropout": 0.1}}, "remove lora.dropout"),
+        (ON_POLICY | {"training": ON_POLICY["training"] | {"tokensPerStep": 9}}, "counts prompts"),
+        (ON_POLICY | {"graders": [{"builtin": "json"}]}, "graders score the answers to held-out rows"),
+        ({"dataset": {"uri": "a", "columns": {"label": "b"}}}, "needs the objective classification"),
+        ({"dataset": {"mix": [{"uri": "a", "columns": {"label": "b"}}]}}, "needs the objective classification"),
+        ({"training": {"objective": "reward", "preference": {}}}, "preference needs the objective dpo"),
+        ({"training": {"objective": "reward", "maxSteps": 0}, "graders": [{"builtin": "json"}]}, "no answers"),
         ({"generation": {}}, "no effect without graders"),
     ],
 )

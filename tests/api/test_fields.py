@@ -32,7 +32,7 @@ def test_a_field_that_does_not_say_both_is_refused(annotation):
 
 
 def test_what_may_be_edited():
-    assert FIXED == ("model", "dataset", "output", "lora", "training", "graders", "code", "generation")
+    assert FIXED == ("model", "teacher", "dataset", "output", "lora", "training", "graders", "code", "generation")
     assert FIXED_WHILE_ACTIVE == ("resources", "runtime", "pod")
 
 

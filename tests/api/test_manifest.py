@@ -137,6 +137,7 @@ def test_the_paths_of_a_mix_start_at_the_manifest_too(load, tmp_path):
     assert [source.uri for source in manifest.spec.dataset.mix] == [f"{tmp_path}/a.csv"]
 
 
+ON_POLICY = {"teacher": {"uri": "b"}, "training": {"objective": "distillation", "distillation": {"onPolicy": True}}}
 GRPO = {"training": {"objective": "grpo"}, "graders": [{"builtin": "number"}]}
 ONLY_A_PROMPT = {"uri": "a", "columns": {"prompt": "b"}}
 
@@ -155,9 +156,19 @@ ONLY_A_PROMPT = {"uri": "a", "columns": {"prompt": "b"}}
         ({"dataset": ONLY_A_PROMPT}, "prompt and completion go together"),
         ({"dataset": {"mix": [ONLY_A_PROMPT]}}, "prompt and completion go together"),
         ({"runtime": {"sampler": "vllm"}}, "vllm needs the objective grpo"),
+        ({"training": {"objective": "distillation"}}, "needs a model to imitate"),
+        ({"teacher": {"uri": "b"}}, "teacher has no effect"),
+        ({"training": {"distillation": {}}}, "needs the objective distillation"),
+        (ON_POLICY | {"lora": {"dropout": 0.1}}, "remove lora.dropout"),
+        (ON_POLICY | {"training": ON_POLICY["training"] | {"tokensPerStep": 9}}, "counts prompts"),
+        (ON_POLICY | {"graders": [{"builtin": "json"}]}, "graders score the answers to held-out rows"),
+        ({"dataset": {"uri": "a", "columns": {"label": "b"}}}, "needs the objective classification"),
+        ({"dataset": {"mix": [{"uri": "a", "columns": {"label": "b"}}]}}, "needs the objective classification"),
+        ({"training": {"objective": "reward", "preference": {}}}, "preference needs the objective dpo"),
+        ({"training": {"objective": "reward", "maxSteps": 0}, "graders": [{"builtin": "json"}]}, "no answers"),
     ],
 )
-def test_settings_for_sampling_are_checked_without_a_cluster(load, spec, message):
+def test_settings_of_the_objectives_are_checked_without_a_cluster(load, spec, message):
     def manifest(sections):
         document = yaml.safe_load(MANIFEST)
         return json.dumps(document | {"spec": document["spec"] | {"dataset": {"uri": "a"}} | sections})

@@ -90,7 +90,7 @@ class FakeTrainer:
         with gpu_kernels(fusions):
             self._build = assemble(_empty_model(config, settings), settings)
         self._training = spec.training.resolved(lora=spec.lora is not None)
-        self._objective = find_objective(spec.training.objective)(self._training, config, None)
+        self._objective = find_objective(spec.training)(self._training, config, None)
         self._accumulator = Accumulator(self._build, self._objective)
         # The sum over the ranks cannot be read from a fake tensor.
         self._accumulator._count = lambda _: (1, TokenCounts(0, 0, 0, 0))

@@ -94,9 +94,7 @@ def why_rows_do_not_fit(spec: FineTuneJobSpec, claims: Mapping[str, str]) -> Job
     spec = spec.model_copy(update={"dataset": spec.dataset.model_copy(update={"max_rows": _ROWS_TO_READ})})
     assignment = Assignment(name="evaluate", spec=spec, claims=dict(claims))
     try:
-        find_dataset(
-            assignment, find_objective(spec.training.objective).encoder, trained_before=NO_PROMPTS
-        ).check_first_rows()
+        find_dataset(assignment, find_objective(spec.training).encoder, trained_before=NO_PROMPTS).check_first_rows()
     except JobError as error:
         if error.reason != Reason.DATASET_INVALID:
             raise

@@ -7,13 +7,13 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from finetune_api.base import ApiModel, cel_rules
 from finetune_api.spec.fields import Affects, Edit
-from finetune_api.spec.sources import DATA_SCHEMES
+from finetune_api.spec.sources import DATA_SCHEMES, MODEL_SCHEMES
 from finetune_api.uris import MAX_URI_LENGTH, parse_uri
 
 MAX_GRADERS = 16
 GRADERS_FIELD = "spec.graders"
 
-_ONE_KIND = "set either builtin or function"
+_ONE_KIND = "set one of builtin, function and model"
 _PATTERN_WITH_REGEX = "builtin regex needs a pattern, and no other grader takes one"
 
 BuiltinGrader = Literal["exact-match", "contains", "number", "math", "json", "regex"]
@@ -38,7 +38,7 @@ class Grader(ApiModel):
     model_config = ConfigDict(
         json_schema_extra=cel_rules(
             # `function` is a reserved word in CEL, and Kubernetes 1.31 refuses a CRD that does not escape it.
-            ("has(self.builtin) != has(self.__function__)", _ONE_KIND),
+            ("[has(self.builtin), has(self.__function__), has(self.model)].filter(x, x).size() == 1", _ONE_KIND),
             ("has(self.pattern) == (has(self.builtin) && self.builtin == 'regex')", _PATTERN_WITH_REGEX),
         )
     )
@@ -51,6 +51,8 @@ class Grader(ApiModel):
     """A function in spec.code, written module:name. It has TRL's signature, f(prompts, completions, completion_ids,
     **columns), and returns a list with a number or None for each completion.
     """
+    model: str | None = Field(default=None, min_length=1, max_length=MAX_URI_LENGTH)
+    """A reward model, in any form that model.uri takes, such as job://name. It scores the prompt with its answer."""
     pattern: str | None = Field(default=None, min_length=1, max_length=1024)
     """The regular expression of builtin regex, in Python's syntax."""
     weight: float = 1
@@ -60,7 +62,14 @@ class Grader(ApiModel):
 
     @property
     def name(self) -> str:
-        return self.builtin or str(self.function).rpartition(":")[2]
+        return self.builtin or (self.function.rpartition(":")[2] if self.function else "model")
+
+    @field_validator("model")
+    @classmethod
+    def _readable(cls, uri: str | None) -> str | None:
+        if uri is not None:
+            parse_uri(uri, MODEL_SCHEMES)
+        return uri
 
     @field_validator("pattern")
     @classmethod
@@ -73,7 +82,7 @@ class Grader(ApiModel):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if (self.builtin is None) == (self.function is None):
+        if sum(kind is not None for kind in (self.builtin, self.function, self.model)) != 1:
             raise ValueError(_ONE_KIND)
         if (self.pattern is not None) != (self.builtin == "regex"):
             raise ValueError(_PATTERN_WITH_REGEX)
@@ -81,7 +90,7 @@ class Grader(ApiModel):
 
 
 class GenerationSpec(ApiModel):
-    """How the model generates the answers that graders score."""
+    """How the model generates answers, for graders or for training."""
 
     max_new_tokens: Annotated[int, Edit.NEVER, Affects.RESULT] = Field(default=256, ge=1, le=1_048_576)
     """The most tokens in one answer, including its end token. A longer answer is truncated, and graded as it is."""

@@ -10,8 +10,17 @@ from finetune_api.spec.grading import MAX_GRADERS, CodeSpec, GenerationSpec, Gra
 from finetune_api.spec.hardware import ResourcesSpec, RuntimeSpec
 from finetune_api.spec.output import CheckpointSpec, MonitoringSpec, OutputSpec
 from finetune_api.spec.pod import PodSpec
-from finetune_api.spec.sources import PROMPT_WITH_COMPLETION, DatasetSpec, ModelSpec
-from finetune_api.spec.training import SAMPLES_ANSWERS, SAMPLING_OBJECTIVE, LoraSpec, TrainingSpec
+from finetune_api.spec.sources import PROMPT_WITH_COMPLETION, DatasetSpec, ModelSpec, TeacherSpec
+from finetune_api.spec.training import (
+    CAN_GENERATE,
+    HAS_TEACHER,
+    READS_LABELS,
+    SAMPLES_ANSWERS,
+    SAMPLING_OBJECTIVES,
+    TAKES_REWARDS,
+    LoraSpec,
+    TrainingSpec,
+)
 
 MAX_SECONDS = 2**31 - 1
 
@@ -20,22 +29,35 @@ _NEEDS_HELD_OUT_ROWS = (
 )
 _NOTHING_TO_GRADE = "graders score the answers to held-out rows; set dataset.evalFraction or evalUri"
 _GENERATION_NEEDS_GRADERS = "generation has no effect without graders; add graders: [{builtin: exact-match}]"
-_GRADERS_NEED_A_GENERATOR = "a masked language model generates no answers for graders to score; remove graders"
+_GRADERS_NEED_A_GENERATOR = (
+    "a masked language model, a classifier or a reward model generates no answers to grade; remove graders"
+)
 _HOLDS_OUT_ROWS = (
     "has(self.dataset.evalUri) || (has(self.dataset.evalFraction) && self.dataset.evalFraction > 0.0)"
     " || (has(self.training.maxSteps) && self.training.maxSteps == 0)"
 )
-_SAMPLES_NEED_GRADERS = f"{SAMPLING_OBJECTIVE} takes its rewards from graders; add graders: [{{builtin: exact-match}}]"
+_SAMPLES_NEED_GRADERS = "the objective grpo takes its rewards from graders; add graders: [{builtin: exact-match}]"
 _SAMPLES_WITH_DROPOUT = (
-    f"with dropout, {SAMPLING_OBJECTIVE} would train another model than the one that it samples; remove lora.dropout"
+    "with dropout, the job would train another model than the one that it samples; remove lora.dropout"
 )
-_PROMPT_WITHOUT_ANSWER = f"{PROMPT_WITH_COMPLETION} in dataset.columns, except with {SAMPLING_OBJECTIVE}"
+_PROMPT_WITHOUT_ANSWER = f"{PROMPT_WITH_COMPLETION} in dataset.columns, except with {SAMPLING_OBJECTIVES}"
 _COLUMNS_HAVE_AN_ANSWER = (
     "!has({0}.columns) || !has({0}.columns.prompt) || has({0}.columns.completion) || has({0}.columns.chosen)"
 )
-_VLLM_NEEDS_SAMPLES = f"runtime.sampler vllm needs {SAMPLING_OBJECTIVE}; held-out answers use the built-in sampler"
+_COLUMNS_HAVE_NO_LABEL = "!has({0}.columns) || !has({0}.columns.label)"
+_LABEL_NEEDS_CLASSIFICATION = "columns.label needs the objective classification"
+_NEEDS_TEACHER = "the objective distillation needs a model to imitate; add teacher: {uri: ...}"
+_TEACHER_NEEDS_DISTILLATION = "teacher has no effect without training.objective distillation"
+_VLLM_NEEDS_SAMPLES = f"runtime.sampler vllm needs {SAMPLING_OBJECTIVES}; otherwise the built-in sampler is used"
 _VLLM_WITHOUT_NF4 = "vLLM cannot hold the same 4-bit weights as the trainer; set runtime.sampler to auto"
 _QUANTIZATION_NEEDS_LORA = "model.quantization needs lora, since 4-bit weights cannot be trained; add lora: {}"
+
+
+def _for_every_source(rule: str) -> str:
+    """Applies a CEL rule, in which {0} is a source, to the dataset and to each source of its mix."""
+    return (
+        f"(({rule.format('self.dataset')}) && (!has(self.dataset.mix) || self.dataset.mix.all(s, {rule.format('s')})))"
+    )
 
 
 class FineTuneJobSpec(ApiModel):
@@ -58,23 +80,23 @@ class FineTuneJobSpec(ApiModel):
                 f"(self.output.select == 'last' && !has(self.training.earlyStoppingPatience)) || {_HOLDS_OUT_ROWS}",
                 _NEEDS_HELD_OUT_ROWS,
             ),
-            (f"!has(self.graders) || {SAMPLES_ANSWERS} || {_HOLDS_OUT_ROWS}", _NOTHING_TO_GRADE),
-            (f"!({SAMPLES_ANSWERS}) || has(self.graders)", _SAMPLES_NEED_GRADERS),
-            (f"!({SAMPLES_ANSWERS}) || !has(self.lora) || self.lora.dropout == 0.0", _SAMPLES_WITH_DROPOUT),
-            (
-                f"{SAMPLES_ANSWERS} || (({_COLUMNS_HAVE_AN_ANSWER.format('self.dataset')}) && "
-                f"(!has(self.dataset.mix) || self.dataset.mix.all(s, {_COLUMNS_HAVE_AN_ANSWER.format('s')})))",
-                _PROMPT_WITHOUT_ANSWER,
-            ),
+            (f"!has(self.graders) || {TAKES_REWARDS} || {_HOLDS_OUT_ROWS}", _NOTHING_TO_GRADE),
+            (f"!({TAKES_REWARDS}) || has(self.graders)", _SAMPLES_NEED_GRADERS),
+            (f"!{SAMPLES_ANSWERS} || !has(self.lora) || self.lora.dropout == 0.0", _SAMPLES_WITH_DROPOUT),
+            (f"{SAMPLES_ANSWERS} || {_for_every_source(_COLUMNS_HAVE_AN_ANSWER)}", _PROMPT_WITHOUT_ANSWER),
+            (f"{READS_LABELS} || {_for_every_source(_COLUMNS_HAVE_NO_LABEL)}", _LABEL_NEEDS_CLASSIFICATION),
+            (f"!({HAS_TEACHER}) || has(self.teacher)", _NEEDS_TEACHER),
+            (f"{HAS_TEACHER} || !has(self.teacher)", _TEACHER_NEEDS_DISTILLATION),
             (f"self.runtime.sampler != 'vllm' || {SAMPLES_ANSWERS}", _VLLM_NEEDS_SAMPLES),
             ("self.runtime.sampler != 'vllm' || !has(self.model.quantization)", _VLLM_WITHOUT_NF4),
-            ("!has(self.generation) || has(self.graders)", _GENERATION_NEEDS_GRADERS),
-            ("!has(self.graders) || self.training.objective != 'masked-lm'", _GRADERS_NEED_A_GENERATOR),
+            (f"!has(self.generation) || has(self.graders) || {SAMPLES_ANSWERS}", _GENERATION_NEEDS_GRADERS),
+            (f"!has(self.graders) || {CAN_GENERATE}", _GRADERS_NEED_A_GENERATOR),
             ("!has(self.model.quantization) || has(self.lora)", _QUANTIZATION_NEEDS_LORA),
         )
     )
 
     model: ModelSpec
+    teacher: TeacherSpec | None = None
     dataset: DatasetSpec
     output: OutputSpec
     lora: LoraSpec | None = None
@@ -122,7 +144,7 @@ class FineTuneJobSpec(ApiModel):
     @property
     def needs_held_out_rows(self) -> bool:
         selects = self.output.select == "best" or self.training.early_stopping_patience is not None
-        only_grades_them = bool(self.graders) and not self.training.samples_answers
+        only_grades_them = bool(self.graders) and not self.training.takes_rewards
         return selects or only_grades_them or self.training.only_evaluates
 
     @property
@@ -130,20 +152,25 @@ class FineTuneJobSpec(ApiModel):
         """Whether the whole dataset is evaluated, as in a job of no steps that names no held-out rows."""
         return self.training.only_evaluates and not (self.dataset.eval_uri or self.dataset.eval_fraction)
 
+    @property
+    def generates(self) -> bool:
+        """Whether the model generates answers, to be graded or to be trained on."""
+        return bool(self.graders) or self.training.samples_answers
+
     def with_output(self, uri: str) -> Self:
         return self.model_copy(update={"output": self.output.model_copy(update={"uri": uri})})
 
     def resolved(self) -> Self:
         """Returns a copy with the defaults that depend on other fields filled in."""
         training = self.training.resolved(lora=self.lora is not None)
-        generation = self.generation or (GenerationSpec() if self.graders else None)
+        generation = self.generation or (GenerationSpec() if self.generates else None)
         return self.model_copy(update={"training": training, "generation": generation})
 
     @model_validator(mode="after")
     def _has_held_out_rows(self) -> Self:
         has_rows = self.dataset.eval_uri or self.dataset.eval_fraction or self.holds_out_all_rows
         if self.needs_held_out_rows and not has_rows:
-            only_grades_them = self.graders and not self.training.samples_answers
+            only_grades_them = self.graders and not self.training.takes_rewards
             raise ValueError(_NOTHING_TO_GRADE if only_grades_them else _NEEDS_HELD_OUT_ROWS)
         return self
 
@@ -151,23 +178,31 @@ class FineTuneJobSpec(ApiModel):
     def _can_sample(self) -> Self:
         if self.runtime.sampler == "vllm" and self.model.quantization:
             raise ValueError(_VLLM_WITHOUT_NF4)
+        if self.training.takes_rewards and not self.graders:
+            raise ValueError(_SAMPLES_NEED_GRADERS)
         if self.training.samples_answers:
-            if not self.graders:
-                raise ValueError(_SAMPLES_NEED_GRADERS)
             if self.lora and self.lora.dropout:
                 raise ValueError(_SAMPLES_WITH_DROPOUT)
         elif self.runtime.sampler == "vllm":
             raise ValueError(_VLLM_NEEDS_SAMPLES)
-        elif any(own.columns and own.columns.names_only_a_prompt for own in (self.dataset, *(self.dataset.mix or ()))):
+        elif any(columns.names_only_a_prompt for columns in self.dataset.all_columns):
             raise ValueError(_PROMPT_WITHOUT_ANSWER)
         return self
 
     @model_validator(mode="after")
     def _can_generate(self) -> Self:
-        if self.generation and not self.graders:
+        if self.generation and not self.generates:
             raise ValueError(_GENERATION_NEEDS_GRADERS)
-        if self.graders and self.training.objective == "masked-lm":
+        if self.graders and not self.training.can_generate:
             raise ValueError(_GRADERS_NEED_A_GENERATOR)
+        return self
+
+    @model_validator(mode="after")
+    def _suits_the_objective(self) -> Self:
+        if self.training.has_teacher != (self.teacher is not None):
+            raise ValueError(_TEACHER_NEEDS_DISTILLATION if self.teacher else _NEEDS_TEACHER)
+        if not self.training.reads_labels and any(columns.label for columns in self.dataset.all_columns):
+            raise ValueError(_LABEL_NEEDS_CLASSIFICATION)
         return self
 
     @model_validator(mode="after")

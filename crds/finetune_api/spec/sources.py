@@ -15,6 +15,7 @@ _Name = Annotated[str, Field(min_length=1, max_length=256)]
 _System = Annotated[str, Field(min_length=1, max_length=MAX_SYSTEM_LENGTH)]
 _RowCount = Annotated[int, Field(ge=1)]
 DATA_SCHEMES: tuple[Scheme, ...] = ("hf", "pvc", "s3", "configmap", "path")
+MODEL_SCHEMES: tuple[Scheme, ...] = ("hf", "pvc", "s3", "job", "path")
 PROMPT_WITH_COMPLETION = "prompt and completion go together"
 _CHOSEN_WITH_REJECTED = "chosen and rejected go together"
 _ONE_SHAPE = "name either prompt and completion, or messages, or text, or chosen and rejected"
@@ -62,7 +63,7 @@ class ModelSpec(ApiModel):
     @field_validator("uri")
     @classmethod
     def _readable(cls, uri: str) -> str:
-        parse_uri(uri, ("hf", "pvc", "s3", "job", "path"))
+        parse_uri(uri, MODEL_SCHEMES)
         return uri
 
     @field_validator("cache_uri")
@@ -73,9 +74,24 @@ class ModelSpec(ApiModel):
         return uri
 
 
+class TeacherSpec(ApiModel):
+    """The model that the objective distillation imitates. It must have the same tokens as spec.model."""
+
+    uri: Annotated[str, Edit.NEVER, Affects.SOURCE] = Field(min_length=1, max_length=MAX_URI_LENGTH)
+    """The location of the model, in any form that model.uri takes."""
+    revision: Annotated[str, Edit.NEVER, Affects.SOURCE] = Field(default="main", min_length=1, max_length=256)
+    """The branch, tag or commit of an hf:// model. It is resolved to a commit once."""
+
+    @field_validator("uri")
+    @classmethod
+    def _readable(cls, uri: str) -> str:
+        parse_uri(uri, MODEL_SCHEMES)
+        return uri
+
+
 class Columns(ApiModel):
-    """Which columns hold the examples: prompt and completion, messages, text, or chosen and rejected. If only images or
-    answer is set, the other columns are detected.
+    """Which columns hold the examples: prompt and completion, messages, text, or chosen and rejected. If only images,
+    answer or label is set, the other columns are detected.
     """
 
     model_config = ConfigDict(
@@ -84,20 +100,21 @@ class Columns(ApiModel):
             ("has(self.chosen) == has(self.rejected)", _CHOSEN_WITH_REJECTED),
             (
                 "[has(self.completion) || (has(self.prompt) && !has(self.chosen)), has(self.messages), has(self.text), "
-                "has(self.chosen)].filter(x, x).size() in (has(self.images) || has(self.answer) ? [0, 1] : [1])",
+                "has(self.chosen)].filter(x, x).size() in "
+                "(has(self.images) || has(self.answer) || has(self.label) ? [0, 1] : [1])",
                 _ONE_SHAPE,
             ),
         )
     )
 
     prompt: str | None = Field(default=None, min_length=1, max_length=256)
-    """The column that becomes the user's turn. With grpo, it needs no completion."""
+    """The column that becomes the user's turn. If answers are sampled, it needs no completion."""
     completion: str | None = Field(default=None, min_length=1, max_length=256)
     """The column that becomes the assistant's turn."""
     messages: str | None = Field(default=None, min_length=1, max_length=256)
     """The column that holds a list of chat messages."""
     text: str | None = Field(default=None, min_length=1, max_length=256)
-    """The column that holds plain text, all of which is trained."""
+    """The column that holds plain text, all of which is trained or classified."""
     chosen: str | None = Field(default=None, min_length=1, max_length=256)
     """The column that holds the preferred answer of a preference pair. If prompt is not set, it holds the whole chat.
     """
@@ -109,6 +126,8 @@ class Columns(ApiModel):
     """The column with which built-in graders compare the model's answer. By default, the column named answer, or else
     the row's own last answer.
     """
+    label: str | None = Field(default=None, min_length=1, max_length=256)
+    """The column that holds a row's class, or a list of its classes, for the objective classification."""
 
     @property
     def determines_format(self) -> bool:
@@ -125,7 +144,7 @@ class Columns(ApiModel):
         if self.completion and not self.prompt:
             raise ValueError(PROMPT_WITH_COMPLETION)
         shapes = sum(map(bool, (self.completion, self.names_only_a_prompt, self.messages, self.text, self.chosen)))
-        if shapes > 1 or not (shapes or self.images or self.answer):
+        if shapes > 1 or not (shapes or self.images or self.answer or self.label):
             raise ValueError(_ONE_SHAPE)
         return self
 
@@ -227,6 +246,10 @@ class DatasetSpec(ApiModel):
         if (self.uri is None) == (self.mix is None):
             raise ValueError(_ONE_SOURCE)
         return self
+
+    @property
+    def all_columns(self) -> list[Columns]:
+        return [own.columns for own in (self, *(self.mix or ())) if own.columns]
 
     def training_sources(self) -> dict[str, DataSource]:
         """Returns the training sources, keyed by the manifest path of each one's uri field.

@@ -19,9 +19,15 @@ DEFAULT_BETAS = {"dpo": 0.1, "simpo": 2.0, "orpo": 0.1}
 PREFERENCE_OBJECTIVES = tuple(DEFAULT_BETAS)
 OBJECTIVE_FAMILIES = dict.fromkeys(PREFERENCE_OBJECTIVES, "preference") | {"grpo": "reinforcement"}
 ADVICE_FOR_PAIRS = "set spec.training.objective to dpo, simpo or orpo"
-SAMPLES_ANSWERS = "self.training.objective == 'grpo'"
-"""`TrainingSpec.samples_answers`, in CEL, for rules on the whole spec."""
-SAMPLING_OBJECTIVE = "the objective grpo"
+SCORING_OBJECTIVES = ("classification", "reward")
+
+# These are properties of `TrainingSpec` in CEL, for rules on the whole spec.
+TAKES_REWARDS = "self.training.objective == 'grpo'"
+SAMPLES_ANSWERS = f"({TAKES_REWARDS} || (has(self.training.distillation) && self.training.distillation.onPolicy))"
+HAS_TEACHER = "self.training.objective == 'distillation'"
+READS_LABELS = "self.training.objective == 'classification'"
+CAN_GENERATE = f"!(self.training.objective in {['masked-lm', *SCORING_OBJECTIVES]})"
+SAMPLING_OBJECTIVES = "the objective grpo or distillation.onPolicy"
 
 _ONE_DURATION = "set epochs or maxSteps, not both"
 _ONE_BATCH_SIZE = "set batchSize or tokensPerStep, not both"
@@ -29,12 +35,15 @@ _NEEDS_PAIRS = "preference needs the objective dpo, simpo or orpo"
 _LOSS_NEEDS_DPO = "preference.loss applies only to the objective dpo"
 _GAMMA_NEEDS_SIMPO = "preference.gamma applies only to the objective simpo"
 _NEEDS_GRPO = "reinforcement needs the objective grpo"
-_GRPO_COUNTS_PROMPTS = "grpo cannot know a step's tokens before it samples; set batchSize, which counts prompts"
+_NEEDS_DISTILLATION = "training.distillation needs the objective distillation"
+_COUNTS_PROMPTS = "a job cannot know a step's tokens before it samples; set batchSize, which counts prompts"
 _EXPERT_DROPOUT = "PEFT has no dropout for adapters on experts; remove dropout or experts"
 
 _ModuleName = Annotated[str, Field(min_length=1, max_length=256)]
 
-ObjectiveName = Literal["causal-lm", "masked-lm", "dpo", "simpo", "orpo", "grpo"]
+ObjectiveName = Literal[
+    "causal-lm", "masked-lm", "dpo", "simpo", "orpo", "grpo", "distillation", "classification", "reward"
+]
 
 
 def objective_family(objective: str) -> str:
@@ -110,6 +119,19 @@ class ReinforcementSpec(ApiModel):
     """The weight of the KL penalty against the model that the run starts from. TRL calls it beta."""
 
 
+class DistillationSpec(ApiModel):
+    """The loss of the objective distillation."""
+
+    beta: float | None = Field(default=None, ge=0, le=1)
+    """Chooses the divergence. 0 is the forward KL(teacher || student), 1 is the reverse KL(student || teacher), and a
+    value between them is the generalized Jensen-Shannon divergence. By default 0, or 1 with onPolicy.
+    """
+    temperature: float = Field(default=1, gt=0, le=100)
+    """Both models' logits are divided by this. The loss is not multiplied by its square."""
+    on_policy: bool = False
+    """Train on one answer that the student samples for each prompt, instead of the rows' own answers."""
+
+
 class TrainingSpec(ApiModel):
     """The objective, duration, batch size and optimizer. The result depends on these and not on the hardware."""
 
@@ -121,17 +143,20 @@ class TrainingSpec(ApiModel):
             ("!has(self.preference) || self.preference.loss == 'sigmoid' || self.objective == 'dpo'", _LOSS_NEEDS_DPO),
             ("!has(self.preference) || self.preference.gamma == 1.0 || self.objective == 'simpo'", _GAMMA_NEEDS_SIMPO),
             ("!has(self.reinforcement) || self.objective == 'grpo'", _NEEDS_GRPO),
-            ("!has(self.tokensPerStep) || self.objective != 'grpo'", _GRPO_COUNTS_PROMPTS),
+            ("!has(self.distillation) || self.objective == 'distillation'", _NEEDS_DISTILLATION),
+            (f"!has(self.tokensPerStep) || !{SAMPLES_ANSWERS.replace('.training', '')}", _COUNTS_PROMPTS),
         )
     )
 
     objective: Annotated[ObjectiveName, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = "causal-lm"
     """causal-lm predicts the next token; masked-lm predicts masked tokens, for encoders such as ESM. dpo, simpo and
     orpo train on pairs of a chosen and a rejected answer. grpo samples answers to prompts, and trains on the rewards
-    that graders give them.
+    that graders give them. distillation imitates the next-token distributions of spec.teacher. classification predicts
+    a row's label, and reward gives a higher score to a pair's chosen answer.
     """
     preference: Annotated[PreferenceSpec | None, Edit.NEVER, Affects.RESULT] = None
     reinforcement: Annotated[ReinforcementSpec | None, Edit.NEVER, Affects.RESULT] = None
+    distillation: Annotated[DistillationSpec | None, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = None
     epochs: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=10_000)
     """Passes over the data. By default 1, unless maxSteps is set."""
     max_steps: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=0, le=100_000_000)
@@ -139,8 +164,8 @@ class TrainingSpec(ApiModel):
     evaluates the model, and trains and exports nothing.
     """
     batch_size: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=1_000_000)
-    """The global batch size: examples in one step, over all ranks. With grpo it counts prompts. By default 32, unless
-    tokensPerStep is set.
+    """The global batch size: examples in one step, over all ranks. If answers are sampled, it counts prompts. By
+    default 32, unless tokensPerStep is set.
     """
     tokens_per_step: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=1_000_000_000)
     """The global batch size in tokens, instead of batchSize. Each step takes as many whole examples as fit."""
@@ -181,16 +206,18 @@ class TrainingSpec(ApiModel):
         if self.batch_size is not None and self.tokens_per_step is not None:
             raise ValueError(_ONE_BATCH_SIZE)
         if self.samples_answers and self.tokens_per_step is not None:
-            raise ValueError(_GRPO_COUNTS_PROMPTS)
+            raise ValueError(_COUNTS_PROMPTS)
         return self
 
     @model_validator(mode="after")
     def _no_setting_without_effect(self) -> Self:
         if self.reinforcement is not None and self.objective != "grpo":
             raise ValueError(_NEEDS_GRPO)
+        if self.distillation is not None and not self.has_teacher:
+            raise ValueError(_NEEDS_DISTILLATION)
         if self.preference is None:
             return self
-        if not self.trains_on_pairs:
+        if self.objective not in PREFERENCE_OBJECTIVES:
             raise ValueError(_NEEDS_PAIRS)
         if self.preference.loss != PreferenceSpec().loss and self.objective != "dpo":
             raise ValueError(_LOSS_NEEDS_DPO)
@@ -204,18 +231,41 @@ class TrainingSpec(ApiModel):
 
     @property
     def trains_on_pairs(self) -> bool:
-        return self.objective in PREFERENCE_OBJECTIVES
+        return self.objective in (*PREFERENCE_OBJECTIVES, "reward")
+
+    @property
+    def scores_sequences(self) -> bool:
+        """Whether the model's head gives scores for a whole sequence, and not logits for each token."""
+        return self.objective in SCORING_OBJECTIVES
+
+    @property
+    def can_generate(self) -> bool:
+        return self.objective != "masked-lm" and not self.scores_sequences
+
+    @property
+    def reads_labels(self) -> bool:
+        return self.objective == "classification"
+
+    @property
+    def has_teacher(self) -> bool:
+        return self.objective == "distillation"
+
+    @property
+    def takes_rewards(self) -> bool:
+        """Whether the graders score the answers that are sampled for training."""
+        return self.objective == "grpo"
 
     @property
     def samples_answers(self) -> bool:
         """Whether the rows are prompts, and each step trains on answers that the model has just generated."""
-        return self.objective == "grpo"
+        return self.takes_rewards or bool(self.distillation and self.distillation.on_policy)
 
     @property
     def answers_per_prompt(self) -> int:
         """The number of answers that a step samples for each of its prompts, or 0 if the job samples none."""
-        samples = self.samples_answers and not self.only_evaluates
-        return (self.reinforcement or ReinforcementSpec()).group_size if samples else 0
+        if not self.takes_rewards:
+            return int(self.samples_answers)  # Even a job of no steps needs them, for its held-out loss.
+        return 0 if self.only_evaluates else (self.reinforcement or ReinforcementSpec()).group_size
 
     @property
     def keeps_reference(self) -> bool:
@@ -244,10 +294,15 @@ class TrainingSpec(ApiModel):
             defaults["epochs"] = DEFAULT_EPOCHS
         if self.tokens_per_step is None:
             defaults["batch_size"] = DEFAULT_BATCH_SIZE
-        if not (self.trains_on_pairs or self.samples_answers):
+        if self.has_teacher:
+            distillation = self.distillation or DistillationSpec()
+            if distillation.beta is None:
+                distillation = distillation.model_copy(update={"beta": float(distillation.on_policy)})
+            return self.model_copy(update=defaults | given | {"distillation": distillation})
+        if not (self.objective in PREFERENCE_OBJECTIVES or self.takes_rewards):
             return self.model_copy(update=defaults | given)
         defaults["learning_rate"] = POST_TRAINING_LORA_LEARNING_RATE if lora else POST_TRAINING_FULL_LEARNING_RATE
-        if self.samples_answers:
+        if self.takes_rewards:
             return self.model_copy(update={**defaults, "reinforcement": ReinforcementSpec(), **given})
         preference = self.preference or PreferenceSpec()
         preference = preference.model_copy(update={"beta": preference.beta or DEFAULT_BETAS[self.objective]})

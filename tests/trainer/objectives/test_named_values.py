@@ -12,7 +12,7 @@ import torch
 from finetune_api.errors import JobError
 from finetune_api.metrics import BestMetric
 from finetune_api.reasons import Reason
-from finetune_api.spec.training import OBJECTIVE_FAMILIES
+from finetune_api.spec.training import OBJECTIVE_FAMILIES, TrainingSpec
 from finetune_api.verdict import is_worse
 from finetune_trainer import objectives
 from finetune_trainer.objectives.objective import Objective, find_objective
@@ -35,7 +35,7 @@ def weighted(monkeypatch):
     """Makes the default objective's name stand for weighted.py in this folder."""
     monkeypatch.setattr(objectives, "__path__", [*objectives.__path__, str(Path(__file__).parent)])
     monkeypatch.setitem(OBJECTIVE_FAMILIES, "causal-lm", "weighted")
-    objective = find_objective("causal-lm")
+    objective = find_objective(TrainingSpec())
     yield objective
     del sys.modules[objective.__module__]
 

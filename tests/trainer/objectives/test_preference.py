@@ -86,7 +86,7 @@ def test_dpo_starts_at_a_tie_even_in_a_model_with_dropout_and_computes_each_prom
 @pytest.mark.parametrize("name", get_args(ObjectiveName))
 def test_the_planner_counts_the_scoring_passes_that_the_objective_makes(name):
     training = TrainingSpec(objective=name)
-    assert training.scoring_passes == len(find_objective(name)(training, None, None).scoring_passes())
+    assert training.scoring_passes == len(find_objective(training)(training, None, None).scoring_passes())
 
 
 def test_a_reference_that_is_not_finite_is_blamed_on_the_models_weights(tmp_path):

@@ -72,7 +72,7 @@ class DataReport:
 def check_data(assignment: Assignment, samples: int) -> DataReport:
     with tempfile.TemporaryDirectory(prefix="finetune-check-") as scratch, named_storage_errors(MODEL_FIELD):
         folder, claims = Path(scratch), assignment.claims
-        objective = find_objective(assignment.spec.training.objective)
+        objective = find_objective(assignment.spec.training)
         check_literal_fields(assignment.spec)
         dataset = find_dataset(assignment, objective.encoder)
         dataset.check_first_rows()

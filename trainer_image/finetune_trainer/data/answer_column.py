@@ -43,7 +43,7 @@ class AnswerUse:
         is_for_eval_uri = spec.dataset.eval_uri and not is_eval_uri and source.columns == spec.dataset.columns
         return cls(
             column=normal_name(named or DEFAULT_ANSWER_COLUMN),
-            is_required=bool(named) and (spec.training.samples_answers or not is_for_eval_uri),
+            is_required=bool(named) and (spec.training.takes_rewards or not is_for_eval_uri),
             has_graders=bool(spec.graders),
             has_function=any(grader.function for grader in spec.graders or ()),
             is_only_evaluated=is_only_evaluated,

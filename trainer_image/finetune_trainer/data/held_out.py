@@ -127,7 +127,7 @@ def _need_for_rows(spec: FineTuneJobSpec) -> str:
     if spec.training.only_evaluates:
         fix = "give other rows, or remove evalUri and evalFraction to evaluate all of the dataset"
         return f"a job of no steps needs held-out rows; {fix}"
-    only_grades_them = spec.graders and not spec.training.samples_answers
+    only_grades_them = spec.graders and not spec.training.takes_rewards
     needed_by = "graders" if only_grades_them else "output.select best and training.earlyStoppingPatience"
     return f"{needed_by} need held-out rows; give other rows"
 

@@ -32,6 +32,13 @@ prompt could be split between training and evaluation.
 FORMAT_VERSION: Literal[1] = 1
 
 
+class Labels(ApiModel):
+    """The classes of a classifier, in the order of its outputs."""
+
+    names: list[str]
+    multi_label: bool = False
+
+
 class DataRecord(ApiModel):
     """examples.json, which is stored with a set of tokenized examples."""
 
@@ -45,6 +52,7 @@ class DataRecord(ApiModel):
     """The tokens that end the trained turns."""
     template_token_ids: list[int]
     """The added tokens that the chat template writes."""
+    labels: Labels | None = Field(default=None, exclude_if=lambda value: value is None)
 
 
 class TokenRecord(ApiModel):
@@ -102,6 +110,9 @@ class Prepared:
     """The local copy of spec.code, from which grader functions are imported."""
     code_hash: str | None = None
     graded_rows_hash: str | None = None
+    labels: Labels | None = None
+    teacher_dir: Path | None = None
+    """The folder with the teacher's config and weights."""
 
     @cached_property
     def base_files(self) -> KnownFiles:

@@ -133,7 +133,7 @@ def check_recurrent_kernels(job: Assignment, mesh: Mesh) -> str | None:
             layers = recurrent_state.recurrent_layers(architecture.build("eager"))
         for package, cause in recurrent_kernels.import_failures(layers).items():
             raise CheckFailed(f"{package} is installed but cannot be imported: {cause}")
-        objective = find_objective(job.spec.training.objective)(job.spec.training, config, None)
+        objective = find_objective(job.spec.training)(job.spec.training, config, None)
         setup = TrainingSetup(job.spec, job.plan, mesh, facts, architecture, objective, [], has_shared_prefixes=False)
         notes += verify(setup, accumulate_gradients).notes
         if not recurrent_kernels.are_in_use(mesh.device):

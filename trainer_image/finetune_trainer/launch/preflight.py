@@ -66,11 +66,11 @@ def _find_execution_mode(
     from finetune_trainer.base.mesh import Mesh
     from finetune_trainer.checks.execution_mode import find_execution_mode
     from finetune_trainer.model.architecture import find_architecture
-    from finetune_trainer.objectives.objective import find_objective
+    from finetune_trainer.objectives.objective import find_head
 
     dist.init_process_group("gloo", (scratch / "store").as_uri(), _COLLECTIVE_TIMEOUT, ranks, rank)
     try:
-        head = find_objective(spec.training.objective).head
+        head = find_head(spec.training.objective)
         architecture = find_architecture(directory, head, trust_remote_code=False)
         mesh = Mesh.arrange(torch.device("cpu"), shard_size=ranks, context_size=ranks)
         images = FAMILIES[architecture.config.model_type] if has_images else None

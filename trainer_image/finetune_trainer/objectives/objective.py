@@ -69,6 +69,11 @@ class Objective(ABC):
     temperature: float = 1
     """The temperature at which answers are sampled, for an objective that trains on them."""
 
+    @classmethod
+    def variant(cls, training: TrainingSpec) -> "type[Objective]":
+        """Returns the class for these settings, for an objective whose settings decide what its rows are."""
+        return cls
+
     @abstractmethod
     def documents(self, example: Example, epoch: int, index: int) -> Sequence[Document]:
         """Returns each sequence's inputs, targets and named values.
@@ -110,7 +115,15 @@ class Objective(ABC):
         return documents
 
 
-def find_objective(name: str) -> type[Objective]:
+def find_objective(training: TrainingSpec) -> type[Objective]:
+    return _family_class(training.objective).variant(training)
+
+
+def find_head(objective: str) -> Head:
+    return _family_class(objective).head
+
+
+def _family_class(name: str) -> type[Objective]:
     """Returns the class `OBJECTIVE` from this package's module for the objective's family, such as `masked_lm`."""
     module = import_module(f"{__package__}.{objective_family(name).replace('-', '_')}")
     objective: type[Objective] = module.OBJECTIVE

@@ -19,7 +19,7 @@ from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_identity import identify
 from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
-from finetune_trainer.objectives.objective import find_objective
+from finetune_trainer.objectives.objective import find_head
 from finetune_trainer.output.checkpoints.catalog import read_manifest
 from finetune_trainer.output.checkpoints.recipe import read_recipe
 from finetune_trainer.output.export.card import model_card
@@ -52,7 +52,7 @@ def export_checkpoint(origin: StoredCheckpoint, assignment: Assignment, folder: 
     is_through_pod = origin.output.protocol == POD_PROTOCOL and not origin.moved_base_uri
     record = origin.record if is_through_pod else origin.record.model_copy(update={"base_uri": origin.base.uri})
     base = ModelFolder(UPath(fetched.local(weights=True)), fetched.trust_code)
-    head = find_objective(record.spec["training"]["objective"]).head
+    head = find_head(record.spec["training"]["objective"])
     architecture = find_architecture(Path(base.path.path), head, trust_remote_code=base.trust_code)
     model = empty_model(base, architecture)
 
@@ -106,7 +106,7 @@ def _earlier_adapter(
                 MODEL_FIELD,
             )
         folder = start.model.adapter_path
-    directory, head = local_copy(folder), find_objective(record.spec["training"]["objective"]).head
+    directory, head = local_copy(folder), find_head(record.spec["training"]["objective"])
     return EarlierAdapter.read(directory, find_architecture(directory, head, trust_remote_code=base.trust_code))
 
 

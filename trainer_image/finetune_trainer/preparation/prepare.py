@@ -70,7 +70,7 @@ def _prepare(assignment: Assignment, stored_run: RunRecord | None) -> Preparatio
 def _checked_dataset(assignment: Assignment) -> Dataset:
     """Most mistakes show in the first rows, so those are checked before the model is downloaded."""
     check_literal_fields(assignment.spec)
-    dataset = find_dataset(assignment, find_objective(assignment.spec.training.objective).encoder)
+    dataset = find_dataset(assignment, find_objective(assignment.spec.training).encoder)
     with named_storage_errors("spec.output.uri", writing=True):
         first_time = not preparation_path(assignment).exists()
     if first_time:

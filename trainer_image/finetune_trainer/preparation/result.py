@@ -37,7 +37,7 @@ def prepare_from(
     """Writes the job's preparation record. `data` is a new run's dataset, or the record of a run that resumes."""
     stored_run = data if isinstance(data, RunRecord) else None
     model, spec = start.model, assignment.spec
-    objective = find_objective(spec.training.objective)
+    objective = find_objective(spec.training)
     known_files = _known_files(assignment, stored_run) | start.hashed_files
     with named_storage_errors(MODEL_FIELD):
         model_facts = facts_of(model)

@@ -34,7 +34,7 @@ class Trainer:
 
     def __init__(self, assignment: Assignment, prepared: Prepared) -> None:
         spec = assignment.spec
-        objective_class = find_objective(spec.training.objective)
+        objective_class = find_objective(spec.training)
         head = objective_class.head
         lora, earlier, _ = find_adaptation(
             spec, head, prepared.config_dir, has_adapter=bool(prepared.adapter), token_rules=prepared.token_rules

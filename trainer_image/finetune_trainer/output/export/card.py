@@ -11,7 +11,7 @@ from finetune_api.printable import printable
 from finetune_api.progress import StepProgress, for_display
 from finetune_api.spec.training import LoraSpec, objective_family
 from finetune_api.verdict import ending_summary, verdict
-from finetune_trainer.objectives.objective import find_objective
+from finetune_trainer.objectives.objective import find_head
 from finetune_trainer.output.metrics import StepMetrics
 from finetune_trainer.output.own_copies import copy_name
 from finetune_trainer.output.record import RunRecord
@@ -41,7 +41,7 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
     training, lora = spec["training"], usage.lora
     base = record.base_address
     history = history[: progress.exported_step]
-    head = find_objective(training["objective"]).head
+    head = find_head(training["objective"])
     header: dict[str, object] = {
         "library_name": "peft" if usage.is_adapter else "transformers",
         "pipeline_tag": "image-text-to-text" if data.images else head.pipeline_tag,
