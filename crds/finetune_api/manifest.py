@@ -14,6 +14,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 _TOP_LEVEL_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
 _PATH_FIELDS: dict[str, tuple[str, ...]] = {
     "model": ("uri", "cacheUri"),
+    "teacher": ("uri",),
     "dataset": ("uri", "evalUri"),
     "code": ("uri",),
     "output": ("uri",),
@@ -84,6 +85,8 @@ def plain_paths(spec: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str
     sections = [(f"spec.{name}", spec.get(name) or {}, keys) for name, keys in _PATH_FIELDS.items()]
     mix = spec["dataset"].get("mix") or ()
     sections += [(f"spec.dataset.mix[{index}]", source, ("uri",)) for index, source in enumerate(mix)]
+    graders = spec.get("graders") or ()
+    sections += [(f"spec.graders[{index}]", grader, ("model",)) for index, grader in enumerate(graders)]
     for name, section, keys in sections:
         for key in keys:
             if section.get(key) and "://" not in section[key]:

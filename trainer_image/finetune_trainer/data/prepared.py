@@ -9,10 +9,12 @@ from pydantic import Field
 
 from finetune_api.base import ApiModel
 from finetune_api.facts import DataFacts, Facts
+from finetune_api.named_models import TEACHER_FIELD
 from finetune_api.paths import ConfinedPath
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.data.prompt_rows import PromptRow, TrainingRows
 from finetune_trainer.data.sources.model_identity import KnownFiles, KnownModel
+from finetune_trainer.data.sources.other_model import OpenedModel, StoredModel
 from finetune_trainer.data.sources.parent import Parent
 
 RECORD_FILE = "examples.json"
@@ -111,8 +113,17 @@ class Prepared:
     code_hash: str | None = None
     graded_rows_hash: str | None = None
     labels: Labels | None = None
-    teacher_dir: Path | None = None
-    """The folder with the teacher's config and weights."""
+    other_models: dict[str, OpenedModel] = field(default_factory=dict)
+    """The teacher and the reward models, by the spec field that names each."""
+
+    @property
+    def teacher(self) -> OpenedModel | None:
+        return self.other_models.get(TEACHER_FIELD)
+
+    @property
+    def teacher_dir(self) -> Path | None:
+        """The folder with the teacher's config and weights. If it is an adapter, this is the folder of its base."""
+        return self.teacher.model_dir if self.teacher else None
 
     @cached_property
     def base_files(self) -> KnownFiles:
@@ -143,4 +154,5 @@ class PreparationResult(ApiModel):
     adapter: StartingAdapter | None = None
     code_hash: ConfinedPath | None = Field(default=None, exclude_if=lambda value: value is None)
     """The hash of spec.code, which names its copy in .work/code."""
+    other_models: dict[str, StoredModel] = Field(default={}, exclude_if=lambda models: not models)
     graded_rows_hash: str | None = Field(default=None, exclude_if=lambda value: value is None)

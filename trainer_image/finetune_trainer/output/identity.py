@@ -1,5 +1,7 @@
 """Decides whether an output that is in use belongs to this job, and so may be resumed."""
 
+from collections.abc import Mapping
+
 from pydantic import ValidationError
 from upath import UPath
 
@@ -9,6 +11,7 @@ from finetune_api.spec.fields import Affects, spec_fields
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.data.prepared import PreparationResult
 from finetune_trainer.data.sources.model_identity import first_difference
+from finetune_trainer.data.sources.other_model import ModelIdentity
 from finetune_trainer.output.checkpoints.catalog import committed_checkpoints, list_checkpoints
 from finetune_trainer.output.export.completeness import has_intact_checkpoint, unfinished_folders
 from finetune_trainer.output.files import list_names, read_if_present
@@ -42,6 +45,8 @@ def check_same_inputs(output: UPath, record: RunRecord, spec: FineTuneJobSpec, p
     """Refuses the output if its run was trained on another model or other data than this job has prepared."""
     if difference := _changed_model(record, prepared):
         raise another_run(spec, record, f"on another model ({difference})")
+    if difference := changed_other_model(record.other_models, prepared):
+        raise another_run(spec, record, f"with {difference}", _advice_to_continue(output, record, spec))
     if record.data_hash not in (prepared.data_hash, prepared.replaces_data_hash):
         raise another_run(spec, record, "on other data", _advice_to_continue(output, record, spec))
     if record.graded_rows_hash != prepared.graded_rows_hash:
@@ -49,6 +54,16 @@ def check_same_inputs(output: UPath, record: RunRecord, spec: FineTuneJobSpec, p
         raise another_run(spec, record, difference, _advice_to_continue(output, record, spec))
     if record.code_hash != prepared.code_hash:
         raise another_run(spec, record, "with other files in spec.code", _advice_to_continue(output, record, spec))
+
+
+def changed_other_model(stored: Mapping[str, ModelIdentity], prepared: PreparationResult) -> str | None:
+    """Describes the first teacher or reward model that is not the stored one, or returns None."""
+    if unmatched := stored.keys() ^ prepared.other_models.keys():
+        return f"another {min(unmatched)}"
+    for field, model in prepared.other_models.items():
+        if part := stored[field].difference_from(model.identity):
+            return f"another model in {field} (its {part} differs)"
+    return None
 
 
 def is_finished(output: UPath, record: RunRecord, spec: FineTuneJobSpec) -> bool:
@@ -108,6 +123,8 @@ def _changed_setting(record: RunRecord, spec: FineTuneJobSpec) -> str | None:
     stored, wanted = resolved_spec(stored_spec), resolved_spec(spec)
     for grader in (*stored.get("graders", ()), *wanted.get("graders", ())):
         del grader["timeoutSeconds"]  # A run that failed on a time limit must be able to resume with a longer one.
+        if "model" in grader:
+            grader["model"] = "..."  # A model may move, and `check_same_inputs` compares its content.
     context_length = record.facts.model.context_length
     if stored_spec.training.window(context_length) == spec.training.window(context_length):
         # A stored run may give its default maxLength explicitly. Any real change in truncation shows in the data hash.

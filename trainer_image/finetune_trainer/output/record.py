@@ -22,6 +22,7 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.data.sources.expected_base import ExpectedBase
 from finetune_trainer.data.sources.model_identity import KnownFiles
+from finetune_trainer.data.sources.other_model import ModelIdentity
 from finetune_trainer.data.sources.parent import Parent
 from finetune_trainer.output.answer_summary import AnswerSummary
 from finetune_trainer.output.files import Digest, read_if_present
@@ -73,6 +74,8 @@ class RunRecord(ApiModel):
     """The hash of each of the model's files. In a record without these, `model_hash` covers samples of the weights."""
     adapter_hash: str | None = None
     """The hash of the adapter that the run started from."""
+    other_models: dict[str, ModelIdentity] = Field(default={}, exclude_if=lambda models: not models)
+    """The teacher and the reward models, by the spec field that names each."""
     data_hash: str
     inputs_hash: str | None = None
     """The hash of the data files, the tokenizer's files and the settings from which the examples were made."""

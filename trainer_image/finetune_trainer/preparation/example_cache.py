@@ -112,6 +112,9 @@ class ExampleCache:
         settings = non_default_settings(spec, Affects.TOKENS)
         for source in settings.get("dataset.mix", ()):
             del source["uri"]  # The files' content stands for it, so that they may move.
+        for grader in settings.get("graders", ()):
+            if "model" in grader:
+                grader["model"] = True  # The examples do not depend on which reward model it is.
         if not spec.dataset.eval_fraction and not any(source.spec.repeat % 1 for source in dataset.train):
             settings.pop("training.seed", None)  # Preparation uses the seed only to draw rows.
         files = [[source.fingerprints() for source in sources] for sources in (dataset.train, dataset.eval)]

@@ -5,13 +5,14 @@ Earlier work is copied into the output, so that its own job may prune it or keep
 
 import logging
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from posixpath import relpath
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
+from finetune_api.named_models import errors_about, other_models
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import ModelSpec
@@ -68,6 +69,20 @@ def fetch_start(assignment: Assignment, stored_run: RunRecord | None = None, *, 
         return start
 
 
+def fetch_other_models(assignment: Assignment, stored_run: RunRecord | None) -> dict[str, Start]:
+    """Fetches the teacher and the reward models, and returns each under the field that names it.
+
+    The result does not depend on them once it is trained, so base/ gets no copy of them.
+    """
+    fetched = {}
+    for field, spec in other_models(assignment.spec).items():
+        earlier = stored_run.other_models.get(field) if stored_run else None
+        commits = earlier.commits if earlier and earlier.revision == spec.revision else {}
+        with errors_about(field):
+            fetched[field] = _Fetcher(assignment, commits, CACHE_FOLDER).fetch(spec)
+    return fetched
+
+
 def _names_same_model(run: RunRecord, spec: FineTuneJobSpec) -> bool:
     """Returns whether the spec names the run's model, even if the model and the output have been moved together."""
     stored, uri = run.spec["model"], spec.model.uri
@@ -76,7 +91,7 @@ def _names_same_model(run: RunRecord, spec: FineTuneJobSpec) -> bool:
 
 
 class _Fetcher:
-    def __init__(self, assignment: Assignment, commits: dict[str, str | None], models_folder: str) -> None:
+    def __init__(self, assignment: Assignment, commits: Mapping[str, str | None], models_folder: str) -> None:
         """`models_folder` is the output's folder into which a checkpoint of full fine-tuning is exported."""
         self._assignment = assignment
         self._commits = commits

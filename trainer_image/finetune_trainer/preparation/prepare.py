@@ -16,7 +16,7 @@ from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.migrations import work_format_1
 from finetune_trainer.output.record import RunRecord
 from finetune_trainer.preparation.code import code_entry, code_is_intact, read_code, store_code
-from finetune_trainer.preparation.fetching import fetch_start
+from finetune_trainer.preparation.fetching import fetch_other_models, fetch_start
 from finetune_trainer.preparation.records import model_folder, preparation_path, read_preparation
 from finetune_trainer.preparation.result import prepare_from
 from finetune_trainer.preparation.start_copies import copy_start_into_output
@@ -30,7 +30,7 @@ def prepare(assignment: Assignment, stored_run: RunRecord | None = None) -> Fact
 
     This writes only to the model cache and to the output's .work and base/, and reuses what is there. When everything
     is in place, it only hashes files and reads the weights' headers and a few embedding rows: it parses no row, loads
-    no tokenizer and asks the hub for no model.
+    no tokenizer and asks the hub for no model. Only a teacher and reward models are checked again each time.
     """
     return _prepare(assignment, stored_run).facts
 
@@ -50,10 +50,21 @@ def prepare_again_if_needed(assignment: Assignment, stored_run: RunRecord | None
         changed_file = base.changed_file()
     if changed_file:
         logger.warning("The model's %s has changed since it was prepared", changed_file)
-    is_intact = has_examples and has_adapter and has_code
+    is_intact = has_examples and has_adapter and has_code and _other_models_are_intact(assignment, preparation)
     if changed_file or not is_intact or work_format_1.lacks_hashes(preparation, stored_run):
         return _prepare(assignment, stored_run)
     return preparation
+
+
+def _other_models_are_intact(assignment: Assignment, preparation: PreparationResult) -> bool:
+    for field, model in preparation.other_models.items():
+        with named_storage_errors(field):
+            if model.adapter_folder and not is_complete(resolve(model.adapter_folder, assignment)):
+                return False
+            if changed_file := KnownModel(resolve(model.folder, assignment), model.identity.files).changed_file():
+                logger.warning("The file %s of %s has changed since it was prepared", changed_file, field)
+                return False
+    return True
 
 
 def _prepare(assignment: Assignment, stored_run: RunRecord | None) -> PreparationResult:
@@ -64,7 +75,7 @@ def _prepare(assignment: Assignment, stored_run: RunRecord | None) -> Preparatio
     else:
         start = fetch_start(assignment, stored_run, is_new_run=stored_run is None)
         start = copy_start_into_output(start, assignment, stored_run)
-    return prepare_from(start, data, assignment, code_hash)
+    return prepare_from(start, data, assignment, code_hash, fetch_other_models(assignment, stored_run))
 
 
 def _checked_dataset(assignment: Assignment) -> Dataset:

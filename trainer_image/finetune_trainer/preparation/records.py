@@ -6,6 +6,7 @@ from upath import UPath
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
+from finetune_api.named_models import errors_about
 from finetune_api.reasons import Reason
 from finetune_api.spec.fields import Affects, non_default_settings
 from finetune_trainer.base.storage.entries import content_key, local_copy, write_atomically
@@ -16,6 +17,7 @@ from finetune_trainer.data.prepared import RECORD_FILE, TOKENIZER_FOLDER, DataRe
 from finetune_trainer.data.prompt_rows import open_training_rows, read_held_out_rows
 from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
 from finetune_trainer.data.sources.model_identity import KnownModel, identify
+from finetune_trainer.data.sources.other_model import OpenedModel
 from finetune_trainer.data.trained_prompts import PROMPTS_FILE
 from finetune_trainer.output.migrations import token_rules_1, work_format_1
 from finetune_trainer.preparation.code import code_entry
@@ -90,6 +92,17 @@ def _code_dir(assignment: Assignment, preparation: PreparationResult) -> Path | 
     return local_copy(code_entry(assignment, preparation.code_hash)) if preparation.code_hash else None
 
 
+def open_other_models(assignment: Assignment, preparation: PreparationResult) -> dict[str, OpenedModel]:
+    opened = {}
+    for field, stored in preparation.other_models.items():
+        with errors_about(field), named_storage_errors(field):
+            model = ModelFolder(resolve(stored.folder, assignment), trust_code=False)
+            adapter_dir = local_copy(resolve(stored.adapter_folder, assignment)) if stored.adapter_folder else None
+            known = KnownModel(model.path, stored.identity.files)
+            opened[field] = OpenedModel(field, stored, known, model.local(weights=True), adapter_dir)
+    return opened
+
+
 def open_prepared(assignment: Assignment) -> Prepared:
     """Opens what preparation stored. Files on S3 are copied to this machine, once for all its ranks."""
     preparation = read_preparation(assignment)
@@ -124,6 +137,7 @@ def open_prepared(assignment: Assignment) -> Prepared:
         training_rows=open_training_rows(folder),
         code_dir=code_dir,
         code_hash=preparation.code_hash,
+        other_models=open_other_models(assignment, preparation),
         graded_rows_hash=preparation.graded_rows_hash,
         prompts_file=folder / PROMPTS_FILE if (folder / PROMPTS_FILE).exists() else None,
     )

@@ -1,16 +1,19 @@
 """The part of preparation that follows the download: check the model, get the examples and record both."""
 
 import logging
+from collections.abc import Iterator, Mapping
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
 from finetune_api.facts import MAX_WARNINGS, Facts, ModelFacts
+from finetune_api.named_models import TEACHER_FIELD
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.storage.entries import local_copy
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import work_folder
 from finetune_trainer.data.dataset import Dataset
+from finetune_trainer.data.examples import Example, Examples
 from finetune_trainer.data.prepared import PreparationResult, StartingAdapter
 from finetune_trainer.data.sources.adapter_folder import AdapterFolder
 from finetune_trainer.data.sources.model_config import ModelConfig
@@ -18,21 +21,28 @@ from finetune_trainer.data.sources.model_facts import facts_of, with_adapter, wi
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_identity import KnownFiles, identify
+from finetune_trainer.data.sources.other_model import ModelIdentity
 from finetune_trainer.data.sources.untrained_tokens import added_after_training, unused_in_pretraining
 from finetune_trainer.model.heads.head import Head
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.migrations import token_rules_1
 from finetune_trainer.output.record import RunRecord
 from finetune_trainer.preparation.example_cache import CachedExamples, ExampleCache
+from finetune_trainer.preparation.other_models import check_other_models
 from finetune_trainer.preparation.records import preparation_path, read_preparation, write_preparation
 from finetune_trainer.preparation.start import Start
 from finetune_trainer.preparation.stored_examples import examples_of_stored_run
+from finetune_trainer.preparation.teacher import check_teacher_fits
 
 logger = logging.getLogger(__name__)
 
 
 def prepare_from(
-    start: Start, data: Dataset | RunRecord, assignment: Assignment, code_hash: str | None = None
+    start: Start,
+    data: Dataset | RunRecord,
+    assignment: Assignment,
+    code_hash: str | None = None,
+    other_models: Mapping[str, Start] | None = None,
 ) -> PreparationResult:
     """Writes the job's preparation record. `data` is a new run's dataset, or the record of a run that resumes."""
     stored_run = data if isinstance(data, RunRecord) else None
@@ -51,6 +61,7 @@ def prepare_from(
         if spec.lora:
             folder = AdapterFolder(model.adapter_path)
             model_facts = with_adapter(model_facts, folder.rank, folder.has_experts)
+    others = check_other_models(spec, other_models or {}, _known_other_models(assignment, stored_run))
     cache = ExampleCache(assignment, model, objective)
     examples = examples_of_stored_run(data, cache) if isinstance(data, RunRecord) else cache.examples(data)
     # Remote code is left to the trainer, since it may need a GPU image's packages.
@@ -65,6 +76,11 @@ def prepare_from(
         )
         raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.runtime.contextParallel")
     run_warnings = [*examples.resume_warnings, *_quantization_warnings(start, spec)]
+    run_warnings += [warning for other in others.values() for warning in other.warnings]
+    if teacher := others.get(TEACHER_FIELD):
+        student_dir, tokens = model.local(weights=False), _all_examples(cache, examples)
+        chats = bool(examples.record.stop_token_ids)
+        run_warnings += check_teacher_fits(spec, student_dir, teacher.config_dir, data_facts, tokens, has_chats=chats)
     warnings = [*run_warnings, *data_facts.warnings][:MAX_WARNINGS]
     with named_storage_errors(MODEL_FIELD):
         new_token_ids = _new_token_ids(examples, model, model_facts.vocabulary_size)
@@ -79,11 +95,13 @@ def prepare_from(
         new_token_ids=new_token_ids,
         facts=Facts(
             model=model_facts,
+            teacher=teacher.facts if teacher else None,
             data=data_facts.model_copy(update={"warnings": warnings}),
             has_parent=True if start.parent else None,
         ),
         data_hash=examples.record.data_hash,
         code_hash=code_hash,
+        other_models={field: other.stored for field, other in others.items()},
         graded_rows_hash=examples.record.graded_rows_hash,
         model_hash=model_hash,
         model_files=model_files,
@@ -132,6 +150,23 @@ def _known_files(assignment: Assignment, run: RunRecord | None) -> KnownFiles:
     with named_storage_errors("spec.output.uri", writing=True):
         was_prepared = preparation_path(assignment).exists()
     return (read_preparation(assignment).model_files or {}) if was_prepared else {}
+
+
+def _known_other_models(assignment: Assignment, run: RunRecord | None) -> dict[str, ModelIdentity]:
+    if run:
+        return run.other_models
+    with named_storage_errors("spec.output.uri", writing=True):
+        was_prepared = preparation_path(assignment).exists()
+    stored = read_preparation(assignment).other_models if was_prepared else {}
+    return {field: model.identity for field, model in stored.items()}
+
+
+def _all_examples(cache: ExampleCache, examples: CachedExamples) -> Iterator[Example]:
+    with named_storage_errors("spec.output.uri"):
+        folder = local_copy(cache.folder / examples.name)
+    facts = examples.record.facts
+    yield from Examples.open(folder, "train", facts.examples)
+    yield from Examples.open(folder, "eval", facts.eval_examples)
 
 
 def _new_token_ids(examples: CachedExamples, model: ModelFolder, vocabulary_size: int) -> list[int]:

@@ -72,6 +72,8 @@ def _train(
     if not assignment.spec.training.only_evaluates:
         loop = _Loop(assignment, trainer, evaluations, attempt, channel, peers, progress_state, began)
     prepared.base.ensure_unchanged()  # From here on, nothing depends on the base's files.
+    if prepared.teacher:
+        prepared.teacher.ensure_unchanged()
     for scoring in trainer.engine.objective.scoring_passes():
         if not complete_pass(scoring, trainer, attempt, channel, peers, progress_state):
             return "interrupted"
