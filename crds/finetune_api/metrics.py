@@ -35,6 +35,9 @@ TIED_GROUPS = "tiedGroups"
 ENTROPY = "entropy"
 SAMPLER_GAP = "samplerGap"
 
+TEACHER_AGREEMENT = "teacherAgreement"
+"""The fraction of the trained tokens at which the model's first choice is also its teacher's."""
+
 GRADER_FAILURES = "evalGraderFailures"
 TRUNCATED_ANSWERS = "evalTruncatedAnswers"
 _FAILURE_COUNTS = (GRADER_FAILURES, "graderFailures")
@@ -64,7 +67,7 @@ def metric_format(name: str) -> str:
     if name in (ANSWER_LENGTH, SAMPLER_GAP):
         return ",.1f" if name == ANSWER_LENGTH else ".2g"
     is_fraction = name in (TRUNCATED_ANSWERS, TRUNCATED_SAMPLES, TIED_GROUPS) or name.endswith(
-        ("Accuracy", "ExactMatch")
+        ("Accuracy", "ExactMatch", "Agreement")
     )
     return ".1%" if is_fraction and not is_grader_mean(name) else ".4f"
 

@@ -30,7 +30,7 @@ def possible_readings(subject: Subject, *, has_graders: bool) -> list[Reading]:
     if run and run.training.objective == "masked-lm":
         return [Reading("masked-lm", columns, has_answers=False) for columns in dict.fromkeys([*own, None])]
     earlier = [columns for stage in subject.earlier_runs for columns in _columns_of(stage)]
-    if run and run.training.samples_answers and has_graders:  # Its rows need no answers, but may have them.
+    if run and run.training.takes_rewards and has_graders:  # Its rows need no answers, but may have them.
         return [Reading(run.training.objective, columns) for columns in dict.fromkeys([*own, None, *earlier])]
     for_pairs, _ = objective_to_evaluate_pairs(run.training.objective if run else None)
     trained_on_pairs = run is not None and run.training.trains_on_pairs

@@ -62,7 +62,7 @@ class Grader(ApiModel):
 
     @property
     def name(self) -> str:
-        return self.builtin or (self.function.rpartition(":")[2] if self.function else "model")
+        return self.builtin or (self.function.rpartition(":")[2] if self.function else "reward-model")
 
     @field_validator("model")
     @classmethod

@@ -263,9 +263,9 @@ class TrainingSpec(ApiModel):
     @property
     def answers_per_prompt(self) -> int:
         """The number of answers that a step samples for each of its prompts, or 0 if the job samples none."""
-        if not self.takes_rewards:
-            return int(self.samples_answers)  # Even a job of no steps needs them, for its held-out loss.
-        return 0 if self.only_evaluates else (self.reinforcement or ReinforcementSpec()).group_size
+        if self.only_evaluates or not self.samples_answers:
+            return 0
+        return (self.reinforcement or ReinforcementSpec()).group_size if self.takes_rewards else 1
 
     @property
     def keeps_reference(self) -> bool:

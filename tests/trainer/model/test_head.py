@@ -31,7 +31,7 @@ def chunks_of_three(monkeypatch):
 def test_the_sum_is_right_whatever_gradient_was_expected(transform, tokens):
     inputs, losses = head_and_plain_losses(transform, tokens)
 
-    found = chunked_loss.summed_cross_entropy(inputs, CrossEntropy(20, transform), gradient_scale=torch.tensor(0.25))
+    found = chunked_loss.summed_loss(inputs, CrossEntropy(20, transform), gradient_scale=torch.tensor(0.25))
 
     torch.testing.assert_close(found, losses.sum())
     gradients, expected = (torch.autograd.grad(loss / 7, inputs[:3]) for loss in (found, losses.sum()))
@@ -58,7 +58,7 @@ def test_in_fp16_a_large_channel_and_a_repeated_target_do_not_overflow(monkeypat
     targets, share = torch.zeros(256, dtype=torch.int64), torch.tensor(1 / 256)
 
     inputs = chunked_loss.HeadInputs(hidden, weight, None, targets)
-    found = chunked_loss.summed_cross_entropy(inputs, CrossEntropy(20, LogitTransform()), share)
+    found = chunked_loss.summed_loss(inputs, CrossEntropy(20, LogitTransform()), share)
 
     expected = functional.cross_entropy(functional.linear(hidden, weight).float(), targets)
     torch.testing.assert_close(torch.autograd.grad(found, weight, share), torch.autograd.grad(expected, weight))

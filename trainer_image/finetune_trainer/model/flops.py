@@ -1,6 +1,6 @@
 """Estimates a model's FLOPs, for balancing packs and reporting MFU."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Self
 
 from finetune_api.facts import ModelFacts
@@ -28,6 +28,11 @@ class FlopsModel:
         per_weight = 4 if frozen else 6  # A frozen weight needs no gradient of its own.
         per_query_key = 12 * model.layers * model.attention_heads * model.head_size
         return cls(per_weight * max(active_parameters, 1), per_query_key, per_weight * embedding)
+
+    def with_teacher(self, teacher: ModelFacts) -> Self:
+        """Adds the forward pass of a teacher, which is a third of the operations that training it would take."""
+        trained = astuple(self.of(teacher, frozen=False))
+        return type(self)(*(own + other / 3 for own, other in zip(astuple(self), trained, strict=True)))
 
     def total(self, tokens: float, attention_area: float, targets: float) -> float:
         return self.per_token * tokens + self.per_query_key * attention_area + self.per_target * targets

@@ -14,6 +14,7 @@ from torch import nn
 from finetune_trainer.attention.function import AttentionContext, use_attention_context
 from finetune_trainer.kernels.attention.interface import AttentionKernel
 from finetune_trainer.kernels.layers.cross_entropy import CrossEntropy, LogitTransform
+from finetune_trainer.model.heads.divergence import Compared, Divergence
 from finetune_trainer.model.images import ImageInputs
 from finetune_trainer.packing.documents import Document
 from finetune_trainer.packing.packs import Pack
@@ -54,6 +55,10 @@ class Forward(ABC):
     @abstractmethod
     def predictions(self) -> Predictions:
         """Returns log-probabilities and argmax tokens for evaluation, which takes no gradient through them."""
+
+    def compare(self, divergence: Divergence) -> Compared:
+        """Compares the distributions at the trained tokens with a teacher's. Only a language head has them."""
+        raise NotImplementedError
 
     def token_values(self, name: str) -> torch.Tensor:
         """Returns the documents' `token_values` of that name, in the order of `token_logprobs`."""

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from finetune_trainer.model.forward import Forward
+    from finetune_trainer.model.heads.divergence import Teacher
 
 
 class LossSums(NamedTuple):
@@ -68,6 +69,8 @@ class Objective(ABC):
     tokenizer_dir: Path | None
     temperature: float = 1
     """The temperature at which answers are sampled, for an objective that trains on them."""
+    teacher: "Teacher | None" = None
+    """The loaded model of spec.teacher."""
 
     @classmethod
     def variant(cls, training: TrainingSpec) -> "type[Objective]":

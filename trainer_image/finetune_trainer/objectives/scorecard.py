@@ -9,6 +9,7 @@ import torch
 
 from finetune_trainer.data.examples import IGNORED
 from finetune_trainer.model.forward import Forward, Predictions
+from finetune_trainer.model.heads.divergence import Compared, Divergence
 from finetune_trainer.packing.documents import Document, Indices
 
 WORST_EXAMPLES = 5
@@ -30,6 +31,7 @@ class CachedForward(Forward):
 
     def __init__(self, forward: Forward) -> None:
         super().__init__(forward.examples, forward.sequences_per_example, forward.values)
+        self._forward = forward
         self._predictions = forward.predictions()
 
     def summed_cross_entropy(self) -> torch.Tensor:
@@ -41,6 +43,10 @@ class CachedForward(Forward):
 
     def predictions(self) -> Predictions:
         return self._predictions
+
+    def compare(self, divergence: Divergence) -> Compared:
+        """Runs the model again, because the predictions do not keep whole distributions."""
+        return self._forward.compare(divergence)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Samples a group of answers to each prompt of a step, and has them graded."""
+"""Samples a group of answers to each prompt of a step, and has them graded if the job takes rewards."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -23,6 +23,7 @@ from finetune_trainer.packing.documents import Document
 from finetune_trainer.rollouts.samples import Group, Sample
 
 _Graded = list[tuple[Completion, Grade]]
+_UNGRADED = Grade(score=None, scores={})
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Collector:
     max_length: int
     """The most tokens in a prompt and its answer."""
     total_steps: int
-    graders: Graders
+    graders: Graders | None
     text_of: AnswerText
     channel: RankChannel
     peers: Axis
@@ -55,8 +56,19 @@ class Collector:
 
     def grade(self, prompts: Sequence[Document], answers: list[list[Answer]], step: int) -> list[Group]:
         """Raises Interrupted, or a JobError if the graders fail, on all ranks."""
+        rows = [self._row(prompt) for prompt in prompts]
+        if self.graders is None:
+            grades = [[_UNGRADED] * len(group) for group in answers]
+        else:
+            grades = self._grades(rows, answers, step)
+        return [
+            Group(row, prompt, [self._sample(*pair) for pair in zip(group, own, strict=True)])
+            for row, prompt, group, own in zip(rows, prompts, answers, grades, strict=True)
+        ]
+
+    def _grades(self, rows: list[PromptRow], answers: list[list[Answer]], step: int) -> list[list[Grade]]:
         self.channel.begin("grading", step)
-        rows, peers = [self._row(prompt) for prompt in prompts], self.peers
+        peers = self.peers
         with self.signals.watching() as raise_if_signalled:
             own = slice(peers.rank, None, peers.size)
             parts = peers.all_gather(self._grade_own(rows[own], answers[own], step, raise_if_signalled))
@@ -64,10 +76,10 @@ class Collector:
         graded = [[next(by_rank[index % peers.size]) for _ in group] for index, group in enumerate(answers)]
         if problem := peers.compute_on_rank_zero(lambda: _failure([pair for group in graded for pair in group])):
             raise JobError(Reason.GRADER_FAILED, f"at step {step}, {problem}", GRADERS_FIELD)
-        return [
-            Group(row, prompt, [_sample(answer, *pair) for answer, pair in zip(group, pairs, strict=True)])
-            for row, prompt, group, pairs in zip(rows, prompts, answers, graded, strict=True)
-        ]
+        return [[grade for _, grade in group] for group in graded]
+
+    def _sample(self, answer: Answer, grade: Grade) -> Sample:
+        return Sample(answer, np.ones(len(answer.ids), bool), self.text_of(answer), grade)
 
     def _row(self, prompt: Document) -> PromptRow:
         assert prompt.example is not None
@@ -77,6 +89,7 @@ class Collector:
         self, rows: list[PromptRow], answers: list[list[Answer]], step: int, raise_if_signalled: Callable[[], None]
     ) -> _Graded | str | Interrupted:
         """A failure's message or an interruption is returned for every rank to raise."""
+        assert self.graders is not None
         completions = [
             Completion(row, self.text_of(answer), answer.ids, self.text_of.ends_in_reasoning(row.prompt_ids, answer))
             for row, group in zip(rows, answers, strict=True)
@@ -108,7 +121,3 @@ def _failure(graded: _Graded) -> str | None:
     except JobError as error:
         return error.message
     return None
-
-
-def _sample(answer: Answer, completion: Completion, grade: Grade) -> Sample:
-    return Sample(answer, np.ones(len(answer.ids), bool), completion.text, grade)

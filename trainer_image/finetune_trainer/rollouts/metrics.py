@@ -9,17 +9,22 @@ from finetune_trainer.output.samples import SampleLine
 from finetune_trainer.rollouts.samples import Group
 
 
-def sample_metrics(groups: Sequence[Group]) -> dict[str, float]:
+def sample_metrics(groups: Sequence[Group], *, are_graded: bool) -> dict[str, float]:
     samples = [sample for group in groups for sample in group.samples]
     rewards = [sample.grade.score for sample in samples if sample.grade.score is not None]
+    of_answers = {
+        ANSWER_LENGTH: fmean(len(sample.answer.ids) for sample in samples),
+        TRUNCATED_SAMPLES: fmean(not sample.answer.is_complete for sample in samples),
+        # The tokens were drawn from the distribution itself, so their mean surprise is an unbiased estimate.
+        ENTROPY: -fmean(logprob for sample in samples for logprob in sample.answer.logprobs),
+    }
+    if not are_graded:
+        return of_answers
     return {
         **({REWARD: fmean(rewards)} if rewards else {}),
         **grader_means([sample.grade.scores for sample in samples]),
-        ANSWER_LENGTH: fmean(len(sample.answer.ids) for sample in samples),
-        TRUNCATED_SAMPLES: fmean(not sample.answer.is_complete for sample in samples),
+        **of_answers,
         TIED_GROUPS: fmean(group.is_tied for group in groups),
-        # The tokens were drawn from the distribution itself, so their mean surprise is an unbiased estimate.
-        ENTROPY: -fmean(logprob for sample in samples for logprob in sample.answer.logprobs),
         "graderFailures": sum(sample.grade.error is not None for sample in samples),
     }
 

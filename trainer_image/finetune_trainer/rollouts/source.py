@@ -53,7 +53,8 @@ class Rollouts:
             for document, advantage in zip(own_documents, own_advantages, strict=True):
                 (trained if advantage or self.reference else skipped).append(document)
         micro_batches = self._with_reference(collate(trained, collator))
-        review = partial(self._review, step, sample_metrics(groups), trained or documents[0])
+        of_samples = sample_metrics(groups, are_graded=self.collector.graders is not None)
+        review = partial(self._review, step, of_samples, trained or documents[0])
         return StepBatch(micro_batches, [[document] for document in skipped], review)
 
     def _groups(self, step: int) -> list[Group]:

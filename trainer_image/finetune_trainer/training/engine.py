@@ -100,6 +100,8 @@ class Engine:
         self._training = objective.training
         self._accumulator = Accumulator(build, objective)
         self._flops = FlopsModel.of(setup.facts.model, frozen=setup.spec.lora is not None)
+        if setup.facts.teacher:
+            self._flops = self._flops.with_teacher(setup.facts.teacher)
         budget = PackingBudget(
             ranks=self.mesh.data.size,
             capacity=plan.micro_batch_tokens * self.mesh.context.size,

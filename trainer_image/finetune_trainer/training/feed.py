@@ -46,7 +46,7 @@ class Feed(BatchSource):
         Otherwise the decision rests on one step's worth of examples, taken evenly from the dataset.
         """
         encoder = self._objective.encoder
-        if encoder.sequences_per_example > 1 or encoder.stores_prompts:
+        if encoder.sequences_per_example > 1 or self._objective.training.answers_per_prompt > 1:
             return True
         split = _TRAIN if self.total_steps else _HELD_OUT
         examples = self._splits[split]
@@ -74,6 +74,10 @@ class Feed(BatchSource):
         epoch, indices = self._schedule.examples(step)
         self._splits[_TRAIN].ensure_unchanged()
         return [document for index in indices.tolist() for document in self._documents(_TRAIN, index, epoch)]
+
+    def held_out_prompts(self) -> list[Document]:
+        indices = range(len(self._splits[_HELD_OUT]))
+        return [document for index in indices for document in self._documents(_HELD_OUT, index, epoch=0)]
 
     def batches_to_score(self) -> list[tuple[str, Indices]]:
         """Returns the split and the examples of each first-epoch step that the run reaches, and of each held-out batch.

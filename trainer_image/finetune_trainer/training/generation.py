@@ -1,9 +1,10 @@
-"""Sets up what a job with graders needs in order to generate: its samplers and, if it trains on them, its rollouts."""
+"""Sets up what a job needs in order to generate: its samplers and, if it trains on them, its rollouts."""
 
 import logging
 import shutil
 from contextlib import ExitStack
 
+import numpy as np
 from upath import UPath
 
 from finetune_api.errors import JobError
@@ -16,6 +17,7 @@ from finetune_trainer.base.signals import SharedSignals
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.tokenizer import Tokenizer, declared_stop_ids
 from finetune_trainer.generation.policy import PolicySampler, SamplerFailed
+from finetune_trainer.generation.requests import Request, answer_seeds
 from finetune_trainer.generation.text import AnswerText
 from finetune_trainer.generation.training_model import BuiltinSampler
 from finetune_trainer.generation.vllm.sampler import VllmSampler, VllmSettings
@@ -24,9 +26,11 @@ from finetune_trainer.grading.graders import Graders
 from finetune_trainer.model.reference_weights import ReferenceWeights
 from finetune_trainer.objectives.on_policy import OnPolicyObjective
 from finetune_trainer.output.export.exporter import TrainedModel
+from finetune_trainer.packing.documents import Document
 from finetune_trainer.rollouts.collector import Collector
 from finetune_trainer.rollouts.comparison import SAMPLER_FIELD, Comparison
 from finetune_trainer.rollouts.sampler_trial import TRIAL_TOKENS, try_sampler
+from finetune_trainer.rollouts.samples import sampled_document
 from finetune_trainer.rollouts.source import Rollouts
 from finetune_trainer.training.trainer import Trainer
 
@@ -41,6 +45,10 @@ class Generation:
         self.spec = spec = trainer.spec_as_trained.resolved()
         self.signals = SharedSignals(channel)
         self.context = max(prepared.facts.model.context_length or LONGEST_EXAMPLE, spec.training.max_length or 0)
+        if prepared.facts.teacher and spec.training.samples_answers:
+            self.context = min(self.context, prepared.facts.teacher.context_length or LONGEST_EXAMPLE)
+        self.max_length = min(spec.training.max_length or self.context, self.context)
+        """The most tokens in a prompt and an answer that is sampled for the loss."""
         # Load the tokenizer now, because its files may be gone when the run ends.
         tokenizer = Tokenizer(prepared.config_dir, spec.model)
         self.text_of = AnswerText(tokenizer, is_chat=bool(prepared.stop_token_ids))
@@ -49,8 +57,14 @@ class Generation:
         if trainer.image_feed and spec.training.answers_per_prompt:
             # A forward pass would take an image token inside an answer for an image that is missing.
             stop_ids.add(engine.architecture.config.image_token_id)
+        if prepared.facts.teacher and spec.training.samples_answers:
+            # The student's head may have rows of padding for which the teacher has no embedding to read on with.
+            stop_ids.update(range(prepared.facts.teacher.vocabulary_size, prepared.facts.model.vocabulary_size))
         self.builtin = BuiltinSampler(engine.build, engine.miniature, stop_ids, peers, self.signals)
         self._notes = list(self.builtin.notes)
+        self._hf_model = engine.build.hf_model
+        if spec.training.samples_answers and not spec.training.takes_rewards:
+            trainer.sample_held_out = self._sampled_examples
         self.rollouts = None
         if spec.training.answers_per_prompt:
             self.rollouts = trainer.source = self._rollouts(trainer, channel, peers, stack)
@@ -63,19 +77,33 @@ class Generation:
         sampler = self.rollouts.sampler.name if self.rollouts else None
         return runtime.model_copy(update={"notes": notes[:MAX_NOTES], "sampler": sampler})
 
+    def _sampled_examples(self, prompts: list[Document], step: int) -> list[Document]:
+        """Collective. Samples an answer to each prompt. Every evaluation uses the same random draws."""
+        generation, seed = self.spec.generation, self.spec.training.seed
+        assert generation is not None
+        requests = [
+            Request(own, min(generation.max_new_tokens, self.max_length - len(own)), answer_seeds(seed, 0, own, 1))
+            for own in prompts
+        ]
+        answers = self.builtin.sample(requests, generation.temperature, step).answers
+        return [
+            sampled_document(prompt, answer, np.ones(len(answer.ids), bool), 1, self._hf_model)
+            for prompt, (answer,) in zip(prompts, answers, strict=True)
+        ]
+
     def _rollouts(self, trainer: Trainer, channel: RankChannel, peers: Axis, stack: ExitStack) -> Rollouts:
         engine, prepared, spec, feed = trainer.engine, trainer.prepared, self.spec, trainer.feed
         objective = engine.objective
         assert isinstance(objective, OnPolicyObjective)
         assert prepared.training_rows is not None
-        assert spec.graders is not None
+        graders = spec.graders if spec.training.takes_rewards else None
         comparison = Comparison(engine, objective.temperature)
         collector = Collector(
             spec=spec,
             rows=prepared.training_rows,
-            max_length=spec.training.max_length or self.context,
+            max_length=self.max_length,
             total_steps=feed.total_steps,
-            graders=stack.enter_context(Graders(spec.graders, prepared.code_dir)),
+            graders=stack.enter_context(Graders(graders, prepared.code_dir)) if graders else None,
             text_of=self.text_of,
             channel=channel,
             peers=peers,

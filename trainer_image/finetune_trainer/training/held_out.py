@@ -60,7 +60,7 @@ class Evaluations:
             # Load it now, because its files may be gone when the run ends.
             self._tokenizer = Tokenizer(prepared.config_dir, spec.model)
         self._scores = None
-        if generation and self._has_rows:
+        if generation and spec.graders and self._has_rows:
             self._scores = HeldOutScores(trainer, attempt, channel, peers, generation)
         self._scores_before: dict[str, float] = {}
 

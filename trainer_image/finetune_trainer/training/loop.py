@@ -63,7 +63,7 @@ def _train(
     began, prepared = time.time(), open_prepared(assignment)
     trainer, peers = Trainer(assignment, prepared), new_host_axis()
     try:
-        generation = Generation(trainer, channel, peers, processes) if assignment.spec.graders else None
+        generation = Generation(trainer, channel, peers, processes) if assignment.spec.generates else None
     except Interrupted:
         return "interrupted"
     runtime = generation.with_samplers(trainer.engine.runtime) if generation else trainer.engine.runtime

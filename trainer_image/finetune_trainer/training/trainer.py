@@ -1,5 +1,6 @@
 """Sets a job up on one rank, and connects its batch source to its engine."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from finetune_api.assignment import Assignment
@@ -18,11 +19,16 @@ from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.dropout import switch_off_dropout
 from finetune_trainer.model.ties import config_ties_embeddings
 from finetune_trainer.objectives.objective import find_objective
+from finetune_trainer.objectives.on_policy import COMPARED_TOKENS, GAP_SUM
 from finetune_trainer.packing.batch_source import BatchSource
+from finetune_trainer.packing.documents import Document
 from finetune_trainer.packing.image_feed import ImageFeed
+from finetune_trainer.rollouts.comparison import collate
 from finetune_trainer.training.engine import Engine, Evaluation, StartingWeights, StepResult
 from finetune_trainer.training.feed import Feed
+from finetune_trainer.training.teacher import with_teacher
 
+_OF_OWN_SAMPLES = (GAP_SUM, COMPARED_TOKENS, "tokenAccuracy", "exactMatch")
 _LOST_HEAD = (
     "When this run began, adding tokens replaced the model's head with its embedding. It resumes with that model, so "
     "its loaded weights are unchecked. To keep the head, start again in a new output."
@@ -78,17 +84,28 @@ class Trainer:
         has_lost_head = _has_lost_its_head(prepared, config)
         asked = None if spec.training.only_evaluates else spec.lora  # An evaluation asks for no rank.
         notes = ([_LOST_HEAD] if has_lost_head else []) + _adapter_notes(asked, lora)
+        if prepared.teacher:
+            setup, teacher_notes = with_teacher(setup, prepared.teacher)
+            notes += teacher_notes
         start = StartingWeights(prepared.model_dir, prepared.vocabulary_size, earlier, has_lost_head, notes)
         self.engine = Engine(setup, start, self.source.total_steps)
+        self.sample_held_out: Callable[[list[Document], int], list[Document]] | None = None
+        """Samples answers to held-out prompts at a step. `Generation` sets it if they have a loss without rewards."""
 
     def step(self, step: int) -> StepResult:
         return self.engine.step(self.source.training_step(step, self.engine.collator), step)
 
     def evaluate(self, step: int) -> Evaluation:
-        """Measures the loss on the held-out examples. Prompts have none."""
-        if self.engine.objective.encoder.stores_prompts:
+        """Measures the loss on the held-out examples, or on answers that are sampled for the held-out prompts."""
+        engine = self.engine
+        if not engine.objective.encoder.stores_prompts:
+            return engine.evaluate(self.feed.held_out(engine.collator), step)
+        if self.sample_held_out is None:
             return Evaluation(None, {}, [])
-        return self.engine.evaluate(self.feed.held_out(self.engine.collator), step)
+        documents = self.sample_held_out(self.feed.held_out_prompts(), step)
+        loss, metrics, _ = engine.evaluate(collate(documents, engine.collator), step)
+        # How well the model predicts its own samples says nothing about it.
+        return Evaluation(loss, {name: own for name, own in metrics.items() if name not in _OF_OWN_SAMPLES}, [])
 
 
 def _set_up_device(assignment: Assignment) -> tuple[Plan, Mesh]:

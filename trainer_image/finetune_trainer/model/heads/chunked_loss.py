@@ -5,7 +5,7 @@ In every function `hidden` holds only the trained tokens, and may hold none.
 torch's `linear_cross_entropy` is not used, because torch 2.11 lacks it and it has no soft cap.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.nn import functional
@@ -20,18 +20,30 @@ class HeadInputs(NamedTuple):
     targets: torch.Tensor
 
 
+class ChunkLoss(Protocol):
+    """A loss for each token, such as `CrossEntropy`."""
+
+    @property
+    def chunk_tokens(self) -> int: ...
+
+    def __call__(
+        self, logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor, temperature: float = 1, /
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns each token's loss, and the gradient of the weighted losses for the logits."""
+
+
 _Gradients = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
 _NO_GRADIENTS = (False, False, False)
 
 
-def summed_cross_entropy(inputs: HeadInputs, cross_entropy: CrossEntropy, gradient_scale: torch.Tensor) -> torch.Tensor:
+def summed_loss(inputs: HeadInputs, chunk_loss: ChunkLoss, gradient_scale: torch.Tensor) -> torch.Tensor:
     """Returns the summed loss, and computes each chunk's gradients while its logits exist to avoid recomputing them.
 
     `gradient_scale` is the gradient that the result is expected to receive. The backward pass corrects for any other
     value, but fp16 gradients stay in range only at their final scale, which loss scaling controls.
     """
-    loss: torch.Tensor = _SummedCrossEntropy.apply(  # type: ignore[no-untyped-call]
-        *inputs, cross_entropy, gradient_scale, torch.is_grad_enabled()
+    loss: torch.Tensor = _SummedLoss.apply(  # type: ignore[no-untyped-call]
+        *inputs, chunk_loss, gradient_scale, torch.is_grad_enabled()
     )
     return loss
 
@@ -57,14 +69,14 @@ def predictions(inputs: HeadInputs, cross_entropy: CrossEntropy) -> tuple[torch.
     return -losses, top_tokens
 
 
-class _SummedCrossEntropy(torch.autograd.Function):
+class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
-        *tensors, cross_entropy, gradient_scale, training = arguments
+        *tensors, chunk_loss, gradient_scale, training = arguments
         inputs = HeadInputs(*tensors)
         wanted = ctx.needs_input_grad[:3] if training else _NO_GRADIENTS
         weights = gradient_scale.expand(len(inputs.targets))
-        losses, ctx.gradients = _through_head(inputs, cross_entropy, weights, wanted)
+        losses, ctx.gradients = _through_head(inputs, chunk_loss, weights, wanted)
         ctx.gradient_scale, ctx.dtype = gradient_scale, inputs.weight.dtype
         return losses.sum()
 
@@ -115,7 +127,7 @@ class _FrozenTokenLogprobs(torch.autograd.Function):
 
 def _through_head(
     inputs: HeadInputs,
-    cross_entropy: CrossEntropy,
+    chunk_loss: ChunkLoss,
     weights: torch.Tensor,
     wanted: tuple[bool, ...],
     temperature: float = 1,
@@ -131,12 +143,12 @@ def _through_head(
     d_hidden = torch.empty_like(hidden) if hidden_wanted else None
     d_bias = weight.new_zeros(len(weight), dtype=torch.float32) if bias_wanted else None
     d_weight = None  # The first chunk allocates it, which avoids zero-filling the model's largest tensor.
-    for start in range(0, len(hidden), cross_entropy.chunk_tokens):
-        chunk = slice(start, start + cross_entropy.chunk_tokens)
+    for start in range(0, len(hidden), chunk_loss.chunk_tokens):
+        chunk = slice(start, start + chunk_loss.chunk_tokens)
         logits = functional.linear(hidden[chunk], weight, bias)
         if top_tokens is not None:
             top_tokens[chunk] = logits.argmax(dim=1)
-        losses[chunk], d_logits = cross_entropy(logits, targets[chunk, None], weights[chunk, None], temperature)
+        losses[chunk], d_logits = chunk_loss(logits, targets[chunk, None], weights[chunk, None], temperature)
         if d_hidden is not None:
             d_hidden[chunk] = d_logits @ weight
         if d_bias is not None:
