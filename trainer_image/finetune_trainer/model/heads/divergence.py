@@ -16,6 +16,8 @@ from torch.nn import functional
 from finetune_trainer.kernels.layers.cross_entropy import CHUNK_LOGITS, LogitTransform
 from finetune_trainer.packing.packs import Pack
 
+_UNCHANGED = LogitTransform()
+
 
 @dataclass(frozen=True)
 class LogitFactors:
@@ -25,7 +27,7 @@ class LogitFactors:
     weight: torch.Tensor | None = None
     """None for a head that cannot be computed in chunks. `hidden` then holds the logits themselves."""
     bias: torch.Tensor | None = None
-    transform: LogitTransform = LogitTransform()
+    transform: LogitTransform = _UNCHANGED
 
     def logits(self, rows: torch.Tensor | slice = slice(None)) -> torch.Tensor:
         hidden = self.hidden[rows]
@@ -108,7 +110,7 @@ class ChunkDivergence:
         del teacher_scores
         losses, gradient = _losses_and_gradient(_log_softmax(scores, how.temperature), log_q, how.beta)
         gradient *= weights / how.temperature
-        if self._transform != LogitTransform():
+        if self._transform != _UNCHANGED:
             gradient *= slope
         if size < logits.size(1):
             gradient = functional.pad(gradient, (0, logits.size(1) - size))
