@@ -30,4 +30,6 @@ def test_nothing_else_names_preference_tuning():
     elsewhere = mentions(NAMES, outside=OWN_FOLDER)
 
     assert elsewhere.pop("trainer_image/finetune_trainer/output/foreign_files.py") == {"reference.npz"}
+    # A reward model is trained on the same rows.
+    assert elsewhere.pop("trainer_image/finetune_trainer/objectives/reward/encoder.py") == {"objectives.preference"}
     assert elsewhere.keys() == {"crds/finetune_api/spec/training.py", "crds/finetune_api/progress.py"}, elsewhere

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -54,19 +55,19 @@ class ExportCheck(FormCheck):
     device: torch.device
     documents: Sequence[Document]
     image_family: ImageFamily | None
-    trained_logprobs: torch.Tensor
-    """The log-probabilities that the trainer's own model gives the documents' targets."""
+    trained_outputs: torch.Tensor
+    """What the trainer's own model gives the documents: their targets' log-probabilities, or their scores."""
     on_progress: Callable[[], None]
 
     def run(self, folder: ExportFolder, trained: Checksums, *, is_adapter: bool) -> ExportCheckResult:
         self.compare_with_base(folder.staged, is_adapter=is_adapter)
-        trained_loss = -float(self.trained_logprobs.mean())
+        result = self._trained_result()
         if obstacle := self._obstacle_to_reading(folder):
-            return ExportCheckResult(trained_loss=trained_loss, not_loaded=obstacle)
+            return result.model_copy(update={"not_loaded": obstacle})
         directory = local_copy(folder.staged)
         weights_compared = self._compare_weights(directory, trained, is_adapter=is_adapter)
         self.compare_special_tokens(directory)
-        result = ExportCheckResult(trained_loss=trained_loss, weights_compared=weights_compared)
+        result = result.model_copy(update={"weights_compared": weights_compared})
         return self._compare_outputs(directory, result, is_adapter=is_adapter)
 
     def _compare_weights(self, directory: Path, trained: Checksums, *, is_adapter: bool) -> bool:
@@ -88,7 +89,6 @@ class ExportCheck(FormCheck):
         return True
 
     def _compare_outputs(self, directory: Path, result: ExportCheckResult, *, is_adapter: bool) -> ExportCheckResult:
-        trained_loss = result.trained_loss
         placement = self._placement_that_fits()
         if placement is None:
             return result.model_copy(update={"not_loaded": "one process has no room for the model"})
@@ -97,19 +97,30 @@ class ExportCheck(FormCheck):
             return result.model_copy(update={"not_loaded": cause})
         weights, adapter = (self.prepared.model_dir, directory) if is_adapter else (directory, None)
         try:
-            logprobs = self._logprobs(*placement, adapter, weights)
+            outputs = self._stock_outputs(*placement, adapter, weights)
         except CheckFailed as failure:
-            if self.base_passes(partial(self._logprobs, *placement, None)):
+            if self.base_passes(partial(self._stock_outputs, *placement, None)):
                 raise CheckFailed(f"stock transformers cannot run it, though it runs the base: {failure}") from failure
             return result.model_copy(update={"not_loaded": f"the base does not run here: {failure}"})
-        loaded_loss, difference = -float(logprobs.mean()), float((logprobs - self.trained_logprobs).abs().mean())
-        allowed = _ALLOWED_IN_FP32 if self.dtype == torch.float32 else _ALLOWED_IN_HALF
-        if not difference <= allowed * max(1, trained_loss):
+        return result.model_copy(update=self._compared(outputs))
+
+    @property
+    def _allowed(self) -> float:
+        return _ALLOWED_IN_FP32 if self.dtype == torch.float32 else _ALLOWED_IN_HALF
+
+    def _trained_result(self) -> ExportCheckResult:
+        return ExportCheckResult(trained_loss=-float(self.trained_outputs.mean()))
+
+    def _compared(self, outputs: torch.Tensor) -> dict[str, float]:
+        """Raises CheckFailed unless the export's outputs are the trained ones, and returns the result's fields."""
+        trained_loss, loaded_loss = -float(self.trained_outputs.mean()), -float(outputs.mean())
+        difference = float((outputs - self.trained_outputs).abs().mean())
+        if not difference <= self._allowed * max(1, trained_loss):
             raise CheckFailed(
                 f"its loss on one example is {loaded_loss:.4f} and the trainer's {trained_loss:.4f}, "
                 f"with a mean difference of {difference:.2g} per token"
             )
-        return result.model_copy(update={"loaded_loss": loaded_loss})
+        return {"loaded_loss": loaded_loss}
 
     def _checksums(self, directory: Path, *, is_adapter: bool) -> Checksums:
         if is_adapter:
@@ -139,7 +150,7 @@ class ExportCheck(FormCheck):
         return None
 
     @torch.no_grad()
-    def _logprobs(
+    def _stock_outputs(
         self, device: torch.device, dtype: torch.dtype, adapter: Path | None, directory: Path
     ) -> torch.Tensor:
         # A large model that does not fit the GPU loads and runs on the CPU for longer than the stall limit.
@@ -154,7 +165,11 @@ class ExportCheck(FormCheck):
                 trust_code=self.trusts_code,
                 in_nf4=self.in_nf4 and adapter is not None,
             )
-            images = None
-            if self.image_family:
-                images = ImageInputs(self.image_family, partial(image_features, model.base_model), model.config)
-            return self.architecture.head.stock_forward(model, [self.documents], images).token_logprobs().cpu()
+            return self._outputs_of(model, adapter or directory)
+
+    def _outputs_of(self, model: Any, directory: Path) -> torch.Tensor:
+        """Runs the stock model that was loaded from `directory` on the documents."""
+        images = None
+        if self.image_family:
+            images = ImageInputs(self.image_family, partial(image_features, model.base_model), model.config)
+        return self.architecture.head.stock_forward(model, [self.documents], images).token_logprobs().cpu()

@@ -17,11 +17,13 @@ from finetune_trainer.checks.exported_weights import (
     require_same,
 )
 from finetune_trainer.data.prepared import Prepared
+from finetune_trainer.data.sources.model_classifier import ClassifierConfig
 from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, read_json, read_tensors
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.tokenizer import load_tokenizer
 from finetune_trainer.model.adapter_reader import PEFT_PREFIX
 from finetune_trainer.model.architecture import Architecture
+from finetune_trainer.model.heads.padding import special_tokens
 from finetune_trainer.model.stock import load_empty_stock
 from finetune_trainer.output.export.exporter import BaseSnapshot
 from finetune_trainer.output.export.token_rows import ROWS_SUFFIX
@@ -86,8 +88,12 @@ class FormCheck:
             _check_adapter_names(folder)
         else:
             self._compare_tensors(written)
+        trained = self.architecture.classifier
+        if trained and not _has_settings(ClassifierConfig.read(folder), trained):
+            raise CheckFailed("it does not state the labels, the problem type and the pad token that were trained")
 
     def compare_special_tokens(self, directory: Path) -> None:
+        self._compare_padding(directory)
         if not self.base.companions.special_tokens:
             return
         with under_test():
@@ -95,6 +101,18 @@ class FormCheck:
         for token, index in self.base.companions.special_tokens.items():
             if index not in tokenizer.encode(token, add_special_tokens=False):
                 raise CheckFailed(f"its tokenizer does not give {token!r} the id {index} that was trained")
+
+    def _compare_padding(self, directory: Path) -> None:
+        """A classifier finds the end of a padded sequence by the id of its pad token."""
+        if not (self.architecture.classifier and self.prepared.tokenizer_dir):
+            return
+        with under_test():
+            tokenizer = load_tokenizer(directory, trust_code=self.trusts_code)
+        pad = self.architecture.classifier.pad_token_id
+        if pad in special_tokens(tokenizer) and tokenizer.pad_token_id != pad:
+            raise CheckFailed(f"its tokenizer pads with token {tokenizer.pad_token_id}, and its model expects {pad}")
+        if tokenizer.padding_side != "right":
+            raise CheckFailed("its tokenizer pads on the left, which shifts the positions of the tokens")
 
     def _raise_if_base_loads(self, failure: CheckFailed, load_base: Callable[[Path], object]) -> None:
         if self.base_passes(load_base):
@@ -116,6 +134,10 @@ class FormCheck:
             is_resized = shape[:1] == [self.prepared.vocabulary_size] and shape[1:] == tensor.shape[1:]
             if shape != tensor.shape and not is_resized:
                 raise CheckFailed(f"its {name} has the shape {shape}, and the base's has {tensor.shape}")
+
+
+def _has_settings(exported: ClassifierConfig | None, trained: ClassifierConfig) -> bool:
+    return exported is not None and trained.settings().items() <= exported.settings().items()
 
 
 def _require_same_form(loaded: Mapping[str, Tensor], trained: Mapping[str, Tensor]) -> None:

@@ -23,9 +23,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from finetune_trainer.base.comparison import CheckFailed, stock_code
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
+from finetune_trainer.model.heads.modules import head_slots
 from finetune_trainer.model.loading import one_tensor_at_a_time
 from finetune_trainer.model.lora_targets import tower_updates
-from finetune_trainer.model.parameters import Slot, gathered
+from finetune_trainer.model.parameters import Slot, gathered, named_slots
 from finetune_trainer.model.rounding import add_and_round
 from finetune_trainer.model.stock import load_stock
 from finetune_trainer.model.transforms.lora import ADAPTER
@@ -65,6 +66,7 @@ def trained_adapter_checksums(model: Any, architecture: Architecture, earlier: E
     """Collective. Returns the checksums of the trained adapter's tensors, in the form that the export gives them."""
     base, config = model.get_base_model(), model.peft_config[ADAPTER]
     checksums = _adapter_checksums(base, lambda slot: gathered(getattr(*slot)))
+    checksums |= {name: checksum(gathered(getattr(*slot))) for name, slot in head_slots(base).items()}
     scaling = config.lora_alpha / config.r
     for path, update in (tower_updates(earlier) if earlier else {}).items():
         checksums |= {f"{path}.lora_A": checksum(update.down), f"{path}.lora_B": checksum(update.up)}
@@ -124,9 +126,9 @@ def exported_adapter_checksums(architecture: Architecture, directory: Path, voca
             tokens, order = torch.tensor(layer.token_indices[ADAPTER]).sort()
             if (rows := loaded.get((layer.trainable_tokens_delta, ADAPTER))) is not None:
                 checksums |= _token_row_checksums(path.removesuffix(".token_adapter"), tokens, rows[order], scaling=0)
-        copy_of_head = layer.modules_to_save[ADAPTER] if isinstance(layer, ModulesToSaveWrapper) else None
-        if copy_of_head and (whole := loaded.get((copy_of_head, "weight"))) is not None:
-            checksums[f"{path}.weight"] = checksum(whole)
+        if isinstance(layer, ModulesToSaveWrapper):
+            whole = named_slots(layer.modules_to_save[ADAPTER])
+            checksums |= {f"{path}.{name}": checksum(loaded[slot]) for name, slot in whole.items() if slot in loaded}
         # Embedding rows that are stored as LoRA have two factors: a one-hot selector, and the rows' changes.
         if isinstance(layer, Embedding):
             factors = loaded.get((layer.lora_embedding_A, ADAPTER)), loaded.get((layer.lora_embedding_B, ADAPTER))
@@ -202,10 +204,13 @@ def _token_row_checksums(path: str, tokens: Tensor, changes: Tensor, scaling: fl
 
 
 def _merged_weights(base: nn.Module, dtypes: StoredDtypes) -> Iterator[tuple[str, Tensor]]:
-    """Collective. Yields each adapted weight with its update merged in.
+    """Collective. Yields each adapted weight with its update merged in, and those of a sequence head.
 
     This does not reuse the exporter's merge, so that the check catches a weight which the exporter skips.
     """
+    for name, slot in head_slots(base).items():
+        if dtype := dtypes[name]:
+            yield name, gathered(getattr(*slot)).to(dtype)
     quantized = set(nf4_slots(base).values())
     for path, layer in base.named_modules():
         if not isinstance(layer, LoraLayer | TrainableTokensLayer):

@@ -14,6 +14,7 @@ from finetune_api.reasons import Reason
 from finetune_trainer.base.comparison import CheckFailed, first_failure
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.model.build import ModelBuild
+from finetune_trainer.model.heads.modules import head_slots
 from finetune_trainer.model.plain_checkpoint import plain_slices
 from finetune_trainer.model.roles import Adapted
 from finetune_trainer.model.stored_names import StoredNames
@@ -35,7 +36,8 @@ def _check(build: ModelBuild, directory: Path) -> None:
     weights = {name.replace(".token_adapter.", ".").replace(".base_layer", ""): named[name] for name in named}
     earlier = settings.earlier_adapter
     merged = earlier.changes if earlier and not isinstance(settings.role, Adapted) else {}
-    changed = {id(weights[name]) for name in merged}
+    # A sequence head may come from the adapter or the seed, and its rows follow the job's labels.
+    changed = {id(weights[name]) for name in (*merged, *head_slots(build.hf_model))}
     names = StoredNames(build.hf_model, weights)
     folder = ModelFolder(UPath(directory), trust_code=False)
     for stored_name, stored in plain_slices(folder, settings.weight_dtype).items():

@@ -21,13 +21,14 @@ EXPERT_COUNT = r"(?<!shared_)(?<!null_)(?<!top_k_)experts$|zero_expert_num"
 EXPERTS_PER_TOKEN = r"experts_per_tok|moe_(k|top_?k)$|top_k_experts"
 
 _HEADS, _EXPERTS, _WIDTH = 2, 4, 32
-_HIDDEN = ("hidden_size", "d_model", "n_embd", "emb_dim", "embed_dim")
+_HIDDEN = ("hidden_size", "d_model", "n_embd", "emb_dim", "embed_dim", "dim")
 _QUERY_HEADS = ("num_attention_heads", "decoder_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads")
 _DEPTH = ("num_hidden_layers", "decoder_layers", "n_layer", "n_layers", "num_layers", "num_blocks", "layers")
 _LIKE_HIDDEN = re.compile(r"hidden_size|embedding_(size|dim)|embed_(proj_)?dim|lru_width")
 _KEY_HEADS = re.compile(r"key_value_heads|kv_(n_)?heads|query_groups|linear_num_key_heads")
 _LIMITS = (
     (r"intermediate|ffn_(dim|hidden)|[dn]_inner|^dff$|dim_ff|feed_forward_size|(?<!dt)_rank$|lowrank", _WIDTH),
+    (r"^hidden_dim$", _WIDTH),
     (EXPERT_COUNT, _EXPERTS),
     (rf"{EXPERTS_PER_TOKEN}|^n_groups?$|^o_groups$|expert_group$|^index_kpool$", 2),
     (r"topk_group|^index_compression$", 1),

@@ -4,6 +4,7 @@ This runs in fp32 on the CPU, where even a small leak between documents shows. `
 """
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,10 +31,11 @@ from finetune_trainer.kernels.attention.interface import AttentionOptions
 from finetune_trainer.kernels.attention.segmentwise import eager
 from finetune_trainer.kernels.layers.cross_entropy import LogitTransform
 from finetune_trainer.model.architecture import Architecture
-from finetune_trainer.model.forward import ModelWithLoss, logits_of
+from finetune_trainer.model.forward import Forward, ModelWithLoss, logits_of
+from finetune_trainer.model.heads.sequence import find_pooling, hidden_states
 from finetune_trainer.model.transforms.isolation import apply_patches
 from finetune_trainer.packing.balancing import PackingBudget
-from finetune_trainer.packing.documents import Document, Indices
+from finetune_trainer.packing.documents import Document, Indices, scored_document
 from finetune_trainer.packing.packer import Packer
 from finetune_trainer.packing.segments import Segments
 
@@ -59,6 +61,7 @@ class MiniatureCheck:
         """The attention variants that the checks have seen so far, as a set with the same order on every rank."""
         self.patches: list[str] = []
         self.architecture = miniature(architecture, _SCALE)
+        self._scores_sequences = architecture.head.scores_sequences
         if family:  # Use an id that the check's random documents do not contain.
             self.architecture.config.image_token_id = _SCALE.vocabulary - 1
         self.images = miniature_inputs(family, self.architecture.config) if family else None
@@ -71,12 +74,14 @@ class MiniatureCheck:
         if not torch.equal(self._stock_logits(tokens), self._stock_logits(tokens)):
             self.stock.eval()  # The model is random in training mode, and two layouts would draw different numbers.
         examples = [[document] for document in self._documents]
-        loss = architecture.head.stock_forward(self.stock, examples, self.images).summed_cross_entropy()
+        loss = self._summed_loss(architecture.head.stock_forward(self.stock, examples, self.images))
         with stock_code():
             loss.backward()
         self._stock_result = _result(loss.detach(), named_gradients(self.stock))
         self.logit_transform = self._find_logit_transform()
         """The model's scale and soft cap on its logits. None if the chunked loss cannot reproduce them."""
+        self.pooling = find_pooling(self.stock, self._documents[0]) if self._scores_sequences else None
+        """How a sequence head reduces a document to one hidden state. None if no known way reproduces its scores."""
 
     def documents(self, seed: int) -> list[Document]:
         """Returns three random documents. The first two share a prefix, and the last has the special tokens."""
@@ -89,6 +94,10 @@ class MiniatureCheck:
             token = getattr(config, name, None)
             if isinstance(token, int) and 0 <= token < config.vocab_size:
                 sequences[2][offset::11] = token
+        if self._scores_sequences:
+            if getattr(config, "pad_token_id", None) in range(config.vocab_size):
+                sequences[2][-2:] = config.pad_token_id  # So ends a text whose end token is also the pad token.
+            return list(map(scored_document, sequences))
         documents = [Document(sequence, random.randint(vocabulary, size=len(sequence))) for sequence in sequences]
         return with_images(documents, self.architecture.config, seed) if self.images else documents
 
@@ -106,13 +115,13 @@ class MiniatureCheck:
         """
         model = self.model(attention)
         kernel = self._observed_kernel if attention == PACKED_ATTENTION else None
-        root = ModelWithLoss(model, kernel, self.logit_transform, self.images)
+        root = ModelWithLoss(model, kernel, self.logit_transform, self.images, self.pooling)
         budget = PackingBudget(ranks=1, capacity=2**20, query_key_cost=0)
         loss = torch.zeros(())
         for micro_batch in packer.micro_batches(_LENGTHS[:, None], lambda index: [self._documents[index]], budget, 0):
             forward = self.architecture.head.packed_forward(root, micro_batch, torch.ones(()))
             with under_test():
-                own = root(forward.summed_cross_entropy)
+                own = root(partial(self._summed_loss, forward))
                 own.backward()
             loss += own.detach()
         gradients = {name: Axis(packer.context_group).sum_(own) for name, own in named_gradients(model).items()}
@@ -130,6 +139,13 @@ class MiniatureCheck:
         self._models[attention].zero_grad()
         return self._models[attention]
 
+    def _summed_loss(self, forward: Forward) -> torch.Tensor:
+        if not self._scores_sequences:
+            return forward.summed_cross_entropy()
+        # Each document has its own weight, so that a score which goes to the wrong document shows.
+        lengths = torch.tensor([len(document) for (document,) in forward.examples])
+        return (nn.functional.softplus(forward.sequence_scores()) * lengths[:, None, None]).sum()
+
     def _observed_kernel(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, options: AttentionOptions
     ) -> torch.Tensor:
@@ -138,8 +154,10 @@ class MiniatureCheck:
 
     @torch.no_grad()
     def _stock_logits(self, tokens: Indices) -> torch.Tensor:
+        """Returns each token's logits or, as a sequence head has none, its last hidden state."""
+        run = hidden_states if self._scores_sequences else logits_of
         with stock_code():
-            return logits_of(self.stock, torch.from_numpy(tokens)[None])
+            return run(self.stock, torch.from_numpy(tokens)[None])
 
     @torch.no_grad()
     def _find_logit_transform(self) -> LogitTransform | None:

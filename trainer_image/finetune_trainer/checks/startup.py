@@ -111,6 +111,8 @@ def verify(setup: TrainingSetup, accumulate: AccumulateGradients) -> Verified:
         transform,
         architecture.head.predicts_next_token,
         setup.new_token_ids,
+        pooling=mode.miniature.pooling if mode.miniature else None,
+        seed=setup.spec.training.seed,
     )
     if mode.miniature is None:
         step_notes = ["No step was checked, as this model has no miniature."]

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import get_peft_model
 
 from finetune_trainer.base.comparison import Tensors, stock_code
 from finetune_trainer.checks.gradients import named_gradients
@@ -15,7 +14,7 @@ from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.nf4_targets import round_to_nf4
 from finetune_trainer.model.patches import recurrent_kernels
 from finetune_trainer.model.roles import Adapted
-from finetune_trainer.model.transforms.lora import lora_config
+from finetune_trainer.model.transforms.lora import lora_config, with_adapters
 from finetune_trainer.objectives.objective import Objective
 from finetune_trainer.packing.documents import Document
 
@@ -49,7 +48,7 @@ class StockStep:
             round_to_nf4(self.model, settings.dtype)
         if isinstance(settings.role, Adapted):
             config = lora_config(self.model, settings.role.lora, settings.new_token_ids, causal=settings.causal)
-            self.model = get_peft_model(self.model, config)
+            self.model = with_adapters(self.model, config)
             self._randomize_adapters(config.lora_alpha / config.r, settings.dtype)
 
     def adapters(self) -> dict[str, torch.Tensor]:

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from finetune_api.errors import JobError
 from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, unsupported
 from finetune_trainer.model.experts import expert_stacks
+from finetune_trainer.model.heads.modules import LANGUAGE_HEAD, head_modules
 from finetune_trainer.model.stored_names import LoadedName, StoredNames, stacks_experts
 from finetune_trainer.model.towers import without_wrapper
 from finetune_trainer.model.weight_changes import (
@@ -51,6 +52,8 @@ class AdapterReader:
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._stored_names = StoredNames(model, self._parameters)
         self._without_wrapper = {without_wrapper(name): name for name in self._parameters}
+        if head_modules(model):  # A sequence head takes the place of the language head that the adapter may change.
+            self._tensors = {name: own for name, own in self._tensors.items() if not LANGUAGE_HEAD.match(name)}
 
     def changes(self) -> Iterator[tuple[str, Change]]:
         """Yields each weight's name and change, in the order in which the changes apply.

@@ -1,23 +1,35 @@
 """Finds the model class and config for a model folder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoConfig,
+)
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from upath import UPath
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
+from finetune_trainer.data.sources.model_classifier import CLASS_SUFFIX, ClassifierConfig
+from finetune_trainer.data.sources.model_files import unsupported
 from finetune_trainer.data.sources.model_parts import TEXT_CONFIGS
 from finetune_trainer.data.sources.model_support import wrapper_class_name
 from finetune_trainer.data.sources.quantized_files import QUANTIZATION_CONFIG
 from finetune_trainer.model.heads.head import Head
 from finetune_trainer.model.towers import without_timm, without_towers
 
-_MODEL_CLASSES = {"causal-lm": MODEL_FOR_CAUSAL_LM_MAPPING, "masked-lm": MODEL_FOR_MASKED_LM_MAPPING}
+_MODEL_CLASSES = {
+    "causal-lm": MODEL_FOR_CAUSAL_LM_MAPPING,
+    "masked-lm": MODEL_FOR_MASKED_LM_MAPPING,
+    "sequence-classification": MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,8 @@ class Architecture:
     outer_class: Any = None
     """An omni model's own class. It has no forward pass, and holds the model that is trained as its `thinker`."""
     outer_config: Any = None
+    classifier: ClassifierConfig | None = None
+    """The settings of a sequence head, which `config` has too."""
 
     @property
     def class_to_build(self) -> Any:
@@ -75,8 +89,30 @@ class Architecture:
         return config
 
 
-def find_architecture(directory: Path, head: Head, *, trust_remote_code: bool) -> Architecture:
-    """Chooses the checkpoint's own class, and does so before loading, so that patches and checks can see it."""
+def find_architecture(
+    directory: Path, head: Head, *, trust_remote_code: bool, classifier: ClassifierConfig | None = None
+) -> Architecture:
+    """Chooses the checkpoint's own class, and does so before loading, so that patches and checks can see it.
+
+    A sequence head gets the settings in `classifier`, or else those of the folder's own head, or else one output.
+    """
+    architecture = _find_class(directory, head, trust_remote_code=trust_remote_code)
+    if not head.scores_sequences:
+        return architecture
+    if not architecture.model_class.__name__.endswith(CLASS_SUFFIX):
+        raise unsupported(f"its class {architecture.model_class.__name__} is not a ...{CLASS_SUFFIX}")
+    classifier = classifier or ClassifierConfig.read(UPath(directory)) or ClassifierConfig.of_job(None)
+    configure_classifier(architecture.config, classifier)
+    is_wrapper = any(name in TEXT_CONFIGS for name in architecture.config.sub_configs)
+    return replace(architecture, classifier=classifier, multimodal=is_wrapper and not architecture.remote)
+
+
+def configure_classifier(config: Any, classifier: ClassifierConfig) -> None:
+    for name, value in classifier.settings().items():
+        setattr(config.get_text_config() if name == "pad_token_id" else config, name, value)
+
+
+def _find_class(directory: Path, head: Head, *, trust_remote_code: bool) -> Architecture:
     config = AutoConfig.from_pretrained(directory, trust_remote_code=trust_remote_code, local_files_only=True)
     _forget_quantization(config)
     # A config can name kernels that transformers would download from the hub and run. This also resets its sections.

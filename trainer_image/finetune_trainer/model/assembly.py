@@ -48,7 +48,9 @@ def build_model(architecture: Architecture, directory: Path, settings: BuildSett
 def assemble(loaded: LoadedModel, settings: BuildSettings) -> ModelBuild:
     build = ModelBuild(
         settings,
-        fsdp_root=ModelWithLoss(loaded.model, settings.kernel, settings.logit_transform, settings.images),
+        fsdp_root=ModelWithLoss(
+            loaded.model, settings.kernel, settings.logit_transform, settings.images, settings.pooling
+        ),
         checkpoint_model=loaded.model,
         blocks=find_blocks(loaded.model, settings.runtime.fsdp_wrap),
         values=loaded.values,

@@ -18,7 +18,7 @@ from finetune_trainer.kernels.layers.cross_entropy import LogitTransform
 from finetune_trainer.kernels.nf4 import Nf4Data
 from finetune_trainer.model.compute_copies import ComputeCopies
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
-from finetune_trainer.model.forward import ModelWithLoss
+from finetune_trainer.model.forward import ModelWithLoss, Pooling
 from finetune_trainer.model.images import ImageInputs
 from finetune_trainer.model.parameters import Slot
 from finetune_trainer.model.roles import Role, Trained
@@ -50,6 +50,10 @@ class BuildSettings:
     """
     earlier_adapter: EarlierAdapter | None = None
     images: ImageInputs | None = None
+    pooling: Pooling | None = None
+    """How a sequence head reduces a document to one hidden state. None if the model cannot be packed for that."""
+    seed: int = 0
+    """The new weights of a sequence head are drawn from this seed."""
 
     @property
     def dtype(self) -> torch.dtype:

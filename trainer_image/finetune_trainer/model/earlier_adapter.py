@@ -14,10 +14,12 @@ from torch import Tensor
 from upath import UPath
 
 from finetune_trainer.data.sources.adapter_folder import AdapterFolder
+from finetune_trainer.data.sources.model_classifier import ClassifierConfig
 from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, damaged, unsupported
 from finetune_trainer.data.sources.pickles import load_pickle
 from finetune_trainer.model.adapter_reader import MERGE_WITH_PEFT, AdapterReader, base_mismatch
 from finetune_trainer.model.architecture import Architecture
+from finetune_trainer.model.heads.modules import head_slots
 from finetune_trainer.model.stored_names import StoredNames
 from finetune_trainer.model.towers import tower_paths
 from finetune_trainer.model.weight_changes import Change, LowRank, Replacement, TokenRows
@@ -50,6 +52,10 @@ class EarlierAdapter:
     tower_changes: Changes = field(default_factory=dict)
     empty_base: Any = None
     """The base model on the meta device, including its towers."""
+    head_changes: Changes = field(default_factory=dict)
+    """The changes to a sequence head. Its last layer may be for other labels than the job's."""
+    classifier: ClassifierConfig | None = None
+    """The settings of the sequence head that the adapter was trained with."""
 
     @classmethod
     def read(cls, folder: Path, architecture: Architecture) -> "EarlierAdapter":
@@ -61,7 +67,12 @@ class EarlierAdapter:
         towers = tuple(f"{path}." for path in tower_paths(model) if architecture.multimodal)
         changes: Changes = defaultdict(list)
         tower_changes: Changes = defaultdict(list)
+        head_changes: Changes = defaultdict(list)
+        in_head = head_slots(model)
         for name, change in AdapterReader(adapter.config, _load(folder / adapter.weights_file), model).changes():
+            if name in in_head:
+                head_changes[name].append(change)
+                continue
             if not change.fits(parameters[name].shape):
                 raise base_mismatch(f"its {name} has another shape than the base's")
             if not name.startswith(towers):
@@ -69,11 +80,12 @@ class EarlierAdapter:
             # Training on text alone leaves the adapters of a tower at zero.
             elif not isinstance(change, LowRank) or change.up.any():
                 tower_changes[name].append(change)
-        if not (changes or tower_changes):
+        if not (changes or tower_changes or head_changes):
             raise unsupported("the adapter holds no tensors that change its base")
         unties_head = _apply_ties(changes, model, keeps_ties=bool(adapter.config.get("ensure_weight_tying")))
         rows = {name: len(parameters[name]) for name in changes if parameters[name].ndim}
-        return cls(dict(changes), rows, unties_head, dict(tower_changes), model)
+        classifier = ClassifierConfig.read(adapter.path) if in_head else None
+        return cls(dict(changes), rows, unties_head, dict(tower_changes), model, dict(head_changes), classifier)
 
     def token_ids(self, base_size: int) -> set[int]:
         """Returns the ids of the tokens whose embedding rows the adapter trained, or added beyond `base_size`."""

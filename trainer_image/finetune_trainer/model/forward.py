@@ -2,11 +2,10 @@
 
 import inspect
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -21,6 +20,8 @@ from finetune_trainer.packing.packs import Pack
 from finetune_trainer.packing.values import NamedValues
 
 T = TypeVar("T")
+Pooling = Literal["last", "first", "mean"]
+"""The tokens of a document whose hidden states a sequence head reads."""
 
 _RECURRENT_MASK = "create_recurrent_attention_mask"
 
@@ -33,8 +34,8 @@ class Predictions(NamedTuple):
     """The token with the highest logit."""
 
 
-class Forward(ABC):
-    """One micro-batch and the model that runs it. Each call of an abstract method runs the model again.
+class Forward:
+    """One micro-batch and the model that runs it. Each call of a method that a head implements runs the model again.
 
     Results are fp32, and cover whole sequences even under context parallelism.
     """
@@ -44,17 +45,21 @@ class Forward(ABC):
         self.sequences_per_example = sequences_per_example
         self.values = values
 
-    @abstractmethod
     def summed_cross_entropy(self) -> torch.Tensor:
         """Returns the negative sum of `token_logprobs`. It is cheaper to train on, as the head runs only once."""
+        raise NotImplementedError("only a language head predicts tokens")
 
-    @abstractmethod
     def token_logprobs(self, temperature: float = 1) -> torch.Tensor:
         """Returns the log-probability of each trained token in sequence order, from logits over `temperature`."""
+        raise NotImplementedError("only a language head predicts tokens")
 
-    @abstractmethod
     def predictions(self) -> Predictions:
         """Returns log-probabilities and argmax tokens for evaluation, which takes no gradient through them."""
+        raise NotImplementedError("only a language head predicts tokens")
+
+    def sequence_scores(self) -> torch.Tensor:
+        """Returns the logits that the stock classifier gives each document alone, as [examples, sequences, outputs]."""
+        raise NotImplementedError("only a sequence head scores whole documents")
 
     def compare(self, divergence: Divergence) -> Compared:
         """Compares the distributions at the trained tokens with a teacher's. Only a language head has them."""
@@ -83,13 +88,19 @@ class ModelWithLoss(nn.Module):
     """FSDP's root module. The loss is computed inside its forward, because only there is the head's weight gathered."""
 
     def __init__(
-        self, model: Any, kernel: AttentionKernel | None, transform: LogitTransform | None, images: ImageInputs | None
+        self,
+        model: Any,
+        kernel: AttentionKernel | None,
+        transform: LogitTransform | None,
+        images: ImageInputs | None,
+        pooling: Pooling | None = None,
     ) -> None:
         """Without a `kernel` the model runs its own attention, and without a `transform` it builds whole logits."""
         super().__init__()
         self.model = model
         self.kernel = kernel
         self.images = images
+        self.pooling = pooling
         sources = map(inspect.getmodule, {type(module) for module in model.modules()})
         self.hybrid_sources = sorted(
             {source.__name__ for source in sources if source and hasattr(source, _RECURRENT_MASK)}
@@ -113,16 +124,29 @@ class ModelWithLoss(nn.Module):
             # A single unsharded document gets no position ids, so that the model can number the tokens itself. RoBERTa,
             # for example, starts at 2.
             inputs = {"position_ids": pack.positions[None]}
+        with self.attending(pack):
+            return logits_of(self.model, pack.tokens[None], **inputs)
+
+    @contextmanager
+    def attending(self, pack: Pack) -> Iterator[None]:
+        """Tells the model's layers about the pack that goes through them during the block."""
         with _without_recurrent_masks(self.hybrid_sources):
-            if kernel is None:
-                return logits_of(self.model, pack.tokens[None], **inputs)
-            bidirectional_images = images is not None and images.family.bidirectional
-            with use_attention_context(AttentionContext(pack, kernel, bidirectional_images=bidirectional_images)):
-                return logits_of(self.model, pack.tokens[None], **inputs)
+            if self.kernel is None:
+                yield
+                return
+            bidirectional_images = self.images is not None and self.images.family.bidirectional
+            with use_attention_context(AttentionContext(pack, self.kernel, bidirectional_images=bidirectional_images)):
+                yield
 
 
 def logits_of(model: Any, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:
-    """Takes tokens as [1, T], and returns logits as [T, vocabulary]."""
+    """Takes tokens as [1, T], and returns logits as [T, vocabulary], or those of a sequence head as [outputs]."""
+    logits: torch.Tensor = model(input_ids=tokens, **inputs, **model_options(model, tokens)).logits
+    return logits.squeeze(0)
+
+
+def model_options(model: Any, tokens: torch.Tensor) -> dict[str, Any]:
+    """Returns the arguments with which a model runs on unpadded tokens, and keeps no cache."""
     parameters = forward_parameters(model.__class__)
     options: dict[str, Any] = {}
     if {"use_cache", "kwargs"} & parameters:
@@ -130,8 +154,7 @@ def logits_of(model: Any, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:
     if "attention_mask" in parameters:
         # Without a mask, transformers scans the position ids for document boundaries, which synchronizes the GPU.
         options["attention_mask"] = torch.ones_like(tokens)
-    logits: torch.Tensor = model(input_ids=tokens, **inputs, **options).logits
-    return logits.squeeze(0)
+    return options
 
 
 @cache

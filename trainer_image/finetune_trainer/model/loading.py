@@ -26,11 +26,13 @@ from finetune_trainer.base.liveness import report_alive
 from finetune_trainer.kernels.nf4 import Nf4Data, quantize_nf4
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.build import BuildSettings
+from finetune_trainer.model.heads.modules import LANGUAGE_HEAD, head_modules
+from finetune_trainer.model.heads.starting_values import StartingHead, starting_head
 from finetune_trainer.model.nf4_targets import Nf4Targets, in_nf4_layout, is_quantized_transposed, nf4_targets
 from finetune_trainer.model.overrides import overridden, with_override
 from finetune_trainer.model.parameters import Slot, local_shard, named_slots, replace_parameters, slots
 from finetune_trainer.model.plain_checkpoint import dequantizing, kept_unquantized
-from finetune_trainer.model.roles import Trained
+from finetune_trainer.model.roles import Frozen, Trained
 from finetune_trainer.model.stored_names import stacks_experts
 from finetune_trainer.model.ties import keep_own_head
 
@@ -50,7 +52,7 @@ class LoadedModel(NamedTuple):
 
 def load_weights(architecture: Architecture, directory: Path, settings: BuildSettings) -> LoadedModel:
     """Loads the model as transformers would in the job's precision, except that weights to be trained are fp32."""
-    loader = _ShardedLoader(settings, kept_unquantized(directory))
+    loader = _ShardedLoader(architecture, directory, settings)
     quantizes = settings.model.quantization is not None
     # Override the hook in which transformers would shard the model, as that would fix FSDP's units before LoRA is
     # added.
@@ -75,6 +77,7 @@ def load_weights(architecture: Architecture, directory: Path, settings: BuildSet
     for slot, parameter in loader.empty_experts.items():
         empty = nn.Parameter(torch.empty_like(parameter, device=settings.mesh.device))
         setattr(*slot, loader.quantize_if_targeted(slot, empty))
+    loader.put_in_head()
     if missing := sorted(report["missing_keys"]):
         message = (
             f"Its files lack {len(missing)} of {type(model).__name__}'s weights, such as {', '.join(missing[:3])}, "
@@ -88,7 +91,7 @@ def load_weights(architecture: Architecture, directory: Path, settings: BuildSet
         copy_out_of_files(model)
     values: dict[Slot, torch.Tensor] = {slot: getattr(*slot) for slot in slots(model) if slot not in loader.quantized}
     replace_parameters(model, lambda _, value: torch.empty(value.shape, dtype=value.dtype, device="meta"))
-    return LoadedModel(model, values, loader.kept_in_fp32, loader.quantized, _notes(loader.nf4))
+    return LoadedModel(model, values, loader.kept_in_fp32, loader.quantized, loader.head.notes + _notes(loader.nf4))
 
 
 def _notes(nf4: Nf4Targets) -> list[str]:
@@ -138,9 +141,11 @@ class _ShardedLoader:
     only the local slice.
     """
 
-    def __init__(self, settings: BuildSettings, unquantized: list[str]) -> None:
+    def __init__(self, architecture: Architecture, directory: Path, settings: BuildSettings) -> None:
+        self._classifier = architecture.classifier
+        self._directory = directory
         self._settings = settings
-        self._unquantized = unquantized
+        self.head = StartingHead({}, [])
         self._read_whole: set[Slot] = set()
         self.kept_in_fp32: set[Slot] = set()
         self.empty_experts: dict[Slot, torch.Tensor] = {}
@@ -155,15 +160,33 @@ class _ShardedLoader:
             parameter.requires_grad_(parameter.is_floating_point())
         self.kept_in_fp32 = kept_in_fp32(model, self._settings.dtype)
         if self._settings.model.quantization:
-            self.nf4 = nf4_targets(model, self._unquantized)
+            self.nf4 = nf4_targets(model, kept_unquantized(self._directory))
             self._to_quantize = set(self.nf4.slots)
         if self._settings.base_mesh is not None:
             self._read_whole = _converted_across_rows(model)
             self._read_whole |= {slot for slot in self._to_quantize if is_quantized_transposed(slot[0])}
+        if self._classifier:
+            adapter, seed = self._settings.earlier_adapter, self._settings.seed
+            self.head = starting_head(model, self._classifier, self._directory, adapter, seed)
+            # The loader would otherwise list the stored heads as unexpected.
+            ignored = {f"^{LANGUAGE_HEAD.pattern}", *(rf"^{re.escape(path)}\." for path in head_modules(model))}
+            model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ignored}
         replace_parameters(model, self._empty_shard)
+        for slot in self.head.values:  # transformers must neither load these nor count them as missing.
+            setattr(*slot, None)
         self.empty_experts = _take_out_empty_experts(model)
         _skip_initialisers(model)
         return model
+
+    def put_in_head(self) -> None:
+        """Gives the model this rank's shard of a sequence head. LoRA trains it too, so it is held as adapters are."""
+        settings = self._settings
+        is_frozen = isinstance(settings.role, Frozen)
+        for slot, whole in self.head.values.items():
+            dtype = settings.dtype if is_frozen and slot not in self.kept_in_fp32 else torch.float32
+            mesh = settings.base_mesh if is_frozen else settings.trained_mesh
+            self._read_whole.discard(slot)
+            setattr(*slot, nn.Parameter(local_shard(whole.to(settings.mesh.device, dtype), mesh)))
 
     def on_parameter_loaded(self, module: nn.Module, name: str, value: nn.Parameter) -> nn.Parameter | None:
         slot = module, name

@@ -16,6 +16,7 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.training import LoraSpec
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.experts import expert_stacks, has_experts, is_batched, is_routed
+from finetune_trainer.model.heads.modules import head_layers
 from finetune_trainer.model.weight_changes import (
     ExpertLowRank,
     LowRank,
@@ -30,7 +31,7 @@ _UP_TO_LAST_NUMBER = re.compile(r".*(^|\.)\d+\.")
 
 def target_layers(model: Any, names: list[str] | None) -> dict[str, nn.Module]:
     """Returns the layers to adapt, by path. As in PEFT, a name matches a whole path, or its suffix after a dot."""
-    left_out = {model.get_output_embeddings(), *_mamba_output_projections(model)}
+    left_out = {model.get_output_embeddings(), *head_layers(model), *_mamba_output_projections(model)}
     layers = {path: layer for path, layer in model.named_modules() if _is_plain_linear(layer) and layer not in left_out}
     return {path: layer for path, layer in layers.items() if names is None or _is_named(path, set(names))}
 

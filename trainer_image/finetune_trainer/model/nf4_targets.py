@@ -13,6 +13,7 @@ from finetune_api.facts import NF4_BLOCK
 from finetune_trainer.base.liveness import report_alive
 from finetune_trainer.kernels.nf4 import dequantize_nf4, quantize_nf4
 from finetune_trainer.model.experts import expert_stacks, routers
+from finetune_trainer.model.heads.modules import head_layers
 from finetune_trainer.model.parameters import Slot, named_slots, slots
 from finetune_trainer.model.stored_names import StoredNames
 from finetune_trainer.model.towers import tower_paths
@@ -33,7 +34,7 @@ def nf4_targets(model: Any, unquantized: Collection[str] = ()) -> Nf4Targets:
     names = StoredNames(model, dict(model.named_parameters(remove_duplicate=False)))
     kept = {names.loaded_name(name.removeprefix("thinker.")).name for name in unquantized}
     uses = Counter(getattr(*slot) for slot in slots(model))
-    skipped = {model.get_output_embeddings(), *routers(model)}
+    skipped = {model.get_output_embeddings(), *head_layers(model), *routers(model)}
     skipped.update(module for path in tower_paths(model) for module in model.get_submodule(path).modules())
     stacks = set(expert_stacks(model).values())
     in_fp32 = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]

@@ -1,5 +1,6 @@
 """Loads a folder as its users would, with stock transformers and PEFT and none of the trainer's changes."""
 
+import copy
 import warnings
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,11 @@ import transformers
 from peft import PeftModel
 from upath import UPath
 
+from finetune_trainer.data.sources.model_classifier import ClassifierConfig
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.quantized_files import find_scheme
-from finetune_trainer.model.architecture import Architecture, find_architecture
+from finetune_trainer.model.architecture import Architecture, configure_classifier, find_architecture
 from finetune_trainer.model.nf4_targets import round_to_nf4
 from finetune_trainer.model.patches.peft_imports import stop_peft_importing_bitsandbytes
 from finetune_trainer.model.plain_checkpoint import dequantizing, kept_unquantized, plain_tensors
@@ -40,8 +42,14 @@ def load_stock(
         config = architecture.outer_config or architecture.config
     elif architecture.remote:
         model_class = getattr(transformers, architecture.head.auto_class)
+    # An adapter brings its own sequence head, whose labels the base's config does not have.
+    classifier = ClassifierConfig.read(UPath(adapter)) if adapter and architecture.classifier else None
+    if classifier:
+        config = copy.deepcopy(architecture.config)
+        configure_classifier(config, classifier)
     model = model_class.from_pretrained(
         directory,
+        ignore_mismatched_sizes=classifier is not None,
         config=config,
         dtype=dtype,
         device_map=device,

@@ -48,10 +48,15 @@ class AttemptStart(ApiModel):
 
 
 class ExportCheckResult(ApiModel):
-    """An exported folder's loss on the start of one example, beside that of the model that was trained."""
+    """An exported folder's loss on the start of one example, beside that of the model that was trained.
 
-    trained_loss: float
+    A model with a sequence head has its mean score in place of the loss.
+    """
+
+    trained_loss: float | None = None
     loaded_loss: float | None = None
+    trained_score: float | None = Field(default=None, exclude_if=lambda value: value is None)
+    loaded_score: float | None = Field(default=None, exclude_if=lambda value: value is None)
     not_loaded: str | None = None
     """Why the folder was not run on that example."""
     weights_compared: bool = False

@@ -81,6 +81,12 @@ def next_token_document(input_ids: ArrayLike, labels: ArrayLike) -> Document:
     return Document(np.asarray(input_ids, np.int64), targets)
 
 
+def scored_document(input_ids: ArrayLike) -> Document:
+    """Returns a document that a sequence head scores as a whole. It counts as one trained token."""
+    tokens = np.asarray(input_ids, np.int64)
+    return Document(tokens, np.append(np.full(len(tokens) - 1, IGNORED), 0))
+
+
 def place_images(
     tokens: Indices, feature_id: int, images: Iterable[tuple[int, tuple[int, int], Callable[[], TowerInputs]]]
 ) -> tuple[DocumentImage, ...]:

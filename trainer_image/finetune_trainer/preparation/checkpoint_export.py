@@ -1,5 +1,6 @@
 """Exports a checkpoint as model/ would be at that step, in one process and one tensor at a time."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,7 +15,8 @@ from finetune_trainer.base.storage.entries import local_copy
 from finetune_trainer.base.storage.locations import POD_PROTOCOL
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.data.sources.expected_base import ExpectedBase
-from finetune_trainer.data.sources.model_files import MODEL_FIELD
+from finetune_trainer.data.sources.model_classifier import ClassifierConfig
+from finetune_trainer.data.sources.model_files import CONFIG, MODEL_FIELD
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_identity import identify
 from finetune_trainer.model.architecture import find_architecture
@@ -53,7 +55,11 @@ def export_checkpoint(origin: StoredCheckpoint, assignment: Assignment, folder: 
     record = origin.record if is_through_pod else origin.record.model_copy(update={"base_uri": origin.base.uri})
     base = ModelFolder(UPath(fetched.local(weights=True)), fetched.trust_code)
     head = find_head(record.spec["training"]["objective"])
-    architecture = find_architecture(Path(base.path.path), head, trust_remote_code=base.trust_code)
+    stored_recipe = read_recipe(origin.path)
+    tuned_config = stored_recipe.changed_files.get(CONFIG) if stored_recipe else None
+    classifier = ClassifierConfig.of_model(json.loads(tuned_config)) if tuned_config else None
+    directory = Path(base.path.path)
+    architecture = find_architecture(directory, head, trust_remote_code=base.trust_code, classifier=classifier)
     model = empty_model(base, architecture)
 
     def prepare_again(spec: FineTuneJobSpec) -> Prepared:
@@ -61,7 +67,7 @@ def export_checkpoint(origin: StoredCheckpoint, assignment: Assignment, folder: 
         prepare_from(Start(base, spec.model.uri, parent=None), origin.record, scratch)
         return open_prepared(scratch)
 
-    recipe = read_recipe(origin.path) or recipe_from_data(origin.record, base, model, prepare_again)
+    recipe = stored_recipe or recipe_from_data(origin.record, base, model, prepare_again)
     is_adapter, in_fp32 = recipe.lora is not None, recipe.precision == "fp32"
     earlier = _earlier_adapter(origin, assignment, base, fetch) if recipe.changes_towers else None
     trained = model_of_checkpoint(origin, model, architecture, base, recipe, earlier)
@@ -71,7 +77,7 @@ def export_checkpoint(origin: StoredCheckpoint, assignment: Assignment, folder: 
     # Only an adapter states its base's hashes, and computing them reads every weight.
     hashes = record.model_files or (identify(base, earlier={}) if is_adapter else None)
     expected = ExpectedBase(record.model_commit, hashes)
-    snapshot = BaseSnapshot.take(base, record.base_address, expected, companions, earlier, in_fp32=in_fp32)
+    snapshot = BaseSnapshot.take(base, record.base_address, expected, companions, trained, in_fp32=in_fp32)
     files = ExportFiles(UPath(folder))
     if is_adapter:
         Exporter(trained, snapshot, layout={}).write_adapter(files)

@@ -16,6 +16,7 @@ from finetune_trainer.data.dataset import Dataset
 from finetune_trainer.data.examples import Example, Examples
 from finetune_trainer.data.prepared import PreparationResult, StartingAdapter
 from finetune_trainer.data.sources.adapter_folder import AdapterFolder
+from finetune_trainer.data.sources.model_classifier import ClassifierConfig
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_facts import facts_of, with_adapter, with_own_head
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
@@ -64,6 +65,10 @@ def prepare_from(
     others = check_other_models(spec, other_models or {}, _known_other_models(assignment, stored_run))
     cache = ExampleCache(assignment, model, objective)
     examples = examples_of_stored_run(data, cache) if isinstance(data, RunRecord) else cache.examples(data)
+    if objective.head.scores_sequences and spec.training.only_evaluates:
+        with named_storage_errors(MODEL_FIELD):
+            trained_head = ClassifierConfig.read(model.adapter_path or model.path)
+        ClassifierConfig.of_job(examples.record.labels).require_trained_in(trained_head)
     # Remote code is left to the trainer, since it may need a GPU image's packages.
     will_merge = spec.output.merged and stored_run is None  # A run that has begun must be able to resume.
     may_be_refused = spec.lora and (spec.lora.target_modules or spec.lora.experts or will_merge)

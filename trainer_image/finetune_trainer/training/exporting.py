@@ -2,11 +2,11 @@
 
 import logging
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 from upath import UPath
 
 from finetune_api.errors import JobError
@@ -17,6 +17,7 @@ from finetune_trainer.base.mesh import Axis
 from finetune_trainer.base.storage.locations import is_local
 from finetune_trainer.checks.export import ExportCheck
 from finetune_trainer.checks.export_form import FormCheck
+from finetune_trainer.checks.export_scores import ScoresCheck, documents_to_score
 from finetune_trainer.checks.exported_weights import (
     Checksums,
     checksum,
@@ -39,6 +40,7 @@ from finetune_trainer.output.export.towers import MergedTensor
 from finetune_trainer.output.export.weights import copy_base_tensors
 from finetune_trainer.output.files import Digest, make_folder
 from finetune_trainer.output.record import ExportCheckResult
+from finetune_trainer.packing.documents import Document
 from finetune_trainer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -88,10 +90,10 @@ class Export:
         companions = Companions.read(base, trained.stock_model, spec.model, prepared, in_fp32=in_fp32)
         if was_untied(trained.stock_model, trained.architecture.config):
             companions = companions.with_untied_head()
+        if trained.architecture.classifier:
+            companions = companions.for_classifier(trained.architecture, spec.model, prepared)
         expected = ExpectedBase(prepared.model_commit, prepared.base_files)
-        snapshot = BaseSnapshot.take(
-            base, prepared.base_uri, expected, companions, trained.earlier_adapter, in_fp32=in_fp32
-        )
+        snapshot = BaseSnapshot.take(base, prepared.base_uri, expected, companions, trained, in_fp32=in_fp32)
         layout = snapshot.layout_of(trained, in_fp32=in_fp32) if spec.lora is None or spec.output.merged else {}
         copies = copy_base_tensors(layout, snapshot.tensors, self._attempt.staging / "untrained-tensors")
         self._snapshot = replace(snapshot, copies=copies)
@@ -199,13 +201,17 @@ class Export:
             )
         return trained_weight_checksums(self._engine.model, self._exporter.dtypes) | self._tower_checksums
 
-    def _export_check(self, on_progress: Callable[[], None]) -> ExportCheck | None:
-        """Collective. Scores the start of one example, and returns the export check on rank 0.
+    def _trained_outputs(self) -> tuple[Sequence[Document], Tensor]:
+        """Collective. Runs the model on the start of one example, and returns those documents and their outputs.
 
         All of the example's tokens count, whether or not they are trained.
         """
         engine = self._engine
         examples = self._prepared.train
+        if classifier := engine.architecture.classifier:
+            pieces = documents_to_score(examples[0][0].input_ids, classifier.pad_token_id)
+            micro_batch = engine.collator.packer.micro_batch([pieces], len(pieces))
+            return pieces, engine.infer(lambda forward: forward.sequence_scores()[0], [micro_batch])[0]
         images = examples.images_of(0)
         starts = (ids if images else ids[:_CHECKED_TOKENS] for ids, _ in examples[0])
         # A prompt may be a single token, which leaves nothing to predict.
@@ -215,12 +221,17 @@ class Export:
             documents = [
                 self._trainer.image_feed.attach(own, images).truncated(_CHECKED_WITH_IMAGES) for own in documents
             ]
-        logprobs = engine.token_logprobs(documents)
+        return documents, engine.token_logprobs(documents)
+
+    def _export_check(self, on_progress: Callable[[], None]) -> ExportCheck | None:
+        """Collective. Returns the export check on rank 0."""
+        engine = self._engine
+        documents, outputs = self._trained_outputs()
         engine.optimizer.state.clear()  # The last checkpoint holds this state, and the check needs the memory.
         snapshot = self._snapshot
         if snapshot is None:
             return None
-        return ExportCheck(
+        return (ScoresCheck if engine.architecture.classifier else ExportCheck)(
             architecture=engine.architecture,
             trusts_code=self._spec.model.trust_remote_code,
             in_nf4=self._spec.model.quantization is not None,
@@ -230,7 +241,7 @@ class Export:
             device=engine.device,
             documents=documents,
             image_family=self._trainer.image_family,
-            trained_logprobs=logprobs,
+            trained_outputs=outputs,
             on_progress=on_progress,
         )
 
@@ -247,7 +258,10 @@ def _checksums_of_towers(snapshot: BaseSnapshot) -> Checksums:
 
 
 def _log_result(name: str, result: ExportCheckResult) -> None:
-    if result.loaded_loss is None:
+    if result.loaded_score is not None:
+        scores = f"{result.loaded_score:.4f} against the trainer's {result.trained_score:.4f}"
+        log.info("%s/ loads with stock transformers, and its mean score of one example is %s", name, scores)
+    elif result.loaded_loss is None:
         shown = "the trained weights" if result.weights_compared else "the base's files and tensors"
         log.warning("%s/ has %s, but was not run: %s", name, shown, result.not_loaded)
     else:

@@ -12,11 +12,13 @@ from finetune_trainer.base.mesh import Mesh, join_ranks
 from finetune_trainer.checks.startup import TrainingSetup
 from finetune_trainer.data.images.processor import ImageProcessor
 from finetune_trainer.data.prepared import LAST_LENIENT_RULES, Prepared
+from finetune_trainer.data.sources.model_classifier import ClassifierConfig
 from finetune_trainer.kernels.attention.segmentwise import avoid_cudnn
 from finetune_trainer.kernels.cpu.onednn import onednn_is_faster, use_onednn
 from finetune_trainer.model.adaptation import find_adaptation
 from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.dropout import switch_off_dropout
+from finetune_trainer.model.heads.padding import choose_pad_token
 from finetune_trainer.model.ties import config_ties_embeddings
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.objectives.on_policy import COMPARED_TOKENS, GAP_SUM
@@ -54,7 +56,9 @@ class Trainer:
         self.earlier_adapter = earlier
 
         plan, mesh = _set_up_device(assignment)
-        architecture = find_architecture(prepared.model_dir, head, trust_remote_code=spec.model.trust_remote_code)
+        trusts_code = spec.model.trust_remote_code
+        classifier = _classifier(prepared, trusts_code=trusts_code) if head.scores_sequences else None
+        architecture = find_architecture(prepared.model_dir, head, trust_remote_code=trusts_code, classifier=classifier)
         config = architecture.config
         if not objective_class.allows_dropout:
             switch_off_dropout(config)
@@ -119,6 +123,11 @@ def _set_up_device(assignment: Assignment) -> tuple[Plan, Mesh]:
     elif onednn_is_faster():
         use_onednn()
     return plan, mesh
+
+
+def _classifier(prepared: Prepared, *, trusts_code: bool) -> ClassifierConfig:
+    pad_token_id = choose_pad_token(prepared.config_dir, prepared.tokenizer_dir, trust_code=trusts_code)
+    return replace(ClassifierConfig.of_job(prepared.labels), pad_token_id=pad_token_id)
 
 
 def _adapter_notes(asked: LoraSpec | None, used: LoraSpec | None) -> list[str]:

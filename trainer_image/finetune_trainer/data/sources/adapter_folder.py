@@ -18,7 +18,14 @@ from finetune_trainer.data.sources.known_files import is_known
 from finetune_trainer.data.sources.model import hub_repository
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_facts import is_token_table
-from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_HASHES, CONFIG, MODEL_FIELD
+from finetune_trainer.data.sources.model_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    BASE_HASHES,
+    CLASSIFIER_CONFIG,
+    CONFIG,
+    MODEL_FIELD,
+)
 from finetune_trainer.data.sources.model_folder import ModelFolder, listed_files
 
 ADAPTER_PICKLE = "adapter_model.bin"
@@ -82,7 +89,7 @@ class AdapterFolder:
         raise JobError(Reason.MODEL_NOT_FOUND, f"{problem}; {fix}", MODEL_FIELD)
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        """Returns the adapter's tokenizer files, together with its generation settings and its processor's files."""
+        """Returns the adapter's tokenizer files, and those with its generation, processor and head settings."""
         names = set(self.needed_files) - {ADAPTER_CONFIG, BASE_HASHES, self.weights_file}
         return {name: (self.path / name).read_bytes() for name in sorted(names)}
 
@@ -120,7 +127,7 @@ class AdapterFolder:
 
 def _needed_files(files: list[str]) -> list[str]:
     settings = set(model_files.settings_files(files, code=False)) - {CONFIG}
-    optional = {*model_files.ALL_PROCESSOR_FILES, BASE_HASHES}.intersection(files)
+    optional = {*model_files.ALL_PROCESSOR_FILES, BASE_HASHES, CLASSIFIER_CONFIG}.intersection(files)
     return sorted({ADAPTER_CONFIG, _weights_file(files), *settings, *optional})
 
 

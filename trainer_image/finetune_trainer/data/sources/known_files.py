@@ -91,7 +91,7 @@ def refuse_stray_links(folder: UPath, names: Iterable[str]) -> None:
     real_folder = os.path.realpath(folder.path)
     for name in sorted(names):
         target = PurePosixPath(os.path.realpath((folder / name).path))
-        is_usual = is_known(name) or name == model_files.ADAPTER_CONFIG or _USUAL_CODE.fullmatch(name)
+        is_usual = is_known(name) or name in model_files.ADAPTER_SETTINGS or _USUAL_CODE.fullmatch(name)
         is_alike = (is_usual and target.name == PurePosixPath(name).name) or _CONTENT_HASH.fullmatch(target.name)
         if not (is_alike or stays_inside(str(target), real_folder)):
             problem = f"{name!r} is a link to {str(target)!r}, outside the model's folder, and would be exported"

@@ -125,7 +125,7 @@ def listed_files(folder: UPath) -> list[str]:
     names = [file.name for file in folder.iterdir()]
     if TEMPLATE_FOLDER in names:
         names += [f"{TEMPLATE_FOLDER}/{file.name}" for file in (folder / TEMPLATE_FOLDER).iterdir()]
-    refuse_stray_links(folder, [name for name in names if is_known(name) or name == model_files.ADAPTER_CONFIG])
+    refuse_stray_links(folder, [name for name in names if is_known(name) or name in model_files.ADAPTER_SETTINGS])
     return names
 
 

@@ -8,8 +8,8 @@ from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import unsupported
 from finetune_trainer.data.sources.quantized_files import find_scheme
 
-ModelTask = Literal["causal-lm", "masked-lm"]
-"""The kind of model class: AutoModelForCausalLM or AutoModelForMaskedLM."""
+ModelTask = Literal["causal-lm", "masked-lm", "sequence-classification"]
+"""The kind of model class: AutoModelForCausalLM, AutoModelForMaskedLM or AutoModelForSequenceClassification."""
 
 _NEED_MEDIA = (
     "blip",
@@ -56,6 +56,7 @@ def check_trainable(config: ModelConfig, task: ModelTask, *, trust_code: bool) -
     from transformers.models.auto.modeling_auto import (
         MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
         MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
     )
 
     find_scheme(config)  # It refuses a quantization that cannot be read.
@@ -76,6 +77,12 @@ def check_trainable(config: ModelConfig, task: ModelTask, *, trust_code: bool) -
         raise unsupported(f"a model of type {kind} cannot predict text from text alone; name a language model")
     if not fitting:
         raise unsupported(f"a model of type {kind} is neither a causal nor a masked language model")
-    if task not in fitting:
+    if task == "sequence-classification":
+        if kind not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
+            problem = f"transformers has no sequence-classification class for {kind}, so it could not load the result"
+            raise unsupported(f"{problem}; name a model of another type")
+        if config.any_set("is_encoder_decoder"):
+            raise unsupported(f"a model of type {kind} is an encoder-decoder; name an encoder or a decoder")
+    elif task not in fitting:
         message = f"a model of type {kind} cannot be trained as {task}; use {fitting[0]}"
         raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.training.objective")

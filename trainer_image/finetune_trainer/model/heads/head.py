@@ -32,6 +32,10 @@ class Head(ABC):
     predicts_next_token: bool
     """If true, a model with bidirectional attention is refused, because it could read its targets."""
 
+    @property
+    def scores_sequences(self) -> bool:
+        return self.task == "sequence-classification"
+
     @abstractmethod
     def packed_forward(self, root: "ModelWithLoss", micro_batch: "MicroBatch", gradient_scale: "Tensor") -> "Forward":
         """Returns the Forward that training uses on packed documents. Call its methods inside `root`'s forward.
@@ -62,5 +66,24 @@ class LanguageHead(Head):
         return StockForward(model, examples, images)
 
 
+class SequenceHead(Head):
+    """Gives each document a few scores, as the model's own `...ForSequenceClassification` class does."""
+
+    def packed_forward(self, root: "ModelWithLoss", micro_batch: "MicroBatch", gradient_scale: "Tensor") -> "Forward":
+        from finetune_trainer.model.heads.sequence import PackedScores
+
+        return PackedScores(root, micro_batch)
+
+    def stock_forward(
+        self, model: Any, examples: Sequence[Sequence[Document]], images: "ImageInputs | None"
+    ) -> "Forward":
+        from finetune_trainer.model.heads.sequence import StockScores
+
+        return StockScores(model, examples)
+
+
 CAUSAL_LM = LanguageHead("causal-lm", "AutoModelForCausalLM", "text-generation", predicts_next_token=True)
 MASKED_LM = LanguageHead("masked-lm", "AutoModelForMaskedLM", "fill-mask", predicts_next_token=False)
+SEQUENCE_SCORES = SequenceHead(
+    "sequence-classification", "AutoModelForSequenceClassification", "text-classification", predicts_next_token=False
+)

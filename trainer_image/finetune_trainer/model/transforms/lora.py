@@ -15,6 +15,7 @@ from finetune_api.spec.training import LoraSpec
 from finetune_trainer.model.build import ModelBuild
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.experts import expert_stacks
+from finetune_trainer.model.heads.modules import head_modules
 from finetune_trainer.model.lora_targets import cannot_continue_adapter, target_layers
 from finetune_trainer.model.parameters import Slot, gathered, local_shard
 from finetune_trainer.model.patches.peft_imports import (
@@ -38,12 +39,24 @@ def add_lora(build: ModelBuild) -> None:
         raise cannot_continue_adapter("it changes the head and its tied embedding differently")
     config = lora_config(build.hf_model, role.lora, settings.new_token_ids, causal=settings.causal)
     with adapting_without_bitsandbytes():
-        build.checkpoint_model = get_peft_model(build.hf_model, config, low_cpu_mem_usage=True)
+        build.checkpoint_model = with_adapters(build.hf_model, config, low_cpu_mem_usage=True)
     for parameter in build.checkpoint_model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
     for slot, whole in _initial_values(build, role.seed).items():
         build.values[slot] = local_shard(whole.to(settings.mesh.device), settings.trained_mesh)
+
+
+def with_adapters(model: Any, config: Any, *, low_cpu_mem_usage: bool = False) -> Any:
+    """Returns PEFT's model, in which a sequence head is trained whole.
+
+    The export stores that head as `modules_to_save`. Here it is trained in place, since PEFT's wrapper would only add a
+    frozen copy that nothing runs.
+    """
+    adapted = get_peft_model(model, config, low_cpu_mem_usage=low_cpu_mem_usage)
+    for module in head_modules(model).values():
+        module.requires_grad_(True)
+    return adapted
 
 
 def lora_config(model: Any, lora: LoraSpec, new_token_ids: Sequence[int], *, causal: bool) -> Any:

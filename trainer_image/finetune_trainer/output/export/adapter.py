@@ -1,4 +1,4 @@
-"""Writes an adapter's LoRA tensors and trained embedding rows, under their names in the base's own class."""
+"""Writes an adapter's LoRA tensors, embedding rows and sequence head, under their names in the base's own class."""
 
 import copy
 import tempfile
@@ -13,13 +13,15 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, apply_renamings
 
-from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CLASSIFIER_CONFIG
 from finetune_trainer.model.adapter_reader import PEFT_PREFIX
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
+from finetune_trainer.model.heads.modules import head_modules, head_slots
 from finetune_trainer.model.lora_targets import tower_updates
 from finetune_trainer.model.parameters import gathered
 from finetune_trainer.model.transforms.lora import ADAPTER
+from finetune_trainer.output.export.classifier import classifier_file
 from finetune_trainer.output.export.folder import ExportFiles
 from finetune_trainer.output.export.token_rows import table_tensors, token_tables
 from finetune_trainer.output.tensors import named_tensors
@@ -43,6 +45,7 @@ def write_adapter(
     tensors = {name.removeprefix(PEFT_PREFIX): gathered(tensor) for name, tensor in held.items() if ".lora_" in name}
     for path, update in (tower_updates(earlier) if earlier else {}).items():
         tensors |= {f"{path}.lora_A.weight": update.down, f"{path}.lora_B.weight": update.up}
+    tensors |= {name: gathered(getattr(*slot)) for name, slot in head_slots(model.get_base_model()).items()}
     tables = list(token_tables(model.get_base_model(), architecture))
     row_tensors = {
         path + ending: tensor
@@ -77,6 +80,10 @@ def write_adapter(
     base_class = architecture.outer_class or architecture.model_class
     if architecture.multimodal and MODEL_FOR_CAUSAL_LM_MAPPING.get(base_class.config_class, None) is not base_class:
         config.task_type = None  # With it, AutoPeftModel would load the base through AutoModelForCausalLM.
+    if architecture.classifier:
+        config.task_type = "SEQ_CLS"
+        config.modules_to_save = list(head_modules(model.get_base_model()))
+        folder.write(CLASSIFIER_CONFIG, classifier_file(architecture.classifier))
     # Without a task type, AutoPeftModel finds the base model's class through this mapping.
     mapping = {"base_model_class": base_class.__name__, "parent_library": base_class.__module__}
     with tempfile.TemporaryDirectory() as scratch:

@@ -11,6 +11,8 @@ from finetune_api.printable import printable
 from finetune_api.progress import StepProgress, for_display
 from finetune_api.spec.training import LoraSpec, objective_family
 from finetune_api.verdict import ending_summary, verdict
+from finetune_trainer.data.sources.model_classifier import ClassifierConfig
+from finetune_trainer.data.sources.model_files import CLASSIFIER_CONFIG
 from finetune_trainer.objectives.objective import find_head
 from finetune_trainer.output.metrics import StepMetrics
 from finetune_trainer.output.own_copies import copy_name
@@ -18,6 +20,12 @@ from finetune_trainer.output.record import RunRecord
 
 _SYSTEM_IS_ADDED = "The chat template adds it to every chat that has no system turn of its own."
 _SEND_THE_SYSTEM = "The chat template does not add it, so send the appropriate one as the system turn."
+_SCORING = (
+    "**Scores:** `model(**inputs).logits` has one row for each input. Load the tokenizer from this folder, since it "
+    'pads as the model expects. For text, the inputs are `tokenizer(texts, padding=True, return_tensors="pt")`, '
+    'and for chats `tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")`, with no generation '
+    'prompt. `pipeline("text-classification", model=model, tokenizer=tokenizer)` takes text.'
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,9 @@ class Usage:
     adds_system_prompt: bool = False
     """Whether the exported chat template inserts dataset.system."""
     serving_note: str | None = None
+    classifier: ClassifierConfig | None = None
+    head_modules: tuple[str, ...] = ()
+    """The modules of an adapter's sequence head, which a 4-bit base must leave unquantized."""
 
 
 def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, progress: StepProgress) -> bytes:
@@ -96,6 +107,8 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
         "\nThe licences of the base model and of the data apply.\n",
         f"```python\n{_loading_code(usage, remote_code=record.facts.model.remote_code, in_nf4=in_nf4)}\n```\n",
     ]
+    if usage.classifier:
+        lines.append(f"{_SCORING}\n")
     if usage.serving_note:
         lines.append(f"**Serving:** {usage.serving_note}\n")
     if systems := dict.fromkeys(
@@ -111,15 +124,25 @@ def _loading_code(usage: Usage, *, remote_code: bool, in_nf4: bool) -> str:
     trust = ", trust_remote_code=True" if remote_code else ""
     if not usage.is_adapter:
         return f'from transformers import {name}\n\nmodel = {name}.from_pretrained("path/to/this/folder"{trust})'
-    resize = f"base.resize_token_embeddings({usage.resized_vocabulary})\n" if usage.resized_vocabulary else ""
+    changes = f"base.resize_token_embeddings({usage.resized_vocabulary})\n" if usage.resized_vocabulary else ""
     imports, setup, options = name, "", trust
     if in_nf4:
         imports = f"{name}, BitsAndBytesConfig"
-        setup = 'nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")\n'
+        skipped = f", llm_int8_skip_modules={list(usage.head_modules)}" if usage.head_modules else ""
+        setup = f'nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"{skipped})\n'
         options += ", quantization_config=nf4"
+    if usage.classifier:
+        setup += (
+            f'head = json.loads(Path("path/to/this/folder/{CLASSIFIER_CONFIG}").read_text())\n'
+            'head["id2label"] = {int(index): name for index, name in head["id2label"].items()}\n'
+        )
+        options += ", **head, ignore_mismatched_sizes=True"
+        if usage.classifier.pad_token_id is not None:  # A multimodal model reads it from its nested config.
+            changes += 'base.config.get_text_config().pad_token_id = head["pad_token_id"]\n'
+    standard = "import json\nfrom pathlib import Path\n\n" if usage.classifier else ""
     return (
-        f"from peft import PeftModel\nfrom transformers import {imports}\n\n{setup}"
-        f'base = {name}.from_pretrained("path/to/the/base/model"{options})\n{resize}'
+        f"{standard}from peft import PeftModel\nfrom transformers import {imports}\n\n{setup}"
+        f'base = {name}.from_pretrained("path/to/the/base/model"{options})\n{changes}'
         'model = PeftModel.from_pretrained(base, "path/to/this/folder")'
     )
 

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import get_peft_model
 from torch import Tensor
 
 from finetune_api.errors import JobError
@@ -19,7 +18,7 @@ from finetune_trainer.model.lora_targets import target_layers
 from finetune_trainer.model.parameters import replace_parameters
 from finetune_trainer.model.plain_checkpoint import dequantizing, plain_slices, plain_tensors
 from finetune_trainer.model.ties import has_own_head, untie_head
-from finetune_trainer.model.transforms.lora import ADAPTER, lora_config
+from finetune_trainer.model.transforms.lora import ADAPTER, lora_config, with_adapters
 from finetune_trainer.model.vocabulary import with_mean_rows
 from finetune_trainer.output.checkpoints.recipe import ExportRecipe
 from finetune_trainer.output.checkpoints.shards import StoredTensors
@@ -41,6 +40,7 @@ def empty_model(base: ModelFolder, architecture: Architecture) -> Any:
         device_map="meta",
         use_kernels=False,
         local_files_only=True,
+        ignore_mismatched_sizes=architecture.classifier is not None,  # The base's head may be for other labels.
     )
 
 
@@ -105,7 +105,7 @@ def _with_adapter(
     if recipe.token_ids:
         _load_token_tables(model, base, DTYPES[recipe.precision])
     config = lora_config(model, lora, recipe.token_ids, causal=architecture.head.predicts_next_token)
-    adapted = get_peft_model(model, config, low_cpu_mem_usage=True)
+    adapted = with_adapters(model, config, low_cpu_mem_usage=True)
     values = {parameter: weights.read(name) for name, parameter in trainable_parameters(adapted).items()}
     replace_parameters(adapted, lambda _, parameter: values.get(parameter, parameter))
     return adapted
@@ -116,7 +116,8 @@ def _load_token_tables(model: Any, base: ModelFolder, dtype: torch.dtype) -> Non
 
     They are needed because trained embedding rows are exported as differences from the base's.
     """
-    tables = (*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters())
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    tables = [parameter for layer in layers if layer is not None for parameter in layer.parameters()]
     tensors = {name: tensor for name, tensor in named_tensors(model).items() if any(tensor is t for t in tables)}
     values: dict[Tensor, Tensor] = {}
     stored = plain_slices(base, dtype)

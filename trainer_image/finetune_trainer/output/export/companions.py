@@ -18,7 +18,9 @@ from finetune_trainer.data.sources.model_config import nested_sections
 from finetune_trainer.data.sources.model_files import ALL_PROCESSOR_FILES, CONFIG, PROCESSOR_FILES, settings_files
 from finetune_trainer.data.sources.model_folder import ModelFolder, listed_files
 from finetune_trainer.data.tokenizer import Tokenizer
+from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.ties import TIE_SETTING
+from finetune_trainer.output.export.classifier import with_classifier
 from finetune_trainer.output.export.folder import ExportFiles
 from finetune_trainer.output.export.settings import GENERATION_CONFIG, tuned_config, with_stop_tokens, with_value
 from finetune_trainer.output.export.system_prompt import with_system_prompt
@@ -61,6 +63,10 @@ class Companions:
             tuned = with_special_tokens(tuned, tokenizer.stock.added_tokens_decoder, tokenizer.requested_ids)
             special_tokens = dict(zip(spec.special_tokens, tokenizer.requested_ids, strict=True))
         return cls(of_base, tuned, special_tokens)
+
+    def for_classifier(self, architecture: Architecture, spec: ModelSpec, prepared: Prepared) -> Self:
+        tokenizer = Tokenizer(prepared.config_dir, spec).stock if prepared.tokenizer_dir else None
+        return replace(self, tuned=with_classifier(self.tuned, architecture, tokenizer))
 
     def with_untied_head(self) -> Self:
         """Turns off weight tying in the config. Otherwise a server would use the embedding as the head."""

@@ -22,6 +22,7 @@ from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.parameters import gathered
 from finetune_trainer.model.plain_checkpoint import plain_tensors
 from finetune_trainer.output.export.adapter import write_adapter
+from finetune_trainer.output.export.classifier import backbone_tensors, index_of
 from finetune_trainer.output.export.companions import Companions, write_companion_files
 from finetune_trainer.output.export.folder import ExportFiles
 from finetune_trainer.output.export.layout import Layout, StoredDtypes, plan_layout, stored_dtypes
@@ -80,7 +81,10 @@ class BaseSnapshot:
     expected: ExpectedBase
     companions: Companions
     tensors: dict[str, StoredTensor]
-    """The base's tensors as its files describe them, but dequantized and with the earlier adapter's towers."""
+    """The base's tensors as its files describe them, but dequantized and with the earlier adapter's towers.
+
+    For a classifier, they are only those of the backbone.
+    """
     index: bytes | None
     """The base's index of its weight files, if it has several."""
     copies: dict[str, StoredTensor]
@@ -93,12 +97,16 @@ class BaseSnapshot:
         uri: str,
         expected: ExpectedBase,
         companions: Companions,
-        earlier_adapter: EarlierAdapter | None,
+        trained: TrainedModel,
         *,
         in_fp32: bool,
     ) -> Self:
-        tensors = with_merged_towers(plain_tensors(base), earlier_adapter, in_fp32=in_fp32)
+        tensors = with_merged_towers(plain_tensors(base), trained.earlier_adapter, in_fp32=in_fp32)
         index = None if WEIGHTS in base.files else (base.path / WEIGHT_INDEX).read_bytes()
+        if trained.architecture.classifier:
+            multimodal = trained.architecture.multimodal
+            tensors = backbone_tensors(tensors, trained.stock_model, trained.weights({}).tensors, multimodal=multimodal)
+            index = index and index_of(tensors)
         return cls(uri, expected, companions, tensors, index, copies=tensors)
 
     def layout_of(self, trained: TrainedModel, *, in_fp32: bool) -> Layout:

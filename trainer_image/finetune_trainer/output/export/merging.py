@@ -49,7 +49,8 @@ class Merger:
         }
 
     def changes(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._layers or id(tensor) in self._slot_by_placeholder
+        is_trained_whole = tensor.requires_grad  # A sequence head is.
+        return is_trained_whole or id(tensor) in self._layers or id(tensor) in self._slot_by_placeholder
 
     def _weight(self, slot: Slot) -> Tensor:
         return self._placeholders[slot] if slot in self._placeholders else getattr(*slot)

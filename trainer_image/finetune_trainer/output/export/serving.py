@@ -15,6 +15,8 @@ def serving_note(
     if spec.lora is None:
         return None
     limits = []
+    if spec.training.scores_sequences:
+        limits.append("This adapter has a head of its own, whose labels and pad token are not in its base's config.")
     rank = max(spec.lora.rank, len(prepared.new_token_ids))
     if prepared.vocabulary_size:
         change = "enlarges" if prepared.vocabulary_size > prepared.facts.model.vocabulary_size else "shrinks"
@@ -39,7 +41,7 @@ def serving_note(
     if spec.model.quantization:
         limits.append("This adapter was trained on the base in NF4, and answers a little differently on any other.")
     changed = []
-    if companions.changes_tokenizer:
+    if companions.changes_tokenizer and not spec.training.scores_sequences:
         changed.append("tokenizer and chat template" if companions.special_tokens else "chat template")
     if companions.changes_processor:
         changed.append("image processor")

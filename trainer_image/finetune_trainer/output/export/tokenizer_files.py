@@ -95,6 +95,20 @@ def with_special_tokens(files: Files, added_tokens: Mapping[int, Any], requested
     return files
 
 
+def with_padding(files: Files, pad_token: str | None, *, side: str) -> Files:
+    """Makes the tokenizer pad on the right, and with `pad_token` if one is given. `side` is where it pads now.
+
+    Padding on the left shifts the positions of the tokens, which changes the scores of many models.
+    """
+    changes = ({"pad_token": pad_token} if pad_token else {}) | ({"padding_side": "right"} if side != "right" else {})
+    files = dict(files)
+    for key, value in changes.items():
+        files[_SETTINGS] = with_value(files.get(_SETTINGS, b"{}"), [key], value)
+    if pad_token and _SPECIAL_TOKENS in files:
+        files[_SPECIAL_TOKENS] = with_value(files[_SPECIAL_TOKENS], ["pad_token"], pad_token)
+    return files
+
+
 def _extended(tokens: list[Any], contents: list[str]) -> list[Any]:
     """Appends the tokens that are missing. An existing entry is either a token's text or an object that holds it."""
     known = {token["content"] if isinstance(token, dict) else token for token in tokens}
