@@ -17,8 +17,8 @@ export FINETUNE_CLUSTER=demo
 announce() {
   cat >&2 <<END
 This demo starts a two-node Kubernetes cluster on this machine, installs the operator and fine-tunes a small model.
-On two cores the first run takes about @MEASURE@ minutes, most of them for installing packages and building images.
-It needs about 7 GB of disk and 6 GB of memory, and does not touch your kubeconfig. It installs:
+On two cores the first run takes about 7 minutes, most of them for installing packages and building images.
+It needs about 8 GB of disk and 9 GB of memory, and does not touch your kubeconfig. It installs:
   - Python packages into $REPO/.venv
   - kubectl, helm, Kubernetes and other tools into $FINETUNE_CACHE
 END
