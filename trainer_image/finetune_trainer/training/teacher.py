@@ -42,7 +42,7 @@ def _load(setup: TrainingSetup, teacher: OpenedModel) -> tuple[Verified, ModelBu
     assert setup.facts.teacher is not None
     architecture = find_architecture(directory, CausalLm.head, trust_remote_code=False)
     switch_off_dropout(architecture.config)
-    runtime = spec.runtime.model_copy(update={"fsdp_wrap": None})  # That field names the student's classes.
+    runtime = spec.runtime.model_copy(update={"fsdp_wrap": []})  # That field names the student's classes.
     own_spec = spec.model_copy(update={"model": other_models(spec)[TEACHER_FIELD], "lora": None, "runtime": runtime})
     own_setup = replace(
         setup,
