@@ -1596,12 +1596,18 @@ spec:
               parentUri:
                 type: string
                 description: The output of the job that spec.model.uri names, once that job has succeeded.
+              jobOutputs:
+                additionalProperties:
+                  type: string
+                type: object
+                description: The outputs of the jobs that the teacher and the graders name, by the job's name, once all have
+                  succeeded.
               baseClaims:
                 items:
                   type: string
                 type: array
                 description: Additional PersistentVolumeClaims that the pods mount, because they hold the base model of the
-                  adapter or checkpoint that the job starts from.
+                  adapter or checkpoint that the job names.
               gpuHours:
                 type: number
                 description: The GPU-hours that the job's trainer pods have used, over all attempts.
@@ -1617,7 +1623,7 @@ spec:
                     type: string
                 type: object
               facts:
-                description: What the prepare pod found out about the model, the data and the output.
+                description: What the prepare pod found out about the models, the data and the output.
                 properties:
                   model:
                     description: The model's shape, from its config and the headers of its weight files.
@@ -1890,6 +1896,27 @@ spec:
                       nf4Parameters:
                         type: integer
                         description: The number of parameters that model.quantization stores in 4 bits.
+                    type: object
+                  rewardModels:
+                    description: The models that graders name. Each value is a sum over all of them, since they run side by
+                      side.
+                    properties:
+                      count:
+                        description: The number of models.
+                        type: integer
+                      parameters:
+                        description: Their parameters.
+                        type: integer
+                      layers:
+                        description: Their blocks.
+                        type: integer
+                      activationWidth:
+                        description: The approximate peak number of activation values for each token.
+                        type: integer
+                      eagerHeads:
+                        description: The attention heads of those models whose attention scores are materialized, for soft-capping
+                          or sinks.
+                        type: integer
                     type: object
                   data:
                     description: Counts of the training data.

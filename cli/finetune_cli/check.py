@@ -1,14 +1,14 @@
 """`finetune check`: what a job would train on."""
 
 import textwrap
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from finetune_api.printable import printable
-from finetune_cli.cluster.addresses import with_parent_resolved
+from finetune_cli.cluster.addresses import with_jobs_resolved
 from finetune_cli.cluster.options import Connection, connected
 from finetune_cli.options import Format, ManifestFile, Mounts, OutputFormat, Settings, read_manifest
 from finetune_cli.output import emit, print_fields, print_table, print_trainer_notes
@@ -44,17 +44,20 @@ def check(
     from finetune_api.assignment import Assignment
     from finetune_trainer.checks.data import check_data
     from finetune_trainer.grading.trial import try_unprepared_graders
+    from finetune_trainer.preparation.previews import check_unfetched_models
 
     manifest = read_manifest(file, settings)
     print_trainer_notes()
     with connection.files(mount, manifest.namespace) as access:
-        spec = with_parent_resolved(manifest.spec, access)
+        spec, stand_ins = with_jobs_resolved(manifest.spec, access)
         report = access.reading(
             lambda claims: check_data(Assignment(name=manifest.name, spec=spec, claims=claims), samples)
         )
+        rows, facts = (report.held_out_rows, report.training_rows), report.facts
+        about_models = access.reading(lambda claims: check_unfetched_models(spec, claims, facts, rows, stand_ins))
+        report = replace(report, warnings=[*about_models, *report.warnings])
         if spec.graders:
             job = partial(Assignment, name=manifest.name, spec=spec)
-            rows = report.held_out_rows, report.training_rows
             access.reading(lambda claims: try_unprepared_graders(job(claims=claims), *rows))
     if output == Format.TEXT:
         _print(report, only_evaluates=spec.training.only_evaluates)

@@ -6,7 +6,7 @@ import typer
 
 from finetune_api.errors import ClusterError
 from finetune_api.printable import printable
-from finetune_cli.cluster.addresses import with_parent_resolved
+from finetune_cli.cluster.addresses import with_jobs_resolved
 from finetune_cli.cluster.options import Connection, NodesFile, connected
 from finetune_cli.options import Format, ManifestFile, Mounts, OutputFormat, Settings, parse_mounts, read_manifest
 from finetune_cli.output import emit, print_fields, print_trainer_notes, print_warning
@@ -14,7 +14,7 @@ from finetune_cli.output import emit, print_fields, print_trainer_notes, print_w
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from finetune_api.facts import Facts, ModelFacts
+    from finetune_api.facts import Facts, NamedModelFacts
     from finetune_api.manifest import Manifest
     from finetune_api.plan import Estimate, Plan
     from finetune_api.spec.job import FineTuneJobSpec
@@ -53,13 +53,13 @@ def plan(
 ) -> None:
     """Show which GPUs the job would get, and why.
 
-    Without --read-data it reads only the model's config and weight headers, and sizes for examples of maxLength
+    Without --read-data it reads only the models' configs and weight headers, and sizes for examples of maxLength
     tokens, or else 4096.
     """
     from finetune_api.literal_fields import check_literal_fields, refuse_all_linear
     from finetune_operator.decisions.completion import completed_plan
     from finetune_operator.placement import plan_job
-    from finetune_trainer.output.origins import facts_without_weights
+    from finetune_trainer.output.origins import facts_of_named_models
 
     manifest = read_manifest(file, settings)
     check_literal_fields(manifest.spec)
@@ -72,13 +72,13 @@ def plan(
         except ClusterError as error:
             advice = "To plan without a cluster, pass --nodes nodes.yaml"
             raise ClusterError(f"{error}. {advice}", error.status) from error
-    facts: Facts | ModelFacts
+    facts: NamedModelFacts
     if nodes_file and not read_data:
-        facts = facts_without_weights(manifest.spec.model, parse_mounts(mount))
+        facts = facts_of_named_models(manifest.spec, parse_mounts(mount))
     else:
         with connection.files(mount, manifest.namespace) as access:
-            source = with_parent_resolved(manifest.spec, access)
-            facts = access.reading(lambda claims: facts_without_weights(source.model, claims))
+            source, _ = with_jobs_resolved(manifest.spec, access)
+            facts = access.reading(lambda claims: facts_of_named_models(source, claims))
             if read_data:
                 facts = _with_data(facts, manifest.name, source, access)
     spec, limits = found.spec, found.limits
@@ -92,7 +92,7 @@ def plan(
         emit(planned.to_wire(), output)
 
 
-def _with_data(model: "ModelFacts", name: str, spec: "FineTuneJobSpec", access: "FileAccess") -> "Facts":
+def _with_data(models: "NamedModelFacts", name: str, spec: "FineTuneJobSpec", access: "FileAccess") -> "Facts":
     """Tokenizes the data, and returns the facts that the prepare pod would report."""
     from finetune_api.assignment import Assignment
     from finetune_api.facts import Facts
@@ -102,9 +102,8 @@ def _with_data(model: "ModelFacts", name: str, spec: "FineTuneJobSpec", access: 
     report = access.reading(lambda claims: check_data(Assignment(name=name, spec=spec, claims=claims), samples=0))
     for warning in report.facts.warnings:
         print_warning(warning)
-    return Facts(
-        model=model.model_copy(update={"lora_width": report.lora_width or model.lora_width}), data=report.facts
-    )
+    model = models.model.model_copy(update={"lora_width": report.lora_width or models.model.lora_width})
+    return Facts(model=model, teacher=models.teacher, reward_models=models.reward_models, data=report.facts)
 
 
 def _from_file(manifest: "Manifest", nodes_file: "Path") -> _PlanInputs:

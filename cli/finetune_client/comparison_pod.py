@@ -27,7 +27,7 @@ def ask_pod(
 ) -> OutputAnswer:
     """Runs a pod that compares the job with its output, and returns the pod's answer.
 
-    `known` holds what the operator would add to the spec: the parent's output, the model cache and further claims.
+    `known` holds what the operator would add to the spec: other jobs' outputs, the model cache and further claims.
     """
     settings = required_settings(cluster)
     defaults = settings.defaults_in(cluster.namespace)

@@ -47,7 +47,7 @@ class Job:
     @property
     def awaits_first_step(self) -> bool:
         """Whether the job may have resolved its parent or read its model and data, but has not started to train."""
-        has_begun = self.phase != Phase.PENDING or self.status.parent_uri is not None
+        has_begun = self.phase != Phase.PENDING or bool(self.status.parent_uri or self.status.job_outputs)
         return has_begun and not (self.has_ended or self.has_trained)
 
     def __repr__(self) -> str:

@@ -7,6 +7,7 @@ from finetune_api.chains import refuse_loop, refuse_parent_without_model
 from finetune_api.errors import JobError
 from finetune_api.manifest import Manifest, plain_paths
 from finetune_api.manifest_errors import invalid
+from finetune_api.named_models import awaited_jobs
 from finetune_api.reasons import Reason
 from finetune_client.cluster import ClusterClient
 from finetune_client.pod_settings import published_settings
@@ -15,13 +16,14 @@ from finetune_operator.inputs.settings import Settings
 
 
 def check_job_conflicts(manifests: Sequence[Manifest]) -> None:
-    parents = {manifest.name: manifest.spec.model.parent_job for manifest in manifests}
+    awaited = {manifest.name: awaited_jobs(manifest.spec) for manifest in manifests}
     names: set[str] = set()
     outputs: dict[str, str] = {}
     for manifest in manifests:
-        refuse_loop(manifest.name, parents.get)
-        for parent in (other for other in manifests if other.name == manifest.spec.model.parent_job):
-            refuse_parent_without_model(parent.name, parent.spec)
+        refuse_loop(manifest.name, lambda name: awaited.get(name, {}))
+        for field, name in awaited_jobs(manifest.spec).items():
+            for parent in (other for other in manifests if other.name == name):
+                refuse_parent_without_model(name, parent.spec, field)
         if manifest.name in names and not manifest.has_generated_name:
             raise invalid(f"two jobs are named {manifest.name}; give each its own name", "metadata.name")
         output = manifest.spec.output.uri.rstrip("/")

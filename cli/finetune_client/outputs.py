@@ -8,11 +8,13 @@ from functools import cached_property
 from finetune_api.errors import ClusterError, JobError
 from finetune_api.labels import FIRST_OUTPUT_ANNOTATION
 from finetune_api.manifest import Manifest
+from finetune_api.named_models import awaited_jobs
 from finetune_api.output_choice import OutputAnswer, OutputQuestion, number_in_series
 from finetune_api.reasons import Reason
 from finetune_api.status import FineTuneJobStatus, Phase
 from finetune_client.cluster import ClusterClient
 from finetune_client.job import Job
+from finetune_operator.inputs.parents import with_outputs_of_jobs
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ def _moved(manifest: Manifest, uri: str) -> Manifest:
 class Outputs:
     """Compares each job of a submission with its output, at most once.
 
-    A job that starts from another job of the submission needs that job's answer, because that result is its model.
+    A job that names another job of the submission needs that job's answer, because that result is one of its models.
     """
 
     def __init__(self, cluster: ClusterClient, manifests: Sequence[Manifest], *, may_move: bool) -> None:
@@ -105,10 +107,9 @@ class Outputs:
 
         manifest = self._manifests[index]
         name, spec = manifest.name, manifest.spec
-        known = FineTuneJobStatus(
-            parent_uri=self._result_of(spec.model.parent_job) if spec.model.parent_job else None,
-            model_cache_uri=before.status.model_cache_uri if before and before.spec.model == spec.model else None,
-        )
+        cache_uri = before.status.model_cache_uri if before and before.spec.model == spec.model else None
+        results = {awaited: self._result_of(awaited) for awaited in awaited_jobs(spec).values()}
+        known = with_outputs_of_jobs(FineTuneJobStatus(model_cache_uri=cache_uri), spec, results)
         if not self._may_move:
             return ask_pod(self._cluster, name, spec, OutputQuestion(may_move=False), known)
         if before and not before.has_ended and number_in_series(spec.output.uri, before.spec.output.uri):

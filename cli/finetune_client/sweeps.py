@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from finetune_api import labels
 from finetune_api.manifest import Manifest
 from finetune_api.manifest_errors import invalid
+from finetune_api.named_models import awaited_jobs
 from finetune_api.overrides import Override, check_sweep_size, overridden, override
 from finetune_client.cluster import Object
 
@@ -41,8 +42,9 @@ def _variant(manifest: Manifest, values: Sequence[Override], suffix: str, names:
         raise invalid("a sweep names its jobs itself; write a name instead", "metadata.generateName")
     name, output = f"{manifest.name}-{suffix}", manifest.document["spec"]["output"]["uri"].rstrip("/")
     changes = [override("output.uri", f"{output}/{name}")]
-    if manifest.spec.model.parent_job in names:
-        changes.append(override("model.uri", f"job://{manifest.spec.model.parent_job}-{suffix}"))
+    for field, awaited in awaited_jobs(manifest.spec).items():
+        if awaited in names:
+            changes.append(override(field.removeprefix("spec."), f"job://{awaited}-{suffix}"))
     own_labels = (metadata.get("labels") or {}) | {labels.SWEEP: _label(manifest)}
     document = overridden(manifest.document, [*changes, *values])
     return document | {"metadata": metadata | {"name": name, "labels": own_labels}}

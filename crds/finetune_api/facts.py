@@ -1,6 +1,7 @@
 """What preparation learns about the model and the data. The planner makes its plan from these facts."""
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
@@ -116,6 +117,11 @@ class ModelFacts(ApiModel):
     nf4_parameters: int | None = Field(default=None, ge=0)
     """The number of parameters that model.quantization stores in 4 bits."""
 
+    @property
+    def needs_eager_attention(self) -> bool:
+        """Whether torch's scaled_dot_product_attention would leave out a part of this model's attention."""
+        return self.softcap or self.sinks
+
 
 class ImageFacts(ApiModel):
     """The images in the data."""
@@ -179,11 +185,44 @@ class OutputFacts(ApiModel):
     """The number of steps that remain after the newest of those checkpoints."""
 
 
-class Facts(ApiModel):
-    """What the prepare pod found out about the model, the data and the output."""
+class RewardModelFacts(ApiModel):
+    """The models that graders name. Each value is a sum over all of them, since they run side by side."""
+
+    count: int = Field(ge=1)
+    """The number of models."""
+    parameters: int = Field(ge=1)
+    """Their parameters."""
+    layers: int = Field(ge=1)
+    """Their blocks."""
+    activation_width: int = Field(ge=1)
+    """The approximate peak number of activation values for each token."""
+    eager_heads: int = Field(ge=0)
+    """The attention heads of those models whose attention scores are materialized, for soft-capping or sinks."""
+
+    @classmethod
+    def of(cls, models: Sequence[ModelFacts]) -> Self | None:
+        if not models:
+            return None
+        return cls(
+            count=len(models),
+            parameters=sum(model.parameters for model in models),
+            layers=sum(model.layers for model in models),
+            activation_width=sum(8 * model.hidden_size + 3 * model.intermediate_size for model in models),
+            eager_heads=sum(model.attention_heads for model in models if model.needs_eager_attention),
+        )
+
+
+class NamedModelFacts(ApiModel):
+    """The shapes of all models that a job names."""
 
     model: ModelFacts
     teacher: ModelFacts | None = None
+    reward_models: RewardModelFacts | None = None
+
+
+class Facts(NamedModelFacts):
+    """What the prepare pod found out about the models, the data and the output."""
+
     data: DataFacts
     has_parent: bool | None = None
     """True if the job starts from the result of an earlier run or from an adapter, and not from a base model."""

@@ -63,7 +63,8 @@ class Outcome(ApiModel):
     def to_message(self) -> bytes:
         """Returns JSON that fits a termination message.
 
-        If needed, it drops the means of single graders, then notes and warnings, and then cuts the failure's message.
+        If needed, it drops the means of single graders, then notes, warnings and the facts of a finished run's teacher,
+        and then cuts the failure's message.
         """
         outcome = self
         while True:
@@ -82,6 +83,8 @@ class Outcome(ApiModel):
         if self.facts and self.facts.data.warnings:
             data = self.facts.data.model_copy(update={"warnings": self.facts.data.warnings[:-1]})
             return self.model_copy(update={"facts": self.facts.model_copy(update={"data": data})})
+        if self.facts and self.facts.teacher and self.result == "exported":  # Nothing is planned from these any more.
+            return self.model_copy(update={"facts": self.facts.model_copy(update={"teacher": None})})
         if failure and len(failure.message) > 100:
             message = failure.message[: len(failure.message) * 3 // 4] + "..."
             return self.model_copy(update={"failure": failure.model_copy(update={"message": message})})

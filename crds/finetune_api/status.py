@@ -169,9 +169,11 @@ class FineTuneJobStatus(ApiModel):
     """The model cache: spec.model.cacheUri, or else the chart's default when the job started."""
     parent_uri: str | None = None
     """The output of the job that spec.model.uri names, once that job has succeeded."""
+    job_outputs: dict[str, str] | None = None
+    """The outputs of the jobs that the teacher and the graders name, by the job's name, once all have succeeded."""
     base_claims: list[str] | None = None
     """Additional PersistentVolumeClaims that the pods mount, because they hold the base model of the adapter or
-    checkpoint that the job starts from.
+    checkpoint that the job names.
     """
     gpu_hours: float | None = None
     """The GPU-hours that the job's trainer pods have used, over all attempts."""

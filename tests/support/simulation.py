@@ -33,6 +33,7 @@ from finetune_trainer.model.loading import LoadedModel, kept_in_fp32
 from finetune_trainer.model.nf4_targets import nf4_targets
 from finetune_trainer.model.parameters import local_shard, replace_parameters, slots
 from finetune_trainer.model.roles import Frozen, Trained, tuned_role
+from finetune_trainer.model.teacher import FrozenTeacher
 from finetune_trainer.model.transforms.fusing import GPU_FUSIONS
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.packing.batch_source import StepBatch
@@ -54,10 +55,10 @@ class Measurement:
     """By purpose: weights (all-gathers), gradients (reductions) and context (keys and values)."""
 
 
-def simulate(config, spec, plan, longest):
+def simulate(config, spec, plan, longest, teacher=None):
     """Tracks the second step, which is the first to hold AdamW's moments throughout."""
     with fake_ranks(plan) as mesh:
-        trainer = FakeTrainer(config, spec, plan, mesh, longest)
+        trainer = FakeTrainer(config, spec, plan, mesh, longest, teacher=teacher)
         with trainer.running(_Meter(mesh.context.group)) as meter, _without_repeated_chunks(meter):
             trainer.step(micro_batches=1)
             meter.start_over()
@@ -81,7 +82,7 @@ def simulate_sampling(config, spec, plan, answers, prompt_length, new_tokens):
 class FakeTrainer:
     """Assembles a model as on a GPU, and trains it on full micro-batches in which every token is trained."""
 
-    def __init__(self, config, spec, plan, mesh, longest, fusions=GPU_FUSIONS):
+    def __init__(self, config, spec, plan, mesh, longest, fusions=GPU_FUSIONS, teacher=None):
         self._fusions = fusions
         # Every varlen kernel keeps the same tensors, so torch's stands for flash-attn too.
         kernel = eager if plan.attention == "eager" else torch_varlen
@@ -89,8 +90,12 @@ class FakeTrainer:
         settings = BuildSettings(spec.model, role, spec.runtime, plan, mesh, PACKED_ATTENTION, kernel, LogitTransform())
         with gpu_kernels(fusions):
             self._build = assemble(_empty_model(config, settings), settings)
+            frozen = replace(settings, role=Frozen(), plan=plan.model_copy(update={"activation_checkpointing": False}))
+            self._teacher = teacher and assemble(_empty_model(teacher, frozen), frozen)
         self._training = spec.training.resolved(lora=spec.lora is not None)
         self._objective = find_objective(spec.training)(self._training, config, None)
+        if teacher:
+            self._objective = replace(self._objective, teacher=FrozenTeacher(self._teacher))
         self._accumulator = Accumulator(self._build, self._objective)
         # The sum over the ranks cannot be read from a fake tensor.
         self._accumulator._count = lambda _: (1, TokenCounts(0, 0, 0, 0))
@@ -109,7 +114,8 @@ class FakeTrainer:
     def running(self, observer):
         """`observer` is a dispatch mode, which sees every operation from the creation of the weights on."""
         with gpu_kernels(self._fusions), FakeTensorMode(allow_non_fake_inputs=True), observer:
-            _make_fake(self._build.hf_model)
+            for build in filter(None, (self._build, self._teacher)):
+                _make_fake(build.hf_model)
             if not self._training.only_evaluates:
                 self._optimizer = build_optimizer(self._build.checkpoint_model, self._training)
             yield observer

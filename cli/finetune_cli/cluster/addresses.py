@@ -49,23 +49,27 @@ def selected_jobs(client: "Client", selector: str) -> list["Job"]:
     return jobs
 
 
-def with_parent_resolved(spec: "FineTuneJobSpec", access: "FileAccess") -> "FineTuneJobSpec":
-    """Returns the spec with a job:// model replaced by an address that can be read now.
+def with_jobs_resolved(spec: "FineTuneJobSpec", access: "FileAccess") -> tuple["FineTuneJobSpec", list[str]]:
+    """Returns the spec with each job:// model replaced by an address that can be read now.
 
-    Until the parent job has succeeded, the model that it starts from stands in for its result.
+    Until a job has succeeded, the model that it starts from stands in for its result. The second value lists the fields
+    that hold such a stand-in.
     """
     from finetune_api.chains import refuse_parent_without_model
+    from finetune_api.named_models import MODEL_FIELD, awaited_jobs, with_model_address
     from finetune_client import Job
 
-    model, seen = spec.model, set()
-    while (name := model.parent_job) and name not in seen:
-        seen.add(name)
-        parent = Job(access.connect().get_job(name))
-        refuse_parent_without_model(name, parent.spec)
-        if parent.phase == "Succeeded":
-            model = model.model_copy(update={"uri": access.resolve(model.uri)})
-        else:
-            print_note(f"{name} is {parent.phase}, so the model that it starts from is used in place of its result")
-            source = {"uri": parent.spec.model.uri, "revision": parent.spec.model.revision}
-            model = model.model_copy(update=source)
-    return spec.model_copy(update={"model": model})
+    stand_ins = []
+    for field in awaited_jobs(spec):
+        seen: set[str] = set()
+        while (name := awaited_jobs(spec).get(field)) and name not in seen:
+            parent = Job(access.connect().get_job(name))
+            refuse_parent_without_model(name, parent.spec, MODEL_FIELD if seen else field)
+            seen.add(name)
+            if parent.phase == "Succeeded":
+                spec = with_model_address(spec, field, access.resolve(f"job://{name}"))
+            else:
+                print_note(f"{name} is {parent.phase}, so the model that it starts from is used in place of its result")
+                spec = with_model_address(spec, field, parent.spec.model.uri, parent.spec.model.revision)
+                stand_ins.append(field)
+    return spec, stand_ins

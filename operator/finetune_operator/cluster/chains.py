@@ -23,8 +23,9 @@ class Chains:
         if before := self.jobs_in(job.namespace).get(job.name):
             self.drop(before)
         self.jobs_in(job.namespace)[job.name] = job
-        if job.unresolved_parent and not job.status.phase.final:
-            self._waiting.setdefault((job.namespace, job.unresolved_parent), set()).add(job.uid)
+        if not job.status.phase.final:
+            for name in job.awaited_jobs.values():
+                self._waiting.setdefault((job.namespace, name), set()).add(job.uid)
         self._wake_waiting_for(job)
 
     def drop(self, job: JobRecord) -> None:
@@ -32,13 +33,17 @@ class Chains:
         if job.name in jobs and jobs[job.name].uid == job.uid:
             del jobs[job.name]
             self._wake_waiting_for(job)
-        key = job.namespace, job.unresolved_parent or ""
+        for name in job.awaited_jobs.values():
+            self._stop_waiting(job, name)
+
+    def _stop_waiting(self, job: JobRecord, name: str) -> None:
+        key = job.namespace, name
         if job.uid not in self._waiting.get(key, ()):
             return
         self._waiting[key].remove(job.uid)
         if not self._waiting[key]:
             del self._waiting[key]
-            if parent := jobs.get(key[1]):
+            if parent := self.jobs_in(job.namespace).get(name):
                 self._wake(parent.uid)  # The parent's TTL may have expired while other jobs waited for it.
 
     def _wake_waiting_for(self, job: JobRecord) -> None:

@@ -3,7 +3,7 @@
 import math
 
 from finetune_api.errors import JobError
-from finetune_api.facts import Facts, ModelFacts
+from finetune_api.facts import Facts, ModelFacts, NamedModelFacts
 from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
@@ -22,7 +22,7 @@ _MAX_GRACE_SECONDS = 3600
 def completed_plan(
     plan: Plan,
     spec: FineTuneJobSpec,
-    facts: Facts | ModelFacts,
+    facts: NamedModelFacts | ModelFacts,
     settings: Settings,
     rules: NamespaceRules,
     output_capacity: int | None,

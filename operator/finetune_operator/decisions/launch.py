@@ -6,10 +6,11 @@ from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase, Stage
 from finetune_operator.decisions.completion import completed_plan
 from finetune_operator.decisions.endings import as_failed
 from finetune_operator.decisions.observed import Decision, Observed, after
-from finetune_operator.decisions.parents import parent_output
+from finetune_operator.decisions.parents import awaited_outputs
 from finetune_operator.decisions.planning import check_claims, make_plan, place_prepare, plan_elsewhere
 from finetune_operator.decisions.policy import check_policy
 from finetune_operator.decisions.updates import cause_of, changed, with_phase
+from finetune_operator.inputs.parents import with_outputs_of_jobs
 from finetune_operator.inputs.records import Child
 from finetune_operator.manifests.children import prepare_pod, service, training_job
 from finetune_operator.manifests.device_claims import device_claims
@@ -26,8 +27,8 @@ def between_attempts(observed: Observed, status: FineTuneJobStatus) -> Decision:
     attempt = status.attempt
     if attempt and (remaining := observed.live_pods(attempt)):
         return Decision(status, wake_at=[observed.lost_at(pod) for pod in remaining])
-    if parent := observed.job.unresolved_parent:
-        return _awaiting(observed, status, parent)
+    if observed.job.awaited_jobs:
+        return _awaiting(observed, status)
     if observed.spec.is_suspended:
         return Decision(_as_suspended(status))
     if attempt and attempt.retry_at and observed.now < attempt.retry_at and status.phase != Phase.SUSPENDED:
@@ -45,9 +46,9 @@ def between_attempts(observed: Observed, status: FineTuneJobStatus) -> Decision:
         return Decision(as_failed(observed, status, cause_of(error)))
 
 
-def _awaiting(observed: Observed, status: FineTuneJobStatus, parent: str) -> Decision:
+def _awaiting(observed: Observed, status: FineTuneJobStatus) -> Decision:
     try:
-        return Decision(changed(status, parent_uri=parent_output(observed, parent)))
+        return Decision(with_outputs_of_jobs(status, observed.spec, awaited_outputs(observed)))
     except JobError as error:
         if error.reason != Reason.WAITING_FOR_JOB:
             return Decision(as_failed(observed, status, cause_of(error)))

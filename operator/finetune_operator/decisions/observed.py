@@ -38,7 +38,7 @@ class Observed:
     jobs_in_namespace: Mapping[str, JobRecord] = field(default_factory=dict)
     """The jobs in this job's namespace, by name."""
     has_dependents: bool = False
-    """Whether another job starts from this one through job://name and has not resolved its output yet."""
+    """Whether another job names this one through job://name and has not resolved its output yet."""
     rules: NamespaceRules = field(default_factory=NamespaceRules)
     """The namespace's quotas and LimitRanges. They are read only when an attempt is about to be created."""
 

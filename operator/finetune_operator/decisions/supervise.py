@@ -1,5 +1,6 @@
 """Follows an attempt from its creation until the cause of its end is known."""
 
+from finetune_api.named_models import other_models
 from finetune_api.reasons import NOT_RETRYABLE, Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase
 from finetune_operator.decisions.causes import diagnose, is_conclusive
@@ -28,9 +29,9 @@ def supervise(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
         status = with_attempt_ended(observed, status, None)
         # Writing this status enqueues the job again, and `between_attempts` then plans the training.
         return Decision(changed(status, facts=outcome.facts, setbacks=0))
-    if outcome and outcome.failure and outcome.failure.disk_bytes and status.prepare_disk_bytes is None:
+    if outcome and outcome.failure and (size := outcome.failure.disk_bytes) and _may_get_disk(observed, status, size):
         status = with_attempt_ended(observed, status, None)
-        return Decision(changed(status, prepare_disk_bytes=outcome.failure.disk_bytes))
+        return Decision(changed(status, prepare_disk_bytes=size))
     if outcome and outcome.failure and outcome.failure.claim and len(status.base_claims or ()) < _MAX_BASE_CLAIMS:
         status = with_attempt_ended(observed, status, None)
         return Decision(changed(status, base_claims=[*(status.base_claims or ()), outcome.failure.claim]))
@@ -59,6 +60,12 @@ def supervise(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
 def _lacks_stop_annotation(observed: Observed, attempt: Attempt) -> bool:
     """Returns whether a pod that has run through an upgrade lacks the annotation which tells it to stop."""
     return attempt.stage == "train" and any(pod.stop_annotation is None for pod in observed.active_pods(attempt))
+
+
+def _may_get_disk(observed: Observed, status: FineTuneJobStatus, size: int) -> bool:
+    """Each model is staged by itself, so only a second and larger model is a reason to ask again."""
+    granted = status.prepare_disk_bytes
+    return granted is None or (size > granted and bool(other_models(observed.spec)))
 
 
 def _was_evicted_by_queue(observed: Observed, attempt: Attempt) -> bool:

@@ -32,7 +32,6 @@ class StatusChanges(TypedDict, total=False):
     avoided_nodes: list[str]
     prepare_disk_bytes: int
     model_cache_uri: str | None
-    parent_uri: str
     base_claims: list[str]
     gpu_hours: float
     gpu_use: GpuUse | None

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from pydantic import Field, field_validator
 
 from finetune_api.base import ApiModel
+from finetune_api.named_models import named_models
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.pod import LabelValue, PodResources, PodSpec
 from finetune_api.uris import parse_uri
@@ -48,7 +49,8 @@ class JobDefaults(ApiModel):
 
 
 def with_defaults(spec: FineTuneJobSpec, pod: PodSpec, cache_uri: str | None) -> FineTuneJobSpec:
-    if cache_uri and spec.model.cache_uri is None and spec.model.uri.startswith(("hf://", "job://")):
+    may_download = (model.uri.startswith(("hf://", "job://")) for model in named_models(spec).values())
+    if cache_uri and spec.model.cache_uri is None and any(may_download):
         spec = spec.model_copy(update={"model": spec.model.model_copy(update={"cache_uri": cache_uri})})
     if pod != _NO_POD_SETTINGS:
         spec = spec.model_copy(update={"pod": merged_pod(spec.pod, pod)})

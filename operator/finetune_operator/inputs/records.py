@@ -8,6 +8,7 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from finetune_api import GROUP, labels
+from finetune_api.named_models import awaited_jobs
 from finetune_api.outcome import Outcome
 from finetune_api.plan import Plan
 from finetune_api.spec.job import FineTuneJobSpec
@@ -109,9 +110,9 @@ class JobRecord:
         return replace(self, labels=job_labels, spec=with_parent(spec, self.status))
 
     @property
-    def unresolved_parent(self) -> str | None:
-        """The job that this one starts from, until its output is known."""
-        return self.spec.model.parent_job if isinstance(self.spec, FineTuneJobSpec) else None
+    def awaited_jobs(self) -> dict[str, str]:
+        """The jobs whose results this one needs, by the field that names each, until their outputs are known."""
+        return awaited_jobs(self.spec) if isinstance(self.spec, FineTuneJobSpec) else {}
 
     @property
     def queue_labels(self) -> dict[str, str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from finetune_api.assignment import CLAIMS_FOLDER, IMAGE_ID_FILE, STOP_FILE
+from finetune_api.named_models import named_models
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.uris import Scheme, parse_uri
 from finetune_operator.inputs.records import IMAGE_ANNOTATION, STOP_ANNOTATION, Body, ClaimRecord
@@ -33,7 +34,7 @@ def _volumes_named(spec: FineTuneJobSpec, scheme: Scheme) -> dict[str, VolumeUse
     addresses = (
         ("spec.output.uri", spec.output.uri, True),
         ("spec.model.cacheUri", spec.model.cache_uri, True),
-        ("spec.model.uri", spec.model.uri, False),
+        *((field, model.uri, False) for field, model in named_models(spec).items()),
         *((field, source.uri, False) for field, source in spec.dataset.training_sources().items()),
         ("spec.dataset.evalUri", spec.dataset.eval_uri, False),
         ("spec.code.uri", spec.code.uri if spec.code else None, False),

@@ -82,14 +82,16 @@ class PoolSurvey:
         return JobError(reason, message, spec_field)
 
 
-def survey(spec: FineTuneJobSpec, model: ModelFacts | None, fleet: Fleet, limits: Limits) -> PoolSurvey:
+def survey(
+    spec: FineTuneJobSpec, model: ModelFacts | None, fleet: Fleet, limits: Limits, teacher: ModelFacts | None = None
+) -> PoolSurvey:
     """Sorts the pools into candidates and refusals. Raises JobError for a spec that no cluster could serve."""
     resources, degree = spec.resources, spec.runtime.context_parallel
     if resources.gpus != "auto" and degree != "auto" and resources.gpus % degree:
         message = f"{degree} does not divide resources.gpus ({resources.gpus})"
         raise JobError(Reason.INVALID_SPEC, message, "spec.runtime.contextParallel")
     on_cpu = resources.gpus == 0
-    refuse_impossible_attention(spec.runtime, model, "cpu" if on_cpu else resources.vendor)
+    refuse_impossible_attention(spec.runtime, model, "cpu" if on_cpu else resources.vendor, teacher)
     result = PoolSurvey(spec)
     for pool in fleet.pools:
         is_cpu_pool = pool.kind.gpu is None

@@ -2,7 +2,8 @@
 
 import math
 
-from finetune_api.facts import Facts, ModelFacts
+from finetune_api.facts import Facts, ModelFacts, NamedModelFacts, RewardModelFacts
+from finetune_api.named_models import MODEL_FIELD, TEACHER_FIELD, named_models
 from finetune_api.spec.hardware import Precision
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_operator.placement.quantities import GIB
@@ -17,13 +18,12 @@ _USUAL_WEIGHT_BYTES = 2
 _STORED_TOKEN_BYTES = 8
 
 
-def trainer_disk(spec: FineTuneJobSpec, facts: Facts | ModelFacts) -> int:
+def trainer_disk(spec: FineTuneJobSpec, facts: NamedModelFacts | ModelFacts) -> int:
     """Returns the bytes that each trainer pod needs, or 0 if it copies nothing to the node's disk."""
     if isinstance(facts, Facts) and facts.scratch_bytes is not None:
         copied = facts.scratch_bytes
     else:
-        model = facts.model if isinstance(facts, Facts) else facts
-        copied = _USUAL_WEIGHT_BYTES * model.parameters if _on_s3(_model_location(spec)) else 0
+        copied = _USUAL_WEIGHT_BYTES * _parameters_on_s3(spec, facts)
         if isinstance(facts, Facts) and _on_s3(spec.output.uri):
             copied += _STORED_TOKEN_BYTES * facts.data.tokens
     return with_caches(copied) if copied and not _mounts_scratch(spec) else 0
@@ -36,7 +36,7 @@ def disk_with_vllm(trainer_bytes: int, spec: FineTuneJobSpec, model: ModelFacts,
 
 
 def prepare_uses_disk(spec: FineTuneJobSpec) -> bool:
-    return not _mounts_scratch(spec) and (_on_s3(spec.output.uri) or _on_s3(_model_location(spec)))
+    return not _mounts_scratch(spec) and (_on_s3(spec.output.uri) or bool(_fields_on_s3(spec)))
 
 
 def with_caches(size: int) -> int:
@@ -53,11 +53,22 @@ def may_request_disk(spec: FineTuneJobSpec, queue: Queue | None) -> bool:
     return DISK_RESOURCE not in asked.requests | asked.limits and (queue is None or queue.covers(DISK_RESOURCE))
 
 
-def _model_location(spec: FineTuneJobSpec) -> str:
-    """Returns where the trainer pods read the model."""
-    if spec.model.uri.startswith("hf://"):
-        return spec.model.cache_uri or spec.output.uri
-    return spec.model.uri
+def _parameters_on_s3(spec: FineTuneJobSpec, facts: NamedModelFacts | ModelFacts) -> int:
+    """The facts have only the sum over all reward models, so all of them count if one is on S3."""
+    models, fields = facts if isinstance(facts, NamedModelFacts) else NamedModelFacts(model=facts), _fields_on_s3(spec)
+    copied: list[ModelFacts | RewardModelFacts | None] = [
+        models.model if MODEL_FIELD in fields else None,
+        models.teacher if TEACHER_FIELD in fields else None,
+        models.reward_models if fields - {MODEL_FIELD, TEACHER_FIELD} else None,
+    ]
+    return sum(model.parameters for model in copied if model)
+
+
+def _fields_on_s3(spec: FineTuneJobSpec) -> set[str]:
+    """Returns the fields of the models that the trainer pods read from S3."""
+    cache = spec.model.cache_uri or spec.output.uri
+    models = named_models(spec).items()
+    return {field for field, model in models if _on_s3(cache if model.uri.startswith("hf://") else model.uri)}
 
 
 def _on_s3(uri: str) -> bool:

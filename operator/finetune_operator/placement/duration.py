@@ -7,7 +7,7 @@ from finetune_operator.placement.fitting import SizedJob
 from finetune_operator.placement.quantities import count
 from finetune_operator.placement.request import SizingRequest
 from finetune_operator.placement.sampling import batches_for
-from finetune_operator.placement.timing import generation_seconds, matmul_passes
+from finetune_operator.placement.timing import generation_seconds, grading_seconds, matmul_passes
 
 _ASSUMED_EXAMPLES = 10_000
 _DEFAULT_EVALUATIONS = 4
@@ -21,6 +21,7 @@ def estimate_duration(job: SizedJob, plan: Plan) -> Estimate | None:
     if (generation := job.workload.generation) and generation.prompts:
         rounds = 1 + evaluations(job.request)
         one_round = _sampling_seconds(job, math.ceil(generation.prompts / plan.ranks))
+        one_round += generation.prompts * grading_seconds(job.workload, job.options.rates)  # Rank 0 grades them all.
         seconds += rounds * one_round
         answers = count(generation.prompts, "answer")
         basis += f", and {count(rounds, 'round')} of {answers} in up to {one_round:,.0f} s each"
@@ -33,7 +34,10 @@ def _training(job: SizedJob) -> tuple[float, str]:
     step_seconds, training = job.step_time.seconds, job.request.spec.training
     if (generation := job.workload.generation) and generation.step_prompts:
         step_seconds *= 1 + job.workload.keeps_reference / matmul_passes(job.workload)
-        sampling = _sampling_seconds(job, generation.step_answers(job.sizing.allocation.ranks))
+        answers = generation.step_answers(job.sizing.allocation.ranks)
+        sampling = _sampling_seconds(job, answers)
+        if training.takes_rewards:
+            sampling += answers * grading_seconds(job.workload, job.options.rates)
         parts = f"{step_seconds:,.2f} s of training and {sampling:,.1f} s of sampling"
         return steps * (step_seconds + sampling), f"{amount}, in {steps:,} steps of up to {parts}"
     seconds = steps * step_seconds
@@ -53,7 +57,7 @@ def _sampling_seconds(job: SizedJob, answers: int) -> float:
 
 def _evaluation(job: SizedJob) -> tuple[float, str]:
     request = job.request
-    if request.spec.training.samples_answers:
+    if request.spec.training.takes_rewards:
         return 0, "no loss, as the rows are only prompts"
     batches = math.ceil(request.held_out_examples / request.batch.examples)
     seconds = (1 + request.spec.training.scoring_passes) * batches * job.step_time.seconds

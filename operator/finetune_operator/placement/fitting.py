@@ -11,7 +11,12 @@ from finetune_operator.placement import vllm
 from finetune_operator.placement.allocations import ASSUMED_GPU_MEMORY, Allocation
 from finetune_operator.placement.labels import Gpu
 from finetune_operator.placement.layouts import LayoutOptions, Sizing
-from finetune_operator.placement.memory import MemoryEstimate, micro_batch_estimate
+from finetune_operator.placement.memory import (
+    MemoryEstimate,
+    micro_batch_estimate,
+    reward_model_bytes,
+    teacher_bytes,
+)
 from finetune_operator.placement.numerics import Numerics, choose_numerics
 from finetune_operator.placement.quantities import count, gib
 from finetune_operator.placement.rates import Network, Rates, rates_of
@@ -20,7 +25,7 @@ from finetune_operator.placement.sampling import SamplerSizing, sampling_reasons
 from finetune_operator.placement.sizing import least_memory_sizing, size
 from finetune_operator.placement.speed_reasons import expert_reasons, idle_reasons, speed_reasons
 from finetune_operator.placement.timing import StepTime, step_time
-from finetune_operator.placement.workload import Workload, as_loaded
+from finetune_operator.placement.workload import TrainingLayout, Workload, as_loaded
 
 _OUTLIER_LENGTH_RATIO = 8
 
@@ -133,7 +138,7 @@ def _fit_trainer(
     request: SizingRequest, gpu: Gpu | None, allocations: tuple[Allocation, ...], network: Network
 ) -> SizedJob:
     spec = request.spec
-    numerics = choose_numerics(spec.runtime, request.model, gpu)
+    numerics = choose_numerics(spec.runtime, request.model, gpu, request.teacher)
     workload = Workload(
         model=as_loaded(request.model),
         lora_rank=(request.model.adapter_rank or spec.lora.rank) if spec.lora else None,
@@ -151,6 +156,9 @@ def _fit_trainer(
         generation=request.generation,
         only_evaluates=spec.training.only_evaluates,
         keeps_reference=spec.training.keeps_reference,
+        scores_sequences=spec.training.scores_sequences,
+        teacher_model=request.teacher,
+        reward_models=request.reward_models,
     )
     options = _layout_options(request, rates_of(gpu, numerics.precision, network), on_cpu=gpu is None)
     sizing = size(workload, options, allocations, request.out_of_memory)
@@ -172,7 +180,8 @@ def _fit_trainer(
             message = f"no plan needs less memory; {memory_advice(spec)}{in_nf4}"
             raise JobError(Reason.GPU_OUT_OF_MEMORY, message, "spec.resources.gpus")
         if not worth_trying:
-            message = "; ".join([_too_large(request, gpu, workload, sizing) + in_nf4, *_long_row_reasons(request)])
+            notes = [*_other_model_reasons(workload, sizing.layout), *_long_row_reasons(request)]
+            message = "; ".join([_too_large(request, gpu, workload, sizing) + in_nf4, *notes])
             raise JobError(Reason.DOES_NOT_FIT, message, "spec.resources.gpus")
     sampler = size_sampler(workload, sizing, request.out_of_memory, failed.sampler if failed else None)
     return SizedJob(request, gpu, numerics, workload, options, sizing, sampler, in_nf4)
@@ -284,7 +293,9 @@ def memory_advice(spec: FineTuneJobSpec) -> str:
         "allow runtime.activationCheckpointing": trains and spec.runtime.activation_checkpointing == "never",
         "set runtime.contextParallel to auto": spec.runtime.context_parallel != "auto",
         "set runtime.precision to auto": spec.runtime.precision == "fp32" and spec.resources.gpus != 0,
-        "lower generation.maxNewTokens": bool(spec.graders),
+        "lower generation.maxNewTokens": spec.generates,
+        "name a smaller teacher": spec.teacher is not None,
+        "name a smaller reward model": any(grader.model for grader in spec.graders or ()),
     }
     applicable = [option for option, applies in options.items() if applies]
     return f"{', '.join(applicable)}, or lower training.maxLength"
@@ -306,7 +317,7 @@ def _layout_reasons(job: SizedJob) -> list[str]:
     if layout.context_parallel > 1 and runtime.context_parallel == "auto":
         why = "the longest example does not fit on one rank, and this degree is the fastest"
         reasons.append(f"context parallelism {layout.context_parallel}: {why}")
-    reasons += _weight_reasons(job)
+    reasons += _weight_reasons(job) + _other_model_reasons(job.workload, layout)
     if request.out_of_memory:
         failures = count(request.out_of_memory, "out-of-memory failure")
         reasons.append(f"planned to use less memory than the estimate allows, after {failures}")
@@ -342,6 +353,17 @@ def _weight_reasons(job: SizedJob) -> list[str]:
         replicas = allocation.ranks // layout.shard_size
         shards = count(layout.shard_size, "rank")
         reasons.append(f"{replicas} replicas of the weights, each sharded over {shards} (HSDP), for less traffic")
+    return reasons
+
+
+def _other_model_reasons(workload: Workload, layout: TrainingLayout) -> list[str]:
+    reasons = []
+    if workload.teacher:
+        sharded = f", sharded over {count(layout.shard_size, 'rank')}" if layout.shard_size > 1 else ""
+        reasons.append(f"the weights include {gib(teacher_bytes(workload, layout))} of the frozen teacher{sharded}")
+    if models := workload.reward_models:
+        needed, named = gib(reward_model_bytes(workload)), count(models.count, "reward model")
+        reasons.append(f"the weights include {needed} for {named}, which cannot be sharded")
     return reasons
 
 

@@ -11,6 +11,11 @@ from finetune_operator.placement.activations import activation_peaks, eager_scor
 from finetune_operator.placement.workload import FP32, TrainingLayout, Workload, with_padded_experts
 
 _LOSS_CHUNK_LOGITS = 2**27
+_DIVERGENCE_BYTES_PER_LOGIT = 6 * FP32
+"""The divergence holds both models' logits, their log-probabilities and two temporaries. Its chunks are half as large.
+"""
+_GPU_CONTEXT_BYTES = 2**30
+"""What another process takes of a GPU before it holds any tensor."""
 _SAMPLER_BYTES_PER_LOGIT = 24
 """The sampler holds an answer's logits, their fp32 copies and the temporaries of drawing from them."""
 _MAMBA_STATE_SIZE = 128
@@ -41,6 +46,15 @@ class _Buffers(NamedTuple):
     between_blocks: int = 0
 
 
+class _TeacherMemory(NamedTuple):
+    """What the teacher takes beside `teacher_bytes`. The first two are needed only while it runs."""
+
+    activations: int = 0
+    gathered: int = 0
+    hidden_states: int = 0
+    """Its last hidden states, which wait for the student's."""
+
+
 def estimate(workload: Workload, layout: TrainingLayout, ranks: int) -> MemoryEstimate:
     """Returns the memory that a layout must have room for: a micro-batch, and one answer to the longest prompt."""
     in_micro_batch = micro_batch_estimate(workload, layout, ranks)
@@ -58,7 +72,9 @@ def micro_batch_estimate(workload: Workload, layout: TrainingLayout, ranks: int)
         return _step_estimate(workload, layout, ranks, tokens)
     in_block = tokens * inference_bytes_per_token(workload, layout.context_parallel) + eager_score_bytes(workload)
     in_loss = 2 * tokens * workload.model.hidden_size * workload.compute_bytes + _logits(workload, tokens)
+    teacher = _teacher_memory(workload, layout, tokens)
     activations = max(in_block, in_loss, _tower_bytes(workload)) + workload.pixel_bytes(tokens)
+    activations = max(activations + teacher.hidden_states, teacher.activations + teacher.gathered)
     return _without_gradients(workload, layout, ranks, activations)
 
 
@@ -81,7 +97,7 @@ def _sampler_bytes(workload: Workload, ranks: int, tokens: int) -> int:
     The peak is either in the prefill, which computes all prompts at once, or at the last token, when the cache is full.
     """
     model, size, generation = workload.model, workload.compute_bytes, workload.generation
-    assert generation is not None, "only a job with graders has a sampler"
+    assert generation is not None, "only a job that generates has a sampler"
     # Long prompts give a batch the most prompt tokens, and short ones the most answers.
     prompt_tokens = tokens * generation.longest_prompt // generation.longest
     answers = min(generation.most_answers(ranks), tokens // (generation.new_tokens + 1))
@@ -121,7 +137,40 @@ def _without_gradients(workload: Workload, layout: TrainingLayout, ranks: int, a
 
 def _weights(workload: Workload, layout: TrainingLayout) -> int:
     reference = workload.trained * FP32 if workload.keeps_reference else 0
-    return (workload.weight_bytes + reference) // layout.shard_size + workload.tower_parameters * workload.compute_bytes
+    sharded = (workload.weight_bytes + reference) // layout.shard_size + teacher_bytes(workload, layout)
+    return sharded + workload.tower_parameters * workload.compute_bytes + reward_model_bytes(workload)
+
+
+def teacher_bytes(workload: Workload, layout: TrainingLayout) -> int:
+    """Returns what a rank always holds of the teacher: its shard and, for the loss, the whole embedding and head."""
+    if workload.teacher is None:
+        return 0
+    teacher, shards = with_padded_experts(workload.teacher, layout.shard_size), layout.shard_size
+    return teacher.weight_bytes // shards + (teacher.root_parameters * teacher.compute_bytes if shards > 1 else 0)
+
+
+def _teacher_memory(workload: Workload, layout: TrainingLayout, tokens: int) -> _TeacherMemory:
+    if workload.teacher is None:
+        return _TeacherMemory()
+    teacher, size = with_padded_experts(workload.teacher, layout.shard_size), workload.compute_bytes
+    activations = tokens * inference_bytes_per_token(teacher, layout.context_parallel) + eager_score_bytes(teacher)
+    hidden_states = tokens * teacher.model.hidden_size * size
+    # FSDP holds a block, the buffer that it was copied out of, and the buffer of the next block.
+    gathered = 3 * teacher.block_bytes if layout.shard_size > 1 else 0
+    return _TeacherMemory(activations, gathered, hidden_states)
+
+
+def reward_model_bytes(workload: Workload) -> int:
+    """Returns what the graders' models take of a rank's device.
+
+    Each has a process of its own, with which the rank cannot share freed memory, so their activations always count.
+    """
+    models, generation, size = workload.reward_models, workload.generation, workload.compute_bytes
+    if models is None or generation is None:
+        return 0
+    scores = models.eager_heads * generation.longest**2 * (2 * size + FP32)
+    contexts = 0 if workload.on_cpu else models.count * _GPU_CONTEXT_BYTES
+    return (models.parameters + generation.longest * models.activation_width) * size + scores + contexts
 
 
 def _moments(workload: Workload, layout: TrainingLayout) -> int:
@@ -144,6 +193,11 @@ def _step_estimate(workload: Workload, layout: TrainingLayout, ranks: int, token
     ]
     if workload.images:  # The vision tower runs before the first block, and saves no activations.
         moments.append((_tower_bytes(workload), buffers.at_edges))
+    if workload.teacher:
+        teacher = _teacher_memory(workload, layout, tokens)
+        moments = [(own + teacher.hidden_states, held) for own, held in moments]
+        # The teacher runs first, when the student holds no activations but may hold copies of its weights.
+        moments.append((teacher.activations, teacher.gathered + buffers.in_block))
     peak_activations, peak_buffers = max(moments, key=sum)
 
     gradients = workload.trained * FP32
@@ -159,7 +213,12 @@ def _step_estimate(workload: Workload, layout: TrainingLayout, ranks: int, token
 
 def _logits(workload: Workload, tokens: int) -> int:
     """Returns the bytes of one chunk of logits and their gradient. Without the fused loss there is an fp32 copy too."""
+    if workload.scores_sequences:
+        return 0
     vocabulary = workload.model.vocabulary_size
+    if workload.teacher:
+        rows = min(tokens, max(1, _LOSS_CHUNK_LOGITS // vocabulary // 2))
+        return rows * max(vocabulary, workload.teacher.model.vocabulary_size) * _DIVERGENCE_BYTES_PER_LOGIT
     rows = min(tokens, max(1, _LOSS_CHUNK_LOGITS // vocabulary))
     bytes_per_logit = 2 * workload.compute_bytes + (FP32 if workload.on_cpu else 0)
     return rows * vocabulary * bytes_per_logit
@@ -167,7 +226,8 @@ def _logits(workload: Workload, tokens: int) -> int:
 
 def _buffers(workload: Workload, layout: TrainingLayout, ranks: int) -> _Buffers:
     model, size = workload.model, workload.compute_bytes
-    head = model.vocabulary_size * model.hidden_size
+    head, embedding = workload.head_parameters, model.vocabulary_size * model.hidden_size
+    is_tied = model.tied_embeddings and not workload.scores_sequences
     root = workload.root_parameters
     block = workload.block_parameters
 
@@ -186,13 +246,13 @@ def _buffers(workload: Workload, layout: TrainingLayout, ranks: int) -> _Buffers
     # third tensor.
     tied_gradients = 3 * head * size
     if not uses_fsdp:
-        in_embedding = tied_gradients if model.tied_embeddings else head * size
-        waiting = head * size if model.tied_embeddings else 0
+        in_embedding = tied_gradients if is_tied else embedding * size
+        waiting = head * size if is_tied else 0
         return _Buffers(weights.at_edges + in_embedding, weights.in_loss + in_loss, weights.in_block + waiting)
 
     # FSDP copies a unit's gradients into one fp32 buffer, which it then reduces into this rank's shard.
     reducing_root = root * max(size + FP32, FP32 + FP32 // layout.shard_size)
-    in_embedding = tied_gradients if model.tied_embeddings else root * size
+    in_embedding = tied_gradients if is_tied else root * size
     in_block = weights.in_block + head * size
     return _Buffers(
         at_edges=max(weights.at_edges, reducing_root, weights.in_loss + in_embedding),

@@ -1,6 +1,7 @@
 """Chooses the precision and the attention kernel for one kind of device."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from finetune_api import kernels
 from finetune_api.errors import JobError
@@ -20,18 +21,27 @@ class Numerics:
     reasons: tuple[str, ...]
 
 
-def choose_numerics(runtime: RuntimeSpec, model: ModelFacts | None, gpu: Gpu | None) -> Numerics:
-    """Chooses the precision and the attention kernel. Without `model`, only the hardware counts.
+def choose_numerics(
+    runtime: RuntimeSpec, model: ModelFacts | None, gpu: Gpu | None, teacher: ModelFacts | None = None
+) -> Numerics:
+    """Chooses the precision, and an attention kernel for both models. Without `model`, only the hardware counts.
 
     Raises JobError if the spec names one that cannot run.
     """
     architecture = gpu.architecture if gpu else kernels.CPU
     precision, why_precision = _precision(runtime, architecture)
     needs = AttentionNeeds.of(model, precision) if model else AttentionNeeds(precision, head_size=128)
-    best = kernels.candidates(architecture, needs)[0]
+    # The teacher is never in training mode, so its dropout is off.
+    teacher_needs = replace(AttentionNeeds.of(teacher, precision), dropout=False) if teacher else None
+
+    def obstacle_to(kernel: Attention) -> str | None:
+        for_teacher = kernels.obstacle(kernel, architecture, teacher_needs) if teacher_needs else None
+        return kernels.obstacle(kernel, architecture, needs) or (for_teacher and f"{for_teacher} in the teacher")
+
+    best = next(kernel for kernel in kernels.ranking(architecture) if not obstacle_to(kernel))
     if runtime.attention == "auto":
-        return Numerics(best, precision, (_why_best(best, architecture, needs), why_precision))
-    obstacle = kernels.obstacle(runtime.attention, architecture, needs)
+        return Numerics(best, precision, (_why_best(best, architecture, obstacle_to), why_precision))
+    obstacle = obstacle_to(runtime.attention)
     if gpu and gpu.vendor == "amd" and runtime.attention in _NVIDIA_ONLY:
         obstacle = f"needs {kernels.KERNELS[runtime.attention].hardware}"
     if obstacle:
@@ -48,13 +58,15 @@ def as_asked(choice: str) -> str:
     return f"{choice}: as asked"
 
 
-def refuse_impossible_attention(runtime: RuntimeSpec, model: ModelFacts | None, vendor: str) -> None:
+def refuse_impossible_attention(
+    runtime: RuntimeSpec, model: ModelFacts | None, vendor: str, teacher: ModelFacts | None
+) -> None:
     """Raises JobError for a kernel that no GPU of the vendor could run, so that the job does not wait for one."""
     if vendor == "cpu":
-        choose_numerics(runtime, model, None)
+        choose_numerics(runtime, model, None, teacher)
     elif runtime.attention != "auto":
         most_capable = Gpu("amd", "", "gfx942") if vendor == "amd" else Gpu("nvidia", "", "sm_90")
-        choose_numerics(runtime, model, most_capable)
+        choose_numerics(runtime, model, most_capable, teacher)
 
 
 def _precision(runtime: RuntimeSpec, architecture: str | None) -> tuple[Precision, str]:
@@ -73,10 +85,10 @@ def _precision(runtime: RuntimeSpec, architecture: str | None) -> tuple[Precisio
     return "fp16", f"fp16 with loss scaling: {architecture} has no bf16"
 
 
-def _why_best(best: Attention, architecture: str | None, needs: AttentionNeeds) -> str:
+def _why_best(best: Attention, architecture: str | None, obstacle_to: Callable[[Attention], str | None]) -> str:
     usual = kernels.ranking(architecture)[0]
     if best != usual:
-        return f"{best}: {usual} {kernels.obstacle(usual, architecture, needs)}"
+        return f"{best}: {usual} {obstacle_to(usual)}"
     if architecture is None:
         return f"{best}: runs on any GPU"
     return f"{best}: the fastest kernel for {architecture}"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from finetune_api.errors import JobError
-from finetune_api.facts import Facts, ModelFacts
+from finetune_api.facts import ModelFacts, NamedModelFacts
 from finetune_api.plan import Plan, PodPlacement
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_operator.placement.affinity import as_requirements, node_affinity, on_nodes, tolerations_for
@@ -23,7 +23,7 @@ from finetune_operator.placement.saving import stop_seconds, with_storage
 
 def plan_job(
     spec: FineTuneJobSpec,
-    facts: Facts | ModelFacts,
+    facts: NamedModelFacts | ModelFacts,
     fleet: Fleet,
     volumes: VolumeTerms = (),
     out_of_memory: int = 0,
@@ -45,7 +45,7 @@ def plan_job(
 def better_plan(
     current: Plan | None,
     spec: FineTuneJobSpec,
-    facts: Facts | ModelFacts,
+    facts: NamedModelFacts | ModelFacts,
     fleet: Fleet,
     limits: Limits | None = None,
     out_of_memory: int = 0,
@@ -92,15 +92,17 @@ def prepare_placement(spec: FineTuneJobSpec, fleet: Fleet, limits: Limits | None
     return PodPlacement(match_expressions=as_requirements(pins), tolerations=tolerations_for(best, fleet))
 
 
-def _survey(spec: FineTuneJobSpec, model: ModelFacts | None, fleet: Fleet, limits: Limits) -> PoolSurvey:
+def _survey(
+    spec: FineTuneJobSpec, model: ModelFacts | None, fleet: Fleet, limits: Limits, teacher: ModelFacts | None = None
+) -> PoolSurvey:
     if limits.single_node_claim and (spec.resources.nodes or 1) > 1:
         raise storage_not_shared_error(limits.single_node_claim, spec.resources.nodes or 1)
-    return survey(spec, model, fleet, limits)
+    return survey(spec, model, fleet, limits, teacher)
 
 
 def _options(request: SizingRequest, fleet: Fleet, limits: Limits) -> list[PoolOption]:
     """Returns the places in which the job fits, best first. Raises JobError if there is none."""
-    found = _survey(request.spec, request.model, fleet, limits)
+    found = _survey(request.spec, request.model, fleet, limits, request.teacher)
     options = []
     for candidate in found.candidates:
         try:

@@ -96,7 +96,9 @@ def _host_memory(job: SizedJob) -> int:
     once needs it too.
     """
     host_copy = job.workload.checkpoint_bytes // job.sizing.layout.shard_size
+    graders = job.workload.reward_models.count if job.workload.reward_models else 0
     beside_tensors = host_copy + _decoded_images(job) + _vllm_host_memory(job)
+    beside_tensors += graders * (_GPU_PROCESS_MEMORY if job.gpu else PROCESS_MEMORY)
     return beside_tensors + (_GPU_PROCESS_MEMORY if job.gpu else PROCESS_MEMORY + job.peak_memory)
 
 

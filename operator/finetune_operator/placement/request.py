@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from finetune_api.facts import DataFacts, Facts, ImageFacts, ModelFacts, OutputFacts
+from finetune_api.facts import DataFacts, Facts, ImageFacts, ModelFacts, NamedModelFacts, OutputFacts, RewardModelFacts
 from finetune_api.spec.grading import GenerationSpec
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.training import LONGEST_EXAMPLE
 from finetune_operator.placement.batches import Batch
-from finetune_operator.placement.workload import Generation
+from finetune_operator.placement.workload import Generation, without_language_head
 
 _ASSUMED_HELD_OUT_ROWS = 1000
 _ASSUMED_PROMPT_LENGTH = 1024
@@ -24,6 +24,8 @@ class SizingRequest:
     output: OutputFacts | None = None
     vllm_obstacle: str | None = None
     """Why vLLM cannot run on the nodes in question, even if it fits their GPUs."""
+    teacher: ModelFacts | None = None
+    reward_models: RewardModelFacts | None = None
 
     @property
     def longest(self) -> int:
@@ -40,7 +42,7 @@ class SizingRequest:
 
     @property
     def generation(self) -> Generation | None:
-        """What the graders need generated. Until the data is read, a prompt is assumed to fill a whole example."""
+        """What the job generates. Until the data is read, a prompt is assumed to fill a whole example."""
         settings, data = self.spec.resolved().generation, self.data
         if settings is None:
             return None
@@ -50,19 +52,20 @@ class SizingRequest:
         longest_prompt = (data and data.longest_prompt) or max(1, assumed)
         if not size:
             return Generation((data and data.graded_rows) or max(1, self.held_out_examples), longest_prompt, new_tokens)
-        holds_out_rows = self.spec.dataset.eval_uri or self.spec.dataset.eval_fraction
+        holds_out_rows = self.spec.dataset.eval_uri or self.spec.dataset.eval_fraction or self.spec.holds_out_all_rows
         held_out = self.held_out_examples if holds_out_rows else 0
         if not held_out:  # maxLength limits only the answers that are trained.
             new_tokens = min(new_tokens, self.longest)
         return Generation(held_out, longest_prompt, new_tokens, self.batch.examples // size, size)
 
     @classmethod
-    def of(cls, spec: FineTuneJobSpec, facts: Facts | ModelFacts, out_of_memory: int = 0) -> "SizingRequest":
+    def of(cls, spec: FineTuneJobSpec, facts: NamedModelFacts | ModelFacts, out_of_memory: int = 0) -> "SizingRequest":
         """Builds the request.
 
         Without facts about the data, every example is assumed to be maxLength or the default window.
         """
-        model = facts.model if isinstance(facts, Facts) else facts
+        models = facts if isinstance(facts, NamedModelFacts) else NamedModelFacts(model=facts)
+        model = without_language_head(models.model) if spec.training.scores_sequences else models.model
         training = spec.training.resolved(lora=spec.lora is not None)
         data = facts.data if isinstance(facts, Facts) else None
         sequences = 2 if spec.training.trains_on_pairs else 1
@@ -79,7 +82,10 @@ class SizingRequest:
         batch = Batch(max(1, examples), mean_length, longest, most_tokens, sequences)
         if training.answers_per_prompt:
             batch = _with_sampled_answers(batch, spec, model, knows_prompts=data is not None)
-        return cls(spec, model, batch, out_of_memory, data, facts.output if isinstance(facts, Facts) else None)
+        output = facts.output if isinstance(facts, Facts) else None
+        return cls(
+            spec, model, batch, out_of_memory, data, output, teacher=models.teacher, reward_models=models.reward_models
+        )
 
 
 def _with_sampled_answers(prompts: Batch, spec: FineTuneJobSpec, model: ModelFacts, *, knows_prompts: bool) -> Batch:

@@ -26,7 +26,7 @@ class SamplerSizing(NamedTuple):
 def size_sampler(
     workload: Workload, sizing: Sizing, out_of_memory: int = 0, failed: SamplerSizing | None = None
 ) -> SamplerSizing | None:
-    """Returns the largest useful batch that fits beside the training state, or None for a job without graders.
+    """Returns the largest useful batch that fits beside the training state, or None if nothing is generated.
 
     The batch always holds one answer to the longest prompt, because the layout was chosen with room for that. `failed`
     is the sampler of the plan that ran out of memory.

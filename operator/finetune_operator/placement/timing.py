@@ -26,6 +26,8 @@ _LAUNCHES_PER_LOOPED_MATMUL = 0.25
 """The host time of one matmul in torch's loop over experts, in launches from Python. The loop is in C++."""
 _LAUNCHES_PER_EXPERT_MODULE = 20
 """The kernel launches per expert in remote code, which keeps each expert as a module and loops in Python."""
+_STOCK_LAUNCHES_PER_BLOCK = 40
+"""The kernel launches in the forward pass of a block that has no fused layers."""
 _HOP_SECONDS = 5e-6
 """The latency that each rank of a ring adds to a collective. It penalizes very large shard groups."""
 _EAGER_SCORE_BYTES = 140
@@ -82,6 +84,12 @@ class _Communication(NamedTuple):
     """The time that the data spends on the links between ranks."""
 
 
+class _TeacherPass(NamedTuple):
+    device: float
+    launches: float
+    traffic: float
+
+
 def step_time(
     workload: Workload, layout: TrainingLayout, allocation: Allocation, batch: Batch, rates: Rates
 ) -> StepTime:
@@ -97,12 +105,17 @@ def step_time(
     device = _compute_seconds(workload, work, tokens, sequence_length, recomputed, rates)
     device += _context_seconds(workload, degree, allocation, tokens, rates)
     launches = _LAUNCHES_OUTSIDE_BLOCKS + work.launches * (1 + _FORWARD_FRACTION * recomputed)
+    teacher_traffic = 0.0
+    if workload.teacher:
+        teacher = _teacher_pass(workload.teacher, layout, allocation, tokens, sequence_length, rates)
+        device, launches, teacher_traffic = device + teacher.device, launches + teacher.launches, teacher.traffic
 
     def micro_batch(communication: _Communication) -> tuple[float, float, float, float]:
+        traffic = communication.seconds + teacher_traffic
         own_device = device + communication.copied_bytes / rates.memory_bytes
         host = (launches + communication.launches) * rates.launch_seconds
-        shorter, longer = sorted((max(own_device, host), communication.seconds))
-        return longer + _UNHIDDEN_TRAFFIC * shorter, own_device, host, communication.seconds
+        shorter, longer = sorted((max(own_device, host), traffic))
+        return longer + _UNHIDDEN_TRAFFIC * shorter, own_device, host, traffic
 
     usual, with_exchange = map(micro_batch, _communication(workload, layout, allocation, rates))
     seconds, device_seconds, host_seconds, traffic_seconds = (
@@ -111,6 +124,38 @@ def step_time(
     update = _OPTIMIZER_BYTES * workload.trained / layout.shard_size / rates.memory_bytes
     return StepTime(
         seconds + update, device_seconds + update, host_seconds, traffic_seconds, micro_batches, step_tokens
+    )
+
+
+def _teacher_pass(
+    teacher: Workload, layout: TrainingLayout, allocation: Allocation, tokens: float, length: int, rates: Rates
+) -> _TeacherPass:
+    """Returns the cost of the teacher's forward pass over a micro-batch. Sharded blocks are gathered for each."""
+    model, work, shards = teacher.model, _work(teacher, rates.grouped_matmul), layout.shard_size
+    blocks = max(2 * work.active_block_parameters * tokens / rates.flops, teacher.base_bytes / rates.memory_bytes)
+    scores = teacher.sublayers.attention_layers * model.attention_heads * length / 2
+    flops = tokens * (2 * teacher.head_parameters + 4 * scores * model.head_size)
+    moved = _FORWARD_FRACTION * tokens * (work.activation_bytes + (scores * _EAGER_SCORE_BYTES if teacher.eager else 0))
+    gathered_kv = teacher.sublayers.attention_layers * gathered_kv_bytes(teacher, layout.context_parallel) * tokens
+    device = blocks + flops / rates.flops + _ring_seconds(gathered_kv, layout.context_parallel, allocation, rates)
+    launches, traffic = _FORWARD_FRACTION * work.launches, 0.0
+    if shards > 1:
+        weights = with_padded_experts(teacher, shards).base_bytes - teacher.root_parameters * teacher.compute_bytes
+        moved += weights * (2 + 1 / shards)
+        launches += model.layers * _LAUNCHES_PER_COLLECTIVE
+        traffic = model.layers * (shards - 1) * _HOP_SECONDS + _ring_seconds(weights, shards, allocation, rates)
+    return _TeacherPass(device + moved / rates.memory_bytes, launches, traffic)
+
+
+def grading_seconds(workload: Workload, rates: Rates) -> float:
+    """Returns the time in which the graders' models score one answer, each in a forward pass of its own."""
+    models, generation = workload.reward_models, workload.generation
+    if models is None or generation is None:
+        return 0
+    return max(
+        2 * models.parameters * generation.longest / rates.flops,
+        models.parameters * workload.compute_bytes / rates.memory_bytes,
+        models.layers * _STOCK_LAUNCHES_PER_BLOCK * rates.launch_seconds,
     )
 
 
@@ -129,7 +174,7 @@ def generation_seconds(
     Each new token takes a forward pass, which waits for the host's launches, for memory, or for gathered weights.
     """
     generation, work = workload.generation, _work(workload, rates.grouped_matmul)
-    assert generation is not None, "only a job with graders has a sampler"
+    assert generation is not None, "only a job that generates has a sampler"
     prompt_tokens = sampling.batch_tokens * generation.longest_prompt / generation.longest
     prefill = 2 * work.active_block_parameters * prompt_tokens / rates.flops
     host = (_LAUNCHES_OUTSIDE_BLOCKS + _FORWARD_FRACTION * work.launches) * rates.launch_seconds
@@ -169,7 +214,7 @@ def _compute_seconds(
     weight_bytes = (model.parameters - workload.root_parameters) * workload.compute_bytes
     # With few tokens for each weight, as in a mixture, reading the weights takes longer than multiplying by them.
     one_pass = max(2 * work.active_block_parameters * tokens / rates.flops, weight_bytes / rates.memory_bytes)
-    head = 2 * model.vocabulary_size * model.hidden_size * passes
+    head = 2 * workload.head_parameters * passes
     # On average a token attends to half of its sequence, in two matmuls forward and five backward.
     scores = workload.sublayers.attention_layers * model.attention_heads * length / 2
     flops = tokens * (head + 2 * scores * model.head_size * (7 + 2 * recomputed))

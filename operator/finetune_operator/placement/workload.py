@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from finetune_api.facts import NF4_BLOCK, ExpertFacts, ImageFacts, ModelFacts, SublayerFacts
+from finetune_api.facts import NF4_BLOCK, ExpertFacts, ImageFacts, ModelFacts, RewardModelFacts, SublayerFacts
 from finetune_api.plan import MAX_ANSWERS_PER_BATCH
 
 FP32 = 4
@@ -79,10 +79,22 @@ class Workload:
     """Whether the job has no steps, and so no gradients, optimizer state or checkpoints."""
     keeps_reference: bool = False
     """Whether each rank keeps a copy of its shard of the trained weights, and runs it on every example."""
+    scores_sequences: bool = False
+    """Whether the model has a small head for whole sequences, and so neither a language head nor logits."""
+    teacher_model: ModelFacts | None = None
+    reward_models: RewardModelFacts | None = None
 
     def __hash__(self) -> int:
         """Hashes only a few fields, because planning does many cache lookups and hashing all the facts is slow."""
         return hash((self.model.parameters, self.lora_rank, self.longest))
+
+    @cached_property
+    def teacher(self) -> "Workload | None":
+        """The teacher's own workload. It is frozen, and runs forward on the same packs as the student."""
+        if self.teacher_model is None:
+            return None
+        model = as_loaded(self.teacher_model)
+        return Workload(model, None, self.compute_bytes, self.longest, self.eager, self.on_cpu, only_evaluates=True)
 
     @property
     def half_precision(self) -> bool:
@@ -166,6 +178,11 @@ class Workload:
         return 2 * hidden * experts.count * experts.layers + experts.parameters // hidden
 
     @property
+    def head_parameters(self) -> int:
+        """The parameters of the language head, whether or not it is tied to the embedding."""
+        return 0 if self.scores_sequences else self.model.vocabulary_size * self.model.hidden_size
+
+    @property
     def root_parameters(self) -> int:
         """The parameters of the embedding and the head, which FSDP's root unit holds."""
         head = self.model.vocabulary_size * self.model.hidden_size
@@ -230,7 +247,7 @@ class Workload:
     @property
     def state_bytes(self) -> int:
         """The bytes of weights, gradients and AdamW moments. All ranks together hold at least this, in any layout."""
-        return self.weight_bytes + 3 * FP32 * self.trained
+        return self.weight_bytes + 3 * FP32 * self.trained + (self.teacher.weight_bytes if self.teacher else 0)
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -248,6 +265,18 @@ def as_loaded(model: ModelFacts) -> ModelFacts:
         return model
     parameters = max(1, model.parameters - model.unused_parameters)
     return model.model_copy(update={"parameters": parameters, "unused_parameters": None})
+
+
+def without_language_head(model: ModelFacts) -> ModelFacts:
+    """Returns the facts of the model with its embedding as its only table, which is what tied embeddings come to.
+
+    The files of a model that is a classifier already have no such head, so it is taken off only if there is room for
+    one beside the blocks and the embedding.
+    """
+    table = model.vocabulary_size * model.hidden_size
+    outside_blocks = model.parameters - (model.unused_parameters or 0) - model.layers * model.largest_block_parameters
+    has_own_head = not model.tied_embeddings and outside_blocks > 1.5 * table
+    return model.model_copy(update={"tied_embeddings": True, "parameters": model.parameters - has_own_head * table})
 
 
 @lru_cache(maxsize=1024)

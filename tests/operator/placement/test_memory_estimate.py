@@ -72,6 +72,30 @@ def test_the_estimate_is_at_most_5_percent_under_and_10_over_the_tracked_peak(mo
     assert 0.95 <= estimate(workload, layout, ranks).total / peak <= 1.10
 
 
+# Each case has the student, its LoRA rank, the teacher, the ranks and the layout.
+TEACHER_CASES = {
+    "LoRA, one GPU": ("Llama-3.2-1B", 16, "Llama-3.1-8B", 1, (1, 1, 2048, False, False)),
+    "full, sharded": ("Llama-3.2-1B", None, "Llama-3.1-70B", 4, (4, 1, 2048, False, False)),
+    "the teacher's pass is the peak": ("Llama-3.2-1B", 16, "Llama-3.1-70B", 4, (4, 1, 32_768, True, False)),
+}
+
+
+@pytest.mark.parametrize(("model", "lora", "teacher", "ranks", "layout"), TEACHER_CASES.values(), ids=TEACHER_CASES)
+def test_the_estimate_with_a_teacher_is_at_most_5_percent_under_and_10_over(model, lora, teacher, ranks, layout):
+    from support.published_models import facts_of, shortened
+    from support.simulation import simulate
+
+    config, teacher, layout = shortened(model, 2), shortened(teacher, 3), TrainingLayout(*layout)
+    hardware = {"vendor": "nvidia", "nodes": 1, "processes_per_node": ranks, "attention": "sdpa", "precision": "bf16"}
+    training = {"objective": "distillation", "distillation": {"beta": 0.5}}
+    spec = job_spec(teacher={"uri": "hf://a/c"}, training=training, lora=lora and {"rank": lora})
+    workload = Workload(facts_of(config), lora, 2, 1024, teacher_model=facts_of(teacher))
+
+    peak = simulate(config, spec, Plan(**hardware, **layout._asdict()), 1024, teacher).peak_bytes
+
+    assert 0.95 <= estimate(workload, layout, ranks).total / peak <= 1.10
+
+
 # Each case ends with whether the sampler keeps the weights gathered, and its answers, prompt length and new tokens.
 SAMPLER_CASES = {
     "Llama, LoRA": ("Llama-3.1-8B", {"lora": {}}, 1, True, (64, 1024, 3)),

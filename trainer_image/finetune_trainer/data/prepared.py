@@ -120,11 +120,6 @@ class Prepared:
     def teacher(self) -> OpenedModel | None:
         return self.other_models.get(TEACHER_FIELD)
 
-    @property
-    def teacher_dir(self) -> Path | None:
-        """The folder with the teacher's config and weights. If it is an adapter, this is the folder of its base."""
-        return self.teacher.model_dir if self.teacher else None
-
     @cached_property
     def base_files(self) -> KnownFiles:
         """The base's files, each with its SHA-256. For a model on S3, this reads the local copy."""

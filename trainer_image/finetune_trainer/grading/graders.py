@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ from finetune_api.spec.grading import GRADERS_FIELD, Grader
 from finetune_trainer.base.liveness import POLL_SECONDS
 from finetune_trainer.grading.grades import Completion, Grade
 from finetune_trainer.grading.process import GraderError, GraderProcess, MiscountedBatch, ProcessLost
+from finetune_trainer.grading.reward_model_setup import RewardModelSetup
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ ALLOWED_FAILURES = 0.05
 BATCH_SIZE = 32
 """The completions in one call of a grader. The answers to one row stay together, even if they are more."""
 _LEAST_START_SECONDS = 60
+_MODEL_START_SECONDS = 1800
 _SLOW_FAILURE_SECONDS = 5
 _FAILURES_TO_SEE_A_PATTERN = 10
 _MAX_ERROR_LENGTH = 500
@@ -42,8 +44,11 @@ _Batch = list[int]
 class Graders:
     """A context manager that may stay open for a whole run. A grader's process starts when it is first needed."""
 
-    def __init__(self, graders: Sequence[Grader], code_dir: Path | None) -> None:
-        self._graders, self._code_dir = graders, code_dir
+    def __init__(
+        self, graders: Sequence[Grader], code_dir: Path | None, models: Mapping[str, RewardModelSetup] | None = None
+    ) -> None:
+        """`models` has the setup of each grader's model, by its address."""
+        self._graders, self._code_dir, self._models = graders, code_dir, models or {}
         self.names = _unique_names(graders)
 
     def __enter__(self) -> Self:
@@ -54,7 +59,10 @@ class Graders:
                 shutil.copytree(self._code_dir, folder, dirs_exist_ok=True)
             cancelled = threading.Event()
             named = zip(self._graders, self.names, strict=True)
-            self._runners = [_Runner(grader, name, folder, cancelled) for grader, name in named]
+            self._runners = [
+                _Runner(grader, name, folder, cancelled, self._models[grader.model] if grader.model else None)
+                for grader, name in named
+            ]
             for runner in self._runners:
                 stack.callback(runner.stop)
             self._threads = stack.enter_context(ThreadPoolExecutor(len(self._runners), "grader"))
@@ -64,6 +72,11 @@ class Graders:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+    def load_models(self) -> None:
+        """Loads the reward models now, before the rank's allocator has taken the device's free memory."""
+        for loading in [self._threads.submit(runner.start) for runner in self._runners if runner.model]:
+            loading.result()
 
     def grade(
         self,
@@ -137,8 +150,10 @@ class _SlowFailures:
 class _Runner:
     """Calls one grader, and replaces its process whenever that is lost."""
 
-    def __init__(self, grader: Grader, name: str, code_dir: Path, cancelled: threading.Event) -> None:
-        self._grader, self._name = grader, name
+    def __init__(
+        self, grader: Grader, name: str, code_dir: Path, cancelled: threading.Event, model: RewardModelSetup | None
+    ) -> None:
+        self._grader, self._name, self.model = grader, name, model
         self._code_dir, self._cancelled = code_dir, cancelled
         self._process: GraderProcess | None = None
 
@@ -183,6 +198,8 @@ class _Runner:
             self._process = None
 
     def _request(self, batch: list[Completion], columns: list[str]) -> dict[str, Any]:
+        if self.model:
+            return {"pairs": [(each.row.prompt, each.text) for each in batch]}
         if self._grader.builtin:
             return {"pairs": [("" if each.ends_in_reasoning else each.text, each.row.expected) for each in batch]}
         keywords: dict[str, Any] = {"expected": [completion.row.expected for completion in batch]}
@@ -198,23 +215,26 @@ class _Runner:
     def _ask(self, request: dict[str, Any]) -> list[float | None]:
         if self._cancelled.is_set():
             raise CancelledError
-        process = self._process or self._start()
+        process = self._process or self.start()
         try:
             return process.ask(request, self._grader.timeout_seconds)
         except ProcessLost:
             self.stop()
             raise
 
-    def _start(self) -> GraderProcess:
-        self._process = GraderProcess(self._code_dir, self._cancelled)
-        seconds = max(self._grader.timeout_seconds, _LEAST_START_SECONDS)
+    def start(self) -> GraderProcess:
+        model = self.model
+        self._process = GraderProcess(self._code_dir, self._cancelled, runs_model=model is not None)
+        seconds = max(self._grader.timeout_seconds, _MODEL_START_SECONDS if model else _LEAST_START_SECONDS)
         try:
-            self._process.ask({"grader": self._grader.to_wire()}, seconds)
+            self._process.ask({"grader": self._grader.to_wire(), "model": model and model.to_wire()}, seconds)
         except GraderError as error:
             self.stop()
-            name = self._grader.function or self._name
+            name = self._grader.function or self._grader.model or self._name
             message = f"{name} cannot be loaded: {_one_line(error)}"
             raise JobError(Reason.GRADER_FAILED, message, GRADERS_FIELD) from error
+        if model:
+            model.model.ensure_unchanged()
         return self._process
 
 

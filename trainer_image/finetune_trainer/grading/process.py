@@ -1,6 +1,7 @@
 """Starts a grader's process, exchanges requests with it, and kills it when it passes its time or memory limit."""
 
 import json
+import math
 import signal
 import socket
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 import psutil
 
 from finetune_trainer.base.child_process import ChildProcess, environment_without_rank
+from finetune_trainer.base.environment import OFFLINE
 from finetune_trainer.base.limits import free_memory
 from finetune_trainer.base.liveness import report_alive
 
@@ -35,15 +37,17 @@ class ProcessLost(GraderError):
 
 
 class GraderProcess:
-    def __init__(self, code_dir: Path, cancelled: threading.Event) -> None:
+    def __init__(self, code_dir: Path, cancelled: threading.Event, *, runs_model: bool = False) -> None:
+        """A process that runs a reward model sees the rank's GPUs, and has the memory that the plan counts for it."""
         self._cancelled = cancelled
-        self._memory_limit = max(free_memory() // 2, _LEAST_MEMORY)
+        self._memory_limit = math.inf if runs_model else max(free_memory() // 2, _LEAST_MEMORY)
+        overrides = OFFLINE if runs_model else _NO_GPUS
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_POLL_SECONDS)
         with theirs:
             self._process = ChildProcess(
                 [sys.executable, "-P", "-u", "-m", "finetune_trainer.grading.worker", str(theirs.fileno()), code_dir],
-                {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"} | environment_without_rank() | _NO_GPUS,
+                {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"} | environment_without_rank() | overrides,
                 stdout=_STANDARD_ERROR,  # What a grader prints belongs in the log, not in a command's JSON output.
                 pass_fds=[theirs.fileno()],
             )

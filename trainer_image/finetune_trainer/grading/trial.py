@@ -2,12 +2,14 @@
 
 import logging
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
+from finetune_api.named_models import TEACHER_FIELD
 from finetune_api.printable import printable
 from finetune_api.reasons import Reason
 from finetune_api.spec.grading import Grader
@@ -16,12 +18,14 @@ from finetune_trainer.base.liveness import report_alive
 from finetune_trainer.data.prompt_rows import PromptRow, TrainingRows, open_training_rows, read_held_out_rows
 from finetune_trainer.grading.graders import Graders
 from finetune_trainer.grading.grades import Completion
+from finetune_trainer.grading.reward_model_setup import RewardModelSetup, reward_model_setups
 from finetune_trainer.preparation.code import read_code, write_code
-from finetune_trainer.preparation.records import open_for_grading
+from finetune_trainer.preparation.records import open_for_grading, open_other_models, read_preparation
 
 log = logging.getLogger(__name__)
 
 _TRIED_ROWS = 3
+_MOST_TRIED_PARAMETERS = 200_000_000
 _ROWS_AT_A_TIME = 4096
 _STAND_IN_ANSWER = "This answer only tries the grader."
 _FIX_THE_ROWS = "Correct the rows, name the right column in dataset.columns.answer, or choose another grader"
@@ -30,29 +34,52 @@ _FIX_THE_ROWS = "Correct the rows, name the right column in dataset.columns.answ
 def try_prepared_graders(assignment: Assignment) -> None:
     if assignment.spec.graders:
         folder, code_dir = open_for_grading(assignment)
-        _try_graders(assignment.spec, read_held_out_rows(folder), open_training_rows(folder), code_dir)
+        _try_graders(
+            assignment.spec,
+            read_held_out_rows(folder),
+            open_training_rows(folder),
+            code_dir,
+            _small_reward_models(assignment),
+        )
+
+
+def _small_reward_models(assignment: Assignment) -> dict[str, RewardModelSetup]:
+    """Returns the reward models if they are small enough to try on the prepare pod's CPU, and otherwise none."""
+    preparation = read_preparation(assignment)
+    sizes = preparation.facts.reward_models
+    if sizes is None or sizes.parameters > _MOST_TRIED_PARAMETERS:
+        return {}
+    stored = {field: model for field, model in preparation.other_models.items() if field != TEACHER_FIELD}
+    return reward_model_setups(open_other_models(assignment, stored))
 
 
 def try_unprepared_graders(
     assignment: Assignment, held_out: Sequence[PromptRow], training: TrainingRows | None
 ) -> None:
-    """The same trial for `finetune check`, which writes nothing to the output."""
+    """The same trial for `finetune check`, which writes nothing to the output and loads no reward model."""
     with tempfile.TemporaryDirectory(prefix="finetune-check-") as folder:
         write_code(read_code(assignment), Path(folder))
-        _try_graders(assignment.spec, held_out, training, Path(folder))
+        _try_graders(assignment.spec, held_out, training, Path(folder), models={})
 
 
 def _try_graders(
-    spec: FineTuneJobSpec, held_out: Sequence[PromptRow], training: TrainingRows | None, code_dir: Path | None
+    spec: FineTuneJobSpec,
+    held_out: Sequence[PromptRow],
+    training: TrainingRows | None,
+    code_dir: Path | None,
+    models: Mapping[str, RewardModelSetup],
 ) -> None:
     total_steps = 1 if spec.training.max_steps is None else spec.training.max_steps
-    splits: dict[str, Iterable[PromptRow]] = {"training": training or (), "held-out": held_out}
+    graded_training = training if spec.training.takes_rewards else None
+    splits: dict[str, Iterable[PromptRow]] = {"training": graded_training or (), "held-out": held_out}
     for index, grader in enumerate(spec.graders or ()):
         field = f"spec.graders[{index}]"
-        with Graders([grader], code_dir) as graders:
+        if grader.model and grader.model not in models:
+            continue
+        with Graders([grader], code_dir, models) as graders:
             for split, rows in splits.items():
-                tried = rows if grader.builtin else _sample(rows)
-                count, failures = _failures(graders, tried, total_steps, field)
+                tried = rows if grader.builtin else islice(rows, 1) if grader.model else _sample(rows)
+                count, failures = _failures(graders, tried, partial(_trial_answer, grader), total_steps, field)
                 if grader.builtin:
                     _check_expected_answers(grader, rows, failures, f"{count:,} {split} rows", field)
                 elif failures and len(failures) == count:
@@ -61,12 +88,14 @@ def _try_graders(
                     log.warning("A grader failed when it was tried on %s", failures[0])
 
 
-def _failures(graders: Graders, rows: Iterable[PromptRow], total_steps: int, field: str) -> tuple[int, list[str]]:
-    """Grades each row's expected answer, and returns the number of rows and the failures."""
+def _failures(
+    graders: Graders, rows: Iterable[PromptRow], answer_to: Callable[[PromptRow], str], total_steps: int, field: str
+) -> tuple[int, list[str]]:
+    """Grades an answer to each row, and returns the number of rows and the failures."""
     count, failures, remaining = 0, [], iter(rows)
     while batch := list(islice(remaining, _ROWS_AT_A_TIME)):
         # No tokenizer is loaded here, so the prompt's last token stands in for the answer's tokens.
-        completions = [Completion(row, row.expected or _STAND_IN_ANSWER, row.prompt_ids[-1:]) for row in batch]
+        completions = [Completion(row, answer_to(row), row.prompt_ids[-1:]) for row in batch]
         try:
             grades = graders.grade(completions, step=0, total_steps=total_steps)
         except JobError as error:
@@ -76,6 +105,11 @@ def _failures(graders: Graders, rows: Iterable[PromptRow], total_steps: int, fie
         count += len(batch)
         report_alive()
     return count, failures
+
+
+def _trial_answer(grader: Grader, row: PromptRow) -> str:
+    """A row's own answer may be longer than any that is generated, and so too long for a reward model."""
+    return "A" if grader.model else row.expected or _STAND_IN_ANSWER
 
 
 def _sample(rows: Iterable[PromptRow]) -> list[PromptRow]:

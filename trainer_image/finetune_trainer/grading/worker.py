@@ -14,6 +14,7 @@ import socket
 import sys
 import traceback
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,22 +30,29 @@ class _Grader:
         self._code_dir = code_dir
         self._spec: dict[str, Any] = {}
         self._function: GraderFunction | None = None
+        self._model: Callable[[list[Any]], list[float | None]] | None = None
 
     def reply_to(self, request: dict[str, Any]) -> dict[str, Any]:
         try:
-            return {"scores": self._load(request["grader"]) if "grader" in request else self._grade(request)}
+            return {"scores": self._load(request) if "grader" in request else self._grade(request)}
         except BaseException as error:  # sys.exit() and a cancelled task raise errors that are not Exceptions.
             return {"error": self._describe(error), "wrongLength": isinstance(error, WrongLength)}
 
-    def _load(self, spec: dict[str, Any]) -> list[float | None]:
-        self._spec = spec
-        if "function" in spec:
+    def _load(self, request: dict[str, Any]) -> list[float | None]:
+        self._spec = spec = request["grader"]
+        if "model" in spec:
+            from finetune_trainer.grading.reward_model import RewardModel  # It imports torch.
+
+            self._model = RewardModel(request["model"])
+        elif "function" in spec:
             self._function = GraderFunction(spec["function"], self._code_dir)
         elif spec["builtin"] == "math":
             is_right("math", None, "$1$", "$1$")  # The imports belong to the start, which has a longer time limit.
         return []
 
     def _grade(self, request: dict[str, Any]) -> list[float | None]:
+        if self._model:
+            return self._model(request["pairs"])
         if self._function:
             return self._function(request["keywords"], request["step"], request["totalSteps"])
         builtin, pattern = self._spec["builtin"], self._spec.get("pattern")

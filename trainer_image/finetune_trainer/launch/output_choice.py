@@ -7,6 +7,7 @@ agrees with what the job would find. It leaves no files behind in the output of 
 import itertools
 import logging
 import sys
+from functools import partial
 from pathlib import Path
 
 from upath import UPath
@@ -14,8 +15,10 @@ from upath import UPath
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
 from finetune_api.garbage_collection import reduce_full_collections
+from finetune_api.named_models import MODEL_FIELD, awaited_jobs, other_models
 from finetune_api.output_choice import OutputAnswer, OutputQuestion, number_in_series, numbered
 from finetune_api.reasons import Reason
+from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import ModelSpec
 from finetune_api.uris import parse_uri
 from finetune_trainer.base.storage.failures import named_storage_errors
@@ -26,7 +29,13 @@ from finetune_trainer.launch.failures import describe
 from finetune_trainer.monitoring.logs import configure_logs
 from finetune_trainer.output.contents import child_names, children, marker_of
 from finetune_trainer.output.files import remove_folder
-from finetune_trainer.output.identity import another_run, check_output_and_read_record, check_same_inputs, is_finished
+from finetune_trainer.output.identity import (
+    another_run,
+    changed_other_model,
+    check_output_and_read_record,
+    check_same_inputs,
+    is_finished,
+)
 from finetune_trainer.output.ownership import wait_for_output
 from finetune_trainer.output.record import RunRecord
 from finetune_trainer.preparation.prepare import prepare
@@ -138,6 +147,8 @@ def _own_run(assignment: Assignment) -> RunRecord | None:
         return None
     if _names_another_model(spec.model, record):
         raise another_run(spec, record, f"on another model ({record.spec['model']['uri']})")
+    if field := next(filter(partial(_names_another_other_model, spec, record), other_models(spec)), None):
+        raise another_run(spec, record, f"with another model in {field}")
     cached = _cache_entries(assignment)
     try:
         check_same_inputs(output, record, spec, _preparation(assignment, record))
@@ -155,12 +166,13 @@ def _differs_from_preparation(assignment: Assignment, owner: str) -> bool:
     If `owner` has no preparation record its inputs are unknown, and they count as different.
     """
     theirs = assignment.model_copy(update={"owner": owner})
-    if not preparation_path(theirs).exists():
+    if awaited_jobs(assignment.spec).keys() - {MODEL_FIELD} or not preparation_path(theirs).exists():
         return True
     before, now = read_preparation(theirs), _preparation(assignment, None)
     changed_file = first_difference(before.model_files or {}, now.model_files or {})
     old, new = ((each.data_hash, each.graded_rows_hash, each.adapter, each.code_hash) for each in (before, now))
-    return changed_file is not None or old != new
+    other_model = changed_other_model({field: own.identity for field, own in before.other_models.items()}, now)
+    return changed_file is not None or other_model is not None or old != new
 
 
 def _names_another_model(model: ModelSpec, record: RunRecord) -> bool:
@@ -173,6 +185,15 @@ def _names_another_model(model: ModelSpec, record: RunRecord) -> bool:
     if model.uri.startswith("hf://") and stored["uri"].startswith("hf://"):
         is_same_repository = model.uri.rstrip("/") == stored["uri"].rstrip("/")
         return not (is_same_repository and model.revision in (stored["revision"], record.model_commit))
+    return model.parent_job is not None
+
+
+def _names_another_other_model(spec: FineTuneJobSpec, record: RunRecord, field: str) -> bool:
+    """Works like `_names_another_model`, for the teacher or a reward model."""
+    model, stored = other_models(spec)[field], record.other_models.get(field)
+    if stored and stored.uri.startswith("hf://") and model.uri.startswith("hf://"):
+        is_same_repository = model.uri.rstrip("/") == stored.uri.rstrip("/")
+        return not (is_same_repository and model.revision in (stored.revision, stored.commits.get(stored.uri)))
     return model.parent_job is not None
 
 

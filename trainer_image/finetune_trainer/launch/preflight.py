@@ -12,10 +12,14 @@ from datetime import timedelta
 from pathlib import Path
 
 from finetune_api.assignment import Assignment
+from finetune_api.errors import JobError
 from finetune_api.garbage_collection import reduce_full_collections
+from finetune_api.named_models import MODEL_FIELD, TEACHER_FIELD
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.environment import OFFLINE
+from finetune_trainer.base.storage.locations import resolve
 from finetune_trainer.data.images.families import FAMILIES
+from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.preparation.records import model_folder, read_preparation
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=5)
@@ -35,12 +39,22 @@ def preflight_check(assignment: Assignment) -> None:
     # Two ranks are enough to show whether context parallelism is exact, whatever degree the job will use.
     ranks = 2 if demands_context_parallel else 1
     preparation = read_preparation(assignment)
-    if preparation.facts.model.remote_code:
-        return
-    has_images = preparation.facts.data.images is not None
-    logger.info("checking that the model is exact with these runtime settings")
+    if not preparation.facts.model.remote_code:
+        logger.info("checking that the model is exact with these runtime settings")
+        has_images = preparation.facts.data.images is not None
+        _check(model_folder(assignment, preparation), spec, ranks, has_images=has_images)
+    if teacher := preparation.other_models.get(TEACHER_FIELD):
+        logger.info("checking that the teacher is exact with these runtime settings")
+        try:
+            _check(ModelFolder(resolve(teacher.folder, assignment), trust_code=False), spec, ranks, has_images=False)
+        except JobError as error:
+            field = TEACHER_FIELD if error.field == MODEL_FIELD else error.field
+            raise JobError(error.reason, f"In the teacher: {error.message}", field) from error
+
+
+def _check(model: ModelFolder, spec: FineTuneJobSpec, ranks: int, *, has_images: bool) -> None:
     try:
-        directory = model_folder(assignment, preparation).local(weights=False)
+        directory = model.local(weights=False)
         with (
             tempfile.TemporaryDirectory(prefix="finetune-") as scratch,
             ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn"), reduce_full_collections) as pool,

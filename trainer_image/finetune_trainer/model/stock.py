@@ -79,10 +79,15 @@ def load_empty_stock(architecture: Architecture, directory: Path, *, trust_code:
     Returns it with the names of the weights that are missing or have the wrong shape.
     """
     own = find_architecture(directory, architecture.head, trust_remote_code=trust_code)
-    stored = plain_tensors(ModelFolder(UPath(directory), trust_code=False))
-    model, report = own.class_to_build.from_pretrained(
+    return load_empty(own, ModelFolder(UPath(directory), trust_code=False))
+
+
+def load_empty(architecture: Architecture, folder: ModelFolder) -> tuple[Any, set[str]]:
+    """Works like `load_empty_stock`, with the config in `architecture`. Only a quantized folder must be local."""
+    stored = plain_tensors(folder)
+    model, report = architecture.class_to_build.from_pretrained(
         None,
-        config=own.config,
+        config=architecture.config,
         state_dict={name: torch.empty(tensor.shape, device="meta") for name, tensor in stored.items()},
         dtype=torch.float32,
         device_map="meta",

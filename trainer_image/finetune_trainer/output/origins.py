@@ -13,8 +13,10 @@ from typing import Generic, NamedTuple, TypeVar
 from upath import UPath
 
 from finetune_api.errors import JobError
-from finetune_api.facts import ModelFacts
+from finetune_api.facts import ModelFacts, NamedModelFacts, RewardModelFacts
+from finetune_api.named_models import TEACHER_FIELD, errors_about, named_models
 from finetune_api.reasons import Reason
+from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import ModelSpec
 from finetune_api.uris import parse_uri
 from finetune_trainer.base.storage.entries import is_complete
@@ -222,6 +224,15 @@ def open_base(
 def facts_without_weights(spec: ModelSpec, claims: Mapping[str, str]) -> ModelFacts:
     base = open_base(spec, claims, lambda whole: read_model_facts(whole, claims), _QUICKLY_HASHED_BYTES)
     return with_adapter(base.model, base.adapter_rank, base.adapter_has_experts)
+
+
+def facts_of_named_models(spec: FineTuneJobSpec, claims: Mapping[str, str]) -> NamedModelFacts:
+    facts = {}
+    for field, model in named_models(spec).items():
+        with errors_about(field):
+            facts[field] = facts_without_weights(model, claims)
+    trained, teacher = facts.pop(MODEL_FIELD), facts.pop(TEACHER_FIELD, None)
+    return NamedModelFacts(model=trained, teacher=teacher, reward_models=RewardModelFacts.of(list(facts.values())))
 
 
 def small_files_of(model: ModelFolder) -> Files:

@@ -1,5 +1,6 @@
 """Writes and reads the record of a job's preparation in the output's .work folder, and opens what it names."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from upath import UPath
@@ -17,7 +18,7 @@ from finetune_trainer.data.prepared import RECORD_FILE, TOKENIZER_FOLDER, DataRe
 from finetune_trainer.data.prompt_rows import open_training_rows, read_held_out_rows
 from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
 from finetune_trainer.data.sources.model_identity import KnownModel, identify
-from finetune_trainer.data.sources.other_model import OpenedModel
+from finetune_trainer.data.sources.other_model import OpenedModel, StoredModel
 from finetune_trainer.data.trained_prompts import PROMPTS_FILE
 from finetune_trainer.output.migrations import token_rules_1, work_format_1
 from finetune_trainer.preparation.code import code_entry
@@ -92,9 +93,9 @@ def _code_dir(assignment: Assignment, preparation: PreparationResult) -> Path | 
     return local_copy(code_entry(assignment, preparation.code_hash)) if preparation.code_hash else None
 
 
-def open_other_models(assignment: Assignment, preparation: PreparationResult) -> dict[str, OpenedModel]:
+def open_other_models(assignment: Assignment, models: Mapping[str, StoredModel]) -> dict[str, OpenedModel]:
     opened = {}
-    for field, stored in preparation.other_models.items():
+    for field, stored in models.items():
         with errors_about(field), named_storage_errors(field):
             model = ModelFolder(resolve(stored.folder, assignment), trust_code=False)
             adapter_dir = local_copy(resolve(stored.adapter_folder, assignment)) if stored.adapter_folder else None
@@ -137,7 +138,7 @@ def open_prepared(assignment: Assignment) -> Prepared:
         training_rows=open_training_rows(folder),
         code_dir=code_dir,
         code_hash=preparation.code_hash,
-        other_models=open_other_models(assignment, preparation),
+        other_models=open_other_models(assignment, preparation.other_models),
         graded_rows_hash=preparation.graded_rows_hash,
         prompts_file=folder / PROMPTS_FILE if (folder / PROMPTS_FILE).exists() else None,
     )

@@ -1,11 +1,11 @@
 """The part of preparation that follows the download: check the model, get the examples and record both."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
-from finetune_api.facts import MAX_WARNINGS, Facts, ModelFacts
+from finetune_api.facts import MAX_WARNINGS, Facts, ModelFacts, RewardModelFacts
 from finetune_api.named_models import TEACHER_FIELD
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
@@ -13,7 +13,6 @@ from finetune_trainer.base.storage.entries import local_copy
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import work_folder
 from finetune_trainer.data.dataset import Dataset
-from finetune_trainer.data.examples import Example, Examples
 from finetune_trainer.data.prepared import PreparationResult, StartingAdapter
 from finetune_trainer.data.sources.adapter_folder import AdapterFolder
 from finetune_trainer.data.sources.model_classifier import ClassifierConfig
@@ -29,11 +28,10 @@ from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.migrations import token_rules_1
 from finetune_trainer.output.record import RunRecord
 from finetune_trainer.preparation.example_cache import CachedExamples, ExampleCache
-from finetune_trainer.preparation.other_models import check_other_models
+from finetune_trainer.preparation.other_models import check_against_examples, check_other_models
 from finetune_trainer.preparation.records import preparation_path, read_preparation, write_preparation
 from finetune_trainer.preparation.start import Start
 from finetune_trainer.preparation.stored_examples import examples_of_stored_run
-from finetune_trainer.preparation.teacher import check_teacher_fits
 
 logger = logging.getLogger(__name__)
 
@@ -81,11 +79,8 @@ def prepare_from(
         )
         raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.runtime.contextParallel")
     run_warnings = [*examples.resume_warnings, *_quantization_warnings(start, spec)]
-    run_warnings += [warning for other in others.values() for warning in other.warnings]
-    if teacher := others.get(TEACHER_FIELD):
-        student_dir, tokens = model.local(weights=False), _all_examples(cache, examples)
-        chats = bool(examples.record.stop_token_ids)
-        run_warnings += check_teacher_fits(spec, student_dir, teacher.config_dir, data_facts, tokens, has_chats=chats)
+    run_warnings += check_against_examples(spec, others, model, cache.folder / examples.name, data_facts)
+    teacher = others.get(TEACHER_FIELD)
     warnings = [*run_warnings, *data_facts.warnings][:MAX_WARNINGS]
     with named_storage_errors(MODEL_FIELD):
         new_token_ids = _new_token_ids(examples, model, model_facts.vocabulary_size)
@@ -101,6 +96,7 @@ def prepare_from(
         facts=Facts(
             model=model_facts,
             teacher=teacher.facts if teacher else None,
+            reward_models=RewardModelFacts.of([other.facts for other in others.values() if other is not teacher]),
             data=data_facts.model_copy(update={"warnings": warnings}),
             has_parent=True if start.parent else None,
         ),
@@ -164,14 +160,6 @@ def _known_other_models(assignment: Assignment, run: RunRecord | None) -> dict[s
         was_prepared = preparation_path(assignment).exists()
     stored = read_preparation(assignment).other_models if was_prepared else {}
     return {field: model.identity for field, model in stored.items()}
-
-
-def _all_examples(cache: ExampleCache, examples: CachedExamples) -> Iterator[Example]:
-    with named_storage_errors("spec.output.uri"):
-        folder = local_copy(cache.folder / examples.name)
-    facts = examples.record.facts
-    yield from Examples.open(folder, "train", facts.examples)
-    yield from Examples.open(folder, "eval", facts.eval_examples)
 
 
 def _new_token_ids(examples: CachedExamples, model: ModelFolder, vocabulary_size: int) -> list[int]:

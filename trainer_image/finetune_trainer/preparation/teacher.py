@@ -12,6 +12,7 @@ from finetune_api.named_models import TEACHER_FIELD, errors_about
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import ModelSpec
+from finetune_trainer.data.dataset import has_chats
 from finetune_trainer.data.examples import Example
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import has_tokenizer
@@ -46,8 +47,6 @@ def check_teacher_fits(
     teacher_dir: Path,
     data: DataFacts,
     examples: Iterable[Example],
-    *,
-    has_chats: bool,
 ) -> list[str]:
     """Refuses a teacher that cannot read the examples as the student does, and returns warnings about one that can.
 
@@ -75,7 +74,7 @@ def check_teacher_fits(
         raise _unsupported("it has no tokenizer to compare with the student's; save its own into its folder")
     student_rows = max(student_rows, max(student.requested_ids, default=0) + 1)
     warnings = _compare_tokens(student, teacher, student_rows, teacher_rows)
-    return warnings + (_template_warnings(student, teacher) if has_chats else [])
+    return warnings + (_template_warnings(student, teacher) if has_chats(data.format.split("+")) else [])
 
 
 def _tokenizer_in(folder: Path, spec: ModelSpec) -> Tokenizer | None:

@@ -2,9 +2,10 @@
 
 import logging
 import shutil
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import numpy as np
+import torch
 from upath import UPath
 
 from finetune_api.errors import JobError
@@ -23,6 +24,7 @@ from finetune_trainer.generation.training_model import BuiltinSampler
 from finetune_trainer.generation.vllm.sampler import VllmSampler, VllmSettings
 from finetune_trainer.generation.vllm.weights import WeightFiles
 from finetune_trainer.grading.graders import Graders
+from finetune_trainer.grading.reward_model_setup import reward_model_setups
 from finetune_trainer.model.reference_weights import ReferenceWeights
 from finetune_trainer.objectives.on_policy import OnPolicyObjective
 from finetune_trainer.output.export.exporter import TrainedModel
@@ -65,9 +67,28 @@ class Generation:
         self._hf_model = engine.build.hf_model
         if spec.training.samples_answers and not spec.training.takes_rewards:
             trainer.sample_held_out = self._sampled_examples
+        self._code_dir = prepared.code_dir
+        self._loaded_graders = self._with_reward_models(trainer, peers, stack)
         self.rollouts = None
         if spec.training.answers_per_prompt:
             self.rollouts = trainer.source = self._rollouts(trainer, channel, peers, stack)
+
+    def graders(self) -> AbstractContextManager[Graders]:
+        """Graders with a reward model stay open, and serve rollouts and evaluations with one copy of that model."""
+        assert self.spec.graders is not None
+        return nullcontext(self._loaded_graders) if self._loaded_graders else Graders(self.spec.graders, self._code_dir)
+
+    def _with_reward_models(self, trainer: Trainer, peers: Axis, stack: ExitStack) -> Graders | None:
+        engine, spec = trainer.engine, self.spec
+        precision, threads = engine.precision, torch.get_num_threads()
+        models = reward_model_setups(trainer.prepared.other_models, str(engine.device), precision, threads)
+        grades_rollouts = spec.training.takes_rewards and not spec.training.only_evaluates
+        if not (spec.graders and models and (grades_rollouts or peers.is_rank_zero)):
+            return None
+        torch.cuda.empty_cache()  # Another process cannot use the memory that this one has cached.
+        graders = stack.enter_context(Graders(spec.graders, self._code_dir, models))
+        graders.load_models()
+        return graders
 
     def with_samplers(self, runtime: RuntimeReport) -> RuntimeReport:
         """Logs the notes on how answers are generated, and adds them to the report if it has room."""
@@ -96,14 +117,13 @@ class Generation:
         objective = engine.objective
         assert isinstance(objective, OnPolicyObjective)
         assert prepared.training_rows is not None
-        graders = spec.graders if spec.training.takes_rewards else None
         comparison = Comparison(engine, objective.temperature)
         collector = Collector(
             spec=spec,
             rows=prepared.training_rows,
             max_length=self.max_length,
             total_steps=feed.total_steps,
-            graders=stack.enter_context(Graders(graders, prepared.code_dir)) if graders else None,
+            graders=stack.enter_context(self.graders()) if spec.training.takes_rewards else None,
             text_of=self.text_of,
             channel=channel,
             peers=peers,

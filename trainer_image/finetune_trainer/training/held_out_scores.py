@@ -14,7 +14,7 @@ from finetune_trainer.base.signals import Interrupted
 from finetune_trainer.base.storage.entries import content_key
 from finetune_trainer.data.examples import IGNORED
 from finetune_trainer.generation.requests import Answer
-from finetune_trainer.grading.graders import Graders, check_failures
+from finetune_trainer.grading.graders import check_failures
 from finetune_trainer.grading.grades import Completion, grader_means
 from finetune_trainer.output.answer_summary import AnswerSummary, summarize_answers
 from finetune_trainer.output.attempts import OutputAttempt
@@ -112,16 +112,14 @@ class HeldOutScores:
         self, answers: list[Answer], step: int, raise_if_signalled: Callable[[], None]
     ) -> str | Interrupted | None:
         """Grades and stores the answers. A failure's message or an interruption is returned for every rank to raise."""
-        prepared, graders = self._prepared, self._trainer.spec_as_trained.graders
-        assert graders is not None
-        rows = zip(prepared.held_out_rows, answers, strict=True)
+        rows = zip(self._prepared.held_out_rows, answers, strict=True)
         completions = [
             Completion(row, self._text_of(answer), answer.ids, self._text_of.ends_in_reasoning(row.prompt_ids, answer))
             for row, answer in rows
         ]
         total_steps = self._trainer.source.total_steps
         try:
-            with Graders(graders, prepared.code_dir) as running:
+            with self._generation.graders() as running:
                 grades = running.grade(
                     completions, step=step, total_steps=total_steps, while_waiting=raise_if_signalled
                 )

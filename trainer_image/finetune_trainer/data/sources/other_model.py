@@ -18,7 +18,9 @@ class ModelIdentity(ApiModel):
     adapter_hash: str | None = None
     tokenizer_hash: str | None = None
     """The hash of the tokenizer and the chat template, for a model that reads text with its own."""
-    revision: str = "main"
+    uri: str
+    """The address that the spec gave. Like the next two fields, it is not compared, so that a model may move."""
+    revision: str
     commits: dict[str, ConfinedPath] = {}
     """The commit of each hf:// address when the spec named `revision`. A resumed run fetches the same commits."""
 
@@ -39,6 +41,7 @@ class StoredModel(ApiModel):
     adapter_folder: str | None = None
     vocabulary_size: int | None = None
     """The size to which the embedding must be resized before the adapter is applied, or None if it keeps its size."""
+    needs_eager_attention: bool = False
 
 
 @dataclass(frozen=True)

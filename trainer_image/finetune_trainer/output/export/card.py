@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import yaml
 
 from finetune_api.metrics import ANSWER_PROBLEMS, metric_format, metric_title
+from finetune_api.named_models import TEACHER_FIELD
 from finetune_api.printable import printable
 from finetune_api.progress import StepProgress, for_display
 from finetune_api.spec.training import LoraSpec, objective_family
@@ -86,7 +87,11 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
         if value or name not in ANSWER_PROBLEMS:
             facts[metric_title(name)] = f"{value:{metric_format(name)}} at the last step"
     if graders := spec.get("graders"):
-        facts["Graders"] = ", ".join(_code(grader.get("builtin") or grader["function"]) for grader in graders)
+        names = (grader.get("builtin") or grader.get("function") or grader["model"] for grader in graders)
+        facts["Graders"] = ", ".join(map(_code, names))
+    if teacher := record.other_models.get(TEACHER_FIELD):
+        commit = teacher.commits.get(teacher.uri)
+        facts["Teacher"] = _code(teacher.uri) + (f" at {_code(commit)}" if commit else "")
     before = for_display(record.held_out_before.by_name())
     for name, after in for_display(history[-1].held_out.by_name()).items():
         if name not in ANSWER_PROBLEMS or after or before.get(name):
