@@ -18,6 +18,7 @@ from finetune_trainer.model.architecture import Architecture
 _NORM_EPSILON = 0.1
 """The epsilon for norm layers. A norm amplifies a small input's rounding error by up to 1 / sqrt(epsilon)."""
 _MATRIX_GAIN = 0.5
+_RELU_MARGIN = 2
 _MAX_SCORE_STD = 2
 """The standard deviation of attention scores, above which the softmax magnifies their rounding too much."""
 _INDEXED_TOKENS = 64
@@ -63,6 +64,10 @@ def condition_weights(model: Any, dtype: torch.dtype) -> None:
             scores = scaling * math.sqrt(layer.head_dim)
             if scores > _MAX_SCORE_STD:
                 weight.copy_((weight / scores).to(dtype))
+    # DistilBERT's head has a ReLU, which sees one vector for each document. If rounding switched even one of its units,
+    # every gradient would change by several percent, so each unit is put firmly on or off.
+    if (before_relu := getattr(model, "pre_classifier", None)) is not None:
+        before_relu.bias[0::2], before_relu.bias[1::2] = _RELU_MARGIN, -_RELU_MARGIN
 
 
 def _with_conditioned_config(miniature: Architecture, experts: int | None) -> Architecture:

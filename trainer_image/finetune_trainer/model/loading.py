@@ -172,8 +172,10 @@ class _ShardedLoader:
             ignored = {f"^{LANGUAGE_HEAD.pattern}", *(rf"^{re.escape(path)}\." for path in head_modules(model))}
             model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ignored}
         replace_parameters(model, self._empty_shard)
-        for slot in self.head.values:  # transformers must neither load these nor count them as missing.
-            setattr(*slot, None)
+        for slot, whole in self.head.values.items():
+            # As plain attributes, these are neither loaded nor counted as missing, and an initializer still finds them.
+            delattr(*slot)
+            setattr(*slot, whole.to("meta"))
         self.empty_experts = _take_out_empty_experts(model)
         _skip_initialisers(model)
         return model

@@ -1,7 +1,8 @@
 """reward: give each pair's chosen answer a higher score than its rejected one, with the Bradley-Terry loss."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
 from finetune_trainer.data.examples import Example
 from finetune_trainer.model.heads.head import SEQUENCE_SCORES
@@ -13,10 +14,13 @@ if TYPE_CHECKING:
     from finetune_trainer.model.forward import Forward
 
 
+@dataclass(frozen=True)
 class Reward(Objective):
     head = SEQUENCE_SCORES
     encoder = ScoredPairEncoder
     allows_dropout = False  # As in TRL. The two answers would otherwise be scored by two different networks.
+
+    rejected_weight: float = 1
 
     def documents(self, example: Example, epoch: int, index: int) -> Sequence[Document]:
         return [scored_document(sequence.input_ids) for sequence in example]
@@ -28,9 +32,16 @@ class Reward(Objective):
         from torch.nn import functional
 
         chosen, rejected = forward.sequence_scores()[:, :, 0].unbind(dim=1)
-        margins = chosen - rejected
+        margins = chosen - self.rejected_weight * rejected
         metrics = {"accuracy": (margins > 0).sum(), "margin": margins.detach().sum()}
         return LossSums(-functional.logsigmoid(margins).sum(), metrics)
+
+    def for_miniature(self) -> Self:
+        """Returns the objective with half of the rejected score.
+
+        With random weights the two scores' gradients nearly cancel, which would leave mostly rounding to compare.
+        """
+        return replace(self, rejected_weight=0.5)
 
 
 OBJECTIVE = Reward
