@@ -2473,8 +2473,9 @@ spec:
                         type: boolean
                     type: object
                   score:
-                    description: How the graders scored the held-out answers of the exported step. It is present once the
-                      run has ended. "Before" is the model that the run started from.
+                    description: How the graders scored the held-out answers of the exported step, or how often a classifier
+                      or a reward model was right. It is present once the run has ended. "Before" is the model that the run
+                      started from.
                     properties:
                       rows:
                         description: The number of held-out rows that the model answered.
@@ -2491,6 +2492,11 @@ spec:
                       meanBefore:
                         type: number
                         description: The mean score before step 1.
+                      meanByGuessing:
+                        type: number
+                        description: For a new head, the accuracy of always answering the most common label, or of choosing
+                          one answer of a pair at random. The p-value then compares with that, because the head was random
+                          before step 1.
                       right:
                         type: integer
                         description: The number of right answers. It is present only if every score is either 0 or the full

@@ -15,6 +15,7 @@ from finetune_cli.output import print_note, print_trainer_notes, print_warning
 
 if TYPE_CHECKING:
     from finetune_trainer.chat import Chat
+    from finetune_trainer.scoring_chat import ScoringChat
 
 MAX_MESSAGE_BYTES = 4 * 2**20
 
@@ -24,6 +25,9 @@ def chat(
     connection: Connection,
     output: Output,
     system: Annotated[str | None, typer.Option(help="The system prompt. By default, the one used in training.")] = None,
+    prompt: Annotated[
+        str | None, typer.Option(help="For a reward model, the question that each message is an answer to.")
+    ] = None,
     image: Annotated[
         list[Path] | None,
         typer.Option(
@@ -37,16 +41,18 @@ def chat(
     """Chat with a tuned model on this machine, or answer a message from standard input. Decoding is greedy.
 
     OUTPUT may also be a checkpoint, an adapter or any model. An empty line starts a new chat, and Ctrl-D ends.
+
+    A classifier answers with its label and that label's probability, and a reward model with its score.
     """
     message = None if sys.stdin.isatty() else _read_message()
 
-    from finetune_trainer.chat import Chat
+    from finetune_trainer.chat import open_chat
 
     print_trainer_notes()
     with tempfile.TemporaryDirectory(prefix="finetune-") as scratch, connection.files(mount) as access:
         uri = output_address(output, access)
         loaded = access.reading(
-            lambda claims: Chat(uri, claims, Path(scratch), system, image or [], trust_code=trust_code)
+            lambda claims: open_chat(uri, claims, Path(scratch), system, prompt, image or [], trust_code=trust_code)
         )
     if message is None:
         _converse(loaded, max_tokens)
@@ -67,7 +73,7 @@ def _read_message() -> str:
     return message
 
 
-def _converse(loaded: "Chat", max_tokens: int) -> None:
+def _converse(loaded: "Chat | ScoringChat", max_tokens: int) -> None:
     print_note("An empty line starts a new chat, and Ctrl-D ends.")
     while True:
         try:
@@ -81,7 +87,7 @@ def _converse(loaded: "Chat", max_tokens: int) -> None:
             loaded.forget()
 
 
-def _answer(loaded: "Chat", message: str, max_tokens: int) -> None:
+def _answer(loaded: "Chat | ScoringChat", message: str, max_tokens: int) -> None:
     is_complete = loaded.answer(message, max_tokens, lambda text: print(printable(text), end="", flush=True))
     print()
     if not is_complete:

@@ -15,7 +15,7 @@ from finetune_cli.output import emit, print_fields, print_table, print_trainer_n
 
 if TYPE_CHECKING:
     from finetune_api.facts import DataFacts
-    from finetune_trainer.checks.data import DataReport, GradedSample, Stretch
+    from finetune_trainer.checks.data import DataReport, GradedSample, LabelReport, Stretch
 
 Samples = Annotated[
     int, typer.Option(min=0, help="How many examples to show from each source. 0 also hides those shown for warnings.")
@@ -23,6 +23,7 @@ Samples = Annotated[
 
 _OPEN, _CLOSE = "\u27e6", "\u27e7"
 _SHOWN_CHARACTERS = 600
+_SHOWN_LABELS = 100
 
 
 @connected
@@ -62,7 +63,7 @@ def check(
     if output == Format.TEXT:
         _print(report, only_evaluates=spec.training.only_evaluates)
         return
-    details = {
+    details: dict[str, object] = {
         "warnings": report.warnings,
         "lengths": report.lengths,
         "dataHash": report.data_hash,
@@ -70,6 +71,13 @@ def check(
         "sources": [{to_camel(name): value for name, value in asdict(source).items()} for source in report.sources],
         "warningSamples": {warning: _as_data(sample) for warning, sample in report.warning_samples.items()},
     }
+    if report.labels:
+        details["labels"] = [label.name for label in report.labels.counts if label.has_output]
+        details["multiLabel"] = report.labels.multi_label
+        details["labelCounts"] = {
+            own.name: {"examples": own.examples, "heldOut": own.held_out} for own in report.labels.counts
+        }
+        details["sampleLabels"] = report.labels.of_samples
     if report.graded_sample:
         details["gradedSample"] = asdict(report.graded_sample)
     emit(report.facts.to_wire() | details, output)
@@ -98,7 +106,12 @@ def _counts(facts: "DataFacts", *, only_evaluates: bool) -> dict[str, str]:
 
 def _print(report: "DataReport", *, only_evaluates: bool) -> None:
     lengths = ", ".join(f"{name} {length:,}" for name, length in report.lengths.items())
-    print_fields(_counts(report.facts, only_evaluates=only_evaluates) | {"Lengths": lengths})
+    fields = _counts(report.facts, only_evaluates=only_evaluates) | {"Lengths": lengths}
+    if report.scores_sequences and not only_evaluates:
+        fields["Tokens"] = f"{report.facts.tokens:,}"
+    print_fields(fields)
+    if report.labels:
+        _print_labels(report.labels)
     if len(report.sources) > 1 or report.sources[0].repeat != 1:
         _print_sources(report, only_evaluates=only_evaluates)
     marked = "the text that the loss covers" if only_evaluates else "trained text"
@@ -106,6 +119,10 @@ def _print(report: "DataReport", *, only_evaluates: bool) -> None:
     for index, sample in enumerate(report.samples):
         number, position = divmod(index, len(names))
         legend = f", with {marked} in {_OPEN} {_CLOSE}" if any(stretch.trained for stretch in sample) else ", a prompt"
+        if report.labels:
+            legend = f", labelled {printable(', '.join(report.labels.of_samples[number])) or 'with nothing'}"
+        elif report.scores_sequences:
+            legend = ", which is scored as a whole"
         print(f"\nExample {number + 1}{names[position]}{legend}:")
         typer.echo("".join(map(_highlighted, sample)).rstrip("\n"))
     if report.graded_sample:
@@ -116,6 +133,17 @@ def _print(report: "DataReport", *, only_evaluates: bool) -> None:
         print(f"warning: {printable(warning)}")
         for sequence in report.warning_samples.get(warning, ()):
             typer.echo(textwrap.indent("".join(map(_highlighted, sequence)).rstrip("\n"), "  | ", lambda _: True))
+
+
+def _print_labels(labels: "LabelReport") -> None:
+    outputs = sum(label.has_output for label in labels.counts)
+    print(f"\n{outputs:,} labels, of which a row has {'any number' if labels.multi_label else 'one'}:")
+    rows: list[list[object]] = [["ID", "LABEL", "EXAMPLES", "HELD OUT"]]
+    for number, label in enumerate(labels.counts[:_SHOWN_LABELS]):
+        rows.append([number if label.has_output else "-", label.name, f"{label.examples:,}", f"{label.held_out:,}"])
+    print_table(rows)
+    if len(labels.counts) > _SHOWN_LABELS:
+        print(f"-o json lists the other {len(labels.counts) - _SHOWN_LABELS:,}.")
 
 
 def _print_graded(sample: "GradedSample") -> None:

@@ -14,14 +14,19 @@ from finetune_api.reasons import Reason
 from finetune_cli.output import print_note
 
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
+_CHAT_MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+_ENCODER = "hf://sentence-transformers/all-MiniLM-L6-v2"
 
 
 def init(
     name: Annotated[str, typer.Argument(help="The job's name.")] = "my-job",
     model: Annotated[
-        str, typer.Option(metavar="URI", help="The model to start from.")
-    ] = "hf://HuggingFaceTB/SmolLM2-135M-Instruct",
+        str | None, typer.Option(metavar="URI", help="The model to start from. By default, a small one.")
+    ] = None,
     dataset: Annotated[str, typer.Option(metavar="URI", help="The training data.")] = "pvc://data/train.jsonl",
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Write the manifest of a classifier that predicts this column.")
+    ] = None,
     output_uri: Annotated[
         str | None, typer.Option(metavar="URI", help="The output folder. By default pvc://models/NAME.")
     ] = None,
@@ -32,8 +37,11 @@ def init(
     """Write a commented manifest to start from."""
     if not _NAME.fullmatch(name):
         raise typer.BadParameter("use lower-case letters, digits, '-' and '.'", param_hint="NAME")
-    values = {"name": name, "model": model, "dataset": dataset, "output": output_uri or f"pvc://models/{name}"}
-    template = Template(files("finetune_cli").joinpath("template.yaml").read_text())
+    values = {"name": name, "dataset": dataset, "output": output_uri or f"pvc://models/{name}"}
+    values |= {"model": model or _ENCODER, "label": label} if label else {"model": model or _CHAT_MODEL}
+    template = Template(
+        files("finetune_cli").joinpath("classifier_template.yaml" if label else "template.yaml").read_text()
+    )
     # A JSON string is a YAML string too, whatever it holds.
     text = template.substitute({key: json.dumps(value, ensure_ascii=False) for key, value in values.items()})
     if file is None:

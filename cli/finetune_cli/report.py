@@ -97,9 +97,8 @@ def _show(runs: list["Run"], html: Path | None, output: Format) -> None:
 
 
 def _score(run: "Run") -> float | None:
-    from finetune_api.metrics import HIGHEST_SCORE
-
-    return run.held_out_after.named.get(HIGHEST_SCORE.name)
+    metric = run.record.best_metric
+    return run.held_out_after.named.get(metric.name) if metric.higher_is_better else None
 
 
 def _rank(run: "Run") -> tuple[float, float]:

@@ -2,6 +2,7 @@
 #   finetune check -f FILE     what the data holds
 #   finetune plan -f FILE      which GPUs the job would get, and why
 #   finetune submit -f FILE --watch
+# To predict a label instead of generating text, start from `finetune init --label COLUMN`.
 apiVersion: finetune.dev/v1alpha1
 kind: FineTuneJob
 metadata:

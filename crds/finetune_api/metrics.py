@@ -24,6 +24,7 @@ class BestMetric(ApiModel):
 
 LOWEST_LOSS = BestMetric(name="evalLoss", higher_is_better=False)
 HIGHEST_SCORE = BestMetric(name="evalScore", higher_is_better=True)
+HIGHEST_ACCURACY = BestMetric(name="evalAccuracy", higher_is_better=True)
 BestMetricField = Annotated[BestMetric, Field(exclude_if=lambda metric: metric == LOWEST_LOSS)]
 """A field for the deciding metric. It is left out of the status and run.json when the metric is the loss."""
 
@@ -38,11 +39,15 @@ SAMPLER_GAP = "samplerGap"
 TEACHER_AGREEMENT = "teacherAgreement"
 """The fraction of the trained tokens at which the model's first choice is also its teacher's."""
 
+MACRO_F1 = "evalMacroF1"
+PAIR_MARGIN = "evalMargin"
+"""The mean difference between the scores that a sequence head gives to the two answers of a pair."""
 GRADER_FAILURES = "evalGraderFailures"
 TRUNCATED_ANSWERS = "evalTruncatedAnswers"
 _FAILURE_COUNTS = (GRADER_FAILURES, "graderFailures")
 ANSWER_PROBLEMS = (*_FAILURE_COUNTS, TRUNCATED_ANSWERS)
 """The metrics that are worth a reader's attention only when they are not 0."""
+_LABELS = {"kl": "KL", MACRO_F1: "held-out macro F1"}
 
 
 def held_out_name(name: str) -> str:
@@ -52,7 +57,9 @@ def held_out_name(name: str) -> str:
 
 def metric_label(name: str) -> str:
     """Puts a metric's name in words: `evalTokenAccuracy` is "held-out token accuracy"."""
-    return "KL" if name == "kl" else re.sub("^eval ", "held-out ", to_snake(name).replace("_", " "))
+    if name in _LABELS:
+        return _LABELS[name]
+    return re.sub("^eval ", "held-out ", to_snake(name).replace("_", " "))
 
 
 def metric_title(name: str) -> str:

@@ -90,8 +90,8 @@ class RunWarning(ApiModel):
 
 
 class ScoreReport(ApiModel):
-    """How the graders scored the held-out answers of the exported step. It is present once the run has ended. "Before"
-    is the model that the run started from.
+    """How the graders scored the held-out answers of the exported step, or how often a classifier or a reward model
+    was right. It is present once the run has ended. "Before" is the model that the run started from.
     """
 
     rows: int = Field(ge=0)
@@ -104,6 +104,10 @@ class ScoreReport(ApiModel):
     """The mean score of the graded rows."""
     mean_before: float | None = None
     """The mean score before step 1."""
+    mean_by_guessing: float | None = Field(default=None, exclude_if=lambda value: value is None)
+    """For a new head, the accuracy of always answering the most common label, or of choosing one answer of a pair at
+    random. The p-value then compares with that, because the head was random before step 1.
+    """
     right: int | None = Field(default=None, ge=0)
     """The number of right answers. It is present only if every score is either 0 or the full mark."""
     right_before: int | None = Field(default=None, ge=0)

@@ -3,8 +3,11 @@
 from finetune_api.facts import Facts
 from finetune_api.metrics import (
     GRADER_FAILURES,
+    HIGHEST_ACCURACY,
     HIGHEST_SCORE,
     LOWEST_LOSS,
+    MACRO_F1,
+    PAIR_MARGIN,
     TRUNCATED_ANSWERS,
     metric_format,
     metric_label,
@@ -19,11 +22,14 @@ _MANY_TRUNCATED = 0.1
 def is_worse(progress: StepProgress) -> bool:
     """Returns whether the deciding held-out metric is worse than that of the model that the run started from.
 
-    A fall of the score that is within chance does not count.
+    A fall of the score that is within chance does not count. A new head is compared with guessing.
     """
-    if progress.score and progress.score.within_chance is not False:
+    score = progress.score
+    if score and score.within_chance is not False:
         return False
-    metric = progress.best_metric
+    if score and score.mean is not None and score.mean_by_guessing is not None:
+        return score.mean < score.mean_by_guessing
+    metric = HIGHEST_SCORE if score else progress.best_metric
     before, after = _before_and_after(progress, metric.name)
     return before is not None and after is not None and metric.cost(after) > metric.cost(before)
 
@@ -59,6 +65,8 @@ def held_out_verdict(progress: StepProgress, facts: Facts | None) -> str | None:
     """Returns what the held-out rows show, or None if the deciding metric was not measured both before and after."""
     has_parent = bool(facts and facts.has_parent)
     start = "its parent" if has_parent else "its base"
+    if (progress.eval_metrics or {}).keys() & {MACRO_F1, PAIR_MARGIN}:
+        return _joined(_choices(progress), _judged_choices(progress, start), _loss_sentence(progress, ""))
     if progress.score is None and progress.best_metric != HIGHEST_SCORE:
         return _comparison(progress, start) if progress.total_steps else _loss_sentence(progress, _accuracy(progress))
     if progress.score is None:
@@ -72,11 +80,13 @@ def held_out_verdict(progress: StepProgress, facts: Facts | None) -> str | None:
 
 
 def short_score(progress: StepProgress) -> str | None:
-    """Returns the latest score for a column, such as 18/24 or 0.625."""
+    """Returns the latest score for a column, such as 18/24, 0.625 or an accuracy of 75.0%."""
     if (score := progress.score) and score.graded and score.right is not None:
         return f"{score.right}/{score.graded}"
-    _, mean = _before_and_after(progress, HIGHEST_SCORE.name)
-    return None if mean is None else _number(HIGHEST_SCORE.name, mean)
+    latest = (
+        (metric.name, _before_and_after(progress, metric.name)[1]) for metric in (HIGHEST_SCORE, HIGHEST_ACCURACY)
+    )
+    return next((_number(name, value) for name, value in latest if value is not None), None)
 
 
 def ending_summary(progress: StepProgress) -> str | None:
@@ -90,6 +100,33 @@ def ending_summary(progress: StepProgress) -> str | None:
         best = f"{'highest' if metric.higher_is_better else 'lowest'} {metric_label(metric.name)}"
         sentences.append(f"The export is from step {progress.exported_step:,}, which had the {best}.")
     return _joined(*sentences)
+
+
+def _choices(progress: StepProgress) -> str | None:
+    """Says how often a classifier or a reward model is right."""
+    score, metrics = progress.score, progress.eval_metrics or {}
+    before, accuracy = _before_and_after(progress, HIGHEST_ACCURACY.name)
+    if accuracy is None:
+        return None
+    count = f" ({score.right:,} of {score.rows:,})" if score else ""
+    is_compared = before is not None and progress.total_steps and not (score and score.mean_by_guessing is not None)
+    figures = f"{count}, against {before:.1%} before" if is_compared else count
+    if MACRO_F1 not in metrics:
+        return f"The chosen answer has the higher score in {accuracy:.1%} of the held-out pairs{figures}."
+    return f"The held-out accuracy is {accuracy:.1%}{figures}, and the macro F1 is {metrics[MACRO_F1]:.3f}."
+
+
+def _judged_choices(progress: StepProgress, start: str) -> str | None:
+    score = progress.score
+    if score is None or score.mean is None or score.mean_by_guessing is None:
+        return _judgement(progress, score, start) if score else None
+    has_labels = MACRO_F1 in (progress.eval_metrics or {})
+    guess = "always answering the most common label" if has_labels else "choosing at random"
+    accuracy = f"{score.mean_by_guessing:.1%}"
+    if score.mean <= score.mean_by_guessing:
+        return f"That is {'worse' if is_worse(progress) else 'no better'} than {guess}, which gets {accuracy}."
+    doubt = ", and the difference is within chance" if score.within_chance else ""
+    return f"{guess.capitalize()} gets {accuracy}{doubt}."
 
 
 def _score_sentence(progress: StepProgress, score: ScoreReport, before: str) -> str | None:

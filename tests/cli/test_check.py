@@ -117,3 +117,13 @@ def test_a_job_of_no_steps_shows_the_rows_that_it_evaluates(check, tmp_path):
     assert "4 evaluated, and none trained" in result.out
     assert "\u27e6Answer 2" in result.out
     assert "P\u27e6lain words" in result.out
+
+
+def test_a_classifiers_labels_are_shown_with_their_counts(check):
+    rows = jsonl({"text": f"Text {number}", "label": label} for number, label in enumerate([10, 2, 2]))
+    training = {"objective": "classification"}
+
+    lines = [line.split() for line in check(rows, training=training).out.splitlines()]
+    assert all(line in lines for line in (["0", "2", "2", "0"], ["1", "10", "1", "0"], ["Text", "0"]))
+    assert ["Example", "1,", "labelled", "10:"] in lines
+    assert json.loads(check(rows, "-o", "json", training=training).out)["labels"] == ["2", "10"]

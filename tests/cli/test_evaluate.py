@@ -17,6 +17,7 @@ from finetune_trainer.preparation.code import hash_of_code
 from support.commands import finetune
 from support.data import jsonl
 from support.fake_cluster import FakeCluster
+from support.hub import hub  # noqa: F401
 from support.records import FACTS, job_spec, run_record, write_run
 
 TICKETS = {"prompt": "text", "completion": "category"}
@@ -32,7 +33,7 @@ ROWS = {
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
+def folder(tmp_path, monkeypatch, hub):  # noqa: F811
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FINETUNE_CACHE", str(tmp_path / "cache"))
     for name, content in ROWS.items():

@@ -26,6 +26,7 @@ from finetune_trainer.data.images.extraction import IMAGE_MARK
 from finetune_trainer.data.images.families import FAMILIES, IMAGE_REFUSAL, ImageFamily
 from finetune_trainer.data.images.processor import ImageTokens
 from finetune_trainer.data.readers.rows import BadRow
+from finetune_trainer.data.sources.model_classifier import ClassifierConfig
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import has_tokenizer, unsupported
 from finetune_trainer.data.sources.model_folder import ModelFolder
@@ -36,7 +37,7 @@ from finetune_trainer.generation.mode_check import find_decoding_mode
 from finetune_trainer.generation.requests import Request, prompt_document
 from finetune_trainer.generation.sampler import GREEDY, Sampler
 from finetune_trainer.model.architecture import Architecture, find_architecture
-from finetune_trainer.model.heads.head import CAUSAL_LM
+from finetune_trainer.model.heads.head import CAUSAL_LM, SEQUENCE_SCORES, Head
 from finetune_trainer.model.images import ImageInputs, image_features
 from finetune_trainer.model.stock import load_stock
 from finetune_trainer.output.export.system_prompt import (
@@ -45,57 +46,89 @@ from finetune_trainer.output.export.system_prompt import (
     without_system_prompt,
 )
 from finetune_trainer.output.origins import write_files
-from finetune_trainer.output.record import read_record
+from finetune_trainer.output.record import RunRecord, read_record
 from finetune_trainer.packing.documents import Document, place_images
 from finetune_trainer.preparation.fetching import fetch_start
 from finetune_trainer.preparation.start import Start, scratch_assignment
+from finetune_trainer.scoring_chat import ScoringChat
 
 logger = logging.getLogger(__name__)
 
 
+def open_chat(
+    uri: str,
+    claims: dict[str, str],
+    scratch: Path,
+    system: str | None,
+    prompt: str | None,
+    images: Sequence[Path],
+    *,
+    trust_code: bool,
+) -> "Chat | ScoringChat":
+    """Loads the model. Downloads and conversions go into `scratch`, and `images` open each chat's first message."""
+    spec = ModelSpec(uri=uri, trust_remote_code=trust_code)
+    start = fetch_start(scratch_assignment(spec, scratch, claims))
+    run = _record_of_run(start, claims)
+    if run and run.spec["training"]["objective"] == "masked-lm":
+        raise unsupported("it was trained as a masked language model, which cannot generate text")
+    tuned, scoring = (
+        start.model.local(weights=False),
+        ClassifierConfig.read(start.model.adapter_path or start.model.path),
+    )
+    config = ModelConfig(UPath(tuned))
+    check_trainable(config, (SEQUENCE_SCORES if scoring else CAUSAL_LM).task, trust_code=trust_code)
+    if not has_tokenizer(start.model.tokenizing_files[1]):
+        raise unsupported("it has no tokenizer, so it cannot read text")
+    tokenizer = Tokenizer(tuned, spec).stock
+    template = _template_of(tokenizer, _system_of(run) if system is None else system)
+    if scoring is None:
+        if prompt is not None:
+            raise JobError(
+                Reason.INVALID_SPEC, "this model writes its own answers, so leave the option out", "--prompt"
+            )
+        return Chat(start, tokenizer, template, scratch, images)
+    if images:
+        raise JobError(Reason.MODEL_UNSUPPORTED, "a classifier or a reward model reads only text", "--image")
+    # Unless its run says otherwise, a classifier reads plain text, as it does in transformers' pipeline.
+    if len(scoring.names) > 1 and (run is None or "text" in run.facts.data.format.split("+")) and prompt is None:
+        template = None
+    if template is None and (system or prompt is not None):
+        raise JobError(Reason.INVALID_SPEC, "this model reads plain text, so it takes neither --system nor --prompt")
+    _, model = _load(start, SEQUENCE_SCORES)
+    return ScoringChat(model, scoring, tokenizer, template, prompt, config.context_length)
+
+
+def _load(start: Start, head: Head) -> tuple[Architecture, Any]:
+    folder, trust_code = start.model, start.model.trust_code
+    base, adapter = folder.local(weights=True), folder.local(weights=False) if folder.adapter_path else None
+    architecture = find_architecture(base, head, trust_remote_code=trust_code)
+    return architecture, load_stock(
+        architecture,
+        base,
+        adapter=adapter,
+        vocabulary_size=ModelConfig(UPath(adapter)).vocabulary_size if adapter else None,
+        device=torch.device("cuda" if torch.cuda.is_available() else "cpu"),
+        # On a CPU half precision is slow, and changes answers.
+        dtype="auto" if torch.cuda.is_available() else torch.float32,
+        trust_code=trust_code,
+        in_nf4=bool(adapter and start.parent and start.parent.quantization),
+    )
+
+
 class Chat:
     def __init__(
-        self,
-        uri: str,
-        claims: dict[str, str],
-        scratch: Path,
-        system: str | None,
-        images: Sequence[Path],
-        *,
-        trust_code: bool,
+        self, start: Start, tokenizer: Any, template: str | None, scratch: Path, images: Sequence[Path]
     ) -> None:
-        """Loads the model. Downloads and conversions go into `scratch`, and `images` open each chat's first message."""
-        spec = ModelSpec(uri=uri, trust_remote_code=trust_code)
-        start = fetch_start(scratch_assignment(spec, scratch, claims))
-        run = _spec_of_run(start, claims)
-        if run and run["training"]["objective"] == "masked-lm":
-            raise unsupported("it was trained as a masked language model, which cannot generate text")
-        self._messages: list[dict[str, str]] = []
-
         tuned = start.model.local(weights=False)
+        self._messages: list[dict[str, str]] = []
         self._config = ModelConfig(UPath(tuned))
-        check_trainable(self._config, "causal-lm", trust_code=trust_code)
-        if not has_tokenizer(start.model.tokenizing_files[1]):
-            raise unsupported("it has no tokenizer, so it cannot read text")
-        self._tokenizer = Tokenizer(tuned, spec).stock
-        self._template = _template_of(self._tokenizer, _system_of(run) if system is None else system)
+        self._tokenizer = tokenizer
+        self._template = template
         self._takes_parts = bool(self._template and requires_content_parts(self._template, self._tokenizer))
         if not self._template:
             logger.info("The model has no chat template, so it continues each message as plain text")
-        base = start.model.local(weights=True)
         self._images = _Images(images, start.model, scratch, self._tokenizer) if images else None
-        architecture = find_architecture(base, CAUSAL_LM, trust_remote_code=trust_code)
-        model = load_stock(
-            architecture,
-            base,
-            adapter=tuned if start.model.adapter_path else None,
-            vocabulary_size=self._config.vocabulary_size if start.model.adapter_path else None,
-            device=torch.device("cuda" if torch.cuda.is_available() else "cpu"),
-            # On a CPU half precision is slow, and changes answers.
-            dtype="auto" if torch.cuda.is_available() else torch.float32,
-            trust_code=trust_code,
-            in_nf4=bool(start.model.adapter_path and start.parent and start.parent.quantization),
-        )
+        architecture, model = _load(start, CAUSAL_LM)
         self._stops = {*declared_stop_ids(tuned), self._tokenizer.eos_token_id} - {None}
         mode = _decoding_mode(architecture, self._images.family if self._images else None)
         image_inputs = self._images.inputs_for(model) if self._images else None
@@ -212,19 +245,19 @@ def _template_of(tokenizer: Any, system: str | None) -> str | None:
     return with_system_prompt(template, system, tokenizer) if system else without_system_prompt(template)
 
 
-def _system_of(run: dict[str, Any]) -> str | None:
+def _system_of(run: RunRecord | None) -> str | None:
     """Returns the system prompt that the run trained with, or None if its dataset's sources disagree.
 
     The spec is read because not every export has the prompt in its chat template.
     """
-    sources = DatasetSpec.model_validate(run["dataset"]).training_sources().values() if run else ()
+    sources = DatasetSpec.model_validate(run.spec["dataset"]).training_sources().values() if run else ()
     systems = {source.system for source in sources}
     return systems.pop() if len(systems) == 1 else None
 
 
-def _spec_of_run(start: Start, claims: dict[str, str]) -> dict[str, Any]:
-    """Returns the spec of the run that made the model, or an empty dict if the model is not in that run's output."""
+def _record_of_run(start: Start, claims: dict[str, str]) -> RunRecord | None:
+    """Returns the record of the run that made the model, or None if the model is not in that run's output."""
     if start.parent is None or start.parent.name is None:
-        return {}
+        return None
     records = map(read_record, resolve_mounted(start.parent.uri, claims, {}).parents[:2])
-    return next((record.spec for record in records if record), {})
+    return next(filter(None, records), None)

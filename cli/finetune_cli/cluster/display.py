@@ -9,7 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from finetune_api.metrics import ANSWER_PROBLEMS, REWARD, held_out_name, metric_format, metric_label
+from finetune_api.metrics import ANSWER_PROBLEMS, MACRO_F1, REWARD, held_out_name, metric_format, metric_label
 from finetune_api.printable import printable
 from finetune_api.progress import StepProgress, without_ties
 from finetune_api.verdict import short_score
@@ -134,6 +134,8 @@ def _losses(status: Object, label: str = "") -> list[str]:
         figures.append(f"{metric_label(name)} {value:{metric_format(name)}}")
         if (held_out := held_out_metrics.get(held_out_name(name))) is not None:
             figures.append(f"held-out {held_out:{metric_format(name)}}")
+    if MACRO_F1 in held_out_metrics:
+        figures.append(f"{metric_label(MACRO_F1)} {held_out_metrics[MACRO_F1]:{metric_format(MACRO_F1)}}")
     return figures
 
 

@@ -54,6 +54,8 @@ def evaluate(
 ) -> None:
     """Evaluate a result on new rows, with its run's columns, system prompt and graders, or else with exact-match.
 
+    A classifier or a reward model needs no grader, and is judged by its accuracy.
+
     OUTPUT may also be a checkpoint, an adapter or any model. If an address is in a cluster, the evaluation runs there
     as a job. Otherwise it runs on this machine. --set changes a field of that job, and -o json prints its metrics.
     """
@@ -182,6 +184,7 @@ def _fitted_to_rows(
 ) -> tuple["Evaluation", "Reading"]:
     """Returns the evaluation with its split, and the first reading that the rows fit."""
     from finetune_cli.evaluation.readings import held_out_split, why_rows_do_not_fit
+    from finetune_trainer.objectives.objective import find_objective
 
     evaluation = replace(evaluation, split=held_out_split(evaluation.manifest(readings[0]).spec, claims))
     problems = []
@@ -198,7 +201,8 @@ def _fitted_to_rows(
     first = problems[0]
     if "column" not in f"{first.field} {first.message}":
         raise first
-    advice = "To name the columns, pass --set 'dataset.columns={prompt: COLUMN, completion: COLUMN}'"
+    example = find_objective(evaluation.manifest(readings[0]).spec.training).encoder.shapes.example_columns
+    advice = f"To name the columns, pass --set 'dataset.columns={example}'"
     raise JobError(first.reason, f"{first.message.rstrip('.')}. {advice}", "--data")
 
 

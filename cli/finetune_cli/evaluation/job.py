@@ -17,7 +17,7 @@ from finetune_api.manifest_errors import invalid
 from finetune_api.overrides import Override, overridden
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_api.spec.training import objective_family
+from finetune_api.spec.training import SCORING_OBJECTIVES, objective_family
 from finetune_cli.evaluation.readings import Reading, system_prompts
 from finetune_cli.evaluation.subject import Subject
 from finetune_cli.own_graders import remembered_graders
@@ -132,7 +132,7 @@ class Evaluation:
             if run.code and (own_copy := self._own_copy_of_code()):
                 spec["code"] = {"uri": own_copy}  # The file that the run named may have changed since.
         else:
-            # The loss of plain text depends on where it is split. Chats are not cut, so that no prompt is lost.
+            # A loss or a label depends on where a text is cut. Chats to answer are not cut, so that no prompt is lost.
             spec["training"] |= _fields(run.training, "max_length")
         if self.in_cluster:
             spec["pod"] = run.pod.model_dump(mode="json", exclude_unset=True, exclude_none=True)
@@ -146,7 +146,7 @@ class Evaluation:
         training = spec.get("training") or {}
         if training.get("maxSteps") != 0:
             raise invalid("an evaluation has no steps; to train, use `run` or `submit`", "spec.training.maxSteps")
-        if training.get("objective") == "masked-lm" and not self.sets("graders"):
+        if training.get("objective") in ("masked-lm", *SCORING_OBJECTIVES) and not self.sets("graders"):
             spec.pop("graders", None)
         graders = spec.get("graders") if isinstance(spec.get("graders"), list) else []
         if not graders and not any(change.path[0] == "generation" for change in self.overrides):

@@ -8,7 +8,7 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import Columns
-from finetune_api.spec.training import ObjectiveName, objective_to_evaluate_pairs
+from finetune_api.spec.training import ObjectiveName, objective_to_evaluate_head, objective_to_evaluate_pairs
 from finetune_cli.evaluation.subject import Subject
 
 _DATA_FIELD = "spec.dataset.uri"
@@ -20,15 +20,17 @@ class Reading(NamedTuple):
     objective: ObjectiveName
     columns: Columns | None
     has_answers: bool = True
-    """Whether the rows have answers to grade. Plain text has none, so only its loss is measured."""
+    """Whether the rows have answers to grade. Plain text has none, and a classifier generates none."""
 
 
 def possible_readings(subject: Subject, *, has_graders: bool) -> list[Reading]:
     """Returns the ways to read new rows that suit the model, starting with those of its own run."""
     run = subject.run
     own = _columns_of(run) if run else [None]
-    if run and run.training.objective == "masked-lm":
-        return [Reading("masked-lm", columns, has_answers=False) for columns in dict.fromkeys([*own, None])]
+    if run and not run.training.can_generate:
+        return [Reading(run.training.objective, columns, has_answers=False) for columns in dict.fromkeys([*own, None])]
+    if subject.outputs:
+        return [Reading(objective_to_evaluate_head(subject.outputs), None, has_answers=False)]
     earlier = [columns for stage in subject.earlier_runs for columns in _columns_of(stage)]
     if run and run.training.takes_rewards and has_graders:  # Its rows need no answers, but may have them.
         return [Reading(run.training.objective, columns) for columns in dict.fromkeys([*own, None, *earlier])]

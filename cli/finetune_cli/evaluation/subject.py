@@ -14,6 +14,8 @@ from finetune_client.cluster import ClusterClient
 from finetune_client.job import Job
 from finetune_operator.inputs.records import KUEUE_PREFIX
 from finetune_trainer.base.storage.locations import resolve_mounted
+from finetune_trainer.data.sources.model import peek_model
+from finetune_trainer.data.sources.model_classifier import ClassifierConfig
 from finetune_trainer.data.sources.model_files import require_config
 from finetune_trainer.data.sources.model_folder import stored_model
 from finetune_trainer.output.origins import Origin, StoredAdapter, StoredCheckpoint, WholeModel, find_origin
@@ -38,6 +40,8 @@ class Subject:
     is_job: bool = False
     """Whether `run` comes from a job in the cluster, and not from a file that anyone may have written."""
     code_hash: str | None = None
+    outputs: int | None = None
+    """The number of scores that a model from elsewhere gives a sequence, if it is a classifier or a reward model."""
 
 
 def subject_of_job(cluster: ClusterClient, job: Job) -> Subject:
@@ -68,11 +72,20 @@ def subject_at(uri: str, claims: Mapping[str, str]) -> Subject:
         if isinstance(origin, WholeModel) and not uri.startswith("hf://"):
             # An output whose job never began has no run.json, and its rows must not be blamed for that.
             require_config(stored_model(origin.spec, claims).files)
-        return Subject(uri, is_adapter=isinstance(origin, StoredAdapter))
+        return Subject(uri, is_adapter=isinstance(origin, StoredAdapter), outputs=_outputs_of(origin, claims))
     run = _spec_of(record)
     is_adapter = run.lora is not None and not isinstance(origin, WholeModel)
     earlier_runs = list(_earlier_runs(record, claims))
     return Subject(uri, record.name, run, record.facts, is_adapter, earlier_runs, code_hash=record.code_hash)
+
+
+def _outputs_of(origin: Origin, claims: Mapping[str, str]) -> int | None:
+    # A hub model may be within the reach of the cluster alone. If it is within nobody's, the job says so.
+    with suppress(JobError):
+        folder = origin.folder.path if isinstance(origin, StoredAdapter) else peek_model(origin.spec, claims).path
+        if head := ClassifierConfig.read(folder):
+            return len(head.names)
+    return None
 
 
 def _record_of(origin: Origin, claims: Mapping[str, str]) -> RunRecord | None:

@@ -19,6 +19,7 @@ DEFAULT_BETAS = {"dpo": 0.1, "simpo": 2.0, "orpo": 0.1}
 PREFERENCE_OBJECTIVES = tuple(DEFAULT_BETAS)
 OBJECTIVE_FAMILIES = dict.fromkeys(PREFERENCE_OBJECTIVES, "preference") | {"grpo": "reinforcement"}
 ADVICE_FOR_PAIRS = "set spec.training.objective to dpo, simpo or orpo"
+ADVICE_FOR_LABELS = "set spec.training.objective to classification"
 SCORING_OBJECTIVES = ("classification", "reward")
 
 # These are properties of `TrainingSpec` in CEL, for rules on the whole spec.
@@ -62,6 +63,11 @@ def objective_to_evaluate_pairs(trained_with: str | None) -> tuple[ObjectiveName
         "simpo",
         "Pairs are compared by the mean log-probability of each answer, as in SimPO, with no reference model.",
     )
+
+
+def objective_to_evaluate_head(outputs: int) -> ObjectiveName:
+    """Returns the objective with which a job of no steps judges a model that gives each sequence that many scores."""
+    return "reward" if outputs == 1 else "classification"
 
 
 class LoraSpec(ApiModel):

@@ -149,7 +149,7 @@ def test_the_label_table_has_recall_and_precision():
     page = render_report([graded_run([*CLASSIFIER, FALL])])
     row = page.partition('<th scope="row">no</th>')[2].partition("</tr>")[0]
     cells = [cell.partition(">")[2].partition("<")[0] for cell in row.split("<td")[1:]]
-    assert cells == ["4", "100%", "75%", "21%", "100%", "yes\u00a0\u00d71"]
+    assert cells == ["4", "100%", "75%", "21%", "100%", "0.86", "yes\u00a0\u00d71"]
 
 
 def test_an_outcome_with_sixteen_graders_keeps_its_score():

@@ -19,7 +19,8 @@ from finetune_trainer.data.dataset import find_dataset
 from finetune_trainer.data.examples import IGNORED, Example, Examples, TokenSequence
 from finetune_trainer.data.images.pixel_limit import with_pixel_limit
 from finetune_trainer.data.images.survey import survey_images
-from finetune_trainer.data.prepared import TOKEN_RULES
+from finetune_trainer.data.labels.store import ExampleLabels
+from finetune_trainer.data.prepared import TOKEN_RULES, Labels
 from finetune_trainer.data.prompt_rows import PromptRow, TrainingRows, open_training_rows, read_held_out_rows
 from finetune_trainer.data.sources.model import peek_model
 from finetune_trainer.data.sources.model_config import ModelConfig
@@ -50,6 +51,22 @@ class GradedSample:
 
 
 @dataclass(frozen=True)
+class LabelCount:
+    name: str
+    has_output: bool
+    """False for a label that only held-out rows have, and that the model can therefore never give."""
+    examples: int
+    held_out: int
+
+
+@dataclass(frozen=True)
+class LabelReport:
+    counts: list[LabelCount]
+    multi_label: bool
+    of_samples: list[list[str]]
+
+
+@dataclass(frozen=True)
 class DataReport:
     facts: DataFacts
     data_hash: str
@@ -67,6 +84,8 @@ class DataReport:
     """The first row that graders will score."""
     held_out_rows: list[PromptRow]
     training_rows: TrainingRows | None
+    scores_sequences: bool
+    labels: LabelReport | None
 
 
 def check_data(assignment: Assignment, samples: int) -> DataReport:
@@ -90,12 +109,16 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
             counts = [source.eval_examples for source in built.sources]
         examples = Examples.open(folder, "eval" if assignment.spec.holds_out_all_rows else "train", sum(counts))
         held_out_rows, training_rows = read_held_out_rows(folder), open_training_rows(folder)
-        first_graded = next(iter(training_rows or held_out_rows), None)
+        scores_sequences = assignment.spec.training.scores_sequences
+        first_graded = None if scores_sequences else next(iter(training_rows or held_out_rows), None)
+        sampled = list(_sample_indices(counts, samples))
         lengths = np.percentile(examples.lengths, list(_PERCENTILES.values()), method="inverted_cdf")
 
         def shown(sample: Example | str) -> list[list[Stretch]]:
             if isinstance(sample, str):
                 return [[Stretch(sample, trained=False)]] if sample else []
+            if scores_sequences:  # No single token is trained.
+                sample = tuple(TokenSequence(ids, np.full_like(ids, IGNORED)) for ids, _ in sample)
             return [_stretches(sequence, tokenizer, objective.encoder.first_predicted) for sequence in sample]
 
         return DataReport(
@@ -103,7 +126,7 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
             record.data_hash,
             dict(zip(_PERCENTILES, map(int, lengths), strict=True)),
             record.warnings,
-            [sequence for index in _sample_indices(counts, samples) for sequence in shown(examples[index])],
+            [sequence for index in sampled for sequence in shown(examples[index])],
             built.sources,
             {warning: shown(sample) for warning, sample in built.warning_samples.items()} if samples else {},
             objective.encoder.sequence_names,
@@ -111,7 +134,20 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
             _graded_sample(first_graded, tokenizer) if first_graded and samples else None,
             held_out_rows,
             training_rows,
+            scores_sequences,
+            _label_report(record.labels, folder, examples, sampled) if record.labels else None,
         )
+
+
+def _label_report(labels: Labels, folder: Path, examples: Examples, sampled: list[int]) -> LabelReport:
+    train, held_out = (ExampleLabels.open(folder, split) for split in ("train", "eval"))
+    assert train is not None
+    assert held_out is not None
+    assert examples.classes is not None
+    rows = enumerate(zip(train.names, train.counts(), held_out.counts(), strict=True))
+    counts = [LabelCount(name, number < train.outputs, *sizes) for number, (name, *sizes) in rows]
+    of_samples = [[train.names[label] for label in examples.classes[index]] for index in sampled]
+    return LabelReport(counts, labels.multi_label, of_samples)
 
 
 def _graded_sample(row: PromptRow, tokenizer: Tokenizer | None) -> GradedSample:

@@ -115,6 +115,8 @@ class Audit:
             elif warning is RowWarning.WEIGHT_NOT_APPLIED:
                 yield from (Omission(warning, (name,), name) for name in sorted(subjects))
         for column, value in self.fields.items():
+            if column == self.shape.label:
+                continue  # It is read whole, or else the row is a bad one.
             if column in self.shape.columns or column in self.shape.extras:
                 if self.shape.name != "pre-tokenized" and column != "chat_template_kwargs":
                     yield from self._omissions_in_read_column(column, value)

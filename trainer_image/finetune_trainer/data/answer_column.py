@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import Columns, DataSource
 from finetune_trainer.data.readers.json_values import to_json
@@ -37,6 +39,11 @@ class AnswerUse:
         named = source.columns.answer if source.columns else None
         # Without graders, evalUri is read as it always has been, so that stored runs keep their examples.
         is_only_evaluated = spec.holds_out_all_rows or (is_eval_uri and bool(named or spec.graders))
+        if spec.training.reads_labels:
+            if named:
+                message = f"a classifier's expected answer is its label; set columns.label to {named} instead"
+                raise JobError(Reason.INVALID_SPEC, message, "spec.dataset.columns.answer")
+            return cls(is_only_evaluated=is_only_evaluated)  # The label is the expected answer.
         if not (named or spec.graders or is_only_evaluated):
             return cls()
         # evalUri shares the dataset's columns, and the training rows beside it are graded only if they are prompts.

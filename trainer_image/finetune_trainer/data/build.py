@@ -2,9 +2,10 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -28,11 +29,15 @@ from finetune_trainer.data.held_out import Prompts, split_held_out
 from finetune_trainer.data.images.facts import image_facts
 from finetune_trainer.data.images.preparing import image_encoder
 from finetune_trainer.data.images.survey import ImageSurvey
+from finetune_trainer.data.labels.choice import LabelledExamples, choose_labels, require_classifier
 from finetune_trainer.data.prepared import RECORD_FILE, TOKENIZER_FOLDER, TOKENS_FILE, DataRecord, TokenRecord
 from finetune_trainer.data.prompt_rows import HELD_OUT_ROWS_FILE, TRAINING_OFFSETS_FILE, TRAINING_ROWS_FILE
 from finetune_trainer.data.readers.json_values import to_json
 from finetune_trainer.data.row_warnings import FileOmission, RowWarning
+from finetune_trainer.data.scored_rows import write_scored_rows
+from finetune_trainer.data.shapes.fields import RowFields
 from finetune_trainer.data.shared_system import save_shared_system
+from finetune_trainer.data.sources.model_classifier import ClassifierConfig
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import has_tokenizer, unsupported
 from finetune_trainer.data.sources.model_folder import ModelFolder
@@ -84,16 +89,20 @@ def build_examples(
     ignore_list = IgnoreList(spec.dataset.ignore or (), allows_all=dataset.is_lenient)
     _refuse_omitted_files(file_warnings, ignore_list)
     encoder, context_length = _encoder(dataset, model, spec, task, ignore_list, file_warnings)
+    own_head = ClassifierConfig.read(model.adapter_path or model.path) if spec.training.reads_labels else None
+    if spec.training.reads_labels and spec.training.only_evaluates:
+        require_classifier(own_head)
     with ExitStack() as stack:
         if survey:
             encoder.images = stack.enter_context(image_encoder(survey, model, spec.model, encoder.tokenizer, folder))
-        return _build(dataset, encoder, context_length, spec, folder, file_warnings)
+        return _build(dataset, encoder, context_length, own_head, spec, folder, file_warnings)
 
 
 def _build(
     dataset: Dataset,
     encoder: RowEncoder,
     context_length: int | None,
+    own_head: ClassifierConfig | None,
     spec: FineTuneJobSpec,
     folder: Path,
     file_warnings: list[str],
@@ -107,7 +116,8 @@ def _build(
     training_examples = stored[len(dataset.train) - 1].examples.stop
     digests = np.concatenate([part.digests for part in stored])
     prompts = Prompts.of(store.prompts, summaries["prompts"], digests, training_examples)
-    label_warnings = list(_label_warnings(store, prompts, dataset, stored))
+    row_of = partial(_row_of, store, sources, stored)
+    label_warnings = list(store.class_labels.warnings(prompts.last[prompts.row_of], partial(_first_field, row_of)))
     split = split_held_out(prompts, training_examples, dataset, spec)
     held_out = split.is_held_out
     lengths = store.sequence_lengths.astype(np.int64).reshape(len(summaries), encoder.sequences_per_example)
@@ -145,12 +155,24 @@ def _build(
         images = image_facts(index, starts[train, 0], encoder.images.tokens)
         processor = encoder.images.tokens.settings_hash
 
-    def graded_rows(chosen: NDArray[np.bool_], name: str) -> GradedRows:
+    def origins(chosen: NDArray[np.bool_]) -> RowOrigins:
         first, end = (np.searchsorted(index["sequence"], starts[chosen, 0], side) for side in ("left", "right"))
         rows = summaries["row"][chosen].astype(np.int64)
-        origins = RowOrigins(_file_numbers(sources, stored, chosen), rows, end - first)
-        return write_graded_rows(sources, origins, encoder, spec, context_length, folder / name)
+        return RowOrigins(_file_numbers(sources, stored, chosen), rows, end - first)
 
+    def graded_rows(chosen: NDArray[np.bool_], name: str) -> GradedRows:
+        return write_graded_rows(sources, origins(chosen), encoder, spec, context_length, folder / name)
+
+    choice = None
+    if spec.training.reads_labels:
+        labelled = LabelledExamples(
+            store.label_cells, digests, training_examples, train, held_out, lambda example: row_of(example)[0]
+        )
+        choice = choose_labels(labelled, own_head, only_evaluates=spec.training.only_evaluates)
+        choice.of_split(train).save(folder, "train")
+        choice.of_split(held_out).save(folder, "eval")
+    if spec.training.scores_sequences and held_out.any():
+        write_scored_rows(sources, origins(held_out), encoder, spec, folder / HELD_OUT_ROWS_FILE)
     graded = graded_rows(held_out, HELD_OUT_ROWS_FILE) if spec.graders and held_out.any() else None
     sampled = None
     if encoder.stores_prompts and not spec.training.only_evaluates:
@@ -161,6 +183,7 @@ def _build(
     samples = {printable(warning): sample for warning, sample in row_warnings.items()}
     grading_warnings = (printable(warning) for rows in all_graded for warning in rows.warnings)
     warnings = [
+        *map(printable, choice.warnings if choice else ()),
         *split.warnings,
         *grading_warnings,
         *samples,
@@ -185,11 +208,12 @@ def _build(
     )
     record = DataRecord(
         facts=facts,
-        data_hash=store.digest(held_out, train, processor),
+        data_hash=store.digest(held_out, train, processor, choice.digest() if choice else b""),
         graded_rows_hash="".join(rows.hash for rows in all_graded) or None,
         warnings=warnings,
         stop_token_ids=sorted(store.stop_token_ids),
         template_token_ids=_template_token_ids(encoder, store.stop_token_ids) if has_chats(dataset.shapes) else [],
+        labels=choice.labels if choice else None,
     )
     _save(folder, record, encoder.tokenizer, store)
     if not store.notes.keys() & {RowWarning.SYSTEM_LOST, RowWarning.SYSTEM_NOT_ADDED}:
@@ -232,15 +256,16 @@ def _refuse_omitted_files(warnings: list[str], ignore_list: IgnoreList) -> None:
         raise JobError(Reason.DATASET_INVALID, str(omission), "spec.dataset")
 
 
-def _label_warnings(store: TokenStore, prompts: Prompts, dataset: Dataset, parts: list[StoredSource]) -> Iterator[str]:
-    def describe(example: int) -> str:
-        sources = zip(dataset.train + dataset.eval, parts, strict=True)
-        source, part = next((source, part) for source, part in sources if example < part.examples.stop)
-        file, number = part.file_numbers[example - part.examples.start], store.summaries["row"][example]
-        place, fields = source.row_at(int(file), int(number))
-        return f"{place}: {to_json(next(iter(fields.values()))):.100}"
+def _row_of(store: TokenStore, sources: list[Source], parts: list[StoredSource], example: int) -> tuple[str, RowFields]:
+    """Reads an example's row again for a message, and returns its location and its trained columns."""
+    source, part = next(own for own in zip(sources, parts, strict=True) if example < own[1].examples.stop)
+    file, number = part.file_numbers[example - part.examples.start], store.summaries["row"][example]
+    return source.row_at(int(file), int(number))
 
-    return store.class_labels.warnings(prompts.last[prompts.row_of], describe)
+
+def _first_field(row_of: Callable[[int], tuple[str, RowFields]], example: int) -> str:
+    place, fields = row_of(example)
+    return f"{place}: {to_json(next(iter(fields.values()))):.100}"
 
 
 def _save(folder: Path, record: DataRecord, tokenizer: Tokenizer | None, store: TokenStore) -> None:
@@ -286,6 +311,11 @@ def _encoder(
     if tokenizer is None and spec.graders:
         raise unsupported("it has no tokenizer to decode answers; save one into its folder, or remove spec.graders")
     if tokenizer and has_chats(dataset.shapes) and not tokenizer.stock.chat_template:
+        if spec.training.reads_labels and not tokenizer.stock.eos_token:
+            advice = "write each chat as one text, and name that column in spec.dataset.columns.text"
+            raise unsupported(
+                f"it has no chat template, nor an eos_token with which a plain one could end turns; {advice}"
+            )
         tokenizer.use_default_template()
         file_warnings.append("the model has no chat template, so a plain one is used and exported with it")
     window = spec.training.window(config.context_length)
@@ -297,9 +327,8 @@ def _encoder(
         )
     requested = tokenizer.requested_ids if tokenizer else []
     vocabulary_size = max(config.vocabulary_size or _ANY_TOKEN, max(requested, default=0) + 1)
-    return dataset.encoder(
-        tokenizer, vocabulary_size, max_length, truncates, window, ignore_list
-    ), config.context_length
+    encoder = dataset.encoder(tokenizer, vocabulary_size, max_length, truncates, window, ignore_list)
+    return encoder, config.context_length
 
 
 def _template_token_ids(encoder: RowEncoder, stop_token_ids: set[int]) -> list[int]:

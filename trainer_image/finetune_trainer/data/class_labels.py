@@ -1,7 +1,9 @@
 """Finds contradictions in data whose answers are the names of classes."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,23 +31,43 @@ class ClassLabels:
         if len(labelled) < _MIN_FRACTION * len(numbers):
             return
         names = list(self._numbers)
-        ordered = labelled[np.argsort(prompt_of[labelled], kind="stable")]
-        first, second = ordered[:-1], ordered[1:]
-        differing = np.flatnonzero((prompt_of[first] == prompt_of[second]) & (numbers[first] != numbers[second]))
-        if len(differing):
-            count = len(np.unique(prompt_of[first[differing]]))
-            earliest = differing[np.argmin(first[differing])]
-            one, other = int(first[earliest]), int(second[earliest])
-            texts = "1 text has" if count == 1 else f"{count:,} texts have"
-            labels = f"{names[numbers[one]]!r} and {names[numbers[other]]!r}"
-            yield f"{texts} two labels or more, such as {labels}; keep one for each. The first is {describe(one)}"
-        spellings: dict[str, list[str]] = {}
-        for name in names:
-            spellings.setdefault(_BETWEEN_WORDS.sub(" ", name.casefold()), []).append(name)
-        if variants := [" / ".join(group) for group in spellings.values() if len(group) > 1]:
+        yield from contradiction(numbers, labelled, names, prompt_of, describe)
+        if variants := [" / ".join(group) for group in spelling_variants(names)]:
             yield f"some labels differ only in case or spacing, and are learned as different ones: {listed(variants)}"
 
     def _number(self, label: str | None) -> int:
         if label is None or (len(self._numbers) == _MOST_CLASSES and label not in self._numbers):
             return _NO_LABEL
         return self._numbers.setdefault(label, len(self._numbers))
+
+
+def contradiction(
+    numbers: NDArray[np.signedinteger[Any]],
+    labelled: NDArray[np.int64],
+    names: Sequence[str],
+    prompt_of: NDArray[np.uint64],
+    describe: Callable[[int], str],
+) -> Iterator[str]:
+    """Yields a warning if two of the `labelled` examples have one prompt, and different `numbers` in `names`."""
+    ordered = labelled[np.argsort(prompt_of[labelled], kind="stable")]
+    first, second = ordered[:-1], ordered[1:]
+    differing = np.flatnonzero((prompt_of[first] == prompt_of[second]) & (numbers[first] != numbers[second]))
+    if len(differing):
+        count = len(np.unique(prompt_of[first[differing]]))
+        earliest = differing[np.argmin(first[differing])]
+        one, other = int(first[earliest]), int(second[earliest])
+        texts = "1 text has" if count == 1 else f"{count:,} texts have"
+        labels = f"{names[numbers[one]]!r} and {names[numbers[other]]!r}"
+        yield f"{texts} two labels or more, such as {labels}; keep one for each. The first is {describe(one)}"
+
+
+def plain_spelling(label: str) -> str:
+    return _BETWEEN_WORDS.sub(" ", " ".join(unicodedata.normalize("NFC", label).casefold().split()))
+
+
+def spelling_variants(labels: Iterable[str]) -> list[list[str]]:
+    """Returns the groups of labels that differ only in case, spacing or the encoding of their accents."""
+    spellings: dict[str, list[str]] = {}
+    for label in labels:
+        spellings.setdefault(plain_spelling(label), []).append(label)
+    return [group for group in spellings.values() if len(group) > 1]

@@ -111,9 +111,8 @@ def find_dataset(
         names = choose(choice)
         sheet = source.subset if listing.file and not choice.is_held_out else None
         answers = AnswerUse.of(assignment.spec, source, is_eval_uri=choice.is_held_out)
-        scanner = Scanner(
-            source, field, encoder.text_by_line, sheet, choice.class_names, encoder.shapes, ignored, answers
-        )
+        family = encoder.shapes.for_source(source)
+        scanner = Scanner(source, field, encoder.text_by_line, sheet, choice.class_names, family, ignored, answers)
         label = f"{field.split('.')[-2]} " if spec.mix and not choice.is_held_out else ""
         files = choice.fetch(names, one_by_one=source.max_rows is not None, label=label)
         needed = _files_for(source.max_rows, files, scanner) if source.max_rows and len(names) > 1 else files

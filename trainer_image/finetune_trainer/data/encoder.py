@@ -25,6 +25,7 @@ from finetune_trainer.data.images.extraction import (
     remove_image_marks,
 )
 from finetune_trainer.data.images.store import EncodedImage
+from finetune_trainer.data.labels.cells import Cell
 from finetune_trainer.data.prompts import label_of, prompt_hashes, token_prompt_hash
 from finetune_trainer.data.readers.json_values import to_json
 from finetune_trainer.data.readers.rows import BadRow, Row
@@ -70,6 +71,8 @@ class EncodedBatch:
     """Eight bytes of a hash for each prompt that the summaries count."""
     class_labels: list[str | None] = field(default_factory=list)
     """For each example, its answer if that is short enough to be the name of a class."""
+    label_cells: list[Cell] = field(default_factory=list)
+    """For each example of a classifier, what its row's label column holds."""
     drops: RowWarnings = field(default_factory=RowWarnings)
     """The rows that gave no example, grouped by cause."""
     unknown_tokens: int = 0
@@ -114,6 +117,8 @@ class ParsedRow:
     """The text of the answer column, if it is to be the last turn of a chat that ends without an answer."""
     has_own_answer: bool = True
     """False if the last turn of `rendered_chat` only stands in for the answer that the model will generate."""
+    label: Cell | None = None
+    """What the label column holds, if the model is trained to predict it."""
 
     def chat(self) -> Chat:
         if self.with_images:
@@ -249,10 +254,7 @@ class RowEncoder(ABC):
         """Applies the chat template, and records in `row` what it has written and what it has left out."""
         assert self.tokenizer is not None
         if not (row.with_images or row.is_lenient):
-            lists_images = any(
-                is_set(row.fields.get(name)) or name in self.ignore_list.columns for name in row.shape.images
-            )
-            row.accounted += remove_image_marks(chat, row.notes, lists_images=lists_images)
+            self.leave_out_images(chat, row)
         rendered = render_chat(chat, self.template, self.max_length, may_be_verbatim=not row.is_lenient)
         if row.rendered_chat is None:
             row.rendered_chat, row.rendering = chat, rendered
@@ -263,20 +265,41 @@ class RowEncoder(ABC):
         row.stop_token_ids.update(self.tokenizer.added[token] for token in rendered.end_tokens)
         return rendered
 
+    def leave_out_images(self, chat: Chat, row: ParsedRow) -> None:
+        """Removes the marks of images from a chat, in a job that does not train them."""
+        ignored = self.ignore_list.columns
+        lists_images = any(is_set(row.fields.get(name)) or name in ignored for name in row.shape.images)
+        row.accounted += remove_image_marks(chat, row.notes, lists_images=lists_images)
+
+    def rendered_ids(self, text: str, row: ParsedRow) -> Tokens:
+        """Returns the tokens of a text that the chat template has written."""
+        assert self.tokenizer is not None
+        ids = self.tokenizer.encode_long(_checked_unicode(text))
+        self._note_unknown(ids, row)
+        return ids
+
+    def truncated(self, sequence: TokenSequence, length: int, row: ParsedRow) -> TokenSequence:
+        """Returns the sequence with at most `length` tokens."""
+        return TokenSequence(sequence.input_ids[:length], sequence.labels[:length])
+
+    def prompt_hashes(self, example: Example, row: ParsedRow) -> list[bytes]:
+        """Returns a hash of each prompt that the row answers. Rows that have one in common are held out together."""
+        if row.rendered_chat is None:
+            return [token_prompt_hash(example[0])]
+        images = [image.encoded.pixel_hash for image in row.images]
+        return prompt_hashes(row.rendered_chat, row.default_system, images)
+
     def prompt_ids(self, answer: int, row: ParsedRow) -> tuple[Tokens, int]:
         """Returns the tokens that a server would give the model to get a message of the row's rendered chat.
 
         The second value is the number of images among them.
         """
-        assert self.tokenizer is not None
         assert row.rendering is not None
         assert row.rendered_chat is not None
         passage = render_prompt(row.rendering, answer, row.rendered_chat, self.template)
         if self.images:
             passage = self.images.expanded(passage, row.images)
-        ids = self.tokenizer.encode_long(_checked_unicode(passage.text))
-        self._note_unknown(ids, row)
-        return ids, passage.images
+        return self.rendered_ids(passage.text, row), passage.images
 
     def parse(self, row: Row, batch: RowBatch) -> ParsedRow:
         """Reads a row's fields and images, as `examples` needs them."""
@@ -317,7 +340,7 @@ class RowEncoder(ABC):
         for warning, names in parsed.notes.items():
             sample = "" if warning in result.notes else kept[-1].example if kept else _excerpt(row)
             result.notes.add(warning, Finding(batch.place(row), sample, names=names))
-        if not kept and batch.shape.name != "text":  # An empty line of a corpus omits nothing.
+        if not kept and (batch.shape.name != "text" or batch.shape.label):  # An empty line of a corpus omits nothing.
             cause = next(cause for cause in _CAUSES_OF_A_DROP if cause in parsed.notes)
             result.drops.add(cause, Finding(batch.place(row), ""))
         result.stop_token_ids |= parsed.stop_token_ids
@@ -364,7 +387,7 @@ class RowEncoder(ABC):
         end, images = self.max_length, list[EncodedImage]()
         if self.images:
             end, images = self.images.truncation_point(example[0].input_ids, row.images, self.max_length)
-        fitted = tuple(TokenSequence(ids[:end], labels[:end]) for ids, labels in example)
+        fitted = tuple(self.truncated(sequence, end, row) for sequence in example)
         trained = [int(np.count_nonzero(labels[self.first_predicted :] != IGNORED)) for _, labels in fitted]
         if truncated:
             row.notes.add(RowWarning.TRUNCATED if all(trained) else RowWarning.ANSWER_BEYOND_MAX_LENGTH)
@@ -381,15 +404,12 @@ class RowEncoder(ABC):
         result.images += [(start // STORED.itemsize, image) for image in fitted.images]
         pixels = b"".join(image.pixel_hash for image in fitted.images)
         result.digests += hashlib.blake2b(result.input_ids[start:] + pixels, digest_size=8).digest()
-        prompts = []
-        if opens_row and row.rendered_chat:
-            images = [image.encoded.pixel_hash for image in row.images]
-            prompts = prompt_hashes(row.rendered_chat, row.default_system, images)
-        elif opens_row:
-            prompts = [token_prompt_hash(fitted.example[0])]
+        prompts = self.prompt_hashes(fitted.example, row) if opens_row else []
         result.prompts += b"".join(prompts)
         is_single = len(prompts) == len(fitted.example) == 1 and row.has_own_answer
         result.class_labels.append(label_of(row.rendered_chat) if row.rendered_chat and is_single else None)
+        if row.label is not None:
+            result.label_cells.append(row.label)
         result.summaries.append(
             (fitted.trained, fitted.truncated, _computed_tokens(fitted.example), len(prompts), number, line)
         )

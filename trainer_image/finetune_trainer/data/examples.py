@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.data.images.store import IMAGES_FILE, StoredImage, StoredImages
+from finetune_trainer.data.labels.store import LABEL_VECTOR, ExampleLabels
 
 IGNORED = -100
 """The label of a token that carries no loss."""
@@ -45,6 +46,8 @@ class Examples:
         self.lengths = self.sequence_lengths.sum(axis=1)
         self._mapped_files: dict[Path, os.stat_result] = {}
         self.images: StoredImages | None = None
+        self.classes: ExampleLabels | None = None
+        """The label of each example, if the model is trained to predict one."""
         self._places: dict[str, NDArray[Any]] = {}
 
     @classmethod
@@ -54,6 +57,7 @@ class Examples:
         ids, labels = (np.memmap(folder / name, STORED, mode="r") for name in (IDS_FILE, LABELS_FILE))
         examples = cls(ids, labels, starts, lengths)
         examples.images = StoredImages.open(folder)
+        examples.classes = ExampleLabels.open(folder, split)
         if (places := _places_file(folder, split)).exists():
             with np.load(places) as stored:
                 examples._places = dict(stored)
@@ -86,6 +90,10 @@ class Examples:
 
     def images_of(self, index: int) -> list[StoredImage]:
         return self.images.of(int(self._starts[index, 0])) if self.images else []
+
+    def values_of(self, index: int) -> dict[str, NDArray[np.float32]]:
+        """Returns the sequence values that are stored with an example."""
+        return {LABEL_VECTOR: self.classes.vector(index)} if self.classes else {}
 
     def place_of(self, index: int) -> tuple[str, int] | None:
         """Returns the file and line of an example's row, if `save_places` has stored them."""

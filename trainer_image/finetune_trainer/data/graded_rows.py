@@ -90,7 +90,7 @@ def write_graded_rows(
     # A row can be completed only when all columns are known, so the rows wait in a temporary file.
     with TemporaryFile(dir=path.parent) as waiting:
         batches = 0
-        with closing(map_in_order(reader.read, _tasks(sources, origins, spec))) as results:
+        with closing(map_in_order(reader.read, chosen_rows(sources, origins, spec))) as results:
             for result in results:
                 columns.include(result.columns)
                 for warning, finding in result.notes.items():
@@ -115,7 +115,7 @@ def write_graded_rows(
     return GradedRows(offsets, longest, list(notes.sentences()), digest.hexdigest())
 
 
-def _tasks(sources: Sequence[Source], origins: RowOrigins, spec: FineTuneJobSpec) -> Iterator[_Task]:
+def chosen_rows(sources: Sequence[Source], origins: RowOrigins, spec: FineTuneJobSpec) -> Iterator[_Task]:
     """Yields every batch of the sources that the split is taken from, since any row may bring a column of its own."""
     is_last_of_row = np.append((np.diff(origins.files) != 0) | (np.diff(origins.rows) != 0), True)
     examples = np.flatnonzero(is_last_of_row)

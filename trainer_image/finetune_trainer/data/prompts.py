@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from finetune_trainer.data.examples import IGNORED, STORED, TokenSequence
+from finetune_trainer.data.examples import IGNORED, STORED, Tokens, TokenSequence
 from finetune_trainer.data.images.extraction import IMAGE_MARK
 from finetune_trainer.data.readers.json_values import parse_json, to_json
 from finetune_trainer.data.shapes.chats import Chat
@@ -53,7 +53,11 @@ def token_prompt_hash(sequence: TokenSequence) -> bytes:
     starts = np.flatnonzero(is_trained[1:] & ~is_trained[:-1]) + 1
     # A single untrained token at the start is BOS, and no prompt.
     prompt = sequence.input_ids[: starts[-1]] if len(starts) and starts[-1] > 1 else sequence.input_ids
-    return hashlib.blake2b(prompt.astype(STORED).tobytes(), digest_size=HASH_BYTES).digest()
+    return tokens_hash(prompt)
+
+
+def tokens_hash(ids: Tokens) -> bytes:
+    return hashlib.blake2b(ids.astype(STORED).tobytes(), digest_size=HASH_BYTES).digest()
 
 
 def label_of(chat: Chat) -> str | None:

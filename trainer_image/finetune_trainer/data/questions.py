@@ -10,7 +10,7 @@ from finetune_trainer.data.encoder import ParsedRow, RowEncoder
 from finetune_trainer.data.examples import IGNORED, TokenSequence
 from finetune_trainer.data.images.extraction import IMAGE_MARK
 from finetune_trainer.data.shapes.chats import Chat
-from finetune_trainer.data.shapes.messages import MARKED, Message
+from finetune_trainer.data.shapes.messages import Message, plain_messages
 from finetune_trainer.data.tokenizer import Tokenizer
 
 
@@ -76,5 +76,5 @@ def _prompt_for_graders(row: ParsedRow, chat: Chat, messages: list[Message]) -> 
     is_text = not row.shape.is_whole_chat and not isinstance(first_column, list | dict | None)
     if is_text and len(turns) == 1:
         return str(turns[0]["content"]).replace(IMAGE_MARK, "")
-    plain = [{key: value for key, value in message.items() if key not in ("weight", MARKED)} for message in messages]
+    plain = plain_messages(messages)
     return [with_image_parts(message) for message in plain] if chat.has_images else plain

@@ -16,10 +16,10 @@ from finetune_trainer.data.readers.formats import format_of, read_rows
 from finetune_trainer.data.readers.rows import BadFile, BadRow, ClassNames, FileWarning, Row, normal_name
 from finetune_trainer.data.row_warnings import listed
 from finetune_trainer.data.shapes.bookkeeping import is_prose
-from finetune_trainer.data.shapes.detect import PARTS_OF_AN_INSTRUCTION, RowShape, mapped_shape
+from finetune_trainer.data.shapes.detect import PARTS_OF_AN_INSTRUCTION, RowShape
 from finetune_trainer.data.shapes.family import ShapeFamily
 from finetune_trainer.data.shapes.fields import RowFields, UnsupportedData, fields_of, is_set
-from finetune_trainer.data.shapes.other_tasks import rating_columns, rating_in, refuse_ratings
+from finetune_trainer.data.shapes.other_tasks import advice_for_labels, rating_columns, rating_in, refuse_ratings
 from finetune_trainer.data.shapes.text_columns import MessageFormat, message_columns, with_messages
 from finetune_trainer.data.sources.dataset import DataFile
 
@@ -180,7 +180,7 @@ class Scanner:
             raise JobError(Reason.DATASET_INVALID, f"{file.name}: {error}", error.field or file.field) from error
         for warning in self._unused_columns(first_rows, names, shape, ratings):
             warn(f"{file.name}: {warning}")
-        trained = ClassNames({name: class_names[name] for name in shape.columns if name in class_names})
+        trained = ClassNames({name: class_names[name] for name in shape.named_columns if name in class_names})
         # Text formats that give parsed fields are tables, unlike JSON. Arrow gives fields too, but has native lists.
         is_table = format_of(file.path.name) not in ("parquet", "arrow") and not isinstance(rows[0].value, str)
         message_formats = message_columns(first_rows, shape, is_table=is_table)
@@ -245,13 +245,14 @@ class Scanner:
         self, first_rows: list[RowFields], names: list[str], shape: RowShape, ratings: tuple[str, ...]
     ) -> Iterator[str]:
         quiet = [name for name in _METADATA_COLUMNS if not any(is_prose(str(row.get(name))) for row in first_rows)]
-        unused = [name for name in names if name not in (*shape.columns, *shape.extras, *quiet)]
+        unused = [name for name in names if name not in (*shape.named_columns, *shape.extras, *quiet)]
         unused = [name for name in unused if name not in shape.images and not self._reads_as_answer(name)]
         action = "evaluates" if self.answers.is_only_evaluated else "trains on"
         unread = [name for name in unused if not self.answers.graders_read(name, shape)]
         if self.source.shape_columns is None and unread:
-            choice = f"{action} {' and '.join(shape.columns)}, and does not use {listed(unread)}"
-            yield f"{choice}; to choose otherwise, set {self._columns_field}"
+            choice = f"{action} {' and '.join(shape.named_columns)}, and does not use {listed(unread)}"
+            advice = advice_for_labels(unread) if shape.name == "text" and not shape.label else ""
+            yield f"{choice}; to choose otherwise, set {self._columns_field}{advice}"
             return
         # The user has chosen the columns, or a grader function gets the others. So warn only about those whose omission
         # would change what an example means.
@@ -260,16 +261,23 @@ class Scanner:
         parts = [name for name in _PARTS_OF_A_PROMPT if any(is_set(row.get(name)) for row in first_rows)]
         if lost := [name for name in parts if name in unused and shape.name != "text"]:
             yield f"the prompt does not include {listed(lost)}; if the answer needs it, put both in one column"
+        elif shape.label and (lost := [name for name in unused if _holds_prose(name, first_rows)]):
+            yield f"the model does not read {listed(lost)}; if the label depends on it, put both in one column"
 
     def _no_shape(self, names: list[str]) -> str:
-        if self.source.shape_columns is None:
-            found = f"its columns are {listed(names) or 'unnamed'}"
-            problem = f"{found}, which fit no known shape; name them, as in {self.family.example_columns}"
-            is_evaluated = self.answers.has_graders or self.answers.is_only_evaluated
-            needs_an_answer = is_evaluated and self.family.has_answers
-            return f"{problem}. Note that {NEEDS_AN_ANSWER}" if needs_an_answer else problem
-        wanted = mapped_shape(self.source.shape_columns).columns
-        return _no_column(next((name for name in wanted if name not in names), wanted[0]), names)
+        needed = self.family.needed_columns(self.source.shape_columns)
+        if missing := [name for name in needed if name not in names]:
+            return _no_column(missing[0], names)
+        found = f"its columns are {listed(names) or 'unnamed'}"
+        problem = f"{found}, which fit no known shape; name them, as in {self.family.example_columns}"
+        if not self.family.has_answers:
+            return problem
+        is_evaluated = self.answers.has_graders or self.answers.is_only_evaluated
+        return f"{problem}. Note that {NEEDS_AN_ANSWER}" if is_evaluated else problem + advice_for_labels(names)
+
+
+def _holds_prose(column: str, rows: list[RowFields]) -> bool:
+    return any(isinstance(text := row.get(column), str) and is_prose(text) for row in rows)
 
 
 def _column_names(rows: list[Row]) -> list[str]:

@@ -16,6 +16,7 @@ from finetune_trainer.data.class_labels import ClassLabels
 from finetune_trainer.data.encoder import SUMMARY, EncodedBatch
 from finetune_trainer.data.examples import IDS_FILE, LABELS_FILE, STORED, Example, Tokens
 from finetune_trainer.data.images.store import ImageWriter
+from finetune_trainer.data.labels.cells import LabelCells
 from finetune_trainer.data.row_warnings import Finding, RowWarnings
 
 logger = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ class TokenStore:
         """The first bad row's problem, and a finding that counts all bad rows."""
         self._examples = self.tokens = self.unknown_tokens = 0
         self.class_labels = ClassLabels()
+        self.label_cells = LabelCells()
         self.images = ImageWriter(folder)
         self.stop_token_ids: set[int] = set()
         self.trained_added_ids: set[int] = set()
@@ -104,12 +106,15 @@ class TokenStore:
     def sequence_lengths(self) -> Tokens:
         return np.concatenate(self._sequence_lengths)
 
-    def digest(self, held_out: NDArray[np.bool_], train: NDArray[np.int64], processor: bytes | None) -> str:
+    def digest(
+        self, held_out: NDArray[np.bool_], train: NDArray[np.int64], processor: bytes | None, classes: bytes = b""
+    ) -> str:
         """Returns a hash of the tokens, labels, pixels and split, which does not depend on how the files were saved.
 
-        `processor` is the hash of the image processor's settings, if there are images.
+        `processor` is the hash of the image processor's settings, if there are images. `classes` is the hash of a
+        classifier's labels.
         """
-        tokens = self._ids_hash.digest() + self._labels_hash.digest()
+        tokens = self._ids_hash.digest() + self._labels_hash.digest() + classes
         if processor is not None:
             tokens += self.images.pixel_hashes.digest() + processor
         return data_hash(tokens, self.sequence_lengths, held_out, train)
@@ -134,6 +139,7 @@ class TokenStore:
         self._sequence_lengths.append(np.array(batch.sequence_lengths, STORED))
         self._prompts += batch.prompts
         self.class_labels.add(batch.class_labels)
+        self.label_cells.add(batch.label_cells)
         self.unknown_tokens += batch.unknown_tokens
         for warning, finding in batch.notes.items():
             self.notes.add(warning, finding)

@@ -74,6 +74,11 @@ class Forward:
         values = self.values.for_sequences[name] if self.examples else self.values.empty
         return values.view(len(self.examples), self.sequences_per_example)
 
+    def sequence_vectors(self, name: str, width: int) -> torch.Tensor:
+        """Returns the `sequence_values` of that name if each is an array, as [examples, sequences, width]."""
+        values = self.values.for_sequences[name] if self.examples else self.values.empty
+        return values.view(len(self.examples), self.sequences_per_example, width)
+
     def sequence_sums(self, token_values: torch.Tensor) -> torch.Tensor:
         """Sums per-token values over each sequence, and returns them as [examples, sequences]."""
         counts = [document.trained_tokens for example in self.examples for document in example]

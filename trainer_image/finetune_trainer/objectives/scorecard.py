@@ -1,11 +1,17 @@
-"""Token accuracy and exact match on the held-out examples, and the examples on which the model does worst."""
+"""What an evaluation keeps of the held-out examples besides the objective's sums.
+
+For a language head that is token accuracy, exact match and the worst examples. For a sequence head it is every score.
+"""
 
 import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from finetune_trainer.data.examples import IGNORED
 from finetune_trainer.model.forward import Forward, Predictions
@@ -32,7 +38,17 @@ class CachedForward(Forward):
     def __init__(self, forward: Forward) -> None:
         super().__init__(forward.examples, forward.sequences_per_example, forward.values)
         self._forward = forward
-        self._predictions = forward.predictions()
+
+    @cached_property
+    def _predictions(self) -> Predictions:
+        return self._forward.predictions()
+
+    @cached_property
+    def _sequence_scores(self) -> torch.Tensor:
+        return self._forward.sequence_scores()
+
+    def sequence_scores(self) -> torch.Tensor:
+        return self._sequence_scores
 
     def summed_cross_entropy(self) -> torch.Tensor:
         return -self._predictions.logprobs.sum()
@@ -56,9 +72,16 @@ class Scorecard:
     tokens: int = 0
     right_tokens: int = 0
     worst: list[Miss] = field(default_factory=list)
+    scores: dict[int, NDArray[np.float32]] = field(default_factory=dict)
+    """A sequence head's scores as [sequences, outputs], by the index of the held-out example."""
 
-    def add(self, forward: CachedForward) -> None:
-        """Scores a micro-batch.
+    def add_scores(self, forward: CachedForward) -> None:
+        for (document, *_), scores in zip(forward.examples, forward.sequence_scores().cpu().numpy(), strict=True):
+            assert document.example is not None
+            self.scores[document.example] = scores
+
+    def add_tokens(self, forward: CachedForward) -> None:
+        """Scores a language head's predictions for a micro-batch.
 
         Examples of several sequences, such as pairs, have no single right answer and are skipped.
         """
@@ -91,7 +114,12 @@ class Scorecard:
             tokens=sum(part.tokens for part in parts),
             right_tokens=sum(part.right_tokens for part in parts),
             worst=_worst(miss for part in parts for miss in part.worst),
+            scores={index: own for part in parts for index, own in part.scores.items()},
         )
+
+    def scores_in_order(self) -> NDArray[np.float32] | None:
+        """Returns a sequence head's scores as [examples, sequences, outputs]."""
+        return np.stack([self.scores[index] for index in range(len(self.scores))]) if self.scores else None
 
     def metrics(self) -> dict[str, float]:
         if not self.tokens:

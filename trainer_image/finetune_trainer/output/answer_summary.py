@@ -12,7 +12,7 @@ from finetune_api.printable import shortened
 from finetune_api.progress import ScoreReport
 from finetune_trainer.output.files import Digest
 from finetune_trainer.output.label_results import LabelResults, label_results
-from finetune_trainer.output.predictions import Prediction, predictions_file
+from finetune_trainer.output.predictions import Choice, Prediction, predictions_file
 from finetune_trainer.output.significance import SIGNIFICANCE_LEVEL, paired_p_value
 from finetune_trainer.output.thumbnails import Pictures, pictures_of
 
@@ -44,6 +44,7 @@ class GraderMean(ApiModel):
 class AnswerSummary(ApiModel):
     score: ScoreReport
     graders: dict[str, GraderMean]
+    """The mean of each grader. A model that generates nothing has no graders."""
     better: RowGroup
     """The rows whose score rose, with the largest gain first."""
     worse: RowGroup
@@ -69,9 +70,45 @@ def summarize_answers(
     `trained_answers` tell an invented label from a real one that no held-out row has. They are read only as long as
     they look like labels.
     """
-    scores = {index: row.score for index, row in enumerate(predictions) if row.score is not None}
-    changes = {i: score - old for i, score in scores.items() if (old := predictions[i].score_before) is not None}
+    changes = _changes(predictions)
     score = _score_report(predictions, list(changes.values()))
+    # Graders such as `number` find the expected answer inside a longer text, which is then not an invented label.
+    right_as_text = sum(
+        bool(row.score) and row.answer.strip() != (row.expected or "").strip() for row in predictions if score.right
+    )
+    answers_are_bare = right_as_text <= (score.right or 0) / 2
+    labels = label_results(predictions, trained_answers) if answers_are_bare else None
+    return _summary(predictions, images_of, score, changes, labels, predictions_file(predictions))
+
+
+def summarize_choices(
+    choices: Sequence[Choice], labels: LabelResults | None, guesses: Sequence[float] | None
+) -> AnswerSummary:
+    """`guesses` has the score of a guess on each row, if the choices are to be compared with that and not `before`."""
+    predictions = [choice.as_text() for choice in choices]
+    changes = _changes(predictions) if guesses is None else {}
+    if guesses is None:
+        score = _score_report(predictions, list(changes.values()))
+    else:
+        gains = [choice.score - guess for choice, guess in zip(choices, guesses, strict=True)]
+        score = _score_report(predictions, gains).model_copy(update={"mean_by_guessing": fmean(guesses)})
+    return _summary(predictions, lambda _: (), score, changes, labels, predictions_file(choices))
+
+
+def _changes(predictions: Sequence[Prediction]) -> dict[int, float]:
+    scores = ((index, row.score_before, row.score) for index, row in enumerate(predictions))
+    return {index: after - before for index, before, after in scores if before is not None and after is not None}
+
+
+def _summary(
+    predictions: Sequence[Prediction],
+    images_of: Callable[[int], Sequence[bytes]],
+    score: ScoreReport,
+    changes: Mapping[int, float],
+    labels: LabelResults | None,
+    file: bytes,
+) -> AnswerSummary:
+    scores = {index: row.score for index, row in enumerate(predictions) if row.score is not None}
 
     def group(ranks: Mapping[int, float], without: Sequence[int] = ()) -> tuple[RowGroup, list[int]]:
         shown = _lowest({index: rank for index, rank in ranks.items() if index not in without}, predictions)
@@ -82,12 +119,6 @@ def summarize_answers(
     imperfect = {index: value for index, value in scores.items() if score.right is None or not value}
     worst, _ = group(imperfect, without=[*shown_better, *shown_worse])
     failed, _ = group({i: 0 if row.error else 1 for i, row in enumerate(predictions) if row.error or row.error_before})
-    # Graders such as `number` find the expected answer inside a longer text, which is then not an invented label.
-    right_as_text = sum(
-        bool(row.score) and row.answer.strip() != (row.expected or "").strip() for row in predictions if score.right
-    )
-    answers_are_bare = right_as_text <= (score.right or 0) / 2
-    file = predictions_file(predictions)
     return AnswerSummary(
         score=score,
         graders=_grader_means(predictions),
@@ -95,7 +126,7 @@ def summarize_answers(
         worse=worse,
         worst=worst,
         failed=failed,
-        labels=label_results(predictions, trained_answers) if answers_are_bare else None,
+        labels=labels,
         predictions=Digest(size=len(file), sha256=hashlib.sha256(file).hexdigest()),
     )
 

@@ -14,7 +14,7 @@ from finetune_trainer.base.storage.locations import WORK_FOLDER, is_local
 from finetune_trainer.output.attempts import ATTEMPTS_FOLDER, REPLACED_FOLDER, OutputAttempt
 from finetune_trainer.output.files import Digest, list_names, matches_digest, read_if_present
 from finetune_trainer.output.log_files import LOGS_FOLDER
-from finetune_trainer.output.predictions import PREDICTIONS_NAME, Prediction, predictions_file
+from finetune_trainer.output.predictions import PREDICTIONS_NAME, Choice, Prediction, predictions_file
 from finetune_trainer.output.samples import SAMPLES_NAME, holds_samples
 
 _RECORD = "run.json"
@@ -77,10 +77,10 @@ def publish_report(attempt: OutputAttempt, page: bytes) -> None:
     attempt.publish(file, page)
 
 
-def publish_predictions(attempt: OutputAttempt, predictions: Sequence[Prediction]) -> None:
+def publish_predictions(attempt: OutputAttempt, predictions: Sequence[Prediction | Choice]) -> None:
     """Publishes predictions.jsonl, first backing up a user's file of that name.
 
-    That is done only now, and not when the attempt starts, because a job without graders never writes the file.
+    That is done only now, and not when the attempt starts, because many jobs never write the file.
     """
     file, content = attempt.output / PREDICTIONS_NAME, predictions_file(predictions)
     if file.exists() and not (file.is_file() and file.read_bytes() == content) and not _holds_our_predictions(file):

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic import Field
+
 from finetune_api.base import ApiModel
 
 PREDICTIONS_NAME = "predictions.jsonl"
@@ -31,5 +33,30 @@ class Prediction(ApiModel):
     error_before: str | None = None
 
 
-def predictions_file(predictions: Sequence[Prediction]) -> bytes:
+class Choice(ApiModel):
+    """The line of a model that generates nothing. It chooses labels, or one answer of a pair."""
+
+    file: str
+    line: int
+    prompt: str | list[dict[str, Any]]
+    expected: str | list[str]
+    """A label, a list of them if a row may have several, or `chosen` for a pair."""
+    before: str | list[str]
+    answer: str | list[str]
+    score: float
+    """1 if `answer` is exactly `expected`, and otherwise 0."""
+    score_before: float
+    probability: float | list[float] | None = Field(default=None, exclude_if=lambda value: value is None)
+    """The probability of each label in `answer`."""
+    rewards: list[float] | None = Field(default=None, exclude_if=lambda value: value is None)
+    """The model's scores for a pair's chosen and rejected answer."""
+
+    def as_text(self) -> Prediction:
+        texts = {name: getattr(self, name) for name in ("expected", "before", "answer")}
+        texts = {name: own if isinstance(own, str) else ", ".join(own) for name, own in texts.items()}
+        same = self.model_dump(include={"file", "line", "prompt", "score", "score_before"}, by_alias=False)
+        return Prediction(**same, **texts, scores={}, truncated=False)
+
+
+def predictions_file(predictions: Sequence[Prediction | Choice]) -> bytes:
     return b"".join(prediction.model_dump_json().encode() + b"\n" for prediction in predictions)

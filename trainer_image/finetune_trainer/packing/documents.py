@@ -33,8 +33,8 @@ class Document:
     images: tuple[DocumentImage, ...] = ()
     token_values: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     """Named arrays with one number for each trained token. The loss reads them with `Forward.token_values`."""
-    sequence_values: Mapping[str, float] = field(default_factory=dict)
-    """Named numbers for the whole sequence. The loss reads them with `Forward.sequence_values`."""
+    sequence_values: Mapping[str, float | NDArray[Any]] = field(default_factory=dict)
+    """Named numbers or arrays for the whole sequence, for `Forward.sequence_values` and `sequence_vectors`."""
     example: int | None = None
     """The index of the stored example within its split, by which the report finds its row."""
 
@@ -64,7 +64,7 @@ class Document:
         values = {name: own[:trained] for name, own in self.token_values.items()}
         return replace(self, tokens=self.tokens[:end], targets=self.targets[:end], images=whole, token_values=values)
 
-    def with_sequence_values(self, values: Mapping[str, float]) -> "Document":
+    def with_sequence_values(self, values: Mapping[str, float | NDArray[Any]]) -> "Document":
         return replace(self, sequence_values={**self.sequence_values, **values})
 
     @property

@@ -134,6 +134,7 @@ def open_prepared(assignment: Assignment) -> Prepared:
         inputs_hash=preparation.inputs_hash,
         token_rules=preparation.token_rules,
         vocabulary_size=preparation.vocabulary_size,
+        labels=record.labels,
         held_out_rows=read_held_out_rows(folder),
         training_rows=open_training_rows(folder),
         code_dir=code_dir,

@@ -82,10 +82,11 @@ class Accumulator:
     def evaluate(self, micro_batches: Iterable[MicroBatch]) -> tuple[Means, Scorecard]:
         unit_scale = torch.ones((), device=self._mesh.device)
         sums, own_count, scorecard = [], 0, Scorecard()
+        add = scorecard.add_scores if self._objective.head.scores_sequences else scorecard.add_tokens
 
         def scored_loss(forward: Forward) -> LossSums:
             cached = CachedForward(forward)
-            scorecard.add(cached)
+            add(cached)
             return self._objective.loss(cached)
 
         with inference(self._build):

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from finetune_api.errors import JobError
 from finetune_api.progress import MAX_NOTE_LENGTH, MAX_NOTES, RuntimeReport
@@ -75,6 +76,8 @@ class Evaluation(NamedTuple):
     loss: float | None
     metrics: dict[str, float]
     worst: list[Miss]
+    scores: NDArray[np.float32] | None = None
+    """A sequence head's scores as [examples, sequences, outputs], in the order of the held-out examples."""
 
 
 class Engine:
@@ -155,7 +158,7 @@ class Engine:
         loss, metrics = means.read()
         if not math.isfinite(loss):
             raise self.non_finite(f"At step {step} the held-out loss is {loss}.", updates=step)
-        return Evaluation(loss, metrics | scorecard.metrics(), scorecard.worst)
+        return Evaluation(loss, metrics | scorecard.metrics(), scorecard.worst, scorecard.scores_in_order())
 
     def token_logprobs(self, example: Sequence[Document]) -> torch.Tensor:
         """Collective. Returns the log-probabilities of an example's targets. Every rank must pass the same example."""

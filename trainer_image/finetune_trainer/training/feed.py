@@ -128,7 +128,10 @@ class Feed(BatchSource):
 
     def _documents(self, split: str, index: int, epoch: int) -> Sequence[Document]:
         examples = self._splits[split]
-        documents = [replace(own, example=index) for own in self._objective.documents(examples[index], epoch, index)]
+        documents = [
+            replace(own, example=index, sequence_values={**own.sequence_values, **examples.values_of(index)})
+            for own in self._objective.documents(examples[index], epoch, index)
+        ]
         if self._images is None:
             return documents
         return [self._images.attach(document, examples.images_of(index)) for document in documents]

@@ -12,12 +12,13 @@ from finetune_api.progress import ScoreReport
 from finetune_trainer.base.mailbox import RankChannel
 from finetune_trainer.base.mesh import Axis
 from finetune_trainer.data.tokenizer import Tokenizer
-from finetune_trainer.objectives.scorecard import Miss
 from finetune_trainer.output.answer_summary import AnswerSummary
 from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics
 from finetune_trainer.output.worst_examples import WorstExample, describe_miss
+from finetune_trainer.training.engine import Evaluation
 from finetune_trainer.training.generation import Generation
+from finetune_trainer.training.held_out_choices import held_out_choices
 from finetune_trainer.training.held_out_scores import HeldOutScores
 from finetune_trainer.training.trainer import Trainer
 
@@ -54,7 +55,8 @@ class Evaluations:
         self._patience = spec.training.early_stopping_patience
         self._costs: dict[int, float] = {}
         """The deciding metric by step, signed so that lower is better. Step 0 is the model before training."""
-        self._worst: dict[int, list[Miss]] = {}
+        self._kept: dict[int, Evaluation] = {}
+        """The evaluations of the steps that may still be exported."""
         self._tokenizer = None
         if self._has_rows and prepared.tokenizer_dir and peers.is_rank_zero:
             # Load it now, because its files may be gone when the run ends.
@@ -63,9 +65,16 @@ class Evaluations:
         if generation and spec.graders and self._has_rows:
             self._scores = HeldOutScores(trainer, attempt, channel, peers, generation)
         self._scores_before: dict[str, float] = {}
+        self._attempt = attempt
+        self._choices = held_out_choices(prepared) if spec.training.scores_sequences and self._has_rows else None
+        self._first: Evaluation | None = None
+        """A sequence head's evaluation before step 1. It is cheap, so each attempt repeats it instead of storing it."""
 
     def answer_before_training(self) -> HeldOutMetrics:
-        """Gets the graded answers of the starting weights, and so must be called before a checkpoint is loaded."""
+        """Gets the answers of the starting weights, and so must be called before a checkpoint is loaded."""
+        if self._choices:
+            self._first = self._measure(0)
+            return HeldOutMetrics.of(None, self._first.metrics)
         if self._scores:
             self._scores_before = self._scores.recall(0) or self._scores.measure(0)
         return HeldOutMetrics.of(None, self._scores_before)
@@ -81,8 +90,7 @@ class Evaluations:
         """Evaluates all held-out examples, and returns empty metrics if there are none."""
         if not self._has_rows:
             return HeldOutMetrics()
-        self._channel.begin("evaluating", step)
-        evaluation = self._trainer.evaluate(step)
+        evaluation = self._first if self._first and not step else self._measure(step)
         scores = self._scores.measure(step) if self._scores and step else self._scores_before
         metrics = scores | evaluation.metrics
         if self.best_metric.name not in map(held_out_name, ("loss", *metrics)):
@@ -90,8 +98,8 @@ class Evaluations:
         held_out = HeldOutMetrics.of(evaluation.loss, metrics)
         # Broadcast rank 0's value, because every rank bases decisions on it and they must agree exactly.
         self._costs[step] = self._peers.compute_on_rank_zero(lambda: self._cost(held_out))
-        self._worst[step] = evaluation.worst
-        self._worst = {kept: self._worst[kept] for kept in self._worst.keys() & {step, self.best_step}}
+        self._kept[step] = evaluation
+        self._kept = {kept: self._kept[kept] for kept in self._kept.keys() & {step, self.best_step}}
         if self._scores:
             self._scores.keep_only({0, step, self.best_step or 0})
         return held_out
@@ -120,21 +128,32 @@ class Evaluations:
 
         The model must hold that step's weights, because what an earlier attempt has not kept is computed again.
         """
-        if self._has_rows and step not in self._worst:
-            self._channel.begin("evaluating", step)
-            self._worst[step] = self._trainer.evaluate(step).worst
+        if self._has_rows and step not in self._kept:
+            self._kept[step] = self._measure(step)
         answers = None
+        if self._choices and self._first:
+            before, after = self._first.scores, self._kept[step].scores
+            assert before is not None
+            assert after is not None
+            held_out = held_out.updated(HeldOutMetrics.of(None, self._kept[step].metrics))
+            answers = self._choices.publish(self._attempt, before, after) if self._peers.is_rank_zero else None
         if scores := self._scores:
             metrics = scores.recall(step, held_out.named.get(HIGHEST_SCORE.name)) or scores.measure(step)
             held_out = held_out.updated(HeldOutMetrics.of(None, metrics))
             answers = scores.publish(step) if self._peers.is_rank_zero else None
         return HeldOutResults(held_out, self._worst_examples(step), answers)
 
+    def _measure(self, step: int) -> Evaluation:
+        self._channel.begin("evaluating", step)
+        evaluation = self._trainer.evaluate(step)
+        if self._choices is None or evaluation.scores is None:
+            return evaluation
+        return evaluation._replace(metrics=evaluation.metrics | self._choices.metrics(evaluation.scores))
+
     def _worst_examples(self, step: int) -> list[WorstExample]:
         first_predicted = self._trainer.engine.objective.encoder.first_predicted
-        return [
-            describe_miss(miss, self._tokenizer, first_predicted, self._examples) for miss in self._worst.get(step, ())
-        ]
+        misses = self._kept[step].worst if step in self._kept else ()
+        return [describe_miss(miss, self._tokenizer, first_predicted, self._examples) for miss in misses]
 
     def _cost(self, held_out: HeldOutMetrics) -> float:
         """Returns the deciding metric, signed so that lower is better.

@@ -107,7 +107,7 @@ class Trainer:
         if self.sample_held_out is None:
             return Evaluation(None, {}, [])
         documents = self.sample_held_out(self.feed.held_out_prompts(), step)
-        loss, metrics, _ = engine.evaluate(collate(documents, engine.collator), step)
+        loss, metrics, *_ = engine.evaluate(collate(documents, engine.collator), step)
         # How well the model predicts its own samples says nothing about it.
         return Evaluation(loss, {name: own for name, own in metrics.items() if name not in _OF_OWN_SAMPLES}, [])
 

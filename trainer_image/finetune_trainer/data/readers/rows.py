@@ -40,12 +40,13 @@ class FileWarning(NamedTuple):
 
 
 class ClassNames(dict[str, list[str]]):
-    """For each column that stores a class as a number, the names of the classes."""
+    """For each column that stores a class as a number, or a list of such, the names of the classes."""
 
     @classmethod
     def of(cls, features: dict[str, Any]) -> Self:
         """`features` describes the columns as the `datasets` library does."""
-        labels = {name: kind for name, kind in features.items() if isinstance(kind, dict)}
+        kinds = {name: _item_kind(kind) for name, kind in features.items()}
+        labels = {name: kind for name, kind in kinds.items() if isinstance(kind, dict)}
         return cls(
             {normal_name(n): list(kind["names"]) for n, kind in labels.items() if kind.get("_type") == "ClassLabel"}
         )
@@ -54,12 +55,26 @@ class ClassNames(dict[str, list[str]]):
         named = dict(fields)
         for column, names in self.items():
             value = fields.get(column)
-            if value is None or value in names:
-                continue
-            if not (str(value).isascii() and str(value).isdigit() and int(value) < len(names)):
-                raise BadRow(f"field {column} is {value!s:.40}, which is not one of its {len(names)} classes")
-            named[column] = names[int(value)]
+            if isinstance(value, list):
+                named[column] = [_class_name(item, names, column) for item in value]
+            elif value is not None:
+                named[column] = _class_name(value, names, column)
         return named
+
+
+def _item_kind(kind: Any) -> Any:
+    """Returns the description of a list's items, in any of the forms that versions of the library write."""
+    if isinstance(kind, list) and len(kind) == 1:
+        return kind[0]
+    return kind.get("feature", kind) if isinstance(kind, dict) and "_type" in kind else kind
+
+
+def _class_name(value: Any, names: list[str], column: str) -> Any:
+    if value in names:
+        return value
+    if not (str(value).isascii() and str(value).isdigit() and int(value) < len(names)):
+        raise BadRow(f"field {column} is {value!s:.40}, which is not one of its {len(names)} classes")
+    return names[int(value)]
 
 
 def normal_name(name: str) -> str:

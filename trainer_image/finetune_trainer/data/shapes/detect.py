@@ -19,6 +19,13 @@ class RowShape:
     """The optional columns, which are read if a row has them."""
     images: tuple[str, ...] = ("images", "image", "image_url")
     """The columns that may hold a row's images."""
+    label: str | None = None
+    """The column that holds a row's label, if the model is trained to predict one."""
+
+    @property
+    def named_columns(self) -> tuple[str, ...]:
+        """The columns that every row needs, including that of its label."""
+        return (*self.columns, self.label) if self.label else self.columns
 
     @property
     def is_chat(self) -> bool:

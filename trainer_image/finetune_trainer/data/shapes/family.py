@@ -1,8 +1,9 @@
 """Defines which row shapes an objective accepts, and how it refuses the others."""
 
 from collections.abc import Collection
+from typing import Self
 
-from finetune_api.spec.sources import Columns
+from finetune_api.spec.sources import Columns, DataSource
 from finetune_api.spec.training import ADVICE_FOR_PAIRS
 from finetune_trainer.data.shapes.detect import RowShape, detect_shape, mapped_shape
 from finetune_trainer.data.shapes.fields import RowFields, WrongObjective
@@ -15,6 +16,14 @@ class ShapeFamily:
     example_columns = "{prompt: COLUMN, completion: COLUMN}"
     has_answers = True
     """Whether every row needs an answer of its own."""
+
+    def for_source(self, source: DataSource) -> Self:
+        """Returns the family with the settings of one source, for a family that needs more of them than `columns`."""
+        return self
+
+    def needed_columns(self, columns: Columns | None) -> tuple[str, ...]:
+        """Returns the columns that the user has named, and that a file must therefore have."""
+        return mapped_shape(columns).columns if columns else ()
 
     def is_header(self, names: Collection[str], columns: Columns | None) -> bool:
         """Returns whether the names form a table's header.

@@ -25,6 +25,10 @@ class WrongObjective(UnsupportedData):
     field = "spec.training.objective"
 
 
+class WrongColumns(UnsupportedData):
+    field = "spec.dataset.columns"
+
+
 class TrackedFields:
     """The fields of a message or of one of its parts. It tracks which are read, so that a warning can name the rest."""
 

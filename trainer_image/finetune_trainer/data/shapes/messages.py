@@ -33,6 +33,11 @@ _ITEM_TYPES = ("function_call", "function_call_output", "reasoning")
 _ITEM_LABELS = ("id", "type", "status", "source")
 
 
+def plain_messages(messages: list[Message]) -> list[Message]:
+    """Returns the messages without the fields that say which of their parts are trained."""
+    return [{key: value for key, value in message.items() if key not in ("weight", MARKED)} for message in messages]
+
+
 def read_messages(value: Any, field: str, notes: RowNotes) -> list[Message]:
     turns: list[Message | Content] = []
     for index, item in enumerate(as_list(value, field)):

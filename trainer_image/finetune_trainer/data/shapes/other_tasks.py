@@ -1,9 +1,9 @@
 """Recognises rows that were made for another method, and would teach the wrong thing as plain answers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from finetune_api.spec.training import ADVICE_FOR_PAIRS
+from finetune_api.spec.training import ADVICE_FOR_LABELS, ADVICE_FOR_PAIRS
 from finetune_trainer.data.shapes.detect import RowShape
 from finetune_trainer.data.shapes.fields import MEDIA_REFUSAL, RowFields, UnsupportedData, WrongObjective
 
@@ -18,6 +18,10 @@ PAIR_COLUMNS = (
 _WORSE_ANSWERS = ("rejected_response", "rejected_messages")
 """The columns for a rejected answer, which ms-swift adds to a row of any shape."""
 PROMPT_COLUMNS = ("prompt", "question", "instruction", "query", "input", "conversations", "messages")
+LABEL_COLUMNS = (
+    *("label", "labels", "label_text", "label_name", "category", "categories", "class", "classes", "intent"),
+    *("sentiment", "topic", "tag", "tags", "target"),
+)
 _RATING_COLUMNS = ("label", "labels", "kto_tag", "desirable", "is_good", "good", "is_correct", "thumbs_up")
 _MAY_BE_A_CLASS = ("label", "labels")
 _BAD = frozenset({"false", "0", "-1", "0.0", "-1.0", "no", "bad", "undesirable", "rejected", "incorrect"})
@@ -50,7 +54,7 @@ def refuse_media(fields: RowFields) -> None:
 
 def rating_columns(first_rows: Sequence[RowFields], shape: RowShape) -> tuple[str, ...]:
     """Returns the columns that may rate an answer. A column that often holds other values is a class or a score."""
-    if shape.name in ("text", "pre-tokenized", "pairs", "prompt"):
+    if shape.label or shape.name in ("text", "pre-tokenized", "pairs", "prompt"):
         return ()
 
     def holds_ratings(name: str) -> bool:
@@ -71,8 +75,14 @@ def refuse_ratings(fields: RowFields, columns: Sequence[str], shape: RowShape) -
         choice = f", or set spec.dataset.columns to {{{named}}}" if name in _MAY_BE_A_CLASS else ""
         raise UnsupportedData(
             f"these are preference labels, which need a method such as KTO; keep the good rows, without {name}. "
-            f"If {name} means something else, add it to spec.dataset.ignore{choice}"
+            f"If {name} means something else, add it to spec.dataset.ignore{choice}{advice_for_labels([name])}"
         )
+
+
+def advice_for_labels(unused_columns: Iterable[str]) -> str:
+    """Returns a sentence to append to a message if one of the columns is named like a label, or else nothing."""
+    name = next((name for name in unused_columns if name in LABEL_COLUMNS), None)
+    return f". To predict {name}, {ADVICE_FOR_LABELS}" if name else ""
 
 
 def refuse_bad_answers(fields: RowFields, columns: Sequence[str]) -> None:

@@ -56,6 +56,11 @@ def with_messages(fields: RowFields, message_formats: dict[str, MessageFormat]) 
     return read
 
 
+def opens_messages(text: str) -> bool:
+    """Returns whether the text starts like a list of messages, even if the rest of it is damaged."""
+    return bool(_OPENS_MESSAGES.match(text))
+
+
 def _format_of_column(cells: list[Any]) -> MessageFormat | None:
     """Returns the format of most of the cells. A majority is enough, since the other cells then become bad rows."""
     texts = [cell for cell in cells if isinstance(cell, str)]

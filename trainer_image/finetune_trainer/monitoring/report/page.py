@@ -6,7 +6,7 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from finetune_api.metrics import ANSWER_PROBLEMS, HIGHEST_SCORE, REWARD, metric_title
+from finetune_api.metrics import ANSWER_PROBLEMS, HIGHEST_ACCURACY, HIGHEST_SCORE, REWARD, metric_title
 from finetune_api.printable import printable
 from finetune_api.progress import without_ties
 from finetune_api.verdict import is_worse
@@ -19,6 +19,7 @@ MAX_RUNS = 8
 _FIRST_CHARTS = {
     REWARD: "Reward",
     HIGHEST_SCORE.name: "Held-out score",
+    HIGHEST_ACCURACY.name: "Held-out accuracy",
     "evalLoss": "Held-out loss",
     "loss": "Training loss",
 }

@@ -194,7 +194,7 @@ def _held_out_figures(run: Run) -> dict[str, tuple[str, str]]:
     for name in for_display(dict.fromkeys([*sides[0], *sides[1]], 1)):
         if name not in ANSWER_PROBLEMS or any(side.get(name) for side in sides):
             figures[metric_title(name)] = (_figure(name, sides[0]), _figure(name, sides[1]))
-    if labels := run.record.answers and run.record.answers.labels:
+    if (labels := run.record.answers and run.record.answers.labels) and not labels.head:
         title = "Invented labels" if labels.includes_trained_labels else "Answers outside held-out labels"
         figures[title] = (f"{labels.invented_before:,}", f"{labels.invented:,}")
     return figures

@@ -1,0 +1,1 @@
+"""The labels of a classifier's rows: how they are read, numbered and stored."""
