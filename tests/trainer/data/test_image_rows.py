@@ -179,7 +179,7 @@ def test_a_cut_never_falls_inside_an_image(job):
         (
             {"prompt": "A", "chosen": "B", "rejected": "C", "images": ["pictures/a.png"]},
             {"training": {"objective": "dpo"}},
-            "under causal-lm",
+            "not in pairs",
         ),
     ],
 )
