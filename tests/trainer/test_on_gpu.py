@@ -25,6 +25,7 @@ from finetune_trainer.generation.sampler import Sampler
 from finetune_trainer.generation.training_model import generate_with_trained_weights
 from finetune_trainer.model.heads.language import StockForward
 from support.architectures import load_stock
+from support.distillation import distillation_job, plain_loss, trained_rows
 from support.engines import Case
 from support.half_precision import HalfPrecisionCase
 from support.models import save_tiny_model, tiny_model
@@ -222,6 +223,22 @@ def test_a_grpo_job_trains_on_what_it_samples_and_leaves_its_reference_behind(ha
     assert first["gradNorm"] == pytest.approx(run_ranks(1, first_gradient_norm_of_stock)[0], rel=0.02)
     assert first["kl"] < 1e-3 < second["kl"]
     assert max(first["samplerGap"], second["samplerGap"]) < 0.05
+
+
+def test_a_student_learns_from_a_teacher_on_its_own_samples(hardware, tmp_path):
+    runtime = {"precision": hardware.half, "sampler": "builtin"}
+    job = distillation_job(tmp_path, settings={"onPolicy": True, "beta": 0.5}, runtime=runtime)
+
+    subprocess.run(job.command("--processes", str(hardware.ranks)), check=True)
+
+    def first_step_of_stock():
+        student, teacher = load_stock(job.base), load_stock(tmp_path / "teacher")
+        loss, _ = plain_loss(student, teacher, trained_rows(job)[0], beta=0.5)
+        loss.backward()
+        return loss.item(), torch.nn.utils.get_total_norm([own.grad for own in student.parameters()]).item()
+
+    first = job.metrics()[0]
+    assert (first["loss"], first["gradNorm"]) == pytest.approx(run_ranks(1, first_step_of_stock)[0], rel=0.02)
 
 
 def test_the_doctor_finds_nothing_wrong(hardware):

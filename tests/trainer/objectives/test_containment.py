@@ -26,6 +26,12 @@ def test_nothing_else_names_grpo():
     assert mentions(re.compile("(?i)grpo|reinforcement"), outside=own) == {}
 
 
+def test_nothing_else_names_distillation():
+    own = ("trainer_image/finetune_trainer/objectives/distillation/", "crds/finetune_api/spec/")
+
+    assert mentions(re.compile("(?i)distillation"), outside=own) == {}
+
+
 def test_nothing_else_names_preference_tuning():
     elsewhere = mentions(NAMES, outside=OWN_FOLDER)
 

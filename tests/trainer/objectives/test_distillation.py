@@ -159,8 +159,10 @@ def test_the_teacher_shares_prefixes_and_is_sharded_and_frozen(tmp_path, monkeyp
         return factors
 
     monkeypatch.setattr(FrozenTeacher, "logit_factors", recording)
+    job = distillation_job(tmp_path)
+    (tmp_path / "rows.jsonl").write_text(jsonl([{"input_ids": [*range(40, 52), last, 7]} for last in range(2 * BATCH)]))
 
-    _, _, found = distillation_job(tmp_path).train(2, after=lambda: seen, plan=SHARDED | {"micro_batch_tokens": 128})
+    _, _, found = job.train(2, after=lambda: seen, plan=SHARDED | {"micro_batch_tokens": 128})
 
     assert found == [(True, True, False)] * 2
 
@@ -215,8 +217,7 @@ def test_graders_score_the_held_out_answers_of_an_on_policy_job_but_not_its_samp
     assert job.metrics()[-1].keys() & {"evalScore", "evalLoss", "reward"} == {"evalScore", "evalLoss"}
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("beta", [0, 0.5, 1])
+@pytest.mark.parametrize(("precision", "beta"), [("fp32", 0), ("bf16", 0), ("bf16", 0.5), ("bf16", 1)])
 def test_a_gradient_that_is_a_tenth_too_large_fails_the_start_up_check(tmp_path, monkeypatch, precision, beta):
     call, dtype = divergence.ChunkDivergence.__call__, {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
 

@@ -54,7 +54,7 @@ def _load(setup: TrainingSetup, teacher: OpenedModel) -> tuple[Verified, ModelBu
         new_token_ids=[],
     )
     verified = verify(own_setup, accumulate_gradients)
-    adapter = teacher.adapter_dir and EarlierAdapter.read(teacher.adapter_dir, architecture)
+    adapter = EarlierAdapter.read(teacher.adapter_dir, architecture) if teacher.adapter_dir else None
     settings = replace(
         verified.settings, role=Frozen(), earlier_adapter=adapter, vocabulary_size=teacher.stored.vocabulary_size
     )

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from finetune_api.metrics import TEACHER_AGREEMENT
 from finetune_api.spec.training import DistillationSpec, TrainingSpec
-from finetune_trainer.data.prompt_encoder import PromptEncoder
-from finetune_trainer.objectives.causal_lm import CausalLm
+from finetune_trainer.data.encoder import RowEncoder
+from finetune_trainer.data.examples import Example
+from finetune_trainer.model.heads.head import CAUSAL_LM
+from finetune_trainer.objectives.causal_lm import CausalLmEncoder
 from finetune_trainer.objectives.objective import LossSums, Objective
 from finetune_trainer.objectives.on_policy import OnPolicyObjective, comparison_sums
+from finetune_trainer.packing.documents import Document, next_token_document
 
 if TYPE_CHECKING:
     from finetune_trainer.model.forward import Forward
@@ -17,7 +20,9 @@ if TYPE_CHECKING:
 _CHECK_TEMPERATURE, _CHECK_BETA = 1.25, 0.3
 
 
-class Distillation(CausalLm):
+class Distillation(Objective):
+    head = CAUSAL_LM
+    encoder: ClassVar[type[RowEncoder]] = CausalLmEncoder
     allows_dropout = False  # The teacher runs without dropout, so the student is compared in the same state.
 
     @classmethod
@@ -28,6 +33,9 @@ class Distillation(CausalLm):
     def _settings(self) -> DistillationSpec:
         assert self.training.distillation is not None
         return self.training.distillation
+
+    def documents(self, example: Example, epoch: int, index: int) -> Sequence[Document]:
+        return [next_token_document(*sequence) for sequence in example]
 
     def loss(self, forward: "Forward") -> LossSums:
         from finetune_trainer.model.heads.divergence import Divergence  # It imports torch.
@@ -53,8 +61,6 @@ class Distillation(CausalLm):
 
 class OnPolicyDistillation(OnPolicyObjective, Distillation):
     """As in TRL, no gradient flows through the sampling."""
-
-    encoder = PromptEncoder
 
     def advantages(self, rewards: Sequence[float | None]) -> list[float]:
         return [1.0] * len(rewards)
