@@ -8,6 +8,7 @@ from finetune_api.metrics import TEACHER_AGREEMENT
 from finetune_api.spec.training import DistillationSpec, TrainingSpec
 from finetune_trainer.data.encoder import RowEncoder
 from finetune_trainer.data.examples import Example
+from finetune_trainer.data.prompt_encoder import PromptEncoder
 from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.objectives.causal_lm import CausalLmEncoder
 from finetune_trainer.objectives.objective import LossSums, Objective
@@ -61,6 +62,8 @@ class Distillation(Objective):
 
 class OnPolicyDistillation(OnPolicyObjective, Distillation):
     """As in TRL, no gradient flows through the sampling."""
+
+    encoder = PromptEncoder
 
     def advantages(self, rewards: Sequence[float | None]) -> list[float]:
         return [1.0] * len(rewards)
