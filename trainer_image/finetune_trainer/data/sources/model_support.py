@@ -81,7 +81,7 @@ def check_trainable(config: ModelConfig, task: ModelTask, *, trust_code: bool) -
         if kind not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
             problem = f"transformers has no sequence-classification class for {kind}, so it could not load the result"
             raise unsupported(f"{problem}; name a model of another type")
-        if config.any_set("is_encoder_decoder"):
+        if config.any_set("is_encoder_decoder") or kind == "perceiver":
             raise unsupported(f"a model of type {kind} is an encoder-decoder; name an encoder or a decoder")
     elif task not in fitting:
         message = f"a model of type {kind} cannot be trained as {task}; use {fitting[0]}"

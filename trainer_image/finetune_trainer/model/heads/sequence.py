@@ -4,14 +4,15 @@ A pack goes through the stock class too. Hooks give its backbone the pack, and r
 one, so that the model's own head sees a batch of one-token sequences. No architecture needs code of its own here.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from finetune_trainer.attention.gathering import gather_tokens
 from finetune_trainer.base.comparison import CheckFailed, stock_code, under_test
@@ -91,14 +92,14 @@ def _pooled_scores(model: Any, pooling: Pooling, pack: Pack, documents: Sequence
     backbone, tokens = model.base_model, pack.tokens[None]
     inputs = {"input_ids": tokens, "position_ids": _position_ids(backbone, pack, documents)[None]}
     inputs |= model_options(backbone, tokens)
-    pad = getattr(model.config.get_text_config(), "pad_token_id", None)
+    config = model.config.get_text_config()
+    pad = getattr(config, "pad_token_id", None)
     pool = partial(_pooled, pack, [read_positions(pooling, document.tokens, pad) for document in documents])
-    # BERT's backbone ends in a pooler, which has to see the documents apart too.
-    last_layer = backbone.encoder if getattr(backbone, "pooler", None) is not None else backbone
     placeholders = tokens.new_zeros(len(documents), 1)
     with (
         backbone.register_forward_pre_hook(lambda _, __, kwargs: ((), kwargs | inputs), with_kwargs=True),
-        last_layer.register_forward_hook(partial(_replace_hidden_states, pool)),
+        _pooling_hook(backbone, pool),
+        _taking_batches(config) if pad is None else nullcontext(),
     ):
         scores: Tensor = model(input_ids=placeholders, attention_mask=torch.ones_like(placeholders)).logits
     return scores
@@ -129,6 +130,25 @@ def _pooled(pack: Pack, positions: list[Indices], hidden: Tensor) -> Tensor:
         ranks = torch.arange(context.size, device=hidden.device)
         pooled = gather_tokens(pooled[None], ranks, pack.segments.group).sum(dim=0)
     return pooled.to(hidden.dtype)[:, None]
+
+
+def _pooling_hook(backbone: Any, pool: Callable[[Tensor], Tensor]) -> RemovableHandle:
+    """Pools the backbone's output. BERT's backbone ends in a pooler, which has to see the documents apart too."""
+    pooler: nn.Module | None = getattr(backbone, "pooler", None)
+    if pooler is not None and not hasattr(backbone, "encoder"):
+        return pooler.register_forward_pre_hook(lambda _, inputs: pool(inputs[0]))
+    last_layer: nn.Module = backbone if pooler is None else backbone.encoder
+    return last_layer.register_forward_hook(partial(_replace_hidden_states, pool))
+
+
+@contextmanager
+def _taking_batches(config: Any) -> Iterator[None]:
+    """Lends a pad token to a decoder without one, which would otherwise refuse a batch."""
+    config.pad_token_id = 0
+    try:
+        yield
+    finally:
+        config.pad_token_id = None
 
 
 def _replace_hidden_states(pool: Callable[[Tensor], Tensor], _: nn.Module, __: Any, output: Any) -> Any:
