@@ -1,39 +1,18 @@
 """A classifier that is judged by its answers, in its own job and then on new rows."""
 
-import csv
-import io
 import json
-import os
 import shutil
-from itertools import product
-from pathlib import Path
 
 import pytest
 
+from support.tickets import REQUESTS, as_csv, tickets
+
 pytestmark = pytest.mark.e2e
 
-# These rows are model-written, with the columns and two of the labels of BANKING77.
-REQUESTS = {"card_arrival": "when will my card arrive", "exchange_rate": "what rate do I get for euros"}
-OPENINGS = ("", "Hi, ", "Hello, ", "Please, ", "Tell me, ", "Sorry, ", "So, ", "Well, ")
-ENDINGS = ("?", " today?", " now?", " then?", "??")
 REWARDS = f"""
 def is_a_label(completions, **columns):
     return [float(completion in {list(REQUESTS)}) for completion in completions]
 """
-
-
-def tickets():
-    """Returns (text, category) pairs. FINETUNE_E2E_BANKING77 may name a CSV file of that dataset to take them from."""
-    if file := os.environ.get("FINETUNE_E2E_BANKING77"):
-        with Path(file).open(newline="", encoding="utf-8") as lines:
-            return [(row["text"], row["category"]) for row in csv.DictReader(lines) if row["category"] in REQUESTS]
-    return [(start + text + end, label) for (label, text), start, end in product(REQUESTS.items(), OPENINGS, ENDINGS)]
-
-
-def as_csv(rows):
-    text = io.StringIO()
-    csv.writer(text).writerows([("text", "category"), *rows])
-    return text.getvalue()
 
 
 def checked_score(folder):
@@ -47,7 +26,7 @@ def checked_score(folder):
 def test_a_classifier_reports_its_score_and_is_evaluated_on_new_rows(workspace, tiny_model, tmp_path):
     from support.tokenizers import save_tiny_tokenizer
 
-    rows = tickets()
+    rows = [(text, label) for text, label in tickets() if label in REQUESTS]
     held_out, new = rows[0::10], rows[3::10]
     workspace.add_folder("chat-model", save_tiny_tokenizer(shutil.copytree(tiny_model, tmp_path / "chat-model")))
     workspace.add_file("train.csv", as_csv(row for row in rows if row not in held_out + new))

@@ -38,11 +38,12 @@ def as_succeeded(observed: Observed, status: FineTuneJobStatus) -> FineTuneJobSt
     status = with_attempt_ended(observed, status, None)
     status = changed(status, completion_time=observed.now, model_uri=model)
     progress = status.progress
+    has_predictions = (status.facts and status.facts.data.graded_rows) or (progress and progress.score)
     sentences = [
         verdict(progress, status.facts) if progress else None,
         ending_summary(progress) if progress else None,
         f"The tuned model is in {model}." if model else f"The report is in {output}/report.html.",
-        f"The answers are in {output}/predictions.jsonl." if status.facts and status.facts.data.graded_rows else None,
+        f"The answers are in {output}/predictions.jsonl." if has_predictions else None,
         status.runtime.serving_note if status.runtime and model else None,
     ]
     message = " ".join(filter(None, sentences))
