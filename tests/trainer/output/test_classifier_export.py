@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 from unittest import mock
 
 import pytest
@@ -146,6 +147,18 @@ def test_a_classifier_in_several_files_is_exported_with_its_new_labels(tmp_path,
         assert list(model.config.id2label.values()) == sorted(LETTERS)
         assert model.config.problem_type == "single_label_classification"
         assert_scores(model, folder, expected)
+
+
+def test_an_adapters_tokenizer_loads_although_the_base_names_no_class_for_it(tmp_path):
+    """BERT, RoBERTa and GPT-2 are published so. transformers then takes the class from config.json."""
+    job = classifier_job(tmp_path, "bert", labelled_rows(8), labelled_rows(2, seed=1), lora={"rank": 4})
+    (job.base / "tokenizer.json").unlink()
+    (job.base / "tokenizer_config.json").write_text("{}")
+    pieces = [prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase + string.digits]
+    (job.base / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *pieces]))
+    expected = trained_scores(job)
+
+    assert_scores(as_the_card_says(job, job.output / "model"), job.output / "model", expected)
 
 
 def without_the_pad_token(monkeypatch):

@@ -32,7 +32,7 @@ def documents_to_score(ids: Tokens, pad_token_id: int | None) -> list[Document]:
 
 class ScoresCheck(ExportCheck):
     def _trained_result(self) -> ExportCheckResult:
-        return ExportCheckResult(trained_score=float(self.trained_outputs.mean()))
+        return ExportCheckResult(trained_score=float(self.trained_outputs.abs().mean()))
 
     def _outputs_of(self, model: Any, directory: Path) -> Tensor:
         scores = self.architecture.head.stock_forward(model, [self.documents], None).sequence_scores()[0].cpu()
@@ -43,7 +43,7 @@ class ScoresCheck(ExportCheck):
     def _compared(self, outputs: Tensor) -> dict[str, float]:
         if difference := self._excess_difference(outputs, self.trained_outputs):
             raise CheckFailed(f"its scores of one example differ from the trainer's by {difference:.2g} on average")
-        return {"loaded_score": float(outputs.mean())}
+        return {"loaded_score": float(outputs.abs().mean())}
 
     def _check_padded_batch(self, model: Any, directory: Path, alone: Tensor) -> None:
         """Raises CheckFailed if the export's own tokenizer pads a batch so that the scores change."""

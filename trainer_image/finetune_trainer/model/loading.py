@@ -169,7 +169,8 @@ class _ShardedLoader:
             adapter, seed = self._settings.earlier_adapter, self._settings.seed
             self.head = starting_head(model, self._classifier, self._directory, adapter, seed)
             # The loader would otherwise list the stored heads as unexpected.
-            ignored = {f"^{LANGUAGE_HEAD.pattern}", *(rf"^{re.escape(path)}\." for path in head_modules(model))}
+            names = (path.rpartition(".")[2] for path in head_modules(model))
+            ignored = {f"^{LANGUAGE_HEAD.pattern}", *(rf"(^|\.){re.escape(name)}\." for name in names)}
             model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ignored}
         replace_parameters(model, self._empty_shard)
         for slot, whole in self.head.values.items():

@@ -2,6 +2,8 @@
 
 import copy
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -47,19 +49,20 @@ def load_stock(
     if classifier:
         config = copy.deepcopy(architecture.config)
         configure_classifier(config, classifier)
-    model = model_class.from_pretrained(
-        directory,
-        ignore_mismatched_sizes=classifier is not None,
-        config=config,
-        dtype=dtype,
-        device_map=device,
-        # The other implementations leave out parts of some models' attention, such as Gemma 2's soft cap.
-        attn_implementation="eager",
-        experts_implementation=None,  # The config's own choice may be a kernel from the hub.
-        trust_remote_code=trust_code,
-        use_kernels=False,  # Hub kernels would be downloaded.
-        local_files_only=True,
-    )
+    with _without_load_report() if classifier else nullcontext():
+        model = model_class.from_pretrained(
+            directory,
+            ignore_mismatched_sizes=classifier is not None,
+            config=config,
+            dtype=dtype,
+            device_map=device,
+            # The other implementations leave out parts of some models' attention, such as Gemma 2's soft cap.
+            attn_implementation="eager",
+            experts_implementation=None,  # The config's own choice may be a kernel from the hub.
+            trust_remote_code=trust_code,
+            use_kernels=False,  # Hub kernels would be downloaded.
+            local_files_only=True,
+        )
     language_model = model.thinker if architecture.outer_class else model
     if in_nf4:
         round_to_nf4(language_model, language_model.dtype, kept_unquantized(directory))
@@ -71,6 +74,17 @@ def load_stock(
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             PeftModel.from_pretrained(model, str(adapter), torch_device=str(device))  # It adapts in place.
     return language_model.eval()
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """Keeps transformers from warning that a head is untrained, when an adapter is about to replace it."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def load_empty_stock(architecture: Architecture, directory: Path, *, trust_code: bool) -> tuple[Any, set[str]]:

@@ -50,7 +50,7 @@ class AttemptStart(ApiModel):
 class ExportCheckResult(ApiModel):
     """An exported folder's loss on the start of one example, beside that of the model that was trained.
 
-    A model with a sequence head has its mean score in place of the loss.
+    A model with a sequence head has its mean absolute score in place of the loss.
     """
 
     trained_loss: float | None = None

@@ -91,7 +91,7 @@ class Export:
         if was_untied(trained.stock_model, trained.architecture.config):
             companions = companions.with_untied_head()
         if trained.architecture.classifier:
-            companions = companions.for_classifier(trained.architecture, spec.model, prepared)
+            companions = companions.for_classifier(trained.architecture, spec, prepared)
         expected = ExpectedBase(prepared.model_commit, prepared.base_files)
         snapshot = BaseSnapshot.take(base, prepared.base_uri, expected, companions, trained, in_fp32=in_fp32)
         layout = snapshot.layout_of(trained, in_fp32=in_fp32) if spec.lora is None or spec.output.merged else {}
@@ -260,7 +260,7 @@ def _checksums_of_towers(snapshot: BaseSnapshot) -> Checksums:
 def _log_result(name: str, result: ExportCheckResult) -> None:
     if result.loaded_score is not None:
         scores = f"{result.loaded_score:.4f} against the trainer's {result.trained_score:.4f}"
-        log.info("%s/ loads with stock transformers, and its mean score of one example is %s", name, scores)
+        log.info("%s/ loads with stock transformers, and its mean absolute score of one example is %s", name, scores)
     elif result.loaded_loss is None:
         shown = "the trained weights" if result.weights_compared else "the base's files and tensors"
         log.warning("%s/ has %s, but was not run: %s", name, shown, result.not_loaded)

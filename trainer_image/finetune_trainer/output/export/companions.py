@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from upath import UPath
 
+from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.data.images.pixel_limit import with_pixel_limit
 from finetune_trainer.data.prepared import Prepared
@@ -31,6 +32,7 @@ from finetune_trainer.output.export.tokenizer_files import (
     with_edited_templates,
     with_special_tokens,
     with_template,
+    with_tokenizer_class,
 )
 
 
@@ -64,9 +66,12 @@ class Companions:
             special_tokens = dict(zip(spec.special_tokens, tokenizer.requested_ids, strict=True))
         return cls(of_base, tuned, special_tokens)
 
-    def for_classifier(self, architecture: Architecture, spec: ModelSpec, prepared: Prepared) -> Self:
-        tokenizer = Tokenizer(prepared.config_dir, spec).stock if prepared.tokenizer_dir else None
-        return replace(self, tuned=with_classifier(self.tuned, architecture, tokenizer))
+    def for_classifier(self, architecture: Architecture, spec: FineTuneJobSpec, prepared: Prepared) -> Self:
+        tokenizer = Tokenizer(prepared.config_dir, spec.model).stock if prepared.tokenizer_dir else None
+        tuned = with_classifier(self.tuned, architecture, tokenizer)
+        if spec.lora and tokenizer is not None:
+            tuned = with_tokenizer_class(tuned, type(tokenizer).__name__)
+        return replace(self, tuned=tuned)
 
     def with_untied_head(self) -> Self:
         """Turns off weight tying in the config. Otherwise a server would use the embedding as the head."""

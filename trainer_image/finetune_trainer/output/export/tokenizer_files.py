@@ -109,6 +109,16 @@ def with_padding(files: Files, pad_token: str | None, *, side: str) -> Files:
     return files
 
 
+def with_tokenizer_class(files: Files, name: str) -> Files:
+    """Names the tokenizer's class, if the base leaves transformers to find it from config.json, as BERT does.
+
+    An adapter has no config.json, so its tokenizer would otherwise load without its special tokens.
+    """
+    if _json(files, _SETTINGS).get("tokenizer_class"):
+        return files
+    return files | {_SETTINGS: with_value(files.get(_SETTINGS, b"{}"), ["tokenizer_class"], name)}
+
+
 def _extended(tokens: list[Any], contents: list[str]) -> list[Any]:
     """Appends the tokens that are missing. An existing entry is either a token's text or an object that holds it."""
     known = {token["content"] if isinstance(token, dict) else token for token in tokens}
