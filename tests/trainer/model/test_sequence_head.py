@@ -105,20 +105,23 @@ def test_a_model_whose_result_could_not_be_loaded_is_refused_from_its_config(tmp
 
 
 @pytest.mark.parametrize(
-    ("in_config", "tokenizer", "expected"),
+    ("in_config", "tokenizer", "in_full", "in_adapter"),
     [
-        (2, {"pad_token": "<|endoftext|>"}, 2),  # An adapter is loaded with its base's config.
-        (None, {"pad_token": "<|endoftext|>"}, 0),
-        (-1, {"extra_tokens": ["<|reserved_0|>"]}, 5),
-        (100, {"pad_token": None, "unk_token": "<unk>", "extra_tokens": ["<unk>"]}, 5),
-        (None, {"pad_token": None}, 2),
+        (2, {"pad_token": "<|endoftext|>"}, 2, 2),  # An adapter is loaded with its base's config.
+        (None, {"pad_token": "<|endoftext|>"}, 0, 0),
+        (-1, {"extra_tokens": ["<|reserved_0|>"]}, 5, 5),
+        (100, {"pad_token": None, "unk_token": "<unk>", "extra_tokens": ["<unk>"]}, 5, 5),
+        (None, {"pad_token": None}, 2, 3),
     ],
 )
-def test_the_pad_token_is_the_models_own_or_else_one_that_ends_no_text(tmp_path, in_config, tokenizer, expected):
+def test_the_pad_token_is_the_models_own_or_else_one_that_ends_no_text(
+    tmp_path, in_config, tokenizer, in_full, in_adapter
+):
     config = {"model_type": "llama", "vocab_size": 512, "eos_token_id": 2, "pad_token_id": in_config}
     (save_tiny_tokenizer(tmp_path, **tokenizer) / "config.json").write_text(json.dumps(config))
 
-    assert choose_pad_token(tmp_path, tmp_path, trust_code=False) == expected
+    assert choose_pad_token(tmp_path, tmp_path, for_adapter=False, trust_code=False) == in_full
+    assert choose_pad_token(tmp_path, tmp_path, for_adapter=True, trust_code=False) == in_adapter
 
 
 def read_the_wrong_position(monkeypatch, dtype):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from finetune_api.assignment import Assignment
 from finetune_api.plan import Plan
 from finetune_api.spec.grading import GenerationSpec
+from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.training import LoraSpec
 from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.mesh import Mesh, join_ranks
@@ -57,7 +58,7 @@ class Trainer:
 
         plan, mesh = _set_up_device(assignment)
         trusts_code = spec.model.trust_remote_code
-        classifier = _classifier(prepared, trusts_code=trusts_code) if head.scores_sequences else None
+        classifier = _classifier(prepared, spec) if head.scores_sequences else None
         architecture = find_architecture(prepared.model_dir, head, trust_remote_code=trusts_code, classifier=classifier)
         config = architecture.config
         if not objective_class.allows_dropout:
@@ -125,8 +126,13 @@ def _set_up_device(assignment: Assignment) -> tuple[Plan, Mesh]:
     return plan, mesh
 
 
-def _classifier(prepared: Prepared, *, trusts_code: bool) -> ClassifierConfig:
-    pad_token_id = choose_pad_token(prepared.config_dir, prepared.tokenizer_dir, trust_code=trusts_code)
+def _classifier(prepared: Prepared, spec: FineTuneJobSpec) -> ClassifierConfig:
+    pad_token_id = choose_pad_token(
+        prepared.config_dir,
+        prepared.tokenizer_dir,
+        for_adapter=spec.lora is not None,
+        trust_code=spec.model.trust_remote_code,
+    )
     return replace(ClassifierConfig.of_job(prepared.labels), pad_token_id=pad_token_id)
 
 

@@ -17,7 +17,9 @@ from finetune_trainer.data.tokenizer import declared_stop_ids, load_tokenizer
 _SPARE_TOKENS = (re.compile("(?i)pad"), re.compile("(?i)reserved|unused"), re.compile("(?i)unk"))
 
 
-def choose_pad_token(config_dir: Path, tokenizer_dir: Path | None, *, trust_code: bool) -> int | None:
+def choose_pad_token(
+    config_dir: Path, tokenizer_dir: Path | None, *, for_adapter: bool, trust_code: bool
+) -> int | None:
     """Returns the model's own pad token if a tokenizer can pad with it, since an adapter loads with its base's config.
 
     Otherwise it prefers a special token that no text ends with, so that a score is the same whether or not the loader
@@ -39,6 +41,9 @@ def choose_pad_token(config_dir: Path, tokenizer_dir: Path | None, *, trust_code
     special = special_tokens(tokenizer)
     ends = {tokenizer.eos_token_id, *declared_stop_ids(config_dir)}
     spare = [index for pattern in _SPARE_TOKENS for index, text in special.items() if pattern.search(text)]
+    if for_adapter:
+        # A token that texts contain will do too. In full fine-tuning, the pad token's embedding would get no gradient.
+        spare += [tokenizer.bos_token_id, *special]
     choices = [own, *(index for index in (tokenizer.pad_token_id, *spare) if index not in ends)]
     choices += [tokenizer.pad_token_id, tokenizer.eos_token_id]
     return next((index for index in choices if index in special and index in rows), own)
