@@ -59,6 +59,8 @@ def train(job):
     lines = Lines(Path(spec["output"]["uri"]) / "metrics.jsonl")
     dataset = Dataset.from_list([row for step in steps for row in step])
     trainer = Trainer(model, settings, train_dataset=dataset, processing_class=tokenizer, callbacks=[lines])
+    # The classifier's loss ignores `num_items_in_batch`, so the Trainer would add up the micro-batches' means.
+    trainer.model_accepts_loss_kwargs = False
     trainer.train()
     result = trainer.predict(Dataset.from_list(held_out))
     lines.write(evalAccuracy=float((result.predictions.argmax(axis=1) == result.label_ids).mean()))

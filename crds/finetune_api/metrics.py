@@ -73,7 +73,7 @@ def metric_format(name: str) -> str:
         return ",.0f"
     if name in (ANSWER_LENGTH, SAMPLER_GAP):
         return ",.1f" if name == ANSWER_LENGTH else ".2g"
-    is_fraction = name in (TRUNCATED_ANSWERS, TRUNCATED_SAMPLES, TIED_GROUPS) or name.endswith(
+    is_fraction = name in (TRUNCATED_ANSWERS, TRUNCATED_SAMPLES, TIED_GROUPS) or held_out_name(name).endswith(
         ("Accuracy", "ExactMatch", "Agreement")
     )
     return ".1%" if is_fraction and not is_grader_mean(name) else ".4f"

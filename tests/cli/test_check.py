@@ -121,7 +121,9 @@ def test_a_job_of_no_steps_shows_the_rows_that_it_evaluates(check, tmp_path):
 
 def test_a_classifiers_labels_are_shown_with_their_counts(check):
     rows = jsonl({"text": f"Text {number}", "label": label} for number, label in enumerate([10, 2, 2]))
-    training = {"objective": "classification"}
+    written = yaml.safe_load(finetune("init", "--label", "label").out)["spec"]
+    assert written["dataset"]["columns"] == {"label": "label"}
+    training = written["training"]
 
     lines = [line.split() for line in check(rows, training=training).out.splitlines()]
     assert all(line in lines for line in (["0", "2", "2", "0"], ["1", "10", "1", "0"], ["Text", "0"]))

@@ -130,6 +130,14 @@ def test_an_objectives_metrics_are_shown_by_name_beside_their_held_out_values():
     assert "loss 2.0000  toy accuracy 75.0%  held-out 50.0%  gap 2.0000  5s left" in pipe.getvalue()
 
 
+def test_a_classifiers_accuracy_and_macro_f1_are_shown():
+    job, pipe = running(1, 2.0), io.StringIO()
+    held_out = {"evalAccuracy": 0.5, "evalMacroF1": 0.25}
+    job["status"]["progress"] |= {"metrics": {"accuracy": 0.75}, "evalMetrics": held_out}
+    Display(pipe).show(job)
+    assert "accuracy 75.0%  held-out 50.0%  held-out macro F1 0.2500" in pipe.getvalue()
+
+
 def test_a_terminal_gets_a_log_as_text_however_it_is_cut_into_chunks():
     at = datetime(2026, 1, 1, 9, 30).astimezone().isoformat()
     entries = [

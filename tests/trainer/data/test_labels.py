@@ -53,7 +53,7 @@ def tokens_of(examples):
     [
         (["b", "a", "b"], [" b", "a ", "b"], ["a", "b"], [["b"], ["a"], ["b"]]),
         ([10, 2, -1], ["10", "2", "-1"], ["-1", "2", "10"], [["10"], ["2"], ["-1"]]),
-        ([1.0, 0, "1"], ["1.00", "0.0", "1"], ["0", "1"], [["1"], ["0"], ["1"]]),
+        ([1.0, 0, "1"], ["1.000e+00", "0.0", "1"], ["0", "1"], [["1"], ["0"], ["1"]]),
         ([True, False, True], ["TRUE", "False", "True"], ["false", "true"], [["true"], ["false"], ["true"]]),
         (["[other]", "a, b"], ["[other]", "a, b"], ["[other]", "a, b"], [["[other]"], ["a, b"]]),
         ([["b", "a"], [], "c"], ["['a' 'b']", "[]", '["c"]'], ["a", "b", "c"], [["a", "b"], [], ["c"]]),
@@ -87,6 +87,8 @@ def test_a_class_label_feature_gives_its_names(job, is_list):
         (["0,5", "3"], "so the task is regression"),
         ([[0.9, 0.1], [0, 1]], "so the task is regression"),
         (["a", None], "line 2: it has no label in field label"),
+        (["a", "#N/A"], "line 2: it has no label in field label"),
+        ([0, 1, "NA"], "line 3: 'NA' looks like a missing label"),
         (["a", " "], "line 2: it has no label in field label"),
         (["a", {"name": "b"}], "must be a label or a flat list of labels, and holds an object"),
         (["a", "[b, c]"], "is not a readable list"),
@@ -159,6 +161,13 @@ def test_a_text_beyond_the_context_is_dropped_only_with_consent(job):
     assert (prepared.labels.names, prepared.facts.data.dropped) == (["a", "b"], 1)
 
 
+def test_max_length_cannot_go_beyond_a_table_of_positions(job):
+    save_model_stub(job.model, model_type="bert", max_position_embeddings=32)
+
+    error = job.refusal([*rows("a", "b"), {"text": "x" * 40, "label": "c"}], training={"maxLength": 64})
+    assert (error.field, "only 32 position embeddings" in error.message) == ("spec.training.maxLength", True)
+
+
 def test_a_chat_is_rendered_whole_whoever_speaks_last(job):
     chats = [chat("user: Hi", "assistant: Go away", label=False), chat("user: Hi", label=True)]
 
@@ -226,6 +235,20 @@ def test_a_job_of_no_steps_needs_a_classifier_that_fits(job):
 
     job.make_classifier("a", "b", problem_type="single_label_classification")
     assert "gives each row exactly one" in job.refusal(rows(["a", "b"], ["a"]), **no_steps).message
+
+    job.make_classifier("a", "b", "c", problem_type="multi_label_classification")
+    assert "have 2 items, and the model has 3 labels" in job.refusal(rows([0, 1], [1, 0]), **no_steps).message
+
+
+def test_a_job_of_no_steps_may_have_each_label_once_and_counts_what_it_truncates(job):
+    names = [f"label {number}" for number in range(40)]
+    job.make_classifier(*names)
+
+    assert job.prepare(rows(*names), training={"maxSteps": 0, "maxLength": 6}).facts.data.truncated == 30
+
+
+def test_held_out_rows_do_not_make_a_job_multi_label(job):
+    assert "evalUri has lists" in job.refusal(rows("a", "b"), dataset=job.held_out(["a", "b"])).message
 
 
 def test_a_second_stage_names_the_labels_that_it_loses(job):

@@ -28,7 +28,7 @@ def served():
 def test_progress_is_empty_while_loading_and_then_follows_the_run(served):
     progress_state, get = served
     assert get("/progress") == "{}"
-    before = HeldOutMetrics.of(3.0, {"rewardAccuracy": 0.5})
+    before = HeldOutMetrics.of(3.0, {"rewardAccuracy": 0.5, "macroF1": 0.25})
     progress_state.start(RuntimeReport(attention="sdpa"), 10, before, [step_metrics(1, eval_loss=2.5), step_metrics(2)])
     progress_state.start_clock()
     progress_state.record_step(step_metrics(3, loss=1.25).with_named({"rewardAccuracy": 0.75}))
@@ -39,12 +39,13 @@ def test_progress_is_empty_while_loading_and_then_follows_the_run(served):
     assert (shown.progress.eval_loss, shown.resumed_from_step, shown.checkpoint.step) == (2.5, 2, 2)
     assert shown.progress.seconds_left is not None
     assert (shown.progress.metrics, shown.progress.reward_accuracy) == ({"rewardAccuracy": 0.75}, 0.75)
-    assert shown.progress.eval_metrics_before == {"evalRewardAccuracy": 0.5}
+    assert shown.progress.eval_metrics_before == {"evalRewardAccuracy": 0.5, "evalMacroF1": 0.25}
 
     samples = {s.name: s.value for family in text_string_to_metric_families(get("/metrics")) for s in family.samples}
     assert samples["finetune_trainer_loss"] == 1.25
     assert samples["finetune_trainer_reward_accuracy"] == 0.75
     assert samples["finetune_trainer_eval_reward_accuracy"] == 0.5
+    assert samples["finetune_trainer_eval_macro_f1"] == 0.25
     assert samples["finetune_trainer_tokens_total"] == 300
     assert samples["finetune_trainer_checkpoint_step"] == 2
 

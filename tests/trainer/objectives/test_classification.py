@@ -43,9 +43,11 @@ def recorded_steps(assignment):
 
 @pytest.mark.parametrize(
     ("family", "multi_label", "ranks", "context", "lora"),
-    [("bert", False, 1, 1, None), ("distilbert", True, 2, 1, LORA), ("llama", False, 2, 2, None)],
+    [("modernbert", True, 2, 1, LORA), ("llama", False, 2, 2, None)],
 )
-def test_the_loss_and_every_gradient_match_stock(tmp_path, family, multi_label, ranks, context, lora):
+def test_the_held_out_loss_and_a_step_match_a_padded_batch_of_stock(
+    tmp_path, family, multi_label, ranks, context, lora
+):
     """The second step is compared, since at the first LoRA's A has no gradient. With one held-out row, a rank idles."""
     rows, held_out = labelled_rows(8, 2, multi_label), labelled_rows(1, 1, multi_label)
     sections = {"training": {"epochs": 2, "maxGradNorm": 0}, "runtime": {"contextParallel": context}}
@@ -140,6 +142,8 @@ def test_a_killed_run_with_several_labels_resumes_onto_its_curve(tmp_path, monke
     line = max(lines, key=lambda line: len(line["answer"]))
     printed = chat(monkeypatch, line["prompt"], killed.output).out.splitlines()
     assert sorted(own.partition("\t")[0] for own in printed) == line["answer"]
+    no_steps = whole.variant("again", model={"uri": "job-output"}, training={"epochs": None, "maxSteps": 0})
+    assert json.loads(finetune("check", "-f", no_steps.manifest, "-o", "json").out)["labels"] == NAMES
 
 
 def test_a_reward_model_has_predictions_and_answers_chat_with_their_scores(tmp_path, monkeypatch):

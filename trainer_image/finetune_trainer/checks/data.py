@@ -1,5 +1,6 @@
 """Prepares a job's data in a scratch folder, with no weights, and describes the result."""
 
+import json
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,8 +24,9 @@ from finetune_trainer.data.labels.store import ExampleLabels
 from finetune_trainer.data.prepared import TOKEN_RULES, Labels
 from finetune_trainer.data.prompt_rows import PromptRow, TrainingRows, open_training_rows, read_held_out_rows
 from finetune_trainer.data.sources.model import peek_model
+from finetune_trainer.data.sources.model_classifier import CLASS_SUFFIX
 from finetune_trainer.data.sources.model_config import ModelConfig
-from finetune_trainer.data.sources.model_files import MODEL_FIELD
+from finetune_trainer.data.sources.model_files import CLASSIFIER_CONFIG, CONFIG, MODEL_FIELD, read_json
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.tokenizer import Tokenizer, decode_runs
 from finetune_trainer.model.heads.head import Head
@@ -99,6 +101,8 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
         (folder / "model").mkdir()
         files = base.model.processor_files() | base.tuned_files(base.model)
         write_files(with_pixel_limit(files, assignment.spec.model.max_image_pixels), folder / "model")
+        if base.adapter_rank and CLASSIFIER_CONFIG in files:
+            _move_head_into_config(UPath(folder / "model"))
         model = ModelFolder(UPath(folder / "model"), base.model.trust_code)
         lora_width = _check_lora(assignment.spec, objective.head, model)
         survey = survey_images(dataset, ModelConfig(model.path))
@@ -110,7 +114,7 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
         examples = Examples.open(folder, "eval" if assignment.spec.holds_out_all_rows else "train", sum(counts))
         held_out_rows, training_rows = read_held_out_rows(folder), open_training_rows(folder)
         scores_sequences = assignment.spec.training.scores_sequences
-        first_graded = None if scores_sequences else next(iter(training_rows or held_out_rows), None)
+        first_graded = next(iter(training_rows or held_out_rows), None) if assignment.spec.graders else None
         sampled = list(_sample_indices(counts, samples))
         lengths = np.percentile(examples.lengths, list(_PERCENTILES.values()), method="inverted_cdf")
 
@@ -137,6 +141,12 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
             scores_sequences,
             _label_report(record.labels, folder, examples, sampled) if record.labels else None,
         )
+
+
+def _move_head_into_config(folder: UPath) -> None:
+    """Gives config.json the labels of an adapter's head, because the folder stands for the model as a whole."""
+    config = read_json(folder / CONFIG) | read_json(folder / CLASSIFIER_CONFIG) | {"architectures": [CLASS_SUFFIX]}
+    (folder / CONFIG).write_text(json.dumps(config))
 
 
 def _label_report(labels: Labels, folder: Path, examples: Examples, sampled: list[int]) -> LabelReport:

@@ -50,6 +50,10 @@ from finetune_trainer.data.workers import map_in_order
 logger = logging.getLogger(__name__)
 
 _ANY_TOKEN = 2**31 - 1
+_WITH_POSITION_TABLE = (
+    *("albert", "bert", "camembert", "distilbert", "electra", "esm", "gpt2", "mpnet", "roberta", "xlm-roberta"),
+)
+"""Common families that learn an embedding for each position. Others can run beyond their context, if less well."""
 
 
 @dataclass(frozen=True)
@@ -194,7 +198,7 @@ def _build(
         rows=sum(source.rows for source in counts),
         examples=len(train),
         dropped=sum(source.dropped for source in counts),
-        truncated=int(summaries["truncated"][train].sum()),
+        truncated=int(summaries["truncated"][train if len(train) else held_out].sum()),
         tokens=sum(source.tokens for source in counts),
         trained_tokens=sum(source.trained_tokens for source in counts),
         longest=int(max(example_lengths[train].max(initial=0), example_lengths[held_out].max(initial=0))),
@@ -328,6 +332,9 @@ def _encoder(
     requested = tokenizer.requested_ids if tokenizer else []
     vocabulary_size = max(config.vocabulary_size or _ANY_TOKEN, max(requested, default=0) + 1)
     encoder = dataset.encoder(tokenizer, vocabulary_size, max_length, truncates, window, ignore_list)
+    is_absolute = config.values.get("position_embedding_type", "absolute") == "absolute"
+    if is_absolute and config.values.get("model_type") in _WITH_POSITION_TABLE:
+        encoder.positions = config.context_length
     return encoder, config.context_length
 
 

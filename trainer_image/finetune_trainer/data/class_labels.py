@@ -62,11 +62,11 @@ def contradiction(
 
 
 def plain_spelling(label: str) -> str:
-    return _BETWEEN_WORDS.sub(" ", " ".join(unicodedata.normalize("NFC", label).casefold().split()))
+    return _BETWEEN_WORDS.sub(" ", " ".join(unicodedata.normalize("NFKC", label).casefold().split()))
 
 
 def spelling_variants(labels: Iterable[str]) -> list[list[str]]:
-    """Returns the groups of labels that differ only in case, spacing or the encoding of their accents."""
+    """Returns the groups of labels that differ only in case, spacing or their Unicode form."""
     spellings: dict[str, list[str]] = {}
     for label in labels:
         spellings.setdefault(plain_spelling(label), []).append(label)

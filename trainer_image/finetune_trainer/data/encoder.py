@@ -10,6 +10,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
 from finetune_trainer.data.accounting import Audit, IgnoreList, Omission
 from finetune_trainer.data.answer_column import NEEDS_AN_ANSWER, ONLY_FOR_EVALUATION
 from finetune_trainer.data.chat.coverage import texts_of
@@ -171,6 +173,8 @@ class RowEncoder(ABC):
     ignore_list: IgnoreList
     images: ImageEncoder | None = None
     """The image encoder, or None if the data has no images."""
+    positions: int | None = None
+    """The size of the model's table of position embeddings, if it has one. No longer sequence can be run."""
 
     @abstractmethod
     def examples(self, row: ParsedRow) -> list[Example]:
@@ -199,6 +203,11 @@ class RowEncoder(ABC):
         if refused:
             # This is raised after the whole batch, so that one error lists every entry.
             raise self.ignore_list.refusal(refused, only_evaluated=batch.reading.answers.is_only_evaluated)
+        if self.positions and (longest := max(result.sequence_lengths, default=0)) > self.positions:
+            problem = (
+                f"an example has {longest:,} tokens, and the model has only {self.positions:,} position embeddings"
+            )
+            raise JobError(Reason.INVALID_SPEC, f"{problem}; lower it to that", "spec.training.maxLength")
         ids = np.frombuffer(result.input_ids, STORED)
         highest = ids.max(initial=0)
         if highest >= self.vocabulary_size:

@@ -44,7 +44,7 @@ class _ProgressCollector(Collector):
         if checkpoint := self._state.checkpoint:
             yield "checkpoint_step", checkpoint.step, "Step of the latest complete checkpoint"
         for name, value in for_display(self._state.named_metrics).items():
-            yield to_snake(name), value, f"Latest {metric_label(name)}"
+            yield to_snake(name).replace("_f_1", "_f1"), value, f"Latest {metric_label(name)}"
 
 
 class _DualStackServer(ThreadingHTTPServer):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ Cell = str | tuple[str, ...]
 """One label, or the items of a list."""
 
 MAX_LABEL_CHARACTERS = 200
-_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+", re.ASCII)
+_FLOAT = re.compile(r"-?\d+\.(0+|\d+[eE]\+\d\d)", re.ASCII)
+_MISSING = frozenset({"", "NaN", "NULL", "#N/A", "<NA>", "\\N"})
+"""What programs write into a table for a missing value. Words such as None and NA may be real labels."""
 _HAS_SEVERAL_ITEMS = re.compile(r"\[.*(,.*\]|[^\]])", re.DOTALL)
 
 
@@ -33,16 +36,16 @@ def _label(value: Any, column: str) -> str:
     if isinstance(value, dict | list | bytes):
         raise BadRow(f"field {column} must be a label or a flat list of labels, and holds {kind_of(value)}")
     label = "" if value is None else as_text(value, column).strip()
-    if not label:
+    if label in _MISSING:
         raise BadRow(f"it has no label in field {column}")
     if len(label) > MAX_LABEL_CHARACTERS or "\n" in label:
         problem = f"field {column} holds a text, while a label is one line of up to {MAX_LABEL_CHARACTERS} characters"
         raise BadRow(f"{problem}; check spec.dataset.columns.label")
     if "\0" in label or label != label.encode(errors="replace").decode():
         raise BadRow(f"the label {label!a} is not valid text")
-    # pandas writes whole numbers as floats once a column has had a missing value.
-    whole = _WHOLE_NUMBER.fullmatch(label)
-    return whole[1] if whole else label
+    # pandas writes whole numbers as floats once a column has had a missing value, and NumPy always does.
+    is_whole = _FLOAT.fullmatch(label) and (number := Decimal(label)) == int(number)
+    return str(int(number)) if is_whole else label
 
 
 class LabelCells:

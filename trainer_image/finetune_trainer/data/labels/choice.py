@@ -67,9 +67,8 @@ def choose_labels(examples: LabelledExamples, own: ClassifierConfig | None, *, o
     A label that only evalUri has gets no output, so that the held-out rows never change what is trained.
     """
     cell_of = examples.cells.of_examples
-    named = name_cells(
-        examples.cells.distinct, len(cell_of), lambda cell: examples.place_of(int(np.argmax(cell_of == cell)))
-    )
+    distinct, rows = examples.cells.distinct, None if only_evaluates else len(cell_of)
+    named = name_cells(distinct, rows, lambda cell: examples.place_of(int(np.argmax(cell_of == cell))))
     warnings: list[str] = []
     if only_evaluates:
         own = require_classifier(own)
@@ -78,6 +77,8 @@ def choose_labels(examples: LabelledExamples, own: ClassifierConfig | None, *, o
         named = _as_the_models(named, labels, warnings.append)
     else:
         cells = np.unique(cell_of[: examples.from_training_sources]).tolist()
+        if named.multi_label and all(isinstance(distinct[cell], str) for cell in cells):
+            raise label_error("evalUri has lists of labels, and the training rows do not; write both in one way")
         found = in_order({*named.positions, *(name for cell in cells for name in named.names[cell])})
         labels = Labels(names=found, multi_label=named.multi_label)
         warnings += _check_trainable(found, own)
@@ -110,6 +111,9 @@ def _as_the_models(named: NamedCells, own: Labels, warn: Callable[[str], None]) 
         raise JobError(Reason.MODEL_UNSUPPORTED, "its id2label names a label twice; rename one", "spec.model.uri")
     if not own.multi_label and any(len(cell) != 1 for cell in named.names):
         raise label_error("the rows have lists of labels, and the model gives each row exactly one")
+    if named.positions and len(named.positions) != len(own.names):
+        sizes = f"{len(named.positions):,} items, and the model has {len(own.names):,} labels"
+        raise label_error(f"the rows' lists of 0 and 1 have {sizes}; give one item for each label")
     found = in_order({name for cell in named.names for name in cell})
     by_id = {str(number): name for number, name in enumerate(own.names)}
     spellings = {plain_spelling(name): name for name in own.names}

@@ -16,6 +16,7 @@ _FEW_LABELS = 30
 _MAX_DISTINCT_SHARE = 0.9
 """Labels recur. If there are more than `_FEW_LABELS`, and more than this many for each row, they are texts or ids."""
 _BOOLEANS = frozenset({"true", "false"})
+_GAPS = frozenset({"na", "n/a", "nan", "none", "null", "-", "?"})
 _SET, _UNSET = frozenset({"1", "true"}), frozenset({"0", "false"})
 _INTEGER = re.compile(r"[-+]?\d{1,100}", re.ASCII)
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?%?", re.ASCII | re.IGNORECASE)
@@ -30,8 +31,11 @@ class NamedCells(NamedTuple):
     """If the lists are multi-hot, the label of each position. The model gets an output for each, used or not."""
 
 
-def name_cells(cells: Sequence[Cell], rows: int, place_of: Callable[[int], str]) -> NamedCells:
-    """`place_of(i)` returns the location of the first row that has cell i."""
+def name_cells(cells: Sequence[Cell], rows: int | None, place_of: Callable[[int], str]) -> NamedCells:
+    """`place_of(i)` returns the location of the first row that has cell i.
+
+    If the number of `rows` is given, labels have to recur.
+    """
     multi_label = any(isinstance(cell, tuple) for cell in cells)
     names = [cell if isinstance(cell, tuple) else (cell,) for cell in cells]
     words = {name.lower() for own in names for name in own}
@@ -53,6 +57,7 @@ def name_cells(cells: Sequence[Cell], rows: int, place_of: Callable[[int], str])
 
     if not multi_label:
         _refuse_joined_labels(first_cells, place)
+    _refuse_gaps(first_cells, place)
     _refuse_measurements(first_cells, place)
     _refuse_too_many(first_cells, None if multi_label else rows)
     _refuse_spelling_variants(first_cells, place)
@@ -80,6 +85,14 @@ def _refuse_joined_labels(names: Collection[str], place: Callable[[str], str]) -
         if len(parts) > 1 and all(part in names for part in parts):
             problem = f"{place(name)}: {name!r} joins several labels, and would be learned as a class of its own"
             raise label_error(f'{problem}; write a JSON list such as ["a", "b"], or rename that class')
+
+
+def _refuse_gaps(names: Collection[str], place: Callable[[str], str]) -> None:
+    """Refuses a word such as NA among numbers or booleans, where it stands for a missing value."""
+    words = [name for name in names if not (_NUMBER.fullmatch(name) or name.lower() in _BOOLEANS)]
+    if words and len(names) - len(words) > 1 and all(word.lower() in _GAPS for word in words):
+        problem = f"{place(words[0])}: {words[0]!r} looks like a missing label, and would be learned as a class"
+        raise label_error(f"{problem}; remove those rows, or give that class another name")
 
 
 def _refuse_measurements(names: Collection[str], place: Callable[[str], str]) -> None:
