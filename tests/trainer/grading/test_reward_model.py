@@ -17,6 +17,7 @@ from finetune_trainer.grading.reward_model import RewardModel
 from finetune_trainer.grading.reward_model_setup import reward_model_setups
 from finetune_trainer.launch.stages import prepare_stage
 from support.data import chat, pairs
+from support.images import save_picture, save_vision_model
 from support.models import save_tiny_model
 from support.reinforcement import grpo_job, samples_by_step
 from support.reward_models import OWN_TOKENIZER, save_reward_adapter, save_reward_model, stock_score
@@ -100,6 +101,25 @@ def test_a_model_that_gives_no_trained_score_is_refused(job, save, words):
     save(job.folder / "rm")
     error = job.refusal(pairs(3), **graded_by(job.folder / "rm"))
     assert (error.field, words in error.message) == (grader_field(0), True), error
+
+
+def test_a_reward_models_adapter_is_no_teacher(job):
+    save_reward_adapter(job.folder / "rm", save_tiny_model(job.folder / "base"))
+    error = job.refusal(pairs(3), teacher={"uri": str(job.folder / "rm")}, training={"objective": "distillation"})
+    assert "the adapter of a classifier or a reward model" in error.message
+
+
+def test_images_are_refused_with_a_reward_model_and_with_a_teacher(job):
+    (vision := job.folder / "vision").mkdir()
+    save_vision_model(vision, "idefics3")
+    save_picture(job.folder / "a.png")
+    save_reward_model(job.folder / "rm")
+    rows, model = [{"prompt": "What?", "completion": "Noise", "image": "a.png"}], {"uri": str(vision)}
+    taught = {"teacher": model, "training": {"objective": "distillation"}}
+
+    for sections in (graded_by(job.folder / "rm"), taught):
+        assert "reads only text" in job.refusal(rows, model=model, **sections).message
+    assert job.prepare(pairs(3), model=model, **taught).teacher
 
 
 def test_a_prompt_in_a_template_is_not_wrapped_in_another(job):

@@ -1,10 +1,12 @@
 """Scores answers with a reward model in stock transformers. It runs in a grader's process."""
 
+import logging
 import math
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.data.reward_input import Prompt, RewardInput, UnreadableText
@@ -23,6 +25,10 @@ class RewardModel:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         self._input = RewardInput(adapter_dir or model_dir)
+        # transformers draws the rows of added tokens at random, and every rank must get the same ones.
+        torch.manual_seed(0)
+        # It would also report an adapter's head as missing from the base. Preparation has checked that none is.
+        transformers.logging.set_verbosity(logging.ERROR)
         self._model = load_stock(
             find_architecture(model_dir, SEQUENCE_SCORES, trust_remote_code=False),
             model_dir,

@@ -1,5 +1,6 @@
 """Refuses a grader's model that would not give a trained score for the whole of each prompt and answer."""
 
+import logging
 import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
@@ -46,6 +47,8 @@ def check_reward_model_kind(folder: Path) -> None:
 def check_reward_model_weights(model: ModelFolder, config_dir: Path) -> None:
     """Refuses a model of which transformers would draw a weight at random, because its files lack it."""
     # These import torch, which takes seconds.
+    import transformers
+
     from finetune_trainer.model.architecture import find_architecture
     from finetune_trainer.model.earlier_adapter import EarlierAdapter
     from finetune_trainer.model.stock import load_empty
@@ -57,7 +60,12 @@ def check_reward_model_weights(model: ModelFolder, config_dir: Path) -> None:
         check_disk_request(Path(tempfile.gettempdir()), size)
         base = replace(base, path=UPath(base.local(weights=True)))
     find = partial(find_architecture, head=SEQUENCE_SCORES, trust_remote_code=False, classifier=classifier)
-    _, missing = load_empty(find(base.local(weights=False)), base)
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(logging.ERROR)  # Its own report would call an adapter's head untrained.
+    try:
+        _, missing = load_empty(find(base.local(weights=False)), base)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     if model.adapter_path:
         adapter = EarlierAdapter.read(config_dir, find(config_dir))
         changes = (adapter.changes | adapter.head_changes).items()

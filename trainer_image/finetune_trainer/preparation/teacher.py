@@ -14,6 +14,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.data.dataset import has_chats
 from finetune_trainer.data.examples import Example
+from finetune_trainer.data.sources.model_classifier import ClassifierConfig
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import has_tokenizer
 from finetune_trainer.data.sources.model_folder import listed_files
@@ -32,6 +33,8 @@ def check_teacher_kind(folder: Path) -> None:
     config = ModelConfig(UPath(folder))
     if other := next(filter(_OTHER_HEAD.search, map(str, config.outer.get("architectures") or ())), None):
         raise _unsupported(f"it is a {other:.80}, which does not predict the next token; name a causal language model")
+    if ClassifierConfig.read(UPath(folder)):
+        raise _unsupported("it is the adapter of a classifier or a reward model; name a causal language model")
     try:
         check_trainable(config, "causal-lm", trust_code=False)
     except JobError as error:
@@ -53,7 +56,7 @@ def check_teacher_fits(
     The two folders hold each model's config and tokenizer.
     """
     if data.images:
-        message = "the rows have images, and a teacher reads only text; remove them with dataset.ignore: [images]"
+        message = "the rows have images, and a teacher reads only text; remove them, or train with causal-lm"
         raise JobError(Reason.DATASET_INVALID, message, TEACHER_FIELD)
     student_config, teacher_config = ModelConfig(UPath(student_dir)), ModelConfig(UPath(teacher_dir))
     _check_context(spec, data, student_config.context_length, teacher_config.context_length)
