@@ -117,11 +117,6 @@ class ModelFacts(ApiModel):
     nf4_parameters: int | None = Field(default=None, ge=0)
     """The number of parameters that model.quantization stores in 4 bits."""
 
-    @property
-    def needs_eager_attention(self) -> bool:
-        """Whether torch's scaled_dot_product_attention would leave out a part of this model's attention."""
-        return self.softcap or self.sinks
-
 
 class ImageFacts(ApiModel):
     """The images in the data."""
@@ -208,7 +203,7 @@ class RewardModelFacts(ApiModel):
             parameters=sum(model.parameters for model in models),
             layers=sum(model.layers for model in models),
             activation_width=sum(8 * model.hidden_size + 3 * model.intermediate_size for model in models),
-            eager_heads=sum(model.attention_heads for model in models if model.needs_eager_attention),
+            eager_heads=sum(model.attention_heads for model in models if model.softcap or model.sinks),
         )
 
 

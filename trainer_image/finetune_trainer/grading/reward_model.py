@@ -39,8 +39,8 @@ class RewardModel:
             trust_code=False,
             in_nf4=False,
         )
-        # Eager attention's memory grows with the square of the length.
-        if self._model._supports_sdpa and not settings["needsEagerAttention"]:
+        # Eager attention's memory grows with the square of the length. Models with a soft cap or sinks do need it.
+        if self._model._supports_sdpa:
             self._model.set_attn_implementation("sdpa")
 
     def __call__(self, pairs: list[tuple[Prompt, str]]) -> list[float | None]:

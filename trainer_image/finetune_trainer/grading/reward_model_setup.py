@@ -22,7 +22,6 @@ class RewardModelSetup:
             "modelDir": str(model.model_dir),
             "adapterDir": str(model.adapter_dir) if model.adapter_dir else None,
             "vocabularySize": model.stored.vocabulary_size,
-            "needsEagerAttention": model.stored.needs_eager_attention,
             "device": self.device,
             "precision": self.precision,
             "threads": self.threads,

@@ -100,7 +100,6 @@ def _check(field: str, start: Start, named: ModelSpec, known_files: KnownFiles) 
         folder=str(model.path),
         adapter_folder=str(model.adapter_path) if model.adapter_path else None,
         vocabulary_size=size if size != facts.vocabulary_size else None,
-        needs_eager_attention=facts.needs_eager_attention,
     )
     return CheckedModel(stored, facts, config_dir, _quantization_warnings(field, start))
 

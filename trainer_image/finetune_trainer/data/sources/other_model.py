@@ -41,7 +41,6 @@ class StoredModel(ApiModel):
     adapter_folder: str | None = None
     vocabulary_size: int | None = None
     """The size to which the embedding must be resized before the adapter is applied, or None if it keeps its size."""
-    needs_eager_attention: bool = False
 
 
 @dataclass(frozen=True)
