@@ -28,6 +28,14 @@ from support.runs import TinyJob
 
 ENCODERS = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
 SCORING_TYPES = sorted({*MODEL_TYPES, *ENCODERS} & {*modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES})
+NEED_MORE_THAN_TOKENS = {"mra": "a CUDA kernel", "xmod": "a language"}
+NO_ADAPTER = {
+    "ibert": "it has no linear layer",
+    "squeezebert": "it has no linear layer",
+    "modernvbert": "PEFT takes a tower's `head` for the classifier's, which the export check finds before step 1",
+    "flaubert": "the start-up check finds a wrong gradient",
+    "xlm": "the start-up check finds a wrong gradient",
+}
 
 
 def save_base(model_type, folder):
@@ -42,6 +50,8 @@ def save_base(model_type, folder):
 
 def outcome(model_type, folder, *, lora):
     """Returns the kind of result, and its details."""
+    if model_type in NEED_MORE_THAN_TOKENS:
+        return "not tried", f"It needs {NEED_MORE_THAN_TOKENS[model_type]}."
     try:
         run_ranks(1, save_base, model_type, folder / "base")
     except Exception as error:
@@ -76,6 +86,8 @@ def main():
     for model_type in arguments.types:
         with tempfile.TemporaryDirectory() as folder:
             kind, details = outcome(model_type, Path(folder), lora=arguments.lora)
+        if kind == "FAILED" and arguments.lora and model_type in NO_ADAPTER:
+            kind, details = "stops before step 1", NO_ADAPTER[model_type]
         by_kind[kind].append(model_type)
         print(f"{model_type}: {kind}. {details:.260}", flush=True)
     for kind, types in by_kind.items():

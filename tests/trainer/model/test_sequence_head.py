@@ -124,6 +124,12 @@ def test_the_pad_token_is_the_models_own_or_else_one_that_ends_no_text(
     assert choose_pad_token(tmp_path, tmp_path, for_adapter=True, trust_code=False) == in_adapter
 
 
+def test_a_classifier_is_not_taken_for_a_language_model(tmp_path):
+    stock_classifier(save_base(tmp_path / "base", "llama")).save_pretrained(tmp_path)
+    with pytest.raises(JobError, match="a classifier or a reward model, with no head for causal-lm"):
+        check_trainable(ModelConfig(UPath(tmp_path)), "causal-lm", trust_code=False)
+
+
 def read_the_wrong_position(monkeypatch, dtype):
     """Plants the fault only in packs of several documents and in one precision, which is the hardest to find."""
     pooled = sequence._pooled

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from peft import AutoPeftModelForSequenceClassification
+from peft import AutoPeftModelForSequenceClassification, LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 from finetune_api.errors import JobError
@@ -147,6 +147,27 @@ def test_a_classifier_in_several_files_is_exported_with_its_new_labels(tmp_path,
         assert list(model.config.id2label.values()) == sorted(LETTERS)
         assert model.config.problem_type == "single_label_classification"
         assert_scores(model, folder, expected)
+
+
+def evaluation_of_a_peft_adapter(folder, family):
+    """The adapter also changes the pooler, and stores neither that pooler nor any label."""
+    job = reward_job(folder, family, model={"uri": "adapter"}, training={"maxSteps": 0})
+    config = LoraConfig(task_type="SEQ_CLS", target_modules=["query", "dense"], init_lora_weights=False)
+    model = get_peft_model(stock_classifier(folder / "base", problem_type="regression"), config).eval()
+    model.peft_config["default"].init_lora_weights = True
+    model.save_pretrained(folder / "adapter")
+    return job, model
+
+
+def test_an_adapter_that_peft_made_keeps_its_scores(tmp_path):
+    job, model = evaluation_of_a_peft_adapter(tmp_path, "minilm")
+    assert_scores(model, job.base, trained_scores(job, ranks=2))
+
+
+def test_such_an_adapter_is_refused_if_its_pooler_was_never_saved(tmp_path):
+    job, _ = evaluation_of_a_peft_adapter(tmp_path, "bert")
+    with pytest.raises(JobError, match=r"bert\.pooler\.dense"):
+        job.train()
 
 
 def test_an_adapters_tokenizer_loads_although_the_base_names_no_class_for_it(tmp_path):

@@ -60,6 +60,8 @@ def starting_head(
                 raise base_mismatch(f"it changes {name}, which its base does not have in that shape")
 
     rows, values = classifier.rows_in(earlier), {}
+    if rows and (missing := slots.keys() - trained.keys()):  # PEFT does not save BERT's pooler unless it is told to.
+        raise unsupported(f"the adapter's head was trained with a {min(missing)} that neither it nor its base has")
     for name, slot in slots.items():
         value = _drawn(name, getattr(*slot).shape, model.config.get_text_config(), seed)
         if name in trained and (name not in outputs or rows):
