@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from finetune_api.kernels import AttentionNeeds, candidates, has_bf16, obstacle
 from finetune_trainer.base.devices import DTYPES, gpu_architecture_of
@@ -25,6 +25,8 @@ from finetune_trainer.generation.sampler import Sampler
 from finetune_trainer.generation.training_model import generate_with_trained_weights
 from finetune_trainer.model.heads.language import StockForward
 from support.architectures import load_stock
+from support.classifiers import stock_classifier, stock_scores
+from support.data import jsonl
 from support.distillation import distillation_job, plain_loss, trained_rows
 from support.engines import Case
 from support.half_precision import HalfPrecisionCase
@@ -239,6 +241,31 @@ def test_a_student_learns_from_a_teacher_on_its_own_samples(hardware, tmp_path):
 
     first = job.metrics()[0]
     assert (first["loss"], first["gradNorm"]) == pytest.approx(run_ranks(1, first_step_of_stock)[0], rel=0.02)
+
+
+def test_a_reward_model_is_trained_and_then_grades_another_job(hardware, tmp_path):
+    runtime = {"precision": hardware.half}
+    reward = TinyJob.create(tmp_path, training={"objective": "reward", "epochs": 2}, runtime=runtime)
+    pairs = [
+        {"prompt": f"What is {n} and {n}?", "chosen": f"It is {2 * n}.", "rejected": "No" * n} for n in range(1, 9)
+    ]
+    (tmp_path / "rows.jsonl").write_text(jsonl(pairs))
+    graders = [{"model": str(reward.output)}]
+    policy = grpo_job(tmp_path / "policy", graders=graders, runtime=runtime | {"sampler": "builtin"})
+
+    for job in (reward, policy):
+        subprocess.run(job.command("--processes", str(hardware.ranks)), check=True)
+
+    def scores_of_stock():
+        model, tokenizer = stock_classifier(reward.output / "model"), AutoTokenizer.from_pretrained(reward.base)
+        turns = ([("user", line["prompt"]), ("assistant", line["answer"])] for line in samples)
+        chats = [[{"role": role, "content": text} for role, text in own] for own in turns]
+        return stock_scores(model, tokenizer.apply_chat_template(chats, return_dict=False))[:, 0].tolist()
+
+    samples = samples_by_step(policy)[0]
+    found, expected = torch.tensor([[line["reward"] for line in samples], run_ranks(1, scores_of_stock)[0]])
+    assert reward.metrics()[-1]["loss"] < 0.5 * reward.metrics()[0]["loss"]
+    assert (found - expected).norm() < 0.1 * (expected - expected.mean()).norm()
 
 
 def test_the_doctor_finds_nothing_wrong(hardware):
