@@ -58,10 +58,18 @@ def trained_rows(job):
     return [rows[start : start + BATCH] for start in range(0, len(rows), BATCH)]
 
 
-def plain_loss(student, teacher, rows, beta=0, temperature=1):
-    """Returns the mean loss, and the fraction of equal first choices, taking one row at a time."""
-    from trl.experimental.gkd import GKDTrainer
+def trl_loss(own, taught, beta=0, temperature=1):
+    from trl.experimental.gkd import GKDTrainer  # The GPU images, in which some tests run, do not have TRL.
 
+    return GKDTrainer.generalized_jsd_loss(own, taught, None, beta, temperature, reduction="sum")
+
+
+def reverse_kl(own, taught):
+    return torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (own, taught))).sum()
+
+
+def plain_loss(student, teacher, rows, summed_loss=trl_loss, **settings):
+    """Returns the mean loss, and the fraction of equal first choices, taking one row at a time."""
     total, agreements = 0, []
     for row in rows:
         ids, trained = torch.tensor([row["input_ids"][:-1]]), torch.tensor(row["labels"][1:]) != -100
@@ -69,7 +77,7 @@ def plain_loss(student, teacher, rows, beta=0, temperature=1):
             taught = teacher(input_ids=ids).logits[0, trained].float()
         own = student(input_ids=ids).logits[0, trained].float()
         own, taught = own[:, : taught.size(1)], taught[:, : own.size(1)]
-        total = total + GKDTrainer.generalized_jsd_loss(own, taught, None, beta, temperature, reduction="sum")
+        total = total + summed_loss(own, taught, **settings)
         agreements += (own.argmax(dim=1) == taught.argmax(dim=1)).tolist()
     return total / len(agreements), sum(agreements) / len(agreements)
 

@@ -27,7 +27,7 @@ from finetune_trainer.model.heads.language import StockForward
 from support.architectures import load_stock
 from support.classifiers import stock_classifier, stock_scores
 from support.data import jsonl
-from support.distillation import distillation_job, plain_loss, trained_rows
+from support.distillation import distillation_job, plain_loss, reverse_kl, trained_rows
 from support.engines import Case
 from support.half_precision import HalfPrecisionCase
 from support.models import save_tiny_model, tiny_model
@@ -229,13 +229,13 @@ def test_a_grpo_job_trains_on_what_it_samples_and_leaves_its_reference_behind(ha
 
 def test_a_student_learns_from_a_teacher_on_its_own_samples(hardware, tmp_path):
     runtime = {"precision": hardware.half, "sampler": "builtin"}
-    job = distillation_job(tmp_path, settings={"onPolicy": True, "beta": 0.5}, runtime=runtime)
+    job = distillation_job(tmp_path, settings={"onPolicy": True}, runtime=runtime)
 
     subprocess.run(job.command("--processes", str(hardware.ranks)), check=True)
 
     def first_step_of_stock():
         student, teacher = load_stock(job.base), load_stock(tmp_path / "teacher")
-        loss, _ = plain_loss(student, teacher, trained_rows(job)[0], beta=0.5)
+        loss, _ = plain_loss(student, teacher, trained_rows(job)[0], reverse_kl)
         loss.backward()
         return loss.item(), torch.nn.utils.get_total_norm([own.grad for own in student.parameters()]).item()
 
