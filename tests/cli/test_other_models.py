@@ -103,7 +103,8 @@ def test_check_refuses_a_graders_model_that_gives_no_score(folder):
 def test_check_reads_a_teacher_that_is_a_job(cluster):
     assert finetune("check", "-f", "student.yaml", "--mount", "work=.").code == 0
     cluster.set_status("job", "Running")
-    code, _, error = finetune("check", "-f", "student.yaml", "--mount", "work=.")
+    # The running job may add the same token.
+    code, _, error = finetune("check", "-f", "student.yaml", "--mount", "work=.", "--set", "model.specialTokens=[<t>]")
     assert (code, "the model that it starts from is used in place" in error) == (0, True), error
 
 

@@ -14,6 +14,8 @@ CHATML = (
 )
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<s>", "<mask>")
 WORDS = ("user", "assistant", "system", "Ġthe", "Ġis", "Ġand", "Ġof", "Ġto", "Ġyes", "Ġno", "What", "ĊĊ")
+TOKENS = 297
+"""The size of the tiny tokenizer without extra tokens."""
 
 
 def save_tiny_tokenizer(

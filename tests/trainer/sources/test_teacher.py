@@ -11,7 +11,9 @@ from finetune_trainer.preparation.prepare import prepare, prepare_again_if_neede
 from support.data import pairs, save_model_stub, warned
 from support.hub import files_of
 from support.s3 import s3, s3_server  # noqa: F401
-from support.tokenizers import CHATML, save_tiny_tokenizer
+from support.tokenizers import CHATML, TOKENS, save_tiny_tokenizer
+
+WITH_THINK = {"added_tokens_decoder": {str(TOKENS): {"content": "<think>", "special": False}}}
 
 
 def save_teacher(job, tokenizer=None, **config):
@@ -66,15 +68,24 @@ def test_a_special_token_that_the_teacher_lacks_is_refused(job):
     assert "'<tool>' to the student and no token to the teacher; remove it from model.specialTokens" in error.message
 
 
-def test_the_teachers_own_tokens_and_template_draw_warnings(job):
-    added = {"added_tokens_decoder": {"400": {"content": "<think>", "special": False}}}
+def test_a_token_that_only_the_teacher_has_is_refused_until_the_student_adds_it(job):
+    sections = taught_by(save_teacher(job, WITH_THINK))
+    error = job.refusal(pairs(3), **sections)
+    assert "lacks 1 of the teacher's tokens: '<think>'; add them to model.specialTokens" in error.message
+    assert job.prepare(model={"specialTokens": ["<think>"]}, **sections).facts.data.warnings == []
+
+
+def test_a_shared_token_beyond_the_students_embedding_draws_a_warning(job):
+    student = save_tiny_tokenizer(save_model_stub(job.folder / "student", vocab_size=TOKENS), **WITH_THINK)
+    prepared = job.prepare(pairs(3), model={"uri": str(student)}, **taught_by(save_teacher(job, WITH_THINK)))
+    assert warned(prepared, "embedding lacks 1 of the teacher's tokens, such as '<think>'")
+
+
+def test_the_teachers_own_template_draws_a_warning(job):
     template = "{{ bos_token }}" + CHATML
-    sections = taught_by(save_teacher(job, added | {"chat_template": template}))
+    sections = taught_by(save_teacher(job, {"chat_template": template}))
 
-    prepared = job.prepare(pairs(3), **sections)
-
-    assert warned(prepared, "lacks 1 of the teacher's tokens, such as '<think>'")
-    assert warned(prepared, "the teacher's chat template differs")
+    assert warned(job.prepare(pairs(3), **sections), "the teacher's chat template differs")
     assert not warned(job.prepare(model={"chatTemplate": template}, **sections), "chat template")
     assert not warned(job.prepare([{"text": "No chat"}], **sections), "chat template")
 

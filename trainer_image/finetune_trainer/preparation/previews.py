@@ -41,9 +41,10 @@ def check_unfetched_models(
                         check_reward_model_kind(folder)
                     check_reward_model_fits(spec, folder, data, *rows)
             if field == TEACHER_FIELD:
+                student, is_unfinished = Path(scratch, "student"), MODEL_FIELD in stand_ins or field in stand_ins
                 with named_storage_errors(MODEL_FIELD):
-                    _write_small_files(spec.model, claims, Path(scratch, "student"))
-                warnings += check_teacher_fits(spec, Path(scratch, "student"), folder, data, examples=())
+                    _write_small_files(spec.model, claims, student)
+                warnings += check_teacher_fits(spec, student, folder, data, examples=(), may_gain_tokens=is_unfinished)
     return warnings
 
 

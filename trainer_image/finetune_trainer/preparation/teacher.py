@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 
 from upath import UPath
@@ -25,7 +26,9 @@ _OTHER_HEAD = re.compile(r"For(MaskedLM|\w+Classification|QuestionAnswering|Mult
 _TUNE_ON_ANSWERS = (
     "name a teacher with the student's tokenizer, or have this one write the answers and train on them with causal-lm"
 )
-_SHOWN_TOKENS = 3
+_SHOWN_TOKENS = 8
+
+_Tokens = dict[int, str]
 
 
 def check_teacher_kind(folder: Path) -> None:
@@ -50,10 +53,13 @@ def check_teacher_fits(
     teacher_dir: Path,
     data: DataFacts,
     examples: Iterable[Example],
+    *,
+    may_gain_tokens: bool = False,
 ) -> list[str]:
     """Refuses a teacher that cannot read the examples as the student does, and returns warnings about one that can.
 
-    The two folders hold each model's config and tokenizer.
+    The two folders hold each model's config and tokenizer. `may_gain_tokens` means that one of them only stands in for
+    the result of an unfinished job, which may add tokens, so only the ids that both have by now are compared.
     """
     if data.images:
         message = "the rows have images, and a teacher reads only text; remove them, or train with causal-lm"
@@ -76,7 +82,16 @@ def check_teacher_fits(
     if teacher is None:
         raise _unsupported("it has no tokenizer to compare with the student's; save its own into its folder")
     student_rows = max(student_rows, max(student.requested_ids, default=0) + 1)
-    warnings = _compare_tokens(student, teacher, student_rows, teacher_rows)
+    known, theirs = _tokens_by_id(student), _within(_tokens_by_id(teacher), teacher_rows)
+    if may_gain_tokens:
+        student_rows = min(student_rows, len(known), len(theirs))
+        theirs = _within(theirs, student_rows)
+    _require_same_tokens(_within(known, student_rows), theirs, student.requested_ids)
+    _refuse_unknown_tokens(known, theirs)
+    warnings = []
+    if beyond := [token for index, token in theirs.items() if index >= student_rows]:
+        problem = f"the student's embedding lacks {len(beyond):,} of the teacher's tokens, such as {beyond[0]!r:.30}"
+        warnings.append(f"{problem}, so the loss leaves those out")
     return warnings + (_template_warnings(student, teacher) if has_chats(data.format.split("+")) else [])
 
 
@@ -106,30 +121,43 @@ def _check_given_ids(examples: Iterable[Example], teacher_rows: int) -> None:
         raise JobError(Reason.DATASET_INVALID, f"{problem}; correct the rows, or name another teacher", TEACHER_FIELD)
 
 
-def _compare_tokens(student: Tokenizer, teacher: Tokenizer, student_rows: int, teacher_rows: int) -> list[str]:
-    """Requires each of the student's ids to mean the same token to the teacher, and to have a row in its embedding.
-
-    A token beyond a model's embedding, such as the image token of a text-only Gemma 3, is not one that it has.
-    """
-    own, theirs = _tokens_by_id(student, student_rows), _tokens_by_id(teacher, teacher_rows)
+def _require_same_tokens(own: _Tokens, theirs: _Tokens, requested_ids: list[int]) -> None:
+    """Requires each of the student's ids to mean the same token to the teacher."""
     if different := [index for index, token in own.items() if theirs.get(index) != token]:
         first = different[0]
         meaning = f"{theirs[first]!r:.60}" if first in theirs else "no token"
         problem = f"id {first} is {own[first]!r:.60} to the student and {meaning} to the teacher"
-        if set(different) <= set(student.requested_ids):
+        if set(different) <= set(requested_ids):
             fix = "remove it from model.specialTokens, or first tune the teacher with the same list"
             raise _unsupported(f"{problem}; {fix}, or have it write the answers and train on them with causal-lm")
         counted = f"the tokenizers differ in {len(different):,} of the student's {len(own):,} tokens"
         raise _unsupported(f"{counted}: {problem}; {_TUNE_ON_ANSWERS}")
-    if extra := [token for index, token in theirs.items() if index not in own]:
-        shown = ", ".join(f"{token!r:.30}" for token in extra[:_SHOWN_TOKENS])
-        problem = f"the student's tokenizer lacks {len(extra):,} of the teacher's tokens, such as {shown}"
-        return [f"{problem}, so the student cannot learn to write those"]
-    return []
 
 
-def _tokens_by_id(tokenizer: Tokenizer, rows: int) -> dict[int, str]:
-    return dict(sorted((index, token) for token, index in tokenizer.stock.get_vocab().items() if index < rows))
+def _refuse_unknown_tokens(known: _Tokens, theirs: _Tokens) -> None:
+    """Refuses tokens that the student's tokenizer lacks.
+
+    Where the student's embedding is padded, it would learn to write their ids, which decode to nothing. Elsewhere it
+    would learn noise at each position at which the teacher wants one.
+    """
+    extra = {index: token for index, token in theirs.items() if known.get(index) != token}
+    if not extra:
+        return
+    shown = ", ".join(f"{token!r:.30}" for token in islice(extra.values(), _SHOWN_TOKENS))
+    shown += ", ..." if len(extra) > _SHOWN_TOKENS else ""
+    problem = f"the student's tokenizer lacks {len(extra):,} of the teacher's tokens: {shown}"
+    if list(extra) == list(range(len(known), len(known) + len(extra))):  # Added tokens would get these very ids.
+        raise _unsupported(f"{problem}; add them to model.specialTokens in this order, or {_TUNE_ON_ANSWERS}")
+    raise _unsupported(f"{problem}; {_TUNE_ON_ANSWERS}")
+
+
+def _tokens_by_id(tokenizer: Tokenizer) -> _Tokens:
+    return dict(sorted((index, token) for token, index in tokenizer.stock.get_vocab().items()))
+
+
+def _within(tokens: _Tokens, rows: int) -> _Tokens:
+    """A token beyond a model's embedding, such as the image token of a text-only Gemma 3, is not one that it has."""
+    return {index: token for index, token in tokens.items() if index < rows}
 
 
 def _template_warnings(student: Tokenizer, teacher: Tokenizer) -> list[str]:
