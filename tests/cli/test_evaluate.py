@@ -264,9 +264,16 @@ def test_addresses_in_a_cluster_and_on_this_machine_do_not_mix(cluster):
     assert list(cluster.jobs) == ["tuned"]
 
 
-def test_a_grpo_result_is_graded_on_prompts_or_else_gets_the_loss_of_the_expected_answers(result, evaluated):
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"training": {"objective": "grpo"}},
+        {"training": {"objective": "distillation", "distillation": {"onPolicy": True}}, "teacher": {"uri": "hf://a/b"}},
+    ],
+)
+def test_a_run_that_sampled_is_graded_on_prompts_or_gets_the_loss_of_the_expected_answers(result, evaluated, sections):
     columns = {"prompt": "text", "answer": "category"}
-    result(dataset={"columns": columns}, training={"objective": "grpo"}, graders=[{"builtin": "contains"}])
+    result(dataset={"columns": columns}, graders=[{"builtin": "contains"}], **sections)
 
     graded, plain = (evaluated("run", "tickets.csv", *options) for options in ([], ["--set", "graders=null"]))
 

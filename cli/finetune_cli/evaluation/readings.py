@@ -8,7 +8,12 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import Columns
-from finetune_api.spec.training import ObjectiveName, objective_to_evaluate_head, objective_to_evaluate_pairs
+from finetune_api.spec.training import (
+    OBJECTIVE_TO_EVALUATE_PROMPTS,
+    ObjectiveName,
+    objective_to_evaluate_head,
+    objective_to_evaluate_pairs,
+)
 from finetune_cli.evaluation.subject import Subject
 
 _DATA_FIELD = "spec.dataset.uri"
@@ -32,8 +37,9 @@ def possible_readings(subject: Subject, *, has_graders: bool) -> list[Reading]:
     if subject.outputs:
         return [Reading(objective_to_evaluate_head(subject.outputs), None, has_answers=False)]
     earlier = [columns for stage in subject.earlier_runs for columns in _columns_of(stage)]
-    if run and run.training.takes_rewards and has_graders:  # Its rows need no answers, but may have them.
-        return [Reading(run.training.objective, columns) for columns in dict.fromkeys([*own, None, *earlier])]
+    if run and run.training.samples_answers and run.graders and has_graders:
+        # Its rows need no answers, but may have them.
+        return [Reading(OBJECTIVE_TO_EVALUATE_PROMPTS, columns) for columns in dict.fromkeys([*own, None, *earlier])]
     for_pairs, _ = objective_to_evaluate_pairs(run.training.objective if run else None)
     trained_on_pairs = run is not None and run.training.trains_on_pairs
     own, earlier = list(map(_with_completion, own)), list(map(_with_completion, earlier))

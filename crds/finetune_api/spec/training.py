@@ -45,6 +45,8 @@ _ModuleName = Annotated[str, Field(min_length=1, max_length=256)]
 ObjectiveName = Literal[
     "causal-lm", "masked-lm", "dpo", "simpo", "orpo", "grpo", "distillation", "classification", "reward"
 ]
+OBJECTIVE_TO_EVALUATE_PROMPTS: ObjectiveName = "grpo"
+"""The objective with which a job of no steps grades a result on rows that need no answers. It needs no teacher."""
 
 
 def objective_family(objective: str) -> str:
