@@ -16,6 +16,7 @@ from finetune_trainer.grading.functions import BadGrader
 from finetune_trainer.grading.reward_model import RewardModel
 from finetune_trainer.grading.reward_model_setup import reward_model_setups
 from finetune_trainer.launch.stages import prepare_stage
+from finetune_trainer.training.held_out_scores import HeldOutScores
 from support.data import chat, pairs
 from support.images import save_picture, save_vision_model
 from support.models import save_tiny_model
@@ -139,9 +140,11 @@ def test_preparation_tries_a_small_model_on_a_row(job):
 
 
 @pytest.mark.slow
-def test_it_gives_grpos_rewards_and_the_held_out_scores_and_is_part_of_the_run(tmp_path):
+def test_it_gives_grpos_rewards_and_the_held_out_scores_and_is_part_of_the_run(tmp_path, monkeypatch):
     stock = save_reward_model(tmp_path / "rm")
     job = grpo_job(tmp_path, graders=[{"model": "rm", "weight": 2}], dataset={"evalFraction": 0.3})
+    # As after a restart that finds the stored answers lost, the export grades again when the run's graders have closed.
+    monkeypatch.setattr(HeldOutScores, "recall", lambda *_: None)
 
     job.train()
 

@@ -22,8 +22,9 @@ from support.engines import step_was_checked
 from support.planted_faults import send_tokens_to_the_wrong_experts
 from support.quantized import WIDE, save_quantized
 from support.reinforcement import load_weights, record_updates
-from support.runs import Killed, kill_at
+from support.runs import Killed, TinyJob, kill_at
 from support.stock import assert_matches_stock
+from support.tokenizers import TOKENS
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +40,11 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(divergence, "CHUNK_LOGITS", 7 * 2 * 512)
 
 
+@pytest.fixture(autouse=True)
+def frequent_resets(monkeypatch):
+    monkeypatch.setattr("finetune_trainer.model.teacher._PASSES_BETWEEN_RESETS", 2)
+
+
 def assert_steps_match(job, updates, teacher=None, student=None, **settings):
     student, teacher = student or load_stock(job.base), teacher or load_stock(job.base.parent / "teacher")
     assert len(updates) == 2
@@ -51,15 +57,13 @@ def assert_steps_match(job, updates, teacher=None, student=None, **settings):
 @pytest.mark.parametrize(
     ("student", "teacher", "ranks", "sections", "plan", "settings"),
     [
-        ("llama", "qwen3", 1, {}, None, {}),
         ("llama", "gemma2", 2, LORA, SHARDED, {"beta": 0.3, "temperature": 2}),
         ("gemma2", "mixtral", 2, {}, SHARDED, {"beta": 1, "temperature": 0.7}),
-        ("llama", "nemotron_h", 2, CP, None, {"beta": 0.8}),
-        ("nemotron_h", "granite", 2, CP | LORA, None, {}),
+        ("llama", "nemotron_h", 2, CP | LORA, None, {"beta": 0.8}),
         ("llama", "bloom", 2, {}, SHARDED, {}),
         ("llama", "qwen3", 1, LORA, None, ON_POLICY),
-        ("llama", "nemotron_h", 2, {"generation": {"temperature": 0.7}}, SHARDED, ON_POLICY | {"temperature": 2}),
-        ("nemotron_h", "llama", 2, CP, None, ON_POLICY | {"beta": 0.5}),
+        ("llama", "qwen3", 2, {"generation": {"temperature": 0.7}}, SHARDED, ON_POLICY | {"temperature": 2}),
+        ("nemotron_h", "granite", 2, CP, None, ON_POLICY | {"beta": 0.5}),
     ],
 )
 def test_every_step_matches_a_plain_loop(tmp_path, monkeypatch, student, teacher, ranks, sections, plan, settings):
@@ -84,6 +88,20 @@ def test_heads_that_are_padded_to_different_sizes(tmp_path, monkeypatch, sizes, 
 
     assert_steps_match(job, updates, beta=len(settings))
     assert any(row["input_ids"][-1] >= 512 for rows in trained_rows(job) for row in rows) == bool(settings)
+
+
+def test_a_teacher_whose_adapter_has_grown_its_embedding(tmp_path):
+    sections = {"model": {"specialTokens": ["<t>"]}, "training": {"maxSteps": 6, "learningRate": 0.1}}
+    tuning = TinyJob.create(tmp_path, model_settings={"vocab_size": TOKENS}, **sections, **LORA)
+    (tmp_path / "rows.jsonl").write_text(jsonl([row | {"completion": "<t>" * 9} for row in prompts(BATCH)]))
+    tuning.variant("tuning", output={"merged": True}).train()
+    addresses = {"model": {"uri": "../tuning-output/merged"}, "teacher": {"uri": "../tuning-output"}}
+    job = distillation_job(tmp_path / "next", settings=ON_POLICY, training={"maxSteps": 1}).variant("job", **addresses)
+
+    job.train()
+
+    assert job.metrics()[0]["loss"] == pytest.approx(0, abs=1e-6)
+    assert any(TOKENS in row["input_ids"][:-1] for row in trained_rows(job)[0]), "the new token ends every answer"
 
 
 def test_a_quantized_teacher_and_a_student_in_nf4(tmp_path, monkeypatch):
@@ -147,7 +165,7 @@ def test_the_on_policy_loss_and_gradient_are_those_of_trl(tmp_path, monkeypatch)
     assert_matches_stock((job.metrics()[1]["loss"], gradients), (trainer.train().training_loss, found))
 
 
-def test_the_teacher_shares_prefixes_and_is_sharded_and_frozen(tmp_path, monkeypatch):
+def test_the_teacher_shares_prefixes_is_sharded_and_frozen_and_does_not_pile_up_its_passes(tmp_path, monkeypatch):
     seen, logit_factors = [], FrozenTeacher.logit_factors
 
     def recording(teacher, pack):
@@ -156,6 +174,8 @@ def test_the_teacher_shares_prefixes_and_is_sharded_and_frozen(tmp_path, monkeyp
         is_sharded = all(own.to_local().numel() < own.numel() for own in weights)
         seen.append((len(pack.tokens) < sum(pack.document_lengths), is_sharded, any(w.requires_grad for w in weights)))
         assert factors.hidden.shape == (len(pack.targets), 48)
+        noted = teacher.build.fsdp_root._get_fsdp_state()._comm_ctx.post_forward_order
+        assert len(noted) == len(teacher.build.blocks) + 1
         return factors
 
     monkeypatch.setattr(FrozenTeacher, "logit_factors", recording)

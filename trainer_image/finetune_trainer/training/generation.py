@@ -2,7 +2,8 @@
 
 import logging
 import shutil
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -59,36 +60,47 @@ class Generation:
         if trainer.image_feed and spec.training.answers_per_prompt:
             # A forward pass would take an image token inside an answer for an image that is missing.
             stop_ids.add(engine.architecture.config.image_token_id)
-        if prepared.facts.teacher and spec.training.samples_answers:
+        if prepared.teacher and prepared.facts.teacher and spec.training.samples_answers:
             # The student's head may have rows of padding for which the teacher has no embedding to read on with.
-            stop_ids.update(range(prepared.facts.teacher.vocabulary_size, prepared.facts.model.vocabulary_size))
+            teacher_rows = prepared.teacher.stored.vocabulary_size or prepared.facts.teacher.vocabulary_size
+            stop_ids.update(range(teacher_rows, prepared.vocabulary_size or prepared.facts.model.vocabulary_size))
         self.builtin = BuiltinSampler(engine.build, engine.miniature, stop_ids, peers, self.signals)
         self._notes = list(self.builtin.notes)
         self._hf_model = engine.build.hf_model
         if spec.training.samples_answers and not spec.training.takes_rewards:
             trainer.sample_held_out = self._sampled_examples
         self._code_dir = prepared.code_dir
-        self._loaded_graders = self._with_reward_models(trainer, peers, stack)
+        device, threads = str(engine.device), torch.get_num_threads()
+        self._reward_models = reward_model_setups(prepared.other_models, device, engine.precision, threads)
+        self._loaded_graders: Graders | None = None
+        grades_rollouts = spec.training.takes_rewards and not spec.training.only_evaluates
+        if self._reward_models and (grades_rollouts or peers.is_rank_zero):
+            stack.enter_context(self._keeping_graders_loaded())
         self.rollouts = None
         if spec.training.answers_per_prompt:
             self.rollouts = trainer.source = self._rollouts(trainer, channel, peers, stack)
 
     def graders(self) -> AbstractContextManager[Graders]:
-        """Graders with a reward model stay open, and serve rollouts and evaluations with one copy of that model."""
-        assert self.spec.graders is not None
-        return nullcontext(self._loaded_graders) if self._loaded_graders else Graders(self.spec.graders, self._code_dir)
+        """Graders with a reward model stay open, and serve rollouts and evaluations with one copy of that model.
 
-    def _with_reward_models(self, trainer: Trainer, peers: Axis, stack: ExitStack) -> Graders | None:
-        engine, spec = trainer.engine, self.spec
-        precision, threads = engine.precision, torch.get_num_threads()
-        models = reward_model_setups(trainer.prepared.other_models, str(engine.device), precision, threads)
-        grades_rollouts = spec.training.takes_rewards and not spec.training.only_evaluates
-        if not (spec.graders and models and (grades_rollouts or peers.is_rank_zero)):
-            return None
-        torch.cuda.empty_cache()  # Another process cannot use the memory that this one has cached.
-        graders = stack.enter_context(Graders(spec.graders, self._code_dir, models))
-        graders.load_models()
-        return graders
+        They are closed before the export, which loads them again if it finds the held-out answers lost.
+        """
+        assert self.spec.graders is not None
+        if self._loaded_graders:
+            return nullcontext(self._loaded_graders)
+        if self._reward_models:
+            torch.cuda.empty_cache()  # Another process cannot use the memory that this one has cached.
+        return Graders(self.spec.graders, self._code_dir, self._reward_models)
+
+    @contextmanager
+    def _keeping_graders_loaded(self) -> Iterator[None]:
+        with self.graders() as graders:
+            graders.load_models()
+            self._loaded_graders = graders
+            try:
+                yield
+            finally:
+                self._loaded_graders = None
 
     def with_samplers(self, runtime: RuntimeReport) -> RuntimeReport:
         """Logs the notes on how answers are generated, and adds them to the report if it has room."""

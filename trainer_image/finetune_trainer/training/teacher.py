@@ -54,7 +54,9 @@ def _load(setup: TrainingSetup, teacher: OpenedModel) -> tuple[Verified, ModelBu
         new_token_ids=[],
     )
     verified = verify(own_setup, accumulate_gradients)
-    adapter = EarlierAdapter.read(teacher.adapter_dir, architecture) if teacher.adapter_dir else None
+    adapter = None
+    if folder := teacher.adapter_dir:  # Its own config has the size to which it has grown the embedding.
+        adapter = EarlierAdapter.read(folder, find_architecture(folder, CausalLm.head, trust_remote_code=False))
     settings = replace(
         verified.settings, role=Frozen(), earlier_adapter=adapter, vocabulary_size=teacher.stored.vocabulary_size
     )
