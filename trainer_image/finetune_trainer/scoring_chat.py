@@ -41,7 +41,7 @@ class ScoringChat:
         if not ids or len(ids) > (self.context_length or len(ids)):
             limit = f"and the model takes {self.context_length:,}; shorten it" if ids else "so it has no score"
             raise JobError(Reason.INVALID_SPEC, f"the message has {len(ids):,} tokens, {limit}")
-        with torch.inference_mode():
+        with torch.no_grad():
             forward = SEQUENCE_SCORES.stock_forward(self.model, [[scored_document(ids)]], None)
             scores = forward.sequence_scores()[0, 0].cpu().numpy()
         if len(scores) == 1 or self.head.problem_type == "regression":

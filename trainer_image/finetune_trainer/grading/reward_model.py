@@ -46,7 +46,7 @@ class RewardModel:
     def __call__(self, pairs: list[tuple[Prompt, str]]) -> list[float | None]:
         """Each text has a forward pass of its own, so that its score does not depend on the others in its batch."""
         texts = [self._tokens(prompt, answer) for prompt, answer in pairs]
-        with torch.inference_mode():
+        with torch.no_grad():
             outputs = [self._model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0, 0] for ids in texts]
             scores: list[float] = torch.stack(outputs).float().tolist()
         if not all(map(math.isfinite, scores)):
