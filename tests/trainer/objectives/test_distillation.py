@@ -1,5 +1,7 @@
 """Distillation's loss and gradients against stock transformers and TRL, and whole jobs."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from datasets import Dataset
@@ -9,6 +11,7 @@ from trl import DistillationConfig, DistillationTrainer
 from trl.experimental.gkd import GKDTrainer  # noqa: F401 (Forked ranks then need not import it.)
 
 from finetune_api.errors import JobError
+from finetune_api.kernels import KERNELS
 from finetune_api.reasons import Reason
 from finetune_trainer.checks.miniature_check import MiniatureCheck
 from finetune_trainer.generation.sampler import Sampler
@@ -102,6 +105,15 @@ def test_a_teacher_whose_adapter_has_grown_its_embedding(tmp_path):
 
     assert job.metrics()[0]["loss"] == pytest.approx(0, abs=1e-6)
     assert any(TOKENS in row["input_ids"][:-1] for row in trained_rows(job)[0]), "the new token ends every answer"
+
+
+def test_a_teacher_runs_without_its_dropout_and_needs_no_kernel_that_has_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(KERNELS, "sdpa", replace(KERNELS["sdpa"], dropout=False))
+    job = distillation_job(tmp_path, sizes=({}, {"attention_dropout": 0.3}), runtime={"attention": "sdpa"})
+
+    _, _, updates = job.train(after=record_updates(monkeypatch))
+
+    assert_steps_match(job, updates)
 
 
 def test_a_quantized_teacher_and_a_student_in_nf4(tmp_path, monkeypatch):

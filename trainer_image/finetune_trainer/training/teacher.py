@@ -42,13 +42,14 @@ def _load(setup: TrainingSetup, teacher: OpenedModel) -> tuple[Verified, ModelBu
     assert setup.facts.teacher is not None
     architecture = find_architecture(directory, CausalLm.head, trust_remote_code=False)
     switch_off_dropout(architecture.config)
+    own_facts = setup.facts.teacher.model_copy(update={"attention_dropout": False})  # The plan's kernel may lack it.
     runtime = spec.runtime.model_copy(update={"fsdp_wrap": []})  # That field names the student's classes.
     own_spec = spec.model_copy(update={"model": other_models(spec)[TEACHER_FIELD], "lora": None, "runtime": runtime})
     own_setup = replace(
         setup,
         spec=own_spec,
         plan=setup.plan.model_copy(update={"activation_checkpointing": False}),
-        facts=setup.facts.model_copy(update={"model": setup.facts.teacher}),
+        facts=setup.facts.model_copy(update={"model": own_facts}),
         architecture=architecture,
         objective=CausalLm(TrainingSpec(), architecture.config, None),
         new_token_ids=[],
