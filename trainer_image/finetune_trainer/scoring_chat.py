@@ -58,7 +58,9 @@ class ScoringChat:
     def _ids(self, message: str) -> list[int]:
         messages = self._messages(message) if self.template else None
         if messages is None:
-            return list(self.tokenizer.encode(message, verbose=False))
+            ids, end = list(self.tokenizer.encode(message, verbose=False)), self.tokenizer.eos_token_id
+            # A reward model is trained on plain texts with the end token after them, here as in TRL.
+            return [*ids, end] if self.template and end is not None and ids[-1:] != [end] else ids
         try:
             text = self.tokenizer.apply_chat_template(messages, chat_template=self.template, tokenize=False)
         except TemplateError as error:

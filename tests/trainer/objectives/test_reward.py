@@ -10,7 +10,9 @@ from trl import RewardConfig, RewardTrainer
 
 from finetune_api.errors import JobError
 from finetune_trainer.preparation.records import open_prepared
+from support.chat_templates import STYLES
 from support.classifiers import loss_and_gradients, save_base, stock_at, stock_reward
+from support.data import DataJob
 from support.engines import Case
 from support.pairs import random_pairs
 from support.runs import Killed, TinyJob, kill_at
@@ -94,6 +96,29 @@ def test_the_tokens_the_loss_and_the_gradients_are_those_of_trl(tmp_path):
     assert record.steps[0].metrics == pytest.approx(
         {name: trainer._metrics["train"][name][0] for name in ("accuracy", "margin")}, rel=1e-4
     )
+
+
+@pytest.mark.parametrize("style", ["glm", "reasoning"])
+def test_a_pair_has_the_tokens_that_the_served_model_gets(tmp_path, style):
+    """A language model would get an end token with the first template, and its reasoning moved with the second."""
+    job, (row,) = DataJob(tmp_path, **STYLES[style]), chats(1)
+    row["chosen"][0]["content"] = "<think>\nAdd them.\n</think>\n\nIt is 0."
+    (pair,) = job.prepare([row], training={"objective": "reward"}).train
+
+    served = AutoTokenizer.from_pretrained(job.model).apply_chat_template
+    expected = [served(row["prompt"] + row[side])["input_ids"] for side in ("chosen", "rejected")]
+    assert [ids.tolist() for ids, _ in pair] == expected
+
+
+def test_a_system_prompt_that_the_served_model_would_lose_is_refused(tmp_path):
+    job, dataset = DataJob(tmp_path, **STYLES["mistral"]), {"system": "Judge the answer."}
+    assert "system" in job.refusal(chats(1), training={"objective": "reward"}, dataset=dataset).message
+
+
+def test_a_template_may_drop_the_reasoning_of_a_turn_in_the_prompt(tmp_path):
+    (row,) = chats(1)
+    row["prompt"][1]["content"] = "<think>\nGreet them.\n</think>\n\nHi"
+    assert len(DataJob(tmp_path, **STYLES["distilled"]).prepare([row], training={"objective": "reward"}).train) == 1
 
 
 def test_a_margin_column_needs_consent(tmp_path):

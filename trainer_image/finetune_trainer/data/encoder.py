@@ -18,6 +18,7 @@ from finetune_trainer.data.chat.coverage import texts_of
 from finetune_trainer.data.chat.spans import RenderedChat, render_chat, render_prompt
 from finetune_trainer.data.chat.template import ChatTemplate
 from finetune_trainer.data.chat.token_spans import encode_with_spans
+from finetune_trainer.data.chat.whole_chat import render_whole_chat
 from finetune_trainer.data.examples import IGNORED, STORED, Example, Tokens, TokenSequence, common_length
 from finetune_trainer.data.images.encoding import ImageEncoder, RowImage
 from finetune_trainer.data.images.extraction import (
@@ -273,6 +274,13 @@ class RowEncoder(ABC):
         row.is_plain &= has_only_text and rendered.extends_prompts and not rendered.notes and not chat.tools
         row.stop_token_ids.update(self.tokenizer.added[token] for token in rendered.end_tokens)
         return rendered
+
+    def whole_chat_ids(self, chat: Chat, row: ParsedRow) -> Tokens:
+        """Returns the tokens that `apply_chat_template` gives the chat, for a model that only reads it."""
+        self.leave_out_images(chat, row)
+        text, omitted = render_whole_chat(chat, self.template, row.notes)
+        row.accounted += [text, *omitted]
+        return self.rendered_ids(text, row)
 
     def leave_out_images(self, chat: Chat, row: ParsedRow) -> None:
         """Removes the marks of images from a chat, in a job that does not train them."""

@@ -13,15 +13,18 @@ def render_whole_chat(chat: Chat, template: ChatTemplate, notes: RowNotes) -> tu
     The chat is not repaired, because whoever serves the model would then have to make the same repairs.
     """
     messages = plain_messages(chat.messages)
-    adapted = list(map(template.adapt, messages))
+    # Reading has put tool calls into one form, which need not be the one that this template takes.
+    adapted = [template.adapt(message) if "tool_calls" in message else message for message in messages]
     text = template.render(adapted, chat)
-    coverage.note_lost_context(messages, chat, text, template, notes)
+    coverage.note_lost_context(chat.messages, chat, text, template, notes)
     coverage.note_unwritten_names(messages, template, notes)
     coverage.note_control_tokens(messages, chat, template, notes)
-    for answer in (message for message in adapted if message["role"] == "assistant"):
+    for answer, given in zip(adapted, chat.messages, strict=True):
+        if answer["role"] != "assistant" or given.get("weight") == 0:
+            continue
         lost = coverage.lost_from_answer(answer, text)
         if "tool_calls" in answer and template.drops_calls:
             lost.add(RowWarning.TOOL_CALLS_LOST)
         for warning in lost:
             notes.add(warning)
-    return text, list(coverage.known_omissions(messages, notes))
+    return text, list(coverage.known_omissions(chat.messages, notes))

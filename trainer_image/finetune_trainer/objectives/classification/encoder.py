@@ -4,7 +4,6 @@ import numpy as np
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_trainer.data.chat.whole_chat import render_whole_chat
 from finetune_trainer.data.encoder import EncodedBatch, ParsedRow, RowEncoder
 from finetune_trainer.data.examples import IGNORED, STORED, Example, Tokens, TokenSequence
 from finetune_trainer.data.labels.cells import read_cell
@@ -56,10 +55,7 @@ class LabelledEncoder(RowEncoder):
         chat = row.chat()
         if not any(message["content"].strip() or "tool_calls" in message for message in chat.messages):
             return np.empty(0, STORED)
-        self.leave_out_images(chat, row)
-        text, omitted = render_whole_chat(chat, self.template, row.notes)
-        row.accounted += [text, *omitted]
-        return self.rendered_ids(text, row)
+        return self.whole_chat_ids(chat, row)
 
     def _special_ids(self, row: ParsedRow) -> tuple[Tokens, Tokens]:
         """Returns the tokens that go before and after the text. A chat template writes its own."""
