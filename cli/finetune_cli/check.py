@@ -11,7 +11,7 @@ from finetune_api.printable import printable
 from finetune_cli.cluster.addresses import with_jobs_resolved
 from finetune_cli.cluster.options import Connection, connected
 from finetune_cli.options import Format, ManifestFile, Mounts, OutputFormat, Settings, read_manifest
-from finetune_cli.output import emit, print_fields, print_table, print_trainer_notes
+from finetune_cli.output import emit, print_fields, print_note, print_table, print_trainer_notes
 
 if TYPE_CHECKING:
     from finetune_api.facts import DataFacts
@@ -43,6 +43,7 @@ def check(
     from pydantic.alias_generators import to_camel
 
     from finetune_api.assignment import Assignment
+    from finetune_api.named_models import MODEL_FIELD
     from finetune_trainer.checks.data import check_data
     from finetune_trainer.grading.trial import try_unprepared_graders
     from finetune_trainer.preparation.previews import check_unfetched_models
@@ -51,6 +52,9 @@ def check(
     print_trainer_notes()
     with connection.files(mount, manifest.namespace) as access:
         spec, stand_ins = with_jobs_resolved(manifest.spec, access)
+        if MODEL_FIELD in stand_ins and spec.training.scores_sequences and spec.training.only_evaluates:
+            print_note("The head to evaluate does not exist yet, so the rows are checked as if they were to train one.")
+            spec = spec.model_copy(update={"training": spec.training.model_copy(update={"max_steps": 1})})
         report = access.reading(
             lambda claims: check_data(Assignment(name=manifest.name, spec=spec, claims=claims), samples)
         )

@@ -327,6 +327,15 @@ def test_an_older_runs_result_is_never_handed_out_as_the_jobs(cluster, folder, m
     assert (on_claim("report", "pvc://work/job-output").code, (folder / "copy").exists()) == (0, False)
 
 
+def test_check_does_not_ask_for_the_head_that_an_unfinished_job_has_yet_to_train(cluster, folder):
+    cluster.jobs["job"]["status"]["phase"] = "Running"
+    (folder / "labelled.jsonl").write_text('{"text": "Hi", "label": "a"}\n{"text": "Bye", "label": "b"}\n')
+    settings = ["training={objective: classification, maxSteps: 0}", "dataset={uri: 'pvc://work/labelled.jsonl'}"]
+    code, printed, error = on_claim("check", "-f", "next.yaml", *(f"--set={own}" for own in settings))
+
+    assert (code, "2 labels" in printed, "does not exist yet" in error) == (0, True, True), error
+
+
 def test_a_failed_jobs_own_steps_are_shown_with_its_failure(cluster, folder):
     unfinish(folder / "job-output")
     cluster.jobs["job"]["status"] |= {"phase": "Failed", "reason": "NonFiniteLoss", "message": "the loss is NaN"}

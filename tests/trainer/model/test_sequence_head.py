@@ -19,6 +19,7 @@ from finetune_trainer.model.heads.head import SEQUENCE_SCORES
 from finetune_trainer.model.heads.padding import choose_pad_token
 from finetune_trainer.model.heads.starting_values import starting_head
 from support.classifiers import save_base, stock_classifier
+from support.data import DataJob, save_model_stub
 from support.engines import Case
 from support.pairs import random_pairs
 from support.tokenizers import save_tiny_tokenizer
@@ -125,9 +126,9 @@ def test_the_pad_token_is_the_models_own_or_else_one_that_ends_no_text(
 
 
 def test_a_classifier_is_not_taken_for_a_language_model(tmp_path):
-    stock_classifier(save_base(tmp_path / "base", "llama")).save_pretrained(tmp_path)
-    with pytest.raises(JobError, match="a classifier or a reward model, with no head for causal-lm"):
-        check_trainable(ModelConfig(UPath(tmp_path)), "causal-lm", trust_code=False)
+    job = DataJob(tmp_path)
+    save_model_stub(job.model, architectures=["LlamaForSequenceClassification"])
+    assert "a classifier or a reward model, with no head for causal-lm" in job.refusal([{"text": "Hello"}]).message
 
 
 def read_the_wrong_position(monkeypatch, dtype):

@@ -105,6 +105,13 @@ def test_evaluate_gives_the_accuracy_of_the_run(job, tmp_path):
     ]
 
 
+def test_evaluate_does_not_take_numbers_for_the_ids_that_the_run_has_sorted(job, tmp_path):
+    (tmp_path / "ids.jsonl").write_text(jsonl([{"text": "bbbb", "label": 0}, {"text": "rrrr", "label": 1}]))
+    code, _, error = finetune("evaluate", job.output, "--data", tmp_path / "ids.jsonl", "--to", tmp_path / "new")
+
+    assert (code, "may number in another order" in error) == (2, True), error
+
+
 def chat(monkeypatch, typed, *arguments):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed.encode()), encoding="utf-8"))
     return finetune("chat", *arguments)
@@ -164,3 +171,5 @@ def test_a_reward_model_has_predictions_and_answers_chat_with_their_scores(tmp_p
     messages = json.dumps([{"role": "user", "content": prompt}, {"role": "assistant", "content": "no way"}])
     scores = chat(monkeypatch, "yes", job.output, "--prompt", prompt).out, chat(monkeypatch, messages, job.output).out
     assert list(map(float, scores)) == pytest.approx(rewards, abs=1e-3)
+    plain, ended = (float(chat(monkeypatch, text, job.output).out) for text in ("yes", "yes<|im_end|>"))
+    assert plain == ended

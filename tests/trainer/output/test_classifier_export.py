@@ -15,6 +15,7 @@ from finetune_api.reasons import Reason
 from finetune_trainer.checks.export_form import FormCheck
 from finetune_trainer.output.export import classifier
 from finetune_trainer.packing.documents import scored_document
+from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.training import loop
 from support.classifiers import save_base, stock_classifier
 from support.commands import finetune
@@ -168,6 +169,26 @@ def test_such_an_adapter_is_refused_if_its_pooler_was_never_saved(tmp_path):
     job, _ = evaluation_of_a_peft_adapter(tmp_path, "bert")
     with pytest.raises(JobError, match=r"bert\.pooler\.dense"):
         job.train()
+
+
+@pytest.mark.parametrize("as_safetensors", [True, False])
+def test_the_head_of_such_an_adapter_is_known_before_any_weight_is_loaded(tmp_path, as_safetensors):
+    rows = [{"text": f"Text {number}", "label": number} for number in range(3)]
+    job = classifier_job(tmp_path, "llama", rows, [], model={"uri": "adapter"}, dataset={"evalUri": None})
+    model = get_peft_model(stock_classifier(job.base, 3), LoraConfig(task_type="SEQ_CLS", target_modules=["q_proj"]))
+    model.save_pretrained(tmp_path / "adapter", safe_serialization=as_safetensors)
+
+    evaluation = job.variant("evaluation", training={"maxSteps": 0})
+    checked = finetune("check", "-f", evaluation.manifest, "-o", "json")
+    labels = open_prepared(evaluation.planned()).labels.names
+    assert json.loads(checked.out)["labels"] == labels == ["LABEL_0", "LABEL_1", "LABEL_2"]
+    for objective, refusal in {"causal-lm": "with no head for causal-lm", "reward": "its head has the outputs"}.items():
+        (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "Hi", "chosen": "yes", "rejected": "no"}))
+        columns = {"text": "prompt"} if objective == "causal-lm" else None
+        other = job.variant(objective, training={"objective": objective, "maxSteps": 0}, dataset={"columns": columns})
+        assert refusal in finetune("check", "-f", other.manifest).err
+        with pytest.raises(JobError, match=refusal):
+            other.planned()
 
 
 def test_an_adapters_tokenizer_loads_although_the_base_names_no_class_for_it(tmp_path):

@@ -24,9 +24,9 @@ from finetune_trainer.data.labels.store import ExampleLabels
 from finetune_trainer.data.prepared import TOKEN_RULES, Labels
 from finetune_trainer.data.prompt_rows import PromptRow, TrainingRows, open_training_rows, read_held_out_rows
 from finetune_trainer.data.sources.model import peek_model
-from finetune_trainer.data.sources.model_classifier import CLASS_SUFFIX
+from finetune_trainer.data.sources.model_classifier import CLASS_SUFFIX, ClassifierConfig
 from finetune_trainer.data.sources.model_config import ModelConfig
-from finetune_trainer.data.sources.model_files import CLASSIFIER_CONFIG, CONFIG, MODEL_FIELD, read_json
+from finetune_trainer.data.sources.model_files import CONFIG, MODEL_FIELD, read_json
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.tokenizer import Tokenizer, decode_runs
 from finetune_trainer.model.heads.head import Head
@@ -101,9 +101,9 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
         (folder / "model").mkdir()
         files = base.model.processor_files() | base.tuned_files(base.model)
         write_files(with_pixel_limit(files, assignment.spec.model.max_image_pixels), folder / "model")
-        if base.adapter_rank and CLASSIFIER_CONFIG in files:
-            _move_head_into_config(UPath(folder / "model"))
         model = ModelFolder(UPath(folder / "model"), base.model.trust_code)
+        if base.adapter_rank and (head := ClassifierConfig.of_adapter(model.path, base.adapter_outputs)):
+            _move_into_config(head, model.path)
         lora_width = _check_lora(assignment.spec, objective.head, model)
         survey = survey_images(dataset, ModelConfig(model.path))
         built = build_examples(dataset, model, assignment.spec, objective.head.task, folder, survey)
@@ -143,9 +143,9 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
         )
 
 
-def _move_head_into_config(folder: UPath) -> None:
+def _move_into_config(head: ClassifierConfig, folder: UPath) -> None:
     """Gives config.json the labels of an adapter's head, because the folder stands for the model as a whole."""
-    config = read_json(folder / CONFIG) | read_json(folder / CLASSIFIER_CONFIG) | {"architectures": [CLASS_SUFFIX]}
+    config = read_json(folder / CONFIG) | head.settings() | {"architectures": [CLASS_SUFFIX]}
     (folder / CONFIG).write_text(json.dumps(config))
 
 

@@ -92,10 +92,15 @@ def build_examples(
     file_warnings = [*dataset.file_warnings, *_shape_warnings(dataset)]
     ignore_list = IgnoreList(spec.dataset.ignore or (), allows_all=dataset.is_lenient)
     _refuse_omitted_files(file_warnings, ignore_list)
+    own_head = ClassifierConfig.read(model.adapter_path or model.path)
+    if own_head and not spec.training.scores_sequences:  # With a tied embedding, it would even load without an error.
+        message = f"this model is a classifier or a reward model, with no head for {task}; name the model it came from"
+        raise unsupported(message)
     encoder, context_length = _encoder(dataset, model, spec, task, ignore_list, file_warnings)
-    own_head = ClassifierConfig.read(model.adapter_path or model.path) if spec.training.reads_labels else None
     if spec.training.reads_labels and spec.training.only_evaluates:
         require_classifier(own_head)
+    elif spec.training.scores_sequences and spec.training.only_evaluates:
+        ClassifierConfig.of_job(None).require_trained_in(own_head)
     with ExitStack() as stack:
         if survey:
             encoder.images = stack.enter_context(image_encoder(survey, model, spec.model, encoder.tokenizer, folder))
@@ -172,7 +177,9 @@ def _build(
         labelled = LabelledExamples(
             store.label_cells, digests, training_examples, train, held_out, lambda example: row_of(example)[0]
         )
-        choice = choose_labels(labelled, own_head, only_evaluates=spec.training.only_evaluates)
+        choice = choose_labels(
+            labelled, own_head, only_evaluates=spec.training.only_evaluates, is_from_a_run=dataset.follows_a_run
+        )
         choice.of_split(train).save(folder, "train")
         choice.of_split(held_out).save(folder, "eval")
     if spec.training.scores_sequences and held_out.any():
@@ -315,8 +322,10 @@ def _encoder(
     if tokenizer is None and spec.graders:
         raise unsupported("it has no tokenizer to decode answers; save one into its folder, or remove spec.graders")
     if tokenizer and has_chats(dataset.shapes) and not tokenizer.stock.chat_template:
-        if spec.training.reads_labels and not tokenizer.stock.eos_token:
-            advice = "write each chat as one text, and name that column in spec.dataset.columns.text"
+        if spec.training.scores_sequences and not tokenizer.stock.eos_token:
+            advice = "set spec.model.chatTemplate"
+            if spec.training.reads_labels:
+                advice += ", or write each chat as one text and name that column in spec.dataset.columns.text"
             raise unsupported(
                 f"it has no chat template, nor an eos_token with which a plain one could end turns; {advice}"
             )

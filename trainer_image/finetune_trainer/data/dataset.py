@@ -75,6 +75,11 @@ class Dataset:
     def shapes(self) -> list[str]:
         return sorted({shape for source in self.train + self.eval for shape in source.shapes})
 
+    @property
+    def follows_a_run(self) -> bool:
+        """Whether the model lies in the output of the run that trained it."""
+        return len(self.trained_before) > 0
+
     def check_first_rows(self) -> None:
         """Checks that the objective can train on the row shapes. This catches most mistakes, and needs no model."""
         self.encoder.check_shapes(self.shapes)

@@ -185,6 +185,8 @@ class OpenedBase(NamedTuple, Generic[T]):
     """A function that returns the small files of the base's folder, with the adapter's or checkpoint's changes."""
     adapter_rank: int | None = None
     adapter_has_experts: bool = False
+    adapter_outputs: int | None = None
+    """The number of outputs of the sequence head that the adapter holds, if it holds one."""
 
 
 def open_base(
@@ -209,7 +211,7 @@ def open_base(
             except IsAdapter:
                 origin = adapter_on_hub(spec, Path(scratch))
         adapter = origin.folder
-        adapter_files, size = adapter.tokenizer_files(), adapter.vocabulary_size()
+        adapter_files, size, outputs = adapter.tokenizer_files(), adapter.vocabulary_size(), adapter.head_outputs()
         base_origin = find_origin(origin.base, claims)
         if isinstance(base_origin, StoredCheckpoint):
             model = open_base(origin.base, claims, open_model, max_hashed_bytes).model
@@ -217,7 +219,11 @@ def open_base(
             model = open_model(base_origin.spec)  # This refuses a base that is an adapter too.
         _check_base(origin, claims, max_hashed_bytes)
         return OpenedBase(
-            model, lambda base: files_with_adapter(base, adapter_files, size), adapter.rank, adapter.has_experts
+            model,
+            lambda base: files_with_adapter(base, adapter_files, size),
+            adapter.rank,
+            adapter.has_experts,
+            outputs,
         )
 
 

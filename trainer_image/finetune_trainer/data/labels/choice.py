@@ -61,7 +61,9 @@ def require_classifier(own: ClassifierConfig | None) -> ClassifierConfig:
     return own
 
 
-def choose_labels(examples: LabelledExamples, own: ClassifierConfig | None, *, only_evaluates: bool) -> LabelChoice:
+def choose_labels(
+    examples: LabelledExamples, own: ClassifierConfig | None, *, only_evaluates: bool, is_from_a_run: bool
+) -> LabelChoice:
     """`own` is the head of the model that the job starts from, if that has one.
 
     A label that only evalUri has gets no output, so that the held-out rows never change what is trained.
@@ -74,7 +76,7 @@ def choose_labels(examples: LabelledExamples, own: ClassifierConfig | None, *, o
         own = require_classifier(own)
         multi_label = own.problem_type == MULTI_LABEL if own.problem_type else named.multi_label
         labels = Labels(names=list(own.names), multi_label=multi_label)
-        named = _as_the_models(named, labels, warnings.append)
+        named = _as_the_models(named, labels, warnings.append, is_from_a_run=is_from_a_run)
     else:
         cells = np.unique(cell_of[: examples.from_training_sources]).tolist()
         if named.multi_label and all(isinstance(distinct[cell], str) for cell in cells):
@@ -105,7 +107,7 @@ def _check_trainable(names: list[str], own: ClassifierConfig | None) -> Iterator
         yield f"no row has these labels of the model, so the result cannot give them any more: {listed(lost)}"
 
 
-def _as_the_models(named: NamedCells, own: Labels, warn: Callable[[str], None]) -> NamedCells:
+def _as_the_models(named: NamedCells, own: Labels, warn: Callable[[str], None], *, is_from_a_run: bool) -> NamedCells:
     """Renames the labels that the rows spell differently from the model, or give as the ids of its id2label."""
     if len(set(own.names)) < len(own.names):
         raise JobError(Reason.MODEL_UNSUPPORTED, "its id2label names a label twice; rename one", "spec.model.uri")
@@ -118,6 +120,12 @@ def _as_the_models(named: NamedCells, own: Labels, warn: Callable[[str], None]) 
     by_id = {str(number): name for number, name in enumerate(own.names)}
     spellings = {plain_spelling(name): name for name in own.names}
     if set(found) <= by_id.keys() and not any(name.lstrip("+-").isdigit() for name in own.names):
+        # A run sorts its labels, so their ids need not be those of a ClassLabel or of any other list.
+        if is_from_a_run and found and own.names != ["false", "true"]:
+            raise label_error(
+                f"the rows give their labels as numbers, and the model was trained on names ({listed(own.names)}), "
+                "which the dataset may number in another order; write the names, or give a file with its ClassLabel"
+            )
         renamed = {name: by_id[name] for name in found}
     elif len(spellings) == len(own.names):
         renamed = {name: spellings.get(plain_spelling(name), name) for name in found}

@@ -32,6 +32,7 @@ ADAPTER_PICKLE = "adapter_model.bin"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save(\.default)?)(?=\.)")
 _ADDRESS = re.compile(r"(pvc|s3)://.+")
+_OUTPUT_WEIGHT = re.compile(r"base_model\.model\.(score|classifier(\.out_proj)?)\.weight")
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class AdapterFolder:
     def vocabulary_size(self) -> int:
         """Returns the vocabulary size that the adapter was trained with, or 0 if none of its tensors shows it."""
         sizes = [0]
-        for name, shape in self._shapes().items():
+        for name, shape in self._shapes.items():
             layer, _, factor = _PEFT_WRAPPERS.sub("", name).partition(".lora_")
             if factor in ("", "B.weight", "embedding_A") and is_token_table(f"{layer}.weight" if factor else layer):
                 sizes.append(shape[1 if factor == "embedding_A" else 0])
@@ -117,6 +118,14 @@ class AdapterFolder:
         size = self.vocabulary_size() or max([base_size or 0, *(index + 1 for own in lists for index in own)])
         return size if base_size and size not in own_sizes else None
 
+    def head_outputs(self) -> int | None:
+        """Returns the number of outputs of the sequence head that the adapter holds, or None if it holds none."""
+        # Reading a pickle needs torch, which a client that evaluates a language model's adapter may lack.
+        if self.weights_file == ADAPTER_PICKLE and self.config.get("task_type") == "CAUSAL_LM":
+            return None
+        return next((shape[0] for name, shape in self._shapes.items() if _OUTPUT_WEIGHT.fullmatch(name)), None)
+
+    @cached_property
     def _shapes(self) -> dict[str, list[int]]:
         if self.weights_file == ADAPTER_WEIGHTS:
             return {name: t.shape for name, t in model_files.read_tensors(self.path / ADAPTER_WEIGHTS).items()}

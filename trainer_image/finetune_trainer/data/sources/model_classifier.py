@@ -9,16 +9,15 @@ from upath import UPath
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.data.prepared import Labels
+from finetune_trainer.data.sources.adapter_folder import AdapterFolder
 from finetune_trainer.data.sources.model_config import nested_sections
 from finetune_trainer.data.sources.model_files import (
     ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
     CLASSIFIER_CONFIG,
     CONFIG,
     MODEL_FIELD,
     damaged,
     read_json,
-    read_tensors,
 )
 
 CLASS_SUFFIX = "ForSequenceClassification"
@@ -26,7 +25,6 @@ SINGLE_LABEL, MULTI_LABEL = "single_label_classification", "multi_label_classifi
 _REGRESSION = "regression"
 """With this problem type, transformers' pipeline returns a score as it is, and not its sigmoid."""
 _SCORE = "score"
-_OUTPUT_WEIGHT = re.compile(r"base_model\.model\.(score|classifier(\.out_proj)?)\.weight")
 _DEFAULT_NAME = re.compile(r"LABEL_(\d+)")
 
 
@@ -46,15 +44,20 @@ class ClassifierConfig:
 
     @classmethod
     def read(cls, folder: UPath) -> Self | None:
-        """Returns the settings of the head that a model or an adapter has, or None if it has no such head.
+        """Returns the settings of the head that a model or an adapter has, or None if it has no such head."""
+        if (folder / ADAPTER_CONFIG).exists():
+            return cls.of_adapter(folder, AdapterFolder(folder).head_outputs())
+        return cls._of_config_in(folder)
+
+    @classmethod
+    def of_adapter(cls, folder: UPath, outputs: int | None) -> Self | None:
+        """`folder` has the adapter's small files, and `outputs` is the size of the head among its weights.
 
         An adapter without a head of its own has that of the config.json beside it, if there is one.
         """
-        is_adapter = (folder / ADAPTER_CONFIG).exists()
-        if is_adapter and (folder / CLASSIFIER_CONFIG).exists():
+        if (folder / CLASSIFIER_CONFIG).exists():
             return cls._parse(read_json(folder / CLASSIFIER_CONFIG), CLASSIFIER_CONFIG)
-        of_model = cls.of_model(read_json(folder / CONFIG)) if (folder / CONFIG).exists() else None
-        outputs = _adapter_outputs(folder) if is_adapter else None
+        of_model = cls._of_config_in(folder)
         if outputs is None or (of_model and len(of_model.names) == outputs):
             return of_model
         return cls.unnamed(outputs)  # PEFT itself stores no label names.
@@ -70,6 +73,10 @@ class ClassifierConfig:
     @classmethod
     def unnamed(cls, outputs: int) -> Self:
         return cls(tuple(f"LABEL_{index}" for index in range(outputs)), problem_type=None)
+
+    @classmethod
+    def _of_config_in(cls, folder: UPath) -> Self | None:
+        return cls.of_model(read_json(folder / CONFIG)) if (folder / CONFIG).exists() else None
 
     @classmethod
     def _parse(cls, settings: dict[str, Any], file: str) -> Self:
@@ -115,8 +122,3 @@ class ClassifierConfig:
             return
         message = f"the model cannot be evaluated: {problem}; train it first, or name a model that fits"
         raise JobError(Reason.MODEL_UNSUPPORTED, message, MODEL_FIELD)
-
-
-def _adapter_outputs(folder: UPath) -> int | None:
-    tensors = read_tensors(folder / ADAPTER_WEIGHTS) if (folder / ADAPTER_WEIGHTS).exists() else {}
-    return next((tensor.shape[0] for name, tensor in tensors.items() if _OUTPUT_WEIGHT.fullmatch(name)), None)

@@ -4,7 +4,6 @@ from typing import Literal
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
-from finetune_trainer.data.sources.model_classifier import ClassifierConfig
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import unsupported
 from finetune_trainer.data.sources.quantized_files import find_scheme
@@ -84,9 +83,6 @@ def check_trainable(config: ModelConfig, task: ModelTask, *, trust_code: bool) -
             raise unsupported(f"{problem}; name a model of another type")
         if config.any_set("is_encoder_decoder") or kind == "perceiver":
             raise unsupported(f"a model of type {kind} is an encoder-decoder; name an encoder or a decoder")
-    elif ClassifierConfig.of_model(config.outer):  # With a tied embedding, it would even load as a language model.
-        message = f"this model is a classifier or a reward model, with no head for {task}; name the model it came from"
-        raise unsupported(message)
     elif task not in fitting:
         message = f"a model of type {kind} cannot be trained as {task}; use {fitting[0]}"
         raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.training.objective")
