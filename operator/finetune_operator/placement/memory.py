@@ -11,9 +11,9 @@ from finetune_operator.placement.activations import activation_peaks, eager_scor
 from finetune_operator.placement.workload import FP32, TrainingLayout, Workload, with_padded_experts
 
 _LOSS_CHUNK_LOGITS = 2**27
+_DIVERGENCE_CHUNK_TOKENS = 384
 _DIVERGENCE_BYTES_PER_LOGIT = 6 * FP32
-"""The divergence holds both models' logits, their log-probabilities and two temporaries. Its chunks are half as large.
-"""
+"""The divergence holds both models' logits, their log-probabilities and two temporaries."""
 _GPU_CONTEXT_BYTES = 2**30
 """What another process takes of a GPU before it holds any tensor."""
 _SAMPLER_BYTES_PER_LOGIT = 24
@@ -217,7 +217,7 @@ def _logits(workload: Workload, tokens: int) -> int:
         return 0
     vocabulary = workload.model.vocabulary_size
     if workload.teacher:
-        rows = min(tokens, max(1, _LOSS_CHUNK_LOGITS // vocabulary // 2))
+        rows = min(tokens, max(1, _LOSS_CHUNK_LOGITS // vocabulary // 2), _DIVERGENCE_CHUNK_TOKENS)
         return rows * max(vocabulary, workload.teacher.model.vocabulary_size) * _DIVERGENCE_BYTES_PER_LOGIT
     rows = min(tokens, max(1, _LOSS_CHUNK_LOGITS // vocabulary))
     bytes_per_logit = 2 * workload.compute_bytes + (FP32 if workload.on_cpu else 0)

@@ -17,6 +17,8 @@ from finetune_trainer.kernels.layers.cross_entropy import CHUNK_LOGITS, LogitTra
 from finetune_trainer.packing.packs import Pack
 
 _UNCHANGED = LogitTransform()
+_CHUNK_TOKENS = 384
+"""With this many tokens, the head's matmuls are limited by arithmetic, so larger chunks would mostly take memory."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class ChunkDivergence:
         self._how = how
         self._transform = transform
         # This holds several tensors of a chunk's size at once, where the cross-entropy holds one.
-        self.chunk_tokens = max(CHUNK_LOGITS // size // 2, 1)
+        self.chunk_tokens = min(max(CHUNK_LOGITS // size // 2, 1), _CHUNK_TOKENS)
         self.agreements = targets.new_zeros((), dtype=torch.float32)
         self.logprobs = torch.zeros_like(targets, dtype=torch.float32)
 
