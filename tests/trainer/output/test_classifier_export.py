@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from bitsandbytes.nn import Linear4bit
 from peft import AutoPeftModelForSequenceClassification, LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
@@ -108,6 +109,20 @@ def test_every_folder_gives_the_trained_scores(tmp_path, family, config, tokeniz
     for name in {file.name for file in folder.iterdir()} - {"README.md"}:
         read = json.loads if name.endswith(".json") else bytes
         assert read((tmp_path / "exported" / name).read_bytes()) == read((folder / name).read_bytes()), name
+
+
+@pytest.mark.parametrize("objective", ["reward", "causal-lm"])
+def test_the_card_quantizes_only_the_layers_that_the_job_did(tmp_path, objective):
+    job = reward_job(tmp_path, model={"quantization": "nf4"}, **LORA)
+    if objective == "causal-lm":
+        write_rows(tmp_path / "rows.jsonl", 8)
+        job = job.variant("job", dataset={"uri": "rows.jsonl"}, training={"objective": objective})
+    job.train()
+
+    layers = as_the_card_says(job, job.output / "model").named_modules()
+
+    # The other layers have 48 inputs, which is not a whole block.
+    assert {path.split(".")[-2] for path, own in layers if type(own) is Linear4bit} == {"down_proj"}
 
 
 def test_a_head_is_kept_by_later_jobs_and_an_adapter_for_text_can_get_one(tmp_path):

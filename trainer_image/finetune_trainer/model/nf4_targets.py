@@ -53,6 +53,25 @@ def nf4_targets(model: Any, unquantized: Collection[str] = ()) -> Nf4Targets:
     return targets
 
 
+def unquantized_layers(model: Any, prefix: str = "") -> tuple[str, ...]:
+    """Returns the `llm_int8_skip_modules` with which transformers quantizes the same linear layers as a job.
+
+    It is empty if only the language head is left out, which is transformers' default. Paths are shortened to their last
+    part where no quantized layer ends in that. `prefix` is the model's path in the class that is loaded.
+    """
+    quantized = {module for module, _ in nf4_targets(model).slots}
+    layers = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+    kept = [path for path, module in layers.items() if module not in quantized]
+    if all(layers[path] is model.get_output_embeddings() for path in kept):
+        return ()
+    others = layers.keys() - kept
+    towers = tuple(f"{tower}." for tower in tower_paths(model))
+    endings = {path: path.rpartition(".")[2] for path in kept if not f"{path}.".startswith(towers)}
+    usable = {ending for ending in set(endings.values()) if not any(path.endswith(ending) for path in others)}
+    names = {ending if ending in usable else path for path, ending in endings.items()}
+    return tuple(sorted(names | {prefix + tower for tower in tower_paths(model)}))
+
+
 def is_quantized_transposed(module: nn.Module) -> bool:
     """Returns whether the weight is transposed before it is quantized.
 

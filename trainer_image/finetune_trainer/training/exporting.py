@@ -248,7 +248,8 @@ class Export:
     def _usage(self, folder: ExportFolder) -> Usage:
         assert self.recipe is not None
         is_adapter = self._is_adapter(folder.name)
-        return usage_of(self._engine.architecture, self.recipe, is_adapter=is_adapter)
+        in_nf4 = self._spec.model.quantization is not None
+        return usage_of(self._engine.architecture, self.recipe, is_adapter=is_adapter, in_nf4=in_nf4)
 
 
 def _checksums_of_towers(snapshot: BaseSnapshot) -> Checksums:

@@ -43,8 +43,8 @@ class Usage:
     """Whether the exported chat template inserts dataset.system."""
     serving_note: str | None = None
     classifier: ClassifierConfig | None = None
-    head_modules: tuple[str, ...] = ()
-    """The modules of an adapter's sequence head, which a 4-bit base must leave unquantized."""
+    unquantized_layers: tuple[str, ...] = ()
+    """The layers that an adapter's 4-bit base must leave unquantized, if transformers would choose others."""
 
 
 def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, progress: StepProgress) -> bytes:
@@ -133,7 +133,7 @@ def _loading_code(usage: Usage, *, remote_code: bool, in_nf4: bool) -> str:
     imports, setup, options = name, "", trust
     if in_nf4:
         imports = f"{name}, BitsAndBytesConfig"
-        skipped = f", llm_int8_skip_modules={list(usage.head_modules)}" if usage.head_modules else ""
+        skipped = f", llm_int8_skip_modules={list(usage.unquantized_layers)}" if usage.unquantized_layers else ""
         setup = f'nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"{skipped})\n'
         options += ", quantization_config=nf4"
     if usage.classifier:

@@ -4,7 +4,7 @@ from finetune_api.spec.hardware import Precision
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.model.architecture import Architecture
-from finetune_trainer.model.heads.modules import head_modules
+from finetune_trainer.model.nf4_targets import unquantized_layers
 from finetune_trainer.output.checkpoints.recipe import ExportRecipe
 from finetune_trainer.output.export.card import Usage
 from finetune_trainer.output.export.companions import Companions
@@ -31,13 +31,14 @@ def recipe_of(
     )
 
 
-def usage_of(architecture: Architecture, recipe: ExportRecipe, *, is_adapter: bool) -> Usage:
+def usage_of(architecture: Architecture, recipe: ExportRecipe, *, is_adapter: bool, in_nf4: bool) -> Usage:
     class_name = architecture.head.auto_class
     if architecture.multimodal and not architecture.classifier:
         class_name = (architecture.outer_class or architecture.model_class).__name__
     adds_system_prompt = has_system_prompt(recipe.changed_files)
     if not is_adapter:
         return Usage(class_name, recipe.lora, adds_system_prompt=adds_system_prompt, classifier=architecture.classifier)
+    prefix = "thinker." if architecture.outer_class else ""
     return Usage(
         class_name,
         recipe.lora,
@@ -46,5 +47,5 @@ def usage_of(architecture: Architecture, recipe: ExportRecipe, *, is_adapter: bo
         adds_system_prompt=adds_system_prompt,
         serving_note=recipe.serving_note,
         classifier=architecture.classifier,
-        head_modules=tuple(head_modules(architecture.empty_with_towers())) if architecture.classifier else (),
+        unquantized_layers=unquantized_layers(architecture.empty_with_towers(), prefix) if in_nf4 else (),
     )
