@@ -31,7 +31,7 @@ def test_its_own_metric_reaches_the_metrics_file_and_the_report(tmp_path):
         shutil.copytree(Path(package.__file__).parent, source / package.__name__)
     shutil.copy(MARGIN, source / "finetune_trainer" / "objectives")
     spec_file = source / "finetune_api" / "spec" / "training.py"
-    spec_file.write_text(spec_file.read_text().replace('Literal["causal-lm", ', 'Literal["margin", "causal-lm", '))
+    spec_file.write_text(spec_file.read_text().replace("ObjectiveName = Literal[", 'ObjectiveName = Literal["margin",'))
     job = TinyJob.create(tmp_path, dataset={"evalFraction": 0.2}, training={"epochs": 2})
     toy = job.manifest.with_name("toy.yaml")  # This process would refuse the new value in the job's own manifest.
     toy.write_text(job.manifest.read_text().replace("training:", "training:\n    objective: margin"))
