@@ -126,7 +126,13 @@ spec:
                     maxLength: 49152
                     minLength: 1
                     type: string
-                    description: The text of a Jinja chat template to train and export with, instead of the model's own.
+                    description: 'The chat template to train and export with, instead of the model''s own: the name alpaca
+                      or chatml, the address of a model or of a .jinja file, or the template''s text.'
+                  configOverrides:
+                    type: object
+                    description: Values to merge into the model's config.json, such as rope_parameters for a longer context.
+                      The model is planned, trained and exported with them.
+                    x-kubernetes-preserve-unknown-fields: true
                   specialTokens:
                     items:
                       maxLength: 128
@@ -268,7 +274,7 @@ spec:
                           maxLength: 256
                           minLength: 1
                           type: string
-                          description: The split to train on.
+                          description: The split to train on, or a slice of it.
                         maxRows:
                           minimum: 1
                           type: integer
@@ -364,8 +370,17 @@ spec:
                     maxLength: 256
                     minLength: 1
                     type: string
-                    description: The split to train on. By default it is train, if a dataset card or save_to_disk declares
-                      splits.
+                    description: The split to train on, or a slice as the datasets library reads it, such as train[:20%].
+                      By default it is train, if a dataset card or save_to_disk declares splits.
+                  trainOn:
+                    default: answers
+                    description: 'Which tokens of a chat are trained: those of every answer, those of the last answer, or
+                      all of them.'
+                    enum:
+                    - answers
+                    - last
+                    - all
+                    type: string
                   maxRows:
                     minimum: 1
                     type: integer
@@ -466,6 +481,22 @@ spec:
                     type: array
                     description: The layers to adapt, each given by its full name or a suffix such as q_proj. By default,
                       all linear layers except the head.
+                  targetPattern:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: A regular expression that matches the whole name of each layer to adapt, instead of targetModules.
+                      It means what a string in PEFT's target_modules means.
+                  trainModules:
+                    items:
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    maxItems: 256
+                    minItems: 1
+                    type: array
+                    description: Modules to train in full beside the adapters, each given by the end of its name, such as
+                      embed_tokens. PEFT calls them modules_to_save.
                   dropout:
                     default: 0
                     description: The dropout probability for each adapter's input.
@@ -481,6 +512,8 @@ spec:
                 x-kubernetes-validations:
                 - message: PEFT has no dropout for adapters on experts; remove dropout or experts
                   rule: '!self.experts || self.dropout == 0.0'
+                - message: set targetModules or targetPattern, not both
+                  rule: '!(has(self.targetModules) && has(self.targetPattern))'
               training:
                 description: The objective, duration, batch size and optimizer. The result depends on these and not on the
                   hardware.
@@ -576,10 +609,12 @@ spec:
                         type: boolean
                     type: object
                   epochs:
+                    exclusiveMinimum: true
                     maximum: 10000
-                    minimum: 1
-                    type: integer
-                    description: Passes over the data. By default 1, unless maxSteps is set.
+                    type: number
+                    description: Passes over the data, which may be a fraction such as 1.5. By default 1, unless maxSteps
+                      is set.
+                    minimum: 0
                   maxSteps:
                     maximum: 100000000
                     minimum: 0
@@ -626,6 +661,52 @@ spec:
                     maximum: 1
                     minimum: 0
                     type: number
+                  warmupSteps:
+                    maximum: 100000000
+                    minimum: 0
+                    type: integer
+                    description: The number of warm-up steps, instead of warmupRatio. As in transformers, step k uses (k -
+                      1) / warmupSteps of the peak learning rate.
+                  minLearningRateRatio:
+                    default: 0
+                    description: The fraction of the peak learning rate to which the cosine or linear schedule decays.
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                  adam:
+                    description: The settings of the AdamW optimizer. The defaults are those of torch and transformers.
+                    properties:
+                      beta1:
+                        default: 0.9
+                        description: The decay rate of the gradient's running mean.
+                        exclusiveMaximum: true
+                        minimum: 0
+                        type: number
+                        maximum: 1
+                      beta2:
+                        default: 0.999
+                        description: The decay rate of the squared gradient's running mean.
+                        exclusiveMaximum: true
+                        minimum: 0
+                        type: number
+                        maximum: 1
+                      epsilon:
+                        default: 1.0e-08
+                        description: The term that is added to the denominator of each update.
+                        exclusiveMinimum: true
+                        type: number
+                        minimum: 0
+                    type: object
+                  freeze:
+                    items:
+                      maxLength: 1024
+                      minLength: 1
+                      type: string
+                    maxItems: 256
+                    minItems: 1
+                    type: array
+                    description: Regular expressions for the parameters that are not trained. Each must match a parameter's
+                      whole name.
                   weightDecay:
                     default: 0
                     description: AdamW's weight decay, which applies to parameters of two or more dimensions.
@@ -658,6 +739,10 @@ spec:
                   rule: '!(has(self.epochs) && has(self.maxSteps))'
                 - message: set batchSize or tokensPerStep, not both
                   rule: '!(has(self.batchSize) && has(self.tokensPerStep))'
+                - message: set warmupRatio or warmupSteps, not both
+                  rule: '!has(self.warmupSteps) || self.warmupRatio == 0.03'
+                - message: minLearningRateRatio has no effect with the schedule constant
+                  rule: self.minLearningRateRatio == 0.0 || self.schedule != 'constant'
                 - message: preference needs the objective dpo, simpo or orpo
                   rule: '!has(self.preference) || self.objective in [''dpo'', ''simpo'', ''orpo'']'
                 - message: preference.loss applies only to the objective dpo
@@ -674,6 +759,7 @@ spec:
                   objective: causal-lm
                   schedule: cosine
                   warmupRatio: 0.03
+                  minLearningRateRatio: 0.0
                   weightDecay: 0.0
                   maxGradNorm: 1.0
                   shuffle: true

@@ -51,7 +51,7 @@ def test_null_removes_a_field_and_makes_no_section():
         ("learningRate=1", "did you mean spec.training.learningRate"),
         ("training.epochs", "is not path=value"),
         ("training.epochs=", "empty value"),
-        ("training.epochs=two", "must be a valid integer"),
+        ("training.epochs=two", "must be a valid number"),
         ("training.epochs.x=1", "has no fields"),
         ("dataset.mix[3].repeat=1", "the list has 1 item"),
         ("lora.targetModules=[a", "not a YAML value"),

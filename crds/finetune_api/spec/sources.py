@@ -1,6 +1,6 @@
 """Where the model and the data come from."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
@@ -43,7 +43,13 @@ class ModelSpec(ApiModel):
     chat_template: Annotated[str | None, Edit.NEVER, Affects.TOKENS] = Field(
         default=None, min_length=1, max_length=49_152
     )
-    """The text of a Jinja chat template to train and export with, instead of the model's own."""
+    """The chat template to train and export with, instead of the model's own: the name alpaca or chatml, the address of
+    a model or of a .jinja file, or the template's text.
+    """
+    config_overrides: Annotated[dict[str, Any] | None, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = None
+    """Values to merge into the model's config.json, such as rope_parameters for a longer context. The model is planned,
+    trained and exported with them.
+    """
     special_tokens: Annotated[list[_Token] | None, Edit.NEVER, Affects.TOKENS] = Field(default=None, max_length=1024)
     """Strings to add to the tokenizer as one token each. Their embeddings are trained, also with LoRA, and exported."""
     max_image_pixels: Annotated[int | None, Edit.NEVER, Affects.TOKENS] = Field(default=None, ge=1, le=64_000_000)
@@ -159,7 +165,7 @@ class DataSource(ApiModel):
     subset: _Name | None = None
     """The name of a config in the dataset card."""
     split: _Name | None = None
-    """The split to train on."""
+    """The split to train on, or a slice of it."""
     max_rows: _RowCount | None = None
     """The maximum number of rows to read. They are taken from the start of the data."""
     system: _System | None = None
@@ -209,7 +215,11 @@ class DatasetSpec(ApiModel):
     it names a sheet.
     """
     split: Annotated[_Name | None, Edit.NEVER, Affects.TOKENS] = None
-    """The split to train on. By default it is train, if a dataset card or save_to_disk declares splits."""
+    """The split to train on, or a slice as the datasets library reads it, such as train[:20%]. By default it is train,
+    if a dataset card or save_to_disk declares splits.
+    """
+    train_on: Annotated[Literal["answers", "last", "all"], Edit.NEVER, Affects.TOKENS] = "answers"
+    """Which tokens of a chat are trained: those of every answer, those of the last answer, or all of them."""
     max_rows: Annotated[_RowCount | None, Edit.NEVER, Affects.TOKENS] = None
     """The maximum number of rows to read. They are taken from the start of the data."""
     system: Annotated[_System | None, Edit.NEVER, Affects.TOKENS] = None

@@ -9,6 +9,7 @@ from finetune_api.spec.fields import Affects, Edit
 
 DEFAULT_EPOCHS = 1
 DEFAULT_BATCH_SIZE = 32
+DEFAULT_WARMUP_RATIO = 0.03
 DEFAULT_WINDOW = 4096
 LONGEST_EXAMPLE = 16_777_216
 DEFAULT_FULL_LEARNING_RATE = 2e-5
@@ -39,8 +40,12 @@ _NEEDS_GRPO = "reinforcement needs the objective grpo"
 _NEEDS_DISTILLATION = "training.distillation needs the objective distillation"
 _COUNTS_PROMPTS = "a job cannot know a step's tokens before it samples; set batchSize, which counts prompts"
 _EXPERT_DROPOUT = "PEFT has no dropout for adapters on experts; remove dropout or experts"
+_ONE_TARGET = "set targetModules or targetPattern, not both"
+_ONE_WARMUP = "set warmupRatio or warmupSteps, not both"
+_MINIMUM_NEEDS_DECAY = "minLearningRateRatio has no effect with the schedule constant"
 
 _ModuleName = Annotated[str, Field(min_length=1, max_length=256)]
+_Pattern = Annotated[str, Field(min_length=1, max_length=1024)]
 
 ObjectiveName = Literal[
     "causal-lm", "masked-lm", "dpo", "simpo", "orpo", "grpo", "distillation", "classification", "reward"
@@ -75,7 +80,12 @@ def objective_to_evaluate_head(outputs: int) -> ObjectiveName:
 class LoraSpec(ApiModel):
     """Train low-rank adapters on linear layers, instead of all weights."""
 
-    model_config = ConfigDict(json_schema_extra=cel_rules(("!self.experts || self.dropout == 0.0", _EXPERT_DROPOUT)))
+    model_config = ConfigDict(
+        json_schema_extra=cel_rules(
+            ("!self.experts || self.dropout == 0.0", _EXPERT_DROPOUT),
+            ("!(has(self.targetModules) && has(self.targetPattern))", _ONE_TARGET),
+        )
+    )
 
     rank: Annotated[int, Edit.NEVER, Affects.RESULT] = Field(default=16, ge=1, le=4096)
     """The rank of each adapter."""
@@ -87,6 +97,16 @@ class LoraSpec(ApiModel):
     """The layers to adapt, each given by its full name or a suffix such as q_proj. By default, all linear layers except
     the head.
     """
+    target_pattern: Annotated[_Pattern | None, Edit.NEVER, Affects.RESULT] = None
+    """A regular expression that matches the whole name of each layer to adapt, instead of targetModules. It means what
+    a string in PEFT's target_modules means.
+    """
+    train_modules: Annotated[list[_ModuleName] | None, Edit.NEVER, Affects.RESULT] = Field(
+        default=None, min_length=1, max_length=256
+    )
+    """Modules to train in full beside the adapters, each given by the end of its name, such as embed_tokens. PEFT calls
+    them modules_to_save.
+    """
     dropout: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=0, ge=0, lt=1)
     """The dropout probability for each adapter's input."""
     experts: Annotated[bool, Edit.NEVER, Affects.RESULT] = False
@@ -96,7 +116,20 @@ class LoraSpec(ApiModel):
     def _loadable_by_peft(self) -> Self:
         if self.experts and self.dropout:
             raise ValueError(_EXPERT_DROPOUT)
+        if self.target_modules and self.target_pattern:
+            raise ValueError(_ONE_TARGET)
         return self
+
+
+class AdamSpec(ApiModel):
+    """The settings of the AdamW optimizer. The defaults are those of torch and transformers."""
+
+    beta1: float = Field(default=0.9, ge=0, lt=1)
+    """The decay rate of the gradient's running mean."""
+    beta2: float = Field(default=0.999, ge=0, lt=1)
+    """The decay rate of the squared gradient's running mean."""
+    epsilon: float = Field(default=1e-8, gt=0)
+    """The term that is added to the denominator of each update."""
 
 
 class PreferenceSpec(ApiModel):
@@ -147,6 +180,8 @@ class TrainingSpec(ApiModel):
         json_schema_extra=cel_rules(
             ("!(has(self.epochs) && has(self.maxSteps))", _ONE_DURATION),
             ("!(has(self.batchSize) && has(self.tokensPerStep))", _ONE_BATCH_SIZE),
+            (f"!has(self.warmupSteps) || self.warmupRatio == {DEFAULT_WARMUP_RATIO}", _ONE_WARMUP),
+            ("self.minLearningRateRatio == 0.0 || self.schedule != 'constant'", _MINIMUM_NEEDS_DECAY),
             (f"!has(self.preference) || self.objective in {list(PREFERENCE_OBJECTIVES)}", _NEEDS_PAIRS),
             ("!has(self.preference) || self.preference.loss == 'sigmoid' || self.objective == 'dpo'", _LOSS_NEEDS_DPO),
             ("!has(self.preference) || self.preference.gamma == 1.0 || self.objective == 'simpo'", _GAMMA_NEEDS_SIMPO),
@@ -165,8 +200,8 @@ class TrainingSpec(ApiModel):
     preference: Annotated[PreferenceSpec | None, Edit.NEVER, Affects.RESULT] = None
     reinforcement: Annotated[ReinforcementSpec | None, Edit.NEVER, Affects.RESULT] = None
     distillation: Annotated[DistillationSpec | None, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = None
-    epochs: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1, le=10_000)
-    """Passes over the data. By default 1, unless maxSteps is set."""
+    epochs: Annotated[float | None, Edit.NEVER, Affects.RESULT] = Field(default=None, gt=0, le=10_000)
+    """Passes over the data, which may be a fraction such as 1.5. By default 1, unless maxSteps is set."""
     max_steps: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=0, le=100_000_000)
     """The number of optimizer steps, instead of epochs. The data repeats as often as needed. With 0 the job only
     evaluates the model, and trains and exports nothing.
@@ -190,10 +225,21 @@ class TrainingSpec(ApiModel):
     """
     schedule: Annotated[Literal["cosine", "linear", "constant"], Edit.NEVER, Affects.RESULT] = "cosine"
     """The learning-rate schedule after warm-up."""
-    warmup_ratio: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=0.03, ge=0, le=1)
+    warmup_ratio: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=DEFAULT_WARMUP_RATIO, ge=0, le=1)
     """The fraction of steps used for linear warm-up. With w warm-up steps, step k uses k / (w + 1) of the peak learning
     rate.
     """
+    warmup_steps: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=0, le=100_000_000)
+    """The number of warm-up steps, instead of warmupRatio. As in transformers, step k uses (k - 1) / warmupSteps of the
+    peak learning rate.
+    """
+    min_learning_rate_ratio: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=0, ge=0, le=1)
+    """The fraction of the peak learning rate to which the cosine or linear schedule decays."""
+    adam: Annotated[AdamSpec | None, Edit.NEVER, Affects.RESULT] = None
+    freeze: Annotated[list[_Pattern] | None, Edit.NEVER, Affects.RESULT] = Field(
+        default=None, min_length=1, max_length=256
+    )
+    """Regular expressions for the parameters that are not trained. Each must match a parameter's whole name."""
     weight_decay: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=0, ge=0)
     """AdamW's weight decay, which applies to parameters of two or more dimensions."""
     max_grad_norm: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=1.0, ge=0)
@@ -213,12 +259,16 @@ class TrainingSpec(ApiModel):
             raise ValueError(_ONE_DURATION)
         if self.batch_size is not None and self.tokens_per_step is not None:
             raise ValueError(_ONE_BATCH_SIZE)
+        if self.warmup_steps is not None and self.warmup_ratio != DEFAULT_WARMUP_RATIO:
+            raise ValueError(_ONE_WARMUP)
         if self.samples_answers and self.tokens_per_step is not None:
             raise ValueError(_COUNTS_PROMPTS)
         return self
 
     @model_validator(mode="after")
     def _no_setting_without_effect(self) -> Self:
+        if self.min_learning_rate_ratio and self.schedule == "constant":
+            raise ValueError(_MINIMUM_NEEDS_DECAY)
         if self.reinforcement is not None and self.objective != "grpo":
             raise ValueError(_NEEDS_GRPO)
         if self.distillation is not None and not self.has_teacher:
