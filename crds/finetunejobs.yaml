@@ -640,6 +640,11 @@ spec:
                     description: The maximum number of tokens in one example, or in a pair's prompt plus either answer. Longer
                       examples are truncated on the right, and plain text is split. By default nothing is truncated, and plain
                       text is split at 4096 tokens, or at the model's context length if that is less.
+                  truncate:
+                    default: true
+                    description: Truncate an example that is longer than maxLength. false drops its row instead. Plain text
+                      is split either way.
+                    type: boolean
                   learningRate:
                     exclusiveMinimum: true
                     type: number
@@ -743,6 +748,8 @@ spec:
                   rule: '!has(self.warmupSteps) || self.warmupRatio == 0.03'
                 - message: minLearningRateRatio has no effect with the schedule constant
                   rule: self.minLearningRateRatio == 0.0 || self.schedule != 'constant'
+                - message: 'truncate: false has no effect without maxLength'
+                  rule: self.truncate || has(self.maxLength)
                 - message: preference needs the objective dpo, simpo or orpo
                   rule: '!has(self.preference) || self.objective in [''dpo'', ''simpo'', ''orpo'']'
                 - message: preference.loss applies only to the objective dpo
@@ -757,6 +764,7 @@ spec:
                   rule: '!has(self.tokensPerStep) || !(self.objective == ''grpo'' || (has(self.distillation) && self.distillation.onPolicy))'
                 default:
                   objective: causal-lm
+                  truncate: true
                   schedule: cosine
                   warmupRatio: 0.03
                   minLearningRateRatio: 0.0

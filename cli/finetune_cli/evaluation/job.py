@@ -134,6 +134,8 @@ class Evaluation:
         else:
             # A loss or a label depends on where a text is cut. Chats to answer are not cut, so that no prompt is lost.
             spec["training"] |= _fields(run.training, "max_length")
+            if not run.training.truncate:
+                spec["training"]["truncate"] = False
         if self.in_cluster:
             spec["pod"] = run.pod.model_dump(mode="json", exclude_unset=True, exclude_none=True)
             if self.subject.uri.startswith("job://"):

@@ -42,6 +42,7 @@ _COUNTS_PROMPTS = "a job cannot know a step's tokens before it samples; set batc
 _EXPERT_DROPOUT = "PEFT has no dropout for adapters on experts; remove dropout or experts"
 _ONE_TARGET = "set targetModules or targetPattern, not both"
 _ONE_WARMUP = "set warmupRatio or warmupSteps, not both"
+_DROPPING_NEEDS_LENGTH = "truncate: false has no effect without maxLength"
 _MINIMUM_NEEDS_DECAY = "minLearningRateRatio has no effect with the schedule constant"
 
 _ModuleName = Annotated[str, Field(min_length=1, max_length=256)]
@@ -182,6 +183,7 @@ class TrainingSpec(ApiModel):
             ("!(has(self.batchSize) && has(self.tokensPerStep))", _ONE_BATCH_SIZE),
             (f"!has(self.warmupSteps) || self.warmupRatio == {DEFAULT_WARMUP_RATIO}", _ONE_WARMUP),
             ("self.minLearningRateRatio == 0.0 || self.schedule != 'constant'", _MINIMUM_NEEDS_DECAY),
+            ("self.truncate || has(self.maxLength)", _DROPPING_NEEDS_LENGTH),
             (f"!has(self.preference) || self.objective in {list(PREFERENCE_OBJECTIVES)}", _NEEDS_PAIRS),
             ("!has(self.preference) || self.preference.loss == 'sigmoid' || self.objective == 'dpo'", _LOSS_NEEDS_DPO),
             ("!has(self.preference) || self.preference.gamma == 1.0 || self.objective == 'simpo'", _GAMMA_NEEDS_SIMPO),
@@ -218,6 +220,9 @@ class TrainingSpec(ApiModel):
     """The maximum number of tokens in one example, or in a pair's prompt plus either answer. Longer examples are
     truncated on the right, and plain text is split. By default nothing is truncated, and plain text is split at 4096
     tokens, or at the model's context length if that is less.
+    """
+    truncate: Annotated[bool, Edit.NEVER, Affects.TOKENS] = True
+    """Truncate an example that is longer than maxLength. false drops its row instead. Plain text is split either way.
     """
     learning_rate: Annotated[float | None, Edit.NEVER, Affects.RESULT] = Field(default=None, gt=0)
     """The peak learning rate. By default 2e-5, or 2e-4 with LoRA. With dpo, simpo, orpo and grpo the default is 1e-6,
@@ -269,6 +274,8 @@ class TrainingSpec(ApiModel):
     def _no_setting_without_effect(self) -> Self:
         if self.min_learning_rate_ratio and self.schedule == "constant":
             raise ValueError(_MINIMUM_NEEDS_DECAY)
+        if not self.truncate and self.max_length is None:
+            raise ValueError(_DROPPING_NEEDS_LENGTH)
         if self.reinforcement is not None and self.objective != "grpo":
             raise ValueError(_NEEDS_GRPO)
         if self.distillation is not None and not self.has_teacher:

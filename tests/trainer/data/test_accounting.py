@@ -411,6 +411,20 @@ def test_max_length_may_drop_a_tenth_and_the_verdict_counts_what_it_took(job):
     assert warned(job.prepare_without(["longRows"], rows[1:], training=training), "starts beyond maxLength")
 
 
+def test_without_truncation_a_row_beyond_max_length_is_dropped_whole(job):
+    short = chat("user: A", "assistant: B")
+    length = len(job.prepare([short]).train[0][0].input_ids)
+    longer = [chat("user: A", "assistant: B C"), chat("user: A", "assistant: B", "user: C", "assistant: D")]
+    training = {"maxLength": length, "truncate": False}
+
+    prepared = job.prepare_without(["longRows"], [short, *longer], training=training)
+
+    assert trained(prepared) == ["B<|im_end|>"]
+    assert (prepared.facts.data.dropped, prepared.facts.data.truncated) == (2, 0)
+    assert warned(prepared, "dropped, since it is longer than maxLength")
+    assert job.prepare([{"text": "word " * 99}], training=training).facts.data.examples > 1
+
+
 def test_messages_that_the_template_reformats_are_no_loss(tmp_path):
     template = CHATML.replace("message.content", "message.content.replace('/no_think', '').split() | join(' ')")
     job = DataJob(tmp_path, chat_template=template)

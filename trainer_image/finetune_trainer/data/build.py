@@ -341,6 +341,7 @@ def _encoder(
     requested = tokenizer.requested_ids if tokenizer else []
     vocabulary_size = max(config.vocabulary_size or _ANY_TOKEN, max(requested, default=0) + 1)
     encoder = dataset.encoder(tokenizer, vocabulary_size, max_length, truncates, window, ignore_list)
+    encoder.drops_long_rows = not spec.training.truncate
     is_absolute = config.values.get("position_embedding_type", "absolute") == "absolute"
     if is_absolute and config.values.get("model_type") in _WITH_POSITION_TABLE:
         encoder.positions = config.context_length

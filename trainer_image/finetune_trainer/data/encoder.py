@@ -52,7 +52,8 @@ prompts that its row answers. It is set only on a row's first example, so an exa
 the one before. `row` is the row's index in its file, and `line` is the line on which it starts.
 """
 
-TOO_LONG = (RowWarning.BEYOND_CONTEXT, RowWarning.ANSWER_BEYOND_MAX_LENGTH, RowWarning.TRUNCATED_BEFORE_DIFFERENCE)
+_DROPPED_WHOLE = (RowWarning.BEYOND_CONTEXT, RowWarning.BEYOND_MAX_LENGTH)
+TOO_LONG = (*_DROPPED_WHOLE, RowWarning.ANSWER_BEYOND_MAX_LENGTH, RowWarning.TRUNCATED_BEFORE_DIFFERENCE)
 NOTHING_TO_LEARN = (RowWarning.EQUAL_ANSWERS, RowWarning.EMPTY_ANSWER, RowWarning.NOTHING_TO_TRAIN)
 _NO_PAIR = (RowWarning.NO_COMMON_PROMPT, RowWarning.DIFFERENT_PROMPTS, RowWarning.ANSWER_SPLIT)
 _CAUSES_OF_A_DROP = (*TOO_LONG, *_NO_PAIR, RowWarning.TOOL_CALLS_LOST, *NOTHING_TO_LEARN)
@@ -176,6 +177,8 @@ class RowEncoder(ABC):
     """The image encoder, or None if the data has no images."""
     positions: int | None = None
     """The size of the model's table of position embeddings, if it has one. No longer sequence can be run."""
+    drops_long_rows: bool = False
+    """Whether a row that would be truncated at maxLength is dropped instead."""
 
     @abstractmethod
     def examples(self, row: ParsedRow) -> list[Example]:
@@ -340,7 +343,7 @@ class RowEncoder(ABC):
         """
         parsed = self.parse(row, batch)
         kept = [fitted for example in self.examples(parsed) if (fitted := self._truncate(example, parsed))]
-        if RowWarning.BEYOND_CONTEXT in parsed.notes:
+        if parsed.notes.keys() & _DROPPED_WHOLE:
             kept = []
         if not kept and not parsed.notes.keys() & _CAUSES_OF_A_DROP:
             if parsed.rendered_chat and batch.reading.answers.is_only_evaluated:
@@ -398,8 +401,8 @@ class RowEncoder(ABC):
         Returns None if truncation is not allowed, or if a sequence is left with no token to train.
         """
         truncated = any(len(ids) > self.max_length for ids, _ in example)
-        if truncated and not self.truncates:
-            row.notes.add(RowWarning.BEYOND_CONTEXT)
+        if truncated and (self.drops_long_rows or not self.truncates):
+            row.notes.add(RowWarning.BEYOND_MAX_LENGTH if self.truncates else RowWarning.BEYOND_CONTEXT)
             return None
         end, images = self.max_length, list[EncodedImage]()
         if self.images:

@@ -62,6 +62,7 @@ class RowWarning(Enum):
     MARK_WITHOUT_IMAGE = "the text holds <image>, but the row has no image, so that is trained as text"
     FIELDS_UNUSED = "these fields of a message are not used"
     ANSWER_BEYOND_MAX_LENGTH = "an answer starts beyond maxLength and is not trained; raise spec.training.maxLength"
+    BEYOND_MAX_LENGTH = "dropped, since it is longer than maxLength; raise spec.training.maxLength"
     TRUNCATED = "truncated at maxLength, so the end is not trained; raise spec.training.maxLength"
     NOTHING_TO_TRAIN = "the row has no token to train on"
     EMPTY_ANSWER = "an empty answer is not trained"
