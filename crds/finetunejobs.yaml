@@ -129,9 +129,10 @@ spec:
                     description: 'The chat template to train and export with, instead of the model''s own: the name alpaca
                       or chatml, the address of a model or of a .jinja file, or the template''s text.'
                   configOverrides:
+                    maxProperties: 64
                     type: object
                     description: Values to merge into the model's config.json, such as rope_parameters for a longer context.
-                      The model is planned, trained and exported with them.
+                      The model is planned, trained and exported with them. As JSON they may take 16 KiB.
                     x-kubernetes-preserve-unknown-fields: true
                   specialTokens:
                     items:
@@ -711,7 +712,7 @@ spec:
                     minItems: 1
                     type: array
                     description: Regular expressions for the parameters that are not trained. Each must match a parameter's
-                      whole name.
+                      whole name. It cannot be combined with spec.lora.
                   weightDecay:
                     default: 0
                     description: AdamW's weight decay, which applies to parameters of two or more dimensions.
@@ -1596,6 +1597,10 @@ spec:
               rule: '!has(self.graders) || !(self.training.objective in [''masked-lm'', ''classification'', ''reward''])'
             - message: 'model.quantization needs lora, since 4-bit weights cannot be trained; add lora: {}'
               rule: '!has(self.model.quantization) || has(self.lora)'
+            - message: with lora the whole base is frozen; remove training.freeze, and name what to train in lora
+              rule: '!(has(self.lora) && has(self.training.freeze))'
+            - message: vLLM cannot load an adapter with lora.trainModules; set runtime.sampler to auto
+              rule: self.runtime.sampler != 'vllm' || !has(self.lora) || !has(self.lora.trainModules)
           status:
             description: What the job is doing, and why.
             properties:
@@ -1854,6 +1859,28 @@ spec:
                       nf4Parameters:
                         type: integer
                         description: The number of parameters that model.quantization stores in 4 bits.
+                      trained:
+                        description: The trained part of the model. If it is absent, all weights are trained, or with LoRA
+                          only the adapters.
+                        properties:
+                          parameters:
+                            description: The number of parameters that are trained in full. LoRA's adapters are not among
+                              them.
+                            type: integer
+                          blockParameters:
+                            description: The largest number of those in one block.
+                            type: integer
+                          embedding:
+                            description: Whether the input embedding is trained in full.
+                            type: boolean
+                          head:
+                            description: Whether the language head is trained in full.
+                            type: boolean
+                          backwardLayers:
+                            description: The number of blocks that the backward pass goes through. It ends at the first trained
+                              weight.
+                            type: integer
+                        type: object
                     type: object
                   teacher:
                     description: The model's shape, from its config and the headers of its weight files.
@@ -1990,6 +2017,28 @@ spec:
                       nf4Parameters:
                         type: integer
                         description: The number of parameters that model.quantization stores in 4 bits.
+                      trained:
+                        description: The trained part of the model. If it is absent, all weights are trained, or with LoRA
+                          only the adapters.
+                        properties:
+                          parameters:
+                            description: The number of parameters that are trained in full. LoRA's adapters are not among
+                              them.
+                            type: integer
+                          blockParameters:
+                            description: The largest number of those in one block.
+                            type: integer
+                          embedding:
+                            description: Whether the input embedding is trained in full.
+                            type: boolean
+                          head:
+                            description: Whether the language head is trained in full.
+                            type: boolean
+                          backwardLayers:
+                            description: The number of blocks that the backward pass goes through. It ends at the first trained
+                              weight.
+                            type: integer
+                        type: object
                     type: object
                   rewardModels:
                     description: The models that graders name. Each value is a sum over all of them, since they run side by

@@ -62,6 +62,21 @@ class SublayerFacts(ApiModel):
     """The number of values that the linear attention layers together hold for each answer that is being generated."""
 
 
+class TrainedFacts(ApiModel):
+    """Which of the model's own weights are trained, under training.freeze, lora.trainModules or lora.targetPattern."""
+
+    parameters: int = Field(ge=0)
+    """The number of parameters that are trained in full. LoRA's adapters are not among them."""
+    block_parameters: int = Field(ge=0)
+    """The largest number of those in one block."""
+    embedding: bool
+    """Whether the input embedding is trained in full."""
+    head: bool
+    """Whether the language head is trained in full."""
+    backward_layers: int = Field(ge=0)
+    """The number of blocks that the backward pass goes through. It ends at the first trained weight."""
+
+
 class ModelFacts(ApiModel):
     """The model's shape, from its config and the headers of its weight files."""
 
@@ -116,6 +131,8 @@ class ModelFacts(ApiModel):
     """True if the adapter that the job continues to train also adapts experts. It overrides spec.lora.experts."""
     nf4_parameters: int | None = Field(default=None, ge=0)
     """The number of parameters that model.quantization stores in 4 bits."""
+    trained: TrainedFacts | None = None
+    """The trained part of the model. If it is absent, all weights are trained, or with LoRA only the adapters."""
 
 
 class ImageFacts(ApiModel):

@@ -17,8 +17,8 @@ def check_literal_fields(spec: FineTuneJobSpec) -> None:
     for name in (spec.lora.target_modules if spec.lora else None) or ():
         if _PATTERN.search(name):
             message = (
-                f"{name!r} is a pattern, and patterns are not accepted; list the layers' names or suffixes, such as "
-                "[q_proj, v_proj], or leave the field out to adapt all linear layers"
+                f"{name!r} is a pattern, and patterns are not accepted here; set lora.targetPattern instead, or list "
+                "the layers' names or suffixes, such as [q_proj, v_proj]"
             )
             raise JobError(Reason.INVALID_SPEC, message, "spec.lora.targetModules")
     if (template := spec.model.chat_template) and not _JINJA.search(template):

@@ -50,6 +50,8 @@ _NEEDS_TEACHER = "the objective distillation needs a model to imitate; add teach
 _TEACHER_NEEDS_DISTILLATION = "teacher has no effect without training.objective distillation"
 _VLLM_NEEDS_SAMPLES = f"runtime.sampler vllm needs {SAMPLING_OBJECTIVES}; otherwise the built-in sampler is used"
 _VLLM_WITHOUT_NF4 = "vLLM cannot hold the same 4-bit weights as the trainer; set runtime.sampler to auto"
+_VLLM_WITHOUT_MODULES = "vLLM cannot load an adapter with lora.trainModules; set runtime.sampler to auto"
+_FREEZE_WITH_LORA = "with lora the whole base is frozen; remove training.freeze, and name what to train in lora"
 _QUANTIZATION_NEEDS_LORA = "model.quantization needs lora, since 4-bit weights cannot be trained; add lora: {}"
 
 
@@ -92,6 +94,11 @@ class FineTuneJobSpec(ApiModel):
             (f"!has(self.generation) || has(self.graders) || {SAMPLES_ANSWERS}", _GENERATION_NEEDS_GRADERS),
             (f"!has(self.graders) || {CAN_GENERATE}", _GRADERS_NEED_A_GENERATOR),
             ("!has(self.model.quantization) || has(self.lora)", _QUANTIZATION_NEEDS_LORA),
+            ("!(has(self.lora) && has(self.training.freeze))", _FREEZE_WITH_LORA),
+            (
+                "self.runtime.sampler != 'vllm' || !has(self.lora) || !has(self.lora.trainModules)",
+                _VLLM_WITHOUT_MODULES,
+            ),
         )
     )
 
@@ -157,6 +164,12 @@ class FineTuneJobSpec(ApiModel):
         """Whether the model generates answers, to be graded or to be trained on."""
         return bool(self.graders) or self.training.samples_answers
 
+    @property
+    def selects_weights(self) -> bool:
+        """Whether the number of trained weights depends on names that only the built model has."""
+        lora = self.lora
+        return bool(self.training.freeze or (lora and (lora.target_pattern or lora.train_modules)))
+
     def with_output(self, uri: str) -> Self:
         return self.model_copy(update={"output": self.output.model_copy(update={"uri": uri})})
 
@@ -178,6 +191,8 @@ class FineTuneJobSpec(ApiModel):
     def _can_sample(self) -> Self:
         if self.runtime.sampler == "vllm" and self.model.quantization:
             raise ValueError(_VLLM_WITHOUT_NF4)
+        if self.runtime.sampler == "vllm" and self.lora and self.lora.train_modules:
+            raise ValueError(_VLLM_WITHOUT_MODULES)
         if self.training.takes_rewards and not self.graders:
             raise ValueError(_SAMPLES_NEED_GRADERS)
         if self.training.samples_answers:
@@ -209,4 +224,10 @@ class FineTuneJobSpec(ApiModel):
     def _quantizes_only_what_is_frozen(self) -> Self:
         if self.model.quantization and self.lora is None:
             raise ValueError(_QUANTIZATION_NEEDS_LORA)
+        return self
+
+    @model_validator(mode="after")
+    def _freezes_only_without_lora(self) -> Self:
+        if self.training.freeze and self.lora:
+            raise ValueError(_FREEZE_WITH_LORA)
         return self

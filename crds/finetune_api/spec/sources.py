@@ -1,5 +1,6 @@
 """Where the model and the data come from."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
@@ -9,6 +10,7 @@ from finetune_api.spec.fields import Affects, Edit
 from finetune_api.uris import MAX_URI_LENGTH, Scheme, parse_uri
 
 MAX_SOURCES = 32
+MAX_OVERRIDES_BYTES = 16_384
 MAX_SYSTEM_LENGTH = 16_384
 _Token = Annotated[str, Field(min_length=1, max_length=128, pattern=r"\S")]
 _Name = Annotated[str, Field(min_length=1, max_length=256)]
@@ -46,9 +48,11 @@ class ModelSpec(ApiModel):
     """The chat template to train and export with, instead of the model's own: the name alpaca or chatml, the address of
     a model or of a .jinja file, or the template's text.
     """
-    config_overrides: Annotated[dict[str, Any] | None, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = None
+    config_overrides: Annotated[dict[str, Any] | None, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = Field(
+        default=None, max_length=64
+    )
     """Values to merge into the model's config.json, such as rope_parameters for a longer context. The model is planned,
-    trained and exported with them.
+    trained and exported with them. As JSON they may take 16 KiB.
     """
     special_tokens: Annotated[list[_Token] | None, Edit.NEVER, Affects.TOKENS] = Field(default=None, max_length=1024)
     """Strings to add to the tokenizer as one token each. Their embeddings are trained, also with LoRA, and exported."""
@@ -71,6 +75,21 @@ class ModelSpec(ApiModel):
     def _readable(cls, uri: str) -> str:
         parse_uri(uri, MODEL_SCHEMES)
         return uri
+
+    @field_validator("config_overrides")
+    @classmethod
+    def _small_json(cls, overrides: dict[str, Any] | None) -> dict[str, Any] | None:
+        # The encoder yields piece by piece, so YAML aliases that would expand to gigabytes are refused at once.
+        size = 0
+        try:
+            for piece in json.JSONEncoder(allow_nan=False).iterencode(overrides):
+                size += len(piece)
+                if size > MAX_OVERRIDES_BYTES:
+                    raise ValueError(f"may take at most {MAX_OVERRIDES_BYTES:,} bytes as JSON")
+            as_json: dict[str, Any] | None = json.loads(json.dumps(overrides))
+        except (TypeError, RecursionError) as error:
+            raise ValueError(f"must hold only JSON values ({error})") from error
+        return as_json
 
     @field_validator("cache_uri")
     @classmethod

@@ -244,7 +244,9 @@ class TrainingSpec(ApiModel):
     freeze: Annotated[list[_Pattern] | None, Edit.NEVER, Affects.RESULT] = Field(
         default=None, min_length=1, max_length=256
     )
-    """Regular expressions for the parameters that are not trained. Each must match a parameter's whole name."""
+    """Regular expressions for the parameters that are not trained. Each must match a parameter's whole name. It
+    cannot be combined with spec.lora.
+    """
     weight_decay: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=0, ge=0)
     """AdamW's weight decay, which applies to parameters of two or more dimensions."""
     max_grad_norm: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=1.0, ge=0)
