@@ -240,7 +240,7 @@ def _build(
 
 def _add(source: Source, encoder: RowEncoder, store: TokenStore, file_warnings: list[str]) -> StoredSource:
     with closing(map_in_order(encoder.encode, source.batches(file_warnings.append))) as encoded:
-        part = store.add(encoded, source.field, [file.name for file in source.files])
+        part = store.add(encoded, source.field)
     if part.examples.start == part.examples.stop:
         only_evaluated = source.scanner.answers.is_only_evaluated
         cause = "; ".join(list(store.warnings(only_evaluated=only_evaluated))[:2]) if part.rows else "it has no rows"

@@ -1,9 +1,9 @@
 """Finds a job's data sources, with their files and the row shapes that their first rows show."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
@@ -18,6 +18,7 @@ from finetune_trainer.data.scan import RowBatch, Scanner
 from finetune_trainer.data.shapes.fields import RowFields
 from finetune_trainer.data.sources.data_folders import SAMPLES_NAME, list_data, output_inside
 from finetune_trainer.data.sources.dataset import DataFile, FileChoice
+from finetune_trainer.data.sources.slices import parse_split
 from finetune_trainer.data.trained_prompts import NO_PROMPTS, Hashes, trained_by_parent
 
 EVAL_URI_FIELD = "spec.dataset.evalUri"
@@ -35,11 +36,11 @@ class Source:
 
     def batches(self, warn: Callable[[str], object]) -> Iterator[RowBatch]:
         rows_left = self.spec.max_rows
-        for file in self.files:
+        for number, file in enumerate(self.files):
             for batch in self.scanner.batches(file, warn, rows_left):
                 if rows_left is not None:
                     rows_left -= sum(not row.continues for row in batch.rows)
-                yield batch
+                yield replace(batch, file_number=number)
 
     def row_at(self, file: int, number: int) -> tuple[str, RowFields]:
         """Reads a row again for an error message, and returns its location and its trained columns."""
@@ -103,7 +104,7 @@ def find_dataset(
     choose: ChooseFiles = FileChoice.names,
     trained_before: Hashes | None = None,
 ) -> Dataset:
-    """Finds the dataset's files. It reads rows only to learn how many files `maxRows` needs.
+    """Finds the dataset's files. It reads rows only to place a slice, and to learn how many files `maxRows` needs.
 
     Without `trained_before`, the prompts of earlier stages are read from the output folder that contains the model.
     """
@@ -111,16 +112,25 @@ def find_dataset(
     ignored = IgnoreList(spec.ignore or ()).columns
 
     def find(source: DataSource, field: str, warnings: list[str], reserved: Collection[str] = ()) -> Source:
+        slices = parse_split(source.split, f"{field.rpartition('.')[0]}.split")
         listing = list_data(source.uri, field, assignment)
-        choice = FileChoice(listing, source, field, warnings.append, field == EVAL_URI_FIELD, reserved)
-        names = choose(choice)
+        chosen = []
+        for part in slices:
+            whole_split = source.model_copy(update={"split": part.split})
+            choice = FileChoice(listing, whole_split, field, warnings.append, field == EVAL_URI_FIELD, reserved)
+            chosen.append((part, choose(choice)))
         sheet = source.subset if listing.file and not choice.is_held_out else None
         answers = AnswerUse.of(assignment.spec, source, is_eval_uri=choice.is_held_out)
         family = encoder.shapes.for_source(source)
         scanner = Scanner(source, field, encoder.text_by_line, sheet, choice.class_names, family, ignored, answers)
         label = f"{field.split('.')[-2]} " if spec.mix and not choice.is_held_out else ""
-        files = choice.fetch(names, one_by_one=source.max_rows is not None, label=label)
-        needed = _files_for(source.max_rows, files, scanner) if source.max_rows and len(names) > 1 else files
+        one_by_one = source.max_rows is not None or any(part.bounds for part in slices)
+        files = chain.from_iterable(
+            part.files(choice.fetch(names, one_by_one=one_by_one, label=label), scanner.count_rows)
+            for part, names in chosen
+        )
+        has_several = sum(len(names) for _, names in chosen) > 1
+        needed = _files_for(source.max_rows, files, scanner) if source.max_rows and has_several else files
         return Source(source, field, list(needed), scanner, is_folder=not (listing.file or listing.pattern))
 
     warnings: list[str] = []

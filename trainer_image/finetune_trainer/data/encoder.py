@@ -62,7 +62,7 @@ _EXCERPT_CHARACTERS = 600
 
 @dataclass
 class EncodedBatch:
-    file: str
+    file_number: int
     rows: int = 0
     dropped: int = 0
     input_ids: bytearray = field(default_factory=bytearray)
@@ -189,7 +189,7 @@ class RowEncoder(ABC):
         """Raises JobError for row shapes that the objective cannot train on. By default it takes all."""
 
     def encode(self, batch: RowBatch) -> EncodedBatch:
-        result = EncodedBatch(batch.reading.file)
+        result = EncodedBatch(batch.file_number)
         refused: dict[Omission, str] = {}
         for number, row in enumerate(batch.rows, batch.first):
             if not row.continues:

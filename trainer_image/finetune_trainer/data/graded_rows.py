@@ -123,12 +123,11 @@ def chosen_rows(sources: Sequence[Source], origins: RowOrigins, spec: FineTuneJo
     first_file = 0
     is_of_eval_uri = files[0] >= sum(len(source.files) for source in sources[:-1])
     for source in sources:
-        number_of = {file.name: number for number, file in enumerate(source.files, first_file)}
-        first_file += len(source.files)
+        own_first, first_file = first_file, first_file + len(source.files)
         if spec.dataset.eval_uri and (source is sources[-1]) != is_of_eval_uri:
             continue
         for batch in source.batches(lambda _: None):
-            number = number_of[batch.reading.file]
+            number = own_first + batch.file_number
             start, end = np.searchsorted(files, [number, number + 1])
             first, last = start + np.searchsorted(rows[start:end], [batch.first, batch.first + len(batch.rows)])
             yield _Task(batch, [(batch.rows[rows[i] - batch.first], int(examples[i])) for i in range(first, last)])

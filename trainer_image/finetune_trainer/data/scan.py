@@ -10,6 +10,7 @@ from typing import Any
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import DataSource
+from finetune_trainer.base.liveness import report_alive
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.answer_column import NEEDS_AN_ANSWER, AnswerUse, answer_text
 from finetune_trainer.data.readers.formats import format_of, read_rows
@@ -62,7 +63,9 @@ class RowBatch:
     reading: FileReading
     rows: list[Row]
     first: int
-    """The number of rows before these in their file."""
+    """The number of rows that were read before these from their file, or from its slice."""
+    file_number: int = 0
+    """The file's index among those of its source. A name would not do, since two slices may read one file."""
 
     @property
     def shape(self) -> RowShape:
@@ -123,6 +126,18 @@ class Scanner:
         if reading is None:
             warn(f"{file.name}: it has no rows")
 
+    def count_rows(self, file: DataFile, limit: int | None) -> int:
+        """Counts a file's rows for a slice, up to `limit`. Bad rows count too, so that mending one moves no other."""
+        count, may_be_document = 0, format_of(file.path.name) == "text" and not self.text_by_line
+        for count, row in enumerate(self._rows(file, lambda _: None, ClassNames(), limit), start=1):
+            if may_be_document and isinstance(row.value, dict) and row.value.keys() == {"text"}:
+                problem = f"{file.name} is one document of plain text, which has no rows to slice"
+                field = f"{self.field.rpartition('.')[0]}.split"
+                raise JobError(Reason.DATASET_INVALID, f"{problem}; remove the slice, or save it as JSON Lines", field)
+            if count % _BATCH_ROWS == 0:
+                report_alive()
+        return count
+
     @property
     def _columns_field(self) -> str:
         return f"{self.field.rpartition('.')[0]}.columns"
@@ -136,7 +151,9 @@ class Scanner:
             return self.family.is_header([normal_name(name) for name in names], self.source.shape_columns)
 
         items = read_rows(file.path, is_header, text_by_line=self.text_by_line, sheet=self.sheet)
-        count = 0
+        count, to_skip = 0, file.rows.start if file.rows else 0
+        if file.rows:
+            max_rows = len(file.rows[:max_rows])
         try:
             with named_storage_errors(file.field), closing(items):
                 for item in items:
@@ -144,6 +161,8 @@ class Scanner:
                         warn(item.kind(f"{file.name}: {item.text}"))
                     elif isinstance(item, ClassNames):
                         class_names.update(item)
+                    elif to_skip:
+                        to_skip -= 1
                     else:
                         yield item
                         count += 0 if item.continues else 1

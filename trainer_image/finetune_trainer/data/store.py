@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,10 +58,9 @@ class TokenStore:
         self.trained_added_ids: set[int] = set()
         self.has_only_plain_rows = True
 
-    def add(self, batches: Iterable[EncodedBatch], field: str, files: Sequence[str]) -> StoredSource:
+    def add(self, batches: Iterable[EncodedBatch], field: str) -> StoredSource:
         reported = started = time.monotonic()
         first_batch, first_example = len(self._summaries), self._examples
-        number_of = {name: number for number, name in enumerate(files)}
         file_numbers, digests = [], []
         rows = dropped = 0
         drops = RowWarnings()
@@ -75,7 +74,7 @@ class TokenStore:
                 labels.write(batch.labels)
                 self._ids_hash.update(batch.input_ids)
                 self._labels_hash.update(batch.labels)
-                file_numbers.append(number_of[batch.file])
+                file_numbers.append(batch.file_number)
                 digests.append(batch.digests)
                 rows += batch.rows
                 dropped += batch.dropped

@@ -47,6 +47,8 @@ class DataFile:
     """The canonical address, which is the same whichever URI led to the file."""
     images: Callable[[Collection[str]], ImageFolder]
     """A function that returns the folder of the images to which the file's rows refer by the given paths."""
+    rows: range | None = None
+    """The indices of the rows that a slice of the split selects, or None for all rows."""
 
 
 @dataclass
