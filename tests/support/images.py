@@ -2,6 +2,7 @@
 
 import json
 import sys
+from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -86,6 +87,69 @@ for _name, _more in (("qwen3_vl", {}), ("qwen3_5", {"shared_expert_intermediate_
     _config = FAMILIES[_name]["config"]
     _config = _config | {"text_config": _config["text_config"] | _EXPERTS | _more}
     FAMILIES[f"{_name}_moe"] = FAMILIES[_name] | {"config": _config}
+
+_QWEN2_TOWER = {"depth": 2, "num_heads": 2, "patch_size": 4, "in_chans": 3}
+_QWEN2_TOWERS = {
+    "qwen2_vl": {"embed_dim": 16, "hidden_size": 32},
+    # A window is two tokens wide, so most pictures span several, and the last of them is only partly filled.
+    "qwen2_5_vl": {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 32}
+    | {"window_size": 16, "fullatt_block_indexes": [1]},
+}
+for _name, _class in (("qwen2_vl", "Qwen2VLProcessor"), ("qwen2_5_vl", "Qwen2_5_VLProcessor")):
+    FAMILIES[_name] = _QWEN | {
+        # These were published before configs had a text_config, and processors a `size`.
+        "is_flat": True,
+        "config": {key: value for key, value in _TEXT.items() if key != "head_dim"}
+        | {"rope_theta": 100.0, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
+        | {"sliding_window": 4, "use_sliding_window": False, "tie_word_embeddings": _name == "qwen2_5_vl"}
+        | {"vision_config": _QWEN2_TOWER | _QWEN2_TOWERS[_name]}
+        | _QWEN_IDS,
+        "images": {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "merge_size": 2}
+        | {"min_pixels": 64, "max_pixels": 1024},
+        "processor": {"processor_class": _class},
+    }
+
+_GEMMA4_MARKS = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
+_GEMMA4_MARKS |= {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
+# The smallest budget is 70 tokens an image. The window holds that, but not an image together with the text before it.
+_GEMMA4_TEXT = _TEXT | {"sliding_window": 72, "global_head_dim": 32, "final_logit_softcapping": 30.0}
+_GEMMA4_TEXT |= {"layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA4_LARGE = _GEMMA4_TEXT | {"use_bidirectional_attention": "vision", "attention_k_eq_v": True}
+_GEMMA4_LARGE |= {"num_key_value_heads": 2, "num_global_key_value_heads": 1}
+_GEMMA4_TOWER = _TOWER | {"patch_size": 2, "pooling_kernel_size": 2, "num_key_value_heads": 2, "head_dim": 8}
+_GEMMA4_TOWER |= {"position_embedding_size": 280, "default_output_length": 70}
+
+
+def _gemma4(text, **towers):
+    ids = {"image_token_id": _FIRST_ID, "audio_token_id": _FIRST_ID + 3, "video_token_id": _FIRST_ID + 6}
+    images = {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 2, "pooling_kernel_size": 2}
+    return {
+        "config": {"text_config": text} | towers | ids,
+        "tokens": [*_GEMMA4_MARKS.values(), "<|video|>"],
+        "named": _GEMMA4_MARKS,
+        "placeholder": "<|image|>",
+        "processor": {"processor_class": "Gemma4Processor", "image_processor": images | {"max_soft_tokens": 70}},
+    }
+
+
+# Like E2B and E4B: per-layer inputs, layers that reuse keys and values, an audio tower, and causal images.
+FAMILIES["gemma4"] = _gemma4(
+    _GEMMA4_TEXT
+    | {"num_hidden_layers": 4, "layer_types": _GEMMA4_TEXT["layer_types"] * 2, "num_kv_shared_layers": 2}
+    | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 384, "use_double_wide_mlp": True},
+    vision_config=_GEMMA4_TOWER | {"use_clipped_linears": True},
+    audio_config={"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
+    | {"subsampling_conv_channels": [8, 4]},
+)
+# Like 26B-A4B, and 31B apart from the experts.
+FAMILIES["gemma4_large"] = {"model_type": "gemma4"} | _gemma4(
+    _GEMMA4_LARGE
+    | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+    | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
+    vision_config=_GEMMA4_TOWER | {"standardize": True},
+)
+_TOWER_BUFFERS = {"put_min": -1.5, "put_max": 1.5, "std_bias": 0.25, "std_scale": 0.5}
+"""Values for Gemma 4's stored buffers, whose initial values would have no effect."""
 _TEMPLATE = (
     "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' }}"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
@@ -94,16 +158,25 @@ _TEMPLATE = (
 )
 
 
-def save_vision_model(folder, model_type, **settings):
-    family = FAMILIES[model_type]
-    config = AutoConfig.for_model(model_type, **json.loads(json.dumps(family["config"] | settings)))
+def save_vision_model(folder, name, **settings):
+    family = FAMILIES[name]
+    model_type, fields = family.get("model_type", name), family["config"] | settings
+    config = AutoConfig.for_model(model_type, **json.loads(json.dumps(fields)))
     model = transformers.AutoModelForImageTextToText.from_config(config)
     randomize(model)
+    for (buffer_name, buffer), (ending, value) in product(model.named_buffers(), _TOWER_BUFFERS.items()):
+        if buffer_name.endswith(ending):
+            buffer.fill_(value)
     model.bfloat16().save_pretrained(folder)
-    _as_published(folder / "config.json")
+    if family.get("is_flat"):
+        header = {"model_type": model_type, "architectures": [type(model).__name__], "torch_dtype": "bfloat16"}
+        (folder / "config.json").write_text(json.dumps(header | fields))
+    else:
+        _as_published(folder / "config.json")
     template = _TEMPLATE.replace("PLACEHOLDER", family["placeholder"])
     save_tiny_tokenizer(folder, chat_template=template, extra_tokens=family["tokens"], **family.get("named", {}))
-    (folder / "preprocessor_config.json").write_text(json.dumps(family["images"]))
+    if "images" in family:
+        (folder / "preprocessor_config.json").write_text(json.dumps(family["images"]))
     (folder / "processor_config.json").write_text(json.dumps(family["processor"]))
     return folder
 
@@ -122,7 +195,7 @@ def save_picture(path, size=(24, 16), seed=0):
 
 
 def stock_processor(folder):
-    """The model's own class. Two of them want torchvision, though only for video or for a function that PIL's has."""
+    """The model's own class. Most of them want torchvision, though only for video or for a function that PIL's has."""
     settings = json.loads((folder / "processor_config.json").read_text())
     name = settings.pop("processor_class")
     if name in ("Idefics3Processor", "Gemma3Processor"):
@@ -132,8 +205,11 @@ def stock_processor(folder):
         from transformers.models.pixtral.processing_pixtral import PixtralProcessor
     processor_class = PixtralProcessor if name == "PixtralProcessor" else getattr(transformers, name)
     tokenizer = AutoTokenizer.from_pretrained(folder)
+    images = AutoImageProcessor.from_pretrained(folder)
     with mock.patch.object(ProcessorMixin, "check_argument_for_proper_class"):
-        return processor_class(AutoImageProcessor.from_pretrained(folder), tokenizer, **settings)
+        if name == "Gemma4Processor":
+            return processor_class(None, images, tokenizer, None)
+        return processor_class(images, tokenizer, **settings)
 
 
 def stock_inputs(processor, row, folder, prompt=False):

@@ -143,7 +143,7 @@ def test_max_length_does_not_cut_a_prompt_and_one_that_fills_the_context_needs_c
     assert warned(prepared, "line 2): the model's context ends before")
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "idefics3", "mistral3"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl", "gemma3", "gemma4", "idefics3", "mistral3"])
 def test_a_prompt_with_images_is_what_the_models_own_processor_gives(job, family):
     job.model = save_vision_model(job.folder / "vision", family)
     picture = save_picture(job.folder / "a.png")

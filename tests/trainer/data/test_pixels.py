@@ -13,7 +13,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.image_utils import load_image
 
 from finetune_trainer.checks.data import check_data
-from finetune_trainer.data.images import encoding
+from finetune_trainer.data.images import encoding, families
 from finetune_trainer.data.images.appearance import Appearance, appearance_of
 from finetune_trainer.data.images.processor import ImageProcessor
 from finetune_trainer.data.readers.rows import BadRow
@@ -28,7 +28,7 @@ from support.image_files import DEEP, PICTURE, saved, tiff
 from support.images import save_picture, save_vision_model, stock_processor, turn
 from support.records import run_record
 
-FAMILIES = ["qwen3_vl", "gemma3", "idefics3", "mistral3"]
+FAMILIES = ["qwen3_vl", "qwen2_5_vl", "gemma3", "gemma4", "idefics3", "mistral3"]
 MESSAGES = [turn("user", None, "What is it?"), turn("assistant", "A cat")]
 
 
@@ -143,7 +143,11 @@ def with_older_keys(folder):
 
 @pytest.mark.parametrize(
     ("family", "edit"),
-    [*((family, None) for family in FAMILIES), ("idefics3", nest_settings), ("qwen3_vl", with_older_keys)],
+    [
+        *((family, None) for family in FAMILIES if family != "gemma4"),
+        ("idefics3", nest_settings),
+        ("qwen3_vl", with_older_keys),
+    ],
 )
 def test_the_exported_processor_keeps_the_pixel_limit_as_training_did(tmp_path, family, edit):
     job, limit = job_on(save_vision_model(tmp_path / "base", family), tmp_path), 300
@@ -165,6 +169,45 @@ def test_the_exported_processor_keeps_the_pixel_limit_as_training_did(tmp_path, 
     assert (prepared.data_hash != unlimited.data_hash, "image processor" in (note or "")) == (is_changed, is_changed)
     text_only, _, _ = companions_of(job, [chat("user: A", "assistant: B")], **sections)
     assert text_only.changed == companions.changed
+
+
+def with_budget(folder, tokens):
+    settings, config = (json.loads((folder / name).read_text()) for name in ("processor_config.json", "config.json"))
+    settings["image_processor"]["max_soft_tokens"] = config["vision_config"]["default_output_length"] = tokens
+    (folder / "processor_config.json").write_text(json.dumps(settings))
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize(("limit", "budget"), [(1120, 70), (4479, 140), (10**6, 280)])
+def test_gemma_4_takes_the_largest_budget_within_the_limit_and_exports_it(tmp_path, limit, budget):
+    """A token of the tiny model covers 16 pixels."""
+    job = job_on(save_vision_model(tmp_path / "base", "gemma4_large"), tmp_path)
+    with_budget(job.model, 280)
+    sizes = [(90, 60), (9, 7), (1, 500), (301, 2)]
+    pictures = [save_picture(tmp_path / f"{number}.png", size) for number, size in enumerate(sizes)]
+    rows, sections = rows_of(file.name for file in pictures), {"model": {"maxImagePixels": limit}}
+    companions, _, _ = companions_of(job, rows, **sections)
+    examples = job.prepare(rows, **sections).train
+
+    processor = stock_processor(tmp_path / "export")
+    assert all(is_as_stock(examples, number, processor, Image.open(file)) for number, file in enumerate(pictures))
+    assert processor.image_processor.max_soft_tokens == budget
+    assert json.loads(companions.tuned["config.json"])["vision_config"]["default_output_length"] == budget
+    assert "set 1120 or more" in job.refusal(rows, model={"maxImagePixels": 1119}).message
+
+
+def test_a_run_that_began_before_its_model_took_images_resumes_without_them(models, tmp_path, monkeypatch):
+    job, rows = job_on(models["qwen2_5_vl"], tmp_path), rows_of([save_picture(tmp_path / "a.png").name])
+    assignment = job.assignment(rows, dataset={"ignore": ["images"]})
+    with monkeypatch.context() as earlier:
+        earlier.delitem(families.FAMILIES, "qwen2_5_vl")
+        prepare(assignment)
+    began = open_prepared(assignment)
+    hashes = {"data_hash": began.data_hash, "inputs_hash": began.inputs_hash}
+    prepare(assignment, run_record(assignment.spec, token_rules=began.token_rules, **hashes))
+
+    resumed = open_prepared(assignment)
+    assert (resumed.data_hash, resumed.train.images) == (began.data_hash, None)
 
 
 @pytest.mark.parametrize(("family", "least"), [("qwen3_vl", 64), ("gemma3", 256), ("idefics3", 256), ("mistral3", 64)])

@@ -5,8 +5,15 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from finetune_api.errors import JobError
+from finetune_trainer.attention.function import PACKED_ATTENTION
+from finetune_trainer.base.comparison import CheckFailed
+from finetune_trainer.checks.miniature_check import MiniatureCheck
+from finetune_trainer.data.images.families import ImageFamily
 from finetune_trainer.data.sources.model_parts import is_unused
+from finetune_trainer.model.architecture import find_architecture
+from finetune_trainer.model.heads.head import CAUSAL_LM
 from finetune_trainer.packing import images as packed_images
+from finetune_trainer.packing.packer import Packer
 from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.training.trainer import Trainer
 from support.architectures import load_stock
@@ -79,6 +86,10 @@ def train(folder, model_type, ranks, plan=None, lora=None, config=None, **sectio
         ("qwen3_vl_moe", 2, None, {}),
         ("qwen3_5_moe", 1, None, {}),
         ("qwen3_5", 2, {"rank": 4}, {}),
+        ("qwen2_vl", 1, None, {}),
+        ("qwen2_5_vl", 2, {"rank": 4}, {"shard_size": 2}),
+        ("gemma4", 2, None, {"activation_checkpointing": True}),
+        ("gemma4_large", 1, None, {}),
         ("mistral3", 1, {"rank": 4}, {}),
         ("mistral3", 2, None, {}),
     ],
@@ -94,16 +105,31 @@ def test_an_image_is_split_among_ranks_with_its_positions_and_deeper_features(tm
     assert train(tmp_path, "qwen3_vl", 2, {"context_parallel": 2}).context_parallel == 2
 
 
-def test_an_image_beyond_the_window_goes_one_example_at_a_time(tmp_path):
-    text = FAMILIES["gemma3"]["config"]["text_config"] | {"sliding_window": 3}
-    runtime = train(tmp_path, "gemma3", 1, config={"text_config": text})
+def test_a_causal_gemma_4_splits_its_images_and_shared_keys_among_ranks(tmp_path):
+    assert train(tmp_path, "gemma4", 2, {"context_parallel": 2}, {"rank": 4}).context_parallel == 2
+
+
+@pytest.mark.parametrize(("model_type", "window"), [("gemma3", 3), ("gemma4_large", 40)])
+def test_an_image_beyond_the_window_goes_one_example_at_a_time(tmp_path, model_type, window):
+    text = FAMILIES[model_type]["config"]["text_config"] | {"sliding_window": window}
+    runtime = train(tmp_path, model_type, 1, config={"text_config": text})
 
     assert (runtime.packing, "more tokens than its sliding window" in runtime.notes[0]) == (False, True)
 
 
-def test_context_parallelism_is_refused_in_preparation_where_an_images_tokens_see_each_other(tmp_path):
+@pytest.mark.parametrize("model_type", ["gemma3", "gemma4_large"])
+def test_context_parallelism_is_refused_in_preparation_where_an_images_tokens_see_each_other(tmp_path, model_type):
     with pytest.raises(JobError, match=r"spec\.runtime\.contextParallel: .* attend to each other"):
-        train(tmp_path, "gemma3", 2, runtime={"contextParallel": 2})
+        train(tmp_path, model_type, 2, runtime={"contextParallel": 2})
+
+
+@pytest.mark.parametrize("layers", [None, "all"])
+def test_the_start_up_check_finds_images_that_are_bidirectional_in_the_wrong_layers(tmp_path, layers):
+    architecture = find_architecture(save_vision_model(tmp_path, "gemma4_large"), CAUSAL_LM, trust_remote_code=False)
+    miniature = MiniatureCheck(architecture, (), ImageFamily("gemma4", bidirectional=layers))
+
+    with pytest.raises(CheckFailed, match="is off by"):
+        miniature.check(PACKED_ATTENTION, Packer(packing=True))
 
 
 def test_the_start_up_check_finds_wrong_positions(tmp_path, monkeypatch):

@@ -38,8 +38,9 @@ def image_job(folder, model_type, **sections):
     return TinyJob.write(folder, "job", spec).variant("job", **sections)
 
 
-def test_a_run_resumes_on_its_own_pixels_and_exports_a_model_with_its_tower(tmp_path):
-    job = image_job(tmp_path, "gemma3", checkpoint={"everySteps": 1})
+@pytest.mark.parametrize("model_type", ["gemma3", "gemma4", "qwen2_5_vl"])
+def test_a_run_resumes_on_its_own_pixels_and_exports_a_model_with_its_tower(tmp_path, model_type):
+    job = image_job(tmp_path, model_type, checkpoint={"everySteps": 1})
     straight = job.variant("straight")
     straight.train()
     with pytest.raises(Killed):
@@ -54,11 +55,12 @@ def test_a_run_resumes_on_its_own_pixels_and_exports_a_model_with_its_tower(tmp_
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
     exported = job.output / "model"
     assert "pipeline_tag: image-text-to-text" in (exported / "README.md").read_text()
-    loss = stock_image_loss(load_stock(exported), AutoProcessor.from_pretrained(exported), ROWS, tmp_path)
+    loss = stock_image_loss(load_stock(exported), stock_processor(exported), ROWS, tmp_path)
     assert loss.item() == pytest.approx(job.metrics()[-1]["evalLoss"], rel=1e-4)
     assert job.record()["exportChecks"]["model"]["loadedLoss"]
     tower = {name: value for name, value in tensors_in(job.base).items() if is_unused(name, multimodal=True)}
     assert tower
+    assert job.weights().keys() == tensors_in(job.base).keys()
     assert all(torch.equal(job.weights()[name], value) for name, value in tower.items())
 
 
@@ -78,7 +80,7 @@ def chat_tokens(monkeypatch, *arguments):
     return written
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_vl", "gemma3", "idefics3", "mistral3"])
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen2_5_vl", "gemma3", "gemma4_large", "idefics3", "mistral3"])
 def test_chat_answers_an_image_as_stock_does(tmp_path, monkeypatch, model_type):
     job = image_job(tmp_path, model_type)
     (tmp_path / "deep.png").write_bytes(png(DEEP))

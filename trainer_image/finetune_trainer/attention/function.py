@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from finetune_trainer.attention.gathering import gather_tokens, gathered_without_saving
+from finetune_trainer.data.images.families import BidirectionalLayers
 from finetune_trainer.kernels.attention.interface import AttentionKernel, AttentionOptions
 from finetune_trainer.packing.packs import Pack
 from finetune_trainer.packing.segments import Segments
@@ -30,6 +31,12 @@ class MaskPattern:
     window_left: int | None = None
     chunk: int | None = None
 
+    def __getitem__(self, index: tuple[slice, ...]) -> Self:
+        """Allows a slice that keeps everything, which Gemma 4 takes before the layers that reuse keys and values."""
+        if not (isinstance(index, tuple) and all(own in (slice(None), slice(0, None)) for own in index)):
+            raise NotImplementedError("it takes a part of its attention mask")
+        return self
+
 
 @dataclass(frozen=True)
 class AttentionContext:
@@ -39,7 +46,8 @@ class AttentionContext:
     kernel: AttentionKernel
     checkpointed: bool = False
     """Whether the current block is under activation checkpointing, and so runs again in the backward pass."""
-    bidirectional_images: bool = False
+    bidirectional_images: BidirectionalLayers | None = None
+    """The layers in which the tokens of one image attend to each other."""
 
 
 # This is a global stack, because not every model hands keyword arguments down to its layers.
@@ -89,7 +97,9 @@ def packed_attention(
         # Some norms and RoPE variants leave queries and keys in fp32, which half-precision kernels refuse.
         q, k = q.to(v.dtype), k.to(v.dtype)
     output = _attend(current, q, k, v, segments, options)
-    if current.bidirectional_images and (images := current.pack.images):
+    layers = current.bidirectional_images
+    is_bidirectional = layers == "all" or (layers == "sliding" and pattern.window_left is not None)
+    if is_bidirectional and (images := current.pack.images):
         if images.blocks is None:
             raise NotImplementedError("the tokens of an image see each other, and so cannot be split among ranks")
         # An image's tokens attend to every key that its last token does, so their outputs are computed again without

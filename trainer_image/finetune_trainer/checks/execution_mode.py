@@ -57,7 +57,7 @@ def find_execution_mode(
                 "Set training.objective to masked-lm."
             )
             raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.training.objective")
-        elif images and images.bidirectional and _has_images_beyond_its_window(architecture):
+        elif images and images.bidirectional and _has_images_beyond_its_window(architecture, images):
             mode = search.with_own_attention(miniature, "an image has more tokens than its sliding window")
         else:
             mode = search.with_packed_attention(miniature, share_prefixes=share_prefixes and search.wanted.causal)
@@ -66,13 +66,13 @@ def find_execution_mode(
     return mode
 
 
-def _has_images_beyond_its_window(architecture: Architecture) -> bool:
-    """Returns whether an image has more tokens than the sliding window.
+def _has_images_beyond_its_window(architecture: Architecture, images: ImageFamily) -> bool:
+    """Returns whether an image can have more tokens than the sliding window.
 
     The kernels' window also limits how far ahead a token attends, which that of stock transformers does not.
     """
     window = architecture.config.get_text_config().sliding_window
-    return bool(window and architecture.config.mm_tokens_per_image > window)
+    return bool(window and images.max_tokens > window)
 
 
 def _attends_to_later_tokens(miniature: MiniatureCheck, mesh: Mesh) -> bool:

@@ -17,8 +17,11 @@ from finetune_api.garbage_collection import reduce_full_collections
 from finetune_api.named_models import MODEL_FIELD, TEACHER_FIELD
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.environment import OFFLINE
-from finetune_trainer.base.storage.locations import resolve
-from finetune_trainer.data.images.families import FAMILIES
+from finetune_trainer.base.storage.entries import local_copy
+from finetune_trainer.base.storage.failures import named_storage_errors
+from finetune_trainer.base.storage.locations import resolve, work_folder
+from finetune_trainer.data.images.processor import ImageProcessor
+from finetune_trainer.data.images.store import PROCESSOR_FOLDER
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.preparation.records import model_folder, read_preparation
 
@@ -41,18 +44,22 @@ def preflight_check(assignment: Assignment) -> None:
     preparation = read_preparation(assignment)
     if not preparation.facts.model.remote_code:
         logger.info("checking that the model is exact with these runtime settings")
-        has_images = preparation.facts.data.images is not None
-        _check(model_folder(assignment, preparation), spec, ranks, has_images=has_images)
+        processor_dir = None
+        if preparation.facts.data.images:
+            with named_storage_errors("spec.output.uri"):
+                examples = work_folder(assignment) / "examples" / preparation.examples
+                processor_dir = local_copy(examples / PROCESSOR_FOLDER)
+        _check(model_folder(assignment, preparation), spec, ranks, processor_dir)
     if teacher := preparation.other_models.get(TEACHER_FIELD):
         logger.info("checking that the teacher is exact with these runtime settings")
         try:
-            _check(ModelFolder(resolve(teacher.folder, assignment), trust_code=False), spec, ranks, has_images=False)
+            _check(ModelFolder(resolve(teacher.folder, assignment), trust_code=False), spec, ranks)
         except JobError as error:
             field = TEACHER_FIELD if error.field == MODEL_FIELD else error.field
             raise JobError(error.reason, f"In the teacher: {error.message}", field) from error
 
 
-def _check(model: ModelFolder, spec: FineTuneJobSpec, ranks: int, *, has_images: bool) -> None:
+def _check(model: ModelFolder, spec: FineTuneJobSpec, ranks: int, processor_dir: Path | None = None) -> None:
     try:
         directory = model.local(weights=False)
         with (
@@ -60,7 +67,7 @@ def _check(model: ModelFolder, spec: FineTuneJobSpec, ranks: int, *, has_images:
             ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn"), reduce_full_collections) as pool,
         ):
             futures = [
-                pool.submit(_find_execution_mode, directory, spec, has_images, Path(scratch), rank, ranks)
+                pool.submit(_find_execution_mode, directory, spec, processor_dir, Path(scratch), rank, ranks)
                 for rank in range(ranks)
             ]
             for future in futures:
@@ -70,7 +77,7 @@ def _check(model: ModelFolder, spec: FineTuneJobSpec, ranks: int, *, has_images:
 
 
 def _find_execution_mode(
-    directory: Path, spec: FineTuneJobSpec, has_images: bool, scratch: Path, rank: int, ranks: int
+    directory: Path, spec: FineTuneJobSpec, processor_dir: Path | None, scratch: Path, rank: int, ranks: int
 ) -> None:
     # This runs in a new process. The imports come after the variables, which the libraries read as they load.
     os.environ.update(OFFLINE, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
@@ -87,7 +94,7 @@ def _find_execution_mode(
         head = find_head(spec.training.objective)
         architecture = find_architecture(directory, head, trust_remote_code=False)
         mesh = Mesh.arrange(torch.device("cpu"), shard_size=ranks, context_size=ranks)
-        images = FAMILIES[architecture.config.model_type] if has_images else None
+        images = ImageProcessor(processor_dir).family if processor_dir else None
         find_execution_mode(architecture, spec.runtime, mesh, share_prefixes=False, images=images)
     finally:
         dist.destroy_process_group()

@@ -139,7 +139,7 @@ class ModelWithLoss(nn.Module):
             if self.kernel is None:
                 yield
                 return
-            bidirectional_images = self.images is not None and self.images.family.bidirectional
+            bidirectional_images = self.images.family.bidirectional if self.images else None
             with use_attention_context(AttentionContext(pack, self.kernel, bidirectional_images=bidirectional_images)):
                 yield
 

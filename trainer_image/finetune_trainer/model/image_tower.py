@@ -3,6 +3,7 @@
 Every rank holds a full copy outside FSDP, so a rank without an image has no collective to join.
 """
 
+import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ def load_tower(architecture: Architecture, directory: Path, settings: BuildSetti
     model_class = dequantizing(_without_language_model(architecture.model_class), directory, settings.dtype)
     model, report = model_class.from_pretrained(
         directory,
-        config=architecture.config,
+        config=_without_audio(architecture.config),
         attn_implementation="sdpa",
         dtype=settings.dtype,
         device_map=settings.mesh.device,
@@ -41,6 +42,14 @@ def load_tower(architecture: Architecture, directory: Path, settings: BuildSetti
     if settings.mesh.device.type == "cpu":
         copy_out_of_files(model)
     return partial(image_features, model.base_model.requires_grad_(False))
+
+
+def _without_audio(config: Any) -> Any:
+    """Returns a config from which Gemma 4 builds no audio tower, since that would only take memory."""
+    config = copy.deepcopy(config)
+    if hasattr(config, "audio_config"):
+        config.audio_config = None
+    return config
 
 
 def _without_language_model(model_class: Any) -> Any:

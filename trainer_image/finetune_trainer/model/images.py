@@ -36,8 +36,8 @@ class ImageInputs:
         inputs: dict[str, Any] = {"position_ids": pack.positions[None]}
         if self.family.uses_mrope:
             inputs["position_ids"] = torch.cat([pack.positions[None], images.grid_positions])[:, None]
-        if self.family.bidirectional and own_attention:
-            inputs["token_type_ids"] = self._token_types(pack.tokens[None])
+        if own_attention:
+            inputs |= self._mask_inputs(pack.tokens[None])
         if images.inputs:
             features = self._features(images.inputs, images.feature_count)
             inputs |= self._as_encoder_outputs(features.index_select(1, images.feature_indices))
@@ -57,9 +57,12 @@ class ImageInputs:
         """Returns the image inputs for tokens of [sequences, length], without M-RoPE positions."""
         loaded = [{name: value.to(tokens.device) for name, value in image.load().items()} for image in images]
         inputs = self._as_encoder_outputs(self._features(loaded, sum(len(image.positions) for image in images)))
-        if self.family.bidirectional:
-            inputs["token_type_ids"] = self._token_types(tokens)
-        return inputs
+        return inputs | self._mask_inputs(tokens)
+
+    def _mask_inputs(self, tokens: Tensor) -> dict[str, Tensor]:
+        """Returns the token types from which Gemma builds its attention masks. Its config decides whether it does."""
+        name = {"gemma3": "token_type_ids", "gemma4": "mm_token_type_ids"}.get(self.family.name)
+        return {name: self._token_types(tokens)} if name else {}
 
     def _token_types(self, tokens: Tensor) -> Tensor:
         is_image: Tensor = tokens == self.config.image_token_id

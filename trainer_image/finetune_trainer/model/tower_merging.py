@@ -26,5 +26,8 @@ def merge_into_tower(tower: Tower, adapter: EarlierAdapter) -> None:
     assert isinstance(tower, partial)
     (base_model,) = tower.args
     for name in adapter.tower_changes:
-        weight = base_model.get_parameter(name.removeprefix(f"{adapter.empty_base.base_model_prefix}."))
+        path = name.removeprefix(f"{adapter.empty_base.base_model_prefix}.")
+        if getattr(base_model, path.partition(".")[0]) is None:
+            continue  # An audio tower is not loaded. The export merges its changes.
+        weight = base_model.get_parameter(path)
         weight.copy_(merged_weight(adapter, name, weight, weight.dtype))

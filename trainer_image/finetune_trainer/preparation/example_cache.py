@@ -95,10 +95,11 @@ class ExampleCache:
     def inputs_hashes(self, dataset: Dataset) -> list[str]:
         """Returns each hash that a stored run may have for these inputs. The current one comes first.
 
-        The lenient rules overlooked some images, so a run that began under them may have a hash without its images.
+        A run has a hash without its images if it began under the lenient rules, which overlooked some, or before its
+        model could train on images.
         """
         survey = self._survey(dataset)
-        surveys = [survey, None] if survey and dataset.is_lenient else [survey]
+        surveys = [survey, None] if survey else [survey]
         return [self._inputs_hash(dataset, own) for own in surveys]
 
     def _survey(self, dataset: Dataset) -> ImageSurvey | None:

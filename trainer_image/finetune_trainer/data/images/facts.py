@@ -18,16 +18,19 @@ def image_facts(index: NDArray[np.void], trained_starts: NDArray[np.int64], proc
         count=int(uses.sum()),
         tokens=int(uses @ tokens),
         values_per_token=int((index["values"] // tokens).max()),
-        tower_values=_tower_values(processor.config["vision_config"], int(index["values"].max())),
-        bidirectional=processor.family.bidirectional,
+        tower_values=_tower_values(processor.full_config.vision_config, int(index["values"].max())),
+        bidirectional=processor.family.bidirectional is not None,
     )
 
 
-def _tower_values(tower: dict[str, Any], pixel_values: int) -> int:
+def _tower_values(tower: Any, pixel_values: int) -> int:
     """Estimates the number of activation values that the vision tower holds at once for one image.
 
     A block holds about eight tensors of the hidden size and two of the feed-forward size, and none outlives the block.
     """
-    patch_values = COLOURS * tower.get("patch_size", 16) ** 2 * tower.get("temporal_patch_size", 1)
-    hidden = tower.get("hidden_size", 1152)
-    return int(pixel_values // patch_values * (8 * hidden + 2 * tower.get("intermediate_size", 4 * hidden)))
+    patches = pixel_values // (COLOURS * tower.patch_size**2 * getattr(tower, "temporal_patch_size", 1))
+    # In Qwen2-VL, `hidden_size` is the width of the tower's output.
+    hidden = getattr(tower, "embed_dim", tower.hidden_size)
+    values = patches * (8 * hidden + 2 * getattr(tower, "intermediate_size", 4 * hidden))
+    # Gemma 4 pads an image's patches, and hides the padding with a full attention mask.
+    return int(values + (2 * patches**2 if tower.model_type == "gemma4_vision" else 0))

@@ -15,6 +15,8 @@ from finetune_trainer.data.images.processor_files import image_settings, with_im
 from finetune_trainer.data.sources.model_files import CONFIG, PROCESSOR_FILES
 
 _FIELD = "spec.model.maxImagePixels"
+_GEMMA4_BUDGETS = (70, 140, 280, 560, 1120)
+"""The only values that Gemma 4's processor accepts for `max_soft_tokens`."""
 
 _Changes = dict[str, Any]
 
@@ -40,11 +42,12 @@ def with_pixel_limit(files: Mapping[str, bytes], limit: int | None) -> dict[str,
     # Qwen's older keys override its `size`.
     stated = image_settings(files)
     older = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
-    changes |= {key: changes["size"][edge] for key, edge in older.items() if key in stated and edge in changes["size"]}
+    size = changes.get("size", {})
+    changes |= {key: size[edge] for key, edge in older.items() if key in stated and edge in size}
     return with_image_settings(files, changes if processor.stock.do_resize else changes | {"do_resize": True})
 
 
-def _qwen3_vl(processor: ImageProcessor, limit: int) -> _Changes:
+def _qwen_vl(processor: ImageProcessor, limit: int) -> _Changes:
     """Sets Qwen's `shortest_edge` and `longest_edge`, which are really the minimum and maximum number of pixels."""
     stock = processor.stock
     _require(limit, (stock.patch_size * stock.merge_size) ** 2, "makes a token of")
@@ -70,6 +73,15 @@ def _gemma3(processor: ImageProcessor, limit: int) -> _Changes:
     return {}
 
 
+def _gemma4(processor: ImageProcessor, limit: int) -> _Changes:
+    """Gemma 4 scales every image, up or down, to a budget of tokens. This takes the largest budget that fits."""
+    stock = processor.stock
+    token_pixels = (stock.patch_size * stock.pooling_kernel_size) ** 2
+    _require(limit, _GEMMA4_BUDGETS[0] * token_pixels, "has no smaller size than")
+    budget = max(own for own in _GEMMA4_BUDGETS if own * token_pixels <= limit)
+    return {"max_soft_tokens": budget, "image_seq_length": budget} if budget < stock.max_soft_tokens else {}
+
+
 def _longest_edge(stock: Any, limit: int, step: int) -> _Changes:
     """Limits a processor that bounds only an image's longer side, and rounds both sides up to a multiple of `step`."""
     edge = math.isqrt(limit) // step * step
@@ -84,8 +96,9 @@ def _require(limit: int, least: int, reason: str) -> None:
 
 
 _RULES: dict[str, Callable[[ImageProcessor, int], _Changes]] = {
-    "qwen3_vl": _qwen3_vl,
+    "qwen_vl": _qwen_vl,
     "mistral3": _mistral3,
     "idefics3": _idefics3,
     "gemma3": _gemma3,
+    "gemma4": _gemma4,
 }

@@ -3,8 +3,10 @@
 It loads only the image processor, because several of transformers' full processors need torchvision for video.
 """
 
+import copy
 import hashlib
 import json
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +14,14 @@ from typing import Any, NamedTuple
 from PIL import Image
 from upath import UPath
 
-from finetune_trainer.data.images.families import FAMILIES
+from finetune_trainer.data.images.families import FAMILIES, ImageFamily
 from finetune_trainer.data.readers.rows import BadRow
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import PROCESSOR_CONFIG, PROCESSOR_FILES, read_json, unsupported
 
 COLOURS = 3
 _IDEFICS_EDGE, _IDEFICS_WHOLE = "<fake_token_around_image>", "<global-img>"
+_ONLY_FOR_TEXT = ("rows", "cols", "num_crops", "num_soft_tokens_per_image")
 
 
 class ImageLayout(NamedTuple):
@@ -35,10 +38,11 @@ class ImageProcessor:
     def __init__(self, folder: Path) -> None:
         """`folder` holds the model's config and its processor's files."""
         # Importing transformers takes seconds, which a cached preparation need not spend.
-        from transformers import AutoImageProcessor
+        from transformers import CONFIG_MAPPING, AutoImageProcessor
 
         self.config = ModelConfig(UPath(folder)).outer
-        self.family = FAMILIES[self.config["model_type"]]
+        self.full_config = CONFIG_MAPPING[self.config["model_type"]].from_dict(copy.deepcopy(self.config))
+        """The config with transformers' defaults for whatever its file leaves out."""
         self._settings = read_json(UPath(folder / PROCESSOR_CONFIG)) if (folder / PROCESSOR_CONFIG).exists() else {}
         try:
             # transformers would resize with torchvision if it is installed, so pixels would depend on the environment.
@@ -50,12 +54,20 @@ class ImageProcessor:
             raise unsupported(f"its image processor cannot be loaded ({error!s:.120}); {advice}") from error
         settings = [read_json(UPath(folder / name)) for name in PROCESSOR_FILES if (folder / name).exists()]
         self.settings_hash = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).digest()
+        self.family = self._configured(FAMILIES[self.config["model_type"]])
+
+    def _configured(self, family: ImageFamily) -> ImageFamily:
+        config = self.full_config
+        if family.name == "gemma3":
+            return replace(family, bidirectional="all", max_tokens=config.mm_tokens_per_image)
+        # Gemma 4's small models, E2B and E4B, are causal throughout.
+        if family.name == "gemma4" and config.text_config.use_bidirectional_attention == "vision":
+            return replace(family, bidirectional="sliding", max_tokens=self.stock.max_soft_tokens)
+        return family
 
     def tower_inputs(self, image: Image.Image) -> dict[str, Any]:
         """Returns the arguments for the model's `get_image_features`."""
-        return {
-            name: value for name, value in self._process(image).items() if name not in ("rows", "cols", "num_crops")
-        }
+        return {name: value for name, value in self._process(image).items() if name not in _ONLY_FOR_TEXT}
 
     def _process(self, image: Image.Image) -> dict[str, Any]:
         options: dict[str, dict[str, Any]] = {
@@ -88,14 +100,18 @@ class ImageTokens(ImageProcessor):
         if self.family.name == "gemma3":
             self.placeholder = getattr(tokenizer, "boi_token", "")
         stated = self.config.get("image_token_id", self.config.get("image_token_index", self.feature_id))
-        if stated != self.feature_id or not self.placeholder:
+        marks = [getattr(tokenizer, name, None) for name in ("image_token", "boi_token", "eoi_token")]
+        if self.family.name in ("gemma3", "gemma4") and not all(marks):
+            problem = "its tokenizer does not name an image_token, a boi_token and an eoi_token"
+            raise unsupported(f"{problem}; use the tokenizer that the model was published with")
+        if stated != self.feature_id:
             problem = f"its tokenizer does not give {self.feature_token} the id {stated} that its config has for images"
             raise unsupported(f"{problem}; use the tokenizer that the model was published with")
         self.layout = cache(self._layout)
 
     def _layout(self, size: tuple[int, int]) -> ImageLayout:
         try:
-            if self.family.name == "qwen3_vl" and self.stock.do_resize:
+            if self.family.name == "qwen_vl" and self.stock.do_resize:
                 return self._resized_by_qwen(size)
             inputs = self._process(Image.new("RGB", size))
         except (ValueError, ZeroDivisionError) as error:
@@ -133,7 +149,16 @@ class ImageTokens(ImageProcessor):
         count = self._settings.get("image_seq_length", 256)
         return f"\n\n{self.placeholder}{self.feature_token * count}{self._tokenizer.eoi_token}\n\n", (1, count)
 
-    def _qwen3_vl(self, inputs: dict[str, Any]) -> tuple[str, tuple[int, int]]:
+    def _gemma4(self, inputs: dict[str, Any]) -> tuple[str, tuple[int, int]]:
+        pooled = self.stock.pooling_kernel_size
+        columns, rows = (int(last) + 1 for last in inputs["image_position_ids"][0].amax(dim=0))
+        if rows % pooled or columns % pooled or rows * columns > self.stock.max_soft_tokens * pooled**2:
+            raise BadRow("has a size that the vision tower cannot take; set do_resize in the model's image processor")
+        rows, columns = rows // pooled, columns // pooled
+        features = self.feature_token * rows * columns
+        return f"{self._tokenizer.boi_token}{features}{self._tokenizer.eoi_token}", (rows, columns)
+
+    def _qwen_vl(self, inputs: dict[str, Any]) -> tuple[str, tuple[int, int]]:
         _, rows, columns = (size // self.stock.merge_size for size in inputs["image_grid_thw"][0].tolist())
         return self.feature_token * rows * columns, (rows, columns)
 

@@ -23,6 +23,7 @@ from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.ties import TIE_SETTING
 from finetune_trainer.output.export.classifier import with_classifier
 from finetune_trainer.output.export.folder import ExportFiles
+from finetune_trainer.output.export.image_budget import with_image_token_budget
 from finetune_trainer.output.export.settings import GENERATION_CONFIG, tuned_config, with_stop_tokens, with_value
 from finetune_trainer.output.export.system_prompt import with_system_prompt
 from finetune_trainer.output.export.tokenizer_files import (
@@ -52,6 +53,7 @@ class Companions:
         if prepared.adapter:
             tuned = with_adapters_template(_with_settings_of(UPath(prepared.config_dir), tuned), of_base)
         tuned = _with_trained_processor(tuned | {CONFIG: config}, spec, prepared)
+        tuned = with_image_token_budget(tuned, of_base)
         if model.can_generate():
             tuned = with_stop_tokens(tuned, model.generation_config.to_diff_dict(), prepared.stop_token_ids)
         if prepared.tokenizer_dir and (prepared.tokenizer_dir / TEMPLATE).exists():
