@@ -41,8 +41,8 @@ def _training(job: SizedJob) -> tuple[float, str]:
         parts = f"{step_seconds:,.2f} s of training and {sampling:,.1f} s of sampling"
         return steps * (step_seconds + sampling), f"{amount}, in {steps:,} steps of up to {parts}"
     seconds = steps * step_seconds
-    # A scoring pass takes each example through the model once, with no backward pass.
-    seconds *= 1 + training.scoring_passes / matmul_passes(job.workload) / (training.epochs or 1)
+    # A scoring pass takes each example that the run reaches through the model once, with no backward pass.
+    seconds *= 1 + training.scoring_passes / matmul_passes(job.workload) / max(training.epochs or 1, 1)
     return seconds, f"{amount}, in {steps:,} steps of about {step_seconds:,.2f} s"
 
 
@@ -80,7 +80,7 @@ def training_length(request: SizingRequest) -> tuple[int, str]:
     examples = max(1, request.data.examples) if request.data else request.spec.dataset.max_rows or _ASSUMED_EXAMPLES
     epochs = training.epochs or 1
     examples *= training.answers_per_prompt or 1
-    amount = f"{epochs * examples * batch.mean_length:,} tokens"
+    amount = f"{round(epochs * examples * batch.mean_length):,} tokens"
     if request.data is None:
         amount = f"{examples:,} examples of {batch.mean_length:,} tokens, since the data has not been read"
-    return epochs * math.ceil(examples / batch.examples), amount
+    return math.ceil(epochs * math.ceil(examples / batch.examples)), amount

@@ -18,13 +18,22 @@ class StepSchedule:
         self._lock = threading.Lock()
         self._steps_before_epoch = [0]
         """The number of steps before each epoch, extended on demand because a token budget makes epochs differ."""
-        self.total = training.max_steps or sum(map(self._count_steps, range(training.epochs or 0)))
+        self.total = training.max_steps or self._steps_in(training.epochs or 0)
 
     def examples(self, step: int) -> tuple[int, Indices]:
         """Returns the epoch (from 0) and the example indices of a step (from 1)."""
         epoch, offset = self._epoch_and_offset(step)
         order, bounds = self._order_and_bounds(epoch)
         return epoch, order[bounds[offset] : bounds[offset + 1]]
+
+    def _steps_in(self, epochs: float) -> int:
+        """Counts steps as transformers' Trainer does, which rounds epochs times the steps of an epoch up."""
+        whole = int(epochs)
+        steps = sum(map(self._count_steps, range(whole)))
+        if epochs == whole:
+            return steps
+        in_last = self._count_steps(whole)
+        return steps + math.ceil(epochs * in_last) - whole * in_last
 
     def _epoch_and_offset(self, step: int) -> tuple[int, int]:
         if self._training.batch_size:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import get_scheduler
 
-from finetune_api.spec.training import TrainingSpec
+from finetune_api.spec.training import AdamSpec, TrainingSpec
 from finetune_trainer.model.parameters import local
 
 # transformers' plain "constant" would silently drop warmupRatio.
@@ -40,7 +40,14 @@ def build_optimizer(model: nn.Module, training: TrainingSpec) -> torch.optim.Ada
         {"params": [parameter for parameter in trained if parameter.ndim >= 2], "weight_decay": training.weight_decay},
         {"params": [parameter for parameter in trained if parameter.ndim < 2], "weight_decay": 0.0},
     ]
-    optimizer = _LocalAdamW([group for group in groups if group["params"]], lr=training.learning_rate, fused=True)
+    adam = training.adam or AdamSpec()
+    optimizer = _LocalAdamW(
+        [group for group in groups if group["params"]],
+        lr=training.learning_rate,
+        betas=(adam.beta1, adam.beta2),
+        eps=adam.epsilon,
+        fused=True,
+    )
     optimizer.register_step_post_hook(_assert_override_ran)
     return optimizer
 
@@ -51,12 +58,18 @@ def _assert_override_ran(optimizer: Any, *_: object) -> None:
 
 def learning_rates(optimizer: torch.optim.Optimizer, training: TrainingSpec, steps: int) -> Callable[[int], float]:
     """Returns the learning rate as a function of the step (from 1), so there is no scheduler state to save."""
-    warmup_steps = math.ceil(training.warmup_ratio * steps)
+    by_ratio = math.ceil(training.warmup_ratio * steps)
+    warmup_steps = by_ratio if training.warmup_steps is None else training.warmup_steps
+    floor = training.min_learning_rate_ratio or 0
     scheduler = get_scheduler(_SCHEDULERS[training.schedule], optimizer, warmup_steps, steps)
 
     def rate(step: int) -> float:
-        # transformers' warm-up starts at a rate of 0, which wastes the first step, and so the whole of a one-step run.
-        factor = step / (warmup_steps + 1) if step <= warmup_steps else scheduler.lr_lambdas[0](step - 1)
+        factor = scheduler.lr_lambdas[0](step - 1)
+        if step > warmup_steps:
+            factor = factor * (1 - floor) + floor
+        elif training.warmup_steps is None:
+            # transformers' warm-up starts at 0, which wastes the first step, and so the whole of a one-step run.
+            factor = step / (warmup_steps + 1)
         return float(scheduler.base_lrs[0] * factor)
 
     return rate
