@@ -58,9 +58,11 @@ def check(
         report = access.reading(
             lambda claims: check_data(Assignment(name=manifest.name, spec=spec, claims=claims), samples)
         )
+        spec = spec.with_template(report.chat_template)
         rows, facts = (report.held_out_rows, report.training_rows), report.facts
         about_models = access.reading(lambda claims: check_unfetched_models(spec, claims, facts, rows, stand_ins))
-        report = replace(report, warnings=[*about_models, *report.warnings])
+        steps = 0 if manifest.spec.training.only_evaluates else report.steps
+        report = replace(report, warnings=[*about_models, *report.warnings], steps=steps)
         if spec.graders:
             job = partial(Assignment, name=manifest.name, spec=spec)
             access.reading(lambda claims: try_unprepared_graders(job(claims=claims), *rows))
@@ -70,6 +72,7 @@ def check(
     details: dict[str, object] = {
         "warnings": report.warnings,
         "lengths": report.lengths,
+        "steps": report.steps,
         "dataHash": report.data_hash,
         "samples": _as_data(report.samples),
         "sources": [{to_camel(name): value for name, value in asdict(source).items()} for source in report.sources],
@@ -110,7 +113,7 @@ def _counts(facts: "DataFacts", *, only_evaluates: bool) -> dict[str, str]:
 
 def _print(report: "DataReport", *, only_evaluates: bool) -> None:
     lengths = ", ".join(f"{name} {length:,}" for name, length in report.lengths.items())
-    fields = _counts(report.facts, only_evaluates=only_evaluates) | {"Lengths": lengths}
+    fields = _counts(report.facts, only_evaluates=only_evaluates) | {"Lengths": lengths, "Steps": f"{report.steps:,}"}
     if report.scores_sequences and not only_evaluates:
         fields["Tokens"] = f"{report.facts.tokens:,}"
     print_fields(fields)

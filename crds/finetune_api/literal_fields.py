@@ -5,12 +5,12 @@ These checks are not validators of the spec, so that a stored job with such a va
 
 import re
 
+from finetune_api.chat_templates import TEMPLATE_FIELD, TEMPLATE_NAMES, check_template_address, is_jinja
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 
 _PATTERN = re.compile(r"[\\*+?^$|()\[\]{}]")
-_JINJA = re.compile(r"\{[{%]")
 
 
 def check_literal_fields(spec: FineTuneJobSpec) -> None:
@@ -21,12 +21,11 @@ def check_literal_fields(spec: FineTuneJobSpec) -> None:
                 "the layers' names or suffixes, such as [q_proj, v_proj]"
             )
             raise JobError(Reason.INVALID_SPEC, message, "spec.lora.targetModules")
-    if (template := spec.model.chat_template) and not _JINJA.search(template):
-        message = (
-            f"{template!r:.100} is not a Jinja template, and names and paths of templates are not accepted; give the "
-            "template's whole text, or leave the field out to use the model's own"
-        )
-        raise JobError(Reason.MODEL_UNSUPPORTED, message, "spec.model.chatTemplate")
+    if (template := spec.model.chat_template) and template not in TEMPLATE_NAMES and not is_jinja(template):
+        try:
+            check_template_address(template)
+        except ValueError as error:
+            raise JobError(Reason.MODEL_UNSUPPORTED, str(error), TEMPLATE_FIELD) from error
 
 
 def refuse_all_linear(spec: FineTuneJobSpec) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune_api import API_VERSION, KIND
+from finetune_api.chat_templates import template_address
 from finetune_api.manifest_errors import invalid, unknown_field, validated
 from finetune_api.manifest_files import STANDARD_INPUT, read_documents
 from finetune_api.overrides import Override, overridden
@@ -87,6 +88,8 @@ def plain_paths(spec: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str
     sections += [(f"spec.dataset.mix[{index}]", source, ("uri",)) for index, source in enumerate(mix)]
     graders = spec.get("graders") or ()
     sections += [(f"spec.graders[{index}]", grader, ("model",)) for index, grader in enumerate(graders)]
+    if template_address(spec["model"].get("chatTemplate")):
+        sections.append(("spec.model", spec["model"], ("chatTemplate",)))
     for name, section, keys in sections:
         for key in keys:
             if section.get(key) and "://" not in section[key]:

@@ -56,7 +56,7 @@ def test_with_the_data_read_the_plan_is_the_operators(job, sections):
     [
         ({"lora": {"targetModules": [r".*\.(q|v)_proj"]}}, "patterns are not accepted"),
         ({"lora": {"targetModules": ["all-linear"]}}, "leave the field out"),
-        ({"model": {"chatTemplate": "chatml"}}, "names and paths of templates are not accepted"),
+        ({"model": {"chatTemplate": "vicuna"}}, "give alpaca or chatml, the address"),
     ],
 )
 def test_a_pattern_or_a_templates_name_is_refused_by_each_command(job, sections, said):

@@ -377,7 +377,7 @@ spec:
                   trainOn:
                     default: answers
                     description: 'Which tokens of a chat are trained: those of every answer, those of the last answer, or
-                      all of them.'
+                      all of them. It applies to causal-lm, and to distillation without onPolicy.'
                     enum:
                     - answers
                     - last
@@ -675,11 +675,11 @@ spec:
                     description: The number of warm-up steps, instead of warmupRatio. As in transformers, step k uses (k -
                       1) / warmupSteps of the peak learning rate.
                   minLearningRateRatio:
-                    default: 0
-                    description: The fraction of the peak learning rate to which the cosine or linear schedule decays.
                     maximum: 1
                     minimum: 0
                     type: number
+                    description: The fraction of the peak learning rate to which the cosine or linear schedule decays. By
+                      default 0.
                   adam:
                     description: The settings of the AdamW optimizer. The defaults are those of torch and transformers.
                     properties:
@@ -749,7 +749,7 @@ spec:
                 - message: set warmupRatio or warmupSteps, not both
                   rule: '!has(self.warmupSteps) || self.warmupRatio == 0.03'
                 - message: minLearningRateRatio has no effect with the schedule constant
-                  rule: self.minLearningRateRatio == 0.0 || self.schedule != 'constant'
+                  rule: '!has(self.minLearningRateRatio) || self.minLearningRateRatio == 0.0 || self.schedule != ''constant'''
                 - message: 'truncate: false has no effect without maxLength'
                   rule: self.truncate || has(self.maxLength)
                 - message: preference needs the objective dpo, simpo or orpo
@@ -769,7 +769,6 @@ spec:
                   truncate: true
                   schedule: cosine
                   warmupRatio: 0.03
-                  minLearningRateRatio: 0.0
                   weightDecay: 0.0
                   maxGradNorm: 1.0
                   shuffle: true
@@ -1581,6 +1580,10 @@ spec:
             - message: columns.label needs the objective classification
               rule: self.training.objective == 'classification' || ((!has(self.dataset.columns) || !has(self.dataset.columns.label))
                 && (!has(self.dataset.mix) || self.dataset.mix.all(s, !has(s.columns) || !has(s.columns.label))))
+            - message: dataset.trainOn applies only to the objective causal-lm, and to distillation without onPolicy; remove
+                it
+              rule: self.dataset.trainOn == 'answers' || (self.training.objective == 'causal-lm' || (self.training.objective
+                == 'distillation' && !(self.training.objective == 'grpo' || (has(self.training.distillation) && self.training.distillation.onPolicy))))
             - message: 'the objective distillation needs a model to imitate; add teacher: {uri: ...}'
               rule: '!(self.training.objective == ''distillation'') || has(self.teacher)'
             - message: teacher has no effect without training.objective distillation

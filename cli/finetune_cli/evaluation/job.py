@@ -123,6 +123,10 @@ class Evaluation:
             # Frozen weights need fewer GPUs than training did, so the planner chooses their number again.
             "resources": {"gpus": 0} if run.resources.gpus == 0 else _fields(run.resources, "vendor", "gpu_models"),
         }
+        if run.model.template_address:
+            del spec["model"]["chatTemplate"]  # The result holds that template, and the address may be gone.
+        if run.dataset.train_on == "all" or (run.dataset.train_on == "last" and reading.has_answers):
+            spec["dataset"] |= _fields(run.dataset, "train_on")
         if self.subject.is_adapter:
             spec["model"] |= _fields(run.model, "quantization")
         if reading.objective == run.training.objective:
@@ -150,6 +154,8 @@ class Evaluation:
             raise invalid("an evaluation has no steps; to train, use `run` or `submit`", "spec.training.maxSteps")
         if training.get("objective") in ("masked-lm", *SCORING_OBJECTIVES) and not self.sets("graders"):
             spec.pop("graders", None)
+        if training.get("objective") != "causal-lm" and not self.sets("dataset", "trainOn"):
+            (spec.get("dataset") or {}).pop("trainOn", None)
         graders = spec.get("graders") if isinstance(spec.get("graders"), list) else []
         if not graders and not any(change.path[0] == "generation" for change in self.overrides):
             spec.pop("generation", None)

@@ -14,6 +14,7 @@ from finetune_api.spec.sources import PROMPT_WITH_COMPLETION, DatasetSpec, Model
 from finetune_api.spec.training import (
     CAN_GENERATE,
     HAS_TEACHER,
+    IMITATES_ROWS,
     READS_LABELS,
     SAMPLES_ANSWERS,
     SAMPLING_OBJECTIVES,
@@ -46,6 +47,9 @@ _COLUMNS_HAVE_AN_ANSWER = (
 )
 _COLUMNS_HAVE_NO_LABEL = "!has({0}.columns) || !has({0}.columns.label)"
 _LABEL_NEEDS_CLASSIFICATION = "columns.label needs the objective classification"
+_TRAIN_ON_NEEDS_CHATS = (
+    "dataset.trainOn applies only to the objective causal-lm, and to distillation without onPolicy; remove it"
+)
 _NEEDS_TEACHER = "the objective distillation needs a model to imitate; add teacher: {uri: ...}"
 _TEACHER_NEEDS_DISTILLATION = "teacher has no effect without training.objective distillation"
 _VLLM_NEEDS_SAMPLES = f"runtime.sampler vllm needs {SAMPLING_OBJECTIVES}; otherwise the built-in sampler is used"
@@ -87,6 +91,7 @@ class FineTuneJobSpec(ApiModel):
             (f"!{SAMPLES_ANSWERS} || !has(self.lora) || self.lora.dropout == 0.0", _SAMPLES_WITH_DROPOUT),
             (f"{SAMPLES_ANSWERS} || {_for_every_source(_COLUMNS_HAVE_AN_ANSWER)}", _PROMPT_WITHOUT_ANSWER),
             (f"{READS_LABELS} || {_for_every_source(_COLUMNS_HAVE_NO_LABEL)}", _LABEL_NEEDS_CLASSIFICATION),
+            (f"self.dataset.trainOn == 'answers' || {IMITATES_ROWS}", _TRAIN_ON_NEEDS_CHATS),
             (f"!({HAS_TEACHER}) || has(self.teacher)", _NEEDS_TEACHER),
             (f"{HAS_TEACHER} || !has(self.teacher)", _TEACHER_NEEDS_DISTILLATION),
             (f"self.runtime.sampler != 'vllm' || {SAMPLES_ANSWERS}", _VLLM_NEEDS_SAMPLES),
@@ -173,6 +178,9 @@ class FineTuneJobSpec(ApiModel):
     def with_output(self, uri: str) -> Self:
         return self.model_copy(update={"output": self.output.model_copy(update={"uri": uri})})
 
+    def with_template(self, text: str | None) -> Self:
+        return self.model_copy(update={"model": self.model.with_template(text)})
+
     def resolved(self) -> Self:
         """Returns a copy with the defaults that depend on other fields filled in."""
         training = self.training.resolved(lora=self.lora is not None)
@@ -218,6 +226,8 @@ class FineTuneJobSpec(ApiModel):
             raise ValueError(_TEACHER_NEEDS_DISTILLATION if self.teacher else _NEEDS_TEACHER)
         if not self.training.reads_labels and any(columns.label for columns in self.dataset.all_columns):
             raise ValueError(_LABEL_NEEDS_CLASSIFICATION)
+        if self.dataset.train_on != "answers" and not self.training.imitates_rows:
+            raise ValueError(_TRAIN_ON_NEEDS_CHATS)
         return self
 
     @model_validator(mode="after")

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from finetune_api.base import ApiModel, cel_rules
+from finetune_api.chat_templates import MAX_TEMPLATE_LENGTH, template_address
 from finetune_api.spec.fields import Affects, Edit
 from finetune_api.uris import MAX_URI_LENGTH, Scheme, parse_uri
 
@@ -43,7 +44,7 @@ class ModelSpec(ApiModel):
     )
     """A pvc:// or s3:// folder that jobs share, so that an hf:// model is downloaded once for all of them."""
     chat_template: Annotated[str | None, Edit.NEVER, Affects.TOKENS] = Field(
-        default=None, min_length=1, max_length=49_152
+        default=None, min_length=1, max_length=MAX_TEMPLATE_LENGTH
     )
     """The chat template to train and export with, instead of the model's own: the name alpaca or chatml, the address of
     a model or of a .jinja file, or the template's text.
@@ -69,6 +70,14 @@ class ModelSpec(ApiModel):
     def parent_job(self) -> str | None:
         """The name of the job in a job://name URI, or None for any other URI."""
         return parse_uri(self.uri).root if self.uri.startswith("job://") else None
+
+    @property
+    def template_address(self) -> str | None:
+        return template_address(self.chat_template)
+
+    def with_template(self, text: str | None) -> Self:
+        """Returns a copy in which `text`, if it is given, replaces the address of the chat template."""
+        return self.model_copy(update={"chat_template": text}) if text else self
 
     @field_validator("uri")
     @classmethod
@@ -238,7 +247,9 @@ class DatasetSpec(ApiModel):
     if a dataset card or save_to_disk declares splits.
     """
     train_on: Annotated[Literal["answers", "last", "all"], Edit.NEVER, Affects.TOKENS] = "answers"
-    """Which tokens of a chat are trained: those of every answer, those of the last answer, or all of them."""
+    """Which tokens of a chat are trained: those of every answer, those of the last answer, or all of them. It applies
+    to causal-lm, and to distillation without onPolicy.
+    """
     max_rows: Annotated[_RowCount | None, Edit.NEVER, Affects.TOKENS] = None
     """The maximum number of rows to read. They are taken from the start of the data."""
     system: Annotated[_System | None, Edit.NEVER, Affects.TOKENS] = None

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, field_serializer, model_validator
 
 from finetune_api.base import ApiModel, cel_rules
 from finetune_api.spec.fields import Affects, Edit
@@ -27,6 +27,7 @@ SCORING_OBJECTIVES = ("classification", "reward")
 TAKES_REWARDS = "self.training.objective == 'grpo'"
 SAMPLES_ANSWERS = f"({TAKES_REWARDS} || (has(self.training.distillation) && self.training.distillation.onPolicy))"
 HAS_TEACHER = "self.training.objective == 'distillation'"
+IMITATES_ROWS = f"(self.training.objective == 'causal-lm' || ({HAS_TEACHER} && !{SAMPLES_ANSWERS}))"
 READS_LABELS = "self.training.objective == 'classification'"
 CAN_GENERATE = f"!(self.training.objective in {['masked-lm', *SCORING_OBJECTIVES]})"
 SAMPLING_OBJECTIVES = "the objective grpo or distillation.onPolicy"
@@ -182,7 +183,10 @@ class TrainingSpec(ApiModel):
             ("!(has(self.epochs) && has(self.maxSteps))", _ONE_DURATION),
             ("!(has(self.batchSize) && has(self.tokensPerStep))", _ONE_BATCH_SIZE),
             (f"!has(self.warmupSteps) || self.warmupRatio == {DEFAULT_WARMUP_RATIO}", _ONE_WARMUP),
-            ("self.minLearningRateRatio == 0.0 || self.schedule != 'constant'", _MINIMUM_NEEDS_DECAY),
+            (
+                "!has(self.minLearningRateRatio) || self.minLearningRateRatio == 0.0 || self.schedule != 'constant'",
+                _MINIMUM_NEEDS_DECAY,
+            ),
             ("self.truncate || has(self.maxLength)", _DROPPING_NEEDS_LENGTH),
             (f"!has(self.preference) || self.objective in {list(PREFERENCE_OBJECTIVES)}", _NEEDS_PAIRS),
             ("!has(self.preference) || self.preference.loss == 'sigmoid' || self.objective == 'dpo'", _LOSS_NEEDS_DPO),
@@ -238,8 +242,8 @@ class TrainingSpec(ApiModel):
     """The number of warm-up steps, instead of warmupRatio. As in transformers, step k uses (k - 1) / warmupSteps of the
     peak learning rate.
     """
-    min_learning_rate_ratio: Annotated[float, Edit.NEVER, Affects.RESULT] = Field(default=0, ge=0, le=1)
-    """The fraction of the peak learning rate to which the cosine or linear schedule decays."""
+    min_learning_rate_ratio: Annotated[float | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=0, le=1)
+    """The fraction of the peak learning rate to which the cosine or linear schedule decays. By default 0."""
     adam: Annotated[AdamSpec | None, Edit.NEVER, Affects.RESULT] = None
     freeze: Annotated[list[_Pattern] | None, Edit.NEVER, Affects.RESULT] = Field(
         default=None, min_length=1, max_length=256
@@ -259,6 +263,11 @@ class TrainingSpec(ApiModel):
     """
     early_stopping_patience: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1)
     """End the run after this many consecutive evaluations without a better held-out loss or, with graders, score."""
+
+    @field_serializer("epochs")
+    def _whole_epochs_as_integer(self, epochs: float | None) -> int | float | None:
+        """Writes 2 and not 2.0, since stored keys hash the number as text, and older trainers expect an int."""
+        return int(epochs) if epochs and epochs % 1 == 0 else epochs
 
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:
@@ -326,6 +335,11 @@ class TrainingSpec(ApiModel):
     def samples_answers(self) -> bool:
         """Whether the rows are prompts, and each step trains on answers that the model has just generated."""
         return self.takes_rewards or bool(self.distillation and self.distillation.on_policy)
+
+    @property
+    def imitates_rows(self) -> bool:
+        """Whether the loss is over the next tokens of the rows themselves, so that any of them can be trained."""
+        return self.objective == "causal-lm" or (self.has_teacher and not self.samples_answers)
 
     @property
     def answers_per_prompt(self) -> int:

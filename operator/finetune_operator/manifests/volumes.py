@@ -38,6 +38,7 @@ def _volumes_named(spec: FineTuneJobSpec, scheme: Scheme) -> dict[str, VolumeUse
         *((field, source.uri, False) for field, source in spec.dataset.training_sources().items()),
         ("spec.dataset.evalUri", spec.dataset.eval_uri, False),
         ("spec.code.uri", spec.code.uri if spec.code else None, False),
+        ("spec.model.chatTemplate", spec.model.template_address, False),
     )
     uses: dict[str, VolumeUse] = {}
     for field, address, written in addresses:  # The written ones come first, so their mounts are writable.

@@ -236,7 +236,7 @@ def test_a_template_in_the_spec_is_trained_on_and_exported(job):
     assert AutoTokenizer.from_pretrained(prepared.tokenizer_dir).chat_template == template
 
 
-@pytest.mark.parametrize("template", ["{{ messages[0].content }}", "{% for m in messages %}", "chatml"])
+@pytest.mark.parametrize("template", ["{{ messages[0].content }}", "{% for m in messages %}", "vicuna"])
 def test_a_template_in_which_no_answer_can_be_found_stops_the_job(job, template):
     error = job.refusal([TWO_TURNS], model={"chatTemplate": template})
 

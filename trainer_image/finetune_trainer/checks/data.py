@@ -32,6 +32,8 @@ from finetune_trainer.data.tokenizer import Tokenizer, decode_runs
 from finetune_trainer.model.heads.head import Head
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.origins import open_base, write_files
+from finetune_trainer.output.template_address import fetch_template
+from finetune_trainer.packing.steps import StepSchedule
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
@@ -88,6 +90,9 @@ class DataReport:
     training_rows: TrainingRows | None
     scores_sequences: bool
     labels: LabelReport | None
+    steps: int
+    chat_template: str | None
+    """The text that was read from the address in model.chatTemplate."""
 
 
 def check_data(assignment: Assignment, samples: int) -> DataReport:
@@ -97,6 +102,7 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
         check_literal_fields(assignment.spec)
         dataset = find_dataset(assignment, objective.encoder)
         dataset.check_first_rows()
+        template = fetch_template(assignment)
         base = open_base(assignment.spec.model, claims, lambda spec: peek_model(spec, claims))
         (folder / "model").mkdir()
         files = base.model.processor_files() | base.tuned_files(base.model)
@@ -106,7 +112,10 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
             _move_into_config(head, model.path)
         lora_width = _check_lora(assignment.spec, objective.head, model)
         survey = survey_images(dataset, ModelConfig(model.path))
-        built = build_examples(dataset, model, assignment.spec, objective.head.task, folder, survey)
+        if template:
+            template.require_tokens_in(model, assignment.spec.model)
+        spec = assignment.spec.with_template(template.text if template else None)
+        built = build_examples(dataset, model, spec, objective.head.task, folder, survey)
         record, tokenizer = built.record, built.tokenizer
         counts = [source.examples for source in built.sources]
         if assignment.spec.holds_out_all_rows:
@@ -140,6 +149,8 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
             training_rows,
             scores_sequences,
             _label_report(record.labels, folder, examples, sampled) if record.labels else None,
+            StepSchedule(examples.lengths, spec.resolved().training).total,
+            template.text if template else None,
         )
 
 

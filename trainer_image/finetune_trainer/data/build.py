@@ -20,6 +20,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.training import LONGEST_EXAMPLE
 from finetune_trainer.data import mixing
 from finetune_trainer.data.accounting import IgnoreList
+from finetune_trainer.data.chat.train_on import TRAIN_ON_FIELD
 from finetune_trainer.data.dataset import Dataset, Source, has_chats
 from finetune_trainer.data.drops import check_drops, check_unknown_tokens
 from finetune_trainer.data.encoder import RowEncoder
@@ -89,6 +90,7 @@ def build_examples(
     survey: ImageSurvey | None,
 ) -> BuiltExamples:
     dataset.check_first_rows()
+    _check_train_on(dataset, spec.dataset.train_on)
     file_warnings = [*dataset.file_warnings, *_shape_warnings(dataset)]
     ignore_list = IgnoreList(spec.dataset.ignore or (), allows_all=dataset.is_lenient)
     _refuse_omitted_files(file_warnings, ignore_list)
@@ -291,6 +293,17 @@ def _save(folder: Path, record: DataRecord, tokenizer: Tokenizer | None, store: 
     (folder / RECORD_FILE).write_text(record.model_dump_json())
 
 
+def _check_train_on(dataset: Dataset, train_on: str) -> None:
+    """Plain text is always trained in full, so `all` holds for it too."""
+    if train_on != "answers" and "pre-tokenized" in dataset.shapes:
+        problem = "rows of token ids say by their own labels what is trained"
+    elif train_on == "last" and not has_chats(dataset.shapes):
+        problem = "the rows are plain text, which has no last answer"
+    else:
+        return
+    raise JobError(Reason.DATASET_INVALID, f"{problem}; remove this field", TRAIN_ON_FIELD)
+
+
 def _shape_warnings(dataset: Dataset) -> list[str]:
     warnings = []
     for source in dataset.train:
@@ -341,6 +354,7 @@ def _encoder(
     requested = tokenizer.requested_ids if tokenizer else []
     vocabulary_size = max(config.vocabulary_size or _ANY_TOKEN, max(requested, default=0) + 1)
     encoder = dataset.encoder(tokenizer, vocabulary_size, max_length, truncates, window, ignore_list)
+    encoder.train_on = spec.dataset.train_on
     encoder.drops_long_rows = not spec.training.truncate
     is_absolute = config.values.get("position_embedding_type", "absolute") == "absolute"
     if is_absolute and config.values.get("model_type") in _WITH_POSITION_TABLE:

@@ -1,6 +1,7 @@
 """Turns a batch of rows into examples. This work runs in parallel, in the worker processes."""
 
 import hashlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -16,8 +17,9 @@ from finetune_trainer.data.accounting import Audit, IgnoreList, Omission
 from finetune_trainer.data.answer_column import NEEDS_AN_ANSWER, ONLY_FOR_EVALUATION
 from finetune_trainer.data.chat.coverage import texts_of
 from finetune_trainer.data.chat.spans import RenderedChat, render_chat, render_prompt
-from finetune_trainer.data.chat.template import ChatTemplate
-from finetune_trainer.data.chat.token_spans import encode_with_spans
+from finetune_trainer.data.chat.template import ALPACA_HEADER, ChatTemplate
+from finetune_trainer.data.chat.token_spans import encode_with_cuts, encode_with_spans
+from finetune_trainer.data.chat.train_on import as_one_trained_text, with_every_answer, with_last_answer_only
 from finetune_trainer.data.chat.whole_chat import render_whole_chat
 from finetune_trainer.data.examples import IGNORED, STORED, Example, Tokens, TokenSequence, common_length
 from finetune_trainer.data.images.encoding import ImageEncoder, RowImage
@@ -179,6 +181,8 @@ class RowEncoder(ABC):
     """The size of the model's table of position embeddings, if it has one. No longer sequence can be run."""
     drops_long_rows: bool = False
     """Whether a row that would be truncated at maxLength is dropped instead."""
+    train_on: str = "answers"
+    """The value of dataset.trainOn."""
 
     @abstractmethod
     def examples(self, row: ParsedRow) -> list[Example]:
@@ -244,7 +248,7 @@ class RowEncoder(ABC):
         return ids
 
     def chat_sequences(self, chat: Chat, row: ParsedRow) -> list[TokenSequence]:
-        """Tokenizes a chat, with labels on its answers.
+        """Tokenizes a chat, with labels on its answers, or on what `train_on` names.
 
         It gives several sequences if the template rewrites earlier turns.
         """
@@ -254,12 +258,19 @@ class RowEncoder(ABC):
             if self.images:
                 passage = self.images.expanded(passage, row.images)
             text = _checked_unicode(passage.text)
-            tokens, ranges = encode_with_spans(text, passage.spans, self.tokenizer, self.max_length)
+            if self.template.is_alpaca:
+                ends = (header.end() for header in re.finditer(ALPACA_HEADER, text))
+                cuts = [at for at in ends if any(start <= at < end for start, end in passage.spans)]
+                tokens, ranges = encode_with_cuts(text, passage.spans, cuts, self.tokenizer, self.max_length)
+            else:
+                tokens, ranges = encode_with_spans(text, passage.spans, self.tokenizer, self.max_length)
             ids = np.array(tokens, STORED)
             self._note_unknown(tokens, row)
             labels = np.full_like(ids, IGNORED)
             for first, end in ranges:
                 labels[first:end] = ids[first:end]
+            if self.images:  # These tokens only hold the places of an image's features, and are never generated.
+                labels[ids == self.images.tokens.feature_id] = IGNORED
             sequences.append(TokenSequence(ids, labels))
         return sequences
 
@@ -268,7 +279,11 @@ class RowEncoder(ABC):
         assert self.tokenizer is not None
         if not (row.with_images or row.is_lenient):
             self.leave_out_images(chat, row)
+        if self.train_on != "answers":
+            chat = with_last_answer_only(chat) if self.train_on == "last" else with_every_answer(chat)
         rendered = render_chat(chat, self.template, self.max_length, may_be_verbatim=not row.is_lenient)
+        if self.train_on == "all":
+            rendered = as_one_trained_text(rendered, chat, self.template)
         if row.rendered_chat is None:
             row.rendered_chat, row.rendering = chat, rendered
         row.accounted += [*rendered.omitted, *(passage.text for passage in rendered.passages)]

@@ -11,11 +11,13 @@ from finetune_api.base import ApiModel
 from finetune_api.facts import DataFacts, Facts
 from finetune_api.named_models import TEACHER_FIELD
 from finetune_api.paths import ConfinedPath
+from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.data.prompt_rows import PromptRow, TrainingRows
 from finetune_trainer.data.sources.model_identity import KnownFiles, KnownModel
 from finetune_trainer.data.sources.other_model import OpenedModel, StoredModel
 from finetune_trainer.data.sources.parent import Parent
+from finetune_trainer.data.tokenizer import Tokenizer
 
 RECORD_FILE = "examples.json"
 TOKENS_FILE = "tokens.json"
@@ -115,6 +117,11 @@ class Prepared:
     labels: Labels | None = None
     other_models: dict[str, OpenedModel] = field(default_factory=dict)
     """The teacher and the reward models, by the spec field that names each."""
+    chat_template: str | None = None
+    """The text that was read from the address in model.chatTemplate."""
+
+    def load_tokenizer(self, spec: ModelSpec) -> Tokenizer:
+        return Tokenizer(self.config_dir, spec.with_template(self.chat_template))
 
     @property
     def teacher(self) -> OpenedModel | None:
@@ -150,4 +157,6 @@ class PreparationResult(ApiModel):
     code_hash: ConfinedPath | None = Field(default=None, exclude_if=lambda value: value is None)
     """The hash of spec.code, which names its copy in .work/code."""
     other_models: dict[str, StoredModel] = Field(default={}, exclude_if=lambda models: not models)
+    chat_template: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    """The text that was read from the address in model.chatTemplate."""
     graded_rows_hash: str | None = Field(default=None, exclude_if=lambda value: value is None)

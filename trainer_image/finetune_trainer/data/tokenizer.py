@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from upath import UPath
 
+from finetune_api.chat_templates import TEMPLATE_NAMES
 from finetune_api.paths import is_confined
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.data.examples import STORED, Tokens
@@ -26,18 +27,30 @@ _CONTEXT_TOKENS = 16
 _REPEATED_TOKEN = re.compile(r"(<image>|<image_soft_token>|<\|image_pad\|>|\[IMG\])\1{3,}")
 """A run of image tokens. It is abbreviated for display, since hundreds of them would bury the text around an image."""
 _SPARE_TOKENS = 256
+_CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 
 
 class Tokenizer:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self.stock = load_tokenizer(folder, trust_code=spec.trust_remote_code)
         """transformers' own tokenizer object."""
-        if spec.chat_template:
+        self.backend = self.stock.backend_tokenizer if self.stock.is_fast else None
+        if self.backend:
+            # tokenizer.json may hold padding and truncation settings that were active when it was saved.
+            self.backend.no_padding()
+            self.backend.no_truncation()
+        assert spec.template_address is None, "preparation replaces an address by the template's text"
+        if spec.chat_template in TEMPLATE_NAMES:
+            self._use_own_template(spec.chat_template)
+        elif spec.chat_template:
             self.stock.chat_template = spec.chat_template
         elif not self.stock.chat_template and (folder / PROCESSOR_TEMPLATE).exists():
             # Some multimodal models keep their template with the processor, which is where servers then take it from.
             self.stock.chat_template = read_json(UPath(folder / PROCESSOR_TEMPLATE)).get("chat_template")
-        requested = spec.special_tokens or []
+        requested = list(spec.special_tokens or ())
+        if spec.chat_template == "chatml":
+            known = {*requested, *self.stock.get_added_vocab()}
+            requested += [token for token in _CHATML_TOKENS if token not in known]
         if requested:
             self.stock.add_special_tokens({"extra_special_tokens": requested}, replace_extra_special_tokens=False)
         self.added: dict[str, int] = {
@@ -47,25 +60,29 @@ class Tokenizer:
         }
         """The tokenizer's added tokens, such as <|im_end|>, with their ids."""
         self._added_pattern = any_of(self.added)
+        self.requested = requested
+        """The tokens of spec.model.specialTokens, and ChatML's if they had to be added."""
         self.requested_ids: list[int] = self.stock.convert_tokens_to_ids(requested)
-        """The ids of spec.model.specialTokens."""
         special = {token.content for token in self.stock.added_tokens_decoder.values() if token.special}
         self.control_tokens = (special & self.added.keys()) - {*requested, self.stock.unk_token}
         """The special tokens that should not occur in ordinary text."""
         self.control_pattern = any_of(self.control_tokens)
         stop_ids = {self.stock.eos_token_id, *declared_stop_ids(folder)}
         self.known_stops = [token for token, index in self.added.items() if index in stop_ids]
-        self.backend = self.stock.backend_tokenizer if self.stock.is_fast else None
-        if self.backend:
-            # tokenizer.json may hold padding and truncation settings that were active when it was saved.
-            self.backend.no_padding()
-            self.backend.no_truncation()
 
     def use_default_template(self) -> None:
         if not self.stock.eos_token:
             raise unsupported("its tokenizer has neither a chat template nor an eos_token to end an answer with")
-        template = files("finetune_trainer.data.chat").joinpath("default_template.jinja").read_text()
+        self._use_own_template("default_template")
+
+    def _use_own_template(self, name: str) -> None:
+        template = files("finetune_trainer.data.chat").joinpath(f"{name}.jinja").read_text()
+        if "eos_token" in template and not self.stock.eos_token:
+            raise unsupported(f"its tokenizer has no eos_token, with which {name} ends an answer; use chatml")
         leading_tokens = "{{- bos_token -}}" if self.adds_bos else ""
+        if name == "alpaca" and self.adds_bos and self.encode(f"{self.stock.bos_token} A") == self.stock.encode("A"):
+            # SentencePiece puts a space before a text, as in Stanford's training, but not after a BOS that is written.
+            leading_tokens = "{{- bos_token + ' ' -}}"
         self.stock.chat_template = template.replace("{{- leading_tokens -}}", leading_tokens)
 
     @property

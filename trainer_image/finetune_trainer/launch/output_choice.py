@@ -170,7 +170,10 @@ def _differs_from_preparation(assignment: Assignment, owner: str) -> bool:
         return True
     before, now = read_preparation(theirs), _preparation(assignment, None)
     changed_file = first_difference(before.model_files or {}, now.model_files or {})
-    old, new = ((each.data_hash, each.graded_rows_hash, each.adapter, each.code_hash) for each in (before, now))
+    old, new = (
+        (each.data_hash, each.graded_rows_hash, each.adapter, each.code_hash, each.chat_template)
+        for each in (before, now)
+    )
     other_model = changed_other_model({field: own.identity for field, own in before.other_models.items()}, now)
     return changed_file is not None or other_model is not None or old != new
 

@@ -47,6 +47,10 @@ def check_same_inputs(output: UPath, record: RunRecord, spec: FineTuneJobSpec, p
         raise another_run(spec, record, f"on another model ({difference})")
     if difference := changed_other_model(record.other_models, prepared):
         raise another_run(spec, record, f"with {difference}", _advice_to_continue(output, record, spec))
+    if record.chat_template or prepared.chat_template:
+        stored = record.chat_template or record.spec["model"].get("chatTemplate")
+        if stored != (prepared.chat_template or spec.model.chat_template):
+            raise another_run(spec, record, "with another chat template", _advice_to_continue(output, record, spec))
     if record.data_hash not in (prepared.data_hash, prepared.replaces_data_hash):
         raise another_run(spec, record, "on other data", _advice_to_continue(output, record, spec))
     if record.graded_rows_hash != prepared.graded_rows_hash:

@@ -4,6 +4,7 @@ import json
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
+from posixpath import relpath
 from typing import Any
 
 from pydantic import ConfigDict, Field, ValidationError
@@ -86,6 +87,8 @@ class RunRecord(ApiModel):
     """The hash of the data files, the tokenizer's files and the settings from which the examples were made."""
     code_hash: str | None = None
     """The hash of the names and the contents of the files in spec.code."""
+    chat_template: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    """The text that was read from the address in model.chatTemplate."""
     graded_rows_hash: str | None = None
     """The hash of what graders get from the rows. `data_hash` misses a column that is not tokenized."""
     token_rules: int = 1
@@ -138,6 +141,12 @@ class RunRecord(ApiModel):
     @property
     def held_out_before(self) -> HeldOutMetrics:
         return HeldOutMetrics(self.eval_loss_before, self.eval_metrics_before)
+
+    def is_same_address(self, stored: str | None, address: str, output_uri: str) -> bool:
+        """Returns whether `address` is the one in the run's spec, even if it has moved together with the output."""
+        if stored is None:
+            return False
+        return stored == address or relpath(stored, self.spec["output"]["uri"]) == relpath(address, output_uri)
 
     def to_bytes(self) -> bytes:
         return self.model_dump_json(indent=2).encode() + b"\n"

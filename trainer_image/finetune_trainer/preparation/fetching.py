@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from posixpath import relpath
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
@@ -85,9 +84,9 @@ def fetch_other_models(assignment: Assignment, stored_run: RunRecord | None) -> 
 
 def _names_same_model(run: RunRecord, spec: FineTuneJobSpec) -> bool:
     """Returns whether the spec names the run's model, even if the model and the output have been moved together."""
-    stored, uri = run.spec["model"], spec.model.uri
-    moved_together = relpath(stored["uri"], run.spec["output"]["uri"]) == relpath(uri, spec.output.uri)
-    return bool(stored.get("revision") == spec.model.revision and (stored["uri"] == uri or moved_together))
+    stored = run.spec["model"]
+    is_same_revision = stored.get("revision") == spec.model.revision
+    return is_same_revision and run.is_same_address(stored["uri"], spec.model.uri, spec.output.uri)
 
 
 class _Fetcher:

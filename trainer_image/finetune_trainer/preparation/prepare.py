@@ -15,6 +15,7 @@ from finetune_trainer.data.sources.model_identity import KnownModel
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.migrations import work_format_1
 from finetune_trainer.output.record import RunRecord
+from finetune_trainer.preparation.chat_template import template_of_run
 from finetune_trainer.preparation.code import code_entry, code_is_intact, read_code, store_code
 from finetune_trainer.preparation.fetching import fetch_other_models, fetch_start
 from finetune_trainer.preparation.records import model_folder, preparation_path, read_preparation
@@ -30,7 +31,8 @@ def prepare(assignment: Assignment, stored_run: RunRecord | None = None) -> Fact
 
     This writes only to the model cache and to the output's .work and base/, and reuses what is there. When everything
     is in place, it only hashes files and reads the weights' headers and a few embedding rows: it parses no row, loads
-    no tokenizer and asks the hub for no model. Only a teacher and reward models are checked again each time.
+    no tokenizer and asks the hub for no model. Only a teacher, reward models and the address of a chat template are
+    checked again each time.
     """
     return _prepare(assignment, stored_run).facts
 
@@ -69,13 +71,14 @@ def _other_models_are_intact(assignment: Assignment, preparation: PreparationRes
 
 def _prepare(assignment: Assignment, stored_run: RunRecord | None) -> PreparationResult:
     data = stored_run or _checked_dataset(assignment)
+    template = template_of_run(assignment, stored_run)
     code_hash = store_code(read_code(assignment), assignment)
     if assignment.spec.training.only_evaluates:  # It leaves no result that depends on a copy in base/.
         start = fetch_start(assignment, stored_run)
     else:
         start = fetch_start(assignment, stored_run, is_new_run=stored_run is None)
         start = copy_start_into_output(start, assignment, stored_run)
-    return prepare_from(start, data, assignment, code_hash, fetch_other_models(assignment, stored_run))
+    return prepare_from(start, data, assignment, code_hash, fetch_other_models(assignment, stored_run), template)
 
 
 def _checked_dataset(assignment: Assignment) -> Dataset:

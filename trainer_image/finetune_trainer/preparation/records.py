@@ -138,6 +138,7 @@ def open_prepared(assignment: Assignment) -> Prepared:
         held_out_rows=read_held_out_rows(folder),
         training_rows=open_training_rows(folder),
         code_dir=code_dir,
+        chat_template=preparation.chat_template,
         code_hash=preparation.code_hash,
         other_models=open_other_models(assignment, preparation.other_models),
         graded_rows_hash=preparation.graded_rows_hash,

@@ -27,6 +27,7 @@ from finetune_trainer.model.heads.head import Head
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.migrations import token_rules_1
 from finetune_trainer.output.record import RunRecord
+from finetune_trainer.output.template_address import FetchedTemplate
 from finetune_trainer.preparation.example_cache import CachedExamples, ExampleCache
 from finetune_trainer.preparation.other_models import check_against_examples, check_other_models
 from finetune_trainer.preparation.records import preparation_path, read_preparation, write_preparation
@@ -42,10 +43,12 @@ def prepare_from(
     assignment: Assignment,
     code_hash: str | None = None,
     other_models: Mapping[str, Start] | None = None,
+    template: FetchedTemplate | None = None,
 ) -> PreparationResult:
     """Writes the job's preparation record. `data` is a new run's dataset, or the record of a run that resumes."""
     stored_run = data if isinstance(data, RunRecord) else None
-    model, spec = start.model, assignment.spec
+    chat_template = template.text if template else None
+    model, spec = start.model, assignment.spec.with_template(chat_template)
     objective = find_objective(spec.training)
     known_files = _known_files(assignment, stored_run) | start.hashed_files
     with named_storage_errors(MODEL_FIELD):
@@ -61,7 +64,9 @@ def prepare_from(
             folder = AdapterFolder(model.adapter_path)
             model_facts = with_adapter(model_facts, folder.rank, folder.has_experts)
     others = check_other_models(spec, other_models or {}, _known_other_models(assignment, stored_run))
-    cache = ExampleCache(assignment, model, objective)
+    if template:
+        template.require_tokens_in(model, assignment.spec.model)
+    cache = ExampleCache(assignment.model_copy(update={"spec": spec}), model, objective)
     examples = examples_of_stored_run(data, cache) if isinstance(data, RunRecord) else cache.examples(data)
     if objective.head.scores_sequences and spec.training.only_evaluates:
         with named_storage_errors(MODEL_FIELD):
@@ -102,6 +107,7 @@ def prepare_from(
         ),
         data_hash=examples.record.data_hash,
         code_hash=code_hash,
+        chat_template=chat_template,
         other_models={field: other.stored for field, other in others.items()},
         graded_rows_hash=examples.record.graded_rows_hash,
         model_hash=model_hash,

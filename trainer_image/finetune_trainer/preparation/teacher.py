@@ -166,7 +166,7 @@ def _template_warnings(student: Tokenizer, teacher: Tokenizer) -> list[str]:
     if teacher.stock.chat_template == student.stock.chat_template:
         return []
     problem = "the teacher's chat template differs from the student's, in which it reads the chats"
-    return [f"{problem}; to train in the teacher's, set model.chatTemplate to that"]
+    return [f"{problem}; to train in the teacher's, set model.chatTemplate to the teacher's address"]
 
 
 def _unsupported(message: str) -> JobError:

@@ -17,7 +17,7 @@ from finetune_trainer.base.mailbox import RankChannel
 from finetune_trainer.base.mesh import Axis
 from finetune_trainer.base.signals import SharedSignals
 from finetune_trainer.data.sources.model_folder import ModelFolder
-from finetune_trainer.data.tokenizer import Tokenizer, declared_stop_ids
+from finetune_trainer.data.tokenizer import declared_stop_ids
 from finetune_trainer.generation.policy import PolicySampler, SamplerFailed
 from finetune_trainer.generation.requests import Request, answer_seeds
 from finetune_trainer.generation.text import AnswerText
@@ -53,7 +53,7 @@ class Generation:
         self.max_length = min(spec.training.max_length or self.context, self.context)
         """The most tokens in a prompt and an answer that is sampled for the loss."""
         # Load the tokenizer now, because its files may be gone when the run ends.
-        tokenizer = Tokenizer(prepared.config_dir, spec.model)
+        tokenizer = prepared.load_tokenizer(spec.model)
         self.text_of = AnswerText(tokenizer, is_chat=bool(prepared.stop_token_ids))
         # These are the tokens that the export's generation config will list.
         self._stop_ids = stop_ids = {*declared_stop_ids(prepared.config_dir), *prepared.stop_token_ids}

@@ -11,7 +11,6 @@ from finetune_api.metrics import HIGHEST_SCORE, held_out_name
 from finetune_api.progress import ScoreReport
 from finetune_trainer.base.mailbox import RankChannel
 from finetune_trainer.base.mesh import Axis
-from finetune_trainer.data.tokenizer import Tokenizer
 from finetune_trainer.output.answer_summary import AnswerSummary
 from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.metrics import HeldOutMetrics, StepMetrics
@@ -60,7 +59,7 @@ class Evaluations:
         self._tokenizer = None
         if self._has_rows and prepared.tokenizer_dir and peers.is_rank_zero:
             # Load it now, because its files may be gone when the run ends.
-            self._tokenizer = Tokenizer(prepared.config_dir, spec.model)
+            self._tokenizer = prepared.load_tokenizer(spec.model)
         self._scores = None
         if generation and spec.graders and self._has_rows:
             self._scores = HeldOutScores(trainer, attempt, channel, peers, generation)

@@ -59,6 +59,7 @@ def new_record(
         data_hash=prepared.data_hash,
         inputs_hash=prepared.inputs_hash,
         code_hash=prepared.code_hash,
+        chat_template=prepared.chat_template,
         other_models={field: model.identity for field, model in prepared.other_models.items()},
         graded_rows_hash=prepared.graded_rows_hash,
         token_rules=prepared.token_rules,

@@ -123,7 +123,7 @@ def note_unwritten_names(messages: list[Message], template: ChatTemplate, notes:
 
 
 def note_control_tokens(messages: list[Message], chat: Chat, template: ChatTemplate, notes: RowNotes) -> None:
-    texts = [message[name] for message in messages for name in TEXT_FIELDS if message.get(name)]
+    texts = [message[name] for message in messages for name in (*TEXT_FIELDS, "input") if message.get(name)]
     texts += [to_json(message["tool_calls"]) for message in messages if "tool_calls" in message]
     if chat.tools:
         texts.append(to_json(chat.tools))

@@ -39,6 +39,8 @@ class RenderedChat:
     answers: list[int] = field(default_factory=list)
     """The indices of those messages that are trained."""
     is_verbatim: bool = False
+    verbatim_start: int = 0
+    """The offset of the answer in the only passage of a verbatim chat."""
 
 
 def render_chat(chat: Chat, template: ChatTemplate, max_length: int, *, may_be_verbatim: bool = True) -> RenderedChat:
@@ -47,7 +49,7 @@ def render_chat(chat: Chat, template: ChatTemplate, max_length: int, *, may_be_v
         return _render_verbatim(chat, template)
     notes = RowNotes()
     refusals = []
-    for messages, repairs in repaired_versions(fit_to_template(chat.messages, template, notes)):
+    for messages, repairs in repaired_versions(fit_to_template(template.messages_of(chat), template, notes)):
         try:
             rendered = _render(messages, chat, template, max_length)
         except TemplateRefusal as refusal:
@@ -65,8 +67,8 @@ def render_prompt(rendered: RenderedChat, answer: int, chat: Chat, template: Cha
     """Returns the text that a server would give the model to get the message with the index `answer`."""
     if rendered.is_verbatim:
         (passage,) = rendered.passages
-        return Passage(passage.text[: passage.spans[0][0]], [])
-    before = [_for_template(message, template) for message in rendered.messages[:answer]]
+        return Passage(passage.text[: rendered.verbatim_start], [])
+    before = [for_template(message, template) for message in rendered.messages[:answer]]
     images = sum((message["content"] or "").count(IMAGE_MARK) for message in before) if chat.has_images else 0
     return Passage(template.render(before, chat, prompt=True), [], images)
 
@@ -80,16 +82,16 @@ def render_answer(rendered: RenderedChat, answer: int, chat: Chat, template: Cha
     text = message["content"]
     if rendered.is_verbatim:
         (passage,) = rendered.passages
-        text = passage.text[passage.spans[0][0] :].removesuffix(*rendered.end_tokens)
+        text = passage.text[rendered.verbatim_start :].removesuffix(*rendered.end_tokens)
     elif "tool_calls" in message:
-        before = [_for_template(earlier, template) for earlier in rendered.messages[:answer]]
+        before = [for_template(earlier, template) for earlier in rendered.messages[:answer]]
         bare = {key: value for key, value in message.items() if key != "reasoning_content"}
-        turn = render_turn(before, _for_template(bare, template), chat, template)
+        turn = render_turn(before, for_template(bare, template), chat, template)
         text = template.stops.split(turn.text[turn.start :])[0].strip()
     return split_reasoning(text)[1]
 
 
-def _for_template(message: Message, template: ChatTemplate) -> Message:
+def for_template(message: Message, template: ChatTemplate) -> Message:
     return template.adapt({key: value for key, value in message.items() if key != MARKED})
 
 
@@ -101,6 +103,7 @@ def _render_verbatim(chat: Chat, template: ChatTemplate) -> RenderedChat:
         return rendered
     text, start, end_token = verbatim.joined(prompt, answer, template)
     rendered.passages.append(Passage(text, [(start, len(text))]))
+    rendered.verbatim_start = start
     rendered.answers.append(len(chat.messages) - 1)
     rendered.end_tokens.add(end_token)
     if not all(coverage.is_written(own, text) for own in system):
@@ -142,7 +145,7 @@ class _ChatRenderer:
                     self._result.answers.append(index)
                     if self._is_beyond_max_length(turn):
                         break
-            self._history.append(_for_template(message, self._template))
+            self._history.append(for_template(message, self._template))
         if last_answer is not None:
             self._history.verify()
             self._note_context(messages, last_answer)
@@ -152,7 +155,7 @@ class _ChatRenderer:
 
     def _add_answer(self, message: Message) -> Turn | None:
         """Adds an answer to the passages and returns its turn, or None if the template writes nothing of it."""
-        answer = _for_template(message, self._template)
+        answer = for_template(message, self._template)
         turn = self._history.turn(answer)
         lost = self._lost_parts(answer, turn)
         if coverage.has_several_parts(answer):
@@ -171,7 +174,7 @@ class _ChatRenderer:
         end = self._end_turn(turn, has_calls="tool_calls" in answer)
         spans = [(turn.start, end)]
         if MARKED in message:
-            marked = _for_template(message | message[MARKED], self._template)
+            marked = for_template(message | message[MARKED], self._template)
             spans = trained_spans(turn, end, self._history.turn(marked))
         self._add_to_passages(turn, spans, self._history.images)
         self._history.note_trained(answer, turn, end)

@@ -17,6 +17,8 @@ from finetune_trainer.data.tokenizer import Tokenizer, any_of
 MARK = "Zq7marker"
 """The placeholder for a message's text in probes. No template writes it, and `trim` and `tojson` leave it alone."""
 
+ALPACA_HEADER = "### Response:"
+
 _RESERVED_OPTIONS = frozenset(
     {
         "conversations",
@@ -100,6 +102,15 @@ class ChatTemplate:
         if reasoning and "reasoning_content" not in message and self._writes_think_tags:
             message = message | {"reasoning_content": reasoning, "content": answer}
         return _with_call_form(message, *self._tool_call_form) if "tool_calls" in message else message
+
+    def messages_of(self, chat: Chat) -> list[Message]:
+        return chat.with_input_apart() if chat.input and self.is_alpaca else chat.messages
+
+    @cached_property
+    def is_alpaca(self) -> bool:
+        """Whether this is the template named alpaca. It is probed, since a second stage finds it in its model."""
+        prompt = self._try_render([_QUESTION | {"input": MARK}], prompt=True)
+        return prompt.endswith(f"### Input:\n{MARK}\n\n{ALPACA_HEADER}")
 
     @cached_property
     def written_tokens(self) -> list[str]:

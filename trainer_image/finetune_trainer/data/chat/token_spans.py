@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from operator import itemgetter
 
 from finetune_trainer.data.tokenizer import Tokenizer
@@ -33,6 +34,39 @@ def encode_with_spans(text: str, spans: Spans, tokenizer: Tokenizer, max_length:
         # A tokenizer that is written in Python gives no offsets, so the text up to each boundary is tokenized too.
         boundaries = [common_prefix_length(tokenizer.encode(text[:at]), ids) for span in spans for at in span]
     return ids, list(zip(boundaries[::2], boundaries[1::2], strict=True))
+
+
+def encode_with_cuts(
+    text: str, spans: Spans, cuts: list[int], tokenizer: Tokenizer, max_length: int
+) -> tuple[list[int], Spans]:
+    """Works like `encode_with_spans`, but lets no token lie across a cut.
+
+    Alpaca's prompt ends in a colon, which many tokenizers would merge with an answer's first word. A server's prompt
+    ends in the colon's own token, after which the model would then never have been trained to write that word.
+    """
+    cuts = [at for at in cuts if _merge(text[max(0, at - _HEADER_CHARACTERS) : at], text[at:], tokenizer)]
+    ids: list[int] = []
+    ranges: Spans = []
+    for start, end in pairwise([0, *cuts, len(text)]):
+        # Some tokenizers would put a space before the start of a text, so a later piece is given one to follow.
+        piece = text[start:end]
+        context = next((own for own in "\n0a" if not _merge(own, piece, tokenizer)), "") if start else ""
+        shift, skipped = len(context) - start, len(tokenizer.encode(context))
+        inside = [
+            (max(first, start) + shift, min(last, end) + shift) for first, last in spans if first < end and last > start
+        ]
+        own_ids, own_ranges = encode_with_spans(context + piece, inside, tokenizer, max_length)
+        ranges += [(first + len(ids) - skipped, last + len(ids) - skipped) for first, last in own_ranges]
+        ids += own_ids[skipped:]
+        if len(ids) > max_length:
+            break
+    return ids, ranges
+
+
+def _merge(before: str, after: str, tokenizer: Tokenizer) -> bool:
+    """Returns whether the tokens of `before` change when `after` follows it."""
+    alone = tokenizer.encode(before)
+    return tokenizer.encode(before + after[:_HEADER_CHARACTERS])[: len(alone)] != alone
 
 
 def _count_from_added_token(text: str, at: int, ids: list[int], tokenizer: Tokenizer) -> int | None:

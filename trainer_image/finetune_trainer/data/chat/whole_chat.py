@@ -12,7 +12,7 @@ def render_whole_chat(chat: Chat, template: ChatTemplate, notes: RowNotes) -> tu
 
     The chat is not repaired, because whoever serves the model would then have to make the same repairs.
     """
-    messages = plain_messages(chat.messages)
+    messages = plain_messages(template.messages_of(chat))
     # Reading has put tool calls into one form, which need not be the one that this template takes.
     adapted = [template.adapt(message) if "tool_calls" in message else message for message in messages]
     text = template.render(adapted, chat)

@@ -32,6 +32,20 @@ class Chat:
     """Whether the messages hold a mark for each of the row's images."""
     is_verbatim: bool = False
     """Whether the prompt and the answer are two parts of one text, so that no chat template is applied."""
+    input: tuple[int, str] | None = None
+    """The index of the message to which an instruction's input has been appended, and that input."""
+
+    def with_input_apart(self) -> list[Message]:
+        """Returns the messages with the input under a key of its own, which is where Alpaca's template reads it."""
+        if self.input is None:
+            return self.messages
+        index, text = self.input
+        instruction = self.messages[index]["content"]
+        if text.strip():
+            if not instruction.endswith(text):
+                raise BadRow("its input holds the placeholder of an image, which Alpaca's prompt cannot have")
+            instruction = instruction.removesuffix(text).removesuffix("\n\n")
+        return [m | {"content": instruction, "input": text} if i == index else m for i, m in enumerate(self.messages)]
 
 
 def read_chat(fields: RowFields, shape: RowShape, default_system: str | None, notes: RowNotes) -> Chat:
@@ -52,7 +66,12 @@ def read_chat(fields: RowFields, shape: RowShape, default_system: str | None, no
     if not isinstance(options, dict):
         raise BadRow("field chat_template_kwargs must be an object of the template's own variables")
     tools = next((extras[name] for name in TOOL_COLUMNS if name in extras), None)
-    return Chat(messages, read_tools(tools), options)
+    chat = Chat(messages, read_tools(tools), options)
+    has_instruction = (shape.name == "prompt" or len(values) > 1) and not _is_chat(values[0])
+    if has_instruction and (given := _input(extras)):
+        (question,) = _prompt(values[0], shape.columns[0], extras, notes)
+        chat.input = max(((i, given) for i, message in enumerate(messages) if message == question), default=None)
+    return chat
 
 
 def _unwrapped(value: Any, column: str, extras: RowFields, notes: RowNotes) -> Any:
@@ -82,8 +101,17 @@ def _system(extras: RowFields, notes: RowNotes) -> str:
 def _prompt(prompt: Any, column: str, extras: RowFields, notes: RowNotes) -> list[Message]:
     if _is_chat(prompt):
         return [message | {"weight": 0} for message in read_messages(prompt, column, notes)]
-    parts = [as_text(prompt, column), *(optional_text(extras.get(name), name) for name in ("input", "context"))]
-    return [{"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}]
+    return [{"role": "user", "content": _joined([as_text(prompt, column), _input(extras)])}]
+
+
+def _input(extras: RowFields) -> str:
+    """Returns an instruction's input. Stanford Alpaca also takes mere white space for one."""
+    parts = [optional_text(extras.get(name), name) for name in ("input", "context")]
+    return _joined(parts) or parts[0]
+
+
+def _joined(parts: list[str]) -> str:
+    return "\n\n".join(part for part in parts if part.strip())
 
 
 def _prompt_and_answer(values: list[Any], shape: RowShape, extras: RowFields, notes: RowNotes) -> list[Message]:

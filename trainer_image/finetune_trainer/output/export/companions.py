@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from upath import UPath
 
+from finetune_api.chat_templates import TEMPLATE_NAMES
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.data.images.pixel_limit import with_pixel_limit
@@ -42,7 +43,7 @@ class Companions:
     of_base: Files
     tuned: Files
     special_tokens: dict[str, int]
-    """The tokens of spec.model.specialTokens, with the ids under which they were trained."""
+    """The tokens that the job has added, with the ids under which they were trained."""
 
     @classmethod
     def read(cls, base: ModelFolder, model: Any, spec: ModelSpec, prepared: Prepared, *, in_fp32: bool) -> Self:
@@ -60,16 +61,16 @@ class Companions:
             template = (prepared.tokenizer_dir / TEMPLATE).read_bytes().decode()
             tuned = with_template(tuned, template, is_only_template=spec.chat_template is not None)
         if system := read_shared_system(prepared.tokenizer_dir):
-            tuned = _with_system(tuned, system, Tokenizer(prepared.config_dir, spec))
+            tuned = _with_system(tuned, system, prepared.load_tokenizer(spec))
         special_tokens = {}
-        if spec.special_tokens:
-            tokenizer = Tokenizer(prepared.config_dir, spec)
+        may_add_tokens = prepared.tokenizer_dir and (spec.special_tokens or spec.chat_template in TEMPLATE_NAMES)
+        if may_add_tokens and (tokenizer := prepared.load_tokenizer(spec)).requested_ids:
             tuned = with_special_tokens(tuned, tokenizer.stock.added_tokens_decoder, tokenizer.requested_ids)
-            special_tokens = dict(zip(spec.special_tokens, tokenizer.requested_ids, strict=True))
+            special_tokens = dict(zip(tokenizer.requested, tokenizer.requested_ids, strict=True))
         return cls(of_base, tuned, special_tokens)
 
     def for_classifier(self, architecture: Architecture, spec: FineTuneJobSpec, prepared: Prepared) -> Self:
-        tokenizer = Tokenizer(prepared.config_dir, spec.model).stock if prepared.tokenizer_dir else None
+        tokenizer = prepared.load_tokenizer(spec.model).stock if prepared.tokenizer_dir else None
         tuned = with_classifier(self.tuned, architecture, tokenizer)
         if spec.lora and tokenizer is not None:
             tuned = with_tokenizer_class(tuned, type(tokenizer).__name__)
