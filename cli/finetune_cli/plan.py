@@ -1,5 +1,7 @@
 """`finetune plan`: which GPUs a job would get, and why."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
@@ -75,12 +77,14 @@ def plan(
     facts: NamedModelFacts
     if nodes_file and not read_data:
         facts = facts_of_named_models(manifest.spec, parse_mounts(mount))
+        facts = _with_trained_weights(facts, manifest.spec, parse_mounts(mount))
     else:
         with connection.files(mount, manifest.namespace) as access:
             source, _ = with_jobs_resolved(manifest.spec, access)
             facts = access.reading(lambda claims: facts_of_named_models(source, claims))
             if read_data:
                 facts = _with_data(facts, manifest.name, source, access)
+            facts = access.reading(partial(_with_trained_weights, facts, source))
     spec, limits = found.spec, found.limits
     planned = plan_job(
         spec, facts, found.fleet, limits.volumes, single_node_claim=limits.single_node_claim, queue=limits.queue
@@ -102,8 +106,22 @@ def _with_data(models: "NamedModelFacts", name: str, spec: "FineTuneJobSpec", ac
     report = access.reading(lambda claims: check_data(Assignment(name=name, spec=spec, claims=claims), samples=0))
     for warning in report.facts.warnings:
         print_warning(warning)
-    model = models.model.model_copy(update={"lora_width": report.lora_width or models.model.lora_width})
-    return Facts(model=model, teacher=models.teacher, reward_models=models.reward_models, data=report.facts)
+    return Facts(model=models.model, teacher=models.teacher, reward_models=models.reward_models, data=report.facts)
+
+
+def _with_trained_weights(
+    facts: "NamedModelFacts", spec: "FineTuneJobSpec", claims: Mapping[str, str]
+) -> "NamedModelFacts":
+    """Counts the trained weights. That needs torch, so without --read-data it is done only where it matters much."""
+    from finetune_api.facts import Facts
+
+    matters = spec.selects_weights or spec.model.config_overrides or facts.model.adapter_rank
+    if not (matters or isinstance(facts, Facts)):
+        return facts
+    from finetune_trainer.checks.model_preview import facts_for_job
+
+    has_images = isinstance(facts, Facts) and facts.data.images is not None
+    return facts.model_copy(update={"model": facts_for_job(spec, claims, facts.model, has_images=has_images)})
 
 
 def _from_file(manifest: "Manifest", nodes_file: "Path") -> _PlanInputs:

@@ -134,6 +134,16 @@ def test_the_server_fills_in_the_same_defaults_as_the_models(api):
         ({"training": {"objective": "reward", "preference": {}}}, "preference needs the objective dpo"),
         ({"training": {"objective": "reward", "maxSteps": 0}, "graders": [{"builtin": "json"}]}, "no answers"),
         ({"generation": {}}, "no effect without graders"),
+        ({"training": {"warmupSteps": 0, "warmupRatio": 0.1}}, "set warmupRatio or warmupSteps, not both"),
+        ({"training": {"minLearningRateRatio": 1, "schedule": "constant"}}, "no effect with the schedule constant"),
+        ({"training": {"epochs": 0}}, "greater than 0"),
+        ({"training": {"adam": {"beta2": 1}}}, "less than 1"),
+        ({"dataset": {"uri": "a", "trainOn": "first"}}, "Unsupported value"),
+        ({"lora": {"targetModules": ["a"], "targetPattern": "b"}}, "set targetModules or targetPattern, not both"),
+        ({"lora": {}, "training": {"freeze": ["a"]}}, "with lora the whole base is frozen"),
+        (GRPO | {"lora": {"trainModules": ["a"]}, "runtime": {"sampler": "vllm"}}, "with lora.trainModules"),
+        ({"model": {"uri": "a", "configOverrides": "b"}}, "must be of type object"),
+        ({"model": {"uri": "a", "configOverrides": dict.fromkeys(map(str, range(65)), 1)}}, "at most 64"),
     ],
 )
 def test_a_contradictory_or_out_of_range_spec_is_refused(api, change, words):
@@ -195,3 +205,25 @@ def test_grpo_needs_no_held_out_rows_and_its_settings_cannot_change(api):
     assert api.get(RESOURCE, name)["spec"] == FineTuneJobSpec.model_validate(URIS | spec).to_wire()
     assert refusal(api, name, {"training": {"reinforcement": {"kl": 1.0}}} | FREE) == ""
     assert "cannot change" in refusal(api, name, {"training": {"reinforcement": {"kl": 0.5}}})
+
+
+@pytest.mark.parametrize(
+    "method", [{"lora": {"targetPattern": r".*\.q_proj", "trainModules": ["norm"]}}, {"training": {"freeze": ["a.*"]}}]
+)
+def test_the_settings_of_other_tools_recipes_are_stored_as_they_are_given(api, method):
+    training = {"epochs": 1.5, "warmupSteps": 10, "minLearningRateRatio": 0.1, "adam": {"beta2": 0.95}}
+    spec = URIS | method | {"training": training | method.get("training", {})}
+    spec["dataset"] = {"uri": "a", "split": "train[:20%]", "trainOn": "last"}
+    stored = json.loads(create(api, spec, "--dry-run=server").stdout)["spec"]
+    assert stored == FineTuneJobSpec.model_validate(spec).to_wire()
+
+
+def test_config_overrides_keep_their_nested_values_and_none_of_them_can_change(api):
+    rope = {"rope_type": "yarn", "factor": 4, "mrope_section": [1, 2]}
+    overrides = {"text_config": {"rope_parameters": rope}, "rms_norm_eps": 1e-5, "sliding_window": None}
+    name = job_in(api, "Running", model={"uri": "a", "configOverrides": overrides})
+    assert api.get(RESOURCE, name)["spec"]["model"]["configOverrides"] == overrides
+    assert refusal(api, name, {"model": {"configOverrides": {"text_config": {"rope_parameters": rope}}}} | FREE) == ""
+    nested = [{"text_config": {"rope_parameters": own}} for own in ({"factor": 8}, {"mrope_section": [2, 1]}, None)]
+    for changed in (*nested, {"rms_norm_eps": 1e-6}, {"use_cache": False}, None):
+        assert "model cannot change" in refusal(api, name, {"model": {"configOverrides": changed}}), changed

@@ -32,10 +32,14 @@ class Refused(Exception):
 
 class Engine:
     def __init__(self, options):
-        from transformers import AutoModelForCausalLM
-
         self.options, self.version, self.asleep, self.adapters = options, "default", set(), {}
-        self.model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
+        self.model = self._load_base()
+
+    def _load_base(self):
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        config = AutoConfig.from_pretrained(self.options.hf_config_path or self.options.model)
+        return AutoModelForCausalLM.from_pretrained(self.options.model, config=config, dtype=self.options.dtype)
 
     def handle(self, path, body):
         if path != "/health" and not path.startswith("/v1/") and not os.environ.get("VLLM_SERVER_DEV_MODE"):
@@ -57,12 +61,11 @@ class Engine:
 
     def load_lora_adapter(self, lora_name, lora_path):
         from peft import PeftModel
-        from transformers import AutoModelForCausalLM
 
         rank = json.loads(Path(lora_path, "adapter_config.json").read_text())["r"]
         if not self.options.enable_lora or rank > self.options.max_lora_rank or "weights" in self.asleep:
             raise Refused("the adapter cannot be loaded")
-        model = AutoModelForCausalLM.from_pretrained(self.options.model, dtype=self.options.dtype)
+        model = self._load_base()
         self.adapters[lora_name] = model if FAULT == "ignores weights" else PeftModel.from_pretrained(model, lora_path)
 
     def unload_lora_adapter(self, lora_name):
@@ -125,6 +128,7 @@ def main():
     parser = argparse.ArgumentParser()
     for name in ("command", "model", "--calls", "--uds", "--served-model-name", "--dtype", "--logprobs-mode"):
         parser.add_argument(name)
+    parser.add_argument("--hf-config-path")
     parser.add_argument("--generation-config", required=True, choices=["vllm"])
     for name in ("--max-model-len", "--max-lora-rank"):
         parser.add_argument(name, type=int)

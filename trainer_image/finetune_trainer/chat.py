@@ -26,6 +26,7 @@ from finetune_trainer.data.images.extraction import IMAGE_MARK
 from finetune_trainer.data.images.families import FAMILIES, IMAGE_REFUSAL, ImageFamily
 from finetune_trainer.data.images.processor import ImageTokens
 from finetune_trainer.data.readers.rows import BadRow
+from finetune_trainer.data.sources.config_overrides import stored_patch
 from finetune_trainer.data.sources.model_classifier import ClassifierConfig
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import has_tokenizer, unsupported
@@ -101,7 +102,8 @@ def open_chat(
 def _load(start: Start, head: Head) -> tuple[Architecture, Any]:
     folder, trust_code = start.model, start.model.trust_code
     base, adapter = folder.local(weights=True), folder.local(weights=False) if folder.adapter_path else None
-    architecture = find_architecture(base, head, trust_remote_code=trust_code)
+    patch = stored_patch(folder.adapter_path)
+    architecture = find_architecture(base, head, trust_remote_code=trust_code, config_patch=patch)
     return architecture, load_stock(
         architecture,
         base,

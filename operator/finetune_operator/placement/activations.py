@@ -111,7 +111,10 @@ def _per_token(workload: Workload, layout: TrainingLayout) -> _PerToken:
     plain_blocks = model.layers - recomputed_blocks
     in_plain_blocks = norms * plain_blocks // model.layers
     in_plain_blocks += sum((kind.layers - layout.recomputed(kind.layers)) * kind.kept for kind in sublayers)
-    kept = in_plain_blocks + recomputed_blocks * residual
+    # Blocks before the first trained weight keep nothing. They are the first ones, as the recomputed blocks are.
+    in_backward = max(1, workload.trained_part.backward_layers)
+    kept = in_plain_blocks * min(plain_blocks, in_backward) // max(1, plain_blocks)
+    kept += min(recomputed_blocks, max(0, in_backward - plain_blocks)) * residual
 
     if plain_blocks:
         kept_by_last_block = in_plain_blocks // plain_blocks

@@ -199,7 +199,11 @@ def _advice_on_nf4(
 
     Quantization changes the result, so the planner never turns it on by itself.
     """
-    with_lora = replace(workload, lora_rank=workload.lora_rank or LoraSpec().rank)
+    with_lora = workload
+    if not workload.lora_rank:  # LoRA would take the place of training.freeze too.
+        with_lora = replace(
+            workload, lora_rank=LoraSpec().rank, model=workload.model.model_copy(update={"trained": None})
+        )
     if workload.nf4 or size(with_lora, options, allocations, out_of_memory):
         return ""
     if size(replace(with_lora, nf4=True), options, allocations) is None:
@@ -317,7 +321,7 @@ def _layout_reasons(job: SizedJob) -> list[str]:
     if layout.context_parallel > 1 and runtime.context_parallel == "auto":
         why = "the longest example does not fit on one rank, and this degree is the fastest"
         reasons.append(f"context parallelism {layout.context_parallel}: {why}")
-    reasons += _weight_reasons(job) + _other_model_reasons(job.workload, layout)
+    reasons += _trained_reasons(job) + _weight_reasons(job) + _other_model_reasons(job.workload, layout)
     if request.out_of_memory:
         failures = count(request.out_of_memory, "out-of-memory failure")
         reasons.append(f"planned to use less memory than the estimate allows, after {failures}")
@@ -335,6 +339,23 @@ def _speed_reasons(job: SizedJob) -> list[str]:
     return reasons + idle_reasons(job.options.batch, job.sizing)
 
 
+def _trained_reasons(job: SizedJob) -> list[str]:
+    workload, part = job.workload, job.workload.model.trained
+    if part is None or workload.only_evaluates:
+        return []
+    trained = f"{workload.master_parameters:,} of the model's {workload.model.parameters:,} parameters are trained"
+    if workload.lora_rank:
+        adapters = f"the adapters have {workload.adapter_parameters:,} parameters"
+        trained = f"{adapters}, and {trained} in full" if part.parameters else adapters
+    precision = "NF4" if workload.nf4 else job.numerics.precision
+    reasons = [f"{trained}; frozen weights are held in {precision}, with no gradients or optimizer state"]
+    if part.backward_layers < workload.model.layers:
+        reasons.append(
+            f"the backward pass goes through {part.backward_layers} of {count(workload.model.layers, 'block')}"
+        )
+    return reasons
+
+
 def _weight_reasons(job: SizedJob) -> list[str]:
     allocation, layout, _ = job.sizing
     if job.workload.only_evaluates:
@@ -343,7 +364,8 @@ def _weight_reasons(job: SizedJob) -> list[str]:
     if allocation.ranks == 1:
         return ["a half-precision copy of the weights fits, so FSDP is not needed"] if layout.keep_gathered else []
     if layout.shard_size == 1 and job.workload.lora_rank:
-        return ["the frozen base fits on each rank, so ranks exchange only the adapters' gradients"]
+        trained = "trained weights'" if job.workload.master_parameters else "adapters'"
+        return [f"the frozen base fits on each rank, so ranks exchange only the {trained} gradients"]
     reasons = []
     if job.workload.lora_rank:
         reasons.append("the frozen base is sharded: a copy on each rank would not fit, or would be slower")

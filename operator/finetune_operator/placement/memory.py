@@ -129,7 +129,9 @@ def _without_gradients(workload: Workload, layout: TrainingLayout, ranks: int, a
         moments = [(0, gathered.at_edges), (activations, in_block + workload.dequantized_bytes)]
         activations, buffers = max(moments, key=sum)
     elif workload.frozen_base:
-        buffers = workload.adapter_parameters * workload.compute_bytes + workload.dequantized_bytes
+        buffers = (
+            workload.adapter_parameters + workload.master_parameters
+        ) * workload.compute_bytes + workload.dequantized_bytes
     else:
         buffers = _weight_copies(workload).in_block
     return MemoryEstimate(_weights(workload, layout), _moments(workload, layout), activations, buffers)
@@ -226,19 +228,24 @@ def _logits(workload: Workload, tokens: int) -> int:
 
 def _buffers(workload: Workload, layout: TrainingLayout, ranks: int) -> _Buffers:
     model, size = workload.model, workload.compute_bytes
-    head, embedding = workload.head_parameters, model.vocabulary_size * model.hidden_size
+    part = workload.trained_part
+    # These four count only the parameters that get a gradient.
+    head, embedding = workload.head_parameters * part.head, model.vocabulary_size * model.hidden_size * part.embedding
+    root, block = workload.trained_root_parameters, part.block_parameters
     is_tied = model.tied_embeddings and not workload.scores_sequences
-    root = workload.root_parameters
-    block = workload.block_parameters
 
-    if workload.lora_rank and layout.shard_size == 1:
+    if workload.lora_rank and layout.shard_size == 1 and not part.parameters:
         # The frozen base is used in place. The adapters have a copy and a gradient in the compute precision.
         adapters = 2 * workload.trained * size
         return _Buffers(adapters + 2 * workload.trained * FP32, adapters, adapters)
     uses_fsdp = workload.uses_fsdp(layout, ranks)
-    weights = _gathered_weights(workload, layout) if uses_fsdp else _weight_copies(workload)
-    if workload.lora_rank:
+    weights = (
+        _gathered_weights(workload, layout) if workload.gathers_blocks(layout, ranks) else _weight_copies(workload)
+    )
+    if workload.lora_rank and not part.parameters:
         return weights
+    if uses_fsdp and not workload.gathers_blocks(layout, ranks):
+        root, block = workload.trained, 0  # All trained weights are one unit, whose gradients are reduced together.
 
     # The head's gradient is summed over the chunks in fp32, from products in the compute precision.
     in_loss = head * (FP32 + size if workload.half_precision else FP32)
@@ -265,8 +272,9 @@ def _buffers(workload: Workload, layout: TrainingLayout, ranks: int) -> _Buffers
 
 
 def _weight_copies(workload: Workload) -> _Buffers:
-    """Returns the buffers of a rank without FSDP, which copies all weights if it computes in half precision."""
-    copies = workload.model.parameters * workload.compute_bytes if workload.half_precision else 0
+    """Returns the buffers of a rank without FSDP, which copies the trained weights if it computes in half precision."""
+    masters = workload.master_parameters + workload.adapter_parameters
+    copies = masters * workload.compute_bytes if workload.half_precision else 0
     return _Buffers(copies, copies, copies)
 
 

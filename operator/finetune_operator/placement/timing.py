@@ -98,13 +98,14 @@ def step_time(
     micro_batches = batch.micro_batches(groups, layout.micro_batch_tokens / longest_per_rank)
     step_tokens = batch.busiest_examples(groups) * batch.mean_length * longest_per_rank / batch.longest
     tokens = step_tokens / micro_batches
-    recomputed = workload.recomputed_blocks(layout) / workload.model.layers
+    # The recomputed blocks are the first ones, which the backward pass may not reach.
+    recomputed = max(0, workload.recomputed_blocks(layout) / workload.model.layers - (1 - workload.backward_fraction))
 
     work = _work(workload, rates.grouped_matmul)
     sequence_length = batch.mean_length // batch.sequences_per_example
     device = _compute_seconds(workload, work, tokens, sequence_length, recomputed, rates)
     device += _context_seconds(workload, degree, allocation, tokens, rates)
-    launches = _LAUNCHES_OUTSIDE_BLOCKS + work.launches * (1 + _FORWARD_FRACTION * recomputed)
+    launches = _LAUNCHES_OUTSIDE_BLOCKS + work.launches * _block_passes(workload, recomputed)
     teacher_traffic = 0.0
     if workload.teacher:
         teacher = _teacher_pass(workload.teacher, layout, allocation, tokens, sequence_length, rates)
@@ -159,11 +160,20 @@ def grading_seconds(workload: Workload, rates: Rates) -> float:
     )
 
 
-def matmul_passes(workload: Workload) -> int:
-    """Returns the matmuls per weight: the forward, the input gradient and, without LoRA, the weight gradient."""
+def matmul_passes(workload: Workload) -> float:
+    """Returns the mean matmuls per weight of the blocks: the forward, the input gradient and the weight gradient."""
     if workload.only_evaluates:
         return 1
-    return 2 if workload.lora_rank else 3
+    if workload.model.trained is None:
+        return 2 if workload.lora_rank else 3
+    trained = max(0, workload.master_parameters - workload.trained_root_parameters)
+    in_blocks = max(1, workload.model.parameters - workload.root_parameters)
+    return 1 + workload.backward_fraction + min(1, trained / in_blocks)
+
+
+def _block_passes(workload: Workload, recomputed: float) -> float:
+    """Returns the blocks' launches and memory traffic, as a multiple of one forward and backward pass through all."""
+    return 1 - (1 - _FORWARD_FRACTION) * (1 - workload.backward_fraction) + _FORWARD_FRACTION * recomputed
 
 
 def generation_seconds(
@@ -214,12 +224,12 @@ def _compute_seconds(
     weight_bytes = (model.parameters - workload.root_parameters) * workload.compute_bytes
     # With few tokens for each weight, as in a mixture, reading the weights takes longer than multiplying by them.
     one_pass = max(2 * work.active_block_parameters * tokens / rates.flops, weight_bytes / rates.memory_bytes)
-    head = 2 * workload.head_parameters * passes
+    head = 2 * workload.head_parameters * (1 if workload.only_evaluates else 2 + workload.trained_part.head)
     # On average a token attends to half of its sequence, in two matmuls forward and five backward.
     scores = workload.sublayers.attention_layers * model.attention_heads * length / 2
-    flops = tokens * (head + 2 * scores * model.head_size * (7 + 2 * recomputed))
+    flops = tokens * (head + 2 * scores * model.head_size * (2 + 5 * workload.backward_fraction + 2 * recomputed))
     bytes_per_token = work.activation_bytes + (scores * _EAGER_SCORE_BYTES if workload.eager else 0)
-    moved = tokens * bytes_per_token * (1 + _FORWARD_FRACTION * recomputed)
+    moved = tokens * bytes_per_token * _block_passes(workload, recomputed)
     if workload.nf4:
         moved += (passes + recomputed) * (workload.base_bytes + weight_bytes)
     return (passes + recomputed) * one_pass + flops / rates.flops + moved / rates.memory_bytes
@@ -248,7 +258,7 @@ def _communication(
     gathers_base = shards > 1 or not workload.frozen_base
     weights = workload.base_bytes if gathers_base else 0
     units = workload.model.layers if gathers_base else 1
-    gathers = 1 if layout.keep_gathered else 2
+    gathers = 1 if layout.keep_gathered else 1 + workload.backward_fraction
     collectives = units * (gathers + 1)
     latency = collectives * (shards - 1) * _HOP_SECONDS
     sharding = _Communication(

@@ -27,6 +27,8 @@ def unsuitable(request: SizingRequest, gpu: Gpu | None, workload: Workload) -> s
     """Returns why vLLM cannot sample for this job, whatever the memory, or None."""
     if workload.nf4:
         return "it cannot hold the same 4-bit weights as the trainer"
+    if workload.lora_rank and (workload.master_parameters or (request.spec.lora and request.spec.lora.train_modules)):
+        return "the adapter also trains whole modules, which it does not load"
     if request.images:
         return "the prompts have images, which it would process in its own way"
     if gpu and gpu.architecture in _OLD_GPUS:

@@ -5,7 +5,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from finetune_api.facts import NF4_BLOCK, ExpertFacts, ImageFacts, ModelFacts, RewardModelFacts, SublayerFacts
+from finetune_api.facts import (
+    NF4_BLOCK,
+    ExpertFacts,
+    ImageFacts,
+    ModelFacts,
+    RewardModelFacts,
+    SublayerFacts,
+    TrainedFacts,
+)
 from finetune_api.plan import MAX_ANSWERS_PER_BATCH
 
 FP32 = 4
@@ -150,9 +158,41 @@ class Workload:
         """The number of parameters that get gradients and AdamW moments."""
         if self.only_evaluates:
             return 0
-        if self.lora_rank is None:
+        if self.lora_rank is None and self.model.trained is None:
             return self.model.parameters - (self.model.unused_parameters or 0)
-        return self.adapter_parameters
+        return self.adapter_parameters + self.master_parameters
+
+    @cached_property
+    def master_parameters(self) -> int:
+        """The number of the model's own parameters that are held in fp32, to be trained in full."""
+        if self.only_evaluates and self.lora_rank is None:
+            return 0
+        if self.model.trained:
+            return min(self.model.trained.parameters, self.model.parameters)
+        return 0 if self.frozen_base else self.model.parameters
+
+    @cached_property
+    def trained_part(self) -> TrainedFacts:
+        """Which of the model's own weights are trained, also where the facts leave that to the method."""
+        is_full = not self.frozen_base
+        return self.model.trained or TrainedFacts(
+            parameters=self.master_parameters,
+            block_parameters=self.block_parameters if is_full else 0,
+            embedding=is_full,
+            head=is_full,
+            backward_layers=self.model.layers,
+        )
+
+    @property
+    def trained_root_parameters(self) -> int:
+        """The parameters of the embedding and the head that are trained."""
+        part, table = self.trained_part, self.model.vocabulary_size * self.model.hidden_size
+        return table * (part.embedding + (part.head and not self.model.tied_embeddings))
+
+    @property
+    def backward_fraction(self) -> float:
+        """The fraction of the blocks that the backward pass goes through."""
+        return min(1, self.trained_part.backward_layers / self.model.layers)
 
     @cached_property
     def adapter_parameters(self) -> int:
@@ -231,9 +271,8 @@ class Workload:
 
     @cached_property
     def weight_bytes(self) -> int:
-        if not self.frozen_base:
-            return self.model.parameters * FP32
-        return self.base_bytes + self.adapter_parameters * FP32
+        masters = self.master_parameters * (FP32 - self.compute_bytes)
+        return self.base_bytes + masters + self.adapter_parameters * FP32
 
     @property
     def layer_cache_bytes(self) -> int:
@@ -252,7 +291,7 @@ class Workload:
     @property
     def checkpoint_bytes(self) -> int:
         """The bytes of a checkpoint, which holds the weights that are not frozen and their AdamW moments."""
-        weights = self.trained if self.frozen_base else self.model.parameters
+        weights = self.trained if self.frozen_base or self.model.trained else self.model.parameters
         return FP32 * (weights + 2 * self.trained)
 
 
@@ -290,11 +329,18 @@ def with_padded_experts(workload: Workload, shard_size: int) -> Workload:
     if experts is None or model.remote_code:
         return workload
     padding = experts.parameters * (-experts.count % shard_size) // experts.count
-    sizes = {
+    sizes: dict[str, object] = {
         "parameters": model.parameters + padding,
         "largest_block_parameters": model.largest_block_parameters + padding // experts.layers,
         "nf4_parameters": model.nf4_parameters and model.nf4_parameters + padding,
     }
+    if (part := model.trained) and part.block_parameters >= max(1, experts.parameters // experts.layers):
+        block_padding, blocks = padding // experts.layers, min(experts.layers, part.parameters // part.block_parameters)
+        padded = {
+            "parameters": part.parameters + blocks * block_padding,
+            "block_parameters": part.block_parameters + block_padding,
+        }
+        sizes["trained"] = part.model_copy(update=padded)
     return replace(workload, model=model.model_copy(update=sizes)) if padding else workload
 
 

@@ -111,7 +111,7 @@ def test_an_adapter_on_the_hub_is_checked_and_prepared_on_its_base_there(tmp_pat
     [
         ({"use_dora": True}, {}, {}, "it uses DoRA; remove lora to merge it"),
         ({}, {"init_lora_weights": "pissa"}, {}, "init_lora_weights 'pissa'; merge it with PEFT"),
-        ({"modules_to_save": ["norm"]}, {}, {}, "remove lora to merge it"),
+        ({"modules_to_save": ["norm"]}, {"ensure_weight_tying": True}, {}, "remove lora to merge it"),
         ({}, {"lora_alpha": "32"}, {}, "alpha '32', which is not a number"),
         ({}, {}, {"rank": 8}, "the adapter has rank 3"),
         ({}, {}, {"targetModules": ["q_proj"]}, "add it to the list"),

@@ -1,6 +1,5 @@
 """Prepares a job's data in a scratch folder, with no weights, and describes the result."""
 
-import json
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,30 +7,23 @@ from itertools import groupby
 from pathlib import Path
 
 import numpy as np
-from upath import UPath
 
 from finetune_api.assignment import Assignment
 from finetune_api.facts import DataFacts
 from finetune_api.literal_fields import check_literal_fields
-from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.storage.failures import named_storage_errors
+from finetune_trainer.checks.model_preview import ModelPreview
 from finetune_trainer.data.build import SourceCounts, build_examples
 from finetune_trainer.data.dataset import find_dataset
 from finetune_trainer.data.examples import IGNORED, Example, Examples, TokenSequence
-from finetune_trainer.data.images.pixel_limit import with_pixel_limit
 from finetune_trainer.data.images.survey import survey_images
 from finetune_trainer.data.labels.store import ExampleLabels
-from finetune_trainer.data.prepared import TOKEN_RULES, Labels
+from finetune_trainer.data.prepared import Labels
 from finetune_trainer.data.prompt_rows import PromptRow, TrainingRows, open_training_rows, read_held_out_rows
-from finetune_trainer.data.sources.model import peek_model
-from finetune_trainer.data.sources.model_classifier import CLASS_SUFFIX, ClassifierConfig
 from finetune_trainer.data.sources.model_config import ModelConfig
-from finetune_trainer.data.sources.model_files import CONFIG, MODEL_FIELD, read_json
-from finetune_trainer.data.sources.model_folder import ModelFolder
+from finetune_trainer.data.sources.model_files import MODEL_FIELD
 from finetune_trainer.data.tokenizer import Tokenizer, decode_runs
-from finetune_trainer.model.heads.head import Head
 from finetune_trainer.objectives.objective import find_objective
-from finetune_trainer.output.origins import open_base, write_files
 from finetune_trainer.output.template_address import fetch_template
 from finetune_trainer.packing.steps import StepSchedule
 
@@ -82,8 +74,6 @@ class DataReport:
     """Maps each warning to the first row that caused it: the row's sequences, or its text if it gave none."""
     sequence_names: tuple[str, ...]
     """If an example has several sequences, `samples` lists them one after another, and these are their names."""
-    lora_width: int | None
-    """The inputs plus outputs of the layers that `lora.targetModules` names. It overrides the model's facts."""
     graded_sample: GradedSample | None
     """The first row that graders will score."""
     held_out_rows: list[PromptRow]
@@ -103,19 +93,16 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
         dataset = find_dataset(assignment, objective.encoder)
         dataset.check_first_rows()
         template = fetch_template(assignment)
-        base = open_base(assignment.spec.model, claims, lambda spec: peek_model(spec, claims))
-        (folder / "model").mkdir()
-        files = base.model.processor_files() | base.tuned_files(base.model)
-        write_files(with_pixel_limit(files, assignment.spec.model.max_image_pixels), folder / "model")
-        model = ModelFolder(UPath(folder / "model"), base.model.trust_code)
-        if base.adapter_rank and (head := ClassifierConfig.of_adapter(model.path, base.adapter_outputs)):
-            _move_into_config(head, model.path)
-        lora_width = _check_lora(assignment.spec, objective.head, model)
+        preview = ModelPreview.write(assignment.spec, claims, folder / "model")
+        model = preview.model
         survey = survey_images(dataset, ModelConfig(model.path))
+        preview.check(has_images=bool(survey))
         if template:
             template.require_tokens_in(model, assignment.spec.model)
         spec = assignment.spec.with_template(template.text if template else None)
         built = build_examples(dataset, model, spec, objective.head.task, folder, survey)
+        if spec.training.freeze and built.tokenizer and built.tokenizer.requested_ids:
+            preview.check(has_images=bool(survey), adds_tokens=True)  # A named template may have added some.
         record, tokenizer = built.record, built.tokenizer
         counts = [source.examples for source in built.sources]
         if assignment.spec.holds_out_all_rows:
@@ -143,7 +130,6 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
             built.sources,
             {warning: shown(sample) for warning, sample in built.warning_samples.items()} if samples else {},
             objective.encoder.sequence_names,
-            None if base.adapter_rank else lora_width,
             _graded_sample(first_graded, tokenizer) if first_graded and samples else None,
             held_out_rows,
             training_rows,
@@ -152,12 +138,6 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
             StepSchedule(examples.lengths, spec.resolved().training).total,
             template.text if template else None,
         )
-
-
-def _move_into_config(head: ClassifierConfig, folder: UPath) -> None:
-    """Gives config.json the labels of an adapter's head, because the folder stands for the model as a whole."""
-    config = read_json(folder / CONFIG) | head.settings() | {"architectures": [CLASS_SUFFIX]}
-    (folder / CONFIG).write_text(json.dumps(config))
 
 
 def _label_report(labels: Labels, folder: Path, examples: Examples, sampled: list[int]) -> LabelReport:
@@ -174,19 +154,6 @@ def _label_report(labels: Labels, folder: Path, examples: Examples, sampled: lis
 def _graded_sample(row: PromptRow, tokenizer: Tokenizer | None) -> GradedSample:
     (prompt,) = decode_runs(tokenizer, row.prompt_ids, [len(row.prompt_ids)])
     return GradedSample(row.place, prompt, row.expected)
-
-
-def _check_lora(spec: FineTuneJobSpec, head: Head, model: ModelFolder) -> int | None:
-    """Validates the LoRA targets as the prepare pod would, and returns their `named_width`.
-
-    A model with remote code is skipped, because that code may need packages from a GPU image.
-    """
-    runs_own_code = model.trust_code and ModelConfig(model.path).any_set("auto_map")
-    if runs_own_code or not (spec.lora and (spec.lora.target_modules or spec.lora.experts)):
-        return None
-    from finetune_trainer.model.adaptation import find_adaptation  # It imports torch, which takes seconds.
-
-    return find_adaptation(spec, head, Path(model.path.path), has_adapter=False, token_rules=TOKEN_RULES).named_width
 
 
 def _sample_indices(counts: list[int], samples: int) -> Iterator[int]:

@@ -23,7 +23,6 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from finetune_trainer.base.comparison import CheckFailed, stock_code
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
-from finetune_trainer.model.heads.modules import head_slots
 from finetune_trainer.model.loading import one_tensor_at_a_time
 from finetune_trainer.model.lora_targets import tower_updates
 from finetune_trainer.model.parameters import Slot, gathered, named_slots
@@ -31,6 +30,7 @@ from finetune_trainer.model.rounding import add_and_round
 from finetune_trainer.model.stock import load_stock
 from finetune_trainer.model.transforms.lora import ADAPTER
 from finetune_trainer.model.transforms.quantizing import gathered_and_dequantized, nf4_slots
+from finetune_trainer.model.whole_modules import whole_slots
 from finetune_trainer.output.export.layout import StoredDtypes
 from finetune_trainer.output.export.merging import gathered_factors
 from finetune_trainer.output.export.token_rows import token_tables
@@ -66,7 +66,7 @@ def trained_adapter_checksums(model: Any, architecture: Architecture, earlier: E
     """Collective. Returns the checksums of the trained adapter's tensors, in the form that the export gives them."""
     base, config = model.get_base_model(), model.peft_config[ADAPTER]
     checksums = _adapter_checksums(base, lambda slot: gathered(getattr(*slot)))
-    checksums |= {name: checksum(gathered(getattr(*slot))) for name, slot in head_slots(base).items()}
+    checksums |= {name: checksum(gathered(getattr(*slot))) for name, slot in whole_slots(base).items()}
     scaling = config.lora_alpha / config.r
     for path, update in (tower_updates(earlier) if earlier else {}).items():
         checksums |= {f"{path}.lora_A": checksum(update.down), f"{path}.lora_B": checksum(update.up)}
@@ -204,11 +204,11 @@ def _token_row_checksums(path: str, tokens: Tensor, changes: Tensor, scaling: fl
 
 
 def _merged_weights(base: nn.Module, dtypes: StoredDtypes) -> Iterator[tuple[str, Tensor]]:
-    """Collective. Yields each adapted weight with its update merged in, and those of a sequence head.
+    """Collective. Yields each adapted weight with its update merged in, and those that are trained in full.
 
     This does not reuse the exporter's merge, so that the check catches a weight which the exporter skips.
     """
-    for name, slot in head_slots(base).items():
+    for name, slot in whole_slots(base).items():
         if dtype := dtypes[name]:
             yield name, gathered(getattr(*slot)).to(dtype)
     quantized = set(nf4_slots(base).values())

@@ -18,6 +18,7 @@ from finetune_trainer.model.heads.modules import head_slots
 from finetune_trainer.model.plain_checkpoint import plain_slices
 from finetune_trainer.model.roles import Adapted
 from finetune_trainer.model.stored_names import StoredNames
+from finetune_trainer.model.whole_modules import is_within
 
 
 def verify_loaded_weights(build: ModelBuild, directory: Path) -> None:
@@ -35,7 +36,9 @@ def _check(build: ModelBuild, directory: Path) -> None:
     named = build.hf_model.state_dict(keep_vars=True)
     weights = {name.replace(".token_adapter.", ".").replace(".base_layer", ""): named[name] for name in named}
     earlier = settings.earlier_adapter
-    merged = earlier.changes if earlier and not isinstance(settings.role, Adapted) else {}
+    merged = list(earlier.changes if earlier else ())
+    if isinstance(settings.role, Adapted):
+        merged = [name for name in merged if is_within(name, settings.role.lora.train_modules)]
     # A sequence head may come from the adapter or the seed, and its rows follow the job's labels.
     changed = {id(weights[name]) for name in (*merged, *head_slots(build.hf_model))}
     names = StoredNames(build.hf_model, weights)

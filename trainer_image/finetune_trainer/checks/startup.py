@@ -1,5 +1,6 @@
 """The start-up check, which applies patches and verifies the fast path before the real weights are loaded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -47,6 +48,8 @@ class TrainingSetup:
     new_token_ids: list[int]
     has_shared_prefixes: bool
     images: ImageFamily | None = None
+    frozen: Sequence[str] = ()
+    """The names of the parameters that training.freeze matches."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ def verify(setup: TrainingSetup, accumulate: AccumulateGradients) -> Verified:
     transform = mode.miniature.logit_transform if mode.miniature else None
     settings = BuildSettings(
         setup.spec.model,
-        tuned_role(setup.spec),
+        tuned_role(setup.spec, setup.frozen),
         runtime,
         setup.plan,
         mesh,

@@ -19,12 +19,11 @@ from finetune_trainer.base.comparison import TOLERANCES, CheckFailed, Tensors, s
 from finetune_trainer.checks.conditioning import condition_weights, well_conditioned
 from finetune_trainer.checks.gradients import named_gradients
 from finetune_trainer.checks.miniature_check import MiniatureCheck
+from finetune_trainer.checks.miniature_roles import miniature_role
 from finetune_trainer.checks.stock_step import LOSS, Examples, StockStep, loss_scale
 from finetune_trainer.model.assembly import build_model
 from finetune_trainer.model.build import BuildSettings, ModelBuild
-from finetune_trainer.model.lora_targets import for_miniature
 from finetune_trainer.model.parameters import local_shard
-from finetune_trainer.model.roles import Adapted
 from finetune_trainer.objectives.objective import Objective
 from finetune_trainer.packing.documents import Document
 from finetune_trainer.packing.packer import MicroBatch, Packer
@@ -62,9 +61,7 @@ class StepCheck:
         self._objective = objective.for_miniature()
         self._packer = packer
         self._accumulate = accumulate
-        role = settings.role
-        if isinstance(role, Adapted):
-            role = replace(role, lora=for_miniature(role.lora))
+        role = miniature_role(settings.role, miniature.stock)
         new_token_ids = _NEW_TOKEN_IDS if settings.new_token_ids else ()
         self._settings = replace(settings, role=role, new_token_ids=new_token_ids, images=miniature.images)
         self._world = settings.mesh.world

@@ -13,8 +13,9 @@ from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.nf4_targets import round_to_nf4
 from finetune_trainer.model.patches import recurrent_kernels
-from finetune_trainer.model.roles import Adapted
+from finetune_trainer.model.roles import Adapted, Trained
 from finetune_trainer.model.transforms.lora import lora_config, with_adapters
+from finetune_trainer.model.whole_modules import untie_trained_tables, weight_names
 from finetune_trainer.objectives.objective import Objective
 from finetune_trainer.packing.documents import Document
 
@@ -44,11 +45,17 @@ class StockStep:
                 experts_implementation="eager",
                 dtype=dtype,
             )
-        if settings.model.quantization:
-            round_to_nf4(self.model, settings.dtype)
-        if isinstance(settings.role, Adapted):
-            config = lora_config(self.model, settings.role.lora, settings.new_token_ids, causal=settings.causal)
-            self.model = with_adapters(self.model, config)
+        role = settings.role
+        if isinstance(role, Trained):
+            for name in role.frozen:
+                self.model.get_parameter(name).requires_grad_(False)
+        elif isinstance(role, Adapted):
+            whole = role.lora.train_modules
+            if settings.model.quantization:
+                round_to_nf4(self.model, settings.dtype, weight_names(self.model, whole))
+            untie_trained_tables(self.model, whole)
+            config = lora_config(self.model, role.lora, settings.new_token_ids, causal=settings.causal)
+            self.model = with_adapters(self.model, config, whole)
             self._randomize_adapters(config.lora_alpha / config.r, settings.dtype)
 
     def adapters(self) -> dict[str, torch.Tensor]:

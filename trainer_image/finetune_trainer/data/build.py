@@ -327,7 +327,7 @@ def _encoder(
 ) -> tuple[RowEncoder, int | None]:
     """Returns the job's encoder and the model's context length."""
     folder = model.local(weights=False)
-    config = ModelConfig(UPath(folder))
+    config = ModelConfig(UPath(folder), spec.model.config_overrides)
     check_trainable(config, task, trust_code=spec.model.trust_remote_code)
     tokenizer = Tokenizer(folder, spec.model) if has_tokenizer(model.tokenizing_files[1]) else None
     if tokenizer is None and (set(dataset.shapes) - {"pre-tokenized"} or spec.model.special_tokens):

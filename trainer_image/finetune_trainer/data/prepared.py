@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
+from upath import UPath
 
 from finetune_api.base import ApiModel
 from finetune_api.facts import DataFacts, Facts
@@ -14,6 +15,8 @@ from finetune_api.paths import ConfinedPath
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.data.prompt_rows import PromptRow, TrainingRows
+from finetune_trainer.data.sources.config_overrides import Settings, stored_patch
+from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_identity import KnownFiles, KnownModel
 from finetune_trainer.data.sources.other_model import OpenedModel, StoredModel
 from finetune_trainer.data.sources.parent import Parent
@@ -126,6 +129,11 @@ class Prepared:
     @property
     def teacher(self) -> OpenedModel | None:
         return self.other_models.get(TEACHER_FIELD)
+
+    def config_patch(self, spec: ModelSpec) -> Settings:
+        """Returns the values that the job's overrides, and those of its starting adapter, change in the config."""
+        inherited = stored_patch(UPath(self.config_dir) if self.adapter else None)
+        return ModelConfig(UPath(self.model_dir), spec.config_overrides, inherited).patch
 
     @cached_property
     def base_files(self) -> KnownFiles:

@@ -57,7 +57,8 @@ def probe_large_copies(assignment: Assignment, facts: Facts) -> None:
     work, spec = work_folder(assignment), assignment.spec
     exported = 2 * facts.model.parameters
     if spec.lora and not spec.output.merged:
-        exported = 4 * spec.lora.rank * facts.model.lora_width
+        whole = facts.model.trained.parameters if facts.model.trained else 0
+        exported = 4 * (spec.lora.rank * facts.model.lora_width + whole)
     if is_local(work) or exported <= _LARGEST_SIMPLE_COPY:
         return
     source, target = work / _probe_name(), work / _probe_name()

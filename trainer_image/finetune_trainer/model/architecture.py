@@ -1,5 +1,6 @@
 """Finds the model class and config for a model folder."""
 
+import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ from upath import UPath
 
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
+from finetune_trainer.data.sources.config_overrides import Settings
 from finetune_trainer.data.sources.model_classifier import CLASS_SUFFIX, ClassifierConfig
+from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import unsupported
 from finetune_trainer.data.sources.model_parts import TEXT_CONFIGS
 from finetune_trainer.data.sources.model_support import wrapper_class_name
@@ -90,13 +93,19 @@ class Architecture:
 
 
 def find_architecture(
-    directory: Path, head: Head, *, trust_remote_code: bool, classifier: ClassifierConfig | None = None
+    directory: Path,
+    head: Head,
+    *,
+    trust_remote_code: bool,
+    classifier: ClassifierConfig | None = None,
+    config_patch: Settings | None = None,
 ) -> Architecture:
     """Chooses the checkpoint's own class, and does so before loading, so that patches and checks can see it.
 
     A sequence head gets the settings in `classifier`, or else those of the folder's own head, or else one output.
+    The values in `config_patch` replace those in the folder's config.json.
     """
-    architecture = _find_class(directory, head, trust_remote_code=trust_remote_code)
+    architecture = _find_class(directory, head, config_patch, trust_remote_code=trust_remote_code)
     if not head.scores_sequences:
         return architecture
     if not architecture.model_class.__name__.endswith(CLASS_SUFFIX):
@@ -112,8 +121,12 @@ def configure_classifier(config: Any, classifier: ClassifierConfig) -> None:
         setattr(config.get_text_config() if name == "pad_token_id" else config, name, value)
 
 
-def _find_class(directory: Path, head: Head, *, trust_remote_code: bool) -> Architecture:
+def _find_class(directory: Path, head: Head, config_patch: Settings | None, *, trust_remote_code: bool) -> Architecture:
     config = AutoConfig.from_pretrained(directory, trust_remote_code=trust_remote_code, local_files_only=True)
+    if config_patch:
+        # Build the config anew, because its class derives some values from others. It edits the nested ones in place.
+        settings = copy.deepcopy(ModelConfig(UPath(directory), inherited=config_patch).outer)
+        config = type(config).from_dict(settings | {"model_type": config.model_type}, name_or_path=str(directory))
     _forget_quantization(config)
     # A config can name kernels that transformers would download from the hub and run. This also resets its sections.
     config._attn_implementation = config._experts_implementation = None

@@ -12,7 +12,7 @@ from finetune_trainer.model.parameters import replace_parameters
 from finetune_trainer.model.roles import Frozen
 from finetune_trainer.model.transforms.compiling import compile_blocks
 from finetune_trainer.model.transforms.expert_lora import adapt_experts
-from finetune_trainer.model.transforms.freezing import freeze
+from finetune_trainer.model.transforms.freezing import cast_frozen_weights, freeze
 from finetune_trainer.model.transforms.fusing import fuse_layers
 from finetune_trainer.model.transforms.heartbeats import send_heartbeats
 from finetune_trainer.model.transforms.idle_experts import give_idle_experts_gradients
@@ -29,6 +29,7 @@ TRANSFORMS: tuple[Callable[[ModelBuild], None], ...] = (
     freeze,
     isolate_documents,
     add_lora,
+    cast_frozen_weights,
     adapt_experts,
     fuse_layers,
     hold_in_nf4,

@@ -1,7 +1,7 @@
 """The adapter that a job starts from, as changes to the weights of the model that the trainer builds."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from finetune_trainer.model.adapter_reader import MERGE_WITH_PEFT, AdapterReader
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.heads.modules import head_slots
 from finetune_trainer.model.stored_names import StoredNames
+from finetune_trainer.model.ties import token_table_names
 from finetune_trainer.model.towers import tower_paths
 from finetune_trainer.model.weight_changes import Change, LowRank, Replacement, TokenRows
 
@@ -56,6 +57,8 @@ class EarlierAdapter:
     """The changes to a sequence head. Its last layer may be for other labels than the job's."""
     classifier: ClassifierConfig | None = None
     """The settings of the sequence head that the adapter was trained with."""
+    whole_modules: Sequence[str] = ()
+    """The names of the modules that it trains in full, each apart from any weight that it is tied to."""
 
     @classmethod
     def read(cls, folder: Path, architecture: Architecture) -> "EarlierAdapter":
@@ -85,13 +88,14 @@ class EarlierAdapter:
         unties_head = _apply_ties(changes, model, keeps_ties=bool(adapter.config.get("ensure_weight_tying")))
         rows = {name: len(parameters[name]) for name in changes if parameters[name].ndim}
         classifier = ClassifierConfig.read(adapter.path) if in_head else None
-        return cls(dict(changes), rows, unties_head, dict(tower_changes), model, dict(head_changes), classifier)
+        whole = adapter.whole_modules
+        return cls(dict(changes), rows, unties_head, dict(tower_changes), model, dict(head_changes), classifier, whole)
 
     def token_ids(self, base_size: int) -> set[int]:
         """Returns the ids of the tokens whose embedding rows the adapter trained, or added beyond `base_size`."""
         ids: set[int] = set()
-        for changes in self.changes.values():
-            for change in changes:
+        for name in token_table_names(self.empty_base):
+            for change in self.changes.get(name, ()):
                 if isinstance(change, TokenRows):
                     ids.update(change.ids)
                 elif isinstance(change, Replacement):

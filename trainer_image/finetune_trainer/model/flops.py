@@ -25,8 +25,14 @@ class FlopsModel:
         # In an MoE a token uses only some of the experts. The facts' intermediate size accounts for that.
         active = model.layers * model.hidden_size * (attention_width + 3 * model.intermediate_size)
         active_parameters = min(in_blocks, active) if active else in_blocks
-        per_weight = 4 if frozen else 6  # A frozen weight needs no gradient of its own.
+        per_weight: float = 4 if frozen else 6  # A frozen weight needs no gradient of its own.
         per_query_key = 12 * model.layers * model.attention_heads * model.head_size
+        if trained := model.trained:
+            backward = trained.backward_layers / model.layers
+            in_tables = embedding * (trained.embedding + (trained.head and not model.tied_embeddings))
+            per_weight = 2 * (1 + backward + max(0, trained.parameters - in_tables) / max(in_blocks, 1))
+            per_target = embedding * (6 if trained.head else 4)
+            return cls(per_weight * max(active_parameters, 1), per_query_key * (1 + 2 * backward) / 3, per_target)
         return cls(per_weight * max(active_parameters, 1), per_query_key, per_weight * embedding)
 
     def with_teacher(self, teacher: ModelFacts) -> Self:

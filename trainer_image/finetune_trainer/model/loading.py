@@ -32,9 +32,10 @@ from finetune_trainer.model.nf4_targets import Nf4Targets, in_nf4_layout, is_qua
 from finetune_trainer.model.overrides import overridden, with_override
 from finetune_trainer.model.parameters import Slot, local_shard, named_slots, replace_parameters, slots
 from finetune_trainer.model.plain_checkpoint import dequantizing, kept_unquantized
-from finetune_trainer.model.roles import Frozen, Trained
+from finetune_trainer.model.roles import Adapted, Frozen, Role, Trained
 from finetune_trainer.model.stored_names import stacks_experts
-from finetune_trainer.model.ties import keep_own_head
+from finetune_trainer.model.ties import keep_own_head, token_table_names
+from finetune_trainer.model.whole_modules import weight_names
 
 _SERIAL_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
 
@@ -148,6 +149,7 @@ class _ShardedLoader:
         self.head = StartingHead({}, [])
         self._read_whole: set[Slot] = set()
         self.kept_in_fp32: set[Slot] = set()
+        self._masters: set[Slot] = set()
         self.empty_experts: dict[Slot, torch.Tensor] = {}
         self.nf4 = Nf4Targets([], {})
         self._to_quantize: set[Slot] = set()
@@ -159,8 +161,10 @@ class _ShardedLoader:
         for parameter in model.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
         self.kept_in_fp32 = kept_in_fp32(model, self._settings.dtype)
+        masters = master_weights(model, self._settings.role)
+        self._masters = set(masters.values())
         if self._settings.model.quantization:
-            self.nf4 = nf4_targets(model, kept_unquantized(self._directory))
+            self.nf4 = nf4_targets(model, {*kept_unquantized(self._directory), *masters})
             self._to_quantize = set(self.nf4.slots)
         if self._settings.base_mesh is not None:
             self._read_whole = _converted_across_rows(model)
@@ -217,7 +221,7 @@ class _ShardedLoader:
         return nn.Parameter(torch.empty(value.shape, dtype=value.dtype, device="meta"), value.requires_grad)
 
     def _empty_shard(self, slot: Slot, empty: nn.Parameter) -> torch.Tensor:
-        is_trained = isinstance(self._settings.role, Trained) and empty.is_floating_point()
+        is_trained = slot in self._masters and empty.is_floating_point()
         whole = empty.detach().float() if is_trained or slot in self.kept_in_fp32 else empty.detach()
         return whole if slot in self._read_whole else local_shard(whole, self._settings.base_mesh)
 
@@ -232,6 +236,21 @@ def _quantized_shard(weight: torch.Tensor) -> Nf4Data:
             for own, form in zip(quantize_nf4(weight.to_local()), whole, strict=True)
         )
     )
+
+
+def master_weights(model: Any, role: Role) -> dict[str, Slot]:
+    """Returns the weights to load in fp32 because they may be trained.
+
+    The embedding and the head are loaded alike, since transformers compares their values before it ties them.
+    """
+    named = named_slots(model)
+    if isinstance(role, Trained):
+        names = named.keys() - set(role.frozen)
+    else:
+        names = set(weight_names(model, role.lora.train_modules) if isinstance(role, Adapted) else ())
+    if 0 < len(names) < len(named) and names.intersection(tables := token_table_names(model)):
+        names.update(tables)
+    return {name: slot for name, slot in named.items() if name in names}
 
 
 def kept_in_fp32(empty_model: Any, dtype: torch.dtype) -> set[Slot]:

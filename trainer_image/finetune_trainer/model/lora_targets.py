@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from finetune_api.reasons import Reason
 from finetune_api.spec.training import LoraSpec
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.experts import expert_stacks, has_experts, is_batched, is_routed
-from finetune_trainer.model.heads.modules import head_layers
+from finetune_trainer.model.heads.modules import head_layers, head_modules
+from finetune_trainer.model.name_patterns import full_matches
+from finetune_trainer.model.stock_names import StockNames
 from finetune_trainer.model.weight_changes import (
     ExpertLowRank,
     LowRank,
@@ -25,7 +28,11 @@ from finetune_trainer.model.weight_changes import (
     Replacement,
     TokenRows,
 )
+from finetune_trainer.model.whole_modules import MODULES_FIELD, is_within
 
+NAMES_FIELD, PATTERN_FIELD = "spec.lora.targetModules", "spec.lora.targetPattern"
+_EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
+"""The names under which PEFT takes a pattern to mean the stacked weights of experts."""
 _UP_TO_LAST_NUMBER = re.compile(r".*(^|\.)\d+\.")
 
 
@@ -34,6 +41,40 @@ def target_layers(model: Any, names: list[str] | None) -> dict[str, nn.Module]:
     left_out = {model.get_output_embeddings(), *head_layers(model), *_mamba_output_projections(model)}
     layers = {path: layer for path, layer in model.named_modules() if _is_plain_linear(layer) and layer not in left_out}
     return {path: layer for path, layer in layers.items() if names is None or _is_named(path, set(names))}
+
+
+def chosen_layers(model: Any, lora: LoraSpec) -> dict[str, nn.Module]:
+    """Returns the layers that `lora` adapts. As in PEFT, none inside a module that is trained in full is adapted."""
+    layers = target_layers(model, lora.target_modules)
+    return {path: layer for path, layer in layers.items() if not is_within(path, lora.train_modules)}
+
+
+def chosen_stacks(model: Any, lora: LoraSpec) -> list[str]:
+    return [stack for stack in expert_stacks(model) if lora.experts and not is_within(stack, lora.train_modules)]
+
+
+def with_pattern_resolved(lora: LoraSpec, model: Any, stock: StockNames) -> LoraSpec:
+    """Returns `lora` with the paths of the layers that its pattern matches, in place of the pattern."""
+    pattern, layers = lora.target_pattern, target_layers(model, None)
+    assert pattern is not None
+    experts = {stack.rpartition(".")[0] for stack in expert_stacks(model)}
+    in_experts = {f"{stock.prefix}{path}.{name}" for path in experts for name in _EXPERT_LAYERS} - stock.modules.keys()
+    (matched,) = full_matches([pattern], [*stock.modules, *in_experts], PATTERN_FIELD)
+    if not lora.experts and (on_experts := in_experts.intersection(matched)):
+        problem = f"it matches {min(on_experts)}, but the experts of all layers are adapted together"
+        raise JobError(Reason.INVALID_SPEC, f"{problem}; set lora.experts to true, or leave them out", PATTERN_FIELD)
+    paths = stock.to_train([stock.modules[name] for name in matched if name not in in_experts], PATTERN_FIELD)
+    paths = [path for path in paths if not is_within(path, [*(lora.train_modules or ()), *head_modules(model)])]
+    if not paths:
+        advice = f"it must match a layer's whole name, such as {stock.prefix}{next(iter(layers), '')}"
+        if pattern == "all-linear":
+            advice = "leave the field out to adapt all linear layers"
+        raise JobError(Reason.INVALID_SPEC, f"'{pattern:.200}' matches no layer to adapt; {advice}", PATTERN_FIELD)
+    if other := next((path for path in paths if path not in layers), None):
+        problem = f"it matches {stock.prefix}{other} ({type(model.get_submodule(other)).__name__})"
+        advice = "match only the linear layers of the blocks, and name other modules in lora.trainModules"
+        raise JobError(Reason.INVALID_SPEC, f"{problem}, which cannot be adapted; {advice}", PATTERN_FIELD)
+    return lora.model_copy(update={"target_modules": paths, "target_pattern": None})
 
 
 def resolved_lora(lora: LoraSpec, model: Any, adapter: EarlierAdapter | None) -> LoraSpec:
@@ -48,8 +89,11 @@ def resolved_lora(lora: LoraSpec, model: Any, adapter: EarlierAdapter | None) ->
             message = (
                 f"no layer that LoRA can adapt is named {name!r}; choose from {known:.400}, or leave the field out"
             )
-            raise JobError(Reason.INVALID_SPEC, message, "spec.lora.targetModules")
-    updates = _updates(adapter, model) if adapter else {}
+            raise JobError(Reason.INVALID_SPEC, message, NAMES_FIELD)
+    if lora.train_modules and not chosen_layers(model, lora):
+        message = "it leaves no layer to adapt; remove lora, and choose the weights to train with training.freeze"
+        raise JobError(Reason.INVALID_SPEC, message, MODULES_FIELD)
+    updates = _updates(adapter, model, lora.train_modules) if adapter else {}
     on_experts = {name for name, update in updates.items() if isinstance(update, ExpertLowRank)}
     if on_experts and lora.dropout:
         message = "the adapter adapts experts, for which PEFT has no dropout; leave the field out"
@@ -69,10 +113,10 @@ def resolved_lora(lora: LoraSpec, model: Any, adapter: EarlierAdapter | None) ->
             message = f"the adapter has {field} {value:g}; set that or leave the field out, or remove lora to merge it"
             raise JobError(Reason.INVALID_SPEC, message, f"spec.lora.{field}")
     adapted = [path for path in updates if path not in on_experts]
-    paths = list(target_layers(model, lora.target_modules)) if lora.target_modules else adapted
+    paths = list(chosen_layers(model, lora)) if lora.target_modules else adapted
     if left_out := set(adapted) - set(paths):
-        message = f"the adapter also adapts {min(left_out)}; add it to the list, or leave the field out"
-        raise JobError(Reason.INVALID_SPEC, message, "spec.lora.targetModules")
+        message = f"the adapter also adapts {min(left_out)}; add it to the list or the pattern, or leave the field out"
+        raise JobError(Reason.INVALID_SPEC, message, NAMES_FIELD)
     return lora.model_copy(update=own | {"target_modules": paths, "experts": lora.experts or bool(on_experts)})
 
 
@@ -98,13 +142,13 @@ def without_unloadable(lora: LoraSpec, model: Any) -> LoraSpec:
     layer's path corrupts the name of every adapter tensor of that layer.
     """
     rules = [rule for rule in get_model_conversion_mapping(model, add_legacy=False) if isinstance(rule, WeightRenaming)]
-    layers = target_layers(model, lora.target_modules)
+    layers = chosen_layers(model, lora)
     loadable = [path for path in layers if ".weight.lora_A" not in apply_renamings(f"{path}.lora_A.weight", rules)]
     if len(loadable) == len(layers):
         return lora
     if lora.target_modules:
         message = f"PEFT could not load an adapter on {min(layers.keys() - loadable)}; leave that layer out"
-        raise JobError(Reason.INVALID_SPEC, message, "spec.lora.targetModules")
+        raise JobError(Reason.INVALID_SPEC, message, NAMES_FIELD)
     return lora.model_copy(update={"target_modules": loadable})
 
 
@@ -118,7 +162,7 @@ def without_shared(lora: LoraSpec, model: Any) -> LoraSpec:
         return lora
     if lora.target_modules:
         cause = f"{shared[0]} shares its weight with another layer, so its adapter could not be merged"
-        raise JobError(Reason.INVALID_SPEC, f"{cause}; leave that layer out", "spec.lora.targetModules")
+        raise JobError(Reason.INVALID_SPEC, f"{cause}; leave that layer out", NAMES_FIELD)
     return lora.model_copy(
         update={"target_modules": [path for path in target_layers(model, None) if path not in shared]}
     )
@@ -126,7 +170,7 @@ def without_shared(lora: LoraSpec, model: Any) -> LoraSpec:
 
 def _shared_layers(lora: LoraSpec, model: Any) -> list[str]:
     uses = Counter(layer.weight for layer in target_layers(model, None).values())
-    return [path for path, layer in target_layers(model, lora.target_modules).items() if uses[layer.weight] > 1]
+    return [path for path, layer in chosen_layers(model, lora).items() if uses[layer.weight] > 1]
 
 
 def check_mergeable(lora: LoraSpec, model: Any) -> None:
@@ -159,13 +203,17 @@ def tower_updates(adapter: EarlierAdapter) -> dict[str, LowRank]:
     return updates
 
 
-def _updates(adapter: EarlierAdapter, model: Any) -> dict[str, LowRank | ExpertLowRank]:
+def _updates(adapter: EarlierAdapter, model: Any, whole: Collection[str] | None) -> dict[str, LowRank | ExpertLowRank]:
     layers, tables = target_layers(model, None), (model.get_input_embeddings(), model.get_output_embeddings())
     updates: dict[str, LowRank | ExpertLowRank] = {}
     for name, changes in adapter.changes.items():
         path = name.removesuffix(".weight")
         is_table = name != path and model.get_submodule(path) in tables
         match changes:
+            case [Replacement()] | [TokenRows()] | [Replacement(), TokenRows()] if is_within(name, whole):
+                pass
+            case _ if is_within(name, whole):
+                raise JobError(Reason.INVALID_SPEC, f"the adapter adapts {path}; leave that out", MODULES_FIELD)
             case [LowRank() as update] if path in layers:
                 updates[path] = update
             case [ExpertLowRank() as update] if update.transposed == _is_transposed(model, name):

@@ -53,13 +53,14 @@ def nf4_targets(model: Any, unquantized: Collection[str] = ()) -> Nf4Targets:
     return targets
 
 
-def unquantized_layers(model: Any, prefix: str = "") -> tuple[str, ...]:
+def unquantized_layers(model: Any, prefix: str = "", whole: Collection[str] = ()) -> tuple[str, ...]:
     """Returns the `llm_int8_skip_modules` with which transformers quantizes the same linear layers as a job.
 
     It is empty if only the language head is left out, which is transformers' default. Paths are shortened to their last
-    part where no quantized layer ends in that. `prefix` is the model's path in the class that is loaded.
+    part where no quantized layer ends in that. `prefix` is the model's path in the class that is loaded, and
+    `whole` names the weights that are trained in full.
     """
-    quantized = {module for module, _ in nf4_targets(model).slots}
+    quantized = {module for module, _ in nf4_targets(model, whole).slots}
     layers = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
     kept = [path for path, module in layers.items() if module not in quantized]
     if all(layers[path] is model.get_output_embeddings() for path in kept):

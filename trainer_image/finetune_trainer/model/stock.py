@@ -12,6 +12,7 @@ import transformers
 from peft import PeftModel
 from upath import UPath
 
+from finetune_trainer.data.sources.config_overrides import stored_patch
 from finetune_trainer.data.sources.model_classifier import ClassifierConfig
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_folder import ModelFolder
@@ -39,6 +40,15 @@ def load_stock(
     that a 4-bit base has.
     """
     model_class, config = architecture.outer_class or architecture.model_class, None
+    if patch := stored_patch(UPath(adapter) if adapter else None):
+        architecture = find_architecture(
+            directory,
+            architecture.head,
+            trust_remote_code=trust_code,
+            classifier=architecture.classifier,
+            config_patch=patch,
+        )
+        config = architecture.outer_config or architecture.config
     if find_scheme(ModelConfig(UPath(directory))):
         model_class = dequantizing(model_class, directory, dtype if isinstance(dtype, torch.dtype) else None)
         config = architecture.outer_config or architecture.config

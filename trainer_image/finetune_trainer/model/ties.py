@@ -16,6 +16,12 @@ def has_own_head(model: Any) -> bool:
     return head is not None and head.weight is not model.get_input_embeddings().weight
 
 
+def token_table_names(model: Any) -> list[str]:
+    """Returns the names of the embedding's weight and of the language head's, if the model has one."""
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    return [f"{path}.weight" for path, module in model.named_modules() if module in tables]
+
+
 def config_ties_embeddings(config: Any) -> bool:
     return bool(getattr(config, TIE_SETTING, False))
 
@@ -60,6 +66,5 @@ def keep_own_head(model: Any) -> None:
 
 def _would_tie_head(model: Any) -> bool:
     """Returns whether the config's tie setting ties the head. Some models use it only for ties between layers."""
-    tables = (model.get_input_embeddings(), model.get_output_embeddings())
-    names = {f"{path}.weight" for path, module in model.named_modules() if module in tables}
+    names = set(token_table_names(model))
     return any({*tie} == names for tie in model.get_expanded_tied_weights_keys(all_submodels=True).items())

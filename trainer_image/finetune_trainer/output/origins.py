@@ -3,10 +3,10 @@
 import json
 import math
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
@@ -24,22 +24,25 @@ from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import WORK_FOLDER, resolve_mounted
 from finetune_trainer.data.images.processor_files import adapter_processor_files
 from finetune_trainer.data.sources.adapter_folder import AdapterFolder
+from finetune_trainer.data.sources.config_overrides import Settings, stored_patch
 from finetune_trainer.data.sources.expected_base import ExpectedBase
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_facts import read_model_facts, with_adapter
 from finetune_trainer.data.sources.model_files import (
     ADAPTER_CONFIG,
     CONFIG,
+    CONFIG_PATCH,
     MODEL_FIELD,
     TEMPLATE_FOLDER,
     IsAdapter,
     is_adapter,
+    parse_json_object,
 )
 from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
 from finetune_trainer.data.sources.parent import Parent
 from finetune_trainer.output.checkpoints.catalog import Checkpoint, committed_checkpoints, read_manifest
 from finetune_trainer.output.checkpoints.recipe import read_recipe
-from finetune_trainer.output.export.settings import tuned_config
+from finetune_trainer.output.export.settings import patched_config, tuned_config
 from finetune_trainer.output.export.tokenizer_files import TEMPLATE, Files
 from finetune_trainer.output.files import read_if_present
 from finetune_trainer.output.foreign_files import refuse_links_out
@@ -187,6 +190,10 @@ class OpenedBase(NamedTuple, Generic[T]):
     adapter_has_experts: bool = False
     adapter_outputs: int | None = None
     """The number of outputs of the sequence head that the adapter holds, if it holds one."""
+    adapter_modules: Sequence[str] = ()
+    """The names of the modules that the adapter trains in full."""
+    config_patch: Settings | None = None
+    """The values that the adapter or the checkpoint has changed in the base's config."""
 
 
 def open_base(
@@ -203,7 +210,14 @@ def open_base(
         if recipe is None:
             return under._replace(adapter_rank=origin.record.spec.get("lora", {}).get("rank"))
         rank, experts = (recipe.lora.rank, recipe.lora.experts) if recipe.lora else (None, False)
-        return OpenedBase(under.model, lambda base: recipe.applied_to(under.tuned_files(base)), rank, experts)
+        return OpenedBase(
+            under.model,
+            lambda base: recipe.applied_to(under.tuned_files(base)),
+            rank,
+            experts,
+            adapter_modules=(recipe.lora and recipe.lora.train_modules) or (),
+            config_patch=recipe.config_patch,
+        )
     with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
         if isinstance(origin, WholeModel):
             try:
@@ -224,11 +238,15 @@ def open_base(
             adapter.rank,
             adapter.has_experts,
             outputs,
+            adapter.whole_modules,
+            stored_patch(adapter.path),
         )
 
 
 def facts_without_weights(spec: ModelSpec, claims: Mapping[str, str]) -> ModelFacts:
-    base = open_base(spec, claims, lambda whole: read_model_facts(whole, claims), _QUICKLY_HASHED_BYTES)
+    base = open_base(spec, claims, partial(read_model_facts, claims=claims), _QUICKLY_HASHED_BYTES)
+    if base.config_patch:  # It is known only once the base has been opened.
+        base = open_base(spec, claims, partial(read_model_facts, claims=claims, inherited=base.config_patch), 0)
     return with_adapter(base.model, base.adapter_rank, base.adapter_has_experts)
 
 
@@ -259,7 +277,9 @@ def files_with_adapter(base: ModelFolder, adapter_files: Files, vocabulary_size:
             files[TEMPLATE] = template.encode()
     base_size = ModelConfig(base.path).vocabulary_size or 0
     resized_vocabulary = vocabulary_size if vocabulary_size > base_size > 0 else None
-    config = tuned_config(files[CONFIG], in_fp32=False, base_size=base_size, resized_vocabulary=resized_vocabulary)
+    inherited = parse_json_object(adapter_files.get(CONFIG_PATCH, b"{}"), CONFIG_PATCH)
+    config = patched_config(files[CONFIG], ModelConfig(base.path, inherited=inherited).patch)
+    config = tuned_config(config, in_fp32=False, base_size=base_size, resized_vocabulary=resized_vocabulary)
     return files | adapter_files | adapter_processor_files(base.processor_files(), adapter_files) | {CONFIG: config}
 
 

@@ -73,7 +73,7 @@ def export_checkpoint(origin: StoredCheckpoint, assignment: Assignment, folder: 
     trained = model_of_checkpoint(origin, model, architecture, base, recipe, earlier)
 
     of_base = read_companion_files(base, remote_code=record.facts.model.remote_code)
-    companions = Companions(of_base, recipe.applied_to(of_base), special_tokens={})
+    companions = Companions(of_base, recipe.applied_to(of_base), special_tokens={}, config_patch=recipe.config_patch)
     # Only an adapter states its base's hashes, and computing them reads every weight.
     hashes = record.model_files or (identify(base, earlier={}) if is_adapter else None)
     expected = ExpectedBase(record.model_commit, hashes)

@@ -20,6 +20,7 @@ from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve
 from finetune_trainer.base.storage.scratch import check_disk_request
 from finetune_trainer.data.sources.adapter_folder import AdapterFolder
+from finetune_trainer.data.sources.config_overrides import stored_patch
 from finetune_trainer.data.sources.model import fetch_model
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, CONFIG, MODEL_FIELD, IsAdapter
@@ -180,4 +181,5 @@ class _Fetcher:
 
 def _hash_of(adapter: AdapterFolder) -> str:
     scale = [adapter.config.get(key) for key in ("r", "lora_alpha", "use_rslora", "alpha_pattern")]
-    return content_key(sha256_of(adapter.path / adapter.weights_file), scale)
+    patch = stored_patch(adapter.path)
+    return content_key(sha256_of(adapter.path / adapter.weights_file), scale, *([patch] if patch else []))

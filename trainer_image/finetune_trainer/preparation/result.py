@@ -17,7 +17,7 @@ from finetune_trainer.data.prepared import PreparationResult, StartingAdapter
 from finetune_trainer.data.sources.adapter_folder import AdapterFolder
 from finetune_trainer.data.sources.model_classifier import ClassifierConfig
 from finetune_trainer.data.sources.model_config import ModelConfig
-from finetune_trainer.data.sources.model_facts import facts_of, with_adapter, with_own_head
+from finetune_trainer.data.sources.model_facts import facts_of, with_adapter
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_identity import KnownFiles, identify
@@ -52,7 +52,7 @@ def prepare_from(
     objective = find_objective(spec.training)
     known_files = _known_files(assignment, stored_run) | start.hashed_files
     with named_storage_errors(MODEL_FIELD):
-        model_facts = facts_of(model)
+        model_facts = facts_of(model, spec.model.config_overrides)
         model.check_weights()
         model_hash = model.sampled_hash()
         model_files = identify(model, known_files)
@@ -63,6 +63,11 @@ def prepare_from(
         if spec.lora:
             folder = AdapterFolder(model.adapter_path)
             model_facts = with_adapter(model_facts, folder.rank, folder.has_experts)
+    if spec.model.config_overrides and not model_facts.remote_code:
+        from finetune_trainer.model.config_check import check_config_overrides  # It imports torch.
+
+        with named_storage_errors(MODEL_FIELD):
+            check_config_overrides(model.local(weights=False), objective.head, spec.model)
     others = check_other_models(spec, other_models or {}, _known_other_models(assignment, stored_run))
     if template:
         template.require_tokens_in(model, assignment.spec.model)
@@ -72,11 +77,6 @@ def prepare_from(
         with named_storage_errors(MODEL_FIELD):
             trained_head = ClassifierConfig.read(model.adapter_path or model.path)
         ClassifierConfig.of_job(examples.record.labels).require_trained_in(trained_head)
-    # Remote code is left to the trainer, since it may need a GPU image's packages.
-    will_merge = spec.output.merged and stored_run is None  # A run that has begun must be able to resume.
-    may_be_refused = spec.lora and (spec.lora.target_modules or spec.lora.experts or will_merge)
-    if (adapter or may_be_refused) and not model_facts.remote_code:
-        model_facts = _check_adaptation(spec, objective.head, model, model_facts, examples.token_rules)
     data_facts = examples.record.facts
     if data_facts.images and data_facts.images.bidirectional and spec.runtime.context_parallel not in ("auto", 1):
         message = (
@@ -89,6 +89,11 @@ def prepare_from(
     warnings = [*run_warnings, *data_facts.warnings][:MAX_WARNINGS]
     with named_storage_errors(MODEL_FIELD):
         new_token_ids = _new_token_ids(examples, model, model_facts.vocabulary_size)
+    # Remote code is left to the trainer, since it may need a GPU image's packages.
+    will_merge = spec.output.merged and stored_run is None  # A run that has begun must be able to resume.
+    may_be_refused = spec.lora and (spec.lora.target_modules or spec.lora.experts or will_merge)
+    if (adapter or may_be_refused or spec.selects_weights) and not model_facts.remote_code:
+        model_facts = _check_adaptation(spec, objective.head, model, model_facts, examples, new_token_ids)
     size = max(max(examples.tokens.requested_ids, default=0) + 1, size)
     is_elsewhere = model.commit or start.base_uri != spec.model.uri or work_folder(assignment) in model.path.parents
     preparation = PreparationResult(
@@ -132,23 +137,35 @@ def _quantization_warnings(start: Start, spec: FineTuneJobSpec) -> list[str]:
 
 
 def _check_adaptation(
-    spec: FineTuneJobSpec, head: Head, model: ModelFolder, facts: ModelFacts, token_rules: int
+    spec: FineTuneJobSpec,
+    head: Head,
+    model: ModelFolder,
+    facts: ModelFacts,
+    examples: CachedExamples,
+    new_token_ids: list[int],
 ) -> ModelFacts:
-    """Refuses LoRA settings or an adapter that do not fit the model, and returns the facts of the adapted model.
-
-    An adapter that unties the head from the embedding adds the head's parameters to them.
-    """
-    from finetune_trainer.model.adaptation import find_adaptation  # It imports torch, which takes seconds.
+    """Refuses LoRA settings, frozen weights or an adapter that do not fit the model, and returns its new facts."""
+    # These import torch, which takes seconds.
+    from finetune_trainer.model.adaptation import find_adaptation
+    from finetune_trainer.model.trained_facts import facts_as_trained
 
     with named_storage_errors(MODEL_FIELD):
         directory = local_copy(model.adapter_path) if model.adapter_path else model.local(weights=False)
     has_adapter = model.adapter_path is not None
-    _, earlier, width = find_adaptation(spec, head, directory, has_adapter=has_adapter, token_rules=token_rules)
-    if earlier is None:
-        return facts.model_copy(update={"lora_width": width or facts.lora_width})
-    with named_storage_errors(MODEL_FIELD):
-        earlier.tower_tensors(model.tensors)
-    return with_own_head(facts) if earlier.unties_head else facts
+    has_images = examples.record.facts.images is not None
+    adaptation = find_adaptation(
+        spec,
+        head,
+        directory,
+        has_adapter=has_adapter,
+        token_rules=examples.token_rules,
+        has_images=has_images,
+        adds_tokens=bool(examples.tokens.requested_ids),
+    )
+    if adaptation.earlier:
+        with named_storage_errors(MODEL_FIELD):
+            adaptation.earlier.tower_tensors(model.tensors)
+    return facts_as_trained(facts, spec, adaptation, trains_rows=bool(new_token_ids))
 
 
 def _known_files(assignment: Assignment, run: RunRecord | None) -> KnownFiles:

@@ -27,7 +27,8 @@ from finetune_trainer.checks.exported_weights import (
 from finetune_trainer.data.examples import TokenSequence
 from finetune_trainer.data.sources.expected_base import ExpectedBase
 from finetune_trainer.data.sources.model_folder import ModelFolder
-from finetune_trainer.model.ties import was_untied
+from finetune_trainer.model.roles import Trained
+from finetune_trainer.model.ties import has_own_head, was_untied
 from finetune_trainer.output.attempts import OutputAttempt
 from finetune_trainer.output.export.card import Usage
 from finetune_trainer.output.export.companions import Companions
@@ -80,6 +81,11 @@ class Export:
             self.recipe = recipe_of(
                 spec, prepared, snapshot.companions, engine.precision, changes_towers=bool(self._tower_checksums)
             )
+            role = engine.build.settings.role
+            frozen = list(role.frozen) if isinstance(role, Trained) else []
+            if frozen or (spec.lora and spec.lora.train_modules):
+                own_head = has_own_head(self._trained.stock_model)
+                self.recipe = self.recipe.model_copy(update={"frozen": frozen, "has_own_head": own_head})
         self.serving_note = self.recipe.serving_note if self.recipe else None
 
     def _take_snapshot(self) -> Layout:

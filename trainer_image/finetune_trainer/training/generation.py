@@ -16,6 +16,7 @@ from finetune_api.spec.training import LONGEST_EXAMPLE
 from finetune_trainer.base.mailbox import RankChannel
 from finetune_trainer.base.mesh import Axis
 from finetune_trainer.base.signals import SharedSignals
+from finetune_trainer.data.sources.model_files import CONFIG
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.tokenizer import declared_stop_ids
 from finetune_trainer.generation.policy import PolicySampler, SamplerFailed
@@ -29,6 +30,7 @@ from finetune_trainer.grading.reward_model_setup import reward_model_setups
 from finetune_trainer.model.reference_weights import ReferenceWeights
 from finetune_trainer.objectives.on_policy import OnPolicyObjective
 from finetune_trainer.output.export.exporter import TrainedModel
+from finetune_trainer.output.export.settings import patched_config
 from finetune_trainer.packing.documents import Document
 from finetune_trainer.rollouts.collector import Collector
 from finetune_trainer.rollouts.comparison import SAMPLER_FIELD, Comparison
@@ -184,7 +186,10 @@ class Generation:
             raise SamplerFailed("it is not installed, as there is no program vllm on the PATH")
         if spec.lora and prepared.new_token_ids:
             raise SamplerFailed("the adapter also trains embedding rows, which vLLM does not load")
+        if spec.lora and spec.lora.train_modules:
+            raise SamplerFailed("the adapter also trains whole modules, which vLLM does not load")
         longest = prepared.facts.data.longest + max(spec.generation.max_new_tokens, TRIAL_TOKENS)
+        patch = trainer.config_patch
         settings = VllmSettings(
             executable=executable,
             model_dir=prepared.model_dir,
@@ -194,6 +199,7 @@ class Generation:
             stop_ids=self._stop_ids,
             plan=plan,
             device=engine.device,
+            config=patched_config((prepared.model_dir / CONFIG).read_bytes(), patch) if patch else None,
         )
         base = None if spec.lora else ModelFolder(UPath(prepared.model_dir), spec.model.trust_remote_code)
         weights = WeightFiles(TrainedModel(engine.model, engine.architecture, None), base, engine.precision)

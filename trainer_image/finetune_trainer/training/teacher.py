@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+from upath import UPath
+
 from finetune_api.errors import JobError
 from finetune_api.named_models import TEACHER_FIELD, other_models
 from finetune_api.spec.training import TrainingSpec
 from finetune_trainer.checks.loaded_weights import verify_loaded_weights
 from finetune_trainer.checks.startup import TrainingSetup, Verified, verify
+from finetune_trainer.data.sources.config_overrides import stored_patch
 from finetune_trainer.data.sources.other_model import OpenedModel
 from finetune_trainer.model.architecture import find_architecture
 from finetune_trainer.model.assembly import build_model
@@ -40,7 +43,8 @@ def _load(setup: TrainingSetup, teacher: OpenedModel) -> tuple[Verified, ModelBu
     """The teacher passes the start-up check as if it were fine-tuned, which covers all that its forward pass uses."""
     spec, directory = setup.spec, teacher.model_dir
     assert setup.facts.teacher is not None
-    architecture = find_architecture(directory, CausalLm.head, trust_remote_code=False)
+    patch = stored_patch(UPath(teacher.adapter_dir) if teacher.adapter_dir else None)
+    architecture = find_architecture(directory, CausalLm.head, trust_remote_code=False, config_patch=patch)
     switch_off_dropout(architecture.config)
     own_facts = setup.facts.teacher.model_copy(update={"attention_dropout": False})  # The plan's kernel may lack it.
     runtime = spec.runtime.model_copy(update={"fsdp_wrap": []})  # That field names the student's classes.
@@ -53,6 +57,7 @@ def _load(setup: TrainingSetup, teacher: OpenedModel) -> tuple[Verified, ModelBu
         architecture=architecture,
         objective=CausalLm(TrainingSpec(), architecture.config, None),
         new_token_ids=[],
+        frozen=(),
     )
     verified = verify(own_setup, accumulate_gradients)
     adapter = None

@@ -18,6 +18,7 @@ from finetune_trainer.kernels.attention.segmentwise import avoid_cudnn
 from finetune_trainer.kernels.cpu.onednn import onednn_is_faster, use_onednn
 from finetune_trainer.model.adaptation import find_adaptation
 from finetune_trainer.model.architecture import find_architecture
+from finetune_trainer.model.config_check import check_config_overrides
 from finetune_trainer.model.dropout import switch_off_dropout
 from finetune_trainer.model.heads.padding import choose_pad_token
 from finetune_trainer.model.ties import config_ties_embeddings
@@ -45,8 +46,14 @@ class Trainer:
         spec = assignment.spec
         objective_class = find_objective(spec.training)
         head = objective_class.head
-        lora, earlier, _ = find_adaptation(
-            spec, head, prepared.config_dir, has_adapter=bool(prepared.adapter), token_rules=prepared.token_rules
+        lora, earlier, frozen, _ = find_adaptation(
+            spec,
+            head,
+            prepared.config_dir,
+            has_adapter=bool(prepared.adapter),
+            token_rules=prepared.token_rules,
+            has_images=bool(prepared.train.images),
+            adds_tokens=prepared.vocabulary_size is not None,
         )
         if earlier and lora:
             earlier_ids = earlier.token_ids(prepared.facts.model.vocabulary_size)
@@ -59,7 +66,16 @@ class Trainer:
         plan, mesh = _set_up_device(assignment)
         trusts_code = spec.model.trust_remote_code
         classifier = _classifier(prepared, spec) if head.scores_sequences else None
-        architecture = find_architecture(prepared.model_dir, head, trust_remote_code=trusts_code, classifier=classifier)
+        if prepared.facts.model.remote_code:  # Preparation has checked any other model.
+            check_config_overrides(prepared.config_dir, head, spec.model)
+        self.config_patch = prepared.config_patch(spec.model)
+        architecture = find_architecture(
+            prepared.model_dir,
+            head,
+            trust_remote_code=trusts_code,
+            classifier=classifier,
+            config_patch=self.config_patch,
+        )
         config = architecture.config
         if not objective_class.allows_dropout:
             switch_off_dropout(config)
@@ -85,6 +101,7 @@ class Trainer:
             new_token_ids=prepared.new_token_ids,
             has_shared_prefixes=self.feed.has_shared_prefixes(),
             images=self.image_family,
+            frozen=frozen,
         )
         has_lost_head = _has_lost_its_head(prepared, config)
         asked = None if spec.training.only_evaluates else spec.lora  # An evaluation asks for no rank.

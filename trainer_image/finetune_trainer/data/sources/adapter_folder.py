@@ -24,6 +24,7 @@ from finetune_trainer.data.sources.model_files import (
     BASE_HASHES,
     CLASSIFIER_CONFIG,
     CONFIG,
+    CONFIG_PATCH,
     MODEL_FIELD,
 )
 from finetune_trainer.data.sources.model_folder import ModelFolder, listed_files
@@ -69,6 +70,14 @@ class AdapterFolder:
         return bool(self.config.get("target_parameters"))
 
     @property
+    def whole_modules(self) -> list[str]:
+        """Its `modules_to_save`, unless they keep their ties, which lora.trainModules does not."""
+        names = [] if self.config.get("ensure_weight_tying") else self.config.get("modules_to_save") or []
+        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+            raise model_files.damaged(ADAPTER_CONFIG, "has modules_to_save that are not a list of names")
+        return names
+
+    @property
     def base_name(self) -> str:
         return str(self.config.get("base_model_name_or_path") or "")
 
@@ -90,7 +99,7 @@ class AdapterFolder:
         raise JobError(Reason.MODEL_NOT_FOUND, f"{problem}; {fix}", MODEL_FIELD)
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        """Returns the adapter's tokenizer files, and those with its generation, processor and head settings."""
+        """Returns the adapter's tokenizer files, and those with its generation, processor, head and config settings."""
         names = set(self.needed_files) - {ADAPTER_CONFIG, BASE_HASHES, self.weights_file}
         return {name: (self.path / name).read_bytes() for name in sorted(names)}
 
@@ -136,7 +145,7 @@ class AdapterFolder:
 
 def _needed_files(files: list[str]) -> list[str]:
     settings = set(model_files.settings_files(files, code=False)) - {CONFIG}
-    optional = {*model_files.ALL_PROCESSOR_FILES, BASE_HASHES, CLASSIFIER_CONFIG}.intersection(files)
+    optional = {*model_files.ALL_PROCESSOR_FILES, BASE_HASHES, CLASSIFIER_CONFIG, CONFIG_PATCH}.intersection(files)
     return sorted({ADAPTER_CONFIG, _weights_file(files), *settings, *optional})
 
 

@@ -10,7 +10,6 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.data.prepared import Labels
 from finetune_trainer.data.sources.adapter_folder import AdapterFolder
-from finetune_trainer.data.sources.model_config import nested_sections
 from finetune_trainer.data.sources.model_files import (
     ADAPTER_CONFIG,
     CLASSIFIER_CONFIG,
@@ -19,6 +18,7 @@ from finetune_trainer.data.sources.model_files import (
     damaged,
     read_json,
 )
+from finetune_trainer.data.sources.model_parts import nested_sections
 
 CLASS_SUFFIX = "ForSequenceClassification"
 SINGLE_LABEL, MULTI_LABEL = "single_label_classification", "multi_label_classification"

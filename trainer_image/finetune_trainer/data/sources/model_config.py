@@ -5,13 +5,17 @@ from typing import Any
 from upath import UPath
 
 from finetune_api.paths import is_confined
+from finetune_trainer.data.sources.config_overrides import Settings, config_patch
 from finetune_trainer.data.sources.model_files import CONFIG, damaged, read_json
-from finetune_trainer.data.sources.model_parts import TEXT_CONFIGS, is_tower
+from finetune_trainer.data.sources.model_parts import TEXT_CONFIGS, is_tower, nested_sections
 
 
 class ModelConfig:
-    def __init__(self, folder: UPath) -> None:
-        self.outer = read_json(folder / CONFIG)
+    def __init__(self, folder: UPath, overrides: Settings | None = None, inherited: Settings | None = None) -> None:
+        """`overrides` are those of model.configOverrides, and `inherited` is the patch of an adapter on the model."""
+        stored = read_json(folder / CONFIG)
+        self.patch = config_patch(stored, overrides, inherited)
+        self.outer = stored | self.patch
         # transformers would read one of these in place of config.json.
         if not all(is_confined(str(name)) for name in self.outer.get("configuration_files") or ()):
             raise damaged(CONFIG, "names a file under configuration_files that is not inside the model's folder")
@@ -47,16 +51,6 @@ class ModelConfig:
         if length and self.values.get("model_type") in _POSITIONS_AFTER_PADDING:
             return length - (self.number("pad_token_id") or 0) - 1
         return length
-
-
-def nested_sections(config: dict[str, Any]) -> dict[tuple[str, ...], dict[str, Any]]:
-    """Returns the config and each nested section down to the language model's, by their key paths."""
-    path: tuple[str, ...] = ()
-    sections = {path: config}
-    while key := next((key for key in TEXT_CONFIGS if isinstance(config.get(key), dict)), None):
-        path, config = (*path, key), config[key]
-        sections[path] = config
-    return sections
 
 
 def stop_token_ids(settings: dict[str, Any]) -> list[int]:

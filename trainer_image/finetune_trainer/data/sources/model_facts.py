@@ -12,6 +12,7 @@ from finetune_api.facts import ModelFacts
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.sources import model_files
+from finetune_trainer.data.sources.config_overrides import Settings, stored_patch
 from finetune_trainer.data.sources.hub import Repository
 from finetune_trainer.data.sources.model import fall_back_to_cache, hub_repository
 from finetune_trainer.data.sources.model_blocks import ModelBlocks, Shapes, active_width
@@ -27,26 +28,29 @@ _OTHER_TABLES = re.compile(r"(position|type|patch)\w*\.weight$")
 _SAMPLE_BYTES = 2**16
 
 
-def read_model_facts(spec: ModelSpec, claims: Mapping[str, str]) -> ModelFacts:
+def read_model_facts(spec: ModelSpec, claims: Mapping[str, str], inherited: Settings | None = None) -> ModelFacts:
     """Reads the model's facts. It downloads no weights unless they are pickles, which have no header."""
     repository = hub_repository(spec)
     if repository is None:
         with named_storage_errors(model_files.MODEL_FIELD):
-            return facts_of(stored_model(spec, claims))
+            return facts_of(stored_model(spec, claims), spec.config_overrides, inherited)
     try:
-        return _facts_from_hub(repository, spec)
+        return _facts_from_hub(repository, spec, inherited)
     except JobError as error:
-        return facts_of(fall_back_to_cache(error, repository, spec.revision, spec.trust_remote_code))
+        cached = fall_back_to_cache(error, repository, spec.revision, spec.trust_remote_code)
+        return facts_of(cached, spec.config_overrides, inherited)
 
 
-def facts_of(model: ModelFolder) -> ModelFacts:
+def facts_of(model: ModelFolder, overrides: Settings | None = None, inherited: Settings | None = None) -> ModelFacts:
+    """`inherited` is the config patch of an adapter other than the folder's own."""
     model_files.require_config(model.files)
     if model_files.has_pickles(model.files):
         folder = model.local(weights=True)
         shapes = _pickled_shapes([folder / name for name in model.weight_files])
     else:
         shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
-    facts = _facts(ModelConfig(model.path), shapes, model.commit, model.trust_code)
+    config = ModelConfig(model.path, overrides, inherited or stored_patch(model.adapter_path))
+    facts = _facts(config, shapes, model.commit, model.trust_code)
     has_two_tables = facts.tied_embeddings and not model_files.has_pickles(model.files) and _tables_differ(model)
     return with_own_head(facts) if has_two_tables else facts
 
@@ -78,14 +82,14 @@ def with_adapter(facts: ModelFacts, rank: int | None, has_experts: bool) -> Mode
     return facts.model_copy(update={"adapter_rank": rank, "adapter_has_experts": has_experts or None})
 
 
-def _facts_from_hub(repository: Repository, spec: ModelSpec) -> ModelFacts:
+def _facts_from_hub(repository: Repository, spec: ModelSpec, inherited: Settings | None) -> ModelFacts:
     snapshot = repository.snapshot(spec.revision)
     model_files.require_config(snapshot.files)
 
     def get(name: str) -> UPath:
         return UPath(*snapshot.download([name]))
 
-    config = ModelConfig(get(model_files.CONFIG).parent)
+    config = ModelConfig(get(model_files.CONFIG).parent, spec.config_overrides, inherited)
     names = model_files.weight_files(snapshot.files, get)
     has_pickles = model_files.has_pickles(snapshot.files)
     shapes = _pickled_shapes(snapshot.download(names)) if has_pickles else snapshot.tensor_shapes(names)

@@ -23,7 +23,9 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 CLASSIFIER_CONFIG = "classifier_config.json"
 """The labels and the pad token of an adapter's sequence-classification head, for which PEFT has no place."""
-ADAPTER_SETTINGS = (ADAPTER_CONFIG, CLASSIFIER_CONFIG)
+CONFIG_PATCH = "config_overrides.json"
+"""The top-level values that an adapter needs in place of those in its base's config.json."""
+ADAPTER_SETTINGS = (ADAPTER_CONFIG, CLASSIFIER_CONFIG, CONFIG_PATCH)
 BASE_HASHES = "base_hashes.json"
 """The hashes of an adapter's base. It is a separate file because PEFT warns of unknown keys in adapter_config.json."""
 TEMPLATE_FOLDER = "additional_chat_templates"
@@ -74,6 +76,12 @@ class StoredTensor:
 
 class IsAdapter(JobError):
     """A folder that was opened as a whole model holds an adapter."""
+
+
+def block_of(name: str) -> str:
+    """Returns the start of a tensor's name up to its layer's number, or an empty string outside the blocks."""
+    block = BLOCK.match(name)
+    return block[0] if block else ""
 
 
 def is_adapter(files: Collection[str]) -> bool:

@@ -1,6 +1,7 @@
 """Recognises by name the parts of a checkpoint that text never passes through. It needs no torch."""
 
 import re
+from typing import Any
 
 TEXT_CONFIGS = ("thinker_config", "text_config", "language_config", "llm_config")
 """The keys under which a multimodal model's config holds that of its language model."""
@@ -27,3 +28,13 @@ def is_unused(tensor_name: str, *, multimodal: bool) -> bool:
     """
     modules = tensor_name.split(".")[:-1]
     return _DRAFT_LAYERS in modules or (multimodal and any(map(is_tower, modules)))
+
+
+def nested_sections(config: dict[str, Any]) -> dict[tuple[str, ...], dict[str, Any]]:
+    """Returns the config and each nested section down to the language model's, by their key paths."""
+    path: tuple[str, ...] = ()
+    sections = {path: config}
+    while key := next((key for key in TEXT_CONFIGS if isinstance(config.get(key), dict)), None):
+        path, config = (*path, key), config[key]
+        sections[path] = config
+    return sections

@@ -15,6 +15,7 @@ from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.liveness import POLL_SECONDS
 from finetune_trainer.base.mesh import Axis
 from finetune_trainer.base.signals import Interrupted, SharedSignals
+from finetune_trainer.data.sources.model_files import CONFIG
 from finetune_trainer.generation.policy import PolicySampler, Sampled, SamplerFailed
 from finetune_trainer.generation.requests import Request
 from finetune_trainer.generation.vllm.server import BASE_MODEL, VllmServer
@@ -35,6 +36,8 @@ class VllmSettings:
     stop_ids: Collection[int]
     plan: Plan
     device: torch.device
+    config: bytes | None = None
+    """The config.json to use in place of the model's own."""
 
     @property
     def sleeps(self) -> bool:
@@ -87,8 +90,14 @@ class VllmSampler(PolicySampler):
         self._adapter: str | None = None
         self._has_started = False
         self._free_cached_memory()
+        options = settings.options()
+        if settings.config:
+            config_folder = Path(self._scratch.name, "config")
+            config_folder.mkdir()
+            (config_folder / CONFIG).write_bytes(settings.config)
+            options += ["--hf-config-path", str(config_folder)]
         self._server = VllmServer(
-            settings.executable, settings.model_dir, settings.options(), settings.environment(), own_folder.parent
+            settings.executable, settings.model_dir, options, settings.environment(), own_folder.parent
         )
 
     def close(self) -> None:

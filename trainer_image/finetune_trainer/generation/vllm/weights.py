@@ -36,7 +36,9 @@ class WeightFiles:
         self._trained = trained
         self._layout: Layout | None = None
         if base:
-            tensors, changed, _ = trained.weights({})
+            tensors = trained.weights({}).tensors
+            # Frozen weights are written too, since vLLM discards all weights when it sleeps.
+            changed = {name for name, _ in trained.model.named_parameters(remove_duplicate=False)}
             # A base's bf16 would lose digits that the trainer has in fp16.
             layout = plan_layout(
                 trained.stock_model, tensors, changed, plain_tensors(base), in_fp32=precision != "bf16"

@@ -1,8 +1,8 @@
 """Defines a checkpoint's export.json: all that an export needs besides the weights and the base's folder."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import ConfigDict, ValidationError, field_validator
+from pydantic import ConfigDict, Field, ValidationError, field_validator
 from upath import UPath
 
 from finetune_api.base import ApiModel
@@ -29,6 +29,12 @@ class ExportRecipe(ApiModel):
     """The size of the vocabulary if it was resized, and otherwise None."""
     changes_towers: bool = False
     """Whether the adapter that the run started from changed a tower, which no checkpoint holds."""
+    frozen: list[str] = Field(default=[], exclude_if=lambda names: not names)
+    """The names of the parameters that training.freeze matched, which no checkpoint holds."""
+    has_own_head: bool | None = Field(default=None, exclude_if=lambda value: value is None)
+    """Whether the head is apart from the embedding. If this is None, the checkpoint's tensors show it."""
+    config_patch: dict[str, Any] = Field(default={}, exclude_if=lambda patch: not patch)
+    """The values that overrides have changed in the config, which an adapter stores in a file of their own."""
     serving_note: str | None
     changed_files: dict[ConfinedPath, bytes | None]
     """The files besides the weights that differ from the base's. None marks a file that the export leaves out."""

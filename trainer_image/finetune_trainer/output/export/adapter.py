@@ -1,4 +1,4 @@
-"""Writes an adapter's LoRA tensors, embedding rows and sequence head, under their names in the base's own class."""
+"""Writes an adapter's LoRA tensors, embedding rows and whole modules, under their names in the base's own class."""
 
 import copy
 import tempfile
@@ -17,10 +17,11 @@ from finetune_trainer.data.sources.model_files import ADAPTER_CONFIG, ADAPTER_WE
 from finetune_trainer.model.adapter_reader import PEFT_PREFIX
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
-from finetune_trainer.model.heads.modules import head_modules, head_slots
+from finetune_trainer.model.heads.modules import head_modules
 from finetune_trainer.model.lora_targets import tower_updates
 from finetune_trainer.model.parameters import gathered
 from finetune_trainer.model.transforms.lora import ADAPTER
+from finetune_trainer.model.whole_modules import whole_slots
 from finetune_trainer.output.export.classifier import classifier_file
 from finetune_trainer.output.export.folder import ExportFiles
 from finetune_trainer.output.export.token_rows import table_tensors, token_tables
@@ -45,7 +46,9 @@ def write_adapter(
     tensors = {name.removeprefix(PEFT_PREFIX): gathered(tensor) for name, tensor in held.items() if ".lora_" in name}
     for path, update in (tower_updates(earlier) if earlier else {}).items():
         tensors |= {f"{path}.lora_A.weight": update.down, f"{path}.lora_B.weight": update.up}
-    tensors |= {name: gathered(getattr(*slot)) for name, slot in head_slots(model.get_base_model()).items()}
+    for name, slot in whole_slots(model.get_base_model()).items():
+        # A module may hold one weight under two names, and safetensors refuses aliases.
+        tensors[name] = gathered(getattr(*slot)).to("cpu", copy=True)
     tables = list(token_tables(model.get_base_model(), architecture))
     row_tensors = {
         path + ending: tensor
@@ -68,7 +71,8 @@ def write_adapter(
     config.target_parameters = sorted(inner + stack for stack in stacks) or None
     indices = {inner + path: layer.token_indices[ADAPTER] for path, layer, form in tables if form == "rows"}
     config.trainable_token_indices = indices or None
-    config.modules_to_save = [inner + path for path, _, form in tables if form == "whole"] or None
+    whole = [*(config.modules_to_save or ()), *(path for path, _, form in tables if form == "whole")]
+    config.modules_to_save = [inner + path for path in (*whole, *head_modules(model.get_base_model()))] or None
     for name, tensor in row_tensors.items():
         module, _, kind = name.partition(".lora_")
         if kind in ("A.weight", "embedding_A") and len(tensor) > config.r:
@@ -82,7 +86,6 @@ def write_adapter(
         config.task_type = None  # With it, AutoPeftModel would load the base through AutoModelForCausalLM.
     if architecture.classifier:
         config.task_type = "SEQ_CLS"
-        config.modules_to_save = list(head_modules(model.get_base_model()))
         folder.write(CLASSIFIER_CONFIG, classifier_file(architecture.classifier))
     # Without a task type, AutoPeftModel finds the base model's class through this mapping.
     mapping = {"base_model_class": base_class.__name__, "parent_library": base_class.__module__}

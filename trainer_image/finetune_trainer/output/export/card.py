@@ -1,5 +1,6 @@
 """The model card: README.md beside the weights."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from finetune_api.progress import StepProgress, for_display
 from finetune_api.spec.training import LoraSpec, objective_family
 from finetune_api.verdict import ending_summary, verdict
 from finetune_trainer.data.sources.model_classifier import ClassifierConfig
-from finetune_trainer.data.sources.model_files import CLASSIFIER_CONFIG
+from finetune_trainer.data.sources.model_files import CLASSIFIER_CONFIG, CONFIG_PATCH
 from finetune_trainer.objectives.objective import find_head
 from finetune_trainer.output.metrics import StepMetrics
 from finetune_trainer.output.own_copies import copy_name
@@ -45,6 +46,8 @@ class Usage:
     classifier: ClassifierConfig | None = None
     unquantized_layers: tuple[str, ...] = ()
     """The layers that an adapter's 4-bit base must leave unquantized, if transformers would choose others."""
+    patches_config: bool = False
+    """Whether an adapter's base must be loaded with other values in its config."""
 
 
 def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, progress: StepProgress) -> bytes:
@@ -79,6 +82,10 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
         facts["Method"] += ", on the experts too"
     if in_nf4 := bool(spec["model"].get("quantization")):
         facts["Method"] += ", with the base in NF4"
+    if lora and lora.train_modules:
+        facts["Trained in full"] = ", ".join(map(_code, spec["lora"].get("trainModules") or lora.train_modules))
+    if patterns := training.get("freeze"):
+        facts["Method"], facts["Frozen"] = "fine-tuning with frozen weights", ", ".join(map(_code, patterns))
     if settings := training.get(objective_family(training["objective"])):
         facts["Objective"] = f"{training['objective']}: " + ", ".join(
             f"{key} {value}" for key, value in settings.items()
@@ -101,6 +108,8 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
     if record.parent:
         of_run = f" (step {record.parent.step:,} of {_code(record.parent.name)})" if record.parent.name else ""
         facts["Started from"] = _code(record.parent.uri) + of_run
+    if overrides := spec["model"].get("configOverrides"):
+        facts["Config overrides"] = _code(json.dumps(overrides))
     if tokens := spec["model"].get("specialTokens"):
         facts["Added tokens"] = ", ".join(map(_code, tokens))
     facts["Software"] = ", ".join(f"{name} {version}" for name, version in record.versions.items())
@@ -141,10 +150,18 @@ def _loading_code(usage: Usage, *, remote_code: bool, in_nf4: bool) -> str:
             f'head = json.loads(Path("path/to/this/folder/{CLASSIFIER_CONFIG}").read_text())\n'
             'head["id2label"] = {int(index): name for index, name in head["id2label"].items()}\n'
         )
-        options += ", **head, ignore_mismatched_sizes=True"
+        options += f"{'' if usage.patches_config else ', **head'}, ignore_mismatched_sizes=True"
         if usage.classifier.pad_token_id is not None:  # A multimodal model reads it from its nested config.
             changes += 'base.config.get_text_config().pad_token_id = head["pad_token_id"]\n'
-    standard = "import json\nfrom pathlib import Path\n\n" if usage.classifier else ""
+    if usage.patches_config:
+        imports = f"AutoConfig, {imports}"
+        setup += (
+            f'config = AutoConfig.from_pretrained("path/to/the/base/model"{trust})\n'
+            'settings, _ = config.get_config_dict("path/to/the/base/model")\n'
+            f'settings |= json.loads(Path("path/to/this/folder/{CONFIG_PATCH}").read_text())\n'
+        )
+        options += f", config=config.from_dict(settings{' | head' if usage.classifier else ''})"
+    standard = "import json\nfrom pathlib import Path\n\n" if usage.classifier or usage.patches_config else ""
     return (
         f"{standard}from peft import PeftModel\nfrom transformers import {imports}\n\n{setup}"
         f'base = {name}.from_pretrained("path/to/the/base/model"{options})\n{changes}'

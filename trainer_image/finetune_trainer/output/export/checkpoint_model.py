@@ -1,5 +1,6 @@
 """Rebuilds a checkpoint's model for the exporter, on the meta device, so that it never needs room for the weights."""
 
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.model.adapter_reader import PEFT_PREFIX
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
+from finetune_trainer.model.frozen_weights import with_tied_names
 from finetune_trainer.model.lora_targets import target_layers
 from finetune_trainer.model.parameters import replace_parameters
 from finetune_trainer.model.plain_checkpoint import dequantizing, plain_slices, plain_tensors
@@ -54,7 +56,7 @@ def model_of_checkpoint(
 ) -> TrainedModel:
     """Gives the empty `model` the ties, the vocabulary and the adapter with which it was trained."""
     weights = _StoredWeights(origin)
-    _tie_as_trained(model, weights)
+    _tie_as_trained(model, weights, recipe)
     if recipe.vocabulary_size:
         model.resize_token_embeddings(recipe.vocabulary_size, mean_resizing=False)
     if recipe.lora:
@@ -62,7 +64,13 @@ def model_of_checkpoint(
     # A checkpoint holds tied weights once, under their first name.
     first_names = {parameter: name for name, parameter in model.named_parameters() if parameter.is_floating_point()}
     tensors = {name: tensor for name, tensor in named_tensors(model).items() if tensor in first_names}
-    stored = WholeWeights(tensors, set(tensors), lambda tensor: weights.read(first_names[tensor]))
+    frozen = with_tied_names(model, recipe.frozen)
+
+    def read(tensor: Tensor) -> Tensor:
+        # A frozen weight is copied from the base. It is asked for only to be converted together with its block.
+        return torch.zeros(tensor.shape) if first_names[tensor] in frozen else weights.read(first_names[tensor])
+
+    stored = WholeWeights(tensors, tensors.keys() - frozen, read)
     return TrainedModel(model, architecture, earlier_adapter, stored)
 
 
@@ -81,8 +89,8 @@ class _StoredWeights:
         return self._tensors.read(as_stored(f"weight/{name}", self._tensors.names))
 
 
-def _tie_as_trained(model: Any, weights: _StoredWeights) -> None:
-    """Ties the embedding and the head, unless the checkpoint stores both.
+def _tie_as_trained(model: Any, weights: _StoredWeights, recipe: ExportRecipe) -> None:
+    """Ties the embedding and the head, unless the run held them apart.
 
     On the meta device, transformers cannot compare their values to decide that itself.
     """
@@ -90,7 +98,7 @@ def _tie_as_trained(model: Any, weights: _StoredWeights) -> None:
     tables = (model.get_input_embeddings(), model.get_output_embeddings())
     paths = [path for path, layer in model.named_modules() if layer in tables]
     apart = (f"{path}.weight" in weights or f"{PEFT_PREFIX}{path}{ROWS_SUFFIX}.{ADAPTER}" in weights for path in paths)
-    if len(paths) == 2 and all(apart) and not has_own_head(model):
+    if len(paths) == 2 and (recipe.has_own_head or all(apart)) and not has_own_head(model):
         untie_head(model)
 
 
@@ -105,7 +113,7 @@ def _with_adapter(
     if recipe.token_ids:
         _load_token_tables(model, base, DTYPES[recipe.precision])
     config = lora_config(model, lora, recipe.token_ids, causal=architecture.head.predicts_next_token)
-    adapted = with_adapters(model, config, low_cpu_mem_usage=True)
+    adapted = with_adapters(model, config, lora.train_modules, low_cpu_mem_usage=True)
     values = {parameter: weights.read(name) for name, parameter in trainable_parameters(adapted).items()}
     replace_parameters(adapted, lambda _, parameter: values.get(parameter, parameter))
     return adapted
@@ -126,4 +134,8 @@ def _load_token_tables(model: Any, base: ModelFolder, dtype: torch.dtype) -> Non
             if isinstance(source, TensorSource):
                 table = tensors[source.parameters[0]]
                 values[table] = with_mean_rows(stored[name][...].to(dtype), len(table))
+    # The files hold only one of the two if the run untied them.
+    for weight, twin in permutations((layer.weight for layer in layers if layer is not None), 2):
+        if weight not in values:
+            values[weight] = values[twin].clone()
     replace_parameters(model, lambda _, parameter: values.get(parameter, parameter))

@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from finetune_trainer.data.sources.model_classifier import ClassifierConfig
-from finetune_trainer.data.sources.model_config import nested_sections
 from finetune_trainer.data.sources.model_files import CONFIG, StoredTensor
-from finetune_trainer.data.sources.model_parts import is_unused
+from finetune_trainer.data.sources.model_parts import is_unused, nested_sections
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.heads.modules import head_slots
 from finetune_trainer.model.heads.padding import special_tokens

@@ -15,17 +15,24 @@ from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.data.images.pixel_limit import with_pixel_limit
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.data.shared_system import read_shared_system
+from finetune_trainer.data.sources.config_overrides import Settings
 from finetune_trainer.data.sources.known_files import known_files
-from finetune_trainer.data.sources.model_config import nested_sections
 from finetune_trainer.data.sources.model_files import ALL_PROCESSOR_FILES, CONFIG, PROCESSOR_FILES, settings_files
 from finetune_trainer.data.sources.model_folder import ModelFolder, listed_files
+from finetune_trainer.data.sources.model_parts import nested_sections
 from finetune_trainer.data.tokenizer import Tokenizer
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.ties import TIE_SETTING
 from finetune_trainer.output.export.classifier import with_classifier
 from finetune_trainer.output.export.folder import ExportFiles
 from finetune_trainer.output.export.image_budget import with_image_token_budget
-from finetune_trainer.output.export.settings import GENERATION_CONFIG, tuned_config, with_stop_tokens, with_value
+from finetune_trainer.output.export.settings import (
+    GENERATION_CONFIG,
+    patched_config,
+    tuned_config,
+    with_stop_tokens,
+    with_value,
+)
 from finetune_trainer.output.export.system_prompt import with_system_prompt
 from finetune_trainer.output.export.tokenizer_files import (
     TEMPLATE,
@@ -44,12 +51,17 @@ class Companions:
     tuned: Files
     special_tokens: dict[str, int]
     """The tokens that the job has added, with the ids under which they were trained."""
+    config_patch: Settings
+    """The values that overrides have changed in the config. `tuned` has them too."""
 
     @classmethod
     def read(cls, base: ModelFolder, model: Any, spec: ModelSpec, prepared: Prepared, *, in_fp32: bool) -> Self:
         of_base = read_companion_files(base, remote_code=prepared.facts.model.remote_code)
         sizes = prepared.facts.model.vocabulary_size, prepared.vocabulary_size
-        config = tuned_config(of_base[CONFIG], in_fp32=in_fp32, base_size=sizes[0], resized_vocabulary=sizes[1])
+        patch = prepared.config_patch(spec)
+        config = tuned_config(
+            patched_config(of_base[CONFIG], patch), in_fp32=in_fp32, base_size=sizes[0], resized_vocabulary=sizes[1]
+        )
         tuned = of_base
         if prepared.adapter:
             tuned = with_adapters_template(_with_settings_of(UPath(prepared.config_dir), tuned), of_base)
@@ -67,7 +79,7 @@ class Companions:
         if may_add_tokens and (tokenizer := prepared.load_tokenizer(spec)).requested_ids:
             tuned = with_special_tokens(tuned, tokenizer.stock.added_tokens_decoder, tokenizer.requested_ids)
             special_tokens = dict(zip(tokenizer.requested, tokenizer.requested_ids, strict=True))
-        return cls(of_base, tuned, special_tokens)
+        return cls(of_base, tuned, special_tokens, patch)
 
     def for_classifier(self, architecture: Architecture, spec: FineTuneJobSpec, prepared: Prepared) -> Self:
         tokenizer = prepared.load_tokenizer(spec.model).stock if prepared.tokenizer_dir else None

@@ -5,6 +5,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.nf4_targets import unquantized_layers
+from finetune_trainer.model.whole_modules import weight_names
 from finetune_trainer.output.checkpoints.recipe import ExportRecipe
 from finetune_trainer.output.export.card import Usage
 from finetune_trainer.output.export.companions import Companions
@@ -28,6 +29,7 @@ def recipe_of(
         changes_towers=changes_towers,
         serving_note=serving_note(spec, prepared, companions, changes_towers=changes_towers),
         changed_files=companions.changed,
+        config_patch=companions.config_patch,
     )
 
 
@@ -39,6 +41,10 @@ def usage_of(architecture: Architecture, recipe: ExportRecipe, *, is_adapter: bo
     if not is_adapter:
         return Usage(class_name, recipe.lora, adds_system_prompt=adds_system_prompt, classifier=architecture.classifier)
     prefix = "thinker." if architecture.outer_class else ""
+    unquantized: tuple[str, ...] = ()
+    if in_nf4 and recipe.lora:
+        model = architecture.empty_with_towers()
+        unquantized = unquantized_layers(model, prefix, weight_names(model, recipe.lora.train_modules))
     return Usage(
         class_name,
         recipe.lora,
@@ -47,5 +53,6 @@ def usage_of(architecture: Architecture, recipe: ExportRecipe, *, is_adapter: bo
         adds_system_prompt=adds_system_prompt,
         serving_note=recipe.serving_note,
         classifier=architecture.classifier,
-        unquantized_layers=unquantized_layers(architecture.empty_with_towers(), prefix) if in_nf4 else (),
+        unquantized_layers=unquantized,
+        patches_config=bool(recipe.config_patch),
     )

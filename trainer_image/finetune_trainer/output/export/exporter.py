@@ -12,21 +12,23 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from peft import PeftModel
-from torch import Tensor
+from torch import Tensor, nn
 
 from finetune_trainer.data.sources.expected_base import ExpectedBase
-from finetune_trainer.data.sources.model_files import BASE_HASHES, WEIGHT_INDEX, WEIGHTS, StoredTensor
+from finetune_trainer.data.sources.model_files import BASE_HASHES, CONFIG_PATCH, WEIGHT_INDEX, WEIGHTS, StoredTensor
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.parameters import gathered
 from finetune_trainer.model.plain_checkpoint import plain_tensors
+from finetune_trainer.model.ties import token_table_names, was_untied
 from finetune_trainer.output.export.adapter import write_adapter
 from finetune_trainer.output.export.classifier import backbone_tensors, index_of
 from finetune_trainer.output.export.companions import Companions, write_companion_files
 from finetune_trainer.output.export.folder import ExportFiles
 from finetune_trainer.output.export.layout import Layout, StoredDtypes, plan_layout, stored_dtypes
 from finetune_trainer.output.export.merging import Merger
+from finetune_trainer.output.export.settings import patched_config
 from finetune_trainer.output.export.towers import with_merged_towers
 from finetune_trainer.output.export.weights import tuned_index, write_headers, write_weights
 from finetune_trainer.output.tensors import named_tensors
@@ -111,7 +113,18 @@ class BaseSnapshot:
 
     def layout_of(self, trained: TrainedModel, *, in_fp32: bool) -> Layout:
         tensors, changed, _ = trained.weights({})
-        return plan_layout(trained.stock_model, tensors, changed, self.tensors, in_fp32=in_fp32)
+        model, frozen, untied = trained.stock_model, set[str](), set[str]()
+        if not isinstance(trained.model, PeftModel):
+            weights = (
+                name for name, own in tensors.items() if isinstance(own, nn.Parameter) and own.is_floating_point()
+            )
+            frozen = set(weights) - changed
+        elif was_untied(model, trained.architecture.config):
+            tables = tuple(name.removesuffix("weight") for name in token_table_names(model))
+            untied = {
+                name for name, own in tensors.items() if name.startswith(tables) and isinstance(own, nn.Parameter)
+            }
+        return plan_layout(model, tensors, changed, self.tensors, in_fp32=in_fp32, frozen=frozen, untied=untied)
 
 
 class Exporter:
@@ -135,6 +148,8 @@ class Exporter:
         if folder and snapshot:
             write_companion_files(folder, snapshot.companions.tuned, is_adapter=True)
             folder.write(BASE_HASHES, snapshot.expected.to_bytes())
+            if patch := snapshot.companions.config_patch:
+                folder.write(CONFIG_PATCH, patched_config(b"{}", patch))
 
     def write_whole_model(self, folder: ExportFiles | None, on_progress: Callable[[], None] = lambda: None) -> None:
         """Writes all of a whole model's folder but its model card, and holds one tensor at a time."""

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
 from finetune_trainer.base.tensor_files import DTYPES, TensorHeader
-from finetune_trainer.data.sources.model_files import BLOCK, StoredTensor, unsupported
+from finetune_trainer.data.sources.model_files import StoredTensor, block_of, unsupported
+from finetune_trainer.model.frozen_weights import FREEZE_FIELD
 from finetune_trainer.model.stored_names import StoredNames
 
 
@@ -44,17 +47,27 @@ def plan_layout(
     stored: Mapping[str, StoredTensor],
     *,
     in_fp32: bool,
+    frozen: Collection[str] = (),
+    untied: Collection[str] = (),
 ) -> Layout:
     """Plans the export's weight files. `tensors` are the model's, and `changed` names those that training changes.
 
     A tensor keeps its dtype from the base, unless the run computed in fp32. Rounding would then lose updates that the
-    run relied on.
+    run relied on. The tensors of the `frozen` parameters always stay as they are. Each name in `untied` gets a tensor
+    of its own, since the export's config no longer ties it to another.
     """
-    sources = _tensor_sources(model, tensors, stored)
+    stored_names = StoredNames(model, tensors)
+    sources = _tensor_sources(model, tensors, stored, stored_names)
     layout: Layout = defaultdict(dict)
     for name, tensor in stored.items():
         exported = ExportedTensor(TensorHeader(tensor.dtype, tensor.shape, tensor.end - tensor.start), None)
-        if name in sources:
+        if name in sources and frozen and _is_frozen(name, sources[name][0], stored_names, frozen):
+            source = sources[name][0]
+            held = (tensors[own] for own in source.parameters)
+            # Reading it from the model saves keeping a copy of the base's tensor during the run.
+            if all(own.dtype in (DTYPES[tensor.dtype], torch.float32) and not own.is_meta for own in held):
+                exported = exported._replace(source=source)
+        elif name in sources:
             source, shape = sources[name]
             dtype = DTYPES[tensor.dtype]
             is_exact = all(tensors[own].dtype in (dtype, torch.float32) for own in source.parameters)
@@ -65,12 +78,24 @@ def plan_layout(
 
     # The files lack a head that was tied until now, and a few parameters that transformers gives initial values.
     placed = {id(tensors[own]) for source, _ in sources.values() for own in source.parameters}
-    for own in sorted(changed):
-        if id(tensors[own]) not in placed:
+    unnamed = set(untied).difference(own for source, _ in sources.values() for own in source.parameters)
+    for own in sorted({*changed, *unnamed}):
+        if id(tensors[own]) not in placed or own in unnamed:
             placed.add(id(tensors[own]))
             header = _header_for_new(list(tensors[own].shape), layout)
             layout[max(layout)][own] = ExportedTensor(header, TensorSource((own,)))
     return dict(layout)
+
+
+def _is_frozen(name: str, source: TensorSource, stored_names: StoredNames, frozen: Collection[str]) -> bool:
+    """Returns whether a stored tensor is made from frozen parameters, and refuses if only some of them are."""
+    own, converter, _ = stored_names.loaded_name(name)
+    is_split = converter is not None and len(converter.target_patterns) > 1
+    states = {part in frozen for part in (source.parameters if is_split else [own])}
+    if len(states) > 1:
+        problem = f"the model's files hold {', '.join(source.parameters):.400} together"
+        raise JobError(Reason.INVALID_SPEC, f"{problem}; freeze all of them or none", FREEZE_FIELD)
+    return states.pop()
 
 
 def _header_for_new(shape: list[int], layout: Layout) -> TensorHeader:
@@ -98,17 +123,16 @@ def stored_dtypes(layout: Layout, tensors: Mapping[str, Tensor]) -> StoredDtypes
 
 
 def _tensor_sources(
-    model: Any, tensors: Mapping[str, Tensor], stored: Mapping[str, StoredTensor]
+    model: Any, tensors: Mapping[str, Tensor], stored: Mapping[str, StoredTensor], stored_names: StoredNames
 ) -> dict[str, tuple[TensorSource, list[int]]]:
     """Returns the origin and the present shape of each stored tensor that was loaded into a parameter."""
     parameters = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
     sources = {}
     converted_by_block = defaultdict(list)
-    stored_names = StoredNames(model, tensors)
     for name in stored:
         own, converter, _ = stored_names.loaded_name(name)
         if own in parameters and converter:
-            converted_by_block[_block_of(own)].append(name)
+            converted_by_block[block_of(own)].append(name)
         elif own in parameters:
             sources[name] = TensorSource((own,)), list(parameters[own].shape)
 
@@ -117,7 +141,7 @@ def _tensor_sources(
     made_by_block = defaultdict(list)
     for own, parameter in parameters.items():
         if id(parameter) not in as_is:
-            made_by_block[_block_of(own)].append(own)
+            made_by_block[block_of(own)].append(own)
     for block, names in converted_by_block.items():
         made = tuple(made_by_block[block])
         empty = {own: torch.empty(parameters[own].shape, device="meta") for own in made}
@@ -163,8 +187,3 @@ def _matching_name(stored_name: str, reverted: Collection[str], prefix: str) -> 
             return name
     problem = f"transformers can load its tensor {stored_name} but cannot save it again, so no export could be made"
     raise unsupported(f"{problem}; load the model, call save_pretrained, and name that folder")
-
-
-def _block_of(name: str) -> str:
-    block = BLOCK.match(name)
-    return block[0] if block else ""

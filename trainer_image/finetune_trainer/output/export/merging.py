@@ -49,7 +49,7 @@ class Merger:
         }
 
     def changes(self, tensor: Tensor) -> bool:
-        is_trained_whole = tensor.requires_grad  # A sequence head is.
+        is_trained_whole = tensor.requires_grad  # A sequence head is, and so are those of lora.trainModules.
         return is_trained_whole or id(tensor) in self._layers or id(tensor) in self._slot_by_placeholder
 
     def _weight(self, slot: Slot) -> Tensor:

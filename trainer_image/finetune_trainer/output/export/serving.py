@@ -15,8 +15,12 @@ def serving_note(
     if spec.lora is None:
         return None
     limits = []
+    if companions.config_patch:
+        limits.append("This adapter was trained with config overrides, which a server does not read from its folder.")
     if spec.training.scores_sequences:
         limits.append("This adapter has a head of its own, whose labels and pad token are not in its base's config.")
+    if spec.lora.train_modules:
+        limits.append("vLLM cannot load this adapter, because it holds whole modules.")
     rank = max(spec.lora.rank, len(prepared.new_token_ids))
     if prepared.vocabulary_size:
         change = "enlarges" if prepared.vocabulary_size > prepared.facts.model.vocabulary_size else "shrinks"

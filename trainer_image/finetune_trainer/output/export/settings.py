@@ -6,7 +6,9 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
-from finetune_trainer.data.sources.model_config import nested_sections, stop_token_ids
+from finetune_trainer.data.sources.config_overrides import Settings
+from finetune_trainer.data.sources.model_config import stop_token_ids
+from finetune_trainer.data.sources.model_parts import nested_sections
 from finetune_trainer.data.sources.quantized_files import QUANTIZATION_CONFIG
 
 GENERATION_CONFIG = "generation_config.json"
@@ -29,6 +31,12 @@ def tuned_config(config: bytes, *, in_fp32: bool, base_size: int, resized_vocabu
         is_innermost = path == max(sections, key=len)
         if resized_vocabulary and (is_innermost or section.get("vocab_size") == base_size):
             config = with_value(config, (*path, "vocab_size"), resized_vocabulary)
+    return config
+
+
+def patched_config(config: bytes, patch: Settings) -> bytes:
+    for key, value in patch.items():
+        config = with_value(config, [key], value)
     return config
 
 
