@@ -111,6 +111,13 @@ def test_the_job_has_the_runs_way_of_reading_and_grading_but_not_its_choice_of_r
     assert (without_graders.graders, without_graders.generation) == (None, None)
 
 
+def test_the_job_covers_the_runs_tokens_and_does_not_need_the_address_of_its_template(result, evaluated):
+    result(model={"uri": "hf://owner/base", "chatTemplate": "pvc://gone/t.jinja"}, dataset={"trainOn": "last"})
+    spec = evaluated("run", "questions.jsonl", "--set", "dataset.split=train[:1]")
+
+    assert (spec.model.chat_template, spec.dataset.train_on, spec.dataset.split) == (None, "last", "train[:1]")
+
+
 def test_a_model_without_a_run_gets_exact_match(result, evaluated, folder):
     shutil.copytree(result(lora={}) / "model", folder / "adapter")
 

@@ -244,6 +244,11 @@ def test_the_estimate_follows_the_usual_six_flops_for_each_parameter_and_token()
     assert plan(SMALL, resources={"gpus": 0}).estimate is None
 
 
+def test_the_estimate_rounds_the_steps_of_a_fraction_of_an_epoch_up():
+    spec = job_spec(training={"epochs": 0.25, "batchSize": 100})
+    assert "1,024,000 tokens, in 3 steps" in plan_job(spec, with_data(LLAMA_8B, 4096), H100S).estimate.basis
+
+
 @pytest.mark.parametrize(
     ("nodes", "resources", "reason"),
     [

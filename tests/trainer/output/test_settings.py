@@ -109,6 +109,15 @@ def test_the_references_key_follows_every_field_and_file_that_it_may_depend_on()
     assert key(job_spec(model={"uri": "moved"}, checkpoint={"keep": 5}, resources={"gpus": 2})) == key(job_spec())
 
 
+def test_stored_scores_keep_their_key_whether_whole_epochs_are_written_as_2_or_2_0():
+    fields = {"adapter": None, "vocabulary_size": None, "new_token_ids": [], "data_hash": "rows", "inputs_hash": "a"}
+    prepared = SimpleNamespace(base_files={"model.safetensors": KnownFile(stamp="", sha256="a")}, **fields)
+
+    for epochs in (2, 2.0):
+        spec = job_spec(lora={}, training={"objective": "dpo", "epochs": epochs}).resolved()
+        assert scores_key(spec, prepared, "fp32") == "190ebcef31ba42e5cdc1551eb2352232"
+
+
 def test_preparation_records_keep_the_names_under_which_they_were_stored():
     detailed = job_spec(
         model={"uri": "hf://a/b", "revision": "v2", "chatTemplate": "t"},
