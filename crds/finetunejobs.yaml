@@ -1771,6 +1771,10 @@ spec:
                       vocabularySize:
                         description: The number of rows in the embedding matrix.
                         type: integer
+                      perLayerWidth:
+                        type: integer
+                        description: The width of a second embedding matrix that gives each block an input of its own, as
+                          in Gemma 4 E2B and E4B.
                       tiedEmbeddings:
                         description: Whether the LM head is tied to the input embedding.
                         type: boolean
@@ -1929,6 +1933,10 @@ spec:
                       vocabularySize:
                         description: The number of rows in the embedding matrix.
                         type: integer
+                      perLayerWidth:
+                        type: integer
+                        description: The width of a second embedding matrix that gives each block an input of its own, as
+                          in Gemma 4 E2B and E4B.
                       tiedEmbeddings:
                         description: Whether the LM head is tied to the input embedding.
                         type: boolean

@@ -109,6 +109,8 @@ class ModelFacts(ApiModel):
     """The dimension of one attention head."""
     vocabulary_size: int = Field(ge=1)
     """The number of rows in the embedding matrix."""
+    per_layer_width: int | None = Field(default=None, ge=1)
+    """The width of a second embedding matrix that gives each block an input of its own, as in Gemma 4 E2B and E4B."""
     tied_embeddings: bool
     """Whether the LM head is tied to the input embedding."""
     context_length: int | None = Field(default=None, ge=1)

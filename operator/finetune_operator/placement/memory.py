@@ -254,6 +254,7 @@ def _buffers(workload: Workload, layout: TrainingLayout, ranks: int) -> _Buffers
     tied_gradients = 3 * head * size
     if not uses_fsdp:
         in_embedding = tied_gradients if is_tied else embedding * size
+        in_embedding = max(in_embedding, min(root, workload.per_layer_parameters) * size)
         waiting = head * size if is_tied else 0
         return _Buffers(weights.at_edges + in_embedding, weights.in_loss + in_loss, weights.in_block + waiting)
 

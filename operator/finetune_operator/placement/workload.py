@@ -187,7 +187,13 @@ class Workload:
     def trained_root_parameters(self) -> int:
         """The parameters of the embedding and the head that are trained."""
         part, table = self.trained_part, self.model.vocabulary_size * self.model.hidden_size
-        return table * (part.embedding + (part.head and not self.model.tied_embeddings))
+        tables = table * (part.embedding + (part.head and not self.model.tied_embeddings))
+        # The facts do not say whether the per-layer embedding is trained, so it counts if that many parameters are.
+        return tables + (self.per_layer_parameters if part.parameters >= tables + self.per_layer_parameters else 0)
+
+    @property
+    def per_layer_parameters(self) -> int:
+        return self.model.vocabulary_size * (self.model.per_layer_width or 0)
 
     @property
     def backward_fraction(self) -> float:
@@ -224,9 +230,9 @@ class Workload:
 
     @property
     def root_parameters(self) -> int:
-        """The parameters of the embedding and the head, which FSDP's root unit holds."""
+        """The parameters of the embeddings and the head, which FSDP's root unit holds."""
         head = self.model.vocabulary_size * self.model.hidden_size
-        return head if self.model.tied_embeddings else 2 * head
+        return (head if self.model.tied_embeddings else 2 * head) + self.per_layer_parameters
 
     @property
     def block_parameters(self) -> int:

@@ -132,6 +132,13 @@ def test_the_start_up_check_finds_images_that_are_bidirectional_in_the_wrong_lay
         miniature.check(PACKED_ATTENTION, Packer(packing=True))
 
 
+def test_an_override_that_makes_images_bidirectional_is_planned_for(tmp_path):
+    model = {"uri": "base", "configOverrides": {"use_bidirectional_attention": "vision"}}
+
+    with pytest.raises(JobError, match="attend to each other"):
+        train(tmp_path, "gemma4", 2, model=model, runtime={"contextParallel": 2})
+
+
 def test_the_start_up_check_finds_wrong_positions(tmp_path, monkeypatch):
     monkeypatch.setattr(packed_images, "grid_positions", lambda document: torch.arange(len(document)).expand(3, -1))
 

@@ -1,5 +1,6 @@
 """Sets up the encoding of a job's images."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,9 @@ from finetune_trainer.data.images.pixel_limit import with_pixel_limit
 from finetune_trainer.data.images.processor import ImageTokens
 from finetune_trainer.data.images.store import PROCESSOR_FOLDER
 from finetune_trainer.data.images.survey import ImageSurvey
+from finetune_trainer.data.sources.config_overrides import stored_patch
+from finetune_trainer.data.sources.model_config import ModelConfig
+from finetune_trainer.data.sources.model_files import CONFIG
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.tokenizer import Tokenizer
 
@@ -26,7 +30,11 @@ def image_encoder(
     assert tokenizer is not None
     processor_dir = folder / PROCESSOR_FOLDER
     processor_dir.mkdir()
-    for name, content in with_pixel_limit(model.processor_files(), spec.max_image_pixels).items():
+    files = model.processor_files()
+    # An override can change how an image's tokens attend to each other.
+    if (config := ModelConfig(model.path, spec.config_overrides, stored_patch(model.adapter_path))).patch:
+        files[CONFIG] = json.dumps(config.outer).encode()
+    for name, content in with_pixel_limit(files, spec.max_image_pixels).items():
         (processor_dir / name).write_bytes(content)
     with survey.local_copy() as folders, TemporaryDirectory(prefix="converted-", dir=folder) as scratch:
         yield ImageEncoder(ImageTokens(processor_dir, tokenizer.stock), folders, Path(scratch))

@@ -91,17 +91,21 @@ def active_width(config: ModelConfig, hidden: int) -> int:
 
 
 def _dense_width(config: ModelConfig, hidden: int) -> int:
-    return config.number("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "hidden_dim") or 4 * hidden
+    width = config.number("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "hidden_dim") or 4 * hidden
+    # In Gemma 4 E2B, the layers that reuse keys and values, which are most of them, are twice as wide.
+    return 2 * width if config.any_set("use_double_wide_mlp") and config.any_set("num_kv_shared_layers") else width
 
 
 def _experts(config: ModelConfig, hidden: int, layers: int, parameters: int) -> ExpertFacts | None:
-    per_token = config.number("num_experts_per_tok", "experts_per_token", "moe_topk")
+    per_token = config.number("num_experts_per_tok", "experts_per_token", "moe_topk", "top_k_experts")
     count = config.number("num_local_experts", "num_experts", "n_routed_experts")
     if not (layers and per_token and count):
         return None
     width = config.number("moe_intermediate_size") or _dense_width(config, hidden)
     shared_width = config.number("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")
-    if shared_width is None:
+    if config.any_set("enable_moe_block"):  # Gemma 4 runs its dense layer beside the experts.
+        shared_width = _dense_width(config, hidden)
+    elif shared_width is None:
         shared_width = width * (config.number("n_shared_experts") or 0)
     return ExpertFacts(
         layers=layers, count=count, parameters=parameters, per_token=per_token, width=width, shared_width=shared_width

@@ -25,6 +25,7 @@ from finetune_trainer.data.sources.quantized_files import estimated_shapes, find
 HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output|head|lm_head\.decoder|predictions\.decoder)\.weight$")
 EMBEDDING = re.compile(r"(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings?)\.weight$")
 _OTHER_TABLES = re.compile(r"(position|type|patch)\w*\.weight$")
+_PER_LAYER_TABLE = "embed_tokens_per_layer.weight"
 _SAMPLE_BYTES = 2**16
 
 
@@ -143,6 +144,7 @@ def _facts(config: ModelConfig, shapes: Shapes, commit: str | None, trust_code: 
         key_value_heads=key_value_heads,
         head_size=head_size,
         vocabulary_size=vocabulary,
+        per_layer_width=next((shape[1] for name, shape in matrices.items() if name.endswith(_PER_LAYER_TABLE)), None),
         tied_embeddings=tied,
         context_length=config.context_length,
         attention_dropout=config.any_set("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob"),

@@ -31,6 +31,8 @@ def tuned_config(config: bytes, *, in_fp32: bool, base_size: int, resized_vocabu
         is_innermost = path == max(sections, key=len)
         if resized_vocabulary and (is_innermost or section.get("vocab_size") == base_size):
             config = with_value(config, (*path, "vocab_size"), resized_vocabulary)
+        if resized_vocabulary and section.get("hidden_size_per_layer_input"):  # Gemma 4's second embedding grows too.
+            config = with_value(config, (*path, "vocab_size_per_layer_input"), resized_vocabulary)
     return config
 
 
