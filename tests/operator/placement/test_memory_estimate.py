@@ -72,6 +72,27 @@ def test_the_estimate_is_at_most_5_percent_under_and_10_over_the_tracked_peak(mo
     assert 0.95 <= estimate(workload, layout, ranks).total / peak <= 1.10
 
 
+_E2B = {"hidden_size": 1536, "intermediate_size": 6144, "num_key_value_heads": 1, "use_double_wide_mlp": True}
+_E2B |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_A4B = {"hidden_size": 2816, "intermediate_size": 2112, "num_attention_heads": 16, "num_key_value_heads": 8}
+_A4B |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+_A4B |= {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "hidden_size_per_layer_input": 0}
+_A4B |= {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
+
+
+@pytest.mark.parametrize("fields", [_E2B, _A4B], ids=["E2B", "26B-A4B"])
+def test_the_estimate_counts_gemma_4s_per_layer_embedding_and_experts(fields):
+    from support.published_models import AutoConfig, facts_of
+    from support.simulation import simulate
+
+    config, layout = AutoConfig.for_model("gemma4_text", **fields), TrainingLayout(4, 1, 8192, True, False)
+    plan = Plan(vendor="nvidia", nodes=1, processes_per_node=4, attention="sdpa", precision="bf16", **layout._asdict())
+
+    peak = simulate(config, job_spec(lora={"rank": 16}), plan, 1024).peak_bytes
+
+    assert 0.95 <= estimate(Workload(facts_of(config), 16, 2, 1024), layout, 4).total / peak <= 1.10
+
+
 # Each case has the student, its LoRA rank, the teacher, the ranks and the layout.
 TEACHER_CASES = {
     "LoRA, one GPU": ("Llama-3.2-1B", 16, "Llama-3.1-8B", 1, (1, 1, 2048, False, False)),

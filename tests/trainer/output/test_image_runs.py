@@ -12,6 +12,7 @@ from transformers import AutoProcessor
 from finetune_api.errors import JobError
 from finetune_trainer.data.sources.model_parts import is_unused
 from finetune_trainer.generation.sampler import Sampler
+from finetune_trainer.output.export.settings import tuned_config
 from finetune_trainer.preparation.records import open_prepared
 from support.architectures import load_stock
 from support.commands import finetune
@@ -123,6 +124,16 @@ def test_a_4_bit_base_in_half_precision_takes_images(tmp_path):
 
     assert job.metrics()[-1]["evalLoss"] < job.record()["evalLossBefore"]
     assert job.record()["exportChecks"]["model"]["loadedLoss"]
+
+
+def test_gemma_4s_config_describes_both_embeddings_after_its_vocabulary_has_grown(tmp_path):
+    model = load_stock(save_vision_model(tmp_path, "gemma4"))
+    config = tuned_config((tmp_path / "config.json").read_bytes(), in_fp32=False, base_size=384, resized_vocabulary=400)
+    model.resize_token_embeddings(400, mean_resizing=False)
+    model.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_bytes(config)
+
+    assert len(load_stock(tmp_path).get_per_layer_input_embeddings().weight) == 400
 
 
 def test_a_model_without_its_processors_files_is_refused_in_preparation(tmp_path):
