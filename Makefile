@@ -57,8 +57,9 @@ bench: venv clients ## Every benchmark, one after another
 		echo "==> $$benchmark"; $(BIN)/python $$benchmark || failed="$$failed $$benchmark"; \
 	done; [[ -z $$failed ]] || { echo "Failed:$$failed"; exit 1; }
 
-generate: venv ## The CRD, the JSON Schema and the API reference, from the pydantic models
+generate: venv ## The CRD, the JSON Schema, the API reference and the tables of recipe keys
 	$(BIN)/python -m finetune_api.crd
+	$(BIN)/python -m finetune_cli.recipes.manual
 
 lock: ## Pin the images and the tests to the versions that are now in .venv
 	$(BIN)/python hack/lock.py

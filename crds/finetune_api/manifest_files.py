@@ -23,6 +23,9 @@ _MISPLACED_NO_BREAK_SPACE = re.compile(r"^[ -]*(?:[a-z][\w./-]*:)?\xa0", re.MULT
 class _Loader(yaml.SafeLoader):
     """Reads scalars as kubectl does, and refuses a key that is given twice."""
 
+    overridden: list[str] | None = None
+    """If this is a list, the last of two equal keys counts, and the earlier one is added here."""
+
     def construct_document(self, node: yaml.Node) -> Any:
         """Refuses a document whose aliases expand too far.
 
@@ -41,12 +44,14 @@ class _Loader(yaml.SafeLoader):
         return int(number) if number.is_integer() else number
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen: set[str] = set()
+        lines: dict[str, int] = {}
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
+                if key.value in lines:
+                    if self.overridden is None:
+                        raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                    self.overridden.append(f"{key.value} on line {lines[key.value]}")
+                lines[key.value] = key.start_mark.line + 1
         return super().construct_mapping(node, deep)
 
 
@@ -71,7 +76,8 @@ _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def read_documents(path: Path) -> list[Any]:
+def read_documents(path: Path, overridden: list[str] | None = None) -> list[Any]:
+    """A key that is given twice is refused, unless there is a list `overridden` in which to report it."""
     try:
         with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb") as file:
             content = file.read(MAX_MANIFEST_BYTES + 1)
@@ -85,7 +91,12 @@ def read_documents(path: Path) -> list[Any]:
         if text.lstrip().startswith("{"):
             # JSON may be indented with tabs, which YAML forbids. It has no raw tabs inside its strings.
             text = text.replace("\t", " ")
-        return list(yaml.load_all(text, _Loader))
+        loader = _Loader(text)
+        loader.overridden = overridden
+        documents = []
+        while loader.check_data():
+            documents.append(loader.get_data())
+        return documents
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         advice = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
