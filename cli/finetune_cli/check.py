@@ -62,7 +62,8 @@ def check(
         rows, facts = (report.held_out_rows, report.training_rows), report.facts
         about_models = access.reading(lambda claims: check_unfetched_models(spec, claims, facts, rows, stand_ins))
         steps = 0 if manifest.spec.training.only_evaluates else report.steps
-        report = replace(report, warnings=[*about_models, *report.warnings], steps=steps)
+        warnings = [*_warmup_warnings(spec.training.warmup_steps, steps), *about_models, *report.warnings]
+        report = replace(report, warnings=warnings, steps=steps)
         if spec.graders:
             job = partial(Assignment, name=manifest.name, spec=spec)
             access.reading(lambda claims: try_unprepared_graders(job(claims=claims), *rows))
@@ -88,6 +89,12 @@ def check(
     if report.graded_sample:
         details["gradedSample"] = asdict(report.graded_sample)
     emit(report.facts.to_wire() | details, output)
+
+
+def _warmup_warnings(warmup_steps: int | None, steps: int) -> list[str]:
+    if not (warmup_steps and 0 < steps <= warmup_steps):
+        return []
+    return [f"the run ends at step {steps:,}, before the learning rate reaches its peak; lower training.warmupSteps"]
 
 
 def _as_data(sequences: "list[list[Stretch]]") -> list[list[dict[str, object]]]:

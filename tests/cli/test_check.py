@@ -44,6 +44,12 @@ def test_text_marks_the_trained_spans_and_needs_neither_weights_nor_an_output(ch
     assert not check.job.output.exists()
 
 
+def test_a_warmup_that_outlasts_the_run_is_pointed_out(check):
+    for warmup, is_warned in ((2, False), (3, True)):
+        printed = check(jsonl(pairs(3)), training={"batchSize": 1, "warmupSteps": warmup}).out
+        assert ("lower training.warmupSteps" in printed) == is_warned
+
+
 def test_a_broken_line_exits_2_with_its_place(check):
     result = check(jsonl(pairs(1)) + "{oops}\n", "-o", "json")
 
