@@ -220,6 +220,14 @@ def test_a_limit_that_the_processor_cannot_keep_is_refused_with_one_that_it_can(
     assert math.prod(job.prepare(rows, model={"maxImagePixels": least}).train.images_of(0)[0].grid) in (1, 4)
 
 
+def test_gemma_4_12b_is_refused_by_name(tmp_path):
+    job = job_on(save_vision_model(tmp_path / "base", "gemma4_large"), tmp_path)
+    config = job.model / "config.json"
+    config.write_text(config.read_text().replace('"model_type": "gemma4', '"model_type": "gemma4_unified'))
+
+    assert "Gemma 4 except 12B" in job.refusal(rows_of([save_picture(tmp_path / "a.png").name])).message
+
+
 def test_a_limit_on_a_model_without_images_is_refused(tmp_path):
     error = DataJob(tmp_path).refusal([chat("user: A", "assistant: B")], model={"maxImagePixels": 10**6})
 

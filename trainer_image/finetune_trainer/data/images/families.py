@@ -31,6 +31,6 @@ FAMILIES = {
 """The family of each supported `model_type`. `ImageProcessor.family` adds what depends on a model's own settings."""
 
 IMAGE_REFUSAL = (
-    "images are trained only in chats, not in pairs, and with SmolVLM, Gemma 3, Gemma 4 except 12B, Qwen2-VL, "
-    "Qwen2.5-VL, Qwen3-VL, Qwen3.5 or Mistral 3"
+    "images are trained only in chats, not in pairs, and with SmolVLM, Gemma 3, Gemma 4 except 12B, "
+    "Qwen2/2.5/3-VL, Qwen3.5 or Mistral 3"
 )
