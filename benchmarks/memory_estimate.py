@@ -15,10 +15,20 @@ from finetune_api.errors import JobError
 from finetune_operator.placement import plan_job
 from finetune_operator.placement.quantities import GIB
 from support.placement import fleet_of, gpu_nodes, job_spec, with_pairs
-from support.published_models import CONFIGS, config_of, facts_of
+from support.published_models import CONFIGS, as_trained, config_of, facts_of
 from support.simulation import MICRO_BATCHES, simulate
 
 MOST_UNDER, MOST_OVER = -0.05, 0.10
+
+
+CHOICES = {
+    "frozen embedding": {"freeze": [r"model\.embed_tokens\..*"]},
+    "first 20 blocks frozen": {"freeze": [r"model\.embed_tokens\..*", r"model\.layers\.1?\d\..*"]},
+    "frozen MLPs": {"freeze": [r".*\.mlp\..*"]},
+    "whole tables": {"trainModules": ["embed_tokens", "lm_head"]},
+    "whole embedding": {"trainModules": ["embed_tokens"]},
+    "from block 20 on": {"targetPattern": r"model\.layers\.[2-9]\d\..*_proj"},
+}
 
 
 class Case(NamedTuple):
@@ -33,10 +43,12 @@ class Case(NamedTuple):
     gpu: str = "H100"
     batch: int = 4096
     rdma: bool = False
+    choice: str | None = None
+    """A key of CHOICES."""
 
     def __str__(self):
         traits = {"nf4": self.nf4, "experts": self.experts, self.objective: self.objective != "causal-lm"}
-        traits |= {f"batch {self.batch}": self.batch != 4096, "RDMA": self.rdma}
+        traits |= {f"batch {self.batch}": self.batch != 4096, "RDMA": self.rdma, self.choice: self.choice}
         job = f"{self.model} {'LoRA' if self.lora else 'full'}"
         return ", ".join([job, *(trait for trait, is_set in traits.items() if is_set)])
 
@@ -74,14 +86,29 @@ PARTIAL_CASES = [
     Case("Nemotron-H-8B", lora=True, longest=32_768, batch=32),
     Case("Nemotron-3-Nano-30B-A3B", lora=False, gpus=16, longest=16_384, batch=32, rdma=True),
 ]
+CHOICE_CASES = [
+    Case(model, "freeze" not in fields, gpus=gpus, choice=choice)
+    for choice, fields in CHOICES.items()
+    for model, gpus in (("Qwen3-4B", 1), ("Llama-3.1-8B", 4))
+] + [
+    Case("Qwen3-30B-A3B", lora=False, gpus=2, choice="frozen MLPs"),
+    Case("Llama-3.1-8B", lora=True, nf4=True, gpus=2, gpu="L4", choice="whole tables"),
+]
 CASES = [
     *(Case(model, lora, switch) for model in CONFIGS for lora in (False, True) for switch in ("never", "always")),
     *LARGE_CASES,
     *PAIR_CASES,
     *SMALL_GPU_CASES,
     *PARTIAL_CASES,
+    *CHOICE_CASES,
 ]
-SELECTIONS = {"all": CASES, "pairs": PAIR_CASES, "nf4": SMALL_GPU_CASES, "partial": PARTIAL_CASES}
+SELECTIONS = {
+    "all": CASES,
+    "pairs": PAIR_CASES,
+    "nf4": SMALL_GPU_CASES,
+    "partial": PARTIAL_CASES,
+    "chosen": CHOICE_CASES,
+}
 
 
 @cache
@@ -91,14 +118,16 @@ def model_facts(model):
 
 def job_of(case):
     """The arguments of `plan_job`: the spec, the facts and the fleet."""
+    chosen = CHOICES.get(case.choice, {})
     spec = job_spec(
         model={"uri": "hf://owner/name", "quantization": "nf4" if case.nf4 else None},
-        lora={"experts": case.experts} if case.lora else None,
-        training={"maxLength": case.longest, "batchSize": case.batch, "objective": case.objective},
+        lora={"experts": case.experts} | chosen if case.lora else None,
+        training={"maxLength": case.longest, "batchSize": case.batch, "objective": case.objective}
+        | ({} if case.lora else chosen),
         resources={"gpus": case.gpus},
         runtime={"activationCheckpointing": case.checkpointing},
     )
-    facts = model_facts(case.model)
+    facts = as_trained(config_of(case.model), spec)[2] if chosen else model_facts(case.model)
     if spec.training.trains_on_pairs:
         facts = with_pairs(facts, case.longest)
     return spec, facts, fleet_of(gpu_nodes(case.gpu, 64, allocatable={"rdma/ib": 8} if case.rdma else None))
@@ -123,7 +152,9 @@ def measure(case):
     except JobError as error:
         print(f"| {case} | {error.message} |", flush=True)
         return None
-    measured = simulate(config_of(case.model).get_text_config(), spec, plan, case.longest)
+    config = config_of(case.model).get_text_config()
+    spec, frozen, _ = as_trained(config, spec) if case.choice else (spec, (), None)
+    measured = simulate(config, spec, plan, case.longest, frozen=frozen)
     error = plan.estimated_memory_bytes / measured.peak_bytes - 1
     sent = " / ".join(f"{measured.sent_bytes[purpose] / GIB:.1f}" for purpose in ("weights", "gradients", "context"))
     cells = (

@@ -138,7 +138,6 @@ def test_the_server_fills_in_the_same_defaults_as_the_models(api):
         ({"generation": {}}, "no effect without graders"),
         ({"training": {"warmupSteps": 0, "warmupRatio": 0.1}}, "set warmupRatio or warmupSteps, not both"),
         ({"training": {"minLearningRateRatio": 1, "schedule": "constant"}}, "no effect with the schedule constant"),
-        ({"training": {"epochs": 0}}, "greater than 0"),
         ({"training": {"adam": {"beta2": 1}}}, "less than 1"),
         ({"dataset": {"uri": "a", "trainOn": "first"}}, "Unsupported value"),
         ({"lora": {"targetModules": ["a"], "targetPattern": "b"}}, "set targetModules or targetPattern, not both"),

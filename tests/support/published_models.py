@@ -9,7 +9,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from finetune_api.spec.sources import ModelSpec
+from finetune_trainer.data.prepared import TOKEN_RULES
 from finetune_trainer.data.sources.model_facts import read_model_facts
+from finetune_trainer.model.adaptation import find_adaptation
+from finetune_trainer.model.heads.head import CAUSAL_LM
+from finetune_trainer.model.trained_facts import facts_as_trained
 
 _LLAMA_3 = {"model_type": "llama", "vocab_size": 128_256, "num_key_value_heads": 8, "max_position_embeddings": 131_072}
 _QWEN_3 = {"vocab_size": 151_936, "head_dim": 128, "max_position_embeddings": 40_960}
@@ -82,6 +86,15 @@ def facts_of(config):
         config.save_pretrained(folder)
         Path(folder, "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
         return read_model_facts(ModelSpec(uri=folder), {})
+
+
+def as_trained(config, spec):
+    """Returns the spec with its LoRA settings resolved, the frozen weights, and the facts that preparation reports."""
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        adaptation = find_adaptation(spec, CAUSAL_LM, Path(folder), has_adapter=False, token_rules=TOKEN_RULES)
+    facts = facts_as_trained(facts_of(config), spec, adaptation, trains_rows=False)
+    return spec.model_copy(update={"lora": adaptation.lora}), adaptation.frozen, facts
 
 
 def shortened(name, layers):

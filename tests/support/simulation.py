@@ -29,10 +29,10 @@ from finetune_trainer.kernels.nf4_weight import Nf4Weight
 from finetune_trainer.model.assembly import assemble
 from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.heads import chunked_loss
-from finetune_trainer.model.loading import LoadedModel, kept_in_fp32
+from finetune_trainer.model.loading import LoadedModel, kept_in_fp32, master_weights
 from finetune_trainer.model.nf4_targets import nf4_targets
 from finetune_trainer.model.parameters import local_shard, replace_parameters, slots
-from finetune_trainer.model.roles import Frozen, Trained, tuned_role
+from finetune_trainer.model.roles import Frozen, tuned_role
 from finetune_trainer.model.teacher import FrozenTeacher
 from finetune_trainer.model.transforms.fusing import GPU_FUSIONS
 from finetune_trainer.objectives.objective import find_objective
@@ -55,10 +55,10 @@ class Measurement:
     """By purpose: weights (all-gathers), gradients (reductions) and context (keys and values)."""
 
 
-def simulate(config, spec, plan, longest, teacher=None):
+def simulate(config, spec, plan, longest, teacher=None, frozen=()):
     """Tracks the second step, which is the first to hold AdamW's moments throughout."""
     with fake_ranks(plan) as mesh:
-        trainer = FakeTrainer(config, spec, plan, mesh, longest, teacher=teacher)
+        trainer = FakeTrainer(config, spec, plan, mesh, longest, teacher=teacher, frozen=frozen)
         with trainer.running(_Meter(mesh.context.group)) as meter, _without_repeated_chunks(meter):
             trainer.step(micro_batches=1)
             meter.start_over()
@@ -82,16 +82,18 @@ def simulate_sampling(config, spec, plan, answers, prompt_length, new_tokens):
 class FakeTrainer:
     """Assembles a model as on a GPU, and trains it on full micro-batches in which every token is trained."""
 
-    def __init__(self, config, spec, plan, mesh, longest, fusions=GPU_FUSIONS, teacher=None):
+    def __init__(self, config, spec, plan, mesh, longest, fusions=GPU_FUSIONS, teacher=None, frozen=()):
         self._fusions = fusions
         # Every varlen kernel keeps the same tensors, so torch's stands for flash-attn too.
         kernel = eager if plan.attention == "eager" else torch_varlen
-        role = Frozen() if spec.training.only_evaluates and spec.lora is None else tuned_role(spec)
+        role = Frozen() if spec.training.only_evaluates and spec.lora is None else tuned_role(spec, frozen)
         settings = BuildSettings(spec.model, role, spec.runtime, plan, mesh, PACKED_ATTENTION, kernel, LogitTransform())
         with gpu_kernels(fusions):
             self._build = assemble(_empty_model(config, settings), settings)
-            frozen = replace(settings, role=Frozen(), plan=plan.model_copy(update={"activation_checkpointing": False}))
-            self._teacher = teacher and assemble(_empty_model(teacher, frozen), frozen)
+            of_teacher = replace(
+                settings, role=Frozen(), plan=plan.model_copy(update={"activation_checkpointing": False})
+            )
+            self._teacher = teacher and assemble(_empty_model(teacher, of_teacher), of_teacher)
         self._training = spec.training.resolved(lora=spec.lora is not None)
         self._objective = find_objective(spec.training)(self._training, config, None)
         if teacher:
@@ -194,11 +196,12 @@ def _empty_model(config, settings):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, attn_implementation=PACKED_ATTENTION, dtype=settings.dtype)
     in_fp32 = kept_in_fp32(model, settings.dtype)
-    is_trained = isinstance(settings.role, Trained)
-    replace_parameters(model, lambda slot, empty: empty.float() if is_trained or slot in in_fp32 else empty)
+    masters = master_weights(model, settings.role)
+    in_full = {*masters.values(), *in_fp32}
+    replace_parameters(model, lambda slot, empty: empty.float() if slot in in_full else empty)
     values = {slot: local_shard(getattr(*slot).detach(), settings.base_mesh) for slot in slots(model)}
     quantized = {}
-    for slot in nf4_targets(model).slots if settings.model.quantization else ():
+    for slot in nf4_targets(model, masters).slots if settings.model.quantization else ():
         whole = Nf4Data.empty(values.pop(slot).shape, torch.device("meta"))
         quantized[slot] = Nf4Data(*(local_shard(part, settings.base_mesh) for part in whole))
     return LoadedModel(model, values, in_fp32, quantized, [])

@@ -260,6 +260,8 @@ def _buffers(workload: Workload, layout: TrainingLayout, ranks: int) -> _Buffers
 
     # FSDP copies a unit's gradients into one fp32 buffer, which it then reduces into this rank's shard.
     reducing_root = root * max(size + FP32, FP32 + FP32 // layout.shard_size)
+    if not workload.gathers_blocks(layout, ranks):
+        reducing_root = root * FP32  # A single shard is the gradient itself, which is counted already.
     in_embedding = tied_gradients if is_tied else root * size
     in_block = weights.in_block + head * size
     return _Buffers(

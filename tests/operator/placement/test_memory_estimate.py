@@ -93,6 +93,27 @@ def test_the_estimate_counts_gemma_4s_per_layer_embedding_and_experts(fields):
     assert 0.95 <= estimate(Workload(facts_of(config), 16, 2, 1024), layout, 4).total / peak <= 1.10
 
 
+FIRST_BLOCKS = {"training": {"freeze": [r"model\.embed_tokens\..*", r"model\.layers\.[01]\..*"]}}
+CHOICE_CASES = {
+    "frozen first blocks": ("Llama-3.1-8B", FIRST_BLOCKS, 4, (4, 1, 16_384, False, False)),
+    "a whole tied embedding": ("Qwen3-4B", {"lora": {"trainModules": ["embed_tokens"]}}, 4, (1, 1, 2048, True, True)),
+}
+
+
+@pytest.mark.parametrize(("model", "sections", "ranks", "layout"), CHOICE_CASES.values(), ids=CHOICE_CASES)
+def test_the_estimate_with_chosen_weights_is_at_most_5_percent_under_and_10_over(model, sections, ranks, layout):
+    from support.published_models import as_trained, shortened
+    from support.simulation import simulate
+
+    config, layout = shortened(model, 3), TrainingLayout(*layout)
+    spec, frozen, facts = as_trained(config, job_spec(**sections))
+    hardware = {"vendor": "nvidia", "nodes": 1, "processes_per_node": ranks, "attention": "sdpa", "precision": "bf16"}
+
+    peak = simulate(config, spec, Plan(**hardware, **layout._asdict()), 1024, frozen=frozen).peak_bytes
+
+    assert 0.95 <= estimate(Workload(facts, spec.lora and spec.lora.rank, 2, 1024), layout, ranks).total / peak <= 1.10
+
+
 # Each case has the student, its LoRA rank, the teacher, the ranks and the layout.
 TEACHER_CASES = {
     "LoRA, one GPU": ("Llama-3.2-1B", 16, "Llama-3.1-8B", 1, (1, 1, 2048, False, False)),

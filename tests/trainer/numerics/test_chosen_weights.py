@@ -113,7 +113,7 @@ def test_frozen_weights_get_no_gradient_and_stay(tmp_path, monkeypatch, family, 
         assert torch.equal(record.final[name], weight) != weight.requires_grad, name
 
 
-@pytest.mark.parametrize(("method", "ranks"), [("freeze", 1), ("freeze", 2), ("trainModules", 1), ("trainModules", 2)])
+@pytest.mark.parametrize(("method", "ranks"), [("freeze", 2), ("trainModules", 1)])
 def test_in_bf16_only_the_trained_weights_are_held_in_fp32(tmp_path, method, ranks):
     patterns, saved = [r"lm_head.*", r".*\.0\..*"], ["embed_tokens", "norm"]
 

@@ -1,5 +1,6 @@
 """`model.configOverrides` is planned, trained and exported, as stock transformers runs the same config."""
 
+import copy
 import json
 import re
 
@@ -62,6 +63,7 @@ CONTEXT = {"max_position_embeddings": 1000}
     ids=["older keys", "scaled already", "wrapper with defaults", "flat wrapper", "by layer type"],
 )
 def test_transformers_reads_yarn_from_each_form_of_config(config, context, kept, overrides):
+    assert AutoConfig.for_model(**copy.deepcopy(config)).get_text_config().max_position_embeddings == context
     merged = config | config_patch(config, overrides)
     assert not config_patch(merged, overrides), "a later stage with the same overrides would stretch it again"
 

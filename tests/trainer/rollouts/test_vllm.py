@@ -67,6 +67,16 @@ def test_it_gets_new_weights_in_every_step_and_sleeps_in_between(tmp_path, monke
     assert [(own.count(sleep), own[-1]) for own in calls(tmp_path)] == [(4, sleep)] * ranks
 
 
+def test_it_gets_the_overridden_config_and_the_frozen_weights_that_it_discards(tmp_path, monkeypatch):
+    fake_vllm.install(tmp_path, monkeypatch)
+    monkeypatch.setattr(VllmSettings, "sleeps", True)
+    model = {"configOverrides": {"rope_parameters": {"rope_type": "yarn", "factor": 8}}}
+    job = grpo_job(tmp_path, model=model, training={"freeze": [r".*\.mlp\..*"]}, **INSISTS)
+
+    assert job.train()[1].runtime.sampler == "vllm"
+    assert [metrics["samplerGap"] < 1e-4 for metrics in job.metrics()] == [True, True]
+
+
 @pytest.mark.skipif(not REAL, reason="FINETUNE_TEST_VLLM does not name vLLM's program")
 @pytest.mark.parametrize(("ranks", "sections"), [(1, {"lora": {"rank": 8}}), (2, {})], ids=["lora", "full"])
 def test_vllm_itself_gives_the_trainers_log_probabilities_at_every_step(tmp_path, monkeypatch, ranks, sections):

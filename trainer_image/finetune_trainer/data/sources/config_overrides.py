@@ -35,6 +35,8 @@ _FIXED_KEYS = {
     r"return_dict|output_(attentions|hidden_states)|is_encoder_decoder": "changes what the model returns",
     r"tie_\w+|(n|num)_((hidden|decoder|encoder|local|routed)_)?(layers?|experts|blocks)": "changes the model's weights",
 }
+_DEFAULT_CONTEXTS = {"gemma3_text": 131_072}
+"""The context of the families whose published configs leave it to their class's default."""
 _ABSENT = object()
 
 
@@ -174,7 +176,7 @@ def _extend_context(config: Settings, yarns: list[Settings]) -> None:
     """Sets the context to what YaRN reaches. The old one is stated too, as the frequencies are computed from it."""
     if not yarns:
         return
-    context, lengths = config.get(_CONTEXT) or _default_context(config), []
+    context, lengths = config.get(_CONTEXT) or _DEFAULT_CONTEXTS.get(str(config.get("model_type"))), []
     for rope in yarns:
         original, factor = rope.setdefault(_ORIGINAL_CONTEXT, context), rope.get("factor")
         if (
@@ -185,11 +187,3 @@ def _extend_context(config: Settings, yarns: list[Settings]) -> None:
             raise invalid_override(f"yarn needs a factor of at least 1, and a whole number as {_ORIGINAL_CONTEXT}")
         lengths.append(int(original * factor))
     config[_CONTEXT] = min(lengths)
-
-
-def _default_context(config: Settings) -> int | None:
-    """A nested config leaves out the values that are its class's defaults."""
-    from transformers import CONFIG_MAPPING  # Importing it takes seconds.
-
-    kind = config.get("model_type")
-    return getattr(CONFIG_MAPPING[kind](), _CONTEXT, None) if kind in CONFIG_MAPPING else None
