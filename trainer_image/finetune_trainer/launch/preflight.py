@@ -22,6 +22,8 @@ from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve, work_folder
 from finetune_trainer.data.images.processor import ImageProcessor
 from finetune_trainer.data.images.store import PROCESSOR_FOLDER
+from finetune_trainer.data.sources.config_overrides import Settings, stored_patch
+from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.preparation.records import model_folder, read_preparation
 
@@ -49,17 +51,33 @@ def preflight_check(assignment: Assignment) -> None:
             with named_storage_errors("spec.output.uri"):
                 examples = work_folder(assignment) / "examples" / preparation.examples
                 processor_dir = local_copy(examples / PROCESSOR_FOLDER)
-        _check(model_folder(assignment, preparation), spec, ranks, processor_dir)
+        model = model_folder(assignment, preparation)
+        inherited = _patch_of(preparation.adapter.folder if preparation.adapter else None, assignment)
+        with named_storage_errors(MODEL_FIELD):
+            patch = ModelConfig(model.path, spec.model.config_overrides, inherited).patch
+        _check(model, patch, spec, ranks, processor_dir)
     if teacher := preparation.other_models.get(TEACHER_FIELD):
         logger.info("checking that the teacher is exact with these runtime settings")
         try:
-            _check(ModelFolder(resolve(teacher.folder, assignment), trust_code=False), spec, ranks)
+            _check(
+                ModelFolder(resolve(teacher.folder, assignment), trust_code=False),
+                _patch_of(teacher.adapter_folder, assignment),
+                spec,
+                ranks,
+            )
         except JobError as error:
             field = TEACHER_FIELD if error.field == MODEL_FIELD else error.field
             raise JobError(error.reason, f"In the teacher: {error.message}", field) from error
 
 
-def _check(model: ModelFolder, spec: FineTuneJobSpec, ranks: int, processor_dir: Path | None = None) -> None:
+def _patch_of(adapter_folder: str | None, assignment: Assignment) -> Settings:
+    with named_storage_errors("spec.output.uri"):
+        return stored_patch(resolve(adapter_folder, assignment) if adapter_folder else None)
+
+
+def _check(
+    model: ModelFolder, patch: Settings, spec: FineTuneJobSpec, ranks: int, processor_dir: Path | None = None
+) -> None:
     try:
         directory = model.local(weights=False)
         with (
@@ -67,7 +85,7 @@ def _check(model: ModelFolder, spec: FineTuneJobSpec, ranks: int, processor_dir:
             ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn"), reduce_full_collections) as pool,
         ):
             futures = [
-                pool.submit(_find_execution_mode, directory, spec, processor_dir, Path(scratch), rank, ranks)
+                pool.submit(_find_execution_mode, directory, patch, spec, processor_dir, Path(scratch), rank, ranks)
                 for rank in range(ranks)
             ]
             for future in futures:
@@ -77,7 +95,13 @@ def _check(model: ModelFolder, spec: FineTuneJobSpec, ranks: int, processor_dir:
 
 
 def _find_execution_mode(
-    directory: Path, spec: FineTuneJobSpec, processor_dir: Path | None, scratch: Path, rank: int, ranks: int
+    directory: Path,
+    patch: Settings,
+    spec: FineTuneJobSpec,
+    processor_dir: Path | None,
+    scratch: Path,
+    rank: int,
+    ranks: int,
 ) -> None:
     # This runs in a new process. The imports come after the variables, which the libraries read as they load.
     os.environ.update(OFFLINE, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
@@ -92,7 +116,7 @@ def _find_execution_mode(
     dist.init_process_group("gloo", (scratch / "store").as_uri(), _COLLECTIVE_TIMEOUT, ranks, rank)
     try:
         head = find_head(spec.training.objective)
-        architecture = find_architecture(directory, head, trust_remote_code=False)
+        architecture = find_architecture(directory, head, trust_remote_code=False, config_patch=patch)
         mesh = Mesh.arrange(torch.device("cpu"), shard_size=ranks, context_size=ranks)
         images = ImageProcessor(processor_dir).family if processor_dir else None
         find_execution_mode(architecture, spec.runtime, mesh, share_prefixes=False, images=images)

@@ -178,7 +178,7 @@ def _extend_context(config: Settings, yarns: list[Settings]) -> None:
         return
     context, lengths = config.get(_CONTEXT) or _DEFAULT_CONTEXTS.get(str(config.get("model_type"))), []
     for rope in yarns:
-        original, factor = rope.setdefault(_ORIGINAL_CONTEXT, context), rope.get("factor")
+        original, factor = rope.setdefault(_ORIGINAL_CONTEXT, context), rope.get("factor", 0)
         if (
             type(original) is not int
             or type(factor) not in (int, float)
