@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from finetune_api.passwords import without_passwords
 from finetune_cli.recipes import common, templates
 from finetune_cli.recipes.addresses import address, find, is_data_file, local_address
 from finetune_cli.recipes.common import (
@@ -37,6 +38,7 @@ _TURN_ENDS = {"chatml": "<|im_end|>", "qwen_25": "<|im_end|>", "qwen3": "<|im_en
 _HAS_LLAMA_TOKENS = re.compile(
     r"hf://((meta-llama|NousResearch)/Llama-2-|codellama/|openlm-research/|TinyLlama/|mistralai/Mi[sx]tral-(8x)?7B)"
 )
+_TRACKER_VARIABLES = ("wandb_project", "mlflow_tracking_uri", "mlflow_experiment_name")
 _FROM_FILES = "the model's files name the class"
 
 
@@ -318,7 +320,13 @@ def _trackers(recipe: Section) -> None:
     keys = {name: [key for key in own.split() if recipe.values.get(key)] for name, own in switches.items()}
     if used := [name for name in keys if keys[name]]:
         given = " ".join(key for name in used for key in keys[name])
-        recipe.carry(given, "monitoring.trackers", used, "set the trackers' own variables in pod.env")
+        recipe.carry(given, "monitoring.trackers", used)
+    variables = {key: value for key in _TRACKER_VARIABLES if (value := recipe.get(key, str))}
+    if any(without_passwords(value) != value for value in variables.values()):
+        recipe.refuse("mlflow_tracking_uri", "holds a password; put that into a Secret")
+    elif variables:
+        env = [{"name": key.upper(), "value": value} for key, value in variables.items()]
+        recipe.carry(" ".join(variables), "pod.env", env, "add the tracker's credentials from a Secret")
     recipe.skip(" ".join(switches.values()), "is off")
 
 
@@ -417,7 +425,7 @@ TABLE: Table = (
     ),
     Derive(
         "use_wandb wandb_project use_mlflow mlflow_tracking_uri mlflow_experiment_name use_tensorboard",
-        "`monitoring.trackers`",
+        "`monitoring.trackers`, and the trackers' variables in `pod.env`",
         _trackers,
     ),
     *common.TRAINER,
