@@ -123,7 +123,6 @@ def test_frozen_weights_are_exported_as_the_base_holds_them(tmp_path, stored, pr
         ({"training": {"freeze": ["lm_head.*", "model.norm"]}}, "freeze: 'model.norm' matches no parameter"),
         ({"training": {"freeze": [r"model\..*"]}}, "freeze: it freezes every weight"),
         ({"training": {"freeze": ["lm_head.*"]}, "model": {"specialTokens": ["<a>"]}}, "freeze: .*specialTokens"),
-        ({"training": {"freeze": ["lm_head.*"]}, "model": {"chatTemplate": "chatml"}}, "freeze: .*chat template adds"),
     ],
 )
 def test_a_choice_that_cannot_be_honoured_fails_in_check_and_in_preparation(tmp_path, sections, words):
@@ -132,6 +131,17 @@ def test_a_choice_that_cannot_be_honoured_fails_in_check_and_in_preparation(tmp_
         job.planned()
     result = finetune("check", "-f", job.manifest)
     assert (result.code, refused.value.message in result.err) == (2, True)
+
+
+def test_a_frozen_embedding_cannot_learn_the_tokens_that_a_named_template_adds(tmp_path):
+    job = TinyJob.create(tmp_path, model={"chatTemplate": "chatml"}, training={"freeze": [".*embed_tokens.*"]})
+    assert job.planned().plan
+    for file in job.base.glob("tokenizer*.json"):
+        file.write_text(file.read_text().replace("<|im_start|>", "<|other|>"))
+
+    with pytest.raises(JobError, match="the chat template adds"):
+        job.planned()
+    assert "the chat template adds" in finetune("check", "-f", job.manifest).err
 
 
 def test_a_pattern_that_backtracks_without_end_is_stopped(monkeypatch):
