@@ -94,7 +94,7 @@ def read_documents(path: Path, overridden: list[str] | None = None) -> list[Any]
         loader = _Loader(text)
         loader.overridden = overridden
         documents = []
-        while loader.check_data():
+        while loader.check_data():  # type: ignore[no-untyped-call]
             documents.append(loader.get_data())
         return documents
     except yaml.MarkedYAMLError as error:

@@ -139,6 +139,7 @@ def test_the_server_fills_in_the_same_defaults_as_the_models(api):
         ({"training": {"warmupSteps": 0, "warmupRatio": 0.1}}, "set warmupRatio or warmupSteps, not both"),
         ({"training": {"minLearningRateRatio": 1, "schedule": "constant"}}, "no effect with the schedule constant"),
         ({"training": {"adam": {"beta2": 1}}}, "less than 1"),
+        ({"training": {"truncate": False}}, "has no effect without maxLength"),
         ({"dataset": {"uri": "a", "trainOn": "first"}}, "Unsupported value"),
         ({"lora": {"targetModules": ["a"], "targetPattern": "b"}}, "set targetModules or targetPattern, not both"),
         ({"lora": {}, "training": {"freeze": ["a"]}}, "with lora the whole base is frozen"),

@@ -198,6 +198,7 @@ def test_only_the_unfrozen_parameters_escape_the_pattern():
         (AXOLOTL | {"num_epochs": True}, "num_epochs"),
         (AXOLOTL | {"learning_rate": float("nan")}, "learning_rate"),
         (AXOLOTL | {"seed": -1}, "seed"),
+        (AXOLOTL | {"unfrozen_parameters": ["model.embed_tokens"]}, "unfrozen_parameters"),
         (AXOLOTL | {"val_set_size": 100}, "val_set_size"),
         (AXOLOTL | {"special_tokens": {"eos_token": "<end>"}}, "special_tokens.eos_token"),
         (AXOLOTL | {"model_config": {"output_router_logits": True}}, "model_config.output_router_logits"),

@@ -238,6 +238,8 @@ def _frozen(recipe: Section) -> None:
     patterns = recipe.get(key, list[str], [])
     if any(re.search(r"\[\d*:\d*]$|\$\[\d+]$", pattern) for pattern in patterns):
         recipe.refuse(key, "a part of a tensor cannot be frozen")
+    elif "lm_head" not in str(patterns) and not all(re.search(r"layers|blocks|\.h\b", name) for name in patterns):
+        recipe.refuse(key, "a frozen head would also freeze an embedding that is tied to it; list lm_head too")
     elif patterns and not recipe.has("adapter"):
         trained = "|".join(re.sub(r"\.(?!\+)", r"\\.", pattern) for pattern in patterns)
         recipe.carry(key, "training.freeze", [f"(?!{trained}).*"])
