@@ -13,7 +13,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.image_utils import load_image
 
 from finetune_trainer.checks.data import check_data
-from finetune_trainer.data.images import encoding, families
+from finetune_trainer.data.images import encoding
 from finetune_trainer.data.images.appearance import Appearance, appearance_of
 from finetune_trainer.data.images.processor import ImageProcessor
 from finetune_trainer.data.readers.rows import BadRow
@@ -196,18 +196,20 @@ def test_gemma_4_takes_the_largest_budget_within_the_limit_and_exports_it(tmp_pa
     assert "set 1120 or more" in job.refusal(rows, model={"maxImagePixels": 1119}).message
 
 
-def test_a_run_that_began_before_its_model_took_images_resumes_without_them(models, tmp_path, monkeypatch):
-    job, rows = job_on(models["qwen2_5_vl"], tmp_path), rows_of([save_picture(tmp_path / "a.png").name])
-    assignment = job.assignment(rows, dataset={"ignore": ["images"]})
-    with monkeypatch.context() as earlier:
-        earlier.delitem(families.FAMILIES, "qwen2_5_vl")
-        prepare(assignment)
-    began = open_prepared(assignment)
-    hashes = {"data_hash": began.data_hash, "inputs_hash": began.inputs_hash}
-    prepare(assignment, run_record(assignment.spec, token_rules=began.token_rules, **hashes))
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma4"])
+def test_a_job_that_had_to_ignore_its_images_still_leaves_them_out(models, tmp_path, family):
+    job, rows = job_on(models[family], tmp_path), rows_of([save_picture(tmp_path / "a.png").name, "missing.png"])
+    prepared = job.prepare(rows, dataset={"ignore": ["images"]})
 
-    resumed = open_prepared(assignment)
-    assert (resumed.data_hash, resumed.train.images) == (began.data_hash, None)
+    assert (len(prepared.train), prepared.train.images) == (2, None)
+    assert "does not exist" in job.refusal(rows).message
+
+
+@pytest.mark.parametrize("name", ["alpaca", "chatml"])
+def test_the_named_templates_refuse_images(models, tmp_path, name):
+    job, rows = job_on(models["qwen2_5_vl"], tmp_path), rows_of([save_picture(tmp_path / "a.png").name])
+
+    assert f"{name} has no place for them" in job.refusal(rows, model={"chatTemplate": name}).message
 
 
 @pytest.mark.parametrize(("family", "least"), [("qwen3_vl", 64), ("gemma3", 256), ("idefics3", 256), ("mistral3", 64)])

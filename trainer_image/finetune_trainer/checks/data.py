@@ -95,7 +95,7 @@ def check_data(assignment: Assignment, samples: int) -> DataReport:
         template = fetch_template(assignment)
         preview = ModelPreview.write(assignment.spec, claims, folder / "model")
         model = preview.model
-        survey = survey_images(dataset, ModelConfig(model.path))
+        survey = survey_images(dataset, ModelConfig(model.path), assignment.spec.dataset)
         preview.check(has_images=bool(survey))
         if template:
             template.require_tokens_in(model, assignment.spec.model)

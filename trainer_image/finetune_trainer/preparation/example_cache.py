@@ -95,17 +95,16 @@ class ExampleCache:
     def inputs_hashes(self, dataset: Dataset) -> list[str]:
         """Returns each hash that a stored run may have for these inputs. The current one comes first.
 
-        A run has a hash without its images if it began under the lenient rules, which overlooked some, or before its
-        model could train on images.
+        The lenient rules overlooked some images, so a run that began under them may have a hash without its images.
         """
         survey = self._survey(dataset)
-        surveys = [survey, None] if survey else [survey]
+        surveys = [survey, None] if survey and dataset.is_lenient else [survey]
         return [self._inputs_hash(dataset, own) for own in surveys]
 
     def _survey(self, dataset: Dataset) -> ImageSurvey | None:
         with named_storage_errors(MODEL_FIELD):
             config = ModelConfig(self._model.path)
-        return survey_images(dataset, config)
+        return survey_images(dataset, config, self.assignment.spec.dataset)
 
     def _inputs_hash(self, dataset: Dataset, survey: ImageSurvey | None) -> str:
         """Returns the inputs hash. It is stored in run.json and compared before a resume, so it must stay stable."""

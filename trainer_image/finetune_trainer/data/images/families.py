@@ -30,6 +30,12 @@ FAMILIES = {
 }
 """The family of each supported `model_type`. `ImageProcessor.family` adds what depends on a model's own settings."""
 
+CAN_IGNORE_IMAGES = ("gemma4", "qwen2_vl", "qwen2_5_vl")
+"""The model types whose images are left out with `ignore: [images]`. For the others that word only permits it.
+
+Earlier versions required the word for these models, and a manifest that has it must go on training the same examples.
+"""
+
 IMAGE_REFUSAL = (
     "images are trained only in chats, not in pairs, and with SmolVLM, Gemma 3, Gemma 4 except 12B, "
     "Qwen2/2.5/3-VL, Qwen3.5 or Mistral 3"

@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from finetune_api.chat_templates import TEMPLATE_FIELD, TEMPLATE_NAMES
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.data.images.encoding import ImageEncoder
 from finetune_trainer.data.images.pixel_limit import with_pixel_limit
@@ -28,6 +31,9 @@ def image_encoder(
     The trainer uses those files, so that its pixel tensors match the image tokens in the examples.
     """
     assert tokenizer is not None
+    if spec.chat_template in TEMPLATE_NAMES:
+        problem = f"the rows have images, and {spec.chat_template} has no place for them"
+        raise JobError(Reason.MODEL_UNSUPPORTED, f"{problem}; remove this field to use the model's own", TEMPLATE_FIELD)
     processor_dir = folder / PROCESSOR_FOLDER
     processor_dir.mkdir()
     files = model.processor_files()

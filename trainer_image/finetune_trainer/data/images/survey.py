@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from finetune_api.spec.sources import DatasetSpec
 from finetune_trainer.base.storage.failures import named_storage_errors
+from finetune_trainer.data.accounting import IgnoreList
 from finetune_trainer.data.dataset import Dataset
 from finetune_trainer.data.images.extraction import ImageSource, may_have_images, read_chat_with_images
-from finetune_trainer.data.images.families import FAMILIES
+from finetune_trainer.data.images.families import CAN_IGNORE_IMAGES, FAMILIES
 from finetune_trainer.data.images.files import ImageFolder
 from finetune_trainer.data.readers.rows import BadRow, Row
 from finetune_trainer.data.row_warnings import RowNotes
@@ -51,14 +53,16 @@ class ImageSurvey:
             yield folders
 
 
-def survey_images(dataset: Dataset, config: ModelConfig) -> ImageSurvey | None:
+def survey_images(dataset: Dataset, config: ModelConfig, spec: DatasetSpec) -> ImageSurvey | None:
     """Finds the dataset's images.
 
-    Returns None if it has none, or if the job cannot train on images. In the second case, the encoder refuses any image
-    that it meets.
+    Returns None if it has none, or if the job does not train on images. In the second case, the encoder refuses an
+    image unless `spec.ignore` lets it be left out.
     """
-    sees_images = config.outer.get("model_type") in FAMILIES and config.outer.get("vision_config")
-    if not (sees_images and dataset.encoder.takes_images):
+    model_type = config.outer.get("model_type")
+    if not (model_type in FAMILIES and config.outer.get("vision_config") and dataset.encoder.takes_images):
+        return None
+    if model_type in CAN_IGNORE_IMAGES and IgnoreList(spec.ignore or ()).allows("images"):
         return None
     files, has_images = [], False
     for source in dataset.train + dataset.eval:
