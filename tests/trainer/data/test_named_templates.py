@@ -132,9 +132,11 @@ def test_every_kind_of_address_gives_the_template(job, hub):  # noqa: F811
     (job.folder / "a.jinja").write_text(TEMPLATE, encoding="utf-8-sig")
     hub.push("a/b", files_of(job.model))
     hub.push("a/b", files_of(other) | {"more/t.jinja": TEMPLATE.encode()}, branch="v2")
-    local = (str(other), str(job.folder / "windows.jinja"), "pvc://data/other", "configmap://maps/a.jinja")
+    alone = save_tiny_tokenizer(job.folder / "alone", chat_template=TEMPLATE)
+    hub.push("a/tokenizer", files_of(alone))
+    local = (str(alone), str(other), str(job.folder / "windows.jinja"), "pvc://data/other", "configmap://maps/a.jinja")
 
-    for address in (*local, "hf://a/b@v2", "hf://a/b@v2/more/t.jinja"):
+    for address in (*local, "hf://a/tokenizer", "hf://a/b@v2", "hf://a/b@v2/more/t.jinja"):
         assignment = job.assignment(pairs(1), model={"chatTemplate": address})
         prepare(assignment := assignment.model_copy(update={"config_maps": {"maps": str(job.folder)}}))
         assert marked(open_prepared(assignment)) == [IN_TEMPLATE], address
@@ -161,12 +163,14 @@ def test_another_models_turn_marks_must_become_tokens(job):
         ("pvc://data/missing.jinja", "found no template"),
         ("pvc://data/model/tokenizer_config.json", "not a .jinja file"),
         ("pvc://data/empty.jinja", "holds no Jinja template"),
+        ("pvc://data/quoted.jinja", "holds JSON"),
         ("pvc://data/long.jinja", "more than 49,152 characters"),
         ("pvc://data/bare", "has no chat template"),
     ],
 )
 def test_what_names_no_template_is_refused(job, value, words):
     (job.folder / "empty.jinja").touch()
+    (job.folder / "quoted.jinja").write_text(json.dumps(TEMPLATE))
     (job.folder / "long.jinja").write_text(TEMPLATE * 1000)
     save_tiny_tokenizer(save_model_stub(job.folder / "bare"), chat_template=None)
     error = job.refusal(pairs(1), model={"chatTemplate": value})

@@ -22,9 +22,9 @@ from finetune_trainer.data.chat.template import ChatTemplate
 from finetune_trainer.data.readers import decoding
 from finetune_trainer.data.readers.rows import BadFile
 from finetune_trainer.data.sources.hub import Repository
-from finetune_trainer.data.sources.model import peek_model
-from finetune_trainer.data.sources.model_files import MODEL_FIELD, has_tokenizer
-from finetune_trainer.data.sources.model_folder import ModelFolder
+from finetune_trainer.data.sources.model import hub_repository, peek_model
+from finetune_trainer.data.sources.model_files import CONFIG, MODEL_FIELD, has_tokenizer, settings_files
+from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
 from finetune_trainer.data.tokenizer import Tokenizer
 from finetune_trainer.output.origins import open_base, write_files
 
@@ -101,14 +101,29 @@ def _from_file(path: UPath, address: str) -> FetchedTemplate:
         raise _unusable(f"{address}: {error}") from error
     if problem := decoding.undecodable(text):
         raise _unusable(f"{address}: {problem}")
+    if _is_json(text):  # Jinja would accept it, and its quotes and escapes would be trained.
+        raise _unusable(f"{address} holds JSON; save only the template's text, as `jq -r .chat_template` prints it")
     return FetchedTemplate(text)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _from_model(spec: ModelSpec, address: str, claims: Mapping[str, str]) -> FetchedTemplate:
     """Returns the default template of a model, an adapter, an output or a checkpoint. It runs none of their code."""
-    base = open_base(spec, claims, lambda whole: peek_model(whole, claims), max_hashed_bytes=0)
+    try:
+        base = open_base(spec, claims, lambda whole: peek_model(whole, claims), max_hashed_bytes=0)
+        files = base.tuned_files(base.model)
+    except JobError as error:
+        if error.reason != Reason.MODEL_NOT_FOUND or not has_tokenizer(files := _tokenizer_alone(spec, claims)):
+            raise
     with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
-        write_files(files := base.tuned_files(base.model), Path(scratch))
+        write_files({CONFIG: b"{}", **files}, Path(scratch))
         try:
             tokenizer = Tokenizer(Path(scratch), spec) if has_tokenizer(files) else None
         except JobError as error:
@@ -120,6 +135,16 @@ def _from_model(spec: ModelSpec, address: str, claims: Mapping[str, str]) -> Fet
     template = ChatTemplate(tokenizer)
     marks = (token for token in template.written_tokens if token in text and template.control_tokens.fullmatch(token))
     return FetchedTemplate(text, tuple(dict.fromkeys(marks)))
+
+
+def _tokenizer_alone(spec: ModelSpec, claims: Mapping[str, str]) -> dict[str, bytes]:
+    """Reads a tokenizer that was saved without a model, or with an adapter whose base is out of reach."""
+    if repository := hub_repository(spec):
+        snapshot = repository.snapshot(spec.revision)
+        names = settings_files(snapshot.files, code=False)
+        return {name: file.read_bytes() for name, file in zip(names, snapshot.download(names), strict=True)}
+    folder = stored_model(spec, claims)
+    return {name: (folder.path / name).read_bytes() for name in settings_files(folder.files, code=False)}
 
 
 def _unusable(message: str) -> JobError:
