@@ -1,6 +1,7 @@
 """The whole path: the operator as a pod, a job in two pods on two nodes, and a model that stock transformers loads."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -17,6 +18,10 @@ import sys, torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 print(model.generate(torch.tensor([[17, 18, 19, 20]]), max_new_tokens=4, do_sample=False)[0, 4:].tolist())
 """
+TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant] {% endif %}"
+)
 
 
 def test_a_job_trains_on_two_nodes_and_leaves_only_its_output(workspace):
@@ -47,3 +52,25 @@ def test_context_parallelism_across_two_pods_keeps_the_loss_curve(workspace):
         assert split["trainedTokens"] == whole["trainedTokens"]
         assert split["loss"] == pytest.approx(whole["loss"], rel=1e-4)
         assert split["gradNorm"] == pytest.approx(whole["gradNorm"], rel=1e-4)
+
+
+def test_a_job_takes_a_template_from_a_config_map_a_slice_and_a_longer_context(workspace, tiny_model, tmp_path):
+    from support.tokenizers import save_tiny_tokenizer
+
+    workspace.add_folder("chat-model", save_tiny_tokenizer(shutil.copytree(tiny_model, tmp_path / "chat-model")))
+    workspace.add_rows("chats.jsonl", [{"prompt": f"Question {n}", "completion": f"Answer {n}"} for n in range(40)])
+    workspace.kubectl("create", "configmap", "templates", f"--from-literal=chat.jinja={TEMPLATE}")
+    yarn = {"rope_type": "yarn", "factor": 4}
+    model = {"uri": "pvc://work/chat-model", "chatTemplate": "configmap://templates/chat.jinja"}
+    workspace.submit(
+        "recipe",
+        model=model | {"configOverrides": {"rope_parameters": yarn}},
+        dataset={"uri": "pvc://work/chats.jsonl", "split": "train[:40%]", "trainOn": "all"},
+        training={"epochs": 1.5, "batchSize": 8},
+    )
+    status = workspace.wait_phase("recipe", "Succeeded")
+
+    exported = workspace.path / "recipe" / "model"
+    assert (status["facts"]["data"]["examples"], len(workspace.metrics("recipe"))) == (16, 3)
+    assert (exported / "chat_template.jinja").read_text() == TEMPLATE
+    assert yarn.items() <= json.loads((exported / "config.json").read_text())["rope_parameters"].items()

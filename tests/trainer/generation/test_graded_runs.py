@@ -137,7 +137,9 @@ def test_a_4_bit_base_answers_as_stock_does_with_the_same_rounded_weights(tmp_pa
     )
 
 
-@pytest.mark.parametrize(("model_type", "ranks"), [("qwen3_vl", 2), ("gemma3", 1), ("gemma4", 1), ("idefics3", 1)])
+@pytest.mark.parametrize(
+    ("model_type", "ranks"), [("qwen3_vl", 2), ("qwen2_5_vl", 1), ("gemma3", 1), ("gemma4", 1), ("idefics3", 1)]
+)
 def test_answers_about_images_equal_stocks(tmp_path, generated, model_type, ranks):
     save_vision_model(tmp_path / "base", model_type)
     questions = [(None, "What is it?"), ("Which is a cat,", None, "or", None), ("No picture?",), (None, "And this?")]
