@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from urllib.parse import quote
 
 from finetune_api.errors import ClusterError, JobError
+from finetune_api.literal_fields import check_literal_fields
 from finetune_api.manifest import Manifest
 from finetune_api.manifest_errors import invalid
 from finetune_api.printable import printable
@@ -46,6 +47,7 @@ def submit_all(
 ) -> list[Submitted]:
     check_job_conflicts(manifests)
     for manifest in manifests:
+        check_literal_fields(manifest.spec)
         check_paths(cluster, manifest)
     if new_output:
         outputs = Outputs(cluster, manifests, may_move=True)

@@ -1,4 +1,4 @@
-"""Refuses values that other tools would take for a pattern or a name, in fields that are read literally here.
+"""Refuses malformed layer names, chat templates and slices, without reading the model or the data.
 
 These checks are not validators of the spec, so that a stored job with such a value can still be read and shown.
 """
@@ -9,6 +9,7 @@ from finetune_api.chat_templates import TEMPLATE_FIELD, TEMPLATE_NAMES, check_te
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.splits import split_terms
 
 _PATTERN = re.compile(r"[\\*+?^$|()\[\]{}]")
 
@@ -26,6 +27,8 @@ def check_literal_fields(spec: FineTuneJobSpec) -> None:
             check_template_address(template)
         except ValueError as error:
             raise JobError(Reason.MODEL_UNSUPPORTED, str(error), TEMPLATE_FIELD) from error
+    for field, source in spec.dataset.training_sources().items():
+        split_terms(source.split, field)
 
 
 def refuse_all_linear(spec: FineTuneJobSpec) -> None:

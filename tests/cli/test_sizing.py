@@ -57,9 +57,10 @@ def test_with_the_data_read_the_plan_is_the_operators(job, sections):
         ({"lora": {"targetModules": [r".*\.(q|v)_proj"]}}, "patterns are not accepted"),
         ({"lora": {"targetModules": ["all-linear"]}}, "leave the field out"),
         ({"model": {"chatTemplate": "vicuna"}}, "give alpaca or chatml, the address"),
+        ({"dataset": {"split": "train[:0.5%]"}}, "is not a valid slice"),
     ],
 )
-def test_a_pattern_or_a_templates_name_is_refused_by_each_command(job, sections, said):
+def test_a_pattern_an_unknown_template_or_a_bad_slice_is_refused_by_each_command(job, sections, said):
     job = job.variant("refused", **sections)
     for result in (plan(job), finetune("check", "-f", job.manifest)):
         assert (result.code, said in result.err) == (2, True)

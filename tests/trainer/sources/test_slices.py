@@ -16,7 +16,7 @@ CARD = (
 SPLITS = (
     *("train[:20%]", "train[10:20]", "train[-10%:]", "train[:10%]+train[-5%:]", "train+test", "train[2%:6%]"),
     *("train[45:55]", "train[120:900]", "train[:-120]", "train[60:70]+test[:50%]+train[55:65]"),
-    "train[10%:90%](pct1_dropremainder)",
+    *("train[10%:90%](pct1_dropremainder)", "test+train[1_0:1_2]"),
 )
 
 
@@ -64,6 +64,13 @@ def test_every_layout_can_be_sliced(job, folder, hub, layout):
     assert trained(job.prepare(dataset={"uri": uri, "split": split})) == expected
 
 
+def test_a_slice_moves_when_a_file_outside_it_grows(job, folder):
+    job.prepare(name="data", dataset={"split": "train[:20%]"})
+    (folder / "train-1.jsonl").write_text(jsonl(ROWS[50:]))
+
+    assert trained(job.prepare(name="data", dataset={"split": "train[:20%]"})) == answers(loaded(folder, "train[:20%]"))
+
+
 def test_a_slice_from_the_start_downloads_only_its_own_files(job, hub):
     hub.push("datasets/a/b", {name: jsonl(rows).encode() for name, rows in FILES.items()})
     job.prepare(dataset={"uri": "hf://datasets/a/b", "split": "train[:50]"})
@@ -106,6 +113,7 @@ def test_only_a_bad_row_inside_the_slice_is_refused(job):
         ("train[5:2]", Reason.DATASET_INVALID, "does not end after its start"),
         ("train+test", Reason.DATASET_INVALID, "has no split test"),
         ("train[:50%](pct1_dropremainder)", Reason.INVALID_SPEC, "less than 100"),
+        ("train[:5](closest)", Reason.INVALID_SPEC, "only to percentages"),
         *(
             (text, Reason.INVALID_SPEC, "is not a valid slice")
             for text in ("train[:0.5%]", "train[:200%]", "train[3]", "train+", "train[:5", "[:5]", "train[_:]")

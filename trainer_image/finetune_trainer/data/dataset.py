@@ -9,6 +9,7 @@ from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import DataSource
+from finetune_api.splits import split_terms
 from finetune_trainer.base.storage.entries import fingerprint
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.accounting import IgnoreList
@@ -18,7 +19,7 @@ from finetune_trainer.data.scan import RowBatch, Scanner
 from finetune_trainer.data.shapes.fields import RowFields
 from finetune_trainer.data.sources.data_folders import SAMPLES_NAME, list_data, output_inside
 from finetune_trainer.data.sources.dataset import DataFile, FileChoice
-from finetune_trainer.data.sources.slices import parse_split
+from finetune_trainer.data.sources.slices import SplitSlice
 from finetune_trainer.data.trained_prompts import NO_PROMPTS, Hashes, trained_by_parent
 
 EVAL_URI_FIELD = "spec.dataset.evalUri"
@@ -49,9 +50,12 @@ class Source:
         return batch.place(row), {name: batch.fields(row).get(name) for name in batch.shape.columns}
 
     def fingerprints(self) -> list[tuple[str, str]]:
-        """Returns each file's name with a fingerprint of its content."""
+        """Returns each file's name with a fingerprint of its content.
+
+        A sliced file's name includes its rows, since they also depend on the sizes of the split's other files.
+        """
         with named_storage_errors(self.field):
-            return [(file.name, fingerprint(file.path)) for file in self.files]
+            return [(f"{file.name}{file.rows or ''}", fingerprint(file.path)) for file in self.files]
 
     @cached_property
     def shapes(self) -> set[str]:
@@ -112,7 +116,7 @@ def find_dataset(
     ignored = IgnoreList(spec.ignore or ()).columns
 
     def find(source: DataSource, field: str, warnings: list[str], reserved: Collection[str] = ()) -> Source:
-        slices = parse_split(source.split, f"{field.rpartition('.')[0]}.split")
+        slices = [SplitSlice(name, bounds, field) for name, bounds in split_terms(source.split, field)]
         listing = list_data(source.uri, field, assignment)
         chosen = []
         for part in slices:

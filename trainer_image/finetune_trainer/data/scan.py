@@ -10,6 +10,7 @@ from typing import Any
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import DataSource
+from finetune_api.splits import split_field
 from finetune_trainer.base.liveness import report_alive
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.answer_column import NEEDS_AN_ANSWER, AnswerUse, answer_text
@@ -132,7 +133,7 @@ class Scanner:
         for count, row in enumerate(self._rows(file, lambda _: None, ClassNames(), limit), start=1):
             if may_be_document and isinstance(row.value, dict) and row.value.keys() == {"text"}:
                 problem = f"{file.name} is one document of plain text, which has no rows to slice"
-                field = f"{self.field.rpartition('.')[0]}.split"
+                field = split_field(self.field)
                 raise JobError(Reason.DATASET_INVALID, f"{problem}; remove the slice, or save it as JSON Lines", field)
             if count % _BATCH_ROWS == 0:
                 report_alive()
