@@ -1883,6 +1883,9 @@ spec:
                           head:
                             description: Whether the language head is trained in full.
                             type: boolean
+                          feedForward:
+                            description: Whether any feed-forward layer or expert is trained or adapted.
+                            type: boolean
                           backwardLayers:
                             description: The number of blocks that the backward pass goes through. It ends at the first trained
                               weight.
@@ -2044,6 +2047,9 @@ spec:
                             type: boolean
                           head:
                             description: Whether the language head is trained in full.
+                            type: boolean
+                          feedForward:
+                            description: Whether any feed-forward layer or expert is trained or adapted.
                             type: boolean
                           backwardLayers:
                             description: The number of blocks that the backward pass goes through. It ends at the first trained

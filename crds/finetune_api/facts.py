@@ -73,6 +73,8 @@ class TrainedFacts(ApiModel):
     """Whether the input embedding is trained in full."""
     head: bool
     """Whether the language head is trained in full."""
+    feed_forward: bool = True
+    """Whether any feed-forward layer or expert is trained or adapted."""
     backward_layers: int = Field(ge=0)
     """The number of blocks that the backward pass goes through. It ends at the first trained weight."""
 

@@ -1884,6 +1884,9 @@ spec:
                           head:
                             description: Whether the language head is trained in full.
                             type: boolean
+                          feedForward:
+                            description: Whether any feed-forward layer or expert is trained or adapted.
+                            type: boolean
                           backwardLayers:
                             description: The number of blocks that the backward pass goes through. It ends at the first trained
                               weight.
@@ -2045,6 +2048,9 @@ spec:
                             type: boolean
                           head:
                             description: Whether the language head is trained in full.
+                            type: boolean
+                          feedForward:
+                            description: Whether any feed-forward layer or expert is trained or adapted.
                             type: boolean
                           backwardLayers:
                             description: The number of blocks that the backward pass goes through. It ends at the first trained

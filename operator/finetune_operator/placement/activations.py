@@ -184,6 +184,8 @@ def _feed_forward(workload: Workload, layers: int, width: int) -> Sublayer:
     if activation == "gated" and workload.on_cpu:
         activation = "other"
     kept, transient = _DENSE_TENSORS[activation]
+    if not workload.trained_part.feed_forward:  # A frozen matmul does not keep its input.
+        return Sublayer(layers, (kept - 1) * width * size, (2 * hidden + (transient + 1) * width) * size)
     return Sublayer(layers, (hidden + kept * width) * size, (2 * hidden + transient * width) * size)
 
 
@@ -199,7 +201,7 @@ def _experts(workload: Workload) -> Sublayer:
     kept, transient = _EXPERT_TENSORS[workload.sublayers.activation]
     # The copies are the experts' input, their output, and that output put back in the order of the tokens.
     routed = 3 * hidden + kept * experts.width
-    if workload.lora_rank and not workload.adapts_experts:
+    if (workload.lora_rank and not workload.adapts_experts) or not workload.trained_part.feed_forward:
         routed -= hidden + experts.width  # A frozen matmul does not keep its input.
     # Memory peaks either in the activation function, or when the outputs are weighted and summed.
     in_activation = hidden + (kept + transient) * experts.width

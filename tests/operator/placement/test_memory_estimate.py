@@ -96,6 +96,7 @@ def test_the_estimate_counts_gemma_4s_per_layer_embedding_and_experts(fields):
 FIRST_BLOCKS = {"training": {"freeze": [r"model\.embed_tokens\..*", r"model\.layers\.[01]\..*"]}}
 CHOICE_CASES = {
     "frozen first blocks": ("Llama-3.1-8B", FIRST_BLOCKS, 4, (4, 1, 16_384, False, False)),
+    "frozen MLPs": ("Llama-3.1-8B", {"training": {"freeze": [r".*\.mlp\..*"]}}, 1, (1, 1, 32_768, False, True)),
     "a whole tied embedding": ("Qwen3-4B", {"lora": {"trainModules": ["embed_tokens"]}}, 4, (1, 1, 2048, True, True)),
 }
 

@@ -1,5 +1,6 @@
 """Counts the weights that a job trains, for the planner."""
 
+import re
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
@@ -14,6 +15,8 @@ from finetune_trainer.model.lora_targets import chosen_layers, chosen_stacks
 from finetune_trainer.model.nf4_targets import nf4_targets
 from finetune_trainer.model.ties import has_own_head, untie_head
 from finetune_trainer.model.whole_modules import untie_trained_tables, weight_names
+
+_FEED_FORWARD = re.compile(r"\.(\w*mlp|feed_forward|ffn|\w*moe|\w*experts?)\.")
 
 
 def facts_as_trained(
@@ -61,8 +64,15 @@ def _count(model: Any, whole: Collection[str], adapted: Collection[str], layers:
         block_parameters=max((size for block, size in by_block.items() if block), default=0),
         embedding=embedding,
         head=head,
+        feed_forward=_trains_feed_forward(model, {*trained, *adapted}),
         backward_layers=max(0, layers - _blocks_before(model, {*trained, *adapted})),
     )
+
+
+def _trains_feed_forward(model: Any, trained: Collection[str]) -> bool:
+    """Also returns True for a model whose feed-forward layers have no usual name, which errs towards more memory."""
+    has_usual_names = any(_FEED_FORWARD.search(name) for name, _ in model.named_parameters())
+    return not has_usual_names or any(map(_FEED_FORWARD.search, trained))
 
 
 def _blocks_before(model: Any, trained: Collection[str]) -> int:
