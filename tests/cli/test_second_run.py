@@ -144,6 +144,12 @@ def submit(*options, file="job.yaml"):
     return finetune("submit", "-f", file, *options)
 
 
+def test_submit_refuses_a_malformed_slice(cluster):
+    code, _, error = submit("--replace", "--set", "dataset.split=train[:0.5%]")
+
+    assert (code, "spec.dataset.split: 'train[:0.5%]' is not a valid slice" in error) == (2, True)
+
+
 def succeed(cluster, name):
     output = cluster.folder / cluster.output_of(name).removeprefix("pvc://work/")
     cluster.set_status(

@@ -72,5 +72,5 @@ def test_a_job_takes_a_template_from_a_config_map_a_slice_and_a_longer_context(w
 
     exported = workspace.path / "recipe" / "model"
     assert (status["facts"]["data"]["examples"], len(workspace.metrics("recipe"))) == (16, 3)
-    assert (exported / "chat_template.jinja").read_text() == TEMPLATE
+    assert json.loads((exported / "tokenizer_config.json").read_text())["chat_template"] == TEMPLATE
     assert yarn.items() <= json.loads((exported / "config.json").read_text())["rope_parameters"].items()
