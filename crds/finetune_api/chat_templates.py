@@ -7,7 +7,6 @@ from finetune_api.uris import MAX_URI_LENGTH, parse_uri
 
 TEMPLATE_FIELD = "spec.model.chatTemplate"
 TEMPLATE_NAMES = ("alpaca", "chatml")
-TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
 MAX_TEMPLATE_LENGTH = 49_152
 
 _JINJA = re.compile(r"\{[{%]")
@@ -15,6 +14,10 @@ _JINJA = re.compile(r"\{[{%]")
 
 def is_jinja(text: str) -> bool:
     return bool(_JINJA.search(text))
+
+
+def is_template_file(name: str) -> bool:
+    return name.lower().endswith((".jinja", ".jinja2", ".j2"))
 
 
 def template_address(value: str | None) -> str | None:
@@ -29,7 +32,7 @@ def template_address(value: str | None) -> str | None:
 def check_template_address(value: str) -> None:
     """Raises ValueError unless the value is an address. A bare word never is, so that a mistyped name is refused."""
     is_one_line = len(value) <= MAX_URI_LENGTH and value.isprintable()
-    if not (is_one_line and ("/" in value or value.endswith(TEMPLATE_SUFFIXES))):
+    if not (is_one_line and ("/" in value or is_template_file(value))):
         raise ValueError(
             f"{value!r:.100} is not a known template; give {' or '.join(TEMPLATE_NAMES)}, the address of a model or of "
             "a .jinja file, such as hf://owner/name or ./folder, or the text of a Jinja template"

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoProcessor, AutoTokenizer, GenerationConfig
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
@@ -12,7 +12,9 @@ from finetune_api.manifest import load_manifest
 from finetune_api.reasons import Reason
 from finetune_operator.manifests.volumes import volumes_and_mounts
 from finetune_trainer.data.examples import IGNORED
+from finetune_trainer.output.export.tokenizer_files import with_template
 from finetune_trainer.output.identity import check_same_inputs
+from finetune_trainer.output.origins import write_files
 from finetune_trainer.output.record import read_record
 from finetune_trainer.preparation.prepare import prepare
 from finetune_trainer.preparation.records import open_prepared, read_preparation
@@ -21,6 +23,7 @@ from support.chat_templates import STYLES
 from support.commands import finetune
 from support.data import DataJob, chat, marked, pairs, save_model_stub
 from support.hub import files_of, hub  # noqa: F401
+from support.images import save_vision_model
 from support.runs import Killed, TinyJob, kill_at
 from support.tokenizers import save_sentencepiece_tokenizer, save_tiny_tokenizer
 
@@ -128,13 +131,13 @@ def test_chatml_adds_the_tokens_that_a_model_lacks_and_the_export_stops_at_them(
 
 def test_every_kind_of_address_gives_the_template(job, hub):  # noqa: F811
     other = save_tiny_tokenizer(save_model_stub(job.folder / "other"), chat_template=TEMPLATE)
-    (job.folder / "windows.jinja").write_text(TEMPLATE + "\r\n", encoding="utf-16", newline="")
+    (job.folder / "WINDOWS.JINJA").write_text(TEMPLATE + "\r\n", encoding="utf-16", newline="")
     (job.folder / "a.jinja").write_text(TEMPLATE, encoding="utf-8-sig")
     hub.push("a/b", files_of(job.model))
     hub.push("a/b", files_of(other) | {"more/t.jinja": TEMPLATE.encode()}, branch="v2")
     alone = save_tiny_tokenizer(job.folder / "alone", chat_template=TEMPLATE)
     hub.push("a/tokenizer", files_of(alone))
-    local = (str(alone), str(other), str(job.folder / "windows.jinja"), "pvc://data/other", "configmap://maps/a.jinja")
+    local = (str(alone), str(other), str(job.folder / "WINDOWS.JINJA"), "pvc://data/other", "configmap://maps/a.jinja")
 
     for address in (*local, "hf://a/tokenizer", "hf://a/b@v2", "hf://a/b@v2/more/t.jinja"):
         assignment = job.assignment(pairs(1), model={"chatTemplate": address})
@@ -144,6 +147,16 @@ def test_every_kind_of_address_gives_the_template(job, hub):  # noqa: F811
 
     hub.push("a/b", files_of(job.model), branch="v2")
     assert marked(job.prepare(model={"chatTemplate": "hf://a/b@v2"})) == [IN_TEMPLATE]
+
+
+def test_the_template_also_replaces_one_in_the_processors_config(tmp_path):
+    base = save_vision_model(tmp_path, "gemma3")
+    settings = json.loads((base / "processor_config.json").read_text()) | {"chat_template": "{{ 'old' }}"}
+    (base / "processor_config.json").write_text(json.dumps(settings))
+
+    write_files(with_template(files_of(base), TEMPLATE, is_only_template=True), base)
+
+    assert AutoProcessor.from_pretrained(base).chat_template == TEMPLATE
 
 
 def test_another_models_turn_marks_must_become_tokens(job):

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from upath import UPath
 
 from finetune_api.assignment import Assignment
-from finetune_api.chat_templates import MAX_TEMPLATE_LENGTH, TEMPLATE_FIELD, TEMPLATE_SUFFIXES, is_jinja
+from finetune_api.chat_templates import MAX_TEMPLATE_LENGTH, TEMPLATE_FIELD, is_jinja, is_template_file
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import ModelSpec
@@ -36,7 +36,7 @@ _WHAT_TO_NAME = "name a .jinja file, a model's folder, or hf://owner/name[@revis
 class FetchedTemplate:
     text: str
     tokens: tuple[str, ...] = ()
-    """The turn marks in the text that are single tokens to the model from which it comes."""
+    """The template's turn marks, such as <|im_end|>, that are special tokens in the model from which it was taken."""
 
     def require_tokens_in(self, model: ModelFolder, spec: ModelSpec) -> None:
         """Refuses a model that would spell the turn marks out as text, since no server could stop at such a mark."""
@@ -60,7 +60,7 @@ def fetch_template(assignment: Assignment) -> FetchedTemplate | None:
         with named_storage_errors(TEMPLATE_FIELD):
             template = _from_hub(address) if parse_uri(address).scheme == "hf" else _from_storage(address, assignment)
     except JobError as error:
-        error.field = TEMPLATE_FIELD  # The code that reads a model names the fields of the one that is trained.
+        error.field = TEMPLATE_FIELD  # The shared code that reads a model would blame spec.model.uri.
         raise
     if len(template.text) > MAX_TEMPLATE_LENGTH:
         raise _unusable(f"the template of {address} has more than {MAX_TEMPLATE_LENGTH:,} characters; shorten it")
@@ -71,7 +71,7 @@ def fetch_template(assignment: Assignment) -> FetchedTemplate | None:
 
 def _from_hub(address: str) -> FetchedTemplate:
     parts = _HUB_ADDRESS.fullmatch(address)
-    if parts is None or (parts[3] and not parts[3].endswith(TEMPLATE_SUFFIXES)):
+    if parts is None or (parts[3] and not is_template_file(parts[3])):
         raise JobError(Reason.INVALID_SPEC, f"{address} is neither a model nor a .jinja file; {_WHAT_TO_NAME}")
     name, revision, file = parts[1], unquote(parts[2] or "main"), parts[3]
     if not file:
@@ -85,7 +85,7 @@ def _from_hub(address: str) -> FetchedTemplate:
 def _from_storage(address: str, assignment: Assignment) -> FetchedTemplate:
     path = resolve(address, assignment)
     if path.is_file():
-        if not address.endswith(TEMPLATE_SUFFIXES):
+        if not is_template_file(address):
             raise _unusable(f"{address} is a file, but not a .jinja file; {_WHAT_TO_NAME}")
         return _from_file(path, address)
     if parse_uri(address).scheme == "configmap" or not path.is_dir():

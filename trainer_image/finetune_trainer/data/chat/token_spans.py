@@ -41,16 +41,17 @@ def encode_with_cuts(
 ) -> tuple[list[int], Spans]:
     """Works like `encode_with_spans`, but lets no token lie across a cut.
 
-    Alpaca's prompt ends in a colon, which many tokenizers would merge with an answer's first word. A server's prompt
-    ends in the colon's own token, after which the model would then never have been trained to write that word.
+    Alpaca's prompt ends in a colon, which many tokenizers merge with the start of the answer. A server tokenizes the
+    prompt alone, so training must keep the colon's token apart too.
     """
-    cuts = [at for at in cuts if _merge(text[max(0, at - _HEADER_CHARACTERS) : at], text[at:], tokenizer)]
+    cuts = [at for at in cuts if _tokens_merge(text[max(0, at - _HEADER_CHARACTERS) : at], text[at:], tokenizer)]
     ids: list[int] = []
     ranges: Spans = []
     for start, end in pairwise([0, *cuts, len(text)]):
-        # Some tokenizers would put a space before the start of a text, so a later piece is given one to follow.
+        # Some tokenizers add a space at the start of a text. To avoid that, each later piece is encoded after one
+        # character, whose tokens are then dropped.
         piece = text[start:end]
-        context = next((own for own in "\n0a" if not _merge(own, piece, tokenizer)), "") if start else ""
+        context = next((own for own in "\n0a" if not _tokens_merge(own, piece, tokenizer)), "") if start else ""
         shift, skipped = len(context) - start, len(tokenizer.encode(context))
         inside = [
             (max(first, start) + shift, min(last, end) + shift) for first, last in spans if first < end and last > start
@@ -63,7 +64,7 @@ def encode_with_cuts(
     return ids, ranges
 
 
-def _merge(before: str, after: str, tokenizer: Tokenizer) -> bool:
+def _tokens_merge(before: str, after: str, tokenizer: Tokenizer) -> bool:
     """Returns whether the tokens of `before` change when `after` follows it."""
     alone = tokenizer.encode(before)
     return tokenizer.encode(before + after[:_HEADER_CHARACTERS])[: len(alone)] != alone

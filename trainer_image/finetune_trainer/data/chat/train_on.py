@@ -28,7 +28,7 @@ def with_last_answer_only(chat: Chat) -> Chat:
 
 def with_every_answer(chat: Chat) -> Chat:
     """Makes the answers inside a prompt column trained too, and refuses an answer that its row marks as untrained."""
-    # The reader gives the weight 0 to every message of a prompt column, and otherwise only to answers.
+    # Only in a prompt column does a user's message have the weight 0, so the last such message ends the prompt.
     in_prompt = [i for i, m in enumerate(chat.messages) if m["role"] != "assistant" and m.get("weight") == 0]
     after_prompt = chat.messages[max(in_prompt, default=-1) + 1 :]
     if any(message.get("weight") == 0 or MARKED in message for message in after_prompt):

@@ -29,7 +29,7 @@ def with_template(files: Files, trained: str, *, is_only_template: bool) -> File
         return files
     # A server would choose a named template for some requests, such as those with tools.
     files = {name: content for name, content in files.items() if not name.startswith(f"{TEMPLATE_FOLDER}/")}
-    holders = [name for name in (_SETTINGS, PROCESSOR_TEMPLATE) if _json(files, name).get(_KEY)]
+    holders = [name for name in (_SETTINGS, PROCESSOR_TEMPLATE, PROCESSOR_CONFIG) if _json(files, name).get(_KEY)]
     for name in holders:
         files[name] = with_value(files[name], [_KEY], trained)
     if TEMPLATE in files or _SETTINGS not in holders:
