@@ -38,7 +38,7 @@ class Case(NamedTuple):
     gpus: int | str = "auto"
     longest: int = 4096
     objective: str = "causal-lm"
-    nf4: bool = False
+    quantization: str | None = None
     experts: bool = False
     gpu: str = "H100"
     batch: int = 4096
@@ -47,7 +47,8 @@ class Case(NamedTuple):
     """A key of CHOICES."""
 
     def __str__(self):
-        traits = {"nf4": self.nf4, "experts": self.experts, self.objective: self.objective != "causal-lm"}
+        traits = {self.quantization: self.quantization, "experts": self.experts}
+        traits |= {self.objective: self.objective != "causal-lm"}
         traits |= {f"batch {self.batch}": self.batch != 4096, "RDMA": self.rdma, self.choice: self.choice}
         job = f"{self.model} {'LoRA' if self.lora else 'full'}"
         return ", ".join([job, *(trait for trait, is_set in traits.items() if is_set)])
@@ -67,17 +68,19 @@ PAIR_CASES = [
     Case("Qwen3-30B-A3B", lora=True, objective="dpo"),
 ]
 SMALL_GPU_CASES = [
-    Case("Llama-3.1-8B", lora=True, gpus=1, nf4=True, gpu="T4"),
-    Case("Llama-3.1-8B", lora=True, nf4=True, gpu="L4", objective="dpo"),
-    Case("Llama-3.1-8B", lora=True, nf4=True, longest=131_072, gpu="L4"),
-    Case("Llama-3.1-70B", lora=True, gpus=1, nf4=True),
-    Case("Llama-3.1-70B", lora=True, nf4=True, gpu="L4"),
+    Case("Llama-3.1-8B", lora=True, gpus=1, quantization="nf4", gpu="T4"),
+    Case("Llama-3.1-8B", lora=True, quantization="nf4", gpu="L4", objective="dpo"),
+    Case("Llama-3.1-8B", lora=True, quantization="nf4", longest=131_072, gpu="L4"),
+    Case("Llama-3.1-8B", lora=True, gpus=1, quantization="int8", gpu="L4"),
+    Case("Llama-3.1-70B", lora=True, quantization="int8", gpu="L4"),
+    Case("Llama-3.1-70B", lora=True, gpus=1, quantization="nf4"),
+    Case("Llama-3.1-70B", lora=True, quantization="nf4", gpu="L4"),
     *(
-        Case(model, lora=True, nf4=nf4, experts=experts, gpu=gpu)
+        Case(model, lora=True, quantization="nf4" if nf4 else None, experts=experts, gpu=gpu)
         for model in ("Qwen3-30B-A3B", "gpt-oss-20b")
         for nf4, experts, gpu in ((True, False, "L4"), (False, True, "H100"), (True, True, "H100"), (True, True, "L4"))
     ),
-    Case("Nemotron-3-Nano-30B-A3B", lora=True, nf4=True, experts=True),
+    Case("Nemotron-3-Nano-30B-A3B", lora=True, quantization="nf4", experts=True),
 ]
 PARTIAL_CASES = [
     Case("Qwen3-30B-A3B", lora=True, experts=True, gpus=8, batch=32),
@@ -92,7 +95,7 @@ CHOICE_CASES = [
     for model, gpus in (("Qwen3-4B", 1), ("Llama-3.1-8B", 4))
 ] + [
     Case("Qwen3-30B-A3B", lora=False, gpus=2, choice="frozen MLPs"),
-    Case("Llama-3.1-8B", lora=True, nf4=True, gpus=2, gpu="L4", choice="whole tables"),
+    Case("Llama-3.1-8B", lora=True, quantization="nf4", gpus=2, gpu="L4", choice="whole tables"),
 ]
 CASES = [
     *(Case(model, lora, switch) for model in CONFIGS for lora in (False, True) for switch in ("never", "always")),
@@ -120,7 +123,7 @@ def job_of(case):
     """The arguments of `plan_job`: the spec, the facts and the fleet."""
     chosen = CHOICES.get(case.choice, {})
     spec = job_spec(
-        model={"uri": "hf://owner/name", "quantization": "nf4" if case.nf4 else None},
+        model={"uri": "hf://owner/name", "quantization": case.quantization},
         lora={"experts": case.experts} | chosen if case.lora else None,
         training={"maxLength": case.longest, "batchSize": case.batch, "objective": case.objective}
         | ({} if case.lora else chosen),
@@ -174,7 +177,7 @@ def measure(case):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=CONFIGS, default=list(CONFIGS))
-    parser.add_argument("--jobs", choices=SELECTIONS, default="all", help="nf4 includes LoRA on experts")
+    parser.add_argument("--jobs", choices=SELECTIONS, default="all", help="nf4 includes int8 and LoRA on experts")
     options = parser.parse_args()
     print(f"GiB for each rank, in a step of {MICRO_BATCHES} micro-batches\n")
     print("| Job | GPUs | Longest | Layout | Tracked | Estimate | Error | Sent: weights / gradients / context |")

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from finetune_api.plan import Plan
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_trainer.kernels.nf4_weight import Nf4Weight
+from finetune_trainer.kernels.quantized_weight import QuantizedWeight
 from finetune_trainer.packing.balancing import PackingBudget, balance_by_cost
 from support.published_models import CONFIGS, config_of, shortened
 from support.simulation import FakeTrainer, fake_ranks
@@ -68,7 +68,7 @@ class StepCounter(CostCounter):
         return cost
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if DTensor in types or Nf4Weight in types:
+        if DTensor in types or QuantizedWeight in types:
             return NotImplemented  # The operations on the tensors inside them come back here.
         name = func.overloadpacket.__name__
         if name in _COLLECTIVES:

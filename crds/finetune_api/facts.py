@@ -134,7 +134,9 @@ class ModelFacts(ApiModel):
     adapter_has_experts: bool | None = None
     """True if the adapter that the job continues to train also adapts experts. It overrides spec.lora.experts."""
     nf4_parameters: int | None = Field(default=None, ge=0)
-    """The number of parameters that model.quantization stores in 4 bits."""
+    """The number of parameters that model.quantization stores in 4 bits with nf4."""
+    int8_only_parameters: int | None = Field(default=None, ge=0)
+    """The further parameters that int8 quantizes. nf4 leaves them out, because 64 does not divide their width."""
     trained: TrainedFacts | None = None
     """The trained part of the model. If it is absent, all weights are trained, or with LoRA only the adapters."""
 

@@ -152,7 +152,10 @@ ONLY_A_PROMPT = {"uri": "a", "columns": {"prompt": "b"}}
         (GRPO | {"lora": {"dropout": 0.1}}, "remove lora.dropout"),
         (GRPO | {"output": {"uri": "c", "select": "best"}}, "output.select best and"),
         (GRPO | {"dataset": {"uri": "a", "columns": {"prompt": "b", "messages": "c"}}}, "name either"),
-        (GRPO | {"model": {"uri": "a", "quantization": "nf4"}, "lora": {}, "runtime": {"sampler": "vllm"}}, "4-bit"),
+        (
+            GRPO | {"model": {"uri": "a", "quantization": "nf4"}, "lora": {}, "runtime": {"sampler": "vllm"}},
+            "same quantized weights",
+        ),
         ({"dataset": ONLY_A_PROMPT}, "prompt and completion go together"),
         ({"dataset": {"mix": [ONLY_A_PROMPT]}}, "prompt and completion go together"),
         ({"runtime": {"sampler": "vllm"}}, "vllm needs the objective grpo"),

@@ -122,6 +122,8 @@ STOPPING = {"val_set_size": 0.1, "early_stopping_patience": 2, "eval_steps": 5, 
             {"lora.targetPattern": r".*\.(q|v)_proj"},
         ),
         (AXOLOTL | LORA | {"adapter": "qlora", "load_in_4bit": True}, {"model.quantization": "nf4"}),
+        (AXOLOTL | LORA | {"load_in_8bit": True, "load_in_4bit": False}, {"model.quantization": "int8"}),
+        (FACTORY | {"quantization_bit": 8}, {"model.quantization": "int8"}),
         (AXOLOTL | STOPPING, {"output.select": "best", "training.earlyStoppingPatience": 2}),
         (AXOLOTL | {"chat_template": "qwen3"}, {"model.chatTemplate": "hf://Qwen/Qwen3-8B"}),
         (AXOLOTL | {"chat_template": "qwen3", "base_model": "Qwen/Qwen3-32B"}, {"model.chatTemplate": None}),
@@ -208,13 +210,16 @@ def test_only_the_unfrozen_parameters_escape_the_pattern():
         (AXOLOTL | {"deepspeed": {"gradient_clipping": 0.3}}, "deepspeed.gradient_clipping"),
         (AXOLOTL | {"deepspeed": "mine.json"}, "deepspeed"),
         (AXOLOTL | STOPPING | {"eval_steps": None}, "early_stopping_patience"),
-        (AXOLOTL | LORA | {"load_in_8bit": True}, "load_in_8bit"),
+        (AXOLOTL | {"load_in_8bit": True}, "load_in_8bit"),
+        (AXOLOTL | LORA | {"adapter": "qlora", "load_in_4bit": True, "load_in_8bit": True}, "load_in_8bit"),
+        (AXOLOTL | LORA | {"load_in_8bit": True, "quantize_moe_experts": False}, "quantize_moe_experts"),
         (AXOLOTL | LORA | {"peft_layers_to_transform": 0}, "peft_layers_to_transform"),
         (AXOLOTL | LORA | {"lora_target_linear": False}, "lora_target_modules"),
         (AXOLOTL | LORA | {"base_model": "google/gemma-3-4b-it", "processor_type": "AutoProcessor"}, "processor_type"),
         (FACTORY | {"stage": "kto"}, "stage"),
         (FACTORY | {"template": "vicuna"}, "template"),
-        (FACTORY | {"quantization_bit": 8}, "quantization_bit"),
+        (FACTORY | {"quantization_bit": 3}, "quantization_bit"),
+        (FACTORY | {"quantization_bit": 8, "quantization_method": "eetq"}, "quantization_method"),
         (FACTORY | {"freeze_vision_tower": False}, "freeze_vision_tower"),
         (FACTORY | {"dataset": "rows,absent"}, "dataset"),
         (FACTORY | {"dataset": "drawn"}, "dataset_info.json:drawn.num_samples"),
@@ -241,6 +246,11 @@ def test_every_known_key_is_reported_whatever_its_value(recipe, first_key, value
 
     assert result.code in (0, 2)
     assert set(keys) <= set(re.findall(r"^  (\w+)", result.out, re.MULTILINE))
+
+
+@pytest.mark.parametrize("recipe", [AXOLOTL | LORA | {"load_in_8bit": True}, FACTORY | {"quantization_bit": 8}])
+def test_an_8_bit_base_comes_with_a_remark_on_the_activations(recipe):
+    assert "but the activations are not" in " ".join(convert(recipe).out.split())
 
 
 def test_a_recipe_reads_alike_however_it_was_saved():

@@ -99,6 +99,7 @@ def test_the_facts_of_the_largest_models_fit_a_termination_message():
     mamba = MambaFacts(layers=48, width=16_384, projection_width=37_120)
     sublayers = QWEN3_235B.sublayers.model_copy(update={"mamba": mamba, "linear_attention_state": 10**9})
     sizes = dict.fromkeys(("unused_parameters", "largest_block_parameters", "nf4_parameters"), 10**11)
+    sizes["int8_only_parameters"] = 10**11
     model = QWEN3_235B.model_copy(update=sizes | {"sublayers": sublayers, "commit": "f" * 40, "sliding_window": True})
     facts = with_data(model, 131_072)
     others = {"teacher": model, "reward_models": RewardModelFacts.of([model] * 16), "scratch_bytes": 10**12}

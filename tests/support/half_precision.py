@@ -34,6 +34,9 @@ class HalfPrecisionCase:
     steps: int = 24
     lengths: tuple = (3, 37, 14)
     may_be_unchecked: bool = False
+    quantization: str | None = None
+    stock_folder: Path | None = None
+    """With `quantization`, the model with its weights dequantized."""
     not_shown: list = field(default_factory=list)
     """After `compare`, the results of which stock's own distance is above a quarter, so that it shows nothing."""
 
@@ -68,7 +71,7 @@ class HalfPrecisionCase:
         for dtype in (torch.float32, DTYPES[self.plan.get("precision", "bf16")]):
             # Stock's default is SDPA, whose backward pass rounds as ours does. Only eager attention is always right.
             attention = "eager" if dtype == torch.float32 or self._needs_eager else None
-            model = load_text_path(self.folder, attention, dtype)
+            model = load_text_path(self.stock_folder or self.folder, attention, dtype)
             if self.lora:
                 model, adapters = with_random_adapters(model, **LORA)
             model.to(device).train()
@@ -79,7 +82,7 @@ class HalfPrecisionCase:
         # At this learning rate no weight changes.
         spec = {"training": {"batchSize": len(self.lengths), "learningRate": 1e-30}}
         if self.lora:
-            spec["lora"] = LORA
+            spec |= {"lora": LORA, "model": {"quantization": self.quantization}}
         rows = [row for batch in self._batches for row in batch]
         plan = {"precision": "bf16", "microBatchTokens": 128} | self.plan
         case = Case(self.folder, rows, spec, plan, adapters=adapters, may_be_unchecked=self.may_be_unchecked)

@@ -16,6 +16,7 @@ from transformers import (
     FineGrainedFP8Config,
     Mxfp4Config,
 )
+from transformers.pytorch_utils import Conv1D
 
 from support.models import save_tiny_model
 
@@ -46,6 +47,29 @@ def round_experts_to_nf4(model):
             packed = bitsandbytes.functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
             weight.copy_(bitsandbytes.functional.dequantize_4bit(*packed))
     return model
+
+
+def load_in_int8(folder, dtype=torch.float32):
+    """Plain layers that hold the weights of `load_in_8bit`, whose own layers would round the activations too.
+
+    That leaves fused experts as they are, so they go through the same function here.
+    """
+    model, config = load_model(folder, dtype), BitsAndBytesConfig(load_in_8bit=True)
+    layers = dict(load_model(folder, dtype, quantization_config=config).named_modules())
+    for name, weight in model.named_parameters():
+        layer = layers[path := name.rpartition(".")[0]]
+        if isinstance(layer, bitsandbytes.nn.Linear8bitLt) and name.endswith("weight"):
+            values = bitsandbytes.functional.int8_vectorwise_dequant(layer.weight.data, layer.weight.SCB)
+            weight.data.copy_(values.T if isinstance(model.get_submodule(path), Conv1D) else values)
+        elif ".experts." in name and weight.ndim == 3:
+            codes, scales, _ = bitsandbytes.functional.int8_vectorwise_quant(weight.data.half().flatten(0, 1))
+            weight.data.copy_(bitsandbytes.functional.int8_vectorwise_dequant(codes, scales).view_as(weight))
+    return model.train()
+
+
+def load_quantized(folder, quantization):
+    """The reference for a job with this model.quantization."""
+    return round_experts_to_nf4(load_in_nf4(folder)) if quantization == "nf4" else load_in_int8(folder)
 
 
 def with_peft(model, modules, parameters=None):

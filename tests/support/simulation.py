@@ -24,14 +24,14 @@ from finetune_trainer.generation.training_model import generate_with_trained_wei
 from finetune_trainer.kernels.attention.segmentwise import eager
 from finetune_trainer.kernels.attention.varlen import torch_varlen
 from finetune_trainer.kernels.layers.cross_entropy import LogitTransform
-from finetune_trainer.kernels.nf4 import Nf4Data
-from finetune_trainer.kernels.nf4_weight import Nf4Weight
+from finetune_trainer.kernels.quantized_formats import FORMATS
+from finetune_trainer.kernels.quantized_weight import QuantizedWeight
 from finetune_trainer.model.assembly import assemble
 from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.heads import chunked_loss
 from finetune_trainer.model.loading import LoadedModel, kept_in_fp32, master_weights
-from finetune_trainer.model.nf4_targets import nf4_targets
 from finetune_trainer.model.parameters import local_shard, replace_parameters, slots
+from finetune_trainer.model.quantized_targets import quantized_targets
 from finetune_trainer.model.roles import Frozen, tuned_role
 from finetune_trainer.model.teacher import FrozenTeacher
 from finetune_trainer.model.transforms.fusing import GPU_FUSIONS
@@ -201,9 +201,10 @@ def _empty_model(config, settings):
     replace_parameters(model, lambda slot, empty: empty.float() if slot in in_full else empty)
     values = {slot: local_shard(getattr(*slot).detach(), settings.base_mesh) for slot in slots(model)}
     quantized = {}
-    for slot in nf4_targets(model, masters).slots if settings.model.quantization else ():
-        whole = Nf4Data.empty(values.pop(slot).shape, torch.device("meta"))
-        quantized[slot] = Nf4Data(*(local_shard(part, settings.base_mesh) for part in whole))
+    name = settings.model.quantization
+    for slot in quantized_targets(model, name, masters).slots if name else ():
+        whole = FORMATS[name].empty(values.pop(slot).shape, torch.device("meta"))
+        quantized[slot] = FORMATS[name](*(local_shard(part, settings.base_mesh) for part in whole))
     return LoadedModel(model, values, in_fp32, quantized, [])
 
 
@@ -258,7 +259,7 @@ class _Meter(MemTracker):
         self.sent.clear()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if Nf4Weight in types:
+        if QuantizedWeight in types:
             return NotImplemented  # It holds no memory itself, and what it dequantizes comes back here.
         if func is torch.ops.c10d._allgather_base_.default:
             self._count("weights", args[0].nbytes, args[2])

@@ -132,10 +132,11 @@ def test_half_precision_matches_stock_on_the_best_kernel(hardware, tmp_path, fam
         assert set(GPU_FUSED) <= set(runtime.fused_layers), runtime.notes
 
 
-def test_a_4_bit_mixture_with_adapted_experts_passes_its_start_up_check(hardware, tmp_path):
-    """That check compares the device's 4-bit kernels with NF4's definition, and a step with stock PEFT's."""
+@pytest.mark.parametrize("quantization", ["nf4", "int8"])
+def test_a_quantized_mixture_with_adapted_experts_passes_its_start_up_check(hardware, tmp_path, quantization):
+    """That check compares the device's kernels with the format's definition, and a step with stock PEFT's."""
     plan, _ = hardware.plan(hardware.half, activationCheckpointing=True)
-    spec = {"model": {"quantization": "nf4"}, "lora": {"rank": 4, "experts": True}, "training": {"epochs": 2}}
+    spec = {"model": {"quantization": quantization}, "lora": {"rank": 4, "experts": True}, "training": {"epochs": 2}}
     widths = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 64}
 
     case = Case(save_tiny_model(tmp_path, "mixtral", **widths), ROWS[2:], spec, plan)

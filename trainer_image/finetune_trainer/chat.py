@@ -113,7 +113,7 @@ def _load(start: Start, head: Head) -> tuple[Architecture, Any]:
         # On a CPU half precision is slow, and changes answers.
         dtype="auto" if torch.cuda.is_available() else torch.float32,
         trust_code=trust_code,
-        in_nf4=bool(adapter and start.parent and start.parent.quantization),
+        quantization=start.parent.quantization if adapter and start.parent else None,
     )
 
 

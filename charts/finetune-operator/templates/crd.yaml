@@ -152,11 +152,12 @@ spec:
                     description: The maximum number of pixels in an image. Larger images are scaled down, and the exported
                       processor gets the same limit. By default the model's own processor decides.
                   quantization:
-                    type: string
                     enum:
                     - nf4
-                    description: Quantize the frozen base model to 4 bits (QLoRA), so that it takes less than a third of the
-                      memory. It requires spec.lora.
+                    - int8
+                    type: string
+                    description: Quantize the frozen base model's weights. With nf4 (QLoRA) they take less than a third of
+                      the memory, and with int8 about half. It requires spec.lora.
                 required:
                 - uri
                 type: object
@@ -1592,14 +1593,14 @@ spec:
                 is used
               rule: self.runtime.sampler != 'vllm' || (self.training.objective == 'grpo' || (has(self.training.distillation)
                 && self.training.distillation.onPolicy))
-            - message: vLLM cannot hold the same 4-bit weights as the trainer; set runtime.sampler to auto
+            - message: vLLM cannot hold the same quantized weights as the trainer; set runtime.sampler to auto
               rule: self.runtime.sampler != 'vllm' || !has(self.model.quantization)
             - message: 'generation has no effect without graders; add graders: [{builtin: exact-match}]'
               rule: '!has(self.generation) || has(self.graders) || (self.training.objective == ''grpo'' || (has(self.training.distillation)
                 && self.training.distillation.onPolicy))'
             - message: a masked language model, a classifier or a reward model generates no answers to grade; remove graders
               rule: '!has(self.graders) || !(self.training.objective in [''masked-lm'', ''classification'', ''reward''])'
-            - message: 'model.quantization needs lora, since 4-bit weights cannot be trained; add lora: {}'
+            - message: 'model.quantization needs lora, since quantized weights cannot be trained; add lora: {}'
               rule: '!has(self.model.quantization) || has(self.lora)'
             - message: with lora the whole base is frozen; remove training.freeze, and name what to train in lora
               rule: '!(has(self.lora) && has(self.training.freeze))'
@@ -1866,7 +1867,11 @@ spec:
                           spec.lora.experts.
                       nf4Parameters:
                         type: integer
-                        description: The number of parameters that model.quantization stores in 4 bits.
+                        description: The number of parameters that model.quantization stores in 4 bits with nf4.
+                      int8OnlyParameters:
+                        type: integer
+                        description: The further parameters that int8 quantizes. nf4 leaves them out, because 64 does not
+                          divide their width.
                       trained:
                         description: The trained part of the model. If it is absent, all weights are trained, or with LoRA
                           only the adapters.
@@ -2031,7 +2036,11 @@ spec:
                           spec.lora.experts.
                       nf4Parameters:
                         type: integer
-                        description: The number of parameters that model.quantization stores in 4 bits.
+                        description: The number of parameters that model.quantization stores in 4 bits with nf4.
+                      int8OnlyParameters:
+                        type: integer
+                        description: The further parameters that int8 quantizes. nf4 leaves them out, because 64 does not
+                          divide their width.
                       trained:
                         description: The trained part of the model. If it is absent, all weights are trained, or with LoRA
                           only the adapters.

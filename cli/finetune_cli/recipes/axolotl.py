@@ -186,14 +186,25 @@ def _named_tokens(special: Section) -> None:
             special.refuse(key, "the tokenizer's named tokens are kept; remove this key if it only repeats one")
 
 
+def _quantization(recipe: Section, adapter: str | None) -> None:
+    """axolotl quantizes to 4 bits only for the adapter qlora, and to 8 bits only for lora."""
+    formats = {"qlora": ("load_in_4bit", "nf4", ""), "lora": ("load_in_8bit", "int8", common.ONLY_WEIGHTS)}
+    is_quantized = False
+    for own_adapter, (key, name, note) in formats.items():
+        if recipe.get(key, bool) and adapter == own_adapter:
+            is_quantized = True
+            recipe.carry(f"{key} quantize_moe_experts", "model.quantization", name, note)
+            if recipe.get("quantize_moe_experts", bool) is False:
+                recipe.refuse("quantize_moe_experts", f"{name} also quantizes the experts")
+        else:
+            Refuse(key, f"needs adapter: {own_adapter}").apply(recipe)
+    if not is_quantized:
+        Refuse("quantize_moe_experts", "needs load_in_4bit or load_in_8bit").apply(recipe)
+
+
 def _lora(recipe: Section) -> None:
-    adapter, in_4_bits = recipe.get("adapter", str), recipe.get("load_in_4bit", bool)
-    if adapter == "qlora" and in_4_bits:
-        recipe.carry("load_in_4bit quantize_moe_experts", "model.quantization", "nf4")
-        if recipe.get("quantize_moe_experts", bool) is False:
-            recipe.refuse("quantize_moe_experts", "nf4 also quantizes the experts")
-    else:
-        Refuse("load_in_4bit quantize_moe_experts", "needs adapter: qlora and load_in_4bit").apply(recipe)
+    adapter = recipe.get("adapter", str)
+    _quantization(recipe, adapter)
     if adapter not in ("lora", "qlora"):
         if adapter:
             recipe.refuse("adapter", OTHER_ADAPTER)
@@ -401,7 +412,7 @@ TABLE: Table = (
         _length,
     ),
     Derive(
-        f"adapter load_in_4bit quantize_moe_experts {_LORA_KEYS}",
+        f"adapter load_in_4bit load_in_8bit quantize_moe_experts {_LORA_KEYS}",
         "`lora` and `model.quantization`. For rsLoRA, `alpha` is multiplied by the square root of the rank",
         _lora,
     ),
@@ -478,7 +489,6 @@ TABLE: Table = (
         "otel_metrics_port eval_table_size eval_max_new_tokens profiler_steps include_tkps debug",
         LOGGING,
     ),
-    Refuse("load_in_8bit", "a base has 16 bits or nf4; remove this key to train on the unrounded weights"),
     Refuse(
         "gptq gptq_groupsize gptq_model_v1 qat quantization use_onebitllms nvfp4_merge_aware dsv4_fp4_grouped_mode",
         "there is no such quantization",

@@ -23,6 +23,7 @@ OTHER_OPTIMIZER = "the optimizer is AdamW, with one learning rate"
 FROZEN_TOWER = "the vision tower and its projector stay frozen"
 NO_LORA = "has no effect without LoRA"
 DOUBLE_QUANTIZATION = "only saves memory; nf4's scales are not rounded again here"
+ONLY_WEIGHTS = "the weights are rounded as in bitsandbytes, but the activations are not"
 INTERVAL_FIELDS = (
     "`checkpoint.everySteps`, `monitoring.evalEverySteps`, `training.earlyStoppingPatience` and `output.select`"
 )

@@ -196,7 +196,9 @@ def _lora(recipe: Section) -> None:
         recipe.carry("lora_target", "lora.targetModules", targets)
     if modules := recipe.names("additional_target"):
         recipe.carry("additional_target", "lora.trainModules", modules)
-    Carry("quantization_bit", "model.quantization", int, values={4: "nf4"}).apply(recipe)
+    Carry("quantization_bit", "model.quantization", int, values={4: "nf4", 8: "int8"}).apply(recipe)
+    if recipe.conversion.value("model.quantization") == "int8":
+        recipe.note("quantization_bit", common.ONLY_WEIGHTS)
 
 
 def _batch(recipe: Section) -> None:

@@ -53,10 +53,10 @@ _TRAIN_ON_NEEDS_CHATS = (
 _NEEDS_TEACHER = "the objective distillation needs a model to imitate; add teacher: {uri: ...}"
 _TEACHER_NEEDS_DISTILLATION = "teacher has no effect without training.objective distillation"
 _VLLM_NEEDS_SAMPLES = f"runtime.sampler vllm needs {SAMPLING_OBJECTIVES}; otherwise the built-in sampler is used"
-_VLLM_WITHOUT_NF4 = "vLLM cannot hold the same 4-bit weights as the trainer; set runtime.sampler to auto"
+_VLLM_WITHOUT_NF4 = "vLLM cannot hold the same quantized weights as the trainer; set runtime.sampler to auto"
 _VLLM_WITHOUT_MODULES = "vLLM cannot load an adapter with lora.trainModules; set runtime.sampler to auto"
 _FREEZE_WITH_LORA = "with lora the whole base is frozen; remove training.freeze, and name what to train in lora"
-_QUANTIZATION_NEEDS_LORA = "model.quantization needs lora, since 4-bit weights cannot be trained; add lora: {}"
+_QUANTIZATION_NEEDS_LORA = "model.quantization needs lora, since quantized weights cannot be trained; add lora: {}"
 
 
 def _for_every_source(rule: str) -> str:

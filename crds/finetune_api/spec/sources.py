@@ -13,6 +13,7 @@ from finetune_api.uris import MAX_URI_LENGTH, Scheme, parse_uri
 MAX_SOURCES = 32
 MAX_OVERRIDES_BYTES = 16_384
 MAX_SYSTEM_LENGTH = 16_384
+Quantization = Literal["nf4", "int8"]
 _Token = Annotated[str, Field(min_length=1, max_length=128, pattern=r"\S")]
 _Name = Annotated[str, Field(min_length=1, max_length=256)]
 _System = Annotated[str, Field(min_length=1, max_length=MAX_SYSTEM_LENGTH)]
@@ -61,9 +62,9 @@ class ModelSpec(ApiModel):
     """The maximum number of pixels in an image. Larger images are scaled down, and the exported processor gets the same
     limit. By default the model's own processor decides.
     """
-    quantization: Annotated[Literal["nf4"] | None, Edit.NEVER, Affects.RESULT] = None
-    """Quantize the frozen base model to 4 bits (QLoRA), so that it takes less than a third of the memory. It requires
-    spec.lora.
+    quantization: Annotated[Quantization | None, Edit.NEVER, Affects.RESULT] = None
+    """Quantize the frozen base model's weights. With nf4 (QLoRA) they take less than a third of the memory, and with
+    int8 about half. It requires spec.lora.
     """
 
     @property

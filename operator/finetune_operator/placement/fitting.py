@@ -1,11 +1,13 @@
 """Sizes one job for one kind of device and explains the result. Plans for a cluster and for this machine use it."""
 
 from dataclasses import dataclass, replace
+from typing import get_args
 
 from finetune_api.errors import JobError
 from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.spec.sources import Quantization
 from finetune_api.spec.training import DEFAULT_WINDOW, LoraSpec
 from finetune_operator.placement import vllm
 from finetune_operator.placement.allocations import ASSUMED_GPU_MEMORY, Allocation
@@ -149,7 +151,7 @@ def _fit_trainer(
         longest_computed=None if request.out_of_memory else _longest_computed(request),
         eager=numerics.attention == "eager",
         on_cpu=gpu is None,
-        nf4=spec.model.quantization is not None,
+        quantization=spec.model.quantization,
         adapts_experts=_adapts_experts(request),
         images=request.images,
         tower_parameters=(request.model.unused_parameters or 0) if request.images else 0,
@@ -170,21 +172,21 @@ def _fit_trainer(
             sampler = size_sampler(workload, failed.sizing, request.out_of_memory, failed.sampler)
             if sampler != failed.sampler:
                 return replace(failed, request=request, sampler=sampler)
-    in_nf4 = ""
+    quantizing = ""
     if sizing is None:
         # The least memory is reached on one of the largest allocations.
         sizing = least_memory_sizing(workload, options, allocations[-8:])
         worth_trying = _worth_trying(sizing, gpu, spec)
-        in_nf4 = _advice_on_nf4(workload, options, allocations, request.out_of_memory)
+        quantizing = _advice_on_quantization(workload, options, allocations, request.out_of_memory)
         if request.out_of_memory and (worth_trying or size(workload, options, allocations)):
-            message = f"no plan needs less memory; {memory_advice(spec)}{in_nf4}"
+            message = f"no plan needs less memory; {memory_advice(spec)}{quantizing}"
             raise JobError(Reason.GPU_OUT_OF_MEMORY, message, "spec.resources.gpus")
         if not worth_trying:
             notes = [*_other_model_reasons(workload, sizing.layout), *_long_row_reasons(request)]
-            message = "; ".join([_too_large(request, gpu, workload, sizing) + in_nf4, *notes])
+            message = "; ".join([_too_large(request, gpu, workload, sizing) + quantizing, *notes])
             raise JobError(Reason.DOES_NOT_FIT, message, "spec.resources.gpus")
     sampler = size_sampler(workload, sizing, request.out_of_memory, failed.sampler if failed else None)
-    return SizedJob(request, gpu, numerics, workload, options, sizing, sampler, in_nf4)
+    return SizedJob(request, gpu, numerics, workload, options, sizing, sampler, quantizing)
 
 
 def _adapts_experts(request: SizingRequest) -> bool:
@@ -192,10 +194,10 @@ def _adapts_experts(request: SizingRequest) -> bool:
     return lora is not None and (lora.experts or bool(request.model.adapter_has_experts))
 
 
-def _advice_on_nf4(
+def _advice_on_quantization(
     workload: Workload, options: LayoutOptions, allocations: tuple[Allocation, ...], out_of_memory: int
 ) -> str:
-    """Returns a clause that suggests NF4 if the job would fit with it but not with LoRA alone, or an empty string.
+    """Returns a clause that names the formats in which the job would fit, if LoRA alone is not enough.
 
     Quantization changes the result, so the planner never turns it on by itself.
     """
@@ -204,11 +206,11 @@ def _advice_on_nf4(
         with_lora = replace(
             workload, lora_rank=LoraSpec().rank, model=workload.model.model_copy(update={"trained": None})
         )
-    if workload.nf4 or size(with_lora, options, allocations, out_of_memory):
+    if workload.quantization == "nf4" or size(with_lora, options, allocations, out_of_memory):
         return ""
-    if size(replace(with_lora, nf4=True), options, allocations) is None:
-        return ""
-    return f"; it would fit with {'' if workload.lora_rank else 'lora and '}model.quantization: nf4"
+    others = (name for name in get_args(Quantization) if name != workload.quantization)
+    fitting = " or ".join(name for name in others if size(replace(with_lora, quantization=name), options, allocations))
+    return fitting and f"; it would fit with {'' if workload.lora_rank else 'lora and '}model.quantization: {fitting}"
 
 
 def _longest_computed(request: SizingRequest) -> int | None:
@@ -347,7 +349,7 @@ def _trained_reasons(job: SizedJob) -> list[str]:
     if workload.lora_rank:
         adapters = f"the adapters have {workload.adapter_parameters:,} parameters"
         trained = f"{adapters}, and {trained} in full" if part.parameters else adapters
-    precision = "NF4" if workload.nf4 else job.numerics.precision
+    precision = workload.quantization.upper() if workload.quantization else job.numerics.precision
     reasons = [f"{trained}; frozen weights are held in {precision}, with no gradients or optimizer state"]
     if part.backward_layers < workload.model.layers:
         reasons.append(

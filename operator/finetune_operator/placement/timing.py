@@ -230,7 +230,7 @@ def _compute_seconds(
     flops = tokens * (head + 2 * scores * model.head_size * (2 + 5 * workload.backward_fraction + 2 * recomputed))
     bytes_per_token = work.activation_bytes + (scores * _EAGER_SCORE_BYTES if workload.eager else 0)
     moved = tokens * bytes_per_token * _block_passes(workload, recomputed)
-    if workload.nf4:
+    if workload.quantization:
         moved += (passes + recomputed) * (workload.base_bytes + weight_bytes)
     return (passes + recomputed) * one_pass + flops / rates.flops + moved / rates.memory_bytes
 

@@ -25,8 +25,8 @@ _OLD_GPUS = ("sm_70", "gfx908")
 
 def unsuitable(request: SizingRequest, gpu: Gpu | None, workload: Workload) -> str | None:
     """Returns why vLLM cannot sample for this job, whatever the memory, or None."""
-    if workload.nf4:
-        return "it cannot hold the same 4-bit weights as the trainer"
+    if workload.quantization:
+        return "it cannot hold the same quantized weights as the trainer"
     if workload.lora_rank and (workload.master_parameters or (request.spec.lora and request.spec.lora.train_modules)):
         return "the adapter also trains whole modules, which it does not load"
     if request.images:

@@ -15,6 +15,7 @@ from finetune_api.facts import (
     TrainedFacts,
 )
 from finetune_api.plan import MAX_ANSWERS_PER_BATCH
+from finetune_api.spec.sources import Quantization
 
 FP32 = 4
 _NF4 = 0.5 + FP32 / NF4_BLOCK
@@ -77,7 +78,7 @@ class Workload:
     """Whether the job trains on CPU, where most fused layers are unavailable."""
     longest_computed: int | None = None
     """The tokens in the longest preference pair if its prompt is computed once. Context parallelism rules that out."""
-    nf4: bool = False
+    quantization: Quantization | None = None
     adapts_experts: bool = False
     images: ImageFacts | None = None
     tower_parameters: int = 0
@@ -242,30 +243,33 @@ class Workload:
 
     @cached_property
     def base_bytes(self) -> int:
-        """The bytes of the base model's weights in the compute precision, or in NF4 where they are quantized."""
+        """The bytes of the base model's weights in the compute precision, or as codes and scales where quantized."""
         model = self.model
         in_blocks = max(0, model.parameters - self.root_parameters)
-        quantized = 0
-        if self.nf4:
+        quantized, size = 0, _NF4
+        if self.quantization:
             quantized = in_blocks if model.nf4_parameters is None else model.nf4_parameters
-        return int(quantized * _NF4 + (model.parameters - quantized) * self.compute_bytes)
+        if self.quantization == "int8":
+            # Each row has a scale, and most rows are as long as the hidden size.
+            quantized, size = quantized + (model.int8_only_parameters or 0), 1 + FP32 / model.hidden_size
+        return int(quantized * size + (model.parameters - quantized) * self.compute_bytes)
 
     @cached_property
     def block_bytes(self) -> int:
         """The bytes of the largest block once it is all-gathered."""
         block, size = self.block_parameters, self.compute_bytes
-        if self.nf4:
+        if self.quantization:
             in_blocks = max(1, self.model.parameters - self.root_parameters)
             return block * (self.base_bytes - self.root_parameters * size) // in_blocks
         return block * size
 
     @cached_property
     def dequantized_bytes(self) -> int:
-        """The bytes of the largest weight that is dequantized from NF4 at once.
+        """The bytes of the largest weight that is dequantized at once.
 
         A layer's experts count as one weight.
         """
-        if not self.nf4:
+        if not self.quantization:
             return 0
         model, experts = self.model, self.sublayers.experts
         widths = [model.attention_heads * model.head_size]

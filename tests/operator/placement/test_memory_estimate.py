@@ -36,11 +36,12 @@ CASES = {
     "gpt-oss, a long example": ("gpt-oss-20b", 3, {"longest": 131_072}, 32, (32, 1, 256, True, False)),
     "NemotronH, LoRA": ("Nemotron-H-8B", 5, {"lora": 16}, 1, (1, 1, 16_384, False, False)),
     "NemotronH, context parallel": ("Nemotron-H-8B", 5, {"longest": 65_536}, 8, (8, 8, 256, True, False)),
-    "Llama, NF4": ("Llama-3.1-70B", 3, {"lora": 16, "nf4": True}, 1, (1, 1, 4096, True, False)),
+    "Llama, NF4": ("Llama-3.1-70B", 3, {"lora": 16, "quantization": "nf4"}, 1, (1, 1, 4096, True, False)),
+    "Llama, INT8": ("Llama-3.1-70B", 3, {"lora": 16, "quantization": "int8"}, 1, (1, 1, 4096, True, False)),
     "Qwen3-MoE, NF4 shards and adapted experts": (
         "Qwen3-30B-A3B",
         3,
-        {"lora": 16, "nf4": True, "experts": True},
+        {"lora": 16, "quantization": "nf4", "experts": True},
         4,
         (4, 1, 2048, True, False),
     ),
@@ -57,15 +58,15 @@ def test_the_estimate_is_at_most_5_percent_under_and_10_over_the_tracked_peak(mo
     from support.simulation import simulate
 
     job = {"lora": None, "precision": "bf16", "attention": "sdpa", "longest": 1024} | job
-    nf4, experts = job.get("nf4", False), job.get("experts", False)
+    quantization, experts = job.get("quantization"), job.get("experts", False)
     config, layout = shortened(model, layers), TrainingLayout(*layout)
     numerics = {"attention": job["attention"], "precision": job["precision"]}
     plan = Plan(vendor="nvidia", nodes=1, processes_per_node=ranks, **numerics, **layout._asdict())
     lora = {"rank": job["lora"], "experts": experts} if job["lora"] else None
-    spec = job_spec(model={"uri": "hf://a/b", "quantization": "nf4" if nf4 else None}, lora=lora)
+    spec = job_spec(model={"uri": "hf://a/b", "quantization": quantization}, lora=lora)
     compute_bytes = 4 if job["precision"] == "fp32" else 2
     workload = Workload(facts_of(config), job["lora"], compute_bytes, job["longest"], job["attention"] == "eager")
-    workload = replace(workload, nf4=nf4, adapts_experts=experts)
+    workload = replace(workload, quantization=quantization, adapts_experts=experts)
 
     peak = simulate(config, spec, plan, job["longest"]).peak_bytes
 

@@ -163,7 +163,8 @@ def test_a_job_that_samples_gets_the_image_with_vllm_and_the_memory_that_the_tra
     ("model", "spec", "cause"),
     [
         (LLAMA_70B, {}, "GiB of each GPU for the whole model"),
-        (LLAMA_8B, {"model": {"uri": "hf://a/b", "quantization": "nf4"}}, "4-bit"),
+        (LLAMA_8B, {"model": {"uri": "hf://a/b", "quantization": "nf4"}}, "quantized"),
+        (LLAMA_8B, {"model": {"uri": "hf://a/b", "quantization": "int8"}}, "quantized"),
     ],
 )
 def test_the_plan_says_why_vllm_cannot_sample(model, spec, cause):

@@ -278,6 +278,17 @@ def test_nf4_is_advised_where_it_would_make_a_job_fit_and_is_never_chosen(model,
     assert (plan.ranks, plan.context_parallel) == (1, 1)
 
 
+def test_int8_is_advised_only_where_it_fits_and_a_job_in_int8_is_told_of_nf4():
+    def advice(model, gpu, quantization=None):
+        spec = job_spec(model={"uri": "hf://a/b", "quantization": quantization}, lora={}, resources={"gpus": 1})
+        with pytest.raises(JobError) as refusal:
+            plan_job(spec, model, fleet_of(gpu_nodes(gpu)))
+        return refusal.value.message.partition("it would fit with model.quantization: ")[2]
+
+    assert advice(LLAMA_70B, "H200") == "nf4 or int8"
+    assert advice(LLAMA_70B, "L40S") == advice(LLAMA_70B, "L40S", "int8") == "nf4"
+
+
 @pytest.mark.parametrize(("model", "gpu"), [(LLAMA_8B, "H100"), (LLAMA_70B, "T4")], ids=["lora is enough", "too large"])
 def test_nf4_is_not_advised_where_it_is_not_the_remedy(model, gpu):
     with pytest.raises(JobError) as refusal:

@@ -17,7 +17,7 @@ from finetune_trainer.generation.sampler import Sampler
 from finetune_trainer.generation.text import AnswerText
 from finetune_trainer.grading.graders import Graders
 from finetune_trainer.grading.grades import Grade
-from finetune_trainer.model.nf4_targets import round_to_nf4
+from finetune_trainer.model.quantized_targets import round_weights
 from finetune_trainer.training import held_out_scores
 from support.architectures import load_stock
 from support.data import jsonl
@@ -131,7 +131,7 @@ def test_a_4_bit_base_answers_as_stock_does_with_the_same_rounded_weights(tmp_pa
     *_, answers = job.train(2, after=generated, plan=GATHERED_ONCE | {"shard_size": 2})
 
     base = load_stock(job.base)
-    round_to_nf4(base, torch.float32, ())
+    round_weights(base, "nf4", torch.float32, ())
     assert answers[2] == stock_answers(
         PeftModel.from_pretrained(base, job.output / "model"), job.base, chat_inputs(job)
     )

@@ -28,7 +28,7 @@ def test_the_weights_and_the_facts_are_those_of_the_plain_model(tmp_path, monkey
     monkeypatch.setattr(dequantizing, "_VALUES_AT_ONCE", 7 * 64)
     stock = save_quantized(tmp_path, kind)
     architecture = find_architecture(tmp_path, CAUSAL_LM, trust_remote_code=False)
-    options = {"device": torch.device("cpu"), "dtype": torch.float32, "trust_code": False, "in_nf4": False}
+    options = {"device": torch.device("cpu"), "dtype": torch.float32, "trust_code": False, "quantization": None}
     model = load_stock(architecture, tmp_path, adapter=None, vocabulary_size=None, **options)
 
     # compressed-tensors unpacks NVFP4 in bf16.

@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from finetune_trainer.model.nf4_targets import round_to_nf4
+from finetune_trainer.model.quantized_targets import round_weights
 from support.architectures import load_stock, save_tiny_checkpoint
 from support.engines import Case, use_gpu_fusions
 from support.models import save_tiny_model, tiny_model
@@ -78,14 +78,15 @@ def test_whole_modules_train_as_pefts_copies_do(tmp_path, monkeypatch, family, s
     assert_matches_stock(record.result(), peft_step(stock))
 
 
-def test_whole_modules_are_not_quantized(tmp_path):
+@pytest.mark.parametrize("quantization", ["nf4", "int8"])
+def test_whole_modules_are_not_quantized(tmp_path, quantization):
     wide = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 128}
     base = tiny_model(**wide)
-    round_to_nf4(base, torch.float32)
+    round_weights(base, quantization, torch.float32)
     base.model.layers[0].mlp = tiny_model(**wide).model.layers[0].mlp
     stock, adapters = adapted_by_peft(base, ["q_proj"], ["layers.0.mlp"])
     lora = LORA | {"targetModules": ["q_proj"], "trainModules": ["layers.0.mlp"]}
-    spec = {"model": {"quantization": "nf4"}, "lora": lora}
+    spec = {"model": {"quantization": quantization}, "lora": lora}
 
     record = Case(save_tiny_model(tmp_path, **wide), ROWS, spec, adapters=adapters).train(2)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from finetune_trainer.model.nf4_targets import round_to_nf4
+from finetune_trainer.model.quantized_targets import round_weights
 from finetune_trainer.preparation.records import open_prepared
 from finetune_trainer.training.trainer import Trainer
 from support import classifiers
@@ -73,7 +73,7 @@ def test_the_head_of_a_4_bit_base_is_not_quantized(tmp_path, monkeypatch):
 
     def in_nf4(*arguments):
         model = load(*arguments)
-        round_to_nf4(model.distilbert, torch.float32)
+        round_weights(model.distilbert, "nf4", torch.float32)
         return model
 
     monkeypatch.setattr(classifiers, "stock_classifier", in_nf4)

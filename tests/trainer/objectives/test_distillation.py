@@ -16,7 +16,7 @@ from finetune_api.reasons import Reason
 from finetune_trainer.checks.miniature_check import MiniatureCheck
 from finetune_trainer.generation.sampler import Sampler
 from finetune_trainer.model.heads import divergence
-from finetune_trainer.model.nf4_targets import round_to_nf4
+from finetune_trainer.model.quantized_targets import round_weights
 from finetune_trainer.model.teacher import FrozenTeacher
 from support.architectures import load_stock
 from support.data import jsonl
@@ -123,7 +123,7 @@ def test_a_quantized_teacher_and_a_student_in_nf4(tmp_path, monkeypatch):
     _, _, updates = job.train(after=record_updates(monkeypatch))
 
     student = load_stock(job.base)
-    round_to_nf4(student, torch.float32)
+    round_weights(student, "nf4", torch.float32)
     student = PeftModel.from_pretrained(student, job.output / "model", is_trainable=True)
     assert_steps_match(job, updates, teacher, student)
 

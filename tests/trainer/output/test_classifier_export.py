@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from bitsandbytes.nn import Linear4bit
+from bitsandbytes.nn import Linear4bit, Linear8bitLt
 from peft import AutoPeftModelForSequenceClassification, LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
@@ -111,9 +111,9 @@ def test_every_folder_gives_the_trained_scores(tmp_path, family, config, tokeniz
         assert read((tmp_path / "exported" / name).read_bytes()) == read((folder / name).read_bytes()), name
 
 
-@pytest.mark.parametrize("objective", ["reward", "causal-lm"])
-def test_the_card_quantizes_only_the_layers_that_the_job_did(tmp_path, objective):
-    job = reward_job(tmp_path, model={"quantization": "nf4"}, **LORA)
+@pytest.mark.parametrize(("objective", "quantization"), [("reward", "nf4"), ("causal-lm", "nf4"), ("reward", "int8")])
+def test_the_card_quantizes_only_the_layers_that_the_job_did(tmp_path, objective, quantization):
+    job = reward_job(tmp_path, model={"quantization": quantization}, **LORA)
     if objective == "causal-lm":
         write_rows(tmp_path / "rows.jsonl", 8)
         job = job.variant("job", dataset={"uri": "rows.jsonl"}, training={"objective": objective})
@@ -121,8 +121,13 @@ def test_the_card_quantizes_only_the_layers_that_the_job_did(tmp_path, objective
 
     layers = as_the_card_says(job, job.output / "model").named_modules()
 
-    # The other layers have 48 inputs, which is not a whole block.
-    assert {path.split(".")[-2] for path, own in layers if type(own) is Linear4bit} == {"down_proj"}
+    # The other layers have 48 inputs, which is not a whole block of NF4.
+    in_int8 = {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
+    kind, expected = (Linear4bit, {"down_proj"}) if quantization == "nf4" else (Linear8bitLt, in_int8)
+    quantized = {path: own.in_features * own.out_features for path, own in layers if type(own) is kind}
+    facts = job.record()["facts"]["model"]
+    assert {path.split(".")[-2] for path in quantized} == expected
+    assert sum(quantized.values()) == facts["nf4Parameters"] + (quantization == "int8") * facts["int8OnlyParameters"]
 
 
 def test_a_head_is_kept_by_later_jobs_and_an_adapter_for_text_can_get_one(tmp_path):

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
 from finetune_api.plan import Sampling
-from finetune_trainer.model.nf4_targets import round_to_nf4
+from finetune_trainer.model.quantized_targets import round_weights
 from finetune_trainer.training.accumulation import Accumulator
 from support.architectures import load_stock
 from support.engines import step_was_checked
@@ -41,7 +41,7 @@ def with_settings(temperature=1, **reinforcement):
 def stock_model(job, sections):
     model = load_stock(job.base)
     if "model" in sections:
-        round_to_nf4(model, torch.float32)
+        round_weights(model, "nf4", torch.float32)
     return PeftModel.from_pretrained(model, job.output / "model", is_trainable=True) if "lora" in sections else model
 
 

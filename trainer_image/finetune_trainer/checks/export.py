@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from finetune_api.spec.sources import Quantization
 from finetune_trainer.base.comparison import CheckFailed, stock_code
 from finetune_trainer.base.limits import free_memory
 from finetune_trainer.base.storage.entries import local_copy
@@ -49,8 +50,8 @@ _GPU_RESERVE = 2 * 2**30
 class ExportCheck(FormCheck):
     """The full check of an export. It runs on rank 0, and raises CheckFailed."""
 
-    in_nf4: bool
-    """Whether the adapter was trained on the base in 4 bits."""
+    quantization: Quantization | None
+    """The format of the base on which the adapter was trained."""
     dtype: torch.dtype
     device: torch.device
     documents: Sequence[Document]
@@ -163,7 +164,7 @@ class ExportCheck(FormCheck):
                 device=device,
                 dtype=dtype,
                 trust_code=self.trusts_code,
-                in_nf4=self.in_nf4 and adapter is not None,
+                quantization=self.quantization if adapter else None,
             )
             return self._outputs_of(model, adapter or directory)
 

@@ -29,7 +29,7 @@ from finetune_trainer.model.parameters import Slot, gathered, named_slots
 from finetune_trainer.model.rounding import add_and_round
 from finetune_trainer.model.stock import load_stock
 from finetune_trainer.model.transforms.lora import ADAPTER
-from finetune_trainer.model.transforms.quantizing import gathered_and_dequantized, nf4_slots
+from finetune_trainer.model.transforms.quantizing import gathered_and_dequantized, quantized_slots
 from finetune_trainer.model.whole_modules import whole_slots
 from finetune_trainer.output.export.layout import StoredDtypes
 from finetune_trainer.output.export.merging import gathered_factors
@@ -155,7 +155,7 @@ def exported_weight_checksums(
             device=torch.device("cpu"),
             dtype=torch.float32,
             trust_code=trust_code,
-            in_nf4=False,
+            quantization=None,
         )
     return {name: checksums.get(weight, -1) for name, weight in model.named_parameters(remove_duplicate=False)}
 
@@ -211,7 +211,7 @@ def _merged_weights(base: nn.Module, dtypes: StoredDtypes) -> Iterator[tuple[str
     for name, slot in whole_slots(base).items():
         if dtype := dtypes[name]:
             yield name, gathered(getattr(*slot)).to(dtype)
-    quantized = set(nf4_slots(base).values())
+    quantized = set(quantized_slots(base).values())
     for path, layer in base.named_modules():
         if not isinstance(layer, LoraLayer | TrainableTokensLayer):
             continue

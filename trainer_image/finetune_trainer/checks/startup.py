@@ -13,6 +13,7 @@ from finetune_api.facts import Facts
 from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.spec.sources import Quantization
 from finetune_trainer.attention.function import PACKED_ATTENTION
 from finetune_trainer.base.comparison import first_failure
 from finetune_trainer.base.devices import DTYPES
@@ -22,7 +23,7 @@ from finetune_trainer.checks.grouped_matmul import check_grouped_matmul
 from finetune_trainer.checks.kernel import AttentionVariant, KernelCheck
 from finetune_trainer.checks.kernel_choice import choose_kernel
 from finetune_trainer.checks.miniature_check import MiniatureCheck
-from finetune_trainer.checks.nf4 import check_nf4
+from finetune_trainer.checks.quantized import check_quantization
 from finetune_trainer.checks.step import AccumulateGradients, StepCheck
 from finetune_trainer.checks.step_fallbacks import verify_step
 from finetune_trainer.data.images.families import ImageFamily
@@ -73,8 +74,8 @@ def verify(setup: TrainingSetup, accumulate: AccumulateGradients) -> Verified:
     if avoid_sdpa_flash:
         rocm_sdpa.apply()  # The checks must see the back end that will train.
 
-    if setup.spec.model.quantization:
-        _verify_nf4(setup)
+    if quantization := setup.spec.model.quantization:
+        _verify_quantization(setup, quantization)
     with torch.device("meta"):
         model = architecture.build("eager")
     if any(map(is_routed, model.modules())):
@@ -141,10 +142,11 @@ def stock_attention(architecture: Architecture, mode: ExecutionMode, asked: str,
     return usable[0] if asked == "auto" else asked
 
 
-def _verify_nf4(setup: TrainingSetup) -> None:
-    if failure := first_failure(partial(check_nf4, setup.mesh.device, DTYPES[setup.plan.precision]), setup.mesh.world):
+def _verify_quantization(setup: TrainingSetup, quantization: Quantization) -> None:
+    check = partial(check_quantization, quantization, setup.mesh.device, DTYPES[setup.plan.precision])
+    if failure := first_failure(check, setup.mesh.world):
         advice = "Run `finetune doctor` on this node, or remove the field"
-        message = f"bitsandbytes' 4-bit kernels do not work on this device: {failure}. {advice}."
+        message = f"The {quantization.upper()} kernels do not work on this device: {failure}. {advice}."
         raise JobError(Reason.KERNEL_CHECK_FAILED, message, "spec.model.quantization")
 
 

@@ -11,8 +11,8 @@ from finetune_trainer.base.comparison import Tensors, stock_code
 from finetune_trainer.checks.gradients import named_gradients
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.build import BuildSettings
-from finetune_trainer.model.nf4_targets import round_to_nf4
 from finetune_trainer.model.patches import recurrent_kernels
+from finetune_trainer.model.quantized_targets import round_weights
 from finetune_trainer.model.roles import Adapted, Trained
 from finetune_trainer.model.transforms.lora import lora_config, with_adapters
 from finetune_trainer.model.whole_modules import untie_trained_tables, weight_names
@@ -51,8 +51,8 @@ class StockStep:
                 self.model.get_parameter(name).requires_grad_(False)
         elif isinstance(role, Adapted):
             whole = role.lora.train_modules
-            if settings.model.quantization:
-                round_to_nf4(self.model, settings.dtype, weight_names(self.model, whole))
+            if quantization := settings.model.quantization:
+                round_weights(self.model, quantization, settings.dtype, weight_names(self.model, whole))
             untie_trained_tables(self.model, whole)
             config = lora_config(self.model, role.lora, settings.new_token_ids, causal=settings.causal)
             self.model = with_adapters(self.model, config, whole)

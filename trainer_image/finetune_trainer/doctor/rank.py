@@ -19,7 +19,7 @@ from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.mesh import Axis, join_ranks
 from finetune_trainer.checks.grouped_matmul import check_grouped_matmul
 from finetune_trainer.checks.kernel_choice import ADAPTERS, is_installed
-from finetune_trainer.checks.nf4 import check_nf4
+from finetune_trainer.checks.quantized import check_quantization
 from finetune_trainer.doctor import device_checks, training_checks
 from finetune_trainer.doctor.results import CheckResult, DoctorJobs, Findings
 from finetune_trainer.model.patches import rocm_sdpa
@@ -104,7 +104,8 @@ def main(folder: Path) -> None:
             examination.check(f"attention {name}", partial(examination.attention, name, check))
     for fusion in fusions_for(device, dtype):
         examination.check(f"fused {fusion.name}", partial(device_checks.check_fusion, fusion, device, dtype))
-    examination.check("4-bit weights", partial(check_nf4, device, dtype))
+    examination.check("4-bit weights", partial(check_quantization, "nf4", device, dtype))
+    examination.check("8-bit weights", partial(check_quantization, "int8", device, dtype))
     examination.check("experts", partial(check_grouped_matmul, device, dtype))
     examination.check("recurrent layers", partial(training_checks.check_recurrent_kernels, jobs.full, mesh))
     examination.check("full fine-tuning", partial(training_checks.check_steps, jobs.full))

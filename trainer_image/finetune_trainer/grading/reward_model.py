@@ -37,7 +37,7 @@ class RewardModel:
             device=self._device,
             dtype=DTYPES[settings["precision"]],
             trust_code=False,
-            in_nf4=False,
+            quantization=None,
         )
         # Eager attention's memory grows with the square of the length. Models with a soft cap or sinks do need it.
         if self._model._supports_sdpa:

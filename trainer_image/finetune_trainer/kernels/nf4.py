@@ -7,38 +7,58 @@ gradients are then wrong.
 import importlib
 import logging
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from finetune_api.facts import NF4_BLOCK
+from finetune_trainer.kernels.quantized_data import QuantizedData
 
 # Work in chunks, because the CPU's quantization kernel makes several fp32 copies, and the GPU's kernels use 32-bit
 # element counts.
 _QUANTIZED_AT_ONCE, _DEQUANTIZED_AT_ONCE = 2**24, 2**30
 
 
-class Nf4Data(NamedTuple):
-    """A weight quantized to NF4.
+class Nf4Data(QuantizedData):
+    """Two 4-bit codes in each byte, and a scale for each block."""
 
-    Blocks run along the last dimension, so slicing both tensors along the first dimension slices the weight.
-    """
-
-    codes: Tensor
-    """The 4-bit codes, two in each byte."""
-    scales: Tensor
-    """The largest magnitude in each block. They are fp32 viewed as int32, which FSDP does not cast."""
+    width_multiple = NF4_BLOCK
 
     @property
     def shape(self) -> torch.Size:
         return torch.Size((*self.codes.shape[:-1], 2 * self.codes.size(-1)))
 
     @classmethod
-    def empty(cls, shape: torch.Size, device: torch.device) -> "Nf4Data":
+    def empty(cls, shape: torch.Size, device: torch.device) -> Self:
         *rows, width = shape
         codes = torch.empty(*rows, width // 2, dtype=torch.uint8, device=device)
         return cls(codes, torch.empty(*rows, width // NF4_BLOCK, dtype=torch.int32, device=device))
+
+    @classmethod
+    @torch.no_grad()
+    def quantize(cls, weight: Tensor) -> Self:
+        bitsandbytes()
+        quantized = cls.empty(weight.shape, weight.device)
+        values = weight.reshape(-1)
+        for start in range(0, len(values), _QUANTIZED_AT_ONCE):
+            part = values[start : start + _QUANTIZED_AT_ONCE]
+            codes, scales = torch.ops.bitsandbytes.quantize_4bit(part, NF4_BLOCK, "nf4", torch.uint8)
+            quantized.codes.view(-1).narrow(0, start // 2, len(codes)).copy_(codes.view(-1))
+            quantized.scales.view(-1).narrow(0, start // NF4_BLOCK, len(scales)).copy_(scales.view(torch.int32))
+        return quantized
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        bitsandbytes()
+        codes, scales = self.codes.view(-1, NF4_BLOCK // 2), self.scales.view(-1).view(torch.float32)
+        blocks = _DEQUANTIZED_AT_ONCE // NF4_BLOCK
+        if len(scales) <= blocks:
+            return _dequantize_blocks(codes, scales, dtype).view(self.shape)
+        weight = codes.new_empty(len(scales), NF4_BLOCK, dtype=dtype)
+        for start in range(0, len(scales), blocks):
+            part = slice(start, start + blocks)
+            weight[part] = _dequantize_blocks(codes[part], scales[part], dtype)
+        return weight.view(self.shape)
 
 
 @cache
@@ -47,32 +67,6 @@ def bitsandbytes() -> Any:
     # On some CPUs the import advises installing a kernel for inference, which training never calls.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     return importlib.import_module("bitsandbytes")
-
-
-@torch.no_grad()
-def quantize_nf4(weight: Tensor) -> Nf4Data:
-    bitsandbytes()
-    quantized = Nf4Data.empty(weight.shape, weight.device)
-    values = weight.reshape(-1)
-    for start in range(0, len(values), _QUANTIZED_AT_ONCE):
-        part = values[start : start + _QUANTIZED_AT_ONCE]
-        codes, scales = torch.ops.bitsandbytes.quantize_4bit(part, NF4_BLOCK, "nf4", torch.uint8)
-        quantized.codes.view(-1).narrow(0, start // 2, len(codes)).copy_(codes.view(-1))
-        quantized.scales.view(-1).narrow(0, start // NF4_BLOCK, len(scales)).copy_(scales.view(torch.int32))
-    return quantized
-
-
-def dequantize_nf4(quantized: Nf4Data, dtype: torch.dtype) -> Tensor:
-    bitsandbytes()
-    codes, scales = quantized.codes.view(-1, NF4_BLOCK // 2), quantized.scales.view(-1).view(torch.float32)
-    blocks = _DEQUANTIZED_AT_ONCE // NF4_BLOCK
-    if len(scales) <= blocks:
-        return _dequantize_blocks(codes, scales, dtype).view(quantized.shape)
-    weight = codes.new_empty(len(scales), NF4_BLOCK, dtype=dtype)
-    for start in range(0, len(scales), blocks):
-        part = slice(start, start + blocks)
-        weight[part] = _dequantize_blocks(codes[part], scales[part], dtype)
-    return weight.view(quantized.shape)
 
 
 def _dequantize_blocks(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:

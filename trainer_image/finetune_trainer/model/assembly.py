@@ -19,7 +19,7 @@ from finetune_trainer.model.transforms.idle_experts import give_idle_experts_gra
 from finetune_trainer.model.transforms.isolation import isolate_documents
 from finetune_trainer.model.transforms.lora import add_lora
 from finetune_trainer.model.transforms.merging import merge_earlier_adapter
-from finetune_trainer.model.transforms.quantizing import hold_in_nf4
+from finetune_trainer.model.transforms.quantizing import hold_quantized
 from finetune_trainer.model.transforms.recompute import checkpoint_activations
 from finetune_trainer.model.transforms.sharding import shard
 from finetune_trainer.model.vocabulary import resize_vocabulary
@@ -32,7 +32,7 @@ TRANSFORMS: tuple[Callable[[ModelBuild], None], ...] = (
     cast_frozen_weights,
     adapt_experts,
     fuse_layers,
-    hold_in_nf4,
+    hold_quantized,
     give_idle_experts_gradients,
     compile_blocks,
     checkpoint_activations,

@@ -15,7 +15,7 @@ from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.mesh import Mesh
 from finetune_trainer.kernels.attention.interface import AttentionKernel
 from finetune_trainer.kernels.layers.cross_entropy import LogitTransform
-from finetune_trainer.kernels.nf4 import Nf4Data
+from finetune_trainer.kernels.quantized_data import QuantizedData
 from finetune_trainer.model.compute_copies import ComputeCopies
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.forward import ModelWithLoss, Pooling
@@ -95,8 +95,8 @@ class ModelBuild:
     values: dict[Slot, torch.Tensor]
     kept_in_fp32: set[Slot]
     """The weights that the model keeps in fp32 even when it computes in half precision."""
-    quantized: dict[Slot, Nf4Data]
-    """This rank's shard of each NF4 weight. `hold_in_nf4` moves them into `values`."""
+    quantized: dict[Slot, QuantizedData]
+    """This rank's shard of each quantized weight. `hold_quantized` moves them into `values`."""
     compute_copies: ComputeCopies = field(default_factory=ComputeCopies)
     patches: list[str] = field(default_factory=list)
     fused_layers: list[str] = field(default_factory=list)

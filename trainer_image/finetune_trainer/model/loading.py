@@ -23,15 +23,21 @@ from transformers.distributed import DistributedConfig
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.base.liveness import report_alive
-from finetune_trainer.kernels.nf4 import Nf4Data, quantize_nf4
+from finetune_trainer.kernels.quantized_data import QuantizedData
+from finetune_trainer.kernels.quantized_formats import FORMATS
 from finetune_trainer.model.architecture import Architecture
 from finetune_trainer.model.build import BuildSettings
 from finetune_trainer.model.heads.modules import LANGUAGE_HEAD, head_modules
 from finetune_trainer.model.heads.starting_values import StartingHead, starting_head
-from finetune_trainer.model.nf4_targets import Nf4Targets, in_nf4_layout, is_quantized_transposed, nf4_targets
 from finetune_trainer.model.overrides import overridden, with_override
 from finetune_trainer.model.parameters import Slot, local_shard, named_slots, replace_parameters, slots
 from finetune_trainer.model.plain_checkpoint import dequantizing, kept_unquantized
+from finetune_trainer.model.quantized_targets import (
+    QuantizedTargets,
+    in_quantized_layout,
+    is_quantized_transposed,
+    quantized_targets,
+)
 from finetune_trainer.model.roles import Adapted, Frozen, Role, Trained
 from finetune_trainer.model.stored_names import stacks_experts
 from finetune_trainer.model.ties import keep_own_head, token_table_names
@@ -46,8 +52,8 @@ class LoadedModel(NamedTuple):
     values: dict[Slot, torch.Tensor]
     """This rank's shard of each parameter."""
     kept_in_fp32: set[Slot]
-    quantized: dict[Slot, Nf4Data]
-    """This rank's shard of each NF4 weight. These weights are not in `values`."""
+    quantized: dict[Slot, QuantizedData]
+    """This rank's shard of each quantized weight. These weights are not in `values`."""
     notes: list[str]
 
 
@@ -92,14 +98,14 @@ def load_weights(architecture: Architecture, directory: Path, settings: BuildSet
         copy_out_of_files(model)
     values: dict[Slot, torch.Tensor] = {slot: getattr(*slot) for slot in slots(model) if slot not in loader.quantized}
     replace_parameters(model, lambda _, value: torch.empty(value.shape, dtype=value.dtype, device="meta"))
-    return LoadedModel(model, values, loader.kept_in_fp32, loader.quantized, loader.head.notes + _notes(loader.nf4))
+    return LoadedModel(model, values, loader.kept_in_fp32, loader.quantized, loader.head.notes + _notes(loader.targets))
 
 
-def _notes(nf4: Nf4Targets) -> list[str]:
-    if not nf4.left_out:
+def _notes(targets: QuantizedTargets) -> list[str]:
+    if not targets.left_out:
         return []
-    weights = f"{len(nf4.left_out):,} weights with {sum(nf4.left_out.values()):,} parameters"
-    return [f"Not quantized, as 64 does not divide their width: {weights}, such as {min(nf4.left_out)}."]
+    weights = f"{len(targets.left_out):,} weights with {sum(targets.left_out.values()):,} parameters"
+    return [f"Not quantized, as 64 does not divide their width: {weights}, such as {min(targets.left_out)}."]
 
 
 @torch.no_grad()
@@ -151,9 +157,9 @@ class _ShardedLoader:
         self.kept_in_fp32: set[Slot] = set()
         self._masters: set[Slot] = set()
         self.empty_experts: dict[Slot, torch.Tensor] = {}
-        self.nf4 = Nf4Targets([], {})
+        self.targets = QuantizedTargets([], {})
         self._to_quantize: set[Slot] = set()
-        self.quantized: dict[Slot, Nf4Data] = {}
+        self.quantized: dict[Slot, QuantizedData] = {}
 
     def prepare_meta_model(self, model: Any, *_: object) -> Any:
         # A plain load sets `requires_grad` on every parameter and a sharded load does not. Set it here so that all
@@ -163,9 +169,9 @@ class _ShardedLoader:
         self.kept_in_fp32 = kept_in_fp32(model, self._settings.dtype)
         masters = master_weights(model, self._settings.role)
         self._masters = set(masters.values())
-        if self._settings.model.quantization:
-            self.nf4 = nf4_targets(model, {*kept_unquantized(self._directory), *masters})
-            self._to_quantize = set(self.nf4.slots)
+        if quantization := self._settings.model.quantization:
+            self.targets = quantized_targets(model, quantization, {*kept_unquantized(self._directory), *masters})
+            self._to_quantize = set(self.targets.slots)
         if self._settings.base_mesh is not None:
             self._read_whole = _converted_across_rows(model)
             self._read_whole |= {slot for slot in self._to_quantize if is_quantized_transposed(slot[0])}
@@ -211,13 +217,14 @@ class _ShardedLoader:
         return kept
 
     def quantize_if_targeted(self, slot: Slot, value: nn.Parameter) -> nn.Parameter:
-        """Moves a weight that is to be held in NF4 into `quantized`, and returns a meta tensor to take its place."""
-        if slot not in self._to_quantize:
+        """Moves a weight that is to be quantized into `quantized`, and returns a meta tensor to take its place."""
+        quantization = self._settings.model.quantization
+        if quantization is None or slot not in self._to_quantize:
             return value
         weight = value.detach()
         if not isinstance(weight, DTensor):
-            weight = local_shard(in_nf4_layout(slot[0], weight), self._settings.base_mesh)
-        self.quantized[slot] = _quantized_shard(weight)
+            weight = local_shard(in_quantized_layout(slot[0], weight), self._settings.base_mesh)
+        self.quantized[slot] = _quantized_shard(FORMATS[quantization], weight)
         return nn.Parameter(torch.empty(value.shape, dtype=value.dtype, device="meta"), value.requires_grad)
 
     def _empty_shard(self, slot: Slot, empty: nn.Parameter) -> torch.Tensor:
@@ -226,14 +233,14 @@ class _ShardedLoader:
         return whole if slot in self._read_whole else local_shard(whole, self._settings.base_mesh)
 
 
-def _quantized_shard(weight: torch.Tensor) -> Nf4Data:
+def _quantized_shard(data_class: type[QuantizedData], weight: torch.Tensor) -> QuantizedData:
     if not isinstance(weight, DTensor):
-        return quantize_nf4(weight)
-    whole = Nf4Data.empty(weight.shape, torch.device("meta"))
-    return Nf4Data(
+        return data_class.quantize(weight)
+    whole = data_class.empty(weight.shape, torch.device("meta"))
+    return data_class(
         *(
             DTensor.from_local(own, weight.device_mesh, weight.placements, shape=form.shape, stride=form.stride())
-            for own, form in zip(quantize_nf4(weight.to_local()), whole, strict=True)
+            for own, form in zip(data_class.quantize(weight.to_local()), whole, strict=True)
         )
     )
 

@@ -18,7 +18,7 @@ from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.quantized_files import (
     Scheme,
     find_scheme,
-    kept_out_of_nf4,
+    never_quantized,
     quantized_weights,
     unquantized_names,
 )
@@ -66,9 +66,9 @@ def read_whole(tensor: StoredTensor) -> Tensor:
 
 
 def kept_unquantized(directory: Path) -> list[str]:
-    """Returns the names of the folder's tensors that a 4-bit base leaves unquantized."""
+    """Returns the names of the folder's tensors that model.quantization leaves unquantized."""
     scheme = find_scheme(ModelConfig(UPath(directory)))
-    return kept_out_of_nf4(scheme, ModelFolder(UPath(directory), trust_code=False).tensors) if scheme else []
+    return never_quantized(scheme, ModelFolder(UPath(directory), trust_code=False).tensors) if scheme else []
 
 
 def plain_tensors(model: ModelFolder) -> dict[str, StoredTensor]:

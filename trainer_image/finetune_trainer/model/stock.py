@@ -12,15 +12,16 @@ import transformers
 from peft import PeftModel
 from upath import UPath
 
+from finetune_api.spec.sources import Quantization
 from finetune_trainer.data.sources.config_overrides import stored_patch
 from finetune_trainer.data.sources.model_classifier import ClassifierConfig
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.quantized_files import find_scheme
 from finetune_trainer.model.architecture import Architecture, configure_classifier, find_architecture
-from finetune_trainer.model.nf4_targets import round_to_nf4
 from finetune_trainer.model.patches.peft_imports import stop_peft_importing_bitsandbytes
 from finetune_trainer.model.plain_checkpoint import dequantizing, kept_unquantized, plain_tensors
+from finetune_trainer.model.quantized_targets import round_weights
 
 
 def load_stock(
@@ -32,12 +33,12 @@ def load_stock(
     device: torch.device,
     dtype: torch.dtype | str,
     trust_code: bool,
-    in_nf4: bool,
+    quantization: Quantization | None,
 ) -> Any:
     """Returns the text model in eval mode, with its vocabulary resized before any adapter is loaded.
 
-    Quantized checkpoints are dequantized into plain layers. With `in_nf4`, the weights are then rounded to the values
-    that a 4-bit base has.
+    Quantized checkpoints are dequantized into plain layers. With `quantization`, the weights are then rounded to the
+    values that a job with that setting trains on.
     """
     model_class, config = architecture.outer_class or architecture.model_class, None
     if patch := stored_patch(UPath(adapter) if adapter else None):
@@ -74,8 +75,8 @@ def load_stock(
             local_files_only=True,
         )
     language_model = model.thinker if architecture.outer_class else model
-    if in_nf4:
-        round_to_nf4(language_model, language_model.dtype, kept_unquantized(directory))
+    if quantization:
+        round_weights(language_model, quantization, language_model.dtype, kept_unquantized(directory))
     if vocabulary_size and vocabulary_size != language_model.config.get_text_config().vocab_size:
         language_model.resize_token_embeddings(vocabulary_size)
     if adapter:

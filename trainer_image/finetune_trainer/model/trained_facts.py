@@ -7,12 +7,13 @@ from typing import Any
 
 from finetune_api.facts import ModelFacts, TrainedFacts
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.spec.sources import Quantization
 from finetune_trainer.data.sources.model_facts import with_own_head
 from finetune_trainer.data.sources.model_files import block_of
 from finetune_trainer.model.adaptation import Adaptation
 from finetune_trainer.model.frozen_weights import with_tied_names
 from finetune_trainer.model.lora_targets import chosen_layers, chosen_stacks
-from finetune_trainer.model.nf4_targets import nf4_targets
+from finetune_trainer.model.quantized_targets import quantized_targets
 from finetune_trainer.model.ties import has_own_head, untie_head
 from finetune_trainer.model.whole_modules import untie_trained_tables, weight_names
 
@@ -45,9 +46,18 @@ def facts_as_trained(
     counts = _count(model, whole, [*layers, *chosen_stacks(model, lora)], facts.layers)
     if trains_rows or (earlier and earlier.token_ids(facts.vocabulary_size)):
         counts = counts.model_copy(update={"backward_layers": facts.layers})
-    unquantized = set(nf4_targets(model).slots) - set(nf4_targets(model, whole).slots)
-    in_nf4 = facts.nf4_parameters and max(0, facts.nf4_parameters - sum(getattr(*own).numel() for own in unquantized))
-    return facts.model_copy(update={"trained": counts, "nf4_parameters": in_nf4})
+    in_nf4, in_int8 = _quantized_unless_whole(model, "nf4", whole), _quantized_unless_whole(model, "int8", whole)
+    sizes = {
+        "nf4_parameters": facts.nf4_parameters and max(0, facts.nf4_parameters - in_nf4),
+        "int8_only_parameters": max(0, (facts.int8_only_parameters or 0) - (in_int8 - in_nf4)) or None,
+    }
+    return facts.model_copy(update={"trained": counts, **sizes})
+
+
+def _quantized_unless_whole(model: Any, quantization: Quantization, whole: Collection[str]) -> int:
+    """Returns the number of parameters that stay unquantized only because they are trained in full."""
+    otherwise, quantized = (set(quantized_targets(model, quantization, kept).slots) for kept in ((), whole))
+    return sum(getattr(*slot).numel() for slot in otherwise - quantized)
 
 
 def _count(model: Any, whole: Collection[str], adapted: Collection[str], layers: int) -> TrainedFacts:

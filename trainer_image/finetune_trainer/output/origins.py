@@ -350,7 +350,7 @@ def _exporter_of(model: ModelFolder) -> RunRecord | None:
 
 
 def _made_by(record: RunRecord, uri: str, step: int | None) -> Parent:
-    return Parent(uri=uri, name=record.name, step=step, quantization=record.spec["model"].get("quantization"))
+    return Parent(uri=uri, name=record.name, step=step, quantization=record.quantization)
 
 
 def _refuse_evaluation(record: RunRecord | None, uri: str) -> None:

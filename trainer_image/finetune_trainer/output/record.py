@@ -5,9 +5,9 @@ from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 from posixpath import relpath
-from typing import Any
+from typing import Any, get_args
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError, field_validator
 from upath import UPath
 
 from finetune_api import __version__
@@ -21,6 +21,7 @@ from finetune_api.printable import printable
 from finetune_api.progress import Progress, RuntimeReport
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.spec.sources import Quantization
 from finetune_trainer.data.sources.expected_base import ExpectedBase
 from finetune_trainer.data.sources.model_identity import KnownFiles
 from finetune_trainer.data.sources.other_model import ModelIdentity
@@ -119,6 +120,19 @@ class RunRecord(ApiModel):
     """With graders, a summary of the held-out answers at the exported step."""
     samples: list[ShownGroup] = Field(default=[], exclude_if=lambda groups: not groups)
     """Some of the sampled answers, from the first step to the last."""
+
+    @field_validator("spec")
+    @classmethod
+    def _has_known_quantization(cls, spec: dict[str, Any]) -> dict[str, Any]:
+        model = spec.get("model")
+        if isinstance(model, dict) and model.get("quantization") not in (None, *get_args(Quantization)):
+            raise ValueError("this version does not know its model.quantization")
+        return spec
+
+    @property
+    def quantization(self) -> Quantization | None:
+        quantization: Quantization | None = self.spec["model"].get("quantization")
+        return quantization
 
     @property
     def last_step(self) -> int:

@@ -89,8 +89,7 @@ def export_checkpoint(origin: StoredCheckpoint, assignment: Assignment, folder: 
         step=len(history), total_steps=record.total_steps, exported_step=len(history), best_metric=record.best_metric
     )
     progress = progress.model_copy(update=progress_fields(record.held_out_before, history[-1].held_out))
-    in_nf4 = bool(record.spec["model"].get("quantization"))
-    usage = usage_of(architecture, recipe, is_adapter=is_adapter, in_nf4=in_nf4)
+    usage = usage_of(architecture, recipe, record.quantization, is_adapter=is_adapter)
     files.write(CARD, model_card(record, history, usage, progress))
 
 

@@ -122,5 +122,6 @@ def _tokenizer_hash(model: ModelFolder) -> str:
 def _quantization_warnings(field: str, start: Start) -> list[str]:
     if not (start.adapter_hash and start.parent and start.parent.quantization):
         return []
-    problem = f"The adapter in {field} was trained on its base in NF4, and this job puts it on the unquantized base"
+    trained_on = f"its base in {start.parent.quantization.upper()}"
+    problem = f"The adapter in {field} was trained on {trained_on}, and this job puts it on the unquantized base"
     return [f"{problem}. To use exactly the model that was trained, name that run's merged/."]

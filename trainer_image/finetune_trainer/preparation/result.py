@@ -130,10 +130,13 @@ def prepare_from(
 
 
 def _quantization_warnings(start: Start, spec: FineTuneJobSpec) -> list[str]:
-    if not (start.adapter_hash and start.parent and start.parent.quantization and not spec.model.quantization):
+    earlier, now = start.parent.quantization if start.parent else None, spec.model.quantization
+    if not start.adapter_hash or earlier is None or earlier == now:
         return []
-    problem = "The adapter was trained on its base in NF4, and this job puts it on the unquantized base"
-    return [f"{problem}. To start from exactly that model, set model.quantization to nf4, or name the run's merged/."]
+    base = f"the base in {now.upper()}" if now else "the unquantized base"
+    problem = f"The adapter was trained on its base in {earlier.upper()}, and this job puts it on {base}"
+    advice = f"set model.quantization to {earlier}, or name the run's merged/"
+    return [f"{problem}. To start from exactly that model, {advice}."]
 
 
 def _check_adaptation(

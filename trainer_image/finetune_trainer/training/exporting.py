@@ -240,7 +240,7 @@ class Export:
         return (ScoresCheck if engine.architecture.classifier else ExportCheck)(
             architecture=engine.architecture,
             trusts_code=self._spec.model.trust_remote_code,
-            in_nf4=self._spec.model.quantization is not None,
+            quantization=self._spec.model.quantization,
             prepared=self._prepared,
             base=snapshot,
             dtype=DTYPES[engine.precision],
@@ -254,8 +254,7 @@ class Export:
     def _usage(self, folder: ExportFolder) -> Usage:
         assert self.recipe is not None
         is_adapter = self._is_adapter(folder.name)
-        in_nf4 = self._spec.model.quantization is not None
-        return usage_of(self._engine.architecture, self.recipe, is_adapter=is_adapter, in_nf4=in_nf4)
+        return usage_of(self._engine.architecture, self.recipe, self._spec.model.quantization, is_adapter=is_adapter)
 
 
 def _checksums_of_towers(snapshot: BaseSnapshot) -> Checksums:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Literal
 
-from finetune_api.facts import NF4_BLOCK, ExpertFacts, MambaFacts, SublayerFacts
+from finetune_api.facts import ExpertFacts, MambaFacts, SublayerFacts
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import BLOCK
 from finetune_trainer.data.sources.model_parts import is_unused
@@ -51,12 +51,12 @@ class ModelBlocks:
                     width += sum(shape)
         return width
 
-    def nf4_parameters(self) -> int:
+    def quantizable_parameters(self, width_multiple: int = 1) -> int:
         sizes = (
             math.prod(shape)
             for block in self.blocks
             for name, shape in block.items()
-            if _is_quantizable(name, shape) and shape[-1] % NF4_BLOCK == 0
+            if _is_quantizable(name, shape) and shape[-1] % width_multiple == 0
         )
         return sum(sizes)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from upath import UPath
 
 from finetune_api.errors import JobError
-from finetune_api.facts import ModelFacts
+from finetune_api.facts import NF4_BLOCK, ModelFacts
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.sources import model_files
@@ -20,7 +20,7 @@ from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import BLOCK
 from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
 from finetune_trainer.data.sources.model_parts import is_unused
-from finetune_trainer.data.sources.quantized_files import estimated_shapes, find_scheme, kept_out_of_nf4
+from finetune_trainer.data.sources.quantized_files import estimated_shapes, find_scheme, never_quantized
 
 HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output|head|lm_head\.decoder|predictions\.decoder)\.weight$")
 EMBEDDING = re.compile(r"(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings?)\.weight$")
@@ -107,9 +107,9 @@ def _facts(config: ModelConfig, shapes: Shapes, commit: str | None, trust_code: 
     if not shapes:
         raise model_files.unsupported("its weight files hold no tensors")
     stated_hidden = config.number("hidden_size", "n_embd", "d_model", "n_embed", "dim")
-    kept_from_nf4: list[str] = []
+    kept: list[str] = []
     if scheme := find_scheme(config):
-        kept_from_nf4 = kept_out_of_nf4(scheme, shapes)
+        kept = never_quantized(scheme, shapes)
         shapes = estimated_shapes(scheme, shapes, stated_hidden)
     used = (name for name in shapes if not is_unused(name, multimodal=config.is_multimodal))
     matrices = {name: shapes[name] for name in used if len(shapes[name]) == 2}
@@ -128,7 +128,8 @@ def _facts(config: ModelConfig, shapes: Shapes, commit: str | None, trust_code: 
     head_size = _head_size(config) or (hidden // heads if heads else 0)
     remote_code = trust_code and config.any_set("auto_map")
     blocks = ModelBlocks(shapes, multimodal=config.is_multimodal)
-    quantizable = {name: shapes[name] for name in shapes.keys() - kept_from_nf4}
+    quantizable = ModelBlocks({name: shapes[name] for name in shapes.keys() - kept}, multimodal=config.is_multimodal)
+    in_nf4 = quantizable.quantizable_parameters(NF4_BLOCK)
     return ModelFacts(
         model_type=str(config.outer.get("model_type", "unknown"))[:128],
         commit=commit,
@@ -136,7 +137,8 @@ def _facts(config: ModelConfig, shapes: Shapes, commit: str | None, trust_code: 
         unused_parameters=blocks.unused_parameters or None,
         largest_block_parameters=blocks.largest_parameters(),
         lora_width=blocks.lora_width(remote_code=remote_code),
-        nf4_parameters=ModelBlocks(quantizable, multimodal=config.is_multimodal).nf4_parameters(),
+        nf4_parameters=in_nf4,
+        int8_only_parameters=quantizable.quantizable_parameters() - in_nf4 or None,
         layers=config.number("num_hidden_layers", "n_layer", "n_layers", "num_layers") or len(blocks.blocks) or 1,
         hidden_size=hidden,
         intermediate_size=active_width(config, hidden),

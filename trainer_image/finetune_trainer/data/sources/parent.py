@@ -2,6 +2,7 @@
 
 from finetune_api.base import ApiModel
 from finetune_api.paths import ConfinedPath
+from finetune_api.spec.sources import Quantization
 
 PARENTS_FOLDER = "parents"
 BASE_FOLDER = "base"
@@ -21,5 +22,5 @@ class Parent(ApiModel):
     """The commit, if the parent is an adapter on the hub."""
     kept: ConfinedPath | None = None
     """The entry of base/ that holds a copy, from which the run resumes if the parent is gone."""
-    quantization: str | None = None
+    quantization: Quantization | None = None
     """The quantization of the base on which the parent was trained."""

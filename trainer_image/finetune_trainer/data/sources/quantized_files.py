@@ -102,7 +102,7 @@ def unquantized_names(scheme: Scheme, names: Collection[str]) -> list[str]:
     return [name for name in names if name not in parts and not _FOR_ACTIVATIONS.fullmatch(name)]
 
 
-def kept_out_of_nf4(scheme: Scheme, names: Collection[str]) -> list[str]:
+def never_quantized(scheme: Scheme, names: Collection[str]) -> list[str]:
     """Returns the tensors that a 4-bit bitsandbytes checkpoint leaves unquantized, often as 4 bits harm them most.
 
     Every other loader of the checkpoint keeps them unquantized, so an adapter has to be trained on them that way too.

@@ -1,6 +1,6 @@
 """PEFT imports bitsandbytes, where it is installed, whenever it adapts any layer.
 
-That takes seconds and loads a GPU library, on which a job without a 4-bit base should not depend.
+That takes seconds and loads a GPU library, on which a job without an NF4 base should not depend.
 """
 
 import sys

@@ -11,6 +11,7 @@ from finetune_api.metrics import ANSWER_PROBLEMS, metric_format, metric_title
 from finetune_api.named_models import TEACHER_FIELD
 from finetune_api.printable import printable
 from finetune_api.progress import StepProgress, for_display
+from finetune_api.spec.sources import Quantization
 from finetune_api.spec.training import LoraSpec, objective_family
 from finetune_api.verdict import ending_summary, verdict
 from finetune_trainer.data.sources.model_classifier import ClassifierConfig
@@ -22,6 +23,7 @@ from finetune_trainer.output.record import RunRecord
 
 _SYSTEM_IS_ADDED = "The chat template adds it to every chat that has no system turn of its own."
 _SEND_THE_SYSTEM = "The chat template does not add it, so send the appropriate one as the system turn."
+_BITSANDBYTES_OPTIONS = {"nf4": 'load_in_4bit=True, bnb_4bit_quant_type="nf4"', "int8": "load_in_8bit=True"}
 _SCORING = (
     "**Scores:** `model(**inputs).logits` has one row for each input. Load the tokenizer from this folder, since it "
     'pads as the model expects. For text, the inputs are `tokenizer(texts, padding=True, return_tensors="pt")`, '
@@ -45,7 +47,7 @@ class Usage:
     serving_note: str | None = None
     classifier: ClassifierConfig | None = None
     unquantized_layers: tuple[str, ...] = ()
-    """The layers that an adapter's 4-bit base must leave unquantized, if transformers would choose others."""
+    """The layers that an adapter's quantized base must leave unquantized, if transformers would choose others."""
     patches_config: bool = False
     """Whether an adapter's base must be loaded with other values in its config."""
 
@@ -80,8 +82,8 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
         facts["Base model"] += f". {note}"
     if lora and lora.experts:
         facts["Method"] += ", on the experts too"
-    if in_nf4 := bool(spec["model"].get("quantization")):
-        facts["Method"] += ", with the base in NF4"
+    if record.quantization:
+        facts["Method"] += f", with the base in {record.quantization.upper()}"
     if lora and lora.train_modules:
         facts["Trained in full"] = ", ".join(map(_code, spec["lora"].get("trainModules") or lora.train_modules))
     if patterns := training.get("freeze"):
@@ -119,7 +121,7 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
         *(f"{sentence}\n" for sentence in (verdict(progress, record.facts), ending_summary(progress)) if sentence),
         *(f"- **{label}:** {value}" for label, value in facts.items()),
         "\nThe licences of the base model and of the data apply.\n",
-        f"```python\n{_loading_code(usage, remote_code=record.facts.model.remote_code, in_nf4=in_nf4)}\n```\n",
+        f"```python\n{_loading_code(usage, record.quantization, remote_code=record.facts.model.remote_code)}\n```\n",
     ]
     if usage.classifier:
         lines.append(f"{_SCORING}\n")
@@ -133,18 +135,18 @@ def model_card(record: RunRecord, history: Sequence[StepMetrics], usage: Usage, 
     return "\n".join(lines).encode()
 
 
-def _loading_code(usage: Usage, *, remote_code: bool, in_nf4: bool) -> str:
+def _loading_code(usage: Usage, quantization: Quantization | None, *, remote_code: bool) -> str:
     name = usage.class_name
     trust = ", trust_remote_code=True" if remote_code else ""
     if not usage.is_adapter:
         return f'from transformers import {name}\n\nmodel = {name}.from_pretrained("path/to/this/folder"{trust})'
     changes = f"base.resize_token_embeddings({usage.resized_vocabulary})\n" if usage.resized_vocabulary else ""
     imports, setup, options = name, "", trust
-    if in_nf4:
+    if quantization:
         imports = f"{name}, BitsAndBytesConfig"
         skipped = f", llm_int8_skip_modules={list(usage.unquantized_layers)}" if usage.unquantized_layers else ""
-        setup = f'nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"{skipped})\n'
-        options += ", quantization_config=nf4"
+        setup = f"{quantization} = BitsAndBytesConfig({_BITSANDBYTES_OPTIONS[quantization]}{skipped})\n"
+        options += f", quantization_config={quantization}"
     if usage.classifier:
         setup += (
             f'head = json.loads(Path("path/to/this/folder/{CLASSIFIER_CONFIG}").read_text())\n'

@@ -2,9 +2,10 @@
 
 from finetune_api.spec.hardware import Precision
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.spec.sources import Quantization
 from finetune_trainer.data.prepared import Prepared
 from finetune_trainer.model.architecture import Architecture
-from finetune_trainer.model.nf4_targets import unquantized_layers
+from finetune_trainer.model.quantized_targets import unquantized_layers
 from finetune_trainer.model.whole_modules import weight_names
 from finetune_trainer.output.checkpoints.recipe import ExportRecipe
 from finetune_trainer.output.export.card import Usage
@@ -33,7 +34,9 @@ def recipe_of(
     )
 
 
-def usage_of(architecture: Architecture, recipe: ExportRecipe, *, is_adapter: bool, in_nf4: bool) -> Usage:
+def usage_of(
+    architecture: Architecture, recipe: ExportRecipe, quantization: Quantization | None, *, is_adapter: bool
+) -> Usage:
     class_name = architecture.head.auto_class
     if architecture.multimodal and not architecture.classifier:
         class_name = (architecture.outer_class or architecture.model_class).__name__
@@ -42,9 +45,9 @@ def usage_of(architecture: Architecture, recipe: ExportRecipe, *, is_adapter: bo
         return Usage(class_name, recipe.lora, adds_system_prompt=adds_system_prompt, classifier=architecture.classifier)
     prefix = "thinker." if architecture.outer_class else ""
     unquantized: tuple[str, ...] = ()
-    if in_nf4 and recipe.lora:
+    if quantization and recipe.lora:
         model = architecture.empty_with_towers()
-        unquantized = unquantized_layers(model, prefix, weight_names(model, recipe.lora.train_modules))
+        unquantized = unquantized_layers(model, quantization, prefix, weight_names(model, recipe.lora.train_modules))
     return Usage(
         class_name,
         recipe.lora,

@@ -163,7 +163,7 @@ def converted_back(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 class _WithPlainParameters:
     """A proxy for the model, whose `get_parameter` returns the given plain tensors.
 
-    Some conversions look a parameter up by name, which fails once LoRA has wrapped it or NF4 has replaced it.
+    Some conversions look a parameter up by name, which fails once LoRA has wrapped it or it is quantized.
     """
 
     def __init__(self, model: Any, parameters: Mapping[str, Tensor]) -> None:

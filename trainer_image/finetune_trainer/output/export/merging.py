@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from finetune_trainer.model.parameters import Slot, gathered
 from finetune_trainer.model.rounding import add_and_round
 from finetune_trainer.model.transforms.lora import ADAPTER
-from finetune_trainer.model.transforms.quantizing import gathered_and_dequantized, nf4_parameter_names, nf4_slots
+from finetune_trainer.model.transforms.quantizing import gathered_and_dequantized, part_names, quantized_slots
 from finetune_trainer.output.export.layout import StoredDtypes
 from finetune_trainer.output.tensors import named_tensors
 
@@ -24,9 +24,9 @@ class Merger:
     def __init__(self, model: PeftModel, dtypes: StoredDtypes) -> None:
         """`dtypes` gives the type in which each weight will be stored. Only `gather` needs it."""
         self._base = model.get_base_model()
-        self._nf4_slots = nf4_slots(self._base)
-        self._placeholders = {slot: _empty_like(getattr(*slot)) for slot in self._nf4_slots.values()}
-        """A meta parameter for each NF4 weight, because the quantized weight is not a parameter itself."""
+        self._quantized_slots = quantized_slots(self._base)
+        self._placeholders = {slot: _empty_like(getattr(*slot)) for slot in self._quantized_slots.values()}
+        """A meta parameter for each quantized weight, because that is not a parameter itself."""
         self._slot_by_placeholder = {id(empty): slot for slot, empty in self._placeholders.items()}
         self._layers: dict[int, list[nn.Module]] = defaultdict(list)
         for layer in self._base.modules():
@@ -38,9 +38,9 @@ class Merger:
     def base_tensors(self) -> dict[str, Tensor]:
         """Returns the base model's tensors, under the names that they had before PEFT wrapped their layers."""
         tensors = named_tensors(self._base)
-        for name, slot in self._nf4_slots.items():
+        for name, slot in self._quantized_slots.items():
             tensors[name] = self._weight(slot)
-            for part in nf4_parameter_names(name):
+            for part in part_names(name):
                 del tensors[part]
         return {
             name.replace(".token_adapter.", ".").replace(".base_layer", ""): tensor

@@ -42,8 +42,11 @@ def serving_note(
         )
     if Checkpoint.named(prepared.base_uri.rstrip("/").rpartition("/")[2]):
         limits.append("The adapter's base is a checkpoint, which no server loads.")
-    if spec.model.quantization:
-        limits.append("This adapter was trained on the base in NF4, and answers a little differently on any other.")
+    if quantization := spec.model.quantization:
+        base = f"the base in {quantization.upper()}"
+        limits.append(f"This adapter was trained on {base}, and answers a little differently on any other.")
+    if quantization == "int8":
+        limits.append("bitsandbytes' 8-bit layers also round the activations, which training did not.")
     changed = []
     if companions.changes_tokenizer and not spec.training.scores_sequences:
         changed.append("tokenizer and chat template" if companions.special_tokens else "chat template")

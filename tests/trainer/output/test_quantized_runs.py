@@ -1,19 +1,27 @@
-"""What runs on a 4-bit base, or with adapters on experts, leave in their output."""
+"""What runs on a quantized base, or with adapters on experts, leave in their output."""
 
 import json
 
 import pytest
 import torch
 from peft import PeftModel
+from upath import UPath
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
 from finetune_api.manifest import load_manifest
+from finetune_api.spec.sources import ModelSpec
+from finetune_trainer import chat
+from finetune_trainer.model.heads.head import CAUSAL_LM
+from finetune_trainer.output.record import read_record
 from finetune_trainer.preparation.export_command import export_step
+from finetune_trainer.preparation.fetching import fetch_start
 from finetune_trainer.preparation.prepare import prepare
+from finetune_trainer.preparation.start import scratch_assignment
+from support.commands import finetune
 from support.exports import TOKENS_HELD_OUT, load_adapter, logits_of, tensors_in, token_job, train_for_logits
 from support.models import save_tiny_model
-from support.quantized import WIDE, load_in_nf4, load_model, round_experts_to_nf4, with_peft
+from support.quantized import WIDE, load_in_nf4, load_model, load_quantized, with_peft
 from support.runs import Killed, kill_at
 from support.stock import random_rows, stock_loss
 
@@ -21,7 +29,6 @@ pytestmark = pytest.mark.slow
 
 ROWS = random_rows([9, 20, 5, 14], vocabulary=64)
 SECTIONS = {
-    "model": {"quantization": "nf4"},
     "lora": {"rank": 4, "experts": True},
     "training": {"maxSteps": 3},
     "dataset": TOKENS_HELD_OUT,
@@ -30,15 +37,19 @@ SECTIONS = {
 }
 
 
-@pytest.fixture(scope="module")
-def resumed(tmp_path_factory):
+@pytest.fixture(scope="module", params=["nf4", "int8"])
+def resumed(tmp_path_factory, request):
     """A mixture's run that was killed on one rank and finished on two, and the trained model's logits."""
-    folder = tmp_path_factory.mktemp("nf4")
+    folder = tmp_path_factory.mktemp(request.param)
     save_tiny_model(folder / "base", "mixtral", **WIDE)
-    job = token_job(folder, "job", **SECTIONS)
+    job = token_job(folder, "job", model={"quantization": request.param}, **SECTIONS)
     with pytest.raises(Killed):
         job.train(before=kill_at(3, "saving"))
     return job, train_for_logits(job, ranks=2)
+
+
+def quantization_of(job):
+    return job.record()["spec"]["model"]["quantization"]
 
 
 def test_a_run_resumes_in_another_layout_onto_the_same_curve(resumed):
@@ -52,16 +63,38 @@ def test_a_run_resumes_in_another_layout_onto_the_same_curve(resumed):
     )
 
 
-def test_the_merged_model_and_the_adapter_on_a_4_bit_base_give_the_trained_logits(resumed):
+def test_the_merged_model_and_the_adapter_on_a_quantized_base_give_the_trained_logits(resumed):
     job, logits = resumed
-    adapted = load_adapter(round_experts_to_nf4(load_in_nf4(job.base)), job.output / "model")
+    adapted = load_adapter(load_quantized(job.base, quantization_of(job)), job.output / "model")
 
     torch.testing.assert_close(logits_of(load_model(job.output / "merged")), logits, rtol=1e-4, atol=1e-4)
     # bitsandbytes' layers are kept in training mode, in which they do not repack their weights.
     assert stock_loss(adapted.train(), ROWS).item() == pytest.approx(job.metrics()[-1]["evalLoss"], rel=1e-4)
     assert tensors_in(job.output / "merged").keys() == tensors_in(job.base).keys()
     assert all(check["loadedLoss"] for check in job.record()["exportChecks"].values())
-    assert 'bnb_4bit_quant_type="nf4"' in (job.output / "model/README.md").read_text()
+    assert f"with the base in {quantization_of(job).upper()}" in (job.output / "model/README.md").read_text()
+
+
+def test_chat_and_evaluate_round_the_base_as_the_run_did(resumed, tmp_path):
+    job, logits = resumed
+    start = fetch_start(scratch_assignment(ModelSpec(uri=str(job.output)), tmp_path / "scratch", {}))
+    torch.testing.assert_close(logits_of(chat._load(start, CAUSAL_LM)[1]), logits, rtol=1e-4, atol=1e-4)
+
+    data = load_manifest(job.manifest).spec.dataset.eval_uri
+    assert (
+        finetune("evaluate", job.output, "--data", data, "--to", tmp_path / "scores", "--set", "graders=null").code == 0
+    )
+    scores = json.loads((tmp_path / "scores/run.json").read_text())
+    assert scores["evalLossBefore"] == pytest.approx(job.metrics()[-1]["evalLoss"], rel=1e-5)
+
+
+def test_a_record_with_an_unknown_format_is_refused(resumed, tmp_path):
+    record = resumed[0].record()
+    record["spec"]["model"]["quantization"] = "int2"
+    (tmp_path / "run.json").write_text(json.dumps(record))
+
+    with pytest.raises(JobError, match=r"does not know its model\.quantization"):
+        read_record(UPath(tmp_path))
 
 
 def test_a_checkpoint_exports_the_same_adapter(resumed, tmp_path):
@@ -78,15 +111,17 @@ def test_a_checkpoint_exports_the_same_adapter(resumed, tmp_path):
 def test_a_later_job_goes_on_with_the_experts_and_is_warned_of_another_base(resumed):
     job, _ = resumed
     sections = {"dataset": TOKENS_HELD_OUT, "lora": {}}
-    same = token_job(job.base.parent, "same", model={"uri": str(job.output), "quantization": "nf4"}, **sections)
+    own, uri = quantization_of(job), str(job.output)
+    same = token_job(job.base.parent, "same", model={"uri": uri, "quantization": own}, **sections)
     same.train()
-    other = token_job(job.base.parent, "other", model={"uri": str(job.output)}, **sections)
-    warnings = prepare(Assignment(name="other", spec=load_manifest(other.manifest).spec)).data.warnings
 
     assert same.record()["evalLossBefore"] == pytest.approx(job.metrics()[-1]["evalLoss"], rel=1e-4)
     assert same.weights().keys() == job.weights().keys()
-    assert not any("NF4" in warning for warning in same.record()["facts"]["data"]["warnings"])
-    assert "trained on its base in NF4" in warnings[0]
+    assert not any("trained on its base" in warning for warning in same.record()["facts"]["data"]["warnings"])
+    for name in {None, "nf4", "int8"} - {own}:
+        other = token_job(job.base.parent, f"on-{name}".lower(), model={"uri": uri, "quantization": name}, **sections)
+        warnings = prepare(Assignment(name="other", spec=load_manifest(other.manifest).spec)).data.warnings
+        assert f"trained on its base in {own.upper()}" in warnings[0]
 
 
 @pytest.mark.parametrize(("family", "stacks"), [("gpt_oss", ["down_proj"]), ("mixtral", ["gate_up_proj", "down_proj"])])
@@ -105,7 +140,7 @@ def test_an_adapter_on_experts_that_peft_wrote_is_merged(tmp_path, family, stack
     ("sections", "words"),
     [
         ({"model": {"quantization": "nf4"}}, "model.quantization needs lora"),
-        ({"model": {"quantization": "int8"}, "lora": {}}, "nf4"),
+        ({"model": {"quantization": "int4"}, "lora": {}}, "nf4.*int8"),
         ({"lora": {"experts": True, "dropout": 0.1}}, "remove dropout or experts"),
     ],
 )

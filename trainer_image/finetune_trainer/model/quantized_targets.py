@@ -1,4 +1,4 @@
-"""Chooses the weights to hold in NF4: those of linear layers and experts, except in the head, routers and towers."""
+"""Chooses the weights to quantize: those of linear layers and experts, except in the head, routers and towers."""
 
 import re
 from collections import Counter
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from finetune_api.facts import NF4_BLOCK
+from finetune_api.spec.sources import Quantization
 from finetune_trainer.base.liveness import report_alive
-from finetune_trainer.kernels.nf4 import dequantize_nf4, quantize_nf4
+from finetune_trainer.kernels.quantized_formats import FORMATS
 from finetune_trainer.model.experts import expert_stacks, routers
 from finetune_trainer.model.heads.modules import head_layers
 from finetune_trainer.model.parameters import Slot, named_slots, slots
@@ -19,13 +19,13 @@ from finetune_trainer.model.stored_names import StoredNames
 from finetune_trainer.model.towers import tower_paths
 
 
-class Nf4Targets(NamedTuple):
+class QuantizedTargets(NamedTuple):
     slots: list[Slot]
     left_out: dict[str, int]
     """The parameter count of each weight that stays unquantized because the block size does not divide its width."""
 
 
-def nf4_targets(model: Any, unquantized: Collection[str] = ()) -> Nf4Targets:
+def quantized_targets(model: Any, quantization: Quantization, unquantized: Collection[str] = ()) -> QuantizedTargets:
     """Returns the weights to quantize.
 
     The choice is the same in every precision, so a weight that the model keeps in fp32 in any precision is left out.
@@ -38,7 +38,7 @@ def nf4_targets(model: Any, unquantized: Collection[str] = ()) -> Nf4Targets:
     skipped.update(module for path in tower_paths(model) for module in model.get_submodule(path).modules())
     stacks = set(expert_stacks(model).values())
     in_fp32 = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
-    targets = Nf4Targets([], {})
+    targets = QuantizedTargets([], {})
     for path, slot in named_slots(model).items():
         (module, name), weight = slot, getattr(*slot)
         is_linear = isinstance(module, nn.Linear | Conv1D) and name == "weight"
@@ -46,21 +46,23 @@ def nf4_targets(model: Any, unquantized: Collection[str] = ()) -> Nf4Targets:
             continue
         if path in kept or any(re.search(part.replace("*", ".*"), path) for part in in_fp32):
             continue
-        if in_nf4_layout(module, weight).size(-1) % NF4_BLOCK:
+        if in_quantized_layout(module, weight).size(-1) % FORMATS[quantization].width_multiple:
             targets.left_out[path] = weight.numel()
         else:
             targets.slots.append(slot)
     return targets
 
 
-def unquantized_layers(model: Any, prefix: str = "", whole: Collection[str] = ()) -> tuple[str, ...]:
+def unquantized_layers(
+    model: Any, quantization: Quantization, prefix: str = "", whole: Collection[str] = ()
+) -> tuple[str, ...]:
     """Returns the `llm_int8_skip_modules` with which transformers quantizes the same linear layers as a job.
 
     It is empty if only the language head is left out, which is transformers' default. Paths are shortened to their last
     part where no quantized layer ends in that. `prefix` is the model's path in the class that is loaded, and
     `whole` names the weights that are trained in full.
     """
-    quantized = {module for module, _ in nf4_targets(model, whole).slots}
+    quantized = {module for module, _ in quantized_targets(model, quantization, whole).slots}
     layers = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
     kept = [path for path, module in layers.items() if module not in quantized]
     if all(layers[path] is model.get_output_embeddings() for path in kept):
@@ -81,15 +83,17 @@ def is_quantized_transposed(module: nn.Module) -> bool:
     return isinstance(module, Conv1D)
 
 
-def in_nf4_layout(module: nn.Module, weight: Tensor) -> Tensor:
+def in_quantized_layout(module: nn.Module, weight: Tensor) -> Tensor:
     return weight.T if is_quantized_transposed(module) else weight
 
 
 @torch.no_grad()
-def round_to_nf4(model: Any, loaded_as: torch.dtype, unquantized: Collection[str] = ()) -> None:
-    """Rounds a stock model's weights in place to the NF4 values that a job in the precision `loaded_as` uses."""
-    for module, name in nf4_targets(model, unquantized).slots:
+def round_weights(
+    model: Any, quantization: Quantization, loaded_as: torch.dtype, unquantized: Collection[str] = ()
+) -> None:
+    """Rounds a stock model's weights in place to the quantized values that a job in the precision `loaded_as` uses."""
+    for module, name in quantized_targets(model, quantization, unquantized).slots:
         weight = getattr(module, name)
-        rounded = dequantize_nf4(quantize_nf4(in_nf4_layout(module, weight).to(loaded_as)), weight.dtype)
-        weight.data = in_nf4_layout(module, rounded).contiguous()
+        quantized = FORMATS[quantization].quantize(in_quantized_layout(module, weight).to(loaded_as))
+        weight.data = in_quantized_layout(module, quantized.dequantize(weight.dtype)).contiguous()
         report_alive()

@@ -1,4 +1,4 @@
-"""A frozen NF4 weight that is dequantized for each operation, so that autograd saves only its 4-bit form."""
+"""A frozen weight that is dequantized for each operation, so that autograd saves only its codes and scales."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,25 +7,25 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from finetune_trainer.kernels.nf4 import Nf4Data, dequantize_nf4
+from finetune_trainer.kernels.quantized_data import QuantizedData
 
 aten = torch.ops.aten
 
 
-class Nf4Weight(Tensor):
+class QuantizedWeight(Tensor):
     """A tensor subclass with the shape and dtype of the dequantized weight, so model code can use it freely.
 
     Transposing it or selecting one expert does not dequantize, because autograd would save that result.
     """
 
-    quantized: Nf4Data
+    quantized: QuantizedData
     transposed: bool
     """Whether the last two dimensions are swapped relative to `quantized`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, quantized: Nf4Data, dtype: torch.dtype, transposed: bool = False) -> "Nf4Weight":
+    def __new__(cls, quantized: QuantizedData, dtype: torch.dtype, transposed: bool = False) -> "QuantizedWeight":
         *experts, rows, columns = quantized.shape
         shape, strides = ((columns, rows), (1, columns)) if transposed else ((rows, columns), (columns, 1))
         weight = Tensor._make_wrapper_subclass(
@@ -39,10 +39,10 @@ class Nf4Weight(Tensor):
         return weight
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
-        return f"Nf4Weight({list(self.shape)}, {self.dtype})"
+        return f"QuantizedWeight({list(self.shape)}, {self.dtype})"
 
     def dequantized(self) -> Tensor:
-        weight = dequantize_nf4(self.quantized, self.dtype)
+        weight = self.quantized.dequantize(self.dtype)
         return weight.mT if self.transposed else weight
 
     @classmethod
@@ -54,13 +54,14 @@ class Nf4Weight(Tensor):
         args, kwargs = tree_map_only(cls, cls.dequantized, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def _view(self, func: Callable[..., Any], *args: Any) -> "Nf4Weight | None":
+    def _view(self, func: Callable[..., Any], *args: Any) -> "QuantizedWeight | None":
         if func in (aten.detach.default, aten.alias.default):
-            return Nf4Weight(self.quantized, self.dtype, self.transposed)
+            return QuantizedWeight(self.quantized, self.dtype, self.transposed)
         if func is aten.select.int and self.ndim > 2 and args[0] == 0:
-            return Nf4Weight(Nf4Data(*(part[args[1]] for part in self.quantized)), self.dtype, self.transposed)
+            expert = type(self.quantized)(*(part[args[1]] for part in self.quantized))
+            return QuantizedWeight(expert, self.dtype, self.transposed)
         if self._swaps_last_two(func, *args):
-            return Nf4Weight(self.quantized, self.dtype, not self.transposed)
+            return QuantizedWeight(self.quantized, self.dtype, not self.transposed)
         return None
 
     def _swaps_last_two(self, func: Callable[..., Any], *args: Any) -> bool:
