@@ -283,9 +283,9 @@ def test_int8_is_advised_only_where_it_fits_and_a_job_in_int8_is_told_of_nf4():
         spec = job_spec(model={"uri": "hf://a/b", "quantization": quantization}, lora={}, resources={"gpus": 1})
         with pytest.raises(JobError) as refusal:
             plan_job(spec, model, fleet_of(gpu_nodes(gpu)))
-        return refusal.value.message.partition("it would fit with model.quantization: ")[2]
+        return refusal.value.message.partition("it would fit with model.quantization: ")[2].partition(".")[0]
 
-    assert advice(LLAMA_70B, "H200") == "nf4 or int8"
+    assert advice(LLAMA_8B, "T4") == "nf4 or int8"
     assert advice(LLAMA_70B, "L40S") == advice(LLAMA_70B, "L40S", "int8") == "nf4"
 
 

@@ -165,6 +165,7 @@ class ExportCheck(FormCheck):
                 dtype=dtype,
                 trust_code=self.trusts_code,
                 quantization=self.quantization if adapter else None,
+                trained_in=self.dtype,
             )
             return self._outputs_of(model, adapter or directory)
 

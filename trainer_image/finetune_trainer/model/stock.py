@@ -34,11 +34,12 @@ def load_stock(
     dtype: torch.dtype | str,
     trust_code: bool,
     quantization: Quantization | None,
+    trained_in: torch.dtype | None = None,
 ) -> Any:
     """Returns the text model in eval mode, with its vocabulary resized before any adapter is loaded.
 
     Quantized checkpoints are dequantized into plain layers. With `quantization`, the weights are then rounded to the
-    values that a job with that setting trains on.
+    values that a job with that setting trains on. Its precision is `trained_in`, or else `dtype`.
     """
     model_class, config = architecture.outer_class or architecture.model_class, None
     if patch := stored_patch(UPath(adapter) if adapter else None):
@@ -76,7 +77,7 @@ def load_stock(
         )
     language_model = model.thinker if architecture.outer_class else model
     if quantization:
-        round_weights(language_model, quantization, language_model.dtype, kept_unquantized(directory))
+        round_weights(language_model, quantization, trained_in or language_model.dtype, kept_unquantized(directory))
     if vocabulary_size and vocabulary_size != language_model.config.get_text_config().vocab_size:
         language_model.resize_token_embeddings(vocabulary_size)
     if adapter:
