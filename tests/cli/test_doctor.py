@@ -34,6 +34,7 @@ def test_a_broken_kernel_and_a_crash_are_named(tmp_path):
     assert result.returncode == 1
     assert any(line.startswith("FAILED attention sdpa the output is off by") for line in lines)
     assert any(line.startswith("ok attention eager") for line in lines)
+    assert any(line.startswith("ok 8-bit weights") for line in lines)
     assert "FAILED checkpoint and resume a rank crashed, so later checks did not run" in lines
     assert "The end of the log:" in lines
 
