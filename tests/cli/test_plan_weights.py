@@ -5,6 +5,9 @@ import json
 import pytest
 import yaml
 
+from finetune_api.assignment import Assignment
+from finetune_api.manifest import load_manifest
+from finetune_trainer.preparation.prepare import prepare
 from support.commands import finetune
 from support.models import tiny_model
 from support.placement import gpu_nodes
@@ -35,6 +38,30 @@ def test_a_checkpoint_holds_only_what_is_trained(tmp_path):
         plan = plan_of(own)
         assert plan["storage"]["checkpointBytes"] == own.planned().plan.storage.checkpoint_bytes == 12 * trained
         assert words in " ".join(plan["reasons"])
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_remote_code_is_counted_like_the_same_model_without_it(tmp_path, tied):
+    job = TinyJob.create(tmp_path, "llama", {"tie_word_embeddings": tied}, model={"trustRemoteCode": True})
+    jobs = [
+        job.variant("head", training={"freeze": [r"lm_head\.weight", r".*\.mlp\..*"]}),
+        job.variant("norms", training={"freeze": [".*norm.*"]}),
+        job.variant("adapted", lora={"targetPattern": ".*q_proj", "trainModules": ["embed_tokens", "mlp"]}),
+    ]
+
+    def counts(own):
+        facts = prepare(Assignment(name="job", spec=load_manifest(own.manifest).spec)).model
+        trained = facts.trained.model_dump(include={"parameters", "block_parameters", "embedding", "head"})
+        return trained, facts.parameters, plan_of(own)["storage"]["checkpointBytes"]
+
+    expected = list(map(counts, jobs))
+    (job.base / "own.py").write_text("raise ImportError('It needs a package from a GPU image.')\n")
+    config = json.loads((job.base / "config.json").read_text())
+    (job.base / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoModelForCausalLM": "own.Model"}}))
+
+    assert list(map(counts, jobs)) == expected
+    broken = job.variant("broken", training={"freeze": ["(mlp"]})
+    assert "is not a regular expression" in finetune("check", "-f", broken.manifest).err
 
 
 def test_the_plan_has_the_longer_context(tmp_path):

@@ -56,6 +56,18 @@ def test_an_adapter_from_peft_is_scored_with_its_own_head_and_tokenizer(job):
     assert loaded(job, folder)(ANSWERS) == pytest.approx(expected, abs=1e-5)
 
 
+def test_an_adapter_is_scored_with_the_config_that_it_was_trained_with(job):
+    folder, base = job.folder / "rm", job.folder / "base"
+    rope = {"rope_type": "yarn", "factor": 32.0, "rope_theta": 500.0, "original_max_position_embeddings": 16}
+    patch = {"max_position_embeddings": 512, "rope_parameters": rope}
+    stock = save_reward_adapter(folder, save_tiny_tokenizer(save_tiny_model(base, **patch)))
+    save_tiny_model(base, max_position_embeddings=16)
+    (folder / "config_overrides.json").write_text(json.dumps(patch))
+
+    expected = [stock_score(stock, folder, *pair) for pair in ANSWERS]
+    assert loaded(job, folder)(ANSWERS) == pytest.approx(expected, abs=1e-5)
+
+
 def test_a_model_without_a_template_reads_plain_text_and_refuses_chats(job):
     folder = job.folder / "rm"
     save_reward_model(folder, tokenizer=OWN_TOKENIZER | {"chat_template": None})

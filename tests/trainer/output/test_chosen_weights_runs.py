@@ -1,20 +1,23 @@
 """Whole runs that train some modules in full or freeze some weights: exports, checkpoints, later stages, refusals."""
 
 import json
+import math
 
 import pytest
 import torch
 from peft import PeftModel
+from transformers import AutoTokenizer
 
 from finetune_api.errors import JobError
 from finetune_trainer.model import name_patterns
-from support.architectures import load_stock
+from support.architectures import load_stock, save_tiny_checkpoint
 from support.commands import finetune
+from support.data import jsonl
 from support.exports import logits_of, tensors_in, token_job, train_for_logits
 from support.models import save_tiny_model, tiny_model
 from support.reinforcement import grpo_job, plain_step, record_updates, samples_by_step
 from support.runs import Killed, TinyJob, kill_at
-from support.stock import assert_matches_stock
+from support.stock import assert_matches_stock, stock_loss
 
 pytestmark = [
     pytest.mark.slow,
@@ -106,6 +109,50 @@ def test_frozen_weights_are_exported_as_the_base_holds_them(tmp_path, stored, pr
     assert any("lm_head" in name for name in checkpoint)
     assert not any("embed_tokens" in name for name in checkpoint)
     assert_checkpoint_exports_alike(job, tmp_path / "exported")
+
+
+def test_parameters_that_are_stored_as_one_tensor_are_frozen_together(tmp_path):
+    save_tiny_checkpoint("hrm_text", tmp_path / "base")
+    half = token_job(tmp_path, "half", training={"freeze": [r".*\.up_proj\..*"]})
+    with pytest.raises(JobError, match=r"freeze: .*gate_proj.* as one tensor"):
+        half.planned()
+    assert "as one tensor" in finetune("check", "-f", half.manifest).err
+
+    job = token_job(tmp_path, "job", training={"freeze": [r".*\.mlp\.(gate|up)_proj\..*"]})
+    job.train()
+
+    base, exported = tensors_in(job.base), tensors_in(job.output / "model")
+    fused = [name for name in base if "gate_up_proj" in name or "gqkv_proj" in name]
+    assert {("gate_up_proj" in name, torch.equal(exported[name], base[name])) for name in fused} == {(1, 1), (0, 0)}
+    assert_checkpoint_exports_alike(job, tmp_path / "exported")
+
+
+def test_dpo_starts_from_its_reference_and_moves_whole_modules_as_peft_scores_them(tmp_path):
+    lora = {"targetPattern": r".*\.(q|v)_proj", "trainModules": ["embed_tokens"]}
+    training = {"objective": "dpo", "maxSteps": 2, "learningRate": 1e-2}
+    sections = {"lora": lora, "training": training, "dataset": {"evalUri": "held-out.jsonl"}}
+    job = TinyJob.create(tmp_path, "llama", {"tie_word_embeddings": True}, **sections)
+    rows = [{"prompt": f"What is {n}?", "chosen": f" It is {n}.", "rejected": " No idea"} for n in range(5)]
+    (tmp_path / "rows.jsonl").write_text(jsonl(rows[1:]))
+    (tmp_path / "held-out.jsonl").write_text(jsonl(rows[:1]))
+    job.train()
+
+    tokenizer = AutoTokenizer.from_pretrained(job.base)
+    asked = [{"role": "user", "content": rows[0]["prompt"]}]
+    prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True).input_ids
+
+    def margin(model):
+        def logprob(answer):
+            ids = tokenizer.apply_chat_template([*asked, {"role": "assistant", "content": answer}]).input_ids
+            ids = ids[: ids.index(tokenizer.convert_tokens_to_ids("<|im_end|>"), len(prompt)) + 1]
+            return -stock_loss(model, [(ids, [-100] * len(prompt) + ids[len(prompt) :])]) * (len(ids) - len(prompt))
+
+        return logprob(rows[0]["chosen"]) - logprob(rows[0]["rejected"])
+
+    gain = margin(PeftModel.from_pretrained(load_stock(job.base), job.output / "model")) - margin(load_stock(job.base))
+    assert gain.abs() > 0.1
+    assert job.metrics()[0]["loss"] == pytest.approx(math.log(2), rel=1e-5)
+    assert job.metrics()[-1]["evalLoss"] == pytest.approx(-torch.sigmoid(0.1 * gain).log().item(), rel=1e-4)
 
 
 @pytest.mark.parametrize(

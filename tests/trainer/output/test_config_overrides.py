@@ -18,6 +18,7 @@ from finetune_trainer.preparation.start import scratch_assignment
 from support.architectures import load_stock
 from support.commands import finetune
 from support.data import jsonl
+from support.distillation import distillation_job, plain_loss, trained_rows
 from support.engines import Case
 from support.exports import logits_of, token_job, train_for_logits
 from support.models import save_tiny_model, tiny_model
@@ -112,6 +113,18 @@ def test_an_adapter_takes_its_overrides_wherever_it_is_loaded(tmp_path):
     (job.output / "model/config_overrides.json").write_text(json.dumps({"auto_map": {"AutoConfig": "a.B"}}))
     result = finetune("check", "-f", second.manifest)
     assert (result.code, "config_overrides.json is refused: 'auto_map.AutoConfig'" in result.err) == (2, True)
+
+
+def test_a_teachers_adapter_keeps_its_overrides(tmp_path):
+    job = distillation_job(tmp_path, teacher="llama", sizes=({}, SHORT), training={"maxSteps": 1})
+    tuned = {"model": {"uri": "teacher", "configOverrides": YARN}, "lora": {"trainModules": ["lm_head"]}}
+    teacher = token_job(tmp_path, "tuned", output={"merged": True}, **tuned)
+    teacher.train()
+    job = job.variant("job", teacher={"uri": "tuned-output/model"})
+    job.train()
+
+    loss, _ = plain_loss(load_stock(job.base), load_stock(teacher.output / "merged"), trained_rows(job)[0])
+    assert job.metrics()[0]["loss"] == pytest.approx(loss.item(), rel=1e-4)
 
 
 @pytest.mark.parametrize(

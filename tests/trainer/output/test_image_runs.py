@@ -65,6 +65,35 @@ def test_a_run_resumes_on_its_own_pixels_and_exports_a_model_with_its_tower(tmp_
     assert all(torch.equal(job.weights()[name], value) for name, value in tower.items())
 
 
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+@pytest.mark.parametrize(
+    ("model_type", "sections"),
+    [
+        ("gemma3", {"lora": {"targetPattern": r".*language_model.*\.(q|v)_proj", "trainModules": ["embed_tokens"]}}),
+        ("gemma4", {"lora": {"targetPattern": r".*language_model.*\.q_proj", "trainModules": ["embed_tokens"]}}),
+        ("qwen2_5_vl", {"training": {"freeze": [r".*\.embed_tokens\..*", r".*\.layers\.0\..*", r".*visual.*"]}}),
+    ],
+)
+def test_chosen_weights_and_yarn_are_trained_on_images_as_stock_runs_them(tmp_path, model_type, sections):
+    yarn = {"configOverrides": {"rope_parameters": {"rope_type": "yarn", "factor": 4}}}
+    job = image_job(tmp_path, model_type, model=yarn, output={"merged": "lora" in sections}, **sections)
+    job.train()
+
+    exported = job.output / ("merged" if "lora" in sections else "model")
+    model = load_stock(exported)
+    assert "yarn" in str(model.config.get_text_config().rope_parameters)
+    loss = stock_image_loss(model, stock_processor(exported), ROWS, tmp_path)
+    assert loss.item() == pytest.approx(job.metrics()[-1]["evalLoss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("lora", [{"targetPattern": r".*\.(q|v)_proj"}, {"trainModules": ["mlp"]}])
+def test_a_choice_that_reaches_into_the_tower_is_refused_with_images(tmp_path, lora):
+    job = image_job(tmp_path, "gemma3", lora=lora)
+    with pytest.raises(JobError, match=r"vision_tower.* never trained"):
+        job.planned()
+    assert "never trained" in finetune("check", "-f", job.manifest).err
+
+
 def chat_tokens(monkeypatch, *arguments):
     """Those of the prompt and of the answer."""
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"What is it?")))

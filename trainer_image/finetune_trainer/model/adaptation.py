@@ -20,13 +20,13 @@ from finetune_trainer.model.frozen_weights import check_can_learn_tokens, resolv
 from finetune_trainer.model.heads.head import Head
 from finetune_trainer.model.lora_targets import (
     NAMES_FIELD,
-    PATTERN_FIELD,
     check_mergeable,
     resolved_lora,
     with_pattern_resolved,
     without_shared,
     without_unloadable,
 )
+from finetune_trainer.model.name_patterns import PATTERN_FIELD
 from finetune_trainer.model.stock_names import StockNames
 from finetune_trainer.model.whole_modules import resolved_modules
 

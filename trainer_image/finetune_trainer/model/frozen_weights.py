@@ -11,14 +11,13 @@ from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.data.sources.model_files import block_of
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.heads.modules import head_slots
-from finetune_trainer.model.name_patterns import full_matches
+from finetune_trainer.model.name_patterns import FREEZE_FIELD, full_matches
 from finetune_trainer.model.stock_names import StockNames
-
-FREEZE_FIELD = "spec.training.freeze"
+from finetune_trainer.model.stored_names import fused_parameters
 
 
 def resolved_freeze(spec: FineTuneJobSpec, model: Any, stock: StockNames, earlier: EarlierAdapter | None) -> list[str]:
-    """Returns the names of the parameters that the patterns match. A tower is frozen anyway, so its are left out."""
+    """Returns the names of the parameters that the patterns match, apart from a tower's, which never train."""
     patterns, matched = spec.training.freeze or [], set[str]()
     for pattern, names in zip(patterns, full_matches(patterns, stock.parameters, FREEZE_FIELD), strict=True):
         if not names:
@@ -31,7 +30,10 @@ def resolved_freeze(spec: FineTuneJobSpec, model: Any, stock: StockNames, earlie
         raise _invalid("it freezes every weight, so nothing would be trained; to only evaluate, set maxSteps to 0")
     if in_head := frozen.intersection(head_slots(model)):
         raise _invalid(f"{min(in_head)} is part of the sequence head, which is always trained; leave it out")
-    # Neither the base's files nor a checkpoint would hold such a weight.
+    for parts in fused_parameters(model):
+        if frozen.intersection(parts) and not frozen.issuperset(parts):
+            raise _invalid(f"the model's files hold {', '.join(parts):.400} as one tensor; freeze all of them or none")
+    # Frozen weights are exported from the base's files, which lack the adapter's changes.
     if earlier and (changed := frozen.intersection(earlier.changes)):
         problem = f"the adapter in model.uri changes {min(changed)}, so it cannot stay as in the base"
         raise _invalid(f"{problem}; start from the merged model, which output.merged writes")

@@ -18,7 +18,7 @@ from finetune_api.spec.training import LoraSpec
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.experts import expert_stacks, has_experts, is_batched, is_routed
 from finetune_trainer.model.heads.modules import head_layers, head_modules
-from finetune_trainer.model.name_patterns import full_matches
+from finetune_trainer.model.name_patterns import PATTERN_FIELD, full_matches
 from finetune_trainer.model.stock_names import StockNames
 from finetune_trainer.model.weight_changes import (
     ExpertLowRank,
@@ -30,7 +30,7 @@ from finetune_trainer.model.weight_changes import (
 )
 from finetune_trainer.model.whole_modules import MODULES_FIELD, is_within
 
-NAMES_FIELD, PATTERN_FIELD = "spec.lora.targetModules", "spec.lora.targetPattern"
+NAMES_FIELD = "spec.lora.targetModules"
 _EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
 """The names under which PEFT takes a pattern to mean the stacked weights of experts."""
 _UP_TO_LAST_NUMBER = re.compile(r".*(^|\.)\d+\.")

@@ -10,12 +10,14 @@ from collections.abc import Iterable, Sequence
 from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 
+FREEZE_FIELD, PATTERN_FIELD = "spec.training.freeze", "spec.lora.targetPattern"
 MAX_SECONDS = 10
-# PEFT matches with `re`, which has no time limit and cannot be stopped from another thread. So it runs in a process
-# that ends itself.
+# Patterns mean what they mean to `re`, as in PEFT. That module has no time limit and cannot be stopped from another
+# thread, so it runs in a child process. An alarm ends the child even if its parent has been killed.
 _MATCHER = """
 import json, re, signal, sys
 patterns, names, seconds = json.load(sys.stdin)
+signal.signal(signal.SIGALRM, signal.SIG_DFL)
 signal.alarm(seconds)
 json.dump([list(filter(re.compile(pattern).fullmatch, names)) for pattern in patterns], sys.stdout)
 """
@@ -23,6 +25,8 @@ json.dump([list(filter(re.compile(pattern).fullmatch, names)) for pattern in pat
 
 def full_matches(patterns: Sequence[str], names: Iterable[str], field: str) -> list[list[str]]:
     """Returns, for each pattern, the names that it matches as a whole. `field` is blamed for a bad pattern."""
+    if not patterns:
+        return []
     for pattern in patterns:
         try:
             re.compile(pattern)

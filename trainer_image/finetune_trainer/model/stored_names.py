@@ -1,5 +1,6 @@
 """Maps the name of a stored tensor to the model tensor that transformers' loader makes from it."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from transformers.core_model_loading import (
     MergeModulelist,
     WeightConverter,
     WeightRenaming,
+    apply_converters,
     rename_source_key,
 )
 
@@ -39,6 +41,16 @@ class StoredNames:
         return LoadedName(
             own, next((rule for rule in self._converters if pattern in rule.source_patterns), None), pattern
         )
+
+
+def fused_parameters(model: Any) -> list[list[str]]:
+    """Returns each group of parameters that transformers saves as one tensor, such as a query, a key and a value."""
+    rules = (rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightConverter))
+    joining = [rule.reverse_transform() for rule in rules if len(rule.target_patterns) > 1]
+    groups = defaultdict(list)
+    for name, _ in model.named_parameters():
+        groups[apply_converters(name, joining)[0]].append(name)
+    return [names for names in groups.values() if len(names) > 1]
 
 
 def stacks_experts(converter: Any) -> bool:

@@ -17,13 +17,14 @@ from finetune_trainer.data.prepared import PreparationResult, StartingAdapter
 from finetune_trainer.data.sources.adapter_folder import AdapterFolder
 from finetune_trainer.data.sources.model_classifier import ClassifierConfig
 from finetune_trainer.data.sources.model_config import ModelConfig
-from finetune_trainer.data.sources.model_facts import facts_of, with_adapter
+from finetune_trainer.data.sources.model_facts import facts_of, shapes_of, with_adapter
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_identity import KnownFiles, identify
 from finetune_trainer.data.sources.other_model import ModelIdentity
 from finetune_trainer.data.sources.untrained_tokens import added_after_training, unused_in_pretraining
 from finetune_trainer.model.heads.head import Head
+from finetune_trainer.model.stored_selection import facts_by_stored_names
 from finetune_trainer.objectives.objective import find_objective
 from finetune_trainer.output.migrations import token_rules_1
 from finetune_trainer.output.record import RunRecord
@@ -89,10 +90,13 @@ def prepare_from(
     warnings = [*run_warnings, *data_facts.warnings][:MAX_WARNINGS]
     with named_storage_errors(MODEL_FIELD):
         new_token_ids = _new_token_ids(examples, model, model_facts.vocabulary_size)
-    # Remote code is left to the trainer, since it may need a GPU image's packages.
     will_merge = spec.output.merged and stored_run is None  # A run that has begun must be able to resume.
     may_be_refused = spec.lora and (spec.lora.target_modules or spec.lora.experts or will_merge)
-    if (adapter or may_be_refused or spec.selects_weights) and not model_facts.remote_code:
+    if model_facts.remote_code:  # Only the trainer builds this model, since it may need a GPU image's packages.
+        with named_storage_errors(MODEL_FIELD):
+            inherited = AdapterFolder(model.adapter_path).whole_modules if model.adapter_path else ()
+            model_facts = facts_by_stored_names(model_facts, spec, shapes_of(model), inherited)
+    elif adapter or may_be_refused or spec.selects_weights:
         model_facts = _check_adaptation(spec, objective.head, model, model_facts, examples, new_token_ids)
     size = max(max(examples.tokens.requested_ids, default=0) + 1, size)
     is_elsewhere = model.commit or start.base_uri != spec.model.uri or work_folder(assignment) in model.path.parents

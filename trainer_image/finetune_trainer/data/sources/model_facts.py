@@ -13,7 +13,7 @@ from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.sources import model_files
 from finetune_trainer.data.sources.config_overrides import Settings, stored_patch
-from finetune_trainer.data.sources.hub import Repository
+from finetune_trainer.data.sources.hub import Repository, Snapshot
 from finetune_trainer.data.sources.model import fall_back_to_cache, hub_repository
 from finetune_trainer.data.sources.model_blocks import ModelBlocks, Shapes, active_width
 from finetune_trainer.data.sources.model_config import ModelConfig
@@ -45,15 +45,29 @@ def read_model_facts(spec: ModelSpec, claims: Mapping[str, str], inherited: Sett
 def facts_of(model: ModelFolder, overrides: Settings | None = None, inherited: Settings | None = None) -> ModelFacts:
     """`inherited` is the config patch of an adapter other than the folder's own."""
     model_files.require_config(model.files)
-    if model_files.has_pickles(model.files):
-        folder = model.local(weights=True)
-        shapes = _pickled_shapes([folder / name for name in model.weight_files])
-    else:
-        shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
+    shapes = shapes_of(model)
     config = ModelConfig(model.path, overrides, inherited or stored_patch(model.adapter_path))
     facts = _facts(config, shapes, model.commit, model.trust_code)
     has_two_tables = facts.tied_embeddings and not model_files.has_pickles(model.files) and _tables_differ(model)
     return with_own_head(facts) if has_two_tables else facts
+
+
+def read_shapes(spec: ModelSpec, claims: Mapping[str, str]) -> Shapes:
+    """Reads the shape of each stored tensor, from the same places as `read_model_facts`."""
+    repository = hub_repository(spec)
+    if repository is None:
+        return shapes_of(stored_model(spec, claims))
+    try:
+        return _shapes_on_hub(repository.snapshot(spec.revision))
+    except JobError as error:
+        return shapes_of(fall_back_to_cache(error, repository, spec.revision, spec.trust_remote_code))
+
+
+def shapes_of(model: ModelFolder) -> Shapes:
+    if model_files.has_pickles(model.files):
+        folder = model.local(weights=True)
+        return _pickled_shapes([folder / name for name in model.weight_files])
+    return {name: tensor.shape for name, tensor in model.tensors.items()}
 
 
 def with_own_head(facts: ModelFacts) -> ModelFacts:
@@ -86,15 +100,14 @@ def with_adapter(facts: ModelFacts, rank: int | None, has_experts: bool) -> Mode
 def _facts_from_hub(repository: Repository, spec: ModelSpec, inherited: Settings | None) -> ModelFacts:
     snapshot = repository.snapshot(spec.revision)
     model_files.require_config(snapshot.files)
+    config = ModelConfig(UPath(*snapshot.download([model_files.CONFIG])).parent, spec.config_overrides, inherited)
+    return _facts(config, _shapes_on_hub(snapshot), snapshot.commit, spec.trust_remote_code)
 
-    def get(name: str) -> UPath:
-        return UPath(*snapshot.download([name]))
 
-    config = ModelConfig(get(model_files.CONFIG).parent, spec.config_overrides, inherited)
-    names = model_files.weight_files(snapshot.files, get)
+def _shapes_on_hub(snapshot: Snapshot) -> Shapes:
+    names = model_files.weight_files(snapshot.files, lambda name: UPath(*snapshot.download([name])))
     has_pickles = model_files.has_pickles(snapshot.files)
-    shapes = _pickled_shapes(snapshot.download(names)) if has_pickles else snapshot.tensor_shapes(names)
-    return _facts(config, shapes, snapshot.commit, spec.trust_remote_code)
+    return _pickled_shapes(snapshot.download(names)) if has_pickles else snapshot.tensor_shapes(names)
 
 
 def _pickled_shapes(files: list[Path]) -> Shapes:

@@ -8,11 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from finetune_api.errors import JobError
-from finetune_api.reasons import Reason
 from finetune_trainer.base.tensor_files import DTYPES, TensorHeader
 from finetune_trainer.data.sources.model_files import StoredTensor, block_of, unsupported
-from finetune_trainer.model.frozen_weights import FREEZE_FIELD
 from finetune_trainer.model.stored_names import StoredNames
 
 
@@ -61,7 +58,7 @@ def plan_layout(
     layout: Layout = defaultdict(dict)
     for name, tensor in stored.items():
         exported = ExportedTensor(TensorHeader(tensor.dtype, tensor.shape, tensor.end - tensor.start), None)
-        if name in sources and frozen and _is_frozen(name, sources[name][0], stored_names, frozen):
+        if name in sources and frozen and stored_names.loaded_name(name).name in frozen:
             source = sources[name][0]
             held = (tensors[own] for own in source.parameters)
             # Reading it from the model saves keeping a copy of the base's tensor during the run.
@@ -85,17 +82,6 @@ def plan_layout(
             header = _header_for_new(list(tensors[own].shape), layout)
             layout[max(layout)][own] = ExportedTensor(header, TensorSource((own,)))
     return dict(layout)
-
-
-def _is_frozen(name: str, source: TensorSource, stored_names: StoredNames, frozen: Collection[str]) -> bool:
-    """Returns whether a stored tensor is made from frozen parameters, and refuses if only some of them are."""
-    own, converter, _ = stored_names.loaded_name(name)
-    is_split = converter is not None and len(converter.target_patterns) > 1
-    states = {part in frozen for part in (source.parameters if is_split else [own])}
-    if len(states) > 1:
-        problem = f"the model's files hold {', '.join(source.parameters):.400} together"
-        raise JobError(Reason.INVALID_SPEC, f"{problem}; freeze all of them or none", FREEZE_FIELD)
-    return states.pop()
 
 
 def _header_for_new(shape: list[int], layout: Layout) -> TensorHeader:
