@@ -137,6 +137,7 @@ def test_a_teachers_adapter_keeps_its_overrides(tmp_path):
         ({"auto_map": {"AutoConfig": "a.B"}}, "chooses the code"),
         ({"text_config": {"_attn_implementation": "a/b"}}, "chooses the code"),
         ({"vision_config": {"patch_size": 2}}, "belongs to a tower"),
+        ({"rope_parameters": YARN["rope_parameters"] | {"partial_rotary_factor": 0.5}}, "the width that RoPE rotates"),
         ({"rms_norm_eps": "small"}, "cannot build the model"),
         ({"rope_parameters": {"rope_type": "yam"}}, "cannot build the model"),
         ({"rope_parameters": {"factor": 4}}, "Unrecognized keys"),

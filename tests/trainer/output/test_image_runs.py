@@ -24,6 +24,7 @@ from support.runs import Killed, TinyJob, kill_at
 
 pytestmark = pytest.mark.slow
 
+ORIGINAL = "original_max_position_embeddings"
 QUESTION = turn("user", None, "What is it?")
 ROWS = [{"messages": [QUESTION, turn("assistant", name)], "images": [f"{name}.png"]} for name in ("cat", "dog", "hen")]
 
@@ -70,12 +71,11 @@ def test_a_run_resumes_on_its_own_pixels_and_exports_a_model_with_its_tower(tmp_
     ("model_type", "sections"),
     [
         ("gemma3", {"lora": {"targetPattern": r".*language_model.*\.(q|v)_proj", "trainModules": ["embed_tokens"]}}),
-        ("gemma4", {"lora": {"targetPattern": r".*language_model.*\.q_proj", "trainModules": ["embed_tokens"]}}),
         ("qwen2_5_vl", {"training": {"freeze": [r".*\.embed_tokens\..*", r".*\.layers\.0\..*", r".*visual.*"]}}),
     ],
 )
 def test_chosen_weights_and_yarn_are_trained_on_images_as_stock_runs_them(tmp_path, model_type, sections):
-    yarn = {"configOverrides": {"rope_parameters": {"rope_type": "yarn", "factor": 4}}}
+    yarn = {"configOverrides": {"rope_parameters": {"rope_type": "yarn", "factor": 4, ORIGINAL: 32}}}
     job = image_job(tmp_path, model_type, model=yarn, output={"merged": "lora" in sections}, **sections)
     job.train()
 
@@ -92,6 +92,14 @@ def test_a_choice_that_reaches_into_the_tower_is_refused_with_images(tmp_path, l
     with pytest.raises(JobError, match=r"vision_tower.* never trained"):
         job.planned()
     assert "never trained" in finetune("check", "-f", job.manifest).err
+
+
+def test_yarn_is_refused_in_gemma_4_whose_partial_rope_it_cannot_replace(tmp_path):
+    job = image_job(
+        tmp_path, "gemma4", model={"configOverrides": {"rope_parameters": {"rope_type": "yarn", "factor": 4}}}
+    )
+    with pytest.raises(JobError, match="the width that RoPE rotates"):
+        job.planned()
 
 
 def chat_tokens(monkeypatch, *arguments):

@@ -18,6 +18,8 @@ from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.model.architecture import Architecture, find_architecture
 from finetune_trainer.model.heads.head import Head
 
+_FREQUENCIES = "inv_freq"
+
 
 def check_config_overrides(directory: Path, head: Head, spec: ModelSpec) -> None:
     if not spec.config_overrides:
@@ -37,11 +39,15 @@ def check_config_overrides(directory: Path, head: Head, spec: ModelSpec) -> None
     for name in {**before, **after}:
         if before.get(name) != after.get(name):
             change = f"{name} would be {after.get(name, 'absent')} instead of {before.get(name, 'absent')}"
-            raise invalid_override(f"these values change the model's weights: {change}; remove the one that does")
+            part = "the width that RoPE rotates" if name.endswith(_FREQUENCIES) else "the model's weights"
+            raise invalid_override(f"these values change {part}: {change}; remove the one that does")
 
 
 def _shapes(architecture: Architecture) -> dict[str, list[int]]:
-    return {name: list(tensor.shape) for name, tensor in architecture.empty_with_towers().state_dict().items()}
+    """Includes RoPE's frequencies, since a model builds with any number of them but may then fail to run."""
+    model = architecture.empty_with_towers()
+    frequencies = {name: buffer for name, buffer in model.named_buffers() if name.endswith(_FREQUENCIES)}
+    return {name: list(tensor.shape) for name, tensor in (model.state_dict() | frequencies).items()}
 
 
 def _refuse_unknown_keys(overrides: Settings, config: Any) -> None:
@@ -64,7 +70,7 @@ def _rope_complaints() -> Iterator[list[str]]:
     logger, complaints = logging.getLogger(modeling_rope_utils.__name__), list[str]()
 
     def collect(record: logging.LogRecord) -> bool:
-        # The one warning that it gives only once is about a context shorter than YaRN reaches, which is valid.
+        # Its only `warning_once` says that the context is shorter than YaRN reaches, which is a valid setting.
         if record.levelno >= logging.WARNING and record.funcName != "warning_once":
             complaints.append(record.getMessage())
         return False

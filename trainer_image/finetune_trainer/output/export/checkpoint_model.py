@@ -64,7 +64,9 @@ def model_of_checkpoint(
     # A checkpoint holds tied weights once, under their first name.
     first_names = {parameter: name for name, parameter in model.named_parameters() if parameter.is_floating_point()}
     tensors = {name: tensor for name, tensor in named_tensors(model).items() if tensor in first_names}
-    frozen = with_tied_names(model, recipe.frozen)
+    with torch.device("meta"):  # Some classes freeze a parameter themselves, which loading them undoes.
+        fixed = [name for name, own in architecture.build("eager").named_parameters() if not own.requires_grad]
+    frozen = with_tied_names(model, [*recipe.frozen, *(name for name in fixed if name not in weights)])
 
     def read(tensor: Tensor) -> Tensor:
         # A frozen weight is copied from the base. It is asked for only to be converted together with its block.
