@@ -33,7 +33,6 @@ GPUS = 16
 """The number of GPUs for every recipe, which each degree of parallelism in them divides."""
 CARRIED, NOT_NEEDED, BLOCKING = "Carried over:", "Not needed:", "Not expressible:"
 PLANTED = "planted_key"
-OPTIONS = [("gradient_checkpointing_kwargs",), ("flex_attn_compile_kwargs",), ("device_map",)]
 KeyPath = tuple[Any, ...]
 
 
@@ -108,9 +107,8 @@ def faults(values: dict[str, Any], outcome: Outcome, checkout: Path, scratch: Pa
         edited = deepcopy(values)
         at(edited, path)[PLANTED] = 1
         result = converted(edited)
-        # Some mappings only hold a kernel's options. A new key there need not stop the conversion, but is reported.
         is_reported = any(key.endswith(PLANTED) for key in result.report)
-        if not is_reported or (result.spec == outcome.spec and path[:1] not in OPTIONS):
+        if not is_reported or result.spec == outcome.spec:
             yield f"a key planted in {path} is lost"
     stripped = deepcopy(values)
     for key, path in keys.items():

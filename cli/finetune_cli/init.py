@@ -97,13 +97,13 @@ def _from_recipe(
 ) -> str:
     from finetune_cli.recipes.convert import convert
     from finetune_cli.recipes.sorting import Kind
-    from finetune_cli.recipes.writing import manifest_text, report_lines
+    from finetune_cli.recipes.writing import manifest_text, one_line, report_lines
 
     converted = convert(recipe, file.parent if file else Path(), gpus)
     # Without a file, standard output is kept for the manifest.
     print(*report_lines(converted), sep="\n", file=sys.stdout if file else sys.stderr, flush=True)
     if (left := converted.of_kind(Kind.NOT_EXPRESSIBLE)) and not skip_unsupported:
-        keys = ", ".join(dict.fromkeys(entry.key for entry in left))
+        keys = ", ".join(dict.fromkeys(one_line(entry.key) for entry in left))
         advice = "Nothing was written. Change the recipe, or pass --skip-unsupported to go on without them"
         raise JobError(Reason.INVALID_SPEC, f"these settings cannot be expressed: {keys}. {advice}")
     own_name = re.sub(r"[^a-z0-9]+", "-", recipe.stem.lower())[:_LONGEST_NAME].strip("-")

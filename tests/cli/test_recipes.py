@@ -95,6 +95,7 @@ def test_a_short_llama_factory_recipe_gets_the_defaults_of_transformers():
 
 
 BATCH = {"micro_batch_size": 2, "gradient_accumulation_steps": 3, "sequence_len": 100}
+DPO = {"rl": "dpo", "datasets": [CHATS | {"type": "chat_template.default"}]}
 STOPPING = {"val_set_size": 0.1, "early_stopping_patience": 2, "eval_steps": 5, "save_steps": 5}
 
 
@@ -104,6 +105,16 @@ STOPPING = {"val_set_size": 0.1, "early_stopping_patience": 2, "eval_steps": 5, 
         (AXOLOTL | BATCH, {"training.batchSize": 24}),
         (AXOLOTL | BATCH | {"context_parallel_size": 2}, {"training.batchSize": 12}),
         (AXOLOTL | BATCH | {"sample_packing": True}, {"training.tokensPerStep": 2400, "training.batchSize": None}),
+        (AXOLOTL | {"batch_size": 6, "micro_batch_size": 2}, {"training.batchSize": 24}),
+        (AXOLOTL | {"max_memory": {0: "20GiB"}, "device_map": {"": 0}}, {"training.batchSize": 4}),
+        (AXOLOTL | LORA | {"lora_dropout": 0.1}, {"lora.dropout": 0.1}),
+        (AXOLOTL | LORA | DPO | {"lora_dropout": 0.1}, {"lora.dropout": None}),
+        (FACTORY | {"dataset": "pairs", "stage": "dpo", "lora_dropout": 0.1}, {"lora.dropout": None}),
+        (FACTORY | {"dataset": "pairs", "stage": "rm", "lora_dropout": 0.1}, {"lora.dropout": 0.1}),
+        (FACTORY | {"resize_vocab": True}, {"lora.trainModules": ["embed_tokens", "lm_head"]}),
+        (FACTORY | {"add_tokens": "<a>"}, {"lora.trainModules": ["embed_tokens", "lm_head"]}),
+        (FACTORY | {"add_tokens": "<a>", "additional_target": "norm"}, {"lora.trainModules": ["norm"]}),
+        (FACTORY | {"model_name_or_path": "deepseek-ai/DeepSeek-R1-Distill-Qwen-7B"}, {"lora.rank": 8}),
         (AXOLOTL | {"max_steps": 7, "num_epochs": 2}, {"training.maxSteps": 7, "training.epochs": None}),
         (AXOLOTL | {"warmup_steps": 1}, {"training.warmupSteps": 2}),
         (AXOLOTL | {"warmup_steps": 0.2}, {"training.warmupRatio": 0.2}),
@@ -194,6 +205,16 @@ def test_only_the_unfrozen_parameters_escape_the_pattern():
         (AXOLOTL | {"datasets": [CHATS | {"colour": 1}]}, "datasets[0].colour"),
         (AXOLOTL | {"fsdp_config": {"colour": 1}}, "fsdp_config.colour"),
         (AXOLOTL | {"logging_steps": {"colour": 1}}, "logging_steps.colour"),
+        (AXOLOTL | {"gradient_checkpointing_kwargs": {"colour": 1}}, "gradient_checkpointing_kwargs.colour"),
+        (AXOLOTL | {"attn_implementation": "s2"}, "attn_implementation"),
+        (
+            AXOLOTL | {"deepspeed": {"zero_optimization": {"stage": 3, "offload_param": {"colour": 1}}}},
+            "deepspeed.zero_optimization.offload_param.colour",
+        ),
+        (FACTORY | {"fsdp_config": {"colour": 1}}, "fsdp_config.colour"),
+        (FACTORY | {"stage": "pt"}, "dataset_info.json:rows.columns"),
+        (FACTORY | {"model_name_or_path": "deepseek-ai/DeepSeek-V3"}, "lora_target"),
+        (AXOLOTL | LORA | {"base_model": "Qwen/Qwen1.5-MoE-A2.7B"}, "lora_target_linear"),
         (AXOLOTL | {"optimizer": "lion_8bit"}, "optimizer"),
         (AXOLOTL | {"lr_scheduler": "rex"}, "lr_scheduler"),
         (AXOLOTL | {"plugins": ["team.Plugin"]}, "plugins"),
@@ -237,6 +258,27 @@ def test_what_cannot_be_expressed_stops_the_conversion_until_the_user_goes_on(re
     assert f"\n#   {key}" in Path("job.yaml").read_text()
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("model_type", ["llama", "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "glm4_moe"])
+@pytest.mark.parametrize("targets", ["all", "o_proj", "gate_proj,up_proj,down_proj,w1,w2,w3"])
+def test_lora_targets_are_refused_if_peft_would_extend_them_to_the_experts(model_type, targets):
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(model_type, num_hidden_layers=4)
+    config.save_pretrained("base")
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+        linear = {name.split(".")[-1] for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
+        names = linear - {"lm_head"} if targets == "all" else targets.split(",")
+        adapted = get_peft_model(model, LoraConfig(target_modules=list(names)))
+    adapts_experts = any(".experts." in name and "lora_" in name for name, _ in adapted.named_parameters())
+
+    assert convert(FACTORY | {"model_name_or_path": "base", "lora_target": targets}).code == 2 * adapts_experts
+
+
 @pytest.mark.parametrize(("recipe", "first_key"), [(AXOLOTL | LORA, "base_model"), (FACTORY, "model_name_or_path")])
 @pytest.mark.parametrize("value", [None, -1.5, "text", [1, {"a": None}], {"a": [1]}])
 def test_every_known_key_is_reported_whatever_its_value(recipe, first_key, value):
@@ -269,8 +311,8 @@ def test_a_recipes_text_stays_text_and_its_credentials_are_not_repeated():
     recipe = FACTORY | {"a\nspec: \x1b[2J": "b\u2028kind: Pod", "hf_hub_token": "hf_private", "my_api_key": "private"}
 
     assert spec_of(recipe, "--skip-unsupported") == spec_of(FACTORY)
-    shown = convert(recipe, "--skip-unsupported").out + Path("job.yaml").read_text()
-    assert not re.search("private|\x1b|\u2028", shown)
+    shown = convert(recipe).err + convert(recipe, "--skip-unsupported").out + Path("job.yaml").read_text()
+    assert not re.search("private|\x1b|\u2028|a\nspec", shown)
 
 
 def test_paths_lead_to_the_same_files_from_anywhere(tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """What becomes of each key of an axolotl recipe."""
 
 import re
-from pathlib import Path
 
 from finetune_api.passwords import without_passwords
 from finetune_cli.recipes import common, templates
@@ -15,11 +14,9 @@ from finetune_cli.recipes.common import (
     PLANNED,
     SAVES_MEMORY,
     detected,
-    options_of,
     positive,
 )
-from finetune_cli.recipes.reading import read_mapping
-from finetune_cli.recipes.rules import Carry, Derive, Nested, Refuse, Skip, Table, apply_table
+from finetune_cli.recipes.rules import Carry, Derive, Nested, Options, Refuse, Skip, Table, apply_table
 from finetune_cli.recipes.sorting import Section
 
 _LENGTH = 512
@@ -165,14 +162,13 @@ def _tokens(recipe: Section) -> None:
         if special.has("additional_special_tokens"):
             special.carry("additional_special_tokens", "model.specialTokens", list(dict.fromkeys(added)))
     if recipe.has("tokens"):
-        recipe.carry("tokens", "model.specialTokens", list(dict.fromkeys(added)))
+        recipe.carry("tokens", "model.specialTokens", list(dict.fromkeys(added)), common.AS_SPECIAL)
 
 
 def _named_tokens(special: Section) -> None:
-    """A named token cannot be changed, so it passes only where it is known to change nothing."""
+    """A job cannot set the tokenizer's bos, eos or unk token, so these keys pass only if they change nothing."""
     conversion = special.conversion
-    file = Path(conversion.folder, conversion.value("model.uri") or "", "tokenizer_config.json")
-    own = read_mapping(file) if find(conversion, str(file)) else {}
+    own = common.local_settings(special, "tokenizer_config.json")
     if _HAS_LLAMA_TOKENS.match(conversion.value("model.uri") or ""):
         own = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     special.implied("additional_special_tokens", "model.specialTokens")
@@ -217,7 +213,7 @@ def _lora(recipe: Section) -> None:
             recipe.refuse(key, "axolotl has no default for it")
     Carry("lora_r", "lora.rank", int).apply(recipe)
     common.carry_lora_scale(recipe, "lora_alpha", rank or 16, 32 if alpha is None else alpha, "peft_use_rslora")
-    Carry("lora_dropout", "lora.dropout", float).apply(recipe)
+    common.carry_lora_dropout(recipe, is_switched_off=bool(recipe.conversion.value("training.objective")))
     Carry("lora_modules_to_save", "lora.trainModules", list[str]).apply(recipe)
     _lora_targets(recipe)
 
@@ -241,10 +237,14 @@ def _lora_targets(recipe: Section) -> None:
             recipe.carry("lora_target_parameters", "lora.experts", True)
         else:
             recipe.refuse("lora_target_parameters", "only both weights of all experts can be adapted, without dropout")
+    if recipe.get("lora_target_linear", bool) and not {"gate_proj", "w1", "all-linear"}.intersection(modules):
+        common.check_adapted_experts(recipe, "lora_target_linear", None)
+    else:
+        common.check_adapted_experts(recipe, key, modules)
 
 
 def _frozen(recipe: Section) -> None:
-    """axolotl matches a name's start, and reads a dot literally unless a plus follows it."""
+    """axolotl matches a pattern at the start of a name. A dot in it is a literal dot, unless a plus follows."""
     key = "unfrozen_parameters"
     patterns = recipe.get(key, list[str], [])
     if any(re.search(r"\[\d*:\d*]$|\$\[\d+]$", pattern) for pattern in patterns):
@@ -299,10 +299,13 @@ def _length(recipe: Section) -> None:
 
 def _batch(recipe: Section) -> None:
     micro = positive(recipe, "micro_batch_size", 1)
-    size = micro * positive(recipe, "gradient_accumulation_steps", 1)
-    Skip("batch_size", "equals the batch", str(size), "is ambiguous; set gradient_accumulation_steps").apply(recipe)
-    pack = recipe.get("sequence_len", int, _LENGTH) if recipe.get("sample_packing", bool) else None
     keys = "micro_batch_size gradient_accumulation_steps sample_packing"
+    size = micro * positive(recipe, "gradient_accumulation_steps", max(1, positive(recipe, "batch_size", 1) // micro))
+    if recipe.has("gradient_accumulation_steps"):
+        Skip("batch_size", "equals the batch", str(size), "disagrees with gradient_accumulation_steps").apply(recipe)
+    else:
+        keys += " batch_size"
+    pack = recipe.get("sequence_len", int, _LENGTH) if recipe.get("sample_packing", bool) else None
     replicating = "ray_num_workers" if recipe.get("use_ray", bool) else _REPLICATING
     common.carry_batch(recipe, keys, size, pack, splitting=_SPLITTING, replicating=replicating)
     recipe.skip(f"ray_num_workers {_REPLICATING}", PLANNED)
@@ -314,7 +317,7 @@ def _schedule(recipe: Section) -> None:
         recipe.refuse("learning_rate", "axolotl has no default for it")
     steps = recipe.get("warmup_steps", float)
     if steps is None and not recipe.has("warmup_ratio") and recipe.get("lr_scheduler", str) != "constant":
-        recipe.carry("warmup_ratio", "training.warmupRatio", 0.03, "axolotl would stop at 100 steps")
+        recipe.carry("warmup_ratio", "training.warmupRatio", 0.03, f"{common.RAMP}, and is not limited to 100 steps")
     else:
         common.carry_warmup(recipe, "lr_scheduler", 2 if steps == 1 else steps)  # axolotl turns 1 into 2.
     if recipe.get("lr_scheduler", str, "cosine") == "cosine":
@@ -380,12 +383,7 @@ _SPECIAL_TOKENS: Table = (
     ),
     Skip("pad_token", "padding is never trained"),
 )
-_FSDP_KEYS = (
-    "version activation_checkpointing offload_params sync_module_states cpu_ram_efficient_loading "
-    "cpu_offload_pin_memory use_orig_params state_dict_type final_state_dict_type auto_wrap_policy "
-    "transformer_layer_cls_to_wrap min_num_params reshard_after_forward mixed_precision_policy sharding_strategy "
-    "limit_all_gathers backward_prefetch forward_prefetch"
-)
+_ATTENTION = r"eager|sdpa|xformers|flex_attention|flash_attention_[234]|kernels-community/(vllm-)?flash-attn\d?"
 _PLUGINS = r"axolotl\.integrations\.(liger|cut_cross_entropy|kernels|expert_parallel|swanlab)\.\w+Plugin"
 
 TABLE: Table = (
@@ -446,7 +444,7 @@ TABLE: Table = (
     Skip("plugins", "only adds kernels, sharding or logs", _PLUGINS, "plugins are not run"),
     Skip("tokenizer_type", _FROM_FILES, r"(Auto|Llama|CodeLlama|GPT2)Tokenizer(Fast)?"),
     Skip("eot_tokens", "the template's own end token is always trained"),
-    Skip("attn_implementation", PLANNED, r"(?!.*(sage|fp8)).*", "attention is never quantized"),
+    Skip("attn_implementation", PLANNED, _ATTENTION, "attention is always exact, and never quantized"),
     Skip(
         "flash_attention sdp_attention xformers_attention flex_attention eager_attention flash_optimum sdpa_varlen "
         "gemma4_hybrid_attn_impl experts_implementation bfloat16 float16 float32 torch_dtype ddp fsdp_version "
@@ -456,8 +454,9 @@ TABLE: Table = (
         "sample_packing_bin_size sample_packing_eff_est total_num_tokens",
         PLANNED,
     ),
-    options_of("device_map max_memory gpu_memory_limit flex_attn_compile_kwargs selective_checkpointing", PLANNED),
-    Nested("fsdp_config", [Skip(f"{key} fsdp_{key}", PLANNED) for key in _FSDP_KEYS.split()]),
+    Options("device_map max_memory gpu_memory_limit", PLANNED, r"\d*|cpu|disk"),
+    Options("flex_attn_compile_kwargs", PLANNED, "dynamic|mode|fullgraph"),
+    Options("selective_checkpointing", PLANNED, "save|save_sliding_window|recompute_layer_types|offload"),
     Nested("bnb_config_kwargs", [Skip("bnb_4bit_use_double_quant", common.DOUBLE_QUANTIZATION)]),
     Skip(
         "liger_rope liger_rms_norm liger_rms_norm_gated liger_layer_norm liger_swiglu liger_glu_activation "

@@ -10,7 +10,7 @@ from finetune_api.manifest_errors import invalid
 from finetune_api.spec.sources import MAX_SOURCES
 from finetune_cli.recipes.addresses import address, find, is_data_file, local_address
 from finetune_cli.recipes.reading import read_mapping
-from finetune_cli.recipes.rules import Carry, Derive, Refuse, Skip, Table, apply_table
+from finetune_cli.recipes.rules import Carry, Derive, Options, Refuse, Skip, Table, apply_table
 from finetune_cli.recipes.sorting import Kind, Section
 
 PLANNED = "the operator plans it"
@@ -21,13 +21,14 @@ OTHER_LOSS = "there is no such loss"
 OTHER_ADAPTER = "adapters are plain LoRA"
 OTHER_OPTIMIZER = "the optimizer is AdamW, with one learning rate"
 FROZEN_TOWER = "the vision tower and its projector stay frozen"
+RAMP = "the ramp starts above zero here"
+AS_SPECIAL = "they become special tokens, which decoding may skip"
 NO_LORA = "has no effect without LoRA"
 DOUBLE_QUANTIZATION = "only saves memory; nf4's scales are not rounded again here"
 ONLY_WEIGHTS = "the weights are rounded as in bitsandbytes, but the activations are not"
 INTERVAL_FIELDS = (
     "`checkpoint.everySteps`, `monitoring.evalEverySteps`, `training.earlyStoppingPatience` and `output.select`"
 )
-ANY_VALUE = r"(?s).*"
 ADAMW = r"adamw_(torch(_fused|_[48]bit)?|hf|bnb_8bit|8bit|apex_fused)|paged_adamw_(8|32)bit"
 SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
 ROLES = {
@@ -43,6 +44,13 @@ _SEES_IMAGES = re.compile(
     r"smolvlm|idefics3|gemma-3-|gemma-4-(?!12b)|qwen(2|2\.5|3)-vl|qwen3\.[56]|ministral-3|mistral-(small|medium)-[34]",
     re.IGNORECASE,
 )
+# These match the types and the usual names of the mixtures whose fused experts PEFT finds under their older names.
+_MIXTURE_WITH_MLPS = re.compile(
+    r"qwen(1\.5|2).moe|qwen2-57b|qwen3.(coder.)?next|deepseek.(v[23]|r1(?!.*qwen|.*llama))|glm4v?_moe|glm_moe|afmoe"
+    r"|glm-(4\.[5-7](?!v-flash)|5)|trinity|kimi-k2|dots\W?(llm)?1|longcat|solar.open|(ernie|hunyuan|exaone).*(moe|-a\d+b)"
+)
+_MIXTURE_WITHOUT_MLPS = re.compile(r"qwen3_moe|qwen3-.*-a\d+b|olmoe|mixtral|minimax")
+_EXPERT_LAYERS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "all-linear"}
 _STOCK_DEEPSPEED = re.compile(r"(zero[123]|ds_z[023])\w*\.json")
 
 
@@ -65,6 +73,36 @@ def refuse_other_image_family(section: Section, key: str) -> None:
         section.refuse(key, "the model's name is of no family that can be trained on images")
 
 
+def local_settings(section: Section, name: str) -> dict[Any, Any]:
+    """Returns the content of one of the model's JSON files, or nothing if the model is not on this machine."""
+    conversion = section.conversion
+    file = find(conversion, str(Path(conversion.folder, conversion.value("model.uri") or "", name)))
+    return read_mapping(file) if file else {}
+
+
+def check_adapted_experts(section: Section, key: str, names: list[str] | None) -> None:
+    """Refuses LoRA targets that PEFT extends to fused experts. None stands for the names of all linear layers.
+
+    Those names include the experts' if the mixture also has plain MLPs, as shared experts or in its first blocks.
+    """
+    conversion = section.conversion
+    model = str(local_settings(section, "config.json").get("model_type") or conversion.value("model.uri")).lower()[:200]
+    has_mlps = _MIXTURE_WITH_MLPS.search(model)
+    if not (has_mlps or _MIXTURE_WITHOUT_MLPS.search(model)):
+        return
+    if conversion.value("model.quantization") and not section.get("quantize_moe_experts", bool):
+        section.note("load_in_4bit load_in_8bit quantization_bit", "the fused experts are quantized too")
+    if not conversion.value("lora.experts") and (has_mlps if names is None else _EXPERT_LAYERS.intersection(names)):
+        section.refuse(key, "on this mixture PEFT also adapts the fused experts, with other ranks; see lora.experts")
+
+
+def carry_lora_dropout(section: Section, *, is_switched_off: bool) -> None:
+    if is_switched_off:
+        section.skip("lora_dropout", "the tool switches all dropout off for this objective")
+    else:
+        Carry("lora_dropout", "lora.dropout", float).apply(section)
+
+
 def source_prefix(section: Section, key: str, index: int, count: int) -> str:
     if count > MAX_SOURCES:
         raise invalid(f"{section.conversion.recipe}: {key} has more than {MAX_SOURCES} datasets; merge some")
@@ -72,7 +110,10 @@ def source_prefix(section: Section, key: str, index: int, count: int) -> str:
 
 
 def carry_evaluation_set(section: Section, key: str, convert: Callable[[], object]) -> None:
-    """Converts a dataset apart from the job, and takes it for evalUri if that field would read it in the same way."""
+    """Fills evalUri, which is read with the training set's columns and subset.
+
+    `convert` converts the held-out dataset as if it were the training set, so that the two can be compared.
+    """
     conversion = section.conversion
     own = conversion.settings
     conversion.settings = {path: own[path] for path in own if not path.startswith("dataset.")}
@@ -118,9 +159,11 @@ def carry_warmup(section: Section, schedule_key: str, steps: float | None) -> No
         section.carry(schedule_key, "training.warmupRatio", 0)
     elif steps is None:
         section.skip("warmup_steps", "warmup_ratio overrides it")
-        section.carry("warmup_ratio", "training.warmupRatio", section.get("warmup_ratio", float, 0.0))
+        ratio = section.get("warmup_ratio", float, 0.0)
+        section.carry("warmup_ratio", "training.warmupRatio", ratio, RAMP if ratio else "")
     else:
-        section.carry("warmup_steps", "training.warmupRatio" if steps < 1 else "training.warmupSteps", steps)
+        path = "training.warmupRatio" if steps < 1 else "training.warmupSteps"
+        section.carry("warmup_steps", path, steps, RAMP if 0 < steps < 1 else "")
         if section.get("warmup_ratio", float):
             section.refuse("warmup_ratio", "warmup_steps is set too; remove one of them")
         section.skip("warmup_ratio", "warmup_steps overrides it")
@@ -211,15 +254,26 @@ def detected(keys: str, names: tuple[str, ...]) -> Skip:
     )
 
 
-def options_of(keys: str, why: str) -> Skip:
-    """Returns a row for keys whose values are mappings in which nothing can change what is learned."""
-    return Skip(keys, why, only=ANY_VALUE)
-
-
+_ZERO_OPTIONS = (
+    "stage|contiguous_gradients|overlap_comm|reduce_scatter|allgather_partitions|(allgather|reduce)_bucket_size"
+    "|round_robin_gradients|sub_group_size|offload_(optimizer|param)|device|pin_memory|nvme_path|buffer_(count|size)"
+    "|(stage3_)?(gather_16bit_weights_on_model_save|max_live_parameters|max_reuse_distance|prefetch_bucket_size"
+    "|param_persistence_threshold)"
+)
+_SCALER_OPTIONS = "enabled|auto_cast|hysteresis|initial_scale_power|(min_)?loss_scale|loss_scale_window"
+_FSDP_OPTIONS = (
+    "(fsdp_)?(version|activation_checkpointing|offload_params|sync_module_states|cpu_ram_efficient_loading"
+    "|cpu_offload_pin_memory|use_orig_params|(final_)?state_dict_type|auto_wrap_policy|transformer_layer_cls_to_wrap"
+    "|min_num_params|reshard_after_forward|mixed_precision_policy|sharding_strategy|limit_all_gathers"
+    "|(backward|forward)_prefetch)"
+)
 _DEEPSPEED: Table = (
-    options_of("zero_optimization bf16 fp16 compile activation_checkpointing comms_config aio", PLANNED),
+    Options("zero_optimization", PLANNED, _ZERO_OPTIONS),
+    Options("bf16 fp16", PLANNED, _SCALER_OPTIONS),
+    Options("compile", SAVES_MEMORY, "backend|disable"),
     Skip("zero_allow_untested_optimizer zero_force_ds_cpu_optimizer", PLANNED),
-    options_of("steps_per_print wall_clock_breakdown monitor_config _comment", LOGGING),
+    Options("comms_config monitor_config", LOGGING, "enabled|verbose|tag|csv_monitor"),
+    Skip("steps_per_print wall_clock_breakdown _comment", LOGGING),
     Refuse(
         "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping optimizer "
         "scheduler tensor_parallel",
@@ -240,7 +294,8 @@ TRAINER: Table = (
     Derive("deepspeed", "Nothing, but its file is read and sorted too", _deepspeed, [("deepspeed.", _DEEPSPEED)]),
     Skip("bf16 fp16 tf32 gradient_checkpointing fsdp local_rank", PLANNED),
     Skip("ddp_timeout ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers", PLANNED),
-    options_of("gradient_checkpointing_kwargs", PLANNED),
+    Options("gradient_checkpointing_kwargs", PLANNED, "use_reentrant|preserve_rng_state"),
+    Options("fsdp_config", PLANNED, _FSDP_OPTIONS),
     Skip("torch_compile torch_compile_backend torch_compile_mode torch_empty_cache_steps", SAVES_MEMORY),
     Skip("dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor low_cpu_mem_usage", LOADING),
     Skip("remove_unused_columns", LOADING),

@@ -12,11 +12,10 @@ from finetune_cli.recipes.common import (
     OTHER_OPTIMIZER,
     PLANNED,
     SAVES_MEMORY,
-    options_of,
     positive,
 )
 from finetune_cli.recipes.reading import read_mapping
-from finetune_cli.recipes.rules import Carry, Derive, Nested, Refuse, Skip, Table, apply_table
+from finetune_cli.recipes.rules import Carry, Derive, Nested, Options, Refuse, Skip, Table, apply_table
 from finetune_cli.recipes.sorting import Section
 
 _LENGTH = 2048
@@ -137,7 +136,9 @@ def _columns(source: Section) -> None:
             (columns if given else source).refuse(key if given else "columns", f"the column for {key} must be named")
     conversion.has_images |= columns.has("images")
     for key in filter(columns.has, ("query", "history")):
-        if key not in columns.verdicts:
+        if not given and conversion.is_plain_text:
+            source.refuse("columns", "by default the text is instruction and input joined; name one column as prompt")
+        elif key not in columns.verdicts:
             columns.refuse(key, "is read only beside instruction, input and output; merge it into the prompt")
     apply_table(_COLUMNS, columns)
 
@@ -175,7 +176,8 @@ def _images(recipe: Section) -> None:
 def _tokens(recipe: Section) -> None:
     keys = "add_tokens add_special_tokens"
     if tokens := [token for key in keys.split() for token in recipe.names(key)]:
-        recipe.carry(keys, "model.specialTokens", tokens)
+        recipe.carry(keys, "model.specialTokens", tokens, common.AS_SPECIAL if recipe.has("add_tokens") else "")
+    recipe.skip("resize_vocab", "the embeddings grow when new tokens need it")
 
 
 def _lora(recipe: Section) -> None:
@@ -189,16 +191,20 @@ def _lora(recipe: Section) -> None:
     recipe.carry("finetuning_type", "lora", {})
     recipe.carry("lora_rank", "lora.rank", rank := recipe.get("lora_rank", int, 8))
     common.carry_lora_scale(recipe, "lora_alpha", rank, recipe.get("lora_alpha", float) or 2 * rank, "use_rslora")
-    Carry("lora_dropout", "lora.dropout", float).apply(recipe)
+    common.carry_lora_dropout(recipe, is_switched_off=recipe.get("stage", str) == "dpo")
     if (targets := recipe.names("lora_target")) in ([], ["all"]):
         recipe.implied("lora_target", "all linear layers are adapted by default")
     else:
         recipe.carry("lora_target", "lora.targetModules", targets)
     if modules := recipe.names("additional_target"):
         recipe.carry("additional_target", "lora.trainModules", modules)
+    elif recipe.get("resize_vocab", bool) or recipe.conversion.value("model.specialTokens"):
+        keys, note = "resize_vocab add_tokens add_special_tokens", "LLaMA-Factory then trains both in full"
+        recipe.carry(keys, "lora.trainModules", ["embed_tokens", "lm_head"], note)
     Carry("quantization_bit", "model.quantization", int, values={4: "nf4", 8: "int8"}).apply(recipe)
     if recipe.conversion.value("model.quantization") == "int8":
         recipe.note("quantization_bit", common.ONLY_WEIGHTS)
+    common.check_adapted_experts(recipe, "lora_target", None if targets in ([], ["all"]) else targets)
 
 
 def _batch(recipe: Section) -> None:
@@ -282,7 +288,11 @@ TABLE: Table = (
     Derive(
         "image_max_pixels", f"`model.maxImagePixels`, by default {_IMAGE_PIXELS:,} if a dataset has images", _images
     ),
-    Derive("add_tokens add_special_tokens", "`model.specialTokens`", _tokens),
+    Derive(
+        "add_tokens add_special_tokens resize_vocab",
+        "`model.specialTokens`. With LoRA and no `additional_target`, `lora.trainModules` gets the embedding and head",
+        _tokens,
+    ),
     Derive(
         f"finetuning_type quantization_bit {_LORA_KEYS}",
         "`lora` and `model.quantization`. The default is LoRA of rank 8, with an alpha of twice the rank",
@@ -310,7 +320,6 @@ TABLE: Table = (
     Skip("do_train", "a job always trains", "true", "the recipe does not train"),
     Skip("do_eval eval_on_start eval_on_each_dataset", "held-out rows are always evaluated"),
     Skip("overwrite_output_dir", "an output is resumed and never overwritten"),
-    Skip("resize_vocab", "the embeddings grow when new tokens need it"),
     Skip("video_max_pixels video_min_pixels video_fps video_maxlen", "only affects videos, which are refused"),
     Skip("double_quantization", common.DOUBLE_QUANTIZATION),
     Skip(
@@ -320,7 +329,7 @@ TABLE: Table = (
         "moe_token_dispatcher_type",
         PLANNED,
     ),
-    options_of("fsdp_config ray_init_kwargs", PLANNED),
+    Options("ray_init_kwargs", PLANNED, "address|num_[cg]pus|runtime_env|pip|working_dir"),
     Skip("pure_bf16", "only saves memory; trained weights are kept in fp32 here"),
     Skip("enable_liger_kernel use_unsloth use_unsloth_gc use_v1_kernels", SAVES_MEMORY),
     Skip("bias_activation_fusion apply_rope_fusion moe_grouped_gemm", SAVES_MEMORY),

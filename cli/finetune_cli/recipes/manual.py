@@ -6,7 +6,7 @@ from pathlib import Path
 
 from finetune_cli.recipes import common, templates
 from finetune_cli.recipes.convert import TOOLS
-from finetune_cli.recipes.rules import Carry, Derive, Nested, Refuse, Skip, Table
+from finetune_cli.recipes.rules import Carry, Derive, Nested, Options, Refuse, Skip, Table
 from finetune_cli.recipes.sorting import Kind
 
 PAGE = Path("docs/migrating.md")
@@ -46,8 +46,9 @@ def _rows(table: Table, prefix: str = "") -> Iterator[tuple[Kind, list[str], str
             case Nested():
                 yield from _rows(rule.table, f"{keys[0]}.")
             case Skip():
-                is_limited = rule.only not in (None, common.ANY_VALUE)
-                yield Kind.NOT_NEEDED, keys, rule.why + (" (some values are refused)" if is_limited else "")
+                yield Kind.NOT_NEEDED, keys, rule.why + (" (some values are refused)" if rule.only else "")
+            case Options():
+                yield Kind.NOT_NEEDED, keys, rule.why
             case Refuse():
                 yield Kind.NOT_EXPRESSIBLE, keys, rule.why
 

@@ -54,8 +54,8 @@ class Skip:
         for key in filter(section.has, self.keys.split()):
             value = section.values[key]
             items = value if isinstance(value, list) else [value]
-            if any(isinstance(item, dict) for item in items) and self.only is None:
-                section.refuse(key, "must not be a mapping")
+            if any(isinstance(item, dict | list) for item in items):
+                section.refuse(key, self.otherwise)
             elif self.only is None or all(re.fullmatch(self.only, str(item)[:200], re.IGNORECASE) for item in items):
                 section.skip(key, self.why)
             else:
@@ -87,7 +87,30 @@ class Nested:
                 apply_table(self.table, section.child(key, values))
 
 
-Table = Sequence[Carry | Derive | Skip | Refuse | Nested]
+@dataclass(frozen=True)
+class Options:
+    """Keys that do not change what is learned, and may hold mappings. `names` matches the keys known inside those."""
+
+    keys: str
+    why: str
+    names: str
+
+    def apply(self, section: Section) -> None:
+        for key in filter(section.has, self.keys.split()):
+            self._sort(section, key)
+
+    def _sort(self, section: Section, key: Any) -> None:
+        value = section.values[key]
+        if isinstance(value, dict) and value:
+            inner = section.child(key, value)
+            for name in value:
+                if re.fullmatch(self.names, str(name)):
+                    self._sort(inner, name)
+        elif not (isinstance(value, list) and any(isinstance(item, dict | list) for item in value)):
+            section.verdicts[key] = Kind.NOT_NEEDED, self.why
+
+
+Table = Sequence[Carry | Derive | Skip | Refuse | Nested | Options]
 
 
 def apply_table(table: Table, section: Section) -> Section:

@@ -43,11 +43,11 @@ def manifest_text(converted: Converted, name: str, output_uri: str | None) -> st
         spec.setdefault("output", {})["uri"] = output_uri
         settings.pop("output.uri", None)
     validated(spec)
-    lines = [f"# Converted from the {converted.tool} recipe {_one_line(conversion.recipe.name)}."]
+    lines = [f"# Converted from the {converted.tool} recipe {one_line(conversion.recipe.name)}."]
     lines.append("# In a cluster, replace each local path with a pvc:// or s3:// address.")
     if left := converted.of_kind(Kind.NOT_EXPRESSIBLE):
         lines.append("# This job differs from the recipe, because these settings could not be expressed:")
-        lines += [f"#   {_described(entry)}: {_one_line(entry.explanation)}" for entry in left]
+        lines += [f"#   {_described(entry)}: {one_line(entry.explanation)}" for entry in left]
     lines += [f"apiVersion: {API_VERSION}", f"kind: {KIND}", "metadata:", f"  name: {_flow(name)}", "spec:"]
     order = [field.alias or own for own, field in FineTuneJobSpec.model_fields.items()]
     lines += _block({section: spec[section] for section in order if section in spec}, "", settings, "  ")
@@ -58,7 +58,7 @@ def report_lines(converted: Converted) -> Iterator[str]:
     for kind in Kind:
         if entries := converted.of_kind(kind):
             yield f"{kind.value}:"
-            yield from (f"  {_described(entry):{_KEY_COLUMN}}  # {_one_line(entry.explanation)}" for entry in entries)
+            yield from (f"  {_described(entry):{_KEY_COLUMN}}  # {one_line(entry.explanation)}" for entry in entries)
 
 
 def _block(values: dict[str, Any], parent: str, settings: dict[str, Setting], indent: str) -> Iterator[str]:
@@ -79,7 +79,7 @@ def _block(values: dict[str, Any], parent: str, settings: dict[str, Setting], in
 def _comment(setting: Setting) -> str:
     keys = ", ".join(setting.keys)
     origin = keys if setting.section.has(setting.keys[0]) else f"the default of {keys}"
-    return f"  # {_one_line('; '.join(filter(None, [origin, setting.note])))}"
+    return f"  # {one_line('; '.join(filter(None, [origin, setting.note])))}"
 
 
 def _flow(value: Any) -> str:
@@ -89,13 +89,13 @@ def _flow(value: Any) -> str:
 
 def _described(entry: Entry) -> str:
     if entry.is_default:
-        return f"{_one_line(entry.key)} (by default)"
+        return f"{one_line(entry.key)} (by default)"
     if entry.value is None or _CREDENTIAL.search(entry.key):
-        return _one_line(entry.key)
+        return one_line(entry.key)
     value = entry.value if isinstance(entry.value, str) else json.dumps(entry.value, default=str, skipkeys=True)
-    return _one_line(f"{entry.key}: {shortened(without_passwords(value), _VALUE_WIDTH)}")
+    return one_line(f"{entry.key}: {shortened(without_passwords(value), _VALUE_WIDTH)}")
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     """Escapes line breaks and control characters, which would end a YAML comment or act on a terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
