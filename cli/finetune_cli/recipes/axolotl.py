@@ -303,6 +303,9 @@ def _batch(recipe: Section) -> None:
     size = micro * positive(recipe, "gradient_accumulation_steps", max(1, positive(recipe, "batch_size", 1) // micro))
     if recipe.has("gradient_accumulation_steps"):
         Skip("batch_size", "equals the batch", str(size), "disagrees with gradient_accumulation_steps").apply(recipe)
+    elif size == recipe.get("batch_size", int):
+        keys = "batch_size sample_packing"
+        recipe.skip("micro_batch_size", PLANNED)
     else:
         keys += " batch_size"
     pack = recipe.get("sequence_len", int, _LENGTH) if recipe.get("sample_packing", bool) else None
