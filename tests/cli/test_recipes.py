@@ -234,6 +234,8 @@ def test_only_the_unfrozen_parameters_escape_the_pattern():
         (AXOLOTL | {"load_in_8bit": True}, "load_in_8bit"),
         (AXOLOTL | LORA | {"adapter": "qlora", "load_in_4bit": True, "load_in_8bit": True}, "load_in_8bit"),
         (AXOLOTL | LORA | {"load_in_8bit": True, "quantize_moe_experts": False}, "quantize_moe_experts"),
+        (AXOLOTL | LORA | {"base_model": "ai21labs/Jamba-v0.1", "load_in_8bit": True}, "load_in_8bit"),
+        (FACTORY | {"model_name_or_path": "Qwen/Qwen3-30B-A3B", "quantization_bit": 4}, "quantization_bit"),
         (AXOLOTL | LORA | {"peft_layers_to_transform": 0}, "peft_layers_to_transform"),
         (AXOLOTL | LORA | {"lora_target_linear": False}, "lora_target_modules"),
         (AXOLOTL | LORA | {"base_model": "google/gemma-3-4b-it", "processor_type": "AutoProcessor"}, "processor_type"),

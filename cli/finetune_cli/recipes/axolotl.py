@@ -238,9 +238,9 @@ def _lora_targets(recipe: Section) -> None:
         else:
             recipe.refuse("lora_target_parameters", "only both weights of all experts can be adapted, without dropout")
     if recipe.get("lora_target_linear", bool) and not {"gate_proj", "w1", "all-linear"}.intersection(modules):
-        common.check_adapted_experts(recipe, "lora_target_linear", None)
+        common.check_experts(recipe, "lora_target_linear", None)
     else:
-        common.check_adapted_experts(recipe, key, modules)
+        common.check_experts(recipe, key, modules)
 
 
 def _frozen(recipe: Section) -> None:

@@ -50,6 +50,7 @@ _MIXTURE_WITH_MLPS = re.compile(
     r"|glm-(4\.[5-7](?!v-flash)|5)|trinity|kimi-k2|dots\W?(llm)?1|longcat|solar.open|(ernie|hunyuan|exaone).*(moe|-a\d+b)"
 )
 _MIXTURE_WITHOUT_MLPS = re.compile(r"qwen3_moe|qwen3-.*-a\d+b|olmoe|mixtral|minimax")
+_OTHER_MIXTURE = re.compile(r"moe|-a\d+b|jamba|gpt.oss|llama.?4|dbrx")
 _EXPERT_LAYERS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "all-linear"}
 _STOCK_DEEPSPEED = re.compile(r"(zero[123]|ds_z[023])\w*\.json")
 
@@ -80,19 +81,22 @@ def local_settings(section: Section, name: str) -> dict[Any, Any]:
     return read_mapping(file) if file else {}
 
 
-def check_adapted_experts(section: Section, key: str, names: list[str] | None) -> None:
-    """Refuses LoRA targets that PEFT extends to fused experts. None stands for the names of all linear layers.
+def check_experts(section: Section, key: str, names: list[str] | None) -> None:
+    """Refuses a recipe whose fused experts would be quantized or adapted otherwise here than in the other tool.
 
-    Those names include the experts' if the mixture also has plain MLPs, as shared experts or in its first blocks.
+    PEFT extends some LoRA targets to them. For `names`, None stands for the names of all linear layers.
+    Those include the experts' if the mixture also has plain MLPs, as shared experts or in its first blocks.
     """
     conversion = section.conversion
     model = str(local_settings(section, "config.json").get("model_type") or conversion.value("model.uri")).lower()[:200]
     has_mlps = _MIXTURE_WITH_MLPS.search(model)
-    if not (has_mlps or _MIXTURE_WITHOUT_MLPS.search(model)):
-        return
-    if conversion.value("model.quantization") and not section.get("quantize_moe_experts", bool):
-        section.note("load_in_4bit load_in_8bit quantization_bit", "the fused experts are quantized too")
-    if not conversion.value("lora.experts") and (has_mlps if names is None else _EXPERT_LAYERS.intersection(names)):
+    is_known_to_peft = has_mlps or _MIXTURE_WITHOUT_MLPS.search(model)
+    is_mixture = is_known_to_peft or _OTHER_MIXTURE.search(model)
+    if is_mixture and conversion.value("model.quantization") and not section.get("quantize_moe_experts", bool):
+        quantizing_key = conversion.settings.pop("model.quantization").keys[0]
+        section.refuse(quantizing_key, "it leaves a mixture's fused experts out, but model.quantization includes them")
+    extends = is_known_to_peft and (has_mlps if names is None else _EXPERT_LAYERS.intersection(names))
+    if extends and not conversion.value("lora.experts"):
         section.refuse(key, "on this mixture PEFT also adapts the fused experts, with other ranks; see lora.experts")
 
 

@@ -204,7 +204,7 @@ def _lora(recipe: Section) -> None:
     Carry("quantization_bit", "model.quantization", int, values={4: "nf4", 8: "int8"}).apply(recipe)
     if recipe.conversion.value("model.quantization") == "int8":
         recipe.note("quantization_bit", common.ONLY_WEIGHTS)
-    common.check_adapted_experts(recipe, "lora_target", None if targets in ([], ["all"]) else targets)
+    common.check_experts(recipe, "lora_target", None if targets in ([], ["all"]) else targets)
 
 
 def _batch(recipe: Section) -> None:
