@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field, field_serializer, model_validator
+from pydantic import ConfigDict, Field, PlainSerializer, model_validator
 
 from finetune_api.base import ApiModel, cel_rules
 from finetune_api.spec.fields import Affects, Edit
@@ -48,6 +48,8 @@ _MINIMUM_NEEDS_DECAY = "minLearningRateRatio has no effect with the schedule con
 
 _ModuleName = Annotated[str, Field(min_length=1, max_length=256)]
 _Pattern = Annotated[str, Field(min_length=1, max_length=1024)]
+# Whole epochs are written as 2 and not as 2.0, because the keys of stored scores hash the number as text.
+_Epochs = Annotated[float, PlainSerializer(lambda epochs: epochs if epochs % 1 else int(epochs))]
 
 ObjectiveName = Literal[
     "causal-lm", "masked-lm", "dpo", "simpo", "orpo", "grpo", "distillation", "classification", "reward"
@@ -206,7 +208,7 @@ class TrainingSpec(ApiModel):
     preference: Annotated[PreferenceSpec | None, Edit.NEVER, Affects.RESULT] = None
     reinforcement: Annotated[ReinforcementSpec | None, Edit.NEVER, Affects.RESULT] = None
     distillation: Annotated[DistillationSpec | None, Edit.NEVER, Affects.TOKENS | Affects.RESULT] = None
-    epochs: Annotated[float | None, Edit.NEVER, Affects.RESULT] = Field(default=None, gt=0, le=10_000)
+    epochs: Annotated[_Epochs | None, Edit.NEVER, Affects.RESULT] = Field(default=None, gt=0, le=10_000)
     """Passes over the data, which may be a fraction such as 1.5. By default 1, unless maxSteps is set."""
     max_steps: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=0, le=100_000_000)
     """The number of optimizer steps, instead of epochs. The data repeats as often as needed. With 0 the job only
@@ -263,11 +265,6 @@ class TrainingSpec(ApiModel):
     """
     early_stopping_patience: Annotated[int | None, Edit.NEVER, Affects.RESULT] = Field(default=None, ge=1)
     """End the run after this many consecutive evaluations without a better held-out loss or, with graders, score."""
-
-    @field_serializer("epochs")
-    def _whole_epochs_as_integer(self, epochs: float | None) -> int | float | None:
-        """Writes 2 and not 2.0, since stored keys hash the number as text, and older trainers expect an int."""
-        return int(epochs) if epochs and epochs % 1 == 0 else epochs
 
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:
