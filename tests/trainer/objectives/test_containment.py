@@ -6,6 +6,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[3]
 SOURCES = ("crds/finetune_api", "operator", "trainer_image", "cli")
 OWN_FOLDER = "trainer_image/finetune_trainer/objectives/preference/"
+# These map other tools' names for objectives to the spec, so they write a manifest as a user would.
+RECIPE_TABLES = ("cli/finetune_cli/recipes/axolotl.py", "cli/finetune_cli/recipes/llama_factory.py")
 # "Preference pairs" are not in this list: they are a shape of data, which the readers recognise in order to refuse it.
 NAMES = re.compile(
     r"(?i:(?<![a-z])(dpo|simpo|orpo)(?![a-z])|reward[_ ]?(accuracy|margin)|reference[_ ]?(percent|logprobs|model)"
@@ -21,7 +23,7 @@ def mentions(names, outside):
 
 
 def test_nothing_else_names_grpo():
-    own = ("trainer_image/finetune_trainer/objectives/reinforcement/", "crds/finetune_api/spec/")
+    own = ("trainer_image/finetune_trainer/objectives/reinforcement/", "crds/finetune_api/spec/", *RECIPE_TABLES)
 
     assert mentions(re.compile("(?i)grpo|reinforcement"), outside=own) == {}
 
@@ -33,7 +35,7 @@ def test_nothing_else_names_distillation():
 
 
 def test_nothing_else_names_preference_tuning():
-    elsewhere = mentions(NAMES, outside=OWN_FOLDER)
+    elsewhere = mentions(NAMES, outside=(OWN_FOLDER, *RECIPE_TABLES))
 
     assert elsewhere.pop("trainer_image/finetune_trainer/output/foreign_files.py") == {"reference.npz"}
     # A reward model is trained on the same rows.
