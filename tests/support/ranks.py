@@ -9,6 +9,7 @@ import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 DEADLINE_SECONDS = 600
@@ -48,6 +49,9 @@ def _collect(pipes):
 
 def _rank(rank, count, backend, store, sender, function, args):
     gc.freeze()  # Collecting the parent's objects would copy all their pages.
+    # torch replaces its thread pool on the first use after a fork, without a lock. Do that here, before the threads
+    # with which transformers loads weights race for it.
+    torch.set_num_threads(torch.get_num_threads())
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     try:

@@ -211,13 +211,13 @@ def prepare_to_resume(job):
 
 
 def test_a_run_notices_an_edited_template_and_outlives_a_deleted_one(tmp_path):
-    job = TinyJob.create(tmp_path, model={"chatTemplate": "t.jinja"}, checkpoint={"everySteps": 2})
+    job = TinyJob.create(tmp_path, model={"chatTemplate": "t.jinja"}, checkpoint={"everySteps": 1})
     file = tmp_path / "t.jinja"
     file.write_text(TEMPLATE)
     assert load_manifest(job.manifest).spec.model.chat_template == str(file)
     assert "[assistant] " in finetune("check", "-f", job.manifest).out
     with pytest.raises(Killed):
-        job.train(before=kill_at(4))
+        job.train(before=kill_at(4))  # The save of step 3 has waited for that of step 2.
 
     file.write_text(TEMPLATE + "{% if tools %}This changes no example.{% endif %}")
     with pytest.raises(JobError, match="with another chat template"):
