@@ -455,6 +455,23 @@ spec:
                     - last
                     - best
                     type: string
+                  publish:
+                    items:
+                      maxLength: 1024
+                      minLength: 1
+                      type: string
+                    maxItems: 8
+                    type: array
+                    description: 'Where to send the tuned model once it is exported and checked: oci://registry/repository:tag
+                      or hf://owner/name. An address may be added after the job has succeeded.'
+                  overwritePublished:
+                    default: false
+                    description: Publish even to a tag or a hub repository that holds something else.
+                    type: boolean
+                  publishIfWorse:
+                    default: false
+                    description: Publish even a result that is worse than its base on the held-out rows.
+                    type: boolean
                 required:
                 - uri
                 type: object
@@ -2803,9 +2820,18 @@ spec:
         - rule: 'has(self.spec.dataset) ? has(oldSelf.spec.dataset) && self.spec.dataset == oldSelf.spec.dataset : !(has(oldSelf.spec.dataset))'
           message: dataset cannot change; create a new job with its own output
           fieldPath: .spec.dataset
-        - rule: 'has(self.spec.output) ? has(oldSelf.spec.output) && self.spec.output == oldSelf.spec.output : !(has(oldSelf.spec.output))'
-          message: output cannot change; create a new job with its own output
-          fieldPath: .spec.output
+        - rule: 'has(self.spec.output) && has(self.spec.output.uri) ? has(oldSelf.spec.output) && has(oldSelf.spec.output.uri)
+            && self.spec.output.uri == oldSelf.spec.output.uri : !(has(oldSelf.spec.output) && has(oldSelf.spec.output.uri))'
+          message: output.uri cannot change; create a new job with its own output
+          fieldPath: .spec.output.uri
+        - rule: 'has(self.spec.output) && has(self.spec.output.merged) ? has(oldSelf.spec.output) && has(oldSelf.spec.output.merged)
+            && self.spec.output.merged == oldSelf.spec.output.merged : !(has(oldSelf.spec.output) && has(oldSelf.spec.output.merged))'
+          message: output.merged cannot change; create a new job with its own output
+          fieldPath: .spec.output.merged
+        - rule: 'has(self.spec.output) && has(self.spec.output.select) ? has(oldSelf.spec.output) && has(oldSelf.spec.output.select)
+            && self.spec.output.select == oldSelf.spec.output.select : !(has(oldSelf.spec.output) && has(oldSelf.spec.output.select))'
+          message: output.select cannot change; create a new job with its own output
+          fieldPath: .spec.output.select
         - rule: 'has(self.spec.lora) ? has(oldSelf.spec.lora) && self.spec.lora == oldSelf.spec.lora : !(has(oldSelf.spec.lora))'
           message: lora cannot change; create a new job with its own output
           fieldPath: .spec.lora

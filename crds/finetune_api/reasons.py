@@ -59,6 +59,10 @@ class Reason(StrEnum):
     STALLED = "Stalled"
     CRASHED = "Crashed"
 
+    # Publishing
+    PUBLISH_CONFLICT = "PublishConflict"
+    PUBLISH_FAILED = "PublishFailed"
+
     # A warning about a job that has succeeded
     WORSE_THAN_BASE = "WorseThanBase"
 
@@ -74,6 +78,7 @@ BAD_INPUT = frozenset(
         Reason.ACCESS_DENIED,
         Reason.OUTPUT_CONFLICT,
         Reason.OUTPUT_NOT_WRITABLE,
+        Reason.PUBLISH_CONFLICT,
         Reason.NO_MATCHING_NODES,
         Reason.DOES_NOT_FIT,
         Reason.ATTENTION_UNSUPPORTED,

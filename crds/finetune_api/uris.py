@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-Scheme = Literal["hf", "pvc", "s3", "configmap", "job", "path"]
+Scheme = Literal["hf", "pvc", "s3", "configmap", "job", "oci", "path"]
 
 MAX_URI_LENGTH = 1024
 _FORMS: dict[Scheme, str] = {
@@ -13,6 +13,7 @@ _FORMS: dict[Scheme, str] = {
     "s3": "s3://bucket/key",
     "configmap": "configmap://name/key",
     "job": "job://name",
+    "oci": "oci://registry/repository:tag",
     "path": "a plain path",
 }
 OBJECT_NAME = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"

@@ -5,10 +5,12 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 
 from finetune_api.base import ApiModel
+from finetune_api.publishing import MAX_TARGETS
 from finetune_api.spec.fields import Affects, Edit
 from finetune_api.uris import MAX_URI_LENGTH, parse_uri
 
 TrackerName = Literal["tensorboard", "mlflow", "wandb"]
+_Target = Annotated[str, Field(min_length=1, max_length=MAX_URI_LENGTH)]
 
 
 class OutputSpec(ApiModel):
@@ -22,6 +24,15 @@ class OutputSpec(ApiModel):
     """Which step to export. last exports the final step, and best exports the step with the lowest held-out loss or,
     with graders, the highest score.
     """
+
+    publish: Annotated[list[_Target] | None, Edit.ALWAYS, Affects.NOTHING] = Field(default=None, max_length=MAX_TARGETS)
+    """Where to send the tuned model once it is exported and checked: oci://registry/repository:tag or hf://owner/name.
+    An address may be added after the job has succeeded.
+    """
+    overwrite_published: Annotated[bool, Edit.ALWAYS, Affects.NOTHING] = False
+    """Publish even to a tag or a hub repository that holds something else."""
+    publish_if_worse: Annotated[bool, Edit.ALWAYS, Affects.NOTHING] = False
+    """Publish even a result that is worse than its base on the held-out rows."""
 
     @field_validator("uri")
     @classmethod
