@@ -90,16 +90,19 @@ spec:
                 properties:
                   uri:
                     description: 'The location of a model, a PEFT adapter, a job''s output or one of its checkpoints: hf://owner/name,
-                      pvc://claim/path, s3://bucket/key or a path. With job://name, this job waits for that job in the same
-                      namespace, and starts from its output.'
+                      oci://registry/repository:tag, pvc://claim/path, s3://bucket/key or a path. With job://name, this job
+                      waits for that job in the same namespace, and starts from its output.'
                     maxLength: 1024
                     minLength: 1
                     type: string
                     x-kubernetes-validations:
-                    - rule: '!self.contains(''://'') || self.matches(''^(hf|pvc|s3|job)://[^/]'')'
-                      message: use hf://, pvc://, s3://, job:// or a plain path
+                    - rule: '!self.contains(''://'') || self.matches(''^(hf|pvc|s3|job|oci)://[^/]'')'
+                      message: use hf://, pvc://, s3://, job://, oci:// or a plain path
                     - rule: '!self.contains(''://'') || !self.matches(''/[.][.](/|$)'')'
                       message: must not contain '..'
+                    - rule: '!self.startsWith(''oci://'') || self.matches(r''^oci://(?:[a-zA-Z0-9](?:[-a-zA-Z0-9.]*[a-zA-Z0-9])?|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?/[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*(?:/[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*)*(?::[a-zA-Z0-9_][-a-zA-Z0-9._]{0,127}|(?::[a-zA-Z0-9_][-a-zA-Z0-9._]{0,127})?@sha256:[0-9a-f]{64})$'')'
+                      message: write oci://registry/repository:tag or oci://registry/repository@sha256:..., with a lower-case
+                        repository
                   revision:
                     default: main
                     description: The branch, tag or commit of an hf:// model. It is resolved to a commit once, and the job
@@ -115,8 +118,8 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: A pvc:// or s3:// folder that jobs share, so that an hf:// model is downloaded once for all
-                      of them.
+                    description: A pvc:// or s3:// folder that jobs share, so that an hf:// or oci:// model is downloaded
+                      only once.
                     x-kubernetes-validations:
                     - rule: '!self.contains(''://'') || self.matches(''^(pvc|s3)://[^/]'')'
                       message: use pvc://, s3:// or a plain path
@@ -168,6 +171,10 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
+                    x-kubernetes-validations:
+                    - rule: '!self.startsWith(''oci://'') || self.matches(r''^oci://(?:[a-zA-Z0-9](?:[-a-zA-Z0-9.]*[a-zA-Z0-9])?|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?/[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*(?:/[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*)*(?::[a-zA-Z0-9_][-a-zA-Z0-9._]{0,127}|(?::[a-zA-Z0-9_][-a-zA-Z0-9._]{0,127})?@sha256:[0-9a-f]{64})$'')'
+                      message: write oci://registry/repository:tag or oci://registry/repository@sha256:..., with a lower-case
+                        repository
                   revision:
                     default: main
                     description: The branch, tag or commit of an hf:// model. It is resolved to a commit once.
@@ -464,6 +471,10 @@ spec:
                     type: array
                     description: 'Where to send the tuned model once it is exported and checked: oci://registry/repository:tag
                       or hf://owner/name. An address may be added after the job has succeeded.'
+                    x-kubernetes-list-type: set
+                    x-kubernetes-validations:
+                    - rule: self.all(target, target.matches(r'^(?:oci://(?:[a-zA-Z0-9](?:[-a-zA-Z0-9.]*[a-zA-Z0-9])?|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?/[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*(?:/[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*)*:[a-zA-Z0-9_][-a-zA-Z0-9._]{0,127}|hf://[a-zA-Z0-9_](?:[-a-zA-Z0-9._]{0,94}[a-zA-Z0-9_])?/[a-zA-Z0-9_](?:[-a-zA-Z0-9._]{0,94}[a-zA-Z0-9_])?)$'))
+                      message: write oci://registry/repository:tag, with a lower-case repository and no digest, or hf://owner/name
                   overwritePublished:
                     default: false
                     description: Publish even to a tag or a hub repository that holds something else.
@@ -1620,6 +1631,9 @@ spec:
               rule: '!has(self.model.quantization) || has(self.lora)'
             - message: with lora the whole base is frozen; remove training.freeze, and name what to train in lora
               rule: '!(has(self.lora) && has(self.training.freeze))'
+            - message: with training.maxSteps 0 the job exports no model; remove output.publish
+              rule: '!has(self.output.publish) || size(self.output.publish) == 0 || !has(self.training.maxSteps) || self.training.maxSteps
+                != 0'
             - message: vLLM cannot load an adapter with lora.trainModules; set runtime.sampler to auto
               rule: self.runtime.sampler != 'vllm' || !has(self.lora) || !has(self.lora.trainModules)
           status:

@@ -1,15 +1,15 @@
 #!/usr/bin/env bash
 # Installs programs into the cache folder.
-#   tools.sh clients      kubectl, helm, the linters and an S3 server for the tests, from conda-forge
+#   tools.sh clients      kubectl, helm, the linters, skopeo and an S3 server from conda-forge, and Debian's registry
 #   tools.sh kind         also kind
-#   tools.sh namespaces   also Kubernetes itself, a container runtime, a registry and buildah (root, Debian or Ubuntu)
+#   tools.sh namespaces   also Kubernetes itself, a container runtime and buildah (root, Debian or Ubuntu)
 source "$(dirname "$0")/common.sh"
 
 KUBERNETES=1.34.3
-CLIENTS=("kubernetes-client=$KUBERNETES" kubernetes-helm=4.2 actionlint=1.7 shellcheck=0.11 seaweedfs=4.18)
+CLIENTS=("kubernetes-client=$KUBERNETES" kubernetes-helm=4.2 actionlint=1.7 shellcheck=0.11 seaweedfs=4.18 skopeo=1.22)
 SERVERS=("kubernetes-server=$KUBERNETES" "kubernetes-node=$KUBERNETES" etcd=3.4 coredns=1.8 cni-plugins=1.3 runc=1.4)
 KIND=kubernetes-kind=0.31
-UNPACKED=(containerd docker-registry busybox-static)
+UNPACKED=(containerd busybox-static)
 declare -A INSTALLED=([buildah]=buildah [mmdebstrap]=mmdebstrap [ip]=iproute2 [openssl]=openssl [pgrep]=procps [unpigz]=pigz)
 
 conda_install() {
@@ -31,17 +31,19 @@ apt_install() {
 # Installed properly, these would start services on the host and could displace Docker's own containerd.
 unpack_debian() {
   local downloads package
-  apt_install debian-archive-keyring
+  ((EUID != 0)) || apt_install debian-archive-keyring
   downloads=$(mktemp -d)
   chmod a+rwx "$downloads"
   (cd "$downloads" && apt-get download -qq "$@")
   for package in "$downloads"/*.deb; do dpkg-deb --extract "$package" "$FINETUNE_CACHE/debian"; done
   rm -r "$downloads"
-  # Releases differ in where they put it.
-  [[ -e $FINETUNE_CACHE/debian/usr/bin/busybox ]] || cp "$FINETUNE_CACHE/debian"/{bin,usr/bin}/busybox
 }
 
-clients() { once "$FINETUNE_CACHE/clients.stamp" "${CLIENTS[*]}" conda_install "${CLIENTS[@]}"; }
+clients() {
+  once "$FINETUNE_CACHE/clients.stamp" "${CLIENTS[*]}" conda_install "${CLIENTS[@]}"
+  # conda-forge has no registry, so on other systems the tests that need one are skipped.
+  if have apt-get && ! have docker-registry; then unpack_debian docker-registry; fi
+}
 
 kind() {
   clients
@@ -52,6 +54,8 @@ namespaces() {
   clients
   once "$FINETUNE_CACHE/servers.stamp" "${SERVERS[*]}" conda_install "${SERVERS[@]}"
   once "$FINETUNE_CACHE/debian.stamp" "${UNPACKED[*]}" unpack_debian "${UNPACKED[@]}"
+  # Releases differ in where they put it.
+  [[ -e $FINETUNE_CACHE/debian/usr/bin/busybox ]] || cp "$FINETUNE_CACHE/debian"/{bin,usr/bin}/busybox
   local program missing=()
   for program in "${!INSTALLED[@]}"; do have "$program" || missing+=("${INSTALLED[$program]}"); done
   ((${#missing[@]} == 0)) || apt_install "${missing[@]}"

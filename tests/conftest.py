@@ -18,6 +18,7 @@ import pytest
 from hypothesis import settings
 
 from finetune_api.garbage_collection import reduce_full_collections
+from support.registry import registry, registry_server  # noqa: F401
 from support.s3 import s3, s3_server  # noqa: F401
 
 reduce_full_collections()

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from finetune_api.images import parse_image
+
 Scheme = Literal["hf", "pvc", "s3", "configmap", "job", "oci", "path"]
 
 MAX_URI_LENGTH = 1024
@@ -34,6 +36,8 @@ def parse_uri(text: str, allowed: tuple[Scheme, ...] = tuple(_FORMS)) -> Uri:
         return Uri("path", "", text)
     if scheme == "path" or scheme not in allowed:
         raise ValueError(f"{scheme}:// is not supported here; use {', '.join(_FORMS[s] for s in allowed)}")
+    if scheme == "oci":
+        parse_image(text)
     form = _FORMS[scheme]
     root, _, path = rest.partition("/")
     if not root or (scheme in ("pvc", "configmap", "job") and not re.fullmatch(OBJECT_NAME, root)):

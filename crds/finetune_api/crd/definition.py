@@ -6,6 +6,8 @@ from pydantic import BaseModel
 
 from finetune_api import API_VERSION, GROUP, KIND, PLURAL, VERSION
 from finetune_api.crd.schema import RULES, Schema, plain_schema, shape_only, structural
+from finetune_api.images import IMAGE, IMAGE_FORM
+from finetune_api.publishing import TARGET, TARGET_FORM
 from finetune_api.spec.fields import Edit, spec_fields
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import FineTuneJobStatus
@@ -30,7 +32,7 @@ FIXED = fields_with(Edit.NEVER)
 FIXED_WHILE_ACTIVE = fields_with(Edit.WHILE_IDLE)
 
 SCHEMES = {
-    ("model", "uri"): ("hf", "pvc", "s3", "job"),
+    ("model", "uri"): ("hf", "pvc", "s3", "job", "oci"),
     ("model", "cacheUri"): ("pvc", "s3"),
     ("dataset", "uri"): ("hf", "pvc", "s3", "configmap"),
     ("dataset", "evalUri"): ("hf", "pvc", "s3", "configmap"),
@@ -108,6 +110,12 @@ def object_schema() -> Schema:
     spec = structural(plain_schema(FineTuneJobSpec))
     for (section, field), schemes in SCHEMES.items():
         spec["properties"][section]["properties"][field][RULES] = _address_rules(schemes)
+    image_rule = {"rule": f"!self.startsWith('oci://') || self.matches(r'^{IMAGE}$')", "message": IMAGE_FORM}
+    for section in ("model", "teacher"):
+        spec["properties"][section]["properties"]["uri"].setdefault(RULES, []).append(image_rule)
+    targets = spec["properties"]["output"]["properties"]["publish"]
+    targets["x-kubernetes-list-type"] = "set"
+    targets[RULES] = [{"rule": f"self.all(target, target.matches(r'^(?:{TARGET})$'))", "message": TARGET_FORM}]
     mix = spec["properties"]["dataset"]["properties"]["mix"]
     mix["items"]["properties"]["uri"][RULES] = _address_rules(SCHEMES["dataset", "uri"])
     status = shape_only(structural(plain_schema(FineTuneJobStatus)))

@@ -57,6 +57,7 @@ _VLLM_WITHOUT_NF4 = "vLLM cannot hold the same quantized weights as the trainer;
 _VLLM_WITHOUT_MODULES = "vLLM cannot load an adapter with lora.trainModules; set runtime.sampler to auto"
 _FREEZE_WITH_LORA = "with lora the whole base is frozen; remove training.freeze, and name what to train in lora"
 _QUANTIZATION_NEEDS_LORA = "model.quantization needs lora, since quantized weights cannot be trained; add lora: {}"
+_NOTHING_TO_PUBLISH = "with training.maxSteps 0 the job exports no model; remove output.publish"
 
 
 def _for_every_source(rule: str) -> str:
@@ -100,6 +101,11 @@ class FineTuneJobSpec(ApiModel):
             (f"!has(self.graders) || {CAN_GENERATE}", _GRADERS_NEED_A_GENERATOR),
             ("!has(self.model.quantization) || has(self.lora)", _QUANTIZATION_NEEDS_LORA),
             ("!(has(self.lora) && has(self.training.freeze))", _FREEZE_WITH_LORA),
+            (
+                "!has(self.output.publish) || size(self.output.publish) == 0"
+                " || !has(self.training.maxSteps) || self.training.maxSteps != 0",
+                _NOTHING_TO_PUBLISH,
+            ),
             (
                 "self.runtime.sampler != 'vllm' || !has(self.lora) || !has(self.lora.trainModules)",
                 _VLLM_WITHOUT_MODULES,
@@ -240,4 +246,10 @@ class FineTuneJobSpec(ApiModel):
     def _freezes_only_without_lora(self) -> Self:
         if self.training.freeze and self.lora:
             raise ValueError(_FREEZE_WITH_LORA)
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_model_to_publish(self) -> Self:
+        if self.output.publish and self.training.only_evaluates:
+            raise ValueError(_NOTHING_TO_PUBLISH)
         return self

@@ -2,15 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from finetune_api.base import ApiModel
-from finetune_api.publishing import MAX_TARGETS
+from finetune_api.publishing import MAX_TARGETS, valid_target
 from finetune_api.spec.fields import Affects, Edit
 from finetune_api.uris import MAX_URI_LENGTH, parse_uri
 
 TrackerName = Literal["tensorboard", "mlflow", "wandb"]
-_Target = Annotated[str, Field(min_length=1, max_length=MAX_URI_LENGTH)]
+_Target = Annotated[str, Field(min_length=1, max_length=MAX_URI_LENGTH), AfterValidator(valid_target)]
 
 
 class OutputSpec(ApiModel):
@@ -39,6 +39,13 @@ class OutputSpec(ApiModel):
     def _writable(cls, uri: str) -> str:
         parse_uri(uri, ("pvc", "s3", "path"))
         return uri
+
+    @field_validator("publish")
+    @classmethod
+    def _distinct(cls, targets: list[str] | None) -> list[str] | None:
+        if targets and len(set(targets)) < len(targets):
+            raise ValueError("names an address twice; remove one")
+        return targets
 
 
 class CheckpointSpec(ApiModel):

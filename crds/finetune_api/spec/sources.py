@@ -1,12 +1,14 @@
 """Where the model and the data come from."""
 
 import json
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from finetune_api.base import ApiModel, cel_rules
 from finetune_api.chat_templates import MAX_TEMPLATE_LENGTH, template_address
+from finetune_api.images import DIGEST, is_image
 from finetune_api.spec.fields import Affects, Edit
 from finetune_api.uris import MAX_URI_LENGTH, Scheme, parse_uri
 
@@ -19,11 +21,17 @@ _Name = Annotated[str, Field(min_length=1, max_length=256)]
 _System = Annotated[str, Field(min_length=1, max_length=MAX_SYSTEM_LENGTH)]
 _RowCount = Annotated[int, Field(ge=1)]
 DATA_SCHEMES: tuple[Scheme, ...] = ("hf", "pvc", "s3", "configmap", "path")
-MODEL_SCHEMES: tuple[Scheme, ...] = ("hf", "pvc", "s3", "job", "path")
+MODEL_SCHEMES: tuple[Scheme, ...] = ("hf", "pvc", "s3", "job", "oci", "path")
 PROMPT_WITH_COMPLETION = "prompt and completion go together"
 _CHOSEN_WITH_REJECTED = "chosen and rejected go together"
 _ONE_SHAPE = "name either prompt and completion, or messages, or text, or chosen and rejected"
 _ONE_SOURCE = "set either uri or mix"
+
+
+def _check_revision(uri: str, revision: str) -> None:
+    """A digest is allowed, because that is how a run pins the tag of an image."""
+    if is_image(uri) and revision != "main" and not re.fullmatch(DIGEST, revision):
+        raise ValueError("an image has its tag in its address; remove revision")
 
 
 class ModelSpec(ApiModel):
@@ -31,8 +39,8 @@ class ModelSpec(ApiModel):
 
     uri: Annotated[str, Edit.NEVER, Affects.SOURCE] = Field(min_length=1, max_length=MAX_URI_LENGTH)
     """The location of a model, a PEFT adapter, a job's output or one of its checkpoints: hf://owner/name,
-    pvc://claim/path, s3://bucket/key or a path. With job://name, this job waits for that job in the same namespace, and
-    starts from its output.
+    oci://registry/repository:tag, pvc://claim/path, s3://bucket/key or a path. With job://name, this job waits for that
+    job in the same namespace, and starts from its output.
     """
     revision: Annotated[str, Edit.NEVER, Affects.SOURCE] = Field(default="main", min_length=1, max_length=256)
     """The branch, tag or commit of an hf:// model. It is resolved to a commit once, and the job keeps using that
@@ -43,7 +51,7 @@ class ModelSpec(ApiModel):
     cache_uri: Annotated[str | None, Edit.NEVER, Affects.SOURCE] = Field(
         default=None, min_length=1, max_length=MAX_URI_LENGTH
     )
-    """A pvc:// or s3:// folder that jobs share, so that an hf:// model is downloaded once for all of them."""
+    """A pvc:// or s3:// folder that jobs share, so that an hf:// or oci:// model is downloaded only once."""
     chat_template: Annotated[str | None, Edit.NEVER, Affects.TOKENS] = Field(
         default=None, min_length=1, max_length=MAX_TEMPLATE_LENGTH
     )
@@ -86,6 +94,11 @@ class ModelSpec(ApiModel):
         parse_uri(uri, MODEL_SCHEMES)
         return uri
 
+    @model_validator(mode="after")
+    def _image_has_no_revision(self) -> Self:
+        _check_revision(self.uri, self.revision)
+        return self
+
     @field_validator("config_overrides")
     @classmethod
     def _small_json(cls, overrides: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -122,6 +135,11 @@ class TeacherSpec(ApiModel):
     def _readable(cls, uri: str) -> str:
         parse_uri(uri, MODEL_SCHEMES)
         return uri
+
+    @model_validator(mode="after")
+    def _image_has_no_revision(self) -> Self:
+        _check_revision(self.uri, self.revision)
+        return self
 
 
 class Columns(ApiModel):

@@ -1,0 +1,1 @@
+"""Sends a finished result to an OCI registry or to the Hugging Face Hub. Start reading at `targets.py`."""
