@@ -65,10 +65,18 @@ spec:
       type: integer
       jsonPath: .status.restarts
       priority: 1
+    - name: Submitter
+      type: string
+      jsonPath: .status.submitter
+      priority: 1
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
       priority: 0
+    - name: Message
+      type: string
+      jsonPath: .status.message
+      priority: 1
     schema:
       openAPIV3Schema:
         type: object
@@ -1686,6 +1694,10 @@ spec:
               observedGeneration:
                 description: The generation of the spec that this status refers to.
                 type: integer
+              submitter:
+                type: string
+                description: The user who created the job. It is set only if the chart's admission policy has checked that
+                  name.
               startTime:
                 format: date-time
                 type: string

@@ -61,6 +61,13 @@ security:
   # The folders that jobs may mount with hostPath. Each entry also allows everything below it.
   allowedHostPaths: []
 
+# Who ran a job: see docs/security.md.
+submitter:
+  # Installs the admission policy that checks a job's submitter. Without it, no submitter is recorded.
+  record: true
+  # The users who may create a job in someone else's name, such as system:serviceaccount:velero:velero.
+  restorers: []
+
 # All timing values are in seconds.
 timing:
   # The time from SIGTERM to SIGKILL, in which the last step and its checkpoint must finish. If it is not set, a job

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from urllib.parse import quote
 
 from finetune_api.errors import ClusterError, JobError
+from finetune_api.labels import SUBMITTER_ANNOTATION
 from finetune_api.literal_fields import check_literal_fields
 from finetune_api.manifest import Manifest
 from finetune_api.manifest_errors import invalid
@@ -17,6 +18,7 @@ from finetune_client.cluster import ClusterClient, Object
 from finetune_client.job import Job
 from finetune_client.manifest_checks import check_job_conflicts, check_paths
 from finetune_client.outputs import Outputs, with_moved_output
+from finetune_client.submitter import caller_name, with_submitter
 
 logger = logging.getLogger(__name__)
 
@@ -58,10 +60,12 @@ def submit_all(
         if replace:
             manifests = list(map(with_moved_output, manifests, existing))
         outputs = Outputs(cluster, manifests, may_move=False)
-    checked = []
+    checked, caller = [], caller_name(cluster)
     for index, (manifest, before) in enumerate(zip(manifests, existing, strict=True)):
         outdated = new_output and outputs.has_stale_preparation(index)
-        checked.append(_check(cluster, manifest, before, replace=replace, new_output=new_output, is_outdated=outdated))
+        checked.append(
+            _check(cluster, manifest, before, caller, replace=replace, new_output=new_output, is_outdated=outdated)
+        )
     for index, job in enumerate(checked):
         if job.replaced:
             outputs.check_replacement(index, job.replaced)
@@ -119,14 +123,16 @@ def _check(
     cluster: ClusterClient,
     manifest: Manifest,
     before: Job | None,
+    caller: str | None,
     *,
     replace: bool,
     new_output: bool,
     is_outdated: bool,
 ) -> _Checked:
     if manifest.has_generated_name:
-        return _Checked(manifest.document, Submitted(_write(cluster, manifest.document, _DRY_RUN), "created"))
-    document = manifest.renamed(manifest.name).document
+        document = with_submitter(manifest.document, caller)
+        return _Checked(document, Submitted(_write(cluster, document, _DRY_RUN), "created"))
+    document = with_submitter(manifest.renamed(manifest.name).document, caller)
     if before and before.awaits_first_step and (is_outdated or (replace and before.phase in _NOT_TRAINING_PHASES)):
         # Even with the same spec, it would train on the files as they were when it read them.
         return _as_replacement(cluster, before, document)
@@ -135,8 +141,11 @@ def _check(
             return _as_replacement(cluster, before, document)
         advice = "pass --replace to start it again in its output, or --new-output to train on other data or settings"
         logger.warning("%s has already %s; %s", before.name, before.phase.lower(), advice)
+    # An edit leaves the job with the submitter who created it.
+    submitter = before.body["metadata"].get("annotations", {}).get(SUBMITTER_ANNOTATION) if before else caller
+    applied = with_submitter(document, submitter)
     try:
-        job = _write(cluster, document, _DRY_RUN)
+        job = _write(cluster, applied, _DRY_RUN)
     except ClusterError as error:
         if not (before and error.status == _INVALID):
             raise
@@ -150,8 +159,8 @@ def _check(
             raise JobError(Reason.OUTPUT_CONFLICT, message, "metadata.name") from error
         raise
     if before is None:
-        return _Checked(document, Submitted(job, "created"))
-    return _Checked(document, Submitted(job, "unchanged" if _declared(before) == _declared(job) else "configured"))
+        return _Checked(applied, Submitted(job, "created"))
+    return _Checked(applied, Submitted(job, "unchanged" if _declared(before) == _declared(job) else "configured"))
 
 
 def _as_replacement(cluster: ClusterClient, old: Job, document: Object) -> _Checked:

@@ -38,6 +38,8 @@ class Assignment(ApiModel):
     """The job's spec. Its `pod` section is emptied, because it may hold secrets."""
     owner: str = "local"
     """The job's UID."""
+    submitter: str | None = None
+    """The job's status.submitter."""
     attempt: int = Field(default=1, ge=1)
     """The number of this attempt, which rises each time that the job restarts."""
     claims: dict[str, str] = {}

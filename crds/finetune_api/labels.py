@@ -15,6 +15,8 @@ FILE_ACCESS = f"{GROUP}/file-access"
 """The label on the short-lived pods through which CLI commands reach files."""
 FIRST_OUTPUT_ANNOTATION = f"{GROUP}/first-output"
 """The annotation on a job that `--new-output` has moved. It holds the output URI that the manifest names."""
+SUBMITTER_ANNOTATION = f"{GROUP}/submitter"
+"""The annotation that names who created a job. Read status.submitter instead, which holds only a checked name."""
 POD_SETTINGS_ANNOTATION = f"{GROUP}/pod-settings"
 """The annotation that holds the chart settings which file-access pods need.
 

@@ -143,6 +143,8 @@ class FineTuneJobStatus(ApiModel):
     """Standard conditions, for kubectl wait."""
     observed_generation: int = 0
     """The generation of the spec that this status refers to."""
+    submitter: str | None = None
+    """The user who created the job. It is set only if the chart's admission policy has checked that name."""
     start_time: AwareDatetime | None = None
     """When the job was first seen or last resumed. The deadline counts from here."""
     completion_time: AwareDatetime | None = None

@@ -43,7 +43,8 @@ def settings_in(objects):
 def test_the_charts_defaults_are_the_operators():
     objects = render()
 
-    assert settings_in(objects).model_dump(exclude={"trainer"}) == Settings().model_dump(exclude={"trainer"})
+    defaults = Settings(submitter_policy="ft-finetune-operator-submitter")
+    assert settings_in(objects).model_dump(exclude={"trainer"}) == defaults.model_dump(exclude={"trainer"})
     assert "PodMonitor" not in objects
 
 

@@ -23,6 +23,7 @@ class FakeCluster(ClusterClient):
     """Every claim is `folder`."""
 
     namespace = "tests"
+    user = "ann"
 
     def __init__(self, folder):
         self.folder = folder
@@ -66,6 +67,8 @@ class FakeCluster(ClusterClient):
         del self.jobs[name]
 
     def request(self, method, path, body=None, **query):
+        if path.endswith("/selfsubjectreviews"):
+            return {"status": {"userInfo": {"username": self.user}}}
         return {"metadata": {"annotations": {POD_SETTINGS_ANNOTATION: "{}"}}}
 
     def call(self, method, *arguments, **options):

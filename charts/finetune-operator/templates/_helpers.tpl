@@ -20,6 +20,11 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- if and $images.registry $image }}{{ trimSuffix "/" $images.registry }}/{{ base $image }}{{ else }}{{ $image }}{{ end }}
 {{- end }}
 
+{{/* The name of the admission policy and its binding, or nothing. `helm upgrade --reuse-values` may lack the value. */}}
+{{- define "finetune.submitterPolicy" -}}
+{{- if dig "record" true (.Values.submitter | default dict) }}{{ include "finetune.name" . }}-submitter{{ end }}
+{{- end }}
+
 {{- define "finetune.settings" -}}
 {{- $images := dict }}
 {{- range list "cpu" "nvidia" "nvidiaCuda13" "amd" "nvidiaVllm" "nvidiaCuda13Vllm" "amdVllm" }}
@@ -35,6 +40,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   "namespaces" .Values.namespaces
   "logLevel" .Values.operator.logLevel
   "security" .Values.security
+  "submitterPolicy" (include "finetune.submitterPolicy" . | default nil)
   "timing" .Values.timing
   "maxSetbacks" (.Values.maxSetbacks | default 20)
   "trainer" $trainer

@@ -17,6 +17,13 @@ rules:
   # A cluster need not have these APIs.
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
   - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues, resourceflavors], verbs: [list, watch]}
+  {{- with include "finetune.submitterPolicy" . }}
+  # The operator records a job's submitter only if this policy was in force when the job was created.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
+    resourceNames: [{{ . }}]
+    verbs: [get]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -54,7 +54,9 @@ _COLUMNS = (
     ("Attention", "string", ".status.runtime.attention", _WIDE),
     ("Tokens/s", "string", ".status.summary.tokensPerSecond", _WIDE),
     ("Restarts", "integer", ".status.restarts", _WIDE),
+    ("Submitter", "string", ".status.submitter", _WIDE),
     ("Age", "date", ".metadata.creationTimestamp", 0),
+    ("Message", "string", ".status.message", _WIDE),
 )
 
 

@@ -54,6 +54,11 @@ NODES = ResourceType("v1", "Node", "nodes", namespaced=False)
 QUOTAS = ResourceType("v1", "ResourceQuota", "resourcequotas")
 LIMIT_RANGES = ResourceType("v1", "LimitRange", "limitranges")
 LEASES = ResourceType("coordination.k8s.io/v1", "Lease", "leases")
+_ADMISSION = "admissionregistration.k8s.io/v1"
+ADMISSION_POLICIES = ResourceType(_ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies", False)
+ADMISSION_BINDINGS = ResourceType(
+    _ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings", False
+)
 
 # A cluster may lack these.
 RESOURCE_SLICES = ResourceType("resource.k8s.io/v1", "ResourceSlice", "resourceslices", namespaced=False)

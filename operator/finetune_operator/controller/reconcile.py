@@ -21,6 +21,7 @@ from finetune_operator.cluster.api import (
 from finetune_operator.cluster.cache import ClusterCache
 from finetune_operator.cluster.events import post_event
 from finetune_operator.cluster.quotas import read_rules
+from finetune_operator.cluster.submitter import with_checked_submitter
 from finetune_operator.controller import monitoring
 from finetune_operator.controller.polling import Poller
 from finetune_operator.controller.work_queue import WorkQueue
@@ -80,6 +81,8 @@ class Reconciler:
         """Returns False if the job should be reconciled again after a backoff."""
         observed = self._cache.observe(job, datetime.now(UTC).replace(microsecond=0))
         observed = replace(observed, latest_report=self._poller.latest(job))
+        named = await with_checked_submitter(self._api, observed.job, observed.settings.submitter_policy)
+        observed = replace(observed, job=named)
         cleanup = plan_cleanup(observed)
         await self._remove(job, cleanup)
         if cleanup.job_expired:

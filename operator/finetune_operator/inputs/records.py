@@ -60,6 +60,19 @@ def _read_status(job: Body) -> FineTuneJobStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class SubmitterClaim:
+    """The name in a job's submitter annotation, and when the job was created."""
+
+    name: str
+    made_at: datetime
+
+    @classmethod
+    def read(cls, metadata: Body) -> Self | None:
+        name = metadata.get("annotations", {}).get(labels.SUBMITTER_ANNOTATION)
+        return cls(name, datetime.fromisoformat(metadata["creationTimestamp"])) if name else None
+
+
+@dataclass(frozen=True, slots=True)
 class JobRecord:
     """A FineTuneJob."""
 
@@ -72,6 +85,7 @@ class JobRecord:
     labels: dict[str, str]
     provisioning_annotations: dict[str, str]
     """Parameters for Kueue's ProvisioningRequest."""
+    submitter_claim: SubmitterClaim | None
     spec: FineTuneJobSpec | ValidationError
     status: FineTuneJobStatus
 
@@ -93,6 +107,7 @@ class JobRecord:
             deleting="deletionTimestamp" in metadata,
             labels=metadata.get("labels", {}),
             provisioning_annotations=with_prefix(PROVISIONING_PREFIX, metadata.get("annotations", {})),
+            submitter_claim=SubmitterClaim.read(metadata),
             spec=spec,
             status=_read_status(body),
         )

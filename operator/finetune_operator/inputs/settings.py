@@ -48,6 +48,8 @@ class Settings(ApiModel):
     namespaces: list[str] = []
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     security: SecuritySettings = SecuritySettings()
+    submitter_policy: str | None = None
+    """The name of the admission policy and binding that check a job's submitter. Without it, none is recorded."""
     trainer: TrainerSettings = TrainerSettings()
     timing: TimingSettings = TimingSettings()
     max_setbacks: int = Field(default=20, ge=1)

@@ -39,7 +39,8 @@ VOLCANO = "volcano"
 
 def _assignment(job: JobRecord, spec: FineTuneJobSpec, number: int, grace: int | None, **training: Any) -> Assignment:
     grace = grace or USUAL_GRACE_SECONDS
-    return assignment_for(job.name, job.uid, spec, attempt=number, grace_seconds=grace, **training)
+    submitter = job.status.submitter
+    return assignment_for(job.name, job.uid, spec, submitter=submitter, attempt=number, grace_seconds=grace, **training)
 
 
 def prepare_pod(

@@ -28,7 +28,7 @@ def test_they_survive_a_resume_and_reach_the_file_the_log_a_tracker_and_the_repo
     attempt.holder_path.parent.mkdir()
     attempt.holder_path.touch()
 
-    first = RunRecorder(attempt, plan, record, [], began=time.time())
+    first = RunRecorder(attempt, plan, record, [], began=time.time(), submitter=None)
     first.add(step_metrics(1).with_named({"rewardAccuracy": 0.25}))
     first.close()
     assert "held-out reward accuracy before training 50.0%" in caplog.text
@@ -37,7 +37,9 @@ def test_they_survive_a_resume_and_reach_the_file_the_log_a_tracker_and_the_repo
     assert [(event.step, event.value) for event in events.Scalars("rewardAccuracy")] == [(1, 0.25)]
     assert [(event.step, event.value) for event in events.Scalars("evalRewardAccuracy")] == [(0, 0.5)]
 
-    resumed = RunRecorder(attempt, plan, record, parse_metrics(first.prepare_checkpoint()), began=time.time())
+    resumed = RunRecorder(
+        attempt, plan, record, parse_metrics(first.prepare_checkpoint()), began=time.time(), submitter=None
+    )
     after = HeldOutMetrics.of(1.0, {"rewardAccuracy": 0.875})
     resumed.add(step_metrics(2, eval_loss=after.loss).with_named({"rewardAccuracy": 0.75} | after.named))
     resumed.close()
@@ -65,7 +67,9 @@ def test_pairs_that_all_tie_reach_the_file_but_neither_the_log_nor_a_tracker(tmp
     attempt.holder_path.parent.mkdir()
     attempt.holder_path.touch()
 
-    recorder = RunRecorder(attempt, plan_local(spec, FACTS, LocalMachine(), 1), record, [], began=time.time())
+    recorder = RunRecorder(
+        attempt, plan_local(spec, FACTS, LocalMachine(), 1), record, [], began=time.time(), submitter=None
+    )
     recorder.add(step_metrics(1).with_named(tied))
     recorder.close()
 

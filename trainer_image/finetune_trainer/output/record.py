@@ -47,6 +47,8 @@ class AttemptStart(ApiModel):
     hardware: str
     seconds: float | None = None
     """The attempt's duration. It is None while the attempt runs, and if its end was not recorded."""
+    submitter: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    """Who submitted the job that made this attempt. A local run has no submitter."""
 
 
 class ExportCheckResult(ApiModel):
@@ -70,6 +72,8 @@ class RunRecord(ApiModel):
 
     format_version: int = FORMAT_VERSION
     name: str
+    submitter: str | None = None
+    """Who submitted the job that trained from step 0. Those who resumed the run are in `starts`."""
     spec: dict[str, Any]
     """The job's spec, with every default filled in."""
     parent: Parent | None = None
@@ -155,6 +159,12 @@ class RunRecord(ApiModel):
     @property
     def held_out_before(self) -> HeldOutMetrics:
         return HeldOutMetrics(self.eval_loss_before, self.eval_metrics_before)
+
+    def with_start(self, start: AttemptStart) -> "RunRecord":
+        """Returns the record with one more start. A start from step 0 keeps no earlier work, so it begins the run."""
+        starts = [*self.starts, start]
+        submitter = next((each.submitter for each in reversed(starts) if each.from_step == 0), None)
+        return self.model_copy(update={"starts": starts, "submitter": submitter})
 
     def is_same_address(self, stored: str | None, address: str, output_uri: str) -> bool:
         """Returns whether `address` is the one in the run's spec, even if it has moved together with the output."""

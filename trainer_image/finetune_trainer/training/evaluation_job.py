@@ -30,7 +30,7 @@ def evaluate_once(
     progress_state.finish(None, 0, results.held_out, results.score)
     if peers.is_rank_zero:
         record = new_record(assignment, trainer.prepared, plan, runtime, 0, held_out, evaluations.best_metric, [])
-        recorder = RunRecorder(attempt, plan, record, [], began)
+        recorder = RunRecorder(attempt, plan, record, [], began, assignment.submitter)
         recorder.close()
         recorder.commit({}, {}, progress_state.progress, results)
     peers.barrier()

@@ -197,7 +197,9 @@ class _Loop:
                 record = record.model_copy(update=kept)
             if prompts := self.prepared.prompts_file:
                 self.attempt.publish(self.attempt.output / prompts.name, prompts.read_bytes())
-            self.recorder = RunRecorder(self.attempt, self.plan, record, self.history, self.began)
+            self.recorder = RunRecorder(
+                self.attempt, self.plan, record, self.history, self.began, self.assignment.submitter
+            )
             self.progress_state.tracker_problems = self.recorder.tracker_problems
 
     def take_steps(self) -> None:

@@ -78,7 +78,13 @@ def new_record(
 
 class RunRecorder:
     def __init__(
-        self, attempt: OutputAttempt, plan: Plan, record: RunRecord, history: Sequence[StepMetrics], began: float
+        self,
+        attempt: OutputAttempt,
+        plan: Plan,
+        record: RunRecord,
+        history: Sequence[StepMetrics],
+        began: float,
+        submitter: str | None,
     ) -> None:
         """`began` is the Unix time at which the attempt began to load."""
         start = AttemptStart(
@@ -86,10 +92,11 @@ class RunRecorder:
             time=datetime.fromtimestamp(began, UTC).replace(microsecond=0),
             from_step=len(history),
             hardware=f"{plan.ranks} x {plan.gpu or 'CPU'}",
+            submitter=submitter,
         )
         self._attempt = attempt
         self._began = began
-        self._record = record.model_copy(update={"starts": [*record.starts, start], "image_id": image_id()})
+        self._record = record.with_start(start).model_copy(update={"image_id": image_id()})
         self._history = list(history)
         attempt.publish(attempt.output / RECORD_NAME, self._record.to_bytes())
         self._metrics = MetricsFile(attempt, history)

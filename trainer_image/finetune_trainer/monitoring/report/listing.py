@@ -23,6 +23,8 @@ class ListedOutput(ApiModel):
     uri: str
     name: str | None = None
     """The job's name. The name and the steps are unknown without a readable run.json."""
+    submitter: str | None = None
+    resumed_by: list[str | None] | None = None
     finished: bool = False
     steps: int | None = None
     total_steps: int | None = None
@@ -65,5 +67,5 @@ def _described(output: UPath, path: str) -> ListedOutput:
     if record is None:
         return listed
     summary = summarize(Run(record, history))
-    names = ("name", "finished", "steps", "total_steps", "verdict")
+    names = ("name", "submitter", "resumed_by", "finished", "steps", "total_steps", "verdict")
     return listed.model_copy(update={name: getattr(summary, name) for name in names})

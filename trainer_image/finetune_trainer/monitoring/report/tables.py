@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from statistics import median
 from typing import Any
 
@@ -77,6 +78,9 @@ class TableRow:
 
 class RunSummary(ApiModel):
     name: str
+    submitter: str | None
+    resumed_by: list[str | None] | None
+    """The other submitters whose jobs have continued the run. None in the list stands for one that is unknown."""
     verdict: str
     score: ScoreReport | None
     finished: bool
@@ -108,6 +112,8 @@ def summarize(run: Run) -> RunSummary:
     seconds, gpu_hours = run.usage()
     return RunSummary(
         name=record.name,
+        submitter=record.submitter,
+        resumed_by=_resumed_by(record) or None,
         finished=record.export is not None,
         steps=len(history),
         total_steps=record.total_steps,
@@ -131,6 +137,18 @@ def summarize(run: Run) -> RunSummary:
         graders=record.answers.graders if record.answers else None,
         labels=record.answers.labels if record.answers else None,
     )
+
+
+def _resumed_by(record: RunRecord) -> list[str | None]:
+    resumes = [*takewhile(lambda start: start.from_step, reversed(record.starts))]
+    return [name for name in dict.fromkeys(start.submitter for start in reversed(resumes)) if name != record.submitter]
+
+
+def submitters_text(submitter: str | None, resumed_by: Sequence[str | None] | None) -> str | None:
+    """Returns who ran a run, such as "ann, resumed by bob", or None if nobody is known."""
+    if not resumed_by:
+        return submitter
+    return f"{submitter or 'unknown'}, resumed by {' and '.join(name or 'unknown' for name in resumed_by)}"
 
 
 def _verdict(run: Run) -> str:
@@ -222,6 +240,7 @@ def _results(run: Run) -> dict[str, str]:
     figures["Median tokens/s"] = (summary.tokens_per_second, ",.0f")
     figures["Median MFU"] = (summary.mfu, ".0%")
     steps = f"{summary.steps:,} of {summary.total_steps:,}" + ("" if summary.finished else ", not exported")
+    submitters = submitters_text(summary.submitter, summary.resumed_by)
     return {
         "Steps": steps if summary.total_steps else "0, evaluation only",
         **{label: format(value, style) for label, (value, style) in figures.items() if value is not None},
@@ -229,6 +248,7 @@ def _results(run: Run) -> dict[str, str]:
         "GPU-hours": _gpu_hours(summary),
         "Hardware": run.record.starts[-1].hardware,
         "Starts": str(summary.starts),
+        **({"Submitter": submitters} if submitters else {}),
     }
 
 
@@ -264,6 +284,7 @@ def runtime(run: Run) -> dict[str, str]:
 def starts(run: Run) -> dict[str, str]:
     return {
         f"Start {number}": f"{start.time:%Y-%m-%d %H:%M:%S} UTC, from step {start.from_step:,}, on {start.hardware}"
+        + (f", by {start.submitter}" if start.submitter else "")
         for number, start in enumerate(run.record.starts, start=1)
     }
 
