@@ -23,6 +23,7 @@ from finetune_cli.cluster.logs import logs
 from finetune_cli.cluster.ls import ls
 from finetune_cli.cluster.nodes import nodes
 from finetune_cli.cluster.options import command_first
+from finetune_cli.cluster.publish import publish
 from finetune_cli.cluster.rm import rm
 from finetune_cli.cluster.submit import submit
 from finetune_cli.cluster.watch import watch
@@ -71,7 +72,7 @@ def _print_version(wanted: Annotated[bool, typer.Option("--version", help="Print
         raise typer.Exit
 
 
-_ON_A_CLUSTER = (submit, watch, logs, suspend, resume, stop, cp, ls, rm, nodes)
+_ON_A_CLUSTER = (submit, watch, logs, suspend, resume, stop, publish, cp, ls, rm, nodes)
 for command in (init, check, plan, *_ON_A_CLUSTER, run, report, evaluate, chat, export, doctor):
     app.command()(command)
 

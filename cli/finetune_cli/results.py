@@ -1,14 +1,21 @@
 """What a command prints about a job that has succeeded."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from finetune_api.facts import Facts
     from finetune_api.progress import StepProgress
+    from finetune_api.publishing import Published
     from finetune_api.spec.job import FineTuneJobSpec
 
 
-def result_fields(spec: "FineTuneJobSpec", progress: "StepProgress | None", facts: "Facts | None") -> dict[str, object]:
+def result_fields(
+    spec: "FineTuneJobSpec",
+    progress: "StepProgress | None",
+    facts: "Facts | None",
+    published: Sequence["Published"] = (),
+) -> dict[str, object]:
     """Returns the verdict and the addresses of the job's results. A value is None where the job has no such thing."""
     from finetune_api.verdict import ending_summary, verdict
 
@@ -17,6 +24,7 @@ def result_fields(spec: "FineTuneJobSpec", progress: "StepProgress | None", fact
         "Verdict": progress and verdict(progress, facts),
         "Ending": progress and ending_summary(progress),
         "Model": None if spec.training.only_evaluates else f"{output}/model",
+        "Published": ", ".join(entry.described for entry in published) or None,
         "Predictions": f"{output}/predictions.jsonl" if progress and progress.score else None,
         "Samples": f"{output}/samples.jsonl" if spec.training.answers_per_prompt else None,
         "Report": f"{output}/report.html",

@@ -41,7 +41,9 @@ def run(
     SIGTERM or Ctrl-C saves a checkpoint and exits 143. A second Ctrl-C stops at once.
     """
     manifest = read_manifest(file, settings)
-    _print_result(*run_locally(manifest, mount, processes=processes, new_output=new_output, port=port))
+    spec, outcome = run_locally(manifest, mount, processes=processes, new_output=new_output, port=port)
+    _print_result(spec, outcome)
+    _publish(_assignment(manifest, mount, port).with_output(spec.output.uri))
 
 
 def run_locally(
@@ -148,6 +150,25 @@ def _train(assignment: "Assignment", facts: "Facts", machine: "LocalMachine", pr
             plan = with_fp32_reason(plan)
         print_warning(f"{failure.reason}: {failure.to_error()}")
         print_note(f"Starting again {retry}.")
+
+
+def _publish(assignment: "Assignment") -> None:
+    """Tries every address of spec.output.publish, and then raises the first failure."""
+    from finetune_api.assignment import Publication
+    from finetune_trainer.launch.stages import publish_stage
+
+    failures = []
+    for uri in assignment.spec.output.publish or ():
+        outcome = publish_stage(assignment.model_copy(update={"publication": Publication(uri=uri)}))
+        if outcome.published:
+            print_note(f"Published to {outcome.published.described}.")
+            continue
+        print_note(f"Not published to {uri}. The result is kept, and the same command tries again without training.")
+        if outcome.failure is None:
+            raise typer.Exit(INTERRUPTED_EXIT)
+        failures.append(outcome.failure)
+    if failures:
+        _raise(failures[0])
 
 
 def _free_port() -> int:

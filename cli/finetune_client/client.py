@@ -1,19 +1,23 @@
 """The Python client for the FineTuneJobs of one namespace."""
 
 import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from finetune_api import API_VERSION, KIND
 from finetune_api.errors import JobError
+from finetune_api.labels import PUBLISH_ANNOTATION
 from finetune_api.manifest import load_manifest, to_manifest
 from finetune_api.overrides import overridden, override
 from finetune_api.reasons import Reason
 from finetune_api.status import Phase
-from finetune_client.cluster import ClusterClient
+from finetune_client.cluster import ClusterClient, Object
 from finetune_client.following import follow
 from finetune_client.job import Job, JobFailed
+from finetune_client.job_results import state_of
 from finetune_client.logs import log_chunks, split_lines
 from finetune_client.submission import submit_all
 
@@ -58,13 +62,13 @@ class Client:
     def wait(self, name: str, timeout: float | None = None) -> Job:
         """Returns the job once it has succeeded.
 
-        Raises JobFailed if it fails, or TimeoutError after `timeout` seconds.
+        Raises JobFailed if it fails or cannot be published, or TimeoutError after `timeout` seconds.
         """
         began = time.monotonic()
         for (job,) in follow(self.cluster, [self.get(name)]):
             if not job.has_ended and timeout is not None and time.monotonic() - began >= timeout:
                 raise TimeoutError(f"{job.name} is still {job.phase} after {timeout:g} s; it was not stopped")
-        if job.phase == Phase.FAILED:
+        if job.failure:
             raise JobFailed.of(job)
         return job
 
@@ -85,6 +89,26 @@ class Client:
     def resume(self, name: str) -> Job:
         return self._set(name, "suspend", value=False)
 
+    def publish(self, name: str, *targets: str, overwrite: bool = False, if_worse: bool = False) -> Job:
+        """Adds addresses to spec.output.publish, and tries again those that have failed. Call `wait` to wait for that.
+
+        The two consents apply to all of the job's addresses that are not published yet.
+        """
+        job = self.get(name)
+        if job.phase == Phase.FAILED:
+            raise JobError(Reason.INVALID_SPEC, f"{state_of(job)}, so it has no result to publish")
+        addresses = list(dict.fromkeys((*(job.spec.output.publish or ()), *targets)))
+        if not addresses:
+            message = f"{job.name} has no address to publish to; name one, such as oci://registry/repository:tag"
+            raise JobError(Reason.INVALID_SPEC, message, "spec.output.publish")
+        consents = {"overwritePublished": overwrite, "publishIfWorse": if_worse}
+        output = {"publish": addresses} | {field: True for field, is_given in consents.items() if is_given}
+        # The operator would fail a running job for an address that only the API server had accepted.
+        spec = job.spec.to_wire() | {"output": job.spec.output.to_wire() | output}
+        to_manifest({"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": job.name}, "spec": spec})
+        patch = {"metadata": {"annotations": {PUBLISH_ANNOTATION: uuid.uuid4().hex}}, "spec": {"output": output}}
+        return self._patch(name, patch)
+
     def delete(self, name: str) -> None:
         """Deletes the job. Its output is kept."""
         job = self.get(name)
@@ -92,11 +116,17 @@ class Client:
 
     def _set(self, name: str, field: str, *, value: bool) -> Job:
         job = self.get(name)
-        if field == "stop" and job.phase == Phase.SUCCEEDED:
+        if field == "stop" and job.phase in (Phase.PUBLISHING, Phase.SUCCEEDED):
             return job  # It has ended meanwhile, which is what was asked for.
-        if job.has_ended:
+        if job.phase == Phase.PUBLISHING:
+            raise JobError(
+                Reason.INVALID_SPEC, f"{job.name} has finished training, and holds no GPUs while it publishes"
+            )
+        if job.phase in (Phase.SUCCEEDED, Phase.FAILED):
             message = f"{job.name} has {job.phase.lower()}, which is final; `submit --replace` resumes from its output"
             raise JobError(Reason.INVALID_SPEC, message)
-        patch = {"spec": {field: value}}
+        return self._patch(name, {"spec": {field: value}})
+
+    def _patch(self, name: str, patch: Object) -> Job:
         # Without strict validation, a CRD from an older chart would silently drop the field.
         return Job(self.cluster.patch_job(name, patch, "application/merge-patch+json", field_validation="Strict"))

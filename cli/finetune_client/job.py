@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from finetune_api.publishing import publish_request
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_api.status import FineTuneJobStatus, Phase
+from finetune_api.status import Cause, FineTuneJobStatus, Phase
 from finetune_client.cluster import Object
 
 
@@ -36,7 +37,21 @@ class Job:
 
     @property
     def has_ended(self) -> bool:
+        """Whether the job has nothing left to do. One that has succeeded may still have addresses to publish to."""
+        if self.phase == Phase.SUCCEEDED and (addresses := self.body["spec"]["output"].get("publish")):
+            return not self.status.addresses_to_publish(addresses, publish_request(self.body["metadata"]))
         return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
+
+    @property
+    def failure(self) -> Cause | None:
+        """Why the job has failed, or why its result is not at every address of spec.output.publish."""
+        status = self.status
+        if self.phase == Phase.FAILED:
+            return Cause(reason=status.reason or Phase.FAILED, message=status.message, field=status.field)
+        if not status.unpublished:
+            return None
+        first = status.unpublished[0]
+        return Cause(reason=first.reason, message=f"not published to {first.uri}: {first.message}", field=first.field)
 
     @property
     def has_trained(self) -> bool:
@@ -55,7 +70,7 @@ class Job:
 
 
 class JobFailed(Exception):
-    """A job that was waited for has failed, or was deleted."""
+    """A job that was waited for has failed, could not be published, or was deleted."""
 
     def __init__(self, job: Job, reason: str, message: str, field: str | None = None) -> None:
         super().__init__(job, reason, message, field)
@@ -66,8 +81,9 @@ class JobFailed(Exception):
 
     @classmethod
     def of(cls, job: Job) -> "JobFailed":
-        status = job.status
-        return cls(job, str(status.reason or Phase.FAILED), status.message, status.field)
+        cause = job.failure
+        assert cause, "only a job that has a failure is raised"
+        return cls(job, str(cause.reason), cause.message, cause.field)
 
     def __str__(self) -> str:
         return ": ".join(filter(None, (self.job.name, self.reason, self.field, self.message)))

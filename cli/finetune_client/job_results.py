@@ -33,10 +33,7 @@ def require_own_record(job: Job, record: "RunRecord | None") -> None:
         return
     if job.phase == Phase.FAILED and record.export is not None:
         raise OutputNotFromJob(job, f"{state_of(job)}, so the model in its output is the work of another job")
-    ended = job.status.completion_time
-    # A node's clock may be ahead of the operator's, so a run with the job's final step and loss counts as its own,
-    # whatever the times say.
-    if ended and record.starts[0].time > ended and not _has_same_final_step(job, record):
+    if record.began_after(job.status.completion_time, job.status.progress):
         raise OutputNotFromJob(
             job, f"the output of {job.name} holds a run of {record.name} that began after it had ended"
         )
@@ -46,8 +43,3 @@ def state_of(job: Job) -> str:
     if job.phase == Phase.FAILED:
         return f"{job.name} has failed with {job.status.reason}"
     return f"{job.name} is {job.phase}"
-
-
-def _has_same_final_step(job: Job, record: "RunRecord") -> bool:
-    own, stored = job.status.progress, record.final.progress if record.final else None
-    return own is not None and stored is not None and (own.step, own.loss) == (stored.step, stored.loss)

@@ -14,11 +14,14 @@ from finetune_client.pod_settings import published_settings
 from finetune_operator.inputs.defaults import merged_pod
 from finetune_operator.inputs.settings import Settings
 
+_ONE_PUBLISHER = "give each its own address, or leave it out and `kubectl finetune publish` the best job later"
+
 
 def check_job_conflicts(manifests: Sequence[Manifest]) -> None:
     awaited = {manifest.name: awaited_jobs(manifest.spec) for manifest in manifests}
     names: set[str] = set()
     outputs: dict[str, str] = {}
+    publishers: dict[str, str] = {}
     for manifest in manifests:
         refuse_loop(manifest.name, lambda name: awaited.get(name, {}))
         for field, name in awaited_jobs(manifest.spec).items():
@@ -30,6 +33,11 @@ def check_job_conflicts(manifests: Sequence[Manifest]) -> None:
         if output in outputs:
             message = f"{outputs[output]} and {manifest.name} both write to {output}; give each its own output"
             raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
+        for address in manifest.spec.output.publish or ():
+            if address in publishers:
+                message = f"{publishers[address]} and {manifest.name} both publish to {address}; {_ONE_PUBLISHER}"
+                raise JobError(Reason.PUBLISH_CONFLICT, message, "spec.output.publish")
+            publishers[address] = manifest.name
         names.add(manifest.name)
         outputs[output] = manifest.name
 

@@ -130,7 +130,7 @@ class Outputs:
                 answer = self._answer(index)
                 return answer.uri.rstrip("/") if answer.is_finished else None
         job = self._jobs.get(name)
-        return job.spec.output.uri.rstrip("/") if job and job.phase == Phase.SUCCEEDED else None
+        return job.spec.output.uri.rstrip("/") if job and job.phase in (Phase.PUBLISHING, Phase.SUCCEEDED) else None
 
     def _taken(self, index: int) -> list[str]:
         """Returns the outputs in this job's series to which other jobs are going to write."""

@@ -1,16 +1,17 @@
-"""The input of a prepare or trainer process, which it gets as JSON in one environment variable."""
+"""The input of a prepare, trainer or publish process, which it gets as JSON in one environment variable."""
 
 import json
 import os
 from pathlib import PurePosixPath
 from typing import Self
 
-from pydantic import Field, ValidationError
+from pydantic import AwareDatetime, Field, ValidationError
 
 from finetune_api import __version__
 from finetune_api.base import ApiModel
 from finetune_api.errors import JobError
 from finetune_api.plan import Plan
+from finetune_api.progress import StepProgress
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 
@@ -31,6 +32,15 @@ STOP_FILE = PurePosixPath("/mnt/finetune/pod/stop")
 _VERSION_KEY = "operatorVersion"
 
 
+class Publication(ApiModel):
+    """What a publish pod is asked to do."""
+
+    uri: str
+    job_ended: AwareDatetime | None = None
+    final: StepProgress | None = None
+    """With `job_ended`, this tells the job's own result from that of a later run in the same output."""
+
+
 class Assignment(ApiModel):
     name: str
     """The job's name."""
@@ -48,6 +58,8 @@ class Assignment(ApiModel):
     """The folder in which each ConfigMap is mounted."""
     plan: Plan | None = None
     """Absent for the prepare pod, which runs before the job is planned."""
+    publication: Publication | None = None
+    """Present only for a publish pod."""
     train_on_cpu: bool = False
     """Runs a GPU plan on CPU, to test placement on clusters without GPUs."""
     master_address: str = "127.0.0.1"

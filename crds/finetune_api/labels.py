@@ -17,6 +17,8 @@ FIRST_OUTPUT_ANNOTATION = f"{GROUP}/first-output"
 """The annotation on a job that `--new-output` has moved. It holds the output URI that the manifest names."""
 SUBMITTER_ANNOTATION = f"{GROUP}/submitter"
 """The annotation that names who created a job. Read status.submitter instead, which holds only a checked name."""
+PUBLISH_ANNOTATION = f"{GROUP}/publish"
+"""A new value in this annotation of a job tries again the addresses that it could not publish to."""
 POD_SETTINGS_ANNOTATION = f"{GROUP}/pod-settings"
 """The annotation that holds the chart settings which file-access pods need.
 

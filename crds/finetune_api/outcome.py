@@ -11,6 +11,7 @@ from finetune_api.errors import HoldsAnotherRun, JobError
 from finetune_api.facts import Facts
 from finetune_api.metrics import is_grader_mean
 from finetune_api.progress import Progress, StepProgress
+from finetune_api.publishing import Published
 from finetune_api.reasons import Reason
 from finetune_api.uris import OBJECT_NAME
 
@@ -55,10 +56,11 @@ class Failure(ApiModel):
 class Outcome(ApiModel):
     """`exported` is the only sign of success: it says that the export is committed."""
 
-    result: Literal["prepared", "exported", "interrupted", "failed"]
+    result: Literal["prepared", "exported", "published", "interrupted", "failed"]
     facts: Facts | None = None
     progress: Progress | None = None
     failure: Failure | None = None
+    published: Published | None = None
 
     def to_message(self) -> bytes:
         """Returns JSON that fits a termination message.

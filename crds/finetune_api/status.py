@@ -1,5 +1,6 @@
 """The status of a FineTuneJob. The operator keeps no other state about a job."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Annotated, Literal
 
@@ -9,9 +10,10 @@ from finetune_api.base import ApiModel
 from finetune_api.facts import Facts
 from finetune_api.plan import Plan
 from finetune_api.progress import CheckpointReport, RuntimeReport, StepProgress
+from finetune_api.publishing import Published
 from finetune_api.reasons import Reason
 
-Stage = Literal["prepare", "train"]
+Stage = Literal["prepare", "train", "publish"]
 StoredReason = Annotated[Reason | str, Field(union_mode="left_to_right"), WithJsonSchema({"type": "string"})]
 """A reason in the status. One that only a newer operator knows stays a string, so the job can still be read."""
 
@@ -23,6 +25,7 @@ class Phase(StrEnum):
     RUNNING = "Running"
     RESTARTING = "Restarting"
     SUSPENDED = "Suspended"
+    PUBLISHING = "Publishing"
     SUCCEEDED = "Succeeded"
     FAILED = "Failed"
 
@@ -33,7 +36,7 @@ class Phase(StrEnum):
 
 class Condition(ApiModel):
     type: str
-    """Prepared, Planned, Running, Suspended, Succeeded or Failed."""
+    """Prepared, Planned, Running, Suspended, Succeeded or Failed, and Published if the job publishes."""
     status: Literal["True", "False"]
     """True or False."""
     reason: str
@@ -69,11 +72,11 @@ class Attempt(ApiModel):
     """The latest attempt, which is one run of the prepare pod or of the trainer pods."""
 
     stage: Stage
-    """prepare or train."""
+    """prepare, train or publish."""
     number: int
     """The attempt's number, which counts from 1 in each stage."""
     name: str
-    """The name of the prepare pod, or of the trainer pods' Job."""
+    """The name of the pod or, in training, of the trainer pods' Job."""
     uid: str
     """The UID of that pod or Job."""
     created_at: AwareDatetime
@@ -96,6 +99,26 @@ class Attempt(ApiModel):
     """When the operator decided why it had ended."""
     retry_at: AwareDatetime | None = None
     """The end of the backoff, before which the next attempt does not start."""
+
+
+class PublishAttempt(Attempt):
+    """The latest pod that sends the tuned model to an address of spec.output.publish."""
+
+    uri: str
+    """That address."""
+    request: str
+    """The job's generation and its finetune.dev/publish annotation when the pod was created."""
+    tries: int = 1
+    """How many pods in a row have tried this address for this request."""
+
+
+class Unpublished(Cause):
+    """An address that the tuned model could not be sent to."""
+
+    uri: str
+    """The address, as spec.output.publish has it."""
+    request: str
+    """The job's generation and its finetune.dev/publish annotation at the time. A change of either tries again."""
 
 
 class GpuUse(ApiModel):
@@ -130,10 +153,13 @@ class FineTuneJobStatus(ApiModel):
     """What the job is doing, and why."""
 
     phase: Phase = Phase.PENDING
-    """Pending, Preparing, Queued, Running, Restarting, Suspended, Succeeded or Failed. The last two are final."""
+    """Pending, Preparing, Queued, Running, Restarting, Suspended, Publishing, Succeeded or Failed. The last two are
+    final.
+    """
     reason: StoredReason | None = None
     """Why the job waits, restarts or has failed. WorseThanBase if it has succeeded with a higher held-out loss or, with
-    graders, with a score that fell by more than chance.
+    graders, with a score that fell by more than chance. Otherwise a job that has succeeded has a reason only if it
+    could not be published.
     """
     message: str = ""
     """The current state, for people to read."""
@@ -190,4 +216,15 @@ class FineTuneJobStatus(ApiModel):
     """The root cause of the latest failed attempt. It is kept after the pods are gone."""
     model_uri: str | None = None
     """Where the tuned model is, once the job has succeeded."""
+    published: list[Published] | None = None
+    """The addresses of spec.output.publish that hold the tuned model."""
+    unpublished: list[Unpublished] | None = None
+    """The addresses of spec.output.publish that do not, and why. `kubectl finetune publish` tries them again."""
+    publishing: PublishAttempt | None = None
     summary: Summary = Summary()
+
+    def addresses_to_publish(self, addresses: Sequence[str], request: str) -> list[str]:
+        """Returns those of the addresses that are neither published nor have failed under this request."""
+        done = {entry.uri for entry in self.published or ()}
+        done |= {entry.uri for entry in self.unpublished or () if entry.request == request}
+        return [uri for uri in addresses if uri not in done]

@@ -102,6 +102,10 @@ class World:
     def child(self):
         return self.objects["Job" if self.status.attempt.stage == "train" else "Pod", self.status.attempt.name]
 
+    @property
+    def publish_pod(self):
+        return self.objects["Pod", self.status.publishing.name]
+
     def observe(self):
         observed = self.cache.observe(self.cache.jobs[self.job["metadata"]["uid"]], self.now)
         return replace(observed, latest_report=self.progress, rules=self.rules)
@@ -118,7 +122,7 @@ class World:
             if decision.create:
                 self.created += decision.create
                 status = with_new_attempt(status, Child.read(self.put(decision.create[-1])))
-            status = with_conditions(status, self.job["metadata"]["generation"], self.now)
+            status = with_conditions(status, observed.job, self.now)
             moments = [*decision.wake_at, *self.cleanup.wake_at]
             self.wake_at = min((moment for moment in moments if moment and moment > self.now), default=None)
             if status == observed.job.status:

@@ -1,4 +1,4 @@
-"""What a pod runs: `python -m finetune_trainer prepare` or `... train`."""
+"""What a pod runs: `python -m finetune_trainer prepare`, `... train` or `... publish`."""
 
 import signal
 
@@ -17,19 +17,20 @@ from finetune_api.assignment import ASSIGNMENT_VARIABLE, TERMINATION_LOG, Assign
 from finetune_api.errors import JobError
 from finetune_api.garbage_collection import reduce_full_collections
 from finetune_api.outcome import Failure, Outcome
-from finetune_trainer.launch.stages import prepare_stage, train_stage
+from finetune_trainer.launch.stages import prepare_stage, publish_stage, train_stage
 from finetune_trainer.launch.watchdog import guard_against_stalls
 from finetune_trainer.monitoring.logs import configure_logs
 
 log = logging.getLogger("finetune_trainer")
 
 # An interrupted pod must not exit 0, or its Job would count as complete.
-_EXIT_CODES = {"prepared": 0, "exported": 0, "failed": 1, "interrupted": 143}
+_EXIT_CODES = {"prepared": 0, "exported": 0, "published": 0, "failed": 1, "interrupted": 143}
+_ACTIVITIES = {"prepare": "preparing", "train": "starting or ending the ranks", "publish": "publishing"}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m finetune_trainer", description=__doc__)
-    parser.add_argument("stage", choices=("prepare", "train"))
+    parser.add_argument("stage", choices=_ACTIVITIES)
     stage = parser.parse_args().stage
     if ASSIGNMENT_VARIABLE not in os.environ:
         parser.error(f"{ASSIGNMENT_VARIABLE} is not set; outside a cluster, use `finetune run`")
@@ -45,9 +46,11 @@ def main() -> int:
         # The main thread is stuck, so it cannot be asked to end the process.
         os._exit(_finish(Outcome(result="failed", failure=failure), assignment.outcome_path))
 
-    guard_against_stalls("preparing" if stage == "prepare" else "starting or ending the ranks", end_stalled)
+    guard_against_stalls(_ACTIVITIES[stage], end_stalled)
     if stage == "prepare":
         outcome = prepare_stage(assignment, in_pod=True)
+    elif stage == "publish":
+        outcome = publish_stage(assignment)
     else:
         outcome = train_stage(assignment, node_rank=int(os.environ.get("JOB_COMPLETION_INDEX", "0")))
     return _finish(outcome, assignment.outcome_path)

@@ -1102,6 +1102,12 @@ spec:
                 default:
                   samplesPerStep: 1
                   trackers: []
+              registrySecret:
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                type: string
+                description: A Secret of the type kubernetes.io/dockerconfigjson, with the logins for the job's oci:// addresses.
+                  Only the prepare pod and the publish pods get it.
               suspend:
                 default: false
                 description: Save a checkpoint and free the GPUs. Set it to false to resume.
@@ -1650,12 +1656,13 @@ spec:
             properties:
               phase:
                 type: string
-                description: Pending, Preparing, Queued, Running, Restarting, Suspended, Succeeded or Failed. The last two
-                  are final.
+                description: Pending, Preparing, Queued, Running, Restarting, Suspended, Publishing, Succeeded or Failed.
+                  The last two are final.
               reason:
                 type: string
                 description: Why the job waits, restarts or has failed. WorseThanBase if it has succeeded with a higher held-out
-                  loss or, with graders, with a score that fell by more than chance.
+                  loss or, with graders, with a score that fell by more than chance. Otherwise a job that has succeeded has
+                  a reason only if it could not be published.
               message:
                 description: The current state, for people to read.
                 type: string
@@ -1667,7 +1674,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Prepared, Planned, Running, Suspended, Succeeded or Failed.
+                      description: Prepared, Planned, Running, Suspended, Succeeded or Failed, and Published if the job publishes.
                       type: string
                     status:
                       description: True or False.
@@ -2467,13 +2474,13 @@ spec:
                 description: The latest attempt, which is one run of the prepare pod or of the trainer pods.
                 properties:
                   stage:
-                    description: prepare or train.
+                    description: prepare, train or publish.
                     type: string
                   number:
                     description: The attempt's number, which counts from 1 in each stage.
                     type: integer
                   name:
-                    description: The name of the prepare pod, or of the trainer pods' Job.
+                    description: The name of the pod or, in training, of the trainer pods' Job.
                     type: string
                   uid:
                     description: The UID of that pod or Job.
@@ -2810,6 +2817,142 @@ spec:
               modelUri:
                 type: string
                 description: Where the tuned model is, once the job has succeeded.
+              published:
+                items:
+                  description: An address that holds the tuned model.
+                  properties:
+                    uri:
+                      description: The address, as spec.output.publish has it.
+                      type: string
+                    digest:
+                      type: string
+                      description: For an oci:// address, the digest of the image's manifest.
+                    commit:
+                      type: string
+                      description: For an hf:// address, the commit that holds the model.
+                  type: object
+                type: array
+                description: The addresses of spec.output.publish that hold the tuned model.
+              unpublished:
+                items:
+                  description: An address that the tuned model could not be sent to.
+                  properties:
+                    reason:
+                      description: The cause, as one CamelCase word.
+                      type: string
+                    message:
+                      description: What happened, and what to do.
+                      type: string
+                    field:
+                      type: string
+                      description: The path of the spec field to change, such as spec.dataset.uri.
+                    rank:
+                      type: integer
+                      description: The rank that failed first.
+                    pod:
+                      type: string
+                      description: The pod in which it happened.
+                    unixTime:
+                      type: number
+                      description: When it happened, in seconds since the Unix epoch.
+                    retryAfterSeconds:
+                      type: integer
+                      description: How long the pod was asked to wait, if a rate limit ended it.
+                    uri:
+                      description: The address, as spec.output.publish has it.
+                      type: string
+                    request:
+                      description: The job's generation and its finetune.dev/publish annotation at the time. A change of either
+                        tries again.
+                      type: string
+                  type: object
+                type: array
+                description: The addresses of spec.output.publish that do not, and why. `kubectl finetune publish` tries them
+                  again.
+              publishing:
+                description: The latest pod that sends the tuned model to an address of spec.output.publish.
+                properties:
+                  stage:
+                    description: prepare, train or publish.
+                    type: string
+                  number:
+                    description: The attempt's number, which counts from 1 in each stage.
+                    type: integer
+                  name:
+                    description: The name of the pod or, in training, of the trainer pods' Job.
+                    type: string
+                  uid:
+                    description: The UID of that pod or Job.
+                    type: string
+                  createdAt:
+                    description: When it was created.
+                    format: date-time
+                    type: string
+                  checkpointStep:
+                    description: The step of the latest checkpoint when the attempt was created.
+                    type: integer
+                  resumedFromStep:
+                    type: integer
+                    description: The step of the checkpoint that it resumed from.
+                  blockedSince:
+                    format: date-time
+                    type: string
+                    description: When its pods were first blocked from starting by the cause in status.reason.
+                  runningSince:
+                    format: date-time
+                    type: string
+                    description: When all of its pods were first running.
+                  steppingSince:
+                    format: date-time
+                    type: string
+                    description: When its rank 0 first reported that it had loaded the model and was taking steps.
+                  stoppingSince:
+                    format: date-time
+                    type: string
+                    description: When the first pod stopped.
+                  cause:
+                    description: Why it stopped. Absent after a success.
+                    properties:
+                      reason:
+                        description: The cause, as one CamelCase word.
+                        type: string
+                      message:
+                        description: What happened, and what to do.
+                        type: string
+                      field:
+                        type: string
+                        description: The path of the spec field to change, such as spec.dataset.uri.
+                      rank:
+                        type: integer
+                        description: The rank that failed first.
+                      pod:
+                        type: string
+                        description: The pod in which it happened.
+                      unixTime:
+                        type: number
+                        description: When it happened, in seconds since the Unix epoch.
+                      retryAfterSeconds:
+                        type: integer
+                        description: How long the pod was asked to wait, if a rate limit ended it.
+                    type: object
+                  endedAt:
+                    format: date-time
+                    type: string
+                    description: When the operator decided why it had ended.
+                  retryAt:
+                    format: date-time
+                    type: string
+                    description: The end of the backoff, before which the next attempt does not start.
+                  uri:
+                    description: That address.
+                    type: string
+                  request:
+                    description: The job's generation and its finetune.dev/publish annotation when the pod was created.
+                    type: string
+                  tries:
+                    description: How many pods in a row have tried this address for this request.
+                    type: integer
+                type: object
               summary:
                 description: Short texts for the columns of kubectl get.
                 properties:

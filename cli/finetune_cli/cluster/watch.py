@@ -43,8 +43,9 @@ def follow(cluster: "ClusterClient", jobs: Sequence["Job"], output: Format, *, a
     elif as_list:
         print_table([(job.name, job.phase, job.status.message) for job in jobs])
     elif jobs[0].phase == "Succeeded":
-        print_fields(result_fields(jobs[0].spec, jobs[0].status.progress, jobs[0].status.facts))
-    if failed := [job for job in jobs if job.phase == "Failed"]:
+        status = jobs[0].status
+        print_fields(result_fields(jobs[0].spec, status.progress, status.facts, status.published or ()))
+    if failed := [job for job in jobs if job.failure]:
         raise _failure(failed[0], named=as_list)
 
 
@@ -57,8 +58,10 @@ def follow_to_success(cluster: "ClusterClient", job: "Job", output: Format) -> "
 
 
 def _failure(job: "Job", *, named: bool) -> Exception:
-    reason, field = job.status.reason, job.status.field
-    message = f"{job.name}: {job.status.message}" if named else job.status.message
+    cause = job.failure
+    assert cause, "only a job that has a failure ends the command"
+    reason, field = cause.reason, cause.field
+    message = f"{job.name}: {cause.message}" if named else cause.message
     if not isinstance(reason, Reason):  # A newer operator may know more reasons than this program.
         return RunFailed(": ".join(filter(None, (reason, field, message))))
     error = JobError(reason, message, field)

@@ -142,6 +142,8 @@ class Evaluation:
                 spec["training"]["truncate"] = False
         if self.in_cluster:
             spec["pod"] = run.pod.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+            if self.subject.is_job:
+                spec |= _fields(run, "registry_secret")  # An adapter's base may be in a registry.
             if self.subject.uri.startswith("job://"):
                 spec["model"] |= _fields(run.model, "cache_uri")
             spec["runtime"] |= _fields(run.runtime, "attention")

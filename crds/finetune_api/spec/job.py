@@ -22,6 +22,7 @@ from finetune_api.spec.training import (
     LoraSpec,
     TrainingSpec,
 )
+from finetune_api.uris import OBJECT_NAME
 
 MAX_SECONDS = 2**31 - 1
 
@@ -132,6 +133,12 @@ class FineTuneJobSpec(ApiModel):
     runtime: RuntimeSpec = RuntimeSpec()
     checkpoint: CheckpointSpec = CheckpointSpec()
     monitoring: MonitoringSpec = MonitoringSpec()
+    registry_secret: Annotated[str | None, Edit.ALWAYS, Affects.NOTHING] = Field(
+        default=None, pattern=f"^{OBJECT_NAME}$", max_length=253
+    )
+    """A Secret of the type kubernetes.io/dockerconfigjson, with the logins for the job's oci:// addresses. Only the
+    prepare pod and the publish pods get it.
+    """
     suspend: Annotated[bool, Edit.ALWAYS, Affects.NOTHING] = False
     """Save a checkpoint and free the GPUs. Set it to false to resume."""
     stop: Annotated[bool, Edit.ALWAYS, Affects.NOTHING] = False

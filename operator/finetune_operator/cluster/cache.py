@@ -31,6 +31,7 @@ from finetune_operator.cluster.object_store import Key, ObjectStore, key_of
 from finetune_operator.decisions.observed import Observed
 from finetune_operator.inputs.records import (
     CLAIM_NOT_CREATED,
+    POD_STAGES,
     Body,
     Child,
     ClaimRecord,
@@ -234,7 +235,7 @@ class ClusterCache:
         if pod != known:
             pods[pod.uid] = pod
             self._enqueue(job_key.uid, 0)
-        if pod_labels.get(labels.STAGE) == "prepare":
+        if pod_labels.get(labels.STAGE) in POD_STAGES:
             self._put_child(body)
 
     def _drop_pod(self, key: Key, uid: str) -> None:

@@ -29,9 +29,9 @@ from finetune_operator.decisions.cleanup import SHORT_GRACE_SECONDS, Cleanup, pl
 from finetune_operator.decisions.conditions import with_conditions
 from finetune_operator.decisions.decide import decide
 from finetune_operator.decisions.events import events
-from finetune_operator.decisions.launch import as_pending, with_new_attempt
+from finetune_operator.decisions.launch import as_refused, with_new_attempt
 from finetune_operator.decisions.observed import Decision, Observed
-from finetune_operator.inputs.records import Body, Child, JobRecord, controller_uid
+from finetune_operator.inputs.records import POD_STAGES, Body, Child, JobRecord, controller_uid
 from finetune_operator.manifests.pod import missing_annotations
 
 _KINDS = {kind.name: kind for kind in (PODS, JOBS, SERVICES, CLAIM_TEMPLATES, COMPUTE_DOMAINS)}
@@ -99,10 +99,10 @@ class Reconciler:
                 child = await self._launch(job, decision)
                 status = with_new_attempt(status, child)
             except RefusedError as refusal:
-                status = as_pending(status, refusal.cause)
+                status = as_refused(observed, status, refusal.cause)
                 refused = True
         self._count_unscheduled_pods(observed, status)
-        await self._write(job, with_conditions(status, job.generation, observed.now))
+        await self._write(job, with_conditions(status, job, observed.now))
         annotated = await self._annotate_first_pod(observed)
 
         future = [moment for moment in (*decision.wake_at, *cleanup.wake_at) if moment and moment > observed.now]
@@ -115,7 +115,7 @@ class Reconciler:
         if cleanup.job_expired:
             await self._api.delete(FINETUNE_JOBS, job.namespace, job.name, job.uid)
         for child in cleanup.children:
-            if child.stage == "prepare":
+            if child.stage in POD_STAGES:
                 await self._delete_pod(job, child.name, child.uid, None)
             else:
                 await self._api.delete(JOBS, job.namespace, child.name, child.uid)
@@ -131,7 +131,7 @@ class Reconciler:
 
     async def _launch(self, job: JobRecord, decision: Decision) -> Child:
         # The GPUs count as taken before the first await, so that a job planned in the meantime does not get them.
-        if plan := decision.status.plan:
+        if (plan := decision.status.plan) and decision.create[-1]["kind"] == JOBS.name:
             self._cache.fleet.expect(job.uid, plan, plan.nodes)
         created = [await self._create(job, manifest) for manifest in decision.create]
         child = created[-1]

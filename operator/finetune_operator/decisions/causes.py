@@ -55,7 +55,7 @@ def _precedence(cause: Cause) -> tuple[int, int, float]:
 def _cause_in_child(observed: Observed, attempt: Attempt, pods: Sequence[PodRecord], expected: int) -> Cause | None:
     child = observed.child_of(attempt)
     if child is None or child.deleting:
-        if attempt.stage == "prepare" and pods:
+        if attempt.stage != "train" and pods:
             return None  # The child is the pod itself, whose own record says more.
         return Cause(reason=Reason.DISRUPTED, message=f"{attempt.name} was deleted.")
     if child.is_live_in_kueue:

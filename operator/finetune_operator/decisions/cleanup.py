@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_api.status import Attempt
+from finetune_api.status import Attempt, Phase
 from finetune_operator.decisions.observed import Observed, after
 from finetune_operator.inputs.records import Child, PodRecord
 
@@ -26,7 +26,8 @@ def plan_cleanup(observed: Observed) -> Cleanup:
     cleanup = Cleanup()
     if status.completion_time and isinstance(spec, FineTuneJobSpec) and spec.ttl_seconds_after_finished is not None:
         expiry = after(status.completion_time, spec.ttl_seconds_after_finished)
-        cleanup.job_expired = observed.now >= expiry and not observed.has_dependents
+        is_needed = observed.has_dependents or observed.job.addresses_to_publish
+        cleanup.job_expired = observed.now >= expiry and not is_needed
         cleanup.wake_at.append(expiry)
     attempt = status.attempt
     if attempt is None:
@@ -41,8 +42,20 @@ def plan_cleanup(observed: Observed) -> Cleanup:
         child = observed.child_of(attempt)
         if child and not _kept_for_logs(observed, attempt, child, wound_down_at):
             cleanup.children.append(child)
+    cleanup.children += _spent_publish_pods(observed)
     cleanup.children = [child for child in cleanup.children if not child.deleting]
     return cleanup
+
+
+def _spent_publish_pods(observed: Observed) -> list[Child]:
+    """Returns the publish pods whose attempts are over, except the ended ones whose logs explain a failure."""
+    status = observed.job.status
+    if (latest := status.publishing) is None:
+        return []
+    failed = {entry.pod for entry in status.unpublished or ()}
+    kept = {pod.uid for pod in observed.pods if pod.ended and (pod.name in failed or pod.uid == latest.uid)}
+    last_over = latest.number if latest.ended_at or status.phase == Phase.FAILED else latest.number - 1
+    return [c for c in observed.children if c.stage == "publish" and c.number <= last_over and c.uid not in kept]
 
 
 def _kept_for_logs(observed: Observed, attempt: Attempt, child: Child, wound_down_at: datetime) -> bool:

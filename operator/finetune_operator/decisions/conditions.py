@@ -3,21 +3,23 @@
 from datetime import datetime
 
 from finetune_api.plan import Plan
+from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import Condition, FineTuneJobStatus, Phase, Summary
 from finetune_api.verdict import short_score
 from finetune_operator.decisions.updates import changed
+from finetune_operator.inputs.records import JobRecord
 
 
-def with_conditions(status: FineTuneJobStatus, generation: int, now: datetime) -> FineTuneJobStatus:
-    conditions = _conditions(status, generation, now)
-    return changed(status, observed_generation=generation, conditions=conditions, summary=_summary(status))
+def with_conditions(status: FineTuneJobStatus, job: JobRecord, now: datetime) -> FineTuneJobStatus:
+    conditions = _conditions(status, job, now)
+    return changed(status, observed_generation=job.generation, conditions=conditions, summary=_summary(status))
 
 
 def hardware(plan: Plan) -> str:
     return "cpu" if plan.vendor == "cpu" else f"{plan.ranks}x{plan.gpu or plan.vendor}"
 
 
-def _conditions(status: FineTuneJobStatus, generation: int, now: datetime) -> list[Condition]:
+def _conditions(status: FineTuneJobStatus, job: JobRecord, now: datetime) -> list[Condition]:
     previous = {(old.type, old.status == "True"): old.last_transition_time for old in status.conditions}
     current = str(status.reason or status.phase), status.message
 
@@ -28,7 +30,7 @@ def _conditions(status: FineTuneJobStatus, generation: int, now: datetime) -> li
             reason=because[0],
             message=because[1],
             last_transition_time=previous.get((kind, holds), now),
-            observed_generation=generation,
+            observed_generation=job.generation,
         )
 
     conditions = []
@@ -37,6 +39,15 @@ def _conditions(status: FineTuneJobStatus, generation: int, now: datetime) -> li
     for phase in (Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED):
         holds = status.phase == phase
         conditions.append(condition(phase, holds=holds, because=current if holds else (status.phase, "")))
+    if isinstance(job.spec, FineTuneJobSpec) and (addresses := job.spec.output.publish):
+        if status.phase != Phase.SUCCEEDED:
+            conditions.append(condition("Published", holds=False, because=(status.phase, "")))
+        elif status.addresses_to_publish(addresses, job.publish_request):
+            conditions.append(condition("Published", holds=False, because=(Phase.PUBLISHING, "")))
+        elif failed := status.unpublished:
+            conditions.append(condition("Published", holds=False, because=(str(failed[0].reason), failed[0].message)))
+        else:
+            conditions.append(condition("Published", holds=True, because=("Published", "")))
     return conditions
 
 

@@ -4,10 +4,11 @@ from pydantic import ValidationError
 
 from finetune_api.progress import StepProgress
 from finetune_api.reasons import Reason
-from finetune_api.status import Cause, FineTuneJobStatus
-from finetune_operator.decisions.endings import as_failed, as_succeeded, with_attempt_ended
+from finetune_api.status import Cause, FineTuneJobStatus, Phase
+from finetune_operator.decisions.endings import as_exported, as_failed, with_attempt_ended
 from finetune_operator.decisions.launch import attempt_order, between_attempts, with_new_attempt
 from finetune_operator.decisions.observed import Decision, Observed, after
+from finetune_operator.decisions.publishing import publish, publishes_after_success
 from finetune_operator.decisions.supervise import supervise
 from finetune_operator.decisions.updates import changed
 from finetune_operator.decisions.usage import with_gpu_hours
@@ -22,9 +23,12 @@ def _transition(observed: Observed) -> Decision:
     if status.phase.final:
         # If an administrator has set the phase, the attempt is still open, and ending it removes its pods.
         status = with_attempt_ended(observed, status, None)
-        return Decision(changed(status, completion_time=status.completion_time or observed.now))
+        status = changed(status, completion_time=status.completion_time or observed.now)
+        return publish(observed, status) if publishes_after_success(observed) else Decision(status)
     if isinstance(observed.job.spec, ValidationError):
         return Decision(as_failed(observed, status, _invalid(observed.job.spec)))
+    if status.phase == Phase.PUBLISHING:
+        return publish(observed, status)
     if status.attempt is None:
         status = changed(status, model_cache_uri=observed.spec.model.cache_uri)
     newest = max(observed.children, key=attempt_order, default=None)
@@ -72,7 +76,7 @@ def _after_export(observed: Observed, status: FineTuneJobStatus) -> Decision | N
     latest = after(since, observed.settings.timing.settle)
     if observed.now < latest and any(pod.index == 0 for pod in observed.live_pods(attempt)):
         return Decision(changed(status, attempt=changed(attempt, stopping_since=since)), wake_at=[latest])
-    return Decision(as_succeeded(observed, status))
+    return Decision(as_exported(observed, status))
 
 
 def _with_reports(observed: Observed, status: FineTuneJobStatus) -> FineTuneJobStatus:

@@ -31,24 +31,35 @@ def with_attempt_ended(observed: Observed, status: FineTuneJobStatus, cause: Cau
     return changed(status, attempt=changed(status.attempt, cause=cause, ended_at=observed.now))
 
 
-def as_succeeded(observed: Observed, status: FineTuneJobStatus) -> FineTuneJobStatus:
+def as_exported(observed: Observed, status: FineTuneJobStatus) -> FineTuneJobStatus:
     spec = observed.spec
-    output = spec.output.uri.rstrip("/")
-    model = None if spec.training.only_evaluates else f"{output}/model"
-    status = with_attempt_ended(observed, status, None)
-    status = changed(status, completion_time=observed.now, model_uri=model)
-    progress = status.progress
+    model = None if spec.training.only_evaluates else f"{spec.output.uri.rstrip('/')}/model"
+    status = changed(with_attempt_ended(observed, status, None), model_uri=model)
+    if spec.output.publish:
+        return with_phase(status, Phase.PUBLISHING, "Publishing the tuned model.")
+    return as_succeeded(observed, status)
+
+
+def as_succeeded(observed: Observed, status: FineTuneJobStatus, publishing: Cause | str = "") -> FineTuneJobStatus:
+    """`publishing` says how far publishing has got, or why it has failed."""
+    status = changed(status, completion_time=status.completion_time or observed.now)
+    output, model, progress = observed.spec.output.uri.rstrip("/"), status.model_uri, status.progress
     has_predictions = (status.facts and status.facts.data.graded_rows) or (progress and progress.score)
     sentences = [
+        # A failure comes first, because a long message is cut at its end.
+        publishing.message if isinstance(publishing, Cause) else None,
         verdict(progress, status.facts) if progress else None,
         ending_summary(progress) if progress else None,
         f"The tuned model is in {model}." if model else f"The report is in {output}/report.html.",
         f"The answers are in {output}/predictions.jsonl." if has_predictions else None,
         status.runtime.serving_note if status.runtime and model else None,
+        publishing if isinstance(publishing, str) else None,
     ]
     message = " ".join(filter(None, sentences))
     if progress and is_worse(progress):
         return with_phase(status, Phase.SUCCEEDED, Cause(reason=Reason.WORSE_THAN_BASE, message=message))
+    if isinstance(publishing, Cause):
+        return with_phase(status, Phase.SUCCEEDED, changed(publishing, message=message))
     return with_phase(status, Phase.SUCCEEDED, message)
 
 

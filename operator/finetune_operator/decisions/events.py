@@ -22,7 +22,7 @@ class Event:
 
 
 def events(old: FineTuneJobStatus, new: FineTuneJobStatus) -> list[Event]:
-    return [*_milestones(old, new), *_training(old, new), *_state(old, new)]
+    return [*_milestones(old, new), *_training(old, new), *_publishing(old, new), *_state(old, new)]
 
 
 def _milestones(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]:
@@ -72,6 +72,12 @@ def _training(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]
         yield Event("Checkpointed", f"The first checkpoint holds step {new.checkpoint.step}.")
 
 
+def _publishing(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]:
+    for entry in new.published or ():
+        if entry not in (old.published or ()):
+            yield Event("Published", f"Published to {entry.described}.")
+
+
 def _tracker_problems(status: FineTuneJobStatus) -> list[str]:
     return (status.runtime.tracker_problems or []) if status.runtime else []
 
@@ -95,7 +101,7 @@ def _state(old: FineTuneJobStatus, new: FineTuneJobStatus) -> Iterator[Event]:
             message = followed_by(message, f"This is restart {counted} of those that spec.maxRestarts allows.")
         else:
             message = followed_by(message, "This restart does not count against spec.maxRestarts.")
-    if new.reason == Reason.WORSE_THAN_BASE:
+    if new.reason and new.phase == Phase.SUCCEEDED != old.phase:
         yield Event(new.phase, message)
     if new.reason or new.phase in (Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED):
         yield Event(str(new.reason or new.phase), message, warning=new.reason not in _ROUTINE)

@@ -9,10 +9,11 @@ from finetune_operator.decisions.observed import Decision, Observed, after
 from finetune_operator.decisions.parents import awaited_outputs
 from finetune_operator.decisions.planning import check_claims, make_plan, place_prepare, plan_elsewhere
 from finetune_operator.decisions.policy import check_policy
+from finetune_operator.decisions.publishing import as_publishing, with_publish_attempt
 from finetune_operator.decisions.updates import cause_of, changed, with_phase
 from finetune_operator.inputs.parents import with_outputs_of_jobs
 from finetune_operator.inputs.records import Child
-from finetune_operator.manifests.children import prepare_pod, service, training_job
+from finetune_operator.manifests.children import service, single_pod, training_job
 from finetune_operator.manifests.device_claims import device_claims
 from finetune_operator.manifests.volumes import output_capacity
 from finetune_operator.placement.saving import refuse_without_space
@@ -65,6 +66,12 @@ def as_pending(status: FineTuneJobStatus, cause: Cause) -> FineTuneJobStatus:
     return with_phase(changed(status, plan=None), Phase.PENDING, cause)
 
 
+def as_refused(observed: Observed, status: FineTuneJobStatus, cause: Cause) -> FineTuneJobStatus:
+    """Returns the status after the API server has refused to create an attempt's objects."""
+    has_result = status.phase in (Phase.PUBLISHING, Phase.SUCCEEDED)
+    return as_publishing(observed, status, cause) if has_result else as_pending(status, cause)
+
+
 def _next_attempt(observed: Observed, status: FineTuneJobStatus) -> Decision:
     job, spec, settings = observed.job, observed.spec, observed.settings
     check_policy(spec, settings.security)
@@ -72,7 +79,7 @@ def _next_attempt(observed: Observed, status: FineTuneJobStatus) -> Decision:
     stage: Stage = "train" if status.facts else "prepare"
     number = status.attempt.number + 1 if status.attempt and status.attempt.stage == stage else 1
     if stage == "prepare":
-        pod = prepare_pod(job, spec, number, place_prepare(observed, status), settings, observed.rules)
+        pod = single_pod(job, spec, number, place_prepare(observed, status), settings, observed.rules)
         return Decision(status, create=[pod])
     assert status.facts
     plan = make_plan(observed, status)
@@ -100,6 +107,8 @@ def _released_too_often(status: FineTuneJobStatus) -> bool:
 
 def with_new_attempt(status: FineTuneJobStatus, child: Child) -> FineTuneJobStatus:
     """Returns the status once a new attempt's pod or Job exists."""
+    if child.stage == "publish":
+        return with_publish_attempt(status, child)
     attempt = Attempt(
         stage=child.stage,
         number=child.number,

@@ -11,6 +11,7 @@ from finetune_operator.decisions.planning import plan_elsewhere
 from finetune_operator.inputs.kubelet_messages import lacks_secret_for_variable, lacks_secret_for_volume, names_object
 from finetune_operator.inputs.records import CLAIM_NOT_CREATED, Notice, PodRecord
 from finetune_operator.manifests.children import VOLCANO
+from finetune_operator.manifests.volumes import REGISTRY_VOLUME
 
 # While a container cannot start, its pod and all of its peers keep their GPUs, so these have a time limit.
 CONTAINER_START_FAILURES = (
@@ -69,6 +70,9 @@ def _obstacle_of_pod(observed: Observed, pod: PodRecord, attempt: Attempt) -> Ca
         return Cause(reason=Reason.DEVICE_NOT_PREPARED, message=message, pod=pod.name)
     if warning.reason == "FailedCreatePodSandBox":
         return cause(Reason.CONTAINER_NOT_STARTED, warning, None)
+    if names_object(warning, REGISTRY_VOLUME):
+        advice = f"{warning.message}. Create it with `kubectl create secret docker-registry`."
+        return Cause(reason=Reason.SECRET_NOT_FOUND, message=advice, field="spec.registrySecret", pod=pod.name)
     reason = Reason.SECRET_NOT_FOUND if lacks_secret_for_volume(warning) else Reason.VOLUME_NOT_MOUNTED
     return cause(reason, warning, "spec.pod.volumes")
 

@@ -1,7 +1,7 @@
 """Builds changed copies of the status, which is immutable, and the messages that go into it."""
 
 from datetime import datetime
-from typing import Any, TypedDict, Unpack, overload
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import BaseModel
 
@@ -9,8 +9,22 @@ from finetune_api.errors import JobError
 from finetune_api.facts import Facts
 from finetune_api.plan import Plan
 from finetune_api.progress import CheckpointReport, RuntimeReport, StepProgress
-from finetune_api.status import Attempt, Cause, Condition, FineTuneJobStatus, GpuUse, Phase, StoredReason, Summary
+from finetune_api.publishing import Published
+from finetune_api.status import (
+    Attempt,
+    Cause,
+    Condition,
+    FineTuneJobStatus,
+    GpuUse,
+    Phase,
+    PublishAttempt,
+    StoredReason,
+    Summary,
+    Unpublished,
+)
 from finetune_operator.inputs.pod_reports import one_line
+
+AnyAttempt = TypeVar("AnyAttempt", bound=Attempt)
 
 
 # pydantic's model_copy accepts any name and value. These types let mypy check each call of `changed`.
@@ -43,6 +57,9 @@ class StatusChanges(TypedDict, total=False):
     checkpoint: CheckpointReport | None
     failure: Cause
     model_uri: str | None
+    published: list[Published] | None
+    unpublished: list[Unpublished] | None
+    publishing: PublishAttempt
     summary: Summary
 
 
@@ -54,7 +71,7 @@ class AttemptChanges(TypedDict, total=False):
     stopping_since: datetime | None
     cause: Cause | None
     ended_at: datetime
-    retry_at: datetime
+    retry_at: datetime | None
 
 
 class CauseChanges(TypedDict, total=False):
@@ -66,7 +83,7 @@ class CauseChanges(TypedDict, total=False):
 @overload
 def changed(model: FineTuneJobStatus, /, **fields: Unpack[StatusChanges]) -> FineTuneJobStatus: ...
 @overload
-def changed(model: Attempt, /, **fields: Unpack[AttemptChanges]) -> Attempt: ...
+def changed(model: AnyAttempt, /, **fields: Unpack[AttemptChanges]) -> AnyAttempt: ...
 @overload
 def changed(model: Cause, /, **fields: Unpack[CauseChanges]) -> Cause: ...
 def changed(model: BaseModel, /, **fields: Any) -> BaseModel:
@@ -77,10 +94,10 @@ def with_phase(status: FineTuneJobStatus, phase: Phase, why: Cause | str) -> Fin
     """Returns the status in that phase. A Cause also sets the reason and the field, and a plain message clears them."""
     if isinstance(why, str):
         return changed(status, phase=phase, reason=None, message=why, field=None)
-    return changed(status, phase=phase, reason=why.reason, message=one_line(_with_origin(why)), field=why.field)
+    return changed(status, phase=phase, reason=why.reason, message=one_line(with_origin(why)), field=why.field)
 
 
-def _with_origin(cause: Cause) -> str:
+def with_origin(cause: Cause) -> str:
     origin = []
     if cause.rank is not None:
         origin.append(f"rank {cause.rank}")

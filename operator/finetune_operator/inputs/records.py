@@ -11,8 +11,9 @@ from finetune_api import GROUP, labels
 from finetune_api.named_models import awaited_jobs
 from finetune_api.outcome import Outcome
 from finetune_api.plan import Plan
+from finetune_api.publishing import publish_request
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_api.status import FineTuneJobStatus, Stage
+from finetune_api.status import FineTuneJobStatus, Phase, Stage
 from finetune_operator.inputs.defaults import JobDefaults, with_defaults
 from finetune_operator.inputs.parents import with_parent
 from finetune_operator.inputs.pod_reports import read_report
@@ -22,6 +23,10 @@ Body = dict[str, Any]
 
 PLAN_ANNOTATION = f"{GROUP}/plan"
 IMAGE_ANNOTATION = f"{GROUP}/image-id"
+ADDRESS_ANNOTATION = f"{GROUP}/address"
+REQUEST_ANNOTATION = f"{GROUP}/request"
+POD_STAGES = ("prepare", "publish")
+"""The stages in which an attempt is a single pod, and not a Job."""
 STOP_ANNOTATION = f"{GROUP}/stop"
 KUEUE_PREFIX = "kueue.x-k8s.io/"
 KUEUE_QUEUE = f"{KUEUE_PREFIX}queue-name"
@@ -86,6 +91,7 @@ class JobRecord:
     provisioning_annotations: dict[str, str]
     """Parameters for Kueue's ProvisioningRequest."""
     submitter_claim: SubmitterClaim | None
+    publish_request: str
     spec: FineTuneJobSpec | ValidationError
     status: FineTuneJobStatus
 
@@ -108,6 +114,7 @@ class JobRecord:
             labels=metadata.get("labels", {}),
             provisioning_annotations=with_prefix(PROVISIONING_PREFIX, metadata.get("annotations", {})),
             submitter_claim=SubmitterClaim.read(metadata),
+            publish_request=publish_request(metadata),
             spec=spec,
             status=_read_status(body),
         )
@@ -130,6 +137,12 @@ class JobRecord:
         return awaited_jobs(self.spec) if isinstance(self.spec, FineTuneJobSpec) else {}
 
     @property
+    def addresses_to_publish(self) -> list[str]:
+        if self.status.phase == Phase.FAILED or not isinstance(self.spec, FineTuneJobSpec):
+            return []
+        return self.status.addresses_to_publish(self.spec.output.publish or (), self.publish_request)
+
+    @property
     def queue_labels(self) -> dict[str, str]:
         pod_labels = self.spec.pod.labels if isinstance(self.spec, FineTuneJobSpec) else {}
         return with_prefix(KUEUE_PREFIX, self.labels | pod_labels)
@@ -141,7 +154,7 @@ class JobRecord:
 
 @dataclass(frozen=True, slots=True)
 class Child:
-    """The child object of one attempt: the prepare pod, or the trainer pods' Job."""
+    """The child object of one attempt: the prepare pod, the trainer pods' Job or a publish pod."""
 
     stage: Stage
     number: int
@@ -157,23 +170,29 @@ class Child:
     """Whether the Job controller has decided that the Job has failed or is complete."""
     started_at: datetime | None = None
     """When the Job was last resumed, or else started."""
+    address: str = ""
+    request: str = ""
+    """A publish pod's address and request are kept on it, so that an operator that restarts can adopt it."""
 
     @classmethod
     def read(cls, body: Body) -> Self:
         metadata = body["metadata"]
         started = body.get("status", {}).get("startTime") if body["kind"] == "Job" else None
+        annotations = metadata.get("annotations", {})
         return cls(
-            stage="train" if body["kind"] == "Job" else "prepare",
+            stage="train" if body["kind"] == "Job" else metadata["labels"][labels.STAGE],
             number=int(metadata["labels"][labels.ATTEMPT]),
             name=metadata["name"],
             uid=metadata["uid"],
             created_at=datetime.fromisoformat(metadata["creationTimestamp"]),
-            plan_json=metadata.get("annotations", {}).get(PLAN_ANNOTATION) if body["kind"] == "Job" else None,
+            plan_json=annotations.get(PLAN_ANNOTATION) if body["kind"] == "Job" else None,
             deleting="deletionTimestamp" in metadata,
             queued=KUEUE_QUEUE in metadata["labels"],
             suspended=body["spec"].get("suspend", False),
             finishing=bool(_conditions(body, "True").keys() & {"FailureTarget", "Failed", "Complete"}),
             started_at=datetime.fromisoformat(started) if started else None,
+            address=annotations.get(ADDRESS_ANNOTATION, ""),
+            request=annotations.get(REQUEST_ANNOTATION, ""),
         )
 
     @property
@@ -221,7 +240,7 @@ class ContainerExit:
 
 @dataclass(frozen=True, slots=True)
 class PodRecord:
-    """A prepare or trainer pod."""
+    """A prepare, trainer or publish pod."""
 
     name: str
     uid: str
@@ -259,12 +278,12 @@ class PodRecord:
         placed = _conditions(body, "True").get("PodScheduled", {}).get("lastTransitionTime")
         # deletionTimestamp is the end of the grace period, and not the time of the request.
         deadline, grace = metadata.get("deletionTimestamp"), metadata.get("deletionGracePeriodSeconds")
-        prepares = metadata["labels"].get(labels.STAGE) == "prepare"
+        is_attempt = metadata["labels"].get(labels.STAGE) in POD_STAGES
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
-            attempt_uid=metadata["uid"] if prepares else controller_uid(body),
-            index=0 if prepares else int(annotations.get(labels.POD_INDEX, 0)),
+            attempt_uid=metadata["uid"] if is_attempt else controller_uid(body),
+            index=0 if is_attempt else int(annotations.get(labels.POD_INDEX, 0)),
             node=body["spec"].get("nodeName"),
             placed_at=datetime.fromisoformat(placed) if placed else None,
             address=status.get("podIP"),

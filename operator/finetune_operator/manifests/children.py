@@ -1,17 +1,20 @@
-"""The prepare pod, and the Indexed Job and headless Service of a training attempt."""
+"""The prepare pod, a publish pod, and the Indexed Job and headless Service of a training attempt."""
 
 from typing import Any
 
 from finetune_api import labels
-from finetune_api.assignment import Assignment
+from finetune_api.assignment import Assignment, Publication
 from finetune_api.plan import Plan, PodPlacement
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.status import Stage
 from finetune_operator.inputs.namespace_rules import NamespaceRules
 from finetune_operator.inputs.records import (
+    ADDRESS_ANNOTATION,
     KUEUE_PREFIX,
     KUEUE_QUEUE,
     PLAN_ANNOTATION,
     PROVISIONING_PREFIX,
+    REQUEST_ANNOTATION,
     STOP_ANNOTATION,
     Body,
     JobRecord,
@@ -37,27 +40,32 @@ from finetune_operator.placement.selectors import HOSTNAME_LABEL
 VOLCANO = "volcano"
 
 
-def _assignment(job: JobRecord, spec: FineTuneJobSpec, number: int, grace: int | None, **training: Any) -> Assignment:
+def _assignment(job: JobRecord, spec: FineTuneJobSpec, number: int, grace: int | None, **fields: Any) -> Assignment:
     grace = grace or USUAL_GRACE_SECONDS
     submitter = job.status.submitter
-    return assignment_for(job.name, job.uid, spec, submitter=submitter, attempt=number, grace_seconds=grace, **training)
+    return assignment_for(job.name, job.uid, spec, submitter=submitter, attempt=number, grace_seconds=grace, **fields)
 
 
-def prepare_pod(
+def single_pod(
     job: JobRecord,
     spec: FineTuneJobSpec,
     number: int,
     placement: PodPlacement,
     settings: Settings,
     rules: NamespaceRules,
+    publication: Publication | None = None,
 ) -> Body:
-    metadata = pod_metadata(job, spec.pod, attempt_labels(job, "prepare", number))
+    """Returns the prepare pod or, with `publication`, a publish pod. Neither has GPUs."""
+    stage: Stage = "publish" if publication else "prepare"
+    metadata = pod_metadata(job, spec.pod, attempt_labels(job, stage, number))
     metadata["annotations"] = without_trainer_keys(metadata["annotations"])
-    assignment = _assignment(job, spec, number, settings.timing.grace_period)
+    if publication:
+        metadata["annotations"] |= {ADDRESS_ANNOTATION: publication.uri, REQUEST_ANNOTATION: job.publish_request}
+    assignment = _assignment(job, spec, number, settings.timing.grace_period, publication=publication)
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": metadata | owned(job, attempt_name(job, "prepare", number)),
+        "metadata": metadata | owned(job, attempt_name(job, stage, number)),
         "spec": prepare_pod_spec(spec, assignment, placement, settings, job.namespace, rules),
     }
 

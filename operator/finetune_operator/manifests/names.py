@@ -23,7 +23,7 @@ def base_name(job: JobRecord) -> str:
 
 
 def attempt_name(job: JobRecord, stage: Stage, number: int) -> str:
-    return f"{base_name(job)}-prepare-{number}" if stage == "prepare" else f"{base_name(job)}-{number}"
+    return f"{base_name(job)}-{number}" if stage == "train" else f"{base_name(job)}-{stage}-{number}"
 
 
 def job_labels(job: JobRecord) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The pod spec that the prepare pod and the trainer pods share."""
+"""The pod spec that the prepare pod, the trainer pods and the publish pods share."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from finetune_operator.inputs.namespace_rules import NamespaceRules
 from finetune_operator.inputs.records import IMAGE_ANNOTATION, KUEUE_PREFIX, STOP_ANNOTATION, Body, JobRecord, PodRecord
 from finetune_operator.inputs.settings import Settings
 from finetune_operator.manifests.admissible import admissible_resources
-from finetune_operator.manifests.volumes import claim_folders, config_map_folders, volumes_and_mounts
+from finetune_operator.manifests.volumes import DOCKER_CONFIG, claim_folders, config_map_folders, volumes_and_mounts
 from finetune_operator.placement.disk import DISK_RESOURCE, SCRATCH
 from finetune_operator.placement.quantities import parse_quantity
 
@@ -113,8 +113,8 @@ def pod_spec(
     namespace: str,
 ) -> Body:
     pod, plan = spec.pod, assignment.plan
-    stage: Stage = "train" if plan else "prepare"
-    volumes, mounts = volumes_and_mounts(spec)
+    stage: Stage = "train" if plan else "publish" if assignment.publication else "prepare"
+    volumes, mounts = volumes_and_mounts(spec, stage)
     container = {
         "name": labels.CONTAINER,
         "image": pod.image or image,
@@ -165,6 +165,8 @@ def _variables(pod: PodSpec, assignment: Assignment, placement: PodPlacement, re
         defaults["NVIDIA_VISIBLE_DEVICES"] = "void"  # A CUDA image that asks for no GPU would otherwise see them all.
     if assignment.plan is None and placement.ephemeral_storage:
         defaults[DISK_VARIABLE] = str(int(parse_quantity(placement.ephemeral_storage)))
+    if assignment.plan is None and assignment.spec.registry_secret:
+        defaults["DOCKER_CONFIG"] = DOCKER_CONFIG
     variables = {name: {"name": name, "value": value} for name, value in defaults.items()}
     variables |= {variable["name"]: variable for variable in user_variables(pod)}
     variables[ASSIGNMENT_VARIABLE] = {"name": ASSIGNMENT_VARIABLE, "value": assignment.to_variable()}

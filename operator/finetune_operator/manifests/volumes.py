@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from finetune_api.assignment import CLAIMS_FOLDER, IMAGE_ID_FILE, STOP_FILE
 from finetune_api.named_models import named_models
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.status import Stage
 from finetune_api.uris import Scheme, parse_uri
 from finetune_operator.inputs.records import IMAGE_ANNOTATION, STOP_ANNOTATION, Body, ClaimRecord
 from finetune_operator.placement.disk import SCRATCH
@@ -19,6 +20,8 @@ _ANNOTATION_FILES = [
 ]
 ANNOTATIONS_VOLUME = {"name": "finetune-annotations", "downwardAPI": {"items": _ANNOTATION_FILES}}
 ANNOTATIONS_MOUNT = {"name": "finetune-annotations", "mountPath": str(IMAGE_ID_FILE.parent), "readOnly": True}
+REGISTRY_VOLUME = "finetune-registry"
+DOCKER_CONFIG = "/mnt/finetune/registry"
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ def config_map_folders(spec: FineTuneJobSpec) -> dict[str, str]:
     return {name: f"/mnt/finetune/configmaps/{name}" for name in _volumes_named(spec, "configmap")}
 
 
-def volumes_and_mounts(spec: FineTuneJobSpec) -> tuple[list[Body], list[Body]]:
+def volumes_and_mounts(spec: FineTuneJobSpec, stage: Stage) -> tuple[list[Body], list[Body]]:
     volumes = [volume.to_wire() for volume in spec.pod.volumes]
     mounts = [mount.to_wire() for mount in spec.pod.volume_mounts]
 
@@ -83,8 +86,15 @@ def volumes_and_mounts(spec: FineTuneJobSpec) -> tuple[list[Body], list[Body]]:
         if path not in taken:
             add(name, {"emptyDir": {"medium": medium}}, path, written=True)
 
+    if spec.registry_secret and stage != "train":
+        items = [{"key": ".dockerconfigjson", "path": "config.json"}]
+        source: Body = {"secret": {"secretName": spec.registry_secret, "items": items}}
+        add(REGISTRY_VOLUME, source, DOCKER_CONFIG, written=False)
+
     folders, declared = claim_folders(spec), spec.pod.claim_volumes
     for index, claim in enumerate(_volumes_named(spec, "pvc").values()):
+        if stage == "publish" and claim.field != "spec.output.uri":
+            continue  # Publishing may be tried again long after the other claims have been deleted.
         # The kubelet never starts a pod that lists one claim as two volumes, so a declared one is reused.
         if claim.name in declared:
             add(declared[claim.name], None, folders[claim.name], written=claim.written)

@@ -197,7 +197,7 @@ def test_what_names_no_template_is_refused(job, value, words):
 )
 def test_pods_mount_the_templates_volume(job, value, kind):
     def kinds(template):
-        volumes, _ = volumes_and_mounts(job.assignment(model={"chatTemplate": template}).spec)
+        volumes, _ = volumes_and_mounts(job.assignment(model={"chatTemplate": template}).spec, "prepare")
         return {key for volume in volumes for key in volume}
 
     assert kind in kinds(value)

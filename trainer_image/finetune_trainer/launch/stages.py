@@ -1,4 +1,4 @@
-"""The prepare and train stages, which a pod or `finetune run` runs. Each always returns an Outcome."""
+"""The prepare, train and publish stages, which a pod or `finetune run` runs. Each always returns an Outcome."""
 
 import logging
 import tempfile
@@ -35,6 +35,7 @@ from finetune_trainer.output.ownership import acquire_output, heartbeating, wait
 from finetune_trainer.output.record import RunRecord
 from finetune_trainer.preparation.prepare import prepare, prepare_again_if_needed
 from finetune_trainer.preparation.records import read_preparation
+from finetune_trainer.publishing.targets import check_target, publish
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,10 @@ def prepare_stage(assignment: Assignment, *, in_pod: bool = False) -> Outcome:
 
 def train_stage(assignment: Assignment, node_rank: int) -> Outcome:
     return _as_outcome("starting", lambda: _train(assignment, node_rank))
+
+
+def publish_stage(assignment: Assignment) -> Outcome:
+    return _as_outcome("publishing", lambda: _publish(assignment))
 
 
 def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
@@ -62,6 +67,8 @@ def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
             _remove_evaluated_copy(assignment, output)
         return _finished(record)
     check_trackers(assignment.spec.monitoring, in_pod=in_pod)
+    for target in assignment.spec.output.publish or ():
+        check_target(target, overwrite=assignment.spec.output.overwrite_published, output=output)
     wait_for_output(output, assignment)
     if in_pod:
         probe_storage(assignment)
@@ -118,6 +125,19 @@ def _train(assignment: Assignment, node_rank: int) -> Outcome:
         if outcome.result == "exported" and node_rank == 0:
             _remove_evaluated_copy(assignment, output)
         return _clean_up_after(outcome, attempt, node_rank)
+
+
+def _publish(assignment: Assignment) -> Outcome:
+    asked, wanted = assignment.publication, assignment.spec.output
+    assert asked is not None
+    output = resolve(wanted.uri, assignment)
+    # An output outlives its job, so another run may have been trained there since.
+    record = check_output_and_read_record(output, assignment.spec)
+    if record and record.began_after(asked.job_ended, asked.final):
+        message = f"the output holds a run of {record.name} that began after this job had ended; publish that job"
+        raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
+    published = publish(output, asked.uri, overwrite=wanted.overwrite_published, if_worse=wanted.publish_if_worse)
+    return Outcome(result="published", published=published)
 
 
 def _remove_evaluated_copy(assignment: Assignment, output: UPath) -> None:

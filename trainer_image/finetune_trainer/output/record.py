@@ -18,7 +18,7 @@ from finetune_api.facts import Facts
 from finetune_api.metrics import LOWEST_LOSS, BestMetricField
 from finetune_api.paths import ConfinedPath
 from finetune_api.printable import printable
-from finetune_api.progress import Progress, RuntimeReport
+from finetune_api.progress import Progress, RuntimeReport, StepProgress
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import Quantization
@@ -165,6 +165,16 @@ class RunRecord(ApiModel):
         starts = [*self.starts, start]
         submitter = next((each.submitter for each in reversed(starts) if each.from_step == 0), None)
         return self.model_copy(update={"starts": starts, "submitter": submitter})
+
+    def began_after(self, ended: datetime | None, final: StepProgress | None) -> bool:
+        """Returns whether this is a later run than that of a job which ended at that time, with that progress.
+
+        A node's clock may be ahead of the operator's, so a run with the job's final step and loss counts as the job's
+        own, whatever the times say.
+        """
+        own = self.final.progress if self.final else None
+        is_same = own is not None and final is not None and (own.step, own.loss) == (final.step, final.loss)
+        return ended is not None and self.starts[0].time > ended and not is_same
 
     def is_same_address(self, stored: str | None, address: str, output_uri: str) -> bool:
         """Returns whether `address` is the one in the run's spec, even if it has moved together with the output."""
