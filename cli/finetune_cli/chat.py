@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from finetune_api.printable import printable
-from finetune_cli.cluster.addresses import output_address
 from finetune_cli.cluster.options import Connection, Output, connected
 from finetune_cli.options import Mounts, TrustCode
 from finetune_cli.output import print_note, print_trainer_notes, print_warning
@@ -46,6 +45,7 @@ def chat(
     """
     message = None if sys.stdin.isatty() else _read_message()
 
+    from finetune_client.addresses import output_address
     from finetune_trainer.chat import open_chat
 
     print_trainer_notes()

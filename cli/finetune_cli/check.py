@@ -1,17 +1,14 @@
 """`finetune check`: what a job would train on."""
 
 import textwrap
-from dataclasses import asdict, replace
-from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from finetune_api.printable import printable
-from finetune_cli.cluster.addresses import with_jobs_resolved
 from finetune_cli.cluster.options import Connection, connected
 from finetune_cli.options import Format, ManifestFile, Mounts, OutputFormat, Settings, read_manifest
-from finetune_cli.output import emit, print_fields, print_note, print_table, print_trainer_notes
+from finetune_cli.output import emit, print_fields, print_table, print_trainer_notes
 
 if TYPE_CHECKING:
     from finetune_api.facts import DataFacts
@@ -40,65 +37,16 @@ def check(
     The job's graders are tried on held-out rows, so their code runs on this machine.
     """
 
-    from pydantic.alias_generators import to_camel
-
-    from finetune_api.assignment import Assignment
-    from finetune_api.named_models import MODEL_FIELD
-    from finetune_trainer.checks.data import check_data
-    from finetune_trainer.grading.trial import try_unprepared_graders
-    from finetune_trainer.preparation.previews import check_unfetched_models
+    from finetune_client.checking import as_data, check_manifest
 
     manifest = read_manifest(file, settings)
     print_trainer_notes()
     with connection.files(mount, manifest.namespace) as access:
-        spec, stand_ins = with_jobs_resolved(manifest.spec, access)
-        if MODEL_FIELD in stand_ins and spec.training.scores_sequences and spec.training.only_evaluates:
-            print_note("The head to evaluate does not exist yet, so the rows are checked as if they were to train one.")
-            spec = spec.model_copy(update={"training": spec.training.model_copy(update={"max_steps": 1})})
-        report = access.reading(
-            lambda claims: check_data(Assignment(name=manifest.name, spec=spec, claims=claims), samples)
-        )
-        spec = spec.with_template(report.chat_template)
-        rows, facts = (report.held_out_rows, report.training_rows), report.facts
-        about_models = access.reading(lambda claims: check_unfetched_models(spec, claims, facts, rows, stand_ins))
-        steps = 0 if manifest.spec.training.only_evaluates else report.steps
-        warnings = [*_warmup_warnings(spec.training.warmup_steps, steps), *about_models, *report.warnings]
-        report = replace(report, warnings=warnings, steps=steps)
-        if spec.graders:
-            job = partial(Assignment, name=manifest.name, spec=spec)
-            access.reading(lambda claims: try_unprepared_graders(job(claims=claims), *rows))
+        report, spec = check_manifest(manifest, access, samples)
     if output == Format.TEXT:
         _print(report, only_evaluates=spec.training.only_evaluates)
-        return
-    details: dict[str, object] = {
-        "warnings": report.warnings,
-        "lengths": report.lengths,
-        "steps": report.steps,
-        "dataHash": report.data_hash,
-        "samples": _as_data(report.samples),
-        "sources": [{to_camel(name): value for name, value in asdict(source).items()} for source in report.sources],
-        "warningSamples": {warning: _as_data(sample) for warning, sample in report.warning_samples.items()},
-    }
-    if report.labels:
-        details["labels"] = [label.name for label in report.labels.counts if label.has_output]
-        details["multiLabel"] = report.labels.multi_label
-        details["labelCounts"] = {
-            own.name: {"examples": own.examples, "heldOut": own.held_out} for own in report.labels.counts
-        }
-        details["sampleLabels"] = report.labels.of_samples
-    if report.graded_sample:
-        details["gradedSample"] = asdict(report.graded_sample)
-    emit(report.facts.to_wire() | details, output)
-
-
-def _warmup_warnings(warmup_steps: int | None, steps: int) -> list[str]:
-    if not (warmup_steps and 0 < steps <= warmup_steps):
-        return []
-    return [f"the run ends at step {steps:,}, before the learning rate reaches its peak; lower training.warmupSteps"]
-
-
-def _as_data(sequences: "list[list[Stretch]]") -> list[list[dict[str, object]]]:
-    return [[asdict(stretch) for stretch in sequence] for sequence in sequences]
+    else:
+        emit(as_data(report), output)
 
 
 def _counts(facts: "DataFacts", *, only_evaluates: bool) -> dict[str, str]:

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from finetune_cli.cluster.addresses import output_address
 from finetune_cli.cluster.copy import copy
 from finetune_cli.cluster.options import Connection, Output, connected
 from finetune_cli.options import Mounts, TrustCode
@@ -26,6 +25,7 @@ def export(
 ) -> None:
     """Export a checkpoint as a model, or as an adapter for a LoRA run. Only one tensor is in memory at a time."""
     from finetune_cli.export_target import move_into, require_empty_target, scratch_folder
+    from finetune_client.addresses import output_address
     from finetune_client.files.copying import Place
     from finetune_trainer.base.storage.failures import named_storage_errors
     from finetune_trainer.preparation.export_command import export_step

@@ -28,7 +28,7 @@ from finetune_cli.cluster.rm import rm
 from finetune_cli.cluster.submit import submit
 from finetune_cli.cluster.watch import watch
 from finetune_cli.doctor import doctor
-from finetune_cli.evaluation.command import evaluate
+from finetune_cli.evaluate import evaluate
 from finetune_cli.export import export
 from finetune_cli.init import init
 from finetune_cli.output import RunFailed, print_client_notes, print_error

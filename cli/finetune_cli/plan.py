@@ -8,7 +8,6 @@ import typer
 
 from finetune_api.errors import ClusterError
 from finetune_api.printable import printable
-from finetune_cli.cluster.addresses import with_jobs_resolved
 from finetune_cli.cluster.options import Connection, NodesFile, connected
 from finetune_cli.options import Format, ManifestFile, Mounts, OutputFormat, Settings, parse_mounts, read_manifest
 from finetune_cli.output import emit, print_fields, print_trainer_notes, print_warning
@@ -59,6 +58,7 @@ def plan(
     tokens, or else 4096.
     """
     from finetune_api.literal_fields import check_literal_fields, refuse_all_linear
+    from finetune_client.addresses import with_jobs_resolved
     from finetune_operator.decisions.completion import completed_plan
     from finetune_operator.placement import plan_job
     from finetune_trainer.output.origins import facts_of_named_models

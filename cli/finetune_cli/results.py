@@ -1,13 +1,27 @@
-"""What a command prints about a job that has succeeded."""
+"""What commands print about the results of jobs."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
+
+from finetune_cli.output import print_table
 
 if TYPE_CHECKING:
     from finetune_api.facts import Facts
     from finetune_api.progress import StepProgress
     from finetune_api.publishing import Published
     from finetune_api.spec.job import FineTuneJobSpec
+    from finetune_client import Job
+
+
+def print_jobs(jobs: Sequence["Job"]) -> None:
+    """Prints a table from the jobs' status. A job that has no verdict shows its message instead."""
+    rows = [["JOB", "SUBMITTER", "PHASE", "STEPS", "VERDICT"]]
+    for job in jobs:
+        status = job.status
+        rows.append(
+            [job.name, status.submitter or "-", job.phase, status.summary.step or "-", job.summary()["verdict"]]
+        )
+    print_table(rows)
 
 
 def result_fields(

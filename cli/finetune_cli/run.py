@@ -101,7 +101,7 @@ def _with_usable_output(assignment: "Assignment") -> "Assignment":
 
 def _prepare_and_train(assignment: "Assignment", processes: int | None) -> "Outcome":
     from finetune_cli.local_gpus import local_gpus
-    from finetune_cli.own_graders import remember_graders
+    from finetune_client.own_graders import remember_graders
     from finetune_operator.placement import LocalMachine
     from finetune_trainer.base.limits import usable_memory
     from finetune_trainer.launch.stages import prepare_stage

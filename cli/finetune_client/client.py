@@ -5,13 +5,14 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from finetune_api import API_VERSION, KIND
 from finetune_api.errors import JobError
 from finetune_api.labels import PUBLISH_ANNOTATION
-from finetune_api.manifest import load_manifest, to_manifest
-from finetune_api.overrides import overridden, override
+from finetune_api.manifest import Manifest, load_manifest, to_manifest
+from finetune_api.manifest_errors import invalid
+from finetune_api.overrides import Override, overridden, override
 from finetune_api.reasons import Reason
 from finetune_api.status import Phase
 from finetune_client.cluster import ClusterClient, Object
@@ -21,16 +22,27 @@ from finetune_client.job_results import state_of
 from finetune_client.logs import log_chunks, split_lines
 from finetune_client.submission import submit_all
 
+if TYPE_CHECKING:
+    from finetune_client.files.access import FileAccess
+
 
 class Client:
     """Manages the jobs of one namespace. It finds the cluster as kubectl does, or in a pod uses its service account.
 
-    A refusal by the API server raises ClusterError, and a bad manifest raises JobError.
+    A refusal by the API server raises ClusterError, and a bad manifest raises JobError. The methods that read
+    files import what they need when they are called, because that takes seconds.
     """
 
     def __init__(
-        self, namespace: str | None = None, *, context: str | None = None, kubeconfig: str | PathLike[str] | None = None
+        self,
+        namespace: str | None = None,
+        *,
+        context: str | None = None,
+        kubeconfig: str | PathLike[str] | None = None,
+        mounts: Mapping[str, str | PathLike[str]] | None = None,
     ) -> None:
+        """`mounts` gives the local folders of claims, by name. Other claims are reached through a short-lived pod."""
+        self._mounts = {claim: str(Path(folder).expanduser().resolve()) for claim, folder in (mounts or {}).items()}
         self.cluster = ClusterClient(Path(kubeconfig) if kubeconfig else None, context, namespace)
 
     def submit(
@@ -43,11 +55,7 @@ class Client:
         new_output: bool = False,
     ) -> Job:
         """Creates or updates the job in a file or a mapping. `overrides` looks like {"training.epochs": 2}."""
-        changes = [override(path, value) for path, value in (overrides or {}).items()]
-        if isinstance(manifest, Mapping):
-            loaded = to_manifest(overridden(dict(manifest), changes))
-        else:
-            loaded = load_manifest(Path(manifest), changes)
+        loaded = _loaded(manifest, overrides)
         manifests = [loaded.renamed(name) if name else loaded]
         (submitted,) = submit_all(self.cluster, manifests, replace=replace, new_output=new_output)
         return submitted.job
@@ -114,6 +122,77 @@ class Client:
         job = self.get(name)
         self.cluster.delete_job(job.name, job.uid)
 
+    def cp(
+        self, source: str | PathLike[str], target: str | PathLike[str], *, overwrite: bool = False
+    ) -> dict[str, str]:
+        """Copies a file or a folder, as `finetune cp` does. Returns the SHA-256 of each file that it wrote, by address.
+
+        Files that already have the same content are skipped. A failure to read or write raises OSError.
+        """
+        from finetune_client.files.copying import begin_copy, copy_file
+
+        with self._files() as access:
+            copies = begin_copy(access, str(source), str(target), overwrite=overwrite)
+            return {file.target.address: copy_file(file, lambda _: None) for file in copies if file.is_needed}
+
+    def check(
+        self,
+        manifest: str | PathLike[str] | Mapping[str, Any],
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        samples: int = 3,
+    ) -> dict[str, Any]:
+        """Tokenizes a job's data on this machine, and returns what `finetune check -o json` prints.
+
+        It needs finetune-operator[trainer], and runs the code of the job's graders.
+        """
+        from finetune_client.checking import as_data, check_manifest
+
+        if samples < 0:
+            raise invalid("must be 0 or more", "samples")
+        with self._files() as access:
+            report, _ = check_manifest(_loaded(manifest, overrides), access, samples)
+        return as_data(report)
+
+    def report(
+        self, *outputs: str | PathLike[str], selector: str | None = None, html: str | PathLike[str] | None = None
+    ) -> list[dict[str, Any]]:
+        """Returns a summary of each job or output, as `finetune report -o json` does, and can write their HTML page."""
+        from finetune_client.reports import read_report
+
+        if not (outputs or selector):
+            raise invalid("name a job or an output, or pass a selector")
+        with self._files() as access:
+            return read_report(access, list(map(str, outputs)), selector, Path(html) if html else None).summaries()
+
+    def evaluate(
+        self,
+        source: str,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        data: str,
+        to: str,
+        new_output: bool = False,
+        trust_remote_code: bool = False,
+        timeout: float | None = None,
+    ) -> Job:
+        """Evaluates a job's result or any model on new rows, as `finetune evaluate` does, but always in the cluster.
+
+        It waits as `wait` does, and returns the evaluation's job, which has the `metrics` and the `verdict`.
+        """
+        from finetune_client.evaluation.request import evaluation_manifest, plan_evaluation, submit_evaluation
+
+        with self._files() as access:
+            changes = _changes(overrides)
+            planned = plan_evaluation(access, source, data, to, changes, trust_code=trust_remote_code, in_cluster=True)
+            manifest = evaluation_manifest(planned, access)
+        return self.wait(submit_evaluation(self.cluster, manifest, new_output=new_output).name, timeout)
+
+    def _files(self) -> "FileAccess":
+        from finetune_client.files.access import FileAccess
+
+        return FileAccess(lambda: self.cluster, self._mounts)
+
     def _set(self, name: str, field: str, *, value: bool) -> Job:
         job = self.get(name)
         if field == "stop" and job.phase in (Phase.PUBLISHING, Phase.SUCCEEDED):
@@ -130,3 +209,13 @@ class Client:
     def _patch(self, name: str, patch: Object) -> Job:
         # Without strict validation, a CRD from an older chart would silently drop the field.
         return Job(self.cluster.patch_job(name, patch, "application/merge-patch+json", field_validation="Strict"))
+
+
+def _changes(overrides: Mapping[str, Any] | None) -> list[Override]:
+    return [override(path, value) for path, value in (overrides or {}).items()]
+
+
+def _loaded(manifest: str | PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | None) -> Manifest:
+    if isinstance(manifest, Mapping):
+        return to_manifest(overridden(dict(manifest), _changes(overrides)))
+    return load_manifest(Path(manifest), _changes(overrides))

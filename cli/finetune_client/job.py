@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from finetune_api.publishing import publish_request
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import Cause, FineTuneJobStatus, Phase
+from finetune_api.verdict import is_worse, verdict
 from finetune_client.cluster import Object
 
 
@@ -64,6 +66,37 @@ class Job:
         """Whether the job may have resolved its parent or read its model and data, but has not started to train."""
         has_begun = self.phase != Phase.PENDING or bool(self.status.parent_uri or self.status.job_outputs)
         return has_begun and not (self.has_ended or self.has_trained)
+
+    @property
+    def verdict(self) -> str | None:
+        """Whether training helped, in words. It is None until there is a result, and if nothing was measured."""
+        progress = self.status.progress
+        return verdict(progress, self.status.facts) if progress and self._has_result else None
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The latest held-out metrics by name, such as evalLoss and evalScore."""
+        return self.status.progress.held_out_metrics if self.status.progress else {}
+
+    def summary(self) -> dict[str, Any]:
+        """Returns the phase, and those fields of a report's summary that the status alone can give."""
+        fields: dict[str, Any] = {
+            "name": self.name,
+            "submitter": self.status.submitter,
+            "phase": self.phase,
+            "verdict": self.verdict or self.status.message,
+            "finished": self._has_result,
+        }
+        if progress := self.status.progress:
+            figures = {"steps": progress.step, "totalSteps": progress.total_steps, "worseThanBase": is_worse(progress)}
+            fields |= figures | progress.model_dump(
+                mode="json", include={"eval_loss_before", "eval_loss", "score"}, exclude_none=True
+            )
+        return {name: value for name, value in fields.items() if value is not None}
+
+    @property
+    def _has_result(self) -> bool:
+        return self.phase == Phase.SUCCEEDED or self.status.model_uri is not None
 
     def __repr__(self) -> str:
         return f"<Job {self.name}: {self.phase}>"

@@ -206,6 +206,11 @@ class StepProgress(ApiModel):
             filled["scoring"] = {"description": "the pairs with the reference model", "percent": percent}
         return filled | fields
 
+    @property
+    def held_out_metrics(self) -> dict[str, float]:
+        """The latest held-out loss and metrics, under their names in metrics.jsonl."""
+        return ({} if self.eval_loss is None else {"evalLoss": self.eval_loss}) | (self.eval_metrics or {})
+
     def reward_clause(self) -> str | None:
         """Puts the held-out reward accuracy in words, for the verdict."""
         after = _unless_tied(self.eval_reward_accuracy, self.eval_reward_margin)

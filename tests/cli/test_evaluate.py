@@ -9,9 +9,9 @@ import pytest
 from finetune_api.assignment import Assignment
 from finetune_api.outcome import Outcome
 from finetune_api.progress import Progress, StepProgress
-from finetune_cli.evaluation import command
-from finetune_cli.own_graders import remember_graders
+from finetune_cli import evaluate as command
 from finetune_client import Job, client
+from finetune_client.own_graders import remember_graders
 from finetune_trainer.data.sources.parent import Parent
 from finetune_trainer.preparation.code import hash_of_code
 from support.commands import finetune

@@ -42,15 +42,10 @@ def cp(
 def copy(access: "FileAccess", source: str, target: str, *, overwrite: bool) -> None:
     from rich.filesize import decimal
 
-    from finetune_client.files.copying import Place, move_old_model_aside, plan_copy, require
+    from finetune_client.files.copying import begin_copy
 
     with named_file_errors():
-        origin = Place(*access.locate(source), source)
-        require(origin)  # Check the source first, so that a mistyped local path fails without waiting for a pod.
-        plan = plan_copy(origin, Place(*access.locate(target, writable=True), target), overwrite=overwrite)
-        for file, kept in move_old_model_aside(plan):
-            print_note(f"{file.address} belonged to the model that is replaced, and is now {kept.address}")
-        copies = plan.copies
+        copies = begin_copy(access, source, target, overwrite=overwrite)
         needed = [file for file in copies if file.is_needed]
         _copy_with_progress(needed)
     skipped = f"; {len(copies) - len(needed):,} had the same content already" if len(needed) < len(copies) else ""

@@ -9,7 +9,6 @@ import typer
 
 from finetune_api.errors import ClusterError, JobError
 from finetune_api.reasons import BAD_INPUT, Reason
-from finetune_cli.cluster.addresses import selected_jobs
 from finetune_cli.cluster.options import Connection, JobNames, Selector, connected
 from finetune_cli.options import Format, OutputFormat
 from finetune_cli.output import RunFailed, emit_objects, print_client_notes, print_fields, print_table
@@ -29,10 +28,12 @@ def watch(
 
     Ctrl-C stops watching and leaves the jobs running.
     """
+    from finetune_client.addresses import selected_jobs
+
     if bool(names) == bool(selector):
         raise typer.BadParameter("either name a job, or pass --selector")
     client = connection.open()
-    jobs = selected_jobs(client, selector) if selector else [client.get(name) for name in names or ()]
+    jobs = selected_jobs(client.cluster, selector) if selector else [client.get(name) for name in names or ()]
     follow(client.cluster, jobs, output, as_list=bool(selector) or len(jobs) > 1)
 
 

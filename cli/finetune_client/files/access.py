@@ -99,6 +99,10 @@ class FileAccess:
             return DirectFolder(UPath(path.anchor)), path.relative_to(path.anchor).as_posix()
         return self._folder(uri.root, writable=writable), posixpath.normpath(f"/{uri.path}").lstrip("/")
 
+    def has_local_folder(self, claim: str) -> bool:
+        """Returns whether a folder on this machine stands in for the claim."""
+        return claim in self._mounts and claim not in PodFileSystem.folders
+
     def reading(self, read: Callable[[dict[str, str]], T]) -> T:
         """Calls `read` with the folder of each claim. If it raises NotMounted, mounts that claim and calls it again."""
         while True:
@@ -120,7 +124,7 @@ class FileAccess:
     def _folder(self, claim: str, *, writable: bool) -> Folder:
         from finetune_client.files.pod import served_folder  # It imports the Kubernetes client, which takes a while.
 
-        if claim in self._mounts and claim not in PodFileSystem.folders:
+        if self.has_local_folder(claim):
             return DirectFolder(UPath(self._mounts[claim]))
         if folder := self._open.get((claim, True)) or self._open.get((claim, writable)):
             return folder

@@ -1,6 +1,7 @@
 """Copies a file or a folder. Each file appears under its name only when it is whole, and has the source's hash."""
 
 import hashlib
+import logging
 import posixpath
 import uuid
 from collections.abc import Callable
@@ -11,11 +12,14 @@ from finetune_api.errors import JobError
 from finetune_api.manifest_errors import invalid
 from finetune_api.paths import is_confined
 from finetune_api.reasons import Reason
+from finetune_client.files.access import FileAccess
 from finetune_client.files.folder import CHUNK_BYTES, Entry, Folder
 from finetune_client.files.leftovers import CONFIGS, is_model, is_model_file, run_identity
 from finetune_trainer.base.storage.links import WANDB_LOG_LINK, stays_inside
 from finetune_trainer.base.storage.locations import WORK_FOLDER
 from finetune_trainer.output.attempts import ATTEMPTS_FOLDER
+
+logger = logging.getLogger(__name__)
 
 MAX_FILES = 100_000
 _REPLACED = ".replaced"
@@ -56,6 +60,16 @@ class CopyPlan(NamedTuple):
 
     They are deleted first, and the new ones are copied last.
     """
+
+
+def begin_copy(access: FileAccess, source: str, target: str, *, overwrite: bool) -> list[FileCopy]:
+    """Plans a copy between two addresses and makes room for it. Each file that is needed then goes to `copy_file`."""
+    origin = Place(*access.locate(source), source)
+    require(origin)  # Check the source first, so that a mistyped local path fails without waiting for a pod.
+    plan = plan_copy(origin, Place(*access.locate(target, writable=True), target), overwrite=overwrite)
+    for file, kept in move_old_model_aside(plan):
+        logger.info("%s belonged to the model that is replaced, and is now %s", file.address, kept.address)
+    return plan.copies
 
 
 def require(place: Place) -> Entry:

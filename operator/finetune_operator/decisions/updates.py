@@ -35,6 +35,7 @@ class StatusChanges(TypedDict, total=False):
     field: str | None
     conditions: list[Condition]
     observed_generation: int
+    submitter: str
     start_time: datetime | None
     completion_time: datetime
     restarts: int

@@ -3,6 +3,7 @@
 An output may come from anyone, so nothing in it can show that its graders are the user's own. Only this cache can.
 """
 
+import logging
 import os
 from pathlib import Path
 
@@ -10,9 +11,10 @@ from upath import UPath
 
 from finetune_api.assignment import Assignment
 from finetune_api.spec.job import FineTuneJobSpec
-from finetune_cli.output import print_warning
 from finetune_trainer.base.storage.entries import content_key, ensure_entry, is_complete
 from finetune_trainer.preparation.code import hash_of_code, read_code, write_code
+
+logger = logging.getLogger(__name__)
 
 
 def remember_graders(assignment: Assignment) -> None:
@@ -22,7 +24,7 @@ def remember_graders(assignment: Assignment) -> None:
     try:
         ensure_entry(_entry(assignment.spec, hash_of_code(files)), lambda folder: write_code(files, folder))
     except OSError as error:
-        print_warning(f"`finetune evaluate` will ask before it runs these graders, which could not be kept: {error}")
+        logger.warning("`finetune evaluate` will ask before it runs these graders, which could not be kept: %s", error)
 
 
 def remembered_graders(spec: FineTuneJobSpec, code_hash: str | None) -> str | None:

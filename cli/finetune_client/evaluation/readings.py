@@ -14,7 +14,7 @@ from finetune_api.spec.training import (
     objective_to_evaluate_head,
     objective_to_evaluate_pairs,
 )
-from finetune_cli.evaluation.subject import Subject
+from finetune_client.evaluation.subject import Subject
 
 _DATA_FIELD = "spec.dataset.uri"
 _ROWS_TO_READ = 100

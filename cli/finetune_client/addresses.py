@@ -1,23 +1,25 @@
 """Turns the names of jobs into the addresses of their files."""
 
+import logging
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from finetune_api.chains import refuse_parent_without_model
 from finetune_api.errors import ClusterError, JobError
+from finetune_api.named_models import MODEL_FIELD, awaited_jobs, with_model_address
 from finetune_api.reasons import Reason
+from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.uris import OBJECT_NAME, parse_uri
-from finetune_cli.output import print_note
+from finetune_client.cluster import ClusterClient
+from finetune_client.files.access import FileAccess
+from finetune_client.job import Job
 
-if TYPE_CHECKING:
-    from finetune_api.spec.job import FineTuneJobSpec
-    from finetune_client import Client, Job
-    from finetune_client.files.access import FileAccess
+logger = logging.getLogger(__name__)
 
 _JOB = re.compile(rf"((ftj|finetunejobs?|finetunejob\.finetune\.dev)/)?(?P<name>{OBJECT_NAME})")
 
 
-def output_address(argument: str, access: "FileAccess") -> str:
+def output_address(argument: str, access: FileAccess) -> str:
     """Returns the address that an argument names. A bare name is a job, unless a local file or folder has that name."""
     address = access.resolve(job_address(argument, access))
     try:
@@ -27,7 +29,7 @@ def output_address(argument: str, access: "FileAccess") -> str:
     return address
 
 
-def job_address(argument: str, access: "FileAccess") -> str:
+def job_address(argument: str, access: FileAccess) -> str:
     """Turns a job's name into job://name, and a path into an absolute one. Any other address is returned unchanged."""
     if "://" in argument:
         return argument
@@ -42,23 +44,19 @@ def job_address(argument: str, access: "FileAccess") -> str:
     return f"job://{job['name']}"
 
 
-def selected_jobs(client: "Client", selector: str) -> list["Job"]:
-    jobs = list(client.jobs(selector))
+def selected_jobs(cluster: ClusterClient, selector: str) -> list[Job]:
+    jobs = [Job(body) for body in cluster.list_jobs(selector)]
     if not jobs:
-        raise ClusterError(f"no job in {client.cluster.namespace} has the label {selector}", 404)
+        raise ClusterError(f"no job in {cluster.namespace} has the label {selector}", 404)
     return jobs
 
 
-def with_jobs_resolved(spec: "FineTuneJobSpec", access: "FileAccess") -> tuple["FineTuneJobSpec", list[str]]:
+def with_jobs_resolved(spec: FineTuneJobSpec, access: FileAccess) -> tuple[FineTuneJobSpec, list[str]]:
     """Returns the spec with each job:// model replaced by an address that can be read now.
 
     Until a job has succeeded, the model that it starts from stands in for its result. The second value lists the fields
     that hold such a stand-in.
     """
-    from finetune_api.chains import refuse_parent_without_model
-    from finetune_api.named_models import MODEL_FIELD, awaited_jobs, with_model_address
-    from finetune_client import Job
-
     stand_ins = []
     for field in awaited_jobs(spec):
         seen: set[str] = set()
@@ -69,7 +67,9 @@ def with_jobs_resolved(spec: "FineTuneJobSpec", access: "FileAccess") -> tuple["
             if parent.phase == "Succeeded":
                 spec = with_model_address(spec, field, access.resolve(f"job://{name}"))
             else:
-                print_note(f"{name} is {parent.phase}, so the model that it starts from is used in place of its result")
+                logger.info(
+                    "%s is %s, so the model that it starts from is used in place of its result", name, parent.phase
+                )
                 spec = with_model_address(spec, field, parent.spec.model.uri, parent.spec.model.revision)
                 stand_ins.append(field)
     return spec, stand_ins

@@ -18,9 +18,9 @@ from finetune_api.overrides import Override, overridden
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.training import SCORING_OBJECTIVES, objective_family
-from finetune_cli.evaluation.readings import Reading, system_prompts
-from finetune_cli.evaluation.subject import Subject
-from finetune_cli.own_graders import remembered_graders
+from finetune_client.evaluation.readings import Reading, system_prompts
+from finetune_client.evaluation.subject import Subject
+from finetune_client.own_graders import remembered_graders
 
 Section = dict[str, Any]
 _DEFAULT_GRADER = {"builtin": "exact-match"}

@@ -1,1 +1,0 @@
-"""`finetune evaluate`: judges a result on new rows, with a job of no steps."""
