@@ -4,11 +4,13 @@ import json
 import uuid
 
 import pytest
+import yaml
 
 from finetune_api.crd.definition import definition
+from finetune_api.labels import SUBMITTER_ANNOTATION as SUBMITTER
 from finetune_api.spec.grading import MAX_GRADERS
 from finetune_api.spec.job import FineTuneJobSpec
-from support.cluster import Cluster, wait_for
+from support.cluster import CHART, Cluster, wait_for
 
 pytestmark = pytest.mark.e2e
 
@@ -233,3 +235,59 @@ def test_config_overrides_keep_their_nested_values_and_none_of_them_can_change(a
     nested = [{"text_config": {"rope_parameters": own}} for own in ({"factor": 8}, {"mrope_section": [2, 1]}, None)]
     for changed in (*nested, {"rms_norm_eps": 1e-6}, {"use_cache": False}, None):
         assert "model cannot change" in refusal(api, name, {"model": {"configOverrides": changed}}), changed
+
+
+def submitted(api, user, submitter, *flags):
+    """Creates a job as `user`, with `submitter` in its annotation. Every user here is an administrator."""
+    metadata = {"name": uuid.uuid4().hex} | ({"annotations": {SUBMITTER: submitter}} if submitter else {})
+    job = {"apiVersion": f"{GROUP}/v1alpha1", "kind": "Trial", "metadata": metadata, "spec": URIS}
+    return as_user(api, user, "create", "-f", "-", "-o", "name", *flags, stdin=json.dumps(job))
+
+
+def as_user(api, user, *arguments, **options):
+    return api.kubectl(f"--as={user}", "--as-group=system:masters", *arguments, check=False, **options)
+
+
+@pytest.fixture(scope="module")
+def policy(api):
+    """The chart's admission policy, pointed at this file's group."""
+    options = "--show-only=templates/submitter-policy.yaml", "--kube-version=1.34.0"
+    text = api.run("helm", "template", "trial", CHART, *options, "--set=submitter.restorers={backup}").stdout
+    text = text.replace("[finetune.dev]", f"[{GROUP}]").replace("[finetunejobs]", "[trials]")
+    with api.objects(*yaml.safe_load_all(text)):
+        wait_for(lambda: submitted(api, "bob", "ann", "--dry-run=server").returncode, "the policy to apply", 60)
+        yield
+
+
+@pytest.mark.usefixtures("policy")
+def test_a_new_job_may_name_only_its_creator_unless_it_is_restored(api):
+    for user, name in (("ann", "ann"), ("oidc:Zoë <z@example.com>",) * 2, ("ann", None), ("backup", "ann")):
+        assert submitted(api, user, name, "--dry-run=server").stderr == ""
+    for user, name in (("bob", "ann"), ("ann", "Ann"), ("ann", "ann "), ("ann", "backup")):
+        assert "must be your own user name" in submitted(api, user, name).stderr
+
+
+@pytest.mark.usefixtures("policy")
+def test_nobody_changes_a_jobs_submitter_and_anybody_edits_the_rest(api):
+    named, nameless = (submitted(api, "ann", name).stdout.strip() for name in ("ann", None))
+    for user, job, change in (
+        ("bob", named, f"{SUBMITTER}=bob"),
+        ("ann", named, f"{SUBMITTER}=bob"),
+        ("backup", named, f"{SUBMITTER}=bob"),
+        ("ann", named, f"{SUBMITTER}-"),
+        ("bob", nameless, f"{SUBMITTER}=bob"),
+    ):
+        assert (
+            "cannot be added, changed or removed" in as_user(api, user, "annotate", "--overwrite", job, change).stderr
+        )
+
+    through_status = {"metadata": {"annotations": {SUBMITTER: "bob"}}, "status": {"phase": "Running"}}
+    for arguments in (
+        ("patch", named, "--type=merge", "-p", json.dumps({"spec": {"suspend": True}})),
+        ("patch", named, "--type=merge", "--subresource=status", "-p", json.dumps(through_status)),
+        ("annotate", named, nameless, "note=mine"),
+    ):
+        assert as_user(api, "bob", *arguments).stderr == ""
+    stored = api.get(named)
+    assert (stored["metadata"]["annotations"][SUBMITTER], stored["status"]["phase"]) == ("ann", "Running")
+    assert as_user(api, "bob", "delete", named, nameless).stderr == ""

@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 
+from finetune_client import Client, client
 from support.commands import finetune
 from support.data import DataJob, jsonl, pairs
 
@@ -24,13 +25,16 @@ def check(tmp_path):
     return run
 
 
-def test_json_has_the_counts_that_the_prepare_pod_reports(check):
+def test_json_has_the_counts_that_the_prepare_pod_reports(check, tmp_path, monkeypatch):
     result = check(jsonl([*pairs(3), {"prompt": "A", "completion": ""}]), "-o", "json")
 
     report = json.loads(result.out)
     counts = {"format": "prompt-completion", "rows": 4, "examples": 3, "dropped": 1, "truncated": 0}
     assert report.items() >= (counts | {"tokens": 3 * 28, "trainedTokens": 3 * 9}).items()
     assert report.items() >= check.job.prepare().facts.data.to_wire().items()
+
+    monkeypatch.setattr(client, "ClusterClient", lambda *_: None)
+    assert Client(mounts={"data": tmp_path}).check(tmp_path / "job.yaml") == report
 
 
 def test_text_marks_the_trained_spans_and_needs_neither_weights_nor_an_output(check):

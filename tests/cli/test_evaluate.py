@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 from finetune_api.assignment import Assignment
+from finetune_api.errors import JobError
 from finetune_api.outcome import Outcome
 from finetune_api.progress import Progress, StepProgress
 from finetune_cli import evaluate as command
-from finetune_client import Job, client
+from finetune_client import Client, Job, client
 from finetune_client.own_graders import remember_graders
 from finetune_trainer.data.sources.parent import Parent
 from finetune_trainer.preparation.code import hash_of_code
@@ -264,6 +265,22 @@ def test_in_a_cluster_the_evaluation_is_a_job_with_its_parents_pod_queue_and_kin
     assert (job.spec.graders, job.spec.code) == (parent.spec.graders, parent.spec.code)
     assert job.body["metadata"]["labels"] == {"kueue.x-k8s.io/queue-name": "batch"}
     assert "only evaluates, so it has no model" in refusal(job.name, "pvc://data/tickets.csv")
+
+
+def test_the_client_makes_the_commands_job_and_never_evaluates_on_this_machine(cluster, monkeypatch):
+    addresses = "job://tuned", "--data", "pvc://data/tickets.csv", "--to", "pvc://work/new", "--mount", "data=."
+    assert finetune("evaluate", *addresses, "--set", "training.seed=7").code == 0
+    _, by_command = map(Job, cluster.list_jobs())
+    cluster.delete_job(by_command.name, by_command.uid)
+    monkeypatch.setattr(Client, "wait", lambda self, name, _: command.follow_to_success(None, self.get(name), None))
+
+    evaluate = Client(mounts={"data": ".", "work": "."}).evaluate
+    job = evaluate("tuned", {"training.seed": 7}, data="pvc://data/tickets.csv", to="pvc://work/new")
+
+    assert (job.name, job.spec, job.metrics) == (by_command.name, by_command.spec, METRICS)
+    assert job.body["metadata"]["annotations"] == {"finetune.dev/submitter": "ann"}
+    with pytest.raises(JobError, match="csv is on this machine"):
+        evaluate("tuned", data="tickets.csv", to="new")
 
 
 def test_addresses_in_a_cluster_and_on_this_machine_do_not_mix(cluster):

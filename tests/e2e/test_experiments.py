@@ -22,15 +22,8 @@ INTENTS = {"Where is my parcel?": "delivery", "My brakes squeak.": "repair"}
 
 
 @pytest.fixture
-def kubeconfig(cluster, workspace, tmp_path):
-    workspace.kubectl("create", "serviceaccount", "editor")
-    account = f"--serviceaccount={workspace.namespace}:editor"
-    workspace.kubectl("create", "rolebinding", "editor", "--clusterrole=edit", account)
-    config = json.loads(cluster.kubectl("config", "view", "--flatten", "--minify", "-o", "json").stdout)
-    config["users"][0]["user"] = {"token": workspace.kubectl("create", "token", "editor").stdout.strip()}
-    config["contexts"][0]["context"]["namespace"] = workspace.namespace
-    (tmp_path / "kubeconfig").write_text(json.dumps(config))
-    return tmp_path / "kubeconfig"
+def kubeconfig(workspace, tmp_path):
+    return workspace.kubeconfig("edit", tmp_path)
 
 
 @pytest.fixture
@@ -109,6 +102,7 @@ def test_the_round_of_experiments(workspace, shell, tmp_path):
     assert ("These runs differ in their data" in compared, "To keep" in compared) == (True, False), compared
     outputs = [line.split()[0] for line in listed.splitlines()[2:]]
     assert outputs == ["pvc://work/intents/intents-1e-3-2", "pvc://work/intents/intents-1e-4"]
+    assert all(f" system:serviceaccount:{workspace.namespace}:edit " in line for line in listed.splitlines()[2:])
     assert not first_output.exists()
     assert file_pods(workspace) == []
 

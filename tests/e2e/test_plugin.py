@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from finetune_api.labels import SUBMITTER_ANNOTATION
 from support.cluster import setting, wait_for
 from support.commands import finetune
 from support.placement import LABELS
@@ -31,13 +32,26 @@ def write_manifest(workspace, name, **sections):
     return path
 
 
-def test_a_job_is_submitted_resumed_watched_and_read(cluster, workspace, connection):
+def test_a_job_is_submitted_resumed_watched_and_read(cluster, workspace, connection, tmp_path):
     manifest = write_manifest(workspace, "tuned", suspend=True)
     assert finetune("submit", "-f", manifest, "--dry-run", *connection).out.endswith("created (dry run)\n")
     as_plugin = cluster.kubectl("finetune", "submit", "-f", manifest, "-n", workspace.namespace)
     assert as_plugin.stdout == "finetunejob.finetune.dev/tuned created\n"
     assert finetune("submit", "-f", manifest, *connection).out.endswith("unchanged\n")
-    workspace.wait_phase("tuned", "Suspended")
+    admin = cluster.kubectl("auth", "whoami", "-o", "jsonpath={.status.userInfo.username}").stdout
+    assert workspace.wait_phase("tuned", "Suspended")["submitter"] == admin
+
+    # Someone else may apply the manifest again, but a copy of the job cannot keep the first submitter's name.
+    as_editor = "--kubeconfig", workspace.kubeconfig("edit", tmp_path)
+    assert finetune("submit", "-f", manifest, *as_editor).out.endswith("unchanged\n")
+    workspace.kubectl("apply", "-f", manifest, *as_editor)
+    copy = tmp_path / "copy.json"
+    copied = {"name": "copy", "annotations": {SUBMITTER_ANNOTATION: admin}}
+    copy.write_text(json.dumps(json.loads(manifest.read_text()) | {"metadata": copied}))
+    assert "must be your own user name" in workspace.kubectl("apply", "-f", copy, *as_editor, check=False).stderr
+    created = json.loads(finetune("submit", "-f", copy, "--dry-run", "-o", "json", *as_editor).out)
+    assert created["metadata"]["annotations"][SUBMITTER_ANNOTATION].endswith(":edit")
+
     assert "It is Suspended" in finetune("logs", "tuned", *connection).err
     assert finetune("suspend", "tuned", *connection).out.endswith("unchanged\n")
     completions = cluster.kubectl("__complete", "finetune", "watch", "-n", workspace.namespace, "tu")
@@ -49,6 +63,7 @@ def test_a_job_is_submitted_resumed_watched_and_read(cluster, workspace, connect
     for shown in ("Event ", "Succeeded  step 4/4  loss ", "pvc://work/tuned/model"):
         assert shown in watched.out
     assert "\x1b" not in watched.out
+    assert json.loads((workspace.path / "tuned/run.json").read_text())["submitter"] == admin
 
     (pod,) = workspace.trainer_pods()
     assert finetune("logs", "tuned", *connection).out == workspace.kubectl("logs", pod["metadata"]["name"]).stdout != ""

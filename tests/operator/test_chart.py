@@ -48,6 +48,18 @@ def test_the_charts_defaults_are_the_operators():
     assert "PodMonitor" not in objects
 
 
+def test_the_operator_records_submitters_only_with_the_policy_that_checks_them():
+    # Values that are reused from an earlier release lack the whole section.
+    for objects in (render("namespaces={a}"), render("submitter=null")):
+        (binding,) = objects["ValidatingAdmissionPolicyBinding"]
+        (policy,) = objects["ValidatingAdmissionPolicy"]
+        names = {binding["metadata"]["name"], binding["spec"]["policyName"], policy["metadata"]["name"]}
+        assert names == {settings_in(objects).submitter_policy}
+
+    objects = render("submitter.record=false")
+    assert (settings_in(objects).submitter_policy, "ValidatingAdmissionPolicy" in objects) == (None, False)
+
+
 def test_supplemental_groups_reach_the_trainer_pods():
     settings = settings_in(render("trainer.podSecurityContext.supplementalGroups={44,109}"))
     job = World(settings=settings.to_wire()).prepared().created[-1]

@@ -91,6 +91,18 @@ class Workspace:
     def list(self, *arguments):
         return self.cluster.list("-n", self.namespace, *arguments)
 
+    def kubeconfig(self, role, folder):
+        """Writes a kubeconfig for a service account with the name and the rights of a cluster role, such as view."""
+        self.kubectl("create", "serviceaccount", role)
+        self.kubectl(
+            "create", "rolebinding", role, f"--clusterrole={role}", f"--serviceaccount={self.namespace}:{role}"
+        )
+        config = json.loads(self.kubectl("config", "view", "--flatten", "--minify", "-o", "json").stdout)
+        config["users"][0]["user"] = {"token": self.kubectl("create", "token", role).stdout.strip()}
+        config["contexts"][0]["context"]["namespace"] = self.namespace
+        (folder / f"{role}.kubeconfig").write_text(json.dumps(config))
+        return folder / f"{role}.kubeconfig"
+
     def trainer_pods(self):
         return self.list("pods", "-l", "batch.kubernetes.io/job-name")  # the prepare pod belongs to no Job
 
