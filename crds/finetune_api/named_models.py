@@ -64,12 +64,12 @@ def with_job_outputs(spec: FineTuneJobSpec, outputs: Mapping[str, str]) -> FineT
 
 
 @contextmanager
-def errors_about(field: str) -> Iterator[None]:
-    """Makes the errors of code that was written for spec.model name another model's field instead."""
+def errors_about(field: str, instead_of: str = MODEL_FIELD) -> Iterator[None]:
+    """Makes the errors of code that was written for one field, usually the model's, name another field."""
     try:
         yield
     except JobError as error:
-        if error.field == MODEL_FIELD:
+        if error.field == instead_of:
             error.field = field
             message = error.message.replace("set model.uri", f"set {field.removeprefix('spec.')}")
             error.message = _TRUST_ADVICE.sub(_NO_REMOTE_CODE, message)

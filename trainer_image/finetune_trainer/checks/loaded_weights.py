@@ -17,8 +17,8 @@ from finetune_trainer.model.build import ModelBuild
 from finetune_trainer.model.heads.modules import head_slots
 from finetune_trainer.model.plain_checkpoint import plain_slices
 from finetune_trainer.model.roles import Adapted
+from finetune_trainer.model.stock_names import is_within
 from finetune_trainer.model.stored_names import StoredNames
-from finetune_trainer.model.whole_modules import is_within
 
 
 def verify_loaded_weights(build: ModelBuild, directory: Path) -> None:

@@ -3,15 +3,14 @@
 The prepare pod runs this too, so that an invalid job is refused before it gets a GPU.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from finetune_api.errors import JobError
+from finetune_api.named_models import errors_about
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.training import LoraSpec
 from finetune_trainer.model.architecture import find_architecture
@@ -76,7 +75,7 @@ def find_adaptation(
     if lora.train_modules or inherited:
         whole = resolved_modules(lora.train_modules or (), inherited, model, stock())
         lora = lora.model_copy(update={"train_modules": whole or None})
-    with _blaming(PATTERN_FIELD if lora.target_pattern else NAMES_FIELD):
+    with errors_about(PATTERN_FIELD if lora.target_pattern else NAMES_FIELD, instead_of=NAMES_FIELD):
         if lora.target_pattern:
             lora = with_pattern_resolved(lora, model, stock())
         if not earlier:
@@ -87,14 +86,3 @@ def find_adaptation(
     if spec.output.merged:
         check_mergeable(lora, model)
     return Adaptation(lora, earlier, empty_model=model)
-
-
-@contextmanager
-def _blaming(field: str) -> Iterator[None]:
-    """Makes errors about the list of layers name the field from which that list was made."""
-    try:
-        yield
-    except JobError as error:
-        if error.field == NAMES_FIELD:
-            error.field = field
-        raise

@@ -19,7 +19,7 @@ from finetune_trainer.model.earlier_adapter import EarlierAdapter
 from finetune_trainer.model.experts import expert_stacks, has_experts, is_batched, is_routed
 from finetune_trainer.model.heads.modules import head_layers, head_modules
 from finetune_trainer.model.name_patterns import PATTERN_FIELD, full_matches
-from finetune_trainer.model.stock_names import StockNames
+from finetune_trainer.model.stock_names import StockNames, is_within
 from finetune_trainer.model.weight_changes import (
     ExpertLowRank,
     LowRank,
@@ -28,7 +28,7 @@ from finetune_trainer.model.weight_changes import (
     Replacement,
     TokenRows,
 )
-from finetune_trainer.model.whole_modules import MODULES_FIELD, is_within
+from finetune_trainer.model.whole_modules import MODULES_FIELD
 
 NAMES_FIELD = "spec.lora.targetModules"
 _EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")

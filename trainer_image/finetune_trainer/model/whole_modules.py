@@ -14,7 +14,7 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_trainer.model.heads.modules import head_modules
 from finetune_trainer.model.parameters import Slot, named_slots
-from finetune_trainer.model.stock_names import StockNames
+from finetune_trainer.model.stock_names import StockNames, is_within
 from finetune_trainer.model.ties import has_own_head, token_table_names, untie_head
 
 MODULES_FIELD = "spec.lora.trainModules"
@@ -33,7 +33,7 @@ def resolved_modules(names: Iterable[str], inherited: Iterable[str], model: Any,
     def has_weights(path: str) -> bool:
         return next(model.get_submodule(path).parameters(), None) is not None
 
-    paths = {path for name in inherited for path in named(name) if not stock.is_in_tower(path)}
+    paths = {path for name in inherited for path in named(name) if not is_within(path, stock.towers)}
     for name in names:
         own = stock.to_train(named(name), MODULES_FIELD)
         if not any(map(has_weights, own)):
@@ -66,11 +66,6 @@ def _check_modules(paths: list[str], model: Any) -> None:
             raise _invalid(f"{path} is only a list of modules, which PEFT cannot save; name those in it")
         if buffers := module.state_dict().keys() - dict(module.named_parameters(remove_duplicate=False)).keys():
             raise _invalid(f"{path} also holds the buffer {min(buffers)}, which cannot be trained; name its layers")
-
-
-def is_within(name: str, paths: Collection[str] | None) -> bool:
-    """Returns whether `name` is one of the modules, or a module or parameter inside one."""
-    return f"{name}.".startswith(tuple(f"{path}." for path in paths or ()))
 
 
 def weight_names(model: nn.Module, paths: Collection[str] | None) -> list[str]:

@@ -22,9 +22,10 @@ from finetune_trainer.model.patches.peft_imports import (
     stop_peft_importing_bitsandbytes,
 )
 from finetune_trainer.model.roles import Adapted
+from finetune_trainer.model.stock_names import is_within
 from finetune_trainer.model.ties import declare_tie_for_peft, has_own_head
 from finetune_trainer.model.weight_changes import ExpertLowRank, LowRank
-from finetune_trainer.model.whole_modules import is_within, untie_trained_tables, weight_names
+from finetune_trainer.model.whole_modules import untie_trained_tables, weight_names
 
 ADAPTER = "default"
 _BF16_STEP, _FP16_UNDERFLOW = 2**-7, 1e-7
