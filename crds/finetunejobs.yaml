@@ -1786,7 +1786,7 @@ spec:
                         type: string
                       commit:
                         type: string
-                        description: The commit of a hub model.
+                        description: The commit of a hub model, or the digest of an image.
                       parameters:
                         description: The total number of parameters. Tied parameters are counted once.
                         type: integer
@@ -1955,7 +1955,7 @@ spec:
                         type: string
                       commit:
                         type: string
-                        description: The commit of a hub model.
+                        description: The commit of a hub model, or the digest of an image.
                       parameters:
                         description: The total number of parameters. Tied parameters are counted once.
                         type: integer

@@ -33,6 +33,7 @@ from finetune_cli.export import export
 from finetune_cli.init import init
 from finetune_cli.output import RunFailed, print_client_notes, print_error
 from finetune_cli.plan import plan
+from finetune_cli.push import push
 from finetune_cli.report import report
 from finetune_cli.run import run
 
@@ -40,6 +41,7 @@ BAD_INPUT_EXIT = 2
 FAILED_EXIT = 1
 _TRAINER_MODULES = (
     "accelerate",
+    "backports",
     "botocore",
     "numpy",
     "peft",
@@ -73,7 +75,7 @@ def _print_version(wanted: Annotated[bool, typer.Option("--version", help="Print
 
 
 _ON_A_CLUSTER = (submit, watch, logs, suspend, resume, stop, publish, cp, ls, rm, nodes)
-for command in (init, check, plan, *_ON_A_CLUSTER, run, report, evaluate, chat, export, doctor):
+for command in (init, check, plan, *_ON_A_CLUSTER, run, report, evaluate, chat, export, push, doctor):
     app.command()(command)
 
 

@@ -84,8 +84,8 @@ class ModelFacts(ApiModel):
 
     model_type: str = Field(max_length=128)
     """The `model_type` of its config."""
-    commit: str | None = Field(default=None, max_length=64)
-    """The commit of a hub model."""
+    commit: str | None = Field(default=None, max_length=71)
+    """The commit of a hub model, or the digest of an image."""
     parameters: int = Field(ge=1)
     """The total number of parameters. Tied parameters are counted once."""
     unused_parameters: int | None = Field(default=None, ge=0)

@@ -30,11 +30,14 @@ class ImageAddress:
 
     @property
     def is_on_loopback(self) -> bool:
-        host = re.sub(r":\d+$", "", self.registry).strip("[]")
-        try:
-            return ipaddress.ip_address(host).is_loopback
-        except ValueError:
-            return host.lower() == "localhost"
+        return is_loopback(re.sub(r":\d+$", "", self.registry).strip("[]"))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def is_image(uri: str) -> bool:

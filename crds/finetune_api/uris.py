@@ -19,6 +19,8 @@ _FORMS: dict[Scheme, str] = {
     "path": "a plain path",
 }
 OBJECT_NAME = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
+DOWNLOADED = ("hf://", "oci://")
+"""How the address of a model begins if a job pins it and downloads it into a cache."""
 
 
 @dataclass(frozen=True)

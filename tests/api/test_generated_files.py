@@ -36,12 +36,13 @@ def test_kubectl_explain_describes_every_field():
 @pytest.mark.parametrize(("section", "field"), SCHEMES)
 def test_the_crd_takes_the_same_schemes_as_the_models(section, field):
     def is_taken(scheme):
+        uri = f"{scheme}://a" + {"job": "", "oci": "/b:c"}.get(scheme, "/b")
         try:
-            return bool(job_spec(**{section: {"uri": "s3://a/b", field: f"{scheme}://a" + "/b" * (scheme != "job")}}))
+            return bool(job_spec(**{section: {"uri": "s3://a/b", field: uri}}))
         except ValidationError:
             return False
 
-    assert tuple(filter(is_taken, ("hf", "pvc", "s3", "configmap", "job", "gs"))) == SCHEMES[section, field]
+    assert tuple(filter(is_taken, ("hf", "pvc", "s3", "configmap", "job", "oci", "gs"))) == SCHEMES[section, field]
 
 
 def test_helm_finds_only_the_pod_settings_to_expand_in_the_crd():

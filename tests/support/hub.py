@@ -1,5 +1,6 @@
-"""A stand-in for the Hugging Face Hub on loopback: repositories, commits, gates and bad days."""
+"""A stand-in for the Hugging Face Hub on loopback: repositories, commits, uploads, gates and bad days."""
 
+import base64
 import hashlib
 import json
 import re
@@ -21,6 +22,8 @@ TOKEN_WITHOUT_ACCESS = "hf_other_token"
 _INFO = re.compile(r"/api/(?:models/|(?=datasets/))(?P<repo>.+?)(?:/revision/(?P<revision>.+))?")
 _TREE = re.compile(r"/api/(?:models/|(?=datasets/))(?P<repo>.+?)/tree/(?P<revision>[^/]+)")
 _FILE = re.compile(r"/(?P<repo>.+?)/resolve/(?P<revision>[^/]+)/(?P<name>.+)")
+_WRITE = re.compile(r"/api/models/(?P<repo>.+?)/(?P<action>auth-check/write|preupload/main|commit/main)")
+_UPLOAD = "/large-files/"
 
 
 @dataclass
@@ -37,6 +40,12 @@ class MockHub:
     page_size: int = 1000
     """The entries in a page of the tree. A repository's description names no more files than this either."""
     has_tree: bool = True
+    private: set = field(default_factory=set)
+    commits: list = field(default_factory=list)
+    """The header of each commit that a client has made."""
+    large_files: dict = field(default_factory=dict)
+    lost_answers: list = field(default_factory=list)
+    """Parts of the paths of the next writes that are carried out, but answered with an error."""
 
     def push(self, repo, files, branch="main"):
         """Make a new commit. A dataset's name starts with datasets/."""
@@ -44,11 +53,67 @@ class MockHub:
         self.revisions.setdefault(repo, {}).update(dict.fromkeys((branch, commit), (commit, files)))
         return commit
 
-    def answer(self, method, path, headers, query):
+    def files(self, repo):
+        return self.revisions[repo]["main"][1]
+
+    def write(self, path, headers, body):
+        """Answers a request of publishing. Only TOKEN may write, and only under owner/."""
+        token = headers.get("Authorization", "").removeprefix("Bearer ")
+        if path.startswith(_UPLOAD):
+            self.large_files[hashlib.sha256(body).hexdigest()] = body
+            return 200, {}
+        if token not in (TOKEN, TOKEN_WITHOUT_ACCESS):
+            return 401, {"error": "Invalid credentials"}
+        if path == "/api/whoami-v2":
+            role = "write" if token == TOKEN else "read"
+            return 200, {"name": "owner", "orgs": [], "auth": {"accessToken": {"role": role}}}
+        if token != TOKEN:
+            return 403, {"error": "Forbidden"}
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            repo = f"{asked['organization']}/{asked['name']}"
+            if repo not in self.revisions:
+                self.push(repo, {".gitattributes": b"*.safetensors filter=lfs"})
+                self.private.update([repo] if asked.get("visibility") == "private" else [])
+            return 200, {"url": f"http://{headers['Host']}/{repo}"}
+        if path.endswith("/info/lfs/objects/batch"):
+            upload = {"actions": {"upload": {"href": f"http://{headers['Host']}{_UPLOAD}"}}}
+            objects = json.loads(body)["objects"]
+            return 200, {"objects": [own | ({} if own["oid"] in self.large_files else upload) for own in objects]}
+        asked = _WRITE.fullmatch(path)
+        if asked and asked["action"] == "preupload/main":
+            ignored = self.files(asked["repo"]).get(".gitignore", b"").decode().split()
+            modes = {own["path"]: "lfs" if _is_large(own["path"]) else "regular" for own in json.loads(body)["files"]}
+            files = [{"path": name, "uploadMode": modes[name], "shouldIgnore": name in ignored} for name in modes]
+            return 200, {"files": files}
+        if asked and asked["action"] == "commit/main":
+            return self._commit(asked["repo"], [json.loads(line) for line in body.splitlines()], headers["Host"])
+        return 200, {}
+
+    def _commit(self, repo, lines, host):
+        parent, files = self.revisions[repo]["main"]
+        header, files = lines[0]["value"], dict(files)
+        if header.get("parentCommit", parent) != parent:
+            return 412, {"error": "A commit has happened since"}
+        for kind, own in ((line["key"], line["value"]) for line in lines[1:]):
+            if kind == "deletedFile":
+                del files[own["path"]]
+            else:
+                files[own["path"]] = self.large_files[own["oid"]] if "oid" in own else base64.b64decode(own["content"])
+        self.commits.append(header)
+        commit = self.push(repo, files)
+        return 200, {"commitOid": commit, "commitUrl": f"http://{host}/{repo}/commit/{commit}"}
+
+    def answer(self, method, path, headers, query, body=b""):
         self.requests.append(path)
         token = headers.get("Authorization", "").removeprefix("Bearer ")
         if self.failures:
             return self.failures.pop(0), self.failure_headers, b""
+        if method in ("POST", "PUT") or path == "/api/whoami-v2" or _WRITE.fullmatch(path):
+            status, document = self.write(path, headers, body)
+            if self.lost_answers and self.lost_answers[0] in path:
+                status, document = 502, {"error": f"lost the answer to {self.lost_answers.pop(0)}"}
+            return status, {"Content-Type": "application/json"}, json.dumps(document).encode()
         if token not in ("", TOKEN, TOKEN_WITHOUT_ACCESS):
             return 401, {"X-Error-Message": "Invalid credentials in Authorization header"}, b""
         asked = (self.has_tree and _TREE.fullmatch(path)) or _INFO.fullmatch(path) or _FILE.fullmatch(path)
@@ -83,9 +148,14 @@ def _tree(files):
     return entries + [_entry(*file) for file in files.items()]
 
 
+def _is_large(name):
+    return name.endswith(".safetensors")
+
+
 def _entry(name, content):
-    described = {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
-    if name.endswith(".safetensors"):
+    git_id = hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
+    described = {"type": "file", "path": name, "size": len(content), "oid": git_id}
+    if _is_large(name):
         described["lfs"] = {"size": len(content), "oid": hashlib.sha256(content).hexdigest(), "pointerSize": 130}
     return described
 
@@ -98,14 +168,17 @@ def hub(tmp_path, monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             url = urlsplit(self.path)
-            status, headers, body = mock.answer(self.command, unquote(url.path), self.headers, parse_qs(url.query))
+            sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, headers, body = mock.answer(
+                self.command, unquote(url.path), self.headers, parse_qs(url.query), sent
+            )
             self.send_response(status)
             for name, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
+            self.wfile.write(b"" if self.command == "HEAD" else body)
 
-        do_HEAD = do_GET
+        do_HEAD = do_POST = do_PUT = do_GET
 
         def log_message(self, *_):
             pass

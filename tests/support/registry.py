@@ -47,6 +47,10 @@ class Registry:
         assert done.returncode == 0, done.stderr.decode()
         return done.stdout
 
+    def blob_file(self, digest):
+        name = digest.removeprefix("sha256:")
+        return self.folder / "storage/docker/registry/v2/blobs/sha256" / name[:2] / name / "data"
+
     def manifest(self, image):
         return json.loads(self.skopeo("inspect", "--raw", image))
 
@@ -77,6 +81,7 @@ def registry(registry_server, monkeypatch, tmp_path):
     monkeypatch.setenv("DOCKER_CONFIG", str(registry_server.folder / "docker"))
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr("finetune_trainer.base.registry.repository.RETRY_SECONDS", (0, 0, 0))
     return registry_server
 
 

@@ -10,6 +10,7 @@ from finetune_api.facts import Facts
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import ModelSpec
+from finetune_api.uris import DOWNLOADED
 from finetune_client.cluster import ClusterClient
 from finetune_client.job import Job
 from finetune_operator.inputs.records import KUEUE_PREFIX
@@ -69,7 +70,7 @@ def subject_at(uri: str, claims: Mapping[str, str]) -> Subject:
             problem = f"{uri} has a run.json that this version cannot read, so the run's settings are unknown"
             fix = f"restore that file, upgrade finetune-operator, or name {origin.spec.uri} to evaluate without them"
             raise JobError(Reason.MODEL_UNSUPPORTED, f"{problem}; {fix}", "spec.model.uri")
-        if isinstance(origin, WholeModel) and not uri.startswith("hf://"):
+        if isinstance(origin, WholeModel) and not uri.startswith(DOWNLOADED):
             # An output whose job never began has no run.json, and its rows must not be blamed for that.
             require_config(stored_model(origin.spec, claims).files)
         return Subject(uri, is_adapter=isinstance(origin, StoredAdapter), outputs=_outputs_of(origin, claims))

@@ -9,7 +9,7 @@ from finetune_api.base import ApiModel
 from finetune_api.named_models import named_models
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.pod import LabelValue, PodResources, PodSpec
-from finetune_api.uris import parse_uri
+from finetune_api.uris import DOWNLOADED, parse_uri
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ _NO_POD_SETTINGS = PodSpec()
 class JobDefaults(ApiModel):
     pod: PodSpec = PodSpec()
     cache_uri: str | None = Field(default=None, min_length=1)
-    """The model cache for jobs with an hf:// model, and for jobs with a job:// model, whose base may be on the hub."""
+    """The model cache for jobs with an hf:// or oci:// model, or a job:// model, whose base may be one of those."""
     queue: LabelValue | None = None
     """The Kueue LocalQueue of jobs that name none."""
     pod_security_context: dict[str, Any] = {}
@@ -49,7 +49,7 @@ class JobDefaults(ApiModel):
 
 
 def with_defaults(spec: FineTuneJobSpec, pod: PodSpec, cache_uri: str | None) -> FineTuneJobSpec:
-    may_download = (model.uri.startswith(("hf://", "job://")) for model in named_models(spec).values())
+    may_download = (model.uri.startswith((*DOWNLOADED, "job://")) for model in named_models(spec).values())
     if cache_uri and spec.model.cache_uri is None and any(may_download):
         spec = spec.model_copy(update={"model": spec.model.model_copy(update={"cache_uri": cache_uri})})
     if pod != _NO_POD_SETTINGS:

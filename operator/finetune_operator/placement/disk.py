@@ -6,6 +6,7 @@ from finetune_api.facts import Facts, ModelFacts, NamedModelFacts, RewardModelFa
 from finetune_api.named_models import MODEL_FIELD, TEACHER_FIELD, named_models
 from finetune_api.spec.hardware import Precision
 from finetune_api.spec.job import FineTuneJobSpec
+from finetune_api.uris import DOWNLOADED
 from finetune_operator.placement.quantities import GIB
 from finetune_operator.placement.queues import Queue
 
@@ -68,7 +69,7 @@ def _fields_on_s3(spec: FineTuneJobSpec) -> set[str]:
     """Returns the fields of the models that the trainer pods read from S3."""
     cache = spec.model.cache_uri or spec.output.uri
     models = named_models(spec).items()
-    return {field for field, model in models if _on_s3(cache if model.uri.startswith("hf://") else model.uri)}
+    return {field for field, model in models if _on_s3(cache if model.uri.startswith(DOWNLOADED) else model.uri)}
 
 
 def _on_s3(uri: str) -> bool:

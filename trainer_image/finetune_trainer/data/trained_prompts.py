@@ -57,7 +57,7 @@ def trained_by_parent(model: ModelSpec, claims: Mapping[str, str]) -> Hashes | N
 
     Returns None if that run kept no list of its prompts.
     """
-    if parse_uri(model.uri).scheme in ("hf", "job"):
+    if parse_uri(model.uri).scheme in ("hf", "oci", "job"):
         return NO_PROMPTS
     with named_storage_errors(MODEL_FIELD), suppress(PermissionError):  # A job may have access to the model only.
         for uri in dict.fromkeys((model.uri, _INSIDE_AN_OUTPUT.sub("/", model.uri))):

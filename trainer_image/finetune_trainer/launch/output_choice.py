@@ -20,7 +20,7 @@ from finetune_api.output_choice import OutputAnswer, OutputQuestion, number_in_s
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import ModelSpec
-from finetune_api.uris import parse_uri
+from finetune_api.uris import DOWNLOADED, parse_uri
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve, work_folder
 from finetune_trainer.data.prepared import PreparationResult
@@ -182,10 +182,11 @@ def _names_another_model(model: ModelSpec, record: RunRecord) -> bool:
     """Returns whether the model's URI alone shows that the run used another model.
 
     A job:// URI is still unresolved only if that job has no result yet, so the run cannot have started from it. A
-    different Hub model is not compared by content, because it would have to be downloaded into the other run's output.
+    different model on the Hub or in a registry is not compared by content, because it would have to be downloaded into
+    the other run's output.
     """
     stored = record.spec["model"]
-    if model.uri.startswith("hf://") and stored["uri"].startswith("hf://"):
+    if model.uri.startswith(DOWNLOADED) and stored["uri"].startswith(DOWNLOADED):
         is_same_repository = model.uri.rstrip("/") == stored["uri"].rstrip("/")
         return not (is_same_repository and model.revision in (stored["revision"], record.model_commit))
     return model.parent_job is not None
@@ -194,7 +195,7 @@ def _names_another_model(model: ModelSpec, record: RunRecord) -> bool:
 def _names_another_other_model(spec: FineTuneJobSpec, record: RunRecord, field: str) -> bool:
     """Works like `_names_another_model`, for the teacher or a reward model."""
     model, stored = other_models(spec)[field], record.other_models.get(field)
-    if stored and stored.uri.startswith("hf://") and model.uri.startswith("hf://"):
+    if stored and stored.uri.startswith(DOWNLOADED) and model.uri.startswith(DOWNLOADED):
         is_same_repository = model.uri.rstrip("/") == stored.uri.rstrip("/")
         return not (is_same_repository and model.revision in (stored.revision, stored.commits.get(stored.uri)))
     return model.parent_job is not None

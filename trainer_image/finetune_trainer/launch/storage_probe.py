@@ -15,6 +15,7 @@ from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
 from finetune_api.facts import Facts
 from finetune_api.reasons import Reason
+from finetune_api.uris import DOWNLOADED
 from finetune_trainer.base.storage.failures import named_storage_errors, s3_cause
 from finetune_trainer.base.storage.locations import is_local, resolve, work_folder
 
@@ -44,7 +45,7 @@ def probe_storage(assignment: Assignment) -> None:
             _probe_volume(Path(work.path), _OUTPUT)
         else:
             _probe_bucket(work / _probe_name())
-    if model.cache_uri and model.uri.startswith("hf://"):
+    if model.cache_uri and model.uri.startswith(DOWNLOADED):
         cache = resolve(model.cache_uri, assignment)
         # A cache that this user may only read still serves the models that it holds.
         if is_local(cache) and (not cache.exists() or os.access(cache.path, os.W_OK)):

@@ -14,6 +14,7 @@ from upath import UPath
 
 from finetune_api.errors import JobError
 from finetune_api.facts import ModelFacts, NamedModelFacts, RewardModelFacts
+from finetune_api.images import is_image
 from finetune_api.named_models import TEACHER_FIELD, errors_about, named_models
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
@@ -26,6 +27,7 @@ from finetune_trainer.data.images.processor_files import adapter_processor_files
 from finetune_trainer.data.sources.adapter_folder import AdapterFolder
 from finetune_trainer.data.sources.config_overrides import Settings, stored_patch
 from finetune_trainer.data.sources.expected_base import ExpectedBase
+from finetune_trainer.data.sources.image import image_entry
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_facts import read_model_facts, with_adapter
 from finetune_trainer.data.sources.model_files import (
@@ -55,7 +57,7 @@ _QUICKLY_HASHED_BYTES = 2**30
 
 @dataclass(frozen=True)
 class WholeModel:
-    """A complete model. An address on the hub is assumed to be one until it is opened."""
+    """A complete model. An address on the hub or in a registry is assumed to be one until it is opened."""
 
     spec: ModelSpec
     parent: Parent | None = None
@@ -120,7 +122,7 @@ def find_origin(spec: ModelSpec, claims: Mapping[str, str]) -> Origin:
     if scheme == "job":
         message = f"{spec.uri} names a job in a cluster; on this machine, name that job's output folder"
         raise JobError(Reason.MODEL_NOT_FOUND, message, MODEL_FIELD)
-    if scheme == "hf":
+    if scheme in ("hf", "oci"):
         return WholeModel(spec)
     uri = spec.uri.rstrip("/")
     with named_storage_errors(MODEL_FIELD):
@@ -162,8 +164,8 @@ def find_checkpoint(spec: ModelSpec, claims: Mapping[str, str], step: int | None
     )
 
 
-def adapter_on_hub(spec: ModelSpec, folder: Path) -> StoredAdapter:
-    """Downloads an adapter from the hub into `folder`."""
+def download_adapter(spec: ModelSpec, folder: Path) -> StoredAdapter:
+    """Downloads an adapter from the hub into `folder`, or from a registry."""
     adapter = AdapterFolder.download(spec, folder)
     parent = Parent(uri=spec.uri, commit=adapter.commit)
     return StoredAdapter(spec, adapter, parent, adapter.base(spec), adapter.expected_base)
@@ -174,6 +176,8 @@ def base_of_run(record: RunRecord, spec: ModelSpec, output_uri: str, output: UPa
     uri = record.base_address
     changes = {"uri": uri, "revision": record.model_commit or "main"}
     download = f"models/{uri.removeprefix('hf://').strip('/').replace('/', '--')}/{record.model_commit}"
+    if is_image(uri):
+        download = image_entry(record.model_commit or "")
     if record.model_commit and is_complete(output / WORK_FOLDER / download):
         changes["cache_uri"] = f"{output_uri}/{WORK_FOLDER}"
     if own_copy := OwnCopies(output).of_base(uri, record.expected_base):
@@ -223,7 +227,7 @@ def open_base(
             try:
                 return OpenedBase(open_model(origin.spec), small_files_of)
             except IsAdapter:
-                origin = adapter_on_hub(spec, Path(scratch))
+                origin = download_adapter(spec, Path(scratch))
         adapter = origin.folder
         adapter_files, size, outputs = adapter.tokenizer_files(), adapter.vocabulary_size(), adapter.head_outputs()
         base_origin = find_origin(origin.base, claims)

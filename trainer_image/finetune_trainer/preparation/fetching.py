@@ -31,8 +31,8 @@ from finetune_trainer.output.export.settings import tuned_config
 from finetune_trainer.output.origins import (
     StoredAdapter,
     StoredCheckpoint,
-    adapter_on_hub,
     base_of_run,
+    download_adapter,
     files_with_adapter,
     find_origin,
     write_files,
@@ -113,7 +113,7 @@ class _Fetcher:
                 raise
         with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
             pinned = spec.model_copy(update={"revision": commit or spec.revision})
-            return self._adapter(adapter_on_hub(pinned, Path(scratch)))
+            return self._adapter(download_adapter(pinned, Path(scratch)))
 
     def own_copy(self, run: RunRecord) -> Start | None:
         """Returns what the run started from, if the output has kept a copy of it."""

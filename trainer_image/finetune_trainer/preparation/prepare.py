@@ -7,7 +7,7 @@ from finetune_api.facts import Facts
 from finetune_api.literal_fields import check_literal_fields
 from finetune_trainer.base.storage.entries import is_complete
 from finetune_trainer.base.storage.failures import named_storage_errors
-from finetune_trainer.base.storage.locations import resolve, work_folder
+from finetune_trainer.base.storage.locations import resolve, runs_on_users_machine, work_folder
 from finetune_trainer.data.dataset import Dataset, find_dataset
 from finetune_trainer.data.prepared import PreparationResult
 from finetune_trainer.data.sources.model_files import MODEL_FIELD
@@ -22,6 +22,7 @@ from finetune_trainer.preparation.records import model_folder, preparation_path,
 from finetune_trainer.preparation.result import prepare_from
 from finetune_trainer.preparation.start_copies import copy_start_into_output
 from finetune_trainer.preparation.verification import examples_are_intact
+from finetune_trainer.publishing.result import check_adapter_base
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +79,9 @@ def _prepare(assignment: Assignment, stored_run: RunRecord | None) -> Preparatio
     else:
         start = fetch_start(assignment, stored_run, is_new_run=stored_run is None)
         start = copy_start_into_output(start, assignment, stored_run)
+    spec = assignment.spec
+    if stored_run is None and spec.output.publish and spec.lora and not spec.output.merged:
+        check_adapter_base(start.base_uri, in_cluster=not runs_on_users_machine(assignment))
     return prepare_from(start, data, assignment, code_hash, fetch_other_models(assignment, stored_run), template)
 
 

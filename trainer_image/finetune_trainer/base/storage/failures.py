@@ -35,6 +35,11 @@ def storage_error(error: BaseException, field: str, *, writing: bool) -> JobErro
     return JobError(*classified, field) if classified else None
 
 
+def is_transient(status: int) -> bool:
+    """Returns whether an HTTP status says that the same request may succeed later."""
+    return status >= 500 or status in (408, 429)
+
+
 def s3_cause(error: BaseException) -> BaseException | None:
     """Returns the botocore error that `error` is or wraps, or None.
 

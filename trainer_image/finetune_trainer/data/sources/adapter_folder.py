@@ -9,11 +9,13 @@ from typing import Any
 from upath import UPath
 
 from finetune_api.errors import JobError
+from finetune_api.images import IMAGE, is_image
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import ModelSpec
 from finetune_trainer.base.storage.entries import local_copy
 from finetune_trainer.data.sources import model_files
 from finetune_trainer.data.sources.expected_base import ExpectedBase
+from finetune_trainer.data.sources.image import ModelImage
 from finetune_trainer.data.sources.known_files import is_known
 from finetune_trainer.data.sources.model import hub_repository
 from finetune_trainer.data.sources.model_config import ModelConfig
@@ -43,6 +45,10 @@ class AdapterFolder:
 
     @classmethod
     def download(cls, spec: ModelSpec, folder: Path) -> "AdapterFolder":
+        """An adapter in an image goes into the user's cache and not into `folder`."""
+        if is_image(spec.uri):
+            image = ModelImage(spec.uri, spec.revision)
+            return cls(image.peek(), image.digest)
         repository = hub_repository(spec)
         assert repository is not None
         snapshot = repository.snapshot(spec.revision)
@@ -92,8 +98,9 @@ class AdapterFolder:
         name = self.base_name
         if _ADDRESS.fullmatch(name) or (name and Path(name).is_dir()):
             return spec.model_copy(update={"uri": name, "revision": "main"})
-        if _HUB_NAME.fullmatch(name):
-            return spec.model_copy(update={"uri": f"hf://{name}", "revision": self.config.get("revision") or "main"})
+        if _HUB_NAME.fullmatch(name) or re.fullmatch(IMAGE, name):
+            uri = name if is_image(name) else f"hf://{name}"
+            return spec.model_copy(update={"uri": uri, "revision": self.config.get("revision") or "main"})
         problem = f"the adapter's base, {name!r:.200}, is not here" if name else "the adapter names no base"
         fix = f"set base_model_name_or_path in its {ADAPTER_CONFIG} to the base's hub id, address or path"
         raise JobError(Reason.MODEL_NOT_FOUND, f"{problem}; {fix}", MODEL_FIELD)

@@ -10,9 +10,10 @@ from upath import UPath
 from finetune_api.base import ApiModel
 from finetune_api.paths import ConfinedPath
 from finetune_api.spec.sources import ModelSpec
+from finetune_api.uris import DOWNLOADED
 from finetune_trainer.base.storage.entries import sha256_of
 from finetune_trainer.data.sources import model_files
-from finetune_trainer.data.sources.model import hub_repository, peek_model
+from finetune_trainer.data.sources.model import peek_model
 from finetune_trainer.data.sources.model_files import CONFIG
 from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_identity import (
@@ -74,11 +75,11 @@ class ExpectedBase:
         Weights that are larger than `max_bytes`, or that would have to be converted, are not read. Then only the config
         and any hashes that the hub gives are compared.
         """
-        is_on_hub = hub_repository(spec) is not None
-        if is_on_hub and spec.revision == self.commit:
+        is_remote = spec.uri.startswith(DOWNLOADED)
+        if is_remote and spec.revision == self.commit:
             return None
         model = peek_model(spec, claims)
-        if not (is_on_hub or model_files.has_pickles(model.files)):
+        if not (is_remote or model_files.has_pickles(model.files)):
             size = sum((model.path / name).stat().st_size for name in model.weight_files)
             if size <= max_bytes:
                 return self.compare(model)[0]

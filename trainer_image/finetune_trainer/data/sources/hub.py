@@ -20,6 +20,7 @@ from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-d
 from finetune_api.errors import JobError, RateLimited
 from finetune_api.paths import is_confined
 from finetune_api.reasons import Reason
+from finetune_trainer.base.storage.failures import is_transient
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ RETRY_SECONDS: tuple[float, ...] = (1, 2, 4, 8)
 MAX_REQUESTED_SECONDS = 900
 """The longest wait that is honoured when the hub asks for one. The hub's rate limits reset every five minutes."""
 _PARALLEL_FILES = 8
-_TOKEN_ADVICE = "set HF_TOKEN, in a cluster from a Secret in spec.pod.env"
+TOKEN_ADVICE = "set HF_TOKEN, in a cluster from a Secret in spec.pod.env"
 _CACHE_ERRORS = (errors.LocalEntryNotFoundError, errors.RevisionResolutionError)
 """Errors that only say that the local cache has no copy either. Their cause is the error that matters."""
 _HUB_ERRORS = (httpx2.HTTPError, errors.HFValidationError, errors.OfflineModeIsEnabled, *_CACHE_ERRORS)
@@ -135,9 +136,7 @@ class Repository:
                 wait = next(waits, None)
                 requested = _requested_wait(cause)
                 if _status(cause) == 429 and (wait is None or requested > MAX_REQUESTED_SECONDS):
-                    advice = (
-                        "try again later" if get_token() else f"its limits are higher with a token: {_TOKEN_ADVICE}"
-                    )
+                    advice = "try again later" if get_token() else f"its limits are higher with a token: {TOKEN_ADVICE}"
                     message = f"the hub limits the rate of requests (HTTP 429); {advice}"
                     raise RateLimited(message, self.field, requested) from error
                 if wait is None or isinstance(cause, errors.OfflineModeIsEnabled):
@@ -154,7 +153,7 @@ def _refusal(error: BaseException, name: str, kind: str, field: str) -> JobError
     if isinstance(error, errors.HFValidationError):
         return JobError(missing, f"{name!r} is not a repository's name; write owner/name", field)
     status = _status(error)
-    if status is None or status >= 500 or status in (408, 429):
+    if status is None or is_transient(status):
         return None
     if isinstance(error, errors.RevisionNotFoundError):
         revision_field = "spec.model.revision" if kind == "model" else field
@@ -162,11 +161,11 @@ def _refusal(error: BaseException, name: str, kind: str, field: str) -> JobError
     if status == 401 and get_token():
         return JobError(Reason.ACCESS_DENIED, "the hub rejected HF_TOKEN; it is wrong or has expired", field)
     if isinstance(error, errors.GatedRepoError):
-        advice = "the token's account must accept its terms on the hub" if get_token() else _TOKEN_ADVICE
+        advice = "the token's account must accept its terms on the hub" if get_token() else TOKEN_ADVICE
         return JobError(Reason.ACCESS_DENIED, f"{name} is gated; {advice}", field)
     if status == 403:
         return JobError(Reason.ACCESS_DENIED, f"the hub forbids reading {name}; check HF_TOKEN", field)
-    return JobError(missing, f"the hub has no {kind} {name}; if it is private, {_TOKEN_ADVICE}", field)
+    return JobError(missing, f"the hub has no {kind} {name}; if it is private, {TOKEN_ADVICE}", field)
 
 
 def _requested_wait(error: BaseException) -> float:

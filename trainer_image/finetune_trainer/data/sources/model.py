@@ -1,4 +1,4 @@
-"""Finds a job's model on a volume or S3, or downloads it from the hub at a pinned commit."""
+"""Finds a job's model on a volume or S3, or downloads it from the hub or a registry at a pinned revision."""
 
 import json
 import logging
@@ -15,6 +15,7 @@ from upath import UPath
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
+from finetune_api.images import is_image
 from finetune_api.reasons import Reason
 from finetune_api.spec.sources import ModelSpec
 from finetune_api.uris import parse_uri
@@ -24,6 +25,7 @@ from finetune_trainer.base.storage.locations import is_local, resolve, runs_on_u
 from finetune_trainer.base.storage.scratch import check_disk_request
 from finetune_trainer.data.sources import model_files
 from finetune_trainer.data.sources.hub import Repository, Snapshot
+from finetune_trainer.data.sources.image import ModelImage, user_image_cache
 from finetune_trainer.data.sources.model_files import CONFIG, MODEL_FIELD
 from finetune_trainer.data.sources.model_folder import ModelFolder, log_left_out, stored_model
 
@@ -73,13 +75,15 @@ def _convert(model: ModelFolder, folder: Path) -> None:
 def _fetch(assignment: Assignment, commit: str | None) -> ModelFolder:
     spec = assignment.spec.model
     repository = hub_repository(spec)
-    if repository is None:
+    if repository is None and not is_image(spec.uri):
         return stored_model(spec, assignment.claims)
-    # A branch can move between attempts, and a checkpoint fits only the weights that it started from.
-    pin = work_folder(assignment) / "commits" / content_key(repository.name, spec.revision)
+    # A branch or a tag can move between attempts, and a checkpoint fits only the weights that it started from.
+    pin = work_folder(assignment) / "commits" / content_key(repository.name if repository else spec.uri, spec.revision)
     with named_storage_errors("spec.output.uri", writing=True):
         revision = commit or (pin.read_text() if pin.exists() else spec.revision)
-    if spec.cache_uri is None and runs_on_users_machine(assignment):
+    if repository is None:
+        folder = _from_image(ModelImage(spec.uri, revision), assignment)
+    elif spec.cache_uri is None and runs_on_users_machine(assignment):
         folder = _in_user_cache(repository, revision, assignment)
     else:
         folder = _in_shared_cache(repository, revision, assignment)
@@ -90,6 +94,11 @@ def _fetch(assignment: Assignment, commit: str | None) -> ModelFolder:
 
 def peek_model(spec: ModelSpec, claims: Mapping[str, str]) -> ModelFolder:
     """Returns the model's folder with its config and tokenizer, without downloading any weights."""
+    if is_image(spec.uri):
+        image = ModelImage(spec.uri, spec.revision)
+        model = ModelFolder(image.peek(), spec.trust_remote_code, image.digest)
+        model_files.require_config(model.files)
+        return model
     repository = hub_repository(spec)
     if repository is None:
         return stored_model(spec, claims)
@@ -116,6 +125,16 @@ def fall_back_to_cache(error: JobError, repository: Repository, revision: str, t
     folder = UPath(config).parent
     logger.warning("The hub cannot be reached; using the cached commit %s", folder.name)
     return ModelFolder(folder, trust_code, commit=folder.name)
+
+
+def _from_image(image: ModelImage, assignment: Assignment) -> ModelFolder:
+    spec = assignment.spec.model
+    with named_storage_errors("spec.model.cacheUri" if spec.cache_uri else "spec.output.uri", writing=True):
+        if spec.cache_uri:
+            cache = resolve(spec.cache_uri, assignment)
+        else:
+            cache = user_image_cache() if runs_on_users_machine(assignment) else work_folder(assignment)
+        return ModelFolder(image.fetch(cache, weights=True), spec.trust_remote_code, image.digest)
 
 
 def _in_user_cache(repository: Repository, revision: str, assignment: Assignment) -> ModelFolder:

@@ -14,11 +14,11 @@ from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.data.sources import model_files
 from finetune_trainer.data.sources.config_overrides import Settings, stored_patch
 from finetune_trainer.data.sources.hub import Repository, Snapshot
-from finetune_trainer.data.sources.model import fall_back_to_cache, hub_repository
+from finetune_trainer.data.sources.model import fall_back_to_cache, hub_repository, peek_model
 from finetune_trainer.data.sources.model_blocks import ModelBlocks, Shapes, active_width
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import BLOCK
-from finetune_trainer.data.sources.model_folder import ModelFolder, stored_model
+from finetune_trainer.data.sources.model_folder import ModelFolder
 from finetune_trainer.data.sources.model_parts import is_unused
 from finetune_trainer.data.sources.quantized_files import estimated_shapes, find_scheme, never_quantized
 
@@ -34,7 +34,7 @@ def read_model_facts(spec: ModelSpec, claims: Mapping[str, str], inherited: Sett
     repository = hub_repository(spec)
     if repository is None:
         with named_storage_errors(model_files.MODEL_FIELD):
-            return facts_of(stored_model(spec, claims), spec.config_overrides, inherited)
+            return facts_of(peek_model(spec, claims), spec.config_overrides, inherited)
     try:
         return _facts_from_hub(repository, spec, inherited)
     except JobError as error:
@@ -56,7 +56,7 @@ def read_shapes(spec: ModelSpec, claims: Mapping[str, str]) -> Shapes:
     """Reads the shape of each stored tensor, from the same places as `read_model_facts`."""
     repository = hub_repository(spec)
     if repository is None:
-        return shapes_of(stored_model(spec, claims))
+        return shapes_of(peek_model(spec, claims))
     try:
         return _shapes_on_hub(repository.snapshot(spec.revision))
     except JobError as error:

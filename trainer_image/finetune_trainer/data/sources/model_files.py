@@ -41,7 +41,7 @@ MAX_COMPANION_BYTES = 128 * 2**20
 BLOCK = re.compile(r".*?\.\d+\.")
 """The start of a tensor's name, up to its layer's number."""
 
-_MAX_HEADER_BYTES = 100_000_000
+MAX_HEADER_BYTES = 100_000_000
 _VOCABULARIES = (
     *("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "vocab.bpe"),
     *("*.model", "tokenizer.model.v*", "*.tiktoken"),
@@ -180,7 +180,7 @@ def read_tensors(file: UPath) -> dict[str, StoredTensor]:
     size = int.from_bytes(read_range(file, 0, 8), "little")
     data_start, tensors = 8 + size, {}
     try:
-        header = json.loads(read_range(file, 8, 8 + size) if size <= _MAX_HEADER_BYTES else b"")
+        header = json.loads(read_range(file, 8, 8 + size) if size <= MAX_HEADER_BYTES else b"")
         header.pop("__metadata__", None)
         for name, entry in header.items():
             start, end = entry["data_offsets"]

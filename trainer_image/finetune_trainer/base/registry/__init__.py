@@ -1,0 +1,1 @@
+"""The client of an OCI registry, which both reading and publishing a model use."""
