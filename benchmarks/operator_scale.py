@@ -48,12 +48,13 @@ def node(index: int) -> Body:
     return {"metadata": {"name": name, "labels": features | own}, "status": status | {"images": images}}
 
 
-def job(namespace: str, index: int) -> Body:
+def job(namespace: str, index: int, max_gpus: int | None) -> Body:
     uris = {"model": {"uri": "hf://a/b"}, "dataset": {"uri": "s3://data/rows"}, "output": {"uri": f"s3://out/{index}"}}
     # With no node controller, nothing lifts the taint that a new node gets.
     pod = {"tolerations": [{"key": "node.kubernetes.io/not-ready", "operator": "Exists"}]}
     identity = {"apiVersion": FINETUNE_JOBS.api_version, "kind": FINETUNE_JOBS.name}
-    return identity | {"metadata": {"namespace": namespace, "name": f"job-{index}"}, "spec": uris | {"pod": pod}}
+    spec = uris | {"pod": pod} | ({"resources": {"maxGpus": max_gpus}} if max_gpus else {})
+    return identity | {"metadata": {"namespace": namespace, "name": f"job-{index}"}, "spec": spec}
 
 
 async def each(items: Iterable[Any], action: Callable[[Any], Awaitable[object]]) -> None:
@@ -67,8 +68,11 @@ async def each(items: Iterable[Any], action: Callable[[Any], Awaitable[object]])
 
 
 class Bench:
-    def __init__(self, api: Api, session: aiohttp.ClientSession) -> None:
-        self.api, self.session = api, session
+    def __init__(self, api: Api, session: aiohttp.ClientSession, max_gpus: int | None) -> None:
+        self.api, self.session, self.max_gpus = api, session, max_gpus
+
+    async def create_job(self, namespace: str, index: int) -> Body:
+        return await self.api.create(FINETUNE_JOBS, job(namespace, index, self.max_gpus))
 
     async def set_container(self, pod: Body, phase: str, state: Body) -> None:
         """As a kubelet would."""
@@ -106,7 +110,7 @@ class Bench:
         waits = []
         async with self.arrivals(PODS, namespace, "prepare") as pods, self.arrivals(JOBS, namespace, "train") as jobs:
             if together:
-                applying = each(range(count), lambda index: self.api.create(FINETUNE_JOBS, job(namespace, index)))
+                applying = each(range(count), lambda index: self.create_job(namespace, index))
 
                 async def finish(index: int) -> None:
                     await self.set_container(await pods[f"job-{index}"], "Succeeded", PREPARED)
@@ -114,7 +118,7 @@ class Bench:
                 await asyncio.gather(applying, each(range(count), finish), *(jobs[f"job-{i}"] for i in range(count)))
             for index in () if together else range(count):
                 applied = time.monotonic()
-                await self.api.create(FINETUNE_JOBS, job(namespace, index))
+                await self.create_job(namespace, index)
                 pod = await pods[f"job-{index}"]
                 first_wait = time.monotonic() - applied
                 await asyncio.sleep(0.1)
@@ -167,7 +171,7 @@ class Bench:
         samples[EVENTS]["involvedObject"]["namespace"] = namespace
 
         async def write_all(index: int) -> None:
-            owner = await self.api.create(FINETUNE_JOBS, job(namespace, index))
+            owner = await self.create_job(namespace, index)
             path = f"{FINETUNE_JOBS.path(namespace, owner['metadata']['name'])}/status"
 
             async def create(kind: ResourceType, suffix: str = "") -> Body:
@@ -196,7 +200,7 @@ async def rank_zero() -> AsyncIterator[None]:
     steps = itertools.count(1)
 
     async def progress(_: web.BaseRequest) -> web.Response:
-        return web.json_response({"progress": {"step": next(steps), "totalSteps": 10**6}})
+        return web.json_response({"progress": {"step": next(steps), "totalSteps": 10**6, "secondsLeft": 10**6}})
 
     runner = web.ServerRunner(web.Server(progress))
     await runner.setup()
@@ -262,23 +266,25 @@ async def measure(bench: Bench, jobs: int, nodes: int) -> None:
     print(f"the same writes by a plain client: {plain:.1f} s; the operator takes {burst / plain:.2f} times that")
 
 
-async def inside(jobs: int, nodes: int) -> None:
+async def inside(jobs: int, nodes: int, max_gpus: int | None) -> None:
     subprocess.run(["kubectl", "apply", "--server-side", "-f", REPO / "crds/finetunejobs.yaml"], check=True)
     api = await Api.connect()
     async with api.client, aiohttp.ClientSession() as session:
-        await measure(Bench(api, session), jobs, nodes)
+        await measure(Bench(api, session, max_gpus), jobs, nodes)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, nargs="+", default=[100, 1000], help="each on five times as many nodes")
+    parser.add_argument("--max-gpus", type=int, help="gives every job this resources.maxGpus")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.inside and "FINETUNE_E2E_CONTROL" in os.environ:
-        return asyncio.run(inside(options.jobs[0], 5 * options.jobs[0]))
+        return asyncio.run(inside(options.jobs[0], 5 * options.jobs[0], options.max_gpus))
     for jobs in options.jobs:
         print(f"== {jobs} jobs on {5 * jobs} nodes", flush=True)
         script = [sys.executable, "-u", __file__, "--inside", f"--jobs={jobs}"]
+        script += [f"--max-gpus={options.max_gpus}"] if options.max_gpus else []
         subprocess.run([REPO / "hack/cluster.sh", "run", "--api-only", *script], check=True)
     return None
 

@@ -87,6 +87,8 @@ timing:
   nodeBoot: 900
   # How long a missing image, Secret or volume may keep a container from starting before the job fails.
   containerStart: 600
+  # How long a larger size must have had room before a job with resources.maxGpus grows to it.
+  resize: 300
   # The time between polls of a job's progress.
   progress: 5
 

@@ -87,6 +87,8 @@ class PodPlacement(ApiModel):
 
     match_expressions: list[NodeRequirement] = []
     """One term of required node affinity."""
+    preferred_hostnames: list[str] | None = None
+    """The nodes that the pods prefer, because the job ran on them before it was resized."""
     tolerations: list[GpuToleration] = []
     """Tolerations for the taints of GPU nodes, added to those in spec.pod."""
     runtime_class_name: str | None = None
@@ -151,6 +153,8 @@ class Plan(ApiModel):
     """The number of pods, one on each node."""
     processes_per_node: int = Field(ge=1)
     """Ranks in each pod, one for each GPU."""
+    extra_gpus: int | None = Field(default=None, ge=1)
+    """How many of the GPUs the job has grown by through resources.maxGpus, and gives back when other jobs need them."""
     context_parallel: int = Field(ge=1)
     """The context-parallel degree: the number of ranks over which each sequence is split."""
     shard_size: int = Field(ge=1)

@@ -40,6 +40,8 @@ class Reason(StrEnum):
     NODE_LOST = "NodeLost"
     INTERRUPTED = "Interrupted"
     RELEASED = "Released"
+    RESIZED = "Resized"
+    WAITING_FOR_RESIZE = "WaitingForResize"
     SUSPENDED = "Suspended"
     DEADLINE_EXCEEDED = "DeadlineExceeded"
 

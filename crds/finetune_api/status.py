@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AwareDatetime, Field, WithJsonSchema
 
 from finetune_api.base import ApiModel
+from finetune_api.elastic import ElasticStatus
 from finetune_api.facts import Facts
 from finetune_api.plan import Plan
 from finetune_api.progress import CheckpointReport, RuntimeReport, StepProgress
@@ -208,6 +209,7 @@ class FineTuneJobStatus(ApiModel):
     gpu_use: GpuUse | None = None
     facts: Facts | None = None
     plan: Plan | None = None
+    elastic: ElasticStatus | None = None
     attempt: Attempt | None = None
     runtime: RuntimeReport | None = None
     progress: StepProgress | None = None

@@ -912,6 +912,13 @@ spec:
                     default: auto
                     description: The total number of GPUs. auto chooses the fewest on which the job fits, and uses whole nodes
                       if it needs more than one. 0 trains on CPU.
+                  maxGpus:
+                    maximum: 65536
+                    minimum: 1
+                    type: integer
+                    description: The most GPUs that the job may grow to while they are idle. It starts on `gpus`, and returns
+                      to as few when other jobs wait. Each change of size saves a checkpoint and resumes from it. `finetune
+                      run` ignores this field.
                   vendor:
                     default: any
                     description: The GPU vendor.
@@ -940,6 +947,12 @@ spec:
                 - message: 'gpus: 0 trains on CPU, so leave vendor and gpuModels out'
                   rule: type(self.gpus) == string || self.gpus > 0 || self.vendor == 'any' && (!has(self.gpuModels) || size(self.gpuModels)
                     == 0)
+                - message: maxGpus is the most that the job may grow to, and must be at least gpus
+                  rule: '!has(self.maxGpus) || type(self.gpus) == string || self.gpus <= self.maxGpus'
+                - message: 'gpus: 0 trains on CPU and cannot grow, so leave maxGpus out'
+                  rule: '!has(self.maxGpus) || type(self.gpus) == string || self.gpus > 0'
+                - message: nodes fixes the job's size, and maxGpus lets it change; remove one of them
+                  rule: '!has(self.maxGpus) || !has(self.nodes)'
                 default:
                   gpus: auto
                   vendor: any
@@ -1646,6 +1659,8 @@ spec:
               rule: '!has(self.model.quantization) || has(self.lora)'
             - message: with lora the whole base is frozen; remove training.freeze, and name what to train in lora
               rule: '!(has(self.lora) && has(self.training.freeze))'
+            - message: a job of no steps saves no checkpoint to resume at another size; remove resources.maxGpus
+              rule: '!has(self.resources.maxGpus) || !has(self.training.maxSteps) || self.training.maxSteps > 0'
             - message: with training.maxSteps 0 the job exports no model; remove output.publish
               rule: '!has(self.output.publish) || size(self.output.publish) == 0 || !has(self.training.maxSteps) || self.training.maxSteps
                 != 0'
@@ -2264,6 +2279,10 @@ spec:
                   processesPerNode:
                     description: Ranks in each pod, one for each GPU.
                     type: integer
+                  extraGpus:
+                    type: integer
+                    description: How many of the GPUs the job has grown by through resources.maxGpus, and gives back when
+                      other jobs need them.
                   contextParallel:
                     description: 'The context-parallel degree: the number of ranks over which each sequence is split.'
                     type: integer
@@ -2377,6 +2396,11 @@ spec:
                               description: The values to compare with.
                           type: object
                         type: array
+                      preferredHostnames:
+                        items:
+                          type: string
+                        type: array
+                        description: The nodes that the pods prefer, because the job ran on them before it was resized.
                       tolerations:
                         description: Tolerations for the taints of GPU nodes, added to those in spec.pod.
                         items:
@@ -2469,6 +2493,85 @@ spec:
                       type: object
                     type: array
                     description: The warnings about this plan.
+                type: object
+              elastic:
+                description: The sizes of a job that has resources.maxGpus, and its progress from one to another.
+                properties:
+                  sizes:
+                    description: The sizes that the job may take in its pool, smallest first. Each is clearly faster than
+                      the one before it.
+                    items:
+                      description: A number of GPUs on which the job can run.
+                      properties:
+                        gpus:
+                          description: The number of GPUs.
+                          type: integer
+                        nodes:
+                          description: The number of nodes that they are spread over.
+                          type: integer
+                        speedup:
+                          description: The estimated speed, as a multiple of the smallest size's.
+                          type: number
+                      type: object
+                    type: array
+                  listedInAttempt:
+                    description: The number of the attempt in which the sizes were listed.
+                    type: integer
+                  reachableGpus:
+                    description: The most GPUs that maxGpus, the nodes and the queue allowed then. The sizes are listed again
+                      when it changes.
+                    type: integer
+                  roomSince:
+                    format: date-time
+                    type: string
+                    description: Since when a larger size has had room without a break.
+                  resize:
+                    description: A change of size, from the decision until the next attempt has taken a step.
+                    properties:
+                      attempt:
+                        description: The number of the attempt that ends for it.
+                        type: integer
+                      fromGpus:
+                        description: The number of GPUs of that attempt.
+                        type: integer
+                      to:
+                        description: A number of GPUs on which the job can run.
+                        properties:
+                          gpus:
+                            description: The number of GPUs.
+                            type: integer
+                          nodes:
+                            description: The number of nodes that they are spread over.
+                            type: integer
+                          speedup:
+                            description: The estimated speed, as a multiple of the smallest size's.
+                            type: number
+                        type: object
+                      message:
+                        description: Why the size changes.
+                        type: string
+                      holdUntil:
+                        format: date-time
+                        type: string
+                        description: Jobs that could take the GPUs wait until this time at most. It is absent once the new
+                          pods have their nodes.
+                      sharesQuota:
+                        description: Whether the namespace has a ResourceQuota, so that its other jobs wait even if many nodes
+                          are free.
+                        type: boolean
+                    type: object
+                  resizes:
+                    description: How often the job has stopped to change its size. These count neither as restarts nor as
+                      disruptions.
+                    type: integer
+                  setbacks:
+                    description: Consecutive times that growing has failed or was soon undone. Each doubles the wait before
+                      the job grows.
+                    type: integer
+                  outOfMemoryGpus:
+                    type: integer
+                    description: The smallest size at which the job ran out of memory after it had grown. It stays below that
+                      size.
                 type: object
               attempt:
                 description: The latest attempt, which is one run of the prepare pod or of the trainer pods.

@@ -100,7 +100,9 @@ def _message(status: Object) -> str:
 
 
 def _restarts(status: Object) -> str:
-    return _join(*(f"{name} {status[name]}" for name in ("restarts", "disruptions") if status.get(name)))
+    counts = {name: status.get(name) for name in ("restarts", "disruptions")}
+    counts["resizes"] = status.get("elastic", {}).get("resizes")
+    return _join(*(f"{name} {number}" for name, number in counts.items() if number))
 
 
 def _speed(summary: Object) -> list[str]:

@@ -23,6 +23,9 @@ _Degree = Annotated[int, Field(strict=True, ge=1, le=1024)]
 
 _EVEN_NODES = "gpus is a total, and must be a multiple of nodes"
 _CPU_HAS_NO_GPU = "gpus: 0 trains on CPU, so leave vendor and gpuModels out"
+_MAX_BELOW_GPUS = "maxGpus is the most that the job may grow to, and must be at least gpus"
+_MAX_ON_CPU = "gpus: 0 trains on CPU and cannot grow, so leave maxGpus out"
+_MAX_WITH_NODES = "nodes fixes the job's size, and maxGpus lets it change; remove one of them"
 _FLASH_IS_16_BIT = "flash attention needs precision bf16 or fp16"
 
 
@@ -37,12 +40,19 @@ class ResourcesSpec(ApiModel):
                 " || self.vendor == 'any' && (!has(self.gpuModels) || size(self.gpuModels) == 0)",
                 _CPU_HAS_NO_GPU,
             ),
+            ("!has(self.maxGpus) || type(self.gpus) == string || self.gpus <= self.maxGpus", _MAX_BELOW_GPUS),
+            ("!has(self.maxGpus) || type(self.gpus) == string || self.gpus > 0", _MAX_ON_CPU),
+            ("!has(self.maxGpus) || !has(self.nodes)", _MAX_WITH_NODES),
         )
     )
 
     gpus: Annotated[Literal["auto"] | _GpuCount, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
     """The total number of GPUs. auto chooses the fewest on which the job fits, and uses whole nodes if it needs more
     than one. 0 trains on CPU.
+    """
+    max_gpus: Annotated[int | None, Edit.WHILE_IDLE, Affects.NOTHING] = Field(default=None, ge=1, le=65_536)
+    """The most GPUs that the job may grow to while they are idle. It starts on `gpus`, and returns to as few when other
+    jobs wait. Each change of size saves a checkpoint and resumes from it. `finetune run` ignores this field.
     """
     vendor: Annotated[Literal["any", "nvidia", "amd"], Edit.WHILE_IDLE, Affects.NOTHING] = "any"
     """The GPU vendor."""
@@ -57,6 +67,18 @@ class ResourcesSpec(ApiModel):
             raise ValueError(_EVEN_NODES)
         if self.gpus == 0 and (self.vendor != "any" or self.gpu_models):
             raise ValueError(_CPU_HAS_NO_GPU)
+        return self
+
+    @model_validator(mode="after")
+    def _can_grow(self) -> Self:
+        if self.max_gpus is None:
+            return self
+        if self.gpus == 0:
+            raise ValueError(_MAX_ON_CPU)
+        if self.gpus != "auto" and self.gpus > self.max_gpus:
+            raise ValueError(_MAX_BELOW_GPUS)
+        if self.nodes:
+            raise ValueError(_MAX_WITH_NODES)
         return self
 
 

@@ -56,6 +56,7 @@ _TEACHER_NEEDS_DISTILLATION = "teacher has no effect without training.objective 
 _VLLM_NEEDS_SAMPLES = f"runtime.sampler vllm needs {SAMPLING_OBJECTIVES}; otherwise the built-in sampler is used"
 _VLLM_WITHOUT_NF4 = "vLLM cannot hold the same quantized weights as the trainer; set runtime.sampler to auto"
 _VLLM_WITHOUT_MODULES = "vLLM cannot load an adapter with lora.trainModules; set runtime.sampler to auto"
+_RESIZE_NEEDS_STEPS = "a job of no steps saves no checkpoint to resume at another size; remove resources.maxGpus"
 _FREEZE_WITH_LORA = "with lora the whole base is frozen; remove training.freeze, and name what to train in lora"
 _QUANTIZATION_NEEDS_LORA = "model.quantization needs lora, since quantized weights cannot be trained; add lora: {}"
 _NOTHING_TO_PUBLISH = "with training.maxSteps 0 the job exports no model; remove output.publish"
@@ -102,6 +103,10 @@ class FineTuneJobSpec(ApiModel):
             (f"!has(self.graders) || {CAN_GENERATE}", _GRADERS_NEED_A_GENERATOR),
             ("!has(self.model.quantization) || has(self.lora)", _QUANTIZATION_NEEDS_LORA),
             ("!(has(self.lora) && has(self.training.freeze))", _FREEZE_WITH_LORA),
+            (
+                "!has(self.resources.maxGpus) || !has(self.training.maxSteps) || self.training.maxSteps > 0",
+                _RESIZE_NEEDS_STEPS,
+            ),
             (
                 "!has(self.output.publish) || size(self.output.publish) == 0"
                 " || !has(self.training.maxSteps) || self.training.maxSteps != 0",
@@ -247,6 +252,12 @@ class FineTuneJobSpec(ApiModel):
     def _quantizes_only_what_is_frozen(self) -> Self:
         if self.model.quantization and self.lora is None:
             raise ValueError(_QUANTIZATION_NEEDS_LORA)
+        return self
+
+    @model_validator(mode="after")
+    def _resizes_only_while_training(self) -> Self:
+        if self.resources.max_gpus and self.training.only_evaluates:
+            raise ValueError(_RESIZE_NEEDS_STEPS)
         return self
 
     @model_validator(mode="after")

@@ -28,6 +28,7 @@ from finetune_operator.cluster.api import (
 )
 from finetune_operator.cluster.chains import Chains
 from finetune_operator.cluster.object_store import Key, ObjectStore, key_of
+from finetune_operator.decisions.neighbours import Neighbours
 from finetune_operator.decisions.observed import Observed
 from finetune_operator.inputs.records import (
     CLAIM_NOT_CREATED,
@@ -98,6 +99,7 @@ class ClusterCache:
         self.stores |= {kind: optional_stores[kind.name] for kind in optional_kinds if kind != COMPUTE_DOMAINS}
         self._has_compute_domains = COMPUTE_DOMAINS in optional_kinds
         self._chains = Chains(lambda uid: enqueue(uid, 0))
+        self.neighbours = Neighbours(lambda uid: enqueue(uid, 0))
         self._queues = Queues()
         self._queue_messages: dict[str, str] = {}
         self._child_of_workload: dict[str, str] = {}
@@ -146,6 +148,8 @@ class ClusterCache:
             has_compute_domains=self._has_compute_domains,
             jobs_in_namespace=self._chains.jobs_in(job.namespace),
             has_dependents=self._chains.has_dependents(job),
+            neighbours=self.neighbours,
+            observe=self.observe,
         )
 
     def pods_of(self, job: JobRecord) -> list[PodRecord]:
@@ -185,6 +189,7 @@ class ClusterCache:
         job = JobRecord.read(body).with_defaults(self._settings.defaults_in(body["metadata"]["namespace"]))
         self.jobs[job.uid] = job
         self._chains.put(job)
+        self.neighbours.put(job)
         for reason, waiting in self._waiting.items():
             if job.status.reason == reason:
                 waiting.add(job.uid)
@@ -196,6 +201,7 @@ class ClusterCache:
         if job := self.jobs.pop(uid, None):
             self._chains.drop(job)
         self.fleet.forget(uid)
+        self.neighbours.drop(uid)
         for waiting in self._waiting.values():
             waiting.discard(uid)
         self._enqueue(uid, 0)

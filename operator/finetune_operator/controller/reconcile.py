@@ -31,6 +31,7 @@ from finetune_operator.decisions.decide import decide
 from finetune_operator.decisions.events import events
 from finetune_operator.decisions.launch import as_refused, with_new_attempt
 from finetune_operator.decisions.observed import Decision, Observed
+from finetune_operator.decisions.resize import depends_on_rules
 from finetune_operator.inputs.records import POD_STAGES, Body, Child, JobRecord, controller_uid
 from finetune_operator.manifests.pod import missing_annotations
 
@@ -89,7 +90,7 @@ class Reconciler:
             return True
 
         decision = decide(observed)
-        if decision.create:
+        if decision.create or depends_on_rules(observed, decision):
             # Other jobs may take GPUs while the rules are read, so the whole decision is made again.
             decision = decide(replace(observed, rules=await read_rules(self._api, job.namespace)))
         status = decision.status
@@ -102,6 +103,9 @@ class Reconciler:
                 status = as_refused(observed, status, refusal.cause)
                 refused = True
         self._count_unscheduled_pods(observed, status)
+        if status.elastic and (current := self._cache.jobs.get(job.uid)):
+            # A job that decides while this status is being written must already see the resize in it.
+            self._cache.neighbours.put(replace(current, status=status))
         await self._write(job, with_conditions(status, job, observed.now))
         annotated = await self._annotate_first_pod(observed)
 

@@ -74,23 +74,41 @@ def _check_namespace_limits(plan: Plan, spec: FineTuneJobSpec, rules: NamespaceR
 
     Otherwise the quota would admit some of the pods, which would hold their GPUs while they waited for the rest.
     """
-    resources = train_resources(spec.pod.resources, plan, plan.pod)
-    limits = {name: parse_quantity(amount) for name, amount in resources["limits"].items()}
-    requests = limits | {name: parse_quantity(amount) for name, amount in resources["requests"].items()}
+    requests, limits = _pod_amounts(plan, spec)
     for name, amount in (requests | limits).items():
         if amount > (most := rules.bounds(name).most):
             problem = f"Each pod needs {_text(name, amount)} of {name}, and a LimitRange allows {_text(name, most)}."
             raise _refusal(problem, "LimitRange")
-    needs = {f"requests.{name}": amount for name, amount in requests.items()}
-    needs |= {f"limits.{name}": amount for name, amount in limits.items()} | {"pods": 1, "count/pods": 1}
-    if claim := plan.pod.gpu_claim:
-        needs[f"{claim.device_class_name}.deviceclass.resource.k8s.io/devices"] = claim.count
+    needs = quota_needs(plan, spec)
     for quota in rules.quotas_for(spec.pod.priority_class_name):
         for key, hard in quota.hard.items():
-            if round(needed := plan.nodes * needs.get(key, 0), 3) > round(hard, 3):
+            if round(needed := needs.get(key, 0), 3) > round(hard, 3):
                 problem = f"For its {count(plan.nodes, 'pod')} the job needs {_text(key, needed)} of {key}"
                 allowed = f"the ResourceQuota {quota.name} allows {_text(key, hard)}"
                 raise _refusal(f"{problem}, and {allowed}.", "quota")
+
+
+def _pod_amounts(plan: Plan, spec: FineTuneJobSpec) -> tuple[dict[str, float], dict[str, float]]:
+    """Returns the requests and the limits of one pod."""
+    resources = train_resources(spec.pod.resources, plan, plan.pod)
+    limits = {name: parse_quantity(amount) for name, amount in resources["limits"].items()}
+    return limits | {name: parse_quantity(amount) for name, amount in resources["requests"].items()}, limits
+
+
+def quota_needs(plan: Plan, spec: FineTuneJobSpec) -> dict[str, float]:
+    """Returns what all of the plan's pods take from a ResourceQuota, by the quota's keys."""
+    requests, limits = _pod_amounts(plan, spec)
+    needs = {f"requests.{name}": amount for name, amount in requests.items()}
+    needs |= {f"limits.{name}": amount for name, amount in limits.items()} | {"pods": 1, "count/pods": 1}
+    if claim := plan.pod.gpu_claim:
+        needs[gpu_quota_key(plan)] = claim.count
+    return {key: plan.nodes * amount for key, amount in needs.items()}
+
+
+def gpu_quota_key(plan: Plan) -> str:
+    if claim := plan.pod.gpu_claim:
+        return f"{claim.device_class_name}.deviceclass.resource.k8s.io/devices"
+    return f"requests.{plan.resource_name}"
 
 
 def _text(name: str, amount: float) -> str:

@@ -90,7 +90,7 @@ def restart_or_fail(observed: Observed, status: FineTuneJobStatus, attempt: Atte
     status = changed(status, disruptions=status.disruptions + 1)
     if cause.retry_after_seconds is not None:
         delay = min(cause.retry_after_seconds, _MAX_RATE_LIMIT_SECONDS)
-        return _as_restarting(observed, changed(status, failure=cause), cause, delay)
+        return as_restarting(observed, changed(status, failure=cause), cause, delay)
     return _restart_after_disruption(observed, status, attempt, cause)
 
 
@@ -110,9 +110,9 @@ def _retry_on_other_nodes(
         return as_failed(observed, status, _with_sentence(cause, f"The GPUs have failed on {', '.join(avoided)}."))
     retry = changed(status, avoided_nodes=avoided, disruptions=status.disruptions + 1, failure=cause)
     if node and can_avoid_nodes(observed, retry):
-        return _as_restarting(observed, retry, _with_sentence(cause, f"The next attempt avoids {node}."), delay=0)
+        return as_restarting(observed, retry, _with_sentence(cause, f"The next attempt avoids {node}."), delay=0)
     sentence = f"The job needs {node}, and tries again in {_REPAIR_SECONDS // 60} minutes."
-    return _as_restarting(observed, retry, _with_sentence(cause, sentence), _REPAIR_SECONDS)
+    return as_restarting(observed, retry, _with_sentence(cause, sentence), _REPAIR_SECONDS)
 
 
 def _restart_after_disruption(
@@ -125,7 +125,7 @@ def _restart_after_disruption(
     if cause.reason == Reason.RELEASED:
         # Two jobs that each held half of a pool must not come back at the same moment.
         delay += 3 * backoff * observed.jitter(attempt)
-    return _as_restarting(observed, status, cause, delay)
+    return as_restarting(observed, status, cause, delay)
 
 
 def _restart_after_crash(observed: Observed, status: FineTuneJobStatus, cause: Cause) -> FineTuneJobStatus:
@@ -134,7 +134,7 @@ def _restart_after_crash(observed: Observed, status: FineTuneJobStatus, cause: C
     if counted >= allowed:
         return as_failed(observed, status, _with_sentence(cause, f"No restart is left: spec.maxRestarts is {allowed}."))
     delay = min(_exponential_backoff(observed.settings.timing.backoff, counted), _MAX_BACKOFF_AFTER_CRASH)
-    return _as_restarting(observed, changed(status, restarts=status.restarts + 1, failure=cause), cause, delay)
+    return as_restarting(observed, changed(status, restarts=status.restarts + 1, failure=cause), cause, delay)
 
 
 def _retry_with_less_memory(observed: Observed, status: FineTuneJobStatus, cause: Cause) -> FineTuneJobStatus:
@@ -142,7 +142,7 @@ def _retry_with_less_memory(observed: Observed, status: FineTuneJobStatus, cause
     if error := _why_retry_cannot_fit(observed, status, retry):
         final = _with_sentence(cause, f"The job cannot be planned again: {error.message}")
         return as_failed(observed, status, changed(final, field=cause.field or error.field))
-    return _as_restarting(
+    return as_restarting(
         observed, retry, _with_sentence(cause, "The next attempt gets a plan that needs less memory."), delay=0
     )
 
@@ -151,7 +151,7 @@ def _retry_in_fp32(observed: Observed, status: FineTuneJobStatus, cause: Cause) 
     retry = changed(status, fp16_overflowed=True, failure=cause)
     if _why_retry_cannot_fit(observed, status, retry):
         return as_failed(observed, retry, _with_sentence(cause, FP32_DOES_NOT_FIT))
-    return _as_restarting(observed, retry, _with_sentence(cause, "The next attempt is planned in fp32."), delay=0)
+    return as_restarting(observed, retry, _with_sentence(cause, "The next attempt is planned in fp32."), delay=0)
 
 
 def _why_retry_cannot_fit(observed: Observed, status: FineTuneJobStatus, retry: FineTuneJobStatus) -> JobError | None:
@@ -174,7 +174,7 @@ def _planning_error(observed: Observed, status: FineTuneJobStatus) -> JobError |
     return None
 
 
-def _as_restarting(observed: Observed, status: FineTuneJobStatus, cause: Cause, delay: float) -> FineTuneJobStatus:
+def as_restarting(observed: Observed, status: FineTuneJobStatus, cause: Cause, delay: float) -> FineTuneJobStatus:
     status = with_attempt_ended(observed, status, cause)
     assert status.attempt
     status = changed(status, attempt=changed(status.attempt, retry_at=after(observed.now, delay)))

@@ -11,7 +11,14 @@ from finetune_operator.decisions.updates import followed_by
 from finetune_operator.placement.quantities import count
 
 # Any other reason makes a Warning.
-_ROUTINE = (None, Reason.WAITING_FOR_QUEUE, Reason.WAITING_FOR_JOB, Reason.SUSPENDED)
+_ROUTINE = (
+    None,
+    Reason.WAITING_FOR_QUEUE,
+    Reason.WAITING_FOR_JOB,
+    Reason.WAITING_FOR_RESIZE,
+    Reason.SUSPENDED,
+    Reason.RESIZED,
+)
 
 
 @dataclass(frozen=True)

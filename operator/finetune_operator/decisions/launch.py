@@ -5,11 +5,14 @@ from finetune_api.reasons import Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase, Stage
 from finetune_operator.decisions.completion import completed_plan
 from finetune_operator.decisions.endings import as_failed
+from finetune_operator.decisions.giving_back import plan_beside_grown_jobs
+from finetune_operator.decisions.holding import hold_back
 from finetune_operator.decisions.observed import Decision, Observed, after
 from finetune_operator.decisions.parents import awaited_outputs
 from finetune_operator.decisions.planning import check_claims, make_plan, place_prepare, plan_elsewhere
 from finetune_operator.decisions.policy import check_policy
 from finetune_operator.decisions.publishing import as_publishing, with_publish_attempt
+from finetune_operator.decisions.resize import plan_after_resize
 from finetune_operator.decisions.updates import cause_of, changed, with_phase
 from finetune_operator.inputs.parents import with_outputs_of_jobs
 from finetune_operator.inputs.records import Child
@@ -82,15 +85,19 @@ def _next_attempt(observed: Observed, status: FineTuneJobStatus) -> Decision:
         pod = single_pod(job, spec, number, place_prepare(observed, status), settings, observed.rules)
         return Decision(status, create=[pod])
     assert status.facts
-    plan = make_plan(observed, status)
+    plan = plan_after_resize(observed, status) or plan_beside_grown_jobs(observed, status, make_plan(observed, status))
     if number == 1:  # After that, the free space is no longer what preparation measured.
         refuse_without_space(plan, spec, status.facts)
     if _released_too_often(status) and not observed.fleet.is_declared(plan.pool):
         with_room = plan_elsewhere(observed, status, None)
         if with_room is None:
             message = "Attempts keep getting only some of their nodes, so the next waits until all are free at once."
-            return Decision(as_pending(status, Cause(reason=Reason.UNSCHEDULABLE, message=message)))
+            pending = as_pending(status, Cause(reason=Reason.UNSCHEDULABLE, message=message))
+            # The plan tells the jobs that can shrink what this one waits for.
+            return Decision(changed(pending, plan=plan) if observed.neighbours.in_pool(plan.pool).elastic else pending)
         plan = with_room
+    if held_back := hold_back(observed, status, plan):
+        return held_back
     capacity = output_capacity(spec, observed.claims.values())
     plan = completed_plan(plan, spec, status.facts, settings, observed.rules, capacity)
     claims = device_claims(job, plan, settings, has_compute_domains=observed.has_compute_domains)

@@ -1,13 +1,14 @@
 """The input and the output of a decision."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from finetune_api.progress import Progress
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import Attempt, FineTuneJobStatus
+from finetune_operator.decisions.neighbours import Neighbours
 from finetune_operator.inputs.namespace_rules import NamespaceRules
 from finetune_operator.inputs.records import KUEUE_QUEUE, Body, Child, ClaimRecord, JobRecord, Notice, PodRecord
 from finetune_operator.inputs.settings import Settings
@@ -40,7 +41,14 @@ class Observed:
     has_dependents: bool = False
     """Whether another job names this one through job://name and has not resolved its output yet."""
     rules: NamespaceRules = field(default_factory=NamespaceRules)
-    """The namespace's quotas and LimitRanges. They are read only when an attempt is about to be created."""
+    """The namespace's quotas and LimitRanges. They are read only when an attempt is about to be created or resized."""
+    neighbours: Neighbours = field(default_factory=Neighbours)
+    observe: Callable[[JobRecord, datetime], "Observed"] | None = None
+
+    def about(self, job: JobRecord) -> "Observed":
+        """Returns what is observed of one of the neighbours at the same moment, without its report and its rules."""
+        assert self.observe
+        return self.observe(job, self.now)
 
     @property
     def spec(self) -> FineTuneJobSpec:

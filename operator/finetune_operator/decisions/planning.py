@@ -1,16 +1,20 @@
 """Calls the planner with what the cluster and the job's earlier attempts add to the spec."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from finetune_api.errors import JobError
 from finetune_api.plan import Plan, PodPlacement
 from finetune_api.reasons import Reason
+from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import FineTuneJobStatus
 from finetune_operator.decisions.observed import Observed
 from finetune_operator.decisions.precision import in_fp32, with_fp32_reason
 from finetune_operator.manifests.volumes import all_claims
 from finetune_operator.placement import Limits, better_plan, plan_job, prepare_placement
 from finetune_operator.placement.disk import may_request_disk, prepare_uses_disk, with_caches
+from finetune_operator.placement.options import PoolOption
+from finetune_operator.placement.planner import plan_among
 from finetune_operator.placement.quantities import GIB
 
 _FIRST_PREPARE_DISK = 3 * GIB
@@ -32,7 +36,7 @@ def place_prepare(observed: Observed, status: FineTuneJobStatus) -> PodPlacement
 
     It may run on any node, unless it will bind a PersistentVolumeClaim and so decide where training can run.
     """
-    placement = prepare_placement(observed.spec, observed.fleet, _limits(observed))
+    placement = prepare_placement(observed.spec, observed.fleet, limits_of(observed))
     binds_a_claim = any(claim.volume is None and not claim.shared for claim in observed.claims.values())
     # Kueue puts a pod that names no queue into the namespace's default one, if there is one.
     own_queue = observed.queues.find(observed.job.namespace, None)
@@ -65,7 +69,7 @@ def _plan(observed: Observed, status: FineTuneJobStatus, avoided_nodes: list[str
     assert status.facts, "planning follows preparation"
     fall_back = _falls_back_to_fp32(observed, status)
     spec = in_fp32(observed.spec) if fall_back else observed.spec
-    limits = _limits(observed)
+    limits = limits_of(observed)
     plan = plan_job(
         spec,
         status.facts,
@@ -84,9 +88,29 @@ def plan_elsewhere(observed: Observed, status: FineTuneJobStatus, current: Plan 
     assert status.facts, "planning follows preparation"
     fall_back = _falls_back_to_fp32(observed, status)
     spec = in_fp32(observed.spec) if fall_back else observed.spec
-    limits = replace(_limits(observed), avoided_nodes=tuple(status.avoided_nodes or ()))
+    limits = replace(limits_of(observed), avoided_nodes=tuple(status.avoided_nodes or ()))
     plan = better_plan(current, spec, status.facts, observed.fleet, limits, status.leaner_plans)
     return with_fp32_reason(plan) if plan and fall_back else plan
+
+
+def plan_with_gpus(
+    observed: Observed, status: FineTuneJobStatus, gpus: int, is_usable: Callable[[PoolOption], bool]
+) -> tuple[Plan, float] | None:
+    """Like `plan_where`, with that many GPUs in place of resources.gpus."""
+    resources = observed.spec.resources.model_copy(update={"gpus": gpus})
+    return plan_where(observed, status, observed.spec.model_copy(update={"resources": resources}), is_usable)
+
+
+def plan_where(
+    observed: Observed, status: FineTuneJobStatus, spec: FineTuneJobSpec, is_usable: Callable[[PoolOption], bool]
+) -> tuple[Plan, float] | None:
+    """Returns the best plan that `is_usable` accepts, with the estimated seconds of the whole run, or None."""
+    assert status.facts, "planning follows preparation"
+    fall_back = _falls_back_to_fp32(observed, status)
+    spec = in_fp32(spec) if fall_back else spec
+    limits = replace(limits_of(observed), avoided_nodes=tuple(status.avoided_nodes or ()))
+    found = plan_among(is_usable, spec, status.facts, observed.fleet, limits, status.leaner_plans)
+    return (with_fp32_reason(found[0]), found[1]) if found and fall_back else found
 
 
 def _falls_back_to_fp32(observed: Observed, status: FineTuneJobStatus) -> bool:
@@ -94,7 +118,7 @@ def _falls_back_to_fp32(observed: Observed, status: FineTuneJobStatus) -> bool:
     return status.fp16_overflowed and observed.spec.runtime.precision == "auto"
 
 
-def _limits(observed: Observed) -> Limits:
+def limits_of(observed: Observed) -> Limits:
     claims = observed.claims.values()
     return Limits(
         volumes=[claim.node_terms for claim in claims if claim.node_terms],

@@ -5,9 +5,11 @@ from finetune_api.reasons import NOT_RETRYABLE, Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase
 from finetune_operator.decisions.causes import diagnose, is_conclusive
 from finetune_operator.decisions.endings import as_failed, restart_or_fail, with_attempt_ended
+from finetune_operator.decisions.holding import withdraw
 from finetune_operator.decisions.launch import PREPARING, STARTING
 from finetune_operator.decisions.observed import Decision, Observed, after
 from finetune_operator.decisions.obstacles import CONTAINER_START_FAILURES, find_obstacle, late_pods, release_or_wait
+from finetune_operator.decisions.resize import resize
 from finetune_operator.decisions.updates import changed, with_phase
 
 # A pod is often unschedulable for a moment, while a new claim binds or a finished pod leaves its node.
@@ -48,13 +50,17 @@ def supervise(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
     if observed.spec.stop and not cause and _lacks_stop_annotation(observed, attempt):
         cause = Cause(reason=Reason.INTERRUPTED, message="The pods predate spec.stop, so they are replaced.")
         return Decision(restart_or_fail(observed, status, attempt, cause))
+    sized = resize(observed, status, attempt, cause)
+    status = sized.status
+    if status.attempt and status.attempt.ended_at:
+        return sized
     if cause:
         decision = _stopping(observed, status, attempt, cause)
     elif attempt.running_since or sum(pod.running for pod in observed.active_pods(attempt)) >= expected_pods(status):
         decision = Decision(_running(observed, status, attempt))
     else:
-        decision = _starting(observed, status, attempt)
-    return Decision(decision.status, wake_at=[*decision.wake_at, *map(observed.lost_at, pods)])
+        decision = withdraw(observed, status, attempt) or _starting(observed, status, attempt)
+    return Decision(decision.status, wake_at=[*decision.wake_at, *sized.wake_at, *map(observed.lost_at, pods)])
 
 
 def _lacks_stop_annotation(observed: Observed, attempt: Attempt) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import BaseModel
 
+from finetune_api.elastic import ElasticStatus, Resize, Size
 from finetune_api.errors import JobError
 from finetune_api.facts import Facts
 from finetune_api.plan import Plan
@@ -52,6 +53,7 @@ class StatusChanges(TypedDict, total=False):
     gpu_use: GpuUse | None
     facts: Facts | None
     plan: Plan | None
+    elastic: ElasticStatus | None
     attempt: Attempt
     runtime: RuntimeReport | None
     progress: StepProgress | None
@@ -75,6 +77,17 @@ class AttemptChanges(TypedDict, total=False):
     retry_at: datetime | None
 
 
+class ElasticChanges(TypedDict, total=False):
+    sizes: list[Size]
+    listed_in_attempt: int
+    reachable_gpus: int
+    room_since: datetime | None
+    resize: Resize | None
+    resizes: int
+    setbacks: int
+    out_of_memory_gpus: int
+
+
 class CauseChanges(TypedDict, total=False):
     reason: StoredReason
     message: str
@@ -87,6 +100,10 @@ def changed(model: FineTuneJobStatus, /, **fields: Unpack[StatusChanges]) -> Fin
 def changed(model: AnyAttempt, /, **fields: Unpack[AttemptChanges]) -> AnyAttempt: ...
 @overload
 def changed(model: Cause, /, **fields: Unpack[CauseChanges]) -> Cause: ...
+@overload
+def changed(model: ElasticStatus, /, **fields: Unpack[ElasticChanges]) -> ElasticStatus: ...
+@overload
+def changed(model: Resize, /, *, hold_until: datetime | None) -> Resize: ...
 def changed(model: BaseModel, /, **fields: Any) -> BaseModel:
     return model.model_copy(update=fields)
 

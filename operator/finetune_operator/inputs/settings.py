@@ -41,6 +41,7 @@ class TimingSettings(ApiModel):
     partly_scheduled: int = Field(default=120, ge=1)
     node_boot: int = Field(default=900, ge=1)
     container_start: int = Field(default=600, ge=1)
+    resize: int = Field(default=300, ge=1)
     progress: int = Field(default=5, ge=1)
 
 

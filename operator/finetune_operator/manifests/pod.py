@@ -15,6 +15,7 @@ from finetune_operator.manifests.admissible import admissible_resources
 from finetune_operator.manifests.volumes import DOCKER_CONFIG, claim_folders, config_map_folders, volumes_and_mounts
 from finetune_operator.placement.disk import DISK_RESOURCE, SCRATCH
 from finetune_operator.placement.quantities import parse_quantity
+from finetune_operator.placement.selectors import HOSTNAME_LABEL
 
 PROGRESS_PORT = 9400
 CONTAINER_SECURITY_CONTEXT = {
@@ -148,9 +149,13 @@ def pod_spec(
 def _placement(pod: PodSpec, placement: PodPlacement) -> Body:
     planned = placement.to_wire()
     terms = {"nodeSelectorTerms": [{"matchExpressions": planned["matchExpressions"]}]}
-    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}
+    affinity: Body = {"requiredDuringSchedulingIgnoredDuringExecution": terms} if placement.match_expressions else {}
+    if placement.preferred_hostnames:
+        on_them = {"key": HOSTNAME_LABEL, "operator": "In", "values": placement.preferred_hostnames}
+        preference = {"weight": 100, "preference": {"matchExpressions": [on_them]}}
+        affinity["preferredDuringSchedulingIgnoredDuringExecution"] = [preference]
     return {
-        "affinity": affinity if placement.match_expressions else {},
+        "affinity": {"nodeAffinity": affinity} if affinity else {},
         "tolerations": planned["tolerations"] + [toleration.to_wire() for toleration in pod.tolerations],
         "runtimeClassName": placement.runtime_class_name,
     }

@@ -166,7 +166,10 @@ def allocations_on(gpu: Gpu | None, sizes: NodeSizes, spec: FineTuneJobSpec) -> 
     if gpu is None:
         return cpu_allocations(sizes, resources.nodes, multiple)
     total = None if resources.gpus == "auto" else resources.gpus
-    return gpu_allocations(gpu, sizes, total, resources.nodes, multiple)
+    allocations = gpu_allocations(gpu, sizes, total, resources.nodes, multiple)
+    if resources.max_gpus:
+        return tuple(allocation for allocation in allocations if allocation.ranks <= resources.max_gpus)
+    return allocations
 
 
 def in_each_domain(candidate: Candidate, spec: FineTuneJobSpec, fleet: Fleet, queue: Queue | None) -> list[Candidate]:
@@ -224,4 +227,5 @@ def _describe_request(resources: ResourcesSpec) -> str:
     kind = "GPU" if resources.vendor == "any" else f"{resources.vendor} GPU"
     models = f" ({' or '.join(resources.gpu_models)})" if resources.gpu_models else ""
     amount = f"the fewest {kind}s that fit" if resources.gpus == "auto" else count(resources.gpus, kind)
-    return f"{amount}{models}{nodes}"
+    most = f", up to {resources.max_gpus}" if resources.max_gpus else ""
+    return f"{amount}{models}{most}{nodes}"

@@ -17,16 +17,22 @@ def estimate_duration(job: SizedJob, plan: Plan) -> Estimate | None:
     """Estimates the time and the GPU-hours of training. Returns None if the device's speed is unknown."""
     if plan.peak_tflops is None:
         return None
+    seconds, basis = run_seconds(job)
+    seconds = math.ceil(seconds)
+    return Estimate(seconds=seconds, gpu_hours=float(f"{seconds * plan.ranks / 3600:.3g}"), basis=basis)
+
+
+def run_seconds(job: SizedJob) -> tuple[float, str]:
+    """Returns the time of the whole run, and what it assumes. On an unknown device it serves only to compare sizes."""
     seconds, basis = _evaluation(job) if job.workload.only_evaluates else _training(job)
     if (generation := job.workload.generation) and generation.prompts:
         rounds = 1 + evaluations(job.request)
-        one_round = _sampling_seconds(job, math.ceil(generation.prompts / plan.ranks))
+        one_round = _sampling_seconds(job, math.ceil(generation.prompts / job.sizing.allocation.ranks))
         one_round += generation.prompts * grading_seconds(job.workload, job.options.rates)  # Rank 0 grades them all.
         seconds += rounds * one_round
         answers = count(generation.prompts, "answer")
         basis += f", and {count(rounds, 'round')} of {answers} in up to {one_round:,.0f} s each"
-    seconds = math.ceil(seconds)
-    return Estimate(seconds=seconds, gpu_hours=float(f"{seconds * plan.ranks / 3600:.3g}"), basis=basis)
+    return seconds, basis
 
 
 def _training(job: SizedJob) -> tuple[float, str]:

@@ -38,6 +38,9 @@ class Fleet:
     def pools(self) -> list[Pool]:
         return sorted(self._pools.values(), key=lambda pool: pool.id)
 
+    def find_pool(self, pool_id: str | None) -> Pool | None:
+        return next((pool for pool in self._pools.values() if pool.id == pool_id), None)
+
     def put_node(self, raw: Mapping[str, Any]) -> bool:
         """Adds or updates a Node object, and returns whether that can change a plan."""
         node = read_node(raw, self.settings)

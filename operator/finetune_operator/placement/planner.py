@@ -1,6 +1,6 @@
 """Chooses the pool for a job, and completes its plan."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from finetune_api.errors import JobError
@@ -10,7 +10,7 @@ from finetune_api.spec.job import FineTuneJobSpec
 from finetune_operator.placement.affinity import as_requirements, node_affinity, on_nodes, tolerations_for
 from finetune_operator.placement.candidates import Candidate, Limits, PoolSurvey, VolumeTerms, survey
 from finetune_operator.placement.disk import trainer_disk
-from finetune_operator.placement.duration import estimate_duration
+from finetune_operator.placement.duration import estimate_duration, run_seconds
 from finetune_operator.placement.explanations import choice_reasons, image_reason, network_reasons, slow_network_warning
 from finetune_operator.placement.fleet import Fleet
 from finetune_operator.placement.no_plan import storage_not_shared_error, why_no_plan, why_not_on_one_node
@@ -64,6 +64,28 @@ def better_plan(
         if option.availability == Availability.NOW and not _is_same_placement(option, current)
     ]
     return _plan(others, fleet, limits) if others else None
+
+
+def plan_among(
+    is_usable: Callable[[PoolOption], bool],
+    spec: FineTuneJobSpec,
+    facts: NamedModelFacts | ModelFacts,
+    fleet: Fleet,
+    limits: Limits,
+    out_of_memory: int,
+) -> tuple[Plan, float] | None:
+    """Returns the best plan that `is_usable` accepts, with the estimated seconds of the whole run, or None.
+
+    The caller judges whether an option has room, because it knows of GPUs that are about to be released.
+    """
+    limits = replace(limits, disk=trainer_disk(spec, facts))
+    try:
+        options = _options(SizingRequest.of(spec, facts, out_of_memory), fleet, limits)
+    except JobError:
+        return None
+    usable = [replace(option, availability=Availability.NOW) for option in options if is_usable(option)]
+    usable.sort(key=option_sort_key)
+    return (_plan(usable, fleet, limits), run_seconds(usable[0].job)[0]) if usable else None
 
 
 def _is_same_placement(option: PoolOption, plan: Plan | None) -> bool:

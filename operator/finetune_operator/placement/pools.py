@@ -166,6 +166,17 @@ class Pool:
         by_free = self._names_by_free_gpus.items()
         return {free: len(names if whole else names & selection.names) for free, names in by_free if free}
 
+    def free_by_node(self) -> Counter[str]:
+        return Counter({name: free for free, names in self._names_by_free_gpus.items() if free for name in names})
+
+    def nodes_with_room(self, selection: NodeSelection, gpus: int, released: Mapping[str, int]) -> int:
+        """Counts the selected nodes on which that many GPUs are free once `released` more are, by node name."""
+        roomy = sum(nodes for free, nodes in self.free_gpus(selection).items() if free >= gpus)
+        for name in selection.names.intersection(released):
+            free = next(free for free, names in self._names_by_free_gpus.items() if name in names)
+            roomy += free < gpus <= min(free + released[name], self._gpus[name])
+        return roomy
+
     @property
     def gpus(self) -> int:
         return sum(gpus * nodes for gpus, nodes in self._nodes_by_gpu_count.items())

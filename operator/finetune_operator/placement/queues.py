@@ -47,6 +47,9 @@ class Flavor:
 class Queue:
     name: str
     flavors: tuple[Flavor, ...]
+    cluster_queue: str
+    pending_workloads: int
+    """How many workloads of any kind wait in the ClusterQueue."""
 
     def covers(self, resource: str) -> bool:
         """Returns whether the queue lists the resource.
@@ -62,6 +65,7 @@ class Queues:
     def __init__(self) -> None:
         self._local: dict[tuple[str | None, str], str] = {}
         self._quotas: dict[str, dict[str, dict[str, Quota]]] = {}
+        self._pending: dict[str, int] = {}
         self._flavors: dict[str, Flavor] = {}
 
     def put(self, raw: Mapping[str, Any]) -> None:
@@ -71,6 +75,7 @@ class Queues:
                 self._local[raw["metadata"]["namespace"], name] = spec.get("clusterQueue", "")
             case "ClusterQueue":
                 self._quotas[name] = _read_quotas(spec, raw.get("status") or {})
+                self._pending[name] = (raw.get("status") or {}).get("pendingWorkloads", 0)
             case "ResourceFlavor":
                 self._flavors[name] = Flavor(
                     name=name,
@@ -86,6 +91,7 @@ class Queues:
                 self._local.pop((namespace, name), None)
             case "ClusterQueue":
                 self._quotas.pop(name, None)
+                self._pending.pop(name, None)
             case "ResourceFlavor":
                 self._flavors.pop(name, None)
 
@@ -95,10 +101,12 @@ class Queues:
         The job is then planned without a queue, and Kueue reports why it waits.
         """
         name = name or DEFAULT_QUEUE
-        quotas = self._quotas.get(self._local.get((namespace, name), ""))
+        cluster_queue = self._local.get((namespace, name), "")
+        quotas = self._quotas.get(cluster_queue)
         if not quotas or not quotas.keys() <= self._flavors.keys():
             return None
-        return Queue(name, tuple(replace(self._flavors[flavor], quotas=quotas[flavor]) for flavor in quotas))
+        flavors = tuple(replace(self._flavors[flavor], quotas=quotas[flavor]) for flavor in quotas)
+        return Queue(name, flavors, cluster_queue, self._pending[cluster_queue])
 
 
 def _read_quotas(spec: Mapping[str, Any], status: Mapping[str, Any]) -> dict[str, dict[str, Quota]]:

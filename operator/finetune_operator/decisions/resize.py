@@ -1,0 +1,270 @@
+"""Decides when a job with resources.maxGpus grows, gives GPUs back, or returns from a size that does not work.
+
+A resize takes these steps. Each is stored in the status, so the operator may restart between any two:
+
+1. The job announces it in `status.elastic.resize`, and other jobs get out of its way, as holding.py describes.
+2. The attempt ends with the reason Resized, and its pods save a checkpoint.
+3. The next attempt is planned at the new size, or at the largest smaller one that still has room.
+4. Once its pods have nodes, the other jobs go on. If it is above `gpus` and cannot start or take a step, the job is
+   resized back.
+"""
+
+from datetime import datetime
+
+from finetune_api.elastic import ElasticStatus, Resize, Size
+from finetune_api.plan import Plan
+from finetune_api.reasons import Reason
+from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase
+from finetune_operator.decisions.endings import as_restarting
+from finetune_operator.decisions.giving_back import has_sibling_without_quota, size_to_shrink_to
+from finetune_operator.decisions.holding import could_take_gpus, held_until, others_have_withdrawn, resizes_in
+from finetune_operator.decisions.neighbours import resize_in_progress
+from finetune_operator.decisions.observed import Decision, Observed, after
+from finetune_operator.decisions.room import Reach, held_gpus, is_waiting, placed_pods, queue_quota, reach_of
+from finetune_operator.decisions.sizes import plan_with_room, restart_seconds, smaller_sizes, with_sizes
+from finetune_operator.decisions.updates import changed, followed_by
+from finetune_operator.inputs.settings import USUAL_GRACE_SECONDS
+from finetune_operator.placement.quantities import count
+
+_REPAYMENT = 2
+"""How many restarts the time saved by growing must be worth. The job may have to pay a second one to shrink."""
+_MAX_DOUBLINGS = 6
+_MAX_RESIZES_AT_ONCE = 16
+"""No job grows while so many of its pool are being resized, since they all write checkpoints and hold up others."""
+_SCHEDULING_SECONDS = 120
+"""How long other jobs wait for the new pods to get nodes, once the old pods' grace period is over."""
+_OUT_OF_MEMORY = (Reason.GPU_OUT_OF_MEMORY, Reason.HOST_OUT_OF_MEMORY)
+
+
+def resize(observed: Observed, status: FineTuneJobStatus, attempt: Attempt, cause: Cause | None) -> Decision:
+    """Returns the status with the next step of resizing. If its attempt has not ended, it is supervised as usual.
+
+    `cause` says why the attempt's pods are stopping, if they are.
+    """
+    plan, timing = status.plan, observed.settings.timing
+    if observed.spec.resources.max_gpus is None or plan is None:
+        return Decision(changed(status, elastic=None) if status.elastic else status)
+    if cause:
+        return Decision(_after_failure(observed, status, attempt, cause))
+    # Nothing wakes a running job when GPUs come free or a job begins to wait, so it looks for itself.
+    look_at = after(observed.now, min(timing.replan, timing.resize))
+    announced = resize_in_progress(status)
+    if announced and announced.attempt == attempt.number:
+        return Decision(_stop_when_clear(observed, status, plan, announced), wake_at=[after(observed.now, 1)])
+    if attempt.running_since is None and (give_up_at := _give_up_at(observed, attempt)):
+        if observed.now >= give_up_at:
+            return Decision(_after_not_starting(observed, status, attempt, plan), wake_at=[look_at])
+        look_at = min(look_at, give_up_at)
+    if announced:
+        return Decision(_without_hold(status) if placed_pods(observed) >= plan.nodes else status, wake_at=[look_at])
+    if attempt.running_since is None or observed.spec.stop or (reach := reach_of(observed, plan)) is None:
+        return Decision(status, wake_at=[look_at])
+    if plan.extra_gpus and (size := size_to_shrink_to(observed, reach.pool)):
+        return Decision(_giving_back(observed, status, attempt, size))
+    if not _has_stepped(status, attempt):
+        return Decision(status, wake_at=[look_at])
+    status = _with_growth(observed, status, attempt, plan, reach)
+    return Decision(status, wake_at=[look_at, _grow_at(observed, _elastic(status))])
+
+
+def plan_after_resize(observed: Observed, status: FineTuneJobStatus) -> Plan | None:
+    """Returns the plan that a resize leads to. After any other end of an attempt, the job starts on `gpus` again."""
+    elastic = status.elastic
+    if not (elastic and elastic.resize and status.plan and status.reason == Reason.RESIZED):
+        return None
+    sizes = [size for size in reversed(elastic.sizes) if size.gpus <= elastic.resize.to.gpus]
+    return next(filter(None, (plan_with_room(observed, status, size) for size in sizes)), None)
+
+
+def depends_on_rules(observed: Observed, decision: Decision) -> bool:
+    """Returns whether the decision has to be made again with the namespace's quotas, which cost two requests."""
+    old, new = observed.job.status, decision.status
+    if not (new.elastic and new.plan):
+        return False
+    announced, before = resize_in_progress(new), resize_in_progress(old)
+    if announced:
+        return before is None or before.attempt != announced.attempt
+    return (
+        new.phase == Phase.RUNNING and bool(new.plan.extra_gpus) and has_sibling_without_quota(observed, new.plan.pool)
+    )
+
+
+def _elastic(status: FineTuneJobStatus) -> ElasticStatus:
+    return status.elastic or ElasticStatus()
+
+
+def _has_stepped(status: FineTuneJobStatus, attempt: Attempt) -> bool:
+    first = max(attempt.checkpoint_step, attempt.resumed_from_step or 0)
+    return attempt.stepping_since is not None and status.progress is not None and status.progress.step > first
+
+
+def _growth_before(status: FineTuneJobStatus, attempt: Attempt) -> Resize | None:
+    """Returns the resize that led to this attempt, if it was meant to grow the job."""
+    last = _elastic(status).resize
+    return last if last and last.grows and last.attempt == attempt.number - 1 else None
+
+
+def _hold_until(observed: Observed, plan: Plan) -> datetime:
+    return after(observed.now, (plan.pod.grace_seconds or USUAL_GRACE_SECONDS) + _SCHEDULING_SECONDS)
+
+
+def _announced(observed: Observed, status: FineTuneJobStatus, size: Size, why: str) -> FineTuneJobStatus:
+    plan, attempt, elastic = status.plan, status.attempt, _elastic(status)
+    assert plan
+    assert attempt
+    verb = "Growing" if size.gpus > plan.gpus else "Shrinking"
+    announced = Resize(
+        attempt=attempt.number,
+        from_gpus=plan.gpus,
+        to=size,
+        message=followed_by(f"{verb} from {plan.gpus} to {count(size.gpus, 'GPU')}", why),
+        hold_until=_hold_until(observed, plan),
+        shares_quota=bool(observed.rules.quotas),
+    )
+    return changed(status, elastic=changed(elastic, resize=announced, room_since=None))
+
+
+def _without_hold(status: FineTuneJobStatus) -> FineTuneJobStatus:
+    elastic = _elastic(status)
+    return changed(status, elastic=changed(elastic, resize=elastic.resize and changed(elastic.resize, hold_until=None)))
+
+
+def _stop_when_clear(observed: Observed, status: FineTuneJobStatus, plan: Plan, announced: Resize) -> FineTuneJobStatus:
+    is_late = announced.hold_until is None or observed.now >= announced.hold_until
+    is_off = is_late or (observed.spec.stop and status.phase == Phase.RUNNING)
+    if announced.grows and not is_off:
+        reach = reach_of(observed, plan)
+        is_off = reach is None or announced.to not in _larger_sizes_with_room(observed, status, plan, reach)
+    if is_off:
+        return changed(status, elastic=changed(_elastic(status), resize=None))
+    return _stopped(observed, status) if others_have_withdrawn(observed, plan.pool, announced) else status
+
+
+def _stopped(observed: Observed, status: FineTuneJobStatus) -> FineTuneJobStatus:
+    elastic = _elastic(status)
+    assert elastic.resize
+    assert status.plan
+    announced = changed(elastic.resize, hold_until=_hold_until(observed, status.plan))
+    status = changed(status, elastic=changed(elastic, resize=announced, resizes=elastic.resizes + 1))
+    return as_restarting(observed, status, Cause(reason=Reason.RESIZED, message=announced.message), delay=0)
+
+
+def _give_up_at(observed: Observed, attempt: Attempt) -> datetime | None:
+    """Returns when an attempt that does not run stops counting on the size that it was given."""
+    timing, child = observed.settings.timing, observed.child_of(attempt)
+    if attempt.blocked_since:
+        return after(attempt.blocked_since, timing.replan)
+    return after(child.started_at or child.created_at, timing.container_start) if child else None
+
+
+def _after_not_starting(
+    observed: Observed, status: FineTuneJobStatus, attempt: Attempt, plan: Plan
+) -> FineTuneJobStatus:
+    if not smaller_sizes(status):
+        # It now waits for its `gpus` as any job does, and other grown jobs may make room for it.
+        return _without_hold(status) if resize_in_progress(status) else status
+    return _going_back(observed, status, attempt, f"The pods for {plan.gpus} did not start: {status.message}")
+
+
+def _after_failure(observed: Observed, status: FineTuneJobStatus, attempt: Attempt, cause: Cause) -> FineTuneJobStatus:
+    """Resizes a job back if its extra GPUs may be to blame. Any other fault recurs there, and is then handled."""
+    is_memory = cause.reason in _OUT_OF_MEMORY
+    if not (smaller_sizes(status) and status.plan) or (_has_stepped(status, attempt) and not is_memory):
+        return _without_hold(status) if resize_in_progress(status) else status
+    if is_memory:
+        status = changed(status, elastic=changed(_elastic(status), out_of_memory_gpus=status.plan.gpus))
+    why = f"The larger plan failed with {cause.reason}: {cause.message}"
+    return _stopped(observed, _going_back(observed, changed(status, failure=cause), attempt, why))
+
+
+def _going_back(observed: Observed, status: FineTuneJobStatus, attempt: Attempt, why: str) -> FineTuneJobStatus:
+    sizes, elastic, growth = smaller_sizes(status), _elastic(status), _growth_before(status, attempt)
+    before = [size for size in sizes if growth and size.gpus <= growth.from_gpus]
+    status = changed(status, elastic=changed(elastic, setbacks=elastic.setbacks + 1))
+    return _announced(observed, status, before[-1] if before else sizes[0], why)
+
+
+def _giving_back(observed: Observed, status: FineTuneJobStatus, attempt: Attempt, size: Size) -> FineTuneJobStatus:
+    if _growth_before(status, attempt):
+        elastic = _elastic(status)
+        has_lasted = observed.now >= after(attempt.created_at, _REPAYMENT * observed.settings.timing.resize)
+        status = changed(status, elastic=changed(elastic, setbacks=0 if has_lasted else elastic.setbacks + 1))
+    return _announced(observed, status, size, "Another job is waiting for the others.")
+
+
+def _grow_at(observed: Observed, elastic: ElasticStatus) -> datetime | None:
+    seconds = observed.settings.timing.resize << min(elastic.setbacks, _MAX_DOUBLINGS)
+    return after(elastic.room_since, seconds) if elastic.room_since else None
+
+
+def _with_growth(
+    observed: Observed, status: FineTuneJobStatus, attempt: Attempt, plan: Plan, reach: Reach
+) -> FineTuneJobStatus:
+    elastic, growth = _elastic(status), _growth_before(status, attempt)
+    if elastic.listed_in_attempt != attempt.number:
+        fell_short = growth is not None and plan.gpus <= growth.from_gpus
+        elastic = changed(elastic, room_since=None, setbacks=elastic.setbacks + fell_short)
+    elastic = with_sizes(observed, status, elastic, reach)
+    sizes = _larger_sizes_with_room(observed, changed(status, elastic=elastic), plan, reach)
+    elastic = changed(elastic, room_since=(elastic.room_since or observed.now) if sizes else None)
+    status = changed(status, elastic=elastic)
+    grow_at = _grow_at(observed, elastic)
+    if grow_at is None or observed.now < grow_at:
+        return status
+    others = list(resizes_in(observed, plan.pool))
+    largest = plan.model_copy(update={"nodes": sizes[-1].nodes})
+    if len(others) >= _MAX_RESIZES_AT_ONCE or held_until(observed, largest):
+        return status
+    for size in reversed(sizes):
+        if (larger := plan_with_room(observed, status, size)) is None:
+            continue
+        why = f"That should be {size.speedup / _speedup(elastic, plan):.1f} times as fast."
+        growing = _announced(observed, status, size, why)
+        announced = resize_in_progress(growing)
+        assert announced
+        # A job that is being resized does not wait for this one, so it must not be able to take this one's nodes.
+        is_crowded = any(could_take_gpus(other, larger, observed, announced) for other, _ in others)
+        return status if is_crowded else growing
+    # The nodes are in different zones, or a quota is too small. The search is repeated only after another wait.
+    return changed(status, elastic=changed(elastic, room_since=observed.now))
+
+
+def _speedup(elastic: ElasticStatus, plan: Plan) -> float:
+    return max(size.speedup for size in elastic.sizes if size.gpus <= plan.gpus)
+
+
+def _larger_sizes_with_room(observed: Observed, status: FineTuneJobStatus, plan: Plan, reach: Reach) -> list[Size]:
+    """Returns the larger sizes that would repay a restart and have room now, by counting free GPUs."""
+    elastic, queue = _elastic(status), observed.queue
+    left = status.progress.seconds_left if status.progress else None
+    saves_in_time = (plan.stop_seconds or 0) <= (plan.pod.grace_seconds or USUAL_GRACE_SECONDS)
+    if not (left and saves_in_time) or (queue and queue.pending_workloads):
+        return []
+    speedup, cost = _speedup(elastic, plan), _REPAYMENT * restart_seconds(status)
+    held, free_quota = held_gpus(observed), queue_quota(observed, reach.pool).free
+    sizes = [
+        size
+        for size in elastic.sizes
+        if plan.gpus < size.gpus <= plan.gpus + free_quota
+        and left * (1 - speedup / size.speedup) >= cost
+        and reach.nodes_with_room(size.per_node, held) >= size.nodes
+    ]
+    return sizes if sizes and not _is_contested(observed, reach) else []
+
+
+def _is_contested(observed: Observed, reach: Reach) -> bool:
+    """Returns whether another job is trying to get GPUs on the same nodes.
+
+    A job that has stopped trying until all of its nodes are free does not count. The GPUs would stay idle for it, and
+    it gets them back as soon as that lets it start.
+    """
+    for job in observed.neighbours.in_pool(reach.pool.id).starting.values():
+        other, status, plan = observed.about(job), job.status, job.status.plan
+        has_stopped_trying = status.phase == Phase.PENDING and status.reason != Reason.WAITING_FOR_RESIZE
+        if has_stopped_trying or not (plan and is_waiting(other) and (theirs := reach_of(other, plan))):
+            continue
+        lacks_quota = status.reason == Reason.WAITING_FOR_QUEUE and queue_quota(other, reach.pool).free < plan.gpus
+        lacks_nodes = theirs.nodes_with_room(plan.processes_per_node, held_gpus(other)) < plan.nodes
+        if lacks_nodes and not lacks_quota and reach.overlaps(theirs):
+            return True
+    return False
