@@ -29,6 +29,7 @@ _DRY_RUN = _WRITE | {"dry_run": "All"}
 _NOT_TRAINING_PHASES = (Phase.PENDING, Phase.PREPARING, Phase.QUEUED, Phase.SUSPENDED)
 """The phases in which deleting a job loses no training step."""
 _INVALID = 422
+_SET_BY_SERVER = ("uid", "resourceVersion", "creationTimestamp", "generation", "managedFields")
 
 
 class Submitted(NamedTuple):
@@ -130,9 +131,10 @@ def _check(
     is_outdated: bool,
 ) -> _Checked:
     if manifest.has_generated_name:
-        document = with_submitter(manifest.document, caller)
+        document = _as_new_job(manifest.document, caller)
         return _Checked(document, Submitted(_write(cluster, document, _DRY_RUN), "created"))
-    document = with_submitter(manifest.renamed(manifest.name).document, caller)
+    written = manifest.renamed(manifest.name).document
+    document = _as_new_job(written, caller)
     if before and before.awaits_first_step and (is_outdated or (replace and before.phase in _NOT_TRAINING_PHASES)):
         # Even with the same spec, it would train on the files as they were when it read them.
         return _as_replacement(cluster, before, document)
@@ -141,9 +143,9 @@ def _check(
             return _as_replacement(cluster, before, document)
         advice = "pass --replace to start it again in its output, or --new-output to train on other data or settings"
         logger.warning("%s has already %s; %s", before.name, before.phase.lower(), advice)
-    # An edit leaves the job with the submitter who created it.
-    submitter = before.body["metadata"].get("annotations", {}).get(SUBMITTER_ANNOTATION) if before else caller
-    applied = with_submitter(document, submitter)
+    applied = document
+    if before:  # An edit leaves the job with the submitter who created it.
+        applied = with_submitter(written, before.body["metadata"].get("annotations", {}).get(SUBMITTER_ANNOTATION))
     try:
         job = _write(cluster, applied, _DRY_RUN)
     except ClusterError as error:
@@ -161,6 +163,12 @@ def _check(
     if before is None:
         return _Checked(applied, Submitted(job, "created"))
     return _Checked(applied, Submitted(job, "unchanged" if _declared(before) == _declared(job) else "configured"))
+
+
+def _as_new_job(document: Object, caller: str | None) -> Object:
+    """Returns the job as the caller's own, without the identity of a job from which `kubectl get` copied it."""
+    metadata = {key: value for key, value in document["metadata"].items() if key not in _SET_BY_SERVER}
+    return with_submitter(document | {"metadata": metadata}, caller)
 
 
 def _as_replacement(cluster: ClusterClient, old: Job, document: Object) -> _Checked:

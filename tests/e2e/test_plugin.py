@@ -49,7 +49,8 @@ def test_a_job_is_submitted_resumed_watched_and_read(cluster, workspace, connect
     copied = {"name": "copy", "annotations": {SUBMITTER_ANNOTATION: admin}}
     copy.write_text(json.dumps(json.loads(manifest.read_text()) | {"metadata": copied}))
     assert "must be your own user name" in workspace.kubectl("apply", "-f", copy, *as_editor, check=False).stderr
-    created = json.loads(finetune("submit", "-f", copy, "--dry-run", "-o", "json", *as_editor).out)
+    copy.write_text(workspace.kubectl("get", "ftj", "tuned", "-o", "json").stdout)
+    created = json.loads(finetune("submit", "-f", copy, "--name=copy", "--dry-run", "-o", "json", *as_editor).out)
     assert created["metadata"]["annotations"][SUBMITTER_ANNOTATION].endswith(":edit")
 
     assert "It is Suspended" in finetune("logs", "tuned", *connection).err
