@@ -32,7 +32,8 @@ def test_a_field_that_does_not_say_both_is_refused(annotation):
 
 
 def test_what_may_be_edited():
-    assert FIXED == ("model", "teacher", "dataset", "output", "lora", "training", "graders", "code", "generation")
+    output = ("output.uri", "output.merged", "output.select")
+    assert FIXED == ("model", "teacher", "dataset", *output, "lora", "training", "graders", "code", "generation")
     assert FIXED_WHILE_ACTIVE == ("resources", "runtime", "pod")
 
 

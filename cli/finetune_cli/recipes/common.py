@@ -309,7 +309,7 @@ TRAINER: Table = (
     Refuse("metric_for_best_model", "the held-out loss chooses the best step", off="(eval_)?loss"),
     Refuse("greater_is_better", "the held-out loss chooses the best step"),
     Refuse("resume_from_checkpoint", "another tool's optimizer state cannot be read; set model.uri to its weights"),
-    Refuse("hub_model_id hub_strategy hub_revision", "nothing is uploaded to the hub"),
+    Refuse("hub_model_id hub_strategy hub_revision", "name the repository in output.publish, as hf://owner/name"),
     Refuse("group_by_length dataloader_drop_last auto_find_batch_size", "every row is trained, in random batches"),
     Refuse("neftune_noise_alpha", "there is no NEFTune", off=r"0(\.0)?"),
     Refuse("optim_args optim_target_modules lr_scheduler_kwargs loraplus_lr_ratio", OTHER_OPTIMIZER),

@@ -367,6 +367,6 @@ TABLE: Table = (
     Refuse("tokenized_path", "name the rows themselves"),
     Refuse("enable_thinking", "reasoning in the rows is trained; remove it from them", off="true"),
     Refuse("preserve_thinking tool_format", "the chat template decides"),
-    Refuse("push_to_hub", "nothing is uploaded to the hub"),
+    Refuse("push_to_hub", "name the repository in output.publish, as hf://owner/name"),
     Refuse("do_predict predict_with_generate export_dir infer_backend", "see finetune evaluate, export and chat"),
 )
