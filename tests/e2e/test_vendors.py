@@ -23,13 +23,16 @@ SITE = [
     "defaults.pod.labels.cost-center=ml",
     f"namespaceDefaults.{TEAM}.pod.envFrom[0].secretRef.name=hub",
 ]
+# On a card that is this slow, even the tiny model is clearly faster with two of them.
+SLOW_CARD = {"name": "Slow", "architecture": "sm_90", "memoryGiB": 80, "tflops": 0.01}
+ELASTIC = ["timing.resize=2", *(f"gpus.catalogue[0].{key}={value}" for key, value in SLOW_CARD.items())]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def images(cluster):
     images = {vendor: f"{setting('TRAINER_IMAGE')}-{vendor}" for vendor in PLANS}
     with cluster.configured(
-        "testing.trainOnCpu=true", *SITE, *(f"images.{vendor}={images[vendor]}" for vendor in PLANS)
+        "testing.trainOnCpu=true", *SITE, *ELASTIC, *(f"images.{vendor}={images[vendor]}" for vendor in PLANS)
     ):
         yield images
 
@@ -97,6 +100,43 @@ def test_trainers_on_two_nodes_get_the_fast_network_and_all_pods_the_defaults(cl
     # On CPU the ranks use gloo, as if NCCL had found no card.
     assert status["runtime"]["network"]["transport"] == "gloo"
     wait_for(warnings, "the warning")
+
+
+def test_a_job_grows_to_two_nodes_shrinks_for_another_and_ends_on_its_curve(cluster, workspace):
+    first, second = cluster.nodes()[:2]
+    labels, capacity = LABELS["H100"] | {"nvidia.com/gpu.product": "Slow"}, {"nvidia.com/gpu": 1}
+    steps = 200
+    same = {"training": {"maxSteps": steps, "batchSize": 32, "learningRate": 3e-4}, "runtime": {"precision": "fp32"}}
+    paced = {"env": [ONE_THREAD, *workspace.slow_down(seconds=3)["env"]]}  # The time left must repay a restart.
+
+    def is_on(gpus, attempt):
+        return lambda status: status.get("plan", {}).get("nodes") == gpus and status["attempt"]["number"] == attempt
+
+    with cluster.gpus(first, labels, capacity), cluster.gpus(second, labels, capacity):
+        workspace.submit("elastic", **same, resources={"gpus": 1, "maxGpus": 2}, pod=paced, maxRestarts=0)
+        grown = workspace.wait("elastic", is_on(2, attempt=2), "growing", timeout=300)
+        workspace.wait_step("elastic", after=grown["checkpoint"]["step"])
+        workspace.submit("fixed", **same, resources={"gpus": 1})
+        shrunk = workspace.wait("elastic", is_on(1, attempt=3), "shrinking", timeout=300)
+        workspace.speed_up()
+        status = workspace.wait_phase("elastic", "Succeeded")
+        fixed = workspace.wait_phase("fixed", "Succeeded")
+
+    assert 0 < grown["checkpoint"]["step"] < shrunk["checkpoint"]["step"] == status["attempt"]["resumedFromStep"]
+    assert (status["elastic"]["resizes"], status["restarts"], status["disruptions"], fixed["disruptions"]) == (
+        2,
+        0,
+        0,
+        0,
+    )
+    events = workspace.list("events", "--field-selector=reason=Resized,type=Normal")
+    assert {event["message"].partition(".")[0] for event in events} == {
+        "Growing from 1 to 2 GPUs",
+        "Shrinking from 2 to 1 GPU",
+    }
+    curve, reference = workspace.metrics("elastic"), workspace.metrics("fixed")
+    assert [line["step"] for line in curve] == list(range(1, steps + 1))
+    assert [line["loss"] for line in curve] == pytest.approx([line["loss"] for line in reference], rel=1e-4)
 
 
 def test_the_scheduler_gives_each_job_the_devices_of_its_plan_from_resource_slices(cluster, workspace):

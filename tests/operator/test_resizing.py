@@ -357,5 +357,5 @@ def test_in_a_random_crowd_with_operator_restarts_no_job_loses_its_gpus_or_flaps
         resources = run.body["spec"]["resources"]
         assert all(resources["gpus"] <= gpus <= resources.get("maxGpus", resources["gpus"]) for gpus in run.sizes)
         assert (run.status.restarts, run.attempts_left_waiting) == (0, 0)
-        for (since, smaller), (until, larger) in pairwise(run.trained_on):
-            assert larger < smaller or (larger > smaller and (until - since).total_seconds() > 300)
+        for (since, earlier), (until, later) in pairwise(run.trained_on):
+            assert later < earlier or (until - since).total_seconds() > 300

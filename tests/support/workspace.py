@@ -17,7 +17,7 @@ import os, pathlib, time
 if "LOCAL_RANK" in os.environ:
     from torch.optim.optimizer import register_optimizer_step_post_hook
     slow = pathlib.Path(__file__).with_name("slow")
-    register_optimizer_step_post_hook(lambda *_: time.sleep(slow.exists()))
+    register_optimizer_step_post_hook(lambda *_: time.sleep({seconds} * slow.exists()))
 """
 
 
@@ -76,9 +76,9 @@ class Workspace:
         (self.path / name).write_text(text)
         (self.path / name).chmod(0o644)  # pods run as another user
 
-    def slow_down(self):
-        """Returns a `pod` section under which each step takes a second, until `speed_up` is called."""
-        self.add_file("sitecustomize.py", _PACE)
+    def slow_down(self, seconds=1):
+        """Returns a `pod` section under which each step takes that long, until `speed_up` is called."""
+        self.add_file("sitecustomize.py", _PACE.format(seconds=seconds))
         self.add_file("slow", "")
         return {"env": [{"name": "PYTHONPATH", "value": f"/mnt/finetune/claims/{CLAIM}"}]}
 
