@@ -33,7 +33,8 @@ def test_a_field_that_does_not_say_both_is_refused(annotation):
 
 def test_what_may_be_edited():
     output = ("output.uri", "output.merged", "output.select")
-    assert FIXED == ("model", "teacher", "dataset", *output, "lora", "training", "graders", "code", "generation")
+    fixed = ("model", "teacher", "dataset", *output, "lora", "training", "graders", "code", "generation")
+    assert fixed == FIXED
     assert FIXED_WHILE_ACTIVE == ("resources", "runtime", "pod")
 
 

@@ -12,7 +12,7 @@ from safetensors.numpy import save
 from upath import UPath
 
 from finetune_api.spec.sources import ModelSpec
-from finetune_trainer.base.registry.manifests import IMAGE_MANIFEST, MANIFEST_TYPES, PLAIN_LAYER, digest_of
+from finetune_trainer.base.registry.manifests import IMAGE_MANIFEST, MANIFEST_TYPES, PLAIN_LAYER, Descriptor, digest_of
 from finetune_trainer.base.storage.locations import resolve_mounted
 from finetune_trainer.data.sources import image_layers
 from finetune_trainer.data.sources.image import ModelImage
@@ -123,6 +123,20 @@ def test_an_unsafe_or_empty_image_is_refused_and_leaves_nothing(build, tmp_path,
     assert words in refusal(pulled, build(layer), tmp_path / "cache")
     assert [path for path in (tmp_path / "cache").rglob("*") if path.is_file() and path.suffix != ".lock"] == []
     assert list(tmp_path.rglob("escaped")) == []
+
+
+def test_an_artifact_and_a_layer_that_unpacks_without_bound_are_refused(tmp_path):
+    entry = tarfile.TarInfo("models/zeros")
+    entry.size = 2**40
+
+    def read(content, media_type=PLAIN_LAYER):
+        layer = Descriptor(media_type=media_type, digest=digest_of(content), size=len(content))
+        image_layers.is_compressed(layer)
+        image_layers.read_layer(iter([content]), layer, tmp_path, weights=True)
+
+    assert "unpacks to more than 100 times" in refusal(read, entry.tobuf())
+    assert "is not a tar archive" in refusal(read, b"raw weights" * 100)
+    assert "is an artifact" in refusal(read, b"raw weights", "application/vnd.cncf.model.weight.v1.raw")
 
 
 def test_a_layer_or_a_manifest_that_differs_from_its_digest_is_refused(registry, tmp_path):

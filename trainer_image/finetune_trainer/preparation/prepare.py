@@ -3,8 +3,10 @@
 import logging
 
 from finetune_api.assignment import Assignment
+from finetune_api.errors import JobError
 from finetune_api.facts import Facts
 from finetune_api.literal_fields import check_literal_fields
+from finetune_api.reasons import Reason
 from finetune_trainer.base.storage.entries import is_complete
 from finetune_trainer.base.storage.failures import named_storage_errors
 from finetune_trainer.base.storage.locations import resolve, runs_on_users_machine, work_folder
@@ -22,7 +24,7 @@ from finetune_trainer.preparation.records import model_folder, preparation_path,
 from finetune_trainer.preparation.result import prepare_from
 from finetune_trainer.preparation.start_copies import copy_start_into_output
 from finetune_trainer.preparation.verification import examples_are_intact
-from finetune_trainer.publishing.result import check_adapter_base
+from finetune_trainer.publishing.result import PUBLISH_FIELD, unreachable_base
 
 logger = logging.getLogger(__name__)
 
@@ -79,10 +81,16 @@ def _prepare(assignment: Assignment, stored_run: RunRecord | None) -> Preparatio
     else:
         start = fetch_start(assignment, stored_run, is_new_run=stored_run is None)
         start = copy_start_into_output(start, assignment, stored_run)
-    spec = assignment.spec
-    if stored_run is None and spec.output.publish and spec.lora and not spec.output.merged:
-        check_adapter_base(start.base_uri, in_cluster=not runs_on_users_machine(assignment))
+    if stored_run is None:
+        _refuse_unpublishable_adapter(assignment, start.base_uri)
     return prepare_from(start, data, assignment, code_hash, fetch_other_models(assignment, stored_run), template)
+
+
+def _refuse_unpublishable_adapter(assignment: Assignment, base_uri: str) -> None:
+    spec = assignment.spec
+    problem = unreachable_base(base_uri, in_cluster=not runs_on_users_machine(assignment))
+    if problem and spec.output.publish and spec.lora and not spec.output.merged:
+        raise JobError(Reason.INVALID_SPEC, problem, PUBLISH_FIELD)
 
 
 def _checked_dataset(assignment: Assignment) -> Dataset:

@@ -97,20 +97,21 @@ def open_result(output: UPath, *, if_worse: bool) -> Result:
     files = [_checked(ResultFile(name, output / folder / name, digest)) for name, digest in digests.items()]
     if config := next((file for file in files if file.name == ADAPTER_CONFIG), None):
         base = json.loads(b"".join(config.chunks())).get("base_model_name_or_path") or ""
-        check_adapter_base(base, in_cluster=bool(record.plan.get("image")))
+        if problem := unreachable_base(base, in_cluster=bool(record.plan.get("image"))):
+            raise _refusal(problem)
     return Result(record, files)
 
 
-def check_adapter_base(base: str, *, in_cluster: bool) -> None:
-    """Refuses to publish an adapter alone if those who fetch it could not find its base."""
+def unreachable_base(base: str, *, in_cluster: bool) -> str | None:
+    """Returns why those who fetch an adapter could not find its base, with the fix, or None if they could."""
     if copy_name(base):
         place = "a copy inside an output, which has no address of its own"
     elif in_cluster and PurePosixPath(base).is_absolute():
         place = "a path that only the job's pods have"
     else:
-        return
+        return None
     fix = "set spec.output.merged to publish a whole model (on a finished output, such a job only exports)"
-    raise _refusal(f"the adapter's base, {base!r:.300}, is {place}; {fix}")
+    return f"the adapter's base, {base!r:.300}, is {place}; {fix}"
 
 
 def _checked(file: ResultFile) -> ResultFile:
