@@ -13,7 +13,7 @@ from finetune_api.spec.fields import Affects, settings_of
 from finetune_operator.placement import planner
 from support.busy_cluster import RDMA, BusyCluster
 from support.placement import LLAMA_70B, gpu_nodes, job_spec, with_data
-from support.world import container_of, failure, variables_of
+from support.world import container_of, failure, pod_of, variables_of
 
 SHORT = 300
 """Steps that take about 15 minutes on 8 GPUs."""
@@ -135,10 +135,47 @@ def test_a_job_gives_back_only_what_the_other_needs_and_takes_it_again():
     assert other.status.phase == "Succeeded"
 
 
+def test_growth_that_is_soon_undone_makes_the_job_wait_longer():
+    cluster = BusyCluster(2)
+    run = cluster.submit("elastic", 8, 16)
+    for index in range(12):
+        cluster.wait(600).submit(f"brief-{index}", 8, steps=10)
+
+    assert run.sizes == [8, 16, 8]
+
+
+def test_a_job_that_shrinks_prefers_the_node_that_it_has():
+    cluster = BusyCluster(1)
+    run = grown(cluster, 1, 6)
+    cluster.submit("part", 4)
+    cluster.wait(300)
+
+    affinity = pod_of(run.attempts[-1].body)["spec"]["affinity"]["nodeAffinity"]
+    (preferred,) = affinity["preferredDuringSchedulingIgnoredDuringExecution"]
+    assert (run.sizes, preferred["preference"]["matchExpressions"][0]["values"]) == ([1, 6, 4], ["h100-0"])
+
+
+def test_a_job_does_not_grow_while_another_tries_to_get_its_node():
+    cluster = BusyCluster(1)
+    run = cluster.submit("elastic", 2, 8)
+    cluster.wait(60).submit("other", 8)
+    cluster.wait(1800)
+
+    assert run.resizes == 0
+
+
 def test_a_burst_of_jobs_does_not_get_the_gpus_that_the_job_keeps():
+    def check_that_no_pod_is_pending_while_it_stops(_):
+        if run.status.phase == "Restarting":
+            assert all(pod["spec"].get("nodeName") or "deletionTimestamp" in pod["metadata"] for pod in trainers())
+
+    def trainers():
+        return [pod for attempt in cluster.attempts for pod in attempt.pods]
+
     cluster = BusyCluster()
     run = grown(cluster)
     others = [cluster.submit(f"sweep-{index}", 8) for index in range(8)]
+    cluster.after_reconcile = check_that_no_pod_is_pending_while_it_stops
     cluster.wait(240)
 
     assert (run.sizes, run.state) == ([8, 32, 8], ("Running", None))
@@ -228,6 +265,21 @@ def test_two_jobs_do_not_grow_into_the_same_node():
     cluster.wait(3600)
 
     assert sorted((run.sizes, run.resizes) for run in runs) == [([8], 0), ([8, 16], 1)]
+
+
+@pytest.mark.parametrize("order", [(1, 8), (8, 1)])
+def test_a_small_job_and_one_that_needs_the_last_whole_node_grow_in_turn(order):
+    def check_that_one_is_resized_at_a_time(_):
+        assert sum(run.status.phase == "Restarting" for run in runs) <= 1
+
+    cluster = BusyCluster(6)
+    for index in range(3):
+        cluster.occupy(f"h100-{index}", 4)
+    runs = [cluster.submit(f"on-{gpus}", gpus, 2 * gpus, batch=16 * gpus) for gpus in order]
+    cluster.after_reconcile = check_that_one_is_resized_at_a_time
+    cluster.wait(600)
+
+    assert [run.sizes for run in runs] == [[gpus, 2 * gpus] for gpus in order]
 
 
 def test_a_foreign_pod_that_takes_the_room_leaves_the_job_what_is_left():
