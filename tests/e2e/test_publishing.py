@@ -12,7 +12,7 @@ from support.workspace import ONE_THREAD, condition
 
 pytestmark = pytest.mark.e2e
 
-CERTIFICATE = {"name": "REQUESTS_CA_BUNDLE", "value": "/mnt/finetune/claims/work/ca.pem"}
+CERTIFICATE = {"name": "SSL_CERT_FILE", "value": "/mnt/finetune/claims/work/ca.pem"}
 LOGGED_IN = {"registrySecret": "login", "pod": {"env": [ONE_THREAD, CERTIFICATE]}}
 
 
