@@ -12,10 +12,14 @@ import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from finetune_api.assignment import Assignment, Publication
+from finetune_api.manifest import load_manifest
+from finetune_api.progress import StepProgress
 from finetune_cli import local_gpus
 from finetune_operator.placement import LocalGpu
 from finetune_trainer.launch import stages
 from support.commands import finetune
+from support.results import finished_output
 from support.runs import Processes, TinyJob, contents, has_ended, wait_until, write_rows
 from support.world import failure
 
@@ -84,6 +88,39 @@ def test_a_run_survives_sigterm_and_sigkill_and_ends_with_the_uninterrupted_curv
     answer = subprocess.check_output([sys.executable, "-c", _GENERATE, job.output / "model"], text=True, cwd=tmp_path)
     assert "assistant\nIt is " in answer
     assert answer.rstrip().endswith("<|im_end|>")
+
+
+def test_a_run_tries_every_address_and_publishes_again_without_training(job, registry, tmp_path):
+    taken, free = (f"{registry.new_repository()}:v1" for _ in range(2))
+    assert finetune("push", finished_output(tmp_path / "other"), taken).code == 0
+    others, record = registry.files(taken), job.record()
+    command = "run", "-f", job.manifest, "--set", f"output.publish=['{taken}', '{free}']"
+
+    code, out, error = finetune(*command)
+    assert (code, "PublishConflict" in error, f"{job.output}/model" in out) == (2, True, True)
+    assert registry.files(taken) == others
+    assert registry.files(free)["models/model.safetensors"] == (job.output / "model/model.safetensors").read_bytes()
+
+    assert finetune(*command, "--set", "output.overwritePublished=true").code == 0
+    assert (registry.files(taken), job.record()) == (registry.files(free), record)
+
+
+def test_a_run_that_may_not_publish_is_refused_before_it_trains(job, registry, tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    fresh = job.variant("fresh", output={"publish": [f"{registry.new_repository()}:v1"]})
+    code, _, error = finetune("run", "-f", fresh.manifest)
+    assert (code, "AccessDenied" in error, fresh.metrics()) == (2, True, [])
+
+
+def test_a_job_does_not_publish_a_later_run_that_has_taken_its_output(job, registry):
+    own = StepProgress.model_validate(job.record()["final"]["progress"])
+
+    def publish(final):
+        asked = Publication(uri=f"{registry.new_repository()}:v1", job_ended="2020-01-01T00:00:00Z", final=final)
+        return stages.publish_stage(Assignment(name="job", spec=load_manifest(job.manifest).spec, publication=asked))
+
+    assert publish(own.model_copy(update={"loss": own.loss + 1})).failure.reason == "OutputConflict"
+    assert publish(own).result == "published"
 
 
 def test_a_failed_run_exits_1_with_its_cause(tmp_path):
