@@ -73,7 +73,7 @@ def simulate(jobs: list[Arrival], share: float) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--hours", type=float, default=48, help="for how long jobs arrive")
+    parser.add_argument("--hours", type=float, default=24, help="for how long jobs arrive")
     parser.add_argument("--loads", type=float, nargs="+", default=[0.6, 0.85], help="the fraction of GPUs asked for")
     options = parser.parse_args()
     for load in options.loads:

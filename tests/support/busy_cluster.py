@@ -188,8 +188,9 @@ class BusyCluster(World):
             self._schedule()
             if not self.woken:
                 return self
-            woken, self.woken = dict.fromkeys(self.woken), []
-            for uid in filter(self.runs.__contains__, woken):
+            woken, self.woken = set(self.woken), []
+            # The cache wakes jobs in the order of a set, which would differ from one process to the next.
+            for uid in filter(woken.__contains__, self.runs):
                 self._reconcile(self.runs[uid])
                 self._schedule()
                 self.after_reconcile(self.runs[uid])
