@@ -46,6 +46,8 @@ class MockHub:
     large_files: dict = field(default_factory=dict)
     lost_answers: list = field(default_factory=list)
     """Parts of the paths of the next writes that are carried out, but answered with an error."""
+    xet_storage: str = ""
+    """Where the Xet client is told to upload."""
 
     def push(self, repo, files, branch="main"):
         """Make a new commit. A dataset's name starts with datasets/."""
@@ -109,6 +111,8 @@ class MockHub:
         token = headers.get("Authorization", "").removeprefix("Bearer ")
         if self.failures:
             return self.failures.pop(0), self.failure_headers, b""
+        if "/xet-write-token/" in path:
+            return 200, {}, json.dumps({"casUrl": self.xet_storage, "exp": 2**32, "accessToken": "xet"}).encode()
         if method in ("POST", "PUT") or path == "/api/whoami-v2" or _WRITE.fullmatch(path):
             status, document = self.write(path, headers, body)
             if self.lost_answers and self.lost_answers[0] in path:

@@ -1,4 +1,4 @@
-"""Servers in front of the test registry: a proxy that drops connections, and a service that hands out tokens."""
+"""Servers in front of a registry: a proxy that drops connections, a redirector, and a service of tokens."""
 
 import base64
 import json
@@ -58,6 +58,29 @@ def dropping_proxy(registry):
         yield proxy
 
 
+@contextmanager
+def fixed_answer(status, headers):
+    """Gives the server's host, and the Authorization header of each request. Those without one are asked to log in."""
+    logins = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            logins.append(self.headers.get("Authorization"))
+            self.send_response(status if logins[-1] else 401)
+            for name, value in (headers | {"WWW-Authenticate": 'Basic realm="tests"'}).items():
+                self.send_header(name, value)
+            self.end_headers()
+
+        do_POST = do_DELETE = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with _serving(ThreadingHTTPServer(("127.0.0.1", 0), Handler)) as host:
+        yield host, logins
+
+
 @dataclass
 class TokenService:
     settings: dict = field(default_factory=dict)
@@ -68,7 +91,10 @@ class TokenService:
 
 @contextmanager
 def token_service(folder):
-    """Anyone may pull, and the test user may push. A token covers only the scope that was asked for."""
+    """Anyone may pull, and the test user may push. A token covers only the scope that was asked for.
+
+    The user's password also serves as an identity token.
+    """
     request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=tokens -keyout tokens.key -out tokens.pem"
     subprocess.run(["openssl", *request.split()], cwd=folder, check=True, capture_output=True)
     chain = [base64.b64encode(ssl.PEM_cert_to_DER_cert((folder / "tokens.pem").read_text())).decode()]
@@ -82,14 +108,22 @@ def token_service(folder):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            given, access = self.headers.get("Authorization"), []
-            for scope in parse_qs(urlsplit(self.path).query).get("scope", []):
+            self.answer(self.headers.get("Authorization"), parse_qs(urlsplit(self.path).query), "token")
+
+        def do_POST(self):
+            form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            is_valid = (form["grant_type"], form["refresh_token"]) == (["refresh_token"], [PASSWORD])
+            self.answer(f"Basic {login}" if is_valid else "wrong", form, "access_token")
+
+        def answer(self, given, asked, key):
+            access = []
+            for scope in asked.get("scope", []):
                 kind, name, actions = scope.split(":")
                 access.append({"type": kind, "name": name, "actions": actions.split(",") if given else ["pull"]})
             status = 200 if given in (None, f"Basic {login}") else 401
             self.send_response(service.failures.pop(0) if service.failures else status)
             self.end_headers()
-            self.wfile.write(json.dumps({"token": signed(access)} if status == 200 else {}).encode())
+            self.wfile.write(json.dumps({key: signed(access)} if status == 200 else {}).encode())
 
         def log_message(self, *_):
             pass

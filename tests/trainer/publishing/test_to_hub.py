@@ -1,6 +1,9 @@
 """Publishing through the hub's own client, to a stand-in for the hub."""
 
+import hashlib
+
 import pytest
+from huggingface_hub import constants
 
 from finetune_trainer.base.storage.locations import resolve_mounted
 from finetune_trainer.publishing.hub_target import _may_create
@@ -122,15 +125,35 @@ def test_a_token_that_may_not_write_is_refused_before_training(mock, monkeypatch
 
 
 def test_where_a_token_may_create_a_repository():
-    teams = [{"name": "writers", "roleInOrg": "contributor"}, {"name": "readers", "roleInOrg": "read"}]
-    scoped = [{"entity": {"name": "writers"}, "permissions": ["repo.write"]}, {"entity": {}, "permissions": []}]
-
     def owners(token):
-        account = {"name": "Ada", "orgs": teams, "auth": {"accessToken": token}}
-        return [owner for owner in ("ada", "writers", "readers", "others") if _may_create(account, owner)]
+        account = {"name": "Ada", "orgs": [{"name": "team", "roleInOrg": "read"}], "auth": {"accessToken": token}}
+        return [owner for owner in ("ada", "team", "others") if _may_create(account, owner)]
 
-    assert owners({"role": "write"}) == ["ada", "writers"]
-    assert owners({"role": "fineGrained", "fineGrained": {"scoped": scoped}}) == ["writers"]
+    def scoped(permission, **entity):
+        return {"role": "fineGrained", "fineGrained": {"scoped": [{"entity": entity, "permissions": [permission]}]}}
+
+    assert owners({"role": "write"}) == ["ada", "team"]
+    assert owners(scoped("repo.write", name="Ada")) == ["ada"]
+    assert owners(scoped("repo.contribute.write", name="team")) == ["team"]
+    assert owners(scoped("repo.write", _id="1")) == ["ada", "team", "others"]
+    assert owners(scoped("repo.content.read", name="team")) == owners({"role": "fineGrained"}) == []
+
+
+def test_an_upload_through_xet_arrives_and_its_failure_shows_no_url(mock, output, tmp_path, monkeypatch):
+    """Xet is the real hub's default. Its client can keep the storage in a folder."""
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+    weights = model_files()["model.safetensors"]
+    mock.large_files[hashlib.sha256(weights).hexdigest()] = weights
+
+    mock.xet_storage = f"{constants.ENDPOINT}/signed"
+    refused = refusal(push, output)
+    assert refused.startswith("PublishFailed: the hub did not take the files")
+    assert "signed" not in refused
+
+    mock.xet_storage = f"local://{tmp_path}/storage"
+    push(output)
+    assert any(weights in file.read_bytes() for file in (tmp_path / "storage").rglob("*") if file.is_file())
 
 
 def test_changed_weights_are_not_sent(mock, output):

@@ -18,7 +18,7 @@ from finetune_trainer.publishing import layers
 from finetune_trainer.publishing.targets import check_target, publish
 from support.commands import finetune
 from support.registry import PASSWORD, USER, docker_config, make_certificate, running_registry
-from support.registry_fronts import dropping_proxy, token_service
+from support.registry_fronts import dropping_proxy, fixed_answer, token_service
 from support.results import finished_output, in_image, model_files, refusal
 
 
@@ -181,6 +181,34 @@ def test_a_login_is_found_in_each_form_that_docker_and_kubernetes_write(tmp_path
     assert find_login("c.example", "y") is None
 
 
+@pytest.mark.parametrize(
+    ("entries", "is_found"),
+    [
+        ({"https://EU.example:443/v2/team/": {"auth": "Y2k6cHc="}}, True),
+        ({"*.example": {"auth": "Y2k6cHc"}}, True),
+        ({"*.example": {"auth": "YTpi"}, "eu.example": {"auth": "Y2k6cHcK"}, "https://eu.example": {}}, True),
+        ({key: {"auth": "Y2k6cHc="} for key in ("*", "eu.example:5000", "eu.example.org", "eu.example/te")}, False),
+        (None, False),
+    ],
+)
+def test_a_login_that_was_written_by_hand_is_found_for_its_own_registry_only(tmp_path, monkeypatch, entries, is_found):
+    log_in(monkeypatch, tmp_path, json.dumps({"auths": entries, "credHelpers": None}))
+
+    assert find_login("eu.example", "team/model") == (("ci", "pw") if is_found else None)
+
+
+@pytest.mark.parametrize("status", [202, 307])
+def test_the_login_does_not_follow_an_upload_or_a_redirect_to_another_server(tmp_path, monkeypatch, status):
+    with (
+        fixed_answer(200, {}) as (other, leaked),
+        fixed_answer(status, {"Location": f"http://{other}/blob"}) as (host, logins),
+    ):
+        log_in(monkeypatch, tmp_path, docker_config(host))
+        refusal(check_target, f"oci://{host}/model:v1", overwrite=False)
+
+    assert (any(logins), leaked) == (True, [None])
+
+
 def test_a_registry_that_wants_tokens(registry, output, tmp_path, monkeypatch):
     with token_service(tmp_path) as tokens, running_registry(tmp_path / "own", auth=tokens.settings) as own:
         target = f"{own.new_repository()}:v1"
@@ -189,6 +217,10 @@ def test_a_registry_that_wants_tokens(registry, output, tmp_path, monkeypatch):
         log_in(monkeypatch, tmp_path, json.dumps({"auths": {own.host: {"username": USER, "password": PASSWORD}}}))
         tokens.failures = [503]
         push(output, target)
+        log_in(monkeypatch, tmp_path, json.dumps({"auths": {own.host: {"auth": "MDo=", "identitytoken": "wrong"}}}))
+        assert "the login was refused" in refusal(check_target, target, overwrite=True)
+        log_in(monkeypatch, tmp_path, json.dumps({"auths": {own.host: {"auth": "MDo=", "identitytoken": PASSWORD}}}))
+        check_target(target, overwrite=True)
 
         log_in(monkeypatch, tmp_path, "{}")
         assert "no login was found to push" in refusal(check_target, target, overwrite=True)

@@ -14,18 +14,18 @@ from finetune_api.errors import JobError
 from finetune_api.publishing import Published
 from finetune_api.reasons import Reason
 from finetune_trainer.base.liveness import report_alive
-from finetune_trainer.base.storage.failures import is_transient
+from finetune_trainer.base.storage.failures import is_transient, named_storage_errors
 from finetune_trainer.data.sources.hub import TOKEN_ADVICE, Repository
 from finetune_trainer.output.export.folder import CARD
 from finetune_trainer.output.record import RunRecord
 from finetune_trainer.publishing.provenance import provenance
-from finetune_trainer.publishing.result import PUBLISH_FIELD, Result, ResultFile, conflict, exported_files
+from finetune_trainer.publishing.result import OUTPUT_FIELD, PUBLISH_FIELD, Result, ResultFile, conflict, exported_files
 
 logger = logging.getLogger(__name__)
 
 _HUB_OWN_FILE = ".gitattributes"
 """The hub creates it with every repository, and edits it to track large files."""
-_WRITING_ROLES = ("admin", "write", "contributor")
+_CREATING_PERMISSIONS = {"repo.write", "repo.contribute.write"}
 
 T = TypeVar("T")
 
@@ -46,7 +46,8 @@ class _ReportingStream(io.RawIOBase):
         return self._stream.seek(offset, whence)
 
     def readinto(self, buffer: Any) -> int:
-        chunk = self._stream.read(len(buffer))
+        with named_storage_errors(OUTPUT_FIELD):  # Otherwise this would pass for a failure of the hub.
+            chunk = self._stream.read(len(buffer))
         buffer[: len(chunk)] = chunk
         report_alive()
         return len(chunk)
@@ -60,7 +61,9 @@ class HubTarget:
 
     def check(self, finished: RunRecord | None, *, overwrite: bool) -> None:
         """It recognises the run's own files by their sizes and the hashes of the weights, and so reads none of them."""
-        _, held = self._try_pushing()
+        commit, held = self._look()
+        if commit is None and not _may_create(self._request(self._api.whoami), self._name.partition("/")[0]):
+            raise self._denied("the token may not create that repository")
         own = exported_files(finished)[1] if finished else {}
         is_own = held.keys() == own.keys() and all(
             name == CARD or (file.size == own[name].size and (not file.lfs or file.lfs.sha256 == own[name].sha256))
@@ -70,7 +73,7 @@ class HubTarget:
             raise self._conflict(held)
 
     def publish(self, result: Result, *, overwrite: bool) -> Published:
-        if self._try_pushing()[0] is None:
+        if self._look()[0] is None:
             self._request(lambda: self._api.create_repo(self._name, private=True, exist_ok=True))
         # Each try looks at the repository anew, since a commit may have been made although its answer was lost.
         return Published(uri=self._uri, commit=self._request(lambda: self._commit(result, overwrite=overwrite)))
@@ -94,22 +97,20 @@ class HubTarget:
                     commit_description="\n".join(f"{key}: {value}" for key, value in provenance(result.record).items()),
                     parent_commit=parent,
                 ).oid
-            except (RuntimeError, ValueError) as error:  # The client reports a failed transfer with these.
+            except (RuntimeError, ValueError, OSError) as error:  # The client and Xet report a failed transfer so.
                 raise _failed_transfer(error) from None
         if not _holds(self._files_at(commit), result):  # The client leaves out what a .gitignore names, for example.
             message = f"the commit {commit} of {self._uri} differs from the files that were sent; publish again"
             raise JobError(Reason.PUBLISH_FAILED, message, PUBLISH_FIELD)
         return commit
 
-    def _try_pushing(self) -> tuple[str | None, dict[str, RepoFile]]:
-        """Returns the latest commit and its files, or None and no files if the repository may be created."""
+    def _look(self) -> tuple[str | None, dict[str, RepoFile]]:
+        """Tries the right to write, and returns the latest commit and its files. Without a repository, it is None."""
         if not get_token():
             raise self._denied("there is no token")
         commit, held = self._request(self._contents)
         if commit:
             self._request(lambda: self._api.auth_check(self._name, write=True))
-        elif not _may_create(self._request(self._api.whoami), self._name.partition("/")[0]):
-            raise self._denied("the token may not create that repository")
         return commit, held
 
     def _contents(self) -> tuple[str | None, dict[str, RepoFile]]:
@@ -130,7 +131,7 @@ class HubTarget:
             try:
                 return request()
             except errors.HFValidationError as error:
-                raise JobError(Reason.PUBLISH_FAILED, f"{error} Choose another name", PUBLISH_FIELD) from error
+                raise JobError(Reason.INVALID_SPEC, f"{error} Choose another name", PUBLISH_FIELD) from error
             except errors.HfHubHTTPError as error:
                 status = error.response.status_code
                 if is_transient(status):
@@ -192,12 +193,14 @@ def _holds(held: Mapping[str, RepoFile], result: Result) -> bool:
 
 
 def _may_create(account: dict[str, Any], owner: str) -> bool:
-    """Judges by the hub's description of the token, because trying it would leave a repository behind."""
-    token = account.get("auth", {}).get("accessToken", {})
-    if token.get("role") == "fineGrained":
-        scopes = token.get("fineGrained", {}).get("scoped", [])
-        writable = [scope["entity"].get("name") for scope in scopes if "repo.write" in scope["permissions"]]
-    else:
-        teams = (team for team in account.get("orgs", []) if team.get("roleInOrg", "write") in _WRITING_ROLES)
-        writable = [] if token.get("role") == "read" else [own["name"] for own in (account, *teams)]
-    return owner.lower() in (str(name).lower() for name in writable)
+    """Judges by the hub's description of the token, because trying it would leave a repository behind.
+
+    A wrong refusal would stop a valid job, so a description that leaves the answer open counts as a yes.
+    """
+    token, owner = account.get("auth", {}).get("accessToken", {}), owner.lower()
+    if scopes := token.get("fineGrained", {}).get("scoped"):
+        entities = (scope["entity"] for scope in scopes if _CREATING_PERMISSIONS.intersection(scope["permissions"]))
+        return any(entity.get("name", owner).lower() == owner for entity in entities)
+    # A member's role is not looked at, because a resource group may give more rights than the role does.
+    owners = [own["name"].lower() for own in (account, *account.get("orgs", []))]
+    return token.get("role") not in ("read", "fineGrained") and (owner in owners or "orgs" not in account)

@@ -20,6 +20,7 @@ from finetune_api.errors import JobError
 from finetune_api.images import ImageAddress
 from finetune_api.reasons import Reason
 from finetune_trainer.base.liveness import report_alive
+from finetune_trainer.base.registry.credentials import LOGIN_ADVICE
 from finetune_trainer.base.registry.manifests import IMAGE_MANIFEST, MANIFEST_TYPES, Descriptor, Manifest, digest_of
 from finetune_trainer.base.registry.session import RegistrySession
 from finetune_trainer.base.storage.failures import is_transient
@@ -30,7 +31,6 @@ RETRY_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 16)
 MAX_MANIFEST_BYTES = 4 * 2**20
 _MAX_REQUESTED_SECONDS = 60
 _CHUNK_BYTES = 2**16
-_LOGIN_ADVICE = "in a cluster, name a Secret with a login in spec.registrySecret, and elsewhere run `docker login`"
 
 T = TypeVar("T")
 
@@ -156,7 +156,7 @@ class ImageRepository:
                 if self._session.has_login
                 else f"no login was found to {action}"
             )
-            raise JobError(Reason.ACCESS_DENIED, f"{problem} (HTTP {status}); {_LOGIN_ADVICE}", self._field)
+            raise JobError(Reason.ACCESS_DENIED, f"{problem} (HTTP {status}); {LOGIN_ADVICE}", self._field)
         if status >= 300:
             # Only the error's code is quoted, because the rest of an answer may repeat the request's headers.
             code = re.search(rb'"code"\s*:\s*"([A-Z_]{1,40})"', next(response.iter_content(_CHUNK_BYTES), b""))

@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import oras.auth
+import oras.auth.utils
 import oras.provider
 import requests
 from requests.adapters import HTTPAdapter
@@ -14,7 +15,7 @@ from finetune_api.errors import JobError
 from finetune_api.images import ImageAddress, is_loopback
 from finetune_api.reasons import Reason
 from finetune_trainer.base.liveness import report_alive
-from finetune_trainer.base.registry.credentials import api_host, find_login
+from finetune_trainer.base.registry.credentials import IDENTITY_TOKEN, api_host, find_login
 from finetune_trainer.base.storage.failures import is_transient
 
 _SILENT_SECONDS = (60, 300)
@@ -88,6 +89,8 @@ class RegistrySession(oras.provider.Registry):  # type: ignore[misc]
         wants_token = asked.startswith("bearer") and 'realm="' in asked
         if not (wants_token or login):
             return False
+        if login and login[0] == IDENTITY_TOKEN:
+            return wants_token and self._redeem(login[1], challenge)
         backend = oras.auth.get_auth_backend(
             "token" if wants_token else "basic", self.session, self._image.is_on_loopback, self._trusted
         )
@@ -99,6 +102,18 @@ class RegistrySession(oras.provider.Registry):  # type: ignore[misc]
         finally:
             self.session.hooks["response"] = []
         return bool(is_answered)
+
+    def _redeem(self, identity_token: str, challenge: requests.Response) -> bool:
+        """Exchanges an identity token for an access token, which oras cannot do."""
+        asked = oras.auth.utils.parse_auth_header(challenge.headers["WWW-Authenticate"])
+        grant = {"grant_type": "refresh_token", "refresh_token": identity_token, "client_id": "finetune-operator"}
+        form = grant | {"service": asked.service, "scope": asked.scope}
+        # A redirect would send the form, with the token in it, to another host.
+        answer = self.session.post(asked.realm, data=form, verify=self._trusted, allow_redirects=False)
+        _raise_if_transient(answer)
+        token = answer.json().get("access_token") if answer.status_code == 200 else None
+        self._authorization = {"Authorization": f"Bearer {token}"} if token else {}
+        return bool(token)
 
 
 def _raise_if_transient(response: requests.Response, **_: object) -> None:

@@ -58,7 +58,7 @@ class Snapshot:
         def fetch(name: str) -> Path:
             try:
                 path = api.hf_hub_download(repo.name, name, repo_type=repo.kind, revision=self.commit, local_dir=folder)
-            except RuntimeError as error:  # The Xet client has no error type of its own, and has retried already.
+            except (RuntimeError, ConnectionError, TimeoutError) as error:  # The Xet client has retried already.
                 message = (
                     f"cannot download {name} from the hub's Xet storage; allow its hosts, or set HF_HUB_DISABLE_XET=1"
                 )
