@@ -1,15 +1,12 @@
 """The Python client for the FineTuneJobs of one namespace."""
 
 import time
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from finetune_api import API_VERSION, KIND
-from finetune_api.errors import JobError
-from finetune_api.labels import PUBLISH_ANNOTATION
+from finetune_api.errors import ClusterError, JobError
 from finetune_api.manifest import Manifest, load_manifest, to_manifest
 from finetune_api.manifest_errors import invalid
 from finetune_api.overrides import Override, overridden, override
@@ -18,8 +15,8 @@ from finetune_api.status import Phase
 from finetune_client.cluster import ClusterClient, Object
 from finetune_client.following import follow
 from finetune_client.job import Job, JobFailed
-from finetune_client.job_results import state_of
 from finetune_client.logs import log_chunks, split_lines
+from finetune_client.publishing import publish_patch
 from finetune_client.submission import submit_all
 
 if TYPE_CHECKING:
@@ -100,22 +97,15 @@ class Client:
     def publish(self, name: str, *targets: str, overwrite: bool = False, if_worse: bool = False) -> Job:
         """Adds addresses to spec.output.publish, and tries again those that have failed. Call `wait` to wait for that.
 
-        The two consents apply to all of the job's addresses that are not published yet.
+        `overwrite` applies to `targets` alone or, without any, to the addresses that the job has now.
         """
-        job = self.get(name)
-        if job.phase == Phase.FAILED:
-            raise JobError(Reason.INVALID_SPEC, f"{state_of(job)}, so it has no result to publish")
-        addresses = list(dict.fromkeys((*(job.spec.output.publish or ()), *targets)))
-        if not addresses:
-            message = f"{job.name} has no address to publish to; name one, such as oci://registry/repository:tag"
-            raise JobError(Reason.INVALID_SPEC, message, "spec.output.publish")
-        consents = {"overwritePublished": overwrite, "publishIfWorse": if_worse}
-        output = {"publish": addresses} | {field: True for field, is_given in consents.items() if is_given}
-        # The operator would fail a running job for an address that only the API server had accepted.
-        spec = job.spec.to_wire() | {"output": job.spec.output.to_wire() | output}
-        to_manifest({"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": job.name}, "spec": spec})
-        patch = {"metadata": {"annotations": {PUBLISH_ANNOTATION: uuid.uuid4().hex}}, "spec": {"output": output}}
-        return self._patch(name, patch)
+        while True:
+            job = self.get(name)
+            try:
+                return self._patch(name, publish_patch(job, targets, overwrite=overwrite, if_worse=if_worse))
+            except ClusterError as error:
+                if error.status != 409:  # The job has changed since it was read, perhaps by gaining an address.
+                    raise
 
     def delete(self, name: str) -> None:
         """Deletes the job. Its output is kept."""

@@ -59,7 +59,7 @@ class Job:
     def has_trained(self) -> bool:
         """Whether the trainer has taken over the output. Until then, the files there are not this job's work."""
         status = self.status
-        return self.phase == Phase.SUCCEEDED or any((status.runtime, status.progress, status.checkpoint))
+        return self._has_result or any((status.runtime, status.progress, status.checkpoint))
 
     @property
     def awaits_first_step(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from urllib.parse import quote
 
 from finetune_api.errors import ClusterError, JobError
-from finetune_api.labels import SUBMITTER_ANNOTATION
+from finetune_api.labels import OVERWRITE_ANNOTATION, SUBMITTER_ANNOTATION
 from finetune_api.literal_fields import check_literal_fields
 from finetune_api.manifest import Manifest
 from finetune_api.manifest_errors import invalid
@@ -26,7 +26,14 @@ Change = Literal["created", "configured", "unchanged", "replaced"]
 
 _WRITE = {"field_manager": "finetune", "field_validation": "Strict"}
 _DRY_RUN = _WRITE | {"dry_run": "All"}
-_NOT_TRAINING_PHASES = (Phase.PENDING, Phase.PREPARING, Phase.QUEUED, Phase.SUSPENDED)
+_NOT_TRAINING_PHASES = (
+    Phase.PENDING,
+    Phase.PREPARING,
+    Phase.QUEUED,
+    Phase.SUSPENDED,
+    Phase.PUBLISHING,
+    Phase.SUCCEEDED,
+)
 """The phases in which deleting a job loses no training step."""
 _INVALID = 422
 _SET_BY_SERVER = ("uid", "resourceVersion", "creationTimestamp", "generation", "managedFields")
@@ -151,7 +158,7 @@ def _check(
     except ClusterError as error:
         if not (before and error.status == _INVALID):
             raise
-        if before.phase in _NOT_TRAINING_PHASES:
+        if before.phase in _NOT_TRAINING_PHASES and not before.has_ended:
             replacement = _as_replacement(cluster, before, document)
             if replace:
                 return replacement
@@ -168,6 +175,8 @@ def _check(
 def _as_new_job(document: Object, caller: str | None) -> Object:
     """Returns the job as the caller's own, without the identity of a job from which `kubectl get` copied it."""
     metadata = {key: value for key, value in document["metadata"].items() if key not in _SET_BY_SERVER}
+    if OVERWRITE_ANNOTATION in (annotations := metadata.get("annotations") or {}):  # It was for that job's result.
+        metadata["annotations"] = {key: value for key, value in annotations.items() if key != OVERWRITE_ANNOTATION}
     return with_submitter(document | {"metadata": metadata}, caller)
 
 

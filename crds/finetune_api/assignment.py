@@ -60,6 +60,8 @@ class Assignment(ApiModel):
     """Absent for the prepare pod, which runs before the job is planned."""
     publication: Publication | None = None
     """Present only for a publish pod."""
+    overwritable: list[str] = []
+    """The addresses of spec.output.publish that may be replaced even without spec.output.overwritePublished."""
     train_on_cpu: bool = False
     """Runs a GPU plan on CPU, to test placement on clusters without GPUs."""
     master_address: str = "127.0.0.1"
@@ -71,6 +73,9 @@ class Assignment(ApiModel):
 
     def with_output(self, uri: str) -> Self:
         return self.model_copy(update={"spec": self.spec.with_output(uri)})
+
+    def may_overwrite(self, address: str) -> bool:
+        return self.spec.output.overwrite_published or address in self.overwritable
 
     def to_variable(self) -> str:
         """Returns the JSON for a pod's environment, which also states the version of this program.

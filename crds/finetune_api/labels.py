@@ -19,6 +19,8 @@ SUBMITTER_ANNOTATION = f"{GROUP}/submitter"
 """The annotation that names who created a job. Read status.submitter instead, which holds only a checked name."""
 PUBLISH_ANNOTATION = f"{GROUP}/publish"
 """A new value in this annotation of a job tries again the addresses that it could not publish to."""
+OVERWRITE_ANNOTATION = f"{GROUP}/overwrite"
+"""The annotation of a job that lists, with spaces between them, the addresses that its result may replace."""
 POD_SETTINGS_ANNOTATION = f"{GROUP}/pod-settings"
 """The annotation that holds the chart settings which file-access pods need.
 

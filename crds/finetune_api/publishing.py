@@ -6,7 +6,7 @@ from typing import Any
 
 from finetune_api.base import ApiModel
 from finetune_api.images import TAGGED_IMAGE, refuse_credentials
-from finetune_api.labels import PUBLISH_ANNOTATION
+from finetune_api.labels import OVERWRITE_ANNOTATION, PUBLISH_ANNOTATION
 
 MAX_TARGETS = 8
 _MAX_ANNOTATION_LENGTH = 100
@@ -42,3 +42,8 @@ def publish_request(metadata: Mapping[str, Any]) -> str:
     """Returns a text that changes when a job's spec is edited, or its user asks for another try at publishing."""
     annotation = (metadata.get("annotations") or {}).get(PUBLISH_ANNOTATION, "")
     return f"{metadata.get('generation', 0)}/{annotation[:_MAX_ANNOTATION_LENGTH]}"
+
+
+def overwritable_addresses(metadata: Mapping[str, Any]) -> tuple[str, ...]:
+    """Returns the addresses for which `kubectl finetune publish --overwrite` has given consent."""
+    return tuple((metadata.get("annotations") or {}).get(OVERWRITE_ANNOTATION, "").split())

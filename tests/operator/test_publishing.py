@@ -1,15 +1,21 @@
 """A job that publishes its result: one pod without GPUs for each address, and no failure that loses the result."""
 
+import copy
+from types import SimpleNamespace
+
 import pytest
 
 from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
-from finetune_api.labels import PUBLISH_ANNOTATION
+from finetune_api.errors import ClusterError
+from finetune_api.labels import OVERWRITE_ANNOTATION, PUBLISH_ANNOTATION
 from finetune_api.outcome import Outcome
 from finetune_api.progress import Progress, StepProgress
 from finetune_api.publishing import Published
 from finetune_api.reasons import Reason
 from finetune_api.status import Cause
-from finetune_client import Job
+from finetune_client import Client, Job
+from finetune_client.publishing import publish_patch
+from finetune_client.submission import _as_new_job
 from finetune_operator.decisions.decide import decide
 from finetune_operator.decisions.launch import as_refused
 from support.world import FACTS, World, container_of, failure, pod_of, variables_of
@@ -60,6 +66,7 @@ def test_a_job_succeeds_only_once_each_address_holds_its_result():
     world = exported(IMAGE, HUB)
     assert (world.state, publication(world).uri, Job(world.job).has_ended) == (("Publishing", None), IMAGE, False)
     assert (world.status.gpu_use, world.status.completion_time) == (None, None)
+    assert publication(world).job_ended == world.status.attempt.ended_at is not None
     assert (succeed(world).state, publication(world).uri) == (("Publishing", None), HUB)
     assert condition(world) == ("False", "Publishing")
 
@@ -167,6 +174,51 @@ def test_neither_a_suspension_nor_a_deadline_nor_a_quota_takes_the_result_away()
     assert as_refused(world.observe(), world.status, quota).phase == "Publishing"
     refused = as_refused(succeed(world).observe(), world.status, quota)
     assert (refused.phase, refused.plan, "exceeded quota" in refused.message) == ("Succeeded", world.status.plan, True)
+
+
+def test_a_pod_that_can_never_be_created_does_not_hold_the_job_for_ever():
+    world = exported()
+    world.job["spec"]["output"] = OUTPUT | {"publish": [IMAGE]}
+    world.put(world.job)
+    refused = as_refused(world.observe(), world.status, Cause(reason=Reason.INVALID_SPEC, message="no such field"))
+    assert [(entry.uri, entry.message) for entry in refused.unpublished] == [(IMAGE, "no such field")]
+
+
+def test_consent_to_overwrite_covers_only_the_addresses_that_it_was_given_for():
+    def ask(*targets, overwrite):
+        patch = publish_patch(Job(world.job), targets, overwrite=overwrite, if_worse=False)
+        world.job["metadata"].setdefault("annotations", {}).update(patch["metadata"]["annotations"])
+        world.edit(output=world.job["spec"]["output"] | patch["spec"]["output"])
+
+    def consent():
+        assignment = Assignment.from_variable(variables_of(world.publish_pod)[ASSIGNMENT_VARIABLE])
+        return assignment.publication.uri, assignment.may_overwrite(assignment.publication.uri)
+
+    world = fail(exported(IMAGE), Reason.PUBLISH_CONFLICT)
+    ask(HUB, overwrite=True)
+    assert consent() == (IMAGE, False)
+    fail(world, Reason.PUBLISH_CONFLICT)
+    assert consent() == (HUB, True)
+    succeed(world)
+    ask(overwrite=True)
+    assert consent() == (IMAGE, True)
+    succeed(world)
+    ask(f"{HUB}-2", overwrite=False)
+    assert consent() == (f"{HUB}-2", False)
+    assert OVERWRITE_ANNOTATION not in _as_new_job(world.job, "ada")["metadata"]["annotations"]
+
+
+def test_two_clients_that_add_an_address_at_once_lose_neither():
+    world, client = exported(), Client.__new__(Client)
+    read = [copy.deepcopy(world.job), world.edit(output=OUTPUT | {"publish": [IMAGE]}).job]
+
+    def patch_job(name, patch, *_, **options):
+        if patch["metadata"].get("resourceVersion") not in (None, world.job["metadata"]["resourceVersion"]):
+            raise ClusterError("the object has been modified", 409)
+        return world.edit(output=OUTPUT | patch["spec"]["output"]).job
+
+    client.cluster = SimpleNamespace(get_job=lambda name: read.pop(0), patch_job=patch_job)
+    assert client.publish("job", HUB).spec.output.publish == [IMAGE, HUB]
 
 
 def test_an_operator_that_stops_before_it_writes_the_status_adopts_the_pod():

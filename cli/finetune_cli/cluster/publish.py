@@ -19,7 +19,10 @@ def publish(
             metavar="[TARGET]...", help="Addresses to add: oci://registry/repository:tag or hf://owner/name."
         ),
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace whatever else a target holds.")] = False,
+    overwrite: Annotated[
+        bool,
+        typer.Option("--overwrite", help="Replace what the targets hold. Without any, that means all of the job's."),
+    ] = False,
     if_worse: Annotated[bool, typer.Option("--if-worse", help="Publish even if it is worse than its base.")] = False,
     output: OutputFormat = Format.TEXT,
 ) -> None:

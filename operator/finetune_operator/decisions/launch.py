@@ -11,7 +11,7 @@ from finetune_operator.decisions.observed import Decision, Observed, after
 from finetune_operator.decisions.parents import awaited_outputs
 from finetune_operator.decisions.planning import check_claims, make_plan, place_prepare, plan_elsewhere
 from finetune_operator.decisions.policy import check_policy
-from finetune_operator.decisions.publishing import as_publishing, with_publish_attempt
+from finetune_operator.decisions.publishing import as_publish_refused, with_publish_attempt
 from finetune_operator.decisions.resize import plan_after_resize
 from finetune_operator.decisions.updates import cause_of, changed, with_phase
 from finetune_operator.inputs.parents import with_outputs_of_jobs
@@ -72,7 +72,7 @@ def as_pending(status: FineTuneJobStatus, cause: Cause) -> FineTuneJobStatus:
 def as_refused(observed: Observed, status: FineTuneJobStatus, cause: Cause) -> FineTuneJobStatus:
     """Returns the status after the API server has refused to create an attempt's objects."""
     has_result = status.phase in (Phase.PUBLISHING, Phase.SUCCEEDED)
-    return as_publishing(observed, status, cause) if has_result else as_pending(status, cause)
+    return as_publish_refused(observed, status, cause) if has_result else as_pending(status, cause)
 
 
 def _next_attempt(observed: Observed, status: FineTuneJobStatus) -> Decision:

@@ -74,7 +74,16 @@ def with_publish_attempt(status: FineTuneJobStatus, pod: Child) -> FineTuneJobSt
     return changed(status, publishing=attempt)
 
 
-def as_publishing(observed: Observed, status: FineTuneJobStatus, state: Cause | str) -> FineTuneJobStatus:
+def as_publish_refused(observed: Observed, status: FineTuneJobStatus, cause: Cause) -> FineTuneJobStatus:
+    """A quota may free up, but an invalid pod stays invalid, because spec.pod can no longer be edited."""
+    if cause.reason != Reason.INVALID_SPEC:
+        return _as_publishing(observed, status, cause)
+    request = observed.job.publish_request
+    uri = status.addresses_to_publish(observed.spec.output.publish or (), request)[0]
+    return _with_unpublished(status, uri, request, cause)
+
+
+def _as_publishing(observed: Observed, status: FineTuneJobStatus, state: Cause | str) -> FineTuneJobStatus:
     """Returns the status of a job that has more to publish. A Cause says what that waits for."""
     if status.phase == Phase.PUBLISHING:
         return with_phase(status, Phase.PUBLISHING, state)
@@ -84,7 +93,9 @@ def as_publishing(observed: Observed, status: FineTuneJobStatus, state: Cause | 
 
 def _launch(observed: Observed, status: FineTuneJobStatus, uri: str) -> Decision:
     job, spec, settings = observed.job, observed.spec, observed.settings
-    publication = Publication(uri=uri, job_ended=status.completion_time, final=status.progress)
+    # The job has no completion time until it has tried each address, and that can take long.
+    ended = status.attempt.ended_at if status.attempt else status.completion_time
+    publication = Publication(uri=uri, job_ended=ended, final=status.progress)
     number = status.publishing.number + 1 if status.publishing else 1
     try:
         check_policy(spec, settings.security)
@@ -97,7 +108,7 @@ def _launch(observed: Observed, status: FineTuneJobStatus, uri: str) -> Decision
         if error.reason != Reason.ADMISSION_REFUSED:
             return Decision(_with_unpublished(status, uri, job.publish_request, cause_of(error)))
         try_again_at = after(observed.now, settings.timing.replan)
-        return Decision(as_publishing(observed, status, cause_of(error)), wake_at=[try_again_at])
+        return Decision(_as_publishing(observed, status, cause_of(error)), wake_at=[try_again_at])
     return Decision(status, create=[pod])
 
 
@@ -120,7 +131,7 @@ def _supervise(observed: Observed, status: FineTuneJobStatus, attempt: PublishAt
     if obstacle and give_up_at and observed.now >= give_up_at:
         return Decision(_with_unpublished(ended, attempt.uri, attempt.request, obstacle))
     status = changed(status, publishing=changed(attempt, blocked_since=since))
-    status = as_publishing(observed, status, obstacle or f"Publishing to {attempt.uri}.")
+    status = _as_publishing(observed, status, obstacle or f"Publishing to {attempt.uri}.")
     return Decision(status, wake_at=[give_up_at, *map(observed.lost_at, pods)])
 
 
@@ -131,7 +142,7 @@ def _retry_or_give_up(
     if cause.reason in _LASTING or attempt.tries >= _MAX_TRIES:
         return _with_unpublished(changed(status, publishing=attempt), attempt.uri, attempt.request, cause)
     retry_at = after(observed.now, observed.settings.timing.backoff * attempt.tries)
-    return as_publishing(observed, changed(status, publishing=changed(attempt, retry_at=retry_at)), cause)
+    return _as_publishing(observed, changed(status, publishing=changed(attempt, retry_at=retry_at)), cause)
 
 
 def _with_unpublished(status: FineTuneJobStatus, uri: str, request: str, cause: Cause) -> FineTuneJobStatus:
@@ -146,5 +157,7 @@ def _as_done(observed: Observed, status: FineTuneJobStatus) -> FineTuneJobStatus
         return as_succeeded(observed, status, " ".join(f"Published to {e.uri}." for e in status.published or ()))
     first = status.unpublished[0]
     advice = f"The result is kept, and `kubectl finetune publish {observed.job.name}` tries again."
+    if first.reason not in (Reason.PUBLISH_CONFLICT, Reason.WORSE_THAN_BASE):
+        advice += " To change spec.pod for that, use `submit --replace`, which does not train again."
     message = followed_by(f"Not published to {first.uri}: {first.message}", advice)
     return as_succeeded(observed, status, Cause(reason=first.reason, message=message, field=first.field))

@@ -11,7 +11,7 @@ from finetune_api import GROUP, labels
 from finetune_api.named_models import awaited_jobs
 from finetune_api.outcome import Outcome
 from finetune_api.plan import Plan
-from finetune_api.publishing import publish_request
+from finetune_api.publishing import overwritable_addresses, publish_request
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.status import FineTuneJobStatus, Phase, Stage
 from finetune_operator.inputs.defaults import JobDefaults, with_defaults
@@ -92,6 +92,7 @@ class JobRecord:
     """Parameters for Kueue's ProvisioningRequest."""
     submitter_claim: SubmitterClaim | None
     publish_request: str
+    overwritable: tuple[str, ...]
     spec: FineTuneJobSpec | ValidationError
     status: FineTuneJobStatus
 
@@ -115,6 +116,7 @@ class JobRecord:
             provisioning_annotations=with_prefix(PROVISIONING_PREFIX, metadata.get("annotations", {})),
             submitter_claim=SubmitterClaim.read(metadata),
             publish_request=publish_request(metadata),
+            overwritable=overwritable_addresses(metadata),
             spec=spec,
             status=_read_status(body),
         )

@@ -61,7 +61,9 @@ def single_pod(
     metadata["annotations"] = without_trainer_keys(metadata["annotations"])
     if publication:
         metadata["annotations"] |= {ADDRESS_ANNOTATION: publication.uri, REQUEST_ANNOTATION: job.publish_request}
-    assignment = _assignment(job, spec, number, settings.timing.grace_period, publication=publication)
+    overwritable = [address for address in spec.output.publish or () if address in job.overwritable]
+    grace = settings.timing.grace_period
+    assignment = _assignment(job, spec, number, grace, publication=publication, overwritable=overwritable)
     return {
         "apiVersion": "v1",
         "kind": "Pod",

@@ -7,6 +7,7 @@ import pytest
 from pydantic import ValidationError
 
 from finetune_api.images import parse_image
+from finetune_trainer.launch import stages
 from finetune_trainer.publishing.result import open_result
 from finetune_trainer.publishing.targets import publish
 from support.commands import finetune
@@ -162,6 +163,8 @@ def test_jobs_train_from_a_published_model_and_adapter_and_keep_their_digest(reg
     base = push(finished_output(tmp_path / "first", files_under(first.base)), f"{repository}:base")
     local = first.variant("local", lora={}, checkpoint={"everySteps": 1})
     pulled = local.variant("pulled", model={"uri": base.uri})
+    planned = pulled.planned(owner="uid")
+    attempt = planned.model_copy(update={"spec": planned.spec.model_copy(update={"registry_secret": "login"})})
     local.train()
     with pytest.raises(Killed):
         pulled.train(before=kill_at(2), owner="uid")
@@ -170,6 +173,10 @@ def test_jobs_train_from_a_published_model_and_adapter_and_keep_their_digest(reg
     push(finished_output(tmp_path / "second", other), base.uri, overwrite=True)
     with monkeypatch.context() as logged_out:
         logged_out.setenv("DOCKER_CONFIG", str(tmp_path))
+        shutil.move(pulled.output / ".work/models", tmp_path / "moved")
+        assert "trainer pods do not get spec.registrySecret" in stages.train_stage(attempt, 0).failure.message
+        shutil.rmtree(pulled.output / ".work/models")
+        shutil.move(tmp_path / "moved", pulled.output / ".work/models")
         pulled.train(owner="uid")
     assert pulled.curve() == local.curve()
     assert pulled.record()["modelCommit"] == base.digest

@@ -14,7 +14,8 @@ from finetune_api.errors import JobError
 from finetune_api.outcome import Outcome
 from finetune_api.reasons import Reason
 from finetune_trainer.base.mailbox import Mailbox
-from finetune_trainer.base.storage.locations import is_local, resolve
+from finetune_trainer.base.registry.credentials import LOGIN_ADVICE
+from finetune_trainer.base.storage.locations import is_local, resolve, runs_on_users_machine
 from finetune_trainer.data.prepared import PreparationResult
 from finetune_trainer.grading.trial import try_prepared_graders
 from finetune_trainer.launch.failures import describe
@@ -38,6 +39,11 @@ from finetune_trainer.preparation.records import read_preparation
 from finetune_trainer.publishing.targets import check_target, publish
 
 log = logging.getLogger(__name__)
+
+_NO_LOGIN_IN_TRAINING = (
+    "what preparation fetched has been deleted, and trainer pods do not get spec.registrySecret. "
+    "A new job on this output fetches it again, and resumes"
+)
 
 
 def prepare_stage(assignment: Assignment, *, in_pod: bool = False) -> Outcome:
@@ -68,7 +74,7 @@ def _prepare(assignment: Assignment, *, in_pod: bool) -> Outcome:
         return _finished(record)
     check_trackers(assignment.spec.monitoring, in_pod=in_pod)
     for target in assignment.spec.output.publish or ():
-        check_target(target, overwrite=assignment.spec.output.overwrite_published, output=output)
+        check_target(target, overwrite=assignment.may_overwrite(target), output=output)
     wait_for_output(output, assignment)
     if in_pod:
         probe_storage(assignment)
@@ -136,7 +142,8 @@ def _publish(assignment: Assignment) -> Outcome:
     if record and record.began_after(asked.job_ended, asked.final):
         message = f"the output holds a run of {record.name} that began after this job had ended; publish that job"
         raise JobError(Reason.OUTPUT_CONFLICT, message, "spec.output.uri")
-    published = publish(output, asked.uri, overwrite=wanted.overwrite_published, if_worse=wanted.publish_if_worse)
+    overwrite = assignment.may_overwrite(asked.uri)
+    published = publish(output, asked.uri, overwrite=overwrite, if_worse=wanted.publish_if_worse)
     return Outcome(result="published", published=published)
 
 
@@ -168,7 +175,13 @@ def _clean_up_after(outcome: Outcome, attempt: OutputAttempt, node_rank: int) ->
 def _check_existing_run_before_training(
     output: UPath, record: RunRecord | None, assignment: Assignment
 ) -> Outcome | None:
-    return _check_existing_run(output, record, assignment, prepare_again_if_needed(assignment, record))
+    try:
+        prepared = prepare_again_if_needed(assignment, record)
+    except JobError as error:
+        if assignment.spec.registry_secret and not runs_on_users_machine(assignment):
+            error.message = error.message.replace(LOGIN_ADVICE, _NO_LOGIN_IN_TRAINING)
+        raise
+    return _check_existing_run(output, record, assignment, prepared)
 
 
 def _check_existing_run(
