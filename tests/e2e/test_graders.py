@@ -76,7 +76,7 @@ def test_a_classifier_reports_its_score_and_is_evaluated_on_new_rows(workspace, 
     editor, viewer = f"system:serviceaccount:{workspace.namespace}:edit", workspace.kubeconfig("view", tmp_path)
     trained, evaluated = Client(kubeconfig=viewer).report("intents", evaluation.name)
     assert ("submitter" in trained, evaluated["submitter"]) == (False, editor)
-    assert f"{progress['score']['mean']:.3g}" in trained["verdict"]
+    assert f" of {len(held_out)} right, against 0 before." in trained["verdict"]
     assert trained["verdict"] in finetune("ls", "--kubeconfig", viewer).out
     columns = workspace.kubectl("get", "ftj", "-o", "wide", "--kubeconfig", viewer).stdout
     assert (editor in columns, trained["verdict"] in columns) == (True, True)
