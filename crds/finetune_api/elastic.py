@@ -21,7 +21,7 @@ class Size(ApiModel):
 
 
 class Resize(ApiModel):
-    """A change of size, from the decision until the next attempt has taken a step."""
+    """The latest change of size, which may still be in progress."""
 
     attempt: int
     """The number of the attempt that ends for it."""
@@ -30,6 +30,8 @@ class Resize(ApiModel):
     to: Size
     message: str
     """Why the size changes."""
+    step: int = 0
+    """The last step that the attempt had reported. If the next one resumes from before it, the save has failed."""
     hold_until: AwareDatetime | None = None
     """Jobs that could take the GPUs wait until this time at most. It is absent once the new pods have their nodes."""
     shares_quota: bool = False
@@ -49,6 +51,8 @@ class ElasticStatus(ApiModel):
     """The number of the attempt in which the sizes were listed."""
     reachable_gpus: int = 0
     """The most GPUs that maxGpus, the nodes and the queue allowed then. The sizes are listed again when it changes."""
+    message: str | None = None
+    """Why the job runs on fewer than maxGpus."""
     room_since: AwareDatetime | None = None
     """Since when a larger size has had room without a break."""
     resize: Resize | None = None
@@ -56,5 +60,7 @@ class ElasticStatus(ApiModel):
     """How often the job has stopped to change its size. These count neither as restarts nor as disruptions."""
     setbacks: int = 0
     """Consecutive times that growing has failed or was soon undone. Each doubles the wait before the job grows."""
+    lost_steps: bool = False
+    """Whether the checkpoint of a resize was not saved. The job then grows no more, since that could happen again."""
     out_of_memory_gpus: int | None = None
     """The smallest size at which the job ran out of memory after it had grown. It stays below that size."""

@@ -11,8 +11,8 @@ from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
 from finetune_api.reasons import Reason
 from finetune_api.spec.fields import Affects, settings_of
 from finetune_operator.placement import planner
-from support.busy_cluster import RDMA, BusyCluster
-from support.placement import LLAMA_70B, gpu_nodes, job_spec, with_data
+from support.busy_cluster import RDMA, Attempt, BusyCluster
+from support.placement import LLAMA_8B, LLAMA_70B, gpu_nodes, job_spec, with_data
 from support.world import container_of, failure, pod_of, variables_of
 
 SHORT = 300
@@ -411,3 +411,84 @@ def test_in_a_random_crowd_with_operator_restarts_no_job_loses_its_gpus_or_flaps
         assert (run.status.restarts, run.attempts_left_waiting) == (0, 0)
         for (since, earlier), (until, later) in pairwise(run.trained_on):
             assert later < earlier or (until - since).total_seconds() > 300
+
+
+@pytest.mark.parametrize(
+    ("cluster_options", "options", "words"),
+    [
+        ({"nodes": 1}, {}, "has no more GPUs"),
+        ({}, {"batch": 8}, "larger training.batchSize"),
+        ({}, {"steps": 100}, "ends too soon"),
+        ({}, {"output": {"uri": "pvc://local/out"}}, "only one node can mount the claim local"),
+        ({}, {}, "has had room for 300 s"),
+        ({"gpu_quota": 8}, {}, "ResourceQuota"),
+        ({"settings": {"timing": {"gracePeriod": 1}}}, {}, "grace period"),
+    ],
+)
+def test_a_job_that_does_not_grow_says_why(cluster_options, options, words):
+    cluster = BusyCluster(**{"nodes": 2} | cluster_options)
+    cluster.add_claim("local", "ReadWriteOnce")
+    run = cluster.submit("elastic", 8, 16, **options)
+    cluster.wait(500 if "gpu_quota" in cluster_options else 150)
+
+    assert run.status.message.startswith("Training. ")
+    assert words in run.status.message
+
+
+def test_a_pod_that_no_scheduler_looks_at_holds_up_no_resize():
+    cluster = BusyCluster(2)
+    run = grown(cluster, 8, 16)
+    other = cluster.submit("other", 8)
+    cluster.wait(25).submit("misspelled", 1, pod={"schedulerName": "nobody"})
+    cluster.until(lambda: other.sizes, seconds=240)
+
+    assert run.resizes == 2
+
+
+def test_a_job_whose_real_steps_outlast_the_grace_period_does_not_grow():
+    cluster = BusyCluster(2)
+    with mock.patch.object(Attempt, "step_seconds", 150):
+        run = cluster.submit("elastic", 8, 16)
+        cluster.wait(1200)
+
+    assert run.resizes == 0
+    assert "grace period" in run.status.message
+
+
+def test_a_job_that_lost_steps_to_a_resize_does_not_grow_again():
+    cluster = BusyCluster(2)
+    cluster.saves_in_time = False
+    run = grown(cluster, 8, 16)
+    cluster.submit("other", 8, steps=10)
+    cluster.wait(3600)
+
+    assert (run.sizes, counted(run)) == ([8, 16, 8], 0)
+    assert "was not saved" in run.status.message
+
+
+def test_the_checkpoint_of_a_resize_ends_a_row_of_setbacks_and_forgives_old_crashes():
+    cluster = BusyCluster(2, poll_seconds=600)
+    leave = cluster.occupy("h100-1")
+    run = cluster.submit("elastic", 8, 16, steps=10**6)
+    cluster.until(lambda: run.sizes)
+    cluster.end(run.attempts[-1], failure(Reason.CRASHED))
+    cluster.wait(4000)
+    assert (run.status.setbacks, run.status.restarts_forgiven) == (1, 0)
+
+    leave()
+    cluster.until(lambda: run.sizes[-1] == 16)
+    assert (run.status.setbacks, run.status.restarts_forgiven) == (0, 1)
+
+
+def test_a_job_keeps_its_sampler_and_its_image_at_a_size_that_has_room_for_vllm():
+    cluster = BusyCluster(1, settings={"timing": {"gracePeriod": 86_400}}, poll_seconds=3600)
+    training = {"objective": "grpo", "maxSteps": 20_000}
+    facts = with_data(LLAMA_8B, 512, 128)
+    facts = facts.model_copy(update={"data": facts.data.model_copy(update={"longest_prompt": 512})})
+    sampling = {"graders": [{"builtin": "math"}], "generation": {"maxNewTokens": 14_000}}
+    run = cluster.submit("elastic", 2, 8, facts=facts, lora=None, training=training, **sampling)
+    cluster.until(lambda: len(run.sizes) == 2, seconds=86_400)
+
+    small, large = (attempt.plan for attempt in run.attempts)
+    assert (large.image, large.sampling.vllm_bytes) == (small.image, None)
+    assert large.sampling.why_no_vllm

@@ -122,6 +122,7 @@ class BusyCluster(World):
         self.fails = lambda attempt: None
         """Returns the outcome with which an attempt fails before its first step, if it does."""
         self.can_schedule = lambda attempt: True
+        self.saves_in_time = True
         self.after_reconcile = lambda run: None
         self.foreign_workloads = 0
         self._pending, self._timers, self._order = [], [], itertools.count()
@@ -260,6 +261,8 @@ class BusyCluster(World):
             self.delete(pod)
         if attempt.stepping_since is None:
             self.later(1, self.end, attempt, Outcome(result="interrupted"))
+        elif not self.saves_in_time:
+            self.later(attempt.plan.pod.grace_seconds, self.end, attempt, Outcome(result="interrupted"))
         else:
             attempt.run.saved_step = step
             saved = self._progress(attempt).model_copy(update={"checkpoint": CheckpointReport(step=step, path="c")})
@@ -319,6 +322,8 @@ class BusyCluster(World):
 
     def _schedule(self):
         for attempt, pod in list(self._pending):
+            if "schedulerName" in pod["spec"]:  # This cluster has only the default scheduler.
+                continue
             gpus, taken = attempt.plan.processes_per_node, {peer["spec"].get("nodeName") for peer in attempt.pods}
             nodes = [node for node in self.free if self.free[node] >= gpus and node in attempt.nodes - taken]
             if not (nodes and self.can_schedule(attempt)):

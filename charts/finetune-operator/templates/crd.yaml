@@ -2521,12 +2521,15 @@ spec:
                     description: The most GPUs that maxGpus, the nodes and the queue allowed then. The sizes are listed again
                       when it changes.
                     type: integer
+                  message:
+                    type: string
+                    description: Why the job runs on fewer than maxGpus.
                   roomSince:
                     format: date-time
                     type: string
                     description: Since when a larger size has had room without a break.
                   resize:
-                    description: A change of size, from the decision until the next attempt has taken a step.
+                    description: The latest change of size, which may still be in progress.
                     properties:
                       attempt:
                         description: The number of the attempt that ends for it.
@@ -2550,6 +2553,10 @@ spec:
                       message:
                         description: Why the size changes.
                         type: string
+                      step:
+                        description: The last step that the attempt had reported. If the next one resumes from before it,
+                          the save has failed.
+                        type: integer
                       holdUntil:
                         format: date-time
                         type: string
@@ -2568,6 +2575,10 @@ spec:
                     description: Consecutive times that growing has failed or was soon undone. Each doubles the wait before
                       the job grows.
                     type: integer
+                  lostSteps:
+                    description: Whether the checkpoint of a resize was not saved. The job then grows no more, since that
+                      could happen again.
+                    type: boolean
                   outOfMemoryGpus:
                     type: integer
                     description: The smallest size at which the job ran out of memory after it had grown. It stays below that

@@ -95,8 +95,13 @@ def restart_or_fail(observed: Observed, status: FineTuneJobStatus, attempt: Atte
 
 
 def _with_setbacks_updated(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> FineTuneJobStatus:
+    return after_new_checkpoint(observed, status, attempt) or changed(status, setbacks=status.setbacks + 1)
+
+
+def after_new_checkpoint(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> FineTuneJobStatus | None:
+    """Clears the setbacks, and after a long attempt the restarts too. Returns None if the attempt has saved nothing."""
     if status.checkpoint is None or status.checkpoint.step <= attempt.checkpoint_step:
-        return changed(status, setbacks=status.setbacks + 1)
+        return None
     was_stable = attempt.running_since is not None and observed.now >= after(attempt.running_since, _STABLE_SECONDS)
     return changed(status, setbacks=0, restarts_forgiven=status.restarts if was_stable else status.restarts_forgiven)
 

@@ -88,7 +88,7 @@ class _Ledger:
         self._need = need
         self._roomy = set(filter(self._has_room, self.free))
         shrunk = []
-        # A job that stops anyway costs nothing more, and one with many GPUs to give spares others a restart.
+        # Jobs that already shrink come first, and then those with the most extra GPUs, so that few jobs restart.
         for donor in sorted(donors, key=lambda one: (one.index == len(one.sizes) - 1, -_extra_gpus(one))):
             if self._is_met(need):
                 break
@@ -118,7 +118,7 @@ def size_to_shrink_to(observed: Observed, pool: Pool) -> Size | None:
     jobs = observed.neighbours.in_pool(pool.id)
     if not jobs.starting or any(resize.grows for _, resize in resizes_in(observed, pool.id)):
         return None
-    # The cache only ever spares a job the computation. No job shrinks on an answer that may be out of date.
+    # A recent answer is trusted only if it leaves this job alone. A job that it names computes the answer again.
     viewpoint = observed.job.namespace if observed.rules.quotas else None
     if cached := jobs.last_shrinking.get(viewpoint):
         computed_at, uids = cached

@@ -14,11 +14,12 @@ from finetune_api.reasons import Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase
 from finetune_operator.decisions.endings import with_attempt_ended
 from finetune_operator.decisions.neighbours import resize_in_progress
-from finetune_operator.decisions.observed import Decision, Observed
+from finetune_operator.decisions.observed import Decision, Observed, after
 from finetune_operator.decisions.room import placed_pods, reach_of
 from finetune_operator.decisions.updates import changed, with_phase
 from finetune_operator.manifests.children import VOLCANO
 
+_SCHEDULER_ANSWER_SECONDS = 30
 _WAITING = Cause(
     reason=Reason.WAITING_FOR_RESIZE, message="Another job in this pool is changing its size. This one starts after it."
 )
@@ -42,7 +43,8 @@ def could_take_gpus(rival: Observed, plan: Plan, resized: Observed, resize: Resi
     reach, rivals_reach = reach_of(resized, resized.job.status.plan), reach_of(rival, plan)
     if not (reach and rivals_reach and reach.overlaps(rivals_reach)):
         return False
-    # However small a pod is, the scheduler may put it on a node that the resized job needs whole.
+    # The scheduler may put even a small pod on a node that the resized job needs whole. So the rival is harmless only
+    # if there is such a node for every pod that is about to be scheduled.
     jobs = resized.neighbours.in_pool(plan.pool)
     pods = {
         uid: job.status.plan.nodes
@@ -72,9 +74,21 @@ def hold_back(observed: Observed, status: FineTuneJobStatus, plan: Plan) -> Deci
 
 def withdraw(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> Decision | None:
     """Ends an attempt whose unscheduled pods are in the way of a resize. That counts against nothing."""
-    if status.plan and attempt.blocked_since and _can_withdraw_pods(observed):
+    due_at = withdraw_at(observed, status, attempt)
+    if status.plan and due_at and observed.now >= due_at and _can_withdraw_pods(observed):
         return hold_back(observed, status, status.plan)
     return None
+
+
+def withdraw_at(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -> datetime | None:
+    """Returns from when unscheduled pods give way, or None if no job in the pool is being resized.
+
+    New pods first get their chance of a free node. That has a time limit, because nothing reports a pod as blocked if
+    no scheduler looks at it, and the resize and all who wait for it would then never go on.
+    """
+    if not (status.plan and observed.neighbours.in_pool(status.plan.pool).resizing):
+        return None
+    return attempt.blocked_since or after(attempt.created_at, _SCHEDULER_ANSWER_SECONDS)
 
 
 def _can_withdraw_pods(observed: Observed) -> bool:

@@ -4,7 +4,7 @@ from finetune_api.errors import JobError
 from finetune_api.reasons import Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase, Stage
 from finetune_operator.decisions.completion import completed_plan
-from finetune_operator.decisions.endings import as_failed
+from finetune_operator.decisions.endings import after_new_checkpoint, as_failed
 from finetune_operator.decisions.giving_back import plan_beside_grown_jobs
 from finetune_operator.decisions.holding import hold_back
 from finetune_operator.decisions.observed import Decision, Observed, after
@@ -37,6 +37,8 @@ def between_attempts(observed: Observed, status: FineTuneJobStatus) -> Decision:
         return Decision(_as_suspended(status))
     if attempt and attempt.retry_at and observed.now < attempt.retry_at and status.phase != Phase.SUSPENDED:
         return Decision(status, wake_at=[attempt.retry_at])
+    if attempt and status.reason == Reason.RESIZED:
+        status = after_new_checkpoint(observed, status, attempt) or status
     try:
         return _next_attempt(observed, status)
     except JobError as error:

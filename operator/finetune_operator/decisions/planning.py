@@ -96,9 +96,16 @@ def plan_elsewhere(observed: Observed, status: FineTuneJobStatus, current: Plan 
 def plan_with_gpus(
     observed: Observed, status: FineTuneJobStatus, gpus: int, is_usable: Callable[[PoolOption], bool]
 ) -> tuple[Plan, float] | None:
-    """Like `plan_where`, with that many GPUs in place of resources.gpus."""
-    resources = observed.spec.resources.model_copy(update={"gpus": gpus})
-    return plan_where(observed, status, observed.spec.model_copy(update={"resources": resources}), is_usable)
+    """Like `plan_where`, with that many GPUs in place of resources.gpus, and with the sampler of the current plan.
+
+    More GPUs may have room for vLLM, which would change the image and the answers that are drawn.
+    """
+    spec, sampling = observed.spec, status.plan.sampling if status.plan else None
+    spec = spec.model_copy(update={"resources": spec.resources.model_copy(update={"gpus": gpus})})
+    if sampling and (sampling.vllm_bytes or sampling.why_no_vllm):
+        runtime = spec.runtime.model_copy(update={"sampler": "vllm" if sampling.vllm_bytes else "builtin"})
+        spec = spec.model_copy(update={"runtime": runtime})
+    return plan_where(observed, status, spec, is_usable)
 
 
 def plan_where(

@@ -21,7 +21,13 @@ from finetune_operator.decisions.holding import could_take_gpus, held_until, oth
 from finetune_operator.decisions.neighbours import resize_in_progress
 from finetune_operator.decisions.observed import Decision, Observed, after
 from finetune_operator.decisions.room import Reach, held_gpus, is_waiting, placed_pods, queue_quota, reach_of
-from finetune_operator.decisions.sizes import plan_with_room, restart_seconds, smaller_sizes, with_sizes
+from finetune_operator.decisions.sizes import (
+    plan_with_room,
+    restart_seconds,
+    smaller_sizes,
+    why_no_larger_size,
+    with_sizes,
+)
 from finetune_operator.decisions.updates import changed, followed_by
 from finetune_operator.inputs.settings import USUAL_GRACE_SECONDS
 from finetune_operator.placement.quantities import count
@@ -57,8 +63,11 @@ def resize(observed: Observed, status: FineTuneJobStatus, attempt: Attempt, caus
         look_at = min(look_at, give_up_at)
     if announced:
         return Decision(_without_hold(status) if placed_pods(observed) >= plan.nodes else status, wake_at=[look_at])
-    if attempt.running_since is None or observed.spec.stop or (reach := reach_of(observed, plan)) is None:
+    if attempt.running_since is None or observed.spec.stop:
         return Decision(status, wake_at=[look_at])
+    if (reach := reach_of(observed, plan)) is None:
+        message = "It does not grow, because its plan is for a pool that an autoscaler adds nodes to, or that is gone."
+        return Decision(changed(status, elastic=changed(_elastic(status), message=message)), wake_at=[look_at])
     if plan.extra_gpus and (size := size_to_shrink_to(observed, reach.pool)):
         return Decision(_giving_back(observed, status, attempt, size))
     if not _has_stepped(status, attempt):
@@ -94,8 +103,11 @@ def _elastic(status: FineTuneJobStatus) -> ElasticStatus:
 
 
 def _has_stepped(status: FineTuneJobStatus, attempt: Attempt) -> bool:
-    first = max(attempt.checkpoint_step, attempt.resumed_from_step or 0)
-    return attempt.stepping_since is not None and status.progress is not None and status.progress.step > first
+    return bool(attempt.stepping_since and status.progress and status.progress.step > _first_step(attempt))
+
+
+def _first_step(attempt: Attempt) -> int:
+    return max(attempt.checkpoint_step, attempt.resumed_from_step or 0)
 
 
 def _growth_before(status: FineTuneJobStatus, attempt: Attempt) -> Resize | None:
@@ -121,7 +133,7 @@ def _announced(observed: Observed, status: FineTuneJobStatus, size: Size, why: s
         hold_until=_hold_until(observed, plan),
         shares_quota=bool(observed.rules.quotas),
     )
-    return changed(status, elastic=changed(elastic, resize=announced, room_since=None))
+    return changed(status, elastic=changed(elastic, resize=announced, room_since=None, message=None))
 
 
 def _without_hold(status: FineTuneJobStatus) -> FineTuneJobStatus:
@@ -134,17 +146,20 @@ def _stop_when_clear(observed: Observed, status: FineTuneJobStatus, plan: Plan, 
     is_off = is_late or (observed.spec.stop and status.phase == Phase.RUNNING)
     if announced.grows and not is_off:
         reach = reach_of(observed, plan)
-        is_off = reach is None or announced.to not in _larger_sizes_with_room(observed, status, plan, reach)
+        is_off = reach is None or announced.to not in _sizes_to_grow_to(observed, status, plan, reach)[0]
     if is_off:
         return changed(status, elastic=changed(_elastic(status), resize=None))
-    return _stopped(observed, status) if others_have_withdrawn(observed, plan.pool, announced) else status
+    if not others_have_withdrawn(observed, plan.pool, announced):
+        return status
+    has_stepped = status.attempt and _has_stepped(status, status.attempt)
+    return _stopped(observed, status, status.progress.step if has_stepped and status.progress else 0)
 
 
-def _stopped(observed: Observed, status: FineTuneJobStatus) -> FineTuneJobStatus:
+def _stopped(observed: Observed, status: FineTuneJobStatus, step_to_save: int = 0) -> FineTuneJobStatus:
     elastic = _elastic(status)
     assert elastic.resize
     assert status.plan
-    announced = changed(elastic.resize, hold_until=_hold_until(observed, status.plan))
+    announced = changed(elastic.resize, hold_until=_hold_until(observed, status.plan), step=step_to_save)
     status = changed(status, elastic=changed(elastic, resize=announced, resizes=elastic.resizes + 1))
     return as_restarting(observed, status, Cause(reason=Reason.RESIZED, message=announced.message), delay=0)
 
@@ -167,7 +182,10 @@ def _after_not_starting(
 
 
 def _after_failure(observed: Observed, status: FineTuneJobStatus, attempt: Attempt, cause: Cause) -> FineTuneJobStatus:
-    """Resizes a job back if its extra GPUs may be to blame. Any other fault recurs there, and is then handled."""
+    """Resizes a grown job back if it ran out of memory, or failed before its first step.
+
+    If the size was not to blame, the failure recurs at the smaller size and is handled there as any other.
+    """
     is_memory = cause.reason in _OUT_OF_MEMORY
     if not (smaller_sizes(status) and status.plan) or (_has_stepped(status, attempt) and not is_memory):
         return _without_hold(status) if resize_in_progress(status) else status
@@ -192,9 +210,12 @@ def _giving_back(observed: Observed, status: FineTuneJobStatus, attempt: Attempt
     return _announced(observed, status, size, "Another job is waiting for the others.")
 
 
+def _seconds_before_growing(observed: Observed, elastic: ElasticStatus) -> int:
+    return observed.settings.timing.resize << min(elastic.setbacks, _MAX_DOUBLINGS)
+
+
 def _grow_at(observed: Observed, elastic: ElasticStatus) -> datetime | None:
-    seconds = observed.settings.timing.resize << min(elastic.setbacks, _MAX_DOUBLINGS)
-    return after(elastic.room_since, seconds) if elastic.room_since else None
+    return after(elastic.room_since, _seconds_before_growing(observed, elastic)) if elastic.room_since else None
 
 
 def _with_growth(
@@ -204,9 +225,15 @@ def _with_growth(
     if elastic.listed_in_attempt != attempt.number:
         fell_short = growth is not None and plan.gpus <= growth.from_gpus
         elastic = changed(elastic, room_since=None, setbacks=elastic.setbacks + fell_short)
+        if elastic.resize and elastic.resize.step > _first_step(attempt):
+            elastic = changed(elastic, lost_steps=True)
     elastic = with_sizes(observed, status, elastic, reach)
-    sizes = _larger_sizes_with_room(observed, changed(status, elastic=elastic), plan, reach)
-    elastic = changed(elastic, room_since=(elastic.room_since or observed.now) if sizes else None)
+    sizes, obstacle = _sizes_to_grow_to(observed, changed(status, elastic=elastic), plan, reach)
+    if not sizes:
+        elastic = changed(elastic, room_since=None, message=obstacle and f"It does not grow, because {obstacle}.")
+    elif elastic.room_since is None:
+        message = f"It grows once a larger size has had room for {_seconds_before_growing(observed, elastic):,} s."
+        elastic = changed(elastic, room_since=observed.now, message=message)
     status = changed(status, elastic=elastic)
     grow_at = _grow_at(observed, elastic)
     if grow_at is None or observed.now < grow_at:
@@ -225,31 +252,42 @@ def _with_growth(
         # A job that is being resized does not wait for this one, so it must not be able to take this one's nodes.
         is_crowded = any(could_take_gpus(other, larger, observed, announced) for other, _ in others)
         return status if is_crowded else growing
-    # The nodes are in different zones, or a quota is too small. The search is repeated only after another wait.
-    return changed(status, elastic=changed(elastic, room_since=observed.now))
+    # A plan search is costly, so it is repeated only after another wait.
+    message = "It does not grow, because a ResourceQuota or LimitRange forbids it, or the free nodes are too far apart."
+    return changed(status, elastic=changed(elastic, room_since=observed.now, message=message))
 
 
 def _speedup(elastic: ElasticStatus, plan: Plan) -> float:
     return max(size.speedup for size in elastic.sizes if size.gpus <= plan.gpus)
 
 
-def _larger_sizes_with_room(observed: Observed, status: FineTuneJobStatus, plan: Plan, reach: Reach) -> list[Size]:
-    """Returns the larger sizes that would repay a restart and have room now, by counting free GPUs."""
-    elastic, queue = _elastic(status), observed.queue
-    left = status.progress.seconds_left if status.progress else None
-    saves_in_time = (plan.stop_seconds or 0) <= (plan.pod.grace_seconds or USUAL_GRACE_SECONDS)
-    if not (left and saves_in_time) or (queue and queue.pending_workloads):
-        return []
+def _sizes_to_grow_to(
+    observed: Observed, status: FineTuneJobStatus, plan: Plan, reach: Reach
+) -> tuple[list[Size], str | None]:
+    """Returns the larger sizes that would repay a restart and have enough free GPUs now, or why there is none."""
+    elastic, queue, progress = _elastic(status), observed.queue, status.progress
+    if not (sizes := [size for size in elastic.sizes if size.gpus > plan.gpus]):
+        return [], why_no_larger_size(observed, elastic, plan)
+    if not (progress and (left := progress.seconds_left)):
+        return [], None
+    if elastic.lost_steps:
+        return [], "the checkpoint of an earlier resize was not saved"
+    # The planner's stop_seconds includes a step too, but real steps may be much slower than it expects.
+    step_seconds = left / max(1, progress.total_steps - progress.step)
+    if max(plan.stop_seconds or 0, step_seconds) > (plan.pod.grace_seconds or USUAL_GRACE_SECONDS):
+        return [], "a step and its checkpoint take longer than the grace period, the chart's timing.gracePeriod"
     speedup, cost = _speedup(elastic, plan), _REPAYMENT * restart_seconds(status)
-    held, free_quota = held_gpus(observed), queue_quota(observed, reach.pool).free
-    sizes = [
-        size
-        for size in elastic.sizes
-        if plan.gpus < size.gpus <= plan.gpus + free_quota
-        and left * (1 - speedup / size.speedup) >= cost
-        and reach.nodes_with_room(size.per_node, held) >= size.nodes
-    ]
-    return sizes if sizes and not _is_contested(observed, reach) else []
+    if not (sizes := [size for size in sizes if left * (1 - speedup / size.speedup) >= cost]):
+        return [], "it ends too soon to repay a restart"
+    free_quota = queue_quota(observed, reach.pool).free
+    sizes = [size for size in sizes if size.gpus <= plan.gpus + free_quota]
+    if not sizes or (queue and queue.pending_workloads):
+        return [], "its queue has no quota to spare"
+    held = held_gpus(observed)
+    sizes = [size for size in sizes if reach.nodes_with_room(size.per_node, held) >= size.nodes]
+    if not sizes or _is_contested(observed, reach):
+        return [], "other jobs use or wait for the GPUs"
+    return sizes, None
 
 
 def _is_contested(observed: Observed, reach: Reach) -> bool:

@@ -8,11 +8,12 @@ from finetune_api.plan import Plan
 from finetune_api.status import FineTuneJobStatus
 from finetune_operator.decisions.completion import completed_plan, quota_needs
 from finetune_operator.decisions.observed import Observed
-from finetune_operator.decisions.planning import plan_with_gpus
+from finetune_operator.decisions.planning import limits_of, plan_with_gpus
 from finetune_operator.decisions.room import Reach, held_gpus, queue_quota
 from finetune_operator.decisions.updates import changed
 from finetune_operator.placement.affinity import on_nodes
 from finetune_operator.placement.options import PoolOption
+from finetune_operator.placement.quantities import count
 
 CLEARLY_FASTER = 1.2
 """How many times faster than the next smaller size a size must be, by the planner's estimate."""
@@ -36,6 +37,20 @@ def with_sizes(observed: Observed, status: FineTuneJobStatus, elastic: ElasticSt
     if most > plan.gpus:
         sizes += _faster_sizes(observed, status, sizes[-1], _gpu_counts(reach.selection.sizes[0][0].gpus, most))
     return changed(elastic, sizes=sizes, listed_in_attempt=attempt.number, reachable_gpus=most)
+
+
+def why_no_larger_size(observed: Observed, elastic: ElasticStatus, plan: Plan) -> str | None:
+    """Returns why the list of sizes ends with the plan's, or None if maxGpus ends it."""
+    if plan.gpus == observed.spec.resources.max_gpus:
+        return None
+    if elastic.out_of_memory_gpus:
+        return f"it ran out of memory on {elastic.out_of_memory_gpus} GPUs"
+    if elastic.reachable_gpus <= plan.gpus:
+        return "its pool or its queue has no more GPUs that it can use"
+    why = f"no size of up to {elastic.reachable_gpus} GPUs is estimated to be {CLEARLY_FASTER} times as fast"
+    if claim := limits_of(observed).single_node_claim:
+        return f"only one node can mount the claim {claim}, and on one node {why}"
+    return f"{why}. That may take a larger training.batchSize or maxGpus, or a faster network"
 
 
 def _gpu_counts(node_gpus: int, most: int) -> list[int]:
@@ -68,7 +83,10 @@ def _faster_sizes(observed: Observed, status: FineTuneJobStatus, current: Size, 
 
 
 def _is_like(current: Plan | None, option: PoolOption) -> bool:
-    """A resize stays in its pool, so that the precision, the kernels and the image do not change with the size."""
+    """Returns whether the option is in the same pool, and does not begin to shard weights over a slow network.
+
+    Within a pool, the precision and the kernels do not change with the size.
+    """
     assert current
     shards_over_tcp = any(warning.reason == "NoFastNetwork" for warning in current.warnings or ())
     return option.candidate.pool.id == current.pool and (shards_over_tcp or not option.shards_over_tcp)
@@ -96,12 +114,15 @@ def plan_with_room(observed: Observed, status: FineTuneJobStatus, size: Size) ->
     plan, smallest = found[0], status.elastic.sizes[0].gpus
     if not _fits_namespace(observed, status, current, plan):
         return None
-    # Otherwise the scheduler spreads small pods over the emptiest nodes, which are those that a waiting job needs.
+    # The pods prefer their old nodes. The scheduler would choose the emptiest ones, which a waiting job may need.
     kept = list(on_nodes(nodes[: plan.nodes], observed.fleet).values)
     why = f"resized within {smallest} to {observed.spec.resources.max_gpus}"
     reasons = [
         reason.replace("as asked", why) if reason.startswith(f"{size.gpus} GPU") else reason for reason in plan.reasons
     ]
+    if plan.sampling and current.sampling and current.sampling.why_no_vllm:
+        why_no_vllm = f"the job keeps the sampler that it started with on {count(smallest, 'GPU')}"
+        plan = plan.model_copy(update={"sampling": plan.sampling.model_copy(update={"why_no_vllm": why_no_vllm})})
     changes = {
         "extra_gpus": plan.gpus - smallest or None,
         "pod": plan.pod.model_copy(update={"preferred_hostnames": kept or None}),

@@ -5,7 +5,7 @@ from finetune_api.reasons import NOT_RETRYABLE, Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase
 from finetune_operator.decisions.causes import diagnose, is_conclusive
 from finetune_operator.decisions.endings import as_failed, restart_or_fail, with_attempt_ended
-from finetune_operator.decisions.holding import withdraw
+from finetune_operator.decisions.holding import withdraw, withdraw_at
 from finetune_operator.decisions.launch import PREPARING, STARTING
 from finetune_operator.decisions.observed import Decision, Observed, after
 from finetune_operator.decisions.obstacles import CONTAINER_START_FAILURES, find_obstacle, late_pods, release_or_wait
@@ -60,7 +60,8 @@ def supervise(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) -
         decision = Decision(_running(observed, status, attempt))
     else:
         decision = withdraw(observed, status, attempt) or _starting(observed, status, attempt)
-    return Decision(decision.status, wake_at=[*decision.wake_at, *sized.wake_at, *map(observed.lost_at, pods)])
+    moments = [*decision.wake_at, *sized.wake_at, withdraw_at(observed, status, attempt)]
+    return Decision(decision.status, wake_at=[*moments, *map(observed.lost_at, pods)])
 
 
 def _lacks_stop_annotation(observed: Observed, attempt: Attempt) -> bool:
@@ -119,6 +120,8 @@ def _running(observed: Observed, status: FineTuneJobStatus, attempt: Attempt) ->
     if report and report.progress:
         attempt = changed(attempt, stepping_since=attempt.stepping_since or observed.now)
     message = "Training." if attempt.stepping_since else "Loading and checking the model."
+    if attempt.stepping_since and status.elastic and status.elastic.message:
+        message += f" {status.elastic.message}"
     return with_phase(changed(status, attempt=attempt), Phase.RUNNING, message)
 
 

@@ -81,10 +81,12 @@ class ElasticChanges(TypedDict, total=False):
     sizes: list[Size]
     listed_in_attempt: int
     reachable_gpus: int
+    message: str | None
     room_since: datetime | None
     resize: Resize | None
     resizes: int
     setbacks: int
+    lost_steps: bool
     out_of_memory_gpus: int
 
 
@@ -103,7 +105,7 @@ def changed(model: Cause, /, **fields: Unpack[CauseChanges]) -> Cause: ...
 @overload
 def changed(model: ElasticStatus, /, **fields: Unpack[ElasticChanges]) -> ElasticStatus: ...
 @overload
-def changed(model: Resize, /, *, hold_until: datetime | None) -> Resize: ...
+def changed(model: Resize, /, *, hold_until: datetime | None, step: int = 0) -> Resize: ...
 def changed(model: BaseModel, /, **fields: Any) -> BaseModel:
     return model.model_copy(update=fields)
 

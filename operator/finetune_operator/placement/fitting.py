@@ -294,7 +294,7 @@ def memory_advice(spec: FineTuneJobSpec) -> str:
     options = {
         "raise resources.gpus or set it to auto": spec.resources.gpus not in ("auto", 0),
         "use more or larger GPUs": spec.resources.gpus in ("auto", 0),
-        "raise resources.maxGpus": spec.resources.max_gpus is not None,
+        "raise resources.maxGpus": spec.resources.max_gpus is not None and spec.resources.gpus == "auto",
         "raise or remove resources.nodes": spec.resources.nodes is not None,
         "set lora": trains and spec.lora is None,
         "allow runtime.activationCheckpointing": trains and spec.runtime.activation_checkpointing == "never",
