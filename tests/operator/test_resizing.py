@@ -492,3 +492,16 @@ def test_a_job_keeps_its_sampler_and_its_image_at_a_size_that_has_room_for_vllm(
     small, large = (attempt.plan for attempt in run.attempts)
     assert (large.image, large.sampling.vllm_bytes) == (small.image, None)
     assert large.sampling.why_no_vllm
+
+
+@pytest.mark.parametrize(("nodes", "sizes"), [(2, [8, 16]), (4, [8, 32, 16])])
+def test_a_job_on_a_cordoned_node_shrinks_only_to_a_size_that_leaves_room_without_that_node(nodes, sizes):
+    cluster = BusyCluster(nodes)
+    run = grown(cluster, 8, 8 * nodes)
+    node = cluster.objects["Node", run.attempts[-1].pods[0]["spec"]["nodeName"]]
+    node.setdefault("spec", {})["unschedulable"] = True
+    cluster.put(node)
+    other = cluster.submit("other", 8)
+    cluster.wait(600)
+
+    assert (run.sizes, run.state, bool(other.sizes)) == (sizes, ("Running", None), nodes == 4)

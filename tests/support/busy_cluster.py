@@ -326,6 +326,7 @@ class BusyCluster(World):
                 continue
             gpus, taken = attempt.plan.processes_per_node, {peer["spec"].get("nodeName") for peer in attempt.pods}
             nodes = [node for node in self.free if self.free[node] >= gpus and node in attempt.nodes - taken]
+            nodes = [node for node in nodes if not self.objects["Node", node].get("spec", {}).get("unschedulable")]
             if not (nodes and self.can_schedule(attempt)):
                 attempt.was_unschedulable = True
                 if not pod["status"]:

@@ -191,7 +191,12 @@ def _lacking_namespace_quota(other: Observed, plan: Plan, viewer: Observed) -> f
 
 def _as_donor(other: Observed) -> _Donor | None:
     plan, smaller, held = other.job.status.plan, smaller_sizes(other.job.status), held_gpus(other)
-    if not (plan and smaller and len(held) == plan.nodes):
+    if not (plan and smaller and len(held) == plan.nodes and (reach := reach_of(other, plan))):
+        return None
+    # Its new pods cannot return to a node that has been cordoned since, so it keeps the other nodes.
+    usable = reach.selection.names.intersection(held)
+    held = {name: held[name] for name in sorted(held, key=lambda name: name not in usable)}
+    if not (smaller := [size for size in smaller if size.nodes <= len(usable)]):
         return None
     accounts = {("Namespace", other.job.namespace)}
     if other.queue:
