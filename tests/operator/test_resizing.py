@@ -505,3 +505,15 @@ def test_a_job_on_a_cordoned_node_shrinks_only_to_a_size_that_leaves_room_withou
     cluster.wait(600)
 
     assert (run.sizes, run.state, bool(other.sizes)) == (sizes, ("Running", None), nodes == 4)
+
+
+def test_a_pod_that_only_lost_its_peer_does_not_hide_that_the_larger_size_ran_out_of_memory():
+    cluster = BusyCluster(2)
+    run = cluster.submit("elastic", 8, 16)
+    cluster.until(lambda: len(run.attempts) == 2 and run.state == ("Running", None))
+    first, second = run.attempts[-1].pods
+    cluster.exit(first, failure(Reason.PEER_LOST))
+    cluster.wait(1).exit(second, failure(Reason.GPU_OUT_OF_MEMORY))
+    cluster.wait(1)
+
+    assert (run.status.elastic.out_of_memory_gpus, counted(run)) == (16, 0)

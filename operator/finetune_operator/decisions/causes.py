@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from datetime import datetime
 
 from finetune_api.reasons import NOT_RETRYABLE, Reason
 from finetune_api.status import Attempt, Cause
-from finetune_operator.decisions.observed import Observed
+from finetune_operator.decisions.observed import Observed, after
 from finetune_operator.decisions.updates import followed_by
 from finetune_operator.inputs.kubelet_messages import FullDisk, full_disk
 from finetune_operator.inputs.pod_reports import one_line
@@ -20,6 +21,13 @@ _SYMPTOMS = (Reason.STALLED, Reason.INTERRUPTED, Reason.PEER_LOST)
 # The same plan would fail in the same way again, so these count whatever else happened to the pods.
 _DETERMINISTIC = NOT_RETRYABLE | {Reason.GPU_OUT_OF_MEMORY}
 _LOG_TAIL_CHARACTERS = 500
+
+
+def uncertain_until(observed: Observed, attempt: Attempt, cause: Cause) -> datetime | None:
+    """Returns how long the pods that still run may yet show a better cause, or None if this one stands."""
+    settled_at = after(attempt.stopping_since or observed.now, observed.settings.timing.settle)
+    is_open = not is_conclusive(cause) and observed.live_pods(attempt) and observed.now < settled_at
+    return settled_at if is_open else None
 
 
 def is_conclusive(cause: Cause) -> bool:

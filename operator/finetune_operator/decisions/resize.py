@@ -15,6 +15,7 @@ from finetune_api.elastic import ElasticStatus, Resize, Size
 from finetune_api.plan import Plan
 from finetune_api.reasons import Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase
+from finetune_operator.decisions.causes import uncertain_until
 from finetune_operator.decisions.endings import as_restarting
 from finetune_operator.decisions.giving_back import has_sibling_without_quota, size_to_shrink_to
 from finetune_operator.decisions.holding import could_take_gpus, held_until, others_have_withdrawn, resizes_in
@@ -51,7 +52,8 @@ def resize(observed: Observed, status: FineTuneJobStatus, attempt: Attempt, caus
     if observed.spec.resources.max_gpus is None or plan is None:
         return Decision(changed(status, elastic=None) if status.elastic else status)
     if cause:
-        return Decision(_after_failure(observed, status, attempt, cause))
+        is_certain = uncertain_until(observed, attempt, cause) is None
+        return Decision(_after_failure(observed, status, attempt, cause) if is_certain else status)
     # Nothing wakes a running job when GPUs come free or a job begins to wait, so it looks for itself.
     look_at = after(observed.now, min(timing.replan, timing.resize))
     announced = resize_in_progress(status)

@@ -3,7 +3,7 @@
 from finetune_api.named_models import other_models
 from finetune_api.reasons import NOT_RETRYABLE, Reason
 from finetune_api.status import Attempt, Cause, FineTuneJobStatus, Phase
-from finetune_operator.decisions.causes import diagnose, is_conclusive
+from finetune_operator.decisions.causes import diagnose, uncertain_until
 from finetune_operator.decisions.endings import as_failed, restart_or_fail, with_attempt_ended
 from finetune_operator.decisions.holding import withdraw, withdraw_at
 from finetune_operator.decisions.launch import PREPARING, STARTING
@@ -93,9 +93,8 @@ def _stopping(observed: Observed, status: FineTuneJobStatus, attempt: Attempt, c
 
     The first pod to exit has often only lost a peer, so this waits for the other pods and the node controller.
     """
-    since = attempt.stopping_since or observed.now
-    settled_at = after(since, observed.settings.timing.settle)
-    if not is_conclusive(cause) and observed.live_pods(attempt) and observed.now < settled_at:
+    if settled_at := uncertain_until(observed, attempt, cause):
+        since = attempt.stopping_since or observed.now
         status = changed(status, attempt=changed(attempt, cause=cause, stopping_since=since))
         status = with_phase(status, status.phase, "A pod has stopped. Waiting for the others.")
         return Decision(status, wake_at=[settled_at])
