@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from finetune_api.errors import ClusterError, JobError
+from finetune_api.extras import MissingExtra, naming_missing_extra
 from finetune_api.garbage_collection import reduce_full_collections
 from finetune_api.passwords import hide_passwords_in_logs, print_crash
 from finetune_cli.chat import chat
@@ -39,22 +40,6 @@ from finetune_cli.run import run
 
 BAD_INPUT_EXIT = 2
 FAILED_EXIT = 1
-_TRAINER_MODULES = (
-    "accelerate",
-    "backports",
-    "botocore",
-    "numpy",
-    "peft",
-    "prometheus_client",
-    "psutil",
-    "pyarrow",
-    "pythonjsonlogger",
-    "s3fs",
-    "safetensors",
-    "tokenizers",
-    "torch",
-    "transformers",
-)
 
 app = typer.Typer(
     help="Fine-tune models on Kubernetes or on this machine, from one manifest.",
@@ -108,7 +93,7 @@ def main(arguments: list[str] | None = None) -> None:
     hide_passwords_in_logs()
     reduce_full_collections()
     try:
-        with print_client_notes(), _exit_on_signals():
+        with print_client_notes(), _exit_on_signals(), naming_missing_extra("this command"):
             app(command_first(arguments), prog_name=_program_name(arguments))
     except ClusterError as error:
         print_error(str(error))
@@ -119,11 +104,8 @@ def main(arguments: list[str] | None = None) -> None:
     except RunFailed as failure:
         print_error(failure.error)
         sys.exit(FAILED_EXIT)
-    except ModuleNotFoundError as error:
-        module = (error.name or "").partition(".")[0]
-        if module not in _TRAINER_MODULES:
-            raise
-        print_error(f"this command needs {module}, from the trainer extra: pip install 'finetune-operator[trainer]'")
+    except MissingExtra as error:
+        print_error(str(error))
         sys.exit(BAD_INPUT_EXIT)
     except Exception:
         sys.excepthook = print_crash  # It is set only now, because typer replaces the hook when it starts.

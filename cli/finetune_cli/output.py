@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -35,8 +36,8 @@ def print_fields(fields: Mapping[str, object]) -> None:
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
-    """Aligns the columns as kubectl does."""
-    cells = [[printable(cell) for cell in row] for row in rows]
+    """Aligns the columns as kubectl does. A line break in a cell becomes a space, so that it cannot start a row."""
+    cells = [[re.sub(r"[\n\t]", " ", printable(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

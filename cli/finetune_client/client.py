@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from finetune_api.errors import ClusterError, JobError
+from finetune_api.extras import naming_missing_extra
 from finetune_api.manifest import Manifest, load_manifest, to_manifest
 from finetune_api.manifest_errors import invalid
 from finetune_api.overrides import Override, overridden, override
@@ -40,7 +42,9 @@ class Client:
     ) -> None:
         """`mounts` gives the local folders of claims, by name. Other claims are reached through a short-lived pod."""
         self._mounts = {claim: str(Path(folder).expanduser().resolve()) for claim, folder in (mounts or {}).items()}
-        self.cluster = ClusterClient(Path(kubeconfig) if kubeconfig else None, context, namespace)
+        self._connect = partial(ClusterClient, Path(kubeconfig) if kubeconfig else None, context)
+        self._has_own_namespace = bool(namespace)
+        self.cluster = self._connect(namespace)
 
     def submit(
         self,
@@ -125,6 +129,7 @@ class Client:
             copies = begin_copy(access, str(source), str(target), overwrite=overwrite)
             return {file.target.address: copy_file(file, lambda _: None) for file in copies if file.is_needed}
 
+    @naming_missing_extra("Client.check")
     def check(
         self,
         manifest: str | PathLike[str] | Mapping[str, Any],
@@ -140,10 +145,12 @@ class Client:
 
         if samples < 0:
             raise invalid("must be 0 or more", "samples")
-        with self._files() as access:
-            report, _ = check_manifest(_loaded(manifest, overrides), access, samples)
+        loaded = _loaded(manifest, overrides)
+        with self._files(loaded.namespace) as access:
+            report, _ = check_manifest(loaded, access, samples)
         return as_data(report)
 
+    @naming_missing_extra("Client.report")
     def report(
         self, *outputs: str | PathLike[str], selector: str | None = None, html: str | PathLike[str] | None = None
     ) -> list[dict[str, Any]]:
@@ -155,6 +162,7 @@ class Client:
         with self._files() as access:
             return read_report(access, list(map(str, outputs)), selector, Path(html) if html else None).summaries()
 
+    @naming_missing_extra("Client.evaluate")
     def evaluate(
         self,
         source: str,
@@ -174,13 +182,18 @@ class Client:
 
         with self._files() as access:
             changes = _changes(overrides)
-            planned = plan_evaluation(access, source, data, to, changes, trust_code=trust_remote_code, in_cluster=True)
+            planned = plan_evaluation(
+                access, source, data, to, changes, trust_code=trust_remote_code, may_run_here=False
+            )
             manifest = evaluation_manifest(planned, access)
         return self.wait(submit_evaluation(self.cluster, manifest, new_output=new_output).name, timeout)
 
-    def _files(self) -> "FileAccess":
+    def _files(self, default_namespace: str | None = None) -> "FileAccess":
+        """As in the commands, a manifest's namespace comes before the context's, but not before the client's own."""
         from finetune_client.files.access import FileAccess
 
+        if default_namespace and not self._has_own_namespace:
+            return FileAccess(partial(self._connect, default_namespace), self._mounts)
         return FileAccess(lambda: self.cluster, self._mounts)
 
     def _set(self, name: str, field: str, *, value: bool) -> Job:

@@ -281,9 +281,7 @@ def test_nobody_changes_a_jobs_submitter_and_anybody_edits_the_rest(api):
         ("ann", named, f"{SUBMITTER}-"),
         ("bob", nameless, f"{SUBMITTER}=bob"),
     ):
-        assert (
-            "cannot be added, changed or removed" in as_user(api, user, "annotate", "--overwrite", job, change).stderr
-        )
+        assert "cannot be added or changed" in as_user(api, user, "annotate", "--overwrite", job, change).stderr
 
     through_status = {"metadata": {"annotations": {SUBMITTER: "bob"}}, "status": {"phase": "Running"}}
     for arguments in (
@@ -294,4 +292,12 @@ def test_nobody_changes_a_jobs_submitter_and_anybody_edits_the_rest(api):
         assert as_user(api, "bob", *arguments).stderr == ""
     stored = api.get(named)
     assert (stored["metadata"]["annotations"][SUBMITTER], stored["status"]["phase"]) == ("ann", "Running")
+
+    recorded = json.dumps({"status": {"observedGeneration": 1, "submitter": "ann"}})
+    api.kubectl("patch", named, "--type=merge", "--subresource=status", "-p", recorded)
+    from_file = json.dumps(stored | {"metadata": {"name": stored["metadata"]["name"]}})
+    assert as_user(api, "bob", "replace", "-f", "-", stdin=from_file).stderr == ""
+    assert api.get(named)["status"]["submitter"] == "ann"
+    assert "cannot be added or changed" in as_user(api, "bob", "annotate", named, f"{SUBMITTER}=bob").stderr
+    assert as_user(api, "bob", "annotate", named, f"{SUBMITTER}=ann").stderr == ""
     assert as_user(api, "bob", "delete", named, nameless).stderr == ""

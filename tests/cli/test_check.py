@@ -5,7 +5,8 @@ import json
 import pytest
 import yaml
 
-from finetune_client import Client, client
+from finetune_client import Client, ClusterError, client
+from finetune_client.files import pod
 from support.commands import finetune
 from support.data import DataJob, jsonl, pairs
 
@@ -35,6 +36,19 @@ def test_json_has_the_counts_that_the_prepare_pod_reports(check, tmp_path, monke
 
     monkeypatch.setattr(client, "ClusterClient", lambda *_: None)
     assert Client(mounts={"data": tmp_path}).check(tmp_path / "job.yaml") == report
+
+
+@pytest.mark.parametrize(("own", "read_in"), [(None, "team"), ("mine", "mine")])
+def test_the_client_reads_claims_in_the_namespace_that_the_command_would(monkeypatch, own, read_in):
+    def refuse(namespace, *_, **__):
+        raise ClusterError(f"no pod in {namespace}", 403)
+
+    monkeypatch.setattr(client, "ClusterClient", lambda _kubeconfig, _context, namespace: namespace or "default")
+    monkeypatch.setattr(pod, "served_folder", refuse)
+    spec = {section: {"uri": f"pvc://work/{section}"} for section in ("model", "dataset", "output")}
+    header = {"apiVersion": "finetune.dev/v1alpha1", "kind": "FineTuneJob"}
+    with pytest.raises(ClusterError, match=f"no pod in {read_in}"):
+        Client(own).check(header | {"metadata": {"name": "job", "namespace": "team"}, "spec": spec})
 
 
 def test_text_marks_the_trained_spans_and_needs_neither_weights_nor_an_output(check):

@@ -279,7 +279,7 @@ def test_the_client_makes_the_commands_job_and_never_evaluates_on_this_machine(c
 
     assert (job.name, job.spec, job.metrics) == (by_command.name, by_command.spec, METRICS)
     assert job.body["metadata"]["annotations"] == {"finetune.dev/submitter": "ann"}
-    with pytest.raises(JobError, match="csv is on this machine"):
+    with pytest.raises(JobError, match="csv is on this machine, and the client evaluates in the cluster"):
         evaluate("tuned", data="tickets.csv", to="new")
 
 

@@ -14,8 +14,10 @@ from upath import UPath
 from finetune_api.errors import ClusterError
 from finetune_cli.cluster.options import Connection
 from finetune_client.files import copying, messages, pod
+from finetune_client.files.access import FileAccess
 from finetune_client.files.folder import CHUNK_BYTES, DirectFolder, Entry
 from finetune_client.files.remote_folder import RemoteFolder
+from finetune_trainer.base.storage.locations import resolve_mounted
 from support.commands import finetune
 from support.records import run_record, step_metrics, write_run
 from support.runs import TinyJob
@@ -274,3 +276,19 @@ def test_an_output_is_listed_and_deleted_through_the_pod(claim, monkeypatch):
     assert finetune("ls", "pvc://work/").out.splitlines()[1].split()[:3] == ["pvc://work/runs/out", "job", "1/4"]
     assert "pvc://work/runs was not deleted: it holds no run.json" in finetune("rm", "pvc://work/runs", "--yes").err
     assert (finetune("rm", "pvc://work/runs/out", "--yes").code, read(claim)) == (0, {"runs/out/mine": b""})
+
+
+def test_two_clients_in_one_process_each_read_their_own_claim_of_one_name(tmp_path, monkeypatch):
+    for namespace in ("a", "b"):
+        write(tmp_path / namespace, {"file": namespace.encode()})
+    serve = contextmanager(lambda namespace, *_, writable: iter([DirectFolder(UPath(tmp_path / namespace))]))
+    monkeypatch.setattr(pod, "served_folder", serve)
+
+    def read(access):
+        return access.reading(lambda claims: resolve_mounted("pvc://work/file", claims, {}).read_text())
+
+    with FileAccess(lambda: "a") as first:
+        assert read(first) == "a"
+        with FileAccess(lambda: "b") as second:
+            assert (read(second), read(first)) == ("b", "a")
+        assert read(first) == "a"

@@ -206,8 +206,8 @@ def test_an_output_is_not_deleted_under_a_job(out):
 
 def test_they_need_nothing_of_the_trainer_extra(out):
     script = (
-        "import sys\nfrom finetune_cli import main\n"
-        "sys.modules.update(dict.fromkeys(main._TRAINER_MODULES))\n"
+        "import sys\nfrom finetune_api import extras\nfrom finetune_cli import main\n"
+        "sys.modules.update(dict.fromkeys(extras.TRAINER_MODULES))\n"
         "import finetune_client\nmain.main(['rm', 'out', '--yes'])"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,6 +1,8 @@
 """Who ran a job: what the commands write into it, and what they show of it."""
 
 import json
+import subprocess
+import sys
 from datetime import UTC, datetime
 
 import pytest
@@ -88,10 +90,10 @@ def test_a_run_belongs_to_who_began_it_and_names_those_who_resumed_it(tmp_path, 
 
 
 def test_a_name_stays_text(tmp_path):
-    output = write_started_run(tmp_path / "out", ("<b>ann\x1b[2J", 0))
+    output = write_started_run(tmp_path / "out", ("<b>ann\x1b[2J\nbob", 0))
     printed = finetune("report", output, "--html", tmp_path / "page.html").out + finetune("ls", output).out
     page = (tmp_path / "page.html").read_text()
-    assert (printed.count("<b>ann?[2J"), "<b>ann" in page, "&lt;b&gt;ann?[2J" in page) == (2, False, True)
+    assert (printed.count("<b>ann?[2J bob"), "<b>ann" in page, "&lt;b&gt;ann?[2J" in page) == (2, False, True)
 
 
 def test_a_user_who_may_not_create_pods_gets_the_verdict_from_the_status(cluster):
@@ -114,3 +116,20 @@ def test_a_user_who_may_not_create_pods_gets_the_verdict_from_the_status(cluster
     for arguments in (["done", "--html", "page.html"], ["pvc://work/out"], ["job://done/inside"]):
         refused = finetune("report", *arguments)
         assert (refused.code, "forbidden" in refused.err) == (2, True)
+
+
+def test_without_the_trainer_extra_the_client_copies_and_reports_and_says_what_check_needs(tmp_path):
+    write_started_run(tmp_path / "out", ("ann", 0))
+    script = """
+import sys
+from finetune_api.extras import TRAINER_MODULES
+sys.modules.update(dict.fromkeys(TRAINER_MODULES))
+from finetune_client import client
+client.ClusterClient = lambda *_: None
+own = client.Client(mounts={"work": "."})
+assert own.cp("out", "pvc://work/copy")
+assert own.report("pvc://work/copy", html="page.html")[0]["submitter"] == "ann"
+own.check("job.yaml")
+"""
+    ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert (ran.stdout, "Client.check needs" in ran.stderr.splitlines()[-1]) == ("", True), ran.stderr

@@ -25,13 +25,17 @@ spec:
       message: >-
         the annotation finetune.dev/submitter must be your own user name, as `kubectl auth whoami` shows it. Remove it
         from the manifest, or use `kubectl finetune submit`, which sets it
+    # `kubectl replace` drops an annotation that its manifest lacks. That loses nothing once the operator has written
+    # the first status, which is the only time that it reads the annotation.
     - expression: >-
         request.operation != 'UPDATE'
         || variables.submitter == oldObject.metadata.?annotations[?'finetune.dev/submitter'].orValue('')
+        || (oldObject.?status.?observedGeneration.orValue(0) > 0
+        && (variables.submitter == '' || variables.submitter == oldObject.?status.?submitter.orValue('')))
       reason: Forbidden
       message: >-
-        the annotation finetune.dev/submitter says who created the job, so it cannot be added, changed or removed. Keep
-        it as it is, or delete the job and create it again
+        the annotation finetune.dev/submitter says who created the job, so it cannot be added or changed, and it can be
+        removed only after the job has got a status. Keep it as it is, or delete the job and create it again
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -24,6 +24,15 @@ from finetune_client.submission import submit_all
 logger = logging.getLogger(__name__)
 
 _ROWS_NOT_READ = "The job reads the rows as the run did, from the default split, since %s."
+_ADDRESSES_ARE_MIXED = (
+    "another address is in a cluster. To evaluate in the cluster, give only pvc:// or s3:// addresses (`kubectl "
+    "finetune cp` copies files there). To evaluate here, copy the other files to this machine, or pass --mount "
+    "CLAIM=FOLDER"
+)
+_RUNS_ONLY_IN_CLUSTER = (
+    "the client evaluates in the cluster. Give a pvc:// or s3:// address (`Client.cp` copies files to a claim), or "
+    "run `finetune evaluate`"
+)
 
 
 def plan_evaluation(
@@ -34,9 +43,9 @@ def plan_evaluation(
     overrides: Sequence[Override],
     *,
     trust_code: bool,
-    in_cluster: bool = False,
+    may_run_here: bool = True,
 ) -> Evaluation:
-    """Unless `in_cluster` is set, the evaluation runs in the cluster only if one of its addresses is there."""
+    """With `may_run_here`, the evaluation runs in the cluster only if one of its addresses is there."""
     for name, address in {"OUTPUT": source, "--data": data, "--to": to}.items():
         if not address:  # An unset variable in a script would otherwise name the current folder.
             raise JobError(Reason.INVALID_SPEC, "it is empty", name)
@@ -49,11 +58,12 @@ def plan_evaluation(
         parsed = [parse_uri(address) for address in addresses.values()]
     except ValueError as error:
         raise JobError(Reason.INVALID_SPEC, str(error)) from error
+    in_cluster = not may_run_here
     in_cluster |= any(uri.scheme in ("pvc", "configmap") and not access.has_local_folder(uri.root) for uri in parsed)
     in_cluster |= source.startswith("job://") and all(uri.scheme in ("s3", "hf") for uri in parsed)
     subject = _subject(access, source, addresses["OUTPUT"], in_cluster=in_cluster)
     if in_cluster:
-        _refuse_local_paths(addresses, subject)
+        _refuse_local_paths(addresses, subject, _ADDRESSES_ARE_MIXED if may_run_here else _RUNS_ONLY_IN_CLUSTER)
     return Evaluation(subject, addresses["--data"], addresses["--to"], overrides, trust_code, in_cluster)
 
 
@@ -70,17 +80,12 @@ def _subject(access: FileAccess, source: str, address: str, *, in_cluster: bool)
     return replace(of_job, uri=address, is_adapter=stored.is_adapter)
 
 
-def _refuse_local_paths(addresses: Mapping[str, str], subject: Subject) -> None:
+def _refuse_local_paths(addresses: Mapping[str, str], subject: Subject, advice: str) -> None:
     volumes = [mount.mount_path for mount in subject.run.pod.volume_mounts] if subject.run else []
     for name, address in addresses.items():
         is_jobs_own = name == "OUTPUT" and subject.uri.startswith("job://")
         if "://" not in address and not is_jobs_own and not any(map(PurePosixPath(address).is_relative_to, volumes)):
-            message = (
-                f"{address} is on this machine, and another address is in a cluster. To evaluate in the cluster, give "
-                "only pvc:// or s3:// addresses (`kubectl finetune cp` copies files there). To evaluate here, copy the "
-                "other files to this machine, or pass --mount CLAIM=FOLDER"
-            )
-            raise JobError(Reason.INVALID_SPEC, message, name)
+            raise JobError(Reason.INVALID_SPEC, f"{address} is on this machine, and {advice}", name)
 
 
 def evaluation_manifest(evaluation: Evaluation, access: FileAccess) -> Manifest:

@@ -17,11 +17,11 @@ from finetune_api.spec.pod import PodSpec
 from finetune_api.status import Phase
 from finetune_api.uris import parse_uri
 from finetune_client.cluster import ClusterClient
-from finetune_client.files.filesystem import PodFileSystem
+from finetune_client.files.filesystem import mounted
 from finetune_client.files.folder import DirectFolder, Folder
 from finetune_client.job import Job
 from finetune_client.job_results import require_has_trained, require_own_record, state_of
-from finetune_trainer.base.storage.locations import POD_PROTOCOL, resolve_mounted
+from finetune_trainer.base.storage.locations import resolve_mounted
 from finetune_trainer.output.log_files import LOGS_FOLDER
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ class FileAccess:
         """Takes the local folders that stand in for claims as `mounts`. `connect` is called only when it is needed."""
         self.connect = cache(connect)
         self._mounts = dict(mounts or {})
+        self._local_claims = frozenset(self._mounts)
         self._outputs: dict[str, Job] = {}
         """The jobs whose outputs are not on a claim, by the made-up claim name under which each output is addressed."""
         self._open: dict[tuple[str, bool], Folder] = {}
@@ -101,7 +102,7 @@ class FileAccess:
 
     def has_local_folder(self, claim: str) -> bool:
         """Returns whether a folder on this machine stands in for the claim."""
-        return claim in self._mounts and claim not in PodFileSystem.folders
+        return claim in self._local_claims
 
     def reading(self, read: Callable[[dict[str, str]], T]) -> T:
         """Calls `read` with the folder of each claim. If it raises NotMounted, mounts that claim and calls it again."""
@@ -117,9 +118,7 @@ class FileAccess:
             self.connect()
         except ClusterError as error:
             raise JobError(missing.reason, f"{missing.message}, or reach it in a cluster ({error})") from error
-        PodFileSystem.folders[claim] = self._folder(claim, writable=False)
-        self._stack.callback(PodFileSystem.folders.pop, claim)
-        self._mounts[claim] = f"{POD_PROTOCOL}:///{claim}"
+        self._mounts[claim] = self._stack.enter_context(mounted(claim, self._folder(claim, writable=False)))
 
     def _folder(self, claim: str, *, writable: bool) -> Folder:
         from finetune_client.files.pod import served_folder  # It imports the Kubernetes client, which takes a while.

@@ -1,5 +1,7 @@
 """A read-only fsspec file system over the folders that pods serve, so that the trainer reads them as it reads S3."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import fsspec
@@ -54,6 +56,22 @@ class PodFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if name not in self.folders:
             raise FileNotFoundError(path)
         return self.folders[name], inside
+
+
+@contextmanager
+def mounted(claim: str, folder: Folder) -> Iterator[str]:
+    """Adds a folder to the file system while the block runs, and yields its address.
+
+    The file system is shared by the whole process, in which another thread may be reading a claim of the same name in
+    another namespace. So a name that is taken gets a suffix, which no claim's name can have.
+    """
+    name = claim
+    while PodFileSystem.folders.setdefault(name, folder) is not folder:
+        name += "+"
+    try:
+        yield f"{POD_PROTOCOL}:///{name}"
+    finally:
+        del PodFileSystem.folders[name]
 
 
 class _PodFile(AbstractBufferedFile):  # type: ignore[misc]
