@@ -87,20 +87,24 @@ class Bench:
     ) -> AsyncIterator[defaultdict[str, asyncio.Future[Body]]]:
         """For each job's name, a future of its first child of that kind."""
         futures: defaultdict[str, asyncio.Future[Body]] = defaultdict(asyncio.Future)
-        path = f"{kind.path(namespace)}?watch=true&resourceVersion=0&labelSelector={labels.STAGE}={stage}"
+        url = f"{self.api.configuration.host}{kind.path(namespace)}?watch=true&labelSelector={labels.STAGE}={stage}"
         headers = {"Authorization": await self.api.authorization()}
-        stream = await self.api.client.call_api(
-            "GET", self.api.configuration.host + path, headers, _request_timeout=3600
-        )
 
         async def read() -> None:
-            async for line in stream.response.content:
-                assert not line.startswith(b'{"type":"ERROR"'), line
-                if line.startswith(b'{"type":"ADDED"'):
-                    body = json.loads(line)["object"]
-                    futures[body["metadata"]["labels"][labels.JOB_NAME]].set_result(body)
+            # The API server closes a watch that falls behind. A new one begins with every object that exists.
+            while True:
+                stream = await self.api.client.call_api(
+                    "GET", f"{url}&resourceVersion=0", headers, _request_timeout=3600
+                )
+                async with stream.response:
+                    async for line in stream.response.content:
+                        assert not line.startswith(b'{"type":"ERROR"'), line
+                        if line.startswith(b'{"type":"ADDED"'):
+                            body = json.loads(line)["object"]
+                            if not (future := futures[body["metadata"]["labels"][labels.JOB_NAME]]).done():
+                                future.set_result(body)
 
-        async with asyncio.timeout(900), asyncio.TaskGroup() as group, stream.response:
+        async with asyncio.timeout(900), asyncio.TaskGroup() as group:
             reader = group.create_task(read())
             yield futures
             reader.cancel()

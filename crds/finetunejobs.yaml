@@ -1665,6 +1665,39 @@ spec:
                 != 0'
             - message: vLLM cannot load an adapter with lora.trainModules; set runtime.sampler to auto
               rule: self.runtime.sampler != 'vllm' || !has(self.lora) || !has(self.lora.trainModules)
+            - rule: self.model == oldSelf.model
+              message: model cannot change; create a new job with its own output
+              fieldPath: .model
+            - rule: 'has(self.teacher) ? has(oldSelf.teacher) && self.teacher == oldSelf.teacher : !(has(oldSelf.teacher))'
+              message: teacher cannot change; create a new job with its own output
+              fieldPath: .teacher
+            - rule: self.dataset == oldSelf.dataset
+              message: dataset cannot change; create a new job with its own output
+              fieldPath: .dataset
+            - rule: self.output.uri == oldSelf.output.uri
+              message: output.uri cannot change; create a new job with its own output
+              fieldPath: .output.uri
+            - rule: self.output.merged == oldSelf.output.merged
+              message: output.merged cannot change; create a new job with its own output
+              fieldPath: .output.merged
+            - rule: self.output.select == oldSelf.output.select
+              message: output.select cannot change; create a new job with its own output
+              fieldPath: .output.select
+            - rule: 'has(self.lora) ? has(oldSelf.lora) && self.lora == oldSelf.lora : !(has(oldSelf.lora))'
+              message: lora cannot change; create a new job with its own output
+              fieldPath: .lora
+            - rule: self.training == oldSelf.training
+              message: training cannot change; create a new job with its own output
+              fieldPath: .training
+            - rule: 'has(self.graders) ? has(oldSelf.graders) && self.graders == oldSelf.graders : !(has(oldSelf.graders))'
+              message: graders cannot change; create a new job with its own output
+              fieldPath: .graders
+            - rule: 'has(self.code) ? has(oldSelf.code) && self.code == oldSelf.code : !(has(oldSelf.code))'
+              message: code cannot change; create a new job with its own output
+              fieldPath: .code
+            - rule: 'has(self.generation) ? has(oldSelf.generation) && self.generation == oldSelf.generation : !(has(oldSelf.generation))'
+              message: generation cannot change; create a new job with its own output
+              fieldPath: .generation
           status:
             description: What the job is doing, and why.
             properties:
@@ -3094,53 +3127,15 @@ spec:
                 type: object
             type: object
         x-kubernetes-validations:
-        - rule: 'has(self.spec.model) ? has(oldSelf.spec.model) && self.spec.model == oldSelf.spec.model : !(has(oldSelf.spec.model))'
-          message: model cannot change; create a new job with its own output
-          fieldPath: .spec.model
-        - rule: 'has(self.spec.teacher) ? has(oldSelf.spec.teacher) && self.spec.teacher == oldSelf.spec.teacher : !(has(oldSelf.spec.teacher))'
-          message: teacher cannot change; create a new job with its own output
-          fieldPath: .spec.teacher
-        - rule: 'has(self.spec.dataset) ? has(oldSelf.spec.dataset) && self.spec.dataset == oldSelf.spec.dataset : !(has(oldSelf.spec.dataset))'
-          message: dataset cannot change; create a new job with its own output
-          fieldPath: .spec.dataset
-        - rule: 'has(self.spec.output) && has(self.spec.output.uri) ? has(oldSelf.spec.output) && has(oldSelf.spec.output.uri)
-            && self.spec.output.uri == oldSelf.spec.output.uri : !(has(oldSelf.spec.output) && has(oldSelf.spec.output.uri))'
-          message: output.uri cannot change; create a new job with its own output
-          fieldPath: .spec.output.uri
-        - rule: 'has(self.spec.output) && has(self.spec.output.merged) ? has(oldSelf.spec.output) && has(oldSelf.spec.output.merged)
-            && self.spec.output.merged == oldSelf.spec.output.merged : !(has(oldSelf.spec.output) && has(oldSelf.spec.output.merged))'
-          message: output.merged cannot change; create a new job with its own output
-          fieldPath: .spec.output.merged
-        - rule: 'has(self.spec.output) && has(self.spec.output.select) ? has(oldSelf.spec.output) && has(oldSelf.spec.output.select)
-            && self.spec.output.select == oldSelf.spec.output.select : !(has(oldSelf.spec.output) && has(oldSelf.spec.output.select))'
-          message: output.select cannot change; create a new job with its own output
-          fieldPath: .spec.output.select
-        - rule: 'has(self.spec.lora) ? has(oldSelf.spec.lora) && self.spec.lora == oldSelf.spec.lora : !(has(oldSelf.spec.lora))'
-          message: lora cannot change; create a new job with its own output
-          fieldPath: .spec.lora
-        - rule: 'has(self.spec.training) ? has(oldSelf.spec.training) && self.spec.training == oldSelf.spec.training : !(has(oldSelf.spec.training))'
-          message: training cannot change; create a new job with its own output
-          fieldPath: .spec.training
-        - rule: 'has(self.spec.graders) ? has(oldSelf.spec.graders) && self.spec.graders == oldSelf.spec.graders : !(has(oldSelf.spec.graders))'
-          message: graders cannot change; create a new job with its own output
-          fieldPath: .spec.graders
-        - rule: 'has(self.spec.code) ? has(oldSelf.spec.code) && self.spec.code == oldSelf.spec.code : !(has(oldSelf.spec.code))'
-          message: code cannot change; create a new job with its own output
-          fieldPath: .spec.code
-        - rule: 'has(self.spec.generation) ? has(oldSelf.spec.generation) && self.spec.generation == oldSelf.spec.generation
-            : !(has(oldSelf.spec.generation))'
-          message: generation cannot change; create a new job with its own output
-          fieldPath: .spec.generation
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase in [''Pending'', ''Suspended'']
-            || (has(self.spec.resources) ? has(oldSelf.spec.resources) && self.spec.resources == oldSelf.spec.resources :
-            !(has(oldSelf.spec.resources)))'
+        - rule: (self.spec.resources == oldSelf.spec.resources) || !has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase
+            in ['Pending', 'Suspended']
           message: resources can change only while the job is Pending or Suspended; set spec.suspend first
           fieldPath: .spec.resources
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase in [''Pending'', ''Suspended'']
-            || (has(self.spec.runtime) ? has(oldSelf.spec.runtime) && self.spec.runtime == oldSelf.spec.runtime : !(has(oldSelf.spec.runtime)))'
+        - rule: (self.spec.runtime == oldSelf.spec.runtime) || !has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase
+            in ['Pending', 'Suspended']
           message: runtime can change only while the job is Pending or Suspended; set spec.suspend first
           fieldPath: .spec.runtime
-        - rule: '!has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase in [''Pending'', ''Suspended'']
-            || (has(self.spec.pod) ? has(oldSelf.spec.pod) && self.spec.pod == oldSelf.spec.pod : !(has(oldSelf.spec.pod)))'
+        - rule: (self.spec.pod == oldSelf.spec.pod) || !has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase
+            in ['Pending', 'Suspended']
           message: pod can change only while the job is Pending or Suspended; set spec.suspend first
           fieldPath: .spec.pod

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import socket
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from finetune_operator.inputs.settings import Settings
 from finetune_operator.placement import Fleet
 
 _WORKERS = 32
+_ALLOCATIONS_PER_COLLECTION = 20_000
+"""At Python's default of 700, the collector scans each parsed API object, which is about to be freed anyway."""
 
 
 async def run(options: argparse.Namespace) -> None:
@@ -70,6 +73,7 @@ def main() -> None:
     parser.add_argument("--lease", default="finetune-operator", help="the Lease's name")
     parser.add_argument("--identity", default=socket.gethostname(), help="this replica's name in the Lease")
     parser.add_argument("--port", type=int, default=8080, help="for /healthz, /readyz and /metrics")
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     asyncio.run(run(parser.parse_args()))
 
 

@@ -1,6 +1,6 @@
 """The CustomResourceDefinition, and the schema that editors check manifests against."""
 
-from itertools import accumulate, groupby
+from itertools import groupby
 
 from pydantic import BaseModel
 
@@ -60,37 +60,46 @@ _COLUMNS = (
 )
 
 
-def _unchanged(name: str) -> str:
-    """Returns a CEL expression that holds if the field is absent from both versions of the spec, or equal in both."""
-    paths = list(accumulate(name.split("."), lambda parent, key: f"{parent}.{key}"))
-    in_new = " && ".join(f"has(self.spec.{path})" for path in paths)
-    in_old = " && ".join(f"has(oldSelf.spec.{path})" for path in paths)
-    return f"{in_new} ? {in_old} && self.spec.{name} == oldSelf.spec.{name} : !({in_old})"
+def _unchanged(name: str, spec: Schema, prefix: str = "") -> str:
+    """Returns a CEL expression that holds if the field is absent from both versions of the spec, or equal in both.
 
-
-def _edit_rules() -> list[Schema]:
-    """Returns the CEL rules that limit edits of the spec.
-
-    They go at the schema's root, which is the only place where a rule sees both spec and status.
+    The API server runs every rule on each write of the status too, and pays for each step along a path. So a field that
+    is required or has a default is not tested with has().
     """
-    idle = "!has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase in ['Pending', 'Suspended']"
-    fixed = [
+    optional, schema, keys = [], spec, name.split(".")
+    for depth, key in enumerate(keys, start=1):
+        if key not in schema.get("required", ()) and "default" not in schema["properties"][key]:
+            optional.append(prefix + ".".join(keys[:depth]))
+        schema = schema["properties"][key]
+    is_equal = f"self.{prefix}{name} == oldSelf.{prefix}{name}"
+    if not optional:
+        return is_equal
+    in_new, in_old = (" && ".join(f"has({root}.{path})" for path in optional) for root in ("self", "oldSelf"))
+    return f"{in_new} ? {in_old} && {is_equal} : !({in_old})"
+
+
+def _fixed_rules(spec: Schema) -> list[Schema]:
+    return [
         {
-            "rule": _unchanged(name),
+            "rule": _unchanged(name, spec),
             "message": f"{name} cannot change; create a new job with its own output",
-            "fieldPath": f".spec.{name}",
+            "fieldPath": f".{name}",
         }
         for name in FIXED
     ]
-    fixed_while_active = [
+
+
+def _while_idle_rules(spec: Schema) -> list[Schema]:
+    """These go at the schema's root, which is the only place where a rule sees both spec and status."""
+    idle = "!has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase in ['Pending', 'Suspended']"
+    return [
         {
-            "rule": f"{idle} || ({_unchanged(name)})",
+            "rule": f"({_unchanged(name, spec, 'spec.')}) || {idle}",
             "message": f"{name} can change only while the job is Pending or Suspended; set spec.suspend first",
             "fieldPath": f".spec.{name}",
         }
         for name in FIXED_WHILE_ACTIVE
     ]
-    return fixed + fixed_while_active
 
 
 def _address_rules(schemes: tuple[str, ...]) -> list[Schema]:
@@ -120,6 +129,7 @@ def object_schema() -> Schema:
     targets[RULES] = [{"rule": f"self.all(target, target.matches(r'^(?:{TARGET})$'))", "message": TARGET_FORM}]
     mix = spec["properties"]["dataset"]["properties"]["mix"]
     mix["items"]["properties"]["uri"][RULES] = _address_rules(SCHEMES["dataset", "uri"])
+    spec[RULES] += _fixed_rules(spec)
     status = shape_only(structural(plain_schema(FineTuneJobStatus)))
     conditions = status["properties"]["conditions"]
     conditions |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
@@ -135,7 +145,7 @@ def object_schema() -> Schema:
             "spec": spec,
             "status": status,
         },
-        RULES: _edit_rules(),
+        RULES: _while_idle_rules(spec),
     }
 
 

@@ -89,6 +89,8 @@ def is_outage(error: Exception) -> bool:
 
 class Api:
     def __init__(self, configuration: Configuration) -> None:
+        # Otherwise aiohttp looks for proxies and a .netrc in a thread, for every request. kopf's watches use neither.
+        configuration.client_session_kwargs = {"trust_env": False}
         self.configuration = configuration
         self.client = ApiClient(configuration)
 

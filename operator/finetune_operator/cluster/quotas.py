@@ -4,12 +4,33 @@ They are listed when they are needed and not watched, because a watch that is fo
 """
 
 import logging
+import time
 
 from finetune_operator.cluster.api import LIMIT_RANGES, QUOTAS, Api, ApiError, ResourceType
 from finetune_operator.inputs.namespace_rules import NamespaceRules
 from finetune_operator.inputs.records import Body
 
+_KEEP_SECONDS = 1
+
 logger = logging.getLogger(__name__)
+
+
+class RecentRules:
+    """Keeps what was read for a second, so that a burst of jobs in one namespace does not repeat the lists."""
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._known: dict[str, tuple[float, NamespaceRules]] = {}
+
+    def get(self, namespace: str) -> NamespaceRules | None:
+        expiry, rules = self._known.get(namespace, (0, None))
+        return rules if time.monotonic() < expiry else None
+
+    async def read(self, namespace: str) -> NamespaceRules:
+        rules, now = await read_rules(self._api, namespace), time.monotonic()
+        self._known = {name: entry for name, entry in self._known.items() if now < entry[0]}
+        self._known[namespace] = now + _KEEP_SECONDS, rules
+        return rules
 
 
 async def read_rules(api: Api, namespace: str) -> NamespaceRules:

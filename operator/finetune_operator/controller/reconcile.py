@@ -20,7 +20,7 @@ from finetune_operator.cluster.api import (
 )
 from finetune_operator.cluster.cache import ClusterCache
 from finetune_operator.cluster.events import post_event
-from finetune_operator.cluster.quotas import read_rules
+from finetune_operator.cluster.quotas import RecentRules
 from finetune_operator.cluster.submitter import with_checked_submitter
 from finetune_operator.controller import monitoring
 from finetune_operator.controller.polling import Poller
@@ -53,6 +53,7 @@ class Reconciler:
         self._cache = cache
         self._queue = queue
         self._poller = poller
+        self._rules = RecentRules(api)
 
     async def work(self, leading: asyncio.Event) -> None:
         while True:
@@ -89,10 +90,11 @@ class Reconciler:
         if cleanup.job_expired:
             return True
 
-        decision = decide(observed)
-        if decision.create or depends_on_rules(observed, decision):
+        rules = self._rules.get(job.namespace)
+        decision = decide(replace(observed, rules=rules) if rules else observed)
+        if rules is None and (decision.create or depends_on_rules(observed, decision)):
             # Other jobs may take GPUs while the rules are read, so the whole decision is made again.
-            decision = decide(replace(observed, rules=await read_rules(self._api, job.namespace)))
+            decision = decide(replace(observed, rules=await self._rules.read(job.namespace)))
         status = decision.status
         refused = False
         if decision.create:
