@@ -171,7 +171,9 @@ def test_only_the_edits_that_the_phase_allows_are_accepted(api, phase):
 
     assert refusal(api, name, FREE) == ""
     answer = refusal(api, name, FIXED | FIXED_WHILE_ACTIVE)
-    assert all(f"{section} cannot change" in answer for section in FIXED)
+    # The addresses in `output` that publish may change, so its other fields have rules of their own.
+    fixed = ("output.uri" if section == "output" else section for section in FIXED)
+    assert [name for name in fixed if f"spec.{name}: " not in answer or f"{name} cannot change" not in answer] == []
     assert [f"{section} can change only while" not in answer for section in FIXED_WHILE_ACTIVE] == [idle] * 3
 
 

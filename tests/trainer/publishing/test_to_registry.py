@@ -68,6 +68,7 @@ def test_a_second_version_uploads_only_the_files_that_differ(registry, output, t
     os.utime(second / "model/config.json", (1, 1))
     (second / "model/tokenizer.json").chmod(0o600)
 
+    caplog.clear()
     with caplog.at_level(logging.INFO):
         push(second, target.replace(":v1", ":v2"))
 
