@@ -40,4 +40,6 @@ def test_nothing_else_names_preference_tuning():
     assert elsewhere.pop("trainer_image/finetune_trainer/output/foreign_files.py") == {"reference.npz"}
     # A reward model is trained on the same rows.
     assert elsewhere.pop("trainer_image/finetune_trainer/objectives/reward/encoder.py") == {"objectives.preference"}
+    # Kubernetes has a key of that name in a pod's node affinity.
+    assert elsewhere.pop("operator/finetune_operator/manifests/pod.py") == {'"preference"'}
     assert elsewhere.keys() == {"crds/finetune_api/spec/training.py", "crds/finetune_api/progress.py"}, elsewhere
