@@ -21,6 +21,7 @@ def push(
     mount: Mounts = None,
 ) -> None:
     """Publish a finished result to an OCI registry or to the Hugging Face Hub, with this machine's credentials."""
+    from finetune_api.uris import DOWNLOADED
     from finetune_client.addresses import output_address
     from finetune_trainer.base.storage.locations import resolve_mounted
     from finetune_trainer.publishing.targets import publish
@@ -28,7 +29,7 @@ def push(
     print_trainer_notes()
     with connection.files(mount) as access:
         source = output_address(output, access)
-        if source.startswith(("hf://", "oci://")):
+        if source.startswith(DOWNLOADED):
             raise JobError(
                 Reason.INVALID_SPEC, f"{source} is not an output; name the output first, and then the target"
             )

@@ -88,7 +88,7 @@ def plan_elsewhere(observed: Observed, status: FineTuneJobStatus, current: Plan 
     assert status.facts, "planning follows preparation"
     fall_back = _falls_back_to_fp32(observed, status)
     spec = in_fp32(observed.spec) if fall_back else observed.spec
-    limits = replace(limits_of(observed), avoided_nodes=tuple(status.avoided_nodes or ()))
+    limits = _limits_without_faulty_nodes(observed, status)
     plan = better_plan(current, spec, status.facts, observed.fleet, limits, status.leaner_plans)
     return with_fp32_reason(plan) if plan and fall_back else plan
 
@@ -115,7 +115,7 @@ def plan_where(
     assert status.facts, "planning follows preparation"
     fall_back = _falls_back_to_fp32(observed, status)
     spec = in_fp32(spec) if fall_back else spec
-    limits = replace(limits_of(observed), avoided_nodes=tuple(status.avoided_nodes or ()))
+    limits = _limits_without_faulty_nodes(observed, status)
     found = plan_among(is_usable, spec, status.facts, observed.fleet, limits, status.leaner_plans)
     return (with_fp32_reason(found[0]), found[1]) if found and fall_back else found
 
@@ -123,6 +123,10 @@ def plan_where(
 def _falls_back_to_fp32(observed: Observed, status: FineTuneJobStatus) -> bool:
     """Returns whether to plan in fp32 after an fp16 overflow. A precision that the user has set since then wins."""
     return status.fp16_overflowed and observed.spec.runtime.precision == "auto"
+
+
+def _limits_without_faulty_nodes(observed: Observed, status: FineTuneJobStatus) -> Limits:
+    return replace(limits_of(observed), avoided_nodes=tuple(status.avoided_nodes or ()))
 
 
 def limits_of(observed: Observed) -> Limits:
