@@ -1000,6 +1000,17 @@ spec:
                     default: auto
                     description: 'The context-parallel degree: the number of ranks over which each sequence is split. auto
                       splits sequences only if the longest example would not fit in memory otherwise.'
+                  expertParallel:
+                    x-kubernetes-int-or-string: true
+                    maximum: 1024
+                    minimum: 1
+                    x-kubernetes-validations:
+                    - rule: type(self) == int || self == 'auto'
+                      message: must be auto or an integer
+                    default: auto
+                    description: 'The expert-parallel degree: the number of ranks among which each layer''s experts are divided,
+                      in a mixture of experts. auto divides them only if a step is then estimated to be faster, inside a node
+                      or over a fast network.'
                   activationCheckpointing:
                     default: auto
                     description: Recompute activations in the backward pass to save memory. auto recomputes only as many blocks
@@ -1056,6 +1067,7 @@ spec:
                   precision: auto
                   packing: auto
                   contextParallel: auto
+                  expertParallel: auto
                   activationCheckpointing: auto
                   compile: false
                   sampler: auto
@@ -2317,6 +2329,10 @@ spec:
                       other jobs need them.
                   contextParallel:
                     description: 'The context-parallel degree: the number of ranks over which each sequence is split.'
+                    type: integer
+                  expertParallel:
+                    description: 'The expert-parallel degree: the number of ranks among which each layer''s experts are divided.
+                      It divides shardSize.'
                     type: integer
                   shardSize:
                     description: The size of an FSDP shard group. With more ranks than this, the groups are replicas (HSDP).

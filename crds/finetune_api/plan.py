@@ -157,6 +157,10 @@ class Plan(ApiModel):
     """How many of the GPUs the job has grown by through resources.maxGpus, and gives back when other jobs need them."""
     context_parallel: int = Field(ge=1)
     """The context-parallel degree: the number of ranks over which each sequence is split."""
+    expert_parallel: int = Field(default=1, ge=1)
+    """The expert-parallel degree: the number of ranks among which each layer's experts are divided. It divides
+    shardSize.
+    """
     shard_size: int = Field(ge=1)
     """The size of an FSDP shard group. With more ranks than this, the groups are replicas (HSDP)."""
     micro_batch_tokens: int = Field(ge=1)

@@ -108,6 +108,10 @@ class RuntimeSpec(ApiModel):
     """The context-parallel degree: the number of ranks over which each sequence is split. auto splits sequences only if
     the longest example would not fit in memory otherwise.
     """
+    expert_parallel: Annotated[Literal["auto"] | _Degree, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
+    """The expert-parallel degree: the number of ranks among which each layer's experts are divided, in a mixture of
+    experts. auto divides them only if a step is then estimated to be faster, inside a node or over a fast network.
+    """
     activation_checkpointing: Annotated[Switch, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
     """Recompute activations in the backward pass to save memory. auto recomputes only as many blocks as it needs to."""
     compile: Annotated[bool, Edit.WHILE_IDLE, Affects.NOTHING] = False

@@ -94,9 +94,10 @@ def new_host_axis() -> Axis:
 
 @dataclass(frozen=True)
 class Mesh:
-    """Two views of one root mesh: (data, context) splits the examples, and (replicate, shard) the weights.
+    """Views of one root mesh: (data, context) splits the examples, (replicate, shard) the weights, and a third
+    the experts.
 
-    In each view, neighbouring ranks are along the second axis, which keeps its heavier traffic inside a node.
+    In each view, neighbouring ranks are along the last axis, which keeps its heavier traffic inside a node.
     """
 
     device: torch.device
@@ -107,16 +108,31 @@ class Mesh:
     """The context-parallel ranks, which get the same examples and each compute a part of every sequence."""
     weights: DeviceMesh
     """FSDP's mesh, with the axes (shard) or (replicate, shard)."""
+    experts: DeviceMesh | None = None
+    """Under expert parallelism, `weights` with its shard axis split into (expert_shard, expert).
+
+    Tokens travel along `expert`. A last axis, `tensor`, has one rank, because transformers' dispatcher asks for it.
+    """
+
+    @property
+    def expert_weights(self) -> DeviceMesh:
+        """FSDP's mesh for the experts that this rank computes, with the axes ([replicate,] expert_shard)."""
+        assert self.experts is not None
+        assert self.experts.mesh_dim_names is not None
+        return self.experts[self.experts.mesh_dim_names[:-2]]
 
     @classmethod
-    def arrange(cls, device: torch.device, *, shard_size: int, context_size: int) -> Self:
+    def arrange(cls, device: torch.device, *, shard_size: int, context_size: int, expert_size: int = 1) -> Self:
         """Builds the mesh. This is a collective over the default process group."""
         assert dist.group.WORLD is not None
         root = DeviceMesh.from_group(dist.group.WORLD, device.type, mesh_dim_names=("world",))
         replicas = root.size() // shard_size
-        weights = _view(root, replicate=replicas, shard=shard_size) if replicas > 1 else _view(root, shard=shard_size)
+        replicate = {"replicate": replicas} if replicas > 1 else {}
+        weights, experts = _view(root, **replicate, shard=shard_size), None
         examples = _view(root, data=root.size() // context_size, context=context_size)
-        return cls(device, _axis(root, "world"), _axis(examples, "data"), _axis(examples, "context"), weights)
+        if expert_size > 1:
+            experts = _view(root, **replicate, expert_shard=shard_size // expert_size, expert=expert_size, tensor=1)
+        return cls(device, _axis(root, "world"), _axis(examples, "data"), _axis(examples, "context"), weights, experts)
 
 
 def join_ranks(plan: Plan, *, on_cpu: bool) -> Mesh:
@@ -124,8 +140,11 @@ def join_ranks(plan: Plan, *, on_cpu: bool) -> Mesh:
     if not dist.is_initialized():
         # The start-up check and checkpoints exchange CPU tensors on GPU nodes too.
         dist.init_process_group("gloo" if on_cpu else "cpu:gloo,cuda:nccl", timeout=_COLLECTIVE_TIMEOUT)
-    mesh = Mesh.arrange(device, shard_size=plan.shard_size, context_size=plan.context_parallel)
-    for group in (mesh.world.group, mesh.data.group, mesh.context.group, *mesh.weights.get_all_groups()):
+    mesh = Mesh.arrange(
+        device, shard_size=plan.shard_size, context_size=plan.context_parallel, expert_size=plan.expert_parallel
+    )
+    groups = [mesh.world.group, mesh.data.group, mesh.context.group, *mesh.weights.get_all_groups()]
+    for group in groups + (mesh.experts.get_all_groups() if mesh.experts else []):
         if group is not None:
             # A view's groups do not inherit the timeout. They start with torch's default, which is 10 or 30 minutes.
             group.set_timeout(_COLLECTIVE_TIMEOUT)

@@ -25,13 +25,14 @@ _INDEXED_TOKENS = 64
 """A sparse-attention indexer's top-k. It exceeds every document of the check, so every token is kept."""
 
 
-def well_conditioned(miniature: Architecture, *, keep_top_k: bool) -> Architecture:
+def well_conditioned(miniature: Architecture, *, keep_top_k: bool, least_experts: int = 0) -> Architecture:
     """Returns the miniature with a well-conditioned config.
 
-    Without `keep_top_k`, every token is routed to every expert, so that rounding cannot change the routing.
+    Without `keep_top_k`, every token is routed to every expert, so that rounding cannot change the routing. With it,
+    a mixture gets at least `least_experts` experts.
     """
     if keep_top_k:
-        return _with_conditioned_config(miniature, experts=None)
+        return _with_conditioned_config(miniature, experts=None, least_experts=least_experts)
     try:
         return _with_conditioned_config(miniature, experts=2)
     except CheckFailed:  # Some configs allow only one expert for each token.
@@ -70,12 +71,18 @@ def condition_weights(model: Any, dtype: torch.dtype) -> None:
         before_relu.bias[0::2], before_relu.bias[1::2] = _RELU_MARGIN, -_RELU_MARGIN
 
 
-def _with_conditioned_config(miniature: Architecture, experts: int | None) -> Architecture:
+def _with_conditioned_config(miniature: Architecture, experts: int | None, least_experts: int = 0) -> Architecture:
     fields = miniature.config.to_dict()
     towers = {name: fields[name] for name in fields.keys() & miniature.tower_configs}
-    fields = _conditioned_fields(fields, experts) | towers
+    fields = _with_more_experts(_conditioned_fields(fields, experts), least_experts) | towers
     with stock_code():
         return replace(miniature, config=type(miniature.config).from_dict(fields))
+
+
+def _with_more_experts(fields: ConfigFields, least: int) -> ConfigFields:
+    counts = {name: own for name, own in fields.items() if type(own) is int and re.search(EXPERT_COUNT, str(name))}
+    nested = {name: _with_more_experts(own, least) for name, own in fields.items() if isinstance(own, dict)}
+    return fields | nested | {name: max(count, least) for name, count in counts.items() if count > 1}
 
 
 def _conditioned_fields(fields: ConfigFields, experts: int | None) -> ConfigFields:

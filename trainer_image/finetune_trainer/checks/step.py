@@ -76,7 +76,9 @@ class StepCheck:
         self._architecture = self._miniature.architecture
         self._fp32_results.clear()
         if condition_config:
-            self._architecture = well_conditioned(self._architecture, keep_top_k=self._in_fp32)
+            # With two experts for each rank of an expert group, a token that reaches the wrong row of a stack shows.
+            least = 2 * self._settings.plan.expert_parallel
+            self._architecture = well_conditioned(self._architecture, keep_top_k=self._in_fp32, least_experts=least)
         torch.default_generator.manual_seed(0)
         with stock_code():
             model = self._architecture.build("eager")

@@ -89,6 +89,8 @@ def _first_passing_path(make_check: MakeCheck, settings: BuildSettings, paths: l
     advice = "Run `finetune doctor` on this node"
     if precision != "fp32":
         advice += "; if it passes, set runtime.precision to fp32"
+    if settings.plan.expert_parallel > 1:
+        advice += ". This job divides its experts among ranks, which runtime.expertParallel: 1 turns off"
     problem = f"A step of this model's miniature in {precision} differs from stock transformers': {failures[-1]}"
     field = None if precision == "fp32" else "spec.runtime.precision"
     raise JobError(Reason.KERNEL_CHECK_FAILED, f"{problem}. {advice}.", field)

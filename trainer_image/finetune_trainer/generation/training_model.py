@@ -70,7 +70,7 @@ def generate_with_trained_weights(build: ModelBuild, attention: str, peers: Axis
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if units and keep_gathered:
                 stack.enter_context(_gathered(units, reshard_later=not plan.keep_gathered))
-            elif units:
+            if (units and not keep_gathered) or plan.expert_parallel > 1:
                 stack.enter_context(_in_lockstep(build, attention, peers))
             return generate()
 
@@ -81,7 +81,7 @@ def generate_with_trained_weights(build: ModelBuild, attention: str, peers: Axis
 
 @contextmanager
 def _gathered(units: list[FSDPModule], *, reshard_later: bool) -> Iterator[None]:
-    """Gathers all weights once, after which a forward pass needs no other rank."""
+    """Gathers all weights once, after which a forward pass needs other ranks only for their experts."""
     for unit in units:
         unit.set_reshard_after_forward(False, recurse=False)
         unit.unshard()
@@ -92,7 +92,7 @@ def _gathered(units: list[FSDPModule], *, reshard_later: bool) -> Iterator[None]
 
 @contextmanager
 def _in_lockstep(build: ModelBuild, attention: str, peers: Axis) -> Iterator[None]:
-    """Keeps the ranks' forward passes matched, because each one gathers every block from all ranks.
+    """Keeps the ranks' forward passes matched, because each one gathers blocks from other ranks or sends them tokens.
 
     A rank announces each of its passes. Once it has finished, it runs a filler for as long as another rank needs it.
     """

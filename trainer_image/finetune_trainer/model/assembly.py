@@ -11,6 +11,7 @@ from finetune_trainer.model.loading import LoadedModel, load_weights
 from finetune_trainer.model.parameters import replace_parameters
 from finetune_trainer.model.roles import Frozen
 from finetune_trainer.model.transforms.compiling import compile_blocks
+from finetune_trainer.model.transforms.expert_dispatch import dispatch_to_experts
 from finetune_trainer.model.transforms.expert_lora import adapt_experts
 from finetune_trainer.model.transforms.freezing import cast_frozen_weights, freeze
 from finetune_trainer.model.transforms.fusing import fuse_layers
@@ -34,6 +35,7 @@ TRANSFORMS: tuple[Callable[[ModelBuild], None], ...] = (
     fuse_layers,
     hold_quantized,
     give_idle_experts_gradients,
+    dispatch_to_experts,
     compile_blocks,
     checkpoint_activations,
     shard,

@@ -18,6 +18,7 @@ from finetune_trainer.kernels.layers.cross_entropy import LogitTransform
 from finetune_trainer.kernels.quantized_data import QuantizedData
 from finetune_trainer.model.compute_copies import ComputeCopies
 from finetune_trainer.model.earlier_adapter import EarlierAdapter
+from finetune_trainer.model.expert_parallel import DividedExperts
 from finetune_trainer.model.forward import ModelWithLoss, Pooling
 from finetune_trainer.model.images import ImageInputs
 from finetune_trainer.model.parameters import Slot
@@ -98,6 +99,7 @@ class ModelBuild:
     quantized: dict[Slot, QuantizedData]
     """This rank's shard of each quantized weight. `hold_quantized` moves them into `values`."""
     compute_copies: ComputeCopies = field(default_factory=ComputeCopies)
+    divided_experts: DividedExperts = field(default_factory=DividedExperts)
     patches: list[str] = field(default_factory=list)
     fused_layers: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

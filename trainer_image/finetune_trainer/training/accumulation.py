@@ -32,6 +32,12 @@ class Means:
     def of(cls, loss: float, metrics: dict[str, float]) -> "Means":
         return cls([_LOSS, *metrics], torch.tensor([loss, *metrics.values()], dtype=torch.float64))
 
+    def with_metrics(self, metrics: dict[str, torch.Tensor]) -> "Means":
+        if not metrics:
+            return self
+        added = torch.stack(list(metrics.values()))
+        return Means([*self.names, *metrics], torch.cat([self.values.to(added.device, non_blocking=True), added]))
+
     def read(self) -> tuple[float, dict[str, float]]:
         """Waits for the device, and returns the loss and the named metrics."""
         metrics = dict(zip(self.names, self.values.tolist(), strict=True))
@@ -76,6 +82,7 @@ class Accumulator:
                 own.loss.backward(gradient_scale)
                 sums.append(_detached(own))
         self._build.compute_copies.reduce_gradients(mesh.world)
+        self._build.divided_experts.average_gradients()
         return self._means(sums, divisor), counts
 
     @torch.no_grad()

@@ -63,7 +63,7 @@ class StepResult:
     loss: float
     """The loss before the update."""
     metrics: dict[str, float]
-    """The objective's own metrics, by name."""
+    """The objective's own metrics and, under expert parallelism, the experts' imbalance, by name."""
     grad_norm: float
     """The norm before clipping."""
     learning_rate: float
@@ -178,6 +178,8 @@ class Engine:
             loss, metrics = means.read()
             if math.isfinite(loss):  # Otherwise the step fails for that reason.
                 means = Means.of(loss, batch.review(metrics))
+        if batch.micro_batches:
+            means = means.with_metrics(self.build.divided_experts.take_imbalance(self.mesh.world))
         self.scaler.unscale_(self.optimizer)
         norm = clip_gradients(self.optimizer, self._training.max_grad_norm)
         self.scaler.step(self.optimizer)

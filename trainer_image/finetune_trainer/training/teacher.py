@@ -52,7 +52,7 @@ def _load(setup: TrainingSetup, teacher: OpenedModel) -> tuple[Verified, ModelBu
     own_setup = replace(
         setup,
         spec=own_spec,
-        plan=setup.plan.model_copy(update={"activation_checkpointing": False}),
+        plan=setup.plan.model_copy(update={"activation_checkpointing": False, "expert_parallel": 1}),
         facts=setup.facts.model_copy(update={"model": own_facts}),
         architecture=architecture,
         objective=CausalLm(TrainingSpec(), architecture.config, None),

@@ -1,12 +1,15 @@
 """Applies FSDP2 block by block, or sets up compute copies when there is nothing to shard."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from finetune_trainer.model.blocks import outermost
 from finetune_trainer.model.build import ModelBuild
-from finetune_trainer.model.parameters import gathered, slots
+from finetune_trainer.model.parameters import gathered, local, slots
 
 
 def shard(build: ModelBuild) -> None:
@@ -33,8 +36,14 @@ def shard(build: ModelBuild) -> None:
 
     policy = MixedPrecisionPolicy(param_dtype=settings.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     ignored = {getattr(*slot) for slot in outside_fsdp}
+    divided = build.divided_experts.placements
+    for experts, placement in divided.items():
+        _shard_experts(build, experts, placement.per_rank, policy)
     for block in reversed(blocks):  # FSDP needs inner units first.
-        fully_shard(block, mesh=settings.trained_mesh, mp_policy=policy, ignored_params=ignored)
+        if block not in divided:
+            fully_shard(block, mesh=settings.trained_mesh, mp_policy=policy, ignored_params=ignored)
+    if divided:
+        _prefetch_neighbours(outermost(blocks))
     # The root keeps embedding and head, so that tied weights share a unit and the loss finds the head whole.
     fully_shard(
         build.fsdp_root,
@@ -43,6 +52,33 @@ def shard(build: ModelBuild) -> None:
         ignored_params=ignored,
         reshard_after_forward=False,
     )
+
+
+def _shard_experts(build: ModelBuild, experts: Any, rows: int, policy: MixedPrecisionPolicy) -> None:
+    """Makes the experts a unit of their own, which gathers only the `rows` experts that this rank computes.
+
+    FSDP is shown stacks of that size. It later takes over this rank's shards of the whole stacks, which are as large as
+    the shards that it expects, and gives their gradients the same global shape and mesh.
+    """
+    for name, whole in list(experts.named_parameters()):
+        setattr(experts, name, nn.Parameter(whole.new_empty(rows, *whole.shape[1:]), whole.requires_grad))
+    fully_shard(experts, mesh=build.settings.mesh.expert_weights, mp_policy=policy)
+    # The last ranks' shards may be shorter or empty. FSDP pads them, but has no public way to learn their true size.
+    held = experts._get_fsdp_state()._fsdp_param_group.fsdp_params
+    for parameter, slot in zip(held, slots(experts), strict=True):
+        parameter.sharded_size = local(build.values[slot]).size()
+
+
+def _prefetch_neighbours(blocks: list[Any]) -> None:
+    """Makes each block start the all-gathers of its own experts and of the block that runs next.
+
+    By itself FSDP overlaps them with computing only while the host runs ahead of the device, and under expert
+    parallelism the host waits in every layer to learn how many tokens it will receive.
+    """
+    units = [[module for module in block.modules() if isinstance(module, FSDPModule)] for block in blocks]
+    for block, before, own, after in zip(blocks, [[], *units], units, [*units[1:], []], strict=False):
+        block.set_modules_to_forward_prefetch(own[1:] + after)
+        block.set_modules_to_backward_prefetch(own[1:] + before)
 
 
 def defer_communication(root: nn.Module, *, is_last: bool, keep_gathered: bool) -> None:
