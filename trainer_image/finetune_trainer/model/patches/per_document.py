@@ -1,6 +1,7 @@
 """Runs a module on one document at a time, for modules that would otherwise mix the documents of a pack."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,8 @@ from finetune_trainer.packing.packs import Pack
 
 DocumentRunner = Callable[[Callable[..., Any], tuple[int, ...], tuple[Any, ...], dict[str, Any]], Any]
 """A function that takes a forward, the documents' lengths, and arguments that hold the concatenated documents."""
+Divider = Callable[[nn.Module, Pack, DocumentRunner], AbstractContextManager[None]]
+"""A context in which a module takes only this rank's tokens of a pack, and exchanges what it needs by itself."""
 
 
 def one_by_one(
@@ -35,7 +38,7 @@ def one_by_one(
     return tree_map(join, *outputs)
 
 
-def run_per_document(module: nn.Module, run: DocumentRunner = one_by_one) -> None:
+def run_per_document(module: nn.Module, run: DocumentRunner = one_by_one, divide: Divider | None = None) -> None:
     forward = module.forward
 
     def isolated(*args: Any, **kwargs: Any) -> Any:
@@ -46,6 +49,9 @@ def run_per_document(module: nn.Module, run: DocumentRunner = one_by_one) -> Non
         pack = current.pack
         if pack.segments.key_indices is None:
             return run(forward, pack.document_lengths, args, kwargs)
+        if divide is not None:
+            with divide(module, pack, run):
+                return forward(*args, **kwargs)
         on_whole_documents = partial(_on_whole_documents, run, forward, pack, args, kwargs)
         # Every rank runs each whole document, so saving the activations would undo context parallelism's memory saving.
         if current.checkpointed:

@@ -25,11 +25,13 @@ from finetune_trainer.base.comparison import (
 from finetune_trainer.base.mesh import Mesh
 from finetune_trainer.model.blocks import outermost
 from finetune_trainer.model.parameters import Slot, slots
-from finetune_trainer.model.patches import recurrent_kernels
-from finetune_trainer.model.patches.per_document import one_by_one, run_per_document
+from finetune_trainer.model.patches import divided_scan, recurrent_kernels
+from finetune_trainer.model.patches.per_document import DocumentRunner, one_by_one, run_per_document
 
 NAME = "recurrent-state-per-document"
-_RECURRENT = re.compile(r"(Mixer|DeltaNet|(Delta|Linear|Lightning)Attention|Short(Conv|Convolution)|RecurrentBlock)$")
+_RECURRENT = re.compile(
+    r"(Mixer|MambaLayer|DeltaNet|(Delta|Linear|Lightning)Attention|Short(Conv|Convolution)|RecurrentBlock)$"
+)
 _CHECK_LENGTHS = (5, 70, 3, 9, 41)
 
 
@@ -37,7 +39,7 @@ def apply(model: nn.Module) -> bool:
     mixers = recurrent_layers(model)
     for mixer in mixers:
         if "forward" not in vars(mixer):  # Otherwise `pass_boundaries` has patched it.
-            run_per_document(mixer)
+            _isolate(mixer, one_by_one)
     return bool(mixers)
 
 
@@ -55,7 +57,7 @@ def pass_boundaries(model: nn.Module, kept_in_fp32: Collection[Slot], mesh: Mesh
             continue
         for mixer in mixers:
             if type(mixer) is kind:
-                run_per_document(mixer, _with_boundaries)
+                _isolate(mixer, _with_boundaries)
     return notes
 
 
@@ -65,6 +67,14 @@ def fused_kernels_installed(device: torch.device) -> bool:
 
 def recurrent_layers(model: nn.Module) -> list[nn.Module]:
     return outermost([module for module in model.modules() if _RECURRENT.search(type(module).__name__)])
+
+
+def _isolate(mixer: nn.Module, run: DocumentRunner) -> None:
+    if divided_scan.is_divisible(mixer):
+        divided_scan.recompute_gated_norm(mixer)
+        run_per_document(mixer, run, divided_scan.divided)
+    else:
+        run_per_document(mixer, run)
 
 
 def _with_boundaries(
