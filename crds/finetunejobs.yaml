@@ -974,12 +974,14 @@ spec:
                     default: auto
                     description: The floating-point type of the forward and backward passes. auto uses bf16 where the GPU
                       supports it. On older GPUs it uses fp16, and switches to fp32 if the model overflows fp16. Trained weights
-                      and optimizer state are always fp32.
+                      and optimizer state are always fp32. fp8 is bf16 with the large linear layers multiplied in FP8, on
+                      GPUs that have it. auto never chooses it.
                     enum:
                     - auto
                     - bf16
                     - fp16
                     - fp32
+                    - fp8
                     type: string
                   packing:
                     default: auto
@@ -1668,6 +1670,12 @@ spec:
               rule: '!has(self.graders) || !(self.training.objective in [''masked-lm'', ''classification'', ''reward''])'
             - message: 'model.quantization needs lora, since quantized weights cannot be trained; add lora: {}'
               rule: '!has(self.model.quantization) || has(self.lora)'
+            - message: fp8 would round the quantized weights a second time; remove one of the two settings
+              rule: self.runtime.precision != 'fp8' || !has(self.model.quantization)
+            - message: this objective compares the log-probabilities of two passes, and fp8's rounding would swamp their difference;
+                set runtime.precision to auto
+              rule: self.runtime.precision != 'fp8' || !((self.training.objective == 'grpo' || (has(self.training.distillation)
+                && self.training.distillation.onPolicy)) || self.training.objective == 'dpo')
             - message: with lora the whole base is frozen; remove training.freeze, and name what to train in lora
               rule: '!(has(self.lora) && has(self.training.freeze))'
             - message: a job of no steps saves no checkpoint to resume at another size; remove resources.maxGpus

@@ -48,6 +48,11 @@ def has_bf16(architecture: str) -> bool:
     return architecture == CPU or cuda_capability(architecture) >= 80
 
 
+def has_fp8(architecture: str) -> bool:
+    """Returns whether torch has FP8 matmuls with a scale for each row on this GPU."""
+    return cuda_capability(architecture) >= 89 or architecture in ("gfx942", "gfx950")
+
+
 def _runs_flash_2(architecture: str) -> bool:
     return cuda_capability(architecture) >= 80 or architecture in ROCM_FLASH_ARCHITECTURES
 

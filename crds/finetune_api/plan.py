@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from finetune_api.base import ApiModel
-from finetune_api.spec.hardware import Attention, Precision
+from finetune_api.spec.hardware import Attention, Precision, TrainingPrecision
 
 Vendor = Literal["nvidia", "amd", "cpu"]
 MAX_ANSWERS_PER_BATCH = 256
@@ -147,7 +147,7 @@ class Plan(ApiModel):
     """The trainer image."""
     attention: Attention
     """The attention kernel that the trainer tries first. status.runtime names the one in use."""
-    precision: Precision
+    precision: TrainingPrecision
     """The floating-point type of the forward and backward passes."""
     nodes: int = Field(ge=1)
     """The number of pods, one on each node."""
@@ -201,6 +201,11 @@ class Plan(ApiModel):
     @property
     def gpus(self) -> int:
         return 0 if self.vendor == "cpu" else self.ranks
+
+    @property
+    def base_precision(self) -> Precision:
+        """The type of activations and frozen weights, and of every pass outside a training step."""
+        return "bf16" if self.precision == "fp8" else self.precision
 
     def with_reason(self, reason: str) -> "Plan":
         return self.model_copy(update={"reasons": [*self.reasons, reason]})

@@ -313,6 +313,7 @@ TRAINER: Table = (
     Refuse("group_by_length dataloader_drop_last auto_find_batch_size", "every row is trained, in random batches"),
     Refuse("neftune_noise_alpha", "there is no NEFTune", off=r"0(\.0)?"),
     Refuse("optim_args optim_target_modules lr_scheduler_kwargs loraplus_lr_ratio", OTHER_OPTIMIZER),
-    Refuse("fp8 fp8_enable_fsdp_float8_all_gather", "there is no training in FP8"),
+    Carry("fp8", "runtime.precision", bool, values={True: "fp8", False: "auto"}),
+    Skip("fp8_enable_fsdp_float8_all_gather", "weights are always gathered in bf16"),
     Refuse("streaming", "datasets are not streamed"),
 )

@@ -123,6 +123,8 @@ class Evaluation:
             # Frozen weights need fewer GPUs than training did, so the planner chooses their number again.
             "resources": {"gpus": 0} if run.resources.gpus == 0 else _fields(run.resources, "vendor", "gpu_models"),
         }
+        if run.runtime.precision == "fp8":
+            spec["runtime"]["precision"] = "bf16"  # Only training steps use FP8, so the GPU need not have it.
         if run.model.template_address:
             del spec["model"]["chatTemplate"]  # The result holds that template, and the address may be gone.
         if run.dataset.train_on == "all" or (run.dataset.train_on == "last" and reading.has_answers):

@@ -9,6 +9,8 @@ from finetune_api.spec.fields import Affects, Edit
 
 Attention = Literal["flash_attention_4", "flash_attention_3", "flash_attention_2", "sdpa", "eager"]
 Precision = Literal["bf16", "fp16", "fp32"]
+TrainingPrecision = Literal[Precision, "fp8"]
+"""With fp8, everything but some matmuls of a training step is in bf16."""
 Switch = Literal["auto", "always", "never"]
 PatchName = Literal[
     "nemotron-h-flash-attention",
@@ -95,10 +97,10 @@ class RuntimeSpec(ApiModel):
     """The attention kernel. auto chooses the fastest that passes the start-up check. If you name a kernel, the trainer
     never falls back to another.
     """
-    precision: Annotated[Literal["auto", Precision], Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
+    precision: Annotated[Literal["auto", TrainingPrecision], Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
     """The floating-point type of the forward and backward passes. auto uses bf16 where the GPU supports it. On older
     GPUs it uses fp16, and switches to fp32 if the model overflows fp16. Trained weights and optimizer state are always
-    fp32.
+    fp32. fp8 is bf16 with the large linear layers multiplied in FP8, on GPUs that have it. auto never chooses it.
     """
     packing: Annotated[Switch, Edit.WHILE_IDLE, Affects.NOTHING] = "auto"
     """Pack several examples into one sequence, without padding. auto packs them if a start-up check shows that this

@@ -18,6 +18,7 @@ from finetune_api.spec.training import (
     READS_LABELS,
     SAMPLES_ANSWERS,
     SAMPLING_OBJECTIVES,
+    SCORES_FIRST,
     TAKES_REWARDS,
     LoraSpec,
     TrainingSpec,
@@ -59,6 +60,11 @@ _VLLM_WITHOUT_MODULES = "vLLM cannot load an adapter with lora.trainModules; set
 _RESIZE_NEEDS_STEPS = "a job of no steps saves no checkpoint to resume at another size; remove resources.maxGpus"
 _FREEZE_WITH_LORA = "with lora the whole base is frozen; remove training.freeze, and name what to train in lora"
 _QUANTIZATION_NEEDS_LORA = "model.quantization needs lora, since quantized weights cannot be trained; add lora: {}"
+_FP8_WITH_QUANTIZATION = "fp8 would round the quantized weights a second time; remove one of the two settings"
+_FP8_WITH_COMPARISONS = (
+    "this objective compares the log-probabilities of two passes, and fp8's rounding would swamp their difference;"
+    " set runtime.precision to auto"
+)
 _NOTHING_TO_PUBLISH = "with training.maxSteps 0 the job exports no model; remove output.publish"
 
 
@@ -102,6 +108,8 @@ class FineTuneJobSpec(ApiModel):
             (f"!has(self.generation) || has(self.graders) || {SAMPLES_ANSWERS}", _GENERATION_NEEDS_GRADERS),
             (f"!has(self.graders) || {CAN_GENERATE}", _GRADERS_NEED_A_GENERATOR),
             ("!has(self.model.quantization) || has(self.lora)", _QUANTIZATION_NEEDS_LORA),
+            ("self.runtime.precision != 'fp8' || !has(self.model.quantization)", _FP8_WITH_QUANTIZATION),
+            (f"self.runtime.precision != 'fp8' || !({SAMPLES_ANSWERS} || {SCORES_FIRST})", _FP8_WITH_COMPARISONS),
             ("!(has(self.lora) && has(self.training.freeze))", _FREEZE_WITH_LORA),
             (
                 "!has(self.resources.maxGpus) || !has(self.training.maxSteps) || self.training.maxSteps > 0",
@@ -204,6 +212,14 @@ class FineTuneJobSpec(ApiModel):
         training = self.training.resolved(lora=self.lora is not None)
         generation = self.generation or (GenerationSpec() if self.generates else None)
         return self.model_copy(update={"training": training, "generation": generation})
+
+    @model_validator(mode="after")
+    def _can_train_in_fp8(self) -> Self:
+        if self.runtime.precision == "fp8" and self.model.quantization:
+            raise ValueError(_FP8_WITH_QUANTIZATION)
+        if self.runtime.precision == "fp8" and (self.training.samples_answers or self.training.scoring_passes):
+            raise ValueError(_FP8_WITH_COMPARISONS)
+        return self
 
     @model_validator(mode="after")
     def _has_held_out_rows(self) -> Self:

@@ -26,6 +26,7 @@ SCORING_OBJECTIVES = ("classification", "reward")
 # These are properties of `TrainingSpec` in CEL, for rules on the whole spec.
 TAKES_REWARDS = "self.training.objective == 'grpo'"
 SAMPLES_ANSWERS = f"({TAKES_REWARDS} || (has(self.training.distillation) && self.training.distillation.onPolicy))"
+SCORES_FIRST = "self.training.objective == 'dpo'"
 HAS_TEACHER = "self.training.objective == 'distillation'"
 IMITATES_ROWS = f"(self.training.objective == 'causal-lm' || ({HAS_TEACHER} && !{SAMPLES_ANSWERS}))"
 READS_LABELS = "self.training.objective == 'classification'"

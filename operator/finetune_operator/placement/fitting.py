@@ -69,7 +69,7 @@ class SizedJob:
             gpu=self.gpu.name if self.gpu else None,
             architecture=self.gpu.architecture if self.gpu else None,
             attention=self.numerics.attention,
-            precision=self.numerics.precision,
+            precision="fp8" if self.numerics.fp8 else self.numerics.precision,
             nodes=allocation.nodes,
             processes_per_node=allocation.per_node,
             sampling=self.sampler and self.sampler.settings.model_copy(update=vllm_fields),

@@ -19,6 +19,8 @@ class Numerics:
     attention: Attention
     precision: Precision
     reasons: tuple[str, ...]
+    fp8: bool
+    """Whether the large linear layers train in FP8. `precision` is then bf16."""
 
 
 def choose_numerics(
@@ -39,8 +41,9 @@ def choose_numerics(
         return kernels.obstacle(kernel, architecture, needs) or (for_teacher and f"{for_teacher} in the teacher")
 
     best = next(kernel for kernel in kernels.ranking(architecture) if not obstacle_to(kernel))
+    fp8 = runtime.precision == "fp8"
     if runtime.attention == "auto":
-        return Numerics(best, precision, (_why_best(best, architecture, obstacle_to), why_precision))
+        return Numerics(best, precision, (_why_best(best, architecture, obstacle_to), why_precision), fp8)
     obstacle = obstacle_to(runtime.attention)
     if gpu and gpu.vendor == "amd" and runtime.attention in _NVIDIA_ONLY:
         obstacle = f"needs {kernels.KERNELS[runtime.attention].hardware}"
@@ -50,7 +53,7 @@ def choose_numerics(
     why_attention = as_asked(runtime.attention)
     if architecture and best != runtime.attention:
         why_attention += f"; {best} is usually faster on {architecture}"
-    return Numerics(runtime.attention, precision, (why_attention, why_precision))
+    return Numerics(runtime.attention, precision, (why_attention, why_precision), fp8)
 
 
 def as_asked(choice: str) -> str:
@@ -72,6 +75,12 @@ def refuse_impossible_attention(
 def _precision(runtime: RuntimeSpec, architecture: str | None) -> tuple[Precision, str]:
     if runtime.precision == "bf16" and architecture and not kernels.has_bf16(architecture):
         raise JobError(Reason.INVALID_SPEC, f"{architecture} has no bf16; use fp16 or auto", "spec.runtime.precision")
+    if runtime.precision == "fp8":
+        if not (architecture and kernels.has_fp8(architecture)):
+            lacking = f"{architecture} has no FP8" if architecture else "an unidentified GPU may have no FP8"
+            message = f"{lacking}, which needs an NVIDIA Ada or AMD MI300 GPU, or newer; use auto"
+            raise JobError(Reason.INVALID_SPEC, message, "spec.runtime.precision")
+        return "bf16", f"{as_asked('fp8')}, in the large linear layers; experts, the head and evaluation use bf16"
     if runtime.precision != "auto":
         return runtime.precision, as_asked(runtime.precision)
     if architecture == kernels.CPU:

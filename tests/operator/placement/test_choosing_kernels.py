@@ -71,6 +71,34 @@ def test_fp32_rules_out_flash_attention():
         job_spec(runtime={"precision": "fp32", "attention": "flash_attention_2"})
 
 
+@pytest.mark.parametrize("gpu", ["L4", "H100", "B200", "MI300X"])
+def test_fp8_is_planned_as_bf16_is(gpu):
+    in_fp8, in_bf16 = plan_on(gpu, runtime={"precision": "fp8"}), plan_on(gpu)
+    assert (in_fp8.precision, in_fp8.base_precision) == ("fp8", "bf16")
+    assert in_fp8.model_copy(update={"precision": "bf16", "reasons": in_bf16.reasons}) == in_bf16
+
+
+def test_fp8_takes_the_pool_that_has_it_and_never_the_cpu():
+    fleet = fleet_of(gpu_nodes("A100"), gpu_nodes("L4"))
+    assert plan_job(job_spec(runtime={"precision": "fp8"}), SMALL, fleet).gpu == "L4"
+    with pytest.raises(JobError, match="has no FP8") as raised:
+        plan_job(job_spec(runtime={"precision": "fp8"}, resources={"gpus": 0}), SMALL, fleet)
+    assert raised.value.reason == Reason.INVALID_SPEC
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ({"model": {"uri": "hf://a/b", "quantization": "nf4"}, "lora": {}}, "a second time"),
+        ({"training": {"objective": "dpo"}}, "two passes"),
+        ({"training": {"objective": "grpo"}, "graders": [{"builtin": "number"}]}, "two passes"),
+    ],
+)
+def test_fp8_is_refused_where_its_rounding_would_do_harm(spec, cause):
+    with pytest.raises(ValidationError, match=cause):
+        job_spec(runtime={"precision": "fp8"}, **spec)
+
+
 def test_a_slower_explicit_kernel_is_honoured_with_a_hint():
     plan = plan_on("H100", runtime={"attention": "flash_attention_2"})
     assert plan.attention == "flash_attention_2"
@@ -84,6 +112,8 @@ def test_a_slower_explicit_kernel_is_honoured_with_a_hint():
         ("MI300X", {"attention": "flash_attention_3"}, "use flash_attention_2"),
         ("T4", {"attention": "flash_attention_2"}, "use sdpa"),
         ("V100", {"precision": "bf16"}, "use fp16"),
+        ("A100", {"precision": "fp8"}, "sm_80 has no FP8"),
+        ("MI210", {"precision": "fp8"}, "gfx90a has no FP8"),
     ],
 )
 def test_an_explicit_choice_that_these_gpus_lack_waits_for_others(gpu, runtime, alternative):

@@ -143,7 +143,7 @@ def stock_attention(architecture: Architecture, mode: ExecutionMode, asked: str,
 
 
 def _verify_quantization(setup: TrainingSetup, quantization: Quantization) -> None:
-    check = partial(check_quantization, quantization, setup.mesh.device, DTYPES[setup.plan.precision])
+    check = partial(check_quantization, quantization, setup.mesh.device, DTYPES[setup.plan.base_precision])
     if failure := first_failure(check, setup.mesh.world):
         advice = "Run `finetune doctor` on this node, or remove the field"
         message = f"The {quantization.upper()} kernels do not work on this device: {failure}. {advice}."
@@ -151,7 +151,7 @@ def _verify_quantization(setup: TrainingSetup, quantization: Quantization) -> No
 
 
 def _verify_grouped_matmul(setup: TrainingSetup) -> None:
-    precision = setup.plan.precision
+    precision = setup.plan.base_precision
     if failure := first_failure(partial(check_grouped_matmul, setup.mesh.device, DTYPES[precision]), setup.mesh.world):
         problem = f"The grouped matmul of this model's experts is wrong on this device in {precision}: {failure}"
         raise JobError(Reason.KERNEL_CHECK_FAILED, f"{problem}. Run `finetune doctor` on this node.")
@@ -182,7 +182,7 @@ def _kernel_check(setup: TrainingSetup, miniature: MiniatureCheck) -> KernelChec
     return KernelCheck(
         variants=[at_full_size(variant) for variant in miniature.variants],
         device=setup.mesh.device,
-        dtype=DTYPES[setup.plan.precision],
+        dtype=DTYPES[setup.plan.base_precision],
         dropout=model.attention_dropout,
         longest=setup.facts.data.longest + new_tokens,
         context_parallel=setup.mesh.context.size,

@@ -36,6 +36,8 @@ _ROUNDS = 3
 
 A gradient can be nearly zero on one set, which inflates its relative error.
 """
+_FP8_TOLERANCE = 0.2
+"""Each FP8 matmul is off by almost 4%, and a gradient has passed through about ten of them."""
 _NEW_TOKEN_IDS = (3, 5)
 _ZERO_GRADIENT = 1e-8
 """The fraction of the total gradient norm below which a gradient is only rounding noise, as for a key's bias."""
@@ -63,7 +65,10 @@ class StepCheck:
         self._accumulate = accumulate
         role = miniature_role(settings.role, miniature.stock)
         new_token_ids = _NEW_TOKEN_IDS if settings.new_token_ids else ()
-        self._settings = replace(settings, role=role, new_token_ids=new_token_ids, images=miniature.images)
+        self._settings = replace(
+            settings, role=role, new_token_ids=new_token_ids, images=miniature.images, fp8_min_width=0
+        )
+        self._tolerance = _FP8_TOLERANCE if settings.plan.precision == "fp8" else TOLERANCES[settings.dtype]
         self._world = settings.mesh.world
         self._in_fp32 = settings.dtype == torch.float32
         self._fp32_results: dict[int, Tensors] = {}
@@ -106,7 +111,6 @@ class StepCheck:
             build = build_model(self._architecture, self._folder, replace(self._settings, fuse=fuse))
         build.fsdp_root.train(self._miniature.stock.training)
         self._copy_adapters(adapters, build)
-        tolerance = TOLERANCES[self._settings.dtype]
         errors: list[dict[str, float]] = []
         missed: list[str] = []
         for number in range(_ROUNDS):
@@ -115,7 +119,7 @@ class StepCheck:
                 raise CheckFailed(f"{not_finite[0]} is not finite")
             if self._world.rank == 0:
                 errors.append(gradient_errors(found, self._required_fp32_result(number)))
-                missed = [name for name in errors[0] if not any(own[name] <= tolerance for own in errors)]
+                missed = [name for name in errors[0] if not any(own[name] <= self._tolerance for own in errors)]
             if not self._world.broadcast(missed):
                 return []
         if failure := self._world.broadcast(self._first_fault(missed, errors) if self._world.rank == 0 else None):
@@ -132,12 +136,11 @@ class StepCheck:
             stock_errors = self._stock_errors()
         except CheckFailed:  # Stock transformers cannot take the step in this precision, so it excuses no error.
             stock_errors = [dict.fromkeys(missed, 0.0)] * _ROUNDS
-        tolerance = TOLERANCES[self._settings.dtype]
         for name in missed:
             unexplained = [
                 own[name]
                 for own, stock_error in zip(errors, stock_errors, strict=True)
-                if not own[name] <= tolerance + 2 * stock_error[name]
+                if not own[name] <= self._tolerance + 2 * stock_error[name]
             ]
             if len(unexplained) > _ROUNDS / 2:
                 return f"{name} is off by {min(unexplained):.2%}"

@@ -36,6 +36,13 @@ def verify_step(
     A half-precision job first takes the step in fp32 on the plainest path. The fp32 tolerance is a fortieth of bf16's,
     so it exposes much smaller faults in loading, sharding, routing or accumulation.
     """
+    if settings.plan.precision == "fp8":
+        # FP8's tolerance would hide a fault of a fused layer, so the path is chosen in bf16.
+        in_bf16 = replace(settings, plan=settings.plan.model_copy(update={"precision": "bf16"}))
+        in_bf16, bf16_notes = verify_step(make_check, in_bf16, has_recurrent_kernels=has_recurrent_kernels)
+        settings = replace(settings, fuse=in_bf16.fuse)
+        _, fp8_notes = _first_passing_path(make_check, settings, [_Path(settings.fuse, recurrent_kernels=True)])
+        return settings, bf16_notes + fp8_notes
     plainest = _Path(fuse=False, recurrent_kernels=False)
     notes: list[str] = []
     if settings.plan.precision != "fp32":
@@ -88,7 +95,7 @@ def _first_passing_path(make_check: MakeCheck, settings: BuildSettings, paths: l
             return path, _fallback_notes(path, failures) + _unchecked_notes(unchecked, precision)
     advice = "Run `finetune doctor` on this node"
     if precision != "fp32":
-        advice += "; if it passes, set runtime.precision to fp32"
+        advice += f"; if it passes, set runtime.precision to {'bf16' if precision == 'fp8' else 'fp32'}"
     if settings.plan.expert_parallel > 1:
         advice += ". This job divides its experts among ranks, which runtime.expertParallel: 1 turns off"
     problem = f"A step of this model's miniature in {precision} differs from stock transformers': {failures[-1]}"

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from finetune_api.kernels import has_fp8
 from finetune_trainer.base.comparison import CheckFailed
 from finetune_trainer.base.devices import DTYPES
 from finetune_trainer.base.mesh import Axis, join_ranks
@@ -22,11 +23,13 @@ from finetune_trainer.checks.kernel_choice import ADAPTERS, is_installed
 from finetune_trainer.checks.quantized import check_quantization
 from finetune_trainer.doctor import device_checks, training_checks
 from finetune_trainer.doctor.results import CheckResult, DoctorJobs, Findings
+from finetune_trainer.kernels.fp8_check import check_fp8
 from finetune_trainer.model.patches import rocm_sdpa
 from finetune_trainer.model.transforms.fusing import fusions_for
 
 logger = logging.getLogger(__name__)
 
+_LLAMA_UP_PROJECTION = (14336, 4096)
 _MAX_MEMORY_RATIO = 1.1
 """The factor by which peak memory may exceed the estimate. The planner keeps a larger margin than this."""
 
@@ -91,7 +94,7 @@ def main(folder: Path) -> None:
     plan = jobs.full.plan
     assert plan is not None
     mesh = join_ranks(plan, on_cpu=plan.vendor == "cpu")
-    device, dtype = mesh.device, DTYPES[plan.precision]
+    device, dtype = mesh.device, DTYPES[plan.base_precision]
     examination = _Examination(folder, mesh.world)
 
     if mesh.world.size > 1:
@@ -106,6 +109,8 @@ def main(folder: Path) -> None:
         examination.check(f"fused {fusion.name}", partial(device_checks.check_fusion, fusion, device, dtype))
     examination.check("4-bit weights", partial(check_quantization, "nf4", device, dtype))
     examination.check("8-bit weights", partial(check_quantization, "int8", device, dtype))
+    if plan.architecture and has_fp8(plan.architecture):
+        examination.check("FP8 matmuls", partial(check_fp8, _LLAMA_UP_PROJECTION, device))
     examination.check("experts", partial(check_grouped_matmul, device, dtype))
     examination.check("recurrent layers", partial(training_checks.check_recurrent_kernels, jobs.full, mesh))
     examination.check("full fine-tuning", partial(training_checks.check_steps, jobs.full))

@@ -81,7 +81,7 @@ def check_steps(job: Assignment) -> str:
     loss_errors = [abs(own - expected) / fall for own, expected in zip(losses, expected_losses, strict=True)]
     worst = max(loss_errors + norm_errors)
     detail = f"loss {losses[0]:.3f} to {losses[-1]:.3f}, within {worst:.2%} of stock transformers; {_what_ran(engine)}"
-    if not worst <= TOLERANCES[DTYPES[job.plan.precision]]:
+    if not worst <= TOLERANCES[DTYPES[job.plan.base_precision]]:
         raise CheckFailed(detail)
     return detail
 

@@ -13,6 +13,7 @@ from finetune_trainer.model.roles import Frozen
 from finetune_trainer.model.transforms.compiling import compile_blocks
 from finetune_trainer.model.transforms.expert_dispatch import dispatch_to_experts
 from finetune_trainer.model.transforms.expert_lora import adapt_experts
+from finetune_trainer.model.transforms.fp8 import use_fp8
 from finetune_trainer.model.transforms.freezing import cast_frozen_weights, freeze
 from finetune_trainer.model.transforms.fusing import fuse_layers
 from finetune_trainer.model.transforms.heartbeats import send_heartbeats
@@ -32,6 +33,7 @@ TRANSFORMS: tuple[Callable[[ModelBuild], None], ...] = (
     add_lora,
     cast_frozen_weights,
     adapt_experts,
+    use_fp8,
     fuse_layers,
     hold_quantized,
     give_idle_experts_gradients,

@@ -53,12 +53,14 @@ class BuildSettings:
     images: ImageInputs | None = None
     pooling: Pooling | None = None
     """How a sequence head reduces a document to one hidden state. None if the model cannot be packed for that."""
+    fp8_min_width: int = 1024
+    """The fewest inputs and outputs of a layer that trains in FP8. Below that, the casts cost more than FP8 saves."""
     seed: int = 0
     """The new weights of a sequence head are drawn from this seed."""
 
     @property
     def dtype(self) -> torch.dtype:
-        return DTYPES[self.plan.precision]
+        return DTYPES[self.plan.base_precision]
 
     @property
     def weight_dtype(self) -> torch.dtype:

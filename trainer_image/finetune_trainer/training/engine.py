@@ -99,7 +99,7 @@ class Engine:
         self.mesh = setup.mesh
         self.device = setup.mesh.device
         self.runtime = _report(verified, build).model_copy(update={"network": network})
-        self.precision = plan.precision
+        self.precision = plan.base_precision
         self._training = objective.training
         self._accumulator = Accumulator(build, objective)
         self._flops = FlopsModel.of(setup.facts.model, frozen=setup.spec.lora is not None)

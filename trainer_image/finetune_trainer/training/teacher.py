@@ -52,7 +52,9 @@ def _load(setup: TrainingSetup, teacher: OpenedModel) -> tuple[Verified, ModelBu
     own_setup = replace(
         setup,
         spec=own_spec,
-        plan=setup.plan.model_copy(update={"activation_checkpointing": False, "expert_parallel": 1}),
+        plan=setup.plan.model_copy(
+            update={"activation_checkpointing": False, "expert_parallel": 1, "precision": setup.plan.base_precision}
+        ),
         facts=setup.facts.model_copy(update={"model": own_facts}),
         architecture=architecture,
         objective=CausalLm(TrainingSpec(), architecture.config, None),

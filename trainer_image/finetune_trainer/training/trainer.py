@@ -85,7 +85,7 @@ class Trainer:
         if prepared.train.images:
             processor = ImageProcessor(prepared.train.images.processor_dir)
             self.image_family = processor.family
-            self.image_feed = ImageFeed(processor, config.image_token_id, DTYPES[plan.precision])
+            self.image_feed = ImageFeed(processor, config.image_token_id, DTYPES[plan.base_precision])
 
         self.feed = Feed(prepared.train, prepared.eval, objective, self.image_feed)
         """The stored examples, which scoring passes go over."""

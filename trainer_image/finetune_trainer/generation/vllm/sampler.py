@@ -45,7 +45,7 @@ class VllmSettings:
         return self.device.type != "cpu"
 
     def options(self) -> list[str]:
-        dtype = str(DTYPES[self.plan.precision]).removeprefix("torch.")
+        dtype = str(DTYPES[self.plan.base_precision]).removeprefix("torch.")
         options = ["--dtype", dtype, "--max-model-len", str(self.max_length), "--language-model-only"]
         options += ["--trust-remote-code"] if self.runs_remote_code else []
         if self.lora_rank:

@@ -18,6 +18,7 @@ from peft.tuners import lora
 from torch import nn
 
 from finetune_trainer.base.comparison import Tensors, gradients_of, random_input, randomize
+from finetune_trainer.kernels import fp8
 from finetune_trainer.kernels.layers.fusion import Fusion, sample_token_count
 from finetune_trainer.kernels.layers.shared_inputs import children_with_shared_input
 
@@ -127,7 +128,8 @@ def _joined_outputs(layers: Sequence[Any], x: torch.Tensor) -> list[torch.Tensor
         scales.append(layer.scaling[adapter])
         tensors.extend(own)
     flat = x if x.ndim == 2 else x.reshape(-1, x.size(-1))
-    outputs = _AdaptedLinears.apply(flat, scales, *tensors)  # type: ignore[no-untyped-call]
+    in_fp8 = [fp8.is_in_fp8(layer.base_layer) for layer in layers]
+    outputs = _AdaptedLinears.apply(flat, scales, in_fp8, *tensors)  # type: ignore[no-untyped-call]
     return [output if x.ndim == 2 else output.view(*x.shape[:-1], output.size(-1)) for output in outputs]
 
 
@@ -135,14 +137,20 @@ class _AdaptedLinears(torch.autograd.Function):
     """The fused forward and backward pass. `tensors` holds the `_Weights` of each layer in turn."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, scales: Sequence[float], *tensors: Any) -> tuple[torch.Tensor, ...]:
+    def forward(
+        ctx: Any, x: torch.Tensor, scales: Sequence[float], in_fp8: Sequence[bool], *tensors: Any
+    ) -> tuple[torch.Tensor, ...]:
         layers = _by_layer(tensors)
         middle = x @ _joined([layer.down for layer in layers]).T
         ctx.save_for_backward(x, middle, *tensors)
-        ctx.scales = scales
+        ctx.scales, ctx.in_fp8 = scales, in_fp8
         ctx.set_materialize_grads(False)
         outputs = []
-        for layer, own_middle, scale in zip(layers, _columns(middle, layers), scales, strict=True):
+        for layer, own_middle, scale, is_fp8 in zip(layers, _columns(middle, layers), scales, in_fp8, strict=True):
+            if is_fp8:  # An FP8 matmul cannot accumulate, so the adapter's matmul does.
+                output = fp8.output(x, layer.base).addmm_(own_middle, layer.up.T, alpha=scale)
+                outputs.append(output if layer.bias is None else output.add_(layer.bias))
+                continue
             if layer.bias is None:
                 output = _scaled_product(own_middle, layer.up.T, scale)
             else:
@@ -168,7 +176,10 @@ class _AdaptedLinears(torch.autograd.Function):
             # The A matrices are stacked again, because keeping the stack would cost a second copy of them.
             d_x = d_middle @ _joined([layer.down for layer in layers])
             for index, d_output in used.items():
-                d_x.addmm_(d_output, layers[index].base)
+                if ctx.in_fp8[index]:
+                    d_x += fp8.input_gradient(d_output, layers[index].base)
+                else:
+                    d_x.addmm_(d_output, layers[index].base)
 
         d_downs = (d_middle.T @ x).split([layer.down.size(0) for layer in layers])
         gradients: list[torch.Tensor | None] = []
@@ -177,7 +188,7 @@ class _AdaptedLinears(torch.autograd.Function):
                 gradients += None, None, d_downs[index], _scaled_product(used[index].T, middles[index], scale)
             else:
                 gradients += None, None, None, None
-        return d_x, None, *gradients
+        return d_x, None, None, *gradients
 
 
 def _by_layer(tensors: Sequence[Any]) -> list[_Weights]:

@@ -1,0 +1,142 @@
+"""FP8 in emulation, against torchao's own layers in stock transformers."""
+
+from copy import deepcopy
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torchao.float8 import Float8LinearConfig, ScalingGranularity, convert_to_float8_training
+from transformers import AutoModelForCausalLM
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_trainer.base.comparison import CheckFailed, gradients_of, random_input
+from finetune_trainer.checks.step import gradient_errors
+from finetune_trainer.kernels import fp8
+from finetune_trainer.kernels.fp8_check import check_fp8
+from support.engines import Case
+from support.fp8 import in_every_layer
+from support.models import save_tiny_model
+from support.ranks import run_ranks
+from support.stock import random_rows, stock_step, with_random_adapters
+
+CPU = torch.device("cpu")
+ROWS = random_rows([9, 40, 23, 31])
+FP8 = {"precision": "fp8"}
+LORA = {"rank": 4, "alpha": 8}
+TORCHAO = replace(Float8LinearConfig.from_recipe_name("rowwise"), emulate=True)
+
+
+def test_a_layer_gives_torchaos_output_and_input_gradient_and_the_weight_gradient_of_bf16():
+    plain = nn.Linear(64, 48, dtype=torch.bfloat16)
+    own, torchaos = deepcopy(plain), convert_to_float8_training(deepcopy(plain), config=TORCHAO)
+    fp8.multiply_in_fp8(own)
+    x = random_input(3, 7, 64, device=CPU, dtype=torch.bfloat16)
+
+    found, expected, in_bf16 = (
+        gradients_of(layer(x), {"x": x, **dict(layer.named_parameters())}) for layer in (own, torchaos, plain)
+    )
+
+    of_weight = "the gradient of weight"
+    torch.testing.assert_close(found, expected | {of_weight: in_bf16[of_weight]}, rtol=0, atol=0)
+    assert not torch.equal(found["the output"], in_bf16["the output"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("lora", "ranks", "plan"),
+    [(None, 2, {"contextParallel": 2, "activationCheckpointing": True}), (LORA, 1, {})],
+    ids=["full", "lora"],
+)
+def test_a_step_is_about_as_far_from_fp32_as_torchaos(tmp_path, lora, ranks, plan):
+    folder = save_tiny_model(tmp_path, "llama", attention_bias=True)
+
+    def stock(dtype):
+        model, adapters = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), {}
+        if dtype == torch.bfloat16:
+            convert_to_float8_training(model.model.layers, config=TORCHAO)
+        if lora:
+            model, adapters = with_random_adapters(model, **lora)
+        return stock_step(model, ROWS)[1], adapters
+
+    (exact, adapters), (torchaos, _) = stock(torch.float32), stock(torch.bfloat16)
+    with in_every_layer():
+        record = Case(folder, ROWS, {"lora": lora}, FP8 | plan, adapters=adapters).train(ranks)
+
+    found, allowed = gradient_errors(record.gradients[0], exact), gradient_errors(torchaos, exact)
+    assert {name: own for name, own in found.items() if not own <= 2 * allowed[name]} == {}
+    assert sum(found.values()) > sum(allowed.values()) / 2, "a step in bf16 would be this close"
+    assert "fp8" in record.runtime.fused_layers
+
+
+@pytest.mark.slow
+def test_only_the_steps_of_large_layers_change(tmp_path):
+    """The feed-forward layers are large enough, and the attention's keys and values are not."""
+    widths = {
+        "hidden_size": 1024,
+        "intermediate_size": 1024,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+    }
+    folder = save_tiny_model(tmp_path, "llama", **widths)
+
+    def train(precision):
+        trainer = Case(folder, ROWS[:1], plan={"precision": precision}, eval_rows=ROWS[:1]).trainer()
+        model = trainer.engine.model
+        in_fp8 = [name.rpartition(".")[2] for name, layer in model.named_modules() if fp8.is_in_fp8(layer)]
+        return (
+            in_fp8,
+            trainer.evaluate(0).loss,
+            trainer.step(1).loss,
+            {name: own.dtype for name, own in model.state_dict().items()},
+        )
+
+    ((in_fp8, held_out, loss, kept),), ((_, bf16_held_out, bf16_loss, bf16_kept),) = (
+        run_ranks(1, train, precision) for precision in ("fp8", "bf16")
+    )
+
+    assert in_fp8 == ["gate_proj", "up_proj", "down_proj"]
+    assert (held_out, kept) == (bf16_held_out, bf16_kept)
+    assert 0 < abs(loss / bf16_loss - 1) < 0.05
+
+
+def _one_scale_for_all_rows(monkeypatch):
+    cast = fp8.hp_tensor_to_float8_dynamic
+    shared = {"scaling_granularity": ScalingGranularity.TENSORWISE, "axiswise_dim": None}
+    monkeypatch.setattr(fp8, "hp_tensor_to_float8_dynamic", lambda *args, **options: cast(*args, **options | shared))
+
+
+def _two_bits_of_mantissa(monkeypatch):
+    monkeypatch.setattr(fp8, "e4m3_dtype", torch.float8_e5m2)
+
+
+def _gradient_three_percent_too_large(monkeypatch):
+    right = fp8._input_gradient
+    monkeypatch.setattr(fp8, "_input_gradient", lambda *args: right(*args) * 1.03)
+
+
+@pytest.mark.parametrize("plant", [_one_scale_for_all_rows, _two_bits_of_mantissa, _gradient_three_percent_too_large])
+def test_the_check_of_the_matmuls_catches_a_fault(monkeypatch, plant):
+    check_fp8((96, 64), CPU)
+    plant(monkeypatch)
+
+    with pytest.raises(CheckFailed, match="away from bf16's"):
+        check_fp8((96, 64), CPU)
+
+
+@pytest.mark.slow
+def test_a_job_whose_fp8_layers_pass_on_a_wrong_gradient_is_refused(tmp_path, monkeypatch):
+    right = fp8._Linear.backward
+
+    def wrong(*args):
+        d_x, d_weight = right(*args)
+        return d_x, d_weight * 1.3
+
+    monkeypatch.setattr(fp8._Linear, "backward", wrong)
+
+    with pytest.raises(JobError, match=r"in fp8 differs.*set runtime.precision to bf16") as raised:
+        Case(save_tiny_model(tmp_path, "llama"), ROWS, plan=FP8).train()
+    assert raised.value.reason == Reason.KERNEL_CHECK_FAILED

@@ -1,0 +1,45 @@
+"""Gives the large linear layers of the blocks FP8 matmuls, for `runtime.precision: fp8`."""
+
+from functools import partial
+
+from torch import nn
+
+from finetune_api.errors import JobError
+from finetune_api.reasons import Reason
+from finetune_trainer.base.comparison import first_failure
+from finetune_trainer.kernels import fp8
+from finetune_trainer.kernels.fp8_check import check_fp8
+from finetune_trainer.model.build import ModelBuild
+from finetune_trainer.model.experts import routers
+from finetune_trainer.model.roles import Frozen
+
+
+def use_fp8(build: ModelBuild) -> None:
+    settings = build.settings
+    if settings.plan.precision != "fp8" or isinstance(settings.role, Frozen):
+        return
+    layers = _large_layers(build)
+    # Each shape gets its own compiled casts, so each is checked.
+    for shape in dict.fromkeys((layer.out_features, layer.in_features) for layer in layers):
+        if failure := first_failure(partial(check_fp8, shape, settings.mesh.device), settings.mesh.world):
+            advice = "Run `finetune doctor` on this node, or set runtime.precision to auto"
+            message = f"FP8 matmuls do not work on this device: {failure}. {advice}."
+            raise JobError(Reason.KERNEL_CHECK_FAILED, message, "spec.runtime.precision")
+    for layer in layers:
+        fp8.multiply_in_fp8(layer)
+    if layers:
+        build.fused_layers.append("fp8")
+    else:
+        build.notes.append("The whole model trains in bf16, as none of its linear layers is large enough for FP8.")
+
+
+def _large_layers(build: ModelBuild) -> list[nn.Linear]:
+    """Leaves out routers, because a coarser rounding would change which experts they choose, and LoRA's matrices."""
+    left_out = routers(build.hf_model) | {module for module, _ in build.kept_in_fp32}
+    in_blocks = {module for block in build.blocks for module in block.modules()}
+    return [
+        layer
+        for path, layer in build.hf_model.named_modules()
+        if type(layer) is nn.Linear and layer in in_blocks and layer not in left_out and ".lora_" not in path
+        if all(side >= build.settings.fp8_min_width and side % fp8.WIDTH_MULTIPLE == 0 for side in layer.weight.shape)
+    ]
