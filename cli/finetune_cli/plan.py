@@ -165,6 +165,7 @@ def _print_plan(planned: "Plan", spec: "FineTuneJobSpec") -> None:
             "Attention": planned.attention,
             "Precision": planned.precision,
             "Context parallel": planned.context_parallel,
+            "Expert parallel": planned.expert_parallel if planned.expert_parallel > 1 else None,
             "Micro-batch": f"{planned.micro_batch_tokens:,} tokens",
             "Activation checkpointing": None if spec.training.only_evaluates else _checkpointing(planned),
             "Generation batch": f"{planned.sampling.batch_tokens:,} tokens" if planned.sampling else None,

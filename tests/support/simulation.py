@@ -8,13 +8,15 @@ from unittest import mock
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers import AutoModelForCausalLM
+from transformers.distributed.expert_parallel import AllToAllEP
 
 from finetune_trainer.attention.function import PACKED_ATTENTION
 from finetune_trainer.base.mesh import Axis, Mesh
@@ -52,18 +54,20 @@ MICRO_BATCHES = 2
 class Measurement:
     peak_bytes: int
     sent_bytes: Counter
-    """By purpose: weights (all-gathers), gradients (reductions) and context (keys and values)."""
+    """By purpose: weights (all-gathers), gradients (reductions), context (keys and values) and tokens (to experts)."""
+    received_bytes: Counter
+    """`all` that the rank receives, what of it comes `from other nodes`, and its share `of the node's network`."""
 
 
-def simulate(config, spec, plan, longest, teacher=None, frozen=()):
+def simulate(config, spec, plan, longest, teacher=None, frozen=(), micro_batches=MICRO_BATCHES):
     """Tracks the second step, which is the first to hold AdamW's moments throughout."""
     with fake_ranks(plan) as mesh:
         trainer = FakeTrainer(config, spec, plan, mesh, longest, teacher=teacher, frozen=frozen)
-        with trainer.running(_Meter(mesh.context.group)) as meter, _without_repeated_chunks(meter):
+        with trainer.running(_Meter(mesh.context.group, plan)) as meter, _without_repeated_chunks(meter):
             trainer.step(micro_batches=1)
             meter.start_over()
-            trainer.step(MICRO_BATCHES)
-        return Measurement(meter.get_tracker_snapshot("peak")[CPU]["Total"], meter.sent)
+            trainer.step(micro_batches)
+        return Measurement(meter.get_tracker_snapshot("peak")[CPU]["Total"], meter.sent, meter.received)
 
 
 def simulate_sampling(config, spec, plan, answers, prompt_length, new_tokens):
@@ -71,7 +75,7 @@ def simulate_sampling(config, spec, plan, answers, prompt_length, new_tokens):
     with fake_ranks(plan) as mesh:
         trainer = FakeTrainer(config, spec, plan, mesh, prompt_length)
         prompts = [prompt_document(np.ones(prompt_length - row % 2)) for row in range(answers)]
-        with trainer.running(_Meter(mesh.context.group)) as meter:
+        with trainer.running(_Meter(mesh.context.group, plan)) as meter:
             if not spec.training.only_evaluates:
                 trainer.step(micro_batches=1)
             meter.start_over()
@@ -91,7 +95,9 @@ class FakeTrainer:
         with gpu_kernels(fusions):
             self._build = assemble(_empty_model(config, settings), settings)
             of_teacher = replace(
-                settings, role=Frozen(), plan=plan.model_copy(update={"activation_checkpointing": False})
+                settings,
+                role=Frozen(),
+                plan=plan.model_copy(update={"activation_checkpointing": False, "expert_parallel": 1}),
             )
             self._teacher = teacher and assemble(_empty_model(teacher, of_teacher), of_teacher)
         self._training = spec.training.resolved(lora=spec.lora is not None)
@@ -115,7 +121,7 @@ class FakeTrainer:
     @contextmanager
     def running(self, observer):
         """`observer` is a dispatch mode, which sees every operation from the creation of the weights on."""
-        with gpu_kernels(self._fusions), FakeTensorMode(allow_non_fake_inputs=True), observer:
+        with gpu_kernels(self._fusions), FakeTensorMode(allow_non_fake_inputs=True), _routing_evenly(), observer:
             for build in filter(None, (self._build, self._teacher)):
                 _make_fake(build.hf_model)
             if not self._training.only_evaluates:
@@ -152,6 +158,18 @@ class FakeTrainer:
         clip_gradients(self._optimizer, self._training.max_grad_norm)
         self._optimizer.step()
         self._optimizer.zero_grad()
+
+
+def _routing_evenly():
+    """Gives every rank of an expert group the same number of tokens, since fake counts cannot be read."""
+    dispatch = AllToAllEP._dispatch_tokens
+
+    def evenly(self, hidden_states, top_k_index, top_k_weights):
+        sizes = [len(part) for part in np.array_split(range(top_k_index.numel()), self.ep_mesh.size())]
+        with mock.patch.object(FakeTensor, "tolist", return_value=[sizes, sizes]):
+            return dispatch(self, hidden_states, top_k_index, top_k_weights)
+
+    return mock.patch.object(AllToAllEP, "_dispatch_tokens", evenly)
 
 
 def _without_repeated_chunks(meter):
@@ -236,7 +254,9 @@ def fake_ranks(plan):
             mock.patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", unseen),
             mock.patch.object(Axis, "all_gather", lambda axis, value: [value] * axis.size),
         ):
-            mesh = Mesh.arrange(CPU, shard_size=plan.shard_size, context_size=plan.context_parallel)
+            mesh = Mesh.arrange(
+                CPU, shard_size=plan.shard_size, context_size=plan.context_parallel, expert_size=plan.expert_parallel
+            )
             if plan.context_parallel > 1:
                 # A group of its own tells this traffic from FSDP's among the same ranks.
                 mesh = replace(mesh, context=Axis(dist.new_group(list(range(plan.context_parallel)))))
@@ -246,17 +266,19 @@ def fake_ranks(plan):
 
 
 class _Meter(MemTracker):
-    """torch's memory tracker, which also counts what this rank would send in ring collectives."""
+    """torch's memory tracker, which also counts what this rank would send and receive in collectives."""
 
-    def __init__(self, context_group):
+    def __init__(self, context_group, plan):
         super().__init__()
         self._mod_tracker = mock.MagicMock(is_bw=False, parents=())  # Figures for each module allow one pass only.
         self._context_name = context_group and context_group.group_name
-        self.sent = Counter()
+        self._per_node = plan.processes_per_node
+        self.sent, self.received = Counter(), Counter()
 
     def start_over(self):
         self._peak_mem.clear()
         self.sent.clear()
+        self.received.clear()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if QuantizedWeight in types:
@@ -267,8 +289,17 @@ class _Meter(MemTracker):
             self._count("gradients", args[1].nbytes, args[2])
         elif func is torch.ops.c10d.allreduce_.default:
             self._count("gradients", 2 * sum(tensor.nbytes for tensor in args[0]), args[1])
+        elif func is torch.ops._c10d_functional.all_to_all_single.default:
+            self._count("tokens", args[0].nbytes, args[3])
         return super().__torch_dispatch__(func, types, args, kwargs)
 
-    def _count(self, purpose, whole, boxed_group):
-        group = dist.ProcessGroup.unbox(boxed_group)
+    def _count(self, purpose, whole, group):
+        group = _resolve_process_group(group) if isinstance(group, str) else dist.ProcessGroup.unbox(group)
+        neighbours = sum(rank < self._per_node for rank in dist.get_process_group_ranks(group))
+        remote = whole - whole * neighbours // group.size()
+        # A ring brings each byte into a node once, whereas an all-to-all has different bytes for each of its ranks.
+        on_network = remote if purpose == "tokens" else remote // neighbours
+        self.received.update(
+            {"all": whole - whole // group.size(), "from other nodes": remote, "of the node's network": on_network}
+        )
         self.sent["context" if group.group_name == self._context_name else purpose] += whole - whole // group.size()

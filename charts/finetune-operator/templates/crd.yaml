@@ -1627,6 +1627,9 @@ spec:
             - message: resources.gpus must be a multiple of runtime.contextParallel
               rule: type(self.resources.gpus) == string || type(self.runtime.contextParallel) == string || self.runtime.contextParallel
                 < 1 || self.resources.gpus % self.runtime.contextParallel == 0
+            - message: resources.gpus must be a multiple of runtime.expertParallel
+              rule: type(self.resources.gpus) == string || type(self.runtime.expertParallel) == string || self.runtime.expertParallel
+                < 1 || self.resources.gpus % self.runtime.expertParallel == 0
             - message: flash attention needs a GPU; with resources.gpus 0 set runtime.attention to auto or sdpa
               rule: type(self.resources.gpus) == string || self.resources.gpus > 0 || !self.runtime.attention.startsWith('flash')
             - message: output.select best and training.earlyStoppingPatience need held-out rows; set dataset.evalFraction

@@ -128,6 +128,12 @@ class RuntimeSpec(ApiModel):
     disabled_patches: Annotated[list[PatchName], Edit.WHILE_IDLE, Affects.NOTHING] = Field(default=[], max_length=32)
     """Model patches to disable. Each patch works around a bug in transformers or PyTorch."""
 
+    @property
+    def fixed_degrees(self) -> dict[str, int]:
+        """The degrees above 1 that are not left to the planner, by field name. Each must divide the number of ranks."""
+        degrees = {"contextParallel": self.context_parallel, "expertParallel": self.expert_parallel}
+        return {name: degree for name, degree in degrees.items() if degree != "auto" and degree > 1}
+
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:
         if self.precision == "fp32" and self.attention.startswith("flash"):

@@ -87,6 +87,11 @@ class FineTuneJobSpec(ApiModel):
                 "resources.gpus must be a multiple of runtime.contextParallel",
             ),
             (
+                "type(self.resources.gpus) == string || type(self.runtime.expertParallel) == string"
+                " || self.runtime.expertParallel < 1 || self.resources.gpus % self.runtime.expertParallel == 0",
+                "resources.gpus must be a multiple of runtime.expertParallel",
+            ),
+            (
                 "type(self.resources.gpus) == string || self.resources.gpus > 0"
                 " || !self.runtime.attention.startsWith('flash')",
                 "flash attention needs a GPU; with resources.gpus 0 set runtime.attention to auto or sdpa",

@@ -1,5 +1,6 @@
 """Finds the pools that a job's spec allows, before the job is sized, and records why it rules out the others."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +14,7 @@ from finetune_api.spec.pod import PodSpec
 from finetune_operator.placement.allocations import Allocation, NodeSizes, cpu_allocations, gpu_allocations
 from finetune_operator.placement.catalogue import words
 from finetune_operator.placement.domains import Domain, split_into_domains
+from finetune_operator.placement.expert_parallel import refuse_impossible_degree
 from finetune_operator.placement.fitting import memory_advice
 from finetune_operator.placement.flavors import flavors_for, node_labels_of
 from finetune_operator.placement.fleet import Fleet
@@ -86,10 +88,12 @@ def survey(
     spec: FineTuneJobSpec, model: ModelFacts | None, fleet: Fleet, limits: Limits, teacher: ModelFacts | None = None
 ) -> PoolSurvey:
     """Sorts the pools into candidates and refusals. Raises JobError for a spec that no cluster could serve."""
-    resources, degree = spec.resources, spec.runtime.context_parallel
-    if resources.gpus != "auto" and degree != "auto" and resources.gpus % degree:
-        message = f"{degree} does not divide resources.gpus ({resources.gpus})"
-        raise JobError(Reason.INVALID_SPEC, message, "spec.runtime.contextParallel")
+    resources = spec.resources
+    refuse_impossible_degree(spec, model)
+    for name, degree in spec.runtime.fixed_degrees.items():
+        if resources.gpus != "auto" and resources.gpus % degree:
+            message = f"{degree} does not divide resources.gpus ({resources.gpus})"
+            raise JobError(Reason.INVALID_SPEC, message, f"spec.runtime.{name}")
     on_cpu = resources.gpus == 0
     refuse_impossible_attention(spec.runtime, model, "cpu" if on_cpu else resources.vendor, teacher)
     result = PoolSurvey(spec)
@@ -148,8 +152,8 @@ def _candidate(
     allocations = allocations_on(gpu, selection.sizes, spec)
     if not allocations:
         why = "a job is never spread over several shared GPUs" if gpu and gpu.sharing else "too few"
-        if spec.runtime.context_parallel not in ("auto", 1) and spec.resources.gpus == "auto":
-            why += f" for contextParallel {spec.runtime.context_parallel}"
+        if (degrees := spec.runtime.fixed_degrees) and spec.resources.gpus == "auto":
+            why += " for " + " and ".join(f"{name} {degree}" for name, degree in degrees.items())
         if selection.excluded:
             why += f" ({selection.exclusions()})"
         raise refusal(why, "spec.resources")
@@ -162,7 +166,7 @@ def _candidate(
 
 def allocations_on(gpu: Gpu | None, sizes: NodeSizes, spec: FineTuneJobSpec) -> tuple[Allocation, ...]:
     resources = spec.resources
-    multiple = 1 if spec.runtime.context_parallel == "auto" else spec.runtime.context_parallel
+    multiple = math.lcm(*spec.runtime.fixed_degrees.values())
     if gpu is None:
         return cpu_allocations(sizes, resources.nodes, multiple)
     total = None if resources.gpus == "auto" else resources.gpus

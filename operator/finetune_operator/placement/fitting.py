@@ -11,6 +11,7 @@ from finetune_api.spec.sources import Quantization
 from finetune_api.spec.training import DEFAULT_WINDOW, LoraSpec
 from finetune_operator.placement import vllm
 from finetune_operator.placement.allocations import ASSUMED_GPU_MEMORY, Allocation
+from finetune_operator.placement.expert_parallel import allowed_degree, expert_parallel_reasons
 from finetune_operator.placement.labels import Gpu
 from finetune_operator.placement.layouts import LayoutOptions, Sizing
 from finetune_operator.placement.memory import (
@@ -239,6 +240,7 @@ def _layout_options(request: SizingRequest, rates: Rates, *, on_cpu: bool) -> La
     degree = 1 if runtime.context_parallel == "auto" and cannot_split else runtime.context_parallel
     checkpointing = "never" if request.spec.training.only_evaluates else runtime.activation_checkpointing
     options = LayoutOptions(degree, checkpointing, request.batch, rates, longest_computed=_longest_computed(request))
+    options = replace(options, expert_parallel=allowed_degree(request.spec, request.model, on_cpu=on_cpu))
     if on_cpu:
         # Small micro-batches stay in a CPU's caches, but a shared prefix saves work only across several examples.
         generation, group = request.generation, 0
@@ -299,6 +301,7 @@ def memory_advice(spec: FineTuneJobSpec) -> str:
         "set lora": trains and spec.lora is None,
         "allow runtime.activationCheckpointing": trains and spec.runtime.activation_checkpointing == "never",
         "set runtime.contextParallel to auto": spec.runtime.context_parallel != "auto",
+        "set runtime.expertParallel to auto": spec.runtime.expert_parallel != "auto",
         "set runtime.precision to auto": spec.runtime.precision == "fp32" and spec.resources.gpus != 0,
         "lower generation.maxNewTokens": spec.generates,
         "name a smaller teacher": spec.teacher is not None,
@@ -324,6 +327,7 @@ def _layout_reasons(job: SizedJob) -> list[str]:
     if layout.context_parallel > 1 and runtime.context_parallel == "auto":
         why = "the longest example does not fit on one rank, and this degree is the fastest"
         reasons.append(f"context parallelism {layout.context_parallel}: {why}")
+    reasons += expert_parallel_reasons(request.spec, job.workload, layout)
     reasons += _trained_reasons(job) + _weight_reasons(job) + _other_model_reasons(job.workload, layout)
     if request.out_of_memory:
         failures = count(request.out_of_memory, "out-of-memory failure")
@@ -370,10 +374,11 @@ def _weight_reasons(job: SizedJob) -> list[str]:
         trained = "trained weights'" if job.workload.master_parameters else "adapters'"
         return [f"the frozen base fits on each rank, so ranks exchange only the {trained} gradients"]
     reasons = []
-    if job.workload.lora_rank:
+    if job.workload.lora_rank and layout.expert_parallel == 1:
         reasons.append("the frozen base is sharded: a copy on each rank would not fit, or would be slower")
     if layout.keep_gathered:
-        reasons.append("whole weights and gradients fit on each rank, so ranks communicate only once per step")
+        exchange = "exchange them" if layout.expert_parallel > 1 else "communicate"
+        reasons.append(f"whole weights and gradients fit on each rank, so ranks {exchange} only once per step")
     if layout.shard_size < allocation.ranks:
         replicas = allocation.ranks // layout.shard_size
         shards = count(layout.shard_size, "rank")

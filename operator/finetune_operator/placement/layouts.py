@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from finetune_api.spec.hardware import Switch
 from finetune_operator.placement.allocations import Allocation
 from finetune_operator.placement.batches import Batch
-from finetune_operator.placement.memory import MemoryEstimate, estimate
+from finetune_operator.placement.memory import MemoryEstimate, estimate, room_needed
 from finetune_operator.placement.rates import Rates
 from finetune_operator.placement.timing import step_time
 from finetune_operator.placement.workload import TrainingLayout, Workload
@@ -23,6 +23,8 @@ _MIN_GAIN_FOR_LARGE_MICRO_BATCH = 1.05
 """The speed-up that a micro-batch above the usual size must bring, because it seldom repays its memory."""
 _MIN_GAIN_PER_NODE_DOUBLING = 1.01
 """The speed-up that sharding over twice as many nodes must bring, because the network's speed is only a guess."""
+_MIN_GAIN_FOR_EXPERT_PARALLEL = 1.05
+"""The speed-up that expert parallelism must bring, because how evenly tokens are routed is only a guess."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class LayoutOptions:
     """
     partial_checkpointing: bool = True
     """Whether `auto` may recompute only some of the blocks."""
+    expert_parallel: Literal["auto"] | int = 1
 
 
 class Sizing(NamedTuple):
@@ -55,18 +58,19 @@ class Sizing(NamedTuple):
 
 def least_memory_on(
     workload: Workload, options: LayoutOptions, allocation: Allocation, degree: int, max_shard_size: int
-) -> Sizing:
-    """Returns the layout that needs the least memory on this allocation.
+) -> Sizing | None:
+    """Returns the layout that needs the least memory on this allocation, or None if experts need more shards.
 
     Sharding does not always win, because FSDP's buffers for a large embedding can outweigh what a few ranks save.
     """
     tokens, checkpointing = _smallest_micro_batch(workload, options, degree), options.checkpointing != "never"
     layouts = (
-        TrainingLayout(shard_size, degree, tokens, checkpointing, keep_gathered)
+        TrainingLayout(shard_size, degree, tokens, checkpointing, keep_gathered, expert_parallel=experts)
         for shard_size, keep_gathered in [(max_shard_size, False), *_unsharded_weights(workload, allocation)]
+        for experts in _expert_parallel_degrees(workload, options, allocation, shard_size)
     )
-    sizings = (Sizing(allocation, layout, estimate(workload, layout, allocation.ranks)) for layout in layouts)
-    return min(sizings, key=lambda sizing: sizing.estimate.total)
+    least = min(layouts, key=lambda layout: room_needed(workload, layout, allocation.ranks), default=None)
+    return least and Sizing(allocation, least, estimate(workload, least, allocation.ranks))
 
 
 def fastest_on(
@@ -82,6 +86,7 @@ def fastest_on(
     def cost(layout: TrainingLayout) -> float:
         seconds = step_time(workload, layout, allocation, options.batch, options.rates).seconds
         seconds *= math.pow(_MIN_GAIN_PER_NODE_DOUBLING, math.log2(max(1, layout.shard_size // allocation.per_node)))
+        seconds *= _MIN_GAIN_FOR_EXPERT_PARALLEL if layout.expert_parallel > 1 else 1
         usual = max(_USUAL_MICRO_BATCH, workload.longest_per_rank(layout.context_parallel))
         return seconds * _MIN_GAIN_FOR_LARGE_MICRO_BATCH if layout.micro_batch_tokens > usual else seconds
 
@@ -109,6 +114,18 @@ def context_parallel_degrees(options: LayoutOptions, allocation: Allocation) -> 
     return [*inside_a_node, *across_nodes]
 
 
+def _expert_parallel_degrees(
+    workload: Workload, options: LayoutOptions, allocation: Allocation, shard_size: int
+) -> list[int]:
+    """Returns the possible expert-parallel degrees. With `auto`, a group leaves its node only over a fast network."""
+    if options.expert_parallel != "auto":
+        return [] if shard_size % options.expert_parallel else [options.expert_parallel]
+    assert workload.sublayers.experts is not None
+    per_node, is_fast = allocation.per_node, options.rates.network != "tcp"
+    degrees = _divisors(math.gcd(shard_size, workload.sublayers.experts.count))
+    return [degree for degree in degrees if per_node % degree == 0 or (is_fast and degree % per_node == 0)]
+
+
 def _layouts(
     workload: Workload,
     options: LayoutOptions,
@@ -124,23 +141,27 @@ def _layouts(
     may_recompute, must_recompute = options.checkpointing != "never", options.checkpointing == "always"
 
     def is_too_large(layout: TrainingLayout) -> bool:
-        return estimate(workload, layout, allocation.ranks).total > budget
+        return room_needed(workload, layout, allocation.ranks) > budget
 
     weights = dict.fromkeys(_unsharded_weights(workload, allocation) + _sharded_weights(workload, allocation))
     for degree, (shard_size, keep_gathered) in product(degrees, weights):
         if shard_size > max_shard_size:
             continue
         sizes = _micro_batches(workload, options, allocation, degree)
-        layouts = [TrainingLayout(shard_size, degree, tokens, may_recompute, keep_gathered) for tokens in sizes]
-        for layout in reversed(layouts[: bisect.bisect_left(layouts, True, key=is_too_large)]):
-            yield layout._replace(activation_checkpointing=must_recompute)
+        for experts in _expert_parallel_degrees(workload, options, allocation, shard_size):
+            layouts = [
+                TrainingLayout(shard_size, degree, tokens, may_recompute, keep_gathered, expert_parallel=experts)
+                for tokens in sizes
+            ]
+            for layout in reversed(layouts[: bisect.bisect_left(layouts, True, key=is_too_large)]):
+                yield layout._replace(activation_checkpointing=must_recompute)
 
 
 def _with_least_recomputation(
     workload: Workload, options: LayoutOptions, layout: TrainingLayout, ranks: int, budget: float
 ) -> TrainingLayout:
     """Returns the layout with the fewest recomputed blocks that fits. It must fit with every block recomputed."""
-    if estimate(workload, layout, ranks).total <= budget:
+    if room_needed(workload, layout, ranks) <= budget:
         return layout
 
     def recomputing(percent: int | None) -> TrainingLayout:
@@ -148,7 +169,7 @@ def _with_least_recomputation(
 
     percents = _partial_percents(workload.block_kinds) if options.partial_checkpointing else ()
     first = bisect.bisect_left(
-        percents, True, key=lambda percent: estimate(workload, recomputing(percent), ranks).total <= budget
+        percents, True, key=lambda percent: room_needed(workload, recomputing(percent), ranks) <= budget
     )
     return recomputing(percents[first] if first < len(percents) else None)
 

@@ -1,5 +1,6 @@
 """The plan for this machine, for `finetune run`."""
 
+import math
 from dataclasses import dataclass
 
 from finetune_api.errors import JobError
@@ -10,6 +11,7 @@ from finetune_api.spec.hardware import ResourcesSpec
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_operator.placement.allocations import Allocation, cpu_budget, gpu_budget
 from finetune_operator.placement.catalogue import Catalogue, GpuVendor
+from finetune_operator.placement.expert_parallel import refuse_impossible_degree
 from finetune_operator.placement.fitting import fit, memory_advice
 from finetune_operator.placement.labels import Gpu
 from finetune_operator.placement.quantities import count
@@ -42,14 +44,16 @@ def plan_local(
     `out_of_memory` counts past GPU OOMs, each of which makes the plan use less memory.
     """
     gpus = () if spec.resources.gpus == 0 else machine.gpus
-    degree = 1 if spec.runtime.context_parallel == "auto" else spec.runtime.context_parallel
-    processes = processes or len(gpus) or degree
+    refuse_impossible_degree(spec, facts.model)
+    degrees = spec.runtime.fixed_degrees
+    processes = processes or len(gpus) or math.lcm(*degrees.values())
     if gpus and processes > len(gpus):
         message = f"--processes {processes} asks for more than this machine's {count(len(gpus), 'GPU')}"
         raise JobError(Reason.INVALID_SPEC, message)
-    if processes % degree:
-        message = f"{degree} does not divide {count(processes, 'rank')}; pass a multiple of it as --processes"
-        raise JobError(Reason.INVALID_SPEC, message, "spec.runtime.contextParallel")
+    for name, degree in degrees.items():
+        if processes % degree:
+            message = f"{degree} does not divide {count(processes, 'rank')}; pass a multiple of it as --processes"
+            raise JobError(Reason.INVALID_SPEC, message, f"spec.runtime.{name}")
     gpu = _one_model(gpus[:processes]) if gpus else None
     budget = gpu_budget(gpu) if gpu else cpu_budget(machine.memory_bytes, processes)
     spec = spec.model_copy(update={"resources": ResourcesSpec(gpus="auto" if gpu else 0)})

@@ -7,7 +7,12 @@ benchmarks/memory_estimate.py compares the result with torch's own tracking of t
 
 from typing import NamedTuple
 
-from finetune_operator.placement.activations import activation_peaks, eager_score_bytes, inference_bytes_per_token
+from finetune_operator.placement.activations import (
+    activation_peaks,
+    eager_score_bytes,
+    inference_bytes_per_token,
+    sublayer_memory,
+)
 from finetune_operator.placement.workload import FP32, TrainingLayout, Workload, with_padded_experts
 
 _LOSS_CHUNK_LOGITS = 2**27
@@ -64,18 +69,40 @@ def estimate(workload: Workload, layout: TrainingLayout, ranks: int) -> MemoryEs
     return max(in_micro_batch, in_sampler, key=sum)
 
 
+def room_needed(workload: Workload, layout: TrainingLayout, ranks: int) -> int:
+    """Returns the estimate and, under expert parallelism, room for one layer in which a rank gets extra tokens.
+
+    The estimate assumes even routing. Over many layers, the busy and the idle ones make up for each other.
+    """
+    total = estimate(workload, layout, ranks).total
+    if layout.expert_parallel == 1:
+        return total
+    *_, experts = sublayer_memory(_as_gathered(workload, layout))
+    extra_tokens = _tokens(workload, layout) * (workload.rank_imbalance(layout.expert_parallel) - 1)
+    return total + int(extra_tokens * (experts.kept + experts.transient))
+
+
+def _as_gathered(workload: Workload, layout: TrainingLayout) -> Workload:
+    """Returns the workload that sizes a rank's buffers and activations, which has only the experts that it computes."""
+    return with_padded_experts(workload, layout.shard_size, layout.expert_parallel)
+
+
+def _tokens(workload: Workload, layout: TrainingLayout) -> int:
+    return max(layout.micro_batch_tokens, workload.longest_per_rank(layout.context_parallel))
+
+
 def micro_batch_estimate(workload: Workload, layout: TrainingLayout, ranks: int) -> MemoryEstimate:
     """Returns the peak in a training step or, for a job of no steps, in the evaluation of the loss."""
-    workload = with_padded_experts(workload, layout.shard_size)
-    tokens = max(layout.micro_batch_tokens, workload.longest_per_rank(layout.context_parallel))
+    stored, workload = with_padded_experts(workload, layout.shard_size), _as_gathered(workload, layout)
+    tokens = _tokens(workload, layout)
     if not workload.only_evaluates:
-        return _step_estimate(workload, layout, ranks, tokens)
+        return _step_estimate(stored, workload, layout, ranks, tokens)
     in_block = tokens * inference_bytes_per_token(workload, layout.context_parallel) + eager_score_bytes(workload)
     in_loss = 2 * tokens * workload.model.hidden_size * workload.compute_bytes + _logits(workload, tokens)
     teacher = _teacher_memory(workload, layout, tokens)
     activations = max(in_block, in_loss, _tower_bytes(workload)) + workload.pixel_bytes(tokens)
     activations = max(activations + teacher.hidden_states, teacher.activations + teacher.gathered)
-    return _without_gradients(workload, layout, ranks, activations)
+    return _without_gradients(stored, workload, layout, ranks, activations)
 
 
 def sampling_estimate(
@@ -85,10 +112,10 @@ def sampling_estimate(
 
     A layout that keeps the weights gathered through a step does so here too, whatever `keep_gathered` says.
     """
-    workload = with_padded_experts(workload, layout.shard_size)
+    stored, workload = with_padded_experts(workload, layout.shard_size), _as_gathered(workload, layout)
     if keep_gathered and workload.gathers_blocks(layout, ranks):
         layout = layout._replace(keep_gathered=True)
-    return _without_gradients(workload, layout, ranks, _sampler_bytes(workload, ranks, batch_tokens))
+    return _without_gradients(stored, workload, layout, ranks, _sampler_bytes(workload, ranks, batch_tokens))
 
 
 def _sampler_bytes(workload: Workload, ranks: int, tokens: int) -> int:
@@ -120,7 +147,9 @@ def _sampler_bytes(workload: Workload, ranks: int, tokens: int) -> int:
     return max(in_prefill, tokens * cache) + answers * per_answer
 
 
-def _without_gradients(workload: Workload, layout: TrainingLayout, ranks: int, activations: int) -> MemoryEstimate:
+def _without_gradients(
+    stored: Workload, workload: Workload, layout: TrainingLayout, ranks: int, activations: int
+) -> MemoryEstimate:
     """Returns the peak of a forward pass between steps, when the optimizer's moments are held but no gradients."""
     if workload.gathers_blocks(layout, ranks):
         gathered = _gathered_weights(workload, layout)
@@ -134,7 +163,7 @@ def _without_gradients(workload: Workload, layout: TrainingLayout, ranks: int, a
         ) * workload.compute_bytes + workload.dequantized_bytes
     else:
         buffers = _weight_copies(workload).in_block
-    return MemoryEstimate(_weights(workload, layout), _moments(workload, layout), activations, buffers)
+    return MemoryEstimate(_weights(stored, layout), _moments(stored, layout), activations, buffers)
 
 
 def _weights(workload: Workload, layout: TrainingLayout) -> int:
@@ -183,7 +212,9 @@ def _tower_bytes(workload: Workload) -> int:
     return workload.images.tower_values * workload.compute_bytes if workload.images else 0
 
 
-def _step_estimate(workload: Workload, layout: TrainingLayout, ranks: int, tokens: int) -> MemoryEstimate:
+def _step_estimate(
+    stored: Workload, workload: Workload, layout: TrainingLayout, ranks: int, tokens: int
+) -> MemoryEstimate:
     activations = activation_peaks(workload, layout, tokens)
     buffers = _buffers(workload, layout, ranks)
     moments = [
@@ -202,12 +233,10 @@ def _step_estimate(workload: Workload, layout: TrainingLayout, ranks: int, token
         moments.append((teacher.activations, teacher.gathered + buffers.in_block))
     peak_activations, peak_buffers = max(moments, key=sum)
 
-    gradients = workload.trained * FP32
-    if not layout.keep_gathered:
-        gradients //= layout.shard_size
+    gradients = workload.trained * FP32 if layout.keep_gathered else stored.trained * FP32 // layout.shard_size
     return MemoryEstimate(
-        weights=_weights(workload, layout),
-        optimizer=gradients + _moments(workload, layout),
+        weights=_weights(stored, layout),
+        optimizer=gradients + _moments(stored, layout),
         activations=peak_activations + workload.pixel_bytes(tokens),
         buffers=peak_buffers,
     )

@@ -15,6 +15,8 @@ from finetune_operator.placement.layouts import (
     fastest_on,
     least_memory_on,
 )
+from finetune_operator.placement.memory import room_needed
+from finetune_operator.placement.timing import step_time
 from finetune_operator.placement.workload import Workload
 
 FRACTION_WITH_HEADROOM = 0.93
@@ -70,13 +72,17 @@ def least_memory_sizing(workload: Workload, options: LayoutOptions, allocations:
         for allocation in allocations
         for degree in context_parallel_degrees(options, allocation)
     )
-    return min(sizings, key=lambda sizing: sizing.estimate.total)
+    return min(filter(None, sizings), key=lambda sizing: sizing.estimate.total)
 
 
 def _best_fit(
     workload: Workload, options: LayoutOptions, allocations: tuple[Allocation, ...], ceiling: float
 ) -> Sizing | None:
-    found = _fewest_devices(workload, options, allocations, ceiling)
+    # `auto` divides the experts for speed or if nothing else fits, but never to save devices or to keep headroom.
+    plain = replace(options, expert_parallel=1) if options.expert_parallel == "auto" else options
+    found = _fewest_devices(workload, plain, allocations, ceiling)
+    if found is None and plain != options:
+        plain, found = options, _fewest_devices(workload, options, allocations, ceiling)
     if found is None:
         return None
     allocation, search = found
@@ -91,9 +97,17 @@ def _best_fit(
         searches.insert(0, search._replace(shard_across_nodes=False))
     for allowed, budget_fraction in product(searches, (FRACTION_WITH_HEADROOM, search.budget_fraction)):
         degrees, budget = allowed.degrees(options, allocation), min(allocation.budget * budget_fraction, ceiling)
-        if sizing := fastest_on(workload, options, allocation, degrees, allowed.max_shard_size(allocation), budget):
-            return sizing
+        limits = allocation, degrees, allowed.max_shard_size(allocation), budget
+        if sizing := fastest_on(workload, plain, *limits):
+            rival = fastest_on(workload, options, *limits) if plain != options else None
+            return (
+                rival if rival and _seconds(workload, options, rival) < _seconds(workload, options, sizing) else sizing
+            )
     return None
+
+
+def _seconds(workload: Workload, options: LayoutOptions, sizing: Sizing) -> float:
+    return step_time(workload, sizing.layout, sizing.allocation, options.batch, options.rates).seconds
 
 
 def _fewest_devices(
@@ -128,6 +142,7 @@ def _first_fit(
         if workload.state_bytes > budget * max_shard_size:
             continue
         for degree in search.degrees(options, allocation):
-            if least_memory_on(workload, options, allocation, degree, max_shard_size).estimate.total <= budget:
+            least = least_memory_on(workload, options, allocation, degree, max_shard_size)
+            if least and room_needed(workload, least.layout, allocation.ranks) <= budget:
                 return allocation
     return None

@@ -30,6 +30,10 @@ _STOCK_LAUNCHES_PER_BLOCK = 40
 """The kernel launches in the forward pass of a block that has no fused layers."""
 _HOP_SECONDS = 5e-6
 """The latency that each rank of a ring adds to a collective. It penalizes very large shard groups."""
+_DISPATCH_LAUNCHES = 60
+"""The host time, in launches, of sorting a layer's tokens and of its all-to-alls, in both passes together."""
+_DISPATCH_WAIT_SECONDS = 3e-4
+"""How long the device idles after the host has waited for a layer's token counts, until new kernels arrive."""
 _EAGER_SCORE_BYTES = 140
 """Eager attention's memory traffic for each score, in both passes, as counted for gpt-oss."""
 _ACCUMULATION_BYTES = 10
@@ -101,9 +105,13 @@ def step_time(
     # The recomputed blocks are the first ones, which the backward pass may not reach.
     recomputed = max(0, workload.recomputed_blocks(layout) / workload.model.layers - (1 - workload.backward_fraction))
 
-    work = _work(workload, rates.grouped_matmul)
+    # Padding is gathered but not computed, so the experts are only divided here.
+    computed = with_padded_experts(workload, layout.expert_parallel, layout.expert_parallel)
+    work = _work(computed, rates.grouped_matmul)
     sequence_length = batch.mean_length // batch.sequences_per_example
-    device = _compute_seconds(workload, work, tokens, sequence_length, recomputed, rates)
+    device = _compute_seconds(computed, work, tokens, sequence_length, recomputed, rates)
+    dispatch, dispatch_traffic = _dispatch_seconds(computed, allocation, tokens, recomputed, rates)
+    device += dispatch
     device += _context_seconds(workload, degree, allocation, tokens, rates)
     launches = _LAUNCHES_OUTSIDE_BLOCKS + work.launches * _block_passes(workload, recomputed)
     teacher_traffic = 0.0
@@ -112,7 +120,7 @@ def step_time(
         device, launches, teacher_traffic = device + teacher.device, launches + teacher.launches, teacher.traffic
 
     def micro_batch(communication: _Communication) -> tuple[float, float, float, float]:
-        traffic = communication.seconds + teacher_traffic
+        traffic = communication.seconds + teacher_traffic + dispatch_traffic
         own_device = device + communication.copied_bytes / rates.memory_bytes
         host = (launches + communication.launches) * rates.launch_seconds
         shorter, longer = sorted((max(own_device, host), traffic))
@@ -183,7 +191,8 @@ def generation_seconds(
 
     Each new token takes a forward pass, which waits for the host's launches, for memory, or for gathered weights.
     """
-    generation, work = workload.generation, _work(workload, rates.grouped_matmul)
+    computed = with_padded_experts(workload, layout.expert_parallel, layout.expert_parallel)
+    generation, work = workload.generation, _work(computed, rates.grouped_matmul)
     assert generation is not None, "only a job that generates has a sampler"
     prompt_tokens = sampling.batch_tokens * generation.longest_prompt / generation.longest
     prefill = 2 * work.active_block_parameters * prompt_tokens / rates.flops
@@ -192,7 +201,8 @@ def generation_seconds(
     cache = 3 * sampling.batch_tokens * workload.sublayers.attention_layers * workload.layer_cache_bytes
     device = (workload.base_bytes + cache) / rates.memory_bytes
     traffic = 0 if sampling.keep_gathered else _ring_seconds(workload.base_bytes, layout.shard_size, allocation, rates)
-    return prefill + generation.new_tokens * max(host, device, traffic)
+    dispatch, _ = _dispatch_seconds(computed, allocation, tokens=0, recomputed=0, rates=rates)
+    return prefill + generation.new_tokens * (max(host, device, traffic) + dispatch)
 
 
 @lru_cache(maxsize=1024)
@@ -207,13 +217,15 @@ def _work(workload: Workload, grouped_matmul: bool) -> _Work:
 
     active: float = model.parameters - workload.root_parameters
     if experts:
-        active -= experts.parameters * max(0, 1 - experts.per_token / experts.count)
+        degree = workload.expert_parallel
+        active -= experts.parameters * (1 / degree - min(1, experts.per_token / experts.count))
+        launches += experts.layers * _DISPATCH_LAUNCHES if degree > 1 else 0
         if model.remote_code:
             launches += experts.layers * experts.count * _LAUNCHES_PER_EXPERT_MODULE
         elif not grouped_matmul:
             # An expert has two matrices. An adapter adds two to each, which are trained.
             matmuls = 2 * matmul_passes(workload) + (12 if workload.adapts_experts else 0)
-            launches += experts.layers * experts.count * matmuls * _LAUNCHES_PER_LOOPED_MATMUL
+            launches += experts.layers * experts.count / degree * matmuls * _LAUNCHES_PER_LOOPED_MATMUL
     return _Work(max(0, active), activation_bytes, launches)
 
 
@@ -244,14 +256,37 @@ def _context_seconds(workload: Workload, degree: int, allocation: Allocation, to
     return _ring_seconds(gathered * (2 + FP32 / workload.compute_bytes), degree, allocation, rates)
 
 
+def _dispatch_seconds(
+    workload: Workload, allocation: Allocation, tokens: float, recomputed: float, rates: Rates
+) -> tuple[float, float]:
+    """Returns the time that expert parallelism adds to a micro-batch, and the part of it that tokens spend on links.
+
+    Nothing overlaps the all-to-alls, of which each pass has two in a layer, and all ranks wait for the busiest one.
+    """
+    degree, experts, per_node = workload.expert_parallel, workload.sublayers.experts, allocation.per_node
+    if degree == 1 or experts is None:
+        return 0, 0
+    imbalance, passes = workload.rank_imbalance(degree), 1 + workload.backward_fraction + recomputed
+    sent = (
+        2 * passes * experts.layers * tokens * experts.per_token * workload.model.hidden_size * workload.compute_bytes
+    )
+    inside = (min(degree, per_node) - 1) / degree / rates.link_bytes
+    across = max(0, degree - per_node) / degree * per_node / rates.network_bytes(per_node)
+    traffic = imbalance * sent * max(inside, across)
+    flops = 2 * tokens * experts.parameters * experts.per_token / experts.count * (matmul_passes(workload) + recomputed)
+    waits = experts.layers * (1 + recomputed) * _DISPATCH_WAIT_SECONDS
+    return traffic + waits + (imbalance - 1) * flops / rates.flops, traffic
+
+
 def _communication(
     workload: Workload, layout: TrainingLayout, allocation: Allocation, rates: Rates
 ) -> tuple[_Communication, _Communication]:
     """Returns the cost of a usual micro-batch, and of one that also does the collectives that run once a step."""
     shards, replicas = layout.shard_size, allocation.ranks // layout.shard_size
+    gathered = with_padded_experts(workload, shards, layout.expert_parallel)
     workload = with_padded_experts(workload, shards)
     gradients = FP32 * workload.trained
-    accumulation = _Communication(copied_bytes=_ACCUMULATION_BYTES * workload.trained)
+    accumulation = _Communication(copied_bytes=_ACCUMULATION_BYTES * gathered.trained)
     if not workload.uses_fsdp(layout, allocation.ranks):
         return accumulation, accumulation
 
@@ -259,14 +294,25 @@ def _communication(
     weights = workload.base_bytes if gathers_base else 0
     units = workload.model.layers if gathers_base else 1
     gathers = 1 if layout.keep_gathered else 1 + workload.backward_fraction
-    collectives = units * (gathers + 1)
-    latency = collectives * (shards - 1) * _HOP_SECONDS
-    sharding = _Communication(
-        # Each gather casts this rank's shard and copies the whole out of a buffer. Gradients are copied into one.
-        copied_bytes=gathers * weights * (2 + 3 / shards) + gradients * (1.5 + 3 / shards),
-        launches=collectives * _LAUNCHES_PER_COLLECTIVE,
-        seconds=latency + _ring_seconds(gathers * weights + gradients, shards, allocation, rates),
-    )
+
+    def of_units(units: int, weights: float, gradients: float, stride: int = 1) -> _Communication:
+        collectives, ranks = units * (gathers + 1), shards // stride
+        latency = collectives * (ranks - 1) * _HOP_SECONDS
+        return _Communication(
+            # Each gather casts this rank's shard and copies the whole out of a buffer. Gradients are copied into one.
+            copied_bytes=gathers * weights * (2 + 3 / ranks) + gradients * (1.5 + 3 / ranks),
+            launches=collectives * _LAUNCHES_PER_COLLECTIVE,
+            seconds=latency + _ring_seconds(gathers * weights + gradients, ranks, allocation, rates, stride),
+        )
+
+    sharding = of_units(units, weights, gradients)
+    if (degree := layout.expert_parallel) > 1 and (experts := workload.sublayers.experts):
+        # The experts are units of their own. A rank gathers one part of them, and leaves out `degree - 1` such parts.
+        own_weights = (weights - gathered.base_bytes) / (degree - 1)
+        own_gradients = (gradients - FP32 * gathered.trained) / (degree - 1)
+        others = of_units(units, weights - degree * own_weights, gradients - degree * own_gradients)
+        own = of_units(experts.layers, own_weights, own_gradients, stride=degree)
+        sharding = _Communication(*map(sum, zip(others, own, strict=True)))
     if allocation.nodes == 1 or shards == 1:
         between_replicas = _ring_seconds(2 * gradients, replicas, allocation, rates)
     else:
@@ -277,10 +323,13 @@ def _communication(
     return accumulation if layout.keep_gathered else sharding, last
 
 
-def _ring_seconds(size: float, ranks: int, allocation: Allocation, rates: Rates) -> float:
-    """Returns the time of an all-gather or reduce-scatter of `size` bytes, at the speed of the ring's slowest link."""
+def _ring_seconds(size: float, ranks: int, allocation: Allocation, rates: Rates, stride: int = 1) -> float:
+    """Returns the time of an all-gather or reduce-scatter of `size` bytes, at the speed of the ring's slowest link.
+
+    The ring takes every `stride`-th rank, so that several rings may share a node's network.
+    """
     rate = rates.link_bytes
-    if ranks > allocation.per_node:
-        network = rates.network_bytes(allocation.per_node)
-        rate = min(rate, network) if allocation.per_node > 1 else network
+    if ranks * stride > allocation.per_node:
+        network = rates.network_bytes(allocation.per_node) / min(stride, allocation.per_node)
+        rate = min(rate, network) if allocation.per_node > stride else network
     return size * (ranks - 1) / ranks / rate

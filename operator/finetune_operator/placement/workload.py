@@ -20,6 +20,8 @@ from finetune_api.spec.sources import Quantization
 FP32 = 4
 _NF4 = 0.5 + FP32 / NF4_BLOCK
 _USUAL_EXPERTS_PER_TOKEN = 8
+_EXPERT_LOAD_SPREAD = 0.5
+"""The assumed standard deviation of the tokens that an expert gets, relative to the mean."""
 
 
 class TrainingLayout(NamedTuple):
@@ -31,6 +33,7 @@ class TrainingLayout(NamedTuple):
     activation_checkpointing: bool
     keep_gathered: bool = False
     recomputed_percent: int | None = None
+    expert_parallel: int = 1
 
     def recomputed(self, blocks: int) -> int:
         """Returns how many of `blocks` blocks of one kind the trainer recomputes."""
@@ -92,6 +95,8 @@ class Workload:
     """Whether the model has a small head for whole sequences, and so neither a language head nor logits."""
     teacher_model: ModelFacts | None = None
     reward_models: RewardModelFacts | None = None
+    expert_parallel: int = 1
+    """Set by `with_padded_experts` if `model` counts only the experts that one rank computes."""
 
     def __hash__(self) -> int:
         """Hashes only a few fields, because planning does many cache lookups and hashing all the facts is slow."""
@@ -142,6 +147,11 @@ class Workload:
         if context_parallel == 1 and self.longest_computed:
             return self.longest_computed
         return -(-self.longest // context_parallel)
+
+    def rank_imbalance(self, expert_parallel: int) -> float:
+        """Returns the tokens of an expert group's busiest rank over the mean, if experts' loads are independent."""
+        experts_per_rank = self.sublayers.experts.count / expert_parallel if self.sublayers.experts else 1
+        return 1 + _EXPERT_LOAD_SPREAD * math.sqrt(2 * math.log(expert_parallel) / experts_per_rank)
 
     def uses_fsdp(self, layout: TrainingLayout, ranks: int) -> bool:
         """Returns whether the trainer uses FSDP.
@@ -276,7 +286,8 @@ class Workload:
         if self.sublayers.dense_layers:
             widths.append(self.sublayers.dense_width)
         if experts and not model.remote_code:
-            widths.append(experts.parameters // experts.layers // model.hidden_size - experts.count * experts.width)
+            in_layer = experts.parameters // experts.layers // model.hidden_size - experts.count * experts.width
+            widths.append(in_layer // self.expert_parallel)
         return max(widths) * model.hidden_size * self.compute_bytes
 
     @cached_property
@@ -329,20 +340,22 @@ def without_language_head(model: ModelFacts) -> ModelFacts:
 
 
 @lru_cache(maxsize=1024)
-def with_padded_experts(workload: Workload, shard_size: int) -> Workload:
+def with_padded_experts(workload: Workload, shard_size: int, expert_parallel: int = 1) -> Workload:
     """Returns the workload with FSDP's padding of the experts added.
 
-    FSDP gives each shard whole experts, so it pads their number to a multiple of the shard size.
+    FSDP gives each shard whole experts, so it pads their number to a multiple of the shard size. With
+    `expert_parallel`, the result has only the experts that one rank gathers and computes.
     """
     model, experts = workload.model, workload.sublayers.experts
     # Remote code keeps each expert as its own layer, whose weights are sharded along dimension 0.
     if experts is None or model.remote_code:
         return workload
-    padding = experts.parameters * (-experts.count % shard_size) // experts.count
+    gathered = (experts.count + -experts.count % shard_size) // expert_parallel
+    padding = experts.parameters * (gathered - experts.count) // experts.count
     sizes: dict[str, object] = {
         "parameters": model.parameters + padding,
-        "largest_block_parameters": model.largest_block_parameters + padding // experts.layers,
-        "nf4_parameters": model.nf4_parameters and model.nf4_parameters + padding,
+        "largest_block_parameters": max(0, workload.block_parameters + padding // experts.layers),
+        "nf4_parameters": model.nf4_parameters and max(0, model.nf4_parameters + padding),
     }
     if (part := model.trained) and part.block_parameters >= max(1, experts.parameters // experts.layers):
         block_padding, blocks = padding // experts.layers, min(experts.layers, part.parameters // part.block_parameters)
@@ -351,7 +364,9 @@ def with_padded_experts(workload: Workload, shard_size: int) -> Workload:
             "block_parameters": part.block_parameters + block_padding,
         }
         sizes["trained"] = part.model_copy(update=padded)
-    return replace(workload, model=model.model_copy(update=sizes)) if padding else workload
+    if not padding and expert_parallel == 1:
+        return workload
+    return replace(workload, model=model.model_copy(update=sizes), expert_parallel=expert_parallel)
 
 
 def _attention_width(model: ModelFacts) -> int:

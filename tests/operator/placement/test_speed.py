@@ -158,6 +158,7 @@ def test_the_plan_says_where_experts_run_one_by_one(gpu, precision, one_by_one):
 
 def test_experts_that_run_one_by_one_cost_time():
     facts, spec = with_data(QWEN3_30B, 400, mean=150), {"lora": EXPERTS, "resources": {"gpus": 8}}
-    grouped, looped = (plan(facts, **spec, runtime={"precision": precision}) for precision in ("bf16", "fp16"))
+    runtimes = ({"precision": precision, "expertParallel": 1} for precision in ("bf16", "fp16"))
+    grouped, looped = (plan(facts, **spec, runtime=runtime) for runtime in runtimes)
 
     assert looped.estimate.seconds > 2 * grouped.estimate.seconds

@@ -95,6 +95,7 @@ def chat_inputs(job):
         ("nemotron_h", False, 2, GATHERED_ONCE),
         ("mixtral", False, 1, {}),
         ("mixtral", True, 2, IN_LOCKSTEP | {"shard_size": 2}),
+        ("mixtral", False, 2, GATHERED_ONCE | {"expert_parallel": 2}),
     ],
     ids=lambda value: "plan" if isinstance(value, dict) else None,
 )

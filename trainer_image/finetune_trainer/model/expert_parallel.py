@@ -95,10 +95,7 @@ def divisible_experts(model: nn.Module, kept_in_fp32: set[nn.Module]) -> list[An
     modules: list[Any] = [module for module in model.modules() if is_routed(module)]
 
     def is_divisible(experts: Any) -> bool:
-        shares_a_part = bool(list(experts.buffers())) or any(
-            weight.ndim < 2 or len(weight) != experts.num_experts or "." in name
-            for name, weight in experts.named_parameters()
-        )
-        return not shares_a_part and experts not in kept_in_fp32
+        has_rows = all(weight.ndim > 1 and len(weight) == experts.num_experts for weight in experts.parameters())
+        return has_rows and not list(experts.buffers()) and kept_in_fp32.isdisjoint(experts.modules())
 
     return modules if all(map(is_divisible, modules)) else []

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from finetune_trainer.model.blocks import outermost
 from finetune_trainer.model.build import ModelBuild
-from finetune_trainer.model.parameters import gathered, local, slots
+from finetune_trainer.model.parameters import gathered, local, replace_parameters, slots
 
 
 def shard(build: ModelBuild) -> None:
@@ -60,13 +60,12 @@ def _shard_experts(build: ModelBuild, experts: Any, rows: int, policy: MixedPrec
     FSDP is shown stacks of that size. It later takes over this rank's shards of the whole stacks, which are as large as
     the shards that it expects, and gives their gradients the same global shape and mesh.
     """
-    for name, whole in list(experts.named_parameters()):
-        setattr(experts, name, nn.Parameter(whole.new_empty(rows, *whole.shape[1:]), whole.requires_grad))
+    replace_parameters(experts, lambda _, whole: whole.new_empty(rows, *whole.shape[1:]))
     fully_shard(experts, mesh=build.settings.mesh.expert_weights, mp_policy=policy)
     # The last ranks' shards may be shorter or empty. FSDP pads them, but has no public way to learn their true size.
-    held = experts._get_fsdp_state()._fsdp_param_group.fsdp_params
-    for parameter, slot in zip(held, slots(experts), strict=True):
-        parameter.sharded_size = local(build.values[slot]).size()
+    sizes = {getattr(*slot): local(build.values[slot]).size() for slot in slots(experts)}
+    for held in experts._get_fsdp_state()._fsdp_param_group.fsdp_params:
+        held.sharded_size = sizes[held.sharded_param]
 
 
 def _prefetch_neighbours(blocks: list[Any]) -> None:
