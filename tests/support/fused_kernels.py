@@ -12,14 +12,17 @@ import triton
 from torch import nn
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.select_algorithm import extern_kernels
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
-from triton.runtime.interpreter import TensorHandle
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from cuda_standin.memory import on_device, on_host
 from cuda_standin.values import without_values
 from finetune_trainer import kernels
+from finetune_trainer.kernels import fp8
+from finetune_trainer.kernels.fp8_check import check_fp8
 from finetune_trainer.kernels.layers.compiled import TokenwiseKernel
 from finetune_trainer.kernels.layers.cross_entropy import CrossEntropy, LogitTransform
 from finetune_trainer.model.transforms.fusing import GPU_FUSIONS
@@ -31,6 +34,7 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+FP8_TARGETS = {f"sm_{capability}": GPUTarget("cuda", capability, 32) for capability in (89, 90, 100)}
 # The start-up check's size comes first, as in training. The others range up to the largest micro-batch.
 _FIRST_ROWS, _OTHER_ROWS = 1031, (2, 777, 5000, 16_384)
 _INTERPRETED_ROWS = 3
@@ -46,7 +50,13 @@ class Call:
         described = (list(own.shape[1:] or own.shape) if torch.is_tensor(own) else own for own in self.arguments)
         return f"{name_of(self.kernel)}({', '.join(map(str, described))})"
 
+    @property
+    def is_fp8(self):
+        return self.kernel.function.__module__ == fp8.__name__
+
     def with_rows(self, change):
+        if self.is_fp8:  # Its second matrix is a weight.
+            return [change(self.arguments[0]), self.arguments[1]]
         return [change(own) if torch.is_tensor(own) and own.ndim > 1 else own for own in self.arguments]
 
     def launch_empty(self, rows):
@@ -79,6 +89,7 @@ def checked_calls():
         for fusion in GPU_FUSIONS:
             for layers in fusion.layers_by_variant(modules):
                 fusion.sample(layers[0], CUDA, torch.bfloat16, fused=True)
+        check_fp8((192, 128), CUDA)
     return {call.label: call for call in calls}
 
 
@@ -107,7 +118,8 @@ def _compile(call):
         call.launch_empty(_FIRST_ROWS)
     for rows in _OTHER_ROWS:
         call.launch_empty(rows)
-    sizes = {name: [len(_binary(tuner, target)) for tuner in first] for name, target in TARGETS.items()}
+    targets = FP8_TARGETS if call.is_fp8 else TARGETS
+    sizes = {name: [len(_binary(tuner, target)) for tuner in first] for name, target in targets.items()}
     return Compiled(name_of(call.kernel), sizes, counters["unique_graphs"] - graphs_before, direct == first)
 
 
@@ -127,12 +139,28 @@ def interpret_all():
     """
     calls = checked_calls()
     # The interpreter has no libdevice.
-    for name, function in {"exp": np.exp, "log": np.log, "tanh": np.tanh, "rsqrt": lambda x: x**-0.5}.items():
+    functions = {name: getattr(np, name) for name in ("exp", "exp2", "floor", "log", "log2", "tanh")}
+    for name, function in (functions | {"rsqrt": lambda x: x**-0.5}).items():
         setattr(triton_helpers.libdevice, name, _elementwise(function))
     # It would run Inductor's own maximum, which differs only in passing on NaN, one element at a time for minutes.
     triton_helpers.max2 = lambda x, axis: triton.language.max(x, axis)
-    with _inductor():
+    InterpreterBuilder.create_fp_to_fp = _rounded_to_fp8
+    import_module("torch._inductor.kernel.mm")  # It defines the attribute that is replaced here.
+    with _inductor(), mock.patch.object(extern_kernels, "_scaled_mm", _scaled_mm_on_host):
         return {label: _interpret(call) for label, call in calls.items()}
+
+
+def _rounded_to_fp8(_, source, target, rounding):
+    """The interpreter's own conversion loses the carry when a value rounds up to a power of two."""
+    assert source.dtype.scalar.is_fp32() and target.scalar.is_fp8e4nv()
+    return TensorHandle(torch.tensor(source.data).to(torch.float8_e4m3fn).view(torch.uint8).numpy(), target.scalar)
+
+
+def _scaled_mm_on_host(*operands, out, **options):
+    """torch's own FP8 matmul checks its arguments, but computes nothing on the stand-in."""
+    torch._scaled_mm(*operands, out=out, **options)
+    left, right, left_scale, right_scale = (own.float() for own in on_host(operands))
+    on_host(out).copy_((left * left_scale) @ (right * right_scale))
 
 
 def _elementwise(function):
