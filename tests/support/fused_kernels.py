@@ -152,7 +152,8 @@ def interpret_all():
 
 def _rounded_to_fp8(_, source, target, rounding):
     """The interpreter's own conversion loses the carry when a value rounds up to a power of two."""
-    assert source.dtype.scalar.is_fp32() and target.scalar.is_fp8e4nv()
+    assert source.dtype.scalar.is_fp32()
+    assert target.scalar.is_fp8e4nv()
     return TensorHandle(torch.tensor(source.data).to(torch.float8_e4m3fn).view(torch.uint8).numpy(), target.scalar)
 
 

@@ -1,5 +1,6 @@
 """FP8 in emulation, against torchao's own layers in stock transformers."""
 
+import subprocess
 from copy import deepcopy
 from dataclasses import replace
 
@@ -10,8 +11,10 @@ from torchao.float8 import Float8LinearConfig, ScalingGranularity, convert_to_fl
 from transformers import AutoModelForCausalLM
 
 from finetune_api.errors import JobError
+from finetune_api.kernels import has_fp8
 from finetune_api.reasons import Reason
 from finetune_trainer.base.comparison import CheckFailed, gradients_of, random_input
+from finetune_trainer.base.devices import gpu_architecture_of
 from finetune_trainer.checks.step import gradient_errors
 from finetune_trainer.kernels import fp8
 from finetune_trainer.kernels.fp8_check import check_fp8
@@ -19,12 +22,16 @@ from support.engines import Case
 from support.fp8 import in_every_layer
 from support.models import save_tiny_model
 from support.ranks import run_ranks
+from support.runs import TinyJob
 from support.stock import random_rows, stock_step, with_random_adapters
 
 CPU = torch.device("cpu")
 ROWS = random_rows([9, 40, 23, 31])
 FP8 = {"precision": "fp8"}
 LORA = {"rank": 4, "alpha": 8}
+WIDE = {"hidden_size": 1024, "intermediate_size": 1024, "num_hidden_layers": 1}
+"""Its feed-forward layers are large enough for FP8, and those of its attention are not."""
+WIDE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 TORCHAO = replace(Float8LinearConfig.from_recipe_name("rowwise"), emulate=True)
 
 
@@ -72,16 +79,7 @@ def test_a_step_is_about_as_far_from_fp32_as_torchaos(tmp_path, lora, ranks, pla
 
 @pytest.mark.slow
 def test_only_the_steps_of_large_layers_change(tmp_path):
-    """The feed-forward layers are large enough, and the attention's keys and values are not."""
-    widths = {
-        "hidden_size": 1024,
-        "intermediate_size": 1024,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 16,
-    }
-    folder = save_tiny_model(tmp_path, "llama", **widths)
+    folder = save_tiny_model(tmp_path, "llama", **WIDE)
 
     def train(precision):
         trainer = Case(folder, ROWS[:1], plan={"precision": precision}, eval_rows=ROWS[:1]).trainer()
@@ -140,3 +138,25 @@ def test_a_job_whose_fp8_layers_pass_on_a_wrong_gradient_is_refused(tmp_path, mo
     with pytest.raises(JobError, match=r"in fp8 differs.*set runtime.precision to bf16") as raised:
         Case(save_tiny_model(tmp_path, "llama"), ROWS, plan=FP8).train()
     assert raised.value.reason == Reason.KERNEL_CHECK_FAILED
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sections", [{}, {"lora": LORA}], ids=["full", "lora"])
+def test_a_job_on_a_gpu_follows_the_curve_of_bf16_and_exports_the_same_types(tmp_path, sections):
+    (architecture,) = run_ranks(1, gpu_architecture_of, torch.device("cuda"))
+    if not has_fp8(architecture):
+        pytest.skip(f"{architecture} has no FP8")
+    training = {"maxSteps": 2, "learningRate": 1e-4}
+    in_bf16 = TinyJob.create(tmp_path, model_settings=WIDE, training=training, **sections)
+    in_fp8 = in_bf16.variant("fp8", runtime={"precision": "fp8"})
+
+    for job in (in_bf16, in_fp8):
+        subprocess.run(job.command(), check=True)
+
+    found, expected = ([line["loss"] for line in job.metrics()] for job in (in_fp8, in_bf16))
+    assert found != expected
+    assert found == pytest.approx(expected, rel=0.01)
+    assert "fp8" in in_fp8.record()["runtime"]["fusedLayers"]
+    assert {name: own.dtype for name, own in in_fp8.weights().items()} == {
+        name: own.dtype for name, own in in_bf16.weights().items()
+    }
