@@ -17,11 +17,11 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 import pytest
 from hypothesis import settings
 
-from finetune_api.garbage_collection import reduce_full_collections
+from finetune_api.process import prepare_process
 from support.registry import registry, registry_server  # noqa: F401
 from support.s3 import s3, s3_server  # noqa: F401
 
-reduce_full_collections()
+prepare_process()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 

@@ -14,8 +14,8 @@ import typer
 
 from finetune_api.errors import ClusterError, JobError
 from finetune_api.extras import MissingExtra, naming_missing_extra
-from finetune_api.garbage_collection import reduce_full_collections
 from finetune_api.passwords import hide_passwords_in_logs, print_crash
+from finetune_api.process import prepare_process
 from finetune_cli.chat import chat
 from finetune_cli.check import check
 from finetune_cli.cluster.copy import cp
@@ -91,7 +91,7 @@ def _exit_on_signals() -> Iterator[None]:
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     hide_passwords_in_logs()
-    reduce_full_collections()
+    prepare_process()
     try:
         with print_client_notes(), _exit_on_signals(), naming_missing_extra("this command"):
             app(command_first(arguments), prog_name=_program_name(arguments))

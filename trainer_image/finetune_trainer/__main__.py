@@ -15,8 +15,8 @@ from pathlib import Path
 
 from finetune_api.assignment import ASSIGNMENT_VARIABLE, TERMINATION_LOG, Assignment
 from finetune_api.errors import JobError
-from finetune_api.garbage_collection import reduce_full_collections
 from finetune_api.outcome import Failure, Outcome
+from finetune_api.process import prepare_process
 from finetune_trainer.launch.stages import prepare_stage, publish_stage, train_stage
 from finetune_trainer.launch.watchdog import guard_against_stalls
 from finetune_trainer.monitoring.logs import configure_logs
@@ -35,7 +35,7 @@ def main() -> int:
     if ASSIGNMENT_VARIABLE not in os.environ:
         parser.error(f"{ASSIGNMENT_VARIABLE} is not set; outside a cluster, use `finetune run`")
     configure_logs()
-    reduce_full_collections()
+    prepare_process()
     try:
         assignment = Assignment.from_environment()
     except JobError as error:

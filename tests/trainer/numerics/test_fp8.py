@@ -1,17 +1,19 @@
 """FP8 in emulation, against torchao's own layers in stock transformers."""
 
 import subprocess
+import sys
 from copy import deepcopy
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 import torch
 from torch import nn
-from torchao.float8 import Float8LinearConfig, ScalingGranularity, convert_to_float8_training
 from transformers import AutoModelForCausalLM
 
 from finetune_api.errors import JobError
 from finetune_api.kernels import has_fp8
+from finetune_api.process import import_torchao
 from finetune_api.reasons import Reason
 from finetune_trainer.base.comparison import CheckFailed, gradients_of, random_input
 from finetune_trainer.base.devices import gpu_architecture_of
@@ -32,12 +34,22 @@ LORA = {"rank": 4, "alpha": 8}
 WIDE = {"hidden_size": 1024, "intermediate_size": 1024, "num_hidden_layers": 1}
 """Its feed-forward layers are large enough for FP8, and those of its attention are not."""
 WIDE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
-TORCHAO = replace(Float8LinearConfig.from_recipe_name("rowwise"), emulate=True)
 
 
-def test_a_layer_gives_torchaos_output_and_input_gradient_and_the_weight_gradient_of_bf16():
+@pytest.fixture
+def float8():
+    import_torchao()
+    return import_module("torchao.float8")
+
+
+def with_torchaos_layers(float8, module):
+    config = replace(float8.Float8LinearConfig.from_recipe_name("rowwise"), emulate=True)
+    return float8.convert_to_float8_training(module, config=config)
+
+
+def test_a_layer_gives_torchaos_output_and_input_gradient_and_the_weight_gradient_of_bf16(float8):
     plain = nn.Linear(64, 48, dtype=torch.bfloat16)
-    own, torchaos = deepcopy(plain), convert_to_float8_training(deepcopy(plain), config=TORCHAO)
+    own, torchaos = deepcopy(plain), with_torchaos_layers(float8, deepcopy(plain))
     fp8.multiply_in_fp8(own)
     x = random_input(3, 7, 64, device=CPU, dtype=torch.bfloat16)
 
@@ -56,13 +68,13 @@ def test_a_layer_gives_torchaos_output_and_input_gradient_and_the_weight_gradien
     [(None, 2, {"contextParallel": 2, "activationCheckpointing": True}), (LORA, 1, {})],
     ids=["full", "lora"],
 )
-def test_a_step_is_about_as_far_from_fp32_as_torchaos(tmp_path, lora, ranks, plan):
+def test_a_step_is_about_as_far_from_fp32_as_torchaos(float8, tmp_path, lora, ranks, plan):
     folder = save_tiny_model(tmp_path, "llama", attention_bias=True)
 
     def stock(dtype):
         model, adapters = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), {}
         if dtype == torch.bfloat16:
-            convert_to_float8_training(model.model.layers, config=TORCHAO)
+            with_torchaos_layers(float8, model.model.layers)
         if lora:
             model, adapters = with_random_adapters(model, **lora)
         return stock_step(model, ROWS)[1], adapters
@@ -101,25 +113,28 @@ def test_only_the_steps_of_large_layers_change(tmp_path):
     assert 0 < abs(loss / bf16_loss - 1) < 0.05
 
 
-def _one_scale_for_all_rows(monkeypatch):
-    cast = fp8.hp_tensor_to_float8_dynamic
-    shared = {"scaling_granularity": ScalingGranularity.TENSORWISE, "axiswise_dim": None}
-    monkeypatch.setattr(fp8, "hp_tensor_to_float8_dynamic", lambda *args, **options: cast(*args, **options | shared))
+def _one_scale_for_all_rows(monkeypatch, float8):
+    scaling = float8.float8_scaling_utils
+    cast = scaling.hp_tensor_to_float8_dynamic
+    shared = {"scaling_granularity": float8.ScalingGranularity.TENSORWISE, "axiswise_dim": None}
+    monkeypatch.setattr(
+        scaling, "hp_tensor_to_float8_dynamic", lambda *args, **own: cast(*args, **own | shared)
+    )
 
 
-def _two_bits_of_mantissa(monkeypatch):
-    monkeypatch.setattr(fp8, "e4m3_dtype", torch.float8_e5m2)
+def _two_bits_of_mantissa(monkeypatch, float8):
+    monkeypatch.setattr(float8.config, "e4m3_dtype", torch.float8_e5m2)
 
 
-def _gradient_three_percent_too_large(monkeypatch):
+def _gradient_three_percent_too_large(monkeypatch, float8):
     right = fp8._input_gradient
     monkeypatch.setattr(fp8, "_input_gradient", lambda *args: right(*args) * 1.03)
 
 
 @pytest.mark.parametrize("plant", [_one_scale_for_all_rows, _two_bits_of_mantissa, _gradient_three_percent_too_large])
-def test_the_check_of_the_matmuls_catches_a_fault(monkeypatch, plant):
+def test_the_check_of_the_matmuls_catches_a_fault(monkeypatch, float8, plant):
     check_fp8((96, 64), CPU)
-    plant(monkeypatch)
+    plant(monkeypatch, float8)
 
     with pytest.raises(CheckFailed, match="away from bf16's"):
         check_fp8((96, 64), CPU)
@@ -138,6 +153,16 @@ def test_a_job_whose_fp8_layers_pass_on_a_wrong_gradient_is_refused(tmp_path, mo
     with pytest.raises(JobError, match=r"in fp8 differs.*set runtime.precision to bf16") as raised:
         Case(save_tiny_model(tmp_path, "llama"), ROWS, plan=FP8).train()
     assert raised.value.reason == Reason.KERNEL_CHECK_FAILED
+
+
+@pytest.mark.slow
+def test_a_process_that_needs_no_fp8_does_not_import_torchao():
+    """Its import would initialise CUDA and print warnings."""
+    program = (
+        "from finetune_api.process import prepare_process; prepare_process();"
+        "import sys, finetune_trainer.training.engine; print(any(name.startswith('torchao.') for name in sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True, stderr=subprocess.STDOUT) == "False\n"
 
 
 @pytest.mark.gpu

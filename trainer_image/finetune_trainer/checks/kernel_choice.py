@@ -10,9 +10,9 @@ from importlib.util import find_spec
 import torch
 
 from finetune_api.errors import JobError
-from finetune_api.garbage_collection import reduce_full_collections
 from finetune_api.kernels import KERNELS, AttentionNeeds, obstacle, ranking
 from finetune_api.plan import Plan
+from finetune_api.process import prepare_process
 from finetune_api.reasons import Reason
 from finetune_trainer.base.comparison import CheckFailed, first_failure, under_test
 from finetune_trainer.base.devices import DTYPES, gpu_architecture_of
@@ -97,7 +97,7 @@ def run_in_own_process(check: KernelCheck, kernel: AttentionKernel) -> None:
 
     After an illegal memory access a process cannot use its GPU again, and flash-attn 3 exits on any CUDA error.
     """
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), reduce_full_collections) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_process) as pool:
         try:
             could_run = pool.submit(_run_on_device, check, kernel).result()
         except BrokenProcessPool as error:

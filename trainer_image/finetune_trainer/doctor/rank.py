@@ -1,9 +1,9 @@
 """One rank of `finetune doctor`. The first rank saves the findings after every check."""
 
-from finetune_api.garbage_collection import reduce_full_collections
+from finetune_api.process import prepare_process
 
 if __name__ == "__main__":
-    reduce_full_collections()  # This comes first, because the imports below create most of the objects.
+    prepare_process()  # This comes first, because the imports below create most of the objects.
 
 import logging
 import sys

@@ -9,10 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchao.float8 import GemmInputRole, LinearMMConfig, ScaledMMConfig, ScalingGranularity
-from torchao.float8.config import e4m3_dtype
-from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
 
+from finetune_api.process import import_torchao
 from finetune_trainer.kernels.layers.compiled import TokenwiseKernel
 
 WIDTH_MULTIPLE = 16
@@ -20,15 +18,20 @@ WIDTH_MULTIPLE = 16
 
 
 def _output(x: Tensor, weight: Tensor) -> Tensor:
-    return _product(x, weight.T, GemmInputRole.INPUT)
+    return _product(x, weight.T, backward=False)
 
 
 def _input_gradient(d_output: Tensor, weight: Tensor) -> Tensor:
-    return _product(d_output, weight, GemmInputRole.GRAD_OUTPUT)
+    return _product(d_output, weight, backward=True)
 
 
-def _product(rows: Tensor, columns: Tensor, role: GemmInputRole) -> Tensor:
+def _product(rows: Tensor, columns: Tensor, *, backward: bool) -> Tensor:
     """On the CPU, torchao rounds both operands to FP8 in the same way, and multiplies them in fp32."""
+    from torchao.float8 import GemmInputRole, LinearMMConfig, ScaledMMConfig, ScalingGranularity
+    from torchao.float8.config import e4m3_dtype
+    from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
+
+    role = GemmInputRole.GRAD_OUTPUT if backward else GemmInputRole.INPUT
     accurate = ScaledMMConfig(emulate=not rows.is_cuda)
     config = LinearMMConfig(output=accurate._replace(use_fast_accum=True), grad_input=accurate)
     scaling = {"scaling_granularity": ScalingGranularity.AXISWISE, "round_scales_to_power_of_2": True}
@@ -46,12 +49,14 @@ _INPUT_GRADIENT = TokenwiseKernel(_input_gradient)
 
 def output(x: Tensor, weight: Tensor) -> Tensor:
     """Returns `x @ weight.T`, outside of autograd."""
+    import_torchao()
     result: Tensor = (_OUTPUT if x.is_cuda else _output)(x, weight)
     return result
 
 
 def input_gradient(d_output: Tensor, weight: Tensor) -> Tensor:
     """Returns `d_output @ weight`, outside of autograd."""
+    import_torchao()
     result: Tensor = (_INPUT_GRADIENT if d_output.is_cuda else _input_gradient)(d_output, weight)
     return result
 

@@ -14,9 +14,9 @@ from upath import UPath
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
-from finetune_api.garbage_collection import reduce_full_collections
 from finetune_api.named_models import MODEL_FIELD, awaited_jobs, other_models
 from finetune_api.output_choice import OutputAnswer, OutputQuestion, number_in_series, numbered
+from finetune_api.process import prepare_process
 from finetune_api.reasons import Reason
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_api.spec.sources import ModelSpec
@@ -221,7 +221,7 @@ def _output_of(assignment: Assignment) -> UPath:
 def main() -> None:
     """Runs in a pod. It takes the question as its only argument, and writes the answer as the termination message."""
     configure_logs()
-    reduce_full_collections()
+    prepare_process()
     try:
         assignment = Assignment.from_environment()
     except JobError as error:

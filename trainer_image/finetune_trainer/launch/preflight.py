@@ -13,8 +13,8 @@ from pathlib import Path
 
 from finetune_api.assignment import Assignment
 from finetune_api.errors import JobError
-from finetune_api.garbage_collection import reduce_full_collections
 from finetune_api.named_models import MODEL_FIELD, TEACHER_FIELD
+from finetune_api.process import prepare_process
 from finetune_api.spec.job import FineTuneJobSpec
 from finetune_trainer.base.environment import OFFLINE
 from finetune_trainer.base.storage.entries import local_copy
@@ -82,7 +82,7 @@ def _check(
         directory = model.local(weights=False)
         with (
             tempfile.TemporaryDirectory(prefix="finetune-") as scratch,
-            ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn"), reduce_full_collections) as pool,
+            ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn"), prepare_process) as pool,
         ):
             futures = [
                 pool.submit(_find_execution_mode, directory, patch, spec, processor_dir, Path(scratch), rank, ranks)
