@@ -13,8 +13,14 @@ _YOUNG_COLLECTIONS_PER_FULL_ONE = 1000
 
 def prepare_process() -> None:
     _reduce_full_collections()
-    # transformers imports all of torchao wherever it is installed, which initialises CUDA and loads GPU libraries. Only
-    # FP8 needs it, so it looks absent until `import_torchao` is called.
+    hide_torchao()
+
+
+def hide_torchao() -> None:
+    """Makes torchao look absent until `import_torchao` is called.
+
+    Only FP8 needs it, but transformers imports all of it wherever it is installed, and that initialises CUDA.
+    """
     sys.modules.setdefault("torchao", None)  # type: ignore[arg-type]
 
 

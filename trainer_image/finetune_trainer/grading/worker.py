@@ -18,6 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from finetune_api.process import hide_torchao
 from finetune_trainer.grading.builtin import UnusableExpectedAnswer, is_right
 from finetune_trainer.grading.functions import BadGrader, GraderFunction, WrongLength
 
@@ -41,6 +42,7 @@ class _Grader:
     def _load(self, request: dict[str, Any]) -> list[float | None]:
         self._spec = spec = request["grader"]
         if "model" in spec:
+            hide_torchao()
             from finetune_trainer.grading.reward_model import RewardModel  # It imports torch.
 
             self._model = RewardModel(request["model"])

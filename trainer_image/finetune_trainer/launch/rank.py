@@ -15,6 +15,7 @@ from pathlib import Path
 
 from finetune_api.assignment import Assignment
 from finetune_api.outcome import Outcome
+from finetune_api.process import hide_torchao
 from finetune_api.reasons import Reason
 from finetune_trainer.base.liveness import take_alive
 from finetune_trainer.base.mailbox import Mailbox, RankChannel
@@ -33,6 +34,7 @@ _FORWARDING_SECONDS = 0.5
 
 def main(mailbox: Mailbox, output_attempt_number: int, launcher_pid: int) -> None:
     _die_with(launcher_pid)
+    hide_torchao()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     rank = int(os.environ["RANK"])
