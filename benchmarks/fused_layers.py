@@ -16,7 +16,7 @@ from finetune_trainer.model.transforms.fusing import GPU_FUSIONS
 
 def main():
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    for fusion in GPU_FUSIONS:
+    for fusion in (own for first in GPU_FUSIONS for own in (first, *first.rivals) if own.runs_on(device)):
         started = time.perf_counter()
         detail = check_fusion(fusion, device, torch.bfloat16)
         seconds = time.perf_counter() - started

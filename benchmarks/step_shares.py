@@ -44,22 +44,37 @@ class CostCounter(TorchDispatchMode):
         if func.is_view or name in _ALLOCATIONS or func.namespace == "prim":
             return result
         moved = _bytes(result) if name in _LOOKUPS else _bytes((args, kwargs))
-        moved += _bytes(result)
-        part, flops = self._arithmetic(name, args)
+        moved += _bytes(result) + _bytes_read_again(name, args)
+        part, flops = self._arithmetic(name, args, result)
         self.seconds[part] += max(flops / FLOPS, moved / BYTES_PER_SECOND)
         return result
 
-    def _arithmetic(self, name, args):
+    def _arithmetic(self, name, args, result):
         if name in ("mm", "addmm", "addmm_", "_grouped_mm"):
             left, right = args[1:3] if name.startswith("addmm") else args[:2]
             sizes = (*left.shape[-2:], right.size(-1))
             part = "LoRA's thin matmuls" if LORA_RANK in sizes else "matmuls"
             return part, 2 * sizes[0] * sizes[1] * sizes[2]
+        if name == "grouped_matmul":
+            stack, up = args[2], args[6]
+            flops = 2 * result.numel() * (stack.size(1) + (0 if up is None else up.size(1)))
+            return "LoRA's thin matmuls" if LORA_RANK in stack.shape[1:] else "matmuls", flops
+        if name == "grouped_outer":
+            flops = 2 * len(args[0] if args[1] is None else args[1]) * result.size(1) * result.size(2)
+            return "LoRA's thin matmuls" if LORA_RANK in result.shape[1:] else "matmuls", flops
         if name.startswith("_varlen_attn"):
             # A query sees half of its example. The forward pass is two matmuls, and the backward pass is five.
             matmuls = 5 if name.endswith("backward") else 2
             return "attention", matmuls * args[0].numel() * self._longest
         return "fused layers" if name == "fused_kernel" else "other", 0
+
+
+def _bytes_read_again(name, args):
+    """The experts' kernels read a token once for each of its experts, and the sort reads all ids twice for each."""
+    if name == "sort_by_expert":
+        return (2 * args[1] - 1) * args[0].nbytes
+    gathered = {"grouped_matmul": [args[:2]], "grouped_outer": [args[:2], args[2:4]]}.get(name, [])
+    return sum(rows.nbytes // len(rows) * len(index) - rows.nbytes for rows, index in gathered if index is not None)
 
 
 def _bytes(values):
@@ -82,9 +97,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=CONFIGS, default="Llama-3.1-8B")
     parser.add_argument("--full", action="store_true", help="a full fine-tune in place of LoRA")
+    parser.add_argument("--experts", action="store_true", help="LoRA on a mixture's experts too")
     parser.add_argument("--tokens", type=int, default=4096, help="in each example")
     options = parser.parse_args()
-    lora = None if options.full else {"rank": LORA_RANK}
+    lora = None if options.full else {"rank": LORA_RANK, "experts": options.experts}
     spec = job_spec(lora=lora, training={"maxLength": options.tokens}, resources={"gpus": 1})
     config = config_of(options.model)
     plan = plan_job(spec, facts_of(config), fleet_of(gpu_nodes("H100")))

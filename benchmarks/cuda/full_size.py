@@ -1,7 +1,8 @@
-"""Steps of published models at full size, in the planner's layout for H100s, on torch's real CUDA allocator.
+"""Steps of published models at full size, in the planner's layout for H100s or A100s, on torch's real CUDA allocator.
 
-Run it as `hack/standin.sh python benchmarks/cuda/full_size.py [MODEL:KIND:GPUS ...]`. No values are computed, and the
-other ranks are a fake process group. So it measures memory and the host's work, and not a GPU's speed.
+Run it as `hack/standin.sh python benchmarks/cuda/full_size.py [MODEL:KIND:GPUS ...]`, and with STANDIN_SM=80 for A100s.
+No values are computed, and the other ranks are a fake process group. So it measures memory and the host's work, and not
+a GPU's speed.
 """
 
 import argparse
@@ -29,6 +30,7 @@ from support.published_models import config_of, facts_of
 
 CUDA = torch.device("cuda", 0)
 TOKENS = 4096
+GPUS = {(8, 0): "A100", (9, 0): "H100"}
 LORA = {"full": None, "lora": {"rank": 16}, "experts": {"rank": 16, "experts": True}}
 JOBS = [
     "Llama-3.1-8B:lora:1",
@@ -58,6 +60,8 @@ def launch_uncompiled(kernel, *arguments):
 
 def measure(config, spec, plan):
     """The first step creates AdamW's moments, and the second is counted. The peaks are those of both."""
+    # Gradient hooks keep an earlier job's adapters alive.
+    earlier = torch.cuda.memory_allocated()
     with (
         mock.patch.object(simulation, "CPU", CUDA),
         mock.patch.object(TokenwiseKernel, "launch", launch_uncompiled),
@@ -72,7 +76,7 @@ def measure(config, spec, plan):
         before = counters()
         trainer.step(simulation.MICRO_BATCHES)
         spent = [(now - then) / simulation.MICRO_BATCHES for now, then in zip(counters(), before, strict=True)]
-    return Measurement(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(), *spent)
+    return Measurement(torch.cuda.max_memory_allocated() - earlier, torch.cuda.max_memory_reserved() - earlier, *spent)
 
 
 def counters():
@@ -83,7 +87,7 @@ def report(job):
     model, kind, gpus = job.split(":")
     config = config_of(model)
     spec = job_spec(lora=LORA[kind], training={"maxLength": TOKENS}, resources={"gpus": int(gpus)})
-    plan = plan_job(spec, facts_of(config), fleet_of(gpu_nodes("H100")))
+    plan = plan_job(spec, facts_of(config), fleet_of(gpu_nodes(GPUS[torch.cuda.get_device_capability()])))
     measured = measure(config, spec, plan)
     sizes = plan.estimated_memory_bytes, measured.allocated_bytes, measured.reserved_bytes
     cells = (

@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.models.nemotron_h import modeling_nemotron_h
 
+from finetune_trainer.kernels.experts.fusion import FusedExperts
+from finetune_trainer.kernels.layers import fusion
 from finetune_trainer.kernels.layers.compiled import TokenwiseKernel
 from finetune_trainer.kernels.layers.fusion import Fusion
 from finetune_trainer.model.patches import recurrent_state
@@ -18,10 +20,12 @@ from finetune_trainer.model.transforms import fusing
 
 @contextmanager
 def gpu_kernels(fusions=fusing.GPU_FUSIONS):
-    """The trainer's checks of a kernel need values, so here they all pass."""
+    """The trainer's checks of a kernel need values, so here they all pass, and no rival is faster."""
     with (
         mock.patch.object(fusing, "fusions_for", return_value=fusions),
         mock.patch.object(Fusion, "check"),
+        mock.patch.object(FusedExperts, "runs_on", return_value=True),
+        mock.patch.object(fusion, "_fastest", lambda candidates, *_: candidates[0]),
         mock.patch.object(TokenwiseKernel, "launch", _launch),
         mock.patch.object(recurrent_state, "fused_kernels_installed", return_value=True),
         mock.patch.object(recurrent_state, "_check_boundaries"),

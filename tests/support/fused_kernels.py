@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton
+from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
@@ -25,8 +26,10 @@ from finetune_trainer.kernels import fp8
 from finetune_trainer.kernels.fp8_check import check_fp8
 from finetune_trainer.kernels.layers.compiled import TokenwiseKernel
 from finetune_trainer.kernels.layers.cross_entropy import CrossEntropy, LogitTransform
+from finetune_trainer.model.experts import is_routed
+from finetune_trainer.model.transforms.expert_lora import replace_experts_forward
 from finetune_trainer.model.transforms.fusing import GPU_FUSIONS
-from support.published_models import shortened
+from support.published_models import config_of, shortened
 
 CUDA = torch.device("cuda", 0)
 TARGETS = {
@@ -73,12 +76,25 @@ def defined_kernels():
     return {name_of(own) for module in modules for own in vars(module).values() if isinstance(own, TokenwiseKernel)}
 
 
+def mixture_layer(name, adapted=False):
+    """The first experts of a published model, on the meta device. With `adapted` they have adapters and are trained."""
+    with torch.device("meta"):
+        experts = next(filter(is_routed, AutoModelForCausalLM.from_config(config_of(name)).modules()))
+        model = nn.ModuleDict({"experts": experts})
+        if adapted:
+            adapter = LoraConfig(r=16, target_modules=[], target_parameters=["gate_up_proj", "down_proj"])
+            inject_adapter_in_model(adapter, model)
+    replace_experts_forward(model.requires_grad_(adapted))
+    return experts
+
+
 def checked_calls():
     """The calls that the start-up checks of GPU_FUSIONS make, with their values, for a trained and a frozen model."""
     with torch.device("meta"):
         llama, gemma = (AutoModelForCausalLM.from_config(shortened(name, 1)) for name in ("Llama-3.1-8B", "Gemma-3-1B"))
     losses = CrossEntropy(llama.config.vocab_size, LogitTransform()), CrossEntropy(5003, LogitTransform(0.5, cap=3.0))
-    modules = list(nn.ModuleList([llama, gemma.requires_grad_(False), *losses]).modules())
+    experts = map(mixture_layer, ("Qwen3-30B-A3B", "gpt-oss-20b", "Nemotron-3-Nano-30B-A3B"))
+    modules = list(nn.ModuleList([llama, gemma.requires_grad_(False), *losses, *experts]).modules())
     calls, launch = [], TokenwiseKernel.launch
 
     def record(kernel, *arguments):

@@ -30,6 +30,7 @@ from support.data import jsonl
 from support.distillation import distillation_job, plain_loss, reverse_kl, trained_rows
 from support.engines import Case
 from support.half_precision import HalfPrecisionCase
+from support.mixtures import ON_EXPERTS, Mixture
 from support.models import save_tiny_model, tiny_model
 from support.ranks import run_ranks
 from support.reinforcement import GROUP_SIZE, grpo_job, plain_step, samples_by_step
@@ -130,6 +131,18 @@ def test_half_precision_matches_stock_on_the_best_kernel(hardware, tmp_path, fam
     assert ("lora" in runtime.fused_layers) == lora
     if hardware.on_gpu and family != "nemotron_h":
         assert set(GPU_FUSED) <= set(runtime.fused_layers), runtime.notes
+
+
+@pytest.mark.parametrize(("family", "lora"), [("gpt_oss", None), ("qwen3_moe", ON_EXPERTS)])
+def test_a_mixture_matches_stock_with_the_fused_experts(hardware, tmp_path, family, lora):
+    plan, _ = hardware.plan("fp32", activationCheckpointing=True)
+    mixture = Mixture(family, plan | {"attention": "eager"}, lora)
+
+    record = mixture.case(tmp_path).train(hardware.ranks, backend=hardware.backend)
+
+    assert mixture.differences(record) == []
+    assert bool({"experts", "expert-activation"} & set(record.runtime.fused_layers)) == hardware.on_gpu
+    assert not any("expert" in note for note in record.runtime.notes)
 
 
 @pytest.mark.parametrize("quantization", ["nf4", "int8"])

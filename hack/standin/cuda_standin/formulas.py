@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from cuda_standin import experts
 from cuda_standin.attention import Attention
 
 _MATMULS = frozenset({"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"})
@@ -16,6 +17,8 @@ _MATMULS = frozenset({"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"})
 def formula_for(operation: OpOverload[Any, Any]) -> Callable[..., Any]:
     """It takes the operation's arguments on the CPU. Its results may have a wider type than the operation's."""
     name = operation.overloadpacket.__name__
+    if operation.namespace == "finetune":
+        return experts.FORMULAS[name]
     if name in _MATMULS:
         return partial(_matmul_in_fp32, operation)
     if name in _ATTENTION:

@@ -11,7 +11,7 @@ _PATCHES = {
     "torch": "cuda_standin.values:install",
     "flash_attn.cute.interface": "cuda_standin.flash_attn_4:patch_interface",
     "finetune_trainer.kernels.layers.compiled": "cuda_standin.trainer:compute_row_kernels",
-    "finetune_trainer.kernels.layers.fusion": "cuda_standin.trainer:shorten_fusion_samples",
+    "finetune_trainer.kernels.layers.fusion": "cuda_standin.trainer:adapt_fusion_checks",
     "finetune_trainer.checks.kernel": "cuda_standin.trainer:shorten_attention_check",
     "finetune_trainer.doctor.jobs": "cuda_standin.trainer:shorten_speed_job",
     "finetune_cli.local_gpus": "cuda_standin.trainer:pretend_device_file",

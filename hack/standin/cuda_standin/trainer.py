@@ -1,5 +1,6 @@
 """The few changes that the project's own code needs on the stand-in. Each function takes the module that it changes."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -26,8 +27,18 @@ def compute_row_kernels(compiled: Any) -> None:
     compiled.TokenwiseKernel.launch = launch_or_compute
 
 
-def shorten_fusion_samples(fusion: Any) -> None:
-    """The samples are large so that the compiler tunes for a realistic size, and with values nothing is compiled."""
+def adapt_fusion_checks(fusion: Any) -> None:
+    """The samples are large so that the compiler tunes for a realistic size, and with values nothing is tuned.
+
+    A kernel takes no time here, so rival fusions are ranked by their launches, which every run counts alike.
+    """
+
+    def launches_of(run: Callable[[], object], _: object) -> float:
+        before = runtime.launches.value
+        run()
+        return float(runtime.launches.value - before)
+
+    fusion.seconds_of = launches_of
     sample_token_count = fusion.sample_token_count
     fusion.sample_token_count = lambda device: min(sample_token_count(device), _MOST_SAMPLE_ROWS)
 

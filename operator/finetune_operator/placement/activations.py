@@ -10,11 +10,12 @@ _SMALL_TENSORS = 1.02
 """A factor for tensors too small to list: softmax statistics, routing, RoPE tables and LoRA's low-rank products."""
 
 # For each activation function, how many tensors of the feed-forward's width are kept, its output included, and how
-# many more exist while it runs forward or backward. A dense layer's gated activation is fused, and an expert's is not.
+# many more exist while it runs forward or backward. The gated activation is fused.
 _DENSE_TENSORS = {"gated": (3, 2), "clamped": (7, 3), "relu2": (2, 3), "other": (4, 2)}
-_EXPERT_TENSORS = {"gated": (4, 0), "clamped": (7, 3), "relu2": (2, 0), "other": (4, 0)}
 _INFERENCE_TENSORS = {"gated": 3, "clamped": 7, "relu2": 3, "other": 3}
 """How many tensors of the feed-forward's width exist at once when nothing is kept for a backward pass."""
+_EXCHANGED_COPIES = 5
+"""Under expert parallelism a row is received, computed, sent back, unsorted and weighted, each into a new tensor."""
 _UNFUSED_SCAN_TENSORS = 24
 """The peak of transformers' own Mamba scan, which runs without mamba-ssm, in fp32 tensors of the layer's width."""
 
@@ -73,7 +74,9 @@ def inference_bytes_per_token(workload: Workload, context_parallel: int = 1) -> 
     if facts.dense_layers:
         peaks.append(tensors * facts.dense_width * size)
     if experts := facts.experts:
-        routed = max(hidden + (tensors + 1) * experts.width, 4 * hidden)
+        routed = _in_second_matmul(workload, experts.width)
+        if workload.expert_parallel > 1:
+            routed = max(routed + hidden, _EXCHANGED_COPIES * hidden)
         peaks.append(max(experts.per_token * routed, tensors * experts.shared_width) * size)
     if mamba := facts.mamba:
         in_scan = (_UNFUSED_SCAN_TENSORS if workload.on_cpu else 2) * mamba.width * FP32
@@ -192,24 +195,34 @@ def _feed_forward(workload: Workload, layers: int, width: int) -> Sublayer:
 def _experts(workload: Workload) -> Sublayer:
     """Returns the memory of a mixture-of-experts layer.
 
-    transformers copies each token once for each of its experts, and runs the experts as grouped matmuls.
+    For each of a token's experts the trainer saves the activation's input and, unless the experts are frozen, its
+    output. Copies of the hidden size exist only while the layer runs.
     """
     experts = workload.sublayers.experts
     if experts is None:
         return Sublayer()
     hidden, size = workload.model.hidden_size, workload.compute_bytes
-    kept, transient = _EXPERT_TENSORS[workload.sublayers.activation]
-    # The copies are the experts' input, their output, and that output put back in the order of the tokens.
-    routed = 3 * hidden + kept * experts.width
-    if (workload.lora_rank and not workload.adapts_experts) or not workload.trained_part.feed_forward:
-        routed -= hidden + experts.width  # A frozen matmul does not keep its input.
-    # Memory peaks either in the activation function, or when the outputs are weighted and summed.
-    in_activation = hidden + (kept + transient) * experts.width
-    routed_transient = max(in_activation - routed, 2 * hidden)
+    projected = _projected_width(workload, experts.width)
+    is_frozen = (workload.lora_rank and not workload.adapts_experts) or not workload.trained_part.feed_forward
+    kept = projected + (0 if is_frozen else experts.width)
+    # Memory peaks either in the second matmul, or in the activation's backward pass.
+    peak = max(_in_second_matmul(workload, experts.width), 2 * projected + experts.width)
+    if workload.expert_parallel > 1:
+        peak = max(peak + hidden, kept + _EXCHANGED_COPIES * hidden)
+        kept += hidden if is_frozen else 2 * hidden  # The rows that come back, and those that were received.
     shared = _feed_forward(workload, experts.layers, experts.shared_width)
-    return Sublayer(
-        experts.layers, shared.kept + experts.per_token * routed * size, experts.per_token * routed_transient * size
-    )
+    transient = max(shared.transient, 2 * hidden * size + experts.per_token * (peak - kept) * size)
+    return Sublayer(experts.layers, shared.kept + experts.per_token * kept * size, transient)
+
+
+def _projected_width(workload: Workload, width: int) -> int:
+    """Returns the output width of an expert's first matrix, which includes the gate if there is one."""
+    return width if workload.sublayers.activation == "relu2" else 2 * width
+
+
+def _in_second_matmul(workload: Workload, width: int) -> int:
+    """Returns the values that an expert holds for a token then. torch's matmul needs a copy to unsort its output."""
+    return _projected_width(workload, width) + width + (2 if workload.on_cpu else 1) * workload.model.hidden_size
 
 
 def _mamba(workload: Workload, context_parallel: int) -> Sublayer:

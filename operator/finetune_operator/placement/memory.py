@@ -264,6 +264,8 @@ def _buffers(workload: Workload, layout: TrainingLayout, ranks: int) -> _Buffers
     is_tied = model.tied_embeddings and not workload.scores_sequences
 
     if workload.lora_rank and layout.shard_size == 1 and not part.parameters:
+        if not workload.uses_fsdp(layout, ranks):
+            return _weight_copies(workload)
         # The frozen base is used in place. The adapters have a copy and a gradient in the compute precision.
         adapters = 2 * workload.trained * size
         return _Buffers(adapters + 2 * workload.trained * FP32, adapters, adapters)
@@ -296,11 +298,21 @@ def _buffers(workload: Workload, layout: TrainingLayout, ranks: int) -> _Buffers
     return _Buffers(
         at_edges=max(weights.at_edges, reducing_root, weights.in_loss + in_embedding),
         in_loss=weights.in_loss + in_loss,
-        in_block=in_block,
+        in_block=in_block + _expert_gradient_bytes(workload),
         reduction=block * FP32,
         # The block's gradients have taken the place of its gathered weights.
         between_blocks=in_block + block * FP32,
     )
+
+
+def _expert_gradient_bytes(workload: Workload) -> int:
+    """Returns the gradients of one layer's experts, which are complete while the layer still holds its widest rows."""
+    experts = workload.sublayers.experts
+    if experts is None or workload.lora_rank or not workload.trained_part.feed_forward:
+        return 0
+    if workload.has_one_sublayer_per_block:  # The block that is being reduced then has no experts, which leaves room.
+        return 0
+    return experts.parameters // experts.layers * workload.compute_bytes
 
 
 def _weight_copies(workload: Workload) -> _Buffers:

@@ -58,5 +58,5 @@ def rates_of(gpu: Gpu | None, precision: Precision, network: Network) -> Rates:
         launch_seconds=_LAUNCH_SECONDS,
         link_bytes=gpu.link_gbps * 1e9 * _FRACTION_OF_LINK if gpu.link_gbps else _PCIE_BYTES,
         network=network,
-        grouped_matmul=precision == "bf16" and cuda_capability(gpu.architecture) // 10 in (9, 10),
+        grouped_matmul=not 0 < cuda_capability(gpu.architecture) < 80,
     )

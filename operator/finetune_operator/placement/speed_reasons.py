@@ -41,7 +41,7 @@ def speed_reasons(batch: Batch, rates: Rates, sizing: Sizing, time: StepTime, an
 def expert_reasons(workload: Workload, rates: Rates) -> list[str]:
     if workload.sublayers.experts is None or (rates.grouped_matmul and not workload.model.remote_code):
         return []
-    why = "since torch has a grouped matmul only for bf16 on Hopper and data-centre Blackwell"
+    why = "since the grouped matmul needs Ampere or later on NVIDIA"
     if workload.model.remote_code:
         why = "in the model's own code"
     return [f"experts run one by one, {why}; the plan counts that as time on the host"]

@@ -52,8 +52,8 @@ class _SublayerCost(NamedTuple):
 
 # Each tuple lists attention, Mamba, a dense feed-forward layer and experts. The first is the cost of the layer itself,
 # and the second is what its LoRA adapters add.
-_PLAIN = (_SublayerCost(35, 4), _SublayerCost(50, 4), _SublayerCost(15, 4), _SublayerCost(90, 6))
-_ADAPTERS = (_SublayerCost(20, 4), _SublayerCost(15, 3), _SublayerCost(15, 4), _SublayerCost(70, 2.5))
+_PLAIN = (_SublayerCost(35, 4), _SublayerCost(50, 4), _SublayerCost(15, 4), _SublayerCost(40, 5))
+_ADAPTERS = (_SublayerCost(20, 4), _SublayerCost(15, 3), _SublayerCost(15, 4), _SublayerCost(20, 4.5))
 
 
 class StepTime(NamedTuple):

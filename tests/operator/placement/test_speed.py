@@ -34,6 +34,10 @@ def reason(planned, words):
     return next((reason for reason in planned.reasons if words in reason), None)
 
 
+def host_seconds(planned):
+    return float(re.search(r"on the host \((\S+) s", reason(planned, "speed:"))[1])
+
+
 def plans_after_each_failure(facts, **spec):
     plans = []
     with pytest.raises(JobError, match="no plan needs less memory"):  # noqa: PT012
@@ -70,7 +74,7 @@ def test_a_large_mixture_is_gathered_once_for_a_ranks_whole_share_of_the_step():
     planned = plan(QWEN3_30B, lora=EXPERTS, resources={"gpus": 8})
 
     assert (planned.shard_size, planned.micro_batch_tokens) == (8, 16_384)
-    assert re.search(r"in \d\d of 48 blocks", reason(planned, "activation checkpointing"))
+    assert re.search(r"in \d+ of 48 blocks", reason(planned, "activation checkpointing"))
 
 
 def test_no_more_blocks_are_recomputed_than_memory_demands():
@@ -143,10 +147,11 @@ def test_the_advised_step_size_ends_the_wait_for_the_host():
     [
         ("H100", "bf16", False),
         ("B200", "bf16", False),
-        ("H100", "fp16", True),
-        ("A100", "bf16", True),
-        ("RTX-5090", "bf16", True),
-        ("MI300X", "bf16", True),
+        ("H100", "fp16", False),
+        ("A100", "bf16", False),
+        ("RTX-5090", "bf16", False),
+        ("MI300X", "bf16", False),
+        ("V100", "fp16", True),
     ],
 )
 def test_the_plan_says_where_experts_run_one_by_one(gpu, precision, one_by_one):
@@ -158,7 +163,7 @@ def test_the_plan_says_where_experts_run_one_by_one(gpu, precision, one_by_one):
 
 def test_experts_that_run_one_by_one_cost_time():
     facts, spec = with_data(QWEN3_30B, 400, mean=150), {"lora": EXPERTS, "resources": {"gpus": 8}}
-    runtimes = ({"precision": precision, "expertParallel": 1} for precision in ("bf16", "fp16"))
-    grouped, looped = (plan(facts, **spec, runtime=runtime) for runtime in runtimes)
+    runtime = {"precision": "fp16", "expertParallel": 1}
+    grouped, looped = (plan(facts, gpu, **spec, runtime=runtime) for gpu in ("L4", "V100"))
 
-    assert looped.estimate.seconds > 2 * grouped.estimate.seconds
+    assert host_seconds(looped) > 2 * host_seconds(grouped)

@@ -97,7 +97,7 @@ def test_layers_are_known_by_their_code_and_not_their_name(family, settings, exp
         ("qwen3", ALL),
         ("gemma3_text", ALL),
         ("gemma2", ALL),
-        ("gpt_oss", ["rms-norm", "cross-entropy"]),
+        ("gpt_oss", ["rms-norm", "expert-activation", "cross-entropy"]),
         ("cohere", ["gated-activation", "cross-entropy"]),  # Its RoPE has Llama's name, and interleaves.
     ],
 )

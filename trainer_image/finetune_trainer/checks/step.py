@@ -108,7 +108,9 @@ class StepCheck:
         """Returns the names of the results that could not be judged. Raises CheckFailed if one is wrong."""
         adapters = self._world.broadcast(self._stock.adapters() if self._world.rank == 0 else {})
         with under_test():
-            build = build_model(self._architecture, self._folder, replace(self._settings, fuse=fuse))
+            build = build_model(
+                self._architecture, self._folder, replace(self._settings, fuse=fuse, times_fusions=False)
+            )
         build.fsdp_root.train(self._miniature.stock.training)
         self._copy_adapters(adapters, build)
         errors: list[dict[str, float]] = []

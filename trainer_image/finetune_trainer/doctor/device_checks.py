@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import torch
 import torch.distributed as dist
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, inject_adapter_in_model
 from torch import nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, Qwen3MoeConfig
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from finetune_trainer.base.comparison import CheckFailed
 from finetune_trainer.base.mesh import Mesh
@@ -16,6 +17,7 @@ from finetune_trainer.checks.network import bus_bandwidth
 from finetune_trainer.kernels.attention.segmentwise import avoid_cudnn
 from finetune_trainer.kernels.layers.cross_entropy import CrossEntropy, LogitTransform
 from finetune_trainer.kernels.layers.fusion import Fusion
+from finetune_trainer.model.transforms.expert_lora import replace_experts_forward
 
 _VARIANTS = {
     "grouped": AttentionVariant(128, 128, group_size=4),
@@ -44,14 +46,18 @@ def serves(
     return limitation(name, KernelCheck([variant], device, dtype)) is None
 
 
-def check_fusion(fusion: Fusion, device: torch.device, dtype: torch.dtype) -> str:
-    """Tries the fused layer at the widths of an 8B Llama."""
+def check_fusion(fusion: Fusion, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Tries the fused layer at the widths of an 8B Llama, or of Qwen3-30B-A3B's experts."""
+    if not fusion.runs_on(device):
+        return None
     config = LlamaConfig(num_hidden_layers=1, intermediate_size=14336, vocab_size=128_256)
     with torch.device("meta"):
         model = get_peft_model(LlamaForCausalLM(config), LoraConfig(target_modules=["q_proj"]))
-    model.requires_grad_(True)
-    modules = nn.ModuleList([model, CrossEntropy(config.vocab_size, LogitTransform())]).modules()
-    (layers,) = fusion.layers_by_variant(modules)
+        mixture = nn.ModuleDict({"experts": Qwen3MoeExperts(Qwen3MoeConfig())})
+        on_experts = LoraConfig(r=16, target_modules=[], target_parameters=["gate_up_proj", "down_proj"])
+        replace_experts_forward(inject_adapter_in_model(on_experts, mixture))
+    models = nn.ModuleList([model, mixture, CrossEntropy(config.vocab_size, LogitTransform())]).requires_grad_(True)
+    (layers,) = fusion.layers_by_variant(models.modules())
     fusion.check(layers[0], device, dtype)
     return "output and gradients match the plain layer"
 

@@ -106,7 +106,8 @@ def main(folder: Path) -> None:
             check = partial(device_checks.check_attention, name, device, dtype)
             examination.check(f"attention {name}", partial(examination.attention, name, check))
     for fusion in fusions_for(device, dtype):
-        examination.check(f"fused {fusion.name}", partial(device_checks.check_fusion, fusion, device, dtype))
+        for own in (fusion, *fusion.rivals):
+            examination.check(f"fused {own.name}", partial(device_checks.check_fusion, own, device, dtype))
     examination.check("4-bit weights", partial(check_quantization, "nf4", device, dtype))
     examination.check("8-bit weights", partial(check_quantization, "int8", device, dtype))
     if plan.architecture and has_fp8(plan.architecture):

@@ -42,6 +42,8 @@ class BuildSettings:
     new_token_ids: Sequence[int] = ()
     """The tokens whose rows in the embedding and the head are trained together with LoRA."""
     fuse: bool = True
+    times_fusions: bool = True
+    """Whether a fusion is timed against its rivals. A miniature's times say nothing, so it runs the fusion itself."""
     vocabulary_size: int | None = None
     """The size to which the embedding and the head are resized. None keeps the base's size."""
     keeps_own_head: bool = True

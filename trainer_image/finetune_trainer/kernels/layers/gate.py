@@ -58,21 +58,23 @@ class _Gate(torch.autograd.Function):
 
 @TokenwiseKernel
 def _forward_kernel(gate: torch.Tensor, up: torch.Tensor, activation: str) -> torch.Tensor:
-    return (_activated(gate.float(), activation) * up.float()).to(gate.dtype)
+    return (activated(gate.float(), activation) * up.float()).to(gate.dtype)
 
 
 @TokenwiseKernel
 def _backward_kernel(
     d_output: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, activation: str
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    d_activated = d_output.float() * up.float()
-    if activation == "silu":
-        d_gate = torch.ops.aten.silu_backward(d_activated, gate.float())
-    else:
-        d_gate = torch.ops.aten.gelu_backward(d_activated, gate.float(), approximate="tanh")
-    d_up = d_output.float() * _activated(gate.float(), activation)
+    d_gate = activation_gradient(d_output.float() * up.float(), gate.float(), activation)
+    d_up = d_output.float() * activated(gate.float(), activation)
     return d_gate.to(gate.dtype), d_up.to(up.dtype)
 
 
-def _activated(gate: torch.Tensor, activation: str) -> torch.Tensor:
+def activated(gate: torch.Tensor, activation: str) -> torch.Tensor:
     return functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
+
+
+def activation_gradient(d_activated: torch.Tensor, gate: torch.Tensor, activation: str) -> Any:
+    if activation == "silu":
+        return torch.ops.aten.silu_backward(d_activated, gate)
+    return torch.ops.aten.gelu_backward(d_activated, gate, approximate="tanh")

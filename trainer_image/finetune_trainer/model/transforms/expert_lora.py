@@ -1,12 +1,14 @@
-"""Gives PEFT-wrapped experts a forward pass that does not copy their weights."""
+"""Gives stacked experts the trainer's own forward pass, which includes their adapters and copies no weights."""
 
 from collections import defaultdict
 from functools import partial
 from typing import Any
 
 from peft.tuners.lora import ParamWrapper
+from torch import nn
 
-from finetune_trainer.kernels.layers.adapted_experts import batched_forward, routed_forward
+from finetune_trainer.kernels.experts.batched import batched_forward
+from finetune_trainer.kernels.experts.routed import RoutedForward
 from finetune_trainer.model.build import ModelBuild
 from finetune_trainer.model.experts import expert_stacks, is_routed
 from finetune_trainer.model.roles import Adapted
@@ -16,15 +18,19 @@ _NOT_ADAPTED = "LoRA does not adapt this model's experts, which are most of its 
 
 def adapt_experts(build: ModelBuild) -> None:
     role = build.settings.role
-    if not isinstance(role, Adapted):
-        return
-    if not role.lora.experts and expert_stacks(build.hf_model):
+    if isinstance(role, Adapted) and not role.lora.experts and expert_stacks(build.hf_model):
         build.notes.append(f"{_NOT_ADAPTED} Set lora.experts to true to adapt them too.")
+    replace_experts_forward(build.hf_model)
+
+
+def replace_experts_forward(model: nn.Module) -> None:
     wrappers: dict[Any, dict[str, Any]] = defaultdict(dict)
-    for module in build.hf_model.modules():
+    for module in model.modules():
         if isinstance(module, ParamWrapper):
             wrappers[module.get_base_layer()][module.parameter_name] = module
-    for experts, adapters in wrappers.items():
-        experts.forward = partial(routed_forward if is_routed(experts) else batched_forward, experts, adapters)
-        for wrapper in adapters.values():
-            wrapper.forward = wrapper.base_layer.__call__
+            module.forward = module.base_layer.__call__
+    for module in model.modules():
+        if is_routed(module):
+            module.forward = RoutedForward(module, wrappers[module])
+        elif module in wrappers:
+            module.forward = partial(batched_forward, module, wrappers[module])

@@ -3,6 +3,7 @@
 import torch
 
 from finetune_trainer.kernels.cpu.layers import CpuGate, CpuRmsNorm
+from finetune_trainer.kernels.experts.fusion import FusedExperts
 from finetune_trainer.kernels.layers.adapted_linear import FusedLora
 from finetune_trainer.kernels.layers.cross_entropy import FusedCrossEntropy
 from finetune_trainer.kernels.layers.fusion import Fusion, fuse
@@ -10,8 +11,9 @@ from finetune_trainer.kernels.layers.gate import FusedGate
 from finetune_trainer.kernels.layers.norm import FusedRmsNorm
 from finetune_trainer.kernels.layers.rope import FusedRope
 from finetune_trainer.model.build import ModelBuild
+from finetune_trainer.model.experts import is_routed
 
-GPU_FUSIONS = (FusedLora(), FusedRmsNorm(), FusedGate(), FusedRope(), FusedCrossEntropy())
+GPU_FUSIONS = (FusedLora(), FusedRmsNorm(), FusedGate(), FusedRope(), FusedExperts(), FusedCrossEntropy())
 
 
 def fusions_for(device: torch.device, dtype: torch.dtype) -> tuple[Fusion, ...]:
@@ -30,10 +32,13 @@ def fuse_layers(build: ModelBuild) -> None:
     blocks = set(build.blocks)
     skipped = {module for module in build.fsdp_root.modules() if getattr(module, "base_layer", None) in blocks}
     skipped |= {module for module, _ in build.kept_in_fp32}
-    if settings.runtime.compile:  # The compiler fuses what is inside a block by itself.
-        skipped |= {module for block in blocks for module in block.modules()}
+    if settings.runtime.compile:  # The compiler fuses what is inside a block by itself, except for the experts.
+        skipped |= {module for block in blocks for module in block.modules() if not is_routed(module)}
     modules = [module for module in build.fsdp_root.modules() if module not in skipped]
     device = settings.mesh.device
-    in_use, notes = fuse(fusions_for(device, settings.dtype), modules, device, settings.dtype, settings.mesh.world)
+    fusions = fusions_for(device, settings.dtype)
+    # Under expert parallelism an expert gets the tokens of all ranks in its group.
+    tokens = settings.plan.micro_batch_tokens * settings.plan.expert_parallel if settings.times_fusions else None
+    in_use, notes = fuse(fusions, modules, device, settings.dtype, settings.mesh.world, tokens)
     build.fused_layers += in_use
     build.notes += notes
