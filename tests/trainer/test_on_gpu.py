@@ -140,7 +140,7 @@ def test_a_mixture_matches_stock_with_the_fused_experts(hardware, tmp_path, fami
 
     record = mixture.case(tmp_path).train(hardware.ranks, backend=hardware.backend)
 
-    assert mixture.differences(record) == []
+    assert run_ranks(1, mixture.differences, record) == [[]]
     assert bool({"experts", "expert-activation"} & set(record.runtime.fused_layers)) == hardware.on_gpu
     assert not any("expert" in note for note in record.runtime.notes)
 
