@@ -27,6 +27,7 @@ from finetune_trainer.kernels.fp8_check import check_fp8
 from finetune_trainer.kernels.layers.compiled import TokenwiseKernel
 from finetune_trainer.kernels.layers.cross_entropy import CrossEntropy, LogitTransform
 from finetune_trainer.model.experts import is_routed
+from finetune_trainer.model.patches.recurrent_state import recurrent_layers
 from finetune_trainer.model.transforms.expert_lora import replace_experts_forward
 from finetune_trainer.model.transforms.fusing import GPU_FUSIONS
 from support.published_models import config_of, shortened
@@ -92,9 +93,11 @@ def checked_calls():
     """The calls that the start-up checks of GPU_FUSIONS make, with their values, for a trained and a frozen model."""
     with torch.device("meta"):
         llama, gemma = (AutoModelForCausalLM.from_config(shortened(name, 1)) for name in ("Llama-3.1-8B", "Gemma-3-1B"))
+        hybrids = (AutoModelForCausalLM.from_config(shortened(name, 4)) for name in ("Nemotron-H-8B", "Qwen3.5-9B"))
+        mamba, linear = (recurrent_layers(model)[0].norm for model in hybrids)
     losses = CrossEntropy(llama.config.vocab_size, LogitTransform()), CrossEntropy(5003, LogitTransform(0.5, cap=3.0))
     experts = map(mixture_layer, ("Qwen3-30B-A3B", "gpt-oss-20b", "Nemotron-3-Nano-30B-A3B"))
-    modules = list(nn.ModuleList([llama, gemma.requires_grad_(False), *losses, *experts]).modules())
+    modules = list(nn.ModuleList([llama, gemma.requires_grad_(False), mamba, linear, *losses, *experts]).modules())
     calls, launch = [], TokenwiseKernel.launch
 
     def record(kernel, *arguments):

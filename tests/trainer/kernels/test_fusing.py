@@ -4,6 +4,8 @@ The GPU's fused layers are plain functions that torch.compile turns into kernels
 `benchmarks/fused_layers.py` also generates their code.
 """
 
+from importlib import import_module
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -15,6 +17,7 @@ from finetune_trainer.kernels.layers.adapted_linear import FusedLora
 from finetune_trainer.kernels.layers.compiled import TokenwiseKernel
 from finetune_trainer.kernels.layers.fusion import fuse
 from finetune_trainer.kernels.layers.gate import FusedGate
+from finetune_trainer.kernels.layers.gated_norm import FusedGatedRmsNorm
 from finetune_trainer.kernels.layers.norm import FusedRmsNorm
 from finetune_trainer.model.transforms import fusing
 from support.engines import Case, use_gpu_fusions
@@ -59,6 +62,23 @@ def test_output_and_gradients_are_the_layers_own(monkeypatch, kind, shape):
         torch.testing.assert_close(fused, stock)
 
 
+@pytest.mark.parametrize(
+    ("model", "name", "options"),
+    [
+        ("bamba", "Bamba", {"group_size": 16}),
+        ("falcon_h1", "FalconH1", {"n_groups": 2, "norm_before_gate": False}),
+        ("falcon_h1", "FalconH1", {"n_groups": 3, "norm_before_gate": True}),
+        ("qwen3_next", "Qwen3Next", {}),
+        ("lara_mini", "LaraMini", {}),
+    ],
+)
+def test_every_kind_of_gated_norm_is_fused_and_passes_its_check(monkeypatch, model, name, options):
+    use_gpu_fusions(monkeypatch)
+    norm = getattr(import_module(f"transformers.models.{model}.modeling_{model}"), f"{name}RMSNormGated")(48, **options)
+
+    assert fuse([FusedGatedRmsNorm()], [norm], CPU, torch.float32, Axis()) == (["gated-rms-norm"], [])
+
+
 def test_the_fused_adapter_follows_pefts_switches():
     model, tokens = adapted_llama(lora_dropout=0.5), torch.arange(9)[None]
     randomize(model)
@@ -97,6 +117,7 @@ def test_layers_are_known_by_their_code_and_not_their_name(family, settings, exp
         ("qwen3", ALL),
         ("gemma3_text", ALL),
         ("gemma2", ALL),
+        ("qwen3_5_text", ["rms-norm", "gated-rms-norm", "gated-activation", "cross-entropy"]),
         ("gpt_oss", ["rms-norm", "expert-activation", "cross-entropy"]),
         ("cohere", ["gated-activation", "cross-entropy"]),  # Its RoPE has Llama's name, and interleaves.
     ],

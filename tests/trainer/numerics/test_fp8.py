@@ -117,9 +117,7 @@ def _one_scale_for_all_rows(monkeypatch, float8):
     scaling = float8.float8_scaling_utils
     cast = scaling.hp_tensor_to_float8_dynamic
     shared = {"scaling_granularity": float8.ScalingGranularity.TENSORWISE, "axiswise_dim": None}
-    monkeypatch.setattr(
-        scaling, "hp_tensor_to_float8_dynamic", lambda *args, **own: cast(*args, **own | shared)
-    )
+    monkeypatch.setattr(scaling, "hp_tensor_to_float8_dynamic", lambda *args, **own: cast(*args, **own | shared))
 
 
 def _two_bits_of_mantissa(monkeypatch, float8):

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from peft import LoraConfig, get_peft_model, inject_adapter_in_model
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM, Qwen3MoeConfig
+from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHRMSNormGated
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from finetune_trainer.base.comparison import CheckFailed
@@ -47,7 +48,7 @@ def serves(
 
 
 def check_fusion(fusion: Fusion, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Tries the fused layer at the widths of an 8B Llama, or of Qwen3-30B-A3B's experts."""
+    """Tries the fused layer at the widths of an 8B Llama, of Qwen3-30B-A3B's experts, or of NemotronH's gated norm."""
     if not fusion.runs_on(device):
         return None
     config = LlamaConfig(num_hidden_layers=1, intermediate_size=14336, vocab_size=128_256)
@@ -56,7 +57,9 @@ def check_fusion(fusion: Fusion, device: torch.device, dtype: torch.dtype) -> st
         mixture = nn.ModuleDict({"experts": Qwen3MoeExperts(Qwen3MoeConfig())})
         on_experts = LoraConfig(r=16, target_modules=[], target_parameters=["gate_up_proj", "down_proj"])
         replace_experts_forward(inject_adapter_in_model(on_experts, mixture))
-    models = nn.ModuleList([model, mixture, CrossEntropy(config.vocab_size, LogitTransform())]).requires_grad_(True)
+        gated_norm = NemotronHRMSNormGated(8192, group_size=1024)
+    loss = CrossEntropy(config.vocab_size, LogitTransform())
+    models = nn.ModuleList([model, mixture, gated_norm, loss]).requires_grad_(True)
     (layers,) = fusion.layers_by_variant(models.modules())
     fusion.check(layers[0], device, dtype)
     return "output and gradients match the plain layer"

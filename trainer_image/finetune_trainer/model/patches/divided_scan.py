@@ -13,9 +13,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
-from finetune_trainer.attention.function import current_attention_context
 from finetune_trainer.model.overrides import overridden
 from finetune_trainer.model.patches.head_exchange import HeadExchange
 from finetune_trainer.model.patches.per_document import DocumentRunner
@@ -48,23 +46,6 @@ def divided(mixer: nn.Module, pack: Pack, run: DocumentRunner) -> Iterator[None]
             # mamba-ssm's kernel for the whole layer includes the norm, which can span the heads of several ranks.
             stack.enter_context(overridden(source, _MAMBA_LAYER, lambda *_, **__: None))
         yield
-
-
-def recompute_gated_norm(mixer: nn.Module) -> None:
-    """Keeps only the inputs of a divided Mamba layer's norm, which would save four fp32 tensors of the layer's width."""
-    if not hasattr(sys.modules[type(mixer).__module__], _MAMBA_SCAN):
-        return
-    norm = mixer.get_submodule("norm")
-    forward = norm.forward
-
-    def recomputed(scanned: torch.Tensor, gate: torch.Tensor) -> Any:
-        current = current_attention_context()
-        if current is None or current.pack.segments.group is None:
-            return forward(scanned, gate)
-        # The gate is a view, which would keep the whole output of the input projection.
-        return checkpoint(forward, scanned, gate.contiguous(), use_reentrant=False)
-
-    norm.forward = recomputed
 
 
 class _DividedScan:

@@ -70,11 +70,7 @@ def recurrent_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def _isolate(mixer: nn.Module, run: DocumentRunner) -> None:
-    if divided_scan.is_divisible(mixer):
-        divided_scan.recompute_gated_norm(mixer)
-        run_per_document(mixer, run, divided_scan.divided)
-    else:
-        run_per_document(mixer, run)
+    run_per_document(mixer, run, divided_scan.divided if divided_scan.is_divisible(mixer) else None)
 
 
 def _with_boundaries(

@@ -8,12 +8,22 @@ from finetune_trainer.kernels.layers.adapted_linear import FusedLora
 from finetune_trainer.kernels.layers.cross_entropy import FusedCrossEntropy
 from finetune_trainer.kernels.layers.fusion import Fusion, fuse
 from finetune_trainer.kernels.layers.gate import FusedGate
+from finetune_trainer.kernels.layers.gated_norm import FusedGatedRmsNorm
 from finetune_trainer.kernels.layers.norm import FusedRmsNorm
 from finetune_trainer.kernels.layers.rope import FusedRope
 from finetune_trainer.model.build import ModelBuild
 from finetune_trainer.model.experts import is_routed
+from finetune_trainer.model.patches.recurrent_state import recurrent_layers
 
-GPU_FUSIONS = (FusedLora(), FusedRmsNorm(), FusedGate(), FusedRope(), FusedExperts(), FusedCrossEntropy())
+GPU_FUSIONS = (
+    FusedLora(),
+    FusedRmsNorm(),
+    FusedGatedRmsNorm(),
+    FusedGate(),
+    FusedRope(),
+    FusedExperts(),
+    FusedCrossEntropy(),
+)
 
 
 def fusions_for(device: torch.device, dtype: torch.dtype) -> tuple[Fusion, ...]:
@@ -33,7 +43,10 @@ def fuse_layers(build: ModelBuild) -> None:
     skipped = {module for module in build.fsdp_root.modules() if getattr(module, "base_layer", None) in blocks}
     skipped |= {module for module, _ in build.kept_in_fp32}
     if settings.runtime.compile:  # The compiler fuses what is inside a block by itself, except for the experts.
-        skipped |= {module for block in blocks for module in block.modules() if not is_routed(module)}
+        compiled = {module for block in blocks for module in block.modules() if not is_routed(module)}
+        # Nor does it see a recurrent layer that is patched to keep documents apart.
+        patched = (layer for layer in recurrent_layers(build.hf_model) if "forward" in vars(layer))
+        skipped |= compiled - {module for layer in patched for module in layer.modules()}
     modules = [module for module in build.fsdp_root.modules() if module not in skipped]
     device = settings.mesh.device
     fusions = fusions_for(device, settings.dtype)
