@@ -59,6 +59,7 @@ LARGE_CASES = [
     Case("Llama-3.1-8B", lora=False, gpus=64, longest=524_288),
     Case("Llama-3.1-70B", lora=False, gpus=512),
     Case("Qwen3-30B-A3B", lora=True, gpus=8),
+    *(Case(model, lora, longest=262_144) for model in ("Nemotron-H-8B", "Qwen3.5-9B") for lora in (False, True)),
 ]
 PAIR_CASES = [
     *(Case("Llama-3.1-8B", lora, switch, objective="dpo") for lora in (False, True) for switch in ("never", "always")),

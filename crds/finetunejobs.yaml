@@ -1926,8 +1926,12 @@ spec:
                               all blocks.
                             type: integer
                           attentionLayers:
-                            description: The number of attention layers, including other token mixers that are not Mamba.
+                            description: The number of attention layers, including token mixers that are not in `mamba` or
+                              `linearAttention`.
                             type: integer
+                          gatedAttention:
+                            type: boolean
+                            description: Whether the query projection also gives a gate for attention's output.
                           denseLayers:
                             description: The number of feed-forward layers without experts.
                             type: integer
@@ -1971,6 +1975,33 @@ spec:
                                 type: integer
                               projectionWidth:
                                 description: The width of the input projection's output.
+                                type: integer
+                              heads:
+                                type: integer
+                                description: The number of heads of a Mamba-2 layer, which context parallelism divides among
+                                  the ranks.
+                              groups:
+                                type: integer
+                                description: The number of groups of those heads that share the matrices B and C.
+                            type: object
+                          linearAttention:
+                            description: The gated delta-rule layers, as in Qwen3.5 and Qwen3-Next.
+                            properties:
+                              layers:
+                                description: The number of layers of this kind.
+                                type: integer
+                              keyHeads:
+                                description: The number of heads of the queries and of the keys.
+                                type: integer
+                              valueHeads:
+                                description: The number of heads of the values, which context parallelism divides among the
+                                  ranks.
+                                type: integer
+                              keySize:
+                                description: The size of a key head.
+                                type: integer
+                              valueSize:
+                                description: The size of a value head.
                                 type: integer
                             type: object
                           linearAttentionState:
@@ -2095,8 +2126,12 @@ spec:
                               all blocks.
                             type: integer
                           attentionLayers:
-                            description: The number of attention layers, including other token mixers that are not Mamba.
+                            description: The number of attention layers, including token mixers that are not in `mamba` or
+                              `linearAttention`.
                             type: integer
+                          gatedAttention:
+                            type: boolean
+                            description: Whether the query projection also gives a gate for attention's output.
                           denseLayers:
                             description: The number of feed-forward layers without experts.
                             type: integer
@@ -2140,6 +2175,33 @@ spec:
                                 type: integer
                               projectionWidth:
                                 description: The width of the input projection's output.
+                                type: integer
+                              heads:
+                                type: integer
+                                description: The number of heads of a Mamba-2 layer, which context parallelism divides among
+                                  the ranks.
+                              groups:
+                                type: integer
+                                description: The number of groups of those heads that share the matrices B and C.
+                            type: object
+                          linearAttention:
+                            description: The gated delta-rule layers, as in Qwen3.5 and Qwen3-Next.
+                            properties:
+                              layers:
+                                description: The number of layers of this kind.
+                                type: integer
+                              keyHeads:
+                                description: The number of heads of the queries and of the keys.
+                                type: integer
+                              valueHeads:
+                                description: The number of heads of the values, which context parallelism divides among the
+                                  ranks.
+                                type: integer
+                              keySize:
+                                description: The size of a key head.
+                                type: integer
+                              valueSize:
+                                description: The size of a value head.
                                 type: integer
                             type: object
                           linearAttentionState:

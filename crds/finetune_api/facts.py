@@ -43,6 +43,25 @@ class MambaFacts(ApiModel):
     """The width of the scan's output."""
     projection_width: int = Field(ge=1)
     """The width of the input projection's output."""
+    heads: int | None = Field(default=None, ge=1)
+    """The number of heads of a Mamba-2 layer, which context parallelism divides among the ranks."""
+    groups: int | None = Field(default=None, ge=1)
+    """The number of groups of those heads that share the matrices B and C."""
+
+
+class LinearAttentionFacts(ApiModel):
+    """The gated delta-rule layers, as in Qwen3.5 and Qwen3-Next."""
+
+    layers: int = Field(ge=1)
+    """The number of layers of this kind."""
+    key_heads: int = Field(ge=1)
+    """The number of heads of the queries and of the keys."""
+    value_heads: int = Field(ge=1)
+    """The number of heads of the values, which context parallelism divides among the ranks."""
+    key_size: int = Field(ge=1)
+    """The size of a key head."""
+    value_size: int = Field(ge=1)
+    """The size of a value head."""
 
 
 class SublayerFacts(ApiModel):
@@ -51,7 +70,9 @@ class SublayerFacts(ApiModel):
     norm_width: int = Field(ge=0)
     """The number of values per token that pass through a normalization layer, summed over all blocks."""
     attention_layers: int = Field(ge=0)
-    """The number of attention layers, including other token mixers that are not Mamba."""
+    """The number of attention layers, including token mixers that are not in `mamba` or `linearAttention`."""
+    gated_attention: bool | None = None
+    """Whether the query projection also gives a gate for attention's output."""
     dense_layers: int = Field(ge=0)
     """The number of feed-forward layers without experts."""
     dense_width: int = Field(ge=0)
@@ -60,6 +81,7 @@ class SublayerFacts(ApiModel):
     """The feed-forward activation: SwiGLU or GeGLU, gpt-oss's clamped SwiGLU, squared ReLU, or any other."""
     experts: ExpertFacts | None = None
     mamba: MambaFacts | None = None
+    linear_attention: LinearAttentionFacts | None = None
     linear_attention_state: int | None = Field(default=None, ge=1)
     """The number of values that the linear attention layers together hold for each answer that is being generated."""
 

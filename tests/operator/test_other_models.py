@@ -3,7 +3,7 @@
 import pytest
 
 from finetune_api.assignment import ASSIGNMENT_VARIABLE, Assignment
-from finetune_api.facts import MambaFacts, OutputFacts, RewardModelFacts
+from finetune_api.facts import LinearAttentionFacts, MambaFacts, OutputFacts, RewardModelFacts
 from finetune_api.outcome import MAX_OUTCOME_BYTES, Outcome
 from finetune_operator.placement.quantities import GIB
 from support.placement import QWEN3_235B, with_data
@@ -96,8 +96,10 @@ def test_a_teacher_from_the_hub_gets_the_default_cache_and_the_disk_to_reach_it(
 
 
 def test_the_facts_of_the_largest_models_fit_a_termination_message():
-    mamba = MambaFacts(layers=48, width=16_384, projection_width=37_120)
-    sublayers = QWEN3_235B.sublayers.model_copy(update={"mamba": mamba, "linear_attention_state": 10**9})
+    mamba = MambaFacts(layers=48, width=16_384, projection_width=37_120, heads=256, groups=8)
+    linear = LinearAttentionFacts(layers=45, key_heads=16, value_heads=64, key_size=128, value_size=128)
+    recurrent = {"mamba": mamba, "linear_attention": linear, "linear_attention_state": 10**9, "gated_attention": True}
+    sublayers = QWEN3_235B.sublayers.model_copy(update=recurrent)
     sizes = dict.fromkeys(("unused_parameters", "largest_block_parameters", "nf4_parameters"), 10**11)
     sizes["int8_only_parameters"] = 10**11
     model = QWEN3_235B.model_copy(update=sizes | {"sublayers": sublayers, "commit": "f" * 40, "sliding_window": True})

@@ -57,6 +57,8 @@ class Measurement:
     """By purpose: weights (all-gathers), gradients (reductions), context (keys and values) and tokens (to experts)."""
     received_bytes: Counter
     """`all` that the rank receives, what of it comes `from other nodes`, and its share `of the node's network`."""
+    resting_bytes: int
+    """What the rank holds between steps, which is its weights and AdamW's moments."""
 
 
 def simulate(config, spec, plan, longest, teacher=None, frozen=(), micro_batches=MICRO_BATCHES):
@@ -66,8 +68,9 @@ def simulate(config, spec, plan, longest, teacher=None, frozen=(), micro_batches
         with trainer.running(_Meter(mesh.context.group, plan)) as meter, _without_repeated_chunks(meter):
             trainer.step(micro_batches=1)
             meter.start_over()
+            resting = meter.get_tracker_snapshot("current")[CPU]["Total"]
             trainer.step(micro_batches)
-        return Measurement(meter.get_tracker_snapshot("peak")[CPU]["Total"], meter.sent, meter.received)
+        return Measurement(meter.get_tracker_snapshot("peak")[CPU]["Total"], meter.sent, meter.received, resting)
 
 
 def simulate_sampling(config, spec, plan, answers, prompt_length, new_tokens):

@@ -1927,8 +1927,12 @@ spec:
                               all blocks.
                             type: integer
                           attentionLayers:
-                            description: The number of attention layers, including other token mixers that are not Mamba.
+                            description: The number of attention layers, including token mixers that are not in `mamba` or
+                              `linearAttention`.
                             type: integer
+                          gatedAttention:
+                            type: boolean
+                            description: Whether the query projection also gives a gate for attention's output.
                           denseLayers:
                             description: The number of feed-forward layers without experts.
                             type: integer
@@ -1972,6 +1976,33 @@ spec:
                                 type: integer
                               projectionWidth:
                                 description: The width of the input projection's output.
+                                type: integer
+                              heads:
+                                type: integer
+                                description: The number of heads of a Mamba-2 layer, which context parallelism divides among
+                                  the ranks.
+                              groups:
+                                type: integer
+                                description: The number of groups of those heads that share the matrices B and C.
+                            type: object
+                          linearAttention:
+                            description: The gated delta-rule layers, as in Qwen3.5 and Qwen3-Next.
+                            properties:
+                              layers:
+                                description: The number of layers of this kind.
+                                type: integer
+                              keyHeads:
+                                description: The number of heads of the queries and of the keys.
+                                type: integer
+                              valueHeads:
+                                description: The number of heads of the values, which context parallelism divides among the
+                                  ranks.
+                                type: integer
+                              keySize:
+                                description: The size of a key head.
+                                type: integer
+                              valueSize:
+                                description: The size of a value head.
                                 type: integer
                             type: object
                           linearAttentionState:
@@ -2096,8 +2127,12 @@ spec:
                               all blocks.
                             type: integer
                           attentionLayers:
-                            description: The number of attention layers, including other token mixers that are not Mamba.
+                            description: The number of attention layers, including token mixers that are not in `mamba` or
+                              `linearAttention`.
                             type: integer
+                          gatedAttention:
+                            type: boolean
+                            description: Whether the query projection also gives a gate for attention's output.
                           denseLayers:
                             description: The number of feed-forward layers without experts.
                             type: integer
@@ -2141,6 +2176,33 @@ spec:
                                 type: integer
                               projectionWidth:
                                 description: The width of the input projection's output.
+                                type: integer
+                              heads:
+                                type: integer
+                                description: The number of heads of a Mamba-2 layer, which context parallelism divides among
+                                  the ranks.
+                              groups:
+                                type: integer
+                                description: The number of groups of those heads that share the matrices B and C.
+                            type: object
+                          linearAttention:
+                            description: The gated delta-rule layers, as in Qwen3.5 and Qwen3-Next.
+                            properties:
+                              layers:
+                                description: The number of layers of this kind.
+                                type: integer
+                              keyHeads:
+                                description: The number of heads of the queries and of the keys.
+                                type: integer
+                              valueHeads:
+                                description: The number of heads of the values, which context parallelism divides among the
+                                  ranks.
+                                type: integer
+                              keySize:
+                                description: The size of a key head.
+                                type: integer
+                              valueSize:
+                                description: The size of a value head.
                                 type: integer
                             type: object
                           linearAttentionState:

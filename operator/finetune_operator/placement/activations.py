@@ -3,6 +3,8 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from finetune_api.facts import LinearAttentionFacts, MambaFacts
+from finetune_operator.placement.scans import Scan, linear_attention_scan, mamba_scan, scan_of
 from finetune_operator.placement.workload import FP32, TrainingLayout, Workload
 
 _EAGER_QUERY_BLOCK = 512
@@ -17,7 +19,8 @@ _INFERENCE_TENSORS = {"gated": 3, "clamped": 7, "relu2": 3, "other": 3}
 _EXCHANGED_COPIES = 5
 """Under expert parallelism a row is received, computed, sent back, unsorted and weighted, each into a new tensor."""
 _UNFUSED_SCAN_TENSORS = 24
-"""The peak of transformers' own Mamba scan, which runs without mamba-ssm, in fp32 tensors of the layer's width."""
+"""The peak of transformers' own scans, which run without the GPU kernels, in fp32 tensors of the layer's width."""
+_DELTA_RULE_CHUNK = 64
 
 
 class ActivationPeaks(NamedTuple):
@@ -58,8 +61,8 @@ def activation_peaks(workload: Workload, layout: TrainingLayout, tokens: int) ->
 
 
 def sublayer_memory(workload: Workload, context_parallel: int = 1) -> tuple[Sublayer, Sublayer, Sublayer, Sublayer]:
-    """Returns the memory of attention, Mamba, dense feed-forward layers and experts, in that order."""
-    mixers = _attention(workload, context_parallel), _mamba(workload, context_parallel)
+    """Returns the memory of attention, recurrent layers, dense feed-forward layers and experts, in that order."""
+    mixers = _attention(workload, context_parallel), _recurrent(workload, context_parallel)
     return *mixers, _dense(workload), _experts(workload)
 
 
@@ -78,7 +81,12 @@ def inference_bytes_per_token(workload: Workload, context_parallel: int = 1) -> 
         if workload.expert_parallel > 1:
             routed = max(routed + hidden, _EXCHANGED_COPIES * hidden)
         peaks.append(max(experts.per_token * routed, tensors * experts.shared_width) * size)
-    if mamba := facts.mamba:
+    if scan := scan_of(facts, context_parallel):
+        in_scan = (_UNFUSED_SCAN_TENSORS if workload.on_cpu else 2) * scan.outputs * FP32
+        # Context parallelism holds the inputs twice, for this rank's tokens and for its heads.
+        inputs = (2 + (context_parallel > 1)) * scan.inputs
+        peaks.append((inputs + 4 * scan.outputs) * size + in_scan)
+    elif mamba := facts.mamba:
         in_scan = (_UNFUSED_SCAN_TENSORS if workload.on_cpu else 2) * mamba.width * FP32
         peaks.append(context_parallel * (2 * (mamba.projection_width + mamba.width) * size + in_scan))
     # The embeddings, the block's input, the residual stream and the sublayer's normalized input are held throughout.
@@ -105,7 +113,7 @@ def _peaks(workload: Workload, layout: TrainingLayout, tokens: int) -> Activatio
 def _per_token(workload: Workload, layout: TrainingLayout) -> _PerToken:
     model, context_parallel = workload.model, layout.context_parallel
     residual = model.hidden_size * workload.compute_bytes
-    attention, mamba, dense, experts = sublayers = sublayer_memory(workload, context_parallel)
+    attention, recurrent, dense, experts = sublayers = sublayer_memory(workload, context_parallel)
     norms = workload.sublayers.norm_width * _bytes_per_normalized_value(workload)
     feed_forward = max(dense, experts, key=lambda sublayer: sublayer.kept + sublayer.transient)
 
@@ -122,7 +130,7 @@ def _per_token(workload: Workload, layout: TrainingLayout) -> _PerToken:
     if plain_blocks:
         kept_by_last_block = in_plain_blocks // plain_blocks
         # The last feed-forward layer has freed what it kept before the backward pass reaches a token mixer.
-        in_feed_forward = kept + max(feed_forward.transient, mamba.transient - feed_forward.kept)
+        in_feed_forward = kept + max(feed_forward.transient, recurrent.transient - feed_forward.kept)
         in_attention = kept - feed_forward.kept + attention.transient
         # If all blocks of a kind are recomputed, one of them may be the last block, and run again while all other
         # activations are still held.
@@ -134,11 +142,11 @@ def _per_token(workload: Workload, layout: TrainingLayout) -> _PerToken:
         # Every block is recomputed, one at a time.
         shared = kept + norms // model.layers
         in_attention = shared + attention.kept + attention.transient
-        in_mamba = shared + mamba.kept + mamba.transient
+        in_recurrent = shared + recurrent.kept + recurrent.transient
         in_feed_forward = shared + feed_forward.kept + feed_forward.transient
         if not workload.has_one_sublayer_per_block:
-            in_feed_forward += max(attention.kept, mamba.kept) + gathered_kv_bytes(workload, context_parallel)
-        in_feed_forward = max(in_feed_forward, in_mamba)
+            in_feed_forward += max(attention.kept + gathered_kv_bytes(workload, context_parallel), recurrent.kept)
+        in_feed_forward = max(in_feed_forward, in_recurrent)
 
     # The loss adds the last norm's input and output, the hidden states of the trained tokens, and their gradient.
     in_loss = kept + 4 * residual
@@ -164,6 +172,8 @@ def _attention(workload: Workload, context_parallel: int) -> Sublayer:
         return Sublayer()
     projections = 2 * (model.attention_heads + model.key_value_heads) * model.head_size
     gradients = (projections + model.hidden_size) * size
+    if workload.sublayers.gated_attention:  # The gate is kept before and after its sigmoid, and so is the product.
+        projections += 3 * model.attention_heads * model.head_size
     # The gradient of the all-gathered keys and values is summed in fp32, from an fp32 copy.
     gathered = gathered_kv_bytes(workload, context_parallel)
     gathered += 2 * FP32 * gathered // size
@@ -225,21 +235,55 @@ def _in_second_matmul(workload: Workload, width: int) -> int:
     return _projected_width(workload, width) + width + (2 if workload.on_cpu else 1) * workload.model.hidden_size
 
 
-def _mamba(workload: Workload, context_parallel: int) -> Sublayer:
-    """Returns the memory of a Mamba layer.
+def _recurrent(workload: Workload, context_parallel: int) -> Sublayer:
+    facts = workload.sublayers
+    if facts.linear_attention:
+        return _linear_attention(workload, facts.linear_attention, context_parallel)
+    if facts.mamba is None:
+        return Sublayer()
+    if context_parallel > 1 and (scan := mamba_scan(facts.mamba, context_parallel)):
+        return _divided_mamba(workload, facts.mamba, scan)
+    return _whole_mamba(workload, facts.mamba, context_parallel)
+
+
+def _linear_attention(workload: Workload, facts: LinearAttentionFacts, context_parallel: int) -> Sublayer:
+    """Returns the memory of a gated delta-rule layer, with the kernels of flash-linear-attention."""
+    hidden, size, width = workload.model.hidden_size, workload.compute_bytes, facts.value_heads * facts.value_size
+    scan = linear_attention_scan(facts, context_parallel)
+    # The convolution and the scan each save their inputs, and the scan also a triangular matrix for each chunk. The
+    # gated norm saves its two inputs, and the output projection a third tensor of that width.
+    kept = hidden + 2 * scan.inputs + scan.heads * _DELTA_RULE_CHUNK + 3 * width
+    # The backward pass holds each chunk's state and its gradient, and three tensors each like the keys and the values.
+    per_head = 2 * facts.key_size * facts.value_size // _DELTA_RULE_CHUNK + 3 * (facts.key_size + facts.value_size)
+    gradients = hidden + scan.inputs + scan.outputs + width
+    return Sublayer(facts.layers, kept * size, (scan.heads * per_head + gradients - 3 * width) * size)
+
+
+def _divided_mamba(workload: Workload, mamba: MambaFacts, scan: Scan) -> Sublayer:
+    """Returns the memory of a Mamba-2 layer under context parallelism, where its kernels run one after the other."""
+    hidden, size = workload.model.hidden_size, workload.compute_bytes
+    # The gated norm saves its two inputs. LoRA does not adapt the output projection, which then saves nothing.
+    after_scan = (2 if workload.lora_rank else 3) * mamba.width
+    kept = hidden + 2 * scan.inputs + scan.outputs + after_scan
+    transient = hidden + scan.inputs + mamba.width - after_scan
+    return Sublayer(mamba.layers, kept * size, transient * size + _mamba_states(scan.outputs, size))
+
+
+def _whole_mamba(workload: Workload, mamba: MambaFacts, context_parallel: int) -> Sublayer:
+    """Returns the memory of a Mamba layer that is not divided.
 
     mamba-ssm's fused kernel saves its input and the scan's output, and recomputes the rest.
     """
-    mamba = workload.sublayers.mamba
-    if mamba is None:
-        return Sublayer()
     hidden, size = workload.model.hidden_size, workload.compute_bytes
     kept = (hidden + mamba.projection_width + mamba.width) * size
-    recomputed = (hidden + 3 * mamba.projection_width + mamba.width) * size
-    # Each chunk has a state and a gradient, in both precisions. The chunk length is assumed to equal the state size.
-    states = 2 * mamba.width * (FP32 + size)
+    transient = (hidden + 3 * mamba.projection_width + mamba.width) * size + _mamba_states(mamba.width, size)
     if context_parallel == 1:
-        return Sublayer(mamba.layers, kept, recomputed + states)
+        return Sublayer(mamba.layers, kept, transient)
     # Under context parallelism every rank scans each whole example, so it saves only its own input and repeats the scan
     # in the backward pass.
-    return Sublayer(mamba.layers, hidden * size, context_parallel * (kept + recomputed + states))
+    return Sublayer(mamba.layers, hidden * size, context_parallel * (kept + transient))
+
+
+def _mamba_states(width: int, size: int) -> int:
+    """Each chunk has a state and a gradient, in both precisions. A chunk is assumed to be as long as a state."""
+    return 2 * width * (FP32 + size)

@@ -13,6 +13,7 @@ from finetune_operator.placement.activations import (
     inference_bytes_per_token,
     sublayer_memory,
 )
+from finetune_operator.placement.scans import MAMBA_STATE_SIZE
 from finetune_operator.placement.workload import FP32, TrainingLayout, Workload, with_padded_experts
 
 _LOSS_CHUNK_LOGITS = 2**27
@@ -23,8 +24,6 @@ _GPU_CONTEXT_BYTES = 2**30
 """What another process takes of a GPU before it holds any tensor."""
 _SAMPLER_BYTES_PER_LOGIT = 24
 """The sampler holds an answer's logits, their fp32 copies and the temporaries of drawing from them."""
-_MAMBA_STATE_SIZE = 128
-"""The usual number of state values for each channel of a Mamba layer. The facts do not record it."""
 
 
 class MemoryEstimate(NamedTuple):
@@ -143,7 +142,7 @@ def _sampler_bytes(workload: Workload, ranks: int, tokens: int) -> int:
     per_answer = _SAMPLER_BYTES_PER_LOGIT * model.vocabulary_size
     per_answer += (workload.sublayers.linear_attention_state or 0) * FP32
     if mamba := workload.sublayers.mamba:
-        per_answer += (mamba.layers + 1) * mamba.width * _MAMBA_STATE_SIZE * FP32
+        per_answer += (mamba.layers + 1) * mamba.width * MAMBA_STATE_SIZE * FP32
     return max(in_prefill, tokens * cache) + answers * per_answer
 
 

@@ -13,6 +13,7 @@ from finetune_operator.placement.activations import gathered_kv_bytes, sublayer_
 from finetune_operator.placement.allocations import Allocation
 from finetune_operator.placement.batches import Batch
 from finetune_operator.placement.rates import Rates
+from finetune_operator.placement.scans import scan_of
 from finetune_operator.placement.workload import FP32, TrainingLayout, Workload, with_padded_experts
 
 _FORWARD_FRACTION = 0.4
@@ -36,6 +37,9 @@ _DISPATCH_WAIT_SECONDS = 3e-4
 """How long the device idles after the host has waited for a layer's token counts, until new kernels arrive."""
 _EAGER_SCORE_BYTES = 140
 """Eager attention's memory traffic for each score, in both passes, as counted for gpt-oss."""
+_HEAD_EXCHANGE_TRAFFIC = 20
+"""The memory traffic of reordering a recurrent layer's tensors by heads, in both passes, per byte that is exchanged."""
+_HEAD_EXCHANGE_LAUNCHES = 40
 _ACCUMULATION_BYTES = 10
 """The memory traffic per parameter of adding a half-precision gradient to an fp32 sum: two reads and a write."""
 _OPTIMIZER_BYTES = 40
@@ -50,8 +54,8 @@ class _SublayerCost(NamedTuple):
     """The memory traffic of its operations other than large matmuls, per byte of activations that it saves."""
 
 
-# Each tuple lists attention, Mamba, a dense feed-forward layer and experts. The first is the cost of the layer itself,
-# and the second is what its LoRA adapters add.
+# Each tuple lists attention, a recurrent layer, a dense feed-forward layer and experts. The first is the cost of the
+# layer itself, and the second is what its LoRA adapters add.
 _PLAIN = (_SublayerCost(35, 4), _SublayerCost(50, 4), _SublayerCost(15, 4), _SublayerCost(40, 5))
 _ADAPTERS = (_SublayerCost(20, 4), _SublayerCost(15, 3), _SublayerCost(15, 4), _SublayerCost(20, 4.5))
 
@@ -114,6 +118,8 @@ def step_time(
     device += dispatch
     device += _context_seconds(workload, degree, allocation, tokens, rates)
     launches = _LAUNCHES_OUTSIDE_BLOCKS + work.launches * _block_passes(workload, recomputed)
+    exchange_seconds, exchange_launches = _head_exchange(workload, degree, allocation, tokens, recomputed, rates)
+    device, launches = device + exchange_seconds, launches + exchange_launches
     teacher_traffic = 0.0
     if workload.teacher:
         teacher = _teacher_pass(workload.teacher, layout, allocation, tokens, sequence_length, rates)
@@ -263,19 +269,42 @@ def _dispatch_seconds(
 
     Nothing overlaps the all-to-alls, of which each pass has two in a layer, and all ranks wait for the busiest one.
     """
-    degree, experts, per_node = workload.expert_parallel, workload.sublayers.experts, allocation.per_node
+    degree, experts = workload.expert_parallel, workload.sublayers.experts
     if degree == 1 or experts is None:
         return 0, 0
     imbalance, passes = workload.rank_imbalance(degree), 1 + workload.backward_fraction + recomputed
     sent = (
         2 * passes * experts.layers * tokens * experts.per_token * workload.model.hidden_size * workload.compute_bytes
     )
-    inside = (min(degree, per_node) - 1) / degree / rates.link_bytes
-    across = max(0, degree - per_node) / degree * per_node / rates.network_bytes(per_node)
-    traffic = imbalance * sent * max(inside, across)
+    traffic = _all_to_all_seconds(imbalance * sent, degree, allocation, rates)
     flops = 2 * tokens * experts.parameters * experts.per_token / experts.count * (matmul_passes(workload) + recomputed)
     waits = experts.layers * (1 + recomputed) * _DISPATCH_WAIT_SECONDS
     return traffic + waits + (imbalance - 1) * flops / rates.flops, traffic
+
+
+def _head_exchange(
+    workload: Workload, degree: int, allocation: Allocation, tokens: float, recomputed: float, rates: Rates
+) -> tuple[float, float]:
+    """Returns the device's seconds and the launches that dividing the recurrent layers by heads adds.
+
+    In each pass, a scan's inputs and its output go through all-to-alls, which nothing overlaps.
+    """
+    scan = scan_of(workload.sublayers, degree) if degree > 1 else None
+    if scan is None:
+        return 0, 0
+    exchanged = scan.layers * tokens * (scan.inputs + scan.outputs) * workload.compute_bytes
+    on_links = _all_to_all_seconds(exchanged * (1 + workload.backward_fraction + recomputed), degree, allocation, rates)
+    passes = _block_passes(workload, recomputed)
+    reordering = passes * exchanged * _HEAD_EXCHANGE_TRAFFIC / rates.memory_bytes
+    return on_links + reordering, passes * scan.layers * _HEAD_EXCHANGE_LAUNCHES
+
+
+def _all_to_all_seconds(size: float, ranks: int, allocation: Allocation, rates: Rates) -> float:
+    """Returns the time in which each of so many neighbouring ranks spreads `size` bytes evenly over all of them."""
+    per_node = allocation.per_node
+    inside = (min(ranks, per_node) - 1) / rates.link_bytes
+    across = max(0, ranks - per_node) * per_node / rates.network_bytes(per_node)
+    return size / ranks * max(inside, across)
 
 
 def _communication(

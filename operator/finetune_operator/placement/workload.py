@@ -127,15 +127,17 @@ class Workload:
     def has_one_sublayer_per_block(self) -> bool:
         """Whether each block is a single sublayer, as in NemotronH, and not a token mixer plus a feed-forward layer."""
         facts = self.sublayers
-        special_layers = sum(kind.layers for kind in (facts.experts, facts.mamba) if kind)
+        special_layers = sum(kind.layers for kind in (facts.experts, facts.mamba, facts.linear_attention) if kind)
         return facts.attention_layers + facts.dense_layers + special_layers == self.model.layers
 
     @cached_property
     def block_kinds(self) -> tuple[int, ...]:
         """The number of blocks of each kind, as far as the facts tell them apart."""
+        facts = self.sublayers
+        if linear := facts.linear_attention:
+            return (facts.attention_layers, linear.layers)
         if not self.has_one_sublayer_per_block:
             return (self.model.layers,)
-        facts = self.sublayers
         special_layers = (kind.layers for kind in (facts.experts, facts.mamba) if kind)
         return (facts.attention_layers, facts.dense_layers, *special_layers)
 

@@ -36,6 +36,9 @@ CASES = {
     "gpt-oss, a long example": ("gpt-oss-20b", 3, {"longest": 131_072}, 32, (32, 1, 256, True, False)),
     "NemotronH, LoRA": ("Nemotron-H-8B", 5, {"lora": 16}, 1, (1, 1, 16_384, False, False)),
     "NemotronH, context parallel": ("Nemotron-H-8B", 5, {"longest": 65_536}, 8, (8, 8, 256, True, False)),
+    "NemotronH, padded heads": ("Nemotron-H-8B", 5, {"longest": 98_304}, 3, (3, 3, 256, False, False)),
+    "Qwen3.5, LoRA": ("Qwen3.5-9B", 4, {"lora": 16}, 1, (1, 1, 32_768, False, False)),
+    "Qwen3.5, copied keys": ("Qwen3.5-9B", 4, {"longest": 1_048_576}, 32, (32, 32, 256, True, False)),
     "Llama, NF4": ("Llama-3.1-70B", 3, {"lora": 16, "quantization": "nf4"}, 1, (1, 1, 4096, True, False)),
     "Llama, INT8": ("Llama-3.1-70B", 3, {"lora": 16, "quantization": "int8"}, 1, (1, 1, 4096, True, False)),
     "Qwen3-MoE, NF4 shards and adapted experts": (

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Literal
 
-from finetune_api.facts import ExpertFacts, MambaFacts, SublayerFacts
+from finetune_api.facts import ExpertFacts, LinearAttentionFacts, MambaFacts, SublayerFacts
 from finetune_trainer.data.sources.model_config import ModelConfig
 from finetune_trainer.data.sources.model_files import BLOCK
 from finetune_trainer.data.sources.model_parts import is_unused
@@ -17,6 +17,8 @@ _ROUTED_EXPERT = re.compile(r"(^|\.)experts\.")
 _ROUTER = re.compile(r"(^|\.)(gate|router)\.(\w+\.)?weight$")
 _MAMBA_INPUT = re.compile(r"(^|\.)(mixer|mamba)\.in_proj\.weight$")
 _MAMBA_OUTPUT = re.compile(r"(^|\.)(mixer|mamba)\.out_proj\.weight$")
+_MAMBA_DECAY = re.compile(r"(^|\.)(mixer|mamba)\.A_log$")
+_QUERY_PROJECTION = re.compile(r"(^|\.)q_proj\.weight$")
 _NORM = re.compile(r"(norm|ln)\w*\.weight$", re.IGNORECASE)
 _QUERY_NORM = re.compile(r"(^|\.)(q|query)_(layer)?norm\.weight$")
 _KEY_NORM = re.compile(r"(^|\.)(k|key)_(layer)?norm\.weight$")
@@ -66,18 +68,22 @@ class ModelBlocks:
         if not self.blocks:
             return None
         mamba_blocks = [block for block in self.blocks if _is_mamba(block)]
-        attention_layers = sum(_has_attention(block) for block in self.blocks)
+        linear = _linear_attention(self.blocks, config)
+        attention_layers = sum(_has_attention(block) for block in self.blocks) - (linear.layers if linear else 0)
+        query_widths = {shape[0] for block in self.blocks for shape in _find(block, _QUERY_PROJECTION)}
         feed_forward_blocks = [block for block in self.blocks if _has_feed_forward(block)]
         expert_sizes = [size for block in feed_forward_blocks if (size := _expert_parameters(block))]
         experts = _experts(config, hidden, len(expert_sizes), sum(expert_sizes))
         return SublayerFacts(
             norm_width=sum(_norm_width(block, heads, key_value_heads, head_size) for block in self.blocks),
             attention_layers=attention_layers,
+            gated_attention=query_widths == {2 * heads * head_size} or None,
             dense_layers=len(feed_forward_blocks) - (experts.layers if experts else 0),
             dense_width=config.number("intermediate_size_mlp") or _dense_width(config, hidden),
             activation=_activation(config, feed_forward_blocks),
             experts=experts,
-            mamba=_mamba(mamba_blocks),
+            mamba=_mamba(mamba_blocks, config),
+            linear_attention=linear,
             linear_attention_state=_linear_attention_state(config) or None,
         )
 
@@ -112,12 +118,27 @@ def _experts(config: ModelConfig, hidden: int, layers: int, parameters: int) -> 
     )
 
 
-def _mamba(blocks: list[Shapes]) -> MambaFacts | None:
+def _mamba(blocks: list[Shapes], config: ModelConfig) -> MambaFacts | None:
     if not blocks:
         return None
     (projection_width, _), *_ = _find(blocks[0], _MAMBA_INPUT)
     (_, width), *_ = _find(blocks[0], _MAMBA_OUTPUT)
-    return MambaFacts(layers=len(blocks), width=max(1, width), projection_width=max(1, projection_width))
+    # Mamba-2 has one decay for each head, and the first Mamba has a matrix of them.
+    heads = next((shape[0] for name, shape in blocks[0].items() if _MAMBA_DECAY.search(name) and len(shape) == 1), 0)
+    groups = config.number("n_groups", "mamba_n_groups", "mamba_ngroups") or 1
+    by_heads = {"heads": heads, "groups": groups} if heads and heads % groups == 0 else {}
+    return MambaFacts(layers=len(blocks), width=max(1, width), projection_width=max(1, projection_width), **by_heads)
+
+
+def _linear_attention(blocks: list[Shapes], config: ModelConfig) -> LinearAttentionFacts | None:
+    names = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+    key_heads, value_heads, key_size, value_size = (config.number(f"linear_{name}") for name in names)
+    layers = sum("linear_attn.A_log" in block for block in blocks)
+    if not (layers and key_heads and value_heads and key_size and value_size) or value_heads % key_heads:
+        return None
+    return LinearAttentionFacts(
+        layers=layers, key_heads=key_heads, value_heads=value_heads, key_size=key_size, value_size=value_size
+    )
 
 
 def _linear_attention_state(config: ModelConfig) -> int:
