@@ -2,4 +2,3 @@
 
 from support.data import job  # noqa: F401
 from support.hub import hub  # noqa: F401
-from support.s3 import s3, s3_server  # noqa: F401

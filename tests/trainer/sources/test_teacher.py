@@ -10,7 +10,6 @@ from finetune_trainer.launch.scratch import with_scratch_bytes
 from finetune_trainer.preparation.prepare import prepare, prepare_again_if_needed
 from support.data import pairs, save_model_stub, warned
 from support.hub import files_of
-from support.s3 import s3, s3_server  # noqa: F401
 from support.tokenizers import CHATML, TOKENS, save_tiny_tokenizer
 
 WITH_THINK = {"added_tokens_decoder": {str(TOKENS): {"content": "<think>", "special": False}}}
@@ -124,7 +123,7 @@ def test_a_teacher_that_was_replaced_after_preparation_is_checked_again(job):
 
 
 @pytest.mark.slow
-def test_a_teacher_on_s3_is_copied_to_the_pods_disk_and_hashed_there(job, s3, s3_server):  # noqa: F811
+def test_a_teacher_on_s3_is_copied_to_the_pods_disk_and_hashed_there(job, s3, s3_server):
     files = files_of(save_teacher(job))
     s3_server.files.pipe({f"{s3}/teacher/{name}": content for name, content in files.items()})
 
