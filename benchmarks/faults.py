@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import random
 import shutil
 import sys
@@ -12,12 +13,15 @@ from contextlib import suppress
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+# The ranks are forked, so they get the settings with which this process imports the libraries.
+os.environ.update(OMP_NUM_THREADS="1", USE_HUB_KERNELS="0", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
 
+import peft.tuners.lora.bnb  # noqa: F401
 import psutil
-from forked_runs import start_command
 
 from finetune_trainer.base.mailbox import Mailbox
 from finetune_trainer.output.checkpoints.catalog import committed_checkpoints
+from support.forked_runs import start_command
 from support.runs import DEADLINE_SECONDS, TinyJob, write_rows
 
 STEPS = 16

@@ -18,10 +18,15 @@ import pytest
 from hypothesis import settings
 
 from finetune_api.process import prepare_process
+from support.passed_checks import PassedChecks
 from support.registry import registry, registry_server  # noqa: F401
 from support.s3 import s3, s3_server  # noqa: F401
 
 prepare_process()
+if sys.platform == "linux":
+    # gloo's thread spins on a lock whose holder it has just preempted, which with more ranks than cores takes a fifth
+    # of their time. Under this policy, which child processes inherit, a thread that wakes preempts no other.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
@@ -37,6 +42,20 @@ def pytest_configure(config):
     """
     if "gpu" not in config.option.markexpr.replace("not gpu", ""):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_finish(session):
+    if startup := sys.modules.get("finetune_trainer.checks.startup"):
+        session.config.pluginmanager.register(PassedChecks(startup))
+
+
+@pytest.fixture
+def forked_ranks():
+    """For a test that trains with `finetune run` in this process."""
+    from support.forked_runs import forking_ranks  # It imports torch.
+
+    with forking_ranks():
+        yield
 
 
 @pytest.fixture(autouse=ON_STANDIN)

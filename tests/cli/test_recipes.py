@@ -361,7 +361,7 @@ def test_it_needs_none_of_the_trainers_packages_and_prints_only_the_manifest_on_
 
 
 @pytest.mark.slow
-def test_a_converted_recipe_runs(monkeypatch):
+def test_a_converted_recipe_runs(monkeypatch, forked_ranks):
     from support.runs import TinyJob
 
     monkeypatch.setattr(logging, "basicConfig", lambda **_: None)

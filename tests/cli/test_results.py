@@ -32,8 +32,7 @@ def job(tmp_path_factory):
     dataset = {"uri": "answers.jsonl", "evalUri": "held-out.jsonl", "system": "Be brief."}
     job = TinyJob.create(folder, model={"specialTokens": ["<tag>"]}, dataset=dataset, lora={"rank": 8})
     options = "--set", "training.maxSteps=60", "--set", "spec.training.learningRate=1e-2"
-    ran = subprocess.run(job.command(*options), capture_output=True, text=True, check=True)
-    assert "100.0% of held-out examples match exactly, against 0.0% before" in ran.stdout
+    assert "100.0% of held-out examples match exactly, against 0.0% before" in job.run(*options)
     return job
 
 

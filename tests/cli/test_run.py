@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -61,7 +62,7 @@ def test_a_run_survives_sigterm_and_sigkill_and_ends_with_the_uninterrupted_curv
     job = reference.variant("troubled")
 
     def start_and_pause_after(step):
-        run = processes.start(job.command())
+        run = processes.fork("run", "-f", job.manifest)
         wait_until(lambda: len(job.metrics()) >= step or run.poll() is not None, f"step {step}")
         (rank,) = psutil.Process(run.pid).children()
         rank.suspend()
@@ -71,17 +72,17 @@ def test_a_run_survives_sigterm_and_sigkill_and_ends_with_the_uninterrupted_curv
         run, rank = start_and_pause_after(3)
         code, _, error = finetune("run", "-f", job.manifest)
         assert (code, "is still training into this output" in error) == (2, True)
-        run.terminate()
+        run.send_signal(signal.SIGTERM)
         rank.resume()
         assert processes.finish(run) == 143
         saved = len(job.metrics())
         assert f"after saving step {saved}." in run.log()
 
         run, rank = start_and_pause_after(saved + 12)
-        run.kill()
+        run.send_signal(signal.SIGKILL)
         wait_until(lambda: has_ended(rank), "the rank to die with its launcher")
 
-        run = processes.start(job.command())
+        run = processes.fork("run", "-f", job.manifest)
         assert processes.finish(run) == 0
     assert job.curve() == reference.curve()
     assert [start["fromStep"] > saved for start in job.record()["starts"]] == [False, False, True]
@@ -126,14 +127,14 @@ def test_a_job_does_not_publish_a_later_run_that_has_taken_its_output(job, regis
 def test_a_failed_run_exits_1_with_its_cause(tmp_path):
     job = TinyJob.create(tmp_path, training={"learningRate": 1e30, "warmupRatio": 0})
     with Processes(tmp_path) as processes:
-        run = processes.start(job.command("--processes", "2"))
+        run = processes.fork("run", "-f", job.manifest, "--processes", 2)
         assert processes.finish(run) == 1
     assert "error: NonFiniteLoss: spec.training.learningRate: rank " in run.log()
     assert "Traceback" not in run.log()
 
 
 @pytest.fixture
-def attempts(monkeypatch):
+def attempts(monkeypatch, forked_ranks):
     """Makes `finetune run` plan for a T4. Each attempt ends in the next of `failures`, or else really trains on CPU."""
     attempts = SimpleNamespace(plans=[], failures=iter(()))
     real_stage = stages.train_stage

@@ -47,11 +47,15 @@ def _collect(pipes):
     return results
 
 
-def _rank(rank, count, backend, store, sender, function, args):
+def settle_after_fork():
     gc.freeze()  # Collecting the parent's objects would copy all their pages.
     # torch replaces its thread pool on the first use after a fork, without a lock. Do that here, before the threads
     # with which transformers loads weights race for it.
     torch.set_num_threads(torch.get_num_threads())
+
+
+def _rank(rank, count, backend, store, sender, function, args):
+    settle_after_fork()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     try:

@@ -28,6 +28,7 @@ from finetune_trainer.output.files import list_names
 from finetune_trainer.output.ownership import acquire_output, heartbeating
 from finetune_trainer.preparation.prepare import prepare
 from finetune_trainer.training.loop import train
+from support.forked_runs import start_command
 from support.models import save_tiny_model
 from support.ranks import run_ranks
 from support.tokenizers import save_tiny_tokenizer
@@ -131,6 +132,13 @@ class TinyJob:
             with heartbeating(attempt, lambda: False, lambda: None):
                 pass
 
+    def run(self, *options):
+        """Runs `finetune run` to its end in forked processes, and returns what it printed."""
+        with tempfile.TemporaryDirectory() as folder, Processes(Path(folder)) as processes:
+            run = processes.fork("run", "-f", self.manifest, *options)
+            assert processes.finish(run) == 0
+            return run.log()
+
     def command(self, *options):
         return [sys.executable, "-m", "finetune_cli", "run", "-f", str(self.manifest), *options]
 
@@ -172,6 +180,14 @@ class Processes:
         log = self._folder / f"process-{len(self._started)}.log"
         with log.open("w") as stream:
             process = subprocess.Popen(command, stdout=stream, stderr=stream, **options)
+        process.log = log.read_text
+        self._started.append(process)
+        return process
+
+    def fork(self, *arguments, temporary_folder=None):
+        """Starts `finetune` with these arguments, without its imports."""
+        log = self._folder / f"process-{len(self._started)}.log"
+        process = start_command(arguments, log, temporary_folder)
         process.log = log.read_text
         self._started.append(process)
         return process

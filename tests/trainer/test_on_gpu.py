@@ -60,6 +60,14 @@ class Hardware:
     def backend(self):
         return "cpu:gloo,cuda:nccl" if self.on_gpu else "gloo"
 
+    def run(self, job):
+        """On a GPU, the launcher and the ranks are new programs, as they read its settings while they import."""
+        options = "--processes", str(self.ranks)
+        if self.on_gpu:
+            subprocess.run(job.command(*options), check=True)
+        else:
+            job.run(*options)
+
     def plan(self, precision, context=1, softcap=False, **fields):
         """The planner's first kernel, and the one that must then run, given what is installed."""
         if context > self.ranks:
@@ -204,9 +212,8 @@ def test_sampled_answers_have_the_log_probabilities_of_stock(hardware, tmp_path,
 def test_a_lora_job_saves_checkpoints_and_exports_what_it_trained(hardware, tmp_path):
     sections = {"lora": {"rank": 4}, "checkpoint": {"everySteps": 2}, "runtime": {"precision": hardware.half}}
     job = TinyJob.create(tmp_path, output={"merged": True}, **sections)
-    command = [sys.executable, "-m", "finetune_cli", "run", "-f", job.manifest, "--processes", str(hardware.ranks)]
 
-    subprocess.run(command, check=True)
+    hardware.run(job)
 
     def logits_of_base_adapter_and_merged():
         tokens = torch.arange(20)[None]
@@ -227,7 +234,7 @@ def test_a_grpo_job_trains_on_what_it_samples_and_leaves_its_reference_behind(ha
     runtime = {"precision": hardware.half, "sampler": "builtin"}
     job = grpo_job(tmp_path, training=training, runtime=runtime, generation={"temperature": 0.8})
 
-    subprocess.run(job.command("--processes", str(hardware.ranks)), check=True)
+    hardware.run(job)
 
     def first_gradient_norm_of_stock():
         model = load_stock(job.base)
@@ -245,7 +252,7 @@ def test_a_student_learns_from_a_teacher_on_its_own_samples(hardware, tmp_path):
     runtime = {"precision": hardware.half, "sampler": "builtin"}
     job = distillation_job(tmp_path, settings={"onPolicy": True}, runtime=runtime)
 
-    subprocess.run(job.command("--processes", str(hardware.ranks)), check=True)
+    hardware.run(job)
 
     def first_step_of_stock():
         student, teacher = load_stock(job.base), load_stock(tmp_path / "teacher")
@@ -268,7 +275,7 @@ def test_a_reward_model_is_trained_and_then_grades_another_job(hardware, tmp_pat
     policy = grpo_job(tmp_path / "policy", graders=graders, runtime=runtime | {"sampler": "builtin"})
 
     for job in (reward, policy):
-        subprocess.run(job.command("--processes", str(hardware.ranks)), check=True)
+        hardware.run(job)
 
     def scores_of_stock():
         model, tokenizer = stock_classifier(reward.output / "model"), AutoTokenizer.from_pretrained(reward.base)

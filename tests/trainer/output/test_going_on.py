@@ -44,7 +44,7 @@ def test_a_full_run_goes_on_from_an_output_and_from_a_checkpoint(tmp_path):
         earlier.train(before=kill_at(2, "saving"))
     assert earlier.record()["evalLossBefore"] == pytest.approx(first.metrics()[0]["evalLoss"], rel=1e-5)
     shutil.rmtree(first.output)
-    assert finetune("run", "-f", earlier.manifest).code == 0
+    earlier.run()
     assert earlier.record()["parent"]["step"] == 1
 
 

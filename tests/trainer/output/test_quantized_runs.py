@@ -75,7 +75,7 @@ def test_the_merged_model_and_the_adapter_on_a_quantized_base_give_the_trained_l
     assert f"with the base in {quantization_of(job).upper()}" in (job.output / "model/README.md").read_text()
 
 
-def test_chat_and_evaluate_round_the_base_as_the_run_did(resumed, tmp_path):
+def test_chat_and_evaluate_round_the_base_as_the_run_did(resumed, tmp_path, forked_ranks):
     job, logits = resumed
     start = fetch_start(scratch_assignment(ModelSpec(uri=str(job.output)), tmp_path / "scratch", {}))
     torch.testing.assert_close(logits_of(chat._load(start, CAUSAL_LM)[1]), logits, rtol=1e-4, atol=1e-4)

@@ -95,8 +95,8 @@ def chats(tmp_path):
 
 
 @pytest.fixture
-def run(monkeypatch):
-    """`finetune run` in this process, which has already imported the libraries. The rank is a process of its own."""
+def run(monkeypatch, forked_ranks):
+    """`finetune run` in this process, which has already imported the libraries. The rank is forked from it."""
     monkeypatch.setattr(logging, "basicConfig", lambda **_: None)
     return lambda job: finetune("run", "-f", job.manifest)
 

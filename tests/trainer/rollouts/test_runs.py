@@ -266,7 +266,7 @@ def test_prompts_with_images_are_sampled_and_trained_with_them(tmp_path):
     assert job.metrics()[0]["gradNorm"] > 0
 
 
-def test_evaluate_takes_new_prompts_without_answers(tmp_path):
+def test_evaluate_takes_new_prompts_without_answers(tmp_path, forked_ranks):
     job = grpo_job(tmp_path, dataset={"columns": {"prompt": "prompt"}}, lora={"rank": 4})
     job.train()
     (tmp_path / "new.jsonl").write_text(jsonl(prompt_rows(3, first=30)))

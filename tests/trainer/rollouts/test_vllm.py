@@ -177,7 +177,7 @@ def test_a_signal_ends_a_hung_vllm_and_leaves_no_copy_of_the_weights(tmp_path, m
 
     # The path of `tmp_path` is too long for a Unix socket.
     with tempfile.TemporaryDirectory() as scratch, Processes(tmp_path) as processes:
-        run = processes.start(job.command(), env=os.environ | {"TMPDIR": scratch})
+        run = processes.fork("run", "-f", job.manifest, temporary_folder=scratch)
         wait_until((tmp_path / "hanging").exists, "vLLM to hang")
         family = psutil.Process(run.pid).children(recursive=True)
         assert list(Path(scratch).rglob("*.safetensors"))
