@@ -6,7 +6,10 @@ install() {
   say "Installing the project into .venv"
   # A torch that is already there stays, so that a GPU build can be put in first.
   if [[ $(uname) == Linux ]] && ! pip show -qqq torch; then pip_cpu_torch install -qq --no-deps; fi
-  pip install -qq --constraint "$REPO/constraints.txt" --editable "${REPO}[operator,trainer,trackers,dev]"
+  pip install -qq --no-compile --constraint "$REPO/constraints.txt" --editable "${REPO}[operator,trainer,trackers,dev]"
+  # pip would also compile every package's tests and each of transformers' models, which are a quarter of the code and of
+  # which Python compiles the few that are imported. As for pip, a file that is not valid Python is no failure.
+  python -m compileall -qq -j 0 -x '/tests/|/transformers/models/(?!auto/)[^/]+/' "$REPO"/.venv/lib/*/site-packages || true
 }
 
 # By default pyenv compiles Python without profile-guided optimisation, and the tests then take a quarter longer.
