@@ -1,4 +1,4 @@
-"""Every loss on pairs, on a dense, a windowed and a hybrid model, in each layout. The tests run a third of these."""
+"""Every loss on pairs, on a dense, a windowed and a hybrid model, in each layout. The tests run a fifth of these."""
 
 import itertools
 import runpy

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from support.cluster import OPERATOR_NAMESPACE, RELEASE, wait_for
-from support.workspace import Workspace, token_rows
+from support.workspace import ONE_THREAD, Workspace, token_rows
 
 pytestmark = pytest.mark.e2e
 
@@ -19,7 +19,7 @@ def workspace(cluster, tiny_model):
     workspace = Workspace(cluster)
     workspace.add_folder("model", tiny_model)
     workspace.add_rows("rows.jsonl", token_rows(64))
-    paced = workspace.slow_down()  # A tiny model would be done before the first fault.
+    paced = {"env": [ONE_THREAD, *workspace.slow_down()["env"]]}  # A tiny model would be done before the first fault.
     workspace.submit("reference", **SETTINGS | {"checkpoint": {}})
     workspace.submit(JOB, **SETTINGS, resources={"gpus": 0, "nodes": 2}, pod=paced)
     workspace.wait_phase("reference", "Succeeded")

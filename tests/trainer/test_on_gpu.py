@@ -1,7 +1,7 @@
 """`pytest -m gpu`: the real kernels and the real training step, on the cards of this machine.
 
-Each test also has a twin on the CPU, which keeps this code running where there is no card. Nothing here may compute in
-the test process itself: see conftest.py.
+Each test also has a twin on the CPU, which keeps this code running where there is no card. The twin leaves out cases
+that the tests in numerics/ have. Nothing here may compute in the test process itself: see conftest.py.
 """
 
 import json
@@ -82,6 +82,12 @@ class Hardware:
         return plan | fields, expected
 
 
+def on_hardware(names, cases, only_on_gpu):
+    on_gpu = [pytest.param("cuda", *case, marks=pytest.mark.gpu) for case in (*cases, *only_on_gpu)]
+    on_cpu = [pytest.param("cpu", *case, marks=pytest.mark.slow) for case in cases]
+    return pytest.mark.parametrize(("hardware", *names), on_gpu + on_cpu, indirect=["hardware"], ids=str)
+
+
 @pytest.fixture(
     scope="module", params=[pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.slow)]
 )
@@ -106,7 +112,7 @@ def test_each_installed_kernel_is_right_wherever_the_table_says_that_it_runs(har
     assert {hardware.plan(hardware.half)[1], "sdpa", "eager"} <= checked.keys()
 
 
-@pytest.mark.parametrize(("family", "context"), [("llama", 1), ("mistral", 2), ("gemma2", 1), ("mixtral", 1)])
+@on_hardware(("family", "context"), [("mistral", 2)], only_on_gpu=[("llama", 1), ("gemma2", 1), ("mixtral", 1)])
 def test_fp32_matches_stock(hardware, tmp_path, family, context):
     plan, kernel = hardware.plan("fp32", context, softcap=family == "gemma2", microBatchTokens=512)
 
@@ -116,17 +122,15 @@ def test_fp32_matches_stock(hardware, tmp_path, family, context):
     assert_matches_stock(record.result(), run_ranks(1, stock_step, tiny_model(family), ROWS)[0])
 
 
-@pytest.mark.parametrize(
+@on_hardware(
     ("family", "lora", "layout"),
     [
-        ("llama", False, {}),
-        ("llama", True, {"shardSize": 1}),
         ("llama", True, {"precision": "fp16", "activationCheckpointing": True}),
         ("mistral", False, {"context": 2, "keepGathered": True}),
         ("gemma2", True, {"softcap": True}),
         ("nemotron_h", False, {}),
     ],
-    ids=str,
+    only_on_gpu=[("llama", False, {}), ("llama", True, {"shardSize": 1})],
 )
 def test_half_precision_matches_stock_on_the_best_kernel(hardware, tmp_path, family, lora, layout):
     plan, kernel = hardware.plan(**{"precision": hardware.half} | layout)
@@ -153,7 +157,7 @@ def test_a_mixture_matches_stock_with_the_fused_experts(hardware, tmp_path, fami
     assert not any("expert" in note for note in record.runtime.notes)
 
 
-@pytest.mark.parametrize("quantization", ["nf4", "int8"])
+@on_hardware(("quantization",), [("nf4",)], only_on_gpu=[("int8",)])
 def test_a_quantized_mixture_with_adapted_experts_passes_its_start_up_check(hardware, tmp_path, quantization):
     """That check compares the device's kernels with the format's definition, and a step with stock PEFT's."""
     plan, _ = hardware.plan(hardware.half, activationCheckpointing=True)

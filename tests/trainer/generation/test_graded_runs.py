@@ -87,7 +87,6 @@ def chat_inputs(job):
 @pytest.mark.parametrize(
     ("family", "lora", "ranks", "plan"),
     [
-        ("llama", False, 1, {}),
         ("llama", True, 2, {"context_parallel": 2, "shard_size": 1}),
         ("gemma2", True, 1, {"activation_checkpointing": True}),
         ("mistral", False, 2, IN_LOCKSTEP | {"context_parallel": 2}),

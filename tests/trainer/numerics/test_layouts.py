@@ -78,7 +78,7 @@ def test_a_short_last_step_with_fewer_examples_than_ranks(llama, ranks):
     ("family", "ranks", "context"),
     # benchmarks/architectures.py has every family at degree 2.
     [
-        *(("llama", 2, 2), ("llama", 4, 2), ("mistral", 4, 4), ("gemma2", 3, 3)),
+        *(("llama", 4, 2), ("mistral", 4, 4), ("gemma2", 3, 3)),
         *(("mixtral", 4, 2), ("nemotron_h", 2, 2), ("nemotron_h", 3, 3)),
     ],
 )
@@ -160,8 +160,9 @@ def test_lora_adapts_a_subclass_of_linear_only_if_it_is_a_plain_one(tmp_path, fa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize(("ranks", "plan"), [(1, {}), (2, {}), (2, {"shardSize": 1})], ids=str)
+@pytest.mark.parametrize(
+    ("ranks", "plan", "tied"), [(1, {}, True), (2, {}, True), (2, {}, False), (2, {"shardSize": 1}, False)], ids=str
+)
 def test_lora_also_trains_the_rows_of_new_tokens(tmp_path, ranks, plan, tied):
     folder = save_tiny_model(tmp_path, tie_word_embeddings=tied)
     record = Case(folder, ROWS, LORA, plan, new_token_ids=[7, 44]).train(ranks)

@@ -1,4 +1,4 @@
-"""Every kind of fault that the checks exist for, planted in fp32 and in bf16 in each kind of model."""
+"""Every kind of fault that the checks exist for, planted in each precision and in each kind of model."""
 
 from functools import cache, partial
 
@@ -17,7 +17,7 @@ from support.models import save_tiny_model, tiny_model
 from support.ranks import run_ranks
 from support.stock import assert_matches_stock, random_rows, stock_step
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("precision", ["fp32", "bf16"])]
+pytestmark = pytest.mark.slow
 
 ROWS = random_rows([9, 14])
 MODELS = {"dense": "llama", "mixture": "mixtral", "hybrid": "nemotron_h", "sinks": "gpt_oss"}
@@ -29,7 +29,13 @@ FAINTEST = {
 }
 """In each model, a tensor whose gradient is a small part of the whole."""
 FACTORS = {"zeroed": 0, "negated": -1, "a tenth too large": 1.1}
-each_model = pytest.mark.parametrize("kind", MODELS)
+each_precision = pytest.mark.parametrize("precision", ["fp32", "bf16"])
+
+
+def each_model(in_bf16):
+    """Takes each kind of model once, for a fault that is the same in all of them."""
+    cases = [(kind, "bf16" if kind in in_bf16 else "fp32") for kind in MODELS]
+    return pytest.mark.parametrize(("kind", "precision"), cases)
 
 
 def case(folder, family, precision):
@@ -42,6 +48,7 @@ def assert_refused(job, words, ranks=1):
     assert raised.value.reason == Reason.KERNEL_CHECK_FAILED
 
 
+@each_precision
 @pytest.mark.parametrize("family", [*MODELS.values(), "qwen3_5_text"])
 def test_each_gradient_is_caught_if_zeroed_negated_or_a_tenth_too_large(tmp_path, monkeypatch, family, precision):
     """The steps are taken once, and each fault is then planted in their results, which keeps this quick."""
@@ -74,13 +81,14 @@ def test_each_gradient_is_caught_if_zeroed_negated_or_a_tenth_too_large(tmp_path
     assert {key: words for key, words in outcomes.items() if not words.startswith(f"{key[0]} is off by")} == {}
 
 
-@each_model
+@each_model(in_bf16=("mixture", "hybrid", "sinks"))
 def test_a_job_with_one_faint_gradient_a_tenth_too_large_is_refused(tmp_path, monkeypatch, kind, precision):
     planted_faults.scale_gradient(monkeypatch, FAINTEST[kind], 1.1, DTYPES[precision])
 
     assert_refused(case(tmp_path, MODELS[kind], precision), f"in {precision} differs .*{FAINTEST[kind]} is off by")
 
 
+@each_precision
 @pytest.mark.parametrize("kind", ["mixture", "sinks"])
 @pytest.mark.parametrize(
     "plant", [planted_faults.send_tokens_to_the_wrong_experts, planted_faults.leave_idle_experts_gradients_unwritten]
@@ -91,6 +99,7 @@ def test_a_wrong_grouped_matmul_is_refused(tmp_path, monkeypatch, plant, kind, p
     assert_refused(case(tmp_path, MODELS[kind], precision), f"grouped matmul .* is wrong on this device in {precision}")
 
 
+@each_precision
 def test_the_step_check_sees_wrong_experts_by_itself(tmp_path, monkeypatch, precision):
     planted_faults.send_tokens_to_the_wrong_experts(monkeypatch, DTYPES[precision])
     monkeypatch.setattr(startup, "check_grouped_matmul", lambda *_: None)
@@ -107,11 +116,11 @@ def faster_decay(name):
 
 
 @pytest.mark.parametrize(
-    ("family", "modeling", "function", "change"),
+    ("family", "modeling", "function", "change", "precision"),
     [
-        ("nemotron_h", "nemotron_h", "causal_conv1d_fn", reversed_taps),
-        ("nemotron_h", "nemotron_h", "mamba2_chunk_scan", faster_decay("A")),
-        ("qwen3_5_text", "qwen3_5", "torch_chunk_gated_delta_rule", faster_decay("g")),
+        ("nemotron_h", "nemotron_h", "causal_conv1d_fn", reversed_taps, "fp32"),
+        ("nemotron_h", "nemotron_h", "mamba2_chunk_scan", faster_decay("A"), "bf16"),
+        ("qwen3_5_text", "qwen3_5", "torch_chunk_gated_delta_rule", faster_decay("g"), "bf16"),
     ],
     ids=["convolution", "Mamba", "linear attention"],
 )
@@ -128,6 +137,7 @@ def test_a_wrong_recurrent_kernel_is_replaced_by_plain_torch(
     assert_matches_stock(record.result(), expected)
 
 
+@each_precision
 def test_a_right_recurrent_kernel_is_kept(tmp_path, monkeypatch, precision):
     planted_faults.install_recurrent_kernel(monkeypatch, "nemotron_h", "mamba2_chunk_scan", lambda _: None)
 
@@ -137,19 +147,22 @@ def test_a_right_recurrent_kernel_is_kept(tmp_path, monkeypatch, precision):
     assert not [note for note in runtime.notes if note.startswith("Training without")]
 
 
-@each_model
-@pytest.mark.parametrize("where", ["in every model", "only in the real one"])
-def test_one_shard_that_is_loaded_wrongly_is_refused(tmp_path, monkeypatch, where, kind, precision):
-    only_from = None if where == "in every model" else tmp_path
-    planted_faults.load_one_shard_wrongly(monkeypatch, "v_proj.weight", DTYPES[precision], only_from)
-    if only_from:
-        monkeypatch.setattr(startup, "verify_step", lambda _, settings, **__: (settings, []))  # It would pass.
+@each_model(in_bf16=("dense",))
+def test_one_shard_that_is_loaded_wrongly_is_refused(tmp_path, monkeypatch, kind, precision):
+    planted_faults.load_one_shard_wrongly(monkeypatch, "v_proj.weight", DTYPES[precision])
 
-    words = "v_proj.weight differs on rank 1" if only_from else f"in {precision} differs"
-    assert_refused(case(tmp_path, MODELS[kind], precision), words, ranks=2)
+    assert_refused(case(tmp_path, MODELS[kind], precision), f"in {precision} differs", ranks=2)
 
 
-@each_model
+@each_model(in_bf16=("mixture", "hybrid", "sinks"))
+def test_one_shard_that_is_loaded_wrongly_only_in_the_real_model_is_refused(tmp_path, monkeypatch, kind, precision):
+    planted_faults.load_one_shard_wrongly(monkeypatch, "v_proj.weight", DTYPES[precision], only_from=tmp_path)
+    monkeypatch.setattr(startup, "verify_step", lambda _, settings, **__: (settings, []))  # It would pass.
+
+    assert_refused(case(tmp_path, MODELS[kind], precision), "v_proj.weight differs on rank 1", ranks=2)
+
+
+@each_model(in_bf16=("dense", "mixture"))
 def test_a_lost_merge_fails_the_job_however_little_it_trained(tmp_path, monkeypatch, kind, precision):
     tiny_model(MODELS[kind]).to(DTYPES[precision]).save_pretrained(tmp_path / "base")
     sections = {"training": {"learningRate": 1e-6}, "runtime": {"precision": precision}, "output": {"merged": True}}

@@ -51,7 +51,7 @@ def test_a_model_that_magnifies_rounding_at_random_weights_is_checked_whole_in_b
 
 def test_a_gradient_that_only_bf16_hides_is_named_as_unchecked_in_bf16(tmp_path, monkeypatch):
     monkeypatch.setattr(step, "condition_weights", lambda model, _: randomize(model))
-    monkeypatch.setattr(step, "well_conditioned", lambda miniature, keep_top_k: miniature)
+    monkeypatch.setattr(step, "well_conditioned", lambda miniature, **_: miniature)
     folder = default_config_in_miniature(tmp_path, "qwen3_5_text")
 
     notes = Case(folder, ROWS, plan={"precision": "bf16"}, may_be_unchecked=True).train().runtime.notes

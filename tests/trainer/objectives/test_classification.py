@@ -93,7 +93,7 @@ def test_the_report_has_each_label_and_compares_a_new_head_with_guessing(job):
     assert not any(part in page for part in ("<i>repair", "Invented", "Rows that got better", "grader&#39;s mean"))
 
 
-def test_evaluate_gives_the_accuracy_of_the_run(job, tmp_path):
+def test_evaluate_gives_the_accuracy_of_the_run(job, tmp_path, forked_ranks):
     data = job.manifest.parent / "held-out.jsonl"
     code, printed, error = finetune("evaluate", job.output, "--data", data, "--to", tmp_path / "new", "-o", "json")
 

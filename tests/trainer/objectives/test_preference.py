@@ -24,11 +24,11 @@ LOSSES = {
     "orpo": ("orpo", {"beta": 0.7}),
 }
 LAYOUTS = {"one": (1, {}), "two": (2, {}), "cp2": (2, {"contextParallel": 2})}
-# Each loss meets every family and every layout. benchmarks/preference_layouts.py runs all their combinations.
+# Each family meets every layout, and each loss runs on two ranks. benchmarks/preference_layouts.py runs all cases.
 CASES = [
-    (name, ("llama", "mistral", "nemotron_h")[place], list(LAYOUTS)[(place + number) % 3])
-    for number, name in enumerate(LOSSES)
-    for place in range(3)
+    *(("simpo", "llama", "one"), ("orpo", "llama", "two"), ("hinge", "llama", "cp2")),
+    *(("hinge", "mistral", "one"), ("dpo", "mistral", "two"), ("ipo", "mistral", "cp2")),
+    *(("ipo", "nemotron_h", "one"), ("simpo", "nemotron_h", "two"), ("dpo", "nemotron_h", "cp2")),
 ]
 
 

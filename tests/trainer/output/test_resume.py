@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -108,9 +109,18 @@ def on_one_rank(tmp_path_factory):
     return job
 
 
+@pytest.fixture
+def killed(on_one_rank, tmp_path):
+    """A copy of a killed run, which is made once. A fixture of the module would run before the saves are patched."""
+    job = on_one_rank.variant("killed")
+    if not job.output.exists():
+        killed_in_epoch_two(job, ranks=1)
+    return TinyJob(shutil.copytree(job.manifest.parent, tmp_path / "copy") / job.manifest.name)
+
+
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_checkpoint_is_passed_over_with_a_warning(on_one_rank, damage, caplog):
-    job = killed_in_epoch_two(on_one_rank.variant(f"damage-{DAMAGE.index(damage)}"), ranks=1)
+def test_a_damaged_checkpoint_is_passed_over_with_a_warning(on_one_rank, killed, damage, caplog):
+    job = killed
     damage(job.output / "checkpoints/step-00000006-attempt-1")
     _, progress, log = job.train(after=lambda: caplog.text)
     assert progress.resumed_from_step == 3
@@ -119,12 +129,11 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning(on_one_rank, damage,
     assert job.checkpoints() == ["step-00000009-attempt-2", "step-00000012-attempt-2"]
 
 
-def test_a_checkpoint_of_a_newer_format_is_refused_and_kept(on_one_rank):
-    job = killed_in_epoch_two(on_one_rank.variant("newer"), ranks=1)
-    manifest = job.output / "checkpoints/step-00000006-attempt-1/manifest.json"
+def test_a_checkpoint_of_a_newer_format_is_refused_and_kept(killed):
+    manifest = killed.output / "checkpoints/step-00000006-attempt-1/manifest.json"
     manifest.write_text(json.dumps({"formatVersion": 3}))
     with pytest.raises(JobError, match="has format 3") as caught:
-        job.train()
+        killed.train()
     assert caught.value.reason == Reason.OUTPUT_CONFLICT
     assert manifest.exists()
 

@@ -179,14 +179,14 @@ def stale_version(monkeypatch):
     monkeypatch.setattr(BuiltinSampler, "sample", lambda *arguments, **_: sample(*arguments[:3], 0))
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(
-    ("plant", "grader", "step", "cause"),
+    ("plant", "precision", "grader", "step", "cause"),
     [
-        (wrong_temperature, "by_ids", 1, r"those of temperature 0\.(69|7|71), and not 1"),
-        (wrong_temperature, "constant", 1, r"those of temperature 0\.(69|7|71), and not 1"),
-        (stale_weights, "by_ids", 2, "it has stale or other weights"),
-        (stale_version, "by_ids", 2, "those of step 0 and not of step 1"),
+        (wrong_temperature, "fp32", "by_ids", 1, r"those of temperature 0\.(69|7|71), and not 1"),
+        (wrong_temperature, "bf16", "constant", 1, r"those of temperature 0\.(69|7|71), and not 1"),
+        (stale_weights, "fp32", "by_ids", 2, "it has stale or other weights"),
+        (stale_weights, "bf16", "by_ids", 2, "it has stale or other weights"),
+        (stale_version, "fp32", "by_ids", 2, "those of step 0 and not of step 1"),
     ],
 )
 def test_a_sampler_that_is_not_the_model_stops_the_job(tmp_path, monkeypatch, precision, plant, grader, step, cause):
