@@ -2,7 +2,8 @@
 
 The jobs are those of memory_estimate.py, and step_counts.py counts their time. The rivals have every shard size, up to
 16 examples in a micro-batch, and the fewest recomputed blocks that fit; where the plan splits sequences, they also have
-other degrees. A rival fits if its estimated memory is within the limit that the plan keeps to.
+other degrees, and likewise where it divides experts. A rival fits if its estimated memory is within the limit that the
+plan keeps to.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from finetune_api.errors import JobError
 from finetune_operator.placement import plan_job
 from finetune_operator.placement.allocations import Allocation, gpu_budget
 from finetune_operator.placement.fitting import fit
-from finetune_operator.placement.memory import estimate
+from finetune_operator.placement.memory import room_needed
 from finetune_operator.placement.request import SizingRequest
 from finetune_operator.placement.sizing import FRACTION_WITH_HEADROOM
 from finetune_operator.placement.workload import TrainingLayout
@@ -44,13 +45,19 @@ def rivals(job, workload, limit):
     # The trainer ignores `keep_gathered` for LoRA on one rank.
     gathered = [False] if plan.ranks == 1 and job.spec.lora else [False, True]
     weights = dict.fromkeys([*product(groups, gathered), *([(1, gathered[-1])] if job.spec.lora else [])])
-    for degree, (shard_size, keep_gathered), examples in product(degrees, weights, range(1, MOST_EXAMPLES + 1)):
+    of_experts = [plan.expert_parallel]
+    if plan.expert_parallel > 1 and job.spec.runtime.expert_parallel == "auto":
+        of_experts = [number for number in divisors if workload.sublayers.experts.count % number == 0]
+    choices = product(degrees, of_experts, weights, range(1, MOST_EXAMPLES + 1))
+    for degree, experts, (shard_size, keep_gathered), examples in choices:
+        if shard_size % experts:
+            continue
         tokens = examples * job.example_tokens(degree)
         layouts = (
-            TrainingLayout(shard_size, degree, tokens, recompute, keep_gathered, percent)
+            TrainingLayout(shard_size, degree, tokens, recompute, keep_gathered, percent, experts)
             for recompute, percent in RECOMPUTATION[job.spec.runtime.activation_checkpointing]
         )
-        if fitting := next((one for one in layouts if estimate(workload, one, plan.ranks).total <= limit), None):
+        if fitting := next((one for one in layouts if room_needed(workload, one, plan.ranks) <= limit), None):
             yield fitting
 
 

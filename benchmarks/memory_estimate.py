@@ -19,6 +19,8 @@ from support.published_models import CONFIGS, as_trained, config_of, facts_of
 from support.simulation import MICRO_BATCHES, simulate
 
 MOST_UNDER, MOST_OVER = -0.05, 0.10
+SENT = ("weights", "gradients", "context", "tokens")
+RECEIVED = ("all", "from other nodes", "of the node's network")
 
 
 CHOICES = {
@@ -45,11 +47,13 @@ class Case(NamedTuple):
     rdma: bool = False
     choice: str | None = None
     """A key of CHOICES."""
+    expert_parallel: int | str = "auto"
 
     def __str__(self):
         traits = {self.quantization: self.quantization, "experts": self.experts}
         traits |= {self.objective: self.objective != "causal-lm"}
         traits |= {f"batch {self.batch}": self.batch != 4096, "RDMA": self.rdma, self.choice: self.choice}
+        traits |= {f"expertParallel {self.expert_parallel}": self.expert_parallel != "auto"}
         job = f"{self.model} {'LoRA' if self.lora else 'full'}"
         return ", ".join([job, *(trait for trait, is_set in traits.items() if is_set)])
 
@@ -98,6 +102,15 @@ CHOICE_CASES = [
     Case("Qwen3-30B-A3B", lora=False, gpus=2, choice="frozen MLPs"),
     Case("Llama-3.1-8B", lora=True, quantization="nf4", gpus=2, gpu="L4", choice="whole tables"),
 ]
+EXPERT_CASES = [
+    *(Case("Qwen3-235B-A22B", False, gpus=128, batch=128, rdma=True, expert_parallel=n) for n in (1, 8, "auto")),
+    Case("Qwen3-235B-A22B", lora=True, gpus=16, batch=16, rdma=True),
+    *(Case("Qwen3-30B-A3B", lora, gpus=8, batch=32, expert_parallel=4) for lora in (False, True)),
+    Case("Qwen3-30B-A3B", lora=True, experts=True, gpus=8, batch=8, expert_parallel=8),
+    Case("Qwen3-30B-A3B", lora=True, experts=True, quantization="nf4", gpus=4, gpu="L4", batch=4, expert_parallel=4),
+    Case("gpt-oss-20b", lora=False, gpus=64, batch=128, rdma=True, expert_parallel=8),
+    *(Case("Nemotron-3-Nano-30B-A3B", lora, gpus=16, batch=32, rdma=True, expert_parallel=8) for lora in (False, True)),
+]
 CASES = [
     *(Case(model, lora, switch) for model in CONFIGS for lora in (False, True) for switch in ("never", "always")),
     *LARGE_CASES,
@@ -105,6 +118,7 @@ CASES = [
     *SMALL_GPU_CASES,
     *PARTIAL_CASES,
     *CHOICE_CASES,
+    *EXPERT_CASES,
 ]
 SELECTIONS = {
     "all": CASES,
@@ -112,6 +126,7 @@ SELECTIONS = {
     "nf4": SMALL_GPU_CASES,
     "partial": PARTIAL_CASES,
     "chosen": CHOICE_CASES,
+    "experts": EXPERT_CASES,
 }
 
 
@@ -129,7 +144,7 @@ def job_of(case):
         training={"maxLength": case.longest, "batchSize": case.batch, "objective": case.objective}
         | ({} if case.lora else chosen),
         resources={"gpus": case.gpus},
-        runtime={"activationCheckpointing": case.checkpointing},
+        runtime={"activationCheckpointing": case.checkpointing, "expertParallel": case.expert_parallel},
     )
     facts = as_trained(config_of(case.model), spec)[2] if chosen else model_facts(case.model)
     if spec.training.trains_on_pairs:
@@ -141,6 +156,7 @@ def described(layout):
     traits = {
         f"shard {layout.shard_size}": layout.shard_size > 1,
         f"CP {layout.context_parallel}": layout.context_parallel > 1,
+        f"EP {layout.expert_parallel}": layout.expert_parallel > 1,
         f"{layout.micro_batch_tokens:,} tokens": True,
         f"recompute {layout.recomputed_percent or 100}%": layout.activation_checkpointing,
         "kept gathered": layout.keep_gathered,
@@ -160,7 +176,8 @@ def measure(case):
     spec, frozen, _ = as_trained(config, spec) if case.choice else (spec, (), None)
     measured = simulate(config, spec, plan, case.longest, frozen=frozen)
     error = plan.estimated_memory_bytes / measured.peak_bytes - 1
-    sent = " / ".join(f"{measured.sent_bytes[purpose] / GIB:.1f}" for purpose in ("weights", "gradients", "context"))
+    sent = " / ".join(f"{measured.sent_bytes[purpose] / GIB:.1f}" for purpose in SENT)
+    received = " / ".join(f"{measured.received_bytes[source] / MICRO_BATCHES / 1e9:,.0f}" for source in RECEIVED)
     cells = (
         case,
         f"{plan.ranks} {case.gpu}",
@@ -170,6 +187,7 @@ def measure(case):
         f"{plan.estimated_memory_bytes / GIB:.1f}",
         f"{error:+.1%}",
         sent,
+        received,
     )
     print("|", " | ".join(map(str, cells)), "|", flush=True)
     return error
@@ -181,8 +199,9 @@ def main():
     parser.add_argument("--jobs", choices=SELECTIONS, default="all", help="nf4 includes int8 and LoRA on experts")
     options = parser.parse_args()
     print(f"GiB for each rank, in a step of {MICRO_BATCHES} micro-batches\n")
-    print("| Job | GPUs | Longest | Layout | Tracked | Estimate | Error | Sent: weights / gradients / context |")
-    print("|---|---|---|---|---|---|---|---|")
+    traffic = f"Sent: {' / '.join(SENT)} | GB received for each micro-batch: {' / '.join(RECEIVED)}"
+    print(f"| Job | GPUs | Longest | Layout | Tracked | Estimate | Error | {traffic} |")
+    print("|---" * 9 + "|")
     results = [measure(case) for model in options.models for case in SELECTIONS[options.jobs] if case.model == model]
     errors = [error for error in results if error is not None]
     print(f"\nErrors from {min(errors):+.1%} to {max(errors):+.1%} (target: {MOST_UNDER:+.0%} to {MOST_OVER:+.0%})")

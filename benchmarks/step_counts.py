@@ -5,6 +5,7 @@ with micro-batches of one and of two examples, and the counts are extended linea
 the weights cost in each layout, and what the tokens add, are counted apart, so that each is counted only once.
 """
 
+import math
 from collections import Counter
 from functools import cache
 from typing import NamedTuple
@@ -50,7 +51,7 @@ class Cost(NamedTuple):
     overlapped: float
     """Seconds of FSDP's collectives, which run beside the computation."""
     blocking: float
-    """Seconds of context parallelism's collectives, for which attention waits."""
+    """Seconds of context and expert parallelism's collectives, for which the layer waits."""
 
 
 class StepCounter(CostCounter):
@@ -73,6 +74,8 @@ class StepCounter(CostCounter):
         name = func.overloadpacket.__name__
         if name in _COLLECTIVES:
             self._count_collective(*_COLLECTIVES[name], args)
+        if name == "all_to_all_single":
+            self._count_all_to_all(args[0].nbytes, len(args[1]))
         if func.namespace in ("c10d", "_c10d_functional", "profiler"):
             return func(*args, **(kwargs or {}))
         if name == "all_gather_copy_in":  # It touches only this rank's part of its output.
@@ -84,6 +87,14 @@ class StepCounter(CostCounter):
         if name == "_grouped_mm":
             self._counts["expert_matmuls"] += len(args[2] if len(args) > 2 else kwargs["offs"])
         return result
+
+    def _count_all_to_all(self, size, ranks):
+        """Tokens are routed evenly here, which favours expert parallelism."""
+        per_node = self._plan.processes_per_node
+        seconds = size * (min(ranks, per_node) - 1) / ranks / LINK_BYTES[self._plan.gpu]
+        if ranks > per_node:
+            seconds = max(seconds, size * (ranks - per_node) / ranks * per_node / NODE_BYTES[self._plan.network])
+        self._counts.update(blocking=HOP_SECONDS + seconds, launches=1)
 
     def _count_collective(self, tensor_index, group_index, turns, args):
         group, tensors = dist.ProcessGroup.unbox(args[group_index]), args[tensor_index]
@@ -134,9 +145,11 @@ def step_seconds(job, layout, recomputed_share, host_slowdown=1):
     plan, degree = job.plan, layout.context_parallel
     example_tokens = job.example_tokens(degree)
     rounds = _rounds(job.examples, plan.ranks // degree, layout.micro_batch_tokens // example_tokens)
-    first, middle, last, update = _cost_of_weights(job, layout.shard_size, layout.keep_gathered)
+    first, middle, last, update = _cost_of_weights(job, layout.shard_size, layout.keep_gathered, layout.expert_parallel)
     runs = [(False, 1 - recomputed_share), (True, recomputed_share)]
-    one, two = sum(share * _cost_of_tokens(job, degree, recompute) for recompute, share in runs if share)
+    one, two = sum(
+        share * _cost_of_tokens(job, degree, recompute, layout.expert_parallel) for recompute, share in runs if share
+    )
     has_grouped_matmul = plan.gpu == "H100" and plan.precision == "bf16"
 
     def of_tokens(examples):
@@ -162,21 +175,30 @@ def _rounds(examples, groups, per_micro_batch):
     return [max(map(len, packs[start : start + groups])) for start in range(0, len(packs), groups)]
 
 
-def _cost_of_weights(job, shard_size, keep_gathered):
+def _cost_of_weights(job, shard_size, keep_gathered, experts):
     """The first, a middle and the last micro-batch of a step with next to no tokens, and then its update."""
-    key = (*job.identity, *job.devices, shard_size, keep_gathered)
+    key = (*job.identity, *job.devices, shard_size, keep_gathered, experts)
     if key not in COUNTS:
-        layout = {"shard_size": shard_size, "keep_gathered": keep_gathered}
+        layout = {"shard_size": shard_size, "keep_gathered": keep_gathered, "expert_parallel": experts}
         COUNTS[key] = _count(job._replace(sequence_length=FEW_TOKENS), layout, [1, 1, 1], FEW_TOKENS)
     return COUNTS[key]
 
 
-def _cost_of_tokens(job, degree, recompute):
+def _cost_of_tokens(job, degree, recompute, experts):
     """What one shortened example, and two, add to a micro-batch. That does not depend on where the weights are."""
-    key = (*job.identity, job.sequence_length, recompute, degree, *(job.devices if degree > 1 else ()))
+    key = (
+        *job.identity,
+        job.sequence_length,
+        recompute,
+        degree,
+        experts,
+        *(job.devices if degree * experts > 1 else ()),
+    )
     if key not in COUNTS:
+        shard_size = math.lcm(job.plan.shard_size, experts)
         layout = {"context_parallel": degree, "activation_checkpointing": recompute}
-        first, _, last, _ = _cost_of_weights(job, job.plan.shard_size, job.plan.keep_gathered)
+        layout |= {"shard_size": shard_size, "expert_parallel": experts}
+        first, _, last, _ = _cost_of_weights(job, shard_size, job.plan.keep_gathered, experts)
         COUNTS[key] = _count(job.shortened(degree), layout, [1, 2], job.sequence_length)[:2] - [first, last]
     return COUNTS[key]
 

@@ -13,7 +13,7 @@ MAX_WARNING_LENGTH = 280
 
 NF4_BLOCK = 64
 """The number of weights that share one scale in NF4 quantization."""
-UNDIVIDED_MIXTURES = ("dbrx", "doge", "jetmoe", "llama4", "llama4_text")
+UNDIVIDED_MIXTURES = ("dbrx", "doge", "jetmoe", "llama4", "llama4_text", "muse_spark", "muse_spark_text")
 """The model types whose experts expert parallelism cannot divide. benchmarks/expert_parallel.py checks this list."""
 
 

@@ -46,6 +46,9 @@ CONFIGS = {
     "Qwen3-30B-A3B": _QWEN_3
     | _decoder(48, 2048, 6144, 32, model_type="qwen3_moe", num_key_value_heads=4)
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "Qwen3-235B-A22B": _QWEN_3
+    | _decoder(94, 4096, 12_288, 64, model_type="qwen3_moe", num_key_value_heads=4)
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1536, "norm_topk_prob": True},
     "Qwen3.5-9B": _decoder(32, 4096, 12_288, 16, model_type="qwen3_5_text", num_key_value_heads=4, head_dim=256)
     | {"vocab_size": 248_320, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
     | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "max_position_embeddings": 262_144},

@@ -61,7 +61,7 @@ class Measurement:
     """What the rank holds between steps, which is its weights and AdamW's moments."""
 
 
-def simulate(config, spec, plan, longest, teacher=None, frozen=(), micro_batches=MICRO_BATCHES):
+def simulate(config, spec, plan, longest, teacher=None, frozen=()):
     """Tracks the second step, which is the first to hold AdamW's moments throughout."""
     with fake_ranks(plan) as mesh:
         trainer = FakeTrainer(config, spec, plan, mesh, longest, teacher=teacher, frozen=frozen)
@@ -69,7 +69,7 @@ def simulate(config, spec, plan, longest, teacher=None, frozen=(), micro_batches
             trainer.step(micro_batches=1)
             meter.start_over()
             resting = meter.get_tracker_snapshot("current")[CPU]["Total"]
-            trainer.step(micro_batches)
+            trainer.step(MICRO_BATCHES)
         return Measurement(meter.get_tracker_snapshot("peak")[CPU]["Total"], meter.sent, meter.received, resting)
 
 

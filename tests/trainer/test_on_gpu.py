@@ -7,7 +7,7 @@ that the tests in numerics/ have. Nothing here may compute in the test process i
 import json
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -70,8 +70,8 @@ class Hardware:
 
     def plan(self, precision, context=1, softcap=False, **fields):
         """The planner's first kernel, and the one that must then run, given what is installed."""
-        if context > self.ranks:
-            pytest.skip("context parallelism needs two GPUs")
+        if max(context, fields.get("expertParallel", 1)) > self.ranks:
+            pytest.skip("context and expert parallelism need two GPUs")
         needs = AttentionNeeds(precision, head_size=16, softcap=softcap)
         ranked = candidates(self.architecture, needs)
         expected = next(name for name in ranked if name in self.installed)
@@ -143,6 +143,20 @@ def test_half_precision_matches_stock_on_the_best_kernel(hardware, tmp_path, fam
     assert ("lora" in runtime.fused_layers) == lora
     if hardware.on_gpu and family != "nemotron_h":
         assert set(GPU_FUSED) <= set(runtime.fused_layers), runtime.notes
+
+
+@on_hardware(("lora",), [], only_on_gpu=[(None,), (ON_EXPERTS,)])
+def test_divided_experts_match_stock(hardware, tmp_path, lora):
+    plan, _ = hardware.plan("fp32", expertParallel=2, activationCheckpointing=True)
+    mixture = Mixture("qwen3_moe", plan, lora)
+    in_half_precision = replace(mixture, plan=hardware.plan(hardware.half, expertParallel=2)[0])
+    cases = run_ranks(1, lambda: [mixture.case(tmp_path), in_half_precision.case(tmp_path)])[0]
+
+    # The half-precision case is compared with stock by its start-up check, which must not fall back.
+    record, half = run_ranks(2, lambda: [case.record() for case in cases], backend=hardware.backend)[0]
+
+    assert run_ranks(1, mixture.differences, record) == [[]]
+    assert (half.runtime.notes, half.steps[0].loss) == ([], pytest.approx(record.steps[0].loss, rel=0.02))
 
 
 @pytest.mark.parametrize(("family", "lora"), [("gpt_oss", None), ("qwen3_moe", ON_EXPERTS)])

@@ -311,7 +311,7 @@ def _expert_gradient_bytes(workload: Workload) -> int:
         return 0
     if workload.has_one_sublayer_per_block:  # The block that is being reduced then has no experts, which leaves room.
         return 0
-    return experts.parameters // experts.layers * workload.compute_bytes
+    return experts.parameters // experts.layers // workload.expert_parallel * workload.compute_bytes
 
 
 def _weight_copies(workload: Workload) -> _Buffers:
