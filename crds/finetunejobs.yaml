@@ -2301,6 +2301,10 @@ spec:
                         type: integer
                         description: For preference pairs, the number of tokens in the longest pair when its prompt is counted
                           once.
+                      longestComputedSplit:
+                        type: integer
+                        description: The same under context parallelism, which computes a prompt once only if it is at least
+                          half of the sequence.
                       medianLength:
                         description: Tokens in the median example.
                         type: integer

@@ -201,6 +201,8 @@ class DataFacts(ApiModel):
     """Tokens in the longest example, held-out ones included."""
     longest_computed: int | None = Field(default=None, ge=0)
     """For preference pairs, the number of tokens in the longest pair when its prompt is counted once."""
+    longest_computed_split: int | None = Field(default=None, ge=0)
+    """The same under context parallelism, which computes a prompt once only if it is at least half of the sequence."""
     median_length: int = Field(default=0, ge=0)
     """Tokens in the median example."""
     eval_examples: int = Field(default=0, ge=0)

@@ -8,6 +8,11 @@ from finetune_api.base import ApiModel
 from finetune_api.spec.hardware import Attention, Precision, TrainingPrecision
 
 Vendor = Literal["nvidia", "amd", "cpu"]
+MAX_KEYS_PER_TOKEN = 8
+"""A limit on the keys of a micro-batch, as a multiple of its size in tokens.
+
+A shared prefix is stored once, but each layer temporarily copies its keys for every document that uses it.
+"""
 MAX_ANSWERS_PER_BATCH = 256
 """The most answers that a rank generates at once, however many `Sampling.batch_tokens` would allow."""
 

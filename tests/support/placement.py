@@ -151,4 +151,5 @@ def with_data(model, longest, mean=None):
 def with_pairs(model, length):
     """Pairs whose sequences have that length, of which half is the prompt."""
     facts = with_data(model, 2 * length)
-    return facts.model_copy(update={"data": facts.data.model_copy(update={"longest_computed": 3 * length // 2})})
+    computed = dict.fromkeys(("longest_computed", "longest_computed_split"), 3 * length // 2)
+    return facts.model_copy(update={"data": facts.data.model_copy(update=computed)})

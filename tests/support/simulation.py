@@ -54,7 +54,7 @@ MICRO_BATCHES = 2
 class Measurement:
     peak_bytes: int
     sent_bytes: Counter
-    """By purpose: weights (all-gathers), gradients (reductions), context (keys and values) and tokens (to experts)."""
+    """By purpose: weights (all-gathers), gradients (reductions), context (keys, values, heads) and tokens (to experts)."""
     received_bytes: Counter
     """`all` that the rank receives, what of it comes `from other nodes`, and its share `of the node's network`."""
     resting_bytes: int
@@ -115,7 +115,7 @@ class FakeTrainer:
     def micro_batch(self, tokens, longest):
         """So many tokens for each rank. Call it outside `running`, since packing needs real values."""
         context, has_pairs = self._build.settings.mesh.context, self._training.trains_on_pairs
-        capacity, sharing = tokens * context.size, has_pairs and context.size == 1
+        capacity, sharing = tokens * context.size, has_pairs
         examples = _pairs(longest, capacity, sharing=sharing) if has_pairs else _examples(longest, capacity)
         random = np.random.RandomState(0)
         examples = [self._objective.check_example(example, random) for example in examples]
@@ -294,6 +294,8 @@ class _Meter(MemTracker):
             self._count("gradients", 2 * sum(tensor.nbytes for tensor in args[0]), args[1])
         elif func is torch.ops._c10d_functional.all_to_all_single.default:
             self._count("tokens", args[0].nbytes, args[3])
+        elif func is torch.ops.c10d.alltoall_base_.default:
+            self._count("tokens", args[1].nbytes, args[2])
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def _count(self, purpose, whole, group):

@@ -129,6 +129,8 @@ def test_fp32_matches_stock(hardware, tmp_path, family, context):
         ("mistral", False, {"context": 2, "keepGathered": True}),
         ("gemma2", True, {"softcap": True}),
         ("nemotron_h", False, {}),
+        ("nemotron_h", True, {"context": 2, "activationCheckpointing": True}),
+        ("qwen3_5_text", False, {"context": 2}),
     ],
     only_on_gpu=[("llama", False, {}), ("llama", True, {"shardSize": 1})],
 )
@@ -141,7 +143,7 @@ def test_half_precision_matches_stock_on_the_best_kernel(hardware, tmp_path, fam
 
     assert (runtime.attention, runtime.packing, too_far) == (kernel, True, {})
     assert ("lora" in runtime.fused_layers) == lora
-    if hardware.on_gpu and family != "nemotron_h":
+    if hardware.on_gpu and family not in ("nemotron_h", "qwen3_5_text"):
         assert set(GPU_FUSED) <= set(runtime.fused_layers), runtime.notes
 
 
@@ -184,10 +186,11 @@ def test_a_quantized_mixture_with_adapted_experts_passes_its_start_up_check(hard
     assert second.loss < first.loss
 
 
-def test_shared_prefixes_give_the_loss_of_separate_examples(hardware, tmp_path):
+@pytest.mark.parametrize("context", [1, 2])
+def test_shared_prefixes_give_the_loss_of_separate_examples(hardware, tmp_path, context):
     ((prefix, _),) = random_rows([150], seed=1)
     rows = [(prefix + ids, [-100] * len(prefix) + labels) for ids, labels in ROWS[2:]]
-    plan, kernel = hardware.plan(hardware.half, microBatchTokens=512)
+    plan, kernel = hardware.plan(hardware.half, context, microBatchTokens=512)
 
     record = Case(save_tiny_model(tmp_path), rows, plan=plan).train(hardware.ranks, backend=hardware.backend)
 

@@ -150,6 +150,8 @@ def _fit_trainer(
         # Only the start-up check knows whether the prompt of a preference pair is computed once. After an OOM, assume
         # that it is not.
         longest_computed=None if request.out_of_memory else _longest_computed(request),
+        longest_computed_split=None if request.out_of_memory else _longest_computed(request, is_split=True),
+        shares_prompts=spec.training.answers_per_prompt > 1 and _may_share_prefixes(request),
         eager=numerics.attention == "eager",
         on_cpu=gpu is None,
         quantization=spec.model.quantization,
@@ -214,12 +216,17 @@ def _advice_on_quantization(
     return fitting and f"; it would fit with {'' if workload.lora_rank else 'lora and '}model.quantization: {fitting}"
 
 
-def _longest_computed(request: SizingRequest) -> int | None:
+def _longest_computed(request: SizingRequest, *, is_split: bool = False) -> int | None:
     """Returns the tokens in the longest preference pair with its prompt counted once, if prefix sharing may apply."""
+    if not (request.data and _may_share_prefixes(request)):
+        return None
+    return request.data.longest_computed_split if is_split else request.data.longest_computed
+
+
+def _may_share_prefixes(request: SizingRequest) -> bool:
     model = request.model
     has_only_attention = model.sublayers is not None and model.sublayers.attention_layers == model.layers
-    may_share = has_only_attention and not model.remote_code and request.spec.runtime.packing != "never"
-    return request.data.longest_computed if request.data and may_share else None
+    return has_only_attention and not model.remote_code and request.spec.runtime.packing != "never"
 
 
 def _worth_trying(smallest_sizing: Sizing, gpu: Gpu | None, spec: FineTuneJobSpec) -> bool:

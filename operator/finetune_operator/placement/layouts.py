@@ -13,6 +13,7 @@ from finetune_operator.placement.allocations import Allocation
 from finetune_operator.placement.batches import Batch
 from finetune_operator.placement.memory import MemoryEstimate, estimate, room_needed
 from finetune_operator.placement.rates import Rates
+from finetune_operator.placement.shared_prompts import group_tokens
 from finetune_operator.placement.timing import step_time
 from finetune_operator.placement.workload import TrainingLayout, Workload
 
@@ -221,7 +222,8 @@ def _micro_batches(workload: Workload, options: LayoutOptions, allocation: Alloc
     # Examples are assigned whole, so the busiest rank can get up to one more than an even split would give it.
     rank_tokens = math.ceil(batch.most_tokens / batch.longest / groups) * workload.longest_per_rank(degree)
     sizes = [_smallest_micro_batch(workload, options, degree)]
-    for tokens in _MICRO_BATCHES:
+    group = group_tokens(workload, batch, degree)
+    for tokens in sorted((*_MICRO_BATCHES, group)) if group else _MICRO_BATCHES:
         if sizes[-1] < min(tokens, rank_tokens, options.max_micro_batch):
             sizes.append(min(tokens, options.max_micro_batch))
     return sizes

@@ -14,6 +14,7 @@ from finetune_operator.placement.allocations import Allocation
 from finetune_operator.placement.batches import Batch
 from finetune_operator.placement.rates import Rates
 from finetune_operator.placement.scans import scan_of
+from finetune_operator.placement.shared_prompts import computed_fraction
 from finetune_operator.placement.workload import FP32, TrainingLayout, Workload, with_padded_experts
 
 _FORWARD_FRACTION = 0.4
@@ -103,8 +104,10 @@ def step_time(
 ) -> StepTime:
     degree = layout.context_parallel
     groups, longest_per_rank = allocation.ranks // degree, workload.longest_per_rank(degree)
-    micro_batches = batch.micro_batches(groups, layout.micro_batch_tokens / longest_per_rank)
-    step_tokens = batch.busiest_examples(groups) * batch.mean_length * longest_per_rank / batch.longest
+    longest_share = longest_per_rank * computed_fraction(workload, batch, layout, groups)
+    micro_batches = batch.micro_batches(groups, layout.micro_batch_tokens / longest_share)
+    all_tokens = batch.busiest_examples(groups) * batch.mean_length
+    step_tokens = all_tokens * longest_share / batch.longest
     tokens = step_tokens / micro_batches
     # The recomputed blocks are the first ones, which the backward pass may not reach.
     recomputed = max(0, workload.recomputed_blocks(layout) / workload.model.layers - (1 - workload.backward_fraction))
@@ -116,7 +119,8 @@ def step_time(
     device = _compute_seconds(computed, work, tokens, sequence_length, recomputed, rates)
     dispatch, dispatch_traffic = _dispatch_seconds(computed, allocation, tokens, recomputed, rates)
     device += dispatch
-    device += _context_seconds(workload, degree, allocation, tokens, rates)
+    # The keys of a shared prefix are gathered again for the sequences that follow it, so sharing saves no traffic.
+    device += _context_seconds(workload, degree, allocation, all_tokens / degree / micro_batches, rates)
     launches = _LAUNCHES_OUTSIDE_BLOCKS + work.launches * _block_passes(workload, recomputed)
     exchange_seconds, exchange_launches = _head_exchange(workload, degree, allocation, tokens, recomputed, rates)
     device, launches = device + exchange_seconds, launches + exchange_launches

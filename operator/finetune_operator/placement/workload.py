@@ -80,7 +80,11 @@ class Workload:
     on_cpu: bool = False
     """Whether the job trains on CPU, where most fused layers are unavailable."""
     longest_computed: int | None = None
-    """The tokens in the longest preference pair if its prompt is computed once. Context parallelism rules that out."""
+    """The tokens in the longest preference pair if its prompt is computed once."""
+    longest_computed_split: int | None = None
+    """The same under context parallelism."""
+    shares_prompts: bool = False
+    """Whether a pack computes a prompt once for all the answers that were sampled for it."""
     quantization: Quantization | None = None
     adapts_experts: bool = False
     images: ImageFacts | None = None
@@ -146,9 +150,8 @@ class Workload:
 
     def longest_per_rank(self, context_parallel: int) -> int:
         """Returns the tokens of the longest example that one rank computes."""
-        if context_parallel == 1 and self.longest_computed:
-            return self.longest_computed
-        return -(-self.longest // context_parallel)
+        computed = self.longest_computed if context_parallel == 1 else self.longest_computed_split
+        return -(-(computed or self.longest) // context_parallel)
 
     def rank_imbalance(self, expert_parallel: int) -> float:
         """Returns the tokens of an expert group's busiest rank over the mean, if experts' loads are independent."""

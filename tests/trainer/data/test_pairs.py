@@ -100,6 +100,13 @@ def test_token_ids_and_the_length_with_the_prompt_counted_once(job):
 
     assert [sequence.labels.tolist() for sequence in prepared.train[0]] == [[-100] * 3 + [8], [-100] * 3 + [9, 2]]
     assert (prepared.facts.data.longest, prepared.facts.data.longest_computed) == (9, 6)
+    assert prepared.facts.data.longest_computed_split == 6
+
+
+def test_a_prompt_that_is_shorter_than_its_answer_counts_twice_under_context_parallelism(job):
+    data = job.prepare([{"prompt_ids": [5, 6], "chosen_ids": [8], "rejected_ids": [9, 7, 2]}], **DPO).facts.data
+
+    assert (data.longest_computed, data.longest_computed_split) == (6, 8)
 
 
 @pytest.mark.parametrize(

@@ -190,21 +190,21 @@ def test_lora_starts_from_the_same_values_in_every_layout(llama):
         slow("llama", 2, {"activationCheckpointing": True}),
         slow("mistral", 1, {}),
         slow("gemma2", 1, {}),
+        slow("gemma2", 2, {"contextParallel": 2, "activationCheckpointing": True}),
+        slow("llama", 4, {"contextParallel": 4}),
     ],
     ids=str,
 )
 def test_shared_prefixes(tmp_path, family, ranks, plan):
-    (first, _), (second, _) = random_rows([30, 24], seed=1)
+    # Under context parallelism, a prefix is shared only if it is at least half of its row.
+    (first, _), (second, _) = random_rows([70 if "contextParallel" in plan else 30, 24], seed=1)
     rows = [(prefix + ids, [-100] * len(prefix) + labels) for prefix in (first, second) for ids, labels in ROWS[2:6]]
     # A duplicate, a row that is another's prefix, and prefixes that carry a loss themselves.
     rows += [rows[0], (first, first), ([*first, 9], [*first, 9]), (first[:12] + second, first[:12] + second)]
-    shared, apart = (
-        Case(
-            save_tiny_model(tmp_path, family), rows, {"runtime": {"packing": packing}}, plan | {"microBatchTokens": 128}
-        )
-        for packing in ("auto", "never")
-    )
-    record = shared.train(ranks)
+    folder = save_tiny_model(tmp_path, family)
+    apart = Case(folder, rows, {"runtime": {"packing": "never"}})
+
+    record = Case(folder, rows, plan=plan | {"microBatchTokens": 128}).train(ranks)
 
     assert record.runtime.shared_prefixes
     assert record.steps[0].flops < 0.8 * apart.train().steps[0].flops

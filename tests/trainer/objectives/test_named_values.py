@@ -56,7 +56,7 @@ def stock_result(rows):
     [
         pytest.param(ROWS, 1, {}, {}, True, id="shared prefixes"),
         pytest.param(ROWS, 1, {"packing": "never"}, {}, False, id="unpacked"),
-        pytest.param(ROWS, 2, {}, {"contextParallel": 2}, False, id="context parallel", marks=pytest.mark.slow),
+        pytest.param(ROWS, 2, {}, {"contextParallel": 2}, True, id="context parallel", marks=pytest.mark.slow),
         pytest.param(ROWS[:1], 2, {}, {}, False, id="an idle rank", marks=pytest.mark.slow),
     ],
 )

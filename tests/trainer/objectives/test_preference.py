@@ -58,7 +58,7 @@ def compare(folder, name, family, layout, lora=None, runtime=None):
 @pytest.mark.parametrize(("name", "family", "layout"), CASES)
 def test_the_loss_and_every_gradient_match_stock(tmp_path, name, family, layout):
     record = compare(tmp_path, name, family, layout)
-    assert record.runtime.shared_prefixes == (family != "nemotron_h" and layout != "cp2")
+    assert record.runtime.shared_prefixes == (family != "nemotron_h")
 
 
 @pytest.mark.slow

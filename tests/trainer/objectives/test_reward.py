@@ -55,7 +55,7 @@ def test_the_loss_and_every_gradient_match_stock(tmp_path, family, layout, lora)
     assert record.eval_losses[1] == pytest.approx(loss.item(), rel=1e-4)
     assert record.evaluations[1].metrics == pytest.approx(metrics, rel=1e-4, abs=1e-5)
     assert record.runtime.packing == (family != "bloom")
-    assert record.runtime.shared_prefixes == (family not in ("qwen3_5_text", "bloom") and layout != "cp2")
+    assert record.runtime.shared_prefixes == (family not in ("qwen3_5_text", "bloom"))
 
 
 def chats(count):

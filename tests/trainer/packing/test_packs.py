@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -96,6 +97,35 @@ def test_shards_together_learn_exactly_the_documents_with_equal_work(documents, 
     for shard in shards:
         assert tokens[shard.pack_indices].tolist() == [token for document in documents for token in document.tokens]
         assert torch.equal(tokens[shard.pack_indices][shard.source_indices], shard.tokens)
+
+
+@given(documents, st.integers(2, 5))
+def test_shards_that_share_prefixes_learn_exactly_the_documents_and_gather_equally_often(documents, ranks):
+    shards = [shard_documents(documents, Group(rank, ranks), causal=True, share_prefixes=True) for rank in range(ranks)]
+
+    tokens = torch.cat([shard.tokens for shard in shards])
+    assert sum((lessons_in(shard, tokens) for shard in shards), Counter()) == lessons(documents)
+    assert len({(len(shard.tokens), shard.segments.batch_starts) for shard in shards}) == 1
+    assert tokens[shards[0].pack_indices].tolist() == [token for document in documents for token in document.tokens]
+
+
+@given(st.lists(st.tuples(document(), document()), min_size=1, max_size=10), st.integers(2, 5), st.integers(5, 80))
+def test_packs_that_are_split_and_share_prefixes_keep_within_capacity(pairs, ranks, capacity):
+    lengths = np.array([[len(document) for document in pair] for pair in pairs])
+    packer = Packer(share_prefixes=True, context_group=Group(0, ranks))
+
+    for micro_batch in packer.micro_batches(lengths, pairs.__getitem__, PackingBudget(1, capacity, 0.01), rank=0):
+        assert ranks * len(micro_batch.packs[0].tokens) <= capacity or len(micro_batch.examples) <= 1
+
+
+@pytest.mark.parametrize(("prompt", "tokens", "batches"), [(960, 304, 8), (24, 112, 1)], ids=["long", "short"])
+def test_a_split_group_shares_only_a_long_prompt_and_holds_one_copy_of_its_keys(prompt, tokens, batches):
+    group = [next_token_document([0] * prompt + [answer] * 32, [0] * (prompt + 32)) for answer in range(1, 9)]
+
+    shard = shard_documents(group, Group(3, 4), causal=True, share_prefixes=True)
+
+    assert (len(shard.tokens), len(shard.segments.batches())) == (tokens, batches)
+    assert max(len(batch.key_indices) for batch in shard.segments.batches()) <= 4 * tokens * 9 / 8
 
 
 def test_each_document_is_cut_in_zigzag():

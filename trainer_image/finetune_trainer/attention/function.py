@@ -1,12 +1,14 @@
 """The attention function that transformers' models call, after their own projections, norms and RoPE."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from finetune_trainer.attention.gathering import gather_tokens, gathered_without_saving
@@ -88,7 +90,7 @@ def packed_attention(
     if isinstance(attention_mask, torch.Tensor):
         raise NotImplementedError("it builds its own attention mask")
     pattern = attention_mask or MaskPattern(causal=getattr(module, "is_causal", True))
-    segments = current.pack.segments.within_chunks(pattern.chunk) if pattern.chunk else current.pack.segments
+    batches = [own.within_chunks(pattern.chunk) if pattern.chunk else own for own in current.pack.segments.batches()]
     options = AttentionOptions(
         scaling or query.size(-1) ** -0.5, pattern.causal, pattern.window_left, softcap, s_aux, dropout
     )
@@ -96,7 +98,7 @@ def packed_attention(
     if not q.dtype == k.dtype == v.dtype:
         # Some norms and RoPE variants leave queries and keys in fp32, which half-precision kernels refuse.
         q, k = q.to(v.dtype), k.to(v.dtype)
-    output = _attend(current, q, k, v, segments, options)
+    output = _attend(current, q, k, v, batches, options)
     layers = current.bidirectional_images
     is_bidirectional = layers == "all" or (layers == "sliding" and pattern.window_left is not None)
     if is_bidirectional and (images := current.pack.images):
@@ -104,7 +106,7 @@ def packed_attention(
             raise NotImplementedError("the tokens of an image see each other, and so cannot be split among ranks")
         # An image's tokens attend to every key that its last token does, so their outputs are computed again without
         # the causal mask.
-        within = _attend(current, q[images.block_indices], k, v, images.blocks, replace(options, causal=False))
+        within = _attend(current, q[images.block_indices], k, v, [images.blocks], replace(options, causal=False))
         output = output.index_copy(0, images.block_indices, within)
     return output.unsqueeze(0), None
 
@@ -114,22 +116,31 @@ def _attend(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
-    segments: Segments,
+    batches: list[Segments],
     options: AttentionOptions,
 ) -> torch.Tensor:
-    if segments.key_indices is None:
-        return current.kernel(q, k, v, segments, options)
+    """Holds the gathered keys of only one batch of segments at a time, in both passes."""
+    if batches[0].key_indices is None:
+        return current.kernel(q, k, v, batches[0], options)
+    sizes = [k.size(-1), v.size(-1)]
 
-    def attend(kv: torch.Tensor) -> torch.Tensor:
-        keys, values = kv.split([k.size(-1), v.size(-1)], dim=-1)
-        return current.kernel(q, keys, values, segments, options)
+    def attend(queries: torch.Tensor, own: torch.Tensor, segments: Segments) -> torch.Tensor:
+        assert segments.key_indices is not None
+        source = own, segments.key_indices, segments.group
+        # A checkpointed block saves no activations anyway, and our saved-tensor hooks would override its own.
+        with nullcontext(gather_tokens(*source)) if current.checkpointed else gathered_without_saving(*source) as kv:
+            keys, values = kv.split(sizes, dim=-1)
+            return current.kernel(queries, keys, values, segments, options)
 
     own = torch.cat([k, v], dim=-1)
-    # A checkpointed block saves no activations anyway, and our saved-tensor hooks would override its own.
-    if current.checkpointed:
-        return attend(gather_tokens(own, segments.key_indices, segments.group))
-    with gathered_without_saving(own, segments.key_indices, segments.group) as gathered:
-        return attend(gathered)
+    if len(batches) == 1:
+        return attend(q, own, batches[0])
+    first, *later = q.split([sum(batch.query_lengths) for batch in batches])
+    # When a checkpointed block runs again, it would save every batch's keys, so there the later batches are recomputed
+    # once more. The first batch, which computes the prefix, runs last, so that its keys are the first to be freed.
+    attend_later = partial(checkpoint, attend, use_reentrant=False) if current.checkpointed else attend
+    outputs = [attend_later(queries, own, batch) for queries, batch in zip(later, batches[1:], strict=True)]
+    return torch.cat([attend(first, own, batches[0]), *outputs])
 
 
 def _describe_mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **others: Any) -> MaskPattern:

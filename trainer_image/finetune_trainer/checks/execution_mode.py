@@ -118,7 +118,7 @@ class _Search:
             if failure := failure_of(packer):
                 raise _context_parallel_refused(failure)
         # A patched module runs one document at a time, so it would recompute the prefix for each one anyway.
-        elif share_prefixes and packer.packing and not miniature.patches:
+        if share_prefixes and packer.packing and not miniature.patches:
             sharing = replace(packer, share_prefixes=True)
             if failure := failure_of(sharing):
                 notes.append(f"Common prefixes are computed once per example: with prefix sharing, {failure}.")

@@ -42,7 +42,8 @@ from finetune_trainer.packing.segments import Segments
 _SCALE = MiniatureScale(vocabulary=128, threshold=8, rope_length=16)
 # The lengths are on both sides of the RoPE switch. They ascend, because stock dynamic RoPE remembers the longest one.
 _LENGTHS = np.array([13, 21, 34])
-_SHARED_PREFIX = 10
+_SHARED_PREFIX = 11
+"""More than half of the second document, so that it is shared under context parallelism too."""
 _SOFTCAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 _LOGIT_SCALES = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 

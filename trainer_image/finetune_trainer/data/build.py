@@ -24,7 +24,7 @@ from finetune_trainer.data.chat.train_on import TRAIN_ON_FIELD
 from finetune_trainer.data.dataset import Dataset, Source, has_chats
 from finetune_trainer.data.drops import check_drops, check_unknown_tokens
 from finetune_trainer.data.encoder import RowEncoder
-from finetune_trainer.data.examples import Example, save_places, save_split
+from finetune_trainer.data.examples import Example, save_places, save_split, shared_when_split
 from finetune_trainer.data.graded_rows import GradedRows, RowOrigins, write_graded_rows
 from finetune_trainer.data.held_out import Prompts, split_held_out
 from finetune_trainer.data.images.facts import image_facts
@@ -212,6 +212,7 @@ def _build(
         trained_tokens=sum(source.trained_tokens for source in counts),
         longest=int(max(example_lengths[train].max(initial=0), example_lengths[held_out].max(initial=0))),
         longest_computed=int(summaries["computed"].max()) if encoder.sequences_per_example > 1 else None,
+        longest_computed_split=_longest_pair_when_split(lengths, summaries["computed"]),
         median_length=int(np.percentile(example_lengths[train if len(train) else held_out], 50, method="inverted_cdf")),
         eval_examples=int(held_out.sum()),
         graded_rows=len(graded.offsets) if graded else None,
@@ -365,6 +366,13 @@ def _encoder(
 def _template_token_ids(encoder: RowEncoder, stop_token_ids: set[int]) -> list[int]:
     template = encoder.template
     return sorted(stop_token_ids | {template.tokenizer.added[token] for token in template.written_tokens})
+
+
+def _longest_pair_when_split(lengths: NDArray[np.int64], computed: NDArray[np.int32]) -> int | None:
+    if lengths.shape[1] != 2:
+        return None
+    both = lengths.sum(axis=1)
+    return int((both - shared_when_split(both - computed, lengths[:, 1])).max())
 
 
 def _shortened(warning: str) -> str:

@@ -114,6 +114,14 @@ def common_length(first: Tokens, second: Tokens) -> int:
     return int(differences[0]) if len(differences) else overlap
 
 
+def shared_when_split(shared: Tokens, lengths: Tokens) -> Tokens:
+    """Returns the prefixes that are computed once under context parallelism, and 0 for the others.
+
+    The rest of a sequence is spread evenly over the ranks, which balances their attention only after a long prefix.
+    """
+    return np.where(2 * shared >= lengths, shared, 0)
+
+
 def save_split(folder: Path, split: str, starts: Tokens, lengths: Tokens) -> None:
     """Writes the index of a split, which lists the start and length of every sequence, example after example."""
     np.save(folder / f"{split}.npy", np.stack([starts.ravel(), lengths.ravel()]).astype("<i8"))

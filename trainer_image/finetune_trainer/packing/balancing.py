@@ -11,14 +11,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from finetune_api.plan import MAX_KEYS_PER_TOKEN
 from finetune_trainer.packing.documents import Indices
 
 MicroBatchIndices = list[list[int]]
 """The indices of the examples in each micro-batch."""
-
-# A shared prefix is stored once, but each layer temporarily copies its keys for every document that uses it. This
-# limits those keys to a multiple of the pack's capacity.
-_MAX_KEYS_PER_TOKEN = 8
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ def balance_by_prefix(lengths: Indices, shared: Indices, budget: PackingBudget) 
             tokens += length - prefix
             keys += length
             cost += cost_when_sharing
-            if tokens > budget.capacity or keys > _MAX_KEYS_PER_TOKEN * budget.capacity or cost > cost_limit:
+            if tokens > budget.capacity or keys > MAX_KEYS_PER_TOKEN * budget.capacity or cost > cost_limit:
                 groups.append([])
                 tokens, keys, cost = length, length, cost_alone
             groups[-1].append(index)
@@ -78,7 +75,7 @@ def balance_by_prefix(lengths: Indices, shared: Indices, budget: PackingBudget) 
     # The lowest cost limit that needs no further round gives the most even packs.
     packs = len(_fill_last_round(split(math.inf), budget.ranks))
     total = sum(budget.costs(lengths))
-    limits = np.geomspace(total / packs / _MAX_KEYS_PER_TOKEN, total * 1.01, 512)
+    limits = np.geomspace(total / packs / MAX_KEYS_PER_TOKEN, total * 1.01, 512)
     lowest = bisect.bisect_left(limits, True, key=lambda limit: len(split(limit)) <= packs)
     return _fill_last_round(split(limits[lowest]), budget.ranks)
 
@@ -92,7 +89,7 @@ def balance_whole_groups(
     """
     starts = np.flatnonzero(np.diff(groups, prepend=-1))
     tokens = np.add.reduceat(lengths - shared, starts) + shared[starts]
-    sizes = np.maximum(tokens, -(-np.add.reduceat(lengths, starts) // _MAX_KEYS_PER_TOKEN))
+    sizes = np.maximum(tokens, -(-np.add.reduceat(lengths, starts) // MAX_KEYS_PER_TOKEN))
     if len(starts) < budget.ranks or sizes.max() > budget.capacity:
         return None
     members = np.split(np.arange(len(lengths)), starts[1:])

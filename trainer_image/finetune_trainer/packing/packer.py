@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
+from finetune_trainer.base.mesh import Axis
 from finetune_trainer.packing.balancing import (
     MicroBatchIndices,
     PackingBudget,
@@ -16,7 +18,14 @@ from finetune_trainer.packing.balancing import (
     balance_whole_groups,
 )
 from finetune_trainer.packing.documents import FILLER, Document, Indices
-from finetune_trainer.packing.packs import Pack, common_prefixes, pack_documents, prefix_order, shard_documents
+from finetune_trainer.packing.packs import (
+    Pack,
+    common_prefixes,
+    pack_documents,
+    prefix_order,
+    shard_documents,
+    tokens_when_split,
+)
 from finetune_trainer.packing.values import NamedValues
 
 ReadExample = Callable[[int], Sequence[Document]]
@@ -76,7 +85,9 @@ class Packer:
 
     def _pack(self, documents: Sequence[Document]) -> Pack:
         if self.context_group is not None:
-            return shard_documents(documents, self.context_group, causal=self.causal)
+            return shard_documents(
+                documents, self.context_group, causal=self.causal, share_prefixes=self.share_prefixes
+            )
         return pack_documents(documents, share_prefixes=self.share_prefixes)
 
     def _assign(
@@ -84,22 +95,26 @@ class Packer:
     ) -> MicroBatchIndices:
         if not self.packing:
             return assign_singly(lengths.sum(axis=1), budget.ranks)
+        ranks = Axis(self.context_group).size
+        if ranks > 1:
+            lengths = tokens_when_split(lengths, 0, ranks)
         if self.share_prefixes:
-            return _assign_by_prefix(lengths.sum(axis=1), read, budget, groups)
-        if self.context_group is not None:
-            padding = -lengths % (2 * self.context_group.size())
-            lengths = lengths + padding
+            return _assign_by_prefix(lengths.sum(axis=1), read, budget, groups, ranks)
         return balance_by_cost(lengths.sum(axis=1), budget)
 
 
 def _assign_by_prefix(
-    lengths: Indices, read: ReadExample, budget: PackingBudget, groups: Indices | None
+    lengths: Indices, read: ReadExample, budget: PackingBudget, groups: Indices | None, context_ranks: int
 ) -> MicroBatchIndices:
     examples = [read(index) for index in range(len(lengths))]
     order = prefix_order([example[0] for example in examples])
     # In a pack, an example's first document follows the last one of the example before it.
     documents = [document for index in order for document in examples[index]]
-    shared = common_prefixes(documents).reshape(len(examples), -1)
+    shared = common_prefixes(documents, is_split=context_ranks > 1)
+    if context_ranks > 1:  # What sharing saves includes the difference in padding.
+        unpadded = np.array([len(document) for document in documents])
+        shared = tokens_when_split(unpadded, 0, context_ranks) - tokens_when_split(unpadded, shared, context_ranks)
+    shared = shared.reshape(len(examples), -1)
     computed_alone = lengths[order] - shared[:, 1:].sum(axis=1)
     packs = None if groups is None else balance_whole_groups(computed_alone, shared[:, 0], groups[order], budget)
     return [

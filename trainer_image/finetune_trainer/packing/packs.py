@@ -1,4 +1,4 @@
-"""Three ways to lay documents end to end (THD): plainly, with shared prefixes, or in zigzag shards across ranks."""
+"""Three ways to lay documents end to end (THD): plainly, with shared prefixes, or in shards across ranks."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,13 +10,15 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from finetune_trainer.data.examples import IGNORED, common_length
+from finetune_trainer.data.examples import IGNORED, common_length, shared_when_split
 from finetune_trainer.packing.documents import Document, Indices
 from finetune_trainer.packing.images import PackImages, pack_images
 from finetune_trainer.packing.segments import Segments
 
 # Below this, copying the prefix's keys costs more than computing it again.
 MIN_SHARED_PREFIX = 8
+_MIN_KEY_BATCH_FRACTION = 1 / 16
+"""The fraction of all keys that a batch of segments may always have, which limits the number of all-gathers."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,16 @@ class Pack:
         return replace(self, segments=self.segments.map_tensors(convert), images=images, **tensors)
 
 
-def common_prefixes(documents: Sequence[Document]) -> Indices:
-    """Returns the length of the prefix that each document shares with the one before it, or 0 if that is too short."""
+def common_prefixes(documents: Sequence[Document], *, is_split: bool = False) -> Indices:
+    """Returns the length of the prefix that each document shares with the one before it, or 0 if that is too short.
+
+    `is_split` says that the documents are split among context-parallel ranks.
+    """
     shared = np.zeros(len(documents), np.int64)
     for index, (before, document) in enumerate(pairwise(documents), start=1):
         shared[index] = common_length(before.identity, document.identity)
+    if is_split:
+        shared = shared_when_split(shared, np.array([len(document) for document in documents]))
     return np.where(shared >= MIN_SHARED_PREFIX, shared, 0)
 
 
@@ -83,43 +90,67 @@ def pack_documents(documents: Sequence[Document], *, share_prefixes: bool = Fals
     return _assemble(documents, indices, positions, segments, first_index=0)
 
 
-def zigzag_positions(length: int, rank: int, ranks: int) -> tuple[Indices, Indices]:
-    """Returns the positions in chunks r and 2n - 1 - r of the padded document, for rank r of n.
-
-    The early chunk attends to few keys and the late one to many, which balances the ranks.
-    """
-    chunk = math.ceil(length / (2 * ranks))
-    early, late = rank * chunk, (2 * ranks - 1 - rank) * chunk
-    return np.arange(early, early + chunk), np.arange(late, late + chunk)
+def tokens_when_split(lengths: Indices, shared: Indices | int, ranks: int) -> Indices:
+    """Returns the tokens that all ranks together compute of each document, with the padding of `shard_documents`."""
+    own = lengths - shared
+    return own + -own % np.where(shared, ranks, 2 * ranks)
 
 
-def shard_documents(documents: Sequence[Document], group: dist.ProcessGroup, *, causal: bool) -> Pack:
-    """Returns this rank's zigzag shard of the documents, for context parallelism.
+def shard_documents(
+    documents: Sequence[Document], group: dist.ProcessGroup, *, causal: bool, share_prefixes: bool = False
+) -> Pack:
+    """Returns this rank's shard of the documents, for context parallelism.
+
+    A document is cut into two chunks for each rank. Rank r of n takes chunks r and 2n - 1 - r, of which the early one
+    attends to few keys and the late one to many. What follows a shared prefix is cut into one chunk for each rank,
+    because all its tokens attend to many keys, and a second chunk would need another copy of them.
 
     Padding goes at the end of each document, where no causal query sees it, and is left out of bidirectional keys.
     """
     rank, ranks = group.rank(), group.size()
-    chunks = [zigzag_positions(len(document), rank, ranks) for document in documents]
-    tokens_per_rank = sum(2 * len(early) for early, _ in chunks)
+    lengths = np.array([len(document) for document in documents])
+    shared = common_prefixes(documents, is_split=True) if share_prefixes else np.zeros_like(lengths)
+    sizes = tokens_when_split(lengths, shared, ranks) // ranks
+    tokens_per_rank, ascending = int(sizes.sum()), np.arange(ranks)
     indices: list[Indices] = []
+    chunks: list[Indices] = []
     keys: list[Indices] = []
-    used = 0
-    for document, (early, late) in zip(documents, chunks, strict=True):
-        chunk, offset = np.divmod(np.arange(2 * ranks * len(early)), len(early))
-        owner = np.minimum(chunk, 2 * ranks - 1 - chunk)
-        chunk_start = np.where(chunk < ranks, 0, len(early))  # A rank holds its late chunk after its early one.
-        padded_indices = owner * tokens_per_rank + used + chunk_start + offset
-        indices.append(padded_indices[: len(document)])
-        keys += [padded_indices[: own[-1] + 1] if causal else indices[-1] for own in (early, late)]
-        used += 2 * len(early)
-    segments = Segments.of(
-        query_lengths=[len(own) for own_chunks in chunks for own in own_chunks],
-        key_lengths=[len(seen) for seen in keys],
-        key_indices=np.concatenate(keys),
-        group=group,
-    )
-    positions = [np.concatenate(own_chunks) for own_chunks in chunks]
+    positions: list[Indices] = []
+    for length, prefix, size, used, sharers in zip(
+        lengths, shared, sizes, sizes.cumsum() - sizes, np.cumsum(shared > 0), strict=True
+    ):
+        # The ranks take turns at the last chunk after a shared prefix, which has the most keys.
+        turns = [ascending, ascending[::-1]]
+        owners = np.array([turns[sharers % 2]] if prefix else turns)
+        slots = used + np.arange(size).reshape(len(owners), 1, size // len(owners))
+        own_indices = (owners[:, :, None] * tokens_per_rank + slots).ravel()
+        padded_indices = np.concatenate([indices[-1][:prefix], own_indices]) if prefix else own_indices
+        indices.append(padded_indices[:length])
+        positions.append(prefix + np.flatnonzero(own_indices // tokens_per_rank == rank))
+        for chunk in np.split(positions[-1], len(owners)) if size else ():
+            chunks.append(chunk)
+            keys.append(padded_indices[: chunk[-1] + 1] if causal else indices[-1])
+    segments = Segments.of(list(map(len, chunks)), list(map(len, keys)), np.concatenate(keys), group)
+    if shared.any():
+        computed = sizes > 0
+        starts = _batch_starts(lengths[computed], np.where(shared, 1, 2)[computed], ranks * tokens_per_rank)
+        segments = replace(segments, batch_starts=starts)
     return _assemble(documents, indices, positions, segments, first_index=rank * tokens_per_rank)
+
+
+def _batch_starts(lengths: Indices, segment_counts: Indices, tokens: int) -> tuple[int, ...]:
+    """Groups documents so that a group has no more keys than the pack has tokens, and returns each one's first segment.
+
+    A rank needs about as many keys of a document as that is long. Using the length gives every rank the same groups.
+    """
+    limit = max(tokens, lengths.sum() * _MIN_KEY_BATCH_FRACTION)
+    starts, keys = [], math.inf
+    for length, first_segment in zip(lengths, segment_counts.cumsum() - segment_counts, strict=True):
+        keys += length
+        if keys > limit:
+            starts.append(int(first_segment))
+            keys = length
+    return tuple(starts)
 
 
 def _assemble(

@@ -25,6 +25,8 @@ class Segments:
     """The token index of each key, in segment order. None when each segment attends only to its own tokens."""
     group: dist.ProcessGroup | None
     """The context-parallel group whose all-gathered tokens `key_indices` indexes."""
+    batch_starts: tuple[int, ...] = (0,)
+    """The first segment of each batch whose keys are gathered together. Several limit a shared prefix's copies."""
 
     @classmethod
     def of(
@@ -49,6 +51,23 @@ class Segments:
 
     def to(self, device: torch.device) -> Self:
         return self.map_tensors(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def batches(self) -> list[Self]:
+        if len(self.batch_starts) == 1:
+            return [self]
+        assert self.key_indices is not None
+        key_starts = [0, *accumulate(self.key_lengths)]
+        return [
+            type(self)(
+                self.query_lengths[start:end],
+                self.key_lengths[start:end],
+                self.query_bounds[start : end + 1] - self.query_bounds[start],
+                self.key_bounds[start : end + 1] - self.key_bounds[start],
+                self.key_indices[key_starts[start] : key_starts[end]],
+                self.group,
+            )
+            for start, end in pairwise([*self.batch_starts, len(self.query_lengths)])
+        ]
 
     def attention_area(self) -> float:
         """Returns the number of query-key products under plain causal attention."""

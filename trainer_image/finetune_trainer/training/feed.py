@@ -39,8 +39,8 @@ class Feed(BatchSource):
         self.scores = {scoring.name: self._unknown_scores() for scoring in objective.scoring_passes()}
         """The scores of each of the objective's scoring passes. They are NaN until the pass runs before step 1."""
 
-    def has_shared_prefixes(self) -> bool:
-        """Returns whether computing shared prefixes once is worthwhile.
+    def has_shared_prefixes(self, *, is_split: bool) -> bool:
+        """Returns whether computing shared prefixes once is worthwhile, with or without context parallelism.
 
         The sequences of one example always share their prompt, and so do the answers that are sampled for one.
         Otherwise the decision rests on one step's worth of examples, taken evenly from the dataset.
@@ -53,7 +53,7 @@ class Feed(BatchSource):
         examples_in_a_step = int(step_bounds(examples.lengths[:_PREFIX_SAMPLE], self._objective.training)[1])
         indices = np.linspace(0, len(examples) - 1, examples_in_a_step, dtype=int).tolist()
         sample = [document for index in indices for document in self._documents(split, index, epoch=0)]
-        shared = common_prefixes([sample[index] for index in prefix_order(sample)])
+        shared = common_prefixes([sample[index] for index in prefix_order(sample)], is_split=is_split)
         return bool(shared.sum() >= _MIN_SHARED_PREFIX_FRACTION * sum(map(len, sample)))
 
     def training_step(self, step: int, collator: Collator) -> StepBatch:

@@ -99,7 +99,7 @@ class Trainer:
             architecture=architecture,
             objective=objective,
             new_token_ids=prepared.new_token_ids,
-            has_shared_prefixes=self.feed.has_shared_prefixes(),
+            has_shared_prefixes=self.feed.has_shared_prefixes(is_split=mesh.context.size > 1),
             images=self.image_family,
             frozen=frozen,
         )
