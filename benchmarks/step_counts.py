@@ -26,8 +26,6 @@ from support.simulation import FakeTrainer, fake_ranks
 H100_TFLOPS = 989
 LAUNCH_SECONDS = 50e-6
 """The host's time for an operation that launches kernels. With COLLECTIVE_SECONDS, it fits the stand-in runtime."""
-LOOPED_LAUNCH_SECONDS = 10e-6
-"""For each expert, where torch has no grouped matmul and loops in C++."""
 COLLECTIVE_SECONDS = 1e-3
 """The host's time in FSDP around one collective."""
 HOP_SECONDS = 5e-6
@@ -46,7 +44,6 @@ class Cost(NamedTuple):
 
     device: float
     launches: float
-    expert_matmuls: float
     collectives: float
     overlapped: float
     """Seconds of FSDP's collectives, which run beside the computation."""
@@ -84,8 +81,6 @@ class StepCounter(CostCounter):
         before = self.seconds.total()
         result = super().__torch_dispatch__(func, types, args, kwargs)
         self._counts["launches"] += self.seconds.total() > before
-        if name == "_grouped_mm":
-            self._counts["expert_matmuls"] += len(args[2] if len(args) > 2 else kwargs["offs"])
         return result
 
     def _count_all_to_all(self, size, ranks):
@@ -150,7 +145,6 @@ def step_seconds(job, layout, recomputed_share, host_slowdown=1):
     one, two = sum(
         share * _cost_of_tokens(job, degree, recompute, layout.expert_parallel) for recompute, share in runs if share
     )
-    has_grouped_matmul = plan.gpu == "H100" and plan.precision == "bf16"
 
     def of_tokens(examples):
         return one + (examples * example_tokens / job.shortened(degree).example_tokens(degree) - 1) * (two - one)
@@ -158,7 +152,6 @@ def step_seconds(job, layout, recomputed_share, host_slowdown=1):
     def seconds(counts):
         cost = Cost(*counts)
         host = cost.launches * LAUNCH_SECONDS + cost.collectives * COLLECTIVE_SECONDS
-        host += 0 if has_grouped_matmul else cost.expert_matmuls * LOOPED_LAUNCH_SECONDS
         device = cost.device * H100_TFLOPS / plan.peak_tflops
         return max(device + cost.blocking, host * host_slowdown, cost.overlapped)
 

@@ -27,7 +27,7 @@ class FusedActivation(NamedTuple):
     alpha: float = 0
     limit: float = 0
 
-    def __call__(self, rows: Tensor, weights: Tensor) -> Any:
+    def run(self, rows: Tensor, weights: Tensor) -> Any:
         return _Activation.apply(rows, weights, self)  # type: ignore[no-untyped-call]
 
 

@@ -78,7 +78,7 @@ class FusedExpertActivation(Fusion):
             poisoned = [torch.full_like(tensor, torch.nan) for tensor in sample.inputs.values()]
             del poisoned
         results = gradients_of(sample.run(self.matmuls) if fused else sample.run_one_by_one(), sample.inputs)
-        parts = {}
+        parts: dict[str, Tensor] = {}
         for name, tensor in results.items():
             if "experts'" not in name:
                 pieces = enumerate(tensor.tensor_split(-(-len(tensor) // _CHECKED_TOKENS_AT_ONCE)))
@@ -106,7 +106,8 @@ class FusedExpertActivation(Fusion):
         return forward_and_backward
 
     def _fused(self, layer: Any) -> Any:
-        return replace(layer.forward, matmuls=self.matmuls, activate=fused_activation(layer))
+        activation = fused_activation(layer)
+        return replace(layer.forward, matmuls=self.matmuls, activate=activation and activation.run)
 
 
 class FusedExperts(FusedExpertActivation):
@@ -160,7 +161,8 @@ class _Sample:
             own if own.down is None or own.up is None else own.with_adapter(own.down, own.up, own.scale)
             for own in (self._first, self._second)
         )
-        activate = self._shape.activation or partial(unfused_activation, self._function)
+        fused = self._shape.activation
+        activate = fused.run if fused else partial(unfused_activation, self._function)
         return run_experts(
             matmuls, first, activate, second, self._norm, self._x, self._top_k_index, self._top_k_weights
         )

@@ -21,10 +21,10 @@ class Routing(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A matrix with a row for each sorted slot. With an index it stands for `values[index]`, which is never made."""
+    """A matrix with a row for each sorted slot. With `picks` it stands for `values[picks]`, which is never made."""
 
     values: Tensor
-    index: Tensor | None = None
+    picks: Tensor | None = None
 
 
 class GroupedMatmuls(ABC):

@@ -57,9 +57,9 @@ class _Projection(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        x, stack, down, up, low, *indices = ctx.saved_tensors
+        x, stack, down, up, low, slots, slot_tokens, ends = ctx.saved_tensors
         scale, matmuls, tokens, token_count = ctx.options
-        routing, d_output = Routing(*indices, token_count), d_outputs[0].contiguous()
+        routing, d_output = Routing(slots, slot_tokens, ends, token_count), d_outputs[0].contiguous()
         needs_x, needs_stack, needs_bias, needs_down, needs_up = ctx.needs_input_grad[:5]
         d_x = d_stack = d_bias = d_down = d_up = None
 

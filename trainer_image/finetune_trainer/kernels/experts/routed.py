@@ -81,7 +81,7 @@ def run_experts(
             rows = project(matmuls, activate(rows, torch.ones_like(weights)), second, routing, None)
             rows = (norm(rows, top_k_index.flatten()[routing.slots]) * weights).to(x.dtype)
             slots: Tensor = _unsort(rows, routing.slots)
-            return slots.unflatten(0, top_k_index.shape).sum(1)
+            return slots.view(*top_k_index.shape, slots.size(1)).sum(1)
 
         return recomputed(normalized, rows, weights)
     rows = activate(rows, weights)

@@ -5,8 +5,9 @@ fixed for the same reason, and no kernel is specialized on the number of rows or
 Offsets into a stack and into the rows are 64-bit, because either can have more than 2**31 elements.
 """
 
-# Triton reads a kernel's annotations as types of its own, so the arguments cannot have Python's.
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+# Triton reads a kernel's annotations as types of its own, so the arguments cannot have Python's. It also turns a
+# kernel's Python numbers into tensors.
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, attr-defined"
 
 from typing import Any
 

@@ -52,7 +52,7 @@ def _kernels() -> ModuleType:
 
 @torch.library.custom_op("finetune::sort_by_expert", mutates_args=())
 def _sort_by_expert(top_k_index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    results = _empty_routing(top_k_index, experts)
+    results: tuple[Tensor, Tensor, Tensor] = _empty_routing(top_k_index, experts)
     _kernels().sort_by_expert(top_k_index, *results)
     return results
 
@@ -75,7 +75,7 @@ def _grouped_matmul(
     bias: Tensor | None,
     output_index: Tensor | None,
 ) -> Tensor:
-    output = _empty_product(x, index, stack)
+    output: Tensor = _empty_product(x, index, stack)
     _kernels().grouped_matmul(x, index, stack, ends, scale, low, up, bias, output_index, output)
     return output
 
@@ -89,7 +89,7 @@ def _empty_product(x: Tensor, index: Tensor | None, stack: Tensor, *_: object) -
 def _grouped_outer(
     left: Tensor, left_index: Tensor | None, right: Tensor, right_index: Tensor | None, ends: Tensor
 ) -> Tensor:
-    output = _empty_stack(left, left_index, right, right_index, ends)
+    output: Tensor = _empty_stack(left, left_index, right, right_index, ends)
     _kernels().grouped_outer(left, left_index, right, right_index, ends, output)
     return output
 
