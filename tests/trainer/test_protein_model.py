@@ -2,11 +2,11 @@
 
 import json
 import random
-import subprocess
-import sys
 
 import pytest
 from transformers import AutoModelForMaskedLM
+
+from support.runs import TinyJob
 
 RESIDUES = "ACDEFGHIKLMNPQRSTVWY"
 
@@ -28,9 +28,7 @@ def test_esm_learns_an_invented_protein_family(tmp_path):
     manifest = {"apiVersion": "finetune.dev/v1alpha1", "kind": "FineTuneJob", "metadata": {"name": "esm"}, "spec": spec}
     (tmp_path / "job.yaml").write_text(json.dumps(manifest))
 
-    subprocess.run(
-        [sys.executable, "-m", "finetune_cli", "run", "-f", tmp_path / "job.yaml", "--processes", "2"], check=True
-    )
+    TinyJob(tmp_path / "job.yaml").run("--processes", "2")
 
     record = json.loads((tmp_path / "out" / "run.json").read_text())
     last = json.loads((tmp_path / "out" / "metrics.jsonl").read_text().splitlines()[-1])
