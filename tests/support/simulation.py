@@ -54,7 +54,7 @@ MICRO_BATCHES = 2
 class Measurement:
     peak_bytes: int
     sent_bytes: Counter
-    """By purpose: weights (all-gathers), gradients (reductions), context (keys, values, heads) and tokens (to experts)."""
+    """By purpose: weights (all-gathers), gradients (reductions), context (keys and scans) and tokens (to experts)."""
     received_bytes: Counter
     """`all` that the rank receives, what of it comes `from other nodes`, and its share `of the node's network`."""
     resting_bytes: int

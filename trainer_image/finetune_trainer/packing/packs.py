@@ -93,7 +93,8 @@ def pack_documents(documents: Sequence[Document], *, share_prefixes: bool = Fals
 def tokens_when_split(lengths: Indices, shared: Indices | int, ranks: int) -> Indices:
     """Returns the tokens that all ranks together compute of each document, with the padding of `shard_documents`."""
     own = lengths - shared
-    return own + -own % np.where(shared, ranks, 2 * ranks)
+    padded: Indices = own + -own % np.where(shared, ranks, 2 * ranks)
+    return padded
 
 
 def shard_documents(
