@@ -1,27 +1,28 @@
 """Fine-tunes SmolLM2-135M-Instruct in bf16 and in emulated FP8 on the CPU, and compares the two loss curves.
 
-Every linear layer of the blocks is put in FP8, although a job would leave layers this narrow in bf16.
+The layers in FP8 are those that a job chooses in a large model, although it would leave layers this narrow in bf16.
 """
 
 import argparse
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from workloads import BATCH, download_model, rows_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from finetune_trainer.model.transforms import fp8 as transforms_fp8
 from support import ranks
 from support.engines import Case
-from support.fp8 import in_every_layer
 
 HELD_OUT_STEPS = 4
 METHODS = {"full": {"training": {"learningRate": 1e-4}}, "lora": {"lora": {}, "training": {"learningRate": 1e-3}}}
 
 
 def curve(case):
-    with in_every_layer():
+    with mock.patch.object(transforms_fp8, "_LEAST_WIDTH", 0):
         trainer = case.trainer()
     assert ("fp8" in trainer.engine.runtime.fused_layers) == (case.plan["precision"] == "fp8")
     steps = trainer.source.total_steps
@@ -31,7 +32,7 @@ def curve(case):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="JSONL with question and answer, such as GSM8K; else random words")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     arguments = parser.parse_args()
     ranks.DEADLINE_SECONDS = 24 * 3600

@@ -80,7 +80,7 @@ def _precision(runtime: RuntimeSpec, architecture: str | None) -> tuple[Precisio
             lacking = f"{architecture} has no FP8" if architecture else "an unidentified GPU may have no FP8"
             message = f"{lacking}, which needs an NVIDIA Ada or AMD MI300 GPU, or newer; use auto"
             raise JobError(Reason.INVALID_SPEC, message, "spec.runtime.precision")
-        return "bf16", f"{as_asked('fp8')}, in the large linear layers; experts, the head and evaluation use bf16"
+        return "bf16", f"{as_asked('fp8')}, in large feed-forward layers; attention, experts and evaluation use bf16"
     if runtime.precision != "auto":
         return runtime.precision, as_asked(runtime.precision)
     if architecture == kernels.CPU:

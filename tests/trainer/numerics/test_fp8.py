@@ -20,8 +20,9 @@ from finetune_trainer.base.devices import gpu_architecture_of
 from finetune_trainer.checks.step import gradient_errors
 from finetune_trainer.kernels import fp8
 from finetune_trainer.kernels.fp8_check import check_fp8
+from finetune_trainer.model.assembly import build_model
+from finetune_trainer.training import engine
 from support.engines import Case
-from support.fp8 import in_every_layer
 from support.models import save_tiny_model
 from support.ranks import run_ranks
 from support.runs import TinyJob
@@ -31,9 +32,8 @@ CPU = torch.device("cpu")
 ROWS = random_rows([9, 40, 23, 31])
 FP8 = {"precision": "fp8"}
 LORA = {"rank": 4, "alpha": 8}
-WIDE = {"hidden_size": 1024, "intermediate_size": 1024, "num_hidden_layers": 1}
-"""Its feed-forward layers are large enough for FP8, and those of its attention are not."""
-WIDE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+WIDE = {"hidden_size": 1024, "intermediate_size": 1024, "num_hidden_layers": 3}
+WIDE |= {"num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 64}
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def test_a_layer_gives_torchaos_output_and_input_gradient_and_the_weight_gradien
     [(None, 2, {"contextParallel": 2, "activationCheckpointing": True}), (LORA, 1, {})],
     ids=["full", "lora"],
 )
-def test_a_step_is_about_as_far_from_fp32_as_torchaos(float8, tmp_path, lora, ranks, plan):
+def test_a_step_is_about_as_far_from_fp32_as_torchaos(float8, tmp_path, monkeypatch, lora, ranks, plan):
     folder = save_tiny_model(tmp_path, "llama", attention_bias=True)
 
     def stock(dtype):
@@ -80,8 +80,8 @@ def test_a_step_is_about_as_far_from_fp32_as_torchaos(float8, tmp_path, lora, ra
         return stock_step(model, ROWS)[1], adapters
 
     (exact, adapters), (torchaos, _) = stock(torch.float32), stock(torch.bfloat16)
-    with in_every_layer():
-        record = Case(folder, ROWS, {"lora": lora}, FP8 | plan, adapters=adapters).train(ranks)
+    monkeypatch.setattr(engine, "build_model", lambda *own: build_model(*own[:2], replace(own[2], fp8_everywhere=True)))
+    record = Case(folder, ROWS, {"lora": lora}, FP8 | plan, adapters=adapters).train(ranks)
 
     found, allowed = gradient_errors(record.gradients[0], exact), gradient_errors(torchaos, exact)
     assert {name: own for name, own in found.items() if not own <= 2 * allowed[name]} == {}
@@ -96,7 +96,7 @@ def test_only_the_steps_of_large_layers_change(tmp_path):
     def train(precision):
         trainer = Case(folder, ROWS[:1], plan={"precision": precision}, eval_rows=ROWS[:1]).trainer()
         model = trainer.engine.model
-        in_fp8 = [name.rpartition(".")[2] for name, layer in model.named_modules() if fp8.is_in_fp8(layer)]
+        in_fp8 = [name for name, layer in model.named_modules() if fp8.is_in_fp8(layer)]
         return (
             in_fp8,
             trainer.evaluate(0).loss,
@@ -108,7 +108,7 @@ def test_only_the_steps_of_large_layers_change(tmp_path):
         run_ranks(1, train, precision) for precision in ("fp8", "bf16")
     )
 
-    assert in_fp8 == ["gate_proj", "up_proj", "down_proj"]
+    assert in_fp8 == [f"model.layers.1.mlp.{name}_proj" for name in ("gate", "up", "down")]
     assert (held_out, kept) == (bf16_held_out, bf16_kept)
     assert 0 < abs(loss / bf16_loss - 1) < 0.05
 

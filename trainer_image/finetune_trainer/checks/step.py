@@ -66,7 +66,7 @@ class StepCheck:
         role = miniature_role(settings.role, miniature.stock)
         new_token_ids = _NEW_TOKEN_IDS if settings.new_token_ids else ()
         self._settings = replace(
-            settings, role=role, new_token_ids=new_token_ids, images=miniature.images, fp8_min_width=0
+            settings, role=role, new_token_ids=new_token_ids, images=miniature.images, fp8_everywhere=True
         )
         self._tolerance = _FP8_TOLERANCE if settings.plan.precision == "fp8" else TOLERANCES[settings.dtype]
         self._world = settings.mesh.world

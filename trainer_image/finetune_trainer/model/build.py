@@ -55,8 +55,8 @@ class BuildSettings:
     images: ImageInputs | None = None
     pooling: Pooling | None = None
     """How a sequence head reduces a document to one hidden state. None if the model cannot be packed for that."""
-    fp8_min_width: int = 1024
-    """The fewest inputs and outputs of a layer that trains in FP8. Below that, the casts cost more than FP8 saves."""
+    fp8_everywhere: bool = False
+    """Whether FP8 is for all linear layers of the blocks, as in a miniature, which has no large ones."""
     seed: int = 0
     """The new weights of a sequence head are drawn from this seed."""
 
