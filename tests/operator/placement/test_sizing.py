@@ -286,7 +286,8 @@ def test_int8_is_advised_only_where_it_fits_and_a_job_in_int8_is_told_of_nf4():
         return refusal.value.message.partition("it would fit with model.quantization: ")[2].partition(".")[0]
 
     assert advice(LLAMA_8B, "T4") == "nf4 or int8"
-    assert advice(LLAMA_70B, "H100") == advice(LLAMA_70B, "H100", "int8") == "nf4"
+    large = with_data(LLAMA_70B, 8192)  # With examples of half that length, int8 just fits.
+    assert advice(large, "H100") == advice(large, "H100", "int8") == "nf4"
 
 
 @pytest.mark.parametrize(("model", "gpu"), [(LLAMA_8B, "H100"), (LLAMA_70B, "T4")], ids=["lora is enough", "too large"])
