@@ -64,7 +64,7 @@ def input_gradient(d_output: Tensor, weight: Tensor) -> Tensor:
 def multiply_in_fp8(layer: nn.Linear) -> None:
     """Changes only the layer's forward, so its parameters, their names and their types stay as they are."""
     # As part of a compiled block, the layer might keep a copy of its gathered weight for the backward pass.
-    forward = partial(torch.compiler.disable(_forward), layer)  # type: ignore[no-untyped-call]
+    forward = partial(torch.compiler.disable(_forward), layer)
     vars(layer).update(forward=forward, trains_in_fp8=True)
 
 
