@@ -180,6 +180,8 @@ STOPPING = {"val_set_size": 0.1, "early_stopping_patience": 2, "eval_steps": 5, 
             FACTORY | {"dataset": "photos", "model_name_or_path": "Qwen/Qwen3-VL-4B-Instruct"},
             {"model.maxImagePixels": 768 * 768, "dataset.columns.images": "pictures"},
         ),
+        (AXOLOTL | {"fp8": True}, {"runtime.precision": "fp8"}),
+        (AXOLOTL | {"fp8": False}, {"runtime": None}),
     ],
 )
 def test_settings_keep_their_meaning(recipe, expected):
@@ -242,6 +244,8 @@ def test_only_the_unfrozen_parameters_escape_the_pattern():
         (FACTORY | {"stage": "kto"}, "stage"),
         (FACTORY | {"template": "vicuna"}, "template"),
         (FACTORY | {"quantization_bit": 3}, "quantization_bit"),
+        (FACTORY | {"quantization_bit": 4, "fp8": True}, "fp8"),
+        (FACTORY | {"dataset": "pairs", "stage": "dpo", "fp8": True}, "fp8"),
         (FACTORY | {"quantization_bit": 8, "quantization_method": "eetq"}, "quantization_method"),
         (FACTORY | {"freeze_vision_tower": False}, "freeze_vision_tower"),
         (FACTORY | {"dataset": "rows,absent"}, "dataset"),

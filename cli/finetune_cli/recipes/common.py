@@ -258,6 +258,16 @@ def detected(keys: str, names: tuple[str, ...]) -> Skip:
     )
 
 
+def _fp8(recipe: Section) -> None:
+    conversion = recipe.conversion
+    if not recipe.get("fp8", bool):
+        recipe.skip("fp8", "has no effect with this value")
+    elif conversion.value("model.quantization") or conversion.value("training.objective") == "dpo":
+        recipe.refuse("fp8", "there is no training in FP8 with DPO or a quantized base")
+    else:
+        recipe.carry("fp8", "runtime.precision", "fp8")
+
+
 _ZERO_OPTIONS = (
     "stage|contiguous_gradients|overlap_comm|reduce_scatter|allgather_partitions|(allgather|reduce)_bucket_size"
     "|round_robin_gradients|sub_group_size|offload_(optimizer|param)|device|pin_memory|nvme_path|buffer_(count|size)"
@@ -313,7 +323,7 @@ TRAINER: Table = (
     Refuse("group_by_length dataloader_drop_last auto_find_batch_size", "every row is trained, in random batches"),
     Refuse("neftune_noise_alpha", "there is no NEFTune", off=r"0(\.0)?"),
     Refuse("optim_args optim_target_modules lr_scheduler_kwargs loraplus_lr_ratio", OTHER_OPTIMIZER),
-    Carry("fp8", "runtime.precision", bool, values={True: "fp8", False: "auto"}),
+    Derive("fp8", "`runtime.precision`, except with DPO or a quantized base", _fp8),
     Skip("fp8_enable_fsdp_float8_all_gather", "weights are always gathered in bf16"),
     Refuse("streaming", "datasets are not streamed"),
 )
