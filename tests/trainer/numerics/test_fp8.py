@@ -5,6 +5,7 @@ import sys
 from copy import deepcopy
 from dataclasses import replace
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from finetune_trainer.checks.step import gradient_errors
 from finetune_trainer.kernels import fp8
 from finetune_trainer.kernels.fp8_check import check_fp8
 from finetune_trainer.model.assembly import build_model
+from finetune_trainer.model.transforms.fp8 import _chosen_layers
 from finetune_trainer.training import engine
 from support.engines import Case
 from support.models import save_tiny_model
@@ -111,6 +113,19 @@ def test_only_the_steps_of_large_layers_change(tmp_path):
     assert in_fp8 == [f"model.layers.1.mlp.{name}_proj" for name in ("gate", "up", "down")]
     assert (held_out, kept) == (bf16_held_out, bf16_kept)
     assert 0 < abs(loss / bf16_loss - 1) < 0.05
+
+
+def test_attention_and_experts_stay_in_bf16_as_remote_code_builds_them():
+    def block():
+        attention = type("OwnFlashAttention2", (nn.Sequential,), {})
+        layers = [nn.Linear(1024, 1024, device="meta") for _ in range(3)]
+        return nn.ModuleDict({"mixer": attention(layers[0]), "experts": nn.ModuleList(layers[1:2]), "mlp": layers[2]})
+
+    blocks = nn.ModuleList(block() for _ in range(3))
+    settings = SimpleNamespace(fp8_everywhere=False)
+    build = SimpleNamespace(hf_model=blocks, blocks=list(blocks), kept_in_fp32=set(), settings=settings)
+
+    assert _chosen_layers(build) == [blocks[1].mlp]
 
 
 def _one_scale_for_all_rows(monkeypatch, float8):

@@ -1,5 +1,6 @@
 """Gives the large linear layers of the blocks FP8 matmuls, for `runtime.precision: fp8`."""
 
+import re
 from functools import partial
 
 from torch import nn
@@ -16,6 +17,8 @@ from finetune_trainer.model.roles import Frozen
 
 _LEAST_WIDTH = 1024
 """The fewest inputs and outputs of a layer in FP8. Below that, the casts cost more than FP8 saves."""
+_ATTENTION = re.compile(r"Attention\d*$")
+"""Remote code names a class for each kernel, such as DeepseekV3FlashAttention2."""
 
 
 def use_fp8(build: ModelBuild) -> None:
@@ -44,8 +47,12 @@ def _chosen_layers(build: ModelBuild) -> list[nn.Linear]:
     if not build.settings.fp8_everywhere:
         # Attention and the outer blocks have a quarter of the weights, but would more than double FP8's error.
         blocks, least_width = blocks[1:-1], _LEAST_WIDTH
-        attention = (module for module in build.hf_model.modules() if type(module).__name__.endswith("Attention"))
+        attention = (module for module in build.hf_model.modules() if _ATTENTION.search(type(module).__name__))
         left_out.update(part for module in attention for part in module.modules())
+    for path, module in build.hf_model.named_modules():
+        # An expert that is a module of its own gets too few tokens to pay for casting its weights.
+        if path.endswith("experts") and isinstance(module, nn.ModuleList | nn.ModuleDict):
+            left_out.update(module.modules())
     candidates = {module for block in blocks for module in block.modules()} - left_out
     return [
         layer
