@@ -8,6 +8,7 @@ from typing import Any
 
 from finetune_api.manifest_errors import invalid
 from finetune_api.spec.sources import MAX_SOURCES
+from finetune_api.spec.training import TrainingSpec
 from finetune_cli.recipes.addresses import address, find, is_data_file, local_address
 from finetune_cli.recipes.reading import read_mapping
 from finetune_cli.recipes.rules import Carry, Derive, Options, Refuse, Skip, Table, apply_table
@@ -259,11 +260,13 @@ def detected(keys: str, names: tuple[str, ...]) -> Skip:
 
 
 def _fp8(recipe: Section) -> None:
-    conversion = recipe.conversion
+    objective = recipe.conversion.value("training.objective")
     if not recipe.get("fp8", bool):
         recipe.skip("fp8", "has no effect with this value")
-    elif conversion.value("model.quantization") or conversion.value("training.objective") == "dpo":
-        recipe.refuse("fp8", "there is no training in FP8 with DPO or a quantized base")
+    elif recipe.conversion.value("model.quantization"):
+        recipe.refuse("fp8", "a quantized base cannot train in FP8")
+    elif objective and TrainingSpec(objective=objective).scoring_passes:
+        recipe.refuse("fp8", f"{objective} cannot train in FP8")
     else:
         recipe.carry("fp8", "runtime.precision", "fp8")
 
@@ -323,7 +326,7 @@ TRAINER: Table = (
     Refuse("group_by_length dataloader_drop_last auto_find_batch_size", "every row is trained, in random batches"),
     Refuse("neftune_noise_alpha", "there is no NEFTune", off=r"0(\.0)?"),
     Refuse("optim_args optim_target_modules lr_scheduler_kwargs loraplus_lr_ratio", OTHER_OPTIMIZER),
-    Derive("fp8", "`runtime.precision`, except with DPO or a quantized base", _fp8),
+    Derive("fp8", "`runtime.precision`, unless the objective or a quantized base rules it out", _fp8),
     Skip("fp8_enable_fsdp_float8_all_gather", "weights are always gathered in bf16"),
     Refuse("streaming", "datasets are not streamed"),
 )
