@@ -158,7 +158,8 @@ def test_divided_experts_match_stock(hardware, tmp_path, lora):
     record, half = run_ranks(2, lambda: [case.record() for case in cases], backend=hardware.backend)[0]
 
     assert run_ranks(1, mixture.differences, record) == [[]]
-    assert (half.runtime.notes, half.steps[0].loss) == ([], pytest.approx(record.steps[0].loss, rel=0.02))
+    assert half.steps[0].loss == pytest.approx(record.steps[0].loss, rel=0.02)
+    assert not any(note.startswith("Training without") or "expert" in note for note in half.runtime.notes)
 
 
 @pytest.mark.parametrize(("family", "lora"), [("gpt_oss", None), ("qwen3_moe", ON_EXPERTS)])

@@ -218,7 +218,8 @@ def _experts(workload: Workload) -> Sublayer:
     # Memory peaks either in the second matmul, or in the activation's backward pass.
     peak = max(_in_second_matmul(workload, experts.width), 2 * projected + experts.width)
     if workload.expert_parallel > 1:
-        peak = max(peak + hidden, kept + _EXCHANGED_COPIES * hidden)
+        # A step peaks in recomputation or the backward pass, neither of which makes the weighted rows.
+        peak = max(peak + hidden, kept + (_EXCHANGED_COPIES - 1) * hidden)
         kept += hidden if is_frozen else 2 * hidden  # The rows that come back, and those that were received.
     shared = _feed_forward(workload, experts.layers, experts.shared_width)
     transient = max(shared.transient, 2 * hidden * size + experts.per_token * (peak - kept) * size)

@@ -51,6 +51,7 @@ CASES = {
     "Llama, some blocks recomputed": ("Llama-3.1-8B", 4, {"lora": 16}, 1, (1, 1, 32_768, True, False, 50)),
     "Qwen3-MoE, one plain block": ("Qwen3-30B-A3B", 3, {}, 8, (8, 1, 16_384, True, False, 66)),
     "NemotronH, half of each kind": ("Nemotron-H-8B", 7, {"lora": 16}, 1, (1, 1, 32_768, True, False, 50)),
+    "Qwen3-MoE, divided experts": ("Qwen3-30B-A3B", 3, {}, 32, (32, 1, 8192, False, False, None, 4)),
     "NemotronH with experts": ("Nemotron-3-Nano-30B-A3B", 7, {}, 4, (4, 1, 8192, True, False)),
 }
 
