@@ -232,7 +232,10 @@ def _projected_width(workload: Workload, width: int) -> int:
 
 
 def _in_second_matmul(workload: Workload, width: int) -> int:
-    """Returns the values that an expert holds for a token then. torch's matmul needs a copy to unsort its output."""
+    """Returns the values that an expert holds for a token then.
+
+    torch's matmul also copies up to 256 MiB of its output to unsort it, which matters only at a CPU's sizes.
+    """
     return _projected_width(workload, width) + width + (2 if workload.on_cpu else 1) * workload.model.hidden_size
 
 

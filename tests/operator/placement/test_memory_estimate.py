@@ -77,6 +77,15 @@ def test_the_estimate_is_at_most_5_percent_under_and_10_over_the_tracked_peak(mo
     assert 0.95 <= estimate(workload, layout, ranks).total / peak <= 1.10
 
 
+def test_the_estimate_holds_where_torchs_grouped_matmul_is_kept(monkeypatch):
+    from finetune_trainer.kernels.experts.fusion import FusedExpertActivation, FusedExperts
+
+    monkeypatch.setattr(FusedExperts, "matmuls", FusedExpertActivation.matmuls)
+    job, layout = {"lora": 16, "experts": True}, (1, 1, 65_536, True, True)
+
+    test_the_estimate_is_at_most_5_percent_under_and_10_over_the_tracked_peak("Qwen3-30B-A3B", 2, job, 1, layout)
+
+
 _E2B = {"hidden_size": 1536, "intermediate_size": 6144, "num_key_value_heads": 1, "use_double_wide_mlp": True}
 _E2B |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _A4B = {"hidden_size": 2816, "intermediate_size": 2112, "num_attention_heads": 16, "num_key_value_heads": 8}

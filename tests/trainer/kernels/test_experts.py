@@ -8,11 +8,12 @@ import torch
 from finetune_trainer.base.comparison import CheckFailed
 from finetune_trainer.base.mesh import Axis, new_host_axis
 from finetune_trainer.kernels.experts import fusion as experts_fusion
+from finetune_trainer.kernels.experts import grouped
 from finetune_trainer.kernels.experts.fusion import FusedExpertActivation
 from finetune_trainer.kernels.experts.grouped import TorchMatmuls
 from finetune_trainer.kernels.layers.fusion import fuse
 from support.engines import use_gpu_fusions
-from support.experts import EXPERTS, HIDDEN, KINDS, METHODS, TOP_K, Layer, too_far_in_half_precision
+from support.experts import EXPERTS, HIDDEN, KINDS, METHODS, TOP_K, WIDTH, Layer, too_far_in_half_precision
 from support.ranks import run_ranks
 from support.stock import assert_matches_stock
 
@@ -69,6 +70,32 @@ def test_no_copy_of_the_tokens_is_saved_for_each_of_their_experts():
 
     assert (layer.tokens, HIDDEN) in shapes
     assert (TOP_K * layer.tokens, HIDDEN) not in shapes
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_large_output_that_is_finished_in_parts_matches_stock(monkeypatch, kind):
+    monkeypatch.setattr(grouped, "_MOST_COPIED_BYTES", 1)
+    monkeypatch.setattr(grouped, "_ALIGNED_COLUMNS", 32)
+    layer = Layer(kind, "lora")
+
+    assert_matches_stock(layer.step(layer.own()), layer.step(layer.stock()))
+
+
+@pytest.mark.parametrize("tokens", [1000, 100_000])
+def test_the_timed_rows_are_bounded_however_many_tokens_an_expert_group_has(monkeypatch, tokens):
+    most_rows, rows = 1000, []
+    monkeypatch.setattr(experts_fusion, "_MOST_TIMED_BYTES", most_rows * (HIDDEN + 3 * WIDTH) * 4)
+
+    class Counted(TorchMatmuls):
+        def route(self, top_k_index, experts):
+            rows.append(top_k_index.numel())
+            return super().route(top_k_index, experts)
+
+    experts = Layer("gated", "frozen").own()["experts"]
+    experts.config.num_experts_per_tok = TOP_K
+    with_matmuls(Counted()).workload(experts, CPU, torch.float32, tokens)()
+
+    assert most_rows / 2 < rows[0] <= most_rows
 
 
 class LosesOneRow(TorchMatmuls):

@@ -28,7 +28,8 @@ _CHECKED_HIDDEN_SIZE = 208
 """It takes several tiles and part of another. The kernels are compiled for any width with the same alignment."""
 _CHECKED_TOKENS_AT_ONCE = 16
 _MOST_TIMED_BYTES = 2**30
-"""The weights of a timed layer. A larger layer is timed on some of its experts, with their share of the tokens."""
+"""The bound on a timed layer's weights, and on its rows. A larger layer is timed on some of its experts, with their
+share of the tokens. Under expert parallelism the whole layer's rows would be many times what one rank has room for."""
 
 
 class _Shape(NamedTuple):
@@ -92,10 +93,12 @@ class FusedExpertActivation(Fusion):
     def workload(self, layer: Any, device: torch.device, dtype: torch.dtype, tokens: int) -> Callable[[], object]:
         shape = _shape(layer)
         expert_bytes = shape.hidden * (shape.projected + shape.activated) * dtype.itemsize
-        experts = min(shape.experts, max(_MOST_TIMED_BYTES // expert_bytes, 1))
+        most_rows = _MOST_TIMED_BYTES // ((shape.hidden + shape.projected + shape.activated) * dtype.itemsize)
         all_top_k = _experts_per_token(layer.config)
+        rows_each = min(-(-tokens * all_top_k // shape.experts), most_rows)
+        experts = max(min(shape.experts, _MOST_TIMED_BYTES // expert_bytes, most_rows // rows_each), 1)
         top_k = min(all_top_k, experts)
-        tokens = max(tokens * all_top_k * experts // shape.experts // top_k, 2)
+        tokens = max(rows_each * experts // top_k, 2)
         scores = torch.rand(tokens, experts, generator=torch.Generator().manual_seed(0))
         sample = _Sample(layer, shape._replace(experts=experts), scores.topk(top_k).indices.to(device), dtype)
 

@@ -8,6 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.integrations import moe
 
+_MOST_COPIED_BYTES = 2**28
+_ALIGNED_COLUMNS = 64
+
 
 class Routing(NamedTuple):
     """The slots, sorted by expert. Those of one expert keep their order, so every sum over them is reproducible."""
@@ -89,11 +92,24 @@ class TorchMatmuls(GroupedMatmuls):
         output: Tensor = moe._grouped_mm(rows.values, stack, routing.ends)
         if scale != 1:
             output *= scale
-        if low_rank:
-            output += moe._grouped_mm(*low_rank, routing.ends)
-        if bias is not None:
-            output += bias[torch.searchsorted(routing.ends, torch.arange(len(output), device=bias.device), right=True)]
-        return torch.empty_like(output).index_copy_(0, routing.slots, output) if unsort else output
+        # Each step below needs a second matrix of the output's size, for which the memory estimate has no room. So a
+        # large output is finished a few columns at a time.
+        width = max(_MOST_COPIED_BYTES // (len(output) * output.itemsize * _ALIGNED_COLUMNS), 1) * _ALIGNED_COLUMNS
+        is_whole = width >= output.size(1)
+        for start in range(0, output.size(1), width):
+            columns = slice(start, start + width)
+            part = output[:, columns]
+            if low_rank:
+                low, up = low_rank  # The start-up check gives the kernel only dense stacks, so a slice is copied.
+                part += moe._grouped_mm(low, up if is_whole else up[:, :, columns].contiguous(), routing.ends)
+            if bias is not None:
+                ids = torch.searchsorted(routing.ends, torch.arange(len(part), device=part.device), right=True)
+                part += bias[ids, columns]
+            if unsort and is_whole:
+                return torch.empty_like(output).index_copy_(0, routing.slots, output)
+            if unsort:
+                part.index_copy_(0, routing.slots, part.clone())
+        return output
 
     def outer(self, left: Rows, right: Rows, routing: Routing) -> Tensor:
         if not len(left.values):
