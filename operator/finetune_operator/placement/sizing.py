@@ -50,12 +50,20 @@ def size(
     """Returns the best allocation and layout that fit, or None.
 
     After each of the `out_of_memory` failures, the plan has to need clearly less memory than the one before it.
+    The estimate cannot foresee uneven routing, so `auto` first goes through the plans without expert parallelism.
     """
     if not out_of_memory:
         return _best_fit(workload, options, allocations, math.inf)
-    failed = size(workload, options, allocations, out_of_memory - 1)
-    if failed is None:
+    earlier = [size(workload, options, allocations, failures) for failures in range(out_of_memory)]
+    if earlier[-1] is None:
         return None
+    if options.expert_parallel == "auto":
+        plain = replace(options, expert_parallel=1)
+        # Where no smaller plain plan exists, the usual one may still be untried.
+        for failures in (1, 0) if out_of_memory == 1 else (out_of_memory,):
+            if (sizing := size(workload, plain, allocations, failures)) and sizing not in earlier:
+                return sizing
+    failed = min(filter(None, earlier), key=lambda sizing: sizing.estimate.total)
     # The estimate has proved too low, most likely for a block's activations, so partial checkpointing is no longer used
     # to fill spare memory.
     options = replace(options, partial_checkpointing=False)

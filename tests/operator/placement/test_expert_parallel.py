@@ -12,9 +12,9 @@ from support.placement import LLAMA_8B, QWEN3_30B, QWEN3_235B, fleet_of, gpu_nod
 LARGE = {"resources": {"gpus": 128}, "training": {"batchSize": 128}}
 
 
-def plan(model, gpu="H100", *, network=True, **spec):
+def plan(model, gpu="H100", *, network=True, out_of_memory=0, **spec):
     nodes = gpu_nodes(gpu, 64, allocatable={"rdma/ib": 8} if network else None)
-    return plan_job(job_spec(**spec), with_data(model, 4096), fleet_of(nodes))
+    return plan_job(job_spec(**spec), with_data(model, 4096), fleet_of(nodes), out_of_memory=out_of_memory)
 
 
 def test_auto_divides_experts_that_would_cross_nodes_and_says_so():
@@ -47,6 +47,14 @@ def test_auto_takes_it_if_a_whole_layer_of_experts_fits_on_no_gpu():
     assert plan(model, **job).expert_parallel > 1
     with pytest.raises(JobError, match=r"set runtime\.expertParallel to auto"):
         plan(model, runtime={"expertParallel": 1}, **job)
+
+
+def test_after_running_out_of_memory_auto_first_tries_the_plans_that_uneven_routing_cannot_break():
+    plans = [plan(QWEN3_235B, out_of_memory=failures, **LARGE) for failures in range(3)]
+
+    assert [own.expert_parallel > 1 for own in plans] == [True, False, True]
+    assert plans[1] == plan(QWEN3_235B, out_of_memory=1, runtime={"expertParallel": 1}, **LARGE)
+    assert plans[2].estimated_memory_bytes < min(own.estimated_memory_bytes for own in plans[:2])
 
 
 @pytest.mark.parametrize(
