@@ -62,12 +62,16 @@ def least_memory_on(
 ) -> Sizing | None:
     """Returns the layout that needs the least memory on this allocation, or None if experts need more shards.
 
-    Sharding does not always win, because FSDP's buffers for a large embedding can outweigh what a few ranks save.
+    Sharding does not always win, because FSDP's buffers for a large embedding can outweigh what a few ranks save. And
+    more shards than a layer has experts only add padding.
     """
+    weights = [(max_shard_size, False), *_unsharded_weights(workload, allocation)]
+    if (mixture := workload.sublayers.experts) and max_shard_size > mixture.count:
+        weights += [(size, False) for size, _ in _sharded_weights(workload, allocation) if size <= mixture.count][-1:]
     tokens, checkpointing = _smallest_micro_batch(workload, options, degree), options.checkpointing != "never"
     layouts = (
         TrainingLayout(shard_size, degree, tokens, checkpointing, keep_gathered, expert_parallel=experts)
-        for shard_size, keep_gathered in [(max_shard_size, False), *_unsharded_weights(workload, allocation)]
+        for shard_size, keep_gathered in weights
         for experts in _expert_parallel_degrees(workload, options, allocation, shard_size)
     )
     least = min(layouts, key=lambda layout: room_needed(workload, layout, allocation.ranks), default=None)

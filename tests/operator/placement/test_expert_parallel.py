@@ -57,6 +57,12 @@ def test_after_running_out_of_memory_auto_first_tries_the_plans_that_uneven_rout
     assert plans[2].estimated_memory_bytes < min(own.estimated_memory_bytes for own in plans[:2])
 
 
+def test_with_more_gpus_than_experts_there_is_still_a_plain_plan_to_fall_back_on():
+    planned = plan(QWEN3_235B, out_of_memory=1, **LARGE | {"resources": {"gpus": 256}})
+
+    assert (planned.expert_parallel, planned.shard_size) == (1, 128)
+
+
 @pytest.mark.parametrize(
     ("changes", "spec"),
     [
