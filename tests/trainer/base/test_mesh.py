@@ -16,7 +16,8 @@ def timeout_of(group):
 
 
 def describe(shard_size, context_size):
-    mesh = join_ranks(SimpleNamespace(shard_size=shard_size, context_parallel=context_size), on_cpu=True)
+    plan = SimpleNamespace(shard_size=shard_size, context_parallel=context_size, expert_parallel=1)
+    mesh = join_ranks(plan, on_cpu=True)
     groups = {"data": mesh.data.group, "context": mesh.context.group}
     groups |= {name: mesh.weights.get_group(name) for name in mesh.weights.mesh_dim_names}
     shared = {name: group for name, group in groups.items() if group is not None and group.size() > 1}
