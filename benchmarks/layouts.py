@@ -104,14 +104,16 @@ def measure(case):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=CONFIGS, default=list(CONFIGS))
-    parser.add_argument("--jobs", choices=SELECTIONS, default="all")
+    parser.add_argument("--jobs", choices=sorted(SELECTIONS.keys() - {"chosen"}), default="all")
     options = parser.parse_args()
     print(
         "| Job | GPUs | Checkpointing | Plan | Best | Counted, s | Planner's estimate, s | Plan / best "
         "| With a host twice as fast / slow | If rivals give up the headroom |"
     )
     print("|---" * 10 + "|")
-    results = [measure(case) for model in options.models for case in SELECTIONS[options.jobs] if case.model == model]
+    # Time is extrapolated from one and two blocks, which cannot stand for a job that trains only some of its weights.
+    cases = [case for case in SELECTIONS[options.jobs] if not case.choice]
+    results = [measure(case) for model in options.models for case in cases if case.model == model]
     worst = max(ratio for ratio in results if ratio is not None)
     print(f"\nThe worst plan takes {worst:.3f} times as long as its best rival (target: {MOST_OVER_THE_BEST:.2f})")
     sys.exit(worst > MOST_OVER_THE_BEST)
